@@ -1,0 +1,79 @@
+// What the database holds. Configs and plans are opaque here.
+#pragma once
+
+#include <optional>
+
+#include "problem/operation.h"
+#include "problem/target.h"
+
+namespace maskforge {
+
+// One problem on one kind of device. Times are comparable only between records with equal keys.
+struct Key {
+  std::string mask_hash;  // of the ordered list, where there are several masks
+  std::string operation;
+  std::string parameters;
+  std::string arch;
+  std::string device;
+  i64 processors = 0;
+  i64 batch = 0;
+
+  static Key of(const Problem& problem, const Target& target);
+
+  // Names each field in which `other` differs, with its value there.
+  std::vector<std::string> differences(const Key& other) const;
+
+  auto operator<=>(const Key&) const = default;
+};
+
+struct Binary {
+  std::string key;  // the hash of all that went into the compiler
+  Bytes code;
+};
+
+// The fastest kernel for one weight layout. It exists only if its output matched the reference.
+struct Winner {
+  std::string layout;
+  std::string family;
+  std::string config;
+  std::optional<double> time_us;
+  std::string generator;
+  std::string compiler;
+  std::string effort;
+  std::optional<double> budget_s;  // if a budget cut the search short
+  std::string tuned_at;            // UTC; set by the store
+
+  // Empty if they did not match their checksum, or were not asked for.
+  Bytes plan;
+  Bytes fallback_plan;                // for the calls that `plan` does not accept
+  std::vector<std::string> binaries;  // keys: for the kernels of `plan`, then of `fallback_plan`
+};
+
+enum class TrialStatus { ok, wrong, crashed, hung, failed };
+
+template <>
+struct Names<TrialStatus> {
+  static constexpr std::string_view kWhat = "trial status";
+  static constexpr std::array kNames{"ok", "wrong", "crashed", "hung", "failed"};
+};
+
+struct Trial {
+  std::string config;
+  TrialStatus status = TrialStatus::failed;
+  std::optional<double> time_us;  // if the status is ok
+  std::string message;
+};
+
+// A problem as `db list` shows it.
+struct Entry {
+  i64 id = 0;
+  Key key;
+  Shape shape;  // this and the next two describe the first mask
+  Shape block;
+  i64 blocks = 0;
+  std::vector<std::string> names;
+  std::vector<Winner> winners;  // fastest first, without plans
+  i64 misses = 0;
+};
+
+}  // namespace maskforge

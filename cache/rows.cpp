@@ -1,0 +1,38 @@
+#include "cache/rows.h"
+
+#include <fmt/format.h>
+
+#include <iterator>
+#include <sstream>
+
+#include "problem/hash.h"
+
+namespace maskforge {
+
+i64 problem_id(sql::Connection& connection, const Key& key) {
+  sql::Rows row = connection.query(
+      "SELECT id FROM problems WHERE mask_hash = ? AND operation = ? AND parameters = ? AND "
+      "arch = ? AND device = ? AND processors = ? AND batch = ?",
+      key.mask_hash, key.operation, key.parameters, key.arch, key.device, key.processors, key.batch);
+  return row.next() ? row.integer(0) : 0;
+}
+
+std::string checksum(const Binary& binary) { return hash_parts({binary.key, text_of(binary.code)}); }
+
+std::string checksum(const Key& key, const Winner& winner) {
+  return hash_parts({key.mask_hash, key.operation, key.parameters, key.arch, key.device,
+                     std::to_string(key.processors), std::to_string(key.batch), winner.layout,
+                     winner.generator, join_keys(winner.binaries), text_of(winner.plan),
+                     text_of(winner.fallback_plan)});
+}
+
+std::string join_keys(std::span<const std::string> keys) {
+  return fmt::format("{}", fmt::join(keys, " "));
+}
+
+std::vector<std::string> split_keys(const std::string& text) {
+  std::istringstream words(text);
+  return {std::istream_iterator<std::string>(words), {}};
+}
+
+}  // namespace maskforge

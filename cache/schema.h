@@ -1,0 +1,15 @@
+#pragma once
+
+#include "cache/sqlite.h"
+
+namespace maskforge {
+
+constexpr int kSchemaVersion = 1;
+
+// Whether the file has its tables yet. Refuses another program's file and a newer version's.
+bool has_schema(sql::Connection& connection, const std::filesystem::path& path);
+
+// Safe when many processes start on one empty file.
+void ensure_schema(sql::Connection& connection, const std::filesystem::path& path);
+
+}  // namespace maskforge

@@ -1,0 +1,100 @@
+// A thin owner of SQLite's handles. Values reach a query only as bound parameters.
+#pragma once
+
+#include <chrono>
+#include <filesystem>
+#include <memory>
+#include <optional>
+
+#include "problem/basics.h"
+
+struct sqlite3;
+struct sqlite3_stmt;
+
+namespace maskforge::sql {
+
+// The rows of one query.
+class Rows {
+ public:
+  // Moves to the next row, if there is one.
+  bool next();
+
+  i64 integer(int column) const;
+  double real(int column) const;
+  std::string text(int column) const;
+  Bytes blob(int column) const;
+  std::optional<double> real_or_null(int column) const;
+
+ private:
+  friend class Connection;
+  struct Finalize {
+    void operator()(sqlite3_stmt* handle) const noexcept;
+  };
+
+  Rows(sqlite3* connection, std::string_view query);
+  void bind(i64 value);
+  void bind(int value) { bind(i64{value}); }
+  void bind(double value);
+  void bind(std::optional<double> value);
+  void bind(std::string_view value);
+  void bind(const std::string& value) { bind(std::string_view(value)); }
+  void bind(const Bytes& value);
+
+  sqlite3* connection_;
+  std::unique_ptr<sqlite3_stmt, Finalize> statement_;
+  int bound_ = 0;
+};
+
+class Connection {
+ public:
+  // Opens a write-protected file for reading. `patience` bounds each wait for a lock.
+  Connection(const std::filesystem::path& path, bool create, std::chrono::milliseconds patience);
+
+  template <class... Values>
+  Rows query(std::string_view text, const Values&... values) {
+    Rows rows(handle_.get(), text);
+    (rows.bind(values), ...);
+    return rows;
+  }
+
+  template <class... Values>
+  void run(std::string_view text, const Values&... values) {
+    Rows rows = query(text, values...);
+    while (rows.next()) continue;
+  }
+
+  // The first column of the first row, which must exist.
+  template <class... Values>
+  i64 integer(std::string_view text, const Values&... values) {
+    Rows rows = query(text, values...);
+    if (!rows.next()) fail("no result for {}", excerpt(text));
+    return rows.integer(0);
+  }
+
+  void run_script(const char* statements);
+
+ private:
+  friend class Transaction;
+  struct Close {
+    void operator()(sqlite3* handle) const noexcept;
+  };
+  std::unique_ptr<sqlite3, Close> handle_;
+};
+
+// Rolls back unless committed.
+class Transaction {
+ public:
+  enum class Kind { read, write };
+  Transaction(Connection& connection, Kind kind);
+  Transaction(const Transaction&) = delete;
+  Transaction& operator=(const Transaction&) = delete;
+  ~Transaction();
+  void commit();
+
+ private:
+  Connection& connection_;
+};
+
+const char* library_version();
+
+}  // namespace maskforge::sql

@@ -1,0 +1,19 @@
+maskforge_add_part(cli
+  command.cpp
+  db_commands.cpp
+  doctor_command.cpp
+  emit_command.cpp
+  flags.cpp
+  layers.cpp
+  mask_commands.cpp
+  output.cpp
+  run_command.cpp
+  tune_command.cpp
+  tune_report.cpp)
+target_link_libraries(maskforge_cli
+                      PUBLIC maskforge_tuner
+                      PRIVATE CLI11::CLI11 nlohmann_json::nlohmann_json)
+
+add_executable(maskforge_command main.cpp)
+target_link_libraries(maskforge_command PRIVATE maskforge_cli)
+set_target_properties(maskforge_command PROPERTIES OUTPUT_NAME maskforge)

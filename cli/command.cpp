@@ -1,0 +1,96 @@
+#include "cli/command.h"
+
+#include <CLI/CLI.hpp>
+
+#include "maskforge/library.h"
+
+namespace maskforge::cli {
+namespace {
+
+constexpr int kFailure = 1;
+constexpr int kBadInput = 2;
+
+int complain(std::string_view message, int status) {
+  fmt::print(stderr, "maskforge: error: {}\n", message);
+  return status;
+}
+
+// The parser reports a missing argument before an unknown one, but a typo causes both.
+std::string describe(const CLI::App& app, const CLI::ParseError& error) {
+  std::string command = "maskforge";
+  for (const CLI::App* level = &app; !level->get_subcommands().empty();) {
+    level = level->get_subcommands().front();
+    command += " " + level->get_name();
+  }
+  const std::vector<std::string> unknown = app.remaining(true);
+  const std::string cause =
+      unknown.empty() ? printable(error.what()) : "unknown argument " + excerpt(unknown.front());
+  return fmt::format("{}; see '{} --help'", cause, command);
+}
+
+}  // namespace
+
+Command Command::group(const std::string& name, const std::string& help) const {
+  return Command(*app_->add_subcommand(name, help)->require_subcommand(1));
+}
+
+Command Command::command(const std::string& name, const std::string& help) const {
+  return Command(*app_->add_subcommand(name, help)->require_subcommand(0, 0));
+}
+
+Command Command::hidden_command(const std::string& name) const {
+  return Command(*app_->add_subcommand(name)->group(""));
+}
+
+void Command::required(const std::string& name, const std::string& type, std::string& value,
+                       const std::string& help) const {
+  app_->add_option(name, value, help)->type_name(type)->required();
+}
+
+void Command::required(const std::string& name, const std::string& type,
+                       std::vector<std::string>& values, const std::string& help) const {
+  app_->add_option(name, values, help)->type_name(type)->required();
+}
+
+void Command::option(const std::string& name, const std::string& type,
+                     std::optional<std::string>& value, const std::string& help) const {
+  app_->add_option_function<std::string>(
+          name, [&value](const std::string& given) { value = given; }, help)
+      ->type_name(type);
+}
+
+void Command::flag(const std::string& name, bool& value, const std::string& help) const {
+  app_->add_flag(name, value, help);
+}
+
+void Command::set_action(std::function<void()> action) const { app_->callback(std::move(action)); }
+
+int run_program(int argc, const char* const* argv, const Environment& environment) {
+  CLI::App app("Generates, tunes and stores kernels for block-sparse layers.", "maskforge");
+  try {
+    app.set_version_flag("--version", fmt::format("maskforge {}", version()));
+    app.require_subcommand(1);
+    const Command root(app);
+    add_mask_commands(root);
+    add_emit_command(root);
+    add_tune_commands(root, environment);
+    add_run_command(root, environment);
+    add_db_commands(root);
+    add_doctor_command(root);
+    app.parse(argc, argv);
+    if (std::fflush(stdout) != 0 || std::ferror(stdout) != 0) fail("cannot write the output");
+    return 0;
+  } catch (const CLI::Success& request) {
+    return app.exit(request);
+  } catch (const CLI::ParseError& error) {
+    return complain(describe(app, error), kBadInput);
+  } catch (const InputError& error) {
+    return complain(error.what(), kBadInput);
+  } catch (const std::bad_alloc&) {
+    return complain("out of memory", kFailure);
+  } catch (const std::exception& error) {
+    return complain(error.what(), kFailure);
+  }
+}
+
+}  // namespace maskforge::cli

@@ -1,0 +1,76 @@
+#include "cli/flags.h"
+#include "cli/layers.h"
+#include "generator/family.h"
+#include "problem/files.h"
+#include "runtime/cuda/nvrtc.h"
+
+namespace maskforge::cli {
+namespace {
+
+struct EmitFlags {
+  std::string file;
+  MaskFlags mask;
+  OperationFlags operation;
+  std::string arch;
+  std::string batch;
+  Text family;
+  Text config;
+  Text cubin;
+};
+
+Config choose(const EmitFlags& flags, std::span<const Candidate> candidates) {
+  if (flags.config) {
+    if (flags.family) refuse("--config names its family; leave out --family");
+    Config config = Config::from_json(*flags.config);
+    if (!is_candidate(candidates, config)) {
+      refuse("the config does not fit this mask, batch and architecture; take one from 'db show'");
+    }
+    return config;
+  }
+  std::string offered;
+  for (const Candidate& candidate : candidates) {
+    const Config& config = candidate.config;
+    if (config.layout == Layout::dense) continue;
+    if (!flags.family || config.family == flags.family) return config;
+    if (offered.find(config.family) == std::string::npos) {
+      offered += (offered.empty() ? "" : ", ") + config.family;
+    }
+  }
+  refuse("the family {} has no source for this problem on {}; use one of {}",
+         excerpt(flags.family.value_or("")), flags.arch, offered);
+}
+
+void emit(const EmitFlags& flags) {
+  const Target target = generic_target(flags.arch);
+  const std::vector<i64> batches = parse_batches(flags.batch);
+  if (batches.size() > 1) refuse("emit takes one batch, not {}", excerpt(flags.batch));
+  if (flags.cubin) check_writable(*flags.cubin);
+  const LayerFile layer = load_layer(flags.file, flags.mask.parse());
+  const Problem problem{std::make_shared<Linear>(layer.mask, flags.operation.parse(layer.dtype)),
+                        batches.front()};
+  const Config config = choose(flags, all_candidates(problem, target));
+  const Plan plan = make_plan(problem, target, config, Binding::baked);
+  if (plan.kernels().empty()) refuse("the family {} calls a library, and has no source", config.family);
+
+  const std::string& source = plan.kernels().front()->source;
+  if (flags.cubin) write_file(*flags.cubin, cuda::nvrtc().compile(source, target.arch).code);
+  fmt::print("// mask {}, batch {}, {}\n// {}\n{}", layer.mask.hash(), problem.batch, target.arch,
+             config.to_json(), source);
+}
+
+}  // namespace
+
+void add_emit_command(const Command& root) {
+  const Command command = root.command("emit", "Print the source of the best guess; needs no GPU");
+  auto& flags = command.on_run<EmitFlags>(emit);
+  command.required("file", "FILE", flags.file, "A mask or weight file");
+  command.required("--arch", "ARCH", flags.arch, "Such as sm_80 or sm_90a");
+  command.required("--batch", "M", flags.batch, "The batch to plan for");
+  flags.mask.add_to(command);
+  flags.operation.add_to(command);
+  command.option("--family", "NAME", flags.family, "Take the best guess of this kernel family");
+  command.option("--config", "JSON", flags.config, "Take this config, as 'db show' prints it");
+  command.option("--cubin", "FILE", flags.cubin, "Also compile the source into this file");
+}
+
+}  // namespace maskforge::cli

@@ -1,0 +1,113 @@
+#include "cli/flags.h"
+
+#include <charconv>
+
+#include "cache/store.h"
+#include "problem/limits.h"
+
+namespace maskforge::cli {
+namespace {
+
+template <class Number>
+std::optional<Number> number_in(std::string_view text, Number least, Number most) {
+  Number value{};
+  const auto [end, error] = std::from_chars(text.data(), text.data() + text.size(), value);
+  if (error == std::errc() && end == text.data() + text.size() && value >= least && value <= most) {
+    return value;
+  }
+  return std::nullopt;
+}
+
+}  // namespace
+
+i64 parse_integer(std::string_view flag, std::string_view text, i64 least, i64 most) {
+  if (const auto value = number_in(text, least, most)) return *value;
+  refuse("{} takes a whole number from {} to {}, not {}", flag, least, most, excerpt(text));
+}
+
+double parse_real(std::string_view flag, std::string_view text, double least, double most) {
+  if (const auto value = number_in(text, least, most)) return *value;
+  refuse("{} takes a number from {} to {}, not {}", flag, least, most, excerpt(text));
+}
+
+Shape parse_shape(std::string_view flag, std::string_view text) {
+  const std::size_t cross = text.find_first_of("xX");
+  const auto rows = number_in<i64>(text.substr(0, cross), 1, kMaxDimension);
+  const auto cols =
+      cross == std::string_view::npos ? rows : number_in<i64>(text.substr(cross + 1), 1, kMaxDimension);
+  if (!rows || !cols) {
+    refuse("{} takes ROWSxCOLUMNS or one number for both, each from 1 to {}, not {}", flag,
+           kMaxDimension, excerpt(text));
+  }
+  return {*rows, *cols};
+}
+
+std::vector<i64> parse_batches(std::string_view text) {
+  std::vector<i64> batches;
+  for (std::size_t start = 0; start <= text.size();) {
+    const std::size_t comma = std::min(text.size(), text.find(',', start));
+    batches.push_back(parse_integer("--batch", text.substr(start, comma - start), 1, kMaxTuningBatch));
+    start = comma + 1;
+  }
+  return buckets(batches);
+}
+
+void MaskFlags::add_to(const Command& command) {
+  command.option("--block", "R[xC]", block, "The block's shape; detected if absent");
+  command.flag("--grid", grid, "Each entry of the file stands for a whole block");
+  command.flag("--transpose", transpose, "The file is inputs x outputs");
+}
+
+LoadOptions MaskFlags::parse() const {
+  if (grid && !block) refuse("--grid needs --block, the size of the block that an entry stands for");
+  return {block ? std::optional(parse_shape("--block", *block)) : std::nullopt, grid, transpose};
+}
+
+void OperationFlags::add_to(const Command& command, bool with_switches) {
+  command.option("--op", "NAME", op, "The operation: linear");
+  command.option("--dtype", "TYPE", dtype,
+                 all_names<DType>() + "; by default the file's, or bf16 for a bare pattern");
+  command.option("--activation", "NAME", activation, all_names<Activation>());
+  command.option("--sm-limit", "N", sm_limit, "The most SMs that a persistent kernel may hold");
+  if (!with_switches) return;
+  command.flag("--bias", bias, "Add a bias before the activation");
+  command.flag("--residual", residual, "Add a residual after the activation");
+}
+
+LinearParameters OperationFlags::parse(std::optional<DType> own_type) const {
+  if (op && *op != Linear::kName) refuse("unknown operation {}; use {}", excerpt(*op), Linear::kName);
+  return {.dtype = dtype ? parse_name<DType>(*dtype) : own_type.value_or(DType::bf16),
+          .bias = bias,
+          .activation = parse_name<Activation>(activation.value_or("none")),
+          .residual = residual,
+          .sm_limit = static_cast<int>(parse_integer("--sm-limit", sm_limit.value_or("0"), 0, 65536))};
+}
+
+void LayoutFlags::add_to(const Command& command) {
+  command.flag("--compact", compact, "Never hold the weights as a dense matrix");
+  command.option("--layouts", "N", layouts, "How many packed copies a layer may hold: 1 or 2");
+}
+
+LayoutRules LayoutFlags::parse() const {
+  return {compact, static_cast<int>(parse_integer("--layouts", layouts.value_or("1"), 1, 2))};
+}
+
+void DatabaseFlag::add_to(const Command& command) {
+  command.option("--db", "FILE", path,
+                 "The database; by default $MASKFORGE_DB, else maskforge/kernels.db in the XDG cache");
+}
+
+std::filesystem::path DatabaseFlag::parse() const {
+  if (path && path->empty()) refuse("--db takes a file's name, but got an empty one");
+  return database_path(path.value_or(""));
+}
+
+void add_device_flag(const Command& command, Text& device) {
+  command.option("--device", "DEVICE", device, "cuda or cuda:N; by default the first GPU");
+}
+
+void add_json_flag(const Command& command, bool& json) {
+  command.flag("--json", json, "Print the result as JSON");
+}
+
+}  // namespace maskforge::cli

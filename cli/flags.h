@@ -1,0 +1,62 @@
+// The flags that several commands share, and the parsing of values. `flag` names one in errors.
+#pragma once
+
+#include <filesystem>
+
+#include "cli/command.h"
+#include "problem/linear.h"
+#include "runtime/layout_choice.h"
+
+namespace maskforge::cli {
+
+using Text = std::optional<std::string>;
+
+i64 parse_integer(std::string_view flag, std::string_view text, i64 least, i64 most);
+double parse_real(std::string_view flag, std::string_view text, double least, double most);
+// RxC, or R for a square.
+Shape parse_shape(std::string_view flag, std::string_view text);
+// A list with commas, as buckets.
+std::vector<i64> parse_batches(std::string_view text);
+
+struct MaskFlags {
+  Text block;
+  bool grid = false;
+  bool transpose = false;
+
+  void add_to(const Command& command);
+  LoadOptions parse() const;
+};
+
+struct OperationFlags {
+  Text op;
+  Text dtype;
+  Text activation;
+  Text sm_limit;
+  bool bias = false;
+  bool residual = false;
+
+  // A command that takes the bias and the residual as files adds those flags itself.
+  void add_to(const Command& command, bool with_switches = true);
+  // `own_type` is the file's, if it holds floating-point values.
+  LinearParameters parse(std::optional<DType> own_type) const;
+};
+
+struct LayoutFlags {
+  bool compact = false;
+  Text layouts;
+
+  void add_to(const Command& command);
+  LayoutRules parse() const;
+};
+
+struct DatabaseFlag {
+  Text path;
+
+  void add_to(const Command& command);
+  std::filesystem::path parse() const;
+};
+
+void add_device_flag(const Command& command, Text& device);
+void add_json_flag(const Command& command, bool& json);
+
+}  // namespace maskforge::cli

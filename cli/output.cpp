@@ -1,0 +1,61 @@
+#include "cli/output.h"
+
+#include <algorithm>
+
+namespace maskforge::cli {
+namespace {
+
+// File names need not be UTF-8.
+std::string dump(const Json& value, int indent) {
+  return value.dump(indent, ' ', false, Json::error_handler_t::replace);
+}
+
+bool looks_numeric(const std::string& cell) {
+  return cell.find_first_not_of("0123456789.-%x") == std::string::npos;
+}
+
+}  // namespace
+
+void print_json(const Json& value) { fmt::print("{}\n", dump(value, 2)); }
+
+void print_fields(const Json& object) {
+  std::size_t width = 0;
+  for (const auto& field : object.items()) width = std::max(width, field.key().size());
+  for (const auto& field : object.items()) {
+    const Json& value = field.value();
+    fmt::print("{:{}} {}\n", field.key() + ":", width + 1,
+               value.is_string() ? printable(value.get<std::string>()) : dump(value, -1));
+  }
+}
+
+void print_table(const std::vector<std::vector<std::string>>& rows) {
+  std::vector<std::size_t> widths(rows.front().size());
+  std::vector<bool> numeric(widths.size(), true);
+  for (const auto& row : rows) {
+    for (std::size_t i = 0; i < row.size(); ++i) {
+      widths[i] = std::max(widths[i], printable(row[i]).size());
+      if (&row != &rows.front() && !looks_numeric(row[i])) numeric[i] = false;
+    }
+  }
+  for (const auto& row : rows) {
+    std::string line;
+    for (std::size_t i = 0; i < row.size(); ++i) {
+      line += numeric[i] ? fmt::format("{:>{}}  ", printable(row[i]), widths[i])
+                         : fmt::format("{:<{}}  ", printable(row[i]), widths[i]);
+    }
+    fmt::print("{}\n", line.substr(0, line.find_last_not_of(' ') + 1));
+  }
+}
+
+Json parse_or_text(const std::string& text) {
+  Json value = Json::parse(text, nullptr, false);
+  return value.is_discarded() ? Json(text) : value;
+}
+
+std::string format_time(std::optional<double> us) { return us ? fmt::format("{:.1f}", *us) : "-"; }
+
+std::string format_speedup(std::optional<double> us, std::optional<double> baseline_us) {
+  return us && baseline_us ? fmt::format("{:.2f}x", *baseline_us / *us) : "-";
+}
+
+}  // namespace maskforge::cli

@@ -1,0 +1,116 @@
+#include "cli/flags.h"
+#include "cli/layers.h"
+#include "cli/tune_report.h"
+#include "runtime/tune_request.h"
+#include "tuner/worker.h"
+
+namespace maskforge::cli {
+namespace {
+
+struct TuneFlags {
+  std::vector<std::string> paths;
+  std::string batches;
+  MaskFlags mask;
+  OperationFlags operation;
+  LayoutFlags layout;
+  DatabaseFlag database;
+  Text device;
+  Text effort;
+  Text budget;
+  Text jobs;
+  bool json = false;
+};
+
+TuneOptions options_for(const Environment& environment, const Device& device) {
+  return {.worker_command = {environment.executable, kWorkerCommand, device.spec()}};
+}
+
+void tune_files(const TuneFlags& flags, const Environment& environment) {
+  // Every input is checked before the database is opened.
+  const auto began = std::chrono::steady_clock::now();
+  const std::vector<i64> batches = parse_batches(flags.batches);
+  const LayoutRules rules = flags.layout.parse();
+  const auto effort = parse_name<Effort>(flags.effort.value_or("normal"));
+  const auto threads = static_cast<int>(parse_integer("--jobs", flags.jobs.value_or("0"), 0, 1024));
+  std::optional<double> budget_s;
+  if (flags.budget) budget_s = parse_real("--budget", *flags.budget, 0, 1e7);
+  flags.operation.parse(std::nullopt);
+  const std::filesystem::path database = flags.database.parse();
+
+  std::vector<TuneJob> jobs;
+  for (const LayerFile& layer : load_layers(flags.paths, flags.mask.parse())) {
+    const auto operation = std::make_shared<Linear>(layer.mask, flags.operation.parse(layer.dtype));
+    for (const i64 batch : batches) jobs.push_back({layer.name, {operation, batch}});
+  }
+  Store::open_to_read(database);  // refuses a foreign file, even where there is no device
+  const std::shared_ptr<Device> device = environment.open_device(flags.device.value_or(""));
+
+  TuneOptions options = options_for(environment, *device);
+  options.effort = effort;
+  options.budget_s = budget_s;
+  options.compile_threads = threads;
+  std::size_t done = 0;
+  options.progress = [&](const TuneJob& job, const TuneResult& result) {
+    print_progress(++done, jobs.size(), job, result);
+  };
+  const TuneSummary summary = tune(*device, *Store::open_to_write(database), jobs, options);
+  const std::chrono::duration<double> elapsed = std::chrono::steady_clock::now() - began;
+  print_report({device->target(), database, jobs, summary, rules, elapsed.count()}, flags.json);
+}
+
+struct WorkerFlags {
+  std::string device;
+};
+
+struct NoFlags {};
+
+void answer_tune_request(const Environment& environment) {
+  Channel channel = Channel::to_parent();
+  const std::optional<Bytes> message = channel.receive();
+  if (!message) return;
+  std::string failure;
+  try {
+    const TuneRequest request = TuneRequest::decode(*message);
+    const std::shared_ptr<Device> device = environment.open_device(request.device);
+    std::vector<TuneJob> jobs;
+    for (const i64 batch : buckets(request.batches)) jobs.push_back({request.name, {request.operation, batch}});
+    tune(*device, *Store::open_to_write(request.database), jobs, options_for(environment, *device));
+  } catch (const std::exception& error) {
+    failure = error.what();
+  }
+  channel.send(bytes_of(failure));
+}
+
+void add_internal_commands(const Command& root, const Environment& environment) {
+  const Command worker = root.hidden_command(kWorkerCommand);
+  auto& flags = worker.on_run<WorkerFlags>([&environment](const WorkerFlags& given) {
+    Channel channel = Channel::to_parent();
+    serve_orders(channel, *environment.open_device(given.device));
+  });
+  worker.required("device", "DEVICE", flags.device, "");
+  root.hidden_command(kTuneRequestCommand).on_run<NoFlags>([&environment](NoFlags /*none*/) {
+    answer_tune_request(environment);
+  });
+}
+
+}  // namespace
+
+void add_tune_commands(const Command& root, const Environment& environment) {
+  const Command command = root.command("tune", "Find the fastest kernels and store them");
+  auto& flags = command.on_run<TuneFlags>(
+      [&environment](const TuneFlags& given) { tune_files(given, environment); });
+  command.required("paths", "PATH", flags.paths, "Mask or weight files, or folders of them");
+  command.required("--batch", "M,M,...", flags.batches, "The batches to tune for");
+  flags.mask.add_to(command);
+  flags.operation.add_to(command);
+  flags.layout.add_to(command);
+  flags.database.add_to(command);
+  add_device_flag(command, flags.device);
+  command.option("--effort", "LEVEL", flags.effort, all_names<Effort>() + "; normal by default");
+  command.option("--budget", "SECONDS", flags.budget, "Cut the searches short to end in about this time");
+  command.option("-j,--jobs", "N", flags.jobs, "Compiles at a time; one for each core by default");
+  add_json_flag(command, flags.json);
+  add_internal_commands(root, environment);
+}
+
+}  // namespace maskforge::cli

@@ -1,0 +1,103 @@
+#include "cli/tune_report.h"
+
+#include "cli/output.h"
+
+namespace maskforge::cli {
+namespace {
+
+// The winner that each job's layer will use.
+std::vector<const Winner*> chosen_winners(const TuneReport& report) {
+  std::vector<const Winner*> chosen;
+  while (chosen.size() < report.jobs.size()) {
+    const auto& operation = report.jobs[chosen.size()].problem.operation;
+    std::vector<LayoutTimes> times;
+    for (std::size_t job = chosen.size();
+         job < report.jobs.size() && report.jobs[job].problem.operation == operation; ++job) {
+      LayoutTimes& by_layout = times.emplace_back();
+      for (const Winner& winner : report.summary.results[job].winners) {
+        by_layout[parse_name<Layout>(winner.layout)] = winner.time_us.value_or(1);
+      }
+    }
+    const std::vector<Layout> layouts = choose_layouts(times, report.rules);
+    if (layouts.empty()) fail("the database lost winners while they were being tuned");
+    for (const Layout layout : layouts) {
+      const std::vector<Winner>& winners = report.summary.results[chosen.size()].winners;
+      chosen.push_back(&*std::ranges::find(winners, name_of(layout), &Winner::layout));
+    }
+  }
+  return chosen;
+}
+
+const char* status_of(const TuneResult& result) { return result.cached ? "cached" : "tuned"; }
+
+void print_as_json(const TuneReport& report, std::span<const Winner* const> chosen) {
+  Json results = Json::array();
+  for (std::size_t i = 0; i < chosen.size(); ++i) {
+    const Key key = Key::of(report.jobs[i].problem, report.target);
+    const TuneResult& result = report.summary.results[i];
+    results.push_back({{"name", report.jobs[i].name},
+                       {"mask_hash", key.mask_hash},
+                       {"parameters", parse_or_text(key.parameters)},
+                       {"batch", key.batch},
+                       {"status", status_of(result)},
+                       {"family", chosen[i]->family},
+                       {"layout", chosen[i]->layout},
+                       {"config", parse_or_text(chosen[i]->config)},
+                       {"time_us", to_json(chosen[i]->time_us)},
+                       {"dense_us", to_json(dense_time(result.winners))},
+                       {"trials", result.trials}});
+  }
+  print_json({{"device", report.target.device},
+              {"arch", report.target.arch},
+              {"database", report.database.string()},
+              {"compiles", report.summary.compiles},
+              {"trials", report.summary.trials},
+              {"seconds", report.seconds},
+              {"results", std::move(results)}});
+}
+
+void print_as_table(const TuneReport& report, std::span<const Winner* const> chosen) {
+  std::vector<std::vector<std::string>> rows{{"layer", "shape", "block", "density", "batch", "kernel",
+                                              "layout", "time us", "dense us", "speed-up", "status"}};
+  int dense_wins = 0;
+  for (std::size_t i = 0; i < chosen.size(); ++i) {
+    const TuneJob& job = report.jobs[i];
+    const Mask mask = job.problem.operation->masks().front();
+    const std::optional<double> dense_us = dense_time(report.summary.results[i].winners);
+    rows.push_back({job.name, to_string(mask.shape()), to_string(mask.block()),
+                    fmt::format("{:.1f}%", 100 * mask.density()), std::to_string(job.problem.batch),
+                    chosen[i]->family, chosen[i]->layout, format_time(chosen[i]->time_us),
+                    format_time(dense_us), format_speedup(chosen[i]->time_us, dense_us),
+                    status_of(report.summary.results[i])});
+    dense_wins += chosen[i]->layout == name_of(Layout::dense) ? 1 : 0;
+  }
+  print_table(rows);
+  if (dense_wins > 0) {
+    fmt::print("\nDense is fastest in {} of {} cases, so those layers hold the whole matrix. Larger "
+               "blocks or a lower density would pay; --compact keeps them sparse.\n",
+               dense_wins, chosen.size());
+  }
+  fmt::print("\n{}: {} compiles and {} trials in {:.1f} s; the winners are in {}\n", report.target.device,
+             report.summary.compiles, report.summary.trials, report.seconds,
+             printable(report.database.string()));
+}
+
+}  // namespace
+
+std::optional<double> dense_time(std::span<const Winner> winners) {
+  const auto dense = std::ranges::find(winners, name_of(Layout::dense), &Winner::layout);
+  return dense == winners.end() ? std::nullopt : dense->time_us;
+}
+
+void print_progress(std::size_t done, std::size_t total, const TuneJob& job, const TuneResult& result) {
+  if (result.cached || result.winners.empty()) return;
+  const Winner& best = result.winners.front();
+  fmt::print(stderr, "[{}/{}] {}, batch {}: {} us by {}, best of {} trials\n", done, total,
+             printable(job.name), job.problem.batch, format_time(best.time_us), best.family, result.trials);
+}
+
+void print_report(const TuneReport& report, bool json) {
+  (json ? print_as_json : print_as_table)(report, chosen_winners(report));
+}
+
+}  // namespace maskforge::cli

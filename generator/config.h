@@ -1,0 +1,31 @@
+#pragma once
+
+#include <map>
+
+#include "problem/layout.h"
+
+namespace maskforge {
+
+// One point of a family's search space. With the problem and the target it decides the plan.
+struct Config {
+  std::string family;
+  Layout layout = Layout::bsr;
+  std::map<std::string, std::string> knobs;  // whole numbers or words
+
+  Config& set(const std::string& knob, int value);
+  Config& set(const std::string& knob, std::string value);
+  int number(const std::string& knob) const;
+  const std::string& word(const std::string& knob) const;
+
+  // Canonical: equal configs give equal text.
+  std::string to_json() const;
+  static Config from_json(std::string_view json);
+
+  auto operator<=>(const Config&) const = default;
+};
+
+// How many knobs differ. Configs of different families or layouts are farther apart than any two
+// of one.
+int distance(const Config& a, const Config& b);
+
+}  // namespace maskforge

@@ -1,0 +1,41 @@
+#include "generator/family.h"
+
+#include "generator/linear_family.h"
+
+namespace maskforge {
+
+std::span<const Family* const> families() {
+  static const std::array kFamilies{&panel_family(), &mma_family(), &fma_family(),
+                                    &cublas_family()};
+  return kFamilies;
+}
+
+std::vector<Candidate> all_candidates(const Problem& problem, const Target& target) {
+  std::vector<Candidate> all;
+  for (const Family* family : families()) {
+    std::ranges::move(family->candidates(problem, target), std::back_inserter(all));
+  }
+  std::ranges::stable_sort(all, {}, &Candidate::estimate_us);
+  return all;
+}
+
+Plan make_plan(const Problem& problem, const Target& target, const Config& config,
+               Binding binding) {
+  for (const Family* family : families()) {
+    if (family->name() == config.family) return family->plan(problem, target, config, binding);
+  }
+  fail("there is no kernel family {}", excerpt(config.family));
+}
+
+const Config& fallback_config(std::span<const Candidate> candidates, Layout layout) {
+  for (const Candidate& candidate : candidates) {
+    if (candidate.universal && candidate.config.layout == layout) return candidate.config;
+  }
+  fail("no kernel takes every call in the layout {}", name_of(layout));
+}
+
+bool is_candidate(std::span<const Candidate> candidates, const Config& config) {
+  return std::ranges::find(candidates, config, &Candidate::config) != candidates.end();
+}
+
+}  // namespace maskforge

@@ -1,0 +1,43 @@
+#pragma once
+
+#include "generator/plan.h"
+#include "problem/operation.h"
+#include "problem/target.h"
+
+namespace maskforge {
+
+struct Candidate {
+  Config config;
+  double estimate_us = 0;  // orders the search, and picks the kernel on a miss
+  bool universal = false;  // runs any valid call, whatever its alignment and strides
+};
+
+// Where a kernel finds its tables. The source of a live kernel does not depend on which blocks are
+// stored, so many masks share its binary. Tables too large to compile quickly stay live.
+enum class Binding { baked, live };
+
+// A kind of kernel. All of this is pure: no device, no files, no clock.
+class Family {
+ public:
+  virtual ~Family() = default;
+  virtual std::string name() const = 0;
+  // Empty when this family cannot run the problem on the target.
+  virtual std::vector<Candidate> candidates(const Problem& problem, const Target& target) const = 0;
+  // `config` must be among the candidates. Equal inputs give identical sources.
+  virtual Plan plan(const Problem& problem, const Target& target, const Config& config,
+                    Binding binding) const = 0;
+};
+
+std::span<const Family* const> families();
+
+// Of all families, best guess first. Each of the operation's layouts has a universal one.
+std::vector<Candidate> all_candidates(const Problem& problem, const Target& target);
+
+Plan make_plan(const Problem& problem, const Target& target, const Config& config, Binding binding);
+
+// The best guess for the calls that a layout's winner does not accept.
+const Config& fallback_config(std::span<const Candidate> candidates, Layout layout);
+
+bool is_candidate(std::span<const Candidate> candidates, const Config& config);
+
+}  // namespace maskforge

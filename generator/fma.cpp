@@ -1,0 +1,116 @@
+// The family that declines nothing; see templates/fma.cuh.
+
+#include <bit>
+#include <numeric>
+#include <set>
+
+#include "generator/rates.h"
+#include "generator/tiling.h"
+#include "templates/fma_config.cuh"
+
+namespace maskforge {
+namespace {
+
+using kernels::FmaConfig;
+
+constexpr int kWarps = 4;
+
+FmaConfig kernel_config(const LinearProblem& problem, const Config& config) {
+  return {.block_rows = static_cast<int>(problem.mask.block().rows),
+          .block_cols = static_cast<int>(problem.mask.block().cols),
+          .strip_rows = config.number("strip_rows"),
+          .thread_tokens = config.number("thread_tokens"),
+          .lanes = config.number("lanes"),
+          .vector = config.number("vector"),
+          .warps = kWarps};
+}
+
+bool fits_registers(const FmaConfig& c, int element_bytes) {
+  const int words = element_bytes == 8 ? 2 : 1;
+  return words * c.strip_rows * (c.thread_tokens + c.vector) <= 96;
+}
+
+double estimate_us(const LinearProblem& problem, const FmaConfig& c, const Tiling::Summary& blocks,
+                   double memory_us) {
+  const auto strips = static_cast<double>(problem.mask.grid().rows * c.strips_per_block());
+  const double warps = strips * static_cast<double>(ceil_div(problem.batch, c.tokens()));
+  const double turns_per_block = 1.0 * c.block_cols / (c.lanes * c.vector);
+  const double turns = 0.5 + turns_per_block * static_cast<double>(blocks.tiles) /
+                                 static_cast<double>(problem.mask.grid().rows);
+  // L1 serves one 128-byte line a clock, and lanes that straddle blocks touch several.
+  const double run_bytes = std::min(c.lanes * c.vector, c.block_cols) * problem.element_bytes();
+  const double lines = kernels::kWarpSize * c.vector * problem.element_bytes() /
+                       std::min(run_bytes, rates::kSharedBytes);
+  const double load_clocks = c.thread_tokens * lines + c.strip_rows + 1;
+  const double sums = c.strip_rows * c.thread_tokens;
+  const double issue_clocks = (sums * c.vector + 3 * (c.strip_rows + c.thread_tokens) + 12) / 4;
+  const double l2_clocks = c.lanes * c.vector * problem.element_bytes() *
+                           (c.strip_rows + c.tokens() / 2.0) / rates::kL2Bytes;
+  const double busy = warps * (turns * std::max({load_clocks, issue_clocks, l2_clocks}) + 2 * sums) /
+                      problem.target.processors;
+  const double waiting = (2 + turns_per_block * static_cast<double>(blocks.longest_row) / 2) *
+                         rates::kMemoryLatencyClocks;
+  return rates::kLaunchUs +
+         rates::overlapped(rates::overlapped(busy, waiting) / rates::kClocksPerUs, memory_us);
+}
+
+class FmaFamily final : public LinearFamily {
+  std::string name() const override { return "fma"; }
+
+  std::vector<Candidate> offer(const LinearProblem& problem, const Config& base) const override {
+    const Shape block = problem.mask.block();
+    std::set<int> strips;  // the heights that cut a block evenly
+    for (const i64 most : {1, 2, 4, 8}) {
+      strips.insert(static_cast<int>(ceil_div(block.rows, ceil_div(block.rows, most))));
+    }
+    const std::set<int> vectors{1, problem.vector_size(std::gcd(block.cols, problem.mask.shape().cols))};
+    const Tiling::Summary blocks = Tiling(problem.mask, block).summary();
+    const double memory_us = rates::memory_us(problem);
+
+    std::vector<Candidate> found;
+    for (const int strip_rows : strips) {
+      for (const int thread_tokens : {1, 2, 4, 8}) {
+        for (const int lanes : {4, 8, 32}) {
+          for (const int vector : vectors) {
+            Config config = base;
+            config.set("strip_rows", strip_rows).set("thread_tokens", thread_tokens);
+            config.set("lanes", lanes).set("vector", vector);
+            const FmaConfig c = kernel_config(problem, config);
+            if (c.tokens() > problem.batch || !fits_registers(c, problem.element_bytes())) continue;
+            found.push_back({config, estimate_us(problem, c, blocks, memory_us), vector == 1});
+          }
+        }
+      }
+    }
+    return found;
+  }
+
+  Plan build(const LinearProblem& problem, const Config& config, Binding binding) const override {
+    const FmaConfig c = kernel_config(problem, config);
+    const Mask& mask = problem.mask;
+    KernelBuilder kernel(config, binding);
+    start_config(kernel, "FmaConfig", problem);
+    kernel.field("block_rows", c.block_rows);
+    kernel.field("block_cols", c.block_cols);
+    kernel.field("strip_rows", c.strip_rows);
+    kernel.field("thread_tokens", c.thread_tokens);
+    kernel.field("lanes", c.lanes);
+    kernel.field("vector", c.vector);
+    kernel.field("warps", c.warps);
+    add_linear_operands(kernel, problem);
+    kernel.table("row_start", {mask.row_start().begin(), mask.row_start().end()});
+    kernel.table("columns", {mask.columns().begin(), mask.columns().end()});
+    require_alignment(kernel, problem, c.vector, 1);
+    const i64 ctas = ceil_div(mask.grid().rows * c.strips_per_block(), c.warps);
+    return std::move(kernel).finish({.grid = token_grid(ctas, c.tokens()), .threads = c.threads()});
+  }
+};
+
+}  // namespace
+
+const Family& fma_family() {
+  static const FmaFamily kFamily;
+  return kFamily;
+}
+
+}  // namespace maskforge

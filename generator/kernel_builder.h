@@ -1,0 +1,54 @@
+#pragma once
+
+#include "generator/family.h"
+
+namespace maskforge {
+
+// Writes a kernel's source and its launch together, so that parameters and arguments cannot drift
+// apart. The source is one include, a config with named fields, tables, and a call of the template
+// of the same name, whose structs receive what is added here, in order.
+//
+// Only numbers and names from the generator itself go into a source, never a user's text.
+class KernelBuilder {
+ public:
+  KernelBuilder(Config config, Binding binding);
+
+  void set_config(std::string type);
+  void field(std::string_view name, std::string_view value);
+  void field(std::string_view name, int value) { field(name, std::to_string(value)); }
+
+  void input(std::string_view name, int buffer);
+  void output(std::string_view name, int buffer);
+  void scalar(std::string_view name, int slot);
+  void tensor_map(std::string_view name, TensorMapArgument map);
+  // Compiled in if baked, and passed at launch if live.
+  void constant(std::string_view name, i64 value);
+  void table(std::string_view name, std::vector<u32> words);
+  void next_struct();
+
+  void require(const Requirement& requirement);
+
+  struct Geometry {
+    std::array<Quantity, 3> grid;
+    int threads = 0;
+    int shared_bytes = 0;
+    int ctas_per_sm = 1;  // that must fit, which caps the registers
+    int cluster = 1;
+  };
+  Plan finish(const Geometry& geometry) &&;
+
+ private:
+  void parameter(std::string_view type, std::string_view name, Argument argument);
+  void pass(std::string_view name, std::string_view prefix = "");
+
+  Binding binding_;
+  Plan plan_;
+  std::vector<Argument> arguments_;
+  std::string config_type_;
+  std::string fields_;
+  std::string globals_;
+  std::vector<std::string> parameters_;
+  std::vector<std::vector<std::string>> structs_{1};
+};
+
+}  // namespace maskforge

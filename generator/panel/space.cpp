@@ -1,0 +1,250 @@
+#include "generator/panel/space.h"
+
+#include <bit>
+#include <set>
+
+#include "generator/rates.h"
+
+namespace maskforge {
+
+using kernels::Feed;
+using kernels::PanelConfig;
+using kernels::Sharing;
+
+namespace {
+
+constexpr int kMaxGroup = 24;
+
+// The registers that a consumer needs besides its sums and fragments.
+constexpr int kWorkingRegisters = 24;
+
+int largest_group(const PanelConfig& c) {
+  const int fragments = c.feed == Feed::registers ? c.warpgroup_tokens() * c.panel_cols / 256 : 0;
+  const int free = c.consumer_registers() - kWorkingRegisters - fragments - 2;
+  return std::min({free / c.sums_per_row(), 64 / c.tiles_per_panel(), kMaxGroup});
+}
+
+bool has_instruction(const PanelConfig& c) {
+  if (c.feed != Feed::transposed) return c.tokens % (64 * c.warpgroups) == 0;
+  return c.tile_rows >= 64 && c.warpgroups % c.row_parts() == 0 &&
+         c.tokens * c.row_parts() % c.warpgroups == 0 && c.warpgroup_tokens() >= 16 &&
+         std::has_single_bit(static_cast<u32>(c.warpgroup_tokens()));
+}
+
+// The clocks that the tensor cores, and the shared memory that feeds them, spend on one tile.
+double product_clocks(const PanelConfig& c) {
+  const double flop = 2.0 * c.tokens * c.tile_rows * c.tile_cols;
+  const double w_reads = c.feed == Feed::transposed ? c.warpgroups / c.row_parts() : c.tokens / 64;
+  const double x_reads = c.feed == Feed::registers ? 0 : c.row_parts();
+  const double bytes = w_reads * c.tile_bytes() + x_reads * c.tokens * c.tile_cols * 2;
+  return std::max(flop / rates::kWgmmaFlop, bytes / rates::kSharedBytes);
+}
+
+// How many panels a group of n rows touches, from a few runs of neighbouring rows.
+class PanelCounts {
+ public:
+  PanelCounts(const Tiling& tiling, int tiles_per_panel) : mean_(2 * kMaxGroup + 2) {
+    constexpr i64 kSamples = 8;
+    std::vector<i64> used;
+    for (i64 row = 0; row < tiling.rows(); ++row) {
+      if (tiling.length(row) > 0) used.push_back(row);
+    }
+    for (i64 sample = 0; sample < kSamples && !used.empty(); ++sample) {
+      std::set<i64> touched;
+      for (std::size_t n = 1; n < mean_.size(); ++n) {
+        const i64 row = used[(sample * used.size() / kSamples + n - 1) % used.size()];
+        for (const auto& tile : tiling.tiles(row)) touched.insert(tile.col / tiles_per_panel);
+        mean_[n] += static_cast<double>(touched.size()) / kSamples;
+      }
+    }
+  }
+
+  double of(double rows) const {
+    const auto whole = static_cast<std::size_t>(rows);
+    return std::lerp(mean_[whole], mean_[whole + 1], rows - static_cast<double>(whole));
+  }
+
+ private:
+  std::vector<double> mean_;
+};
+
+struct MaskFacts {
+  Tiling::Summary tiles;
+  PanelCounts panels;
+  double memory_us;
+};
+
+double estimate_us(const LinearProblem& problem, const PanelChoice& choice, const MaskFacts& facts) {
+  const PanelConfig& c = choice.kernel;
+  const auto groups = static_cast<double>(choice.groups(problem, facts.tiles.used_rows));
+  const double rows = static_cast<double>(facts.tiles.used_rows) / groups;
+  const double panels = facts.panels.of(rows);
+  const double tiles = static_cast<double>(facts.tiles.tiles) / groups;
+  const double panels_read = c.sharing == Sharing::x ? facts.panels.of(2 * rows) / 2 : panels;
+  const double tiles_read = c.sharing == Sharing::w ? tiles / 2 : tiles;
+
+  const double load = (panels_read * c.panel_bytes() + tiles_read * c.tile_bytes()) / rates::kL2Bytes;
+  const double passes = c.feed == Feed::registers ? 2 : 1;
+  const double products = tiles * product_clocks(c) +
+                          (passes * panels * c.panel_bytes() + tiles * c.tile_bytes()) /
+                              rates::kSharedBytes / 2;
+  const double control = 250 * panels / choice.step_panels + 15 * panels * c.bits_per_panel() +
+                         tiles * product_clocks(c) / c.warpgroups;
+  const double outputs = static_cast<double>(choice.tiling(problem).rows()) / groups;
+  const double visit = rates::overlapped(rates::overlapped(load, products), control) +
+                       outputs * (choice.costs().output + 100) + (c.cluster() > 1 ? 600 : 0);
+
+  const double visits = groups / (c.sharing == Sharing::x ? 2 : 1) *
+                        static_cast<double>(ceil_div(problem.batch, choice.worker_tokens()));
+  const double waves = visits / static_cast<double>(choice.workers(problem));
+  const double longest = static_cast<double>(facts.tiles.longest_row) *
+                         (choice.costs().tile + choice.costs().panel / c.tiles_per_panel());
+  const double clocks = std::max(visit * std::max(1.0, (waves + 3 * std::ceil(waves)) / 4), longest);
+  return rates::kLaunchUs + 2 * rates::kMemoryLatencyClocks / rates::kClocksPerUs +
+         rates::overlapped(clocks / rates::kClocksPerUs, facts.memory_us);
+}
+
+// TMA counts in 32 bits, and wants rows that start at multiples of 16 bytes.
+bool suits_tma(const LinearProblem& problem) {
+  const Mask& mask = problem.mask;
+  return problem.vector_size(mask.shape().rows) == 8 && problem.vector_size(mask.shape().cols) == 8 &&
+         mask.blocks() * mask.block().rows < i64{1} << 31 && stored_values(mask) / 256 < i64{1} << 28;
+}
+
+// Each config so far, with each value of one more knob.
+template <class Values>
+void vary(std::vector<Config>& configs, const std::string& knob, Values values_for) {
+  std::vector<Config> longer;
+  for (const Config& config : configs) {
+    for (const auto& value : values_for(config)) longer.push_back(Config(config).set(knob, value));
+  }
+  configs = std::move(longer);
+}
+
+template <class Value>
+void vary(std::vector<Config>& configs, const std::string& knob,
+          std::initializer_list<Value> values) {
+  vary(configs, knob, [&](const Config&) { return values; });
+}
+
+}  // namespace
+
+PanelChoice::PanelChoice(const LinearProblem& problem, const Config& config)
+    : step_panels(config.number("step_panels")),
+      spread(config.number("spread") != 0),
+      promotion_bytes(config.number("promotion")) {
+  const std::string& feed = config.word("feed");
+  const std::string& sharing = config.word("sharing");
+  const int tile_cols = tile_side(problem.mask.block().cols, 64);
+  kernel = {.epilogue = problem.epilogue(),
+            .tile_rows = config.number("tile_rows"),
+            .tile_cols = tile_cols,
+            .tiles_across = static_cast<int>(problem.mask.block().cols / tile_cols),
+            .panel_cols = config.number("panel_cols"),
+            .group = config.number("group"),
+            .tokens = config.number("tokens"),
+            .warpgroups = config.number("warpgroups"),
+            .feed = feed == "shared"      ? Feed::shared
+                    : feed == "registers" ? Feed::registers
+                                          : Feed::transposed,
+            .sharing = sharing == "none" ? Sharing::none
+                       : sharing == "x"  ? Sharing::x
+                                         : Sharing::w,
+            .lag = config.number("lag")};
+}
+
+Tiling PanelChoice::tiling(const LinearProblem& problem) const {
+  return {problem.mask, {kernel.tile_rows, kernel.tile_cols}};
+}
+
+// L2 and the SM's own work limit the kernel about equally, so each counts half.
+PanelCosts PanelChoice::costs() const {
+  constexpr double kPerByte = (1 / rates::kL2Bytes + 1 / rates::kSharedBytes) / 2;
+  return {.panel = kernel.panel_bytes() * kPerByte,
+          .tile = kernel.tile_bytes() * kPerByte + product_clocks(kernel) / 2,
+          .output = kernel.output_bytes() * kPerByte};
+}
+
+i64 PanelChoice::workers(const LinearProblem& problem) const {
+  return problem.processors() / kernel.cluster();
+}
+
+i64 PanelChoice::worker_tokens() const {
+  return i64{kernel.tokens} * (kernel.sharing == Sharing::w ? 2 : 1);
+}
+
+i64 PanelChoice::groups(const LinearProblem& problem, i64 used_rows) const {
+  const i64 per_job = kernel.sharing == Sharing::x ? 2 : 1;
+  i64 jobs = std::max<i64>(1, ceil_div(used_rows, kernel.group * per_job));
+  if (spread) {
+    const i64 token_tiles = ceil_div(problem.batch, worker_tokens());
+    const i64 filling = round_up(jobs * token_tiles, workers(problem)) / token_tiles;
+    jobs = std::min(filling, ceil_div(tiling(problem).rows(), per_job));
+  }
+  return jobs * per_job;
+}
+
+std::vector<Candidate> panel_candidates(const LinearProblem& problem, const Config& base) {
+  if (problem.target.arch != "sm_90a" || !problem.suits_tensor_cores() || !suits_tma(problem)) {
+    return {};
+  }
+  const Shape block = problem.mask.block();
+  const int tile_rows = tile_side(block.rows, 128);
+  const int tile_cols = tile_side(block.cols, 64);
+
+  std::vector<Config> configs{base};
+  configs[0].set("group", 1).set("sharing", "none").set("lag", 0).set("step_panels", 1);
+  configs[0].set("spread", 1).set("promotion", 256);
+  vary(configs, "tile_rows",
+       [&](const Config&) { return std::set{tile_rows, std::min(tile_rows, 64)}; });
+  vary(configs, "panel_cols",
+       [&](const Config&) { return std::set{tile_cols, std::min(64, 2 * tile_cols), 64}; });
+  vary(configs, "feed", {"shared", "registers", "transposed"});
+  vary(configs, "tokens", {16, 32, 64, 128, 192, 256});
+  vary(configs, "warpgroups", {1, 2, 3, 4});
+  vary(configs, "group", [&](const Config& config) -> std::set<int> {
+    const PanelConfig c = PanelChoice(problem, config).kernel;
+    if (!has_instruction(c) || c.tokens > std::max<i64>(problem.batch, c.tile_rows >= 64 ? 16 : 64) ||
+        c.tokens < std::min<i64>(problem.batch / 16, 128) || (c.warpgroups == 1 && c.tokens > 64) ||
+        largest_group(c) < 1) {
+      return {};
+    }
+    const int most = largest_group(c);
+    return {most, (2 * most + 2) / 3, (most + 2) / 3, problem.batch <= 512 ? 1 : most};
+  });
+  vary(configs, "sharing", [&](const Config& config) {
+    std::vector<std::string> modes{"none"};
+    if (problem.processors() >= 2) modes.emplace_back("x");
+    if (problem.processors() >= 2 && problem.batch >= 2 * config.number("tokens")) modes.emplace_back("w");
+    return modes;
+  });
+  vary(configs, "lag", [](const Config& config) {
+    return config.word("feed") == "registers" ? std::set{0} : std::set{0, 1};
+  });
+  vary(configs, "step_panels", [&](const Config& config) {
+    const PanelConfig c = PanelChoice(problem, config).kernel;
+    std::vector<int> counts{1};
+    for (const int count : {2, 4}) {
+      if (count * c.panel_bytes() <= 32 * 1024 && count * c.bits_per_panel() <= 64) counts.push_back(count);
+    }
+    return counts;
+  });
+  vary(configs, "spread", {1, 0});
+  vary(configs, "promotion", {256, 0});
+
+  std::map<std::pair<int, int>, MaskFacts> facts;
+  std::vector<Candidate> found;
+  for (Config& config : configs) {
+    const PanelChoice choice(problem, config);
+    const std::pair key{choice.kernel.tile_rows, choice.kernel.panel_cols};
+    if (!facts.contains(key)) {
+      const Tiling tiling = choice.tiling(problem);
+      facts.emplace(key, MaskFacts{tiling.summary(), {tiling, choice.kernel.tiles_per_panel()},
+                                   rates::memory_us(problem)});
+    }
+    found.push_back({std::move(config), estimate_us(problem, choice, facts.at(key))});
+  }
+  return found;
+}
+
+}  // namespace maskforge

@@ -1,0 +1,28 @@
+// The panel family's search space: which configs exist, what they mean, and what they should cost.
+#pragma once
+
+#include "generator/linear_family.h"
+#include "generator/panel/grouping.h"
+
+namespace maskforge {
+
+struct PanelChoice {
+  kernels::PanelConfig kernel;
+  int step_panels = 1;
+  bool spread = false;  // use more groups than needed, if that fills the last wave of SMs
+  int promotion_bytes = 0;
+
+  PanelChoice(const LinearProblem& problem, const Config& config);
+
+  Tiling tiling(const LinearProblem& problem) const;
+  PanelCosts costs() const;
+
+  // A worker is a cluster, or a CTA where there are none.
+  i64 workers(const LinearProblem& problem) const;
+  i64 worker_tokens() const;
+  i64 groups(const LinearProblem& problem, i64 used_rows) const;
+};
+
+std::vector<Candidate> panel_candidates(const LinearProblem& problem, const Config& base);
+
+}  // namespace maskforge

@@ -1,0 +1,77 @@
+#include "generator/plan.h"
+
+#include <cstring>
+#include <nlohmann/json.hpp>
+
+#include "templates/embedded.h"
+
+// A variant is stored as [index, value].
+template <class... Types>
+struct nlohmann::adl_serializer<std::variant<Types...>> {
+  static void to_json(json& out, const std::variant<Types...>& value) {
+    std::visit([&](const auto& held) { out = json::array({value.index(), held}); }, value);
+  }
+
+  static void from_json(const json& in, std::variant<Types...>& value) {
+    std::size_t index = 0;
+    const auto take = [&]<class Type>() {
+      if (in.at(0) != index++) return false;
+      value = in.at(1).get<Type>();
+      return true;
+    };
+    if (!(take.template operator()<Types>() || ...)) maskforge::fail("a stored plan is damaged");
+  }
+};
+
+namespace maskforge {
+
+using nlohmann::json;
+
+NLOHMANN_DEFINE_TYPE_NON_INTRUSIVE(Quantity, scalar, factor, divisor, limit)
+NLOHMANN_DEFINE_TYPE_NON_INTRUSIVE(BufferArgument, buffer)
+NLOHMANN_DEFINE_TYPE_NON_INTRUSIVE(TableArgument, table)
+NLOHMANN_DEFINE_TYPE_NON_INTRUSIVE(TensorMapArgument, buffer, element_bytes, sizes, stride_bytes,
+                                   box, swizzle_bytes, promotion_bytes)
+NLOHMANN_DEFINE_TYPE_NON_INTRUSIVE(KernelLaunch, entry, grid, threads, shared_bytes, arguments)
+NLOHMANN_DEFINE_TYPE_NON_INTRUSIVE(GemmLaunch::Operand, buffer, stride)
+NLOHMANN_DEFINE_TYPE_NON_INTRUSIVE(GemmLaunch, dtype, activation, m, n, k, a, b, bias, c, d)
+NLOHMANN_DEFINE_TYPE_NON_INTRUSIVE(Requirement, of_buffer, slot, multiple, least)
+
+Bytes encode_plan(const Plan& plan) {
+  json tables = json::array();
+  for (const std::vector<u32>& table : plan.tables) {
+    const ByteView bytes = bytes_of(table);
+    tables.push_back(json::binary({bytes.begin(), bytes.end()}));
+  }
+  return json::to_cbor({{"config", plan.config.to_json()},
+                        {"tables", std::move(tables)},
+                        {"workspace_bytes", plan.workspace_bytes},
+                        {"requirements", plan.requirements},
+                        {"launches", plan.launches}});
+}
+
+Plan decode_plan(ByteView bytes) {
+  try {
+    const json stored = json::from_cbor(bytes.begin(), bytes.end());
+    Plan plan;
+    plan.config = Config::from_json(stored.at("config").get<std::string>());
+    for (const json& table : stored.at("tables")) {
+      const Bytes& words = table.get_binary();
+      auto& copy = plan.tables.emplace_back(words.size() / sizeof(u32));
+      std::memcpy(copy.data(), words.data(), copy.size() * sizeof(u32));
+    }
+    stored.at("workspace_bytes").get_to(plan.workspace_bytes);
+    stored.at("requirements").get_to(plan.requirements);
+    stored.at("launches").get_to(plan.launches);
+    return plan;
+  } catch (const json::exception& error) {
+    fail("a stored plan is damaged: {}", error.what());
+  }
+}
+
+const std::string& generator_version() {
+  static const std::string kVersion = fmt::format("{}-{}", kPlanVersion, templates_hash());
+  return kVersion;
+}
+
+}  // namespace maskforge

@@ -1,0 +1,116 @@
+// A plan is plain data that says how to run one problem. The runtime executes it without knowing
+// the family or the operation that it came from.
+#pragma once
+
+#include <algorithm>
+#include <limits>
+#include <variant>
+
+#include "generator/config.h"
+#include "problem/call.h"
+
+namespace maskforge {
+
+// Raise this whenever stored plans would no longer be read or executed rightly.
+constexpr int kPlanVersion = 1;
+
+// A number that may depend on one scalar of the call.
+struct Quantity {
+  int scalar = -1;  // none
+  i64 factor = 1;
+  i64 divisor = 1;
+  i64 limit = std::numeric_limits<i64>::max();
+
+  static Quantity constant(i64 value) { return {.factor = value}; }
+
+  i64 in(const Call& call) const {
+    return scalar < 0 ? factor : std::min(limit, ceil_div(call.scalars[scalar], divisor) * factor);
+  }
+};
+
+struct BufferArgument {
+  int buffer = 0;
+};
+
+struct TableArgument {
+  int table = 0;
+};
+
+// A TMA descriptor, encoded at launch and passed by value. The innermost dimension comes first.
+struct TensorMapArgument {
+  int buffer = 0;
+  int element_bytes = 2;
+  std::vector<Quantity> sizes;
+  std::vector<Quantity> stride_bytes;  // of all dimensions but the first
+  std::vector<u32> box;
+  int swizzle_bytes = 0;
+  int promotion_bytes = 0;  // that L2 fetches on a miss
+};
+
+// A Quantity is passed as 64 bits.
+using Argument = std::variant<Quantity, BufferArgument, TableArgument, TensorMapArgument>;
+
+struct KernelLaunch {
+  std::string source;  // not stored with the plan
+  std::string entry;
+  std::array<Quantity, 3> grid;
+  int threads = 0;
+  int shared_bytes = 0;
+  std::vector<Argument> arguments;
+};
+
+// d[m, n] = activation(a[m, k] b[n, k]^T + bias) + c by cuBLASLt, all row-major. There is never
+// both an activation and a c.
+struct GemmLaunch {
+  struct Operand {
+    int buffer = -1;  // absent
+    Quantity stride;
+  };
+  DType dtype = DType::f32;
+  Activation activation = Activation::none;
+  Quantity m, n, k;
+  Operand a, b, bias, c, d;
+};
+
+using Launch = std::variant<KernelLaunch, GemmLaunch>;
+
+// What the plan takes for granted of a buffer's address or of a scalar.
+struct Requirement {
+  bool of_buffer = true;
+  int slot = 0;
+  i64 multiple = 1;
+  i64 least = 0;
+};
+
+struct Plan {
+  Config config;
+  std::vector<std::vector<u32>> tables;  // those that are not baked into a source
+  i64 workspace_bytes = 0;
+  std::vector<Requirement> requirements;
+  std::vector<Launch> launches;
+
+  bool accepts(const Call& call) const {
+    return std::ranges::all_of(requirements, [&](const Requirement& need) {
+      const i64 value = need.of_buffer ? reinterpret_cast<std::intptr_t>(call.buffers[need.slot])
+                                       : call.scalars[need.slot];
+      return value % need.multiple == 0 && value >= need.least;
+    });
+  }
+
+  std::vector<const KernelLaunch*> kernels() const {
+    std::vector<const KernelLaunch*> found;
+    for (const Launch& launch : launches) {
+      if (const auto* kernel = std::get_if<KernelLaunch>(&launch)) found.push_back(kernel);
+    }
+    return found;
+  }
+};
+
+// CBOR, without the sources.
+Bytes encode_plan(const Plan& plan);
+Plan decode_plan(ByteView bytes);
+
+// Names the templates and the plan format. What another version stored is stale.
+const std::string& generator_version();
+
+}  // namespace maskforge

@@ -1,0 +1,48 @@
+#include "generator/tiling.h"
+
+#include <algorithm>
+#include <numeric>
+
+namespace maskforge {
+
+i64 Tiling::tiles_in_block(i64 block_col) const {
+  const i64 width = mask_.block().cols;
+  return ceil_div(std::min(width, mask_.shape().cols - block_col * width), tile_.cols);
+}
+
+i64 Tiling::length(i64 row) const {
+  const auto columns = mask_.columns(row * tile_.rows / mask_.block().rows);
+  if (columns.empty()) return 0;
+  return (std::ssize(columns) - 1) * (mask_.block().cols / tile_.cols) +
+         tiles_in_block(columns.back());
+}
+
+std::vector<Tiling::Tile> Tiling::tiles(i64 row) const {
+  const Shape block = mask_.block();
+  const i64 block_row = row * tile_.rows / block.rows;
+  i64 offset = (mask_.row_start()[block_row] * block.rows + row * tile_.rows % block.rows) * block.cols;
+  std::vector<Tile> found;
+  for (const i64 block_col : mask_.columns(block_row)) {
+    const i64 parts = tiles_in_block(block_col);
+    for (i64 part = 0; part < parts; ++part) {
+      found.push_back({block_col * block.cols / tile_.cols + part, offset + part * tile_.cols});
+    }
+    offset += block.rows * block.cols;
+  }
+  return found;
+}
+
+Tiling::Summary Tiling::summary() const {
+  Summary summary;
+  for (i64 row = 0; row < rows(); ++row) {
+    const i64 count = length(row);
+    summary.tiles += count;
+    summary.used_rows += count > 0 ? 1 : 0;
+    summary.longest_row = std::max(summary.longest_row, count);
+  }
+  return summary;
+}
+
+int tile_side(i64 side, int most) { return static_cast<int>(std::gcd(side, most)); }
+
+}  // namespace maskforge

@@ -1,0 +1,42 @@
+#pragma once
+
+#include "maskforge/mask.h"
+#include "problem/basics.h"
+
+namespace maskforge {
+
+// A mask's stored blocks, cut into the tiles that a kernel works on. Tiles that lie wholly past a
+// ragged edge are left out.
+class Tiling {
+ public:
+  struct Tile {
+    i64 col;     // in tiles
+    i64 offset;  // of its first element in the BSR values
+  };
+
+  // The tile's sides must divide the block's.
+  Tiling(Mask mask, Shape tile) : mask_(std::move(mask)), tile_(tile) {}
+
+  Shape tile() const { return tile_; }
+  i64 rows() const { return ceil_div(mask_.shape().rows, tile_.rows); }
+  i64 length(i64 row) const;
+  std::vector<Tile> tiles(i64 row) const;
+
+  struct Summary {
+    i64 tiles = 0;
+    i64 used_rows = 0;
+    i64 longest_row = 0;
+  };
+  Summary summary() const;
+
+ private:
+  i64 tiles_in_block(i64 block_col) const;
+
+  Mask mask_;
+  Shape tile_;
+};
+
+// The largest power of two, up to `most`, that divides `side`.
+int tile_side(i64 side, int most);
+
+}  // namespace maskforge

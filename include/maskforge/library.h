@@ -1,0 +1,50 @@
+#pragma once
+
+#include <filesystem>
+#include <memory>
+#include <string>
+#include <vector>
+
+#include "maskforge/export.h"
+#include "maskforge/linear.h"
+#include "maskforge/mask.h"
+
+namespace maskforge {
+
+// What a request does when the database has no winner for it.
+enum class MissPolicy {
+  heuristic,  // compile the best guess, and record the miss
+  tune,       // tune now, in a `maskforge` child process
+  fail,       // throw MissError; never compile
+};
+
+struct LibraryOptions {
+  // If empty: $MASKFORGE_DB, else maskforge/kernels.db in the XDG cache folder.
+  std::filesystem::path database = {};
+  std::vector<std::filesystem::path> read_only_databases = {};  // searched after it, in order
+  // "cuda" or "cuda:N". If empty or "cuda": the device of the calling thread's CUDA context, else
+  // the first one.
+  std::string device = {};
+  MissPolicy on_miss = MissPolicy::heuristic;
+};
+
+class Engine;
+
+// Serves layers for one device and CUDA context. It is thread-safe. Loaded kernels stay loaded
+// until the library and all its layers are gone.
+class MASKFORGE_API Library {
+ public:
+  explicit Library(const LibraryOptions& options = {});
+
+  // Does all the slow work: lookup, compiling if needed, and loading.
+  LinearLayer linear(const Mask& mask, const LinearOptions& options = {}) const;
+
+ private:
+  friend struct Internal;
+  explicit Library(std::shared_ptr<Engine> engine);
+  std::shared_ptr<Engine> engine_;
+};
+
+MASKFORGE_API const char* version();
+
+}  // namespace maskforge

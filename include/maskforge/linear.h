@@ -1,0 +1,82 @@
+#pragma once
+
+#include <cstddef>
+#include <cstdint>
+#include <memory>
+#include <optional>
+#include <string>
+#include <vector>
+
+#include "maskforge/export.h"
+#include "maskforge/layer.h"
+#include "maskforge/mask.h"
+#include "maskforge/types.h"
+
+namespace maskforge {
+
+// Y[batch, N] = activation(X[batch, K] W^T + bias) + residual, with W[N, K] block-sparse.
+struct LinearOptions {
+  DType dtype = DType::bf16;  // of every operand; sums are f32, or f64 for f64
+  // The tuning points, each rounded up to a power of two. A layer runs any batch: with the kernel
+  // of the next point up, else of the largest.
+  std::vector<std::int64_t> batches = {1};
+  bool bias = false;
+  Activation activation = Activation::none;
+  bool residual = false;
+  bool compact = false;   // never hold the weights as a dense matrix
+  int layouts = 1;        // 2 lets different batches use differently packed copies of the weights
+  int sm_limit = 0;       // persistent kernels use at most this many SMs; 0 means all
+  std::string name = {};  // recorded with a miss
+};
+
+// Row-major values in host or device memory: the dense matrix {N, K}, whose entries outside the
+// mask are ignored, or BSR values {blocks, block rows, block columns}.
+struct Values {
+  const void* data = nullptr;
+  DType dtype = DType::f32;
+  std::vector<std::int64_t> shape = {};
+};
+
+// Device pointers, aligned to an element. Strides are the elements from one row to the next, and
+// default to the row's length. The residual may be y itself; nothing else may overlap y.
+struct LinearOperands {
+  const void* x = nullptr;
+  const Weights& weights;
+  const void* bias = nullptr;
+  const void* residual = nullptr;
+  void* y = nullptr;
+  std::int64_t batch;
+  std::optional<std::int64_t> x_stride = {};
+  std::optional<std::int64_t> residual_stride = {};
+  std::optional<std::int64_t> y_stride = {};
+};
+
+// Immutable and cheap to copy. Any number of threads and streams may run one layer at once, each
+// with its own workspace.
+class MASKFORGE_API LinearLayer {
+ public:
+  const Mask& mask() const;
+  const std::vector<KernelInfo>& kernels() const;  // one for each tuning point, ascending
+
+  // Converts to the layer's type and layout, and returns when the device holds the result.
+  Weights pack(const Values& values) const;
+  // The same into weights_bytes() of the caller's device memory, aligned to 256 bytes.
+  Weights pack(const Values& values, void* memory) const;
+  std::size_t weights_bytes() const;
+
+  Workspace make_workspace() const;
+  std::size_t workspace_bytes() const;  // often 0
+
+  // Enqueues the product. Never compiles, allocates, synchronises or reads the database, so it can
+  // be captured in a CUDA graph.
+  void run(const LinearOperands& operands, const Workspace& workspace = {},
+           Stream stream = nullptr) const;
+
+ private:
+  friend struct Internal;
+  struct State;
+  explicit LinearLayer(std::shared_ptr<const State> state);
+  std::shared_ptr<const State> state_;
+};
+
+}  // namespace maskforge

@@ -1,0 +1,53 @@
+#pragma once
+
+#include <cstdint>
+#include <filesystem>
+#include <memory>
+#include <optional>
+#include <span>
+#include <string>
+#include <vector>
+
+#include "maskforge/export.h"
+#include "maskforge/types.h"
+
+namespace maskforge {
+
+struct LoadOptions {
+  std::optional<Shape> block = {};  // detected if absent
+  bool grid = false;                // each entry of the file stands for a whole block
+  bool transpose = false;           // the file is inputs x outputs; `block` describes the result
+};
+
+// Which blocks of a matrix are stored. Edge blocks may be ragged. A mask never changes, and copies
+// share their data.
+class MASKFORGE_API Mask {
+ public:
+  // `row_start` and `columns` are BSR's `indptr` and `indices`; each row's columns must ascend.
+  Mask(Shape shape, Shape block, std::vector<std::int64_t> row_start,
+       std::vector<std::int32_t> columns);
+
+  static Mask load(const std::filesystem::path& file, const LoadOptions& options = {});
+
+  // Stores round(density x all blocks) blocks. A seed gives the same mask on every platform.
+  static Mask uniform(Shape shape, Shape block, double density, std::uint64_t seed = 0);
+
+  Shape shape() const;
+  Shape block() const;
+  Shape grid() const;           // block rows and block columns
+  std::int64_t blocks() const;  // stored
+  double density() const;       // stored blocks over all blocks
+
+  std::span<const std::int64_t> row_start() const;
+  std::span<const std::int32_t> columns() const;
+  std::span<const std::int32_t> columns(std::int64_t block_row) const;
+
+  // 32 hex digits over shape, block and pattern, the same on every machine and in every release.
+  const std::string& hash() const;
+
+ private:
+  struct Data;
+  std::shared_ptr<const Data> data_;
+};
+
+}  // namespace maskforge

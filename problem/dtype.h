@@ -1,0 +1,22 @@
+// The element types on the host.
+#pragma once
+
+#include "problem/basics.h"
+
+namespace maskforge {
+
+constexpr int size_of(DType dtype) { return dtype == DType::f64 ? 8 : dtype == DType::f32 ? 4 : 2; }
+
+// The largest relative error of rounding to the type, and the largest absolute one near zero.
+double unit_roundoff(DType dtype);
+double underflow_error(DType dtype);
+
+double load_element(DType dtype, const void* array, i64 index);
+
+// Rounds once, to nearest even.
+void store_element(DType dtype, void* array, i64 index, double value);
+
+// Refuses a finite value that is too large for the new type.
+void convert_elements(DType from_type, const void* from, DType to_type, void* to, i64 count);
+
+}  // namespace maskforge

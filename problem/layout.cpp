@@ -1,0 +1,102 @@
+#include "problem/layout.h"
+
+#include <algorithm>
+
+#include "problem/dtype.h"
+#include "problem/mask_ops.h"
+
+namespace maskforge {
+namespace {
+
+// Layouts that add zeros are offered up to this size, and up to this many values for each of the
+// user's. Past that they cannot win, or the device may not hold them.
+constexpr i64 kMaxFilledBytes = i64{2} << 30;
+constexpr i64 kMaxFill = 64;
+// Below this size the dense layout is offered whatever the fill, as the yardstick.
+constexpr i64 kSmallDenseBytes = i64{512} << 20;
+
+Shape block_of(const Mask& mask, Layout layout) {
+  if (layout == Layout::bsr) return mask.block();
+  if (layout == Layout::dense) {
+    return {round_up(mask.shape().rows, 64), round_up(mask.shape().cols, 64)};
+  }
+  const i64 side = layout == Layout::bsr16 ? 16 : layout == Layout::bsr32 ? 32 : 64;
+  return {side, side};
+}
+
+// Tensor cores want blocks whose sides are multiples of 16.
+void add_square_layouts(const Mask& mask, i64 limit, std::vector<Layout>& layouts) {
+  if (mask.block().rows % 16 == 0 && mask.block().cols % 16 == 0) return;
+  i64 finest = 0;
+  std::optional<Layout> coarser;
+  for (const Layout layout : {Layout::bsr16, Layout::bsr32, Layout::bsr64}) {
+    i64 values = limit + 1;
+    try {
+      values = stored_values(stored_mask(mask, layout));
+    } catch (const InputError&) {
+      // Past the limits on masks, so past ours.
+    }
+    if (values > limit) break;
+    if (layout == Layout::bsr16) {
+      finest = values;
+      layouts.push_back(layout);
+    } else if (2 * values <= 3 * finest) {
+      coarser = layout;
+    }
+  }
+  if (coarser) layouts.push_back(*coarser);
+}
+
+// Copies `count` values to row `row` of `stored`, from column `col` on.
+void place_run(const char* from, DType from_type, i64 row, i64 col, i64 count, const Mask& stored,
+               DType dtype, Bytes& packed) {
+  const Shape block = stored.block();
+  const auto columns = stored.columns(row / block.rows);
+  i64 index = &*std::ranges::lower_bound(columns, col / block.cols) - stored.columns().data();
+  for (i64 done = 0; done < count; ++index) {
+    const i64 inner = (col + done) % block.cols;
+    const i64 run = std::min(count - done, block.cols - inner);
+    const i64 to = (index * block.rows + row % block.rows) * block.cols + inner;
+    convert_elements(from_type, from + done * size_of(from_type), dtype,
+                     &packed[to * size_of(dtype)], run);
+    done += run;
+  }
+}
+
+}  // namespace
+
+std::vector<Layout> useful_layouts(const Mask& mask, DType dtype) {
+  std::vector<Layout> layouts{Layout::bsr};
+  const i64 limit = std::min(kMaxFilledBytes / size_of(dtype), kMaxFill * stored_values(mask));
+  if (size_of(dtype) == 2) add_square_layouts(mask, limit, layouts);
+  const Shape dense = block_of(mask, Layout::dense);
+  if (dense.rows * dense.cols <= std::max(limit, kSmallDenseBytes / size_of(dtype))) {
+    layouts.push_back(Layout::dense);
+  }
+  return layouts;
+}
+
+Mask stored_mask(const Mask& mask, Layout layout) {
+  if (layout == Layout::dense) return {mask.shape(), block_of(mask, layout), {0, 1}, {0}};
+  return reblock(mask, block_of(mask, layout));
+}
+
+Bytes pack_values(const Mask& mask, const HostValues& values, const Mask& stored, DType dtype) {
+  const Shape shape = mask.shape();
+  const Shape block = mask.block();
+  Bytes packed(stored_values(stored) * size_of(dtype));
+  for (i64 row = 0; row < shape.rows; ++row) {
+    i64 index = mask.row_start()[row / block.rows];
+    for (const i64 block_col : mask.columns(row / block.rows)) {
+      const i64 col = block_col * block.cols;
+      const i64 first = values.dense ? row * shape.cols + col
+                                     : (index * block.rows + row % block.rows) * block.cols;
+      place_run(static_cast<const char*>(values.data) + first * size_of(values.dtype), values.dtype,
+                row, col, std::min(block.cols, shape.cols - col), stored, dtype, packed);
+      ++index;
+    }
+  }
+  return packed;
+}
+
+}  // namespace maskforge

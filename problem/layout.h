@@ -1,0 +1,39 @@
+// Weight layouts. Each is the BSR values of some mask that covers the user's, so a kernel family
+// needs to know one format only, and no layout depends on a tuning config.
+#pragma once
+
+#include "maskforge/mask.h"
+#include "problem/names.h"
+
+namespace maskforge {
+
+enum class Layout {
+  bsr,    // the user's blocks as they are
+  bsr16,  // the aligned squares that they touch, filled up with zeros
+  bsr32,
+  bsr64,
+  dense,  // one block: the whole matrix, padded with zeros to multiples of 64
+};
+
+template <>
+struct Names<Layout> {
+  static constexpr std::string_view kWhat = "weight layout";
+  static constexpr std::array kNames{"bsr", "bsr16", "bsr32", "bsr64", "dense"};
+};
+
+// The layouts worth trying for a mask, bsr first.
+std::vector<Layout> useful_layouts(const Mask& mask, DType dtype);
+
+Mask stored_mask(const Mask& mask, Layout layout);
+
+// Values in host memory.
+struct HostValues {
+  const void* data;
+  DType dtype;
+  bool dense;  // the whole matrix, and not BSR values
+};
+
+// The values of `mask` as BSR values of `stored`. All else, ragged edges included, is zero.
+Bytes pack_values(const Mask& mask, const HostValues& values, const Mask& stored, DType dtype);
+
+}  // namespace maskforge

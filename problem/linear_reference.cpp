@@ -1,0 +1,127 @@
+#include "problem/linear_reference.h"
+
+#include <algorithm>
+#include <cmath>
+#include <numbers>
+
+#include "problem/dtype.h"
+#include "problem/mask_ops.h"
+#include "problem/random.h"
+
+namespace maskforge {
+namespace {
+
+// Tokens repeat with this period. It is prime, so a kernel that mixes up tokens, which it would do
+// by some multiple of a tile, still meets different values.
+constexpr i64 kDistinctTokens = 31;
+
+Bytes random_elements(DType dtype, i64 count, double scale, Random& random) {
+  Bytes bytes(count * size_of(dtype));
+  for (i64 i = 0; i < count; ++i) store_element(dtype, bytes.data(), i, scale * random.symmetric());
+  return bytes;
+}
+
+// One output of every distinct token, before the epilogue.
+struct Sums {
+  std::vector<double> totals;
+  double magnitude = 0;  // bounds the sum of the terms' sizes, since |x| <= 1
+  i64 terms = 0;
+};
+
+Sums sum_row(const Mask& mask, i64 row, DType dtype, const Bytes& values,
+             const std::vector<double>& x_by_column, i64 tokens) {
+  const Shape block = mask.block();
+  Sums sums{std::vector<double>(tokens)};
+  i64 index = mask.row_start()[row / block.rows];
+  for (const i64 block_col : mask.columns(row / block.rows)) {
+    const i64 first = (index++ * block.rows + row % block.rows) * block.cols;
+    const i64 width = std::min(block.cols, mask.shape().cols - block_col * block.cols);
+    for (i64 j = 0; j < width; ++j) {
+      const double w = load_element(dtype, values.data(), first + j);
+      const double* const x = &x_by_column[(block_col * block.cols + j) * tokens];
+      for (i64 token = 0; token < tokens; ++token) sums.totals[token] += w * x[token];
+      sums.magnitude += std::abs(w);
+    }
+    sums.terms += width;
+  }
+  return sums;
+}
+
+// Roundings in a sum of n terms grow like sqrt(n). Each may be a whole unit in the last place, as
+// tensor cores truncate. The constant term covers the bias and the activation's approximations,
+// and no activation's slope is above 1.13. The result is then rounded once to its type.
+double error_bound(DType dtype, const Sums& sums, double bias, double result) {
+  const double last_place = 2 * unit_roundoff(dtype == DType::f64 ? dtype : DType::f32);
+  const double before_rounding = 1.13 * (std::sqrt(static_cast<double>(sums.terms)) + 8) *
+                                     last_place * (sums.magnitude + std::abs(bias)) +
+                                 last_place * std::abs(result);
+  return before_rounding + unit_roundoff(dtype) * (std::abs(result) + before_rounding) +
+         underflow_error(dtype);
+}
+
+}  // namespace
+
+double activate(Activation activation, double z) {
+  using std::numbers::pi;
+  switch (activation) {
+    case Activation::relu:
+      return z < 0 ? 0 : z;
+    case Activation::gelu:
+      return z / 2 * std::erfc(-z / std::numbers::sqrt2);
+    case Activation::gelu_tanh:
+      return z / 2 * (1 + std::tanh(std::sqrt(2 / pi) * (z + 0.044715 * z * z * z)));
+    case Activation::silu:
+      return z / (1 + std::exp(-z));
+    case Activation::none:
+      break;
+  }
+  return z;
+}
+
+TestCase linear_test_case(const Mask& mask, const LinearParameters& options, i64 batch) {
+  const auto [rows, cols] = mask.shape();
+  const DType dtype = options.dtype;
+  const i64 tokens = std::min(batch, kDistinctTokens);
+  // Sums come out at about 1, where the activations bend.
+  const double row_length = std::max(1.0, mask.density() * static_cast<double>(cols));
+  Random random(1);
+  Bytes values = random_elements(dtype, stored_values(mask), 3 / std::sqrt(row_length), random);
+  const Bytes x = random_elements(dtype, tokens * cols, 1, random);
+  const Bytes bias = random_elements(dtype, rows, options.bias ? 1 : 0, random);
+  const Bytes residual = random_elements(dtype, tokens * rows, options.residual ? 1 : 0, random);
+
+  std::vector<double> x_by_column(tokens * cols);
+  for (i64 i = 0; i < tokens * cols; ++i) {
+    x_by_column[i % cols * tokens + i / cols] = load_element(dtype, x.data(), i);
+  }
+  TestOutput y{Linear::kY, dtype, std::vector<double>(tokens * rows),
+               std::vector<double>(tokens * rows), batch * rows};
+  for (i64 row = 0; row < rows && tokens > 0; ++row) {
+    const Sums sums = sum_row(mask, row, dtype, values, x_by_column, tokens);
+    const double shift = load_element(dtype, bias.data(), row);
+    for (i64 token = 0; token < tokens; ++token) {
+      const i64 at = token * rows + row;
+      y.expected[at] = activate(options.activation, sums.totals[token] + shift) +
+                       load_element(dtype, residual.data(), at);
+      y.tolerance[at] = error_bound(dtype, sums, shift, y.expected[at]);
+    }
+  }
+
+  TestCase test;
+  test.call.scalars[Linear::kBatch] = batch;
+  test.call.scalars[Linear::kXStride] = cols;
+  test.call.scalars[Linear::kResidualStride] = rows;
+  test.call.scalars[Linear::kYStride] = rows;
+  test.inputs.push_back({Linear::kX, x, batch * cols * size_of(dtype)});
+  if (options.bias) test.inputs.push_back({Linear::kBias, bias, std::ssize(bias)});
+  if (options.residual) test.inputs.push_back({Linear::kResidual, residual, y.bytes()});
+  test.outputs.push_back(std::move(y));
+  test.weights = [mask, dtype, values = std::move(values)](Layout layout) {
+    Bytes packed = pack_values(mask, {values.data(), dtype, false}, stored_mask(mask, layout), dtype);
+    const i64 size = std::ssize(packed);
+    return TestInput{Linear::kW, std::move(packed), size};
+  };
+  return test;
+}
+
+}  // namespace maskforge

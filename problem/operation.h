@@ -1,0 +1,50 @@
+// An operation is all that the runtime, the tuner and the cache know of a computation.
+#pragma once
+
+#include <array>
+#include <memory>
+
+#include "problem/layout.h"
+#include "problem/test_case.h"
+
+namespace maskforge {
+
+class Operation {
+ public:
+  virtual ~Operation() = default;
+
+  virtual std::string name() const = 0;
+  // Canonical JSON: sorted keys, no spaces, and defaults left out, so that adding a parameter
+  // leaves the keys of stored winners as they are.
+  virtual std::string parameters() const = 0;
+  virtual std::vector<Mask> masks() const = 0;
+
+  // The weight layouts that are tuned, each of which gets its own winner.
+  virtual std::vector<Layout> layouts() const = 0;
+
+  // Inputs, and the result of a reference that shares no code with the kernels.
+  virtual TestCase test_case(i64 batch) const = 0;
+
+  // The least that any kernel must compute and move.
+  virtual double flop(i64 batch) const = 0;
+  virtual double bytes(i64 batch) const = 0;
+};
+
+// The inverse of name(), parameters() and masks().
+std::shared_ptr<const Operation> make_operation(std::string_view name, std::string_view parameters,
+                                                const std::vector<Mask>& masks);
+
+// For handing an operation to another process.
+Bytes encode_operation(const Operation& operation);
+std::shared_ptr<const Operation> decode_operation(ByteView bytes);
+
+// One tuning point of an operation.
+struct Problem {
+  std::shared_ptr<const Operation> operation;
+  i64 batch = 1;
+};
+
+// Each batch rounded up to a power of two, ascending and without repeats.
+std::vector<i64> buckets(std::span<const i64> batches);
+
+}  // namespace maskforge

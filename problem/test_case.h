@@ -1,0 +1,39 @@
+// Inputs with a known result. Operands are a short pattern, repeated: the reference then costs the
+// same at any batch, and yet every output is checked.
+#pragma once
+
+#include <functional>
+#include <optional>
+
+#include "problem/call.h"
+#include "problem/layout.h"
+
+namespace maskforge {
+
+struct TestInput {
+  int buffer = 0;
+  Bytes pattern;
+  i64 bytes = 0;  // in all
+};
+
+struct TestOutput {
+  int buffer = 0;
+  DType dtype = DType::f32;
+  std::vector<double> expected;   // the pattern
+  std::vector<double> tolerance;  // for each element of it
+  i64 elements = 0;               // in all
+
+  i64 bytes() const;
+
+  // Describes the first element that is out of bounds, if any.
+  std::optional<std::string> first_error(ByteView actual) const;
+};
+
+struct TestCase {
+  Call call;  // with its scalars set
+  std::vector<TestInput> inputs;
+  std::vector<TestOutput> outputs;
+  std::function<TestInput(Layout)> weights;
+};
+
+}  // namespace maskforge

@@ -1,0 +1,41 @@
+maskforge_add_part(runtime
+  cuda/context.cpp
+  cuda/cublas.cpp
+  cuda/device.cpp
+  cuda/driver.cpp
+  cuda/executable.cpp
+  cuda/nvrtc.cpp
+  cuda/replay.cpp
+  cuda/toolkit.cpp
+  databases.cpp
+  device.cpp
+  engine.cpp
+  layout_choice.cpp
+  library.cpp
+  linear_call.cpp
+  linear_layer.cpp
+  process.cpp
+  shared_library.cpp
+  stored_winner.cpp
+  tune_request.cpp)
+file(RELATIVE_PATH libdir_to_bindir ${CMAKE_INSTALL_FULL_LIBDIR} ${CMAKE_INSTALL_FULL_BINDIR})
+target_compile_definitions(maskforge_runtime PRIVATE MASKFORGE_VERSION="${PROJECT_VERSION}"
+                           MASKFORGE_LIBDIR_TO_BINDIR="${libdir_to_bindir}")
+target_include_directories(maskforge_runtime SYSTEM PUBLIC ${CUDAToolkit_INCLUDE_DIRS})
+target_link_libraries(maskforge_runtime
+                      PUBLIC maskforge_generator maskforge_cache Threads::Threads
+                      PRIVATE nlohmann_json::nlohmann_json ${CMAKE_DL_LIBS})
+
+# The library that users link: the public API of the parts, and nothing else of them.
+file(CONFIGURE OUTPUT empty.cpp CONTENT "")
+add_library(maskforge SHARED ${CMAKE_CURRENT_BINARY_DIR}/empty.cpp)
+add_library(maskforge::maskforge ALIAS maskforge)
+target_sources(maskforge PRIVATE $<TARGET_OBJECTS:maskforge_runtime> $<TARGET_OBJECTS:maskforge_problem>)
+target_link_libraries(maskforge PRIVATE maskforge_runtime)
+target_link_options(maskforge PRIVATE LINKER:--no-undefined
+                    LINKER:--version-script=${CMAKE_CURRENT_SOURCE_DIR}/exports.map)
+target_include_directories(maskforge PUBLIC $<BUILD_INTERFACE:${PROJECT_SOURCE_DIR}/include>
+                           $<INSTALL_INTERFACE:${CMAKE_INSTALL_INCLUDEDIR}>)
+target_compile_features(maskforge PUBLIC cxx_std_20)
+set_target_properties(maskforge PROPERTIES VERSION ${PROJECT_VERSION}
+                      SOVERSION ${PROJECT_VERSION_MAJOR})

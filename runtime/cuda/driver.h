@@ -1,0 +1,47 @@
+// The CUDA driver, loaded at run time.
+#pragma once
+
+#include <cuda.h>
+
+#include <memory>
+
+#include "problem/basics.h"
+
+namespace maskforge::cuda {
+
+// clang-format off
+#define MASKFORGE_DRIVER_FUNCTIONS(F)                                                              \
+  F(cuCtxGetCurrent) F(cuCtxGetDevice) F(cuCtxPopCurrent) F(cuCtxPushCurrent) F(cuCtxSynchronize)  \
+  F(cuDeviceGet) F(cuDeviceGetAttribute) F(cuDeviceGetCount) F(cuDeviceGetName)                    \
+  F(cuDevicePrimaryCtxRelease) F(cuDevicePrimaryCtxRetain) F(cuDriverGetVersion)                   \
+  F(cuEventCreate) F(cuEventDestroy) F(cuEventElapsedTime) F(cuEventRecord) F(cuEventSynchronize)  \
+  F(cuFuncSetAttribute) F(cuGetErrorName) F(cuGetErrorString)                                      \
+  F(cuGraphDestroy) F(cuGraphExecDestroy) F(cuGraphInstantiateWithFlags) F(cuGraphLaunch)          \
+  F(cuInit) F(cuLaunchKernel)                                                                      \
+  F(cuMemAlloc) F(cuMemAllocHost) F(cuMemFree) F(cuMemFreeHost) F(cuMemcpyAsync)                   \
+  F(cuMemsetD8Async) F(cuModuleGetFunction) F(cuModuleLoadData) F(cuModuleUnload)                  \
+  F(cuPointerGetAttributes)                                                                        \
+  F(cuStreamBeginCapture) F(cuStreamCreate) F(cuStreamDestroy) F(cuStreamEndCapture)               \
+  F(cuStreamSynchronize) F(cuTensorMapEncodeTiled)
+// clang-format on
+
+struct Driver {
+#define MASKFORGE_DECLARE(name) decltype(&::name) name;  // NOLINT(bugprone-macro-parentheses)
+  MASKFORGE_DRIVER_FUNCTIONS(MASKFORGE_DECLARE)
+#undef MASKFORGE_DECLARE
+  int version = 0;  // 13000 for CUDA 13.0
+};
+
+// Loads and initialises it at the first call. Throws if there is no driver or no device.
+const Driver& driver();
+
+// 0 if there is no working driver.
+int driver_version();
+
+std::string describe(CUresult result);
+
+inline void check(CUresult result, const char* call) {
+  if (result != CUDA_SUCCESS) fail("{} failed: {}", call, describe(result));
+}
+
+}  // namespace maskforge::cuda

@@ -1,0 +1,129 @@
+#include "runtime/databases.h"
+
+#include <algorithm>
+
+#include "generator/plan.h"
+#include "problem/files.h"
+#include "runtime/log.h"
+
+namespace maskforge {
+namespace fs = std::filesystem;
+namespace {
+
+constexpr std::chrono::milliseconds kReadPatience{5000};
+// A write may wait for three locks in turn: to read the schema, to begin and to commit.
+constexpr std::chrono::milliseconds kWritePatience{16};
+
+}  // namespace
+
+Databases::Databases(const fs::path& writable, std::span<const fs::path> read_only)
+    : writable_(database_path(writable)) {
+  sources_.push_back({writable_});
+  for (const fs::path& path : read_only) {
+    if (path.empty()) refuse("a read-only database has an empty path");
+    sources_.push_back({fs::absolute(path)});
+  }
+}
+
+Databases::~Databases() {
+  std::error_code ignored;
+  if (!temporary_folder_.empty()) fs::remove_all(temporary_folder_, ignored);
+}
+
+// Stops when `read` returns true. A file that is missing or bad is tried again next time.
+template <class Read>
+void Databases::for_each_store(Read read) {
+  const std::scoped_lock lock(mutex_);
+  for (Source& source : sources_) {
+    try {
+      if (!source.store) source.store = Store::open_to_read(source.path, kReadPatience);
+      source.trouble =
+          source.store ? "" : fmt::format("{} is missing or empty", printable(source.path.string()));
+      if (source.store && read(*source.store)) return;
+    } catch (const Error& error) {
+      log_line("warning: {}", error.what());
+      source.trouble = error.what();
+      source.store.reset();
+    }
+  }
+}
+
+template <class Write>
+void Databases::try_write(Write write) {
+  try {
+    write(*Store::open_to_write(writable_, kWritePatience));
+  } catch (const Error& error) {
+    log_line("warning: nothing was recorded: {}", error.what());
+  }
+}
+
+std::vector<Winner> Databases::winners(const Key& key) {
+  std::vector<Winner> best;
+  for_each_store([&](Store& store) {
+    std::vector<Winner> found = store.winners(key);
+    const bool current = !found.empty() && std::ranges::all_of(found, [](const Winner& winner) {
+      return winner.generator == generator_version() && !winner.plan.empty();
+    });
+    if (current || best.empty()) best = std::move(found);
+    return current;
+  });
+  return best;
+}
+
+std::optional<Binary> Databases::binary(const std::string& key) {
+  std::optional<Binary> found;
+  for_each_store([&](Store& store) { return (found = store.binary(key)).has_value(); });
+  return found;
+}
+
+std::vector<Key> Databases::nearest(const Key& key) {
+  std::vector<Key> found;
+  for_each_store([&](Store& store) {
+    std::ranges::move(store.tuned_keys(key.mask_hash), std::back_inserter(found));
+    return false;
+  });
+  std::erase(found, key);
+  std::ranges::stable_sort(found, {}, [&](const Key& other) {
+    return std::pair(key.differences(other).size(), std::abs(other.batch - key.batch));
+  });
+  return found;
+}
+
+std::vector<std::string> Databases::troubles() {
+  const std::scoped_lock lock(mutex_);
+  std::vector<std::string> found;
+  for (const Source& source : sources_) {
+    if (!source.trouble.empty()) found.push_back(source.trouble);
+  }
+  return found;
+}
+
+void Databases::record_miss(const Problem& problem, const Target& target, const std::string& name) {
+  try_write([&](Store& store) { store.put_miss(problem, target, name); });
+}
+
+void Databases::keep(std::span<const Binary> binaries) {
+  if (!binaries.empty()) try_write([&](Store& store) { store.put_binaries(binaries); });
+}
+
+fs::path Databases::path_for_tuning() {
+  try {
+    Store::open_to_write(writable_)->check_writable();
+    return writable_;
+  } catch (const Error& error) {
+    log_line("warning: tuning into a temporary database: {}", error.what());
+  }
+  const std::scoped_lock lock(mutex_);
+  if (temporary_folder_.empty()) {
+    std::error_code ignored;
+    std::string pattern = fs::temp_directory_path(ignored) / "maskforge-XXXXXX";
+    if (::mkdtemp(pattern.data()) == nullptr) {
+      fail("cannot make a temporary folder to tune into: {}", system_error_text());
+    }
+    temporary_folder_ = pattern;
+    sources_.insert(sources_.begin(), {temporary_folder_ / "kernels.db"});
+  }
+  return temporary_folder_ / "kernels.db";
+}
+
+}  // namespace maskforge

@@ -1,0 +1,52 @@
+#pragma once
+
+#include "cache/store.h"
+
+namespace maskforge {
+
+// The runtime's view of its databases: the writable one over the read-only ones. Nothing here
+// throws because of a database. A failed read is logged and finds nothing, and writes are
+// best-effort and brief.
+class Databases {
+ public:
+  Databases(const std::filesystem::path& writable,
+            std::span<const std::filesystem::path> read_only);
+  Databases(const Databases&) = delete;
+  Databases& operator=(const Databases&) = delete;
+  ~Databases();
+
+  // From the first database that has current ones, else from the first that has any.
+  std::vector<Winner> winners(const Key& key);
+  std::optional<Binary> binary(const std::string& key);
+
+  // Tuned keys of the same mask, those that differ least first.
+  std::vector<Key> nearest(const Key& key);
+  // What went wrong in the last read of each database.
+  std::vector<std::string> troubles();
+
+  void record_miss(const Problem& problem, const Target& target, const std::string& name);
+  void keep(std::span<const Binary> binaries);
+
+  // Where a tuner can write: the writable database if it is, else a temporary one, which is
+  // searched from now on.
+  std::filesystem::path path_for_tuning();
+
+ private:
+  struct Source {
+    std::filesystem::path path;
+    std::unique_ptr<Store> store;
+    std::string trouble;
+  };
+
+  template <class Read>
+  void for_each_store(Read read);
+  template <class Write>
+  void try_write(Write write);
+
+  const std::filesystem::path writable_;
+  std::mutex mutex_;
+  std::vector<Source> sources_;
+  std::filesystem::path temporary_folder_;
+};
+
+}  // namespace maskforge

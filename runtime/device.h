@@ -1,0 +1,84 @@
+// What the runtime and the tuner need of a back end.
+#pragma once
+
+#include "cache/records.h"
+#include "generator/plan.h"
+#include "maskforge/layer.h"
+
+namespace maskforge {
+
+// A plan, with a binary for each of its kernels in order.
+struct Program {
+  Plan plan;
+  std::vector<Binary> binaries;
+};
+
+// Thread-safe. Nothing is loaded until it is first used.
+class Compiler {
+ public:
+  struct Result {
+    Bytes code;
+    std::string log;
+  };
+
+  virtual ~Compiler() = default;
+  // All that decides the output besides source and architecture: name, version and options.
+  virtual std::string identity() const = 0;
+  virtual Result compile(const std::string& source, const std::string& arch) const = 0;
+
+  std::string binary_key(const std::string& source, const std::string& arch) const;
+};
+
+// A loaded program. It has no mutable state.
+class Executable {
+ public:
+  virtual ~Executable() = default;
+  // The plan must accept the call. Only enqueues.
+  virtual void launch(const Call& call, Stream stream) const = 0;
+};
+
+// A recorded series of launches.
+class Replay {
+ public:
+  virtual ~Replay() = default;
+  // Runs the series once, and returns the mean time of a launch.
+  virtual double time_us() = 0;
+};
+
+// Memory is freed when its last owner goes, and keeps the device alive until then.
+using Memory = std::shared_ptr<void>;
+
+// Thread-safe. Transfers are complete on return, and disturb no stream of the caller's.
+class Device {
+ public:
+  virtual ~Device() = default;
+
+  virtual const Target& target() const = 0;
+  virtual std::string spec() const = 0;  // which opens this device in another process
+  virtual const Compiler& compiler() const = 0;
+  // False if the plan needs a library that this machine lacks.
+  virtual bool can_run(const Plan& plan) const = 0;
+
+  // Aligned to 256 bytes.
+  virtual Memory allocate(i64 bytes) const = 0;
+  // For the host's side of fast transfers.
+  virtual Memory allocate_staging(i64 bytes) const = 0;
+  // Either side may be the host's or the device's.
+  virtual void copy(void* to, const void* from, i64 bytes) const = 0;
+  virtual void fill(void* to, std::uint8_t byte, i64 bytes) const = 0;
+
+  enum class Place { host, device, other_device };
+  // Host memory that kernels can reach counts as the device's.
+  virtual Place place_of(const void* pointer) const = 0;
+
+  virtual std::shared_ptr<const Executable> load(const Program& program) const = 0;
+  // Waits for all work in all streams, and throws if any of it faulted.
+  virtual void synchronize() const = 0;
+  virtual std::unique_ptr<Replay> record(const Executable& executable,
+                                         std::span<const Call> calls) const = 0;
+};
+
+// `spec` is "", "cuda" or "cuda:N".
+std::shared_ptr<Device> open_device(std::string_view spec);
+
+}  // namespace maskforge

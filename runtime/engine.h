@@ -1,0 +1,59 @@
+#pragma once
+
+#include "maskforge/library.h"
+#include "runtime/databases.h"
+#include "runtime/kernel_set.h"
+#include "runtime/layout_choice.h"
+#include "runtime/stored_winner.h"
+
+namespace maskforge {
+
+struct Request {
+  std::shared_ptr<const Operation> operation;
+  std::vector<i64> batches;
+  LayoutRules rules;
+  std::string name;
+};
+
+// What stands behind a Library: it turns a request for any operation into loaded kernels.
+class Engine {
+ public:
+  // `executable` is the command that tunes under MissPolicy::tune.
+  Engine(std::shared_ptr<Device> device, const LibraryOptions& options,
+         std::filesystem::path executable);
+
+  const Device& device() const { return *device_; }
+  KernelSet request(const Request& request);
+
+ private:
+  // One way to serve a bucket.
+  struct Option {
+    Config config;
+    Origin origin = Origin::tuned;
+    double time_us = 0;                 // measured for a winner, else estimated
+    std::optional<ProgramPair> stored;  // if nothing has to be compiled
+  };
+  struct Bucket {
+    Problem problem;
+    std::vector<Option> options;
+    std::string miss;
+  };
+
+  void look_up(Bucket& bucket);
+  std::string describe_miss(const Key& key, bool has_unusable_winner);
+  void guess(Bucket& bucket);
+  void resolve_misses(const Request& request, std::vector<Bucket>& buckets);
+  Kernel load(const Bucket& bucket, Layout layout, const std::string& name);
+  ProgramPair compile(const Problem& problem, const Config& config);
+  std::shared_ptr<const LoadedProgram> load(const Program& program);
+
+  std::shared_ptr<Device> device_;
+  MissPolicy on_miss_;
+  std::filesystem::path executable_;
+  Databases databases_;
+  std::mutex mutex_;
+  // Never emptied: a captured graph may outlive the layer whose launches it holds.
+  std::map<std::string, std::shared_ptr<const LoadedProgram>> loaded_;
+};
+
+}  // namespace maskforge

@@ -1,0 +1,31 @@
+#pragma once
+
+#include "runtime/engine.h"
+
+namespace maskforge {
+
+// The one friend of the public classes, which keeps their insides out of the public headers.
+struct Internal {
+  static Library library(std::shared_ptr<Engine> engine) { return Library(std::move(engine)); }
+
+  static LinearLayer linear_layer(std::shared_ptr<Engine> engine, const Mask& mask,
+                                  const LinearOptions& options);
+
+  static Weights weights(Memory memory, std::string format) {
+    Weights made;
+    made.memory_ = std::move(memory);
+    made.format_ = std::move(format);
+    return made;
+  }
+
+  static const std::string& format(const Weights& weights) { return weights.format_; }
+
+  static Workspace workspace(const Device& device, i64 bytes) {
+    Workspace made;
+    if (bytes > 0) made.memory_ = device.allocate(bytes);
+    made.bytes_ = bytes;
+    return made;
+  }
+};
+
+}  // namespace maskforge

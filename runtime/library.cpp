@@ -1,0 +1,22 @@
+#include "maskforge/library.h"
+
+#include "runtime/internal.h"
+#include "runtime/tune_request.h"
+
+namespace maskforge {
+
+Library::Library(const LibraryOptions& options)
+    : engine_(std::make_shared<Engine>(open_device(options.device), options, installed_executable())) {
+  // Makes the context now, so that the first request costs no more than the others.
+  engine_->device().allocate(1);
+}
+
+Library::Library(std::shared_ptr<Engine> engine) : engine_(std::move(engine)) {}
+
+LinearLayer Library::linear(const Mask& mask, const LinearOptions& options) const {
+  return Internal::linear_layer(engine_, mask, options);
+}
+
+const char* version() { return MASKFORGE_VERSION; }
+
+}  // namespace maskforge

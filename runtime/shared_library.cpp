@@ -1,0 +1,32 @@
+#include "runtime/shared_library.h"
+
+#include <dlfcn.h>
+
+namespace maskforge {
+
+SharedLibrary::SharedLibrary(std::string_view what, std::span<const std::string> names,
+                             std::string_view remedy) {
+  std::string first_error;
+  for (const std::string& name : names) {
+    handle_ = ::dlopen(name.c_str(), RTLD_NOW | RTLD_LOCAL);
+    name_ = name;
+    if (handle_ != nullptr) return;
+    if (first_error.empty()) first_error = ::dlerror();
+  }
+  fail("cannot load {} ({}); {}", what, printable(first_error), remedy);
+}
+
+void* SharedLibrary::symbol(const char* name) const {
+  void* const address = ::dlsym(handle_, name);
+  if (address == nullptr) fail("{} has no {}; CUDA 12 or later is needed", printable(name_), name);
+  return address;
+}
+
+std::filesystem::path file_holding(const void* address) {
+  Dl_info info{};
+  if (::dladdr(address, &info) == 0 || info.dli_fname == nullptr) return {};
+  std::error_code ignored;
+  return std::filesystem::canonical(info.dli_fname, ignored);
+}
+
+}  // namespace maskforge

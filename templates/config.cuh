@@ -1,0 +1,26 @@
+// What every kernel's config is made of. Files named *config.cuh are plain C++: the generator
+// includes them too, so that host and device agree on sizes and table formats by construction.
+#pragma once
+
+namespace kernels {
+
+using u16 = unsigned short;
+using u32 = unsigned int;
+using u64 = unsigned long long;
+using i64 = long long;
+
+enum class Element { f16, bf16, f32, f64 };
+enum class Activation { none, relu, gelu, gelu_tanh, silu };
+
+struct Epilogue {
+  bool bias = false;
+  Activation activation = Activation::none;
+  bool residual = false;
+};
+
+constexpr int kWarpSize = 32;
+
+constexpr int least(int a, int b) { return a < b ? a : b; }
+constexpr int most(int a, int b) { return a > b ? a : b; }
+
+}  // namespace kernels

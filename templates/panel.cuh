@@ -1,0 +1,44 @@
+// The large-batch kernel for Hopper.
+//
+// A persistent CTA takes a tile of tokens and a group of tile rows of W, and walks only the column
+// panels of X that the group touches, so one load of X serves every stored block in that panel.
+// Producer warps load by TMA into a ring, consumer warpgroups multiply, and a storer writes Y.
+#pragma once
+
+#include "templates/panel/consumer.cuh"
+#include "templates/panel/producer.cuh"
+#include "templates/panel/storer.cuh"
+
+namespace kernels {
+
+template <PanelConfig C>
+INLINE void panel(const PanelOperands& operands) {
+  const int warp = from_lane(threadIdx.x / kWarpSize, 0);
+  const int helper = warp - kConsumerWarps<C>;
+  const Visit first_visit = PanelProducer<C>::load_visit(operands, 0);
+  if (helper == kProducerWarps && lane_id() == 0) {
+    prefetch_map(operands.x);
+    prefetch_map(operands.w);
+    prefetch_map(operands.y);
+  }
+  init_ring<C>();
+
+  if (helper >= 0) {
+    if constexpr (C.warpgroups > 1) give_up_registers<PanelConfig::kHelperRegisters>();
+    if (helper < kProducerWarps) {
+      PanelProducer<C>(operands, helper).run(first_visit);
+    } else if (lane_id() == 0) {
+      PanelStorer<C>().run(operands.y);
+    }
+  } else {
+    if constexpr (C.warpgroups > 1) take_registers<C.consumer_registers()>();
+    PanelConsumer<C>(warp / 4).run();
+  }
+  // A CTA must outlive its partner's arrivals on its barriers.
+  if constexpr (C.cluster() > 1) {
+    __syncwarp();
+    sync_cluster();
+  }
+}
+
+}  // namespace kernels

@@ -1,0 +1,203 @@
+// The consumers hold the sums of a group of tile rows in registers, and do what each step says.
+#pragma once
+
+#include "templates/epilogue.cuh"
+#include "templates/panel/ring.cuh"
+#include "templates/ptx/wgmma.cuh"
+
+namespace kernels {
+
+template <PanelConfig C>
+class PanelConsumer {
+ public:
+  INLINE explicit PanelConsumer(int warpgroup)
+      : first_token_(warpgroup / C.row_parts() * C.warpgroup_tokens()),
+        first_row_(warpgroup % C.row_parts() * C.warpgroup_rows()) {}
+
+  INLINE void run() {
+    while (true) {
+      for_each_sum([](float& sum) {
+        sum = 0;
+        pin_register(sum);
+      });
+      StepHeader step = next_step();
+      if constexpr (C.lag) {
+        bool held = false;
+        while (step.info.kind() == StepKind::multiply) {
+          multiply(step);
+          if (step.info.tiles() == 0) wgmma_wait<0>();
+          wgmma_wait<1>();
+          if (held) free_step(1);
+          held = true;
+          step = next_step();
+        }
+        wgmma_wait<0>();
+        if (held) free_step(1);
+      } else {
+        while (step.info.kind() == StepKind::multiply) {
+          multiply(step);
+          wgmma_wait<0>();
+          free_step(0);
+          step = next_step();
+        }
+      }
+      if (step.info.kind() == StepKind::exit) break;
+      for_each_sum(pin_register);
+      UNROLL
+      for (int row = 0; row < C.group; ++row) {
+        if (step.low != kNoColumn) write_output(sums_[row], step.offset);
+        pass_to_storer();
+        if (row + 1 == C.group || step.info.clears_sums()) break;
+        step = next_step();
+      }
+    }
+    pass_to_storer();
+  }
+
+ private:
+  static constexpr bool kTransposed = C.feed == Feed::transposed;
+  static constexpr int kXRowBytes = C.panel_cols * 2;
+  static constexpr int kWRowBytes = C.tile_cols * 2;
+  static constexpr int kYRowBytes = C.output_box_cols() * 2;
+  static constexpr int kSlabs = kTransposed ? 1 : C.warpgroup_tokens() / 64;
+  static constexpr int kWidth = kTransposed ? C.warpgroup_tokens() : C.tile_rows;
+  static constexpr int kSlab16 = 64 * kXRowBytes / 16;
+  using Sums = float[C.sums_per_row()];
+  using Fragments = u32[kSlabs][C.panel_cols / 16][4];
+
+  static INLINE int warp() { return threadIdx.x / kWarpSize % 4; }
+
+  template <class Action>
+  INLINE void for_each_sum(Action action) {
+    UNROLL
+    for (int row = 0; row < C.group; ++row) {
+      UNROLL
+      for (int i = 0; i < C.sums_per_row(); ++i) action(sums_[row][i]);
+    }
+  }
+
+  INLINE StepHeader next_step() {
+    ++step_;
+    ring().filled[slot_of(step_)].wait(parity_of(step_));
+    const StepHeader header = ring().headers[slot_of(step_)];
+    return {from_lane(header.low, 0), from_lane(header.high, 0), {from_lane(header.info.word, 0)},
+            from_lane(header.offset, 0)};
+  }
+
+  INLINE void free_step(int back) {
+    Barrier& freed = ring().freed[slot_of(step_ - back)];
+    if constexpr (C.cluster() == 1) {
+      if (lane_id() == 0) freed.arrive();
+    } else {
+      if (lane_id() < C.cluster()) freed.arrive_in(lane_id(), 1);
+    }
+  }
+
+  INLINE void pass_to_storer() {
+    if (threadIdx.x == 0) ring().staged_slot[slot_of(outputs_)] = slot_of(step_);
+    fence_shared_for_tma();
+    __syncwarp();
+    if (lane_id() == 0) ring().staged[slot_of(outputs_)].arrive();
+    ++outputs_;
+  }
+
+  INLINE void multiply(const StepHeader& step) {
+    u64 bits = u64{step.high} << 32 | step.low;
+    u32 panel = step.offset + first_token_ * kXRowBytes;
+    const u32 panels_bytes = step.info.panels() * C.panel_bytes();
+    u32 w16 = descriptor_address(ring_address(step.offset + panels_bytes + first_row_ * kWRowBytes));
+#pragma unroll 1
+    for (u32 left = step.info.panels(); left != 0; --left) {
+      Fragments x;
+      if constexpr (C.feed == Feed::registers) load_fragments(x, panel);
+      const u32 x16 = descriptor_address(ring_address(panel));
+      UNROLL
+      for (int bit = 0; bit < C.bits_per_panel(); ++bit) {
+        if ((bits >> bit & 1) == 0) continue;
+        wgmma_fence();
+        multiply_tile(sums_[bit % C.group], x, x16, bit / C.group, w16);
+        wgmma_commit();
+        w16 += C.tile_bytes() / 16;
+      }
+      if constexpr (C.feed == Feed::registers) wgmma_wait<0>();
+      panel += C.panel_bytes();
+      bits >>= C.bits_per_panel() % 64;
+    }
+  }
+
+  INLINE void load_fragments(Fragments& x, u32 panel) const {
+    const u32 own = (warp() * 16 + lane_id() % 16) * kXRowBytes + lane_id() / 16 * 16;
+    UNROLL
+    for (int slab = 0; slab < kSlabs; ++slab) {
+      UNROLL
+      for (int k = 0; k < C.panel_cols / 16; ++k) {
+        load_matrices(x[slab][k], ring_address(panel) + slab * kSlab16 * 16 +
+                                      swizzle<kXRowBytes>(own + k * 32));
+      }
+    }
+  }
+
+  static INLINE void multiply_tile(Sums& sums, const Fragments& x, u32 x16, int part, u32 w16) {
+    UNROLL
+    for (int k = 0; k < C.tile_cols / 16; ++k) {
+      const int panel_k = part * C.tile_cols / 16 + k;
+      const u64 w_tile = tile_descriptor<kWRowBytes>(w16 + 2 * k);
+      UNROLL
+      for (int slab = 0; slab < kSlabs; ++slab) {
+        float* const d = sums + slab * kWidth / 2;
+        const u64 x_tile = tile_descriptor<kXRowBytes>(x16 + slab * kSlab16 + 2 * panel_k);
+        if constexpr (kTransposed) {
+          wgmma<C.element, kWidth>(d, w_tile, x_tile);
+        } else if constexpr (C.feed == Feed::registers) {
+          wgmma<C.element, kWidth>(d, x[slab][panel_k], w_tile);
+        } else {
+          wgmma<C.element, kWidth>(d, x_tile, w_tile);
+        }
+      }
+    }
+  }
+
+  // Every eight sums of a thread are its part of 16 tokens by 16 outputs.
+  INLINE void write_output(const Sums& sums, u32 offset) const {
+    UNROLL
+    for (int i = 0; i < C.sums_per_row() / 8; ++i) {
+      const int along = i % (kWidth / 16) * 16;
+      const int across = i / (kWidth / 16) * 64 + warp() * 16;
+      write_square(sums + 8 * i, offset, first_token_ + (kTransposed ? along : across),
+                   first_row_ + (kTransposed ? across : along));
+    }
+  }
+
+  static INLINE void write_square(const float* sums, u32 offset, int token, int col) {
+    const int lane = lane_id();
+    const int own_token = kTransposed ? lane / 16 * 8 + lane % 8 : lane % 16;
+    const int own_col = col + (kTransposed ? lane / 8 % 2 : lane / 16) * 8;
+    const u32 address = ring_address(offset) +
+                        (col / C.output_box_cols() * C.tokens + token) * kYRowBytes +
+                        swizzle<kYRowBytes>(own_token * kYRowBytes + own_col * 2 % kYRowBytes);
+    const u16* const bias = reinterpret_cast<u16*>(ring().bytes + offset + C.output_bytes()) + col;
+
+    u32 pairs[4] = {};
+    if constexpr (C.epilogue.residual) load_matrices<kTransposed>(pairs, address);
+    UNROLL
+    for (int i = 0; i < 4; ++i) {
+      float y[2];
+      UNROLL
+      for (int j = 0; j < 2; ++j) {
+        const int at = kTransposed ? i % 2 * 8 + lane / 4 : i / 2 * 8 + lane % 4 * 2 + j;
+        y[j] = finish<C.element, C.epilogue>(sums[2 * i + j], C.epilogue.bias ? bias[at] : 0,
+                                             pairs[i] >> 16 * j);
+      }
+      pairs[i] = Number<C.element>::narrow_pair(y[0], y[1]);
+    }
+    store_matrices<kTransposed>(address, pairs);
+  }
+
+  const int first_token_;
+  const int first_row_;
+  u32 step_ = ~0U;
+  u32 outputs_ = 0;
+  Sums sums_[C.group];
+};
+
+}  // namespace kernels

@@ -1,0 +1,53 @@
+// The tensor memory accelerator (sm_90): boxes of a matrix to and from shared memory. What lies
+// outside the matrix reads as zero and is not written.
+#pragma once
+
+#include "templates/ptx/barrier.cuh"
+
+namespace kernels {
+
+struct alignas(64) TensorMap {
+  char opaque[128];
+};
+
+INLINE void prefetch_map(const TensorMap* map) {
+  asm volatile("prefetch.tensormap [%0];" ::"l"(map));
+}
+
+INLINE void load_box(u32 to, const TensorMap* map, int col, int row, const Barrier& landed) {
+  asm volatile(
+      "cp.async.bulk.tensor.2d.shared::cluster.global.mbarrier::complete_tx::bytes"
+      " [%0], [%1, {%2, %3}], [%4];"
+      :
+      : "r"(to), "l"(map), "r"(col), "r"(row), "r"(landed.address())
+      : "memory");
+}
+
+// One read of L2 feeds both CTAs of a pair, at the same offset and on the same barrier in each.
+INLINE void load_box_for_pair(u32 to, const TensorMap* map, int col, int row,
+                              const Barrier& landed) {
+  asm volatile(
+      "cp.async.bulk.tensor.2d.shared::cluster.global.mbarrier::complete_tx::bytes"
+      ".multicast::cluster [%0], [%1, {%2, %3}], [%4], %5;"
+      :
+      : "r"(to), "l"(map), "r"(col), "r"(row), "r"(landed.address()), "h"(u16{0b11})
+      : "memory");
+}
+
+INLINE void store_box(const TensorMap* map, int col, int row, u32 from) {
+  asm volatile("cp.async.bulk.tensor.2d.global.shared::cta.bulk_group [%0, {%1, %2}], [%3];"
+               :
+               : "l"(map), "r"(col), "r"(row), "r"(from)
+               : "memory");
+}
+
+INLINE void commit_stores() { asm volatile("cp.async.bulk.commit_group;" ::: "memory"); }
+
+// Returns once this thread's committed stores have read their shared memory.
+INLINE void wait_for_store_reads() { asm volatile("cp.async.bulk.wait_group.read 0;" ::: "memory"); }
+
+// Ordinary shared-memory stores and TMA go through different proxies. Every thread that wrote a
+// box calls this before it signals the thread that stores it, or TMA may read stale data.
+INLINE void fence_shared_for_tma() { asm volatile("fence.proxy.async.shared::cta;" ::: "memory"); }
+
+}  // namespace kernels

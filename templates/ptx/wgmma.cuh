@@ -1,0 +1,100 @@
+// The warpgroup-level tensor-core product (sm_90a).
+#pragma once
+
+#include "templates/element.cuh"
+
+namespace kernels {
+
+constexpr int kWarpgroupSize = 128;
+
+// Describes a swizzled tile in shared memory whose rows run along k. `address16` is its address
+// over 16, without the bits that name the CTA.
+template <int RowBytes>
+INLINE u64 tile_descriptor(u32 address16) {
+  constexpr u32 kSwizzleMode = RowBytes == 128 ? 1 : RowBytes == 64 ? 2 : 3;
+  constexpr u32 kEightRows16 = 8 * RowBytes / 16;
+  return u64{kSwizzleMode << 30 | kEightRows16} << 32 | address16;
+}
+
+INLINE u32 descriptor_address(u32 shared_address) { return (shared_address & 0x3ffff) / 16; }
+
+// Needed before a wgmma that uses registers which ordinary instructions have touched.
+INLINE void wgmma_fence() { asm volatile("wgmma.fence.sync.aligned;" ::: "memory"); }
+
+INLINE void wgmma_commit() { asm volatile("wgmma.commit_group.sync.aligned;" ::: "memory"); }
+
+template <int Pending>
+INLINE void wgmma_wait() {
+  asm volatile("wgmma.wait_group.sync.aligned %0;" ::"n"(Pending) : "memory");
+}
+
+// Keeps the compiler from moving uses of a sum across the fences and waits around it.
+INLINE void pin_register(float& sum) { asm volatile("" : "+f"(sum)::"memory"); }
+
+template <int Registers>
+INLINE void give_up_registers() {
+  asm volatile("setmaxnreg.dec.sync.aligned.u32 %0;" ::"n"(Registers));
+}
+
+template <int Registers>
+INLINE void take_registers() {
+  asm volatile("setmaxnreg.inc.sync.aligned.u32 %0;" ::"n"(Registers));
+}
+
+// Inline PTX has no loops over operands, so each width spells its registers out. A product of
+// width n has n / 2 sums in each thread.
+// clang-format off
+#define NAMES_16 "%0, %1, %2, %3, %4, %5, %6, %7"
+#define NAMES_32 NAMES_16 \
+  ", %8, %9, %10, %11, %12, %13, %14, %15"
+#define NAMES_64 NAMES_32 \
+  ", %16, %17, %18, %19, %20, %21, %22, %23, %24, %25, %26, %27, %28, %29, %30, %31"
+#define NAMES_128 NAMES_64 \
+  ", %32, %33, %34, %35, %36, %37, %38, %39, %40, %41, %42, %43, %44, %45, %46, %47" \
+  ", %48, %49, %50, %51, %52, %53, %54, %55, %56, %57, %58, %59, %60, %61, %62, %63"
+#define NAMES_256 NAMES_128 \
+  ", %64, %65, %66, %67, %68, %69, %70, %71, %72, %73, %74, %75, %76, %77, %78, %79" \
+  ", %80, %81, %82, %83, %84, %85, %86, %87, %88, %89, %90, %91, %92, %93, %94, %95" \
+  ", %96, %97, %98, %99, %100, %101, %102, %103, %104, %105, %106, %107, %108, %109, %110, %111" \
+  ", %112, %113, %114, %115, %116, %117, %118, %119, %120, %121, %122, %123, %124, %125, %126, %127"
+#define SUMS_16(d) "+f"((d)[0]), "+f"((d)[1]), "+f"((d)[2]), "+f"((d)[3]), \
+                   "+f"((d)[4]), "+f"((d)[5]), "+f"((d)[6]), "+f"((d)[7])
+#define SUMS_32(d) SUMS_16(d), SUMS_16((d) + 8)
+#define SUMS_64(d) SUMS_32(d), SUMS_32((d) + 16)
+#define SUMS_128(d) SUMS_64(d), SUMS_64((d) + 32)
+#define SUMS_256(d) SUMS_128(d), SUMS_128((d) + 64)
+#define WGMMA_TYPED(type, n, operands, ...)                                       \
+  asm volatile("wgmma.mma_async.sync.aligned.m64n" #n "k16.f32." type "." type    \
+               " {" NAMES_##n "}, " operands ";" : SUMS_##n(d) : __VA_ARGS__)
+#define WGMMA(n, operands, ...)                                                   \
+  if constexpr (Width == n && E == Element::f16) {                                \
+    WGMMA_TYPED("f16", n, operands, __VA_ARGS__);                                 \
+  } else if constexpr (Width == n) {                                              \
+    WGMMA_TYPED("bf16", n, operands, __VA_ARGS__);                                \
+  }
+
+// d[64 x Width] += a[64 x 16] b[Width x 16]^T, with both operands in shared memory.
+template <Element E, int Width>
+INLINE void wgmma(float* d, u64 a, u64 b) {
+  static_assert(Width >= 16 && Width <= 256 && (Width & (Width - 1)) == 0, "no such wrapper");
+  WGMMA(16, "%8, %9, 1, 1, 1, 0, 0", "l"(a), "l"(b))
+  WGMMA(32, "%16, %17, 1, 1, 1, 0, 0", "l"(a), "l"(b))
+  WGMMA(64, "%32, %33, 1, 1, 1, 0, 0", "l"(a), "l"(b))
+  WGMMA(128, "%64, %65, 1, 1, 1, 0, 0", "l"(a), "l"(b))
+  WGMMA(256, "%128, %129, 1, 1, 1, 0, 0", "l"(a), "l"(b))
+}
+
+// The same with `a` in registers, which must stay as they are until the product is waited for.
+template <Element E, int Width>
+INLINE void wgmma(float* d, const u32 (&a)[4], u64 b) {
+  static_assert(Width == 16 || Width == 32 || Width == 64 || Width == 128, "no such wrapper");
+#define INPUTS "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]), "l"(b)
+  WGMMA(16, "{%8, %9, %10, %11}, %12, 1, 1, 1, 0", INPUTS)
+  WGMMA(32, "{%16, %17, %18, %19}, %20, 1, 1, 1, 0", INPUTS)
+  WGMMA(64, "{%32, %33, %34, %35}, %36, 1, 1, 1, 0", INPUTS)
+  WGMMA(128, "{%64, %65, %66, %67}, %68, 1, 1, 1, 0", INPUTS)
+#undef INPUTS
+}
+// clang-format on
+
+}  // namespace kernels

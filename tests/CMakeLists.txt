@@ -1,0 +1,31 @@
+find_package(Catch2 REQUIRED)
+
+add_library(maskforge_test_support STATIC
+  simulator/device.cpp
+  simulator/kernel_text.cpp
+  simulator/panel.cpp
+  simulator/row_kernels.cpp
+  support/needs.cpp
+  support/problems.cpp
+  support/scratch.cpp)
+target_include_directories(maskforge_test_support PUBLIC ${CMAKE_CURRENT_SOURCE_DIR})
+target_link_libraries(maskforge_test_support PUBLIC maskforge_tuner)
+
+add_executable(maskforge_simulated simulator/main.cpp)
+target_link_libraries(maskforge_simulated PRIVATE maskforge_cli maskforge_test_support)
+
+file(GLOB sources CONFIGURE_DEPENDS ${CMAKE_CURRENT_SOURCE_DIR}/*/*_test.cpp)
+add_executable(maskforge_tests support/main.cpp ${sources})
+target_link_libraries(maskforge_tests
+                      PRIVATE maskforge_test_support Catch2::Catch2 nlohmann_json::nlohmann_json)
+# Test bodies take much longer to optimise than to run.
+target_compile_options(maskforge_tests PRIVATE -O0)
+add_dependencies(maskforge_tests maskforge_command maskforge_simulated)
+
+# A folder's tests carry its name as their first tag.
+list(TRANSFORM sources REPLACE ".*/([^/]+)/[^/]+$" "\\1" OUTPUT_VARIABLE folders)
+list(REMOVE_DUPLICATES folders)
+foreach(folder IN LISTS folders)
+  add_test(NAME ${folder} COMMAND maskforge_tests "[${folder}]")
+  set_tests_properties(${folder} PROPERTIES SKIP_RETURN_CODE 77 TIMEOUT 900)
+endforeach()

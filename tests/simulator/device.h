@@ -1,0 +1,50 @@
+// A GPU that is not there. Its compiler hands the source through, and its launches interpret the
+// plan on the host, so all of the runtime, the tuner and the commands can be tested on any machine.
+//
+// Its times are made up. They vary with the config, and the dense layout is slowest unless
+// MASKFORGE_TEST_DENSE_WINS is set.
+// MASKFORGE_TEST_FAULT=KIND:TEXT makes every kernel whose source holds TEXT misbehave, where KIND
+// is wrong, overrun, crash, hang or reject.
+#pragma once
+
+#include <atomic>
+#include <mutex>
+
+#include "runtime/device.h"
+
+namespace maskforge::test {
+
+class SimulatedCompiler final : public Compiler {
+ public:
+  std::string identity() const override;
+  Result compile(const std::string& source, const std::string& arch) const override;
+
+  bool present = true;
+  mutable std::atomic<int> compiles = 0;
+};
+
+class SimulatedDevice final : public Device {
+ public:
+  explicit SimulatedDevice(std::string_view arch = "sm_90a", std::string name = "Simulated GPU");
+
+  const Target& target() const override { return target_; }
+  std::string spec() const override { return "simulated"; }
+  const Compiler& compiler() const override { return simulated_compiler; }
+  bool can_run(const Plan& plan) const override { return has_cublas || !plan.kernels().empty(); }
+  Memory allocate(i64 bytes) const override;
+  Memory allocate_staging(i64 bytes) const override { return allocate(bytes); }
+  void copy(void* to, const void* from, i64 bytes) const override;
+  void fill(void* to, std::uint8_t byte, i64 bytes) const override;
+  Place place_of(const void* pointer) const override;
+  std::shared_ptr<const Executable> load(const Program& program) const override;
+  void synchronize() const override {}
+  std::unique_ptr<Replay> record(const Executable& executable, std::span<const Call> calls) const override;
+
+  SimulatedCompiler simulated_compiler;
+  bool has_cublas = true;
+
+ private:
+  Target target_;
+};
+
+}  // namespace maskforge::test

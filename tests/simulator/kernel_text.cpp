@@ -1,0 +1,103 @@
+#include "simulator/kernel_text.h"
+
+#include <sstream>
+
+#include "problem/dtype.h"
+#include "problem/linear_reference.h"
+
+namespace maskforge::test {
+namespace {
+
+// The text between the next `open` and the `close` after it, which are then consumed.
+std::optional<std::string> take_between(std::string_view& text, std::string_view open,
+                                        std::string_view close) {
+  const std::size_t start = text.find(open);
+  if (start == std::string_view::npos) return std::nullopt;
+  text.remove_prefix(start + open.size());
+  const std::string_view inside = text.substr(0, text.find(close));
+  text.remove_prefix(inside.size());
+  return std::string(inside);
+}
+
+std::string between(std::string_view text, std::string_view open, std::string_view close) {
+  return take_between(text, open, close).value();
+}
+
+}  // namespace
+
+KernelText::KernelText(std::string_view source, const Plan& plan, const KernelLaunch& launch,
+                       const Call& call)
+    : launch_(launch), call_(call) {
+  const std::string config = between(source, "kConfig{", "\n};") + "\n";
+  for (std::string_view rest = config; const auto name = take_between(rest, "\n    .", " ");) {
+    fields_[*name] = take_between(rest, "= ", ",\n").value();
+  }
+  const std::string& epilogue = fields_.at("epilogue");
+  dtype_ = parse_name<DType>(between(fields_.at("element"), "::", " "));
+  activation_ = parse_name<Activation>(between(epilogue, "Activation::", ","));
+  bias_ = between(epilogue, ".bias = ", ",") == "true";
+  residual_ = between(epilogue, ".residual = ", "}") == "true";
+
+  for (std::string_view rest = source; const auto name = take_between(rest, "constexpr i64 ", " ");) {
+    numbers_[*name] = std::stoll(take_between(rest, "= ", ";").value());
+  }
+  for (std::string_view rest = source; const auto name = take_between(rest, ") u32 ", "[");) {
+    std::istringstream words(take_between(rest, "{", "}").value());
+    for (u32 word = 0; words >> word; words.ignore()) tables_[*name].push_back(word);
+  }
+
+  std::istringstream parameters(between(source, launch.entry + "(", ") {"));
+  for (const Argument& argument : launch.arguments) {
+    std::string name;
+    expect(static_cast<bool>(std::getline(parameters, name, ',')), "an argument has a parameter");
+    name = name.substr(name.rfind(' ') + 1);
+    if (const auto* quantity = std::get_if<Quantity>(&argument)) numbers_[name] = quantity->in(call);
+    if (const auto* table = std::get_if<TableArgument>(&argument)) tables_[name] = plan.tables.at(table->table);
+    if (const auto* map = std::get_if<TensorMapArgument>(&argument)) maps_[name] = map;
+    if (const auto* buffer = std::get_if<BufferArgument>(&argument)) {
+      pointers_[name] = const_cast<void*>(call.buffers.at(buffer->buffer));
+    }
+  }
+  expect(parameters.eof(), "a parameter has an argument");
+}
+
+double KernelText::load(const std::string& name, i64 index) const {
+  return load_element(dtype_, pointers_.at(name), index);
+}
+
+void KernelText::store(const std::string& name, i64 index, double value) const {
+  store_element(dtype_, pointers_.at(name), index, value);
+}
+
+void* KernelText::element(const std::string& name, i64 row, i64 col) const {
+  const TensorMapArgument& map = *maps_.at(name);
+  char* const base = static_cast<char*>(const_cast<void*>(call_.buffers.at(map.buffer)));
+  const i64 stride = map.stride_bytes.at(0).in(call_);
+  expect(reinterpret_cast<std::intptr_t>(base) % 16 == 0 && stride % 16 == 0, "TMA's alignment");
+  if (col >= map.sizes.at(0).in(call_) || row >= map.sizes.at(1).in(call_)) return nullptr;
+  return base + row * stride + col * map.element_bytes;
+}
+
+double KernelText::load(const std::string& name, i64 row, i64 col) const {
+  const void* const address = element(name, row, col);
+  return address == nullptr ? 0 : load_element(dtype_, address, 0);
+}
+
+void KernelText::store(const std::string& name, i64 row, i64 col, double value) const {
+  if (void* const address = element(name, row, col)) store_element(dtype_, address, 0, value);
+}
+
+Shape KernelText::box(const std::string& name) const {
+  return {maps_.at(name)->box.at(1), maps_.at(name)->box.at(0)};
+}
+
+double KernelText::activate(double sum) const { return maskforge::activate(activation_, sum); }
+
+void KernelText::store_output(i64 token, i64 row, double sum) const {
+  if (token >= number("batch") || row >= number("rows")) return;
+  store("y", token * number("y_stride") + row,
+        finish(sum, [&] { return load("bias", row); },
+               [&] { return load("residual", token * number("residual_stride") + row); }));
+}
+
+}  // namespace maskforge::test

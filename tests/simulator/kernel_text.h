@@ -1,0 +1,67 @@
+// Reads a generated source back, so that the interpreters run the very tables that get baked in.
+#pragma once
+
+#include "generator/plan.h"
+
+namespace maskforge::test {
+
+// One launch of a kernel: its config, and its arguments by the names that the template gives them.
+class KernelText {
+ public:
+  KernelText(std::string_view source, const Plan& plan, const KernelLaunch& launch, const Call& call);
+
+  const KernelLaunch& launch() const { return launch_; }
+  i64 grid(int axis) const { return launch_.grid.at(axis).in(call_); }
+
+  int field(const std::string& name) const { return std::stoi(fields_.at(name)); }
+  bool field_is(const std::string& name, std::string_view value) const { return fields_.at(name) == value; }
+
+
+  i64 number(const std::string& name) const { return numbers_.at(name); }
+  const std::vector<u32>& table(const std::string& name) const { return tables_.at(name); }
+
+  // An element through a pointer argument.
+  double load(const std::string& name, i64 index) const;
+  void store(const std::string& name, i64 index, double value) const;
+
+  // An element through a tensor map: outside the matrix it reads as zero and is not written.
+  double load(const std::string& name, i64 row, i64 col) const;
+  void store(const std::string& name, i64 row, i64 col, double value) const;
+  Shape box(const std::string& name) const;
+
+  // Applies the epilogue. The two functions are called only if their part is present.
+  template <class Bias, class Residual>
+  double finish(double sum, Bias bias, Residual residual) const {
+    return activate(sum + (bias_ ? bias() : 0)) + (residual_ ? residual() : 0);
+  }
+
+  // kernels::store_outputs.
+  void store_output(i64 token, i64 row, double sum) const;
+
+ private:
+  double activate(double sum) const;
+  void* element(const std::string& name, i64 row, i64 col) const;
+
+  const KernelLaunch& launch_;
+  const Call& call_;
+  std::map<std::string, std::string> fields_;
+  std::map<std::string, i64> numbers_;
+  std::map<std::string, std::vector<u32>> tables_;
+  std::map<std::string, void*> pointers_;
+  std::map<std::string, const TensorMapArgument*> maps_;
+  DType dtype_ = DType::f32;
+  Activation activation_ = Activation::none;
+  bool bias_ = false;
+  bool residual_ = false;
+};
+
+// Throws unless the tables keep a rule that the kernel relies on.
+inline void expect(bool holds, const char* rule) {
+  if (!holds) fail("the plan breaks a rule: {}", rule);
+}
+
+void interpret_panel(const KernelText& kernel);
+void interpret_mma(const KernelText& kernel);
+void interpret_fma(const KernelText& kernel);
+
+}  // namespace maskforge::test

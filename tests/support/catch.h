@@ -1,0 +1,41 @@
+// Catch2 in version 2 (Debian 12) or 3 (Ubuntu 24.04).
+#pragma once
+
+#if __has_include(<catch2/catch_all.hpp>)
+#include <catch2/catch_session.hpp>
+#include <catch2/catch_test_macros.hpp>
+#include <catch2/generators/catch_generators_all.hpp>
+#else
+#include <catch2/catch.hpp>
+#endif
+
+#include "problem/basics.h"
+
+namespace maskforge::test {
+
+// What `action` throws, which must be a `Kind`.
+template <class Kind = InputError, class Action>
+std::string error_of(Action action) {
+  try {
+    action();
+  } catch (const Kind& error) {
+    return error.what();
+  }
+  return "(no error)";
+}
+
+inline bool contains(std::string_view text, std::string_view part) {
+  return text.find(part) != std::string_view::npos;
+}
+
+}  // namespace maskforge::test
+
+#define CHECK_CONTAINS(text, part)                 \
+  do {                                             \
+    const std::string actual = (text);             \
+    CAPTURE(actual);                               \
+    CHECK(maskforge::test::contains(actual, part)); \
+  } while (false)
+
+#define CHECK_REFUSED(expression, part) \
+  CHECK_CONTAINS(maskforge::test::error_of([&] { (void)(expression); }), part)

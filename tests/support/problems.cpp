@@ -1,0 +1,200 @@
+#include "support/problems.h"
+
+#include <cstring>
+#include <numeric>
+
+#include "problem/dtype.h"
+
+namespace maskforge::test {
+namespace {
+
+constexpr i64 kMargin = 512;
+constexpr std::uint8_t kNan = 0xff;
+constexpr std::uint8_t kGuard = 0x5a;
+
+Mask random_mask(Shape shape, Shape block, Random& random) {
+  const bool skewed = random.below(3) == 0;
+  const i64 percent = pick<i64>(random, {0, 5, 20, 20, 50, 50, 100});
+  std::vector<i64> row_start{0};
+  std::vector<i32> columns;
+  for (i64 row = 0; row < ceil_div(shape.rows, block.rows); ++row) {
+    const i64 row_percent = skewed ? pick<i64>(random, {0, 0, 10, 40, 100}) : percent;
+    for (i32 col = 0; col < ceil_div(shape.cols, block.cols); ++col) {
+      if (random.below(100) < row_percent) columns.push_back(col);
+    }
+    row_start.push_back(std::ssize(columns));
+  }
+  return {shape, block, row_start, columns};
+}
+
+}  // namespace
+
+std::shared_ptr<const Linear> random_linear(const std::string& family, Random& random) {
+  const bool any = family == "fma" || family == "cublas";
+  const Shape block =
+      any || random.below(5) == 0
+          ? pick<Shape>(random, {{1, 1}, {3, 3}, {10, 10}, {4, 8}, {8, 8}, {7, 1}, {1, 32}, {32, 32}, {512, 512}})
+          : pick<Shape>(random, {{16, 16}, {32, 32}, {32, 32}, {64, 64}, {64, 64}, {128, 128}, {16, 64}, {64, 16}, {48, 96}, {128, 32}, {512, 512}});
+  const i64 unit = family == "panel" ? 8 : pick<i64>(random, {1, 2, 4, 8, 8});
+  const auto side = [&](i64 block_side) {
+    const i64 length = round_up(1 + random.below(any ? 150 : 700), unit);
+    return random.below(2) == 0 ? length : round_up(length, block_side * unit / std::gcd(block_side, unit));
+  };
+  const Shape shape{side(block.rows), side(block.cols)};
+  LinearParameters options{
+      .dtype = any ? pick(random, {DType::f16, DType::bf16, DType::f32, DType::f64})
+                   : pick(random, {DType::f16, DType::bf16}),
+      .bias = random.below(2) == 0,
+      .activation = static_cast<Activation>(random.below(5)),
+      .residual = random.below(2) == 0,
+      .sm_limit = pick(random, {0, 0, 1, 2, 7})};
+  if (family == "cublas") {
+    const bool fused = options.dtype != DType::f64;
+    options.bias &= fused;
+    options.activation = fused && !options.residual && options.sm_limit > 0 ? Activation::relu : Activation::none;
+    options.sm_limit = 0;
+  }
+  return std::make_shared<Linear>(random_mask(shape, block, random), options);
+}
+
+Config random_config(const std::string& family, const Problem& problem, const Target& target,
+                     Random& random) {
+  std::vector<Candidate> candidates = all_candidates(problem, target);
+  std::erase_if(candidates, [&](const Candidate& each) { return each.config.family != family; });
+  if (candidates.empty()) fail("the family {} declines the problem", family);
+  // The dense layout is always there, but has the least to go wrong.
+  Config config = candidates[random.below(std::ssize(candidates))].config;
+  for (int i = 0; i < 3 && config.layout == Layout::dense; ++i) {
+    config = candidates[random.below(std::ssize(candidates))].config;
+  }
+  return config;
+}
+
+std::string describe(const Linear& operation) {
+  const Mask& mask = operation.mask();
+  return fmt::format("{} in {} blocks of {}, {}", to_string(mask.shape()), mask.blocks(),
+                     to_string(mask.block()), operation.parameters());
+}
+
+PlacedProduct::PlacedProduct(const Device& device, const Linear& operation, i64 batch,
+                             Placement placement)
+    : device_(device), operation_(operation), placement_(placement), test_(operation.test_case(batch)) {
+  const Shape shape = operation.mask().shape();
+  matrices_[Linear::kY] = place(Bytes(shape.rows * size_of(operation.options().dtype), kNan), batch, shape.rows, kGuard);
+  for (const TestInput& input : test_.inputs) {
+    const bool in_y = input.buffer == Linear::kResidual && placement.residual_in_y;
+    matrices_[input.buffer] = place(input.pattern, input.buffer == Linear::kBias ? 1 : batch,
+                                    input.buffer == Linear::kX ? shape.cols : shape.rows, in_y ? kGuard : kNan);
+    if (in_y) matrices_[Linear::kY] = matrices_[input.buffer];
+  }
+  for (const auto& [buffer, matrix] : matrices_) {
+    test_.call.buffers.at(buffer) = static_cast<char*>(matrix.memory.get()) + matrix.start;
+  }
+  for (const int stride : {Linear::kXStride, Linear::kResidualStride, Linear::kYStride}) {
+    test_.call.scalars.at(stride) += placement.padding;
+  }
+}
+
+PlacedProduct::Matrix PlacedProduct::place(const Bytes& pattern, i64 rows, i64 cols, std::uint8_t filler) const {
+  const i64 size = size_of(operation_.options().dtype);
+  Matrix matrix{nullptr, rows, cols * size, (cols + placement_.padding) * size, kMargin + placement_.offset * size};
+  matrix.size = matrix.start + rows * matrix.stride_bytes + kMargin;
+  Bytes image(matrix.size, filler);
+  for (i64 row = 0; row < rows; ++row) {
+    std::memcpy(&image[matrix.start + row * matrix.stride_bytes],
+                &pattern[row * matrix.row_bytes % std::ssize(pattern)], matrix.row_bytes);
+  }
+  matrix.memory = device_.allocate(matrix.size);
+  device_.copy(matrix.memory.get(), image.data(), matrix.size);
+  return matrix;
+}
+
+Call PlacedProduct::call(Layout layout) {
+  const Bytes packed = test_.weights(layout).pattern;
+  weights_ = device_.allocate(std::max<i64>(256, std::ssize(packed)));
+  device_.copy(weights_.get(), packed.data(), std::ssize(packed));
+  test_.call.buffers[Linear::kW] = weights_.get();
+  return test_.call;
+}
+
+Weights PlacedProduct::pack(const LinearLayer& layer) const {
+  const Mask& mask = operation_.mask();
+  return layer.pack({test_.weights(Layout::bsr).pattern.data(), operation_.options().dtype,
+                     {mask.blocks(), mask.block().rows, mask.block().cols}});
+}
+
+LinearOperands PlacedProduct::operands(const Weights& weights) const {
+  const auto& [buffers, scalars, workspace] = test_.call;
+  return {.x = buffers[Linear::kX],
+          .weights = weights,
+          .bias = buffers[Linear::kBias],
+          .residual = buffers[Linear::kResidual],
+          .y = const_cast<void*>(buffers[Linear::kY]),
+          .batch = scalars[Linear::kBatch],
+          .x_stride = scalars[Linear::kXStride],
+          .residual_stride = scalars[Linear::kResidualStride],
+          .y_stride = scalars[Linear::kYStride]};
+}
+
+Bytes PlacedProduct::output() const {
+  const Matrix& y = matrices_.at(Linear::kY);
+  Bytes image(y.size);
+  device_.synchronize();
+  device_.copy(image.data(), y.memory.get(), y.size);
+  return image;
+}
+
+std::string PlacedProduct::error() const {
+  const Matrix& y = matrices_.at(Linear::kY);
+  Bytes image = output();
+  Bytes packed(y.rows * y.row_bytes);
+  for (i64 row = 0; row < y.rows; ++row) {
+    std::memcpy(&packed[row * y.row_bytes], &image[y.start + row * y.stride_bytes], y.row_bytes);
+    std::memset(&image[y.start + row * y.stride_bytes], kGuard, y.row_bytes);
+  }
+  if (std::ranges::count(image, kGuard) != y.size) return "wrote outside Y";
+  return test_.outputs.front().first_error(packed).value_or("");
+}
+
+std::string product_error(const Device& device, const Linear& operation, const Program& program,
+                          i64 batch, Placement placement) {
+  PlacedProduct product(device, operation, batch, placement);
+  Call call = product.call(program.plan.config.layout);
+  if (!program.plan.accepts(call)) return "the plan does not accept the call";
+  const Memory workspace = device.allocate(program.plan.workspace_bytes);
+  call.workspace = workspace.get();
+  const auto executable = device.load(program);
+  executable->launch(call, nullptr);
+  return product.error();
+}
+
+std::string product_error(const Device& device, const Linear& operation, const LinearLayer& layer,
+                          i64 batch, Placement placement) {
+  const PlacedProduct product(device, operation, batch, placement);
+  const Weights weights = product.pack(layer);
+  const Workspace workspace = layer.make_workspace();
+  layer.run(product.operands(weights), workspace);
+  return product.error();
+}
+
+Program compile(const Device& device, const Problem& problem, const Config& config, Binding binding) {
+  Program program{make_plan(problem, device.target(), config, binding)};
+  for (const KernelLaunch* kernel : program.plan.kernels()) {
+    const std::string& arch = device.target().arch;
+    program.binaries.push_back({device.compiler().binary_key(kernel->source, arch),
+                                device.compiler().compile(kernel->source, arch).code});
+  }
+  return program;
+}
+
+LinearOptions options_of(const Linear& operation, std::vector<i64> batches) {
+  const LinearParameters& given = operation.options();
+  return {.dtype = given.dtype,
+          .batches = std::move(batches),
+          .bias = given.bias,
+          .activation = given.activation,
+          .residual = given.residual,
+          .sm_limit = given.sm_limit};
+}
+
+}  // namespace maskforge::test

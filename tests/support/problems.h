@@ -1,0 +1,77 @@
+// Seeded problems, and the check of a product on any device.
+#pragma once
+
+#include <functional>
+
+#include "generator/family.h"
+#include "maskforge/linear.h"
+#include "problem/linear.h"
+#include "problem/random.h"
+#include "runtime/device.h"
+
+namespace maskforge::test {
+
+template <class T>
+T pick(Random& random, std::initializer_list<T> values) {
+  return values.begin()[random.below(std::ssize(values))];
+}
+
+// Small, with ragged edges, and with empty, full and skewed rows. The family offers kernels for it.
+std::shared_ptr<const Linear> random_linear(const std::string& family, Random& random);
+
+// Any of the family's candidates.
+Config random_config(const std::string& family, const Problem& problem, const Target& target,
+                     Random& random);
+
+std::string describe(const Linear& operation);
+
+// How X, the bias, the residual and Y lie in memory, in elements.
+struct Placement {
+  i64 offset = 0;   // from an aligned address
+  i64 padding = 0;  // after each row
+  bool residual_in_y = false;
+};
+
+// A linear test case on a device. Inputs lie among NaNs, and Y among guard bytes.
+class PlacedProduct {
+ public:
+  PlacedProduct(const Device& device, const Linear& operation, i64 batch, Placement placement = {});
+
+  Call call(Layout layout);  // for a plan
+  Weights pack(const LinearLayer& layer) const;
+  LinearOperands operands(const Weights& weights) const;
+
+  // Waits for the device. Returns what is wrong with Y or its surroundings, or "".
+  std::string error() const;
+  Bytes output() const;
+
+ private:
+  struct Matrix {
+    Memory memory;
+    i64 rows = 0;
+    i64 row_bytes = 0;
+    i64 stride_bytes = 0;
+    i64 start = 0;
+    i64 size = 0;
+  };
+  Matrix place(const Bytes& pattern, i64 rows, i64 cols, std::uint8_t filler) const;
+
+  const Device& device_;
+  const Linear& operation_;
+  Placement placement_;
+  TestCase test_;
+  std::map<int, Matrix> matrices_;
+  Memory weights_;
+};
+
+// Runs a program at one batch, and returns what is wrong, or "".
+std::string product_error(const Device& device, const Linear& operation, const Program& program,
+                          i64 batch, Placement placement = {});
+std::string product_error(const Device& device, const Linear& operation, const LinearLayer& layer,
+                          i64 batch, Placement placement = {});
+
+Program compile(const Device& device, const Problem& problem, const Config& config, Binding binding);
+
+LinearOptions options_of(const Linear& operation, std::vector<i64> batches);
+
+}  // namespace maskforge::test

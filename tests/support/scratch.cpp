@@ -1,0 +1,93 @@
+#include "support/scratch.h"
+
+#include <fcntl.h>
+#include <spawn.h>
+#include <sys/wait.h>
+#include <unistd.h>
+
+#include "cache/sqlite.h"
+#include "problem/files.h"
+#include "problem/formats/npy.h"
+
+namespace maskforge::test {
+namespace fs = std::filesystem;
+
+Scratch::Scratch() {
+  std::string pattern = fs::temp_directory_path() / "maskforge-test-XXXXXX";
+  if (::mkdtemp(pattern.data()) == nullptr) fail("mkdtemp: {}", system_error_text());
+  folder_ = pattern;
+}
+
+Scratch::~Scratch() {
+  std::error_code ignored;
+  fs::permissions(folder_, fs::perms::owner_all, ignored);
+  fs::remove_all(folder_, ignored);
+}
+
+std::string Scratch::write(const std::string& name, std::string_view content) const {
+  fs::create_directories((folder_ / name).parent_path());
+  write_file(folder_ / name, bytes_of(content));
+  return folder_ / name;
+}
+
+std::string Scratch::write_npy(const std::string& name, const std::vector<i64>& shape,
+                               const std::vector<float>& values) const {
+  return write(name, text_of(format_npy("<f4", shape, bytes_of(values))));
+}
+
+std::string read_text(const fs::path& path) { return std::string(text_of(MappedFile(path).bytes())); }
+
+std::vector<double> read_npy(const fs::path& path) { return NpyArray(MappedFile(path).bytes()).values(); }
+
+Variable::Variable(std::string name, const std::string& value) : name_(std::move(name)) {
+  if (const char* const old = std::getenv(name_.c_str())) before_ = old;
+  ::setenv(name_.c_str(), value.c_str(), 1);
+}
+
+Variable::~Variable() {
+  if (before_) {
+    ::setenv(name_.c_str(), before_->c_str(), 1);
+  } else {
+    ::unsetenv(name_.c_str());
+  }
+}
+
+Outcome run_command(const std::vector<std::string>& words) {
+  const Scratch scratch;
+  const std::string out = scratch / "out";
+  const std::string err = scratch / "err";
+  std::vector<char*> arguments;
+  for (const std::string& word : words) arguments.push_back(const_cast<char*>(word.c_str()));
+  arguments.push_back(nullptr);
+  posix_spawn_file_actions_t actions;
+  ::posix_spawn_file_actions_init(&actions);
+  ::posix_spawn_file_actions_addopen(&actions, STDIN_FILENO, "/dev/null", O_RDONLY, 0);
+  ::posix_spawn_file_actions_addopen(&actions, STDOUT_FILENO, out.c_str(), O_WRONLY | O_CREAT, 0600);
+  ::posix_spawn_file_actions_addopen(&actions, STDERR_FILENO, err.c_str(), O_WRONLY | O_CREAT, 0600);
+  pid_t id = 0;
+  const int error = ::posix_spawnp(&id, arguments[0], &actions, nullptr, arguments.data(), environ);
+  ::posix_spawn_file_actions_destroy(&actions);
+  int status = 0;
+  if (error != 0 || ::waitpid(id, &status, 0) != id) fail("cannot run {}", words[0]);
+  return {WIFEXITED(status) ? WEXITSTATUS(status) : -WTERMSIG(status), read_text(out), read_text(err)};
+}
+
+std::string program_path(const std::string& name) {
+  return fs::read_symlink("/proc/self/exe").parent_path() / name;
+}
+
+Outcome run_maskforge(std::vector<std::string> arguments) {
+  arguments.insert(arguments.begin(), program_path("maskforge"));
+  return run_command(arguments);
+}
+
+Outcome run_simulated(std::vector<std::string> arguments) {
+  arguments.insert(arguments.begin(), program_path("maskforge_simulated"));
+  return run_command(arguments);
+}
+
+void tamper(const std::string& database, const char* statements) {
+  sql::Connection(database, true, std::chrono::seconds(10)).run_script(statements);
+}
+
+}  // namespace maskforge::test

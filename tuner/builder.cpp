@@ -1,0 +1,52 @@
+#include "tuner/builder.h"
+
+namespace maskforge {
+
+Builder::Builder(const Device& device, int threads) : device_(device) {
+  for (int i = 0; i < threads; ++i) {
+    threads_.emplace_back([this](const std::stop_token& stop) { work(stop); });
+  }
+}
+
+std::future<Program> Builder::build(const Problem& problem, const Config& config, Binding binding) {
+  std::packaged_task<Program()> task([this, problem, config, binding] {
+    Program program{make_plan(problem, device_.target(), config, binding)};
+    for (const KernelLaunch* kernel : program.plan.kernels()) {
+      program.binaries.push_back(binary_for(kernel->source, binding == Binding::live));
+    }
+    return program;
+  });
+  std::future<Program> program = task.get_future();
+  const std::scoped_lock lock(mutex_);
+  queue_.push_back(std::move(task));
+  wake_.notify_one();
+  return program;
+}
+
+void Builder::work(const std::stop_token& stop) {
+  std::unique_lock lock(mutex_);
+  while (wake_.wait(lock, stop, [this] { return !queue_.empty(); }) && !stop.stop_requested()) {
+    std::packaged_task<Program()> task = std::move(queue_.front());
+    queue_.pop_front();
+    lock.unlock();
+    task();
+    lock.lock();
+  }
+}
+
+// A baked source belongs to one problem, so only live ones are worth keeping.
+Binary Builder::binary_for(const std::string& source, bool keep) {
+  const std::string& arch = device_.target().arch;
+  const std::string key = device_.compiler().binary_key(source, arch);
+  std::shared_future<Bytes> code = std::async(std::launch::deferred, [this, source, arch] {
+    ++compiles_;
+    return device_.compiler().compile(source, arch).code;
+  });
+  if (keep) {
+    const std::scoped_lock lock(mutex_);
+    code = binaries_.try_emplace(key, code).first->second;
+  }
+  return {key, code.get()};
+}
+
+}  // namespace maskforge

@@ -1,0 +1,222 @@
+#include "tuner/problem_tuner.h"
+
+#include <cmath>
+
+#include "runtime/log.h"
+#include "runtime/stored_winner.h"
+
+namespace maskforge {
+namespace {
+
+constexpr int kSeeds = 4;
+constexpr int kSearchReplays = 3;
+constexpr int kFinalReplays = 7;
+constexpr std::size_t kFinalists = 4;
+constexpr double kCutoff = 1.3;  // times the layout's best
+// A commit takes as long as a trial, so good results wait this long at most for company.
+constexpr std::chrono::milliseconds kCommitInterval{500};
+
+class ProblemTuner {
+ public:
+  ProblemTuner(const Workshop& workshop, const Problem& problem)
+      : shop_(workshop),
+        problem_(problem),
+        key_(Key::of(problem, workshop.device.target())),
+        candidates_(all_candidates(problem, workshop.device.target())),
+        search_(candidates_, seeds(), workshop.effort),
+        session_(workshop.worker, problem) {
+    for (Trial& trial : shop_.store.trials(key_, generator_version())) {
+      // A failure may have been the machine's, such as a missing library, so it is tried again.
+      if (trial.status != TrialStatus::failed) known_[trial.config] = std::move(trial);
+    }
+  }
+
+  int run(Deadline stop) {
+    for (auto round = search_.next_round(); !round.empty(); round = search_.next_round()) {
+      try_configs(round, stop);
+    }
+    commit_trials();
+    commit_winners();
+    return trials_run_;
+  }
+
+ private:
+  std::vector<Config> seeds() const {
+    std::vector<Config> configs;
+    for (const auto& json : shop_.store.similar_configs(key_, problem_.operation->masks()[0], kSeeds)) {
+      try {
+        configs.push_back(Config::from_json(json));
+      } catch (const InputError& error) {
+        log_line("warning: {}", error.what());
+      }
+    }
+    return configs;
+  }
+
+  std::vector<Trial> measure(std::vector<Program> programs, int replays, double cutoff_us) {
+    // A slow device may take a hundred times the estimate, over a few dozen launches.
+    std::chrono::duration<double, std::micro> expected{};
+    for (const Program& program : programs) {
+      const double us = std::ranges::find(candidates_, program.plan.config, &Candidate::config)->estimate_us;
+      expected += decltype(expected)(us * 100 * 12 * (replays + 1));
+    }
+    return session_.measure({.programs = std::move(programs), .replays = replays, .cutoff_us = cutoff_us},
+                            shop_.patience + expected);
+  }
+
+  void try_configs(std::span<const Config> configs, Deadline stop) {
+    const auto out_of_time = [&](const Config& config) {
+      const bool skip = Deadline::clock::now() > stop && search_.best_us(config.layout);
+      cut_short_ |= skip;
+      return skip;
+    };
+    // Compiles run a bounded distance ahead, so that little is wasted when the budget ends.
+    constexpr std::size_t kAhead = 48;
+    std::vector<std::future<Program>> programs(configs.size());
+    for (std::size_t i = 0, started = 0; i < configs.size(); ++i) {
+      for (; started < std::min(configs.size(), i + kAhead); ++started) {
+        if (known_.contains(configs[started].to_json()) || out_of_time(configs[started])) continue;
+        programs[started] = shop_.builder.build(problem_, configs[started], Binding::live);
+      }
+      if (programs[i].valid() && !out_of_time(configs[i])) try_config(configs[i], programs[i]);
+      const auto result = known_.find(configs[i].to_json());
+      if (result != known_.end()) search_.record(configs[i], result->second.time_us);
+    }
+  }
+
+  void try_config(const Config& config, std::future<Program>& pending) {
+    std::optional<Program> program = finish(config, pending);
+    if (!program) return;
+    const double cutoff_us = kCutoff * search_.best_us(config.layout).value_or(0);
+    note(measure({std::move(*program)}, kSearchReplays, cutoff_us).at(0));
+  }
+
+  std::optional<Program> finish(const Config& config, std::future<Program>& pending) {
+    try {
+      return pending.get();
+    } catch (const Error& error) {
+      note({config.to_json(), TrialStatus::failed, std::nullopt, error.what()});
+      return std::nullopt;
+    }
+  }
+
+  void note(const Trial& trial) {
+    ++trials_run_;
+    known_[trial.config] = uncommitted_.emplace_back(trial);
+    if (trial.status != TrialStatus::ok) {
+      last_failure_ = fmt::format("{} {}: {}", trial.config, name_of(trial.status), trial.message);
+      log_line("{}", last_failure_);
+    }
+    if (trial.status != TrialStatus::ok || Deadline::clock::now() > committed_ + kCommitInterval) {
+      commit_trials();
+    }
+  }
+
+  void commit_trials() {
+    if (uncommitted_.empty()) return;
+    shop_.store.put_trials(problem_, shop_.device.target(), generator_version(),
+                           std::exchange(uncommitted_, {}));
+    committed_ = Deadline::clock::now();
+  }
+
+  // The search's ranking, with its top few timed again side by side.
+  std::vector<Config> final_ranking(Layout layout) {
+    std::vector<Config> ranking = search_.ranking(layout);
+    if (ranking.size() < 2 || !search_.is_contender(layout)) return ranking;
+    const auto finalists = std::span(ranking).first(std::min(kFinalists, ranking.size()));
+    std::vector<std::future<Program>> pending;
+    for (const Config& config : finalists) pending.push_back(shop_.builder.build(problem_, config, Binding::live));
+    std::vector<Program> programs;
+    for (auto& program : pending) programs.push_back(program.get());
+    std::map<std::string, double> times;
+    for (const Trial& trial : measure(std::move(programs), kFinalReplays, 0)) {
+      times[trial.config] = trial.time_us.value_or(HUGE_VAL);
+      if (trial.status == TrialStatus::wrong) note(trial);
+    }
+    std::ranges::stable_sort(finalists, {}, [&](const Config& config) { return times[config.to_json()]; });
+    return ranking;
+  }
+
+  struct Verified {
+    Program program;
+    double time_us;
+  };
+
+  // The first config whose very binary passes. One that ever failed is out.
+  std::optional<Verified> first_verified(std::span<const Config> configs, Binding binding, int replays) {
+    constexpr int kTries = 6;
+    int tries = 0;
+    for (const Config& config : configs) {
+      const auto earlier = known_.find(config.to_json());
+      if (earlier != known_.end() && earlier->second.status != TrialStatus::ok) continue;
+      if (++tries > kTries) break;
+      std::future<Program> pending = shop_.builder.build(problem_, config, binding);
+      std::optional<Program> program = finish(config, pending);
+      if (!program) continue;
+      const Trial trial = measure({*program}, replays, 0).at(0);
+      if (trial.time_us) return Verified{std::move(*program), *trial.time_us};
+      note(trial);
+    }
+    return std::nullopt;
+  }
+
+  std::optional<Winner> crown(Layout layout, std::vector<Binary>& binaries) {
+    std::optional<Verified> main = first_verified(final_ranking(layout), Binding::baked, kFinalReplays);
+    if (!main) return std::nullopt;
+    ProgramPair programs{std::move(main->program)};
+    if (!programs.main.plan.requirements.empty()) {
+      std::vector<Config> universal;
+      for (const Candidate& each : candidates_) {
+        if (each.universal && each.config.layout == layout) universal.push_back(each.config);
+      }
+      std::optional<Verified> fallback = first_verified(universal, Binding::live, 0);
+      if (!fallback) return std::nullopt;
+      programs.fallback = std::move(fallback->program);
+    }
+    const Config& config = programs.main.plan.config;
+    Winner winner{.layout = name_of(layout),
+                  .family = config.family,
+                  .config = config.to_json(),
+                  .time_us = main->time_us,
+                  .compiler = shop_.device.compiler().identity(),
+                  .effort = name_of(shop_.effort),
+                  .budget_s = cut_short_ ? shop_.budget_s : std::nullopt};
+    store_programs(programs, winner, binaries);
+    return winner;
+  }
+
+  void commit_winners() {
+    std::vector<Winner> winners;
+    std::vector<Binary> binaries;
+    for (const Layout layout : problem_.operation->layouts()) {
+      if (std::optional<Winner> winner = crown(layout, binaries)) {
+        winners.push_back(std::move(*winner));
+      } else if (layout == Layout::bsr) {
+        fail("no kernel worked for mask {} at batch {}; the last failure was {}", key_.mask_hash,
+             key_.batch, last_failure_.empty() ? "in an earlier run (see db show)" : last_failure_);
+      }
+    }
+    shop_.store.put_winners(problem_, shop_.device.target(), winners, binaries);
+  }
+
+  const Workshop& shop_;
+  const Problem& problem_;
+  const Key key_;
+  const std::vector<Candidate> candidates_;
+  Search search_;
+  WorkerClient::Session session_;
+  std::map<std::string, Trial> known_;  // by config
+  std::vector<Trial> uncommitted_;
+  Deadline committed_ = Deadline::clock::now();
+  std::string last_failure_;
+  int trials_run_ = 0;
+  bool cut_short_ = false;
+};
+
+}  // namespace
+
+int tune_problem(const Workshop& workshop, const Problem& problem, Deadline stop) {
+  return ProblemTuner(workshop, problem).run(stop);
+}
+
+}  // namespace maskforge

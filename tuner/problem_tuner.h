@@ -1,0 +1,25 @@
+#pragma once
+
+#include "cache/store.h"
+#include "tuner/builder.h"
+#include "tuner/search.h"
+#include "tuner/worker_client.h"
+
+namespace maskforge {
+
+// What the problems of one run share.
+struct Workshop {
+  const Device& device;
+  Store& store;
+  Builder& builder;
+  WorkerClient& worker;
+  Effort effort;
+  std::optional<double> budget_s;
+  std::chrono::duration<double> patience;  // for one candidate, on top of what it should need
+};
+
+// Searches with live kernels until done or until `stop`, bakes each layout's best, and commits the
+// winners. Returns how many trials it ran.
+int tune_problem(const Workshop& workshop, const Problem& problem, Deadline stop);
+
+}  // namespace maskforge
