@@ -21,7 +21,8 @@ Key Key::of(const Problem& problem, const Target& target) {
 std::vector<std::string> Key::differences(const Key& other) const {
   std::vector<std::string> found;
   const auto compare = [&](std::string_view name, const auto& ours, const auto& theirs) {
-    if (ours != theirs) found.push_back(printable(fmt::format("{} {}, not {}", name, theirs, ours)));
+    if (ours != theirs)
+      found.push_back(printable(fmt::format("{} {}, not {}", name, theirs, ours)));
   };
   compare("mask", mask_hash, other.mask_hash);
   compare("operation", operation, other.operation);

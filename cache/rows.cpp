@@ -13,11 +13,14 @@ i64 problem_id(sql::Connection& connection, const Key& key) {
   sql::Rows row = connection.query(
       "SELECT id FROM problems WHERE mask_hash = ? AND operation = ? AND parameters = ? AND "
       "arch = ? AND device = ? AND processors = ? AND batch = ?",
-      key.mask_hash, key.operation, key.parameters, key.arch, key.device, key.processors, key.batch);
+      key.mask_hash, key.operation, key.parameters, key.arch, key.device, key.processors,
+      key.batch);
   return row.next() ? row.integer(0) : 0;
 }
 
-std::string checksum(const Binary& binary) { return hash_parts({binary.key, text_of(binary.code)}); }
+std::string checksum(const Binary& binary) {
+  return hash_parts({binary.key, text_of(binary.code)});
+}
 
 std::string checksum(const Key& key, const Winner& winner) {
   return hash_parts({key.mask_hash, key.operation, key.parameters, key.arch, key.device,

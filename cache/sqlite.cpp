@@ -27,7 +27,8 @@ void Rows::Finalize::operator()(sqlite3_stmt* handle) const noexcept { sqlite3_f
 
 Rows::Rows(sqlite3* connection, std::string_view query) : connection_(connection) {
   sqlite3_stmt* handle = nullptr;
-  check(sqlite3_prepare_v2(connection, query.data(), static_cast<int>(query.size()), &handle, nullptr),
+  check(sqlite3_prepare_v2(connection, query.data(), static_cast<int>(query.size()), &handle,
+                           nullptr),
         connection);
   statement_.reset(handle);
 }
@@ -71,7 +72,8 @@ double Rows::real(int column) const { return sqlite3_column_double(statement_.ge
 std::string Rows::text(int column) const { return std::string(text_of(blob(column))); }
 
 Bytes Rows::blob(int column) const {
-  const auto* data = static_cast<const std::uint8_t*>(sqlite3_column_blob(statement_.get(), column));
+  const auto* data =
+      static_cast<const std::uint8_t*>(sqlite3_column_blob(statement_.get(), column));
   return {data, data + sqlite3_column_bytes(statement_.get(), column)};
 }
 
@@ -87,8 +89,9 @@ Connection::Connection(const std::filesystem::path& path, bool create,
   // An absolute path cannot be taken for a URI or for ":memory:". Even a reader asks to write,
   // since it may have to roll back the journal of a writer that was killed.
   sqlite3* handle = nullptr;
-  const int status = sqlite3_open_v2(std::filesystem::absolute(path).c_str(), &handle,
-                                     SQLITE_OPEN_READWRITE | (create ? SQLITE_OPEN_CREATE : 0), nullptr);
+  const int status =
+      sqlite3_open_v2(std::filesystem::absolute(path).c_str(), &handle,
+                      SQLITE_OPEN_READWRITE | (create ? SQLITE_OPEN_CREATE : 0), nullptr);
   handle_.reset(handle);
   if (status != SQLITE_OK) raise(handle, path.string());
   sqlite3_busy_timeout(handle, static_cast<int>(patience.count()));
@@ -105,7 +108,8 @@ Transaction::Transaction(Connection& connection, Kind kind) : connection_(connec
 
 Transaction::~Transaction() {
   sqlite3* const handle = connection_.handle_.get();
-  if (sqlite3_get_autocommit(handle) == 0) sqlite3_exec(handle, "ROLLBACK", nullptr, nullptr, nullptr);
+  if (sqlite3_get_autocommit(handle) == 0)
+    sqlite3_exec(handle, "ROLLBACK", nullptr, nullptr, nullptr);
 }
 
 void Transaction::commit() { connection_.run_script("COMMIT"); }

@@ -42,7 +42,8 @@ std::unique_ptr<Store> Store::open_to_write(const fs::path& path,
   if (!check_file(path)) {
     std::error_code error;
     fs::create_directories(fs::absolute(path).parent_path(), error);
-    if (error) refuse("database {}: cannot make its folder: {}", printable(path.string()), error.message());
+    if (error)
+      refuse("database {}: cannot make its folder: {}", printable(path.string()), error.message());
   }
   sql::Connection connection(path, true, patience);
   ensure_schema(connection, path);

@@ -78,18 +78,18 @@ std::vector<Mask> Store::masks(const Key& key) {
   std::vector<Mask> found;
   while (row.next()) {
     found.push_back(decode_mask(row.blob(0)));
-    if (found.back().hash() != row.text(1)) refuse("the stored mask {} is damaged", excerpt(row.text(1)));
+    if (found.back().hash() != row.text(1))
+      refuse("the stored mask {} is damaged", excerpt(row.text(1)));
   }
   return found;
 }
 
 std::vector<Key> Store::tuned_keys(const std::string& mask_hash) {
   const std::scoped_lock lock(mutex_);
-  sql::Rows row = connection_.query(
-      fmt::format("SELECT {} FROM problems WHERE mask_hash = ? AND "
-                  "EXISTS (SELECT 1 FROM winners WHERE problem = id)",
-                  kKeyColumns),
-      mask_hash);
+  sql::Rows row = connection_.query(fmt::format("SELECT {} FROM problems WHERE mask_hash = ? AND "
+                                                "EXISTS (SELECT 1 FROM winners WHERE problem = id)",
+                                                kKeyColumns),
+                                    mask_hash);
   std::vector<Key> found;
   while (row.next()) found.push_back(read_key(row));
   return found;

@@ -80,7 +80,8 @@ void Store::put_names(const Key& key, std::span<const std::string> names) {
   const i64 id = problem_id(connection_, key);
   for (const std::string& name : names) {
     if (id == 0 || name.empty() ||
-        connection_.integer("SELECT count(*) FROM names WHERE problem = ? AND name = ?", id, name) > 0) {
+        connection_.integer("SELECT count(*) FROM names WHERE problem = ? AND name = ?", id, name) >
+            0) {
       continue;
     }
     connection_.run("INSERT OR IGNORE INTO names VALUES (?, ?)", id, name);

@@ -81,7 +81,8 @@ void list(const ListFlags& flags) {
   Json items = Json::array();
   std::vector<std::vector<std::string>> rows{
       {"id", "layer", "mask", "shape", "block", "parameters", "device", "batch"}};
-  const auto add = [&](const Entry& entry, const Json& fields, std::initializer_list<std::string> cells) {
+  const auto add = [&](const Entry& entry, const Json& fields,
+                       std::initializer_list<std::string> cells) {
     items.emplace_back(describe(entry)).update(fields);
     auto& row = rows.emplace_back(first_cells(entry));
     row.insert(row.end(), cells);
@@ -93,7 +94,8 @@ void list(const ListFlags& flags) {
   }
   for (const Entry& entry : store ? store->entries() : std::vector<Entry>()) {
     if (flags.misses) {
-      if (entry.misses > 0) add(entry, {{"requests", entry.misses}}, {std::to_string(entry.misses)});
+      if (entry.misses > 0)
+        add(entry, {{"requests", entry.misses}}, {std::to_string(entry.misses)});
       continue;
     }
     const std::optional<double> dense_us = dense_time(entry.winners);
@@ -107,7 +109,8 @@ void list(const ListFlags& flags) {
     }
   }
   if (flags.json) return print_json(items);
-  if (items.empty()) return fmt::print("The database has no {}.\n", flags.misses ? "misses" : "winners");
+  if (items.empty())
+    return fmt::print("The database has no {}.\n", flags.misses ? "misses" : "winners");
   print_table(rows);
 }
 
@@ -131,7 +134,8 @@ std::vector<Entry> select(const std::vector<Entry>& entries, const std::string& 
     std::ranges::copy_if(entries, std::back_inserter(found), test);
     if (!found.empty()) return found;
   }
-  refuse("the database has no layer name, id or mask hash {}; see 'maskforge db list'", excerpt(which));
+  refuse("the database has no layer name, id or mask hash {}; see 'maskforge db list'",
+         excerpt(which));
 }
 
 void print_details(const Entry& entry, std::span<const Trial> trials) {
@@ -143,7 +147,8 @@ void print_details(const Entry& entry, std::span<const Trial> trials) {
   }
   std::vector<std::vector<std::string>> rows{{"time us", "status", "config", ""}};
   for (const Trial& trial : trials) {
-    rows.push_back({format_time(trial.time_us), name_of(trial.status), trial.config, trial.message});
+    rows.push_back(
+        {format_time(trial.time_us), name_of(trial.status), trial.config, trial.message});
   }
   fmt::print("\n{} trials\n", trials.size());
   if (!trials.empty()) print_table(rows);
@@ -174,14 +179,16 @@ void show(const ShowFlags& flags) {
 void add_list(const Command& command) {
   auto& flags = command.on_run<ListFlags>(list);
   flags.database.add_to(command);
-  command.flag("--all-layouts", flags.all_layouts, "Show each weight layout's winner, not just the fastest");
+  command.flag("--all-layouts", flags.all_layouts,
+               "Show each weight layout's winner, not just the fastest");
   command.flag("--misses", flags.misses, "Show what programs asked for and did not find");
   add_json_flag(command, flags.json);
 }
 
 void add_show(const Command& command) {
   auto& flags = command.on_run<ShowFlags>(show);
-  command.required("which", "TEXT", flags.which, "A layer's name, an id, or the start of a mask's hash");
+  command.required("which", "TEXT", flags.which,
+                   "A layer's name, an id, or the start of a mask's hash");
   flags.database.add_to(command);
   add_json_flag(command, flags.json);
 }

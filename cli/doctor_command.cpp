@@ -27,13 +27,15 @@ Problem sample_problem() {
 }
 
 std::string check_driver() {
-  return fmt::format("CUDA {}.{}", cuda::driver().version / 1000, cuda::driver().version % 1000 / 10);
+  return fmt::format("CUDA {}.{}", cuda::driver().version / 1000,
+                     cuda::driver().version % 1000 / 10);
 }
 
 std::string check_device(int ordinal) {
   const Target target = cuda::open_device(ordinal)->target();
   std::set<std::string> families;
-  for (const Candidate& each : all_candidates(sample_problem(), target)) families.insert(each.config.family);
+  for (const Candidate& each : all_candidates(sample_problem(), target))
+    families.insert(each.config.family);
   return fmt::format("{}, {}, {} SMs; kernel families: {}", target.device, target.arch,
                      target.processors, fmt::join(families, ", "));
 }
@@ -51,9 +53,10 @@ std::string check_database(const std::filesystem::path& path) {
   const std::unique_ptr<Store> store = Store::open_to_read(path);
   if (!store) return fmt::format("{} (not made yet)", path.string());
   const std::vector<Entry> entries = store->entries();
-  const auto missed = std::ranges::count_if(entries, [](const Entry& each) { return each.winners.empty(); });
-  return fmt::format("{} ({} tuned, {} missed, {})", path.string(), std::ssize(entries) - missed, missed,
-                     ::access(path.c_str(), W_OK) == 0 ? "writable" : "read-only");
+  const auto missed =
+      std::ranges::count_if(entries, [](const Entry& each) { return each.winners.empty(); });
+  return fmt::format("{} ({} tuned, {} missed, {})", path.string(), std::ssize(entries) - missed,
+                     missed, ::access(path.c_str(), W_OK) == 0 ? "writable" : "read-only");
 }
 
 void doctor(const DoctorFlags& flags) {
@@ -76,7 +79,8 @@ void doctor(const DoctorFlags& flags) {
 
   const int devices = check("driver", check_driver) ? cuda::device_count() : 0;
   bool can_run = false;
-  for (int i = 0; i < devices; ++i) can_run |= check(fmt::format("cuda:{}", i), [i] { return check_device(i); });
+  for (int i = 0; i < devices; ++i)
+    can_run |= check(fmt::format("cuda:{}", i), [i] { return check_device(i); });
   const bool can_compile = check("nvrtc", check_compiler);
   check("cublaslt", cuda::cublas_version);
   check("sqlite", [] { return sql::library_version(); });
@@ -91,9 +95,10 @@ void doctor(const DoctorFlags& flags) {
   }
   print_table(rows);
   fmt::print("\nmaskforge {} can {} here.\n", version(),
-             can_run ? (can_compile ? "tune and run" : "run tuned kernels, but not compile or tune,")
-                     : (can_compile ? "inspect, emit and compile, but not tune or run,"
-                                    : "inspect and emit, but not compile, tune or run,"));
+             can_run
+                 ? (can_compile ? "tune and run" : "run tuned kernels, but not compile or tune,")
+                 : (can_compile ? "inspect, emit and compile, but not tune or run,"
+                                : "inspect and emit, but not compile, tune or run,"));
 }
 
 }  // namespace

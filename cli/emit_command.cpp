@@ -50,7 +50,8 @@ void emit(const EmitFlags& flags) {
                         batches.front()};
   const Config config = choose(flags, all_candidates(problem, target));
   const Plan plan = make_plan(problem, target, config, Binding::baked);
-  if (plan.kernels().empty()) refuse("the family {} calls a library, and has no source", config.family);
+  if (plan.kernels().empty())
+    refuse("the family {} calls a library, and has no source", config.family);
 
   const std::string& source = plan.kernels().front()->source;
   if (flags.cubin) write_file(*flags.cubin, cuda::nvrtc().compile(source, target.arch).code);

@@ -33,8 +33,9 @@ double parse_real(std::string_view flag, std::string_view text, double least, do
 Shape parse_shape(std::string_view flag, std::string_view text) {
   const std::size_t cross = text.find_first_of("xX");
   const auto rows = number_in<i64>(text.substr(0, cross), 1, kMaxDimension);
-  const auto cols =
-      cross == std::string_view::npos ? rows : number_in<i64>(text.substr(cross + 1), 1, kMaxDimension);
+  const auto cols = cross == std::string_view::npos
+                        ? rows
+                        : number_in<i64>(text.substr(cross + 1), 1, kMaxDimension);
   if (!rows || !cols) {
     refuse("{} takes ROWSxCOLUMNS or one number for both, each from 1 to {}, not {}", flag,
            kMaxDimension, excerpt(text));
@@ -46,7 +47,8 @@ std::vector<i64> parse_batches(std::string_view text) {
   std::vector<i64> batches;
   for (std::size_t start = 0; start <= text.size();) {
     const std::size_t comma = std::min(text.size(), text.find(',', start));
-    batches.push_back(parse_integer("--batch", text.substr(start, comma - start), 1, kMaxTuningBatch));
+    batches.push_back(
+        parse_integer("--batch", text.substr(start, comma - start), 1, kMaxTuningBatch));
     start = comma + 1;
   }
   return buckets(batches);
@@ -59,7 +61,8 @@ void MaskFlags::add_to(const Command& command) {
 }
 
 LoadOptions MaskFlags::parse() const {
-  if (grid && !block) refuse("--grid needs --block, the size of the block that an entry stands for");
+  if (grid && !block)
+    refuse("--grid needs --block, the size of the block that an entry stands for");
   return {block ? std::optional(parse_shape("--block", *block)) : std::nullopt, grid, transpose};
 }
 
@@ -75,12 +78,14 @@ void OperationFlags::add_to(const Command& command, bool with_switches) {
 }
 
 LinearParameters OperationFlags::parse(std::optional<DType> own_type) const {
-  if (op && *op != Linear::kName) refuse("unknown operation {}; use {}", excerpt(*op), Linear::kName);
-  return {.dtype = dtype ? parse_name<DType>(*dtype) : own_type.value_or(DType::bf16),
-          .bias = bias,
-          .activation = parse_name<Activation>(activation.value_or("none")),
-          .residual = residual,
-          .sm_limit = static_cast<int>(parse_integer("--sm-limit", sm_limit.value_or("0"), 0, 65536))};
+  if (op && *op != Linear::kName)
+    refuse("unknown operation {}; use {}", excerpt(*op), Linear::kName);
+  return {
+      .dtype = dtype ? parse_name<DType>(*dtype) : own_type.value_or(DType::bf16),
+      .bias = bias,
+      .activation = parse_name<Activation>(activation.value_or("none")),
+      .residual = residual,
+      .sm_limit = static_cast<int>(parse_integer("--sm-limit", sm_limit.value_or("0"), 0, 65536))};
 }
 
 void LayoutFlags::add_to(const Command& command) {
@@ -93,8 +98,9 @@ LayoutRules LayoutFlags::parse() const {
 }
 
 void DatabaseFlag::add_to(const Command& command) {
-  command.option("--db", "FILE", path,
-                 "The database; by default $MASKFORGE_DB, else maskforge/kernels.db in the XDG cache");
+  command.option(
+      "--db", "FILE", path,
+      "The database; by default $MASKFORGE_DB, else maskforge/kernels.db in the XDG cache");
 }
 
 std::filesystem::path DatabaseFlag::parse() const {

@@ -34,7 +34,8 @@ std::vector<fs::path> files_below(const fs::path& folder) {
 Mask mask_from(const fs::path& path, const Matrix& matrix, const LoadOptions& options) {
   Mask mask = naming_file(path, [&] { return mask_of(matrix, options); });
   if (!options.block) {
-    fmt::print(stderr, "{}: detected blocks of {}\n", printable(path.string()), to_string(mask.block()));
+    fmt::print(stderr, "{}: detected blocks of {}\n", printable(path.string()),
+               to_string(mask.block()));
   }
   return mask;
 }

@@ -13,9 +13,9 @@ Json describe(const Mask& mask) {
     empty_rows += mask.columns(row).empty() ? 1 : 0;
     longest_row = std::max(longest_row, std::ssize(mask.columns(row)));
   }
-  return {{"rows", mask.shape().rows},      {"cols", mask.shape().cols},
-          {"block", to_json(mask.block())}, {"blocks", mask.blocks()},
-          {"density", mask.density()},      {"empty_block_rows", empty_rows},
+  return {{"rows", mask.shape().rows},        {"cols", mask.shape().cols},
+          {"block", to_json(mask.block())},   {"blocks", mask.blocks()},
+          {"density", mask.density()},        {"empty_block_rows", empty_rows},
           {"longest_block_row", longest_row}, {"hash", mask.hash()}};
 }
 

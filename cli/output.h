@@ -15,7 +15,9 @@ void print_json(const Json& value);
 void print_fields(const Json& object);
 
 // Prints either way.
-inline void print_result(const Json& object, bool json) { (json ? print_json : print_fields)(object); }
+inline void print_result(const Json& object, bool json) {
+  (json ? print_json : print_fields)(object);
+}
 
 // The first row is the header. Columns of numbers are aligned to the right.
 void print_table(const std::vector<std::vector<std::string>>& rows);

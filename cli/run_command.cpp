@@ -67,8 +67,8 @@ Array read_optional(const Text& path, DType dtype, const std::vector<i64>& shape
   if (!path) return {};
   Array array = read_array(*path, dtype);
   if (array.shape != shape) {
-    refuse("{}: the shape is ({}), but must be ({})", printable(*path), fmt::join(array.shape, ", "),
-           fmt::join(shape, ", "));
+    refuse("{}: the shape is ({}), but must be ({})", printable(*path),
+           fmt::join(array.shape, ", "), fmt::join(shape, ", "));
   }
   return array;
 }
@@ -100,7 +100,8 @@ Memory upload(const Device& device, const Bytes& data) {
   return memory;
 }
 
-void write_output(const std::string& path, const std::vector<i64>& shape, const Bytes& y, DType dtype) {
+void write_output(const std::string& path, const std::vector<i64>& shape, const Bytes& y,
+                  DType dtype) {
   const DType wide = dtype == DType::f64 ? DType::f64 : DType::f32;
   const i64 count = std::ssize(y) / size_of(dtype);
   Bytes data(count * size_of(wide));
@@ -112,12 +113,14 @@ void run(const RunFlags& flags, const Environment& environment) {
   // Every input is checked before the request, which may record a miss.
   const LoadOptions load = flags.mask.parse();
   const LayoutRules rules = flags.layout.parse();
-  const LibraryOptions library{.database = flags.database.parse(),
-                               .on_miss = parse_name<MissPolicy>(flags.on_miss.value_or("heuristic"))};
+  const LibraryOptions library{
+      .database = flags.database.parse(),
+      .on_miss = parse_name<MissPolicy>(flags.on_miss.value_or("heuristic"))};
   check_writable(flags.output);
   const Matrix matrix = read_matrix(flags.weights, load, Content::values);
   const Mask mask = mask_from(flags.weights, matrix, load);
-  const LinearParameters parameters = flags.operation.parse(load.grid ? std::nullopt : matrix.dtype);
+  const LinearParameters parameters =
+      flags.operation.parse(load.grid ? std::nullopt : matrix.dtype);
   const DType dtype = parameters.dtype;
   const Bytes values = naming_file(
       flags.weights, [&] { return narrowed(weight_values(matrix, mask, load.grid), dtype); });
@@ -128,8 +131,9 @@ void run(const RunFlags& flags, const Environment& environment) {
   y_shape.back() = mask.shape().rows;
   const Array bias = read_optional(flags.bias, dtype, {mask.shape().rows});
   const Array residual = read_optional(flags.residual, dtype, y_shape);
-  const std::vector<i64> batches = flags.batches ? parse_batches(*flags.batches)
-                                                 : std::vector{std::clamp<i64>(batch, 1, kMaxTuningBatch)};
+  const std::vector<i64> batches = flags.batches
+                                       ? parse_batches(*flags.batches)
+                                       : std::vector{std::clamp<i64>(batch, 1, kMaxTuningBatch)};
 
   const std::shared_ptr<Device> device = environment.open_device(flags.device.value_or(""));
   const LinearLayer layer =
@@ -145,18 +149,20 @@ void run(const RunFlags& flags, const Environment& environment) {
                          .name = std::filesystem::path(flags.weights).stem().string()});
   const Weights weights =
       layer.pack({values.data(), dtype, {mask.blocks(), mask.block().rows, mask.block().cols}});
-  const std::array inputs{upload(*device, x.data), upload(*device, bias.data), upload(*device, residual.data)};
+  const std::array inputs{upload(*device, x.data), upload(*device, bias.data),
+                          upload(*device, residual.data)};
   Bytes y(batch * mask.shape().rows * size_of(dtype));
   const Memory output = device->allocate(std::ssize(y));
   const Workspace workspace = layer.make_workspace();
-  layer.run({inputs[0].get(), weights, inputs[1].get(), inputs[2].get(), output.get(), batch}, workspace);
+  layer.run({inputs[0].get(), weights, inputs[1].get(), inputs[2].get(), output.get(), batch},
+            workspace);
   device->synchronize();
   device->copy(y.data(), output.get(), std::ssize(y));
   write_output(flags.output, y_shape, y, dtype);
 
   const auto& kernels = layer.kernels();
-  const KernelInfo& used = *std::ranges::lower_bound(kernels, std::min(batch, kernels.back().batch), {},
-                                                     &KernelInfo::batch);
+  const KernelInfo& used = *std::ranges::lower_bound(kernels, std::min(batch, kernels.back().batch),
+                                                     {}, &KernelInfo::batch);
   if (!used.miss.empty()) fmt::print(stderr, "{}\n", used.miss);
   print_result({{"output", flags.output},
                 {"shape", y_shape},
@@ -173,14 +179,17 @@ void run(const RunFlags& flags, const Environment& environment) {
 
 void add_run_command(const Command& root, const Environment& environment) {
   const Command command = root.command("run", "Compute one product through the runtime");
-  auto& flags = command.on_run<RunFlags>([&environment](const RunFlags& given) { run(given, environment); });
+  auto& flags =
+      command.on_run<RunFlags>([&environment](const RunFlags& given) { run(given, environment); });
   command.required("weights", "FILE", flags.weights, "The weights W, outputs x inputs");
   command.required("--input", "X.npy", flags.input, "Batch x inputs");
   command.required("-o,--output", "Y.npy", flags.output, "Written as f32, or as f64 for f64");
   command.option("--bias", "B.npy", flags.bias, "Added before the activation");
   command.option("--residual", "R.npy", flags.residual, "Added after the activation");
-  command.option("--batch", "M,M,...", flags.batches, "The tuning points; the input's own by default");
-  command.option("--on-miss", "POLICY", flags.on_miss, all_names<MissPolicy>() + "; heuristic by default");
+  command.option("--batch", "M,M,...", flags.batches,
+                 "The tuning points; the input's own by default");
+  command.option("--on-miss", "POLICY", flags.on_miss,
+                 all_names<MissPolicy>() + "; heuristic by default");
   flags.mask.add_to(command);
   flags.operation.add_to(command, false);
   flags.layout.add_to(command);

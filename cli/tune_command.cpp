@@ -73,7 +73,8 @@ void answer_tune_request(const Environment& environment) {
     const TuneRequest request = TuneRequest::decode(*message);
     const std::shared_ptr<Device> device = environment.open_device(request.device);
     std::vector<TuneJob> jobs;
-    for (const i64 batch : buckets(request.batches)) jobs.push_back({request.name, {request.operation, batch}});
+    for (const i64 batch : buckets(request.batches))
+      jobs.push_back({request.name, {request.operation, batch}});
     tune(*device, *Store::open_to_write(request.database), jobs, options_for(environment, *device));
   } catch (const std::exception& error) {
     failure = error.what();
@@ -107,7 +108,8 @@ void add_tune_commands(const Command& root, const Environment& environment) {
   flags.database.add_to(command);
   add_device_flag(command, flags.device);
   command.option("--effort", "LEVEL", flags.effort, all_names<Effort>() + "; normal by default");
-  command.option("--budget", "SECONDS", flags.budget, "Cut the searches short to end in about this time");
+  command.option("--budget", "SECONDS", flags.budget,
+                 "Cut the searches short to end in about this time");
   command.option("-j,--jobs", "N", flags.jobs, "Compiles at a time; one for each core by default");
   add_json_flag(command, flags.json);
   add_internal_commands(root, environment);

@@ -57,8 +57,9 @@ void print_as_json(const TuneReport& report, std::span<const Winner* const> chos
 }
 
 void print_as_table(const TuneReport& report, std::span<const Winner* const> chosen) {
-  std::vector<std::vector<std::string>> rows{{"layer", "shape", "block", "density", "batch", "kernel",
-                                              "layout", "time us", "dense us", "speed-up", "status"}};
+  std::vector<std::vector<std::string>> rows{{"layer", "shape", "block", "density", "batch",
+                                              "kernel", "layout", "time us", "dense us", "speed-up",
+                                              "status"}};
   int dense_wins = 0;
   for (std::size_t i = 0; i < chosen.size(); ++i) {
     const TuneJob& job = report.jobs[i];
@@ -73,12 +74,13 @@ void print_as_table(const TuneReport& report, std::span<const Winner* const> cho
   }
   print_table(rows);
   if (dense_wins > 0) {
-    fmt::print("\nDense is fastest in {} of {} cases, so those layers hold the whole matrix. Larger "
-               "blocks or a lower density would pay; --compact keeps them sparse.\n",
-               dense_wins, chosen.size());
+    fmt::print(
+        "\nDense is fastest in {} of {} cases, so those layers hold the whole matrix. Larger "
+        "blocks or a lower density would pay; --compact keeps them sparse.\n",
+        dense_wins, chosen.size());
   }
-  fmt::print("\n{}: {} compiles and {} trials in {:.1f} s; the winners are in {}\n", report.target.device,
-             report.summary.compiles, report.summary.trials, report.seconds,
+  fmt::print("\n{}: {} compiles and {} trials in {:.1f} s; the winners are in {}\n",
+             report.target.device, report.summary.compiles, report.summary.trials, report.seconds,
              printable(report.database.string()));
 }
 
@@ -89,11 +91,13 @@ std::optional<double> dense_time(std::span<const Winner> winners) {
   return dense == winners.end() ? std::nullopt : dense->time_us;
 }
 
-void print_progress(std::size_t done, std::size_t total, const TuneJob& job, const TuneResult& result) {
+void print_progress(std::size_t done, std::size_t total, const TuneJob& job,
+                    const TuneResult& result) {
   if (result.cached || result.winners.empty()) return;
   const Winner& best = result.winners.front();
   fmt::print(stderr, "[{}/{}] {}, batch {}: {} us by {}, best of {} trials\n", done, total,
-             printable(job.name), job.problem.batch, format_time(best.time_us), best.family, result.trials);
+             printable(job.name), job.problem.batch, format_time(best.time_us), best.family,
+             result.trials);
 }
 
 void print_report(const TuneReport& report, bool json) {

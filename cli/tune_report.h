@@ -5,7 +5,8 @@
 
 namespace maskforge::cli {
 
-void print_progress(std::size_t done, std::size_t total, const TuneJob& job, const TuneResult& result);
+void print_progress(std::size_t done, std::size_t total, const TuneJob& job,
+                    const TuneResult& result);
 
 struct TuneReport {
   Target target;

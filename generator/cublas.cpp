@@ -2,15 +2,17 @@
 // a mask is too full or too fine for sparsity to pay.
 
 #include "generator/rates.h"
+#include "problem/dtype.h"
 
 namespace maskforge {
 namespace {
 
 constexpr i64 kWorkspaceBytes = i64{32} << 20;  // what NVIDIA advises for Hopper
 
-// cuBLASLt adds its C operand before the activation, and its GELU is the tanh form with a coarser
-// tanh than our error bound allows. It fuses no epilogue for f64.
+// cuBLASLt adds its C operand before the activation, and for some shapes only after it has rounded
+// the product to 16 bits. It has no SiLU and no exact GELU, and it fuses no epilogue for f64.
 bool has_epilogue(const LinearParameters& options) {
+  if (options.residual && size_of(options.dtype) == 2) return false;
   if (options.dtype == DType::f64 && options.bias) return false;
   return options.activation == Activation::none ||
          (options.activation == Activation::relu && !options.residual &&

@@ -46,7 +46,8 @@ double estimate_us(const LinearProblem& problem, const FmaConfig& c, const Tilin
   const double issue_clocks = (sums * c.vector + 3 * (c.strip_rows + c.thread_tokens) + 12) / 4;
   const double l2_clocks = c.lanes * c.vector * problem.element_bytes() *
                            (c.strip_rows + c.tokens() / 2.0) / rates::kL2Bytes;
-  const double busy = warps * (turns * std::max({load_clocks, issue_clocks, l2_clocks}) + 2 * sums) /
+  const double busy = warps *
+                      (turns * std::max({load_clocks, issue_clocks, l2_clocks}) + 2 * sums) /
                       problem.target.processors;
   const double waiting = (2 + turns_per_block * static_cast<double>(blocks.longest_row) / 2) *
                          rates::kMemoryLatencyClocks;
@@ -63,7 +64,8 @@ class FmaFamily final : public LinearFamily {
     for (const i64 most : {1, 2, 4, 8}) {
       strips.insert(static_cast<int>(ceil_div(block.rows, ceil_div(block.rows, most))));
     }
-    const std::set<int> vectors{1, problem.vector_size(std::gcd(block.cols, problem.mask.shape().cols))};
+    const std::set<int> vectors{
+        1, problem.vector_size(std::gcd(block.cols, problem.mask.shape().cols))};
     const Tiling::Summary blocks = Tiling(problem.mask, block).summary();
     const double memory_us = rates::memory_us(problem);
 

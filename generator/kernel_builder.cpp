@@ -60,7 +60,8 @@ void KernelBuilder::table(std::string_view name, std::vector<u32> words) {
     }
     globals_ += "};\n";
   } else {
-    parameter("const u32* __restrict__", name, TableArgument{static_cast<int>(plan_.tables.size())});
+    parameter("const u32* __restrict__", name,
+              TableArgument{static_cast<int>(plan_.tables.size())});
     plan_.tables.push_back(std::move(words));
   }
   pass(name);

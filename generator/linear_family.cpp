@@ -51,8 +51,9 @@ void start_config(KernelBuilder& kernel, std::string type, const LinearProblem& 
   const LinearParameters& options = problem.options();
   kernel.set_config(std::move(type));
   kernel.field("element", "Element::" + name_of(options.dtype));
-  kernel.field("epilogue", fmt::format("{{.bias = {}, .activation = Activation::{}, .residual = {}}}",
-                                       options.bias, name_of(options.activation), options.residual));
+  kernel.field("epilogue",
+               fmt::format("{{.bias = {}, .activation = Activation::{}, .residual = {}}}",
+                           options.bias, name_of(options.activation), options.residual));
 }
 
 void add_linear_operands(KernelBuilder& kernel, const LinearProblem& problem) {
@@ -76,7 +77,8 @@ void require_alignment(KernelBuilder& kernel, const LinearProblem& problem, int 
                        int y_vector) {
   const auto require = [&](int buffer, std::optional<int> stride, i64 vector) {
     if (vector == 1) return;
-    kernel.require({.of_buffer = true, .slot = buffer, .multiple = vector * problem.element_bytes()});
+    kernel.require(
+        {.of_buffer = true, .slot = buffer, .multiple = vector * problem.element_bytes()});
     if (stride) kernel.require({.of_buffer = false, .slot = *stride, .multiple = vector});
   };
   require(Linear::kX, Linear::kXStride, x_vector);

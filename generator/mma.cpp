@@ -27,7 +27,8 @@ MmaConfig kernel_config(const LinearProblem& problem, const Config& config) {
               .y_vector = aligned ? problem.vector_size(problem.mask.shape().rows) : 1};
   // Four warps in all, as far as a warp's tile stays between 16 x 16 and 64 x 64.
   c.row_warps = std::max(1, c.tile_rows / 64);
-  c.token_warps = std::clamp(4 / (c.slices * c.row_warps), std::max(1, c.tokens / 64), c.tokens / 16);
+  c.token_warps =
+      std::clamp(4 / (c.slices * c.row_warps), std::max(1, c.tokens / 64), c.tokens / 16);
   // Narrow tiles come several to a stage, to spread the cost of its barrier.
   c.depth = std::max(c.slices, c.tokens <= 128 ? 64 / c.tile_cols : std::max(1, 32 / c.tile_cols));
   return c;
@@ -49,24 +50,29 @@ double estimate_us(const LinearProblem& problem, const MmaConfig& c, const Tilin
   const auto token_tiles = static_cast<double>(ceil_div(problem.batch, c.tokens));
   const double ctas = token_tiles * static_cast<double>(tiling_of(problem, c).rows());
   const double load_clocks = c.pair_bytes() / rates::kL2Bytes * (c.x_vector == 1 ? 4 : 1.15);
-  const double shared_reads = 2.0 * c.tile_cols * (c.tokens * c.row_warps + c.tile_rows * c.token_warps);
+  const double shared_reads =
+      2.0 * c.tile_cols * (c.tokens * c.row_warps + c.tile_rows * c.token_warps);
   const double tile_clocks = rates::overlapped(
       load_clocks, std::max(2.0 * c.tokens * c.tile_rows * c.tile_cols / rates::kMmaFlop,
                             (shared_reads + c.pair_bytes()) / rates::kSharedBytes));
-  const double output_clocks = c.tokens * c.tile_rows * (c.slices + (c.y_vector == 1 ? 4 : 1)) / 24.0;
+  const double output_clocks =
+      c.tokens * c.tile_rows * (c.slices + (c.y_vector == 1 ? 4 : 1)) / 24.0;
   const double busy =
       (token_tiles * static_cast<double>(tiles.tiles) * tile_clocks + ctas * output_clocks) /
       problem.target.processors;
 
-  // A CTA waits for memory once for every pipeline's worth of tiles, and CTAs hide each other's waits.
-  const double resident = std::min(problem.target.shared_bytes / c.shared_bytes(), 768 / c.threads());
+  // A CTA waits for memory once for every pipeline's worth of tiles, and CTAs hide each other's
+  // waits.
+  const double resident =
+      std::min(problem.target.shared_bytes / c.shared_bytes(), 768 / c.threads());
   const auto duration = [&](double length) {
     return (2.5 + length / ((c.stages - 1) * c.depth)) * rates::kMemoryLatencyClocks +
            length * tile_clocks / 2 + output_clocks;
   };
   const double mean_length = token_tiles * static_cast<double>(tiles.tiles) / ctas;
-  const double waiting = std::max(duration(static_cast<double>(tiles.longest_row)),
-                                  duration(mean_length) * ctas / (resident * problem.target.processors));
+  const double waiting =
+      std::max(duration(static_cast<double>(tiles.longest_row)),
+               duration(mean_length) * ctas / (resident * problem.target.processors));
   return rates::kLaunchUs +
          rates::overlapped(rates::overlapped(busy, waiting) / rates::kClocksPerUs, memory_us);
 }
@@ -78,8 +84,9 @@ void add_tables(KernelBuilder& kernel, const Tiling& tiling) {
   std::vector<u32> rows;
   std::vector<u32> tiles;
   for (const i64 row : order) {
-    rows.insert(rows.end(), {static_cast<u32>(tiles.size() / 2), static_cast<u32>(tiling.length(row)),
-                             static_cast<u32>(row * tiling.tile().rows), 0});
+    rows.insert(rows.end(),
+                {static_cast<u32>(tiles.size() / 2), static_cast<u32>(tiling.length(row)),
+                 static_cast<u32>(row * tiling.tile().rows), 0});
     for (const Tiling::Tile& tile : tiling.tiles(row)) {
       tiles.push_back(tile.col * tiling.tile().cols);
       tiles.push_back(tile.offset / kernels::kMmaOffsetUnit);

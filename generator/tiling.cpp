@@ -20,7 +20,8 @@ i64 Tiling::length(i64 row) const {
 std::vector<Tiling::Tile> Tiling::tiles(i64 row) const {
   const Shape block = mask_.block();
   const i64 block_row = row * tile_.rows / block.rows;
-  i64 offset = (mask_.row_start()[block_row] * block.rows + row * tile_.rows % block.rows) * block.cols;
+  i64 offset =
+      (mask_.row_start()[block_row] * block.rows + row * tile_.rows % block.rows) * block.cols;
   std::vector<Tile> found;
   for (const i64 block_col : mask_.columns(block_row)) {
     const i64 parts = tiles_in_block(block_col);

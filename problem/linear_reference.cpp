@@ -117,7 +117,8 @@ TestCase linear_test_case(const Mask& mask, const LinearParameters& options, i64
   if (options.residual) test.inputs.push_back({Linear::kResidual, residual, y.bytes()});
   test.outputs.push_back(std::move(y));
   test.weights = [mask, dtype, values = std::move(values)](Layout layout) {
-    Bytes packed = pack_values(mask, {values.data(), dtype, false}, stored_mask(mask, layout), dtype);
+    Bytes packed =
+        pack_values(mask, {values.data(), dtype, false}, stored_mask(mask, layout), dtype);
     const i64 size = std::ssize(packed);
     return TestInput{Linear::kW, std::move(packed), size};
   };

@@ -59,8 +59,8 @@ void write_mask(const fs::path& path, const Mask& mask, bool grid) {
   if (!is_matrix_file(path)) {
     refuse("{}: the name must end in .npy, .txt, .csv or .tsv", printable(path.string()));
   }
-  if (grid && (mask.shape().rows % mask.block().rows != 0 ||
-               mask.shape().cols % mask.block().cols != 0)) {
+  if (grid &&
+      (mask.shape().rows % mask.block().rows != 0 || mask.shape().cols % mask.block().cols != 0)) {
     refuse("a grid cannot hold the ragged edge of {} in blocks of {}; leave out --grid",
            to_string(mask.shape()), to_string(mask.block()));
   }

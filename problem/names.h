@@ -34,7 +34,8 @@ std::string name_of(Enum value) {
 template <class Enum>
 std::string all_names() {
   std::string list;
-  for (const char* name : Names<Enum>::kNames) list += (list.empty() ? "" : ", ") + std::string(name);
+  for (const char* name : Names<Enum>::kNames)
+    list += (list.empty() ? "" : ", ") + std::string(name);
   return list;
 }
 

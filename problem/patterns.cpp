@@ -32,7 +32,8 @@ std::vector<i64> sample(i64 bound, i64 count, Random& random) {
 Mask Mask::uniform(Shape shape, Shape block, double density, u64 seed) {
   check_extent("shape", shape);
   check_extent("block", block);
-  if (!(density >= 0 && density <= 1)) refuse("the density is {}, but must be from 0 to 1", density);
+  if (!(density >= 0 && density <= 1))
+    refuse("the density is {}, but must be from 0 to 1", density);
   const Shape grid{ceil_div(shape.rows, block.rows), ceil_div(shape.cols, block.cols)};
   const i64 count = std::llround(density * static_cast<double>(grid.rows * grid.cols));
   check_stored_blocks(count, block);

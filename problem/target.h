@@ -6,9 +6,9 @@ namespace maskforge {
 
 // What the generator knows of a device, and what keys its winners.
 struct Target {
-  std::string arch;    // as the compiler names it: sm_80, sm_90a
-  std::string device;  // the product's name; empty for a device that is not present
-  int processors = 0;  // SMs
+  std::string arch;      // as the compiler names it: sm_80, sm_90a
+  std::string device;    // the product's name; empty for a device that is not present
+  int processors = 0;    // SMs
   int shared_bytes = 0;  // that one CTA may have
 
   // Major and minor version as one number, 90 for sm_90a.

@@ -37,8 +37,9 @@ void Databases::for_each_store(Read read) {
   for (Source& source : sources_) {
     try {
       if (!source.store) source.store = Store::open_to_read(source.path, kReadPatience);
-      source.trouble =
-          source.store ? "" : fmt::format("{} is missing or empty", printable(source.path.string()));
+      source.trouble = source.store
+                           ? ""
+                           : fmt::format("{} is missing or empty", printable(source.path.string()));
       if (source.store && read(*source.store)) return;
     } catch (const Error& error) {
       log_line("warning: {}", error.what());

@@ -59,7 +59,8 @@ void Engine::look_up(Bucket& bucket) {
     const double time_us = std::max(winner.time_us.value_or(1), 1e-3);
     auto stored = stored_programs(winner, [&](const auto& id) { return databases_.binary(id); });
     if (stored) {
-      bucket.options.push_back({stored->main.plan.config, Origin::tuned, time_us, std::move(stored)});
+      bucket.options.push_back(
+          {stored->main.plan.config, Origin::tuned, time_us, std::move(stored)});
     } else if (on_miss_ != MissPolicy::fail) {
       if (candidates.empty()) candidates = all_candidates(bucket.problem, device_->target());
       const std::optional<Config> config = parse_config(winner);
@@ -82,7 +83,8 @@ std::string Engine::describe_miss(const Key& key, bool has_unusable_winner) {
     cause = fmt::format("the nearest record has {}", fmt::join(key.differences(others[0]), "; "));
   }
   for (const std::string& trouble : databases_.troubles()) cause += "; " + trouble;
-  return fmt::format("no tuned kernel for mask {} at batch {}: {}", key.mask_hash, key.batch, cause);
+  return fmt::format("no tuned kernel for mask {} at batch {}: {}", key.mask_hash, key.batch,
+                     cause);
 }
 
 void Engine::resolve_misses(const Request& request, std::vector<Bucket>& buckets) {
@@ -114,7 +116,8 @@ void Engine::guess(Bucket& bucket) {
     bucket.options.push_back({candidate.config, origin, candidate.estimate_us});
   };
   for (const Key& other : databases_.nearest(key)) {
-    if (other.operation != key.operation || other.arch != key.arch || other.batch != key.batch) continue;
+    if (other.operation != key.operation || other.arch != key.arch || other.batch != key.batch)
+      continue;
     for (const Winner& winner : databases_.winners(other)) {
       const auto found = std::ranges::find(candidates, parse_config(winner), &Candidate::config);
       if (found != candidates.end()) offer(*found, Origin::borrowed);
@@ -174,9 +177,10 @@ std::shared_ptr<const LoadedProgram> Engine::load(const Program& program) {
   std::shared_ptr<const LoadedProgram>& loaded = loaded_[identity];
   if (!loaded) {
     const Plan& plan = program.plan;
-    loaded = std::make_shared<LoadedProgram>(LoadedProgram{
-        {.config = plan.config, .workspace_bytes = plan.workspace_bytes, .requirements = plan.requirements},
-        device_->load(program)});
+    loaded = std::make_shared<LoadedProgram>(LoadedProgram{{.config = plan.config,
+                                                            .workspace_bytes = plan.workspace_bytes,
+                                                            .requirements = plan.requirements},
+                                                           device_->load(program)});
   }
   return loaded;
 }

@@ -6,7 +6,8 @@
 namespace maskforge {
 
 Library::Library(const LibraryOptions& options)
-    : engine_(std::make_shared<Engine>(open_device(options.device), options, installed_executable())) {
+    : engine_(
+          std::make_shared<Engine>(open_device(options.device), options, installed_executable())) {
   // Makes the context now, so that the first request costs no more than the others.
   engine_->device().allocate(1);
 }

@@ -44,7 +44,8 @@ void check_presence(std::string_view name, const void* pointer, bool wanted) {
 
 }  // namespace
 
-void check_pointer(std::string_view name, const void* pointer, i64 alignment, const Device& device) {
+void check_pointer(std::string_view name, const void* pointer, i64 alignment,
+                   const Device& device) {
   if (pointer == nullptr) refuse("{} is null", name);
   if (reinterpret_cast<std::intptr_t>(pointer) % alignment != 0) {
     refuse("{} is at {}, which is no multiple of {} bytes", name, pointer, alignment);
@@ -76,7 +77,8 @@ Call linear_call(const Linear& operation, const LinearOperands& operands, const 
   if (batch == 0) return call;
 
   const i64 size = size_of(options.dtype);
-  const auto region = [&](std::string_view name, const void* start, i64 rows, i64 cols, i64 stride) {
+  const auto region = [&](std::string_view name, const void* start, i64 rows, i64 cols,
+                          i64 stride) {
     check_pointer(name, start, size, device);
     if (rows * stride > kMaxOperandElements) refuse("{} spans more than any device holds", name);
     return Region{reinterpret_cast<std::intptr_t>(start), rows, cols * size, stride * size};

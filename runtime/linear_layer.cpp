@@ -29,9 +29,10 @@ bool check_shape(const Mask& mask, const Values& values) {
   const std::vector<i64> blocks{mask.blocks(), mask.block().rows, mask.block().cols};
   if (values.shape == dense || values.shape == blocks) return values.shape == dense;
   if (values.shape == std::vector{dense[1], dense[0]}) {
-    refuse("pack: the values are {}x{}, but the mask is {}; weights are outputs x inputs, so "
-           "transpose the values, or load the mask with transpose (--transpose)",
-           dense[1], dense[0], to_string(mask.shape()));
+    refuse(
+        "pack: the values are {}x{}, but the mask is {}; weights are outputs x inputs, so "
+        "transpose the values, or load the mask with transpose (--transpose)",
+        dense[1], dense[0], to_string(mask.shape()));
   }
   refuse("pack: the values have the shape [{}]; pass the dense matrix [{}] or the blocks [{}]",
          fmt::join(values.shape, ", "), fmt::join(dense, ", "), fmt::join(blocks, ", "));
@@ -98,7 +99,8 @@ Weights LinearLayer::pack(const Values& values, void* memory) const {
   }
   const Linear& operation = *state_->operation;
   for (const auto& [layout, offset] : state_->offsets) {
-    const Bytes packed = pack_values(mask(), host, operation.stored(layout), operation.options().dtype);
+    const Bytes packed =
+        pack_values(mask(), host, operation.stored(layout), operation.options().dtype);
     device.copy(static_cast<char*>(memory) + offset, packed.data(), std::ssize(packed));
   }
   return Internal::weights(Memory(Memory(), memory), state_->format);

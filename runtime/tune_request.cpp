@@ -21,7 +21,9 @@ Bytes TuneRequest::encode() const {
 
 TuneRequest TuneRequest::decode(ByteView bytes) {
   const json fields = json::from_cbor(bytes.begin(), bytes.end());
-  const auto raw = [&](const char* key) { return std::string(text_of(fields.at(key).get_binary())); };
+  const auto raw = [&](const char* key) {
+    return std::string(text_of(fields.at(key).get_binary()));
+  };
   return {decode_operation(fields.at("operation").get_binary()), fields.at("batches"), raw("name"),
           fields.at("device"), raw("database")};
 }

@@ -31,7 +31,8 @@ INLINE void sum_over_lanes(T* values, int first, bool owner, Use use) {
       for (int i = 0; i < Count / 2; ++i) {
         const T low = values[i];
         const T high = values[i + Count / 2];
-        values[i] = (upper ? high : low) + __shfl_xor_sync(kAllLanes, upper ? low : high, Lanes / 2);
+        values[i] =
+            (upper ? high : low) + __shfl_xor_sync(kAllLanes, upper ? low : high, Lanes / 2);
       }
       sum_over_lanes<Lanes / 2, Count / 2>(values, first + (upper ? Count / 2 : 0), owner, use);
     } else {
@@ -70,7 +71,8 @@ INLINE void fma(const LinearOperands& operands, const FmaTables& tables) {
     const u32 block = first_block + k / C.block_cols;
     const u32 col = tables.columns[block] * C.block_cols + k % C.block_cols;
     if (operands.cols % C.block_cols != 0 && col >= operands.cols) break;
-    const i64 w_first = (i64{block} * C.block_rows + row_in_block) * C.block_cols + k % C.block_cols;
+    const i64 w_first =
+        (i64{block} * C.block_rows + row_in_block) * C.block_cols + k % C.block_cols;
     Vector<Stored<kE>, C.vector> w[kRows];
     UNROLL
     for (int r = 0; r < kRows; ++r) {

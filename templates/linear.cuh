@@ -25,8 +25,7 @@ INLINE i64 token_tile() { return i64{blockIdx.z} * gridDim.y + blockIdx.y; }
 
 // Finishes and stores `Size` neighbouring outputs of one token, unless they lie outside Y.
 template <Element E, Epilogue Parts, int Size>
-INLINE void store_outputs(const LinearOperands& operands, i64 token, i64 row,
-                          const Sum<E>* sums) {
+INLINE void store_outputs(const LinearOperands& operands, i64 token, i64 row, const Sum<E>* sums) {
   if (token >= operands.batch || row >= operands.rows) return;
   using Values = Vector<Stored<E>, Size>;
   Values bias{};

@@ -74,8 +74,8 @@ class MmaCta {
       const u16* const x = static_cast<const u16*>(operands_.x) + token_ * operands_.x_stride;
       const u16* const w = static_cast<const u16*>(operands_.w) + i64{tile.offset} * kMmaOffsetUnit;
       const int tokens = static_cast<int>(min(operands_.batch - token_, i64{C.tokens}));
-      load_tile<C.tokens, C.x_vector>(pair_offset(step, i), x + tile.col, operands_.x_stride, tokens,
-                                      static_cast<int>(operands_.cols - tile.col));
+      load_tile<C.tokens, C.x_vector>(pair_offset(step, i), x + tile.col, operands_.x_stride,
+                                      tokens, static_cast<int>(operands_.cols - tile.col));
       load_tile<C.tile_rows, 8>(pair_offset(step, i) + C.x_bytes(), w, C.block_cols, C.tile_rows,
                                 C.tile_cols);
     }
@@ -137,7 +137,8 @@ class MmaCta {
   }
 
   INLINE void stage_sums() const {
-    float* const own = staged(slice(), warp_token() + lane_id() / 4, warp_row() + lane_id() % 4 * 2);
+    float* const own =
+        staged(slice(), warp_token() + lane_id() / 4, warp_row() + lane_id() % 4 * 2);
     UNROLL
     for (int m = 0; m < C.warp_tokens() / 8; ++m) {
       UNROLL

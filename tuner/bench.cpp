@@ -69,7 +69,8 @@ Call Bench::call(const Plan& plan, i64 set) {
   const Layout layout = plan.config.layout;
   if (!weights_.contains(layout)) {
     const TestInput weights = test_.weights(layout);
-    weights_[layout] = upload(weights, std::min(sets_, sets_for(static_cast<double>(weights.bytes))));
+    weights_[layout] =
+        upload(weights, std::min(sets_, sets_for(static_cast<double>(weights.bytes))));
   }
   if (workspace_.bytes < plan.workspace_bytes) workspace_ = allocate(0, plan.workspace_bytes, 1);
 

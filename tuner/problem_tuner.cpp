@@ -43,7 +43,8 @@ class ProblemTuner {
  private:
   std::vector<Config> seeds() const {
     std::vector<Config> configs;
-    for (const auto& json : shop_.store.similar_configs(key_, problem_.operation->masks()[0], kSeeds)) {
+    for (const auto& json :
+         shop_.store.similar_configs(key_, problem_.operation->masks()[0], kSeeds)) {
       try {
         configs.push_back(Config::from_json(json));
       } catch (const InputError& error) {
@@ -57,11 +58,13 @@ class ProblemTuner {
     // A slow device may take a hundred times the estimate, over a few dozen launches.
     std::chrono::duration<double, std::micro> expected{};
     for (const Program& program : programs) {
-      const double us = std::ranges::find(candidates_, program.plan.config, &Candidate::config)->estimate_us;
+      const double us =
+          std::ranges::find(candidates_, program.plan.config, &Candidate::config)->estimate_us;
       expected += decltype(expected)(us * 100 * 12 * (replays + 1));
     }
-    return session_.measure({.programs = std::move(programs), .replays = replays, .cutoff_us = cutoff_us},
-                            shop_.patience + expected);
+    return session_.measure(
+        {.programs = std::move(programs), .replays = replays, .cutoff_us = cutoff_us},
+        shop_.patience + expected);
   }
 
   void try_configs(std::span<const Config> configs, Deadline stop) {
@@ -125,7 +128,8 @@ class ProblemTuner {
     if (ranking.size() < 2 || !search_.is_contender(layout)) return ranking;
     const auto finalists = std::span(ranking).first(std::min(kFinalists, ranking.size()));
     std::vector<std::future<Program>> pending;
-    for (const Config& config : finalists) pending.push_back(shop_.builder.build(problem_, config, Binding::live));
+    for (const Config& config : finalists)
+      pending.push_back(shop_.builder.build(problem_, config, Binding::live));
     std::vector<Program> programs;
     for (auto& program : pending) programs.push_back(program.get());
     std::map<std::string, double> times;
@@ -133,7 +137,8 @@ class ProblemTuner {
       times[trial.config] = trial.time_us.value_or(HUGE_VAL);
       if (trial.status == TrialStatus::wrong) note(trial);
     }
-    std::ranges::stable_sort(finalists, {}, [&](const Config& config) { return times[config.to_json()]; });
+    std::ranges::stable_sort(finalists, {},
+                             [&](const Config& config) { return times[config.to_json()]; });
     return ranking;
   }
 
@@ -143,7 +148,8 @@ class ProblemTuner {
   };
 
   // The first config whose very binary passes. One that ever failed is out.
-  std::optional<Verified> first_verified(std::span<const Config> configs, Binding binding, int replays) {
+  std::optional<Verified> first_verified(std::span<const Config> configs, Binding binding,
+                                         int replays) {
     constexpr int kTries = 6;
     int tries = 0;
     for (const Config& config : configs) {
@@ -161,7 +167,8 @@ class ProblemTuner {
   }
 
   std::optional<Winner> crown(Layout layout, std::vector<Binary>& binaries) {
-    std::optional<Verified> main = first_verified(final_ranking(layout), Binding::baked, kFinalReplays);
+    std::optional<Verified> main =
+        first_verified(final_ranking(layout), Binding::baked, kFinalReplays);
     if (!main) return std::nullopt;
     ProgramPair programs{std::move(main->program)};
     if (!programs.main.plan.requirements.empty()) {

@@ -56,7 +56,8 @@ Report decode_report(ByteView bytes) {
   const json parts = json::from_cbor(bytes.begin(), bytes.end());
   Report report{parts.at(0)};
   for (const json& fields : parts.at(1)) {
-    Trial& trial = report.trials.emplace_back(Trial{.status = fields.at(0), .message = fields.at(2)});
+    Trial& trial =
+        report.trials.emplace_back(Trial{.status = fields.at(0), .message = fields.at(2)});
     if (trial.status == TrialStatus::ok) trial.time_us = fields.at(1).get<double>();
   }
   return report;

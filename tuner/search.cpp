@@ -35,7 +35,8 @@ void Search::take(const Config& config) {
 void Search::first_round() {
   std::map<Layout, double> best_estimate;
   for (const Candidate& candidate : candidates_) {
-    if (best_estimate.emplace(candidate.config.layout, candidate.estimate_us).second) take(candidate.config);
+    if (best_estimate.emplace(candidate.config.layout, candidate.estimate_us).second)
+      take(candidate.config);
   }
   for (const Config& seed : seeds_) {
     if (is_candidate(candidates_, seed)) take(seed);
@@ -43,14 +44,16 @@ void Search::first_round() {
   // Estimates are least to be trusted between families, so each that has a chance gets a few tries.
   const int tries = 1 + breadth(effort_).first / 8;
   const auto is_new = [&](const Config& config, int apart) {
-    return std::ranges::all_of(round_, [&](const Config& other) { return distance(config, other) >= apart; });
+    return std::ranges::all_of(
+        round_, [&](const Config& other) { return distance(config, other) >= apart; });
   };
   std::map<std::pair<std::string, Layout>, int> tried;
   for (const auto& [config, estimate_us, universal] : candidates_) {
     const bool remote = estimate_us > kHopeless * candidates_.front().estimate_us;
     int& count = tried[{config.family, config.layout}];
     if (count >= (remote && config.layout == Layout::dense ? 1 : tries)) continue;
-    if (effort_ != Effort::exhaustive && estimate_us > kHopeless * best_estimate[config.layout]) continue;
+    if (effort_ != Effort::exhaustive && estimate_us > kHopeless * best_estimate[config.layout])
+      continue;
     if (taken_.contains(config) || is_new(config, 2)) {
       take(config);
       ++count;
@@ -59,7 +62,8 @@ void Search::first_round() {
   const std::size_t enough = round_.size() + breadth(effort_).first;
   for (const int apart : {3, 1}) {
     for (const Candidate& candidate : candidates_) {
-      if (round_.size() >= enough || candidate.estimate_us > 1.5 * candidates_.front().estimate_us) break;
+      if (round_.size() >= enough || candidate.estimate_us > 1.5 * candidates_.front().estimate_us)
+        break;
       if (is_new(candidate.config, apart)) take(candidate.config);
     }
   }

@@ -63,10 +63,11 @@ class Run {
   void tune_tasks() {
     store_.check_writable();
     device_.compiler().identity();  // a missing compiler is one error, not one for each candidate
-    Builder builder(device_, options_.compile_threads > 0 ? options_.compile_threads : usable_cores());
+    Builder builder(device_,
+                    options_.compile_threads > 0 ? options_.compile_threads : usable_cores());
     WorkerClient worker(options_.worker_command);
-    const Workshop workshop{device_,         store_,            builder,          worker,
-                            options_.effort, options_.budget_s, options_.patience};
+    const Workshop workshop{device_,           store_,           builder, worker, options_.effort,
+                            options_.budget_s, options_.patience};
     const bool large = std::ranges::any_of(tasks_, [&](const Task& task) {
       return problem_of(task).operation->bytes(task.key.batch) > kBytesForOneLane;
     });
@@ -91,7 +92,8 @@ class Run {
   void work(const Workshop& workshop) {
     for (std::size_t task = next_++; task < tasks_.size(); task = next_++) {
       try {
-        report(tasks_[task], false, tune_problem(workshop, problem_of(tasks_[task]), stop_for(task)));
+        report(tasks_[task], false,
+               tune_problem(workshop, problem_of(tasks_[task]), stop_for(task)));
       } catch (...) {
         next_ = tasks_.size();
         const std::scoped_lock lock(mutex_);

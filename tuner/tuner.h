@@ -22,8 +22,8 @@ struct TuneResult {
 struct TuneOptions {
   std::vector<std::string> worker_command;
   Effort effort = Effort::normal;
-  std::optional<double> budget_s;  // for the searches of all jobs together
-  int compile_threads = 0;         // 0 means one for each core
+  std::optional<double> budget_s;              // for the searches of all jobs together
+  int compile_threads = 0;                     // 0 means one for each core
   std::chrono::duration<double> patience{60};  // before a candidate counts as hung
   // Called for one finished job at a time, from any thread.
   std::function<void(const TuneJob&, const TuneResult&)> progress;

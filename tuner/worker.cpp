@@ -46,7 +46,8 @@ class Server {
     for (std::size_t i = 0; i < field.size(); ++i) {
       field[i].executable = device_.load(order.programs[i]);
       const auto error = bench.find_error(order.programs[i].plan, *field[i].executable, staging_);
-      trials[i] = {.status = error ? TrialStatus::wrong : TrialStatus::ok, .message = error.value_or("")};
+      trials[i] = {.status = error ? TrialStatus::wrong : TrialStatus::ok,
+                   .message = error.value_or("")};
     }
     // Only now, when no check can move the workspace any more.
     for (std::size_t i = 0; i < field.size(); ++i) {

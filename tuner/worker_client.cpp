@@ -41,7 +41,8 @@ void WorkerClient::Session::open() {
   client_.open_.insert(id_);
 }
 
-std::vector<Trial> WorkerClient::Session::measure(Order order, std::chrono::duration<double> limit) {
+std::vector<Trial> WorkerClient::Session::measure(Order order,
+                                                  std::chrono::duration<double> limit) {
   const std::scoped_lock lock(client_.mutex_);
   if (!client_.open_.contains(id_)) open();
   order.bench = id_;

@@ -99,8 +99,8 @@ void anneal(std::vector<Group>& groups, double panel_cost) {
     if (&a == &b || from_a.index == from_b.index) continue;
     const double new_a = a.cost_after_swap(from_a, from_b, panel_cost);
     const double new_b = b.cost_after_swap(from_b, from_a, panel_cost);
-    const double allowance =
-        1.5 * panel_cost * (a.cost + b.cost) * static_cast<double>(left) / static_cast<double>(swaps);
+    const double allowance = 1.5 * panel_cost * (a.cost + b.cost) * static_cast<double>(left) /
+                             static_cast<double>(swaps);
     if (new_a * new_a + new_b * new_b < a.cost * a.cost + b.cost * b.cost + allowance) {
       std::swap(from_a, from_b);
       a.recount(panel_cost);

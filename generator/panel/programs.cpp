@@ -29,9 +29,9 @@ std::vector<Item> items_of(const Tiling& tiling, const PanelConfig& c, const Row
   const i64 block_cols = i64{c.tiles_across} * c.tile_cols;
   for (int slot = 0; slot < std::ssize(group.rows); ++slot) {
     for (const auto [col, offset] : tiling.tiles(group.rows[slot])) {
-      tiles.emplace_back(col / c.tiles_per_panel(), col % c.tiles_per_panel() * c.group + slot,
-                         offset / block_cols / c.tile_rows * c.tiles_across +
-                             offset % block_cols / c.tile_cols);
+      tiles.emplace_back(
+          col / c.tiles_per_panel(), col % c.tiles_per_panel() * c.group + slot,
+          offset / block_cols / c.tile_rows * c.tiles_across + offset % block_cols / c.tile_cols);
     }
   }
   std::ranges::sort(tiles);
@@ -138,7 +138,8 @@ class JobWriter {
 
   bool fits(std::span<const Turn> step) const {
     const int tiles = std::max(size_of(step, 0).tiles, size_of(step, 1).tiles);
-    return std::ssize(step) <= step_panels_ && std::ssize(step) + tiles <= kernels::kMaxStepCopies &&
+    return std::ssize(step) <= step_panels_ &&
+           std::ssize(step) + tiles <= kernels::kMaxStepCopies &&
            span_of(step) <= kernels::kMaxStepBytes;
   }
 

@@ -74,7 +74,8 @@ struct MaskFacts {
   double memory_us;
 };
 
-double estimate_us(const LinearProblem& problem, const PanelChoice& choice, const MaskFacts& facts) {
+double estimate_us(const LinearProblem& problem, const PanelChoice& choice,
+                   const MaskFacts& facts) {
   const PanelConfig& c = choice.kernel;
   const auto groups = static_cast<double>(choice.groups(problem, facts.tiles.used_rows));
   const double rows = static_cast<double>(facts.tiles.used_rows) / groups;
@@ -83,11 +84,12 @@ double estimate_us(const LinearProblem& problem, const PanelChoice& choice, cons
   const double panels_read = c.sharing == Sharing::x ? facts.panels.of(2 * rows) / 2 : panels;
   const double tiles_read = c.sharing == Sharing::w ? tiles / 2 : tiles;
 
-  const double load = (panels_read * c.panel_bytes() + tiles_read * c.tile_bytes()) / rates::kL2Bytes;
+  const double load =
+      (panels_read * c.panel_bytes() + tiles_read * c.tile_bytes()) / rates::kL2Bytes;
   const double passes = c.feed == Feed::registers ? 2 : 1;
-  const double products = tiles * product_clocks(c) +
-                          (passes * panels * c.panel_bytes() + tiles * c.tile_bytes()) /
-                              rates::kSharedBytes / 2;
+  const double products =
+      tiles * product_clocks(c) +
+      (passes * panels * c.panel_bytes() + tiles * c.tile_bytes()) / rates::kSharedBytes / 2;
   const double control = 250 * panels / choice.step_panels + 15 * panels * c.bits_per_panel() +
                          tiles * product_clocks(c) / c.warpgroups;
   const double outputs = static_cast<double>(choice.tiling(problem).rows()) / groups;
@@ -99,7 +101,8 @@ double estimate_us(const LinearProblem& problem, const PanelChoice& choice, cons
   const double waves = visits / static_cast<double>(choice.workers(problem));
   const double longest = static_cast<double>(facts.tiles.longest_row) *
                          (choice.costs().tile + choice.costs().panel / c.tiles_per_panel());
-  const double clocks = std::max(visit * std::max(1.0, (waves + 3 * std::ceil(waves)) / 4), longest);
+  const double clocks =
+      std::max(visit * std::max(1.0, (waves + 3 * std::ceil(waves)) / 4), longest);
   return rates::kLaunchUs + 2 * rates::kMemoryLatencyClocks / rates::kClocksPerUs +
          rates::overlapped(clocks / rates::kClocksPerUs, facts.memory_us);
 }
@@ -107,8 +110,10 @@ double estimate_us(const LinearProblem& problem, const PanelChoice& choice, cons
 // TMA counts in 32 bits, and wants rows that start at multiples of 16 bytes.
 bool suits_tma(const LinearProblem& problem) {
   const Mask& mask = problem.mask;
-  return problem.vector_size(mask.shape().rows) == 8 && problem.vector_size(mask.shape().cols) == 8 &&
-         mask.blocks() * mask.block().rows < i64{1} << 31 && stored_values(mask) / 256 < i64{1} << 28;
+  return problem.vector_size(mask.shape().rows) == 8 &&
+         problem.vector_size(mask.shape().cols) == 8 &&
+         mask.blocks() * mask.block().rows < i64{1} << 31 &&
+         stored_values(mask) / 256 < i64{1} << 28;
 }
 
 // Each config so far, with each value of one more knob.
@@ -195,16 +200,19 @@ std::vector<Candidate> panel_candidates(const LinearProblem& problem, const Conf
   std::vector<Config> configs{base};
   configs[0].set("group", 1).set("sharing", "none").set("lag", 0).set("step_panels", 1);
   configs[0].set("spread", 1).set("promotion", 256);
-  vary(configs, "tile_rows",
-       [&](const Config&) { return std::set{tile_rows, std::min(tile_rows, 64)}; });
-  vary(configs, "panel_cols",
-       [&](const Config&) { return std::set{tile_cols, std::min(64, 2 * tile_cols), 64}; });
+  vary(configs, "tile_rows", [&](const Config&) {
+    return std::set{tile_rows, std::min(tile_rows, 64)};
+  });
+  vary(configs, "panel_cols", [&](const Config&) {
+    return std::set{tile_cols, std::min(64, 2 * tile_cols), 64};
+  });
   vary(configs, "feed", {"shared", "registers", "transposed"});
   vary(configs, "tokens", {16, 32, 64, 128, 192, 256});
   vary(configs, "warpgroups", {1, 2, 3, 4});
   vary(configs, "group", [&](const Config& config) -> std::set<int> {
     const PanelConfig c = PanelChoice(problem, config).kernel;
-    if (!has_instruction(c) || c.tokens > std::max<i64>(problem.batch, c.tile_rows >= 64 ? 16 : 64) ||
+    if (!has_instruction(c) ||
+        c.tokens > std::max<i64>(problem.batch, c.tile_rows >= 64 ? 16 : 64) ||
         c.tokens < std::min<i64>(problem.batch / 16, 128) || (c.warpgroups == 1 && c.tokens > 64) ||
         largest_group(c) < 1) {
       return {};
@@ -215,7 +223,8 @@ std::vector<Candidate> panel_candidates(const LinearProblem& problem, const Conf
   vary(configs, "sharing", [&](const Config& config) {
     std::vector<std::string> modes{"none"};
     if (problem.processors() >= 2) modes.emplace_back("x");
-    if (problem.processors() >= 2 && problem.batch >= 2 * config.number("tokens")) modes.emplace_back("w");
+    if (problem.processors() >= 2 && problem.batch >= 2 * config.number("tokens"))
+      modes.emplace_back("w");
     return modes;
   });
   vary(configs, "lag", [](const Config& config) {
@@ -225,7 +234,8 @@ std::vector<Candidate> panel_candidates(const LinearProblem& problem, const Conf
     const PanelConfig c = PanelChoice(problem, config).kernel;
     std::vector<int> counts{1};
     for (const int count : {2, 4}) {
-      if (count * c.panel_bytes() <= 32 * 1024 && count * c.bits_per_panel() <= 64) counts.push_back(count);
+      if (count * c.panel_bytes() <= 32 * 1024 && count * c.bits_per_panel() <= 64)
+        counts.push_back(count);
     }
     return counts;
   });
@@ -239,7 +249,8 @@ std::vector<Candidate> panel_candidates(const LinearProblem& problem, const Conf
     const std::pair key{choice.kernel.tile_rows, choice.kernel.panel_cols};
     if (!facts.contains(key)) {
       const Tiling tiling = choice.tiling(problem);
-      facts.emplace(key, MaskFacts{tiling.summary(), {tiling, choice.kernel.tiles_per_panel()},
+      facts.emplace(key, MaskFacts{tiling.summary(),
+                                   {tiling, choice.kernel.tiles_per_panel()},
                                    rates::memory_us(problem)});
     }
     found.push_back({std::move(config), estimate_us(problem, choice, facts.at(key))});

@@ -120,7 +120,8 @@ std::vector<double> NpyArray::values() const {
   if (shape_.size() > 2) refuse("the array has {} dimensions, not 1 or 2", shape_.size());
   const Shape shape{shape_.size() == 2 ? shape_[0] : 1, shape_.empty() ? 1 : shape_.back()};
   std::vector<double> result(shape.rows * shape.cols);
-  for (i64 i = 0; i < std::ssize(result); ++i) result[i] = at(i / shape.cols, i % shape.cols, shape);
+  for (i64 i = 0; i < std::ssize(result); ++i)
+    result[i] = at(i / shape.cols, i % shape.cols, shape);
   return result;
 }
 
@@ -149,7 +150,8 @@ Bytes format_npy(std::string_view descr, const std::vector<i64>& shape, ByteView
   constexpr i64 kAlignment = 64;
   std::string header = fmt::format("{{'descr': '{}', 'fortran_order': False, 'shape': ({}{}), }}",
                                    descr, fmt::join(shape, ", "), shape.size() == 1 ? "," : "");
-  header.resize(round_up(kPrefixBytes + std::ssize(header) + 1, kAlignment) - kPrefixBytes - 1, ' ');
+  header.resize(round_up(kPrefixBytes + std::ssize(header) + 1, kAlignment) - kPrefixBytes - 1,
+                ' ');
   header += '\n';
   header = std::string(kMagic) + '\1' + '\0' + static_cast<char>(header.size()) +
            static_cast<char>(header.size() >> 8) + header;

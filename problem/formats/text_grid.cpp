@@ -24,7 +24,8 @@ void skip(std::string_view& text, std::string_view letters) {
 }
 
 bool is_word(std::string_view text, std::string_view word) {
-  return std::ranges::equal(text, word, [](unsigned char a, char b) { return std::tolower(a) == b; });
+  return std::ranges::equal(text, word,
+                            [](unsigned char a, char b) { return std::tolower(a) == b; });
 }
 
 bool parse_entry(std::string_view field) {

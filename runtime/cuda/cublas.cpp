@@ -55,9 +55,10 @@ struct Matrix {
       : layout(), data(const_cast<void*>(call.buffers[operand.buffer])) {
     constexpr std::array kTypes{CUDA_R_16F, CUDA_R_16BF, CUDA_R_32F, CUDA_R_64F};
     const i64 stride = operand.stride.in(call);
-    check(api().cublasLtMatrixLayoutInit_internal(
-              &layout, sizeof layout, kTypes.at(static_cast<std::size_t>(dtype)), cols, rows, stride),
-          "cublasLtMatrixLayoutInit");
+    check(
+        api().cublasLtMatrixLayoutInit_internal(
+            &layout, sizeof layout, kTypes.at(static_cast<std::size_t>(dtype)), cols, rows, stride),
+        "cublasLtMatrixLayoutInit");
     alignment = std::gcd(reinterpret_cast<std::intptr_t>(data) | stride * size_of(dtype), 256);
   }
 };
@@ -135,7 +136,8 @@ void Cublas::launch(const GemmLaunch& gemm, const Call& call, i64 workspace_byte
   const std::array<float, 2> narrow{0, 1};
   const std::array<double, 2> wide{0, 1};
   const auto scale = [&](bool one) {
-    return gemm.dtype == DType::f64 ? static_cast<const void*>(&wide[one ? 1 : 0]) : &narrow[one ? 1 : 0];
+    return gemm.dtype == DType::f64 ? static_cast<const void*>(&wide[one ? 1 : 0])
+                                    : &narrow[one ? 1 : 0];
   };
   check(api().cublasLtMatmul(handle_.get(), &product, scale(true), left.data, &left.layout,
                              right.data, &right.layout, scale(adds), c.data, &c.layout, d.data,

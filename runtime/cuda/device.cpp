@@ -60,7 +60,8 @@ class CudaDevice final : public Device {
     const Context::Scope scope(*context_);
     CUdeviceptr address = 0;
     const CUresult result = driver().cuMemAlloc(&address, std::max<i64>(bytes, 1));
-    if (result != CUDA_SUCCESS) fail("cannot allocate {} bytes on {}: {}", bytes, spec(), describe(result));
+    if (result != CUDA_SUCCESS)
+      fail("cannot allocate {} bytes on {}: {}", bytes, spec(), describe(result));
     return context_->own(reinterpret_cast<void*>(address),  // NOLINT(performance-no-int-to-ptr)
                          [](void* memory) { driver().cuMemFree(address_of(memory)); });
   }
@@ -75,7 +76,8 @@ class CudaDevice final : public Device {
   void copy(void* to, const void* from, i64 bytes) const override {
     if (bytes == 0) return;
     transfer([&](CUstream stream) {
-      check(driver().cuMemcpyAsync(address_of(to), address_of(from), bytes, stream), "cuMemcpyAsync");
+      check(driver().cuMemcpyAsync(address_of(to), address_of(from), bytes, stream),
+            "cuMemcpyAsync");
     });
   }
 
@@ -154,8 +156,10 @@ class CudaDevice final : public Device {
     CUmodule handle = nullptr;
     const CUresult result = driver().cuModuleLoadData(&handle, binary.code.data());
     if (result == CUDA_ERROR_INVALID_IMAGE || result == CUDA_ERROR_NO_BINARY_FOR_GPU) {
-      fail("the driver, for CUDA {0}, cannot load a kernel: {1}; update the driver, or tune with "
-           "NVRTC {0}", driver().version / 1000, describe(result));
+      fail(
+          "the driver, for CUDA {0}, cannot load a kernel: {1}; update the driver, or tune with "
+          "NVRTC {0}",
+          driver().version / 1000, describe(result));
     }
     check(result, "cuModuleLoadData");
     return module = context_->own(handle, driver().cuModuleUnload);

@@ -25,11 +25,10 @@ void encode_map(CUtensorMap& map, const TensorMapArgument& recipe, const Call& c
   const auto promotion = recipe.promotion_bytes == 256   ? CU_TENSOR_MAP_L2_PROMOTION_L2_256B
                          : recipe.promotion_bytes == 128 ? CU_TENSOR_MAP_L2_PROMOTION_L2_128B
                                                          : CU_TENSOR_MAP_L2_PROMOTION_NONE;
-  check(driver().cuTensorMapEncodeTiled(&map, type, recipe.sizes.size(),
-                                        const_cast<void*>(call.buffers[recipe.buffer]), sizes.data(),
-                                        strides.data(), recipe.box.data(), kSteps.data(),
-                                        CU_TENSOR_MAP_INTERLEAVE_NONE, swizzle, promotion,
-                                        CU_TENSOR_MAP_FLOAT_OOB_FILL_NONE),
+  check(driver().cuTensorMapEncodeTiled(
+            &map, type, recipe.sizes.size(), const_cast<void*>(call.buffers[recipe.buffer]),
+            sizes.data(), strides.data(), recipe.box.data(), kSteps.data(),
+            CU_TENSOR_MAP_INTERLEAVE_NONE, swizzle, promotion, CU_TENSOR_MAP_FLOAT_OOB_FILL_NONE),
         "cuTensorMapEncodeTiled");
 }
 
@@ -42,7 +41,8 @@ class CudaExecutable final : public Executable {
     for (Launch& launch : launches_) {
       auto* const kernel = std::get_if<KernelLaunch>(&launch);
       if (kernel == nullptr) continue;
-      if (kernel->arguments.size() > kMaxArguments) fail("{} has too many arguments", kernel->entry);
+      if (kernel->arguments.size() > kMaxArguments)
+        fail("{} has too many arguments", kernel->entry);
       kernel->source = std::string();
       CUmodule module = resources_.modules.at(functions_.size()).get();
       CUfunction& function = functions_.emplace_back();
@@ -91,8 +91,8 @@ class CudaExecutable final : public Executable {
       }
     }
     check(driver().cuLaunchKernel(function, kernel.grid[0].in(call), kernel.grid[1].in(call),
-                                  kernel.grid[2].in(call), kernel.threads, 1, 1, kernel.shared_bytes,
-                                  stream, addresses.data(), nullptr),
+                                  kernel.grid[2].in(call), kernel.threads, 1, 1,
+                                  kernel.shared_bytes, stream, addresses.data(), nullptr),
           "cuLaunchKernel");
   }
 

@@ -45,7 +45,8 @@ class GraphReplay final : public Replay {
     check(driver().cuEventRecord(stop_.get(), stream_.get()), "cuEventRecord");
     check(driver().cuEventSynchronize(stop_.get()), "cuEventSynchronize");
     float milliseconds = 0;
-    check(driver().cuEventElapsedTime(&milliseconds, start_.get(), stop_.get()), "cuEventElapsedTime");
+    check(driver().cuEventElapsedTime(&milliseconds, start_.get(), stop_.get()),
+          "cuEventElapsedTime");
     return 1000 * milliseconds / launches_;
   }
 

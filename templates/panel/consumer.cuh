@@ -80,7 +80,9 @@ class PanelConsumer {
     ++step_;
     ring().filled[slot_of(step_)].wait(parity_of(step_));
     const StepHeader header = ring().headers[slot_of(step_)];
-    return {from_lane(header.low, 0), from_lane(header.high, 0), {from_lane(header.info.word, 0)},
+    return {from_lane(header.low, 0),
+            from_lane(header.high, 0),
+            {from_lane(header.info.word, 0)},
             from_lane(header.offset, 0)};
   }
 
@@ -105,7 +107,8 @@ class PanelConsumer {
     u64 bits = u64{step.high} << 32 | step.low;
     u32 panel = step.offset + first_token_ * kXRowBytes;
     const u32 panels_bytes = step.info.panels() * C.panel_bytes();
-    u32 w16 = descriptor_address(ring_address(step.offset + panels_bytes + first_row_ * kWRowBytes));
+    u32 w16 =
+        descriptor_address(ring_address(step.offset + panels_bytes + first_row_ * kWRowBytes));
 #pragma unroll 1
     for (u32 left = step.info.panels(); left != 0; --left) {
       Fragments x;

@@ -97,8 +97,8 @@ class PanelProducer {
   static INLINE Visit load_visit(const PanelOperands& operands, int first) {
     const int count = static_cast<int>(operands.visits_per_cta);
     if (first + lane_id() >= count) return {kNoToken, 0};
-    const uint2 words = __ldg(reinterpret_cast<const uint2*>(operands.visits) +
-                              blockIdx.x * count + first + lane_id());
+    const uint2 words = __ldg(reinterpret_cast<const uint2*>(operands.visits) + blockIdx.x * count +
+                              first + lane_id());
     return {words.x, words.y};
   }
 
@@ -112,7 +112,8 @@ class PanelProducer {
       for (; due != 0; due &= due - 1) {
         const int lane = __ffs(due) - 1;
         const u32 own_part = C.sharing == Sharing::w ? blockIdx.x % 2 * C.tokens : 0;
-        run_program(from_lane(visit.program, lane), round + from_lane(visit.token, lane) + own_part);
+        run_program(from_lane(visit.program, lane),
+                    round + from_lane(visit.token, lane) + own_part);
       }
       first += kWarpSize;
       if (first >= operands_.visits_per_cta) {

@@ -44,7 +44,9 @@ INLINE void store_box(const TensorMap* map, int col, int row, u32 from) {
 INLINE void commit_stores() { asm volatile("cp.async.bulk.commit_group;" ::: "memory"); }
 
 // Returns once this thread's committed stores have read their shared memory.
-INLINE void wait_for_store_reads() { asm volatile("cp.async.bulk.wait_group.read 0;" ::: "memory"); }
+INLINE void wait_for_store_reads() {
+  asm volatile("cp.async.bulk.wait_group.read 0;" ::: "memory");
+}
 
 // Ordinary shared-memory stores and TMA go through different proxies. Every thread that wrote a
 // box calls this before it signals the thread that stores it, or TMA may read stale data.

@@ -13,7 +13,8 @@ TEST_CASE("every family's tables compute the product, at any batch", "[generator
   const Problem problem{operation, pick<i64>(random, {64, 128, 512, 4096})};
   const Config config = random_config(family, problem, device.target(), random);
   const Binding binding = pick(random, {Binding::baked, Binding::baked, Binding::live});
-  const i64 batch = family == "panel" ? pick<i64>(random, {1, 37, 129, 300, 577}) : pick<i64>(random, {1, 17, 67});
+  const i64 batch = family == "panel" ? pick<i64>(random, {1, 37, 129, 300, 577})
+                                      : pick<i64>(random, {1, 17, 67});
   CAPTURE(seed, describe(*operation), problem.batch, config.to_json(), batch);
   CHECK(product_error(device, *operation, compile(device, problem, config, binding), batch) == "");
 }
@@ -21,8 +22,10 @@ TEST_CASE("every family's tables compute the product, at any batch", "[generator
 TEST_CASE("the interpreter notices a changed table", "[generator]") {
   const std::string family = GENERATE("panel", "mma", "fma");
   const SimulatedDevice device;
-  const auto operation = std::make_shared<Linear>(Mask::uniform({64, 256}, {32, 32}, 0.5), LinearParameters{});
-  const auto other = std::make_shared<Linear>(Mask::uniform({64, 256}, {32, 32}, 0.5, 1), LinearParameters{});
+  const auto operation =
+      std::make_shared<Linear>(Mask::uniform({64, 256}, {32, 32}, 0.5), LinearParameters{});
+  const auto other =
+      std::make_shared<Linear>(Mask::uniform({64, 256}, {32, 32}, 0.5, 1), LinearParameters{});
   const std::vector<Candidate> candidates = all_candidates({operation, 64}, device.target());
   const auto best = std::ranges::find_if(candidates, [&](const Candidate& each) {
     return each.config.family == family && each.config.layout == Layout::bsr;

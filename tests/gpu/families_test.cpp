@@ -22,7 +22,7 @@ int threads() { return static_cast<int>(std::thread::hardware_concurrency()); }
 }  // namespace
 
 TEST_CASE("every family matches the reference, at any batch", "[gpu][sanitize]") {
-  const std::string family = GENERATE("fma", "mma", "cublas", "panel");
+  const std::string family = GENERATE("fma", "mma", "panel", "cublas");
   const std::shared_ptr<Device> device = open_device("cuda");
   if (!is_offered(family, device->target())) {
     WARN("this device has no family " + family);
@@ -41,7 +41,8 @@ TEST_CASE("every family matches the reference, at any batch", "[gpu][sanitize]")
   }
   for (Case& each : cases) {
     const Program program = each.program.get();
-    CAPTURE(each.seed, describe(*each.operation), each.problem.batch, program.plan.config.to_json());
+    CAPTURE(each.seed, describe(*each.operation), each.problem.batch,
+            program.plan.config.to_json());
     for (const i64 batch : {1, 67, 257, 1500}) {
       const Placement placement{.padding = batch == 67 ? 8 : 0, .residual_in_y = batch == 257};
       CAPTURE(batch);

@@ -15,7 +15,8 @@ namespace {
 bool has_fault(std::string_view kind, std::string_view source) {
   const char* const variable = std::getenv("MASKFORGE_TEST_FAULT");
   const std::string_view fault = variable == nullptr ? "" : variable;
-  return fault.starts_with(kind) && source.find(fault.substr(kind.size() + 1)) != std::string_view::npos;
+  return fault.starts_with(kind) &&
+         source.find(fault.substr(kind.size() + 1)) != std::string_view::npos;
 }
 
 // The live allocations of all simulated devices, by their start.
@@ -32,7 +33,8 @@ Heap& heap() {
 void interpret_gemm(const GemmLaunch& gemm, const Call& call) {
   const auto at = [&](const GemmLaunch::Operand& operand, i64 row, i64 col) {
     if (operand.buffer < 0) return 0.0;
-    return load_element(gemm.dtype, call.buffers.at(operand.buffer), row * operand.stride.in(call) + col);
+    return load_element(gemm.dtype, call.buffers.at(operand.buffer),
+                        row * operand.stride.in(call) + col);
   };
   for (i64 m = 0; m < gemm.m.in(call); ++m) {
     for (i64 n = 0; n < gemm.n.in(call); ++n) {
@@ -51,11 +53,13 @@ class SimulatedExecutable final : public Executable {
   void launch(const Call& call, Stream /*stream*/) const override {
     const Plan& plan = program_.plan;
     expect(plan.accepts(call), "the call meets the plan's requirements");
-    if (const auto* gemm = std::get_if<GemmLaunch>(&plan.launches.at(0))) return interpret_gemm(*gemm, call);
+    if (const auto* gemm = std::get_if<GemmLaunch>(&plan.launches.at(0)))
+      return interpret_gemm(*gemm, call);
     if (has_fault("crash", source())) std::abort();
     if (has_fault("hang", source())) ::pause();
     const KernelText kernel(source(), plan, *plan.kernels().at(0), call);
-    expect(kernel.launch().threads <= 1024 && kernel.grid(1) <= 65535 && kernel.grid(2) <= 65535, "CUDA's limits");
+    expect(kernel.launch().threads <= 1024 && kernel.grid(1) <= 65535 && kernel.grid(2) <= 65535,
+           "CUDA's limits");
     const std::map<std::string, void (*)(const KernelText&)> interpreters{
         {"panel", interpret_panel}, {"mma", interpret_mma}, {"fma", interpret_fma}};
     interpreters.at(plan.config.family)(kernel);
@@ -68,14 +72,17 @@ class SimulatedExecutable final : public Executable {
   double time_us() const {
     if (has_fault("wrong", source()) || has_fault("overrun", source())) return 0.1;
     const Config& config = program_.plan.config;
-    const double spread = std::stoi(hash_parts({config.to_json()}).substr(0, 3), nullptr, 16) / 4096.0;
+    const double spread =
+        std::stoi(hash_parts({config.to_json()}).substr(0, 3), nullptr, 16) / 4096.0;
     const bool dense_wins = std::getenv("MASKFORGE_TEST_DENSE_WINS") != nullptr;
     if (config.layout != Layout::dense) return 10 + spread;
     return (dense_wins ? 2 : 30) + (config.family == "cublas" ? 0 : 1 + spread);
   }
 
  private:
-  std::string_view source() const { return program_.binaries.empty() ? "" : text_of(program_.binaries[0].code); }
+  std::string_view source() const {
+    return program_.binaries.empty() ? "" : text_of(program_.binaries[0].code);
+  }
 
   Program program_;
 };
@@ -96,13 +103,15 @@ std::string SimulatedCompiler::identity() const {
   return "simulated";
 }
 
-Compiler::Result SimulatedCompiler::compile(const std::string& source, const std::string& /*arch*/) const {
+Compiler::Result SimulatedCompiler::compile(const std::string& source,
+                                            const std::string& /*arch*/) const {
   if (has_fault("reject", source)) fail("the simulated compiler rejects this source");
   ++compiles;
   return {{source.begin(), source.end()}, ""};
 }
 
-SimulatedDevice::SimulatedDevice(std::string_view arch, std::string name) : target_(generic_target(arch)) {
+SimulatedDevice::SimulatedDevice(std::string_view arch, std::string name)
+    : target_(generic_target(arch)) {
   target_.device = std::move(name);
 }
 
@@ -122,14 +131,17 @@ void SimulatedDevice::copy(void* to, const void* from, i64 bytes) const {
   if (bytes > 0) std::memcpy(to, from, bytes);
 }
 
-void SimulatedDevice::fill(void* to, std::uint8_t byte, i64 bytes) const { std::memset(to, byte, bytes); }
+void SimulatedDevice::fill(void* to, std::uint8_t byte, i64 bytes) const {
+  std::memset(to, byte, bytes);
+}
 
 Device::Place SimulatedDevice::place_of(const void* pointer) const {
   const std::scoped_lock lock(heap().mutex);
   auto allocation = heap().sizes.upper_bound(pointer);
   if (allocation == heap().sizes.begin()) return Place::host;
   --allocation;
-  return pointer < static_cast<const char*>(allocation->first) + allocation->second ? Place::device : Place::host;
+  return pointer < static_cast<const char*>(allocation->first) + allocation->second ? Place::device
+                                                                                    : Place::host;
 }
 
 std::shared_ptr<const Executable> SimulatedDevice::load(const Program& program) const {
@@ -141,7 +153,8 @@ std::shared_ptr<const Executable> SimulatedDevice::load(const Program& program) 
 
 std::unique_ptr<Replay> SimulatedDevice::record(const Executable& executable,
                                                 std::span<const Call> /*calls*/) const {
-  return std::make_unique<SimulatedReplay>(dynamic_cast<const SimulatedExecutable&>(executable).time_us());
+  return std::make_unique<SimulatedReplay>(
+      dynamic_cast<const SimulatedExecutable&>(executable).time_us());
 }
 
 }  // namespace maskforge::test

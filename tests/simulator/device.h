@@ -38,7 +38,8 @@ class SimulatedDevice final : public Device {
   Place place_of(const void* pointer) const override;
   std::shared_ptr<const Executable> load(const Program& program) const override;
   void synchronize() const override {}
-  std::unique_ptr<Replay> record(const Executable& executable, std::span<const Call> calls) const override;
+  std::unique_ptr<Replay> record(const Executable& executable,
+                                 std::span<const Call> calls) const override;
 
   SimulatedCompiler simulated_compiler;
   bool has_cublas = true;

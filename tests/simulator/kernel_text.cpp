@@ -38,7 +38,8 @@ KernelText::KernelText(std::string_view source, const Plan& plan, const KernelLa
   bias_ = between(epilogue, ".bias = ", ",") == "true";
   residual_ = between(epilogue, ".residual = ", "}") == "true";
 
-  for (std::string_view rest = source; const auto name = take_between(rest, "constexpr i64 ", " ");) {
+  for (std::string_view rest = source;
+       const auto name = take_between(rest, "constexpr i64 ", " ");) {
     numbers_[*name] = std::stoll(take_between(rest, "= ", ";").value());
   }
   for (std::string_view rest = source; const auto name = take_between(rest, ") u32 ", "[");) {
@@ -51,8 +52,10 @@ KernelText::KernelText(std::string_view source, const Plan& plan, const KernelLa
     std::string name;
     expect(static_cast<bool>(std::getline(parameters, name, ',')), "an argument has a parameter");
     name = name.substr(name.rfind(' ') + 1);
-    if (const auto* quantity = std::get_if<Quantity>(&argument)) numbers_[name] = quantity->in(call);
-    if (const auto* table = std::get_if<TableArgument>(&argument)) tables_[name] = plan.tables.at(table->table);
+    if (const auto* quantity = std::get_if<Quantity>(&argument))
+      numbers_[name] = quantity->in(call);
+    if (const auto* table = std::get_if<TableArgument>(&argument))
+      tables_[name] = plan.tables.at(table->table);
     if (const auto* map = std::get_if<TensorMapArgument>(&argument)) maps_[name] = map;
     if (const auto* buffer = std::get_if<BufferArgument>(&argument)) {
       pointers_[name] = const_cast<void*>(call.buffers.at(buffer->buffer));
@@ -96,8 +99,9 @@ double KernelText::activate(double sum) const { return maskforge::activate(activ
 void KernelText::store_output(i64 token, i64 row, double sum) const {
   if (token >= number("batch") || row >= number("rows")) return;
   store("y", token * number("y_stride") + row,
-        finish(sum, [&] { return load("bias", row); },
-               [&] { return load("residual", token * number("residual_stride") + row); }));
+        finish(
+            sum, [&] { return load("bias", row); },
+            [&] { return load("residual", token * number("residual_stride") + row); }));
 }
 
 }  // namespace maskforge::test

@@ -8,14 +8,16 @@ namespace maskforge::test {
 // One launch of a kernel: its config, and its arguments by the names that the template gives them.
 class KernelText {
  public:
-  KernelText(std::string_view source, const Plan& plan, const KernelLaunch& launch, const Call& call);
+  KernelText(std::string_view source, const Plan& plan, const KernelLaunch& launch,
+             const Call& call);
 
   const KernelLaunch& launch() const { return launch_; }
   i64 grid(int axis) const { return launch_.grid.at(axis).in(call_); }
 
   int field(const std::string& name) const { return std::stoi(fields_.at(name)); }
-  bool field_is(const std::string& name, std::string_view value) const { return fields_.at(name) == value; }
-
+  bool field_is(const std::string& name, std::string_view value) const {
+    return fields_.at(name) == value;
+  }
 
   i64 number(const std::string& name) const { return numbers_.at(name); }
   const std::vector<u32>& table(const std::string& name) const { return tables_.at(name); }

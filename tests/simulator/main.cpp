@@ -4,6 +4,8 @@
 #include "simulator/device.h"
 
 int main(int argc, char** argv) {
-  const auto open = [](std::string_view /*spec*/) { return std::make_shared<maskforge::test::SimulatedDevice>(); };
+  const auto open = [](std::string_view /*spec*/) {
+    return std::make_shared<maskforge::test::SimulatedDevice>();
+  };
   return maskforge::cli::run_program(argc, argv, {open, "/proc/self/exe"});
 }

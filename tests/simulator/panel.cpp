@@ -57,7 +57,8 @@ class Interpreter {
           for (int rank = 0; rank < c_.cluster(); ++rank) {
             const u32* const visit = &visits[2 * ((first + rank) * per_cta + i)];
             expect(visit[0] == token, "a cluster skips visits together");
-            cluster.push_back({round + token + (c_.sharing == Sharing::w ? rank * c_.tokens : 0), visit[1]});
+            cluster.push_back(
+                {round + token + (c_.sharing == Sharing::w ? rank * c_.tokens : 0), visit[1]});
             clear(cluster.back());
           }
           if (round + token < batch_) run_program(cluster);
@@ -75,9 +76,11 @@ class Interpreter {
   void read_step(Cta& cta) const {
     const std::vector<u32>& words = kernel_.table("programs");
     expect(cta.position + kWindowWords <= words.size(), "the read-ahead stays in the table");
-    cta.step = {words[cta.position] | u64{words[cta.position + 1]} << 32, {words[cta.position + 2]}, {}};
+    cta.step = {
+        words[cta.position] | u64{words[cta.position + 1]} << 32, {words[cta.position + 2]}, {}};
     const u32 copies = cta.step.info.panels() + cta.step.info.tiles();
-    expect(copies <= kMaxStepCopies && cta.step.info.span() <= kMaxStepBytes + kRingAlignment, "a step's size");
+    expect(copies <= kMaxStepCopies && cta.step.info.span() <= kMaxStepBytes + kRingAlignment,
+           "a step's size");
     cta.position += kStepHeadWords;
     for (u32 i = 0; i < copies; ++i) cta.step.copies.push_back({words.at(cta.position++)});
   }
@@ -86,8 +89,9 @@ class Interpreter {
     do {
       for (Cta& cta : cluster) read_step(cta);
       constexpr u32 kCounts = 0xffff00;
-      expect((cluster.front().step.info.word | kCounts) == (cluster.back().step.info.word | kCounts),
-             "a cluster's steps have equal kinds, flags and spans");
+      expect(
+          (cluster.front().step.info.word | kCounts) == (cluster.back().step.info.word | kCounts),
+          "a cluster's steps have equal kinds, flags and spans");
       for (std::size_t rank = 0; rank < cluster.size(); ++rank) {
         if (cluster[rank].step.info.kind() == StepKind::multiply) {
           multiply(cluster[rank], cluster[cluster.size() - 1 - rank]);
@@ -107,17 +111,21 @@ class Interpreter {
       const Step& other = partner.step;
       expect(&cta != &partner && other.copies.at(index).mode() != CopyMode::own &&
                  other.copies[index].mode() != copy.mode() &&
-                 (is_panel ? index < other.info.panels() : other.info.panels() == cta.step.info.panels()),
+                 (is_panel ? index < other.info.panels()
+                           : other.info.panels() == cta.step.info.panels()),
              "one CTA issues a shared copy, and it has one place in both");
       if (copy.mode() == CopyMode::by_partner) return fetch(partner, cta, index);
     }
     const std::string map = is_panel ? "x" : "w";
     const i64 row = is_panel ? cta.token : i64{copy.index() / c_.tiles_across} * c_.tile_rows;
-    const i64 col = is_panel ? copy.index() * c_.panel_cols : copy.index() % c_.tiles_across * c_.tile_cols;
+    const i64 col =
+        is_panel ? copy.index() * c_.panel_cols : copy.index() % c_.tiles_across * c_.tile_cols;
     const Shape shape = kernel_.box(map);
-    expect(shape.rows * shape.cols * 2 == (is_panel ? c_.panel_bytes() : c_.tile_bytes()), "the expected bytes");
+    expect(shape.rows * shape.cols * 2 == (is_panel ? c_.panel_bytes() : c_.tile_bytes()),
+           "the expected bytes");
     Box box(shape.rows * shape.cols);
-    for (i64 i = 0; i < std::ssize(box); ++i) box[i] = kernel_.load(map, row + i / shape.cols, col + i % shape.cols);
+    for (i64 i = 0; i < std::ssize(box); ++i)
+      box[i] = kernel_.load(map, row + i / shape.cols, col + i % shape.cols);
     return box;
   }
 
@@ -125,7 +133,8 @@ class Interpreter {
     const StepInfo info = cta.step.info;
     expect(cta.outputs == 0, "no product between a group's outputs");
     expect(std::popcount(cta.step.bits) == static_cast<int>(info.tiles()), "a bit for each tile");
-    expect(info.panels() * c_.panel_bytes() + info.tiles() * c_.tile_bytes() <= info.span(), "copies fit the span");
+    expect(info.panels() * c_.panel_bytes() + info.tiles() * c_.tile_bytes() <= info.span(),
+           "copies fit the span");
     const i64 tokens = std::min<i64>(c_.tokens, batch_ - cta.token);
     u32 next = info.panels();
     for (u32 panel = 0; panel < info.panels(); ++panel) {
@@ -134,9 +143,11 @@ class Interpreter {
         if ((cta.step.bits >> (panel * c_.bits_per_panel() + bit) & 1) == 0) continue;
         const Box w = fetch(cta, partner, next++);
         for (i64 i = 0; i < tokens * c_.tile_rows; ++i) {
-          const double* const from_x = &x[i / c_.tile_rows * c_.panel_cols + i64{bit / c_.group} * c_.tile_cols];
+          const double* const from_x =
+              &x[i / c_.tile_rows * c_.panel_cols + i64{bit / c_.group} * c_.tile_cols];
           const double* const from_w = &w[i % c_.tile_rows * c_.tile_cols];
-          for (int k = 0; k < c_.tile_cols; ++k) cta.sums[bit % c_.group][i] += from_x[k] * from_w[k];
+          for (int k = 0; k < c_.tile_cols; ++k)
+            cta.sums[bit % c_.group][i] += from_x[k] * from_w[k];
         }
       }
     }
@@ -145,15 +156,17 @@ class Interpreter {
   void output(Cta& cta) {
     const auto column = static_cast<u32>(cta.step.bits);
     expect(static_cast<u32>(c_.output_bytes()) <= cta.step.info.span(), "an output fits its span");
-    expect(column == kNoColumn || written_.emplace(cta.token, column).second, "one write of each output");
+    expect(column == kNoColumn || written_.emplace(cta.token, column).second,
+           "one write of each output");
     const Box& sums = cta.sums.at(cta.outputs++);
     const i64 tokens = column == kNoColumn ? 0 : std::min<i64>(c_.tokens, batch_ - cta.token);
     for (i64 i = 0; i < tokens * c_.tile_rows; ++i) {
       const i64 token = cta.token + i / c_.tile_rows;
       const i64 row = column + i % c_.tile_rows;
       kernel_.store("y", token, row,
-                    kernel_.finish(sums[i], [&] { return kernel_.load("bias", 0, row); },
-                                   [&] { return kernel_.load("residual", token, row); }));
+                    kernel_.finish(
+                        sums[i], [&] { return kernel_.load("bias", 0, row); },
+                        [&] { return kernel_.load("residual", token, row); }));
     }
     if (cta.step.info.clears_sums()) clear(cta);
   }

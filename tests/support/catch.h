@@ -30,10 +30,10 @@ inline bool contains(std::string_view text, std::string_view part) {
 
 }  // namespace maskforge::test
 
-#define CHECK_CONTAINS(text, part)                 \
-  do {                                             \
-    const std::string actual = (text);             \
-    CAPTURE(actual);                               \
+#define CHECK_CONTAINS(text, part)                  \
+  do {                                              \
+    const std::string actual = (text);              \
+    CAPTURE(actual);                                \
     CHECK(maskforge::test::contains(actual, part)); \
   } while (false)
 

@@ -13,7 +13,8 @@ std::filesystem::path data_folder() {
 
 std::string missing_need(const std::vector<std::string>& arguments) {
   for (const std::string& argument : arguments) {
-    if (argument.starts_with("[data]") && data_folder().empty()) return "MASKFORGE_TEST_DATA is unset";
+    if (argument.starts_with("[data]") && data_folder().empty())
+      return "MASKFORGE_TEST_DATA is unset";
     try {
       if (argument.starts_with("[gpu]")) open_device("cuda");
     } catch (const Error& error) {

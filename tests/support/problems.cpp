@@ -33,12 +33,25 @@ std::shared_ptr<const Linear> random_linear(const std::string& family, Random& r
   const bool any = family == "fma" || family == "cublas";
   const Shape block =
       any || random.below(5) == 0
-          ? pick<Shape>(random, {{1, 1}, {3, 3}, {10, 10}, {4, 8}, {8, 8}, {7, 1}, {1, 32}, {32, 32}, {512, 512}})
-          : pick<Shape>(random, {{16, 16}, {32, 32}, {32, 32}, {64, 64}, {64, 64}, {128, 128}, {16, 64}, {64, 16}, {48, 96}, {128, 32}, {512, 512}});
+          ? pick<Shape>(
+                random,
+                {{1, 1}, {3, 3}, {10, 10}, {4, 8}, {8, 8}, {7, 1}, {1, 32}, {32, 32}, {512, 512}})
+          : pick<Shape>(random, {{16, 16},
+                                 {32, 32},
+                                 {32, 32},
+                                 {64, 64},
+                                 {64, 64},
+                                 {128, 128},
+                                 {16, 64},
+                                 {64, 16},
+                                 {48, 96},
+                                 {128, 32},
+                                 {512, 512}});
   const i64 unit = family == "panel" ? 8 : pick<i64>(random, {1, 2, 4, 8, 8});
   const auto side = [&](i64 block_side) {
     const i64 length = round_up(1 + random.below(any ? 150 : 700), unit);
-    return random.below(2) == 0 ? length : round_up(length, block_side * unit / std::gcd(block_side, unit));
+    return random.below(2) == 0 ? length
+                                : round_up(length, block_side * unit / std::gcd(block_side, unit));
   };
   const Shape shape{side(block.rows), side(block.cols)};
   LinearParameters options{
@@ -51,7 +64,9 @@ std::shared_ptr<const Linear> random_linear(const std::string& family, Random& r
   if (family == "cublas") {
     const bool fused = options.dtype != DType::f64;
     options.bias &= fused;
-    options.activation = fused && !options.residual && options.sm_limit > 0 ? Activation::relu : Activation::none;
+    options.residual &= size_of(options.dtype) > 2;
+    options.activation =
+        fused && !options.residual && options.sm_limit > 0 ? Activation::relu : Activation::none;
     options.sm_limit = 0;
   }
   return std::make_shared<Linear>(random_mask(shape, block, random), options);
@@ -78,13 +93,18 @@ std::string describe(const Linear& operation) {
 
 PlacedProduct::PlacedProduct(const Device& device, const Linear& operation, i64 batch,
                              Placement placement)
-    : device_(device), operation_(operation), placement_(placement), test_(operation.test_case(batch)) {
+    : device_(device),
+      operation_(operation),
+      placement_(placement),
+      test_(operation.test_case(batch)) {
   const Shape shape = operation.mask().shape();
-  matrices_[Linear::kY] = place(Bytes(shape.rows * size_of(operation.options().dtype), kNan), batch, shape.rows, kGuard);
+  matrices_[Linear::kY] = place(Bytes(shape.rows * size_of(operation.options().dtype), kNan), batch,
+                                shape.rows, kGuard);
   for (const TestInput& input : test_.inputs) {
     const bool in_y = input.buffer == Linear::kResidual && placement.residual_in_y;
-    matrices_[input.buffer] = place(input.pattern, input.buffer == Linear::kBias ? 1 : batch,
-                                    input.buffer == Linear::kX ? shape.cols : shape.rows, in_y ? kGuard : kNan);
+    matrices_[input.buffer] =
+        place(input.pattern, input.buffer == Linear::kBias ? 1 : batch,
+              input.buffer == Linear::kX ? shape.cols : shape.rows, in_y ? kGuard : kNan);
     if (in_y) matrices_[Linear::kY] = matrices_[input.buffer];
   }
   for (const auto& [buffer, matrix] : matrices_) {
@@ -95,9 +115,11 @@ PlacedProduct::PlacedProduct(const Device& device, const Linear& operation, i64 
   }
 }
 
-PlacedProduct::Matrix PlacedProduct::place(const Bytes& pattern, i64 rows, i64 cols, std::uint8_t filler) const {
+PlacedProduct::Matrix PlacedProduct::place(const Bytes& pattern, i64 rows, i64 cols,
+                                           std::uint8_t filler) const {
   const i64 size = size_of(operation_.options().dtype);
-  Matrix matrix{nullptr, rows, cols * size, (cols + placement_.padding) * size, kMargin + placement_.offset * size};
+  Matrix matrix{nullptr, rows, cols * size, (cols + placement_.padding) * size,
+                kMargin + placement_.offset * size};
   matrix.size = matrix.start + rows * matrix.stride_bytes + kMargin;
   Bytes image(matrix.size, filler);
   for (i64 row = 0; row < rows; ++row) {
@@ -119,7 +141,8 @@ Call PlacedProduct::call(Layout layout) {
 
 Weights PlacedProduct::pack(const LinearLayer& layer) const {
   const Mask& mask = operation_.mask();
-  return layer.pack({test_.weights(Layout::bsr).pattern.data(), operation_.options().dtype,
+  return layer.pack({test_.weights(Layout::bsr).pattern.data(),
+                     operation_.options().dtype,
                      {mask.blocks(), mask.block().rows, mask.block().cols}});
 }
 
@@ -177,7 +200,8 @@ std::string product_error(const Device& device, const Linear& operation, const L
   return product.error();
 }
 
-Program compile(const Device& device, const Problem& problem, const Config& config, Binding binding) {
+Program compile(const Device& device, const Problem& problem, const Config& config,
+                Binding binding) {
   Program program{make_plan(problem, device.target(), config, binding)};
   for (const KernelLaunch* kernel : program.plan.kernels()) {
     const std::string& arch = device.target().arch;

@@ -70,7 +70,8 @@ std::string product_error(const Device& device, const Linear& operation, const P
 std::string product_error(const Device& device, const Linear& operation, const LinearLayer& layer,
                           i64 batch, Placement placement = {});
 
-Program compile(const Device& device, const Problem& problem, const Config& config, Binding binding);
+Program compile(const Device& device, const Problem& problem, const Config& config,
+                Binding binding);
 
 LinearOptions options_of(const Linear& operation, std::vector<i64> batches);
 

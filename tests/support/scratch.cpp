@@ -35,9 +35,13 @@ std::string Scratch::write_npy(const std::string& name, const std::vector<i64>& 
   return write(name, text_of(format_npy("<f4", shape, bytes_of(values))));
 }
 
-std::string read_text(const fs::path& path) { return std::string(text_of(MappedFile(path).bytes())); }
+std::string read_text(const fs::path& path) {
+  return std::string(text_of(MappedFile(path).bytes()));
+}
 
-std::vector<double> read_npy(const fs::path& path) { return NpyArray(MappedFile(path).bytes()).values(); }
+std::vector<double> read_npy(const fs::path& path) {
+  return NpyArray(MappedFile(path).bytes()).values();
+}
 
 Variable::Variable(std::string name, const std::string& value) : name_(std::move(name)) {
   if (const char* const old = std::getenv(name_.c_str())) before_ = old;
@@ -62,14 +66,17 @@ Outcome run_command(const std::vector<std::string>& words) {
   posix_spawn_file_actions_t actions;
   ::posix_spawn_file_actions_init(&actions);
   ::posix_spawn_file_actions_addopen(&actions, STDIN_FILENO, "/dev/null", O_RDONLY, 0);
-  ::posix_spawn_file_actions_addopen(&actions, STDOUT_FILENO, out.c_str(), O_WRONLY | O_CREAT, 0600);
-  ::posix_spawn_file_actions_addopen(&actions, STDERR_FILENO, err.c_str(), O_WRONLY | O_CREAT, 0600);
+  ::posix_spawn_file_actions_addopen(&actions, STDOUT_FILENO, out.c_str(), O_WRONLY | O_CREAT,
+                                     0600);
+  ::posix_spawn_file_actions_addopen(&actions, STDERR_FILENO, err.c_str(), O_WRONLY | O_CREAT,
+                                     0600);
   pid_t id = 0;
   const int error = ::posix_spawnp(&id, arguments[0], &actions, nullptr, arguments.data(), environ);
   ::posix_spawn_file_actions_destroy(&actions);
   int status = 0;
   if (error != 0 || ::waitpid(id, &status, 0) != id) fail("cannot run {}", words[0]);
-  return {WIFEXITED(status) ? WEXITSTATUS(status) : -WTERMSIG(status), read_text(out), read_text(err)};
+  return {WIFEXITED(status) ? WEXITSTATUS(status) : -WTERMSIG(status), read_text(out),
+          read_text(err)};
 }
 
 std::string program_path(const std::string& name) {
