@@ -11,7 +11,9 @@ maskforge_add_part(generator
   panel/programs.cpp
   panel/schedule.cpp
   panel/space.cpp
+  panel/turns.cpp
   plan.cpp
+  stream.cpp
   tiling.cpp)
 target_link_libraries(maskforge_generator
                       PUBLIC maskforge_problem maskforge_templates

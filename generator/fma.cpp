@@ -1,10 +1,10 @@
 // The family that declines nothing; see templates/fma.cuh.
 
-#include <bit>
 #include <numeric>
 #include <set>
 
 #include "generator/rates.h"
+#include "generator/search_space.h"
 #include "generator/tiling.h"
 #include "templates/fma_config.cuh"
 
@@ -69,20 +69,15 @@ class FmaFamily final : public LinearFamily {
     const Tiling::Summary blocks = Tiling(problem.mask, block).summary();
     const double memory_us = rates::memory_us(problem);
 
+    SearchSpace space(base);
+    space.vary("strip_rows", [&](const Config&) { return strips; });
+    space.vary("vector", [&](const Config&) { return vectors; });
+    space.vary("thread_tokens", {1, 2, 4, 8}).vary("lanes", {4, 8, 32});
     std::vector<Candidate> found;
-    for (const int strip_rows : strips) {
-      for (const int thread_tokens : {1, 2, 4, 8}) {
-        for (const int lanes : {4, 8, 32}) {
-          for (const int vector : vectors) {
-            Config config = base;
-            config.set("strip_rows", strip_rows).set("thread_tokens", thread_tokens);
-            config.set("lanes", lanes).set("vector", vector);
-            const FmaConfig c = kernel_config(problem, config);
-            if (c.tokens() > problem.batch || !fits_registers(c, problem.element_bytes())) continue;
-            found.push_back({config, estimate_us(problem, c, blocks, memory_us), vector == 1});
-          }
-        }
-      }
+    for (const Config& config : space.configs()) {
+      const FmaConfig c = kernel_config(problem, config);
+      if (c.tokens() > problem.batch || !fits_registers(c, problem.element_bytes())) continue;
+      found.push_back({config, estimate_us(problem, c, blocks, memory_us), c.vector == 1});
     }
     return found;
   }

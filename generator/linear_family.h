@@ -37,6 +37,7 @@ class LinearFamily : public Family {
 };
 
 const Family& panel_family();
+const Family& stream_family();
 const Family& mma_family();
 const Family& fma_family();
 const Family& cublas_family();

@@ -1,9 +1,7 @@
 // The portable tensor-core family; see templates/mma.cuh.
 
-#include <numeric>
-#include <set>
-
 #include "generator/rates.h"
+#include "generator/search_space.h"
 #include "generator/tiling.h"
 #include "templates/mma_config.cuh"
 
@@ -78,12 +76,9 @@ double estimate_us(const LinearProblem& problem, const MmaConfig& c, const Tilin
 }
 
 void add_tables(KernelBuilder& kernel, const Tiling& tiling) {
-  std::vector<i64> order(tiling.rows());
-  std::iota(order.begin(), order.end(), 0);
-  std::ranges::stable_sort(order, std::greater(), [&](i64 row) { return tiling.length(row); });
   std::vector<u32> rows;
   std::vector<u32> tiles;
-  for (const i64 row : order) {
+  for (const i64 row : tiling.longest_first()) {
     rows.insert(rows.end(),
                 {static_cast<u32>(tiles.size() / 2), static_cast<u32>(tiling.length(row)),
                  static_cast<u32>(row * tiling.tile().rows), 0});
@@ -106,20 +101,15 @@ class MmaFamily final : public LinearFamily {
     std::vector<Candidate> found;
     for (int tile_rows = tile_side(block.rows, 128); tile_rows >= 16; tile_rows /= 2) {
       const auto tiles = Tiling(problem.mask, {tile_rows, tile_side(block.cols, 64)}).summary();
-      for (const int tokens : {16, 32, 64, 128, 256}) {
-        for (const int slices : {1, 2, 4, 8}) {
-          for (const int stages : {2, 3, 5}) {
-            for (const int aligned : {1, 0}) {
-              Config config = base;
-              config.set("tile_rows", tile_rows).set("tokens", tokens).set("slices", slices);
-              config.set("stages", stages).set("aligned", aligned);
-              const MmaConfig c = kernel_config(problem, config);
-              // Loads of single elements are not asynchronous, so more stages would not help them.
-              if (!is_valid(problem, c) || (aligned == 0 && stages > 2)) continue;
-              found.push_back({config, estimate_us(problem, c, tiles, memory_us), aligned == 0});
-            }
-          }
-        }
+      SearchSpace space(Config(base).set("tile_rows", tile_rows));
+      space.vary("tokens", {16, 32, 64, 128, 256}).vary("slices", {1, 2, 4, 8});
+      space.vary("stages", {2, 3, 5}).vary("aligned", {1, 0});
+      for (const Config& config : space.configs()) {
+        const MmaConfig c = kernel_config(problem, config);
+        const bool universal = config.number("aligned") == 0;
+        // Loads of single elements are not asynchronous, so more stages would not help them.
+        if (!is_valid(problem, c) || (universal && c.stages > 2)) continue;
+        found.push_back({config, estimate_us(problem, c, tiles, memory_us), universal});
       }
     }
     return found;

@@ -1,16 +1,19 @@
 // The large-batch family for Hopper; see templates/panel.cuh.
 
-#include "generator/panel/programs.h"
-#include "generator/panel/schedule.h"
+#include <bit>
+
 #include "generator/panel/space.h"
+#include "generator/panel/turns.h"
 
 namespace maskforge {
 namespace {
 
 using kernels::PanelConfig;
 
-// A schedule of about this many visits for each worker balances well, and is then repeated.
-constexpr i64 kVisitsPerRound = 32;
+// A schedule covers enough tokens for a few jobs on each worker, and more while its table is small.
+// A longer batch repeats it.
+constexpr i64 kLeastJobsPerWorker = 6;
+constexpr i64 kTurnsPerCta = 320;
 
 void add_fields(KernelBuilder& kernel, const PanelConfig& c, const Config& config) {
   kernel.field("tile_rows", c.tile_rows);
@@ -22,7 +25,6 @@ void add_fields(KernelBuilder& kernel, const PanelConfig& c, const Config& confi
   kernel.field("warpgroups", c.warpgroups);
   kernel.field("feed", "Feed::" + config.word("feed"));
   kernel.field("sharing", "Sharing::" + config.word("sharing"));
-  kernel.field("lag", c.lag);
 }
 
 TensorMapArgument matrix_map(int buffer, Quantity rows, i64 cols, Quantity stride, Shape box) {
@@ -31,8 +33,7 @@ TensorMapArgument matrix_map(int buffer, Quantity rows, i64 cols, Quantity strid
           .sizes = {Quantity::constant(cols), rows},
           .stride_bytes = {stride},
           .box = {static_cast<u32>(box.cols), static_cast<u32>(box.rows)},
-          .swizzle_bytes = static_cast<int>(box.cols) * 2,
-          .promotion_bytes = 128};
+          .swizzle_bytes = static_cast<int>(box.cols) * 2};
 }
 
 void add_operands(KernelBuilder& kernel, const LinearProblem& problem, const PanelChoice& choice) {
@@ -45,9 +46,7 @@ void add_operands(KernelBuilder& kernel, const LinearProblem& problem, const Pan
                       {c.tokens, box_cols});
   };
 
-  TensorMapArgument x = by_token(Linear::kX, Linear::kXStride, shape.cols, c.panel_cols);
-  x.promotion_bytes = choice.promotion_bytes;
-  kernel.tensor_map("x", x);
+  kernel.tensor_map("x", by_token(Linear::kX, Linear::kXStride, shape.cols, c.panel_cols));
   // The BSR values, read in place as one tall matrix of block rows.
   const i64 value_rows = std::max<i64>(1, problem.mask.blocks() * block.rows);
   kernel.tensor_map("w", matrix_map(Linear::kW, Quantity::constant(value_rows), block.cols,
@@ -68,31 +67,28 @@ void add_operands(KernelBuilder& kernel, const LinearProblem& problem, const Pan
 }
 
 // Returns the number of CTAs.
-i64 add_visits(KernelBuilder& kernel, const LinearProblem& problem, const PanelChoice& choice,
-               std::span<const PanelJob> jobs) {
+i64 add_turns(KernelBuilder& kernel, const LinearProblem& problem, const PanelChoice& choice,
+              std::span<const PanelJob> jobs) {
   std::vector<double> costs;
-  for (const PanelJob& job : jobs) costs.push_back(job.cost);
-  const i64 workers = choice.workers(problem);
-  const i64 token_tiles = std::min(ceil_div(problem.batch, choice.worker_tokens()),
-                                   ceil_div(kVisitsPerRound * workers, std::ssize(jobs)));
-  const auto lists = schedule(costs, token_tiles, workers);
-
-  std::size_t per_cta = 0;
-  for (const auto& list : lists) per_cta = std::max(per_cta, list.size());
-  std::vector<u32> visits;
-  for (const auto& list : lists) {
-    for (int rank = 0; rank < choice.kernel.cluster(); ++rank) {
-      for (std::size_t i = 0; i < per_cta; ++i) {
-        const bool due = i < list.size();
-        visits.push_back(due ? list[i].token_tile * choice.worker_tokens() : kernels::kNoToken);
-        visits.push_back(due ? jobs[list[i].job].programs[rank] : 0);
-      }
-    }
+  i64 steps = 0;
+  for (const PanelJob& job : jobs) {
+    costs.push_back(job.cost);
+    steps += std::ssize(job.steps);
   }
-  kernel.table("visits", std::move(visits));
-  kernel.constant("visits_per_cta", static_cast<i64>(per_cta));
-  kernel.constant("round_tokens", token_tiles * choice.worker_tokens());
-  return std::ssize(lists) * choice.kernel.cluster();
+  const i64 workers = choice.workers(problem);
+  const i64 tokens = choice.kernel.cluster_tokens();
+  // A power of two, as the batch is, so that the last round is a whole one.
+  const auto enough = static_cast<i64>(std::bit_ceil<u64>(std::max(
+      ceil_div(kLeastJobsPerWorker * workers, std::ssize(jobs)), kTurnsPerCta * workers / steps / 2)));
+  const i64 token_tiles = std::min(ceil_div(problem.batch, tokens), enough);
+
+  PanelTurns tables = place_turns(jobs, schedule(costs, token_tiles, workers), choice.kernel.cluster());
+  const i64 ctas = std::ssize(tables.counts);
+  kernel.table("turns", std::move(tables.turns));
+  kernel.table("turn_counts", std::move(tables.counts));
+  kernel.constant("turns_per_cta", tables.per_cta);
+  kernel.constant("round_tokens", token_tiles * tokens);
+  return ctas;
 }
 
 class PanelFamily final : public LinearFamily {
@@ -114,8 +110,8 @@ class PanelFamily final : public LinearFamily {
     start_config(kernel, "PanelConfig", problem);
     add_fields(kernel, c, config);
     add_operands(kernel, problem, choice);
-    kernel.table("programs", std::move(programs.words));
-    const i64 ctas = add_visits(kernel, problem, choice, programs.jobs);
+    kernel.table("steps", std::move(programs.words));
+    const i64 ctas = add_turns(kernel, problem, choice, programs.jobs);
     return std::move(kernel).finish({.grid = {Quantity::constant(ctas)},
                                      .threads = c.threads(),
                                      .shared_bytes = kernels::kPanelSharedBytes,

@@ -23,4 +23,7 @@ constexpr int kWarpSize = 32;
 constexpr int least(int a, int b) { return a < b ? a : b; }
 constexpr int most(int a, int b) { return a > b ? a : b; }
 
+// The floats from one token to the next in StagedSums, padded against bank conflicts.
+constexpr int staged_stride(int rows) { return rows | 8; }
+
 }  // namespace kernels

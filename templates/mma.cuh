@@ -4,10 +4,9 @@
 // with its columns of X, through a cp.async pipeline. Warps that split k add up in a fixed order.
 #pragma once
 
-#include "templates/linear.cuh"
 #include "templates/mma_config.cuh"
 #include "templates/ptx/mma.cuh"
-#include "templates/ptx/shared.cuh"
+#include "templates/staged_sums.cuh"
 
 namespace kernels {
 
@@ -42,9 +41,8 @@ class MmaCta {
       }
     }
     __syncthreads();
-    stage_sums();
-    __syncthreads();
-    store_sums();
+    StagedSums<C>::put(sums_, slice(), warp_token(), warp_row());
+    StagedSums<C>::store(operands_, token_, row_.first_output);
   }
 
  private:
@@ -128,43 +126,6 @@ class MmaCta {
           mma_16x8x16<C.element>(sums_[m][2 * n + 1], a[m], b[2], b[3]);
         }
       }
-    }
-  }
-
-  static INLINE float* staged(int slice, int token, int row) {
-    return reinterpret_cast<float*>(shared_memory) + (slice * C.tokens + token) * C.sum_stride() +
-           row;
-  }
-
-  INLINE void stage_sums() const {
-    float* const own =
-        staged(slice(), warp_token() + lane_id() / 4, warp_row() + lane_id() % 4 * 2);
-    UNROLL
-    for (int m = 0; m < C.warp_tokens() / 8; ++m) {
-      UNROLL
-      for (int n = 0; n < C.warp_rows() / 8; ++n) {
-        const float* const pair = sums_[m / 2][n] + m % 2 * 2;
-        *reinterpret_cast<float2*>(own + m * 8 * C.sum_stride() + n * 8) = {pair[0], pair[1]};
-      }
-    }
-  }
-
-  INLINE void store_sums() const {
-    using Sums = Vector<float, C.y_vector>;
-    constexpr int kPerToken = C.tile_rows / C.y_vector;
-#pragma unroll 2
-    for (int i = threadIdx.x; i < C.tokens * kPerToken; i += C.threads()) {
-      const int token = i / kPerToken;
-      const int row = i % kPerToken * C.y_vector;
-      Sums total = *reinterpret_cast<const Sums*>(staged(0, token, row));
-      UNROLL
-      for (int slice = 1; slice < C.slices; ++slice) {
-        const Sums part = *reinterpret_cast<const Sums*>(staged(slice, token, row));
-        UNROLL
-        for (int j = 0; j < C.y_vector; ++j) total.at[j] += part.at[j];
-      }
-      store_outputs<C.element, C.epilogue, C.y_vector>(operands_, token_ + token,
-                                                       row_.first_output + row, total.at);
     }
   }
 

@@ -25,9 +25,8 @@ struct MmaConfig {
   constexpr int warp_rows() const { return tile_rows / row_warps; }
   constexpr int x_bytes() const { return tokens * tile_cols * 2; }
   constexpr int pair_bytes() const { return x_bytes() + tile_rows * tile_cols * 2; }
-  constexpr int sum_stride() const { return tile_rows + 8; }  // padded against bank conflicts
   constexpr int shared_bytes() const {
-    return most(stages * depth * pair_bytes(), slices * tokens * sum_stride() * 4);
+    return most(stages * depth * pair_bytes(), slices * tokens * staged_stride(tile_rows) * 4);
   }
 };
 

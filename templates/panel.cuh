@@ -15,7 +15,7 @@ template <PanelConfig C>
 INLINE void panel(const PanelOperands& operands) {
   const int warp = from_lane(threadIdx.x / kWarpSize, 0);
   const int helper = warp - kConsumerWarps<C>;
-  const Visit first_visit = PanelProducer<C>::load_visit(operands, 0);
+  PanelProducer<C> producer(operands, max(helper, 0));
   if (helper == kProducerWarps && lane_id() == 0) {
     prefetch_map(operands.x);
     prefetch_map(operands.w);
@@ -26,8 +26,8 @@ INLINE void panel(const PanelOperands& operands) {
   if (helper >= 0) {
     if constexpr (C.warpgroups > 1) give_up_registers<PanelConfig::kHelperRegisters>();
     if (helper < kProducerWarps) {
-      PanelProducer<C>(operands, helper).run(first_visit);
-    } else if (lane_id() == 0) {
+      producer.run();
+    } else {
       PanelStorer<C>().run(operands.y);
     }
   } else {

@@ -20,10 +20,9 @@ enum class Sharing {
   w,     // equal groups and different tokens
 };
 
-constexpr int kRingBytes = 224 * 1024;
+constexpr int kRingBytes = 222 * 1024;
 constexpr int kRingAlignment = 1024;
-constexpr int kRingSlots = kWarpSize;
-constexpr int kPanelSharedBytes = kRingBytes + 3072;
+constexpr int kPanelSharedBytes = 227 * 1024;
 
 struct PanelConfig {
   Element element;
@@ -37,16 +36,18 @@ struct PanelConfig {
   int warpgroups;    // that multiply
   Feed feed;
   Sharing sharing;
-  int lag;
 
   constexpr int cluster() const { return sharing == Sharing::none ? 1 : 2; }
+  constexpr int cluster_tokens() const { return sharing == Sharing::w ? 2 * tokens : tokens; }
   constexpr int threads() const { return 128 * (warpgroups + 1); }
   constexpr int tiles_per_panel() const { return panel_cols / tile_cols; }
   constexpr int bits_per_panel() const { return group * tiles_per_panel(); }
   constexpr int panel_bytes() const { return tokens * panel_cols * 2; }
   constexpr int tile_bytes() const { return tile_rows * tile_cols * 2; }
   constexpr int output_bytes() const { return tokens * tile_rows * 2; }
-  constexpr int bias_bytes() const { return epilogue.bias ? tile_rows * 2 : 0; }
+  // Tile rows in one output step. Their biases lie behind them, a line each.
+  constexpr int output_rows() const { return least(least(group, 16), most(1, 32 * 1024 / output_bytes())); }
+  constexpr int bias_pitch() const { return epilogue.bias ? most(128, tile_rows * 2) : 0; }
   constexpr int output_box_cols() const { return least(tile_rows, 64); }
 
   // Each warpgroup takes this share of every tile row.
@@ -62,35 +63,31 @@ struct PanelConfig {
   }
 };
 
-// The table `programs` holds one list of steps for each group. A step is kStepHeadWords words
-//   multiply: {tile bits 0-31, tile bits 32-63, StepInfo}, then a Copy per panel and per tile
-//   output:   {first column of Y or kNoColumn, 0, StepInfo}
+// The table `steps` holds what each group does for one tile of tokens. A step fits a warp, a word
+// to a lane: kStepHeadWords of head, and then its list.
+//   multiply: {tile bits 0-31, tile bits 32-63, StepInfo}, then a Copy for each panel and tile
+//   output:   {0, 0, StepInfo}, then the first column of Y for each store
 // Tile bit (panel * tiles_per_panel + part) * group + row says that the step's next tile belongs
-// to that row of the group and that part of the panel. A step fits a warp, a word to a lane.
+// to that row of the group and that part of the panel. The table ends in a warp of spare words.
 constexpr int kStepHeadWords = 3;
-constexpr int kMaxStepCopies = kWarpSize - kStepHeadWords;
+constexpr int kMaxStepList = kWarpSize - kStepHeadWords;
 constexpr int kMaxStepBytes = kRingBytes / 3;
-constexpr u32 kNoColumn = 0xffffffffU;
 
-// The n-th output step in a row takes the sums of the group's n-th row.
-enum class StepKind : u32 { multiply, output, exit };
+// The n-th output step in a row takes the sums of the group's rows from n * output_rows() on.
+enum class StepKind : u32 { multiply, output, last_output, exit };
 
 struct StepInfo {
-  static constexpr u32 kClearsSums = 1U << 2;
-  static constexpr u32 kEndsProgram = 1U << 3;
   u32 word;
 
-  static constexpr StepInfo of(StepKind kind, u32 panels, u32 tiles, u32 span_bytes) {
-    const u32 span = (span_bytes + kRingAlignment - 1) / kRingAlignment;
-    return {static_cast<u32>(kind) | panels << 8 | tiles << 16 | span << 24};
+  static constexpr StepInfo of(StepKind kind, u32 first_count, u32 second_count) {
+    return {static_cast<u32>(kind) | first_count << 8 | second_count << 16};
   }
-  constexpr StepKind kind() const { return static_cast<StepKind>(word & 3); }
-  constexpr bool clears_sums() const { return (word & kClearsSums) != 0; }
-  constexpr bool ends_program() const { return (word & kEndsProgram) != 0; }
-  constexpr u32 panels() const { return word >> 8 & 255; }
-  constexpr u32 tiles() const { return word >> 16 & 255; }
-  // Ring space, which is equal in both CTAs of a cluster so that their rings stay alike.
-  constexpr u32 span() const { return (word >> 24) * kRingAlignment; }
+  constexpr StepKind kind() const { return static_cast<StepKind>(word & 255); }
+  constexpr int panels() const { return word >> 8 & 255; }
+  constexpr int tiles() const { return word >> 16; }
+  // An output with more stores than rows stores its last row again. Empty rows are all alike.
+  constexpr int rows() const { return panels(); }
+  constexpr int stores() const { return tiles(); }
 };
 
 enum class CopyMode : u32 { own, for_pair, by_partner };
@@ -106,16 +103,24 @@ struct Copy {
   constexpr CopyMode mode() const { return static_cast<CopyMode>(word & 3); }
 };
 
-// Producers read this far ahead, so `programs` ends in a window of spare words.
-constexpr int kWindowLines = 4;
-constexpr int kWindowWords = kWindowLines * kWarpSize;
+// The table `turns` gives each CTA `turns_per_cta` of these: the steps that it runs, ascending by
+// token, each with its place in the ring of shared memory. The last is always Turn::end(), and
+// `turn_counts` says how many come before the first such. The lists cover `round_tokens` tokens; a
+// longer batch repeats them, and a CTA stops at the first turn past the end of the batch.
+struct alignas(8) Turn {
+  static constexpr u32 kNoTokenTile = (1U << 19) - 1;
+  u32 step;  // where it starts in `steps`
+  u32 word;
 
-// The table `visits` gives each CTA `visits_per_cta` of these. They cover `round_tokens` tokens; a
-// longer batch repeats them, and a visit past the end of the batch is skipped.
-struct alignas(8) Visit {
-  u32 token;
-  u32 program;
+  static constexpr Turn of(u32 step, u32 token_tile, u32 offset, u32 distance) {
+    return {step, token_tile << 13 | distance << 8 | offset / kRingAlignment};
+  }
+  static constexpr Turn end() { return of(0, kNoTokenTile, 0, 0); }
+  constexpr u32 token_tile() const { return word >> 13; }
+  constexpr u32 offset() const { return (word & 255) * kRingAlignment; }
+  // The turn this many before, and all before that one, must have left the ring.
+  constexpr int distance() const { return word >> 8 & 31; }
 };
-constexpr u32 kNoToken = 1U << 30;
+constexpr int kMaxTurnDistance = 16;
 
 }  // namespace kernels

@@ -22,7 +22,7 @@ struct Item {
 };
 
 // What the CTAs of a cluster do at the same time.
-using Turn = std::array<Item, 2>;
+using Pair = std::array<Item, 2>;
 
 std::vector<Item> items_of(const Tiling& tiling, const PanelConfig& c, const RowGroup& group) {
   std::vector<std::tuple<u32, int, u32>> tiles;  // panel, bit, index
@@ -36,7 +36,7 @@ std::vector<Item> items_of(const Tiling& tiling, const PanelConfig& c, const Row
   }
   std::ranges::sort(tiles);
 
-  const int most = std::min(kernels::kMaxStepCopies - 1,
+  const int most = std::min(kernels::kMaxStepList - 1,
                             (kernels::kMaxStepBytes - c.panel_bytes()) / c.tile_bytes());
   std::vector<Item> items;
   for (const auto& [panel, bit, index] : tiles) {
@@ -49,10 +49,10 @@ std::vector<Item> items_of(const Tiling& tiling, const PanelConfig& c, const Row
   return items;
 }
 
-// Panels that both CTAs need share a turn, and the others pair up as they come. Turns in which one
+// Panels that both CTAs need make a pair, and the others pair up as they come. Pairs in which one
 // CTA rests go last, so a shared panel has the same place in both CTAs' steps.
-std::vector<Turn> align_items(const std::vector<Item>& first, const std::vector<Item>& second) {
-  std::vector<Turn> turns;
+std::vector<Pair> align_items(const std::vector<Item>& first, const std::vector<Item>& second) {
+  std::vector<Pair> pairs;
   std::array<std::vector<Item>, 2> own;
   auto a = first.begin();
   auto b = second.begin();
@@ -62,55 +62,52 @@ std::vector<Turn> align_items(const std::vector<Item>& first, const std::vector<
     } else if (a == first.end() || b->panel < a->panel) {
       own[1].push_back(*b++);
     } else {
-      turns.push_back({*a++, *b++});
+      pairs.push_back({*a++, *b++});
     }
   }
   const std::size_t count = std::max(own[0].size(), own[1].size());
   for (auto& items : own) items.resize(count);
-  for (std::size_t i = 0; i < count; ++i) turns.push_back({own[0][i], own[1][i]});
-  std::ranges::stable_sort(turns, {}, [](const Turn& turn) {
-    return std::pair(turn[0].tiles.empty() || turn[1].tiles.empty(), turn[0].panel + turn[1].panel);
+  for (std::size_t i = 0; i < count; ++i) pairs.push_back({own[0][i], own[1][i]});
+  std::ranges::stable_sort(pairs, {}, [](const Pair& pair) {
+    return std::pair(pair[0].tiles.empty() || pair[1].tiles.empty(), pair[0].panel + pair[1].panel);
   });
-  return turns;
+  return pairs;
 }
 
 // Writes the programs of one cluster side by side.
 class JobWriter {
  public:
-  JobWriter(const PanelConfig& config, int step_panels)
-      : c_(config), step_panels_(std::min(step_panels, 64 / config.bits_per_panel())) {}
+  JobWriter(const PanelConfig& config, int step_panels, std::vector<u32>& words, PanelJob& job)
+      : c_(config),
+        step_panels_(std::min(step_panels, 64 / config.bits_per_panel())),
+        words_(words),
+        job_(job) {}
 
-  void multiply(std::span<const Turn> turns) {
-    while (!turns.empty()) {
+  void multiply(std::span<const Pair> pairs) {
+    while (!pairs.empty()) {
       std::size_t count = 1;
-      while (count < turns.size() && fits(turns.first(count + 1))) ++count;
-      multiply_step(turns.first(count));
-      turns = turns.subspan(count);
+      while (count < pairs.size() && fits(pairs.first(count + 1))) ++count;
+      multiply_step(pairs.first(count));
+      pairs = pairs.subspan(count);
     }
   }
 
-  // Rows are taken a group at a time, and the sums are cleared after each.
-  void output(const std::vector<i64>& first, const std::vector<i64>& second) {
+  void output(std::span<const i64> first, std::span<const i64> second) {
     const std::size_t count = std::max(first.size(), second.size());
-    for (std::size_t i = 0; i < count; ++i) {
-      StepInfo info = StepInfo::of(StepKind::output, 0, 0, c_.output_bytes() + c_.bias_bytes());
-      if (i + 1 == count || (i + 1) % c_.group == 0) info.word |= StepInfo::kClearsSums;
-      for (int rank = 0; rank < c_.cluster(); ++rank) {
-        const std::vector<i64>& rows = rank == 0 ? first : second;
-        const u32 column = i < rows.size() ? rows[i] * c_.tile_rows : kernels::kNoColumn;
-        words_[rank].insert(words_[rank].end(), {column, 0, info.word});
-      }
+    for (std::size_t done = 0; done < count; done += c_.output_rows()) {
+      const bool last = done + c_.output_rows() >= count;
+      output_step({part(first, done, c_.output_rows()), part(second, done, c_.output_rows())},
+                  c_.output_rows(), last ? StepKind::last_output : StepKind::output);
     }
   }
 
-  // The last step is an output, whose info is its last word.
-  void append_to(PanelPrograms& programs, double cost) {
-    if (words_[0].empty()) return;
-    PanelJob& job = programs.jobs.emplace_back(PanelJob{.cost = cost});
-    for (int rank = 0; rank < c_.cluster(); ++rank) {
-      words_[rank].back() |= StepInfo::kEndsProgram;
-      job.programs.push_back(programs.words.size());
-      programs.words.insert(programs.words.end(), words_[rank].begin(), words_[rank].end());
+  // Without a bias or a residual, one tile of zeros serves many rows.
+  void fill(std::span<const i64> first, std::span<const i64> second) {
+    const bool alike = !c_.epilogue.bias && !c_.epilogue.residual;
+    const std::size_t batch = alike ? kernels::kMaxStepList : c_.output_rows();
+    for (std::size_t done = 0; done < std::max(first.size(), second.size()); done += batch) {
+      output_step({part(first, done, batch), part(second, done, batch)}, alike ? 1 : batch,
+                  StepKind::last_output);
     }
   }
 
@@ -120,30 +117,47 @@ class JobWriter {
     int tiles = 0;
   };
 
-  static Size size_of(std::span<const Turn> step, int rank) {
+  static std::span<const i64> part(std::span<const i64> rows, std::size_t first, std::size_t count) {
+    rows = rows.subspan(std::min(first, rows.size()));
+    return rows.first(std::min(count, rows.size()));
+  }
+
+  void output_step(std::array<std::span<const i64>, 2> rows, std::size_t distinct, StepKind kind) {
+    PanelStep& step = job_.steps.emplace_back();
+    for (int rank = 0; rank < c_.cluster(); ++rank) {
+      const auto count = static_cast<int>(std::min(distinct, rows[rank].size()));
+      step.bytes = std::max(step.bytes, count * (c_.output_bytes() + c_.bias_pitch()));
+      step.starts[rank] = words_.size();
+      words_.insert(words_.end(), {0, 0, StepInfo::of(kind, count, rows[rank].size()).word});
+      for (const i64 row : rows[rank]) words_.push_back(row * c_.tile_rows);
+    }
+  }
+
+  static Size size_of(std::span<const Pair> step, int rank) {
     Size size;
-    for (const Turn& turn : step) {
-      size.panels += turn[rank].tiles.empty() ? 0 : 1;
-      size.tiles += static_cast<int>(turn[rank].tiles.size());
+    for (const Pair& pair : step) {
+      size.panels += pair[rank].tiles.empty() ? 0 : 1;
+      size.tiles += static_cast<int>(pair[rank].tiles.size());
     }
     return size;
   }
 
-  int span_of(std::span<const Turn> step) const {
+  int span_of(std::span<const Pair> step) const {
     const auto bytes = [&](Size size) {
       return size.panels * c_.panel_bytes() + size.tiles * c_.tile_bytes();
     };
     return std::max(bytes(size_of(step, 0)), bytes(size_of(step, 1)));
   }
 
-  bool fits(std::span<const Turn> step) const {
+  bool fits(std::span<const Pair> step) const {
     const int tiles = std::max(size_of(step, 0).tiles, size_of(step, 1).tiles);
     return std::ssize(step) <= step_panels_ &&
-           std::ssize(step) + tiles <= kernels::kMaxStepCopies &&
+           std::ssize(step) + tiles <= kernels::kMaxStepList &&
            span_of(step) <= kernels::kMaxStepBytes;
   }
 
-  void multiply_step(std::span<const Turn> step) {
+  void multiply_step(std::span<const Pair> step) {
+    job_.steps.push_back({.bytes = span_of(step)});
     for (int rank = 0; rank < c_.cluster(); ++rank) {
       // The CTAs take turns to issue what they share.
       const auto copy = [&](u32 index, bool shared) {
@@ -154,27 +168,27 @@ class JobWriter {
       u64 bits = 0;
       std::vector<u32> panels;
       std::vector<u32> tiles;
-      for (const Turn& turn : step) {
-        const Item& item = turn[rank];
-        const Item& partner = turn[1 - rank];
+      for (const Pair& pair : step) {
+        const Item& item = pair[rank];
+        const Item& partner = pair[1 - rank];
         if (item.tiles.empty()) continue;
         bits |= item.bits << panels.size() * c_.bits_per_panel();
         panels.push_back(copy(item.panel, c_.sharing == Sharing::x && !partner.tiles.empty() &&
                                               partner.panel == item.panel));
         for (const u32 tile : item.tiles) tiles.push_back(copy(tile, c_.sharing == Sharing::w));
       }
-      const StepInfo info =
-          StepInfo::of(StepKind::multiply, panels.size(), tiles.size(), span_of(step));
-      std::vector<u32>& words = words_[rank];
-      words.insert(words.end(), {static_cast<u32>(bits), static_cast<u32>(bits >> 32), info.word});
-      words.insert(words.end(), panels.begin(), panels.end());
-      words.insert(words.end(), tiles.begin(), tiles.end());
+      const StepInfo info = StepInfo::of(StepKind::multiply, panels.size(), tiles.size());
+      job_.steps.back().starts[rank] = words_.size();
+      words_.insert(words_.end(), {static_cast<u32>(bits), static_cast<u32>(bits >> 32), info.word});
+      words_.insert(words_.end(), panels.begin(), panels.end());
+      words_.insert(words_.end(), tiles.begin(), tiles.end());
     }
   }
 
   const PanelConfig& c_;
   int step_panels_;
-  std::array<std::vector<u32>, 2> words_;
+  std::vector<u32>& words_;
+  PanelJob& job_;
   std::array<int, 2> shared_copies_{};
 };
 
@@ -187,14 +201,15 @@ PanelPrograms write_programs(const Tiling& tiling, const PanelConfig& config,
   for (std::size_t i = 0; i < groups.size(); i += per_job) {
     const RowGroup& first = groups[i];
     const RowGroup& second = groups[i + per_job - 1];
-    JobWriter job(config, step_panels);
+    PanelJob written{.cost = std::max(first.cost, second.cost)};
+    JobWriter job(config, step_panels, programs.words, written);
     // Empty rows go first: they are written while the first loads are on their way.
-    job.output(first.empty_rows, second.empty_rows);
+    job.fill(first.empty_rows, second.empty_rows);
     job.multiply(align_items(items_of(tiling, config, first), items_of(tiling, config, second)));
     job.output(first.rows, second.rows);
-    job.append_to(programs, std::max(first.cost, second.cost));
+    if (!written.steps.empty()) programs.jobs.push_back(std::move(written));
   }
-  programs.words.resize(programs.words.size() + kernels::kWindowWords);
+  programs.words.resize(programs.words.size() + kernels::kWarpSize);
   return programs;
 }
 

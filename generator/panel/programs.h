@@ -1,18 +1,26 @@
 // Turns groups of rows into the steps that the panel kernel runs.
 #pragma once
 
+#include <array>
+
 #include "generator/panel/grouping.h"
 
 namespace maskforge {
 
-// What one cluster, or one CTA where there are no clusters, does for a tile of tokens.
+// One step of a cluster, or of a CTA where there are no clusters.
+struct PanelStep {
+  std::array<u32, 2> starts{};  // in the table, for each CTA
+  int bytes = 0;                // in the ring; the same in both CTAs, so that their rings stay alike
+};
+
+// What they do for one tile of tokens.
 struct PanelJob {
-  std::vector<u32> programs;  // where each CTA's steps start in the table
+  std::vector<PanelStep> steps;
   double cost = 0;
 };
 
 struct PanelPrograms {
-  std::vector<u32> words;  // in the format of templates/panel_config.cuh
+  std::vector<u32> words;  // the table `steps` of templates/panel_config.cuh
   std::vector<PanelJob> jobs;
 };
 

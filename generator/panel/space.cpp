@@ -4,6 +4,7 @@
 #include <set>
 
 #include "generator/rates.h"
+#include "generator/search_space.h"
 
 namespace maskforge {
 
@@ -97,7 +98,7 @@ double estimate_us(const LinearProblem& problem, const PanelChoice& choice,
                        outputs * (choice.costs().output + 100) + (c.cluster() > 1 ? 600 : 0);
 
   const double visits = groups / (c.sharing == Sharing::x ? 2 : 1) *
-                        static_cast<double>(ceil_div(problem.batch, choice.worker_tokens()));
+                        static_cast<double>(ceil_div(problem.batch, c.cluster_tokens()));
   const double waves = visits / static_cast<double>(choice.workers(problem));
   const double longest = static_cast<double>(facts.tiles.longest_row) *
                          (choice.costs().tile + choice.costs().panel / c.tiles_per_panel());
@@ -116,28 +117,11 @@ bool suits_tma(const LinearProblem& problem) {
          stored_values(mask) / 256 < i64{1} << 28;
 }
 
-// Each config so far, with each value of one more knob.
-template <class Values>
-void vary(std::vector<Config>& configs, const std::string& knob, Values values_for) {
-  std::vector<Config> longer;
-  for (const Config& config : configs) {
-    for (const auto& value : values_for(config)) longer.push_back(Config(config).set(knob, value));
-  }
-  configs = std::move(longer);
-}
-
-template <class Value>
-void vary(std::vector<Config>& configs, const std::string& knob,
-          std::initializer_list<Value> values) {
-  vary(configs, knob, [&](const Config&) { return values; });
-}
-
 }  // namespace
 
 PanelChoice::PanelChoice(const LinearProblem& problem, const Config& config)
     : step_panels(config.number("step_panels")),
-      spread(config.number("spread") != 0),
-      promotion_bytes(config.number("promotion")) {
+      spread(config.number("spread") != 0) {
   const std::string& feed = config.word("feed");
   const std::string& sharing = config.word("sharing");
   const int tile_cols = tile_side(problem.mask.block().cols, 64);
@@ -154,8 +138,7 @@ PanelChoice::PanelChoice(const LinearProblem& problem, const Config& config)
                                           : Feed::transposed,
             .sharing = sharing == "none" ? Sharing::none
                        : sharing == "x"  ? Sharing::x
-                                         : Sharing::w,
-            .lag = config.number("lag")};
+                                         : Sharing::w};
 }
 
 Tiling PanelChoice::tiling(const LinearProblem& problem) const {
@@ -174,15 +157,11 @@ i64 PanelChoice::workers(const LinearProblem& problem) const {
   return problem.processors() / kernel.cluster();
 }
 
-i64 PanelChoice::worker_tokens() const {
-  return i64{kernel.tokens} * (kernel.sharing == Sharing::w ? 2 : 1);
-}
-
 i64 PanelChoice::groups(const LinearProblem& problem, i64 used_rows) const {
   const i64 per_job = kernel.sharing == Sharing::x ? 2 : 1;
   i64 jobs = std::max<i64>(1, ceil_div(used_rows, kernel.group * per_job));
   if (spread) {
-    const i64 token_tiles = ceil_div(problem.batch, worker_tokens());
+    const i64 token_tiles = ceil_div(problem.batch, kernel.cluster_tokens());
     const i64 filling = round_up(jobs * token_tiles, workers(problem)) / token_tiles;
     jobs = std::min(filling, ceil_div(tiling(problem).rows(), per_job));
   }
@@ -197,19 +176,18 @@ std::vector<Candidate> panel_candidates(const LinearProblem& problem, const Conf
   const int tile_rows = tile_side(block.rows, 128);
   const int tile_cols = tile_side(block.cols, 64);
 
-  std::vector<Config> configs{base};
-  configs[0].set("group", 1).set("sharing", "none").set("lag", 0).set("step_panels", 1);
-  configs[0].set("spread", 1).set("promotion", 256);
-  vary(configs, "tile_rows", [&](const Config&) {
+  // PanelChoice reads every knob, so those that vary last need a value from the start.
+  SearchSpace space(Config(base).set("group", 1).set("sharing", "none").set("step_panels", 1).set("spread", 1));
+  space.vary("tile_rows", [&](const Config&) {
     return std::set{tile_rows, std::min(tile_rows, 64)};
   });
-  vary(configs, "panel_cols", [&](const Config&) {
+  space.vary("panel_cols", [&](const Config&) {
     return std::set{tile_cols, std::min(64, 2 * tile_cols), 64};
   });
-  vary(configs, "feed", {"shared", "registers", "transposed"});
-  vary(configs, "tokens", {16, 32, 64, 128, 192, 256});
-  vary(configs, "warpgroups", {1, 2, 3, 4});
-  vary(configs, "group", [&](const Config& config) -> std::set<int> {
+  space.vary("feed", {"shared", "registers", "transposed"});
+  space.vary("tokens", {16, 32, 64, 128, 192, 256});
+  space.vary("warpgroups", {1, 2, 3, 4});
+  space.vary("group", [&](const Config& config) -> std::set<int> {
     const PanelConfig c = PanelChoice(problem, config).kernel;
     if (!has_instruction(c) ||
         c.tokens > std::max<i64>(problem.batch, c.tile_rows >= 64 ? 16 : 64) ||
@@ -220,17 +198,14 @@ std::vector<Candidate> panel_candidates(const LinearProblem& problem, const Conf
     const int most = largest_group(c);
     return {most, (2 * most + 2) / 3, (most + 2) / 3, problem.batch <= 512 ? 1 : most};
   });
-  vary(configs, "sharing", [&](const Config& config) {
+  space.vary("sharing", [&](const Config& config) {
     std::vector<std::string> modes{"none"};
     if (problem.processors() >= 2) modes.emplace_back("x");
     if (problem.processors() >= 2 && problem.batch >= 2 * config.number("tokens"))
       modes.emplace_back("w");
     return modes;
   });
-  vary(configs, "lag", [](const Config& config) {
-    return config.word("feed") == "registers" ? std::set{0} : std::set{0, 1};
-  });
-  vary(configs, "step_panels", [&](const Config& config) {
+  space.vary("step_panels", [&](const Config& config) {
     const PanelConfig c = PanelChoice(problem, config).kernel;
     std::vector<int> counts{1};
     for (const int count : {2, 4}) {
@@ -239,12 +214,11 @@ std::vector<Candidate> panel_candidates(const LinearProblem& problem, const Conf
     }
     return counts;
   });
-  vary(configs, "spread", {1, 0});
-  vary(configs, "promotion", {256, 0});
+  space.vary("spread", {1, 0});
 
   std::map<std::pair<int, int>, MaskFacts> facts;
   std::vector<Candidate> found;
-  for (Config& config : configs) {
+  for (const Config& config : space.configs()) {
     const PanelChoice choice(problem, config);
     const std::pair key{choice.kernel.tile_rows, choice.kernel.panel_cols};
     if (!facts.contains(key)) {
@@ -253,7 +227,7 @@ std::vector<Candidate> panel_candidates(const LinearProblem& problem, const Conf
                                    {tiling, choice.kernel.tiles_per_panel()},
                                    rates::memory_us(problem)});
     }
-    found.push_back({std::move(config), estimate_us(problem, choice, facts.at(key))});
+    found.push_back({config, estimate_us(problem, choice, facts.at(key))});
   }
   return found;
 }

@@ -10,7 +10,6 @@ struct PanelChoice {
   kernels::PanelConfig kernel;
   int step_panels = 1;
   bool spread = false;  // use more groups than needed, if that fills the last wave of SMs
-  int promotion_bytes = 0;
 
   PanelChoice(const LinearProblem& problem, const Config& config);
 
@@ -19,7 +18,6 @@ struct PanelChoice {
 
   // A worker is a cluster, or a CTA where there are none.
   i64 workers(const LinearProblem& problem) const;
-  i64 worker_tokens() const;
   i64 groups(const LinearProblem& problem, i64 used_rows) const;
 };
 

@@ -20,42 +20,23 @@ class PanelConsumer {
         sum = 0;
         pin_register(sum);
       });
-      StepHeader step = next_step();
-      if constexpr (C.lag) {
-        bool held = false;
-        while (step.info.kind() == StepKind::multiply) {
-          multiply(step);
-          if (step.info.tiles() == 0) wgmma_wait<0>();
-          wgmma_wait<1>();
-          if (held) free_step(1);
-          held = true;
-          step = next_step();
-        }
+      Step step = next_step();
+      while (step.info.kind() == StepKind::multiply) {
+        multiply(step);
         wgmma_wait<0>();
-        if (held) free_step(1);
-      } else {
-        while (step.info.kind() == StepKind::multiply) {
-          multiply(step);
-          wgmma_wait<0>();
-          free_step(0);
-          step = next_step();
-        }
+        free_slot<C>(slot_of(step_), 1);
+        step = next_step();
       }
       if (step.info.kind() == StepKind::exit) break;
       for_each_sum(pin_register);
-      UNROLL
-      for (int row = 0; row < C.group; ++row) {
-        if (step.low != kNoColumn) write_output(sums_[row], step.offset);
-        pass_to_storer();
-        if (row + 1 == C.group || step.info.clears_sums()) break;
-        step = next_step();
-      }
+      output<0>(step);
     }
     pass_to_storer();
   }
 
  private:
   static constexpr bool kTransposed = C.feed == Feed::transposed;
+  static constexpr int kOutputRows = C.output_rows();
   static constexpr int kXRowBytes = C.panel_cols * 2;
   static constexpr int kWRowBytes = C.tile_cols * 2;
   static constexpr int kYRowBytes = C.output_box_cols() * 2;
@@ -76,41 +57,35 @@ class PanelConsumer {
     }
   }
 
-  INLINE StepHeader next_step() {
-    ++step_;
-    ring().filled[slot_of(step_)].wait(parity_of(step_));
-    const StepHeader header = ring().headers[slot_of(step_)];
-    return {from_lane(header.low, 0),
-            from_lane(header.high, 0),
-            {from_lane(header.info.word, 0)},
-            from_lane(header.offset, 0)};
-  }
+  struct Step {
+    u64 bits;
+    StepInfo info;
+    u32 offset;
+  };
 
-  INLINE void free_step(int back) {
-    Barrier& freed = ring().freed[slot_of(step_ - back)];
-    if constexpr (C.cluster() == 1) {
-      if (lane_id() == 0) freed.arrive();
-    } else {
-      if (lane_id() < C.cluster()) freed.arrive_in(lane_id(), 1);
-    }
+  INLINE Step next_step() {
+    const u32 slot = slot_of(++step_);
+    ring().filled[slot].wait(parity_of(step_));
+    const uint4 head = *reinterpret_cast<const uint4*>(&ring().records[slot]);
+    return {u64{head.y} << 32 | head.x, {head.z}, ring().places[slot].offset};
   }
 
   INLINE void pass_to_storer() {
-    if (threadIdx.x == 0) ring().staged_slot[slot_of(outputs_)] = slot_of(step_);
+    if (threadIdx.x == 0) ring().staged_slot[staged_slot_of(outputs_)] = slot_of(step_);
     fence_shared_for_tma();
     __syncwarp();
-    if (lane_id() == 0) ring().staged[slot_of(outputs_)].arrive();
+    if (lane_id() == 0) ring().staged[staged_slot_of(outputs_)].arrive();
     ++outputs_;
   }
 
-  INLINE void multiply(const StepHeader& step) {
-    u64 bits = u64{step.high} << 32 | step.low;
+  INLINE void multiply(const Step& step) {
+    u64 bits = step.bits;
     u32 panel = step.offset + first_token_ * kXRowBytes;
     const u32 panels_bytes = step.info.panels() * C.panel_bytes();
     u32 w16 =
         descriptor_address(ring_address(step.offset + panels_bytes + first_row_ * kWRowBytes));
 #pragma unroll 1
-    for (u32 left = step.info.panels(); left != 0; --left) {
+    for (int left = step.info.panels(); left != 0; --left) {
       Fragments x;
       if constexpr (C.feed == Feed::registers) load_fragments(x, panel);
       const u32 x16 = descriptor_address(ring_address(panel));
@@ -160,25 +135,42 @@ class PanelConsumer {
     }
   }
 
+  // Recursion, since the sums stay in registers only if every index into them is a constant.
+  template <int First>
+  INLINE void output(const Step& step) {
+    constexpr int kRows = least(kOutputRows, C.group - First);
+    const u32 biases = step.offset + step.info.rows() * C.output_bytes();
+    UNROLL
+    for (int i = 0; i < kRows; ++i) {
+      if (i < step.info.rows()) {
+        write_output(sums_[First + i], step.offset + i * C.output_bytes(), biases + i * C.bias_pitch());
+      }
+    }
+    pass_to_storer();
+    if constexpr (First + kRows < C.group) {
+      if (step.info.kind() != StepKind::last_output) output<First + kRows>(next_step());
+    }
+  }
+
   // Every eight sums of a thread are its part of 16 tokens by 16 outputs.
-  INLINE void write_output(const Sums& sums, u32 offset) const {
+  INLINE void write_output(const Sums& sums, u32 offset, u32 bias_offset) const {
     UNROLL
     for (int i = 0; i < C.sums_per_row() / 8; ++i) {
       const int along = i % (kWidth / 16) * 16;
       const int across = i / (kWidth / 16) * 64 + warp() * 16;
-      write_square(sums + 8 * i, offset, first_token_ + (kTransposed ? along : across),
+      write_square(sums + 8 * i, offset, bias_offset, first_token_ + (kTransposed ? along : across),
                    first_row_ + (kTransposed ? across : along));
     }
   }
 
-  static INLINE void write_square(const float* sums, u32 offset, int token, int col) {
+  static INLINE void write_square(const float* sums, u32 offset, u32 bias_offset, int token, int col) {
     const int lane = lane_id();
     const int own_token = kTransposed ? lane / 16 * 8 + lane % 8 : lane % 16;
     const int own_col = col + (kTransposed ? lane / 8 % 2 : lane / 16) * 8;
     const u32 address = ring_address(offset) +
                         (col / C.output_box_cols() * C.tokens + token) * kYRowBytes +
                         swizzle<kYRowBytes>(own_token * kYRowBytes + own_col * 2 % kYRowBytes);
-    const u16* const bias = reinterpret_cast<u16*>(ring().bytes + offset + C.output_bytes()) + col;
+    const u16* const bias = reinterpret_cast<u16*>(ring().bytes + bias_offset) + col;
 
     u32 pairs[4] = {};
     if constexpr (C.epilogue.residual) load_matrices<kTransposed>(pairs, address);

@@ -1,5 +1,5 @@
 // What the three roles of the panel kernel share: a ring of bytes, handed from role to role in
-// steps of any size. Step n uses slot n % kRingSlots of the headers and barriers.
+// steps of any size. A CTA's n-th step uses slot n % kRingSlots of the records and barriers.
 #pragma once
 
 #include "templates/panel_config.cuh"
@@ -7,6 +7,8 @@
 
 namespace kernels {
 
+constexpr int kRingSlots = 32;
+constexpr int kStagedSlots = 24;
 constexpr int kProducerWarps = 3;
 
 struct PanelOperands {
@@ -16,29 +18,36 @@ struct PanelOperands {
   const TensorMap* residual;
   const TensorMap* y;
   i64 batch;
-  const u32* programs;
-  const u32* visits;
-  i64 visits_per_cta;
+  const u32* steps;
+  const u32* turns;
+  const u32* turn_counts;
+  i64 turns_per_cta;
   i64 round_tokens;
 };
 
-struct alignas(16) StepHeader {
-  u32 low;   // tile bits, or the output's column
-  u32 high;  // tile bits, or the output's token
+// A copy of a step's words.
+struct alignas(16) StepRecord {
+  u32 low_bits;
+  u32 high_bits;
   StepInfo info;
+  u32 list[kMaxStepList];
+};
+
+struct alignas(8) StepPlace {
   u32 offset;  // in the ring
+  u32 token;
 };
 
 struct Ring {
   char bytes[kRingBytes];
-  StepHeader headers[kRingSlots];
-  Barrier filled[kRingSlots];  // producers to consumers
+  StepRecord records[kRingSlots];
+  StepPlace places[kRingSlots];
+  Barrier filled[kRingSlots];  // producer to consumers
   Barrier freed[kRingSlots];   // consumers or storer, of the whole cluster, to producers
-  // Consumers to storer. These two count output steps only; each such step holds a slot until it
-  // is stored, so they cannot overflow.
-  Barrier staged[kRingSlots];
-  u32 staged_slot[kRingSlots];
-  u32 windows[kProducerWarps][kWindowWords];
+  // Consumers to storer. These two count only the steps that go to the storer, of which no more
+  // than kMaxTurnDistance are in the ring, and the exit.
+  Barrier staged[kStagedSlots];
+  u16 staged_slot[kStagedSlots];
 };
 static_assert(sizeof(Ring) <= kPanelSharedBytes, "the launch asks for too little shared memory");
 
@@ -46,16 +55,28 @@ INLINE Ring& ring() { return *reinterpret_cast<Ring*>(shared_memory); }
 INLINE u32 ring_address(u32 offset) { return shared_address(shared_memory) + offset; }
 INLINE u32 slot_of(u32 step) { return step % kRingSlots; }
 INLINE u32 parity_of(u32 step) { return step / kRingSlots % 2; }
+INLINE u32 staged_slot_of(u32 output) { return output % kStagedSlots; }
+INLINE u32 staged_parity_of(u32 output) { return output / kStagedSlots % 2; }
 
 template <PanelConfig C>
 constexpr int kConsumerWarps = 4 * C.warpgroups;
 
+// A whole warp calls this, on behalf of `warps` consumer warps.
+template <PanelConfig C>
+INLINE void free_slot(u32 slot, u32 warps) {
+  if constexpr (C.cluster() == 1) {
+    if (lane_id() == 0) ring().freed[slot].arrive(warps);
+  } else {
+    if (lane_id() < C.cluster()) ring().freed[slot].arrive_in(lane_id(), warps);
+  }
+}
+
 template <PanelConfig C>
 INLINE void init_ring() {
   if (threadIdx.x < kRingSlots) {
-    ring().filled[threadIdx.x].init(kProducerWarps);
+    ring().filled[threadIdx.x].init(1);
     ring().freed[threadIdx.x].init(kConsumerWarps<C> * C.cluster());
-    ring().staged[threadIdx.x].init(kConsumerWarps<C>);
+    if (threadIdx.x < kStagedSlots) ring().staged[threadIdx.x].init(kConsumerWarps<C>);
     fence_barrier_init();
   }
   if constexpr (C.cluster() > 1) {

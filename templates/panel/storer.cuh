@@ -1,4 +1,4 @@
-// The storer is one thread that sends finished outputs from the ring to Y and then frees their
+// The storer is one warp that sends finished outputs from the ring to Y and then frees their
 // room, so that the consumers never wait for a store.
 #pragma once
 
@@ -11,36 +11,36 @@ class PanelStorer {
  public:
   INLINE void run(const TensorMap* y) {
     while (true) {
-      Barrier& staged = ring().staged[slot_of(started_)];
+      const Barrier& staged = ring().staged[staged_slot_of(started_)];
+      const u32 parity = staged_parity_of(started_);
       // The consumers may be waiting for the room, so it is given back before any wait.
-      if (freed_ != started_ && !staged.has_ended(parity_of(started_))) free_started();
-      staged.wait(parity_of(started_));
-      const StepHeader header = ring().headers[ring().staged_slot[slot_of(started_)]];
-      if (header.info.kind() == StepKind::exit) break;
-      if (header.low != kNoColumn) {
+      if (freed_ != started_ && !__all_sync(kAllLanes, staged.has_ended(parity))) free_started();
+      staged.wait(parity);
+      const u32 slot = ring().staged_slot[staged_slot_of(started_)];
+      const StepRecord& record = ring().records[slot];
+      if (record.info.kind() == StepKind::exit) break;
+      if (lane_id() < record.info.stores()) {
+        const StepPlace place = ring().places[slot];
+        const u32 from =
+            ring_address(place.offset) + min(lane_id(), record.info.rows() - 1) * C.output_bytes();
         UNROLL
         for (int col = 0; col < C.tile_rows; col += C.output_box_cols()) {
-          store_box(y, header.low + col, header.high,
-                    ring_address(header.offset) + col * C.tokens * 2);
+          store_box(y, record.list[lane_id()] + col, place.token, from + col * C.tokens * 2);
         }
-        commit_stores();
       }
+      __syncwarp();
+      commit_stores();
       ++started_;
     }
-    free_started();
+    wait_for_store_reads();
   }
 
  private:
   INLINE void free_started() {
     wait_for_store_reads();
+    __syncwarp();
     for (; freed_ != started_; ++freed_) {
-      Barrier& freed = ring().freed[ring().staged_slot[slot_of(freed_)]];
-      if constexpr (C.cluster() == 1) {
-        freed.arrive(kConsumerWarps<C>);
-      } else {
-        freed.arrive_in(0, kConsumerWarps<C>);
-        freed.arrive_in(1, kConsumerWarps<C>);
-      }
+      free_slot<C>(ring().staged_slot[staged_slot_of(freed_)], kConsumerWarps<C>);
     }
   }
 

@@ -22,7 +22,7 @@ int threads() { return static_cast<int>(std::thread::hardware_concurrency()); }
 }  // namespace
 
 TEST_CASE("every family matches the reference, at any batch", "[gpu][sanitize]") {
-  const std::string family = GENERATE("fma", "mma", "panel", "cublas");
+  const std::string family = GENERATE("fma", "mma", "stream", "panel", "cublas");
   const std::shared_ptr<Device> device = open_device("cuda");
   if (!is_offered(family, device->target())) {
     WARN("this device has no family " + family);

@@ -19,6 +19,8 @@ class KernelText {
     return fields_.at(name) == value;
   }
 
+  bool has_bias() const { return bias_; }
+
   i64 number(const std::string& name) const { return numbers_.at(name); }
   const std::vector<u32>& table(const std::string& name) const { return tables_.at(name); }
 
@@ -63,6 +65,7 @@ inline void expect(bool holds, const char* rule) {
 }
 
 void interpret_panel(const KernelText& kernel);
+void interpret_stream(const KernelText& kernel);
 void interpret_mma(const KernelText& kernel);
 void interpret_fma(const KernelText& kernel);
 

@@ -10,12 +10,12 @@ namespace maskforge::test {
 namespace {
 
 using kernels::Copy, kernels::CopyMode, kernels::PanelConfig, kernels::Sharing;
-using kernels::kMaxStepBytes, kernels::kMaxStepCopies, kernels::kNoColumn, kernels::kRingAlignment;
-using kernels::kStepHeadWords, kernels::kWindowWords, kernels::StepInfo, kernels::StepKind;
+using kernels::StepInfo, kernels::StepKind, kernels::Turn;
 using Box = std::vector<double>;
 
 PanelConfig config_of(const KernelText& kernel) {
-  return {.tile_rows = kernel.field("tile_rows"),
+  return {.epilogue = {.bias = kernel.has_bias()},
+          .tile_rows = kernel.field("tile_rows"),
           .tile_cols = kernel.field("tile_cols"),
           .tiles_across = kernel.field("tiles_across"),
           .panel_cols = kernel.field("panel_cols"),
@@ -29,15 +29,14 @@ PanelConfig config_of(const KernelText& kernel) {
 struct Step {
   u64 bits;
   StepInfo info;
-  std::vector<Copy> copies;
+  std::vector<Copy> copies;  // or the columns of an output
 };
 
 struct Cta {
   i64 token = 0;
-  std::size_t position = 0;
   Step step{};
   std::vector<Box> sums;
-  int outputs = 0;  // since the sums were cleared
+  int outputs = 0;  // steps since the sums were cleared
 };
 
 class Interpreter {
@@ -45,26 +44,8 @@ class Interpreter {
   explicit Interpreter(const KernelText& kernel) : kernel_(kernel), c_(config_of(kernel)) {}
 
   void run() {
-    const std::vector<u32>& visits = kernel_.table("visits");
-    const i64 per_cta = kernel_.number("visits_per_cta");
     expect(kernel_.grid(0) % c_.cluster() == 0, "whole clusters");
-    expect(std::ssize(visits) == 2 * per_cta * kernel_.grid(0), "a list of visits for each CTA");
-    for (i64 round = 0; round < batch_; round += kernel_.number("round_tokens")) {
-      for (i64 first = 0; first < kernel_.grid(0); first += c_.cluster()) {
-        for (i64 i = 0; i < per_cta; ++i) {
-          const u32 token = visits[2 * (first * per_cta + i)];
-          std::vector<Cta> cluster;
-          for (int rank = 0; rank < c_.cluster(); ++rank) {
-            const u32* const visit = &visits[2 * ((first + rank) * per_cta + i)];
-            expect(visit[0] == token, "a cluster skips visits together");
-            cluster.push_back(
-                {round + token + (c_.sharing == Sharing::w ? rank * c_.tokens : 0), visit[1]});
-            clear(cluster.back());
-          }
-          if (round + token < batch_) run_program(cluster);
-        }
-      }
-    }
+    for (i64 first = 0; first < kernel_.grid(0); first += c_.cluster()) run_cluster(first);
   }
 
  private:
@@ -73,38 +54,69 @@ class Interpreter {
     cta.outputs = 0;
   }
 
-  void read_step(Cta& cta) const {
-    const std::vector<u32>& words = kernel_.table("programs");
-    expect(cta.position + kWindowWords <= words.size(), "the read-ahead stays in the table");
-    cta.step = {
-        words[cta.position] | u64{words[cta.position + 1]} << 32, {words[cta.position + 2]}, {}};
-    const u32 copies = cta.step.info.panels() + cta.step.info.tiles();
-    expect(copies <= kMaxStepCopies && cta.step.info.span() <= kMaxStepBytes + kRingAlignment,
-           "a step's size");
-    cta.position += kStepHeadWords;
-    for (u32 i = 0; i < copies; ++i) cta.step.copies.push_back({words.at(cta.position++)});
+  Turn turn_at(i64 cta, i64 position) const {
+    const i64 at = 2 * (cta * kernel_.number("turns_per_cta") + position);
+    return {kernel_.table("turns").at(at), kernel_.table("turns").at(at + 1)};
   }
 
-  void run_program(std::vector<Cta>& cluster) {
-    do {
-      for (Cta& cta : cluster) read_step(cta);
-      constexpr u32 kCounts = 0xffff00;
-      expect(
-          (cluster.front().step.info.word | kCounts) == (cluster.back().step.info.word | kCounts),
-          "a cluster's steps have equal kinds, flags and spans");
-      for (std::size_t rank = 0; rank < cluster.size(); ++rank) {
+  // Returns the bytes that the step takes in the ring.
+  i64 read_step(Cta& cta, u32 start) const {
+    const std::vector<u32>& words = kernel_.table("steps");
+    expect(start + kernels::kWarpSize <= words.size(), "a warp's read stays in the table");
+    const StepInfo info{words[start + 2]};
+    const bool product = info.kind() == StepKind::multiply;
+    const int length = product ? info.panels() + info.tiles() : info.stores();
+    expect(length <= kernels::kMaxStepList, "a step fits a warp");
+    cta.step = {words[start] | u64{words[start + 1]} << 32, info, {}};
+    for (int i = 0; i < length; ++i) cta.step.copies.push_back({words[start + kernels::kStepHeadWords + i]});
+    return product ? info.panels() * c_.panel_bytes() + info.tiles() * c_.tile_bytes()
+                   : info.rows() * (c_.output_bytes() + c_.bias_pitch());
+  }
+
+  void run_cluster(i64 first) {
+    const i64 count = kernel_.table("turn_counts").at(first);
+    expect(turn_at(first, count).token_tile() == Turn::kNoTokenTile, "a list ends with Turn::end()");
+    std::vector<Cta> cluster(c_.cluster());
+    for (Cta& cta : cluster) clear(cta);
+    std::vector<std::pair<i64, i64>> used;  // the ring's bytes, by step
+    bool busy = false;
+    for (i64 n = 0;; ++n) {
+      const Turn turn = turn_at(first, n % count);
+      const i64 token = n / count * kernel_.number("round_tokens") + i64{turn.token_tile()} * c_.cluster_tokens();
+      if (token >= batch_) break;
+      i64 bytes = 0;
+      for (int rank = 0; rank < c_.cluster(); ++rank) {
+        const Turn own = turn_at(first + rank, n % count);
+        expect(own.word == turn.word, "the CTAs of a cluster move in step");
+        cluster[rank].token = token + (c_.sharing == Sharing::w ? rank * c_.tokens : 0);
+        bytes = std::max(bytes, read_step(cluster[rank], own.step));
+      }
+      check_room(used, turn, bytes);
+      for (int rank = 0; rank < c_.cluster(); ++rank) {
         if (cluster[rank].step.info.kind() == StepKind::multiply) {
-          multiply(cluster[rank], cluster[cluster.size() - 1 - rank]);
+          multiply(cluster[rank], cluster[c_.cluster() - 1 - rank]);
         } else {
           output(cluster[rank]);
         }
       }
-    } while (!cluster.front().step.info.ends_program());
-    expect(cluster.front().step.info.clears_sums(), "a program leaves the sums cleared");
+      busy = cluster.front().step.info.kind() != StepKind::last_output;
+    }
+    expect(!busy, "a CTA stops between jobs");
+  }
+
+  static void check_room(std::vector<std::pair<i64, i64>>& used, Turn turn, i64 bytes) {
+    const i64 begin = turn.offset();
+    expect(begin + bytes <= kernels::kRingBytes, "a step lies in the ring");
+    expect(turn.distance() >= 1 && turn.distance() <= kernels::kMaxTurnDistance, "the slots suffice");
+    for (i64 back = 1; back < turn.distance() && back <= std::ssize(used); ++back) {
+      const auto [other_begin, other_end] = used[used.size() - back];
+      expect(other_end <= begin || begin + bytes <= other_begin, "no step overwrites one in use");
+    }
+    used.emplace_back(begin, begin + bytes);
   }
 
   // What a copy brings to its place in the ring.
-  Box fetch(const Cta& cta, const Cta& partner, u32 index) const {
+  Box fetch(const Cta& cta, const Cta& partner, int index) const {
     const Copy copy = cta.step.copies[index];
     const bool is_panel = index < cta.step.info.panels();
     if (copy.mode() != CopyMode::own) {
@@ -132,12 +144,10 @@ class Interpreter {
   void multiply(Cta& cta, const Cta& partner) const {
     const StepInfo info = cta.step.info;
     expect(cta.outputs == 0, "no product between a group's outputs");
-    expect(std::popcount(cta.step.bits) == static_cast<int>(info.tiles()), "a bit for each tile");
-    expect(info.panels() * c_.panel_bytes() + info.tiles() * c_.tile_bytes() <= info.span(),
-           "copies fit the span");
+    expect(std::popcount(cta.step.bits) == info.tiles(), "a bit for each tile");
     const i64 tokens = std::min<i64>(c_.tokens, batch_ - cta.token);
-    u32 next = info.panels();
-    for (u32 panel = 0; panel < info.panels(); ++panel) {
+    int next = info.panels();
+    for (int panel = 0; panel < info.panels(); ++panel) {
       const Box x = fetch(cta, partner, panel);
       for (int bit = 0; bit < c_.bits_per_panel(); ++bit) {
         if ((cta.step.bits >> (panel * c_.bits_per_panel() + bit) & 1) == 0) continue;
@@ -154,21 +164,25 @@ class Interpreter {
   }
 
   void output(Cta& cta) {
-    const auto column = static_cast<u32>(cta.step.bits);
-    expect(static_cast<u32>(c_.output_bytes()) <= cta.step.info.span(), "an output fits its span");
-    expect(column == kNoColumn || written_.emplace(cta.token, column).second,
-           "one write of each output");
-    const Box& sums = cta.sums.at(cta.outputs++);
-    const i64 tokens = column == kNoColumn ? 0 : std::min<i64>(c_.tokens, batch_ - cta.token);
-    for (i64 i = 0; i < tokens * c_.tile_rows; ++i) {
-      const i64 token = cta.token + i / c_.tile_rows;
-      const i64 row = column + i % c_.tile_rows;
-      kernel_.store("y", token, row,
-                    kernel_.finish(
-                        sums[i], [&] { return kernel_.load("bias", 0, row); },
-                        [&] { return kernel_.load("residual", token, row); }));
+    const StepInfo info = cta.step.info;
+    expect(info.rows() <= c_.output_rows(), "an output's rows");
+    const i64 tokens = std::min<i64>(c_.tokens, batch_ - cta.token);
+    for (int store = 0; store < info.stores(); ++store) {
+      const int source = std::min(store, info.rows() - 1);
+      const u32 column = cta.step.copies[store].word;
+      expect(written_.emplace(cta.token, column).second, "one write of each output");
+      const Box& sums = cta.sums.at(cta.outputs * c_.output_rows() + source);
+      for (i64 i = 0; i < tokens * c_.tile_rows; ++i) {
+        const i64 token = cta.token + i / c_.tile_rows;
+        const i64 row = cta.step.copies[source].word + i % c_.tile_rows;
+        kernel_.store("y", token, column + i % c_.tile_rows,
+                      kernel_.finish(
+                          sums[i], [&] { return kernel_.load("bias", 0, row); },
+                          [&] { return kernel_.load("residual", token, row); }));
+      }
     }
-    if (cta.step.info.clears_sums()) clear(cta);
+    ++cta.outputs;
+    if (info.kind() == StepKind::last_output) clear(cta);
   }
 
   const KernelText& kernel_;

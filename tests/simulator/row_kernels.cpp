@@ -3,6 +3,7 @@
 #include "simulator/kernel_text.h"
 #include "templates/fma_config.cuh"
 #include "templates/mma_config.cuh"
+#include "templates/stream_config.cuh"
 
 namespace maskforge::test {
 namespace {
@@ -47,6 +48,26 @@ void interpret_mma(const KernelText& kernel) {
       }
       store_row(kernel, row.first_output + r, terms, kernel.field("tokens"));
     }
+  }
+}
+
+void interpret_stream(const KernelText& kernel) {
+  using kernels::kChunkCols;
+  const i64 block_rows = kernel.field("block_rows");
+  const i64 block_cols = kernel.field("block_cols");
+  const std::vector<u32>& rows = kernel.table("block_rows");
+  for (i64 line = 0; line < kernel.grid(0) * kernel.field("tile_rows"); ++line) {
+    const i64 entry = 4 * (line / block_rows);
+    const kernels::StreamRow row{rows.at(entry), rows.at(entry + 1), rows.at(entry + 2), 0};
+    Terms terms;
+    for (i64 k = 0; k < i64{row.chunks} * kChunkCols; k += kChunkCols) {
+      const i64 block = row.first_block + k / block_cols;
+      const i64 col = kernel.table("columns").at(block) * block_cols + k % block_cols;
+      expect(col + kChunkCols <= kernel.number("cols"), "a chunk lies within X");
+      add_run(kernel, col, (block * block_rows + line % block_rows) * block_cols + k % block_cols,
+              kChunkCols, terms);
+    }
+    store_row(kernel, row.first_output + line % block_rows, terms, kernel.field("tokens"));
   }
 }
 

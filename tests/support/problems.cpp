@@ -47,7 +47,7 @@ std::shared_ptr<const Linear> random_linear(const std::string& family, Random& r
                                  {48, 96},
                                  {128, 32},
                                  {512, 512}});
-  const i64 unit = family == "panel" ? 8 : pick<i64>(random, {1, 2, 4, 8, 8});
+  const i64 unit = family == "panel" || family == "stream" ? 8 : pick<i64>(random, {1, 2, 4, 8, 8});
   const auto side = [&](i64 block_side) {
     const i64 length = round_up(1 + random.below(any ? 150 : 700), unit);
     return random.below(2) == 0 ? length

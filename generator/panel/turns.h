@@ -1,0 +1,19 @@
+// Gives every step that a CTA runs its place in the ring of shared memory.
+#pragma once
+
+#include "generator/panel/programs.h"
+#include "generator/panel/schedule.h"
+
+namespace maskforge {
+
+// The tables of templates/panel_config.cuh.
+struct PanelTurns {
+  std::vector<u32> turns;
+  std::vector<u32> counts;  // one for each CTA
+  i64 per_cta = 0;
+};
+
+PanelTurns place_turns(std::span<const PanelJob> jobs,
+                       std::span<const std::vector<Assignment>> lists, int cluster);
+
+}  // namespace maskforge
