@@ -14,6 +14,7 @@ using kernels::PanelConfig;
 // A longer batch repeats it.
 constexpr i64 kLeastJobsPerWorker = 6;
 constexpr i64 kTurnsPerCta = 320;
+constexpr i64 kMaxTokenTiles = (kernels::Turn::kNoTokenTile + 1) / 2;
 
 void add_fields(KernelBuilder& kernel, const PanelConfig& c, const Config& config) {
   kernel.field("tile_rows", c.tile_rows);
@@ -78,11 +79,13 @@ i64 add_turns(KernelBuilder& kernel, const LinearProblem& problem, const PanelCh
   const i64 workers = choice.workers(problem);
   const i64 tokens = choice.kernel.cluster_tokens();
   // A power of two, as the batch is, so that the last round is a whole one.
-  const auto enough = static_cast<i64>(std::bit_ceil<u64>(std::max(
-      ceil_div(kLeastJobsPerWorker * workers, std::ssize(jobs)), kTurnsPerCta * workers / steps / 2)));
-  const i64 token_tiles = std::min(ceil_div(problem.batch, tokens), enough);
+  const auto enough = static_cast<i64>(
+      std::bit_ceil<u64>(std::max(ceil_div(kLeastJobsPerWorker * workers, std::ssize(jobs)),
+                                  kTurnsPerCta * workers / steps / 2)));
+  const i64 token_tiles = std::min({ceil_div(problem.batch, tokens), enough, kMaxTokenTiles});
 
-  PanelTurns tables = place_turns(jobs, schedule(costs, token_tiles, workers), choice.kernel.cluster());
+  PanelTurns tables =
+      place_turns(jobs, schedule(costs, token_tiles, workers), choice.kernel.cluster());
   const i64 ctas = std::ssize(tables.counts);
   kernel.table("turns", std::move(tables.turns));
   kernel.table("turn_counts", std::move(tables.counts));
@@ -104,7 +107,7 @@ class PanelFamily final : public LinearFamily {
     const Tiling tiling = choice.tiling(problem);
     const auto groups =
         group_rows(tiling, c, choice.costs(), choice.groups(problem, tiling.summary().used_rows));
-    PanelPrograms programs = write_programs(tiling, c, groups, choice.step_panels);
+    PanelPrograms programs = write_programs(tiling, c, groups, choice.step_panels, choice.zeros_at);
 
     KernelBuilder kernel(config, binding);
     start_config(kernel, "PanelConfig", problem);

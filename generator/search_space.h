@@ -14,7 +14,8 @@ class SearchSpace {
   SearchSpace& vary(const std::string& knob, ValuesFor values_for) {
     std::vector<Config> longer;
     for (const Config& config : configs_) {
-      for (const auto& value : values_for(config)) longer.push_back(Config(config).set(knob, value));
+      for (const auto& value : values_for(config))
+        longer.push_back(Config(config).set(knob, value));
     }
     configs_ = std::move(longer);
     return *this;

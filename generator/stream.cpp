@@ -27,29 +27,32 @@ Tiling chunks_of(const LinearProblem& problem) {
 }
 
 int registers(const StreamConfig& c) {
-  return 32 + std::max(c.tokens, 16) * c.tile_rows / 32 + c.depth * (2 + (c.tile_rows + c.tokens) / 2);
+  return 32 + std::max(c.tokens, 16) * c.tile_rows / 32 +
+         c.depth * (2 + (c.tile_rows + c.tokens) / 2);
 }
 
-double estimate_us(const LinearProblem& problem, const StreamConfig& c, const Tiling::Summary& chunks,
-                   double memory_us) {
+double estimate_us(const LinearProblem& problem, const StreamConfig& c,
+                   const Tiling::Summary& chunks, double memory_us) {
   const auto copies = static_cast<double>(ceil_div(problem.batch, c.tokens) * c.tiles_per_block());
   const double ctas = copies * static_cast<double>(problem.mask.grid().rows);
   const double tokens = std::min<double>(c.tokens, static_cast<double>(problem.batch));
   // L1 serves one line a clock, and a narrow block uses little of a line of X.
   const double x_lines = tokens / std::min(4, c.block_cols / kChunkCols);
-  const double chunk_clocks = std::max(x_lines + c.tile_rows / 4.0,
-                                       (c.tile_rows + 0.7 * tokens) * 2 * kChunkCols / rates::kL2Bytes);
+  const double chunk_clocks = std::max(
+      x_lines + c.tile_rows / 4.0, (c.tile_rows + 0.7 * tokens) * 2 * kChunkCols / rates::kL2Bytes);
   const double sum_clocks = 40 + c.slices * (12 + c.tokens * c.tile_rows / 16.0);
   const double active = std::min<double>(ctas, problem.target.processors);
-  const double busy = (copies * static_cast<double>(chunks.tiles) * chunk_clocks + ctas * sum_clocks) / active;
+  const double busy =
+      (copies * static_cast<double>(chunks.tiles) * chunk_clocks + ctas * sum_clocks) / active;
 
   const double turn_chunks = c.slices * c.depth * kernels::kSliceChunks;
   const auto duration = [&](double length) {
     return (0.7 + std::ceil(length / turn_chunks)) * rates::kMemoryLatencyClocks + sum_clocks;
   };
   const double resident = std::clamp(65536 / (registers(c) * c.threads()), 1, 32);
-  const double waiting = std::max(duration(static_cast<double>(chunks.longest_row)),
-                                  duration(copies * static_cast<double>(chunks.tiles) / ctas) * ctas / (resident * active));
+  const double waiting = std::max(
+      duration(static_cast<double>(chunks.longest_row)),
+      duration(copies * static_cast<double>(chunks.tiles) / ctas) * ctas / (resident * active));
   return 0.6 * rates::kLaunchUs +
          rates::overlapped(rates::overlapped(busy, waiting) / rates::kClocksPerUs, memory_us);
 }
@@ -86,8 +89,9 @@ class StreamFamily final : public LinearFamily {
     const Tiling chunks = chunks_of(problem);
     std::vector<u32> rows;
     for (const i64 row : chunks.longest_first()) {
-      rows.insert(rows.end(), {static_cast<u32>(mask.row_start()[row]), static_cast<u32>(chunks.length(row)),
-                               static_cast<u32>(row * c.block_rows), 0});
+      rows.insert(rows.end(),
+                  {static_cast<u32>(mask.row_start()[row]), static_cast<u32>(chunks.length(row)),
+                   static_cast<u32>(row * c.block_rows), 0});
     }
 
     KernelBuilder kernel(config, binding);
@@ -103,9 +107,10 @@ class StreamFamily final : public LinearFamily {
     kernel.table("block_rows", std::move(rows));
     kernel.table("columns", {mask.columns().begin(), mask.columns().end()});
     require_alignment(kernel, problem, kChunkCols, c.y_vector);
-    return std::move(kernel).finish({.grid = token_grid(chunks.rows() * c.tiles_per_block(), c.tokens),
-                                     .threads = c.threads(),
-                                     .shared_bytes = c.shared_bytes()});
+    return std::move(kernel).finish(
+        {.grid = token_grid(chunks.rows() * c.tiles_per_block(), c.tokens),
+         .threads = c.threads(),
+         .shared_bytes = c.shared_bytes()});
   }
 };
 

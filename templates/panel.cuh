@@ -15,13 +15,14 @@ template <PanelConfig C>
 INLINE void panel(const PanelOperands& operands) {
   const int warp = from_lane(threadIdx.x / kWarpSize, 0);
   const int helper = warp - kConsumerWarps<C>;
-  PanelProducer<C> producer(operands, max(helper, 0));
+  PanelProducer<C> producer(operands, helper);
+  if (helper >= 0) producer.load_turns();
   if (helper == kProducerWarps && lane_id() == 0) {
     prefetch_map(operands.x);
     prefetch_map(operands.w);
     prefetch_map(operands.y);
   }
-  init_ring<C>();
+  init_ring<C>(warp);
 
   if (helper >= 0) {
     if constexpr (C.warpgroups > 1) give_up_registers<PanelConfig::kHelperRegisters>();

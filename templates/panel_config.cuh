@@ -46,7 +46,9 @@ struct PanelConfig {
   constexpr int tile_bytes() const { return tile_rows * tile_cols * 2; }
   constexpr int output_bytes() const { return tokens * tile_rows * 2; }
   // Tile rows in one output step. Their biases lie behind them, a line each.
-  constexpr int output_rows() const { return least(least(group, 16), most(1, 32 * 1024 / output_bytes())); }
+  constexpr int output_rows() const {
+    return least(least(group, 16), most(1, 32 * 1024 / output_bytes()));
+  }
   constexpr int bias_pitch() const { return epilogue.bias ? most(128, tile_rows * 2) : 0; }
   constexpr int output_box_cols() const { return least(tile_rows, 64); }
 
@@ -74,7 +76,8 @@ constexpr int kMaxStepList = kWarpSize - kStepHeadWords;
 constexpr int kMaxStepBytes = kRingBytes / 3;
 
 // The n-th output step in a row takes the sums of the group's rows from n * output_rows() on.
-enum class StepKind : u32 { multiply, output, last_output, exit };
+// A step of zeros is an output that leaves the sums alone, and stores one tile of zeros many times.
+enum class StepKind : u32 { multiply, zeros, output, last_output, exit };
 
 struct StepInfo {
   u32 word;
@@ -85,7 +88,6 @@ struct StepInfo {
   constexpr StepKind kind() const { return static_cast<StepKind>(word & 255); }
   constexpr int panels() const { return word >> 8 & 255; }
   constexpr int tiles() const { return word >> 16; }
-  // An output with more stores than rows stores its last row again. Empty rows are all alike.
   constexpr int rows() const { return panels(); }
   constexpr int stores() const { return tiles(); }
 };
@@ -108,19 +110,20 @@ struct Copy {
 // `turn_counts` says how many come before the first such. The lists cover `round_tokens` tokens; a
 // longer batch repeats them, and a CTA stops at the first turn past the end of the batch.
 struct alignas(8) Turn {
-  static constexpr u32 kNoTokenTile = (1U << 19) - 1;
+  static constexpr u32 kNoTokenTile = 511;
   u32 step;  // where it starts in `steps`
   u32 word;
 
-  static constexpr Turn of(u32 step, u32 token_tile, u32 offset, u32 distance) {
-    return {step, token_tile << 13 | distance << 8 | offset / kRingAlignment};
+  static constexpr Turn of(u32 step, u32 token_tile, u32 offset, u32 obstacles) {
+    return {step, token_tile << 23 | obstacles << 8 | offset / kRingAlignment};
   }
   static constexpr Turn end() { return of(0, kNoTokenTile, 0, 0); }
-  constexpr u32 token_tile() const { return word >> 13; }
+  constexpr u32 token_tile() const { return word >> 23; }
   constexpr u32 offset() const { return (word & 255) * kRingAlignment; }
-  // The turn this many before, and all before that one, must have left the ring.
-  constexpr int distance() const { return word >> 8 & 31; }
+  // Bit i says that the turn i + 1 before this one must have left the ring.
+  constexpr u32 obstacles() const { return word >> 8 & 0x7fff; }
 };
+// A turn always waits for those that are this far back or farther.
 constexpr int kMaxTurnDistance = 16;
 
 }  // namespace kernels

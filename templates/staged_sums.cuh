@@ -13,7 +13,8 @@ class StagedSums {
  public:
   // A warp's sums, in tiles of 16 tokens by 8 rows, which start at `token` and `row` of the CTA's.
   template <int TokenTiles, int RowTiles>
-  static INLINE void put(const float (&sums)[TokenTiles][RowTiles][4], int slice, int token, int row) {
+  static INLINE void put(const float (&sums)[TokenTiles][RowTiles][4], int slice, int token,
+                         int row) {
     float* const own = at(slice, token + lane_id() / 4, row + lane_id() % 4 * 2);
     UNROLL
     for (int m = 0; m < least(2 * TokenTiles, C.tokens / 8); ++m) {

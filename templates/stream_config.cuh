@@ -5,7 +5,7 @@
 
 namespace kernels {
 
-constexpr int kChunkCols = 8;  // that a lane loads at once
+constexpr int kChunkCols = 8;    // that a lane loads at once
 constexpr int kSliceChunks = 4;  // that a warp multiplies at once
 
 struct StreamConfig {

@@ -5,6 +5,7 @@ add_library(maskforge_test_support STATIC
   simulator/kernel_text.cpp
   simulator/panel.cpp
   simulator/row_kernels.cpp
+  support/fixture.cpp
   support/needs.cpp
   support/problems.cpp
   support/scratch.cpp)
@@ -29,3 +30,8 @@ foreach(folder IN LISTS folders)
   add_test(NAME ${folder} COMMAND maskforge_tests "[${folder}]")
   set_tests_properties(${folder} PROPERTIES SKIP_RETURN_CODE 77 TIMEOUT 900)
 endforeach()
+
+add_test(NAME sanitizer COMMAND ${CMAKE_CURRENT_SOURCE_DIR}/gpu/sanitize $<TARGET_FILE:maskforge_tests>)
+add_test(NAME package COMMAND ${CMAKE_CURRENT_SOURCE_DIR}/package/check ${PROJECT_BINARY_DIR})
+set_tests_properties(sanitizer PROPERTIES SKIP_RETURN_CODE 77 TIMEOUT 1800)
+set_tests_properties(gpu sanitizer package PROPERTIES RESOURCE_LOCK gpu)

@@ -142,14 +142,8 @@ class ProblemTuner {
     return ranking;
   }
 
-  struct Verified {
-    Program program;
-    double time_us;
-  };
-
   // The first config whose very binary passes. One that ever failed is out.
-  std::optional<Verified> first_verified(std::span<const Config> configs, Binding binding,
-                                         int replays) {
+  std::optional<Program> first_verified(std::span<const Config> configs, Binding binding) {
     constexpr int kTries = 6;
     int tries = 0;
     for (const Config& config : configs) {
@@ -159,51 +153,62 @@ class ProblemTuner {
       std::future<Program> pending = shop_.builder.build(problem_, config, binding);
       std::optional<Program> program = finish(config, pending);
       if (!program) continue;
-      const Trial trial = measure({*program}, replays, 0).at(0);
-      if (trial.time_us) return Verified{std::move(*program), *trial.time_us};
+      const Trial trial = measure({*program}, 0, 0).at(0);
+      if (trial.status == TrialStatus::ok) return program;
       note(trial);
     }
     return std::nullopt;
   }
 
-  std::optional<Winner> crown(Layout layout, std::vector<Binary>& binaries) {
-    std::optional<Verified> main =
-        first_verified(final_ranking(layout), Binding::baked, kFinalReplays);
+  std::optional<ProgramPair> best_programs(Layout layout) {
+    std::optional<Program> main = first_verified(final_ranking(layout), Binding::baked);
     if (!main) return std::nullopt;
-    ProgramPair programs{std::move(main->program)};
-    if (!programs.main.plan.requirements.empty()) {
-      std::vector<Config> universal;
-      for (const Candidate& each : candidates_) {
-        if (each.universal && each.config.layout == layout) universal.push_back(each.config);
-      }
-      std::optional<Verified> fallback = first_verified(universal, Binding::live, 0);
-      if (!fallback) return std::nullopt;
-      programs.fallback = std::move(fallback->program);
+    if (main->plan.requirements.empty()) return ProgramPair{std::move(*main)};
+    std::vector<Config> universal;
+    for (const Candidate& each : candidates_) {
+      if (each.universal && each.config.layout == layout) universal.push_back(each.config);
     }
-    const Config& config = programs.main.plan.config;
-    Winner winner{.layout = name_of(layout),
-                  .family = config.family,
-                  .config = config.to_json(),
-                  .time_us = main->time_us,
-                  .compiler = shop_.device.compiler().identity(),
-                  .effort = name_of(shop_.effort),
-                  .budget_s = cut_short_ ? shop_.budget_s : std::nullopt};
-    store_programs(programs, winner, binaries);
-    return winner;
+    std::optional<Program> fallback = first_verified(universal, Binding::live);
+    if (!fallback) return std::nullopt;
+    return ProgramPair{std::move(*main), std::move(fallback)};
   }
 
   void commit_winners() {
-    std::vector<Winner> winners;
-    std::vector<Binary> binaries;
+    std::vector<ProgramPair> best;
+    std::vector<Program> mains;
     for (const Layout layout : problem_.operation->layouts()) {
-      if (std::optional<Winner> winner = crown(layout, binaries)) {
-        winners.push_back(std::move(*winner));
+      if (std::optional<ProgramPair> programs = best_programs(layout)) {
+        mains.push_back(programs->main);
+        best.push_back(std::move(*programs));
       } else if (layout == Layout::bsr) {
-        fail("no kernel worked for mask {} at batch {}; the last failure was {}", key_.mask_hash,
-             key_.batch, last_failure_.empty() ? "in an earlier run (see db show)" : last_failure_);
+        give_up();
       }
     }
+    // Side by side, since the device's clock drifts and these times decide between the layouts.
+    const std::vector<Trial> finals = measure(std::move(mains), kFinalReplays, 0);
+    std::vector<Winner> winners;
+    std::vector<Binary> binaries;
+    for (std::size_t i = 0; i < best.size(); ++i) {
+      if (finals[i].status != TrialStatus::ok) {
+        note(finals[i]);
+        give_up();
+      }
+      const Config& config = best[i].main.plan.config;
+      winners.push_back({.layout = name_of(config.layout),
+                         .family = config.family,
+                         .config = config.to_json(),
+                         .time_us = finals[i].time_us,
+                         .compiler = shop_.device.compiler().identity(),
+                         .effort = name_of(shop_.effort),
+                         .budget_s = cut_short_ ? shop_.budget_s : std::nullopt});
+      store_programs(best[i], winners.back(), binaries);
+    }
     shop_.store.put_winners(problem_, shop_.device.target(), winners, binaries);
+  }
+
+  [[noreturn]] void give_up() const {
+    fail("no kernel worked for mask {} at batch {}; the last failure was {}", key_.mask_hash,
+         key_.batch, last_failure_.empty() ? "in an earlier run" : last_failure_);
   }
 
   const Workshop& shop_;

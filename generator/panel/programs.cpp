@@ -74,6 +74,8 @@ std::vector<Pair> align_items(const std::vector<Item>& first, const std::vector<
   return pairs;
 }
 
+bool writes_zeros(const PanelConfig& c) { return !c.epilogue.bias && !c.epilogue.residual; }
+
 // Writes the programs of one cluster side by side.
 class JobWriter {
  public:
@@ -101,13 +103,12 @@ class JobWriter {
     }
   }
 
-  // Without a bias or a residual, one tile of zeros serves many rows.
-  void fill(std::span<const i64> first, std::span<const i64> second) {
-    const bool alike = !c_.epilogue.bias && !c_.epilogue.residual;
-    const std::size_t batch = alike ? kernels::kMaxStepList : c_.output_rows();
+  void empty_rows(std::span<const i64> first, std::span<const i64> second) {
+    const bool zeros = writes_zeros(c_);
+    const std::size_t batch = zeros ? kernels::kMaxStepList : c_.output_rows();
     for (std::size_t done = 0; done < std::max(first.size(), second.size()); done += batch) {
-      output_step({part(first, done, batch), part(second, done, batch)}, alike ? 1 : batch,
-                  StepKind::last_output);
+      output_step({part(first, done, batch), part(second, done, batch)}, zeros ? 1 : batch,
+                  zeros ? StepKind::zeros : StepKind::last_output);
     }
   }
 
@@ -117,7 +118,8 @@ class JobWriter {
     int tiles = 0;
   };
 
-  static std::span<const i64> part(std::span<const i64> rows, std::size_t first, std::size_t count) {
+  static std::span<const i64> part(std::span<const i64> rows, std::size_t first,
+                                   std::size_t count) {
     rows = rows.subspan(std::min(first, rows.size()));
     return rows.first(std::min(count, rows.size()));
   }
@@ -127,6 +129,7 @@ class JobWriter {
     for (int rank = 0; rank < c_.cluster(); ++rank) {
       const auto count = static_cast<int>(std::min(distinct, rows[rank].size()));
       step.bytes = std::max(step.bytes, count * (c_.output_bytes() + c_.bias_pitch()));
+      step.stored_bytes = std::max<int>(step.stored_bytes, rows[rank].size() * c_.output_bytes());
       step.starts[rank] = words_.size();
       words_.insert(words_.end(), {0, 0, StepInfo::of(kind, count, rows[rank].size()).word});
       for (const i64 row : rows[rank]) words_.push_back(row * c_.tile_rows);
@@ -151,8 +154,7 @@ class JobWriter {
 
   bool fits(std::span<const Pair> step) const {
     const int tiles = std::max(size_of(step, 0).tiles, size_of(step, 1).tiles);
-    return std::ssize(step) <= step_panels_ &&
-           std::ssize(step) + tiles <= kernels::kMaxStepList &&
+    return std::ssize(step) <= step_panels_ && std::ssize(step) + tiles <= kernels::kMaxStepList &&
            span_of(step) <= kernels::kMaxStepBytes;
   }
 
@@ -179,7 +181,8 @@ class JobWriter {
       }
       const StepInfo info = StepInfo::of(StepKind::multiply, panels.size(), tiles.size());
       job_.steps.back().starts[rank] = words_.size();
-      words_.insert(words_.end(), {static_cast<u32>(bits), static_cast<u32>(bits >> 32), info.word});
+      words_.insert(words_.end(),
+                    {static_cast<u32>(bits), static_cast<u32>(bits >> 32), info.word});
       words_.insert(words_.end(), panels.begin(), panels.end());
       words_.insert(words_.end(), tiles.begin(), tiles.end());
     }
@@ -195,17 +198,22 @@ class JobWriter {
 }  // namespace
 
 PanelPrograms write_programs(const Tiling& tiling, const PanelConfig& config,
-                             std::span<const RowGroup> groups, int step_panels) {
+                             std::span<const RowGroup> groups, int step_panels, int zeros_at) {
   PanelPrograms programs;
   const std::size_t per_job = config.sharing == Sharing::x ? 2 : 1;
   for (std::size_t i = 0; i < groups.size(); i += per_job) {
     const RowGroup& first = groups[i];
     const RowGroup& second = groups[i + per_job - 1];
+    const std::vector<Pair> pairs =
+        align_items(items_of(tiling, config, first), items_of(tiling, config, second));
+    // Any output but zeros needs the sums to be clear.
+    const std::size_t early =
+        writes_zeros(config) && !first.empty_rows.empty() ? pairs.size() * zeros_at / 2 : 0;
     PanelJob written{.cost = std::max(first.cost, second.cost)};
     JobWriter job(config, step_panels, programs.words, written);
-    // Empty rows go first: they are written while the first loads are on their way.
-    job.fill(first.empty_rows, second.empty_rows);
-    job.multiply(align_items(items_of(tiling, config, first), items_of(tiling, config, second)));
+    job.multiply(std::span(pairs).first(early));
+    job.empty_rows(first.empty_rows, second.empty_rows);
+    job.multiply(std::span(pairs).subspan(early));
     job.output(first.rows, second.rows);
     if (!written.steps.empty()) programs.jobs.push_back(std::move(written));
   }

@@ -10,7 +10,8 @@ namespace maskforge {
 // One step of a cluster, or of a CTA where there are no clusters.
 struct PanelStep {
   std::array<u32, 2> starts{};  // in the table, for each CTA
-  int bytes = 0;                // in the ring; the same in both CTAs, so that their rings stay alike
+  int bytes = 0;         // in the ring; the same in both CTAs, so that their rings stay alike
+  int stored_bytes = 0;  // that leave for Y
 };
 
 // What they do for one tile of tokens.
@@ -24,8 +25,9 @@ struct PanelPrograms {
   std::vector<PanelJob> jobs;
 };
 
-// A step takes up to `step_panels` panels.
+// A step takes up to `step_panels` panels. Zeros are written after `zeros_at` halves of the
+// products.
 PanelPrograms write_programs(const Tiling& tiling, const kernels::PanelConfig& config,
-                             std::span<const RowGroup> groups, int step_panels);
+                             std::span<const RowGroup> groups, int step_panels, int zeros_at);
 
 }  // namespace maskforge

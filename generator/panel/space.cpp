@@ -121,6 +121,7 @@ bool suits_tma(const LinearProblem& problem) {
 
 PanelChoice::PanelChoice(const LinearProblem& problem, const Config& config)
     : step_panels(config.number("step_panels")),
+      zeros_at(config.number("zeros_at")),
       spread(config.number("spread") != 0) {
   const std::string& feed = config.word("feed");
   const std::string& sharing = config.word("sharing");
@@ -177,7 +178,12 @@ std::vector<Candidate> panel_candidates(const LinearProblem& problem, const Conf
   const int tile_cols = tile_side(block.cols, 64);
 
   // PanelChoice reads every knob, so those that vary last need a value from the start.
-  SearchSpace space(Config(base).set("group", 1).set("sharing", "none").set("step_panels", 1).set("spread", 1));
+  SearchSpace space(Config(base)
+                        .set("group", 1)
+                        .set("sharing", "none")
+                        .set("step_panels", 1)
+                        .set("spread", 1)
+                        .set("zeros_at", 0));
   space.vary("tile_rows", [&](const Config&) {
     return std::set{tile_rows, std::min(tile_rows, 64)};
   });
@@ -215,6 +221,11 @@ std::vector<Candidate> panel_candidates(const LinearProblem& problem, const Conf
     return counts;
   });
   space.vary("spread", {1, 0});
+  const Tiling blocks(problem.mask, block);
+  if (blocks.summary().used_rows < blocks.rows() && !problem.options().bias &&
+      !problem.options().residual) {
+    space.vary("zeros_at", {1, 2, 0});
+  }
 
   std::map<std::pair<int, int>, MaskFacts> facts;
   std::vector<Candidate> found;

@@ -9,6 +9,7 @@ namespace maskforge {
 struct PanelChoice {
   kernels::PanelConfig kernel;
   int step_panels = 1;
+  int zeros_at = 0;
   bool spread = false;  // use more groups than needed, if that fills the last wave of SMs
 
   PanelChoice(const LinearProblem& problem, const Config& config);

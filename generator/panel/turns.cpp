@@ -5,37 +5,64 @@
 namespace maskforge {
 namespace {
 
+// Time is counted in the bytes that an SM could load meanwhile.
+constexpr i64 kStoreSlowness = 2;
+
 struct Placed {
   const PanelStep* step;
   i64 token_tile;
   i64 begin;
   i64 end;
+  i64 freed_at;
+
+  bool overlaps(i64 other_begin, i64 other_end) const {
+    return begin < other_end && other_begin < end;
+  }
 };
 
-std::vector<Placed> place_in_ring(std::span<const PanelJob> jobs, std::span<const Assignment> list) {
+// The room that is free soonest. For loads alone this goes round and round, but it also lets them
+// pass an output that is still being stored.
+i64 choose_offset(std::span<const Placed> recent, i64 bytes) {
+  std::vector<i64> offsets{0, kernels::kRingBytes - bytes};
+  for (const Placed& other : recent)
+    offsets.push_back(std::min(other.end, kernels::kRingBytes - bytes));
+  return std::ranges::min(offsets, {}, [&](i64 offset) {
+    i64 free_at = 0;
+    for (const Placed& other : recent) {
+      if (other.overlaps(offset, offset + bytes)) free_at = std::max(free_at, other.freed_at);
+    }
+    return std::pair(free_at, offset);
+  });
+}
+
+std::vector<Placed> place_in_ring(std::span<const PanelJob> jobs,
+                                  std::span<const Assignment> list) {
   std::vector<Placed> placed;
-  i64 offset = 0;
+  i64 now = 0;
   for (const Assignment& assignment : list) {
     for (const PanelStep& step : jobs[assignment.job].steps) {
       const i64 bytes = round_up(step.bytes, kernels::kRingAlignment);
-      if (offset + bytes > kernels::kRingBytes) offset = 0;
-      placed.push_back({&step, assignment.token_tile, offset, offset + bytes});
-      offset += bytes;
+      const auto recent = std::span(placed).last(
+          std::min<std::size_t>(placed.size(), kernels::kMaxTurnDistance - 1));
+      const bool output = step.stored_bytes > 0;
+      const i64 offset = choose_offset(recent, bytes);
+      now += output ? bytes / 2 : bytes;
+      placed.push_back({&step, assignment.token_tile, offset, offset + bytes,
+                        now + kStoreSlowness * step.stored_bytes});
     }
   }
   return placed;
 }
 
-// How far back the last step lies that used the same bytes. A long batch repeats the list, so its
-// end comes before its beginning.
-int distance_to_last_use(std::span<const Placed> placed, i64 index) {
+// A long batch repeats the list, so its end comes before its beginning.
+u32 obstacles(std::span<const Placed> placed, i64 index) {
   const i64 count = std::ssize(placed);
-  int distance = 1;
-  for (; distance < kernels::kMaxTurnDistance; ++distance) {
-    const Placed& earlier = placed[((index - distance) % count + count) % count];
-    if (earlier.begin < placed[index].end && placed[index].begin < earlier.end) break;
+  u32 bits = 0;
+  for (int back = 1; back < kernels::kMaxTurnDistance; ++back) {
+    const Placed& earlier = placed[((index - back) % count + count) % count];
+    if (earlier.overlaps(placed[index].begin, placed[index].end)) bits |= 1U << (back - 1);
   }
-  return distance;
+  return bits;
 }
 
 }  // namespace
@@ -55,7 +82,7 @@ PanelTurns place_turns(std::span<const PanelJob> jobs,
         const kernels::Turn turn =
             i < std::ssize(placed)
                 ? kernels::Turn::of(placed[i].step->starts[rank], placed[i].token_tile,
-                                    placed[i].begin, distance_to_last_use(placed, i))
+                                    placed[i].begin, obstacles(placed, i))
                 : kernels::Turn::end();
         tables.turns.insert(tables.turns.end(), {turn.step, turn.word});
       }

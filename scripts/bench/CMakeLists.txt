@@ -1,0 +1,2 @@
+add_library(maskforge_bench_bridge MODULE bridge.cpp)
+target_link_libraries(maskforge_bench_bridge PRIVATE maskforge::maskforge)

@@ -21,11 +21,17 @@ class PanelConsumer {
         pin_register(sum);
       });
       Step step = next_step();
-      while (step.info.kind() == StepKind::multiply) {
-        multiply(step);
-        wgmma_wait<0>();
-        free_slot<C>(slot_of(step_), 1);
-        step = next_step();
+      for (;; step = next_step()) {
+        if (step.info.kind() == StepKind::multiply) {
+          multiply(step);
+          wgmma_wait<0>();
+          free_slot<C>(slot_of(step_), 1);
+        } else if (step.info.kind() == StepKind::zeros) {
+          write_zeros(step.offset);
+          pass_to_storer();
+        } else {
+          break;
+        }
       }
       if (step.info.kind() == StepKind::exit) break;
       for_each_sum(pin_register);
@@ -135,6 +141,12 @@ class PanelConsumer {
     }
   }
 
+  static INLINE void write_zeros(u32 offset) {
+    for (int i = threadIdx.x * 16; i < C.output_bytes(); i += kConsumerWarps<C> * kWarpSize * 16) {
+      *reinterpret_cast<uint4*>(ring().bytes + offset + i) = {};
+    }
+  }
+
   // Recursion, since the sums stay in registers only if every index into them is a constant.
   template <int First>
   INLINE void output(const Step& step) {
@@ -143,7 +155,8 @@ class PanelConsumer {
     UNROLL
     for (int i = 0; i < kRows; ++i) {
       if (i < step.info.rows()) {
-        write_output(sums_[First + i], step.offset + i * C.output_bytes(), biases + i * C.bias_pitch());
+        write_output(sums_[First + i], step.offset + i * C.output_bytes(),
+                     biases + i * C.bias_pitch());
       }
     }
     pass_to_storer();
@@ -163,7 +176,8 @@ class PanelConsumer {
     }
   }
 
-  static INLINE void write_square(const float* sums, u32 offset, u32 bias_offset, int token, int col) {
+  static INLINE void write_square(const float* sums, u32 offset, u32 bias_offset, int token,
+                                  int col) {
     const int lane = lane_id();
     const int own_token = kTransposed ? lane / 16 * 8 + lane % 8 : lane % 16;
     const int own_col = col + (kTransposed ? lane / 8 % 2 : lane / 16) * 8;

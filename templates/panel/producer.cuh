@@ -9,45 +9,10 @@ namespace kernels {
 template <PanelConfig C>
 class PanelProducer {
  public:
-  // Starts to read the tables, which needs no barrier yet.
-  INLINE PanelProducer(const PanelOperands& operands, int warp) : operands_(operands), step_(warp) {
-    load_turns();
-  }
+  INLINE PanelProducer(const PanelOperands& operands, int warp)
+      : operands_(operands), step_(warp) {}
 
-  INLINE void run() {
-    while (true) {
-      UNROLL
-      for (int lane = 0; lane < kAhead; ++lane) fetch_record(lane, lane);
-#pragma unroll 1
-      for (int lane = 0; lane < kWarpSize; ++lane, step_ += kProducerWarps) {
-        const Turn turn{0, from_lane(turn_.word, lane)};
-        const u32 token = from_lane(token_, lane);
-        if (token >= static_cast<u32>(operands_.batch)) return announce_exit();
-        fetch_record(lane + kAhead, kAhead);
-        wait_for_copies<kAhead>();
-        __syncwarp();
-        const StepRecord& record = ring().records[slot_of(step_)];
-        const u32 entry = record.list[index()];
-        const StepPlace place{turn.offset(),
-                              token + (C.sharing == Sharing::w ? blockIdx.x % 2 * C.tokens : 0)};
-        if (record.info.kind() == StepKind::multiply) {
-          start_multiply(record.info, {entry}, place, turn.distance());
-        } else {
-          start_output(record.info, entry, place, turn.distance());
-        }
-      }
-      load_turns();
-    }
-  }
-
- private:
-  // Records are fetched this many of a warp's turns early, into slots that must be free by then.
-  static constexpr int kAhead = 3;
-  static_assert((kAhead + 1) * kProducerWarps + kMaxTurnDistance <= kRingSlots, "too few slots");
-
-  static INLINE int index() { return min(lane_id(), kMaxStepList - 1); }
-
-  // Lane i takes the warp's i-th turn from here.
+  // Lane i takes the warp's i-th turn from here. This comes before run(), and needs no barrier.
   INLINE void load_turns() {
     const u32 per_cta = static_cast<u32>(operands_.turns_per_cta);
     u32 position = step_ + lane_id() * kProducerWarps;
@@ -65,6 +30,46 @@ class PanelProducer {
                  : min(round + turn_.token_tile() * C.cluster_tokens(), kPastAnyBatch);
   }
 
+  INLINE void run() {
+    while (true) {
+      UNROLL
+      for (int lane = 0; lane < kAhead; ++lane) fetch_record(lane, lane);
+#pragma unroll 1
+      for (int lane = 0; lane < kWarpSize; ++lane, step_ += kProducerWarps) {
+        const Turn turn{0, from_lane(turn_.word, lane)};
+        const u32 token = from_lane(token_, lane);
+        fetch_record(lane + kAhead, kAhead);
+        wait_for_copies<kAhead>();
+        __syncwarp();
+        const StepRecord& record = ring().records[slot_of(step_)];
+        const u32 entry = record.list[index()];
+        const StepPlace place{turn.offset(),
+                              token + (C.sharing == Sharing::w ? blockIdx.x % 2 * C.tokens : 0)};
+        const bool done = token >= static_cast<u32>(operands_.batch);
+        // The ring starts out empty. Were the first steps' copies mixed, none would land early.
+        if (step_ - 1 < kProducerWarps - 1) wait_at_named_barrier(step_, 2 * kWarpSize);
+        if (done) {
+          announce_exit();
+        } else if (record.info.kind() == StepKind::multiply) {
+          start_multiply(record.info, {entry}, place, turn.obstacles());
+        } else {
+          start_output(record.info, entry, place, turn.obstacles());
+        }
+        __syncwarp();
+        if (step_ < kProducerWarps - 1) arrive_at_named_barrier(step_ + 1, 2 * kWarpSize);
+        if (done) return;
+      }
+      load_turns();
+    }
+  }
+
+ private:
+  // Records are fetched this many of a warp's turns early, into slots that must be free by then.
+  static constexpr int kAhead = 3;
+  static_assert((kAhead + 1) * kProducerWarps + kMaxTurnDistance <= kRingSlots, "too few slots");
+
+  static INLINE int index() { return min(lane_id(), kMaxStepList - 1); }
+
   // For the turn that `lane` holds, which comes `ahead` turns after the current one.
   INLINE void fetch_record(int lane, int ahead) const {
     const u32* const words = operands_.steps + from_lane(turn_.step, lane);
@@ -75,13 +80,14 @@ class PanelProducer {
     commit_copies();
   }
 
-  // The storer frees its steps late, so each step is waited for, a lane to a step.
-  INLINE void claim(StepPlace place, int distance, u32 bytes) {
-    const int unfreed = static_cast<int>(step_ - distance + 1 - freed_);
-    if (lane_id() < unfreed) {
-      ring().freed[slot_of(freed_ + lane_id())].wait(parity_of(freed_ + lane_id()));
+  // Lane i waits for the step i + 1 before this one, if that is in the way. Each warp also sees
+  // every old step leave, which is what makes it safe to use their slots again.
+  INLINE void claim(StepPlace place, u32 obstacles, u32 bytes) const {
+    constexpr u32 kOldest = ((1U << kProducerWarps) - 1) << (kMaxTurnDistance - 1);
+    const u32 earlier = step_ - 1 - lane_id();
+    if (((obstacles | kOldest) >> lane_id() & 1) != 0 && lane_id() < step_) {
+      ring().freed[slot_of(earlier)].wait(parity_of(earlier));
     }
-    freed_ += max(unfreed, 0);
     __syncwarp();
     if (lane_id() == 0) {
       ring().places[slot_of(step_)] = place;
@@ -100,7 +106,7 @@ class PanelProducer {
     filled().arrive();
   }
 
-  INLINE void start_multiply(StepInfo info, Copy copy, StepPlace place, int distance) {
+  INLINE void start_multiply(StepInfo info, Copy copy, StepPlace place, u32 obstacles) {
     const bool is_panel = lane_id() < info.panels();
     const TensorMap* const map = is_panel ? operands_.x : operands_.w;
     const int col =
@@ -108,7 +114,7 @@ class PanelProducer {
     const int row = is_panel ? place.token : copy.index() / C.tiles_across * C.tile_rows;
     const u32 to = ring_address(place.offset) + lane_id() * C.tile_bytes() +
                    min(lane_id(), info.panels()) * (C.panel_bytes() - C.tile_bytes());
-    claim(place, distance, info.panels() * C.panel_bytes() + info.tiles() * C.tile_bytes());
+    claim(place, obstacles, info.panels() * C.panel_bytes() + info.tiles() * C.tile_bytes());
     if (lane_id() >= info.panels() + info.tiles()) return;
     if (C.cluster() == 1 || copy.mode() == CopyMode::own) {
       load_box(to, map, col, row, filled());
@@ -118,10 +124,10 @@ class PanelProducer {
   }
 
   // The room for the outputs arrives holding the residual, with the biases behind it.
-  INLINE void start_output(StepInfo info, u32 column, StepPlace place, int distance) {
+  INLINE void start_output(StepInfo info, u32 column, StepPlace place, u32 obstacles) {
     constexpr int kRowBytes =
         (C.epilogue.residual ? C.output_bytes() : 0) + (C.epilogue.bias ? C.tile_rows * 2 : 0);
-    claim(place, distance, info.rows() * kRowBytes);
+    claim(place, obstacles, info.rows() * kRowBytes);
     if (lane_id() >= info.rows()) return;
     const u32 to = ring_address(place.offset);
     if constexpr (C.epilogue.bias) {
@@ -139,7 +145,6 @@ class PanelProducer {
 
   const PanelOperands& operands_;
   u32 step_;
-  u32 freed_ = 0;  // all steps before this one are known to have left the ring
   Turn turn_;
   u32 token_;
 };

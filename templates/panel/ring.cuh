@@ -71,12 +71,20 @@ INLINE void free_slot(u32 slot, u32 warps) {
   }
 }
 
+// A warp initialises barriers one at a time, however many lanes ask, at some 60 clocks each. So the
+// consumer warps share them out, while the producers read their first turns.
 template <PanelConfig C>
-INLINE void init_ring() {
-  if (threadIdx.x < kRingSlots) {
-    ring().filled[threadIdx.x].init(1);
-    ring().freed[threadIdx.x].init(kConsumerWarps<C> * C.cluster());
-    if (threadIdx.x < kStagedSlots) ring().staged[threadIdx.x].init(kConsumerWarps<C>);
+INLINE void init_ring(int warp) {
+  constexpr int kWarps = kConsumerWarps<C>;
+  if (warp < kWarps && lane_id() == 0) {
+    UNROLL
+    for (int first = 0; first < kRingSlots; first += kWarps) {
+      const int slot = first + warp;
+      if (kRingSlots % kWarps != 0 && slot >= kRingSlots) break;
+      ring().filled[slot].init(1);
+      ring().freed[slot].init(kWarps * C.cluster());
+      if (slot < kStagedSlots) ring().staged[slot].init(kWarps);
+    }
     fence_barrier_init();
   }
   if constexpr (C.cluster() > 1) {

@@ -64,6 +64,15 @@ class Barrier {
   u64 state_;
 };
 
+// Barrier 0 is __syncthreads()'s.
+INLINE void arrive_at_named_barrier(u32 barrier, u32 threads) {
+  asm volatile("bar.arrive %0, %1;" ::"r"(barrier), "r"(threads) : "memory");
+}
+
+INLINE void wait_at_named_barrier(u32 barrier, u32 threads) {
+  asm volatile("bar.sync %0, %1;" ::"r"(barrier), "r"(threads) : "memory");
+}
+
 // Makes freshly initialised barriers visible to TMA and to the other CTAs of the cluster.
 INLINE void fence_barrier_init() {
   asm volatile("fence.mbarrier_init.release.cluster;" ::: "memory");

@@ -6,12 +6,12 @@
 
 namespace kernels {
 
-#define LOAD_16_IF(instruction)                                                        \
-  uint4 v{};                                                                           \
-  asm volatile("{ .reg .pred p; setp.ne.u32 p, %5, 0; @p " instruction                 \
-               ".v4.u32 {%0, %1, %2, %3}, [%4]; }"                                     \
-               : "+r"(v.x), "+r"(v.y), "+r"(v.z), "+r"(v.w)                            \
-               : "l"(from), "r"(u32{present}));                                        \
+#define LOAD_16_IF(instruction)                                        \
+  uint4 v{};                                                           \
+  asm volatile("{ .reg .pred p; setp.ne.u32 p, %5, 0; @p " instruction \
+               ".v4.u32 {%0, %1, %2, %3}, [%4]; }"                     \
+               : "+r"(v.x), "+r"(v.y), "+r"(v.z), "+r"(v.w)            \
+               : "l"(from), "r"(u32{present}));                        \
   return v
 
 INLINE uint4 load_cached(const void* from, bool present) { LOAD_16_IF("ld.global.nc"); }

@@ -1,5 +1,9 @@
+#include <cmath>
+
+#include "problem/dtype.h"
 #include "support/catch.h"
 #include "support/problems.h"
+#include "tuner/bench.h"
 #include "tuner/builder.h"
 
 namespace maskforge::test {
@@ -15,6 +19,16 @@ struct Case {
 bool is_offered(const std::string& family, const Target& target) {
   if (family == "panel") return target.arch == "sm_90a";
   return family == "fma" || target.capability() >= 80;
+}
+
+// The family's best guess in plain BSR.
+Program best_program(const Device& device, const std::string& family, const Problem& problem) {
+  for (const Candidate& each : all_candidates(problem, device.target())) {
+    if (each.config.family == family && each.config.layout == Layout::bsr) {
+      return compile(device, problem, each.config, Binding::baked);
+    }
+  }
+  fail("the family {} declines the problem", family);
 }
 
 int threads() { return static_cast<int>(std::thread::hardware_concurrency()); }
@@ -48,6 +62,59 @@ TEST_CASE("every family matches the reference, at any batch", "[gpu][sanitize]")
       CAPTURE(batch);
       CHECK(product_error(*device, *each.operation, program, batch, placement) == "");
     }
+  }
+}
+
+TEST_CASE("a NaN in one token reaches no other", "[gpu]") {
+  const std::string family = GENERATE("fma", "mma", "stream", "panel");
+  const std::shared_ptr<Device> device = open_device("cuda");
+  if (!is_offered(family, device->target())) return;
+  const auto operation = std::make_shared<Linear>(Mask::uniform({64, 136}, {32, 32}, 1),
+                                                  LinearParameters{.activation = Activation::relu});
+  const Program program = best_program(*device, family, {operation, 128});
+  PlacedProduct product(*device, *operation, 100);
+  const Call call = product.call(Layout::bsr);
+  device->fill(static_cast<char*>(const_cast<void*>(call.buffers[Linear::kX])) + 37 * 136 * 2, 0xff,
+               2);
+  const auto executable = device->load(program);
+  executable->launch(call, nullptr);
+  device->synchronize();
+  Bytes y(100 * 64 * 2);
+  device->copy(y.data(), call.buffers[Linear::kY], std::ssize(y));
+  int misplaced = 0;
+  for (i64 i = 0; i < 100 * 64; ++i)
+    misplaced += std::isnan(load_element(DType::bf16, y.data(), i)) != (i / 64 == 37);
+  CAPTURE(family);
+  CHECK(misplaced == 0);
+}
+
+TEST_CASE("indices hold past 32767 block rows and 65535 tiles of tokens", "[gpu]") {
+  const std::string family = GENERATE("fma", "mma", "stream", "panel");
+  const std::shared_ptr<Device> device = open_device("cuda");
+  if (!is_offered(family, device->target())) return;
+  CAPTURE(family);
+  const auto tall =
+      std::make_shared<Linear>(Mask::uniform({16 * 40000, 64}, {16, 16}, 0.3), LinearParameters{});
+  CHECK(product_error(*device, *tall, best_program(*device, family, {tall, 64}), 3) == "");
+  const auto small =
+      std::make_shared<Linear>(Mask::uniform({16, 16}, {16, 16}, 1), LinearParameters{});
+  CHECK(product_error(*device, *small,
+                      best_program(*device, family, {small, family == "panel" ? 64 : 1}),
+                      1'100'000) == "");
+}
+
+TEST_CASE("indices hold past 2^31 elements of X and of Y", "[gpu]") {
+  const std::shared_ptr<Device> device = open_device("cuda");
+  const auto operation =
+      std::make_shared<Linear>(Mask::uniform({4096, 4096}, {64, 64}, 0.02), LinearParameters{});
+  const Problem problem{operation, (1 << 19) + 77};
+  Bench bench(*device, problem);
+  Bench::Staging staging;
+  for (const std::string family : {"fma", "mma", "stream", "panel"}) {
+    if (!is_offered(family, device->target())) continue;
+    const Program program = best_program(*device, family, {operation, 4096});
+    CAPTURE(family);
+    CHECK(bench.find_error(program.plan, *device->load(program), staging).value_or("") == "");
   }
 }
 

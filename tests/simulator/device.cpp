@@ -61,7 +61,10 @@ class SimulatedExecutable final : public Executable {
     expect(kernel.launch().threads <= 1024 && kernel.grid(1) <= 65535 && kernel.grid(2) <= 65535,
            "CUDA's limits");
     const std::map<std::string, void (*)(const KernelText&)> interpreters{
-        {"panel", interpret_panel}, {"stream", interpret_stream}, {"mma", interpret_mma}, {"fma", interpret_fma}};
+        {"panel", interpret_panel},
+        {"stream", interpret_stream},
+        {"mma", interpret_mma},
+        {"fma", interpret_fma}};
     interpreters.at(plan.config.family)(kernel);
 
     char* const y = static_cast<char*>(const_cast<void*>(call.buffers[Linear::kY]));

@@ -68,21 +68,24 @@ class Interpreter {
     const int length = product ? info.panels() + info.tiles() : info.stores();
     expect(length <= kernels::kMaxStepList, "a step fits a warp");
     cta.step = {words[start] | u64{words[start + 1]} << 32, info, {}};
-    for (int i = 0; i < length; ++i) cta.step.copies.push_back({words[start + kernels::kStepHeadWords + i]});
+    for (int i = 0; i < length; ++i)
+      cta.step.copies.push_back({words[start + kernels::kStepHeadWords + i]});
     return product ? info.panels() * c_.panel_bytes() + info.tiles() * c_.tile_bytes()
                    : info.rows() * (c_.output_bytes() + c_.bias_pitch());
   }
 
   void run_cluster(i64 first) {
     const i64 count = kernel_.table("turn_counts").at(first);
-    expect(turn_at(first, count).token_tile() == Turn::kNoTokenTile, "a list ends with Turn::end()");
+    expect(turn_at(first, count).token_tile() == Turn::kNoTokenTile,
+           "a list ends with Turn::end()");
     std::vector<Cta> cluster(c_.cluster());
     for (Cta& cta : cluster) clear(cta);
     std::vector<std::pair<i64, i64>> used;  // the ring's bytes, by step
     bool busy = false;
     for (i64 n = 0;; ++n) {
       const Turn turn = turn_at(first, n % count);
-      const i64 token = n / count * kernel_.number("round_tokens") + i64{turn.token_tile()} * c_.cluster_tokens();
+      const i64 token =
+          n / count * kernel_.number("round_tokens") + i64{turn.token_tile()} * c_.cluster_tokens();
       if (token >= batch_) break;
       i64 bytes = 0;
       for (int rank = 0; rank < c_.cluster(); ++rank) {
@@ -99,7 +102,8 @@ class Interpreter {
           output(cluster[rank]);
         }
       }
-      busy = cluster.front().step.info.kind() != StepKind::last_output;
+      const StepKind kind = cluster.front().step.info.kind();
+      if (kind != StepKind::zeros) busy = kind != StepKind::last_output;
     }
     expect(!busy, "a CTA stops between jobs");
   }
@@ -107,8 +111,8 @@ class Interpreter {
   static void check_room(std::vector<std::pair<i64, i64>>& used, Turn turn, i64 bytes) {
     const i64 begin = turn.offset();
     expect(begin + bytes <= kernels::kRingBytes, "a step lies in the ring");
-    expect(turn.distance() >= 1 && turn.distance() <= kernels::kMaxTurnDistance, "the slots suffice");
-    for (i64 back = 1; back < turn.distance() && back <= std::ssize(used); ++back) {
+    for (i64 back = 1; back < kernels::kMaxTurnDistance && back <= std::ssize(used); ++back) {
+      if ((turn.obstacles() >> (back - 1) & 1) != 0) continue;
       const auto [other_begin, other_end] = used[used.size() - back];
       expect(other_end <= begin || begin + bytes <= other_begin, "no step overwrites one in use");
     }
@@ -165,13 +169,16 @@ class Interpreter {
 
   void output(Cta& cta) {
     const StepInfo info = cta.step.info;
+    const bool zeros = info.kind() == StepKind::zeros;
+    const Box nothing(cta.sums.front().size());
     expect(info.rows() <= c_.output_rows(), "an output's rows");
+    expect(!zeros || cta.outputs == 0, "no zeros between a group's outputs");
     const i64 tokens = std::min<i64>(c_.tokens, batch_ - cta.token);
     for (int store = 0; store < info.stores(); ++store) {
       const int source = std::min(store, info.rows() - 1);
       const u32 column = cta.step.copies[store].word;
       expect(written_.emplace(cta.token, column).second, "one write of each output");
-      const Box& sums = cta.sums.at(cta.outputs * c_.output_rows() + source);
+      const Box& sums = zeros ? nothing : cta.sums.at(cta.outputs * c_.output_rows() + source);
       for (i64 i = 0; i < tokens * c_.tile_rows; ++i) {
         const i64 token = cta.token + i / c_.tile_rows;
         const i64 row = cta.step.copies[source].word + i % c_.tile_rows;
@@ -181,7 +188,7 @@ class Interpreter {
                           [&] { return kernel_.load("residual", token, row); }));
       }
     }
-    ++cta.outputs;
+    if (!zeros) ++cta.outputs;
     if (info.kind() == StepKind::last_output) clear(cta);
   }
 

@@ -30,11 +30,11 @@ inline bool contains(std::string_view text, std::string_view part) {
 
 }  // namespace maskforge::test
 
-#define CHECK_CONTAINS(text, part)                  \
-  do {                                              \
-    const std::string actual = (text);              \
-    CAPTURE(actual);                                \
-    CHECK(maskforge::test::contains(actual, part)); \
+#define CHECK_CONTAINS(text, part)                    \
+  do {                                                \
+    const std::string searched = (text);              \
+    CAPTURE(searched);                                \
+    CHECK(maskforge::test::contains(searched, part)); \
   } while (false)
 
 #define CHECK_REFUSED(expression, part) \

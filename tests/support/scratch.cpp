@@ -93,6 +93,23 @@ Outcome run_simulated(std::vector<std::string> arguments) {
   return run_command(arguments);
 }
 
+int start_child(const std::function<bool()>& body) {
+  const pid_t child = ::fork();
+  if (child < 0) fail("fork: {}", system_error_text());
+  if (child > 0) return child;
+  try {
+    ::_exit(body() ? 0 : 1);
+  } catch (const std::exception& error) {
+    fmt::print(stderr, "in a child: {}\n", error.what());
+    ::_exit(1);
+  }
+}
+
+bool succeeded(int child) {
+  int status = 0;
+  return ::waitpid(child, &status, 0) == child && status == 0;
+}
+
 void tamper(const std::string& database, const char* statements) {
   sql::Connection(database, true, std::chrono::seconds(10)).run_script(statements);
 }

@@ -2,6 +2,7 @@
 #pragma once
 
 #include <filesystem>
+#include <functional>
 #include <optional>
 
 #include "problem/basics.h"
@@ -54,6 +55,10 @@ Outcome run_command(const std::vector<std::string>& words);
 Outcome run_maskforge(std::vector<std::string> arguments);
 Outcome run_simulated(std::vector<std::string> arguments);
 std::string program_path(const std::string& name);
+
+// Runs `body` in a forked process, which succeeds if it returns true.
+int start_child(const std::function<bool()>& body);
+bool succeeded(int child);
 
 // Runs statements on a database behind the store's back.
 void tamper(const std::string& database, const char* statements);

@@ -1,0 +1,90 @@
+"""One case's operands on the device, and how a contender is checked and timed on them."""
+
+import math
+import statistics
+from collections.abc import Callable, Sequence
+from functools import cached_property
+
+import numpy as np
+import torch
+
+# Launches rotate through this much memory, well over what L2 holds, as a model's layers do.
+COLD_BYTES = 128 << 20
+LEAST_LAUNCHES = 12
+# The norm of the error over the norm of the result. Rounding to bf16 alone gives about 0.0017.
+TOLERANCE = 5e-3
+
+# Computes y[i] from x[i] and the i-th copy of its weights, on the current stream.
+Launch = Callable[[int], object]
+
+
+class WrongResult(Exception):
+    pass
+
+
+class Problem:
+    def __init__(self, batch: int, block: int, grid: np.ndarray) -> None:
+        self.m, self.block, self.grid = batch, block, grid
+        self.n, self.k = grid.shape[0] * block, grid.shape[1] * block
+        self.rows, self.cols = (torch.tensor(a, device="cuda") for a in np.nonzero(grid))
+        self.row_start = torch.tensor(np.r_[0, grid.sum(1).cumsum()], device="cuda")
+        self.values = torch.randn(len(self.rows), block, block, device="cuda").bfloat16()
+        self.flop: int = 2 * batch * self.values.numel()
+        used_cols = block * int(grid.any(0).sum())
+        self.bytes: int = 2 * (self.values.numel() + batch * (self.n + used_cols))
+        self.sets = max(3, math.ceil(COLD_BYTES / self.bytes))
+        self.x = self.copies(torch.randn(batch, self.k, device="cuda").bfloat16())
+        self.y = self.copies(torch.empty(batch, self.n, device="cuda", dtype=torch.bfloat16))
+
+    def copies(self, tensor: torch.Tensor) -> list[torch.Tensor]:
+        return [tensor.clone() for _ in range(self.sets)]
+
+    @cached_property
+    def dense(self) -> torch.Tensor:
+        tiles = self.values.new_zeros(*self.grid.shape, self.block, self.block)
+        tiles[self.rows, self.cols] = self.values
+        return tiles.permute(0, 2, 1, 3).reshape(self.n, self.k)
+
+    @cached_property
+    def expected(self) -> torch.Tensor:
+        return self.x[0].double() @ self.dense.double().T
+
+    def check(self, launch: Launch) -> None:
+        self.y[0].fill_(math.nan)
+        launch(0)
+        error = (self.y[0].double() - self.expected).norm().item()
+        if not error <= TOLERANCE * self.expected.norm().item():
+            raise WrongResult(f"the result is off by {error:.3g} in norm")
+
+
+class Replay:
+    """A CUDA graph of launches that visits every buffer set."""
+
+    def __init__(self, launch: Launch, sets: int) -> None:
+        self.launch = launch  # owns the memory that the graph uses
+        self.launches = sets * math.ceil(LEAST_LAUNCHES / sets)
+        self.graph = torch.cuda.CUDAGraph()
+        launch(0)  # lazy set-up must not happen inside the capture
+        self.graph.capture_begin()
+        try:
+            for i in range(self.launches):
+                launch(i % sets)
+        finally:
+            self.graph.capture_end()
+
+    def time_us(self) -> float:
+        start, stop = torch.cuda.Event(enable_timing=True), torch.cuda.Event(enable_timing=True)
+        start.record()
+        self.graph.replay()
+        stop.record()
+        stop.synchronize()
+        return float(start.elapsed_time(stop)) * 1000 / self.launches
+
+
+def median_us(replay: Replay, rounds: int = 5) -> float:
+    replay.time_us()
+    return statistics.median(replay.time_us() for _ in range(rounds))
+
+
+def fastest(replays: Sequence[Replay]) -> Replay:
+    return min(replays, key=lambda replay: median_us(replay, 3))

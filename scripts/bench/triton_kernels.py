@@ -1,0 +1,35 @@
+"""The Triton kernels of the `triton` peer and of the memory floor."""
+
+import triton
+import triton.language as tl
+
+
+@triton.jit
+def block_row_product(
+    x: tl.tensor,
+    w: tl.tensor,
+    y: tl.tensor,
+    row_start: tl.tensor,
+    cols: tl.tensor,
+    m: tl.tensor,
+    n: tl.tensor,
+    k: tl.tensor,
+    block: tl.constexpr,
+    tile: tl.constexpr,
+) -> None:
+    row = tl.program_id(0)
+    tokens = (tl.program_id(1) * tile + tl.arange(0, tile))[:, None]
+    inner = tl.arange(0, block)
+    sums = tl.zeros((tile, block), tl.float32)
+    for i in range(tl.load(row_start + row), tl.load(row_start + row + 1)):
+        from_x = x + tokens * k + tl.load(cols + i) * block + inner[None, :]
+        from_w = w + i * block * block + inner[None, :] * block + inner[:, None]
+        sums = tl.dot(tl.load(from_x, mask=tokens < m, other=0), tl.load(from_w), sums)
+    to = y + tokens * n + row * block + inner[None, :]
+    tl.store(to, sums.to(y.dtype.element_ty), mask=tokens < m)
+
+
+@triton.jit
+def read_words(data: tl.tensor, out: tl.tensor, chunk: tl.constexpr) -> None:
+    total = tl.sum(tl.load(data + tl.program_id(0) * chunk + tl.arange(0, chunk)))
+    tl.store(out + tl.program_id(0), total)

@@ -1,0 +1,134 @@
+#include <numeric>
+#include <set>
+
+#include "generator/panel/grouping.h"
+#include "generator/panel/schedule.h"
+#include "support/catch.h"
+#include "support/problems.h"
+
+namespace maskforge::test {
+namespace {
+
+const Target kHopper = generic_target("sm_90a");
+
+Problem problem_of(const Mask& mask, i64 batch, DType dtype = DType::bf16) {
+  return {std::make_shared<Linear>(mask, LinearParameters{.dtype = dtype}), batch};
+}
+
+Config best_of(const std::string& family, const Problem& problem) {
+  for (const Candidate& candidate : all_candidates(problem, kHopper)) {
+    if (candidate.config.family == family && candidate.config.layout == Layout::bsr)
+      return candidate.config;
+  }
+  fail("no candidate of {}", family);
+}
+
+std::string source_of(const Problem& problem, const Config& config, Binding binding) {
+  return make_plan(problem, kHopper, config, binding).kernels().at(0)->source;
+}
+
+}  // namespace
+
+TEST_CASE("no valid problem is refused, and each layout has a kernel for any call", "[generator]") {
+  const int seed = GENERATE(range(0, 40));
+  Random random(seed);
+  const auto operation = random_linear(seed % 2 == 0 ? "fma" : "mma", random);
+  const Target target =
+      generic_target(pick<const char*>(random, {"sm_75", "sm_86", "sm_90a", "sm_120"}));
+  const Problem problem{operation, i64{1} << random.below(21)};
+  CAPTURE(seed, describe(*operation), target.arch, problem.batch);
+  const std::vector<Candidate> candidates = all_candidates(problem, target);
+  CHECK(std::ranges::all_of(candidates, [](const Candidate& each) {
+    return each.estimate_us > 0 && each.estimate_us < 1e12;
+  }));
+  for (const Layout layout : operation->layouts()) {
+    CHECK(make_plan(problem, target, fallback_config(candidates, layout), Binding::live)
+              .requirements.empty());
+  }
+}
+
+TEST_CASE("a baked source holds the mask, and a live one does not", "[generator]") {
+  const std::string family = GENERATE("panel", "stream", "mma", "fma");
+  const Problem first = problem_of(Mask::uniform({512, 256}, {32, 32}, 0.3, 1), 256);
+  const Problem second = problem_of(Mask::uniform({1024, 512}, {32, 32}, 0.2, 2), 256);
+  const Config config = best_of(family, first);
+  CHECK(source_of(first, config, Binding::baked) == source_of(first, config, Binding::baked));
+  CHECK(source_of(first, config, Binding::baked) != source_of(second, config, Binding::baked));
+  CHECK(make_plan(first, kHopper, config, Binding::baked).tables.empty());
+  CHECK(source_of(first, config, Binding::live) == source_of(second, config, Binding::live));
+}
+
+TEST_CASE("tables too large to compile quickly are passed at launch", "[generator]") {
+  const Problem problem = problem_of(Mask::uniform({40000, 400}, {1, 1}, 0.01), 16, DType::f32);
+  const Plan plan = make_plan(problem, kHopper, best_of("fma", problem), Binding::baked);
+  REQUIRE(plan.tables.size() == 1);
+  CHECK(plan.tables[0].size() == 160000);
+}
+
+TEST_CASE("a plan survives being stored", "[generator]") {
+  const std::string family = GENERATE("panel", "stream", "mma", "fma", "cublas");
+  Random random(3);
+  const Problem problem{random_linear(family, random), 512};
+  const Plan plan =
+      make_plan(problem, kHopper, random_config(family, problem, kHopper, random), Binding::live);
+  const Bytes stored = encode_plan(plan);
+  const Plan loaded = decode_plan(stored);
+  CHECK(loaded.config == plan.config);
+  CHECK(loaded.tables == plan.tables);
+  CHECK(encode_plan(loaded) == stored);
+  CHECK_CONTAINS(error_of<Error>([&] { decode_plan(ByteView(stored).first(stored.size() / 2)); }),
+                 "damaged");
+}
+
+TEST_CASE("a config's JSON is canonical", "[generator]") {
+  Config config{"panel", Layout::bsr16, {}};
+  config.set("tokens", 128).set("feed", "shared");
+  CHECK(config.to_json() == R"({"family":"panel","feed":"shared","layout":"bsr16","tokens":128})");
+  CHECK(Config::from_json(
+            R"({ "tokens": 128, "layout": "bsr16", "feed": "shared", "family": "panel" })") ==
+        config);
+  CHECK_REFUSED(Config::from_json("[1]"), "bad config");
+  CHECK_REFUSED(Config::from_json(R"({"family": "fma", "layout": "csr"})"),
+                "unknown weight layout 'csr'");
+}
+
+TEST_CASE("rows that share columns end up in one group", "[generator]") {
+  // Row r stores the eight columns from 8 (r mod 4), so neighbours share nothing.
+  std::vector<i64> row_start{0};
+  std::vector<i32> columns;
+  for (i32 i = 0; i < 16 * 8; ++i) {
+    columns.push_back(i % 32);
+    if (i % 8 == 7) row_start.push_back(i + 1);
+  }
+  const Tiling tiling(Mask({16 * 32, 32 * 32}, {32, 32}, row_start, columns), {32, 32});
+  const kernels::PanelConfig config{.tile_rows = 32, .tile_cols = 32, .panel_cols = 32, .group = 4};
+  for (const RowGroup& group :
+       group_rows(tiling, config, {.panel = 10, .tile = 1, .output = 1}, 4)) {
+    REQUIRE(group.rows.size() == 4);
+    for (const i64 row : group.rows) CHECK(row % 4 == group.rows[0] % 4);
+  }
+}
+
+TEST_CASE("a schedule deals each job once for each tile, in order and in balance", "[generator]") {
+  const int seed = GENERATE(range(0, 10));
+  Random random(seed);
+  std::vector<double> costs(20 + random.below(30));
+  for (double& cost : costs) cost = 2 + random.symmetric();
+  std::set<std::pair<i64, i64>> dealt;
+  std::vector<double> loads;
+  for (const auto& list : schedule(costs, 16, 33)) {
+    CHECK(std::ranges::is_sorted(list, {}, &Assignment::token_tile));
+    loads.push_back(0);
+    for (const Assignment& each : list) {
+      loads.back() += costs.at(each.job);
+      dealt.emplace(each.token_tile, each.job);
+    }
+  }
+  CAPTURE(seed);
+  CHECK(dealt.size() == 16 * costs.size());
+  CHECK(std::accumulate(loads.begin(), loads.end(), 0.0) <
+        16.001 * std::accumulate(costs.begin(), costs.end(), 0.0));
+  CHECK(std::ranges::max(loads) < 1.05 * std::ranges::min(loads));
+}
+
+}  // namespace maskforge::test

@@ -1,0 +1,84 @@
+// What every other test trusts: the reference, its error bound, and packing.
+
+#include <cmath>
+
+#include "problem/dtype.h"
+#include "problem/linear_reference.h"
+#include "problem/mask_ops.h"
+#include "support/catch.h"
+#include "support/problems.h"
+
+namespace maskforge::test {
+
+TEST_CASE("the reference's activations have their textbook values", "[generator]") {
+  CHECK(activate(Activation::relu, -1) == 0);
+  CHECK(std::abs(activate(Activation::gelu, 1) - 0.8413447460685429) < 1e-15);
+  CHECK(std::abs(activate(Activation::gelu_tanh, 1) - 0.8411919906082768) < 1e-15);
+  CHECK(std::abs(activate(Activation::silu, 1) - 0.7310585786300049) < 1e-15);
+}
+
+TEST_CASE("the error bound admits one rounding, and not a lost term or a NaN", "[generator]") {
+  const DType dtype = GENERATE(DType::f16, DType::bf16, DType::f32, DType::f64);
+  const Linear operation(Mask::uniform({16, 4096}, {16, 16}, 1), {.dtype = dtype});
+  const TestOutput y = operation.test_case(100).outputs.at(0);
+  Bytes actual(y.bytes());
+  for (i64 i = 0; i < y.elements; ++i)
+    store_element(dtype, actual.data(), i, y.expected[i % y.expected.size()]);
+  CHECK_FALSE(y.first_error(actual));
+
+  // The mean size of one of the 4096 terms.
+  const double term = 0.25 * 3 / 64;
+  const i64 last = y.elements - 1;
+  const double wrong = GENERATE_COPY(load_element(dtype, actual.data(), last) + term, std::nan(""));
+  store_element(dtype, actual.data(), last, wrong);
+  CHECK_CONTAINS(y.first_error(actual).value_or(""), fmt::format("element {} is", last));
+}
+
+TEST_CASE("every layout holds the masked matrix, and zeros elsewhere", "[generator]") {
+  const int seed = GENERATE(range(0, 12));
+  Random random(seed);
+  const Mask mask = random_linear("fma", random)->mask();
+  const auto [rows, cols] = mask.shape();
+  const auto index_in = [](const Mask& in, i64 row, i64 col) -> i64 {
+    const auto stored = in.columns(row / in.block().rows);
+    const auto found = std::ranges::find(stored, col / in.block().cols);
+    if (found == stored.end()) return -1;
+    return ((&*found - in.columns().data()) * in.block().rows + row % in.block().rows) *
+               in.block().cols +
+           col % in.block().cols;
+  };
+  // Entries outside the mask, and the padding of ragged blocks, must not be looked at.
+  std::vector<float> dense(rows * cols, std::nanf(""));
+  std::vector<float> blocks(stored_values(mask), std::nanf(""));
+  for (i64 i = 0; i < rows * cols; ++i) {
+    const i64 at = index_in(mask, i / cols, i % cols);
+    if (at >= 0) dense[i] = blocks[at] = static_cast<float>(i + 1);
+  }
+  for (const Layout layout : {Layout::bsr, Layout::bsr16, Layout::bsr64, Layout::dense}) {
+    const Mask stored = stored_mask(mask, layout);
+    std::vector<double> expected(stored_values(stored));
+    for (i64 i = 0; i < rows * cols; ++i) {
+      if (!std::isnan(dense[i])) expected.at(index_in(stored, i / cols, i % cols)) = dense[i];
+    }
+    CAPTURE(seed, name_of(layout));
+    CHECK(
+        std::ranges::equal(pack_values(mask, {dense.data(), DType::f32, true}, stored, DType::f64),
+                           bytes_of(expected)));
+    CHECK(std::ranges::equal(
+        pack_values(mask, {blocks.data(), DType::f32, false}, stored, DType::f64),
+        bytes_of(expected)));
+  }
+}
+
+TEST_CASE("parameters leave their defaults out, and batches round up", "[generator]") {
+  const Mask mask = Mask::uniform({8, 8}, {4, 4}, 1);
+  CHECK(Linear(mask, {}).parameters() == R"({"dtype":"bf16"})");
+  const Linear full(mask, {DType::f16, true, Activation::gelu, true, 100});
+  CHECK(full.parameters() ==
+        R"({"activation":"gelu","bias":true,"dtype":"f16","residual":true,"sm_limit":100})");
+  CHECK(decode_operation(encode_operation(full))->parameters() == full.parameters());
+  CHECK(buckets(std::vector<i64>{300, 1, 512, 17}) == std::vector<i64>{1, 32, 512});
+  CHECK_REFUSED(buckets(std::vector<i64>{0}), "from 1 to");
+}
+
+}  // namespace maskforge::test

@@ -1,0 +1,167 @@
+#include <unistd.h>
+
+#include "runtime/internal.h"
+#include "support/catch.h"
+#include "support/fixture.h"
+
+namespace maskforge::test {
+
+TEST_CASE_METHOD(Fixture, "a hit needs no compiler, at any batch or alignment", "[runtime]") {
+  tune({4, 64});
+  device->simulated_compiler.present = false;
+  const std::string before = read_text(database);
+  const int compiled = compiles();
+  const LinearLayer layer = request({3, 64}, MissPolicy::fail);
+  REQUIRE(layer.kernels().size() == 2);
+  CHECK(layer.kernels()[0].batch == 4);
+  CHECK(layer.kernels()[1].origin == Origin::tuned);
+  CHECK(layer.kernels()[1].time_us >= 10);
+  for (const i64 batch : {0, 1, 4, 5, 64, 65, 131}) {
+    CAPTURE(batch);
+    CHECK(error(layer, batch) == "");
+    CHECK(error(layer, batch, {.offset = 1, .padding = 3}) == "");
+  }
+  CHECK(compiles() == compiled);
+  CHECK(read_text(database) == before);
+}
+
+TEST_CASE_METHOD(Fixture, "a miss compiles a guess once, and is recorded", "[runtime]") {
+  const LinearLayer layer = request({16});
+  CHECK(layer.kernels()[0].origin == Origin::heuristic);
+  CHECK_FALSE(layer.kernels()[0].time_us);
+  CHECK_CONTAINS(layer.kernels()[0].miss, "no database has this mask");
+  CHECK(error(layer, 9) == "");
+  const int compiled = compiles();
+  CHECK(error(request({16}), 9) == "");
+  CHECK(compiles() == compiled);
+  CHECK(Store::open_to_read(database)->entries().at(0).misses == 2);
+}
+
+TEST_CASE_METHOD(Fixture, "the fail policy names the nearest record and never compiles",
+                 "[runtime]") {
+  tune({16});
+  const int compiled = compiles();
+  CHECK_CONTAINS(error_of<MissError>([&] { request({128}, MissPolicy::fail); }),
+                 "nearest record has batch 16, not 128");
+  device = std::make_shared<SimulatedDevice>("sm_90a", "Other GPU");
+  CHECK_CONTAINS(error_of<MissError>([&] { request({16}, MissPolicy::fail); }),
+                 "device Simulated GPU, not Other GPU");
+  CHECK(compiled > 0);
+  CHECK(compiles() == 0);
+}
+
+TEST_CASE_METHOD(Fixture, "the tune policy tunes in a child process", "[runtime]") {
+  const bool usable = GENERATE(true, false);
+  if (!usable) scratch.write("kernels.db", "this is no database, and must stay as it is");
+  const LinearLayer layer = request({2}, MissPolicy::tune);
+  CHECK(layer.kernels()[0].origin == Origin::tuned);
+  CHECK(compiles() == 0);
+  CHECK(error(layer, 2) == "");
+  CHECK(read_text(database).starts_with(usable ? "SQLite" : "this is no database"));
+}
+
+TEST_CASE_METHOD(Fixture, "a near winner lends its config, and never its binary", "[runtime]") {
+  const std::string family = tune({16}).results[0].winners[0].family;
+  Origin expected = Origin::borrowed;
+  SECTION("another epilogue") {
+    operation = std::make_shared<Linear>(operation->mask(), LinearParameters{.bias = true});
+  }
+  SECTION("another device") { device = std::make_shared<SimulatedDevice>("sm_90a", "Other GPU"); }
+  SECTION("another architecture") {
+    device = std::make_shared<SimulatedDevice>("sm_80");
+    expected = Origin::heuristic;
+  }
+  LinearOptions wanted = options_of(*operation, {16});
+  wanted.compact = true;
+  const LinearLayer layer = library().linear(operation->mask(), wanted);
+  CHECK(layer.kernels()[0].origin == expected);
+  CHECK((expected == Origin::heuristic || layer.kernels()[0].family == family));
+  CHECK(error(layer, 16) == "");
+}
+
+TEST_CASE_METHOD(Fixture, "a stale or damaged winner is compiled anew, or is a miss", "[runtime]") {
+  tune({16});
+  const char* const damage = GENERATE(
+      "UPDATE winners SET generator = 'older'", "DELETE FROM binaries",
+      "UPDATE binaries SET code = substr(code, 1, 100)", "UPDATE winners SET plan = x'00'");
+  CAPTURE(damage);
+  tamper(database, damage);
+  CHECK_CONTAINS(error_of<MissError>([&] { request({16}, MissPolicy::fail); }),
+                 "damaged, or is from another version");
+  device->simulated_compiler.present = false;
+  CHECK_CONTAINS(error_of<Error>([&] { request({16}); }), "compiler");
+  device->simulated_compiler.present = true;
+  const LinearLayer layer = request({16});
+  CHECK(layer.kernels()[0].origin == Origin::recompiled);
+  CHECK(error(layer, 16) == "");
+}
+
+TEST_CASE_METHOD(Fixture, "a database that cannot be used is a miss, and stays as it was",
+                 "[runtime]") {
+  tune({16});
+  const std::string whole = read_text(database);
+  const std::string content =
+      GENERATE_COPY(std::string(5000, 'x'), whole.substr(0, whole.size() / 3));
+  scratch.write("kernels.db", content);
+  const LinearLayer layer = request({16});
+  CHECK_CONTAINS(layer.kernels()[0].miss, "kernels.db");
+  CHECK(error(layer, 16) == "");
+  CHECK(read_text(database) == content);
+}
+
+TEST_CASE_METHOD(Fixture, "a locked database does not stop a request", "[runtime]") {
+  tune({16});
+  sql::Connection writer(database, false, std::chrono::seconds(1));
+  const sql::Transaction lock(writer, sql::Transaction::Kind::write);
+  CHECK(request({16}).kernels()[0].origin == Origin::tuned);
+  CHECK(request({1}).kernels()[0].origin == Origin::heuristic);
+}
+
+TEST_CASE_METHOD(Fixture, "a user who can write nowhere still gets hits and misses", "[runtime]") {
+  namespace fs = std::filesystem;
+  tune({16});
+  fs::permissions(database, static_cast<fs::perms>(0444));
+  fs::permissions(scratch / "", static_cast<fs::perms>(0555));
+  CHECK(succeeded(start_child([&] {
+    constexpr uid_t kNobody = 65534;
+    if (::geteuid() == 0 && ::setuid(kNobody) != 0) return false;
+    const bool served =
+        request({16}).kernels()[0].origin == Origin::tuned && error(request({1}), 1).empty();
+    database = scratch / "missing/kernels.db";
+    return served && error(request({1}), 1).empty();
+  })));
+}
+
+TEST_CASE_METHOD(Fixture, "read-only databases are layered under the writable one", "[runtime]") {
+  tune({16});
+  const std::string before = read_text(database);
+  const LibraryOptions layered{.database = scratch / "top.db",
+                               .read_only_databases = {scratch / "none.db", database}};
+  const Library library = Internal::library(std::make_shared<Engine>(device, layered, ""));
+  const LinearLayer layer = library.linear(operation->mask(), {.batches = {1, 16}});
+  CHECK(layer.kernels()[0].origin == Origin::heuristic);
+  CHECK(layer.kernels()[1].origin == Origin::tuned);
+  CHECK(read_text(database) == before);
+  CHECK(Store::open_to_read(scratch / "top.db")->entries().at(0).misses == 1);
+}
+
+TEST_CASE_METHOD(Fixture, "dense is used where it wins, unless the layer is compact", "[runtime]") {
+  tune({1});
+  const Variable dense_wins("MASKFORGE_TEST_DENSE_WINS", "1");
+  tune({64});
+  const auto layouts = [&](const LinearOptions& wanted) {
+    const LinearLayer layer = library(MissPolicy::fail).linear(operation->mask(), wanted);
+    CHECK(error(layer, 1) == "");
+    CHECK(error(layer, 64) == "");
+    return layer.kernels().front().layout + " " + layer.kernels().back().layout;
+  };
+  CHECK(layouts({.batches = {1, 64}}) == "dense dense");
+  CHECK(layouts({.batches = {1, 64}, .compact = true}) == "bsr bsr");
+  CHECK(layouts({.batches = {1, 64}, .layouts = 2}) == "bsr dense");
+  CHECK(request({64}).kernels()[0].family == "cublas");
+  device->has_cublas = false;
+  CHECK(request({64}).kernels()[0].family != "cublas");
+  CHECK(error(request({64}), 64) == "");
+}
+
+}  // namespace maskforge::test

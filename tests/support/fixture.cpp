@@ -1,0 +1,33 @@
+#include "support/fixture.h"
+
+#include "runtime/internal.h"
+#include "tuner/worker.h"
+
+namespace maskforge::test {
+
+TuneOptions Fixture::quick_options() {
+  return {.worker_command = {program_path("maskforge_simulated"), kWorkerCommand, "simulated"},
+          .effort = Effort::quick};
+}
+
+TuneSummary Fixture::tune(const std::vector<i64>& batches) const {
+  std::vector<TuneJob> jobs;
+  for (const i64 batch : batches) jobs.push_back({"layer", {operation, batch}});
+  return maskforge::tune(*device, *Store::open_to_write(database), jobs, options);
+}
+
+Library Fixture::library(MissPolicy on_miss) const {
+  return Internal::library(
+      std::make_shared<Engine>(device, LibraryOptions{.database = database, .on_miss = on_miss},
+                               program_path("maskforge_simulated")));
+}
+
+LinearLayer Fixture::request(std::vector<i64> batches, MissPolicy on_miss) const {
+  return library(on_miss).linear(operation->mask(), options_of(*operation, std::move(batches)));
+}
+
+std::string Fixture::error(const LinearLayer& layer, i64 batch, Placement placement) const {
+  return product_error(*device, *operation, layer, batch, placement);
+}
+
+}  // namespace maskforge::test

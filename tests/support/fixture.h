@@ -1,0 +1,29 @@
+#pragma once
+
+#include "maskforge/library.h"
+#include "simulator/device.h"
+#include "support/problems.h"
+#include "support/scratch.h"
+#include "tuner/tuner.h"
+
+namespace maskforge::test {
+
+// A small layer, a database and a simulated GPU.
+struct Fixture {
+  Scratch scratch;
+  std::string database = scratch / "kernels.db";
+  std::shared_ptr<SimulatedDevice> device = std::make_shared<SimulatedDevice>();
+  std::shared_ptr<const Linear> operation =
+      std::make_shared<Linear>(Mask::uniform({96, 64}, {32, 32}, 0.5), LinearParameters{});
+  TuneOptions options = quick_options();
+
+  static TuneOptions quick_options();
+  TuneSummary tune(const std::vector<i64>& batches) const;
+  Library library(MissPolicy on_miss = MissPolicy::heuristic) const;
+  // From a new library.
+  LinearLayer request(std::vector<i64> batches, MissPolicy on_miss = MissPolicy::heuristic) const;
+  std::string error(const LinearLayer& layer, i64 batch, Placement placement = {}) const;
+  int compiles() const { return device->simulated_compiler.compiles; }
+};
+
+}  // namespace maskforge::test

@@ -1,0 +1,82 @@
+#include "runtime/cuda/nvrtc.h"
+#include "support/catch.h"
+#include "support/problems.h"
+
+namespace maskforge::test {
+namespace {
+
+struct Sample {
+  i64 block;
+  i64 batch;
+  LinearParameters options;
+};
+
+// Compiles each family's best guess, and returns the compiler's logs by config.
+std::map<std::string, std::string> compile_defaults(const Sample& sample, const Target& target) {
+  const Mask mask = Mask::uniform({1920, 1280}, {sample.block, sample.block}, 0.25);
+  const Problem problem{std::make_shared<Linear>(mask, sample.options), sample.batch};
+  std::map<std::string, Config> best;
+  for (const Candidate& each : all_candidates(problem, target)) {
+    if (each.config.layout == Layout::bsr) best.emplace(each.config.family, each.config);
+  }
+  std::map<std::string, std::string> logs;
+  for (const auto& [family, config] : best) {
+    const Plan plan = make_plan(problem, target, config, Binding::baked);
+    const Compiler::Result result =
+        cuda::nvrtc().compile(plan.kernels().at(0)->source, target.arch);
+    CHECK(text_of(result.code).starts_with("\177ELF"));
+    logs[config.to_json()] = result.log;
+  }
+  return logs;
+}
+
+void check_clean(const std::map<std::string, std::string>& logs) {
+  for (const auto& entry : logs) {
+    const std::string& log = entry.second;
+    CAPTURE(entry.first, log);
+    CHECK(contains(log, " 0 bytes stack frame, 0 bytes spill stores"));
+    CHECK_FALSE(contains(log, "Performance Loss"));  // serialised wgmma, or an ignored setmaxnreg
+    CHECK_FALSE(contains(log, "warning"));
+  }
+}
+
+}  // namespace
+
+TEST_CASE("each family compiles for each target without a spill", "[templates]") {
+  const std::string arch =
+      GENERATE("sm_75", "sm_80", "sm_86", "sm_89", "sm_90a", "sm_100", "sm_120");
+  CAPTURE(arch);
+  const Target target = generic_target(arch);
+  const auto logs =
+      compile_defaults({32, 4096, {DType::bf16, true, Activation::gelu, true}}, target);
+  CHECK(logs.size() == (arch == "sm_75" ? 1 : arch == "sm_90a" ? 4 : 3));
+  check_clean(logs);
+  check_clean(compile_defaults({64, 1, {DType::f16, false, Activation::silu}}, target));
+  check_clean(compile_defaults({10, 256, {DType::f32, true, Activation::gelu_tanh}}, target));
+  check_clean(compile_defaults({4, 16, {DType::f64, true, Activation::relu, true}}, target));
+}
+
+TEST_CASE("Hopper's default configs are clean at every block size", "[templates]") {
+  const i64 block = GENERATE(16, 64, 128);
+  const i64 batch = GENERATE(256, 8192);
+  check_clean(
+      compile_defaults({block, batch, {DType::bf16, batch == 256}}, generic_target("sm_90a")));
+}
+
+TEST_CASE("an empty mask compiles", "[templates]") {
+  const Target target = generic_target("sm_90a");
+  const Problem problem{
+      std::make_shared<Linear>(Mask::uniform({64, 64}, {32, 32}, 0), LinearParameters{}), 64};
+  const std::string family = GENERATE("panel", "stream", "mma", "fma");
+  Random random(1);
+  const Plan plan =
+      make_plan(problem, target, random_config(family, problem, target, random), Binding::baked);
+  CHECK_FALSE(cuda::nvrtc().compile(plan.kernels().at(0)->source, target.arch).code.empty());
+}
+
+TEST_CASE("a compile error comes with the compiler's words", "[templates]") {
+  CHECK_CONTAINS(error_of<Error>([] { cuda::nvrtc().compile("int x = unknown_name;", "sm_80"); }),
+                 "unknown_name");
+}
+
+}  // namespace maskforge::test
