@@ -31,11 +31,11 @@ class CublasFamily final : public LinearFamily {
     const auto [rows, cols] = problem.mask.shape();
     const bool aligned = problem.vector_size(rows) == 8 && problem.vector_size(cols) == 8;
     const double rate = problem.element_bytes() > 2 ? 0.8 * rates::kFmaFlop
-                        : aligned                   ? 0.9 * rates::kWgmmaFlop
+                        : aligned                   ? 0.92 * rates::kWgmmaFlop
                                                     : 0.3 * rates::kMmaFlop;
     const double clocks = 2 * static_cast<double>(problem.batch) *
                           static_cast<double>(rows * cols) / rate / problem.target.processors;
-    return {{base, 2 * rates::kLaunchUs +
+    return {{base, 1.3 * rates::kLaunchUs +
                        rates::overlapped(clocks / rates::kClocksPerUs, rates::memory_us(problem))}};
   }
 

@@ -52,7 +52,7 @@ double estimate_us(const LinearProblem& problem, const FmaConfig& c, const Tilin
   const double waiting = (2 + turns_per_block * static_cast<double>(blocks.longest_row) / 2) *
                          rates::kMemoryLatencyClocks;
   return rates::kLaunchUs +
-         rates::overlapped(rates::overlapped(busy, waiting) / rates::kClocksPerUs, memory_us);
+         rates::overlapped(1.7 * rates::overlapped(busy, waiting) / rates::kClocksPerUs, memory_us);
 }
 
 class FmaFamily final : public LinearFamily {

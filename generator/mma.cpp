@@ -47,14 +47,18 @@ double estimate_us(const LinearProblem& problem, const MmaConfig& c, const Tilin
                    double memory_us) {
   const auto token_tiles = static_cast<double>(ceil_div(problem.batch, c.tokens));
   const double ctas = token_tiles * static_cast<double>(tiling_of(problem, c).rows());
-  const double load_clocks = c.pair_bytes() / rates::kL2Bytes * (c.x_vector == 1 ? 4 : 1.15);
+  const double load_clocks = c.pair_bytes() / rates::kL2Bytes *
+                                 (c.x_vector == 1     ? 4
+                                  : c.tile_cols == 16 ? 1.9
+                                                      : 1.15) +
+                             12;
   const double shared_reads =
       2.0 * c.tile_cols * (c.tokens * c.row_warps + c.tile_rows * c.token_warps);
   const double tile_clocks = rates::overlapped(
       load_clocks, std::max(2.0 * c.tokens * c.tile_rows * c.tile_cols / rates::kMmaFlop,
                             (shared_reads + c.pair_bytes()) / rates::kSharedBytes));
   const double output_clocks =
-      c.tokens * c.tile_rows * (c.slices + (c.y_vector == 1 ? 4 : 1)) / 24.0;
+      100 + 2 * c.tokens + c.tokens * c.tile_rows * (c.slices + (c.y_vector == 1 ? 4 : 1)) / 24.0;
   const double busy =
       (token_tiles * static_cast<double>(tiles.tiles) * tile_clocks + ctas * output_clocks) /
       problem.target.processors;
@@ -64,7 +68,7 @@ double estimate_us(const LinearProblem& problem, const MmaConfig& c, const Tilin
   const double resident =
       std::min(problem.target.shared_bytes / c.shared_bytes(), 768 / c.threads());
   const auto duration = [&](double length) {
-    return (2.5 + length / ((c.stages - 1) * c.depth)) * rates::kMemoryLatencyClocks +
+    return (3 + length / ((c.stages - 1) * c.depth)) * rates::kMemoryLatencyClocks +
            length * tile_clocks / 2 + output_clocks;
   };
   const double mean_length = token_tiles * static_cast<double>(tiles.tiles) / ctas;

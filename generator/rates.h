@@ -12,6 +12,7 @@ namespace maskforge::rates {
 constexpr double kClocksPerUs = 1750;
 constexpr double kLaunchUs = 2.2;
 constexpr double kMemoryLatencyClocks = 1100;
+constexpr double kTmaRowClocks = 1.4;
 constexpr double kMemoryBytesPerUs = 2.9e6;
 
 // Of one SM in one clock.

@@ -36,18 +36,20 @@ double estimate_us(const LinearProblem& problem, const StreamConfig& c,
   const auto copies = static_cast<double>(ceil_div(problem.batch, c.tokens) * c.tiles_per_block());
   const double ctas = copies * static_cast<double>(problem.mask.grid().rows);
   const double tokens = std::min<double>(c.tokens, static_cast<double>(problem.batch));
-  // L1 serves one line a clock, and a narrow block uses little of a line of X.
-  const double x_lines = tokens / std::min(4, c.block_cols / kChunkCols);
-  const double chunk_clocks = std::max(
-      x_lines + c.tile_rows / 4.0, (c.tile_rows + 0.7 * tokens) * 2 * kChunkCols / rates::kL2Bytes);
-  const double sum_clocks = 40 + c.slices * (12 + c.tokens * c.tile_rows / 16.0);
+  // Loads of 16 bytes a lane reach about two thirds of L2's rate, and X, though cached, counts in
+  // full.
+  const double x_waste = c.block_cols < 32 ? 1.1 : 1;
+  const double chunk_clocks =
+      (c.tile_rows + x_waste * tokens) * 2 * kChunkCols / (0.65 * rates::kL2Bytes);
+  const double sum_clocks = 60 + 5 * c.tokens + c.slices * (12 + c.tokens * c.tile_rows / 16.0);
   const double active = std::min<double>(ctas, problem.target.processors);
   const double busy =
       (copies * static_cast<double>(chunks.tiles) * chunk_clocks + ctas * sum_clocks) / active;
 
   const double turn_chunks = c.slices * c.depth * kernels::kSliceChunks;
+  const double turn_clocks = rates::kMemoryLatencyClocks + 4 * c.depth * (c.tile_rows + c.tokens);
   const auto duration = [&](double length) {
-    return (0.7 + std::ceil(length / turn_chunks)) * rates::kMemoryLatencyClocks + sum_clocks;
+    return (0.9 + std::ceil(length / turn_chunks)) * turn_clocks + sum_clocks;
   };
   const double resident = std::clamp(65536 / (registers(c) * c.threads()), 1, 32);
   const double waiting = std::max(

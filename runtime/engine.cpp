@@ -28,6 +28,12 @@ Engine::Engine(std::shared_ptr<Device> device, const LibraryOptions& options,
       executable_(std::move(executable)),
       databases_(options.database, options.read_only_databases) {}
 
+void Engine::warm_up() {
+  const char byte = 0;
+  device_->copy(device_->allocate(1).get(), &byte, 1);
+  databases_.winners({});
+}
+
 KernelSet Engine::request(const Request& request) {
   request.rules.check();
   std::vector<Bucket> points;

@@ -23,6 +23,8 @@ class Engine {
          std::filesystem::path executable);
 
   const Device& device() const { return *device_; }
+  // Does now what the first request would have to: makes the context, and opens the databases.
+  void warm_up();
   KernelSet request(const Request& request);
 
  private:

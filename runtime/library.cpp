@@ -8,8 +8,7 @@ namespace maskforge {
 Library::Library(const LibraryOptions& options)
     : engine_(
           std::make_shared<Engine>(open_device(options.device), options, installed_executable())) {
-  // Makes the context now, so that the first request costs no more than the others.
-  engine_->device().allocate(1);
+  engine_->warm_up();
 }
 
 Library::Library(std::shared_ptr<Engine> engine) : engine_(std::move(engine)) {}

@@ -85,23 +85,27 @@ double estimate_us(const LinearProblem& problem, const PanelChoice& choice,
   const double panels_read = c.sharing == Sharing::x ? facts.panels.of(2 * rows) / 2 : panels;
   const double tiles_read = c.sharing == Sharing::w ? tiles / 2 : tiles;
 
+  // TMA moves a row at a time, so it is slow on narrow ones.
+  const double box_rows = panels * c.tokens + tiles * c.tile_rows;
   const double load =
-      (panels_read * c.panel_bytes() + tiles_read * c.tile_bytes()) / rates::kL2Bytes;
+      std::max(rates::kTmaRowClocks * box_rows,
+               (panels_read * c.panel_bytes() + tiles_read * c.tile_bytes()) / rates::kL2Bytes);
   const double passes = c.feed == Feed::registers ? 2 : 1;
   const double products =
       tiles * product_clocks(c) +
       (passes * panels * c.panel_bytes() + tiles * c.tile_bytes()) / rates::kSharedBytes / 2;
-  const double control = 250 * panels / choice.step_panels + 15 * panels * c.bits_per_panel() +
-                         tiles * product_clocks(c) / c.warpgroups;
+  const double control = 200 * panels / choice.step_panels + 10 * panels * c.bits_per_panel() +
+                         tiles * (70 + product_clocks(c) / 2) +
+                         (c.feed == Feed::registers ? 60 * panels : 0);
   const double outputs = static_cast<double>(choice.tiling(problem).rows()) / groups;
   const double visit = rates::overlapped(rates::overlapped(load, products), control) +
-                       outputs * (choice.costs().output + 100) + (c.cluster() > 1 ? 600 : 0);
+                       outputs * 0.7 * choice.costs().output + (c.cluster() > 1 ? 900 : 0);
 
   const double visits = groups / (c.sharing == Sharing::x ? 2 : 1) *
                         static_cast<double>(ceil_div(problem.batch, c.cluster_tokens()));
   const double waves = visits / static_cast<double>(choice.workers(problem));
   const double longest = static_cast<double>(facts.tiles.longest_row) *
-                         (choice.costs().tile + choice.costs().panel / c.tiles_per_panel());
+                         (100 + choice.costs().tile + choice.costs().panel / c.tiles_per_panel());
   const double clocks =
       std::max(visit * std::max(1.0, (waves + 3 * std::ceil(waves)) / 4), longest);
   return rates::kLaunchUs + 2 * rates::kMemoryLatencyClocks / rates::kClocksPerUs +
