@@ -4,6 +4,7 @@ import math
 from functools import cache, partial
 
 import torch
+
 from problem import COLD_BYTES, Problem, Replay, fastest, median_us
 from triton_kernels import read_words
 

@@ -12,9 +12,10 @@ import warnings
 from pathlib import Path
 
 import numpy as np
-import report
 import torch
 import triton
+
+import report
 from floor import floor_us
 from ours import Layer, Maskforge
 from peers import PEERS

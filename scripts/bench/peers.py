@@ -10,8 +10,9 @@ from functools import cache, partial
 
 import torch
 import triton
-from problem import COLD_BYTES, Launch, Problem
 from torch.sparse._triton_ops import bsr_dense_addmm
+
+from problem import COLD_BYTES, Launch, Problem
 from triton_kernels import block_row_product
 
 
