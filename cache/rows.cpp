@@ -25,8 +25,8 @@ std::string checksum(const Binary& binary) {
 std::string checksum(const Key& key, const Winner& winner) {
   return hash_parts({key.mask_hash, key.operation, key.parameters, key.arch, key.device,
                      std::to_string(key.processors), std::to_string(key.batch), winner.layout,
-                     winner.generator, join_keys(winner.binaries), text_of(winner.plan),
-                     text_of(winner.fallback_plan)});
+                     winner.family, winner.config, winner.generator, join_keys(winner.binaries),
+                     text_of(winner.plan), text_of(winner.fallback_plan)});
 }
 
 std::string join_keys(std::span<const std::string> keys) {

@@ -62,8 +62,8 @@ std::vector<Trial> Store::trials(const Key& key, const std::string& generator) {
       problem_id(connection_, key), generator);
   std::vector<Trial> found;
   while (row.next()) {
-    found.push_back(
-        {row.text(0), parse_name<TrialStatus>(row.text(1)), row.real_or_null(2), row.text(3)});
+    found.push_back({row.text(0), find_name<TrialStatus>(row.text(1)).value_or(TrialStatus::failed),
+                     row.real_or_null(2), row.text(3)});
   }
   return found;
 }

@@ -44,6 +44,14 @@ Config Config::from_json(std::string_view json) {
   }
 }
 
+std::optional<Config> Config::parse(std::string_view json) {
+  try {
+    return from_json(json);
+  } catch (const InputError&) {
+    return std::nullopt;
+  }
+}
+
 int distance(const Config& a, const Config& b) {
   constexpr int kUnrelated = 1000;
   if (a.family != b.family || a.layout != b.layout) return kUnrelated;

@@ -1,6 +1,7 @@
 #pragma once
 
 #include <map>
+#include <optional>
 
 #include "problem/layout.h"
 
@@ -20,6 +21,8 @@ struct Config {
   // Canonical: equal configs give equal text.
   std::string to_json() const;
   static Config from_json(std::string_view json);
+  // For stored text, which may be damaged.
+  static std::optional<Config> parse(std::string_view json);
 
   auto operator<=>(const Config&) const = default;
 };

@@ -31,7 +31,7 @@ const Config& fallback_config(std::span<const Candidate> candidates, Layout layo
   for (const Candidate& candidate : candidates) {
     if (candidate.universal && candidate.config.layout == layout) return candidate.config;
   }
-  fail("no kernel takes every call in the layout {}", name_of(layout));
+  fail("no working kernel takes every call in the layout {}", name_of(layout));
 }
 
 bool is_candidate(std::span<const Candidate> candidates, const Config& config) {

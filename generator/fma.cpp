@@ -64,8 +64,7 @@ class FmaFamily final : public LinearFamily {
     for (const i64 most : {1, 2, 4, 8}) {
       strips.insert(static_cast<int>(ceil_div(block.rows, ceil_div(block.rows, most))));
     }
-    const std::set<int> vectors{
-        1, problem.vector_size(std::gcd(block.cols, problem.mask.shape().cols))};
+    std::set<int> vectors{1, problem.vector_size(std::gcd(block.cols, problem.mask.shape().cols))};
     const Tiling::Summary blocks = Tiling(problem.mask, block).summary();
     const double memory_us = rates::memory_us(problem);
 

@@ -67,30 +67,57 @@ void add_operands(KernelBuilder& kernel, const LinearProblem& problem, const Pan
   require_alignment(kernel, problem, 8, 8);
 }
 
-// Returns the number of CTAs.
-i64 add_turns(KernelBuilder& kernel, const LinearProblem& problem, const PanelChoice& choice,
-              std::span<const PanelJob> jobs) {
-  std::vector<double> costs;
+i64 round_token_tiles(const LinearProblem& problem, const PanelChoice& choice,
+                      std::span<const PanelJob> jobs) {
   i64 steps = 0;
-  for (const PanelJob& job : jobs) {
-    costs.push_back(job.cost);
-    steps += std::ssize(job.steps);
-  }
+  for (const PanelJob& job : jobs) steps += std::ssize(job.steps);
   const i64 workers = choice.workers(problem);
-  const i64 tokens = choice.kernel.cluster_tokens();
   // A power of two, as the batch is, so that the last round is a whole one.
   const auto enough = static_cast<i64>(
       std::bit_ceil<u64>(std::max(ceil_div(kLeastJobsPerWorker * workers, std::ssize(jobs)),
                                   kTurnsPerCta * workers / steps / 2)));
-  const i64 token_tiles = std::min({ceil_div(problem.batch, tokens), enough, kMaxTokenTiles});
+  return std::min(
+      {ceil_div(problem.batch, choice.kernel.cluster_tokens()), enough, kMaxTokenTiles});
+}
 
-  PanelTurns tables =
-      place_turns(jobs, schedule(costs, token_tiles, workers), choice.kernel.cluster());
-  const i64 ctas = std::ssize(tables.counts);
-  kernel.table("turns", std::move(tables.turns));
-  kernel.table("turn_counts", std::move(tables.counts));
-  kernel.constant("turns_per_cta", tables.per_cta);
-  kernel.constant("round_tokens", token_tiles * tokens);
+// Returns the number of CTAs.
+i64 add_tables(KernelBuilder& kernel, const LinearProblem& problem, const PanelChoice& choice) {
+  const PanelConfig& c = choice.kernel;
+  const Tiling tiling = choice.tiling(problem);
+  PanelPrograms programs;
+  const auto add_grouping = [&](i64 groups) {
+    write_programs(tiling, c, group_rows(tiling, c, choice.costs(), groups), choice.step_panels,
+                   choice.zeros_at, programs);
+    return std::ssize(programs.jobs);
+  };
+  const i64 groups = choice.groups(problem, tiling.summary().used_rows);
+  const i64 coarse_jobs = add_grouping(groups);
+  const i64 token_tiles = round_token_tiles(problem, choice, programs.jobs);
+
+  // Where whole groupings leave SMs idle in the last wave, some tiles of tokens take a finer one.
+  const i64 workers = choice.workers(problem);
+  const i64 idle = round_up(coarse_jobs * token_tiles, workers) - coarse_jobs * token_tiles;
+  const i64 fine_tiles = choice.spread && idle < token_tiles ? idle : 0;
+  const i64 all_jobs = fine_tiles > 0 ? add_grouping(groups + c.groups_per_job()) : coarse_jobs;
+
+  std::vector<Assignment> work;
+  for (i64 tile = 0; tile < token_tiles; ++tile) {
+    const bool fine = tile >= token_tiles - fine_tiles;
+    for (i64 job = fine ? coarse_jobs : 0; job < (fine ? all_jobs : coarse_jobs); ++job)
+      work.push_back({tile, job});
+  }
+  std::vector<double> costs;
+  for (const PanelJob& job : programs.jobs) costs.push_back(job.cost);
+  PanelTurns turns =
+      place_turns(programs.jobs, schedule(std::move(work), costs, workers), c.cluster());
+  const i64 ctas = std::ssize(turns.counts);
+
+  programs.words.resize(programs.words.size() + kernels::kWarpSize);
+  kernel.table("steps", std::move(programs.words));
+  kernel.table("turns", std::move(turns.turns));
+  kernel.table("turn_counts", std::move(turns.counts));
+  kernel.constant("turns_per_cta", turns.per_cta);
+  kernel.constant("round_tokens", token_tiles * c.cluster_tokens());
   return ctas;
 }
 
@@ -104,17 +131,11 @@ class PanelFamily final : public LinearFamily {
   Plan build(const LinearProblem& problem, const Config& config, Binding binding) const override {
     const PanelChoice choice(problem, config);
     const PanelConfig& c = choice.kernel;
-    const Tiling tiling = choice.tiling(problem);
-    const auto groups =
-        group_rows(tiling, c, choice.costs(), choice.groups(problem, tiling.summary().used_rows));
-    PanelPrograms programs = write_programs(tiling, c, groups, choice.step_panels, choice.zeros_at);
-
     KernelBuilder kernel(config, binding);
     start_config(kernel, "PanelConfig", problem);
     add_fields(kernel, c, config);
     add_operands(kernel, problem, choice);
-    kernel.table("steps", std::move(programs.words));
-    const i64 ctas = add_turns(kernel, problem, choice, programs.jobs);
+    const i64 ctas = add_tables(kernel, problem, choice);
     return std::move(kernel).finish({.grid = {Quantity::constant(ctas)},
                                      .threads = c.threads(),
                                      .shared_bytes = kernels::kPanelSharedBytes,

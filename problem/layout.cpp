@@ -1,6 +1,7 @@
 #include "problem/layout.h"
 
 #include <algorithm>
+#include <numeric>
 
 #include "problem/dtype.h"
 #include "problem/mask_ops.h"
@@ -20,16 +21,19 @@ Shape block_of(const Mask& mask, Layout layout) {
   if (layout == Layout::dense) {
     return {round_up(mask.shape().rows, 64), round_up(mask.shape().cols, 64)};
   }
-  const i64 side = layout == Layout::bsr16 ? 16 : layout == Layout::bsr32 ? 32 : 64;
+  const i64 side = i64{8} << (static_cast<int>(layout) - static_cast<int>(Layout::bsr8));
   return {side, side};
 }
 
-// Tensor cores want blocks whose sides are multiples of 16.
+// Tensor cores want blocks whose sides are multiples of 8, and at large batches of 16. Of the
+// larger squares, the largest is tried that adds little.
 void add_square_layouts(const Mask& mask, i64 limit, std::vector<Layout>& layouts) {
-  if (mask.block().rows % 16 == 0 && mask.block().cols % 16 == 0) return;
+  const i64 natural = std::gcd(mask.block().rows, mask.block().cols);
+  if (natural % 16 == 0) return;
   i64 finest = 0;
   std::optional<Layout> coarser;
-  for (const Layout layout : {Layout::bsr16, Layout::bsr32, Layout::bsr64}) {
+  for (const Layout layout : {Layout::bsr8, Layout::bsr16, Layout::bsr32, Layout::bsr64}) {
+    if (layout == Layout::bsr8 && natural % 8 == 0) continue;
     i64 values = limit + 1;
     try {
       values = stored_values(stored_mask(mask, layout));
@@ -37,7 +41,7 @@ void add_square_layouts(const Mask& mask, i64 limit, std::vector<Layout>& layout
       // Past the limits on masks, so past ours.
     }
     if (values > limit) break;
-    if (layout == Layout::bsr16) {
+    if (layout <= Layout::bsr16) {
       finest = values;
       layouts.push_back(layout);
     } else if (2 * values <= 3 * finest) {

@@ -8,8 +8,9 @@
 namespace maskforge {
 
 enum class Layout {
-  bsr,    // the user's blocks as they are
-  bsr16,  // the aligned squares that they touch, filled up with zeros
+  bsr,   // the user's blocks as they are
+  bsr8,  // the aligned squares that they touch, filled up with zeros
+  bsr16,
   bsr32,
   bsr64,
   dense,  // one block: the whole matrix, padded with zeros to multiples of 64
@@ -18,7 +19,7 @@ enum class Layout {
 template <>
 struct Names<Layout> {
   static constexpr std::string_view kWhat = "weight layout";
-  static constexpr std::array kNames{"bsr", "bsr16", "bsr32", "bsr64", "dense"};
+  static constexpr std::array kNames{"bsr", "bsr8", "bsr16", "bsr32", "bsr64", "dense"};
 };
 
 // The layouts worth trying for a mask, bsr first.

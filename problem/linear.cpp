@@ -36,6 +36,15 @@ LinearParameters LinearParameters::parse(std::string_view json) {
 
 Linear::Linear(Mask mask, const LinearParameters& options)
     : mask_(std::move(mask)), options_(options) {
+  // A small matrix may sit in one ragged block, but the padding must not take the memory.
+  constexpr i64 kLargestPaddedSide = 4096;
+  const Shape shape = mask_.shape();
+  const Shape block = mask_.block();
+  if (block.rows > std::max(2 * shape.rows, kLargestPaddedSide) ||
+      block.cols > std::max(2 * shape.cols, kLargestPaddedSide)) {
+    refuse("blocks of {} are far larger than the {} matrix; use a smaller block", to_string(block),
+           to_string(shape));
+  }
   if (options.sm_limit < 0) refuse("the SM limit is {}; use 0 for all SMs", options.sm_limit);
 }
 

@@ -3,6 +3,7 @@
 
 #include <algorithm>
 #include <array>
+#include <optional>
 
 #include "problem/basics.h"
 
@@ -40,13 +41,17 @@ std::string all_names() {
 }
 
 template <class Enum>
-Enum parse_name(std::string_view name) {
+std::optional<Enum> find_name(std::string_view name) {
   const auto& names = Names<Enum>::kNames;
   const auto found = std::find(names.begin(), names.end(), name);
-  if (found == names.end()) {
-    refuse("unknown {} {}; use one of {}", Names<Enum>::kWhat, excerpt(name), all_names<Enum>());
-  }
+  if (found == names.end()) return std::nullopt;
   return static_cast<Enum>(found - names.begin());
+}
+
+template <class Enum>
+Enum parse_name(std::string_view name) {
+  if (const std::optional<Enum> value = find_name<Enum>(name)) return *value;
+  refuse("unknown {} {}; use one of {}", Names<Enum>::kWhat, excerpt(name), all_names<Enum>());
 }
 
 }  // namespace maskforge

@@ -37,5 +37,6 @@ target_link_options(maskforge PRIVATE LINKER:--no-undefined
 target_include_directories(maskforge PUBLIC $<BUILD_INTERFACE:${PROJECT_SOURCE_DIR}/include>
                            $<INSTALL_INTERFACE:${CMAKE_INSTALL_INCLUDEDIR}>)
 target_compile_features(maskforge PUBLIC cxx_std_20)
+# Callers lay out the option structs, which gain fields, so each minor version has its own ABI.
 set_target_properties(maskforge PROPERTIES VERSION ${PROJECT_VERSION}
-                      SOVERSION ${PROJECT_VERSION_MAJOR})
+                      SOVERSION ${PROJECT_VERSION_MAJOR}.${PROJECT_VERSION_MINOR})

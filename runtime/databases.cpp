@@ -11,6 +11,8 @@ namespace fs = std::filesystem;
 namespace {
 
 constexpr std::chrono::milliseconds kReadPatience{5000};
+// A file that stayed locked all that time is left alone, or every read of a request would wait.
+constexpr std::chrono::seconds kRestAfterLock{30};
 // A write may wait for three locks in turn: to read the schema, to begin and to commit.
 constexpr std::chrono::milliseconds kWritePatience{16};
 
@@ -35,6 +37,8 @@ template <class Read>
 void Databases::for_each_store(Read read) {
   const std::scoped_lock lock(mutex_);
   for (Source& source : sources_) {
+    const auto began = std::chrono::steady_clock::now();
+    if (began < source.resting_until) continue;
     try {
       if (!source.store) source.store = Store::open_to_read(source.path, kReadPatience);
       source.trouble = source.store
@@ -45,6 +49,8 @@ void Databases::for_each_store(Read read) {
       log_line("warning: {}", error.what());
       source.trouble = error.what();
       source.store.reset();
+      const auto now = std::chrono::steady_clock::now();
+      if (now - began > kReadPatience / 2) source.resting_until = now + kRestAfterLock;
     }
   }
 }
@@ -74,6 +80,18 @@ std::vector<Winner> Databases::winners(const Key& key) {
 std::optional<Binary> Databases::binary(const std::string& key) {
   std::optional<Binary> found;
   for_each_store([&](Store& store) { return (found = store.binary(key)).has_value(); });
+  return found;
+}
+
+std::set<std::string> Databases::rejected_configs(const Key& key) {
+  std::set<std::string> found;
+  for_each_store([&](Store& store) {
+    for (const Trial& trial : store.trials(key, generator_version())) {
+      if (trial.status != TrialStatus::ok && trial.status != TrialStatus::failed)
+        found.insert(trial.config);
+    }
+    return false;
+  });
   return found;
 }
 

@@ -1,5 +1,7 @@
 #pragma once
 
+#include <set>
+
 #include "cache/store.h"
 
 namespace maskforge {
@@ -19,6 +21,9 @@ class Databases {
   std::vector<Winner> winners(const Key& key);
   std::optional<Binary> binary(const std::string& key);
 
+  // The configs that gave a wrong result, crashed or hung when they were tried.
+  std::set<std::string> rejected_configs(const Key& key);
+
   // Tuned keys of the same mask, those that differ least first.
   std::vector<Key> nearest(const Key& key);
   // What went wrong in the last read of each database.
@@ -36,6 +41,7 @@ class Databases {
     std::filesystem::path path;
     std::unique_ptr<Store> store;
     std::string trouble;
+    std::chrono::steady_clock::time_point resting_until;
   };
 
   template <class Read>

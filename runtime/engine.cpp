@@ -2,24 +2,11 @@
 
 #include <fmt/format.h>
 
-#include "generator/family.h"
 #include "problem/hash.h"
 #include "runtime/log.h"
 #include "runtime/tune_request.h"
 
 namespace maskforge {
-namespace {
-
-std::optional<Config> parse_config(const Winner& winner) {
-  try {
-    return Config::from_json(winner.config);
-  } catch (const InputError& error) {
-    log_line("warning: {}", error.what());
-    return std::nullopt;
-  }
-}
-
-}  // namespace
 
 Engine::Engine(std::shared_ptr<Device> device, const LibraryOptions& options,
                std::filesystem::path executable)
@@ -36,23 +23,37 @@ void Engine::warm_up() {
 
 KernelSet Engine::request(const Request& request) {
   request.rules.check();
+  std::vector<i64> batches =
+      request.batches.empty() ? tuned_batches(request.operation) : request.batches;
+  if (batches.empty()) batches = {1, 128, 4096};
   std::vector<Bucket> points;
-  for (const i64 batch : buckets(request.batches)) {
+  for (const i64 batch : buckets(batches)) {
     look_up(points.emplace_back(Bucket{{request.operation, batch}}));
   }
   resolve_misses(request, points);
-
-  std::vector<LayoutTimes> times;
-  for (const Bucket& bucket : points) {
-    LayoutTimes& by_layout = times.emplace_back();
-    for (const Option& option : bucket.options) by_layout[option.config.layout] = option.time_us;
-  }
-  const std::vector<Layout> layouts = choose_layouts(times, request.rules);
+  const std::vector<const Option*> chosen = choose(points, request.rules);
   KernelSet kernels;
-  for (std::size_t i = 0; i < points.size(); ++i) {
-    kernels.push_back(load(points[i], layouts.at(i), request.name));
-  }
+  for (std::size_t i = 0; i < points.size(); ++i) kernels.push_back(load(points[i], *chosen[i]));
   return kernels;
+}
+
+std::vector<i64> Engine::tuned_batches(const std::shared_ptr<const Operation>& operation) {
+  Key key = Key::of({operation, 0}, device_->target());
+  std::vector<i64> batches;
+  for (const Key& other : databases_.nearest(key)) {
+    key.batch = other.batch;
+    if (key == other) batches.push_back(other.batch);
+  }
+  return batches;
+}
+
+std::vector<Candidate> Engine::trusted_candidates(const Problem& problem) {
+  std::vector<Candidate> candidates = all_candidates(problem, device_->target());
+  const auto rejected = databases_.rejected_configs(Key::of(problem, device_->target()));
+  if (rejected.empty()) return candidates;
+  std::erase_if(candidates,
+                [&](const Candidate& each) { return rejected.contains(each.config.to_json()); });
+  return candidates;
 }
 
 // A bucket hits if it has a winner in plain BSR, the one layout that every request allows.
@@ -68,8 +69,8 @@ void Engine::look_up(Bucket& bucket) {
       bucket.options.push_back(
           {stored->main.plan.config, Origin::tuned, time_us, std::move(stored)});
     } else if (on_miss_ != MissPolicy::fail) {
-      if (candidates.empty()) candidates = all_candidates(bucket.problem, device_->target());
-      const std::optional<Config> config = parse_config(winner);
+      if (candidates.empty()) candidates = trusted_candidates(bucket.problem);
+      const std::optional<Config> config = Config::parse(winner.config);
       if (config && is_candidate(candidates, *config)) {
         bucket.options.push_back({*config, Origin::recompiled, time_us});
       }
@@ -95,8 +96,12 @@ std::string Engine::describe_miss(const Key& key, bool has_unusable_winner) {
 
 void Engine::resolve_misses(const Request& request, std::vector<Bucket>& buckets) {
   const auto missed = [](const Bucket& bucket) { return bucket.options.empty(); };
-  if (on_miss_ == MissPolicy::tune && std::ranges::any_of(buckets, missed)) {
-    tune_in_child(executable_, {request.operation, request.batches, request.name, device_->spec(),
+  std::vector<i64> batches;
+  for (const Bucket& bucket : buckets) {
+    if (missed(bucket)) batches.push_back(bucket.problem.batch);
+  }
+  if (on_miss_ == MissPolicy::tune && !batches.empty()) {
+    tune_in_child(executable_, {request.operation, batches, request.name, device_->spec(),
                                 databases_.path_for_tuning()});
     for (Bucket& bucket : buckets) look_up(bucket);
   }
@@ -114,7 +119,7 @@ void Engine::resolve_misses(const Request& request, std::vector<Bucket>& buckets
 
 void Engine::guess(Bucket& bucket) {
   const Key key = Key::of(bucket.problem, device_->target());
-  const std::vector<Candidate> candidates = all_candidates(bucket.problem, device_->target());
+  const std::vector<Candidate> candidates = trusted_candidates(bucket.problem);
   const auto offer = [&](const Candidate& candidate, Origin origin) {
     for (const Option& option : bucket.options) {
       if (option.config.layout == candidate.config.layout) return;
@@ -125,29 +130,47 @@ void Engine::guess(Bucket& bucket) {
     if (other.operation != key.operation || other.arch != key.arch || other.batch != key.batch)
       continue;
     for (const Winner& winner : databases_.winners(other)) {
-      const auto found = std::ranges::find(candidates, parse_config(winner), &Candidate::config);
+      const auto found =
+          std::ranges::find(candidates, Config::parse(winner.config), &Candidate::config);
       if (found != candidates.end()) offer(*found, Origin::borrowed);
     }
   }
   for (const Candidate& candidate : candidates) offer(candidate, Origin::heuristic);
 }
 
-Kernel Engine::load(const Bucket& bucket, Layout layout, const std::string& name) {
-  const Option& option = *std::ranges::find(bucket.options, layout,
-                                            [](const Option& each) { return each.config.layout; });
-  ProgramPair programs = option.stored ? *option.stored : compile(bucket.problem, option.config);
-  if (!device_->can_run(programs.main.plan)) {
-    log_line("warning: {}: a library that its winner needs is missing", printable(name));
-    programs = {std::move(programs.fallback.value())};
+// Only a chosen option is asked whether it can run here, since asking may load a large library.
+std::vector<const Engine::Option*> Engine::choose(std::vector<Bucket>& buckets,
+                                                  const LayoutRules& rules) {
+  std::vector<LayoutTimes> times;
+  for (const Bucket& bucket : buckets) {
+    LayoutTimes& by_layout = times.emplace_back();
+    for (const Option& option : bucket.options) by_layout[option.config.layout] = option.time_us;
   }
-  Kernel kernel{{bucket.problem.batch, option.origin, programs.main.plan.config.family,
-                 name_of(layout), std::nullopt, bucket.miss},
-                load(programs.main),
-                programs.fallback ? load(*programs.fallback) : nullptr};
-  if (bucket.miss.empty() && programs.main.plan.config == option.config) {
-    kernel.info.time_us = option.time_us;
+  const std::vector<Layout> layouts = choose_layouts(times, rules);
+  if (layouts.empty())
+    fail("every kernel for this layer failed when it was tuned; see 'maskforge db show'");
+
+  std::vector<const Option*> chosen;
+  for (Bucket& bucket : buckets) {
+    const auto option = std::ranges::find(bucket.options, layouts[chosen.size()],
+                                          [](const Option& each) { return each.config.layout; });
+    if (!option->programs) option->programs = compile(bucket.problem, option->config);
+    if (!device_->can_run(option->programs->main.plan)) {
+      log_line("warning: {} needs a library that is missing", option->config.to_json());
+      bucket.options.erase(option);
+      return choose(buckets, rules);
+    }
+    chosen.push_back(&*option);
   }
-  return kernel;
+  return chosen;
+}
+
+Kernel Engine::load(const Bucket& bucket, const Option& option) {
+  const ProgramPair& programs = *option.programs;
+  return {{bucket.problem.batch, option.origin, option.config.family, name_of(option.config.layout),
+           bucket.miss.empty() ? std::optional(option.time_us) : std::nullopt, bucket.miss},
+          load(programs.main),
+          programs.fallback ? load(*programs.fallback) : nullptr};
 }
 
 ProgramPair Engine::compile(const Problem& problem, const Config& config) {
@@ -170,7 +193,7 @@ ProgramPair Engine::compile(const Problem& problem, const Config& config) {
   ProgramPair programs{build(config, Binding::baked)};
   if (!programs.main.plan.requirements.empty()) {
     programs.fallback =
-        build(fallback_config(all_candidates(problem, target), config.layout), Binding::live);
+        build(fallback_config(trusted_candidates(problem), config.layout), Binding::live);
   }
   databases_.keep(fresh);
   return programs;

@@ -1,5 +1,6 @@
 #pragma once
 
+#include "generator/family.h"
 #include "maskforge/library.h"
 #include "runtime/databases.h"
 #include "runtime/kernel_set.h"
@@ -26,14 +27,16 @@ class Engine {
   // Does now what the first request would have to: makes the context, and opens the databases.
   void warm_up();
   KernelSet request(const Request& request);
+  // The batches at which the databases have winners for the operation on this device.
+  std::vector<i64> tuned_batches(const std::shared_ptr<const Operation>& operation);
 
  private:
   // One way to serve a bucket.
   struct Option {
     Config config;
     Origin origin = Origin::tuned;
-    double time_us = 0;                 // measured for a winner, else estimated
-    std::optional<ProgramPair> stored;  // if nothing has to be compiled
+    double time_us = 0;                   // measured for a winner, else estimated
+    std::optional<ProgramPair> programs;  // stored, or compiled once the option is chosen
   };
   struct Bucket {
     Problem problem;
@@ -41,11 +44,13 @@ class Engine {
     std::string miss;
   };
 
+  std::vector<Candidate> trusted_candidates(const Problem& problem);
   void look_up(Bucket& bucket);
   std::string describe_miss(const Key& key, bool has_unusable_winner);
   void guess(Bucket& bucket);
   void resolve_misses(const Request& request, std::vector<Bucket>& buckets);
-  Kernel load(const Bucket& bucket, Layout layout, const std::string& name);
+  std::vector<const Option*> choose(std::vector<Bucket>& buckets, const LayoutRules& rules);
+  Kernel load(const Bucket& bucket, const Option& option);
   ProgramPair compile(const Problem& problem, const Config& config);
   std::shared_ptr<const LoadedProgram> load(const Program& program);
 

@@ -91,9 +91,9 @@ Weights LinearLayer::pack(const Values& values, void* memory) const {
   if (count > 0 && values.data == nullptr) refuse("pack: the values are null");
 
   Bytes downloaded;
+  device.synchronize();  // any stream may still be writing the values, or using the memory
   if (count > 0 && device.place_of(values.data) != Device::Place::host) {
     downloaded.resize(count * size_of(values.dtype));
-    device.synchronize();  // whatever stream is writing them
     device.copy(downloaded.data(), values.data, std::ssize(downloaded));
     host.data = downloaded.data();
   }

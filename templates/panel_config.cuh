@@ -38,6 +38,7 @@ struct PanelConfig {
   Sharing sharing;
 
   constexpr int cluster() const { return sharing == Sharing::none ? 1 : 2; }
+  constexpr int groups_per_job() const { return sharing == Sharing::x ? 2 : 1; }
   constexpr int cluster_tokens() const { return sharing == Sharing::w ? 2 * tokens : tokens; }
   constexpr int threads() const { return 128 * (warpgroups + 1); }
   constexpr int tiles_per_panel() const { return panel_cols / tile_cols; }

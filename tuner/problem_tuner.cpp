@@ -9,6 +9,7 @@ namespace maskforge {
 namespace {
 
 constexpr int kSeeds = 4;
+constexpr int kAttempts = 3;  // to get a set of winners through their last check
 constexpr int kSearchReplays = 3;
 constexpr int kFinalReplays = 7;
 constexpr std::size_t kFinalists = 4;
@@ -26,8 +27,10 @@ class ProblemTuner {
         search_(candidates_, seeds(), workshop.effort),
         session_(workshop.worker, problem) {
     for (Trial& trial : shop_.store.trials(key_, generator_version())) {
-      // A failure may have been the machine's, such as a missing library, so it is tried again.
-      if (trial.status != TrialStatus::failed) known_[trial.config] = std::move(trial);
+      // Any other failure may have been the machine's, so it is tried again.
+      if (trial.status == TrialStatus::ok || trial.status == TrialStatus::wrong) {
+        known_[trial.config] = std::move(trial);
+      }
     }
   }
 
@@ -36,7 +39,14 @@ class ProblemTuner {
       try_configs(round, stop);
     }
     commit_trials();
-    commit_winners();
+    // An earlier, wider search may have found what this one did not reach.
+    for (const auto& [json, trial] : known_) {
+      const std::optional<Config> config = Config::parse(json);
+      if (config && is_candidate(candidates_, *config)) search_.record(*config, trial.time_us);
+    }
+    for (int attempt = 1; !commit_winners(); ++attempt) {
+      if (attempt == kAttempts) give_up();
+    }
     return trials_run_;
   }
 
@@ -45,11 +55,7 @@ class ProblemTuner {
     std::vector<Config> configs;
     for (const auto& json :
          shop_.store.similar_configs(key_, problem_.operation->masks()[0], kSeeds)) {
-      try {
-        configs.push_back(Config::from_json(json));
-      } catch (const InputError& error) {
-        log_line("warning: {}", error.what());
-      }
+      if (const auto config = Config::parse(json)) configs.push_back(*config);
     }
     return configs;
   }
@@ -173,7 +179,8 @@ class ProblemTuner {
     return ProgramPair{std::move(*main), std::move(fallback)};
   }
 
-  void commit_winners() {
+  // False if one of them fails its last check.
+  bool commit_winners() {
     std::vector<ProgramPair> best;
     std::vector<Program> mains;
     for (const Layout layout : problem_.operation->layouts()) {
@@ -185,14 +192,14 @@ class ProblemTuner {
       }
     }
     // Side by side, since the device's clock drifts and these times decide between the layouts.
-    const std::vector<Trial> finals = measure(std::move(mains), kFinalReplays, 0);
+    const std::vector<Trial> finals = measure(mains, kFinalReplays, 0);
+    if (std::ranges::count(finals, TrialStatus::ok, &Trial::status) < std::ssize(finals)) {
+      blame(mains, finals);
+      return false;
+    }
     std::vector<Winner> winners;
     std::vector<Binary> binaries;
     for (std::size_t i = 0; i < best.size(); ++i) {
-      if (finals[i].status != TrialStatus::ok) {
-        note(finals[i]);
-        give_up();
-      }
       const Config& config = best[i].main.plan.config;
       winners.push_back({.layout = name_of(config.layout),
                          .family = config.family,
@@ -204,6 +211,17 @@ class ProblemTuner {
       store_programs(best[i], winners.back(), binaries);
     }
     shop_.store.put_winners(problem_, shop_.device.target(), winners, binaries);
+    return true;
+  }
+
+  // A fault takes down all that ran together, so those are tried again one by one.
+  void blame(std::span<const Program> programs, std::span<const Trial> together) {
+    for (std::size_t i = 0; i < programs.size(); ++i) {
+      const Trial trial = together[i].status == TrialStatus::wrong
+                              ? together[i]
+                              : measure({programs[i]}, kFinalReplays, 0).at(0);
+      if (trial.status != TrialStatus::ok) note(trial);
+    }
   }
 
   [[noreturn]] void give_up() const {

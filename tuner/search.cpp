@@ -127,7 +127,7 @@ std::vector<Config> Search::next_round() {
 }
 
 void Search::record(const Config& config, std::optional<double> time_us) {
-  if (time_us) timed_.emplace(*time_us, config);
+  if (time_us && recorded_.insert(config).second) timed_.emplace(*time_us, config);
 }
 
 std::vector<Config> Search::ranking(Layout layout) const {

@@ -45,6 +45,7 @@ class Search {
   Effort effort_;
   std::set<Layout> layouts_;
   std::set<Config> taken_;
+  std::set<Config> recorded_;
   std::multimap<double, Config> timed_;
   std::vector<Config> round_;
   int rounds_ = 0;

@@ -21,7 +21,7 @@ int usable_cores() {
 // Whether the winners are whole, and come from a search at least as thorough as the one asked for.
 bool suffice(std::span<const Winner> winners, Store& store, const TuneOptions& options) {
   const auto is_good = [&](const Winner& winner) {
-    return parse_name<Effort>(winner.effort) >= options.effort &&
+    return find_name<Effort>(winner.effort) >= options.effort &&
            (!winner.budget_s || (options.budget_s && options.budget_s <= winner.budget_s)) &&
            stored_programs(winner, [&](const std::string& key) { return store.binary(key); });
   };

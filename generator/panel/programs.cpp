@@ -197,10 +197,10 @@ class JobWriter {
 
 }  // namespace
 
-PanelPrograms write_programs(const Tiling& tiling, const PanelConfig& config,
-                             std::span<const RowGroup> groups, int step_panels, int zeros_at) {
-  PanelPrograms programs;
-  const std::size_t per_job = config.sharing == Sharing::x ? 2 : 1;
+void write_programs(const Tiling& tiling, const PanelConfig& config,
+                    std::span<const RowGroup> groups, int step_panels, int zeros_at,
+                    PanelPrograms& programs) {
+  const std::size_t per_job = config.groups_per_job();
   for (std::size_t i = 0; i < groups.size(); i += per_job) {
     const RowGroup& first = groups[i];
     const RowGroup& second = groups[i + per_job - 1];
@@ -217,8 +217,6 @@ PanelPrograms write_programs(const Tiling& tiling, const PanelConfig& config,
     job.output(first.rows, second.rows);
     if (!written.steps.empty()) programs.jobs.push_back(std::move(written));
   }
-  programs.words.resize(programs.words.size() + kernels::kWarpSize);
-  return programs;
 }
 
 }  // namespace maskforge

@@ -21,13 +21,14 @@ struct PanelJob {
 };
 
 struct PanelPrograms {
-  std::vector<u32> words;  // the table `steps` of templates/panel_config.cuh
+  std::vector<u32> words;  // the table `steps`, without its spare words
   std::vector<PanelJob> jobs;
 };
 
-// A step takes up to `step_panels` panels. Zeros are written after `zeros_at` halves of the
-// products.
-PanelPrograms write_programs(const Tiling& tiling, const kernels::PanelConfig& config,
-                             std::span<const RowGroup> groups, int step_panels, int zeros_at);
+// Appends the groups' jobs. A step takes up to `step_panels` panels. Zeros are written after
+// `zeros_at` halves of the products.
+void write_programs(const Tiling& tiling, const kernels::PanelConfig& config,
+                    std::span<const RowGroup> groups, int step_panels, int zeros_at,
+                    PanelPrograms& programs);
 
 }  // namespace maskforge

@@ -42,18 +42,14 @@ bool trade(std::vector<Worker>& workers, std::span<const double> costs) {
 
 }  // namespace
 
-std::vector<std::vector<Assignment>> schedule(std::span<const double> job_costs, i64 token_tiles,
-                                              i64 workers) {
-  std::vector<Assignment> all;
-  for (i64 tile = 0; tile < token_tiles; ++tile) {
-    for (i64 job = 0; job < std::ssize(job_costs); ++job) all.push_back({tile, job});
-  }
+std::vector<std::vector<Assignment>> schedule(std::vector<Assignment> work,
+                                              std::span<const double> job_costs, i64 workers) {
   // The last two rounds go longest first, so that the workers end together.
-  std::ranges::stable_sort(std::span(all).last(std::min<i64>(std::ssize(all), 2 * workers)),
+  std::ranges::stable_sort(std::span(work).last(std::min<i64>(std::ssize(work), 2 * workers)),
                            std::greater(), [&](const Assignment& a) { return job_costs[a.job]; });
 
-  std::vector<Worker> pool(std::min(workers, std::ssize(all)));
-  for (const Assignment& assignment : all) {
+  std::vector<Worker> pool(std::min(workers, std::ssize(work)));
+  for (const Assignment& assignment : work) {
     Worker& idlest = *std::ranges::min_element(pool, {}, &Worker::load);
     idlest.work.push_back(assignment);
     idlest.load += job_costs[assignment.job];

@@ -10,9 +10,9 @@ struct Assignment {
   i64 job = 0;
 };
 
-// Every job for every tile of tokens, once. Each worker's list ascends by token tile: the workers
-// then read the same part of X at the same time, and a shorter batch stays about as balanced.
-std::vector<std::vector<Assignment>> schedule(std::span<const double> job_costs, i64 token_tiles,
-                                              i64 workers);
+// Each worker's list ascends by token tile: the workers then read the same part of X at the same
+// time, and a shorter batch stays about as balanced. `work` must ascend by token tile too.
+std::vector<std::vector<Assignment>> schedule(std::vector<Assignment> work,
+                                              std::span<const double> job_costs, i64 workers);
 
 }  // namespace maskforge

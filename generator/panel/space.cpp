@@ -101,7 +101,7 @@ double estimate_us(const LinearProblem& problem, const PanelChoice& choice,
   const double visit = rates::overlapped(rates::overlapped(load, products), control) +
                        outputs * 0.7 * choice.costs().output + (c.cluster() > 1 ? 900 : 0);
 
-  const double visits = groups / (c.sharing == Sharing::x ? 2 : 1) *
+  const double visits = groups / c.groups_per_job() *
                         static_cast<double>(ceil_div(problem.batch, c.cluster_tokens()));
   const double waves = visits / static_cast<double>(choice.workers(problem));
   const double longest = static_cast<double>(facts.tiles.longest_row) *
@@ -163,7 +163,7 @@ i64 PanelChoice::workers(const LinearProblem& problem) const {
 }
 
 i64 PanelChoice::groups(const LinearProblem& problem, i64 used_rows) const {
-  const i64 per_job = kernel.sharing == Sharing::x ? 2 : 1;
+  const i64 per_job = kernel.groups_per_job();
   i64 jobs = std::max<i64>(1, ceil_div(used_rows, kernel.group * per_job));
   if (spread) {
     const i64 token_tiles = ceil_div(problem.batch, kernel.cluster_tokens());
@@ -206,7 +206,8 @@ std::vector<Candidate> panel_candidates(const LinearProblem& problem, const Conf
       return {};
     }
     const int most = largest_group(c);
-    return {most, (2 * most + 2) / 3, (most + 2) / 3, problem.batch <= 512 ? 1 : most};
+    return {most, (2 * most + 2) / 3, (most + 1) / 2, (most + 2) / 3,
+            problem.batch <= 512 ? 1 : most};
   });
   space.vary("sharing", [&](const Config& config) {
     std::vector<std::string> modes{"none"};

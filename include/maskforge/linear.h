@@ -18,8 +18,9 @@ namespace maskforge {
 struct LinearOptions {
   DType dtype = DType::bf16;  // of every operand; sums are f32, or f64 for f64
   // The tuning points, each rounded up to a power of two. A layer runs any batch: with the kernel
-  // of the next point up, else of the largest.
-  std::vector<std::int64_t> batches = {1};
+  // of the next point up, else of the largest. If empty: the points that the database has for this
+  // layer, or 1, 128 and 4096 if it has none.
+  std::vector<std::int64_t> batches = {};
   bool bias = false;
   Activation activation = Activation::none;
   bool residual = false;
@@ -58,7 +59,7 @@ class MASKFORGE_API LinearLayer {
   const Mask& mask() const;
   const std::vector<KernelInfo>& kernels() const;  // one for each tuning point, ascending
 
-  // Converts to the layer's type and layout, and returns when the device holds the result.
+  // Converts to the layer's type and layout. Waits for the device's work before, and for the copy.
   Weights pack(const Values& values) const;
   // The same into weights_bytes() of the caller's device memory, aligned to 256 bytes.
   Weights pack(const Values& values, void* memory) const;

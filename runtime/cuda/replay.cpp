@@ -67,7 +67,7 @@ OwnedStream make_stream(const Context& context) {
   return context.own(stream, driver().cuStreamDestroy);
 }
 
-std::unique_ptr<Replay> record_graph(std::shared_ptr<const Context> context,
+std::unique_ptr<Replay> record_graph(const std::shared_ptr<const Context>& context,
                                      const Executable& executable, std::span<const Call> calls) {
   const Context::Scope scope(*context);
   return std::make_unique<GraphReplay>(context, executable, calls);

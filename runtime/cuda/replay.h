@@ -11,7 +11,7 @@ using OwnedStream = std::shared_ptr<CUstream_st>;
 OwnedStream make_stream(const Context& context);
 
 // Captures the calls in a CUDA graph, whose replays are timed with events.
-std::unique_ptr<Replay> record_graph(std::shared_ptr<const Context> context,
+std::unique_ptr<Replay> record_graph(const std::shared_ptr<const Context>& context,
                                      const Executable& executable, std::span<const Call> calls);
 
 }  // namespace maskforge::cuda

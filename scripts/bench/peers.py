@@ -1,6 +1,6 @@
 """What a user would pick today for Y = X W^T with a block-sparse W.
 
-A peer yields one launch for each setting of its tuning parameters, and none if it cannot run a case.
+A peer yields one launch for each setting of its parameters, and none if it cannot run a case.
 """
 
 import ctypes

@@ -28,12 +28,12 @@ class PanelProducer {
     token_ = turn_.token_tile() == Turn::kNoTokenTile
                  ? kPastAnyBatch
                  : min(round + turn_.token_tile() * C.cluster_tokens(), kPastAnyBatch);
+    UNROLL
+    for (int lane = 0; lane < kAhead; ++lane) fetch_record(lane, lane);
   }
 
   INLINE void run() {
     while (true) {
-      UNROLL
-      for (int lane = 0; lane < kAhead; ++lane) fetch_record(lane, lane);
 #pragma unroll 1
       for (int lane = 0; lane < kWarpSize; ++lane, step_ += kProducerWarps) {
         const Turn turn{0, from_lane(turn_.word, lane)};

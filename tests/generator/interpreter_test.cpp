@@ -16,7 +16,8 @@ TEST_CASE("every family's tables compute the product, at any batch", "[generator
   const i64 batch = family == "panel" ? pick<i64>(random, {1, 37, 129, 300, 577})
                                       : pick<i64>(random, {1, 17, 67});
   CAPTURE(seed, describe(*operation), problem.batch, config.to_json(), batch);
-  CHECK(product_error(device, *operation, compile(device, problem, config, binding), batch) == "");
+  CHECK(product_error(device, *operation, compile(device, problem, config, binding), batch) ==
+        kNoError);
 }
 
 TEST_CASE("the interpreter notices a changed table", "[generator]") {

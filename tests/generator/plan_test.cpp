@@ -116,7 +116,10 @@ TEST_CASE("a schedule deals each job once for each tile, in order and in balance
   for (double& cost : costs) cost = 2 + random.symmetric();
   std::set<std::pair<i64, i64>> dealt;
   std::vector<double> loads;
-  for (const auto& list : schedule(costs, 16, 33)) {
+  std::vector<Assignment> work;
+  for (i64 i = 0; i < 16 * std::ssize(costs); ++i)
+    work.push_back({i / std::ssize(costs), i % std::ssize(costs)});
+  for (const auto& list : schedule(work, costs, 33)) {
     CHECK(std::ranges::is_sorted(list, {}, &Assignment::token_tile));
     loads.push_back(0);
     for (const Assignment& each : list) {

@@ -58,9 +58,12 @@ TEST_CASE("every family matches the reference, at any batch", "[gpu][sanitize]")
     CAPTURE(each.seed, describe(*each.operation), each.problem.batch,
             program.plan.config.to_json());
     for (const i64 batch : {1, 67, 257, 1500}) {
-      const Placement placement{.padding = batch == 67 ? 8 : 0, .residual_in_y = batch == 257};
+      const Placement placement{
+          .offset = family == "cublas" && !each.operation->options().bias ? batch % 2 : 0,
+          .padding = batch == 67 ? 8 : 0,
+          .residual_in_y = batch == 257};
       CAPTURE(batch);
-      CHECK(product_error(*device, *each.operation, program, batch, placement) == "");
+      CHECK(product_error(*device, *each.operation, program, batch, placement) == kNoError);
     }
   }
 }
@@ -95,12 +98,12 @@ TEST_CASE("indices hold past 32767 block rows and 65535 tiles of tokens", "[gpu]
   CAPTURE(family);
   const auto tall =
       std::make_shared<Linear>(Mask::uniform({16 * 40000, 64}, {16, 16}, 0.3), LinearParameters{});
-  CHECK(product_error(*device, *tall, best_program(*device, family, {tall, 64}), 3) == "");
+  CHECK(product_error(*device, *tall, best_program(*device, family, {tall, 64}), 3) == kNoError);
   const auto small =
       std::make_shared<Linear>(Mask::uniform({16, 16}, {16, 16}, 1), LinearParameters{});
   CHECK(product_error(*device, *small,
                       best_program(*device, family, {small, family == "panel" ? 64 : 1}),
-                      1'100'000) == "");
+                      1'100'000) == kNoError);
 }
 
 TEST_CASE("indices hold past 2^31 elements of X and of Y", "[gpu]") {
@@ -114,7 +117,7 @@ TEST_CASE("indices hold past 2^31 elements of X and of Y", "[gpu]") {
     if (!is_offered(family, device->target())) continue;
     const Program program = best_program(*device, family, {operation, 4096});
     CAPTURE(family);
-    CHECK(bench.find_error(program.plan, *device->load(program), staging).value_or("") == "");
+    CHECK(bench.find_error(program.plan, *device->load(program), staging).value_or("") == kNoError);
   }
 }
 

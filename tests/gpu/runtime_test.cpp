@@ -13,18 +13,28 @@ namespace {
 using cuda::check;
 using cuda::driver;
 
+// A sparse layer, or one that is so full and fine that cuBLASLt serves it.
 struct OnGpu {
+  bool dense;
   Scratch scratch;
   std::shared_ptr<Device> device = open_device("cuda");
-  Linear operation{Mask::uniform({1024, 768}, {32, 32}, 0.15),
-                   {DType::f16, true, Activation::gelu, true}};
+  Linear operation =
+      dense ? Linear(Mask::uniform({1024, 768}, {2, 2}, 0.9), {DType::f32, true, Activation::relu})
+            : Linear(Mask::uniform({1024, 768}, {32, 32}, 0.15),
+                     {DType::f16, true, Activation::gelu, true});
+
+  explicit OnGpu(bool is_dense = false) : dense(is_dense) {}
 
   LinearLayer request(MissPolicy on_miss = MissPolicy::heuristic) const {
-    LinearOptions options = options_of(operation, {1, 128, 4096});
-    options.compact = true;
+    LinearOptions options =
+        options_of(operation, dense ? std::vector<i64>{4096} : std::vector<i64>{16, 4096});
+    options.compact = !dense;
     const LibraryOptions library{.database = scratch / "kernels.db", .on_miss = on_miss};
-    return Internal::library(std::make_shared<Engine>(device, library, program_path("maskforge")))
-        .linear(operation.mask(), options);
+    LinearLayer layer =
+        Internal::library(std::make_shared<Engine>(device, library, program_path("maskforge")))
+            .linear(operation.mask(), options);
+    REQUIRE((layer.kernels().back().family == "cublas") == dense);
+    return layer;
   }
 };
 
@@ -32,11 +42,11 @@ struct OnGpu {
 class Graph {
  public:
   Graph(const cuda::Context& context, const LinearLayer& layer, const LinearOperands& operands)
-      : stream_(cuda::make_stream(context)) {
+      : stream_(cuda::make_stream(context)), workspace_(layer.make_workspace()) {
     CUgraph graph = nullptr;
     CUgraphExec instance = nullptr;
     check(driver().cuStreamBeginCapture(stream_.get(), CU_STREAM_CAPTURE_MODE_GLOBAL), "capture");
-    for (int i = 0; i < 20; ++i) layer.run(operands, {}, stream_.get());
+    for (int i = 0; i < 20; ++i) layer.run(operands, workspace_, stream_.get());
     check(driver().cuStreamEndCapture(stream_.get(), &graph), "end capture");
     check(driver().cuGraphInstantiateWithFlags(&instance, graph, 0), "instantiate");
     driver().cuGraphDestroy(graph);
@@ -47,6 +57,7 @@ class Graph {
 
  private:
   cuda::OwnedStream stream_;
+  Workspace workspace_;
   std::shared_ptr<CUgraphExec_st> instance_;
 };
 
@@ -57,9 +68,9 @@ TEST_CASE_METHOD(OnGpu, "a tuned layer is right at any batch and alignment", "[g
   CHECK(layer.kernels().back().origin == Origin::tuned);
   for (const i64 batch : {0, 1, 2, 127, 128, 129, 257, 1021, 4096, 4097, 9001}) {
     CAPTURE(batch);
-    CHECK(product_error(*device, operation, layer, batch) == "");
+    CHECK(product_error(*device, operation, layer, batch) == kNoError);
     CHECK(product_error(*device, operation, layer, batch,
-                        {.offset = 1, .padding = 3, .residual_in_y = true}) == "");
+                        {.offset = 1, .padding = 3, .residual_in_y = true}) == kNoError);
   }
   for (const Entry& entry : Store::open_to_read(scratch / "kernels.db")->entries()) {
     for (const Trial& trial :
@@ -70,30 +81,36 @@ TEST_CASE_METHOD(OnGpu, "a tuned layer is right at any batch and alignment", "[g
   }
 }
 
-TEST_CASE_METHOD(OnGpu, "first launches in two graphs replay at once, bit for bit", "[gpu]") {
-  const i64 batch = GENERATE(1, 100, 3000);
-  const LinearLayer layer = request();
-  const PlacedProduct first(*device, operation, batch);
-  const PlacedProduct second(*device, operation, batch);
-  const Weights weights = first.pack(layer);
+TEST_CASE("first launches in two graphs replay at once, bit for bit", "[gpu]") {
+  const OnGpu gpu(GENERATE(false, true));
+  const LinearLayer layer = gpu.request();
   const auto context = std::make_shared<cuda::Context>(0);
   const cuda::Context::Scope scope(*context);
-  const std::array graphs{Graph(*context, layer, first.operands(weights)),
-                          Graph(*context, layer, second.operands(weights))};
-  for (int i = 0; i < 10; ++i) graphs.at(i % 2).replay();
-  CHECK(first.error() == "");
-  CHECK((first.output() == second.output()));
+  for (const i64 batch : {1, 3000}) {
+    const PlacedProduct first(*gpu.device, gpu.operation, batch);
+    const PlacedProduct second(*gpu.device, gpu.operation, batch);
+    const Weights weights = first.pack(layer);
+    const std::array graphs{Graph(*context, layer, first.operands(weights)),
+                            Graph(*context, layer, second.operands(weights))};
+    for (int i = 0; i < 10; ++i) graphs.at(i % 2).replay();
+    CAPTURE(gpu.dense, batch);
+    CHECK(first.error() == kNoError);
+    CHECK((first.output() == second.output()));
+  }
 }
 
-TEST_CASE_METHOD(OnGpu, "threads without a context can launch", "[gpu]") {
-  const LinearLayer layer = request();
+TEST_CASE("threads without a context can launch, aligned or not", "[gpu]") {
+  const OnGpu gpu(GENERATE(false, true));
+  const LinearLayer layer = gpu.request();
   std::vector<std::future<std::string>> errors;
-  for (const i64 batch : {1, 50, 700, 4096}) {
+  for (const i64 batch : {1, 50, 701, 4096}) {
     errors.push_back(std::async(std::launch::async, [&, batch] {
-      return product_error(*device, operation, layer, batch);
+      return product_error(*gpu.device, gpu.operation, layer, batch,
+                           {.offset = batch == 701 ? 1 : 0, .padding = batch % 2});
     }));
   }
-  for (auto& error : errors) CHECK(error.get() == "");
+  CAPTURE(gpu.dense);
+  for (auto& error : errors) CHECK(error.get() == kNoError);
   CHECK_FALSE(cuda::current_device());
 }
 
@@ -108,8 +125,8 @@ TEST_CASE_METHOD(OnGpu, "a library works in its caller's own context", "[gpu]") 
   check(create(&own, 0, 0), "cuCtxCreate");
   {
     const OnGpu other;
-    CHECK(product_error(*other.device, operation, other.request(), 300) == "");
-    CHECK(product_error(*device, operation, in_primary, 300) == "");
+    CHECK(product_error(*other.device, operation, other.request(), 300) == kNoError);
+    CHECK(product_error(*device, operation, in_primary, 300) == kNoError);
   }
   check(destroy(own), "cuCtxDestroy");
 }
@@ -124,7 +141,7 @@ TEST_CASE_METHOD(OnGpu, "host memory is refused, and values may be on the device
       layer.pack({on_device.get(), DType::f16, {layer.mask().blocks(), 32, 32}});
   LinearOperands operands = product.operands(weights);
   layer.run(operands);
-  CHECK(product.error() == "");
+  CHECK(product.error() == kNoError);
   operands.x = values.data();
   CHECK_REFUSED(layer.run(operands), "x is in host memory");
 }

@@ -11,7 +11,8 @@ namespace {
 // W = [[1, 2, 0, 0], [3, 4, 0, 0]] in blocks of 2x2, with room for the operands on the device.
 struct SmallLayer : Fixture {
   Mask mask{{2, 4}, {2, 2}, {0, 1}, {0}};
-  LinearLayer layer = library().linear(mask, {.dtype = DType::f32, .compact = true});
+  LinearLayer layer =
+      library().linear(mask, {.dtype = DType::f32, .batches = {1}, .compact = true});
   std::vector<float> blocks{1, 2, 3, 4};
   Weights weights = layer.pack({blocks.data(), DType::f32, {1, 2, 2}});
   Memory memory = device->allocate(1024);
@@ -36,7 +37,7 @@ TEST_CASE_METHOD(SmallLayer, "values come dense or as blocks, in any type, from 
     layer.run({.x = x, .weights = each, .y = y, .batch = 2});
     CHECK(outputs(4) == std::vector<float>{5, 11, 17, 39});
   }
-  CHECK(std::memcmp(own.get(), blocks.data(), 16) == 0);
+  CHECK(std::equal(blocks.begin(), blocks.end(), static_cast<const float*>(own.get())));
 }
 
 TEST_CASE_METHOD(SmallLayer, "strides may repeat a row, or interleave x and y", "[runtime]") {
@@ -84,7 +85,7 @@ TEST_CASE_METHOD(SmallLayer, "bad operands are refused before anything runs", "[
 
 TEST_CASE_METHOD(SmallLayer, "bad requests are refused, and record nothing", "[runtime]") {
   const std::string before = read_text(database);
-  CHECK_REFUSED(library().linear(mask, {.batches = {}}), "no batch");
+  CHECK_REFUSED(library().linear(Mask::uniform({32, 32}, {100000, 8}, 1)), "far larger");
   CHECK_REFUSED(library().linear(mask, {.batches = {1, -4}}), "not -4");
   CHECK_REFUSED(library().linear(mask, {.layouts = 3}), "1 or 2");
   CHECK_REFUSED(library().linear(mask, {.sm_limit = -1}), "SM limit");
@@ -109,7 +110,7 @@ TEST_CASE_METHOD(Fixture, "threads share a library and its layers", "[runtime]")
       return error(shared.linear(operation->mask(), {.batches = {1 + i % 3}}), 1 + i);
     }));
   }
-  for (auto& each : errors) CHECK(each.get() == "");
+  for (auto& each : errors) CHECK(each.get() == kNoError);
 }
 
 }  // namespace maskforge::test

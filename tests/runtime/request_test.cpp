@@ -18,8 +18,8 @@ TEST_CASE_METHOD(Fixture, "a hit needs no compiler, at any batch or alignment", 
   CHECK(layer.kernels()[1].time_us >= 10);
   for (const i64 batch : {0, 1, 4, 5, 64, 65, 131}) {
     CAPTURE(batch);
-    CHECK(error(layer, batch) == "");
-    CHECK(error(layer, batch, {.offset = 1, .padding = 3}) == "");
+    CHECK(error(layer, batch) == kNoError);
+    CHECK(error(layer, batch, {.offset = 1, .padding = 3}) == kNoError);
   }
   CHECK(compiles() == compiled);
   CHECK(read_text(database) == before);
@@ -30,9 +30,9 @@ TEST_CASE_METHOD(Fixture, "a miss compiles a guess once, and is recorded", "[run
   CHECK(layer.kernels()[0].origin == Origin::heuristic);
   CHECK_FALSE(layer.kernels()[0].time_us);
   CHECK_CONTAINS(layer.kernels()[0].miss, "no database has this mask");
-  CHECK(error(layer, 9) == "");
+  CHECK(error(layer, 9) == kNoError);
   const int compiled = compiles();
-  CHECK(error(request({16}), 9) == "");
+  CHECK(error(request({16}), 9) == kNoError);
   CHECK(compiles() == compiled);
   CHECK(Store::open_to_read(database)->entries().at(0).misses == 2);
 }
@@ -56,7 +56,7 @@ TEST_CASE_METHOD(Fixture, "the tune policy tunes in a child process", "[runtime]
   const LinearLayer layer = request({2}, MissPolicy::tune);
   CHECK(layer.kernels()[0].origin == Origin::tuned);
   CHECK(compiles() == 0);
-  CHECK(error(layer, 2) == "");
+  CHECK(error(layer, 2) == kNoError);
   CHECK(read_text(database).starts_with(usable ? "SQLite" : "this is no database"));
 }
 
@@ -76,7 +76,7 @@ TEST_CASE_METHOD(Fixture, "a near winner lends its config, and never its binary"
   const LinearLayer layer = library().linear(operation->mask(), wanted);
   CHECK(layer.kernels()[0].origin == expected);
   CHECK((expected == Origin::heuristic || layer.kernels()[0].family == family));
-  CHECK(error(layer, 16) == "");
+  CHECK(error(layer, 16) == kNoError);
 }
 
 TEST_CASE_METHOD(Fixture, "a stale or damaged winner is compiled anew, or is a miss", "[runtime]") {
@@ -93,7 +93,7 @@ TEST_CASE_METHOD(Fixture, "a stale or damaged winner is compiled anew, or is a m
   device->simulated_compiler.present = true;
   const LinearLayer layer = request({16});
   CHECK(layer.kernels()[0].origin == Origin::recompiled);
-  CHECK(error(layer, 16) == "");
+  CHECK(error(layer, 16) == kNoError);
 }
 
 TEST_CASE_METHOD(Fixture, "a database that cannot be used is a miss, and stays as it was",
@@ -105,7 +105,7 @@ TEST_CASE_METHOD(Fixture, "a database that cannot be used is a miss, and stays a
   scratch.write("kernels.db", content);
   const LinearLayer layer = request({16});
   CHECK_CONTAINS(layer.kernels()[0].miss, "kernels.db");
-  CHECK(error(layer, 16) == "");
+  CHECK(error(layer, 16) == kNoError);
   CHECK(read_text(database) == content);
 }
 
@@ -115,6 +115,56 @@ TEST_CASE_METHOD(Fixture, "a locked database does not stop a request", "[runtime
   const sql::Transaction lock(writer, sql::Transaction::Kind::write);
   CHECK(request({16}).kernels()[0].origin == Origin::tuned);
   CHECK(request({1}).kernels()[0].origin == Origin::heuristic);
+}
+
+TEST_CASE_METHOD(Fixture, "a database that stays locked to readers is a miss", "[runtime]") {
+  tune({16});
+  sql::Connection writer(database, false, std::chrono::seconds(1));
+  writer.run_script("BEGIN EXCLUSIVE");
+  CHECK_CONTAINS(request({1, 16}).kernels()[1].miss, "locked");
+}
+
+TEST_CASE_METHOD(Fixture, "without batches, a request takes those that were tuned", "[runtime]") {
+  const auto points = [&] {
+    const LinearLayer layer = request({});
+    std::vector<i64> batches;
+    for (const KernelInfo& kernel : layer.kernels()) batches.push_back(kernel.batch);
+    return batches;
+  };
+  CHECK(points() == std::vector<i64>{1, 128, 4096});
+  tune({2, 16});
+  CHECK(points() == std::vector<i64>{2, 16});
+}
+
+TEST_CASE_METHOD(Fixture, "a miss never runs a config that was found wrong", "[runtime]") {
+  const std::string guessed = request({4}).kernels()[0].family;
+  {
+    const Variable faulty("MASKFORGE_TEST_FAULT", "wrong:kernels::");
+    CHECK_THROWS(tune({4}));
+  }
+  tamper(database, "UPDATE trials SET status = 'wrong'");
+  const std::vector<Trial> trials = Store::open_to_read(database)->trials(
+      Key::of({operation, 4}, device->target()), generator_version());
+  const Config first_guess = all_candidates({operation, 4}, device->target()).front().config;
+  REQUIRE(first_guess.family == guessed);
+  REQUIRE(std::ranges::count(trials, first_guess.to_json(), &Trial::config) == 1);
+  const Plan plan = make_plan({operation, 4}, device->target(), first_guess, Binding::baked);
+  const Variable faulty("MASKFORGE_TEST_FAULT", "wrong:" + plan.kernels().at(0)->source);
+  std::string outcome;
+  try {
+    outcome = error(request({4}), 4);
+  } catch (const Error& refusal) {
+    CHECK_CONTAINS(refusal.what(), "kernel");  // nothing trustworthy was left
+  }
+  CHECK(outcome == kNoError);
+}
+
+TEST_CASE_METHOD(Fixture, "the tune policy leaves alone what hits", "[runtime]") {
+  tune({2});
+  request({2, 4}, MissPolicy::tune);
+  const std::vector<Entry> entries = Store::open_to_read(database)->entries();
+  CHECK(entries.at(0).winners.at(0).effort == "quick");
+  CHECK(entries.at(1).winners.at(0).effort == "normal");
 }
 
 TEST_CASE_METHOD(Fixture, "a user who can write nowhere still gets hits and misses", "[runtime]") {
@@ -151,8 +201,8 @@ TEST_CASE_METHOD(Fixture, "dense is used where it wins, unless the layer is comp
   tune({64});
   const auto layouts = [&](const LinearOptions& wanted) {
     const LinearLayer layer = library(MissPolicy::fail).linear(operation->mask(), wanted);
-    CHECK(error(layer, 1) == "");
-    CHECK(error(layer, 64) == "");
+    CHECK(error(layer, 1) == kNoError);
+    CHECK(error(layer, 64) == kNoError);
     return layer.kernels().front().layout + " " + layer.kernels().back().layout;
   };
   CHECK(layouts({.batches = {1, 64}}) == "dense dense");
@@ -160,8 +210,8 @@ TEST_CASE_METHOD(Fixture, "dense is used where it wins, unless the layer is comp
   CHECK(layouts({.batches = {1, 64}, .layouts = 2}) == "bsr dense");
   CHECK(request({64}).kernels()[0].family == "cublas");
   device->has_cublas = false;
-  CHECK(request({64}).kernels()[0].family != "cublas");
-  CHECK(error(request({64}), 64) == "");
+  CHECK(request({64}, MissPolicy::fail).kernels()[0].layout == "bsr");
+  CHECK(error(request({64}), 64) == kNoError);
 }
 
 }  // namespace maskforge::test

@@ -11,6 +11,9 @@
 
 namespace maskforge::test {
 
+// What the checks below return for a right result. Comparing with it prints any other.
+inline const std::string kNoError;
+
 template <class T>
 T pick(Random& random, std::initializer_list<T> values) {
   return values.begin()[random.below(std::ssize(values))];

@@ -50,7 +50,7 @@ TEST_CASE_METHOD(Fixture, "a bad candidate is recorded and rejected, and the sea
     CHECK_FALSE(trial.message.empty());
   }
   CHECK(rejected > 0);
-  CHECK(error(request({4}, MissPolicy::fail), 4) == "");
+  CHECK(error(request({4}, MissPolicy::fail), 4) == kNoError);
 }
 
 TEST_CASE_METHOD(Fixture, "a kernel that is wrong only when baked is never stored", "[tuner]") {
@@ -98,9 +98,26 @@ TEST_CASE_METHOD(Fixture, "equal problems are tuned once, and keep all their nam
 
 TEST_CASE_METHOD(Fixture, "damaged winners are tuned again", "[tuner]") {
   tune({4});
-  tamper(database, "UPDATE binaries SET code = x'00'");
+  tamper(database, GENERATE("UPDATE binaries SET code = x'00'", "UPDATE winners SET effort = '?'",
+                            "UPDATE winners SET config = '?'; UPDATE trials SET status = '?'"));
   CHECK_FALSE(tune({4}).results[0].cached);
   CHECK(request({4}, MissPolicy::fail).kernels()[0].origin == Origin::tuned);
+}
+
+TEST_CASE_METHOD(Fixture, "crashes that were the machine's do not stick", "[tuner]") {
+  {
+    const Variable faulty("MASKFORGE_TEST_FAULT", "crash:kernels::");
+    CHECK_CONTAINS(error_of<Error>([&] { tune({4}); }), "crashed");
+  }
+  CHECK(tune({4}).results[0].winners.size() == 2);
+}
+
+TEST_CASE_METHOD(Fixture, "a narrower search keeps what a wider one found", "[tuner]") {
+  options.effort = Effort::normal;
+  const std::string best = tune({4}).results[0].winners[0].config;
+  tamper(database, "DELETE FROM winners");
+  options.effort = Effort::quick;
+  CHECK(tune({4}).results[0].winners[0].config == best);
 }
 
 TEST_CASE_METHOD(Fixture, "a missing worker or compiler is one error", "[tuner]") {
