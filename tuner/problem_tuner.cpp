@@ -12,7 +12,7 @@ constexpr int kSeeds = 4;
 constexpr int kAttempts = 3;  // to get a set of winners through their last check
 constexpr int kSearchReplays = 3;
 constexpr int kFinalReplays = 7;
-constexpr std::size_t kFinalists = 4;
+constexpr std::size_t kFinalists = 6;
 constexpr double kCutoff = 1.3;  // times the layout's best
 // A commit takes as long as a trial, so good results wait this long at most for company.
 constexpr std::chrono::milliseconds kCommitInterval{500};

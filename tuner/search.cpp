@@ -12,12 +12,13 @@ struct Breadth {
   int patience;    // rounds without a gain that end the search
 };
 
-constexpr std::array<Breadth, 3> kBreadths{{{4, 0, 1, 0}, {20, 14, 7, 2}, {200, 60, 12, 3}}};
+constexpr std::array<Breadth, 3> kBreadths{{{4, 0, 1, 0}, {14, 15, 7, 2}, {200, 60, 12, 3}}};
 
 const Breadth& breadth(Effort effort) { return kBreadths.at(static_cast<std::size_t>(effort)); }
 
 // A family whose best estimate is this far behind is not tried unless the effort is exhaustive.
 constexpr double kHopeless = 3;
+constexpr double kPlausible = 1.5;
 constexpr double kContention = 1.3;
 constexpr double kLeastGain = 0.005;
 
@@ -59,12 +60,29 @@ void Search::first_round() {
       ++count;
     }
   }
+  if (effort_ != Effort::quick) take_each_value();
   const std::size_t enough = round_.size() + breadth(effort_).first;
   for (const int apart : {3, 1}) {
     for (const Candidate& candidate : candidates_) {
-      if (round_.size() >= enough || candidate.estimate_us > 1.5 * candidates_.front().estimate_us)
+      if (round_.size() >= enough ||
+          candidate.estimate_us > kPlausible * candidates_.front().estimate_us)
         break;
       if (is_new(candidate.config, apart)) take(candidate.config);
+    }
+  }
+}
+
+// For every value of every knob, the best estimate that has it, so that no hill is missed because
+// the cost model ranks it a little lower.
+void Search::take_each_value() {
+  std::set<std::tuple<std::string, Layout, std::string, std::string>> seen;
+  double limit = HUGE_VAL;
+  for (const auto& [config, estimate_us, universal] : candidates_) {
+    if (config.layout == Layout::dense) continue;
+    limit = std::min(limit, kPlausible * estimate_us);
+    if (estimate_us > limit) break;
+    for (const auto& [knob, value] : config.knobs) {
+      if (seen.emplace(config.family, config.layout, knob, value).second) take(config);
     }
   }
 }

@@ -37,6 +37,7 @@ class Search {
  private:
   void take(const Config& config);
   void first_round();
+  void take_each_value();
   void take_neighbours(const Config& leader, int count);
   void refine();
 

@@ -32,13 +32,16 @@ bool has_instruction(const PanelConfig& c) {
          std::has_single_bit(static_cast<u32>(c.warpgroup_tokens()));
 }
 
-// The clocks that the tensor cores, and the shared memory that feeds them, spend on one tile.
-double product_clocks(const PanelConfig& c) {
-  const double flop = 2.0 * c.tokens * c.tile_rows * c.tile_cols;
+// What wgmma reads from shared memory for one tile.
+double operand_bytes(const PanelConfig& c) {
   const double w_reads = c.feed == Feed::transposed ? c.warpgroups / c.row_parts() : c.tokens / 64;
   const double x_reads = c.feed == Feed::registers ? 0 : c.row_parts();
-  const double bytes = w_reads * c.tile_bytes() + x_reads * c.tokens * c.tile_cols * 2;
-  return std::max(flop / rates::kWgmmaFlop, bytes / rates::kSharedBytes);
+  return w_reads * c.tile_bytes() + x_reads * c.tokens * c.tile_cols * 2;
+}
+
+double product_clocks(const PanelConfig& c) {
+  const double flop = 2.0 * c.tokens * c.tile_rows * c.tile_cols;
+  return std::max(flop / rates::kWgmmaFlop, operand_bytes(c) / rates::kSharedBytes);
 }
 
 // How many panels a group of n rows touches, from a few runs of neighbouring rows.
@@ -85,20 +88,24 @@ double estimate_us(const LinearProblem& problem, const PanelChoice& choice,
   const double panels_read = c.sharing == Sharing::x ? facts.panels.of(2 * rows) / 2 : panels;
   const double tiles_read = c.sharing == Sharing::w ? tiles / 2 : tiles;
 
-  // TMA moves a row at a time, so it is slow on narrow ones.
-  const double box_rows = panels * c.tokens + tiles * c.tile_rows;
+  // TMA moves a row at a time, so it is slow on narrow ones. What a partner loads costs about half.
+  // The plain numbers below are fitted to measurements.
+  const double box_rows =
+      ((panels + panels_read) * c.tokens + (tiles + tiles_read) * c.tile_rows) / 2;
   const double load =
       std::max(rates::kTmaRowClocks * box_rows,
-               (panels_read * c.panel_bytes() + tiles_read * c.tile_bytes()) / rates::kL2Bytes);
+               ((panels + panels_read) * c.panel_bytes() + (tiles + tiles_read) * c.tile_bytes()) /
+                   2 / rates::kL2Bytes / 1.15);
   const double passes = c.feed == Feed::registers ? 2 : 1;
-  const double products =
-      tiles * product_clocks(c) +
-      (passes * panels * c.panel_bytes() + tiles * c.tile_bytes()) / rates::kSharedBytes / 2;
-  const double control = 200 * panels / choice.step_panels + 10 * panels * c.bits_per_panel() +
-                         tiles * (70 + product_clocks(c) / 2) +
-                         (c.feed == Feed::registers ? 60 * panels : 0);
+  const double shared =
+      (tiles * (operand_bytes(c) + c.tile_bytes()) + passes * panels * c.panel_bytes()) /
+      rates::kSharedBytes;
+  const double products = std::max(tiles * product_clocks(c), 0.85 * shared);
+  const double control =
+      180 * panels / choice.step_panels + (40 + 9 * c.bits_per_panel()) * panels +
+      tiles * (30 + product_clocks(c) / 2) + (c.feed == Feed::registers ? 60 * panels : 0);
   const double outputs = static_cast<double>(choice.tiling(problem).rows()) / groups;
-  const double visit = rates::overlapped(rates::overlapped(load, products), control) +
+  const double visit = 0.9 * rates::overlapped(rates::overlapped(load, products), control) +
                        outputs * 0.7 * choice.costs().output + (c.cluster() > 1 ? 900 : 0);
 
   const double visits = groups / c.groups_per_job() *
