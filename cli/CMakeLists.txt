@@ -1,3 +1,5 @@
+find_package(PNG 1.6.29 REQUIRED)
+
 maskforge_add_part(cli
   command.cpp
   db_commands.cpp
@@ -6,13 +8,18 @@ maskforge_add_part(cli
   flags.cpp
   layers.cpp
   mask_commands.cpp
+  mask_make_command.cpp
+  mask_summary.cpp
+  model.cpp
   output.cpp
+  picture.cpp
   run_command.cpp
+  shard_balance.cpp
   tune_command.cpp
   tune_report.cpp)
 target_link_libraries(maskforge_cli
                       PUBLIC maskforge_tuner
-                      PRIVATE CLI11::CLI11 nlohmann_json::nlohmann_json)
+                      PRIVATE CLI11::CLI11 nlohmann_json::nlohmann_json PNG::PNG)
 
 add_executable(maskforge_command main.cpp)
 target_link_libraries(maskforge_command PRIVATE maskforge_cli)

@@ -53,6 +53,7 @@ class Command {
 };
 
 void add_mask_commands(const Command& root);
+void add_mask_make_command(const Command& group);
 void add_emit_command(const Command& root);
 void add_tune_commands(const Command& root, const Environment& environment);
 void add_run_command(const Command& root, const Environment& environment);

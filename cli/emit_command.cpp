@@ -45,8 +45,8 @@ void emit(const EmitFlags& flags) {
   const std::vector<i64> batches = parse_batches(flags.batch);
   if (batches.size() > 1) refuse("emit takes one batch, not {}", excerpt(flags.batch));
   if (flags.cubin) check_writable(*flags.cubin);
-  const LayerFile layer = load_layer(flags.file, flags.mask.parse());
-  const Problem problem{std::make_shared<Linear>(layer.mask, flags.operation.parse(layer.dtype)),
+  const Layer layer = load_layer(flags.file, settings_from(flags.mask, flags.operation));
+  const Problem problem{std::make_shared<Linear>(layer.mask, layer.settings.typed_parameters()),
                         batches.front()};
   const Config config = choose(flags, all_candidates(problem, target));
   const Plan plan = make_plan(problem, target, config, Binding::baked);

@@ -55,7 +55,8 @@ std::vector<i64> parse_batches(std::string_view text) {
 }
 
 void MaskFlags::add_to(const Command& command) {
-  command.option("--block", "R[xC]", block, "The block's shape; detected if absent");
+  command.option("--block", "R[xC]", block,
+                 "The block's shape; by default a BSR file's own, else detected");
   command.flag("--grid", grid, "Each entry of the file stands for a whole block");
   command.flag("--transpose", transpose, "The file is inputs x outputs");
 }
@@ -77,11 +78,10 @@ void OperationFlags::add_to(const Command& command, bool with_switches) {
   command.flag("--residual", residual, "Add a residual after the activation");
 }
 
-LinearParameters OperationFlags::parse(std::optional<DType> own_type) const {
+LinearParameters OperationFlags::parse() const {
   if (op && *op != Linear::kName)
     refuse("unknown operation {}; use {}", excerpt(*op), Linear::kName);
   return {
-      .dtype = dtype ? parse_name<DType>(*dtype) : own_type.value_or(DType::bf16),
       .bias = bias,
       .activation = parse_name<Activation>(activation.value_or("none")),
       .residual = residual,
@@ -97,6 +97,18 @@ LayoutRules LayoutFlags::parse() const {
   return {compact, static_cast<int>(parse_integer("--layouts", layouts.value_or("1"), 1, 2))};
 }
 
+LayerSettings settings_from(const MaskFlags& mask, const OperationFlags& operation,
+                            const LayoutFlags& layout, const Text& batches) {
+  const LayoutRules rules = layout.parse();
+  LayerSettings settings{.load = mask.parse(),
+                         .parameters = operation.parse(),
+                         .compact = rules.compact,
+                         .layouts = rules.layouts};
+  if (operation.dtype) settings.dtype = parse_name<DType>(*operation.dtype);
+  if (batches) settings.batches = parse_batches(*batches);
+  return settings;
+}
+
 void DatabaseFlag::add_to(const Command& command) {
   command.option(
       "--db", "FILE", path,
@@ -110,6 +122,11 @@ std::filesystem::path DatabaseFlag::parse() const {
 
 void add_device_flag(const Command& command, Text& device) {
   command.option("--device", "DEVICE", device, "cuda or cuda:N; by default the first GPU");
+}
+
+void add_matrix_output_flag(const Command& command, std::string& output) {
+  command.required("-o,--output", "FILE", output,
+                   "A .npy, .npz, .mtx, .txt, .csv or .tsv file to write");
 }
 
 void add_json_flag(const Command& command, bool& json) {

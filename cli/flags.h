@@ -4,7 +4,7 @@
 #include <filesystem>
 
 #include "cli/command.h"
-#include "problem/linear.h"
+#include "problem/manifest.h"
 #include "runtime/layout_choice.h"
 
 namespace maskforge::cli {
@@ -37,8 +37,7 @@ struct OperationFlags {
 
   // A command that takes the bias and the residual as files adds those flags itself.
   void add_to(const Command& command, bool with_switches = true);
-  // `own_type` is the file's, if it holds floating-point values.
-  LinearParameters parse(std::optional<DType> own_type) const;
+  LinearParameters parse() const;
 };
 
 struct LayoutFlags {
@@ -49,6 +48,9 @@ struct LayoutFlags {
   LayoutRules parse() const;
 };
 
+LayerSettings settings_from(const MaskFlags& mask, const OperationFlags& operation = {},
+                            const LayoutFlags& layout = {}, const Text& batches = {});
+
 struct DatabaseFlag {
   Text path;
 
@@ -57,6 +59,7 @@ struct DatabaseFlag {
 };
 
 void add_device_flag(const Command& command, Text& device);
+void add_matrix_output_flag(const Command& command, std::string& output);
 void add_json_flag(const Command& command, bool& json);
 
 }  // namespace maskforge::cli

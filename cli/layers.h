@@ -1,22 +1,39 @@
-// From the paths on a command line to named masks.
+// From the paths on a command line to named layers. What a reader passed over or detected is
+// reported on standard error.
 #pragma once
 
-#include "problem/matrix.h"
+#include "problem/manifest.h"
 
 namespace maskforge::cli {
 
-struct LayerFile {
-  std::string name;
-  Mask mask;
-  std::optional<DType> dtype;  // of a file of floating-point values
+struct Shard {
+  std::string whole;  // the name of the layer that was cut
+  i64 index = 0;
 };
 
-// A detected block shape is reported on standard error.
-Mask mask_from(const std::filesystem::path& path, const Matrix& matrix, const LoadOptions& options);
+struct Layer {
+  std::string name;
+  Mask mask;
+  LayerSettings settings;      // with the file's type, unless one was asked for
+  std::optional<Shard> shard;  // if all of the layer's shards were loaded
+};
 
-LayerFile load_layer(const std::filesystem::path& path, const LoadOptions& options);
+struct LoadedLayer : Layer {
+  Matrix matrix;
+};
 
-// A folder stands for the matrix files in it and below it, in natural order.
-std::vector<LayerFile> load_layers(std::span<const std::string> paths, const LoadOptions& options);
+// `path` is FILE, FILE:TENSOR or MANIFEST:LAYER.
+LoadedLayer load_layer(const std::filesystem::path& path, const LayerSettings& settings,
+                       Content content = Content::pattern);
+
+// `path` names it in messages.
+LoadedLayer layer_of(const std::filesystem::path& path, Matrix matrix,
+                     const LayerSettings& settings);
+
+// The shards of all of a manifest's layers, or of the one that MANIFEST:LAYER names.
+std::vector<Layer> load_manifest(const std::filesystem::path& path, const LayerSettings& settings);
+
+// Says `text` about `subject` on standard error.
+void print_note(std::string_view subject, std::string_view text);
 
 }  // namespace maskforge::cli

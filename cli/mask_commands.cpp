@@ -1,23 +1,15 @@
+#include <sys/ioctl.h>
+#include <unistd.h>
+
 #include "cli/flags.h"
-#include "cli/layers.h"
-#include "cli/output.h"
+#include "cli/mask_summary.h"
+#include "cli/picture.h"
 #include "problem/matrix_file.h"
 
 namespace maskforge::cli {
 namespace {
 
-Json describe(const Mask& mask) {
-  i64 empty_rows = 0;
-  i64 longest_row = 0;
-  for (i64 row = 0; row < mask.grid().rows; ++row) {
-    empty_rows += mask.columns(row).empty() ? 1 : 0;
-    longest_row = std::max(longest_row, std::ssize(mask.columns(row)));
-  }
-  return {{"rows", mask.shape().rows},        {"cols", mask.shape().cols},
-          {"block", to_json(mask.block())},   {"blocks", mask.blocks()},
-          {"density", mask.density()},        {"empty_block_rows", empty_rows},
-          {"longest_block_row", longest_row}, {"hash", mask.hash()}};
-}
+constexpr const char* kFileHelp = "A mask or weight file, FILE:TENSOR or MANIFEST:LAYER";
 
 struct InfoFlags {
   std::string file;
@@ -26,55 +18,157 @@ struct InfoFlags {
 };
 
 void info(const InfoFlags& flags) {
-  print_result(describe(load_layer(flags.file, flags.mask.parse()).mask), flags.json);
-}
-
-struct MakeFlags {
-  std::string pattern;
-  std::string shape;
-  std::string block;
-  Text density;
-  Text seed;
-  std::string output;
-  bool grid = false;
-  bool json = false;
-};
-
-void make(const MakeFlags& flags) {
-  if (flags.pattern != "uniform") refuse("unknown pattern {}; use uniform", excerpt(flags.pattern));
-  const Mask mask = Mask::uniform(
-      parse_shape("--shape", flags.shape), parse_shape("--block", flags.block),
-      parse_real("--density", flags.density.value_or("0.25"), 0, 1),
-      parse_integer("--seed", flags.seed.value_or("0"), 0, std::numeric_limits<i64>::max()));
-  write_mask(flags.output, mask, flags.grid);
-  print_result(describe(mask), flags.json);
+  print_mask_with_fill(load_layer(flags.file, settings_from(flags.mask)), flags.json);
 }
 
 void add_info(const Command& command) {
   auto& flags = command.on_run<InfoFlags>(info);
-  command.required("file", "FILE", flags.file, "A mask or weight file");
+  command.required("file", "FILE", flags.file, kFileHelp);
   flags.mask.add_to(command);
   add_json_flag(command, flags.json);
 }
 
-void add_make(const Command& command) {
-  auto& flags = command.on_run<MakeFlags>(make);
-  command.required("pattern", "NAME", flags.pattern, "uniform");
-  command.required("--shape", "NxK", flags.shape, "Outputs x inputs, in elements");
-  command.required("--block", "R[xC]", flags.block, "The block's shape");
-  command.option("--density", "D", flags.density, "The share of blocks to store; 0.25 by default");
-  command.option("--seed", "S", flags.seed, "0 by default");
-  command.required("-o,--output", "FILE", flags.output, "A .npy, .txt, .csv or .tsv file to write");
-  command.flag("--grid", flags.grid, "Write one entry for each block");
-  add_json_flag(command, flags.json);
+struct ShowFlags {
+  std::string file;
+  MaskFlags mask;
+  Text output;
+  Text size;
+};
+
+i64 terminal_width() {
+  winsize window{};
+  return ::ioctl(STDOUT_FILENO, TIOCGWINSZ, &window) == 0 && window.ws_col >= 8 ? window.ws_col
+                                                                                : 80;
+}
+
+void show(const ShowFlags& flags) {
+  i64 size = flags.output ? 1024 : terminal_width();
+  if (flags.size) size = parse_integer("--size", *flags.size, 8, 8192);
+  const std::string format = lower_case_extension(flags.output.value_or(""));
+  if (flags.output && format != ".png" && format != ".svg") {
+    refuse("{}: the name must end in .png or .svg", printable(*flags.output));
+  }
+  const Layer layer = load_layer(flags.file, settings_from(flags.mask));
+  if (!flags.output) {
+    fmt::print("{}", draw_text(layer.mask, size));
+  } else if (format == ".png") {
+    write_file(*flags.output, draw_png(layer.mask, size));
+  } else {
+    write_file(*flags.output, bytes_of(draw_svg(layer.mask, size, layer.name)));
+  }
+}
+
+void add_show(const Command& command) {
+  auto& flags = command.on_run<ShowFlags>(show);
+  command.required("file", "FILE", flags.file, kFileHelp);
+  flags.mask.add_to(command);
+  command.option("-o,--output", "FILE", flags.output,
+                 "A .png or .svg file; by default the terminal");
+  command.option("--size", "N", flags.size,
+                 "The most pixels on a side (1024), or characters on a line");
+}
+
+// What convert and prune have in common.
+struct RewriteFlags {
+  std::string file;
+  MaskFlags mask;
+  std::string output;
+  bool to_grid = false;
+  bool json = false;
+
+  void add_to(const Command& command) {
+    command.required("file", "FILE", file, kFileHelp);
+    mask.add_to(command);
+    add_matrix_output_flag(command, output);
+    command.flag("--to-grid", to_grid, "Write the mask with one entry for each block");
+    add_json_flag(command, json);
+  }
+};
+
+struct ConvertFlags : RewriteFlags {
+  bool pattern = false;
+};
+
+void convert(const ConvertFlags& flags) {
+  check_matrix_output(flags.output);
+  const bool values = !flags.pattern && !flags.to_grid;
+  LoadedLayer layer = load_layer(flags.file, settings_from(flags.mask),
+                                 values ? Content::values : Content::pattern);
+  const Mask& mask = layer.mask;
+  Matrix& matrix = layer.matrix;
+  if (!values) {
+    write_mask(flags.output, mask, flags.to_grid);
+  } else {
+    if (layer.settings.load.grid) {
+      check_matrix_output(flags.output, mask.shape(), stored_values(mask));
+      const std::optional<DType> dtype = matrix.traits.dtype;
+      matrix = matrix_of(weights_of(matrix, mask, true, dtype.value_or(DType::f64)));
+      matrix.traits.dtype = dtype;
+    }
+    matrix.traits.block = mask.block();
+    write_matrix(flags.output, matrix);
+    const i64 zeros = std::ranges::count(matrix.values, 0);
+    if (zeros > 0 && !keeps_zeros(flags.output)) {
+      print_note(flags.output,
+                 fmt::format("this format does not keep {} stored zeros apart from the "
+                             "others, so its mask may differ",
+                             zeros));
+    }
+  }
+  print_mask(mask, flags.json);
+}
+
+void add_convert(const Command& command) {
+  auto& flags = command.on_run<ConvertFlags>(convert);
+  flags.add_to(command);
+  command.flag("--pattern", flags.pattern,
+               "Write the mask, with 1 all over its blocks, and not the values");
+}
+
+struct PruneFlags : RewriteFlags {
+  std::string density;
+  bool values = false;
+};
+
+void prune(const PruneFlags& flags) {
+  if (!flags.mask.block) refuse("--block is required; see 'maskforge mask prune --help'");
+  if (flags.values && flags.to_grid)
+    refuse("a grid cannot hold the values; leave out --to-grid or --values");
+  const double density = parse_real("--density", flags.density, 0, 1);
+  check_matrix_output(flags.output);
+  const LoadedLayer layer = load_layer(flags.file, settings_from(flags.mask), Content::values);
+  const std::optional<DType> dtype = layer.matrix.traits.dtype;
+  const SparseMatrix pruned = naming(flags.file, [&] {
+    return weights_of(layer.matrix, layer.mask, layer.settings.load.grid,
+                      dtype.value_or(DType::f64))
+        .prune(density);
+  });
+  if (flags.values) {
+    Matrix matrix = matrix_of(pruned);
+    matrix.traits.dtype = dtype;
+    write_matrix(flags.output, matrix);
+  } else {
+    write_mask(flags.output, pruned.mask(), flags.to_grid);
+  }
+  print_mask(pruned.mask(), flags.json);
+}
+
+void add_prune(const Command& command) {
+  auto& flags = command.on_run<PruneFlags>(prune);
+  flags.add_to(command);
+  command.required("--density", "D", flags.density, "The share of blocks to keep");
+  command.flag("--values", flags.values, "Write the pruned weights, and not the mask");
 }
 
 }  // namespace
 
 void add_mask_commands(const Command& root) {
-  const Command group = root.group("mask", "Inspect and generate masks");
+  const Command group = root.group("mask", "Inspect, convert and generate masks");
   add_info(group.command("info", "Print a mask's shape, blocks, density and hash"));
-  add_make(group.command("make", "Generate a mask"));
+  add_show(group.command("show", "Draw a mask in the terminal, or to PNG or SVG"));
+  add_convert(group.command("convert", "Write a mask or weights in another format"));
+  add_mask_make_command(group);
+  add_prune(group.command("prune", "Keep the largest blocks of dense weights"));
 }
 
 }  // namespace maskforge::cli

@@ -7,8 +7,6 @@
 #include "problem/files.h"
 #include "problem/formats/npy.h"
 #include "problem/limits.h"
-#include "problem/mask_ops.h"
-#include "problem/matrix_file.h"
 #include "runtime/internal.h"
 
 namespace maskforge {
@@ -83,14 +81,9 @@ void check_input(const RunFlags& flags, const Array& x, Shape weights) {
                                 : "; if they are inputs x outputs, add --transpose");
 }
 
-// In a grid, an entry's value fills its block.
-std::vector<double> weight_values(const Matrix& matrix, const Mask& mask, bool grid) {
-  if (!grid) return block_values(matrix, mask);
-  std::vector<double> values;
-  for (const double value : matrix.values) {
-    values.insert(values.end(), mask.block().rows * mask.block().cols, value);
-  }
-  return values;
+// A manifest says whether its layer has an operand, and a flag names the file.
+void check_operand(std::string_view name, bool needed, const Text& file) {
+  if (needed && !file) refuse("the manifest's layer has a {0}; give it with --{0}", name);
 }
 
 Memory upload(const Device& device, const Bytes& data) {
@@ -111,19 +104,21 @@ void write_output(const std::string& path, const std::vector<i64>& shape, const 
 
 void run(const RunFlags& flags, const Environment& environment) {
   // Every input is checked before the request, which may record a miss.
-  const LoadOptions load = flags.mask.parse();
-  const LayoutRules rules = flags.layout.parse();
+  const LayerSettings given =
+      settings_from(flags.mask, flags.operation, flags.layout, flags.batches);
   const LibraryOptions library{
       .database = flags.database.parse(),
       .on_miss = parse_name<MissPolicy>(flags.on_miss.value_or("heuristic"))};
   check_writable(flags.output);
-  const Matrix matrix = read_matrix(flags.weights, load, Content::values);
-  const Mask mask = mask_from(flags.weights, matrix, load);
-  const LinearParameters parameters =
-      flags.operation.parse(load.grid ? std::nullopt : matrix.dtype);
+  const LoadedLayer file = load_layer(flags.weights, given, Content::values);
+  const Mask& mask = file.mask;
+  const LayerSettings& settings = file.settings;
+  const LinearParameters parameters = settings.typed_parameters();
+  check_operand("bias", parameters.bias, flags.bias);
+  check_operand("residual", parameters.residual, flags.residual);
   const DType dtype = parameters.dtype;
   const Bytes values = naming_file(
-      flags.weights, [&] { return narrowed(weight_values(matrix, mask, load.grid), dtype); });
+      flags.weights, [&] { return block_values(file.matrix, mask, settings.load.grid, dtype); });
   const Array x = read_array(flags.input, dtype);
   check_input(flags, x, mask.shape());
   const i64 batch = x.shape.size() == 2 ? x.shape.front() : 1;
@@ -131,8 +126,8 @@ void run(const RunFlags& flags, const Environment& environment) {
   y_shape.back() = mask.shape().rows;
   const Array bias = read_optional(flags.bias, dtype, {mask.shape().rows});
   const Array residual = read_optional(flags.residual, dtype, y_shape);
-  const std::vector<i64> batches = flags.batches
-                                       ? parse_batches(*flags.batches)
+  const std::vector<i64> batches = !settings.batches.empty()
+                                       ? settings.batches
                                        : std::vector{std::clamp<i64>(batch, 1, kMaxTuningBatch)};
 
   const std::shared_ptr<Device> device = environment.open_device(flags.device.value_or(""));
@@ -143,10 +138,10 @@ void run(const RunFlags& flags, const Environment& environment) {
                          .bias = flags.bias.has_value(),
                          .activation = parameters.activation,
                          .residual = flags.residual.has_value(),
-                         .compact = rules.compact,
-                         .layouts = rules.layouts,
+                         .compact = settings.compact,
+                         .layouts = settings.layouts,
                          .sm_limit = parameters.sm_limit,
-                         .name = std::filesystem::path(flags.weights).stem().string()});
+                         .name = file.name});
   const Weights weights =
       layer.pack({values.data(), dtype, {mask.blocks(), mask.block().rows, mask.block().cols}});
   const std::array inputs{upload(*device, x.data), upload(*device, bias.data),
@@ -181,7 +176,8 @@ void add_run_command(const Command& root, const Environment& environment) {
   const Command command = root.command("run", "Compute one product through the runtime");
   auto& flags =
       command.on_run<RunFlags>([&environment](const RunFlags& given) { run(given, environment); });
-  command.required("weights", "FILE", flags.weights, "The weights W, outputs x inputs");
+  command.required("weights", "FILE", flags.weights,
+                   "The weights W, outputs x inputs; also FILE:TENSOR or MANIFEST:LAYER");
   command.required("--input", "X.npy", flags.input, "Batch x inputs");
   command.required("-o,--output", "Y.npy", flags.output, "Written as f32, or as f64 for f64");
   command.option("--bias", "B.npy", flags.bias, "Added before the activation");

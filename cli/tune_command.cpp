@@ -1,6 +1,7 @@
 #include "cli/flags.h"
-#include "cli/layers.h"
+#include "cli/model.h"
 #include "cli/tune_report.h"
+#include "problem/matrix_file.h"
 #include "runtime/tune_request.h"
 #include "tuner/worker.h"
 
@@ -9,7 +10,8 @@ namespace {
 
 struct TuneFlags {
   std::vector<std::string> paths;
-  std::string batches;
+  Text batches;
+  Text max_density;
   MaskFlags mask;
   OperationFlags operation;
   LayoutFlags layout;
@@ -28,19 +30,27 @@ TuneOptions options_for(const Environment& environment, const Device& device) {
 void tune_files(const TuneFlags& flags, const Environment& environment) {
   // Every input is checked before the database is opened.
   const auto began = std::chrono::steady_clock::now();
-  const std::vector<i64> batches = parse_batches(flags.batches);
-  const LayoutRules rules = flags.layout.parse();
+  const LayerSettings settings =
+      settings_from(flags.mask, flags.operation, flags.layout, flags.batches);
+  const auto in_manifest = [](const std::string& path) { return is_manifest(Source(path).file); };
+  if (!flags.batches && !std::ranges::all_of(flags.paths, in_manifest)) {
+    refuse("--batch is required; see 'maskforge tune --help'");
+  }
+  const double max_density = parse_real("--max-density", flags.max_density.value_or("0.9"), 0, 1);
   const auto effort = parse_name<Effort>(flags.effort.value_or("normal"));
   const auto threads = static_cast<int>(parse_integer("--jobs", flags.jobs.value_or("0"), 0, 1024));
   std::optional<double> budget_s;
   if (flags.budget) budget_s = parse_real("--budget", *flags.budget, 0, 1e7);
-  flags.operation.parse(std::nullopt);
   const std::filesystem::path database = flags.database.parse();
 
+  const Model model = load_model(flags.paths, settings, max_density);
   std::vector<TuneJob> jobs;
-  for (const LayerFile& layer : load_layers(flags.paths, flags.mask.parse())) {
-    const auto operation = std::make_shared<Linear>(layer.mask, flags.operation.parse(layer.dtype));
-    for (const i64 batch : batches) jobs.push_back({layer.name, {operation, batch}});
+  for (const Layer& layer : model.layers) {
+    if (layer.settings.batches.empty()) {
+      refuse("the layer {} has no 'batches'; add them, or give --batch", excerpt(layer.name));
+    }
+    const auto operation = std::make_shared<Linear>(layer.mask, layer.settings.typed_parameters());
+    for (const i64 batch : layer.settings.batches) jobs.push_back({layer.name, {operation, batch}});
   }
   Store::open_to_read(database);  // refuses a foreign file, even where there is no device
   const std::shared_ptr<Device> device = environment.open_device(flags.device.value_or(""));
@@ -55,7 +65,7 @@ void tune_files(const TuneFlags& flags, const Environment& environment) {
   };
   const TuneSummary summary = tune(*device, *Store::open_to_write(database), jobs, options);
   const std::chrono::duration<double> elapsed = std::chrono::steady_clock::now() - began;
-  print_report({device->target(), database, jobs, summary, rules, elapsed.count()}, flags.json);
+  print_report({device->target(), database, model, jobs, summary, elapsed.count()}, flags.json);
 }
 
 struct WorkerFlags {
@@ -100,8 +110,12 @@ void add_tune_commands(const Command& root, const Environment& environment) {
   const Command command = root.command("tune", "Find the fastest kernels and store them");
   auto& flags = command.on_run<TuneFlags>(
       [&environment](const TuneFlags& given) { tune_files(given, environment); });
-  command.required("paths", "PATH", flags.paths, "Mask or weight files, or folders of them");
-  command.required("--batch", "M,M,...", flags.batches, "The batches to tune for");
+  command.required("paths", "PATH", flags.paths,
+                   "Mask or weight files, checkpoints, folders of them, or JSON manifests");
+  command.option("--batch", "M,M,...", flags.batches,
+                 "The batches to tune for; required unless a manifest has them");
+  command.option("--max-density", "D", flags.max_density,
+                 "Skip a checkpoint's matrices that are denser; 0.9 by default");
   flags.mask.add_to(command);
   flags.operation.add_to(command);
   flags.layout.add_to(command);

@@ -1,6 +1,8 @@
 #include "cli/tune_report.h"
 
 #include "cli/output.h"
+#include "cli/shard_balance.h"
+#include "runtime/layout_choice.h"
 
 namespace maskforge::cli {
 namespace {
@@ -8,17 +10,16 @@ namespace {
 // The winner that each job's layer will use.
 std::vector<const Winner*> chosen_winners(const TuneReport& report) {
   std::vector<const Winner*> chosen;
-  while (chosen.size() < report.jobs.size()) {
-    const auto& operation = report.jobs[chosen.size()].problem.operation;
+  for (const Layer& layer : report.model.layers) {
     std::vector<LayoutTimes> times;
-    for (std::size_t job = chosen.size();
-         job < report.jobs.size() && report.jobs[job].problem.operation == operation; ++job) {
+    for (std::size_t job = chosen.size(); times.size() < layer.settings.batches.size(); ++job) {
       LayoutTimes& by_layout = times.emplace_back();
       for (const Winner& winner : report.summary.results[job].winners) {
         by_layout[parse_name<Layout>(winner.layout)] = winner.time_us.value_or(1);
       }
     }
-    const std::vector<Layout> layouts = choose_layouts(times, report.rules);
+    const std::vector<Layout> layouts =
+        choose_layouts(times, {layer.settings.compact, layer.settings.layouts});
     if (layouts.empty()) fail("the database lost winners while they were being tuned");
     for (const Layout layout : layouts) {
       const std::vector<Winner>& winners = report.summary.results[chosen.size()].winners;
@@ -47,13 +48,42 @@ void print_as_json(const TuneReport& report, std::span<const Winner* const> chos
                        {"dense_us", to_json(dense_time(result.winners))},
                        {"trials", result.trials}});
   }
+  Json skipped = Json::array();
+  for (const auto& [name, reason] : report.model.skipped)
+    skipped.push_back({{"name", name}, {"reason", reason}});
+  Json shards = Json::array();
+  for (const ShardBalance& balance : shard_balances(report.model, chosen)) {
+    shards.push_back({{"name", balance.name},
+                      {"batch", balance.batch},
+                      {"blocks", balance.blocks},
+                      {"block_imbalance", imbalance(balance.blocks)},
+                      {"time_us", balance.times_us},
+                      {"time_imbalance", imbalance(balance.times_us)}});
+  }
   print_json({{"device", report.target.device},
               {"arch", report.target.arch},
               {"database", report.database.string()},
               {"compiles", report.summary.compiles},
               {"trials", report.summary.trials},
               {"seconds", report.seconds},
-              {"results", std::move(results)}});
+              {"results", std::move(results)},
+              {"skipped", std::move(skipped)},
+              {"shards", std::move(shards)}});
+}
+
+void print_balances(std::span<const ShardBalance> balances) {
+  if (balances.empty()) return;
+  std::vector<std::vector<std::string>> rows{{"sharded layer", "shards", "batch", "most blocks",
+                                              "block imbalance", "slowest us", "time imbalance"}};
+  for (const ShardBalance& balance : balances) {
+    rows.push_back({balance.name, std::to_string(balance.blocks.size()),
+                    std::to_string(balance.batch), std::to_string(std::ranges::max(balance.blocks)),
+                    fmt::format("{:.2f}x", imbalance(balance.blocks)),
+                    format_time(std::ranges::max(balance.times_us)),
+                    fmt::format("{:.2f}x", imbalance(balance.times_us))});
+  }
+  fmt::print("\n");
+  print_table(rows);
 }
 
 void print_as_table(const TuneReport& report, std::span<const Winner* const> chosen) {
@@ -73,6 +103,7 @@ void print_as_table(const TuneReport& report, std::span<const Winner* const> cho
     dense_wins += chosen[i]->layout == name_of(Layout::dense) ? 1 : 0;
   }
   print_table(rows);
+  print_balances(shard_balances(report.model, chosen));
   if (dense_wins > 0) {
     fmt::print(
         "\nDense is fastest in {} of {} cases, so those layers hold the whole matrix. Larger "

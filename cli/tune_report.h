@@ -1,6 +1,6 @@
 #pragma once
 
-#include "runtime/layout_choice.h"
+#include "cli/model.h"
 #include "tuner/tuner.h"
 
 namespace maskforge::cli {
@@ -11,9 +11,9 @@ void print_progress(std::size_t done, std::size_t total, const TuneJob& job,
 struct TuneReport {
   Target target;
   std::filesystem::path database;
-  std::span<const TuneJob> jobs;  // those of one layer are neighbours, and share their operation
+  const Model& model;
+  std::span<const TuneJob> jobs;  // for each layer in turn, one for each of its batches
   const TuneSummary& summary;
-  LayoutRules rules;
   double seconds;
 };
 

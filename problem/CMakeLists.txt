@@ -1,22 +1,50 @@
+find_package(ZLIB REQUIRED)
+
 maskforge_add_part(problem
+  assembly.cpp
   basics.cpp
+  block_detection.cpp
+  checkpoint.cpp
   dtype.cpp
   files.cpp
+  formats/array.cpp
+  formats/deflate.cpp
+  formats/entries.cpp
+  formats/fields.cpp
+  formats/grid_frame.cpp
+  formats/grid_line.cpp
+  formats/json.cpp
+  formats/lines.cpp
+  formats/matrix_market.cpp
   formats/npy.cpp
+  formats/npz.cpp
+  formats/pickle.cpp
+  formats/safetensors.cpp
+  formats/smtx.cpp
   formats/text_grid.cpp
+  formats/zip.cpp
   hash.cpp
+  layer_parts.cpp
   layout.cpp
   limits.cpp
   linear.cpp
   linear_reference.cpp
+  manifest.cpp
   mask.cpp
   mask_codec.cpp
   mask_ops.cpp
   matrix.cpp
   matrix_file.cpp
   operation.cpp
-  patterns.cpp
+  patterns/attention.cpp
+  patterns/builder.cpp
+  patterns/graphs.cpp
+  patterns/random.cpp
+  patterns/structured.cpp
+  sparse_matrix.cpp
   target.cpp
   test_case.cpp)
 target_include_directories(maskforge_problem SYSTEM PRIVATE ${XXHASH_INCLUDE_DIR})
-target_link_libraries(maskforge_problem PUBLIC fmt::fmt PRIVATE nlohmann_json::nlohmann_json)
+target_link_libraries(maskforge_problem
+                      PUBLIC fmt::fmt
+                      PRIVATE nlohmann_json::nlohmann_json ZLIB::ZLIB)

@@ -54,6 +54,13 @@ MappedFile::MappedFile(const fs::path& path) {
   mapping_ = {address, [size = size_](void* start) { ::munmap(start, size); }};
 }
 
+void MappedFile::release(ByteView part) const {
+  const i64 page = ::sysconf(_SC_PAGESIZE);
+  const i64 offset = part.data() - bytes().data();
+  ::madvise(static_cast<char*>(mapping_.get()) + offset / page * page, offset % page + part.size(),
+            MADV_DONTNEED);
+}
+
 void check_writable(const fs::path& path) {
   if (is_stream(path)) return;
   std::error_code ignored;

@@ -13,6 +13,9 @@ class MappedFile {
   explicit MappedFile(const std::filesystem::path& path);
   ByteView bytes() const { return {static_cast<const std::uint8_t*>(mapping_.get()), size_}; }
 
+  // Gives back the memory of a part of bytes(). It stays readable.
+  void release(ByteView part) const;
+
  private:
   std::shared_ptr<void> mapping_;
   std::size_t size_ = 0;
@@ -41,6 +44,21 @@ void write_file(const std::filesystem::path& path, ByteView bytes);
 void check_writable(const std::filesystem::path& path);
 
 std::string lower_case_extension(const std::filesystem::path& path);
+
+// Runs `action`, and puts `place` in front of an InputError that it throws.
+template <class Action>
+auto naming(std::string_view place, Action action) {
+  try {
+    return action();
+  } catch (const InputError& error) {
+    refuse("{}: {}", printable(place), error.what());
+  }
+}
+
+template <class Action>
+auto naming_file(const std::filesystem::path& path, Action action) {
+  return naming(path.native(), action);
+}
 
 // The text of errno.
 std::string system_error_text();

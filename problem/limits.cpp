@@ -18,4 +18,18 @@ void check_stored_blocks(i64 blocks, Shape block) {
   }
 }
 
+void check_share(std::string_view what, double share) {
+  if (!(share >= 0 && share <= 1)) refuse("the {} is {}, but must be from 0 to 1", what, share);
+}
+
+void check_entries(i64 entries) {
+  if (entries > kMaxEntries) refuse("{} entries are over the limit of {}", entries, kMaxEntries);
+}
+
+void check_written_entries(i64 entries, i64 limit) {
+  if (entries <= limit) return;
+  refuse("a file of {} entries is over the limit of {}; write one entry per block as a grid{}",
+         entries, limit, limit == kMaxWrittenEntries ? ", or a sparse format" : "");
+}
+
 }  // namespace maskforge

@@ -1,79 +1,80 @@
 #include "problem/mask_ops.h"
 
 #include <algorithm>
-#include <numeric>
 
 #include "problem/limits.h"
 
 namespace maskforge {
 namespace {
 
-struct Range {
-  i64 first;
-  i64 last;
-};
-
 // The blocks of size `to` that block `index` of size `from` overlaps, along an axis of `length`.
 Range overlapped(i64 index, i64 from, i64 to, i64 length) {
-  return {index * from / to, (std::min(length, (index + 1) * from) - 1) / to};
+  // Positions fit in 32 bits, where division is much faster.
+  const auto block_at = [to](i64 place) { return static_cast<u32>(place) / static_cast<u32>(to); };
+  return {block_at(index * from), block_at(std::min(length, (index + 1) * from) - 1) + 1};
+}
+
+// Calls `visit` with each block row and its covering columns, which are in no order.
+template <class Visit>
+void visit_cover(const PatternView& pattern, Shape block, Visit visit) {
+  check_extent("block", block);
+  const Shape grid = grid_of(pattern.shape, block);
+  std::vector<bool> seen(grid.cols);
+  std::vector<i32> columns;
+  for (i64 row = 0; row < grid.rows; ++row) {
+    const Range old_rows = overlapped(row, block.rows, pattern.block.rows, pattern.shape.rows);
+    for (i64 old_row = old_rows.begin; old_row < old_rows.end; ++old_row) {
+      for (const i32 old_col : pattern.row(old_row)) {
+        const Range cols = overlapped(old_col, pattern.block.cols, block.cols, pattern.shape.cols);
+        for (i64 col = cols.begin; col < cols.end; ++col) {
+          if (!seen[col]) columns.push_back(static_cast<i32>(col));
+          seen[col] = true;
+        }
+      }
+    }
+    visit(row, columns);
+    for (const i32 col : columns) seen[col] = false;
+    columns.clear();
+  }
 }
 
 }  // namespace
 
 Mask reblock(const Mask& mask, Shape block) {
-  if (block == mask.block()) return mask;
-  check_extent("block", block);
-  const Shape shape = mask.shape();
-  const Shape old = mask.block();
+  return block == mask.block() ? mask : reblock(PatternView(mask), block);
+}
+
+Mask reblock(const PatternView& pattern, Shape block) {
   std::vector<i64> row_start{0};
   std::vector<i32> columns;
-  std::vector<i64> last_row_of(ceil_div(shape.cols, block.cols), -1);
-  for (i64 row = 0; row < ceil_div(shape.rows, block.rows); ++row) {
-    const Range old_rows = overlapped(row, block.rows, old.rows, shape.rows);
-    for (i64 old_row = old_rows.first; old_row <= old_rows.last; ++old_row) {
-      for (const i32 old_col : mask.columns(old_row)) {
-        const Range cols = overlapped(old_col, old.cols, block.cols, shape.cols);
-        for (i64 col = cols.first; col <= cols.last; ++col) {
-          if (std::exchange(last_row_of[col], row) != row) columns.push_back(static_cast<i32>(col));
-        }
-      }
-    }
-    std::sort(columns.begin() + row_start.back(), columns.end());
+  visit_cover(pattern, block, [&](i64 /*row*/, std::vector<i32>& found) {
+    if (!std::ranges::is_sorted(found)) std::ranges::sort(found);
+    columns.insert(columns.end(), found.begin(), found.end());
     row_start.push_back(std::ssize(columns));
     check_stored_blocks(row_start.back(), block);
-  }
-  return {shape, block, std::move(row_start), std::move(columns)};
+  });
+  return {pattern.shape, block, std::move(row_start), std::move(columns)};
 }
 
-Shape natural_block(const Mask& elements) {
-  // Every place where the pattern changes must be a block's edge.
-  const Shape shape = elements.shape();
-  Shape block;
-  for (i64 row = 0; row < shape.rows; ++row) {
-    const auto cols = elements.columns(row);
-    if (row > 0 && !std::ranges::equal(cols, elements.columns(row - 1))) {
-      block.rows = std::gcd(block.rows, row);
+Cover cover_of(const PatternView& pattern, Shape block) {
+  Cover cover;
+  visit_cover(pattern, block, [&](i64 row, const std::vector<i32>& found) {
+    const i64 height = std::min(block.rows, pattern.shape.rows - row * block.rows);
+    cover.blocks += std::ssize(found);
+    for (const i64 col : found) {
+      cover.elements += height * std::min(block.cols, pattern.shape.cols - col * block.cols);
     }
-    for (std::size_t i = 0; i < cols.size(); ++i) {
-      const i64 end = cols[i] + 1;
-      if (i == 0 || cols[i - 1] + 1 != cols[i]) block.cols = std::gcd(block.cols, cols[i]);
-      if (i + 1 == cols.size() ? end != shape.cols : cols[i + 1] != end) {
-        block.cols = std::gcd(block.cols, end);
-      }
-    }
-  }
-  // Along an axis without changes any size is exact; this one suits every kernel.
-  constexpr i64 kUnconstrained = 128;
-  return {block.rows > 0 ? block.rows : std::min(shape.rows, kUnconstrained),
-          block.cols > 0 ? block.cols : std::min(shape.cols, kUnconstrained)};
+  });
+  return cover;
 }
 
-Mask with_block(const Mask& grid, Shape block) {
+Mask with_block(const PatternView& grid, Shape block) {
   check_extent("block", block);
-  return {{grid.grid().rows * block.rows, grid.grid().cols * block.cols},
+  const Shape counts = grid_of(grid.shape, grid.block);
+  return {{counts.rows * block.rows, counts.cols * block.cols},
           block,
-          {grid.row_start().begin(), grid.row_start().end()},
-          {grid.columns().begin(), grid.columns().end()}};
+          {grid.row_start.begin(), grid.row_start.end()},
+          {grid.columns.begin(), grid.columns.end()}};
 }
 
 }  // namespace maskforge

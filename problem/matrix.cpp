@@ -3,13 +3,22 @@
 #include <algorithm>
 #include <numeric>
 
-#include "problem/mask_ops.h"
+#include "problem/block_detection.h"
+#include "problem/dtype.h"
+#include "problem/limits.h"
 
 namespace maskforge {
+
+void check_real(bool complex, Content content) {
+  if (complex && content == Content::values) {
+    refuse("the values are complex, which serve as a pattern but not as weights");
+  }
+}
 
 Matrix transposed(const Matrix& matrix) {
   Matrix result = matrix;
   result.shape = {matrix.shape.cols, matrix.shape.rows};
+  if (auto& block = result.traits.block) std::swap(block->rows, block->cols);
   result.row_start.assign(result.shape.rows + 1, 0);
   for (const i32 col : matrix.columns) ++result.row_start[col + 1];
   std::partial_sum(result.row_start.begin(), result.row_start.end(), result.row_start.begin());
@@ -24,26 +33,70 @@ Matrix transposed(const Matrix& matrix) {
   return result;
 }
 
-Mask mask_of(const Matrix& matrix, const LoadOptions& options) {
-  if (options.grid && !options.block) refuse("a grid needs the size of its blocks; add --block");
-  const Mask elements(matrix.shape, {1, 1}, matrix.row_start, matrix.columns);
-  if (options.grid) return with_block(elements, *options.block);
-  return reblock(elements, options.block ? *options.block : natural_block(elements));
+Shape own_block(const Matrix& matrix) {
+  if (matrix.traits.block) return *matrix.traits.block;
+  return (matrix.traits.weighted ? natural_block_of_weights : natural_block)(matrix.pattern());
 }
 
-std::vector<double> block_values(const Matrix& matrix, const Mask& mask) {
+Mask mask_of(const Matrix& matrix, const LoadOptions& options) {
+  if (options.grid && !options.block) refuse("a grid needs the size of its blocks; add --block");
+  if (options.grid) return with_block(matrix.pattern(), *options.block);
+  return reblock(matrix.pattern(), options.block ? *options.block : own_block(matrix));
+}
+
+Bytes block_values(const Matrix& matrix, const Mask& mask, bool grid, DType dtype) {
   const Shape block = mask.block();
-  std::vector<double> values(stored_values(mask));
-  for (i64 row = 0; row < matrix.shape.rows; ++row) {
-    i64 index = mask.row_start()[row / block.rows];
-    for (i64 entry = matrix.row_start[row]; entry < matrix.row_start[row + 1]; ++entry) {
-      const i64 col = matrix.columns[entry];
-      while (mask.columns()[index] < col / block.cols) ++index;
-      values[(index * block.rows + row % block.rows) * block.cols + col % block.cols] =
-          matrix.values[entry];
-    }
+  Bytes values(stored_values(mask) * size_of(dtype));
+  const auto put = [&](i64 place, i64 entry) {
+    const double value = matrix.value(entry);
+    convert_elements(DType::f64, &value, dtype, &values[place * size_of(dtype)], 1);
+  };
+  if (grid) {
+    const i64 count = stored_values(mask);
+    for (i64 place = 0; place < count; ++place) put(place, place / (block.rows * block.cols));
+  } else {
+    visit_block_places(matrix, mask, put);
   }
   return values;
+}
+
+SparseMatrix weights_of(const Matrix& matrix, const Mask& mask, bool grid, DType dtype) {
+  const Bytes values = block_values(matrix, mask, grid, dtype);
+  return {mask, {values.data(), dtype, {mask.blocks(), mask.block().rows, mask.block().cols}}};
+}
+
+Matrix matrix_of(const Mask& mask, bool grid) {
+  if (grid && is_ragged(mask.shape(), mask.block())) {
+    refuse("a grid cannot hold the ragged edge of {} in blocks of {}; write elements instead",
+           to_string(mask.shape()), to_string(mask.block()));
+  }
+  const Shape scale = grid ? Shape{1, 1} : mask.block();
+  const i64 entries = grid ? mask.blocks() : cover_of(mask, mask.block()).elements;
+  check_entries(entries);
+  Matrix matrix{.shape = grid ? mask.grid() : mask.shape()};
+  if (!grid) matrix.traits.block = mask.block();
+  matrix.columns.reserve(entries);
+  for (i64 row = 0; row < matrix.shape.rows; ++row) {
+    for (const i64 block_col : mask.columns(row / scale.rows)) {
+      const i64 end = std::min(matrix.shape.cols, (block_col + 1) * scale.cols);
+      for (i64 col = block_col * scale.cols; col < end; ++col) {
+        matrix.columns.push_back(static_cast<i32>(col));
+      }
+    }
+    matrix.row_start.push_back(std::ssize(matrix.columns));
+  }
+  return matrix;
+}
+
+Matrix matrix_of(const SparseMatrix& weights) {
+  const Values values = weights.values();
+  Matrix matrix = matrix_of(weights.mask(), false);
+  matrix.traits.dtype = values.dtype;
+  matrix.values.resize(matrix.columns.size());
+  visit_block_places(matrix, weights.mask(), [&](i64 place, i64 entry) {
+    matrix.values[entry] = load_element(values.dtype, values.data, place);
+  });
+  return matrix;
 }
 
 }  // namespace maskforge

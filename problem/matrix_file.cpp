@@ -3,51 +3,94 @@
 #include <algorithm>
 #include <array>
 
-#include "problem/files.h"
+#include "problem/checkpoint.h"
+#include "problem/formats/matrix_market.h"
 #include "problem/formats/npy.h"
+#include "problem/formats/npz.h"
+#include "problem/formats/pickle.h"
+#include "problem/formats/smtx.h"
 #include "problem/formats/text_grid.h"
+#include "problem/limits.h"
 
 namespace maskforge {
 namespace fs = std::filesystem;
 namespace {
 
-constexpr i64 kMaxWrittenEntries = i64{1} << 31;
+bool has_gzip_extension(const fs::path& path) { return lower_case_extension(path) == ".gz"; }
 
-bool is_text_file(const fs::path& path) {
-  constexpr std::array kExtensions{".txt", ".csv", ".tsv"};
-  return std::ranges::count(kExtensions, lower_case_extension(path)) > 0;
+// Of x.mtx.gz it is .mtx.
+std::string format_extension(const fs::path& path) {
+  return lower_case_extension(has_gzip_extension(path) ? path.stem() : path);
 }
 
-// One byte for each entry, 1 where it is stored.
-Bytes indicator(const Mask& mask, Shape shape, Shape scale) {
-  if (shape.rows * shape.cols > kMaxWrittenEntries) {
-    refuse("a file of {} entries is over the limit of {}; write one entry per block with --grid",
-           to_string(shape), kMaxWrittenEntries);
+bool is_grid_extension(std::string_view extension) {
+  return extension == ".txt" || extension == ".csv" || extension == ".tsv";
+}
+
+// What a file's first bytes say counts for more than its name.
+Matrix parse_matrix(const MappedFile& file, const Source& source, Content content) {
+  const ByteView bytes = file.bytes();
+  const std::string extension = lower_case_extension(source.file);
+  check_not_pickled(bytes, source.file);
+  if (is_zip(bytes)) {
+    const ZipDirectory archive = parse_zip(bytes);
+    if (source.name || !is_sparse_npz(archive))
+      return parse_dense_npz(archive, source.name, content);
+    return parse_sparse_npz(archive, content).to_matrix();
   }
-  Bytes entries(shape.rows * shape.cols);
-  for (i64 row = 0; row < shape.rows; ++row) {
-    for (const i64 col : mask.columns(row / scale.rows)) {
-      const i64 first = col * scale.cols;
-      std::fill_n(&entries[row * shape.cols + first], std::min(scale.cols, shape.cols - first), 1);
-    }
+  if (source.name) refuse("only a checkpoint or a .npz file holds matrices with names");
+  if (is_npy(bytes) || extension == ".npy") return NpyArray(bytes).view().to_matrix(content);
+  if (extension == ".npz")
+    refuse("this is not a .npz file: it starts with {}", excerpt(text_of(bytes)));
+  if (format_extension(source.file) == ".mtx" || is_matrix_market(Lines(file))) {
+    return parse_matrix_market(Lines(file), content).to_matrix();
   }
-  return entries;
+  if (format_extension(source.file) == ".smtx") return parse_smtx(Lines(file), content).to_matrix();
+  return parse_text_grid(Lines(file), content);
+}
+
+Matrix read_as_stored(const fs::path& path, Content content) {
+  const Source source(path);
+  const MappedFile file(source.file);
+  if (!is_checkpoint(source.file) && !is_safetensors(file.bytes())) {
+    return naming_file(path, [&] { return parse_matrix(file, source, content); });
+  }
+  const Checkpoint checkpoint(source.file);
+  return naming_file(path, [&] {
+    return checkpoint.find(source.name).visit([&](const ArrayView& array) {
+      return array.to_matrix(content);
+    });
+  });
 }
 
 }  // namespace
 
+Source::Source(const fs::path& path) : file(path) {
+  const std::string& text = path.native();
+  std::error_code ignored;
+  if (fs::exists(path, ignored)) return;
+  for (std::size_t colon = text.find(':'); colon != std::string::npos;
+       colon = text.find(':', colon + 1)) {
+    if (!fs::is_regular_file(text.substr(0, colon), ignored)) continue;
+    file = text.substr(0, colon);
+    name = text.substr(colon + 1);
+    return;
+  }
+}
+
+std::string matrix_stem(const fs::path& path) {
+  return (has_gzip_extension(path) ? path.stem() : path).stem().string();
+}
+
 bool is_matrix_file(const fs::path& path) {
-  return is_text_file(path) || lower_case_extension(path) == ".npy";
+  const std::string format = format_extension(path);
+  if (format == ".npy" || format == ".npz") return !has_gzip_extension(path);
+  return is_grid_extension(format) || format == ".mtx" || format == ".smtx";
 }
 
 Matrix read_matrix(const fs::path& path, const LoadOptions& options, Content content) {
-  const MappedFile file(path);
-  return naming_file(path, [&] {
-    const bool npy = is_npy(file.bytes()) || lower_case_extension(path) == ".npy";
-    Matrix matrix = npy ? NpyArray(file.bytes()).to_matrix(content)
-                        : parse_text_grid(text_of(file.bytes()), content);
-    return options.transpose ? transposed(matrix) : std::move(matrix);
-  });
+  Matrix matrix = read_as_stored(path, content);
+  return options.transpose ? transposed(matrix) : std::move(matrix);
 }
 
 Mask Mask::load(const fs::path& file, const LoadOptions& options) {
@@ -55,24 +98,45 @@ Mask Mask::load(const fs::path& file, const LoadOptions& options) {
   return naming_file(file, [&] { return mask_of(matrix, options); });
 }
 
+bool keeps_zeros(const fs::path& path) {
+  return format_extension(path) == ".npz" || format_extension(path) == ".mtx";
+}
+
+void check_matrix_output(const fs::path& path, Shape shape, i64 entries) {
+  const std::string format = format_extension(path);
+  check_writable(path);
+  naming_file(path, [&] {
+    if (!is_matrix_file(path) || format == ".smtx") {
+      refuse(
+          "the name must end in .npy, .npz, .mtx, .txt, .csv or .tsv, the last four with or "
+          "without .gz");
+    }
+    if (keeps_zeros(path)) {
+      check_written_entries(entries, kMaxWrittenSparseEntries);
+    } else {
+      check_written_entries(shape.rows * shape.cols, kMaxWrittenEntries);
+    }
+  });
+}
+
+void write_matrix(const fs::path& path, const Matrix& matrix) {
+  check_matrix_output(path, matrix.shape, std::ssize(matrix.columns));
+  const std::string format = format_extension(path);
+  if (format == ".npy") return write_file(path, format_npy(matrix));
+  if (format == ".npz")
+    return write_file(path, naming_file(path, [&] { return format_npz(matrix); }));
+  const std::string text = naming_file(path, [&] {
+    if (format == ".mtx") return format_matrix_market(matrix);
+    return format_text_grid(matrix, format == ".csv" ? ',' : format == ".tsv" ? '\t' : ' ');
+  });
+  if (has_gzip_extension(path)) return write_file(path, deflated(bytes_of(text), Wrapper::gzip));
+  write_file(path, bytes_of(text));
+}
+
 void write_mask(const fs::path& path, const Mask& mask, bool grid) {
-  if (!is_matrix_file(path)) {
-    refuse("{}: the name must end in .npy, .txt, .csv or .tsv", printable(path.string()));
-  }
-  if (grid &&
-      (mask.shape().rows % mask.block().rows != 0 || mask.shape().cols % mask.block().cols != 0)) {
-    refuse("a grid cannot hold the ragged edge of {} in blocks of {}; leave out --grid",
-           to_string(mask.shape()), to_string(mask.block()));
-  }
-  const Shape shape = grid ? mask.grid() : mask.shape();
-  const Bytes entries = indicator(mask, shape, grid ? Shape{1, 1} : mask.block());
-  const std::string extension = lower_case_extension(path);
-  if (extension == ".npy") {
-    write_file(path, format_npy("|b1", {shape.rows, shape.cols}, entries));
-  } else {
-    const char separator = extension == ".csv" ? ',' : extension == ".tsv" ? '\t' : ' ';
-    write_file(path, bytes_of(format_text_grid(entries, shape.cols, separator)));
-  }
+  check_matrix_output(path, grid ? mask.grid() : mask.shape(),
+                      grid ? mask.blocks() : cover_of(mask, mask.block()).elements);
+  write_matrix(path, matrix_of(mask, grid));
 }
 
 }  // namespace maskforge

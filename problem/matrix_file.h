@@ -3,27 +3,39 @@
 
 #include <filesystem>
 
+#include "problem/files.h"
 #include "problem/matrix.h"
 
 namespace maskforge {
 
-// Whether a folder's file is worth reading, judged by its extension.
+// A file, or one of the things in it, written FILE:NAME.
+struct Source {
+  // A file whose own name has a colon is taken whole.
+  explicit Source(const std::filesystem::path& path);
+
+  std::filesystem::path file;
+  std::optional<std::string> name;
+};
+
+// The name without its folder and its extensions.
+std::string matrix_stem(const std::filesystem::path& path);
+
+// Whether a folder's file is one matrix, judged by its extension.
 bool is_matrix_file(const std::filesystem::path& path);
 
-// Applies `options.transpose`. Errors name the file.
+// `path` may be FILE:NAME. Applies `options.transpose`. Errors name the file.
 Matrix read_matrix(const std::filesystem::path& path, const LoadOptions& options, Content content);
 
-// Writes elements, or one entry for each block if `grid`, in the format that the extension names.
-void write_mask(const std::filesystem::path& path, const Mask& mask, bool grid);
+// Whether the format that the extension names tells a stored zero from no entry.
+bool keeps_zeros(const std::filesystem::path& path);
 
-// Runs `read` and puts the file's name in front of an InputError that it throws.
-template <class Read>
-auto naming_file(const std::filesystem::path& path, Read read) {
-  try {
-    return read();
-  } catch (const InputError& error) {
-    refuse("{}: {}", printable(path.string()), error.what());
-  }
-}
+// Refuses what write_matrix would, before the matrix is made.
+void check_matrix_output(const std::filesystem::path& path, Shape shape = {}, i64 entries = 0);
+
+// In the format that the extension names.
+void write_matrix(const std::filesystem::path& path, const Matrix& matrix);
+
+// Writes elements, or one entry for each block if `grid`.
+void write_mask(const std::filesystem::path& path, const Mask& mask, bool grid);
 
 }  // namespace maskforge

@@ -14,10 +14,21 @@
 namespace maskforge {
 
 struct LoadOptions {
-  std::optional<Shape> block = {};  // detected if absent
+  std::optional<Shape> block = {};  // if absent: a BSR file's own, else detected
   bool grid = false;                // each entry of the file stands for a whole block
   bool transpose = false;           // the file is inputs x outputs; `block` describes the result
 };
+
+// Elements from `begin` up to, but without, `end`.
+struct Range {
+  std::int64_t begin = 0;
+  std::int64_t end = 0;
+
+  bool operator==(const Range&) const = default;
+};
+
+// Rows are outputs, and columns are inputs.
+enum class Axis { rows, cols };
 
 // Which blocks of a matrix are stored. Edge blocks may be ragged. A mask never changes, and copies
 // share their data.
@@ -27,10 +38,18 @@ class MASKFORGE_API Mask {
   Mask(Shape shape, Shape block, std::vector<std::int64_t> row_start,
        std::vector<std::int32_t> columns);
 
+  // Reads .npy, .npz, Matrix Market, .smtx, a text grid, or a checkpoint's tensor as FILE:NAME.
   static Mask load(const std::filesystem::path& file, const LoadOptions& options = {});
 
   // Stores round(density x all blocks) blocks. A seed gives the same mask on every platform.
   static Mask uniform(Shape shape, Shape block, double density, std::uint64_t seed = 0);
+
+  // Joins masks of one block shape: Axis::rows puts each below the one before. Along the axis, only
+  // the last may have a ragged edge.
+  static Mask concat(const std::vector<Mask>& parts, Axis axis);
+
+  // Both ends of the range must be at a block's edge, or at the mask's.
+  Mask slice(Axis axis, Range range) const;
 
   Shape shape() const;
   Shape block() const;

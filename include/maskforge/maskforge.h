@@ -4,3 +4,5 @@
 #include "maskforge/library.h"
 #include "maskforge/linear.h"
 #include "maskforge/mask.h"
+#include "maskforge/patterns.h"
+#include "maskforge/sparse_matrix.h"

@@ -3,17 +3,13 @@
 #include <fmt/format.h>
 
 #include <algorithm>
-#include <bit>
 #include <charconv>
 #include <cstring>
 
 #include "problem/dtype.h"
-#include "problem/limits.h"
 
 namespace maskforge {
 namespace {
-
-static_assert(std::endian::native == std::endian::little, "values are read in place");
 
 constexpr std::string_view kMagic = "\x93NUMPY";
 
@@ -48,101 +44,99 @@ std::vector<i64> parse_shape(const std::string_view tuple) {
   return shape;
 }
 
-}  // namespace
-
-bool is_npy(ByteView file) { return text_of(file).starts_with(kMagic); }
-
-NpyArray::NpyArray(ByteView file) {
+std::string_view header_of(ByteView file) {
   if (!is_npy(file)) refuse("this is not a .npy file: it starts with {}", excerpt(text_of(file)));
   if (file.size() < 12) refuse("the file ends inside its .npy header");
   const int version = file[6];
   if (version < 1 || version > 3) refuse(".npy version {} is not supported", version);
-  const std::size_t start = version == 1 ? 10 : 12;
-  std::size_t length = 0;
+  const i64 start = version == 1 ? 10 : 12;
+  i64 length = 0;
   std::memcpy(&length, &file[8], start - 8);
-  if (length > file.size() - start) refuse("the file ends inside its .npy header");
-  parse_header(text_of(file.subspan(start, length)));
-  data_ = file.subspan(start + length);
-
-  i64 promised = item_bytes_;
-  bool overflow = false;
-  for (const i64 side : shape_) overflow |= __builtin_mul_overflow(promised, side, &promised);
-  if (overflow || promised > std::ssize(data_)) {
-    refuse("the file is cut short: its {} bytes of data cannot hold the shape ({})", data_.size(),
-           fmt::join(shape_, ", "));
+  if (start + length > NpyHeader::kMaxBytes) {
+    refuse("a .npy header of {} bytes is over the limit of {}", length, NpyHeader::kMaxBytes);
   }
+  if (start + length > std::ssize(file)) refuse("the file ends inside its .npy header");
+  return text_of(file.subspan(start, length));
 }
 
-void NpyArray::parse_header(std::string_view header) {
+std::string_view descr_of(std::string_view header) {
   const std::string_view descr = after_key(header, "descr");
   if (!descr.starts_with('\'') && !descr.starts_with('"')) {
     refuse("structured arrays are not supported; save a plain array of numbers");
   }
-  parse_type(descr.substr(1, descr.find(descr.front(), 1) - 1));
-  const std::string_view order = after_key(header, "fortran_order");
-  column_major_ = order.starts_with("True");
-  if (!column_major_ && !order.starts_with("False")) {
-    refuse("the .npy header has {} for 'fortran_order'", excerpt(order));
-  }
-  shape_ = parse_shape(after_key(header, "shape"));
+  return descr.substr(1, descr.find(descr.front(), 1) - 1);
 }
 
-void NpyArray::parse_type(std::string_view descr) {
-  constexpr std::string_view kKnown = "b1 i1 i2 i4 i8 u1 u2 u4 u8 f2 f4 f8";
-  if (descr.size() != 3 || descr.find_first_of("<>|=") != 0 ||
-      descr.find(' ') != std::string_view::npos ||
-      kKnown.find(descr.substr(1)) == std::string_view::npos) {
+Scalar parse_type(std::string_view descr) {
+  if (descr == "|O") {
+    refuse(
+        "the array holds Python objects, which are never unpickled; save a plain array with "
+        "numpy.save, or a sparse matrix with scipy.sparse.save_npz");
+  }
+  constexpr std::array kKnown{"b1", "i1", "i2", "i4", "i8",  "u1", "u2",  "u4",
+                              "u8", "f2", "f4", "f8", "f16", "c8", "c16", "c32"};
+  if (descr.find_first_of("<>|=") != 0 || std::ranges::count(kKnown, descr.substr(1)) == 0) {
     refuse("the array's type {} is not supported; save it as bool, integers or floats",
            excerpt(descr));
   }
-  big_endian_ = descr[0] == '>';
-  kind_ = descr[1];
-  item_bytes_ = descr[2] - '0';
+  using Kind = Scalar::Kind;
+  constexpr std::array kKinds{Kind::boolean, Kind::signed_integer, Kind::unsigned_integer,
+                              Kind::real, Kind::complex};
+  return {kKinds[std::string_view("biufc").find(descr[1])], std::stoi(std::string(descr.substr(2))),
+          descr[0] == '>'};
 }
 
-std::optional<DType> NpyArray::dtype() const {
-  if (kind_ != 'f') return std::nullopt;
-  return item_bytes_ == 2 ? DType::f16 : item_bytes_ == 4 ? DType::f32 : DType::f64;
+}  // namespace
+
+bool is_npy(ByteView file) { return text_of(file).starts_with(kMagic); }
+
+NpyHeader::NpyHeader(ByteView start, i64 file_bytes) {
+  const std::string_view header = header_of(start);
+  scalar = parse_type(descr_of(header));
+  const std::string_view order = after_key(header, "fortran_order");
+  column_major = order.starts_with("True");
+  if (!column_major && !order.starts_with("False")) {
+    refuse("the .npy header has {} for 'fortran_order'", excerpt(order));
+  }
+  shape = parse_shape(after_key(header, "shape"));
+  data_start = header.data() + header.size() - text_of(start).data();
+
+  const i64 held = file_bytes - data_start;
+  const std::optional<i64> promised = array_bytes(scalar, shape);
+  if (!promised || *promised > held) {
+    refuse("the file is cut short: its {} bytes of data cannot hold the shape {}", held,
+           shape_text(shape));
+  }
+  if (*promised < held) {
+    refuse("{} bytes follow the array of the shape {}; save one array to a file", held - *promised,
+           shape_text(shape));
+  }
 }
 
-double NpyArray::at(i64 row, i64 col, Shape shape) const {
-  const i64 index = column_major_ ? col * shape.rows + row : row * shape.cols + col;
-  const int spare_bits = 64 - 8 * item_bytes_;
-  u64 bits = 0;
-  std::memcpy(&bits, &data_[index * item_bytes_], item_bytes_);
-  if (big_endian_) bits = __builtin_bswap64(bits) >> spare_bits;
-  if (kind_ == 'f') return load_element(*dtype(), &bits, 0);
-  if (kind_ == 'i') return static_cast<double>(static_cast<i64>(bits << spare_bits) >> spare_bits);
-  return static_cast<double>(bits);
+NpyArray::NpyArray(ByteView file) {
+  const NpyHeader header(file, std::ssize(file));
+  view_ = {header.scalar, header.shape, header.column_major, file.subspan(header.data_start)};
 }
 
 std::vector<double> NpyArray::values() const {
-  if (shape_.size() > 2) refuse("the array has {} dimensions, not 1 or 2", shape_.size());
-  const Shape shape{shape_.size() == 2 ? shape_[0] : 1, shape_.empty() ? 1 : shape_.back()};
-  std::vector<double> result(shape.rows * shape.cols);
-  for (i64 i = 0; i < std::ssize(result); ++i)
-    result[i] = at(i / shape.cols, i % shape.cols, shape);
+  if (shape().size() > 2) refuse("the array has {} dimensions, not 1 or 2", shape().size());
+  if (view_.scalar.kind == Scalar::Kind::complex) refuse("the values are complex, not real");
+  const bool swap = view_.column_major && shape().size() == 2;
+  std::vector<double> result(view_.size());
+  for (i64 i = 0; i < view_.size(); ++i) {
+    result[swap ? i % shape()[0] * shape()[1] + i / shape()[0] : i] = view_[i];
+  }
   return result;
 }
 
-Matrix NpyArray::to_matrix(Content content) const {
-  if (shape_.size() != 2) {
-    refuse("the array has the shape ({}), but a matrix has 2 dimensions", fmt::join(shape_, ", "));
-  }
-  Matrix matrix;
-  matrix.shape = {shape_[0], shape_[1]};
-  matrix.dtype = dtype();
-  check_extent("shape", matrix.shape);
-  for (i64 row = 0; row < matrix.shape.rows; ++row) {
-    for (i64 col = 0; col < matrix.shape.cols; ++col) {
-      const double value = at(row, col, matrix.shape);
-      if (value == 0) continue;
-      matrix.columns.push_back(static_cast<i32>(col));
-      if (content == Content::values) matrix.values.push_back(value);
-    }
-    matrix.row_start.push_back(std::ssize(matrix.columns));
-  }
-  return matrix;
+std::string parse_npy_string(ByteView file) {
+  const std::string_view header = header_of(file);
+  const std::string_view descr = descr_of(header);
+  if (descr.find_first_of("SU") != 1) refuse("the type {} is no string", excerpt(descr));
+  // Leaving out the zero bytes narrows UTF-32 of either byte order.
+  std::string text(header.data() + header.size(), text_of(file).data() + file.size());
+  std::erase(text, '\0');
+  return text;
 }
 
 Bytes format_npy(std::string_view descr, const std::vector<i64>& shape, ByteView data) {
@@ -158,6 +152,37 @@ Bytes format_npy(std::string_view descr, const std::vector<i64>& shape, ByteView
   Bytes file(header.size() + data.size());
   std::ranges::copy(data, std::ranges::copy(header, file.begin()).out);
   return file;
+}
+
+NumpyType::NumpyType(const Matrix& matrix) {
+  if (const auto dtype = matrix.traits.dtype) {
+    descr_ = dtype == DType::f64 ? "<f8" : "<f4";
+  } else if (std::ranges::none_of(matrix.values, is_weight)) {
+    descr_ = "|b1";
+  } else {
+    const auto fits = [](double value) { return value >= -0x1p63 && value < 0x1p63; };
+    descr_ = std::ranges::all_of(matrix.values, fits) ? "<i8" : "<f8";
+  }
+}
+
+void NumpyType::store(Bytes& array, i64 index, double value) const {
+  if (descr_[1] == 'f') {
+    return store_element(bytes() == 8 ? DType::f64 : DType::f32, array.data(), index, value);
+  }
+  const auto whole = static_cast<i64>(value);
+  std::memcpy(&array[index * bytes()], &whole, bytes());
+}
+
+Bytes format_npy(const Matrix& matrix) {
+  const NumpyType type(matrix);
+  const Shape shape = matrix.shape;
+  Bytes data(shape.rows * shape.cols * type.bytes());
+  for (i64 row = 0; row < shape.rows; ++row) {
+    for (i64 entry = matrix.row_start[row]; entry < matrix.row_start[row + 1]; ++entry) {
+      type.store(data, row * shape.cols + matrix.columns[entry], matrix.value(entry));
+    }
+  }
+  return format_npy(type.descr(), {shape.rows, shape.cols}, data);
 }
 
 }  // namespace maskforge

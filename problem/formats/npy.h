@@ -1,39 +1,57 @@
 // NumPy's .npy format, versions 1 to 3.
 #pragma once
 
-#include "problem/matrix.h"
+#include "problem/formats/array.h"
 
 namespace maskforge {
 
 bool is_npy(ByteView file);
 
-// A view of a file's bytes: bool, integers or floats, in either byte order and either layout.
+struct NpyHeader {
+  static constexpr i64 kMaxBytes = i64{1} << 17;
+
+  // `start` is at least the first kMaxBytes of the file. Refuses a shape that does not fill it.
+  NpyHeader(ByteView start, i64 file_bytes);
+
+  Scalar scalar;
+  std::vector<i64> shape;
+  bool column_major = false;
+  i64 data_start = 0;
+};
+
+// A view of a file's bytes: numbers or bool, in either byte order and either layout.
 class NpyArray {
  public:
   explicit NpyArray(ByteView file);
 
-  const std::vector<i64>& shape() const { return shape_; }
-  std::optional<DType> dtype() const;  // if the values are floating-point
+  const ArrayView& view() const { return view_; }
+  const std::vector<i64>& shape() const { return view_.shape; }
 
-  // All values, the last index running fastest. For arrays of up to two dimensions.
+  // All values, the last index running fastest. For real arrays of up to two dimensions.
   std::vector<double> values() const;
 
-  // The non-zero entries of an array of two dimensions.
-  Matrix to_matrix(Content content) const;
-
  private:
-  void parse_header(std::string_view header);
-  void parse_type(std::string_view descr);
-  double at(i64 row, i64 col, Shape shape) const;
-
-  std::vector<i64> shape_;
-  char kind_ = 0;
-  int item_bytes_ = 0;
-  bool big_endian_ = false;
-  bool column_major_ = false;
-  ByteView data_;
+  ArrayView view_;
 };
 
+// The ASCII text of a file that holds one string.
+std::string parse_npy_string(ByteView file);
+
 Bytes format_npy(std::string_view descr, const std::vector<i64>& shape, ByteView data);
+
+// The narrowest type of NumPy and SciPy that holds a matrix's values as they are.
+class NumpyType {
+ public:
+  explicit NumpyType(const Matrix& matrix);
+
+  std::string_view descr() const { return descr_; }
+  int bytes() const { return descr_.back() - '0'; }
+  void store(Bytes& array, i64 index, double value) const;
+
+ private:
+  std::string_view descr_;
+};
+
+Bytes format_npy(const Matrix& matrix);
 
 }  // namespace maskforge

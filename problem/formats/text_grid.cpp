@@ -1,113 +1,205 @@
 #include "problem/formats/text_grid.h"
 
-#include <algorithm>
-#include <cctype>
-#include <charconv>
+#include <fmt/format.h>
 
+#include <algorithm>
+#include <cmath>
+
+#include "problem/formats/fields.h"
+#include "problem/formats/grid_frame.h"
+#include "problem/formats/grid_line.h"
 #include "problem/limits.h"
 
 namespace maskforge {
 namespace {
 
-constexpr std::string_view kBlanks = " \t";
-constexpr std::string_view kSeparators = " \t,;";
-
-// Removes and returns everything in front of the first of `stops`.
-std::string_view take_until(std::string_view& text, std::string_view stops) {
-  const std::string_view front = text.substr(0, text.find_first_of(stops));
-  text.remove_prefix(front.size());
-  return front;
-}
-
-void skip(std::string_view& text, std::string_view letters) {
-  text.remove_prefix(std::min(text.size(), text.find_first_not_of(letters)));
-}
-
-bool is_word(std::string_view text, std::string_view word) {
-  return std::ranges::equal(text, word,
-                            [](unsigned char a, char b) { return std::tolower(a) == b; });
-}
-
-bool parse_entry(std::string_view field) {
-  if (field.size() >= 2 && field.front() == '"' && field.back() == '"') {
-    field = field.substr(1, field.size() - 2);
+// Whether a row or column is 0, 1, 2... or 1, 2, 3..., written as integers.
+class Counter {
+ public:
+  void see(std::string_view field) {
+    if (seen_ == 0) next_ = field == "1" ? 1 : 0;
+    counting_ = counting_ && field == std::to_string(next_++);
+    ++seen_;
   }
-  if (field == "1" || is_word(field, "true")) return true;
-  if (field == "0" || is_word(field, "false")) return false;
-  double value = -1;
-  const char* const end = field.data() + field.size();
-  if (std::from_chars(field.data(), end, value).ptr != end || (value != 0 && value != 1)) {
-    refuse("{} is not 0 or 1", excerpt(field));
+  // Two numbers make no run.
+  i64 run() const { return counting_ && seen_ > 2 ? seen_ : 0; }
+
+ private:
+  i64 seen_ = 0;
+  i64 next_ = 0;
+  bool counting_ = true;
+};
+
+// What only the whole grid can tell about a field.
+struct Doubt {
+  i64 line = 0;  // of the first field that raised it
+  std::string field;
+  bool settled = false;
+
+  void raise(i64 number, std::string_view text) {
+    if (line != 0) return;
+    line = number;
+    field = excerpt(text);
   }
-  return value == 1;
+  bool open() const { return line != 0 && !settled; }
+};
+
+// As in 1,234.
+bool may_group_thousands(std::string_view field) {
+  if (field.starts_with('-')) field.remove_prefix(1);
+  const std::size_t comma = field.find(',');
+  return comma >= 1 && comma <= 3 && field.size() == comma + 4 && field[0] != '0';
 }
 
-std::vector<bool> parse_row(std::string_view line) {
-  line = line.substr(0, line.find_last_not_of(kSeparators) + 1);
-  skip(line, kBlanks);
-  std::vector<bool> row;
-  if (line.find_first_not_of("01") == std::string_view::npos) {
-    for (const char digit : line) row.push_back(digit == '1');
-    return row;
+class GridReader {
+ public:
+  GridReader(const GridFrame& frame, Content content) : frame_(frame), content_(content) {}
+
+  void read(Lines& lines) {
+    std::vector<std::string_view> fields;
+    while (const std::optional<std::string_view> line = lines.next()) {
+      if (lines.number() < frame_.first_line) continue;
+      split_grid_line(*line, fields);
+      if (!fields.empty()) lines.naming_line([&] { read_row(fields, lines.number()); });
+    }
+    if (matrix_.shape.rows == 0) refuse("the file has no rows");
   }
-  while (!line.empty()) {
-    const std::string_view field = take_until(line, kSeparators);
-    if (field.empty()) refuse("entry {} is empty; write 0", row.size() + 1);
-    if (field.size() > 1 && field.find_first_not_of("01") == std::string_view::npos) {
+
+  // The frame with a first row or column that numbers the others, if there is one.
+  std::optional<GridFrame> wider_frame() const {
+    const bool header = !frame_.headed && top_.run() > 0 && matrix_.shape.rows > 1;
+    const bool labels = !frame_.labelled && left_.run() > 0 && matrix_.shape.cols > 1;
+    if (!header && !labels) return std::nullopt;
+    // Weights may count up by chance, unless they have fractions and the run is long.
+    constexpr i64 kLongRun = 8;
+    if (inner_weights_ && !(fractions_ && (header ? top_ : left_).run() >= kLongRun)) {
+      refuse(
+          "line {}: the first {} counts up, so it may be {} or values; remove it, or write "
+          "its numbers with a decimal point",
+          first_line_, header ? "row" : "column", header ? "a header" : "labels");
+    }
+    GridFrame frame = frame_;
+    if (header) {
+      frame.first_line = first_line_ + 1;
+      frame.headed = true;
+      frame.notes.push_back(fmt::format("line {} is taken for column numbers", first_line_));
+    } else {
+      frame.labelled = true;
+      frame.notes.emplace_back("the first column is taken for row numbers");
+    }
+    return frame;
+  }
+
+  Matrix finish() {
+    if (run_of_bits_.open()) {
+      refuse("line {}: {} is not 0 or 1; separate all entries or none", run_of_bits_.line,
+             run_of_bits_.field);
+    }
+    if (comma_.open() && content_ == Content::values) {
+      refuse("line {}: the comma in {} may mark decimals or thousands; write a decimal point",
+             comma_.line, comma_.field);
+    }
+    if (fractions_ && matrix_.traits.weighted) matrix_.traits.dtype = DType::f64;
+    matrix_.traits.notes = frame_.notes;
+    return std::move(matrix_);
+  }
+
+ private:
+  void read_row(std::span<const std::string_view> fields, i64 line) {
+    if (matrix_.shape.rows == 0) first_line_ = line;
+    if (frame_.labelled) fields = fields.subspan(1);
+    const bool unseparated = fields.size() == 1 && is_bits(fields[0]);
+    const i64 width = unseparated ? std::ssize(fields[0]) : std::ssize(fields);
+    for (i64 col = 0; col < width; ++col) {
+      const double value = unseparated ? fields[0][col] - '0' : read_field(fields[col], line, col);
+      if (value == 0) continue;
+      matrix_.columns.push_back(static_cast<i32>(col));
+      if (content_ == Content::values) matrix_.values.push_back(value);
+    }
+    if (matrix_.shape.rows > 0 && width != matrix_.shape.cols) {
+      refuse("it has {} entries, but the rows above have {}", width, matrix_.shape.cols);
+    }
+    matrix_.shape = {matrix_.shape.rows + 1, width};
+    check_extent("shape", matrix_.shape);
+    check_entries(std::ssize(matrix_.columns));
+    matrix_.row_start.push_back(std::ssize(matrix_.columns));
+  }
+
+  double read_field(std::string_view field, i64 line, i64 col) {
+    if (matrix_.shape.rows == 0) top_.see(field);
+    if (col == 0) left_.see(field);
+    if (field == "0") return 0;
+    if (field == "1") return 1;
+    if (field.empty()) refuse("entry {} is empty; write 0", col + 1);
+    const std::optional<double> value = grid_value(field);
+    if (!value) refuse("{} is not 0 or 1 or another number", excerpt(field));
+    // These stand for a missing value, or for a masked-out score.
+    if (!std::isfinite(*value))
+      refuse("{} is no finite number; write 0 for no entry", excerpt(field));
+    if (is_bits(field) && field[0] == '0') {
       refuse("{} is not 0 or 1; separate all entries or none", excerpt(field));
     }
-    row.push_back(parse_entry(field));
-    skip(line, kBlanks);
-    if (line.starts_with(',') || line.starts_with(';')) line.remove_prefix(1);
-    skip(line, kBlanks);
+    if (is_bits(field)) {
+      run_of_bits_.raise(line, field);
+    } else {
+      run_of_bits_.settled |= is_weight(*value);
+    }
+    if (may_group_thousands(field)) {
+      comma_.raise(line, field);
+    } else {
+      comma_.settled |= field.find(',') != std::string_view::npos;
+    }
+    fractions_ |=
+        *value != std::floor(*value) || field.find_first_of(".,") != std::string_view::npos;
+    matrix_.traits.weighted |= is_weight(*value);
+    inner_weights_ |= is_weight(*value) && col > 0 && matrix_.shape.rows > 0;
+    return *value;
   }
-  return row;
-}
 
-void append_row(Matrix& matrix, const std::vector<bool>& row) {
-  if (matrix.shape.rows > 0 && std::ssize(row) != matrix.shape.cols) {
-    refuse("it has {} entries, but the rows above have {}", row.size(), matrix.shape.cols);
-  }
-  matrix.shape = {matrix.shape.rows + 1, std::ssize(row)};
-  check_extent("shape", matrix.shape);
-  for (i32 col = 0; col < std::ssize(row); ++col) {
-    if (row[col]) matrix.columns.push_back(col);
-  }
-  matrix.row_start.push_back(std::ssize(matrix.columns));
-}
+  const GridFrame& frame_;
+  Content content_;
+  Matrix matrix_;
+  i64 first_line_ = 0;
+  Counter top_;
+  Counter left_;
+  Doubt run_of_bits_;  // 10 is ten only among other weights
+  Doubt comma_;
+  bool fractions_ = false;
+  bool inner_weights_ = false;  // outside the first row and column
+};
 
 }  // namespace
 
-Matrix parse_text_grid(std::string_view text, Content content) {
-  if (text.starts_with("\xff\xfe") || text.starts_with("\xfe\xff")) {
-    refuse("the text is UTF-16; save it as UTF-8");
+Matrix parse_text_grid(Lines lines, Content content) {
+  GridFrame frame = find_grid_frame(lines.restarted());
+  while (true) {
+    GridReader reader(frame, content);
+    reader.read(lines);
+    std::optional<GridFrame> wider = reader.wider_frame();
+    if (!wider) return reader.finish();
+    frame = std::move(*wider);
+    lines = lines.restarted();
   }
-  if (text.substr(0, 4096).find('\0') != std::string_view::npos) {
-    refuse("this is neither a .npy file nor a text grid of 0 and 1");
-  }
-  if (text.starts_with("\xef\xbb\xbf")) text.remove_prefix(3);
-  Matrix matrix;
-  for (i64 number = 1; !text.empty(); ++number) {
-    std::string_view line = take_until(text, "\r\n");
-    text.remove_prefix(text.starts_with("\r\n") ? 2 : text.empty() ? 0 : 1);
-    try {
-      const std::vector<bool> row = parse_row(take_until(line, "#"));
-      if (!row.empty()) append_row(matrix, row);
-    } catch (const InputError& error) {
-      refuse("line {}: {}", number, error.what());
-    }
-  }
-  if (matrix.shape.rows == 0) refuse("the file has no rows");
-  if (content == Content::values) matrix.values.assign(matrix.columns.size(), 1);
-  return matrix;
 }
 
-std::string format_text_grid(ByteView entries, i64 cols, char separator) {
+std::string format_text_grid(const Matrix& matrix, char separator) {
   std::string text;
-  text.reserve(2 * entries.size());
-  for (i64 i = 0; i < std::ssize(entries); ++i) {
-    text += entries[i] != 0 ? '1' : '0';
-    text += (i + 1) % cols == 0 ? '\n' : separator;
+  text.reserve(2 * matrix.shape.rows * matrix.shape.cols);
+  for (i64 row = 0; row < matrix.shape.rows; ++row) {
+    i64 entry = matrix.row_start[row];
+    for (i64 col = 0; col < matrix.shape.cols; ++col) {
+      const bool stored = entry < matrix.row_start[row + 1] && matrix.columns[entry] == col;
+      const double value = stored ? matrix.value(entry++) : 0;
+      if (!std::isfinite(value)) refuse("a text grid cannot hold the value {}", value);
+      if (!is_weight(value)) {
+        text += value == 0 ? '0' : '1';
+      } else {
+        // With its point, a whole number cannot be taken for a run of bits or a column's number.
+        const std::string number = fmt::format("{}", value);
+        text += number.find_first_of(".e") == std::string::npos ? number + ".0" : number;
+      }
+      text += col + 1 == matrix.shape.cols ? '\n' : separator;
+    }
   }
   return text;
 }

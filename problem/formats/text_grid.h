@@ -1,13 +1,14 @@
-// Grids of 0 and 1 as text: one row to a line, with spaces, tabs, commas, semicolons or nothing
-// between the entries. Blank lines, and comments from '#' on, are skipped.
+// A matrix as text: one row to a line, with spaces, tabs, commas or semicolons between the entries,
+// or nothing if they are all 0 and 1. docs/masks.md has the rules for all that may surround them.
 #pragma once
 
+#include "problem/formats/lines.h"
 #include "problem/matrix.h"
 
 namespace maskforge {
 
-Matrix parse_text_grid(std::string_view text, Content content);
+Matrix parse_text_grid(Lines lines, Content content);
 
-std::string format_text_grid(ByteView entries, i64 cols, char separator);
+std::string format_text_grid(const Matrix& matrix, char separator);
 
 }  // namespace maskforge

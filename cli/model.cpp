@@ -1,0 +1,173 @@
+#include "cli/model.h"
+
+#include <algorithm>
+#include <cstring>
+#include <set>
+
+#include "problem/checkpoint.h"
+#include "problem/formats/pickle.h"
+#include "problem/matrix_file.h"
+
+namespace maskforge::cli {
+namespace fs = std::filesystem;
+namespace {
+
+std::vector<fs::path> files_below(const fs::path& folder) {
+  std::vector<fs::path> files;
+  try {
+    for (auto entry = fs::recursive_directory_iterator(folder); entry != end(entry); ++entry) {
+      if (entry->path().filename().string().starts_with('.')) {
+        entry.disable_recursion_pending();
+      } else if (!entry->is_directory()) {
+        files.push_back(entry->path());
+      }
+    }
+  } catch (const fs::filesystem_error& error) {
+    refuse("cannot read the folder {}: {}", printable(folder.string()), error.code().message());
+  }
+  std::ranges::sort(files, [](const fs::path& a, const fs::path& b) {
+    return ::strverscmp(a.c_str(), b.c_str()) < 0;
+  });
+  return files;
+}
+
+// The index of pickled shards is no checkpoint that can be read.
+bool is_pickled(const fs::path& file) {
+  return has_pickle_extension(is_checkpoint(file) ? file.stem().stem() : file);
+}
+
+struct Found {
+  fs::path file;
+  Checkpoint checkpoint;
+};
+
+// Indexes come first, so that their shards are not taken again.
+std::vector<Found> checkpoints_among(const std::vector<fs::path>& files) {
+  std::vector<Found> found;
+  std::set<fs::path> covered;
+  for (const std::string_view extension : {".json", ".safetensors"}) {
+    for (const fs::path& file : files) {
+      if (lower_case_extension(file) != extension || !is_checkpoint(file) || is_pickled(file) ||
+          covered.contains(file.lexically_normal())) {
+        continue;
+      }
+      found.push_back({file, Checkpoint(file)});
+      for (const auto& entry : found.back().checkpoint.entries())
+        covered.insert(entry.file.lexically_normal());
+    }
+  }
+  return found;
+}
+
+class ModelLoader {
+ public:
+  ModelLoader(const LayerSettings& settings, double max_density)
+      : settings_(settings), max_density_(max_density) {}
+
+  Model model;
+
+  void add_path(const fs::path& path) {
+    std::error_code ignored;
+    const Source source(path);
+    if (fs::is_directory(path, ignored)) {
+      add_folder(path);
+    } else if (is_manifest(source.file)) {
+      std::ranges::move(load_manifest(path, settings_), std::back_inserter(model.layers));
+    } else if (is_checkpoint(source.file) && !source.name) {
+      add_checkpoint(Checkpoint(path), "");
+    } else {
+      model.layers.push_back(load_layer(path, settings_));
+    }
+  }
+
+ private:
+  void skip(const std::string& name, const std::string& reason) {
+    print_note("skipped " + name, reason);
+    model.skipped.push_back({name, reason});
+  }
+
+  void add_folder(const fs::path& folder) {
+    const std::vector<fs::path> files = files_below(folder);
+    const std::size_t known = model.layers.size();
+    const std::vector<Found> checkpoints = checkpoints_among(files);
+    for (const auto& [file, checkpoint] : checkpoints) {
+      add_checkpoint(checkpoint,
+                     checkpoints.size() == 1 ? "" : file.lexically_relative(folder).string() + ":");
+    }
+    // A model's folder has text files, such as vocab.txt, that are no masks.
+    std::set<fs::path> model_folders;
+    for (const fs::path& file : files) {
+      if (is_checkpoint(file) || is_pickled(file)) model_folders.insert(file.parent_path());
+    }
+    for (const fs::path& file : files) {
+      const fs::path name = file.lexically_relative(folder);
+      if (is_pickled(file)) {
+        skip(name, "it belongs to a pickle, which is never read");
+      } else if (lower_case_extension(file) == ".txt" &&
+                 model_folders.contains(file.parent_path())) {
+        skip(name, "it is a text file beside a checkpoint");
+      } else if (is_matrix_file(file)) {
+        model.layers.push_back(load_layer(file, settings_));
+        model.layers.back().name = name.parent_path() / matrix_stem(name);
+      }
+    }
+    if (model.layers.size() == known && checkpoints.empty()) {
+      const bool pickles = std::ranges::any_of(files, is_pickled);
+      refuse("the folder {} has no mask files{}{}", printable(folder.string()), pickles ? "; " : "",
+             pickles ? kPickleAdvice : "");
+    }
+  }
+
+  void add_checkpoint(const Checkpoint& checkpoint, const std::string& prefix) {
+    for (const Checkpoint::Entry& entry : checkpoint.entries()) {
+      const Tensor& tensor = entry.tensor;
+      const std::string name = prefix + tensor.name;
+      if (tensor.shape.size() != 2) {
+        skip(name, fmt::format("its shape {} is no matrix", shape_text(tensor.shape)));
+      } else if (!tensor.scalar || tensor.scalar->kind == Scalar::Kind::complex) {
+        skip(name, fmt::format("its type {} is not supported", excerpt(tensor.type)));
+      } else {
+        const std::string path = entry.file.string() + ":" + tensor.name;
+        entry.visit([&](const ArrayView& array) { add_if_sparse(path, name, array); });
+      }
+    }
+  }
+
+  void add_if_sparse(const std::string& path, const std::string& name, const ArrayView& array) {
+    const i64 non_zeros = array.count_non_zeros();
+    if (non_zeros == 0) return skip(name, "it has no value but zero");
+    const double share = static_cast<double>(non_zeros) / static_cast<double>(array.size());
+    if (share > max_density_) {
+      return skip(name,
+                  fmt::format("it is dense: {:.1f}% of its values are not zero", 100 * share));
+    }
+    Matrix matrix = naming(path, [&] { return array.to_matrix(Content::pattern); });
+    Layer layer = layer_of(path, settings_.load.transpose ? transposed(matrix) : std::move(matrix),
+                           settings_);
+    if (layer.mask.density() > max_density_) {
+      return skip(name, fmt::format("it is dense: {:.1f}% of its blocks of {} are stored",
+                                    100 * layer.mask.density(), to_string(layer.mask.block())));
+    }
+    layer.name = name;
+    model.layers.push_back(std::move(layer));
+  }
+
+  const LayerSettings& settings_;
+  double max_density_;
+};
+
+}  // namespace
+
+Model load_model(std::span<const std::string> paths, const LayerSettings& settings,
+                 double max_density) {
+  ModelLoader loader(settings, max_density);
+  for (const std::string& path : paths) loader.add_path(path);
+  if (loader.model.layers.empty()) {
+    refuse(
+        "there is no sparse layer to tune; see 'mask prune' and --max-density, or name a tensor as "
+        "FILE:NAME");
+  }
+  return std::move(loader.model);
+}
+
+}  // namespace maskforge::cli

@@ -1,0 +1,25 @@
+#include "cli/shard_balance.h"
+
+namespace maskforge::cli {
+
+std::vector<ShardBalance> shard_balances(const Model& model,
+                                         std::span<const Winner* const> chosen) {
+  std::vector<ShardBalance> balances;
+  for (const Layer& layer : model.layers) {
+    const std::vector<i64>& batches = layer.settings.batches;
+    if (layer.shard) {
+      if (layer.shard->index == 0) {
+        for (const i64 batch : batches) balances.push_back({layer.shard->whole, batch});
+      }
+      const auto own = std::span(balances).last(batches.size());
+      for (std::size_t i = 0; i < own.size(); ++i) {
+        own[i].blocks.push_back(layer.mask.blocks());
+        own[i].times_us.push_back(chosen[i]->time_us.value_or(0));
+      }
+    }
+    chosen = chosen.subspan(batches.size());
+  }
+  return balances;
+}
+
+}  // namespace maskforge::cli

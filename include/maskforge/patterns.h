@@ -1,0 +1,57 @@
+// Generated masks. Equal arguments give the same mask on every platform.
+#pragma once
+
+#include <cstdint>
+
+#include "maskforge/export.h"
+#include "maskforge/mask.h"
+
+namespace maskforge::patterns {
+
+inline Mask uniform(Shape shape, Shape block, double density, std::uint64_t seed = 0) {
+  return Mask::uniform(shape, block, density, seed);
+}
+
+// Each block row has round(density x block columns) blocks, at random places.
+MASKFORGE_API Mask equal_rows(Shape shape, Shape block, double density, std::uint64_t seed = 0);
+
+// The blocks that come within `width` columns of the diagonal, which runs from corner to corner.
+MASKFORGE_API Mask banded(Shape shape, Shape block, std::int64_t width);
+
+// Rows and columns of blocks each fall into `groups` runs, and only equal runs meet.
+MASKFORGE_API Mask block_diagonal(Shape shape, Shape block, std::int64_t groups);
+
+// Undirected graphs with one block for each edge, and the diagonal. There is a node for each block
+// of the grid's shorter side, and the graph is stretched along the longer one.
+
+// Each node joins `links` earlier ones, preferring those that have many edges.
+MASKFORGE_API Mask barabasi_albert(Shape shape, Shape block, std::int64_t links,
+                                   std::uint64_t seed = 0);
+
+// A ring with `links` neighbours on each side; each edge then moves with the probability `rewire`.
+MASKFORGE_API Mask watts_strogatz(Shape shape, Shape block, std::int64_t links, double rewire,
+                                  std::uint64_t seed = 0);
+
+// Joins the nodes whose numbers differ in one of their lowest `levels` bits.
+MASKFORGE_API Mask butterfly(Shape shape, Shape block, std::int64_t levels);
+
+// Attention: rows are queries and columns are keys, and the last query is at the last key. Sizes
+// count tokens. A block is stored if any of its queries sees any of its keys.
+
+MASKFORGE_API Mask causal(Shape shape, Shape block);
+
+// Causal: the last `window` keys, the query's own included, and the first `sinks`.
+MASKFORGE_API Mask sliding_window(Shape shape, Shape block, std::int64_t window,
+                                  std::int64_t sinks = 0);
+
+// Causal: the keys up to `stride` back, and every one that is a multiple of `stride` back.
+MASKFORGE_API Mask strided(Shape shape, Shape block, std::int64_t stride);
+
+// window / 2 keys on either side. The first `globals` tokens see all, and are seen by all.
+MASKFORGE_API Mask longformer(Shape shape, Shape block, std::int64_t window, std::int64_t globals);
+
+// Longformer, and in each block row `random_blocks` more where there is room.
+MASKFORGE_API Mask bigbird(Shape shape, Shape block, std::int64_t window, std::int64_t globals,
+                           std::int64_t random_blocks, std::uint64_t seed = 0);
+
+}  // namespace maskforge::patterns

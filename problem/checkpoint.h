@@ -1,0 +1,42 @@
+// The tensors of a safetensors file, or of all the shards that an index lists.
+#pragma once
+
+#include <filesystem>
+
+#include "problem/files.h"
+#include "problem/formats/safetensors.h"
+
+namespace maskforge {
+
+// By the name: *.safetensors, or *.index.json.
+bool is_checkpoint(const std::filesystem::path& path);
+
+// Holds headers only. A tensor's bytes are mapped while it is being visited.
+class Checkpoint {
+ public:
+  struct Entry {
+    Tensor tensor;
+    std::filesystem::path file;
+
+    template <class Visit>
+    auto visit(Visit action) const {
+      const MappedFile mapped(file);
+      return action(tensor.view(mapped.bytes()));
+    }
+  };
+
+  explicit Checkpoint(const std::filesystem::path& path);
+
+  // By name, with numbers in their natural order.
+  const std::vector<Entry>& entries() const { return entries_; }
+
+  // The tensor of that name, or the only matrix. The error lists what could be meant.
+  const Entry& find(const std::optional<std::string>& name) const;
+
+ private:
+  void add_shard(const std::filesystem::path& file, const std::vector<std::string>& names);
+
+  std::vector<Entry> entries_;
+};
+
+}  // namespace maskforge

@@ -1,0 +1,57 @@
+// Text as people save it: plain or gzipped, UTF-8 or UTF-16, with any kind of line end.
+#pragma once
+
+#include <optional>
+
+#include "problem/files.h"
+#include "problem/formats/deflate.h"
+
+namespace maskforge {
+
+// Holds one line at a time, however large the file is.
+class Lines {
+ public:
+  explicit Lines(ByteView file, const MappedFile* mapping = nullptr);
+  explicit Lines(const MappedFile& file) : Lines(file.bytes(), &file) {}
+
+  // A reader of the same text from its start.
+  Lines restarted() const { return Lines(file_, mapping_); }
+
+  // The next line that is not blank, without trailing blanks. Valid until the next call.
+  std::optional<std::string_view> next();
+
+  // Of the line that was returned last, from 1.
+  i64 number() const { return number_; }
+
+  // The text is no longer than this.
+  i64 most_bytes() const { return std::ssize(file_) * (inflater_ ? kMaxInflation : 1); }
+
+  // Runs `action`, and puts the line's number in front of an InputError that it throws.
+  template <class Action>
+  auto naming_line(Action action) const {
+    try {
+      return action();
+    } catch (const InputError& error) {
+      refuse("line {}: {}", number_, error.what());
+    }
+  }
+
+ private:
+  enum class Encoding { unknown, utf8, utf16_little, utf16_big };
+
+  std::string read_chunk();
+  void decode(std::string& chunk);
+  bool refill();
+
+  ByteView file_;
+  const MappedFile* mapping_;
+  ByteView unread_;
+  std::optional<Inflater> inflater_;
+  Encoding encoding_ = Encoding::unknown;
+  bool after_return_ = false;
+  std::string buffer_;
+  std::size_t start_ = 0;
+  i64 number_ = 0;
+};
+
+}  // namespace maskforge

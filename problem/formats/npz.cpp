@@ -1,0 +1,212 @@
+#include "problem/formats/npz.h"
+
+#include <algorithm>
+#include <cmath>
+
+#include "problem/files.h"
+#include "problem/formats/npy.h"
+#include "problem/limits.h"
+
+namespace maskforge {
+namespace {
+
+constexpr std::string_view kSuffix = ".npy";
+
+std::string array_names(const ZipDirectory& archive) {
+  constexpr int kLongestList = 8;
+  std::string names;
+  int count = 0;
+  for (const auto& member : archive) {
+    if (++count > kLongestList) return names + ", ...";
+    std::string_view name = member.first;
+    if (name.ends_with(kSuffix)) name.remove_suffix(kSuffix.size());
+    names += (names.empty() ? "" : ", ") + excerpt(name);
+  }
+  return names.empty() ? "nothing" : names;
+}
+
+const ZipMember& find_member(const ZipDirectory& archive, const std::string& name) {
+  const auto found = archive.find(name + std::string(kSuffix));
+  if (found == archive.end()) {
+    refuse("the archive has no array {}; it holds {}", excerpt(name), array_names(archive));
+  }
+  return found->second;
+}
+
+// An array whose header is read at once, so that shapes are checked before much is inflated.
+class Member {
+ public:
+  Member(const ZipDirectory& archive, std::string name)
+      : name_(std::move(name)), member_(find_member(archive, name_)), header_(naming(name_, [&] {
+          return NpyHeader(member_.read_start(NpyHeader::kMaxBytes), member_.size);
+        })) {}
+
+  const NpyHeader& header() const { return header_; }
+
+  // The view lives as long as this object.
+  ArrayView load() {
+    bytes_ = naming(name_, [&] { return member_.read(); });
+    return NpyArray(bytes_).view();
+  }
+
+  Member& expect_integers(const std::vector<i64>& shape) {
+    if (!header_.scalar.is_integer()) refuse("'{}' must hold integers", name_);
+    if (header_.shape != shape) {
+      refuse("'{}' has the shape {}, but must have {}", name_, shape_text(header_.shape),
+             shape_text(shape));
+    }
+    return *this;
+  }
+
+ private:
+  std::string name_;
+  const ZipMember& member_;
+  NpyHeader header_;
+  Bytes bytes_;
+};
+
+// What is far out of range stays so, without overflowing when it is scaled by a block.
+i64 index_at(const ArrayView& array, i64 place) {
+  return static_cast<i64>(std::clamp(array[place], -0x1p36, 0x1p36));
+}
+
+void read_coordinates(const ZipDirectory& archive, Member& data, Entries& entries) {
+  const i64 count = data.header().shape[0];
+  const bool paired = archive.contains("coords.npy");
+  Member first(archive, paired ? "coords" : "row");
+  first.expect_integers(paired ? std::vector<i64>{2, count} : std::vector{count});
+  std::optional<Member> second;
+  if (!paired) second.emplace(archive, "col").expect_integers({count});
+  const ArrayView rows = first.load();
+  const ArrayView cols = paired ? rows : second->load();
+  const ArrayView values = data.load();
+  const bool interleaved = paired && rows.column_major;
+  const i64 stride = interleaved ? 2 : 1;
+  const i64 offset = interleaved ? 1 : paired ? count : 0;
+  entries.reserve(count);
+  for (i64 i = 0; i < count; ++i) {
+    entries.add(index_at(rows, i * stride), index_at(cols, i * stride + offset), values[i]);
+  }
+}
+
+void check_starts(const ArrayView& starts, i64 count) {
+  bool rising = index_at(starts, 0) == 0 && index_at(starts, starts.size() - 1) <= count;
+  for (i64 i = 1; i < starts.size() && rising; ++i) rising = starts[i - 1] <= starts[i];
+  if (!rising) refuse("'indptr' must rise from 0 to the {} entries of 'indices'", count);
+}
+
+void read_compressed(const ZipDirectory& archive, Member& data, bool by_column, Entries& entries) {
+  const i64 count = data.header().shape[0];
+  const Shape block = entries.traits().block.value_or(Shape{1, 1});
+  const i64 lines = by_column ? entries.shape().cols : entries.shape().rows / block.rows;
+  Member indptr(archive, "indptr");
+  Member indices(archive, "indices");
+  indices.expect_integers({count});
+  const ArrayView starts = indptr.expect_integers({lines + 1}).load();
+  check_starts(starts, count);
+  const ArrayView others = indices.load();
+  const ArrayView values = data.load();
+  entries.reserve(values.size());
+  for (i64 line = 0, i = 0; line < lines; ++line) {
+    // As in SciPy, what lies past the last start is spare room and no entry.
+    for (const i64 end = index_at(starts, line + 1); i < end; ++i) {
+      const i64 row = (by_column ? index_at(others, i) : line) * block.rows;
+      const i64 col = (by_column ? line : index_at(others, i)) * block.cols;
+      for (i64 r = 0; r < block.rows; ++r) {
+        for (i64 c = 0; c < block.cols; ++c) {
+          const i64 place = values.column_major ? (c * block.rows + r) * count + i
+                                                : (i * block.rows + r) * block.cols + c;
+          entries.add(row + r, col + c, values[place]);
+        }
+      }
+    }
+  }
+}
+
+std::string read_format(const ZipDirectory& archive) {
+  const ZipMember& member = find_member(archive, "format");
+  if (member.size > NpyHeader::kMaxBytes) refuse("'format' is too long for a format's name");
+  std::string format = naming("format", [&] { return parse_npy_string(member.read()); });
+  if (format != "csr" && format != "csc" && format != "coo" && format != "bsr") {
+    refuse("the sparse format {} is not supported; save the matrix's tocsr()", excerpt(format));
+  }
+  return format;
+}
+
+}  // namespace
+
+bool is_sparse_npz(const ZipDirectory& archive) {
+  return archive.contains("format.npy") || archive.contains("indptr.npy");
+}
+
+Entries parse_sparse_npz(const ZipDirectory& archive, Content content) {
+  const std::string format = read_format(archive);
+  Member shape(archive, "shape");
+  const ArrayView sides = shape.expect_integers({2}).load();
+  Entries entries({index_at(sides, 0), index_at(sides, 1)}, content);
+
+  Member data(archive, "data");
+  const NpyHeader& header = data.header();
+  if (header.shape.size() != (format == "bsr" ? 3 : 1)) {
+    refuse("'data' has the shape {}, which does not fit {}", shape_text(header.shape), format);
+  }
+  check_entries(*array_bytes(header.scalar, header.shape) / header.scalar.bytes);
+  check_real(header.scalar.kind == Scalar::Kind::complex, content);
+  entries.traits().dtype = header.scalar.dtype();
+  if (header.scalar.kind == Scalar::Kind::boolean) entries.saturate();
+  if (format == "bsr") {
+    const Shape block{header.shape[1], header.shape[2]};
+    check_extent("block", block);
+    if (is_ragged(entries.shape(), block)) {
+      refuse("blocks of {} do not divide the shape {}", to_string(block),
+             to_string(entries.shape()));
+    }
+    entries.traits().block = block;
+  }
+  if (format == "coo") {
+    read_coordinates(archive, data, entries);
+  } else {
+    read_compressed(archive, data, format == "csc", entries);
+  }
+  return entries;
+}
+
+Matrix parse_dense_npz(const ZipDirectory& archive, const std::optional<std::string>& name,
+                       Content content) {
+  if (!name && (archive.size() != 1 || !archive.begin()->first.ends_with(kSuffix))) {
+    refuse("the archive holds {}; name one array as FILE:NAME", array_names(archive));
+  }
+  const std::string only = name ? "" : archive.begin()->first;
+  Member member(archive, name.value_or(only.substr(0, only.rfind('.'))));
+  const std::vector<i64>& shape = member.header().shape;
+  if (shape.size() == 2) check_extent("shape", {shape[0], shape[1]});
+  return member.load().to_matrix(content);
+}
+
+Bytes format_npz(const Matrix& matrix) {
+  constexpr Shape kSingle{1, 1};
+  Shape block = matrix.traits.block.value_or(kSingle);
+  if (is_ragged(matrix.shape, block)) block = kSingle;
+  const Mask mask = reblock(matrix.pattern(), block);
+  check_written_entries(stored_values(mask), kMaxWrittenSparseEntries);
+  const NumpyType type(matrix);
+  Bytes data(stored_values(mask) * type.bytes());
+  visit_block_places(matrix, mask,
+                     [&](i64 place, i64 entry) { type.store(data, place, matrix.value(entry)); });
+
+  const bool blocked = block != kSingle;
+  std::vector<i64> data_shape{mask.blocks()};
+  if (blocked) data_shape = {mask.blocks(), block.rows, block.cols};
+  const std::vector<i32> starts(mask.row_start().begin(), mask.row_start().end());
+  const std::vector sides{matrix.shape.rows, matrix.shape.cols};
+  std::map<std::string, Bytes> members;
+  members["format.npy"] =
+      format_npy("|S3", {}, bytes_of(std::string_view(blocked ? "bsr" : "csr")));
+  members["shape.npy"] = format_npy("<i8", {2}, bytes_of(sides));
+  members["indptr.npy"] = format_npy("<i4", {std::ssize(starts)}, bytes_of(starts));
+  members["indices.npy"] = format_npy("<i4", {mask.blocks()}, bytes_of(mask.columns()));
+  members["data.npy"] = format_npy(type.descr(), data_shape, data);
+  return format_zip(members);
+}
+
+}  // namespace maskforge

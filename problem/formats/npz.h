@@ -1,0 +1,21 @@
+// The archives of scipy.sparse.save_npz and numpy.savez.
+#pragma once
+
+#include "problem/formats/entries.h"
+#include "problem/formats/zip.h"
+
+namespace maskforge {
+
+bool is_sparse_npz(const ZipDirectory& archive);
+
+// CSR, CSC, COO or BSR.
+Entries parse_sparse_npz(const ZipDirectory& archive, Content content);
+
+// The dense array of that name, or the only one.
+Matrix parse_dense_npz(const ZipDirectory& archive, const std::optional<std::string>& name,
+                       Content content);
+
+// BSR if the matrix has a block that divides its shape, else CSR.
+Bytes format_npz(const Matrix& matrix);
+
+}  // namespace maskforge

@@ -1,0 +1,101 @@
+#include "maskforge/sparse_matrix.h"
+
+#include <cmath>
+
+#include "problem/assembly.h"
+#include "problem/dtype.h"
+#include "problem/formats/array.h"
+#include "problem/layout.h"
+#include "problem/limits.h"
+#include "problem/matrix_file.h"
+
+namespace maskforge {
+
+struct SparseMatrix::Data {
+  Mask mask;
+  DType dtype;
+  Bytes values;
+
+  static SparseMatrix make(Data data) {
+    return SparseMatrix(std::make_shared<const Data>(std::move(data)));
+  }
+
+  static SparseMatrix gather(const Assembly& assembly, std::span<const SparseMatrix> parts) {
+    Data data{assembly.mask, parts.front().data_->dtype, {}};
+    const i64 block_bytes = data.mask.block().rows * data.mask.block().cols * size_of(data.dtype);
+    data.values.reserve(data.mask.blocks() * block_bytes);
+    for (const auto& [part, blocks] : assembly.runs) {
+      const auto from = parts[part].data_->values.begin();
+      data.values.insert(data.values.end(), from + blocks.begin * block_bytes,
+                         from + blocks.end * block_bytes);
+    }
+    return make(std::move(data));
+  }
+};
+
+SparseMatrix::SparseMatrix(std::shared_ptr<const Data> data) : data_(std::move(data)) {}
+
+SparseMatrix::SparseMatrix(const Mask& mask, const Values& values) {
+  const std::vector dense{mask.shape().rows, mask.shape().cols};
+  const std::vector blocked{mask.blocks(), mask.block().rows, mask.block().cols};
+  if (values.shape != dense && values.shape != blocked) {
+    refuse("the values have the shape {}, but the mask takes {} or {}", shape_text(values.shape),
+           shape_text(dense), shape_text(blocked));
+  }
+  if (values.data == nullptr && mask.blocks() > 0) refuse("the values are a null pointer");
+  const HostValues host{values.data, values.dtype, values.shape == dense};
+  data_ = Data::make({mask, values.dtype, pack_values(mask, host, mask, values.dtype)}).data_;
+}
+
+SparseMatrix SparseMatrix::load(const std::filesystem::path& file, const LoadOptions& options,
+                                std::optional<DType> dtype) {
+  const Matrix matrix = read_matrix(file, options, Content::values);
+  const DType type = dtype.value_or(own_type(matrix, options).value_or(DType::f32));
+  return naming_file(file, [&] {
+    const Mask mask = mask_of(matrix, options);
+    return Data::make({mask, type, block_values(matrix, mask, options.grid, type)});
+  });
+}
+
+SparseMatrix SparseMatrix::concat(const std::vector<SparseMatrix>& parts, Axis axis) {
+  std::vector<Mask> masks;
+  for (const SparseMatrix& part : parts) {
+    if (part.data_->dtype != parts.front().data_->dtype) {
+      refuse("cannot concatenate {} and {}; load the parts with one type",
+             name_of(parts.front().data_->dtype), name_of(part.data_->dtype));
+    }
+    masks.push_back(part.mask());
+  }
+  return Data::gather(concat_blocks(masks, axis), parts);
+}
+
+SparseMatrix SparseMatrix::slice(Axis axis, Range range) const {
+  return Data::gather(slice_blocks(mask(), axis, range), {this, 1});
+}
+
+SparseMatrix SparseMatrix::prune(double density) const {
+  check_share("density", density);
+  const i64 area = mask().block().rows * mask().block().cols;
+  // Wide enough for the square of any f64.
+  std::vector<long double> squares(mask().blocks());
+  for (i64 index = 0; index < std::ssize(squares); ++index) {
+    for (i64 place = index * area; place < (index + 1) * area; ++place) {
+      const long double value = load_element(data_->dtype, data_->values.data(), place);
+      squares[index] += value * value;
+    }
+    if (std::isnan(squares[index])) refuse("the weights hold a NaN, which has no magnitude");
+  }
+  const i64 count =
+      std::llround(density * static_cast<double>(mask().grid().rows * mask().grid().cols));
+  return Data::gather(best_blocks(mask(), squares, count), {this, 1});
+}
+
+const Mask& SparseMatrix::mask() const { return data_->mask; }
+
+Values SparseMatrix::values() const {
+  return {data_->values.data(),
+          data_->dtype,
+          {mask().blocks(), mask().block().rows, mask().block().cols}};
+}
+
+}  // namespace maskforge
