@@ -1,0 +1,168 @@
+// One target for each parser. It may refuse its input; any other error is a bug.
+#pragma once
+
+#include <functional>
+
+#include "problem/formats/matrix_market.h"
+#include "problem/formats/npy.h"
+#include "problem/formats/npz.h"
+#include "problem/formats/safetensors.h"
+#include "problem/formats/smtx.h"
+#include "problem/formats/text_grid.h"
+#include "problem/manifest.h"
+
+namespace maskforge::fuzz {
+
+// A few bytes may rightly describe a matrix of millions of empty rows, which would only slow the
+// search.
+inline bool is_small(Shape shape) { return shape.rows <= 4096 && shape.cols <= 4096; }
+
+inline void check(const Matrix& matrix, Content content) {
+  if (!is_small(matrix.shape)) return;
+  try {
+    const Mask elements(matrix.shape, {1, 1}, matrix.row_start, matrix.columns);
+    if (reblock(elements, own_block(matrix)).hash() != mask_of(matrix, {}).hash()) {
+      fail("the mask does not match the entries");
+    }
+  } catch (const InputError& error) {
+    fail("a reader returned a broken matrix: {}", error.what());
+  }
+  if (matrix.values.size() != (content == Content::values ? matrix.columns.size() : 0)) {
+    fail("the values do not match the entries");
+  }
+}
+
+inline void check(Entries entries, Content content) {
+  if (is_small(entries.shape())) check(std::move(entries).to_matrix(), content);
+}
+
+inline void read_npy(ByteView input, Content content) {
+  const NpyArray array(input);
+  if (array.shape().size() != 2 || content == Content::values) array.values();
+  check(array.view().to_matrix(content), content);
+}
+
+constexpr std::string_view kMemberEnd = "\n--\n";
+constexpr std::array kMemberNames{"format", "shape", "data", "indices",
+                                  "indptr", "row",   "col",  "coords"};
+
+// Checksums would stop most mutations, so an input that is no archive is a list of its members.
+inline void read_npz(ByteView input, Content content) {
+  ZipDirectory archive;
+  if (is_zip(input)) {
+    archive = parse_zip(input);
+  } else {
+    for (const std::string name : kMemberNames) {
+      const ByteView member = input.first(std::min(input.size(), text_of(input).find(kMemberEnd)));
+      input = input.subspan(std::min(input.size(), member.size() + kMemberEnd.size()));
+      if (!member.empty())
+        archive[name + ".npy"] = {member, false, std::ssize(member), crc32_of(member)};
+    }
+  }
+  if (is_sparse_npz(archive)) return check(parse_sparse_npz(archive, content), content);
+  check(parse_dense_npz(archive, std::nullopt, content), content);
+}
+
+inline void read_safetensors(ByteView input, Content content) {
+  if (!is_safetensors(input)) {
+    parse_shard_index(text_of(input));
+    return;
+  }
+  for (const Tensor& tensor : parse_safetensors(input))
+    check(tensor.view(input).to_matrix(content), content);
+}
+
+inline std::string npy_of(std::string_view descr, const std::vector<i64>& shape,
+                          std::string_view data) {
+  return std::string(text_of(format_npy(descr, shape, bytes_of(data))));
+}
+
+inline std::string member_list(std::string_view format, const std::vector<i64>& data_shape) {
+  using namespace std::string_view_literals;
+  const std::string pair = npy_of("|i1", {2}, "\0\1"sv);
+  std::string list;
+  for (const std::string& member :
+       {npy_of("|S3", {}, format), npy_of("|u1", {2}, "\2\2"), npy_of("|i1", data_shape, "\7\3"),
+        pair, npy_of("|i1", {3}, "\0\1\2"sv), pair, pair}) {
+    list += member + std::string(kMemberEnd);
+  }
+  return list;
+}
+
+inline std::string safetensors_of(std::string_view header, std::string_view data) {
+  const std::array<u64, 1> length{header.size()};
+  return fmt::format("{}{}{}", text_of(bytes_of(length)), header, data);
+}
+
+struct Target {
+  std::string name;
+  std::function<void(ByteView, Content)> read;
+  std::vector<std::string> samples;  // valid inputs
+
+  // Returns whether the input was taken.
+  bool run(ByteView input) const {
+    try {
+      read(input, Content::pattern);
+      read(input, Content::values);
+      return true;
+    } catch (const InputError&) {
+      return false;
+    }
+  }
+};
+
+inline std::vector<Target> all_targets() {
+  const auto text = [](const Bytes& bytes) { return std::string(text_of(bytes)); };
+  const Matrix matrix{{4, 4},
+                      {0, 2, 3, 3, 4},
+                      {0, 1, 1, 3},
+                      {1.5, -2, 3, 4},
+                      {.dtype = DType::f32, .block = {{2, 2}}}};
+  const std::string market = format_matrix_market(matrix);
+  return {
+      {"npy",
+       read_npy,
+       {text(format_npy(matrix)), npy_of(">i2", {1, 2}, "abcd"),
+        npy_of("<f16", {1, 1}, std::string(16, '\0'))}},
+      {"npz",
+       read_npz,
+       {text(format_npz(matrix)), text(format_zip({{"w.npy", format_npy(matrix)}})),
+        member_list("csr", {2}), member_list("csc", {2}), member_list("coo", {2}),
+        member_list("bsr", {2, 1, 1})}},
+      {"matrix_market",
+       [](ByteView input, Content content) {
+         check(parse_matrix_market(Lines(input), content), content);
+       },
+       {market, text(deflated(bytes_of(market), Wrapper::gzip)),
+        "%%MatrixMarket matrix array integer skew-symmetric\r\n% note\r\n3 3\r\n1\r\n0\r\n-2\r\n",
+        "%%MatrixMarket matrix coordinate pattern symmetric\n3 3 2\n2 1\n3 3\n"}},
+      {"smtx",
+       [](ByteView input, Content content) { check(parse_smtx(Lines(input), content), content); },
+       {"% note\n2, 4, 3\n0 1 3 \n2 0 3 \n"}},
+      {"text_grid",
+       [](ByteView input, Content content) {
+         check(parse_text_grid(Lines(input), content), content);
+       },
+       {format_text_grid(matrix, '\t'), "0110\n1001 # note\n",
+        "Title\n,0,1,2\n0,True,0,1\n1,\"0\",1.0,0,\n", "a;0,5;1\r\nb;0;2e3\r\n", "[[1 0]\n [0 1]]",
+        std::string("\xff\xfe"
+                    "1\0 \0"
+                    "0\0",
+                    8)}},
+      {"safetensors",
+       read_safetensors,
+       {safetensors_of(
+            R"({"__metadata__":{"a":"b"},"w":{"dtype":"BF16","shape":[2,2],"data_offsets":[0,8]},)"
+            R"("m":{"dtype":"U8","shape":[1,2],"data_offsets":[8,10]}} )",
+            "abcdefghij"),
+        R"({"metadata":{"total_size":8},"weight_map":{"w":"a.safetensors"}})"}},
+      {"manifest",
+       [](ByteView input, Content /*content*/) { parse_manifest(text_of(input), "", {}); },
+       {R"({"defaults":{"block":[2,4],"batches":[1,9],"dtype":"f16","op":"linear","sm_limit":4,"layouts":2},"layers":[)"
+        R"({"file":"a.npy","rows":[0,4],"bias":true,"activation":"gelu","grid":true,"compact":false},)"
+        R"({"name":"b","concat":["c:d",{"file":"e","cols":[4,8],"transpose":true}],"concat_axis":"rows",)"
+        R"("shards":2,"shard_axis":"cols","residual":true}]})"}},
+  };
+}
+
+}  // namespace maskforge::fuzz

@@ -1,0 +1,146 @@
+#include "problem/formats/matrix_market.h"
+#include "problem/formats/smtx.h"
+#include "problem/formats/text_grid.h"
+#include "samples.h"
+
+namespace maskforge::test {
+namespace {
+
+Matrix grid(std::string_view text, Content content = Content::values) {
+  return parse_text_grid(Lines(bytes_of(text)), content);
+}
+
+Matrix market(std::string_view kind_and_rest, Content content = Content::values) {
+  const std::string text = fmt::format("%%MatrixMarket matrix {}", kind_and_rest);
+  return parse_matrix_market(Lines(bytes_of(text)), content).to_matrix();
+}
+
+Matrix smtx(std::string_view text) {
+  return parse_smtx(Lines(bytes_of(text)), Content::values).to_matrix();
+}
+
+std::string gzipped(std::string_view text) {
+  return std::string(text_of(deflated(bytes_of(text), Wrapper::gzip)));
+}
+
+std::string utf16(std::string_view text) {
+  std::string wide = "\xff\xfe";
+  for (const char letter : text) wide += {letter, '\0'};
+  return wide;
+}
+
+}  // namespace
+
+TEST_CASE("a grid as people save it is the clean one", "[problem]") {
+  const std::string text = GENERATE(
+      as<std::string>{}, "1 0 1\n0 1 1\n1 0 0\n", "101\n011\n100",
+      "\xef\xbb\xbf"
+      "1,0,1\r\n0,1,1\r\n1,0,0\r\n",
+      "1;0;1;\r0;1;1;\r;;;\r1;0;0;\r", "1\t0\t1\t\n0 1\t1\n1\t0\t0\n\x1a",
+      "  1   0 1 \n\n0, 1, 1\n1,\t0,\t0\n",
+      "# note\n1 0 1 # note\n% note\n0,1,1,# note\n// note\n1 0 0\n",
+      "True,FALSE,true\n\"0\",'1',+1\n1.0,-0.0,0e0\n", "1,0;0,0;1,0\n0;1;1\n1;0;0\n",
+      "Layer 3\n\na,b,c\n1,0,1\n0,1,1\n1,0,0\n", "sep=;\n1;0;1\n0;1;1\n1;0;0\n",
+      "0,1,2\n1,0,1\n0,1,1\n1,0,0\n", ",0,1,2\n0,1,0,1\n1,0,1,1\n2,1,0,0\n",
+      "   0  1  2\n0  1  0  1\n1  0  1  1\n2  1  0  0\n", "id,a,b,c\n1,1,0,1\n2,0,1,1\n3,1,0,0\n",
+      "\"x, y\",1,0,1\nb,0,1,1\nc,1,0,0\n", "[[1 0 1]\n [0 1 1]\n [1 0 0]]\n",
+      utf16("1\t0\t1\r\n0\t1\t1\r\n1\t0\t0\r\n"), gzipped("101\n01") + gzipped("1\n100\n"));
+  CAPTURE(text);
+  const Matrix matrix = grid(text);
+  CHECK(rows_of(matrix) == Rows{{1, 0, 1}, {0, 1, 1}, {1, 0, 0}});
+  CHECK(mask_of(matrix, {}).hash() == Mask({3, 3}, {1, 1}, {0, 2, 4, 5}, {0, 2, 1, 2, 0}).hash());
+  CHECK_FALSE(matrix.traits.dtype);
+}
+
+TEST_CASE("a grid holds weights, and says what it passed over", "[problem]") {
+  const Matrix matrix = grid("Gates\n0,5;0\n10;-2,125\n");
+  CHECK(rows_of(matrix) == Rows{{0.5, 0}, {10, -2.125}});
+  CHECK(matrix.traits.dtype == DType::f64);
+  CHECK(matrix.traits.notes == std::vector<std::string>{"line 1 is taken for a title or header"});
+  CHECK(rows_of(grid("1 2\n3 4\n")) == Rows{{1, 2}, {3, 4}});
+}
+
+TEST_CASE("a grid that could be misread is refused with its line", "[problem]") {
+  CHECK_REFUSED(grid("1 0\r\n\r\n1 0 1\r\n"),
+                "line 3: it has 3 entries, but the rows above have 2");
+  CHECK_REFUSED(grid("1 0\n1 x\n"), "line 2: 'x' is not 0 or 1");
+  CHECK_REFUSED(grid("1 x 0\n1 1 0\n"), "line 1: 'x' is not 0 or 1");
+  CHECK_REFUSED(grid("O 1 0\n1 1 0\n"), "line 1: 'O' is not 0 or 1");
+  CHECK_REFUSED(grid("01l0\n0110\n"), "line 1: '01l0'");
+  CHECK_REFUSED(grid("#N/A,1\n1,0\n"), "line 1: '#N/A'");
+  CHECK_REFUSED(grid(",1,0\n1,0,1\n"), "line 1: an entry is empty");
+  CHECK_REFUSED(grid("1\t0\n1\t\t1\n"), "line 2: entry 2 is empty");
+  CHECK_REFUSED(grid("1 0\n11 10\n"), "line 2: '11' is not 0 or 1; separate all entries or none");
+  CHECK_REFUSED(grid("0 -inf\n0 0\n"), "line 1: '-inf' is no finite number");
+  CHECK_REFUSED(grid("1e-999 1\n"), "line 1: '1e-999' is out of the range");
+  CHECK_REFUSED(grid("1;0\n1,234;0\n"), "line 2: the comma in '1,234'");
+  CHECK_REFUSED(grid("0,1,2\n5,7,9\n"), "line 1: the first row counts up");
+  CHECK_REFUSED(grid("# only a note\n"), "no rows");
+  CHECK_REFUSED(grid(gzipped("1 0\n").substr(0, 14)), "cut short");
+}
+
+TEST_CASE("lines keep their numbers across the reader's chunks", "[problem]") {
+  std::string text;
+  for (int line = 0; line < 200000; ++line) text += "1 0\r\n";
+  CHECK(grid(gzipped(text)).shape == Shape{200000, 2});
+  CHECK_REFUSED(grid(text + "x 1"), "line 200001:");
+}
+
+TEST_CASE("Matrix Market has every symmetry, as coordinates and as arrays", "[problem]") {
+  CHECK(rows_of(market("coordinate real general\n2 2 3\n2 1 1D1\n1 2 .5\n2 1 +1\n")) ==
+        Rows{{0, 0.5}, {11, 0}});
+  CHECK(rows_of(market("COORDINATE Pattern Symmetric\r\n%\r\n\r\n2 2 2\r\n2 1\r\n% c\r\n2 2;")) ==
+        Rows{{0, 1}, {1, 1}});
+  CHECK(rows_of(market("coordinate integer skew-symmetric\n2 2 1\n2 1 3\n")) ==
+        Rows{{0, -3}, {3, 0}});
+  CHECK(rows_of(market("array real general\n2 3\n1\n2\n3\n4\n5\n6\n")) ==
+        Rows{{1, 3, 5}, {2, 4, 6}});
+  CHECK(rows_of(market("array real symmetric\n2 2\n1\n2\n3\n")) == Rows{{1, 2}, {2, 3}});
+  CHECK(rows_of(market("array real skew-symmetric\n3 3\n1\n2\n3\n")) ==
+        Rows{{0, -1, -2}, {1, 0, -3}, {2, 3, 0}});
+  CHECK(rows_of(market("array complex hermitian\n2 2\n0 0\n0 2\n3 0\n", Content::pattern)) ==
+        Rows{{0, 1}, {1, 1}});
+  CHECK(market("coordinate real general\n1 2 1\n1 2 0\n").columns == std::vector{1});
+}
+
+TEST_CASE("a bad Matrix Market file is refused with its line", "[problem]") {
+  CHECK_REFUSED(market("coordinate real\n"), "line 1: the banner's symmetry");
+  CHECK_REFUSED(market("coordinate real general\n2 2 1\n0 1 1\n"),
+                "line 3: the entry (0, 1) lies outside");
+  CHECK_REFUSED(market("coordinate real general\n2 2 1\n1 1 0,5\n"),
+                "line 3: '5' is one field more");
+  CHECK_REFUSED(market("coordinate real general\n2 2 1\n1 1\n"), "line 3: a value is missing");
+  CHECK_REFUSED(market("coordinate integer general\n2 2 1\n1 1 0.5\n"),
+                "line 3: 0.5 is no integer");
+  CHECK_REFUSED(market("coordinate pattern general\n2 2 2\n1 1\n"),
+                "promises 2 entries, but 1 follow");
+  CHECK_REFUSED(market("coordinate pattern general\n2 2 1\n1 1\n2 2\n"), "line 4: there are more");
+  CHECK_REFUSED(market("coordinate pattern general\n9 9 2000000000\n"), "too small");
+  CHECK_REFUSED(market("array real general\n1000000 1000000\n"), "over the limit");
+  CHECK_REFUSED(market("coordinate real symmetric\n2 3 0\n"), "must be square");
+  CHECK_REFUSED(market("coordinate real symmetric\n2 2 2\n1 2 1\n2 1 1\n"),
+                "line 4: entries lie on both sides");
+  CHECK_REFUSED(market("coordinate real skew-symmetric\n2 2 1\n1 1 1\n"), "line 3: the diagonal");
+  CHECK_REFUSED(market("coordinate complex general\n1 1 1\n1 1 1 1\n"), "complex");
+}
+
+TEST_CASE("a pattern comes back from DLMC's format as it was", "[problem]") {
+  Random random(GENERATE(range(0, 20)));
+  const Matrix matrix = matrix_of(random_mask(random), false);
+  std::string text = fmt::format("% note\n{}, {}, {}\n", matrix.shape.rows, matrix.shape.cols,
+                                 matrix.columns.size());
+  for (const i64 start : matrix.row_start) text += fmt::format("{} ", start);
+  text += "\r\n";
+  for (const i32 col : matrix.columns) text += fmt::format("{} ", col);
+  CHECK(rows_of(smtx(text)) == rows_of(matrix));
+}
+
+TEST_CASE("a bad DLMC file is refused with its line", "[problem]") {
+  CHECK_REFUSED(smtx("2, 2, 2\n0 1 1\n0 1\n"), "line 2: the 3 row offsets must rise from 0 to 2");
+  CHECK_REFUSED(smtx("2, 2, 2\n0 1 2\n0 2\n"), "line 3: the entry (1, 2)");
+  CHECK_REFUSED(smtx("2, 2, 2\n0 1 2\n0\n"), "cut short");
+  CHECK_REFUSED(smtx("2, 2, 2\n0 1 2\n0 1\n0.5 2\n"), "line 4: '0.5' follows");
+  CHECK_REFUSED(smtx("60000000, 2, 2\n"), "too small");
+}
+
+}  // namespace maskforge::test
