@@ -103,12 +103,15 @@ class ModelLoader {
       const fs::path name = file.lexically_relative(folder);
       if (is_pickled(file)) {
         skip(name, "it belongs to a pickle, which is never read");
-      } else if (lower_case_extension(file) == ".txt" &&
-                 model_folders.contains(file.parent_path())) {
-        skip(name, "it is a text file beside a checkpoint");
       } else if (is_matrix_file(file)) {
-        model.layers.push_back(load_layer(file, settings_));
-        model.layers.back().name = name.parent_path() / matrix_stem(name);
+        try {
+          model.layers.push_back(load_layer(file, settings_));
+          model.layers.back().name = name.parent_path() / matrix_stem(name);
+        } catch (const InputError& error) {
+          if (lower_case_extension(file) != ".txt" || !model_folders.contains(file.parent_path()))
+            throw;
+          skip(name, fmt::format("it is a model's text file and no mask: {}", error.what()));
+        }
       }
     }
     if (model.layers.size() == known && checkpoints.empty()) {

@@ -5,6 +5,7 @@
 #include <sys/stat.h>
 #include <unistd.h>
 
+#include <algorithm>
 #include <atomic>
 #include <cctype>
 #include <cerrno>
@@ -55,9 +56,11 @@ MappedFile::MappedFile(const fs::path& path) {
 }
 
 void MappedFile::release(ByteView part) const {
-  const i64 page = ::sysconf(_SC_PAGESIZE);
+  // A page fault also maps neighbouring pages, among them some that were released before.
+  constexpr i64 kNeighbourhood = i64{4} << 20;
   const i64 offset = part.data() - bytes().data();
-  ::madvise(static_cast<char*>(mapping_.get()) + offset / page * page, offset % page + part.size(),
+  const i64 start = std::max<i64>(0, offset / kNeighbourhood - 1) * kNeighbourhood;
+  ::madvise(static_cast<char*>(mapping_.get()) + start, offset - start + part.size(),
             MADV_DONTNEED);
 }
 

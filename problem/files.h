@@ -13,7 +13,7 @@ class MappedFile {
   explicit MappedFile(const std::filesystem::path& path);
   ByteView bytes() const { return {static_cast<const std::uint8_t*>(mapping_.get()), size_}; }
 
-  // Gives back the memory of a part of bytes(). It stays readable.
+  // Gives back the memory of a part of bytes(), and of some before it. All stays readable.
   void release(ByteView part) const;
 
  private:

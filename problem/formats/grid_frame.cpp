@@ -18,7 +18,9 @@ struct Sketch {
   bool counts_up = false;        // the fields after the first are 0, 1, 2... or 1, 2, 3...
   bool numbers_columns = false;  // all fields are 0, 1, 2...
   bool mostly_bits = false;
-  std::string first_word;  // the first field that is no number
+  bool punctuated = false;  // it has commas or semicolons
+  bool ends_open = false;   // it ends with one
+  std::string first_word;   // the first field that is no number
 
   bool plain() const { return numbers == width; }
   bool labelled() const {
@@ -53,8 +55,11 @@ std::optional<Sketch> next_sketch(Lines& lines) {
   std::vector<std::string_view> fields;
   while (const std::optional<std::string_view> line = lines.next()) {
     split_grid_line(*line, fields);
-    if (!fields.empty())
-      return lines.naming_line([&] { return sketch_of(fields, lines.number()); });
+    if (fields.empty()) continue;
+    Sketch sketch = lines.naming_line([&] { return sketch_of(fields, lines.number()); });
+    sketch.punctuated = line->find_first_of(",;") != std::string_view::npos;
+    sketch.ends_open = line->ends_with(',') || line->ends_with(';');
+    return sketch;
   }
   return std::nullopt;
 }
@@ -112,6 +117,10 @@ GridFrame find_grid_frame(Lines lines) {
   }
   if (row != sketches.begin()) {
     const Sketch& header = *(row - 1);
+    if (header.punctuated && header.width > row->width && row->ends_open) {
+      refuse("line {}: entry {} is empty, but line {} names a column there; write 0", row->number,
+             row->width + 1, header.number);
+    }
     frame.headed = header.width == row->width;
     frame.labelled |= frame.headed && header.starts_empty;
   }

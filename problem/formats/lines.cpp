@@ -71,32 +71,45 @@ bool Lines::refill() {
   decode(chunk);
   buffer_.erase(0, std::exchange(start_, 0));
   if (std::ssize(buffer_) > kMaxLineBytes) {
-    refuse("line {} is over the limit of {} bytes", number_ + 1, kMaxLineBytes);
+    refuse("line {} is over the limit of {} bytes", number_ + (inside_line_ ? 0 : 1),
+           kMaxLineBytes);
   }
   buffer_ += chunk;
   return true;
 }
 
-std::optional<std::string_view> Lines::next() {
-  while (true) {
-    std::size_t end = buffer_.find('\n', start_);
-    while (end == std::string::npos) {
-      const std::size_t searched = buffer_.size() - start_;
-      if (!refill()) {
-        if (searched == 0) return std::nullopt;
-        buffer_ += '\n';
-      }
-      end = buffer_.find('\n', start_ + searched);
+std::optional<std::size_t> Lines::find_end() {
+  std::size_t end = buffer_.find('\n', start_);
+  for (bool may_cut = in_pieces_; end == std::string::npos;) {
+    const std::size_t searched = buffer_.size() - start_;
+    if (may_cut && searched >= kChunkBytes) {
+      const std::string_view held = std::string_view(buffer_).substr(start_);
+      const std::size_t space = held.rfind(' ');
+      may_cut = space != std::string::npos && held.find('%') == std::string::npos &&
+                held.find('#') == std::string::npos;
+      if (may_cut) return start_ + space;
     }
-    std::string_view line(&buffer_[start_], end - start_);
-    start_ = end + 1;
-    ++number_;
+    if (!refill()) {
+      if (searched == 0) return std::nullopt;
+      buffer_ += '\n';
+    }
+    end = buffer_.find('\n', start_ + searched);
+  }
+  return end;
+}
+
+std::optional<std::string_view> Lines::next() {
+  while (const std::optional<std::size_t> end = find_end()) {
+    std::string_view line(&buffer_[start_], *end - start_);
+    start_ = *end + 1;
+    if (!std::exchange(inside_line_, buffer_[*end] != '\n')) ++number_;
     constexpr char kDosEndOfFile = '\x1a';
     while (line.ends_with(' ') || line.ends_with('\t') || line.ends_with(kDosEndOfFile)) {
       line.remove_suffix(1);
     }
     if (!line.empty()) return line;
   }
+  return std::nullopt;
 }
 
 }  // namespace maskforge

@@ -20,6 +20,10 @@ class Lines {
   // The next line that is not blank, without trailing blanks. Valid until the next call.
   std::optional<std::string_view> next();
 
+  // From now on a long line comes in pieces that end between words, all with the line's number.
+  // One that may hold a comment stays whole.
+  void allow_pieces() { in_pieces_ = true; }
+
   // Of the line that was returned last, from 1.
   i64 number() const { return number_; }
 
@@ -42,6 +46,7 @@ class Lines {
   std::string read_chunk();
   void decode(std::string& chunk);
   bool refill();
+  std::optional<std::size_t> find_end();
 
   ByteView file_;
   const MappedFile* mapping_;
@@ -49,6 +54,8 @@ class Lines {
   std::optional<Inflater> inflater_;
   Encoding encoding_ = Encoding::unknown;
   bool after_return_ = false;
+  bool in_pieces_ = false;
+  bool inside_line_ = false;
   std::string buffer_;
   std::size_t start_ = 0;
   i64 number_ = 0;

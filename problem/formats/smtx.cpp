@@ -11,7 +11,7 @@ namespace {
 // The numbers of a file, however they are spread over its lines.
 class Numbers {
  public:
-  explicit Numbers(Lines& lines) : lines_(lines) {}
+  explicit Numbers(Lines& lines) : lines_(lines) { lines.allow_pieces(); }
 
   // Empty at the end of the file.
   std::string_view next_word() {
@@ -44,6 +44,14 @@ class Numbers {
   bool begun_ = false;
 };
 
+// A pass that keeps nothing, so that a false promise costs no memory.
+bool has_words(Lines lines, i64 count) {
+  if (count > lines.most_bytes() / 2 + 1) return false;
+  Numbers numbers(lines);
+  while (count > 0 && !numbers.next_word().empty()) --count;
+  return count == 0;
+}
+
 }  // namespace
 
 Entries parse_smtx(Lines lines, Content content) {
@@ -54,11 +62,11 @@ Entries parse_smtx(Lines lines, Content content) {
     check_extent("shape", shape);
     check_entries(count);
   });
-  if (shape.rows + count > lines.most_bytes() / 2) {
+  if (!has_words(lines.restarted(), 3 + shape.rows + 1 + count)) {
     refuse(
-        "the file is cut short: it is too small for the {} rows and {} entries that line {} "
-        "promises",
-        shape.rows, count, lines.number());
+        "the file is cut short: it is too small for the {} row offsets and {} column indices that "
+        "line {} promises",
+        shape.rows + 1, count, lines.number());
   }
   std::vector<i64> starts;
   for (i64 row = 0; row <= shape.rows; ++row) {
@@ -73,6 +81,7 @@ Entries parse_smtx(Lines lines, Content content) {
     starts.push_back(start);
   }
   Entries entries(shape, content);
+  entries.reserve(count);
   entries.traits().notes = numbers.notes;
   for (i64 row = 0; row < shape.rows; ++row) {
     for (i64 entry = starts[row]; entry < starts[row + 1]; ++entry) {

@@ -70,6 +70,7 @@ TEST_CASE("a grid that could be misread is refused with its line", "[problem]") 
   CHECK_REFUSED(grid("#N/A,1\n1,0\n"), "line 1: '#N/A'");
   CHECK_REFUSED(grid(",1,0\n1,0,1\n"), "line 1: an entry is empty");
   CHECK_REFUSED(grid("1\t0\n1\t\t1\n"), "line 2: entry 2 is empty");
+  CHECK_REFUSED(grid("a,b,c\n1,0,\n0,1,\n"), "line 2: entry 3 is empty");
   CHECK_REFUSED(grid("1 0\n11 10\n"), "line 2: '11' is not 0 or 1; separate all entries or none");
   CHECK_REFUSED(grid("0 -inf\n0 0\n"), "line 1: '-inf' is no finite number");
   CHECK_REFUSED(grid("1e-999 1\n"), "line 1: '1e-999' is out of the range");
@@ -133,6 +134,15 @@ TEST_CASE("a pattern comes back from DLMC's format as it was", "[problem]") {
   text += "\r\n";
   for (const i32 col : matrix.columns) text += fmt::format("{} ", col);
   CHECK(rows_of(smtx(text)) == rows_of(matrix));
+}
+
+TEST_CASE("DLMC's lines may be of any length", "[problem]") {
+  std::string text = "%";
+  for (int word = 0; word < 300000; ++word) text += " 7";
+  text += "\n1, 200000, 200000\n0 200000\n";
+  for (int col = 0; col < 199999; ++col) text += fmt::format("{} ", col);
+  CHECK(smtx(text + "199999").columns.size() == 200000);
+  CHECK_REFUSED(smtx(text + "x"), "line 4: a column index is 'x'");
 }
 
 TEST_CASE("a bad DLMC file is refused with its line", "[problem]") {
