@@ -1,9 +1,7 @@
 // The portable tensor-core family; see templates/mma.cuh.
 
-#include <numeric>
-#include <set>
-
 #include "generator/rates.h"
+#include "generator/search_space.h"
 #include "generator/tiling.h"
 #include "templates/mma_config.cuh"
 
@@ -49,14 +47,18 @@ double estimate_us(const LinearProblem& problem, const MmaConfig& c, const Tilin
                    double memory_us) {
   const auto token_tiles = static_cast<double>(ceil_div(problem.batch, c.tokens));
   const double ctas = token_tiles * static_cast<double>(tiling_of(problem, c).rows());
-  const double load_clocks = c.pair_bytes() / rates::kL2Bytes * (c.x_vector == 1 ? 4 : 1.15);
+  const double load_clocks = c.pair_bytes() / rates::kL2Bytes *
+                                 (c.x_vector == 1     ? 4
+                                  : c.tile_cols == 16 ? 1.9
+                                                      : 1.15) +
+                             12;
   const double shared_reads =
       2.0 * c.tile_cols * (c.tokens * c.row_warps + c.tile_rows * c.token_warps);
   const double tile_clocks = rates::overlapped(
       load_clocks, std::max(2.0 * c.tokens * c.tile_rows * c.tile_cols / rates::kMmaFlop,
                             (shared_reads + c.pair_bytes()) / rates::kSharedBytes));
   const double output_clocks =
-      c.tokens * c.tile_rows * (c.slices + (c.y_vector == 1 ? 4 : 1)) / 24.0;
+      100 + 2 * c.tokens + c.tokens * c.tile_rows * (c.slices + (c.y_vector == 1 ? 4 : 1)) / 24.0;
   const double busy =
       (token_tiles * static_cast<double>(tiles.tiles) * tile_clocks + ctas * output_clocks) /
       problem.target.processors;
@@ -66,7 +68,7 @@ double estimate_us(const LinearProblem& problem, const MmaConfig& c, const Tilin
   const double resident =
       std::min(problem.target.shared_bytes / c.shared_bytes(), 768 / c.threads());
   const auto duration = [&](double length) {
-    return (2.5 + length / ((c.stages - 1) * c.depth)) * rates::kMemoryLatencyClocks +
+    return (3 + length / ((c.stages - 1) * c.depth)) * rates::kMemoryLatencyClocks +
            length * tile_clocks / 2 + output_clocks;
   };
   const double mean_length = token_tiles * static_cast<double>(tiles.tiles) / ctas;
@@ -78,12 +80,9 @@ double estimate_us(const LinearProblem& problem, const MmaConfig& c, const Tilin
 }
 
 void add_tables(KernelBuilder& kernel, const Tiling& tiling) {
-  std::vector<i64> order(tiling.rows());
-  std::iota(order.begin(), order.end(), 0);
-  std::ranges::stable_sort(order, std::greater(), [&](i64 row) { return tiling.length(row); });
   std::vector<u32> rows;
   std::vector<u32> tiles;
-  for (const i64 row : order) {
+  for (const i64 row : tiling.longest_first()) {
     rows.insert(rows.end(),
                 {static_cast<u32>(tiles.size() / 2), static_cast<u32>(tiling.length(row)),
                  static_cast<u32>(row * tiling.tile().rows), 0});
@@ -106,20 +105,15 @@ class MmaFamily final : public LinearFamily {
     std::vector<Candidate> found;
     for (int tile_rows = tile_side(block.rows, 128); tile_rows >= 16; tile_rows /= 2) {
       const auto tiles = Tiling(problem.mask, {tile_rows, tile_side(block.cols, 64)}).summary();
-      for (const int tokens : {16, 32, 64, 128, 256}) {
-        for (const int slices : {1, 2, 4, 8}) {
-          for (const int stages : {2, 3, 5}) {
-            for (const int aligned : {1, 0}) {
-              Config config = base;
-              config.set("tile_rows", tile_rows).set("tokens", tokens).set("slices", slices);
-              config.set("stages", stages).set("aligned", aligned);
-              const MmaConfig c = kernel_config(problem, config);
-              // Loads of single elements are not asynchronous, so more stages would not help them.
-              if (!is_valid(problem, c) || (aligned == 0 && stages > 2)) continue;
-              found.push_back({config, estimate_us(problem, c, tiles, memory_us), aligned == 0});
-            }
-          }
-        }
+      SearchSpace space(Config(base).set("tile_rows", tile_rows));
+      space.vary("tokens", {16, 32, 64, 128, 256}).vary("slices", {1, 2, 4, 8});
+      space.vary("stages", {2, 3, 5}).vary("aligned", {1, 0});
+      for (const Config& config : space.configs()) {
+        const MmaConfig c = kernel_config(problem, config);
+        const bool universal = config.number("aligned") == 0;
+        // Loads of single elements are not asynchronous, so more stages would not help them.
+        if (!is_valid(problem, c) || (universal && c.stages > 2)) continue;
+        found.push_back({config, estimate_us(problem, c, tiles, memory_us), universal});
       }
     }
     return found;

@@ -1,23 +1,33 @@
 // Turns groups of rows into the steps that the panel kernel runs.
 #pragma once
 
+#include <array>
+
 #include "generator/panel/grouping.h"
 
 namespace maskforge {
 
-// What one cluster, or one CTA where there are no clusters, does for a tile of tokens.
+// One step of a cluster, or of a CTA where there are no clusters.
+struct PanelStep {
+  std::array<u32, 2> starts{};  // in the table, for each CTA
+  int bytes = 0;         // in the ring; the same in both CTAs, so that their rings stay alike
+  int stored_bytes = 0;  // that leave for Y
+};
+
+// What they do for one tile of tokens.
 struct PanelJob {
-  std::vector<u32> programs;  // where each CTA's steps start in the table
+  std::vector<PanelStep> steps;
   double cost = 0;
 };
 
 struct PanelPrograms {
-  std::vector<u32> words;  // in the format of templates/panel_config.cuh
+  std::vector<u32> words;  // the table `steps` of templates/panel_config.cuh
   std::vector<PanelJob> jobs;
 };
 
-// A step takes up to `step_panels` panels.
+// A step takes up to `step_panels` panels. Zeros are written after `zeros_at` halves of the
+// products.
 PanelPrograms write_programs(const Tiling& tiling, const kernels::PanelConfig& config,
-                             std::span<const RowGroup> groups, int step_panels);
+                             std::span<const RowGroup> groups, int step_panels, int zeros_at);
 
 }  // namespace maskforge
