@@ -5,6 +5,7 @@
 #include <sys/stat.h>
 #include <unistd.h>
 
+#include <algorithm>
 #include <atomic>
 #include <cctype>
 #include <cerrno>
@@ -52,6 +53,15 @@ MappedFile::MappedFile(const fs::path& path) {
   void* const address = ::mmap(nullptr, size_, PROT_READ, MAP_PRIVATE, file.number(), 0);
   if (address == MAP_FAILED) refuse("cannot read {}: {}", shown(path), system_error_text());
   mapping_ = {address, [size = size_](void* start) { ::munmap(start, size); }};
+}
+
+void MappedFile::release(ByteView part) const {
+  // A page fault also maps neighbouring pages, among them some that were released before.
+  constexpr i64 kNeighbourhood = i64{4} << 20;
+  const i64 offset = part.data() - bytes().data();
+  const i64 start = std::max<i64>(0, offset / kNeighbourhood - 1) * kNeighbourhood;
+  ::madvise(static_cast<char*>(mapping_.get()) + start, offset - start + part.size(),
+            MADV_DONTNEED);
 }
 
 void check_writable(const fs::path& path) {
