@@ -102,6 +102,18 @@ void write_output(const std::string& path, const std::vector<i64>& shape, const 
   write_file(path, format_npy(wide == DType::f64 ? "<f8" : "<f4", shape, data));
 }
 
+void check_output(const RunFlags& flags, const std::filesystem::path& database) {
+  check_writable(flags.output);
+  std::error_code ignored;
+  const auto output =
+      std::filesystem::weakly_canonical(std::filesystem::absolute(flags.output), ignored);
+  for (const std::filesystem::path& kept : {database, std::filesystem::absolute(flags.weights)}) {
+    if (output == std::filesystem::weakly_canonical(kept, ignored)) {
+      refuse("--output would overwrite {}; name another file", printable(kept.string()));
+    }
+  }
+}
+
 void run(const RunFlags& flags, const Environment& environment) {
   // Every input is checked before the request, which may record a miss.
   const LayerSettings given =
@@ -109,7 +121,7 @@ void run(const RunFlags& flags, const Environment& environment) {
   const LibraryOptions library{
       .database = flags.database.parse(),
       .on_miss = parse_name<MissPolicy>(flags.on_miss.value_or("heuristic"))};
-  check_writable(flags.output);
+  check_output(flags, library.database);
   const LoadedLayer file = load_layer(flags.weights, given, Content::values);
   const Mask& mask = file.mask;
   const LayerSettings& settings = file.settings;
@@ -126,22 +138,27 @@ void run(const RunFlags& flags, const Environment& environment) {
   y_shape.back() = mask.shape().rows;
   const Array bias = read_optional(flags.bias, dtype, {mask.shape().rows});
   const Array residual = read_optional(flags.residual, dtype, y_shape);
-  const std::vector<i64> batches = !settings.batches.empty()
-                                       ? settings.batches
-                                       : std::vector{std::clamp<i64>(batch, 1, kMaxTuningBatch)};
 
   const std::shared_ptr<Device> device = environment.open_device(flags.device.value_or(""));
+  const auto engine = std::make_shared<Engine>(device, library, environment.executable);
+  std::vector<i64> batches = settings.batches;
+  if (batches.empty()) {
+    LinearParameters requested = parameters;
+    requested.bias = flags.bias.has_value();
+    requested.residual = flags.residual.has_value();
+    batches = engine->tuned_batches(std::make_shared<Linear>(mask, requested));
+  }
+  if (batches.empty()) batches = {std::clamp<i64>(batch, 1, kMaxTuningBatch)};
   const LinearLayer layer =
-      Internal::library(std::make_shared<Engine>(device, library, environment.executable))
-          .linear(mask, {.dtype = dtype,
-                         .batches = batches,
-                         .bias = flags.bias.has_value(),
-                         .activation = parameters.activation,
-                         .residual = flags.residual.has_value(),
-                         .compact = settings.compact,
-                         .layouts = settings.layouts,
-                         .sm_limit = parameters.sm_limit,
-                         .name = file.name});
+      Internal::library(engine).linear(mask, {.dtype = dtype,
+                                              .batches = batches,
+                                              .bias = flags.bias.has_value(),
+                                              .activation = parameters.activation,
+                                              .residual = flags.residual.has_value(),
+                                              .compact = settings.compact,
+                                              .layouts = settings.layouts,
+                                              .sm_limit = parameters.sm_limit,
+                                              .name = file.name});
   const Weights weights =
       layer.pack({values.data(), dtype, {mask.blocks(), mask.block().rows, mask.block().cols}});
   const std::array inputs{upload(*device, x.data), upload(*device, bias.data),
@@ -183,7 +200,7 @@ void add_run_command(const Command& root, const Environment& environment) {
   command.option("--bias", "B.npy", flags.bias, "Added before the activation");
   command.option("--residual", "R.npy", flags.residual, "Added after the activation");
   command.option("--batch", "M,M,...", flags.batches,
-                 "The tuning points; the input's own by default");
+                 "The tuning points; by default the database's, else the input's");
   command.option("--on-miss", "POLICY", flags.on_miss,
                  all_names<MissPolicy>() + "; heuristic by default");
   flags.mask.add_to(command);

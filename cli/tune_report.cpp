@@ -29,6 +29,11 @@ std::vector<const Winner*> chosen_winners(const TuneReport& report) {
   return chosen;
 }
 
+std::string dense_family(std::span<const Winner> winners) {
+  const auto dense = std::ranges::find(winners, name_of(Layout::dense), &Winner::layout);
+  return dense == winners.end() ? "" : dense->family;
+}
+
 const char* status_of(const TuneResult& result) { return result.cached ? "cached" : "tuned"; }
 
 void print_as_json(const TuneReport& report, std::span<const Winner* const> chosen) {
@@ -46,6 +51,7 @@ void print_as_json(const TuneReport& report, std::span<const Winner* const> chos
                        {"config", parse_or_text(chosen[i]->config)},
                        {"time_us", to_json(chosen[i]->time_us)},
                        {"dense_us", to_json(dense_time(result.winners))},
+                       {"dense_family", dense_family(result.winners)},
                        {"trials", result.trials}});
   }
   Json skipped = Json::array();
@@ -88,8 +94,8 @@ void print_balances(std::span<const ShardBalance> balances) {
 
 void print_as_table(const TuneReport& report, std::span<const Winner* const> chosen) {
   std::vector<std::vector<std::string>> rows{{"layer", "shape", "block", "density", "batch",
-                                              "kernel", "layout", "time us", "dense us", "speed-up",
-                                              "status"}};
+                                              "kernel", "layout", "time us", "dense us", "dense by",
+                                              "speed-up", "status"}};
   int dense_wins = 0;
   for (std::size_t i = 0; i < chosen.size(); ++i) {
     const TuneJob& job = report.jobs[i];
@@ -98,7 +104,8 @@ void print_as_table(const TuneReport& report, std::span<const Winner* const> cho
     rows.push_back({job.name, to_string(mask.shape()), to_string(mask.block()),
                     fmt::format("{:.1f}%", 100 * mask.density()), std::to_string(job.problem.batch),
                     chosen[i]->family, chosen[i]->layout, format_time(chosen[i]->time_us),
-                    format_time(dense_us), format_speedup(chosen[i]->time_us, dense_us),
+                    format_time(dense_us), dense_family(report.summary.results[i].winners),
+                    format_speedup(chosen[i]->time_us, dense_us),
                     status_of(report.summary.results[i])});
     dense_wins += chosen[i]->layout == name_of(Layout::dense) ? 1 : 0;
   }

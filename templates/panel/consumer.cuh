@@ -21,17 +21,18 @@ class PanelConsumer {
         pin_register(sum);
       });
       Step step = next_step();
-      for (;; step = next_step()) {
-        if (step.info.kind() == StepKind::multiply) {
+      while (true) {
+        // The products need a loop to themselves. In one with the zeros, the assembler takes their
+        // descriptors out of the uniform registers, and narrow products run a sixth slower.
+        for (; step.info.kind() == StepKind::multiply; step = next_step()) {
           multiply(step);
           wgmma_wait<0>();
           free_slot<C>(slot_of(step_), 1);
-        } else if (step.info.kind() == StepKind::zeros) {
-          write_zeros(step.offset);
-          pass_to_storer();
-        } else {
-          break;
         }
+        if (step.info.kind() != StepKind::zeros) break;
+        write_zeros(step.offset);
+        pass_to_storer();
+        step = next_step();
       }
       if (step.info.kind() == StepKind::exit) break;
       for_each_sum(pin_register);

@@ -87,6 +87,11 @@ TEST_CASE_METHOD(Model, "run computes the product and its epilogue", "[cli]") {
   CHECK(read_npy(y) == std::vector<double>{-1, 10, 4, 36});
   CHECK_CONTAINS(read_text(y), "'<f8'");
 
+  // Any batch runs on the tuned points, and is no miss.
+  json_of({"tune", weights, "--block", "2", "--dtype", "f16", "--batch", "16", "--effort", "quick",
+           "--db", database});
+  CHECK(json_of(run + Words{"--input", x, "--dtype", "f16", "--on-miss", "fail"})["batch"] == 16);
+
   CHECK(json_of(run + Words{"--input", scratch.write_npy("none.npy", {0, 4}, {})})["shape"] ==
         json{0, 2});
   CHECK(run_simulated(run + Words{"--input", x, "--on-miss", "fail"}).status == 1);
@@ -148,6 +153,8 @@ TEST_CASE_METHOD(Model, "bad input gets one message and status 2, and changes no
       {{"run", weights, "--block", "2", "--input", x, "-o", scratch / "absent/y.npy", "--db",
         database},
        "cannot write"},
+      {{"run", weights, "--block", "2", "--input", x, "-o", database, "--db", database},
+       "would overwrite"},
       {emit + Words{"--arch", "sm_61"}, "unknown architecture 'sm_61'"},
       {emit + Words{"--arch", "sm_80", "--family", "panel"}, "no source for this problem"},
       {{"db", "list", "--db", scratch / "absent.db"}, "no such file"},
