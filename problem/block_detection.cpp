@@ -35,9 +35,10 @@ Shape natural_block(const PatternView& elements) {
 
 Shape natural_block_of_weights(const PatternView& elements) {
   const Shape exact = natural_block(elements);
-  if (exact != kSingle) return exact;
+  if (std::min(exact.rows, exact.cols) > 1) return exact;
   // Every divisor of the true block is nearly full too, so it can be reached factor by factor.
   std::optional<Mask> coarse;
+  if (exact != kSingle) coarse = reblock(elements, exact);
   for (const auto side : {&Shape::cols, &Shape::rows}) {
     for (const i64 factor : {2, 3, 5, 7}) {
       while (true) {

@@ -9,7 +9,7 @@ namespace maskforge {
 Shape natural_block(const PatternView& elements);
 
 // The same for trained weights, where a value inside a kept block is now and then zero by chance.
-// If no block is exact, the result is one whose stored blocks are at least 99% full.
+// If the exact block has a side of 1, the result is one whose stored blocks are at least 99% full.
 Shape natural_block_of_weights(const PatternView& elements);
 
 }  // namespace maskforge

@@ -122,6 +122,9 @@ Matrix ArrayView::to_matrix(Content content) const {
 
   Matrix matrix{.shape = column_major ? Shape{shape[1], shape[0]} : Shape{shape[0], shape[1]},
                 .traits = {.dtype = scalar.dtype()}};
+  // Read as a pattern, such a mask would come out as its complement.
+  constexpr double kMaskedOutScore = -9984;  // -10000 in bf16
+  bool additive = entries > 0 && entries < size();
   matrix.columns.reserve(entries);
   if (content == Content::values) matrix.values.reserve(entries);
   for (i64 start = 0; start < size(); start += matrix.shape.cols) {
@@ -129,8 +132,12 @@ Matrix ArrayView::to_matrix(Content content) const {
       matrix.columns.push_back(static_cast<i32>(index - start));
       if (content == Content::values) matrix.values.push_back((*this)[index]);
       if (!matrix.traits.weighted) matrix.traits.weighted = is_weight((*this)[index]);
+      additive = additive && (*this)[index] <= kMaskedOutScore;
     });
     matrix.row_start.push_back(std::ssize(matrix.columns));
+  }
+  if (additive) {
+    refuse("every non-zero is -inf or nearly, as in an additive attention mask; save `mask == 0`");
   }
   return column_major ? transposed(matrix) : std::move(matrix);
 }

@@ -30,6 +30,22 @@ class Counter {
   bool counting_ = true;
 };
 
+// Whether a row or column is three or more whole numbers that rise, in any spelling.
+class Ascent {
+ public:
+  void see(std::optional<double> value) {
+    rising_ = rising_ && value && *value == std::floor(*value) && (seen_ == 0 || *value > last_);
+    last_ = value.value_or(0);
+    ++seen_;
+  }
+  bool holds() const { return rising_ && seen_ > 2; }
+
+ private:
+  i64 seen_ = 0;
+  double last_ = 0;
+  bool rising_ = true;
+};
+
 // What only the whole grid can tell about a field.
 struct Doubt {
   i64 line = 0;  // of the first field that raised it
@@ -60,6 +76,7 @@ class GridReader {
     while (const std::optional<std::string_view> line = lines.next()) {
       if (lines.number() < frame_.first_line) continue;
       split_grid_line(*line, fields);
+      if (fields.empty() && matrix_.shape.rows > 0) see_empty_line(*line, lines.number());
       if (!fields.empty()) lines.naming_line([&] { read_row(fields, lines.number()); });
     }
     if (matrix_.shape.rows == 0) refuse("the file has no rows");
@@ -91,6 +108,12 @@ class GridReader {
   }
 
   Matrix finish() {
+    if ((top_ascent_.holds() || left_ascent_.holds()) && !inner_weights_ &&
+        std::min(matrix_.shape.rows, matrix_.shape.cols) > 1) {
+      refuse("line {}: the first {} rises while all else is 0 or 1, so it may be {}; remove it",
+             first_line_, top_ascent_.holds() ? "row" : "column",
+             top_ascent_.holds() ? "a header" : "labels");
+    }
     if (run_of_bits_.open()) {
       refuse("line {}: {} is not 0 or 1; separate all entries or none", run_of_bits_.line,
              run_of_bits_.field);
@@ -101,10 +124,23 @@ class GridReader {
     }
     if (fractions_ && matrix_.traits.weighted) matrix_.traits.dtype = DType::f64;
     matrix_.traits.notes = frame_.notes;
+    if (hollow_line_ != 0) {
+      matrix_.traits.notes.push_back(
+          fmt::format("line {} has only separators, and is taken for a blank line", hollow_line_));
+    }
     return std::move(matrix_);
   }
 
  private:
+  void see_empty_line(std::string_view line, i64 number) {
+    if (trimmed(line) == "[") {
+      refuse("line {}: a row is spread over several lines; write each row on one", number);
+    }
+    const bool hollow = line.find_first_not_of(" \t,;") == std::string_view::npos &&
+                        line.find_first_of("\t,;") != std::string_view::npos;
+    if (hollow && hollow_line_ == 0) hollow_line_ = number;
+  }
+
   void read_row(std::span<const std::string_view> fields, i64 line) {
     if (matrix_.shape.rows == 0) first_line_ = line;
     if (frame_.labelled) fields = fields.subspan(1);
@@ -126,8 +162,14 @@ class GridReader {
   }
 
   double read_field(std::string_view field, i64 line, i64 col) {
-    if (matrix_.shape.rows == 0) top_.see(field);
-    if (col == 0) left_.see(field);
+    if (matrix_.shape.rows == 0) {
+      top_.see(field);
+      top_ascent_.see(grid_value(field));
+    }
+    if (col == 0) {
+      left_.see(field);
+      left_ascent_.see(grid_value(field));
+    }
     if (field == "0") return 0;
     if (field == "1") return 1;
     if (field.empty()) refuse("entry {} is empty; write 0", col + 1);
@@ -162,7 +204,10 @@ class GridReader {
   i64 first_line_ = 0;
   Counter top_;
   Counter left_;
-  Doubt run_of_bits_;  // 10 is ten only among other weights
+  Ascent top_ascent_;
+  Ascent left_ascent_;
+  i64 hollow_line_ = 0;  // the first that has separators and no entries
+  Doubt run_of_bits_;    // 10 is ten only among other weights
   Doubt comma_;
   bool fractions_ = false;
   bool inner_weights_ = false;  // outside the first row and column
