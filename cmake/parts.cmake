@@ -15,6 +15,9 @@ set(CMAKE_LIBRARY_OUTPUT_DIRECTORY ${PROJECT_BINARY_DIR}/${CMAKE_INSTALL_LIBDIR}
 add_compile_options(-Wall -Wextra -Wshadow -Wno-missing-field-initializers
                     $<$<BOOL:${MASKFORGE_WERROR}>:-Werror>)
 
+# -O3 makes the build slower, and GCC 12 then warns falsely about every `"text" + string`.
+string(REPLACE -O3 -O2 CMAKE_CXX_FLAGS_RELEASE "${CMAKE_CXX_FLAGS_RELEASE}")
+
 # One source folder is one static library, so that the linker enforces who may use whom.
 function(maskforge_add_part name)
   add_library(maskforge_${name} STATIC ${ARGN})
