@@ -2,6 +2,7 @@
 
 #include <algorithm>
 #include <cstring>
+#include <map>
 #include <set>
 
 #include "problem/checkpoint.h"
@@ -96,8 +97,11 @@ class ModelLoader {
     }
     // A model's folder has text files, such as vocab.txt, that are no masks.
     std::set<fs::path> model_folders;
+    std::map<fs::path, int> stems;
     for (const fs::path& file : files) {
       if (is_checkpoint(file) || is_pickled(file)) model_folders.insert(file.parent_path());
+      const fs::path name = file.lexically_relative(folder);
+      if (is_matrix_file(file)) ++stems[name.parent_path() / matrix_stem(name)];
     }
     for (const fs::path& file : files) {
       const fs::path name = file.lexically_relative(folder);
@@ -106,7 +110,9 @@ class ModelLoader {
       } else if (is_matrix_file(file)) {
         try {
           model.layers.push_back(load_layer(file, settings_));
-          model.layers.back().name = name.parent_path() / matrix_stem(name);
+          // Files that differ only in their extension keep it.
+          const fs::path stem = name.parent_path() / matrix_stem(name);
+          model.layers.back().name = stems[stem] > 1 ? name : stem;
         } catch (const InputError& error) {
           if (lower_case_extension(file) != ".txt" || !model_folders.contains(file.parent_path()))
             throw;

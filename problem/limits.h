@@ -19,7 +19,7 @@ constexpr i64 kMaxLineBytes = i64{1} << 31;
 constexpr i64 kMaxWrittenEntries = i64{1} << 31;        // of a dense format
 constexpr i64 kMaxWrittenSparseEntries = i64{1} << 28;  // keeps a .npz file below 4 GiB
 constexpr i64 kMaxJsonBytes = 100'000'000;
-constexpr i64 kMaxJsonValues = i64{1} << 22;
+constexpr i64 kMaxJsonValues = i64{1} << 19;
 constexpr i64 kMaxJsonDepth = 32;
 constexpr i64 kMaxShards = 4096;
 

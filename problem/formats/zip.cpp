@@ -87,6 +87,10 @@ ZipMember parse_member(ByteView file, ByteView header, ByteView extra) {
   return {packed, method == kDeflate, size, static_cast<u32>(number(header, 16, 4))};
 }
 
+[[noreturn]] void refuse_short_member(i64 size) {
+  refuse("the ZIP member holds less than the {} bytes that it promises", size);
+}
+
 void put(Bytes& bytes, ByteView more) { bytes.insert(bytes.end(), more.begin(), more.end()); }
 
 // Pairs of a value and its width in bytes.
@@ -107,6 +111,16 @@ Bytes ZipMember::read_start(i64 count) const {
   count = std::min(count, size);
   if (!deflated) return {packed.begin(), packed.begin() + count};
   constexpr i64 kFirstStep = i64{1} << 16;
+  // A large promise is put to the test in a small buffer, before any memory is given to it.
+  constexpr i64 kTakenOnTrust = i64{24} << 20;
+  if (count > kTakenOnTrust) {
+    Inflater trial(packed, Wrapper::none);
+    Bytes piece(kFirstStep);
+    for (i64 left = count; left > 0; left -= kFirstStep) {
+      const i64 step = std::min(left, kFirstStep);
+      if (trial.read(std::span(piece).first(step)) < step) refuse_short_member(size);
+    }
+  }
   Inflater inflater(packed, Wrapper::none);
   Bytes data;
   while (std::ssize(data) < count) {
@@ -114,9 +128,7 @@ Bytes ZipMember::read_start(i64 count) const {
     const i64 step = std::min(count - held, std::max(held, kFirstStep));
     data.reserve(held + step);
     data.resize(held + step);
-    if (inflater.read(std::span(data).subspan(held)) < step) {
-      refuse("the ZIP member holds less than the {} bytes that it promises", size);
-    }
+    if (inflater.read(std::span(data).subspan(held)) < step) refuse_short_member(size);
   }
   return data;
 }

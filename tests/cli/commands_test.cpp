@@ -64,6 +64,14 @@ TEST_CASE_METHOD(Model, "tune stores what db list and db show then print", "[cli
                  "Winner in the layout dense");
 }
 
+TEST_CASE_METHOD(Model, "files that differ only in their extension get different names", "[cli]") {
+  scratch.write("model/fc1.csv", "1,1\n");
+  const json results = json_of(tune + Words{"--batch", "1"})["results"];
+  CHECK(results[0]["name"] == "fc1.csv");
+  CHECK(results[1]["name"] == "fc1.txt");
+  CHECK(results[2]["name"] == "fc2");
+}
+
 TEST_CASE_METHOD(Model, "tune shows progress, and says when dense wins", "[cli]") {
   const Variable dense_wins("MASKFORGE_TEST_DENSE_WINS", "1");
   const Outcome outcome = run_simulated(tune + Words{"--batch", "4"});
