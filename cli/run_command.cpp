@@ -125,9 +125,11 @@ void run(const RunFlags& flags, const Environment& environment) {
   const LoadedLayer file = load_layer(flags.weights, given, Content::values);
   const Mask& mask = file.mask;
   const LayerSettings& settings = file.settings;
-  const LinearParameters parameters = settings.typed_parameters();
+  LinearParameters parameters = settings.typed_parameters();
   check_operand("bias", parameters.bias, flags.bias);
   check_operand("residual", parameters.residual, flags.residual);
+  parameters.bias = flags.bias.has_value();
+  parameters.residual = flags.residual.has_value();
   const DType dtype = parameters.dtype;
   const Bytes values = naming_file(
       flags.weights, [&] { return block_values(file.matrix, mask, settings.load.grid, dtype); });
@@ -142,19 +144,14 @@ void run(const RunFlags& flags, const Environment& environment) {
   const std::shared_ptr<Device> device = environment.open_device(flags.device.value_or(""));
   const auto engine = std::make_shared<Engine>(device, library, environment.executable);
   std::vector<i64> batches = settings.batches;
-  if (batches.empty()) {
-    LinearParameters requested = parameters;
-    requested.bias = flags.bias.has_value();
-    requested.residual = flags.residual.has_value();
-    batches = engine->tuned_batches(std::make_shared<Linear>(mask, requested));
-  }
+  if (batches.empty()) batches = engine->tuned_batches(std::make_shared<Linear>(mask, parameters));
   if (batches.empty()) batches = {std::clamp<i64>(batch, 1, kMaxTuningBatch)};
   const LinearLayer layer =
       Internal::library(engine).linear(mask, {.dtype = dtype,
                                               .batches = batches,
-                                              .bias = flags.bias.has_value(),
+                                              .bias = parameters.bias,
                                               .activation = parameters.activation,
-                                              .residual = flags.residual.has_value(),
+                                              .residual = parameters.residual,
                                               .compact = settings.compact,
                                               .layouts = settings.layouts,
                                               .sm_limit = parameters.sm_limit,

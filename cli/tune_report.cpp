@@ -29,9 +29,14 @@ std::vector<const Winner*> chosen_winners(const TuneReport& report) {
   return chosen;
 }
 
-std::string dense_family(std::span<const Winner> winners) {
+const Winner* dense_winner(std::span<const Winner> winners) {
   const auto dense = std::ranges::find(winners, name_of(Layout::dense), &Winner::layout);
-  return dense == winners.end() ? "" : dense->family;
+  return dense == winners.end() ? nullptr : &*dense;
+}
+
+std::string dense_family(std::span<const Winner> winners) {
+  const Winner* const dense = dense_winner(winners);
+  return dense == nullptr ? "" : dense->family;
 }
 
 const char* status_of(const TuneResult& result) { return result.cached ? "cached" : "tuned"; }
@@ -125,8 +130,8 @@ void print_as_table(const TuneReport& report, std::span<const Winner* const> cho
 }  // namespace
 
 std::optional<double> dense_time(std::span<const Winner> winners) {
-  const auto dense = std::ranges::find(winners, name_of(Layout::dense), &Winner::layout);
-  return dense == winners.end() ? std::nullopt : dense->time_us;
+  const Winner* const dense = dense_winner(winners);
+  return dense == nullptr ? std::nullopt : dense->time_us;
 }
 
 void print_progress(std::size_t done, std::size_t total, const TuneJob& job,

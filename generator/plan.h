@@ -44,7 +44,6 @@ struct TensorMapArgument {
   std::vector<Quantity> stride_bytes;  // of all dimensions but the first
   std::vector<u32> box;
   int swizzle_bytes = 0;
-  int promotion_bytes = 0;  // that L2 fetches on a miss
 };
 
 // A Quantity is passed as 64 bits.

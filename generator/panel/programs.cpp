@@ -74,8 +74,6 @@ std::vector<Pair> align_items(const std::vector<Item>& first, const std::vector<
   return pairs;
 }
 
-bool writes_zeros(const PanelConfig& c) { return !c.epilogue.bias && !c.epilogue.residual; }
-
 // Writes the programs of one cluster side by side.
 class JobWriter {
  public:
@@ -104,7 +102,7 @@ class JobWriter {
   }
 
   void empty_rows(std::span<const i64> first, std::span<const i64> second) {
-    const bool zeros = writes_zeros(c_);
+    const bool zeros = writes_zeros(c_.epilogue);
     const std::size_t batch = zeros ? kernels::kMaxStepList : c_.output_rows();
     for (std::size_t done = 0; done < std::max(first.size(), second.size()); done += batch) {
       output_step({part(first, done, batch), part(second, done, batch)}, zeros ? 1 : batch,
@@ -207,8 +205,9 @@ void write_programs(const Tiling& tiling, const PanelConfig& config,
     const std::vector<Pair> pairs =
         align_items(items_of(tiling, config, first), items_of(tiling, config, second));
     // Any output but zeros needs the sums to be clear.
-    const std::size_t early =
-        writes_zeros(config) && !first.empty_rows.empty() ? pairs.size() * zeros_at / 2 : 0;
+    const std::size_t early = writes_zeros(config.epilogue) && !first.empty_rows.empty()
+                                  ? pairs.size() * zeros_at / 2
+                                  : 0;
     PanelJob written{.cost = std::max(first.cost, second.cost)};
     JobWriter job(config, step_panels, programs.words, written);
     job.multiply(std::span(pairs).first(early));

@@ -25,6 +25,11 @@ struct PanelPrograms {
   std::vector<PanelJob> jobs;
 };
 
+// Whether rows without tiles come out as zeros.
+inline bool writes_zeros(const kernels::Epilogue& epilogue) {
+  return !epilogue.bias && !epilogue.residual;
+}
+
 // Appends the groups' jobs. A step takes up to `step_panels` panels. Zeros are written after
 // `zeros_at` halves of the products.
 void write_programs(const Tiling& tiling, const kernels::PanelConfig& config,

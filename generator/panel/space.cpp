@@ -3,6 +3,7 @@
 #include <bit>
 #include <set>
 
+#include "generator/panel/programs.h"
 #include "generator/rates.h"
 #include "generator/search_space.h"
 
@@ -234,8 +235,7 @@ std::vector<Candidate> panel_candidates(const LinearProblem& problem, const Conf
   });
   space.vary("spread", {1, 0});
   const Tiling blocks(problem.mask, block);
-  if (blocks.summary().used_rows < blocks.rows() && !problem.options().bias &&
-      !problem.options().residual) {
+  if (blocks.summary().used_rows < blocks.rows() && writes_zeros(problem.epilogue())) {
     space.vary("zeros_at", {1, 2, 0});
   }
 

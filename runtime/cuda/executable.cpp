@@ -22,13 +22,11 @@ void encode_map(CUtensorMap& map, const TensorMapArgument& recipe, const Call& c
                        : recipe.swizzle_bytes == 64 ? CU_TENSOR_MAP_SWIZZLE_64B
                        : recipe.swizzle_bytes == 32 ? CU_TENSOR_MAP_SWIZZLE_32B
                                                     : CU_TENSOR_MAP_SWIZZLE_NONE;
-  const auto promotion = recipe.promotion_bytes == 256   ? CU_TENSOR_MAP_L2_PROMOTION_L2_256B
-                         : recipe.promotion_bytes == 128 ? CU_TENSOR_MAP_L2_PROMOTION_L2_128B
-                                                         : CU_TENSOR_MAP_L2_PROMOTION_NONE;
   check(driver().cuTensorMapEncodeTiled(
             &map, type, recipe.sizes.size(), const_cast<void*>(call.buffers[recipe.buffer]),
             sizes.data(), strides.data(), recipe.box.data(), kSteps.data(),
-            CU_TENSOR_MAP_INTERLEAVE_NONE, swizzle, promotion, CU_TENSOR_MAP_FLOAT_OOB_FILL_NONE),
+            CU_TENSOR_MAP_INTERLEAVE_NONE, swizzle, CU_TENSOR_MAP_L2_PROMOTION_NONE,
+            CU_TENSOR_MAP_FLOAT_OOB_FILL_NONE),
         "cuTensorMapEncodeTiled");
 }
 
