@@ -73,6 +73,8 @@ void OperationFlags::add_to(const Command& command, bool with_switches) {
                  all_names<DType>() + "; by default the file's, or bf16 for a bare pattern");
   command.option("--activation", "NAME", activation, all_names<Activation>());
   command.option("--sm-limit", "N", sm_limit, "The most SMs that a persistent kernel may hold");
+  command.option("--threads", "N", threads, "On a CPU; by default one for each core");
+  command.flag("--tf32", tf32, "With f32: let tensor cores round X and W to tf32");
   if (!with_switches) return;
   command.flag("--bias", bias, "Add a bias before the activation");
   command.flag("--residual", residual, "Add a residual after the activation");
@@ -85,7 +87,9 @@ LinearParameters OperationFlags::parse() const {
       .bias = bias,
       .activation = parse_name<Activation>(activation.value_or("none")),
       .residual = residual,
-      .sm_limit = static_cast<int>(parse_integer("--sm-limit", sm_limit.value_or("0"), 0, 65536))};
+      .sm_limit = static_cast<int>(parse_integer("--sm-limit", sm_limit.value_or("0"), 0, 65536)),
+      .threads = static_cast<int>(parse_integer("--threads", threads.value_or("0"), 0, 1024)),
+      .tf32 = tf32};
 }
 
 void LayoutFlags::add_to(const Command& command) {

@@ -32,6 +32,8 @@ struct OperationFlags {
   Text dtype;
   Text activation;
   Text sm_limit;
+  Text threads;
+  bool tf32 = false;
   bool bias = false;
   bool residual = false;
 

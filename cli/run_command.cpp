@@ -155,6 +155,8 @@ void run(const RunFlags& flags, const Environment& environment) {
                                               .compact = settings.compact,
                                               .layouts = settings.layouts,
                                               .sm_limit = parameters.sm_limit,
+                                              .threads = parameters.threads,
+                                              .tf32 = parameters.tf32,
                                               .name = file.name});
   const Weights weights =
       layer.pack({values.data(), dtype, {mask.blocks(), mask.block().rows, mask.block().cols}});

@@ -13,6 +13,7 @@ struct Call {
   std::array<const void*, kMaxCallSlots> buffers{};
   std::array<i64, kMaxCallSlots> scalars{};
   void* workspace = nullptr;
+  bool chained = false;  // may begin before the kernel ahead of it has ended
 };
 
 }  // namespace maskforge

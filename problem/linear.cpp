@@ -24,6 +24,10 @@ LinearParameters LinearParameters::parse(std::string_view json) {
         parsed.residual = value;
       } else if (key == "sm_limit") {
         parsed.sm_limit = value;
+      } else if (key == "threads") {
+        parsed.threads = value;
+      } else if (key == "tf32") {
+        parsed.tf32 = value;
       } else {
         refuse("the linear operation has no parameter {}", excerpt(key));
       }
@@ -46,6 +50,10 @@ Linear::Linear(Mask mask, const LinearParameters& options)
            to_string(shape));
   }
   if (options.sm_limit < 0) refuse("the SM limit is {}; use 0 for all SMs", options.sm_limit);
+  if (options.threads < 0) refuse("the thread count is {}; use 0 for all cores", options.threads);
+  if (options.tf32 && options.dtype != DType::f32) {
+    refuse("tf32 applies to the type f32, not to {}", name_of(options.dtype));
+  }
 }
 
 std::string Linear::parameters() const {
@@ -54,6 +62,8 @@ std::string Linear::parameters() const {
   if (options_.activation != Activation::none) json["activation"] = name_of(options_.activation);
   if (options_.residual) json["residual"] = true;
   if (options_.sm_limit != 0) json["sm_limit"] = options_.sm_limit;
+  if (options_.threads != 0) json["threads"] = options_.threads;
+  if (options_.tf32) json["tf32"] = true;
   return json.dump();
 }
 

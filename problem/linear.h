@@ -14,6 +14,8 @@ struct LinearParameters {
   Activation activation = Activation::none;
   bool residual = false;
   int sm_limit = 0;
+  int threads = 0;
+  bool tf32 = false;
 
   static LinearParameters parse(std::string_view json);
 };

@@ -17,8 +17,8 @@ namespace {
 using Kind = JsonValue::Kind;
 
 constexpr std::string_view kSettingKeys =
-    "block, grid, transpose, op, dtype, bias, activation, residual, sm_limit, compact, layouts, "
-    "batches";
+    "block, grid, transpose, op, dtype, bias, activation, residual, sm_limit, threads, tf32, "
+    "compact, layouts, batches";
 
 [[noreturn]] void reject_key(const JsonValue& member, std::string_view known) {
   refuse("unknown key {}; use {}", excerpt(member.key()), known);
@@ -68,6 +68,10 @@ bool apply_setting(const JsonValue& value, LayerSettings& settings) {
     settings.parameters.residual = value.boolean();
   } else if (key == "sm_limit") {
     settings.parameters.sm_limit = static_cast<int>(value.integer(0, 65536));
+  } else if (key == "threads") {
+    settings.parameters.threads = static_cast<int>(value.integer(0, 1024));
+  } else if (key == "tf32") {
+    settings.parameters.tf32 = value.boolean();
   } else if (key == "compact") {
     settings.compact = value.boolean();
   } else if (key == "layouts") {

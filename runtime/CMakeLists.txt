@@ -1,12 +1,4 @@
 maskforge_add_part(runtime
-  cuda/context.cpp
-  cuda/cublas.cpp
-  cuda/device.cpp
-  cuda/driver.cpp
-  cuda/executable.cpp
-  cuda/nvrtc.cpp
-  cuda/replay.cpp
-  cuda/toolkit.cpp
   databases.cpp
   device.cpp
   engine.cpp
@@ -21,7 +13,7 @@ maskforge_add_part(runtime
 file(RELATIVE_PATH libdir_to_bindir ${CMAKE_INSTALL_FULL_LIBDIR} ${CMAKE_INSTALL_FULL_BINDIR})
 target_compile_definitions(maskforge_runtime PRIVATE MASKFORGE_VERSION="${PROJECT_VERSION}"
                            MASKFORGE_LIBDIR_TO_BINDIR="${libdir_to_bindir}")
-target_include_directories(maskforge_runtime SYSTEM PUBLIC ${CUDAToolkit_INCLUDE_DIRS})
+add_subdirectory(cuda)
 target_link_libraries(maskforge_runtime
                       PUBLIC maskforge_generator maskforge_cache Threads::Threads
                       PRIVATE nlohmann_json::nlohmann_json ${CMAKE_DL_LIBS})

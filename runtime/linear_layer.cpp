@@ -45,7 +45,7 @@ LinearLayer Internal::linear_layer(std::shared_ptr<Engine> engine, const Mask& m
   auto state = std::make_shared<LinearLayer::State>();
   state->operation = std::make_shared<Linear>(
       mask, LinearParameters{options.dtype, options.bias, options.activation, options.residual,
-                             options.sm_limit});
+                             options.sm_limit, options.threads, options.tf32});
   state->kernels = engine->request(
       {state->operation, options.batches, {options.compact, options.layouts}, options.name});
   for (const Kernel& kernel : state->kernels) {

@@ -27,6 +27,8 @@ struct LinearOptions {
   bool compact = false;   // never hold the weights as a dense matrix
   int layouts = 1;        // 2 lets different batches use differently packed copies of the weights
   int sm_limit = 0;       // persistent kernels use at most this many SMs; 0 means all
+  int threads = 0;        // on a CPU; 0 means one for each core that the process may use
+  bool tf32 = false;      // with f32: tensor cores may round X and W to 11 significant bits
   std::string name = {};  // recorded with a miss
 };
 
@@ -50,6 +52,9 @@ struct LinearOperands {
   std::optional<std::int64_t> x_stride = {};
   std::optional<std::int64_t> residual_stride = {};
   std::optional<std::int64_t> y_stride = {};
+  // On sm_90 and later, lets the kernel start, and read its weights, while the kernel before it in
+  // the stream still runs. No kernel that is still in the stream may be writing the weights.
+  bool chained = false;
 };
 
 // Immutable and cheap to copy. Any number of threads and streams may run one layer at once, each

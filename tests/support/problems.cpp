@@ -218,7 +218,9 @@ LinearOptions options_of(const Linear& operation, std::vector<i64> batches) {
           .bias = given.bias,
           .activation = given.activation,
           .residual = given.residual,
-          .sm_limit = given.sm_limit};
+          .sm_limit = given.sm_limit,
+          .threads = given.threads,
+          .tf32 = given.tf32};
 }
 
 }  // namespace maskforge::test
