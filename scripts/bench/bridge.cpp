@@ -47,11 +47,12 @@ MASKFORGE_API const char* bridge_open(const char* database, const char* grid_fil
 }
 
 MASKFORGE_API const char* bridge_run(void* handle, std::int64_t copy, const void* x, void* y,
-                                     std::int64_t batch, maskforge::Stream stream) {
+                                     std::int64_t batch, maskforge::Stream stream, bool chained) {
   return attempt([&] {
     const Layer& opened = *static_cast<const Layer*>(handle);
-    opened.layer.run({.x = x, .weights = opened.weights.at(copy), .y = y, .batch = batch},
-                     opened.workspace, stream);
+    opened.layer.run(
+        {.x = x, .weights = opened.weights.at(copy), .y = y, .batch = batch, .chained = chained},
+        opened.workspace, stream);
   });
 }
 

@@ -9,6 +9,7 @@ import sys
 import tempfile
 import time
 import warnings
+from functools import partial
 from pathlib import Path
 
 import numpy as np
@@ -18,7 +19,7 @@ import triton
 import report
 from floor import floor_us
 from ours import Layer, Maskforge
-from peers import PEERS
+from peers import PEERS, peers_of
 from problem import Problem, Replay, fastest, median_us
 from suites import SUITES, Case
 
@@ -30,7 +31,7 @@ def _best_of_peer(name: str, p: Problem) -> Replay | None:
     for launch in PEERS[name](p):
         try:
             p.check(launch)
-            replays.append(Replay(launch, p.sets))
+            replays.append(p.replay(launch))
         except Exception as error:  # a setting that a peer cannot run is a result too
             print(f"  {name}: {str(error).strip().splitlines()[0][:100]}", file=sys.stderr)
     return fastest(replays) if replays else None
@@ -42,15 +43,18 @@ def _rested_us(replay: Replay) -> float:
     return round(median_us(replay), 2)
 
 
-def _measure(maskforge: Maskforge, case: Case) -> report.CaseResult:
-    grid = np.loadtxt(maskforge.grid_file(case), dtype=np.uint8, ndmin=2).astype(bool)
+def _measure(maskforge: Maskforge, suite: str, case: Case) -> report.CaseResult:
+    grid = np.load(maskforge.grid_file(case)).astype(bool)
     p = Problem(case.batch, case.block, grid)
     layer = Layer(maskforge, case, p)
+    chained = partial(layer, chained=True)
     p.check(layer)
-    peers = {name: _best_of_peer(name, p) for name in PEERS}
+    p.check(chained)
+    peers = {name: _best_of_peer(name, p) for name in peers_of(suite)}
     return {
         "id": case.id,
-        "us": _rested_us(Replay(layer, p.sets)),
+        "us": _rested_us(p.replay(layer)),
+        "us_chained": _rested_us(p.replay(chained)),
         "family": layer.family,
         "peers": {name: _rested_us(replay) if replay else None for name, replay in peers.items()},
         "floor_us": round(floor_us(p), 2),
@@ -68,10 +72,12 @@ def _run_suite(name: str, options: argparse.Namespace) -> report.SuiteResult:
         raise SystemExit(f"no case of {name} matches {options.only}")
     results = []
     with tempfile.TemporaryDirectory() as scratch, torch.cuda.stream(torch.cuda.Stream()):
-        maskforge = Maskforge(options.build.resolve(), Path(scratch), options.seed, options.effort)
+        maskforge = Maskforge(
+            options.build.resolve(), Path(scratch), options.seed, options.effort, options.db
+        )
         maskforge.tune(cases)
         for case in cases:
-            results.append(_measure(maskforge, case))
+            results.append(_measure(maskforge, name, case))
             print(json.dumps(results[-1]), file=sys.stderr)
             gc.collect(1)
     versions = {
@@ -95,6 +101,7 @@ def _parse_options() -> argparse.Namespace:
     parser.add_argument("--only", metavar="PATTERN", help="the ids to run, such as 'b32/*'")
     parser.add_argument("--seed", type=int, default=0, help="of the random masks")
     parser.add_argument("--effort", default="normal", help="of the tuner")
+    parser.add_argument("--db", type=Path, help="keep the tuning results here, and reuse them")
     parser.add_argument("--build", type=Path, default=ROOT / "build", help="the build to measure")
     parser.add_argument("--commit", help="of that build, if it is not this checkout's")
     parser.add_argument(

@@ -1,52 +1,83 @@
 """maskforge as a user meets it: the command tunes, and the installed library's API runs."""
 
 import ctypes
+import json
 import subprocess
 import weakref
-from collections import defaultdict
 from collections.abc import Sequence
 from pathlib import Path
 
+import numpy as np
 import torch
 
 from problem import Problem
-from suites import Case
+from suites import Case, File, Skewed
 
 _TEXT, _POINTER, _NUMBER = ctypes.c_char_p, ctypes.c_void_p, ctypes.c_int64
 
 
+def _skewed_grid(mask: Skewed, block: int, seed: int) -> np.ndarray:
+    """The longest of a hundred rows is about three times the mean."""
+    random = np.random.default_rng(seed)
+    rows, cols = mask.rows // block, mask.cols // block
+    weights = random.lognormal(sigma=0.6, size=rows)
+    lengths = np.minimum(cols, np.rint(mask.density * cols * weights / weights.mean()))
+    return random.permuted(np.arange(cols) < lengths[:, None], axis=1)
+
+
 class Maskforge:
-    def __init__(self, build: Path, scratch: Path, seed: int, effort: str) -> None:
+    def __init__(
+        self, build: Path, scratch: Path, seed: int, effort: str, database: Path | None
+    ) -> None:
         self.program = build / "bin" / "maskforge"
         self.scratch, self.seed, self.effort = scratch, seed, effort
-        self.database = scratch / "kernels.db"
+        self.database = database or scratch / "kernels.db"
+        self.grids: dict[object, Path] = {}
         self.bridge = ctypes.CDLL(str(next(build.glob("lib*/libmaskforge_bench_bridge.so"))))
         self.bridge.bridge_open.restype = self.bridge.bridge_run.restype = _TEXT
-        self.bridge.bridge_run.argtypes = _POINTER, _NUMBER, _POINTER, _POINTER, _NUMBER, _POINTER
+        self.bridge.bridge_run.argtypes = (
+            _POINTER,
+            _NUMBER,
+            _POINTER,
+            _POINTER,
+            _NUMBER,
+            _POINTER,
+            ctypes.c_bool,
+        )
 
     def _command(self, *words: object) -> None:
         subprocess.run([self.program, *map(str, words)], check=True, stdout=subprocess.DEVNULL)
 
-    def grid_file(self, case: Case) -> Path:
-        if isinstance(case.mask, Path):
-            return case.mask
-        file = self.scratch / f"n{case.mask.size}_b{case.block}_d{case.mask.density}.txt"
-        if not file.exists():
+    def _write_grid(self, case: Case, file: Path) -> None:
+        mask, block = case.mask, case.block
+        if isinstance(mask, Skewed):
+            np.save(file, _skewed_grid(mask, block, self.seed))
+        elif isinstance(mask, File) and mask.is_grid:
+            self._command("mask", "convert", mask.path, "--block", 1, "--to-grid", "-o", file)
+        elif isinstance(mask, File):
+            self._command("mask", "convert", mask.path, "--block", block, "--to-grid", "-o", file)
+        else:
             self._command(
-                *("mask", "make", "uniform", "--shape", case.mask.size, "--block", case.block),
-                *("--density", case.mask.density, "--seed", self.seed, "--grid", "-o", file),
+                *("mask", "make", mask.name, "--shape", f"{mask.rows}x{mask.cols}", "--grid"),
+                *("--block", block, "--density", mask.density, "--seed", self.seed, "-o", file),
             )
-        return file
+
+    def grid_file(self, case: Case) -> Path:
+        """A .npy file with one entry for each block."""
+        key = case.mask, case.block
+        if key not in self.grids:
+            self.grids[key] = self.scratch / f"{len(self.grids)}.npy"
+            self._write_grid(case, self.grids[key])
+        return self.grids[key]
 
     def tune(self, cases: Sequence[Case]) -> None:
-        files = defaultdict(list)
-        for case in cases:
-            files[case.block, case.batch].append(self.grid_file(case))
-        for (block, batch), paths in files.items():
-            self._command(
-                *("tune", *paths, "--grid", "--block", block, "--batch", batch),
-                *("--effort", self.effort, "--db", self.database),
-            )
+        layers = [
+            {"name": c.id, "file": self.grid_file(c).name, "block": c.block, "batches": [c.batch]}
+            for c in cases
+        ]
+        manifest = self.scratch / "layers.json"
+        manifest.write_text(json.dumps({"defaults": {"grid": True}, "layers": layers}))
+        self._command("tune", manifest, "--effort", self.effort, "--db", self.database)
 
 
 def _check(error: bytes | None) -> None:
@@ -69,7 +100,7 @@ class Layer:
         weakref.finalize(self, self.bridge.bridge_close, self.handle)
         self.family = (family.value or b"").decode()
 
-    def __call__(self, i: int) -> None:
+    def __call__(self, i: int, chained: bool = False) -> None:
         p, stream = self.problem, torch.cuda.current_stream().cuda_stream
         x, y = p.x[i].data_ptr(), p.y[i].data_ptr()
-        _check(self.bridge.bridge_run(self.handle, i, x, y, p.m, stream))
+        _check(self.bridge.bridge_run(self.handle, i, x, y, p.m, stream, chained))

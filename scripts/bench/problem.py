@@ -11,6 +11,8 @@ import torch
 # Launches rotate through this much memory, well over what L2 holds, as a model's layers do.
 COLD_BYTES = 128 << 20
 LEAST_LAUNCHES = 12
+# A dense product of this many FLOP takes so long that one launch for each buffer set is enough.
+LONG_FLOP = 2e11
 # The norm of the error over the norm of the result. Rounding to bf16 alone gives about 0.0017.
 TOLERANCE = 5e-3
 
@@ -33,8 +35,16 @@ class Problem:
         used_cols = block * int(grid.any(0).sum())
         self.bytes: int = 2 * (self.values.numel() + batch * (self.n + used_cols))
         self.sets = max(3, math.ceil(COLD_BYTES / self.bytes))
-        self.x = self.copies(torch.randn(batch, self.k, device="cuda").bfloat16())
-        self.y = self.copies(torch.empty(batch, self.n, device="cuda", dtype=torch.bfloat16))
+        # Some peers want whole tiles of tokens. They get the padding for nothing.
+        tokens = batch if batch.bit_count() == 1 else 256 * math.ceil(batch / 256)
+        self.padded_x = self.copies(torch.randn(tokens, self.k, device="cuda").bfloat16())
+        self.padded_y = self.copies(self.values.new_empty(tokens, self.n))
+        self.x = [x[:batch] for x in self.padded_x]
+        self.y = [y[:batch] for y in self.padded_y]
+
+    def replay(self, launch: Launch) -> "Replay":
+        is_long = 2 * self.m * self.n * self.k > LONG_FLOP
+        return Replay(launch, self.sets, 1 if is_long else LEAST_LAUNCHES)
 
     def copies(self, tensor: torch.Tensor) -> list[torch.Tensor]:
         return [tensor.clone() for _ in range(self.sets)]
@@ -60,9 +70,9 @@ class Problem:
 class Replay:
     """A CUDA graph of launches that visits every buffer set."""
 
-    def __init__(self, launch: Launch, sets: int) -> None:
+    def __init__(self, launch: Launch, sets: int, least: int = LEAST_LAUNCHES) -> None:
         self.launch = launch  # owns the memory that the graph uses
-        self.launches = sets * math.ceil(LEAST_LAUNCHES / sets)
+        self.launches = sets * math.ceil(least / sets)
         self.graph = torch.cuda.CUDAGraph()
         launch(0)  # lazy set-up must not happen inside the capture
         self.graph.capture_begin()

@@ -6,15 +6,25 @@ from collections import defaultdict
 from collections.abc import Iterable, Sequence
 from pathlib import Path
 from statistics import geometric_mean
-from typing import TypedDict
+from typing import NotRequired, TypedDict
 
 DOCS = Path(__file__).resolve().parents[2] / "docs"
 RESULTS = DOCS / "benchmarks"
+# The cases that a suite's means are taken over, by patterns for their ids.
+_BY_BLOCK = {"Blocks 32 to 128": r"\bb(32|64|128)/", "Blocks 8 and 16": r"\bb(8|16)/"}
+GROUPS = {
+    "prefill": _BY_BLOCK,
+    "midsize": _BY_BLOCK,
+    "decode": {"Blocks 16 to 128": r"\bb(16|32|64|128)/", "Block 8": r"\bb8/"},
+    "llama": {"All": "", **{f"M = {m}": f"^m{m}/" for m in (1, 48, 300, 8192)}},
+    "odd": {"All": "", **{f"M = {m}": f"^m{m}/" for m in (16, 4096)}},
+}
 
 
 class CaseResult(TypedDict):
     id: str
     us: float
+    us_chained: NotRequired[float]
     family: str
     floor_us: float
     peers: dict[str, float | None]
@@ -49,11 +59,19 @@ def _time(us: float | None) -> str:
 
 
 def _cases_table(cases: Sequence[CaseResult]) -> str:
-    header = ["Case", "Kernel", "maskforge", *cases[0]["peers"], "Floor", "Over best peer"]
+    header = [
+        "Case",
+        "Kernel",
+        "maskforge",
+        "Chained",
+        *cases[0]["peers"],
+        "Floor",
+        "Over best peer",
+    ]
     rows = (
         [
             *(case["id"], case["family"], f"**{_time(case['us'])}**"),
-            *map(_time, (*case["peers"].values(), case["floor_us"])),
+            *map(_time, (case.get("us_chained"), *case["peers"].values(), case["floor_us"])),
             f"{_best_peer(case) / case['us']:.2f}",
         ]
         for case in cases
@@ -61,18 +79,18 @@ def _cases_table(cases: Sequence[CaseResult]) -> str:
     return _table(header, rows)
 
 
-def _means(cases: Sequence[CaseResult]) -> str:
+def _means(name: str, cases: Sequence[CaseResult]) -> str:
     groups = {
-        "Blocks 32 to 128": [case for case in cases if re.search(r"\bb(32|64|128)/", case["id"])],
-        "Blocks 8 and 16": [case for case in cases if re.search(r"\bb(8|16)/", case["id"])],
+        title: [case for case in cases if re.search(pattern, case["id"])]
+        for title, pattern in GROUPS.get(name, {"All": ""}).items()
     }
     rows = []
-    for name, group in groups.items():
+    for title, group in groups.items():
         if group:
             gains = [_best_peer(case) / case["us"] for case in group]
             over_floor = geometric_mean(case["us"] / case["floor_us"] for case in group)
             rows.append(
-                [name, *(f"{x:.2f}" for x in (geometric_mean(gains), min(gains), over_floor))]
+                [title, *(f"{x:.2f}" for x in (geometric_mean(gains), min(gains), over_floor))]
             )
     return _table(["Cases", "Mean over best peer", "Worst", "Mean time over floor"], rows)
 
@@ -96,7 +114,7 @@ def _sums(cases: Sequence[CaseResult]) -> str:
 def section(name: str, result: SuiteResult) -> str:
     versions = ", ".join(f"{part} {version}" for part, version in result["versions"].items())
     cases = result["cases"]
-    tables = [_sums(cases)] if name == "bert" else [_means(cases), _cases_table(cases)]
+    tables = [_sums(cases)] if name == "bert" else [_means(name, cases), _cases_table(cases)]
     return "\n\n".join([f"{result['device']}; {versions}; commit {result['commit']}.", *tables])
 
 

@@ -8,14 +8,45 @@ from pathlib import Path
 
 BLOCKS = (8, 16, 32, 64, 128)
 DENSITIES = (0.5, 0.25, 0.1)
+# Outputs and inputs, and which of the two tensor parallelism splits.
+LLAMA_3_8B = {
+    "qkv": (6144, 4096, 0),
+    "output": (4096, 4096, 1),
+    "gate_up": (28672, 4096, 0),
+    "down": (4096, 14336, 1),
+}
+ODD_FILES = {
+    "lyra_gates": (4, "npz/lyra_conv_to_gates_mask_csr.npz"),
+    "lyra_proj": (4, "npz/lyra_proj_bsr4.npz"),
+    "lyra_logit": (4, "npy/wavernn_finelogit_4x4.npy"),
+    "bcsstk16": (3, "npz/bcsstk16_pattern_bsr3.npz"),
+    "resnet50": (1, "smtx/rn50_90_filter_bg2_converted.smtx"),
+}
 
 
 @dataclass(frozen=True)
-class Uniform:
-    """A square mask for `maskforge mask make uniform`."""
+class Pattern:
+    """A mask for `maskforge mask make`."""
 
-    size: int
+    rows: int
+    cols: int
     density: float
+    name: str = "uniform"
+
+
+@dataclass(frozen=True)
+class Skewed:
+    """A random mask whose rows' lengths are log-normal."""
+
+    rows: int
+    cols: int
+    density: float
+
+
+@dataclass(frozen=True)
+class File:
+    path: Path
+    is_grid: bool = False
 
 
 @dataclass(frozen=True)
@@ -23,25 +54,58 @@ class Case:
     id: str
     batch: int
     block: int
-    mask: Uniform | Path  # a file has one entry for each block
+    mask: Pattern | Skewed | File
+
+
+def _data(name: str) -> Path:
+    path = Path(os.environ.get("MASKFORGE_TEST_DATA", "")) / name
+    if not path.exists():
+        raise SystemExit(f"this suite needs $MASKFORGE_TEST_DATA/{name}")
+    return path.resolve()
 
 
 def _sweep(prefix: str, batch: int, size: int) -> Iterator[Case]:
     for block, density in product(BLOCKS, DENSITIES):
-        yield Case(f"{prefix}b{block}/d{density}", batch, block, Uniform(size, density))
+        yield Case(f"{prefix}b{block}/d{density}", batch, block, Pattern(size, size, density))
+
+
+def _openai() -> list[Case]:
+    size = 12288
+    masks = {f"d{density}": Pattern(size, size, density) for density in (*DENSITIES, 0.05)}
+    for name in ("barabasi-albert", "watts-strogatz"):
+        masks[name] = Pattern(size, size, 0.1, name)
+    return [Case(name, 32, 32, mask) for name, mask in masks.items()]
 
 
 def _bert() -> list[Case]:
-    folder = Path(os.environ.get("MASKFORGE_TEST_DATA", "")) / "txt" / "bert_block32"
-    files = sorted(folder.glob("*.txt"))
-    if not files:
-        raise SystemExit("the bert suite needs $MASKFORGE_TEST_DATA/txt/bert_block32/*.txt")
-    return [Case(f"m{m}/{file.stem}", m, 32, file) for m, file in product((4096, 128), files)]
+    files = sorted(_data("txt/bert_block32").glob("*.txt"))
+    return [
+        Case(f"m{m}/{file.stem}", m, 32, File(file, is_grid=True))
+        for m, file in product((4096, 128), files)
+    ]
+
+
+def _llama() -> Iterator[Case]:
+    for m, ways, (name, (rows, cols, axis)) in product(
+        (1, 48, 300, 8192), (1, 8), LLAMA_3_8B.items()
+    ):
+        shape = (rows, cols // ways) if axis else (rows // ways, cols)
+        yield Case(f"m{m}/tp{ways}/{name}", m, 64, Skewed(*shape, 0.3))
+
+
+def _odd() -> Iterator[Case]:
+    for m in (16, 4096):
+        yield Case(f"m{m}/10x10", m, 10, Pattern(1000, 1000, 0.2))
+        for name, (block, file) in ODD_FILES.items():
+            yield Case(f"m{m}/{name}", m, block, File(_data(file)))
 
 
 SUITES: dict[str, Callable[[], list[Case]]] = {
     "prefill": lambda: list(_sweep("", 4096, 4096)),
     "midsize": lambda: list(_sweep("", 256, 4096)),
     "decode": lambda: [*_sweep("m1/", 1, 8192), *_sweep("m16/", 16, 8192)],
+    "openai": _openai,
     "bert": _bert,
+    "llama": lambda: list(_llama()),
+    "odd": lambda: list(_odd()),
 }
