@@ -1,10 +1,12 @@
 find_package(PNG 1.6.29 REQUIRED)
 
 maskforge_add_part(cli
+  advise_command.cpp
   command.cpp
   db_commands.cpp
   doctor_command.cpp
   emit_command.cpp
+  explain_command.cpp
   flags.cpp
   layers.cpp
   mask_commands.cpp

@@ -75,6 +75,8 @@ int run_program(int argc, const char* const* argv, const Environment& environmen
     add_emit_command(root);
     add_tune_commands(root, environment);
     add_run_command(root, environment);
+    add_explain_command(root, environment);
+    add_advise_command(root, environment);
     add_db_commands(root);
     add_doctor_command(root);
     app.parse(argc, argv);

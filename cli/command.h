@@ -57,6 +57,8 @@ void add_mask_make_command(const Command& group);
 void add_emit_command(const Command& root);
 void add_tune_commands(const Command& root, const Environment& environment);
 void add_run_command(const Command& root, const Environment& environment);
+void add_explain_command(const Command& root, const Environment& environment);
+void add_advise_command(const Command& root, const Environment& environment);
 void add_db_commands(const Command& root);
 void add_doctor_command(const Command& root);
 

@@ -43,13 +43,20 @@ Shape parse_shape(std::string_view flag, std::string_view text) {
   return {*rows, *cols};
 }
 
-std::vector<i64> parse_batches(std::string_view text) {
-  std::vector<i64> batches;
+std::vector<std::string_view> split_list(std::string_view text) {
+  std::vector<std::string_view> items;
   for (std::size_t start = 0; start <= text.size();) {
     const std::size_t comma = std::min(text.size(), text.find(',', start));
-    batches.push_back(
-        parse_integer("--batch", text.substr(start, comma - start), 1, kMaxTuningBatch));
+    items.push_back(text.substr(start, comma - start));
     start = comma + 1;
+  }
+  return items;
+}
+
+std::vector<i64> parse_batches(std::string_view text) {
+  std::vector<i64> batches;
+  for (const std::string_view item : split_list(text)) {
+    batches.push_back(parse_integer("--batch", item, 1, kMaxTuningBatch));
   }
   return buckets(batches);
 }

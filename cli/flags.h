@@ -15,6 +15,8 @@ i64 parse_integer(std::string_view flag, std::string_view text, i64 least, i64 m
 double parse_real(std::string_view flag, std::string_view text, double least, double most);
 // RxC, or R for a square.
 Shape parse_shape(std::string_view flag, std::string_view text);
+// The items between commas, empty ones too.
+std::vector<std::string_view> split_list(std::string_view text);
 // A list with commas, as buckets.
 std::vector<i64> parse_batches(std::string_view text);
 

@@ -3,6 +3,8 @@ maskforge_add_part(generator
   cublas.cpp
   family.cpp
   fma.cpp
+  gather.cpp
+  gather/steps.cpp
   kernel_builder.cpp
   linear_family.cpp
   mma.cpp
@@ -12,8 +14,12 @@ maskforge_add_part(generator
   panel/schedule.cpp
   panel/space.cpp
   panel/turns.cpp
+  pieces/cutter.cpp
+  pieces/space.cpp
   plan.cpp
   stream.cpp
+  strip.cpp
+  tensor_maps.cpp
   tiling.cpp)
 target_link_libraries(maskforge_generator
                       PUBLIC maskforge_problem maskforge_templates

@@ -5,7 +5,8 @@
 namespace maskforge {
 
 std::span<const Family* const> families() {
-  static const std::array kFamilies{&panel_family(), &stream_family(), &mma_family(), &fma_family(),
+  static const std::array kFamilies{&panel_family(),  &strip_family(), &gather_family(),
+                                    &stream_family(), &mma_family(),   &fma_family(),
                                     &cublas_family()};
   return kFamilies;
 }

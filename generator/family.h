@@ -6,10 +6,22 @@
 
 namespace maskforge {
 
+// For how long each of a device's resources would be busy, were it the only one. All are estimates,
+// and 0 where a family does not know.
+struct Limits {
+  double memory_us = 0;
+  double l2_us = 0;  // bringing operands to the SMs
+  double shared_us = 0;
+  double arithmetic_us = 0;
+  double latency_us = 0;  // the longest chain of waits, the launch included
+  double l2_bytes = 0;
+};
+
 struct Candidate {
   Config config;
   double estimate_us = 0;  // orders the search, and picks the kernel on a miss
   bool universal = false;  // runs any valid call, whatever its alignment and strides
+  Limits limits = {};
 };
 
 // Where a kernel finds its tables. The source of a live kernel does not depend on which blocks are

@@ -3,6 +3,7 @@
 #include <numeric>
 #include <set>
 
+#include "generator/linear_family.h"
 #include "generator/rates.h"
 #include "generator/search_space.h"
 #include "generator/tiling.h"
@@ -30,8 +31,8 @@ bool fits_registers(const FmaConfig& c, int element_bytes) {
   return words * c.strip_rows * (c.thread_tokens + c.vector) <= 96;
 }
 
-double estimate_us(const LinearProblem& problem, const FmaConfig& c, const Tiling::Summary& blocks,
-                   double memory_us) {
+Candidate estimated(const LinearProblem& problem, const Config& config, const FmaConfig& c,
+                    const Tiling::Summary& blocks) {
   const auto strips = static_cast<double>(problem.mask.grid().rows * c.strips_per_block());
   const double warps = strips * static_cast<double>(ceil_div(problem.batch, c.tokens()));
   const double turns_per_block = 1.0 * c.block_cols / (c.lanes * c.vector);
@@ -51,12 +52,24 @@ double estimate_us(const LinearProblem& problem, const FmaConfig& c, const Tilin
                       problem.target.processors;
   const double waiting = (2 + turns_per_block * static_cast<double>(blocks.longest_row) / 2) *
                          rates::kMemoryLatencyClocks;
-  return rates::kLaunchUs +
-         rates::overlapped(1.7 * rates::overlapped(busy, waiting) / rates::kClocksPerUs, memory_us);
+  const double turns_us = warps * turns / problem.target.processors / rates::kClocksPerUs;
+  return {
+      .config = config,
+      .estimate_us = rates::kLaunchUs +
+                     rates::overlapped(1.7 * rates::overlapped(busy, waiting) / rates::kClocksPerUs,
+                                       problem.memory_us),
+      .universal = c.vector == 1,
+      .limits = {.memory_us = problem.memory_us,
+                 .l2_us = turns_us * l2_clocks,
+                 .shared_us = turns_us * load_clocks,
+                 .arithmetic_us = turns_us * issue_clocks,
+                 .latency_us = rates::kLaunchUs + waiting / rates::kClocksPerUs,
+                 .l2_bytes = warps * turns * l2_clocks * rates::kL2Bytes}};
 }
 
 class FmaFamily final : public LinearFamily {
   std::string name() const override { return "fma"; }
+  bool follows_row_order() const override { return true; }
 
   std::vector<Candidate> offer(const LinearProblem& problem, const Config& base) const override {
     const Shape block = problem.mask.block();
@@ -66,7 +79,6 @@ class FmaFamily final : public LinearFamily {
     }
     std::set<int> vectors{1, problem.vector_size(std::gcd(block.cols, problem.mask.shape().cols))};
     const Tiling::Summary blocks = Tiling(problem.mask, block).summary();
-    const double memory_us = rates::memory_us(problem);
 
     SearchSpace space(base);
     space.vary("strip_rows", [&](const Config&) { return strips; });
@@ -76,7 +88,7 @@ class FmaFamily final : public LinearFamily {
     for (const Config& config : space.configs()) {
       const FmaConfig c = kernel_config(problem, config);
       if (c.tokens() > problem.batch || !fits_registers(c, problem.element_bytes())) continue;
-      found.push_back({config, estimate_us(problem, c, blocks, memory_us), c.vector == 1});
+      found.push_back(estimated(problem, config, c, blocks));
     }
     return found;
   }

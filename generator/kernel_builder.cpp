@@ -86,7 +86,8 @@ Plan KernelBuilder::finish(const Geometry& geometry) && {
   const std::string& family = plan_.config.family;
   std::vector<std::string> structs;
   for (const auto& members : structs_) {
-    structs.push_back(fmt::format("{{{}}}", fmt::join(members, ",\n       ")));
+    if (!members.empty())
+      structs.push_back(fmt::format("{{{}}}", fmt::join(members, ",\n       ")));
   }
   KernelLaunch launch{.entry = "maskforge_" + family,
                       .grid = geometry.grid,

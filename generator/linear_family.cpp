@@ -2,9 +2,23 @@
 
 #include <numeric>
 
+#include "generator/rates.h"
 #include "problem/dtype.h"
+#include "problem/mask_ops.h"
 
 namespace maskforge {
+
+LinearProblem::LinearProblem(const Linear& linear, Layout stored, i64 tokens, const Target& device)
+    : operation(linear),
+      layout(stored),
+      mask(linear.stored(stored).mask),
+      row_order(linear.stored(stored).row_order),
+      batch(tokens),
+      target(device) {
+  const i64 added = stored_values(mask) - stored_values(operation.mask());
+  memory_us = (operation.bytes(batch) + static_cast<double>(added * element_bytes())) /
+              rates::kMemoryBytesPerUs;
+}
 
 int LinearProblem::element_bytes() const { return size_of(options().dtype); }
 
@@ -13,18 +27,30 @@ int LinearProblem::processors() const {
   return limit > 0 ? std::min(limit, target.processors) : target.processors;
 }
 
-bool LinearProblem::suits_tensor_cores() const {
-  return target.capability() >= 80 && element_bytes() == 2 && mask.block().rows % 16 == 0 &&
-         mask.block().cols % 16 == 0;
+bool LinearProblem::has_tensor_cores() const {
+  return target.capability() >= 80 && (element_bytes() == 2 || options().tf32);
+}
+
+bool LinearProblem::has_blocks_of(i64 side) const {
+  return mask.block().rows % side == 0 && mask.block().cols % side == 0;
 }
 
 int LinearProblem::vector_size(i64 row_length) const {
   return static_cast<int>(std::gcd(row_length, 16 / element_bytes()));
 }
 
+int LinearProblem::y_vector() const {
+  return vector_size(std::gcd(mask.shape().rows, epilogue().order_rows));
+}
+
+kernels::Element LinearProblem::element() const {
+  return static_cast<kernels::Element>(options().dtype);
+}
+
 kernels::Epilogue LinearProblem::epilogue() const {
   return {options().bias, static_cast<kernels::Activation>(options().activation),
-          options().residual};
+          options().residual,
+          row_order.empty() ? 0 : static_cast<int>(operation.mask().block().rows)};
 }
 
 std::vector<Candidate> LinearFamily::candidates(const Problem& problem,
@@ -33,8 +59,8 @@ std::vector<Candidate> LinearFamily::candidates(const Problem& problem,
   if (linear == nullptr) return {};
   std::vector<Candidate> all;
   for (const Layout layout : linear->layouts()) {
-    std::ranges::move(offer({*linear, layout, linear->stored(layout), problem.batch, target},
-                            {name(), layout, {}}),
+    if (!follows_row_order() && !linear->stored(layout).row_order.empty()) continue;
+    std::ranges::move(offer({*linear, layout, problem.batch, target}, {name(), layout, {}}),
                       std::back_inserter(all));
   }
   return all;
@@ -43,17 +69,18 @@ std::vector<Candidate> LinearFamily::candidates(const Problem& problem,
 Plan LinearFamily::plan(const Problem& problem, const Target& target, const Config& config,
                         Binding binding) const {
   const auto& linear = dynamic_cast<const Linear&>(*problem.operation);
-  return build({linear, config.layout, linear.stored(config.layout), problem.batch, target}, config,
-               binding);
+  return build({linear, config.layout, problem.batch, target}, config, binding);
 }
 
-void start_config(KernelBuilder& kernel, std::string type, const LinearProblem& problem) {
-  const LinearParameters& options = problem.options();
+void start_config(KernelBuilder& kernel, std::string type, DType dtype,
+                  const kernels::Epilogue& epilogue) {
   kernel.set_config(std::move(type));
-  kernel.field("element", "Element::" + name_of(options.dtype));
-  kernel.field("epilogue",
-               fmt::format("{{.bias = {}, .activation = Activation::{}, .residual = {}}}",
-                           options.bias, name_of(options.activation), options.residual));
+  kernel.field("element", "Element::" + name_of(dtype));
+  kernel.field(
+      "epilogue",
+      fmt::format("{{.bias = {}, .activation = Activation::{}, .residual = {}, .order_rows = {}}}",
+                  epilogue.bias, name_of(static_cast<Activation>(epilogue.activation)),
+                  epilogue.residual, epilogue.order_rows));
 }
 
 void add_linear_operands(KernelBuilder& kernel, const LinearProblem& problem) {
@@ -70,6 +97,8 @@ void add_linear_operands(KernelBuilder& kernel, const LinearProblem& problem) {
   kernel.scalar("batch", Linear::kBatch);
   kernel.constant("rows", problem.mask.shape().rows);
   kernel.constant("cols", problem.mask.shape().cols);
+  if (!problem.row_order.empty())
+    kernel.table("row_order", {problem.row_order.begin(), problem.row_order.end()});
   kernel.next_struct();
 }
 

@@ -11,16 +11,23 @@ namespace maskforge {
 struct LinearProblem {
   const Linear& operation;
   Layout layout;
-  const Mask& mask;  // the layout's
+  const Mask& mask;                // the layout's
+  std::span<const i32> row_order;  // StoredMask's
   i64 batch;
   const Target& target;
+  double memory_us;  // to move every operand to or from device memory once
+
+  LinearProblem(const Linear& linear, Layout stored, i64 tokens, const Target& device);
 
   const LinearParameters& options() const { return operation.options(); }
   int element_bytes() const;
-  int processors() const;  // that a persistent kernel may use
-  bool suits_tensor_cores() const;
+  int processors() const;              // that a persistent kernel may use
+  bool has_tensor_cores() const;       // for its type
+  bool has_blocks_of(i64 side) const;  // or of multiples of that
   // The most elements, up to 16 bytes, that can move at once if rows of this length are packed.
   int vector_size(i64 row_length) const;
+  int y_vector() const;  // the same for Y, the bias and the residual, in the order of the layout
+  kernels::Element element() const;
   kernels::Epilogue epilogue() const;
 };
 
@@ -31,19 +38,27 @@ class LinearFamily : public Family {
             Binding binding) const final;
 
  private:
+  // Whether its kernels place their outputs by kernels::output_of().
+  virtual bool follows_row_order() const { return false; }
   // `base` names the family and the layout.
   virtual std::vector<Candidate> offer(const LinearProblem& problem, const Config& base) const = 0;
   virtual Plan build(const LinearProblem& problem, const Config& config, Binding binding) const = 0;
 };
 
 const Family& panel_family();
+const Family& strip_family();
+const Family& gather_family();
 const Family& stream_family();
 const Family& mma_family();
 const Family& fma_family();
 const Family& cublas_family();
 
 // The fields `element` and `epilogue`, with which every linear kernel's config starts.
-void start_config(KernelBuilder& kernel, std::string type, const LinearProblem& problem);
+void start_config(KernelBuilder& kernel, std::string type, DType dtype,
+                  const kernels::Epilogue& epilogue);
+inline void start_config(KernelBuilder& kernel, std::string type, const LinearProblem& problem) {
+  start_config(kernel, std::move(type), problem.options().dtype, problem.epilogue());
+}
 
 // kernels::LinearOperands.
 void add_linear_operands(KernelBuilder& kernel, const LinearProblem& problem);

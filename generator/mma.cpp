@@ -1,5 +1,6 @@
 // The portable tensor-core family; see templates/mma.cuh.
 
+#include "generator/pieces/space.h"
 #include "generator/rates.h"
 #include "generator/search_space.h"
 #include "generator/tiling.h"
@@ -12,29 +13,31 @@ using kernels::MmaConfig;
 
 constexpr int kMaxWarps = 8;
 
+int tile_cols(const LinearProblem& problem) {
+  return tile_side(problem.mask.block().cols, 128 / problem.element_bytes());
+}
+
 MmaConfig kernel_config(const LinearProblem& problem, const Config& config) {
-  const Shape block = problem.mask.block();
   const bool aligned = config.number("aligned") != 0;
-  MmaConfig c{.tile_rows = config.number("tile_rows"),
-              .tile_cols = tile_side(block.cols, 64),
-              .block_cols = static_cast<int>(block.cols),
+  MmaConfig c{.element = problem.element(),
+              .tile_rows = config.number("tile_rows"),
               .tokens = config.number("tokens"),
-              .slices = config.number("slices"),
-              .stages = config.number("stages"),
+              .cluster = config.number("cluster"),
+              .y_vector = aligned ? problem.y_vector() : 1,
               .x_vector = aligned ? problem.vector_size(problem.mask.shape().cols) : 1,
-              .y_vector = aligned ? problem.vector_size(problem.mask.shape().rows) : 1};
+              .tile_cols = tile_cols(problem),
+              .slices = config.number("slices"),
+              .stages = config.number("stages")};
   // Four warps in all, as far as a warp's tile stays between 16 x 16 and 64 x 64.
   c.row_warps = std::max(1, c.tile_rows / 64);
   c.token_warps =
       std::clamp(4 / (c.slices * c.row_warps), std::max(1, c.tokens / 64), c.tokens / 16);
   // Narrow tiles come several to a stage, to spread the cost of its barrier.
-  c.depth = std::max(c.slices, c.tokens <= 128 ? 64 / c.tile_cols : std::max(1, 32 / c.tile_cols));
+  c.depth = std::max(c.slices, (c.tokens <= 128 ? 128 : 64) / c.row_bytes());
   return c;
 }
 
-Tiling tiling_of(const LinearProblem& problem, const MmaConfig& c) {
-  return {problem.mask, {c.tile_rows, c.tile_cols}};
-}
+PieceShape shape_of(const MmaConfig& c) { return {c.tile_rows, c.tokens, c.x_vector, c.y_vector}; }
 
 bool is_valid(const LinearProblem& problem, const MmaConfig& c) {
   return c.tokens <= std::max<i64>(16, problem.batch) &&
@@ -43,77 +46,46 @@ bool is_valid(const LinearProblem& problem, const MmaConfig& c) {
          (c.slices == 1 || c.tokens * c.tile_rows <= 64 * 64);
 }
 
-double estimate_us(const LinearProblem& problem, const MmaConfig& c, const Tiling::Summary& tiles,
-                   double memory_us) {
-  const auto token_tiles = static_cast<double>(ceil_div(problem.batch, c.tokens));
-  const double ctas = token_tiles * static_cast<double>(tiling_of(problem, c).rows());
-  const double load_clocks = c.pair_bytes() / rates::kL2Bytes *
-                                 (c.x_vector == 1     ? 4
-                                  : c.tile_cols == 16 ? 1.9
-                                                      : 1.15) +
-                             12;
-  const double shared_reads =
-      2.0 * c.tile_cols * (c.tokens * c.row_warps + c.tile_rows * c.token_warps);
-  const double tile_clocks = rates::overlapped(
-      load_clocks, std::max(2.0 * c.tokens * c.tile_rows * c.tile_cols / rates::kMmaFlop,
-                            (shared_reads + c.pair_bytes()) / rates::kSharedBytes));
-  const double output_clocks =
-      100 + 2 * c.tokens + c.tokens * c.tile_rows * (c.slices + (c.y_vector == 1 ? 4 : 1)) / 24.0;
-  const double busy =
-      (token_tiles * static_cast<double>(tiles.tiles) * tile_clocks + ctas * output_clocks) /
-      problem.target.processors;
-
-  // A CTA waits for memory once for every pipeline's worth of tiles, and CTAs hide each other's
-  // waits.
-  const double resident =
-      std::min(problem.target.shared_bytes / c.shared_bytes(), 768 / c.threads());
-  const auto duration = [&](double length) {
-    return (3 + length / ((c.stages - 1) * c.depth)) * rates::kMemoryLatencyClocks +
-           length * tile_clocks / 2 + output_clocks;
-  };
-  const double mean_length = token_tiles * static_cast<double>(tiles.tiles) / ctas;
-  const double waiting =
-      std::max(duration(static_cast<double>(tiles.longest_row)),
-               duration(mean_length) * ctas / (resident * problem.target.processors));
-  return rates::kLaunchUs +
-         rates::overlapped(rates::overlapped(busy, waiting) / rates::kClocksPerUs, memory_us);
-}
-
-void add_tables(KernelBuilder& kernel, const Tiling& tiling) {
-  std::vector<u32> rows;
-  std::vector<u32> tiles;
-  for (const i64 row : tiling.longest_first()) {
-    rows.insert(rows.end(),
-                {static_cast<u32>(tiles.size() / 2), static_cast<u32>(tiling.length(row)),
-                 static_cast<u32>(row * tiling.tile().rows), 0});
-    for (const Tiling::Tile& tile : tiling.tiles(row)) {
-      tiles.push_back(tile.col * tiling.tile().cols);
-      tiles.push_back(tile.offset / kernels::kMmaOffsetUnit);
-    }
-  }
-  kernel.table("tile_rows", std::move(rows));
-  kernel.table("tiles", std::move(tiles));
+PieceCosts costs_of(const LinearProblem& problem, const MmaConfig& c) {
+  const double tokens = std::min<double>(c.tokens, static_cast<double>(problem.batch));
+  const double bytes = c.row_bytes() * (tokens + c.tile_rows);
+  const double reads = c.row_bytes() * (c.tokens * c.row_warps + c.tile_rows * c.token_warps);
+  // A CTA waits for memory once for every pipeline's worth of tiles.
+  return {.l2_bytes = bytes,
+          .shared_bytes = reads + c.pair_bytes(),
+          .arithmetic_clocks = c.tokens * c.tile_rows * c.row_bytes() / rates::kMmaFlop,
+          .issue_clocks = bytes / 75 *
+                          (c.x_vector == 1       ? 6
+                           : c.row_bytes() == 32 ? 1.5
+                                                 : 0.8),
+          .wait_clocks =
+              rates::overlapped(2000.0 / (c.stages - 1), 770 + c.depth * bytes / 60) / c.depth,
+          .start_clocks = 1000,
+          .slices = c.slices,
+          .resident = std::min(problem.target.shared_bytes / c.shared_bytes(), 768 / c.threads())};
 }
 
 class MmaFamily final : public LinearFamily {
   std::string name() const override { return "mma"; }
+  bool follows_row_order() const override { return true; }
 
   std::vector<Candidate> offer(const LinearProblem& problem, const Config& base) const override {
-    if (!problem.suits_tensor_cores()) return {};
-    const double memory_us = rates::memory_us(problem);
-    const Shape block = problem.mask.block();
+    if (!problem.has_tensor_cores() || !problem.has_blocks_of(16)) return {};
     std::vector<Candidate> found;
-    for (int tile_rows = tile_side(block.rows, 128); tile_rows >= 16; tile_rows /= 2) {
-      const auto tiles = Tiling(problem.mask, {tile_rows, tile_side(block.cols, 64)}).summary();
+    for (int tile_rows = tile_side(problem.mask.block().rows, 128); tile_rows >= 16;
+         tile_rows /= 2) {
+      Cutter cutter = cutter_of_tiles(problem, {tile_rows, tile_cols(problem)});
       SearchSpace space(Config(base).set("tile_rows", tile_rows));
       space.vary("tokens", {16, 32, 64, 128, 256}).vary("slices", {1, 2, 4, 8});
       space.vary("stages", {2, 3, 5}).vary("aligned", {1, 0});
+      space.vary("cluster", [&](const Config&) { return cluster_sizes(problem); });
       for (const Config& config : space.configs()) {
         const MmaConfig c = kernel_config(problem, config);
-        const bool universal = config.number("aligned") == 0;
-        // Loads of single elements are not asynchronous, so more stages would not help them.
-        if (!is_valid(problem, c) || (universal && c.stages > 2)) continue;
-        found.push_back({config, estimate_us(problem, c, tiles, memory_us), universal});
+        // Loads of single elements are mostly not asynchronous, so more stages would not help them.
+        if (!is_valid(problem, c) ||
+            (config.number("aligned") == 0 && (c.stages > 2 || c.cluster > 1)))
+          continue;
+        offer_pieces(problem, config, shape_of(c), costs_of(problem, c), cutter, found);
       }
     }
     return found;
@@ -121,26 +93,22 @@ class MmaFamily final : public LinearFamily {
 
   Plan build(const LinearProblem& problem, const Config& config, Binding binding) const override {
     const MmaConfig c = kernel_config(problem, config);
-    const Tiling tiling = tiling_of(problem, c);
-    KernelBuilder kernel(config, binding);
-    start_config(kernel, "MmaConfig", problem);
-    kernel.field("tile_rows", c.tile_rows);
+    KernelBuilder kernel = start_pieces(problem, config, binding, "MmaConfig", shape_of(c));
+    kernel.field("x_vector", c.x_vector);
     kernel.field("tile_cols", c.tile_cols);
-    kernel.field("block_cols", c.block_cols);
-    kernel.field("tokens", c.tokens);
     kernel.field("token_warps", c.token_warps);
     kernel.field("row_warps", c.row_warps);
     kernel.field("slices", c.slices);
     kernel.field("depth", c.depth);
     kernel.field("stages", c.stages);
-    kernel.field("x_vector", c.x_vector);
-    kernel.field("y_vector", c.y_vector);
-    add_linear_operands(kernel, problem);
-    add_tables(kernel, tiling);
-    require_alignment(kernel, problem, c.x_vector, c.y_vector);
-    return std::move(kernel).finish({.grid = token_grid(tiling.rows(), c.tokens),
-                                     .threads = c.threads(),
-                                     .shared_bytes = c.shared_bytes()});
+    PieceList list = list_of_tiles(problem.mask, c.tile_cols);
+    list.head_words = 0;
+    KernelBuilder::Geometry geometry =
+        add_pieces(kernel, problem, config, shape_of(c),
+                   cutter_of_tiles(problem, {c.tile_rows, c.tile_cols}), std::move(list));
+    geometry.threads = c.threads();
+    geometry.shared_bytes = c.shared_bytes();
+    return std::move(kernel).finish(geometry);
   }
 };
 

@@ -4,6 +4,7 @@
 
 #include "generator/panel/space.h"
 #include "generator/panel/turns.h"
+#include "generator/tensor_maps.h"
 
 namespace maskforge {
 namespace {
@@ -28,30 +29,15 @@ void add_fields(KernelBuilder& kernel, const PanelConfig& c, const Config& confi
   kernel.field("sharing", "Sharing::" + config.word("sharing"));
 }
 
-TensorMapArgument matrix_map(int buffer, Quantity rows, i64 cols, Quantity stride, Shape box) {
-  stride.factor *= 2;
-  return {.buffer = buffer,
-          .sizes = {Quantity::constant(cols), rows},
-          .stride_bytes = {stride},
-          .box = {static_cast<u32>(box.cols), static_cast<u32>(box.rows)},
-          .swizzle_bytes = static_cast<int>(box.cols) * 2};
-}
-
 void add_operands(KernelBuilder& kernel, const LinearProblem& problem, const PanelChoice& choice) {
   const PanelConfig& c = choice.kernel;
   const Shape shape = problem.mask.shape();
-  const Shape block = problem.mask.block();
   const auto by_token = [&](int buffer, int stride, i64 cols, int box_cols) {
-    kernel.require({.of_buffer = false, .slot = stride, .least = cols});
-    return matrix_map(buffer, {.scalar = Linear::kBatch}, cols, {.scalar = stride},
-                      {c.tokens, box_cols});
+    return token_map(kernel, buffer, stride, cols, {c.tokens, box_cols});
   };
 
   kernel.tensor_map("x", by_token(Linear::kX, Linear::kXStride, shape.cols, c.panel_cols));
-  // The BSR values, read in place as one tall matrix of block rows.
-  const i64 value_rows = std::max<i64>(1, problem.mask.blocks() * block.rows);
-  kernel.tensor_map("w", matrix_map(Linear::kW, Quantity::constant(value_rows), block.cols,
-                                    Quantity::constant(block.cols), {c.tile_rows, c.tile_cols}));
+  kernel.tensor_map("w", values_map(problem.mask, {c.tile_rows, c.tile_cols}));
   if (c.epilogue.bias) {
     TensorMapArgument bias = matrix_map(Linear::kBias, Quantity::constant(1), shape.rows,
                                         Quantity::constant(shape.rows), {1, c.tile_rows});
@@ -113,7 +99,15 @@ i64 add_tables(KernelBuilder& kernel, const LinearProblem& problem, const PanelC
   const i64 ctas = std::ssize(turns.counts);
 
   programs.words.resize(programs.words.size() + kernels::kWarpSize);
+  std::vector<u32> heads;
+  for (i64 cta = 0; cta < ctas; ++cta) {
+    for (i64 warp = 0; warp < kernels::kProducerWarps; ++warp) {
+      const u32 step = turns.turns[2 * (cta * turns.per_cta + warp % turns.counts[cta])];
+      heads.insert(heads.end(), &programs.words[step], &programs.words[step] + kernels::kWarpSize);
+    }
+  }
   kernel.table("steps", std::move(programs.words));
+  kernel.table("heads", std::move(heads));
   kernel.table("turns", std::move(turns.turns));
   kernel.table("turn_counts", std::move(turns.counts));
   kernel.constant("turns_per_cta", turns.per_cta);
@@ -138,7 +132,7 @@ class PanelFamily final : public LinearFamily {
     const i64 ctas = add_tables(kernel, problem, choice);
     return std::move(kernel).finish({.grid = {Quantity::constant(ctas)},
                                      .threads = c.threads(),
-                                     .shared_bytes = kernels::kPanelSharedBytes,
+                                     .shared_bytes = kernels::kHopperSharedBytes,
                                      .cluster = c.cluster()});
   }
 };

@@ -34,7 +34,8 @@ NLOHMANN_DEFINE_TYPE_NON_INTRUSIVE(TensorMapArgument, buffer, element_bytes, siz
                                    box, swizzle_bytes)
 NLOHMANN_DEFINE_TYPE_NON_INTRUSIVE(KernelLaunch, entry, grid, threads, shared_bytes, arguments)
 NLOHMANN_DEFINE_TYPE_NON_INTRUSIVE(GemmLaunch::Operand, buffer, stride)
-NLOHMANN_DEFINE_TYPE_NON_INTRUSIVE(GemmLaunch, dtype, activation, m, n, k, a, b, bias, c, d)
+NLOHMANN_DEFINE_TYPE_NON_INTRUSIVE(GemmLaunch, dtype, activation, m, n, k, a, b, bias, c, d, tf32,
+                                   rank)
 NLOHMANN_DEFINE_TYPE_NON_INTRUSIVE(Requirement, of_buffer, slot, multiple, least)
 
 Bytes encode_plan(const Plan& plan) {

@@ -24,8 +24,12 @@ struct Quantity {
   static Quantity constant(i64 value) { return {.factor = value}; }
 
   i64 in(const Call& call) const {
-    return scalar < 0 ? factor : std::min(limit, ceil_div(call.scalars[scalar], divisor) * factor);
+    if (scalar < 0) return factor;
+    const i64 value = call.scalars[scalar];
+    return std::min(limit, (divisor == 1 ? value : ceil_div(value, divisor)) * factor);
   }
+
+  bool operator==(const Quantity&) const = default;
 };
 
 struct BufferArgument {
@@ -69,6 +73,8 @@ struct GemmLaunch {
   Activation activation = Activation::none;
   Quantity m, n, k;
   Operand a, b, bias, c, d;
+  bool tf32 = false;
+  int rank = 0;  // of the algorithm among those that cuBLASLt proposes; past the last, the last
 };
 
 using Launch = std::variant<KernelLaunch, GemmLaunch>;
@@ -77,7 +83,7 @@ using Launch = std::variant<KernelLaunch, GemmLaunch>;
 struct Requirement {
   bool of_buffer = true;
   int slot = 0;
-  i64 multiple = 1;
+  i64 multiple = 1;  // a power of two
   i64 least = 0;
 };
 
@@ -92,7 +98,7 @@ struct Plan {
     return std::ranges::all_of(requirements, [&](const Requirement& need) {
       const i64 value = need.of_buffer ? reinterpret_cast<std::intptr_t>(call.buffers[need.slot])
                                        : call.scalars[need.slot];
-      return value % need.multiple == 0 && value >= need.least;
+      return (value & (need.multiple - 1)) == 0 && value >= need.least;
     });
   }
 

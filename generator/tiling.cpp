@@ -33,13 +33,6 @@ std::vector<Tiling::Tile> Tiling::tiles(i64 row) const {
   return found;
 }
 
-std::vector<i64> Tiling::longest_first() const {
-  std::vector<i64> order(rows());
-  std::iota(order.begin(), order.end(), 0);
-  std::ranges::stable_sort(order, std::greater(), [this](i64 row) { return length(row); });
-  return order;
-}
-
 Tiling::Summary Tiling::summary() const {
   Summary summary;
   for (i64 row = 0; row < rows(); ++row) {

@@ -22,8 +22,6 @@ class Tiling {
   i64 length(i64 row) const;
   std::vector<Tile> tiles(i64 row) const;
 
-  std::vector<i64> longest_first() const;  // all rows
-
   struct Summary {
     i64 tiles = 0;
     i64 used_rows = 0;

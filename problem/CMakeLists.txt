@@ -41,10 +41,12 @@ maskforge_add_part(problem
   patterns/graphs.cpp
   patterns/random.cpp
   patterns/structured.cpp
+  row_grouping.cpp
   sparse_matrix.cpp
   target.cpp
   test_case.cpp)
 target_include_directories(maskforge_problem SYSTEM PRIVATE ${XXHASH_INCLUDE_DIR})
+target_link_libraries(maskforge_problem PRIVATE Threads::Threads)
 target_link_libraries(maskforge_problem
                       PUBLIC fmt::fmt
                       PRIVATE nlohmann_json::nlohmann_json ZLIB::ZLIB)

@@ -5,6 +5,7 @@
 
 #include "problem/dtype.h"
 #include "problem/mask_ops.h"
+#include "problem/row_grouping.h"
 
 namespace maskforge {
 namespace {
@@ -21,12 +22,15 @@ Shape block_of(const Mask& mask, Layout layout) {
   if (layout == Layout::dense) {
     return {round_up(mask.shape().rows, 64), round_up(mask.shape().cols, 64)};
   }
+  if (layout == Layout::grouped8) return {8, 8};
+  if (layout == Layout::grouped16) return {16, 16};
   const i64 side = i64{8} << (static_cast<int>(layout) - static_cast<int>(Layout::bsr8));
   return {side, side};
 }
 
 // Tensor cores want blocks whose sides are multiples of 8, and at large batches of 16. Of the
-// larger squares, the largest is tried that adds little.
+// larger squares, the largest is tried that adds little. Grouped rows scatter the outputs, so they
+// must save an eighth.
 void add_square_layouts(const Mask& mask, i64 limit, std::vector<Layout>& layouts) {
   const i64 natural = std::gcd(mask.block().rows, mask.block().cols);
   if (natural % 16 == 0) return;
@@ -36,7 +40,7 @@ void add_square_layouts(const Mask& mask, i64 limit, std::vector<Layout>& layout
     if (layout == Layout::bsr8 && natural % 8 == 0) continue;
     i64 values = limit + 1;
     try {
-      values = stored_values(stored_mask(mask, layout));
+      values = stored_values(stored_mask(mask, layout).mask);
     } catch (const InputError&) {
       // Past the limits on masks, so past ours.
     }
@@ -44,6 +48,9 @@ void add_square_layouts(const Mask& mask, i64 limit, std::vector<Layout>& layout
     if (layout <= Layout::bsr16) {
       finest = values;
       layouts.push_back(layout);
+      const Layout grouped = layout == Layout::bsr8 ? Layout::grouped8 : Layout::grouped16;
+      if (8 * stored_values(stored_mask(mask, grouped).mask) <= 7 * values)
+        layouts.push_back(grouped);
     } else if (2 * values <= 3 * finest) {
       coarser = layout;
     }
@@ -69,10 +76,10 @@ void place_run(const char* from, DType from_type, i64 row, i64 col, i64 count, c
 
 }  // namespace
 
-std::vector<Layout> useful_layouts(const Mask& mask, DType dtype) {
+std::vector<Layout> useful_layouts(const Mask& mask, DType dtype, bool tf32) {
   std::vector<Layout> layouts{Layout::bsr};
   const i64 limit = std::min(kMaxFilledBytes / size_of(dtype), kMaxFill * stored_values(mask));
-  if (size_of(dtype) == 2) add_square_layouts(mask, limit, layouts);
+  if (size_of(dtype) == 2 || tf32) add_square_layouts(mask, limit, layouts);
   const Shape dense = block_of(mask, Layout::dense);
   if (dense.rows * dense.cols <= std::max(limit, kSmallDenseBytes / size_of(dtype))) {
     layouts.push_back(Layout::dense);
@@ -80,23 +87,32 @@ std::vector<Layout> useful_layouts(const Mask& mask, DType dtype) {
   return layouts;
 }
 
-Mask stored_mask(const Mask& mask, Layout layout) {
-  if (layout == Layout::dense) return {mask.shape(), block_of(mask, layout), {0, 1}, {0}};
-  return reblock(mask, block_of(mask, layout));
+StoredMask stored_mask(const Mask& mask, Layout layout) {
+  const Shape block = block_of(mask, layout);
+  if (layout == Layout::dense) return {{mask.shape(), block, {0, 1}, {0}}};
+  if (layout == Layout::grouped8 || layout == Layout::grouped16) {
+    std::vector<i32> order = group_block_rows(mask, block);
+    if (!order.empty()) return {reblock(reorder_rows(mask, order), block), std::move(order)};
+  }
+  return {reblock(mask, block)};
 }
 
-Bytes pack_values(const Mask& mask, const HostValues& values, const Mask& stored, DType dtype) {
+Bytes pack_values(const Mask& mask, const HostValues& values, const StoredMask& stored,
+                  DType dtype) {
   const Shape shape = mask.shape();
   const Shape block = mask.block();
-  Bytes packed(stored_values(stored) * size_of(dtype));
-  for (i64 row = 0; row < shape.rows; ++row) {
+  Bytes packed(stored_values(stored.mask) * size_of(dtype));
+  for (i64 place = 0; place < shape.rows; ++place) {
+    const i64 row = stored.row_order.empty()
+                        ? place
+                        : stored.row_order[place / block.rows] * block.rows + place % block.rows;
     i64 index = mask.row_start()[row / block.rows];
     for (const i64 block_col : mask.columns(row / block.rows)) {
       const i64 col = block_col * block.cols;
       const i64 first = values.dense ? row * shape.cols + col
                                      : (index * block.rows + row % block.rows) * block.cols;
       place_run(static_cast<const char*>(values.data) + first * size_of(values.dtype), values.dtype,
-                row, col, std::min(block.cols, shape.cols - col), stored, dtype, packed);
+                place, col, std::min(block.cols, shape.cols - col), stored.mask, dtype, packed);
       ++index;
     }
   }

@@ -13,19 +13,28 @@ enum class Layout {
   bsr16,
   bsr32,
   bsr64,
+  grouped8,  // the same squares, once block rows that share columns have been put side by side
+  grouped16,
   dense,  // one block: the whole matrix, padded with zeros to multiples of 64
 };
 
 template <>
 struct Names<Layout> {
   static constexpr std::string_view kWhat = "weight layout";
-  static constexpr std::array kNames{"bsr", "bsr8", "bsr16", "bsr32", "bsr64", "dense"};
+  static constexpr std::array kNames{"bsr",   "bsr8",     "bsr16",     "bsr32",
+                                     "bsr64", "grouped8", "grouped16", "dense"};
 };
 
 // The layouts worth trying for a mask, bsr first.
-std::vector<Layout> useful_layouts(const Mask& mask, DType dtype);
+std::vector<Layout> useful_layouts(const Mask& mask, DType dtype, bool tf32 = false);
 
-Mask stored_mask(const Mask& mask, Layout layout);
+struct StoredMask {
+  Mask mask;
+  // The user's block rows, in the order in which `mask` has them. Empty if that is their own.
+  std::vector<i32> row_order = {};
+};
+
+StoredMask stored_mask(const Mask& mask, Layout layout);
 
 // Values in host memory.
 struct HostValues {
@@ -35,6 +44,7 @@ struct HostValues {
 };
 
 // The values of `mask` as BSR values of `stored`. All else, ragged edges included, is zero.
-Bytes pack_values(const Mask& mask, const HostValues& values, const Mask& stored, DType dtype);
+Bytes pack_values(const Mask& mask, const HostValues& values, const StoredMask& stored,
+                  DType dtype);
 
 }  // namespace maskforge

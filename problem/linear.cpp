@@ -69,11 +69,11 @@ std::string Linear::parameters() const {
 
 std::vector<Layout> Linear::layouts() const {
   const std::scoped_lock lock(mutex_);
-  if (layouts_.empty()) layouts_ = useful_layouts(mask_, options_.dtype);
+  if (layouts_.empty()) layouts_ = useful_layouts(mask_, options_.dtype, options_.tf32);
   return layouts_;
 }
 
-const Mask& Linear::stored(Layout layout) const {
+const StoredMask& Linear::stored(Layout layout) const {
   const std::scoped_lock lock(mutex_);
   if (!stored_.contains(layout)) stored_.emplace(layout, stored_mask(mask_, layout));
   return stored_.at(layout);

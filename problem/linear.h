@@ -31,7 +31,7 @@ class Linear final : public Operation {
 
   const Mask& mask() const { return mask_; }
   const LinearParameters& options() const { return options_; }
-  const Mask& stored(Layout layout) const;
+  const StoredMask& stored(Layout layout) const;
 
   std::string name() const override { return std::string(kName); }
   std::string parameters() const override;
@@ -47,7 +47,7 @@ class Linear final : public Operation {
   // Worked out when first asked for: a request that hits needs little of it.
   mutable std::mutex mutex_;
   mutable std::vector<Layout> layouts_;
-  mutable std::map<Layout, Mask> stored_;
+  mutable std::map<Layout, StoredMask> stored_;
 };
 
 }  // namespace maskforge

@@ -44,7 +44,7 @@ SparseMatrix::SparseMatrix(const Mask& mask, const Values& values) {
   }
   if (values.data == nullptr && mask.blocks() > 0) refuse("the values are a null pointer");
   const HostValues host{values.data, values.dtype, values.shape == dense};
-  data_ = Data::make({mask, values.dtype, pack_values(mask, host, mask, values.dtype)}).data_;
+  data_ = Data::make({mask, values.dtype, pack_values(mask, host, {mask}, values.dtype)}).data_;
 }
 
 SparseMatrix SparseMatrix::load(const std::filesystem::path& file, const LoadOptions& options,

@@ -47,9 +47,11 @@ std::vector<i64> Engine::tuned_batches(const std::shared_ptr<const Operation>& o
   return batches;
 }
 
-std::vector<Candidate> Engine::trusted_candidates(const Problem& problem) {
-  std::vector<Candidate> candidates = all_candidates(problem, device_->target());
-  const auto rejected = databases_.rejected_configs(Key::of(problem, device_->target()));
+const std::vector<Candidate>& Engine::trusted_candidates(Bucket& bucket) {
+  std::vector<Candidate>& candidates = bucket.candidates;
+  if (!candidates.empty()) return candidates;
+  candidates = all_candidates(bucket.problem, device_->target());
+  const auto rejected = databases_.rejected_configs(Key::of(bucket.problem, device_->target()));
   if (rejected.empty()) return candidates;
   std::erase_if(candidates,
                 [&](const Candidate& each) { return rejected.contains(each.config.to_json()); });
@@ -60,7 +62,6 @@ std::vector<Candidate> Engine::trusted_candidates(const Problem& problem) {
 void Engine::look_up(Bucket& bucket) {
   const Key key = Key::of(bucket.problem, device_->target());
   const std::vector<Winner> winners = databases_.winners(key);
-  std::vector<Candidate> candidates;
   bucket.options.clear();
   for (const Winner& winner : winners) {
     const double time_us = std::max(winner.time_us.value_or(1), 1e-3);
@@ -69,9 +70,8 @@ void Engine::look_up(Bucket& bucket) {
       bucket.options.push_back(
           {stored->main.plan.config, Origin::tuned, time_us, std::move(stored)});
     } else if (on_miss_ != MissPolicy::fail) {
-      if (candidates.empty()) candidates = trusted_candidates(bucket.problem);
       const std::optional<Config> config = Config::parse(winner.config);
-      if (config && is_candidate(candidates, *config)) {
+      if (config && is_candidate(trusted_candidates(bucket), *config)) {
         bucket.options.push_back({*config, Origin::recompiled, time_us});
       }
     }
@@ -119,7 +119,7 @@ void Engine::resolve_misses(const Request& request, std::vector<Bucket>& buckets
 
 void Engine::guess(Bucket& bucket) {
   const Key key = Key::of(bucket.problem, device_->target());
-  const std::vector<Candidate> candidates = trusted_candidates(bucket.problem);
+  const std::vector<Candidate>& candidates = trusted_candidates(bucket);
   const auto offer = [&](const Candidate& candidate, Origin origin) {
     for (const Option& option : bucket.options) {
       if (option.config.layout == candidate.config.layout) return;
@@ -154,7 +154,7 @@ std::vector<const Engine::Option*> Engine::choose(std::vector<Bucket>& buckets,
   for (Bucket& bucket : buckets) {
     const auto option = std::ranges::find(bucket.options, layouts[chosen.size()],
                                           [](const Option& each) { return each.config.layout; });
-    if (!option->programs) option->programs = compile(bucket.problem, option->config);
+    if (!option->programs) option->programs = compile(bucket, option->config);
     if (!device_->can_run(option->programs->main.plan)) {
       log_line("warning: {} needs a library that is missing", option->config.to_json());
       bucket.options.erase(option);
@@ -173,11 +173,11 @@ Kernel Engine::load(const Bucket& bucket, const Option& option) {
           programs.fallback ? load(*programs.fallback) : nullptr};
 }
 
-ProgramPair Engine::compile(const Problem& problem, const Config& config) {
+ProgramPair Engine::compile(Bucket& bucket, const Config& config) {
   const Target& target = device_->target();
   std::vector<Binary> fresh;
   const auto build = [&](const Config& chosen, Binding binding) {
-    Program program{make_plan(problem, target, chosen, binding)};
+    Program program{make_plan(bucket.problem, target, chosen, binding)};
     for (const KernelLaunch* kernel : program.plan.kernels()) {
       const std::string key = device_->compiler().binary_key(kernel->source, target.arch);
       std::optional<Binary> binary = databases_.binary(key);
@@ -193,7 +193,7 @@ ProgramPair Engine::compile(const Problem& problem, const Config& config) {
   ProgramPair programs{build(config, Binding::baked)};
   if (!programs.main.plan.requirements.empty()) {
     programs.fallback =
-        build(fallback_config(trusted_candidates(problem), config.layout), Binding::live);
+        build(fallback_config(trusted_candidates(bucket), config.layout), Binding::live);
   }
   databases_.keep(fresh);
   return programs;

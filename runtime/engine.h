@@ -42,16 +42,17 @@ class Engine {
     Problem problem;
     std::vector<Option> options;
     std::string miss;
+    std::vector<Candidate> candidates;  // listed when first needed
   };
 
-  std::vector<Candidate> trusted_candidates(const Problem& problem);
+  const std::vector<Candidate>& trusted_candidates(Bucket& bucket);
   void look_up(Bucket& bucket);
   std::string describe_miss(const Key& key, bool has_unusable_winner);
   void guess(Bucket& bucket);
   void resolve_misses(const Request& request, std::vector<Bucket>& buckets);
   std::vector<const Option*> choose(std::vector<Bucket>& buckets, const LayoutRules& rules);
   Kernel load(const Bucket& bucket, const Option& option);
-  ProgramPair compile(const Problem& problem, const Config& config);
+  ProgramPair compile(Bucket& bucket, const Config& config);
   std::shared_ptr<const LoadedProgram> load(const Program& program);
 
   std::shared_ptr<Device> device_;

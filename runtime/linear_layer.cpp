@@ -15,7 +15,8 @@ struct LinearLayer::State {
   std::shared_ptr<const Linear> operation;
   KernelSet kernels;
   std::vector<KernelInfo> infos;
-  std::map<Layout, i64> offsets;  // of each layout within the packed weights
+  std::map<Layout, i64> offsets;    // of each layout within the packed weights
+  std::vector<i64> kernel_offsets;  // the same for each kernel
   i64 weights_bytes = 0;
   i64 workspace_bytes = 0;
   std::string format;  // layers with equal formats can use each other's weights
@@ -56,11 +57,13 @@ LinearLayer Internal::linear_layer(std::shared_ptr<Engine> engine, const Mask& m
   state->format = fmt::format("mask {} in {} on {} as", mask.hash(), name_of(options.dtype),
                               engine->device().spec());
   for (auto& [layout, offset] : state->offsets) {
-    const i64 bytes = stored_values(state->operation->stored(layout)) * size_of(options.dtype);
+    const i64 bytes = stored_values(state->operation->stored(layout).mask) * size_of(options.dtype);
     offset = state->weights_bytes;
     state->weights_bytes += round_up(std::max<i64>(bytes, 1), kMemoryAlignment);
     state->format += " " + name_of(layout);
   }
+  for (const Kernel& kernel : state->kernels)
+    state->kernel_offsets.push_back(state->offsets.at(kernel.layout()));
   state->engine = std::move(engine);
   return LinearLayer(std::move(state));
 }
@@ -125,9 +128,10 @@ void LinearLayer::run(const LinearOperands& operands, const Workspace& workspace
   if (operands.batch == 0) return;
 
   const Kernel& kernel = kernel_for(state_->kernels, operands.batch);
-  call.buffers[Linear::kW] =
-      static_cast<const char*>(operands.weights.data()) + state_->offsets.at(kernel.layout());
+  call.buffers[Linear::kW] = static_cast<const char*>(operands.weights.data()) +
+                             state_->kernel_offsets[&kernel - state_->kernels.data()];
   call.workspace = workspace.data();
+  call.chained = operands.chained;
   kernel.launch(call, stream);
 }
 

@@ -16,14 +16,17 @@ struct Epilogue {
   bool bias = false;
   Activation activation = Activation::none;
   bool residual = false;
+  int order_rows = 0;  // if not 0, runs of so many rows of W go where a table says
 };
 
 constexpr int kWarpSize = 32;
+constexpr int kHopperSharedBytes = 227 * 1024;  // that a CTA may have
 
 constexpr int least(int a, int b) { return a < b ? a : b; }
 constexpr int most(int a, int b) { return a > b ? a : b; }
 
-// The floats from one token to the next in StagedSums, padded against bank conflicts.
-constexpr int staged_stride(int rows) { return rows | 8; }
+constexpr int bytes_of(Element element) {
+  return element == Element::f64 ? 8 : element == Element::f32 ? 4 : 2;
+}
 
 }  // namespace kernels

@@ -7,6 +7,7 @@
 
 #include "templates/fma_config.cuh"
 #include "templates/linear.cuh"
+#include "templates/ptx/grid.cuh"
 
 namespace kernels {
 
@@ -65,6 +66,8 @@ INLINE void fma(const LinearOperands& operands, const FmaTables& tables) {
   Sum<kE> sums[C.thread_tokens * kRows] = {};
   const u32 first_block = tables.row_start[block_row];
   const u32 length = (tables.row_start[block_row + 1] - first_block) * C.block_cols;
+  let_next_kernel_start();
+  wait_for_previous_kernel();
   constexpr int kUnroll = C.thread_tokens * kRows * C.vector <= 32 ? 4 : 1;
 #pragma unroll kUnroll
   for (u32 k = lane_id() % C.lanes * C.vector; k < length; k += C.lanes * C.vector) {

@@ -18,29 +18,81 @@ struct LinearOperands {
   i64 batch;
   i64 rows;  // of W: the outputs of one token
   i64 cols;  // of W: the inputs of one token
+  const u32* row_order;
 };
 
 // Tiles of tokens run along the grid's y, and go on along z where y would pass its limit.
 INLINE i64 token_tile() { return i64{blockIdx.z} * gridDim.y + blockIdx.y; }
 
+template <Epilogue Parts>
+INLINE i64 output_of(const LinearOperands& operands, i64 row) {
+  if constexpr (Parts.order_rows == 0) {
+    return row;
+  } else {
+    const u32 own = static_cast<u32>(row);
+    return __ldg(operands.row_order + own / Parts.order_rows) * Parts.order_rows +
+           own % Parts.order_rows;
+  }
+}
+
+// `Size` neighbouring outputs of every `step`-th token from some token on, which must all lie
+// within Y.
+template <Element E, Epilogue Parts, int Size>
+class OutputColumn {
+ public:
+  using Values = Vector<Stored<E>, Size>;
+
+  INLINE OutputColumn(const LinearOperands& operands, i64 token, i64 row, u32 step = 0)
+      : y_(static_cast<Stored<E>*>(operands.y) + token * operands.y_stride + row),
+        residual_(static_cast<const Stored<E>*>(operands.residual) +
+                  token * operands.residual_stride + row),
+        y_step_(step * operands.y_stride),
+        residual_step_(step * operands.residual_stride) {
+    if constexpr (Parts.bias) bias_ = load_vector<E, Size>(operands.bias, row);
+  }
+
+  // Each call of these two takes the next token.
+  INLINE Values next_residual() {
+    if constexpr (!Parts.residual) return {};
+    const Values values = load_vector<E, Size>(residual_, 0);
+    residual_ += residual_step_;
+    return values;
+  }
+
+  INLINE void store_next(const Sum<E>* sums, const Values& residual) {
+    Sum<E> finished[Size];
+    UNROLL
+    for (int i = 0; i < Size; ++i)
+      finished[i] = finish<E, Parts>(sums[i], bias_.at[i], residual.at[i]);
+    if constexpr (kIsShort<E> && Size > 1 && __CUDA_ARCH__ >= 800) {
+      Vector<u32, Size / 2> pairs;
+      UNROLL
+      for (int i = 0; i < Size; i += 2)
+        pairs.at[i / 2] = Number<E>::narrow_pair(finished[i], finished[i + 1]);
+      *reinterpret_cast<decltype(pairs)*>(y_) = pairs;
+    } else {
+      Values y;
+      UNROLL
+      for (int i = 0; i < Size; ++i) y.at[i] = Number<E>::narrow(finished[i]);
+      *reinterpret_cast<Values*>(y_) = y;
+    }
+    y_ += y_step_;
+  }
+
+ private:
+  Stored<E>* y_;
+  const Stored<E>* residual_;
+  const i64 y_step_;
+  const i64 residual_step_;
+  Values bias_{};
+};
+
 // Finishes and stores `Size` neighbouring outputs of one token, unless they lie outside Y.
 template <Element E, Epilogue Parts, int Size>
 INLINE void store_outputs(const LinearOperands& operands, i64 token, i64 row, const Sum<E>* sums) {
   if (token >= operands.batch || row >= operands.rows) return;
-  using Values = Vector<Stored<E>, Size>;
-  Values bias{};
-  Values residual{};
-  if constexpr (Parts.bias) bias = load_vector<E, Size>(operands.bias, row);
-  if constexpr (Parts.residual) {
-    residual = load_vector<E, Size>(operands.residual, token * operands.residual_stride + row);
-  }
-  Values y;
-  UNROLL
-  for (int i = 0; i < Size; ++i) {
-    y.at[i] = Number<E>::narrow(finish<E, Parts>(sums[i], bias.at[i], residual.at[i]));
-  }
-  Stored<E>* const to = static_cast<Stored<E>*>(operands.y) + token * operands.y_stride + row;
-  *reinterpret_cast<Values*>(to) = y;
+  OutputColumn<E, Parts, Size> column(operands, token, output_of<Parts>(operands, row));
+  column.store_next(sums, column.next_residual());
 }
 
 }  // namespace kernels

@@ -1,6 +1,6 @@
 // The portable tensor-core kernel, for sm_80 and later.
 //
-// A CTA takes a tile of tokens and one tile row of W, and streams that row's stored tiles, each
+// A CTA takes a tile of tokens and a piece of a tile row of W, and streams its stored tiles, each
 // with its columns of X, through a cp.async pipeline. Warps that split k add up in a fixed order.
 #pragma once
 
@@ -10,23 +10,16 @@
 
 namespace kernels {
 
-struct MmaTables {
-  const u32* tile_rows;
-  const u32* tiles;
-};
-
 template <MmaConfig C>
 class MmaCta {
  public:
-  INLINE MmaCta(const LinearOperands& operands, const MmaTables& tables, i64 token)
-      : operands_(operands),
-        row_(reinterpret_cast<const MmaRow*>(tables.tile_rows)[blockIdx.x]),
-        tiles_(reinterpret_cast<const MmaTile*>(tables.tiles) + row_.first_tile),
-        token_(token) {}
+  INLINE MmaCta(const LinearOperands& operands, const u32* columns, const Piece& piece, i64 token)
+      : operands_(operands), columns_(columns), piece_(piece), token_(token) {}
 
   INLINE void run() {
-    const int steps = (row_.tiles + C.depth - 1) / C.depth;
+    const int steps = (piece_.count + C.depth - 1) / C.depth;
     look_up(0);
+    wait_for_previous_kernel();
 #pragma unroll 1
     for (int step = 0; step < C.stages - 1; ++step) load_stage(step);
 #pragma unroll 1
@@ -37,16 +30,20 @@ class MmaCta {
       UNROLL
       for (int turn = 0; turn < C.depth / C.slices; ++turn) {
         const int index = turn * C.slices + slice();
-        if (step * C.depth + index < row_.tiles) multiply(pair_offset(step, index));
+        if (step * C.depth + index < piece_.count) multiply(pair_offset(step, index));
       }
     }
     __syncthreads();
-    StagedSums<C>::put(sums_, slice(), warp_token(), warp_row());
-    StagedSums<C>::store(operands_, token_, row_.first_output);
+    const StagedSums<C> staged(operands_, token_, piece_);
+    staged.put(sums_, slice(), warp_token(), warp_row());
+    staged.store();
   }
 
  private:
-  static constexpr int kRowBytes = C.tile_cols * 2;
+  using Value = Stored<C.element>;
+  static constexpr int kValueBytes = sizeof(Value);
+  static constexpr int kRowBytes = C.row_bytes();
+  static constexpr u32 kPerBlock = C.block_cols / C.tile_cols;
 
   static INLINE int warp() { return threadIdx.x / kWarpSize; }
   static INLINE int slice() { return warp() / (C.token_warps * C.row_warps); }
@@ -60,22 +57,26 @@ class MmaCta {
   INLINE void look_up(int step) {
     UNROLL
     for (int i = 0; i < C.depth; ++i) {
-      if (step * C.depth + i < row_.tiles) ahead_[i] = tiles_[step * C.depth + i];
+      const u32 index = step * C.depth + i;
+      if (index < piece_.count) ahead_[i] = __ldg(columns_ + (piece_.first + index) / kPerBlock);
     }
   }
 
   INLINE void load_stage(int step) {
     UNROLL
     for (int i = 0; i < C.depth; ++i) {
-      if (step * C.depth + i >= row_.tiles) break;
-      const MmaTile tile = ahead_[i];
-      const u16* const x = static_cast<const u16*>(operands_.x) + token_ * operands_.x_stride;
-      const u16* const w = static_cast<const u16*>(operands_.w) + i64{tile.offset} * kMmaOffsetUnit;
-      const int tokens = static_cast<int>(min(operands_.batch - token_, i64{C.tokens}));
-      load_tile<C.tokens, C.x_vector>(pair_offset(step, i), x + tile.col, operands_.x_stride,
-                                      tokens, static_cast<int>(operands_.cols - tile.col));
-      load_tile<C.tile_rows, 8>(pair_offset(step, i) + C.x_bytes(), w, C.block_cols, C.tile_rows,
-                                C.tile_cols);
+      if (step * C.depth + i >= piece_.count) break;
+      const u32 tile = piece_.first + step * C.depth + i;
+      const u32 inner = tile % kPerBlock * C.tile_cols;
+      const u32 col = ahead_[i] * C.block_cols + inner;
+      const i64 row = i64{tile / kPerBlock} * C.block_rows + piece_.first_output % C.block_rows;
+      const Value* const x = static_cast<const Value*>(operands_.x) + token_ * operands_.x_stride;
+      const Value* const w = static_cast<const Value*>(operands_.w) + row * C.block_cols + inner;
+      load_tile<C.tokens, C.x_vector>(pair_offset(step, i), x + col, operands_.x_stride,
+                                      tokens_from<C>(operands_, token_),
+                                      static_cast<int>(operands_.cols - col));
+      load_tile<C.tile_rows, 16 / kValueBytes>(pair_offset(step, i) + C.x_bytes(), w, C.block_cols,
+                                               C.tile_rows, C.tile_cols);
     }
     commit_copies();
     look_up(step + 1);
@@ -83,7 +84,7 @@ class MmaCta {
 
   // What lies past `rows` or `cols` becomes zero.
   template <int Rows, int Size>
-  static INLINE void load_tile(u32 offset, const u16* from, i64 stride, int rows, int cols) {
+  static INLINE void load_tile(u32 offset, const Value* from, i64 stride, int rows, int cols) {
     constexpr int kPerRow = C.tile_cols / Size;
     constexpr int kRowsAtOnce = least(Rows, most(1, C.threads() / kPerRow));
     static_assert(C.threads() >= kPerRow, "a row of a tile needs more threads");
@@ -94,11 +95,11 @@ class MmaCta {
 #pragma unroll 8
     for (int i = 0; i < Rows / kRowsAtOnce; ++i, row += kRowsAtOnce, from += kRowsAtOnce * stride) {
       const bool present = row < rows && col < cols;
-      const u32 to = offset + swizzle<kRowBytes>(row * kRowBytes + col * 2);
-      if constexpr (Size == 1) {
-        *reinterpret_cast<u16*>(shared_memory + to) = present ? __ldg(from) : 0;
+      const u32 to = offset + swizzle<kRowBytes>(row * kRowBytes + col * kValueBytes);
+      if constexpr (Size * kValueBytes == 2) {
+        *reinterpret_cast<u16*>(shared_memory + to) = present ? *from : 0;
       } else {
-        copy_async<Size * 2>(shared_address(shared_memory) + to, from, present);
+        copy_async<Size * kValueBytes>(shared_address(shared_memory) + to, from, present);
       }
     }
   }
@@ -110,7 +111,7 @@ class MmaCta {
     const u32 own_x = lane % 16 * kRowBytes + lane / 16 * 16;
     const u32 own_w = (lane / 16 * 8 + lane % 8) * kRowBytes + lane / 8 % 2 * 16;
     UNROLL
-    for (int k = 0; k < C.tile_cols / 16; ++k) {
+    for (int k = 0; k < kRowBytes / 32; ++k) {
       u32 a[C.warp_tokens() / 16][4];
       UNROLL
       for (int m = 0; m < C.warp_tokens() / 16; ++m) {
@@ -122,25 +123,28 @@ class MmaCta {
         load_matrices(b, w + n * 16 * kRowBytes + swizzle<kRowBytes>(own_w + k * 32));
         UNROLL
         for (int m = 0; m < C.warp_tokens() / 16; ++m) {
-          mma_16x8x16<C.element>(sums_[m][2 * n], a[m], b[0], b[1]);
-          mma_16x8x16<C.element>(sums_[m][2 * n + 1], a[m], b[2], b[3]);
+          mma_16x8<C.element>(sums_[m][2 * n], a[m], b[0], b[1]);
+          mma_16x8<C.element>(sums_[m][2 * n + 1], a[m], b[2], b[3]);
         }
       }
     }
   }
 
   const LinearOperands& operands_;
-  const MmaRow row_;
-  const MmaTile* const tiles_;
+  const u32* const columns_;
+  const Piece piece_;
   const i64 token_;
-  MmaTile ahead_[C.depth];
+  u32 ahead_[C.depth];
   float sums_[C.warp_tokens() / 16][C.warp_rows() / 8][4] = {};
 };
 
 template <MmaConfig C>
-INLINE void mma(const LinearOperands& operands, const MmaTables& tables) {
+INLINE void mma(const LinearOperands& operands, const PieceTables& tables) {
   const i64 token = token_tile() * C.tokens;
-  if (token < operands.batch) MmaCta<C>(operands, tables, token).run();
+  const Piece piece = begin_piece(tables);
+  if (piece.count == 0 || token >= operands.batch)
+    return store_empty_rows<C>(operands, token, piece);
+  MmaCta<C>(operands, tables.list, piece, token).run();
 }
 
 }  // namespace kernels

@@ -8,6 +8,7 @@
 #include "templates/panel/consumer.cuh"
 #include "templates/panel/producer.cuh"
 #include "templates/panel/storer.cuh"
+#include "templates/ptx/grid.cuh"
 
 namespace kernels {
 
@@ -16,17 +17,19 @@ INLINE void panel(const PanelOperands& operands) {
   const int warp = from_lane(threadIdx.x / kWarpSize, 0);
   const int helper = warp - kConsumerWarps<C>;
   PanelProducer<C> producer(operands, helper);
-  if (helper >= 0) producer.load_turns();
+  if (helper >= 0 && helper < kProducerWarps) producer.load_turns(true);
   if (helper == kProducerWarps && lane_id() == 0) {
     prefetch_map(operands.x);
     prefetch_map(operands.w);
     prefetch_map(operands.y);
   }
+  let_next_kernel_start();
   init_ring<C>(warp);
 
   if (helper >= 0) {
     if constexpr (C.warpgroups > 1) give_up_registers<PanelConfig::kHelperRegisters>();
     if (helper < kProducerWarps) {
+      wait_for_previous_kernel();  // the other roles act only on the producers' word
       producer.run();
     } else {
       PanelStorer<C>().run(operands.y);

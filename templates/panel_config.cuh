@@ -22,7 +22,6 @@ enum class Sharing {
 
 constexpr int kRingBytes = 222 * 1024;
 constexpr int kRingAlignment = 1024;
-constexpr int kPanelSharedBytes = 227 * 1024;
 
 struct PanelConfig {
   Element element;
@@ -124,6 +123,9 @@ struct alignas(8) Turn {
   // Bit i says that the turn i + 1 before this one must have left the ring.
   constexpr u32 obstacles() const { return word >> 8 & 0x7fff; }
 };
+// The table `heads` repeats the step of each producer warp's first turn, in a warp of words, so
+// that the two are read at once.
+constexpr int kProducerWarps = 3;
 // A turn always waits for those that are this far back or farther.
 constexpr int kMaxTurnDistance = 16;
 

@@ -1,6 +1,7 @@
 maskforge_add_part(tuner
   bench.cpp
   builder.cpp
+  likeness.cpp
   problem_tuner.cpp
   protocol.cpp
   search.cpp

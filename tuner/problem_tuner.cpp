@@ -19,12 +19,14 @@ constexpr std::chrono::milliseconds kCommitInterval{500};
 
 class ProblemTuner {
  public:
-  ProblemTuner(const Workshop& workshop, const Problem& problem)
+  ProblemTuner(const Workshop& workshop, const Problem& problem, const std::optional<Key>& leader)
       : shop_(workshop),
         problem_(problem),
         key_(Key::of(problem, workshop.device.target())),
-        candidates_(all_candidates(problem, workshop.device.target())),
-        search_(candidates_, seeds(), workshop.effort),
+        dense_(leader ? dense_winner(*leader) : std::nullopt),
+        candidates_(candidates()),
+        search_(leader ? Search::following(candidates_, ranking_of(*leader))
+                       : Search(candidates_, seeds(), workshop.effort)),
         session_(workshop.worker, problem) {
     for (Trial& trial : shop_.store.trials(key_, generator_version())) {
       // Any other failure may have been the machine's, so it is tried again.
@@ -51,6 +53,31 @@ class ProblemTuner {
   }
 
  private:
+  // The dense layout does not depend on the mask, so its winner serves every mask of that shape.
+  std::optional<Winner> dense_winner(const Key& leader) const {
+    if (std::ranges::count(problem_.operation->layouts(), Layout::dense) == 0) return std::nullopt;
+    for (Winner& winner : shop_.store.winners(leader)) {
+      if (winner.layout == name_of(Layout::dense)) return std::move(winner);
+    }
+    return std::nullopt;
+  }
+
+  std::vector<Candidate> candidates() const {
+    std::vector<Candidate> all = all_candidates(problem_, shop_.device.target());
+    if (dense_)
+      std::erase_if(all, [](const Candidate& each) { return each.config.layout == Layout::dense; });
+    return all;
+  }
+
+  std::vector<Config> ranking_of(const Key& key) const {
+    std::vector<Config> configs;
+    for (const Trial& trial : shop_.store.trials(key, generator_version())) {
+      const auto config = Config::parse(trial.config);
+      if (config && trial.status == TrialStatus::ok) configs.push_back(*config);
+    }
+    return configs;
+  }
+
   std::vector<Config> seeds() const {
     std::vector<Config> configs;
     for (const auto& json :
@@ -131,7 +158,8 @@ class ProblemTuner {
   // The search's ranking, with its top few timed again side by side.
   std::vector<Config> final_ranking(Layout layout) {
     std::vector<Config> ranking = search_.ranking(layout);
-    if (ranking.size() < 2 || !search_.is_contender(layout)) return ranking;
+    if (ranking.size() < 2 || !search_.is_contender(layout) || search_.is_following())
+      return ranking;
     const auto finalists = std::span(ranking).first(std::min(kFinalists, ranking.size()));
     std::vector<std::future<Program>> pending;
     for (const Config& config : finalists)
@@ -210,6 +238,7 @@ class ProblemTuner {
                          .budget_s = cut_short_ ? shop_.budget_s : std::nullopt});
       store_programs(best[i], winners.back(), binaries);
     }
+    if (dense_) winners.push_back(*dense_);
     shop_.store.put_winners(problem_, shop_.device.target(), winners, binaries);
     return true;
   }
@@ -232,6 +261,7 @@ class ProblemTuner {
   const Workshop& shop_;
   const Problem& problem_;
   const Key key_;
+  const std::optional<Winner> dense_;  // the leader's
   const std::vector<Candidate> candidates_;
   Search search_;
   WorkerClient::Session session_;
@@ -245,8 +275,9 @@ class ProblemTuner {
 
 }  // namespace
 
-int tune_problem(const Workshop& workshop, const Problem& problem, Deadline stop) {
-  return ProblemTuner(workshop, problem).run(stop);
+int tune_problem(const Workshop& workshop, const Problem& problem, const std::optional<Key>& leader,
+                 Deadline stop) {
+  return ProblemTuner(workshop, problem, leader).run(stop);
 }
 
 }  // namespace maskforge

@@ -19,7 +19,9 @@ struct Workshop {
 };
 
 // Searches with live kernels until done or until `stop`, bakes each layout's best, and commits the
-// winners. Returns how many trials it ran.
-int tune_problem(const Workshop& workshop, const Problem& problem, Deadline stop);
+// winners. Returns how many trials it ran. With a `leader`, a like problem in the store, it only
+// tries what was fastest there.
+int tune_problem(const Workshop& workshop, const Problem& problem, const std::optional<Key>& leader,
+                 Deadline stop);
 
 }  // namespace maskforge

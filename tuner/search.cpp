@@ -7,7 +7,7 @@ namespace {
 
 struct Breadth {
   int first;       // configs in the first round, besides seeds and each family's best
-  int neighbours;  // in a later round, for each contending layout
+  int neighbours;  // in a later round, for the leading layout; others that contend get a third
   int rounds;      // at most
   int patience;    // rounds without a gain that end the search
 };
@@ -21,6 +21,8 @@ constexpr double kHopeless = 3;
 constexpr double kPlausible = 1.5;
 constexpr double kContention = 1.3;
 constexpr double kLeastGain = 0.005;
+// Only so many layouts are searched in breadth, unless the effort is exhaustive.
+constexpr std::size_t kBroadLayouts = 2;
 
 }  // namespace
 
@@ -29,16 +31,48 @@ Search::Search(std::span<const Candidate> candidates, std::vector<Config> seeds,
   for (const Candidate& candidate : candidates) layouts_.insert(candidate.config.layout);
 }
 
+Search Search::following(std::span<const Candidate> candidates, std::vector<Config> ranking) {
+  Search search(candidates, std::move(ranking), Effort::quick);
+  search.following_ = true;
+  return search;
+}
+
+std::size_t Search::broad_layouts() const {
+  return effort_ == Effort::exhaustive ? layouts_.size() : kBroadLayouts;
+}
+
 void Search::take(const Config& config) {
   if (taken_.insert(config).second) round_.push_back(config);
 }
 
-void Search::first_round() {
-  std::map<Layout, double> best_estimate;
+void Search::take_best_guesses() {
+  std::set<Layout> seen;
   for (const Candidate& candidate : candidates_) {
-    if (best_estimate.emplace(candidate.config.layout, candidate.estimate_us).second)
-      take(candidate.config);
+    if (seen.insert(candidate.config.layout).second) take(candidate.config);
   }
+}
+
+// The best three, and three more that are not just variants of those.
+void Search::follow() {
+  constexpr int kEach = 3;
+  std::map<Layout, int> counts;
+  for (const Config& config : seeds_) {
+    int& count = counts[config.layout];
+    const bool is_variant = std::ranges::any_of(
+        round_, [&](const Config& other) { return distance(config, other) < 2; });
+    if (count >= 2 * kEach || (count >= kEach && is_variant) || !is_candidate(candidates_, config))
+      continue;
+    take(config);
+    ++count;
+  }
+  take_best_guesses();
+}
+
+void Search::first_round() {
+  take_best_guesses();
+  std::map<Layout, double> best_estimate;
+  for (const Candidate& candidate : candidates_)
+    best_estimate.emplace(candidate.config.layout, candidate.estimate_us);
   for (const Config& seed : seeds_) {
     if (is_candidate(candidates_, seed)) take(seed);
   }
@@ -48,19 +82,26 @@ void Search::first_round() {
     return std::ranges::all_of(
         round_, [&](const Config& other) { return distance(config, other) >= apart; });
   };
+  std::set<Layout> broad;
+  for (const Candidate& candidate : candidates_) {
+    if (broad.size() == broad_layouts()) break;
+    if (candidate.config.layout != Layout::dense) broad.insert(candidate.config.layout);
+  }
   std::map<std::pair<std::string, Layout>, int> tried;
-  for (const auto& [config, estimate_us, universal] : candidates_) {
+  for (const auto& [config, estimate_us, universal, limits] : candidates_) {
     const bool remote = estimate_us > kHopeless * candidates_.front().estimate_us;
     int& count = tried[{config.family, config.layout}];
-    if (count >= (remote && config.layout == Layout::dense ? 1 : tries)) continue;
-    if (effort_ != Effort::exhaustive && estimate_us > kHopeless * best_estimate[config.layout])
+    const bool brief = config.layout == Layout::dense ? remote : !broad.contains(config.layout);
+    if (count >= (brief ? 1 : tries)) continue;
+    if (effort_ != Effort::exhaustive &&
+        estimate_us > (brief ? kPlausible : kHopeless) * best_estimate[config.layout])
       continue;
     if (taken_.contains(config) || is_new(config, 2)) {
       take(config);
       ++count;
     }
   }
-  if (effort_ != Effort::quick) take_each_value();
+  if (effort_ != Effort::quick) take_each_value(broad);
   const std::size_t enough = round_.size() + breadth(effort_).first;
   for (const int apart : {3, 1}) {
     for (const Candidate& candidate : candidates_) {
@@ -74,15 +115,15 @@ void Search::first_round() {
 
 // For every value of every knob, the best estimate that has it, so that no hill is missed because
 // the cost model ranks it a little lower.
-void Search::take_each_value() {
-  std::set<std::tuple<std::string, Layout, std::string, std::string>> seen;
+void Search::take_each_value(const std::set<Layout>& layouts) {
+  std::set<std::tuple<std::string, std::string, std::string>> seen;
   double limit = HUGE_VAL;
-  for (const auto& [config, estimate_us, universal] : candidates_) {
-    if (config.layout == Layout::dense) continue;
+  for (const auto& [config, estimate_us, universal, limits] : candidates_) {
+    if (!layouts.contains(config.layout)) continue;
     limit = std::min(limit, kPlausible * estimate_us);
     if (estimate_us > limit) break;
     for (const auto& [knob, value] : config.knobs) {
-      if (seen.emplace(config.family, config.layout, knob, value).second) take(config);
+      if (seen.emplace(config.family, knob, value).second) take(config);
     }
   }
 }
@@ -105,9 +146,13 @@ void Search::take_neighbours(const Config& leader, int count) {
 }
 
 void Search::refine() {
-  const int count = breadth(effort_).neighbours;
-  for (const Layout layout : layouts_) {
-    if (!is_contender(layout)) continue;
+  std::set<Layout> seen;
+  for (const auto& [time, fastest] : timed_) {
+    const Layout layout = fastest.layout;
+    if (!seen.insert(layout).second || !is_contender(layout)) continue;
+    const bool in_breadth = effort_ == Effort::exhaustive || seen.size() == 1;
+    if (seen.size() > broad_layouts() && rounds_ > 1) break;
+    const int count = breadth(effort_).neighbours / (in_breadth ? 1 : 3);
     const std::vector<Config> leaders = ranking(layout);
     take_neighbours(leaders.front(), count - count / 3);
     // The best config that is not just a variant of the leader may be on a better hill.
@@ -123,7 +168,9 @@ std::vector<Config> Search::next_round() {
   idle_rounds_ = rounds_ > 1 && score > last_score_ - kLeastGain ? idle_rounds_ + 1 : 0;
   last_score_ = score;
 
-  if (rounds_ == 0) {
+  if (rounds_ == 0 && following_) {
+    follow();
+  } else if (rounds_ == 0) {
     first_round();
   } else if (rounds_ < breadth(effort_).rounds && idle_rounds_ < breadth(effort_).patience) {
     refine();

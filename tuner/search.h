@@ -22,6 +22,9 @@ class Search {
  public:
   // `candidates` come best guess first. `seeds` won similar problems, and go first if they fit.
   Search(std::span<const Candidate> candidates, std::vector<Config> seeds, Effort effort);
+  // One round, of each layout's best guess and the first few of a like problem's `ranking`.
+  static Search following(std::span<const Candidate> candidates, std::vector<Config> ranking);
+  bool is_following() const { return following_; }
 
   // Empty when the search is over. Every config must be recorded before the next call.
   std::vector<Config> next_round();
@@ -35,15 +38,19 @@ class Search {
   bool is_contender(Layout layout) const;
 
  private:
+  std::size_t broad_layouts() const;
   void take(const Config& config);
+  void take_best_guesses();
+  void follow();
   void first_round();
-  void take_each_value();
+  void take_each_value(const std::set<Layout>& layouts);
   void take_neighbours(const Config& leader, int count);
   void refine();
 
   std::span<const Candidate> candidates_;
   std::vector<Config> seeds_;
   Effort effort_;
+  bool following_ = false;
   std::set<Layout> layouts_;
   std::set<Config> taken_;
   std::set<Config> recorded_;

@@ -3,6 +3,7 @@
 #include <sched.h>
 
 #include "runtime/stored_winner.h"
+#include "tuner/likeness.h"
 #include "tuner/problem_tuner.h"
 
 namespace maskforge {
@@ -10,8 +11,8 @@ namespace {
 
 // Problems are tuned side by side, so that the device measures for one while another compiles.
 // Each holds its own buffers on the device.
-constexpr std::size_t kLanes = 6;
-constexpr double kBytesForOneLane = 512 << 20;
+constexpr double kLanes = 6;
+constexpr double kBytesForAllLanes = 3.0 * (1 << 30);
 
 int usable_cores() {
   cpu_set_t allowed;
@@ -43,6 +44,7 @@ class Run {
   }
 
   TuneSummary run() {
+    if (options_.effort != Effort::exhaustive) find_leaders();
     std::erase_if(tasks_, [&](const Task& task) {
       const bool cached = suffice(store_.winners(task.key), store_, options_);
       if (cached) report(task, true, 0);
@@ -56,7 +58,32 @@ class Run {
   struct Task {
     Key key;
     std::vector<std::size_t> jobs;
+    std::optional<Key> leader;  // a like problem, whose search this one shares
   };
+
+  // Leaders come first, so that a lane never waits for one that no lane has taken.
+  void find_leaders() {
+    std::vector<std::pair<Likeness, Key>> leaders;
+    for (Task& task : tasks_) {
+      Likeness own(task.key, *problem_of(task).operation);
+      const auto like =
+          std::ranges::find_if(leaders, [&](const auto& each) { return each.first.is_like(own); });
+      if (like == leaders.end()) {
+        leaders.emplace_back(std::move(own), task.key);
+      } else {
+        task.leader = like->second;
+      }
+    }
+    std::ranges::stable_partition(tasks_, [](const Task& task) { return !task.leader; });
+  }
+
+  // False if the run has failed meanwhile.
+  bool wait_for_leader(const Task& task) {
+    std::unique_lock lock(mutex_);
+    progressed_.wait(lock,
+                     [&] { return !task.leader || finished_.contains(*task.leader) || failure_; });
+    return !failure_;
+  }
 
   const Problem& problem_of(const Task& task) const { return jobs_[task.jobs.front()].problem; }
 
@@ -68,10 +95,12 @@ class Run {
     WorkerClient worker(options_.worker_command);
     const Workshop workshop{device_,           store_,           builder, worker, options_.effort,
                             options_.budget_s, options_.patience};
-    const bool large = std::ranges::any_of(tasks_, [&](const Task& task) {
-      return problem_of(task).operation->bytes(task.key.batch) > kBytesForOneLane;
-    });
-    lanes_ = std::min(large ? 1 : kLanes, tasks_.size());
+    double largest = 1;
+    for (const Task& task : tasks_)
+      largest = std::max(largest, problem_of(task).operation->bytes(task.key.batch));
+    lanes_ =
+        std::min(static_cast<std::size_t>(std::clamp(kBytesForAllLanes / largest, 1.0, kLanes)),
+                 tasks_.size());
     {
       std::vector<std::jthread> lanes;
       for (std::size_t i = 0; i < lanes_; ++i) lanes.emplace_back([&] { work(workshop); });
@@ -92,12 +121,14 @@ class Run {
   void work(const Workshop& workshop) {
     for (std::size_t task = next_++; task < tasks_.size(); task = next_++) {
       try {
-        report(tasks_[task], false,
-               tune_problem(workshop, problem_of(tasks_[task]), stop_for(task)));
+        const Task& own = tasks_[task];
+        if (!wait_for_leader(own)) return;
+        report(own, false, tune_problem(workshop, problem_of(own), own.leader, stop_for(task)));
       } catch (...) {
         next_ = tasks_.size();
         const std::scoped_lock lock(mutex_);
         if (!failure_) failure_ = std::current_exception();
+        progressed_.notify_all();
       }
     }
   }
@@ -108,6 +139,8 @@ class Run {
     store_.put_names(task.key, names);
     const std::vector<Winner> winners = store_.winners(task.key);
     const std::scoped_lock lock(mutex_);
+    finished_.insert(task.key);
+    progressed_.notify_all();
     summary_.trials += trials;
     for (const std::size_t job : task.jobs) {
       const bool repeat = job != task.jobs.front();
@@ -125,6 +158,8 @@ class Run {
   std::size_t lanes_ = 1;
   std::atomic<std::size_t> next_ = 0;
   std::mutex mutex_;
+  std::condition_variable progressed_;
+  std::set<Key> finished_;
   std::exception_ptr failure_;
   TuneSummary summary_;
 };

@@ -6,6 +6,7 @@
 #include "generator/panel/programs.h"
 #include "generator/rates.h"
 #include "generator/search_space.h"
+#include "generator/tensor_maps.h"
 
 namespace maskforge {
 
@@ -76,11 +77,10 @@ class PanelCounts {
 struct MaskFacts {
   Tiling::Summary tiles;
   PanelCounts panels;
-  double memory_us;
 };
 
-double estimate_us(const LinearProblem& problem, const PanelChoice& choice,
-                   const MaskFacts& facts) {
+Candidate estimated(const LinearProblem& problem, const Config& config, const PanelChoice& choice,
+                    const MaskFacts& facts) {
   const PanelConfig& c = choice.kernel;
   const auto groups = static_cast<double>(choice.groups(problem, facts.tiles.used_rows));
   const double rows = static_cast<double>(facts.tiles.used_rows) / groups;
@@ -116,17 +116,18 @@ double estimate_us(const LinearProblem& problem, const PanelChoice& choice,
                          (100 + choice.costs().tile + choice.costs().panel / c.tiles_per_panel());
   const double clocks =
       std::max(visit * std::max(1.0, (waves + 3 * std::ceil(waves)) / 4), longest);
-  return rates::kLaunchUs + 2 * rates::kMemoryLatencyClocks / rates::kClocksPerUs +
-         rates::overlapped(clocks / rates::kClocksPerUs, facts.memory_us);
-}
-
-// TMA counts in 32 bits, and wants rows that start at multiples of 16 bytes.
-bool suits_tma(const LinearProblem& problem) {
-  const Mask& mask = problem.mask;
-  return problem.vector_size(mask.shape().rows) == 8 &&
-         problem.vector_size(mask.shape().cols) == 8 &&
-         mask.blocks() * mask.block().rows < i64{1} << 31 &&
-         stored_values(mask) / 256 < i64{1} << 28;
+  const double start_us = rates::kLaunchUs + 2 * rates::kMemoryLatencyClocks / rates::kClocksPerUs;
+  const double l2_bytes = panels_read * c.panel_bytes() + tiles_read * c.tile_bytes();
+  const double waves_us = waves / rates::kClocksPerUs;
+  return {
+      .config = config,
+      .estimate_us = start_us + rates::overlapped(clocks / rates::kClocksPerUs, problem.memory_us),
+      .limits = {.memory_us = problem.memory_us,
+                 .l2_us = waves_us * l2_bytes / rates::kL2Bytes,
+                 .shared_us = waves_us * shared,
+                 .arithmetic_us = waves_us * tiles * c.tokens * c.tile_bytes() / rates::kWgmmaFlop,
+                 .latency_us = start_us + longest / rates::kClocksPerUs,
+                 .l2_bytes = visits * c.cluster() * l2_bytes}};
 }
 
 }  // namespace
@@ -182,7 +183,7 @@ i64 PanelChoice::groups(const LinearProblem& problem, i64 used_rows) const {
 }
 
 std::vector<Candidate> panel_candidates(const LinearProblem& problem, const Config& base) {
-  if (problem.target.arch != "sm_90a" || !problem.suits_tensor_cores() || !suits_tma(problem)) {
+  if (!suits_tma(problem) || !problem.has_blocks_of(16) || problem.mask.shape().rows % 8 != 0) {
     return {};
   }
   const Shape block = problem.mask.block();
@@ -246,11 +247,9 @@ std::vector<Candidate> panel_candidates(const LinearProblem& problem, const Conf
     const std::pair key{choice.kernel.tile_rows, choice.kernel.panel_cols};
     if (!facts.contains(key)) {
       const Tiling tiling = choice.tiling(problem);
-      facts.emplace(key, MaskFacts{tiling.summary(),
-                                   {tiling, choice.kernel.tiles_per_panel()},
-                                   rates::memory_us(problem)});
+      facts.emplace(key, MaskFacts{tiling.summary(), {tiling, choice.kernel.tiles_per_panel()}});
     }
-    found.push_back({config, estimate_us(problem, choice, facts.at(key))});
+    found.push_back(estimated(problem, config, choice, facts.at(key)));
   }
   return found;
 }

@@ -67,7 +67,9 @@ cublasLtMatmulDescOpaque_t describe(const GemmLaunch& gemm, const Call& call) {
   const bool wide = gemm.dtype == DType::f64;
   cublasLtMatmulDescOpaque_t product{};
   check(api().cublasLtMatmulDescInit_internal(&product, sizeof product,
-                                              wide ? CUBLAS_COMPUTE_64F : CUBLAS_COMPUTE_32F,
+                                              wide        ? CUBLAS_COMPUTE_64F
+                                              : gemm.tf32 ? CUBLAS_COMPUTE_32F_FAST_TF32
+                                                          : CUBLAS_COMPUTE_32F,
                                               wide ? CUDA_R_64F : CUDA_R_32F),
         "cublasLtMatmulDescInit");
   const auto set = [&](cublasLtMatmulDescAttributes_t attribute, auto value) {
@@ -126,10 +128,12 @@ void Cublas::launch(const GemmLaunch& gemm, const Call& call, i64 workspace_byte
   prefer(CUBLASLT_MATMUL_PREF_MIN_ALIGNMENT_D_BYTES, d.alignment);
 
   // An algorithm holds for one shape only. cuBLASLt remembers its answers, so asking is cheap.
-  cublasLtMatmulHeuristicResult_t choice{};
+  std::array<cublasLtMatmulHeuristicResult_t, 8> choices{};
+  const int wanted = std::clamp<int>(gemm.rank + 1, 1, choices.size());
   int found = 0;
   check(api().cublasLtMatmulAlgoGetHeuristic(handle_.get(), &product, &left.layout, &right.layout,
-                                             &c.layout, &d.layout, &preference, 1, &choice, &found),
+                                             &c.layout, &d.layout, &preference, wanted,
+                                             choices.data(), &found),
         "cublasLtMatmulAlgoGetHeuristic");
   if (found == 0) fail("cuBLASLt has no algorithm for {} x {} x {}", m, n, k);
 
@@ -141,7 +145,8 @@ void Cublas::launch(const GemmLaunch& gemm, const Call& call, i64 workspace_byte
   };
   check(api().cublasLtMatmul(handle_.get(), &product, scale(true), left.data, &left.layout,
                              right.data, &right.layout, scale(adds), c.data, &c.layout, d.data,
-                             &d.layout, &choice.algo, call.workspace, workspace_bytes, stream),
+                             &d.layout, &choices.at(found - 1).algo, call.workspace,
+                             workspace_bytes, stream),
         "cublasLtMatmul");
 }
 

@@ -105,7 +105,7 @@ class CudaDevice final : public Device {
 
   std::shared_ptr<const Executable> load(const Program& program) const override {
     const Context::Scope scope(*context_);
-    Resources resources{context_};
+    Resources resources{context_, target_.capability() >= 90};
     upload_tables(program.plan, resources);
     const std::scoped_lock lock(mutex_);
     for (const Binary& binary : program.binaries) resources.modules.push_back(module_of(binary));

@@ -17,7 +17,7 @@ namespace maskforge::cuda {
   F(cuEventCreate) F(cuEventDestroy) F(cuEventElapsedTime) F(cuEventRecord) F(cuEventSynchronize)  \
   F(cuFuncSetAttribute) F(cuGetErrorName) F(cuGetErrorString)                                      \
   F(cuGraphDestroy) F(cuGraphExecDestroy) F(cuGraphInstantiateWithFlags) F(cuGraphLaunch)          \
-  F(cuInit) F(cuLaunchKernel)                                                                      \
+  F(cuInit) F(cuLaunchKernelEx)                                                                     \
   F(cuMemAlloc) F(cuMemAllocHost) F(cuMemFree) F(cuMemFreeHost) F(cuMemcpyAsync)                   \
   F(cuMemsetD8Async) F(cuModuleGetFunction) F(cuModuleLoadData) F(cuModuleUnload)                  \
   F(cuPointerGetAttributes)                                                                        \

@@ -10,6 +10,7 @@ using Module = std::shared_ptr<CUmod_st>;
 // What a plan's launches refer to.
 struct Resources {
   std::shared_ptr<const Context> context;
+  bool can_chain = false;
   std::vector<Module> modules;  // one for each kernel
   Memory tables;
   std::vector<const void*> table_starts;

@@ -1,5 +1,7 @@
 #include "runtime/cuda/replay.h"
 
+#include <utility>
+
 namespace maskforge::cuda {
 namespace {
 
@@ -38,8 +40,16 @@ class GraphReplay final : public Replay {
     graph_ = context_->own(instance, driver().cuGraphExecDestroy);
   }
 
+  // The first launch also uploads the graph, which adds over a microsecond to each of its kernels.
   double time_us() override {
+    constexpr double kLongUs = 50;
     const Context::Scope scope(*context_);
+    const double us = launch();
+    return std::exchange(uploaded_, true) || us > kLongUs ? us : launch();
+  }
+
+ private:
+  double launch() {
     check(driver().cuEventRecord(start_.get(), stream_.get()), "cuEventRecord");
     check(driver().cuGraphLaunch(graph_.get(), stream_.get()), "cuGraphLaunch");
     check(driver().cuEventRecord(stop_.get(), stream_.get()), "cuEventRecord");
@@ -50,13 +60,13 @@ class GraphReplay final : public Replay {
     return 1000 * milliseconds / launches_;
   }
 
- private:
   std::shared_ptr<const Context> context_;
   OwnedStream stream_;
   Event start_;
   Event stop_;
   double launches_;
   std::shared_ptr<CUgraphExec_st> graph_;
+  bool uploaded_ = false;
 };
 
 }  // namespace

@@ -13,7 +13,9 @@ class PanelProducer {
       : operands_(operands), step_(warp) {}
 
   // Lane i takes the warp's i-th turn from here. This comes before run(), and needs no barrier.
-  INLINE void load_turns() {
+  INLINE void load_turns(bool is_first) {
+    if (is_first)
+      copy_record(operands_.heads + (blockIdx.x * kProducerWarps + step_) * kWarpSize, 0, true);
     const u32 per_cta = static_cast<u32>(operands_.turns_per_cta);
     u32 position = step_ + lane_id() * kProducerWarps;
     u64 round = 0;
@@ -29,7 +31,7 @@ class PanelProducer {
                  ? kPastAnyBatch
                  : min(round + turn_.token_tile() * C.cluster_tokens(), kPastAnyBatch);
     UNROLL
-    for (int lane = 0; lane < kAhead; ++lane) fetch_record(lane, lane);
+    for (int lane = is_first ? 1 : 0; lane < kAhead; ++lane) fetch_record(lane, lane);
   }
 
   INLINE void run() {
@@ -59,7 +61,7 @@ class PanelProducer {
         if (step_ < kProducerWarps - 1) arrive_at_named_barrier(step_ + 1, 2 * kWarpSize);
         if (done) return;
       }
-      load_turns();
+      load_turns(false);
     }
   }
 
@@ -72,9 +74,12 @@ class PanelProducer {
 
   // For the turn that `lane` holds, which comes `ahead` turns after the current one.
   INLINE void fetch_record(int lane, int ahead) const {
-    const u32* const words = operands_.steps + from_lane(turn_.step, lane);
+    copy_record(operands_.steps + from_lane(turn_.step, lane), ahead, lane < kWarpSize);
+  }
+
+  INLINE void copy_record(const u32* words, int ahead, bool exists) const {
     const StepRecord& record = ring().records[slot_of(step_ + ahead * kProducerWarps)];
-    if (lane < kWarpSize) {
+    if (exists) {
       copy_async<4>(shared_address(&record) + 4 * lane_id(), words + lane_id(), true);
     }
     commit_copies();

@@ -9,7 +9,6 @@ namespace kernels {
 
 constexpr int kRingSlots = 32;
 constexpr int kStagedSlots = 24;
-constexpr int kProducerWarps = 3;
 
 struct PanelOperands {
   const TensorMap* x;
@@ -19,6 +18,7 @@ struct PanelOperands {
   const TensorMap* y;
   i64 batch;
   const u32* steps;
+  const u32* heads;
   const u32* turns;
   const u32* turn_counts;
   i64 turns_per_cta;
@@ -49,7 +49,7 @@ struct Ring {
   Barrier staged[kStagedSlots];
   u16 staged_slot[kStagedSlots];
 };
-static_assert(sizeof(Ring) <= kPanelSharedBytes, "the launch asks for too little shared memory");
+static_assert(sizeof(Ring) <= kHopperSharedBytes, "the launch asks for too little shared memory");
 
 INLINE Ring& ring() { return *reinterpret_cast<Ring*>(shared_memory); }
 INLINE u32 ring_address(u32 offset) { return shared_address(shared_memory) + offset; }
@@ -89,7 +89,8 @@ INLINE void init_ring(int warp) {
   }
   if constexpr (C.cluster() > 1) {
     __syncwarp();
-    meet_cluster();
+    arrive_at_cluster();
+    wait_for_cluster();
   } else {
     __syncthreads();
   }

@@ -64,7 +64,15 @@ class Barrier {
   u64 state_;
 };
 
-// Barrier 0 is __syncthreads()'s.
+// True in one lane of the warp, all of whose lanes must call it.
+INLINE bool elect_one() {
+  u32 elected;
+  asm volatile("{ .reg .pred p; elect.sync _|p, 0xffffffff; selp.u32 %0, 1, 0, p; }"
+               : "=r"(elected));
+  return elected != 0;
+}
+
+// These two work on any device. Barrier 0 is __syncthreads()'s.
 INLINE void arrive_at_named_barrier(u32 barrier, u32 threads) {
   asm volatile("bar.arrive %0, %1;" ::"r"(barrier), "r"(threads) : "memory");
 }
@@ -79,12 +87,35 @@ INLINE void fence_barrier_init() {
 }
 
 // Orders nothing but barrier initialisation, so it does not wait for earlier memory accesses.
-INLINE void meet_cluster() {
-  asm volatile("barrier.cluster.arrive.relaxed; barrier.cluster.wait;" ::: "memory");
-}
+INLINE void arrive_at_cluster() { asm volatile("barrier.cluster.arrive.relaxed;" ::: "memory"); }
+
+// For all the threads of the cluster that have not exited.
+INLINE void wait_for_cluster() { asm volatile("barrier.cluster.wait;" ::: "memory"); }
 
 INLINE void sync_cluster() {
   asm volatile("barrier.cluster.arrive; barrier.cluster.wait;" ::: "memory");
+}
+
+// Writes to the shared memory of the cluster's CTA of that rank, and counts the bytes at its twin
+// of the barrier.
+template <int Size>
+INLINE void send(u32 rank, u32 address, const float (&values)[Size], const Barrier& landed) {
+#define TWINS                                                                                      \
+  "{ .reg .b32 to, twin; mapa.shared::cluster.u32 to, %1, %0; mapa.shared::cluster.u32 twin, %2, " \
+  "%0; st.async.weak.shared::cluster.mbarrier::complete_tx::bytes"
+#define PLACES "r"(rank), "r"(address), "r"(landed.address())
+  if constexpr (Size == 4) {
+    asm volatile(TWINS ".v4.f32 [to], {%3, %4, %5, %6}, [twin]; }" ::PLACES, "f"(values[0]),
+                 "f"(values[1]), "f"(values[2]), "f"(values[3])
+                 : "memory");
+  } else if constexpr (Size == 2) {
+    asm volatile(TWINS ".v2.f32 [to], {%3, %4}, [twin]; }" ::PLACES, "f"(values[0]), "f"(values[1])
+                 : "memory");
+  } else {
+    asm volatile(TWINS ".f32 [to], %3, [twin]; }" ::PLACES, "f"(values[0]) : "memory");
+  }
+#undef TWINS
+#undef PLACES
 }
 
 }  // namespace kernels

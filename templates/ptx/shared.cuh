@@ -18,6 +18,12 @@ INLINE u32 swizzle(u32 offset) {
   return offset ^ (offset >> 3 & (RowBytes - 16));
 }
 
+INLINE u32 load_shared(u32 address) {
+  u32 word;
+  asm volatile("ld.shared.u32 %0, [%1];" : "=r"(word) : "r"(address) : "memory");
+  return word;
+}
+
 // Four 8x8 matrices of 16-bit elements; lane i gives the address of row i % 8 of matrix i / 8.
 template <bool Transposed = false>
 INLINE void load_matrices(u32 (&to)[4], u32 address) {

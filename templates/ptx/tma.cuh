@@ -23,6 +23,15 @@ INLINE void load_box(u32 to, const TensorMap* map, int col, int row, const Barri
       : "memory");
 }
 
+// A plain range, whose ends are at multiples of 16 bytes.
+INLINE void load_range(u32 to, const void* from, u32 bytes, const Barrier& landed) {
+  asm volatile(
+      "cp.async.bulk.shared::cluster.global.mbarrier::complete_tx::bytes [%0], [%1], %2, [%3];"
+      :
+      : "r"(to), "l"(from), "r"(bytes), "r"(landed.address())
+      : "memory");
+}
+
 // One read of L2 feeds both CTAs of a pair, at the same offset and on the same barrier in each.
 INLINE void load_box_for_pair(u32 to, const TensorMap* map, int col, int row,
                               const Barrier& landed) {

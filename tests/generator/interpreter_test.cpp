@@ -5,7 +5,7 @@
 namespace maskforge::test {
 
 TEST_CASE("every family's tables compute the product, at any batch", "[generator]") {
-  const std::string family = GENERATE("panel", "mma", "stream", "fma", "cublas");
+  const std::string family = GENERATE("panel", "strip", "mma", "stream", "gather", "fma", "cublas");
   const int seed = GENERATE_COPY(range(0, family == "panel" ? 100 : 30));
   Random random(seed);
   const SimulatedDevice device;
@@ -21,7 +21,7 @@ TEST_CASE("every family's tables compute the product, at any batch", "[generator
 }
 
 TEST_CASE("the interpreter notices a changed table", "[generator]") {
-  const std::string family = GENERATE("panel", "mma", "stream", "fma");
+  const std::string family = GENERATE("panel", "strip", "mma", "stream", "fma");
   const SimulatedDevice device;
   const auto operation =
       std::make_shared<Linear>(Mask::uniform({64, 256}, {32, 32}, 0.5), LinearParameters{});

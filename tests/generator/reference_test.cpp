@@ -54,11 +54,17 @@ TEST_CASE("every layout holds the masked matrix, and zeros elsewhere", "[generat
     const i64 at = index_in(mask, i / cols, i % cols);
     if (at >= 0) dense[i] = blocks[at] = static_cast<float>(i + 1);
   }
-  for (const Layout layout : {Layout::bsr, Layout::bsr16, Layout::bsr64, Layout::dense}) {
-    const Mask stored = stored_mask(mask, layout);
-    std::vector<double> expected(stored_values(stored));
+  for (const Layout layout : {Layout::bsr, Layout::bsr16, Layout::bsr64, Layout::grouped8,
+                              Layout::grouped16, Layout::dense}) {
+    const StoredMask stored = stored_mask(mask, layout);
+    std::vector<i64> place(mask.grid().rows);
+    for (i64 i = 0; i < std::ssize(place); ++i)
+      place.at(stored.row_order.empty() ? i : stored.row_order[i]) = i;
+    const i64 height = mask.block().rows;
+    std::vector<double> expected(stored_values(stored.mask));
     for (i64 i = 0; i < rows * cols; ++i) {
-      if (!std::isnan(dense[i])) expected.at(index_in(stored, i / cols, i % cols)) = dense[i];
+      const i64 row = place[i / cols / height] * height + i / cols % height;
+      if (!std::isnan(dense[i])) expected.at(index_in(stored.mask, row, i % cols)) = dense[i];
     }
     CAPTURE(seed, name_of(layout));
     CHECK(

@@ -17,7 +17,7 @@ struct Case {
 };
 
 bool is_offered(const std::string& family, const Target& target) {
-  if (family == "panel") return target.arch == "sm_90a";
+  if (family == "panel" || family == "strip" || family == "gather") return target.arch == "sm_90a";
   return family == "fma" || target.capability() >= 80;
 }
 
@@ -36,7 +36,7 @@ int threads() { return static_cast<int>(std::thread::hardware_concurrency()); }
 }  // namespace
 
 TEST_CASE("every family matches the reference, at any batch", "[gpu][sanitize]") {
-  const std::string family = GENERATE("fma", "mma", "stream", "panel", "cublas");
+  const std::string family = GENERATE("fma", "mma", "stream", "strip", "gather", "panel", "cublas");
   const std::shared_ptr<Device> device = open_device("cuda");
   if (!is_offered(family, device->target())) {
     WARN("this device has no family " + family);
@@ -48,7 +48,7 @@ TEST_CASE("every family matches the reference, at any batch", "[gpu][sanitize]")
   for (int seed = 0; seed < (family == "panel" ? 120 : 40); ++seed) {
     Random random(seed);
     const auto operation = random_linear(family, random);
-    const Problem problem{operation, pick<i64>(random, {64, 128, 512, 4096})};
+    const Problem problem{operation, pick<i64>(random, {16, 64, 128, 512, 4096})};
     const Config config = random_config(family, problem, device->target(), random);
     const Binding binding = pick(random, {Binding::baked, Binding::baked, Binding::live});
     cases.push_back({seed, operation, problem, builder.build(problem, config, binding)});
@@ -69,10 +69,10 @@ TEST_CASE("every family matches the reference, at any batch", "[gpu][sanitize]")
 }
 
 TEST_CASE("a NaN in one token reaches no other", "[gpu]") {
-  const std::string family = GENERATE("fma", "mma", "stream", "panel");
+  const std::string family = GENERATE("fma", "mma", "stream", "strip", "gather", "panel");
   const std::shared_ptr<Device> device = open_device("cuda");
   if (!is_offered(family, device->target())) return;
-  const auto operation = std::make_shared<Linear>(Mask::uniform({64, 136}, {32, 32}, 1),
+  const auto operation = std::make_shared<Linear>(Mask::uniform({64, 136}, {16, 16}, 1),
                                                   LinearParameters{.activation = Activation::relu});
   const Program program = best_program(*device, family, {operation, 128});
   PlacedProduct product(*device, *operation, 100);
@@ -91,8 +91,31 @@ TEST_CASE("a NaN in one token reaches no other", "[gpu]") {
   CHECK(misplaced == 0);
 }
 
+TEST_CASE("chained launches give the bits of plain ones", "[gpu]") {
+  const std::string family = GENERATE("fma", "mma", "stream", "strip", "gather", "panel");
+  const std::shared_ptr<Device> device = open_device("cuda");
+  if (!is_offered(family, device->target())) return;
+  const i64 batch = GENERATE(16, 256);
+  const auto operation =
+      std::make_shared<Linear>(Mask::uniform({4096, 4096}, {16, 16}, 0.2), LinearParameters{});
+  const auto executable = device->load(best_program(*device, family, {operation, 256}));
+  // Each launch reads what the one before wrote, and overwrites what that one read.
+  const auto result = [&](bool chained) {
+    PlacedProduct product(*device, *operation, batch);
+    Call call = product.call(Layout::bsr);
+    call.chained = chained;
+    for (int i = 0; i < 21; ++i) {
+      executable->launch(call, nullptr);
+      std::swap(call.buffers[Linear::kX], call.buffers[Linear::kY]);
+    }
+    return product.output();
+  };
+  CAPTURE(family, batch);
+  CHECK((result(true) == result(false)));
+}
+
 TEST_CASE("indices hold past 32767 block rows and 65535 tiles of tokens", "[gpu]") {
-  const std::string family = GENERATE("fma", "mma", "stream", "panel");
+  const std::string family = GENERATE("fma", "mma", "stream", "strip", "gather", "panel");
   const std::shared_ptr<Device> device = open_device("cuda");
   if (!is_offered(family, device->target())) return;
   CAPTURE(family);
@@ -101,19 +124,20 @@ TEST_CASE("indices hold past 32767 block rows and 65535 tiles of tokens", "[gpu]
   CHECK(product_error(*device, *tall, best_program(*device, family, {tall, 64}), 3) == kNoError);
   const auto small =
       std::make_shared<Linear>(Mask::uniform({16, 16}, {16, 16}, 1), LinearParameters{});
-  CHECK(product_error(*device, *small,
-                      best_program(*device, family, {small, family == "panel" ? 64 : 1}),
-                      1'100'000) == kNoError);
+  CHECK(product_error(
+            *device, *small,
+            best_program(*device, family, {small, family == "panel" || family == "strip" ? 64 : 1}),
+            1'100'000) == kNoError);
 }
 
 TEST_CASE("indices hold past 2^31 elements of X and of Y", "[gpu]") {
   const std::shared_ptr<Device> device = open_device("cuda");
   const auto operation =
-      std::make_shared<Linear>(Mask::uniform({4096, 4096}, {64, 64}, 0.02), LinearParameters{});
+      std::make_shared<Linear>(Mask::uniform({4096, 4096}, {16, 16}, 0.02), LinearParameters{});
   const Problem problem{operation, (1 << 19) + 77};
   Bench bench(*device, problem);
   Bench::Staging staging;
-  for (const std::string family : {"fma", "mma", "stream", "panel"}) {
+  for (const std::string family : {"fma", "mma", "stream", "strip", "gather", "panel"}) {
     if (!is_offered(family, device->target())) continue;
     const Program program = best_program(*device, family, {operation, 4096});
     CAPTURE(family);

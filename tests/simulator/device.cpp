@@ -53,17 +53,18 @@ class SimulatedExecutable final : public Executable {
   void launch(const Call& call, Stream /*stream*/) const override {
     const Plan& plan = program_.plan;
     expect(plan.accepts(call), "the call meets the plan's requirements");
-    if (const auto* gemm = std::get_if<GemmLaunch>(&plan.launches.at(0)))
-      return interpret_gemm(*gemm, call);
+    if (const auto* gemm = std::get_if<GemmLaunch>(&plan.launches.at(0))) {
+      interpret_gemm(*gemm, call);
+      if (plan.kernels().empty()) return;
+    }
     if (has_fault("crash", source())) std::abort();
     if (has_fault("hang", source())) ::pause();
     const KernelText kernel(source(), plan, *plan.kernels().at(0), call);
     expect(kernel.launch().threads <= 1024 && kernel.grid(1) <= 65535 && kernel.grid(2) <= 65535,
            "CUDA's limits");
     const std::map<std::string, void (*)(const KernelText&)> interpreters{
-        {"panel", interpret_panel},
-        {"stream", interpret_stream},
-        {"mma", interpret_mma},
+        {"panel", interpret_panel},   {"strip", interpret_strip}, {"gather", interpret_gather},
+        {"stream", interpret_stream}, {"mma", interpret_mma},     {"cublas", interpret_finish},
         {"fma", interpret_fma}};
     interpreters.at(plan.config.family)(kernel);
 

@@ -36,7 +36,8 @@ KernelText::KernelText(std::string_view source, const Plan& plan, const KernelLa
   dtype_ = parse_name<DType>(between(fields_.at("element"), "::", " "));
   activation_ = parse_name<Activation>(between(epilogue, "Activation::", ","));
   bias_ = between(epilogue, ".bias = ", ",") == "true";
-  residual_ = between(epilogue, ".residual = ", "}") == "true";
+  residual_ = between(epilogue, ".residual = ", ",") == "true";
+  order_rows_ = std::stoi(between(epilogue, ".order_rows = ", "}"));
 
   for (std::string_view rest = source;
        const auto name = take_between(rest, "constexpr i64 ", " ");) {
@@ -63,6 +64,8 @@ KernelText::KernelText(std::string_view source, const Plan& plan, const KernelLa
   }
   expect(parameters.eof(), "a parameter has an argument");
 }
+
+int KernelText::element_bytes() const { return size_of(dtype_); }
 
 double KernelText::load(const std::string& name, i64 index) const {
   return load_element(dtype_, pointers_.at(name), index);
@@ -98,6 +101,8 @@ double KernelText::activate(double sum) const { return maskforge::activate(activ
 
 void KernelText::store_output(i64 token, i64 row, double sum) const {
   if (token >= number("batch") || row >= number("rows")) return;
+  if (order_rows_ > 0)
+    row = table("row_order").at(row / order_rows_) * order_rows_ + row % order_rows_;
   store("y", token * number("y_stride") + row,
         finish(
             sum, [&] { return load("bias", row); },

@@ -19,6 +19,8 @@ class KernelText {
     return fields_.at(name) == value;
   }
 
+  int element_bytes() const;
+  i64 order_rows() const { return order_rows_; }
   bool has_bias() const { return bias_; }
 
   i64 number(const std::string& name) const { return numbers_.at(name); }
@@ -57,6 +59,7 @@ class KernelText {
   Activation activation_ = Activation::none;
   bool bias_ = false;
   bool residual_ = false;
+  i64 order_rows_ = 0;
 };
 
 // Throws unless the tables keep a rule that the kernel relies on.
@@ -65,8 +68,11 @@ inline void expect(bool holds, const char* rule) {
 }
 
 void interpret_panel(const KernelText& kernel);
+void interpret_strip(const KernelText& kernel);
+void interpret_gather(const KernelText& kernel);
 void interpret_stream(const KernelText& kernel);
 void interpret_mma(const KernelText& kernel);
+void interpret_finish(const KernelText& kernel);
 void interpret_fma(const KernelText& kernel);
 
 }  // namespace maskforge::test

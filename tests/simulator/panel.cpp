@@ -74,6 +74,14 @@ class Interpreter {
                    : info.rows() * (c_.output_bytes() + c_.bias_pitch());
   }
 
+  void check_head(i64 cta, i64 turn, i64 step) const {
+    const i64 first = (cta * kernels::kProducerWarps + turn) * kernels::kWarpSize;
+    for (int i = 0; i < kernels::kWarpSize; ++i) {
+      expect(kernel_.table("heads").at(first + i) == kernel_.table("steps").at(step + i),
+             "heads repeat the first steps");
+    }
+  }
+
   void run_cluster(i64 first) {
     const i64 count = kernel_.table("turn_counts").at(first);
     expect(turn_at(first, count).token_tile() == Turn::kNoTokenTile,
@@ -91,6 +99,7 @@ class Interpreter {
       for (int rank = 0; rank < c_.cluster(); ++rank) {
         const Turn own = turn_at(first + rank, n % count);
         expect(own.word == turn.word, "the CTAs of a cluster move in step");
+        if (n < kernels::kProducerWarps) check_head(first + rank, n, own.step);
         cluster[rank].token = token + (c_.sharing == Sharing::w ? rank * c_.tokens : 0);
         bytes = std::max(bytes, read_step(cluster[rank], own.step));
       }

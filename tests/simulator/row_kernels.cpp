@@ -1,8 +1,10 @@
 // Runs the tables of the kernels whose grids cover rows by tiles of tokens.
 
+#include <bit>
+
 #include "simulator/kernel_text.h"
 #include "templates/fma_config.cuh"
-#include "templates/mma_config.cuh"
+#include "templates/gather_config.cuh"
 #include "templates/stream_config.cuh"
 
 namespace maskforge::test {
@@ -29,45 +31,135 @@ void store_row(const KernelText& kernel, i64 row, const Terms& terms, i64 cta_to
   }
 }
 
-}  // namespace
-
-void interpret_mma(const KernelText& kernel) {
-  expect(kernel.number("cols") % kernel.field("x_vector") == 0 &&
-             kernel.number("rows") % kernel.field("y_vector") == 0,
-         "no vector crosses the end of a row");
-  const std::vector<u32>& rows = kernel.table("tile_rows");
-  const std::vector<u32>& tiles = kernel.table("tiles");
-  for (i64 cta = 0; cta < kernel.grid(0); ++cta) {
-    const kernels::MmaRow row{rows.at(4 * cta), rows.at(4 * cta + 1), rows.at(4 * cta + 2), 0};
-    for (i64 r = 0; r < kernel.field("tile_rows"); ++r) {
+// add_unit(unit, first_output, row, terms) adds what a unit of work has of one of a piece's rows.
+template <class AddUnit>
+void interpret_pieces(const KernelText& kernel, AddUnit add_unit) {
+  const std::vector<u32>& words = kernel.table("pieces");
+  const auto piece_at = [&](i64 i) {
+    return kernels::Piece{words.at(4 * i), words.at(4 * i + 1), words.at(4 * i + 2),
+                          words.at(4 * i + 3)};
+  };
+  const int cluster = kernel.field("cluster");
+  expect(kernel.grid(0) % cluster == 0, "the grid is whole clusters");
+  expect(kernel.order_rows() % kernel.field("y_vector") == 0, "a vector's outputs stay together");
+  for (i64 cta = 0; cta < kernel.grid(0); cta += piece_at(cta).parts()) {
+    const kernels::Piece first = piece_at(cta);
+    expect(cta % cluster + first.parts() <= cluster, "a row's parts share a cluster");
+    expect(first.outputs() % kernel.field("y_vector") == 0 &&
+               first.first_output % kernel.field("y_vector") == 0,
+           "outputs are whole vectors");
+    expect(first.count == 0 || first.outputs() <= kernel.field("tile_rows"), "a piece fits a tile");
+    for (i64 row = 0; row < first.outputs(); ++row) {
       Terms terms;
-      for (i64 i = row.first_tile; i < row.first_tile + row.tiles; ++i) {
-        add_run(kernel, tiles.at(2 * i),
-                i64{tiles.at(2 * i + 1)} * kernels::kMmaOffsetUnit + r * kernel.field("block_cols"),
-                kernel.field("tile_cols"), terms);
+      for (int part = 0; part < first.parts(); ++part) {
+        const kernels::Piece piece = piece_at(cta + part);
+        expect(piece.word == kernels::Piece::word_of(first.outputs(), part, first.parts()) &&
+                   piece.first_output == first.first_output &&
+                   (piece.count > 0 || first.parts() == 1),
+               "a row's parts agree, and each has work");
+        for (i64 i = 0; i < piece.count; ++i)
+          add_unit(piece.first + i, piece.first_output, row, terms);
       }
-      store_row(kernel, row.first_output + r, terms, kernel.field("tokens"));
+      store_row(kernel, first.first_output + row, terms, kernel.field("tokens"));
     }
   }
 }
 
-void interpret_stream(const KernelText& kernel) {
-  using kernels::kChunkCols;
-  const i64 block_rows = kernel.field("block_rows");
-  const i64 block_cols = kernel.field("block_cols");
-  const std::vector<u32>& rows = kernel.table("block_rows");
-  for (i64 line = 0; line < kernel.grid(0) * kernel.field("tile_rows"); ++line) {
-    const i64 entry = 4 * (line / block_rows);
-    const kernels::StreamRow row{rows.at(entry), rows.at(entry + 1), rows.at(entry + 2), 0};
-    Terms terms;
-    for (i64 k = 0; k < i64{row.chunks} * kChunkCols; k += kChunkCols) {
-      const i64 block = row.first_block + k / block_cols;
-      const i64 col = kernel.table("columns").at(block) * block_cols + k % block_cols;
-      expect(col + kChunkCols <= kernel.number("cols"), "a chunk lies within X");
-      add_run(kernel, col, (block * block_rows + line % block_rows) * block_cols + k % block_cols,
-              kChunkCols, terms);
+// Each `units` units share `words` words of the list.
+void check_heads(const KernelText& kernel, i64 units, i64 words, i64 head_words) {
+  const std::vector<u32>& pieces = kernel.table("pieces");
+  for (i64 cta = 0; cta < kernel.grid(0); ++cta) {
+    const i64 first = pieces.at(4 * cta) / units * words;
+    const i64 end = ceil_div(pieces.at(4 * cta) + pieces.at(4 * cta + 1), units) * words;
+    for (i64 i = 0; i < head_words; ++i) {
+      const u32 word = kernel.table("heads").at(cta * head_words + i);
+      expect(first + i >= end || word == kernel.table("list").at(first + i),
+             "heads repeat the list");
     }
-    store_row(kernel, row.first_output + line % block_rows, terms, kernel.field("tokens"));
+  }
+}
+
+void interpret_tiles(const KernelText& kernel, i64 tile_cols) {
+  const Shape block{kernel.field("block_rows"), kernel.field("block_cols")};
+  interpret_pieces(kernel, [&](i64 tile, i64 first_output, i64 row, Terms& terms) {
+    const i64 index = tile * tile_cols / block.cols;
+    const i64 inner = tile * tile_cols % block.cols;
+    const i64 col = kernel.table("list").at(index) * block.cols + inner;
+    expect(col < kernel.number("cols"), "a tile starts within X");
+    add_run(kernel, col,
+            (index * block.rows + first_output % block.rows + row) * block.cols + inner, tile_cols,
+            terms);
+  });
+}
+
+}  // namespace
+
+void interpret_mma(const KernelText& kernel) {
+  expect(kernel.number("cols") % kernel.field("x_vector") == 0,
+         "no vector crosses the end of a row");
+  interpret_tiles(kernel, kernel.field("tile_cols"));
+}
+
+void interpret_strip(const KernelText& kernel) {
+  const i64 cols = kernel.field("tile_cols");
+  expect(kernel.box("x_boxes") == Shape{kernel.field("tokens"), cols} &&
+             kernel.box("w_boxes") == Shape{kernel.field("tile_rows"), cols},
+         "the boxes are tiles");
+  check_heads(kernel, kernel.field("block_cols") / cols, 1, kernels::kHeadWords);
+  interpret_tiles(kernel, cols);
+}
+
+void interpret_stream(const KernelText& kernel) {
+  const i64 chunk = kernels::kChunkBytes / kernel.element_bytes();
+  expect(kernel.number("cols") % chunk == 0, "a chunk lies within X");
+  check_heads(kernel, kernel.field("block_cols") / chunk, 1, kernels::kHeadWords);
+  interpret_tiles(kernel, chunk);
+}
+
+void interpret_gather(const KernelText& kernel) {
+  const kernels::GatherConfig c{.block_rows = kernel.field("block_rows"),
+                                .block_cols = kernel.field("block_cols"),
+                                .tile_rows = kernel.field("tile_rows"),
+                                .tokens = kernel.field("tokens"),
+                                .cluster = kernel.field("cluster"),
+                                .warpgroups = kernel.field("warpgroups"),
+                                .stages = kernel.field("stages")};
+  expect(c.barriers_offset() + 16 * c.stages <= kernel.launch().shared_bytes &&
+             c.staging().bytes() <= c.runs_offset(),
+         "the stages and the sums fit");
+  check_heads(kernel, 1, 4 * c.runs(), 4 * c.runs());
+  const auto run_at = [&](i64 step, i64 index) {
+    const auto words = std::span(kernel.table("list")).subspan(4 * (step * c.runs() + index), 4);
+    return kernels::GatherRun{words[0], words[1], words[2], words[3]};
+  };
+  interpret_pieces(kernel, [&](i64 step, i64 /*first_output*/, i64 row, Terms& terms) {
+    const i64 own = row / c.block_rows;
+    const kernels::GatherRun run = run_at(step, own);
+    const i64 end = run.offset + std::popcount(run.bits) * c.block_bytes();
+    expect(end <= (own + 1 < c.runs() ? run_at(step, own + 1).offset : c.stage_bytes()),
+           "a run's blocks have room of their own");
+    i64 block = run.first_block;
+    for (u32 bits = run.bits; bits != 0; ++block) {
+      const int bit = std::countl_zero(bits);
+      bits ^= kernels::GatherRun::bit_at(bit);
+      const int panel = bit / c.blocks_per_panel();
+      expect(run_at(step, panel).panel != kernels::GatherRun::kNoPanel &&
+                 (panel + 1U) * c.panel_bytes() <= run_at(step, 0).offset,
+             "a block's panel is loaded, ahead of the blocks");
+      add_run(kernel,
+              i64{run_at(step, panel).panel} * kernels::kGatherPanelCols +
+                  bit % c.blocks_per_panel() * c.block_cols,
+              (block * c.block_rows + row % c.block_rows) * c.block_cols, c.block_cols, terms);
+    }
+  });
+}
+
+void interpret_finish(const KernelText& kernel) {
+  const i64 rows = std::min(kernel.number("rows"), kernel.grid(0) * kernel.launch().threads);
+  for (i64 token = 0; token < std::min(kernel.number("batch"), kernel.grid(1)); ++token) {
+    for (i64 row = 0; row < rows; ++row) {
+      kernel.store_output(token, row, kernel.load("y", token * kernel.number("y_stride") + row));
+    }
   }
 }
 

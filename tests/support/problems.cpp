@@ -3,6 +3,7 @@
 #include <cstring>
 #include <numeric>
 
+#include "maskforge/patterns.h"
 #include "problem/dtype.h"
 
 namespace maskforge::test {
@@ -27,12 +28,28 @@ Mask random_mask(Shape shape, Shape block, Random& random) {
   return {shape, block, row_start, columns};
 }
 
+// Low blocks, whose rows come in a few kinds, shuffled. Grouping them pays.
+Mask shuffled_mask(Shape shape, Random& random) {
+  const Shape block{pick<i64>(random, {1, 2, 4}), pick<i64>(random, {4, 16})};
+  const Mask kinds = patterns::uniform({5, shape.cols}, {1, block.cols},
+                                       block.cols == 4 ? 0.15 : 0.4, random.next());
+  std::vector<i64> row_start{0};
+  std::vector<i32> columns;
+  for (i64 row = 0; row < ceil_div(shape.rows, block.rows); ++row) {
+    std::ranges::copy(kinds.columns(random.below(5)), std::back_inserter(columns));
+    row_start.push_back(std::ssize(columns));
+  }
+  return {shape, block, row_start, columns};
+}
+
 }  // namespace
 
 std::shared_ptr<const Linear> random_linear(const std::string& family, Random& random) {
   const bool any = family == "fma" || family == "cublas";
   const Shape block =
-      any || random.below(5) == 0
+      family == "gather"
+          ? pick<Shape>(random, {{8, 8}, {16, 16}, {32, 32}, {8, 16}, {32, 8}, {16, 32}})
+      : any || random.below(5) == 0
           ? pick<Shape>(
                 random,
                 {{1, 1}, {3, 3}, {10, 10}, {4, 8}, {8, 8}, {7, 1}, {1, 32}, {32, 32}, {512, 512}})
@@ -47,7 +64,7 @@ std::shared_ptr<const Linear> random_linear(const std::string& family, Random& r
                                  {48, 96},
                                  {128, 32},
                                  {512, 512}});
-  const i64 unit = family == "panel" || family == "stream" ? 8 : pick<i64>(random, {1, 2, 4, 8, 8});
+  const i64 unit = any || family == "mma" ? pick<i64>(random, {1, 2, 4, 8, 8}) : 8;
   const auto side = [&](i64 block_side) {
     const i64 length = round_up(1 + random.below(any ? 150 : 700), unit);
     return random.below(2) == 0 ? length
@@ -61,13 +78,20 @@ std::shared_ptr<const Linear> random_linear(const std::string& family, Random& r
       .activation = static_cast<Activation>(random.below(5)),
       .residual = random.below(2) == 0,
       .sm_limit = pick(random, {0, 0, 1, 2, 7})};
+  if ((family == "mma" || family == "stream" || family == "cublas") && random.below(4) == 0) {
+    options.dtype = DType::f32;
+    options.tf32 = true;
+  }
   if (family == "cublas") {
-    const bool fused = options.dtype != DType::f64;
-    options.bias &= fused;
-    options.residual &= size_of(options.dtype) > 2;
-    options.activation =
-        fused && !options.residual && options.sm_limit > 0 ? Activation::relu : Activation::none;
+    if (size_of(options.dtype) == 2) {
+      options.residual = false;
+      options.activation = pick(random, {Activation::none, Activation::relu});
+    }
+    if (options.residual) options.activation = Activation::none;
     options.sm_limit = 0;
+  }
+  if (family != "panel" && random.below(4) == 0) {
+    return std::make_shared<Linear>(shuffled_mask(shape, random), options);
   }
   return std::make_shared<Linear>(random_mask(shape, block, random), options);
 }
@@ -147,7 +171,8 @@ Weights PlacedProduct::pack(const LinearLayer& layer) const {
 }
 
 LinearOperands PlacedProduct::operands(const Weights& weights) const {
-  const auto& [buffers, scalars, workspace] = test_.call;
+  const auto& buffers = test_.call.buffers;
+  const auto& scalars = test_.call.scalars;
   return {.x = buffers[Linear::kX],
           .weights = weights,
           .bias = buffers[Linear::kBias],

@@ -49,7 +49,7 @@ TEST_CASE("each family compiles for each target without a spill", "[templates]")
   const Target target = generic_target(arch);
   const auto logs =
       compile_defaults({32, 4096, {DType::bf16, true, Activation::gelu, true}}, target);
-  CHECK(logs.size() == (arch == "sm_75" ? 1 : arch == "sm_90a" ? 4 : 3));
+  CHECK(logs.size() == (arch == "sm_75" ? 1 : arch == "sm_90a" ? 6 : 3));
   check_clean(logs);
   check_clean(compile_defaults({64, 1, {DType::f16, false, Activation::silu}}, target));
   check_clean(compile_defaults({10, 256, {DType::f32, true, Activation::gelu_tanh}}, target));
@@ -57,17 +57,44 @@ TEST_CASE("each family compiles for each target without a spill", "[templates]")
 }
 
 TEST_CASE("Hopper's default configs are clean at every block size", "[templates]") {
-  const i64 block = GENERATE(16, 64, 128);
+  const i64 block = GENERATE(8, 16, 64, 128);
   const i64 batch = GENERATE(256, 8192);
   check_clean(
       compile_defaults({block, batch, {DType::bf16, batch == 256}}, generic_target("sm_90a")));
 }
 
+TEST_CASE("each family's other paths compile", "[templates]") {
+  const auto find = [](const LinearParameters& options, const Mask& mask,
+                       const std::vector<std::string>& parts) {
+    const Target target = generic_target("sm_90a");
+    const Problem problem{std::make_shared<Linear>(mask, options), 64};
+    for (const Candidate& each : all_candidates(problem, target)) {
+      const std::string json = each.config.to_json();
+      if (std::ranges::all_of(parts,
+                              [&](const std::string& part) { return contains(json, part); })) {
+        const Plan plan = make_plan(problem, target, each.config, Binding::live);
+        return check_clean(
+            {{json, cuda::nvrtc().compile(plan.kernels().at(0)->source, target.arch).log}});
+      }
+    }
+    FAIL("no config has " << parts.front() << " and " << parts.back());
+  };
+  const Mask blocks = Mask::uniform({256, 4096}, {16, 16}, 0.3);
+  const Mask low = Mask::uniform({512, 512}, {1, 16}, 0.05);
+  for (const char* family : {"stream", "\"mma", "strip\"", "gather"}) {
+    find({.bias = true, .residual = true}, blocks, {family, "\"cluster\":4"});
+    find({}, low, {family, "grouped16"});
+  }
+  for (const char* family : {"stream", "\"mma"})
+    find({.dtype = DType::f32, .tf32 = true}, blocks, {family});
+  find({DType::f64, true, Activation::gelu}, blocks, {"cublas"});
+}
+
 TEST_CASE("an empty mask compiles", "[templates]") {
   const Target target = generic_target("sm_90a");
   const Problem problem{
-      std::make_shared<Linear>(Mask::uniform({64, 64}, {32, 32}, 0), LinearParameters{}), 64};
-  const std::string family = GENERATE("panel", "stream", "mma", "fma");
+      std::make_shared<Linear>(Mask::uniform({64, 64}, {16, 16}, 0), LinearParameters{}), 64};
+  const std::string family = GENERATE("panel", "strip", "gather", "stream", "mma", "fma");
   Random random(1);
   const Plan plan =
       make_plan(problem, target, random_config(family, problem, target, random), Binding::baked);

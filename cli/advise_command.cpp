@@ -1,0 +1,136 @@
+#include "cli/flags.h"
+#include "cli/output.h"
+#include "cli/tune_report.h"
+#include "maskforge/patterns.h"
+#include "tuner/worker.h"
+
+namespace maskforge::cli {
+namespace {
+
+struct AdviseFlags {
+  std::string shape;
+  std::string batch;
+  Text blocks;
+  Text densities;
+  OperationFlags operation;
+  DatabaseFlag database;
+  Text device;
+  Text effort;
+  bool json = false;
+};
+
+template <class Parse>
+auto parse_list(std::string_view flag, std::string_view text, Parse parse) {
+  constexpr std::size_t kLongest = 16;
+  std::vector<decltype(parse(text))> values;
+  for (const std::string_view item : split_list(text)) {
+    if (values.size() == kLongest) refuse("{} takes up to {} values", flag, kLongest);
+    values.push_back(parse(item));
+  }
+  return values;
+}
+
+struct Point {
+  Shape block;
+  double density;
+  const Winner* sparse = nullptr;
+  std::optional<double> dense_us;
+};
+
+void note_winners(Point& point, const TuneResult& result) {
+  for (const Winner& winner : result.winners) {
+    if (winner.layout == name_of(Layout::dense)) {
+      point.dense_us = winner.time_us;
+    } else if (point.sparse == nullptr) {
+      point.sparse = &winner;
+    }
+  }
+}
+
+void print_as_json(const Target& target, i64 batch, std::span<const Point> points) {
+  Json results = Json::array();
+  for (const auto& [block, density, sparse, dense_us] : points) {
+    results.push_back(
+        {{"block", to_json(block)},
+         {"density", density},
+         {"family", sparse->family},
+         {"time_us", to_json(sparse->time_us)},
+         {"dense_us", to_json(dense_us)},
+         {"speedup", dense_us && sparse->time_us ? Json(*dense_us / *sparse->time_us) : Json()}});
+  }
+  print_json({{"device", target.device}, {"batch", batch}, {"results", results}});
+}
+
+void print_as_table(const Target& target, i64 batch, std::span<const Point> points,
+                    std::size_t densities) {
+  std::vector<std::vector<std::string>> rows{{"block"}};
+  for (const Point& point : points.first(densities))
+    rows[0].push_back(fmt::format("{:g}%", 100 * point.density));
+  for (std::size_t i = 0; i < points.size(); ++i) {
+    if (i % densities == 0) rows.push_back({to_string(points[i].block)});
+    rows.back().push_back(format_speedup(points[i].sparse->time_us, points[i].dense_us));
+  }
+  fmt::print("Speed-up over dense by density, for random masks at batch {} on {}:\n", batch,
+             printable(target.device));
+  print_table(rows);
+}
+
+void advise(const AdviseFlags& flags, const Environment& environment) {
+  const Shape shape = parse_shape("--shape", flags.shape);
+  const std::vector<i64> batches = parse_batches(flags.batch);
+  if (batches.size() > 1) refuse("advise takes one batch, not {}", excerpt(flags.batch));
+  const auto blocks =
+      parse_list("--block", flags.blocks.value_or("8,16,32,64,128"),
+                 [](std::string_view item) { return parse_shape("--block", item); });
+  const auto densities =
+      parse_list("--density", flags.densities.value_or("0.5,0.25,0.1"),
+                 [](std::string_view item) { return parse_real("--density", item, 0, 1); });
+  const LayerSettings settings = settings_from({}, flags.operation);
+  const auto effort = parse_name<Effort>(flags.effort.value_or("quick"));
+  const std::filesystem::path database = flags.database.parse();
+  Store::open_to_read(database);  // refuses a foreign file, even where there is no device
+  const std::shared_ptr<Device> device = environment.open_device(flags.device.value_or(""));
+
+  std::vector<Point> points;
+  std::vector<TuneJob> jobs;
+  for (const Shape block : blocks) {
+    for (const double density : densities) {
+      points.push_back({block, density});
+      jobs.push_back({fmt::format("advise {} at {:g}", to_string(block), density),
+                      {std::make_shared<Linear>(patterns::uniform(shape, block, density),
+                                                settings.typed_parameters()),
+                       batches.front()}});
+    }
+  }
+  std::size_t done = 0;
+  const TuneSummary summary =
+      tune(*device, *Store::open_to_write(database), jobs,
+           {.worker_command = {environment.executable, kWorkerCommand, device->spec()},
+            .effort = effort,
+            .progress = [&](const TuneJob& job, const TuneResult& result) {
+              print_progress(++done, jobs.size(), job, result);
+            }});
+  for (std::size_t i = 0; i < points.size(); ++i) note_winners(points[i], summary.results[i]);
+  if (flags.json) return print_as_json(device->target(), batches.front(), points);
+  print_as_table(device->target(), batches.front(), points, densities.size());
+}
+
+}  // namespace
+
+void add_advise_command(const Command& root, const Environment& environment) {
+  const Command command =
+      root.command("advise", "Before pruning: measure what each block size and density gains");
+  auto& flags = command.on_run<AdviseFlags>(
+      [&environment](const AdviseFlags& given) { advise(given, environment); });
+  command.required("--shape", "NxK", flags.shape, "The layer's outputs and inputs");
+  command.required("--batch", "M", flags.batch, "The batch");
+  command.option("--block", "R[xC],...", flags.blocks, "8,16,32,64,128 by default");
+  command.option("--density", "D,...", flags.densities, "0.5,0.25,0.1 by default");
+  flags.operation.add_to(command);
+  flags.database.add_to(command);
+  add_device_flag(command, flags.device);
+  command.option("--effort", "LEVEL", flags.effort, all_names<Effort>() + "; quick by default");
+  add_json_flag(command, flags.json);
+}
+
+}  // namespace maskforge::cli

@@ -1,0 +1,141 @@
+#include "cache/store.h"
+#include "cli/flags.h"
+#include "cli/layers.h"
+#include "cli/output.h"
+#include "generator/family.h"
+
+namespace maskforge::cli {
+namespace {
+
+struct ExplainFlags {
+  std::string file;
+  std::string batch;
+  MaskFlags mask;
+  OperationFlags operation;
+  DatabaseFlag database;
+  Text device;
+  Text arch;
+  bool compact = false;
+  bool json = false;
+};
+
+struct Choice {
+  const Candidate* candidate = nullptr;
+  std::optional<double> time_us;
+  std::optional<double> dense_us;
+};
+
+// The fastest winner that is still a candidate, else the best guess.
+Choice choose(std::span<const Candidate> candidates, std::span<const Winner> winners,
+              bool compact) {
+  const auto allowed = [&](const Candidate& each) {
+    return !compact || each.config.layout != Layout::dense;
+  };
+  Choice choice{&*std::ranges::find_if(candidates, allowed)};
+  for (const Winner& winner : winners) {
+    if (winner.layout == name_of(Layout::dense)) choice.dense_us = winner.time_us;
+    const auto found =
+        std::ranges::find(candidates, Config::parse(winner.config), &Candidate::config);
+    if (!choice.time_us && found != candidates.end() && allowed(*found)) {
+      choice.candidate = &*found;
+      choice.time_us = winner.time_us;
+    }
+  }
+  return choice;
+}
+
+double rounded(double value) { return std::round(value * 100) / 100; }
+
+struct Limit {
+  std::string name;
+  double us;
+  std::string meaning;
+};
+
+std::vector<Limit> known_limits(const Limits& limits) {
+  std::vector<Limit> all{
+      {"memory", limits.memory_us, "moving each operand once; fewer stored values would help"},
+      {"l2", limits.l2_us, "fetching X again for other rows; larger blocks would help"},
+      {"shared", limits.shared_us, "feeding the arithmetic on chip; higher blocks would help"},
+      {"arithmetic", limits.arithmetic_us, "the products themselves; a lower density would help"},
+      {"latency", limits.latency_us,
+       "the launch and the longest row; chained launches would help"}};
+  std::erase_if(all, [](const Limit& limit) { return limit.us <= 0; });
+  std::ranges::stable_sort(all, std::greater(), &Limit::us);
+  return all;
+}
+
+Json describe(const Problem& problem, const Target& target, const Choice& choice) {
+  const auto& [config, estimate_us, universal, limits] = *choice.candidate;
+  const double flop = problem.operation->flop(problem.batch);
+  const double bytes = problem.operation->bytes(problem.batch);
+  const double us = choice.time_us.value_or(estimate_us);
+  return {{"device", target.device.empty() ? target.arch : target.device},
+          {"batch", problem.batch},
+          {"origin", choice.time_us ? "tuned" : "heuristic"},
+          {"family", config.family},
+          {"layout", name_of(config.layout)},
+          {"config", parse_or_text(config.to_json())},
+          {"time_us", choice.time_us ? Json(rounded(us)) : Json()},
+          {"estimate_us", rounded(estimate_us)},
+          {"dense_us", choice.dense_us ? Json(rounded(*choice.dense_us)) : Json()},
+          {"flop", std::llround(flop)},
+          {"least_bytes", std::llround(bytes)},
+          {"l2_bytes", limits.l2_bytes > 0 ? Json(std::llround(limits.l2_bytes)) : Json()},
+          {"flop_per_byte", rounded(flop / bytes)},
+          {"tflop_per_s", rounded(flop / us / 1e6)},
+          {"gbyte_per_s", rounded(bytes / us / 1e3)}};
+}
+
+void explain(const ExplainFlags& flags, const Environment& environment) {
+  if (flags.arch && flags.device) refuse("give either --arch or --device");
+  const std::vector<i64> batches = parse_batches(flags.batch);
+  if (batches.size() > 1) refuse("explain takes one batch, not {}", excerpt(flags.batch));
+  const Layer layer = load_layer(flags.file, settings_from(flags.mask, flags.operation));
+  const auto store = Store::open_to_read(flags.database.parse());
+  const Target target = flags.arch ? generic_target(*flags.arch)
+                                   : environment.open_device(flags.device.value_or(""))->target();
+  const Problem problem{std::make_shared<Linear>(layer.mask, layer.settings.typed_parameters()),
+                        batches.front()};
+  const std::vector<Candidate> candidates = all_candidates(problem, target);
+  const Choice choice =
+      choose(candidates, store ? store->winners(Key::of(problem, target)) : std::vector<Winner>(),
+             flags.compact || layer.settings.compact);
+
+  Json result = describe(problem, target, choice);
+  const std::vector<Limit> limits = known_limits(choice.candidate->limits);
+  result["limited_by"] = limits.empty() ? Json() : Json(limits.front().name);
+  if (flags.json) {
+    result["limits_us"] = Json::object();
+    for (const Limit& limit : limits) result["limits_us"][limit.name] = rounded(limit.us);
+    return print_json(result);
+  }
+  print_fields(result);
+  if (limits.empty()) return;
+  std::vector<std::vector<std::string>> rows{{"limit", "us", "what it is"}};
+  for (const Limit& limit : limits)
+    rows.push_back({limit.name, format_time(limit.us), limit.meaning});
+  fmt::print("\nThe estimated time if each limit were the only one:\n");
+  print_table(rows);
+}
+
+}  // namespace
+
+void add_explain_command(const Command& root, const Environment& environment) {
+  const Command command =
+      root.command("explain", "Show a layer's kernel, its traffic and what limits it");
+  auto& flags = command.on_run<ExplainFlags>(
+      [&environment](const ExplainFlags& given) { explain(given, environment); });
+  command.required("file", "FILE", flags.file, "A mask or weight file");
+  command.required("--batch", "M", flags.batch, "The batch");
+  flags.mask.add_to(command);
+  flags.operation.add_to(command);
+  command.flag("--compact", flags.compact, "Leave the dense layout out");
+  flags.database.add_to(command);
+  add_device_flag(command, flags.device);
+  command.option("--arch", "ARCH", flags.arch,
+                 "Explain the best guess for a device that is not present");
+  add_json_flag(command, flags.json);
+}
+
+}  // namespace maskforge::cli

@@ -1,0 +1,62 @@
+// What the families share whose CTAs each take one piece of a row: the knobs that cut the rows,
+// the estimate of the time, and the tables.
+#pragma once
+
+#include "generator/linear_family.h"
+#include "generator/pieces/cutter.h"
+#include "templates/piece_config.cuh"
+
+namespace maskforge {
+
+// The fields with which these kernels' configs go on after the epilogue.
+struct PieceShape {
+  int tile_rows = 0;
+  int tokens = 0;
+  int x_vector = 1;
+  int y_vector = 1;
+};
+
+// What one unit of work asks of an SM, and then what a whole CTA does.
+struct PieceCosts {
+  double l2_bytes = 0;
+  double shared_bytes = 0;  // through shared memory or L1
+  double arithmetic_clocks = 0;
+  double issue_clocks = 0;  // of starting its copies
+  double wait_clocks = 0;   // that only other CTAs can hide
+
+  double start_clocks = 0;
+  int slices = 1;
+  int resident = 1;  // CTAs that fit an SM
+};
+
+// What the units are: each `units` of them share `words` words of the table.
+struct PieceList {
+  std::vector<u32> table;
+  i64 units = 1;
+  i64 words = 1;
+  i64 head_words = kernels::kHeadWords;  // none, if the kernel reads no heads
+};
+
+// The mask's columns, for units that are tiles of that width.
+PieceList list_of_tiles(const Mask& mask, i64 tile_cols);
+
+// The tile rows of the mask. Units are its tiles, in the order of the BSR values.
+Cutter cutter_of_tiles(const LinearProblem& problem, Shape tile);
+
+// The values of the knob `cluster`.
+std::vector<int> cluster_sizes(const LinearProblem& problem);
+
+// Adds `config`, with each useful value of the knob `ctas_per_sm`.
+void offer_pieces(const LinearProblem& problem, const Config& config, const PieceShape& shape,
+                  const PieceCosts& costs, Cutter& cutter, std::vector<Candidate>& found);
+
+// Starts the config.
+KernelBuilder start_pieces(const LinearProblem& problem, const Config& config, Binding binding,
+                           std::string type, const PieceShape& shape);
+
+// Adds kernels::LinearOperands and kernels::PieceTables. Returns the grid and the cluster.
+KernelBuilder::Geometry add_pieces(KernelBuilder& kernel, const LinearProblem& problem,
+                                   const Config& config, const PieceShape& shape,
+                                   const Cutter& cutter, PieceList list);
+
+}  // namespace maskforge

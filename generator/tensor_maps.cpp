@@ -1,0 +1,36 @@
+#include "generator/tensor_maps.h"
+
+#include "problem/mask_ops.h"
+
+namespace maskforge {
+
+// TMA counts in 32 bits, and wants rows that start at multiples of 16 bytes.
+bool suits_tma(const LinearProblem& problem) {
+  const Mask& mask = problem.mask;
+  return problem.target.arch == "sm_90a" && problem.element_bytes() == 2 &&
+         problem.vector_size(mask.shape().cols) == 8 &&
+         mask.blocks() * mask.block().rows < i64{1} << 31 &&
+         stored_values(mask) / 256 < i64{1} << 28;
+}
+
+TensorMapArgument matrix_map(int buffer, Quantity rows, i64 cols, Quantity stride, Shape box) {
+  stride.factor *= 2;
+  return {.buffer = buffer,
+          .sizes = {Quantity::constant(cols), rows},
+          .stride_bytes = {stride},
+          .box = {static_cast<u32>(box.cols), static_cast<u32>(box.rows)},
+          .swizzle_bytes = static_cast<int>(box.cols) * 2};
+}
+
+TensorMapArgument token_map(KernelBuilder& kernel, int buffer, int stride, i64 cols, Shape box) {
+  kernel.require({.of_buffer = false, .slot = stride, .least = cols});
+  return matrix_map(buffer, {.scalar = Linear::kBatch}, cols, {.scalar = stride}, box);
+}
+
+TensorMapArgument values_map(const Mask& mask, Shape box) {
+  const Shape block = mask.block();
+  return matrix_map(Linear::kW, Quantity::constant(std::max<i64>(1, mask.blocks() * block.rows)),
+                    block.cols, Quantity::constant(block.cols), box);
+}
+
+}  // namespace maskforge

@@ -1,0 +1,20 @@
+// The TMA descriptors of the linear operation's operands, in the 16-bit types.
+#pragma once
+
+#include "generator/linear_family.h"
+
+namespace maskforge {
+
+// Hopper, a 16-bit type, and X and W within what TMA can address.
+bool suits_tma(const LinearProblem& problem);
+
+// A box's rows are swizzled at their own length, which must be 32, 64 or 128 bytes.
+TensorMapArgument matrix_map(int buffer, Quantity rows, i64 cols, Quantity stride, Shape box);
+
+// An operand with a row for each token. Requires that the rows do not overlap.
+TensorMapArgument token_map(KernelBuilder& kernel, int buffer, int stride, i64 cols, Shape box);
+
+// The BSR values, read in place as one tall matrix of block rows.
+TensorMapArgument values_map(const Mask& mask, Shape box);
+
+}  // namespace maskforge

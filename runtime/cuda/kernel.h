@@ -1,0 +1,54 @@
+#pragma once
+
+#include "generator/plan.h"
+#include "runtime/cuda/driver.h"
+
+namespace maskforge::cuda {
+
+// A kernel's launch, worked out as far as it can be without the call. A model's layers take turns,
+// so this is cold at every launch, and is kept flat and small.
+class LoadedKernel {
+ public:
+  // The context must be current. `tables` are the device's copies of the plan's.
+  LoadedKernel(const KernelLaunch& launch, CUmodule module, std::span<const void* const> tables);
+
+  void launch(const Call& call, CUstream stream, bool chained) const;
+
+ private:
+  static constexpr std::size_t kMaxArguments = 24;
+  static constexpr std::size_t kMaxMaps = 8;
+  static constexpr std::size_t kMaxRank = 5;
+
+  enum class Source : std::uint8_t { constant, buffer, scalar, quantity, map };
+  struct Slot {
+    Source source = Source::constant;
+    std::uint8_t index = 0;
+  };
+
+  struct MapRecipe {
+    explicit MapRecipe(const TensorMapArgument& map);
+    void encode(CUtensorMap& map, const Call& call) const;
+
+    int buffer;
+    u32 rank;
+    CUtensorMapDataType type;
+    CUtensorMapSwizzle swizzle;
+    std::array<u32, kMaxRank> box{};
+    std::array<Quantity, 2 * kMaxRank> extents;  // each size, and the stride to the next dimension
+  };
+
+  Slot slot_for(const Argument& argument, std::span<const void* const> tables);
+
+  CUfunction function_ = nullptr;
+  u32 threads_;
+  u32 shared_bytes_;
+  std::size_t count_ = 0;
+  std::array<Slot, kMaxArguments> slots_;
+  std::array<Quantity, 3> grid_;
+  std::size_t constant_count_ = 0;
+  std::array<i64, kMaxArguments> constants_{};
+  std::vector<Quantity> quantities_;
+  std::vector<MapRecipe> maps_;
+};
+
+}  // namespace maskforge::cuda

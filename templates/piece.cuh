@@ -1,0 +1,48 @@
+// How a kernel begins whose CTAs each take one piece of a row, for one tile of tokens.
+#pragma once
+
+#include "templates/linear.cuh"
+#include "templates/piece_config.cuh"
+#include "templates/ptx/grid.cuh"
+
+namespace kernels {
+
+struct PieceTables {
+  const u32* pieces;
+  const u32* list;  // unless a kernel says otherwise, the column of each stored block
+  const u32* heads;
+};
+
+// Lane i gets the i-th of the list's words for this CTA's piece.
+INLINE u32 load_head(const PieceTables& tables) {
+  return __ldg(tables.heads + i64{blockIdx.x} * kHeadWords + lane_id());
+}
+
+INLINE Piece begin_piece(const PieceTables& tables) {
+  const uint4 words = __ldg(reinterpret_cast<const uint4*>(tables.pieces) + blockIdx.x);
+  let_next_kernel_start();
+  return {words.x, words.y, words.z, words.w};
+}
+
+// `C` is a config with element, epilogue, tokens, y_vector and threads().
+template <auto C>
+INLINE int tokens_from(const LinearOperands& operands, i64 token) {
+  return static_cast<int>(min(operands.batch - token, i64{C.tokens}));
+}
+
+// All that there is to do for a piece without work, or past the end of the batch.
+template <auto C>
+INLINE void store_empty_rows(const LinearOperands& operands, i64 token, const Piece& piece) {
+  if (token >= operands.batch) return;
+  const u32 per_token = piece.outputs() / C.y_vector;
+  const u32 count = per_token * tokens_from<C>(operands, token);
+  const float zeros[C.y_vector] = {};
+  wait_for_previous_kernel();
+#pragma unroll 1
+  for (u32 i = threadIdx.x; i < count; i += C.threads()) {
+    store_outputs<C.element, C.epilogue, C.y_vector>(
+        operands, token + i / per_token, piece.first_output + i % per_token * C.y_vector, zeros);
+  }
+}
+
+}  // namespace kernels

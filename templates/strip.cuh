@@ -1,0 +1,175 @@
+// Hopper's kernel for mid-size batches, where there are too few rows to keep the SMs busy evenly
+// and the time to the first product counts.
+//
+// A CTA takes a tile of tokens and a piece of one tile row of W. One warp loads by TMA, and the
+// warpgroups multiply with wgmma. Several CTAs can share an SM, and a cluster can share a row.
+#pragma once
+
+#include "templates/pipeline.cuh"
+#include "templates/ptx/wgmma.cuh"
+#include "templates/staged_sums.cuh"
+#include "templates/strip_config.cuh"
+
+namespace kernels {
+
+struct StripMaps {
+  const TensorMap* x_boxes;
+  const TensorMap* w_boxes;
+};
+
+template <StripConfig C>
+using StripPipeline = Pipeline<C.stages, C.barriers_offset()>;
+template <StripConfig C>
+using StripSums = StagedSums<C, kWarpgroupSize * C.warpgroups>;
+
+// Lane i looks after the tiles i, i + 32 and so on, and knows their columns a round ahead.
+template <StripConfig C>
+class StripProducer {
+ public:
+  INLINE StripProducer(const u32* columns, const Piece& piece, u32 head)
+      : columns_(columns),
+        piece_(piece),
+        ahead_(from_lane(head, (piece.first % kPerBlock + lane_id()) / kPerBlock)) {}
+
+  INLINE void run(const StripMaps& maps, int token) {
+    StripPipeline<C> pipeline;
+    for (u32 round = 0; round < piece_.count; round += kWarpSize) {
+      const u32 tile = piece_.first + round + lane_id();
+      const int inner = tile % kPerBlock * C.tile_cols;
+      const int row = tile / kPerBlock * C.block_rows + piece_.first_output % C.block_rows;
+      const int col = ahead_ * C.block_cols + inner;
+      look_up(round + kWarpSize);
+      const int tiles = min(piece_.count - round, kWarpSize);
+#pragma unroll 1
+      for (int first = 0; first < tiles; first += C.depth, pipeline.advance()) {
+        const u32 count = min(tiles - first, C.depth);
+        pipeline.wait_until_free();
+        if (lane_id() == 0) pipeline.filled().arrive_expecting(count * (C.x_bytes() + C.w_bytes()));
+        __syncwarp();
+        const u32 slot = lane_id() - first;
+        if (slot >= count) continue;
+        const u32 stage = shared_address(shared_memory) + pipeline.stage() * C.stage_bytes();
+        load_box(stage + C.depth * C.x_bytes() + slot * C.w_bytes(), maps.w_boxes, inner, row,
+                 pipeline.filled());
+        wait_for_previous_kernel();
+        load_box(stage + slot * C.x_bytes(), maps.x_boxes, col, token, pipeline.filled());
+      }
+    }
+  }
+
+ private:
+  static constexpr u32 kPerBlock = C.block_cols / C.tile_cols;
+  static_assert(kWarpSize % C.depth == 0, "a round must be whole stages");
+
+  INLINE void look_up(u32 round) {
+    const u32 index = round + lane_id();
+    if (index < piece_.count) ahead_ = __ldg(columns_ + (piece_.first + index) / kPerBlock);
+  }
+
+  const u32* const columns_;
+  const Piece piece_;
+  u32 ahead_;
+};
+
+template <StripConfig C>
+class StripConsumer {
+ public:
+  INLINE explicit StripConsumer(int warp)
+      : a_line_(warp / 4 % C.slab_parts() * C.slabs() * 64),
+        b_line_(warp / 4 / C.slab_parts() * C.width()) {}
+
+  INLINE void multiply(int tiles) {
+    StripPipeline<C> pipeline;
+    for_each_sum(pin_register);
+    int previous = -1;
+#pragma unroll 1
+    for (; tiles > 0; tiles -= C.depth, pipeline.advance()) {
+      u32 x = shared_address(shared_memory) + pipeline.stage() * C.stage_bytes();
+      u32 w = x + C.depth * C.x_bytes();
+      pipeline.wait_until_filled();
+#pragma unroll 1
+      for (int left = min(tiles, C.depth); left > 0; --left, x += C.x_bytes(), w += C.w_bytes()) {
+        wgmma_fence();
+        multiply_tile(descriptor_address((kTransposed ? w : x) + a_line_ * kRowBytes),
+                      descriptor_address((kTransposed ? x : w) + b_line_ * kRowBytes));
+        wgmma_commit();
+      }
+      wgmma_wait<1>();
+      if (previous >= 0) pipeline.free(previous);
+      previous = pipeline.stage();
+    }
+    wgmma_wait<0>();
+    for_each_sum(pin_register);
+  }
+
+  INLINE void put_sums(const StripSums<C>& staged) const {
+    UNROLL
+    for (int slab = 0; slab < C.slabs(); ++slab) {
+      const int a = a_line_ + slab * 64 + threadIdx.x / kWarpSize % 4 * 16;
+      if (!kTransposed && a >= C.tokens) return;
+      UNROLL
+      for (int n = 0; n < C.width() / 8; ++n) {
+        const int b = b_line_ + 8 * n;
+        staged.put(sums_[slab] + 4 * n, 0, kTransposed ? b : a, kTransposed ? a : b);
+      }
+    }
+  }
+
+ private:
+  static constexpr bool kTransposed = C.transposed != 0;
+  static constexpr int kRowBytes = C.tile_cols * 2;
+
+  template <class Action>
+  INLINE void for_each_sum(Action action) {
+    UNROLL
+    for (int i = 0; i < C.slabs() * C.width() / 2; ++i) {
+      action(sums_[i / (C.width() / 2)][i % (C.width() / 2)]);
+    }
+  }
+
+  INLINE void multiply_tile(u32 a16, u32 b16) {
+    UNROLL
+    for (int k = 0; k < C.tile_cols / 16; ++k) {
+      UNROLL
+      for (int slab = 0; slab < C.slabs(); ++slab) {
+        wgmma<C.element, C.width()>(
+            sums_[slab], tile_descriptor<kRowBytes>(a16 + slab * 64 * kRowBytes / 16 + 2 * k),
+            tile_descriptor<kRowBytes>(b16 + 2 * k));
+      }
+    }
+  }
+
+  const int a_line_;
+  const int b_line_;
+  float sums_[C.slabs()][C.width() / 2] = {};
+};
+
+template <StripConfig C>
+INLINE void strip(const LinearOperands& operands, const PieceTables& tables,
+                  const StripMaps& maps) {
+  constexpr int kConsumers = 4 * C.warpgroups;
+  const i64 token = token_tile() * C.tokens;
+  const int warp = from_lane(threadIdx.x / kWarpSize, 0);
+  const u32 head = load_head(tables);
+  const Piece piece = begin_piece(tables);
+  if (warp == kConsumers) {
+    prefetch_map(maps.w_boxes);
+    prefetch_map(maps.x_boxes);
+  }
+  StripPipeline<C>::template init<kConsumers>(warp, 1);
+  if (piece.count == 0 || token >= operands.batch)
+    return store_empty_rows<C>(operands, token, piece);
+  if (warp == kConsumers) {
+    return StripProducer<C>(tables.list, piece, head).run(maps, static_cast<int>(token));
+  }
+
+  StripConsumer<C> consumer(warp);
+  consumer.multiply(from_lane(piece.count, 0));
+  wait_for_previous_kernel();
+  wait_at_named_barrier(1, kConsumers * kWarpSize);  // the sums take the place of the stages
+  const StripSums<C> staged(operands, token, piece);
+  consumer.put_sums(staged);
+  staged.store();
+}
+
+}  // namespace kernels

@@ -1,0 +1,33 @@
+// Which problems can share one search.
+#pragma once
+
+#include "cache/records.h"
+
+namespace maskforge {
+
+// All of a problem that decides which configs are fast.
+class Likeness {
+ public:
+  Likeness(const Key& key, const Operation& operation);
+
+  // The same but for the masks, whose shapes and blocks are equal and whose counts are close.
+  bool is_like(const Likeness& other) const;
+
+ private:
+  struct Counts {
+    Shape shape;
+    Shape block;
+    i64 blocks = 0;
+    i64 used_rows = 0;
+    i64 used_cols = 0;
+    i64 longest_row = 0;
+    i64 shared_blocks = 0;  // whose column the row above has too
+  };
+
+  static Counts counts_of(const Mask& mask);
+
+  Key key_;  // without its mask
+  std::vector<Counts> masks_;
+};
+
+}  // namespace maskforge
