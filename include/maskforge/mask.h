@@ -13,10 +13,23 @@
 
 namespace maskforge {
 
+// A std::optional that can also be written as {rows, cols}.
+struct OptionalShape : std::optional<Shape> {
+  constexpr OptionalShape() = default;
+  constexpr OptionalShape(std::int64_t rows, std::int64_t cols) : optional(Shape{rows, cols}) {}
+  constexpr OptionalShape(Shape shape) : optional(shape) {}
+  constexpr OptionalShape(std::optional<Shape> shape) : optional(shape) {}
+  constexpr OptionalShape(std::nullopt_t /*none*/) {}
+
+  constexpr bool operator==(const OptionalShape& other) const {
+    return static_cast<const optional&>(*this) == static_cast<const optional&>(other);
+  }
+};
+
 struct LoadOptions {
-  std::optional<Shape> block = {};  // if absent: a BSR file's own, else detected
-  bool grid = false;                // each entry of the file stands for a whole block
-  bool transpose = false;           // the file is inputs x outputs; `block` describes the result
+  OptionalShape block = {};  // if absent: a BSR file's own, else detected
+  bool grid = false;         // each entry of the file stands for a whole block
+  bool transpose = false;    // the file is inputs x outputs; `block` describes the result
 };
 
 // Elements from `begin` up to, but without, `end`.

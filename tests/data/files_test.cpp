@@ -29,12 +29,12 @@ TEST_CASE("every public file has its expected shape, entries and blocks", "[data
   for (const JsonValue& expected : files.members()) {
     CAPTURE(expected.key());
     const auto path = data_folder() / expected.key();
-    const Mask elements = Mask::load(path, {.block = {{1, 1}}});
+    const Mask elements = Mask::load(path, {.block = {1, 1}});
     check_blocks(elements, expected);
     CHECK(elements.blocks() == number(expected, "nnz") + number(expected, "explicit_zeros"));
     if (const JsonValue* const grid = expected.find("as_block_mask")) {
       const i64 side = number(*grid, "block");
-      check_blocks(Mask::load(path, {.block = {{side, side}}, .grid = true}), *grid);
+      check_blocks(Mask::load(path, {.block = {side, side}, .grid = true}), *grid);
     }
     const JsonValue* const kind = expected.find("kind");
     if (kind != nullptr && contains(kind->string(), "complex")) {

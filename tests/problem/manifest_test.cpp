@@ -22,7 +22,7 @@ TEST_CASE("a layer's setting beats the defaults, which beat the flags", "[proble
           {{"file": "b.mtx.gz", "block": [{}, {}], "dtype": "{}", "activation": "{}", "bias": false, "batches": [3, 1]}}],
           "defaults": {{"block": 8, "bias": true}}}})",
                                  block.rows, block.cols, name_of(dtype), name_of(activation)),
-                     "here", {.load = {.block = {{2, 2}}}, .batches = {16}});
+                     "here", {.load = {.block = {2, 2}}, .batches = {16}});
   REQUIRE(layers.size() == 2);
   CHECK(layers[0].name == "fc.weight");
   CHECK(layers[0].settings.load.block == Shape{8, 8});

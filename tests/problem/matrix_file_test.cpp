@@ -29,7 +29,9 @@ TEST_CASE("a BSR file keeps its own block, also transposed", "[problem]") {
   write_mask(scratch / "a.npz", Mask::uniform({8, 12}, {2, 3}, 1), false);
   CHECK(Mask::load(scratch / "a.npz").block() == Shape{2, 3});
   CHECK(Mask::load(scratch / "a.npz", {.transpose = true}).block() == Shape{3, 2});
+  CHECK(Mask::load(scratch / "a.npz", {.block = {4, 6}}).block() == Shape{4, 6});
   CHECK(Mask::load(scratch / "a.npz", {.block = {{4, 4}}}).blocks() == 6);
+  CHECK(Mask::load(scratch / "a.npz", {.block = std::nullopt}).block() == Shape{2, 3});
 }
 
 TEST_CASE("a sparse file costs nothing for its empty places", "[problem]") {

@@ -60,7 +60,7 @@ TEST_CASE("weights load in the file's type, or in the one asked for", "[problem]
   const Scratch scratch;
   const std::string file = scratch.write("w.csv", "0.5,0\n");
   const SparseMatrix wide = SparseMatrix::load(file);
-  const SparseMatrix grid = SparseMatrix::load(file, {.block = {{1, 2}}, .grid = true}, DType::f16);
+  const SparseMatrix grid = SparseMatrix::load(file, {.block = {1, 2}, .grid = true}, DType::f16);
   CHECK(wide.values().dtype == DType::f64);
   CHECK(grid.values().shape == std::vector<i64>{1, 1, 2});
   CHECK(rows_in(grid) == Rows{{0.5, 0.5, 0, 0}});
