@@ -1,5 +1,6 @@
 #pragma once
 
+#include <concepts>
 #include <cstdint>
 #include <filesystem>
 #include <memory>
@@ -21,7 +22,9 @@ struct OptionalShape : std::optional<Shape> {
   constexpr OptionalShape(std::optional<Shape> shape) : optional(shape) {}
   constexpr OptionalShape(std::nullopt_t /*none*/) {}
 
-  constexpr bool operator==(const OptionalShape& other) const {
+  // A template, so that comparisons with other types stay those of std::optional.
+  template <std::same_as<OptionalShape> Other>
+  constexpr bool operator==(const Other& other) const {
     return static_cast<const optional&>(*this) == static_cast<const optional&>(other);
   }
 };
