@@ -45,21 +45,26 @@ auto with_parts(const Source& source, const ManifestLayer& layer, Content conten
   });
 }
 
-LoadedLayer load_manifest_layer(const Source& source, const LayerSettings& given, Content content) {
+LoadedLayer load_manifest_layer(const Source& source, const LayerSettings& given, Content content,
+                                BlockFrom block_from) {
   const std::vector<Selection> selected = select_layers(source, given);
-  const ManifestLayer& layer = selected.front().layer;
+  ManifestLayer layer = selected.front().layer;
   if (selected.size() > 1 || (layer.shards > 1 && !selected.front().shard)) {
     refuse("{0} holds several layers or shards; name one, such as {0}:{1}",
            printable(source.file.string()), printable(layer.shard_name(0)));
   }
+  LoadOptions& load = layer.settings.load;
+  if (block_from == BlockFrom::flag && given.load.block && given.load.block != load.block) {
+    if (load.grid) {
+      refuse("{}: the layer {} is a grid of blocks of {}, which --block cannot change",
+             printable(source.file.string()), excerpt(layer.name), to_string(*load.block));
+    }
+    load.block = given.load.block;
+  }
   const i64 shard = selected.front().shard.value_or(0);
   return with_parts(source, layer, content, [&](const LayerParts& parts) -> LoadedLayer {
-    const Mask mask = parts.masks()[shard];
-    LayerSettings settings = parts.settings();
-    settings.load = {.block = mask.block()};
-    Matrix matrix =
-        content == Content::values ? matrix_of(parts.weights()[shard]) : matrix_of(mask, false);
-    return {{layer.shard_name(shard), mask, settings}, std::move(matrix)};
+    return {{layer.shard_name(shard), parts.masks()[shard], parts.settings()},
+            parts.entries(shard)};
   });
 }
 
@@ -80,9 +85,10 @@ LoadedLayer layer_of(const fs::path& path, Matrix matrix, const LayerSettings& s
   return {std::move(layer), std::move(matrix)};
 }
 
-LoadedLayer load_layer(const fs::path& path, const LayerSettings& settings, Content content) {
+LoadedLayer load_layer(const fs::path& path, const LayerSettings& settings, Content content,
+                       BlockFrom block_from) {
   const Source source(path);
-  if (is_manifest(source.file)) return load_manifest_layer(source, settings, content);
+  if (is_manifest(source.file)) return load_manifest_layer(source, settings, content, block_from);
   return layer_of(path, read_matrix(path, settings.load, content), settings);
 }
 

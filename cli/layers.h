@@ -22,9 +22,13 @@ struct LoadedLayer : Layer {
   Matrix matrix;
 };
 
+// Which one counts if both name a block.
+enum class BlockFrom { manifest, flag };
+
 // `path` is FILE, FILE:TENSOR or MANIFEST:LAYER.
 LoadedLayer load_layer(const std::filesystem::path& path, const LayerSettings& settings,
-                       Content content = Content::pattern);
+                       Content content = Content::pattern,
+                       BlockFrom block_from = BlockFrom::manifest);
 
 // `path` names it in messages.
 LoadedLayer layer_of(const std::filesystem::path& path, Matrix matrix,

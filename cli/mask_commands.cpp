@@ -5,11 +5,18 @@
 #include "cli/mask_summary.h"
 #include "cli/picture.h"
 #include "problem/matrix_file.h"
+#include "problem/pruning.h"
 
 namespace maskforge::cli {
 namespace {
 
 constexpr const char* kFileHelp = "A mask or weight file, FILE:TENSOR or MANIFEST:LAYER";
+
+// These commands are asked about a block, so --block beats the one in a manifest.
+LoadedLayer load(const std::string& file, const MaskFlags& flags,
+                 Content content = Content::pattern) {
+  return load_layer(file, settings_from(flags), content, BlockFrom::flag);
+}
 
 struct InfoFlags {
   std::string file;
@@ -18,7 +25,7 @@ struct InfoFlags {
 };
 
 void info(const InfoFlags& flags) {
-  print_mask_with_fill(load_layer(flags.file, settings_from(flags.mask)), flags.json);
+  print_mask_with_fill(load(flags.file, flags.mask), flags.json);
 }
 
 void add_info(const Command& command) {
@@ -48,7 +55,7 @@ void show(const ShowFlags& flags) {
   if (flags.output && format != ".png" && format != ".svg") {
     refuse("{}: the name must end in .png or .svg", printable(*flags.output));
   }
-  const Layer layer = load_layer(flags.file, settings_from(flags.mask));
+  const Layer layer = load(flags.file, flags.mask);
   if (!flags.output) {
     fmt::print("{}", draw_text(layer.mask, size));
   } else if (format == ".png") {
@@ -85,6 +92,24 @@ struct RewriteFlags {
   }
 };
 
+// `mask` is that of the matrix.
+void write_values(const std::string& path, Matrix matrix, const Mask& mask, bool grid) {
+  if (grid) {
+    check_matrix_output(path, mask.shape(), stored_values(mask));
+    const std::optional<DType> dtype = matrix.traits.dtype;
+    matrix = matrix_of(weights_of(matrix, mask, true, dtype.value_or(DType::f64)));
+    matrix.traits.dtype = dtype;
+  }
+  matrix.traits.block = mask.block();
+  write_matrix(path, matrix);
+  const i64 zeros = std::ranges::count(matrix.values, 0);
+  if (zeros > 0 && !keeps_zeros(path)) {
+    print_note(path, fmt::format("this format does not keep {} stored zeros apart from the "
+                                 "others, so its mask may differ",
+                                 zeros));
+  }
+}
+
 struct ConvertFlags : RewriteFlags {
   bool pattern = false;
 };
@@ -92,28 +117,12 @@ struct ConvertFlags : RewriteFlags {
 void convert(const ConvertFlags& flags) {
   check_matrix_output(flags.output);
   const bool values = !flags.pattern && !flags.to_grid;
-  LoadedLayer layer = load_layer(flags.file, settings_from(flags.mask),
-                                 values ? Content::values : Content::pattern);
+  LoadedLayer layer = load(flags.file, flags.mask, values ? Content::values : Content::pattern);
   const Mask& mask = layer.mask;
-  Matrix& matrix = layer.matrix;
   if (!values) {
     write_mask(flags.output, mask, flags.to_grid);
   } else {
-    if (layer.settings.load.grid) {
-      check_matrix_output(flags.output, mask.shape(), stored_values(mask));
-      const std::optional<DType> dtype = matrix.traits.dtype;
-      matrix = matrix_of(weights_of(matrix, mask, true, dtype.value_or(DType::f64)));
-      matrix.traits.dtype = dtype;
-    }
-    matrix.traits.block = mask.block();
-    write_matrix(flags.output, matrix);
-    const i64 zeros = std::ranges::count(matrix.values, 0);
-    if (zeros > 0 && !keeps_zeros(flags.output)) {
-      print_note(flags.output,
-                 fmt::format("this format does not keep {} stored zeros apart from the "
-                             "others, so its mask may differ",
-                             zeros));
-    }
+    write_values(flags.output, std::move(layer.matrix), mask, layer.settings.load.grid);
   }
   print_mask(mask, flags.json);
 }
@@ -136,21 +145,16 @@ void prune(const PruneFlags& flags) {
     refuse("a grid cannot hold the values; leave out --to-grid or --values");
   const double density = parse_real("--density", flags.density, 0, 1);
   check_matrix_output(flags.output);
-  const LoadedLayer layer = load_layer(flags.file, settings_from(flags.mask), Content::values);
-  const std::optional<DType> dtype = layer.matrix.traits.dtype;
-  const SparseMatrix pruned = naming(flags.file, [&] {
-    return weights_of(layer.matrix, layer.mask, layer.settings.load.grid,
-                      dtype.value_or(DType::f64))
-        .prune(density);
-  });
+  const LoadedLayer layer = load(flags.file, flags.mask, Content::values);
+  const bool grid = layer.settings.load.grid;
+  const Mask pruned =
+      naming(flags.file, [&] { return pruned_mask(layer.matrix, layer.mask, grid, density); });
   if (flags.values) {
-    Matrix matrix = matrix_of(pruned);
-    matrix.traits.dtype = dtype;
-    write_matrix(flags.output, matrix);
+    write_values(flags.output, entries_within(layer.matrix, pruned, grid), pruned, grid);
   } else {
-    write_mask(flags.output, pruned.mask(), flags.to_grid);
+    write_mask(flags.output, pruned, flags.to_grid);
   }
-  print_mask(pruned.mask(), flags.json);
+  print_mask(pruned, flags.json);
 }
 
 void add_prune(const Command& command) {

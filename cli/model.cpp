@@ -108,6 +108,10 @@ class ModelLoader {
       if (is_pickled(file)) {
         skip(name, "it belongs to a pickle, which is never read");
       } else if (is_matrix_file(file)) {
+        if (const std::optional<std::string> reason = why_no_matrix(file)) {
+          skip(name, *reason);
+          continue;
+        }
         try {
           model.layers.push_back(load_layer(file, settings_));
           // Files that differ only in their extension keep it.
@@ -131,7 +135,7 @@ class ModelLoader {
     for (const Checkpoint::Entry& entry : checkpoint.entries()) {
       const Tensor& tensor = entry.tensor;
       const std::string name = prefix + tensor.name;
-      if (tensor.shape.size() != 2) {
+      if (!is_matrix_shape(tensor.shape)) {
         skip(name, fmt::format("its shape {} is no matrix", shape_text(tensor.shape)));
       } else if (!tensor.scalar || tensor.scalar->kind == Scalar::Kind::complex) {
         skip(name, fmt::format("its type {} is not supported", excerpt(tensor.type)));
@@ -150,7 +154,13 @@ class ModelLoader {
       return skip(name,
                   fmt::format("it is dense: {:.1f}% of its values are not zero", 100 * share));
     }
-    Matrix matrix = naming(path, [&] { return array.to_matrix(Content::pattern); });
+    Matrix matrix;
+    try {
+      matrix = array.to_matrix(Content::pattern);
+    } catch (const InputError& error) {
+      // Checkpoints hold buffers too, such as additive attention masks.
+      return skip(name, error.what());
+    }
     Layer layer = layer_of(path, settings_.load.transpose ? transposed(matrix) : std::move(matrix),
                            settings_);
     if (layer.mask.density() > max_density_) {

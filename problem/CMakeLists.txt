@@ -11,6 +11,7 @@ maskforge_add_part(problem
   formats/deflate.cpp
   formats/entries.cpp
   formats/fields.cpp
+  formats/grid_edges.cpp
   formats/grid_frame.cpp
   formats/grid_line.cpp
   formats/json.cpp
@@ -22,6 +23,7 @@ maskforge_add_part(problem
   formats/safetensors.cpp
   formats/smtx.cpp
   formats/text_grid.cpp
+  formats/value_check.cpp
   formats/zip.cpp
   hash.cpp
   layer_parts.cpp
@@ -41,6 +43,7 @@ maskforge_add_part(problem
   patterns/graphs.cpp
   patterns/random.cpp
   patterns/structured.cpp
+  pruning.cpp
   sparse_matrix.cpp
   target.cpp
   test_case.cpp)

@@ -68,13 +68,17 @@ Shape joined_shape(const std::vector<Mask>& parts, Axis axis) {
 
 }  // namespace
 
+void check_range(Shape shape, Axis axis, Range range) {
+  if (range.begin < 0 || range.begin >= range.end || range.end > along(axis, shape)) {
+    refuse("{} {} to {} are no part of the shape {}", name_of(axis), range.begin, range.end,
+           to_string(shape));
+  }
+}
+
 Assembly slice_blocks(const Mask& mask, Axis axis, Range range) {
   const i64 length = along(axis, mask.shape());
   const i64 side = along(axis, mask.block());
-  if (range.begin < 0 || range.begin >= range.end || range.end > length) {
-    refuse("{} {} to {} are no part of the shape {}", name_of(axis), range.begin, range.end,
-           to_string(mask.shape()));
-  }
+  check_range(mask.shape(), axis, range);
   if (range.begin % side != 0 || (range.end % side != 0 && range.end != length)) {
     refuse("{} {} to {} cut through blocks of {}; use a block that divides both", name_of(axis),
            range.begin, range.end, to_string(mask.block()));

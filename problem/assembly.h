@@ -25,6 +25,9 @@ struct Assembly {
   std::vector<BlockRun> runs;  // in the order of the mask's blocks
 };
 
+// Refuses a range that is empty, or reaches outside the shape.
+void check_range(Shape shape, Axis axis, Range range);
+
 Assembly slice_blocks(const Mask& mask, Axis axis, Range range);
 Assembly concat_blocks(const std::vector<Mask>& parts, Axis axis);
 

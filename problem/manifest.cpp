@@ -2,7 +2,8 @@
 
 #include <fmt/format.h>
 
-#include <set>
+#include <charconv>
+#include <map>
 
 #include "problem/assembly.h"
 #include "problem/checkpoint.h"
@@ -30,7 +31,7 @@ Shape parse_block(const JsonValue& value) {
     return {side, side};
   }
   if (value.kind() != Kind::array || value.items().size() != 2) {
-    value.reject("[rows, columns] or one number for both");
+    value.reject("[rows, columns] or one whole number for both");
   }
   return {value.items()[0].integer(1, kMaxDimension), value.items()[1].integer(1, kMaxDimension)};
 }
@@ -164,6 +165,21 @@ ManifestLayer parse_layer(const JsonValue& value, const fs::path& folder,
   return layer;
 }
 
+// `places` has the place of each layer by its name.
+void check_no_shard_name(std::string_view name, const std::vector<ManifestLayer>& layers,
+                         const std::map<std::string, std::size_t, std::less<>>& places) {
+  const std::size_t slash = name.rfind('/');
+  const auto whole = places.find(name.substr(0, slash));
+  if (slash == std::string_view::npos || whole == places.end()) return;
+  const ManifestLayer& layer = layers[whole->second];
+  i64 shard = -1;
+  std::from_chars(name.data() + slash + 1, name.data() + name.size(), shard);
+  if (shard >= 0 && shard < layer.shards && layer.shard_name(shard) == name) {
+    refuse("a shard of the layer {} has the name {} too; give each its own 'name'",
+           excerpt(layer.name), excerpt(name));
+  }
+}
+
 }  // namespace
 
 LinearParameters LayerSettings::typed_parameters() const {
@@ -194,17 +210,21 @@ std::vector<ManifestLayer> parse_manifest(std::string_view json, const fs::path&
     }
   }
   std::vector<ManifestLayer> layers;
-  std::set<std::string> names;
+  std::map<std::string, std::size_t, std::less<>> places;
   for (const JsonValue& item : manifest.at("layers").items()) {
     naming(fmt::format("layers[{}]", layers.size()), [&] {
       layers.push_back(parse_layer(item, folder, defaults));
-      if (!names.insert(layers.back().name).second) {
+      if (!places.emplace(layers.back().name, layers.size() - 1).second) {
         refuse("an earlier layer has the name {} too; give each its own 'name'",
                excerpt(layers.back().name));
       }
     });
   }
   if (layers.empty()) refuse("the manifest has no layers");
+  for (std::size_t i = 0; i < layers.size(); ++i) {
+    naming(fmt::format("layers[{}]", i),
+           [&] { check_no_shard_name(layers[i].name, layers, places); });
+  }
   return layers;
 }
 

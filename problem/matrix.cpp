@@ -1,6 +1,7 @@
 #include "problem/matrix.h"
 
 #include <algorithm>
+#include <cmath>
 #include <numeric>
 
 #include "problem/block_detection.h"
@@ -13,6 +14,12 @@ void check_real(bool complex, Content content) {
   if (complex && content == Content::values) {
     refuse("the values are complex, which serve as a pattern but not as weights");
   }
+}
+
+double complex_as_pattern(double real, double imaginary) {
+  if (!std::isfinite(real)) return real;
+  if (!std::isfinite(imaginary)) return imaginary;
+  return real != 0 || imaginary != 0 ? 1 : 0;
 }
 
 Matrix transposed(const Matrix& matrix) {

@@ -36,6 +36,9 @@ constexpr bool is_weight(double value) { return value != 0 && value != 1; }
 // Complex values serve as a pattern only.
 void check_real(bool complex, Content content);
 
+// 0 or 1, or the part that is not finite.
+double complex_as_pattern(double real, double imaginary);
+
 Matrix transposed(const Matrix& matrix);
 
 // A BSR file's block, else the detected one.

@@ -33,7 +33,7 @@ Matrix parse_matrix(const MappedFile& file, const Source& source, Content conten
   const std::string extension = lower_case_extension(source.file);
   check_not_pickled(bytes, source.file);
   if (is_zip(bytes)) {
-    const ZipDirectory archive = parse_zip(bytes);
+    const ZipDirectory archive = parse_zip(bytes, &file);
     if (source.name || !is_sparse_npz(archive))
       return parse_dense_npz(archive, source.name, content);
     return parse_sparse_npz(archive, content).to_matrix();
@@ -42,11 +42,14 @@ Matrix parse_matrix(const MappedFile& file, const Source& source, Content conten
   if (is_npy(bytes) || extension == ".npy") return NpyArray(bytes).view().to_matrix(content);
   if (extension == ".npz")
     refuse("this is not a .npz file: it starts with {}", excerpt(text_of(bytes)));
-  if (format_extension(source.file) == ".mtx" || is_matrix_market(Lines(file))) {
-    return parse_matrix_market(Lines(file), content).to_matrix();
+  const Lines text(file);
+  if (format_extension(source.file) == ".mtx" || is_matrix_market(text.restarted())) {
+    return parse_matrix_market(text.restarted(), content).to_matrix();
   }
-  if (format_extension(source.file) == ".smtx") return parse_smtx(Lines(file), content).to_matrix();
-  return parse_text_grid(Lines(file), content);
+  if (format_extension(source.file) == ".smtx") {
+    return parse_smtx(text.restarted(), content).to_matrix();
+  }
+  return parse_text_grid(text.restarted(), content);
 }
 
 Matrix read_as_stored(const fs::path& path, Content content) {
@@ -86,6 +89,15 @@ bool is_matrix_file(const fs::path& path) {
   const std::string format = format_extension(path);
   if (format == ".npy" || format == ".npz") return !has_gzip_extension(path);
   return is_grid_extension(format) || format == ".mtx" || format == ".smtx";
+}
+
+std::optional<std::string> why_no_matrix(const fs::path& path) {
+  const MappedFile file(path);
+  return naming_file(path, [&]() -> std::optional<std::string> {
+    check_not_pickled(file.bytes(), path);
+    if (is_zip(file.bytes())) return why_no_matrix(parse_zip(file.bytes()));
+    return is_npy(file.bytes()) ? why_no_matrix(file.bytes()) : std::nullopt;
+  });
 }
 
 Matrix read_matrix(const fs::path& path, const LoadOptions& options, Content content) {

@@ -23,6 +23,9 @@ std::string matrix_stem(const std::filesystem::path& path);
 // Whether a folder's file is one matrix, judged by its extension.
 bool is_matrix_file(const std::filesystem::path& path);
 
+// Why a sound file of NumPy's, such as a bias, does not stand for a matrix. Reads headers only.
+std::optional<std::string> why_no_matrix(const std::filesystem::path& path);
+
 // `path` may be FILE:NAME. Applies `options.transpose`. Errors name the file.
 Matrix read_matrix(const std::filesystem::path& path, const LoadOptions& options, Content content);
 

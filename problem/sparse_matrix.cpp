@@ -1,13 +1,11 @@
 #include "maskforge/sparse_matrix.h"
 
-#include <cmath>
-
 #include "problem/assembly.h"
 #include "problem/dtype.h"
 #include "problem/formats/array.h"
 #include "problem/layout.h"
-#include "problem/limits.h"
 #include "problem/matrix_file.h"
+#include "problem/pruning.h"
 
 namespace maskforge {
 
@@ -74,20 +72,15 @@ SparseMatrix SparseMatrix::slice(Axis axis, Range range) const {
 }
 
 SparseMatrix SparseMatrix::prune(double density) const {
-  check_share("density", density);
   const i64 area = mask().block().rows * mask().block().cols;
-  // Wide enough for the square of any f64.
-  std::vector<long double> squares(mask().blocks());
-  for (i64 index = 0; index < std::ssize(squares); ++index) {
+  SquareSums sums(mask().blocks());
+  for (i64 index = 0; index < std::ssize(sums); ++index) {
     for (i64 place = index * area; place < (index + 1) * area; ++place) {
       const long double value = load_element(data_->dtype, data_->values.data(), place);
-      squares[index] += value * value;
+      sums[index] += value * value;
     }
-    if (std::isnan(squares[index])) refuse("the weights hold a NaN, which has no magnitude");
   }
-  const i64 count =
-      std::llround(density * static_cast<double>(mask().grid().rows * mask().grid().cols));
-  return Data::gather(best_blocks(mask(), squares, count), {this, 1});
+  return Data::gather(largest_blocks(mask(), sums, density), {this, 1});
 }
 
 const Mask& SparseMatrix::mask() const { return data_->mask; }

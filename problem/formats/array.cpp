@@ -10,6 +10,7 @@
 #include <limits>
 
 #include "problem/dtype.h"
+#include "problem/formats/value_check.h"
 #include "problem/limits.h"
 
 namespace maskforge {
@@ -69,6 +70,17 @@ void visit_non_zeros(const ArrayView& array, i64 begin, i64 end, Visit visit) {
   }
 }
 
+// Judges by the exponent's bits, and says no for the types that would have to be converted.
+bool is_plainly_finite(const ArrayView& array, i64 index) {
+  const Scalar scalar = array.scalar;
+  if (scalar.kind == Kind::boolean || scalar.is_integer()) return true;
+  if (scalar.kind == Kind::complex || scalar.big_endian || scalar.bytes > 8) return false;
+  const bool f16 = scalar.kind == Kind::real && scalar.bytes == 2;
+  const int exponent = f16 ? 0x7c00 : scalar.bytes == 8 ? 0x7ff0 : 0x7f80;
+  const auto top = word_at<std::uint16_t>(&array.data[(index + 1) * scalar.bytes - 2]);
+  return (top & exponent) != exponent;
+}
+
 }  // namespace
 
 std::optional<DType> Scalar::dtype() const {
@@ -80,7 +92,7 @@ std::optional<DType> Scalar::dtype() const {
 double Scalar::load(const std::uint8_t* item) const {
   if (kind == Kind::complex) {
     const Scalar part{Kind::real, bytes / 2, big_endian};
-    return part.load(item) != 0 || part.load(item + part.bytes) != 0 ? 1 : 0;
+    return complex_as_pattern(part.load(item), part.load(item + part.bytes));
   }
   if (bytes == 16) return load_long_double(item, big_endian);
   const u64 bits = bits_at(item, bytes, big_endian);
@@ -105,6 +117,17 @@ std::string shape_text(std::span<const i64> shape) {
                      shape.size() > kLongest ? ", ..." : "");
 }
 
+bool is_matrix_shape(std::span<const i64> shape) {
+  return shape.size() == 2 && shape[0] > 0 && shape[1] > 0;
+}
+
+void check_matrix_shape(std::span<const i64> shape) {
+  if (shape.size() != 2) {
+    refuse("the array has the shape {}, but a matrix has 2 dimensions", shape_text(shape));
+  }
+  check_extent("shape", {shape[0], shape[1]});
+}
+
 i64 ArrayView::count_non_zeros() const {
   i64 count = 0;
   visit_non_zeros(*this, 0, size(), [&](i64 /*index*/) { ++count; });
@@ -112,33 +135,31 @@ i64 ArrayView::count_non_zeros() const {
 }
 
 Matrix ArrayView::to_matrix(Content content) const {
-  if (shape.size() != 2) {
-    refuse("the array has the shape {}, but a matrix has 2 dimensions", shape_text(shape));
-  }
-  check_extent("shape", {shape[0], shape[1]});
+  check_matrix_shape(shape);
   check_real(scalar.kind == Kind::complex, content);
   const i64 entries = count_non_zeros();
   check_entries(entries);
 
   Matrix matrix{.shape = column_major ? Shape{shape[1], shape[0]} : Shape{shape[0], shape[1]},
                 .traits = {.dtype = scalar.dtype()}};
-  // Read as a pattern, such a mask would come out as its complement.
-  constexpr double kMaskedOutScore = -9984;  // -10000 in bf16
-  bool additive = entries > 0 && entries < size();
+  ValueCheck check;
   matrix.columns.reserve(entries);
   if (content == Content::values) matrix.values.reserve(entries);
-  for (i64 start = 0; start < size(); start += matrix.shape.cols) {
+  for (i64 line = 0; line < matrix.shape.rows; ++line) {
+    const i64 start = line * matrix.shape.cols;
     visit_non_zeros(*this, start, start + matrix.shape.cols, [&](i64 index) {
-      matrix.columns.push_back(static_cast<i32>(index - start));
-      if (content == Content::values) matrix.values.push_back((*this)[index]);
-      if (!matrix.traits.weighted) matrix.traits.weighted = is_weight((*this)[index]);
-      additive = additive && (*this)[index] <= kMaskedOutScore;
+      const i64 place = index - start;
+      matrix.columns.push_back(static_cast<i32>(place));
+      const bool known = matrix.traits.weighted && check.settled();
+      if (content == Content::pattern && known && is_plainly_finite(*this, index)) return;
+      const double value = (*this)[index];
+      check.see(column_major ? place : line, column_major ? line : place, value);
+      if (content == Content::values) matrix.values.push_back(value);
+      matrix.traits.weighted |= is_weight(value);
     });
     matrix.row_start.push_back(std::ssize(matrix.columns));
   }
-  if (additive) {
-    refuse("every non-zero is -inf or nearly, as in an additive attention mask; save `mask == 0`");
-  }
+  check.finish(entries < size());
   return column_major ? transposed(matrix) : std::move(matrix);
 }
 

@@ -15,7 +15,7 @@ struct Scalar {
   bool is_integer() const { return kind == Kind::signed_integer || kind == Kind::unsigned_integer; }
   std::optional<DType> dtype() const;  // if it is floating-point and real
 
-  // A complex value reads as 0 or 1.
+  // A complex value reads as complex_as_pattern has it.
   double load(const std::uint8_t* item) const;
 };
 
@@ -24,6 +24,11 @@ std::optional<i64> array_bytes(Scalar scalar, std::span<const i64> shape);
 
 // Such as "(3, 4)".
 std::string shape_text(std::span<const i64> shape);
+
+// Two sides, neither of them 0.
+bool is_matrix_shape(std::span<const i64> shape);
+// Refuses any other shape, and one over the limit.
+void check_matrix_shape(std::span<const i64> shape);
 
 // A view of bytes that hold the whole shape.
 struct ArrayView {
@@ -37,7 +42,7 @@ struct ArrayView {
   double operator[](i64 index) const { return scalar.load(&data[index * scalar.bytes]); }
 
   i64 count_non_zeros() const;
-  // The non-zero entries of an array of two dimensions.
+  // The non-zero entries of an array of two dimensions. Refuses what ValueCheck does.
   Matrix to_matrix(Content content) const;
 };
 

@@ -4,6 +4,8 @@
 #include <zlib.h>
 
 #include <algorithm>
+#include <cstring>
+#include <optional>
 
 namespace maskforge {
 namespace {
@@ -34,7 +36,94 @@ int step(int (*code)(z_stream*, int), z_stream& stream, int flush, ByteView& inp
   return status;
 }
 
+[[noreturn]] void refuse_cut() { refuse("the compressed data is cut short"); }
+
+// At least the 57 bits from `bit` on, with zeros past the end.
+u64 bits_from(ByteView data, i64 bit) {
+  u64 word = 0;
+  const i64 byte = bit / 8;
+  if (byte + 8 <= std::ssize(data)) {
+    std::memcpy(&word, &data[byte], 8);
+  } else if (byte < std::ssize(data)) {
+    std::memcpy(&word, &data[byte], data.size() - byte);
+  }
+  return word >> bit % 8;
+}
+
+// Whether a block with Huffman codes of its own could start here (RFC 1951, 3.2.7). The lengths of
+// its first code must make a complete one, which rules out nearly every other place.
+bool may_start_coded_block(ByteView data, i64 bit) {
+  const u64 head = bits_from(data, bit);
+  if ((head >> 1 & 3) != 2) return false;
+  u64 lengths = bits_from(data, bit + 17);
+  int code_space = 0;
+  for (u64 left = (head >> 13 & 15) + 4; left > 0; --left, lengths >>= 3) {
+    code_space += (128 >> (lengths & 7)) & 127;
+  }
+  return code_space == 128;
+}
+
+// What inflating from the middle of a stream came to.
+struct Trail {
+  int coded_blocks = 0;           // with valid headers
+  std::optional<ByteView> after;  // the last block, unless the input ran out before its end
+};
+
+// Nothing if the data is not valid from this bit on.
+std::optional<Trail> follow_blocks(ByteView data, i64 bit) {
+  constexpr int kUnusedBits = 63;
+  constexpr int kAfterBlock = 128;
+  constexpr int kAfterHeader = 256;
+  const auto stream = new_stream(inflateEnd);
+  // The output is dropped, so zeros can stand for what came before.
+  Bytes scratch(std::size_t{1} << MAX_WBITS);
+  if (inflateInit2(stream.get(), window_bits(Wrapper::none)) != Z_OK ||
+      inflateSetDictionary(stream.get(), scratch.data(), scratch.size()) != Z_OK) {
+    throw std::bad_alloc();
+  }
+  inflatePrime(stream.get(), static_cast<int>(8 - bit % 8), data[bit / 8] >> bit % 8);
+  ByteView input = data.subspan(bit / 8 + 1);
+  Trail trail;
+  while (true) {
+    std::span<std::uint8_t> output = scratch;
+    const int status = step(inflate, *stream, Z_TREES, input, output);
+    const int place = stream->data_type;
+    if (status == Z_STREAM_END) return Trail{trail.coded_blocks, input};
+    if (status != Z_OK && status != Z_BUF_ERROR) return std::nullopt;
+    if ((place & kAfterHeader) != 0) {
+      trail.coded_blocks += may_start_coded_block(data, bit) ? 1 : 0;
+    } else if ((place & kAfterBlock) != 0) {
+      bit = 8 * (std::ssize(data) - std::ssize(input)) - (place & kUnusedBits);
+    } else if (status == Z_BUF_ERROR) {
+      return trail;
+    }
+  }
+}
+
 }  // namespace
+
+void check_stream_end(ByteView input, Wrapper wrapper) {
+  // A place passes for a header by chance about once in 100,000, so three in a row are real.
+  constexpr int kConvincingBlocks = 3;
+  constexpr std::size_t kSearchedBytes = std::size_t{1} << 20;
+  const std::size_t trailer = wrapper == Wrapper::gzip ? 8 : 0;
+  const ByteView tail = input.last(std::min(input.size(), kSearchedBytes));
+  // Real data has a few false starts in a block. The bound keeps any other from taking long.
+  int tries_left = 4096;
+  for (i64 bit = 8 * std::ssize(tail) - 1; bit >= 0; --bit) {
+    if (!may_start_coded_block(tail, bit)) continue;
+    if (--tries_left == 0) return;
+    const std::optional<Trail> trail = follow_blocks(tail, bit);
+    if (!trail) continue;
+    const bool cut = !trail->after || trail->after->size() < trailer;
+    if (trail->coded_blocks >= kConvincingBlocks) {
+      if (cut) refuse_cut();
+      return;
+    }
+    if (!cut && (trail->after->size() == trailer || is_gzip(trail->after->subspan(trailer))))
+      return;
+  }
+}
 
 bool is_gzip(ByteView file) { return text_of(file).starts_with("\x1f\x8b\x08"); }
 
@@ -53,7 +142,7 @@ i64 Inflater::read(std::span<std::uint8_t> buffer) {
                text_of(input_).find_first_not_of('\0') == std::string_view::npos;
       inflateReset(stream_.get());
     } else if (status == Z_BUF_ERROR) {
-      refuse("the compressed data is cut short");
+      refuse_cut();
     } else if (status != Z_OK) {
       refuse("the compressed data is damaged: {}",
              stream_->msg != nullptr ? stream_->msg : zError(status));
@@ -81,6 +170,8 @@ Bytes deflated(ByteView data, Wrapper wrapper) {
   return result;
 }
 
-u32 crc32_of(ByteView data) { return crc32_z(0, data.data(), data.size()); }
+u32 crc32_of(ByteView data, u32 before) {
+  return data.empty() ? before : crc32_z(before, data.data(), data.size());
+}
 
 }  // namespace maskforge

@@ -16,6 +16,10 @@ enum class Wrapper { none, gzip };
 
 bool is_gzip(ByteView file);
 
+// Refuses a stream whose last blocks show that it was cut off, in a time that does not depend on
+// its length. What passes may still turn out to be cut when it is inflated.
+void check_stream_end(ByteView input, Wrapper wrapper);
+
 class Inflater {
  public:
   Inflater(ByteView input, Wrapper wrapper);
@@ -34,6 +38,7 @@ class Inflater {
 
 Bytes deflated(ByteView data, Wrapper wrapper);
 
-u32 crc32_of(ByteView data);
+// `before` is the checksum of all that came before `data`.
+u32 crc32_of(ByteView data, u32 before = 0);
 
 }  // namespace maskforge

@@ -51,6 +51,7 @@ void Entries::add(i64 row, i64 col, double value) {
     refuse("the entry ({}, {}), counted from 0, lies outside the shape {}", row, col,
            to_string(shape_));
   }
+  check_.see(row, col, value);
   places_.push_back({static_cast<i32>(row), static_cast<i32>(col)});
   if (content_ == Content::values) values_.push_back(value);
   traits_.weighted |= is_weight(value);
@@ -72,6 +73,7 @@ Matrix Entries::to_matrix() && {
   }
   starts.pop_back();
   sort_and_merge_rows(matrix);
+  check_.finish(std::ssize(matrix.columns) < shape_.rows * shape_.cols);
   if (saturated_) {
     for (double& value : matrix.values) value = std::min(value, 1.0);
   }

@@ -1,6 +1,7 @@
 // What the readers of sparse formats collect.
 #pragma once
 
+#include "problem/formats/value_check.h"
 #include "problem/matrix.h"
 
 namespace maskforge {
@@ -14,7 +15,7 @@ class Entries {
   Traits& traits() { return traits_; }
 
   void reserve(i64 count);
-  // Counts from 0, and refuses a place outside the shape.
+  // Counts from 0, and refuses a place outside the shape and a value that is not finite.
   void add(i64 row, i64 col, double value);
 
   // Makes the values truth values, whose sum is at most 1.
@@ -32,6 +33,7 @@ class Entries {
   Shape shape_;
   Content content_;
   Traits traits_;
+  ValueCheck check_;
   bool saturated_ = false;
   std::vector<Place> places_;
   std::vector<double> values_;

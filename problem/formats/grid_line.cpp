@@ -24,11 +24,16 @@ bool has_unquoted(std::string_view text, char letter) {
   return text.find(letter) != kNowhere && find_unquoted(text, letter) != kNowhere;
 }
 
+bool is_quoted(std::string_view text) {
+  return text.size() >= 2 && text.front() == text.back() &&
+         (text.front() == '"' || text.front() == '\'');
+}
+
 std::string_view unquoted(std::string_view field) {
   field = trimmed(field);
-  const bool quoted = field.size() >= 2 && field.front() == field.back() &&
-                      (field.front() == '"' || field.front() == '\'');
-  return quoted ? trimmed(field.substr(1, field.size() - 2)) : field;
+  // Inside a quoted row, each quote is doubled.
+  while (is_quoted(field)) field = trimmed(field.substr(1, field.size() - 2));
+  return field;
 }
 
 // A spreadsheet's error values look like comments, but are entries.
@@ -50,7 +55,25 @@ std::string_view content_of(std::string_view line) {
   return line;
 }
 
+// A spreadsheet quotes a row that it took for one cell, and doubles the quotes inside it.
+std::string_view without_row_quotes(std::string_view line) {
+  const std::string_view whole = trimmed(line);
+  if (!is_quoted(whole)) return line;
+  const std::string_view row = whole.substr(1, whole.size() - 2);
+  for (std::size_t at = row.find(whole[0]); at != kNowhere; at = row.find(whole[0], at + 2)) {
+    if (at + 1 == row.size() || row[at + 1] != whole[0]) return line;
+  }
+  const bool two_bits = row.size() == 3 && is_bits(row.substr(0, 1)) && is_bits(row.substr(2));
+  if (row.find(',') != kNowhere && !two_bits && grid_value(row)) {
+    refuse("{} may be one number or a row of two; write a decimal point, or drop the quotes",
+           excerpt(whole));
+  }
+  return content_of(row);
+}
+
+// Tabs before the first entry may be an indent, so they do not count.
 char separator_of(std::string_view line) {
+  line = trimmed(line);
   if (has_unquoted(line, ';')) return ';';
   if (has_unquoted(line, '\t') && line.find(",\t") == kNowhere) return '\t';
   return has_unquoted(line, ',') ? ',' : ' ';
@@ -60,8 +83,9 @@ char separator_of(std::string_view line) {
 
 void split_grid_line(std::string_view line, std::vector<std::string_view>& fields) {
   fields.clear();
-  line = content_of(line);
+  line = without_row_quotes(content_of(line));
   const char separator = separator_of(line);
+  if (separator == ' ') line = trimmed(line);
   while (!line.empty()) {
     std::string_view field = line.substr(0, find_unquoted(line, separator));
     line.remove_prefix(std::min(line.size(), field.size() + 1));
@@ -75,6 +99,15 @@ void split_grid_line(std::string_view line, std::vector<std::string_view>& field
   }
   while (!fields.empty() && fields.back().empty()) fields.pop_back();
 }
+
+i64 drop_margin(std::vector<std::string_view>& fields, i64 margin) {
+  i64 count = 0;
+  while (count < std::min(margin, std::ssize(fields)) && fields[count].empty()) ++count;
+  fields.erase(fields.begin(), fields.begin() + count);
+  return count;
+}
+
+bool is_truth(std::string_view field) { return is_word(field, "true") || is_word(field, "false"); }
 
 std::optional<double> grid_value(std::string_view field) {
   if (field.size() == 1 && is_digit(field[0])) return field[0] - '0';

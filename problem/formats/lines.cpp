@@ -23,9 +23,13 @@ std::string narrowed(std::string_view utf16, bool big_endian) {
 
 }  // namespace
 
-Lines::Lines(ByteView file, const MappedFile* mapping)
+Lines::Lines(ByteView file, const MappedFile* mapping) : Lines(file, mapping, is_gzip(file)) {
+  if (inflater_) check_stream_end(file, Wrapper::gzip);
+}
+
+Lines::Lines(ByteView file, const MappedFile* mapping, bool gzipped)
     : file_(file), mapping_(mapping), unread_(file) {
-  if (is_gzip(file)) inflater_.emplace(file, Wrapper::gzip);
+  if (gzipped) inflater_.emplace(file, Wrapper::gzip);
 }
 
 std::string Lines::read_chunk() {

@@ -15,7 +15,7 @@ class Lines {
   explicit Lines(const MappedFile& file) : Lines(file.bytes(), &file) {}
 
   // A reader of the same text from its start.
-  Lines restarted() const { return Lines(file_, mapping_); }
+  Lines restarted() const { return {file_, mapping_, inflater_.has_value()}; }
 
   // The next line that is not blank, without trailing blanks. Valid until the next call.
   std::optional<std::string_view> next();
@@ -42,6 +42,8 @@ class Lines {
 
  private:
   enum class Encoding { unknown, utf8, utf16_little, utf16_big };
+
+  Lines(ByteView file, const MappedFile* mapping, bool gzipped);
 
   std::string read_chunk();
   void decode(std::string& chunk);

@@ -103,7 +103,11 @@ void parse_size(std::string_view line, Header& header) {
 Header read_header(Lines& lines) {
   const std::optional<std::string_view> banner = find_banner(lines);
   if (!banner) {
-    refuse("the file must start with a line like '%%MatrixMarket matrix coordinate real general'");
+    Lines start = lines.restarted();
+    refuse(
+        "the file must start with a line like '%%MatrixMarket matrix coordinate real general', not "
+        "{}",
+        excerpt(start.next().value_or("")));
   }
   Header header = lines.naming_line([&] { return parse_banner(*banner); });
   const std::optional<std::string_view> size = next_data(lines);
@@ -143,7 +147,7 @@ double take_number(std::string_view& line) {
 double take_value(std::string_view& line, Field field) {
   if (field == Field::pattern) return 1;
   const double value = take_number(line);
-  if (field == Field::complex) return take_number(line) != 0 || value != 0 ? 1 : 0;
+  if (field == Field::complex) return complex_as_pattern(value, take_number(line));
   if (field == Field::integer && (value != std::floor(value) || std::isinf(value))) {
     refuse("{} is no integer, but the banner says so", value);
   }

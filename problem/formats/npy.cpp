@@ -129,6 +129,18 @@ std::vector<double> NpyArray::values() const {
   return result;
 }
 
+std::optional<std::string> why_no_matrix(ByteView start) {
+  const std::string_view header = header_of(start);
+  const std::vector<i64> shape = parse_shape(after_key(header, "shape"));
+  if (!is_matrix_shape(shape)) return fmt::format("its shape {} is no matrix", shape_text(shape));
+  // Records, or objects, strings, raw bytes and dates.
+  if (after_key(header, "descr").starts_with('[') ||
+      descr_of(header).find_first_of("OSUVMm") == 1) {
+    return "it holds no plain numbers";
+  }
+  return std::nullopt;
+}
+
 std::string parse_npy_string(ByteView file) {
   const std::string_view header = header_of(file);
   const std::string_view descr = descr_of(header);

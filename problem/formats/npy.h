@@ -34,6 +34,9 @@ class NpyArray {
   ArrayView view_;
 };
 
+// Why a sound file is no matrix of numbers, if it is none. `start` is as for NpyHeader.
+std::optional<std::string> why_no_matrix(ByteView start);
+
 // The ASCII text of a file that holds one string.
 std::string parse_npy_string(ByteView file);
 

@@ -25,6 +25,14 @@ std::string array_names(const ZipDirectory& archive) {
   return names.empty() ? "nothing" : names;
 }
 
+bool has_one_array(const ZipDirectory& archive) {
+  return archive.size() == 1 && archive.begin()->first.ends_with(kSuffix);
+}
+
+std::string ask_for_name(const ZipDirectory& archive) {
+  return fmt::format("the archive holds {}; name one array as FILE:NAME", array_names(archive));
+}
+
 const ZipMember& find_member(const ZipDirectory& archive, const std::string& name) {
   const auto found = archive.find(name + std::string(kSuffix));
   if (found == archive.end()) {
@@ -38,15 +46,22 @@ class Member {
  public:
   Member(const ZipDirectory& archive, std::string name)
       : name_(std::move(name)), member_(find_member(archive, name_)), header_(naming(name_, [&] {
-          return NpyHeader(member_.read_start(NpyHeader::kMaxBytes), member_.size);
+          return NpyHeader(member_.read(NpyHeader::kMaxBytes), member_.size);
         })) {}
 
   const NpyHeader& header() const { return header_; }
 
-  // The view lives as long as this object.
-  ArrayView load() {
-    bytes_ = naming(name_, [&] { return member_.read(); });
-    return NpyArray(bytes_).view();
+  // No array gets its memory until all are known to be whole. The views live as long as the
+  // members.
+  static std::vector<ArrayView> load(std::initializer_list<Member*> members) {
+    for (const Member* one : members) naming(one->name_, [&] { one->member_.check_end(); });
+    for (const Member* one : members) naming(one->name_, [&] { one->member_.verify(); });
+    std::vector<ArrayView> views;
+    for (Member* const one : members) {
+      one->bytes_ = one->member_.read(one->member_.size);
+      views.push_back(NpyArray(one->bytes_).view());
+    }
+    return views;
   }
 
   Member& expect_integers(const std::vector<i64>& shape) {
@@ -77,9 +92,11 @@ void read_coordinates(const ZipDirectory& archive, Member& data, Entries& entrie
   first.expect_integers(paired ? std::vector<i64>{2, count} : std::vector{count});
   std::optional<Member> second;
   if (!paired) second.emplace(archive, "col").expect_integers({count});
-  const ArrayView rows = first.load();
-  const ArrayView cols = paired ? rows : second->load();
-  const ArrayView values = data.load();
+  const auto arrays =
+      paired ? Member::load({&data, &first}) : Member::load({&data, &first, &*second});
+  const ArrayView& values = arrays[0];
+  const ArrayView& rows = arrays[1];
+  const ArrayView& cols = arrays.back();
   const bool interleaved = paired && rows.column_major;
   const i64 stride = interleaved ? 2 : 1;
   const i64 offset = interleaved ? 1 : paired ? count : 0;
@@ -102,10 +119,12 @@ void read_compressed(const ZipDirectory& archive, Member& data, bool by_column, 
   Member indptr(archive, "indptr");
   Member indices(archive, "indices");
   indices.expect_integers({count});
-  const ArrayView starts = indptr.expect_integers({lines + 1}).load();
+  indptr.expect_integers({lines + 1});
+  const auto arrays = Member::load({&indptr, &data, &indices});
+  const ArrayView& starts = arrays[0];
+  const ArrayView& values = arrays[1];
+  const ArrayView& others = arrays[2];
   check_starts(starts, count);
-  const ArrayView others = indices.load();
-  const ArrayView values = data.load();
   entries.reserve(values.size());
   for (i64 line = 0, i = 0; line < lines; ++line) {
     // As in SciPy, what lies past the last start is spare room and no entry.
@@ -126,7 +145,10 @@ void read_compressed(const ZipDirectory& archive, Member& data, bool by_column, 
 std::string read_format(const ZipDirectory& archive) {
   const ZipMember& member = find_member(archive, "format");
   if (member.size > NpyHeader::kMaxBytes) refuse("'format' is too long for a format's name");
-  std::string format = naming("format", [&] { return parse_npy_string(member.read()); });
+  std::string format = naming("format", [&] {
+    member.verify();
+    return parse_npy_string(member.read(member.size));
+  });
   if (format != "csr" && format != "csc" && format != "coo" && format != "bsr") {
     refuse("the sparse format {} is not supported; save the matrix's tocsr()", excerpt(format));
   }
@@ -142,7 +164,7 @@ bool is_sparse_npz(const ZipDirectory& archive) {
 Entries parse_sparse_npz(const ZipDirectory& archive, Content content) {
   const std::string format = read_format(archive);
   Member shape(archive, "shape");
-  const ArrayView sides = shape.expect_integers({2}).load();
+  const ArrayView sides = Member::load({&shape.expect_integers({2})}).front();
   Entries entries({index_at(sides, 0), index_at(sides, 1)}, content);
 
   Member data(archive, "data");
@@ -173,14 +195,18 @@ Entries parse_sparse_npz(const ZipDirectory& archive, Content content) {
 
 Matrix parse_dense_npz(const ZipDirectory& archive, const std::optional<std::string>& name,
                        Content content) {
-  if (!name && (archive.size() != 1 || !archive.begin()->first.ends_with(kSuffix))) {
-    refuse("the archive holds {}; name one array as FILE:NAME", array_names(archive));
-  }
+  if (!name && !has_one_array(archive)) refuse("{}", ask_for_name(archive));
   const std::string only = name ? "" : archive.begin()->first;
   Member member(archive, name.value_or(only.substr(0, only.rfind('.'))));
   const std::vector<i64>& shape = member.header().shape;
-  if (shape.size() == 2) check_extent("shape", {shape[0], shape[1]});
-  return member.load().to_matrix(content);
+  check_matrix_shape(shape);
+  return Member::load({&member}).front().to_matrix(content);
+}
+
+std::optional<std::string> why_no_matrix(const ZipDirectory& archive) {
+  if (is_sparse_npz(archive)) return std::nullopt;
+  if (!has_one_array(archive)) return ask_for_name(archive);
+  return why_no_matrix(archive.begin()->second.read(NpyHeader::kMaxBytes));
 }
 
 Bytes format_npz(const Matrix& matrix) {

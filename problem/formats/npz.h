@@ -15,6 +15,9 @@ Entries parse_sparse_npz(const ZipDirectory& archive, Content content);
 Matrix parse_dense_npz(const ZipDirectory& archive, const std::optional<std::string>& name,
                        Content content);
 
+// Why a sound archive does not stand for one matrix, if its headers show that.
+std::optional<std::string> why_no_matrix(const ZipDirectory& archive);
+
 // BSR if the matrix has a block that divides its shape, else CSR.
 Bytes format_npz(const Matrix& matrix);
 

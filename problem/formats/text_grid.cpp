@@ -6,45 +6,28 @@
 #include <cmath>
 
 #include "problem/formats/fields.h"
+#include "problem/formats/grid_edges.h"
 #include "problem/formats/grid_frame.h"
 #include "problem/formats/grid_line.h"
+#include "problem/formats/value_check.h"
 #include "problem/limits.h"
 
 namespace maskforge {
 namespace {
 
-// Whether a row or column is 0, 1, 2... or 1, 2, 3..., written as integers.
-class Counter {
- public:
-  void see(std::string_view field) {
-    if (seen_ == 0) next_ = field == "1" ? 1 : 0;
-    counting_ = counting_ && field == std::to_string(next_++);
-    ++seen_;
+using Verdict = GridEdges::Verdict;
+
+// Zeros too, in reading order.
+template <class Visit>
+void visit_elements(const Matrix& matrix, Visit visit) {
+  for (i64 row = 0; row < matrix.shape.rows; ++row) {
+    i64 entry = matrix.row_start[row];
+    for (i64 col = 0; col < matrix.shape.cols; ++col) {
+      const bool stored = entry < matrix.row_start[row + 1] && matrix.columns[entry] == col;
+      visit(row, col, stored ? matrix.value(entry++) : 0);
+    }
   }
-  // Two numbers make no run.
-  i64 run() const { return counting_ && seen_ > 2 ? seen_ : 0; }
-
- private:
-  i64 seen_ = 0;
-  i64 next_ = 0;
-  bool counting_ = true;
-};
-
-// Whether a row or column is three or more whole numbers that rise, in any spelling.
-class Ascent {
- public:
-  void see(std::optional<double> value) {
-    rising_ = rising_ && value && *value == std::floor(*value) && (seen_ == 0 || *value > last_);
-    last_ = value.value_or(0);
-    ++seen_;
-  }
-  bool holds() const { return rising_ && seen_ > 2; }
-
- private:
-  i64 seen_ = 0;
-  double last_ = 0;
-  bool rising_ = true;
-};
+}
 
 // What only the whole grid can tell about a field.
 struct Doubt {
@@ -69,13 +52,15 @@ bool may_group_thousands(std::string_view field) {
 
 class GridReader {
  public:
-  GridReader(const GridFrame& frame, Content content) : frame_(frame), content_(content) {}
+  GridReader(const GridFrame& frame, Content content)
+      : frame_(frame), content_(content), edges_(frame.headed, frame.labelled) {}
 
   void read(Lines& lines) {
     std::vector<std::string_view> fields;
     while (const std::optional<std::string_view> line = lines.next()) {
       if (lines.number() < frame_.first_line) continue;
-      split_grid_line(*line, fields);
+      lines.naming_line([&] { split_grid_line(*line, fields); });
+      drop_margin(fields, frame_.margin);
       if (fields.empty() && matrix_.shape.rows > 0) see_empty_line(*line, lines.number());
       if (!fields.empty()) lines.naming_line([&] { read_row(fields, lines.number()); });
     }
@@ -84,17 +69,8 @@ class GridReader {
 
   // The frame with a first row or column that numbers the others, if there is one.
   std::optional<GridFrame> wider_frame() const {
-    const bool header = !frame_.headed && top_.run() > 0 && matrix_.shape.rows > 1;
-    const bool labels = !frame_.labelled && left_.run() > 0 && matrix_.shape.cols > 1;
-    if (!header && !labels) return std::nullopt;
-    // Weights may count up by chance, unless they have fractions and the run is long.
-    constexpr i64 kLongRun = 8;
-    if (inner_weights_ && !(fractions_ && (header ? top_ : left_).run() >= kLongRun)) {
-      refuse(
-          "line {}: the first {} counts up, so it may be {} or values; remove it, or write "
-          "its numbers with a decimal point",
-          first_line_, header ? "row" : "column", header ? "a header" : "labels");
-    }
+    const bool header = is_numbering(Axis::rows);
+    if (!header && !is_numbering(Axis::cols)) return std::nullopt;
     GridFrame frame = frame_;
     if (header) {
       frame.first_line = first_line_ + 1;
@@ -108,11 +84,9 @@ class GridReader {
   }
 
   Matrix finish() {
-    if ((top_ascent_.holds() || left_ascent_.holds()) && !inner_weights_ &&
-        std::min(matrix_.shape.rows, matrix_.shape.cols) > 1) {
-      refuse("line {}: the first {} rises while all else is 0 or 1, so it may be {}; remove it",
-             first_line_, top_ascent_.holds() ? "row" : "column",
-             top_ascent_.holds() ? "a header" : "labels");
+    // Three labels or more cannot all be 0 or 1.
+    if (frame_.doubtful_header != 0 && labels_are_bits_ && matrix_.shape.rows > 2) {
+      refuse_empty_entry(frame_.doubtful_header);
     }
     if (run_of_bits_.open()) {
       refuse("line {}: {} is not 0 or 1; separate all entries or none", run_of_bits_.line,
@@ -122,8 +96,11 @@ class GridReader {
       refuse("line {}: the comma in {} may mark decimals or thousands; write a decimal point",
              comma_.line, comma_.field);
     }
+    values_.finish(std::ssize(matrix_.columns) < matrix_.shape.rows * matrix_.shape.cols);
     if (fractions_ && matrix_.traits.weighted) matrix_.traits.dtype = DType::f64;
     matrix_.traits.notes = frame_.notes;
+    check_edge(Axis::rows);
+    check_edge(Axis::cols);
     if (hollow_line_ != 0) {
       matrix_.traits.notes.push_back(
           fmt::format("line {} has only separators, and is taken for a blank line", hollow_line_));
@@ -132,6 +109,31 @@ class GridReader {
   }
 
  private:
+  Verdict verdict(Axis axis) const {
+    return frame_.bare ? Verdict::values : edges_.judge(axis, matrix_.shape);
+  }
+
+  bool is_numbering(Axis axis) const {
+    if (!(axis == Axis::rows ? top_in_digits_ : left_in_digits_)) return false;
+    return verdict(axis) == Verdict::likely_names ||
+           (verdict(axis) == Verdict::likely_values && inner_truths_ && !inner_numbers_);
+  }
+
+  void check_edge(Axis axis) {
+    if (verdict(axis) == Verdict::values) return;
+    const char* const edge = axis == Axis::rows ? "row" : "column";
+    const char* const names = axis == Axis::rows ? "a header" : "labels";
+    if (verdict(axis) != Verdict::likely_values) {
+      refuse(
+          "line {}: the first {} is unlike the others, so it may be {} or values; remove it, or "
+          "start the file with the line '{}'",
+          first_line_, edge, names, kBareGridMark);
+    }
+    matrix_.traits.notes.push_back(
+        fmt::format("line {}: the first {} is taken for values, though it could be {}", first_line_,
+                    edge, names));
+  }
+
   void see_empty_line(std::string_view line, i64 number) {
     if (trimmed(line) == "[") {
       refuse("line {}: a row is spread over several lines; write each row on one", number);
@@ -143,12 +145,16 @@ class GridReader {
 
   void read_row(std::span<const std::string_view> fields, i64 line) {
     if (matrix_.shape.rows == 0) first_line_ = line;
+    if (frame_.doubtful_header != 0) labels_are_bits_ &= fields[0] == "0" || fields[0] == "1";
     if (frame_.labelled) fields = fields.subspan(1);
     const bool unseparated = fields.size() == 1 && is_bits(fields[0]);
     const i64 width = unseparated ? std::ssize(fields[0]) : std::ssize(fields);
     for (i64 col = 0; col < width; ++col) {
       const double value = unseparated ? fields[0][col] - '0' : read_field(fields[col], line, col);
+      // Names are never run together.
+      if (!unseparated) see_entry(fields[col], col, value);
       if (value == 0) continue;
+      values_.see(matrix_.shape.rows, col, value);
       matrix_.columns.push_back(static_cast<i32>(col));
       if (content_ == Content::values) matrix_.values.push_back(value);
     }
@@ -161,15 +167,17 @@ class GridReader {
     matrix_.row_start.push_back(std::ssize(matrix_.columns));
   }
 
+  void see_entry(std::string_view field, i64 col, double value) {
+    const i64 row = matrix_.shape.rows;
+    if (row == 0) top_in_digits_ &= std::ranges::all_of(field, is_digit);
+    if (col == 0) left_in_digits_ &= std::ranges::all_of(field, is_digit);
+    if ((row > 0 || frame_.headed) && (col > 0 || frame_.labelled)) {
+      (is_truth(field) ? inner_truths_ : inner_numbers_) = true;
+    }
+    edges_.see(row, col, value);
+  }
+
   double read_field(std::string_view field, i64 line, i64 col) {
-    if (matrix_.shape.rows == 0) {
-      top_.see(field);
-      top_ascent_.see(grid_value(field));
-    }
-    if (col == 0) {
-      left_.see(field);
-      left_ascent_.see(grid_value(field));
-    }
     if (field == "0") return 0;
     if (field == "1") return 1;
     if (field.empty()) refuse("entry {} is empty; write 0", col + 1);
@@ -194,7 +202,6 @@ class GridReader {
     fractions_ |=
         *value != std::floor(*value) || field.find_first_of(".,") != std::string_view::npos;
     matrix_.traits.weighted |= is_weight(*value);
-    inner_weights_ |= is_weight(*value) && col > 0 && matrix_.shape.rows > 0;
     return *value;
   }
 
@@ -202,21 +209,32 @@ class GridReader {
   Content content_;
   Matrix matrix_;
   i64 first_line_ = 0;
-  Counter top_;
-  Counter left_;
-  Ascent top_ascent_;
-  Ascent left_ascent_;
+  GridEdges edges_;
+  ValueCheck values_;
+  bool top_in_digits_ = true;
+  bool left_in_digits_ = true;
   i64 hollow_line_ = 0;  // the first that has separators and no entries
   Doubt run_of_bits_;    // 10 is ten only among other weights
   Doubt comma_;
+  bool labels_are_bits_ = true;
   bool fractions_ = false;
-  bool inner_weights_ = false;  // outside the first row and column
+  // Outside the first row and column.
+  bool inner_truths_ = false;
+  bool inner_numbers_ = false;
 };
+
+// Whether the first row or column would not be read back as values.
+bool has_misleading_edge(const Matrix& matrix) {
+  GridEdges edges(false, false);
+  visit_elements(matrix, [&](i64 row, i64 col, double value) { edges.see(row, col, value); });
+  return std::max(edges.judge(Axis::rows, matrix.shape), edges.judge(Axis::cols, matrix.shape)) >
+         Verdict::likely_values;
+}
 
 }  // namespace
 
 Matrix parse_text_grid(Lines lines, Content content) {
-  GridFrame frame = find_grid_frame(lines.restarted());
+  GridFrame frame = find_grid_frame(lines);
   while (true) {
     GridReader reader(frame, content);
     reader.read(lines);
@@ -228,24 +246,19 @@ Matrix parse_text_grid(Lines lines, Content content) {
 }
 
 std::string format_text_grid(const Matrix& matrix, char separator) {
-  std::string text;
-  text.reserve(2 * matrix.shape.rows * matrix.shape.cols);
-  for (i64 row = 0; row < matrix.shape.rows; ++row) {
-    i64 entry = matrix.row_start[row];
-    for (i64 col = 0; col < matrix.shape.cols; ++col) {
-      const bool stored = entry < matrix.row_start[row + 1] && matrix.columns[entry] == col;
-      const double value = stored ? matrix.value(entry++) : 0;
-      if (!std::isfinite(value)) refuse("a text grid cannot hold the value {}", value);
-      if (!is_weight(value)) {
-        text += value == 0 ? '0' : '1';
-      } else {
-        // With its point, a whole number cannot be taken for a run of bits or a column's number.
-        const std::string number = fmt::format("{}", value);
-        text += number.find_first_of(".e") == std::string::npos ? number + ".0" : number;
-      }
-      text += col + 1 == matrix.shape.cols ? '\n' : separator;
+  std::string text = has_misleading_edge(matrix) ? fmt::format("{}\n", kBareGridMark) : "";
+  text.reserve(text.size() + 2 * matrix.shape.rows * matrix.shape.cols);
+  visit_elements(matrix, [&](i64 /*row*/, i64 col, double value) {
+    if (!std::isfinite(value)) refuse("a text grid cannot hold the value {}", value);
+    if (!is_weight(value)) {
+      text += value == 0 ? '0' : '1';
+    } else {
+      // With its point, a whole number cannot be taken for a run of bits.
+      const std::string number = fmt::format("{}", value);
+      text += number.find_first_of(".e") == std::string::npos ? number + ".0" : number;
     }
-  }
+    text += col + 1 == matrix.shape.cols ? '\n' : separator;
+  });
   return text;
 }
 

@@ -2,6 +2,7 @@
 
 #include <algorithm>
 #include <cstring>
+#include <optional>
 
 #include "problem/formats/deflate.h"
 
@@ -107,39 +108,37 @@ bool is_zip(ByteView file) {
   return text_of(file).starts_with(kLocalHeader) || text_of(file).starts_with(kEnd);
 }
 
-Bytes ZipMember::read_start(i64 count) const {
+void ZipMember::check_end() const {
+  if (deflated) check_stream_end(packed, Wrapper::none);
+}
+
+void ZipMember::verify() const {
+  constexpr i64 kStep = i64{1} << 18;
+  std::optional<Inflater> inflater;
+  if (deflated) inflater.emplace(packed, Wrapper::none);
+  Bytes buffer(deflated ? std::min(size, kStep) : 0);
+  ByteView unread = packed;
+  u32 found = 0;
+  for (i64 left = size; left > 0; left -= kStep) {
+    const i64 step = std::min(left, kStep);
+    if (inflater && inflater->read(std::span(buffer).first(step)) < step) refuse_short_member(size);
+    found = crc32_of((inflater ? ByteView(buffer) : unread).first(step), found);
+    const i64 used = inflater ? std::ssize(unread) - std::ssize(inflater->unread()) : step;
+    if (mapping != nullptr) mapping->release(unread.first(used));
+    unread = unread.subspan(used);
+  }
+  if (found != crc) refuse("the ZIP member is damaged: its checksum is wrong");
+}
+
+Bytes ZipMember::read(i64 count) const {
   count = std::min(count, size);
   if (!deflated) return {packed.begin(), packed.begin() + count};
-  constexpr i64 kFirstStep = i64{1} << 16;
-  // A large promise is put to the test in a small buffer, before any memory is given to it.
-  constexpr i64 kTakenOnTrust = i64{24} << 20;
-  if (count > kTakenOnTrust) {
-    Inflater trial(packed, Wrapper::none);
-    Bytes piece(kFirstStep);
-    for (i64 left = count; left > 0; left -= kFirstStep) {
-      const i64 step = std::min(left, kFirstStep);
-      if (trial.read(std::span(piece).first(step)) < step) refuse_short_member(size);
-    }
-  }
-  Inflater inflater(packed, Wrapper::none);
-  Bytes data;
-  while (std::ssize(data) < count) {
-    const i64 held = std::ssize(data);
-    const i64 step = std::min(count - held, std::max(held, kFirstStep));
-    data.reserve(held + step);
-    data.resize(held + step);
-    if (inflater.read(std::span(data).subspan(held)) < step) refuse_short_member(size);
-  }
+  Bytes data(count);
+  if (Inflater(packed, Wrapper::none).read(data) < count) refuse_short_member(size);
   return data;
 }
 
-Bytes ZipMember::read() const {
-  Bytes data = read_start(size);
-  if (crc32_of(data) != crc) refuse("the ZIP member is damaged: its checksum is wrong");
-  return data;
-}
-
-ZipDirectory parse_zip(ByteView file) {
+ZipDirectory parse_zip(ByteView file, const MappedFile* mapping) {
   constexpr i64 kHeaderBytes = 46;
   DirectoryPlace place = find_directory(file);
   if (place.members > kMaxMembers) {
@@ -150,7 +149,9 @@ ZipDirectory parse_zip(ByteView file) {
     const ByteView header = record(file, place.offset, kDirectoryHeader);
     const std::string_view name = text_of(part(header, kHeaderBytes, number(header, 28, 2)));
     const ByteView extra = part(header, kHeaderBytes + std::ssize(name), number(header, 30, 2));
-    if (!directory.emplace(name, parse_member(file, header, extra)).second) {
+    ZipMember member = parse_member(file, header, extra);
+    member.mapping = mapping;
+    if (!directory.emplace(name, member).second) {
       refuse("the ZIP archive has two members named {}", excerpt(name));
     }
     place.offset += kHeaderBytes + std::ssize(name) + std::ssize(extra) + number(header, 32, 2);

@@ -3,7 +3,7 @@
 
 #include <map>
 
-#include "problem/basics.h"
+#include "problem/files.h"
 
 namespace maskforge {
 
@@ -15,16 +15,20 @@ struct ZipMember {
   bool deflated = false;
   i64 size = 0;
   u32 crc = 0;
+  const MappedFile* mapping = nullptr;  // of `packed`, if its pages are to be given back
 
-  // Up to `count` bytes. Memory follows what is really there, not what the directory promises.
-  Bytes read_start(i64 count) const;
-  // Checks size and checksum.
-  Bytes read() const;
+  // Refuses compressed data that is plainly cut off, without inflating it.
+  void check_end() const;
+  // Checks size and checksum in a small buffer, so that a false promise costs no memory.
+  void verify() const;
+
+  // Up to `count` bytes, unchecked. Their memory is taken at once, so verify before reading many.
+  Bytes read(i64 count) const;
 };
 
 using ZipDirectory = std::map<std::string, ZipMember, std::less<>>;
 
-ZipDirectory parse_zip(ByteView file);
+ZipDirectory parse_zip(ByteView file, const MappedFile* mapping = nullptr);
 
 Bytes format_zip(const std::map<std::string, Bytes>& members);
 

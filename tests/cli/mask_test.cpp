@@ -95,6 +95,32 @@ TEST_CASE("mask prune writes the mask or the weights", "[cli]") {
                  "--block is required");
 }
 
+TEST_CASE("mask prune costs nothing for the empty places of a block", "[cli]") {
+  const Scratch scratch;
+  const std::string banner = "%%MatrixMarket matrix coordinate real general\n";
+  // The two blocks have 2^35 places.
+  const std::string file = scratch.write("a.mtx", banner + "131072 262144 2\n1 1 2\n9 200000 -3\n");
+  const std::string out = scratch / "b.mtx";
+  mask_output({"prune", file, "--block", "131072", "--density", "0.5", "--values", "-o", out});
+  CHECK(read_text(out) == banner + "131072 262144 1\n9 200000 -3\n");
+}
+
+TEST_CASE("a manifest's layer keeps its entries, and --block beats its own", "[cli]") {
+  const Scratch scratch;
+  scratch.write("w.txt", "5 0 0 0\n0 0 0 7\n");
+  const std::string manifest =
+      scratch.write("m.json", R"({"defaults": {"block": 2}, "layers": [{"file": "w.txt"},
+                    {"name": "g", "file": "w.txt", "grid": true, "cols": [4, 8]}]})");
+  CHECK_CONTAINS(mask_output({"info", manifest + ":w", "--json"}),
+                 "\"entries\": 2,\n  \"fill\": 0.25,");
+  const std::string out = scratch / "out.txt";
+  mask_output({"prune", manifest + ":w", "--block", "1x2", "--density", "0.25", "-o", out});
+  CHECK(read_text(out) == "0 0 0 0\n0 0 1 1\n");
+  mask_output({"prune", manifest + ":g", "--block", "2", "--density", "1", "--values", "-o", out});
+  CHECK(read_text(out) == "0 0 0 0\n0 0 0 0\n0 0 7.0 7.0\n0 0 7.0 7.0\n");
+  CHECK_CONTAINS(mask_refusal({"info", manifest + ":g", "--block", "4"}), "--block cannot change");
+}
+
 TEST_CASE("mask show draws the blocks, and a name stays text", "[cli]") {
   const Scratch scratch;
   const std::string file = scratch.write("<a>&.txt", "101\n011\n");

@@ -92,6 +92,28 @@ TEST_CASE("a model's folder is read through its index, and its other files are p
   CHECK_CONTAINS(tune(scratch, {scratch / "old", "--batch", "1"}).err, "save_file");
 }
 
+TEST_CASE("a folder's arrays that are no weight matrices are skipped, but no damaged file",
+          "[cli]") {
+  const Scratch scratch;
+  const std::string bias = fuzz::npy_of("|u1", {2}, "ab");
+  const Bytes array(bias.begin(), bias.end());
+  scratch.write("m/bias.npy", bias);
+  scratch.write("m/conv.npy", fuzz::npy_of("|u1", {1, 1, 2}, "ab"));
+  scratch.write("m/many.npz", text_of(format_zip({{"a.npy", array}, {"b.npy", array}})));
+  scratch.write("m/one.npz", text_of(format_zip({{"a.npy", array}})));
+  scratch.write("m/words.npy", fuzz::npy_of("|S1", {1, 2}, "ab"));
+  scratch.write("m/m.safetensors", checkpoint_of({{"causal", lower()}}, -1e9F));
+  write_mask(scratch / "m/w.npy", diagonal(), false);
+  const JsonValue report = report_of(tune(scratch, {scratch / "m", "--batch", "1", "--json"}));
+  CHECK(strings(report.at("results"), "name") == Strings{"w"});
+  CHECK(strings(report.at("skipped"), "name") ==
+        Strings{"causal", "bias.npy", "conv.npy", "many.npz", "one.npz", "words.npy"});
+
+  scratch.write("m/cut.npy", fuzz::npy_of("|u1", {2, 2}, "ab"));
+  CHECK_CONTAINS(tune(scratch, {scratch / "m", "--batch", "1"}).err,
+                 "cut.npy: the file is cut short");
+}
+
 TEST_CASE("a manifest's shards are tuned, weighed against each other, and run", "[cli]") {
   const Scratch scratch;
   scratch.write("m.safetensors", checkpoint_of({{"q", lower()}, {"k", diagonal()}}));

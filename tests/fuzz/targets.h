@@ -37,6 +37,7 @@ inline void check(Entries entries, Content content) {
 }
 
 inline void read_npy(ByteView input, Content content) {
+  why_no_matrix(input);
   const NpyArray array(input);
   if (array.shape().size() != 2 || content == Content::values) array.values();
   check(array.view().to_matrix(content), content);
@@ -59,6 +60,7 @@ inline void read_npz(ByteView input, Content content) {
         archive[name + ".npy"] = {member, false, std::ssize(member), crc32_of(member)};
     }
   }
+  why_no_matrix(archive);
   if (is_sparse_npz(archive)) return check(parse_sparse_npz(archive, content), content);
   check(parse_dense_npz(archive, std::nullopt, content), content);
 }
@@ -119,6 +121,9 @@ inline std::vector<Target> all_targets() {
                       {1.5, -2, 3, 4},
                       {.dtype = DType::f32, .block = {{2, 2}}}};
   const std::string market = format_matrix_market(matrix);
+  // Enough for a compressed block with codes of its own.
+  std::string longer = "%%MatrixMarket matrix array integer general\n9 9\n";
+  for (int i = 0; i < 81; ++i) longer += fmt::format("{}\n", i * i % 89);
   return {
       {"npy",
        read_npy,
@@ -134,6 +139,7 @@ inline std::vector<Target> all_targets() {
          check(parse_matrix_market(Lines(input), content), content);
        },
        {market, text(deflated(bytes_of(market), Wrapper::gzip)),
+        text(deflated(bytes_of(longer), Wrapper::gzip)),
         "%%MatrixMarket matrix array integer skew-symmetric\r\n% note\r\n3 3\r\n1\r\n0\r\n-2\r\n",
         "%%MatrixMarket matrix coordinate pattern symmetric\n3 3 2\n2 1\n3 3\n"}},
       {"smtx",
@@ -145,6 +151,7 @@ inline std::vector<Target> all_targets() {
        },
        {format_text_grid(matrix, '\t'), "0110\n1001 # note\n",
         "Title\n,0,1,2\n0,True,0,1\n1,\"0\",1.0,0,\n", "a;0,5;1\r\nb;0;2e3\r\n", "[[1 0]\n [0 1]]",
+        "\"1,0,1\"\n\"\"\"0\"\",1,1\"\n", "# values only\n\t3\t2\n\t0\t1\n",
         std::string("\xff\xfe"
                     "1\0 \0"
                     "0\0",

@@ -110,13 +110,40 @@ TEST_CASE("a damaged archive is refused", "[problem]") {
   const auto read_changed = [&](std::size_t offset) {
     Bytes changed = file;
     changed[directory + offset] ^= 0x10;
-    return parse_zip(changed).at("a").read();
+    parse_zip(changed).at("a").verify();
   };
-  CHECK(parse_zip(file).at("a").read() == Bytes(1000, 7));
+  CHECK(parse_zip(file).at("a").read(1000) == Bytes(1000, 7));
   CHECK_REFUSED(read_changed(16), "checksum");
   CHECK_REFUSED(read_changed(24), "holds less than");
   CHECK_REFUSED(read_changed(27), "cannot hold");
   CHECK_REFUSED(parse_zip(ByteView(file).first(directory)), "cut short");
+}
+
+TEST_CASE("no array of an archive is read until all are known to be whole", "[problem]") {
+  const std::string name = GENERATE("data", "indices");
+  const Bytes file =
+      format_zip(with(members_of("csr", {2, 3}, {7, 2}),
+                      {{"indptr.npy", integers({0, 9, 2})}, {"indices.npy", integers({1, 0})}}));
+  ZipDirectory archive = parse_zip(file);
+  CHECK_REFUSED(parse_sparse_npz(archive, Content::values), "must rise");
+  ++archive.at(name + ".npy").crc;
+  CHECK_REFUSED(parse_sparse_npz(archive, Content::values), name + ": the ZIP member is damaged");
+}
+
+TEST_CASE("the end of a compressed stream shows whether it was cut off", "[problem]") {
+  Random random(GENERATE(range(0, 3)));
+  const Wrapper wrapper = GENERATE(Wrapper::none, Wrapper::gzip);
+  std::string text;
+  for (int i = 0; i < 100000; ++i) text += fmt::format("{}\n", random.below(1000000));
+  Bytes stream = deflated(bytes_of(text), wrapper);
+  CHECK_NOTHROW(check_stream_end(stream, wrapper));
+  for (const i64 missing : {i64{1}, i64{9}, 1 + random.below(std::ssize(stream) / 2)}) {
+    CAPTURE(missing);
+    CHECK_REFUSED(check_stream_end(ByteView(stream).first(stream.size() - missing), wrapper),
+                  "cut short");
+  }
+  stream.resize(stream.size() + 512);
+  CHECK_NOTHROW(check_stream_end(stream, wrapper));
 }
 
 TEST_CASE("an archive of dense arrays is read by name", "[problem]") {

@@ -1,4 +1,6 @@
+#include "maskforge/patterns.h"
 #include "problem/layer_parts.h"
+#include "problem/matrix_file.h"
 #include "samples.h"
 #include "support/scratch.h"
 
@@ -60,15 +62,64 @@ TEST_CASE("each shard of a fused layer has its share of every part", "[problem]"
   scratch.write("k.csv", "9,7,0\n9,0,8\n");
   const std::string fused =
       R"("name": "qk", "concat": ["q.csv", {"file": "k.csv", "cols": [1, 3]}], )";
-  const auto shards_of = [&](const std::string& rest) {
-    return LayerParts(layer_from(fused + rest, scratch / ""), Content::values).weights();
+  const auto shard_of = [&](const std::string& rest, i64 shard) {
+    return rows_of(
+        LayerParts(layer_from(fused + rest, scratch / ""), Content::values).entries(shard));
   };
-  const auto by_rows = shards_of(R"("shards": 2)");
-  CHECK(rows_of(matrix_of(by_rows.at(0))) == Rows{{2, 0}, {3, 4}, {7, 0}});
-  CHECK(rows_of(matrix_of(by_rows.at(1))) == Rows{{0, 5}, {6, 0}, {0, 8}});
-  const auto by_cols = shards_of(R"("shards": 2, "shard_axis": "cols")");
-  CHECK(rows_of(matrix_of(by_cols.at(1))) == Rows{{0}, {4}, {5}, {0}, {0}, {8}});
-  CHECK_REFUSED(shards_of(R"("shards": 4)"), "k.csv: 2 rows do not make 4 equal shards");
+  CHECK(shard_of(R"("shards": 2)", 0) == Rows{{2, 0}, {3, 4}, {7, 0}});
+  CHECK(shard_of(R"("shards": 2)", 1) == Rows{{0, 5}, {6, 0}, {0, 8}});
+  CHECK(shard_of(R"("shards": 2, "shard_axis": "cols")", 1) == Rows{{0}, {4}, {5}, {0}, {0}, {8}});
+  CHECK_REFUSED(shard_of(R"("shards": 4)", 0), "k.csv: 2 rows do not make 4 equal shards");
+}
+
+TEST_CASE("a detected block shrinks to fit the cuts and joints, and a given one does not",
+          "[problem]") {
+  const Scratch scratch;
+  write_mask(scratch / "a.npy", Mask({12, 8}, {4, 4}, {0, 1, 2, 3}, {0, 1, 0}), false);
+  write_mask(scratch / "b.npy", Mask({6, 8}, {4, 4}, {0, 1, 2}, {0, 1}), false);
+  const auto block_of = [&](const std::string& members) {
+    return LayerParts(layer_from(members, scratch / ""), Content::pattern).masks().back().block();
+  };
+  CHECK(block_of(R"("file": "a.npy", "shards": 3)") == Shape{4, 4});
+  CHECK(block_of(R"("file": "a.npy", "shards": 2)") == Shape{2, 4});
+  CHECK(block_of(R"("file": "a.npy", "cols": [3, 8])") == Shape{4, 1});
+  CHECK(block_of(R"("name": "c", "concat": ["a.npy", "b.npy"])") == Shape{4, 4});
+  CHECK(block_of(R"("name": "c", "concat": ["b.npy", "a.npy"])") == Shape{2, 4});
+  CHECK_REFUSED(block_of(R"("file": "a.npy", "shards": 2, "block": 4)"), "cut through blocks");
+  CHECK_REFUSED(block_of(R"("file": "a.npy", "rows": [0, 16])"), "no part of the shape 12x8");
+}
+
+TEST_CASE("a shard's entries give its mask", "[problem]") {
+  const int seed = GENERATE(range(0, 32));
+  CAPTURE(seed);
+  Random random(seed);
+  const Scratch scratch;
+  for (const std::string name : {"a.npy", "b.npy"}) {
+    write_mask(
+        scratch / name,
+        patterns::uniform({12, 12}, {1 + random.below(5), 1 + random.below(5)}, 0.5, random.next()),
+        false);
+  }
+  const std::string members = fmt::format(
+      R"("name": "c", "concat": ["a.npy", {{"file": "b.npy", "transpose": true}}], "shards": 3, )"
+      R"("concat_axis": "{}", "shard_axis": "{}"{})",
+      seed % 2 == 0 ? "rows" : "cols", seed / 2 % 2 == 0 ? "rows" : "cols",
+      seed / 4 % 2 == 0 ? "" : R"(, "grid": true, "block": [2, 5])");
+  const LayerParts parts(layer_from(members, scratch / ""), Content::values);
+  for (i64 shard = 0; shard < 3; ++shard) {
+    CHECK(mask_of(parts.entries(shard), parts.settings().load).hash() ==
+          parts.masks().at(shard).hash());
+  }
+}
+
+TEST_CASE("no layer has the name of another's shard", "[problem]") {
+  const auto pair = [](std::string_view name) {
+    return layer_from(
+        fmt::format(R"("name": "{}", "file": "b"}}, {{"file": "a", "shards": 2)", name));
+  };
+  CHECK_REFUSED(pair("a/1"), "layers[0]: a shard of the layer 'a' has the name 'a/1' too");
+  CHECK(pair("a/2").name == "a/2");
+  CHECK(pair("a/01").name == "a/01");
 }
 
 }  // namespace maskforge::test

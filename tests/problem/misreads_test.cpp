@@ -2,20 +2,48 @@
 
 #include <limits>
 
-#include "maskforge/mask.h"
-#include "support/catch.h"
+#include "maskforge/patterns.h"
+#include "problem/block_detection.h"
+#include "problem/formats/array.h"
+#include "problem/matrix_file.h"
+#include "samples.h"
 #include "support/scratch.h"
 
 namespace maskforge::test {
 
-TEST_CASE("rising numbers beside a grid of bits are refused", "[problem]") {
+TEST_CASE("numbers that may be a header or labels are refused, unless marked as values",
+          "[problem]") {
   const Scratch scratch;
-  const auto load = [&](std::string_view text) { return Mask::load(scratch.write("m.csv", text)); };
-  CHECK_REFUSED(load("0.0,1.0,2.0\n1,0,1\n0,1,1\n"), "the first row rises");
-  CHECK_REFUSED(load("0,32,64\n1,0,1\n0,1,1\n"), "the first row rises");
-  CHECK_REFUSED(load("layer,a,b,c\n4,1,0,1\n5,0,1,1\n6,1,1,0\n"), "the first column rises");
-  CHECK_REFUSED(load("   a  b  c\n0  1  0  1\n2  0  1  1\n3  0  1  1\n"), "the first column rises");
-  CHECK(load("0,32,64\n7,0,3\n0,5,1\n").shape() == Shape{3, 3});
+  const auto [text, edge] = GENERATE(table<std::string, std::string>({
+      {"0.0,1.0,2.0\n1,0,1\n0,1,1\n", "row"},
+      {"0,32,64\n1,0,1\n0,1,1\n", "row"},
+      {"1,2\n1,0\n0,1\n", "row"},
+      {"7,3,5\n1,0,1\n0,1,1\n", "row"},
+      {"768,768,768\n1,0,1\n0,1,1\n", "row"},
+      {"0.9,0.5,0.1\n1,0,1\n0,1,1\n", "row"},
+      {"30,20,40\n0.5,0,1.5\n0,2.5,0\n", "row"},
+      {"layer,a,b,c\n4,1,0,1\n5,0,1,1\n6,1,1,0\n", "column"},
+      {"a,b,c\n9,1,0\n4,0,1\n", "column"},
+      {"1,1,0\n2,0,1\n", "column"},
+      {"   a  b  c\n0  1  0  1\n2  0  1  1\n3  0  1  1\n", "column"},
+  }));
+  CAPTURE(text);
+  CHECK_REFUSED(Mask::load(scratch.write("m.csv", text)), "the first " + edge + " is unlike");
+  const i64 rows = std::ranges::count(text, '\n') - (contains(text, "a") ? 1 : 0);
+  CHECK(Mask::load(scratch.write("m.csv", "# Values only\n" + text)).shape().rows == rows);
+}
+
+TEST_CASE("numbers that are no more than like a header are values, and reported", "[problem]") {
+  const Scratch scratch;
+  const auto read = [&](std::string_view text) {
+    return read_matrix(scratch.write("m.csv", text), {}, Content::values);
+  };
+  CHECK(rows_of(read("0,1\n1,0\n1,1\n")) == Rows{{0, 1}, {1, 0}, {1, 1}});
+  CHECK_CONTAINS(read("0,1\n1,0\n1,1\n").traits.notes.at(0), "the first row is taken for values");
+  CHECK_CONTAINS(read("0,1,1\n1,0,1\n").traits.notes.at(0), "the first column is taken for values");
+  CHECK_CONTAINS(read("0,32,64\n7,0,3\n0,5,1\n").traits.notes.at(0), "could be a header");
+  CHECK(rows_of(read("0,1\nTrue,False\nTrue,True\n")) == Rows{{1, 0}, {1, 1}});
+  CHECK(read("0.5,0,0\n0,0,1\n").traits.notes.empty());
 }
 
 TEST_CASE("rows that span lines are refused, and hollow lines are reported", "[problem]") {
@@ -31,6 +59,50 @@ TEST_CASE("an additive attention mask is not read as its complement", "[problem]
   using Limits = std::numeric_limits<float>;
   const float hidden = GENERATE(-Limits::infinity(), Limits::lowest(), -1e4F);
   CHECK_REFUSED(Mask::load(scratch.write_npy("m.npy", {2, 2}, {0, hidden, 0, 0})), "additive");
+  const std::string banner = "%%MatrixMarket matrix ";
+  for (const std::string& text :
+       {fmt::format("{}array real general\n1 2\n0\n{}\n", banner, hidden),
+        fmt::format("{}coordinate real general\n1 2 1\n1 2 {}\n", banner, hidden)}) {
+    CHECK_REFUSED(Mask::load(scratch.write("m.mtx", text)), "additive");
+  }
+  CHECK_REFUSED(Mask::load(scratch.write("m.txt", "0 -1e9\n0 0\n")), "additive");
+}
+
+TEST_CASE("NaN and the infinities are no entries, in any format or type", "[problem]") {
+  const Scratch scratch;
+  using Limits = std::numeric_limits<double>;
+  const double value = GENERATE(Limits::quiet_NaN(), Limits::infinity(), -Limits::infinity());
+  const DType dtype = GENERATE(DType::f16, DType::bf16, DType::f32, DType::f64);
+  const Matrix matrix{{2, 2}, {0, 1, 3}, {0, 0, 1}, {0.5, value, -3}, {.dtype = dtype}};
+  for (const std::string name : {"m.npy", "m.npz", "m.mtx"}) {
+    write_matrix(scratch / name, matrix);
+    CHECK_REFUSED(Mask::load(scratch / name), "the entry (1, 0), counted from 0, is");
+  }
+  const Bytes dense = block_values(matrix, {{2, 2}, {2, 2}, {0, 1}, {0}}, false, dtype);
+  const Scalar scalar{dtype == DType::bf16 ? Scalar::Kind::bfloat : Scalar::Kind::real,
+                      static_cast<int>(size_of(dtype))};
+  const ArrayView by_columns{scalar, {2, 2}, true, dense};
+  CHECK_REFUSED(by_columns.to_matrix(Content::pattern), "the entry (0, 1)");
+}
+
+TEST_CASE("the chance zeros of quantised weights do not hide the block", "[problem]") {
+  const Shape block = GENERATE(Shape{4, 4}, Shape{3, 3}, Shape{1, 16}, Shape{8, 1}, Shape{32, 32});
+  const int zeros_per_mille = GENERATE(14, 50, 150);
+  const double density = GENERATE(0.1, 0.5, 0.8);
+  CAPTURE(block.rows, block.cols, zeros_per_mille, density);
+  const Mask mask = patterns::uniform({192, 192}, block, density, 5);
+  Random random(7);
+  const Mask elements = mask_where(mask.shape(), {1, 1}, [&](i64 row, i64 col) {
+    return holds(mask, row, col) && random.below(1000) >= zeros_per_mille;
+  });
+  CHECK(to_string(natural_block_of_weights(elements)) == to_string(block));
+}
+
+TEST_CASE("scattered zeros make no block", "[problem]") {
+  const double density = GENERATE(0.1, 0.5, 0.76, 0.8, 0.9);
+  const i64 side = GENERATE(16, 192);
+  CAPTURE(density, side);
+  CHECK(natural_block_of_weights(patterns::uniform({side, side}, {1, 1}, density)) == Shape{1, 1});
 }
 
 TEST_CASE("a dead output row does not hide the block", "[problem]") {

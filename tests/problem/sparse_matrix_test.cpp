@@ -1,5 +1,6 @@
 #include "problem/assembly.h"
 #include "problem/matrix_file.h"
+#include "problem/pruning.h"
 #include "samples.h"
 #include "support/scratch.h"
 
@@ -54,6 +55,16 @@ TEST_CASE("pruning keeps the blocks of the largest norm", "[problem]") {
   CHECK(weights.prune(0).mask().blocks() == 0);
   CHECK_REFUSED(weights.prune(2), "from 0 to 1");
   CHECK_REFUSED(dense_of({std::nan("")}, {1, 1}, {1, 1}).prune(1), "NaN");
+}
+
+TEST_CASE("pruning a file's entries is pruning its blocks", "[problem]") {
+  Random random(GENERATE(range(0, 20)));
+  const Matrix matrix = random_values(random_mask(random), DType::f32, random);
+  const Mask mask = mask_of(matrix, {.block = {1 + random.below(5), 1 + random.below(5)}});
+  const SparseMatrix expected = weights_of(matrix, mask, false, DType::f32).prune(0.3);
+  const Mask pruned = pruned_mask(matrix, mask, false, 0.3);
+  CHECK(pruned.hash() == expected.mask().hash());
+  CHECK(rows_of(entries_within(matrix, pruned, false)) == rows_in(expected));
 }
 
 TEST_CASE("weights load in the file's type, or in the one asked for", "[problem]") {

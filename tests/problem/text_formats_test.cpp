@@ -44,6 +44,9 @@ TEST_CASE("a grid as people save it is the clean one", "[problem]") {
       "0,1,2\n1,0,1\n0,1,1\n1,0,0\n", ",0,1,2\n0,1,0,1\n1,0,1,1\n2,1,0,0\n",
       "   0  1  2\n0  1  0  1\n1  0  1  1\n2  1  0  0\n", "id,a,b,c\n1,1,0,1\n2,0,1,1\n3,1,0,0\n",
       "\"x, y\",1,0,1\nb,0,1,1\nc,1,0,0\n", "[[1 0 1]\n [0 1 1]\n [1 0 0]]\n",
+      "\"1,0,1\"\n\"0,1,1\",,\n\"1,0,0\"\n", "'1 0 1'\n\"[0, 1, 1]\",\n\"\"\"1\"\";0;0\"\n",
+      "\t1 0 1\n\t\t0,1,1\n1 0 0\n", "Layer 3\n\t\t1\t0\t1\n\t\t0\t1\t1\n\t\t1\t0\t0\n",
+      "\t\t0\t1\t2\n\t0\t1\t0\t1\n\t1\t0\t1\t1\n\t2\t1\t0\t0\n", ",a,b,c\n,1,0,1\n,0,1,1\n,1,0,0\n",
       utf16("1\t0\t1\r\n0\t1\t1\r\n1\t0\t0\r\n"), gzipped("101\n01") + gzipped("1\n100\n"));
   CAPTURE(text);
   const Matrix matrix = grid(text);
@@ -75,9 +78,39 @@ TEST_CASE("a grid that could be misread is refused with its line", "[problem]") 
   CHECK_REFUSED(grid("0 -inf\n0 0\n"), "line 1: '-inf' is no finite number");
   CHECK_REFUSED(grid("1e-999 1\n"), "line 1: '1e-999' is out of the range");
   CHECK_REFUSED(grid("1;0\n1,234;0\n"), "line 2: the comma in '1,234'");
-  CHECK_REFUSED(grid("0,1,2\n5,7,9\n"), "line 1: the first row counts up");
+  CHECK_REFUSED(grid("0,1,2\n5,7,9\n"), "line 1: the first row is unlike the others");
+  CHECK_REFUSED(grid("a,b,c\n,1,0\n,0,1\n"), "line 2: entry 1 is empty, but line 1 names");
+  CHECK_REFUSED(grid("1\t0\n\t1\t0\n"), "line 2: entry 1 is empty");
+  CHECK_REFUSED(grid("\"1,0\"\n\"0,5\"\n"), "line 2: '\"0,5\"' may be one number or a row of two");
+  CHECK_REFUSED(grid("a,b,c\n,0,1\n0,1,1\n1,1,0\n"), "line 2: an entry is empty");
+  CHECK_REFUSED(grid(",0,1\n0,1,1\n1,1,0\n1,0,0\n"), "line 1: an entry is empty");
+  CHECK_REFUSED(grid("a,b,note\n1,0,ok\n0,1,ok\n"), "line 2: 'ok' is not");
   CHECK_REFUSED(grid("# only a note\n"), "no rows");
   CHECK_REFUSED(grid(gzipped("1 0\n").substr(0, 14)), "cut short");
+}
+
+TEST_CASE("pandas' numbers for two columns are a header", "[problem]") {
+  CHECK(rows_of(grid(",0,1\n0,1,1\n1,1,0\n2,0,0\n")) == Rows{{1, 1}, {1, 0}, {0, 0}});
+}
+
+TEST_CASE("two quoted bits are a row, and no decimal", "[problem]") {
+  CHECK(rows_of(grid("\"1,0\"\n\"0,1\"\n")) == Rows{{1, 0}, {0, 1}});
+}
+
+TEST_CASE("a written grid comes back even if its first row or column looks like names",
+          "[problem]") {
+  Random random(1);
+  constexpr std::array kValues{0.0, 0.0, 1.0, 1.0, 2.0, 3.0, 10.0, 0.5};
+  for (int round = 0; round < 2000; ++round) {
+    Matrix matrix =
+        matrix_of(Mask({1 + random.below(3), 1 + random.below(3)}, {3, 3}, {0, 1}, {0}), false);
+    while (matrix.values.size() < matrix.columns.size()) {
+      matrix.values.push_back(kValues.at(random.below(kValues.size())));
+    }
+    const std::string text = format_text_grid(matrix, " ,\t"[round % 3]);
+    CAPTURE(text);
+    REQUIRE(rows_of(grid(text)) == rows_of(matrix));
+  }
 }
 
 TEST_CASE("lines keep their numbers across the reader's chunks", "[problem]") {

@@ -1,0 +1,49 @@
+// Whether a grid's first row and column hold values, or numbers that name the other ones.
+#pragma once
+
+#include "maskforge/mask.h"
+#include "problem/basics.h"
+
+namespace maskforge {
+
+class GridEdges {
+ public:
+  enum class Verdict {
+    values,
+    likely_values,  // but they look like names
+    doubtful,
+    likely_names,  // 0, 1, 2... or 1, 2, 3..., beside entries of another kind
+  };
+
+  // `headed` and `labelled` say that the grid has such names already.
+  GridEdges(bool headed, bool labelled) : headed_(headed), labelled_(labelled) {}
+
+  // Takes the entries in reading order.
+  void see(i64 row, i64 col, double value);
+
+  // Of the first row for Axis::rows, else of the first column.
+  Verdict judge(Axis axis, Shape shape) const;
+
+ private:
+  struct Edge {
+    i64 length = 0;
+    i64 zeros = 0;
+    i64 weights = 0;
+    bool fractions = false;
+    bool counts = true;
+    bool rises = true;
+    bool falls = true;
+    double last = 0;
+
+    void see(double value);
+  };
+
+  bool headed_;
+  bool labelled_;
+  Edge top_;
+  Edge left_;
+  bool inner_weights_ = false;
+  bool inner_fractions_ = false;
+};
+
+}  // namespace maskforge
