@@ -69,8 +69,8 @@ struct Trail {
   std::optional<ByteView> after;  // the last block, unless the input ran out before its end
 };
 
-// Nothing if the data is not valid from this bit on.
-std::optional<Trail> follow_blocks(ByteView data, i64 bit) {
+// Nothing if the data is not valid from this bit on, or if the steps run out.
+std::optional<Trail> follow_blocks(ByteView data, i64 bit, int& steps_left) {
   constexpr int kUnusedBits = 63;
   constexpr int kAfterBlock = 128;
   constexpr int kAfterHeader = 256;
@@ -84,7 +84,7 @@ std::optional<Trail> follow_blocks(ByteView data, i64 bit) {
   inflatePrime(stream.get(), static_cast<int>(8 - bit % 8), data[bit / 8] >> bit % 8);
   ByteView input = data.subspan(bit / 8 + 1);
   Trail trail;
-  while (true) {
+  while (steps_left-- > 0) {
     std::span<std::uint8_t> output = scratch;
     const int status = step(inflate, *stream, Z_TREES, input, output);
     const int place = stream->data_type;
@@ -98,6 +98,7 @@ std::optional<Trail> follow_blocks(ByteView data, i64 bit) {
       return trail;
     }
   }
+  return std::nullopt;
 }
 
 }  // namespace
@@ -108,12 +109,11 @@ void check_stream_end(ByteView input, Wrapper wrapper) {
   constexpr std::size_t kSearchedBytes = std::size_t{1} << 20;
   const std::size_t trailer = wrapper == Wrapper::gzip ? 8 : 0;
   const ByteView tail = input.last(std::min(input.size(), kSearchedBytes));
-  // Real data has a few false starts in a block. The bound keeps any other from taking long.
-  int tries_left = 4096;
-  for (i64 bit = 8 * std::ssize(tail) - 1; bit >= 0; --bit) {
+  // Enough for the false starts in that much real data, and no other data can make it take long.
+  int steps_left = 1 << 15;
+  for (i64 bit = 8 * std::ssize(tail) - 1; bit >= 0 && steps_left > 0; --bit) {
     if (!may_start_coded_block(tail, bit)) continue;
-    if (--tries_left == 0) return;
-    const std::optional<Trail> trail = follow_blocks(tail, bit);
+    const std::optional<Trail> trail = follow_blocks(tail, bit, steps_left);
     if (!trail) continue;
     const bool cut = !trail->after || trail->after->size() < trailer;
     if (trail->coded_blocks >= kConvincingBlocks) {
