@@ -1,6 +1,7 @@
 // Files that could be read as another mask than their author meant.
 
 #include <limits>
+#include <tuple>
 
 #include "maskforge/patterns.h"
 #include "problem/block_detection.h"
@@ -14,7 +15,9 @@ namespace maskforge::test {
 TEST_CASE("numbers that may be a header or labels are refused, unless marked as values",
           "[problem]") {
   const Scratch scratch;
-  const auto [text, edge] = GENERATE(table<std::string, std::string>({
+  std::string text;
+  std::string edge;
+  std::tie(text, edge) = GENERATE(table<std::string, std::string>({
       {"0.0,1.0,2.0\n1,0,1\n0,1,1\n", "row"},
       {"0,32,64\n1,0,1\n0,1,1\n", "row"},
       {"1,2\n1,0\n0,1\n", "row"},
