@@ -1,5 +1,6 @@
 #pragma once
 
+#include <concepts>
 #include <cstdint>
 #include <filesystem>
 #include <memory>
@@ -13,10 +14,25 @@
 
 namespace maskforge {
 
+// A std::optional that can also be written as {rows, cols}.
+struct OptionalShape : std::optional<Shape> {
+  constexpr OptionalShape() = default;
+  constexpr OptionalShape(std::int64_t rows, std::int64_t cols) : optional(Shape{rows, cols}) {}
+  constexpr OptionalShape(Shape shape) : optional(shape) {}
+  constexpr OptionalShape(std::optional<Shape> shape) : optional(shape) {}
+  constexpr OptionalShape(std::nullopt_t /*none*/) {}
+
+  // A template, so that comparisons with other types stay those of std::optional.
+  template <std::same_as<OptionalShape> Other>
+  constexpr bool operator==(const Other& other) const {
+    return static_cast<const optional&>(*this) == static_cast<const optional&>(other);
+  }
+};
+
 struct LoadOptions {
-  std::optional<Shape> block = {};  // if absent: a BSR file's own, else detected
-  bool grid = false;                // each entry of the file stands for a whole block
-  bool transpose = false;           // the file is inputs x outputs; `block` describes the result
+  OptionalShape block = {};  // if absent: a BSR file's own, else detected
+  bool grid = false;         // each entry of the file stands for a whole block
+  bool transpose = false;    // the file is inputs x outputs; `block` describes the result
 };
 
 // Elements from `begin` up to, but without, `end`.
