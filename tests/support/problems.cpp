@@ -147,7 +147,8 @@ Weights PlacedProduct::pack(const LinearLayer& layer) const {
 }
 
 LinearOperands PlacedProduct::operands(const Weights& weights) const {
-  const auto& [buffers, scalars, workspace] = test_.call;
+  const auto& buffers = test_.call.buffers;
+  const auto& scalars = test_.call.scalars;
   return {.x = buffers[Linear::kX],
           .weights = weights,
           .bias = buffers[Linear::kBias],
