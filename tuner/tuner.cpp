@@ -65,7 +65,7 @@ class Run {
     device_.compiler().identity();  // a missing compiler is one error, not one for each candidate
     Builder builder(device_,
                     options_.compile_threads > 0 ? options_.compile_threads : usable_cores());
-    WorkerClient worker(options_.worker_command);
+    WorkerClient worker(options_.worker_command, builder.cores());
     const Workshop workshop{device_,           store_,           builder, worker, options_.effort,
                             options_.budget_s, options_.patience};
     const bool large = std::ranges::any_of(tasks_, [&](const Task& task) {
