@@ -8,9 +8,11 @@
 #include "cli/output.h"
 #include "generator/family.h"
 #include "maskforge/library.h"
+
+#if MASKFORGE_HAS_CUDA
 #include "runtime/cuda/cublas.h"
 #include "runtime/cuda/device.h"
-#include "runtime/cuda/nvrtc.h"
+#endif
 
 namespace maskforge::cli {
 namespace {
@@ -20,33 +22,30 @@ struct DoctorFlags {
   bool json = false;
 };
 
-Problem sample_problem() {
+Problem sample_problem(i64 batch) {
   return {std::make_shared<Linear>(Mask::uniform({256, 256}, {32, 32}, 0.5),
                                    LinearParameters{.dtype = DType::f16}),
-          256};
+          batch};
 }
 
-std::string check_driver() {
-  return fmt::format("CUDA {}.{}", cuda::driver().version / 1000,
-                     cuda::driver().version % 1000 / 10);
-}
-
-std::string check_device(int ordinal) {
-  const Target target = cuda::open_device(ordinal)->target();
+std::string check_device(const std::string& spec) {
+  const Target target = open_device(spec)->target();
   std::set<std::string> families;
-  for (const Candidate& each : all_candidates(sample_problem(), target))
-    families.insert(each.config.family);
-  return fmt::format("{}, {}, {} SMs; kernel families: {}", target.device, target.arch,
-                     target.processors, fmt::join(families, ", "));
+  for (const i64 batch : {1, 256}) {
+    for (const Candidate& each : all_candidates(sample_problem(batch), target))
+      families.insert(each.config.family);
+  }
+  return fmt::format("{}, {}, {} {}; kernel families: {}", target.device, target.arch,
+                     target.processors, target.is_cpu() ? "cores" : "SMs",
+                     fmt::join(families, ", "));
 }
 
-std::string check_compiler() {
-  const Target target = generic_target("sm_80");
-  const Problem problem = sample_problem();
+std::string check_compiler(const Target& target) {
+  const Problem problem = sample_problem(256);
   const Config config = fallback_config(all_candidates(problem, target), Layout::bsr);
   const Plan plan = make_plan(problem, target, config, Binding::live);
-  cuda::nvrtc().compile(plan.kernels().front()->source, target.arch);
-  return cuda::nvrtc().identity() + "; it compiled a kernel";
+  compiler_for(target).compile(plan.kernels().front()->source, target.arch);
+  return compiler_for(target).identity() + "; it compiled a kernel";
 }
 
 std::string check_database(const std::filesystem::path& path) {
@@ -59,11 +58,11 @@ std::string check_database(const std::filesystem::path& path) {
                      missed, ::access(path.c_str(), W_OK) == 0 ? "writable" : "read-only");
 }
 
-void doctor(const DoctorFlags& flags) {
-  const std::filesystem::path database = flags.database.parse();
-  Json checks = Json::object();
+struct Checks {
+  Json json = Json::object();
   std::vector<std::vector<std::string>> rows{{"part", "state", "detail"}};
-  const auto check = [&](const std::string& part, const std::function<std::string()>& probe) {
+
+  bool run(const std::string& part, const std::function<std::string()>& probe) {
     bool ok = true;
     std::string detail;
     try {
@@ -72,33 +71,67 @@ void doctor(const DoctorFlags& flags) {
       ok = false;
       detail = error.what();
     }
-    checks[part] = {{"ok", ok}, {"detail", detail}};
+    json[part] = {{"ok", ok}, {"detail", detail}};
     rows.push_back({part, ok ? "ok" : "missing", detail});
     return ok;
-  };
+  }
+};
 
-  const int devices = check("driver", check_driver) ? cuda::device_count() : 0;
+struct BackEnd {
+  std::string device;
   bool can_run = false;
-  for (int i = 0; i < devices; ++i)
-    can_run |= check(fmt::format("cuda:{}", i), [i] { return check_device(i); });
-  const bool can_compile = check("nvrtc", check_compiler);
-  check("cublaslt", cuda::cublas_version);
-  check("sqlite", [] { return sql::library_version(); });
-  check("database", [&] { return check_database(database); });
+  bool can_compile = false;
+};
 
+BackEnd check_gpus(Checks& checks) {
+  BackEnd gpu{"cuda"};
+#if MASKFORGE_HAS_CUDA
+  const bool has_driver = checks.run("driver", [] {
+    return fmt::format("CUDA {}.{}", cuda::driver().version / 1000,
+                       cuda::driver().version % 1000 / 10);
+  });
+  for (int i = 0; has_driver && i < cuda::device_count(); ++i) {
+    const std::string spec = fmt::format("cuda:{}", i);
+    if (checks.run(spec, [&] { return check_device(spec); }) && !gpu.can_run) gpu = {spec, true};
+  }
+  gpu.can_compile = checks.run("nvrtc", [] { return check_compiler(generic_target("sm_80")); });
+  checks.run("cublaslt", cuda::cublas_version);
+#else
+  checks.run("cuda", [] { return check_device("cuda"); });
+#endif
+  return gpu;
+}
+
+// The LLVM module also links stored kernels, so without it none runs.
+BackEnd check_cpu(Checks& checks) {
+  const bool ok = checks.run("cpu", [] { return check_device("cpu"); }) &&
+                  checks.run("llvm", [] { return check_compiler(open_device("cpu")->target()); });
+  return {"cpu", ok, ok};
+}
+
+void doctor(const DoctorFlags& flags) {
+  const std::filesystem::path database = flags.database.parse();
+  Checks checks;
+  const BackEnd gpu = check_gpus(checks);
+  const BackEnd cpu = check_cpu(checks);
+  checks.run("sqlite", [] { return sql::library_version(); });
+  checks.run("database", [&] { return check_database(database); });
+
+  const BackEnd& best = gpu.can_run ? gpu : cpu;
   if (flags.json) {
     return print_json({{"version", version()},
-                       {"can_run", can_run},
-                       {"can_compile", can_compile},
-                       {"can_tune", can_run && can_compile},
-                       {"checks", checks}});
+                       {"device", best.device},
+                       {"can_run", best.can_run},
+                       {"can_compile", best.can_compile},
+                       {"can_tune", best.can_run && best.can_compile},
+                       {"checks", checks.json}});
   }
-  print_table(rows);
-  fmt::print("\nmaskforge {} can {} here.\n", version(),
-             can_run
-                 ? (can_compile ? "tune and run" : "run tuned kernels, but not compile or tune,")
-                 : (can_compile ? "inspect, emit and compile, but not tune or run,"
-                                : "inspect and emit, but not compile, tune or run,"));
+  print_table(checks.rows);
+  fmt::print("\nmaskforge {} can {} on {}.\n", version(),
+             !best.can_run      ? "inspect and emit, but not tune or run,"
+             : best.can_compile ? "tune and run"
+                                : "run tuned kernels, but not compile or tune,",
+             best.device);
 }
 
 }  // namespace

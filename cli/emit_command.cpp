@@ -2,7 +2,6 @@
 #include "cli/layers.h"
 #include "generator/family.h"
 #include "problem/files.h"
-#include "runtime/cuda/nvrtc.h"
 
 namespace maskforge::cli {
 namespace {
@@ -15,7 +14,7 @@ struct EmitFlags {
   std::string batch;
   Text family;
   Text config;
-  Text cubin;
+  Text binary;
 };
 
 Config choose(const EmitFlags& flags, std::span<const Candidate> candidates) {
@@ -44,9 +43,9 @@ void emit(const EmitFlags& flags) {
   const Target target = generic_target(flags.arch);
   const std::vector<i64> batches = parse_batches(flags.batch);
   if (batches.size() > 1) refuse("emit takes one batch, not {}", excerpt(flags.batch));
-  if (flags.cubin) check_writable(*flags.cubin);
+  if (flags.binary) check_writable(*flags.binary);
   const Layer layer = load_layer(flags.file, settings_from(flags.mask, flags.operation));
-  const Problem problem{std::make_shared<Linear>(layer.mask, layer.settings.typed_parameters()),
+  const Problem problem{std::make_shared<Linear>(layer.mask, parameters_on(target, layer.settings)),
                         batches.front()};
   const Config config = choose(flags, all_candidates(problem, target));
   const Plan plan = make_plan(problem, target, config, Binding::baked);
@@ -54,9 +53,10 @@ void emit(const EmitFlags& flags) {
     refuse("the family {} calls a library, and has no source", config.family);
 
   const std::string& source = plan.kernels().front()->source;
-  if (flags.cubin) write_file(*flags.cubin, cuda::nvrtc().compile(source, target.arch).code);
-  fmt::print("// mask {}, batch {}, {}\n// {}\n{}", layer.mask.hash(), problem.batch, target.arch,
-             config.to_json(), source);
+  if (flags.binary)
+    write_file(*flags.binary, compiler_for(target).compile(source, target.arch).code);
+  fmt::print("{0} mask {1}, batch {2}, {3}\n{0} {4}\n{5}", target.is_cpu() ? ";" : "//",
+             layer.mask.hash(), problem.batch, target.arch, config.to_json(), source);
 }
 
 }  // namespace
@@ -65,13 +65,14 @@ void add_emit_command(const Command& root) {
   const Command command = root.command("emit", "Print the source of the best guess; needs no GPU");
   auto& flags = command.on_run<EmitFlags>(emit);
   command.required("file", "FILE", flags.file, "A mask or weight file");
-  command.required("--arch", "ARCH", flags.arch, "Such as sm_80 or sm_90a");
+  command.required("--arch", "ARCH", flags.arch, "Such as sm_80, sm_90a or x86-64-v3");
   command.required("--batch", "M", flags.batch, "The batch to plan for");
   flags.mask.add_to(command);
   flags.operation.add_to(command);
   command.option("--family", "NAME", flags.family, "Take the best guess of this kernel family");
   command.option("--config", "JSON", flags.config, "Take this config, as 'db show' prints it");
-  command.option("--cubin", "FILE", flags.cubin, "Also compile the source into this file");
+  command.option("--cubin,--object", "FILE", flags.binary,
+                 "Also compile the source into this file");
 }
 
 }  // namespace maskforge::cli

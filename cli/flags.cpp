@@ -69,11 +69,12 @@ LoadOptions MaskFlags::parse() const {
 
 void OperationFlags::add_to(const Command& command, bool with_switches) {
   command.option("--op", "NAME", op, "The operation: linear");
-  command.option("--dtype", "TYPE", dtype,
-                 all_names<DType>() + "; by default the file's, or bf16 for a bare pattern");
+  command.option(
+      "--dtype", "TYPE", dtype,
+      all_names<DType>() + "; by default the file's, else bf16 on a GPU and f32 on a CPU");
   command.option("--activation", "NAME", activation, all_names<Activation>());
   command.option("--sm-limit", "N", sm_limit, "The most SMs that a persistent kernel may hold");
-  command.option("--threads", "N", threads, "On a CPU; by default one for each core");
+  command.option("--threads", "N", threads, "The most on a CPU; by default one for each core");
   command.flag("--tf32", tf32, "With f32: let tensor cores round X and W to tf32");
   if (!with_switches) return;
   command.flag("--bias", bias, "Add a bias before the activation");
@@ -88,7 +89,8 @@ LinearParameters OperationFlags::parse() const {
       .activation = parse_name<Activation>(activation.value_or("none")),
       .residual = residual,
       .sm_limit = static_cast<int>(parse_integer("--sm-limit", sm_limit.value_or("0"), 0, 65536)),
-      .threads = static_cast<int>(parse_integer("--threads", threads.value_or("0"), 0, 1024)),
+      .threads =
+          static_cast<int>(parse_integer("--threads", threads.value_or("0"), 0, kMaxThreads)),
       .tf32 = tf32};
 }
 
@@ -113,6 +115,11 @@ LayerSettings settings_from(const MaskFlags& mask, const OperationFlags& operati
   return settings;
 }
 
+LinearParameters parameters_on(const Target& target, LayerSettings settings) {
+  if (!settings.dtype && target.is_cpu()) settings.dtype = DType::f32;
+  return settings.typed_parameters();
+}
+
 void DatabaseFlag::add_to(const Command& command) {
   command.option(
       "--db", "FILE", path,
@@ -125,7 +132,8 @@ std::filesystem::path DatabaseFlag::parse() const {
 }
 
 void add_device_flag(const Command& command, Text& device) {
-  command.option("--device", "DEVICE", device, "cuda or cuda:N; by default the first GPU");
+  command.option("--device", "DEVICE", device,
+                 "cpu, cuda or cuda:N; by default the first GPU, else the CPU");
 }
 
 void add_matrix_output_flag(const Command& command, std::string& output) {

@@ -53,6 +53,9 @@ struct LayoutFlags {
 LayerSettings settings_from(const MaskFlags& mask, const OperationFlags& operation = {},
                             const LayoutFlags& layout = {}, const Text& batches = {});
 
+// With the type, which for a bare pattern is the one that suits the target.
+LinearParameters parameters_on(const Target& target, LayerSettings settings);
+
 struct DatabaseFlag {
   Text path;
 

@@ -125,7 +125,8 @@ void run(const RunFlags& flags, const Environment& environment) {
   const LoadedLayer file = load_layer(flags.weights, given, Content::values);
   const Mask& mask = file.mask;
   const LayerSettings& settings = file.settings;
-  LinearParameters parameters = settings.typed_parameters();
+  const std::shared_ptr<Device> device = environment.open_device(flags.device.value_or(""));
+  LinearParameters parameters = parameters_on(device->target(), settings);
   check_operand("bias", parameters.bias, flags.bias);
   check_operand("residual", parameters.residual, flags.residual);
   parameters.bias = flags.bias.has_value();
@@ -141,7 +142,6 @@ void run(const RunFlags& flags, const Environment& environment) {
   const Array bias = read_optional(flags.bias, dtype, {mask.shape().rows});
   const Array residual = read_optional(flags.residual, dtype, y_shape);
 
-  const std::shared_ptr<Device> device = environment.open_device(flags.device.value_or(""));
   const auto engine = std::make_shared<Engine>(device, library, environment.executable);
   std::vector<i64> batches = settings.batches;
   if (batches.empty()) batches = engine->tuned_batches(std::make_shared<Linear>(mask, parameters));

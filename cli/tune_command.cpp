@@ -2,7 +2,9 @@
 #include "cli/model.h"
 #include "cli/tune_report.h"
 #include "problem/matrix_file.h"
+#include "runtime/engine.h"
 #include "runtime/tune_request.h"
+#include "tuner/bench.h"
 #include "tuner/worker.h"
 
 namespace maskforge::cli {
@@ -20,11 +22,34 @@ struct TuneFlags {
   Text effort;
   Text budget;
   Text jobs;
+  bool check = false;
   bool json = false;
 };
 
 TuneOptions options_for(const Environment& environment, const Device& device) {
   return {.worker_command = {environment.executable, kWorkerCommand, device.spec()}};
+}
+
+// Requests each layer from the database as a program would, and runs it against the reference.
+void check_stored(const std::shared_ptr<Device>& device, const std::filesystem::path& database,
+                  const Model& model) {
+  Engine engine(device, {.database = database, .on_miss = MissPolicy::fail}, {});
+  Bench::Staging staging;
+  for (const Layer& layer : model.layers) {
+    const LayerSettings& settings = layer.settings;
+    const auto operation =
+        std::make_shared<Linear>(layer.mask, parameters_on(device->target(), settings));
+    const LayoutRules rules{settings.compact, settings.layouts};
+    for (const Kernel& kernel : engine.request({operation, settings.batches, rules, layer.name})) {
+      Bench bench(*device, {operation, kernel.info.batch});
+      if (const auto error =
+              bench.find_error(kernel.main->plan, *kernel.main->executable, staging)) {
+        fail("the stored kernel of {} at batch {} is wrong: {}", excerpt(layer.name),
+             kernel.info.batch, *error);
+      }
+    }
+  }
+  fmt::print(stderr, "Every layer was loaded from the database, and matches the reference.\n");
 }
 
 void tune_files(const TuneFlags& flags, const Environment& environment) {
@@ -44,16 +69,17 @@ void tune_files(const TuneFlags& flags, const Environment& environment) {
   const std::filesystem::path database = flags.database.parse();
 
   const Model model = load_model(flags.paths, settings, max_density);
+  Store::open_to_read(database);  // refuses a foreign file, even where there is no device
+  const std::shared_ptr<Device> device = environment.open_device(flags.device.value_or(""));
   std::vector<TuneJob> jobs;
   for (const Layer& layer : model.layers) {
     if (layer.settings.batches.empty()) {
       refuse("the layer {} has no 'batches'; add them, or give --batch", excerpt(layer.name));
     }
-    const auto operation = std::make_shared<Linear>(layer.mask, layer.settings.typed_parameters());
+    const auto operation =
+        std::make_shared<Linear>(layer.mask, parameters_on(device->target(), layer.settings));
     for (const i64 batch : layer.settings.batches) jobs.push_back({layer.name, {operation, batch}});
   }
-  Store::open_to_read(database);  // refuses a foreign file, even where there is no device
-  const std::shared_ptr<Device> device = environment.open_device(flags.device.value_or(""));
 
   TuneOptions options = options_for(environment, *device);
   options.effort = effort;
@@ -64,6 +90,7 @@ void tune_files(const TuneFlags& flags, const Environment& environment) {
     print_progress(++done, jobs.size(), job, result);
   };
   const TuneSummary summary = tune(*device, *Store::open_to_write(database), jobs, options);
+  if (flags.check) check_stored(device, database, model);
   const std::chrono::duration<double> elapsed = std::chrono::steady_clock::now() - began;
   print_report({device->target(), database, model, jobs, summary, elapsed.count()}, flags.json);
 }
@@ -125,6 +152,7 @@ void add_tune_commands(const Command& root, const Environment& environment) {
   command.option("--budget", "SECONDS", flags.budget,
                  "Cut the searches short to end in about this time");
   command.option("-j,--jobs", "N", flags.jobs, "Compiles at a time; one for each core by default");
+  command.flag("--check", flags.check, "Then load each layer, run it, and check its result");
   add_json_flag(command, flags.json);
   add_internal_commands(root, environment);
 }

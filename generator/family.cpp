@@ -1,8 +1,17 @@
 #include "generator/family.h"
 
+#include "generator/cpu/families.h"
 #include "generator/linear_family.h"
 
 namespace maskforge {
+namespace {
+
+std::span<const Family* const> families_for(const Target& target) {
+  static const std::array kCpuFamilies{&cpu::tile_family(), &cpu::dot_family()};
+  return target.is_cpu() ? kCpuFamilies : families();
+}
+
+}  // namespace
 
 std::span<const Family* const> families() {
   static const std::array kFamilies{&panel_family(), &stream_family(), &mma_family(), &fma_family(),
@@ -12,7 +21,7 @@ std::span<const Family* const> families() {
 
 std::vector<Candidate> all_candidates(const Problem& problem, const Target& target) {
   std::vector<Candidate> all;
-  for (const Family* family : families()) {
+  for (const Family* family : families_for(target)) {
     std::ranges::move(family->candidates(problem, target), std::back_inserter(all));
   }
   std::ranges::stable_sort(all, {}, &Candidate::estimate_us);
@@ -21,7 +30,7 @@ std::vector<Candidate> all_candidates(const Problem& problem, const Target& targ
 
 Plan make_plan(const Problem& problem, const Target& target, const Config& config,
                Binding binding) {
-  for (const Family* family : families()) {
+  for (const Family* family : families_for(target)) {
     if (family->name() == config.family) return family->plan(problem, target, config, binding);
   }
   fail("there is no kernel family {}", excerpt(config.family));

@@ -3,6 +3,7 @@
 #include <cstring>
 #include <nlohmann/json.hpp>
 
+#include "generator/cpu/version.h"
 #include "templates/embedded.h"
 
 // A variant is stored as [index, value].
@@ -70,7 +71,8 @@ Plan decode_plan(ByteView bytes) {
 }
 
 const std::string& generator_version() {
-  static const std::string kVersion = fmt::format("{}-{}", kPlanVersion, templates_hash());
+  static const std::string kVersion =
+      fmt::format("{}-{}-{}", kPlanVersion, templates_hash(), cpu::generator_hash());
   return kVersion;
 }
 

@@ -49,6 +49,8 @@ struct TensorMapArgument {
 // A Quantity is passed as 64 bits.
 using Argument = std::variant<Quantity, BufferArgument, TableArgument, TensorMapArgument>;
 
+// On a CPU, grid[0] is the number of tasks, and `threads` the most threads that share them. Each
+// thread gets an equal part of the workspace.
 struct KernelLaunch {
   std::string source;  // not stored with the plan
   std::string entry;
@@ -109,7 +111,7 @@ struct Plan {
 Bytes encode_plan(const Plan& plan);
 Plan decode_plan(ByteView bytes);
 
-// Names the templates and the plan format. What another version stored is stale.
+// Names the templates, the CPU generator and the plan format. What another version stored is stale.
 const std::string& generator_version();
 
 }  // namespace maskforge

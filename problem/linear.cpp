@@ -6,6 +6,7 @@
 #include "problem/dtype.h"
 #include "problem/linear_reference.h"
 #include "problem/mask_ops.h"
+#include "problem/target.h"
 
 namespace maskforge {
 
@@ -50,7 +51,10 @@ Linear::Linear(Mask mask, const LinearParameters& options)
            to_string(shape));
   }
   if (options.sm_limit < 0) refuse("the SM limit is {}; use 0 for all SMs", options.sm_limit);
-  if (options.threads < 0) refuse("the thread count is {}; use 0 for all cores", options.threads);
+  if (options.threads < 0 || options.threads > kMaxThreads) {
+    refuse("the thread count is {}; use up to {}, or 0 for all cores", options.threads,
+           kMaxThreads);
+  }
   if (options.tf32 && options.dtype != DType::f32) {
     refuse("tf32 applies to the type f32, not to {}", name_of(options.dtype));
   }

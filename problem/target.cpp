@@ -23,7 +23,20 @@ constexpr std::array<Architecture, 10> kArchitectures{{{75, 40, 64},
                                                        {120, 170, 99},
                                                        {121, 48, 99}}};
 
+constexpr std::array<CpuArchitecture, 5> kCpuArchitectures{{{"x86-64", 16, 16, false},
+                                                            {"x86-64-v2", 16, 16, false},
+                                                            {"x86-64-v3", 32, 16, true},
+                                                            {"x86-64-v4", 64, 32, true},
+                                                            {"aarch64", 16, 32, true}}};
+
 }  // namespace
+
+const CpuArchitecture& cpu_architecture(std::string_view arch) {
+  for (const CpuArchitecture& entry : kCpuArchitectures) {
+    if (arch == entry.name) return entry;
+  }
+  fail("{} is no CPU architecture", excerpt(arch));
+}
 
 int Target::capability() const {
   return arch.starts_with("sm_") ? static_cast<int>(std::strtol(&arch[3], nullptr, 10)) : 0;
@@ -42,6 +55,10 @@ Target generic_target(std::string_view arch) {
       return {name, "", entry.processors, entry.shared_kib * 1024};
     }
     known += (known.empty() ? "" : ", ") + name;
+  }
+  for (const CpuArchitecture& entry : kCpuArchitectures) {
+    if (arch == entry.name) return {std::string(arch), "", 4, 1 << 20};
+    known += fmt::format(", {}", entry.name);
   }
   refuse("unknown architecture {}; use one of {}", excerpt(arch), known);
 }

@@ -4,12 +4,16 @@
 
 namespace maskforge {
 
+constexpr int kMaxThreads = 1024;  // of one launch on a CPU
+
 // What the generator knows of a device, and what keys its winners.
 struct Target {
-  std::string arch;      // as the compiler names it: sm_80, sm_90a
+  std::string arch;      // as the compiler names it: sm_80, sm_90a, x86-64-v3
   std::string device;    // the product's name; empty for a device that is not present
-  int processors = 0;    // SMs
-  int shared_bytes = 0;  // that one CTA may have
+  int processors = 0;    // SMs, or the cores that the process may use
+  int shared_bytes = 0;  // that one CTA may have, or the size of one core's L2 cache
+
+  bool is_cpu() const { return !arch.starts_with("sm_"); }
 
   // Major and minor version as one number, 90 for sm_90a.
   int capability() const;
@@ -18,6 +22,16 @@ struct Target {
 };
 
 std::string cuda_arch(int capability);
+
+// What a CPU architecture's code may use. The name stands for the whole set of features.
+struct CpuArchitecture {
+  std::string_view name;
+  int vector_bytes;
+  int vector_registers;
+  bool converts_f16;
+};
+
+const CpuArchitecture& cpu_architecture(std::string_view arch);
 
 // A typical device of an architecture.
 Target generic_target(std::string_view arch);

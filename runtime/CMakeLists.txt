@@ -13,7 +13,10 @@ maskforge_add_part(runtime
 file(RELATIVE_PATH libdir_to_bindir ${CMAKE_INSTALL_FULL_LIBDIR} ${CMAKE_INSTALL_FULL_BINDIR})
 target_compile_definitions(maskforge_runtime PRIVATE MASKFORGE_VERSION="${PROJECT_VERSION}"
                            MASKFORGE_LIBDIR_TO_BINDIR="${libdir_to_bindir}")
-add_subdirectory(cuda)
+target_compile_definitions(maskforge_runtime PUBLIC MASKFORGE_HAS_CUDA=$<BOOL:${MASKFORGE_HAS_CUDA}>)
+if(MASKFORGE_HAS_CUDA)
+  add_subdirectory(cuda)
+endif()
 target_link_libraries(maskforge_runtime
                       PUBLIC maskforge_generator maskforge_cache Threads::Threads
                       PRIVATE nlohmann_json::nlohmann_json ${CMAKE_DL_LIBS})
@@ -24,7 +27,8 @@ add_library(maskforge SHARED ${CMAKE_CURRENT_BINARY_DIR}/empty.cpp)
 add_library(maskforge::maskforge ALIAS maskforge)
 target_sources(maskforge PRIVATE $<TARGET_OBJECTS:maskforge_runtime> $<TARGET_OBJECTS:maskforge_problem>)
 target_link_libraries(maskforge PRIVATE maskforge_runtime)
-target_link_options(maskforge PRIVATE LINKER:--no-undefined
+# It is never unloaded, since the CPU back end's threads sleep in its code.
+target_link_options(maskforge PRIVATE LINKER:--no-undefined LINKER:-z,nodelete
                     LINKER:--version-script=${CMAKE_CURRENT_SOURCE_DIR}/exports.map)
 target_include_directories(maskforge PUBLIC $<BUILD_INTERFACE:${PROJECT_SOURCE_DIR}/include>
                            $<INSTALL_INTERFACE:${CMAKE_INSTALL_INCLUDEDIR}>)

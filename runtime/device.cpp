@@ -3,27 +3,67 @@
 #include <charconv>
 
 #include "problem/hash.h"
+#include "runtime/cpu/device.h"
+#include "runtime/cpu/llvm.h"
 #include "runtime/cuda/device.h"
+#include "runtime/cuda/nvrtc.h"
+#include "runtime/log.h"
 #include "templates/embedded.h"
 
 namespace maskforge {
+namespace {
+
+#if MASKFORGE_HAS_CUDA
+
+std::shared_ptr<Device> open_gpu(std::optional<int> ordinal) { return cuda::open_device(ordinal); }
+const Compiler& gpu_compiler() { return cuda::nvrtc(); }
+
+// A GPU that is there but unfit is an error and not a reason to take the CPU, since the caller's
+// buffers may be on it.
+bool has_gpu() {
+  try {
+    return cuda::device_count() > 0;
+  } catch (const Error& error) {
+    log_line("using the CPU: {}", error.what());
+    return false;
+  }
+}
+
+#else
+
+[[noreturn]] void left_out() {
+  fail("this build has no GPU back end; build maskforge where the CUDA Toolkit is installed");
+}
+
+std::shared_ptr<Device> open_gpu(std::optional<int> /*ordinal*/) { left_out(); }
+const Compiler& gpu_compiler() { left_out(); }
+bool has_gpu() { return false; }
+
+#endif
+
+}  // namespace
 
 std::string Compiler::binary_key(const std::string& source, const std::string& arch) const {
   return hash_parts({source, templates_hash(), identity(), arch});
 }
 
+const Compiler& compiler_for(const Target& target) {
+  return target.is_cpu() ? cpu::llvm() : gpu_compiler();
+}
+
 std::shared_ptr<Device> open_device(std::string_view spec) {
-  if (spec.empty() || spec == "cuda") return cuda::open_device(std::nullopt);
-  if (spec == "cpu") refuse("this build has no CPU back end; use a CUDA device");
+  if (spec.empty()) spec = has_gpu() ? "cuda" : "cpu";
+  if (spec == "cpu") return cpu::open_device();
+  if (spec == "cuda") return open_gpu(std::nullopt);
   constexpr std::string_view kPrefix = "cuda:";
   if (spec.starts_with(kPrefix)) {
     int ordinal = -1;
     const char* const end = spec.data() + spec.size();
     if (std::from_chars(spec.data() + kPrefix.size(), end, ordinal).ptr == end && ordinal >= 0) {
-      return cuda::open_device(ordinal);
+      return open_gpu(ordinal);
     }
   }
-  refuse("unknown device {}; use cuda or cuda:N", excerpt(spec));
+  refuse("unknown device {}; use cpu, cuda or cuda:N", excerpt(spec));
 }
 
 }  // namespace maskforge

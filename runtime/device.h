@@ -33,7 +33,7 @@ class Compiler {
 class Executable {
  public:
   virtual ~Executable() = default;
-  // The plan must accept the call. Only enqueues.
+  // The plan must accept the call. A GPU only enqueues it, and a CPU computes it.
   virtual void launch(const Call& call, Stream stream) const = 0;
 };
 
@@ -78,7 +78,10 @@ class Device {
                                          std::span<const Call> calls) const = 0;
 };
 
-// `spec` is "", "cuda" or "cuda:N".
+// Needs no device.
+const Compiler& compiler_for(const Target& target);
+
+// `spec` is "cpu", "cuda" or "cuda:N", or empty for a GPU if there is one, else the CPU.
 std::shared_ptr<Device> open_device(std::string_view spec);
 
 }  // namespace maskforge

@@ -13,6 +13,8 @@ Library::Library(const LibraryOptions& options)
 
 Library::Library(std::shared_ptr<Engine> engine) : engine_(std::move(engine)) {}
 
+std::string Library::device() const { return engine_->device().spec(); }
+
 LinearLayer Library::linear(const Mask& mask, const LinearOptions& options) const {
   return Internal::linear_layer(engine_, mask, options);
 }

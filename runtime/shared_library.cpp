@@ -18,7 +18,7 @@ SharedLibrary::SharedLibrary(std::string_view what, std::span<const std::string>
 
 void* SharedLibrary::symbol(const char* name) const {
   void* const address = ::dlsym(handle_, name);
-  if (address == nullptr) fail("{} has no {}; CUDA 12 or later is needed", printable(name_), name);
+  if (address == nullptr) fail("{} has no {}, so it is too old", printable(name_), name);
   return address;
 }
 

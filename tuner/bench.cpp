@@ -38,7 +38,7 @@ std::uint8_t* Bench::Copies::at(i64 set) const {
 Bench::Bench(const Device& device, const Problem& problem)
     : device_(device),
       test_(problem.operation->test_case(problem.batch)),
-      sets_(sets_for(problem.operation->bytes(problem.batch))) {
+      sets_(device.target().is_cpu() ? 1 : sets_for(problem.operation->bytes(problem.batch))) {
   for (const TestInput& input : test_.inputs) inputs_.push_back(upload(input, sets_));
   for (const TestOutput& output : test_.outputs) {
     outputs_.push_back(allocate(output.buffer, output.bytes(), sets_));

@@ -19,7 +19,8 @@ class Bench {
   std::optional<std::string> find_error(const Plan& plan, const Executable& executable,
                                         Staging& staging);
 
-  // Launches that rotate through more memory than the caches hold, as a model's layers do.
+  // On a GPU, the launches rotate through more memory than the caches hold, as a model's layers do.
+  // On a CPU they repeat on one set: the models served there tend to stay in the caches.
   std::unique_ptr<Replay> record(const Plan& plan, const Executable& executable);
 
  private:

@@ -10,6 +10,8 @@ Builder::Builder(const Device& device, int threads) : device_(device) {
 
 std::future<Program> Builder::build(const Problem& problem, const Config& config, Binding binding) {
   std::packaged_task<Program()> task([this, problem, config, binding] {
+    std::shared_lock sharing(cores_, std::defer_lock);
+    if (device_.target().is_cpu()) sharing.lock();
     Program program{make_plan(problem, device_.target(), config, binding)};
     for (const KernelLaunch* kernel : program.plan.kernels()) {
       program.binaries.push_back(binary_for(kernel->source, binding == Binding::live));

@@ -4,6 +4,7 @@
 #include <condition_variable>
 #include <deque>
 #include <future>
+#include <shared_mutex>
 #include <thread>
 
 #include "generator/family.h"
@@ -21,12 +22,16 @@ class Builder {
 
   int compiles() const { return compiles_; }
 
+  // Where the device is the CPU, builds share this lock, so that whoever holds it has the cores.
+  std::shared_mutex& cores() { return cores_; }
+
  private:
   void work(const std::stop_token& stop);
   Binary binary_for(const std::string& source, bool keep);
 
   const Device& device_;
   std::atomic<int> compiles_ = 0;
+  std::shared_mutex cores_;
   std::mutex mutex_;
   std::condition_variable_any wake_;
   std::deque<std::packaged_task<Program()>> queue_;

@@ -46,6 +46,7 @@ std::vector<Trial> WorkerClient::Session::measure(Order order,
   const std::scoped_lock lock(client_.mutex_);
   if (!client_.open_.contains(id_)) open();
   order.bench = id_;
+  const std::scoped_lock undisturbed(client_.cores_);
   const Deadline deadline = Deadline::clock::now() + std::chrono::ceil<Deadline::duration>(limit);
   std::optional<Report> report = client_.exchange(order, deadline);
 

@@ -2,6 +2,7 @@
 
 #include <mutex>
 #include <set>
+#include <shared_mutex>
 
 #include "runtime/process.h"
 #include "tuner/protocol.h"
@@ -12,7 +13,9 @@ namespace maskforge {
 // Threads may share it; the device then serves them in turn.
 class WorkerClient {
  public:
-  explicit WorkerClient(std::vector<std::string> command) : command_(std::move(command)) {}
+  // `cores` is held while the worker measures.
+  WorkerClient(std::vector<std::string> command, std::shared_mutex& cores)
+      : command_(std::move(command)), cores_(cores) {}
 
   // Keeps one problem's buffers and reference in the worker.
   class Session {
@@ -40,6 +43,7 @@ class WorkerClient {
   std::string stop();
 
   std::vector<std::string> command_;
+  std::shared_mutex& cores_;
   std::mutex mutex_;
   std::optional<ChildProcess> process_;
   std::set<int> open_;

@@ -22,19 +22,22 @@ struct LibraryOptions {
   // If empty: $MASKFORGE_DB, else maskforge/kernels.db in the XDG cache folder.
   std::filesystem::path database = {};
   std::vector<std::filesystem::path> read_only_databases = {};  // searched after it, in order
-  // "cuda" or "cuda:N". If empty or "cuda": the device of the calling thread's CUDA context, else
-  // the first one.
+  // "cpu", "cuda:N", or "cuda" for the device of the calling thread's CUDA context, else the first
+  // one. If empty: "cuda" where there is a GPU, else "cpu".
   std::string device = {};
   MissPolicy on_miss = MissPolicy::heuristic;
 };
 
 class Engine;
 
-// Serves layers for one device and CUDA context. It is thread-safe. Loaded kernels stay loaded
-// until the library and all its layers are gone.
+// Serves layers for the CPU, or for one GPU and CUDA context. It is thread-safe. Loaded kernels
+// stay loaded until the library and all its layers are gone.
 class MASKFORGE_API Library {
  public:
   explicit Library(const LibraryOptions& options = {});
+
+  // "cpu" or "cuda:N": where the operands of this library's layers must be.
+  std::string device() const;
 
   // Does all the slow work: lookup, compiling if needed, and loading.
   LinearLayer linear(const Mask& mask, const LinearOptions& options = {}) const;

@@ -27,7 +27,7 @@ struct LinearOptions {
   bool compact = false;   // never hold the weights as a dense matrix
   int layouts = 1;        // 2 lets different batches use differently packed copies of the weights
   int sm_limit = 0;       // persistent kernels use at most this many SMs; 0 means all
-  int threads = 0;        // on a CPU; 0 means one for each core that the process may use
+  int threads = 0;        // the most on a CPU; 0 means one for each core the process may use
   bool tf32 = false;      // with f32: tensor cores may round X and W to 11 significant bits
   std::string name = {};  // recorded with a miss
 };
@@ -40,8 +40,9 @@ struct Values {
   std::vector<std::int64_t> shape = {};
 };
 
-// Device pointers, aligned to an element. Strides are the elements from one row to the next, and
-// default to the row's length. The residual may be y itself; nothing else may overlap y.
+// Pointers to the device's memory, aligned to an element. Strides are the elements from one row to
+// the next, and default to the row's length. The residual may be y itself; nothing else may overlap
+// y.
 struct LinearOperands {
   const void* x = nullptr;
   const Weights& weights;
@@ -74,7 +75,7 @@ class MASKFORGE_API LinearLayer {
   std::size_t workspace_bytes() const;  // often 0
 
   // Enqueues the product. Never compiles, allocates, synchronises or reads the database, so it can
-  // be captured in a CUDA graph.
+  // be captured in a CUDA graph. On the CPU it ignores the stream, and returns when y is complete.
   void run(const LinearOperands& operands, const Workspace& workspace = {},
            Stream stream = nullptr) const;
 

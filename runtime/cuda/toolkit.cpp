@@ -18,7 +18,7 @@ SharedLibrary open_toolkit_library(std::string_view what, std::string_view stem,
     if (const char* const home = std::getenv(name))
       folders.push_back(fmt::format("{}/lib64/", home));
   }
-  folders.emplace_back("/usr/local/cuda/lib64/");
+  folders.insert(folders.end(), {"/usr/local/cuda/lib64/", MASKFORGE_CUDA_LIBRARY_DIR "/"});
 
   std::vector<std::string> names;
   for (const int major :

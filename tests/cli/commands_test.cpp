@@ -44,7 +44,7 @@ TEST_CASE_METHOD(Model, "tune stores what db list and db show then print", "[cli
   CHECK(first["results"][1]["batch"] == 16);
   CHECK(first["results"][2]["name"] == "fc2");
   for (const json& result : first["results"]) CHECK(result["status"] == "tuned");
-  const json second = json_of(tune + Words{"--batch", "1,12"});
+  const json second = json_of(tune + Words{"--batch", "1,12", "--check"});
   for (const json& result : second["results"]) CHECK(result["status"] == "cached");
   CHECK(second["compiles"] == 0);
   CHECK(second["trials"] == 0);
@@ -62,6 +62,14 @@ TEST_CASE_METHOD(Model, "tune stores what db list and db show then print", "[cli
   CHECK_CONTAINS(run_simulated({"db", "list", "--db", database}).out, "96x64");
   CHECK_CONTAINS(run_simulated({"db", "show", "fc2", "--db", database}).out,
                  "Winner in the layout dense");
+}
+
+TEST_CASE_METHOD(Model, "tune --check finds a stored kernel that has gone wrong", "[cli]") {
+  json_of(tune + Words{"--batch", "1", "--compact"});
+  const Variable fault("MASKFORGE_TEST_FAULT", "wrong:#include");
+  const Outcome outcome = run_simulated(tune + Words{"--batch", "1", "--compact", "--check"});
+  CHECK(outcome.status == 1);
+  CHECK_CONTAINS(outcome.err, "the stored kernel of 'fc1' at batch 1 is wrong");
 }
 
 TEST_CASE_METHOD(Model, "files that differ only in their extension get different names", "[cli]") {
@@ -105,6 +113,8 @@ TEST_CASE_METHOD(Model, "run computes the product and its epilogue", "[cli]") {
   CHECK(run_simulated(run + Words{"--input", x, "--on-miss", "fail"}).status == 1);
 }
 
+#if MASKFORGE_HAS_CUDA
+
 TEST_CASE_METHOD(Model, "emit prints a source and compiles it, with no GPU", "[cli]") {
   const Outcome outcome = run_maskforge(
       emit + Words{"--arch", "sm_90a", "--family", "panel", "--cubin", scratch / "k.cubin"});
@@ -119,14 +129,31 @@ TEST_CASE_METHOD(Model, "emit prints a source and compiles it, with no GPU", "[c
       run_maskforge(emit + Words{"--arch", "sm_80", "--cubin", scratch / "k.cubin"});
   CHECK(failed.status == 1);
   CHECK_CONTAINS(failed.err, "cannot load NVRTC");
-  CHECK(json::parse(run_maskforge({"doctor", "--json", "--db", database}).out)["can_compile"] ==
-        false);
+  const json report = json::parse(run_maskforge({"doctor", "--json", "--db", database}).out);
+  CHECK(report["checks"]["nvrtc"]["ok"] == false);
 }
+
+#else
+
+TEST_CASE_METHOD(Model, "a build without CUDA emits CUDA, and says why it does no more", "[cli]") {
+  CHECK_CONTAINS(run_maskforge(emit + Words{"--arch", "sm_75"}).out, "templates/fma.cuh");
+  for (const Words& words : {emit + Words{"--arch", "sm_80", "--cubin", scratch / "k.cubin"},
+                             tune + Words{"--batch", "1", "--device", "cuda"}}) {
+    const Outcome failed = run_maskforge(words);
+    CHECK(failed.status == 1);
+    CHECK_CONTAINS(failed.err, "this build has no GPU back end");
+  }
+}
+
+#endif
 
 TEST_CASE_METHOD(Model, "doctor reports each part, and changes nothing", "[cli]") {
   const json report = json::parse(run_maskforge({"doctor", "--json", "--db", database}).out);
-  CHECK(report["can_compile"] == true);
-  CHECK(report["can_run"] == report["checks"]["driver"]["ok"]);
+  const json& checks = report["checks"];
+  CHECK(checks["cpu"]["ok"] == true);
+  CHECK(checks[MASKFORGE_HAS_CUDA ? "nvrtc" : "cuda"]["ok"] == (MASKFORGE_HAS_CUDA != 0));
+  CHECK((report["device"] == "cpu") != checks.contains("cuda:0"));
+  CHECK(report["can_tune"] == checks[report["device"] == "cpu" ? "llvm" : "nvrtc"]["ok"]);
   CHECK_FALSE(std::filesystem::exists(database));
 }
 

@@ -1,0 +1,78 @@
+#include "generator/cpu/elements.h"
+
+namespace maskforge::cpu {
+namespace {
+
+// Where the CPU has no instruction for a conversion, LLVM would call a library. These work on the
+// bits instead, held in 32-bit lanes.
+
+constexpr int kInfinity = 0x7f800000;
+constexpr int kRebias = (127 - 15) << 23;          // from f16's exponent to f32's
+constexpr int kLeastNormalF16 = (127 - 14) << 23;  // as an f32
+
+Value bits_of(const Value& real) { return cast("bitcast", real, Scalar::i32); }
+Value real_of(const Value& bits) { return cast("bitcast", bits, Scalar::f32); }
+
+// Drops `count` low bits, rounding to nearest even.
+Value round_off(const Value& bits, int count) {
+  return (bits + ((1 << (count - 1)) - 1) + (bits >> count & 1)) >> count;
+}
+
+Value from_f16(const Value& half) {
+  const Value size = half & 0x7fff;
+  const Value subnormal = bits_of(cast("sitofp", size, Scalar::f32) * 0x1p-24);
+  const Value normal = select(less(size, 0x7c00), (size << 13) + kRebias, size << 13 | kInfinity);
+  return real_of(select(less(size, 0x400), subnormal, normal) | (half & 0x8000) << 16);
+}
+
+Value to_f16(const Value& real) {
+  const Value bits = bits_of(real);
+  const Value size = bits & 0x7fffffff;
+  // The last place of 0.5 is 2^-24, as is that of a subnormal f16, so the addition rounds.
+  const Value subnormal = bits_of(real_of(size) + 0.5) & 0x7ff;
+  const Value normal = min(round_off(size - kRebias, 13), 0x7c00);
+  const Value number = select(less(size, kLeastNormalF16), subnormal, normal);
+  return select(less(kInfinity, size), 0x7e00, number) | (bits >> 16 & 0x8000);
+}
+
+Value to_bf16(const Value& real) {
+  return select(equal(real, real), round_off(bits_of(real), 16), 0x7fc0);
+}
+
+}  // namespace
+
+Value Elements::load(const Pointer& from, int count, int lanes) const {
+  Value raw = resize(from.load(count), lanes);
+  if (from.element == sum()) return raw;
+  if (dtype_ == DType::f16 && architecture_.converts_f16) {
+    return cast("fpext", cast("bitcast", raw, Scalar::f16), Scalar::f32);
+  }
+  const Value bits = cast("zext", raw, Scalar::i32);
+  return dtype_ == DType::f16 ? from_f16(bits) : real_of(bits << 16);
+}
+
+void Elements::store(const Pointer& to, const Value& sums) const {
+  if (!is_short()) {
+    to.store(sums);
+  } else if (dtype_ == DType::f16 && architecture_.converts_f16) {
+    to.store(cast("bitcast", cast("fptrunc", sums, Scalar::f16), Scalar::i16));
+  } else {
+    to.store(cast("trunc", dtype_ == DType::f16 ? to_f16(sums) : to_bf16(sums), Scalar::i16));
+  }
+}
+
+void Elements::widen(const Pointer& from, const Pointer& to, i64 count) const {
+  constexpr int kUnroll = 4;
+  const auto copy = [&](const Value& start, i64 length) {
+    for (i64 done = 0; done < length; done += lanes()) {
+      const int part = static_cast<int>(std::min<i64>(lanes(), length - done));
+      (to + start + done).store(resize(load(from + start + done, part, lanes()), part));
+    }
+  };
+  const i64 step = kUnroll * lanes();
+  const i64 whole = count / step * step;
+  from.address.function()->loop(0, whole, step, [&](const Value& start) { copy(start, step); });
+  copy(whole, count - whole);
+}
+
+}  // namespace maskforge::cpu

@@ -1,0 +1,10 @@
+#pragma once
+
+#include "generator/family.h"
+
+namespace maskforge::cpu {
+
+const Family& tile_family();
+const Family& dot_family();
+
+}  // namespace maskforge::cpu

@@ -1,0 +1,136 @@
+// Writes LLVM IR as text, in SSA form. C++ operators on values append instructions to the function
+// that the values belong to, so a generator reads like the kernel that it generates.
+#pragma once
+
+#include <functional>
+#include <optional>
+#include <set>
+
+#include "problem/basics.h"
+
+namespace maskforge::cpu {
+
+constexpr int kCacheLine = 64;
+
+enum class Scalar { i1, i8, i16, i32, i64, f16, f32, f64, ptr };
+
+int size_of(Scalar scalar);
+
+struct Type {
+  Scalar scalar = Scalar::i64;
+  int lanes = 0;  // 0 is no vector
+
+  std::string text() const;
+  bool is_real() const { return scalar >= Scalar::f16 && scalar <= Scalar::f64; }
+};
+
+class Function;
+
+// A literal belongs to no function, and takes the type of the value that it is combined with.
+class Value {
+ public:
+  Value(int literal) : Value(i64{literal}) {}
+  Value(i64 literal) : whole_(literal), real_(static_cast<double>(literal)) {}
+  Value(double literal) : real_(literal) {}
+  Value(Function& function, Type type, std::string name)
+      : function_(&function), type_(type), name_(std::move(name)) {}
+
+  Function* function() const { return function_; }
+  Type type() const { return type_; }
+  int lanes() const { return type_.lanes; }
+  std::optional<i64> literal() const { return whole_; }
+
+  std::string text(Type as) const;
+  std::string typed_text() const { return type_.text() + " " + text(type_); }
+
+ private:
+  Function* function_ = nullptr;
+  Type type_;
+  std::string name_;
+  std::optional<i64> whole_;
+  double real_ = 0;
+};
+
+using Values = std::vector<Value>;
+
+// Integers are signed, but those that are divided or shifted right must not be negative.
+Value operator+(const Value& a, const Value& b);
+Value operator-(const Value& a, const Value& b);
+Value operator*(const Value& a, const Value& b);
+Value operator/(const Value& a, const Value& b);
+Value operator%(const Value& a, const Value& b);
+Value operator&(const Value& a, const Value& b);
+Value operator|(const Value& a, const Value& b);
+Value operator<<(const Value& a, const Value& b);
+Value operator>>(const Value& a, const Value& b);
+
+// Both are false for a NaN.
+Value less(const Value& a, const Value& b);
+Value equal(const Value& a, const Value& b);
+Value select(const Value& condition, const Value& yes, const Value& no);
+Value min(const Value& a, const Value& b);
+Value max(const Value& a, const Value& b);
+// a * b + c, fused where the CPU can.
+Value multiply_add(const Value& a, const Value& b, const Value& c);
+
+// `instruction` is one of LLVM's casts, such as zext.
+Value cast(std::string_view instruction, const Value& value, Scalar to);
+// Lane i of the result is lane source(i) of a followed by b.
+Value shuffle(const Value& a, const Value& b, int lanes, const std::function<int(int)>& source);
+// Drops lanes, or adds zeros.
+Value resize(const Value& vector, int lanes);
+
+// An address, and the type of the elements there. They need no more than their own alignment.
+struct Pointer {
+  Value address;
+  Scalar element;
+
+  Pointer operator+(const Value& elements) const;
+  // Touches exactly so many elements.
+  Value load(int lanes) const;
+  void store(const Value& value) const;
+  Value broadcast(int lanes) const;
+  // An entry of a table of unsigned numbers, as an i64.
+  Value operator[](const Value& index) const;
+  // The cache lines of so many elements. The address need not be valid.
+  void prefetch(i64 elements) const;
+};
+
+class Function {
+ public:
+  // Declarations of the intrinsics that it uses go into `declarations`.
+  explicit Function(std::set<std::string>& declarations) : declarations_(declarations) {}
+  Function(const Function&) = delete;
+  Function& operator=(const Function&) = delete;
+
+  Value constant(Type type, const Value& literal) { return {*this, type, literal.text(type)}; }
+
+  // Runs `body` for begin, begin + step and so on below end. It gets the values that the previous
+  // turn returned, at first `carried`, and the last ones are the loop's result.
+  using LoopBody = std::function<Values(const Value& index, Values carried)>;
+  Values loop(const Value& begin, const Value& end, i64 step, const Values& carried,
+              const LoopBody& body);
+  void loop(const Value& begin, const Value& end, i64 step,
+            const std::function<void(const Value& index)>& body);
+  void when(const Value& condition, const std::function<void()>& then,
+            const std::function<void()>& otherwise = {});
+  void call(std::string_view function, const Values& arguments);
+
+  Value emit(Type type, std::string_view instruction);
+  void emit(std::string_view instruction);
+  void declare(std::string declaration) { declarations_.insert(std::move(declaration)); }
+
+  std::string body() const;
+
+ private:
+  std::string fresh(char prefix) { return prefix + std::to_string(names_++); }
+  void begin_block(const std::string& label);
+  void branch(const Value& condition, const std::string& yes, const std::string& no);
+
+  std::set<std::string>& declarations_;
+  std::vector<std::string> lines_{"entry:"};
+  std::string block_ = "entry";
+  int names_ = 0;
+};
+
+}  // namespace maskforge::cpu

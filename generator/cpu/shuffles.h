@@ -1,0 +1,15 @@
+// Moves between the lanes of vectors, whose lengths must be powers of two.
+#pragma once
+
+#include "generator/cpu/ir.h"
+
+namespace maskforge::cpu {
+
+// Of a square: as many vectors as each has lanes.
+Values transpose(Values rows);
+
+// Adds up each run of `segment` lanes, a power of two. The sums come in order, in as few vectors as
+// hold them; any lanes after them are undefined.
+Values sum_segments(Values vectors, int segment);
+
+}  // namespace maskforge::cpu

@@ -1,0 +1,166 @@
+#include "generator/cpu/strips.h"
+
+#include <numeric>
+
+namespace maskforge::cpu {
+namespace {
+
+constexpr i64 kMostLanes = 16;
+constexpr i64 kGroupRows = 64;
+
+// Enough strips for about kGroupRows rows, which fill whole vectors if that takes not many more.
+i64 group_size(Shape block, int height, i64 strips_per_block) {
+  const bool even = block.rows % height == 0;
+  const i64 period = std::lcm(even ? height : block.rows, kMostLanes);
+  if (period > 2 * kGroupRows) return ceil_div(kGroupRows, height);
+  const i64 rows = round_up(kGroupRows, period);
+  return even ? rows / height : rows / block.rows * strips_per_block;
+}
+
+}  // namespace
+
+i64 piece_width(Shape block) {
+  constexpr i64 kWidest = 32;
+  if (block.cols <= kWidest) return block.cols;
+  if (block.cols % kMostLanes == 0) return std::gcd(block.cols, kWidest);
+  i64 width = kMostLanes;
+  while (block.cols % width != 0) ++width;
+  return width;
+}
+
+std::set<int> strip_heights(Shape block, int most) {
+  const i64 fewest = ceil_div(block.rows, most);
+  std::set<int> heights{static_cast<int>(ceil_div(block.rows, fewest))};
+  int divisor = static_cast<int>(std::min<i64>(most, block.rows));
+  while (block.rows % divisor != 0) --divisor;
+  if (2 * divisor > most) heights.insert(divisor);
+  return heights;
+}
+
+Strips::Strips(Mask mask, int height, i64 slab_cols)
+    : mask_(std::move(mask)),
+      height_(height),
+      strips_per_block_(ceil_div(mask_.block().rows, height)),
+      count_(mask_.shape().rows / mask_.block().rows * strips_per_block_ +
+             ceil_div(mask_.shape().rows % mask_.block().rows, height)),
+      piece_(piece_width(mask_.block())),
+      pieces_per_block_(mask_.block().cols / piece_),
+      slab_cols_(round_up(slab_cols > 0 ? slab_cols : padded_cols(), std::lcm(piece_, kMostLanes))),
+      group_(group_size(mask_.block(), height, strips_per_block_)) {}
+
+double Strips::values() const {
+  return static_cast<double>(pieces() * piece_ * mask_.block().rows);
+}
+
+double Strips::steps() const { return static_cast<double>(pieces() * strips_per_block_); }
+
+// The first strip of each share, and then the number of strips.
+std::vector<u32> Strips::shares(i64 row_cost) const {
+  const Shape block = mask_.block();
+  const auto cost = [&](i64 strip) {
+    const i64 rows = std::min<i64>(height_, block.rows - strip % strips_per_block_ * height_);
+    return rows * (std::ssize(mask_.columns(strip / strips_per_block_)) * block.cols + row_cost);
+  };
+  i64 total = 0;
+  for (i64 strip = 0; strip < count_; ++strip) total += cost(strip);
+  std::vector<u32> starts;
+  for (i64 strip = 0, done = 0; strip < count_; done += cost(strip++)) {
+    // A strip belongs to the share in which its middle lies.
+    const i64 share = (2 * done + cost(strip)) * kShares / (2 * total);
+    starts.resize(share + 1, static_cast<u32>(strip));
+  }
+  starts.resize(kShares + 1, static_cast<u32>(count_));
+  return starts;
+}
+
+void Strips::add_tables(Module& module, i64 row_cost) const {
+  std::vector<u32> starts;  // for each block row, of each slab
+  std::vector<u32> columns;
+  for (i64 row = 0; row < mask_.grid().rows; ++row) {
+    for (const i64 block_col : mask_.columns(row)) {
+      for (i64 part = 0; part < pieces_per_block_; ++part) {
+        const i64 column = block_col * mask_.block().cols + part * piece_;
+        starts.resize(row * slabs() + column / slab_cols_ + 1, static_cast<u32>(columns.size()));
+        columns.push_back(static_cast<u32>(column % slab_cols_));
+      }
+    }
+  }
+  starts.resize(mask_.grid().rows * slabs() + 1, static_cast<u32>(columns.size()));
+  columns.resize(columns.size() + kLookahead);
+  module.add_table("shares", shares(row_cost), count_);
+  module.add_table("starts", starts, UINT32_MAX);
+  module.add_table("columns", columns, slab_cols_ - 1);
+}
+
+Value Strips::first_strip_of_share(Routine& routine, const Value& share) const {
+  return routine.table("shares")[share];
+}
+
+Value Strips::first_row(const Value& strip) const {
+  if (mask_.block().rows % height_ == 0) return strip * height_;
+  return strip / strips_per_block_ * mask_.block().rows + strip % strips_per_block_ * height_;
+}
+
+void Strips::for_groups(Routine& routine, const Value& begin, const Value& end,
+                        const std::function<void(const Group&)>& body) const {
+  routine.loop(begin / group_ * group_, end, group_, [&](const Value& start) {
+    const Value first = max(start, begin);
+    const Value last = min(start + group_, end);
+    const Value row = first_row(first);
+    body({first, last, row, min(first_row(last), mask_.shape().rows) - row});
+  });
+}
+
+void Strips::for_strips(Routine& routine, const Value& begin, const Value& end, const Value& slab,
+                        const std::function<void(const Strip&)>& body) const {
+  const Pointer starts = routine.table("starts");
+  const auto last_height = static_cast<int>(mask_.block().rows - (strips_per_block_ - 1) * height_);
+  routine.loop(begin, end, 1, [&](const Value& index) {
+    const Value entry = index / strips_per_block_ * slabs() + slab;
+    const Strip strip{height_, first_row(index), index % strips_per_block_, starts[entry],
+                      starts[entry + 1]};
+    if (last_height == height_) return body(strip);
+    Strip last = strip;
+    last.height = last_height;
+    routine.when(
+        less(strip.part, strips_per_block_ - 1), [&] { body(strip); }, [&] { body(last); });
+  });
+}
+
+Value Strips::column(Routine& routine, const Value& index) const {
+  return routine.table("columns")[index];
+}
+
+Value Strips::offset(const Value& part, const Value& index) const {
+  const Shape block = mask_.block();
+  return index / pieces_per_block_ * (block.rows * block.cols) +
+         index % pieces_per_block_ * piece_ + part * (height_ * block.cols);
+}
+
+Pointer Strips::weights(const Pointer& values, const Strip& strip, const Value& index) const {
+  return values + offset(strip.part, index);
+}
+
+// After its last piece the walk goes back to the same blocks for the next strip, unless this is the
+// block row's last. A hardware prefetcher foresees neither the strides nor the turn.
+void Strips::prefetch(const Pointer& values, const Strip& strip, const Value& index,
+                      i64 bytes) const {
+  constexpr i64 kLongestRun = 256;
+  if (bytes == 0) return;
+  const Value ahead = index + ceil_div(bytes, height_ * piece_ * size_of(values.element));
+  Value target = offset(strip.part, ahead);
+  if (strips_per_block_ > 1) {
+    const Value goes_back = less(strip.part, strips_per_block_ - 1);
+    const Value turned = offset(select(goes_back, strip.part + 1, 0),
+                                ahead - select(goes_back, strip.end - strip.begin, 0));
+    target = select(less(ahead, strip.end), target, turned);
+  }
+  const Pointer first = values + target;
+  if (pieces_per_block_ == 1)
+    return first.prefetch(std::min(strip.height * piece_, 2 * kLongestRun));
+  for (int row = 0; row < strip.height; ++row) {
+    (first + row * mask_.block().cols).prefetch(std::min(piece_, kLongestRun));
+  }
+}
+
+}  // namespace maskforge::cpu

@@ -1,0 +1,104 @@
+"""Each rival lives in a process of its own, which is stopped whenever it is not its turn. So every
+library keeps its own OpenMP and its own spinning threads, and none takes a core from another."""
+
+import multiprocessing
+import os
+import signal
+import sys
+import warnings
+from collections.abc import Callable
+from multiprocessing.connection import Connection
+from pathlib import Path
+from statistics import median
+from time import perf_counter_ns
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from cpu.cases import Case, Problem
+from cpu.rivals import RIVALS, Launch, Setup
+
+TURN_MS = 20
+TRIAL_MS = 4
+
+
+def _median_us(function: Callable[..., object], arguments: tuple[object, ...], ms: float) -> float:
+    times = []
+    after = perf_counter_ns()
+    end = after + ms * 1e6
+    while after < end:
+        before = perf_counter_ns()
+        function(*arguments)
+        after = perf_counter_ns()
+        times.append(after - before)
+    return median(times) / 1e3
+
+
+class _Contestant:
+    def __init__(self, name: str, setup: Setup) -> None:
+        self.name, self.setup = name, setup
+
+    def _time(self, launch: Launch, ms: float) -> float:
+        launch.prepare()
+        us = _median_us(launch.function, launch.arguments, ms / 4)  # warms the caches
+        if us < 1e3 * TURN_MS:
+            us = _median_us(launch.function, launch.arguments, ms)
+        if launch.native:
+            us -= _median_us(self.setup.library("bridge").do_nothing, launch.arguments, 0.2)
+        return us
+
+    def _is_right(self, launch: Launch, p: Problem, expected: NDArray[np.float64]) -> bool:
+        p.y.fill(np.nan)
+        launch.prepare()
+        try:
+            result = launch.function(*launch.arguments)
+        except RuntimeError as error:  # a setting that a peer cannot run is a result too
+            print(f"  {self.name} {launch.label}: {str(error)[:80]}", file=sys.stderr)
+            return False
+        y = p.y if launch.native else np.asarray(result).reshape(p.y.shape)
+        if self.name == "read" or np.abs(y - expected).max() <= 1e-5 * np.abs(expected).max():
+            return True
+        print(f"  {self.name} {launch.label}: wrong or no result", file=sys.stderr)
+        return False
+
+    def enter(self, case: Case, mask_file: Path, expected: NDArray[np.float64]) -> str | None:
+        """Picks the fastest launch that gives the right result, and returns its label."""
+        p = Problem(case, mask_file)
+        right = [x for x in RIVALS[self.name](self.setup, p) if self._is_right(x, p, expected)]
+        if not right:
+            return None
+        finalists = sorted(right, key=lambda launch: self._time(launch, TRIAL_MS))[:3]
+        rounds = [[self._time(launch, TRIAL_MS) for launch in finalists] for _ in range(2)]
+        self.launch = finalists[int(np.min(rounds, axis=0).argmin())]
+        return self.launch.label
+
+    def time(self) -> float:
+        return self._time(self.launch, TURN_MS)
+
+
+def _serve(name: str, setup: Setup, pipe: Connection) -> None:
+    warnings.filterwarnings("ignore", message="Sparse .*")
+    contestant = _Contestant(name, setup)
+    while True:
+        method, *arguments = pipe.recv()
+        pipe.send(getattr(contestant, method)(*arguments))
+
+
+class Rival:
+    def __init__(self, name: str, setup: Setup) -> None:
+        context = multiprocessing.get_context("spawn")
+        self._pipe, theirs = context.Pipe()
+        self._process = context.Process(target=_serve, args=(name, setup, theirs))
+        self._process.start()
+
+    def ask(self, method: str, *arguments: object) -> Any:  # noqa: ANN401
+        assert self._process.pid is not None
+        os.kill(self._process.pid, signal.SIGCONT)
+        self._pipe.send((method, *arguments))
+        answer = self._pipe.recv()
+        os.kill(self._process.pid, signal.SIGSTOP)
+        return answer
+
+    def close(self) -> None:
+        self._process.kill()

@@ -1,0 +1,135 @@
+"""Tunes, checks and times maskforge on the CPU beside its peers."""
+
+import argparse
+import fnmatch
+import json
+import os
+import subprocess
+import sys
+import tempfile
+from contextlib import ExitStack, closing
+from pathlib import Path
+from statistics import median
+from typing import Any
+
+import numpy as np
+
+import report
+from cpu import tables
+from cpu.arena import Rival
+from cpu.cases import Case, Problem, all_cases
+from cpu.rivals import RIVALS, Setup, versions
+
+ROOT = report.DOCS.parent
+ROUNDS = 9
+DENSE = ("openblas", "onednn")
+
+
+def _output(*command: object) -> str:
+    done = subprocess.run(list(map(str, command)), stdout=subprocess.PIPE, text=True)
+    if done.returncode != 0:
+        raise SystemExit(done.returncode)
+    return done.stdout.strip()
+
+
+def _tune(case: Case, file: Path, setup: Setup, effort: str) -> str:
+    """Writes the mask to `file` and tunes it. Returns the device's name."""
+    program, block = setup.build / "bin/maskforge", f"--block={case.block}"
+    _output(program, "mask", *case.source, block, "-o", file)
+    for threads in (1, setup.threads):
+        tuned = _output(
+            *(program, "tune", file, block, "--batch", case.batch, "--dtype=f32", "--device=cpu"),
+            *("--threads", threads, "--effort", effort, "--db", setup.database, "--json"),
+        )
+    return "{device}, {arch}".format_map(json.loads(tuned))
+
+
+def _race(rivals: dict[str, Rival], p: Problem) -> tuple[dict[str, float], dict[str, str]]:
+    """The median time and the label of each rival that can run the problem."""
+    expected = p.reference()
+    labels = {name: x.ask("enter", p.case, p.mask_file, expected) for name, x in rivals.items()}
+    times: dict[str, list[float]] = {name: [] for name in rivals if labels[name]}
+    for _ in range(ROUNDS):
+        for name, turns in times.items():
+            turns.append(rivals[name].ask("time"))
+    return {name: round(median(turns), 2) for name, turns in times.items()}, labels
+
+
+def _large_dense_rate(rivals: dict[str, Rival], file: Path) -> float:
+    """Multiply-adds in a microsecond."""
+    np.save(file, np.ones((2048, 2048), bool))
+    p = Problem(Case("dense", 512, 1, ()), file)
+    times, _ = _race({name: rivals[name] for name in DENSE}, p)
+    return p.m * p.values / min(times.values())
+
+
+def _measure(rivals: dict[str, Rival], p: Problem, dense_rate: float) -> dict[str, Any]:
+    times, labels = _race(rivals, p)
+    if "maskforge" not in times or "one_thread" not in times:
+        raise SystemExit(f"{p.case.id}: maskforge's result is wrong")
+    sparse = {name: times.get(name) for name in ("scipy", "torch", "mkl")}
+    return {
+        "id": p.case.id,
+        "us": times["maskforge"],
+        "family": labels["maskforge"],
+        "peers": {"dense": min(times[name] for name in DENSE), **sparse},
+        "floor_us": round(max(times["read"], p.m * p.values / dense_rate), 2),
+        "read_us": times["read"],
+        "us_one_thread": times["one_thread"],
+        "density": round(p.values / p.w.size, 5),
+    }
+
+
+def _parse_options() -> argparse.Namespace:
+    parser = argparse.ArgumentParser(prog="scripts/bench/run cpu", description=__doc__)
+    parser.add_argument("--threads", type=int, default=2, help="for every rival")
+    parser.add_argument("--only", default="*", metavar="PATTERN", help="the ids, such as 'm1/*'")
+    parser.add_argument("--db", type=Path, help="keeps the winners for another run")
+    parser.add_argument("--effort", default="normal", help="how far the tuner searches")
+    parser.add_argument("--seed", type=int, default=0, help="for the uniform masks")
+    parser.add_argument(
+        "--output", type=Path, help="a folder for cpu.json; else a whole run updates the docs"
+    )
+    return parser.parse_args()
+
+
+def main() -> None:
+    options = _parse_options()
+    cases = [x for x in all_cases(options.seed) if fnmatch.fnmatchcase(x.id, options.only)]
+    if not cases:
+        raise SystemExit(f"no case matches {options.only}")
+    if "MASKFORGE_TEST_DATA" not in os.environ and any("lyra" in case.id for case in cases):
+        raise SystemExit("the Lyra cases need $MASKFORGE_TEST_DATA; --only '*/b*' leaves them out")
+    # Preset, these can keep OpenBLAS from its best kernels.
+    for name in ("OPENBLAS_CORETYPE", "OPENBLAS_L2_SIZE"):
+        os.environ.pop(name, None)
+
+    with tempfile.TemporaryDirectory() as folder, ExitStack() as stack:
+        setup = Setup(ROOT / "build", options.db or Path(folder, "kernels.db"), options.threads)
+        files = [Path(folder, case.id.replace("/", "_") + ".npy") for case in cases]
+        for case, file in zip(cases, files, strict=True):
+            device = _tune(case, file, setup, options.effort)
+        rivals = {name: stack.enter_context(closing(Rival(name, setup))) for name in RIVALS}
+        dense_rate = _large_dense_rate(rivals, Path(folder, "dense.npy"))
+        measured = []
+        for case, file in zip(cases, files, strict=True):
+            measured.append(_measure(rivals, Problem(case, file), dense_rate))
+            print(json.dumps(measured[-1]), file=sys.stderr)
+
+    result: Any = {
+        "device": device,
+        "threads": options.threads,
+        "commit": _output("git", "-C", ROOT, "describe", "--always", "--dirty", "--exclude=*"),
+        "versions": versions(),
+        "cases": measured,
+    }
+    print(tables.section(result))
+    if options.output:
+        report.save(options.output, "cpu", result)
+    elif options.only == "*":
+        report.save(report.RESULTS, "cpu", result)
+        tables.update_docs(result)
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,43 @@
+"""Turns the suite's results into Markdown."""
+
+import re
+from statistics import geometric_mean
+from typing import Any
+
+from report import DOCS
+
+
+def _row(case: dict[str, Any], over_peer: float) -> list[str]:
+    times = case["us"], *case["peers"].values()
+    large = not case["id"].startswith("m1/")
+    return [
+        *(case["id"], *("-" if us is None else f"{us:.1f}" for us in times), f"{over_peer:.1f}"),
+        f"{case['density'] * case['peers']['dense'] / case['us']:.0%}" if large else "",
+        "" if large else f"{case['us'] / case['read_us']:.2f}",
+        f"{case['us_one_thread'] / case['us']:.2f}",
+    ]
+
+
+def section(result: dict[str, Any]) -> str:
+    cases = result["cases"]
+    gains = [min(filter(None, case["peers"].values())) / case["us"] for case in cases]
+    header = ["Case", "maskforge", *cases[0]["peers"], "Over best peer", "Of dense rate"]
+    header += ["Over read time", "Over one thread"]
+    rows = [header, ["---"] + ["---:"] * (len(header) - 1), *map(_row, cases, gains)]
+    versions = ", ".join(map(" ".join, result["versions"].items()))
+    return "\n".join(
+        [
+            f"{result['device']}, {result['threads']} threads; {versions}; "
+            f"commit {result['commit']}.\n",
+            *(f"| {' | '.join(row)} |" for row in rows),
+            f"\nOver the best peer, the geometric mean is {geometric_mean(gains):.1f} "
+            f"and the least is {min(gains):.1f}.",
+        ]
+    )
+
+
+def update_docs(result: dict[str, Any]) -> None:
+    page = DOCS / "cpu.md"
+    fresh = f"<!-- results -->\n{section(result)}\n<!-- end -->"
+    pattern = re.compile("<!-- results -->.*?<!-- end -->", re.DOTALL)
+    page.write_text(pattern.sub(lambda _: fresh, page.read_text()))

@@ -1,0 +1,261 @@
+#include <sys/mman.h>
+#include <unistd.h>
+
+#include <cmath>
+#include <cstring>
+#include <numeric>
+
+#include "problem/dtype.h"
+#include "problem/linear_reference.h"
+#include "runtime/cpu/device.h"
+#include "support/catch.h"
+#include "support/problems.h"
+
+namespace maskforge::test {
+namespace {
+
+// The architectures that the host runs, from its own down.
+std::vector<std::string> runnable_architectures() {
+  const std::string host = cpu::host_target().arch;
+  std::vector<std::string> names{"x86-64-v4", "x86-64-v3", "x86-64-v2", "x86-64"};
+  names.erase(names.begin(), std::ranges::find(names, host));
+  return names.empty() ? std::vector{host} : names;
+}
+
+// Planned for `arch`, with a cache so small that these problems need slabs.
+Target cramped(const std::string& arch) { return {arch, "", 3, 16 << 10}; }
+
+// IR is portable, so a plan for wider vectors than the host's is compiled for the host's.
+Program program_for(const Problem& problem, const Target& target, const Config& config,
+                    Binding binding) {
+  const std::vector<std::string> runnable = runnable_architectures();
+  const std::string arch =
+      std::ranges::count(runnable, target.arch) > 0 ? target.arch : runnable[0];
+  Program program{make_plan(problem, target, config, binding)};
+  program.binaries.push_back(
+      {"", compiler_for(target).compile(program.plan.kernels().at(0)->source, arch).code});
+  return program;
+}
+
+Program best_program(const std::string& family, const Problem& problem, const Target& target) {
+  for (const Candidate& each : all_candidates(problem, target)) {
+    if (each.config.family == family && each.config.layout == Layout::bsr) {
+      return program_for(problem, target, each.config, Binding::baked);
+    }
+  }
+  fail("the family {} declines the problem", family);
+}
+
+std::shared_ptr<const Linear> random_operation(Random& random) {
+  std::shared_ptr<const Linear> operation = random_linear("fma", random);
+  if (random.below(2) == 0) return operation;
+  const auto side = [&] { return pick<i64>(random, {1, 2, 4, 5, 6, 12, 16, 17, 37, 48, 50, 64}); };
+  const Mask mask = Mask::uniform({1 + random.below(200), 1 + random.below(400)}, {side(), side()},
+                                  pick(random, {0.2, 0.6}), random.below(1000));
+  return std::make_shared<Linear>(mask, operation->options());
+}
+
+// Generated code is invisible to the sanitizers. Here it faults if it touches one byte outside.
+class Fenced {
+ public:
+  Fenced(i64 bytes, bool at_end) : size_(round_up(bytes, page()) + 2 * page()) {
+    mapping_ =
+        static_cast<char*>(::mmap(nullptr, size_, PROT_NONE, MAP_PRIVATE | MAP_ANONYMOUS, -1, 0));
+    REQUIRE(mapping_ != MAP_FAILED);
+    ::mprotect(mapping_ + page(), size_ - 2 * page(), PROT_READ | PROT_WRITE);
+    data = at_end ? mapping_ + size_ - page() - bytes : mapping_ + page();
+  }
+  Fenced(const Fenced&) = delete;
+  Fenced& operator=(const Fenced&) = delete;
+  ~Fenced() { ::munmap(mapping_, size_); }
+
+  char* data;
+
+ private:
+  static i64 page() { return ::sysconf(_SC_PAGESIZE); }
+
+  i64 size_;
+  char* mapping_;
+};
+
+std::string fenced_error(const Device& device, const Linear& operation, const Program& program,
+                         i64 batch, bool at_end) {
+  TestCase test = operation.test_case(batch);
+  test.inputs.push_back(test.weights(program.plan.config.layout));
+  std::vector<std::unique_ptr<Fenced>> held;
+  const auto place = [&](i64 bytes) {
+    return held.emplace_back(std::make_unique<Fenced>(bytes, at_end))->data;
+  };
+  for (const TestInput& input : test.inputs) {
+    char* const data = place(input.bytes);
+    for (i64 done = 0; done < input.bytes; done += std::ssize(input.pattern)) {
+      std::memcpy(data + done, input.pattern.data(),
+                  std::min(std::ssize(input.pattern), input.bytes - done));
+    }
+    test.call.buffers.at(input.buffer) = data;
+  }
+  const TestOutput& y = test.outputs.front();
+  const char* const output = place(y.bytes());
+  test.call.buffers.at(y.buffer) = output;
+  test.call.workspace = place(program.plan.workspace_bytes);
+  device.fill(test.call.workspace, 0xff, program.plan.workspace_bytes);
+  device.load(program)->launch(test.call, nullptr);
+  return y.first_error(bytes_of(std::span(output, y.bytes()))).value_or("");
+}
+
+// Y for weights that are the identity, so that each input meets the epilogue as it is.
+Bytes through_identity(const LinearParameters& options, const std::string& arch, const Bytes& x,
+                       const Bytes& residual = {}) {
+  std::vector<i64> starts(17);
+  std::iota(starts.begin(), starts.end(), 0);
+  const Mask diagonal({16, 16}, {1, 1}, starts, {starts.begin(), starts.end() - 1});
+  const Program program =
+      best_program("dot", {std::make_shared<Linear>(diagonal, options), 1}, cramped(arch));
+  Bytes ones(16 * size_of(options.dtype));
+  for (i64 i = 0; i < 16; ++i) store_element(options.dtype, ones.data(), i, 1);
+  Bytes y(x.size());
+  const std::shared_ptr<Device> device = open_device("cpu");
+  const Memory workspace = device->allocate(program.plan.workspace_bytes);
+  device->load(program)->launch(
+      {.buffers = {x.data(), ones.data(), nullptr, residual.data(), y.data()},
+       .scalars = {std::ssize(x) / std::ssize(ones), 16, 16, 16},
+       .workspace = workspace.get()},
+      nullptr);
+  return y;
+}
+
+}  // namespace
+
+TEST_CASE("each CPU family matches the reference, and stays inside its operands", "[cpu]") {
+  const std::string family = GENERATE("tile", "dot");
+  const std::shared_ptr<Device> device = open_device("cpu");
+  for (int seed = 0; seed < 100; ++seed) {
+    Random random(seed);
+    const auto operation = random_operation(random);
+    const Problem problem{operation, family == "dot" ? 4 : pick<i64>(random, {16, 256})};
+    const Target target =
+        cramped(pick<const char*>(random, {"x86-64", "x86-64-v3", "x86-64-v3", "x86-64-v4"}));
+    const Config config = random_config(family, problem, target, random);
+    const Binding binding = pick(random, {Binding::baked, Binding::live});
+    CAPTURE(seed, describe(*operation), target.arch, config.to_json());
+    const Program program = program_for(problem, target, config, binding);
+    CHECK(fenced_error(*device, *operation, program, 1, false) == kNoError);
+    CHECK(fenced_error(*device, *operation, program, 1 + random.below(130), true) == kNoError);
+    CHECK(product_error(*device, *operation, program, 67,
+                        {.offset = 1, .padding = 3, .residual_in_y = seed % 2 == 0}) == kNoError);
+  }
+}
+
+TEST_CASE("every architecture's best guesses compile", "[cpu]") {
+  for (const std::string& arch : cpu::host_target().arch == "aarch64"
+                                     ? runnable_architectures()
+                                     : std::vector<std::string>{"x86-64-v2", "x86-64-v4"}) {
+    const Target target = generic_target(arch);
+    const auto operation = std::make_shared<Linear>(Mask::uniform({300, 300}, {10, 10}, 0.2),
+                                                    LinearParameters{.dtype = DType::f16});
+    for (const i64 batch : {1, 256}) {
+      const Problem problem{operation, batch};
+      const Plan plan =
+          make_plan(problem, target, all_candidates(problem, target).at(0).config, Binding::baked);
+      const Bytes object = compiler_for(target).compile(plan.kernels().at(0)->source, arch).code;
+      CHECK(text_of(object).starts_with("\177ELF"));
+    }
+  }
+}
+
+TEST_CASE("the size of a CPU kernel's code is bounded, whatever the mask", "[cpu]") {
+  const Shape block = GENERATE(Shape{1, 1}, Shape{31, 31}, Shape{509, 509}, Shape{64, 2048});
+  const auto operation = std::make_shared<Linear>(
+      Mask::uniform({1021, 2053}, block, 0.5),
+      LinearParameters{.dtype = DType::f16, .activation = Activation::gelu, .threads = 1});
+  const Target target = generic_target("x86-64-v4");
+  Random random(1);
+  for (const auto& [family, batch] : {std::pair{"tile", 4096}, {"dot", 4}}) {
+    for (int i = 0; i < 4; ++i) {
+      const Config config = random_config(family, {operation, batch}, target, random);
+      const Plan plan = make_plan({operation, batch}, target, config, Binding::live);
+      CAPTURE(config.to_json());
+      CHECK(std::ranges::count(plan.kernels().at(0)->source, '\n') < 12000);
+    }
+  }
+}
+
+TEST_CASE("on the CPU, a NaN in one token reaches no other", "[cpu]") {
+  const std::string family = GENERATE("tile", "dot");
+  const std::shared_ptr<Device> device = open_device("cpu");
+  const auto operation = std::make_shared<Linear>(
+      Mask::uniform({50, 45}, {10, 10}, 1),
+      LinearParameters{.activation = GENERATE(Activation::relu, Activation::gelu)});
+  const Program program = best_program(family, {operation, 16}, device->target());
+  PlacedProduct product(*device, *operation, 43);
+  Call call = product.call(Layout::bsr);
+  const Memory workspace = device->allocate(program.plan.workspace_bytes);
+  call.workspace = workspace.get();
+  store_element(DType::bf16, const_cast<void*>(call.buffers[Linear::kX]), 37 * 45, NAN);
+  device->load(program)->launch(call, nullptr);
+  int misplaced = 0;
+  for (i64 i = 0; i < 43 * 50; ++i) {
+    misplaced +=
+        std::isnan(load_element(DType::bf16, call.buffers[Linear::kY], i)) != (i / 50 == 37);
+  }
+  CAPTURE(family);
+  CHECK(misplaced == 0);
+}
+
+TEST_CASE("on the CPU, indices hold past 65535 rows, columns and blocks", "[cpu]") {
+  const std::string family = GENERATE("tile", "dot");
+  const Shape shape = GENERATE(Shape{70000, 6}, Shape{6, 70000});
+  const std::shared_ptr<Device> device = open_device("cpu");
+  const auto operation = std::make_shared<Linear>(Mask::uniform(shape, {1, 1}, 0.3),
+                                                  LinearParameters{.dtype = DType::f32});
+  const Program program = best_program(family, {operation, 16}, device->target());
+  CHECK(product_error(*device, *operation, program, 3) == kNoError);
+}
+
+TEST_CASE("every 16-bit value is read, and a sum rounded, as on the host", "[cpu]") {
+  const DType dtype = GENERATE(DType::f16, DType::bf16);
+  const std::string arch = GENERATE("x86-64", "x86-64-v3");
+  std::vector<std::uint16_t> all(1 << 16);
+  std::iota(all.begin(), all.end(), 0);
+  const Bytes x(bytes_of(all).begin(), bytes_of(all).end());
+  // Addends of a similar size, so that sums need rounding, tie, and overflow.
+  Random random(1);
+  for (std::uint16_t& bits : all) bits ^= random.below(0x1000);
+  const Bytes residual(bytes_of(all).begin(), bytes_of(all).end());
+  const Bytes y = through_identity({.dtype = dtype, .residual = true}, arch, x, residual);
+  int wrong = 0;
+  for (i64 i = 0; i < std::ssize(all); ++i) {
+    const float sum = static_cast<float>(load_element(dtype, x.data(), i)) +
+                      static_cast<float>(load_element(dtype, residual.data(), i));
+    std::uint16_t rounded = 0;
+    store_element(dtype, &rounded, 0, sum);
+    const double got = load_element(dtype, y.data(), i);
+    wrong += std::isnan(sum) ? !std::isnan(got) : got != load_element(dtype, &rounded, 0);
+  }
+  CAPTURE(name_of(dtype), arch);
+  CHECK(wrong == 0);
+}
+
+TEST_CASE("activations on the CPU are within 3 units in the last place of their input", "[cpu]") {
+  const DType dtype = GENERATE(DType::f32, DType::f64);
+  const Activation activation = GENERATE(Activation::gelu, Activation::gelu_tanh, Activation::silu);
+  const std::string arch = GENERATE("x86-64", "x86-64-v3");
+  constexpr i64 kCount = 1 << 15;
+  Bytes x(kCount * size_of(dtype));
+  Random random(1);
+  for (i64 i = 0; i < kCount; ++i) {
+    store_element(dtype, x.data(), i,
+                  random.symmetric() * pick(random, {1e-9, 1., 8., 999., 1e30}));
+  }
+  const Bytes y = through_identity({.dtype = dtype, .activation = activation}, arch, x);
+  double worst = 0;
+  for (i64 i = 0; i < kCount; ++i) {
+    const double z = load_element(dtype, x.data(), i);
+    const double error = std::abs((load_element(dtype, y.data(), i) - activate(activation, z)) / z);
+    worst = std::isnan(error) ? HUGE_VAL : std::max(worst, error);
+  }
+  CAPTURE(name_of(dtype), name_of(activation), arch);
+  CHECK(worst / (2 * unit_roundoff(dtype)) <= 3);
+}
+
+}  // namespace maskforge::test

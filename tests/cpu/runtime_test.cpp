@@ -1,0 +1,210 @@
+#include <unistd.h>
+
+#include <atomic>
+#include <cfenv>
+#include <fstream>
+#include <nlohmann/json.hpp>
+#include <thread>
+
+#include "runtime/cpu/device.h"
+#include "runtime/cpu/llvm.h"
+#include "runtime/cpu/thread_pool.h"
+#include "runtime/internal.h"
+#include "support/catch.h"
+#include "support/problems.h"
+#include "support/scratch.h"
+
+namespace maskforge::test {
+namespace {
+
+struct CpuLayer {
+  Scratch scratch;
+  std::string database = scratch / "kernels.db";
+  std::shared_ptr<Device> device = open_device("cpu");
+  Linear operation{Mask::uniform({500, 300}, {10, 10}, 0.3),
+                   {.dtype = DType::f32, .bias = true, .threads = 3}};
+  std::string grid = scratch.write("grid.txt", "1 0\n0 1\n1 1\n");
+
+  LinearLayer request(MissPolicy on_miss, const Target& target = cpu::host_target()) const {
+    const LibraryOptions options{.database = database, .on_miss = on_miss};
+    return Internal::library(std::make_shared<Engine>(cpu::open_device(target), options,
+                                                      program_path("maskforge")))
+        .linear(operation.mask(), options_of(operation, {1, 128}));
+  }
+};
+
+template <class Task>
+void run_tasks(i64 tasks, int threads, const Task& task) {
+  const auto run = [](const void* context, i64 index, int thread) {
+    (*static_cast<const Task*>(context))(index, thread);
+  };
+  cpu::run_job({run, &task, tasks, threads});
+}
+
+// Has two threads call `action` once each. It returns only if both are there.
+template <class Action>
+void on_two_threads(Action action) {
+  std::atomic<int> arrived = 0;
+  run_tasks(2, 2, [&](i64 /*task*/, int thread) {
+    action(thread);
+    for (++arrived; arrived < 2;) std::this_thread::yield();
+  });
+}
+
+// The states of the pool's threads, as the kernel gives them: R for running, S for asleep.
+std::string pool_states() {
+  std::string states;
+  for (const auto& task : std::filesystem::directory_iterator("/proc/self/task")) {
+    std::string id;
+    std::string name;
+    std::string state;
+    std::ifstream(task.path() / "stat") >> id >> name >> state;
+    if (name == "(maskforge)") states += state;
+  }
+  return states;
+}
+
+}  // namespace
+
+TEST_CASE("jobs of many callers each run every task once, on threads of their own", "[cpu]") {
+  std::atomic<int> faults = 0;
+  const auto call = [&](int seed) {
+    Random random(seed);
+    for (int job = 0; job < 2000; ++job) {
+      std::vector<std::atomic<int>> runs(random.below(12));
+      std::vector<std::atomic<int>> busy(1 + random.below(5));
+      run_tasks(std::ssize(runs), static_cast<int>(busy.size()), [&](i64 task, int thread) {
+        faults += ++busy.at(thread) != 1;
+        if (job % 16 == 0) std::this_thread::yield();
+        ++runs.at(task);
+        --busy.at(thread);
+      });
+      for (const std::atomic<int>& count : runs) faults += count != 1;
+    }
+  };
+  std::vector<std::thread> callers;
+  for (int seed = 0; seed < 3; ++seed) callers.emplace_back(call, seed);
+  for (std::thread& caller : callers) caller.join();
+  CHECK(faults == 0);
+}
+
+TEST_CASE("idle threads go to sleep, and wake for the next job", "[cpu]") {
+  for (int round = 0; round < 2; ++round) {
+    on_two_threads([](int /*thread*/) {});
+    for (int i = 0; i < 1000 && contains(pool_states(), "R"); ++i) ::usleep(1000);
+    CHECK_CONTAINS(pool_states(), "S");
+    CHECK_FALSE(contains(pool_states(), "R"));
+  }
+}
+
+TEST_CASE("every thread rounds as its caller does", "[cpu]") {
+  for (const int mode : {FE_TONEAREST, FE_UPWARD, FE_TONEAREST}) {
+    std::array<float, 2> sums{};
+    const volatile float tiny = 1e-30F;
+    std::fesetround(mode);
+    on_two_threads([&](int thread) { sums.at(thread) = 1 + tiny; });
+    CHECK((sums[0] > 1) == (mode == FE_UPWARD));
+    CHECK(sums[0] == sums[1]);
+  }
+}
+
+TEST_CASE_METHOD(CpuLayer, "a forked child runs its parent's layers, on threads of its own",
+                 "[cpu]") {
+  const LinearLayer layer = request(MissPolicy::heuristic);
+  const PlacedProduct busy(*device, operation, 128);
+  const Weights weights = busy.pack(layer);
+  const Workspace workspace = layer.make_workspace();
+  const std::jthread meanwhile([&](const std::stop_token& stop) {
+    while (!stop.stop_requested()) layer.run(busy.operands(weights), workspace);
+  });
+  for (int i = 0; i < 5; ++i) {
+    CHECK(succeeded(start_child([&] {
+      ::alarm(60);
+      on_two_threads([](int /*thread*/) {});
+      return product_error(*device, operation, layer, 128) == kNoError;
+    })));
+  }
+}
+
+TEST_CASE_METHOD(CpuLayer, "launches from many threads at once give equal bits", "[cpu]") {
+  const LinearLayer layer = request(MissPolicy::heuristic);
+  std::array<Bytes, 4> outputs;
+  std::vector<std::thread> threads;
+  for (Bytes& output : outputs) {
+    threads.emplace_back([&] {
+      const PlacedProduct product(*device, operation, 100);
+      const Weights weights = product.pack(layer);
+      const Workspace workspace = layer.make_workspace();
+      for (int i = 0; i < 50; ++i) layer.run(product.operands(weights), workspace);
+      if (product.error() == kNoError) output = product.output();
+    });
+  }
+  for (std::thread& thread : threads) thread.join();
+  CHECK_FALSE(outputs[0].empty());
+  for (const Bytes& output : outputs) CHECK((output == outputs[0]));
+}
+
+TEST_CASE("no candidate uses more threads than the request allows", "[cpu]") {
+  const int threads = GENERATE(0, 1, 3);
+  const auto operation = std::make_shared<Linear>(Mask::uniform({64, 64}, {4, 4}, 0.5),
+                                                  LinearParameters{.threads = threads});
+  int most = 0;
+  for (const Candidate& each : all_candidates({operation, 8}, {"x86-64-v3", "", 24, 1 << 20})) {
+    most = std::max(most, each.config.number("threads"));
+  }
+  CHECK(most == (threads == 0 ? 24 : threads));
+}
+
+TEST_CASE_METHOD(CpuLayer, "a winner runs any batch, and only on its own kind of CPU", "[cpu]") {
+  request(MissPolicy::tune);
+  const LinearLayer layer = request(MissPolicy::fail);
+  for (const i64 batch : {0, 1, 2, 13, 128, 129, 700}) {
+    CAPTURE(batch);
+    CHECK(product_error(*device, operation, layer, batch, {.offset = 1}) == kNoError);
+  }
+  Target other = cpu::host_target();
+  other.device = "Another CPU";
+  CHECK_CONTAINS(error_of<MissError>([&] { request(MissPolicy::fail, other); }), "not Another CPU");
+  CHECK(request(MissPolicy::heuristic, other).kernels()[0].origin == Origin::borrowed);
+  if (other.arch.starts_with("x86-64-v")) {
+    other = cpu::host_target();
+    other.arch = "x86-64";
+    CHECK_CONTAINS(error_of<MissError>([&] { request(MissPolicy::fail, other); }), "not x86-64");
+    const LinearLayer plain = request(MissPolicy::heuristic, other);
+    CHECK(plain.kernels()[0].origin == Origin::heuristic);
+    CHECK(product_error(*device, operation, plain, 33) == kNoError);
+  }
+}
+
+TEST_CASE("the LLVM module reports what it cannot compile or link", "[cpu]") {
+  const std::string arch = cpu::host_target().arch;
+  CHECK_CONTAINS(error_of<Error>([&] { cpu::llvm().compile("define nonsense", arch); }),
+                 "cannot compile for " + arch);
+  const Bytes object = cpu::llvm().compile("define void @f() { ret void }", arch).code;
+  CHECK(cpu::link_function(object, "f") != nullptr);
+  CHECK_CONTAINS(error_of<Error>([&] { cpu::link_function(object, "g"); }), "cannot load");
+  CHECK_CONTAINS(error_of<Error>([&] { cpu::link_function(Bytes(64), "f"); }), "cannot load");
+}
+
+TEST_CASE_METHOD(CpuLayer, "on the CPU, a bare pattern is f32 and emit prints IR", "[cpu]") {
+  const Outcome tuned =
+      run_maskforge({"tune", grid, "--grid", "--block", "8", "--batch", "1", "--db", database,
+                     "--device", "cpu", "--effort", "quick", "--json"});
+  CHECK(nlohmann::json::parse(tuned.out)["results"][0]["parameters"]["dtype"] == "f32");
+  const Outcome emitted =
+      run_maskforge({"emit", grid, "--grid", "--block", "8", "--batch", "64", "--arch",
+                     device->target().arch, "--object", scratch / "k.o"});
+  CHECK_CONTAINS(emitted.out, "@columns = private constant");
+  CHECK(read_text(scratch / "k.o").starts_with("\177ELF"));
+}
+
+TEST_CASE_METHOD(CpuLayer, "a missing LLVM module is one clear error", "[cpu]") {
+  const Variable missing("MASKFORGE_LLVM", "/no/such/module.so");
+  const Outcome outcome = run_maskforge(
+      {"tune", grid, "--block", "1", "--batch", "1", "--db", database, "--device", "cpu"});
+  CHECK(outcome.status == 1);
+  CHECK_CONTAINS(outcome.err, "cannot load the CPU back end's LLVM module (/no/such/module.so");
+  CHECK(std::ranges::count(outcome.err, '\n') == 1);
+}
+
+}  // namespace maskforge::test
