@@ -59,7 +59,7 @@ Plan decode_plan(ByteView bytes) {
     for (const json& table : stored.at("tables")) {
       const Bytes& words = table.get_binary();
       auto& copy = plan.tables.emplace_back(words.size() / sizeof(u32));
-      std::memcpy(copy.data(), words.data(), copy.size() * sizeof(u32));
+      if (!copy.empty()) std::memcpy(copy.data(), words.data(), copy.size() * sizeof(u32));
     }
     stored.at("workspace_bytes").get_to(plan.workspace_bytes);
     stored.at("requirements").get_to(plan.requirements);

@@ -1,5 +1,7 @@
 #include "tuner/worker.h"
 
+#include <cmath>
+
 #include "tuner/bench.h"
 #include "tuner/protocol.h"
 
@@ -12,12 +14,60 @@ struct Contestant {
   std::vector<double> times;
 };
 
+double median(std::vector<double> values) {
+  std::ranges::sort(values);
+  return values[values.size() / 2];
+}
+
+// A CPU that is shared with other work changes its speed by more than candidates differ. This takes
+// out of each round what slowed all of its times alike.
+void level_rounds(std::span<Contestant> field, int rounds) {
+  std::vector<double> paces(rounds);  // the mean logarithm of a round's times
+  const auto timed = std::ranges::count_if(field, [](auto& each) { return !each.times.empty(); });
+  for (const Contestant& each : field) {
+    for (std::size_t round = 0; round < each.times.size(); ++round) {
+      paces[round] += std::log(each.times[round]) / static_cast<double>(timed);
+    }
+  }
+  for (Contestant& each : field) {
+    for (std::size_t round = 0; round < each.times.size(); ++round) {
+      each.times[round] *= std::exp(median(paces) - paces[round]);
+    }
+  }
+}
+
+// For the same reason, a search on a CPU times each candidate in turns with the first one of its
+// layout, and scales its time to the pace at which that one first ran.
+struct Yardstick {
+  Plan plan;
+  std::shared_ptr<const Executable> executable;
+  double time_us;
+};
+
+class PacedReplay final : public Replay {
+ public:
+  PacedReplay(std::unique_ptr<Replay> replay, Bench& bench, const Yardstick& yardstick)
+      : replay_(std::move(replay)),
+        pace_(bench.record(yardstick.plan, *yardstick.executable)),
+        first_us_(yardstick.time_us) {}
+
+  double time_us() override { return replay_->time_us() * first_us_ / pace_->time_us(); }
+
+ private:
+  std::unique_ptr<Replay> replay_;
+  std::unique_ptr<Replay> pace_;
+  double first_us_;
+};
+
 class Server {
  public:
   explicit Server(const Device& device) : device_(device) {}
 
   Report handle(const Order& order) {
-    for (const int bench : order.finished) benches_.erase(bench);
+    for (const int bench : order.finished) {
+      benches_.erase(bench);
+      yardsticks_.erase(bench);
+    }
     if (order.problem) benches_.try_emplace(order.bench, device_, *order.problem);
     Report report;
     try {
@@ -49,10 +99,16 @@ class Server {
       trials[i] = {.status = error ? TrialStatus::wrong : TrialStatus::ok,
                    .message = error.value_or("")};
     }
+    std::map<Layout, Yardstick>& yardsticks = yardsticks_[order.bench];
     // Only now, when no check can move the workspace any more.
     for (std::size_t i = 0; i < field.size(); ++i) {
       if (trials[i].status != TrialStatus::ok) continue;
       field[i].replay = bench.record(order.programs[i].plan, *field[i].executable);
+      const auto yardstick = yardsticks.find(order.programs[i].plan.config.layout);
+      if (order.cutoff_us > 0 && yardstick != yardsticks.end()) {
+        field[i].replay =
+            std::make_unique<PacedReplay>(std::move(field[i].replay), bench, yardstick->second);
+      }
       trials[i].time_us = field[i].replay->time_us();  // warms up
       if (order.cutoff_us > 0 && trials[i].time_us > order.cutoff_us) field[i].replay.reset();
     }
@@ -61,15 +117,20 @@ class Server {
         if (each.replay) each.times.push_back(each.replay->time_us());
       }
     }
+    const bool drifts = device_.target().is_cpu();
+    if (drifts) level_rounds(field, order.replays);
     for (std::size_t i = 0; i < field.size(); ++i) {
-      std::ranges::sort(field[i].times);
-      if (!field[i].times.empty()) trials[i].time_us = field[i].times[field[i].times.size() / 2];
+      if (field[i].times.empty()) continue;
+      const Plan& plan = order.programs[i].plan;
+      const double time_us = trials[i].time_us.emplace(median(field[i].times));
+      if (drifts) yardsticks.insert({plan.config.layout, {plan, field[i].executable, time_us}});
     }
     return trials;
   }
 
   const Device& device_;
   std::map<int, Bench> benches_;
+  std::map<int, std::map<Layout, Yardstick>> yardsticks_;  // for each bench
   Bench::Staging staging_;
 };
 

@@ -1,7 +1,5 @@
 #include "generator/cpu/module.h"
 
-#include <cstring>
-
 #include "generator/cpu/abi.h"
 
 namespace maskforge::cpu {
@@ -26,7 +24,7 @@ std::string escaped(ByteView bytes) {
 std::vector<u32> two_to_a_word(std::span<const u32> entries) {
   const std::vector<std::uint16_t> halves(entries.begin(), entries.end());
   std::vector<u32> words(ceil_div(std::ssize(halves), 2));
-  std::memcpy(words.data(), halves.data(), bytes_of(halves).size());
+  std::ranges::copy(bytes_of(halves), reinterpret_cast<std::uint8_t*>(words.data()));
   return words;
 }
 
@@ -67,7 +65,7 @@ void Routine::call(std::string_view routine, Values arguments) {
 }
 
 void Module::add_table(const std::string& name, std::span<const u32> entries, i64 limit) {
-  const bool narrow = limit <= UINT16_MAX && !entries.empty();
+  const bool narrow = limit <= UINT16_MAX;
   std::vector<u32> words =
       narrow ? two_to_a_word(entries) : std::vector<u32>(entries.begin(), entries.end());
   Table& table = tables_[name] = {narrow ? Scalar::i16 : Scalar::i32};

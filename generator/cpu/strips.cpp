@@ -117,13 +117,16 @@ void Strips::for_strips(Routine& routine, const Value& begin, const Value& end, 
   const auto last_height = static_cast<int>(mask_.block().rows - (strips_per_block_ - 1) * height_);
   routine.loop(begin, end, 1, [&](const Value& index) {
     const Value entry = index / strips_per_block_ * slabs() + slab;
-    const Strip strip{height_, first_row(index), index % strips_per_block_, starts[entry],
-                      starts[entry + 1]};
+    Strip strip{height_, first_row(index), index % strips_per_block_, starts[entry],
+                starts[entry + 1]};
+    const Value goes_back = less(strip.part, strips_per_block_ - 1);
+    strip.next_part = select(goes_back, strip.part + 1, 0);
+    strip.rewind = select(goes_back, strip.end - strip.begin, 0);
     if (last_height == height_) return body(strip);
     Strip last = strip;
     last.height = last_height;
     routine.when(
-        less(strip.part, strips_per_block_ - 1), [&] { body(strip); }, [&] { body(last); });
+        goes_back, [&] { body(strip); }, [&] { body(last); });
   });
 }
 
@@ -141,21 +144,15 @@ Pointer Strips::weights(const Pointer& values, const Strip& strip, const Value& 
   return values + offset(strip.part, index);
 }
 
-// After its last piece the walk goes back to the same blocks for the next strip, unless this is the
-// block row's last. A hardware prefetcher foresees neither the strides nor the turn.
+// A hardware prefetcher foresees neither the strides of the walk nor its turns.
 void Strips::prefetch(const Pointer& values, const Strip& strip, const Value& index,
                       i64 bytes) const {
   constexpr i64 kLongestRun = 256;
   if (bytes == 0) return;
   const Value ahead = index + ceil_div(bytes, height_ * piece_ * size_of(values.element));
-  Value target = offset(strip.part, ahead);
-  if (strips_per_block_ > 1) {
-    const Value goes_back = less(strip.part, strips_per_block_ - 1);
-    const Value turned = offset(select(goes_back, strip.part + 1, 0),
-                                ahead - select(goes_back, strip.end - strip.begin, 0));
-    target = select(less(ahead, strip.end), target, turned);
-  }
-  const Pointer first = values + target;
+  const Value stays = strips_per_block_ > 1 ? less(ahead, strip.end) : 1;
+  const Pointer first = values + offset(select(stays, strip.part, strip.next_part),
+                                        ahead - select(stays, 0, strip.rewind));
   if (pieces_per_block_ == 1)
     return first.prefetch(std::min(strip.height * piece_, 2 * kLongestRun));
   for (int row = 0; row < strip.height; ++row) {

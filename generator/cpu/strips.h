@@ -51,6 +51,9 @@ class Strips {
     Value row;
     Value part;        // which of its block row's strips it is
     Value begin, end;  // its pieces in the slab
+    // Unless it is its block row's last, the walk then goes back so many pieces for the next strip.
+    Value rewind = 0;
+    Value next_part = 0;
   };
   // `body` is generated once for each height.
   void for_strips(Routine& routine, const Value& begin, const Value& end, const Value& slab,

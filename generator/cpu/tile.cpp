@@ -47,6 +47,7 @@ class TileKernel {
   Plan plan() && {
     constexpr i64 kRowCost = 16;
     strips_.add_tables(module_, kRowCost);
+    add_square_tables();
     module_.define("pack", {"token", "vectors", "slab"},
                    [&](Routine& f, const Values& given) { pack(f, given[0], given[1], given[2]); });
     for (int vectors = 1; vectors <= vectors_; ++vectors) {
@@ -123,6 +124,25 @@ class TileKernel {
     });
   }
 
+  // X is transposed in squares of a vector's length. These are the whole ones that any block needs.
+  void add_square_tables() {
+    const Mask& mask = problem_.mask;
+    std::vector<bool> used(mask.grid().cols);
+    for (const i32 col : mask.columns()) used[col] = true;
+    std::vector<u32> squares;
+    std::vector<u32> starts;  // of each slab
+    for (i64 col = 0; col + lanes_ <= mask.shape().cols; col += lanes_) {
+      starts.resize(col / strips_.slab_cols() + 1, static_cast<u32>(squares.size()));
+      const auto end = used.begin() + (col + lanes_ - 1) / mask.block().cols + 1;
+      if (std::find(used.begin() + col / mask.block().cols, end, true) != end) {
+        squares.push_back(static_cast<u32>(col / lanes_));
+      }
+    }
+    starts.resize(strips_.slabs() + 1, static_cast<u32>(squares.size()));
+    module_.add_table("squares", squares, mask.shape().cols / lanes_);
+    module_.add_table("square_starts", starts, UINT32_MAX);
+  }
+
   // Lanes past the batch repeat its last token, and columns past the matrix are zero.
   void pack(Routine& f, const Value& token, const Value& vectors, const Value& slab) const {
     const i64 cols = problem_.mask.shape().cols;
@@ -131,6 +151,7 @@ class TileKernel {
     const Value end = min(first + strips_.slab_cols(), strips_.padded_cols());
     const Pointer x = f.buffer(Linear::kX, elements_.stored());
     const Value stride = f.scalar(Linear::kXStride);
+    const Pointer starts = f.table("square_starts");
     const Value last_token = f.scalar(Linear::kBatch) - 1;
     f.loop(0, vectors, 1, [&](const Value& vector) {
       std::vector<Pointer> rows;
@@ -143,7 +164,8 @@ class TileKernel {
         for (const Pointer& row : rows) loaded.push_back(elements_.load(row + col, count, lanes_));
         store_transposed(loaded, plane + (col - first) * column_pitch_, column_pitch_);
       };
-      f.loop(first, min(end, whole), lanes_, [&](const Value& col) { square(col, lanes_); });
+      f.loop(starts[slab], starts[slab + 1], 1,
+             [&](const Value& index) { square(f.table("squares")[index] * lanes_, lanes_); });
       if (whole < cols) {
         f.when(equal(slab, whole / strips_.slab_cols()),
                [&] { square(whole, static_cast<int>(cols - whole)); });

@@ -21,7 +21,7 @@ class TimedLoop final : public Replay {
 
   double time_us() override {
     using Clock = std::chrono::steady_clock;
-    constexpr std::chrono::milliseconds kDuration{3};
+    constexpr std::chrono::milliseconds kDuration{2};
     std::vector<Clock::duration> times;
     const Clock::time_point end = Clock::now() + kDuration;
     for (Clock::time_point now; now < end;) {
