@@ -3,6 +3,7 @@
 #include <cstring>
 #include <nlohmann/json.hpp>
 
+#include "generator/cpu/version.h"
 #include "templates/embedded.h"
 
 // A variant is stored as [index, value].
@@ -59,7 +60,7 @@ Plan decode_plan(ByteView bytes) {
     for (const json& table : stored.at("tables")) {
       const Bytes& words = table.get_binary();
       auto& copy = plan.tables.emplace_back(words.size() / sizeof(u32));
-      std::memcpy(copy.data(), words.data(), copy.size() * sizeof(u32));
+      if (!copy.empty()) std::memcpy(copy.data(), words.data(), copy.size() * sizeof(u32));
     }
     stored.at("workspace_bytes").get_to(plan.workspace_bytes);
     stored.at("requirements").get_to(plan.requirements);
@@ -71,7 +72,8 @@ Plan decode_plan(ByteView bytes) {
 }
 
 const std::string& generator_version() {
-  static const std::string kVersion = fmt::format("{}-{}", kPlanVersion, templates_hash());
+  static const std::string kVersion =
+      fmt::format("{}-{}-{}", kPlanVersion, templates_hash(), cpu::generator_hash());
   return kVersion;
 }
 
