@@ -16,6 +16,7 @@ import numpy as np
 import torch
 import triton
 
+import plot
 import report
 from floor import floor_us
 from ours import Layer, Maskforge
@@ -129,6 +130,7 @@ def main() -> None:
         elif not options.only:
             report.save(report.RESULTS, name, result)
             report.update_docs()
+            plot.draw()
 
 
 if __name__ == "__main__":
