@@ -98,7 +98,7 @@ void advise(const AdviseFlags& flags, const Environment& environment) {
       points.push_back({block, density});
       jobs.push_back({fmt::format("advise {} at {:g}", to_string(block), density),
                       {std::make_shared<Linear>(patterns::uniform(shape, block, density),
-                                                settings.typed_parameters()),
+                                                parameters_on(device->target(), settings)),
                        batches.front()}});
     }
   }

@@ -8,6 +8,7 @@
 #include "cli/output.h"
 #include "generator/family.h"
 #include "maskforge/library.h"
+#include "maskforge/patterns.h"
 
 #if MASKFORGE_HAS_CUDA
 #include "runtime/cuda/cublas.h"
@@ -23,7 +24,7 @@ struct DoctorFlags {
 };
 
 Problem sample_problem(i64 batch) {
-  return {std::make_shared<Linear>(Mask::uniform({256, 256}, {32, 32}, 0.5),
+  return {std::make_shared<Linear>(patterns::uniform({256, 256}, {32, 32}, 0.5),
                                    LinearParameters{.dtype = DType::f16}),
           batch};
 }

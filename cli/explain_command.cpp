@@ -95,7 +95,7 @@ void explain(const ExplainFlags& flags, const Environment& environment) {
   const auto store = Store::open_to_read(flags.database.parse());
   const Target target = flags.arch ? generic_target(*flags.arch)
                                    : environment.open_device(flags.device.value_or(""))->target();
-  const Problem problem{std::make_shared<Linear>(layer.mask, layer.settings.typed_parameters()),
+  const Problem problem{std::make_shared<Linear>(layer.mask, parameters_on(target, layer.settings)),
                         batches.front()};
   const std::vector<Candidate> candidates = all_candidates(problem, target);
   const Choice choice =

@@ -12,7 +12,7 @@ int main(int argc, char** argv) try {
   constexpr std::int64_t kBlock = 10;
   const Library library(
       {.database = argc > 1 ? argv[1] : "", .device = "cpu", .on_miss = MissPolicy::tune});
-  const Mask mask = Mask::uniform({kSize, kSize}, {kBlock, kBlock}, 0.2);
+  const Mask mask = patterns::uniform({kSize, kSize}, {kBlock, kBlock}, 0.2);
   const LinearLayer layer =
       library.linear(mask, {.dtype = DType::f32, .batches = {1}, .threads = 2});
 

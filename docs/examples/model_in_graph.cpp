@@ -106,7 +106,7 @@ std::vector<Layer> request_layers(const maskforge::Library& library, const char*
   std::vector<Layer> layers;
   std::vector<double> times;
   for (const auto& file : std::filesystem::directory_iterator(folder)) {
-    const auto mask = maskforge::Mask::load(file, {.block = {{kBlock, kBlock}}, .grid = true});
+    const auto mask = maskforge::Mask::load(file, {.block = {kBlock, kBlock}, .grid = true});
     const auto start = Clock::now();
     const auto kernel =
         library.linear(mask, {.dtype = maskforge::DType::bf16, .batches = {128, 4096}});

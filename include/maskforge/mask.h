@@ -57,9 +57,6 @@ class MASKFORGE_API Mask {
   // Reads .npy, .npz, Matrix Market, .smtx, a text grid, or a checkpoint's tensor as FILE:NAME.
   static Mask load(const std::filesystem::path& file, const LoadOptions& options = {});
 
-  // Stores round(density x all blocks) blocks. A seed gives the same mask on every platform.
-  static Mask uniform(Shape shape, Shape block, double density, std::uint64_t seed = 0);
-
   // Joins masks of one block shape: Axis::rows puts each below the one before. Along the axis, only
   // the last may have a ragged edge.
   static Mask concat(const std::vector<Mask>& parts, Axis axis);

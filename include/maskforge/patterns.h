@@ -8,9 +8,8 @@
 
 namespace maskforge::patterns {
 
-inline Mask uniform(Shape shape, Shape block, double density, std::uint64_t seed = 0) {
-  return Mask::uniform(shape, block, density, seed);
-}
+// Stores round(density x all blocks) blocks, at random places.
+MASKFORGE_API Mask uniform(Shape shape, Shape block, double density, std::uint64_t seed = 0);
 
 // Each block row has round(density x block columns) blocks, at random places.
 MASKFORGE_API Mask equal_rows(Shape shape, Shape block, double density, std::uint64_t seed = 0);

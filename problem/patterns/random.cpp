@@ -30,7 +30,7 @@ std::vector<i64> sample(i64 bound, i64 count, Random& random) {
 
 }  // namespace
 
-Mask Mask::uniform(Shape shape, Shape block, double density, u64 seed) {
+Mask patterns::uniform(Shape shape, Shape block, double density, u64 seed) {
   const Shape grid = patterns::checked_grid(shape, block);
   check_share("density", density);
   const i64 count = std::llround(density * static_cast<double>(grid.rows * grid.cols));

@@ -34,7 +34,7 @@ MASKFORGE_API const char* bridge_open(const char* database, const char* grid_fil
   return attempt([&] {
     const maskforge::Library library(
         {.database = database, .on_miss = maskforge::MissPolicy::fail});
-    const auto mask = maskforge::Mask::load(grid_file, {.block = {{block, block}}, .grid = true});
+    const auto mask = maskforge::Mask::load(grid_file, {.block = {block, block}, .grid = true});
     const maskforge::LinearLayer layer = library.linear(mask, {.batches = {batch}});
     auto opened = std::make_unique<Layer>(Layer{layer, layer.make_workspace(), {}});
     for (std::int64_t i = 0; i < copies; ++i) {

@@ -1,4 +1,5 @@
 #include "cache/store.h"
+#include "maskforge/patterns.h"
 
 #include <sys/resource.h>
 #include <sys/wait.h>
@@ -17,9 +18,9 @@ namespace {
 const Target kTarget{"sm_90a", "Some GPU", 132, 0};
 
 Problem problem_of(u64 seed) {
-  return {
-      std::make_shared<Linear>(Mask::uniform({256, 256}, {16, 16}, 0.5, seed), LinearParameters{}),
-      16};
+  return {std::make_shared<Linear>(patterns::uniform({256, 256}, {16, 16}, 0.5, seed),
+                                   LinearParameters{}),
+          16};
 }
 
 Key key_of(u64 seed) { return Key::of(problem_of(seed), kTarget); }

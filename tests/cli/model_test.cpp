@@ -1,4 +1,5 @@
 #include "fuzz/targets.h"
+#include "maskforge/patterns.h"
 #include "problem/formats/json.h"
 #include "problem/matrix_file.h"
 #include "support/catch.h"
@@ -15,14 +16,14 @@ std::string checkpoint_of(const std::map<std::string, Mask>& tensors, float valu
     Matrix matrix = matrix_of(mask, false);
     matrix.values.assign(matrix.columns.size(), value);
     const std::size_t begin = data.size();
-    data += text_of(block_values(matrix, Mask::uniform({8, 8}, {8, 8}, 1), false, DType::f32));
+    data += text_of(block_values(matrix, patterns::uniform({8, 8}, {8, 8}, 1), false, DType::f32));
     header += fmt::format(R"(,"{}":{{"dtype":"F32","shape":[{}],"data_offsets":[{},{}]}})", name,
                           name.ends_with("bias") ? "64" : "8,8", begin, data.size());
   }
   return fuzz::safetensors_of(header + "}", data);
 }
 
-Mask full() { return Mask::uniform({8, 8}, {4, 4}, 1); }
+Mask full() { return patterns::uniform({8, 8}, {4, 4}, 1); }
 Mask diagonal() { return {{8, 8}, {4, 4}, {0, 1, 2}, {0, 1}}; }
 Mask lower() { return {{8, 8}, {4, 4}, {0, 1, 3}, {0, 0, 1}}; }
 
@@ -54,7 +55,7 @@ TEST_CASE("tune finds a checkpoint's sparse layers, and says what it skips", "[c
                                           {"l.9", lower()},
                                           {"embed", full()},
                                           {"l.bias", full()},
-                                          {"unused", Mask::uniform({8, 8}, {4, 4}, 0)}}));
+                                          {"unused", patterns::uniform({8, 8}, {4, 4}, 0)}}));
   const Outcome outcome = tune(scratch, {file, "--batch", "1", "--json"});
   const JsonValue report = report_of(outcome);
   CHECK(strings(report.at("results"), "name") == Strings{"l.9", "l.10"});

@@ -5,6 +5,7 @@
 #include <cstring>
 #include <numeric>
 
+#include "maskforge/patterns.h"
 #include "problem/dtype.h"
 #include "problem/linear_reference.h"
 #include "runtime/cpu/device.h"
@@ -50,8 +51,9 @@ std::shared_ptr<const Linear> random_operation(Random& random) {
   std::shared_ptr<const Linear> operation = random_linear("fma", random);
   if (random.below(2) == 0) return operation;
   const auto side = [&] { return pick<i64>(random, {1, 2, 4, 5, 6, 12, 16, 17, 37, 48, 50, 64}); };
-  const Mask mask = Mask::uniform({1 + random.below(200), 1 + random.below(400)}, {side(), side()},
-                                  pick(random, {0.2, 0.6}), random.below(1000));
+  const Mask mask =
+      patterns::uniform({1 + random.below(200), 1 + random.below(400)}, {side(), side()},
+                        pick(random, {0.2, 0.6}), random.below(1000));
   return std::make_shared<Linear>(mask, operation->options());
 }
 
@@ -151,7 +153,7 @@ TEST_CASE("every architecture's best guesses compile", "[cpu]") {
                                      ? runnable_architectures()
                                      : std::vector<std::string>{"x86-64-v2", "x86-64-v4"}) {
     const Target target = generic_target(arch);
-    const auto operation = std::make_shared<Linear>(Mask::uniform({300, 300}, {10, 10}, 0.2),
+    const auto operation = std::make_shared<Linear>(patterns::uniform({300, 300}, {10, 10}, 0.2),
                                                     LinearParameters{.dtype = DType::f16});
     for (const i64 batch : {1, 256}) {
       const Problem problem{operation, batch};
@@ -166,7 +168,7 @@ TEST_CASE("every architecture's best guesses compile", "[cpu]") {
 TEST_CASE("the size of a CPU kernel's code is bounded, whatever the mask", "[cpu]") {
   const Shape block = GENERATE(Shape{1, 1}, Shape{31, 31}, Shape{509, 509}, Shape{64, 2048});
   const auto operation = std::make_shared<Linear>(
-      Mask::uniform({1021, 2053}, block, 0.5),
+      patterns::uniform({1021, 2053}, block, 0.5),
       LinearParameters{.dtype = DType::f16, .activation = Activation::gelu, .threads = 1});
   const Target target = generic_target("x86-64-v4");
   Random random(1);
@@ -184,7 +186,7 @@ TEST_CASE("on the CPU, a NaN in one token reaches no other", "[cpu]") {
   const std::string family = GENERATE("tile", "dot");
   const std::shared_ptr<Device> device = open_device("cpu");
   const auto operation = std::make_shared<Linear>(
-      Mask::uniform({50, 45}, {10, 10}, 1),
+      patterns::uniform({50, 45}, {10, 10}, 1),
       LinearParameters{.activation = GENERATE(Activation::relu, Activation::gelu)});
   const Program program = best_program(family, {operation, 16}, device->target());
   PlacedProduct product(*device, *operation, 43);
@@ -206,7 +208,7 @@ TEST_CASE("on the CPU, indices hold past 65535 rows, columns and blocks", "[cpu]
   const std::string family = GENERATE("tile", "dot");
   const Shape shape = GENERATE(Shape{70000, 6}, Shape{6, 70000});
   const std::shared_ptr<Device> device = open_device("cpu");
-  const auto operation = std::make_shared<Linear>(Mask::uniform(shape, {1, 1}, 0.3),
+  const auto operation = std::make_shared<Linear>(patterns::uniform(shape, {1, 1}, 0.3),
                                                   LinearParameters{.dtype = DType::f32});
   const Program program = best_program(family, {operation, 16}, device->target());
   CHECK(product_error(*device, *operation, program, 3) == kNoError);

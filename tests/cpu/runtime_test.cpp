@@ -6,6 +6,7 @@
 #include <nlohmann/json.hpp>
 #include <thread>
 
+#include "maskforge/patterns.h"
 #include "runtime/cpu/device.h"
 #include "runtime/cpu/llvm.h"
 #include "runtime/cpu/thread_pool.h"
@@ -21,7 +22,7 @@ struct CpuLayer {
   Scratch scratch;
   std::string database = scratch / "kernels.db";
   std::shared_ptr<Device> device = open_device("cpu");
-  Linear operation{Mask::uniform({500, 300}, {10, 10}, 0.3),
+  Linear operation{patterns::uniform({500, 300}, {10, 10}, 0.3),
                    {.dtype = DType::f32, .bias = true, .threads = 3}};
   std::string grid = scratch.write("grid.txt", "1 0\n0 1\n1 1\n");
 
@@ -146,7 +147,7 @@ TEST_CASE_METHOD(CpuLayer, "launches from many threads at once give equal bits",
 
 TEST_CASE("no candidate uses more threads than the request allows", "[cpu]") {
   const int threads = GENERATE(0, 1, 3);
-  const auto operation = std::make_shared<Linear>(Mask::uniform({64, 64}, {4, 4}, 0.5),
+  const auto operation = std::make_shared<Linear>(patterns::uniform({64, 64}, {4, 4}, 0.5),
                                                   LinearParameters{.threads = threads});
   int most = 0;
   for (const Candidate& each : all_candidates({operation, 8}, {"x86-64-v3", "", 24, 1 << 20})) {

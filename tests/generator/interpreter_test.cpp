@@ -1,3 +1,4 @@
+#include "maskforge/patterns.h"
 #include "simulator/device.h"
 #include "support/catch.h"
 #include "support/problems.h"
@@ -24,9 +25,9 @@ TEST_CASE("the interpreter notices a changed table", "[generator]") {
   const std::string family = GENERATE("panel", "strip", "mma", "stream", "fma");
   const SimulatedDevice device;
   const auto operation =
-      std::make_shared<Linear>(Mask::uniform({64, 256}, {32, 32}, 0.5), LinearParameters{});
+      std::make_shared<Linear>(patterns::uniform({64, 256}, {32, 32}, 0.5), LinearParameters{});
   const auto other =
-      std::make_shared<Linear>(Mask::uniform({64, 256}, {32, 32}, 0.5, 1), LinearParameters{});
+      std::make_shared<Linear>(patterns::uniform({64, 256}, {32, 32}, 0.5, 1), LinearParameters{});
   const std::vector<Candidate> candidates = all_candidates({operation, 64}, device.target());
   const auto best = std::ranges::find_if(candidates, [&](const Candidate& each) {
     return each.config.family == family && each.config.layout == Layout::bsr;

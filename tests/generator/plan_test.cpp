@@ -3,6 +3,7 @@
 
 #include "generator/panel/grouping.h"
 #include "generator/panel/schedule.h"
+#include "maskforge/patterns.h"
 #include "support/catch.h"
 #include "support/problems.h"
 
@@ -49,8 +50,8 @@ TEST_CASE("no valid problem is refused, and each layout has a kernel for any cal
 
 TEST_CASE("a baked source holds the mask, and a live one does not", "[generator]") {
   const std::string family = GENERATE("panel", "stream", "mma", "fma");
-  const Problem first = problem_of(Mask::uniform({512, 256}, {32, 32}, 0.3, 1), 256);
-  const Problem second = problem_of(Mask::uniform({1024, 512}, {32, 32}, 0.2, 2), 256);
+  const Problem first = problem_of(patterns::uniform({512, 256}, {32, 32}, 0.3, 1), 256);
+  const Problem second = problem_of(patterns::uniform({1024, 512}, {32, 32}, 0.2, 2), 256);
   const Config config = best_of(family, first);
   CHECK(source_of(first, config, Binding::baked) == source_of(first, config, Binding::baked));
   CHECK(source_of(first, config, Binding::baked) != source_of(second, config, Binding::baked));
@@ -59,7 +60,7 @@ TEST_CASE("a baked source holds the mask, and a live one does not", "[generator]
 }
 
 TEST_CASE("tables too large to compile quickly are passed at launch", "[generator]") {
-  const Problem problem = problem_of(Mask::uniform({40000, 400}, {1, 1}, 0.01), 16, DType::f32);
+  const Problem problem = problem_of(patterns::uniform({40000, 400}, {1, 1}, 0.01), 16, DType::f32);
   const Plan plan = make_plan(problem, kHopper, best_of("fma", problem), Binding::baked);
   REQUIRE(plan.tables.size() == 1);
   CHECK(plan.tables[0].size() == 160000);

@@ -2,6 +2,7 @@
 
 #include <cmath>
 
+#include "maskforge/patterns.h"
 #include "problem/dtype.h"
 #include "problem/linear_reference.h"
 #include "problem/mask_ops.h"
@@ -19,7 +20,7 @@ TEST_CASE("the reference's activations have their textbook values", "[generator]
 
 TEST_CASE("the error bound admits one rounding, and not a lost term or a NaN", "[generator]") {
   const DType dtype = GENERATE(DType::f16, DType::bf16, DType::f32, DType::f64);
-  const Linear operation(Mask::uniform({16, 4096}, {16, 16}, 1), {.dtype = dtype});
+  const Linear operation(patterns::uniform({16, 4096}, {16, 16}, 1), {.dtype = dtype});
   const TestOutput y = operation.test_case(100).outputs.at(0);
   Bytes actual(y.bytes());
   for (i64 i = 0; i < y.elements; ++i)
@@ -77,7 +78,7 @@ TEST_CASE("every layout holds the masked matrix, and zeros elsewhere", "[generat
 }
 
 TEST_CASE("parameters leave their defaults out, and batches round up", "[generator]") {
-  const Mask mask = Mask::uniform({8, 8}, {4, 4}, 1);
+  const Mask mask = patterns::uniform({8, 8}, {4, 4}, 1);
   CHECK(Linear(mask, {}).parameters() == R"({"dtype":"bf16"})");
   const Linear full(mask, {DType::f16, true, Activation::gelu, true, 100});
   CHECK(full.parameters() ==

@@ -1,5 +1,6 @@
 #include <cmath>
 
+#include "maskforge/patterns.h"
 #include "problem/dtype.h"
 #include "support/catch.h"
 #include "support/problems.h"
@@ -72,7 +73,7 @@ TEST_CASE("a NaN in one token reaches no other", "[gpu]") {
   const std::string family = GENERATE("fma", "mma", "stream", "strip", "gather", "panel");
   const std::shared_ptr<Device> device = open_device("cuda");
   if (!is_offered(family, device->target())) return;
-  const auto operation = std::make_shared<Linear>(Mask::uniform({64, 136}, {16, 16}, 1),
+  const auto operation = std::make_shared<Linear>(patterns::uniform({64, 136}, {16, 16}, 1),
                                                   LinearParameters{.activation = Activation::relu});
   const Program program = best_program(*device, family, {operation, 128});
   PlacedProduct product(*device, *operation, 100);
@@ -97,7 +98,7 @@ TEST_CASE("chained launches give the bits of plain ones", "[gpu]") {
   if (!is_offered(family, device->target())) return;
   const i64 batch = GENERATE(16, 256);
   const auto operation =
-      std::make_shared<Linear>(Mask::uniform({4096, 4096}, {16, 16}, 0.2), LinearParameters{});
+      std::make_shared<Linear>(patterns::uniform({4096, 4096}, {16, 16}, 0.2), LinearParameters{});
   const auto executable = device->load(best_program(*device, family, {operation, 256}));
   // Each launch reads what the one before wrote, and overwrites what that one read.
   const auto result = [&](bool chained) {
@@ -119,11 +120,11 @@ TEST_CASE("indices hold past 32767 block rows and 65535 tiles of tokens", "[gpu]
   const std::shared_ptr<Device> device = open_device("cuda");
   if (!is_offered(family, device->target())) return;
   CAPTURE(family);
-  const auto tall =
-      std::make_shared<Linear>(Mask::uniform({16 * 40000, 64}, {16, 16}, 0.3), LinearParameters{});
+  const auto tall = std::make_shared<Linear>(patterns::uniform({16 * 40000, 64}, {16, 16}, 0.3),
+                                             LinearParameters{});
   CHECK(product_error(*device, *tall, best_program(*device, family, {tall, 64}), 3) == kNoError);
   const auto small =
-      std::make_shared<Linear>(Mask::uniform({16, 16}, {16, 16}, 1), LinearParameters{});
+      std::make_shared<Linear>(patterns::uniform({16, 16}, {16, 16}, 1), LinearParameters{});
   CHECK(product_error(
             *device, *small,
             best_program(*device, family, {small, family == "panel" || family == "strip" ? 64 : 1}),
@@ -133,7 +134,7 @@ TEST_CASE("indices hold past 32767 block rows and 65535 tiles of tokens", "[gpu]
 TEST_CASE("indices hold past 2^31 elements of X and of Y", "[gpu]") {
   const std::shared_ptr<Device> device = open_device("cuda");
   const auto operation =
-      std::make_shared<Linear>(Mask::uniform({4096, 4096}, {16, 16}, 0.02), LinearParameters{});
+      std::make_shared<Linear>(patterns::uniform({4096, 4096}, {16, 16}, 0.02), LinearParameters{});
   const Problem problem{operation, (1 << 19) + 77};
   Bench bench(*device, problem);
   Bench::Staging staging;

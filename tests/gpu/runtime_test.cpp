@@ -1,5 +1,6 @@
 #include <future>
 
+#include "maskforge/patterns.h"
 #include "runtime/cuda/replay.h"
 #include "runtime/internal.h"
 #include "runtime/shared_library.h"
@@ -18,10 +19,10 @@ struct OnGpu {
   bool dense;
   Scratch scratch;
   std::shared_ptr<Device> device = open_device("cuda");
-  Linear operation =
-      dense ? Linear(Mask::uniform({1024, 768}, {2, 2}, 0.9), {DType::f32, true, Activation::relu})
-            : Linear(Mask::uniform({1024, 768}, {32, 32}, 0.15),
-                     {DType::f16, true, Activation::gelu, true});
+  Linear operation = dense ? Linear(patterns::uniform({1024, 768}, {2, 2}, 0.9),
+                                    {DType::f32, true, Activation::relu})
+                           : Linear(patterns::uniform({1024, 768}, {32, 32}, 0.15),
+                                    {DType::f16, true, Activation::gelu, true});
 
   explicit OnGpu(bool is_dense = false) : dense(is_dense) {}
 

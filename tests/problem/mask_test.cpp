@@ -1,3 +1,4 @@
+#include "maskforge/patterns.h"
 #include "problem/block_detection.h"
 #include "problem/mask_codec.h"
 #include "samples.h"
@@ -36,13 +37,13 @@ TEST_CASE("the block of a pattern is detected, ragged or not", "[problem]") {
   const Shape block = GENERATE(Shape{1, 1}, Shape{3, 3}, Shape{4, 8}, Shape{10, 1}, Shape{32, 32});
   const i64 ragged = GENERATE(0, 1);
   const Mask mask =
-      Mask::uniform({9 * block.rows + ragged, 11 * block.cols + ragged}, block, 0.3, 1);
+      patterns::uniform({9 * block.rows + ragged, 11 * block.cols + ragged}, block, 0.3, 1);
   CHECK(natural_block(reblock(mask, {1, 1})) == block);
 }
 
 TEST_CASE("a stray zero hides the block of a bare pattern, but not of weights", "[problem]") {
   const Shape block = GENERATE(Shape{4, 4}, Shape{6, 16}, Shape{32, 32});
-  const Mask mask = Mask::uniform({8 * block.rows, 8 * block.cols}, block, 0.3, 2);
+  const Mask mask = patterns::uniform({8 * block.rows, 8 * block.cols}, block, 0.3, 2);
   Matrix matrix = matrix_of(mask, false);
   matrix.traits = {};
   matrix.columns.pop_back();
@@ -50,7 +51,7 @@ TEST_CASE("a stray zero hides the block of a bare pattern, but not of weights", 
   CHECK(mask_of(matrix, {}).block() == Shape{1, 1});
   matrix.traits.weighted = true;
   CHECK(mask_of(matrix, {}).hash() == mask.hash());
-  CHECK(natural_block_of_weights(Mask::uniform({64, 64}, {1, 1}, 0.5)) == Shape{1, 1});
+  CHECK(natural_block_of_weights(patterns::uniform({64, 64}, {1, 1}, 0.5)) == Shape{1, 1});
 }
 
 }  // namespace maskforge::test

@@ -1,4 +1,5 @@
 #include "problem/matrix_file.h"
+#include "maskforge/patterns.h"
 
 #include "samples.h"
 #include "support/scratch.h"
@@ -26,7 +27,7 @@ TEST_CASE("values and masks come back from every written format as they were", "
 
 TEST_CASE("a BSR file keeps its own block, also transposed", "[problem]") {
   const Scratch scratch;
-  write_mask(scratch / "a.npz", Mask::uniform({8, 12}, {2, 3}, 1), false);
+  write_mask(scratch / "a.npz", patterns::uniform({8, 12}, {2, 3}, 1), false);
   CHECK(Mask::load(scratch / "a.npz").block() == Shape{2, 3});
   CHECK(Mask::load(scratch / "a.npz", {.transpose = true}).block() == Shape{3, 2});
   CHECK(Mask::load(scratch / "a.npz", {.block = {4, 6}}).block() == Shape{4, 6});
@@ -36,7 +37,7 @@ TEST_CASE("a BSR file keeps its own block, also transposed", "[problem]") {
 
 TEST_CASE("a sparse file costs nothing for its empty places", "[problem]") {
   const Scratch scratch;
-  const Mask mask = Mask::uniform({1000000, 1000000}, {1, 1}, 1e-9);
+  const Mask mask = patterns::uniform({1000000, 1000000}, {1, 1}, 1e-9);
   for (const std::string name : {"a.npz", "a.mtx"}) {
     write_mask(scratch / name, mask, false);
     CHECK(Mask::load(scratch / name).hash() == mask.hash());
@@ -50,7 +51,7 @@ TEST_CASE("an error names the file", "[problem]") {
   CHECK_REFUSED(Mask::load(scratch / "a.csv:w"), "a.csv:w: only a checkpoint");
   CHECK_REFUSED(Mask::load(scratch / "b.csv"), "b.csv: No such file");
   CHECK_REFUSED(Mask::load(scratch.write("c.npz", "1 0")), "c.npz: this is not a .npz file");
-  CHECK_REFUSED(write_mask(scratch / "d.png", Mask::uniform({1, 1}, {1, 1}, 1), false),
+  CHECK_REFUSED(write_mask(scratch / "d.png", patterns::uniform({1, 1}, {1, 1}, 1), false),
                 "must end in");
 }
 

@@ -3,6 +3,7 @@
 
 #include <algorithm>
 
+#include "maskforge/patterns.h"
 #include "problem/dtype.h"
 #include "problem/matrix.h"
 #include "problem/random.h"
@@ -16,7 +17,7 @@ inline Mask random_mask(Random& random) {
   const Shape shape{1 + random.below(24), 1 + random.below(24)};
   const Shape block{1 + random.below(4), 1 + random.below(4)};
   const double density = static_cast<double>(random.below(5)) / 4;
-  return Mask::uniform(shape, block, density, random.next());
+  return patterns::uniform(shape, block, density, random.next());
 }
 
 // Values of the type at every element of the mask, none of them zero; integers if there is no type.

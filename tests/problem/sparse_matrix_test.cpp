@@ -1,3 +1,4 @@
+#include "maskforge/patterns.h"
 #include "problem/assembly.h"
 #include "problem/matrix_file.h"
 #include "problem/pruning.h"
@@ -10,7 +11,8 @@ namespace {
 Rows rows_in(const SparseMatrix& weights) { return rows_of(matrix_of(weights)); }
 
 SparseMatrix dense_of(const std::vector<double>& values, Shape shape, Shape block) {
-  return {Mask::uniform(shape, block, 1), {values.data(), DType::f64, {shape.rows, shape.cols}}};
+  return {patterns::uniform(shape, block, 1),
+          {values.data(), DType::f64, {shape.rows, shape.cols}}};
 }
 
 }  // namespace
@@ -37,7 +39,7 @@ TEST_CASE("a slice has its part of the values, and slices join up again", "[prob
 }
 
 TEST_CASE("cuts and joints must be at the edges of blocks", "[problem]") {
-  const Mask mask = Mask::uniform({10, 8}, {4, 4}, 1);
+  const Mask mask = patterns::uniform({10, 8}, {4, 4}, 1);
   CHECK_REFUSED(mask.slice(Axis::rows, {2, 8}), "cut through blocks of 4x4");
   CHECK_REFUSED(mask.slice(Axis::cols, {4, 12}), "no part of the shape 10x8");
   CHECK_REFUSED(Mask::concat({mask, mask}, Axis::rows), "would start at 10");

@@ -2,6 +2,7 @@
 #include <future>
 #include <numeric>
 
+#include "maskforge/patterns.h"
 #include "support/catch.h"
 #include "support/fixture.h"
 
@@ -85,7 +86,7 @@ TEST_CASE_METHOD(SmallLayer, "bad operands are refused before anything runs", "[
 
 TEST_CASE_METHOD(SmallLayer, "bad requests are refused, and record nothing", "[runtime]") {
   const std::string before = read_text(database);
-  CHECK_REFUSED(library().linear(Mask::uniform({32, 32}, {100000, 8}, 1)), "far larger");
+  CHECK_REFUSED(library().linear(patterns::uniform({32, 32}, {100000, 8}, 1)), "far larger");
   CHECK_REFUSED(library().linear(mask, {.batches = {1, -4}}), "not -4");
   CHECK_REFUSED(library().linear(mask, {.layouts = 3}), "1 or 2");
   CHECK_REFUSED(library().linear(mask, {.sm_limit = -1}), "SM limit");

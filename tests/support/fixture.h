@@ -1,6 +1,7 @@
 #pragma once
 
 #include "maskforge/library.h"
+#include "maskforge/patterns.h"
 #include "simulator/device.h"
 #include "support/problems.h"
 #include "support/scratch.h"
@@ -14,7 +15,7 @@ struct Fixture {
   std::string database = scratch / "kernels.db";
   std::shared_ptr<SimulatedDevice> device = std::make_shared<SimulatedDevice>();
   std::shared_ptr<const Linear> operation =
-      std::make_shared<Linear>(Mask::uniform({96, 64}, {32, 32}, 0.5), LinearParameters{});
+      std::make_shared<Linear>(patterns::uniform({96, 64}, {32, 32}, 0.5), LinearParameters{});
   TuneOptions options = quick_options();
 
   static TuneOptions quick_options();

@@ -1,3 +1,4 @@
+#include "maskforge/patterns.h"
 #include "runtime/cuda/nvrtc.h"
 #include "support/catch.h"
 #include "support/problems.h"
@@ -13,7 +14,7 @@ struct Sample {
 
 // Compiles each family's best guess, and returns the compiler's logs by config.
 std::map<std::string, std::string> compile_defaults(const Sample& sample, const Target& target) {
-  const Mask mask = Mask::uniform({1920, 1280}, {sample.block, sample.block}, 0.25);
+  const Mask mask = patterns::uniform({1920, 1280}, {sample.block, sample.block}, 0.25);
   const Problem problem{std::make_shared<Linear>(mask, sample.options), sample.batch};
   std::map<std::string, Config> best;
   for (const Candidate& each : all_candidates(problem, target)) {
@@ -79,8 +80,8 @@ TEST_CASE("each family's other paths compile", "[templates]") {
     }
     FAIL("no config has " << parts.front() << " and " << parts.back());
   };
-  const Mask blocks = Mask::uniform({256, 4096}, {16, 16}, 0.3);
-  const Mask low = Mask::uniform({512, 512}, {1, 16}, 0.05);
+  const Mask blocks = patterns::uniform({256, 4096}, {16, 16}, 0.3);
+  const Mask low = patterns::uniform({512, 512}, {1, 16}, 0.05);
   for (const char* family : {"stream", "\"mma", "strip\"", "gather"}) {
     find({.bias = true, .residual = true}, blocks, {family, "\"cluster\":4"});
     find({}, low, {family, "grouped16"});
@@ -93,7 +94,7 @@ TEST_CASE("each family's other paths compile", "[templates]") {
 TEST_CASE("an empty mask compiles", "[templates]") {
   const Target target = generic_target("sm_90a");
   const Problem problem{
-      std::make_shared<Linear>(Mask::uniform({64, 64}, {16, 16}, 0), LinearParameters{}), 64};
+      std::make_shared<Linear>(patterns::uniform({64, 64}, {16, 16}, 0), LinearParameters{}), 64};
   const std::string family = GENERATE("panel", "strip", "gather", "stream", "mma", "fma");
   Random random(1);
   const Plan plan =
