@@ -27,7 +27,7 @@ PieceShape shape_of(const StreamConfig& c) {
 
 int registers(const StreamConfig& c) {
   return 32 + std::max(c.tokens, 16) * c.tile_rows / 32 +
-         c.depth * (3 + (c.tile_rows + c.tokens) / 2);
+         c.depth * (2 + (c.tile_rows + c.tokens) / 2);
 }
 
 int resident_ctas(const LinearProblem& problem, const StreamConfig& c) {

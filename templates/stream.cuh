@@ -67,24 +67,22 @@ INLINE void stream(const LinearOperands& operands, const PieceTables& tables) {
       }
     }
   };
-  // Loads return in order. So columns are asked for two turns ahead, or the loads of X could start
-  // only once a turn's W had come.
+  // This ends a turn instead of starting the next, or the assembler would move the loads of X,
+  // which must wait for their columns, in front of the loads of W.
   u32 cols[C.depth];
-  u32 next_cols[C.depth];
-  const auto look_up = [&](u32(&to)[C.depth], int turns_ahead, bool use_head) {
+  const auto start_loads = [&](bool is_first) {
+    load_w();
     UNROLL
     for (int i = 0; i < C.depth; ++i) {
-      const u32 chunk = chunk_at(i) + turns_ahead * C.slices * kTurnChunks;
-      const u32 in_piece = chunk / kPerBlock - piece.first / kPerBlock;
-      to[i] = use_head ? from_lane(head, in_piece) : 0;
-      if (chunk < end && (!use_head || in_piece >= kHeadWords))
-        to[i] = __ldg(tables.list + chunk / kPerBlock);
+      const u32 block = chunk_at(i) / kPerBlock;
+      const u32 in_piece = block - piece.first / kPerBlock;
+      cols[i] = is_first ? from_lane(head, in_piece) : 0;
+      if (chunk_at(i) < end && (!is_first || in_piece >= kHeadWords))
+        cols[i] = __ldg(tables.list + block);
     }
   };
 
-  load_w();
-  look_up(cols, 0, true);
-  look_up(next_cols, 1, false);
+  start_loads(true);
   const StagedSums<C> staged(operands, token, piece);
   wait_for_previous_kernel();
 #pragma unroll 1
@@ -103,10 +101,7 @@ INLINE void stream(const LinearOperands& operands, const PieceTables& tables) {
     UNROLL
     for (int i = 0; i < C.depth; ++i) multiply_chunks<C.element>(sums, from_x[i], from_w[i]);
     first += C.slices * kTurnChunks;
-    load_w();
-    UNROLL
-    for (int i = 0; i < C.depth; ++i) cols[i] = next_cols[i];
-    look_up(next_cols, 1, false);
+    start_loads(false);
   }
   staged.put(sums, slice, 0, 0);
   staged.store();
