@@ -1,6 +1,7 @@
 #include "runtime/shared_library.h"
 
 #include <dlfcn.h>
+#include <link.h>
 
 namespace maskforge {
 
@@ -24,9 +25,12 @@ void* SharedLibrary::symbol(const char* name) const {
 
 std::filesystem::path file_holding(const void* address) {
   Dl_info info{};
-  if (::dladdr(address, &info) == 0 || info.dli_fname == nullptr) return {};
+  link_map* file = nullptr;
+  if (::dladdr1(address, &info, reinterpret_cast<void**>(&file), RTLD_DL_LINKMAP) == 0) return {};
+  // The program itself has no name here, and `info` has only the word that it was started by.
   std::error_code ignored;
-  return std::filesystem::canonical(info.dli_fname, ignored);
+  return std::filesystem::canonical(*file->l_name == '\0' ? "/proc/self/exe" : file->l_name,
+                                    ignored);
 }
 
 }  // namespace maskforge

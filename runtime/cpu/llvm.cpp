@@ -15,6 +15,7 @@ std::vector<std::string> module_paths() {
   }
   constexpr const char* kName = "libmaskforge_llvm.so";
   const auto folder = file_holding(reinterpret_cast<const void*>(&module_paths)).parent_path();
+  if (folder.empty()) fail("cannot find maskforge's own file; set MASKFORGE_LLVM to {}", kName);
   return {(folder / MASKFORGE_BINDIR_TO_LIBDIR / kName).lexically_normal(), folder / kName};
 }
 

@@ -198,6 +198,13 @@ TEST_CASE_METHOD(CpuLayer, "on the CPU, a bare pattern is f32 and emit prints IR
   CHECK(read_text(scratch / "k.o").starts_with("\177ELF"));
 }
 
+TEST_CASE_METHOD(CpuLayer, "a command that was found on the PATH finds the module", "[cpu]") {
+  const std::string folder = std::filesystem::path(program_path("maskforge")).parent_path();
+  const Outcome outcome = run_command(
+      {"/usr/bin/env", "PATH=" + folder, "maskforge", "doctor", "--json", "--db", database});
+  CHECK(nlohmann::json::parse(outcome.out)["checks"]["llvm"]["ok"] == true);
+}
+
 TEST_CASE_METHOD(CpuLayer, "a missing LLVM module is one clear error", "[cpu]") {
   const Variable missing("MASKFORGE_LLVM", "/no/such/module.so");
   const Outcome outcome = run_maskforge(

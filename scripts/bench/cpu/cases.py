@@ -9,8 +9,6 @@ from pathlib import Path
 import numpy as np
 from numpy.typing import NDArray
 
-Array = NDArray[np.float32]
-
 LYRA = {
     "gru": ("npz/lyra_gru_mask_bsr16.npz", 16),
     "gates": ("npz/lyra_conv_to_gates_mask_csr.npz", 4),
@@ -34,11 +32,14 @@ def all_cases(seed: int) -> list[Case]:
     data = Path(os.environ.get("MASKFORGE_TEST_DATA", ""))
     masks = [(f"b{b}/d{d}", b, uniform(2048, d)) for b, d in product((4, 16, 32), (0.25, 0.1))]
     masks.append(("b10/d0.2", 10, uniform(1000, 0.2)))
-    masks += [(f"lyra/{name}", b, ("convert", "--pattern", str(data / file))) for name, (file, b) in LYRA.items()]
+    masks += [
+        (f"lyra/{name}", b, ("convert", "--pattern", str(data / file)))
+        for name, (file, b) in LYRA.items()
+    ]
     return [Case(f"m{m}/{name}", m, b, source) for m in (1, 256) for name, b, source in masks]
 
 
-def on_huge_pages(values: NDArray[np.generic]) -> Array:
+def on_huge_pages(values: NDArray[np.generic]) -> NDArray[np.float32]:
     """A copy in memory as good as that which maskforge gives its own weights."""
     page = 2 << 20
     memory = mmap.mmap(-1, 4 * values.size + 2 * page, mmap.MAP_PRIVATE | mmap.MAP_ANONYMOUS)

@@ -43,7 +43,8 @@ def _load(name: str) -> ctypes.CDLL:
 
 
 def _at(array: NDArray[Any]) -> c_void_p:
-    return array.ctypes.data_as(c_void_p)  # which keeps the array alive
+    pointer: c_void_p = array.ctypes.data_as(c_void_p)  # which keeps the array alive
+    return pointer
 
 
 def _with_threads(set_threads: Callable[[int], object], count: int) -> Callable[[], object]:
