@@ -38,6 +38,7 @@ foreach(folder IN LISTS folders)
 endforeach()
 
 add_test(NAME package COMMAND ${CMAKE_CURRENT_SOURCE_DIR}/package/check ${PROJECT_BINARY_DIR})
+set_tests_properties(package PROPERTIES ENVIRONMENT "CMAKE_GENERATOR=${CMAKE_GENERATOR}")
 if(MASKFORGE_HAS_CUDA)
   add_test(NAME sanitizer COMMAND ${CMAKE_CURRENT_SOURCE_DIR}/gpu/sanitize $<TARGET_FILE:maskforge_tests>)
   set_tests_properties(sanitizer PROPERTIES SKIP_RETURN_CODE 77 TIMEOUT 1800)
