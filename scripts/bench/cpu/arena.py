@@ -41,9 +41,8 @@ class _Contestant:
 
     def _time(self, launch: Launch, ms: float) -> float:
         launch.prepare()
-        us = _median_us(launch.function, launch.arguments, ms / 4)  # warms the caches
-        if us < 1e3 * TURN_MS:
-            us = _median_us(launch.function, launch.arguments, ms)
+        _median_us(launch.function, launch.arguments, ms / 4)  # wakes threads and warms caches
+        us = _median_us(launch.function, launch.arguments, ms)
         if launch.native:
             us -= _median_us(self.setup.library("bridge").do_nothing, launch.arguments, 0.2)
         return us
@@ -68,7 +67,8 @@ class _Contestant:
         right = [x for x in RIVALS[self.name](self.setup, p) if self._is_right(x, p, expected)]
         if not right:
             return None
-        finalists = sorted(right, key=lambda launch: self._time(launch, TRIAL_MS))[:3]
+        trials = sorted((self._time(launch, TRIAL_MS), i) for i, launch in enumerate(right))
+        finalists = [right[i] for us, i in trials[:3] if us <= 2 * trials[0][0]]
         rounds = [[self._time(launch, TRIAL_MS) for launch in finalists] for _ in range(2)]
         self.launch = finalists[int(np.min(rounds, axis=0).argmin())]
         return self.launch.label
