@@ -1,5 +1,6 @@
-// Loads of 16 read-only bytes that give zeros, and touch no memory, unless `present`. They are
-// volatile so that the compiler leaves them where they are, ahead of all their uses.
+// Loads of 16 bytes that give zeros, and touch no memory, unless `present`. They are volatile so
+// that the compiler leaves them where they are, ahead of all their uses. They are not `.nc`, since
+// the assembler moves such loads across wait_for_previous_kernel().
 #pragma once
 
 #include "templates/element.cuh"
@@ -14,11 +15,11 @@ namespace kernels {
                : "l"(from), "r"(u32{present}));                        \
   return v
 
-INLINE uint4 load_cached(const void* from, bool present) { LOAD_16_IF("ld.global.nc"); }
+INLINE uint4 load_cached(const void* from, bool present) { LOAD_16_IF("ld.global"); }
 
 // Leaves L1 to the data that is used again.
 INLINE uint4 load_once(const void* from, bool present) {
-  LOAD_16_IF("ld.global.nc.L1::no_allocate.L2::128B");
+  LOAD_16_IF("ld.global.L1::no_allocate.L2::128B");
 }
 
 }  // namespace kernels
