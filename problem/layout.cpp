@@ -28,6 +28,12 @@ Shape block_of(const Mask& mask, Layout layout) {
   return {side, side};
 }
 
+// Such a layout is the dense one by another name, which `compact` must be able to rule out.
+bool is_filled_up(const Mask& mask, i64 values) {
+  return values > 2 * stored_values(mask) &&
+         10 * values > 9 * mask.shape().rows * mask.shape().cols;
+}
+
 // Tensor cores want blocks whose sides are multiples of 8, and at large batches of 16. Of the
 // larger squares, the largest is tried that adds little. Grouped rows scatter the outputs, so they
 // must save an eighth.
@@ -47,11 +53,11 @@ void add_square_layouts(const Mask& mask, i64 limit, std::vector<Layout>& layout
     if (values > limit) break;
     if (layout <= Layout::bsr16) {
       finest = values;
-      layouts.push_back(layout);
+      if (!is_filled_up(mask, values)) layouts.push_back(layout);
       const Layout grouped = layout == Layout::bsr8 ? Layout::grouped8 : Layout::grouped16;
       if (8 * stored_values(stored_mask(mask, grouped).mask) <= 7 * values)
         layouts.push_back(grouped);
-    } else if (2 * values <= 3 * finest) {
+    } else if (2 * values <= 3 * finest && !is_filled_up(mask, values)) {
       coarser = layout;
     }
   }

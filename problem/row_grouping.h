@@ -9,8 +9,6 @@ namespace maskforge {
 // An order of the block rows in which each run that fills a tile's height touches few tiles. A
 // ragged last row stays last. Empty if block rows do not make up a tile, or if the mask is too
 // large to order quickly.
-//
-// Stored plans rely on the result, so a change to it must raise kPlanVersion.
 std::vector<i32> group_block_rows(const Mask& mask, Shape tile);
 
 Mask reorder_rows(const Mask& mask, std::span<const i32> order);

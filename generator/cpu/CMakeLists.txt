@@ -2,6 +2,8 @@ file(GLOB sources CONFIGURE_DEPENDS *.cpp *.h)
 target_sources(maskforge_generator PRIVATE ${sources} ${CMAKE_CURRENT_BINARY_DIR}/version.cpp)
 
 # These files are to CPU kernels what the templates are to GPU ones: a change makes winners stale.
+# So must a change to the layouts, on any device, since weights are packed by today's code.
+list(APPEND sources ${PROJECT_SOURCE_DIR}/problem/layout.cpp ${PROJECT_SOURCE_DIR}/problem/row_grouping.cpp)
 add_custom_command(
   OUTPUT version.cpp
   COMMAND ${CMAKE_COMMAND} "-DFILES=${sources}" -DOUTPUT=version.cpp

@@ -67,8 +67,12 @@ TEST_CASE("grouping finds the blocks of a mask whose rows were shuffled", "[gene
                            Layout::grouped16) == 0);
 }
 
-// Stored plans hold this order, and weights are packed by it.
-TEST_CASE("the order of grouped rows stays as it is", "[generator]") {
+TEST_CASE("no layout but the dense one fills a sparse matrix up", "[generator]") {
+  CHECK(useful_layouts(patterns::uniform({256, 256}, {1, 1}, 0.2), DType::bf16) ==
+        std::vector{Layout::bsr, Layout::dense});
+}
+
+TEST_CASE("grouping starts from the longest row, and leaves a ragged one last", "[generator]") {
   const Mask mask({18, 32}, {4, 8}, {0, 1, 4, 6, 8, 9}, {3, 0, 1, 2, 2, 3, 0, 1, 0});
   CHECK(group_block_rows(mask, {8, 8}) == std::vector<i32>{1, 3, 2, 0, 4});
   CHECK(group_block_rows(patterns::uniform({30, 30}, {3, 3}, 0.5), {8, 8}).empty());
