@@ -28,6 +28,10 @@ class ProblemTuner {
         search_(leader ? Search::following(candidates_, ranking_of(*leader))
                        : Search(candidates_, seeds(), workshop.effort)),
         session_(workshop.worker, problem) {
+    // What is learnt from a search that was cut short is no better.
+    for (const Winner& winner : leader ? shop_.store.winners(*leader) : std::vector<Winner>()) {
+      if (winner.budget_s) inherited_budget_s_ = winner.budget_s;
+    }
     for (Trial& trial : shop_.store.trials(key_, generator_version())) {
       // Any other failure may have been the machine's, so it is tried again.
       if (trial.status == TrialStatus::ok || trial.status == TrialStatus::wrong) {
@@ -235,7 +239,7 @@ class ProblemTuner {
                          .time_us = finals[i].time_us,
                          .compiler = shop_.device.compiler().identity(),
                          .effort = name_of(shop_.effort),
-                         .budget_s = cut_short_ ? shop_.budget_s : std::nullopt});
+                         .budget_s = cut_short_ ? shop_.budget_s : inherited_budget_s_});
       store_programs(best[i], winners.back(), binaries);
     }
     if (dense_) winners.push_back(*dense_);
@@ -271,6 +275,7 @@ class ProblemTuner {
   std::string last_failure_;
   int trials_run_ = 0;
   bool cut_short_ = false;
+  std::optional<double> inherited_budget_s_;
 };
 
 }  // namespace

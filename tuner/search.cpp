@@ -101,7 +101,10 @@ void Search::first_round() {
       ++count;
     }
   }
-  if (effort_ != Effort::quick) take_each_value(broad);
+  if (effort_ != Effort::quick) {
+    take_each_value(broad);
+    take_small_families();
+  }
   const std::size_t enough = round_.size() + breadth(effort_).first;
   for (const int apart : {3, 1}) {
     for (const Candidate& candidate : candidates_) {
@@ -125,6 +128,16 @@ void Search::take_each_value(const std::set<Layout>& layouts) {
     for (const auto& [knob, value] : config.knobs) {
       if (seen.emplace(config.family, knob, value).second) take(config);
     }
+  }
+}
+
+// Such as a library's few algorithms, of which the estimates know nothing.
+void Search::take_small_families() {
+  constexpr int kSmall = 6;
+  std::map<std::string, int> sizes;
+  for (const Candidate& candidate : candidates_) ++sizes[candidate.config.family];
+  for (const Candidate& candidate : candidates_) {
+    if (sizes[candidate.config.family] <= kSmall) take(candidate.config);
   }
 }
 

@@ -44,6 +44,7 @@ class Search {
   void follow();
   void first_round();
   void take_each_value(const std::set<Layout>& layouts);
+  void take_small_families();
   void take_neighbours(const Config& leader, int count);
   void refine();
 

@@ -74,7 +74,8 @@ class Run {
         task.leader = like->second;
       }
     }
-    std::ranges::stable_partition(tasks_, [](const Task& task) { return !task.leader; });
+    std::stable_partition(tasks_.begin(), tasks_.end(),
+                          [](const Task& task) { return !task.leader; });
   }
 
   // False if the run has failed meanwhile.

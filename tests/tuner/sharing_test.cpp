@@ -56,6 +56,29 @@ TEST_CASE_METHOD(Fixture, "like masks share one search, and each gets a checked 
   CHECK(run(3).trials == 0);
 }
 
+TEST_CASE_METHOD(Fixture, "a search that was cut short does not settle its followers", "[tuner]") {
+  options.effort = Effort::normal;
+  options.budget_s = 0;
+  const std::vector<TuneJob> jobs{{"a", equal_rows(1)}, {"b", equal_rows(2)}};
+  const auto run = [&] {
+    return maskforge::tune(*device, *Store::open_to_write(database), jobs, options);
+  };
+  maskforge::tune(*device, *Store::open_to_write(database), std::span(jobs).first(1), options);
+  const TuneSummary hurried = run();
+  for (const Winner& winner : hurried.results[1].winners) CHECK(winner.budget_s == 0);
+  options.budget_s.reset();
+  CHECK_FALSE(run().results[1].cached);
+}
+
+TEST_CASE_METHOD(Fixture, "the dense yardstick is the best of cuBLASLt's algorithms", "[tuner]") {
+  options.effort = Effort::normal;
+  tune({4});
+  const auto trials = Store::open_to_read(database)->trials(
+      Key::of({operation, 4}, device->target()), generator_version());
+  CHECK(std::ranges::count_if(
+            trials, [](const Trial& trial) { return contains(trial.config, "cublas"); }) == 6);
+}
+
 TEST_CASE_METHOD(Fixture, "a leader's failure ends the run", "[tuner]") {
   const Variable faulty("MASKFORGE_TEST_FAULT", "reject:kernels::");
   const std::vector<TuneJob> jobs{{"a", equal_rows(1)}, {"b", equal_rows(2)}};
