@@ -22,7 +22,7 @@ struct TuneFlags {
   Text effort;
   Text budget;
   Text jobs;
-  bool check = false;
+  bool verify = false;
   bool json = false;
 };
 
@@ -90,7 +90,7 @@ void tune_files(const TuneFlags& flags, const Environment& environment) {
     print_progress(++done, jobs.size(), job, result);
   };
   const TuneSummary summary = tune(*device, *Store::open_to_write(database), jobs, options);
-  if (flags.check) check_stored(device, database, model);
+  if (flags.verify) check_stored(device, database, model);
   const std::chrono::duration<double> elapsed = std::chrono::steady_clock::now() - began;
   print_report({device->target(), database, model, jobs, summary, elapsed.count()}, flags.json);
 }
@@ -152,7 +152,7 @@ void add_tune_commands(const Command& root, const Environment& environment) {
   command.option("--budget", "SECONDS", flags.budget,
                  "Cut the searches short to end in about this time");
   command.option("-j,--jobs", "N", flags.jobs, "Compiles at a time; one for each core by default");
-  command.flag("--check", flags.check, "Then load each layer, run it, and check its result");
+  command.flag("--verify", flags.verify, "Then load each layer, run it, and check its result");
   add_json_flag(command, flags.json);
   add_internal_commands(root, environment);
 }

@@ -72,9 +72,8 @@ TEST_CASE_METHOD(Advice, "advise measures each block and density against dense",
   CHECK(results[3]["density"] == 0.25);
   // The simulated device takes 10 to 11 us for a sparse product, and 30 for a dense one.
   for (const json& result : results) CHECK(std::abs(result["speedup"].get<double>() - 2.87) < 0.14);
-  const std::string table = run(advise).out;
-  CHECK_CONTAINS(table, "25%");
-  CHECK_CONTAINS(table, "32x16");
+  CHECK_CONTAINS(run(advise).out, "25%");
+  CHECK_CONTAINS(run(advise).out, "32x16");
 }
 
 TEST_CASE_METHOD(Advice, "bad input to explain and advise makes no database", "[cli]") {

@@ -44,7 +44,7 @@ TEST_CASE_METHOD(Model, "tune stores what db list and db show then print", "[cli
   CHECK(first["results"][1]["batch"] == 16);
   CHECK(first["results"][2]["name"] == "fc2");
   for (const json& result : first["results"]) CHECK(result["status"] == "tuned");
-  const json second = json_of(tune + Words{"--batch", "1,12", "--check"});
+  const json second = json_of(tune + Words{"--batch", "1,12", "--verify"});
   for (const json& result : second["results"]) CHECK(result["status"] == "cached");
   CHECK(second["compiles"] == 0);
   CHECK(second["trials"] == 0);
@@ -64,10 +64,10 @@ TEST_CASE_METHOD(Model, "tune stores what db list and db show then print", "[cli
                  "Winner in the layout dense");
 }
 
-TEST_CASE_METHOD(Model, "tune --check finds a stored kernel that has gone wrong", "[cli]") {
+TEST_CASE_METHOD(Model, "tune --verify finds a stored kernel that has gone wrong", "[cli]") {
   json_of(tune + Words{"--batch", "1", "--compact"});
   const Variable fault("MASKFORGE_TEST_FAULT", "wrong:#include");
-  const Outcome outcome = run_simulated(tune + Words{"--batch", "1", "--compact", "--check"});
+  const Outcome outcome = run_simulated(tune + Words{"--batch", "1", "--compact", "--verify"});
   CHECK(outcome.status == 1);
   CHECK_CONTAINS(outcome.err, "the stored kernel of 'fc1' at batch 1 is wrong");
 }
