@@ -17,13 +17,14 @@ bool needs_kernel(const LinearParameters& options) {
   return options.activation != Activation::none && options.activation != Activation::relu;
 }
 
-// cuBLASLt adds its C operand before the activation, and for some shapes only after it has rounded
-// the product to 16 bits. A kernel behind it would round those a second time too, and cannot add a
-// residual that was Y itself.
+// For some shapes and alignments, cuBLASLt rounds the product to 16 bits before it adds the bias or
+// its C operand, and a kernel behind it would always round twice. It adds C before the activation,
+// and a kernel behind it cannot add a residual that was Y itself.
 bool has_epilogue(const LinearProblem& problem) {
   const LinearParameters& options = problem.options();
   if (options.residual && options.activation != Activation::none) return false;
-  return problem.element_bytes() > 2 || !(options.residual || needs_kernel(options));
+  return problem.element_bytes() > 2 ||
+         !(options.bias || options.residual || needs_kernel(options));
 }
 
 Plan finishing_plan(const LinearProblem& problem, const Config& config, Binding binding) {

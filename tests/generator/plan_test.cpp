@@ -48,6 +48,22 @@ TEST_CASE("no valid problem is refused, and each layout has a kernel for any cal
   }
 }
 
+TEST_CASE("cuBLASLt is offered only where it rounds once", "[generator]") {
+  const auto is_offered = [](const LinearParameters& options) {
+    const Problem problem{
+        std::make_shared<Linear>(patterns::uniform({128, 97}, {4, 8}, 0.2), options), 64};
+    return std::ranges::any_of(
+        all_candidates(problem, generic_target("sm_90a")),
+        [](const Candidate& each) { return each.config.family == "cublas"; });
+  };
+  CHECK(is_offered({DType::bf16, false, Activation::relu}));
+  CHECK(is_offered({DType::f32, true, Activation::gelu}));
+  CHECK_FALSE(is_offered({DType::bf16, true}));
+  CHECK_FALSE(is_offered({DType::f16, false, Activation::silu}));
+  CHECK_FALSE(is_offered({DType::f16, false, Activation::none, true}));
+  CHECK_FALSE(is_offered({DType::f32, false, Activation::relu, true}));
+}
+
 TEST_CASE("a baked source holds the mask, and a live one does not", "[generator]") {
   const std::string family = GENERATE("panel", "stream", "mma", "fma");
   const Problem first = problem_of(patterns::uniform({512, 256}, {32, 32}, 0.3, 1), 256);

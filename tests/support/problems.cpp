@@ -84,7 +84,7 @@ std::shared_ptr<const Linear> random_linear(const std::string& family, Random& r
   }
   if (family == "cublas") {
     if (size_of(options.dtype) == 2) {
-      options.residual = false;
+      options.bias = options.residual = false;
       options.activation = pick(random, {Activation::none, Activation::relu});
     }
     if (options.residual) options.activation = Activation::none;
