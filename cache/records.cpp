@@ -29,7 +29,7 @@ std::vector<std::string> Key::differences(const Key& other) const {
   compare("parameters", parameters, other.parameters);
   compare("architecture", arch, other.arch);
   compare("device", device, other.device);
-  compare("SM count", processors, other.processors);
+  compare(arch.starts_with("sm_") ? "SM count" : "core count", processors, other.processors);
   compare("batch", batch, other.batch);
   return found;
 }

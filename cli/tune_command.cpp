@@ -1,3 +1,6 @@
+#include <sched.h>
+#include <unistd.h>
+
 #include "cli/flags.h"
 #include "cli/model.h"
 #include "cli/tune_report.h"
@@ -102,6 +105,10 @@ struct WorkerFlags {
 struct NoFlags {};
 
 void answer_tune_request(const Environment& environment) {
+  // The thread that started this process may be pinned, but a CPU's key counts its process's cores.
+  if (cpu_set_t allowed; ::sched_getaffinity(::getppid(), sizeof allowed, &allowed) == 0) {
+    ::sched_setaffinity(0, sizeof allowed, &allowed);
+  }
   Channel channel = Channel::to_parent();
   const std::optional<Bytes> message = channel.receive();
   if (!message) return;

@@ -1,8 +1,10 @@
+#include <sched.h>
 #include <unistd.h>
 
 #include <atomic>
 #include <cfenv>
 #include <fstream>
+#include <future>
 #include <nlohmann/json.hpp>
 #include <thread>
 
@@ -154,6 +156,17 @@ TEST_CASE("no candidate uses more threads than the request allows", "[cpu]") {
     most = std::max(most, each.config.number("threads"));
   }
   CHECK(most == (threads == 0 ? 24 : threads));
+}
+
+TEST_CASE_METHOD(CpuLayer, "a pinned thread finds what it had tuned", "[cpu]") {
+  auto pinned = std::async(std::launch::async, [&] {
+    cpu_set_t one;
+    CPU_ZERO(&one);
+    CPU_SET(::sched_getcpu(), &one);
+    if (::sched_setaffinity(0, sizeof one, &one) != 0) fail("cannot pin a thread");
+    return request(MissPolicy::tune).kernels()[0].origin;
+  });
+  CHECK(pinned.get() == Origin::tuned);
 }
 
 TEST_CASE_METHOD(CpuLayer, "a winner runs any batch, and only on its own kind of CPU", "[cpu]") {
