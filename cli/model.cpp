@@ -6,6 +6,8 @@
 #include <set>
 
 #include "problem/checkpoint.h"
+#include "problem/formats/npy.h"
+#include "problem/formats/npz.h"
 #include "problem/formats/pickle.h"
 #include "problem/matrix_file.h"
 
@@ -35,6 +37,34 @@ std::vector<fs::path> files_below(const fs::path& folder) {
 // The index of pickled shards is no checkpoint that can be read.
 bool is_pickled(const fs::path& file) {
   return has_pickle_extension(is_checkpoint(file) ? file.stem().stem() : file);
+}
+
+constexpr const char* kAllZeros = "it has no value but zero";
+
+// Why the values of a NumPy file's one array are no weights. Refuses a damaged file.
+std::optional<std::string> why_no_weights(const fs::path& path) {
+  const MappedFile file(path);
+  return naming_file(path, [&]() -> std::optional<std::string> {
+    ByteView bytes = file.bytes();
+    Bytes unpacked;
+    if (is_zip(bytes)) {
+      const ZipDirectory archive = parse_zip(bytes);
+      if (archive.size() != 1) return std::nullopt;
+      const ZipMember& member = archive.begin()->second;
+      member.verify();
+      unpacked = member.read(member.size);
+      bytes = unpacked;
+    }
+    if (!is_npy(bytes)) return std::nullopt;
+    const NpyArray array(bytes);
+    const ArrayView& view = array.view();
+    try {
+      view.to_matrix(Content::pattern);
+    } catch (const InputError& error) {
+      return error.what();
+    }
+    return std::nullopt;
+  });
 }
 
 struct Found {
@@ -108,26 +138,34 @@ class ModelLoader {
       if (is_pickled(file)) {
         skip(name, "it belongs to a pickle, which is never read");
       } else if (is_matrix_file(file)) {
-        if (const std::optional<std::string> reason = why_no_matrix(file)) {
-          skip(name, *reason);
-          continue;
-        }
-        try {
-          model.layers.push_back(load_layer(file, settings_));
-          // Files that differ only in their extension keep it.
-          const fs::path stem = name.parent_path() / matrix_stem(name);
-          model.layers.back().name = stems[stem] > 1 ? name : stem;
-        } catch (const InputError& error) {
-          if (lower_case_extension(file) != ".txt" || !model_folders.contains(file.parent_path()))
-            throw;
-          skip(name, fmt::format("it is a model's text file and no mask: {}", error.what()));
-        }
+        // Files that differ only in their extension keep it.
+        const fs::path stem = name.parent_path() / matrix_stem(name);
+        const std::optional<std::string> reason = add_file(
+            file, stems[stem] > 1 ? name : stem, model_folders.contains(file.parent_path()));
+        if (reason) skip(name, *reason);
       }
     }
     if (model.layers.size() == known && checkpoints.empty()) {
       const bool pickles = std::ranges::any_of(files, is_pickled);
       refuse("the folder {} has no mask files{}{}", printable(folder.string()), pickles ? "; " : "",
              pickles ? kPickleAdvice : "");
+    }
+  }
+
+  // Adds a folder's file as a layer, or says why not.
+  std::optional<std::string> add_file(const fs::path& file, const std::string& name,
+                                      bool beside_model) {
+    if (std::optional<std::string> reason = why_no_matrix(file)) return reason;
+    try {
+      Matrix matrix = read_matrix(file, settings_.load, Content::pattern);
+      if (matrix.columns.empty()) return kAllZeros;
+      model.layers.push_back(layer_of(file, std::move(matrix), settings_));
+      model.layers.back().name = name;
+      return std::nullopt;
+    } catch (const InputError& error) {
+      if (std::optional<std::string> reason = why_no_weights(file)) return reason;
+      if (lower_case_extension(file) != ".txt" || !beside_model) throw;
+      return fmt::format("it is a model's text file and no mask: {}", error.what());
     }
   }
 
@@ -148,7 +186,7 @@ class ModelLoader {
 
   void add_if_sparse(const std::string& path, const std::string& name, const ArrayView& array) {
     const i64 non_zeros = array.count_non_zeros();
-    if (non_zeros == 0) return skip(name, "it has no value but zero");
+    if (non_zeros == 0) return skip(name, kAllZeros);
     const double share = static_cast<double>(non_zeros) / static_cast<double>(array.size());
     if (share > max_density_) {
       return skip(name,

@@ -1,3 +1,5 @@
+#include <limits>
+
 #include "fuzz/targets.h"
 #include "problem/formats/json.h"
 #include "problem/matrix_file.h"
@@ -112,6 +114,23 @@ TEST_CASE("a folder's arrays that are no weight matrices are skipped, but no dam
   scratch.write("m/cut.npy", fuzz::npy_of("|u1", {2, 2}, "ab"));
   CHECK_CONTAINS(tune(scratch, {scratch / "m", "--batch", "1"}).err,
                  "cut.npy: the file is cut short");
+}
+
+TEST_CASE("a folder's arrays of zeros and additive masks are skipped", "[cli]") {
+  const Scratch scratch;
+  write_mask(scratch / "w.npy", diagonal(), false);
+  scratch.write_npy("inf.npy", {2, 2}, {0, -std::numeric_limits<float>::infinity(), 0, 0});
+  const MappedFile low(scratch.write_npy("low.npy", {2, 2}, {0, -1e9, 0, 0}));
+  const Bytes array(low.bytes().begin(), low.bytes().end());
+  scratch.write("packed.npz", text_of(format_zip({{"a.npy", array}})));
+  scratch.write_npy("zero.npy", {2, 2}, {0, 0, 0, 0});
+  const Outcome outcome = tune(scratch, {scratch / ".", "--batch", "1", "--json"});
+  const JsonValue report = report_of(outcome);
+  CHECK(strings(report.at("results"), "name") == Strings{"w"});
+  CHECK(strings(report.at("skipped"), "name") ==
+        Strings{"inf.npy", "low.npy", "packed.npz", "zero.npy"});
+  CHECK_CONTAINS(outcome.err, "skipped low.npy: every non-zero is");
+  CHECK_CONTAINS(outcome.err, "skipped zero.npy: it has no value but zero");
 }
 
 TEST_CASE("a manifest's shards are tuned, weighed against each other, and run", "[cli]") {
