@@ -5,6 +5,7 @@
 #include <numeric>
 #include <optional>
 #include <tuple>
+#include <vector>
 
 namespace maskforge {
 namespace {
@@ -21,6 +22,17 @@ double power(double base, i64 exponent) {
   double result = 1;
   for (; exponent > 0; exponent /= 2, base *= base) result *= exponent % 2 == 1 ? base : 1;
   return result;
+}
+
+// Dead rows and columns say nothing about a block, so those that hold no block are left out.
+double share_of_holes(const Mask& mask) {
+  if (mask.blocks() == 0) return 1;
+  i64 live_rows = 0;
+  for (i64 row = 0; row < mask.grid().rows; ++row) live_rows += mask.columns(row).empty() ? 0 : 1;
+  std::vector<bool> live_cols(mask.grid().cols);
+  for (const i32 col : mask.columns()) live_cols[col] = true;
+  const i64 places = live_rows * std::count(live_cols.begin(), live_cols.end(), true);
+  return static_cast<double>(places - mask.blocks()) / static_cast<double>(places);
 }
 
 // A block that grows factor by factor, which works because every divisor of the true block is about
@@ -74,7 +86,7 @@ class Growth {
   // nearly full.
   bool is_beyond_chance() const {
     if (!coarse_ || area() < 4) return false;
-    const double empty = 1 - coarse_->density();
+    const double empty = share_of_holes(*coarse_);
     if (empty == 0) return fill_ >= 0.95 && area() >= 1024;
     return empty > 100 * power(1 - fill_, area());
   }

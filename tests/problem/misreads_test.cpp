@@ -108,6 +108,15 @@ TEST_CASE("scattered zeros make no block", "[problem]") {
   CHECK(natural_block_of_weights(patterns::uniform({side, side}, {1, 1}, density)) == Shape{1, 1});
 }
 
+TEST_CASE("dead rows or columns make no block of scattered zeros", "[problem]") {
+  const Shape live = GENERATE(Shape{480, 512}, Shape{512, 480}, Shape{384, 384});
+  const Mask scattered = patterns::uniform({512, 512}, {1, 1}, 0.8);
+  const Mask elements = mask_where({512, 512}, {1, 1}, [&](i64 row, i64 col) {
+    return row < live.rows && col < live.cols && holds(scattered, row, col);
+  });
+  CHECK(to_string(natural_block_of_weights(elements)) == "1x1");
+}
+
 TEST_CASE("a dead output row does not hide the block", "[problem]") {
   const Scratch scratch;
   std::vector<float> weights(256 * 64);
