@@ -30,6 +30,13 @@ class Lines {
   // The text is no longer than this.
   i64 most_bytes() const { return std::ssize(file_) * (inflater_ ? kMaxInflation : 1); }
 
+  // Whether the file has no blank or line end after its last word. Not known if it is gzipped.
+  bool ends_in_word() const {
+    std::string_view text = text_of(file_);
+    if (text.ends_with('\0')) text.remove_suffix(1);  // of UTF-16
+    return !inflater_ && !text.empty() && text.back() > ' ';
+  }
+
   // Runs `action`, and puts the line's number in front of an InputError that it throws.
   template <class Action>
   auto naming_line(Action action) const {

@@ -235,7 +235,12 @@ Entries parse_matrix_market(Lines lines, Content content) {
     const std::string_view line = next_data(lines).value_or("");
     lines.naming_line([&] { body.read(line); });
   }
-  return body.finish();
+  Entries entries = body.finish();
+  if (header.lines > 0 && lines.ends_in_word() && !lines.next()) {
+    entries.traits().notes.push_back(fmt::format(
+        "line {} has no line end, so the file may be cut short in its last entry", lines.number()));
+  }
+  return entries;
 }
 
 std::string format_matrix_market(const Matrix& matrix) {

@@ -137,6 +137,13 @@ TEST_CASE("Matrix Market has every symmetry, as coordinates and as arrays", "[pr
   CHECK(market("coordinate real general\n1 2 1\n1 2 0\n").columns == std::vector{1});
 }
 
+TEST_CASE("a Matrix Market file that ends inside an entry is reported", "[problem]") {
+  const std::string text = "coordinate real general\n2 2 1\n2 2 1.2345e-0";
+  CHECK_CONTAINS(market(text).traits.notes.at(0), "line 3 has no line end");
+  for (const char* end : {"\n", "\r", " ", "\n% note"})
+    CHECK(market(text + end).traits.notes.empty());
+}
+
 TEST_CASE("a bad Matrix Market file is refused with its line", "[problem]") {
   CHECK_REFUSED(market("coordinate real\n"), "line 1: the banner's symmetry");
   CHECK_REFUSED(market("coordinate real general\n2 2 1\n0 1 1\n"),
