@@ -15,7 +15,8 @@ class GridEdges {
     likely_names,  // 0, 1, 2... or 1, 2, 3..., beside entries of another kind
   };
 
-  // `headed` and `labelled` say that the grid has such names already.
+  // `headed` and `labelled` say that the grid has such names already. More of them are less likely,
+  // so that edge is never `likely_names`.
   GridEdges(bool headed, bool labelled) : headed_(headed), labelled_(labelled) {}
 
   // Takes the entries in reading order.
@@ -33,17 +34,22 @@ class GridEdges {
     bool counts = true;
     bool rises = true;
     bool falls = true;
+    bool never_falls = true;
     double last = 0;
+    // Of the entries that it would name.
+    bool beside_wholes = false;  // other than 0 and 1
+    bool beside_fractions = false;
 
     void see(double value);
+    void see_beside(double value);
+    Verdict judge() const;
   };
 
   bool headed_;
   bool labelled_;
   Edge top_;
   Edge left_;
-  bool inner_weights_ = false;
-  bool inner_fractions_ = false;
+  Edge all_;
 };
 
 }  // namespace maskforge

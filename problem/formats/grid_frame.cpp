@@ -19,8 +19,10 @@ struct Sketch {
   i64 numbers = 0;  // fields that are numbers
   bool starts_empty = false;
   bool starts_with_number = false;
-  bool counts_up = false;        // the fields after the first are 0, 1, 2... or 1, 2, 3...
-  bool numbers_columns = false;  // all fields are 0, 1, 2...
+  bool counts_up = false;         // the fields after the first are 0, 1, 2... or 1, 2, 3...
+  bool counts_from_zero = false;  // they are the former
+  bool numbers_columns = false;   // all fields are 0, 1, 2...
+  bool ends_in_names = false;  // after words or empty fields, only whole numbers that rise past 1
   bool mostly_bits = false;
   bool tabbed = false;
   bool punctuated = false;  // it has commas or semicolons
@@ -33,6 +35,16 @@ struct Sketch {
     return width > 1 && numbers == width - 1 && !starts_with_number && !starts_empty;
   }
 };
+
+bool ends_in_names(std::span<const std::string_view> fields, i64 numbers) {
+  double last = -1;
+  for (const std::string_view field : fields.last(numbers)) {
+    const std::optional<double> value = grid_value(field);
+    if (!value || *value <= last || !std::ranges::all_of(field, is_digit)) return false;
+    last = *value;
+  }
+  return numbers > 1 && numbers < std::ssize(fields) && last > 1;
+}
 
 Sketch sketch_of(const std::vector<std::string_view>& fields, i64 number) {
   Sketch sketch{.number = number, .width = std::ssize(fields), .starts_empty = fields[0].empty()};
@@ -50,7 +62,9 @@ Sketch sketch_of(const std::vector<std::string_view>& fields, i64 number) {
     if (i == 0) sketch.starts_with_number = value.has_value();
     if (i > 0 && value != static_cast<double>(base + i)) sketch.counts_up = false;
   }
+  sketch.counts_from_zero = sketch.counts_up && base != 0;
   sketch.numbers_columns = sketch.counts_up && fields[0] == "0" && base == 0;
+  sketch.ends_in_names = ends_in_names(fields, sketch.numbers);
   const auto is_bit = [](char letter) { return letter == '0' || letter == '1'; };
   sketch.mostly_bits =
       fields.size() == 1 && 2 * std::ranges::count_if(fields[0], is_bit) >= std::ssize(fields[0]);
@@ -115,14 +129,23 @@ std::vector<Sketch> first_lines(Lines lines, i64 margin) {
   return sketches;
 }
 
-// Column numbers above row labels, as pandas writes them.
-bool is_numbered_header(const Sketch& line) { return line.starts_empty && line.counts_up; }
+// Column numbers above row labels, as pandas writes them: the corner is empty, or names the labels.
+bool is_numbered_header(const Sketch& line) {
+  if (line.starts_empty) return line.counts_up;
+  return line.labelled() && line.counts_from_zero && line.width > 3;
+}
 
 void check_title(const Sketch& line, const Sketch& row) {
   if (is_numbered_header(line)) return;
   const bool like_a_row =
       line.width == row.width ? line.numbers > 0 : line.starts_with_number && line.mostly_numbers();
   if (!like_a_row && !line.mostly_bits) return;
+  if (line.ends_in_names) {
+    refuse(
+        "line {}: this may be column numbers above row labels, or a row whose first entry is no "
+        "number; save the file without header and labels, or mend the entry",
+        line.number);
+  }
   if (line.first_word.empty()) refuse_empty_entry(line.number);
   refuse("line {}: {} is not 0 or 1 or another number; if the line is a title, start it with #",
          line.number, excerpt(line.first_word));
@@ -170,7 +193,7 @@ GridFrame find_grid_frame(const Lines& lines) {
     const Sketch& header = *(row - 1);
     check_named_columns(header, *row);
     frame.headed = header.width == row->width;
-    frame.labelled |= frame.headed && header.starts_empty;
+    frame.labelled |= frame.headed && (header.starts_empty || is_numbered_header(header));
     if (frame.labelled && is_numbered_header(header) && header.width == 3) {
       // Below a header of its width, `,0,1` is a damaged row.
       if (row - 1 != sketches.begin() && (row - 2)->width == 3) refuse_empty_entry(header.number);

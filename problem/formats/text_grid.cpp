@@ -88,9 +88,11 @@ class GridReader {
     if (frame_.doubtful_header != 0 && labels_are_bits_ && matrix_.shape.rows > 2) {
       refuse_empty_entry(frame_.doubtful_header);
     }
-    if (run_of_bits_.open()) {
-      refuse("line {}: {} is not 0 or 1; separate all entries or none", run_of_bits_.line,
-             run_of_bits_.field);
+    if (run_of_bits_.open() && !frame_.bare) {
+      refuse(
+          "line {}: {} is not 0 or 1; separate all entries or none, or if it is one number, start "
+          "the file with the line '{}'",
+          run_of_bits_.line, run_of_bits_.field, kBareGridMark);
     }
     if (comma_.open() && content_ == Content::values) {
       refuse("line {}: the comma in {} may mark decimals or thousands; write a decimal point",
@@ -110,11 +112,16 @@ class GridReader {
 
  private:
   Verdict verdict(Axis axis) const {
-    return frame_.bare ? Verdict::values : edges_.judge(axis, matrix_.shape);
+    if (frame_.bare) return Verdict::values;
+    const Verdict by_value = edges_.judge(axis, matrix_.shape);
+    // Programs write the numbers of rows and columns without a sign, point or exponent.
+    return in_digits(axis) ? by_value : std::min(by_value, Verdict::likely_values);
   }
 
+  bool in_digits(Axis axis) const { return axis == Axis::rows ? top_in_digits_ : left_in_digits_; }
+
   bool is_numbering(Axis axis) const {
-    if (!(axis == Axis::rows ? top_in_digits_ : left_in_digits_)) return false;
+    if (!in_digits(axis) || (axis == Axis::rows ? frame_.headed : frame_.labelled)) return false;
     return verdict(axis) == Verdict::likely_names ||
            (verdict(axis) == Verdict::likely_values && inner_truths_ && !inner_numbers_);
   }
@@ -223,7 +230,7 @@ class GridReader {
   bool inner_numbers_ = false;
 };
 
-// Whether the first row or column would not be read back as values.
+// Whether the first row or column, judged by its values alone, would not be read back as such.
 bool has_misleading_edge(const Matrix& matrix) {
   GridEdges edges(false, false);
   visit_elements(matrix, [&](i64 row, i64 col, double value) { edges.see(row, col, value); });

@@ -1,5 +1,7 @@
 // Files that could be read as another mask than their author meant.
 
+#include <fmt/format.h>
+
 #include <limits>
 #include <tuple>
 
@@ -18,16 +20,13 @@ TEST_CASE("numbers that may be a header or labels are refused, unless marked as 
   std::string text;
   std::string edge;
   std::tie(text, edge) = GENERATE(table<std::string, std::string>({
-      {"0.0,1.0,2.0\n1,0,1\n0,1,1\n", "row"},
       {"0,32,64\n1,0,1\n0,1,1\n", "row"},
-      {"1,2\n1,0\n0,1\n", "row"},
+      {"0,1,2\n1,0,1\n2,1,0\n", "row"},
       {"7,3,5\n1,0,1\n0,1,1\n", "row"},
       {"768,768,768\n1,0,1\n0,1,1\n", "row"},
-      {"0.9,0.5,0.1\n1,0,1\n0,1,1\n", "row"},
       {"30,20,40\n0.5,0,1.5\n0,2.5,0\n", "row"},
       {"layer,a,b,c\n4,1,0,1\n5,0,1,1\n6,1,1,0\n", "column"},
-      {"a,b,c\n9,1,0\n4,0,1\n", "column"},
-      {"1,1,0\n2,0,1\n", "column"},
+      {"a,b,c\n9,1,0\n4,0,1\n7,1,1\n", "column"},
       {"   a  b  c\n0  1  0  1\n2  0  1  1\n3  0  1  1\n", "column"},
   }));
   CAPTURE(text);
@@ -46,7 +45,79 @@ TEST_CASE("numbers that are no more than like a header are values, and reported"
   CHECK_CONTAINS(read("0,1,1\n1,0,1\n").traits.notes.at(0), "the first column is taken for values");
   CHECK_CONTAINS(read("0,32,64\n7,0,3\n0,5,1\n").traits.notes.at(0), "could be a header");
   CHECK(rows_of(read("0,1\nTrue,False\nTrue,True\n")) == Rows{{1, 0}, {1, 1}});
+  for (const char* top : {"0.0,1.0,2.0\n", "0.9,0.5,0.1\n", "-1,2,3\n", "0,1,5\n", "0,0,2\n"}) {
+    CAPTURE(top);
+    CHECK_CONTAINS(read(std::string(top) + "1,0,1\n0,1,1\n").traits.notes.at(0),
+                   "could be a header");
+  }
+  CHECK_CONTAINS(read("1,2\n1,0\n0,1\n").traits.notes.at(0), "could be a header");
+  CHECK_CONTAINS(read("1,1,0\n2,0,1\n").traits.notes.at(0), "could be labels");
+  CHECK(read("2,0,0\n0,1,0\n0,0,1\n").traits.notes.empty());
   CHECK(read("0.5,0,0\n0,0,1\n").traits.notes.empty());
+}
+
+TEST_CASE("a second header or index is never read as values in silence", "[problem]") {
+  const Scratch scratch;
+  const auto read = [&](const std::string& text) {
+    return read_matrix(scratch.write("m.csv", text), {}, Content::values);
+  };
+  const std::string bits = "1,0,1,1\n0,1,1,0\n1,1,0,0\n";
+  CHECK(read("Encoder mask\n0,1,2,3\n" + bits).shape == Shape{3, 4});
+  for (const std::string above : {"Mask of the encoder\n", "a,b,c,d\n"}) {
+    CAPTURE(above);
+    CHECK_REFUSED(read(fmt::format("{}0,1,2,3\n{}", above, bits)),
+                  "line 2: the first row is unlike");
+    CHECK_CONTAINS(read(fmt::format("{}0,32,64,96\n{}", above, bits)).traits.notes.back(),
+                   "line 2: the first row is taken for values");
+  }
+  const std::string twice = ",Unnamed: 0,a,b,c\n0,0,1,0,1\n1,1,0,1,1\n2,2,1,1,0\n3,3,0,0,1\n";
+  CHECK_REFUSED(read(twice), "line 2: the first column is unlike");
+  CHECK(read("# values only\n" + twice).shape == Shape{4, 4});
+  for (const std::string text : {",i,a\n0,0,0.5\n1,1,0\n2,2,1.5\n", ",i,a\n0,0,1\n1,4,0\n2,9,1\n",
+                                 ",i,a\n0,0,True\n1,1,True\n"}) {
+    CAPTURE(text);
+    CHECK_CONTAINS(read(text).traits.notes.back(), "the first column is taken for values");
+  }
+}
+
+TEST_CASE("ordinary matrices load, however their numbers are spelled", "[problem]") {
+  const Scratch scratch;
+  const auto spelled = [](const Rows& rows, std::string_view format) {
+    std::string text;
+    for (const auto& row : rows) {
+      text += fmt::format(fmt::runtime(format), fmt::join(row, " ")) + "\n";
+    }
+    return text;
+  };
+  const auto read = [&](const std::string& text) {
+    return rows_of(read_matrix(scratch.write("m.txt", text), {}, Content::values));
+  };
+  const auto square = [](int side, auto value) {
+    Rows rows(side, std::vector<double>(side));
+    for (int i = 0; i < side * side; ++i) rows[i / side][i % side] = value(i / side, i % side);
+    return rows;
+  };
+  const std::vector<Rows> matrices{
+      {{1, 2, 3}, {4, 5, 6}, {7, 8, 9}},
+      {{2, 0, 0}, {0, 1, 0}, {0, 0, 1}},
+      {{2, 0}, {0.5, 1.5}},
+      {{2, 0}, {0, 1}},
+      {{0, 255}, {255, 0}},
+      {{4, -1, 0}, {-1, 4.5, -1}, {0, -1, 4}},
+      {{4, 2, 0}, {2, 4.5, 2}, {0, 2, 4}},
+      {{2, 0, 0, 3}, {0, 1, 1, 0}},
+      {{0.9, 0.5, 0.1}, {1, 0, 1}},
+      square(64, [](int row, int col) { return 64 * row + col; }),
+      square(8, [](int row, int col) { return (8 * row + col) / 2.0; }),
+      square(64, [](int row, int col) { return row != col ? 0
+                                               : row == 0 ? -1
+                                                          : 1; })};
+  for (const Rows& rows : matrices) {
+    CHECK(read(spelled(rows, "{:.18e}")) == rows);
+    CHECK(read(spelled(rows, "{:g}")) == rows);
+  }
+  const Rows toeplitz = square(16, [](int row, int col) { return std::abs(row - col); });
+  CHECK(read(spelled(toeplitz, "{:.18e}")) == toeplitz);
 }
 
 TEST_CASE("rows that span lines are refused, and hollow lines are reported", "[problem]") {

@@ -93,6 +93,18 @@ TEST_CASE("pandas' numbers for two columns are a header", "[problem]") {
   CHECK(rows_of(grid(",0,1\n0,1,1\n1,1,0\n2,0,0\n")) == Rows{{1, 1}, {1, 0}, {0, 0}});
 }
 
+TEST_CASE("pandas' column numbers may have a word in the corner", "[problem]") {
+  CHECK(rows_of(grid("out,0,1,2\n0,1,0,1\n1,0,1,1\n")) == Rows{{1, 0, 1}, {0, 1, 1}});
+  for (const std::string header : {",0,32,64", "out,0,32,64", ",Unnamed: 0,1,2"}) {
+    CHECK_REFUSED(grid(header + "\n0,1,0,1\n32,0,1,1\n"), "line 1: this may be column numbers");
+  }
+}
+
+TEST_CASE("a grid that is marked as values may hold ten", "[problem]") {
+  CHECK_REFUSED(grid("10 0\n0 10\n"), "start the file with the line '# values only'");
+  CHECK(rows_of(grid("# values only\n10 0\n0 10\n")) == Rows{{10, 0}, {0, 10}});
+}
+
 TEST_CASE("two quoted bits are a row, and no decimal", "[problem]") {
   CHECK(rows_of(grid("\"1,0\"\n\"0,1\"\n")) == Rows{{1, 0}, {0, 1}});
 }
