@@ -93,6 +93,18 @@ TEST_CASE("pandas' numbers for two columns are a header", "[problem]") {
   CHECK(rows_of(grid(",0,1\n0,1,1\n1,1,0\n2,0,0\n")) == Rows{{1, 1}, {1, 0}, {0, 0}});
 }
 
+TEST_CASE("pandas' column numbers may have a word in the corner", "[problem]") {
+  CHECK(rows_of(grid("out,0,1,2\n0,1,0,1\n1,0,1,1\n")) == Rows{{1, 0, 1}, {0, 1, 1}});
+  for (const std::string header : {",0,32,64", "out,0,32,64", ",Unnamed: 0,1,2"}) {
+    CHECK_REFUSED(grid(header + "\n0,1,0,1\n32,0,1,1\n"), "line 1: this may be column numbers");
+  }
+}
+
+TEST_CASE("a grid that is marked as values may hold ten", "[problem]") {
+  CHECK_REFUSED(grid("10 0\n0 10\n"), "start the file with the line '# values only'");
+  CHECK(rows_of(grid("# values only\n10 0\n0 10\n")) == Rows{{10, 0}, {0, 10}});
+}
+
 TEST_CASE("two quoted bits are a row, and no decimal", "[problem]") {
   CHECK(rows_of(grid("\"1,0\"\n\"0,1\"\n")) == Rows{{1, 0}, {0, 1}});
 }
@@ -135,6 +147,13 @@ TEST_CASE("Matrix Market has every symmetry, as coordinates and as arrays", "[pr
   CHECK(rows_of(market("array complex hermitian\n2 2\n0 0\n0 2\n3 0\n", Content::pattern)) ==
         Rows{{0, 1}, {1, 1}});
   CHECK(market("coordinate real general\n1 2 1\n1 2 0\n").columns == std::vector{1});
+}
+
+TEST_CASE("a Matrix Market file that ends inside an entry is reported", "[problem]") {
+  const std::string text = "coordinate real general\n2 2 1\n2 2 1.2345e-0";
+  CHECK_CONTAINS(market(text).traits.notes.at(0), "line 3 has no line end");
+  for (const char* end : {"\n", "\r", " ", "\n% note"})
+    CHECK(market(text + end).traits.notes.empty());
 }
 
 TEST_CASE("a bad Matrix Market file is refused with its line", "[problem]") {
