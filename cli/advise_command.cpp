@@ -77,8 +77,7 @@ void print_as_table(const Target& target, i64 batch, std::span<const Point> poin
 
 void advise(const AdviseFlags& flags, const Environment& environment) {
   const Shape shape = parse_shape("--shape", flags.shape);
-  const std::vector<i64> batches = parse_batches(flags.batch);
-  if (batches.size() > 1) refuse("advise takes one batch, not {}", excerpt(flags.batch));
+  const i64 batch = parse_batch("advise", flags.batch);
   const auto blocks =
       parse_list("--block", flags.blocks.value_or("8,16,32,64,128"),
                  [](std::string_view item) { return parse_shape("--block", item); });
@@ -99,7 +98,7 @@ void advise(const AdviseFlags& flags, const Environment& environment) {
       jobs.push_back({fmt::format("advise {} at {:g}", to_string(block), density),
                       {std::make_shared<Linear>(patterns::uniform(shape, block, density),
                                                 parameters_on(device->target(), settings)),
-                       batches.front()}});
+                       batch}});
     }
   }
   std::size_t done = 0;
@@ -111,8 +110,8 @@ void advise(const AdviseFlags& flags, const Environment& environment) {
               print_progress(++done, jobs.size(), job, result);
             }});
   for (std::size_t i = 0; i < points.size(); ++i) note_winners(points[i], summary.results[i]);
-  if (flags.json) return print_as_json(device->target(), batches.front(), points);
-  print_as_table(device->target(), batches.front(), points, densities.size());
+  if (flags.json) return print_as_json(device->target(), batch, points);
+  print_as_table(device->target(), batch, points, densities.size());
 }
 
 }  // namespace

@@ -41,12 +41,11 @@ Config choose(const EmitFlags& flags, std::span<const Candidate> candidates) {
 
 void emit(const EmitFlags& flags) {
   const Target target = generic_target(flags.arch);
-  const std::vector<i64> batches = parse_batches(flags.batch);
-  if (batches.size() > 1) refuse("emit takes one batch, not {}", excerpt(flags.batch));
+  const i64 batch = parse_batch("emit", flags.batch);
   if (flags.binary) check_writable(*flags.binary);
   const Layer layer = load_layer(flags.file, settings_from(flags.mask, flags.operation));
   const Problem problem{std::make_shared<Linear>(layer.mask, parameters_on(target, layer.settings)),
-                        batches.front()};
+                        batch};
   const Config config = choose(flags, all_candidates(problem, target));
   const Plan plan = make_plan(problem, target, config, Binding::baked);
   if (plan.kernels().empty())

@@ -89,14 +89,13 @@ Json describe(const Problem& problem, const Target& target, const Choice& choice
 
 void explain(const ExplainFlags& flags, const Environment& environment) {
   if (flags.arch && flags.device) refuse("give either --arch or --device");
-  const std::vector<i64> batches = parse_batches(flags.batch);
-  if (batches.size() > 1) refuse("explain takes one batch, not {}", excerpt(flags.batch));
+  const i64 batch = parse_batch("explain", flags.batch);
   const Layer layer = load_layer(flags.file, settings_from(flags.mask, flags.operation));
   const auto store = Store::open_to_read(flags.database.parse());
   const Target target = flags.arch ? generic_target(*flags.arch)
                                    : environment.open_device(flags.device.value_or(""))->target();
   const Problem problem{std::make_shared<Linear>(layer.mask, parameters_on(target, layer.settings)),
-                        batches.front()};
+                        batch};
   const std::vector<Candidate> candidates = all_candidates(problem, target);
   const Choice choice =
       choose(candidates, store ? store->winners(Key::of(problem, target)) : std::vector<Winner>(),

@@ -61,6 +61,12 @@ std::vector<i64> parse_batches(std::string_view text) {
   return buckets(batches);
 }
 
+i64 parse_batch(std::string_view command, std::string_view text) {
+  const std::vector<i64> batches = parse_batches(text);
+  if (batches.size() > 1) refuse("{} takes one batch, not {}", command, excerpt(text));
+  return batches.front();
+}
+
 void MaskFlags::add_to(const Command& command) {
   command.option("--block", "R[xC]", block,
                  "The block's shape; by default a BSR file's own, else detected");

@@ -19,6 +19,8 @@ Shape parse_shape(std::string_view flag, std::string_view text);
 std::vector<std::string_view> split_list(std::string_view text);
 // A list with commas, as buckets.
 std::vector<i64> parse_batches(std::string_view text);
+// The same for a command that takes only one bucket.
+i64 parse_batch(std::string_view command, std::string_view text);
 
 struct MaskFlags {
   Text block;

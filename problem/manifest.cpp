@@ -10,6 +10,7 @@
 #include "problem/formats/json.h"
 #include "problem/limits.h"
 #include "problem/matrix_file.h"
+#include "problem/target.h"
 
 namespace maskforge {
 namespace fs = std::filesystem;
@@ -70,7 +71,7 @@ bool apply_setting(const JsonValue& value, LayerSettings& settings) {
   } else if (key == "sm_limit") {
     settings.parameters.sm_limit = static_cast<int>(value.integer(0, 65536));
   } else if (key == "threads") {
-    settings.parameters.threads = static_cast<int>(value.integer(0, 1024));
+    settings.parameters.threads = static_cast<int>(value.integer(0, kMaxThreads));
   } else if (key == "tf32") {
     settings.parameters.tf32 = value.boolean();
   } else if (key == "compact") {
