@@ -23,15 +23,12 @@ class ProblemTuner {
       : shop_(workshop),
         problem_(problem),
         key_(Key::of(problem, workshop.device.target())),
-        dense_(leader ? dense_winner(*leader) : std::nullopt),
+        leader_winners_(leader ? workshop.store.winners(*leader) : std::vector<Winner>()),
+        dense_(dense_winner()),
         candidates_(candidates()),
         search_(leader ? Search::following(candidates_, ranking_of(*leader))
                        : Search(candidates_, seeds(), workshop.effort)),
         session_(workshop.worker, problem) {
-    // What is learnt from a search that was cut short is no better.
-    for (const Winner& winner : leader ? shop_.store.winners(*leader) : std::vector<Winner>()) {
-      if (winner.budget_s) inherited_budget_s_ = winner.budget_s;
-    }
     for (Trial& trial : shop_.store.trials(key_, generator_version())) {
       // Any other failure may have been the machine's, so it is tried again.
       if (trial.status == TrialStatus::ok || trial.status == TrialStatus::wrong) {
@@ -58,17 +55,25 @@ class ProblemTuner {
 
  private:
   // The dense layout does not depend on the mask, so its winner serves every mask of that shape.
-  std::optional<Winner> dense_winner(const Key& leader) const {
-    if (std::ranges::count(problem_.operation->layouts(), Layout::dense) == 0) return std::nullopt;
-    for (Winner& winner : shop_.store.winners(leader)) {
-      if (winner.layout == name_of(Layout::dense)) return std::move(winner);
+  const Winner* dense_winner() const {
+    const auto found = std::ranges::find(leader_winners_, name_of(Layout::dense), &Winner::layout);
+    if (found == leader_winners_.end()) return nullptr;
+    return std::ranges::count(problem_.operation->layouts(), Layout::dense) > 0 ? &*found : nullptr;
+  }
+
+  // What is learnt from a search that was cut short is no better.
+  std::optional<double> limiting_budget_s() const {
+    if (cut_short_) return shop_.budget_s;
+    std::optional<double> budget_s;
+    for (const Winner& winner : leader_winners_) {
+      if (winner.budget_s) budget_s = winner.budget_s;
     }
-    return std::nullopt;
+    return budget_s;
   }
 
   std::vector<Candidate> candidates() const {
     std::vector<Candidate> all = all_candidates(problem_, shop_.device.target());
-    if (dense_)
+    if (dense_ != nullptr)
       std::erase_if(all, [](const Candidate& each) { return each.config.layout == Layout::dense; });
     return all;
   }
@@ -239,10 +244,10 @@ class ProblemTuner {
                          .time_us = finals[i].time_us,
                          .compiler = shop_.device.compiler().identity(),
                          .effort = name_of(shop_.effort),
-                         .budget_s = cut_short_ ? shop_.budget_s : inherited_budget_s_});
+                         .budget_s = limiting_budget_s()});
       store_programs(best[i], winners.back(), binaries);
     }
-    if (dense_) winners.push_back(*dense_);
+    if (dense_ != nullptr) winners.push_back(*dense_);
     shop_.store.put_winners(problem_, shop_.device.target(), winners, binaries);
     return true;
   }
@@ -265,7 +270,8 @@ class ProblemTuner {
   const Workshop& shop_;
   const Problem& problem_;
   const Key key_;
-  const std::optional<Winner> dense_;  // the leader's
+  const std::vector<Winner> leader_winners_;
+  const Winner* const dense_;  // among those, if it serves this problem too
   const std::vector<Candidate> candidates_;
   Search search_;
   WorkerClient::Session session_;
@@ -275,7 +281,6 @@ class ProblemTuner {
   std::string last_failure_;
   int trials_run_ = 0;
   bool cut_short_ = false;
-  std::optional<double> inherited_budget_s_;
 };
 
 }  // namespace
