@@ -39,6 +39,12 @@ endforeach()
 
 add_test(NAME package COMMAND ${CMAKE_CURRENT_SOURCE_DIR}/package/check ${PROJECT_BINARY_DIR})
 set_tests_properties(package PROPERTIES ENVIRONMENT "CMAKE_GENERATOR=${CMAKE_GENERATOR}")
+if(MASKFORGE_HAS_LLVM)
+  add_test(NAME python COMMAND ${CMAKE_CURRENT_SOURCE_DIR}/python/run)
+  # It takes longest, so it starts first.
+  set_tests_properties(python PROPERTIES ENVIRONMENT MASKFORGE_BUILD_DIR=${PROJECT_BINARY_DIR}
+                       COST 1000 TIMEOUT 1800 RESOURCE_LOCK gpu)
+endif()
 if(MASKFORGE_HAS_CUDA)
   add_test(NAME sanitizer COMMAND ${CMAKE_CURRENT_SOURCE_DIR}/gpu/sanitize $<TARGET_FILE:maskforge_tests>)
   set_tests_properties(sanitizer PROPERTIES SKIP_RETURN_CODE 77 TIMEOUT 1800)
