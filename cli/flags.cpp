@@ -94,6 +94,11 @@ void OperationFlags::add_to(const Command& command, bool with_switches) {
   command.flag("--residual", residual, "Add a residual after the activation");
 }
 
+void OperationFlags::add_training_to(const Command& command) {
+  command.flag("--live", live, "For training: all three passes, under any mask of like density");
+  command.flag("--f32-gradient", f32_gradient, "With --live and a 16-bit type: dW is f32");
+}
+
 LinearParameters OperationFlags::parse() const {
   if (op && *op != Linear::kName)
     refuse("unknown operation {}; use {}", excerpt(*op), Linear::kName);
@@ -104,7 +109,9 @@ LinearParameters OperationFlags::parse() const {
       .sm_limit = static_cast<int>(parse_integer("--sm-limit", sm_limit.value_or("0"), 0, 65536)),
       .threads =
           static_cast<int>(parse_integer("--threads", threads.value_or("0"), 0, kMaxThreads)),
-      .tf32 = tf32};
+      .tf32 = tf32,
+      .live = live,
+      .f32_gradient = f32_gradient};
 }
 
 void LayoutFlags::add_to(const Command& command) {

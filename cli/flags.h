@@ -38,11 +38,14 @@ struct OperationFlags {
   Text sm_limit;
   Text threads;
   bool tf32 = false;
+  bool live = false;
+  bool f32_gradient = false;
   bool bias = false;
   bool residual = false;
 
   // A command that takes the bias and the residual as files adds those flags itself.
   void add_to(const Command& command, bool with_switches = true);
+  void add_training_to(const Command& command);
   LinearParameters parse() const;
 };
 

@@ -1,5 +1,7 @@
 #include "cli/shard_balance.h"
 
+#include "problem/training.h"
+
 namespace maskforge::cli {
 
 std::vector<ShardBalance> shard_balances(const Model& model,
@@ -7,6 +9,7 @@ std::vector<ShardBalance> shard_balances(const Model& model,
   std::vector<ShardBalance> balances;
   for (const Layer& layer : model.layers) {
     const std::vector<i64>& batches = layer.settings.batches;
+    const std::size_t jobs = batches.size() * operation_count(layer.settings.parameters);
     if (layer.shard) {
       if (layer.shard->index == 0) {
         for (const i64 batch : batches) balances.push_back({layer.shard->whole, batch});
@@ -14,10 +17,12 @@ std::vector<ShardBalance> shard_balances(const Model& model,
       const auto own = std::span(balances).last(batches.size());
       for (std::size_t i = 0; i < own.size(); ++i) {
         own[i].blocks.push_back(layer.mask.blocks());
-        own[i].times_us.push_back(chosen[i]->time_us.value_or(0));
+        own[i].times_us.push_back(0);
+        for (std::size_t job = i; job < jobs; job += batches.size())
+          own[i].times_us.back() += chosen[job]->time_us.value_or(0);
       }
     }
-    chosen = chosen.subspan(batches.size());
+    chosen = chosen.subspan(jobs);
   }
   return balances;
 }

@@ -5,6 +5,7 @@
 #include "cli/model.h"
 #include "cli/tune_report.h"
 #include "problem/matrix_file.h"
+#include "problem/training.h"
 #include "runtime/engine.h"
 #include "runtime/tune_request.h"
 #include "tuner/bench.h"
@@ -40,15 +41,17 @@ void check_stored(const std::shared_ptr<Device>& device, const std::filesystem::
   Bench::Staging staging;
   for (const Layer& layer : model.layers) {
     const LayerSettings& settings = layer.settings;
-    const auto operation =
-        std::make_shared<Linear>(layer.mask, parameters_on(device->target(), settings));
     const LayoutRules rules{settings.compact, settings.layouts};
-    for (const Kernel& kernel : engine.request({operation, settings.batches, rules, layer.name})) {
-      Bench bench(*device, {operation, kernel.info.batch});
-      if (const auto error =
-              bench.find_error(kernel.main->plan, *kernel.main->executable, staging)) {
-        fail("the stored kernel of {} at batch {} is wrong: {}", excerpt(layer.name),
-             kernel.info.batch, *error);
+    for (const auto& operation :
+         operations_to_tune(layer.mask, parameters_on(device->target(), settings))) {
+      for (const Kernel& kernel :
+           engine.request({operation, settings.batches, rules, layer.name})) {
+        Bench bench(*device, {operation, kernel.info.batch});
+        if (const auto error =
+                bench.find_error(kernel.main->plan, *kernel.main->executable, staging)) {
+          fail("the stored kernel of {} at batch {} is wrong: {}", excerpt(layer.name),
+               kernel.info.batch, *error);
+        }
       }
     }
   }
@@ -79,9 +82,11 @@ void tune_files(const TuneFlags& flags, const Environment& environment) {
     if (layer.settings.batches.empty()) {
       refuse("the layer {} has no 'batches'; add them, or give --batch", excerpt(layer.name));
     }
-    const auto operation =
-        std::make_shared<Linear>(layer.mask, parameters_on(device->target(), layer.settings));
-    for (const i64 batch : layer.settings.batches) jobs.push_back({layer.name, {operation, batch}});
+    for (const auto& operation :
+         operations_to_tune(layer.mask, parameters_on(device->target(), layer.settings))) {
+      for (const i64 batch : layer.settings.batches)
+        jobs.push_back({layer.name, {operation, batch}});
+    }
   }
 
   TuneOptions options = options_for(environment, *device);
@@ -152,6 +157,7 @@ void add_tune_commands(const Command& root, const Environment& environment) {
                  "Skip a checkpoint's matrices that are denser; 0.9 by default");
   flags.mask.add_to(command);
   flags.operation.add_to(command);
+  flags.operation.add_training_to(command);
   flags.layout.add_to(command);
   flags.database.add_to(command);
   add_device_flag(command, flags.device);

@@ -2,31 +2,43 @@
 
 #include "cli/output.h"
 #include "cli/shard_balance.h"
+#include "problem/training.h"
 #include "runtime/layout_choice.h"
 
 namespace maskforge::cli {
 namespace {
 
-// The winner that each job's layer will use.
+// Adds the winners that a layer will use for its next operation's jobs.
+void choose_winners(const TuneReport& report, const LayerSettings& settings,
+                    std::vector<const Winner*>& chosen) {
+  std::vector<LayoutTimes> times;
+  for (std::size_t job = chosen.size(); times.size() < settings.batches.size(); ++job) {
+    LayoutTimes& by_layout = times.emplace_back();
+    for (const Winner& winner : report.summary.results[job].winners) {
+      by_layout[parse_name<Layout>(winner.layout)] = winner.time_us.value_or(1);
+    }
+  }
+  const std::vector<Layout> layouts = choose_layouts(times, {settings.compact, settings.layouts});
+  if (layouts.empty()) fail("the database lost winners while they were being tuned");
+  for (const Layout layout : layouts) {
+    const std::vector<Winner>& winners = report.summary.results[chosen.size()].winners;
+    chosen.push_back(&*std::ranges::find(winners, name_of(layout), &Winner::layout));
+  }
+}
+
+// One for each job.
 std::vector<const Winner*> chosen_winners(const TuneReport& report) {
   std::vector<const Winner*> chosen;
   for (const Layer& layer : report.model.layers) {
-    std::vector<LayoutTimes> times;
-    for (std::size_t job = chosen.size(); times.size() < layer.settings.batches.size(); ++job) {
-      LayoutTimes& by_layout = times.emplace_back();
-      for (const Winner& winner : report.summary.results[job].winners) {
-        by_layout[parse_name<Layout>(winner.layout)] = winner.time_us.value_or(1);
-      }
-    }
-    const std::vector<Layout> layouts =
-        choose_layouts(times, {layer.settings.compact, layer.settings.layouts});
-    if (layouts.empty()) fail("the database lost winners while they were being tuned");
-    for (const Layout layout : layouts) {
-      const std::vector<Winner>& winners = report.summary.results[chosen.size()].winners;
-      chosen.push_back(&*std::ranges::find(winners, name_of(layout), &Winner::layout));
-    }
+    for (std::size_t i = 0; i < operation_count(layer.settings.parameters); ++i)
+      choose_winners(report, layer.settings, chosen);
   }
   return chosen;
+}
+
+std::string label_of(const TuneJob& job) {
+  const Operation& operation = *job.problem.operation;
+  return operation.is_live() ? fmt::format("{} ({})", job.name, operation.name()) : job.name;
 }
 
 const Winner* dense_winner(std::span<const Winner> winners) {
@@ -48,6 +60,7 @@ void print_as_json(const TuneReport& report, std::span<const Winner* const> chos
     const TuneResult& result = report.summary.results[i];
     results.push_back({{"name", report.jobs[i].name},
                        {"mask_hash", key.mask_hash},
+                       {"operation", key.operation},
                        {"parameters", parse_or_text(key.parameters)},
                        {"batch", key.batch},
                        {"status", status_of(result)},
@@ -106,7 +119,7 @@ void print_as_table(const TuneReport& report, std::span<const Winner* const> cho
     const TuneJob& job = report.jobs[i];
     const Mask mask = job.problem.operation->masks().front();
     const std::optional<double> dense_us = dense_time(report.summary.results[i].winners);
-    rows.push_back({job.name, to_string(mask.shape()), to_string(mask.block()),
+    rows.push_back({label_of(job), to_string(mask.shape()), to_string(mask.block()),
                     fmt::format("{:.1f}%", 100 * mask.density()), std::to_string(job.problem.batch),
                     chosen[i]->family, chosen[i]->layout, format_time(chosen[i]->time_us),
                     format_time(dense_us), dense_family(report.summary.results[i].winners),
@@ -139,7 +152,7 @@ void print_progress(std::size_t done, std::size_t total, const TuneJob& job,
   if (result.cached || result.winners.empty()) return;
   const Winner& best = result.winners.front();
   fmt::print(stderr, "[{}/{}] {}, batch {}: {} us by {}, best of {} trials\n", done, total,
-             printable(job.name), job.problem.batch, format_time(best.time_us), best.family,
+             printable(label_of(job)), job.problem.batch, format_time(best.time_us), best.family,
              result.trials);
 }
 

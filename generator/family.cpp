@@ -31,6 +31,7 @@ std::vector<Candidate> all_candidates(const Problem& problem, const Target& targ
 
 Plan make_plan(const Problem& problem, const Target& target, const Config& config,
                Binding binding) {
+  if (problem.operation->is_live()) binding = Binding::live;
   for (const Family* family : families_for(target)) {
     if (family->name() == config.family) return family->plan(problem, target, config, binding);
   }

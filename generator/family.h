@@ -45,6 +45,7 @@ std::span<const Family* const> families();
 // Of all families, best guess first. Each of the operation's layouts has a universal one.
 std::vector<Candidate> all_candidates(const Problem& problem, const Target& target);
 
+// A live operation is never baked.
 Plan make_plan(const Problem& problem, const Target& target, const Config& config, Binding binding);
 
 // The best guess for the calls that a layout's winner does not accept.

@@ -10,9 +10,11 @@ constexpr std::size_t kMaxBakedWords = 100'000;
 
 }  // namespace
 
-KernelBuilder::KernelBuilder(Config config, Binding binding) : binding_(binding) {
-  plan_.config = std::move(config);
-}
+KernelBuilder::KernelBuilder(Config config, Binding binding)
+    : name_(config.family), binding_(binding), plan_{.config = std::move(config)} {}
+
+KernelBuilder::KernelBuilder(Plan earlier, std::string name, Binding binding)
+    : name_(std::move(name)), binding_(binding), plan_(std::move(earlier)) {}
 
 void KernelBuilder::set_config(std::string type) { config_type_ = std::move(type); }
 
@@ -27,6 +29,12 @@ void KernelBuilder::input(std::string_view name, int buffer) {
 
 void KernelBuilder::output(std::string_view name, int buffer) {
   parameter("void*", name, BufferArgument{buffer});
+  pass(name);
+}
+
+void KernelBuilder::workspace(std::string_view name, i64 bytes) {
+  plan_.workspace_bytes = std::max(plan_.workspace_bytes, bytes);
+  parameter("void*", name, WorkspaceArgument{});
   pass(name);
 }
 
@@ -83,25 +91,24 @@ void KernelBuilder::pass(std::string_view name, std::string_view prefix) {
 }
 
 Plan KernelBuilder::finish(const Geometry& geometry) && {
-  const std::string& family = plan_.config.family;
   std::vector<std::string> structs;
   for (const auto& members : structs_) {
     if (!members.empty())
       structs.push_back(fmt::format("{{{}}}", fmt::join(members, ",\n       ")));
   }
-  KernelLaunch launch{.entry = "maskforge_" + family,
+  KernelLaunch launch{.entry = "maskforge_" + name_,
                       .grid = geometry.grid,
                       .threads = geometry.threads,
                       .shared_bytes = geometry.shared_bytes,
                       .arguments = std::move(arguments_)};
   launch.source = fmt::format(
-      "#include \"templates/{family}.cuh\"\n"
+      "#include \"templates/{name}.cuh\"\n"
       "using namespace kernels;\n\n"
       "constexpr {type} kConfig{{\n{fields}}};\n{globals}\n"
       "extern \"C\" __global__ void __launch_bounds__({threads}, {ctas}){cluster} {entry}(\n"
       "    {parameters}) {{\n"
-      "  kernels::{family}<kConfig>(\n      {structs});\n}}\n",
-      fmt::arg("family", family), fmt::arg("type", config_type_), fmt::arg("fields", fields_),
+      "  kernels::{name}<kConfig>(\n      {structs});\n}}\n",
+      fmt::arg("name", name_), fmt::arg("type", config_type_), fmt::arg("fields", fields_),
       fmt::arg("globals", globals_), fmt::arg("threads", geometry.threads),
       fmt::arg("ctas", geometry.ctas_per_sm),
       fmt::arg("cluster", geometry.cluster > 1

@@ -12,6 +12,8 @@ namespace maskforge {
 class KernelBuilder {
  public:
   KernelBuilder(Config config, Binding binding);
+  // A kernel that runs after those of a plan, from the template of that name.
+  KernelBuilder(Plan earlier, std::string name, Binding binding);
 
   void set_config(std::string type);
   void field(std::string_view name, std::string_view value);
@@ -19,6 +21,7 @@ class KernelBuilder {
 
   void input(std::string_view name, int buffer);
   void output(std::string_view name, int buffer);
+  void workspace(std::string_view name, i64 bytes);
   void scalar(std::string_view name, int slot);
   void tensor_map(std::string_view name, TensorMapArgument map);
   // Compiled in if baked, and passed at launch if live.
@@ -41,6 +44,7 @@ class KernelBuilder {
   void parameter(std::string_view type, std::string_view name, Argument argument);
   void pass(std::string_view name, std::string_view prefix = "");
 
+  std::string name_;
   Binding binding_;
   Plan plan_;
   std::vector<Argument> arguments_;

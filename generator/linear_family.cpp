@@ -56,7 +56,10 @@ kernels::Epilogue LinearProblem::epilogue() const {
 std::vector<Candidate> LinearFamily::candidates(const Problem& problem,
                                                 const Target& target) const {
   const auto* const linear = dynamic_cast<const Linear*>(problem.operation.get());
-  if (linear == nullptr) return {};
+  if (linear == nullptr || (linear->is_live() && !can_be_live()) ||
+      (linear->in_place().transposed && !reads_transposed())) {
+    return {};
+  }
   std::vector<Candidate> all;
   for (const Layout layout : linear->layouts()) {
     if (!follows_row_order() && !linear->stored(layout).row_order.empty()) continue;

@@ -20,6 +20,12 @@ struct LinearProblem {
   LinearProblem(const Linear& linear, Layout stored, i64 tokens, const Target& device);
 
   const LinearParameters& options() const { return operation.options(); }
+  bool is_live() const { return operation.is_live(); }
+  // The most blocks that the values hold. A live plan may depend on this, but not on the mask.
+  i64 capacity() const { return is_live() ? operation.in_place().capacity : mask.blocks(); }
+  // If so, block i of `mask` is the transpose of block block_index()[i] of the values.
+  bool is_transposed() const { return operation.in_place().transposed; }
+  std::span<const i32> block_index() const { return operation.block_index(); }
   int element_bytes() const;
   int processors() const;              // that a persistent kernel may use
   bool has_tensor_cores() const;       // for its type
@@ -40,6 +46,8 @@ class LinearFamily : public Family {
  private:
   // Whether its kernels place their outputs by kernels::output_of().
   virtual bool follows_row_order() const { return false; }
+  virtual bool can_be_live() const { return false; }
+  virtual bool reads_transposed() const { return false; }
   // `base` names the family and the layout.
   virtual std::vector<Candidate> offer(const LinearProblem& problem, const Config& base) const = 0;
   virtual Plan build(const LinearProblem& problem, const Config& config, Binding binding) const = 0;

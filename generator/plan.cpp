@@ -28,6 +28,9 @@ namespace maskforge {
 
 using nlohmann::json;
 
+void to_json(json& /*out*/, WorkspaceArgument /*nothing*/) {}
+void from_json(const json& /*in*/, WorkspaceArgument& /*nothing*/) {}
+
 NLOHMANN_DEFINE_TYPE_NON_INTRUSIVE(Quantity, scalar, factor, divisor, limit)
 NLOHMANN_DEFINE_TYPE_NON_INTRUSIVE(BufferArgument, buffer)
 NLOHMANN_DEFINE_TYPE_NON_INTRUSIVE(TableArgument, table)
@@ -69,6 +72,15 @@ Plan decode_plan(ByteView bytes) {
   } catch (const json::exception& error) {
     fail("a stored plan is damaged: {}", error.what());
   }
+}
+
+bool run_alike(const Plan& a, const Plan& b) {
+  const auto outline = [](const Plan& plan) {
+    json all{plan.tables.size(), plan.workspace_bytes, plan.requirements, plan.launches};
+    for (const KernelLaunch* kernel : plan.kernels()) all.push_back(kernel->source);
+    return all;
+  };
+  return a.config == b.config && outline(a) == outline(b);
 }
 
 const std::string& generator_version() {

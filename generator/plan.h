@@ -40,6 +40,9 @@ struct TableArgument {
   int table = 0;
 };
 
+// For a GPU's kernels. A CPU's get their threads' parts of the workspace without asking.
+struct WorkspaceArgument {};
+
 // A TMA descriptor, encoded at launch and passed by value. The innermost dimension comes first.
 struct TensorMapArgument {
   int buffer = 0;
@@ -51,7 +54,8 @@ struct TensorMapArgument {
 };
 
 // A Quantity is passed as 64 bits.
-using Argument = std::variant<Quantity, BufferArgument, TableArgument, TensorMapArgument>;
+using Argument =
+    std::variant<Quantity, BufferArgument, TableArgument, TensorMapArgument, WorkspaceArgument>;
 
 // On a CPU, grid[0] is the number of tasks, and `threads` the most threads that share them. Each
 // thread gets an equal part of the workspace.
@@ -116,6 +120,9 @@ struct Plan {
 // CBOR, without the sources.
 Bytes encode_plan(const Plan& plan);
 Plan decode_plan(ByteView bytes);
+
+// Whether they differ in nothing but their tables.
+bool run_alike(const Plan& a, const Plan& b);
 
 // Names the templates, the CPU generator and the plan format. What another version stored is stale.
 const std::string& generator_version();

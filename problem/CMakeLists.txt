@@ -44,10 +44,14 @@ maskforge_add_part(problem
   patterns/random.cpp
   patterns/structured.cpp
   pruning.cpp
+  reference.cpp
   row_grouping.cpp
   sparse_matrix.cpp
   target.cpp
-  test_case.cpp)
+  test_case.cpp
+  training.cpp
+  transposed.cpp
+  weight_gradient.cpp)
 target_include_directories(maskforge_problem SYSTEM PRIVATE ${XXHASH_INCLUDE_DIR})
 target_link_libraries(maskforge_problem PRIVATE Threads::Threads)
 target_link_libraries(maskforge_problem

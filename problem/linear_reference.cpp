@@ -3,46 +3,13 @@
 #include <algorithm>
 #include <cmath>
 #include <numbers>
-#include <thread>
 
 #include "problem/dtype.h"
 #include "problem/mask_ops.h"
-#include "problem/random.h"
+#include "problem/reference.h"
 
 namespace maskforge {
 namespace {
-
-// Tokens repeat with this period. It is prime, so a kernel that mixes up tokens, which it would do
-// by some multiple of a tile, still meets different values.
-constexpr i64 kDistinctTokens = 31;
-
-// Calls work(begin, end) for shares of `count` items, on several cores if `cost` is worth it.
-template <class Work>
-void share_out(i64 count, i64 cost, Work work) {
-  constexpr i64 kCostPerThread = 1 << 20;
-  const i64 threads =
-      std::clamp<i64>(cost / kCostPerThread, 1, std::max(1U, std::thread::hardware_concurrency()));
-  std::vector<std::jthread> others;
-  for (i64 i = 1; i < threads; ++i)
-    others.emplace_back(work, count * i / threads, count * (i + 1) / threads);
-  work(0, count / threads);
-}
-
-// Each run of elements has a generator of its own, so that threads change nothing.
-Bytes random_elements(DType dtype, i64 count, double scale, Random& seeds) {
-  constexpr i64 kRun = 1 << 16;
-  Bytes bytes(count * size_of(dtype));
-  const u64 seed = seeds.next();
-  share_out(ceil_div(count, kRun), count, [&](i64 begin, i64 end) {
-    for (i64 run = begin; run < end; ++run) {
-      Random random(Random(seed + run).next());
-      for (i64 i = run * kRun; i < std::min(count, (run + 1) * kRun); ++i) {
-        store_element(dtype, bytes.data(), i, scale * random.symmetric());
-      }
-    }
-  });
-  return bytes;
-}
 
 // One output of every distinct token, before the epilogue.
 struct Sums {
@@ -68,21 +35,6 @@ Sums sum_row(const Mask& mask, i64 row, DType dtype, const Bytes& values,
     sums.terms += width;
   }
   return sums;
-}
-
-// Roundings in a sum of n terms grow like sqrt(n). Each may be a whole unit in the last place, as
-// tensor cores truncate. The constant term covers the bias and the activation's approximations,
-// and no activation's slope is above 1.13. The result is then rounded once to its type.
-// For tf32, each factor may first lose its last 13 bits.
-double error_bound(const LinearParameters& options, const Sums& sums, double bias, double result) {
-  const DType dtype = options.dtype;
-  const double cut = options.tf32 ? 1.13 * 0x1p-9 * sums.magnitude : 0;
-  const double last_place = 2 * unit_roundoff(dtype == DType::f64 ? dtype : DType::f32);
-  const double before_rounding = 1.13 * (std::sqrt(static_cast<double>(sums.terms)) + 8) *
-                                     last_place * (sums.magnitude + std::abs(bias)) +
-                                 last_place * std::abs(result) + cut;
-  return before_rounding + unit_roundoff(dtype) * (std::abs(result) + before_rounding) +
-         underflow_error(dtype);
 }
 
 }  // namespace
@@ -131,7 +83,8 @@ TestCase linear_test_case(const Mask& mask, const LinearParameters& options, i64
         const i64 at = token * rows + row;
         y.expected[at] = activate(options.activation, sums.totals[token] + shift) +
                          load_element(dtype, residual.data(), at);
-        y.tolerance[at] = error_bound(options, sums, shift, y.expected[at]);
+        y.tolerance[at] =
+            error_bound({dtype, options.tf32, sums.terms, sums.magnitude, shift}, y.expected[at]);
       }
     }
   });

@@ -19,7 +19,8 @@ namespace {
 using Kind = JsonValue::Kind;
 
 constexpr std::string_view kSettingKeys =
-    "block, grid, transpose, op, dtype, bias, activation, residual, sm_limit, threads, tf32, "
+    "block, grid, transpose, op, dtype, bias, activation, residual, sm_limit, threads, tf32, live, "
+    "f32_gradient, "
     "compact, layouts, batches";
 
 [[noreturn]] void reject_key(const JsonValue& member, std::string_view known) {
@@ -72,6 +73,10 @@ bool apply_setting(const JsonValue& value, LayerSettings& settings) {
     settings.parameters.sm_limit = static_cast<int>(value.integer(0, 65536));
   } else if (key == "threads") {
     settings.parameters.threads = static_cast<int>(value.integer(0, kMaxThreads));
+  } else if (key == "live") {
+    settings.parameters.live = value.boolean();
+  } else if (key == "f32_gradient") {
+    settings.parameters.f32_gradient = value.boolean();
   } else if (key == "tf32") {
     settings.parameters.tf32 = value.boolean();
   } else if (key == "compact") {

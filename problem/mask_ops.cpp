@@ -68,6 +68,15 @@ Cover cover_of(const PatternView& pattern, Shape block) {
   return cover;
 }
 
+Shape used_extent(const Mask& mask) {
+  std::vector<bool> used(mask.grid().cols);
+  for (const i32 col : mask.columns()) used[col] = true;
+  i64 rows = 0;
+  for (i64 row = 0; row < mask.grid().rows; ++row) rows += mask.columns(row).empty() ? 0 : 1;
+  return {std::min(mask.shape().rows, rows * mask.block().rows),
+          std::min(mask.shape().cols, std::ranges::count(used, true) * mask.block().cols)};
+}
+
 Mask with_block(const PatternView& grid, Shape block) {
   check_extent("block", block);
   const Shape counts = grid_of(grid.shape, grid.block);

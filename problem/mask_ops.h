@@ -49,6 +49,9 @@ Cover cover_of(const PatternView& pattern, Shape block);
 // Each block of `grid` becomes one of the given shape.
 Mask with_block(const PatternView& grid, Shape block);
 
+// How many rows, and how many columns, some stored block covers.
+Shape used_extent(const Mask& mask);
+
 inline i64 stored_values(const Mask& mask) {
   return mask.blocks() * mask.block().rows * mask.block().cols;
 }

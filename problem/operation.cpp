@@ -5,8 +5,9 @@
 #include <set>
 
 #include "problem/limits.h"
-#include "problem/linear.h"
 #include "problem/mask_codec.h"
+#include "problem/training.h"
+#include "problem/weight_gradient.h"
 
 namespace maskforge {
 
@@ -14,6 +15,13 @@ std::shared_ptr<const Operation> make_operation(std::string_view name, std::stri
                                                 const std::vector<Mask>& masks) {
   if (name == Linear::kName && masks.size() == 1) {
     return std::make_shared<Linear>(masks.front(), LinearParameters::parse(parameters));
+  }
+  if (name == Linear::kTransposedName && masks.size() == 1) {
+    return live_operation(Pass::input_gradient, masks.front(), LinearParameters::parse(parameters));
+  }
+  if (name == WeightGradient::kName && masks.size() == 1) {
+    return live_operation(Pass::weight_gradient, masks.front(),
+                          LinearParameters::parse(parameters));
   }
   refuse("there is no operation {} with {} masks", excerpt(name), masks.size());
 }

@@ -19,6 +19,10 @@ class Operation {
   virtual std::string parameters() const = 0;
   virtual std::vector<Mask> masks() const = 0;
 
+  // Whether a loaded plan must be able to take the tables of another mask's. All else in the two
+  // plans is then equal, and on a GPU so are the tables' lengths.
+  virtual bool is_live() const { return false; }
+
   // The weight layouts that are tuned, each of which gets its own winner.
   virtual std::vector<Layout> layouts() const = 0;
 

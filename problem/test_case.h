@@ -33,7 +33,7 @@ struct TestCase {
   Call call;  // with its scalars set
   std::vector<TestInput> inputs;
   std::vector<TestOutput> outputs;
-  std::function<TestInput(Layout)> weights;
+  std::function<TestInput(Layout)> weights;  // empty if the operation reads none
 };
 
 }  // namespace maskforge

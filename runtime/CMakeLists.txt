@@ -6,6 +6,9 @@ maskforge_add_part(runtime
   library.cpp
   linear_call.cpp
   linear_layer.cpp
+  live_kernels.cpp
+  live_linear.cpp
+  operand_checks.cpp
   process.cpp
   shared_library.cpp
   stored_winner.cpp

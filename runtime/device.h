@@ -29,12 +29,15 @@ class Compiler {
   std::string binary_key(const std::string& source, const std::string& arch) const;
 };
 
-// A loaded program. It has no mutable state.
+// A loaded program. A launch changes nothing in it.
 class Executable {
  public:
   virtual ~Executable() = default;
   // The plan must accept the call. A GPU only enqueues it, and a CPU computes it.
   virtual void launch(const Call& call, Stream stream) const = 0;
+  // Takes the tables of a plan that runs alike; see Operation::is_live(). The device must be
+  // synchronised before and after.
+  virtual void replace_tables(const Plan& plan) = 0;
 };
 
 // A recorded series of launches.
@@ -71,7 +74,7 @@ class Device {
   // Host memory that kernels can reach counts as the device's.
   virtual Place place_of(const void* pointer) const = 0;
 
-  virtual std::shared_ptr<const Executable> load(const Program& program) const = 0;
+  virtual std::shared_ptr<Executable> load(const Program& program) const = 0;
   // Waits for all work in all streams, and throws if any of it faulted.
   virtual void synchronize() const = 0;
   virtual std::unique_ptr<Replay> record(const Executable& executable,

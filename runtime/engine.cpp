@@ -22,6 +22,15 @@ void Engine::warm_up() {
 }
 
 KernelSet Engine::request(const Request& request) {
+  KernelSet kernels;
+  for (const auto& [info, programs] : resolve(request)) {
+    kernels.push_back(
+        {info, load(programs.main), programs.fallback ? load(*programs.fallback) : nullptr});
+  }
+  return kernels;
+}
+
+std::vector<Choice> Engine::resolve(const Request& request) {
   request.rules.check();
   std::vector<i64> batches =
       request.batches.empty() ? tuned_batches(request.operation) : request.batches;
@@ -32,9 +41,15 @@ KernelSet Engine::request(const Request& request) {
   }
   resolve_misses(request, points);
   const std::vector<const Option*> chosen = choose(points, request.rules);
-  KernelSet kernels;
-  for (std::size_t i = 0; i < points.size(); ++i) kernels.push_back(load(points[i], *chosen[i]));
-  return kernels;
+  std::vector<Choice> choices;
+  for (const Bucket& bucket : points) {
+    const Option& option = *chosen[choices.size()];
+    const auto time_us = bucket.miss.empty() ? std::optional(option.time_us) : std::nullopt;
+    choices.push_back({{bucket.problem.batch, option.origin, option.config.family,
+                        name_of(option.config.layout), time_us, bucket.miss},
+                       *option.programs});
+  }
+  return choices;
 }
 
 std::vector<i64> Engine::tuned_batches(const std::shared_ptr<const Operation>& operation) {
@@ -165,14 +180,6 @@ std::vector<const Engine::Option*> Engine::choose(std::vector<Bucket>& buckets,
   return chosen;
 }
 
-Kernel Engine::load(const Bucket& bucket, const Option& option) {
-  const ProgramPair& programs = *option.programs;
-  return {{bucket.problem.batch, option.origin, option.config.family, name_of(option.config.layout),
-           bucket.miss.empty() ? std::optional(option.time_us) : std::nullopt, bucket.miss},
-          load(programs.main),
-          programs.fallback ? load(*programs.fallback) : nullptr};
-}
-
 ProgramPair Engine::compile(Bucket& bucket, const Config& config) {
   const Target& target = device_->target();
   std::vector<Binary> fresh;
@@ -204,13 +211,7 @@ std::shared_ptr<const LoadedProgram> Engine::load(const Program& program) {
   for (const Binary& binary : program.binaries) identity += binary.key;
   const std::scoped_lock lock(mutex_);
   std::shared_ptr<const LoadedProgram>& loaded = loaded_[identity];
-  if (!loaded) {
-    const Plan& plan = program.plan;
-    loaded = std::make_shared<LoadedProgram>(LoadedProgram{{.config = plan.config,
-                                                            .workspace_bytes = plan.workspace_bytes,
-                                                            .requirements = plan.requirements},
-                                                           device_->load(program)});
-  }
+  if (!loaded) loaded = std::make_shared<LoadedProgram>(program.plan, device_->load(program));
   return loaded;
 }
 

@@ -16,6 +16,12 @@ struct Request {
   std::string name;
 };
 
+// What a request comes to for one bucket, before it is loaded.
+struct Choice {
+  KernelInfo info;
+  ProgramPair programs;
+};
+
 // What stands behind a Library: it turns a request for any operation into loaded kernels.
 class Engine {
  public:
@@ -27,6 +33,8 @@ class Engine {
   // Does now what the first request would have to: makes the context, and opens the databases.
   void warm_up();
   KernelSet request(const Request& request);
+  // The same without loading.
+  std::vector<Choice> resolve(const Request& request);
   // The batches at which the databases have winners for the operation on this device.
   std::vector<i64> tuned_batches(const std::shared_ptr<const Operation>& operation);
 
@@ -51,7 +59,6 @@ class Engine {
   void guess(Bucket& bucket);
   void resolve_misses(const Request& request, std::vector<Bucket>& buckets);
   std::vector<const Option*> choose(std::vector<Bucket>& buckets, const LayoutRules& rules);
-  Kernel load(const Bucket& bucket, const Option& option);
   ProgramPair compile(Bucket& bucket, const Config& config);
   std::shared_ptr<const LoadedProgram> load(const Program& program);
 

@@ -10,6 +10,8 @@ struct Internal {
 
   static LinearLayer linear_layer(std::shared_ptr<Engine> engine, const Mask& mask,
                                   const LinearOptions& options);
+  static LiveLinear live_linear(std::shared_ptr<Engine> engine, const Mask& mask,
+                                const LiveLinearOptions& options);
 
   static Weights weights(Memory memory, std::string format) {
     Weights made;

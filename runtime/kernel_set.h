@@ -5,8 +5,14 @@
 namespace maskforge {
 
 struct LoadedProgram {
-  Plan plan;  // without its tables and sources
-  std::shared_ptr<const Executable> executable;
+  LoadedProgram(const Plan& whole, std::shared_ptr<Executable> loaded)
+      : plan{.config = whole.config,
+             .workspace_bytes = whole.workspace_bytes,
+             .requirements = whole.requirements},
+        executable(std::move(loaded)) {}
+
+  Plan plan;  // without its tables and launches
+  std::shared_ptr<Executable> executable;
 };
 
 struct Kernel {

@@ -19,6 +19,10 @@ LinearLayer Library::linear(const Mask& mask, const LinearOptions& options) cons
   return Internal::linear_layer(engine_, mask, options);
 }
 
+LiveLinear Library::live_linear(const Mask& mask, const LiveLinearOptions& options) const {
+  return Internal::live_linear(engine_, mask, options);
+}
+
 const char* version() { return MASKFORGE_VERSION; }
 
 }  // namespace maskforge

@@ -8,8 +8,6 @@
 
 namespace maskforge {
 
-constexpr i64 kMemoryAlignment = 256;
-
 struct LinearLayer::State {
   std::shared_ptr<Engine> engine;
   std::shared_ptr<const Linear> operation;
@@ -87,7 +85,7 @@ Weights LinearLayer::pack(const Values& values) const {
 
 Weights LinearLayer::pack(const Values& values, void* memory) const {
   const Device& device = state_->engine->device();
-  check_pointer("pack: the memory", memory, kMemoryAlignment, device);
+  OperandChecks("pack", device).pointer("the memory", memory, kMemoryAlignment);
   name_of(values.dtype);  // refuses a number that is no type
   HostValues host{values.data, values.dtype, check_shape(mask(), values)};
   const i64 count = host.dense ? mask().shape().rows * mask().shape().cols : stored_values(mask());
@@ -111,26 +109,20 @@ Weights LinearLayer::pack(const Values& values, void* memory) const {
 
 void LinearLayer::run(const LinearOperands& operands, const Workspace& workspace,
                       Stream stream) const {
-  const Device& device = state_->engine->device();
+  const OperandChecks check("run", state_->engine->device());
   const std::string& format = Internal::format(operands.weights);
   if (format != state_->format) {
     refuse("run: the weights hold {}, but the layer needs {}; pack them with this layer",
            format.empty() ? "nothing" : format, state_->format);
   }
-  if (workspace.bytes() < workspace_bytes()) {
-    refuse("run: the workspace has {} bytes, but the layer needs {}; use make_workspace()",
-           workspace.bytes(), workspace_bytes());
-  }
-  if (workspace_bytes() > 0) {
-    check_pointer("run: the workspace", workspace.data(), kMemoryAlignment, device);
-  }
-  Call call = linear_call(*state_->operation, operands, device);
+  void* const scratch = check.workspace(workspace, state_->workspace_bytes);
+  Call call = linear_call(*state_->operation, operands, check);
   if (operands.batch == 0) return;
 
   const Kernel& kernel = kernel_for(state_->kernels, operands.batch);
   call.buffers[Linear::kW] = static_cast<const char*>(operands.weights.data()) +
                              state_->kernel_offsets[&kernel - state_->kernels.data()];
-  call.workspace = workspace.data();
+  call.workspace = scratch;
   call.chained = operands.chained;
   kernel.launch(call, stream);
 }

@@ -67,7 +67,7 @@ void Bench::poison(const Copies& copies) const {
 
 Call Bench::call(const Plan& plan, i64 set) {
   const Layout layout = plan.config.layout;
-  if (!weights_.contains(layout)) {
+  if (test_.weights && !weights_.contains(layout)) {
     const TestInput weights = test_.weights(layout);
     weights_[layout] =
         upload(weights, std::min(sets_, sets_for(static_cast<double>(weights.bytes))));
@@ -77,7 +77,7 @@ Call Bench::call(const Plan& plan, i64 set) {
   Call made = test_.call;
   for (const Copies& input : inputs_) made.buffers.at(input.buffer) = input.at(set);
   for (const Copies& output : outputs_) made.buffers.at(output.buffer) = output.at(set);
-  made.buffers.at(weights_[layout].buffer) = weights_[layout].at(set);
+  if (test_.weights) made.buffers.at(weights_[layout].buffer) = weights_[layout].at(set);
   if (plan.workspace_bytes > 0) made.workspace = workspace_.at(0);
   return made;
 }

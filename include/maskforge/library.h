@@ -7,6 +7,7 @@
 
 #include "maskforge/export.h"
 #include "maskforge/linear.h"
+#include "maskforge/live_linear.h"
 #include "maskforge/mask.h"
 
 namespace maskforge {
@@ -41,6 +42,8 @@ class MASKFORGE_API Library {
 
   // Does all the slow work: lookup, compiling if needed, and loading.
   LinearLayer linear(const Mask& mask, const LinearOptions& options = {}) const;
+  // The same for training. Its winners serve all masks of one shape and block, and like density.
+  LiveLinear live_linear(const Mask& mask, const LiveLinearOptions& options = {}) const;
 
  private:
   friend struct Internal;

@@ -3,6 +3,7 @@
 #include "maskforge/error.h"
 #include "maskforge/library.h"
 #include "maskforge/linear.h"
+#include "maskforge/live_linear.h"
 #include "maskforge/mask.h"
 #include "maskforge/patterns.h"
 #include "maskforge/sparse_matrix.h"

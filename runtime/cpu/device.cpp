@@ -71,7 +71,7 @@ class CpuDevice final : public Device {
 
   Place place_of(const void* /*pointer*/) const override { return Place::device; }
 
-  std::shared_ptr<const Executable> load(const Program& program) const override {
+  std::shared_ptr<Executable> load(const Program& program) const override {
     return make_executable(program);
   }
 

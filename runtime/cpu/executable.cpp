@@ -48,6 +48,8 @@ class CpuExecutable final : public Executable {
     }
   }
 
+  void replace_tables(const Plan& plan) override { tables_ = plan.tables; }
+
  private:
   struct Step {
     std::shared_ptr<void> function;
@@ -73,7 +75,7 @@ class CpuExecutable final : public Executable {
 
 }  // namespace
 
-std::shared_ptr<const Executable> make_executable(const Program& program) {
+std::shared_ptr<Executable> make_executable(const Program& program) {
   return std::make_shared<CpuExecutable>(program);
 }
 

@@ -103,7 +103,7 @@ class CudaDevice final : public Device {
     return elsewhere ? Place::other_device : Place::device;
   }
 
-  std::shared_ptr<const Executable> load(const Program& program) const override {
+  std::shared_ptr<Executable> load(const Program& program) const override {
     const Context::Scope scope(*context_);
     Resources resources{context_, target_.capability() >= 90};
     upload_tables(program.plan, resources);

@@ -8,7 +8,9 @@ namespace {
 class CudaExecutable final : public Executable {
  public:
   CudaExecutable(const Plan& plan, Resources resources)
-      : workspace_bytes_(plan.workspace_bytes), resources_(std::move(resources)) {
+      : workspace_bytes_(plan.workspace_bytes),
+        table_lengths_(lengths_of(plan)),
+        resources_(std::move(resources)) {
     std::size_t module = 0;
     for (const Launch& launch : plan.launches) {
       if (const auto* const kernel = std::get_if<KernelLaunch>(&launch)) {
@@ -34,15 +36,34 @@ class CudaExecutable final : public Executable {
     }
   }
 
+  void replace_tables(const Plan& plan) override {
+    if (lengths_of(plan) != table_lengths_) fail("the plan's tables do not fit the loaded ones");
+    const Context::Scope scope(*resources_.context);
+    for (std::size_t i = 0; i < plan.tables.size(); ++i) {
+      const ByteView bytes = bytes_of(plan.tables[i]);
+      check(driver().cuMemcpyAsync(reinterpret_cast<CUdeviceptr>(resources_.table_starts[i]),
+                                   reinterpret_cast<CUdeviceptr>(bytes.data()), bytes.size(),
+                                   nullptr),
+            "cuMemcpyAsync");
+    }
+  }
+
  private:
+  static std::vector<std::size_t> lengths_of(const Plan& plan) {
+    std::vector<std::size_t> lengths;
+    for (const std::vector<u32>& table : plan.tables) lengths.push_back(table.size());
+    return lengths;
+  }
+
   std::vector<std::variant<LoadedKernel, GemmLaunch>> launches_;
   i64 workspace_bytes_;
+  std::vector<std::size_t> table_lengths_;
   Resources resources_;
 };
 
 }  // namespace
 
-std::shared_ptr<const Executable> make_executable(const Plan& plan, Resources resources) {
+std::shared_ptr<Executable> make_executable(const Plan& plan, Resources resources) {
   return std::make_shared<CudaExecutable>(plan, std::move(resources));
 }
 

@@ -18,6 +18,6 @@ struct Resources {
 };
 
 // The context must be current.
-std::shared_ptr<const Executable> make_executable(const Plan& plan, Resources resources);
+std::shared_ptr<Executable> make_executable(const Plan& plan, Resources resources);
 
 }  // namespace maskforge::cuda

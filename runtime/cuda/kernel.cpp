@@ -67,6 +67,7 @@ LoadedKernel::Slot LoadedKernel::slot_for(const Argument& argument,
     maps_.emplace_back(*map);
     return slot(Source::map, maps_.size() - 1);
   }
+  if (std::holds_alternative<WorkspaceArgument>(argument)) return slot(Source::workspace, 0);
   const auto& quantity = std::get<Quantity>(argument);
   if (quantity.scalar < 0) return constant(quantity.factor);
   if (quantity == Quantity{.scalar = quantity.scalar}) return slot(Source::scalar, quantity.scalar);
@@ -89,6 +90,8 @@ void LoadedKernel::launch(const Call& call, CUstream stream, bool chained) const
       addresses[i] = &numbers[index];
     } else if (source == Source::buffer) {
       addresses[i] = &call.buffers[index];
+    } else if (source == Source::workspace) {
+      addresses[i] = &call.workspace;
     } else {
       addresses[i] = source == Source::scalar ? &call.scalars[index] : &constants_[index];
     }

@@ -19,7 +19,7 @@ class LoadedKernel {
   static constexpr std::size_t kMaxMaps = 8;
   static constexpr std::size_t kMaxRank = 5;
 
-  enum class Source : std::uint8_t { constant, buffer, scalar, quantity, map };
+  enum class Source : std::uint8_t { constant, buffer, workspace, scalar, quantity, map };
   struct Slot {
     Source source = Source::constant;
     std::uint8_t index = 0;

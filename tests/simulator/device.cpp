@@ -73,6 +73,13 @@ class SimulatedExecutable final : public Executable {
     if (has_fault("overrun", source())) y[-1] = 0;
   }
 
+  void replace_tables(const Plan& plan) override {
+    const auto length = [](const std::vector<u32>& table) { return table.size(); };
+    expect(std::ranges::equal(plan.tables, program_.plan.tables, {}, length, length),
+           "live tables keep their lengths");
+    program_.plan.tables = plan.tables;
+  }
+
   double time_us() const {
     if (has_fault("wrong", source()) || has_fault("overrun", source())) return 0.1;
     const Config& config = program_.plan.config;
@@ -148,7 +155,7 @@ Device::Place SimulatedDevice::place_of(const void* pointer) const {
                                                                                     : Place::host;
 }
 
-std::shared_ptr<const Executable> SimulatedDevice::load(const Program& program) const {
+std::shared_ptr<Executable> SimulatedDevice::load(const Program& program) const {
   for (const KernelLaunch* kernel : program.plan.kernels()) {
     expect(kernel->shared_bytes <= target_.shared_bytes, "the device's shared memory");
   }

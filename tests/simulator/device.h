@@ -36,7 +36,7 @@ class SimulatedDevice final : public Device {
   void copy(void* to, const void* from, i64 bytes) const override;
   void fill(void* to, std::uint8_t byte, i64 bytes) const override;
   Place place_of(const void* pointer) const override;
-  std::shared_ptr<const Executable> load(const Program& program) const override;
+  std::shared_ptr<Executable> load(const Program& program) const override;
   void synchronize() const override {}
   std::unique_ptr<Replay> record(const Executable& executable,
                                  std::span<const Call> calls) const override;

@@ -1,0 +1,41 @@
+// dW = dY[batch, N]^T X[batch, K] in the stored blocks, as BSR values with room for `capacity`.
+// The gradient of spare blocks, and past a ragged edge, is zero. Any batch from 0 up is launched.
+#pragma once
+
+#include "problem/linear.h"
+
+namespace maskforge {
+
+class WeightGradient final : public Operation {
+ public:
+  static constexpr std::string_view kName = "linear_dw";
+  // The slots of a Call. Strides count elements. Unless kAccumulate is 0, dW is added to.
+  enum Buffer { kX, kDy, kDw };
+  enum Scalar { kBatch, kXStride, kDyStride, kAccumulate };
+
+  WeightGradient(Mask mask, const LinearParameters& options, i64 capacity);
+
+  const Mask& mask() const { return mask_; }
+  const LinearParameters& options() const { return options_; }
+  i64 capacity() const { return capacity_; }
+  DType gradient_dtype() const { return options_.f32_gradient ? DType::f32 : options_.dtype; }
+
+  std::string name() const override { return std::string(kName); }
+  std::string parameters() const override { return options_.to_json(); }
+  std::vector<Mask> masks() const override { return {mask_}; }
+  bool is_live() const override { return true; }
+  std::vector<Layout> layouts() const override { return {Layout::bsr}; }
+  TestCase test_case(i64 batch) const override;
+  double flop(i64 batch) const override;
+  double bytes(i64 batch) const override;
+
+  // A test case that accumulates. Its last input is what dW holds before.
+  TestCase accumulating_test_case(i64 batch) const;
+
+ private:
+  Mask mask_;
+  LinearParameters options_;
+  i64 capacity_;
+};
+
+}  // namespace maskforge

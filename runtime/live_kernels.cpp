@@ -1,0 +1,44 @@
+#include "runtime/live_kernels.h"
+
+namespace maskforge {
+
+LiveKernels::LiveKernels(Engine& engine, const Request& typical,
+                         const std::shared_ptr<const Operation>& operation)
+    : target_(engine.device().target()) {
+  const auto load = [&](i64 batch, const Program& stored) {
+    const Config& config = stored.plan.config;
+    Program program{make_plan({operation, batch}, target_, config, Binding::live), stored.binaries};
+    const Plan compiled = make_plan({typical.operation, batch}, target_, config, Binding::live);
+    if (!std::ranges::equal(program.plan.kernels(), compiled.kernels(), {}, &KernelLaunch::source,
+                            &KernelLaunch::source)) {
+      fail("the source of {} depends on the mask", config.to_json());
+    }
+    const auto loaded =
+        std::make_shared<LoadedProgram>(program.plan, engine.device().load(program));
+    workspace_bytes_ = std::max(workspace_bytes_, program.plan.workspace_bytes);
+    for (std::vector<u32>& table : program.plan.tables) table = std::vector<u32>();
+    parts_.push_back({batch, std::move(program.plan), loaded->executable});
+    return loaded;
+  };
+  for (const auto& [info, programs] : engine.resolve(typical)) {
+    kernels_.push_back({info, load(info.batch, programs.main),
+                        programs.fallback ? load(info.batch, *programs.fallback) : nullptr});
+  }
+}
+
+std::vector<Plan> LiveKernels::plans_for(const std::shared_ptr<const Operation>& operation) const {
+  std::vector<Plan> plans;
+  for (const Part& part : parts_) {
+    const Config& config = part.plan.config;
+    plans.push_back(make_plan({operation, part.batch}, target_, config, Binding::live));
+    if (!run_alike(plans.back(), part.plan))
+      fail("the launch of {} depends on the mask", config.to_json());
+  }
+  return plans;
+}
+
+void LiveKernels::adopt(std::span<const Plan> plans) {
+  for (std::size_t i = 0; i < parts_.size(); ++i) parts_[i].executable->replace_tables(plans[i]);
+}
+
+}  // namespace maskforge

@@ -1,0 +1,36 @@
+#pragma once
+
+#include "runtime/engine.h"
+
+namespace maskforge {
+
+// The kernels of one live operation. They have tables of their own, which another mask's can
+// replace.
+class LiveKernels {
+ public:
+  // The winners, or guesses, are those of `typical`, which asks for the same on another mask.
+  LiveKernels(Engine& engine, const Request& typical,
+              const std::shared_ptr<const Operation>& operation);
+
+  const KernelSet& kernels() const { return kernels_; }
+  i64 workspace_bytes() const { return workspace_bytes_; }
+
+  // A change has two steps, so that one which fails leaves all of a layer as it was.
+  std::vector<Plan> plans_for(const std::shared_ptr<const Operation>& operation) const;
+  // The device must be synchronised before and after.
+  void adopt(std::span<const Plan> plans);
+
+ private:
+  struct Part {
+    i64 batch;
+    Plan plan;  // the first one, with empty tables
+    std::shared_ptr<Executable> executable;
+  };
+
+  Target target_;
+  KernelSet kernels_;
+  std::vector<Part> parts_;
+  i64 workspace_bytes_ = 0;
+};
+
+}  // namespace maskforge
