@@ -4,6 +4,7 @@ project(maskforge VERSION 0.1.0 LANGUAGES CXX
 
 option(MASKFORGE_BUILD_TESTS "Build the tests and the benchmarks' bridge" ${PROJECT_IS_TOP_LEVEL})
 option(MASKFORGE_WERROR "Treat compiler warnings as errors" OFF)
+option(MASKFORGE_PRECOMPILE "Precompile common headers, which speeds up a build from clean" OFF)
 option(MASKFORGE_CUDA "Build the GPU back end, if CUDA's headers are found" ON)
 option(MASKFORGE_LLVM "Build the CPU back end's LLVM module, if LLVM is found" ON)
 
@@ -39,4 +40,7 @@ if(MASKFORGE_BUILD_TESTS)
   add_subdirectory(scripts/bench)
   add_subdirectory(scripts/bench/cpu)
   add_subdirectory(docs/examples)
+endif()
+if(MASKFORGE_PRECOMPILE)
+  include(cmake/precompile.cmake)
 endif()
