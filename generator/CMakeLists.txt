@@ -5,12 +5,19 @@ maskforge_add_part(generator
   fma.cpp
   gather.cpp
   gather/steps.cpp
+  gradient_family.cpp
   kernel_builder.cpp
   linear_family.cpp
   mma.cpp
+  outer.cpp
+  outer/cover.cpp
+  outer/jobs.cpp
+  outer_fma.cpp
+  outer_mma.cpp
   panel.cpp
   panel/grouping.cpp
   panel/programs.cpp
+  panel/room.cpp
   panel/schedule.cpp
   panel/space.cpp
   panel/turns.cpp

@@ -1,6 +1,7 @@
 #include "generator/family.h"
 
 #include "generator/cpu/families.h"
+#include "generator/gradient_family.h"
 #include "generator/linear_family.h"
 
 namespace maskforge {
@@ -14,9 +15,10 @@ std::span<const Family* const> families_for(const Target& target) {
 }  // namespace
 
 std::span<const Family* const> families() {
-  static const std::array kFamilies{&panel_family(),  &strip_family(), &gather_family(),
-                                    &stream_family(), &mma_family(),   &fma_family(),
-                                    &cublas_family()};
+  static const std::array kFamilies{&panel_family(),    &strip_family(), &gather_family(),
+                                    &stream_family(),   &mma_family(),   &fma_family(),
+                                    &cublas_family(),   &outer_family(), &outer_mma_family(),
+                                    &outer_fma_family()};
   return kFamilies;
 }
 

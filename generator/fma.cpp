@@ -70,6 +70,8 @@ Candidate estimated(const LinearProblem& problem, const Config& config, const Fm
 class FmaFamily final : public LinearFamily {
   std::string name() const override { return "fma"; }
   bool follows_row_order() const override { return true; }
+  bool can_be_live() const override { return true; }
+  bool reads_transposed() const override { return true; }
 
   std::vector<Candidate> offer(const LinearProblem& problem, const Config& base) const override {
     const Shape block = problem.mask.block();
@@ -107,7 +109,8 @@ class FmaFamily final : public LinearFamily {
     kernel.field("warps", c.warps);
     add_linear_operands(kernel, problem);
     kernel.table("row_start", {mask.row_start().begin(), mask.row_start().end()});
-    kernel.table("columns", {mask.columns().begin(), mask.columns().end()});
+    kernel.table("columns", block_table(problem, mask.columns()));
+    add_transposition(kernel, problem);
     require_alignment(kernel, problem, c.vector, 1);
     const i64 ctas = ceil_div(mask.grid().rows * c.strips_per_block(), c.warps);
     return std::move(kernel).finish({.grid = token_grid(ctas, c.tokens()), .threads = c.threads()});

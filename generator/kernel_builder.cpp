@@ -10,6 +10,12 @@ constexpr std::size_t kMaxBakedWords = 100'000;
 
 }  // namespace
 
+std::vector<u32> padded(std::vector<u32> words, i64 length) {
+  if (std::ssize(words) > length) fail("a table of {} words has room for {}", words.size(), length);
+  words.resize(length);
+  return words;
+}
+
 KernelBuilder::KernelBuilder(Config config, Binding binding)
     : name_(config.family), binding_(binding), plan_{.config = std::move(config)} {}
 

@@ -4,6 +4,14 @@
 
 namespace maskforge {
 
+// The SMs that a persistent kernel may use. A limit of 0 is none.
+inline int usable_processors(const Target& target, int sm_limit) {
+  return sm_limit > 0 ? std::min(sm_limit, target.processors) : target.processors;
+}
+
+// A live plan's table, with zeros up to the length that holds any mask's.
+std::vector<u32> padded(std::vector<u32> words, i64 length);
+
 // Writes a kernel's source and its launch together, so that parameters and arguments cannot drift
 // apart. The source is one include, a config with named fields, tables, and a call of the template
 // of the same name, whose structs receive what is added here, in order.

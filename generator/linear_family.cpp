@@ -22,10 +22,7 @@ LinearProblem::LinearProblem(const Linear& linear, Layout stored, i64 tokens, co
 
 int LinearProblem::element_bytes() const { return size_of(options().dtype); }
 
-int LinearProblem::processors() const {
-  const int limit = options().sm_limit;
-  return limit > 0 ? std::min(limit, target.processors) : target.processors;
-}
+int LinearProblem::processors() const { return usable_processors(target, options().sm_limit); }
 
 bool LinearProblem::has_tensor_cores() const {
   return target.capability() >= 80 && (element_bytes() == 2 || options().tf32);
@@ -103,6 +100,16 @@ void add_linear_operands(KernelBuilder& kernel, const LinearProblem& problem) {
   if (!problem.row_order.empty())
     kernel.table("row_order", {problem.row_order.begin(), problem.row_order.end()});
   kernel.next_struct();
+}
+
+std::vector<u32> block_table(const LinearProblem& problem, std::span<const i32> words) {
+  return padded({words.begin(), words.end()}, problem.capacity());
+}
+
+void add_transposition(KernelBuilder& kernel, const LinearProblem& problem) {
+  kernel.field("w_transposed", problem.is_transposed() ? "true" : "false");
+  if (problem.is_transposed())
+    kernel.table("block_index", block_table(problem, problem.block_index()));
 }
 
 void require_alignment(KernelBuilder& kernel, const LinearProblem& problem, int x_vector,

@@ -71,6 +71,12 @@ inline void start_config(KernelBuilder& kernel, std::string type, const LinearPr
 // kernels::LinearOperands.
 void add_linear_operands(KernelBuilder& kernel, const LinearProblem& problem);
 
+// A word for each stored block.
+std::vector<u32> block_table(const LinearProblem& problem, std::span<const i32> words);
+
+// For a kernel that can read values which hold W^T: the last field and the last table.
+void add_transposition(KernelBuilder& kernel, const LinearProblem& problem);
+
 // Rows of X, and rows of Y, the bias and the residual, start at multiples of so many elements.
 void require_alignment(KernelBuilder& kernel, const LinearProblem& problem, int x_vector,
                        int y_vector);

@@ -68,12 +68,17 @@ PieceCosts costs_of(const LinearProblem& problem, const MmaConfig& c) {
 class MmaFamily final : public LinearFamily {
   std::string name() const override { return "mma"; }
   bool follows_row_order() const override { return true; }
+  bool can_be_live() const override { return true; }
+  bool reads_transposed() const override { return true; }
 
   std::vector<Candidate> offer(const LinearProblem& problem, const Config& base) const override {
-    if (!problem.has_tensor_cores() || !problem.has_blocks_of(16)) return {};
+    if (!problem.has_tensor_cores() || !problem.has_blocks_of(16) ||
+        (problem.is_transposed() && problem.element_bytes() != 2)) {
+      return {};
+    }
     std::vector<Candidate> found;
-    for (int tile_rows = tile_side(problem.mask.block().rows, 128); tile_rows >= 16;
-         tile_rows /= 2) {
+    for (int tile_rows = tile_side(problem.mask.block().rows, problem.is_transposed() ? 64 : 128);
+         tile_rows >= 16; tile_rows /= 2) {
       Cutter cutter = cutter_of_tiles(problem, {tile_rows, tile_cols(problem)});
       SearchSpace space(Config(base).set("tile_rows", tile_rows));
       space.vary("tokens", {16, 32, 64, 128, 256}).vary("slices", {1, 2, 4, 8});
@@ -101,11 +106,12 @@ class MmaFamily final : public LinearFamily {
     kernel.field("slices", c.slices);
     kernel.field("depth", c.depth);
     kernel.field("stages", c.stages);
-    PieceList list = list_of_tiles(problem.mask, c.tile_cols);
+    PieceList list = list_of_tiles(problem, c.tile_cols);
     list.head_words = 0;
     KernelBuilder::Geometry geometry =
         add_pieces(kernel, problem, config, shape_of(c),
                    cutter_of_tiles(problem, {c.tile_rows, c.tile_cols}), std::move(list));
+    add_transposition(kernel, problem);
     geometry.threads = c.threads();
     geometry.shared_bytes = c.shared_bytes();
     return std::move(kernel).finish(geometry);

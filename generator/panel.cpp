@@ -2,7 +2,7 @@
 
 #include <bit>
 
-#include "generator/panel/space.h"
+#include "generator/panel/room.h"
 #include "generator/panel/turns.h"
 #include "generator/tensor_maps.h"
 
@@ -27,6 +27,7 @@ void add_fields(KernelBuilder& kernel, const PanelConfig& c, const Config& confi
   kernel.field("warpgroups", c.warpgroups);
   kernel.field("feed", "Feed::" + config.word("feed"));
   kernel.field("sharing", "Sharing::" + config.word("sharing"));
+  kernel.field("w_transposed", c.w_transposed ? "true" : "false");
 }
 
 void add_operands(KernelBuilder& kernel, const LinearProblem& problem, const PanelChoice& choice) {
@@ -37,7 +38,7 @@ void add_operands(KernelBuilder& kernel, const LinearProblem& problem, const Pan
   };
 
   kernel.tensor_map("x", by_token(Linear::kX, Linear::kXStride, shape.cols, c.panel_cols));
-  kernel.tensor_map("w", values_map(problem.mask, {c.tile_rows, c.tile_cols}));
+  kernel.tensor_map("w", values_map(problem, c.tile()));
   if (c.epilogue.bias) {
     TensorMapArgument bias = matrix_map(Linear::kBias, Quantity::constant(1), shape.rows,
                                         Quantity::constant(shape.rows), {1, c.tile_rows});
@@ -53,17 +54,34 @@ void add_operands(KernelBuilder& kernel, const LinearProblem& problem, const Pan
   require_alignment(kernel, problem, 8, 8);
 }
 
-i64 round_token_tiles(const LinearProblem& problem, const PanelChoice& choice,
-                      std::span<const PanelJob> jobs) {
-  i64 steps = 0;
-  for (const PanelJob& job : jobs) steps += std::ssize(job.steps);
+i64 round_token_tiles(const LinearProblem& problem, const PanelChoice& choice, i64 jobs,
+                      i64 steps) {
   const i64 workers = choice.workers(problem);
   // A power of two, as the batch is, so that the last round is a whole one.
-  const auto enough = static_cast<i64>(
-      std::bit_ceil<u64>(std::max(ceil_div(kLeastJobsPerWorker * workers, std::ssize(jobs)),
-                                  kTurnsPerCta * workers / steps / 2)));
+  const auto enough = static_cast<i64>(std::bit_ceil<u64>(
+      std::max(ceil_div(kLeastJobsPerWorker * workers, jobs), kTurnsPerCta * workers / steps / 2)));
   return std::min(
       {ceil_div(problem.batch, choice.kernel.cluster_tokens()), enough, kMaxTokenTiles});
+}
+
+PanelTurns deal_turns(const LinearProblem& problem, const PanelChoice& choice,
+                      std::span<const PanelJob> jobs, const std::vector<Assignment>& work,
+                      i64 token_tiles) {
+  const i64 workers = choice.workers(problem);
+  const PanelRoom room(problem, choice);
+  const i64 per_cta =
+      problem.is_live() ? token_tiles * room.steps / workers + room.longest_job + 2 : 0;
+  const auto deal_by = [&](auto cost_of) {
+    std::vector<double> costs;
+    for (const PanelJob& job : jobs) costs.push_back(cost_of(job));
+    std::vector<std::vector<Assignment>> lists = schedule(work, costs, workers);
+    if (problem.is_live()) lists.resize(workers);
+    return place_turns(jobs, lists, choice.kernel.cluster(), per_cta);
+  };
+  PanelTurns turns = deal_by([](const PanelJob& job) { return job.cost; });
+  if (!problem.is_live() || turns.per_cta == per_cta) return turns;
+  // Dealt by their steps, no worker gets more than its share and one job.
+  return deal_by([](const PanelJob& job) { return static_cast<double>(job.steps.size()); });
 }
 
 // Returns the number of CTAs.
@@ -78,7 +96,12 @@ i64 add_tables(KernelBuilder& kernel, const LinearProblem& problem, const PanelC
   };
   const i64 groups = choice.groups(problem, tiling.summary().used_rows);
   const i64 coarse_jobs = add_grouping(groups);
-  const i64 token_tiles = round_token_tiles(problem, choice, programs.jobs);
+  const PanelRoom room(problem, choice);
+  i64 steps = 0;
+  for (const PanelJob& job : programs.jobs) steps += std::ssize(job.steps);
+  const i64 token_tiles = problem.is_live()
+                              ? round_token_tiles(problem, choice, room.jobs, room.steps)
+                              : round_token_tiles(problem, choice, coarse_jobs, steps);
 
   // Where whole groupings leave SMs idle in the last wave, some tiles of tokens take a finer one.
   const i64 workers = choice.workers(problem);
@@ -92,13 +115,11 @@ i64 add_tables(KernelBuilder& kernel, const LinearProblem& problem, const PanelC
     for (i64 job = fine ? coarse_jobs : 0; job < (fine ? all_jobs : coarse_jobs); ++job)
       work.push_back({tile, job});
   }
-  std::vector<double> costs;
-  for (const PanelJob& job : programs.jobs) costs.push_back(job.cost);
-  PanelTurns turns =
-      place_turns(programs.jobs, schedule(std::move(work), costs, workers), c.cluster());
+  PanelTurns turns = deal_turns(problem, choice, programs.jobs, work, token_tiles);
   const i64 ctas = std::ssize(turns.counts);
 
   programs.words.resize(programs.words.size() + kernels::kWarpSize);
+  if (problem.is_live()) programs.words = padded(std::move(programs.words), room.words);
   std::vector<u32> heads;
   for (i64 cta = 0; cta < ctas; ++cta) {
     for (i64 warp = 0; warp < kernels::kProducerWarps; ++warp) {
@@ -117,6 +138,8 @@ i64 add_tables(KernelBuilder& kernel, const LinearProblem& problem, const PanelC
 
 class PanelFamily final : public LinearFamily {
   std::string name() const override { return "panel"; }
+  bool can_be_live() const override { return true; }
+  bool reads_transposed() const override { return true; }
 
   std::vector<Candidate> offer(const LinearProblem& problem, const Config& base) const override {
     return panel_candidates(problem, base);

@@ -56,6 +56,7 @@ PieceCosts costs_of(const LinearProblem& problem, const StreamConfig& c) {
 class StreamFamily final : public LinearFamily {
   std::string name() const override { return "stream"; }
   bool follows_row_order() const override { return true; }
+  bool can_be_live() const override { return true; }
 
   std::vector<Candidate> offer(const LinearProblem& problem, const Config& base) const override {
     const Shape block = problem.mask.block();
@@ -91,7 +92,7 @@ class StreamFamily final : public LinearFamily {
     KernelBuilder::Geometry geometry =
         add_pieces(kernel, problem, config, shape_of(c),
                    cutter_of_tiles(problem, {c.tile_rows, c.tile_cols()}),
-                   list_of_tiles(problem.mask, c.tile_cols()));
+                   list_of_tiles(problem, c.tile_cols()));
     geometry.threads = c.threads();
     geometry.shared_bytes = c.shared_bytes();
     return std::move(kernel).finish(geometry);

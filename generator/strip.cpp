@@ -28,7 +28,8 @@ StripConfig kernel_config(const LinearProblem& problem, const Config& config) {
                 .tile_cols = tile_side(problem.mask.block().cols, 64),
                 .warpgroups = config.number("warpgroups"),
                 .transposed = config.number("transposed"),
-                .depth = config.number("depth")};
+                .depth = config.number("depth"),
+                .w_transposed = problem.is_transposed()};
   const int bytes = (problem.target.shared_bytes + 1024) / config.number("resident") - 1024;
   c.stages = std::min(kMaxStages, (bytes - c.overhang()) / (c.stage_bytes() + 16));
   return c;
@@ -42,6 +43,9 @@ int resident_ctas(const LinearProblem& problem, const StripConfig& c) {
 }
 
 bool is_valid(const LinearProblem& problem, const StripConfig& c) {
+  // Warpgroups can split a transposed tile only between its boxes.
+  const bool splits_box = c.transposed == 0 && c.width() < c.tile().box_cols();
+  if (c.w_transposed && (splits_box || c.depth * c.x_bytes() % 1024 != 0)) return false;
   return c.all_slabs() > 0 && c.width() >= 16 && sums_of(c) <= kMaxSums && c.stages >= 2 &&
          c.tokens <= std::max<i64>(problem.batch, 16) &&
          c.shared_bytes() <= problem.target.shared_bytes &&
@@ -65,6 +69,8 @@ PieceCosts costs_of(const LinearProblem& problem, const StripConfig& c) {
 class StripFamily final : public LinearFamily {
   std::string name() const override { return "strip"; }
   bool follows_row_order() const override { return true; }
+  bool can_be_live() const override { return true; }
+  bool reads_transposed() const override { return true; }
 
   std::vector<Candidate> offer(const LinearProblem& problem, const Config& base) const override {
     if (!suits_tma(problem) || !problem.has_blocks_of(16)) return {};
@@ -97,11 +103,12 @@ class StripFamily final : public LinearFamily {
     kernel.field("stages", c.stages);
     KernelBuilder::Geometry geometry =
         add_pieces(kernel, problem, config, shape_of(c), cutter_of_tiles(problem, tile),
-                   list_of_tiles(problem.mask, c.tile_cols));
+                   list_of_tiles(problem, c.tile_cols));
+    add_transposition(kernel, problem);
     kernel.next_struct();
     kernel.tensor_map("x_boxes", token_map(kernel, Linear::kX, Linear::kXStride,
                                            problem.mask.shape().cols, {c.tokens, c.tile_cols}));
-    kernel.tensor_map("w_boxes", values_map(problem.mask, tile));
+    kernel.tensor_map("w_boxes", values_map(problem, c.tile()));
     geometry.threads = c.threads();
     geometry.shared_bytes = c.shared_bytes();
     geometry.ctas_per_sm = config.number("resident");

@@ -1,16 +1,19 @@
 #include "generator/tensor_maps.h"
 
-#include "problem/mask_ops.h"
-
 namespace maskforge {
+
+Shape stored_block(const LinearProblem& problem) {
+  const Shape block = problem.mask.block();
+  return problem.is_transposed() ? Shape{block.cols, block.rows} : block;
+}
 
 // TMA counts in 32 bits, and wants rows that start at multiples of 16 bytes.
 bool suits_tma(const LinearProblem& problem) {
-  const Mask& mask = problem.mask;
+  const Shape block = stored_block(problem);
   return problem.target.arch == "sm_90a" && problem.element_bytes() == 2 &&
-         problem.vector_size(mask.shape().cols) == 8 &&
-         mask.blocks() * mask.block().rows < i64{1} << 31 &&
-         stored_values(mask) / 256 < i64{1} << 28;
+         problem.vector_size(problem.mask.shape().cols) == 8 &&
+         problem.capacity() * block.rows < i64{1} << 31 &&
+         problem.capacity() * block.rows * block.cols / 256 < i64{1} << 28;
 }
 
 TensorMapArgument matrix_map(int buffer, Quantity rows, i64 cols, Quantity stride, Shape box) {
@@ -27,10 +30,12 @@ TensorMapArgument token_map(KernelBuilder& kernel, int buffer, int stride, i64 c
   return matrix_map(buffer, {.scalar = Linear::kBatch}, cols, {.scalar = stride}, box);
 }
 
-TensorMapArgument values_map(const Mask& mask, Shape box) {
-  const Shape block = mask.block();
-  return matrix_map(Linear::kW, Quantity::constant(std::max<i64>(1, mask.blocks() * block.rows)),
-                    block.cols, Quantity::constant(block.cols), box);
+TensorMapArgument values_map(const LinearProblem& problem, const kernels::TileShape& tile) {
+  if (!suits_tma(problem)) refuse("a capacity of {} blocks is too large", problem.capacity());
+  const Shape block = stored_block(problem);
+  return matrix_map(
+      Linear::kW, Quantity::constant(std::max<i64>(1, problem.capacity() * block.rows)), block.cols,
+      Quantity::constant(block.cols), {tile.value_rows(), tile.box_cols()});
 }
 
 }  // namespace maskforge

@@ -5,6 +5,9 @@
 
 namespace maskforge {
 
+// The block as the values hold it.
+Shape stored_block(const LinearProblem& problem);
+
 // Hopper, a 16-bit type, and X and W within what TMA can address.
 bool suits_tma(const LinearProblem& problem);
 
@@ -15,6 +18,6 @@ TensorMapArgument matrix_map(int buffer, Quantity rows, i64 cols, Quantity strid
 TensorMapArgument token_map(KernelBuilder& kernel, int buffer, int stride, i64 cols, Shape box);
 
 // The BSR values, read in place as one tall matrix of block rows.
-TensorMapArgument values_map(const Mask& mask, Shape box);
+TensorMapArgument values_map(const LinearProblem& problem, const kernels::TileShape& tile);
 
 }  // namespace maskforge

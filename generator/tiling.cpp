@@ -20,15 +20,18 @@ i64 Tiling::length(i64 row) const {
 std::vector<Tiling::Tile> Tiling::tiles(i64 row) const {
   const Shape block = mask_.block();
   const i64 block_row = row * tile_.rows / block.rows;
-  i64 offset =
-      (mask_.row_start()[block_row] * block.rows + row * tile_.rows % block.rows) * block.cols;
+  const i64 inner_row = row * tile_.rows % block.rows;
+  i64 index = mask_.row_start()[block_row];
   std::vector<Tile> found;
   for (const i64 block_col : mask_.columns(block_row)) {
-    const i64 parts = tiles_in_block(block_col);
-    for (i64 part = 0; part < parts; ++part) {
-      found.push_back({block_col * block.cols / tile_.cols + part, offset + part * tile_.cols});
+    const i64 width = tiles_in_block(block_col) * tile_.cols;
+    for (i64 col = 0; col < width; col += tile_.cols) {
+      found.push_back({(block_col * block.cols + col) / tile_.cols,
+                       block_index_.empty()
+                           ? (index * block.rows + inner_row) * block.cols + col
+                           : (block_index_[index] * block.cols + col) * block.rows + inner_row});
     }
-    offset += block.rows * block.cols;
+    ++index;
   }
   return found;
 }

@@ -14,8 +14,9 @@ class Tiling {
     i64 offset;  // of its first element in the BSR values
   };
 
-  // The tile's sides must divide the block's.
-  Tiling(Mask mask, Shape tile) : mask_(std::move(mask)), tile_(tile) {}
+  // The tile's sides must divide the block's. With a `block_index`, the values hold the transpose.
+  Tiling(Mask mask, Shape tile, std::span<const i32> block_index = {})
+      : mask_(std::move(mask)), tile_(tile), block_index_(block_index) {}
 
   Shape tile() const { return tile_; }
   i64 rows() const { return ceil_div(mask_.shape().rows, tile_.rows); }
@@ -34,6 +35,7 @@ class Tiling {
 
   Mask mask_;
   Shape tile_;
+  std::span<const i32> block_index_;
 };
 
 // The largest power of two, up to `most`, that divides `side`.

@@ -22,11 +22,29 @@ struct Epilogue {
 constexpr int kWarpSize = 32;
 constexpr int kHopperSharedBytes = 227 * 1024;  // that a CTA may have
 
+// In a CTA of several consumer warpgroups and one of helpers, the helpers hand the registers that
+// they do not need to the consumers.
+constexpr int kHelperRegisters = 40;
+constexpr int consumer_registers(int warpgroups) {
+  return warpgroups <= 2 ? 232 : warpgroups == 3 ? 152 : 104;
+}
+
 constexpr int least(int a, int b) { return a < b ? a : b; }
 constexpr int most(int a, int b) { return a > b ? a : b; }
 
 constexpr int bytes_of(Element element) {
   return element == Element::f64 ? 8 : element == Element::f32 ? 4 : 2;
 }
+
+// A tile of W, and how the values hold it. TMA brings it in boxes of up to 64 of their columns.
+struct TileShape {
+  int rows;
+  int cols;
+  bool transposed;
+
+  constexpr int value_rows() const { return transposed ? cols : rows; }
+  constexpr int value_cols() const { return transposed ? rows : cols; }
+  constexpr int box_cols() const { return least(value_cols(), 64); }
+};
 
 }  // namespace kernels

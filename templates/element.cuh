@@ -90,4 +90,20 @@ INLINE Vector<Stored<E>, Size> load_vector(const void* base, i64 index) {
                                                            index);
 }
 
+template <Element E, int Size>
+INLINE void store_rounded(Stored<E>* to, const Sum<E>* sums) {
+  if constexpr (sizeof(Stored<E>) == 2 && Size > 1 && __CUDA_ARCH__ >= 800) {
+    Vector<u32, Size / 2> pairs;
+    UNROLL
+    for (int i = 0; i < Size; i += 2)
+      pairs.at[i / 2] = Number<E>::narrow_pair(sums[i], sums[i + 1]);
+    *reinterpret_cast<decltype(pairs)*>(to) = pairs;
+  } else {
+    Vector<Stored<E>, Size> values;
+    UNROLL
+    for (int i = 0; i < Size; ++i) values.at[i] = Number<E>::narrow(sums[i]);
+    *reinterpret_cast<decltype(values)*>(to) = values;
+  }
+}
+
 }  // namespace kernels

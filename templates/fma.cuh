@@ -14,6 +14,7 @@ namespace kernels {
 struct FmaTables {
   const u32* row_start;
   const u32* columns;
+  const u32* block_index;  // where values that hold W^T have each block
 };
 
 // Adds up `Count` values over `Lanes` neighbouring lanes. While the count is even, partners swap
@@ -41,6 +42,25 @@ INLINE void sum_over_lanes(T* values, int first, bool owner, Use use) {
       for (int i = 0; i < Count; ++i) values[i] += __shfl_xor_sync(kAllLanes, values[i], Lanes / 2);
       sum_over_lanes<Lanes / 2, Count>(values, first, owner && !upper, use);
     }
+  }
+}
+
+template <FmaConfig C>
+INLINE Vector<Stored<C.element>, C.vector> load_weights(const LinearOperands& operands,
+                                                        const FmaTables& tables, u32 block, int row,
+                                                        int col) {
+  if constexpr (C.w_transposed) {
+    const i64 first =
+        (i64{__ldg(tables.block_index + block)} * C.block_cols + col) * C.block_rows + row;
+    Vector<Stored<C.element>, C.vector> weights;
+    UNROLL
+    for (int i = 0; i < C.vector; ++i)
+      weights.at[i] =
+          static_cast<const Stored<C.element>*>(operands.w)[first + i64{i} * C.block_rows];
+    return weights;
+  } else {
+    return load_vector<C.element, C.vector>(operands.w,
+                                            (i64{block} * C.block_rows + row) * C.block_cols + col);
   }
 }
 
@@ -74,13 +94,11 @@ INLINE void fma(const LinearOperands& operands, const FmaTables& tables) {
     const u32 block = first_block + k / C.block_cols;
     const u32 col = tables.columns[block] * C.block_cols + k % C.block_cols;
     if (operands.cols % C.block_cols != 0 && col >= operands.cols) break;
-    const i64 w_first =
-        (i64{block} * C.block_rows + row_in_block) * C.block_cols + k % C.block_cols;
     Vector<Stored<kE>, C.vector> w[kRows];
     UNROLL
-    for (int r = 0; r < kRows; ++r) {
-      w[r] = load_vector<kE, C.vector>(operands.w, w_first + i64{min(r, rows - 1)} * C.block_cols);
-    }
+    for (int r = 0; r < kRows; ++r)
+      w[r] = load_weights<C>(operands, tables, block, row_in_block + min(r, rows - 1),
+                             k % C.block_cols);
     UNROLL
     for (int t = 0; t < C.thread_tokens; ++t) {
       const auto x = load_vector<kE, C.vector>(operands.x, x_rows[t] + col);

@@ -64,18 +64,7 @@ class OutputColumn {
     UNROLL
     for (int i = 0; i < Size; ++i)
       finished[i] = finish<E, Parts>(sums[i], bias_.at[i], residual.at[i]);
-    if constexpr (kIsShort<E> && Size > 1 && __CUDA_ARCH__ >= 800) {
-      Vector<u32, Size / 2> pairs;
-      UNROLL
-      for (int i = 0; i < Size; i += 2)
-        pairs.at[i / 2] = Number<E>::narrow_pair(finished[i], finished[i + 1]);
-      *reinterpret_cast<decltype(pairs)*>(y_) = pairs;
-    } else {
-      Values y;
-      UNROLL
-      for (int i = 0; i < Size; ++i) y.at[i] = Number<E>::narrow(finished[i]);
-      *reinterpret_cast<Values*>(y_) = y;
-    }
+    store_rounded<E, Size>(y_, finished);
     y_ += y_step_;
   }
 

@@ -7,14 +7,16 @@
 #include "templates/mma_config.cuh"
 #include "templates/ptx/mma.cuh"
 #include "templates/staged_sums.cuh"
+#include "templates/tile_copy.cuh"
 
 namespace kernels {
 
 template <MmaConfig C>
 class MmaCta {
  public:
-  INLINE MmaCta(const LinearOperands& operands, const u32* columns, const Piece& piece, i64 token)
-      : operands_(operands), columns_(columns), piece_(piece), token_(token) {}
+  INLINE MmaCta(const LinearOperands& operands, const PieceTables& tables, const Piece& piece,
+                i64 token)
+      : operands_(operands), tables_(tables), piece_(piece), token_(token) {}
 
   INLINE void run() {
     const int steps = (piece_.count + C.depth - 1) / C.depth;
@@ -44,6 +46,8 @@ class MmaCta {
   static constexpr int kValueBytes = sizeof(Value);
   static constexpr int kRowBytes = C.row_bytes();
   static constexpr u32 kPerBlock = C.block_cols / C.tile_cols;
+  static constexpr TileShape kTile{C.tile_rows, C.tile_cols, C.w_transposed};
+  static_assert(!C.w_transposed || (kValueBytes == 2 && C.tile_rows <= 64), "cannot transpose");
 
   static INLINE int warp() { return threadIdx.x / kWarpSize; }
   static INLINE int slice() { return warp() / (C.token_warps * C.row_warps); }
@@ -58,7 +62,10 @@ class MmaCta {
     UNROLL
     for (int i = 0; i < C.depth; ++i) {
       const u32 index = step * C.depth + i;
-      if (index < piece_.count) ahead_[i] = __ldg(columns_ + (piece_.first + index) / kPerBlock);
+      if (index >= piece_.count) continue;
+      const u32 block = (piece_.first + index) / kPerBlock;
+      ahead_[i] = __ldg(tables_.list + block);
+      if constexpr (C.w_transposed) blocks_ahead_[i] = __ldg(tables_.block_index + block);
     }
   }
 
@@ -69,47 +76,41 @@ class MmaCta {
       const u32 tile = piece_.first + step * C.depth + i;
       const u32 inner = tile % kPerBlock * C.tile_cols;
       const u32 col = ahead_[i] * C.block_cols + inner;
-      const i64 row = i64{tile / kPerBlock} * C.block_rows + piece_.first_output % C.block_rows;
       const Value* const x = static_cast<const Value*>(operands_.x) + token_ * operands_.x_stride;
-      const Value* const w = static_cast<const Value*>(operands_.w) + row * C.block_cols + inner;
-      load_tile<C.tokens, C.x_vector>(pair_offset(step, i), x + col, operands_.x_stride,
-                                      tokens_from<C>(operands_, token_),
-                                      static_cast<int>(operands_.cols - col));
-      load_tile<C.tile_rows, 16 / kValueBytes>(pair_offset(step, i) + C.x_bytes(), w, C.block_cols,
-                                               C.tile_rows, C.tile_cols);
+      copy_tile<C.tokens, C.tile_cols, C.x_vector, C.threads()>(
+          threadIdx.x, pair_offset(step, i), x + col, operands_.x_stride,
+          tokens_from<C>(operands_, token_), static_cast<int>(operands_.cols - col));
+      const u32 row = piece_.first_output % C.block_rows;
+      const i64 first = C.w_transposed
+                            ? (i64{blocks_ahead_[i]} * C.block_cols + inner) * C.block_rows + row
+                            : (i64{tile / kPerBlock} * C.block_rows + row) * C.block_cols + inner;
+      copy_tile<kTile.value_rows(), kTile.value_cols(), 16 / kValueBytes, C.threads()>(
+          threadIdx.x, pair_offset(step, i) + C.x_bytes(),
+          static_cast<const Value*>(operands_.w) + first,
+          C.w_transposed ? C.block_rows : C.block_cols, kTile.value_rows(), kTile.value_cols());
     }
     commit_copies();
     look_up(step + 1);
   }
 
-  // What lies past `rows` or `cols` becomes zero.
-  template <int Rows, int Size>
-  static INLINE void load_tile(u32 offset, const Value* from, i64 stride, int rows, int cols) {
-    constexpr int kPerRow = C.tile_cols / Size;
-    constexpr int kRowsAtOnce = least(Rows, most(1, C.threads() / kPerRow));
-    static_assert(C.threads() >= kPerRow, "a row of a tile needs more threads");
-    if (threadIdx.x >= kRowsAtOnce * kPerRow) return;
-    const int col = threadIdx.x % kPerRow * Size;
-    int row = threadIdx.x / kPerRow;
-    from += row * stride + col;
-#pragma unroll 8
-    for (int i = 0; i < Rows / kRowsAtOnce; ++i, row += kRowsAtOnce, from += kRowsAtOnce * stride) {
-      const bool present = row < rows && col < cols;
-      const u32 to = offset + swizzle<kRowBytes>(row * kRowBytes + col * kValueBytes);
-      if constexpr (Size * kValueBytes == 2) {
-        *reinterpret_cast<u16*>(shared_memory + to) = present ? *from : 0;
-      } else {
-        copy_async<Size * kValueBytes>(shared_address(shared_memory) + to, from, present);
-      }
+  // This warp's `n`-th 16 rows of the tile at `w`, over the `k`-th 32 bytes of its columns.
+  static INLINE void load_w(u32 (&to)[4], u32 w, int n, int k) {
+    const int lane = lane_id();
+    if constexpr (C.w_transposed) {
+      constexpr int kLine = C.tile_rows * 2;
+      load_matrices<true>(
+          to, w + k * 16 * kLine + swizzle<kLine>(lane % 16 * kLine + lane / 16 * 16 + n * 32));
+    } else {
+      const u32 own = (lane / 16 * 8 + lane % 8) * kRowBytes + lane / 8 % 2 * 16;
+      load_matrices(to, w + (warp_row() + n * 16) * kRowBytes + swizzle<kRowBytes>(own + k * 32));
     }
   }
 
   INLINE void multiply(u32 offset) {
     const int lane = lane_id();
     const u32 x = shared_address(shared_memory) + offset + warp_token() * kRowBytes;
-    const u32 w = shared_address(shared_memory) + offset + C.x_bytes() + warp_row() * kRowBytes;
+    const u32 w = shared_address(shared_memory) + offset + C.x_bytes();
     const u32 own_x = lane % 16 * kRowBytes + lane / 16 * 16;
-    const u32 own_w = (lane / 16 * 8 + lane % 8) * kRowBytes + lane / 8 % 2 * 16;
     UNROLL
     for (int k = 0; k < kRowBytes / 32; ++k) {
       u32 a[C.warp_tokens() / 16][4];
@@ -120,7 +121,7 @@ class MmaCta {
       UNROLL
       for (int n = 0; n < C.warp_rows() / 16; ++n) {
         u32 b[4];
-        load_matrices(b, w + n * 16 * kRowBytes + swizzle<kRowBytes>(own_w + k * 32));
+        load_w(b, w, n, k);
         UNROLL
         for (int m = 0; m < C.warp_tokens() / 16; ++m) {
           mma_16x8<C.element>(sums_[m][2 * n], a[m], b[0], b[1]);
@@ -131,10 +132,11 @@ class MmaCta {
   }
 
   const LinearOperands& operands_;
-  const u32* const columns_;
+  const PieceTables& tables_;
   const Piece piece_;
   const i64 token_;
   u32 ahead_[C.depth];
+  u32 blocks_ahead_[C.depth];
   float sums_[C.warp_tokens() / 16][C.warp_rows() / 8][4] = {};
 };
 
@@ -144,7 +146,7 @@ INLINE void mma(const LinearOperands& operands, const PieceTables& tables) {
   const Piece piece = begin_piece(tables);
   if (piece.count == 0 || token >= operands.batch)
     return store_empty_rows<C>(operands, token, piece);
-  MmaCta<C>(operands, tables.list, piece, token).run();
+  MmaCta<C>(operands, tables, piece, token).run();
 }
 
 }  // namespace kernels

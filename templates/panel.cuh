@@ -27,7 +27,7 @@ INLINE void panel(const PanelOperands& operands) {
   init_ring<C>(warp);
 
   if (helper >= 0) {
-    if constexpr (C.warpgroups > 1) give_up_registers<PanelConfig::kHelperRegisters>();
+    if constexpr (C.warpgroups > 1) give_up_registers<kHelperRegisters>();
     if (helper < kProducerWarps) {
       wait_for_previous_kernel();  // the other roles act only on the producers' word
       producer.run();
@@ -35,7 +35,7 @@ INLINE void panel(const PanelOperands& operands) {
       PanelStorer<C>().run(operands.y);
     }
   } else {
-    if constexpr (C.warpgroups > 1) take_registers<C.consumer_registers()>();
+    if constexpr (C.warpgroups > 1) take_registers<consumer_registers(C.warpgroups)>();
     PanelConsumer<C>(warp / 4).run();
   }
   // A CTA must outlive its partner's arrivals on its barriers.

@@ -35,6 +35,7 @@ struct PanelConfig {
   int warpgroups;    // that multiply
   Feed feed;
   Sharing sharing;
+  bool w_transposed;  // the values hold W^T, and `tiles_across` counts along their rows
 
   constexpr int cluster() const { return sharing == Sharing::none ? 1 : 2; }
   constexpr int groups_per_job() const { return sharing == Sharing::x ? 2 : 1; }
@@ -44,6 +45,7 @@ struct PanelConfig {
   constexpr int bits_per_panel() const { return group * tiles_per_panel(); }
   constexpr int panel_bytes() const { return tokens * panel_cols * 2; }
   constexpr int tile_bytes() const { return tile_rows * tile_cols * 2; }
+  constexpr TileShape tile() const { return {tile_rows, tile_cols, w_transposed}; }
   constexpr int output_bytes() const { return tokens * tile_rows * 2; }
   // Tile rows in one output step. Their biases lie behind them, a line each.
   constexpr int output_rows() const {
@@ -57,12 +59,6 @@ struct PanelConfig {
   constexpr int row_parts() const { return tile_rows / warpgroup_rows(); }
   constexpr int warpgroup_tokens() const { return tokens * row_parts() / warpgroups; }
   constexpr int sums_per_row() const { return warpgroup_tokens() * warpgroup_rows() / 128; }
-
-  // The helper warpgroup hands the registers it does not need to the consumers.
-  static constexpr int kHelperRegisters = 40;
-  constexpr int consumer_registers() const {
-    return warpgroups <= 2 ? 232 : warpgroups == 3 ? 152 : 104;
-  }
 };
 
 // The table `steps` holds what each group does for one tile of tokens. A step fits a warp, a word
@@ -107,8 +103,9 @@ struct Copy {
 
 // The table `turns` gives each CTA `turns_per_cta` of these: the steps that it runs, ascending by
 // token, each with its place in the ring of shared memory. The last is always Turn::end(), and
-// `turn_counts` says how many come before the first such. The lists cover `round_tokens` tokens; a
-// longer batch repeats them, and a CTA stops at the first turn past the end of the batch.
+// `turn_counts` says how many come before the first such, or 1 if none do. The lists cover
+// `round_tokens` tokens; a longer batch repeats them, and a CTA stops at the first turn past the
+// end of the batch.
 struct alignas(8) Turn {
   static constexpr u32 kNoTokenTile = 511;
   u32 step;  // where it starts in `steps`

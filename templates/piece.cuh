@@ -11,6 +11,7 @@ struct PieceTables {
   const u32* pieces;
   const u32* list;  // unless a kernel says otherwise, the column of each stored block
   const u32* heads;
+  const u32* block_index;  // where values that hold W^T have each block
 };
 
 // Lane i gets the i-th of the list's words for this CTA's piece.

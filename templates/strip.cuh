@@ -6,9 +6,9 @@
 #pragma once
 
 #include "templates/pipeline.cuh"
-#include "templates/ptx/wgmma.cuh"
 #include "templates/staged_sums.cuh"
 #include "templates/strip_config.cuh"
+#include "templates/weight_tile.cuh"
 
 namespace kernels {
 
@@ -26,17 +26,21 @@ using StripSums = StagedSums<C, kWarpgroupSize * C.warpgroups>;
 template <StripConfig C>
 class StripProducer {
  public:
-  INLINE StripProducer(const u32* columns, const Piece& piece, u32 head)
-      : columns_(columns),
+  INLINE StripProducer(const PieceTables& tables, const Piece& piece, u32 head)
+      : tables_(tables),
         piece_(piece),
-        ahead_(from_lane(head, (piece.first % kPerBlock + lane_id()) / kPerBlock)) {}
+        ahead_(from_lane(head, (piece.first % kPerBlock + lane_id()) / kPerBlock)) {
+    look_up_block(0);
+  }
 
   INLINE void run(const StripMaps& maps, int token) {
     StripPipeline<C> pipeline;
     for (u32 round = 0; round < piece_.count; round += kWarpSize) {
       const u32 tile = piece_.first + round + lane_id();
       const int inner = tile % kPerBlock * C.tile_cols;
-      const int row = tile / kPerBlock * C.block_rows + piece_.first_output % C.block_rows;
+      const int row = piece_.first_output % C.block_rows;
+      const int w_row = C.w_transposed ? block_ahead_ * C.block_cols + inner
+                                       : tile / kPerBlock * C.block_rows + row;
       const int col = ahead_ * C.block_cols + inner;
       look_up(round + kWarpSize);
       const int tiles = min(piece_.count - round, kWarpSize);
@@ -49,8 +53,11 @@ class StripProducer {
         const u32 slot = lane_id() - first;
         if (slot >= count) continue;
         const u32 stage = shared_address(shared_memory) + pipeline.stage() * C.stage_bytes();
-        load_box(stage + C.depth * C.x_bytes() + slot * C.w_bytes(), maps.w_boxes, inner, row,
-                 pipeline.filled());
+        WeightTile<C.tile()>::for_each_box(stage + C.depth * C.x_bytes() + slot * C.w_bytes(),
+                                           C.w_transposed ? row : inner, [&](u32 to, int w_col) {
+                                             load_box(to, maps.w_boxes, w_col, w_row,
+                                                      pipeline.filled());
+                                           });
         wait_for_previous_kernel();
         load_box(stage + slot * C.x_bytes(), maps.x_boxes, col, token, pipeline.filled());
       }
@@ -63,12 +70,20 @@ class StripProducer {
 
   INLINE void look_up(u32 round) {
     const u32 index = round + lane_id();
-    if (index < piece_.count) ahead_ = __ldg(columns_ + (piece_.first + index) / kPerBlock);
+    if (index < piece_.count) ahead_ = __ldg(tables_.list + (piece_.first + index) / kPerBlock);
+    look_up_block(round);
   }
 
-  const u32* const columns_;
+  INLINE void look_up_block(u32 round) {
+    const u32 index = round + lane_id();
+    if (C.w_transposed && index < piece_.count)
+      block_ahead_ = __ldg(tables_.block_index + (piece_.first + index) / kPerBlock);
+  }
+
+  const PieceTables& tables_;
   const Piece piece_;
   u32 ahead_;
+  u32 block_ahead_ = 0;
 };
 
 template <StripConfig C>
@@ -90,8 +105,8 @@ class StripConsumer {
 #pragma unroll 1
       for (int left = min(tiles, C.depth); left > 0; --left, x += C.x_bytes(), w += C.w_bytes()) {
         wgmma_fence();
-        multiply_tile(descriptor_address((kTransposed ? w : x) + a_line_ * kRowBytes),
-                      descriptor_address((kTransposed ? x : w) + b_line_ * kRowBytes));
+        multiply_tile(descriptor_address(x + (kTransposed ? b_line_ : a_line_) * kRowBytes),
+                      Tile::address16(w, kTransposed ? a_line_ : b_line_));
         wgmma_commit();
       }
       wgmma_wait<1>();
@@ -118,6 +133,7 @@ class StripConsumer {
  private:
   static constexpr bool kTransposed = C.transposed != 0;
   static constexpr int kRowBytes = C.tile_cols * 2;
+  using Tile = WeightTile<C.tile()>;
 
   template <class Action>
   INLINE void for_each_sum(Action action) {
@@ -127,14 +143,21 @@ class StripConsumer {
     }
   }
 
-  INLINE void multiply_tile(u32 a16, u32 b16) {
+  INLINE void multiply_tile(u32 x16, u32 w16) {
     UNROLL
     for (int k = 0; k < C.tile_cols / 16; ++k) {
       UNROLL
       for (int slab = 0; slab < C.slabs(); ++slab) {
-        wgmma<C.element, C.width()>(
-            sums_[slab], tile_descriptor<kRowBytes>(a16 + slab * 64 * kRowBytes / 16 + 2 * k),
-            tile_descriptor<kRowBytes>(b16 + 2 * k));
+        const u32 slab16 = slab * 64 * kRowBytes / 16;
+        if constexpr (kTransposed) {
+          wgmma<C.element, C.width(), C.w_transposed>(sums_[slab],
+                                                      Tile::descriptor(w16 + slab16, k),
+                                                      tile_descriptor<kRowBytes>(x16 + 2 * k));
+        } else {
+          wgmma<C.element, C.width(), false, C.w_transposed>(
+              sums_[slab], tile_descriptor<kRowBytes>(x16 + slab16 + 2 * k),
+              Tile::descriptor(w16, k));
+        }
       }
     }
   }
@@ -160,7 +183,7 @@ INLINE void strip(const LinearOperands& operands, const PieceTables& tables,
   if (piece.count == 0 || token >= operands.batch)
     return store_empty_rows<C>(operands, token, piece);
   if (warp == kConsumers) {
-    return StripProducer<C>(tables.list, piece, head).run(maps, static_cast<int>(token));
+    return StripProducer<C>(tables, piece, head).run(maps, static_cast<int>(token));
   }
 
   StripConsumer<C> consumer(warp);

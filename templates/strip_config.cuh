@@ -19,6 +19,7 @@ struct StripConfig {
   int transposed;  // W is wgmma's A operand, and the tokens are the instruction's width
   int depth;       // tiles in a stage
   int stages;
+  bool w_transposed;  // the values hold W^T
 
   constexpr int threads() const { return 128 * warpgroups + kWarpSize; }
   // The warpgroups split the A operand's slabs of 64 lines, and where those are too few, B's lines.
@@ -28,6 +29,7 @@ struct StripConfig {
   constexpr int width() const {
     return (transposed != 0 ? tokens : tile_rows) * slab_parts() / warpgroups;
   }
+  constexpr TileShape tile() const { return {tile_rows, tile_cols, w_transposed}; }
   constexpr int x_bytes() const { return tokens * tile_cols * 2; }
   constexpr int w_bytes() const { return tile_rows * tile_cols * 2; }
   constexpr int stage_bytes() const { return depth * (x_bytes() + w_bytes()); }

@@ -3,12 +3,14 @@ find_package(Catch2 REQUIRED)
 add_library(maskforge_test_support STATIC
   simulator/device.cpp
   simulator/kernel_text.cpp
+  simulator/outer.cpp
   simulator/panel.cpp
   simulator/row_kernels.cpp
   support/fixture.cpp
   support/needs.cpp
   support/problems.cpp
-  support/scratch.cpp)
+  support/scratch.cpp
+  support/training.cpp)
 target_include_directories(maskforge_test_support PUBLIC ${CMAKE_CURRENT_SOURCE_DIR})
 target_link_libraries(maskforge_test_support PUBLIC maskforge_tuner)
 

@@ -26,18 +26,18 @@ using Pair = std::array<Item, 2>;
 
 std::vector<Item> items_of(const Tiling& tiling, const PanelConfig& c, const RowGroup& group) {
   std::vector<std::tuple<u32, int, u32>> tiles;  // panel, bit, index
-  const i64 block_cols = i64{c.tiles_across} * c.tile_cols;
+  const kernels::TileShape tile = c.tile();
+  const i64 block_cols = i64{c.tiles_across} * tile.value_cols();
   for (int slot = 0; slot < std::ssize(group.rows); ++slot) {
     for (const auto [col, offset] : tiling.tiles(group.rows[slot])) {
-      tiles.emplace_back(
-          col / c.tiles_per_panel(), col % c.tiles_per_panel() * c.group + slot,
-          offset / block_cols / c.tile_rows * c.tiles_across + offset % block_cols / c.tile_cols);
+      tiles.emplace_back(col / c.tiles_per_panel(), col % c.tiles_per_panel() * c.group + slot,
+                         offset / block_cols / tile.value_rows() * c.tiles_across +
+                             offset % block_cols / tile.value_cols());
     }
   }
   std::ranges::sort(tiles);
 
-  const int most = std::min(kernels::kMaxStepList - 1,
-                            (kernels::kMaxStepBytes - c.panel_bytes()) / c.tile_bytes());
+  const int most = most_tiles_per_load(c);
   std::vector<Item> items;
   for (const auto& [panel, bit, index] : tiles) {
     if (items.empty() || items.back().panel != panel || std::ssize(items.back().tiles) == most) {

@@ -1,6 +1,7 @@
 // Turns groups of rows into the steps that the panel kernel runs.
 #pragma once
 
+#include <algorithm>
 #include <array>
 
 #include "generator/panel/grouping.h"
@@ -28,6 +29,12 @@ struct PanelPrograms {
 // Whether rows without tiles come out as zeros.
 inline bool writes_zeros(const kernels::Epilogue& epilogue) {
   return !epilogue.bias && !epilogue.residual;
+}
+
+// A panel that has more tiles in one group is loaded again.
+inline int most_tiles_per_load(const kernels::PanelConfig& c) {
+  return std::min(kernels::kMaxStepList - 1,
+                  (kernels::kMaxStepBytes - c.panel_bytes()) / c.tile_bytes());
 }
 
 // Appends the groups' jobs. A step takes up to `step_panels` panels. Zeros are written after

@@ -23,11 +23,12 @@ constexpr int kWorkingRegisters = 24;
 
 int largest_group(const PanelConfig& c) {
   const int fragments = c.feed == Feed::registers ? c.warpgroup_tokens() * c.panel_cols / 256 : 0;
-  const int free = c.consumer_registers() - kWorkingRegisters - fragments - 2;
+  const int free = kernels::consumer_registers(c.warpgroups) - kWorkingRegisters - fragments - 2;
   return std::min({free / c.sums_per_row(), 64 / c.tiles_per_panel(), kMaxGroup});
 }
 
 bool has_instruction(const PanelConfig& c) {
+  if (c.w_transposed && c.panel_bytes() % 1024 != 0) return false;  // its tiles would be misaligned
   if (c.feed != Feed::transposed) return c.tokens % (64 * c.warpgroups) == 0;
   return c.tile_rows >= 64 && c.warpgroups % c.row_parts() == 0 &&
          c.tokens * c.row_parts() % c.warpgroups == 0 && c.warpgroup_tokens() >= 16 &&
@@ -91,8 +92,9 @@ Candidate estimated(const LinearProblem& problem, const Config& config, const Pa
 
   // TMA moves a row at a time, so it is slow on narrow ones. What a partner loads costs about half.
   // The plain numbers below are fitted to measurements.
-  const double box_rows =
-      ((panels + panels_read) * c.tokens + (tiles + tiles_read) * c.tile_rows) / 2;
+  const double box_rows = ((panels + panels_read) * c.tokens +
+                           (tiles + tiles_read) * c.tile_rows * c.tile_cols / c.tile().box_cols()) /
+                          2;
   const double load =
       std::max(rates::kTmaRowClocks * box_rows,
                ((panels + panels_read) * c.panel_bytes() + (tiles + tiles_read) * c.tile_bytes()) /
@@ -142,7 +144,6 @@ PanelChoice::PanelChoice(const LinearProblem& problem, const Config& config)
   kernel = {.epilogue = problem.epilogue(),
             .tile_rows = config.number("tile_rows"),
             .tile_cols = tile_cols,
-            .tiles_across = static_cast<int>(problem.mask.block().cols / tile_cols),
             .panel_cols = config.number("panel_cols"),
             .group = config.number("group"),
             .tokens = config.number("tokens"),
@@ -152,11 +153,13 @@ PanelChoice::PanelChoice(const LinearProblem& problem, const Config& config)
                                           : Feed::transposed,
             .sharing = sharing == "none" ? Sharing::none
                        : sharing == "x"  ? Sharing::x
-                                         : Sharing::w};
+                                         : Sharing::w,
+            .w_transposed = problem.is_transposed()};
+  kernel.tiles_across = static_cast<int>(stored_block(problem).cols / kernel.tile().value_cols());
 }
 
 Tiling PanelChoice::tiling(const LinearProblem& problem) const {
-  return {problem.mask, {kernel.tile_rows, kernel.tile_cols}};
+  return {problem.mask, {kernel.tile_rows, kernel.tile_cols}, problem.block_index()};
 }
 
 // L2 and the SM's own work limit the kernel about equally, so each counts half.

@@ -68,23 +68,26 @@ u32 obstacles(std::span<const Placed> placed, i64 index) {
 }  // namespace
 
 PanelTurns place_turns(std::span<const PanelJob> jobs,
-                       std::span<const std::vector<Assignment>> lists, int cluster) {
-  PanelTurns tables;
+                       std::span<const std::vector<Assignment>> lists, int cluster, i64 room) {
+  PanelTurns tables{.per_cta = room};
   std::vector<std::vector<Placed>> workers;
   for (const std::vector<Assignment>& list : lists) {
     workers.push_back(place_in_ring(jobs, list));
     tables.per_cta = std::max(tables.per_cta, std::ssize(workers.back()) + 1);
   }
+  tables.turns.resize(2 * workers.size() * cluster * tables.per_cta);
+  auto word = tables.turns.begin();
   for (const std::vector<Placed>& placed : workers) {
     for (int rank = 0; rank < cluster; ++rank) {
-      tables.counts.push_back(placed.size());
+      tables.counts.push_back(std::max<std::size_t>(1, placed.size()));
       for (i64 i = 0; i < tables.per_cta; ++i) {
         const kernels::Turn turn =
             i < std::ssize(placed)
                 ? kernels::Turn::of(placed[i].step->starts[rank], placed[i].token_tile,
                                     placed[i].begin, obstacles(placed, i))
                 : kernels::Turn::end();
-        tables.turns.insert(tables.turns.end(), {turn.step, turn.word});
+        *word++ = turn.step;
+        *word++ = turn.word;
       }
     }
   }

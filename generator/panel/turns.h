@@ -13,7 +13,8 @@ struct PanelTurns {
   i64 per_cta = 0;
 };
 
+// Each CTA gets room for at least `room` turns.
 PanelTurns place_turns(std::span<const PanelJob> jobs,
-                       std::span<const std::vector<Assignment>> lists, int cluster);
+                       std::span<const std::vector<Assignment>> lists, int cluster, i64 room);
 
 }  // namespace maskforge

@@ -15,14 +15,13 @@ i64 empty_piece_outputs(const LinearProblem& problem, const PieceShape& shape, i
 }
 
 // A cluster lies within one GPC, so large ones leave a tenth of the SMs unused.
-i64 usable_processors(const LinearProblem& problem, int cluster) {
+i64 processors_for(const LinearProblem& problem, int cluster) {
   return cluster > 2 ? problem.target.processors * 10 / 11 : problem.target.processors;
 }
 
 Cutter::Rule rule_of(const LinearProblem& problem, int tokens, int cluster, int ctas_per_sm) {
   const i64 token_tiles = ceil_div(problem.batch, tokens);
-  return {cluster,
-          std::max<i64>(1, usable_processors(problem, cluster) * ctas_per_sm / token_tiles)};
+  return {cluster, std::max<i64>(1, processors_for(problem, cluster) * ctas_per_sm / token_tiles)};
 }
 
 // A last wave that is only part full costs more than its part.
@@ -33,7 +32,7 @@ void estimate(const LinearProblem& problem, const PieceShape& shape, const Piece
               const Cutter::Summary& pieces, int cluster, Candidate& candidate) {
   using rates::kClocksPerUs;
   const auto token_tiles = static_cast<double>(ceil_div(problem.batch, shape.tokens));
-  const auto sms = static_cast<double>(usable_processors(problem, cluster));
+  const auto sms = static_cast<double>(processors_for(problem, cluster));
   const double units = token_tiles * static_cast<double>(pieces.units);
   const double ctas = std::max(1.0, token_tiles * static_cast<double>(pieces.ctas));
   const auto empty_outputs = static_cast<double>(pieces.empty_outputs);
@@ -90,7 +89,8 @@ Cutter cutter_of_tiles(const LinearProblem& problem, Shape tile) {
 }
 
 std::vector<int> cluster_sizes(const LinearProblem& problem) {
-  if (problem.target.capability() < 90) return {1};
+  // A live grid has a CTA for each row, whatever the mask.
+  if (problem.target.capability() < 90 || problem.is_live()) return {1};
   return {1, 2, 4, kernels::kMaxCluster};
 }
 
@@ -129,6 +129,9 @@ KernelBuilder::Geometry add_pieces(KernelBuilder& kernel, const LinearProblem& p
   std::vector<u32> pieces =
       cutter.table(rule_of(problem, shape.tokens, cluster, config.number("ctas_per_sm")),
                    empty_piece_outputs(problem, shape, cutter.empty_outputs()));
+  while (problem.is_live() &&
+         std::ssize(pieces) / 4 < ceil_div(problem.mask.shape().rows, shape.tile_rows))
+    pieces.insert(pieces.end(), {0, 0, 0, kernels::Piece::word_of(0, 0, 1)});
   const i64 ctas = std::ssize(pieces) / 4;
   std::vector<u32> heads(ctas * list.head_words);
   for (i64 cta = 0; cta < ctas; ++cta) {
@@ -144,8 +147,8 @@ KernelBuilder::Geometry add_pieces(KernelBuilder& kernel, const LinearProblem& p
   return {.grid = token_grid(ctas, shape.tokens), .cluster = cluster};
 }
 
-PieceList list_of_tiles(const Mask& mask, i64 tile_cols) {
-  return {{mask.columns().begin(), mask.columns().end()}, mask.block().cols / tile_cols};
+PieceList list_of_tiles(const LinearProblem& problem, i64 tile_cols) {
+  return {block_table(problem, problem.mask.columns()), problem.mask.block().cols / tile_cols};
 }
 
 }  // namespace maskforge

@@ -38,7 +38,7 @@ struct PieceList {
 };
 
 // The mask's columns, for units that are tiles of that width.
-PieceList list_of_tiles(const Mask& mask, i64 tile_cols);
+PieceList list_of_tiles(const LinearProblem& problem, i64 tile_cols);
 
 // The tile rows of the mask. Units are its tiles, in the order of the BSR values.
 Cutter cutter_of_tiles(const LinearProblem& problem, Shape tile);

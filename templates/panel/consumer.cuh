@@ -3,7 +3,7 @@
 
 #include "templates/epilogue.cuh"
 #include "templates/panel/ring.cuh"
-#include "templates/ptx/wgmma.cuh"
+#include "templates/weight_tile.cuh"
 
 namespace kernels {
 
@@ -45,11 +45,11 @@ class PanelConsumer {
   static constexpr bool kTransposed = C.feed == Feed::transposed;
   static constexpr int kOutputRows = C.output_rows();
   static constexpr int kXRowBytes = C.panel_cols * 2;
-  static constexpr int kWRowBytes = C.tile_cols * 2;
   static constexpr int kYRowBytes = C.output_box_cols() * 2;
   static constexpr int kSlabs = kTransposed ? 1 : C.warpgroup_tokens() / 64;
   static constexpr int kWidth = kTransposed ? C.warpgroup_tokens() : C.tile_rows;
   static constexpr int kSlab16 = 64 * kXRowBytes / 16;
+  using Tile = WeightTile<C.tile()>;
   using Sums = float[C.sums_per_row()];
   using Fragments = u32[kSlabs][C.panel_cols / 16][4];
 
@@ -89,8 +89,7 @@ class PanelConsumer {
     u64 bits = step.bits;
     u32 panel = step.offset + first_token_ * kXRowBytes;
     const u32 panels_bytes = step.info.panels() * C.panel_bytes();
-    u32 w16 =
-        descriptor_address(ring_address(step.offset + panels_bytes + first_row_ * kWRowBytes));
+    u32 w16 = Tile::address16(ring_address(step.offset + panels_bytes), first_row_);
 #pragma unroll 1
     for (int left = step.info.panels(); left != 0; --left) {
       Fragments x;
@@ -126,17 +125,17 @@ class PanelConsumer {
     UNROLL
     for (int k = 0; k < C.tile_cols / 16; ++k) {
       const int panel_k = part * C.tile_cols / 16 + k;
-      const u64 w_tile = tile_descriptor<kWRowBytes>(w16 + 2 * k);
+      const u64 w_tile = Tile::descriptor(w16, k);
       UNROLL
       for (int slab = 0; slab < kSlabs; ++slab) {
         float* const d = sums + slab * kWidth / 2;
         const u64 x_tile = tile_descriptor<kXRowBytes>(x16 + slab * kSlab16 + 2 * panel_k);
         if constexpr (kTransposed) {
-          wgmma<C.element, kWidth>(d, w_tile, x_tile);
+          wgmma<C.element, kWidth, C.w_transposed>(d, w_tile, x_tile);
         } else if constexpr (C.feed == Feed::registers) {
-          wgmma<C.element, kWidth>(d, x[slab][panel_k], w_tile);
+          wgmma<C.element, kWidth, C.w_transposed>(d, x[slab][panel_k], w_tile);
         } else {
-          wgmma<C.element, kWidth>(d, x_tile, w_tile);
+          wgmma<C.element, kWidth, false, C.w_transposed>(d, x_tile, w_tile);
         }
       }
     }

@@ -3,6 +3,7 @@
 #pragma once
 
 #include "templates/panel/ring.cuh"
+#include "templates/weight_tile.cuh"
 
 namespace kernels {
 
@@ -114,18 +115,21 @@ class PanelProducer {
   INLINE void start_multiply(StepInfo info, Copy copy, StepPlace place, u32 obstacles) {
     const bool is_panel = lane_id() < info.panels();
     const TensorMap* const map = is_panel ? operands_.x : operands_.w;
-    const int col =
-        is_panel ? copy.index() * C.panel_cols : copy.index() % C.tiles_across * C.tile_cols;
-    const int row = is_panel ? place.token : copy.index() / C.tiles_across * C.tile_rows;
+    const int col = is_panel ? copy.index() * C.panel_cols
+                             : copy.index() % C.tiles_across * C.tile().value_cols();
+    const int row = is_panel ? place.token : copy.index() / C.tiles_across * C.tile().value_rows();
     const u32 to = ring_address(place.offset) + lane_id() * C.tile_bytes() +
                    min(lane_id(), info.panels()) * (C.panel_bytes() - C.tile_bytes());
     claim(place, obstacles, info.panels() * C.panel_bytes() + info.tiles() * C.tile_bytes());
     if (lane_id() >= info.panels() + info.tiles()) return;
-    if (C.cluster() == 1 || copy.mode() == CopyMode::own) {
-      load_box(to, map, col, row, filled());
-    } else if (copy.mode() == CopyMode::for_pair) {
-      load_box_for_pair(to, map, col, row, filled());
-    }
+    WeightTile<C.tile()>::for_each_box(to, col, [&](u32 box, int box_col) {
+      if (is_panel && box != to) return;
+      if (C.cluster() == 1 || copy.mode() == CopyMode::own) {
+        load_box(box, map, box_col, row, filled());
+      } else if (copy.mode() == CopyMode::for_pair) {
+        load_box_for_pair(box, map, box_col, row, filled());
+      }
+    });
   }
 
   // The room for the outputs arrives holding the residual, with the biases behind it.

@@ -7,14 +7,21 @@ namespace kernels {
 
 constexpr int kWarpgroupSize = 128;
 
-// Describes a swizzled tile in shared memory whose rows run along k. `address16` is its address
-// over 16, without the bits that name the CTA.
+// Describes a swizzled tile in shared memory. Its rows run along k, unless the product reads it
+// transposed. `address16` is its address over 16, without the bits that name the CTA.
 template <int RowBytes>
 INLINE u64 tile_descriptor(u32 address16) {
   constexpr u32 kSwizzleMode = RowBytes == 128 ? 1 : RowBytes == 64 ? 2 : 3;
   constexpr u32 kEightRows16 = 8 * RowBytes / 16;
   return u64{kSwizzleMode << 30 | kEightRows16} << 32 | address16;
 }
+
+// A transposed operand that is wider than a row is two tiles, `distance16` * 16 bytes apart.
+INLINE u32 with_halves(u32 address16, u32 distance16) { return address16 + (distance16 << 16); }
+
+// From one product's 16 values of k to the next one's, over 16 bytes.
+template <int RowBytes, bool Transposed>
+constexpr u32 kDepthStep16 = Transposed ? RowBytes : 2;
 
 INLINE u32 descriptor_address(u32 shared_address) { return (shared_address & 0x3ffff) / 16; }
 
@@ -74,25 +81,27 @@ INLINE void take_registers() {
   }
 
 // d[64 x Width] += a[64 x 16] b[Width x 16]^T, with both operands in shared memory.
-template <Element E, int Width>
+template <Element E, int Width, bool TransposedA = false, bool TransposedB = false>
 INLINE void wgmma(float* d, u64 a, u64 b) {
   static_assert(Width >= 16 && Width <= 256 && (Width & (Width - 1)) == 0, "no such wrapper");
-  WGMMA(16, "%8, %9, 1, 1, 1, 0, 0", "l"(a), "l"(b))
-  WGMMA(32, "%16, %17, 1, 1, 1, 0, 0", "l"(a), "l"(b))
-  WGMMA(64, "%32, %33, 1, 1, 1, 0, 0", "l"(a), "l"(b))
-  WGMMA(128, "%64, %65, 1, 1, 1, 0, 0", "l"(a), "l"(b))
-  WGMMA(256, "%128, %129, 1, 1, 1, 0, 0", "l"(a), "l"(b))
+#define INPUTS "l"(a), "l"(b), "n"(int{TransposedA}), "n"(int{TransposedB})
+  WGMMA(16, "%8, %9, 1, 1, 1, %10, %11", INPUTS)
+  WGMMA(32, "%16, %17, 1, 1, 1, %18, %19", INPUTS)
+  WGMMA(64, "%32, %33, 1, 1, 1, %34, %35", INPUTS)
+  WGMMA(128, "%64, %65, 1, 1, 1, %66, %67", INPUTS)
+  WGMMA(256, "%128, %129, 1, 1, 1, %130, %131", INPUTS)
+#undef INPUTS
 }
 
 // The same with `a` in registers, which must stay as they are until the product is waited for.
-template <Element E, int Width>
+template <Element E, int Width, bool TransposedB = false>
 INLINE void wgmma(float* d, const u32 (&a)[4], u64 b) {
   static_assert(Width == 16 || Width == 32 || Width == 64 || Width == 128, "no such wrapper");
-#define INPUTS "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]), "l"(b)
-  WGMMA(16, "{%8, %9, %10, %11}, %12, 1, 1, 1, 0", INPUTS)
-  WGMMA(32, "{%16, %17, %18, %19}, %20, 1, 1, 1, 0", INPUTS)
-  WGMMA(64, "{%32, %33, %34, %35}, %36, 1, 1, 1, 0", INPUTS)
-  WGMMA(128, "{%64, %65, %66, %67}, %68, 1, 1, 1, 0", INPUTS)
+#define INPUTS "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]), "l"(b), "n"(int{TransposedB})
+  WGMMA(16, "{%8, %9, %10, %11}, %12, 1, 1, 1, %13", INPUTS)
+  WGMMA(32, "{%16, %17, %18, %19}, %20, 1, 1, 1, %21", INPUTS)
+  WGMMA(64, "{%32, %33, %34, %35}, %36, 1, 1, 1, %37", INPUTS)
+  WGMMA(128, "{%64, %65, %66, %67}, %68, 1, 1, 1, %69", INPUTS)
 #undef INPUTS
 }
 // clang-format on

@@ -3,7 +3,7 @@
 #include "maskforge/patterns.h"
 #include "problem/dtype.h"
 #include "support/catch.h"
-#include "support/problems.h"
+#include "support/training.h"
 #include "tuner/bench.h"
 #include "tuner/builder.h"
 
@@ -18,8 +18,9 @@ struct Case {
 };
 
 bool is_offered(const std::string& family, const Target& target) {
-  if (family == "panel" || family == "strip" || family == "gather") return target.arch == "sm_90a";
-  return family == "fma" || target.capability() >= 80;
+  if (family == "panel" || family == "strip" || family == "gather" || family == "outer")
+    return target.arch == "sm_90a";
+  return family.ends_with("fma") || target.capability() >= 80;
 }
 
 // The family's best guess in plain BSR.
@@ -66,6 +67,27 @@ TEST_CASE("every family matches the reference, at any batch", "[gpu][sanitize]")
       CAPTURE(batch);
       CHECK(product_error(*device, *each.operation, program, batch, placement) == kNoError);
     }
+  }
+}
+
+TEST_CASE("every live family matches the reference, under two masks", "[gpu][sanitize]") {
+  const auto kind = GENERATE(from_range(live_families()));
+  const std::shared_ptr<Device> device = open_device("cuda");
+  if (!is_offered(kind.first, device->target())) return;
+  Builder builder(*device, threads());
+  std::vector<std::tuple<LiveCase, Problem, std::future<Program>>> cases;
+  for (int seed = 0; seed < (kind.second == Pass::forward ? 10 : 30); ++seed) {
+    Random random(seed);
+    const LiveCase masks = random_live_case(kind.first, kind.second, random);
+    const Problem problem{masks.first, pick<i64>(random, {16, 128, 512, 4096})};
+    const Config config = random_config(kind.first, problem, device->target(), random);
+    cases.emplace_back(masks, problem, builder.build(problem, config, Binding::live));
+  }
+  for (auto& each : cases) {
+    const Program program = std::get<2>(each).get();
+    CAPTURE(std::get<0>(each).description, program.plan.config.to_json());
+    CHECK(live_error(*device, std::get<0>(each), std::get<1>(each), program,
+                     std::array<i64, 3>{1, 67, 1500}) == kNoError);
   }
 }
 

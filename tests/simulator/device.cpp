@@ -59,14 +59,25 @@ class SimulatedExecutable final : public Executable {
     }
     if (has_fault("crash", source())) std::abort();
     if (has_fault("hang", source())) ::pause();
-    const KernelText kernel(source(), plan, *plan.kernels().at(0), call);
-    expect(kernel.launch().threads <= 1024 && kernel.grid(1) <= 65535 && kernel.grid(2) <= 65535,
-           "CUDA's limits");
     const std::map<std::string, void (*)(const KernelText&)> interpreters{
-        {"panel", interpret_panel},   {"strip", interpret_strip}, {"gather", interpret_gather},
-        {"stream", interpret_stream}, {"mma", interpret_mma},     {"cublas", interpret_finish},
-        {"fma", interpret_fma}};
-    interpreters.at(plan.config.family)(kernel);
+        {"panel", interpret_panel},
+        {"strip", interpret_strip},
+        {"gather", interpret_gather},
+        {"stream", interpret_stream},
+        {"mma", interpret_mma},
+        {"cublas", interpret_finish},
+        {"fma", interpret_fma},
+        {"outer", interpret_outer},
+        {"outer_mma", interpret_outer},
+        {"outer_fma", interpret_outer_fma},
+        {"outer_sum", interpret_outer_sum}};
+    auto binary = program_.binaries.begin();
+    for (const KernelLaunch* launch : plan.kernels()) {
+      const KernelText kernel(text_of(binary++->code), plan, *launch, call);
+      expect(launch->threads <= 1024 && kernel.grid(1) <= 65535 && kernel.grid(2) <= 65535,
+             "CUDA's limits");
+      interpreters.at(launch->entry.substr(launch->entry.find('_') + 1))(kernel);
+    }
 
     char* const y = static_cast<char*>(const_cast<void*>(call.buffers[Linear::kY]));
     if (has_fault("wrong", source())) std::memset(y, 0x44, 4);

@@ -32,12 +32,14 @@ KernelText::KernelText(std::string_view source, const Plan& plan, const KernelLa
   for (std::string_view rest = config; const auto name = take_between(rest, "\n    .", " ");) {
     fields_[*name] = take_between(rest, "= ", ",\n").value();
   }
-  const std::string& epilogue = fields_.at("epilogue");
   dtype_ = parse_name<DType>(between(fields_.at("element"), "::", " "));
-  activation_ = parse_name<Activation>(between(epilogue, "Activation::", ","));
-  bias_ = between(epilogue, ".bias = ", ",") == "true";
-  residual_ = between(epilogue, ".residual = ", ",") == "true";
-  order_rows_ = std::stoi(between(epilogue, ".order_rows = ", "}"));
+  if (fields_.contains("epilogue")) {
+    const std::string& epilogue = fields_.at("epilogue");
+    activation_ = parse_name<Activation>(between(epilogue, "Activation::", ","));
+    bias_ = between(epilogue, ".bias = ", ",") == "true";
+    residual_ = between(epilogue, ".residual = ", ",") == "true";
+    order_rows_ = std::stoi(between(epilogue, ".order_rows = ", "}"));
+  }
 
   for (std::string_view rest = source;
        const auto name = take_between(rest, "constexpr i64 ", " ");) {
@@ -58,11 +60,17 @@ KernelText::KernelText(std::string_view source, const Plan& plan, const KernelLa
     if (const auto* table = std::get_if<TableArgument>(&argument))
       tables_[name] = plan.tables.at(table->table);
     if (const auto* map = std::get_if<TensorMapArgument>(&argument)) maps_[name] = map;
+    if (std::holds_alternative<WorkspaceArgument>(argument)) pointers_[name] = call.workspace;
     if (const auto* buffer = std::get_if<BufferArgument>(&argument)) {
       pointers_[name] = const_cast<void*>(call.buffers.at(buffer->buffer));
     }
   }
   expect(parameters.eof(), "a parameter has an argument");
+}
+
+std::string KernelText::member(const std::string& field, const std::string& name) const {
+  const std::string value = between(fields_.at(field), "." + name + " = ", ",");
+  return value.substr(0, value.find('}'));
 }
 
 int KernelText::element_bytes() const { return size_of(dtype_); }

@@ -16,8 +16,9 @@ class KernelText {
 
   int field(const std::string& name) const { return std::stoi(fields_.at(name)); }
   bool field_is(const std::string& name, std::string_view value) const {
-    return fields_.at(name) == value;
+    return fields_.contains(name) && fields_.at(name) == value;
   }
+  std::string member(const std::string& field, const std::string& name) const;
 
   int element_bytes() const;
   i64 order_rows() const { return order_rows_; }
@@ -26,6 +27,7 @@ class KernelText {
   i64 number(const std::string& name) const { return numbers_.at(name); }
   const std::vector<u32>& table(const std::string& name) const { return tables_.at(name); }
 
+  void* pointer(const std::string& name) const { return pointers_.at(name); }
   // An element through a pointer argument.
   double load(const std::string& name, i64 index) const;
   void store(const std::string& name, i64 index, double value) const;
@@ -74,5 +76,8 @@ void interpret_stream(const KernelText& kernel);
 void interpret_mma(const KernelText& kernel);
 void interpret_finish(const KernelText& kernel);
 void interpret_fma(const KernelText& kernel);
+void interpret_outer(const KernelText& kernel);
+void interpret_outer_fma(const KernelText& kernel);
+void interpret_outer_sum(const KernelText& kernel);
 
 }  // namespace maskforge::test

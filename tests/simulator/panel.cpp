@@ -23,7 +23,8 @@ PanelConfig config_of(const KernelText& kernel) {
           .tokens = kernel.field("tokens"),
           .sharing = kernel.field_is("sharing", "Sharing::x")   ? Sharing::x
                      : kernel.field_is("sharing", "Sharing::w") ? Sharing::w
-                                                                : Sharing::none};
+                                                                : Sharing::none,
+          .w_transposed = kernel.field_is("w_transposed", "true")};
 }
 
 struct Step {
@@ -94,7 +95,7 @@ class Interpreter {
       const Turn turn = turn_at(first, n % count);
       const i64 token =
           n / count * kernel_.number("round_tokens") + i64{turn.token_tile()} * c_.cluster_tokens();
-      if (token >= batch_) break;
+      if (token >= batch_ || turn.token_tile() == Turn::kNoTokenTile) break;
       i64 bytes = 0;
       for (int rank = 0; rank < c_.cluster(); ++rank) {
         const Turn own = turn_at(first + rank, n % count);
@@ -141,16 +142,26 @@ class Interpreter {
              "one CTA issues a shared copy, and it has one place in both");
       if (copy.mode() == CopyMode::by_partner) return fetch(partner, cta, index);
     }
-    const std::string map = is_panel ? "x" : "w";
-    const i64 row = is_panel ? cta.token : i64{copy.index() / c_.tiles_across} * c_.tile_rows;
-    const i64 col =
-        is_panel ? copy.index() * c_.panel_cols : copy.index() % c_.tiles_across * c_.tile_cols;
-    const Shape shape = kernel_.box(map);
-    expect(shape.rows * shape.cols * 2 == (is_panel ? c_.panel_bytes() : c_.tile_bytes()),
-           "the expected bytes");
-    Box box(shape.rows * shape.cols);
-    for (i64 i = 0; i < std::ssize(box); ++i)
-      box[i] = kernel_.load(map, row + i / shape.cols, col + i % shape.cols);
+    if (!is_panel) return tile(copy.index());
+    expect(kernel_.box("x") == Shape{c_.tokens, c_.panel_cols}, "a box is a panel");
+    Box box(std::size_t{1} * c_.tokens * c_.panel_cols);
+    for (i64 i = 0; i < std::ssize(box); ++i) {
+      box[i] = kernel_.load("x", cta.token + i / c_.panel_cols,
+                            i64{copy.index()} * c_.panel_cols + i % c_.panel_cols);
+    }
+    return box;
+  }
+
+  Box tile(i64 index) const {
+    const kernels::TileShape shape = c_.tile();
+    expect(kernel_.box("w") == Shape{shape.value_rows(), shape.box_cols()}, "boxes make a tile");
+    Box box(std::size_t{1} * shape.rows * shape.cols);
+    for (i64 i = 0; i < std::ssize(box); ++i) {
+      const Shape at = shape.transposed ? Shape{i % shape.cols, i / shape.cols}
+                                        : Shape{i / shape.cols, i % shape.cols};
+      box[i] = kernel_.load("w", index / c_.tiles_across * shape.value_rows() + at.rows,
+                            index % c_.tiles_across * shape.value_cols() + at.cols);
+    }
     return box;
   }
 

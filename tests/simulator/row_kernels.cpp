@@ -13,9 +13,16 @@ namespace {
 // One row of W as (column, value).
 using Terms = std::vector<std::pair<i64, double>>;
 
-void add_run(const KernelText& kernel, i64 col, i64 offset, i64 length, Terms& terms) {
+// `length` values of a block's row, from column `inner` of the block on, which is `col` of X.
+void add_run(const KernelText& kernel, i64 col, i64 index, i64 row, i64 inner, i64 length,
+             Terms& terms) {
+  const Shape block{kernel.field("block_rows"), kernel.field("block_cols")};
+  const bool transposed = kernel.field_is("w_transposed", "true");
+  const i64 first =
+      transposed ? (kernel.table("block_index").at(index) * block.cols + inner) * block.rows + row
+                 : (index * block.rows + row) * block.cols + inner;
   for (i64 k = 0; k < std::min(length, kernel.number("cols") - col); ++k) {
-    terms.emplace_back(col + k, kernel.load("w", offset + k));
+    terms.emplace_back(col + k, kernel.load("w", first + k * (transposed ? block.rows : 1)));
   }
 }
 
@@ -86,9 +93,7 @@ void interpret_tiles(const KernelText& kernel, i64 tile_cols) {
     const i64 inner = tile * tile_cols % block.cols;
     const i64 col = kernel.table("list").at(index) * block.cols + inner;
     expect(col < kernel.number("cols"), "a tile starts within X");
-    add_run(kernel, col,
-            (index * block.rows + first_output % block.rows + row) * block.cols + inner, tile_cols,
-            terms);
+    add_run(kernel, col, index, first_output % block.rows + row, inner, tile_cols, terms);
   });
 }
 
@@ -102,8 +107,10 @@ void interpret_mma(const KernelText& kernel) {
 
 void interpret_strip(const KernelText& kernel) {
   const i64 cols = kernel.field("tile_cols");
+  const kernels::TileShape tile{kernel.field("tile_rows"), kernel.field("tile_cols"),
+                                kernel.field_is("w_transposed", "true")};
   expect(kernel.box("x_boxes") == Shape{kernel.field("tokens"), cols} &&
-             kernel.box("w_boxes") == Shape{kernel.field("tile_rows"), cols},
+             kernel.box("w_boxes") == Shape{tile.value_rows(), tile.box_cols()},
          "the boxes are tiles");
   check_heads(kernel, kernel.field("block_cols") / cols, 1, kernels::kHeadWords);
   interpret_tiles(kernel, cols);
@@ -149,7 +156,7 @@ void interpret_gather(const KernelText& kernel) {
       add_run(kernel,
               i64{run_at(step, panel).panel} * kernels::kGatherPanelCols +
                   bit % c.blocks_per_panel() * c.block_cols,
-              (block * c.block_rows + row % c.block_rows) * c.block_cols, c.block_cols, terms);
+              block, row % c.block_rows, 0, c.block_cols, terms);
     }
   });
 }
@@ -181,8 +188,8 @@ void interpret_fma(const KernelText& kernel) {
     for (i64 r = first; r < std::min<i64>(first + c.strip_rows, c.block_rows); ++r) {
       Terms terms;
       for (i64 block = row_start.at(block_row); block < row_start.at(block_row + 1); ++block) {
-        add_run(kernel, i64{kernel.table("columns").at(block)} * c.block_cols,
-                (block * c.block_rows + r) * c.block_cols, c.block_cols, terms);
+        add_run(kernel, i64{kernel.table("columns").at(block)} * c.block_cols, block, r, 0,
+                c.block_cols, terms);
       }
       store_row(kernel, block_row * c.block_rows + r, terms, c.tokens());
     }

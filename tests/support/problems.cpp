@@ -10,23 +10,6 @@ namespace maskforge::test {
 namespace {
 
 constexpr i64 kMargin = 512;
-constexpr std::uint8_t kNan = 0xff;
-constexpr std::uint8_t kGuard = 0x5a;
-
-Mask random_mask(Shape shape, Shape block, Random& random) {
-  const bool skewed = random.below(3) == 0;
-  const i64 percent = pick<i64>(random, {0, 5, 20, 20, 50, 50, 100});
-  std::vector<i64> row_start{0};
-  std::vector<i32> columns;
-  for (i64 row = 0; row < ceil_div(shape.rows, block.rows); ++row) {
-    const i64 row_percent = skewed ? pick<i64>(random, {0, 0, 10, 40, 100}) : percent;
-    for (i32 col = 0; col < ceil_div(shape.cols, block.cols); ++col) {
-      if (random.below(100) < row_percent) columns.push_back(col);
-    }
-    row_start.push_back(std::ssize(columns));
-  }
-  return {shape, block, row_start, columns};
-}
 
 // Low blocks, whose rows come in a few kinds, shuffled. Grouping them pays.
 Mask shuffled_mask(Shape shape, Random& random) {
@@ -43,6 +26,21 @@ Mask shuffled_mask(Shape shape, Random& random) {
 }
 
 }  // namespace
+
+Mask random_mask(Shape shape, Shape block, Random& random) {
+  const bool skewed = random.below(3) == 0;
+  const i64 percent = pick<i64>(random, {0, 5, 20, 20, 50, 50, 100});
+  std::vector<i64> row_start{0};
+  std::vector<i32> columns;
+  for (i64 row = 0; row < ceil_div(shape.rows, block.rows); ++row) {
+    const i64 row_percent = skewed ? pick<i64>(random, {0, 0, 10, 40, 100}) : percent;
+    for (i32 col = 0; col < ceil_div(shape.cols, block.cols); ++col) {
+      if (random.below(100) < row_percent) columns.push_back(col);
+    }
+    row_start.push_back(std::ssize(columns));
+  }
+  return {shape, block, row_start, columns};
+}
 
 std::shared_ptr<const Linear> random_linear(const std::string& family, Random& random) {
   const bool any = family == "fma" || family == "cublas";
@@ -115,44 +113,60 @@ std::string describe(const Linear& operation) {
                      to_string(mask.block()), operation.parameters());
 }
 
+PlacedMatrix::PlacedMatrix(const Device& device, const Bytes& pattern, Shape shape,
+                           i64 element_bytes, Placement placement, std::uint8_t filler)
+    : rows_(shape.rows),
+      row_bytes_(shape.cols * element_bytes),
+      stride_bytes_((shape.cols + placement.padding) * element_bytes),
+      start_(kMargin + placement.offset * element_bytes),
+      size_(start_ + rows_ * stride_bytes_ + kMargin),
+      memory_(device.allocate(size_)) {
+  Bytes image(size_, filler);
+  for (i64 row = 0; row < rows_; ++row) {
+    std::memcpy(&image[start_ + row * stride_bytes_],
+                &pattern[row * row_bytes_ % std::ssize(pattern)], row_bytes_);
+  }
+  device.copy(memory_.get(), image.data(), size_);
+}
+
+Bytes PlacedMatrix::image(const Device& device) const {
+  Bytes all(size_);
+  device.synchronize();
+  device.copy(all.data(), memory_.get(), size_);
+  return all;
+}
+
+std::string PlacedMatrix::error(const Device& device, const TestOutput& expected) const {
+  Bytes all = image(device);
+  Bytes packed(rows_ * row_bytes_);
+  for (i64 row = 0; row < rows_; ++row) {
+    std::memcpy(&packed[row * row_bytes_], &all[start_ + row * stride_bytes_], row_bytes_);
+    std::memset(&all[start_ + row * stride_bytes_], kGuard, row_bytes_);
+  }
+  if (std::ranges::count(all, kGuard) != size_) return "wrote outside the output";
+  return expected.first_error(packed).value_or("");
+}
+
 PlacedProduct::PlacedProduct(const Device& device, const Linear& operation, i64 batch,
                              Placement placement)
-    : device_(device),
-      operation_(operation),
-      placement_(placement),
-      test_(operation.test_case(batch)) {
+    : device_(device), operation_(operation), test_(operation.test_case(batch)) {
   const Shape shape = operation.mask().shape();
-  matrices_[Linear::kY] = place(Bytes(shape.rows * size_of(operation.options().dtype), kNan), batch,
-                                shape.rows, kGuard);
+  const i64 size = size_of(operation.options().dtype);
   for (const TestInput& input : test_.inputs) {
     const bool in_y = input.buffer == Linear::kResidual && placement.residual_in_y;
-    matrices_[input.buffer] =
-        place(input.pattern, input.buffer == Linear::kBias ? 1 : batch,
-              input.buffer == Linear::kX ? shape.cols : shape.rows, in_y ? kGuard : kNan);
-    if (in_y) matrices_[Linear::kY] = matrices_[input.buffer];
+    const PlacedMatrix matrix(device, input.pattern,
+                              {input.buffer == Linear::kBias ? 1 : batch,
+                               input.buffer == Linear::kX ? shape.cols : shape.rows},
+                              size, placement, in_y ? kGuard : kNan);
+    matrices_.emplace(input.buffer, matrix);
+    if (in_y) matrices_.emplace(Linear::kY, matrix);
   }
-  for (const auto& [buffer, matrix] : matrices_) {
-    test_.call.buffers.at(buffer) = static_cast<char*>(matrix.memory.get()) + matrix.start;
-  }
+  matrices_.try_emplace(Linear::kY, device, Bytes(shape.rows * size, kNan),
+                        Shape{batch, shape.rows}, size, placement, kGuard);
+  for (const auto& [buffer, matrix] : matrices_) test_.call.buffers.at(buffer) = matrix.data();
   for (const int stride : {Linear::kXStride, Linear::kResidualStride, Linear::kYStride}) {
     test_.call.scalars.at(stride) += placement.padding;
   }
-}
-
-PlacedProduct::Matrix PlacedProduct::place(const Bytes& pattern, i64 rows, i64 cols,
-                                           std::uint8_t filler) const {
-  const i64 size = size_of(operation_.options().dtype);
-  Matrix matrix{nullptr, rows, cols * size, (cols + placement_.padding) * size,
-                kMargin + placement_.offset * size};
-  matrix.size = matrix.start + rows * matrix.stride_bytes + kMargin;
-  Bytes image(matrix.size, filler);
-  for (i64 row = 0; row < rows; ++row) {
-    std::memcpy(&image[matrix.start + row * matrix.stride_bytes],
-                &pattern[row * matrix.row_bytes % std::ssize(pattern)], matrix.row_bytes);
-  }
-  matrix.memory = device_.allocate(matrix.size);
-  device_.copy(matrix.memory.get(), image.data(), matrix.size);
-  return matrix;
 }
 
 Call PlacedProduct::call(Layout layout) {
@@ -184,24 +198,10 @@ LinearOperands PlacedProduct::operands(const Weights& weights) const {
           .y_stride = scalars[Linear::kYStride]};
 }
 
-Bytes PlacedProduct::output() const {
-  const Matrix& y = matrices_.at(Linear::kY);
-  Bytes image(y.size);
-  device_.synchronize();
-  device_.copy(image.data(), y.memory.get(), y.size);
-  return image;
-}
+Bytes PlacedProduct::output() const { return matrices_.at(Linear::kY).image(device_); }
 
 std::string PlacedProduct::error() const {
-  const Matrix& y = matrices_.at(Linear::kY);
-  Bytes image = output();
-  Bytes packed(y.rows * y.row_bytes);
-  for (i64 row = 0; row < y.rows; ++row) {
-    std::memcpy(&packed[row * y.row_bytes], &image[y.start + row * y.stride_bytes], y.row_bytes);
-    std::memset(&image[y.start + row * y.stride_bytes], kGuard, y.row_bytes);
-  }
-  if (std::ranges::count(image, kGuard) != y.size) return "wrote outside Y";
-  return test_.outputs.front().first_error(packed).value_or("");
+  return matrices_.at(Linear::kY).error(device_, test_.outputs.front());
 }
 
 std::string product_error(const Device& device, const Linear& operation, const Program& program,

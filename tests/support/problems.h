@@ -19,6 +19,9 @@ T pick(Random& random, std::initializer_list<T> values) {
   return values.begin()[random.below(std::ssize(values))];
 }
 
+// Empty, full, uniform or skewed.
+Mask random_mask(Shape shape, Shape block, Random& random);
+
 // Small, with ragged edges, and with empty, full and skewed rows. The family offers kernels for it.
 std::shared_ptr<const Linear> random_linear(const std::string& family, Random& random);
 
@@ -35,6 +38,29 @@ struct Placement {
   bool residual_in_y = false;
 };
 
+constexpr std::uint8_t kNan = 0xff;
+constexpr std::uint8_t kGuard = 0x5a;
+
+// Rows from a repeating pattern, in a device's memory that is otherwise all `filler`.
+class PlacedMatrix {
+ public:
+  PlacedMatrix(const Device& device, const Bytes& pattern, Shape shape, i64 element_bytes,
+               Placement placement, std::uint8_t filler);
+
+  void* data() const { return static_cast<char*>(memory_.get()) + start_; }
+  // These two wait for the device. The filler must have been kGuard.
+  Bytes image(const Device& device) const;
+  std::string error(const Device& device, const TestOutput& expected) const;
+
+ private:
+  i64 rows_;
+  i64 row_bytes_;
+  i64 stride_bytes_;
+  i64 start_;
+  i64 size_;
+  Memory memory_;
+};
+
 // A linear test case on a device. Inputs lie among NaNs, and Y among guard bytes.
 class PlacedProduct {
  public:
@@ -49,21 +75,10 @@ class PlacedProduct {
   Bytes output() const;
 
  private:
-  struct Matrix {
-    Memory memory;
-    i64 rows = 0;
-    i64 row_bytes = 0;
-    i64 stride_bytes = 0;
-    i64 start = 0;
-    i64 size = 0;
-  };
-  Matrix place(const Bytes& pattern, i64 rows, i64 cols, std::uint8_t filler) const;
-
   const Device& device_;
   const Linear& operation_;
-  Placement placement_;
   TestCase test_;
-  std::map<int, Matrix> matrices_;
+  std::map<int, PlacedMatrix> matrices_;
   Memory weights_;
 };
 

@@ -1,7 +1,7 @@
 #include "maskforge/patterns.h"
 #include "runtime/cuda/nvrtc.h"
 #include "support/catch.h"
-#include "support/problems.h"
+#include "support/training.h"
 
 namespace maskforge::test {
 namespace {
@@ -10,12 +10,15 @@ struct Sample {
   i64 block;
   i64 batch;
   LinearParameters options;
+  std::optional<Pass> pass;  // of a live layer
 };
 
 // Compiles each family's best guess, and returns the compiler's logs by config.
 std::map<std::string, std::string> compile_defaults(const Sample& sample, const Target& target) {
   const Mask mask = patterns::uniform({1920, 1280}, {sample.block, sample.block}, 0.25);
-  const Problem problem{std::make_shared<Linear>(mask, sample.options), sample.batch};
+  const Problem problem{sample.pass ? live_operation(*sample.pass, mask, sample.options)
+                                    : std::make_shared<Linear>(mask, sample.options),
+                        sample.batch};
   std::map<std::string, Config> best;
   for (const Candidate& each : all_candidates(problem, target)) {
     if (each.config.layout == Layout::bsr) best.emplace(each.config.family, each.config);
@@ -23,10 +26,11 @@ std::map<std::string, std::string> compile_defaults(const Sample& sample, const 
   std::map<std::string, std::string> logs;
   for (const auto& [family, config] : best) {
     const Plan plan = make_plan(problem, target, config, Binding::baked);
-    const Compiler::Result result =
-        cuda::nvrtc().compile(plan.kernels().at(0)->source, target.arch);
-    CHECK(text_of(result.code).starts_with("\177ELF"));
-    logs[config.to_json()] = result.log;
+    for (const KernelLaunch* kernel : plan.kernels()) {
+      const Compiler::Result result = cuda::nvrtc().compile(kernel->source, target.arch);
+      CHECK(text_of(result.code).starts_with("\177ELF"));
+      logs[kernel->entry + config.to_json()] = result.log;
+    }
   }
   return logs;
 }
@@ -62,6 +66,17 @@ TEST_CASE("Hopper's default configs are clean at every block size", "[templates]
   const i64 batch = GENERATE(256, 8192);
   check_clean(
       compile_defaults({block, batch, {DType::bf16, batch == 256}}, generic_target("sm_90a")));
+}
+
+TEST_CASE("the backward passes compile without a spill", "[templates]") {
+  const Pass pass = GENERATE(Pass::input_gradient, Pass::weight_gradient);
+  for (const i64 block : {32, 128})
+    check_clean(compile_defaults({block, 4096, {}, pass}, generic_target("sm_90a")));
+  for (const char* arch : {"sm_80", "sm_120"}) {
+    check_clean(compile_defaults({16, 1024, {.dtype = DType::f16, .f32_gradient = true}, pass},
+                                 generic_target(arch)));
+  }
+  check_clean(compile_defaults({10, 256, {DType::f64}, pass}, generic_target("sm_75")));
 }
 
 TEST_CASE("each family's other paths compile", "[templates]") {

@@ -1,0 +1,84 @@
+// The family of the weight gradient that declines nothing; see templates/outer_fma.cuh.
+
+#include <set>
+
+#include "generator/gradient_family.h"
+#include "generator/rates.h"
+#include "problem/dtype.h"
+
+namespace maskforge {
+namespace {
+
+using kernels::OuterFmaConfig;
+
+OuterFmaConfig kernel_config(const GradientProblem& problem, const Config& config) {
+  return {.gradient = problem.shape(config),
+          .patch_rows = config.number("patch_rows"),
+          .patch_cols = config.number("patch_cols")};
+}
+
+// Those that cut a block evenly.
+std::set<int> patch_sides(i64 block_side) {
+  std::set<int> sides;
+  for (const i64 most : {1, 2, 4, 8})
+    sides.insert(static_cast<int>(ceil_div(block_side, ceil_div(block_side, most))));
+  return sides;
+}
+
+Limits limits_of(const GradientProblem& problem, const OuterFmaConfig& c) {
+  const auto tokens = static_cast<double>(problem.batch);
+  const auto warps = static_cast<double>(ceil_div(problem.mask.blocks() * c.patches(), 32));
+  const double turns_us = warps * tokens / problem.target.processors / rates::kClocksPerUs;
+  const double blocks_in_warp = std::max(1.0, 32.0 / static_cast<double>(c.patches()));
+  const int sums = c.patch_rows * c.patch_cols;
+  const int loads = c.patch_rows + c.patch_cols;
+  return {.shared_us = turns_us * (c.patch_rows + c.patch_cols * blocks_in_warp),
+          .arithmetic_us = turns_us * (sums + 3 * loads + 4) / 4,
+          .latency_us = rates::kLaunchUs + tokens / c.gradient.splits *
+                                               (sums + (sums <= 16 ? 150 : 500)) /
+                                               rates::kClocksPerUs};
+}
+
+class OuterFmaFamily final : public GradientFamily {
+  std::string name() const override { return "outer_fma"; }
+
+  std::vector<Candidate> offer(const GradientProblem& problem, SearchSpace space) const override {
+    space.vary("patch_rows", [&](const Config&) { return patch_sides(problem.mask.block().rows); });
+    space.vary("patch_cols", [&](const Config&) { return patch_sides(problem.mask.block().cols); });
+    std::vector<Candidate> found;
+    for (const Config& config : space.configs()) {
+      const OuterFmaConfig c = kernel_config(problem, config);
+      if (c.patch_rows * c.patch_cols * size_of(problem.options().dtype) > 256) continue;
+      found.push_back(estimated(problem, config, limits_of(problem, c)));
+      found.back().universal = true;
+    }
+    return found;
+  }
+
+  Plan build(const GradientProblem& problem, const Config& config) const override {
+    const OuterFmaConfig c = kernel_config(problem, config);
+    const i64 capacity = problem.operation.capacity();
+    std::vector<u32> blocks;
+    for (u32 row = 0; row < problem.mask.grid().rows; ++row) {
+      for (const u32 col : problem.mask.columns(row)) blocks.insert(blocks.end(), {row, col});
+    }
+    KernelBuilder kernel(config, Binding::live);
+    start_gradient(kernel, "OuterFmaConfig", problem, c.gradient);
+    kernel.field("patch_rows", c.patch_rows);
+    kernel.field("patch_cols", c.patch_cols);
+    kernel.table("blocks", padded(std::move(blocks), 2 * capacity));
+    const i64 ctas = std::max<i64>(1, ceil_div(capacity * c.patches(), OuterFmaConfig::kThreads));
+    return std::move(kernel).finish(
+        {.grid = {Quantity::constant(ctas), Quantity::constant(c.gradient.splits)},
+         .threads = OuterFmaConfig::kThreads});
+  }
+};
+
+}  // namespace
+
+const Family& outer_fma_family() {
+  static const OuterFmaFamily kFamily;
+  return kFamily;
+}
+
+}  // namespace maskforge

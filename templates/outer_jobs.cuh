@@ -1,0 +1,44 @@
+// How the persistent CTAs of outer and outer_mma find their work.
+#pragma once
+
+#include "templates/gradient.cuh"
+
+namespace kernels {
+
+struct OuterTables {
+  const u32* jobs;
+};
+
+// One split of one job.
+template <OuterConfig C>
+struct OuterTask {
+  const u32* job;
+  int split;
+  int first_token;
+  int steps;
+
+  INLINE Panel panel(int index) const { return {__ldg(job + index)}; }
+
+  INLINE TilePair pair(int holder, int index) const {
+    const uint4 words =
+        __ldg(reinterpret_cast<const uint4*>(job + kWarpSize) + index * C.holders + holder);
+    return {words.x, words.y, {words.z, words.w}};
+  }
+};
+
+// All CTAs go through the tokens at about the same pace, so they share X and dY in L2.
+template <OuterConfig C, class Action>
+INLINE void for_each_task(const GradientOperands& operands, const OuterTables& tables,
+                          Action action) {
+  constexpr u32 kSplits = C.gradient.splits;
+  const u32 tasks = from_lane(__ldg(operands.counts + kJobs), 0) * kSplits;
+#pragma unroll 1
+  for (u32 task = blockIdx.x; task < tasks; task += gridDim.x) {
+    const int split = task % kSplits;
+    const TokenShare share = share_of<kSplits, C.tokens>(operands.batch, split);
+    action(OuterTask<C>{tables.jobs + i64{task / kSplits} * C.job_words(), split,
+                        static_cast<int>(share.first), static_cast<int>(share.steps)});
+  }
+}
+
+}  // namespace kernels

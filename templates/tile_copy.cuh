@@ -1,0 +1,33 @@
+// Tiles from global into swizzled shared memory, on sm_80 and later.
+#pragma once
+
+#include "templates/ptx/shared.cuh"
+
+namespace kernels {
+
+// `Threads` threads, of which this is number `thread`, copy `Size` elements at a time to `offset`.
+// What lies past `rows` or `cols` becomes zero.
+template <int Rows, int Cols, int Size, int Threads, class Value>
+INLINE void copy_tile(int thread, u32 offset, const Value* from, i64 stride, int rows, int cols) {
+  constexpr int kValueBytes = sizeof(Value);
+  constexpr int kRowBytes = Cols * kValueBytes;
+  constexpr int kPerRow = Cols / Size;
+  constexpr int kRowsAtOnce = least(Rows, most(1, Threads / kPerRow));
+  static_assert(Threads >= kPerRow, "a row of a tile needs more threads");
+  if (thread >= kRowsAtOnce * kPerRow) return;
+  const int col = thread % kPerRow * Size;
+  int row = thread / kPerRow;
+  from += row * stride + col;
+#pragma unroll 8
+  for (int i = 0; i < Rows / kRowsAtOnce; ++i, row += kRowsAtOnce, from += kRowsAtOnce * stride) {
+    const bool present = row < rows && col < cols;
+    const u32 to = offset + swizzle<kRowBytes>(row * kRowBytes + col * kValueBytes);
+    if constexpr (Size * kValueBytes == 2) {
+      *reinterpret_cast<u16*>(shared_memory + to) = present ? *from : 0;
+    } else {
+      copy_async<Size * kValueBytes>(shared_address(shared_memory) + to, from, present);
+    }
+  }
+}
+
+}  // namespace kernels

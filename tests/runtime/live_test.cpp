@@ -1,0 +1,89 @@
+#include "support/catch.h"
+#include "support/fixture.h"
+#include "support/training.h"
+
+namespace maskforge::test {
+namespace {
+
+constexpr Shape kShape{200, 136};
+constexpr Shape kBlock{32, 32};
+
+void check_passes(const Device& device, const LiveLinear& layer, const LinearParameters& options) {
+  for (const Pass pass : kPasses) {
+    const auto operation = live_operation(pass, layer.mask(), options, layer.capacity());
+    CAPTURE(name_of(pass), layer.mask().blocks());
+    CHECK(pass_error(device, *operation, layer, 0) == kNoError);
+    CHECK(pass_error(device, *operation, layer, 45) == kNoError);
+    CHECK(pass_error(device, *operation, layer, 3, {.offset = 1, .padding = 3}) == kNoError);
+  }
+}
+
+}  // namespace
+
+TEST_CASE("a live layer follows its mask without a compile", "[runtime]") {
+  const Fixture f;
+  LiveLinear layer = f.library().live_linear(
+      patterns::uniform(kShape, kBlock, 0.3),
+      {.batches = {16, 1024}, .bias = true, .capacity = 28, .f32_gradient = true});
+  const int compiles = f.compiles();
+  for (const double density : {0.3, 0.8, 0.0}) {
+    layer.set_mask(patterns::uniform(kShape, kBlock, density, 1));
+    check_passes(*f.device, layer, {.bias = true, .f32_gradient = true});
+  }
+  CHECK(f.compiles() == compiles);
+}
+
+TEST_CASE("a live layer's winners serve other masks of like density", "[runtime]") {
+  Fixture f;
+  std::vector<TuneJob> jobs;
+  for (const auto& operation :
+       operations_to_tune(patterns::uniform(kShape, kBlock, 0.5), {.live = true}))
+    jobs.push_back({"layer", {operation, 16}});
+  tune(*f.device, *Store::open_to_write(f.database), jobs, f.options);
+  f.device->simulated_compiler.present = false;
+  const Library library = f.library(MissPolicy::fail);
+  const LiveLinear layer =
+      library.live_linear(patterns::uniform(kShape, kBlock, 0.48, 7), {.capacity = 30});
+  for (const Pass pass : kPasses) CHECK(layer.kernels(pass).at(0).origin == Origin::tuned);
+  check_passes(*f.device, layer, {});
+  CHECK_THROWS_AS(library.live_linear(patterns::uniform(kShape, kBlock, 0.2)), MissError);
+}
+
+TEST_CASE("a live layer refuses what does not fit, and stays as it was", "[runtime]") {
+  const Fixture f;
+  const Library library = f.library();
+  const Mask mask = patterns::uniform(kShape, kBlock, 0.4);
+  LiveLinear layer = library.live_linear(mask, {.batches = {16}});
+  CHECK_CONTAINS(
+      error_of<InputError>([&] { layer.set_mask(patterns::uniform(kShape, kBlock, 0.6)); }),
+      "stores 21 blocks, but the layer's capacity is 14");
+  CHECK_CONTAINS(error_of<InputError>([&] {
+                   layer.set_mask(patterns::uniform({136, 200}, kBlock, 0.1));
+                 }),
+                 "the mask is 136x200");
+  CHECK(layer.mask().hash() == mask.hash());
+  check_passes(*f.device, layer, {});
+
+  CHECK_CONTAINS(error_of<InputError>([&] { library.live_linear(mask, {.capacity = 36}); }),
+                 "only 35 blocks");
+  CHECK_CONTAINS(error_of<InputError>([&] {
+                   library.live_linear(mask, {.dtype = DType::f32, .f32_gradient = true});
+                 }),
+                 "f16 or bf16");
+  const LiveLinear scorer =
+      library.live_linear(mask, {.batches = {16}, .passes = {Pass::weight_gradient}});
+  CHECK(scorer.kernels(Pass::forward).empty());
+  CHECK_CONTAINS(error_of<InputError>([&] { scorer.forward({.batch = 0}); }), "add Pass::forward");
+
+  const Memory memory = f.device->allocate(1 << 20);
+  char* const start = static_cast<char*>(memory.get());
+  const auto refusal = [&](void* dw) {
+    return error_of<InputError>([&] {
+      layer.weight_gradient({start, start + 4096, dw, 2}, layer.make_workspace());
+    });
+  };
+  CHECK_CONTAINS(refusal(start + 4096), "dw overlaps dy");
+  CHECK_CONTAINS(refusal(start + 8194), "no multiple of 16 bytes");
+}
+
+}  // namespace maskforge::test

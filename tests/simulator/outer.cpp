@@ -1,0 +1,157 @@
+// Runs the tables of the weight gradient's kernels.
+
+#include "problem/dtype.h"
+#include "simulator/kernel_text.h"
+#include "templates/outer_config.cuh"
+
+namespace maskforge::test {
+namespace {
+
+class Gradient {
+ public:
+  explicit Gradient(const KernelText& kernel)
+      : kernel_(kernel),
+        result_(
+            parse_name<DType>(kernel.member("gradient", "result").substr(std::size("Element:")))),
+        sum_(result_ == DType::f64 ? DType::f64 : DType::f32),
+        block{number("block_rows"), number("block_cols")},
+        splits(number("splits")),
+        stored(kernel.table("counts").at(kernels::kStoredBlocks) * block.rows * block.cols) {}
+
+  // A column of X or dY over a split's tokens, which are cut at multiples of `step`.
+  std::vector<double> column(bool of_x, i64 col, i64 split, i64 step) const {
+    const i64 batch = kernel_.number("batch");
+    const auto token_at = [&](i64 i) {
+      return std::min(batch, ceil_div(batch, step) * i / splits * step);
+    };
+    const std::string name = of_x ? "x" : "dy";
+    const i64 stride = kernel_.number(name + "_stride");
+    const bool inside = col < kernel_.number(of_x ? "cols" : "rows");
+    std::vector<double> values;
+    for (i64 token = token_at(split); token < token_at(split + 1); ++token)
+      values.push_back(inside ? kernel_.load(name, token * stride + col) : 0);
+    return values;
+  }
+
+  void write_share(i64 split, i64 index, std::span<const double> a,
+                   std::span<const double> b) const {
+    expect(index < stored, "a sum belongs to a stored block");
+    double sum = 0;
+    for (std::size_t i = 0; i < a.size(); ++i) sum += a[i] * b[i];
+    if (splits == 1) return write(index, sum);
+    store_element(sum_, kernel_.pointer("shares"), split * kernel_.number("values") + index, sum);
+  }
+
+  void add_shares(i64 index) const {
+    double sum = 0;
+    for (i64 split = 0; split < splits; ++split)
+      sum +=
+          load_element(sum_, kernel_.pointer("shares"), split * kernel_.number("values") + index);
+    write(index, sum);
+  }
+
+  void clear_spare_blocks() const {
+    for (i64 i = stored; i < kernel_.number("values"); ++i) write(i, 0);
+  }
+
+ private:
+  i64 number(const std::string& name) const { return std::stoi(kernel_.member("gradient", name)); }
+
+  void write(i64 index, double sum) const {
+    void* const dw = kernel_.pointer("dw");
+    if (kernel_.number("accumulate") != 0) sum += load_element(result_, dw, index);
+    store_element(result_, dw, index, sum);
+  }
+
+  const KernelText& kernel_;
+  DType result_;
+  DType sum_;
+
+ public:
+  const Shape block;
+  const i64 splits;
+  const i64 stored;  // values
+};
+
+void run_job(const KernelText& kernel, const Gradient& gradient, const kernels::OuterConfig& c,
+             std::span<const u32> job, i64 split) {
+  std::vector<std::vector<double>> columns;
+  for (int place = 0; place < c.panels && job[place] != kernels::Panel::kNone; ++place) {
+    const kernels::Panel panel{job[place]};
+    for (int i = 0; i < c.side; ++i)
+      columns.push_back(
+          gradient.column(panel.of_x(), panel.index() * c.side + i, split, kernel.field("tokens")));
+  }
+  bool ended = false;
+  for (auto words = job.subspan(kernels::kWarpSize); !words.empty(); words = words.subspan(4)) {
+    const kernels::TilePair pair{words[0], words[1], {words[2], words[3]}};
+    expect(!ended || pair.tiles == 0, "the pairs in use come first");
+    ended = pair.tiles == 0;
+    expect(pair.spoke(0) <= pair.spoke(1), "spokes ascend");
+    for (int tile = 0; tile < static_cast<int>(pair.tiles); ++tile) {
+      const u32 dy = pair.hub_of_x() ? pair.spoke(tile) : pair.hub();
+      const u32 x = pair.hub_of_x() ? pair.hub() : pair.spoke(tile);
+      expect(kernels::Panel{job[x]}.of_x() && !kernels::Panel{job[dy]}.of_x(),
+             "a tile has one panel of each");
+      for (int i = 0; i < c.side * c.side; ++i) {
+        gradient.write_share(
+            split, i64{pair.places[tile]} * c.side + i / c.side * gradient.block.cols + i % c.side,
+            columns.at(dy * c.side + i / c.side), columns.at(x * c.side + i % c.side));
+      }
+    }
+  }
+}
+
+}  // namespace
+
+void interpret_outer(const KernelText& kernel) {
+  const Gradient gradient(kernel);
+  const kernels::OuterConfig c{.side = kernel.field("side"),
+                               .panels = kernel.field("panels"),
+                               .holders = kernel.field("holders"),
+                               .pairs = kernel.field("pairs")};
+  expect(kernel.number("rows") % kernel.field("vector") == 0 &&
+             kernel.number("cols") % kernel.field("vector") == 0,
+         "no vector crosses the end of a row");
+  const std::span words = kernel.table("jobs");
+  const i64 jobs = kernel.table("counts").at(kernels::kJobs);
+  expect(jobs * c.job_words() <= std::ssize(words), "the jobs lie in their table");
+  for (i64 task = 0; task < jobs * gradient.splits; ++task) {
+    run_job(kernel, gradient, c,
+            words.subspan(task / gradient.splits * c.job_words(), c.job_words()),
+            task % gradient.splits);
+  }
+  if (gradient.splits == 1) gradient.clear_spare_blocks();
+}
+
+void interpret_outer_fma(const KernelText& kernel) {
+  const Gradient gradient(kernel);
+  const auto [rows, cols] = gradient.block;
+  const i64 patches =
+      ceil_div(rows, kernel.field("patch_rows")) * ceil_div(cols, kernel.field("patch_cols"));
+  const i64 reached = kernel.grid(0) * kernel.launch().threads / patches;
+  const std::vector<u32>& blocks = kernel.table("blocks");
+  for (i64 split = 0; split < kernel.grid(1); ++split) {
+    for (i64 block = 0; block < std::min(reached, gradient.stored / (rows * cols)); ++block) {
+      std::vector<std::vector<double>> x;
+      for (i64 col = 0; col < cols; ++col)
+        x.push_back(gradient.column(true, blocks.at(2 * block + 1) * cols + col, split, 1));
+      for (i64 row = 0; row < rows; ++row) {
+        const auto dy = gradient.column(false, blocks.at(2 * block) * rows + row, split, 1);
+        for (i64 col = 0; col < cols; ++col)
+          gradient.write_share(split, (block * rows + row) * cols + col, dy, x[col]);
+      }
+    }
+  }
+  if (gradient.splits == 1) gradient.clear_spare_blocks();
+}
+
+void interpret_outer_sum(const KernelText& kernel) {
+  const Gradient gradient(kernel);
+  expect(gradient.stored % kernel.field("vector") == 0, "no vector reaches a spare block");
+  const i64 reached = kernel.grid(0) * kernel.launch().threads * kernel.field("vector");
+  for (i64 i = 0; i < std::min(reached, gradient.stored); ++i) gradient.add_shares(i);
+  gradient.clear_spare_blocks();
+}
+
+}  // namespace maskforge::test

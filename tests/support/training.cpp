@@ -1,0 +1,144 @@
+#include "support/training.h"
+
+#include "problem/dtype.h"
+#include "problem/weight_gradient.h"
+
+namespace maskforge::test {
+namespace {
+
+using Launcher = std::function<void(const Call&)>;
+
+std::string gradient_error(const Device& device, const WeightGradient& operation, i64 batch,
+                           Placement placement, const Launcher& launch) {
+  const auto [rows, cols] = operation.mask().shape();
+  const i64 size = size_of(operation.options().dtype);
+  for (const bool accumulates : {false, true}) {
+    const TestCase test =
+        accumulates ? operation.accumulating_test_case(batch) : operation.test_case(batch);
+    const TestOutput& expected = test.outputs.front();
+    const PlacedMatrix x(device, test.inputs[0].pattern, {batch, cols}, size, placement, kNan);
+    const PlacedMatrix dy(device, test.inputs[1].pattern, {batch, rows}, size, placement, kNan);
+    const PlacedMatrix dw(device,
+                          accumulates ? test.inputs[2].pattern : Bytes(expected.bytes(), kNan),
+                          {expected.elements > 0 ? 1 : 0, expected.bytes()}, 1, {}, kGuard);
+    Call call = test.call;
+    call.buffers = {x.data(), dy.data(), dw.data()};
+    call.scalars[WeightGradient::kXStride] += placement.padding;
+    call.scalars[WeightGradient::kDyStride] += placement.padding;
+    launch(call);
+    if (const std::string error = dw.error(device, expected); !error.empty())
+      return (accumulates ? "accumulating, " : "") + error;
+  }
+  return kNoError;
+}
+
+std::string launch_error(const Device& device, const Operation& operation, i64 batch,
+                         Placement placement, const Launcher& launch) {
+  if (const auto* const gradient = dynamic_cast<const WeightGradient*>(&operation))
+    return gradient_error(device, *gradient, batch, placement, launch);
+  PlacedProduct product(device, dynamic_cast<const Linear&>(operation), batch, placement);
+  launch(product.call(Layout::bsr));
+  return product.error();
+}
+
+Shape random_block(const std::string& family, Random& random) {
+  if (family.ends_with("fma"))
+    return pick<Shape>(random, {{1, 1}, {3, 3}, {10, 10}, {4, 8}, {7, 1}, {32, 32}, {200, 200}});
+  if (family != "outer" && random.below(3) == 0)
+    return pick<Shape>(random, {{16, 16}, {16, 64}, {64, 16}, {48, 96}});
+  return pick<Shape>(
+      random,
+      {{32, 32}, {32, 32}, {64, 64}, {64, 64}, {128, 128}, {128, 32}, {64, 192}, {256, 256}});
+}
+
+}  // namespace
+
+LiveCase random_live_case(const std::string& family, Pass pass, Random& random) {
+  const bool any = family.ends_with("fma");
+  const Shape block = random_block(family, random);
+  const i64 unit = any || family.ends_with("mma") ? pick<i64>(random, {1, 2, 4, 8, 8}) : 8;
+  const auto side = [&] { return round_up(1 + random.below(any ? 150 : 600), unit); };
+  const Shape shape{side(), side()};
+  LinearParameters options{
+      .dtype = any ? pick(random, {DType::f16, DType::bf16, DType::f32, DType::f64})
+                   : pick(random, {DType::f16, DType::bf16}),
+      .bias = random.below(2) == 0,
+      .sm_limit = pick(random, {0, 0, 1, 2, 7})};
+  options.f32_gradient = size_of(options.dtype) == 2 && random.below(2) == 0;
+  const Mask first = random_mask(shape, block, random);
+  const Mask second = random_mask(shape, block, random);
+  const i64 capacity = random.below(3) == 0 ? first.grid().rows * first.grid().cols
+                                            : std::max(first.blocks(), second.blocks());
+  return {live_operation(pass, first, options, capacity),
+          live_operation(pass, second, options, capacity),
+          fmt::format("{} of {} in {}, then {}, of {} blocks of {}, {}", name_of(pass),
+                      to_string(shape), first.blocks(), second.blocks(), capacity, to_string(block),
+                      options.to_json())};
+}
+
+std::vector<std::pair<std::string, Pass>> live_families() {
+  std::vector<std::pair<std::string, Pass>> all{{"stream", Pass::forward}};
+  for (const char* family : {"fma", "mma", "strip", "panel"})
+    all.insert(all.end(), {{family, Pass::forward}, {family, Pass::input_gradient}});
+  for (const char* family : {"outer_fma", "outer_mma", "outer"})
+    all.emplace_back(family, Pass::weight_gradient);
+  return all;
+}
+
+std::string pass_error(const Device& device, const Operation& operation, const Plan& plan,
+                       const Executable& executable, i64 batch, Placement placement) {
+  const Memory workspace = device.allocate(plan.workspace_bytes);
+  device.fill(workspace.get(), kNan, plan.workspace_bytes);
+  return launch_error(device, operation, batch, placement, [&](Call call) {
+    call.workspace = workspace.get();
+    if (plan.accepts(call)) executable.launch(call, nullptr);
+  });
+}
+
+std::string pass_error(const Device& device, const Operation& operation, const LiveLinear& layer,
+                       i64 batch, Placement placement) {
+  const Workspace workspace = layer.make_workspace();
+  return launch_error(device, operation, batch, placement, [&](const Call& call) {
+    const auto& in = call.buffers;
+    const auto& number = call.scalars;
+    void* const y = const_cast<void*>(in[Linear::kY]);
+    if (operation.name() == WeightGradient::kName) {
+      layer.weight_gradient(
+          {in[WeightGradient::kX], in[WeightGradient::kDy],
+           const_cast<void*>(in[WeightGradient::kDw]), batch, number[WeightGradient::kXStride],
+           number[WeightGradient::kDyStride], number[WeightGradient::kAccumulate] != 0},
+          workspace);
+    } else if (operation.name() == Linear::kTransposedName) {
+      layer.input_gradient({in[Linear::kX], in[Linear::kW], y, batch, number[Linear::kXStride],
+                            number[Linear::kYStride]},
+                           workspace);
+    } else {
+      layer.forward({in[Linear::kX], in[Linear::kW], in[Linear::kBias], y, batch,
+                     number[Linear::kXStride], number[Linear::kYStride]},
+                    workspace);
+    }
+  });
+}
+
+std::string live_error(const Device& device, const LiveCase& masks, const Problem& problem,
+                       const Program& program, std::span<const i64> batches) {
+  const auto executable = device.load(program);
+  for (const auto& operation : {masks.first, masks.second}) {
+    const Plan plan =
+        make_plan({operation, problem.batch}, device.target(), program.plan.config, Binding::live);
+    if (!run_alike(plan, program.plan)) return "more than the tables depends on the mask";
+    device.synchronize();
+    executable->replace_tables(plan);
+    device.synchronize();
+    for (const i64 batch : batches) {
+      const std::string error =
+          pass_error(device, *operation, plan, *executable, batch, {.padding = batch % 2 * 8});
+      if (!error.empty())
+        return fmt::format("{} mask, batch {}: {}", operation == masks.first ? "first" : "second",
+                           batch, error);
+    }
+  }
+  return kNoError;
+}
+
+}  // namespace maskforge::test

@@ -1,0 +1,33 @@
+// Seeded problems of a live layer, and the check of its passes on any device.
+#pragma once
+
+#include "problem/training.h"
+#include "support/problems.h"
+
+namespace maskforge::test {
+
+// One pass under two masks, with room for either.
+struct LiveCase {
+  std::shared_ptr<const Operation> first;
+  std::shared_ptr<const Operation> second;
+  std::string description;
+};
+
+// The family offers kernels for it.
+LiveCase random_live_case(const std::string& family, Pass pass, Random& random);
+
+// Each GPU family that can be live, with each pass that it can do.
+std::vector<std::pair<std::string, Pass>> live_families();
+
+// Runs a loaded plan of any pass, and returns what is wrong, or "". A weight gradient is both set
+// and added to.
+std::string pass_error(const Device& device, const Operation& operation, const Plan& plan,
+                       const Executable& executable, i64 batch, Placement placement = {});
+std::string pass_error(const Device& device, const Operation& operation, const LiveLinear& layer,
+                       i64 batch, Placement placement = {});
+
+// Checks the program under its own mask, and then with the tables of the other.
+std::string live_error(const Device& device, const LiveCase& masks, const Problem& problem,
+                       const Program& program, std::span<const i64> batches);
+
+}  // namespace maskforge::test
