@@ -8,7 +8,8 @@ namespace maskforge {
 namespace {
 
 std::span<const Family* const> families_for(const Target& target) {
-  static const std::array kCpuFamilies{&cpu::tile_family(), &cpu::dot_family()};
+  static const std::array kCpuFamilies{&cpu::tile_family(), &cpu::dot_family(),
+                                       &cpu::planes_family()};
   return target.is_cpu() ? kCpuFamilies : families();
 }
 

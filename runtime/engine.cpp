@@ -2,6 +2,7 @@
 
 #include <fmt/format.h>
 
+#include "generator/cpu/threads.h"
 #include "problem/hash.h"
 #include "runtime/log.h"
 #include "runtime/tune_request.h"
@@ -145,8 +146,12 @@ void Engine::guess(Bucket& bucket) {
     if (other.operation != key.operation || other.arch != key.arch || other.batch != key.batch)
       continue;
     for (const Winner& winner : databases_.winners(other)) {
-      const auto found =
-          std::ranges::find(candidates, Config::parse(winner.config), &Candidate::config);
+      const std::optional<Config> lent = Config::parse(winner.config);
+      if (!lent) continue;
+      const auto found = std::ranges::find_if(candidates, [&](const Candidate& each) {
+        return device_->target().is_cpu() ? cpu::differ_only_in_threads(each.config, *lent)
+                                          : each.config == *lent;
+      });
       if (found != candidates.end()) offer(*found, Origin::borrowed);
     }
   }

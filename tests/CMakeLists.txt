@@ -1,6 +1,7 @@
 find_package(Catch2 REQUIRED)
 
 add_library(maskforge_test_support STATIC
+  cpu/programs.cpp
   simulator/device.cpp
   simulator/kernel_text.cpp
   simulator/outer.cpp

@@ -1,7 +1,6 @@
 #include "tuner/tuner.h"
 
-#include <sched.h>
-
+#include "runtime/cpu/host.h"
 #include "runtime/stored_winner.h"
 #include "tuner/likeness.h"
 #include "tuner/problem_tuner.h"
@@ -13,11 +12,6 @@ namespace {
 // Each holds its own buffers on the device.
 constexpr double kLanes = 6;
 constexpr double kBytesForAllLanes = 3.0 * (1 << 30);
-
-int usable_cores() {
-  cpu_set_t allowed;
-  return ::sched_getaffinity(0, sizeof allowed, &allowed) == 0 ? CPU_COUNT(&allowed) : 1;
-}
 
 // Whether the winners are whole, and come from a search at least as thorough as the one asked for.
 bool suffice(std::span<const Winner> winners, Store& store, const TuneOptions& options) {
@@ -92,7 +86,7 @@ class Run {
     store_.check_writable();
     device_.compiler().identity();  // a missing compiler is one error, not one for each candidate
     Builder builder(device_,
-                    options_.compile_threads > 0 ? options_.compile_threads : usable_cores());
+                    options_.compile_threads > 0 ? options_.compile_threads : cpu::usable_cores());
     WorkerClient worker(options_.worker_command, builder.cores());
     const Workshop workshop{device_,           store_,           builder, worker, options_.effort,
                             options_.budget_s, options_.patience};

@@ -1,6 +1,7 @@
-// The family for a batch of one or a few tokens, whose time is that of reading the weights. Vectors
-// run along the weights as they lie in memory, several rows to a vector where blocks are narrow,
-// and the lanes of each row are added up once, at the end of its strip.
+// The family that leaves X as it is: for a few tokens, whose time is that of reading the weights,
+// and for so few weights that transposing X would take as long as the product. Vectors run along
+// the weights as they lie in memory, several rows to a vector where blocks are narrow, and the
+// lanes of each row are added up once, at the end of its strip.
 
 #include <bit>
 #include <cmath>
@@ -9,24 +10,32 @@
 #include "generator/cpu/linear_parts.h"
 #include "generator/cpu/shuffles.h"
 #include "generator/cpu/strips.h"
+#include "problem/mask_ops.h"
 
 namespace maskforge::cpu {
 namespace {
 
-constexpr i64 kLargestBatch = 16;
+constexpr i64 kFewTokens = 16;
+// For each column, up to which a larger batch is worth trying.
+constexpr i64 kFewValues = 64;
 constexpr i64 kPrefetchBytes = 1024;
 // Of a piece's row that are unrolled. It bounds the time of a compile.
 constexpr i64 kMostChunks = 4;
 constexpr i64 kMostProducts = 128;
+constexpr int kMostSums = 32;
 
-// How a strip's piece lies in vectors.
+// How a strip's piece lies in vectors. In transposed values, they run down its columns.
 struct Lanes {
-  Lanes(i64 piece, int height, int most)
-      : segment(static_cast<int>(std::min<u64>(most, std::bit_ceil(static_cast<u64>(piece))))),
-        count(std::min(most, segment * static_cast<int>(std::bit_ceil(static_cast<u32>(height))))),
-        rows(count / segment),
-        vectors(static_cast<int>(ceil_div(height, rows))),
-        chunks(ceil_div(piece, segment)) {}
+  Lanes(const LinearProblem& problem, int height) {
+    const int most = elements_of(problem).lanes();
+    const i64 piece = piece_width(problem.mask.block());
+    const u64 run = problem.is_transposed() ? 1 : piece;
+    segment = static_cast<int>(std::min<u64>(most, std::bit_ceil(run)));
+    count = std::min(most, segment * static_cast<int>(std::bit_ceil(static_cast<u32>(height))));
+    rows = count / segment;
+    vectors = static_cast<int>(ceil_div(height, rows));
+    chunks = ceil_div(piece, segment);
+  }
 
   int segment;  // lanes for each row
   int count;    // lanes in a vector
@@ -42,14 +51,15 @@ class DotKernel {
         config_(config),
         elements_(elements_of(problem)),
         tokens_(config.number("tokens")),
-        strips_(problem.mask, config.number("rows")),
+        strips_(problem, config.number("rows")),
         module_(config, binding),
         stages_x_(elements_.is_short() || strips_.padded_cols() != problem.mask.shape().cols),
         // A strip stores whole vectors, which may reach past its rows.
         tile_pitch_(round_up(strips_.group_rows(), elements_.lanes()) + elements_.lanes()),
         tile_(module_.add_scratch(tokens_ * tile_pitch_ * size_of(elements_.sum()))),
         staged_(module_.add_scratch(
-            stages_x_ ? tokens_ * strips_.slab_cols() * size_of(elements_.sum()) : 0)) {}
+            stages_x_ ? tokens_ * strips_.slab_cols() * size_of(elements_.sum()) : 0)),
+        spill_(module_.add_scratch(kMostSums * elements_.lanes() * size_of(elements_.sum()))) {}
 
   Plan plan() && {
     constexpr i64 kRowCost = 32;
@@ -80,12 +90,23 @@ class DotKernel {
     return f.scratch(staged_, elements_.sum()) + index * strips_.slab_cols();
   }
 
+  // Tasks share out the weights, unless there are many tokens for each.
   void run_task(Routine& f, const Value& task, const Value& tasks) const {
-    const Value begin = strips_.first_strip_of_share(f, task * Strips::kShares / tasks);
-    const Value end = strips_.first_strip_of_share(f, (task + 1) * Strips::kShares / tasks);
     const Value batch = f.scalar(Linear::kBatch);
+    const Value by_tokens = less(tasks * kFewTokens, batch);
+    const auto strip_at = [&](const Value& edge, i64 otherwise) {
+      return strips_.first_strip_of_share(
+          f, select(by_tokens, otherwise, edge * Strips::kShares / tasks));
+    };
+    const auto token_at = [&](const Value& edge, const Value& otherwise) {
+      return select(by_tokens, (batch + (tokens_ - 1)) / tokens_ * edge / tasks * tokens_,
+                    otherwise);
+    };
+    const Value begin = strip_at(task, 0);
+    const Value end = strip_at(task + 1, Strips::kShares);
+    const Value first_token = token_at(task, 0);
     f.when(less(begin, end), [&] {
-      f.loop(0, batch, tokens_, [&](const Value& token) {
+      f.loop(first_token, token_at(task + 1, batch), tokens_, [&](const Value& token) {
         if (stages_x_) stage(f, token);
         strips_.for_groups(f, begin, end, [&](const Strips::Group& group) {
           f.call("multiply", {group.begin, group.end, token, group.row});
@@ -106,24 +127,43 @@ class DotKernel {
     });
   }
 
+  // One token's inputs stay in registers while a piece's rows pass in the order of memory.
+  i64 chunks_at_once(const Lanes& lanes) const {
+    return tokens_ == 1 ? std::min(lanes.chunks, kMostChunks) : 1;
+  }
+
+  // The first sums of a strip that is too high for the registers are kept in memory. That costs
+  // less than leaving the order in which the weights lie.
+  int spilled(const Lanes& lanes) const {
+    const int registers = cpu_architecture(problem_.target.arch).vector_registers;
+    return std::max(0, lanes.vectors + static_cast<int>(chunks_at_once(lanes)) + 2 - registers);
+  }
+
+  Pointer spill(Routine& f, int sum) const {
+    return f.scratch(spill_, elements_.sum()) + sum * elements_.lanes();
+  }
+
   // Leaves the strip's sums in the tile, in which `origin` is the first row. Consecutive pieces go
   // to `unroll` separate sets of sums, which hides the latency of an addition.
   void multiply(Routine& f, const Strips::Strip& strip, std::span<const Pointer> x,
                 const Value& origin) const {
-    const Lanes lanes(strips_.piece(), strip.height, elements_.lanes());
-    const Pointer values = f.buffer(Linear::kW, elements_.stored());
+    const Lanes lanes(problem_, strip.height);
     const int unroll = config_.number("unroll");
-    const int set = tokens_ * lanes.vectors;
+    const int set = tokens_ * lanes.vectors - spilled(lanes);
     const auto add = [&](const Value& index, std::span<Value> sums) {
-      strips_.prefetch(values, strip, index, config_.number("prefetch_w") * kPrefetchBytes);
+      Piece piece{strip.height, strips_.weights(f, strip, index)};
+      if (const i64 ahead = config_.number("prefetch_w") * kPrefetchBytes; ahead > 0) {
+        piece.later_w = strips_.later_weights(f, strip, index, ahead).first;
+      }
       const Value column = strips_.column(f, index);
-      std::vector<Pointer> inputs;
-      for (const Pointer& row : x) inputs.push_back(row + column);
-      add_piece(f, strips_.weights(values, strip, index), inputs, strip.height, sums);
+      for (const Pointer& row : x) piece.x.push_back(row + column);
+      std::ranges::move(add_piece(f, piece, {sums.begin(), sums.end()}), sums.begin());
     };
 
+    const Value zero = f.constant({elements_.sum(), lanes.count}, 0);
+    for (int i = 0; i < spilled(lanes); ++i) spill(f, i).store(zero);
     const Value rest = strip.end - (strip.end - strip.begin) % unroll;
-    Values sums(unroll * set, f.constant({elements_.sum(), lanes.count}, 0));
+    Values sums(unroll * set, zero);
     sums = f.loop(strip.begin, rest, unroll, sums, [&](const Value& index, Values so_far) {
       for (int i = 0; i < unroll; ++i) add(index + i, std::span(so_far).subspan(i * set, set));
       return so_far;
@@ -136,53 +176,84 @@ class DotKernel {
         return so_far;
       });
     }
-    for (int token = 0; token < tokens_; ++token) {
-      const auto first = sums.begin() + token * lanes.vectors;
-      store_rows({first, first + lanes.vectors}, lanes,
-                 f.scratch(tile_, elements_.sum()) + (strip.row - origin + token * tile_pitch_));
+    for (int i = 0; i < spilled(lanes); ++i) {
+      sums.insert(sums.begin() + i, spill(f, i).load(lanes.count));
     }
+    store_rows(std::move(sums), lanes, f.scratch(tile_, elements_.sum()) + (strip.row - origin));
   }
 
-  void add_piece(Routine& f, const Pointer& w, std::span<const Pointer> x, int height,
-                 std::span<Value> sums) const {
-    const Lanes lanes(strips_.piece(), height, elements_.lanes());
-    const i64 pitch = problem_.mask.block().cols;
-    const auto add_chunk = [&](const Value& col, int cols, Values so_far) {
-      Values inputs;
-      for (const Pointer& row : x) {
-        const Value run = (row + col).load(cols);
-        inputs.push_back(lanes.rows == 1 ? resize(run, lanes.count)
-                                         : shuffle(run, run, lanes.count,
-                                                   [&](int lane) { return lane % cols; }));
-      }
-      const Pointer first = w + col;
-      for (int vector = 0; vector < lanes.vectors; ++vector) {
-        const int row = vector * lanes.rows;
-        const Value weights = elements_.load(
-            first + row * pitch, cols * std::min(lanes.rows, height - row), lanes.count);
-        for (int token = 0; token < tokens_; ++token) {
-          Value& sum = so_far[token * lanes.vectors + vector];
-          sum = multiply_add(weights, inputs[token], sum);
-        }
-      }
-      return so_far;
-    };
-    Values current(sums.begin(), sums.end());
-    const i64 looped = lanes.chunks > kMostChunks ? strips_.piece() / lanes.segment : 0;
-    current = f.loop(0, looped * lanes.segment, lanes.segment, current,
-                     [&](const Value& col, Values so_far) {
-                       return add_chunk(col, lanes.segment, std::move(so_far));
-                     });
-    for (i64 col = looped * lanes.segment; col < strips_.piece(); col += lanes.segment) {
-      const auto cols = static_cast<int>(std::min<i64>(lanes.segment, strips_.piece() - col));
-      current = add_chunk(col, cols, std::move(current));
+  struct Piece {
+    int height;
+    Patch w;
+    std::optional<Pointer> later_w = {};  // is prefetched, a line for each line that is read
+    std::vector<Pointer> x = {};          // for each token
+  };
+
+  Values add_piece(Routine& f, const Piece& piece, Values sums) const {
+    const Lanes lanes(problem_, piece.height);
+    const i64 step = chunks_at_once(lanes) * lanes.segment;
+    const i64 looped = lanes.chunks > kMostChunks ? strips_.piece() / step * step : 0;
+    sums = f.loop(0, looped, step, sums, [&](const Value& col, Values so_far) {
+      return add_columns(f, piece, col, step, std::move(so_far));
+    });
+    for (i64 col = looped; col < strips_.piece(); col += step) {
+      sums = add_columns(f, piece, col, std::min(step, strips_.piece() - col), std::move(sums));
     }
-    std::ranges::move(current, sums.begin());
+    return sums;
+  }
+
+  Values add_columns(Routine& f, const Piece& piece, const Value& first, i64 count,
+                     Values sums) const {
+    const Lanes lanes(problem_, piece.height);
+    const auto cols_at = [&](i64 col) {
+      return static_cast<int>(std::min<i64>(lanes.segment, count - col));
+    };
+    const auto load_input = [&](int token, i64 col) {
+      const Pointer from = piece.x[token] + first + col;
+      return lanes.rows == 1 ? resize(from.load(cols_at(col)), lanes.count)
+                             : from.broadcast(lanes.count, cols_at(col));
+    };
+    const Value start = first * piece.w.col_pitch;
+    std::set<i64> fetched_lines;
+    const auto load_weights = [&](int vector, i64 col) {
+      const int row = vector * lanes.rows;
+      const i64 at = row * piece.w.row_pitch + col * piece.w.col_pitch;
+      const i64 offset = (start.literal().value_or(0) + at) * problem_.element_bytes();
+      if (piece.later_w && fetched_lines.insert(offset / kCacheLine).second) {
+        (*piece.later_w + start + at).prefetch(1);
+      }
+      return elements_.load(piece.w.first + start + at,
+                            cols_at(col) * std::min(lanes.rows, piece.height - row), lanes.count);
+    };
+    // Each is loaded when it is first needed. The loops run so that the fewer of them stay live.
+    std::map<std::pair<int, i64>, Value> inputs;
+    std::map<std::pair<int, i64>, Value> weights;
+    const auto once = [](auto& loaded, const auto& load, int index, i64 col) {
+      if (!loaded.contains({index, col})) loaded.insert({{index, col}, load(index, col)});
+      return loaded.at({index, col});
+    };
+    const bool by_token = tokens_ > lanes.vectors;
+    for (int i = 0; i < tokens_ * lanes.vectors; ++i) {
+      const int token = by_token ? i / lanes.vectors : i % tokens_;
+      const int vector = by_token ? i % lanes.vectors : i / tokens_;
+      const int place = token * lanes.vectors + vector - spilled(lanes);
+      Value sum = place < 0 ? spill(f, vector).load(lanes.count) : sums[place];
+      for (i64 col = 0; col < count; col += lanes.segment) {
+        const Value input = once(inputs, load_input, token, col);
+        sum = multiply_add(once(weights, load_weights, vector, col), input, sum);
+      }
+      if (place < 0) {
+        spill(f, vector).store(sum);
+      } else {
+        sums[place] = sum;
+      }
+    }
+    return sums;
   }
 
   void store_rows(Values sums, const Lanes& lanes, const Pointer& to) const {
     const auto piece = static_cast<int>(strips_.piece());
-    if (lanes.rows > 1 && piece != lanes.segment) {
+    if (piece < lanes.segment && lanes.rows > 1) {
       for (Value& packed : sums) {
         packed = shuffle(packed, 0, lanes.count, [&](int lane) {
           const int col = lane % lanes.segment;
@@ -190,9 +261,20 @@ class DotKernel {
         });
       }
     }
-    int row = 0;
-    for (const Value& totals : sum_segments(std::move(sums), lanes.segment)) {
-      (to + row++ * lanes.count).store(totals);
+    // Tokens with too few rows to fill a vector of totals share one.
+    const int sharing = lanes.segment % lanes.vectors == 0 ? lanes.segment / lanes.vectors : 1;
+    for (int token = 0; token < tokens_; token += sharing) {
+      const int count = std::min(sharing, tokens_ - token);
+      const auto first = sums.begin() + token * lanes.vectors;
+      int row = 0;
+      for (const Value& totals :
+           sum_segments({first, first + count * lanes.vectors}, lanes.segment)) {
+        const int width = lanes.count / sharing;
+        for (int i = 0; i < count; ++i) {
+          (to + ((token + i) * tile_pitch_ + row)).store(slice(totals, i * width, width));
+        }
+        row += lanes.count;
+      }
     }
   }
 
@@ -207,15 +289,12 @@ class DotKernel {
   // Offsets in scratch memory.
   const i64 tile_;
   const i64 staged_;
+  const i64 spill_;
 };
 
-Lanes lanes_of(const LinearProblem& problem, const Config& config) {
-  return {piece_width(problem.mask.block()), config.number("rows"), elements_of(problem).lanes()};
-}
-
 double estimate_us(const LinearProblem& problem, const Config& config) {
-  const Strips strips(problem.mask, config.number("rows"));
-  const Lanes lanes = lanes_of(problem, config);
+  const Strips strips(problem, config.number("rows"));
+  const Lanes lanes(problem, config.number("rows"));
   const double tokens = config.number("tokens");
   const double unroll = config.number("unroll");
   const auto chunks = static_cast<double>(lanes.chunks);
@@ -234,30 +313,32 @@ double estimate_us(const LinearProblem& problem, const Config& config) {
 
 class DotFamily final : public LinearFamily {
   std::string name() const override { return "dot"; }
+  bool can_be_live() const override { return true; }
+  bool reads_transposed() const override { return true; }
 
   std::vector<Candidate> offer(const LinearProblem& problem, const Config& base) const override {
-    if (!suits_cpu(problem.layout) || problem.batch > kLargestBatch) return {};
+    const bool few_values = stored_values(problem.mask) <= kFewValues * problem.mask.shape().cols;
+    if (!suits_cpu(problem.layout) || (problem.batch > kFewTokens && !few_values)) return {};
     const Shape block = problem.mask.block();
     const int registers = cpu_architecture(problem.target.arch).vector_registers;
-    const int rows_in_vector = Lanes(piece_width(block), 16, elements_of(problem).lanes()).rows;
+    const int rows_in_vector = Lanes(problem, 16).rows;
     SearchSpace space(base);
     space.vary("rows", [&](const Config& /*so_far*/) {
       std::set<int> heights;
-      for (const int vectors : {2, 4, 8, 12, 16}) {
+      for (const int vectors : {2, 4, 8, 12, 16, kMostSums}) {
         heights.merge(strip_heights(block, std::min(64, vectors * rows_in_vector)));
       }
       return heights;
     });
-    space.vary("tokens", {1, 2, 4}).vary("unroll", {1, 2, 4}).vary("prefetch_w", {0, 1, 2, 4});
-    vary_threads(space, problem);
+    space.vary("tokens", {1, 2, 4, 6}).vary("unroll", {1, 2, 4}).vary("prefetch_w", {0, 1, 2, 4});
+    vary_threads(space, problem.options().threads, problem.target);
     std::vector<Candidate> found;
     for (const Config& config : space.configs()) {
-      const Lanes lanes = lanes_of(problem, config);
+      const Lanes lanes(problem, config.number("rows"));
       const int tokens = config.number("tokens");
       const int sums = lanes.vectors * tokens * config.number("unroll");
-      // For one token a few spilled sums may cost less than a second pass over the blocks.
-      const bool fits = sums + tokens < registers || (sums == lanes.vectors && sums <= registers);
-      if (tokens <= problem.batch && fits &&
+      const bool fits = sums + std::min(tokens, lanes.vectors) + 1 < registers;
+      if (tokens <= problem.batch && (fits || sums == lanes.vectors) &&
           sums * std::min(lanes.chunks, kMostChunks) <= kMostProducts) {
         found.push_back({config, estimate_us(problem, config), true});
       }

@@ -6,5 +6,6 @@ namespace maskforge::cpu {
 
 const Family& tile_family();
 const Family& dot_family();
+const Family& planes_family();
 
 }  // namespace maskforge::cpu

@@ -44,6 +44,13 @@ Value binary(const char* for_integers, const char* for_reals, const Value& a, co
 
 bool are_literals(const Value& a, const Value& b) { return a.literal() && b.literal(); }
 
+Value splat(const Value& scalar, int lanes) {
+  const Type type{scalar.type().scalar, lanes};
+  const Value first = scalar.function()->emit(
+      type, fmt::format("insertelement {} poison, {}, i64 0", type.text(), scalar.typed_text()));
+  return shuffle(first, first, lanes, [](int /*lane*/) { return 0; });
+}
+
 }  // namespace
 
 int size_of(Scalar scalar) { return traits(scalar).bytes; }
@@ -149,6 +156,19 @@ Value resize(const Value& vector, int lanes) {
   return shuffle(vector, 0, lanes, [&](int lane) { return std::min(lane, vector.lanes()); });
 }
 
+Value slice(const Value& vector, int first, int lanes) {
+  if (vector.lanes() == lanes) return vector;
+  return shuffle(vector, vector, lanes, [&](int lane) { return first + lane; });
+}
+
+Value first_lanes(const Value& count, Type vector) {
+  const std::string indices = list_of(vector.lanes, [&](std::size_t lane) {
+    return fmt::format("{} {}.0", traits(vector.scalar).name, lane);
+  });
+  return less({*count.function(), vector, "<" + indices + ">"},
+              splat(cast("sitofp", count, vector.scalar), vector.lanes));
+}
+
 Pointer Pointer::operator+(const Value& elements) const {
   if (elements.literal() == 0) return *this;
   return {address.function()->emit({Scalar::ptr},
@@ -168,11 +188,10 @@ void Pointer::store(const Value& value) const {
                                        address.typed_text(), size_of(element)));
 }
 
-Value Pointer::broadcast(int lanes) const {
-  const Type type{element, lanes};
-  const Value first = address.function()->emit(
-      type, fmt::format("insertelement {} poison, {}, i64 0", type.text(), load(0).typed_text()));
-  return shuffle(first, first, lanes, [](int /*lane*/) { return 0; });
+Value Pointer::broadcast(int lanes, int run) const {
+  if (run == 1) return splat(load(0), lanes);
+  const Value elements = load(run);
+  return shuffle(elements, elements, lanes, [&](int lane) { return lane % run; });
 }
 
 Value Pointer::operator[](const Value& index) const {
@@ -232,6 +251,13 @@ void Function::loop(const Value& begin, const Value& end, i64 step,
     body(index);
     return none;
   });
+}
+
+void Function::loop_by_vectors(const Value& count, int lanes,
+                               const std::function<void(const Value&, int)>& body) {
+  const Value whole = count / lanes * lanes;
+  loop(0, whole, lanes, [&](const Value& index) { body(index, lanes); });
+  loop(whole, count, 1, [&](const Value& index) { body(index, 1); });
 }
 
 void Function::when(const Value& condition, const std::function<void()>& then,

@@ -79,6 +79,9 @@ Value cast(std::string_view instruction, const Value& value, Scalar to);
 Value shuffle(const Value& a, const Value& b, int lanes, const std::function<int(int)>& source);
 // Drops lanes, or adds zeros.
 Value resize(const Value& vector, int lanes);
+Value slice(const Value& vector, int first, int lanes);
+// The condition that selects the first `count` lanes, any i64, of a vector of reals.
+Value first_lanes(const Value& count, Type vector);
 
 // An address, and the type of the elements there. They need no more than their own alignment.
 struct Pointer {
@@ -89,7 +92,8 @@ struct Pointer {
   // Touches exactly so many elements.
   Value load(int lanes) const;
   void store(const Value& value) const;
-  Value broadcast(int lanes) const;
+  // Repeats a run of so many elements.
+  Value broadcast(int lanes, int run = 1) const;
   // An entry of a table of unsigned numbers, as an i64.
   Value operator[](const Value& index) const;
   // The cache lines of so many elements. The address need not be valid.
@@ -112,6 +116,9 @@ class Function {
               const LoopBody& body);
   void loop(const Value& begin, const Value& end, i64 step,
             const std::function<void(const Value& index)>& body);
+  // Covers `count` elements with whole vectors, and then one by one.
+  void loop_by_vectors(const Value& count, int lanes,
+                       const std::function<void(const Value& index, int lanes)>& body);
   void when(const Value& condition, const std::function<void()>& then,
             const std::function<void()>& otherwise = {});
   void call(std::string_view function, const Values& arguments);

@@ -1,5 +1,7 @@
 #include "generator/cpu/shuffles.h"
 
+#include <algorithm>
+
 namespace maskforge::cpu {
 namespace {
 
@@ -45,18 +47,53 @@ Values transpose(Values rows) {
   return rows;
 }
 
+Values interleave(Values vectors) {
+  const auto count = static_cast<int>(vectors.size());
+  const int lanes = vectors.front().lanes();
+  if (count == lanes) return transpose(std::move(vectors));
+  for (int done = 1; done < count; done *= 2) {
+    const Values before = vectors;
+    for (int i = 0; i < count; ++i) {
+      vectors[i] = shuffle(before[i / 2], before[(i + count) / 2], lanes,
+                           [&](int lane) { return lane % 2 * lanes + (i % 2 * lanes + lane) / 2; });
+    }
+  }
+  return vectors;
+}
+
+// Neighbours are added within parts first, while there are many vectors, and then whole parts. One
+// last shuffle puts the sums in order.
 Values sum_segments(Values vectors, int segment) {
-  // Whole parts are added first, which needs the fewest shuffles across them.
+  const int lanes = vectors.front().lanes();
   const int part = part_of(vectors.front());
-  for (; segment > 1; segment /= 2) {
-    const int run = segment > part ? segment / 2 : 1;
+  std::vector<int> owners(lanes);  // the segment that each lane of the first vector belongs to
+  for (int lane = 0; lane < lanes; ++lane) owners[lane] = lane / segment;
+  for (int added = 1; added < segment; added *= 2) {
+    const auto source = [&](int lane, int odd) {
+      if (added >= part) return (lane / part * 2 + odd) * part + lane % part;
+      const int pick = lane % part * 2 + odd;
+      return pick / part * lanes + lane / part * part + pick % part;
+    };
     Values halved;
     for (std::size_t i = 0; i < vectors.size(); i += 2) {
-      const Value& second = vectors[std::min(i + 1, vectors.size() - 1)];
-      const Value even = unzip(vectors[i], second, run, 0);
-      halved.push_back(even + unzip(vectors[i], second, run, 1));
+      const auto half = [&](int odd) {
+        return shuffle(vectors[i], vectors[std::min(i + 1, vectors.size() - 1)], lanes,
+                       [&](int lane) { return source(lane, odd); });
+      };
+      const Value even = half(0);
+      halved.push_back(even + half(1));
     }
     vectors = std::move(halved);
+    const std::vector<int> before = owners;
+    for (int lane = 0; lane < lanes; ++lane) {
+      const int from = source(lane, 0);
+      owners[lane] = before[from % lanes] + from / lanes * (lanes / segment * added);
+    }
+  }
+  for (Value& sums : vectors) {
+    sums = shuffle(sums, sums, lanes, [&](int lane) {
+      return static_cast<int>(std::ranges::find(owners, lane) - owners.begin());
+    });
   }
   return vectors;
 }

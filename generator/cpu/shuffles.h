@@ -8,6 +8,9 @@ namespace maskforge::cpu {
 // Of a square: as many vectors as each has lanes.
 Values transpose(Values rows);
 
+// The first lane of every vector, then the second of every vector, and so on, in as many vectors.
+Values interleave(Values vectors);
+
 // Adds up each run of `segment` lanes, a power of two. The sums come in order, in as few vectors as
 // hold them; any lanes after them are undefined.
 Values sum_segments(Values vectors, int segment);

@@ -2,6 +2,8 @@
 
 #include <numeric>
 
+#include "generator/cpu/linear_parts.h"
+
 namespace maskforge::cpu {
 namespace {
 
@@ -37,8 +39,23 @@ std::set<int> strip_heights(Shape block, int most) {
   return heights;
 }
 
-Strips::Strips(Mask mask, int height, i64 slab_cols)
-    : mask_(std::move(mask)),
+std::vector<i64> used_squares(const Mask& mask, std::span<const i32> block_cols, int side) {
+  std::vector<bool> used(mask.grid().cols);
+  for (const i32 col : block_cols) used[col] = true;
+  std::vector<i64> squares;
+  for (i64 col = 0; col < mask.shape().cols; col += side) {
+    const i64 last = std::min(col + side, mask.shape().cols) - 1;
+    const auto end = used.begin() + last / mask.block().cols + 1;
+    if (std::find(used.begin() + col / mask.block().cols, end, true) != end) {
+      squares.push_back(col / side);
+    }
+  }
+  return squares;
+}
+
+Strips::Strips(const LinearProblem& problem, int height, i64 slab_cols)
+    : problem_(problem),
+      mask_(problem.mask),
       height_(height),
       strips_per_block_(ceil_div(mask_.block().rows, height)),
       count_(mask_.shape().rows / mask_.block().rows * strips_per_block_ +
@@ -85,11 +102,15 @@ void Strips::add_tables(Module& module, i64 row_cost) const {
       }
     }
   }
-  starts.resize(mask_.grid().rows * slabs() + 1, static_cast<u32>(columns.size()));
+  starts.resize((mask_.grid().rows + 1) * slabs(), static_cast<u32>(columns.size()));
   columns.resize(columns.size() + kLookahead);
   module.add_table("shares", shares(row_cost), count_);
   module.add_table("starts", starts, UINT32_MAX);
   module.add_table("columns", columns, slab_cols_ - 1);
+  if (!problem_.is_transposed()) return;
+  std::vector<u32> blocks(problem_.block_index().begin(), problem_.block_index().end());
+  blocks.resize(blocks.size() + mask_.grid().cols + kLookahead);  // for the prefetches
+  module.add_table("blocks", blocks, UINT32_MAX);
 }
 
 Value Strips::first_strip_of_share(Routine& routine, const Value& share) const {
@@ -122,6 +143,7 @@ void Strips::for_strips(Routine& routine, const Value& begin, const Value& end, 
     const Value goes_back = less(strip.part, strips_per_block_ - 1);
     strip.next_part = select(goes_back, strip.part + 1, 0);
     strip.rewind = select(goes_back, strip.end - strip.begin, 0);
+    strip.below = starts[entry + slabs()];
     if (last_height == height_) return body(strip);
     Strip last = strip;
     last.height = last_height;
@@ -134,29 +156,46 @@ Value Strips::column(Routine& routine, const Value& index) const {
   return routine.table("columns")[index];
 }
 
-Value Strips::offset(const Value& part, const Value& index) const {
+Patch Strips::patch(Routine& routine, const Value& part, const Value& index) const {
   const Shape block = mask_.block();
-  return index / pieces_per_block_ * (block.rows * block.cols) +
-         index % pieces_per_block_ * piece_ + part * (height_ * block.cols);
+  const bool transposed = problem_.is_transposed();
+  const i64 row_pitch = transposed ? 1 : block.cols;
+  const i64 col_pitch = transposed ? block.rows : 1;
+  const Value own = index / pieces_per_block_;
+  const Value stored = transposed ? routine.table("blocks")[own] : own;
+  const Value in_block =
+      index % pieces_per_block_ * (piece_ * col_pitch) + part * (height_ * row_pitch);
+  const Pointer values = routine.buffer(Linear::kW, elements_of(problem_).stored());
+  return {values + (stored * (block.rows * block.cols) + in_block), row_pitch, col_pitch};
 }
 
-Pointer Strips::weights(const Pointer& values, const Strip& strip, const Value& index) const {
-  return values + offset(strip.part, index);
+Patch Strips::weights(Routine& routine, const Strip& strip, const Value& index) const {
+  return patch(routine, strip.part, index);
+}
+
+Patch Strips::later_weights(Routine& routine, const Strip& strip, const Value& index,
+                            i64 bytes) const {
+  const i64 pieces = ceil_div(bytes, height_ * piece_ * problem_.element_bytes());
+  const Value ahead = index + (problem_.is_transposed() ? std::min(pieces, kLookahead) : pieces);
+  const Value stays = strips_per_block_ > 1 ? less(ahead, strip.end) : 1;
+  const Value part = select(stays, strip.part, strip.next_part);
+  return patch(routine, part, ahead - select(stays, 0, strip.rewind));
 }
 
 // A hardware prefetcher foresees neither the strides of the walk nor its turns.
-void Strips::prefetch(const Pointer& values, const Strip& strip, const Value& index,
-                      i64 bytes) const {
+void Strips::prefetch(Routine& routine, const Strip& strip, const Value& index, i64 bytes) const {
   constexpr i64 kLongestRun = 256;
   if (bytes == 0) return;
-  const Value ahead = index + ceil_div(bytes, height_ * piece_ * size_of(values.element));
-  const Value stays = strips_per_block_ > 1 ? less(ahead, strip.end) : 1;
-  const Pointer first = values + offset(select(stays, strip.part, strip.next_part),
-                                        ahead - select(stays, 0, strip.rewind));
-  if (pieces_per_block_ == 1)
-    return first.prefetch(std::min(strip.height * piece_, 2 * kLongestRun));
+  const i64 area = std::min(strip.height * piece_, 2 * kLongestRun);
+  if (problem_.is_transposed() && strips_per_block_ > 1) {
+    // A block's strips share its cache lines, so each fetches a part of the next block row's.
+    const Pointer first = patch(routine, 0, strip.below + (index - strip.begin)).first;
+    return (first + strip.part * (height_ * piece_)).prefetch(area);
+  }
+  const Patch later = later_weights(routine, strip, index, bytes);
+  if (pieces_per_block_ == 1 || problem_.is_transposed()) return later.first.prefetch(area);
   for (int row = 0; row < strip.height; ++row) {
-    (first + row * mask_.block().cols).prefetch(std::min(piece_, kLongestRun));
+    (later.first + row * later.row_pitch).prefetch(std::min(piece_, kLongestRun));
   }
 }
 

@@ -4,6 +4,7 @@
 #pragma once
 
 #include "generator/cpu/module.h"
+#include "generator/linear_family.h"
 
 namespace maskforge::cpu {
 
@@ -13,6 +14,16 @@ i64 piece_width(Shape block);
 // The heights up to `most` that are worth trying for a block.
 std::set<int> strip_heights(Shape block, int most);
 
+// X is copied in squares of `side` columns. These are the ones that blocks in `block_cols` need.
+std::vector<i64> used_squares(const Mask& mask, std::span<const i32> block_cols, int side);
+
+// Part of a block, whose neighbouring rows and columns are so many elements apart.
+struct Patch {
+  Pointer first;
+  i64 row_pitch;
+  i64 col_pitch;
+};
+
 class Strips {
  public:
   // The work is dealt in this many shares of equal cost.
@@ -21,7 +32,7 @@ class Strips {
   static constexpr i64 kLookahead = 16;
 
   // A slab has about `slab_cols` columns, or all of them if that is 0.
-  Strips(Mask mask, int height, i64 slab_cols = 0);
+  Strips(const LinearProblem& problem, int height, i64 slab_cols = 0);
 
   i64 count() const { return count_; }
   i64 piece() const { return piece_; }
@@ -54,23 +65,26 @@ class Strips {
     // Unless it is its block row's last, the walk then goes back so many pieces for the next strip.
     Value rewind = 0;
     Value next_part = 0;
+    Value below = 0;  // the first piece of the next block row in the slab
   };
   // `body` is generated once for each height.
   void for_strips(Routine& routine, const Value& begin, const Value& end, const Value& slab,
                   const std::function<void(const Strip&)>& body) const;
 
-  // The rest take the index of a piece. Rows of the weights are a block's width apart.
+  // The rest take the index of a piece.
   Value column(Routine& routine, const Value& index) const;
-  Pointer weights(const Pointer& values, const Strip& strip, const Value& index) const;
-  // Fetches what the walk will read about `bytes` later.
-  void prefetch(const Pointer& values, const Strip& strip, const Value& index, i64 bytes) const;
+  Patch weights(Routine& routine, const Strip& strip, const Value& index) const;
+  // What the walk will read about `bytes` later.
+  Patch later_weights(Routine& routine, const Strip& strip, const Value& index, i64 bytes) const;
+  void prefetch(Routine& routine, const Strip& strip, const Value& index, i64 bytes) const;
 
  private:
   Value first_row(const Value& strip) const;
-  Value offset(const Value& part, const Value& index) const;
+  Patch patch(Routine& routine, const Value& part, const Value& index) const;
   std::vector<u32> shares(i64 row_cost) const;
 
-  Mask mask_;
+  const LinearProblem& problem_;
+  const Mask& mask_;
   int height_;
   i64 strips_per_block_;
   i64 count_;

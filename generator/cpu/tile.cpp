@@ -2,6 +2,8 @@
 // vectors run along the tokens and any block shape fills them. It keeps the sums of one strip in
 // registers and broadcasts each weight, and transposes finished groups of rows back.
 
+#include <numeric>
+
 #include "generator/cpu/families.h"
 #include "generator/cpu/linear_parts.h"
 #include "generator/cpu/shuffles.h"
@@ -23,7 +25,7 @@ class TileKernel {
         elements_(elements_of(problem)),
         lanes_(elements_.lanes()),
         vectors_(config.number("vectors")),
-        strips_(problem.mask, config.number("rows"), config.number("slab")),
+        strips_(problem, config.number("rows"), config.number("slab")),
         module_(config, binding) {
     const i64 size = size_of(elements_.sum());
     const i64 group = round_up(strips_.group_rows(), lanes_);
@@ -71,8 +73,7 @@ class TileKernel {
  private:
   struct Piece {
     Pointer x;
-    Pointer w;
-    i64 pitch;                       // of the rows of w
+    Patch w;
     std::optional<Pointer> later_x;  // is prefetched, since no hardware foresees the next column
   };
 
@@ -127,16 +128,12 @@ class TileKernel {
   // X is transposed in squares of a vector's length. These are the whole ones that any block needs.
   void add_square_tables() {
     const Mask& mask = problem_.mask;
-    std::vector<bool> used(mask.grid().cols);
-    for (const i32 col : mask.columns()) used[col] = true;
     std::vector<u32> squares;
     std::vector<u32> starts;  // of each slab
-    for (i64 col = 0; col + lanes_ <= mask.shape().cols; col += lanes_) {
-      starts.resize(col / strips_.slab_cols() + 1, static_cast<u32>(squares.size()));
-      const auto end = used.begin() + (col + lanes_ - 1) / mask.block().cols + 1;
-      if (std::find(used.begin() + col / mask.block().cols, end, true) != end) {
-        squares.push_back(static_cast<u32>(col / lanes_));
-      }
+    for (const i64 square : used_squares(mask, mask.columns(), lanes_)) {
+      if (square == mask.shape().cols / lanes_) break;
+      starts.resize(square * lanes_ / strips_.slab_cols() + 1, static_cast<u32>(squares.size()));
+      squares.push_back(static_cast<u32>(square));
     }
     starts.resize(strips_.slabs() + 1, static_cast<u32>(squares.size()));
     module_.add_table("squares", squares, mask.shape().cols / lanes_);
@@ -194,23 +191,30 @@ class TileKernel {
   }
 
   // No instruction broadcasts a 16-bit weight as a sum, so a strip's are converted first.
-  void widen_strip(Routine& f, const Strips::Strip& strip, const Pointer& values) const {
-    const i64 piece = strips_.piece();
-    const i64 pitch = problem_.mask.block().cols;
+  void widen_strip(Routine& f, const Strips::Strip& strip) const {
+    const bool by_column = problem_.is_transposed();
+    const i64 run = by_column ? strip.height : strips_.piece();
+    const i64 runs = by_column ? strips_.piece() : strip.height;
     f.loop(strip.begin, strip.end, 1, [&](const Value& index) {
-      strips_.prefetch(values, strip, index, prefetch_bytes());
-      const Pointer from = strips_.weights(values, strip, index);
-      const Pointer to = widened(f, strip, index);
-      if (piece == pitch) return elements_.widen(from, to, strip.height * piece);
-      f.loop(0, strip.height, 1, [&](const Value& row) {
-        elements_.widen(from + row * pitch, to + row * piece, piece);
+      strips_.prefetch(f, strip, index, prefetch_bytes());
+      const Patch from = strips_.weights(f, strip, index);
+      const i64 pitch = by_column ? from.col_pitch : from.row_pitch;
+      const Pointer to = widened(f, strip, index).first;
+      if (run == pitch) return elements_.widen(from.first, to, runs * run);
+      const i64 unroll = by_column ? std::gcd(runs, 4) : 1;
+      f.loop(0, runs, unroll, [&](const Value& first) {
+        const Pointer source = from.first + first * pitch;
+        const Pointer target = to + first * run;
+        for (i64 i = 0; i < unroll; ++i) elements_.widen(source + i * pitch, target + i * run, run);
       });
     });
   }
 
-  Pointer widened(Routine& f, const Strips::Strip& strip, const Value& index) const {
-    return f.scratch(widened_, elements_.sum()) +
-           (index - strip.begin) * (strip.height * strips_.piece());
+  Patch widened(Routine& f, const Strips::Strip& strip, const Value& index) const {
+    const Pointer first = f.scratch(widened_, elements_.sum()) +
+                          (index - strip.begin) * (strip.height * strips_.piece());
+    if (problem_.is_transposed()) return {first, 1, strip.height};
+    return {first, strips_.piece(), 1};
   }
 
   i64 prefetch_bytes() const { return config_.number("prefetch_w") * kPrefetchBytes; }
@@ -235,7 +239,6 @@ class TileKernel {
   // Leaves the strip's sums in scratch memory, in which `origin` is the first row.
   void multiply(Routine& f, const Strips::Strip& strip, int vectors, const Value& slab,
                 const Value& origin) const {
-    const Pointer values = f.buffer(Linear::kW, elements_.stored());
     const Pointer out = f.scratch(sums_, elements_.sum()) + (strip.row - origin) * tokens();
     const auto place = [&](int i) { return out + (i / vectors * tokens() + i % vectors * lanes_); };
     Values sums(strip.height * vectors, f.constant({elements_.sum(), lanes_}, 0));
@@ -246,18 +249,15 @@ class TileKernel {
         return earlier;
       });
     }
-    if (elements_.is_short()) widen_strip(f, strip, values);
+    if (elements_.is_short()) widen_strip(f, strip);
     const Pointer panel = f.scratch(panel_, elements_.sum());
     sums = f.loop(strip.begin, strip.end, 1, sums, [&](const Value& index, Values so_far) {
       const auto x_of = [&](const Value& at) {
         return panel + strips_.column(f, at) * column_pitch_;
       };
-      Piece piece{x_of(index), strips_.weights(values, strip, index), problem_.mask.block().cols};
-      if (elements_.is_short()) {
-        piece = {piece.x, widened(f, strip, index), strips_.piece()};
-      } else {
-        strips_.prefetch(values, strip, index, prefetch_bytes());
-      }
+      Piece piece{x_of(index), elements_.is_short() ? widened(f, strip, index)
+                                                    : strips_.weights(f, strip, index)};
+      if (!elements_.is_short()) strips_.prefetch(f, strip, index, prefetch_bytes());
       if (config_.number("prefetch_x") != 0) {
         piece.later_x = x_of(index + ceil_div(Strips::kLookahead, strips_.piece()));
       }
@@ -270,7 +270,7 @@ class TileKernel {
                      Values sums) const {
     const Value start = first * column_pitch_;
     const Pointer x = piece.x + start;
-    const Pointer w = piece.w + first;
+    const Pointer w = piece.w.first + first * piece.w.col_pitch;
     for (i64 col = 0; col < count; ++col) {
       Values inputs;
       for (int vector = 0; vector < vectors; ++vector) {
@@ -282,7 +282,8 @@ class TileKernel {
         }
       }
       for (i64 i = 0; i < std::ssize(sums); i += vectors) {
-        const Value weight = (w + (i / vectors * piece.pitch + col)).broadcast(lanes_);
+        const i64 at = i / vectors * piece.w.row_pitch + col * piece.w.col_pitch;
+        const Value weight = (w + at).broadcast(lanes_);
         for (int vector = 0; vector < vectors; ++vector) {
           sums[i + vector] = multiply_add(inputs[vector], weight, sums[i + vector]);
         }
@@ -320,7 +321,7 @@ class TileKernel {
 };
 
 double estimate_us(const LinearProblem& problem, const Config& config) {
-  const Strips strips(problem.mask, config.number("rows"), config.number("slab"));
+  const Strips strips(problem, config.number("rows"), config.number("slab"));
   const Elements elements = elements_of(problem);
   const i64 vectors = ceil_div(problem.batch, elements.lanes());
   const auto panels = static_cast<double>(ceil_div(vectors, config.number("vectors")));
@@ -352,7 +353,7 @@ double estimate_us(const LinearProblem& problem, const Config& config) {
 std::set<int> slab_widths(const LinearProblem& problem, int vectors) {
   const i64 cols = problem.mask.shape().cols;
   const i64 panel_bytes = cols * vectors * cpu_architecture(problem.target.arch).vector_bytes;
-  const i64 pieces = Strips(problem.mask, 1).pieces();
+  const i64 pieces = Strips(problem, 1).pieces();
   std::set<int> widths{0};
   for (const int part : {2, 4, 32}) {
     const i64 slabs = ceil_div(panel_bytes * part, problem.target.shared_bytes);
@@ -365,6 +366,8 @@ std::set<int> slab_widths(const LinearProblem& problem, int vectors) {
 
 class TileFamily final : public LinearFamily {
   std::string name() const override { return "tile"; }
+  bool can_be_live() const override { return true; }
+  bool reads_transposed() const override { return true; }
 
   std::vector<Candidate> offer(const LinearProblem& problem, const Config& base) const override {
     if (!suits_cpu(problem.layout)) return {};
@@ -395,7 +398,7 @@ class TileFamily final : public LinearFamily {
       return slab_widths(problem, so_far.number("vectors"));
     });
     space.vary("prefetch_x", {0, 1}).vary("prefetch_w", {0, 1});
-    vary_threads(space, problem);
+    vary_threads(space, problem.options().threads, problem.target);
     std::vector<Candidate> found;
     for (const Config& config : space.configs()) {
       found.push_back({config, estimate_us(problem, config), true});

@@ -101,13 +101,6 @@ i64 cores_in_quota() {
   return quota > 0 && period > 0 ? ceil_div(quota, period) : kMaxThreads;
 }
 
-int usable_cores() {
-  cpu_set_t allowed;
-  const bool known = ::sched_getaffinity(::getpid(), sizeof allowed, &allowed) == 0;
-  const i64 cores = known ? CPU_COUNT(&allowed) : ::sysconf(_SC_NPROCESSORS_ONLN);
-  return static_cast<int>(std::clamp<i64>(std::min(cores, cores_in_quota()), 1, kMaxThreads));
-}
-
 int l2_bytes() {
   constexpr int kUsual = 1 << 20;
   const i64 reported = ::sysconf(_SC_LEVEL2_CACHE_SIZE);
@@ -115,6 +108,13 @@ int l2_bytes() {
 }
 
 }  // namespace
+
+int usable_cores() {
+  cpu_set_t allowed;
+  const bool known = ::sched_getaffinity(::getpid(), sizeof allowed, &allowed) == 0;
+  const i64 cores = known ? CPU_COUNT(&allowed) : ::sysconf(_SC_NPROCESSORS_ONLN);
+  return static_cast<int>(std::clamp<i64>(std::min(cores, cores_in_quota()), 1, kMaxThreads));
+}
 
 Target host_target() { return {architecture(), model(), usable_cores(), l2_bytes()}; }
 

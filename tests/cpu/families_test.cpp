@@ -1,109 +1,15 @@
-#include <sys/mman.h>
-#include <unistd.h>
-
 #include <cmath>
-#include <cstring>
 #include <numeric>
 
+#include "cpu/programs.h"
 #include "maskforge/patterns.h"
 #include "problem/dtype.h"
 #include "problem/linear_reference.h"
 #include "runtime/cpu/device.h"
 #include "support/catch.h"
-#include "support/problems.h"
 
 namespace maskforge::test {
 namespace {
-
-// The architectures that the host runs, from its own down.
-std::vector<std::string> runnable_architectures() {
-  const std::string host = cpu::host_target().arch;
-  std::vector<std::string> names{"x86-64-v4", "x86-64-v3", "x86-64-v2", "x86-64"};
-  names.erase(names.begin(), std::ranges::find(names, host));
-  return names.empty() ? std::vector{host} : names;
-}
-
-// Planned for `arch`, with a cache so small that these problems need slabs.
-Target cramped(const std::string& arch) { return {arch, "", 3, 16 << 10}; }
-
-// IR is portable, so a plan for wider vectors than the host's is compiled for the host's.
-Program program_for(const Problem& problem, const Target& target, const Config& config,
-                    Binding binding) {
-  const std::vector<std::string> runnable = runnable_architectures();
-  const std::string arch =
-      std::ranges::count(runnable, target.arch) > 0 ? target.arch : runnable[0];
-  Program program{make_plan(problem, target, config, binding)};
-  program.binaries.push_back(
-      {"", compiler_for(target).compile(program.plan.kernels().at(0)->source, arch).code});
-  return program;
-}
-
-Program best_program(const std::string& family, const Problem& problem, const Target& target) {
-  for (const Candidate& each : all_candidates(problem, target)) {
-    if (each.config.family == family && each.config.layout == Layout::bsr) {
-      return program_for(problem, target, each.config, Binding::baked);
-    }
-  }
-  fail("the family {} declines the problem", family);
-}
-
-std::shared_ptr<const Linear> random_operation(Random& random) {
-  std::shared_ptr<const Linear> operation = random_linear("fma", random);
-  if (random.below(2) == 0) return operation;
-  const auto side = [&] { return pick<i64>(random, {1, 2, 4, 5, 6, 12, 16, 17, 37, 48, 50, 64}); };
-  const Mask mask =
-      patterns::uniform({1 + random.below(200), 1 + random.below(400)}, {side(), side()},
-                        pick(random, {0.2, 0.6}), random.below(1000));
-  return std::make_shared<Linear>(mask, operation->options());
-}
-
-// Generated code is invisible to the sanitizers. Here it faults if it touches one byte outside.
-class Fenced {
- public:
-  Fenced(i64 bytes, bool at_end) : size_(round_up(bytes, page()) + 2 * page()) {
-    mapping_ =
-        static_cast<char*>(::mmap(nullptr, size_, PROT_NONE, MAP_PRIVATE | MAP_ANONYMOUS, -1, 0));
-    REQUIRE(mapping_ != MAP_FAILED);
-    ::mprotect(mapping_ + page(), size_ - 2 * page(), PROT_READ | PROT_WRITE);
-    data = at_end ? mapping_ + size_ - page() - bytes : mapping_ + page();
-  }
-  Fenced(const Fenced&) = delete;
-  Fenced& operator=(const Fenced&) = delete;
-  ~Fenced() { ::munmap(mapping_, size_); }
-
-  char* data;
-
- private:
-  static i64 page() { return ::sysconf(_SC_PAGESIZE); }
-
-  i64 size_;
-  char* mapping_;
-};
-
-std::string fenced_error(const Device& device, const Linear& operation, const Program& program,
-                         i64 batch, bool at_end) {
-  TestCase test = operation.test_case(batch);
-  test.inputs.push_back(test.weights(program.plan.config.layout));
-  std::vector<std::unique_ptr<Fenced>> held;
-  const auto place = [&](i64 bytes) {
-    return held.emplace_back(std::make_unique<Fenced>(bytes, at_end))->data;
-  };
-  for (const TestInput& input : test.inputs) {
-    char* const data = place(input.bytes);
-    for (i64 done = 0; done < input.bytes; done += std::ssize(input.pattern)) {
-      std::memcpy(data + done, input.pattern.data(),
-                  std::min(std::ssize(input.pattern), input.bytes - done));
-    }
-    test.call.buffers.at(input.buffer) = data;
-  }
-  const TestOutput& y = test.outputs.front();
-  const char* const output = place(y.bytes());
-  test.call.buffers.at(y.buffer) = output;
-  test.call.workspace = place(program.plan.workspace_bytes);
-  device.fill(test.call.workspace, 0xff, program.plan.workspace_bytes);
-  device.load(program)->launch(test.call, nullptr);
-  return y.first_error(bytes_of(std::span(output, y.bytes()))).value_or("");
-}
 
 // Y for weights that are the identity, so that each input meets the epilogue as it is.
 Bytes through_identity(const LinearParameters& options, const std::string& arch, const Bytes& x,
@@ -134,15 +40,18 @@ TEST_CASE("each CPU family matches the reference, and stays inside its operands"
   for (int seed = 0; seed < 100; ++seed) {
     Random random(seed);
     const auto operation = random_operation(random);
-    const Problem problem{operation, family == "dot" ? 4 : pick<i64>(random, {16, 256})};
-    const Target target =
-        cramped(pick<const char*>(random, {"x86-64", "x86-64-v3", "x86-64-v3", "x86-64-v4"}));
+    const Problem problem{
+        operation, family == "dot" ? pick<i64>(random, {1, 16, 16}) : pick<i64>(random, {16, 256})};
+    const Target target = random_target(random);
     const Config config = random_config(family, problem, target, random);
     const Binding binding = pick(random, {Binding::baked, Binding::live});
     CAPTURE(seed, describe(*operation), target.arch, config.to_json());
     const Program program = program_for(problem, target, config, binding);
-    CHECK(fenced_error(*device, *operation, program, 1, false) == kNoError);
-    CHECK(fenced_error(*device, *operation, program, 1 + random.below(130), true) == kNoError);
+    const auto executable = device->load(program);
+    for (const i64 batch : {i64{1}, 1 + random.below(260)}) {
+      CHECK(fenced_error(*executable, program.plan, operation->test_case(batch), batch > 1) ==
+            kNoError);
+    }
     CHECK(product_error(*device, *operation, program, 67,
                         {.offset = 1, .padding = 3, .residual_in_y = seed % 2 == 0}) == kNoError);
   }

@@ -190,6 +190,17 @@ TEST_CASE_METHOD(CpuLayer, "a winner runs any batch, and only on its own kind of
   }
 }
 
+TEST_CASE_METHOD(CpuLayer, "a borrowed config does not bring its thread count", "[cpu]") {
+  const auto layer = [&](MissPolicy on_miss, int threads) {
+    return Library({.database = database, .device = "cpu", .on_miss = on_miss})
+        .linear(operation.mask(), {.dtype = DType::f32, .batches = {128}, .threads = threads});
+  };
+  const LinearLayer alone = layer(MissPolicy::tune, 1);
+  const LinearLayer shared = layer(MissPolicy::heuristic, 2);
+  CHECK(shared.kernels()[0].origin == Origin::borrowed);
+  CHECK(shared.workspace_bytes() == 2 * alone.workspace_bytes());
+}
+
 TEST_CASE("the LLVM module reports what it cannot compile or link", "[cpu]") {
   const std::string arch = cpu::host_target().arch;
   CHECK_CONTAINS(error_of<Error>([&] { cpu::llvm().compile("define nonsense", arch); }),

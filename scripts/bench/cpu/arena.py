@@ -19,7 +19,6 @@ from numpy.typing import NDArray
 from cpu.cases import Case, Problem
 from cpu.rivals import RIVALS, Launch, Setup
 
-TURN_MS = 20
 TRIAL_MS = 4
 
 
@@ -73,8 +72,8 @@ class _Contestant:
         self.launch = finalists[int(np.min(rounds, axis=0).argmin())]
         return self.launch.label
 
-    def time(self) -> float:
-        return self._time(self.launch, TURN_MS)
+    def time(self, ms: float) -> float:
+        return self._time(self.launch, ms)
 
 
 def _serve(name: str, setup: Setup, pipe: Connection) -> None:

@@ -21,7 +21,9 @@ from cpu.cases import Case, Problem, all_cases
 from cpu.rivals import RIVALS, Setup, versions
 
 ROOT = report.DOCS.parent
-ROUNDS = 9
+# How many turns each rival takes, and of how many milliseconds.
+RACE = 9, 20
+PAIRS = 61, 4
 DENSE = ("openblas", "onednn")
 
 
@@ -44,14 +46,25 @@ def _tune(case: Case, file: Path, setup: Setup, effort: str) -> str:
     return "{device}, {arch}".format_map(json.loads(tuned))
 
 
+def _take_turns(rivals: dict[str, Rival], rounds: int, ms: float) -> dict[str, list[float]]:
+    times: dict[str, list[float]] = {name: [] for name in rivals}
+    for _ in range(rounds):
+        for name, rival in rivals.items():
+            times[name].append(rival.ask("time", ms))
+    return times
+
+
+def _paired_ratio(rivals: dict[str, Rival], over: str, under: str) -> float:
+    """The median ratio of neighbouring turns, between which the machine's speed changes least."""
+    times = _take_turns({name: rivals[name] for name in (over, under)}, *PAIRS)
+    return round(median(a / b for a, b in zip(times[over], times[under], strict=True)), 3)
+
+
 def _race(rivals: dict[str, Rival], p: Problem) -> tuple[dict[str, float], dict[str, str]]:
     """The median time and the label of each rival that can run the problem."""
     expected = p.reference()
     labels = {name: x.ask("enter", p.case, p.mask_file, expected) for name, x in rivals.items()}
-    times: dict[str, list[float]] = {name: [] for name in rivals if labels[name]}
-    for _ in range(ROUNDS):
-        for name, turns in times.items():
-            turns.append(rivals[name].ask("time"))
+    times = _take_turns({name: x for name, x in rivals.items() if labels[name]}, *RACE)
     return {name: round(median(turns), 2) for name, turns in times.items()}, labels
 
 
@@ -76,6 +89,8 @@ def _measure(rivals: dict[str, Rival], p: Problem, dense_rate: float) -> dict[st
         "floor_us": round(max(times["read"], p.m * p.values / dense_rate), 2),
         "read_us": times["read"],
         "us_one_thread": times["one_thread"],
+        "over_read": _paired_ratio(rivals, "maskforge", "read") if p.m == 1 else None,
+        "over_one_thread": _paired_ratio(rivals, "one_thread", "maskforge"),
         "density": round(p.values / p.w.size, 5),
     }
 

@@ -13,8 +13,8 @@ def _row(case: dict[str, Any], over_peer: float) -> list[str]:
     return [
         *(case["id"], *("-" if us is None else f"{us:.1f}" for us in times), f"{over_peer:.1f}"),
         f"{case['density'] * case['peers']['dense'] / case['us']:.0%}" if large else "",
-        "" if large else f"{case['us'] / case['read_us']:.2f}",
-        f"{case['us_one_thread'] / case['us']:.2f}",
+        "" if large else f"{case['over_read']:.2f}",
+        f"{case['over_one_thread']:.2f}",
     ]
 
 
