@@ -1,4 +1,6 @@
 find_package(ZLIB REQUIRED)
+find_path(ISAL_INCLUDE_DIR isa-l/igzip_lib.h REQUIRED)
+find_library(ISAL_LIBRARY isal REQUIRED)
 
 maskforge_add_part(problem
   assembly.cpp
@@ -52,8 +54,8 @@ maskforge_add_part(problem
   training.cpp
   transposed.cpp
   weight_gradient.cpp)
-target_include_directories(maskforge_problem SYSTEM PRIVATE ${XXHASH_INCLUDE_DIR})
+target_include_directories(maskforge_problem SYSTEM PRIVATE ${XXHASH_INCLUDE_DIR} ${ISAL_INCLUDE_DIR})
 target_link_libraries(maskforge_problem PRIVATE Threads::Threads)
 target_link_libraries(maskforge_problem
                       PUBLIC fmt::fmt
-                      PRIVATE nlohmann_json::nlohmann_json ZLIB::ZLIB)
+                      PRIVATE nlohmann_json::nlohmann_json ZLIB::ZLIB ${ISAL_LIBRARY})

@@ -159,7 +159,7 @@ Matrix ArrayView::to_matrix(Content content) const {
     });
     matrix.row_start.push_back(std::ssize(matrix.columns));
   }
-  check.finish(entries < size());
+  check.finish(entries < size(), matrix.traits.notes);
   return column_major ? transposed(matrix) : std::move(matrix);
 }
 

@@ -1,6 +1,8 @@
 #include "problem/formats/deflate.h"
 
 #define ZLIB_CONST
+#include <isa-l/crc.h>
+#include <isa-l/igzip_lib.h>
 #include <zlib.h>
 
 #include <algorithm>
@@ -19,7 +21,7 @@ std::shared_ptr<z_stream> new_stream(int (*end)(z_stream*)) {
           }};
 }
 
-// zlib counts in 32 bits, so it is handed this much at a time.
+// Both libraries count in 32 bits, so they are handed this much at a time.
 constexpr std::size_t kMaxStep = std::size_t{1} << 30;
 
 // Calls inflate or deflate once, and moves both spans past what it used.
@@ -37,6 +39,18 @@ int step(int (*code)(z_stream*, int), z_stream& stream, int flush, ByteView& inp
 }
 
 [[noreturn]] void refuse_cut() { refuse("the compressed data is cut short"); }
+
+const char* damage_of(int status) {
+  switch (status) {
+    case ISAL_INCORRECT_CHECKSUM:
+      return "its checksum is wrong";
+    case ISAL_INVALID_WRAPPER:
+    case ISAL_UNSUPPORTED_METHOD:
+      return "something that is no gzip member follows its end";
+    default:
+      return "it has an invalid code";
+  }
+}
 
 // At least the 57 bits from `bit` on, with zeros past the end.
 u64 bits_from(ByteView data, i64 bit) {
@@ -128,24 +142,34 @@ void check_stream_end(ByteView input, Wrapper wrapper) {
 bool is_gzip(ByteView file) { return text_of(file).starts_with("\x1f\x8b\x08"); }
 
 Inflater::Inflater(ByteView input, Wrapper wrapper)
-    : stream_(new_stream(inflateEnd)), input_(input), wrapper_(wrapper) {
-  if (inflateInit2(stream_.get(), window_bits(wrapper)) != Z_OK) throw std::bad_alloc();
+    : state_(std::make_shared<inflate_state>()), input_(input), wrapper_(wrapper) {
+  start_member();
+}
+
+void Inflater::start_member() {
+  isal_inflate_init(state_.get());
+  state_->crc_flag = wrapper_ == Wrapper::gzip ? ISAL_GZIP : ISAL_DEFLATE;
 }
 
 i64 Inflater::read(std::span<std::uint8_t> buffer) {
   std::span<std::uint8_t> rest = buffer;
   while (!rest.empty() && !ended_) {
-    const int status = step(inflate, *stream_, Z_NO_FLUSH, input_, rest);
-    if (status == Z_STREAM_END) {
+    state_->next_in = const_cast<std::uint8_t*>(input_.data());  // which is only read
+    state_->avail_in = std::min(input_.size(), kMaxStep);
+    state_->next_out = rest.data();
+    state_->avail_out = std::min(rest.size(), kMaxStep);
+    const int status = isal_inflate(state_.get());
+    if (status < 0) refuse("the compressed data is damaged: {}", damage_of(status));
+    const bool stuck = state_->next_in == input_.data() && state_->next_out == rest.data();
+    input_ = input_.subspan(state_->next_in - input_.data());
+    rest = rest.subspan(state_->next_out - rest.data());
+    if (state_->block_state == ISAL_BLOCK_FINISH) {
       // A gzip file may have several members, and be padded with zeros.
       ended_ = wrapper_ == Wrapper::none ||
                text_of(input_).find_first_not_of('\0') == std::string_view::npos;
-      inflateReset(stream_.get());
-    } else if (status == Z_BUF_ERROR) {
+      start_member();
+    } else if (stuck) {
       refuse_cut();
-    } else if (status != Z_OK) {
-      refuse("the compressed data is damaged: {}",
-             stream_->msg != nullptr ? stream_->msg : zError(status));
     }
   }
   return std::ssize(buffer) - std::ssize(rest);
@@ -171,7 +195,7 @@ Bytes deflated(ByteView data, Wrapper wrapper) {
 }
 
 u32 crc32_of(ByteView data, u32 before) {
-  return data.empty() ? before : crc32_z(before, data.data(), data.size());
+  return data.empty() ? before : crc32_gzip_refl(before, data.data(), data.size());
 }
 
 }  // namespace maskforge

@@ -1,11 +1,11 @@
-// Compression, by zlib.
+// Compression. ISA-L inflates, at two to three times the speed of zlib, which does the rest.
 #pragma once
 
 #include <memory>
 
 #include "problem/basics.h"
 
-struct z_stream_s;
+struct inflate_state;
 
 namespace maskforge {
 
@@ -30,7 +30,9 @@ class Inflater {
   ByteView unread() const { return input_; }
 
  private:
-  std::shared_ptr<z_stream_s> stream_;
+  void start_member();
+
+  std::shared_ptr<inflate_state> state_;
   ByteView input_;
   Wrapper wrapper_;
   bool ended_ = false;

@@ -14,7 +14,7 @@ std::string_view trimmed(std::string_view text) {
 
 std::string_view take_word(std::string_view& text, bool punctuated) {
   const auto parts = [punctuated](char letter) {
-    return is_blank(letter) || (punctuated && (letter == ',' || letter == ';'));
+    return punctuated ? parts_fields(letter) : is_blank(letter);
   };
   const char* const begin = std::ranges::find_if_not(text, parts);
   const char* const end = std::find_if(begin, text.end(), parts);

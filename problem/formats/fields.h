@@ -8,6 +8,9 @@
 namespace maskforge {
 
 constexpr bool is_blank(char letter) { return letter == ' ' || letter == '\t'; }
+constexpr bool parts_fields(char letter) {
+  return is_blank(letter) || letter == ',' || letter == ';';
+}
 constexpr bool is_digit(char letter) { return letter >= '0' && letter <= '9'; }
 
 std::string_view trimmed(std::string_view text);

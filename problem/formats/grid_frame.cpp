@@ -79,6 +79,9 @@ std::optional<Sketch> next_sketch(Lines& lines, i64 margin) {
     const i64 dropped = drop_margin(fields, margin);
     Sketch sketch = lines.naming_line([&] { return sketch_of(fields, lines.number()); });
     sketch.margin = dropped;
+    // `0 1` is as likely a row, unless it is set in, as pandas sets it.
+    sketch.numbers_columns |= line->starts_with("  ") && fields.size() <= 2 && fields[0] == "0" &&
+                              (fields.size() == 1 || fields[1] == "1");
     sketch.tabbed = line->find('\t') != std::string_view::npos;
     sketch.punctuated = line->find_first_of(",;") != std::string_view::npos;
     sketch.ends_open = line->ends_with(',') || line->ends_with(';');
@@ -123,7 +126,7 @@ std::vector<Sketch> first_lines(Lines lines, i64 margin) {
     line = next_sketch(lines, margin);
     if (!line || line->width != sketches.back().width + 1) break;
     sketches.back().width = line->width;
-    sketches.back().starts_empty = true;
+    sketches.back().starts_empty = sketches.back().counts_up = true;
     sketches.push_back(*line);
   }
   return sketches;
@@ -194,9 +197,10 @@ GridFrame find_grid_frame(const Lines& lines) {
     check_named_columns(header, *row);
     frame.headed = header.width == row->width;
     frame.labelled |= frame.headed && (header.starts_empty || is_numbered_header(header));
-    if (frame.labelled && is_numbered_header(header) && header.width == 3) {
+    if (frame.labelled && is_numbered_header(header) && header.width <= 3) {
       // Below a header of its width, `,0,1` is a damaged row.
-      if (row - 1 != sketches.begin() && (row - 2)->width == 3) refuse_empty_entry(header.number);
+      if (row - 1 != sketches.begin() && (row - 2)->width == header.width)
+        refuse_empty_entry(header.number);
       frame.doubtful_header = header.number;
     }
   }

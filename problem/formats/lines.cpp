@@ -102,6 +102,31 @@ std::optional<std::size_t> Lines::find_end() {
   return end;
 }
 
+i64 Lines::skip_numbered(i64 most) {
+  // Of a fixed length, and with counts that fit a byte, the inner loop becomes vector code.
+  constexpr std::size_t kRun = 128;
+  const auto is_numbered = [](char first) {
+    return (first >= '0' && first <= '9') | (first == '-');
+  };
+  if (inside_line_ || !is_numbered(buffer_[start_])) return 0;
+  i64 skipped = 0;
+  std::size_t end = start_;
+  for (; end + kRun < buffer_.size(); end += kRun) {
+    const char* const run = &buffer_[end];
+    std::uint8_t ends = 0;
+    std::uint8_t starts = 0;
+    for (std::size_t i = 0; i < kRun; ++i) {
+      ends += run[i] == '\n';
+      starts += (run[i] == '\n') & is_numbered(run[i + 1]);
+    }
+    if (starts != ends || skipped + ends > most) break;
+    skipped += ends;
+  }
+  if (skipped > 0) start_ = buffer_.rfind('\n', end - 1) + 1;
+  number_ += skipped;
+  return skipped;
+}
+
 std::optional<std::string_view> Lines::next() {
   while (const std::optional<std::size_t> end = find_end()) {
     std::string_view line(&buffer_[start_], *end - start_);

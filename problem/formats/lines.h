@@ -20,6 +20,11 @@ class Lines {
   // The next line that is not blank, without trailing blanks. Valid until the next call.
   std::optional<std::string_view> next();
 
+  // Passes over some of the next lines, up to `most`, and returns how many. They all start with a
+  // digit or a minus sign. This is many times as fast as next(), which it needs now and then to go
+  // on.
+  i64 skip_numbered(i64 most);
+
   // From now on a long line comes in pieces that end between words, all with the line's number.
   // One that may hold a comment stays whole.
   void allow_pieces() { in_pieces_ = true; }

@@ -66,9 +66,8 @@ bool is_comment(std::string_view text) { return text.starts_with('%') || text.st
 
 std::optional<std::string_view> next_data(Lines& lines) {
   while (const std::optional<std::string_view> line = lines.next()) {
-    std::string_view rest = *line;
-    const std::string_view word = take_word(rest, true);
-    if (!word.empty() && !is_comment(word)) return line;
+    const auto first = std::ranges::find_if_not(*line, parts_fields);
+    if (first != line->end() && !is_comment({first, line->end()})) return line;
   }
   return std::nullopt;
 }
@@ -125,6 +124,7 @@ void check_line_count(Lines lines) {
            promised, size_line);
   }
   for (i64 held = 0; held < promised; ++held) {
+    held += lines.skip_numbered(promised - held - 1);
     if (!next_data(lines)) {
       refuse("the file is cut short: line {} promises {} entries, but {} follow", size_line,
              promised, held);

@@ -2,6 +2,7 @@
 
 #include <algorithm>
 #include <cmath>
+#include <future>
 
 #include "problem/files.h"
 #include "problem/formats/npy.h"
@@ -55,7 +56,7 @@ class Member {
   // members.
   static std::vector<ArrayView> load(std::initializer_list<Member*> members) {
     for (const Member* one : members) naming(one->name_, [&] { one->member_.check_end(); });
-    for (const Member* one : members) naming(one->name_, [&] { one->member_.verify(); });
+    verify(members);
     std::vector<ArrayView> views;
     for (Member* const one : members) {
       one->bytes_ = one->member_.read(one->member_.size);
@@ -74,6 +75,27 @@ class Member {
   }
 
  private:
+  // Large ones side by side, and only until one of them fails.
+  static void verify(std::initializer_list<Member*> members) {
+    constexpr i64 kWorthAThread = i64{1} << 20;
+    std::stop_source failure;
+    std::vector<std::future<void>> checks;
+    for (const Member* one : members) {
+      const auto policy = one->member_.size < kWorthAThread
+                              ? std::launch::deferred
+                              : std::launch::async | std::launch::deferred;
+      checks.push_back(std::async(policy, [one, &failure] {
+        try {
+          naming(one->name_, [&] { one->member_.verify(failure.get_token()); });
+        } catch (...) {
+          failure.request_stop();
+          throw;
+        }
+      }));
+    }
+    for (std::future<void>& check : checks) check.get();
+  }
+
   std::string name_;
   const ZipMember& member_;
   NpyHeader header_;

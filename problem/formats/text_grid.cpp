@@ -98,9 +98,10 @@ class GridReader {
       refuse("line {}: the comma in {} may mark decimals or thousands; write a decimal point",
              comma_.line, comma_.field);
     }
-    values_.finish(std::ssize(matrix_.columns) < matrix_.shape.rows * matrix_.shape.cols);
     if (fractions_ && matrix_.traits.weighted) matrix_.traits.dtype = DType::f64;
     matrix_.traits.notes = frame_.notes;
+    values_.finish(std::ssize(matrix_.columns) < matrix_.shape.rows * matrix_.shape.cols,
+                   matrix_.traits.notes);
     check_edge(Axis::rows);
     check_edge(Axis::cols);
     if (hollow_line_ != 0) {

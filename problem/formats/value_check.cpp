@@ -11,11 +11,18 @@ void ValueCheck::refuse_value(i64 row, i64 col, double value) {
                    : ", which is no weight; write 0 for no entry, and 1 for a bare one");
 }
 
-void ValueCheck::finish(bool has_zeros) const {
-  if (masked_out_ && !ordinary_ && has_zeros) {
-    refuse("every non-zero is {} or less, as in an additive attention mask; save `mask == 0`",
-           kMaskedOutScore);
+void ValueCheck::finish(bool has_zeros, std::vector<std::string>& notes) const {
+  constexpr double kNoWeight = -9984;   // -10000 in bf16
+  constexpr double kMildestFill = -10;  // leaves a score a share of 0.005%
+  if (positive_ || negatives_ == 0 || !has_zeros) return;
+  const bool one_fill = negatives_ > 1 && least_ == greatest_;
+  if (greatest_ <= (one_fill ? kMildestFill : kNoWeight)) {
+    refuse("every non-zero is {:g}{}, as in an additive attention mask; save `mask == 0`",
+           greatest_, least_ == greatest_ ? "" : " or less");
   }
+  notes.emplace_back(
+      "every non-zero is negative, and is taken for a weight; if this is an additive attention "
+      "mask, save `mask == 0`");
 }
 
 }  // namespace maskforge

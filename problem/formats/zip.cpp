@@ -112,7 +112,7 @@ void ZipMember::check_end() const {
   if (deflated) check_stream_end(packed, Wrapper::none);
 }
 
-void ZipMember::verify() const {
+void ZipMember::verify(const std::stop_token& stop) const {
   constexpr i64 kStep = i64{1} << 18;
   std::optional<Inflater> inflater;
   if (deflated) inflater.emplace(packed, Wrapper::none);
@@ -120,6 +120,7 @@ void ZipMember::verify() const {
   ByteView unread = packed;
   u32 found = 0;
   for (i64 left = size; left > 0; left -= kStep) {
+    if (stop.stop_requested()) return;
     const i64 step = std::min(left, kStep);
     if (inflater && inflater->read(std::span(buffer).first(step)) < step) refuse_short_member(size);
     found = crc32_of((inflater ? ByteView(buffer) : unread).first(step), found);

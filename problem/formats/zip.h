@@ -2,6 +2,7 @@
 #pragma once
 
 #include <map>
+#include <stop_token>
 
 #include "problem/files.h"
 
@@ -19,8 +20,9 @@ struct ZipMember {
 
   // Refuses compressed data that is plainly cut off, without inflating it.
   void check_end() const;
-  // Checks size and checksum in a small buffer, so that a false promise costs no memory.
-  void verify() const;
+  // Checks size and checksum in a small buffer, so that a false promise costs no memory. Once it
+  // is told to stop, it returns with the rest unchecked.
+  void verify(const std::stop_token& stop = {}) const;
 
   // Up to `count` bytes, unchecked. Their memory is taken at once, so verify before reading many.
   Bytes read(i64 count) const;

@@ -130,6 +130,55 @@ TEST_CASE("no array of an archive is read until all are known to be whole", "[pr
   CHECK_REFUSED(parse_sparse_npz(archive, Content::values), name + ": the ZIP member is damaged");
 }
 
+TEST_CASE("large arrays, which are checked side by side, are read or refused", "[problem]") {
+  const std::vector<i64> zeros(1 << 17);
+  const Bytes array = format_npy("<i8", {std::ssize(zeros)}, bytes_of(zeros));
+  const Bytes file =
+      format_zip(with(members_of("coo", {2, 3}, {}),
+                      {{"data.npy", array}, {"row.npy", array}, {"col.npy", array}}));
+  ZipDirectory archive = parse_zip(file);
+  CHECK(parse_sparse_npz(archive, Content::values).to_matrix().columns.size() == 1);
+  const std::string name = GENERATE("data", "row", "col");
+  ++archive.at(name + ".npy").crc;
+  CHECK_REFUSED(parse_sparse_npz(archive, Content::values), name + ": the ZIP member is damaged");
+}
+
+TEST_CASE("gzip members are inflated in pieces of any size, and never cut or damaged",
+          "[problem]") {
+  Random random(GENERATE(range(0, 8)));
+  std::string text;
+  Bytes file;
+  std::size_t last_member = 0;
+  for (const i64 lines : {random.below(30000), i64{0}, random.below(9), 1 + random.below(30000)}) {
+    std::string part;
+    for (i64 i = 0; i < lines; ++i) part += fmt::format("{}\n", random.below(1000));
+    const Bytes member = deflated(bytes_of(part), Wrapper::gzip);
+    last_member = file.size();
+    file.insert(file.end(), member.begin(), member.end());
+    text += part;
+  }
+  const auto inflated = [&](ByteView input) {
+    Inflater inflater(input, Wrapper::gzip);
+    std::string result;
+    for (Bytes piece(1); !piece.empty(); result += text_of(piece)) {
+      piece.resize(1 + random.below(i64{1} << random.below(18)));
+      piece.resize(inflater.read(piece));
+    }
+    return result;
+  };
+  CHECK((inflated(file) == text));
+  for (const i64 missing : {i64{1}, i64{8}, i64{9}, i64(file.size() - last_member - 3)}) {
+    CHECK_REFUSED(inflated(ByteView(file).first(file.size() - missing)), "cut short");
+  }
+  file.resize(file.size() + 100);
+  CHECK((inflated(file) == text));
+  file.back() = 'x';
+  CHECK_REFUSED(inflated(file), "no gzip member");
+  file.resize(file.size() - 100);
+  file[file.size() - 5] ^= 1;
+  CHECK_REFUSED(inflated(file), "checksum");
+}
+
 TEST_CASE("the end of a compressed stream shows whether it was cut off", "[problem]") {
   Random random(GENERATE(range(0, 3)));
   const Wrapper wrapper = GENERATE(Wrapper::none, Wrapper::gzip);

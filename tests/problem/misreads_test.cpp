@@ -5,6 +5,8 @@
 #include <limits>
 #include <tuple>
 
+#include <fmt/format.h>
+
 #include "maskforge/patterns.h"
 #include "problem/block_detection.h"
 #include "problem/formats/array.h"
@@ -140,6 +142,43 @@ TEST_CASE("an additive attention mask is not read as its complement", "[problem]
     CHECK_REFUSED(Mask::load(scratch.write("m.mtx", text)), "additive");
   }
   CHECK_REFUSED(Mask::load(scratch.write("m.txt", "0 -1e9\n0 0\n")), "additive");
+}
+
+TEST_CASE("an additive mask with a mild fill is refused or reported, in every format",
+          "[problem]") {
+  const Scratch scratch;
+  const std::string name = GENERATE("m.npy", "m.npz", "m.mtx", "m.csv");
+  const Content content = GENERATE(Content::pattern, Content::values);
+  const auto read = [&](std::vector<double> above_diagonal) {
+    write_matrix(
+        scratch / name,
+        {{3, 3}, {0, 2, 3, 3}, {1, 2, 2}, std::move(above_diagonal), {.dtype = DType::f32}});
+    return fmt::format("{}",
+                       fmt::join(read_matrix(scratch / name, {}, content).traits.notes, "; "));
+  };
+  CHECK_REFUSED(read({-100, -100, -100}), "every non-zero is -100, as in an additive");
+  CHECK_REFUSED(read({-10, -10, -10}), "additive");
+  CHECK_REFUSED(read({-1e4, -2e4, -1e4}), "every non-zero is -10000 or less");
+  CHECK_CONTAINS(read({-1, -1, -1}), "if this is an additive");
+  CHECK_CONTAINS(read({-100, -200, -100}), "if this is an additive");
+  CHECK_FALSE(contains(read({-100, -100, 0.5}), "additive"));
+}
+
+TEST_CASE("a narrow table is read as pandas prints it", "[problem]") {
+  const Scratch scratch;
+  const auto read = [&](const std::string& text) {
+    return rows_of(read_matrix(scratch.write("m.txt", text), {}, Content::values));
+  };
+  const Rows bits{{1, 0}, {0, 1}, {1, 1}};
+  CHECK(read("   0  1\n0  1  0\n1  0  1\n2  1  1\n") == bits);
+  CHECK(read("   a  b\n0  1  0\n1  0  1\n2  1  1\n") == bits);
+  CHECK(read("   0  1\nx  1  0\ny  0  1\nz  1  1\n") == bits);
+  CHECK(read("       0      1\n0   True  False\n1  False   True\n2   True   True\n") == bits);
+  CHECK(read("     0    1\n0  0.5  0.0\n1  0.0  2.5\n") == Rows{{0.5, 0}, {0, 2.5}});
+  CHECK(read("   0\n0  1\n1  0\n2  1\n") == Rows{{1}, {0}, {1}});
+  CHECK(read("  0  1\n  1  1\n") == Rows{{0, 1}, {1, 1}});
+  CHECK_REFUSED(read("   0  1\n1  1  0\n0  0  1\n1  1  1\n"), "line 1: an entry is empty");
+  CHECK_REFUSED(read("0 1\n0 1 0\n1 0 1\n"), "line 2: it has 3 entries");
 }
 
 TEST_CASE("NaN and the infinities are no entries, in any format or type", "[problem]") {

@@ -89,6 +89,25 @@ TEST_CASE("a grid that could be misread is refused with its line", "[problem]") 
   CHECK_REFUSED(grid(gzipped("1 0\n").substr(0, 14)), "cut short");
 }
 
+TEST_CASE("a long Matrix Market file's entries are counted exactly", "[problem]") {
+  Random random(GENERATE(range(0, 6)));
+  const i64 entries = 1 + random.below(60000);
+  const i64 rarity = i64{1} << 2 * random.below(7);
+  std::string body;
+  for (i64 i = 0; i < entries; ++i) {
+    constexpr std::array kBefore{"\n", "% 1 1\n", " ", ",;\r\n", "\t#\n"};
+    if (random.below(rarity) == 0) body += kBefore.at(random.below(kBefore.size()));
+    body += fmt::format("{} 1\n", i + 1);
+  }
+  const auto promising = [&](i64 count) {
+    return market(fmt::format("coordinate pattern general\n60000 1 {}\n{}", count, body));
+  };
+  CHECK(std::ssize(promising(entries).columns) == entries);
+  CHECK_REFUSED(promising(entries + 1), fmt::format("but {} follow", entries));
+  CHECK_REFUSED(promising(entries - 1),
+                fmt::format("line {}: there are more", 2 + std::ranges::count(body, '\n')));
+}
+
 TEST_CASE("pandas' numbers for two columns are a header", "[problem]") {
   CHECK(rows_of(grid(",0,1\n0,1,1\n1,1,0\n2,0,0\n")) == Rows{{1, 1}, {1, 0}, {0, 0}});
 }
