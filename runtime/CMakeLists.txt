@@ -25,8 +25,7 @@ target_link_libraries(maskforge_runtime
                       PRIVATE nlohmann_json::nlohmann_json ${CMAKE_DL_LIBS})
 
 # The library that users link: the public API of the parts, and nothing else of them.
-file(CONFIGURE OUTPUT empty.cpp CONTENT "")
-add_library(maskforge SHARED ${CMAKE_CURRENT_BINARY_DIR}/empty.cpp)
+add_library(maskforge SHARED c_api.cpp c_api_layers.cpp)
 add_library(maskforge::maskforge ALIAS maskforge)
 target_sources(maskforge PRIVATE $<TARGET_OBJECTS:maskforge_runtime> $<TARGET_OBJECTS:maskforge_problem>)
 target_link_libraries(maskforge PRIVATE maskforge_runtime)

@@ -7,6 +7,7 @@ namespace maskforge {
 // The one friend of the public classes, which keeps their insides out of the public headers.
 struct Internal {
   static Library library(std::shared_ptr<Engine> engine) { return Library(std::move(engine)); }
+  static const Device& device(const Library& library) { return library.engine_->device(); }
 
   static LinearLayer linear_layer(std::shared_ptr<Engine> engine, const Mask& mask,
                                   const LinearOptions& options);

@@ -1,0 +1,320 @@
+/* The C API. Each part mirrors a class of the C++ API, whose header has the details.
+ *
+ * - A function that can fail returns a status, and then leaves its outputs as they were.
+ * - A struct starts with its own size, so that later releases can add fields at its end. Zero is
+ *   every other field's default: `{.struct_size = sizeof options, .dtype = MASKFORGE_F32}`.
+ * - Handles may be destroyed in any order, and a null handle may be destroyed.
+ * - Pointers that a handle gives out are valid as long as the handle.
+ */
+#pragma once
+
+/* NOLINTBEGIN(modernize-use-using, readability-identifier-naming) */
+#include <stddef.h>
+#include <stdint.h>
+
+#include "maskforge/export.h"
+
+#ifdef __cplusplus
+extern "C" {
+#endif
+
+typedef int32_t maskforge_status;
+enum {
+  MASKFORGE_OK = 0,
+  MASKFORGE_ERROR = 1,
+  MASKFORGE_INPUT_ERROR = 2, /* the caller's file, shape, type or argument is wrong */
+  MASKFORGE_MISS = 3,        /* under MASKFORGE_ON_MISS_FAIL */
+  MASKFORGE_OUT_OF_HOST_MEMORY = 4,
+};
+
+/* The message of the calling thread's last failure, valid until its next one. */
+MASKFORGE_API const char* maskforge_last_error(void);
+MASKFORGE_API const char* maskforge_version(void);
+
+/* A type has no default. */
+enum { MASKFORGE_F16 = 1, MASKFORGE_BF16, MASKFORGE_F32, MASKFORGE_F64 };
+enum {
+  MASKFORGE_NO_ACTIVATION,
+  MASKFORGE_RELU,
+  MASKFORGE_GELU,
+  MASKFORGE_GELU_TANH,
+  MASKFORGE_SILU,
+};
+enum { MASKFORGE_ON_MISS_HEURISTIC, MASKFORGE_ON_MISS_TUNE, MASKFORGE_ON_MISS_FAIL };
+enum { MASKFORGE_TUNED, MASKFORGE_RECOMPILED, MASKFORGE_BORROWED, MASKFORGE_HEURISTIC };
+enum { MASKFORGE_FORWARD = 1, MASKFORGE_INPUT_GRADIENT = 2, MASKFORGE_WEIGHT_GRADIENT = 4 };
+
+/* A stride of 0 stands for the row's length. This one reads the same row for the whole batch. */
+enum { MASKFORGE_BROADCAST = -1 };
+
+typedef struct maskforge_shape {
+  int64_t rows;
+  int64_t cols;
+} maskforge_shape;
+
+/* Masks */
+
+typedef struct maskforge_mask maskforge_mask;
+
+typedef struct maskforge_mask_info {
+  size_t struct_size;
+  maskforge_shape shape;
+  maskforge_shape block;
+  maskforge_shape grid;
+  int64_t blocks;
+  const int64_t* row_start; /* grid.rows + 1 */
+  const int32_t* columns;   /* blocks */
+  const char* hash;
+} maskforge_mask_info;
+
+typedef struct maskforge_load_options {
+  size_t struct_size;
+  maskforge_shape block; /* by default the file's own, else detected */
+  int32_t grid;
+  int32_t transpose;
+} maskforge_load_options;
+
+/* `row_start` has one item for each block row, and one more, which counts the `columns`. */
+MASKFORGE_API maskforge_status maskforge_mask_create(maskforge_shape shape, maskforge_shape block,
+                                                     const int64_t* row_start,
+                                                     const int32_t* columns, maskforge_mask** mask);
+/* `options` may be null. */
+MASKFORGE_API maskforge_status maskforge_mask_load(const char* file,
+                                                   const maskforge_load_options* options,
+                                                   maskforge_mask** mask);
+/* In the format that the extension names: elements, or with `grid` one entry for each block. */
+MASKFORGE_API maskforge_status maskforge_mask_save(const maskforge_mask* mask, const char* file,
+                                                   int32_t grid);
+/* The block shape of a mask in blocks of 1x1. With `weighted`, chance zeros are allowed for. */
+MASKFORGE_API maskforge_status maskforge_mask_detect_block(const maskforge_mask* elements,
+                                                           int32_t weighted,
+                                                           maskforge_shape* block);
+MASKFORGE_API maskforge_status maskforge_mask_get_info(const maskforge_mask* mask,
+                                                       maskforge_mask_info* info);
+MASKFORGE_API void maskforge_mask_destroy(maskforge_mask* mask);
+
+/* A generator of maskforge/patterns.h, by its name. It ignores the fields that it does not take. */
+typedef struct maskforge_pattern {
+  size_t struct_size;
+  const char* name; /* uniform, equal_rows, banded, block_diagonal, barabasi_albert,
+                       watts_strogatz or butterfly */
+  maskforge_shape shape;
+  maskforge_shape block;
+  int64_t count; /* the width, groups, links or levels */
+  double share;  /* the density, or the probability to rewire */
+  uint64_t seed;
+} maskforge_pattern;
+
+MASKFORGE_API maskforge_status maskforge_mask_generate(const maskforge_pattern* pattern,
+                                                       maskforge_mask** mask);
+
+/* Values */
+
+typedef struct maskforge_values {
+  size_t struct_size;
+  const void* data;
+  int32_t dtype;
+  int32_t rank; /* 2 for the dense matrix, 3 for BSR values */
+  int64_t shape[3];
+} maskforge_values;
+
+typedef struct maskforge_matrix maskforge_matrix;
+
+/* `options` may be null. A `dtype` of 0 keeps the file's. */
+MASKFORGE_API maskforge_status maskforge_matrix_load(const char* file,
+                                                     const maskforge_load_options* options,
+                                                     int32_t dtype, maskforge_matrix** matrix);
+/* The mask is the caller's to destroy. */
+MASKFORGE_API maskforge_status maskforge_matrix_copy_mask(const maskforge_matrix* matrix,
+                                                          maskforge_mask** mask);
+MASKFORGE_API maskforge_status maskforge_matrix_get_values(const maskforge_matrix* matrix,
+                                                           maskforge_values* values);
+MASKFORGE_API void maskforge_matrix_destroy(maskforge_matrix* matrix);
+
+/* Libraries */
+
+typedef struct maskforge_library maskforge_library;
+
+typedef struct maskforge_library_options {
+  size_t struct_size;
+  const char* database;
+  const char* const* read_only_databases;
+  size_t read_only_database_count;
+  const char* device;
+  int64_t on_miss;
+} maskforge_library_options;
+
+/* `options` may be null. */
+MASKFORGE_API maskforge_status maskforge_library_create(const maskforge_library_options* options,
+                                                        maskforge_library** library);
+MASKFORGE_API maskforge_status maskforge_library_get_device(const maskforge_library* library,
+                                                            const char** device);
+/* Waits for all work on the library's device. */
+MASKFORGE_API maskforge_status maskforge_library_synchronize(const maskforge_library* library);
+MASKFORGE_API void maskforge_library_destroy(maskforge_library* library);
+
+typedef struct maskforge_kernel_info {
+  size_t struct_size;
+  int64_t batch;
+  int64_t origin;
+  const char* family;
+  const char* layout;
+  double time_us;   /* 0 if it was not measured */
+  const char* miss; /* empty after a hit */
+} maskforge_kernel_info;
+
+/* Layers for inference */
+
+typedef struct maskforge_linear maskforge_linear;
+typedef struct maskforge_weights maskforge_weights;
+
+typedef struct maskforge_linear_options {
+  size_t struct_size;
+  const char* name;
+  const int64_t* batches;
+  size_t batch_count;
+  int32_t dtype;
+  int32_t bias;
+  int32_t sm_limit;
+  int32_t threads;
+  int32_t tf32;
+  int32_t activation;
+  int32_t residual;
+  int32_t compact;
+  int64_t layouts;
+} maskforge_linear_options;
+
+typedef struct maskforge_linear_info {
+  size_t struct_size;
+  size_t weights_bytes;
+  size_t workspace_bytes;
+  size_t kernel_count;
+} maskforge_linear_info;
+
+/* In all operands, the workspace is device memory aligned to 256 bytes, and the stream is a
+ * cudaStream_t. */
+typedef struct maskforge_linear_operands {
+  size_t struct_size;
+  void* stream;
+  void* workspace;
+  size_t workspace_bytes;
+  int64_t batch;
+  const void* x;
+  int64_t x_stride;
+  const maskforge_weights* weights;
+  const void* bias;
+  void* y;
+  int64_t y_stride;
+  const void* residual;
+  int64_t residual_stride;
+  int64_t chained;
+} maskforge_linear_operands;
+
+MASKFORGE_API maskforge_status maskforge_linear_create(const maskforge_library* library,
+                                                       const maskforge_mask* mask,
+                                                       const maskforge_linear_options* options,
+                                                       maskforge_linear** layer);
+MASKFORGE_API maskforge_status maskforge_linear_get_info(const maskforge_linear* layer,
+                                                         maskforge_linear_info* info);
+MASKFORGE_API maskforge_status maskforge_linear_get_kernel(const maskforge_linear* layer,
+                                                           size_t index,
+                                                           maskforge_kernel_info* info);
+/* Into `weights_bytes` of the caller's `memory`, or if that is null, into memory of their own. */
+MASKFORGE_API maskforge_status maskforge_linear_pack(const maskforge_linear* layer,
+                                                     const maskforge_values* values, void* memory,
+                                                     maskforge_weights** weights);
+MASKFORGE_API maskforge_status maskforge_linear_run(const maskforge_linear* layer,
+                                                    const maskforge_linear_operands* operands);
+MASKFORGE_API void maskforge_linear_destroy(maskforge_linear* layer);
+MASKFORGE_API void maskforge_weights_destroy(maskforge_weights* weights);
+
+/* Layers for training */
+
+typedef struct maskforge_live maskforge_live;
+
+typedef struct maskforge_live_options {
+  size_t struct_size;
+  const char* name;
+  const int64_t* batches;
+  size_t batch_count;
+  int32_t dtype;
+  int32_t bias;
+  int32_t sm_limit;
+  int32_t threads;
+  int32_t tf32;
+  int32_t f32_gradient;
+  int64_t passes;   /* a sum of MASKFORGE_FORWARD and the others; by default all */
+  int64_t capacity; /* by default the mask's blocks */
+} maskforge_live_options;
+
+typedef struct maskforge_live_info {
+  size_t struct_size;
+  int64_t capacity;
+  size_t workspace_bytes;
+  size_t kernel_count;
+} maskforge_live_info;
+
+typedef struct maskforge_forward_operands {
+  size_t struct_size;
+  void* stream;
+  void* workspace;
+  size_t workspace_bytes;
+  int64_t batch;
+  const void* x;
+  int64_t x_stride;
+  const void* values;
+  const void* bias;
+  void* y;
+  int64_t y_stride;
+} maskforge_forward_operands;
+
+typedef struct maskforge_input_gradient_operands {
+  size_t struct_size;
+  void* stream;
+  void* workspace;
+  size_t workspace_bytes;
+  int64_t batch;
+  const void* dy;
+  int64_t dy_stride;
+  const void* values;
+  void* dx;
+  int64_t dx_stride;
+} maskforge_input_gradient_operands;
+
+typedef struct maskforge_weight_gradient_operands {
+  size_t struct_size;
+  void* stream;
+  void* workspace;
+  size_t workspace_bytes;
+  int64_t batch;
+  const void* x;
+  int64_t x_stride;
+  const void* dy;
+  int64_t dy_stride;
+  void* dw;
+  int64_t accumulate;
+} maskforge_weight_gradient_operands;
+
+MASKFORGE_API maskforge_status maskforge_live_create(const maskforge_library* library,
+                                                     const maskforge_mask* mask,
+                                                     const maskforge_live_options* options,
+                                                     maskforge_live** layer);
+/* `pass` is one of the three. One that was not requested has no kernels. */
+MASKFORGE_API maskforge_status maskforge_live_get_info(const maskforge_live* layer, int32_t pass,
+                                                       maskforge_live_info* info);
+MASKFORGE_API maskforge_status maskforge_live_get_kernel(const maskforge_live* layer, int32_t pass,
+                                                         size_t index, maskforge_kernel_info* info);
+MASKFORGE_API maskforge_status maskforge_live_set_mask(maskforge_live* layer,
+                                                       const maskforge_mask* mask);
+MASKFORGE_API maskforge_status maskforge_live_forward(const maskforge_live* layer,
+                                                      const maskforge_forward_operands* operands);
+MASKFORGE_API maskforge_status maskforge_live_input_gradient(
+    const maskforge_live* layer, const maskforge_input_gradient_operands* operands);
+MASKFORGE_API maskforge_status maskforge_live_weight_gradient(
+    const maskforge_live* layer, const maskforge_weight_gradient_operands* operands);
+MASKFORGE_API void maskforge_live_destroy(maskforge_live* layer);
+
+#ifdef __cplusplus
+}
+#endif
+/* NOLINTEND(modernize-use-using, readability-identifier-naming) */

@@ -1,0 +1,191 @@
+/* The C API, as a C99 program sees it. `c_api DATABASE` also runs layers, on the CPU. */
+#include <maskforge/maskforge_c.h>
+#include <pthread.h>
+#include <stdio.h>
+#include <stdlib.h>
+#include <string.h>
+
+#define CHECK(condition) check(condition, __LINE__)
+#define OK(call) CHECK((call) == MASKFORGE_OK)
+#define REFUSED(call, text) \
+  CHECK((call) == MASKFORGE_INPUT_ERROR && strstr(maskforge_last_error(), text) != NULL)
+
+static void check(int passed, int line) {
+  if (passed) return;
+  fprintf(stderr, "c_api.c:%d failed; the last error is: %s\n", line, maskforge_last_error());
+  exit(1);
+}
+
+static const maskforge_shape kShape = {4, 4};
+static const maskforge_shape kBlock = {2, 2};
+static const int64_t kRowStart[] = {0, 1, 2};
+static const int64_t kBatches[] = {2};
+static const float kX[] = {1, 2, 3, 4, 0, 0, 0, 1};
+static const float kValues[] __attribute__((aligned(16))) = {1, 2, 3, 4, 5, 6, 7, 8};
+static char workspace[1 << 20] __attribute__((aligned(256)));
+
+static maskforge_mask* mask_of(int32_t first, int32_t second) {
+  const int32_t columns[] = {first, second};
+  maskforge_mask* mask = NULL;
+  OK(maskforge_mask_create(kShape, kBlock, kRowStart, columns, &mask));
+  return mask;
+}
+
+static int equal(const float* got, const float* wanted) {
+  for (int i = 0; i < 8; ++i) {
+    if (got[i] != wanted[i]) return 0;
+  }
+  return 1;
+}
+
+static void* fail_in_another_thread(void* unused) {
+  maskforge_mask* mask = NULL;
+  CHECK(*maskforge_last_error() == '\0');
+  REFUSED(maskforge_mask_load("/no/such.npy", NULL, &mask), "/no/such.npy");
+  return unused;
+}
+
+static void test_errors(void) {
+  const int32_t outside[] = {0, 2};
+  maskforge_mask* mask = NULL;
+  REFUSED(maskforge_mask_create(kShape, kBlock, kRowStart, outside, NULL), "null");
+  REFUSED(maskforge_mask_create(kShape, kBlock, NULL, outside, &mask), "row_start");
+  REFUSED(maskforge_mask_create(kShape, (maskforge_shape){0, 0}, NULL, NULL, &mask), "block");
+  REFUSED(maskforge_linear_run(NULL, NULL), "null");
+  REFUSED(maskforge_mask_create(kShape, kBlock, kRowStart, outside, &mask), "column 2");
+  CHECK(mask == NULL);
+  maskforge_mask_destroy(mask);
+
+  pthread_t thread;
+  CHECK(pthread_create(&thread, NULL, fail_in_another_thread, NULL) == 0);
+  CHECK(pthread_join(thread, NULL) == 0);
+  CHECK(strstr(maskforge_last_error(), "column 2") != NULL);
+}
+
+static void test_structs_of_other_releases(void) {
+  maskforge_mask* mask = NULL;
+  struct {
+    maskforge_pattern known;
+    int64_t added;
+  } newer = {{sizeof newer, "uniform", {64, 64}, {8, 8}, 0, 0.25, 0}, 1};
+  REFUSED(maskforge_mask_generate(&newer.known, &mask), "does not have");
+  newer.added = 0;
+  OK(maskforge_mask_generate(&newer.known, &mask));
+  maskforge_mask_info whole = {.struct_size = sizeof whole};
+  OK(maskforge_mask_get_info(mask, &whole));
+  CHECK(whole.blocks == 16 && whole.grid.rows == 8 && whole.row_start[8] == 16);
+
+  /* An older caller has no seed, and no field from `blocks` on. */
+  maskforge_pattern older = newer.known;
+  older.struct_size = offsetof(maskforge_pattern, seed);
+  older.seed = 5;
+  maskforge_mask* same = NULL;
+  OK(maskforge_mask_generate(&older, &same));
+  maskforge_mask_info info = {.struct_size = offsetof(maskforge_mask_info, blocks), .blocks = -7};
+  OK(maskforge_mask_get_info(same, &info));
+  CHECK(info.block.cols == 8 && info.blocks == -7);
+  info.struct_size = sizeof info;
+  OK(maskforge_mask_get_info(same, &info));
+  CHECK(strcmp(info.hash, whole.hash) == 0);
+
+  older.struct_size = 0;
+  REFUSED(maskforge_mask_generate(&older, &same), "struct_size");
+  maskforge_mask_destroy(same);
+  maskforge_mask_destroy(mask);
+}
+
+static maskforge_library* library_of(const char* database, int on_miss) {
+  const maskforge_library_options options = {
+      .struct_size = sizeof options, .database = database, .device = "cpu", .on_miss = on_miss};
+  maskforge_library* library = NULL;
+  OK(maskforge_library_create(&options, &library));
+  return library;
+}
+
+static void test_inference(const char* database) {
+  maskforge_mask* mask = mask_of(0, 1);
+  maskforge_linear* layer = NULL;
+  maskforge_linear_options options = {
+      .struct_size = sizeof options, .batches = kBatches, .batch_count = 1};
+  maskforge_library* library = library_of(database, MASKFORGE_ON_MISS_FAIL);
+  REFUSED(maskforge_linear_create(library, mask, &options, &layer), "dtype");
+  options.dtype = MASKFORGE_F32;
+  CHECK(maskforge_linear_create(library, mask, &options, &layer) == MASKFORGE_MISS);
+  maskforge_library_destroy(library);
+
+  library = library_of(database, MASKFORGE_ON_MISS_HEURISTIC);
+  options.activation = 99;
+  REFUSED(maskforge_linear_create(library, mask, &options, &layer), "activation");
+  options.activation = MASKFORGE_RELU;
+  OK(maskforge_linear_create(library, mask, &options, &layer));
+  maskforge_library_destroy(library);
+  maskforge_mask_destroy(mask);
+
+  maskforge_kernel_info kernel = {.struct_size = sizeof kernel};
+  OK(maskforge_linear_get_kernel(layer, 0, &kernel));
+  CHECK(kernel.batch == 2 && kernel.origin == MASKFORGE_HEURISTIC && *kernel.miss != '\0');
+  REFUSED(maskforge_linear_get_kernel(layer, 1, &kernel), "no kernel 1");
+
+  const maskforge_values values = {sizeof values, kValues, MASKFORGE_F32, 3, {2, 2, 2}};
+  maskforge_weights* weights = NULL;
+  OK(maskforge_linear_pack(layer, &values, NULL, &weights));
+  float y[8];
+  maskforge_linear_operands operands = {.struct_size = sizeof operands,
+                                        .workspace = workspace,
+                                        .workspace_bytes = sizeof workspace,
+                                        .batch = 2,
+                                        .x = kX,
+                                        .weights = weights,
+                                        .y = y};
+  OK(maskforge_linear_run(layer, &operands));
+  CHECK(equal(y, (float[]){5, 11, 39, 53, 0, 0, 6, 8}));
+  operands.x_stride = MASKFORGE_BROADCAST;
+  OK(maskforge_linear_run(layer, &operands));
+  CHECK(equal(y, (float[]){5, 11, 39, 53, 5, 11, 39, 53}));
+  maskforge_linear_destroy(layer);
+  maskforge_weights_destroy(weights);
+}
+
+static void test_training(const char* database) {
+  maskforge_library* library = library_of(database, MASKFORGE_ON_MISS_HEURISTIC);
+  maskforge_mask* first = mask_of(0, 1);
+  maskforge_mask* second = mask_of(1, 0);
+  const maskforge_live_options options = {
+      .struct_size = sizeof options, .batches = kBatches, .batch_count = 1, .dtype = MASKFORGE_F32};
+  maskforge_live* layer = NULL;
+  OK(maskforge_live_create(library, first, &options, &layer));
+  OK(maskforge_live_set_mask(layer, second));
+  maskforge_live_info info = {.struct_size = sizeof info};
+  OK(maskforge_live_get_info(layer, MASKFORGE_WEIGHT_GRADIENT, &info));
+  CHECK(info.capacity == 2 && info.kernel_count == 1);
+  REFUSED(maskforge_live_get_info(layer, 3, &info), "not one pass");
+
+  float out[8] __attribute__((aligned(16)));
+  const maskforge_forward_operands forward = {
+      sizeof forward, NULL, workspace, sizeof workspace, 2, kX, 0, kValues, NULL, out, 0};
+  OK(maskforge_live_forward(layer, &forward));
+  CHECK(equal(out, (float[]){11, 25, 17, 23, 2, 4, 0, 0}));
+  const maskforge_input_gradient_operands dx = {
+      sizeof dx, NULL, workspace, sizeof workspace, 2, kX, 0, kValues, out, 0};
+  OK(maskforge_live_input_gradient(layer, &dx));
+  CHECK(equal(out, (float[]){43, 50, 7, 10, 7, 8, 0, 0}));
+  const maskforge_weight_gradient_operands dw = {
+      sizeof dw, NULL, workspace, sizeof workspace, 2, kX, 0, kX, 0, out, 1};
+  OK(maskforge_live_weight_gradient(layer, &dw));
+  CHECK(equal(out, (float[]){43 + 3, 50 + 4, 7 + 6, 10 + 8, 7 + 3, 8 + 6, 4, 8}));
+
+  maskforge_live_destroy(layer);
+  maskforge_mask_destroy(first);
+  maskforge_mask_destroy(second);
+  maskforge_library_destroy(library);
+}
+
+int main(int argc, char** argv) {
+  test_errors();
+  test_structs_of_other_releases();
+  if (argc > 1) {
+    test_inference(argv[1]);
+    test_training(argv[1]);
+  }
+  return 0;
+}
