@@ -10,6 +10,7 @@
 #include "problem/formats/npz.h"
 #include "problem/formats/pickle.h"
 #include "problem/matrix_file.h"
+#include "problem/stored_layer.h"
 
 namespace maskforge::cli {
 namespace fs = std::filesystem;
@@ -88,6 +89,13 @@ std::vector<Found> checkpoints_among(const std::vector<fs::path>& files) {
     }
   }
   return found;
+}
+
+// Whether PREFIXweight has a PREFIXbias beside it.
+bool has_bias(const Checkpoint& checkpoint, const std::string& name) {
+  constexpr std::string_view kWeight = "weight";
+  return name.ends_with(kWeight) &&
+         checkpoint.named(name.substr(0, name.size() - kWeight.size()) + "bias") != nullptr;
 }
 
 class ModelLoader {
@@ -173,15 +181,26 @@ class ModelLoader {
     for (const Checkpoint::Entry& entry : checkpoint.entries()) {
       const Tensor& tensor = entry.tensor;
       const std::string name = prefix + tensor.name;
-      if (!is_matrix_shape(tensor.shape)) {
+      const std::string path = entry.file.string() + ":" + tensor.name;
+      if (StoredLayer::is_companion(checkpoint, entry)) continue;
+      if (const auto stored = naming(path, [&] { return StoredLayer::of(checkpoint, entry); })) {
+        Layer layer = layer_from(path, stored->to_matrix(Content::pattern));
+        layer.name = name;
+        layer.settings.parameters.bias |= has_bias(checkpoint, tensor.name);
+        model.layers.push_back(std::move(layer));
+      } else if (!is_matrix_shape(tensor.shape)) {
         skip(name, fmt::format("its shape {} is no matrix", shape_text(tensor.shape)));
       } else if (!tensor.scalar || tensor.scalar->kind == Scalar::Kind::complex) {
         skip(name, fmt::format("its type {} is not supported", excerpt(tensor.type)));
       } else {
-        const std::string path = entry.file.string() + ":" + tensor.name;
         entry.visit([&](const ArrayView& array) { add_if_sparse(path, name, array); });
       }
     }
+  }
+
+  Layer layer_from(const std::string& path, Matrix matrix) const {
+    return layer_of(path, settings_.load.transpose ? transposed(matrix) : std::move(matrix),
+                    settings_);
   }
 
   void add_if_sparse(const std::string& path, const std::string& name, const ArrayView& array) {
@@ -199,8 +218,7 @@ class ModelLoader {
       // Checkpoints hold buffers too, such as additive attention masks.
       return skip(name, error.what());
     }
-    Layer layer = layer_of(path, settings_.load.transpose ? transposed(matrix) : std::move(matrix),
-                           settings_);
+    Layer layer = layer_from(path, std::move(matrix));
     if (layer.mask.density() > max_density_) {
       return skip(name, fmt::format("it is dense: {:.1f}% of its blocks of {} are stored",
                                     100 * layer.mask.density(), to_string(layer.mask.block())));

@@ -49,6 +49,7 @@ maskforge_add_part(problem
   reference.cpp
   row_grouping.cpp
   sparse_matrix.cpp
+  stored_layer.cpp
   target.cpp
   test_case.cpp
   training.cpp

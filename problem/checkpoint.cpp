@@ -20,18 +20,6 @@ std::vector<Tensor> tensors_in(const MappedFile& file, const fs::path& path) {
   return parse_safetensors(file.bytes());
 }
 
-// The first few of the matrices whose names hold `part`.
-std::string matrices_like(std::span<const Checkpoint::Entry> entries, std::string_view part) {
-  constexpr std::size_t kLongestList = 5;
-  std::vector<std::string> names;
-  for (const auto& [tensor, file] : entries) {
-    if (tensor.shape.size() != 2 || tensor.name.find(part) == std::string::npos) continue;
-    names.push_back(names.size() == kLongestList ? "..." : printable(tensor.name.substr(0, 200)));
-    if (names.size() > kLongestList) break;
-  }
-  return fmt::format("{}", fmt::join(names, ", "));
-}
-
 }  // namespace
 
 bool is_checkpoint(const fs::path& path) {
@@ -52,6 +40,7 @@ Checkpoint::Checkpoint(const fs::path& path) {
   std::ranges::sort(entries_, [](const Entry& a, const Entry& b) {
     return ::strverscmp(a.tensor.name.c_str(), b.tensor.name.c_str()) < 0;
   });
+  for (std::size_t i = 0; i < entries_.size(); ++i) places_.emplace(entries_[i].tensor.name, i);
 }
 
 void Checkpoint::add_shard(const fs::path& file, const std::vector<std::string>& names) {
@@ -71,17 +60,42 @@ void Checkpoint::add_shard(const fs::path& file, const std::vector<std::string>&
   });
 }
 
+const Checkpoint::Entry* Checkpoint::named(const std::string& name) const {
+  const auto found = places_.find(name);
+  return found == places_.end() ? nullptr : &entries_[found->second];
+}
+
+bool Checkpoint::holds_blocks(const Entry& entry) const {
+  return entry.tensor.shape.size() == 3 && places_.contains(entry.tensor.name + "_row_start");
+}
+
+bool Checkpoint::is_matrix(const Entry& entry) const {
+  return entry.tensor.shape.size() == 2 || holds_blocks(entry);
+}
+
+std::string Checkpoint::matrices_like(std::string_view part) const {
+  constexpr std::size_t kLongestList = 5;
+  std::vector<std::string> names;
+  for (const Entry& entry : entries_) {
+    const std::string& name = entry.tensor.name;
+    if (!is_matrix(entry) || name.find(part) == std::string::npos) continue;
+    names.push_back(names.size() == kLongestList ? "..." : printable(name.substr(0, 200)));
+    if (names.size() > kLongestList) break;
+  }
+  return fmt::format("{}", fmt::join(names, ", "));
+}
+
 const Checkpoint::Entry& Checkpoint::find(const std::optional<std::string>& name) const {
   const auto meant = [&](const Entry& entry) {
-    return name ? entry.tensor.name == *name : entry.tensor.shape.size() == 2;
+    return name ? entry.tensor.name == *name : is_matrix(entry);
   };
   const i64 count = std::ranges::count_if(entries_, meant);
   if (count == 1) return *std::ranges::find_if(entries_, meant);
-  const std::string all = matrices_like(entries_, "");
+  const std::string all = matrices_like("");
   if (all.empty()) refuse("the checkpoint has no matrix");
   if (!name)
     refuse("the checkpoint has {} matrices; name one as FILE:NAME, such as {}", count, all);
-  const std::string similar = matrices_like(entries_, *name);
+  const std::string similar = matrices_like(*name);
   refuse("there is no such tensor; the checkpoint has {}", similar.empty() ? all : similar);
 }
 

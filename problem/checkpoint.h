@@ -30,13 +30,23 @@ class Checkpoint {
   // By name, with numbers in their natural order.
   const std::vector<Entry>& entries() const { return entries_; }
 
+  // Null if there is none.
+  const Entry* named(const std::string& name) const;
+
+  // Whether the tensor is the values of a StoredLayer, by its shape and the names beside it.
+  bool holds_blocks(const Entry& entry) const;
+
   // The tensor of that name, or the only matrix. The error lists what could be meant.
   const Entry& find(const std::optional<std::string>& name) const;
 
  private:
   void add_shard(const std::filesystem::path& file, const std::vector<std::string>& names);
+  bool is_matrix(const Entry& entry) const;
+  // The first few of the matrices whose names hold `part`.
+  std::string matrices_like(std::string_view part) const;
 
   std::vector<Entry> entries_;
+  std::map<std::string, std::size_t> places_;
 };
 
 }  // namespace maskforge

@@ -11,6 +11,7 @@
 #include "problem/formats/smtx.h"
 #include "problem/formats/text_grid.h"
 #include "problem/limits.h"
+#include "problem/stored_layer.h"
 
 namespace maskforge {
 namespace fs = std::filesystem;
@@ -60,9 +61,9 @@ Matrix read_as_stored(const fs::path& path, Content content) {
   }
   const Checkpoint checkpoint(source.file);
   return naming_file(path, [&] {
-    return checkpoint.find(source.name).visit([&](const ArrayView& array) {
-      return array.to_matrix(content);
-    });
+    const Checkpoint::Entry& entry = checkpoint.find(source.name);
+    if (const auto layer = StoredLayer::of(checkpoint, entry)) return layer->to_matrix(content);
+    return entry.visit([&](const ArrayView& array) { return array.to_matrix(content); });
   });
 }
 

@@ -8,8 +8,10 @@ if(NOT TARGET maskforge::maskforge)
   find_package(maskforge REQUIRED)
 endif()
 
-add_executable(layer_on_cpu layer_on_cpu.cpp)
-target_link_libraries(layer_on_cpu PRIVATE maskforge::maskforge)
+foreach(example layer_on_cpu checkpoint_on_cpu)
+  add_executable(${example} ${example}.cpp)
+  target_link_libraries(${example} PRIVATE maskforge::maskforge)
+endforeach()
 
 find_package(CUDAToolkit QUIET)
 if(CUDAToolkit_FOUND)
