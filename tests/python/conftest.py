@@ -1,4 +1,6 @@
 import os
+import subprocess
+import sys
 from pathlib import Path
 
 import pytest
@@ -17,3 +19,28 @@ os.environ["PYTHONPATH"] = os.pathsep.join(
 def shared_database(tmp_path_factory):
     """Keeps the tests out of the user's database, and lets them share their binaries."""
     os.environ["MASKFORGE_DB"] = str(tmp_path_factory.mktemp("shared") / "kernels.db")
+
+
+@pytest.fixture(autouse=True)
+def settings(monkeypatch):
+    """Each test starts from the same settings, with one tuning point so that it compiles little."""
+    from maskforge import _settings
+
+    monkeypatch.setattr(_settings, "current", _settings.Settings(batches=(32,)))
+    monkeypatch.setattr(_settings, "_libraries", {})
+    if torch := sys.modules.get("torch"):
+        torch.manual_seed(0)
+
+
+@pytest.fixture
+def command():
+    """Runs the `maskforge` command, expects a status, and returns the process."""
+    import maskforge
+
+    def run(*arguments, status=0):
+        words = [maskforge.command_path(), *arguments]
+        process = subprocess.run(list(map(str, words)), capture_output=True, text=True)
+        assert process.returncode == status, process.stderr
+        return process
+
+    return run

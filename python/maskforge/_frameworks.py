@@ -1,0 +1,197 @@
+"""What DLPack leaves out: making arrays of the caller's kind, and knowing their stream.
+
+No framework is imported here. One whose array is given has been imported already.
+"""
+
+import sys
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from ._dlpack import View, device_name, view_of
+from ._errors import InputError
+
+LONG_NAMES = {"f16": "float16", "bf16": "bfloat16", "f32": "float32", "f64": "float64"}
+_SHORT_NAMES = {long: short for short, long in LONG_NAMES.items()}
+_DEFAULT_STREAM = 1  # DLPack's number for CUDA's legacy default stream
+
+
+class Framework:
+    """One that follows the array API standard, as JAX does, and hides its streams."""
+
+    def __init__(self, module: Any) -> None:
+        self.module = module
+
+    def stream(self, like: Any) -> int | None:
+        """The stream that orders its work on a GPU. Without one, a product is waited for."""
+        return None
+
+    def view(self, array: Any, stream: int | None) -> View:
+        """Work on the stream, or on the default one, comes after the work that makes the array."""
+        on_gpu = device_name(*array.__dlpack_device__()) != "cpu"
+        options = {"stream": stream or _DEFAULT_STREAM} if on_gpu else {}
+        try:
+            return view_of(array.__dlpack__(max_version=(1, 0), **options))
+        except TypeError:
+            return view_of(array.__dlpack__(**options))
+
+    def empty(self, like: Any, shape: tuple[int, ...], dtype: str) -> Any:
+        return self.module.empty(shape, dtype=getattr(self.module, dtype), device=like.device)
+
+    def convert(self, array: Any, dtype: str) -> Any:
+        return self.module.astype(array, getattr(self.module, dtype))
+
+    def packed(self, array: Any) -> Any:
+        return self.module.reshape(self.module.reshape(array, (-1,), copy=True), array.shape)
+
+    def swap_last_axes(self, array: Any) -> Any:
+        return self.module.matrix_transpose(array)
+
+    def to_host(self, array: Any) -> NDArray[Any]:
+        return np.asarray(array)
+
+    def type_name(self, array: Any) -> str:
+        """As NumPy names it."""
+        return str(getattr(array.dtype, "name", array.dtype)).rpartition(".")[2]
+
+
+class _NumPy(Framework):
+    def view(self, array: Any, stream: int | None) -> View:
+        """NumPy's own DLPack refuses bfloat16, and before 2.1 also read-only arrays."""
+        strides = tuple(stride // array.itemsize for stride in array.strides)
+        if not (array.flags.aligned and array.dtype.isnative):
+            strides = (-1,) * array.ndim  # nothing reads it in place
+        dtype = _SHORT_NAMES.get(array.dtype.name)
+        read_only = not array.flags.writeable
+        return View(array.ctypes.data, array.shape, strides, dtype, "cpu", read_only, array)
+
+    def empty(self, like: Any, shape: tuple[int, ...], dtype: str) -> Any:
+        return np.empty(shape, dtype)
+
+    def convert(self, array: Any, dtype: str) -> Any:
+        return array.astype(dtype, order="C")
+
+    def packed(self, array: Any) -> Any:
+        return self.convert(array, array.dtype.name)
+
+    def swap_last_axes(self, array: Any) -> Any:
+        return array.swapaxes(-1, -2)
+
+
+class _CuPy(_NumPy):
+    view = Framework.view
+
+    def stream(self, like: Any) -> int | None:
+        with like.device:
+            return int(self.module.cuda.get_current_stream().ptr)
+
+    def empty(self, like: Any, shape: tuple[int, ...], dtype: str) -> Any:
+        with like.device:
+            return self.module.empty(shape, dtype)
+
+    def convert(self, array: Any, dtype: str) -> Any:
+        with array.device:
+            return super().convert(array, dtype)
+
+    def to_host(self, array: Any) -> NDArray[Any]:
+        return np.asarray(array.get())
+
+
+class _Torch(Framework):
+    def stream(self, like: Any) -> int | None:
+        return self.module.cuda.current_stream(like.device).cuda_stream if like.is_cuda else None
+
+    def view(self, array: Any, stream: int | None) -> View:
+        if array.requires_grad and self.module.is_grad_enabled():
+            raise InputError("the tensor requires a gradient; detach it, or use maskforge.torch")
+        if stream == self.stream(array):
+            return view_of(self.module.utils.dlpack.to_dlpack(array.detach()))
+        return super().view(array.detach(), stream)
+
+    def convert(self, array: Any, dtype: str) -> Any:
+        return array.to(getattr(self.module, dtype))
+
+    def packed(self, array: Any) -> Any:
+        return array.clone(memory_format=self.module.contiguous_format)
+
+    def swap_last_axes(self, array: Any) -> Any:
+        return array.mT
+
+    def to_host(self, array: Any) -> NDArray[Any]:
+        array = array.detach().cpu()
+        return np.asarray(array.float() if array.dtype == self.module.bfloat16 else array)
+
+
+class _TensorFlow(Framework):
+    def view(self, array: Any, stream: int | None) -> View:
+        capsule = self.module.experimental.dlpack.to_dlpack(self.module.convert_to_tensor(array))
+        view = view_of(capsule)
+        if view.device != "cpu":
+            self.module.test.experimental.sync_devices()
+        return view
+
+    def empty(self, like: Any, shape: tuple[int, ...], dtype: str) -> Any:
+        with self.module.device(like.device):
+            return self.module.zeros(shape, dtype)
+
+    def convert(self, array: Any, dtype: str) -> Any:
+        return self.module.cast(array, dtype)
+
+    def swap_last_axes(self, array: Any) -> Any:
+        return self.module.linalg.matrix_transpose(array)
+
+
+_KNOWN = (
+    ("numpy", "ndarray", _NumPy),
+    ("torch", "Tensor", _Torch),
+    ("cupy", "ndarray", _CuPy),
+    ("tensorflow", "Tensor", _TensorFlow),
+    ("tensorflow", "Variable", _TensorFlow),
+)
+
+
+def _known_framework(array: Any) -> Framework | None:
+    for name, kind, framework in _KNOWN:
+        module = sys.modules.get(name)
+        if isinstance(array, getattr(module, kind, ())):
+            return framework(module)
+    return None
+
+
+def view_in_place(array: Any, stream: int | None) -> View:
+    framework = _known_framework(array)
+    if framework is None and not hasattr(array, "__dlpack__"):
+        raise InputError(f"got {type(array).__name__}, but it must be an array")
+    return (framework or Framework(None)).view(array, stream)
+
+
+def adopt(array: Any) -> tuple[Any, Framework]:
+    """The array with its framework. What has none becomes NumPy's, without a copy if it can."""
+    if framework := _known_framework(array):
+        return np.asarray(array) if framework.module is np else array, framework
+    if not hasattr(array, "__dlpack__"):
+        converted = np.asarray(array)
+        if converted.dtype.kind not in "biufc":
+            raise InputError(f"expected an array of numbers, but got {type(array).__name__}")
+        return converted, _NumPy(np)
+    if hasattr(array, "__array_namespace__"):
+        return array, Framework(array.__array_namespace__())
+    if device_name(*array.__dlpack_device__()) == "cpu":
+        return np.from_dlpack(array), _NumPy(np)
+    for name in ("torch", "cupy"):
+        if module := sys.modules.get(name):
+            return adopt(module.from_dlpack(array))
+    raise InputError(f"{type(array).__name__} cannot make GPU arrays; import PyTorch or CuPy first")
+
+
+def short_name(type_name: str) -> str | None:
+    return _SHORT_NAMES.get(type_name)
+
+
+def to_host(source: Any) -> tuple[NDArray[Any], str | None]:
+    """An array's values, with bfloat16 widened, and its type if that is one of the four."""
+    array, framework = adopt(source)
+    dtype = short_name(framework.type_name(array))
+    host = framework.to_host(array)
+    return host.astype(np.float32, copy=False) if dtype == "bf16" else host, dtype

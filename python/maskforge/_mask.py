@@ -1,0 +1,201 @@
+"""Which blocks of a matrix are stored."""
+
+import ctypes
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+from numpy.typing import ArrayLike, NDArray
+
+from . import _native
+from ._entries import Entries, entries_of
+from ._errors import InputError
+from ._frameworks import to_host
+
+Sides = int | Sequence[int]
+
+
+def grid_of(shape: tuple[int, int], block: tuple[int, int]) -> tuple[int, int]:
+    return -(-shape[0] // block[0]), -(-shape[1] // block[1])
+
+
+def _indices(name: str, given: ArrayLike, dtype: Any) -> NDArray[Any]:
+    numbers = to_host(given)[0]
+    if numbers.ndim != 1 or (numbers.size > 0 and numbers.dtype.kind not in "iu"):
+        raise InputError(f"{name} must be a list of whole numbers")
+    converted = np.ascontiguousarray(numbers, dtype)
+    if not np.array_equal(converted, numbers):
+        raise InputError(f"{name} holds a number that is too large")
+    return converted
+
+
+class Mask:
+    """Which blocks of a matrix are stored. Rows are outputs, and columns are inputs.
+
+    Edge blocks may be ragged. A mask never changes.
+    """
+
+    __slots__ = ("_columns", "_handle", "_info", "_row_start")
+
+    def __init__(self, source: Any, block: Sides | None = None) -> None:
+        """Stores each block that holds a non-zero of a dense matrix, or an entry of a sparse one.
+
+        Args:
+            source: An array of any framework, or a sparse matrix of SciPy or PyTorch.
+            block: By default a BSR matrix's own, else it is detected.
+        """
+        self._adopt(Mask._of_entries(entries_of(source), block)._handle)
+
+    @staticmethod
+    def from_grid(grid: ArrayLike, block: Sides, shape: Sequence[int] | None = None) -> "Mask":
+        """Each non-zero of `grid` stands for a block. Give `shape` for ragged edges."""
+        stored = to_host(grid)[0]
+        sides = _native.pair("block", block)
+        if stored.ndim != 2:
+            raise InputError(f"the grid has the shape {stored.shape}, but needs 2 dimensions")
+        whole = _native.pair("shape", shape or np.multiply(stored.shape, sides).tolist())
+        if grid_of(whole, sides) != stored.shape:
+            raise InputError(
+                f"{whole} in blocks of {sides} has a grid of {grid_of(whole, sides)}, "
+                f"but got {stored.shape}"
+            )
+        return Mask._of_places(whole, sides, np.flatnonzero(stored))
+
+    @staticmethod
+    def from_indices(
+        shape: Sequence[int], block: Sides, row_start: ArrayLike, columns: ArrayLike
+    ) -> "Mask":
+        """From BSR's `indptr` and `indices`. Each row's columns must ascend."""
+        whole, sides = _native.pair("shape", shape), _native.pair("block", block)
+        starts = _indices("row_start", row_start, np.int64)
+        indices = _indices("columns", columns, np.int32)
+        rows = grid_of(whole, sides)[0]
+        if len(starts) != rows + 1 or starts[-1] != len(indices):
+            raise InputError(
+                f"{whole} in blocks of {sides} needs {rows + 1} row starts that end at the number "
+                f"of columns, {len(indices)}"
+            )
+        return Mask._create(
+            "mask_create",
+            _native.Shape(*whole),
+            _native.Shape(*sides),
+            starts.ctypes,
+            indices.ctypes,
+        )
+
+    @staticmethod
+    def load(
+        file: _native.Path,
+        block: Sides | None = None,
+        *,
+        grid: bool = False,
+        transpose: bool = False,
+    ) -> "Mask":
+        """Reads a mask or weight file, or a checkpoint's tensor as "FILE:NAME"."""
+        options = _native.load_options(block, grid, transpose)
+        return Mask._create("mask_load", _native.path_bytes(file), options)
+
+    def save(self, file: _native.Path, *, grid: bool = False) -> None:
+        """Writes elements, or one entry for each block, in the format that the extension names."""
+        _native.call("mask_save", self._handle, _native.path_bytes(file), int(grid))
+
+    @property
+    def shape(self) -> tuple[int, int]:
+        return self._info.shape.rows, self._info.shape.cols
+
+    @property
+    def block(self) -> tuple[int, int]:
+        return self._info.block.rows, self._info.block.cols
+
+    @property
+    def grid(self) -> tuple[int, int]:
+        """The numbers of block rows and block columns."""
+        return self._info.grid.rows, self._info.grid.cols
+
+    @property
+    def blocks(self) -> int:
+        """How many are stored."""
+        return len(self._columns)
+
+    @property
+    def density(self) -> float:
+        return self.blocks / (self.grid[0] * self.grid[1])
+
+    @property
+    def row_start(self) -> NDArray[np.int64]:
+        return self._row_start
+
+    @property
+    def columns(self) -> NDArray[np.int32]:
+        return self._columns
+
+    @property
+    def hash(self) -> str:
+        """Over shape, block and pattern; the same on every machine and in every release."""
+        return str(self._info.hash.decode())
+
+    def to_grid(self) -> NDArray[np.bool_]:
+        """True for each stored block."""
+        grid = np.zeros(self.grid, bool)
+        grid.flat[self._places()] = True
+        return grid
+
+    def __eq__(self, other: object) -> bool:
+        return self.hash == other.hash if isinstance(other, Mask) else NotImplemented
+
+    def __hash__(self) -> int:
+        return hash(self.hash)
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return Mask.from_indices, (self.shape, self.block, self.row_start, self.columns)
+
+    def __repr__(self) -> str:
+        return f"Mask(shape={self.shape}, block={self.block}, density={self.density:.3g})"
+
+    def _places(self) -> NDArray[np.int64]:
+        """The index of each stored block in the flattened grid. They ascend."""
+        rows = np.repeat(np.arange(self.grid[0], dtype=np.int64), np.diff(self._row_start))
+        return rows * self.grid[1] + self._columns
+
+    def _find(self, places: NDArray[np.int64]) -> NDArray[np.int64]:
+        """For each place in the grid, the number of its block, or -1 if none is stored there."""
+        own = self._places()
+        index = np.searchsorted(own, places)
+        return np.where(np.append(own, -1)[index] == places, index, -1)
+
+    def _with_places(self, places: NDArray[np.int64]) -> "Mask":
+        return Mask._of_places(self.shape, self.block, places)
+
+    @staticmethod
+    def _of_places(
+        shape: tuple[int, int], block: tuple[int, int], places: NDArray[np.int64]
+    ) -> "Mask":
+        """They may come in any order, and repeat."""
+        rows, cols = grid_of(shape, block)
+        ordered = np.sort(places)
+        ordered = ordered[np.diff(ordered, prepend=-1) != 0]
+        starts = np.searchsorted(ordered, np.arange(rows + 1) * cols)
+        return Mask.from_indices(shape, block, starts, ordered % cols)
+
+    @staticmethod
+    def _of_entries(entries: Entries, block: Sides | None) -> "Mask":
+        sides = entries.block if block is None else _native.pair("block", block)
+        if sides is None:
+            elements = Mask._of_entries(entries, 1)
+            weighted = int(np.any((entries.values != 0) & (entries.values != 1)))
+            found = _native.fill("mask_detect_block", _native.Shape(), elements._handle, weighted)
+            sides = (found.rows, found.cols)
+        return Mask._of_places(entries.shape, sides, entries.places(sides))
+
+    @staticmethod
+    def _create(function: str, *arguments: Any) -> "Mask":
+        mask = object.__new__(Mask)
+        mask._adopt(_native.create("mask", function, *arguments))
+        return mask
+
+    def _adopt(self, handle: ctypes.c_void_p) -> None:
+        info = _native.fill("mask_get_info", _native.MaskInfo(), handle)
+        self._handle, self._info = handle, info
+        starts = _native.copy_of(info.row_start, 8 * (info.grid.rows + 1))
+        self._row_start = np.frombuffer(starts, np.int64)
+        self._columns = np.frombuffer(_native.copy_of(info.columns, 4 * info.blocks), np.int32)

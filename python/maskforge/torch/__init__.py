@@ -1,0 +1,34 @@
+"""Block-sparse layers for PyTorch 2.4 and later. docs/pytorch.md is the manual."""
+
+import torch as _torch
+
+if _torch.__version__ < "2.4.0a0":
+    raise ImportError(f"maskforge.torch needs PyTorch 2.4 or later, and not {_torch.__version__}")
+
+from . import _distributed
+from ._checkpoint import load, save
+from ._convert import Report, densify, sparsify
+from ._layer import BlockSparseLinear, freeze, unfreeze
+from ._penalties import add_gates, gate_penalty, group_lasso
+from ._pruning import GradualPruning, Regrowth, prune
+from ._tune import tune
+
+__all__ = [
+    "BlockSparseLinear",
+    "GradualPruning",
+    "Regrowth",
+    "Report",
+    "add_gates",
+    "densify",
+    "freeze",
+    "gate_penalty",
+    "group_lasso",
+    "load",
+    "prune",
+    "save",
+    "sparsify",
+    "tune",
+    "unfreeze",
+]
+
+_distributed.watch_data_parallel()

@@ -1,0 +1,281 @@
+"""Swapping a model's dense layers for block-sparse ones, and back."""
+
+import collections
+import dataclasses
+import fnmatch
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from .. import _native
+from .._errors import InputError
+from .._mask import Mask, Sides
+from . import _blocks
+from ._layer import BlockSparseLinear, distinct_layers
+from ._ranking import Scope, check_scope, check_share, strongest
+from ._sparsity import DTYPES
+
+_DEFAULT_BLOCK = 32
+
+# These read their layers' weights as matrices on a fast path, unless the attribute is false.
+_FAST_PATHS = (
+    (nn.TransformerEncoderLayer, "activation_relu_or_gelu"),
+    (nn.TransformerEncoder, "use_nested_tensor"),
+)
+
+
+@dataclasses.dataclass(frozen=True)
+class Report:
+    """What `sparsify` did, by the layers' names. It prints as a table."""
+
+    converted: dict[str, Mask]
+    skipped: dict[str, str]  # with the reason
+
+    def __str__(self) -> str:
+        width = max(map(len, [*self.converted, *self.skipped]), default=0)
+        lines = [
+            f"{name:<{width}}  {mask.shape[0]}x{mask.shape[1]} in blocks of "
+            f"{mask.block[0]}x{mask.block[1]}, {mask.density:.1%} stored"
+            for name, mask in self.converted.items()
+        ]
+        lines += [f"{name:<{width}}  skipped: {reason}" for name, reason in self.skipped.items()]
+        return "\n".join([*lines, f"{len(self.converted)} converted, {len(self.skipped)} skipped"])
+
+
+def _is_conv1d(kind: type) -> bool:
+    """Hugging Face's, which stores inputs x outputs."""
+    return kind.__name__ == "Conv1D" and kind.__module__.startswith("transformers.")
+
+
+@dataclasses.dataclass(eq=False)
+class _Tie:
+    """The dense layers that share one weight, under all their names."""
+
+    modules: dict[str, Any]
+    obstacle: str | None = None
+
+    @property
+    def first(self) -> Any:
+        return next(iter(self.modules.values()))
+
+    @property
+    def matrix(self) -> Tensor:
+        weight: Tensor = self.first.weight.detach()
+        return weight.T if _is_conv1d(type(self.first)) else weight
+
+    def convert(self, model: nn.Module, mask: Mask) -> None:
+        shared = BlockSparseLinear.from_dense(self.matrix, mask)
+        shared.weight.requires_grad_(self.first.weight.requires_grad)
+        shared._sparsity.name = next(iter(self.modules))
+        made: dict[nn.Module, BlockSparseLinear] = {}
+        for name, module in self.modules.items():
+            if module not in made:
+                layer = BlockSparseLinear(mask, False, device="meta") if made else shared
+                layer.weight, layer.bias = shared.weight, module.bias
+                layer._dense_class = type(module)
+                layer._share(shared._sparsity)
+                made[module] = layer.train(module.training)
+            _replace(model, name, made[module])
+
+
+def _replace(model: nn.Module, name: str, module: nn.Module) -> None:
+    parent, _, attribute = name.rpartition(".")
+    setattr(model.get_submodule(parent), attribute, module)
+
+
+def _obstacle(module: Any) -> str | None:
+    if type(module) is not nn.Linear and not _is_conv1d(type(module)):
+        return f"it is a {type(module).__name__}, whose weight may be used in other ways"
+    if not isinstance(module.weight, nn.Parameter):
+        return "its weight is computed; after torch.nn.utils.prune, call prune.remove"
+    hooks = (module._forward_hooks, module._forward_pre_hooks, module._backward_hooks)
+    if any(hooks) or "forward" in vars(module):
+        return "it has hooks, which would be lost"
+    if type(module.weight) is not nn.Parameter or module.weight.dtype not in DTYPES:
+        return "its weight is no plain floating-point tensor"
+    return "its weight is empty" if module.weight.numel() == 0 else None
+
+
+def _find_ties(model: nn.Module) -> list[_Tie]:
+    if isinstance(model, nn.Linear):
+        raise InputError("a layer cannot be swapped for itself; see BlockSparseLinear.from_dense")
+    owners = collections.defaultdict(list)
+    for name, parameter in model.named_parameters(remove_duplicate=False):
+        owners[id(parameter)].append(name)
+    ties: dict[int, _Tie] = {}
+    for name, module in model.named_modules(remove_duplicate=False):
+        if isinstance(module, nn.Linear) or _is_conv1d(type(module)):
+            obstacle = _obstacle(module)
+            key = id(module if obstacle else module.weight)
+            ties.setdefault(key, _Tie({}, obstacle)).modules[name] = module
+    for key, tie in ties.items():
+        own = [f"{name}.weight" for name in tie.modules]
+        if others := [name for name in owners[key] if name not in own]:
+            tie.obstacle = f"its weight is tied to {others[0]}, which stays dense"
+        elif len({type(module) for module in tie.modules.values()}) > 1:
+            tie.obstacle = "its weight is tied to a layer that reads it transposed"
+    return list(ties.values())
+
+
+def _update_fast_paths(model: nn.Module) -> None:
+    for module in model.modules():
+        for kind, switch in _FAST_PATHS:
+            if not isinstance(module, kind):
+                continue
+            own = vars(module)
+            if distinct_layers(module):
+                own.setdefault("_maskforge_fast_path", own[switch])
+                own[switch] = False
+            else:
+                own[switch] = own.pop("_maskforge_fast_path", own[switch])
+
+
+def _matches(name: str, patterns: str | Sequence[str]) -> bool:
+    """A pattern also covers the modules below the one that it names."""
+    return any(
+        fnmatch.fnmatchcase(name, pattern) or fnmatch.fnmatchcase(name, f"{pattern}.*")
+        for pattern in ([patterns] if isinstance(patterns, str) else patterns)
+    )
+
+
+def _masks_by_magnitude(
+    ties: list[_Tie], block: tuple[int, int], density: float, scope: Scope
+) -> dict[_Tie, Mask]:
+    for tie in ties:
+        if any(side < least for side, least in zip(tie.matrix.shape, block, strict=True)):
+            tie.obstacle = "it is narrower than a block"
+    ties = [tie for tie in ties if not tie.obstacle]
+    scores = [_blocks.grid_norms(tie.matrix, block) for tie in ties]
+    kept = strongest(scores, [len(own) for own in scores], density, scope)
+    return {
+        tie: Mask._of_places((tie.matrix.shape[0], tie.matrix.shape[1]), block, places)
+        for tie, places in zip(ties, kept, strict=True)
+    }
+
+
+def _masks_from_zeros(
+    ties: list[_Tie], block: Sides | None, max_density: float
+) -> dict[_Tie, Mask]:
+    masks = {}
+    for tie in ties:
+        share = int(tie.matrix.count_nonzero()) / tie.matrix.numel()
+        if share == 0:
+            tie.obstacle = "it has no value but zero"
+            continue
+        if share > max_density:
+            tie.obstacle = f"it is dense: {share:.1%} of its values are not zero"
+            continue
+        if block is None:
+            mask = Mask(tie.matrix)
+        else:
+            grid = _blocks.non_zero_grid(tie.matrix, _native.pair("block", block))
+            mask = Mask.from_grid(grid, block, tie.matrix.shape)
+        if mask.density > max_density:
+            tie.obstacle = f"it is dense: {mask.density:.1%} of its blocks are stored"
+        else:
+            masks[tie] = mask
+    return masks
+
+
+def _masks_as_given(ties: list[_Tie], masks: Mapping[str, Mask]) -> dict[_Tie, Mask]:
+    by_name = {name: tie for tie in ties for name in tie.modules}
+    chosen: dict[_Tie, Mask] = {}
+    for name, mask in masks.items():
+        tie = by_name.get(name)
+        if tie is None or tie.obstacle:
+            reason = tie.obstacle if tie else "the model has no such dense layer"
+            raise InputError(f"cannot convert {name!r}: {reason}")
+        if not isinstance(mask, Mask) or tie.matrix.shape != mask.shape:
+            raise InputError(f"{name!r} is {tuple(tie.matrix.shape)}, but got {mask!r:.80}")
+        if chosen.setdefault(tie, mask) != mask:
+            raise InputError(f"{name!r} is tied to a layer with another mask")
+    for tie in ties:
+        if tie not in chosen:
+            tie.obstacle = tie.obstacle or "it was given no mask"
+    return chosen
+
+
+def sparsify(
+    model: nn.Module,
+    block: Sides | None = None,
+    density: float | None = None,
+    *,
+    scope: Scope = "layer",
+    masks: Mapping[str, Mask] | None = None,
+    include: str | Sequence[str] = "*",
+    exclude: str | Sequence[str] = (),
+    max_density: float = 0.9,
+) -> Report:
+    """Swaps the model's `nn.Linear` and Hugging Face `Conv1D` layers for `BlockSparseLinear`.
+
+    Tied layers stay tied. One that is tied to something else, such as an embedding, stays dense.
+    Make the optimiser afterwards.
+
+    Args:
+        block: By default 32 with `density`, and otherwise detected for each layer.
+        density: Keeps this share of the blocks, those of the largest norm. Without it, the blocks
+            that are all zeros are dropped, so the model computes what it did.
+        scope: Whether `density` holds for each layer, or for all together.
+        masks: In place of `block` and `density`: the mask of each layer to convert, by its name.
+        include, exclude: Shell patterns for the names of layers, or of modules that hold them.
+        max_density: Without `density`, layers with more of their blocks stored stay dense.
+    """
+    check_scope(scope)
+    check_share("max_density", max_density)
+    ties = _find_ties(model)
+    for tie in ties:
+        left = [n for n in tie.modules if not _matches(n, include) or _matches(n, exclude)]
+        if len(left) == len(tie.modules):
+            tie.obstacle = "it is excluded"
+        elif left:
+            tie.obstacle = f"it is tied to {left[0]}, which is excluded"
+        elif not tie.obstacle and masks is None and tie.matrix.is_meta:
+            tie.obstacle = "it has no values"
+    open_ties = [tie for tie in ties if not tie.obstacle]
+    if masks is not None:
+        if block is not None or density is not None:
+            raise InputError("give either masks, or block and density")
+        chosen = _masks_as_given(ties, masks)
+    elif density is not None:
+        check_share("the density", density)
+        sides = _native.pair("block", _DEFAULT_BLOCK if block is None else block)
+        chosen = _masks_by_magnitude(open_ties, sides, density, scope)
+    else:
+        chosen = _masks_from_zeros(open_ties, block, max_density)
+
+    report = Report(
+        {name: mask for tie, mask in chosen.items() for name in tie.modules},
+        {name: tie.obstacle for tie in ties if tie.obstacle for name in tie.modules},
+    )
+    for tie, mask in chosen.items():
+        tie.convert(model, mask)
+        tie.modules.clear()  # frees the dense weight
+    _update_fast_paths(model)
+    return report
+
+
+@torch.no_grad()
+def densify(model: nn.Module) -> None:
+    """Swaps each `BlockSparseLinear` for a dense layer of its former class, with its values."""
+    if isinstance(model, BlockSparseLinear):
+        raise InputError("a layer cannot be swapped for itself; see its to_dense()")
+    weights: dict[Tensor, nn.Parameter] = {}
+    made: dict[nn.Module, nn.Module] = {}
+    for name, layer in list(model.named_modules(remove_duplicate=False)):
+        if not isinstance(layer, BlockSparseLinear):
+            continue
+        if layer not in made:
+            transposed = _is_conv1d(layer._dense_class)
+            if layer.weight not in weights:
+                values = layer.to_dense().T.contiguous() if transposed else layer.to_dense()
+                trained = layer.weight.requires_grad or layer.frozen
+                weights[layer.weight] = nn.Parameter(values, trained)
+            with torch.device("meta"):
+                dense = layer._dense_class(*layer.mask.shape[:: 1 if transposed else -1])
+            dense.register_parameter("weight", weights[layer.weight])
+            dense.register_parameter("bias", layer.bias)
+            made[layer] = dense.train(layer.training)
+        _replace(model, name, made[layer])
+    _update_fast_paths(model)

@@ -1,0 +1,341 @@
+"""A layer's mask with its kernels, and the three products on tensors."""
+
+import itertools
+import math
+import threading
+import weakref
+from collections.abc import Callable
+from typing import Any, NoReturn
+
+import numpy as np
+import torch
+from numpy.typing import NDArray
+from torch import Tensor
+
+from .._errors import Error, InputError
+from .._layers import KernelInfo, LivePass, PackedLayer, Request
+from .._mask import Mask
+from .._native import (
+    ALIGNMENT,
+    FORWARD_OPERANDS,
+    INPUT_GRADIENT_OPERANDS,
+    LINEAR_OPERANDS,
+    WEIGHT_GRADIENT_OPERANDS,
+    raise_status,
+)
+
+DTYPES = {torch.float16: "f16", torch.bfloat16: "bf16", torch.float32: "f32", torch.float64: "f64"}
+_VALUES_ALIGNMENT = 16
+
+# The public torch.cuda.current_stream takes several microseconds.
+_current_stream: Callable[[int], int] = getattr(
+    torch._C, "_cuda_getCurrentRawStream", lambda i: torch.cuda.current_stream(i).cuda_stream
+)
+
+_numbers = itertools.count()
+_by_number: "weakref.WeakValueDictionary[int, Sparsity]" = weakref.WeakValueDictionary()
+_by_address: "weakref.WeakValueDictionary[int, Sparsity]" = weakref.WeakValueDictionary()
+
+
+def aligned_bytes(size: int, device: torch.device) -> Tensor:
+    """Aligned as packed weights must be. PyTorch's allocator for CUDA does that by itself."""
+    if device.type != "cpu" or size == 0:
+        return torch.empty(size, dtype=torch.uint8, device=device)
+    memory = np.empty(size + ALIGNMENT, np.uint8)
+    start = -memory.ctypes.data % ALIGNMENT
+    return torch.from_numpy(memory[start : start + size])
+
+
+def gradient_dtype(dtype: torch.dtype, wanted: torch.dtype) -> torch.dtype:
+    """The nearest to `wanted` that a kernel for operands of `dtype` writes."""
+    return dtype if wanted is dtype or dtype is torch.float64 else torch.float32
+
+
+def _rows(tensor: Tensor, length: int) -> tuple[Tensor, int, int]:
+    """The tensor or a copy that kernels can read, with its address and the stride of its rows."""
+    address = tensor.data_ptr()
+    # Tensors that are mapped from a safetensors file may start at any byte.
+    if not address & 7 or not address % tensor.itemsize:
+        if tensor.is_contiguous():
+            return tensor, address, 0
+        tensor = tensor.reshape(-1, length)
+        stride, step = tensor.stride()
+        if step == 1 and stride >= length:
+            return tensor, tensor.data_ptr(), stride
+    tensor = tensor.clone(memory_format=torch.contiguous_format)
+    return tensor, tensor.data_ptr(), 0
+
+
+class _HostWorkspace(threading.local):
+    """A product on the CPU is over when its call returns, so each thread needs only one."""
+
+    size = 0
+    context: tuple[int, int, Tensor | None] = (0, 0, None)
+
+
+_host_workspace = _HostWorkspace()
+
+
+def _context(like: Tensor, workspace_bytes: int) -> tuple[int, int, Tensor | None]:
+    """The current stream, and a workspace's address with the tensor that holds it."""
+    if like.is_cuda:
+        stream = _current_stream(like.get_device())
+        if workspace_bytes == 0:
+            return stream, 0, None
+        memory = aligned_bytes(workspace_bytes, like.device)
+        return stream, memory.data_ptr(), memory
+    if workspace_bytes > _host_workspace.size:
+        memory = aligned_bytes(workspace_bytes, like.device)
+        _host_workspace.context = (0, memory.data_ptr(), memory)
+        _host_workspace.size = workspace_bytes
+    return _host_workspace.context
+
+
+def _readable(weight: Tensor, dtype: torch.dtype) -> Tensor:
+    if weight.dtype is dtype and weight.is_contiguous():
+        return weight.clone() if weight.data_ptr() % _VALUES_ALIGNMENT else weight
+    return weight.to(dtype, memory_format=torch.contiguous_format, copy=True)
+
+
+def run_weight_gradient(
+    kernel: LivePass, mask: Mask, x: Tensor, dy: Tensor, dw: Tensor, accumulate: bool
+) -> None:
+    """The operands must have been checked."""
+    rows, cols = mask.shape
+    x, x_address, x_stride = _rows(x, cols)
+    dy, dy_address, dy_stride = _rows(dy, rows)
+    stream, workspace, _held = _context(x, kernel.workspace_bytes)
+    operands = WEIGHT_GRADIENT_OPERANDS.pack(
+        WEIGHT_GRADIENT_OPERANDS.size, stream, workspace, kernel.workspace_bytes, x.numel() // cols,
+        x_address, x_stride, dy_address, dy_stride, dw.data_ptr(), accumulate,
+    )  # fmt: skip
+    if status := kernel.launch(kernel.handle, operands):
+        raise_status(status)
+
+
+def request_for(
+    mask: Mask, device: torch.device, dtype: torch.dtype, bias: bool, **more: Any
+) -> Request:
+    if device.type not in ("cpu", "cuda") or (device.type == "cuda" and not torch.version.cuda):
+        raise InputError(f"the layer is on {device}, but maskforge runs on CPUs and NVIDIA's GPUs")
+    if dtype not in DTYPES:
+        raise InputError(f"the type is {dtype}; use one of {', '.join(map(str, DTYPES))}")
+    if device.type == "cuda" and torch.cuda.is_current_stream_capturing():
+        raise Error("kernels cannot be requested during a graph capture; run the step once before")
+    return Request(mask, str(device), DTYPES[dtype], bias, **more)
+
+
+class _Frozen(PackedLayer):
+    """A baked kernel, with the values that one tensor had when they were packed."""
+
+    def __init__(self, request: Request, weight: Tensor) -> None:
+        super().__init__(request)
+        self._source = weight.detach()  # so that its address stays its own
+        self._address = weight.data_ptr()
+        self._version = None if weight.is_inference() else weight._version
+        values = _readable(self._source, weight.dtype)
+        # Plain BSR is what the tensor holds already, and then it needs no second copy.
+        in_place = (
+            all(kernel.layout == "bsr" for kernel in self.kernels)
+            and DTYPES[weight.dtype] == request.dtype
+            and values.data_ptr() % ALIGNMENT == 0
+            and values.nbytes >= self.weights_bytes
+        )
+        self._memory = values if in_place else aligned_bytes(self.weights_bytes, weight.device)
+        self.pack(values.data_ptr(), DTYPES[weight.dtype], self._memory.data_ptr())
+
+    def holds(self, weight: Tensor) -> bool:
+        return weight.data_ptr() == self._address and (
+            self._version is None or weight._version == self._version
+        )
+
+
+class Sparsity:
+    """What tied layers share beside their values. Kernels are requested when first needed."""
+
+    def __init__(self, mask: Mask, capacity: int, frozen: bool = False, name: str = "") -> None:
+        self.mask = mask
+        self.rows, self.cols = mask.shape
+        self.frozen = frozen
+        self.name = name
+        self.layers: weakref.WeakSet[Any] = weakref.WeakSet()
+        self.group: Any = None  # of the DistributedDataParallel that holds the layers
+        self.observer: Callable[[Tensor, Tensor], None] | None = None  # sees each x with its dy
+        self._number = next(_numbers)
+        self._tokens: dict[torch.device, Tensor] = {}
+        _by_number[self._number] = self
+        self.reset(mask, capacity)
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return Sparsity, (self.mask, self.capacity, self.frozen, self.name)
+
+    def token(self, device: torch.device) -> Tensor:
+        """Stands for this object in an operation's arguments.
+
+        A number would be a constant of a compiled graph, which could then serve only one of many
+        equal blocks; and a tensor on the CPU would rule out CUDA graphs.
+        """
+        device = device if device.type == "cuda" else torch.device("cpu")
+        if device not in self._tokens:
+            with torch.inference_mode(False):
+                self._tokens[device] = torch.tensor([self._number], device=device)
+            _by_address[self._tokens[device].data_ptr()] = self
+        return self._tokens[device]
+
+    @staticmethod
+    def of(token: Tensor) -> "Sparsity":
+        """Only a copy of a token has to be read, which waits for its device."""
+        found = _by_address.get(token.data_ptr()) or _by_number.get(int(token.item()))
+        if found is None:
+            raise Error("the BlockSparseLinear that this graph was traced from no longer exists")
+        return found
+
+    def reset(self, mask: Mask, capacity: int) -> None:
+        """Takes a mask with another capacity, for which no kernel so far will do."""
+        self.mask, self.capacity = mask, capacity
+        self.values_shape = (capacity, *mask.block)
+        self._live: dict[tuple[str, torch.device, torch.dtype, bool], LivePass] = {}
+        self._replaced: list[LivePass] = []  # captured graphs may still use them
+        self._packed: dict[tuple[torch.device, torch.dtype, bool], _Frozen] = {}
+        self._indices: dict[str, NDArray[Any]] = {
+            "shape": np.array(mask.shape, np.int64),
+            "row_start": np.zeros_like(mask.row_start),
+            "columns": np.zeros(capacity, np.int32),
+        }
+
+    def set_mask(self, mask: Mask) -> None:
+        if mask == self.mask:
+            return
+        changed = []
+        try:
+            for kernel in (*self._live.values(), *self._replaced):
+                kernel.set_mask(mask)
+                changed.append(kernel)
+        except BaseException:
+            for kernel in changed:
+                kernel.set_mask(self.mask)
+            raise
+        self.mask = mask
+        self.index_tensors()
+
+    def index_tensors(self) -> dict[str, Tensor]:
+        """The mask for a state dict. Like the values there, they follow the layer's changes."""
+        self._indices["shape"][:] = self.mask.shape
+        self._indices["row_start"][:] = self.mask.row_start
+        self._indices["columns"][: self.mask.blocks] = self.mask.columns
+        self._indices["columns"][self.mask.blocks :] = 0
+        return {key: torch.from_numpy(array) for key, array in self._indices.items()}
+
+    def kernels(self) -> list[KernelInfo]:
+        layers: list[PackedLayer | LivePass] = [*self._packed.values(), *self._live.values()]
+        return [kernel for layer in layers for kernel in layer.kernels]
+
+    def drop_packed(self) -> None:
+        self._packed = {}
+
+    def renew(self) -> None:
+        """Has each kernel requested anew, so that it is the database's latest winner."""
+        self._replaced += self._live.values()
+        self._live = {}
+        self.drop_packed()
+
+    def live(self, product: str, device: torch.device, dtype: torch.dtype, extra: bool) -> LivePass:
+        """`extra` is the bias of the forward product, or float32 for the weights' gradient."""
+        key = (product, device, dtype, extra)
+        if kernel := self._live.get(key):
+            return kernel
+        request = request_for(
+            self.mask, device, dtype, extra and product == "forward", name=self.name
+        )
+        kernel = LivePass(request, product, self.capacity, extra and product == "weight_gradient")
+        return self._live.setdefault(key, kernel)
+
+    def packed(self, weight: Tensor, dtype: torch.dtype, bias: bool) -> _Frozen:
+        key = (weight.device, dtype, bias)
+        if kernel := self._packed.get(key):
+            return kernel
+        request = request_for(self.mask, weight.device, dtype, bias, name=self.name)
+        return self._packed.setdefault(key, _Frozen(request, weight))
+
+    def forward(self, x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
+        """All three products are in the type of x or dy, to which the weights are rounded."""
+        device, dtype = x.device, x.dtype
+        *lead, cols = x.shape or (0,)
+        if cols != self.cols or weight.shape != self.values_shape or weight.device != device:
+            self._refuse("input", x, self.cols, weight)
+        offset = 0
+        if bias is not None:
+            if bias.shape != (self.rows,) or bias.dtype is not dtype or bias.device != device:
+                raise InputError(f"the bias is {_describe(bias)}, but the input {_describe(x)}")
+            bias, offset, _ = _rows(bias, self.rows)
+        x, address, stride = _rows(x, cols)
+        batch = math.prod(lead)
+        y = x.new_empty(*lead, self.rows)
+
+        kernel: PackedLayer | LivePass
+        if self.frozen and (packed := self.packed(weight, dtype, bias is not None)).holds(weight):
+            kernel = packed
+            stream, workspace, _held = _context(x, kernel.workspace_bytes)
+            # No kernel writes packed weights, so the launch may be chained.
+            operands = LINEAR_OPERANDS.pack(
+                LINEAR_OPERANDS.size, stream, workspace, kernel.workspace_bytes, batch,
+                address, stride, kernel.weights, offset, y.data_ptr(), 0, 0, 0, True,
+            )  # fmt: skip
+        else:
+            kernel = self.live("forward", device, dtype, bias is not None)
+            values = _readable(weight, dtype)
+            stream, workspace, _held = _context(x, kernel.workspace_bytes)
+            operands = FORWARD_OPERANDS.pack(
+                FORWARD_OPERANDS.size, stream, workspace, kernel.workspace_bytes, batch,
+                address, stride, values.data_ptr(), offset, y.data_ptr(), 0,
+            )  # fmt: skip
+        if status := kernel.launch(kernel.handle, operands):
+            raise_status(status)
+        return y
+
+    def input_gradient(self, dy: Tensor, weight: Tensor) -> Tensor:
+        device, dtype = dy.device, dy.dtype
+        *lead, rows = dy.shape or (0,)
+        if rows != self.rows or weight.shape != self.values_shape or weight.device != device:
+            self._refuse("gradient", dy, self.rows, weight)
+        kernel = self.live("input_gradient", device, dtype, False)
+        dy, address, stride = _rows(dy, rows)
+        values = _readable(weight, dtype)
+        dx = dy.new_empty(*lead, self.cols)
+        stream, workspace, _held = _context(dy, kernel.workspace_bytes)
+        operands = INPUT_GRADIENT_OPERANDS.pack(
+            INPUT_GRADIENT_OPERANDS.size, stream, workspace, kernel.workspace_bytes,
+            math.prod(lead), address, stride, values.data_ptr(), dx.data_ptr(), 0,
+        )  # fmt: skip
+        if status := kernel.launch(kernel.handle, operands):
+            raise_status(status)
+        return dx
+
+    def weight_gradient(self, x: Tensor, dy: Tensor, wanted: torch.dtype) -> Tensor:
+        device, dtype = x.device, x.dtype
+        *lead, cols = x.shape or (0,)
+        fits = cols == self.cols and dy.shape == (*lead, self.rows)
+        if not fits or dy.dtype is not dtype or dy.device != device:
+            raise InputError(f"the gradient is {_describe(dy)}, but the input {_describe(x)}")
+        written = gradient_dtype(dtype, wanted)
+        kernel = self.live("weight_gradient", device, dtype, written is not dtype)
+        dw = x.new_empty(self.values_shape, dtype=written)
+        run_weight_gradient(kernel, self.mask, x, dy, dw, accumulate=False)
+        if self.observer is not None:
+            self.observer(x, dy)
+        return dw if written is wanted else dw.to(wanted)
+
+    def _refuse(self, name: str, operand: Tensor, length: int, weight: Tensor) -> NoReturn:
+        if weight.shape != self.values_shape:
+            raise InputError(
+                f"the weight has the shape {tuple(weight.shape)}, but the layer's blocks are "
+                f"{self.values_shape}; see BlockSparseLinear.from_dense"
+            )
+        raise InputError(
+            f"the {name} is {_describe(operand)}, but the layer takes (..., {length}) on "
+            f"{weight.device}"
+        )
+
+
+def _describe(tensor: Tensor) -> str:
+    return f"{tuple(tensor.shape)} of {tensor.dtype} on {tensor.device}"

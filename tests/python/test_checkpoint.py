@@ -1,0 +1,153 @@
+import json
+
+import numpy as np
+import pytest
+import safetensors.torch
+import torch
+from torch import nn
+
+import maskforge
+import maskforge.torch as mft
+from maskforge import InputError, Mask, patterns
+from maskforge.torch import BlockSparseLinear
+from support import OTHER, RAGGED, elements, mlp
+
+
+def model_of(mask=RAGGED, gated=False, **options):
+    model = nn.Sequential(BlockSparseLinear(mask, **options))
+    if gated:
+        mft.add_gates(model)
+        model[0].weight_gates.data[: mask.blocks].uniform_(0.5, 2)
+    return model
+
+
+def test_the_layout_is_the_documented_one():
+    mask = Mask.from_grid([[0, 1], [0, 0], [1, 1]], (2, 4), (5, 7))
+    state = model_of(mask, capacity=4).state_dict()
+    assert state.pop("0.weight").shape == (4, 2, 4) and state.pop("0.bias").shape == (5,)
+    assert {name: (tensor.dtype, tensor.tolist()) for name, tensor in state.items()} == {
+        "0.weight_shape": (torch.int64, [5, 7]),
+        "0.weight_row_start": (torch.int64, [0, 1, 1, 3]),
+        "0.weight_columns": (torch.int32, [1, 0, 1, 0]),
+    }
+
+
+@pytest.mark.parametrize("saved_gates", [False, True])
+@pytest.mark.parametrize(("capacity", "gated"), [(12, False), (16, True), (24, False)])
+def test_load_state_dict_adopts_the_saved_mask(capacity, gated, saved_gates):
+    saved = model_of(patterns.uniform((22, 27), (4, 8), 0.6), saved_gates, capacity=16)
+    model, x = model_of(OTHER, gated, capacity=capacity), torch.randn(3, 27)
+    model(x)
+    weight, address = model[0].weight, model[0].weight.data_ptr()
+    model.load_state_dict(saved.state_dict())
+    assert model[0].mask == saved[0].mask and model[0].capacity == max(capacity, 16)
+    assert model[0].weight is weight and (capacity < 16 or weight.data_ptr() == address)
+    torch.testing.assert_close(model(x), saved(x))
+
+
+def test_a_state_dict_that_is_kept_stays_whole_when_the_mask_changes():
+    model, other = model_of(), model_of()
+    state = model.state_dict()
+    model[0].set_mask(OTHER)
+    other.load_state_dict(state)
+    assert torch.equal(other[0].to_dense(), model[0].to_dense())
+
+
+def test_loading_by_assignment_and_from_a_dense_matrix():
+    saved, model = model_of(OTHER), model_of(device="meta")
+    model.load_state_dict(saved.state_dict(), assign=True)
+    x = torch.randn(27)
+    assert torch.equal(model(x), saved(x))
+
+    dense = torch.randn(22, 27)
+    with pytest.raises(RuntimeError, match="outside the mask"):
+        model.load_state_dict({"0.weight": dense}, strict=False)
+    model.load_state_dict({"0.weight": dense * elements(OTHER), "0.bias": torch.zeros(22)})
+    assert torch.equal(model[0].to_dense(), dense * elements(OTHER))
+
+
+def test_load_converts_a_dense_model_and_keeps_ties_and_gates(tmp_path):
+    def build():
+        model = mlp(16, 16, 16, 8)
+        model[2].weight = model[0].weight
+        return model
+
+    saved, model, x = build(), build(), torch.randn(2, 16)
+    mft.sparsify(saved, 4, 0.75, exclude="4")
+    mft.add_gates(saved)
+    mft.prune(saved, 0.5)
+    mft.save(saved, tmp_path / "m.safetensors")
+    mft.load(model, tmp_path / "m.safetensors")
+    assert model[0].weight is model[2].weight and model[0].weight_gates is model[2].weight_gates
+    torch.testing.assert_close(model.state_dict(), saved.state_dict(), rtol=0, atol=0)
+    assert torch.equal(model(x), saved(x))
+    assert [file.name for file in tmp_path.iterdir()] == ["m.safetensors"]
+
+
+@pytest.mark.parametrize(("dtype", "gated"), [(torch.float32, True), (torch.bfloat16, False)])
+def test_the_library_reads_what_pytorch_wrote(tmp_path, dtype, gated):
+    model = model_of(gated=gated, capacity=20, dtype=dtype)
+    model[0].weight.data[1] = 0  # as a block that has just been grown
+    file = tmp_path / "m.safetensors"
+    mft.save(model, file)
+    assert Mask.load(file) == Mask.load(f"{file}:0.weight") == RAGGED
+    wanted = model[0].to_dense().detach().float()
+    np.testing.assert_array_equal(maskforge.matrix(f"{file}:0.weight").toarray(), wanted)
+
+
+def test_the_command_tunes_each_layer_with_its_own_block_type_and_bias(tmp_path, command):
+    def build():
+        full = patterns.uniform((8, 8), 2, 1)
+        layers = BlockSparseLinear(RAGGED), BlockSparseLinear(full, False, dtype=torch.float64)
+        return nn.Sequential(*layers)
+
+    file, database = tmp_path / "m.safetensors", tmp_path / "k.db"
+    mft.save(build(), file)
+    flags = "--device=cpu", "--batch=1", "--effort=quick", "--json", f"--db={database}"
+    report = json.loads(command("tune", file, *flags).stdout)
+    assert [each["name"] for each in report["results"]] == ["0.weight", "1.weight"]
+    assert [each["name"] for each in report["skipped"]] == ["0.bias"]
+
+    maskforge.configure(database=database, on_miss="fail", batches=[])
+    model = build()
+    mft.load(model, file)
+    mft.freeze(model)
+    assert [kernel.origin for layer in model for kernel in layer.kernels] == ["tuned"] * 2
+
+
+@pytest.mark.parametrize(
+    ("key", "change"),
+    [
+        ("weight_shape", None),
+        ("weight_columns", None),
+        ("weight_shape", lambda t: t * 2),
+        ("weight_shape", lambda t: -t),
+        ("weight_shape", lambda t: t[:1]),
+        ("weight_row_start", lambda t: t[1:]),
+        ("weight_row_start", lambda t: t[:0]),
+        ("weight_row_start", lambda t: t * 2),
+        ("weight_row_start", lambda t: -t),
+        ("weight_row_start", lambda t: t.float()),
+        ("weight_columns", lambda t: t + 4),
+        ("weight_columns", lambda t: t.long() + 2**32),
+        ("weight_columns", lambda t: t * 0),
+        ("weight_columns", lambda t: t[1:]),
+        ("weight_gates", lambda t: t[1:]),
+        ("weight", lambda t: t[1:]),
+        ("weight", lambda t: t[:, :0]),
+    ],
+)
+def test_a_damaged_checkpoint_is_refused_by_both_readers(tmp_path, key, change):
+    state, file = model_of(gated=True).state_dict(), tmp_path / "m.safetensors"
+    tensor = state.pop(f"0.{key}")
+    if change:
+        state[f"0.{key}"] = change(tensor).clone()
+    safetensors.torch.save_file(state, file)
+    with pytest.raises(InputError, match="0.weight"):
+        maskforge.matrix(f"{file}:0.weight")
+
+    model = model_of(OTHER)
+    before = model[0].to_dense()
+    with pytest.raises(RuntimeError, match="0.weight: "):
+        model.load_state_dict(state)
+    assert torch.equal(model[0].to_dense(), before)

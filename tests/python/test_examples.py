@@ -1,0 +1,43 @@
+"""The examples compare their results with dense models themselves. Two download a model."""
+
+import runpy
+from pathlib import Path
+
+import torch
+
+import maskforge.torch as mft
+
+
+def run(name):
+    return runpy.run_path(str(Path(__file__).parents[2] / "docs" / "examples" / f"{name}.py"))
+
+
+def test_distilbert(capsys):
+    example = run("distilbert_sentiment")
+    assert len(example["report"].converted) == 12
+    output = capsys.readouterr().out
+    assert "POSITIVE: A warm" in output and "NEGATIVE: Two dull" in output
+
+
+def test_gpt2():
+    example = run("gpt2_generation")
+    model, report = example["model"], example["report"]
+    assert len(report.converted) == 24 and "tied" in report.skipped["lm_head"]
+    assert model.lm_head.weight is model.transformer.wte.weight
+    mft.densify(model)
+    assert repr(model) == repr(example["masked"])
+    for got, wanted in zip(model.parameters(), example["masked"].parameters(), strict=True):
+        assert torch.equal(got, wanted)
+
+
+def test_lstm():
+    example = run("small_world_lstm")
+    assert example["accuracy"] > 0.95
+    assert example["model"].recurrent.mask.density < 0.2
+
+
+def test_recommender():
+    example = run("recommender")
+    assert example["accuracy"] > 0.95
+    assert (example["layer"].mask.block, example["layer"].mask.density) == ((10, 10), 0.1)
+    assert {0, 7} <= set(example["fields"])
