@@ -115,7 +115,7 @@ _register(
 
 _is_compiling = torch.compiler.is_compiling
 _dispatch_modes = torch._C._len_torch_dispatch_stack
-_is_jit_tracing = torch._C._get_tracing_state
+_is_jit_tracing = getattr(torch._C, "_get_tracing_state", lambda: None)  # it is being retired
 
 
 class _EagerLinear(torch.autograd.Function):

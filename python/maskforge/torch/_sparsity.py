@@ -1,10 +1,12 @@
 """A layer's mask with its kernels, and the three products on tensors."""
 
+import contextlib
 import itertools
 import math
 import threading
 import weakref
 from collections.abc import Callable
+from concurrent.futures import ThreadPoolExecutor
 from typing import Any, NoReturn
 
 import numpy as np
@@ -132,7 +134,9 @@ class _Frozen(PackedLayer):
         super().__init__(request)
         self._source = weight.detach()  # so that its address stays its own
         self._address = weight.data_ptr()
-        self._version = None if weight.is_inference() else weight._version
+        self._version: int | None = None
+        with contextlib.suppress(RuntimeError):  # a tensor from inference mode has none
+            self._version = weight._version
         values = _readable(self._source, weight.dtype)
         # Plain BSR is what the tensor holds already, and then it needs no second copy.
         in_place = (
@@ -206,13 +210,13 @@ class Sparsity:
     def set_mask(self, mask: Mask) -> None:
         if mask == self.mask:
             return
-        changed = []
+        kernels = [*self._live.values(), *self._replaced]
         try:
-            for kernel in (*self._live.values(), *self._replaced):
-                kernel.set_mask(mask)
-                changed.append(kernel)
+            # Planning takes milliseconds for each, and releases the GIL.
+            with ThreadPoolExecutor() as pool:
+                list(pool.map(lambda kernel: kernel.set_mask(mask), kernels))
         except BaseException:
-            for kernel in changed:
+            for kernel in kernels:
                 kernel.set_mask(self.mask)
             raise
         self.mask = mask
