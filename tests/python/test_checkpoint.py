@@ -10,7 +10,7 @@ import maskforge
 import maskforge.torch as mft
 from maskforge import InputError, Mask, patterns
 from maskforge.torch import BlockSparseLinear
-from support import OTHER, RAGGED, elements, mlp
+from support import OTHER, RAGGED, dense_twin, elements, mlp
 
 
 def model_of(mask=RAGGED, gated=False, **options):
@@ -66,7 +66,8 @@ def test_loading_by_assignment_and_from_a_dense_matrix():
     assert torch.equal(model[0].to_dense(), dense * elements(OTHER))
 
 
-def test_load_converts_a_dense_model_and_keeps_ties_and_gates(tmp_path):
+@pytest.mark.parametrize("save", [mft.save, safetensors.torch.save_model])
+def test_load_converts_a_dense_model_and_keeps_ties_and_gates(tmp_path, save):
     def build():
         model = mlp(16, 16, 16, 8)
         model[2].weight = model[0].weight
@@ -76,12 +77,34 @@ def test_load_converts_a_dense_model_and_keeps_ties_and_gates(tmp_path):
     mft.sparsify(saved, 4, 0.75, exclude="4")
     mft.add_gates(saved)
     mft.prune(saved, 0.5)
-    mft.save(saved, tmp_path / "m.safetensors")
+    save(saved, str(tmp_path / "m.safetensors"))
     mft.load(model, tmp_path / "m.safetensors")
     assert model[0].weight is model[2].weight and model[0].weight_gates is model[2].weight_gates
     torch.testing.assert_close(model.state_dict(), saved.state_dict(), rtol=0, atol=0)
     assert torch.equal(model(x), saved(x))
     assert [file.name for file in tmp_path.iterdir()] == ["m.safetensors"]
+
+
+def test_hugging_faces_files_with_transposed_and_tied_weights(tmp_path):
+    transformers = pytest.importorskip("transformers")
+    config = transformers.GPT2Config(n_layer=1, n_embd=16, n_head=2, vocab_size=20, n_positions=8)
+    saved, model = (transformers.GPT2LMHeadModel(config).eval() for _ in range(2))
+    mft.sparsify(saved, 4, 0.5)
+    tokens = torch.randint(20, (2, 8))
+    for each in (saved, dense_twin(saved)):
+        each.save_pretrained(tmp_path)
+        mft.load(model, tmp_path / "model.safetensors")
+        assert torch.equal(model(tokens).logits, saved(tokens).logits)
+
+
+@pytest.mark.parametrize("sizes", [(8, 8), (8, 8, 6), (8, 8, 4, 4)])
+def test_the_checkpoint_of_another_model_changes_nothing(tmp_path, sizes):
+    saved, model = mlp(8, 8, 4), mlp(*sizes)
+    mft.sparsify(saved, 4, 0.5)
+    mft.save(saved, tmp_path / "m.safetensors")
+    with pytest.raises(InputError, match="in the model"):
+        mft.load(model, tmp_path / "m.safetensors")
+    assert type(model[0]) is nn.Linear
 
 
 @pytest.mark.parametrize(("dtype", "gated"), [(torch.float32, True), (torch.bfloat16, False)])

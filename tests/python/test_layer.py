@@ -1,5 +1,6 @@
 import copy
 import io
+from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 import scipy.sparse
@@ -188,6 +189,17 @@ def test_a_frozen_layer_never_runs_stale_values(layer):
     check_forward(copy.deepcopy(layer), x)
     check_forward(layer.double(), x.double())
     assert layer.frozen
+
+
+@torch.inference_mode()
+def test_a_layer_made_in_inference_mode():
+    check_forward(BlockSparseLinear(RAGGED).freeze(), torch.randn(27))
+
+
+def test_threads_share_a_layer(layer):
+    inputs = torch.randn(8, 200, 27)
+    with ThreadPoolExecutor(4) as pool:
+        list(pool.map(lambda x: check_forward(layer, x), inputs))
 
 
 def test_frozen_bsr_values_are_held_once():

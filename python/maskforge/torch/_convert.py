@@ -13,7 +13,7 @@ from .. import _native
 from .._errors import InputError
 from .._mask import Mask, Sides
 from . import _blocks
-from ._layer import BlockSparseLinear, distinct_layers
+from ._layer import BlockSparseLinear, distinct_layers, is_conv1d
 from ._ranking import Scope, check_scope, check_share, strongest
 from ._sparsity import DTYPES
 
@@ -44,11 +44,6 @@ class Report:
         return "\n".join([*lines, f"{len(self.converted)} converted, {len(self.skipped)} skipped"])
 
 
-def _is_conv1d(kind: type) -> bool:
-    """Hugging Face's, which stores inputs x outputs."""
-    return kind.__name__ == "Conv1D" and kind.__module__.startswith("transformers.")
-
-
 @dataclasses.dataclass(eq=False)
 class _Tie:
     """The dense layers that share one weight, under all their names."""
@@ -63,7 +58,7 @@ class _Tie:
     @property
     def matrix(self) -> Tensor:
         weight: Tensor = self.first.weight.detach()
-        return weight.T if _is_conv1d(type(self.first)) else weight
+        return weight.T if is_conv1d(type(self.first)) else weight
 
     def convert(self, model: nn.Module, mask: Mask) -> None:
         shared = BlockSparseLinear.from_dense(self.matrix, mask)
@@ -86,7 +81,7 @@ def _replace(model: nn.Module, name: str, module: nn.Module) -> None:
 
 
 def _obstacle(module: Any) -> str | None:
-    if type(module) is not nn.Linear and not _is_conv1d(type(module)):
+    if type(module) is not nn.Linear and not is_conv1d(type(module)):
         return f"it is a {type(module).__name__}, whose weight may be used in other ways"
     if not isinstance(module.weight, nn.Parameter):
         return "its weight is computed; after torch.nn.utils.prune, call prune.remove"
@@ -106,7 +101,7 @@ def _find_ties(model: nn.Module) -> list[_Tie]:
         owners[id(parameter)].append(name)
     ties: dict[int, _Tie] = {}
     for name, module in model.named_modules(remove_duplicate=False):
-        if isinstance(module, nn.Linear) or _is_conv1d(type(module)):
+        if isinstance(module, nn.Linear) or is_conv1d(type(module)):
             obstacle = _obstacle(module)
             key = id(module if obstacle else module.weight)
             ties.setdefault(key, _Tie({}, obstacle)).modules[name] = module
@@ -267,7 +262,7 @@ def densify(model: nn.Module) -> None:
         if not isinstance(layer, BlockSparseLinear):
             continue
         if layer not in made:
-            transposed = _is_conv1d(layer._dense_class)
+            transposed = is_conv1d(layer._dense_class)
             if layer.weight not in weights:
                 values = layer.to_dense().T.contiguous() if transposed else layer.to_dense()
                 trained = layer.weight.requires_grad or layer.frozen

@@ -20,6 +20,13 @@ from ._sparsity import Sparsity, aligned_bytes
 Optimizers = Optimizer | Iterable[Optimizer] | None
 
 _INDEX_KEYS = ("shape", "row_start", "columns")
+# What goes with a layer's values in a state dict, by the end of its name.
+COMPANIONS = tuple(f"_{key}" for key in (*_INDEX_KEYS, "gates"))
+
+
+def is_conv1d(kind: type) -> bool:
+    """Hugging Face's, which stores inputs x outputs."""
+    return kind.__name__ == "Conv1D" and kind.__module__.startswith("transformers.")
 
 
 def optimizer_list(optimizer: Optimizers) -> list[Optimizer]:
@@ -172,7 +179,6 @@ class BlockSparseLinear(nn.Module):
         for tensor, start in moving:
             move(tensor, start)
 
-    @torch.no_grad()
     def set_capacity(self, capacity: int | None = None) -> None:
         """Makes room for so many blocks, or by default for only those that are stored.
 
@@ -182,8 +188,9 @@ class BlockSparseLinear(nn.Module):
         room = _checked_capacity(capacity, self.mask)
         if room == self.capacity:
             return
-        for parameter in self._block_parameters():
-            _replace_data(parameter, _blocks.resized(parameter, self.mask.blocks, room))
+        with torch.inference_mode(self.weight.is_inference()), torch.no_grad():
+            for parameter in self._block_parameters():
+                _replace_data(parameter, _blocks.resized(parameter, self.mask.blocks, room))
         self._sparsity.reset(self.mask, room)
 
     def freeze(self) -> "BlockSparseLinear":
@@ -243,7 +250,7 @@ class BlockSparseLinear(nn.Module):
     def _freeze_values(self) -> None:
         if self.frozen:
             return
-        with torch.inference_mode(False), torch.no_grad():
+        with torch.inference_mode(self.weight.is_inference()), torch.no_grad():
             layers = {layer.weight: layer for layer in self._sparsity.layers}
             for weight, layer in layers.items():
                 values = layer._gated()[: self.mask.blocks]
@@ -313,6 +320,7 @@ class BlockSparseLinear(nn.Module):
         """Adopts the saved mask, and gives the state in the shapes of the layer's parameters."""
         values, gates = state[name], state.get(f"{name}_gates")
         if values.dim() == 2:
+            values = values.T if is_conv1d(self._dense_class) else values
             if values.shape != self.mask.shape:
                 raise InputError(f"the matrix is {tuple(values.shape)}, and not {self.mask.shape}")
             dense, values = values, _blocks.gather(values, self.mask, self.capacity)
@@ -322,7 +330,7 @@ class BlockSparseLinear(nn.Module):
         else:
             self._adopt(saved_mask(state, name), len(values))
 
-        taken = [f"{name}_{key}" for key in (*_INDEX_KEYS, "gates")]
+        taken = [name + suffix for suffix in COMPANIONS]
         fitted = {key: value for key, value in state.items() if key not in taken}
         blocks = self.mask.blocks
         if self.weight_gates is not None:
