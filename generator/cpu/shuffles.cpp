@@ -61,8 +61,9 @@ Values interleave(Values vectors) {
   return vectors;
 }
 
-// Neighbours are added within parts first, while there are many vectors, and then whole parts. One
-// last shuffle puts the sums in order.
+// Each round halves the vectors, by adding lanes that are twice as far apart as before. One last
+// shuffle puts the sums in order. Adding neighbours would give x86's slow horizontal additions, so
+// the first round interleaves instead where it can.
 Values sum_segments(Values vectors, int segment) {
   const int lanes = vectors.front().lanes();
   const int part = part_of(vectors.front());
@@ -70,9 +71,11 @@ Values sum_segments(Values vectors, int segment) {
   for (int lane = 0; lane < lanes; ++lane) owners[lane] = lane / segment;
   for (int added = 1; added < segment; added *= 2) {
     const auto source = [&](int lane, int odd) {
-      if (added >= part) return (lane / part * 2 + odd) * part + lane % part;
+      if (added > 1) return ((lane & added) != 0 ? lanes : 0) + (lane ^ odd * added);
+      const int start = lane / part * part;
+      if (segment >= part) return lane % 2 * lanes + start + (odd * part + lane % part) / 2;
       const int pick = lane % part * 2 + odd;
-      return pick / part * lanes + lane / part * part + pick % part;
+      return pick / part * lanes + start + pick % part;
     };
     Values halved;
     for (std::size_t i = 0; i < vectors.size(); i += 2) {
