@@ -1,7 +1,6 @@
-// The family that leaves X as it is: for a few tokens, whose time is that of reading the weights,
-// and for so few weights that transposing X would take as long as the product. Vectors run along
-// the weights as they lie in memory, several rows to a vector where blocks are narrow, and the
-// lanes of each row are added up once, at the end of its strip.
+// The family for a batch of one or a few tokens, whose time is that of reading the weights. Vectors
+// run along the weights as they lie in memory, several rows to a vector where blocks are narrow,
+// and the lanes of each row are added up once, at the end of its strip.
 
 #include <bit>
 #include <cmath>
@@ -10,14 +9,11 @@
 #include "generator/cpu/linear_parts.h"
 #include "generator/cpu/shuffles.h"
 #include "generator/cpu/strips.h"
-#include "problem/mask_ops.h"
 
 namespace maskforge::cpu {
 namespace {
 
-constexpr i64 kFewTokens = 16;
-// For each column, up to which a larger batch is worth trying.
-constexpr i64 kFewValues = 64;
+constexpr i64 kLargestBatch = 16;
 constexpr i64 kPrefetchBytes = 1024;
 // Of a piece's row that are unrolled. It bounds the time of a compile.
 constexpr i64 kMostChunks = 4;
@@ -90,23 +86,12 @@ class DotKernel {
     return f.scratch(staged_, elements_.sum()) + index * strips_.slab_cols();
   }
 
-  // Tasks share out the weights, unless there are many tokens for each.
   void run_task(Routine& f, const Value& task, const Value& tasks) const {
+    const Value begin = strips_.first_strip_of_share(f, task * Strips::kShares / tasks);
+    const Value end = strips_.first_strip_of_share(f, (task + 1) * Strips::kShares / tasks);
     const Value batch = f.scalar(Linear::kBatch);
-    const Value by_tokens = less(tasks * kFewTokens, batch);
-    const auto strip_at = [&](const Value& edge, i64 otherwise) {
-      return strips_.first_strip_of_share(
-          f, select(by_tokens, otherwise, edge * Strips::kShares / tasks));
-    };
-    const auto token_at = [&](const Value& edge, const Value& otherwise) {
-      return select(by_tokens, (batch + (tokens_ - 1)) / tokens_ * edge / tasks * tokens_,
-                    otherwise);
-    };
-    const Value begin = strip_at(task, 0);
-    const Value end = strip_at(task + 1, Strips::kShares);
-    const Value first_token = token_at(task, 0);
     f.when(less(begin, end), [&] {
-      f.loop(first_token, token_at(task + 1, batch), tokens_, [&](const Value& token) {
+      f.loop(0, batch, tokens_, [&](const Value& token) {
         if (stages_x_) stage(f, token);
         strips_.for_groups(f, begin, end, [&](const Strips::Group& group) {
           f.call("multiply", {group.begin, group.end, token, group.row});
@@ -317,8 +302,7 @@ class DotFamily final : public LinearFamily {
   bool reads_transposed() const override { return true; }
 
   std::vector<Candidate> offer(const LinearProblem& problem, const Config& base) const override {
-    const bool few_values = stored_values(problem.mask) <= kFewValues * problem.mask.shape().cols;
-    if (!suits_cpu(problem.layout) || (problem.batch > kFewTokens && !few_values)) return {};
+    if (!suits_cpu(problem.layout) || problem.batch > kLargestBatch) return {};
     const Shape block = problem.mask.block();
     const int registers = cpu_architecture(problem.target.arch).vector_registers;
     const int rows_in_vector = Lanes(problem, 16).rows;

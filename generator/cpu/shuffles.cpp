@@ -5,9 +5,12 @@
 namespace maskforge::cpu {
 namespace {
 
-// Shuffles are cheapest inside the 16-byte parts of a register. This is the lanes of one.
+// Shuffles are cheapest inside the parts of a register.
+constexpr int kPartBytes = 16;
+
+// In lanes.
 int part_of(const Value& vector) {
-  return std::min(vector.lanes(), 16 / size_of(vector.type().scalar));
+  return std::min(vector.lanes(), kPartBytes / size_of(vector.type().scalar));
 }
 
 // In each part, the first or the second halves of a and b, interleaved.
@@ -24,18 +27,43 @@ Value unzip(const Value& a, const Value& b, int run, int odd) {
                  [&](int lane) { return (lane / run * 2 + odd) * run + lane % run; });
 }
 
-}  // namespace
-
-Values transpose(Values rows) {
-  const int size = rows.front().lanes();
+// Transposes each square of one part's size by itself.
+Values transpose_parts(Values rows) {
   const int part = part_of(rows.front());
   for (int done = 1; done < part; done *= 2) {
     const Values before = rows;
-    for (int row = 0; row < size; ++row) {
+    for (int row = 0; row < std::ssize(rows); ++row) {
       const int from = row / part * part + row % part / 2;
       rows[row] = zip(before[from], before[from + part / 2], row % 2);
     }
   }
+  return rows;
+}
+
+// `lanes` elements: a part from each of the rows that are a part's length apart.
+Value load_parts(std::span<const Pointer> rows, int col, int part, int lanes) {
+  if (lanes == part) return (rows.front() + col).load(part);
+  const Value low = load_parts(rows, col, part, lanes / 2);
+  const Value high = load_parts(rows.subspan(lanes / 2), col, part, lanes / 2);
+  return shuffle(low, high, lanes, [](int lane) { return lane; });
+}
+
+}  // namespace
+
+Values load_transposed(std::span<const Pointer> rows) {
+  const auto size = static_cast<int>(rows.size());
+  const int part = kPartBytes / size_of(rows.front().element);
+  Values loaded;
+  for (int i = 0; i < size; ++i) {
+    loaded.push_back(load_parts(rows.subspan(i % part), i / part * part, part, size));
+  }
+  return transpose_parts(std::move(loaded));
+}
+
+Values transpose(Values rows) {
+  const int size = rows.front().lanes();
+  const int part = part_of(rows.front());
+  rows = transpose_parts(std::move(rows));
   const int parts = size / part;
   for (int done = 1; done < parts; done *= 2) {
     const Values before = rows;

@@ -8,6 +8,9 @@ namespace maskforge::cpu {
 // Of a square: as many vectors as each has lanes.
 Values transpose(Values rows);
 
+// The same for a square in memory. Loads then do the moves that cost most.
+Values load_transposed(std::span<const Pointer> rows);
+
 // The first lane of every vector, then the second of every vector, and so on, in as many vectors.
 Values interleave(Values vectors);
 

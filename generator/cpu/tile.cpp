@@ -64,6 +64,10 @@ class TileKernel {
     module_.define("unpack", {"first", "rows", "vectors"}, [&](Routine& f, const Values& given) {
       unpack(f, given[0], given[1], given[2]);
     });
+    if (has_short_epilogue()) {
+      module_.define("write", {"token", "tokens", "row", "rows", "first"},
+                     [&](Routine& f, const Values& given) { write(f, given[4], given); });
+    }
     define_finish(module_, problem_, tile_, tile_pitch_);
     return std::move(module_).finish(
         config_.number("threads"), tasks_of(config_),
@@ -118,8 +122,13 @@ class TileKernel {
           });
         }
         f.when(equal(slab, strips_.slabs() - 1), [&] {
-          f.call("unpack", {group.row - origin, group.rows, width});
-          f.call("finish", {token, count, group.row, group.rows});
+          f.when(
+              can_write(f, count, group.rows),
+              [&] { f.call("write", {token, count, group.row, group.rows, group.row - origin}); },
+              [&] {
+                f.call("unpack", {group.row - origin, group.rows, width});
+                f.call("finish", {token, count, group.row, group.rows});
+              });
         });
       });
     });
@@ -157,9 +166,8 @@ class TileKernel {
       }
       const Pointer plane = f.scratch(panel_, elements_.sum()) + vector * vector_pitch_;
       const auto square = [&](const Value& col, int count) {
-        Values loaded;
-        for (const Pointer& row : rows) loaded.push_back(elements_.load(row + col, count, lanes_));
-        store_transposed(loaded, plane + (col - first) * column_pitch_, column_pitch_);
+        store_rows(load_square(rows, col, count), plane + (col - first) * column_pitch_,
+                   column_pitch_);
       };
       f.loop(starts[slab], starts[slab + 1], 1,
              [&](const Value& index) { square(f.table("squares")[index] * lanes_, lanes_); });
@@ -173,21 +181,60 @@ class TileKernel {
     });
   }
 
+  // Its columns, of which the first `count` are there.
+  Values load_square(std::vector<Pointer> rows, const Value& col, int count) const {
+    for (Pointer& row : rows) row = row + col;
+    if (count == lanes_ && !elements_.is_short()) return load_transposed(rows);
+    Values loaded;
+    for (const Pointer& row : rows) loaded.push_back(elements_.load(row, count, lanes_));
+    return transpose(std::move(loaded));
+  }
+
+  // For each of a vector's tokens, the sums of as many rows.
+  Values load_sums(Routine& f, const Value& row, const Value& token) const {
+    std::vector rows{f.scratch(sums_, elements_.sum()) + (row * tokens() + token)};
+    for (int i = 1; i < lanes_; ++i) rows.push_back(rows.front() + i * tokens());
+    return load_transposed(rows);
+  }
+
   void unpack(Routine& f, const Value& first, const Value& rows, const Value& vectors) const {
     f.loop(0, vectors * lanes_, lanes_, [&](const Value& token) {
       f.loop(0, rows, lanes_, [&](const Value& row) {
-        const Pointer from = f.scratch(sums_, elements_.sum()) + ((first + row) * tokens() + token);
-        Values loaded;
-        for (int i = 0; i < lanes_; ++i) loaded.push_back((from + i * tokens()).load(lanes_));
-        store_transposed(loaded, f.scratch(tile_, elements_.sum()) + (token * tile_pitch_ + row),
-                         tile_pitch_);
+        store_rows(load_sums(f, first + row, token),
+                   f.scratch(tile_, elements_.sum()) + (token * tile_pitch_ + row), tile_pitch_);
       });
     });
   }
 
-  static void store_transposed(const Values& square, const Pointer& to, i64 pitch) {
+  // Does both `unpack` and `finish`, for whole squares.
+  void write(Routine& f, const Value& first, const Values& outputs) const {
+    f.loop(0, outputs[1], lanes_, [&](const Value& token) {
+      std::vector<OutputRow> y;
+      for (int i = 0; i < lanes_; ++i) y.emplace_back(f, problem_, outputs[0] + token + i, outputs[2]);
+      f.loop(0, outputs[3], lanes_, [&](const Value& row) {
+        const Values sums = load_sums(f, first + row, token);
+        for (int i = 0; i < lanes_; ++i) y[i].write(row, sums[i]);
+      });
+    });
+  }
+
+  // `write` repeats the epilogue's code for each lane, and gains little beside a long one.
+  bool has_short_epilogue() const {
+    const Activation activation = problem_.options().activation;
+    return activation == Activation::none || activation == Activation::relu;
+  }
+
+  // Rows of Y that are whole pages apart would compete for one set of the cache.
+  Value can_write(Routine& f, const Value& tokens, const Value& rows) const {
+    constexpr i64 kPage = 4096;
+    if (!has_short_epilogue()) return 0;
+    const Value stride_bytes = f.scalar(Linear::kYStride) * problem_.element_bytes();
+    return equal((tokens | rows) % lanes_, 0) & less(0, stride_bytes % kPage);
+  }
+
+  static void store_rows(const Values& square, const Pointer& to, i64 pitch) {
     i64 row = 0;
-    for (const Value& vector : transpose(square)) (to + row++ * pitch).store(vector);
+    for (const Value& vector : square) (to + row++ * pitch).store(vector);
   }
 
   // No instruction broadcasts a 16-bit weight as a sum, so a strip's are converted first.
