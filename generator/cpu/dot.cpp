@@ -121,7 +121,8 @@ class DotKernel {
   // less than leaving the order in which the weights lie.
   int spilled(const Lanes& lanes) const {
     const int registers = cpu_architecture(problem_.target.arch).vector_registers;
-    return std::max(0, lanes.vectors + static_cast<int>(chunks_at_once(lanes)) + 2 - registers);
+    const int others = static_cast<int>(chunks_at_once(lanes)) + (elements_.is_short() ? 2 : 1);
+    return std::max(0, lanes.vectors + others - registers);
   }
 
   Pointer spill(Routine& f, int sum) const {

@@ -124,7 +124,9 @@ class TileKernel {
         f.when(equal(slab, strips_.slabs() - 1), [&] {
           f.when(
               can_write(f, count, group.rows),
-              [&] { f.call("write", {token, count, group.row, group.rows, group.row - origin}); },
+              [&] {
+                f.call("write", {token, count, group.row, group.rows, group.row - origin});
+              },
               [&] {
                 f.call("unpack", {group.row - origin, group.rows, width});
                 f.call("finish", {token, count, group.row, group.rows});
@@ -210,7 +212,8 @@ class TileKernel {
   void write(Routine& f, const Value& first, const Values& outputs) const {
     f.loop(0, outputs[1], lanes_, [&](const Value& token) {
       std::vector<OutputRow> y;
-      for (int i = 0; i < lanes_; ++i) y.emplace_back(f, problem_, outputs[0] + token + i, outputs[2]);
+      for (int i = 0; i < lanes_; ++i)
+        y.emplace_back(f, problem_, outputs[0] + token + i, outputs[2]);
       f.loop(0, outputs[3], lanes_, [&](const Value& row) {
         const Values sums = load_sums(f, first + row, token);
         for (int i = 0; i < lanes_; ++i) y[i].write(row, sums[i]);

@@ -7,8 +7,8 @@
 namespace maskforge::cpu {
 namespace {
 
-// One launch of one kernel.
-struct Invocation {
+// One launch of one kernel. Other cores fetch it, in as few cache lines as can be.
+struct alignas(64) Invocation {
   KernelFunction* function;
   char* workspace;
   i64 scratch_bytes;
@@ -17,6 +17,7 @@ struct Invocation {
 
   static void run(const void* context, i64 task, int thread) {
     const auto& self = *static_cast<const Invocation*>(context);
+    __builtin_prefetch(static_cast<const char*>(context) + alignof(Invocation));
     self.function(self.arguments.data(), self.workspace + thread * self.scratch_bytes, task,
                   self.tasks);
   }
