@@ -23,10 +23,27 @@ constexpr std::array<ScalarTraits, 9> kScalars{{{"i1", 1},
 
 const ScalarTraits& traits(Scalar scalar) { return kScalars.at(static_cast<std::size_t>(scalar)); }
 
+constexpr int kMostLanes = 16;
+
+// What `make` gives for the type, made once for every type.
+template <class Make>
+const std::string& for_type(Type type, Make make) {
+  static const auto kTexts = [&] {
+    std::array<std::array<std::string, kMostLanes + 1>, kScalars.size()> texts;
+    for (std::size_t scalar = 0; scalar < texts.size(); ++scalar) {
+      for (int lanes = 0; lanes <= kMostLanes; ++lanes) {
+        texts.at(scalar).at(lanes) = make(Type{static_cast<Scalar>(scalar), lanes});
+      }
+    }
+    return texts;
+  }();
+  return kTexts.at(static_cast<std::size_t>(type.scalar)).at(type.lanes);
+}
+
 template <class Item>
 std::string list_of(std::size_t count, Item item) {
   std::string list;
-  for (std::size_t i = 0; i < count; ++i) list += (i == 0 ? "" : ", ") + item(i);
+  for (std::size_t i = 0; i < count; ++i) list.append(i == 0 ? "" : ", ").append(item(i));
   return list;
 }
 
@@ -36,10 +53,9 @@ const Value& lead(const Value& a, const Value& b) { return a.function() != nullp
 Value binary(const char* for_integers, const char* for_reals, const Value& a, const Value& b,
              std::optional<Scalar> result = {}) {
   const Type type = lead(a, b).type();
-  return lead(a, b).function()->emit(
-      {result.value_or(type.scalar), type.lanes},
-      fmt::format("{} {} {}, {}", type.is_real() ? for_reals : for_integers, type.text(),
-                  a.text(type), b.text(type)));
+  return lead(a, b).function()->emit({result.value_or(type.scalar), type.lanes},
+                                     {type.is_real() ? for_reals : for_integers, " ", type.text(),
+                                      " ", a.text(type), ", ", b.text(type)});
 }
 
 bool are_literals(const Value& a, const Value& b) { return a.literal() && b.literal(); }
@@ -47,16 +63,21 @@ bool are_literals(const Value& a, const Value& b) { return a.literal() && b.lite
 Value splat(const Value& scalar, int lanes) {
   const Type type{scalar.type().scalar, lanes};
   const Value first = scalar.function()->emit(
-      type, fmt::format("insertelement {} poison, {}, i64 0", type.text(), scalar.typed_text()));
-  return shuffle(first, first, lanes, [](int /*lane*/) { return 0; });
+      type, {"insertelement ", type.text(), " poison, ", scalar.typed_text(), ", i64 0"});
+  return scalar.function()->emit(
+      type, {"shufflevector ", type.text(), " ", first.text(), ", ", type.text(), " poison, ",
+             Type{Scalar::i32, lanes}.text(), " zeroinitializer"});
 }
 
 }  // namespace
 
 int size_of(Scalar scalar) { return traits(scalar).bytes; }
 
-std::string Type::text() const {
-  return lanes == 0 ? traits(scalar).name : fmt::format("<{} x {}>", lanes, traits(scalar).name);
+const std::string& Type::text() const {
+  return for_type(*this, [](Type type) -> std::string {
+    const char* const name = traits(type.scalar).name;
+    return type.lanes == 0 ? name : fmt::format("<{} x {}>", type.lanes, name);
+  });
 }
 
 std::string Value::text(Type as) const {
@@ -119,8 +140,8 @@ Value select(const Value& condition, const Value& yes, const Value& no) {
   if (condition.literal()) return condition.literal() == 0 ? no : yes;
   const Type type = lead(yes, no).type();
   return condition.function()->emit(
-      type, fmt::format("select {0}, {1} {2}, {1} {3}", condition.typed_text(), type.text(),
-                        yes.text(type), no.text(type)));
+      type, {"select ", condition.typed_text(), ", ", type.text(), " ", yes.text(type), ", ",
+             type.text(), " ", no.text(type)});
 }
 
 Value min(const Value& a, const Value& b) { return select(less(a, b), a, b); }
@@ -129,26 +150,30 @@ Value max(const Value& a, const Value& b) { return select(less(b, a), a, b); }
 Value multiply_add(const Value& a, const Value& b, const Value& c) {
   const Type type = lead(a, b).type();
   Function& function = *lead(a, b).function();
-  const std::string name =
-      fmt::format("@llvm.fmuladd.v{}f{}", type.lanes, 8 * size_of(type.scalar));
-  function.declare(fmt::format("declare {0} {1}({0}, {0}, {0})", type.text(), name));
-  return function.emit(type, fmt::format("call {0} {1}({0} {2}, {0} {3}, {0} {4})", type.text(),
-                                         name, a.text(type), b.text(type), c.text(type)));
+  static constexpr auto kSignature = [](Type of) {
+    return fmt::format("{} @llvm.fmuladd.v{}f{}(", of.text(), of.lanes, 8 * size_of(of.scalar));
+  };
+  function.declare(for_type(type, [](Type of) {
+    return fmt::format("declare {0}{1}, {1}, {1})", kSignature(of), of.text());
+  }));
+  const std::string& each = type.text();
+  return function.emit(type, {"call ", for_type(type, kSignature), each, " ", a.text(type), ", ",
+                              each, " ", b.text(type), ", ", each, " ", c.text(type), ")"});
 }
 
 Value cast(std::string_view instruction, const Value& value, Scalar to) {
   const Type type{to, value.lanes()};
-  return value.function()->emit(
-      type, fmt::format("{} {} to {}", instruction, value.typed_text(), type.text()));
+  return value.function()->emit(type, {instruction, " ", value.typed_text(), " to ", type.text()});
 }
 
 Value shuffle(const Value& a, const Value& b, int lanes, const std::function<int(int)>& source) {
   const std::string mask = list_of(lanes, [&](std::size_t lane) {
-    return fmt::format("i32 {}", source(static_cast<int>(lane)));
+    return "i32 " + std::to_string(source(static_cast<int>(lane)));
   });
-  return a.function()->emit({a.type().scalar, lanes},
-                            fmt::format("shufflevector {}, {} {}, <{} x i32> <{}>", a.typed_text(),
-                                        a.type().text(), b.text(a.type()), lanes, mask));
+  return a.function()->emit(
+      {a.type().scalar, lanes},
+      {"shufflevector ", a.type().text(), " ", a.text(), ", ", a.type().text(), " ",
+       b.text(a.type()), ", ", Type{Scalar::i32, lanes}.text(), " <", mask, ">"});
 }
 
 Value resize(const Value& vector, int lanes) {
@@ -171,21 +196,20 @@ Value first_lanes(const Value& count, Type vector) {
 
 Pointer Pointer::operator+(const Value& elements) const {
   if (elements.literal() == 0) return *this;
-  return {address.function()->emit({Scalar::ptr},
-                                   fmt::format("getelementptr {}, {}, {}", traits(element).name,
-                                               address.typed_text(), elements.typed_text())),
+  return {address.function()->emit({Scalar::ptr}, {"getelementptr ", traits(element).name, ", ptr ",
+                                                   address.text(), ", i64 ", elements.text()}),
           element};
 }
 
 Value Pointer::load(int lanes) const {
   const Type type{element, lanes};
-  return address.function()->emit(type, fmt::format("load {}, {}, align {}", type.text(),
-                                                    address.typed_text(), size_of(element)));
+  return address.function()->emit(type, {"load ", type.text(), ", ptr ", address.text(), ", align ",
+                                         std::to_string(size_of(element))});
 }
 
 void Pointer::store(const Value& value) const {
-  address.function()->emit(fmt::format("store {}, {}, align {}", value.typed_text(),
-                                       address.typed_text(), size_of(element)));
+  address.function()->emit({"store ", value.type().text(), " ", value.text(), ", ptr ",
+                            address.text(), ", align ", std::to_string(size_of(element))});
 }
 
 Value Pointer::broadcast(int lanes, int run) const {
@@ -201,8 +225,8 @@ Value Pointer::operator[](const Value& index) const {
 void Pointer::prefetch(i64 elements) const {
   address.function()->declare("declare void @llvm.prefetch.p0(ptr, i32, i32, i32)");
   for (i64 done = 0; done < elements; done += kCacheLine / size_of(element)) {
-    address.function()->emit(fmt::format("call void @llvm.prefetch.p0({}, i32 0, i32 3, i32 1)",
-                                         (*this + done).address.typed_text()));
+    address.function()->emit({"call void @llvm.prefetch.p0(ptr ", (*this + done).address.text(),
+                              ", i32 0, i32 3, i32 1)"});
   }
 }
 
@@ -220,11 +244,11 @@ Values Function::loop(const Value& begin, const Value& end, i64 step, const Valu
   // The phis are completed once the body has given their second operands.
   const std::size_t first_phi = lines_.size();
   const auto phi = [&](const Value& initial) {
-    return emit(initial.type(), fmt::format("phi {} [{}, %{}]", initial.type().text(),
-                                            initial.text(initial.type()), before));
+    return emit(initial.type(),
+                {"phi ", initial.type().text(), " [", initial.text(), ", %", before, "]"});
   };
   const auto complete = [&](std::size_t line, const Value& again) {
-    lines_[line] += fmt::format(", [{}, %{}]", again.text(again.type()), block_);
+    lines_[line] += ", [" + again.text() + ", %" + block_ + "]";
   };
   const Value index = phi(begin);
   Values current;
@@ -272,7 +296,7 @@ void Function::when(const Value& condition, const std::function<void()>& then,
   const auto arm = [&](const std::string& label, const std::function<void()>& fill) {
     begin_block(label);
     fill();
-    emit("br label %" + after);
+    emit({"br label %", after});
   };
   branch(condition, yes, no);
   arm(yes, then);
@@ -281,19 +305,24 @@ void Function::when(const Value& condition, const std::function<void()>& then,
 }
 
 void Function::call(std::string_view function, const Values& arguments) {
-  emit(fmt::format("call void @{}({})", function, list_of(arguments.size(), [&](std::size_t i) {
-                     return arguments[i].typed_text();
-                   })));
+  const std::string list =
+      list_of(arguments.size(), [&](std::size_t i) { return arguments[i].typed_text(); });
+  emit({"call void @", function, "(", list, ")"});
 }
 
-Value Function::emit(Type type, std::string_view instruction) {
+Value Function::emit(Type type, Pieces instruction) {
   std::string name = "%" + fresh('v');
-  emit(fmt::format("{} = {}", name, instruction));
+  add_line(name, instruction);
   return {*this, type, std::move(name)};
 }
 
-void Function::emit(std::string_view instruction) {
-  lines_.push_back(fmt::format("  {}", instruction));
+void Function::add_line(std::string_view result, Pieces instruction) {
+  std::size_t size = result.size() + 5;
+  for (const std::string_view piece : instruction) size += piece.size();
+  std::string& line = lines_.emplace_back("  ");
+  line.reserve(size);
+  if (!result.empty()) line.append(result).append(" = ");
+  for (const std::string_view piece : instruction) line += piece;
 }
 
 void Function::begin_block(const std::string& label) {
@@ -302,13 +331,14 @@ void Function::begin_block(const std::string& label) {
 }
 
 void Function::branch(const Value& condition, const std::string& yes, const std::string& no) {
-  emit(fmt::format("br i1 {}, label %{}, label %{}", condition.text({Scalar::i1}), yes, no));
+  emit({"br i1 ", condition.text({Scalar::i1}), ", label %", yes, ", label %", no});
 }
 
 std::string Function::body() const {
   std::string text;
-  for (const std::string& line : lines_) text += line + "\n";
-  return text + "  ret void\n";
+  for (const std::string& line : lines_) text.append(line).push_back('\n');
+  text += "  ret void\n";
+  return text;
 }
 
 }  // namespace maskforge::cpu

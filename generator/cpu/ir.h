@@ -20,7 +20,7 @@ struct Type {
   Scalar scalar = Scalar::i64;
   int lanes = 0;  // 0 is no vector
 
-  std::string text() const;
+  const std::string& text() const;
   bool is_real() const { return scalar >= Scalar::f16 && scalar <= Scalar::f64; }
 };
 
@@ -41,7 +41,8 @@ class Value {
   std::optional<i64> literal() const { return whole_; }
 
   std::string text(Type as) const;
-  std::string typed_text() const { return type_.text() + " " + text(type_); }
+  std::string text() const { return text(type_); }
+  std::string typed_text() const { return type_.text() + " " + text(); }
 
  private:
   Function* function_ = nullptr;
@@ -123,14 +124,18 @@ class Function {
             const std::function<void()>& otherwise = {});
   void call(std::string_view function, const Values& arguments);
 
-  Value emit(Type type, std::string_view instruction);
-  void emit(std::string_view instruction);
-  void declare(std::string declaration) { declarations_.insert(std::move(declaration)); }
+  // An instruction is given in pieces, and not formatted, since a live layer writes its kernels
+  // again for each new mask.
+  using Pieces = std::initializer_list<std::string_view>;
+  Value emit(Type type, Pieces instruction);
+  void emit(Pieces instruction) { add_line({}, instruction); }
+  void declare(const std::string& declaration) { declarations_.insert(declaration); }
 
   std::string body() const;
 
  private:
   std::string fresh(char prefix) { return prefix + std::to_string(names_++); }
+  void add_line(std::string_view result, Pieces instruction);
   void begin_block(const std::string& label);
   void branch(const Value& condition, const std::string& yes, const std::string& no);
 

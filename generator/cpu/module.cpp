@@ -92,13 +92,14 @@ void Module::define(const std::string& name, const std::vector<std::string>& par
     signature += ", " + values.emplace_back(routine, Type{}, "%" + parameter).typed_text();
   }
   body(routine, values);
-  functions_ += fmt::format("define {}void @{}({}) #0 {{\n{}}}\n\n",
-                            name == kEntry ? "" : "internal ", name, signature, routine.body());
+  functions_ += fmt::format("define {}void @{}({}) #0 {{\n", name == kEntry ? "" : "internal ",
+                            name, signature);
+  functions_.append(routine.body()).append("}\n\n");
 }
 
 Plan Module::finish(int threads, i64 tasks, const Body& entry) && {
   define(kEntry, {"task", "tasks"}, entry);
-  launch_.source = functions_ + constants_;
+  launch_.source = std::move(functions_) + constants_;
   for (const std::string& declaration : declarations_) launch_.source += declaration + "\n";
   launch_.source += fmt::format("{}\n", kAttributes);
   launch_.entry = kEntry;
