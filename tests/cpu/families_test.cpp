@@ -5,6 +5,7 @@
 #include "maskforge/patterns.h"
 #include "problem/dtype.h"
 #include "problem/linear_reference.h"
+#include "problem/training.h"
 #include "runtime/cpu/device.h"
 #include "support/catch.h"
 
@@ -81,10 +82,13 @@ TEST_CASE("the size of a CPU kernel's code is bounded, whatever the mask", "[cpu
       LinearParameters{.dtype = DType::f16, .activation = Activation::gelu, .threads = 1});
   const Target target = generic_target("x86-64-v4");
   Random random(1);
-  for (const auto& [family, batch] : {std::pair{"tile", 4096}, {"dot", 4}}) {
+  const auto gradient = live_operation(Pass::weight_gradient, operation->mask(), {DType::f16});
+  for (const auto& [family, problem] : {std::pair{"tile", Problem{operation, 4096}},
+                                        {"dot", {operation, 4}},
+                                        {"planes", {gradient, 4096}}}) {
     for (int i = 0; i < 4; ++i) {
-      const Config config = random_config(family, {operation, batch}, target, random);
-      const Plan plan = make_plan({operation, batch}, target, config, Binding::live);
+      const Config config = random_config(family, problem, target, random);
+      const Plan plan = make_plan(problem, target, config, Binding::live);
       CAPTURE(config.to_json());
       CHECK(std::ranges::count(plan.kernels().at(0)->source, '\n') < 12000);
     }
