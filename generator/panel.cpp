@@ -90,8 +90,8 @@ i64 add_tables(KernelBuilder& kernel, const LinearProblem& problem, const PanelC
   const Tiling tiling = choice.tiling(problem);
   PanelPrograms programs;
   const auto add_grouping = [&](i64 groups) {
-    write_programs(tiling, c, group_rows(tiling, c, choice.costs(), groups), choice.step_panels,
-                   choice.zeros_at, programs);
+    write_programs(tiling, c, group_rows(tiling, c, choice.costs(), groups, problem.is_live()),
+                   choice.step_panels, choice.zeros_at, programs);
     return std::ssize(programs.jobs);
   };
   const i64 groups = choice.groups(problem, tiling.summary().used_rows);

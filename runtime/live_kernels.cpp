@@ -26,13 +26,17 @@ LiveKernels::LiveKernels(Engine& engine, const Request& typical,
   }
 }
 
-std::vector<Plan> LiveKernels::plans_for(const std::shared_ptr<const Operation>& operation) const {
-  std::vector<Plan> plans;
+std::vector<std::future<Plan>> LiveKernels::start_plans(
+    const std::shared_ptr<const Operation>& operation) const {
+  std::vector<std::future<Plan>> plans;
   for (const Part& part : parts_) {
-    const Config& config = part.plan.config;
-    plans.push_back(make_plan({operation, part.batch}, target_, config, Binding::live));
-    if (!run_alike(plans.back(), part.plan))
-      fail("the launch of {} depends on the mask", config.to_json());
+    plans.push_back(std::async([this, operation, &part] {
+      const Config& config = part.plan.config;
+      Plan plan = make_plan({operation, part.batch}, target_, config, Binding::live);
+      if (!run_alike(plan, part.plan))
+        fail("the launch of {} depends on the mask", config.to_json());
+      return plan;
+    }));
   }
   return plans;
 }

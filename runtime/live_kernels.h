@@ -1,5 +1,7 @@
 #pragma once
 
+#include <future>
+
 #include "runtime/engine.h"
 
 namespace maskforge {
@@ -16,7 +18,8 @@ class LiveKernels {
   i64 workspace_bytes() const { return workspace_bytes_; }
 
   // A change has two steps, so that one which fails leaves all of a layer as it was.
-  std::vector<Plan> plans_for(const std::shared_ptr<const Operation>& operation) const;
+  std::vector<std::future<Plan>> start_plans(
+      const std::shared_ptr<const Operation>& operation) const;
   // The device must be synchronised before and after.
   void adopt(std::span<const Plan> plans);
 

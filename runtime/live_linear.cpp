@@ -95,10 +95,14 @@ void LiveLinear::set_mask(const Mask& mask) {
            to_string(old.block()));
   }
   std::map<Pass, std::shared_ptr<const Operation>> operations;
-  std::map<Pass, std::vector<Plan>> plans;
+  std::map<Pass, std::vector<std::future<Plan>>> pending;
   for (const auto& [pass, product] : state_->products) {
     operations[pass] = live_operation(pass, mask, state_->parameters, state_->capacity);
-    plans[pass] = product.kernels.plans_for(operations[pass]);
+    pending[pass] = product.kernels.start_plans(operations[pass]);
+  }
+  std::map<Pass, std::vector<Plan>> plans;
+  for (auto& [pass, futures] : pending) {
+    for (std::future<Plan>& plan : futures) plans[pass].push_back(plan.get());
   }
   state_->engine->device().synchronize();
   for (auto& [pass, product] : state_->products) {

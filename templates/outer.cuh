@@ -50,9 +50,9 @@ class OuterConsumer {
       const u32 hub = pair.hub() * kPanel16;
       const u32 spokes =
           with_halves(pair.spoke(0) * kPanel16, (pair.spoke(1) - pair.spoke(0)) * kPanel16);
-      a_[i] = from_lane(kHubIsA ? hub : spokes, 0);
-      b_[i] = from_lane(kHubIsA ? spokes : hub, 0);
-      count_ += from_lane(pair.tiles, 0) != 0 ? 1 : 0;
+      a_[i] = kHubIsA ? hub : spokes;
+      b_[i] = kHubIsA ? spokes : hub;
+      count_ += pair.tiles != 0 ? 1 : 0;
     }
   }
 
@@ -89,7 +89,7 @@ class OuterConsumer {
   }
 
   INLINE void write(const GradientOperands& operands) const {
-    const int m = threadIdx.x / kWarpSize % 4 * 16;
+    const int m = from_lane(threadIdx.x / kWarpSize % 4 * 16, 0);
     UNROLL
     for (int i = 0; i < C.pairs; ++i) {
       const TilePair pair = task_.pair(holder_, i);

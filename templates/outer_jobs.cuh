@@ -19,10 +19,12 @@ struct OuterTask {
 
   INLINE Panel panel(int index) const { return {__ldg(job + index)}; }
 
+  // A whole warp calls this. One branch that might diverge, anywhere in the loop over the tasks,
+  // would take wgmma's descriptors out of the uniform registers.
   INLINE TilePair pair(int holder, int index) const {
     const uint4 words =
         __ldg(reinterpret_cast<const uint4*>(job + kWarpSize) + index * C.holders + holder);
-    return {words.x, words.y, {words.z, words.w}};
+    return {from_lane(words.x, 0), from_lane(words.y, 0), {words.z, words.w}};
   }
 };
 

@@ -27,16 +27,17 @@ struct Group {
   double cost = 0;
 
   void recount(double panel_cost) {
-    touched.assign(rows.front().panels.size(), 0);
-    touched_once = touched;
-    row_cost = 0;
-    for (const Row& row : rows) {
-      for (std::size_t i = 0; i < touched.size(); ++i) {
-        touched_once[i] = (touched_once[i] & ~row.panels[i]) | (row.panels[i] & ~touched[i]);
-        touched[i] |= row.panels[i];
-      }
-      row_cost += row.cost;
+    touched.resize(rows.front().panels.size());
+    touched_once.resize(touched.size());
+    for (std::size_t i = 0; i < touched.size(); ++i) {
+      u64 any = 0;
+      u64 again = 0;
+      for (const Row& row : rows) again |= std::exchange(any, any | row.panels[i]) & row.panels[i];
+      touched[i] = any;
+      touched_once[i] = any & ~again;
     }
+    row_cost = 0;
+    for (const Row& row : rows) row_cost += row.cost;
     cost = cost_after_swap(rows.front(), rows.front(), panel_cost);
   }
 
@@ -84,10 +85,10 @@ std::vector<Group> deal_in_order(std::vector<Row> rows, i64 count, int size, dou
 
 // Swaps rows to lower the sum of squared costs, which rewards both fewer panels and balance. Small
 // steps uphill are allowed at first.
-void anneal(std::vector<Group>& groups, double panel_cost) {
+void anneal(std::vector<Group>& groups, double panel_cost, i64 most_work) {
   const i64 size = std::ssize(groups.front().rows);
   const i64 places = std::ssize(groups) * size;
-  const i64 swaps = std::min(8 * places * places, 1'000'000 / std::ssize(groups.front().touched));
+  const i64 swaps = std::min(8 * places * places, most_work / std::ssize(groups.front().touched));
   Random random(0);
   for (i64 left = swaps; left > 0 && size > 1; --left) {
     const i64 first = random.below(places);
@@ -145,10 +146,10 @@ void deal_empty_rows(const Tiling& tiling, double cost, std::vector<RowGroup>& g
 }  // namespace
 
 std::vector<RowGroup> group_rows(const Tiling& tiling, const kernels::PanelConfig& config,
-                                 const PanelCosts& costs, i64 count) {
+                                 const PanelCosts& costs, i64 count, bool in_haste) {
   std::vector<Group> groups = deal_in_order(used_rows(tiling, config.tiles_per_panel(), costs),
                                             count, config.group, costs.panel);
-  anneal(groups, costs.panel);
+  anneal(groups, costs.panel, in_haste ? 50'000 : 1'000'000);
   if (config.sharing == kernels::Sharing::x) pair_up(groups, costs.panel);
 
   std::vector<RowGroup> result;

@@ -23,6 +23,6 @@ struct PanelCosts {
 // Every row ends up in one of `count` groups, which must be enough to hold the rows with tiles.
 // Under Sharing::x, `count` must be even, and groups 2i and 2i + 1 make a cluster.
 std::vector<RowGroup> group_rows(const Tiling& tiling, const kernels::PanelConfig& config,
-                                 const PanelCosts& costs, i64 count);
+                                 const PanelCosts& costs, i64 count, bool in_haste = false);
 
 }  // namespace maskforge

@@ -1,6 +1,7 @@
 #include "generator/panel/turns.h"
 
 #include <algorithm>
+#include <limits>
 
 namespace maskforge {
 namespace {
@@ -16,23 +17,29 @@ struct Placed {
   i64 freed_at;
 
   bool overlaps(i64 other_begin, i64 other_end) const {
-    return begin < other_end && other_begin < end;
+    return std::max(begin, other_begin) < std::min(end, other_end);
   }
 };
 
 // The room that is free soonest. For loads alone this goes round and round, but it also lets them
 // pass an output that is still being stored.
 i64 choose_offset(std::span<const Placed> recent, i64 bytes) {
-  std::vector<i64> offsets{0, kernels::kRingBytes - bytes};
-  for (const Placed& other : recent)
-    offsets.push_back(std::min(other.end, kernels::kRingBytes - bytes));
-  return std::ranges::min(offsets, {}, [&](i64 offset) {
-    i64 free_at = 0;
-    for (const Placed& other : recent) {
-      if (other.overlaps(offset, offset + bytes)) free_at = std::max(free_at, other.freed_at);
+  std::pair best(std::numeric_limits<i64>::max(), i64{0});  // when it is free, and where
+  // The latest steps come first, since they rule most offsets out at once.
+  const auto consider = [&](i64 offset) {
+    std::pair own(i64{0}, std::min(offset, kernels::kRingBytes - bytes));
+    for (auto other = recent.rbegin(); other != recent.rend(); ++other) {
+      if (!other->overlaps(own.second, own.second + bytes)) continue;
+      own.first = std::max(own.first, other->freed_at);
+      if (own >= best) return;
     }
-    return std::pair(free_at, offset);
-  });
+    best = std::min(best, own);
+  };
+  if (!recent.empty()) consider(recent.back().end);
+  consider(0);
+  consider(kernels::kRingBytes);
+  for (const Placed& other : recent) consider(other.end);
+  return best.second;
 }
 
 std::vector<Placed> place_in_ring(std::span<const PanelJob> jobs,
@@ -56,11 +63,11 @@ std::vector<Placed> place_in_ring(std::span<const PanelJob> jobs,
 
 // A long batch repeats the list, so its end comes before its beginning.
 u32 obstacles(std::span<const Placed> placed, i64 index) {
-  const i64 count = std::ssize(placed);
   u32 bits = 0;
-  for (int back = 1; back < kernels::kMaxTurnDistance; ++back) {
-    const Placed& earlier = placed[((index - back) % count + count) % count];
-    if (earlier.overlaps(placed[index].begin, placed[index].end)) bits |= 1U << (back - 1);
+  i64 earlier = index;
+  for (int back = 0; back < kernels::kMaxTurnDistance - 1; ++back) {
+    earlier = (earlier == 0 ? std::ssize(placed) : earlier) - 1;
+    bits |= (placed[earlier].overlaps(placed[index].begin, placed[index].end) ? 1U : 0U) << back;
   }
   return bits;
 }
