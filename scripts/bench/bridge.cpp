@@ -3,6 +3,8 @@
 
 #include <maskforge/maskforge.h>
 
+#include <chrono>
+
 namespace {
 
 struct Layer {
@@ -23,19 +25,42 @@ const char* attempt(Action action) {
   }
 }
 
+maskforge::Library open_library(const char* database, bool may_miss) {
+  using maskforge::MissPolicy;
+  return maskforge::Library(
+      {.database = database, .on_miss = may_miss ? MissPolicy::heuristic : MissPolicy::fail});
+}
+
+maskforge::Mask load_grid(const char* file, std::int64_t block) {
+  return maskforge::Mask::load(file, {.block = {block, block}, .grid = true});
+}
+
 }  // namespace
 
 extern "C" {
 
-// The layer must be in the database. `values` are bf16 BSR values, and are packed `copies` times.
-MASKFORGE_API const char* bridge_open(const char* database, const char* grid_file,
+// From opening the library to having all layers.
+MASKFORGE_API const char* bridge_time_requests(const char* database, bool may_miss,
+                                               const char* const* grid_files, std::int64_t files,
+                                               std::int64_t block, const std::int64_t* batches,
+                                               std::int64_t batch_count, double* seconds) {
+  return attempt([&] {
+    const auto began = std::chrono::steady_clock::now();
+    const maskforge::Library library = open_library(database, may_miss);
+    for (const char* const file : std::span(grid_files, files))
+      library.linear(load_grid(file, block), {.batches = {batches, batches + batch_count}});
+    *seconds = std::chrono::duration<double>(std::chrono::steady_clock::now() - began).count();
+  });
+}
+
+// `values` are bf16 BSR values, and are packed `copies` times.
+MASKFORGE_API const char* bridge_open(const char* database, bool may_miss, const char* grid_file,
                                       std::int64_t block, std::int64_t batch, const void* values,
                                       std::int64_t copies, void** handle, const char** family) {
   return attempt([&] {
-    const maskforge::Library library(
-        {.database = database, .on_miss = maskforge::MissPolicy::fail});
-    const auto mask = maskforge::Mask::load(grid_file, {.block = {block, block}, .grid = true});
-    const maskforge::LinearLayer layer = library.linear(mask, {.batches = {batch}});
+    const maskforge::Mask mask = load_grid(grid_file, block);
+    const maskforge::LinearLayer layer =
+        open_library(database, may_miss).linear(mask, {.batches = {batch}});
     auto opened = std::make_unique<Layer>(Layer{layer, layer.make_workspace(), {}});
     for (std::int64_t i = 0; i < copies; ++i) {
       opened->weights.push_back(

@@ -5,7 +5,7 @@ from functools import cache, partial
 
 import torch
 
-from problem import COLD_BYTES, Problem, Replay, fastest, median_us
+from problem import COLD_BYTES, Replay, fastest, median_us
 from triton_kernels import read_words
 
 
@@ -30,6 +30,6 @@ def _read_us(words: int) -> float:
     return median_us(fastest([Replay(partial(launch, *setting), sets) for setting in settings]))
 
 
-def floor_us(p: Problem) -> float:
-    words = max(1, p.bytes // 4 // 8192) * 8192
-    return max(_read_us(words), p.flop / _dense_flop_per_us())
+def floor_us(moved_bytes: int, flop: int) -> float:
+    words = max(1, moved_bytes // 4 // 8192) * 8192
+    return round(max(_read_us(words), flop / _dense_flop_per_us()), 2)

@@ -4,62 +4,41 @@ import argparse
 import fnmatch
 import gc
 import json
+import os
 import subprocess
 import sys
 import tempfile
-import time
 import warnings
+from collections.abc import Callable, Iterator, Sequence
 from functools import partial
 from pathlib import Path
+from typing import Any
 
-import numpy as np
 import torch
 import triton
 
+import linear
 import plot
 import report
-from floor import floor_us
-from ours import Layer, Maskforge
-from peers import PEERS, peers_of
-from problem import Problem, Replay, fastest, median_us
-from suites import SUITES, Case
+import suites
+import training
+import transformer
+import tuning
+from ours import Maskforge
+from suites import Case
 
 ROOT = Path(__file__).resolve().parents[2]
 
-
-def _best_of_peer(name: str, p: Problem) -> Replay | None:
-    replays = []
-    for launch in PEERS[name](p):
-        try:
-            p.check(launch)
-            replays.append(p.replay(launch))
-        except Exception as error:  # a setting that a peer cannot run is a result too
-            print(f"  {name}: {str(error).strip().splitlines()[0][:100]}", file=sys.stderr)
-    return fastest(replays) if replays else None
-
-
-def _rested_us(replay: Replay) -> float:
-    # A long run of dense products lowers the clock for a while; no contender inherits that.
-    time.sleep(min(0.1, 20 * replay.launches * replay.time_us() / 1e6))
-    return round(median_us(replay), 2)
-
-
-def _measure(maskforge: Maskforge, suite: str, case: Case) -> report.CaseResult:
-    grid = np.load(maskforge.grid_file(case)).astype(bool)
-    p = Problem(case.batch, case.block, grid)
-    layer = Layer(maskforge, case, p)
-    chained = partial(layer, chained=True)
-    p.check(layer)
-    p.check(chained)
-    peers = {name: _best_of_peer(name, p) for name in peers_of(suite)}
-    return {
-        "id": case.id,
-        "us": _rested_us(p.replay(layer)),
-        "us_chained": _rested_us(p.replay(chained)),
-        "family": layer.family,
-        "peers": {name: _rested_us(replay) if replay else None for name, replay in peers.items()},
-        "floor_us": round(floor_us(p), 2),
-    }
+# Each suite's cases, and what measures them.
+SUITES: dict[
+    str, tuple[Callable[[], list[Case]], Callable[[Maskforge, Sequence[Case]], Iterator[Any]]]
+] = {
+    **{name: (cases, partial(linear.run, name)) for name, cases in suites.SUITES.items()},
+    "tuner": (suites.tuner_cases, tuning.efforts),
+    "model": (suites.llama_model, tuning.whole_model),
+    "training": (suites.training_cases, training.run),
+    "transformer": (list, lambda ours, _: transformer.run(ours)),
+}
 
 
 def _commit() -> str:
@@ -68,18 +47,18 @@ def _commit() -> str:
 
 
 def _run_suite(name: str, options: argparse.Namespace) -> report.SuiteResult:
-    cases = [case for case in SUITES[name]() if fnmatch.fnmatchcase(case.id, options.only or "*")]
-    if not cases:
+    all_cases, measure = SUITES[name]
+    cases = [case for case in all_cases() if fnmatch.fnmatchcase(case.id, options.only or "*")]
+    if options.only and not cases:
         raise SystemExit(f"no case of {name} matches {options.only}")
     results = []
     with tempfile.TemporaryDirectory() as scratch, torch.cuda.stream(torch.cuda.Stream()):
         maskforge = Maskforge(
             options.build.resolve(), Path(scratch), options.seed, options.effort, options.db
         )
-        maskforge.tune(cases)
-        for case in cases:
-            results.append(_measure(maskforge, name, case))
-            print(json.dumps(results[-1]), file=sys.stderr)
+        for result in measure(maskforge, cases):
+            results.append(result)
+            print(json.dumps(result), file=sys.stderr)
             gc.collect(1)
     versions = {
         "cuda": torch.version.cuda,
@@ -118,6 +97,7 @@ def main() -> None:
     options = _parse_options()
     if not torch.cuda.is_available():
         raise SystemExit("the benchmarks need an NVIDIA GPU")
+    os.environ["MASKFORGE_BUILD_DIR"] = str(options.build.resolve())
     warnings.filterwarnings("ignore", message="Sparse .*")
     torch.manual_seed(0)
     # A collection inside a graph capture could free device memory, which would end the capture.

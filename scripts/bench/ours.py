@@ -6,6 +6,7 @@ import subprocess
 import weakref
 from collections.abc import Sequence
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 import torch
@@ -18,7 +19,7 @@ _TEXT, _POINTER, _NUMBER = ctypes.c_char_p, ctypes.c_void_p, ctypes.c_int64
 
 def _skewed_grid(mask: Skewed, block: int, seed: int) -> np.ndarray:
     """The longest of a hundred rows is about three times the mean."""
-    random = np.random.default_rng(seed)
+    random = np.random.default_rng(seed + mask.variant)
     rows, cols = mask.rows // block, mask.cols // block
     weights = random.lognormal(sigma=0.6, size=rows)
     lengths = np.minimum(cols, np.rint(mask.density * cols * weights / weights.mean()))
@@ -35,6 +36,7 @@ class Maskforge:
         self.grids: dict[object, Path] = {}
         self.bridge = ctypes.CDLL(str(next(build.glob("lib*/libmaskforge_bench_bridge.so"))))
         self.bridge.bridge_open.restype = self.bridge.bridge_run.restype = _TEXT
+        self.bridge.bridge_time_requests.restype = _TEXT
         self.bridge.bridge_run.argtypes = (
             _POINTER,
             _NUMBER,
@@ -45,8 +47,9 @@ class Maskforge:
             ctypes.c_bool,
         )
 
-    def _command(self, *words: object) -> None:
-        subprocess.run([self.program, *map(str, words)], check=True, stdout=subprocess.DEVNULL)
+    def _command(self, *words: object) -> bytes:
+        command = [str(self.program), *map(str, words)]
+        return subprocess.run(command, check=True, stdout=subprocess.PIPE).stdout
 
     def _write_grid(self, case: Case, file: Path) -> None:
         mask, block = case.mask, case.block
@@ -70,14 +73,39 @@ class Maskforge:
             self._write_grid(case, self.grids[key])
         return self.grids[key]
 
-    def tune(self, cases: Sequence[Case]) -> None:
+    def problem(self, case: Case) -> Problem:
+        return Problem(case.batch, case.block, np.load(self.grid_file(case)).astype(bool))
+
+    def tune(
+        self,
+        cases: Sequence[Case],
+        database: Path | None = None,
+        effort: str | None = None,
+        live: bool = False,
+    ) -> dict[str, Any]:
+        """Returns the command's report."""
         layers = [
             {"name": c.id, "file": self.grid_file(c).name, "block": c.block, "batches": [c.batch]}
             for c in cases
         ]
         manifest = self.scratch / "layers.json"
-        manifest.write_text(json.dumps({"defaults": {"grid": True}, "layers": layers}))
-        self._command("tune", manifest, "--effort", self.effort, "--db", self.database)
+        manifest.write_text(
+            json.dumps({"defaults": {"grid": True, "live": live}, "layers": layers})
+        )
+        flags = "--effort", effort or self.effort, "--db", database or self.database, "--json"
+        return dict(json.loads(self._command("tune", manifest, *flags)))
+
+    def request_seconds(self, cases: Sequence[Case], database: Path, may_miss: bool) -> float:
+        """For each of the cases' masks at all of their batches. They must have one block size."""
+        files = list({bytes(self.grid_file(case)) for case in cases})
+        batches, seconds = sorted({case.batch for case in cases}), ctypes.c_double()
+        error = self.bridge.bridge_time_requests(
+            *(bytes(database), ctypes.c_bool(may_miss)),
+            *((_TEXT * len(files))(*files), _NUMBER(len(files)), _NUMBER(cases[0].block)),
+            *((_NUMBER * len(batches))(*batches), _NUMBER(len(batches)), ctypes.byref(seconds)),
+        )
+        _check(error)
+        return seconds.value
 
 
 def _check(error: bytes | None) -> None:
@@ -88,11 +116,13 @@ def _check(error: bytes | None) -> None:
 class Layer:
     """A tuned layer with a copy of the weights for each buffer set."""
 
-    def __init__(self, maskforge: Maskforge, case: Case, p: Problem) -> None:
+    def __init__(
+        self, maskforge: Maskforge, case: Case, p: Problem, database: Path, may_miss: bool = False
+    ) -> None:
         self.bridge, self.problem, self.handle = maskforge.bridge, p, _POINTER()
         family, values = _TEXT(), p.values.cpu()
         error = self.bridge.bridge_open(
-            *(bytes(maskforge.database), bytes(maskforge.grid_file(case))),
+            *(bytes(database), ctypes.c_bool(may_miss), bytes(maskforge.grid_file(case))),
             *(_NUMBER(case.block), _NUMBER(case.batch), _POINTER(values.data_ptr())),
             *(_NUMBER(p.sets), ctypes.byref(self.handle), ctypes.byref(family)),
         )

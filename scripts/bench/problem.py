@@ -2,6 +2,7 @@
 
 import math
 import statistics
+import time
 from collections.abc import Callable, Sequence
 from functools import cached_property
 
@@ -62,9 +63,13 @@ class Problem:
     def check(self, launch: Launch) -> None:
         self.y[0].fill_(math.nan)
         launch(0)
-        error = (self.y[0].double() - self.expected).norm().item()
-        if not error <= TOLERANCE * self.expected.norm().item():
-            raise WrongResult(f"the result is off by {error:.3g} in norm")
+        check_close(self.y[0], self.expected)
+
+
+def check_close(result: torch.Tensor, expected: torch.Tensor, tolerance: float = TOLERANCE) -> None:
+    error = (result.double() - expected).norm().item()
+    if not error <= tolerance * expected.norm().item():
+        raise WrongResult(f"the result is off by {error:.3g} in norm")
 
 
 class Replay:
@@ -94,6 +99,12 @@ class Replay:
 def median_us(replay: Replay, rounds: int = 5) -> float:
     replay.time_us()
     return statistics.median(replay.time_us() for _ in range(rounds))
+
+
+def rested_us(replay: Replay) -> float:
+    # A long run of dense products lowers the clock for a while; no contender inherits that.
+    time.sleep(min(0.1, 20 * replay.launches * replay.time_us() / 1e6))
+    return round(median_us(replay), 2)
 
 
 def fastest(replays: Sequence[Replay]) -> Replay:

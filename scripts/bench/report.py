@@ -6,7 +6,7 @@ from collections import defaultdict
 from collections.abc import Iterable, Sequence
 from pathlib import Path
 from statistics import geometric_mean
-from typing import NotRequired, TypedDict
+from typing import Any, NotRequired, TypedDict
 
 DOCS = Path(__file__).resolve().parents[2] / "docs"
 RESULTS = DOCS / "benchmarks"
@@ -17,6 +17,7 @@ GROUPS = {
     "midsize": _BY_BLOCK,
     "decode": {"Blocks 16 to 128": r"\bb(16|32|64|128)/", "Block 8": r"\bb8/"},
     "llama": {"All": "", **{f"M = {m}": f"^m{m}/" for m in (1, 48, 300, 8192)}},
+    "training": {"Step": "^step/", "dW": "^dw/"},
     "odd": {"All": "", **{f"M = {m}": f"^m{m}/" for m in (16, 4096)}},
 }
 
@@ -34,7 +35,7 @@ class SuiteResult(TypedDict):
     device: str
     commit: str
     versions: dict[str, str]
-    cases: list[CaseResult]
+    cases: list[Any]  # of CaseResult, in the suites that have peers
 
 
 def save(folder: Path, name: str, result: SuiteResult) -> None:
@@ -49,6 +50,10 @@ def _best_peer(case: CaseResult) -> float:
     return min(us for us in case["peers"].values() if us is not None)
 
 
+def _dense(case: CaseResult) -> float:
+    return case["peers"]["cublas"] or 0
+
+
 def _table(header: Sequence[str], rows: Iterable[Sequence[str]]) -> str:
     lines = [header, ["---", *["---:"] * (len(header) - 1)], *rows]
     return "\n".join(f"| {' | '.join(line)} |" for line in lines)
@@ -59,24 +64,19 @@ def _time(us: float | None) -> str:
 
 
 def _cases_table(cases: Sequence[CaseResult]) -> str:
-    header = [
-        "Case",
-        "Kernel",
-        "maskforge",
-        "Chained",
-        *cases[0]["peers"],
-        "Floor",
-        "Over best peer",
-    ]
+    """Where no launch is chained, the speed-up over dense takes that column's place."""
+    chained = "us_chained" in cases[0]
+    header = ["Case", "Kernel", "maskforge", "Chained" if chained else "Over dense"]
     rows = (
         [
             *(case["id"], case["family"], f"**{_time(case['us'])}**"),
-            *map(_time, (case.get("us_chained"), *case["peers"].values(), case["floor_us"])),
+            _time(case["us_chained"]) if chained else f"{_dense(case) / case['us']:.2f}",
+            *map(_time, (*case["peers"].values(), case["floor_us"])),
             f"{_best_peer(case) / case['us']:.2f}",
         ]
         for case in cases
     )
-    return _table(header, rows)
+    return _table([*header, *cases[0]["peers"], "Floor", "Over best peer"], rows)
 
 
 def _means(name: str, cases: Sequence[CaseResult]) -> str:
@@ -102,7 +102,7 @@ def _sums(cases: Sequence[CaseResult]) -> str:
     rows = []
     for batch, group in batches.items():
         ours, best = sum(case["us"] for case in group), sum(map(_best_peer, group))
-        dense = sum(case["peers"]["cublas"] or 0 for case in group)
+        dense = sum(map(_dense, group))
         floor = sum(case["floor_us"] for case in group)
         worst = min(_best_peer(case) / case["us"] for case in group)
         times = f"**{_time(ours)}**", *map(_time, (best, dense, floor))
@@ -111,10 +111,75 @@ def _sums(cases: Sequence[CaseResult]) -> str:
     return _table([*header, "Over best peer", "Worst layer"], rows)
 
 
+def _efforts(cases: Sequence[Any]) -> str:
+    def ratios(case: Any) -> tuple[float, float]:
+        return case["normal_us"] / case["exhaustive_us"], case["miss_us"] / case["normal_us"]
+
+    keys = "exhaustive_trials", "exhaustive_us", "normal_trials", "normal_s", "miss_s"
+    rows = [
+        [case["id"], *(str(case[key]) for key in keys), *(f"{x:.2f}" for x in ratios(case))]
+        for case in cases
+    ]
+    means = (f"{geometric_mean(column):.2f}" for column in zip(*map(ratios, cases), strict=True))
+    header = [
+        "Case",
+        "Exhaustive trials",
+        "Its winner, µs",
+        "Normal trials",
+        "Normal, s",
+        "Miss, s",
+    ]
+    return _table(
+        [*header, "Normal over exhaustive", "Miss over normal"],
+        [*rows, ["Mean", *[""] * len(keys), *means]],
+    )
+
+
+def _model(cases: Sequence[Any]) -> str:
+    titles = {
+        "id": "Model",
+        "problems": "Problems",
+        "tune_s": "Tuning, s",
+        "compiles": "Compiles",
+        "trials": "Trials",
+        "database_mib": "Database, MiB",
+        "request_s": "All requests, s",
+    }
+    return _table(list(titles.values()), ([str(case[key]) for key in titles] for case in cases))
+
+
+def _transformer(cases: Sequence[Any]) -> str:
+    rows = (
+        [
+            *(
+                case["id"],
+                str(case["tokens"]),
+                f"**{case['us']:.0f}**",
+                f"{case['dense']['us']:.0f}",
+            ),
+            *(
+                f"{case['dense']['us'] / case['us']:.2f}",
+                f"**{case['mib']}**",
+                str(case["dense"]["mib"]),
+            ),
+        ]
+        for case in cases
+    )
+    header = ["Call", "Tokens", "maskforge, µs", "Dense, µs", "Speed-up"]
+    return _table([*header, "maskforge, MiB", "Dense, MiB"], rows)
+
+
+ONE_TABLE = {"bert": _sums, "tuner": _efforts, "model": _model, "transformer": _transformer}
+
+
 def section(name: str, result: SuiteResult) -> str:
     versions = ", ".join(f"{part} {version}" for part, version in result["versions"].items())
     cases = result["cases"]
-    tables = [_sums(cases)] if name == "bert" else [_means(name, cases), _cases_table(cases)]
+    tables = (
+        [ONE_TABLE[name](cases)]
+        if name in ONE_TABLE
+        else [_means(name, cases), _cases_table(cases)]
+    )
     return "\n\n".join([f"{result['device']}; {versions}; commit {result['commit']}.", *tables])
 
 

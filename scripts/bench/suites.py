@@ -2,7 +2,7 @@
 
 import os
 from collections.abc import Callable, Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from itertools import product
 from pathlib import Path
 
@@ -41,6 +41,7 @@ class Skewed:
     rows: int
     cols: int
     density: float
+    variant: int = 0
 
 
 @dataclass(frozen=True)
@@ -109,3 +110,43 @@ SUITES: dict[str, Callable[[], list[Case]]] = {
     "llama": lambda: list(_llama()),
     "odd": lambda: list(_odd()),
 }
+
+# For the suite `tuner`: one or two from each regime.
+TUNER_CASES = (
+    ("prefill", "b32/d0.25"),
+    ("prefill", "b128/d0.1"),
+    ("midsize", "b16/d0.1"),
+    ("midsize", "b64/d0.25"),
+    ("decode", "m1/b32/d0.25"),
+    ("decode", "m16/b64/d0.1"),
+    ("openai", "d0.1"),
+    ("bert", "m4096/layer_6_intermediate_dense"),
+    ("llama", "m48/tp1/output"),
+    ("odd", "m16/10x10"),
+)
+
+
+def tuner_cases() -> list[Case]:
+    return [
+        replace(case, id=f"{suite}/{name}")
+        for suite, name in TUNER_CASES
+        for case in SUITES[suite]()
+        if case.id == name
+    ]
+
+
+def training_cases() -> list[Case]:
+    return [
+        Case(f"b{block}/d{density}", 4096, block, Pattern(4096, 4096, density))
+        for block, density in product((32, 64, 128), (0.25, 0.1))
+    ]
+
+
+def llama_model() -> list[Case]:
+    """All 128 linear layers of Llama-3-8B, each with a mask of its own, at four batches."""
+    return [
+        Case(f"m{m}/{layer}/{name}", m, 64, Skewed(rows, cols, 0.3, layer))
+        for layer, (name, (rows, cols, _)), m in product(
+            range(32), LLAMA_3_8B.items(), (1, 16, 256, 4096)
+        )
+    ]

@@ -16,17 +16,48 @@ def block_row_product(
     k: tl.tensor,
     block: tl.constexpr,
     tile: tl.constexpr,
+    index: tl.tensor = None,
 ) -> None:
+    """With an `index`, `w` holds the transpose, and block i at index[i]."""
     row = tl.program_id(0)
     tokens = (tl.program_id(1) * tile + tl.arange(0, tile))[:, None]
     inner = tl.arange(0, block)
     sums = tl.zeros((tile, block), tl.float32)
     for i in range(tl.load(row_start + row), tl.load(row_start + row + 1)):
         from_x = x + tokens * k + tl.load(cols + i) * block + inner[None, :]
-        from_w = w + i * block * block + inner[None, :] * block + inner[:, None]
+        if index is None:
+            from_w = w + i * block * block + inner[None, :] * block + inner[:, None]
+        else:
+            from_w = (
+                w + tl.load(index + i) * block * block + inner[:, None] * block + inner[None, :]
+            )
         sums = tl.dot(tl.load(from_x, mask=tokens < m, other=0), tl.load(from_w), sums)
     to = y + tokens * n + row * block + inner[None, :]
     tl.store(to, sums.to(y.dtype.element_ty), mask=tokens < m)
+
+
+@triton.jit
+def block_gradient(
+    x: tl.tensor,
+    dy: tl.tensor,
+    dw: tl.tensor,
+    rows: tl.tensor,
+    cols: tl.tensor,
+    m: tl.tensor,
+    n: tl.tensor,
+    k: tl.tensor,
+    block: tl.constexpr,
+    tile: tl.constexpr,
+) -> None:
+    """The batch must be whole tiles."""
+    i, tokens, inner = tl.program_id(0), tl.arange(0, tile), tl.arange(0, block)
+    from_dy = dy + tokens[None, :] * n + tl.load(rows + i) * block + inner[:, None]
+    from_x = x + tokens[:, None] * k + tl.load(cols + i) * block + inner[None, :]
+    sums = tl.zeros((block, block), tl.float32)
+    for first in range(0, m, tile):
+        sums = tl.dot(tl.load(from_dy + first * n), tl.load(from_x + first * k), sums)
+    to = dw + i * block * block + inner[:, None] * block + inner[None, :]
+    tl.store(to, sums.to(dw.dtype.element_ty))
 
 
 @triton.jit
