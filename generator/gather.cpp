@@ -152,9 +152,7 @@ class GatherFamily final : public LinearFamily {
         add_pieces(kernel, problem, config, shape_of(c), Cutter(steps.rows),
                    {std::move(steps.list), 1, 4 * c.runs(), 4 * c.runs()});
     kernel.next_struct();
-    kernel.tensor_map("x_boxes",
-                      token_map(kernel, Linear::kX, Linear::kXStride, problem.mask.shape().cols,
-                                {c.tokens, kernels::kGatherPanelCols}));
+    add_x_maps(kernel, problem, {c.tokens, kernels::kGatherPanelCols});
     geometry.threads = c.threads();
     geometry.shared_bytes = kernels::kHopperSharedBytes;
     return std::move(kernel).finish(geometry);

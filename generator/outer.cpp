@@ -21,7 +21,7 @@ OuterConfig kernel_config(const GradientProblem& problem, const Config& config) 
 
 // Narrow panels are bound by TMA's rate of rows, and their products by shared memory.
 OuterCosts costs_of(const OuterConfig& c) {
-  return {.panel_clocks = c.side == 64 ? 2.9 : 1.45,
+  return {.panel_clocks = c.side == 64 ? 2.5 : 1.45,
           .pair_clocks = c.side == 64 ? 4.2 : 1.9,
           .step_clocks = rates::overlapped(rates::kMemoryLatencyClocks / (c.stages - 2), 150)};
 }

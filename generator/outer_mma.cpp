@@ -23,7 +23,7 @@ OuterConfig kernel_config(const GradientProblem& problem, const Config& config) 
 
 OuterCosts costs_of(const OuterConfig& c, const Config& config) {
   const double row_bytes = 2 * c.side;
-  const double copy_clocks = row_bytes / rates::kL2Bytes * (c.vector == 8 ? 1.3 : 8.0 / c.vector);
+  const double copy_clocks = row_bytes / rates::kL2Bytes * (c.vector == 8 ? 1.8 : 12.0 / c.vector);
   return {.panel_clocks = copy_clocks,
           .pair_clocks = rates::overlapped(3 * row_bytes / rates::kSharedBytes,
                                            4.0 * c.side * c.side / rates::kMmaFlop),

@@ -37,7 +37,7 @@ void add_operands(KernelBuilder& kernel, const LinearProblem& problem, const Pan
     return token_map(kernel, buffer, stride, cols, {c.tokens, box_cols});
   };
 
-  kernel.tensor_map("x", by_token(Linear::kX, Linear::kXStride, shape.cols, c.panel_cols));
+  add_x_maps(kernel, problem, {c.tokens, c.panel_cols});
   kernel.tensor_map("w", values_map(problem, c.tile()));
   if (c.epilogue.bias) {
     TensorMapArgument bias = matrix_map(Linear::kBias, Quantity::constant(1), shape.rows,

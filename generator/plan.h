@@ -51,6 +51,8 @@ struct TensorMapArgument {
   std::vector<Quantity> stride_bytes;  // of all dimensions but the first
   std::vector<u32> box;
   int swizzle_bytes = 0;
+  // The box has only the rows that whole boxes leave over. If there are none, the map is unusable.
+  bool is_tail = false;
 };
 
 // A Quantity is passed as 64 bits.

@@ -29,6 +29,7 @@ StripConfig kernel_config(const LinearProblem& problem, const Config& config) {
                 .warpgroups = config.number("warpgroups"),
                 .transposed = config.number("transposed"),
                 .depth = config.number("depth"),
+                .direct = config.number("direct"),
                 .w_transposed = problem.is_transposed()};
   const int bytes = (problem.target.shared_bytes + 1024) / config.number("resident") - 1024;
   c.stages = std::min(kMaxStages, (bytes - c.overhang()) / (c.stage_bytes() + 16));
@@ -82,6 +83,11 @@ class StripFamily final : public LinearFamily {
       space.vary("tokens", {16, 32, 64, 128, 256}).vary("warpgroups", {1, 2, 4});
       space.vary("transposed", {0, 1}).vary("depth", {1, 2, 4, 8}).vary("resident", {1, 2, 3, 5});
       space.vary("cluster", [&](const Config&) { return cluster_sizes(problem); });
+      space.vary("direct", [&](const Config& config) {
+        const bool can = config.number("cluster") == 1 && config.number("transposed") == 0 &&
+                         problem.y_vector() >= 4;
+        return can ? std::vector{1, 0} : std::vector{0};
+      });
       for (const Config& config : space.configs()) {
         const StripConfig c = kernel_config(problem, config);
         if (is_valid(problem, c) && resident_ctas(problem, c) == config.number("resident")) {
@@ -101,13 +107,13 @@ class StripFamily final : public LinearFamily {
     kernel.field("transposed", c.transposed);
     kernel.field("depth", c.depth);
     kernel.field("stages", c.stages);
+    kernel.field("direct", c.direct);
     KernelBuilder::Geometry geometry =
         add_pieces(kernel, problem, config, shape_of(c), cutter_of_tiles(problem, tile),
                    list_of_tiles(problem, c.tile_cols));
     add_transposition(kernel, problem);
     kernel.next_struct();
-    kernel.tensor_map("x_boxes", token_map(kernel, Linear::kX, Linear::kXStride,
-                                           problem.mask.shape().cols, {c.tokens, c.tile_cols}));
+    add_x_maps(kernel, problem, {c.tokens, c.tile_cols});
     kernel.tensor_map("w_boxes", values_map(problem, c.tile()));
     geometry.threads = c.threads();
     geometry.shared_bytes = c.shared_bytes();

@@ -30,6 +30,15 @@ TensorMapArgument token_map(KernelBuilder& kernel, int buffer, int stride, i64 c
   return matrix_map(buffer, {.scalar = Linear::kBatch}, cols, {.scalar = stride}, box);
 }
 
+void add_x_maps(KernelBuilder& kernel, const LinearProblem& problem, Shape box) {
+  TensorMapArgument map =
+      token_map(kernel, Linear::kX, Linear::kXStride, problem.mask.shape().cols, box);
+  kernel.tensor_map("x_boxes", map);
+  map.is_tail = true;
+  kernel.tensor_map("x_tail", std::move(map));
+  kernel.next_struct();
+}
+
 TensorMapArgument values_map(const LinearProblem& problem, const kernels::TileShape& tile) {
   if (!suits_tma(problem)) refuse("a capacity of {} blocks is too large", problem.capacity());
   const Shape block = stored_block(problem);

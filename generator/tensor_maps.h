@@ -17,6 +17,9 @@ TensorMapArgument matrix_map(int buffer, Quantity rows, i64 cols, Quantity strid
 // An operand with a row for each token. Requires that the rows do not overlap.
 TensorMapArgument token_map(KernelBuilder& kernel, int buffer, int stride, i64 cols, Shape box);
 
+// kernels::TokenMaps for X, with boxes of a tile of tokens.
+void add_x_maps(KernelBuilder& kernel, const LinearProblem& problem, Shape box);
+
 // The BSR values, read in place as one tall matrix of block rows.
 TensorMapArgument values_map(const LinearProblem& problem, const kernels::TileShape& tile);
 

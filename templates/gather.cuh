@@ -14,10 +14,6 @@
 
 namespace kernels {
 
-struct GatherMaps {
-  const TensorMap* x_boxes;
-};
-
 template <GatherConfig C>
 using GatherPipeline = Pipeline<C.stages, C.barriers_offset()>;
 template <GatherConfig C>
@@ -41,8 +37,8 @@ class GatherProducer {
     if (run_ < C.runs()) ahead_ = reinterpret_cast<const GatherRun*>(steps)[step * C.runs() + run_];
   }
 
-  INLINE void run(const u32* list, const Piece& piece, const void* w, const TensorMap* x,
-                  int token) {
+  INLINE void run(const u32* list, const Piece& piece, const void* w, const TensorMap* x, int token,
+                  int tokens) {
     GatherPipeline<C> pipeline;
 #pragma unroll 1
     for (u32 step = piece.first, end = step + piece.count; step < end; pipeline.advance()) {
@@ -50,7 +46,8 @@ class GatherProducer {
       if (++step < end) look_up(list, step);
       const u32 w_bytes = __popc(run.bits) * C.block_bytes();
       const bool has_panel = run.panel != GatherRun::kNoPanel;
-      const u32 bytes = __reduce_add_sync(kAllLanes, w_bytes + (has_panel ? C.panel_bytes() : 0));
+      const u32 bytes =
+          __reduce_add_sync(kAllLanes, w_bytes + (has_panel ? tokens * kGatherPanelCols * 2 : 0));
       const u32 stage = shared_address(shared_memory) + pipeline.stage() * C.stage_bytes();
       pipeline.wait_until_free();
       if (run_ < C.runs()) staged_run<C>(pipeline.stage(), run_) = {run.bits, run.offset};
@@ -184,14 +181,16 @@ class GatherConsumer {
 
 template <GatherConfig C>
 INLINE void gather(const LinearOperands& operands, const PieceTables& tables,
-                   const GatherMaps& maps) {
+                   const TokenMaps& maps) {
   constexpr int kConsumerThreads = C.warps() * kWarpSize;
   const i64 token = token_tile() * C.tokens;
   const int warp = from_lane(threadIdx.x / kWarpSize, 0);
   const Piece piece = begin_piece(tables);
   GatherProducer<C> producer(warp - C.warps());
+  const int tokens = tokens_from<C>(operands, token);
+  const TensorMap* const x = maps.for_rows<C.tokens>(tokens);
   if (warp >= C.warps()) {
-    prefetch_map(maps.x_boxes);
+    if (tokens > 0) prefetch_map(x);
     producer.look_up(tables.heads, blockIdx.x);
   }
   GatherPipeline<C>::template init<C.warps()>(warp, kGatherProducers / kWarpSize);
@@ -201,7 +200,7 @@ INLINE void gather(const LinearOperands& operands, const PieceTables& tables,
 
   if (warp >= C.warps()) {
     if constexpr (C.warpgroups > 1) give_up_registers<GatherConfig::kProducerRegisters>();
-    producer.run(tables.list, piece, operands.w, maps.x_boxes, static_cast<int>(token));
+    producer.run(tables.list, piece, operands.w, x, static_cast<int>(token), tokens);
   } else {
     if constexpr (C.warpgroups > 1) take_registers<C.consumer_registers()>();
     GatherConsumer<C> consumer(warp);

@@ -13,13 +13,14 @@
 namespace kernels {
 
 template <PanelConfig C>
-INLINE void panel(const PanelOperands& operands) {
+INLINE void panel(const TokenMaps& x, const PanelOperands& operands) {
   const int warp = from_lane(threadIdx.x / kWarpSize, 0);
   const int helper = warp - kConsumerWarps<C>;
-  PanelProducer<C> producer(operands, helper);
+  PanelProducer<C> producer(x, operands, helper);
   if (helper >= 0 && helper < kProducerWarps) producer.load_turns(true);
   if (helper == kProducerWarps && lane_id() == 0) {
-    prefetch_map(operands.x);
+    if (operands.batch >= C.tokens) prefetch_map(x.x_boxes);
+    if (operands.batch % C.tokens != 0) prefetch_map(x.x_tail);
     prefetch_map(operands.w);
     prefetch_map(operands.y);
   }

@@ -13,7 +13,6 @@
 namespace kernels {
 
 struct StripMaps {
-  const TensorMap* x_boxes;
   const TensorMap* w_boxes;
 };
 
@@ -33,7 +32,7 @@ class StripProducer {
     look_up_block(0);
   }
 
-  INLINE void run(const StripMaps& maps, int token) {
+  INLINE void run(const TensorMap* x, const TensorMap* w, int token, int tokens) {
     StripPipeline<C> pipeline;
     for (u32 round = 0; round < piece_.count; round += kWarpSize) {
       const u32 tile = piece_.first + round + lane_id();
@@ -48,18 +47,17 @@ class StripProducer {
       for (int first = 0; first < tiles; first += C.depth, pipeline.advance()) {
         const u32 count = min(tiles - first, C.depth);
         pipeline.wait_until_free();
-        if (lane_id() == 0) pipeline.filled().arrive_expecting(count * (C.x_bytes() + C.w_bytes()));
+        if (lane_id() == 0)
+          pipeline.filled().arrive_expecting(count * (tokens * C.tile_cols * 2 + C.w_bytes()));
         __syncwarp();
         const u32 slot = lane_id() - first;
         if (slot >= count) continue;
         const u32 stage = shared_address(shared_memory) + pipeline.stage() * C.stage_bytes();
-        WeightTile<C.tile()>::for_each_box(stage + C.depth * C.x_bytes() + slot * C.w_bytes(),
-                                           C.w_transposed ? row : inner, [&](u32 to, int w_col) {
-                                             load_box(to, maps.w_boxes, w_col, w_row,
-                                                      pipeline.filled());
-                                           });
+        WeightTile<C.tile()>::for_each_box(
+            stage + C.depth * C.x_bytes() + slot * C.w_bytes(), C.w_transposed ? row : inner,
+            [&](u32 to, int w_col) { load_box(to, w, w_col, w_row, pipeline.filled()); });
         wait_for_previous_kernel();
-        load_box(stage + slot * C.x_bytes(), maps.x_boxes, col, token, pipeline.filled());
+        load_box(stage + slot * C.x_bytes(), x, col, token, pipeline.filled());
       }
     }
   }
@@ -130,6 +128,40 @@ class StripConsumer {
     }
   }
 
+  // Without shared memory or a barrier. Neighbouring lanes trade halves, so that each stores four
+  // outputs, and four lanes fill a sector.
+  INLINE void store_directly(const LinearOperands& operands, i64 token, const Piece& piece) const {
+    const int lane = lane_id();
+    const bool odd = lane % 2 != 0;
+    const int line = a_line_ + threadIdx.x / kWarpSize % 4 * 16 + lane / 4;
+    const int lines = tokens_from<C>(operands, token) - line;
+    UNROLL
+    for (int n = 0; n < C.width(); n += 16) {
+      const int row = b_line_ + n + lane % 2 * 8 + lane / 2 % 2 * 4;
+      const bool inside = row < piece.outputs();
+      const i64 output = output_of<C.epilogue>(operands, piece.first_output + (inside ? row : 0));
+      UNROLL
+      for (int slab = 0; slab < C.slabs(); ++slab) {
+        OutputColumn<C.element, C.epilogue, 4> column(operands, token + line + slab * 64, output,
+                                                      8);
+        UNROLL
+        for (int half = 0; half < 2; ++half) {
+          float four[4];
+          UNROLL
+          for (int i = 0; i < 2; ++i) {
+            const float low = sums_[slab][n / 2 + 2 * half + i];
+            const float high = sums_[slab][n / 2 + 2 * half + i + 4];
+            const float got = __shfl_xor_sync(kAllLanes, odd ? low : high, 1);
+            four[i] = odd ? got : low;
+            four[2 + i] = odd ? high : got;
+          }
+          if (inside && slab * 64 + half * 8 < lines)
+            column.store_next(four, column.next_residual());
+        }
+      }
+    }
+  }
+
  private:
   static constexpr bool kTransposed = C.transposed != 0;
   static constexpr int kRowBytes = C.tile_cols * 2;
@@ -169,26 +201,30 @@ class StripConsumer {
 
 template <StripConfig C>
 INLINE void strip(const LinearOperands& operands, const PieceTables& tables,
-                  const StripMaps& maps) {
+                  const TokenMaps& x_maps, const StripMaps& maps) {
   constexpr int kConsumers = 4 * C.warpgroups;
   const i64 token = token_tile() * C.tokens;
   const int warp = from_lane(threadIdx.x / kWarpSize, 0);
   const u32 head = load_head(tables);
   const Piece piece = begin_piece(tables);
-  if (warp == kConsumers) {
+  const int tokens = tokens_from<C>(operands, token);
+  const TensorMap* const x = x_maps.for_rows<C.tokens>(tokens);
+  if (warp == kConsumers && tokens > 0) {
     prefetch_map(maps.w_boxes);
-    prefetch_map(maps.x_boxes);
+    prefetch_map(x);
   }
   StripPipeline<C>::template init<kConsumers>(warp, 1);
   if (piece.count == 0 || token >= operands.batch)
     return store_empty_rows<C>(operands, token, piece);
   if (warp == kConsumers) {
-    return StripProducer<C>(tables, piece, head).run(maps, static_cast<int>(token));
+    return StripProducer<C>(tables, piece, head)
+        .run(x, maps.w_boxes, static_cast<int>(token), tokens);
   }
 
   StripConsumer<C> consumer(warp);
   consumer.multiply(from_lane(piece.count, 0));
   wait_for_previous_kernel();
+  if constexpr (C.direct != 0) return consumer.store_directly(operands, token, piece);
   wait_at_named_barrier(1, kConsumers * kWarpSize);  // the sums take the place of the stages
   const StripSums<C> staged(operands, token, piece);
   consumer.put_sums(staged);

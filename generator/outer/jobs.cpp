@@ -117,7 +117,7 @@ void offer_outer(const GradientProblem& problem, const Config& config, const Out
   const auto all =
       static_cast<double>(std::max<i64>(1, tiles_in(problem, problem.mask.blocks(), c.side)));
   const auto at_once = static_cast<double>(jobs_at_once(problem, c, costs));
-  const double fullest = std::min(0.95 * room, tiles_within(problem, c.side, c.panels));
+  const double fullest = std::min(0.97 * room, tiles_within(problem, c.side, c.panels));
   const double waves = std::ceil(all / fullest / at_once);
   if (c.panels > 2 * room || c.panels * c.panels < 2 * room || (c.gradient.splits > 1 && waves > 2))
     return;

@@ -12,7 +12,8 @@ LoadedKernel::MapRecipe::MapRecipe(const TensorMapArgument& map)
       swizzle(map.swizzle_bytes == 128  ? CU_TENSOR_MAP_SWIZZLE_128B
               : map.swizzle_bytes == 64 ? CU_TENSOR_MAP_SWIZZLE_64B
               : map.swizzle_bytes == 32 ? CU_TENSOR_MAP_SWIZZLE_32B
-                                        : CU_TENSOR_MAP_SWIZZLE_NONE) {
+                                        : CU_TENSOR_MAP_SWIZZLE_NONE),
+      is_tail(map.is_tail) {
   for (std::size_t i = 0; i < rank; ++i) {
     box.at(i) = map.box.at(i);
     extents.at(2 * i) = map.sizes[i];
@@ -28,10 +29,15 @@ void LoadedKernel::MapRecipe::encode(CUtensorMap& map, const Call& call) const {
     sizes[i] = extents[2 * i].in(call);
     if (i + 1 < rank) strides[i] = extents[2 * i + 1].in(call);
   }
-  check(driver().cuTensorMapEncodeTiled(
-            &map, type, rank, const_cast<void*>(call.buffers[buffer]), sizes.data(), strides.data(),
-            box.data(), kSteps.data(), CU_TENSOR_MAP_INTERLEAVE_NONE, swizzle,
-            CU_TENSOR_MAP_L2_PROMOTION_NONE, CU_TENSOR_MAP_FLOAT_OOB_FILL_NONE),
+  std::array<u32, kMaxRank> own_box = box;
+  if (is_tail) own_box[1] = sizes[1] % box[1];
+  if (own_box[1] == 0) return;
+  static const auto kPromotion =
+      static_cast<CUtensorMapL2promotion>(getenv("PROMO") ? atoi(getenv("PROMO")) : 0);  // LAB
+  check(driver().cuTensorMapEncodeTiled(&map, type, rank, const_cast<void*>(call.buffers[buffer]),
+                                        sizes.data(), strides.data(), own_box.data(), kSteps.data(),
+                                        CU_TENSOR_MAP_INTERLEAVE_NONE, swizzle, kPromotion,
+                                        CU_TENSOR_MAP_FLOAT_OOB_FILL_NONE),
         "cuTensorMapEncodeTiled");
 }
 

@@ -33,6 +33,7 @@ class LoadedKernel {
     u32 rank;
     CUtensorMapDataType type;
     CUtensorMapSwizzle swizzle;
+    bool is_tail;
     std::array<u32, kMaxRank> box{};
     std::array<Quantity, 2 * kMaxRank> extents;  // each size, and the stride to the next dimension
   };

@@ -10,8 +10,8 @@ namespace kernels {
 template <PanelConfig C>
 class PanelProducer {
  public:
-  INLINE PanelProducer(const PanelOperands& operands, int warp)
-      : operands_(operands), step_(warp) {}
+  INLINE PanelProducer(const TokenMaps& x, const PanelOperands& operands, int warp)
+      : x_(x), operands_(operands), step_(warp) {}
 
   // Lane i takes the warp's i-th turn from here. This comes before run(), and needs no barrier.
   INLINE void load_turns(bool is_first) {
@@ -114,14 +114,17 @@ class PanelProducer {
 
   INLINE void start_multiply(StepInfo info, Copy copy, StepPlace place, u32 obstacles) {
     const bool is_panel = lane_id() < info.panels();
-    const TensorMap* const map = is_panel ? operands_.x : operands_.w;
+    // Under Sharing::w, one CTA's tokens may all lie past the batch.
+    const int tokens = max(0, min(static_cast<int>(operands_.batch - place.token), C.tokens));
+    const TensorMap* const map = is_panel ? x_.for_rows<C.tokens>(tokens) : operands_.w;
     const int col = is_panel ? copy.index() * C.panel_cols
                              : copy.index() % C.tiles_across * C.tile().value_cols();
     const int row = is_panel ? place.token : copy.index() / C.tiles_across * C.tile().value_rows();
     const u32 to = ring_address(place.offset) + lane_id() * C.tile_bytes() +
                    min(lane_id(), info.panels()) * (C.panel_bytes() - C.tile_bytes());
-    claim(place, obstacles, info.panels() * C.panel_bytes() + info.tiles() * C.tile_bytes());
-    if (lane_id() >= info.panels() + info.tiles()) return;
+    claim(place, obstacles,
+          info.panels() * tokens * C.panel_cols * 2 + info.tiles() * C.tile_bytes());
+    if (lane_id() >= info.panels() + info.tiles() || (is_panel && tokens == 0)) return;
     WeightTile<C.tile()>::for_each_box(to, col, [&](u32 box, int box_col) {
       if (is_panel && box != to) return;
       if (C.cluster() == 1 || copy.mode() == CopyMode::own) {
@@ -152,6 +155,7 @@ class PanelProducer {
     }
   }
 
+  const TokenMaps& x_;
   const PanelOperands& operands_;
   u32 step_;
   Turn turn_;

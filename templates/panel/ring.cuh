@@ -11,7 +11,6 @@ constexpr int kRingSlots = 32;
 constexpr int kStagedSlots = 24;
 
 struct PanelOperands {
-  const TensorMap* x;
   const TensorMap* w;
   const TensorMap* bias;
   const TensorMap* residual;

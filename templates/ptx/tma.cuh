@@ -10,6 +10,19 @@ struct alignas(64) TensorMap {
   char opaque[128];
 };
 
+// TMA takes several times longer to make up a row past the end of a matrix than to load one. So the
+// batch's last tile has a box of its own height. What stays in the rows below it reaches only
+// tokens that are never stored.
+struct TokenMaps {
+  const TensorMap* x_boxes;
+  const TensorMap* x_tail;
+
+  template <int Tokens>
+  INLINE const TensorMap* for_rows(int rows) const {
+    return rows < Tokens ? x_tail : x_boxes;
+  }
+};
+
 INLINE void prefetch_map(const TensorMap* map) {
   asm volatile("prefetch.tensormap [%0];" ::"l"(map));
 }

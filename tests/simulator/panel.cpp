@@ -143,10 +143,10 @@ class Interpreter {
       if (copy.mode() == CopyMode::by_partner) return fetch(partner, cta, index);
     }
     if (!is_panel) return tile(copy.index());
-    expect(kernel_.box("x") == Shape{c_.tokens, c_.panel_cols}, "a box is a panel");
+    expect(kernel_.box("x_boxes") == Shape{c_.tokens, c_.panel_cols}, "a box is a panel");
     Box box(std::size_t{1} * c_.tokens * c_.panel_cols);
     for (i64 i = 0; i < std::ssize(box); ++i) {
-      box[i] = kernel_.load("x", cta.token + i / c_.panel_cols,
+      box[i] = kernel_.load("x_boxes", cta.token + i / c_.panel_cols,
                             i64{copy.index()} * c_.panel_cols + i % c_.panel_cols);
     }
     return box;
