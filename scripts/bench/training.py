@@ -4,11 +4,11 @@ from collections.abc import Callable, Iterator, Sequence
 from functools import partial
 from typing import Any
 
-import maskforge.torch as mft
 import torch
 from torch import Tensor
 
 import maskforge
+import maskforge.torch as mft
 from floor import floor_us
 from ours import Maskforge
 from problem import Problem, Replay, check_close, median_us, rested_us

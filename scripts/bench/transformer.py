@@ -4,11 +4,11 @@ import gc
 from collections.abc import Iterator
 from typing import Any
 
-import maskforge.torch as mft
 import torch
 from torch import Tensor, nn
 
 import maskforge
+import maskforge.torch as mft
 from ours import Maskforge
 from problem import Replay, check_close, rested_us
 
