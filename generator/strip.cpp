@@ -29,8 +29,9 @@ StripConfig kernel_config(const LinearProblem& problem, const Config& config) {
                 .warpgroups = config.number("warpgroups"),
                 .transposed = config.number("transposed"),
                 .depth = config.number("depth"),
-                .direct = config.number("direct"),
                 .w_transposed = problem.is_transposed()};
+  // Staging reads several tokens' residuals at once, which a thread's direct stores would prevent.
+  c.direct = c.cluster == 1 && c.transposed == 0 && c.y_vector >= 4 && !problem.options().residual;
   const int bytes = (problem.target.shared_bytes + 1024) / config.number("resident") - 1024;
   c.stages = std::min(kMaxStages, (bytes - c.overhang()) / (c.stage_bytes() + 16));
   return c;
@@ -83,11 +84,6 @@ class StripFamily final : public LinearFamily {
       space.vary("tokens", {16, 32, 64, 128, 256}).vary("warpgroups", {1, 2, 4});
       space.vary("transposed", {0, 1}).vary("depth", {1, 2, 4, 8}).vary("resident", {1, 2, 3, 5});
       space.vary("cluster", [&](const Config&) { return cluster_sizes(problem); });
-      space.vary("direct", [&](const Config& config) {
-        const bool can = config.number("cluster") == 1 && config.number("transposed") == 0 &&
-                         problem.y_vector() >= 4;
-        return can ? std::vector{1, 0} : std::vector{0};
-      });
       for (const Config& config : space.configs()) {
         const StripConfig c = kernel_config(problem, config);
         if (is_valid(problem, c) && resident_ctas(problem, c) == config.number("resident")) {
@@ -107,7 +103,7 @@ class StripFamily final : public LinearFamily {
     kernel.field("transposed", c.transposed);
     kernel.field("depth", c.depth);
     kernel.field("stages", c.stages);
-    kernel.field("direct", c.direct);
+    kernel.field("direct", c.direct ? "true" : "false");
     KernelBuilder::Geometry geometry =
         add_pieces(kernel, problem, config, shape_of(c), cutter_of_tiles(problem, tile),
                    list_of_tiles(problem, c.tile_cols));

@@ -131,6 +131,7 @@ class StripConsumer {
   // Without shared memory or a barrier. Neighbouring lanes trade halves, so that each stores four
   // outputs, and four lanes fill a sector.
   INLINE void store_directly(const LinearOperands& operands, i64 token, const Piece& piece) const {
+    static_assert(!kTransposed && !C.epilogue.residual, "these sums must be staged");
     const int lane = lane_id();
     const bool odd = lane % 2 != 0;
     const int line = a_line_ + threadIdx.x / kWarpSize % 4 * 16 + lane / 4;
@@ -155,8 +156,7 @@ class StripConsumer {
             four[i] = odd ? got : low;
             four[2 + i] = odd ? high : got;
           }
-          if (inside && slab * 64 + half * 8 < lines)
-            column.store_next(four, column.next_residual());
+          if (inside && slab * 64 + half * 8 < lines) column.store_next(four, {});
         }
       }
     }
@@ -224,7 +224,7 @@ INLINE void strip(const LinearOperands& operands, const PieceTables& tables,
   StripConsumer<C> consumer(warp);
   consumer.multiply(from_lane(piece.count, 0));
   wait_for_previous_kernel();
-  if constexpr (C.direct != 0) return consumer.store_directly(operands, token, piece);
+  if constexpr (C.direct) return consumer.store_directly(operands, token, piece);
   wait_at_named_barrier(1, kConsumers * kWarpSize);  // the sums take the place of the stages
   const StripSums<C> staged(operands, token, piece);
   consumer.put_sums(staged);

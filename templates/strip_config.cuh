@@ -19,7 +19,7 @@ struct StripConfig {
   int transposed;  // W is wgmma's A operand, and the tokens are the instruction's width
   int depth;       // tiles in a stage
   int stages;
-  int direct;         // the sums go from the registers to Y, and are not staged
+  bool direct;        // the sums go from the registers to Y, and are not staged
   bool w_transposed;  // the values hold W^T
 
   constexpr int threads() const { return 128 * warpgroups + kWarpSize; }
@@ -40,7 +40,7 @@ struct StripConfig {
     return transposed != 0 ? 0 : most(0, 64 - tokens) * tile_cols * 2;
   }
   constexpr int barriers_offset() const {
-    return most(stages * stage_bytes() + overhang(), direct != 0 ? 0 : staging().bytes());
+    return most(stages * stage_bytes() + overhang(), direct ? 0 : staging().bytes());
   }
   constexpr int shared_bytes() const { return barriers_offset() + 16 * stages; }
 };

@@ -32,12 +32,11 @@ void LoadedKernel::MapRecipe::encode(CUtensorMap& map, const Call& call) const {
   std::array<u32, kMaxRank> own_box = box;
   if (is_tail) own_box[1] = sizes[1] % box[1];
   if (own_box[1] == 0) return;
-  static const auto kPromotion =
-      static_cast<CUtensorMapL2promotion>(getenv("PROMO") ? atoi(getenv("PROMO")) : 0);  // LAB
-  check(driver().cuTensorMapEncodeTiled(&map, type, rank, const_cast<void*>(call.buffers[buffer]),
-                                        sizes.data(), strides.data(), own_box.data(), kSteps.data(),
-                                        CU_TENSOR_MAP_INTERLEAVE_NONE, swizzle, kPromotion,
-                                        CU_TENSOR_MAP_FLOAT_OOB_FILL_NONE),
+  // Reading whole lines from memory saves up to 4% with narrow boxes; pairs of lines lose.
+  check(driver().cuTensorMapEncodeTiled(
+            &map, type, rank, const_cast<void*>(call.buffers[buffer]), sizes.data(), strides.data(),
+            own_box.data(), kSteps.data(), CU_TENSOR_MAP_INTERLEAVE_NONE, swizzle,
+            CU_TENSOR_MAP_L2_PROMOTION_L2_128B, CU_TENSOR_MAP_FLOAT_OOB_FILL_NONE),
         "cuTensorMapEncodeTiled");
 }
 

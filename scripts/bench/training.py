@@ -117,7 +117,8 @@ class Contest:
         results = (*others, self._blocks(dw))
         for result, expected in zip(results, self.expected[-len(results) :], strict=True):
             check_close(result, expected)
-        kept: dict[int, object] = {}  # so that the results rotate through memory too
+        # The results rotate through memory too, and each layer requests its kernels here.
+        kept = {i: launch(i) for i in range(self.p.sets)}
         return rested_us(Replay(lambda i: kept.update({i: launch(i)}), self.p.sets))
 
     def step_us(self, forward: Forward) -> float:
