@@ -35,6 +35,11 @@ class Matrix:
     __array_priority__ = 1000
 
     def __init__(self, mask: Mask, values: NDArray[Any], dtype: str) -> None:
+        if values.shape != (mask.blocks, *mask.block):
+            raise InputError(
+                f"the values have the shape {values.shape}, but the mask takes {mask.shape} or "
+                f"{(mask.blocks, *mask.block)}"
+            )
         self._mask = mask
         self._values = np.ascontiguousarray(values, _HOST_TYPES[dtype])
         self._values.flags.writeable = False
@@ -278,17 +283,6 @@ def _real_type(values: NDArray[Any], dtype: str | None) -> str:
     return dtype or "f64"
 
 
-def _from_blocks(source: Any, mask: Mask) -> Matrix:
-    values, dtype = to_host(source)
-    dtype = _real_type(values, dtype)
-    if values.shape != (mask.blocks, *mask.block):
-        raise InputError(
-            f"the values have the shape {values.shape}, but the mask takes {mask.shape} or "
-            f"{(mask.blocks, *mask.block)}"
-        )
-    return Matrix(mask, values.copy(), dtype)
-
-
 def matrix(source: Any, block: Sides | None = None, *, mask: Mask | None = None) -> Matrix:
     """Makes a block-sparse matrix, so that `matrix(A) @ x` works as `A @ x` does in SciPy.
 
@@ -305,7 +299,8 @@ def matrix(source: Any, block: Sides | None = None, *, mask: Mask | None = None)
         loaded = _from_file(source, block)
         return loaded if mask is None else matrix(loaded.toarray(), mask=mask)
     if mask is not None and not is_sparse(source) and len(adopt(source)[0].shape) == 3:
-        return _from_blocks(source, mask)
+        blocks, kind = to_host(source)
+        return Matrix(mask, blocks.copy(), _real_type(blocks, kind))
 
     entries = entries_of(source)
     dtype = _real_type(entries.values, entries.dtype)

@@ -70,6 +70,14 @@ def test_random_regrowth_depends_on_the_seed_alone():
     assert grown(1) == grown(1) != grown(2)
 
 
+def test_regrowth_leaves_a_layer_that_is_not_trained():
+    mask = patterns.uniform((40, 40), 4, 0.2)
+    layer = BlockSparseLinear(mask).requires_grad_(False)
+    with mft.Regrowth(layer, None, end=9, every=1, grow="random").step(1):
+        pass
+    assert layer.mask == mask
+
+
 def test_regrowth_needs_a_finite_gradient_and_room():
     mask, full = (patterns.uniform((40, 40), 4, density) for density in (0.2, 1))
     model = nn.Sequential(BlockSparseLinear(mask), BlockSparseLinear(full))

@@ -145,7 +145,7 @@ class _EagerLinear(torch.autograd.Function):
 
 
 # Function.apply without its part in Python, which serves torch.func and takes microseconds.
-_apply_eagerly = super(torch.autograd.Function, _EagerLinear).apply  # type: ignore[misc]
+_apply_eagerly = super(torch.autograd.Function, _EagerLinear).apply
 
 
 def linear(layer: Any, x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:

@@ -233,7 +233,8 @@ class Regrowth(_Schedule):
         if not self.due(number):
             yield
             return
-        gradients = [each for each in self._gradients if not each.layer.frozen]
+        # A new block would stay zero in a layer that is not trained.
+        gradients = [each for each in self._gradients if each.layer.weight.requires_grad]
         layers = [each.layer for each in gradients]
         if self._random:
             yield
