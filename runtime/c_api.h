@@ -42,7 +42,7 @@ T& required(T* pointer, std::string_view name) {
 
 // Puts a new handle, with the members that `make` returns, into `*out`.
 template <class Handle, class Make>
-maskforge_status create(Handle** out, Make make) noexcept {
+maskforge_status create(Handle** out, Make make) {
   return guarded([&] {
     Handle*& place = required(out, "the place for the new handle");
     place = new Handle{make()};

@@ -8,6 +8,7 @@
 
 #include <algorithm>
 #include <cstdio>
+#include <iostream>
 
 int main(int argc, char** argv) try {
   using namespace maskforge;
@@ -15,7 +16,7 @@ int main(int argc, char** argv) try {
   const Library library({.database = argv[1], .device = "cpu", .on_miss = MissPolicy::fail});
 
   std::vector<float> x;
-  for (float value = 0; std::scanf("%f", &value) == 1;) x.push_back(value);
+  for (float value = 0; std::cin >> value;) x.push_back(value);
   for (int i = 2; i < argc; ++i) {
     const SparseMatrix matrix = SparseMatrix::load(argv[i]);
     const LinearLayer layer = library.linear(matrix.mask(), {.dtype = DType::f32});

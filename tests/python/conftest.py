@@ -13,6 +13,8 @@ os.environ["MASKFORGE_BUILD_DIR"] = os.path.abspath(
 os.environ["PYTHONPATH"] = os.pathsep.join(
     filter(None, [str(ROOT / "python"), os.environ.get("PYTHONPATH")])
 )
+# OpenMP's threads spin, which is very slow while other tests hold the cores.
+os.environ.setdefault("OMP_NUM_THREADS", "1")
 
 
 @pytest.fixture(scope="session", autouse=True)
