@@ -14,11 +14,20 @@ struct Key {
   std::string operation;
   std::string parameters;
   std::string arch;
-  std::string device;
+  std::string device;  // empty for one that was not present, whose winners are unmeasured
   i64 processors = 0;
   i64 batch = 0;
 
   static Key of(const Problem& problem, const Target& target);
+  static std::string hash_of(std::span<const Mask> masks);
+
+  bool is_for(const Target& target) const;
+  // Whether this is the key of unmeasured winners that can run for `other`.
+  bool stands_in_for(const Key& other) const;
+  // Such as "NVIDIA H200 (sm_90a, 132 SMs)".
+  std::string device_text() const;
+  // Names the problem in a message, with the first of its layers' names if it has any.
+  std::string text(std::span<const std::string> names = {}) const;
 
   // Names each field in which `other` differs, with its value there.
   std::vector<std::string> differences(const Key& other) const;
@@ -31,7 +40,8 @@ struct Binary {
   Bytes code;
 };
 
-// The fastest kernel for one weight layout. It exists only if its output matched the reference.
+// The fastest kernel for one weight layout. It has a time only if its output matched the reference.
+// Without one it is unmeasured: the best guess for a device that was not present.
 struct Winner {
   std::string layout;
   std::string family;
@@ -41,12 +51,18 @@ struct Winner {
   std::string compiler;
   std::string effort;
   std::optional<double> budget_s;  // if a budget cut the search short
-  std::string tuned_at;            // UTC; set by the store
+  std::string tuned_at;            // UTC; set by the store if empty
+  double estimate_us = 0;          // by the cost model
+  i64 shared_bytes = 0;            // of the target, which the key does not give
 
   // Empty if they did not match their checksum, or were not asked for.
   Bytes plan;
   Bytes fallback_plan;                // for the calls that `plan` does not accept
   std::vector<std::string> binaries;  // keys: for the kernels of `plan`, then of `fallback_plan`
+
+  double expected_us() const { return time_us.value_or(estimate_us); }
+
+  bool operator==(const Winner&) const = default;
 };
 
 enum class TrialStatus { ok, wrong, crashed, hung, failed };
@@ -62,6 +78,7 @@ struct Trial {
   TrialStatus status = TrialStatus::failed;
   std::optional<double> time_us;  // if the status is ok
   std::string message;
+  std::string generator;  // set by the store
 };
 
 // A problem as `db list` shows it.

@@ -2,6 +2,7 @@
 
 #include <fmt/format.h>
 
+#include <cmath>
 #include <iterator>
 #include <sstream>
 
@@ -18,15 +19,25 @@ i64 problem_id(sql::Connection& connection, const Key& key) {
   return row.next() ? row.integer(0) : 0;
 }
 
+std::string checksum(const Key& key) {
+  return hash_parts({key.mask_hash, key.operation, key.parameters, key.arch, key.device,
+                     std::to_string(key.processors), std::to_string(key.batch)});
+}
+
 std::string checksum(const Binary& binary) {
   return hash_parts({binary.key, text_of(binary.code)});
 }
 
 std::string checksum(const Key& key, const Winner& winner) {
-  return hash_parts({key.mask_hash, key.operation, key.parameters, key.arch, key.device,
-                     std::to_string(key.processors), std::to_string(key.batch), winner.layout,
-                     winner.family, winner.config, winner.generator, join_keys(winner.binaries),
-                     text_of(winner.plan), text_of(winner.fallback_plan)});
+  // In thousandths, since a real number's last bit may not survive a dump as text.
+  const auto real = [](std::optional<double> value) {
+    return value ? std::to_string(std::llround(*value * 1000)) : "";
+  };
+  return hash_parts(
+      {checksum(key), winner.layout, winner.family, winner.config, real(winner.time_us),
+       real(winner.estimate_us), std::to_string(winner.shared_bytes), winner.generator,
+       winner.compiler, winner.effort, real(winner.budget_s), winner.tuned_at,
+       join_keys(winner.binaries), text_of(winner.plan), text_of(winner.fallback_plan)});
 }
 
 std::string join_keys(std::span<const std::string> keys) {

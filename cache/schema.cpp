@@ -33,6 +33,7 @@ CREATE TABLE problem_masks (
   mask TEXT NOT NULL REFERENCES masks,
   PRIMARY KEY (problem, position)
 ) WITHOUT ROWID;
+CREATE INDEX problems_by_mask ON problem_masks (mask);
 CREATE TABLE names (
   problem INTEGER NOT NULL REFERENCES problems,
   name TEXT NOT NULL,
@@ -44,6 +45,8 @@ CREATE TABLE winners (
   family TEXT NOT NULL,
   config TEXT NOT NULL,
   time_us REAL,
+  estimate_us REAL NOT NULL,
+  shared_bytes INTEGER NOT NULL,
   generator TEXT NOT NULL,
   compiler TEXT NOT NULL,
   effort TEXT NOT NULL,

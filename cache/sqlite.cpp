@@ -2,14 +2,31 @@
 
 #include <sqlite3.h>
 
+#include <cerrno>
+
 namespace maskforge::sql {
 namespace {
+
+// SQLite's own words hide the commonest causes.
+std::string cause_of(sqlite3* connection) {
+  const int last_error = errno;
+  const int code = sqlite3_extended_errcode(connection);
+  if (code == SQLITE_READONLY_DIRECTORY) return "its folder is read-only";
+  if (code == SQLITE_READONLY) return "it is read-only";
+  // SQLite does not keep the errno of a write that failed in a commit.
+  const bool no_room = code == SQLITE_IOERR_WRITE && (last_error == EFBIG || last_error == EDQUOT);
+  const int system_error = no_room ? last_error : sqlite3_system_errno(connection);
+  if (((code & 0xff) == SQLITE_IOERR || (code & 0xff) == SQLITE_CANTOPEN) && system_error != 0) {
+    return fmt::format("{}: {}", sqlite3_errmsg(connection),
+                       std::generic_category().message(system_error));
+  }
+  return printable(sqlite3_errmsg(connection));
+}
 
 // A file that is no database, or cannot be opened or written, is the caller's to fix.
 [[noreturn]] void raise(sqlite3* connection, std::string_view path) {
   const int code = sqlite3_errcode(connection) & 0xff;
-  const std::string message =
-      fmt::format("database {}: {}", printable(path), sqlite3_errmsg(connection));
+  const std::string message = fmt::format("database {}: {}", printable(path), cause_of(connection));
   if (code == SQLITE_NOTADB || code == SQLITE_CANTOPEN || code == SQLITE_READONLY ||
       code == SQLITE_CORRUPT) {
     throw InputError(message);
@@ -23,62 +40,67 @@ void check(int status, sqlite3* connection) {
 
 }  // namespace
 
-void Rows::Finalize::operator()(sqlite3_stmt* handle) const noexcept { sqlite3_finalize(handle); }
-
-Rows::Rows(sqlite3* connection, std::string_view query) : connection_(connection) {
-  sqlite3_stmt* handle = nullptr;
-  check(sqlite3_prepare_v2(connection, query.data(), static_cast<int>(query.size()), &handle,
-                           nullptr),
-        connection);
-  statement_.reset(handle);
+void Statement::Finalize::operator()(sqlite3_stmt* handle) const noexcept {
+  sqlite3_finalize(handle);
 }
 
-void Rows::bind(i64 value) {
-  check(sqlite3_bind_int64(statement_.get(), ++bound_, value), connection_);
+// A statement holds its lock on the file until it is reset.
+void Rows::Release::operator()(Statement* statement) const noexcept {
+  sqlite3_reset(statement->handle.get());
+  sqlite3_clear_bindings(statement->handle.get());
+  statement->in_use = false;
 }
+
+Rows::Rows(sqlite3* connection, Statement& statement)
+    : connection_(connection), statement_(&statement) {
+  statement.in_use = true;
+}
+
+void Rows::bind(i64 value) { check(sqlite3_bind_int64(handle(), ++bound_, value), connection_); }
 
 void Rows::bind(double value) {
-  check(sqlite3_bind_double(statement_.get(), ++bound_, value), connection_);
+  check(sqlite3_bind_double(handle(), ++bound_, value), connection_);
 }
 
 void Rows::bind(std::optional<double> value) {
   if (value) return bind(*value);
-  check(sqlite3_bind_null(statement_.get(), ++bound_), connection_);
+  check(sqlite3_bind_null(handle(), ++bound_), connection_);
 }
 
 // SQLite takes a null pointer for NULL, so empty values point somewhere.
 void Rows::bind(std::string_view value) {
-  check(sqlite3_bind_text64(statement_.get(), ++bound_, value.empty() ? "" : value.data(),
-                            value.size(), SQLITE_TRANSIENT, SQLITE_UTF8),
+  check(sqlite3_bind_text64(handle(), ++bound_, value.empty() ? "" : value.data(), value.size(),
+                            SQLITE_TRANSIENT, SQLITE_UTF8),
         connection_);
 }
 
 void Rows::bind(const Bytes& value) {
   const void* const data = value.empty() ? static_cast<const void*>("") : value.data();
-  check(sqlite3_bind_blob64(statement_.get(), ++bound_, data, value.size(), SQLITE_TRANSIENT),
-        connection_);
+  check(sqlite3_bind_blob64(handle(), ++bound_, data, value.size(), SQLITE_TRANSIENT), connection_);
 }
 
 bool Rows::next() {
-  const int status = sqlite3_step(statement_.get());
+  const int status = sqlite3_step(handle());
   if (status != SQLITE_ROW && status != SQLITE_DONE) check(status, connection_);
   return status == SQLITE_ROW;
 }
 
-i64 Rows::integer(int column) const { return sqlite3_column_int64(statement_.get(), column); }
+i64 Rows::integer(int column) const { return sqlite3_column_int64(handle(), column); }
 
-double Rows::real(int column) const { return sqlite3_column_double(statement_.get(), column); }
+double Rows::real(int column) const { return sqlite3_column_double(handle(), column); }
 
-std::string Rows::text(int column) const { return std::string(text_of(blob(column))); }
+std::string Rows::text(int column) const {
+  const auto* data = static_cast<const char*>(sqlite3_column_blob(handle(), column));
+  return {data, data + sqlite3_column_bytes(handle(), column)};
+}
 
 Bytes Rows::blob(int column) const {
-  const auto* data =
-      static_cast<const std::uint8_t*>(sqlite3_column_blob(statement_.get(), column));
-  return {data, data + sqlite3_column_bytes(statement_.get(), column)};
+  const auto* data = static_cast<const std::uint8_t*>(sqlite3_column_blob(handle(), column));
+  return {data, data + sqlite3_column_bytes(handle(), column)};
 }
 
 std::optional<double> Rows::real_or_null(int column) const {
-  if (sqlite3_column_type(statement_.get(), column) == SQLITE_NULL) return std::nullopt;
+  if (sqlite3_column_type(handle(), column) == SQLITE_NULL) return std::nullopt;
   return real(column);
 }
 
@@ -95,6 +117,19 @@ Connection::Connection(const std::filesystem::path& path, bool create,
   handle_.reset(handle);
   if (status != SQLITE_OK) raise(handle, path.string());
   sqlite3_busy_timeout(handle, static_cast<int>(patience.count()));
+}
+
+Statement& Connection::idle_statement(std::string_view text) {
+  for (auto [each, end] = statements_.equal_range(text); each != end; ++each) {
+    if (!each->second.in_use) return each->second;
+  }
+  sqlite3_stmt* compiled = nullptr;
+  check(sqlite3_prepare_v2(handle_.get(), text.data(), static_cast<int>(text.size()), &compiled,
+                           nullptr),
+        handle_.get());
+  Statement statement;
+  statement.handle.reset(compiled);
+  return statements_.emplace(text, std::move(statement))->second;
 }
 
 void Connection::run_script(const char* statements) {

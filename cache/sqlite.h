@@ -3,6 +3,7 @@
 
 #include <chrono>
 #include <filesystem>
+#include <map>
 #include <memory>
 #include <optional>
 
@@ -12,6 +13,15 @@ struct sqlite3;
 struct sqlite3_stmt;
 
 namespace maskforge::sql {
+
+// A compiled statement, which its connection keeps for the next query with the same text.
+struct Statement {
+  struct Finalize {
+    void operator()(sqlite3_stmt* handle) const noexcept;
+  };
+  std::unique_ptr<sqlite3_stmt, Finalize> handle;
+  bool in_use = false;
+};
 
 // The rows of one query.
 class Rows {
@@ -27,11 +37,12 @@ class Rows {
 
  private:
   friend class Connection;
-  struct Finalize {
-    void operator()(sqlite3_stmt* handle) const noexcept;
+  struct Release {
+    void operator()(Statement* statement) const noexcept;
   };
 
-  Rows(sqlite3* connection, std::string_view query);
+  Rows(sqlite3* connection, Statement& statement);
+  sqlite3_stmt* handle() const { return statement_->handle.get(); }
   void bind(i64 value);
   void bind(int value) { bind(i64{value}); }
   void bind(double value);
@@ -41,7 +52,7 @@ class Rows {
   void bind(const Bytes& value);
 
   sqlite3* connection_;
-  std::unique_ptr<sqlite3_stmt, Finalize> statement_;
+  std::unique_ptr<Statement, Release> statement_;
   int bound_ = 0;
 };
 
@@ -52,7 +63,7 @@ class Connection {
 
   template <class... Values>
   Rows query(std::string_view text, const Values&... values) {
-    Rows rows(handle_.get(), text);
+    Rows rows(handle_.get(), idle_statement(text));
     (rows.bind(values), ...);
     return rows;
   }
@@ -78,7 +89,11 @@ class Connection {
   struct Close {
     void operator()(sqlite3* handle) const noexcept;
   };
+
+  Statement& idle_statement(std::string_view text);
+
   std::unique_ptr<sqlite3, Close> handle_;
+  std::multimap<std::string, Statement, std::less<>> statements_;
 };
 
 // Rolls back unless committed.

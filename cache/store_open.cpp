@@ -1,3 +1,5 @@
+#include <sys/stat.h>
+
 #include <cstdlib>
 
 #include "cache/schema.h"
@@ -28,6 +30,12 @@ bool check_file(const fs::path& path) {
 
 }  // namespace
 
+std::optional<FileId> FileId::of(const fs::path& path) {
+  struct stat status {};
+  if (::stat(path.c_str(), &status) != 0) return std::nullopt;
+  return FileId{status.st_dev, status.st_ino};
+}
+
 fs::path database_path(const fs::path& given) {
   if (!given.empty()) return fs::absolute(given);
   const fs::path named = from_environment("MASKFORGE_DB");
@@ -45,19 +53,27 @@ std::unique_ptr<Store> Store::open_to_write(const fs::path& path,
     if (error)
       refuse("database {}: cannot make its folder: {}", printable(path.string()), error.message());
   }
-  sql::Connection connection(path, true, patience);
-  ensure_schema(connection, path);
-  return std::unique_ptr<Store>(new Store(std::move(connection)));
+  std::unique_ptr<Store> store(new Store(path, true, patience));
+  ensure_schema(store->connection_, path);
+  return store;
 }
 
 std::unique_ptr<Store> Store::open_to_read(const fs::path& path,
                                            std::chrono::milliseconds patience) {
   if (!check_file(path)) return nullptr;
-  sql::Connection connection(path, false, patience);
-  if (!has_schema(connection, path)) return nullptr;
-  connection.run("PRAGMA query_only = ON");
-  return std::unique_ptr<Store>(new Store(std::move(connection)));
+  std::unique_ptr<Store> store(new Store(path, false, patience));
+  if (!has_schema(store->connection_, path)) return nullptr;
+  store->connection_.run_script("PRAGMA query_only = ON");
+  return store;
 }
+
+// The file is identified first, so one that is replaced meanwhile never passes for the one in use.
+Store::Store(const fs::path& path, bool create, std::chrono::milliseconds patience)
+    : path_(path), file_(FileId::of(path)), connection_(path, create, patience) {
+  if (!file_) file_ = FileId::of(path);
+}
+
+bool Store::is_replaced() const { return FileId::of(path_) != file_; }
 
 void Store::check_writable() {
   const std::scoped_lock lock(mutex_);

@@ -1,5 +1,6 @@
+#include <algorithm>
+
 #include "cache/rows.h"
-#include "cache/store.h"
 #include "problem/mask_codec.h"
 
 namespace maskforge {
@@ -7,52 +8,105 @@ namespace {
 
 using Kind = sql::Transaction::Kind;
 
-constexpr std::string_view kNow = "strftime('%Y-%m-%dT%H:%M:%SZ', 'now')";
+std::string now(sql::Connection& connection) {
+  sql::Rows row = connection.query("SELECT strftime('%Y-%m-%dT%H:%M:%SZ', 'now')");
+  row.next();
+  return row.text(0);
+}
 
-// Stores the problem and its masks unless they are there, and returns its id.
-i64 insert_problem(sql::Connection& connection, const Problem& problem, const Key& key) {
+// Replacing repairs a damaged mask.
+void insert_masks(sql::Connection& connection, i64 problem, std::span<const Mask> masks) {
+  int position = 0;
+  for (const Mask& mask : masks) {
+    connection.run(
+        "INSERT INTO masks VALUES (?, ?, ?, ?, ?, ?, ?) ON CONFLICT DO UPDATE SET pattern = ?7 "
+        "WHERE pattern != ?7",
+        mask.hash(), mask.shape().rows, mask.shape().cols, mask.block().rows, mask.block().cols,
+        mask.blocks(), encode_mask(mask));
+    connection.run(
+        "INSERT INTO problem_masks VALUES (?, ?, ?) ON CONFLICT DO UPDATE SET mask = ?3 "
+        "WHERE mask != ?3",
+        problem, position++, mask.hash());
+  }
+}
+
+// Stores the problem and its masks unless it is there, and returns its id.
+i64 insert_problem(sql::Connection& connection, const Key& key, std::span<const Mask> masks) {
   if (const i64 id = problem_id(connection, key)) return id;
   connection.run("INSERT INTO problems VALUES (NULL, ?, ?, ?, ?, ?, ?, ?)", key.mask_hash,
                  key.operation, key.parameters, key.arch, key.device, key.processors, key.batch);
   const i64 id = problem_id(connection, key);
-  int position = 0;
-  for (const Mask& mask : problem.operation->masks()) {
-    connection.run("INSERT OR IGNORE INTO masks VALUES (?, ?, ?, ?, ?, ?, ?)", mask.hash(),
-                   mask.shape().rows, mask.shape().cols, mask.block().rows, mask.block().cols,
-                   mask.blocks(), encode_mask(mask));
-    connection.run("INSERT INTO problem_masks VALUES (?, ?, ?)", id, position++, mask.hash());
-  }
+  insert_masks(connection, id, masks);
   return id;
 }
 
+void insert_name(sql::Connection& connection, i64 problem, const std::string& name) {
+  if (!name.empty()) connection.run("INSERT OR IGNORE INTO names VALUES (?, ?)", problem, name);
+}
+
 // Replacing repairs a damaged binary.
-void insert_binaries(sql::Connection& connection, std::span<const Binary> binaries) {
-  for (const Binary& binary : binaries) {
-    connection.run(
-        "INSERT INTO binaries VALUES (?1, ?2, ?3) ON CONFLICT DO UPDATE SET checksum = ?2, "
-        "code = ?3 WHERE checksum != ?2 OR code != ?3",
-        binary.key, checksum(binary), binary.code);
+void insert_binary(sql::Connection& connection, const Binary& binary) {
+  connection.run(
+      "INSERT INTO binaries VALUES (?1, ?2, ?3) ON CONFLICT DO UPDATE SET checksum = ?2, "
+      "code = ?3 WHERE checksum != ?2 OR code != ?3",
+      binary.key, checksum(binary), binary.code);
+}
+
+// Stores only those of the binaries that the winners use.
+void replace_winners(sql::Connection& connection, i64 problem, const Key& key,
+                     std::span<const Winner> winners, std::span<const Binary> binaries) {
+  connection.run("DELETE FROM winners WHERE problem = ?", problem);
+  for (const Winner& winner : winners) {
+    connection.run("INSERT INTO winners VALUES (?, ?, ?, ?, ?, ?, ?, ?, ?, ?, ?, ?, ?, ?, ?, ?)",
+                   problem, winner.layout, winner.family, winner.config, winner.time_us,
+                   winner.estimate_us, winner.shared_bytes, winner.generator, winner.compiler,
+                   winner.effort, winner.budget_s, winner.tuned_at, join_keys(winner.binaries),
+                   checksum(key, winner), winner.plan, winner.fallback_plan);
+    for (const Binary& binary : binaries) {
+      if (std::ranges::count(winner.binaries, binary.key) > 0) insert_binary(connection, binary);
+    }
   }
+}
+
+// A wrong result is never forgotten. Otherwise the least time stays, and any time beats none.
+void merge_trial(sql::Connection& connection, i64 problem, const Trial& trial) {
+  connection.run(
+      "INSERT INTO trials VALUES (?, ?, ?, ?, ?, ?) ON CONFLICT DO UPDATE SET status = ?4, "
+      "time_us = ?5, message = ?6 WHERE (?4 != 'wrong', ?5 IS NULL, ifnull(?5, 0), ?4, ?6) < "
+      "(status != 'wrong', time_us IS NULL, ifnull(time_us, 0), status, message)",
+      problem, trial.generator, trial.config, name_of(trial.status), trial.time_us, trial.message);
+}
+
+// Adding the counts up would make a repeated merge count twice.
+void merge_miss(sql::Connection& connection, i64 problem, const Miss& miss) {
+  connection.run(
+      "INSERT INTO misses VALUES (?, ?, ?, ?) ON CONFLICT DO UPDATE SET "
+      "requests = max(requests, ?2), first_at = min(first_at, ?3), last_at = max(last_at, ?4)",
+      problem, miss.requests, miss.first_at, miss.last_at);
+}
+
+void delete_miss(sql::Connection& connection, i64 problem) {
+  connection.run("DELETE FROM misses WHERE problem = ?", problem);
 }
 
 }  // namespace
 
 void Store::put_winners(const Problem& problem, const Target& target,
-                        std::span<const Winner> winners, std::span<const Binary> binaries) {
+                        std::span<const Winner> winners, std::span<const Binary> binaries,
+                        const Combine& combine) {
   const Key key = Key::of(problem, target);
+  const std::vector<Mask> masks = problem.operation->masks();
   const std::scoped_lock lock(mutex_);
   sql::Transaction transaction(connection_, Kind::write);
-  const i64 id = insert_problem(connection_, problem, key);
-  insert_binaries(connection_, binaries);
-  connection_.run("DELETE FROM winners WHERE problem = ?", id);
-  for (const Winner& winner : winners) {
-    connection_.run(
-        fmt::format("INSERT INTO winners VALUES (?, ?, ?, ?, ?, ?, ?, ?, ?, {}, ?, ?, ?, ?)", kNow),
-        id, winner.layout, winner.family, winner.config, winner.time_us, winner.generator,
-        winner.compiler, winner.effort, winner.budget_s, join_keys(winner.binaries),
-        checksum(key, winner), winner.plan, winner.fallback_plan);
+  const i64 id = insert_problem(connection_, key, masks);
+  insert_masks(connection_, id, masks);
+  std::vector<Winner> kept(winners.begin(), winners.end());
+  for (Winner& winner : kept) {
+    if (winner.tuned_at.empty()) winner.tuned_at = now(connection_);
   }
-  connection_.run("DELETE FROM misses WHERE problem = ?", id);
+  if (combine) kept = combine(read_whole_winners(connection_, id, key).winners, kept);
+  replace_winners(connection_, id, key, kept, binaries);
+  delete_miss(connection_, id);
   transaction.commit();
 }
 
@@ -60,7 +114,7 @@ void Store::put_trials(const Problem& problem, const Target& target, const std::
                        std::span<const Trial> trials) {
   const std::scoped_lock lock(mutex_);
   sql::Transaction transaction(connection_, Kind::write);
-  const i64 id = insert_problem(connection_, problem, Key::of(problem, target));
+  const i64 id = insert_problem(connection_, Key::of(problem, target), problem.operation->masks());
   for (const Trial& trial : trials) {
     connection_.run("INSERT OR REPLACE INTO trials VALUES (?, ?, ?, ?, ?, ?)", id, generator,
                     trial.config, name_of(trial.status), trial.time_us, trial.message);
@@ -71,33 +125,80 @@ void Store::put_trials(const Problem& problem, const Target& target, const std::
 void Store::put_binaries(std::span<const Binary> binaries) {
   const std::scoped_lock lock(mutex_);
   sql::Transaction transaction(connection_, Kind::write);
-  insert_binaries(connection_, binaries);
+  for (const Binary& binary : binaries) insert_binary(connection_, binary);
   transaction.commit();
 }
 
 void Store::put_names(const Key& key, std::span<const std::string> names) {
   const std::scoped_lock lock(mutex_);
-  const i64 id = problem_id(connection_, key);
-  for (const std::string& name : names) {
-    if (id == 0 || name.empty() ||
-        connection_.integer("SELECT count(*) FROM names WHERE problem = ? AND name = ?", id, name) >
-            0) {
-      continue;
-    }
-    connection_.run("INSERT OR IGNORE INTO names VALUES (?, ?)", id, name);
-  }
+  const i64 known = problem_id(connection_, key);
+  const auto is_stored = [&](const std::string& name) {
+    return name.empty() ||
+           connection_.integer("SELECT count(*) FROM names WHERE problem = ? AND name = ?", known,
+                               name) > 0;
+  };
+  if (known == 0 || std::ranges::all_of(names, is_stored)) return;
+  sql::Transaction transaction(connection_, Kind::write);
+  const i64 id = problem_id(connection_, key);  // it may have been pruned meanwhile
+  if (id == 0) return;
+  for (const std::string& name : names) insert_name(connection_, id, name);
+  transaction.commit();
 }
 
 void Store::put_miss(const Problem& problem, const Target& target, const std::string& name) {
   const std::scoped_lock lock(mutex_);
   sql::Transaction transaction(connection_, Kind::write);
-  const i64 id = insert_problem(connection_, problem, Key::of(problem, target));
-  connection_.run(fmt::format("INSERT INTO misses VALUES (?, 1, {0}, {0}) ON CONFLICT DO UPDATE "
-                              "SET requests = requests + 1, last_at = excluded.last_at",
-                              kNow),
-                  id);
-  if (!name.empty()) connection_.run("INSERT OR IGNORE INTO names VALUES (?, ?)", id, name);
+  const i64 id = insert_problem(connection_, Key::of(problem, target), problem.operation->masks());
+  connection_.run(
+      "INSERT INTO misses VALUES (?, 1, ?2, ?2) ON CONFLICT DO UPDATE SET "
+      "requests = requests + 1, last_at = ?2",
+      id, now(connection_));
+  insert_name(connection_, id, name);
   transaction.commit();
+}
+
+void Store::forget_miss(const Key& key) {
+  const std::scoped_lock lock(mutex_);
+  if (connection_.integer("SELECT count(*) FROM misses WHERE problem = ?",
+                          problem_id(connection_, key)) == 0) {
+    return;
+  }
+  sql::Transaction transaction(connection_, Kind::write);
+  delete_miss(connection_, problem_id(connection_, key));
+  transaction.commit();
+}
+
+void Store::forget_trials(const Key& key) {
+  const std::scoped_lock lock(mutex_);
+  sql::Transaction transaction(connection_, Kind::write);
+  connection_.run("DELETE FROM trials WHERE problem = ?", problem_id(connection_, key));
+  transaction.commit();
+}
+
+i64 Store::merge(std::span<const Record> records, const std::string& generator,
+                 const Combine& combine) {
+  const std::scoped_lock lock(mutex_);
+  sql::Transaction transaction(connection_, Kind::write);
+  i64 changed = 0;
+  for (const Record& record : records) {
+    const i64 id = insert_problem(connection_, record.key, record.masks);
+    insert_masks(connection_, id, record.masks);
+    for (const std::string& name : record.names) insert_name(connection_, id, name);
+    for (const Trial& trial : record.trials) merge_trial(connection_, id, trial);
+    const std::vector<Winner> held = read_whole_winners(connection_, id, record.key).winners;
+    const std::vector<Winner> kept = combine(held, record.winners);
+    if (!std::ranges::is_permutation(kept, held)) {
+      replace_winners(connection_, id, record.key, kept, record.binaries);
+      ++changed;
+    }
+    if (!kept.empty() && kept[0].time_us && kept[0].generator == generator) {
+      delete_miss(connection_, id);
+    } else if (record.miss) {
+      merge_miss(connection_, id, *record.miss);
+    }
+  }
+  transaction.commit();
+  return changed;
 }
 
 }  // namespace maskforge

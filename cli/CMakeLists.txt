@@ -3,7 +3,11 @@ find_package(PNG 1.6.29 REQUIRED)
 maskforge_add_part(cli
   advise_command.cpp
   command.cpp
-  db_commands.cpp
+  csv.cpp
+  db_common.cpp
+  db_export.cpp
+  db_upkeep.cpp
+  db_view.cpp
   doctor_command.cpp
   emit_command.cpp
   explain_command.cpp
@@ -16,9 +20,13 @@ maskforge_add_part(cli
   output.cpp
   picture.cpp
   run_command.cpp
+  serve_command.cpp
   shard_balance.cpp
+  tune_children.cpp
   tune_command.cpp
-  tune_report.cpp)
+  tune_inputs.cpp
+  tune_report.cpp
+  tune_setup.cpp)
 target_link_libraries(maskforge_cli
                       PUBLIC maskforge_tuner
                       PRIVATE CLI11::CLI11 nlohmann_json::nlohmann_json PNG::PNG)

@@ -1,8 +1,7 @@
 #include "cli/flags.h"
 #include "cli/output.h"
-#include "cli/tune_report.h"
+#include "cli/tune_setup.h"
 #include "maskforge/patterns.h"
-#include "tuner/worker.h"
 
 namespace maskforge::cli {
 namespace {
@@ -88,7 +87,8 @@ void advise(const AdviseFlags& flags, const Environment& environment) {
   const auto effort = parse_name<Effort>(flags.effort.value_or("quick"));
   const std::filesystem::path database = flags.database.parse();
   Store::open_to_read(database);  // refuses a foreign file, even where there is no device
-  const std::shared_ptr<Device> device = environment.open_device(flags.device.value_or(""));
+  const std::array stations{open_station(environment, flags.device.value_or(""))};
+  const Target& target = stations[0].device->target();
 
   std::vector<Point> points;
   std::vector<TuneJob> jobs;
@@ -97,21 +97,15 @@ void advise(const AdviseFlags& flags, const Environment& environment) {
       points.push_back({block, density});
       jobs.push_back({fmt::format("advise {} at {:g}", to_string(block), density),
                       {std::make_shared<Linear>(patterns::uniform(shape, block, density),
-                                                parameters_on(device->target(), settings)),
+                                                parameters_on(target, settings)),
                        batch}});
     }
   }
-  std::size_t done = 0;
-  const TuneSummary summary =
-      tune(*device, *Store::open_to_write(database), jobs,
-           {.worker_command = {environment.executable, kWorkerCommand, device->spec()},
-            .effort = effort,
-            .progress = [&](const TuneJob& job, const TuneResult& result) {
-              print_progress(++done, jobs.size(), job, result);
-            }});
+  const TuneSummary summary = tune(stations, *Store::open_to_write(database), jobs,
+                                   {.effort = effort, .progress = progress_printer(jobs.size())});
   for (std::size_t i = 0; i < points.size(); ++i) note_winners(points[i], summary.results[i]);
-  if (flags.json) return print_as_json(device->target(), batch, points);
-  print_as_table(device->target(), batch, points, densities.size());
+  if (flags.json) return print_as_json(target, batch, points);
+  print_as_table(target, batch, points, densities.size());
 }
 
 }  // namespace
@@ -119,8 +113,7 @@ void advise(const AdviseFlags& flags, const Environment& environment) {
 void add_advise_command(const Command& root, const Environment& environment) {
   const Command command =
       root.command("advise", "Before pruning: measure what each block size and density gains");
-  auto& flags = command.on_run<AdviseFlags>(
-      [&environment](const AdviseFlags& given) { advise(given, environment); });
+  auto& flags = command.on_run<AdviseFlags>(advise, environment);
   command.required("--shape", "NxK", flags.shape, "The layer's outputs and inputs");
   command.required("--batch", "M", flags.batch, "The batch");
   command.option("--block", "R[xC],...", flags.blocks, "8,16,32,64,128 by default");

@@ -1,6 +1,7 @@
 #include "cli/command.h"
 
 #include <CLI/CLI.hpp>
+#include <csignal>
 
 #include "maskforge/library.h"
 
@@ -59,6 +60,11 @@ void Command::option(const std::string& name, const std::string& type,
       ->type_name(type);
 }
 
+void Command::option(const std::string& name, const std::string& type,
+                     std::vector<std::string>& values, const std::string& help) const {
+  app_->add_option(name, values, help)->type_name(type);
+}
+
 void Command::flag(const std::string& name, bool& value, const std::string& help) const {
   app_->add_flag(name, value, help);
 }
@@ -66,6 +72,7 @@ void Command::flag(const std::string& name, bool& value, const std::string& help
 void Command::set_action(std::function<void()> action) const { app_->callback(std::move(action)); }
 
 int run_program(int argc, const char* const* argv, const Environment& environment) {
+  std::signal(SIGXFSZ, SIG_IGN);  // a limit on file sizes is then an error like a full disk
   CLI::App app("Generates, tunes and stores kernels for block-sparse layers.", "maskforge");
   try {
     app.set_version_flag("--version", fmt::format("maskforge {}", version()));
@@ -73,12 +80,14 @@ int run_program(int argc, const char* const* argv, const Environment& environmen
     const Command root(app);
     add_mask_commands(root);
     add_emit_command(root);
-    add_tune_commands(root, environment);
+    add_tune_command(root, environment);
+    add_serve_command(root, environment);
     add_run_command(root, environment);
     add_explain_command(root, environment);
     add_advise_command(root, environment);
-    add_db_commands(root);
+    add_db_commands(root, environment);
     add_doctor_command(root);
+    add_internal_commands(root, environment);
     app.parse(argc, argv);
     if (std::fflush(stdout) != 0 || std::ferror(stdout) != 0) fail("cannot write the output");
     return 0;

@@ -36,7 +36,7 @@ Choice choose(std::span<const Candidate> candidates, std::span<const Winner> win
     if (winner.layout == name_of(Layout::dense)) choice.dense_us = winner.time_us;
     const auto found =
         std::ranges::find(candidates, Config::parse(winner.config), &Candidate::config);
-    if (!choice.time_us && found != candidates.end() && allowed(*found)) {
+    if (!choice.time_us && winner.time_us && found != candidates.end() && allowed(*found)) {
       choice.candidate = &*found;
       choice.time_us = winner.time_us;
     }

@@ -151,6 +151,11 @@ std::filesystem::path DatabaseFlag::parse() const {
   return database_path(path.value_or(""));
 }
 
+void DatabaseFlag::require_file() const {
+  if (path && !std::filesystem::exists(parse()))
+    refuse("database {}: there is no such file", printable(parse().string()));
+}
+
 void add_device_flag(const Command& command, Text& device) {
   command.option("--device", "DEVICE", device,
                  "cpu, cuda or cuda:N; by default the first GPU, else the CPU");

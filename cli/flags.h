@@ -68,6 +68,8 @@ struct DatabaseFlag {
 
   void add_to(const Command& command);
   std::filesystem::path parse() const;
+  // Refuses a name that no file has. The default database need not exist yet.
+  void require_file() const;
 };
 
 void add_device_flag(const Command& command, Text& device);

@@ -16,7 +16,11 @@ bool looks_numeric(const std::string& cell) {
 
 }  // namespace
 
-void print_json(const Json& value) { fmt::print("{}\n", dump(value, 2)); }
+std::string json_text(const Json& value) { return dump(value, 2) + "\n"; }
+
+std::string one_line(const Json& value) { return dump(value, -1); }
+
+void print_json(const Json& value) { fmt::print("{}", json_text(value)); }
 
 void print_fields(const Json& object) {
   std::size_t width = 0;

@@ -9,6 +9,10 @@ namespace maskforge::cli {
 
 using Json = nlohmann::ordered_json;
 
+// Indented and with a last line end, or on one line and without.
+std::string json_text(const Json& value);
+std::string one_line(const Json& value);
+
 void print_json(const Json& value);
 
 // One "key: value" line for each member of an object.

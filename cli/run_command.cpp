@@ -20,7 +20,7 @@ struct Names<MissPolicy> {
 template <>
 struct Names<Origin> {
   static constexpr std::string_view kWhat = "origin";
-  static constexpr std::array kNames{"tuned", "recompiled", "borrowed", "heuristic"};
+  static constexpr std::array kNames{"tuned", "recompiled", "borrowed", "heuristic", "unmeasured"};
 };
 
 namespace cli {
@@ -34,6 +34,7 @@ struct RunFlags {
   Text residual;
   Text batches;
   Text on_miss;
+  Text miss_file;
   MaskFlags mask;
   OperationFlags operation;
   LayoutFlags layout;
@@ -120,7 +121,8 @@ void run(const RunFlags& flags, const Environment& environment) {
       settings_from(flags.mask, flags.operation, flags.layout, flags.batches);
   const LibraryOptions library{
       .database = flags.database.parse(),
-      .on_miss = parse_name<MissPolicy>(flags.on_miss.value_or("heuristic"))};
+      .on_miss = parse_name<MissPolicy>(flags.on_miss.value_or("heuristic")),
+      .miss_file = flags.miss_file.value_or("")};
   check_output(flags, library.database);
   const LoadedLayer file = load_layer(flags.weights, given, Content::values);
   const Mask& mask = file.mask;
@@ -202,6 +204,7 @@ void add_run_command(const Command& root, const Environment& environment) {
                  "The tuning points; by default the database's, else the input's");
   command.option("--on-miss", "POLICY", flags.on_miss,
                  all_names<MissPolicy>() + "; heuristic by default");
+  command.option("--miss-file", "FILE", flags.miss_file, "Also append misses to this .jsonl file");
   flags.mask.add_to(command);
   flags.operation.add_to(command, false);
   flags.layout.add_to(command);

@@ -1,173 +1,258 @@
-#include <sched.h>
-#include <unistd.h>
+#include <future>
 
-#include "cli/flags.h"
-#include "cli/model.h"
+#include "cli/tune_inputs.h"
 #include "cli/tune_report.h"
-#include "problem/matrix_file.h"
-#include "problem/training.h"
-#include "runtime/engine.h"
-#include "runtime/tune_request.h"
+#include "cli/tune_setup.h"
 #include "tuner/bench.h"
-#include "tuner/worker.h"
 
 namespace maskforge::cli {
 namespace {
 
+namespace fs = std::filesystem;
+
 struct TuneFlags {
-  std::vector<std::string> paths;
-  Text batches;
-  Text max_density;
-  MaskFlags mask;
-  OperationFlags operation;
-  LayoutFlags layout;
+  InputFlags inputs;
   DatabaseFlag database;
-  Text device;
-  Text effort;
-  Text budget;
-  Text jobs;
+  DeviceFlags devices;
+  SearchFlags search;
+  Text shard;
+  Text arch;
+  Text processors;
+  bool no_measure = false;
+  bool stale = false;
+  bool check = false;
   bool verify = false;
   bool json = false;
 };
 
-TuneOptions options_for(const Environment& environment, const Device& device) {
-  return {.worker_command = {environment.executable, kWorkerCommand, device.spec()}};
+void check_combination(const TuneFlags& flags) {
+  if (flags.inputs.paths.empty() && !flags.stale)
+    refuse("paths is required, unless --stale is given; see 'maskforge tune --help'");
+  if ((flags.arch || flags.processors) && !flags.no_measure)
+    refuse("--arch and --processors describe a device that is not present; add --no-measure");
+  if (flags.arch && flags.devices.given()) refuse("give either --arch or a device");
+  if (flags.verify && (flags.no_measure || flags.check))
+    refuse("--verify runs kernels, so it does not go with --no-measure or --check");
 }
 
-// Requests each layer from the database as a program would, and runs it against the reference.
-void check_stored(const std::shared_ptr<Device>& device, const std::filesystem::path& database,
-                  const Model& model) {
-  Engine engine(device, {.database = database, .on_miss = MissPolicy::fail}, {});
-  Bench::Staging staging;
-  for (const Layer& layer : model.layers) {
-    const LayerSettings& settings = layer.settings;
-    const LayoutRules rules{settings.compact, settings.layouts};
-    for (const auto& operation :
-         operations_to_tune(layer.mask, parameters_on(device->target(), settings))) {
-      for (const Kernel& kernel :
-           engine.request({operation, settings.batches, rules, layer.name})) {
-        Bench bench(*device, {operation, kernel.info.batch});
+// One for each kind of device, as yet without requests.
+std::vector<Campaign> plan_campaigns(const TuneFlags& flags, const Environment& environment) {
+  std::vector<Campaign> campaigns;
+  const auto campaign_for = [&](Target target) -> Campaign& {
+    if (flags.no_measure) target.device.clear();
+    if (flags.processors) {
+      target.processors =
+          static_cast<int>(parse_integer("--processors", *flags.processors, 1, kMaxThreads));
+    }
+    const auto found = std::ranges::find(campaigns, target, &Campaign::target);
+    return found != campaigns.end() ? *found : campaigns.emplace_back(Campaign{target});
+  };
+  if (flags.arch) return {campaign_for(generic_target(*flags.arch))};
+  for (Station& station : flags.devices.open(environment)) {
+    Campaign& campaign = campaign_for(station.device->target());
+    if (!flags.no_measure) campaign.stations.push_back(std::move(station));
+  }
+  return campaigns;
+}
+
+void note_strangers(std::span<const LoggedMiss> misses, std::span<const Campaign> campaigns) {
+  std::set<std::string> strangers;
+  for (const LoggedMiss& miss : misses) {
+    const auto serves = [&](const Campaign& each) {
+      return each.stations.empty() ? miss.key.arch == each.target.arch
+                                   : miss.key.is_for(each.target);
+    };
+    if (std::ranges::none_of(campaigns, serves)) strangers.insert(miss.key.device_text());
+  }
+  for (const std::string& device : strangers)
+    print_note(device, "its misses are tuned for another device, so it will miss them again");
+}
+
+class TuneCommand {
+ public:
+  // Every input is checked before the database is opened to write.
+  TuneCommand(const TuneFlags& flags, const Environment& environment)
+      : flags_(flags),
+        environment_(environment),
+        options_(flags.search.parse()),
+        slice_(flags.shard ? Slice::parse(*flags.shard) : Slice()),
+        database_(flags.database.parse()),
+        inputs_(flags.inputs.load(InputFlags::Batches::required)),
+        stored_(Store::open_to_read(database_)),
+        campaigns_(plan_campaigns(flags, environment)) {
+    options_.renew = flags.stale;
+    if (flags.inputs.paths.empty()) {
+      ask_for_stale();
+      return;
+    }
+    for (Campaign& campaign : campaigns_) {
+      campaign.requests = inputs_.requests_on(campaign.target);
+      slice_.narrow(campaign.requests, campaign.target);
+    }
+    note_strangers(inputs_.misses, campaigns_);
+  }
+
+  void run() {
+    if (flags_.check) {
+      check();
+    } else {
+      tune_all();
+    }
+    if (!lost_.empty()) fail("{}; tune it from its file, or prune it", lost_.front());
+  }
+
+ private:
+  const Compiler& compiler_of(const Campaign& campaign) const {
+    return environment_.compiler_for(campaign.target);
+  }
+
+  void ask_for_stale() {
+    flags_.database.require_file();
+    const std::vector<Entry> entries = stored_ ? stored_->entries() : std::vector<Entry>();
+    if (!flags_.search.effort) options_.effort = Effort::quick;
+    for (Campaign& campaign : campaigns_) ask_for_stale(entries, campaign);
+    std::set<std::string> others;
+    for (const Entry& entry : entries) {
+      const auto serves = [&](const Campaign& each) { return entry.key.is_for(each.target); };
+      if (!entry.winners.empty() && std::ranges::none_of(campaigns_, serves))
+        others.insert(entry.key.device_text());
+    }
+    for (const std::string& device : others) print_note(device, "its winners are left as they are");
+  }
+
+  // All tuned problems are sliced, since those that are stale get fewer while other slices run.
+  void ask_for_stale(std::span<const Entry> entries, Campaign& campaign) {
+    std::vector<Key> keys;
+    for (const Entry& entry : entries) {
+      if (!entry.winners.empty() && entry.key.is_for(campaign.target)) keys.push_back(entry.key);
+    }
+    const std::set<Key> own = slice_.of(std::move(keys));
+    for (const Entry& entry : entries) {
+      if (!own.contains(entry.key)) continue;
+      const Record record = stored_->record(entry.key);
+      if (!find_flaw(record, {.compiler = compiler_of(campaign).identity()})) continue;
+      try {
+        campaign.requests.push_back({problem_of(record).operation,
+                                     {entry.key.batch},
+                                     {},
+                                     entry.names.empty() ? "" : entry.names.front()});
+      } catch (const InputError& error) {
+        lost_.emplace_back(error.what());
+      }
+      const auto effort = find_name<Effort>(entry.winners.front().effort);
+      if (!flags_.search.effort)
+        options_.effort = std::max(options_.effort, effort.value_or(Effort::normal));
+    }
+  }
+
+  std::string explain(Flaw flaw, const Record& record) const {
+    if (flaw == Flaw::missing) return Databases(database_, {}).describe_nearest(record.key);
+    if (flaw == Flaw::damaged) return record.damage;
+    if (flaw == Flaw::effort) return "its search had less effort or time than is asked for";
+    return fmt::format("it is stale: another {} made it", name_of(flaw));
+  }
+
+  void check() const {
+    std::vector<CheckedJob> checked;
+    for (const Campaign& campaign : campaigns_) {
+      Standard standard;
+      if (flags_.search.effort) standard = {options_.effort, options_.budget_s};
+      if (flags_.stale) standard.compiler = compiler_of(campaign).identity();
+      for (const TuneJob& job : campaign.jobs()) {
+        const Key key = Key::of(job.problem, campaign.target);
+        const Record record = stored_ ? stored_->record(key) : Record{key};
+        const std::optional<Flaw> flaw = find_flaw(record, standard);
+        checked.push_back({job, key, flaw, flaw ? explain(*flaw, record) : ""});
+      }
+    }
+    print_check(database_, checked, flags_.json);
+    const auto missing =
+        std::ranges::count_if(checked, [](const CheckedJob& job) { return job.flaw.has_value(); });
+    if (missing > 0) {
+      fail("{} of {} cases are not tuned in {}", missing, checked.size(),
+           printable(database_.string()));
+    }
+  }
+
+  void tune_all() {
+    const std::unique_ptr<Store> store = Store::open_to_write(database_);
+    std::size_t jobs = 0;
+    for (const Campaign& campaign : campaigns_) jobs += campaign.jobs().size();
+    options_.progress = progress_printer(jobs);
+    std::vector<std::future<TuneSummary>> summaries;
+    for (const Campaign& campaign : campaigns_) {
+      summaries.push_back(std::async(std::launch::async, [&] {
+        return campaign.stations.empty()
+                   ? guess(campaign.target, compiler_of(campaign), *store, campaign.jobs(),
+                           options_)
+                   : tune(campaign.stations, *store, campaign.jobs(), options_);
+      }));
+    }
+    for (std::size_t i = 0; i < summaries.size(); ++i) campaigns_[i].summary = summaries[i].get();
+    if (flags_.verify) {
+      for (const Campaign& campaign : campaigns_) verify(campaign);
+      fmt::print(stderr, "Every layer was loaded from the database, and matches the reference.\n");
+    }
+    const std::chrono::duration<double> elapsed = std::chrono::steady_clock::now() - began_;
+    print_report({database_, inputs_.model, slice_.count == 1, campaigns_, elapsed.count()},
+                 flags_.json);
+  }
+
+  // Requests each layer from the database as a program would, and runs it against the reference.
+  void verify(const Campaign& campaign) const {
+    const std::shared_ptr<Device>& device = campaign.stations.front().device;
+    Engine engine(device, {.database = database_, .on_miss = MissPolicy::fail}, {});
+    Bench::Staging staging;
+    for (const Request& request : campaign.requests) {
+      for (const Kernel& kernel : engine.request(request)) {
+        Bench bench(*device, {request.operation, kernel.info.batch});
         if (const auto error =
                 bench.find_error(kernel.main->plan, *kernel.main->executable, staging)) {
-          fail("the stored kernel of {} at batch {} is wrong: {}", excerpt(layer.name),
+          fail("the stored kernel of {} at batch {} is wrong: {}", excerpt(request.name),
                kernel.info.batch, *error);
         }
       }
     }
   }
-  fmt::print(stderr, "Every layer was loaded from the database, and matches the reference.\n");
-}
 
-void tune_files(const TuneFlags& flags, const Environment& environment) {
-  // Every input is checked before the database is opened.
-  const auto began = std::chrono::steady_clock::now();
-  const LayerSettings settings =
-      settings_from(flags.mask, flags.operation, flags.layout, flags.batches);
-  const auto in_manifest = [](const std::string& path) { return is_manifest(Source(path).file); };
-  if (!flags.batches && !std::ranges::all_of(flags.paths, in_manifest)) {
-    refuse("--batch is required; see 'maskforge tune --help'");
-  }
-  const double max_density = parse_real("--max-density", flags.max_density.value_or("0.9"), 0, 1);
-  const auto effort = parse_name<Effort>(flags.effort.value_or("normal"));
-  const auto threads = static_cast<int>(parse_integer("--jobs", flags.jobs.value_or("0"), 0, 1024));
-  std::optional<double> budget_s;
-  if (flags.budget) budget_s = parse_real("--budget", *flags.budget, 0, 1e7);
-  const std::filesystem::path database = flags.database.parse();
-
-  const Model model = load_model(flags.paths, settings, max_density);
-  Store::open_to_read(database);  // refuses a foreign file, even where there is no device
-  const std::shared_ptr<Device> device = environment.open_device(flags.device.value_or(""));
-  std::vector<TuneJob> jobs;
-  for (const Layer& layer : model.layers) {
-    if (layer.settings.batches.empty()) {
-      refuse("the layer {} has no 'batches'; add them, or give --batch", excerpt(layer.name));
-    }
-    for (const auto& operation :
-         operations_to_tune(layer.mask, parameters_on(device->target(), layer.settings))) {
-      for (const i64 batch : layer.settings.batches)
-        jobs.push_back({layer.name, {operation, batch}});
-    }
-  }
-
-  TuneOptions options = options_for(environment, *device);
-  options.effort = effort;
-  options.budget_s = budget_s;
-  options.compile_threads = threads;
-  std::size_t done = 0;
-  options.progress = [&](const TuneJob& job, const TuneResult& result) {
-    print_progress(++done, jobs.size(), job, result);
-  };
-  const TuneSummary summary = tune(*device, *Store::open_to_write(database), jobs, options);
-  if (flags.verify) check_stored(device, database, model);
-  const std::chrono::duration<double> elapsed = std::chrono::steady_clock::now() - began;
-  print_report({device->target(), database, model, jobs, summary, elapsed.count()}, flags.json);
-}
-
-struct WorkerFlags {
-  std::string device;
+  const TuneFlags& flags_;
+  const Environment& environment_;
+  const std::chrono::steady_clock::time_point began_ = std::chrono::steady_clock::now();
+  TuneOptions options_;
+  const Slice slice_;
+  const fs::path database_;
+  const Inputs inputs_;
+  const std::unique_ptr<Store> stored_;  // null if there is nothing yet
+  std::vector<Campaign> campaigns_;
+  std::vector<std::string> lost_;  // why some stale problems cannot be tuned again
 };
-
-struct NoFlags {};
-
-void answer_tune_request(const Environment& environment) {
-  // The thread that started this process may be pinned, but a CPU's key counts its process's cores.
-  if (cpu_set_t allowed; ::sched_getaffinity(::getppid(), sizeof allowed, &allowed) == 0) {
-    ::sched_setaffinity(0, sizeof allowed, &allowed);
-  }
-  Channel channel = Channel::to_parent();
-  const std::optional<Bytes> message = channel.receive();
-  if (!message) return;
-  std::string failure;
-  try {
-    const TuneRequest request = TuneRequest::decode(*message);
-    const std::shared_ptr<Device> device = environment.open_device(request.device);
-    std::vector<TuneJob> jobs;
-    for (const i64 batch : buckets(request.batches))
-      jobs.push_back({request.name, {request.operation, batch}});
-    tune(*device, *Store::open_to_write(request.database), jobs, options_for(environment, *device));
-  } catch (const std::exception& error) {
-    failure = error.what();
-  }
-  channel.send(bytes_of(failure));
-}
-
-void add_internal_commands(const Command& root, const Environment& environment) {
-  const Command worker = root.hidden_command(kWorkerCommand);
-  auto& flags = worker.on_run<WorkerFlags>([&environment](const WorkerFlags& given) {
-    Channel channel = Channel::to_parent();
-    serve_orders(channel, *environment.open_device(given.device));
-  });
-  worker.required("device", "DEVICE", flags.device, "");
-  root.hidden_command(kTuneRequestCommand).on_run<NoFlags>([&environment](NoFlags /*none*/) {
-    answer_tune_request(environment);
-  });
-}
 
 }  // namespace
 
-void add_tune_commands(const Command& root, const Environment& environment) {
+void add_tune_command(const Command& root, const Environment& environment) {
   const Command command = root.command("tune", "Find the fastest kernels and store them");
-  auto& flags = command.on_run<TuneFlags>(
-      [&environment](const TuneFlags& given) { tune_files(given, environment); });
-  command.required("paths", "PATH", flags.paths,
-                   "Mask or weight files, checkpoints, folders of them, or JSON manifests");
-  command.option("--batch", "M,M,...", flags.batches,
-                 "The batches to tune for; required unless a manifest has them");
-  command.option("--max-density", "D", flags.max_density,
-                 "Skip a checkpoint's matrices that are denser; 0.9 by default");
-  flags.mask.add_to(command);
-  flags.operation.add_to(command);
-  flags.operation.add_training_to(command);
-  flags.layout.add_to(command);
+  auto& flags = command.on_run<TuneFlags>([&environment](const TuneFlags& given) {
+    check_combination(given);
+    TuneCommand(given, environment).run();
+  });
+  flags.inputs.add_to(command,
+                      "Mask or weight files, checkpoints, folders of them, JSON manifests, or "
+                      ".jsonl files of misses");
   flags.database.add_to(command);
-  add_device_flag(command, flags.device);
-  command.option("--effort", "LEVEL", flags.effort, all_names<Effort>() + "; normal by default");
-  command.option("--budget", "SECONDS", flags.budget,
-                 "Cut the searches short to end in about this time");
-  command.option("-j,--jobs", "N", flags.jobs, "Compiles at a time; one for each core by default");
+  flags.devices.add_to(command);
+  flags.search.add_to(command, "Cut the searches short to end in about this time");
+  command.option("--shard", "I/N", flags.shard,
+                 "Take only the Ith of N parts of the work; count from 0 or from 1");
+  command.flag("--stale", flags.stale,
+               "Renew what another compiler or version made; without paths, all of it");
+  command.flag("--check", flags.check, "Change nothing, and exit 1 if anything is not tuned");
+  command.flag("--no-measure", flags.no_measure, "Run nothing, and store the best guesses");
+  command.option("--arch", "ARCH", flags.arch,
+                 "With --no-measure: for a device that is not present, such as sm_80");
+  command.option("--processors", "N", flags.processors,
+                 "With --no-measure: the SMs or cores to plan for");
   command.flag("--verify", flags.verify, "Then load each layer, run it, and check its result");
   add_json_flag(command, flags.json);
-  add_internal_commands(root, environment);
 }
 
 }  // namespace maskforge::cli

@@ -2,43 +2,36 @@
 
 #include "cli/output.h"
 #include "cli/shard_balance.h"
-#include "problem/training.h"
-#include "runtime/layout_choice.h"
+#include "cli/tune_setup.h"
 
 namespace maskforge::cli {
 namespace {
 
-// Adds the winners that a layer will use for its next operation's jobs.
-void choose_winners(const TuneReport& report, const LayerSettings& settings,
-                    std::vector<const Winner*>& chosen) {
-  std::vector<LayoutTimes> times;
-  for (std::size_t job = chosen.size(); times.size() < settings.batches.size(); ++job) {
-    LayoutTimes& by_layout = times.emplace_back();
-    for (const Winner& winner : report.summary.results[job].winners) {
-      by_layout[parse_name<Layout>(winner.layout)] = winner.time_us.value_or(1);
-    }
-  }
-  const std::vector<Layout> layouts = choose_layouts(times, {settings.compact, settings.layouts});
-  if (layouts.empty()) fail("the database lost winners while they were being tuned");
-  for (const Layout layout : layouts) {
-    const std::vector<Winner>& winners = report.summary.results[chosen.size()].winners;
-    chosen.push_back(&*std::ranges::find(winners, name_of(layout), &Winner::layout));
-  }
-}
-
-// One for each job.
-std::vector<const Winner*> chosen_winners(const TuneReport& report) {
+// The winner that each job's layer will use.
+std::vector<const Winner*> chosen_winners(const Campaign& campaign) {
+  const std::vector<TuneResult>& results = campaign.summary.results;
   std::vector<const Winner*> chosen;
-  for (const Layer& layer : report.model.layers) {
-    for (std::size_t i = 0; i < operation_count(layer.settings.parameters); ++i)
-      choose_winners(report, layer.settings, chosen);
+  for (const Request& request : campaign.requests) {
+    std::vector<LayoutTimes> times;
+    for (std::size_t job = chosen.size(); times.size() < request.batches.size(); ++job) {
+      LayoutTimes& by_layout = times.emplace_back();
+      for (const Winner& winner : results[job].winners) {
+        by_layout[parse_name<Layout>(winner.layout)] = winner.expected_us();
+      }
+    }
+    const std::vector<Layout> layouts = choose_layouts(times, request.rules);
+    if (layouts.empty()) fail("the database lost winners while they were being tuned");
+    for (const Layout layout : layouts) {
+      const std::vector<Winner>& winners = results[chosen.size()].winners;
+      chosen.push_back(&*std::ranges::find(winners, name_of(layout), &Winner::layout));
+    }
   }
   return chosen;
 }
 
-std::string label_of(const TuneJob& job) {
-  const Operation& operation = *job.problem.operation;
-  return operation.is_live() ? fmt::format("{} ({})", job.name, operation.name()) : job.name;
+std::vector<ShardBalance> balances_of(const TuneReport& report, const Campaign& campaign) {
+  if (!report.whole_model || campaign.stations.empty()) return {};
+  return shard_balances(report.model, chosen_winners(campaign));
 }
 
 const Winner* dense_winner(std::span<const Winner> winners) {
@@ -51,44 +44,63 @@ std::string dense_family(std::span<const Winner> winners) {
   return dense == nullptr ? "" : dense->family;
 }
 
-const char* status_of(const TuneResult& result) { return result.cached ? "cached" : "tuned"; }
+const char* status_of(const TuneResult& result) {
+  if (result.cached) return "cached";
+  return result.measured_on.empty() ? "unmeasured" : "tuned";
+}
 
-void print_as_json(const TuneReport& report, std::span<const Winner* const> chosen) {
+Json describe(const TuneJob& job, const Key& key) {
+  return {{"name", job.name},    {"mask_hash", key.mask_hash},
+          {"op", key.operation}, {"parameters", parse_or_text(key.parameters)},
+          {"batch", key.batch},  {"device", key.device}};
+}
+
+void add_results(Json& results, const Campaign& campaign) {
+  const std::vector<TuneJob> jobs = campaign.jobs();
+  const std::vector<const Winner*> chosen = chosen_winners(campaign);
+  for (std::size_t i = 0; i < jobs.size(); ++i) {
+    const TuneResult& result = campaign.summary.results[i];
+    results.emplace_back(describe(jobs[i], Key::of(jobs[i].problem, campaign.target)))
+        .update({{"status", status_of(result)},
+                 {"family", chosen[i]->family},
+                 {"layout", chosen[i]->layout},
+                 {"config", parse_or_text(chosen[i]->config)},
+                 {"time_us", to_json(chosen[i]->time_us)},
+                 {"dense_us", to_json(dense_time(result.winners))},
+                 {"dense_family", dense_family(result.winners)},
+                 {"trials", result.trials},
+                 {"measured_on", result.measured_on.empty() ? Json() : Json(result.measured_on)}});
+  }
+}
+
+void print_as_json(const TuneReport& report) {
   Json results = Json::array();
-  for (std::size_t i = 0; i < chosen.size(); ++i) {
-    const Key key = Key::of(report.jobs[i].problem, report.target);
-    const TuneResult& result = report.summary.results[i];
-    results.push_back({{"name", report.jobs[i].name},
-                       {"mask_hash", key.mask_hash},
-                       {"operation", key.operation},
-                       {"parameters", parse_or_text(key.parameters)},
-                       {"batch", key.batch},
-                       {"status", status_of(result)},
-                       {"family", chosen[i]->family},
-                       {"layout", chosen[i]->layout},
-                       {"config", parse_or_text(chosen[i]->config)},
-                       {"time_us", to_json(chosen[i]->time_us)},
-                       {"dense_us", to_json(dense_time(result.winners))},
-                       {"dense_family", dense_family(result.winners)},
-                       {"trials", result.trials}});
+  Json shards = Json::array();
+  int compiles = 0;
+  int trials = 0;
+  for (const Campaign& campaign : report.campaigns) {
+    add_results(results, campaign);
+    compiles += campaign.summary.compiles;
+    trials += campaign.summary.trials;
+    for (const ShardBalance& balance : balances_of(report, campaign)) {
+      shards.push_back({{"name", balance.name},
+                        {"batch", balance.batch},
+                        {"device", campaign.target.device},
+                        {"blocks", balance.blocks},
+                        {"block_imbalance", imbalance(balance.blocks)},
+                        {"time_us", balance.times_us},
+                        {"time_imbalance", imbalance(balance.times_us)}});
+    }
   }
   Json skipped = Json::array();
   for (const auto& [name, reason] : report.model.skipped)
     skipped.push_back({{"name", name}, {"reason", reason}});
-  Json shards = Json::array();
-  for (const ShardBalance& balance : shard_balances(report.model, chosen)) {
-    shards.push_back({{"name", balance.name},
-                      {"batch", balance.batch},
-                      {"blocks", balance.blocks},
-                      {"block_imbalance", imbalance(balance.blocks)},
-                      {"time_us", balance.times_us},
-                      {"time_imbalance", imbalance(balance.times_us)}});
-  }
-  print_json({{"device", report.target.device},
-              {"arch", report.target.arch},
+  const Target& first = report.campaigns.front().target;
+  print_json({{"device", first.device},
+              {"arch", first.arch},
               {"database", report.database.string()},
-              {"compiles", report.summary.compiles},
-              {"trials", report.summary.trials},
+              {"compiles", compiles},
+              {"trials", trials},
               {"seconds", report.seconds},
               {"results", std::move(results)},
               {"skipped", std::move(skipped)},
@@ -110,54 +122,78 @@ void print_balances(std::span<const ShardBalance> balances) {
   print_table(rows);
 }
 
-void print_as_table(const TuneReport& report, std::span<const Winner* const> chosen) {
+void print_as_table(const TuneReport& report, const Campaign& campaign) {
+  const std::vector<TuneJob> jobs = campaign.jobs();
+  if (jobs.empty()) return fmt::print("There is nothing to tune.\n");
+  const std::vector<const Winner*> chosen = chosen_winners(campaign);
   std::vector<std::vector<std::string>> rows{{"layer", "shape", "block", "density", "batch",
                                               "kernel", "layout", "time us", "dense us", "dense by",
                                               "speed-up", "status"}};
   int dense_wins = 0;
-  for (std::size_t i = 0; i < chosen.size(); ++i) {
-    const TuneJob& job = report.jobs[i];
-    const Mask mask = job.problem.operation->masks().front();
-    const std::optional<double> dense_us = dense_time(report.summary.results[i].winners);
-    rows.push_back({label_of(job), to_string(mask.shape()), to_string(mask.block()),
-                    fmt::format("{:.1f}%", 100 * mask.density()), std::to_string(job.problem.batch),
-                    chosen[i]->family, chosen[i]->layout, format_time(chosen[i]->time_us),
-                    format_time(dense_us), dense_family(report.summary.results[i].winners),
-                    format_speedup(chosen[i]->time_us, dense_us),
-                    status_of(report.summary.results[i])});
-    dense_wins += chosen[i]->layout == name_of(Layout::dense) ? 1 : 0;
+  for (std::size_t i = 0; i < jobs.size(); ++i) {
+    const TuneResult& result = campaign.summary.results[i];
+    const Mask mask = jobs[i].problem.operation->masks().front();
+    const std::optional<double> dense_us = dense_time(result.winners);
+    rows.push_back({label_of(jobs[i]), to_string(mask.shape()), to_string(mask.block()),
+                    fmt::format("{:.1f}%", 100 * mask.density()),
+                    std::to_string(jobs[i].problem.batch), chosen[i]->family, chosen[i]->layout,
+                    format_time(chosen[i]->time_us), format_time(dense_us),
+                    dense_family(result.winners), format_speedup(chosen[i]->time_us, dense_us),
+                    status_of(result)});
+    dense_wins += chosen[i]->time_us && chosen[i]->layout == name_of(Layout::dense) ? 1 : 0;
   }
   print_table(rows);
-  print_balances(shard_balances(report.model, chosen));
+  print_balances(balances_of(report, campaign));
   if (dense_wins > 0) {
     fmt::print(
         "\nDense is fastest in {} of {} cases, so those layers hold the whole matrix. Larger "
         "blocks or a lower density would pay; --compact keeps them sparse.\n",
         dense_wins, chosen.size());
   }
+  const Target& target = campaign.target;
   fmt::print("\n{}: {} compiles and {} trials in {:.1f} s; the winners are in {}\n",
-             report.target.device, report.summary.compiles, report.summary.trials, report.seconds,
+             target.device.empty() ? target.arch + ", unmeasured" : target.device,
+             campaign.summary.compiles, campaign.summary.trials, report.seconds,
              printable(report.database.string()));
 }
 
 }  // namespace
+
+std::vector<TuneJob> Campaign::jobs() const {
+  std::vector<TuneJob> all;
+  for (const Request& request : requests) {
+    for (const i64 batch : request.batches)
+      all.push_back({request.name, {request.operation, batch}});
+  }
+  return all;
+}
 
 std::optional<double> dense_time(std::span<const Winner> winners) {
   const Winner* const dense = dense_winner(winners);
   return dense == nullptr ? std::nullopt : dense->time_us;
 }
 
-void print_progress(std::size_t done, std::size_t total, const TuneJob& job,
-                    const TuneResult& result) {
-  if (result.cached || result.winners.empty()) return;
-  const Winner& best = result.winners.front();
-  fmt::print(stderr, "[{}/{}] {}, batch {}: {} us by {}, best of {} trials\n", done, total,
-             printable(label_of(job)), job.problem.batch, format_time(best.time_us), best.family,
-             result.trials);
+void print_report(const TuneReport& report, bool json) {
+  if (json) return print_as_json(report);
+  for (const Campaign& campaign : report.campaigns) {
+    if (&campaign != report.campaigns.data()) fmt::print("\n");
+    print_as_table(report, campaign);
+  }
 }
 
-void print_report(const TuneReport& report, bool json) {
-  (json ? print_as_json : print_as_table)(report, chosen_winners(report));
+void print_check(const std::filesystem::path& database, std::span<const CheckedJob> jobs,
+                 bool json) {
+  Json results = Json::array();
+  std::vector<std::vector<std::string>> rows{{"layer", "batch", "device", "why it is not tuned"}};
+  for (const auto& [job, key, flaw, reason] : jobs) {
+    results.emplace_back(describe(job, key))
+        .update(
+            {{"status", flaw ? "missing" : "cached"}, {"reason", flaw ? Json(reason) : Json()}});
+    if (flaw) rows.push_back({label_of(job), std::to_string(key.batch), key.device_text(), reason});
+  }
+  if (json) return print_json({{"database", database.string()}, {"results", std::move(results)}});
+  if (rows.size() > 1) return print_table(rows);
+  fmt::print("All {} cases are in {}\n", jobs.size(), printable(database.string()));
 }
 
 }  // namespace maskforge::cli

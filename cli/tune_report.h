@@ -1,24 +1,42 @@
 #pragma once
 
 #include "cli/model.h"
+#include "runtime/engine.h"
 #include "tuner/tuner.h"
 
 namespace maskforge::cli {
 
-void print_progress(std::size_t done, std::size_t total, const TuneJob& job,
-                    const TuneResult& result);
+// The part of a run that is for one kind of device.
+struct Campaign {
+  Target target;
+  std::vector<Station> stations;  // none, if nothing is measured
+  std::vector<Request> requests;
+  TuneSummary summary;
+
+  // For each request in turn, one for each of its batches.
+  std::vector<TuneJob> jobs() const;
+};
 
 struct TuneReport {
-  Target target;
   std::filesystem::path database;
   const Model& model;
-  std::span<const TuneJob> jobs;  // for each layer in turn, one for each of its batches
-  const TuneSummary& summary;
+  bool whole_model;  // whether the requests begin with all of the model's
+  std::span<const Campaign> campaigns;
   double seconds;
 };
 
 // Shows, beside dense, the kernels that a request under the same rules will get.
 void print_report(const TuneReport& report, bool json);
+
+struct CheckedJob {
+  TuneJob job;
+  Key key;
+  std::optional<Flaw> flaw;
+  std::string reason;
+};
+
+void print_check(const std::filesystem::path& database, std::span<const CheckedJob> jobs,
+                 bool json);
 
 // The time of the dense layout's winner.
 std::optional<double> dense_time(std::span<const Winner> winners);

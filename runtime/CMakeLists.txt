@@ -8,6 +8,7 @@ maskforge_add_part(runtime
   linear_layer.cpp
   live_kernels.cpp
   live_linear.cpp
+  miss_file.cpp
   operand_checks.cpp
   process.cpp
   shared_library.cpp

@@ -181,7 +181,8 @@ maskforge_status maskforge_library_create(const maskforge_library_options* optio
     }
     LibraryOptions own{.database = text_or_empty(given.database),
                        .device = text_or_empty(given.device),
-                       .on_miss = static_cast<MissPolicy>(given.on_miss)};
+                       .on_miss = static_cast<MissPolicy>(given.on_miss),
+                       .miss_file = text_or_empty(given.miss_file)};
     for (const char* file : items_of(given.read_only_databases, given.read_only_database_count,
                                      "read_only_databases")) {
       own.read_only_databases.push_back(path_from(file));

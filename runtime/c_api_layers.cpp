@@ -94,6 +94,10 @@ maskforge_status maskforge_linear_create(const maskforge_library* library,
   });
 }
 
+maskforge_status maskforge_linear_refresh(const maskforge_linear* layer, maskforge_linear** fresh) {
+  return create(fresh, [&] { return required(layer, "the layer").layer.refresh(); });
+}
+
 maskforge_status maskforge_linear_get_info(const maskforge_linear* layer,
                                            maskforge_linear_info* info) {
   return guarded([&] {

@@ -1,5 +1,7 @@
 #include "runtime/databases.h"
 
+#include <fmt/format.h>
+
 #include <algorithm>
 
 #include "generator/plan.h"
@@ -18,8 +20,9 @@ constexpr std::chrono::milliseconds kWritePatience{16};
 
 }  // namespace
 
-Databases::Databases(const fs::path& writable, std::span<const fs::path> read_only)
-    : writable_(database_path(writable)) {
+Databases::Databases(const fs::path& writable, std::span<const fs::path> read_only,
+                     const fs::path& miss_file)
+    : writable_(database_path(writable)), miss_file_(miss_file) {
   sources_.push_back({writable_});
   for (const fs::path& path : read_only) {
     if (path.empty()) refuse("a read-only database has an empty path");
@@ -40,7 +43,8 @@ void Databases::for_each_store(Read read) {
     const auto began = std::chrono::steady_clock::now();
     if (began < source.resting_until) continue;
     try {
-      if (!source.store) source.store = Store::open_to_read(source.path, kReadPatience);
+      if (!source.store || source.store->is_replaced())
+        source.store = Store::open_to_read(source.path, kReadPatience);
       source.trouble = source.store
                            ? ""
                            : fmt::format("{} is missing or empty", printable(source.path.string()));
@@ -108,6 +112,22 @@ std::vector<Key> Databases::nearest(const Key& key) {
   return found;
 }
 
+std::vector<Key> Databases::unmeasured_keys(const Key& key) {
+  std::vector<Key> found = nearest(key);
+  std::erase_if(found, [&](const Key& other) { return !other.stands_in_for(key); });
+  std::ranges::stable_sort(found, {}, [&](const Key& other) {
+    return std::pair(other.processors > key.processors,
+                     std::abs(other.processors - key.processors));
+  });
+  return found;
+}
+
+std::string Databases::describe_nearest(const Key& key) {
+  const std::vector<Key> others = nearest(key);
+  if (others.empty()) return "no database has this mask";
+  return fmt::format("the nearest record has {}", fmt::join(key.differences(others[0]), "; "));
+}
+
 std::vector<std::string> Databases::troubles() {
   const std::scoped_lock lock(mutex_);
   std::vector<std::string> found;
@@ -119,6 +139,11 @@ std::vector<std::string> Databases::troubles() {
 
 void Databases::record_miss(const Problem& problem, const Target& target, const std::string& name) {
   try_write([&](Store& store) { store.put_miss(problem, target, name); });
+  try {
+    miss_file_.append(problem, target, name);
+  } catch (const Error& error) {
+    log_line("warning: {}", error.what());
+  }
 }
 
 void Databases::keep(std::span<const Binary> binaries) {

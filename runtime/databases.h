@@ -3,6 +3,7 @@
 #include <set>
 
 #include "cache/store.h"
+#include "runtime/miss_file.h"
 
 namespace maskforge {
 
@@ -11,8 +12,8 @@ namespace maskforge {
 // best-effort and brief.
 class Databases {
  public:
-  Databases(const std::filesystem::path& writable,
-            std::span<const std::filesystem::path> read_only);
+  Databases(const std::filesystem::path& writable, std::span<const std::filesystem::path> read_only,
+            const std::filesystem::path& miss_file = {});
   Databases(const Databases&) = delete;
   Databases& operator=(const Databases&) = delete;
   ~Databases();
@@ -26,6 +27,11 @@ class Databases {
 
   // Tuned keys of the same mask, those that differ least first.
   std::vector<Key> nearest(const Key& key);
+  // Those of them that are the same problem on no particular device of the architecture. The ones
+  // that were planned for up to the key's processors come first, and of those the closest.
+  std::vector<Key> unmeasured_keys(const Key& key);
+  // Says how the nearest record differs.
+  std::string describe_nearest(const Key& key);
   // What went wrong in the last read of each database.
   std::vector<std::string> troubles();
 
@@ -50,6 +56,7 @@ class Databases {
   void try_write(Write write);
 
   const std::filesystem::path writable_;
+  MissFile miss_file_;
   std::mutex mutex_;
   std::vector<Source> sources_;
   std::filesystem::path temporary_folder_;

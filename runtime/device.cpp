@@ -20,12 +20,12 @@ const Compiler& gpu_compiler() { return cuda::nvrtc(); }
 
 // A GPU that is there but unfit is an error and not a reason to take the CPU, since the caller's
 // buffers may be on it.
-bool has_gpu() {
+int gpu_count() {
   try {
-    return cuda::device_count() > 0;
+    return cuda::device_count();
   } catch (const Error& error) {
     log_line("using the CPU: {}", error.what());
-    return false;
+    return 0;
   }
 }
 
@@ -37,7 +37,7 @@ bool has_gpu() {
 
 std::shared_ptr<Device> open_gpu(std::optional<int> /*ordinal*/) { left_out(); }
 const Compiler& gpu_compiler() { left_out(); }
-bool has_gpu() { return false; }
+int gpu_count() { return 0; }
 
 #endif
 
@@ -51,8 +51,15 @@ const Compiler& compiler_for(const Target& target) {
   return target.is_cpu() ? cpu::llvm() : gpu_compiler();
 }
 
+std::vector<std::string> local_devices() {
+  std::vector<std::string> specs(gpu_count());
+  for (std::size_t i = 0; i < specs.size(); ++i) specs[i] = fmt::format("cuda:{}", i);
+  if (specs.empty()) specs.emplace_back("cpu");
+  return specs;
+}
+
 std::shared_ptr<Device> open_device(std::string_view spec) {
-  if (spec.empty()) spec = has_gpu() ? "cuda" : "cpu";
+  if (spec.empty()) spec = gpu_count() > 0 ? "cuda" : "cpu";
   if (spec == "cpu") return cpu::open_device();
   if (spec == "cuda") return open_gpu(std::nullopt);
   constexpr std::string_view kPrefix = "cuda:";

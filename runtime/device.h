@@ -84,6 +84,9 @@ class Device {
 // Needs no device.
 const Compiler& compiler_for(const Target& target);
 
+// The specs of all GPUs, else the CPU's.
+std::vector<std::string> local_devices();
+
 // `spec` is "cpu", "cuda" or "cuda:N", or empty for a GPU if there is one, else the CPU.
 std::shared_ptr<Device> open_device(std::string_view spec);
 

@@ -8,13 +8,20 @@
 #include "runtime/tune_request.h"
 
 namespace maskforge {
+namespace {
+
+constexpr std::string_view kUnusable = "is damaged, or is from another version of maskforge";
+
+double time_of(const Winner& winner) { return std::max(winner.expected_us(), 1e-3); }
+
+}  // namespace
 
 Engine::Engine(std::shared_ptr<Device> device, const LibraryOptions& options,
                std::filesystem::path executable)
     : device_(std::move(device)),
       on_miss_(options.on_miss),
       executable_(std::move(executable)),
-      databases_(options.database, options.read_only_databases) {}
+      databases_(options.database, options.read_only_databases, options.miss_file) {}
 
 void Engine::warm_up() {
   const char byte = 0;
@@ -24,11 +31,33 @@ void Engine::warm_up() {
 
 KernelSet Engine::request(const Request& request) {
   KernelSet kernels;
-  for (const auto& [info, programs] : resolve(request)) {
-    kernels.push_back(
-        {info, load(programs.main), programs.fallback ? load(*programs.fallback) : nullptr});
+  for (const Choice& choice : resolve(request)) kernels.push_back(load(choice));
+  return kernels;
+}
+
+KernelSet Engine::refresh(const std::shared_ptr<const Operation>& operation, KernelSet kernels,
+                          const std::set<Layout>& layouts) {
+  for (Kernel& kernel : kernels) {
+    Bucket bucket{{operation, kernel.info.batch}};
+    const Key key = Key::of(bucket.problem, device_->target());
+    for (const Winner& winner : databases_.winners(key)) {
+      const std::optional<Option> option = stored_option(key, winner);
+      if (option && layouts.contains(option->config.layout) &&
+          device_->can_run(option->programs->main.plan)) {
+        kernel = load(choice_of(bucket, *option));
+        break;
+      }
+    }
   }
   return kernels;
+}
+
+Choice Engine::choice_of(const Bucket& bucket, const Option& option) const {
+  const auto time_us = bucket.miss.empty() ? std::optional(option.time_us) : std::nullopt;
+  return {{bucket.problem.batch, option.origin, option.config.family, name_of(option.config.layout),
+           time_us, bucket.miss},
+          *option.programs,
+          option.target.value_or(device_->target())};
 }
 
 std::vector<Choice> Engine::resolve(const Request& request) {
@@ -43,13 +72,7 @@ std::vector<Choice> Engine::resolve(const Request& request) {
   resolve_misses(request, points);
   const std::vector<const Option*> chosen = choose(points, request.rules);
   std::vector<Choice> choices;
-  for (const Bucket& bucket : points) {
-    const Option& option = *chosen[choices.size()];
-    const auto time_us = bucket.miss.empty() ? std::optional(option.time_us) : std::nullopt;
-    choices.push_back({{bucket.problem.batch, option.origin, option.config.family,
-                        name_of(option.config.layout), time_us, bucket.miss},
-                       *option.programs});
-  }
+  for (const Bucket& bucket : points) choices.push_back(choice_of(bucket, *chosen[choices.size()]));
   return choices;
 }
 
@@ -58,7 +81,7 @@ std::vector<i64> Engine::tuned_batches(const std::shared_ptr<const Operation>& o
   std::vector<i64> batches;
   for (const Key& other : databases_.nearest(key)) {
     key.batch = other.batch;
-    if (key == other) batches.push_back(other.batch);
+    if (key == other || other.stands_in_for(key)) batches.push_back(other.batch);
   }
   return batches;
 }
@@ -74,47 +97,82 @@ const std::vector<Candidate>& Engine::trusted_candidates(Bucket& bucket) {
   return candidates;
 }
 
-// A bucket hits if it has a winner in plain BSR, the one layout that every request allows.
+bool Engine::has_compiler() const {
+  try {
+    device_->compiler().identity();
+    return true;
+  } catch (const Error&) {
+    return false;
+  }
+}
+
+std::optional<Engine::Option> Engine::stored_option(const Key& key, const Winner& winner) {
+  auto stored = stored_programs(winner, [&](const auto& id) { return databases_.binary(id); });
+  if (!stored) return std::nullopt;
+  return Option{stored->main.plan.config, winner.time_us ? Origin::tuned : Origin::unmeasured,
+                time_of(winner), std::move(stored), target_of(key, winner)};
+}
+
+// A bucket is served if it has an option in plain BSR, the one layout that every request allows.
+bool Engine::settle(Bucket& bucket) {
+  const bool served = std::ranges::any_of(
+      bucket.options, [](const Option& option) { return option.config.layout == Layout::bsr; });
+  if (!served) bucket.options.clear();
+  return served;
+}
+
 void Engine::look_up(Bucket& bucket) {
   const Key key = Key::of(bucket.problem, device_->target());
   const std::vector<Winner> winners = databases_.winners(key);
   bucket.options.clear();
+  bucket.miss.clear();
   for (const Winner& winner : winners) {
-    const double time_us = std::max(winner.time_us.value_or(1), 1e-3);
-    auto stored = stored_programs(winner, [&](const auto& id) { return databases_.binary(id); });
-    if (stored) {
-      bucket.options.push_back(
-          {stored->main.plan.config, Origin::tuned, time_us, std::move(stored)});
-    } else if (on_miss_ != MissPolicy::fail) {
+    if (std::optional<Option> stored = stored_option(key, winner)) {
+      bucket.options.push_back(std::move(*stored));
+    } else if (on_miss_ != MissPolicy::fail && has_compiler()) {
+      log_line("warning: a winner for {} is stale or damaged", key.text());
       const std::optional<Config> config = Config::parse(winner.config);
       if (config && is_candidate(trusted_candidates(bucket), *config)) {
-        bucket.options.push_back({*config, Origin::recompiled, time_us});
+        bucket.options.push_back({*config, Origin::recompiled, time_of(winner)});
       }
     }
   }
-  const bool hit = std::ranges::any_of(
-      bucket.options, [](const Option& option) { return option.config.layout == Layout::bsr; });
-  if (!hit) bucket.options.clear();
-  bucket.miss = hit ? "" : describe_miss(key, !winners.empty());
+  if (settle(bucket)) return;
+  std::string cause = look_up_unmeasured(bucket);
+  if (!winners.empty()) cause = fmt::format("its winner {}", kUnusable);
+  if (cause.empty()) cause = databases_.describe_nearest(key);
+  for (const std::string& trouble : databases_.troubles()) cause += "; " + trouble;
+  bucket.miss =
+      fmt::format("no tuned kernel for mask {} at batch {}: {}", key.mask_hash, key.batch, cause);
 }
 
-std::string Engine::describe_miss(const Key& key, bool has_unusable_winner) {
-  std::string cause = "no database has this mask";
-  if (has_unusable_winner) {
-    cause = "its winner is damaged, or is from another version of maskforge";
-  } else if (const std::vector<Key> others = databases_.nearest(key); !others.empty()) {
-    cause = fmt::format("the nearest record has {}", fmt::join(key.differences(others[0]), "; "));
+// A plan is right on any device of its architecture. But one for more SMs than there are may need
+// a second wave of CTAs, so a fresh guess is better if there can be one.
+std::string Engine::look_up_unmeasured(Bucket& bucket) {
+  const Target& target = device_->target();
+  const Key key = Key::of(bucket.problem, target);
+  std::string found;
+  for (const Key& other : databases_.unmeasured_keys(key)) {
+    found = fmt::format("it has only an unmeasured winner, for {}", other.device_text());
+    const bool oversized = !target.is_cpu() && other.processors > key.processors;
+    const bool can_do_better =
+        on_miss_ == MissPolicy::tune || (on_miss_ == MissPolicy::heuristic && oversized);
+    if (can_do_better && has_compiler()) break;
+    const std::set<std::string> rejected = databases_.rejected_configs(key);
+    for (const Winner& winner : databases_.winners(other)) {
+      std::optional<Option> stored = stored_option(other, winner);
+      if (stored && !rejected.contains(winner.config)) bucket.options.push_back(std::move(*stored));
+    }
+    if (settle(bucket)) break;
+    found = fmt::format("its unmeasured winner failed a trial, {}", kUnusable);
   }
-  for (const std::string& trouble : databases_.troubles()) cause += "; " + trouble;
-  return fmt::format("no tuned kernel for mask {} at batch {}: {}", key.mask_hash, key.batch,
-                     cause);
+  return found;
 }
 
 void Engine::resolve_misses(const Request& request, std::vector<Bucket>& buckets) {
-  const auto missed = [](const Bucket& bucket) { return bucket.options.empty(); };
   std::vector<i64> batches;
   for (const Bucket& bucket : buckets) {
-    if (missed(bucket)) batches.push_back(bucket.problem.batch);
+    if (bucket.options.empty()) batches.push_back(bucket.problem.batch);
   }
   if (on_miss_ == MissPolicy::tune && !batches.empty()) {
     tune_in_child(executable_, {request.operation, batches, request.name, device_->spec(),
@@ -122,12 +180,12 @@ void Engine::resolve_misses(const Request& request, std::vector<Bucket>& buckets
     for (Bucket& bucket : buckets) look_up(bucket);
   }
   for (const Bucket& bucket : buckets) {
-    if (!missed(bucket)) continue;
+    if (bucket.miss.empty()) continue;
     log_line("{}", bucket.miss);
     databases_.record_miss(bucket.problem, device_->target(), request.name);
   }
   for (Bucket& bucket : buckets) {
-    if (!missed(bucket)) continue;
+    if (!bucket.options.empty()) continue;
     if (on_miss_ != MissPolicy::heuristic) throw MissError(bucket.miss);
     guess(bucket);
   }
@@ -143,8 +201,10 @@ void Engine::guess(Bucket& bucket) {
     bucket.options.push_back({candidate.config, origin, candidate.estimate_us});
   };
   for (const Key& other : databases_.nearest(key)) {
-    if (other.operation != key.operation || other.arch != key.arch || other.batch != key.batch)
+    if (other.operation != key.operation || other.arch != key.arch || other.batch != key.batch ||
+        other.device.empty()) {
       continue;
+    }
     for (const Winner& winner : databases_.winners(other)) {
       const std::optional<Config> lent = Config::parse(winner.config);
       if (!lent) continue;
@@ -174,7 +234,12 @@ std::vector<const Engine::Option*> Engine::choose(std::vector<Bucket>& buckets,
   for (Bucket& bucket : buckets) {
     const auto option = std::ranges::find(bucket.options, layouts[chosen.size()],
                                           [](const Option& each) { return each.config.layout; });
-    if (!option->programs) option->programs = compile(bucket, option->config);
+    try {
+      if (!option->programs) option->programs = compile(bucket, option->config);
+    } catch (const Error& error) {
+      if (bucket.miss.empty() || has_compiler()) throw;
+      fail("{}; and {}", bucket.miss, error.what());
+    }
     if (!device_->can_run(option->programs->main.plan)) {
       log_line("warning: {} needs a library that is missing", option->config.to_json());
       bucket.options.erase(option);
@@ -209,6 +274,11 @@ ProgramPair Engine::compile(Bucket& bucket, const Config& config) {
   }
   databases_.keep(fresh);
   return programs;
+}
+
+Kernel Engine::load(const Choice& choice) {
+  const ProgramPair& programs = choice.programs;
+  return {choice.info, load(programs.main), programs.fallback ? load(*programs.fallback) : nullptr};
 }
 
 std::shared_ptr<const LoadedProgram> Engine::load(const Program& program) {

@@ -20,6 +20,7 @@ struct Request {
 struct Choice {
   KernelInfo info;
   ProgramPair programs;
+  Target target;  // that they were planned for
 };
 
 // What stands behind a Library: it turns a request for any operation into loaded kernels.
@@ -35,6 +36,9 @@ class Engine {
   KernelSet request(const Request& request);
   // The same without loading.
   std::vector<Choice> resolve(const Request& request);
+  // Replaces each kernel by the fastest winner that is stored for one of the layouts, if any is.
+  KernelSet refresh(const std::shared_ptr<const Operation>& operation, KernelSet kernels,
+                    const std::set<Layout>& layouts);
   // The batches at which the databases have winners for the operation on this device.
   std::vector<i64> tuned_batches(const std::shared_ptr<const Operation>& operation);
 
@@ -45,6 +49,7 @@ class Engine {
     Origin origin = Origin::tuned;
     double time_us = 0;                   // measured for a winner, else estimated
     std::optional<ProgramPair> programs;  // stored, or compiled once the option is chosen
+    std::optional<Target> target;         // of stored programs
   };
   struct Bucket {
     Problem problem;
@@ -54,12 +59,18 @@ class Engine {
   };
 
   const std::vector<Candidate>& trusted_candidates(Bucket& bucket);
+  bool has_compiler() const;
+  std::optional<Option> stored_option(const Key& key, const Winner& winner);
+  static bool settle(Bucket& bucket);
   void look_up(Bucket& bucket);
-  std::string describe_miss(const Key& key, bool has_unusable_winner);
+  // Says what it found, if anything.
+  std::string look_up_unmeasured(Bucket& bucket);
   void guess(Bucket& bucket);
   void resolve_misses(const Request& request, std::vector<Bucket>& buckets);
   std::vector<const Option*> choose(std::vector<Bucket>& buckets, const LayoutRules& rules);
   ProgramPair compile(Bucket& bucket, const Config& config);
+  Choice choice_of(const Bucket& bucket, const Option& option) const;
+  Kernel load(const Choice& choice);
   std::shared_ptr<const LoadedProgram> load(const Program& program);
 
   std::shared_ptr<Device> device_;

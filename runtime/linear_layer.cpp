@@ -18,6 +18,19 @@ struct LinearLayer::State {
   i64 weights_bytes = 0;
   i64 workspace_bytes = 0;
   std::string format;  // layers with equal formats can use each other's weights
+
+  // `offsets` must have the layouts of them all.
+  void adopt(KernelSet chosen) {
+    kernels = std::move(chosen);
+    infos.clear();
+    kernel_offsets.clear();
+    workspace_bytes = 0;
+    for (const Kernel& kernel : kernels) {
+      infos.push_back(kernel.info);
+      kernel_offsets.push_back(offsets.at(kernel.layout()));
+      workspace_bytes = std::max(workspace_bytes, kernel.workspace_bytes());
+    }
+  }
 };
 
 namespace {
@@ -45,13 +58,9 @@ LinearLayer Internal::linear_layer(std::shared_ptr<Engine> engine, const Mask& m
   state->operation = std::make_shared<Linear>(
       mask, LinearParameters{options.dtype, options.bias, options.activation, options.residual,
                              options.sm_limit, options.threads, options.tf32});
-  state->kernels = engine->request(
+  KernelSet kernels = engine->request(
       {state->operation, options.batches, {options.compact, options.layouts}, options.name});
-  for (const Kernel& kernel : state->kernels) {
-    state->infos.push_back(kernel.info);
-    state->offsets[kernel.layout()] = 0;
-    state->workspace_bytes = std::max(state->workspace_bytes, kernel.workspace_bytes());
-  }
+  for (const Kernel& kernel : kernels) state->offsets[kernel.layout()] = 0;
   state->format = fmt::format("mask {} in {} on {} as", mask.hash(), name_of(options.dtype),
                               engine->device().spec());
   for (auto& [layout, offset] : state->offsets) {
@@ -60,13 +69,20 @@ LinearLayer Internal::linear_layer(std::shared_ptr<Engine> engine, const Mask& m
     state->weights_bytes += round_up(std::max<i64>(bytes, 1), kMemoryAlignment);
     state->format += " " + name_of(layout);
   }
-  for (const Kernel& kernel : state->kernels)
-    state->kernel_offsets.push_back(state->offsets.at(kernel.layout()));
+  state->adopt(std::move(kernels));
   state->engine = std::move(engine);
   return LinearLayer(std::move(state));
 }
 
 LinearLayer::LinearLayer(std::shared_ptr<const State> state) : state_(std::move(state)) {}
+
+LinearLayer LinearLayer::refresh() const {
+  auto state = std::make_shared<State>(*state_);
+  std::set<Layout> layouts;
+  for (const auto& [layout, offset] : state->offsets) layouts.insert(layout);
+  state->adopt(state->engine->refresh(state->operation, state->kernels, layouts));
+  return LinearLayer(std::move(state));
+}
 
 const Mask& LinearLayer::mask() const { return state_->operation->mask(); }
 const std::vector<KernelInfo>& LinearLayer::kernels() const { return state_->infos; }

@@ -3,12 +3,11 @@
 namespace maskforge {
 
 LiveKernels::LiveKernels(Engine& engine, const Request& typical,
-                         const std::shared_ptr<const Operation>& operation)
-    : target_(engine.device().target()) {
-  const auto load = [&](i64 batch, const Program& stored) {
+                         const std::shared_ptr<const Operation>& operation) {
+  const auto load = [&](i64 batch, const Target& target, const Program& stored) {
     const Config& config = stored.plan.config;
-    Program program{make_plan({operation, batch}, target_, config, Binding::live), stored.binaries};
-    const Plan compiled = make_plan({typical.operation, batch}, target_, config, Binding::live);
+    Program program{make_plan({operation, batch}, target, config, Binding::live), stored.binaries};
+    const Plan compiled = make_plan({typical.operation, batch}, target, config, Binding::live);
     if (!std::ranges::equal(program.plan.kernels(), compiled.kernels(), {}, &KernelLaunch::source,
                             &KernelLaunch::source)) {
       fail("the source of {} depends on the mask", config.to_json());
@@ -17,12 +16,13 @@ LiveKernels::LiveKernels(Engine& engine, const Request& typical,
         std::make_shared<LoadedProgram>(program.plan, engine.device().load(program));
     workspace_bytes_ = std::max(workspace_bytes_, program.plan.workspace_bytes);
     for (std::vector<u32>& table : program.plan.tables) table = std::vector<u32>();
-    parts_.push_back({batch, std::move(program.plan), loaded->executable});
+    parts_.push_back({batch, target, std::move(program.plan), loaded->executable});
     return loaded;
   };
-  for (const auto& [info, programs] : engine.resolve(typical)) {
-    kernels_.push_back({info, load(info.batch, programs.main),
-                        programs.fallback ? load(info.batch, *programs.fallback) : nullptr});
+  for (const auto& [info, programs, target] : engine.resolve(typical)) {
+    kernels_.push_back(
+        {info, load(info.batch, target, programs.main),
+         programs.fallback ? load(info.batch, target, *programs.fallback) : nullptr});
   }
 }
 
@@ -32,7 +32,7 @@ std::vector<std::future<Plan>> LiveKernels::start_plans(
   for (const Part& part : parts_) {
     plans.push_back(std::async([this, operation, &part] {
       const Config& config = part.plan.config;
-      Plan plan = make_plan({operation, part.batch}, target_, config, Binding::live);
+      Plan plan = make_plan({operation, part.batch}, part.target, config, Binding::live);
       if (!run_alike(plan, part.plan))
         fail("the launch of {} depends on the mask", config.to_json());
       return plan;

@@ -26,11 +26,11 @@ class LiveKernels {
  private:
   struct Part {
     i64 batch;
+    Target target;
     Plan plan;  // the first one, with empty tables
     std::shared_ptr<Executable> executable;
   };
 
-  Target target_;
   KernelSet kernels_;
   std::vector<Part> parts_;
   i64 workspace_bytes_ = 0;

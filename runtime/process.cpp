@@ -40,9 +40,10 @@ Channel Channel::to_parent() {
 }
 
 bool Channel::wait_for(short events, Deadline deadline) const {
-  constexpr std::chrono::milliseconds kLongestPoll{60'000};
+  constexpr std::chrono::milliseconds kLongestPoll{100};
   pollfd watched{socket_.number(), events, 0};
   for (auto now = Deadline::clock::now(); now < deadline; now = Deadline::clock::now()) {
+    if (stop_.stop_requested()) return false;
     const auto left = std::chrono::ceil<std::chrono::milliseconds>(
         std::min<Deadline::duration>(deadline - now, kLongestPoll));
     if (::poll(&watched, 1, static_cast<int>(left.count())) > 0) return true;

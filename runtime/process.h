@@ -5,12 +5,19 @@
 
 #include <chrono>
 #include <optional>
+#include <stop_token>
 
 #include "problem/files.h"
 
 namespace maskforge {
 
 using Deadline = std::chrono::steady_clock::time_point;
+
+// Never, without `seconds`.
+inline Deadline after(Deadline start, std::optional<double> seconds) {
+  if (!seconds) return Deadline::max();
+  return start + std::chrono::ceil<Deadline::duration>(std::chrono::duration<double>(*seconds));
+}
 
 // One end of a socket that carries whole messages.
 class Channel {
@@ -21,7 +28,9 @@ class Channel {
   // while it waits for a kernel that never ends.
   static Channel to_parent();
 
-  // These fail quietly when the other end is closed or the deadline passes.
+  void give_up_on(std::stop_token stop) { stop_ = std::move(stop); }
+
+  // These fail quietly when the other end is closed, the deadline passes, or a stop is requested.
   bool send(ByteView message, Deadline deadline = Deadline::max());
   std::optional<Bytes> receive(Deadline deadline = Deadline::max());
 
@@ -31,6 +40,7 @@ class Channel {
   bool receive_all(std::span<std::uint8_t> bytes, Deadline deadline);
 
   Descriptor socket_;
+  std::stop_token stop_;
 };
 
 // Spawned and not forked, since CUDA does not survive a fork. It is killed with this object.

@@ -2,7 +2,15 @@
 
 namespace maskforge {
 
-void store_programs(const ProgramPair& programs, Winner& winner, std::vector<Binary>& binaries) {
+Winner winner_of(const ProgramPair& programs, const Target& target, const Compiler& compiler,
+                 std::vector<Binary>& binaries) {
+  const Config& config = programs.main.plan.config;
+  Winner winner{.layout = name_of(config.layout),
+                .family = config.family,
+                .config = config.to_json(),
+                .generator = generator_version(),
+                .compiler = compiler.identity(),
+                .shared_bytes = target.shared_bytes};
   const auto store = [&](const Program& program) {
     for (const Binary& binary : program.binaries) {
       winner.binaries.push_back(binary.key);
@@ -10,9 +18,14 @@ void store_programs(const ProgramPair& programs, Winner& winner, std::vector<Bin
     }
     return encode_plan(program.plan);
   };
-  winner.generator = generator_version();
   winner.plan = store(programs.main);
   if (programs.fallback) winner.fallback_plan = store(*programs.fallback);
+  return winner;
+}
+
+Target target_of(const Key& key, const Winner& winner) {
+  return {key.arch, key.device, static_cast<int>(key.processors),
+          static_cast<int>(winner.shared_bytes)};
 }
 
 std::optional<ProgramPair> stored_programs(const Winner& winner, const FindBinary& find) {

@@ -12,8 +12,12 @@ struct ProgramPair {
   std::optional<Program> fallback;  // absent if `main` requires nothing
 };
 
-// Sets the winner's plans and binary keys, and appends the binaries.
-void store_programs(const ProgramPair& programs, Winner& winner, std::vector<Binary>& binaries);
+// A winner that is not yet timed. Its binaries are appended to `binaries`.
+Winner winner_of(const ProgramPair& programs, const Target& target, const Compiler& compiler,
+                 std::vector<Binary>& binaries);
+
+// The target that a stored winner was planned for.
+Target target_of(const Key& key, const Winner& winner);
 
 using FindBinary = std::function<std::optional<Binary>(const std::string& key)>;
 

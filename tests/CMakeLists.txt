@@ -7,16 +7,19 @@ add_library(maskforge_test_support STATIC
   simulator/outer.cpp
   simulator/panel.cpp
   simulator/row_kernels.cpp
-  support/fixture.cpp
   support/needs.cpp
   support/problems.cpp
   support/scratch.cpp
   support/training.cpp)
 target_include_directories(maskforge_test_support PUBLIC ${CMAKE_CURRENT_SOURCE_DIR})
-target_link_libraries(maskforge_test_support PUBLIC maskforge_tuner)
+target_link_libraries(maskforge_test_support PUBLIC maskforge_runtime)
 
 add_executable(maskforge_simulated simulator/main.cpp)
 target_link_libraries(maskforge_simulated PRIVATE maskforge_cli maskforge_test_support)
+
+add_executable(maskforge_threads threads/main.cpp)
+target_link_libraries(maskforge_threads PRIVATE maskforge_test_support)
+configure_file(service/version_1.sql ${CMAKE_RUNTIME_OUTPUT_DIRECTORY} COPYONLY)
 
 file(GLOB sources CONFIGURE_DEPENDS ${CMAKE_CURRENT_SOURCE_DIR}/*/*_test.cpp)
 if(NOT MASKFORGE_HAS_CUDA)
@@ -25,9 +28,9 @@ endif()
 if(NOT MASKFORGE_HAS_LLVM)
   list(FILTER sources EXCLUDE REGEX "/cpu/[^/]+$|/data/cpu_test.cpp$")
 endif()
-add_executable(maskforge_tests support/main.cpp ${sources})
-target_link_libraries(maskforge_tests
-                      PRIVATE maskforge_test_support Catch2::Catch2 nlohmann_json::nlohmann_json)
+add_executable(maskforge_tests support/fixture.cpp support/main.cpp ${sources})
+target_link_libraries(maskforge_tests PRIVATE maskforge_test_support maskforge_tuner
+                      Catch2::Catch2 nlohmann_json::nlohmann_json)
 # Test bodies take much longer to optimise than to run.
 target_compile_options(maskforge_tests PRIVATE -O0)
 add_dependencies(maskforge_tests maskforge_command maskforge_simulated)

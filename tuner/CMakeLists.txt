@@ -1,10 +1,15 @@
 maskforge_add_part(tuner
+  audit.cpp
   bench.cpp
   builder.cpp
+  guess.cpp
   likeness.cpp
   problem_tuner.cpp
   protocol.cpp
   search.cpp
+  service.cpp
+  standard.cpp
+  transfer.cpp
   tuner.cpp
   worker.cpp
   worker_client.cpp)

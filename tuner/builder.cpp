@@ -1,8 +1,12 @@
 #include "tuner/builder.h"
 
+#include "runtime/cpu/host.h"
+
 namespace maskforge {
 
-Builder::Builder(const Device& device, int threads) : device_(device) {
+Builder::Builder(Target target, const Compiler& compiler, int threads)
+    : target_(std::move(target)), compiler_(compiler) {
+  if (threads == 0) threads = cpu::usable_cores();
   for (int i = 0; i < threads; ++i) {
     threads_.emplace_back([this](const std::stop_token& stop) { work(stop); });
   }
@@ -11,8 +15,8 @@ Builder::Builder(const Device& device, int threads) : device_(device) {
 std::future<Program> Builder::build(const Problem& problem, const Config& config, Binding binding) {
   std::packaged_task<Program()> task([this, problem, config, binding] {
     std::shared_lock sharing(cores_, std::defer_lock);
-    if (device_.target().is_cpu()) sharing.lock();
-    Program program{make_plan(problem, device_.target(), config, binding)};
+    if (target_.is_cpu()) sharing.lock();
+    Program program{make_plan(problem, target_, config, binding)};
     for (const KernelLaunch* kernel : program.plan.kernels()) {
       program.binaries.push_back(binary_for(kernel->source, binding == Binding::live));
     }
@@ -38,11 +42,11 @@ void Builder::work(const std::stop_token& stop) {
 
 // A baked source belongs to one problem, so only live ones are worth keeping.
 Binary Builder::binary_for(const std::string& source, bool keep) {
-  const std::string& arch = device_.target().arch;
-  const std::string key = device_.compiler().binary_key(source, arch);
+  const std::string& arch = target_.arch;
+  const std::string key = compiler_.binary_key(source, arch);
   std::shared_future<Bytes> code = std::async(std::launch::deferred, [this, source, arch] {
     ++compiles_;
-    return device_.compiler().compile(source, arch).code;
+    return compiler_.compile(source, arch).code;
   });
   if (keep) {
     const std::scoped_lock lock(mutex_);

@@ -15,11 +15,16 @@ namespace maskforge {
 // Plans and compiles on a pool of threads. Equal sources are compiled once.
 class Builder {
  public:
-  Builder(const Device& device, int threads);
+  // 0 threads means one for each core.
+  Builder(Target target, const Compiler& compiler, int threads);
+
+  const Target& target() const { return target_; }
+  const Compiler& compiler() const { return compiler_; }
 
   // The future throws an Error if the kernel does not compile.
   std::future<Program> build(const Problem& problem, const Config& config, Binding binding);
 
+  std::size_t threads() const { return threads_.size(); }
   int compiles() const { return compiles_; }
 
   // Where the device is the CPU, builds share this lock, so that whoever holds it has the cores.
@@ -29,7 +34,8 @@ class Builder {
   void work(const std::stop_token& stop);
   Binary binary_for(const std::string& source, bool keep);
 
-  const Device& device_;
+  const Target target_;
+  const Compiler& compiler_;
   std::atomic<int> compiles_ = 0;
   std::shared_mutex cores_;
   std::mutex mutex_;

@@ -22,12 +22,12 @@ class ProblemTuner {
   ProblemTuner(const Workshop& workshop, const Problem& problem, const std::optional<Key>& leader)
       : shop_(workshop),
         problem_(problem),
-        key_(Key::of(problem, workshop.device.target())),
+        key_(Key::of(problem, workshop.builder.target())),
         leader_winners_(leader ? workshop.store.winners(*leader) : std::vector<Winner>()),
         dense_(dense_winner()),
         candidates_(candidates()),
         search_(leader ? Search::following(candidates_, ranking_of(*leader))
-                       : Search(candidates_, seeds(), workshop.effort)),
+                       : Search(candidates_, seeds(), workshop.standard.effort)),
         session_(workshop.worker, problem) {
     for (Trial& trial : shop_.store.trials(key_, generator_version())) {
       // Any other failure may have been the machine's, so it is tried again.
@@ -38,6 +38,17 @@ class ProblemTuner {
   }
 
   int run(Deadline stop) {
+    try {
+      search_and_commit(stop);
+    } catch (const Stopped&) {
+      commit_trials();
+      throw;
+    }
+    return trials_run_;
+  }
+
+ private:
+  void search_and_commit(Deadline stop) {
     for (auto round = search_.next_round(); !round.empty(); round = search_.next_round()) {
       try_configs(round, stop);
     }
@@ -50,10 +61,8 @@ class ProblemTuner {
     for (int attempt = 1; !commit_winners(); ++attempt) {
       if (attempt == kAttempts) give_up();
     }
-    return trials_run_;
   }
 
- private:
   // The dense layout does not depend on the mask, so its winner serves every mask of that shape.
   const Winner* dense_winner() const {
     const auto found = std::ranges::find(leader_winners_, name_of(Layout::dense), &Winner::layout);
@@ -63,7 +72,7 @@ class ProblemTuner {
 
   // What is learnt from a search that was cut short is no better.
   std::optional<double> limiting_budget_s() const {
-    if (cut_short_) return shop_.budget_s;
+    if (cut_short_) return shop_.standard.budget_s;
     std::optional<double> budget_s;
     for (const Winner& winner : leader_winners_) {
       if (winner.budget_s) budget_s = winner.budget_s;
@@ -72,7 +81,7 @@ class ProblemTuner {
   }
 
   std::vector<Candidate> candidates() const {
-    std::vector<Candidate> all = all_candidates(problem_, shop_.device.target());
+    std::vector<Candidate> all = all_candidates(problem_, shop_.builder.target());
     if (dense_ != nullptr)
       std::erase_if(all, [](const Candidate& each) { return each.config.layout == Layout::dense; });
     return all;
@@ -96,14 +105,13 @@ class ProblemTuner {
     return configs;
   }
 
+  double estimate_us(const Program& program) const {
+    return std::ranges::find(candidates_, program.plan.config, &Candidate::config)->estimate_us;
+  }
+
   std::vector<Trial> measure(std::vector<Program> programs, int replays, double cutoff_us) {
-    // A slow device may take a hundred times the estimate, over a few dozen launches.
     std::chrono::duration<double, std::micro> expected{};
-    for (const Program& program : programs) {
-      const double us =
-          std::ranges::find(candidates_, program.plan.config, &Candidate::config)->estimate_us;
-      expected += decltype(expected)(us * 100 * 12 * (replays + 1));
-    }
+    for (const Program& program : programs) expected += time_allowed(estimate_us(program), replays);
     return session_.measure(
         {.programs = std::move(programs), .replays = replays, .cutoff_us = cutoff_us},
         shop_.patience + expected);
@@ -159,7 +167,7 @@ class ProblemTuner {
 
   void commit_trials() {
     if (uncommitted_.empty()) return;
-    shop_.store.put_trials(problem_, shop_.device.target(), generator_version(),
+    shop_.store.put_trials(problem_, shop_.builder.target(), generator_version(),
                            std::exchange(uncommitted_, {}));
     committed_ = Deadline::clock::now();
   }
@@ -237,18 +245,19 @@ class ProblemTuner {
     std::vector<Winner> winners;
     std::vector<Binary> binaries;
     for (std::size_t i = 0; i < best.size(); ++i) {
-      const Config& config = best[i].main.plan.config;
-      winners.push_back({.layout = name_of(config.layout),
-                         .family = config.family,
-                         .config = config.to_json(),
-                         .time_us = finals[i].time_us,
-                         .compiler = shop_.device.compiler().identity(),
-                         .effort = name_of(shop_.effort),
-                         .budget_s = limiting_budget_s()});
-      store_programs(best[i], winners.back(), binaries);
+      Winner& winner = winners.emplace_back(
+          winner_of(best[i], shop_.builder.target(), shop_.builder.compiler(), binaries));
+      winner.time_us = finals[i].time_us;
+      winner.estimate_us = estimate_us(best[i].main);
+      winner.effort = name_of(shop_.standard.effort);
+      winner.budget_s = limiting_budget_s();
     }
     if (dense_ != nullptr) winners.push_back(*dense_);
-    shop_.store.put_winners(problem_, shop_.device.target(), winners, binaries);
+    // Good winners that another process has stored meanwhile stay, unless these are better.
+    const auto combine = [this](std::span<const Winner> held, std::span<const Winner> own) {
+      return best_winners(find_flaw(held, shop_.standard) ? own : held, own);
+    };
+    shop_.store.put_winners(problem_, shop_.builder.target(), winners, binaries, combine);
     return true;
   }
 

@@ -1,26 +1,23 @@
 #pragma once
 
-#include "cache/store.h"
 #include "tuner/builder.h"
-#include "tuner/search.h"
+#include "tuner/standard.h"
 #include "tuner/worker_client.h"
 
 namespace maskforge {
 
 // What the problems of one run share.
 struct Workshop {
-  const Device& device;
   Store& store;
   Builder& builder;
   WorkerClient& worker;
-  Effort effort;
-  std::optional<double> budget_s;
+  Standard standard;
   std::chrono::duration<double> patience;  // for one candidate, on top of what it should need
 };
 
 // Searches with live kernels until done or until `stop`, bakes each layout's best, and commits the
 // winners. Returns how many trials it ran. With a `leader`, a like problem in the store, it only
-// tries what was fastest there.
+// tries what was fastest there. If it is Stopped, the trials so far are kept.
 int tune_problem(const Workshop& workshop, const Problem& problem, const std::optional<Key>& leader,
                  Deadline stop);
 

@@ -1,36 +1,33 @@
 #include "tuner/tuner.h"
 
-#include "runtime/cpu/host.h"
-#include "runtime/stored_winner.h"
-#include "tuner/likeness.h"
+#include "tuner/guess.h"
+#include "tuner/leaders.h"
 #include "tuner/problem_tuner.h"
 
 namespace maskforge {
 namespace {
 
 // Problems are tuned side by side, so that the device measures for one while another compiles.
-// Each holds its own buffers on the device.
+// Each holds its own buffers on the device. These limits are for each device.
 constexpr double kLanes = 6;
 constexpr double kBytesForAllLanes = 3.0 * (1 << 30);
 
-// Whether the winners are whole, and come from a search at least as thorough as the one asked for.
-bool suffice(std::span<const Winner> winners, Store& store, const TuneOptions& options) {
-  const auto is_good = [&](const Winner& winner) {
-    return find_name<Effort>(winner.effort) >= options.effort &&
-           (!winner.budget_s || (options.budget_s && options.budget_s <= winner.budget_s)) &&
-           stored_programs(winner, [&](const std::string& key) { return store.binary(key); });
-  };
-  return !winners.empty() && std::ranges::all_of(winners, is_good);
-}
-
 class Run {
  public:
-  Run(const Device& device, Store& store, std::span<const TuneJob> jobs, const TuneOptions& options)
-      : device_(device), store_(store), jobs_(jobs), options_(options) {
+  // Without stations, nothing is measured.
+  Run(const Target& target, const Compiler& compiler, std::span<const Station> stations,
+      Store& store, std::span<const TuneJob> jobs, const TuneOptions& options)
+      : target_(target),
+        compiler_(compiler),
+        stations_(stations),
+        store_(store),
+        jobs_(jobs),
+        options_(options),
+        standard_{options.effort, options.budget_s, options.renew ? compiler.identity() : ""} {
     summary_.results.resize(jobs.size());
     std::map<Key, std::size_t> places;
     for (std::size_t job = 0; job < jobs.size(); ++job) {
-      const Key key = Key::of(jobs[job].problem, device.target());
+      const Key key = Key::of(jobs[job].problem, target);
       const auto [place, fresh] = places.emplace(key, tasks_.size());
       if (fresh) tasks_.push_back({key});
       tasks_[place->second].jobs.push_back(job);
@@ -38,12 +35,8 @@ class Run {
   }
 
   TuneSummary run() {
-    if (options_.effort != Effort::exhaustive) find_leaders();
-    std::erase_if(tasks_, [&](const Task& task) {
-      const bool cached = suffice(store_.winners(task.key), store_, options_);
-      if (cached) report(task, true, 0);
-      return cached;
-    });
+    if (options_.effort != Effort::exhaustive && !stations_.empty()) find_leaders();
+    std::erase_if(tasks_, [&](const Task& task) { return !flaw_or_report(task); });
     if (!tasks_.empty()) tune_tasks();
     return std::move(summary_);
   }
@@ -57,16 +50,10 @@ class Run {
 
   // Leaders come first, so that a lane never waits for one that no lane has taken.
   void find_leaders() {
-    std::vector<std::pair<Likeness, Key>> leaders;
+    Leaders leaders;
     for (Task& task : tasks_) {
-      Likeness own(task.key, *problem_of(task).operation);
-      const auto like =
-          std::ranges::find_if(leaders, [&](const auto& each) { return each.first.is_like(own); });
-      if (like == leaders.end()) {
-        leaders.emplace_back(std::move(own), task.key);
-      } else {
-        task.leader = like->second;
-      }
+      task.leader = leaders.find(task.key, *problem_of(task).operation);
+      if (!task.leader) leaders.add(task.key, *problem_of(task).operation);
     }
     std::stable_partition(tasks_.begin(), tasks_.end(),
                           [](const Task& task) { return !task.leader; });
@@ -82,23 +69,31 @@ class Run {
 
   const Problem& problem_of(const Task& task) const { return jobs_[task.jobs.front()].problem; }
 
+  std::optional<Flaw> flaw_or_report(const Task& task) {
+    const std::optional<Flaw> flaw = find_flaw(store_.record(task.key), standard_);
+    if (!flaw) report(task, {.cached = true});
+    return flaw;
+  }
+
   void tune_tasks() {
     store_.check_writable();
-    device_.compiler().identity();  // a missing compiler is one error, not one for each candidate
-    Builder builder(device_,
-                    options_.compile_threads > 0 ? options_.compile_threads : cpu::usable_cores());
-    WorkerClient worker(options_.worker_command, builder.cores());
-    const Workshop workshop{device_,           store_,           builder, worker, options_.effort,
-                            options_.budget_s, options_.patience};
+    compiler_.identity();  // a missing compiler is one error, not one for each candidate
+    Builder builder(target_, compiler_, options_.compile_threads);
+    std::deque<WorkerClient> workers;
+    for (const Station& each : stations_)
+      workers.emplace_back(each.worker_command, builder.cores());
     double largest = 1;
     for (const Task& task : tasks_)
       largest = std::max(largest, problem_of(task).operation->bytes(task.key.batch));
+    const auto per_device =
+        static_cast<std::size_t>(std::clamp(kBytesForAllLanes / largest, 1.0, kLanes));
     lanes_ =
-        std::min(static_cast<std::size_t>(std::clamp(kBytesForAllLanes / largest, 1.0, kLanes)),
-                 tasks_.size());
+        std::min(workers.empty() ? builder.threads() : per_device * workers.size(), tasks_.size());
+    next_ = lanes_;
     {
       std::vector<std::jthread> lanes;
-      for (std::size_t i = 0; i < lanes_; ++i) lanes.emplace_back([&] { work(workshop); });
+      for (std::size_t i = 0; i < lanes_; ++i)
+        lanes.emplace_back([&, i] { work(i, builder, workers); });
     }
     if (failure_) std::rethrow_exception(failure_);
     summary_.compiles = builder.compiles();
@@ -113,12 +108,25 @@ class Run {
     return now + std::chrono::floor<Deadline::duration>(left / turns);
   }
 
-  void work(const Workshop& workshop) {
-    for (std::size_t task = next_++; task < tasks_.size(); task = next_++) {
+  // Each lane starts with a task of its own, so that no device goes without.
+  void work(std::size_t lane, Builder& builder, std::deque<WorkerClient>& workers) {
+    for (std::size_t task = lane; task < tasks_.size(); task = next_++) {
       try {
         const Task& own = tasks_[task];
         if (!wait_for_leader(own)) return;
-        report(own, false, tune_problem(workshop, problem_of(own), own.leader, stop_for(task)));
+        // Another process may have tuned it by now.
+        const std::optional<Flaw> flaw = flaw_or_report(own);
+        if (!flaw) continue;
+        if (workers.empty()) {
+          store_guesses(builder, store_, problem_of(own));
+          report(own, {});
+          continue;
+        }
+        if (flaw == Flaw::compiler) store_.forget_trials(own.key);
+        const std::size_t station = lane % workers.size();
+        const Workshop workshop{store_, builder, workers[station], standard_, options_.patience};
+        report(own, {.trials = tune_problem(workshop, problem_of(own), own.leader, stop_for(task)),
+                     .measured_on = stations_[station].device->spec()});
       } catch (...) {
         next_ = tasks_.size();
         const std::scoped_lock lock(mutex_);
@@ -128,26 +136,30 @@ class Run {
     }
   }
 
-  void report(const Task& task, bool cached, int trials) {
+  void report(const Task& task, TuneResult result) {
     std::vector<std::string> names;
     for (const std::size_t job : task.jobs) names.push_back(jobs_[job].name);
     store_.put_names(task.key, names);
-    const std::vector<Winner> winners = store_.winners(task.key);
+    store_.forget_miss(task.key);
+    result.winners = store_.winners(task.key);
     const std::scoped_lock lock(mutex_);
     finished_.insert(task.key);
     progressed_.notify_all();
-    summary_.trials += trials;
+    summary_.trials += result.trials;
     for (const std::size_t job : task.jobs) {
       const bool repeat = job != task.jobs.front();
-      summary_.results[job] = {cached || repeat, repeat ? 0 : trials, winners};
+      summary_.results[job] = repeat ? TuneResult{true, 0, result.winners} : result;
       if (options_.progress) options_.progress(jobs_[job], summary_.results[job]);
     }
   }
 
-  const Device& device_;
+  const Target& target_;
+  const Compiler& compiler_;
+  std::span<const Station> stations_;
   Store& store_;
   std::span<const TuneJob> jobs_;
   const TuneOptions& options_;
+  const Standard standard_;
   const Deadline began_ = Deadline::clock::now();
   std::vector<Task> tasks_;
   std::size_t lanes_ = 1;
@@ -161,9 +173,21 @@ class Run {
 
 }  // namespace
 
-TuneSummary tune(const Device& device, Store& store, std::span<const TuneJob> jobs,
+TuneSummary tune(std::span<const Station> stations, Store& store, std::span<const TuneJob> jobs,
                  const TuneOptions& options) {
-  return Run(device, store, jobs, options).run();
+  const Device& device = *stations.front().device;
+  return Run(device.target(), device.compiler(), stations, store, jobs, options).run();
+}
+
+TuneSummary guess(const Target& target, const Compiler& compiler, Store& store,
+                  std::span<const TuneJob> jobs, const TuneOptions& options) {
+  return Run(target, compiler, {}, store, jobs, options).run();
+}
+
+Problem problem_of(const Record& record) {
+  if (record.masks.empty()) refuse("{}: {}", record.key.text(record.names), record.damage);
+  const i64 batch = buckets(std::array{record.key.batch}).front();
+  return {make_operation(record.key.operation, record.key.parameters, record.masks), batch};
 }
 
 }  // namespace maskforge

@@ -2,11 +2,16 @@
 
 #include <functional>
 
-#include "cache/store.h"
 #include "runtime/device.h"
-#include "tuner/search.h"
+#include "tuner/standard.h"
 
 namespace maskforge {
+
+// A device, and the command that starts a worker on it.
+struct Station {
+  std::shared_ptr<Device> device;
+  std::vector<std::string> worker_command;
+};
 
 struct TuneJob {
   std::string name;
@@ -17,15 +22,16 @@ struct TuneResult {
   bool cached = false;
   int trials = 0;
   std::vector<Winner> winners;  // fastest first
+  std::string measured_on;      // as Device::spec() names it; empty if nothing was
 };
 
 struct TuneOptions {
-  std::vector<std::string> worker_command;
   Effort effort = Effort::normal;
   std::optional<double> budget_s;              // for the searches of all jobs together
   int compile_threads = 0;                     // 0 means one for each core
   std::chrono::duration<double> patience{60};  // before a candidate counts as hung
-  // Called for one finished job at a time, from any thread.
+  bool renew = false;                          // another compiler's winners do not count
+  // Called for one finished job at a time, from any thread, after its winners are stored.
   std::function<void(const TuneJob&, const TuneResult&)> progress;
 };
 
@@ -35,9 +41,17 @@ struct TuneSummary {
   int trials = 0;
 };
 
-// Tunes what the store lacks, equal problems once. With nothing to do it loads no compiler and
-// starts no worker. After an error, all that was finished is in the store.
-TuneSummary tune(const Device& device, Store& store, std::span<const TuneJob> jobs,
+// Tunes what the store lacks, equal problems once. The stations have one kind of device, and share
+// the jobs. With nothing to do it starts no worker, and loads no compiler unless it is to renew.
+// After an error, all that was finished is in the store.
+TuneSummary tune(std::span<const Station> stations, Store& store, std::span<const TuneJob> jobs,
                  const TuneOptions& options);
+
+// The same for a device that is not present: nothing runs, and the winners are unmeasured.
+TuneSummary guess(const Target& target, const Compiler& compiler, Store& store,
+                  std::span<const TuneJob> jobs, const TuneOptions& options);
+
+// Refuses a record whose masks are damaged, or whose operation this version does not know.
+Problem problem_of(const Record& record);
 
 }  // namespace maskforge

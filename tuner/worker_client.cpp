@@ -3,10 +3,12 @@
 namespace maskforge {
 
 std::optional<Report> WorkerClient::exchange(Order& order, Deadline deadline) {
-  if (!process_) process_.emplace(command_);
+  if (!process_) process_.emplace(command_).channel().give_up_on(stop_);
   order.finished = std::exchange(finished_, {});
-  if (!process_->channel().send(encode(order), deadline)) return std::nullopt;
-  const std::optional<Bytes> answer = process_->channel().receive(deadline);
+  Channel& channel = process_->channel();
+  const std::optional<Bytes> answer =
+      channel.send(encode(order), deadline) ? channel.receive(deadline) : std::nullopt;
+  if (stop_.stop_requested()) throw Stopped();
   if (!answer) return std::nullopt;
   Report report = decode_report(*answer);
   if (!report.error.empty()) fail("the tuner's worker failed: {}", report.error);

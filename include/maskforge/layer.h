@@ -18,6 +18,7 @@ enum class Origin {
   recompiled,  // the winner's config, compiled anew because its binary was stale or damaged
   borrowed,    // a miss: the config that won with another epilogue or on a similar device
   heuristic,   // a miss: the generator's best guess
+  unmeasured,  // a miss: a stored best guess for the architecture, which needed no compiler
 };
 
 struct KernelInfo {

@@ -27,6 +27,9 @@ struct LibraryOptions {
   // one. If empty: "cuda" where there is a GPU, else "cpu".
   std::string device = {};
   MissPolicy on_miss = MissPolicy::heuristic;
+  // A JSON Lines file to which misses are also appended, for `maskforge tune`. If empty:
+  // $MASKFORGE_MISS_FILE, else none.
+  std::filesystem::path miss_file = {};
 };
 
 class Engine;

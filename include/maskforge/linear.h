@@ -65,6 +65,11 @@ class MASKFORGE_API LinearLayer {
   const Mask& mask() const;
   const std::vector<KernelInfo>& kernels() const;  // one for each tuning point, ascending
 
+  // A new layer with the winners that the databases now have for this one's weight layout, and this
+  // one's kernels where they have none. It takes the same weights, but may need a larger workspace.
+  // This layer and its captured graphs stay valid. It never compiles, tunes or records a miss.
+  [[nodiscard]] LinearLayer refresh() const;
+
   // Converts to the layer's type and layout. Waits for the device's work before, and for the copy.
   Weights pack(const Values& values) const;
   // The same into weights_bytes() of the caller's device memory, aligned to 256 bytes.

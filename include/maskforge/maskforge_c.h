@@ -41,7 +41,13 @@ enum {
   MASKFORGE_SILU,
 };
 enum { MASKFORGE_ON_MISS_HEURISTIC, MASKFORGE_ON_MISS_TUNE, MASKFORGE_ON_MISS_FAIL };
-enum { MASKFORGE_TUNED, MASKFORGE_RECOMPILED, MASKFORGE_BORROWED, MASKFORGE_HEURISTIC };
+enum {
+  MASKFORGE_TUNED,
+  MASKFORGE_RECOMPILED,
+  MASKFORGE_BORROWED,
+  MASKFORGE_HEURISTIC,
+  MASKFORGE_UNMEASURED
+};
 enum { MASKFORGE_FORWARD = 1, MASKFORGE_INPUT_GRADIENT = 2, MASKFORGE_WEIGHT_GRADIENT = 4 };
 
 /* A stride of 0 stands for the row's length. This one reads the same row for the whole batch. */
@@ -142,6 +148,7 @@ typedef struct maskforge_library_options {
   size_t read_only_database_count;
   const char* device;
   int64_t on_miss;
+  const char* miss_file;
 } maskforge_library_options;
 
 /* `options` may be null. */
@@ -214,6 +221,9 @@ MASKFORGE_API maskforge_status maskforge_linear_create(const maskforge_library* 
                                                        const maskforge_mask* mask,
                                                        const maskforge_linear_options* options,
                                                        maskforge_linear** layer);
+/* A new layer with the winners that the databases have now. It takes the same weights. */
+MASKFORGE_API maskforge_status maskforge_linear_refresh(const maskforge_linear* layer,
+                                                        maskforge_linear** fresh);
 MASKFORGE_API maskforge_status maskforge_linear_get_info(const maskforge_linear* layer,
                                                          maskforge_linear_info* info);
 MASKFORGE_API maskforge_status maskforge_linear_get_kernel(const maskforge_linear* layer,

@@ -17,7 +17,7 @@ class KernelInfo:
     device: str
     dtype: str
     batch: int
-    origin: str  # "tuned", "recompiled", "borrowed" or "heuristic"
+    origin: str  # "tuned", "recompiled", "borrowed", "heuristic" or "unmeasured"
     family: str
     layout: str
     time_us: float | None  # as the tuner measured it

@@ -18,7 +18,7 @@ Path = str | os.PathLike[str]
 DTYPES = ("", "f16", "bf16", "f32", "f64")
 ACTIVATIONS = ("none", "relu", "gelu", "gelu_tanh", "silu")
 MISS_POLICIES = ("heuristic", "tune", "fail")
-ORIGINS = ("tuned", "recompiled", "borrowed", "heuristic")
+ORIGINS = ("tuned", "recompiled", "borrowed", "heuristic", "unmeasured")
 PASSES = {"forward": 1, "input_gradient": 2, "weight_gradient": 4}
 BROADCAST = -1
 ALIGNMENT = 256  # of workspaces and packed weights
@@ -75,6 +75,7 @@ class LibraryOptions(_Sized):
         ("read_only_database_count", c_size_t),
         ("device", c_char_p),
         ("on_miss", c_int64),
+        ("miss_file", c_char_p),
     ]
 
 

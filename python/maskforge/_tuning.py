@@ -152,7 +152,7 @@ def tune(
     fields = [field.name for field in dataclasses.fields(TuneResult) if field.name != "product"]
     return [
         TuneResult(
-            product=_PRODUCTS[result["operation"]], **{field: result[field] for field in fields}
+            product=_PRODUCTS[result["op"]], **{field: result[field] for field in fields}
         )
         for result in results
     ]

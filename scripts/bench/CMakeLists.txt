@@ -1,2 +1,5 @@
 add_library(maskforge_bench_bridge MODULE bridge.cpp)
 target_link_libraries(maskforge_bench_bridge PRIVATE maskforge::maskforge)
+
+add_executable(maskforge_bench_database database.cpp)
+target_link_libraries(maskforge_bench_database PRIVATE maskforge_runtime)

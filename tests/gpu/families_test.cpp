@@ -45,7 +45,7 @@ TEST_CASE("every family matches the reference, at any batch", "[gpu][sanitize]")
     return;
   }
 
-  Builder builder(*device, threads());
+  Builder builder(device->target(), device->compiler(), threads());
   std::vector<Case> cases;
   for (int seed = 0; seed < (family == "panel" ? 120 : 40); ++seed) {
     Random random(seed);
@@ -74,7 +74,7 @@ TEST_CASE("every live family matches the reference, under two masks", "[gpu][san
   const auto kind = GENERATE(from_range(live_families()));
   const std::shared_ptr<Device> device = open_device("cuda");
   if (!is_offered(kind.first, device->target())) return;
-  Builder builder(*device, threads());
+  Builder builder(device->target(), device->compiler(), threads());
   std::vector<std::tuple<LiveCase, Problem, std::future<Program>>> cases;
   for (int seed = 0; seed < (kind.second == Pass::forward ? 10 : 30); ++seed) {
     Random random(seed);

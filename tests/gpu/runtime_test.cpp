@@ -100,6 +100,29 @@ TEST_CASE("first launches in two graphs replay at once, bit for bit", "[gpu]") {
   }
 }
 
+TEST_CASE_METHOD(OnGpu, "a graph stays valid while its layer is served and refreshed",
+                 "[gpu][deployment]") {
+  LinearLayer layer = request();
+  const auto context = std::make_shared<cuda::Context>(0);
+  const cuda::Context::Scope scope(*context);
+  const PlacedProduct before(*device, operation, 3000);
+  const Weights weights = before.pack(layer);
+  const Graph graph(*context, layer, before.operands(weights));
+  const Outcome served =
+      run_maskforge({"serve", "--once", "--effort", "quick", "--db", scratch / "kernels.db"});
+  CAPTURE(served.out, served.err);
+  REQUIRE(served.status == 0);
+
+  layer = layer.refresh();
+  for (const KernelInfo& kernel : layer.kernels()) CHECK(kernel.origin == Origin::tuned);
+  graph.replay();
+  CHECK(before.error() == kNoError);
+  const PlacedProduct after(*device, operation, 3000);
+  const Workspace workspace = layer.make_workspace();
+  layer.run(after.operands(weights), workspace);
+  CHECK(after.error() == kNoError);
+}
+
 TEST_CASE("threads without a context can launch, aligned or not", "[gpu]") {
   const OnGpu gpu(GENERATE(false, true));
   const LinearLayer layer = gpu.request();

@@ -139,10 +139,13 @@ static void test_inference(const char* database) {
                                         .y = y};
   OK(maskforge_linear_run(layer, &operands));
   CHECK(equal(y, (float[]){5, 11, 39, 53, 0, 0, 6, 8}));
-  operands.x_stride = MASKFORGE_BROADCAST;
-  OK(maskforge_linear_run(layer, &operands));
-  CHECK(equal(y, (float[]){5, 11, 39, 53, 5, 11, 39, 53}));
+  maskforge_linear* fresh = NULL;
+  OK(maskforge_linear_refresh(layer, &fresh));
   maskforge_linear_destroy(layer);
+  operands.x_stride = MASKFORGE_BROADCAST;
+  OK(maskforge_linear_run(fresh, &operands));
+  CHECK(equal(y, (float[]){5, 11, 39, 53, 5, 11, 39, 53}));
+  maskforge_linear_destroy(fresh);
   maskforge_weights_destroy(weights);
 }
 

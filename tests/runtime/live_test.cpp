@@ -39,7 +39,7 @@ TEST_CASE("a live layer's winners serve other masks of like density", "[runtime]
   for (const auto& operation :
        operations_to_tune(patterns::uniform(kShape, kBlock, 0.5), {.live = true}))
     jobs.push_back({"layer", {operation, 16}});
-  tune(*f.device, *Store::open_to_write(f.database), jobs, f.options);
+  f.tune_jobs(jobs);
   f.device->simulated_compiler.present = false;
   const Library library = f.library(MissPolicy::fail);
   const LiveLinear layer =

@@ -3,6 +3,7 @@
 #include "runtime/internal.h"
 #include "support/catch.h"
 #include "support/fixture.h"
+#include "support/records.h"
 
 namespace maskforge::test {
 
@@ -212,6 +213,81 @@ TEST_CASE_METHOD(Fixture, "dense is used where it wins, unless the layer is comp
   device->has_cublas = false;
   CHECK(request({64}, MissPolicy::fail).kernels()[0].layout == "bsr");
   CHECK(error(request({64}), 64) == kNoError);
+}
+
+TEST_CASE_METHOD(Fixture, "refresh brings the new winners for the layer's own layout",
+                 "[runtime]") {
+  LinearOptions wanted = options_of(*operation, {1, 16});
+  wanted.compact = true;
+  const LinearLayer old = library().linear(operation->mask(), wanted);
+  PlacedProduct product(*device, *operation, 16);
+  const Weights weights = product.pack(old);
+  CHECK(old.refresh().kernels()[1].origin == Origin::heuristic);
+  CHECK(Store::open_to_read(database)->entries().at(1).misses == 1);
+
+  const Variable dense_wins("MASKFORGE_TEST_DENSE_WINS", "1");
+  // Either the database is tuned where it is, or a tuned one is moved into its place.
+  const std::string served = database;
+  if (GENERATE(false, true)) database = scratch / "next.db";
+  const std::vector<Winner> winners = tune({16}).results[0].winners;
+  REQUIRE(winners.at(0).layout == "dense");
+  std::filesystem::rename(database, served);
+  device->simulated_compiler.present = false;
+
+  const LinearLayer fresh = old.refresh();
+  CHECK(fresh.kernels()[0].origin == Origin::heuristic);
+  CHECK(fresh.kernels()[1].origin == Origin::tuned);
+  CHECK(fresh.kernels()[1].time_us == winners.at(1).time_us);
+  CHECK(old.kernels()[1].origin == Origin::heuristic);
+  for (const LinearLayer& layer : {fresh, old}) {
+    PlacedProduct again(*device, *operation, 16);
+    layer.run(again.operands(weights), layer.make_workspace());
+    CHECK(again.error() == kNoError);
+  }
+  std::filesystem::remove(served);
+  CHECK(fresh.refresh().kernels()[1].origin == Origin::tuned);
+}
+
+TEST_CASE_METHOD(Fixture, "an unmeasured winner serves any device of its architecture",
+                 "[runtime]") {
+  const auto store_guess = [&](const std::string& arch, int processors) {
+    Target absent = generic_target(arch);
+    absent.processors = processors;
+    guess(absent, device->compiler(), *Store::open_to_write(database),
+          {{TuneJob{"layer", {operation, 256}}}}, {});
+  };
+  const auto kernel = [&](MissPolicy policy) {
+    const LinearLayer layer = request({}, policy);
+    CHECK(error(layer, 256) == kNoError);
+    CHECK(error(layer, 3, {.offset = 1}) == kNoError);
+    return layer.kernels().at(0);
+  };
+  store_guess("sm_80", 108);
+  CHECK_THROWS_AS(request({256}, MissPolicy::fail), MissError);
+  store_guess("sm_90a", 132);
+  CHECK(kernel(MissPolicy::heuristic).origin == Origin::unmeasured);
+
+  Target smaller = device->target();
+  smaller.processors = 114;
+  device = std::make_shared<SimulatedDevice>(smaller, "simulated");
+  CHECK(kernel(MissPolicy::heuristic).origin == Origin::heuristic);
+  device->simulated_compiler.present = false;
+  for (const MissPolicy policy : {MissPolicy::fail, MissPolicy::heuristic, MissPolicy::tune}) {
+    CHECK(kernel(policy).origin == Origin::unmeasured);
+  }
+  CHECK_FALSE(kernel(MissPolicy::fail).time_us);
+  CHECK_CONTAINS(kernel(MissPolicy::fail).miss, "132 SMs");
+  device->simulated_compiler.present = true;
+  for (const int processors : {16, 100}) store_guess("sm_90a", processors);
+  CHECK_CONTAINS(kernel(MissPolicy::fail).miss, "100 SMs");
+
+  device = std::make_shared<SimulatedDevice>();
+  CHECK(kernel(MissPolicy::tune).origin == Origin::tuned);
+  make_stale(database);
+  store_guess("sm_90a", 132);
+  CHECK(kernel(MissPolicy::heuristic).origin == Origin::recompiled);
+  device->simulated_compiler.present = false;
+  CHECK(kernel(MissPolicy::heuristic).origin == Origin::unmeasured);
 }
 
 }  // namespace maskforge::test

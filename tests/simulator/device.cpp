@@ -121,8 +121,10 @@ class SimulatedReplay final : public Replay {
 }  // namespace
 
 std::string SimulatedCompiler::identity() const {
-  if (!present) fail("cannot load the simulated compiler");
-  return "simulated";
+  const char* const variable = std::getenv("MASKFORGE_TEST_COMPILER");
+  const std::string version = variable == nullptr ? "1" : variable;
+  if (!present || version == "none") fail("cannot load the simulated compiler");
+  return "simulated " + version;
 }
 
 Compiler::Result SimulatedCompiler::compile(const std::string& source,

@@ -5,6 +5,8 @@
 // MASKFORGE_TEST_DENSE_WINS is set.
 // MASKFORGE_TEST_FAULT=KIND:TEXT makes every kernel whose source holds TEXT misbehave, where KIND
 // is wrong, overrun, crash, hang or reject.
+// MASKFORGE_TEST_COMPILER is the compiler's version, and "none" takes it away.
+// MASKFORGE_TEST_GPUS gives the command's machine several GPUs, as in "A,A,B".
 #pragma once
 
 #include <atomic>
@@ -26,9 +28,11 @@ class SimulatedCompiler final : public Compiler {
 class SimulatedDevice final : public Device {
  public:
   explicit SimulatedDevice(std::string_view arch = "sm_90a", std::string name = "Simulated GPU");
+  SimulatedDevice(Target target, std::string spec)
+      : target_(std::move(target)), spec_(std::move(spec)) {}
 
   const Target& target() const override { return target_; }
-  std::string spec() const override { return "simulated"; }
+  std::string spec() const override { return spec_; }
   const Compiler& compiler() const override { return simulated_compiler; }
   bool can_run(const Plan& plan) const override { return has_cublas || !plan.kernels().empty(); }
   Memory allocate(i64 bytes) const override;
@@ -46,6 +50,7 @@ class SimulatedDevice final : public Device {
 
  private:
   Target target_;
+  std::string spec_ = "simulated";
 };
 
 }  // namespace maskforge::test

@@ -5,15 +5,19 @@
 
 namespace maskforge::test {
 
-TuneOptions Fixture::quick_options() {
-  return {.worker_command = {program_path("maskforge_simulated"), kWorkerCommand, "simulated"},
-          .effort = Effort::quick};
+std::vector<std::string> Fixture::simulated_worker() {
+  return {program_path("maskforge_simulated"), kWorkerCommand, "simulated"};
 }
 
 TuneSummary Fixture::tune(const std::vector<i64>& batches) const {
   std::vector<TuneJob> jobs;
   for (const i64 batch : batches) jobs.push_back({"layer", {operation, batch}});
-  return maskforge::tune(*device, *Store::open_to_write(database), jobs, options);
+  return tune_jobs(jobs);
+}
+
+TuneSummary Fixture::tune_jobs(std::span<const TuneJob> jobs) const {
+  const std::array stations{Station{device, worker_command}};
+  return maskforge::tune(stations, *Store::open_to_write(database), jobs, options);
 }
 
 Library Fixture::library(MissPolicy on_miss) const {

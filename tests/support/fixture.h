@@ -16,10 +16,13 @@ struct Fixture {
   std::shared_ptr<SimulatedDevice> device = std::make_shared<SimulatedDevice>();
   std::shared_ptr<const Linear> operation =
       std::make_shared<Linear>(patterns::uniform({96, 64}, {32, 32}, 0.5), LinearParameters{});
-  TuneOptions options = quick_options();
+  TuneOptions options{.effort = Effort::quick};
+  std::vector<std::string> worker_command = simulated_worker();
 
-  static TuneOptions quick_options();
+  static std::vector<std::string> simulated_worker();
+  Key key(i64 batch) const { return Key::of({operation, batch}, device->target()); }
   TuneSummary tune(const std::vector<i64>& batches) const;
+  TuneSummary tune_jobs(std::span<const TuneJob> jobs) const;
   Library library(MissPolicy on_miss = MissPolicy::heuristic) const;
   // From a new library.
   LinearLayer request(std::vector<i64> batches, MissPolicy on_miss = MissPolicy::heuristic) const;

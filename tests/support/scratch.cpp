@@ -5,6 +5,9 @@
 #include <sys/wait.h>
 #include <unistd.h>
 
+#include <csignal>
+#include <thread>
+
 #include "cache/sqlite.h"
 #include "problem/files.h"
 #include "problem/formats/npy.h"
@@ -56,10 +59,9 @@ Variable::~Variable() {
   }
 }
 
-Outcome run_command(const std::vector<std::string>& words) {
-  const Scratch scratch;
-  const std::string out = scratch / "out";
-  const std::string err = scratch / "err";
+Process::Process(const std::vector<std::string>& words) {
+  const std::string out = scratch_ / "out";
+  const std::string err = scratch_ / "err";
   std::vector<char*> arguments;
   for (const std::string& word : words) arguments.push_back(const_cast<char*>(word.c_str()));
   arguments.push_back(nullptr);
@@ -70,14 +72,40 @@ Outcome run_command(const std::vector<std::string>& words) {
                                      0600);
   ::posix_spawn_file_actions_addopen(&actions, STDERR_FILENO, err.c_str(), O_WRONLY | O_CREAT,
                                      0600);
-  pid_t id = 0;
-  const int error = ::posix_spawnp(&id, arguments[0], &actions, nullptr, arguments.data(), environ);
+  const int error =
+      ::posix_spawnp(&id_, arguments[0], &actions, nullptr, arguments.data(), environ);
   ::posix_spawn_file_actions_destroy(&actions);
-  int status = 0;
-  if (error != 0 || ::waitpid(id, &status, 0) != id) fail("cannot run {}", words[0]);
-  return {WIFEXITED(status) ? WEXITSTATUS(status) : -WTERMSIG(status), read_text(out),
-          read_text(err)};
+  if (error != 0) fail("cannot run {}", words[0]);
 }
+
+Process::~Process() {
+  if (id_ != 0 && ::kill(id_, SIGKILL) == 0) ::waitpid(id_, nullptr, 0);
+}
+
+std::string Process::out() const { return read_text(scratch_ / "out"); }
+
+Outcome Process::wait() {
+  int status = 0;
+  if (id_ == 0 || ::waitpid(std::exchange(id_, 0), &status, 0) < 0) fail("a command is lost");
+  return {WIFEXITED(status) ? WEXITSTATUS(status) : -WTERMSIG(status), out(),
+          read_text(scratch_ / "err")};
+}
+
+Outcome Process::end_with(int signal) {
+  if (id_ != 0) ::kill(id_, signal);
+  return wait();
+}
+
+bool eventually(const std::function<bool()>& condition) {
+  const auto end = std::chrono::steady_clock::now() + std::chrono::minutes(1);
+  while (!condition()) {
+    if (std::chrono::steady_clock::now() > end) return false;
+    std::this_thread::sleep_for(std::chrono::milliseconds(10));
+  }
+  return true;
+}
+
+Outcome run_command(const std::vector<std::string>& words) { return Process(words).wait(); }
 
 std::string program_path(const std::string& name) {
   return fs::read_symlink("/proc/self/exe").parent_path() / name;

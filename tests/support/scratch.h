@@ -49,6 +49,29 @@ struct Outcome {
   std::string err;
 };
 
+// A command in the background. It is killed with this object.
+class Process {
+ public:
+  explicit Process(const std::vector<std::string>& words);
+  Process(const Process&) = delete;
+  Process& operator=(const Process&) = delete;
+  ~Process();
+
+  int id() const { return id_; }
+  // So far.
+  std::string out() const;
+  // A status below 0 is a signal.
+  Outcome wait();
+  Outcome end_with(int signal);
+
+ private:
+  Scratch scratch_;
+  int id_ = 0;
+};
+
+// Waits until `condition` holds. False if it has not after a minute.
+bool eventually(const std::function<bool()>& condition);
+
 Outcome run_command(const std::vector<std::string>& words);
 
 // The real command, and the same command on a simulated GPU.

@@ -38,10 +38,7 @@ TEST_CASE_METHOD(Fixture, "like masks share one search, and each gets a checked 
                  "[tuner]") {
   options.effort = Effort::normal;
   const std::vector<TuneJob> jobs{{"a", equal_rows(1)}, {"b", equal_rows(2)}, {"c", equal_rows(3)}};
-  const auto run = [&](std::size_t count) {
-    return maskforge::tune(*device, *Store::open_to_write(database), std::span(jobs).first(count),
-                           options);
-  };
+  const auto run = [&](std::size_t count) { return tune_jobs(std::span(jobs).first(count)); };
   const TuneSummary first = run(2);
   CHECK(first.results[0].trials > 20);
   // A leader that is in the database already serves too.
@@ -60,10 +57,8 @@ TEST_CASE_METHOD(Fixture, "a search that was cut short does not settle its follo
   options.effort = Effort::normal;
   options.budget_s = 0;
   const std::vector<TuneJob> jobs{{"a", equal_rows(1)}, {"b", equal_rows(2)}};
-  const auto run = [&] {
-    return maskforge::tune(*device, *Store::open_to_write(database), jobs, options);
-  };
-  maskforge::tune(*device, *Store::open_to_write(database), std::span(jobs).first(1), options);
+  const auto run = [&] { return tune_jobs(jobs); };
+  tune_jobs(std::span(jobs).first(1));
   const TuneSummary hurried = run();
   for (const Winner& winner : hurried.results[1].winners) CHECK(winner.budget_s == 0);
   options.budget_s.reset();
@@ -82,10 +77,7 @@ TEST_CASE_METHOD(Fixture, "the dense yardstick is the best of cuBLASLt's algorit
 TEST_CASE_METHOD(Fixture, "a leader's failure ends the run", "[tuner]") {
   const Variable faulty("MASKFORGE_TEST_FAULT", "reject:kernels::");
   const std::vector<TuneJob> jobs{{"a", equal_rows(1)}, {"b", equal_rows(2)}};
-  CHECK_CONTAINS(error_of<Error>([&] {
-                   maskforge::tune(*device, *Store::open_to_write(database), jobs, options);
-                 }),
-                 "no kernel worked");
+  CHECK_CONTAINS(error_of<Error>([&] { tune_jobs(jobs); }), "no kernel worked");
 }
 
 }  // namespace maskforge::test

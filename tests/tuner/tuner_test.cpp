@@ -22,7 +22,7 @@ TEST_CASE_METHOD(Fixture, "the fastest trial wins, and a second run does nothing
 
   const std::string before = read_text(database);
   device->simulated_compiler.present = false;
-  options.worker_command = {"/no/such/program"};
+  worker_command = {"/no/such/program"};
   const TuneSummary second = tune({16});
   CHECK(second.results[0].cached);
   CHECK(second.compiles + second.trials == 0);
@@ -89,7 +89,7 @@ TEST_CASE_METHOD(Fixture, "equal problems are tuned once, and keep all their nam
   int reported = 0;
   options.progress = [&](const TuneJob&, const TuneResult&) { ++reported; };
   const auto store = Store::open_to_write(database);
-  const TuneSummary summary = maskforge::tune(*device, *store, jobs, options);
+  const TuneSummary summary = tune_jobs(jobs);
   CHECK(reported == 2);
   CHECK(summary.trials == summary.results[0].trials);
   REQUIRE(store->entries().size() == 1);
@@ -121,7 +121,7 @@ TEST_CASE_METHOD(Fixture, "a narrower search keeps what a wider one found", "[tu
 }
 
 TEST_CASE_METHOD(Fixture, "a missing worker or compiler is one error", "[tuner]") {
-  options.worker_command = {"/no/such/program"};
+  worker_command = {"/no/such/program"};
   CHECK_CONTAINS(error_of<Error>([&] { tune({4}); }), "cannot start /no/such/program");
   device->simulated_compiler.present = false;
   CHECK_CONTAINS(error_of<Error>([&] { tune({4}); }), "cannot load the simulated compiler");

@@ -1,0 +1,49 @@
+// What the `db` commands share.
+#pragma once
+
+#include "cli/flags.h"
+#include "cli/output.h"
+#include "tuner/standard.h"
+
+namespace maskforge::cli {
+
+// Null for a file that has no tables yet, or for a default database that was never made.
+std::unique_ptr<Store> open_existing(const DatabaseFlag& flag);
+
+struct FilterFlags {
+  Text name;
+  Text mask;
+  Text device;
+  Text op;
+
+  // Leaves out --op for a command that has it already.
+  void add_to(const Command& command, bool with_op = true);
+  bool given() const { return name || mask || device || op; }
+  Filter parse(const Environment& environment) const;
+};
+
+// Judges winners by this version and this machine's compilers. It loads each of those when it
+// first needs it, and passes over one that is missing.
+class Freshness {
+ public:
+  explicit Freshness(const Environment& environment) : environment_(environment) {}
+
+  std::optional<Flaw> staleness_of(const Key& key, const Winner& winner);
+  bool is_stale(const Entry& entry);
+
+ private:
+  const Environment& environment_;
+  std::map<bool, std::string> compilers_;  // by whether they are the CPU's
+};
+
+Json describe(const Counts& counts);
+Json describe(const Entry& entry);
+Json describe(const Winner& winner, std::optional<Flaw> staleness);
+// Both in one object, as `db list` gives them.
+Json describe(const Entry& entry, const Winner& winner, std::optional<Flaw> staleness);
+
+void add_db_view_commands(const Command& group, const Environment& environment);
+void add_db_upkeep_commands(const Command& group, const Environment& environment);
+void add_db_export_command(const Command& group, const Environment& environment);
+
+}  // namespace maskforge::cli

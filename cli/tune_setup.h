@@ -1,0 +1,35 @@
+// What the commands that tune share: their flags, their devices and their progress.
+#pragma once
+
+#include "cli/flags.h"
+#include "tuner/tuner.h"
+
+namespace maskforge::cli {
+
+struct SearchFlags {
+  Text effort;
+  Text budget;
+  Text jobs;
+
+  void add_to(const Command& command, const std::string& budget_help);
+  TuneOptions parse() const;
+};
+
+Station open_station(const Environment& environment, std::string_view spec);
+
+struct DeviceFlags {
+  Text device;
+  Text devices;
+
+  void add_to(const Command& command);
+  bool given() const { return device || devices; }
+  std::vector<Station> open(const Environment& environment) const;
+};
+
+// A job's name, with its operation where a layer has several.
+std::string label_of(const TuneJob& job);
+
+// For TuneOptions::progress. Its copies count together.
+std::function<void(const TuneJob&, const TuneResult&)> progress_printer(std::size_t jobs);
+
+}  // namespace maskforge::cli

@@ -1,0 +1,75 @@
+#include "tuner/standard.h"
+
+#include <cmath>
+
+namespace maskforge {
+namespace {
+
+// Winners of different ranks are never mixed, since their layouts may differ.
+auto rank_of(const Winner& winner) {
+  return std::pair(winner.time_us.has_value(), winner.generator == generator_version());
+}
+
+// A total order, but for what thoroughness() covers. The fastest comes first.
+auto order_of(const Winner& winner) {
+  return std::tie(winner.time_us, winner.estimate_us, winner.config, winner.tuned_at,
+                  winner.generator, winner.compiler, winner.family, winner.shared_bytes,
+                  winner.binaries, winner.plan, winner.fallback_plan);
+}
+
+auto thoroughness(const Winner& winner) {
+  return std::tuple(find_name<Effort>(winner.effort), winner.budget_s.value_or(HUGE_VAL),
+                    winner.effort);
+}
+
+}  // namespace
+
+std::optional<Flaw> staleness(const Winner& winner, const std::string& compiler) {
+  if (winner.generator != generator_version()) return Flaw::generator;
+  if (!compiler.empty() && winner.compiler != compiler) return Flaw::compiler;
+  return std::nullopt;
+}
+
+std::optional<Flaw> find_flaw(std::span<const Winner> winners, const Standard& standard) {
+  if (winners.empty()) return Flaw::missing;
+  for (const Winner& winner : winners) {
+    if (const std::optional<Flaw> stale = staleness(winner, standard.compiler)) return stale;
+  }
+  const auto is_hurried = [&](const Winner& winner) {
+    return winner.time_us &&
+           (find_name<Effort>(winner.effort) < standard.effort ||
+            winner.budget_s.value_or(HUGE_VAL) < standard.budget_s.value_or(HUGE_VAL));
+  };
+  if (std::ranges::any_of(winners, is_hurried)) return Flaw::effort;
+  return std::nullopt;
+}
+
+std::optional<Flaw> find_flaw(const Record& record, const Standard& standard) {
+  return record.damage.empty() ? find_flaw(record.winners, standard) : Flaw::damaged;
+}
+
+std::vector<Winner> best_winners(std::span<const Winner> some, std::span<const Winner> others) {
+  std::pair top(false, false);
+  for (const auto winners : {some, others}) {
+    for (const Winner& winner : winners) top = std::max(top, rank_of(winner));
+  }
+  std::vector<Winner> best;
+  for (const auto winners : {some, others}) {
+    for (const Winner& winner : winners) {
+      if (rank_of(winner) != top) continue;
+      const auto rival = std::ranges::find(best, winner.layout, &Winner::layout);
+      if (rival == best.end()) {
+        best.push_back(winner);
+        continue;
+      }
+      // What beat a thorough search's winner need not be searched for again.
+      const Winner thorough = thoroughness(winner) > thoroughness(*rival) ? winner : *rival;
+      if (order_of(winner) < order_of(*rival)) *rival = winner;
+      rival->effort = thorough.effort;
+      rival->budget_s = thorough.budget_s;
+    }
+  }
+  return best;
+}
+
+}  // namespace maskforge
