@@ -11,6 +11,7 @@
 #include <chrono>
 #include <csignal>
 #include <mutex>
+#include <utility>
 
 #include "problem/target.h"
 
@@ -53,6 +54,8 @@ class Signal {
   }
 
   void set(State state) { state_.store(state, std::memory_order_release); }
+
+  bool has_sleepers() const { return sleepers_.load(std::memory_order_relaxed) > 0; }
 
   void announce(State state) {
     state_ = state;
@@ -103,7 +106,24 @@ struct alignas(kCacheLine) Worker {
   Team* team = nullptr;
   int thread = 0;
   Share share;
+  pthread_t handle{};
+  int avoided_core = -1;
 };
+
+// Lets a thread run wherever the main thread may, except on one core if that leaves any.
+void set_cores(pthread_t thread, int avoided) {
+  cpu_set_t allowed;
+  if (::sched_getaffinity(::getpid(), sizeof allowed, &allowed) != 0) return;
+  if (avoided >= 0 && CPU_COUNT(&allowed) > 1) CPU_CLR(avoided, &allowed);
+  ::pthread_setaffinity_np(thread, sizeof allowed, &allowed);
+}
+
+// Linux may wake a thread on its waker's core although another is idle, and leave both there for
+// milliseconds. That is longer than most products take.
+void keep_off_this_core(Worker& sleeper) {
+  const int core = ::sched_getcpu();
+  if (std::exchange(sleeper.avoided_core, core) != core) set_cores(sleeper.handle, core);
+}
 
 // One run of a job. Thread 0 is the caller.
 struct Team {
@@ -129,10 +149,7 @@ struct Team {
 void* serve(void* argument) {
   Worker& self = *static_cast<Worker*>(argument);
   ::pthread_setname_np(::pthread_self(), "maskforge");
-  // The thread that started this one may be pinned.
-  if (cpu_set_t allowed; ::sched_getaffinity(::getpid(), sizeof allowed, &allowed) == 0) {
-    ::sched_setaffinity(0, sizeof allowed, &allowed);
-  }
+  set_cores(::pthread_self(), -1);  // the thread that started this one may be pinned
   while (true) {
     self.signal.await(posted);
     if (!self.signal.change(posted, running)) continue;
@@ -148,10 +165,9 @@ bool start_thread(Worker& worker) {
   sigset_t before;
   ::sigfillset(&all);
   ::pthread_sigmask(SIG_SETMASK, &all, &before);
-  pthread_t thread{};
-  const bool started = ::pthread_create(&thread, nullptr, serve, &worker) == 0;
+  const bool started = ::pthread_create(&worker.handle, nullptr, serve, &worker) == 0;
   ::pthread_sigmask(SIG_SETMASK, &before, nullptr);
-  return started && ::pthread_detach(thread) == 0;
+  return started && ::pthread_detach(worker.handle) == 0;
 }
 
 class Pool {
@@ -205,6 +221,7 @@ void run_job(const Job& job) {
     Worker& worker = *team.workers[thread];
     worker.team = &team;
     worker.thread = thread;
+    if (worker.signal.has_sleepers()) keep_off_this_core(worker);
     worker.signal.announce(posted);
   }
   team.work(0);
