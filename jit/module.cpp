@@ -7,6 +7,7 @@
 #include <llvm/ExecutionEngine/Orc/LLJIT.h>
 #include <llvm/IR/Module.h>
 #include <llvm/IR/Verifier.h>
+#include <llvm/Support/CommandLine.h>
 #include <llvm/Support/SourceMgr.h>
 #include <llvm/Support/TargetSelect.h>
 #include <llvm/Target/TargetMachine.h>
@@ -113,7 +114,16 @@ Linked* link(Span object, const char* entry, void** address, Sink errors) {
 
 void unlink(Linked* linked) { delete linked; }
 
+// The default scheduler hoists loads until sums are spilled, which can halve a kernel's speed. No
+// other user of LLVM sees the option, since this copy is private.
+void schedule_for_few_registers() {
+  if (llvm::cl::Option* const option = llvm::cl::getRegisteredOptions().lookup("pre-RA-sched")) {
+    option->addOccurrence(0, option->ArgStr, "list-burr");
+  }
+}
+
 Interface start() {
+  schedule_for_few_registers();
   llvm::InitializeNativeTarget();
   llvm::InitializeNativeTargetAsmPrinter();
   return {LLVM_VERSION_STRING, compile, link, unlink};

@@ -100,6 +100,18 @@ TEST_CASE("idle threads go to sleep, and wake for the next job", "[cpu]") {
   }
 }
 
+TEST_CASE("a sleeping thread is not woken on its caller's core", "[cpu]") {
+  on_two_threads([](int /*thread*/) {});
+  for (int i = 0; i < 1000 && contains(pool_states(), "R"); ++i) ::usleep(1000);
+  std::array<int, 2> cores{};
+  on_two_threads([&](int thread) {
+    cpu_set_t allowed;
+    cores.at(thread) =
+        ::sched_getaffinity(0, sizeof allowed, &allowed) == 0 ? CPU_COUNT(&allowed) : 0;
+  });
+  CHECK(cores[1] == std::max(1, cores[0] - 1));
+}
+
 TEST_CASE("every thread rounds as its caller does", "[cpu]") {
   for (const int mode : {FE_TONEAREST, FE_UPWARD, FE_TONEAREST}) {
     std::array<float, 2> sums{};
