@@ -19,7 +19,7 @@ target_link_libraries(maskforge_simulated PRIVATE maskforge_cli maskforge_test_s
 
 add_executable(maskforge_threads threads/main.cpp)
 target_link_libraries(maskforge_threads PRIVATE maskforge_test_support)
-configure_file(service/version_1.sql ${CMAKE_RUNTIME_OUTPUT_DIRECTORY} COPYONLY)
+configure_file(service/version_1.sql ${CMAKE_RUNTIME_OUTPUT_DIRECTORY}/version_1.sql COPYONLY)
 
 file(GLOB sources CONFIGURE_DEPENDS ${CMAKE_CURRENT_SOURCE_DIR}/*/*_test.cpp)
 if(NOT MASKFORGE_HAS_CUDA)
