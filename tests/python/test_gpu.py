@@ -177,6 +177,14 @@ def test_moving_between_devices():
     check(layer.cuda())
 
 
+def test_a_snapshot_on_the_host_keeps_its_mask(layer):
+    before = layer.to_dense()
+    snapshot = {key: value.cpu() for key, value in layer.state_dict().items()}
+    layer.set_mask(OTHER)
+    layer.load_state_dict(snapshot)
+    assert layer.mask == MASK and torch.equal(layer.to_dense(), before)
+
+
 def test_regrowth_takes_the_largest_gradients(layer):
     x, dy = normal(BATCH, COLS), normal(BATCH, ROWS)
     with mft.Regrowth(layer, None, end=10**6, every=1, fraction=0.25).step(1):

@@ -142,3 +142,33 @@ def test_gates_scale_blocks_move_with_them_and_fold_into_frozen_values():
 def test_bad_input_is_refused(call, message):
     with pytest.raises(InputError, match=message):
         call(BlockSparseLinear(patterns.uniform((8, 8), 4, 0.5)))
+
+
+def test_values_that_two_layers_share_move_once_or_not_at_all():
+    def tied():
+        model = nn.Sequential(nn.Linear(16, 16), nn.Linear(16, 16))
+        model[1].weight = model[0].weight
+        mft.sparsify(model, 4, 1.0)
+        return model
+
+    model, mask = tied(), patterns.uniform((16, 16), 4, 0.5)
+    model.load_state_dict(copy.deepcopy(tied().state_dict()), assign=True)
+    wanted = model[0].to_dense() * elements(mask)
+    model[0].set_mask(mask)
+    assert torch.equal(model[0].to_dense(), wanted) and torch.equal(model[1].to_dense(), wanted)
+
+    other = BlockSparseLinear(mask, capacity=16)
+    other.weight = model[0].weight
+    with pytest.raises(InputError, match="a mask of its own"):
+        mft.prune(model, 0.25)
+    assert torch.equal(other.to_dense(), wanted)
+
+
+def test_a_model_from_inference_mode_can_be_pruned():
+    with torch.inference_mode():
+        layer = BlockSparseLinear(patterns.uniform((16, 16), 4, 1.0))
+        before = layer.to_dense()
+    mft.prune(layer, 0.5)
+    with torch.inference_mode():
+        assert layer.mask.blocks == 8
+        assert torch.equal(layer.to_dense(), before * elements(layer.mask))

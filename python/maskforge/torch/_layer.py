@@ -163,21 +163,20 @@ class BlockSparseLinear(nn.Module):
                 f"the mask stores {mask.blocks} blocks, but the layer's capacity is "
                 f"{self.capacity}; see set_capacity"
             )
+        self._sparsity.check_sole_owner()
         optimizers = optimizer_list(optimizer)
-        moving: list[tuple[Tensor, float]] = []
+        moving: dict[int, tuple[Tensor, float]] = {}  # by address, since tensors may share memory
         for parameter, start in self._block_parameters().items():
             states = [each.state.get(parameter, {}) for each in optimizers]
-            others = [parameter.grad, *(value for state in states for value in state.values())]
-            moving.append((parameter, start))
-            moving += [
-                (other, 0)
-                for other in dict.fromkeys(each for each in others if isinstance(each, Tensor))
-                if other.shape[:1] == (self.capacity,)
-            ]
+            moving[parameter.data_ptr()] = parameter, start
+            for other in (parameter.grad, *(value for state in states for value in state.values())):
+                if isinstance(other, Tensor) and other.shape[:1] == (self.capacity,):
+                    moving.setdefault(other.data_ptr(), (other, 0))
         move = _blocks.Move(self.mask, mask)
         self._sparsity.set_mask(mask)
-        for tensor, start in moving:
-            move(tensor, start)
+        for tensor, start in moving.values():
+            with torch.inference_mode(tensor.is_inference()), torch.no_grad():
+                move(tensor, start)
 
     def set_capacity(self, capacity: int | None = None) -> None:
         """Makes room for so many blocks, or by default for only those that are stored.
@@ -288,7 +287,7 @@ class BlockSparseLinear(nn.Module):
         self, destination: dict[str, Any], prefix: str, keep_vars: bool
     ) -> None:
         super()._save_to_state_dict(destination, prefix, keep_vars)
-        for key, tensor in self._sparsity.index_tensors().items():
+        for key, tensor in self._sparsity.index_tensors(self.weight.device).items():
             destination[f"{prefix}weight_{key}"] = tensor
 
     def _load_from_state_dict(
@@ -355,7 +354,7 @@ def saved_mask(state: Any, name: str) -> Mask:
     if any(each is not None and each.shape != values.shape[:1] for each in (columns, gates)):
         raise InputError(f"columns and gates need one item for each of the {len(values)} blocks")
     stored = columns[: max(int(row_start[-1]), 0)]
-    mask = Mask.from_indices(shape.tolist(), tuple(values.shape[1:]), row_start, stored)
+    mask = Mask.from_indices(shape.tolist(), tuple(values.shape[1:]), row_start.cpu(), stored.cpu())
     _checked_capacity(len(values), mask)
     return mask
 

@@ -11,7 +11,6 @@ from typing import Any, NoReturn
 
 import numpy as np
 import torch
-from numpy.typing import NDArray
 from torch import Tensor
 
 from .._errors import Error, InputError
@@ -201,11 +200,7 @@ class Sparsity:
         self._live: dict[tuple[str, torch.device, torch.dtype, bool], LivePass] = {}
         self._replaced: list[LivePass] = []  # captured graphs may still use them
         self._packed: dict[tuple[torch.device, torch.dtype, bool], _Frozen] = {}
-        self._indices: dict[str, NDArray[Any]] = {
-            "shape": np.array(mask.shape, np.int64),
-            "row_start": np.zeros_like(mask.row_start),
-            "columns": np.zeros(capacity, np.int32),
-        }
+        self._indices: dict[torch.device, dict[str, Tensor]] = {}
 
     def set_mask(self, mask: Mask) -> None:
         if mask == self.mask:
@@ -220,15 +215,46 @@ class Sparsity:
                 kernel.set_mask(self.mask)
             raise
         self.mask = mask
-        self.index_tensors()
+        for tensors in self._indices.values():
+            self._write_indices(tensors)
 
-    def index_tensors(self) -> dict[str, Tensor]:
-        """The mask for a state dict. Like the values there, they follow the layer's changes."""
-        self._indices["shape"][:] = self.mask.shape
-        self._indices["row_start"][:] = self.mask.row_start
-        self._indices["columns"][: self.mask.blocks] = self.mask.columns
-        self._indices["columns"][self.mask.blocks :] = 0
-        return {key: torch.from_numpy(array) for key, array in self._indices.items()}
+    def index_tensors(self, device: torch.device) -> dict[str, Tensor]:
+        """The mask for a state dict. Like the values there, they follow the layer's changes.
+
+        They lie on the values' device, so that whatever moves a state dict copies both or neither.
+        """
+        device = torch.device("cpu") if device.type == "meta" else device
+        if device not in self._indices:
+            with torch.inference_mode(False):
+                self._indices[device] = {
+                    "shape": torch.empty(2, dtype=torch.int64, device=device),
+                    "row_start": torch.empty(
+                        self.mask.grid[0] + 1, dtype=torch.int64, device=device
+                    ),
+                    "columns": torch.empty(self.capacity, dtype=torch.int32, device=device),
+                }
+        self._write_indices(self._indices[device])
+        return {key: tensor.detach() for key, tensor in self._indices[device].items()}
+
+    def _write_indices(self, tensors: dict[str, Tensor]) -> None:
+        columns = np.pad(self.mask.columns, (0, self.capacity - self.mask.blocks))
+        for key, values in zip(
+            tensors, (self.mask.shape, self.mask.row_start, columns), strict=True
+        ):
+            tensors[key].copy_(torch.from_numpy(np.array(values)))
+
+    def check_sole_owner(self) -> None:
+        """A new mask moves the values, which would scramble a layer that keeps the old one."""
+
+        def addresses(sparsity: Sparsity) -> set[int]:
+            return {layer.weight.data_ptr() for layer in sparsity.layers} - {0}
+
+        own = addresses(self)
+        if any(other is not self and own & addresses(other) for other in list(_by_number.values())):
+            raise InputError(
+                "another layer has these values but a mask of its own; use one layer in both "
+                "places, tie the dense layers before sparsify, or copy the values"
+            )
 
     def kernels(self) -> list[KernelInfo]:
         layers: list[PackedLayer | LivePass] = [*self._packed.values(), *self._live.values()]
