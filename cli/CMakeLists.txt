@@ -30,6 +30,7 @@ maskforge_add_part(cli
 target_link_libraries(maskforge_cli
                       PUBLIC maskforge_tuner
                       PRIVATE CLI11::CLI11 nlohmann_json::nlohmann_json PNG::PNG)
+add_subdirectory(report)
 
 add_executable(maskforge_command main.cpp)
 target_link_libraries(maskforge_command PRIVATE maskforge_cli)

@@ -86,6 +86,7 @@ int run_program(int argc, const char* const* argv, const Environment& environmen
     add_explain_command(root, environment);
     add_advise_command(root, environment);
     add_db_commands(root, environment);
+    add_report_command(root, environment);
     add_doctor_command(root);
     add_internal_commands(root, environment);
     app.parse(argc, argv);

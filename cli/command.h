@@ -72,6 +72,7 @@ void add_run_command(const Command& root, const Environment& environment);
 void add_explain_command(const Command& root, const Environment& environment);
 void add_advise_command(const Command& root, const Environment& environment);
 void add_db_commands(const Command& root, const Environment& environment);
+void add_report_command(const Command& root, const Environment& environment);
 void add_doctor_command(const Command& root);
 
 // The whole program. Returns the exit status: 2 for bad input or usage, 1 for other failures.

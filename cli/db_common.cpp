@@ -1,13 +1,38 @@
 #include "cli/db_common.h"
 
+#include <fstream>
+#include <iomanip>
+
 #include "cli/tune_report.h"
+#include "problem/files.h"
 
 namespace maskforge::cli {
+namespace fs = std::filesystem;
+namespace {
+
+bool is_sqlite(const fs::path& path) {
+  std::error_code ignored;
+  std::string start;
+  if (fs::is_regular_file(path, ignored)) std::ifstream(path) >> std::setw(8) >> start;
+  return start == "SQLite";
+}
+
+}  // namespace
 
 std::unique_ptr<Store> open_existing(const DatabaseFlag& flag) {
   std::unique_ptr<Store> store = Store::open_to_read(flag.parse());
   if (!store) flag.require_file();
   return store;
+}
+
+void check_output(const fs::path& output, const fs::path& source, bool is_database) {
+  if (output.empty()) refuse("--output takes a file's name, but got an empty one");
+  check_writable(output);
+  const std::optional<FileId> existing = FileId::of(output);
+  if (existing && (existing == FileId::of(source) || (!is_database && is_sqlite(output)))) {
+    refuse("--output would overwrite the database {}; name another file",
+           printable(output.string()));
+  }
 }
 
 void FilterFlags::add_to(const Command& command, bool with_op) {

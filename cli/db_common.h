@@ -10,6 +10,11 @@ namespace maskforge::cli {
 // Null for a file that has no tables yet, or for a default database that was never made.
 std::unique_ptr<Store> open_existing(const DatabaseFlag& flag);
 
+// Refuses an --output that cannot be written, that is the database `source`, or that would put text
+// in the place of another database.
+void check_output(const std::filesystem::path& output, const std::filesystem::path& source,
+                  bool is_database);
+
 struct FilterFlags {
   Text name;
   Text mask;

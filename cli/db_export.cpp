@@ -1,9 +1,6 @@
 #include <fmt/format.h>
 #include <unistd.h>
 
-#include <fstream>
-#include <iomanip>
-
 #include "cli/csv.h"
 #include "cli/db_common.h"
 #include "cli/tune_inputs.h"
@@ -44,23 +41,11 @@ ExportFormat format_of(const ExportFlags& flags) {
          all_names<ExportFormat>());
 }
 
-bool is_sqlite(const fs::path& path) {
-  std::error_code ignored;
-  std::string start;
-  if (fs::is_regular_file(path, ignored)) std::ifstream(path) >> std::setw(8) >> start;
-  return start == "SQLite";
-}
-
-// Text replaces any file but a database, and a database only one that holds nothing but winners.
-void check_output(const fs::path& output, ExportFormat format, const fs::path& source) {
-  const std::string shown = printable(output.string());
-  if (output.empty()) refuse("--output takes a file's name, but got an empty one");
-  check_writable(output);
-  const std::optional<FileId> existing = FileId::of(output);
-  if (!existing) return;
-  if (existing == FileId::of(source) || (format != ExportFormat::db && is_sqlite(output)))
-    refuse("--output would overwrite the database {}; name another file", shown);
+// A database replaces only one that holds nothing but winners.
+void check_export(const fs::path& output, ExportFormat format, const fs::path& source) {
+  check_output(output, source, format == ExportFormat::db);
   if (format != ExportFormat::db) return;
+  const std::string shown = printable(output.string());
   const std::unique_ptr<Store> old = Store::open_to_read(output);
   if (const Counts counts = old ? old->counts() : Counts(); counts.trials + counts.misses > 0)
     refuse("{} holds trials or misses, which would be lost; remove it, or use 'db merge'", shown);
@@ -177,7 +162,7 @@ void export_winners(const ExportFlags& flags, const Environment& environment) {
   if (inputs.paths.empty()) filter.operation = std::exchange(inputs.operation.op, {}).value_or("");
   const Inputs model = inputs.load(InputFlags::Batches::optional);
   const fs::path database = flags.database.parse();
-  if (flags.output) check_output(*flags.output, format, database);
+  if (flags.output) check_export(*flags.output, format, database);
   const std::unique_ptr<Store> store = open_existing(flags.database);
 
   std::vector<Entry> entries = store ? store->entries(filter) : std::vector<Entry>();

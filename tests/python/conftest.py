@@ -34,7 +34,7 @@ def settings(monkeypatch):
         torch.manual_seed(0)
 
 
-@pytest.fixture
+@pytest.fixture(scope="session")
 def command():
     """Runs the `maskforge` command, expects a status, and returns the process."""
     import maskforge

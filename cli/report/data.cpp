@@ -1,0 +1,75 @@
+#include "cli/report/data.h"
+
+#include "cli/picture.h"
+#include "cli/tune_report.h"
+
+namespace maskforge::cli {
+namespace {
+
+std::string base64(ByteView bytes) {
+  constexpr std::string_view kDigits =
+      "ABCDEFGHIJKLMNOPQRSTUVWXYZabcdefghijklmnopqrstuvwxyz0123456789+/";
+  std::string text;
+  for (std::size_t start = 0; start < bytes.size(); start += 3) {
+    const std::size_t count = std::min<std::size_t>(3, bytes.size() - start);
+    u32 group = 0;
+    for (std::size_t i = 0; i < count; ++i) group |= u32{bytes[start + i]} << (16 - 8 * i);
+    for (std::size_t i = 0; i < 4; ++i)
+      text += i > count ? '=' : kDigits[group >> (18 - 6 * i) & 63];
+  }
+  return text;
+}
+
+Json describe_mask(const Mask& mask, i64 pixels) {
+  return {{"density", mask.density()},
+          {"picture", "data:image/png;base64," + base64(draw_png(mask, pixels))}};
+}
+
+Json work_of(const Key& key, const std::vector<Mask>& masks) {
+  const auto operation = make_operation(key.operation, key.parameters, masks);
+  return {{"flop", operation->flop(key.batch)}, {"bytes", operation->bytes(key.batch)}};
+}
+
+Json describe_trials(std::span<const Trial> trials) {
+  Json times = Json::array();
+  std::map<std::string, i64> rejected;
+  for (const Trial& trial : trials) {
+    if (trial.time_us) {
+      times.push_back(std::round(*trial.time_us * 1e3) / 1e3);
+    } else {
+      ++rejected[name_of(trial.status)];
+    }
+  }
+  return {{"times_us", times}, {"rejected", rejected}};
+}
+
+}  // namespace
+
+Json report_data(Store& store, std::span<const Entry> entries, Freshness& freshness) {
+  // The picture of a mask without structure takes about half a byte for each pixel.
+  const i64 pixels = entries.size() <= 200 ? 256 : 128;
+  std::map<std::string, Json> masks;
+  Json problems = Json::array();
+  for (const Entry& entry : entries) {
+    const Key& key = entry.key;
+    Json& problem = problems.emplace_back(describe(entry));
+    problem["device_text"] = key.device_text();
+    problem["dense_us"] = to_json(dense_time(entry.winners));
+    for (const Winner& winner : entry.winners)
+      problem["winners"].push_back(describe(winner, freshness.staleness_of(key, winner)));
+    problem.update(describe_trials(store.trials(key, entry.winners.front().generator)));
+    try {
+      const std::vector<Mask> stored = store.masks(key);
+      if (stored.empty()) refuse("the problem was removed while the report was made");
+      if (!masks.contains(key.mask_hash)) masks[key.mask_hash] = describe_mask(stored[0], pixels);
+      problem["work"] = work_of(key, stored);
+      if (dense_time(entry.winners))
+        problem["dense_work"] = work_of(key, {Mask(entry.shape, entry.shape, {0, 1}, {0})});
+    } catch (const InputError& error) {
+      problem["trouble"] = error.what();
+    }
+  }
+  return {{"problems", std::move(problems)}, {"masks", masks}};
+}
+
+}  // namespace maskforge::cli

@@ -1,0 +1,10 @@
+#pragma once
+
+#include "cli/db_common.h"
+
+namespace maskforge::cli {
+
+// What the page shows: `problems`, and their `masks` by hash. Every entry must have a winner.
+Json report_data(Store& store, std::span<const Entry> entries, Freshness& freshness);
+
+}  // namespace maskforge::cli
