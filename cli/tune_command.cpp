@@ -18,6 +18,7 @@ struct TuneFlags {
   Text shard;
   Text arch;
   Text processors;
+  Text miss_file;
   bool no_measure = false;
   bool stale = false;
   bool check = false;
@@ -30,6 +31,7 @@ void check_combination(const TuneFlags& flags) {
     refuse("paths is required, unless --stale is given; see 'maskforge tune --help'");
   if ((flags.arch || flags.processors) && !flags.no_measure)
     refuse("--arch and --processors describe a device that is not present; add --no-measure");
+  if (flags.miss_file && !flags.check) refuse("--miss-file takes what --check finds; add that");
   if (flags.arch && flags.devices.given()) refuse("give either --arch or a device");
   if (flags.verify && (flags.no_measure || flags.check))
     refuse("--verify runs kernels, so it does not go with --no-measure or --check");
@@ -154,6 +156,8 @@ class TuneCommand {
 
   void check() const {
     std::vector<CheckedJob> checked;
+    std::optional<MissFile> misses;
+    if (flags_.miss_file) misses.emplace(*flags_.miss_file);
     for (const Campaign& campaign : campaigns_) {
       Standard standard;
       if (flags_.search.effort) standard = {options_.effort, options_.budget_s};
@@ -163,6 +167,7 @@ class TuneCommand {
         const Record record = stored_ ? stored_->record(key) : Record{key};
         const std::optional<Flaw> flaw = find_flaw(record, standard);
         checked.push_back({job, key, flaw, flaw ? explain(*flaw, record) : ""});
+        if (flaw && misses) misses->append(job.problem, campaign.target, job.name);
       }
     }
     print_check(database_, checked, flags_.json);
@@ -246,6 +251,8 @@ void add_tune_command(const Command& root, const Environment& environment) {
   command.flag("--stale", flags.stale,
                "Renew what another compiler or version made; without paths, all of it");
   command.flag("--check", flags.check, "Change nothing, and exit 1 if anything is not tuned");
+  command.option("--miss-file", "FILE", flags.miss_file,
+                 "With --check: append what is not tuned to this .jsonl file");
   command.flag("--no-measure", flags.no_measure, "Run nothing, and store the best guesses");
   command.option("--arch", "ARCH", flags.arch,
                  "With --no-measure: for a device that is not present, such as sm_80");

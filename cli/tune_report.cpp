@@ -50,9 +50,13 @@ const char* status_of(const TuneResult& result) {
 }
 
 Json describe(const TuneJob& job, const Key& key) {
-  return {{"name", job.name},    {"mask_hash", key.mask_hash},
-          {"op", key.operation}, {"parameters", parse_or_text(key.parameters)},
-          {"batch", key.batch},  {"device", key.device}};
+  return {{"name", job.name},
+          {"mask_hash", key.mask_hash},
+          {"op", key.operation},
+          {"parameters", parse_or_text(key.parameters)},
+          {"batch", key.batch},
+          {"device", key.device},
+          {"processors", key.processors}};
 }
 
 void add_results(Json& results, const Campaign& campaign) {

@@ -213,8 +213,9 @@ def test_a_long_page_has_every_layer_in_light_and_dark_and_fits_a_phone(show, da
         database,
         """CREATE TEMP TABLE copies AS WITH RECURSIVE n(i) AS
              (SELECT 6 UNION ALL SELECT i + 1 FROM n WHERE i < 500) SELECT i FROM n;
-           INSERT INTO problems SELECT i, mask_hash, operation, json_set(parameters, '$.threads', i),
-             arch, device, processors, batch FROM problems, copies WHERE id = 1;
+           INSERT INTO problems SELECT i, mask_hash, operation,
+             json_set(parameters, '$.threads', i), arch, device, processors, batch
+             FROM problems, copies WHERE id = 1;
            INSERT INTO problem_masks SELECT i, 0, mask FROM problem_masks, copies WHERE problem = 1;
            INSERT INTO names SELECT i, 'layer.' || i FROM copies;
            CREATE TEMP TABLE more AS SELECT winners.* FROM winners, copies

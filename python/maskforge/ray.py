@@ -1,0 +1,336 @@
+"""Tunes a model on a Ray cluster: python -m maskforge.ray PATH... [FLAGS OF maskforge tune]
+
+Only this process reads the model and writes the database. Workers get masks and return winners.
+"""
+
+import argparse
+import ctypes
+import json
+import logging
+import math
+import re
+import signal
+import subprocess
+import sys
+import tempfile
+import time
+from collections.abc import Iterator
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
+
+from maskforge._install import command_path
+
+__all__: list[str] = []
+
+_FAILURE = 1
+_BAD_INPUT = 2
+_TASKS_PER_WORKER = 4  # few enough to share searches, and enough to even out their lengths
+_UNSUITED_FLAGS = re.compile(
+    "--(arch|budget|check|devices|miss-file|no-measure|processors|shard|stale)"
+)
+
+
+class _Stop(Exception):
+    """Ends the program. Its arguments are a message and an exit status."""
+
+
+@dataclass
+class _Outcome:
+    """What a task returns. One that failed still brings what it finished."""
+
+    device: str = ""
+    tuned: int = 0
+    database: bytes = b""
+    error: str = ""
+
+
+@dataclass
+class _Summary:
+    problems: int
+    tuned: int = 0
+    tasks: int = 0
+    retries: int = 0
+    devices: set[str] = field(default_factory=set)
+    errors: list[str] = field(default_factory=list)
+
+
+def _maskforge(*arguments: str | Path) -> subprocess.CompletedProcess[str]:
+    """Runs the command. It dies with this process, so no orphan disturbs a retry's timing."""
+    set_parent_death_signal = 1
+    prctl = ctypes.CDLL(None).prctl
+    return subprocess.run(
+        [command_path(), *arguments],
+        stdin=subprocess.DEVNULL,
+        capture_output=True,
+        text=True,
+        errors="replace",
+        preexec_fn=lambda: prctl(set_parent_death_signal, int(signal.SIGKILL)),
+    )
+
+
+def _cause(result: subprocess.CompletedProcess[str]) -> str:
+    if result.returncode < 0:
+        return f"maskforge was ended by signal {-result.returncode}"
+    return result.stderr.strip().rpartition("\n")[2].removeprefix("maskforge: error: ")
+
+
+def _require(result: subprocess.CompletedProcess[str]) -> str:
+    if result.returncode != 0:
+        raise _Stop(_cause(result), _BAD_INPUT if result.returncode == _BAD_INPUT else _FAILURE)
+    return result.stdout
+
+
+def _find_misses(misses: Path, *arguments: str | Path) -> tuple[Any, str]:
+    """Writes what `tune` would have to do into `misses`. Returns its results and its notes."""
+    result = _maskforge("tune", *arguments, "--check", "--miss-file", misses, "--json")
+    # Status 1 with a report means only that something is missing.
+    if result.returncode != _FAILURE or not result.stdout:
+        _require(result)
+    return json.loads(result.stdout)["results"], result.stderr
+
+
+def _tune(jobs: str, known: bytes, options: argparse.Namespace, version: str) -> _Outcome:
+    """A worker's task: tunes the jobs for which the database `known` has no winners."""
+    outcome = _Outcome()
+    flags = ["--device", options.device, "--effort", options.effort]
+    with tempfile.TemporaryDirectory(prefix="maskforge-") as name:
+        asked, held, misses, found = (
+            Path(name, file) for file in ("asked.jsonl", "held.db", "misses.jsonl", "found.db")
+        )
+        asked.write_text(jobs, encoding="utf-8")
+        held.write_bytes(known)
+        try:
+            if (own := _require(_maskforge("--version"))) != version:
+                raise _Stop(f"a worker has {own.strip()}, and not {version.strip()}", _FAILURE)
+            results, _ = _find_misses(misses, asked, "--db", held, *flags)
+            outcome.device = f"{results[0]['device']} ({results[0]['processors']} processors)"
+            if misses.exists():
+                flags += ["--verify"] if options.verify else []
+                flags += ["--jobs", options.jobs] if options.jobs else []
+                result = _maskforge("tune", misses, "--db", found, *flags)
+                if result.returncode < 0:
+                    raise ChildProcessError(_cause(result))
+                outcome.database = found.read_bytes() if found.exists() else b""
+                _require(result)
+                outcome.tuned = len(_problems(misses))
+        except _Stop as stop:
+            outcome.error = stop.args[0]
+    return outcome
+
+
+def _problems(misses: Path) -> list[str]:
+    """Each problem's lines, one for each name. Those that may share a search are neighbours."""
+    lines: dict[tuple[int, str, str, str], str] = {}
+    with misses.open(encoding="utf-8") as file:
+        for line in file:
+            job = json.loads(line)
+            key = (job["batch"], job["op"], json.dumps(job["parameters"]), job["mask_hash"])
+            lines[key] = lines.get(key, "") + line
+    return [lines[key] for key in sorted(lines, key=lambda key: key[:3])]
+
+
+def _plan(model: list[str], device: str, folder: Path) -> list[str]:
+    """Reads the model. Any architecture of the right kind gives its bare patterns their type."""
+    misses = folder / "model.jsonl"
+    target = ["--no-measure", "--arch", "x86-64" if device == "cpu" else "sm_80"]
+    _, notes = _find_misses(misses, *model, *target, "--db", folder / "empty.db")
+    for note in notes.splitlines():
+        if not note.startswith("maskforge: error:") and "another device" not in note:
+            print(note, file=sys.stderr)
+    return _problems(misses) if misses.exists() else []
+
+
+def _known_winners(database: list[str], folder: Path) -> bytes:
+    """Also makes the database, or refuses one that cannot be written, before any work is done."""
+    empty, exported = folder / "nothing.db", folder / "known.db"
+    empty.touch()
+    _require(_maskforge("db", "merge", empty, *database))
+    # It fails if there are no winners yet. Whatever else it fails for, they are only tuned again.
+    result = _maskforge("db", "export", "-o", exported, *database)
+    return exported.read_bytes() if result.returncode == 0 else b""
+
+
+def _connect(address: str) -> Any:
+    try:
+        import ray
+    except ImportError:
+        raise _Stop(
+            "Ray is missing; install it with: pip install 'maskforge[ray]'", _FAILURE
+        ) from None
+    try:
+        ray.init(address=address, logging_level=logging.ERROR, log_to_driver=False)
+    except (ConnectionError, ValueError) as error:
+        raise _Stop(f"cannot reach a Ray cluster at {address!r}: {error}", _FAILURE) from None
+    return ray
+
+
+def _share_of_a_task(
+    nodes: list[dict[str, float]], options: argparse.Namespace
+) -> tuple[dict[str, float], int]:
+    """Ray's resources for one task, and how many such tasks the nodes can run at once."""
+    # A sliver selects the nodes that have a resource, and takes next to none of it.
+    share = dict.fromkeys(options.resource, 0.001)
+    if options.device == "cuda":
+        share |= {"GPU": 1, "CPU": options.cpus or 1}
+    else:
+        # A whole node, since a neighbour would disturb the timing.
+        cores = [node["CPU"] for node in nodes if "CPU" in node and share.keys() <= node.keys()]
+        share["CPU"] = options.cpus or max(cores, default=1)
+    workers = sum(
+        min(int(node.get(name, 0) // amount) for name, amount in share.items()) for node in nodes
+    )
+    if workers == 0:
+        wanted = ", ".join(
+            name if amount < 1 else f"{amount:g} {name}" for name, amount in share.items()
+        )
+        raise _Stop(f"no node of the cluster has {wanted}", _FAILURE)
+    return share, workers
+
+
+def _spread(
+    ray: Any,
+    tasks: list[str],
+    share: dict[str, float],
+    known: bytes,
+    options: argparse.Namespace,
+    summary: _Summary,
+) -> Iterator[_Outcome]:
+    """Yields each task's outcome as it comes. Retries are ours, so that they can be reported."""
+    others = {name: amount for name, amount in share.items() if name not in ("CPU", "GPU")}
+    remote = ray.remote(
+        num_cpus=share["CPU"], num_gpus=share.get("GPU", 0), resources=others, max_retries=0
+    )(_tune)
+    shared = (ray.put(known), options, _require(_maskforge("--version")))
+    running = {remote.remote(jobs, *shared): (jobs, 0) for jobs in tasks}
+    while running:
+        [done], _ = ray.wait(list(running))
+        jobs, losses = running.pop(done)
+        try:
+            outcome = ray.get(done)
+        except ray.exceptions.RayError as error:
+            raised = getattr(error, "cause", None)
+            cause = str(raised or type(error).__name__)
+            if losses < options.retries:
+                print(f"A task was lost, and runs again: {cause}", file=sys.stderr)
+                summary.retries += 1
+                running[remote.remote(jobs, *shared)] = (jobs, losses + 1)
+                continue
+            outcome = _Outcome(error=f"a task was lost, and has no retries left: {cause}")
+        yield outcome
+
+
+def _run(options: argparse.Namespace, model: list[str], folder: Path) -> _Summary:
+    ray = _connect(options.address)
+    nodes = [node["Resources"] for node in ray.nodes() if node["Alive"]]
+    options.device = options.device or ("cuda" if any("GPU" in node for node in nodes) else "cpu")
+    share, workers = _share_of_a_task(nodes, options)
+    problems = _plan(model, options.device, folder)
+    database = [] if options.db is None else ["--db", options.db]
+    known = _known_winners(database, folder)
+
+    size = max(1, math.ceil(len(problems) / (_TASKS_PER_WORKER * workers)))
+    tasks = ["".join(problems[start : start + size]) for start in range(0, len(problems), size)]
+    summary = _Summary(len(problems), tasks=len(tasks))
+    for number, outcome in enumerate(_spread(ray, tasks, share, known, options, summary), 1):
+        if outcome.database:
+            (folder / "part.db").write_bytes(outcome.database)
+            _require(_maskforge("db", "merge", folder / "part.db", *database))
+        summary.tuned += outcome.tuned
+        summary.devices |= {outcome.device} - {""}
+        summary.errors += [outcome.error] if outcome.error else []
+        news = outcome.error or f"{outcome.tuned} tuned on {outcome.device}"
+        print(f"[{number}/{len(tasks)}] {news}", file=sys.stderr)
+    return summary
+
+
+def _check_complete(summary: _Summary) -> None:
+    if summary.errors:
+        raise _Stop(
+            f"{len(summary.errors)} of {summary.tasks} tasks failed, and all that was finished is "
+            f"merged; the first cause: {summary.errors[0]}",
+            _FAILURE,
+        )
+    if len(summary.devices) > 1:
+        raise _Stop(
+            f"the tasks ran on {' and '.join(sorted(summary.devices))}, so each has only some of "
+            "its winners; run again for each kind, and choose its nodes with --resource",
+            _FAILURE,
+        )
+
+
+def _parse(arguments: list[str] | None) -> tuple[argparse.Namespace, list[str]]:
+    parser = argparse.ArgumentParser(
+        prog="python -m maskforge.ray",
+        usage="%(prog)s PATH... [FLAGS]",
+        description="Tunes a model on a Ray cluster. The paths, and the flags that describe the "
+        "model, such as --batch and --block, are those of 'maskforge tune'.",
+        allow_abbrev=False,
+    )
+    add = parser.add_argument
+    add("--db", metavar="FILE", help="the database on this machine that gets the results")
+    add(
+        "--address",
+        default="auto",
+        help="of the cluster; by default $RAY_ADDRESS, else the local one",
+    )
+    add("--device", choices=["cpu", "cuda"], help="by default cuda, if the cluster has a GPU")
+    add(
+        "--resource",
+        metavar="NAME",
+        action="append",
+        default=[],
+        help="use only nodes that have it, such as accelerator_type:H100",
+    )
+    add(
+        "--cpus",
+        metavar="N",
+        type=int,
+        help="Ray's CPUs for a task; by default 1 beside a GPU, else a whole node's",
+    )
+    add("--retries", metavar="N", type=int, default=3, help="of a lost task; 3 by default")
+    add("--effort", choices=["quick", "normal", "exhaustive"], default="normal")
+    add("-j", "--jobs", metavar="N", help="compiles at a time in each task")
+    add("--verify", action="store_true", help="each task then runs and checks its layers")
+    add("--json", action="store_true", help="print JSON")
+    options, model = parser.parse_known_args(arguments)
+    for argument in model:
+        if _UNSUITED_FLAGS.fullmatch(flag := argument.partition("=")[0]):
+            parser.error(f"{flag} is for 'maskforge tune' on one machine")
+    if not model:
+        parser.error("a path is required")
+    if options.retries < 0 or (options.cpus is not None and options.cpus < 1):
+        parser.error("--retries counts from 0, and --cpus from 1")
+    return options, model
+
+
+def _main(arguments: list[str] | None = None) -> int:
+    options, model = _parse(arguments)
+    # Ray prints its warnings, such as that of a lost node, whenever they come.
+    output, sys.stdout = sys.stdout, sys.stderr
+    began = time.monotonic()
+    try:
+        with tempfile.TemporaryDirectory(prefix="maskforge-") as folder:
+            summary = _run(options, model, Path(folder))
+        _check_complete(summary)
+    except _Stop as stop:
+        print(f"maskforge: error: {stop.args[0]}", file=sys.stderr)
+        return int(stop.args[1])
+    except KeyboardInterrupt:
+        return 128 + signal.SIGINT
+    result = {
+        "device": min(summary.devices, default=None),
+        "problems": summary.problems,
+        "tuned": summary.tuned,
+        "cached": summary.problems - summary.tuned,
+        "tasks": summary.tasks,
+        "retries": summary.retries,
+        "seconds": round(time.monotonic() - began, 1),
+    }
+    text = "\n".join(f"{key}: {value}" for key, value in result.items())
+    print(json.dumps(result, indent=2) if options.json else text, file=output)
+    return 0
+
+
+if __name__ == "__main__":
+    sys.exit(_main())
