@@ -26,14 +26,17 @@ std::string summarize(const std::string& parameters) {
   return fmt::format("{}", fmt::join(words, " "));
 }
 
-std::vector<std::string> first_cells(const Entry& entry) {
+std::vector<std::string> first_cells(const Entry& entry,
+                                     std::map<std::string, std::string>& summaries) {
+  std::string& summary = summaries[entry.key.parameters];
+  if (summary.empty()) summary = summarize(entry.key.parameters);
   return {std::to_string(entry.id),
           fmt::format("{}", fmt::join(entry.names, ",")),
           entry.key.mask_hash.substr(0, 8),
           to_string(entry.shape),
           to_string(entry.block),
           entry.key.operation,
-          summarize(entry.key.parameters),
+          summary,
           entry.key.device.empty() ? "any " + entry.key.arch : entry.key.device,
           std::to_string(entry.key.batch)};
 }
@@ -62,13 +65,14 @@ void list(const ListFlags& flags, const Environment& environment) {
            (flags.stale && !freshness.is_stale(entry));
   });
   Json items = Json::array();
+  std::map<std::string, std::string> summaries;  // of parameters, which few problems differ in
   Table rows{{"id", "layer", "mask", "shape", "block", "op", "parameters", "device", "batch"}};
   if (flags.misses) {
     std::ranges::stable_sort(entries, std::greater(), &Entry::misses);
     rows[0].emplace_back("requests");
     for (const Entry& entry : entries) {
       items.emplace_back(describe(entry))["requests"] = entry.misses;
-      rows.emplace_back(first_cells(entry)).push_back(std::to_string(entry.misses));
+      rows.emplace_back(first_cells(entry, summaries)).push_back(std::to_string(entry.misses));
     }
   } else {
     rows[0].insert(rows[0].end(), {"kernel", "layout", "time us", "speed-up", ""});
@@ -78,7 +82,7 @@ void list(const ListFlags& flags, const Environment& environment) {
         if (flags.json) {
           items.push_back(describe(entry, winner, staleness));
         } else {
-          auto& row = rows.emplace_back(first_cells(entry));
+          auto& row = rows.emplace_back(first_cells(entry, summaries));
           row.insert(row.end(), {winner.family, winner.layout, format_time(winner.time_us),
                                  format_speedup(winner.time_us, dense_time(entry.winners)),
                                  remark_on(winner, staleness)});

@@ -38,16 +38,19 @@ void print_table(const std::vector<std::vector<std::string>>& rows) {
   for (const auto& row : rows) {
     for (std::size_t i = 0; i < row.size(); ++i) {
       widths[i] = std::max(widths[i], printable(row[i]).size());
-      if (&row != &rows.front() && !looks_numeric(row[i])) numeric[i] = false;
+      if (numeric[i] && &row != &rows.front()) numeric[i] = looks_numeric(row[i]);
     }
   }
+  std::string line;
   for (const auto& row : rows) {
-    std::string line;
+    line.clear();
     for (std::size_t i = 0; i < row.size(); ++i) {
-      line += numeric[i] ? fmt::format("{:>{}}  ", printable(row[i]), widths[i])
-                         : fmt::format("{:<{}}  ", printable(row[i]), widths[i]);
+      const std::string cell = printable(row[i]);
+      const std::size_t padding = widths[i] - cell.size();
+      line.append(numeric[i] ? padding : 0, ' ').append(cell);
+      line.append(numeric[i] ? 2 : padding + 2, ' ');
     }
-    fmt::print("{}\n", line.substr(0, line.find_last_not_of(' ') + 1));
+    fmt::print("{}\n", std::string_view(line).substr(0, line.find_last_not_of(' ') + 1));
   }
 }
 

@@ -6,7 +6,11 @@ std::string printable(std::string_view text) {
   std::string result;
   for (const char letter : text) {
     const auto code = static_cast<unsigned char>(letter);
-    result += code < 0x20 || code == 0x7f ? fmt::format("\\x{:02x}", code) : std::string(1, letter);
+    if (code < 0x20 || code == 0x7f) {
+      result += fmt::format("\\x{:02x}", code);
+    } else {
+      result += letter;
+    }
   }
   return result;
 }
