@@ -324,9 +324,10 @@ TEST_CASE_METHOD(Site, "exported names stay text, in JSON and in a spreadsheet",
   output_of(db({"export", "-o", scratch / "winners.csv"}));
   const std::string csv = read_text(scratch / "winners.csv");
   CHECK(csv == output_of(db({"export", "--format", "csv"})));
+  CAPTURE(csv);
   CHECK(csv.starts_with("name,id,mask_hash,"));
-  for (const auto& cell : cells) CHECK_CONTAINS(csv, "\r\n" + cell.second + ",1,\"");
-  CHECK_CONTAINS(csv, R"(,256,256,"16x16",128,"linear","{""dtype"":""bf16""}","sm_80",)");
+  for (const auto& cell : cells) CHECK(contains(csv, "\r\n" + cell.second + ",1,\""));
+  CHECK(contains(csv, R"(,256,256,"16x16",128,"linear","{""dtype"":""bf16""}","sm_80",)"));
 }
 
 TEST_CASE_METHOD(Site, "the service's commands refuse bad input, and change nothing", "[service]") {

@@ -158,7 +158,8 @@ TEST_CASE_METHOD(Fixture, "a database of the first version opens, whole", "[serv
   tamper(database, read_text(program_path("version_1.sql")).c_str());
   const auto store = Store::open_to_read(database);
   const Audit found = audit(*store, nullptr);
-  CHECK(found.faults == std::vector<std::string>());
+  CAPTURE(found.faults);
+  CHECK(found.faults.empty());
   CHECK(found.problems == 3);
   CHECK(found.winners == 4);
   const std::vector<Entry> entries = store->entries({.name = "fc1"});
