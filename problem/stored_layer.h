@@ -14,6 +14,8 @@ class StoredLayer {
   // Whether the entry is one of the tensors that go with some layer's values.
   static bool is_companion(const Checkpoint& checkpoint, const Checkpoint::Entry& entry);
 
+  const Mask& mask() const { return mask_; }
+
   // Every element of the stored blocks, zero or not, times its block's gate.
   Matrix to_matrix(Content content) const;
 

@@ -80,7 +80,7 @@ std::optional<Sketch> next_sketch(Lines& lines, i64 margin) {
     Sketch sketch = lines.naming_line([&] { return sketch_of(fields, lines.number()); });
     sketch.margin = dropped;
     // `0 1` is as likely a row, unless it is set in, as pandas sets it.
-    sketch.numbers_columns |= line->starts_with("  ") && fields.size() <= 2 && fields[0] == "0" &&
+    sketch.numbers_columns |= line->starts_with("   ") && fields.size() <= 2 && fields[0] == "0" &&
                               (fields.size() == 1 || fields[1] == "1");
     sketch.tabbed = line->find('\t') != std::string_view::npos;
     sketch.punctuated = line->find_first_of(",;") != std::string_view::npos;

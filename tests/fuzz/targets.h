@@ -1,6 +1,10 @@
 // One target for each parser. It may refuse its input; any other error is a bug.
 #pragma once
 
+#include <fmt/format.h>
+#include <sys/mman.h>
+#include <unistd.h>
+
 #include <functional>
 
 #include "problem/formats/matrix_market.h"
@@ -10,6 +14,9 @@
 #include "problem/formats/smtx.h"
 #include "problem/formats/text_grid.h"
 #include "problem/manifest.h"
+#include "problem/mask_codec.h"
+#include "problem/stored_layer.h"
+#include "runtime/miss_file.h"
 
 namespace maskforge::fuzz {
 
@@ -72,6 +79,28 @@ inline void read_safetensors(ByteView input, Content content) {
   }
   for (const Tensor& tensor : parse_safetensors(input))
     check(tensor.view(input).to_matrix(content), content);
+}
+
+// A checkpoint is read from a file, so the input becomes one in memory.
+inline void read_stored_layers(ByteView input, Content content) {
+  const Descriptor file(::memfd_create("checkpoint", MFD_CLOEXEC));
+  if (::write(file.number(), input.data(), input.size()) != std::ssize(input))
+    fail("cannot write the input");
+  const Checkpoint checkpoint(fmt::format("/proc/self/fd/{}", file.number()));
+  for (const Checkpoint::Entry& entry : checkpoint.entries()) {
+    StoredLayer::is_companion(checkpoint, entry);
+    const std::optional<StoredLayer> layer = StoredLayer::of(checkpoint, entry);
+    if (layer && is_small(layer->mask().shape())) check(layer->to_matrix(content), content);
+  }
+}
+
+inline std::string miss_line(std::string_view operation, std::string_view parameters) {
+  const Mask mask({8, 6}, {4, 2}, {0, 2, 3}, {0, 2, 1});
+  return fmt::format(
+      R"({{"mask_hash":"{}","name":"a","op":"{}","parameters":{},"batch":16,"arch":"sm_80",)"
+      R"("device":"A100","processors":108,"masks":["{:02x}"]}})"
+      "\n",
+      mask.hash(), operation, parameters, fmt::join(encode_mask(mask), ""));
 }
 
 inline std::string npy_of(std::string_view descr, const std::vector<i64>& shape,
@@ -163,12 +192,25 @@ inline std::vector<Target> all_targets() {
             R"("m":{"dtype":"U8","shape":[1,2],"data_offsets":[8,10]}} )",
             "abcdefghij"),
         R"({"metadata":{"total_size":8},"weight_map":{"w":"a.safetensors"}})"}},
+      {"stored_layer",
+       read_stored_layers,
+       {safetensors_of(R"({"w":{"dtype":"BF16","shape":[2,1,2],"data_offsets":[0,8]},)"
+                       R"("w_shape":{"dtype":"U8","shape":[2],"data_offsets":[8,10]},)"
+                       R"("w_row_start":{"dtype":"I8","shape":[3],"data_offsets":[10,13]},)"
+                       R"("w_columns":{"dtype":"U8","shape":[2],"data_offsets":[13,15]},)"
+                       R"("w_gates":{"dtype":"F16","shape":[2],"data_offsets":[15,19]}})",
+                       std::string_view("a?b?c?d?\2\3\0\1\2\1\0k<l<", 19))}},
+      {"misses",
+       [](ByteView input, Content /*content*/) { parse_misses(Lines(input)); },
+       {miss_line("linear", R"({"dtype":"f16","bias":true,"activation":"gelu","sm_limit":2})") +
+        miss_line("linear_dx", R"({"dtype":"f32","live":true,"threads":2})") +
+        miss_line("linear_dw", R"({"dtype":"bf16","live":true,"f32_gradient":true})")}},
       {"manifest",
        [](ByteView input, Content /*content*/) { parse_manifest(text_of(input), "", {}); },
        {R"({"defaults":{"block":[2,4],"batches":[1,9],"dtype":"f16","op":"linear","sm_limit":4,"layouts":2},"layers":[)"
         R"({"file":"a.npy","rows":[0,4],"bias":true,"activation":"gelu","grid":true,"compact":false},)"
         R"({"name":"b","concat":["c:d",{"file":"e","cols":[4,8],"transpose":true}],"concat_axis":"rows",)"
-        R"("shards":2,"shard_axis":"cols","residual":true}]})"}},
+        R"("shards":2,"shard_axis":"cols","residual":true,"live":false,"f32_gradient":false}]})"}},
   };
 }
 
