@@ -30,6 +30,7 @@ INLINE void load_panels(const OuterTask<C>& task, const OuterMaps& maps, int pro
 #pragma unroll 1
   for (int step = 0; step < task.steps; ++step, pipeline.advance()) {
     pipeline.wait_until_free();
+    __syncwarp();  // or the stage could come round again before a slow lane has looked
     if (lane_id() == 0) pipeline.filled().arrive_expecting(bytes);
     __syncwarp();
     if (panel.word == Panel::kNone) continue;

@@ -12,7 +12,7 @@ struct Breadth {
   int patience;    // rounds without a gain that end the search
 };
 
-constexpr std::array<Breadth, 3> kBreadths{{{4, 0, 1, 0}, {14, 15, 7, 2}, {200, 60, 12, 3}}};
+constexpr std::array<Breadth, 3> kBreadths{{{4, 0, 1, 0}, {14, 15, 7, 2}, {450, 60, 12, 3}}};
 
 const Breadth& breadth(Effort effort) { return kBreadths.at(static_cast<std::size_t>(effort)); }
 
@@ -106,11 +106,11 @@ void Search::first_round() {
     take_small_families();
   }
   const std::size_t enough = round_.size() + breadth(effort_).first;
+  const double limit =
+      effort_ == Effort::exhaustive ? HUGE_VAL : kPlausible * candidates_.front().estimate_us;
   for (const int apart : {3, 1}) {
     for (const Candidate& candidate : candidates_) {
-      if (round_.size() >= enough ||
-          candidate.estimate_us > kPlausible * candidates_.front().estimate_us)
-        break;
+      if (round_.size() >= enough || candidate.estimate_us > limit) break;
       if (is_new(candidate.config, apart)) take(candidate.config);
     }
   }

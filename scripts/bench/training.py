@@ -1,10 +1,12 @@
 """The suite `training`: a whole step through PyTorch's autograd, and dW alone."""
 
+import math
 from collections.abc import Callable, Iterator, Sequence
 from functools import partial
 from typing import Any
 
 import torch
+import triton
 from torch import Tensor
 
 import maskforge
@@ -17,7 +19,7 @@ from suites import Case
 from triton_kernels import block_gradient, block_row_product
 
 # Tile, warps and stages.
-ROW_SETTINGS = ((64, 4, 5), (128, 4, 3), (128, 4, 5), (256, 4, 5), (256, 8, 5))
+ROW_SETTINGS = ((64, 4, 5), (128, 4, 3), (128, 4, 5), (256, 4, 5), (256, 8, 5), (128, 8, 3))
 GRADIENT_SETTINGS = ((32, 4, 6), (64, 2, 4), (64, 4, 4), (64, 8, 4), (128, 4, 3), (128, 8, 3))
 
 # Gives y, and the weights that it came from, for a buffer set and its x.
@@ -42,7 +44,10 @@ class TritonKernels:
         self, kernel: Callable[..., Tensor], settings: Any, a: list[Tensor], b: list[Tensor]
     ) -> Callable[[Tensor, Tensor], Tensor]:
         def time_us(call: Callable[[Tensor, Tensor], Tensor]) -> float:
-            return median_us(self.p.replay(lambda i: call(a[i], b[i])), 3)
+            try:
+                return median_us(self.p.replay(lambda i: call(a[i], b[i])), 3)
+            except triton.OutOfResources:
+                return math.inf
 
         return min((partial(kernel, setting) for setting in settings), key=time_us)
 
