@@ -4,6 +4,7 @@
 #include "cli/csv.h"
 #include "cli/db_common.h"
 #include "cli/tune_inputs.h"
+#include "problem/matrix_file.h"
 #include "tuner/transfer.h"
 
 namespace maskforge {
@@ -163,6 +164,11 @@ void export_winners(const ExportFlags& flags, const Environment& environment) {
   const Inputs model = inputs.load(InputFlags::Batches::optional);
   const fs::path database = flags.database.parse();
   if (flags.output) check_export(*flags.output, format, database);
+  for (const std::string& path : flags.model.paths) {
+    const std::optional<FileId> input = FileId::of(Source(path).file);
+    if (flags.output && input && input == FileId::of(*flags.output))
+      refuse("--output would overwrite the input {}; name another file", printable(path));
+  }
   const std::unique_ptr<Store> store = open_existing(flags.database);
 
   std::vector<Entry> entries = store ? store->entries(filter) : std::vector<Entry>();

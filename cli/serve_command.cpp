@@ -87,6 +87,7 @@ void log_note(const std::string& note) { log_to(stderr, time_of_day() + " " + no
 
 void run_service(const ServeFlags& flags, const Environment& environment) {
   const StopSignals signals;
+  std::signal(SIGPIPE, SIG_IGN);
   const ServiceOptions options{.tuning = flags.search.parse(),
                                .poll = std::chrono::duration<double>(
                                    parse_real("--poll", flags.poll.value_or("1"), 0.01, 86'400)),

@@ -60,11 +60,13 @@ void Databases::for_each_store(Read read) {
 }
 
 template <class Write>
-void Databases::try_write(Write write) {
+bool Databases::try_write(Write write) {
   try {
     write(*Store::open_to_write(writable_, kWritePatience));
+    return true;
   } catch (const Error& error) {
     log_line("warning: nothing was recorded: {}", error.what());
+    return false;
   }
 }
 
@@ -138,12 +140,22 @@ std::vector<std::string> Databases::troubles() {
 }
 
 void Databases::record_miss(const Problem& problem, const Target& target, const std::string& name) {
-  try_write([&](Store& store) { store.put_miss(problem, target, name); });
+  if (!try_write([&](Store& store) { store.put_miss(problem, target, name); })) {
+    const std::scoped_lock lock(mutex_);
+    unrecorded_.insert({Key::of(problem, target), {problem, target, name}});
+  }
   try {
     miss_file_.append(problem, target, name);
   } catch (const Error& error) {
     log_line("warning: {}", error.what());
   }
+}
+
+void Databases::retry_miss(const Key& key) {
+  std::unique_lock lock(mutex_);
+  const auto node = unrecorded_.extract(key);
+  lock.unlock();
+  if (node) record_miss(node.mapped().problem, node.mapped().target, node.mapped().name);
 }
 
 void Databases::keep(std::span<const Binary> binaries) {

@@ -1,5 +1,6 @@
 #pragma once
 
+#include <map>
 #include <set>
 
 #include "cache/store.h"
@@ -36,6 +37,8 @@ class Databases {
   std::vector<std::string> troubles();
 
   void record_miss(const Problem& problem, const Target& target, const std::string& name);
+  // Records the miss now, if the database was busy or unwritable when it happened.
+  void retry_miss(const Key& key);
   void keep(std::span<const Binary> binaries);
 
   // Where a tuner can write: the writable database if it is, else a temporary one, which is
@@ -50,15 +53,22 @@ class Databases {
     std::chrono::steady_clock::time_point resting_until;
   };
 
+  struct Miss {
+    Problem problem;
+    Target target;
+    std::string name;
+  };
+
   template <class Read>
   void for_each_store(Read read);
   template <class Write>
-  void try_write(Write write);
+  bool try_write(Write write);
 
   const std::filesystem::path writable_;
   MissFile miss_file_;
   std::mutex mutex_;
   std::vector<Source> sources_;
+  std::map<Key, Miss> unrecorded_;
   std::filesystem::path temporary_folder_;
 };
 

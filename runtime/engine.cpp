@@ -40,7 +40,9 @@ KernelSet Engine::refresh(const std::shared_ptr<const Operation>& operation, Ker
   for (Kernel& kernel : kernels) {
     Bucket bucket{{operation, kernel.info.batch}};
     const Key key = Key::of(bucket.problem, device_->target());
-    for (const Winner& winner : databases_.winners(key)) {
+    const std::vector<Winner> winners = databases_.winners(key);
+    if (winners.empty()) databases_.retry_miss(key);
+    for (const Winner& winner : winners) {
       const std::optional<Option> option = stored_option(key, winner);
       if (option && layouts.contains(option->config.layout) &&
           device_->can_run(option->programs->main.plan)) {

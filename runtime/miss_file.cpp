@@ -95,8 +95,7 @@ std::string append_line(const std::filesystem::path& path, std::string line) {
   if (file.number() < 0) return system_error_text();
   if (!lock_briefly(file)) return "it is locked";
   const i64 size = ::lseek(file.number(), 0, SEEK_END);
-  const std::string start = read_at(file, 0, kLineStart.size());
-  if (!starts_as_line(start.substr(0, start.find('\n', 1)))) return kForeign;
+  if (size > 0 && read_at(file, 0, kLineStart.size()) != kLineStart) return kForeign;
   if (size > 0 && read_at(file, size - 1, 1) != "\n") line.insert(line.begin(), '\n');
   for (std::string_view left = line; !left.empty();) {
     const ssize_t written = ::write(file.number(), left.data(), left.size());

@@ -17,8 +17,9 @@ auto order_of(const Winner& winner) {
                   winner.binaries, winner.plan, winner.fallback_plan);
 }
 
+// A search that ran to its end counts for more than a wider one that was cut short.
 auto thoroughness(const Winner& winner) {
-  return std::tuple(find_name<Effort>(winner.effort), winner.budget_s.value_or(HUGE_VAL),
+  return std::tuple(winner.budget_s.value_or(HUGE_VAL), find_name<Effort>(winner.effort),
                     winner.effort);
 }
 

@@ -178,6 +178,7 @@ TEST_CASE("a narrow table is read as pandas prints it", "[problem]") {
   CHECK(read("   0\n0  1\n1  0\n2  1\n") == Rows{{1}, {0}, {1}});
   CHECK(read("  0  1\n  1  1\n") == Rows{{0, 1}, {1, 1}});
   CHECK_REFUSED(read("   0  1\n1  1  0\n0  0  1\n1  1  1\n"), "line 1: an entry is empty");
+  CHECK_REFUSED(read("  0 1\n0 1 0\n1 0 1\n"), "line 2: it has 3 entries");
   CHECK_REFUSED(read("0 1\n0 1 0\n1 0 1\n"), "line 2: it has 3 entries");
 }
 

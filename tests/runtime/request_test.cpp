@@ -248,6 +248,22 @@ TEST_CASE_METHOD(Fixture, "refresh brings the new winners for the layer's own la
   CHECK(fresh.refresh().kernels()[1].origin == Origin::tuned);
 }
 
+TEST_CASE_METHOD(Fixture, "refresh records a miss that could not be recorded", "[runtime]") {
+  scratch.write("kernels.db", "not a database yet, so nothing can be written to it");
+  const LinearLayer layer = request({16});
+  std::filesystem::remove(database);
+  CHECK(layer.refresh().refresh().kernels()[0].origin == Origin::heuristic);
+  CHECK(Store::open_to_read(database)->entries().at(0).misses == 1);
+}
+
+TEST_CASE_METHOD(Fixture, "misses are not appended to another JSON file", "[runtime]") {
+  const std::string text = "{\n  \"layers\": []\n}\n";
+  const std::string file = scratch.write("model.json", text);
+  const Variable named("MASKFORGE_MISS_FILE", file);
+  request({16});
+  CHECK(std::filesystem::file_size(file) == text.size());
+}
+
 TEST_CASE_METHOD(Fixture, "an unmeasured winner serves any device of its architecture",
                  "[runtime]") {
   const auto store_guess = [&](const std::string& arch, int processors) {

@@ -160,8 +160,8 @@ TEST_CASE_METHOD(Site, "a job is one service's, until that one dies or stops", "
   const Outcome ended = holder->end_with(signal);
   CHECK(ended.status == (signal == SIGKILL ? -SIGKILL : 0));
   CHECK(contains(ended.out, " stopped linear 'layer1'") == (signal == SIGTERM));
-  for (const json& trial : json_of(db({"show", "layer1"}))[0]["trials"])
-    CHECK(trial["status"] == "ok");
+  const json trials = json_of(db({"show", "layer1"}))[0]["trials"];
+  CHECK(std::ranges::all_of(trials, [](const json& trial) { return trial["status"] == "ok"; }));
   CHECK_CONTAINS(output_of(serve() + Words{"--once"}), " tuned linear 'layer1'");
 }
 
@@ -290,6 +290,8 @@ TEST_CASE_METHOD(Site, "an export holds one model's winners, and needs no compil
   check_fails(exporting + Words{layer(1), layer(4)}, 1, "lacks winners for the layer 'layer4'");
   check_fails(exporting + Words{layer(1), "--batch", "1,2"}, 1, "lacks winners");
   CHECK_FALSE(std::filesystem::exists(shipped));
+  check_fails(db({"export", "--block", "4", "--format", "json", "-o", layer(1), layer(1)}), 2,
+              "would overwrite the input");
   output_of(exporting + Words{layer(3)});
   CHECK(json_of(exporting + Words{layer(1), layer(2)})["problems"] == 2);
 
