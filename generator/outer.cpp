@@ -14,7 +14,7 @@ constexpr int kWorkingRegisters = 40;
 
 OuterConfig kernel_config(const GradientProblem& problem, const Config& config) {
   OuterConfig c = outer_config(problem, config);
-  c.stages = std::min(kMaxStages, problem.target.shared_bytes / (c.stage_bytes() + 16));
+  c.stages = std::min(kMaxStages, (problem.target.shared_bytes - c.tail_bytes()) / c.stage_bytes());
   c.vector = 8;
   return c;
 }

@@ -17,7 +17,7 @@ OuterConfig kernel_config(const GradientProblem& problem, const Config& config) 
   c.vector = config.number("vector");
   const int bytes = (problem.target.shared_bytes + 1024) / config.number("resident") - 1024;
   // Loads of single elements are not asynchronous, so more stages would not help them.
-  c.stages = std::min(c.vector == 1 ? 2 : kMaxStages, bytes / (c.stage_bytes() + 16));
+  c.stages = std::min(c.vector == 1 ? 2 : kMaxStages, (bytes - c.tail_bytes()) / c.stage_bytes());
   return c;
 }
 

@@ -1,6 +1,7 @@
 #include "problem/linear.h"
 
 #include <algorithm>
+#include <limits>
 #include <nlohmann/json.hpp>
 
 #include "problem/dtype.h"
@@ -11,6 +12,12 @@
 
 namespace maskforge {
 namespace {
+
+int count_of(const std::string& key, const nlohmann::json& value) {
+  if (!value.is_number_unsigned() || value.get<u64>() > std::numeric_limits<int>::max())
+    refuse("the parameter {} is {}, which is no count", key, excerpt(value.dump()));
+  return value.get<int>();
+}
 
 // W's BSR values as a live operation's caller holds them. Spare blocks are NaN.
 Bytes values_in_place(const Linear& operation, const Bytes& values) {
@@ -43,9 +50,9 @@ LinearParameters LinearParameters::parse(std::string_view json) {
       } else if (key == "residual") {
         parsed.residual = value;
       } else if (key == "sm_limit") {
-        parsed.sm_limit = value;
+        parsed.sm_limit = count_of(key, value);
       } else if (key == "threads") {
-        parsed.threads = value;
+        parsed.threads = count_of(key, value);
       } else if (key == "tf32") {
         parsed.tf32 = value;
       } else if (key == "live") {

@@ -35,7 +35,10 @@ struct OuterConfig {
   constexpr int panel_bytes() const { return tokens * side * 2; }
   constexpr int stage_bytes() const { return panels * panel_bytes(); }
   constexpr int barriers_offset() const { return stages * stage_bytes(); }
-  constexpr int shared_bytes() const { return barriers_offset() + 16 * stages; }
+  // Behind the stages lie the barriers. compute-sanitizer takes an operand's two halves to be
+  // neighbours, even where they are one panel, so that room is as large as a half.
+  constexpr int tail_bytes() const { return 32 * side; }
+  constexpr int shared_bytes() const { return barriers_offset() + tail_bytes(); }
   // The table `jobs` has for each a warp of Panel, and then its TilePair, holder by holder in turn.
   constexpr int job_words() const { return kWarpSize + 4 * holders * pairs; }
 };
