@@ -21,9 +21,10 @@ from cpu.cases import Case, Problem, all_cases
 from cpu.rivals import RIVALS, Setup, versions
 
 ROOT = report.DOCS.parent
-# How many turns each rival takes, and of how many milliseconds.
-RACE = 9, 20
-PAIRS = 61, 4
+# How many turns each rival takes, and of how many milliseconds. A shared host may slow one core
+# for a second, so a median needs several.
+RACE = 21, 20
+PAIRS = 241, 4
 DENSE = ("openblas", "onednn")
 
 
