@@ -151,8 +151,6 @@ def tune(
             results += _run([*arguments, str(manifest)], Path(name), progress)
     fields = [field.name for field in dataclasses.fields(TuneResult) if field.name != "product"]
     return [
-        TuneResult(
-            product=_PRODUCTS[result["op"]], **{field: result[field] for field in fields}
-        )
+        TuneResult(product=_PRODUCTS[result["op"]], **{field: result[field] for field in fields})
         for result in results
     ]

@@ -26,6 +26,8 @@ __all__: list[str] = []
 _FAILURE = 1
 _BAD_INPUT = 2
 _TASKS_PER_WORKER = 4  # few enough to share searches, and enough to even out their lengths
+_POLL_S = 10
+_POLLS_WITHOUT_NODE = 30  # time for an autoscaler to replace one
 _UNSUITED_FLAGS = re.compile(
     "--(arch|budget|check|devices|miss-file|no-measure|processors|shard|stale)"
 )
@@ -43,6 +45,7 @@ class _Outcome:
     tuned: int = 0
     database: bytes = b""
     error: str = ""
+    lost: bool = False  # its process was killed, so another try may work
 
 
 @dataclass
@@ -90,6 +93,12 @@ def _find_misses(misses: Path, *arguments: str | Path) -> tuple[Any, str]:
     return json.loads(result.stdout)["results"], result.stderr
 
 
+def _open_to_write(database: list[str], folder: Path) -> None:
+    empty = folder / "nothing.db"
+    empty.touch()
+    _require(_maskforge("db", "merge", empty, *database))
+
+
 def _tune(jobs: str, known: bytes, options: argparse.Namespace, version: str) -> _Outcome:
     """A worker's task: tunes the jobs for which the database `known` has no winners."""
     outcome = _Outcome()
@@ -105,15 +114,17 @@ def _tune(jobs: str, known: bytes, options: argparse.Namespace, version: str) ->
                 raise _Stop(f"a worker has {own.strip()}, and not {version.strip()}", _FAILURE)
             results, _ = _find_misses(misses, asked, "--db", held, *flags)
             outcome.device = f"{results[0]['device']} ({results[0]['processors']} processors)"
-            if misses.exists():
-                flags += ["--verify"] if options.verify else []
-                flags += ["--jobs", options.jobs] if options.jobs else []
-                result = _maskforge("tune", misses, "--db", found, *flags)
-                if result.returncode < 0:
-                    raise ChildProcessError(_cause(result))
-                outcome.database = found.read_bytes() if found.exists() else b""
-                _require(result)
-                outcome.tuned = len(_problems(misses))
+            flags += ["--verify"] if options.verify else []
+            flags += ["--jobs", options.jobs] if options.jobs else []
+            # A problem that has its winners may still lack a layer's name.
+            database = held if any(each["status"] == "cached" for each in results) else found
+            result = _maskforge("tune", asked, "--db", database, *flags)
+            if result.returncode < 0:
+                outcome.lost = True
+                _open_to_write(["--db", str(database)], Path(name))  # undoes a half-done write
+            outcome.database = database.read_bytes() if database.exists() else b""
+            _require(result)
+            outcome.tuned = len(_problems(misses)) if misses.exists() else 0
         except _Stop as stop:
             outcome.error = stop.args[0]
     return outcome
@@ -143,9 +154,8 @@ def _plan(model: list[str], device: str, folder: Path) -> list[str]:
 
 def _known_winners(database: list[str], folder: Path) -> bytes:
     """Also makes the database, or refuses one that cannot be written, before any work is done."""
-    empty, exported = folder / "nothing.db", folder / "known.db"
-    empty.touch()
-    _require(_maskforge("db", "merge", empty, *database))
+    _open_to_write(database, folder)
+    exported = folder / "known.db"
     # It fails if there are no winners yet. Whatever else it fails for, they are only tuned again.
     result = _maskforge("db", "export", "-o", exported, *database)
     return exported.read_bytes() if result.returncode == 0 else b""
@@ -165,6 +175,29 @@ def _connect(address: str) -> Any:
     return ray
 
 
+def _living_nodes(ray: Any) -> list[dict[str, float]]:
+    return [node["Resources"] for node in ray.nodes() if node["Alive"]]
+
+
+def _workers(nodes: list[dict[str, float]], share: dict[str, float]) -> int:
+    return sum(
+        min(int(node.get(name, 0) // amount) for name, amount in share.items()) for node in nodes
+    )
+
+
+def _next_done(ray: Any, running: list[Any], share: dict[str, float]) -> Any:
+    """Ray itself would wait for ever for a node that can take a task."""
+    polls = 0
+    while not (done := ray.wait(running, timeout=_POLL_S)[0]):
+        polls = 0 if _workers(_living_nodes(ray), share) else polls + 1
+        if polls == _POLLS_WITHOUT_NODE:
+            raise _Stop(
+                "no node is left that can take a task, and all that was finished is merged",
+                _FAILURE,
+            )
+    return done[0]
+
+
 def _share_of_a_task(
     nodes: list[dict[str, float]], options: argparse.Namespace
 ) -> tuple[dict[str, float], int]:
@@ -177,9 +210,7 @@ def _share_of_a_task(
         # A whole node, since a neighbour would disturb the timing.
         cores = [node["CPU"] for node in nodes if "CPU" in node and share.keys() <= node.keys()]
         share["CPU"] = options.cpus or max(cores, default=1)
-    workers = sum(
-        min(int(node.get(name, 0) // amount) for name, amount in share.items()) for node in nodes
-    )
+    workers = _workers(nodes, share)
     if workers == 0:
         wanted = ", ".join(
             name if amount < 1 else f"{amount:g} {name}" for name, amount in share.items()
@@ -196,7 +227,10 @@ def _spread(
     options: argparse.Namespace,
     summary: _Summary,
 ) -> Iterator[_Outcome]:
-    """Yields each task's outcome as it comes. Retries are ours, so that they can be reported."""
+    """Yields each task's outcome as it comes, as lost if it runs again.
+
+    Retries are ours, so that they can be reported.
+    """
     others = {name: amount for name, amount in share.items() if name not in ("CPU", "GPU")}
     remote = ray.remote(
         num_cpus=share["CPU"], num_gpus=share.get("GPU", 0), resources=others, max_retries=0
@@ -204,25 +238,26 @@ def _spread(
     shared = (ray.put(known), options, _require(_maskforge("--version")))
     running = {remote.remote(jobs, *shared): (jobs, 0) for jobs in tasks}
     while running:
-        [done], _ = ray.wait(list(running))
+        done = _next_done(ray, list(running), share)
         jobs, losses = running.pop(done)
         try:
             outcome = ray.get(done)
         except ray.exceptions.RayError as error:
-            raised = getattr(error, "cause", None)
-            cause = str(raised or type(error).__name__)
-            if losses < options.retries:
-                print(f"A task was lost, and runs again: {cause}", file=sys.stderr)
-                summary.retries += 1
-                running[remote.remote(jobs, *shared)] = (jobs, losses + 1)
-                continue
-            outcome = _Outcome(error=f"a task was lost, and has no retries left: {cause}")
+            cause = getattr(error, "cause", None) or type(error).__name__
+            outcome = _Outcome(error=str(cause), lost=True)
+        if outcome.lost and losses < options.retries:
+            print(f"A task was lost, and runs again: {outcome.error}", file=sys.stderr)
+            summary.retries += 1
+            running[remote.remote(jobs, *shared)] = (jobs, losses + 1)
+        elif outcome.lost:
+            outcome.error = f"a task was lost, and has no retries left: {outcome.error}"
+            outcome.lost = False
         yield outcome
 
 
 def _run(options: argparse.Namespace, model: list[str], folder: Path) -> _Summary:
     ray = _connect(options.address)
-    nodes = [node["Resources"] for node in ray.nodes() if node["Alive"]]
+    nodes = _living_nodes(ray)
     options.device = options.device or ("cuda" if any("GPU" in node for node in nodes) else "cpu")
     share, workers = _share_of_a_task(nodes, options)
     problems = _plan(model, options.device, folder)
@@ -232,10 +267,14 @@ def _run(options: argparse.Namespace, model: list[str], folder: Path) -> _Summar
     size = max(1, math.ceil(len(problems) / (_TASKS_PER_WORKER * workers)))
     tasks = ["".join(problems[start : start + size]) for start in range(0, len(problems), size)]
     summary = _Summary(len(problems), tasks=len(tasks))
-    for number, outcome in enumerate(_spread(ray, tasks, share, known, options, summary), 1):
+    number = 0
+    for outcome in _spread(ray, tasks, share, known, options, summary):
         if outcome.database:
             (folder / "part.db").write_bytes(outcome.database)
             _require(_maskforge("db", "merge", folder / "part.db", *database))
+        if outcome.lost:
+            continue
+        number += 1
         summary.tuned += outcome.tuned
         summary.devices |= {outcome.device} - {""}
         summary.errors += [outcome.error] if outcome.error else []

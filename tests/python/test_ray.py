@@ -8,12 +8,13 @@ import subprocess
 import sys
 import tempfile
 import time
+import types
 from pathlib import Path
 
 import numpy as np
 import pytest
 
-from maskforge.ray import _parse, _share_of_a_task, _Stop
+from maskforge.ray import _next_done, _parse, _share_of_a_task, _Stop
 
 FLAGS = ["--block", "4", "--batch", "1,8", "--threads", "1", "--effort", "quick"]
 
@@ -143,8 +144,11 @@ def test_the_database_is_complete_after_a_worker_and_a_node_are_killed(
     names = {tuple(winner["names"]) for winner in report(command, tmp_path, "db", "list")}
     assert names == {("fc1",), ("fc2", "tied <to> fc2")}
 
-    again = finish(start())
+    copy = tmp_path / "copy.npy"
+    copy.write_bytes(next((tmp_path / "model").glob("fc1.*")).read_bytes())
+    again = finish(start(str(copy)))
     assert (again["tuned"], again["cached"]) == (0, 4)
+    assert len(report(command, tmp_path, "db", "list", "--name", "copy")) == 2
 
 
 def test_a_task_that_is_lost_for_good_fails_the_run_and_the_rest_is_kept(
@@ -180,3 +184,12 @@ def test_a_task_takes_one_gpu_or_a_whole_node():
     assert share("--device", "cpu", "--cpus", "4") == ({"CPU": 4}, 9)
     with pytest.raises(_Stop, match="no node of the cluster has A100, 1 GPU"):
         share("--device", "cuda", "--resource", "A100")
+
+
+def test_waiting_ends_when_no_node_can_take_a_task():
+    nodes = [{"Alive": True, "Resources": {"CPU": 4}}, {"Alive": False, "Resources": {"CPU": 16}}]
+    answers = iter([([], [])] * 100 + [(["done"], [])] + [([], [])] * 100)
+    ray = types.SimpleNamespace(nodes=lambda: nodes, wait=lambda *_, **__: next(answers))
+    assert _next_done(ray, ["done"], {"CPU": 4}) == "done"
+    with pytest.raises(_Stop, match="no node is left"):
+        _next_done(ray, ["never"], {"CPU": 16})
