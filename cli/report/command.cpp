@@ -1,3 +1,5 @@
+#include <fnmatch.h>
+
 #include "cli/report/data.h"
 #include "cli/report/page.h"
 #include "maskforge/library.h"
@@ -38,6 +40,12 @@ void report(const ReportFlags& flags, const Environment& environment) {
   const std::unique_ptr<Store> store = open_existing(flags.database);
   std::vector<Entry> entries = store ? store->entries(filter) : std::vector<Entry>();
   std::erase_if(entries, [](const Entry& entry) { return entry.winners.empty(); });
+  // The page counts a problem once for each of its names.
+  const auto is_unasked = [&](const std::string& name) {
+    return !filter.name.empty() && name != filter.name &&
+           ::fnmatch(filter.name.c_str(), name.c_str(), FNM_NOESCAPE) != 0;
+  };
+  for (Entry& entry : entries) std::erase_if(entry.names, is_unasked);
   if (entries.empty()) {
     fail("{} has no {}winners; see 'maskforge db list'", printable(database.string()),
          flags.filter.given() ? "such " : "");

@@ -127,6 +127,11 @@ def test_the_figures_are_the_database_s(show, database, command):
     )
 
 
+def test_a_filter_leaves_out_the_other_names_of_a_problem(show, database):
+    change(database, "INSERT INTO names SELECT problem, 'a twin' FROM names WHERE name = 'fc10'")
+    assert column(show("--name", "fc1*"), "Layer") == ["fc10"] * 2
+
+
 def test_each_row_has_its_mask_s_picture(show, model, tmp_path, command):
     page = show("--name", "fc10")
     command(
