@@ -47,8 +47,12 @@ class OuterMmaFamily final : public GradientFamily {
     for (const Config& config : space.configs()) {
       const OuterConfig c = kernel_config(problem, config);
       const int registers = c.pairs * c.side * c.side / 16 + 64;
-      if (c.stages >= 2 && registers * c.holders * config.number("resident") <= 2048)
+      const int allowed = 2048 / (c.holders * config.number("resident"));
+      const std::size_t before = found.size();
+      if (c.stages >= 2 && registers <= allowed)
         offer_outer(problem, config, c, costs_of(c, config), found);
+      // With no register to spare it may spill, so only a measurement should pick it.
+      if (found.size() > before && registers == allowed) found.back().estimate_us *= 1.25;
     }
     return found;
   }

@@ -187,10 +187,9 @@ INLINE void gather(const LinearOperands& operands, const PieceTables& tables,
   const int warp = from_lane(threadIdx.x / kWarpSize, 0);
   const Piece piece = begin_piece(tables);
   GatherProducer<C> producer(warp - C.warps());
-  const int tokens = tokens_from<C>(operands, token);
-  const TensorMap* const x = maps.for_rows<C.tokens>(tokens);
   if (warp >= C.warps()) {
-    if (tokens > 0) prefetch_map(x);
+    if (token < operands.batch)
+      prefetch_map(maps.for_rows<C.tokens>(tokens_from<C>(operands, token)));
     producer.look_up(tables.heads, blockIdx.x);
   }
   GatherPipeline<C>::template init<C.warps()>(warp, kGatherProducers / kWarpSize);
@@ -200,7 +199,9 @@ INLINE void gather(const LinearOperands& operands, const PieceTables& tables,
 
   if (warp >= C.warps()) {
     if constexpr (C.warpgroups > 1) give_up_registers<GatherConfig::kProducerRegisters>();
-    producer.run(tables.list, piece, operands.w, x, static_cast<int>(token), tokens);
+    const int tokens = tokens_from<C>(operands, token);
+    producer.run(tables.list, piece, operands.w, maps.for_rows<C.tokens>(tokens),
+                 static_cast<int>(token), tokens);
   } else {
     if constexpr (C.warpgroups > 1) take_registers<C.consumer_registers()>();
     GatherConsumer<C> consumer(warp);

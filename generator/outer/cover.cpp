@@ -17,7 +17,8 @@ struct Link {
 class Grower {
  public:
   explicit Grower(const TileGraph& graph)
-      : rows_(graph.rows), has_halves_(graph.has_halves),
+      : rows_(graph.rows),
+        has_halves_(graph.has_halves),
         nodes_(graph.nodes),
         links_(2 * graph.edges.size()),
         taken_(graph.edges.size()) {
@@ -58,8 +59,8 @@ class Grower {
     return best;
   }
 
-  // Among equals: the other half of a panel that the job has, so that blocks stay whole; then one of
-  // the kind that the job has fewer of; then the one with the least left.
+  // Among equals: the other half of a panel that the job has, so that blocks stay whole; then one
+  // of the kind that the job has fewer of; then the one with the least left.
   i32 best_candidate() {
     for (; most_gain_ > 0; --most_gain_) {
       i32 best = -1;
