@@ -40,8 +40,8 @@ void check(int status, sqlite3* connection) {
 
 }  // namespace
 
-void Statement::Finalize::operator()(sqlite3_stmt* handle) const noexcept {
-  sqlite3_finalize(handle);
+void Statement::Finalize::operator()(sqlite3_stmt* statement) const noexcept {
+  sqlite3_finalize(statement);
 }
 
 // A statement holds its lock on the file until it is reset.

@@ -17,7 +17,7 @@ namespace maskforge::sql {
 // A compiled statement, which its connection keeps for the next query with the same text.
 struct Statement {
   struct Finalize {
-    void operator()(sqlite3_stmt* handle) const noexcept;
+    void operator()(sqlite3_stmt* statement) const noexcept;
   };
   std::unique_ptr<sqlite3_stmt, Finalize> handle;
   bool in_use = false;

@@ -30,7 +30,7 @@ std::vector<std::future<Plan>> LiveKernels::start_plans(
     const std::shared_ptr<const Operation>& operation) const {
   std::vector<std::future<Plan>> plans;
   for (const Part& part : parts_) {
-    plans.push_back(std::async([this, operation, &part] {
+    plans.push_back(std::async([operation, &part] {
       const Config& config = part.plan.config;
       Plan plan = make_plan({operation, part.batch}, part.target, config, Binding::live);
       if (!run_alike(plan, part.plan))
