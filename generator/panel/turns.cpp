@@ -28,9 +28,10 @@ i64 choose_offset(std::span<const Placed> recent, i64 bytes) {
   // The latest steps come first, since they rule most offsets out at once.
   const auto consider = [&](i64 offset) {
     std::pair own(i64{0}, std::min(offset, kernels::kRingBytes - bytes));
-    for (auto other = recent.rbegin(); other != recent.rend(); ++other) {
-      if (!other->overlaps(own.second, own.second + bytes)) continue;
-      own.first = std::max(own.first, other->freed_at);
+    for (std::size_t left = recent.size(); left > 0; --left) {
+      const Placed& other = recent[left - 1];
+      if (!other.overlaps(own.second, own.second + bytes)) continue;
+      own.first = std::max(own.first, other.freed_at);
       if (own >= best) return;
     }
     best = std::min(best, own);
