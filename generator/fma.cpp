@@ -75,15 +75,11 @@ class FmaFamily final : public LinearFamily {
 
   std::vector<Candidate> offer(const LinearProblem& problem, const Config& base) const override {
     const Shape block = problem.mask.block();
-    std::set<int> strips;  // the heights that cut a block evenly
-    for (const i64 most : {1, 2, 4, 8}) {
-      strips.insert(static_cast<int>(ceil_div(block.rows, ceil_div(block.rows, most))));
-    }
     std::set<int> vectors{1, problem.vector_size(std::gcd(block.cols, problem.mask.shape().cols))};
     const Tiling::Summary blocks = Tiling(problem.mask, block).summary();
 
     SearchSpace space(base);
-    space.vary("strip_rows", [&](const Config&) { return strips; });
+    space.vary("strip_rows", [&](const Config&) { return even_cuts(block.rows); });
     space.vary("vector", [&](const Config&) { return vectors; });
     space.vary("thread_tokens", {1, 2, 4, 8}).vary("lanes", {4, 8, 32});
     std::vector<Candidate> found;

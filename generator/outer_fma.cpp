@@ -1,9 +1,8 @@
 // The family of the weight gradient that declines nothing; see templates/outer_fma.cuh.
 
-#include <set>
-
 #include "generator/gradient_family.h"
 #include "generator/rates.h"
+#include "generator/tiling.h"
 #include "problem/dtype.h"
 
 namespace maskforge {
@@ -15,14 +14,6 @@ OuterFmaConfig kernel_config(const GradientProblem& problem, const Config& confi
   return {.gradient = problem.shape(config),
           .patch_rows = config.number("patch_rows"),
           .patch_cols = config.number("patch_cols")};
-}
-
-// Those that cut a block evenly.
-std::set<int> patch_sides(i64 block_side) {
-  std::set<int> sides;
-  for (const i64 most : {1, 2, 4, 8})
-    sides.insert(static_cast<int>(ceil_div(block_side, ceil_div(block_side, most))));
-  return sides;
 }
 
 Limits limits_of(const GradientProblem& problem, const OuterFmaConfig& c) {
@@ -43,8 +34,8 @@ class OuterFmaFamily final : public GradientFamily {
   std::string name() const override { return "outer_fma"; }
 
   std::vector<Candidate> offer(const GradientProblem& problem, SearchSpace space) const override {
-    space.vary("patch_rows", [&](const Config&) { return patch_sides(problem.mask.block().rows); });
-    space.vary("patch_cols", [&](const Config&) { return patch_sides(problem.mask.block().cols); });
+    space.vary("patch_rows", [&](const Config&) { return even_cuts(problem.mask.block().rows); });
+    space.vary("patch_cols", [&](const Config&) { return even_cuts(problem.mask.block().cols); });
     std::vector<Candidate> found;
     for (const Config& config : space.configs()) {
       const OuterFmaConfig c = kernel_config(problem, config);

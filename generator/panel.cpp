@@ -65,10 +65,9 @@ i64 round_token_tiles(const LinearProblem& problem, const PanelChoice& choice, i
 }
 
 PanelTurns deal_turns(const LinearProblem& problem, const PanelChoice& choice,
-                      std::span<const PanelJob> jobs, const std::vector<Assignment>& work,
-                      i64 token_tiles) {
+                      const PanelRoom& room, std::span<const PanelJob> jobs,
+                      const std::vector<Assignment>& work, i64 token_tiles) {
   const i64 workers = choice.workers(problem);
-  const PanelRoom room(problem, choice);
   const i64 per_cta =
       problem.is_live() ? token_tiles * room.steps / workers + room.longest_job + 2 : 0;
   const auto deal_by = [&](auto cost_of) {
@@ -115,7 +114,7 @@ i64 add_tables(KernelBuilder& kernel, const LinearProblem& problem, const PanelC
     for (i64 job = fine ? coarse_jobs : 0; job < (fine ? all_jobs : coarse_jobs); ++job)
       work.push_back({tile, job});
   }
-  PanelTurns turns = deal_turns(problem, choice, programs.jobs, work, token_tiles);
+  PanelTurns turns = deal_turns(problem, choice, room, programs.jobs, work, token_tiles);
   const i64 ctas = std::ssize(turns.counts);
 
   programs.words.resize(programs.words.size() + kernels::kWarpSize);

@@ -49,4 +49,11 @@ Tiling::Summary Tiling::summary() const {
 
 int tile_side(i64 side, int most) { return static_cast<int>(std::gcd(side, most)); }
 
+std::set<int> even_cuts(i64 side) {
+  std::set<int> lengths;
+  for (const i64 most : {1, 2, 4, 8})
+    lengths.insert(static_cast<int>(ceil_div(side, ceil_div(side, most))));
+  return lengths;
+}
+
 }  // namespace maskforge

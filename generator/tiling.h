@@ -1,5 +1,7 @@
 #pragma once
 
+#include <set>
+
 #include "maskforge/mask.h"
 #include "problem/basics.h"
 
@@ -40,5 +42,8 @@ class Tiling {
 
 // The largest power of two, up to `most`, that divides `side`.
 int tile_side(i64 side, int most);
+
+// The lengths, up to 8, that cut a block's side into parts as equal as can be.
+std::set<int> even_cuts(i64 side);
 
 }  // namespace maskforge
