@@ -63,7 +63,7 @@ kernels::GradientShape GradientProblem::shape(const Config& config) const {
 std::vector<Candidate> GradientFamily::candidates(const Problem& problem,
                                                   const Target& target) const {
   const auto* const operation = dynamic_cast<const WeightGradient*>(problem.operation.get());
-  if (operation == nullptr) return {};
+  if (operation == nullptr || (operation->options().experts > 0 && !takes_experts())) return {};
   const GradientProblem own{*operation, operation->mask(), problem.batch, target};
   SearchSpace space({name(), Layout::bsr, {}});
   space.vary("splits", [&](const Config& /*so_far*/) { return split_counts(own); });

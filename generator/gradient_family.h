@@ -31,6 +31,7 @@ class GradientFamily : public Family {
             Binding binding) const final;
 
  private:
+  virtual bool takes_experts() const { return false; }
   // `space` has the knob `splits`.
   virtual std::vector<Candidate> offer(const GradientProblem& problem, SearchSpace space) const = 0;
   virtual Plan build(const GradientProblem& problem, const Config& config) const = 0;

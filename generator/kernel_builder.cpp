@@ -44,6 +44,11 @@ void KernelBuilder::workspace(std::string_view name, i64 bytes) {
   pass(name);
 }
 
+void KernelBuilder::workspace(std::string_view name, i64 bytes, Quantity growing) {
+  plan_.growing_workspace = growing;
+  workspace(name, bytes);
+}
+
 void KernelBuilder::scalar(std::string_view name, int slot) {
   parameter("i64", name, Quantity{.scalar = slot});
   pass(name);
@@ -56,7 +61,7 @@ void KernelBuilder::tensor_map(std::string_view name, TensorMapArgument map) {
 
 void KernelBuilder::constant(std::string_view name, i64 value) {
   if (binding_ == Binding::baked) {
-    globals_ += fmt::format("constexpr i64 {} = {};\n", name, value);
+    globals_ += fmt::format("constexpr i64 {} = {};\n", full_name(name), value);
   } else {
     parameter("i64", name, Quantity::constant(value));
   }
@@ -67,7 +72,7 @@ void KernelBuilder::table(std::string_view name, std::vector<u32> words) {
   if (words.empty()) words.push_back(0);  // C++ has no empty arrays
   if (binding_ == Binding::baked && words.size() <= kMaxBakedWords) {
     constexpr std::size_t kPerLine = 12;
-    globals_ += fmt::format("__device__ const __align__(128) u32 {}[] = {{\n", name);
+    globals_ += fmt::format("__device__ const __align__(128) u32 {}[] = {{\n", full_name(name));
     for (std::size_t i = 0; i < words.size(); i += kPerLine) {
       const auto line = std::span(words).subspan(i, std::min(kPerLine, words.size() - i));
       globals_ += fmt::format("    {},\n", fmt::join(line, ", "));
@@ -83,17 +88,33 @@ void KernelBuilder::table(std::string_view name, std::vector<u32> words) {
 
 void KernelBuilder::next_struct() { structs_.emplace_back(); }
 
+void KernelBuilder::begin_member(std::string_view name) {
+  member_ = name;
+  next_struct();
+}
+
+void KernelBuilder::end_member() {
+  std::string member = fmt::format(".{} = {{{}}}", member_, fmt::join(structs_.back(), ", "));
+  structs_.pop_back();
+  structs_.back().push_back(std::move(member));
+  member_.clear();
+}
+
+std::string KernelBuilder::full_name(std::string_view name) const {
+  return member_.empty() ? std::string(name) : fmt::format("{}_{}", member_, name);
+}
+
 void KernelBuilder::require(const Requirement& requirement) {
   if (requirement.multiple > 1 || requirement.least > 0) plan_.requirements.push_back(requirement);
 }
 
 void KernelBuilder::parameter(std::string_view type, std::string_view name, Argument argument) {
-  parameters_.push_back(fmt::format("{} {}", type, name));
+  parameters_.push_back(fmt::format("{} {}", type, full_name(name)));
   arguments_.push_back(std::move(argument));
 }
 
 void KernelBuilder::pass(std::string_view name, std::string_view prefix) {
-  structs_.back().push_back(fmt::format(".{0} = {1}{0}", name, prefix));
+  structs_.back().push_back(fmt::format(".{} = {}{}", name, prefix, full_name(name)));
 }
 
 Plan KernelBuilder::finish(const Geometry& geometry) && {
@@ -106,7 +127,8 @@ Plan KernelBuilder::finish(const Geometry& geometry) && {
                       .grid = geometry.grid,
                       .threads = geometry.threads,
                       .shared_bytes = geometry.shared_bytes,
-                      .arguments = std::move(arguments_)};
+                      .arguments = std::move(arguments_),
+                      .chained = geometry.chained};
   launch.source = fmt::format(
       "#include \"templates/{name}.cuh\"\n"
       "using namespace kernels;\n\n"

@@ -30,12 +30,16 @@ class KernelBuilder {
   void input(std::string_view name, int buffer);
   void output(std::string_view name, int buffer);
   void workspace(std::string_view name, i64 bytes);
+  void workspace(std::string_view name, i64 bytes, Quantity growing);
   void scalar(std::string_view name, int slot);
   void tensor_map(std::string_view name, TensorMapArgument map);
   // Compiled in if baked, and passed at launch if live.
   void constant(std::string_view name, i64 value);
   void table(std::string_view name, std::vector<u32> words);
   void next_struct();
+  // What is added in between fills a member that is a struct itself. Its name leads theirs.
+  void begin_member(std::string_view name);
+  void end_member();
 
   void require(const Requirement& requirement);
 
@@ -45,11 +49,13 @@ class KernelBuilder {
     int shared_bytes = 0;
     int ctas_per_sm = 1;  // that must fit, which caps the registers
     int cluster = 1;
+    bool chained = false;
   };
   Plan finish(const Geometry& geometry) &&;
 
  private:
   void parameter(std::string_view type, std::string_view name, Argument argument);
+  std::string full_name(std::string_view name) const;
   void pass(std::string_view name, std::string_view prefix = "");
 
   std::string name_;
@@ -61,6 +67,7 @@ class KernelBuilder {
   std::string globals_;
   std::vector<std::string> parameters_;
   std::vector<std::vector<std::string>> structs_{1};
+  std::string member_;
 };
 
 }  // namespace maskforge

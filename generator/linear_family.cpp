@@ -57,6 +57,11 @@ std::vector<Candidate> LinearFamily::candidates(const Problem& problem,
       (linear->in_place().transposed && !reads_transposed())) {
     return {};
   }
+  const LinearParameters& options = linear->options();
+  if ((options.gated && !can_gate()) || (options.experts > 0 && !takes_experts()) ||
+      !reads(options.quantization)) {
+    return {};
+  }
   std::vector<Candidate> all;
   for (const Layout layout : linear->layouts()) {
     if (!follows_row_order() && !linear->stored(layout).row_order.empty()) continue;

@@ -48,6 +48,9 @@ class LinearFamily : public Family {
   virtual bool follows_row_order() const { return false; }
   virtual bool can_be_live() const { return false; }
   virtual bool reads_transposed() const { return false; }
+  virtual bool can_gate() const { return false; }
+  virtual bool takes_experts() const { return false; }
+  virtual bool reads(Quantization quantization) const { return quantization == Quantization::none; }
   // `base` names the family and the layout.
   virtual std::vector<Candidate> offer(const LinearProblem& problem, const Config& base) const = 0;
   virtual Plan build(const LinearProblem& problem, const Config& config, Binding binding) const = 0;

@@ -35,8 +35,9 @@ NLOHMANN_DEFINE_TYPE_NON_INTRUSIVE(Quantity, scalar, factor, divisor, limit)
 NLOHMANN_DEFINE_TYPE_NON_INTRUSIVE(BufferArgument, buffer)
 NLOHMANN_DEFINE_TYPE_NON_INTRUSIVE(TableArgument, table)
 NLOHMANN_DEFINE_TYPE_NON_INTRUSIVE(TensorMapArgument, buffer, element_bytes, sizes, stride_bytes,
-                                   box, swizzle_bytes, is_tail)
-NLOHMANN_DEFINE_TYPE_NON_INTRUSIVE(KernelLaunch, entry, grid, threads, shared_bytes, arguments)
+                                   box, swizzle_bytes, is_tail, offset_bytes)
+NLOHMANN_DEFINE_TYPE_NON_INTRUSIVE(KernelLaunch, entry, grid, threads, shared_bytes, arguments,
+                                   chained)
 NLOHMANN_DEFINE_TYPE_NON_INTRUSIVE(GemmLaunch::Operand, buffer, stride)
 NLOHMANN_DEFINE_TYPE_NON_INTRUSIVE(GemmLaunch, dtype, activation, m, n, k, a, b, bias, c, d, tf32,
                                    rank)
@@ -52,7 +53,8 @@ Bytes encode_plan(const Plan& plan) {
                         {"tables", std::move(tables)},
                         {"workspace_bytes", plan.workspace_bytes},
                         {"requirements", plan.requirements},
-                        {"launches", plan.launches}});
+                        {"launches", plan.launches},
+                        {"growing_workspace", plan.growing_workspace}});
 }
 
 Plan decode_plan(ByteView bytes) {
@@ -68,6 +70,7 @@ Plan decode_plan(ByteView bytes) {
     stored.at("workspace_bytes").get_to(plan.workspace_bytes);
     stored.at("requirements").get_to(plan.requirements);
     stored.at("launches").get_to(plan.launches);
+    stored.at("growing_workspace").get_to(plan.growing_workspace);
     return plan;
   } catch (const json::exception& error) {
     fail("a stored plan is damaged: {}", error.what());
@@ -76,7 +79,8 @@ Plan decode_plan(ByteView bytes) {
 
 bool run_alike(const Plan& a, const Plan& b) {
   const auto outline = [](const Plan& plan) {
-    json all{plan.tables.size(), plan.workspace_bytes, plan.requirements, plan.launches};
+    json all{plan.tables.size(), plan.workspace_bytes, plan.requirements, plan.launches,
+             plan.growing_workspace};
     for (const KernelLaunch* kernel : plan.kernels()) all.push_back(kernel->source);
     return all;
   };

@@ -53,6 +53,7 @@ struct TensorMapArgument {
   int swizzle_bytes = 0;
   // The box has only the rows that whole boxes leave over. If there are none, the map is unusable.
   bool is_tail = false;
+  Quantity offset_bytes = Quantity::constant(0);  // from the buffer to the map's origin
 };
 
 // A Quantity is passed as 64 bits.
@@ -68,6 +69,7 @@ struct KernelLaunch {
   int threads = 0;
   int shared_bytes = 0;
   std::vector<Argument> arguments;
+  bool chained = false;  // may begin before the plan's launch ahead of it has ended (sm_90)
 };
 
 // d[m, n] = activation(a[m, k] b[n, k]^T + bias) + c by cuBLASLt, all row-major. There is never
@@ -101,6 +103,9 @@ struct Plan {
   i64 workspace_bytes = 0;
   std::vector<Requirement> requirements;
   std::vector<Launch> launches;
+  Quantity growing_workspace = Quantity::constant(0);  // bytes, after the others; only on a GPU
+
+  i64 workspace_for(const Call& call) const { return workspace_bytes + growing_workspace.in(call); }
 
   bool accepts(const Call& call) const {
     return std::ranges::all_of(requirements, [&](const Requirement& need) {

@@ -6,12 +6,10 @@
 
 namespace maskforge {
 
-constexpr int kMaxCallSlots = 12;
-
 // The operands of one launch. Each operation says what its slots mean.
 struct Call {
-  std::array<const void*, kMaxCallSlots> buffers{};
-  std::array<i64, kMaxCallSlots> scalars{};
+  std::array<const void*, 20> buffers{};
+  std::array<i64, 40> scalars{};
   void* workspace = nullptr;
   bool chained = false;  // may begin before the kernel ahead of it has ended
 };

@@ -90,6 +90,23 @@ void store_element(DType dtype, void* array, i64 index, double value) {
   }
 }
 
+double from_e4m3(std::uint8_t bits) {
+  const int exponent = bits >> 3 & 15;
+  const int fraction = bits & 7;
+  if (exponent == 15 && fraction == 7) return NAN;
+  const double size =
+      std::ldexp(exponent == 0 ? fraction : 8 + fraction, std::max(exponent, 1) - 10);
+  return bits < 128 ? size : -size;
+}
+
+std::uint8_t to_e4m3(double value) {
+  if (std::isnan(value)) return 0x7f;
+  const double size = std::min(std::abs(value), kLargestE4m3);
+  const int exponent = size < 0x1p-6 ? -6 : std::ilogb(size);
+  const auto steps = static_cast<int>(std::nearbyint(std::ldexp(size, 3 - exponent)));
+  return static_cast<std::uint8_t>((std::signbit(value) ? 128 : 0) + 8 * (exponent + 6) + steps);
+}
+
 void convert_elements(DType from_type, const void* from, DType to_type, void* to, i64 count) {
   if (from_type == to_type) {
     if (count > 0) std::memcpy(to, from, count * size_of(to_type));

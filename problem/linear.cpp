@@ -110,11 +110,12 @@ Linear::Linear(const Mask& mask, const LinearParameters& options)
     : Linear(mask, options, {mask.blocks()}) {}
 
 Linear::Linear(const Mask& mask, const LinearParameters& options, InPlace values)
-    : given_(mask), mask_(mask), options_(options), in_place_(values) {
+    : given_{mask}, mask_(mask), shape_(mask.shape()), options_(options), in_place_(values) {
   options.check(mask);
   if (!values.transposed) return;
   Transposed turned = transposed(mask);
   mask_ = turned.mask;
+  shape_ = mask_.shape();
   block_index_ = std::move(turned.block_index);
 }
 

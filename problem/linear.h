@@ -1,4 +1,8 @@
 // Y[batch, N] = activation(X[batch, K] W^T + bias) + residual, with W[N, K] block-sparse.
+//
+// W may be several matrices of one shape and block, its parts. A gated layer has two, G and then U,
+// and gives activation(X G^T) * (X U^T). Each expert has its own part, or two, and takes its own
+// run of the batch. Neither has a bias or a residual, or is quantized.
 #pragma once
 
 #include <map>
@@ -18,6 +22,14 @@ struct LinearParameters {
   bool tf32 = false;
   bool live = false;
   bool f32_gradient = false;
+  bool gated = false;
+  int experts = 0;
+  Quantization quantization = Quantization::none;
+  int group = 0;  // of integer weights: the columns that share a scale
+  bool zero_points = false;
+  bool fp8_output = false;
+
+  int parts() const { return std::max(experts, 1) * (gated ? 2 : 1); }
 
   static LinearParameters parse(std::string_view json);
   std::string to_json() const;
@@ -30,10 +42,17 @@ class Linear final : public Operation {
   static constexpr std::string_view kName = "linear";
   static constexpr std::string_view kTransposedName = "linear_dx";
   // The slots of a Call. Strides count elements.
-  enum Buffer { kX, kW, kBias, kResidual, kY };
-  enum Scalar { kBatch, kXStride, kResidualStride, kYStride };
+  //
+  // kEnds is an i32 for each expert: the end of its run, which starts where the one before ended.
+  // An end counts as the largest so far, and as no more than the batch. Later rows are not written.
+  //
+  // FP8 operands have an f32 scale for each kFp8Group values of a row. The scales of one such group
+  // of columns are neighbours, token by token, and the stride leads to the next group's.
+  enum Buffer { kX, kW, kBias, kResidual, kY, kEnds, kXScales, kYScales };
+  enum Scalar { kBatch, kXStride, kResidualStride, kYStride, kXScalesStride, kYScalesStride };
+  static constexpr i64 kFp8Group = 128;
 
-  // How a live operation finds its weights in the caller's BSR values.
+  // How a live operation, or one of experts, finds its weights in the caller's BSR values.
   struct InPlace {
     i64 capacity = 0;         // in blocks
     bool transposed = false;  // they hold W^T, and `mask` is theirs
@@ -41,8 +60,13 @@ class Linear final : public Operation {
 
   Linear(const Mask& mask, const LinearParameters& options);
   Linear(const Mask& mask, const LinearParameters& options, InPlace values);
+  // A mask for each part. Transposed, each part is turned by itself.
+  Linear(std::vector<Mask> parts, const LinearParameters& options, bool transposed);
 
-  const Mask& mask() const { return mask_; }  // of W
+  // Of W. Several parts lie one below the other, each filled up to whole blocks, and so do they in
+  // every stored mask.
+  const Mask& mask() const { return mask_; }
+  Shape shape() const { return shape_; }  // of one part: a token's outputs and inputs
   const LinearParameters& options() const { return options_; }
   const StoredMask& stored(Layout layout) const;
   const InPlace& in_place() const { return in_place_; }
@@ -51,7 +75,7 @@ class Linear final : public Operation {
 
   std::string name() const override;
   std::string parameters() const override { return options_.to_json(); }
-  std::vector<Mask> masks() const override { return {given_}; }
+  std::vector<Mask> masks() const override { return given_; }
   bool is_live() const override { return options_.live; }
   std::vector<Layout> layouts() const override;
   TestCase test_case(i64 batch) const override;
@@ -59,8 +83,9 @@ class Linear final : public Operation {
   double bytes(i64 batch) const override;
 
  private:
-  Mask given_;
+  std::vector<Mask> given_;
   Mask mask_;
+  Shape shape_;
   LinearParameters options_;
   InPlace in_place_;
   std::vector<i32> block_index_;

@@ -25,6 +25,12 @@ struct Names<Activation> {
   static constexpr std::array kNames{"none", "relu", "gelu", "gelu_tanh", "silu"};
 };
 
+template <>
+struct Names<Quantization> {
+  static constexpr std::string_view kWhat = "quantization";
+  static constexpr std::array kNames{"none", "fp8", "int8", "int4"};
+};
+
 template <class Enum>
 std::string name_of(Enum value) {
   const auto index = static_cast<std::size_t>(value);

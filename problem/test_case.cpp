@@ -8,23 +8,51 @@
 
 namespace maskforge {
 
-i64 TestOutput::bytes() const { return elements * size_of(dtype); }
+namespace {
 
+i64 element_bytes(const TestOutput& output) { return output.is_fp8 ? 1 : size_of(output.dtype); }
+
+// Checks `count` elements from `first` on against the pattern's from `source` on.
+std::optional<std::string> first_error_in(const TestOutput& output, ByteView actual, i64 first,
+                                          i64 count, i64 source) {
+  for (i64 i = 0; i < count; ++i) {
+    const double value = output.is_fp8 ? from_e4m3(actual[first + i])
+                                       : load_element(output.dtype, actual.data(), first + i);
+    const double expected = output.expected[source + i];
+    const double tolerance = output.tolerance[source + i];
+    if (value != expected && !(std::abs(value - expected) <= tolerance)) {
+      return fmt::format("element {} is {}, but should be {} within {:.3g}", first + i, value,
+                         expected, tolerance);
+    }
+  }
+  return std::nullopt;
+}
+
+}  // namespace
+
+i64 TestOutput::bytes() const { return elements * element_bytes(*this); }
+
+// Most kernels repeat themselves bit for bit, and what has passed once needs no second look.
 std::optional<std::string> TestOutput::first_error(ByteView actual) const {
   if (std::ssize(actual) != bytes()) fail("{} bytes to check, not {}", actual.size(), bytes());
-  const i64 period = std::ssize(expected);
-  for (i64 first = 0; first < elements; first += period) {
-    const i64 count = std::min(period, elements - first);
-    const std::uint8_t* const part = &actual[first * size_of(dtype)];
-    // Most kernels repeat themselves bit for bit, and the first period has passed.
-    if (first > 0 && std::memcmp(part, actual.data(), count * size_of(dtype)) == 0) continue;
-    for (i64 i = 0; i < count; ++i) {
-      const double value = load_element(dtype, part, i);
-      if (!(std::abs(value - expected[i]) <= tolerance[i])) {
-        return fmt::format("element {} is {}, but should be {} within {:.3g}", first + i, value,
-                           expected[i], tolerance[i]);
-      }
+  if (elements == 0) return std::nullopt;
+  const Rows flat{elements, std::ssize(expected), {0}};
+  const Rows& order = rows ? *rows : flat;
+  const i64 size = element_bytes(*this);
+  const auto same = [&](i64 a, i64 b, i64 count) {
+    return std::memcmp(&actual[a * size], &actual[b * size], count * size) == 0;
+  };
+  std::vector<i64> passed(expected.size() / order.distinct, -1);
+  for (i64 start = 0; start < elements; start += order.length) {
+    const i64 source = order.sources[start / order.length % std::ssize(order.sources)];
+    if (passed[source] >= 0 && same(start, passed[source], order.length)) continue;
+    for (i64 done = 0; done < order.length; done += order.distinct) {
+      const i64 count = std::min(order.distinct, order.length - done);
+      if (done > 0 && same(start + done, start, count)) continue;
+      if (auto error = first_error_in(*this, actual, start + done, count, source * order.distinct))
+        return error;
     }
+    passed[source] = start;
   }
   return std::nullopt;
 }

@@ -22,6 +22,15 @@ struct TestOutput {
   std::vector<double> expected;   // the pattern
   std::vector<double> tolerance;  // for each element of it
   i64 elements = 0;               // in all
+  // For an output that does not simply repeat. Its row i is row sources[i % sources.size()] of the
+  // pattern, whose rows have `distinct` elements, which repeat.
+  struct Rows {
+    i64 length = 0;
+    i64 distinct = 0;
+    std::vector<i32> sources;
+  };
+  std::optional<Rows> rows = {};
+  bool is_fp8 = false;  // e4m3, whatever `dtype` says
 
   i64 bytes() const;
 

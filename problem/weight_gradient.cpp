@@ -85,7 +85,7 @@ TestCase make_test_case(const WeightGradient& operation, i64 batch, bool accumul
 }  // namespace
 
 WeightGradient::WeightGradient(Mask mask, const LinearParameters& options, i64 capacity)
-    : mask_(std::move(mask)), options_(options), capacity_(capacity) {
+    : given_{mask}, mask_(std::move(mask)), options_(options), capacity_(capacity) {
   options.check(mask_);
 }
 

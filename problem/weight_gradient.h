@@ -1,5 +1,6 @@
 // dW = dY[batch, N]^T X[batch, K] in the stored blocks, as BSR values with room for `capacity`.
 // The gradient of spare blocks, and past a ragged edge, is zero. Any batch from 0 up is launched.
+// With experts, parts and kEnds are as in Linear, and each part sums over its own run of the batch.
 #pragma once
 
 #include "problem/linear.h"
@@ -10,19 +11,21 @@ class WeightGradient final : public Operation {
  public:
   static constexpr std::string_view kName = "linear_dw";
   // The slots of a Call. Strides count elements. Unless kAccumulate is 0, dW is added to.
-  enum Buffer { kX, kDy, kDw };
+  enum Buffer { kX, kDy, kDw, kEnds };
   enum Scalar { kBatch, kXStride, kDyStride, kAccumulate };
 
   WeightGradient(Mask mask, const LinearParameters& options, i64 capacity);
+  WeightGradient(std::vector<Mask> parts, const LinearParameters& options);
 
   const Mask& mask() const { return mask_; }
+  Shape shape() const { return given_.front().shape(); }  // of one part
   const LinearParameters& options() const { return options_; }
   i64 capacity() const { return capacity_; }
   DType gradient_dtype() const { return options_.f32_gradient ? DType::f32 : options_.dtype; }
 
   std::string name() const override { return std::string(kName); }
   std::string parameters() const override { return options_.to_json(); }
-  std::vector<Mask> masks() const override { return {mask_}; }
+  std::vector<Mask> masks() const override { return given_; }
   bool is_live() const override { return true; }
   std::vector<Layout> layouts() const override { return {Layout::bsr}; }
   TestCase test_case(i64 batch) const override;
@@ -33,6 +36,7 @@ class WeightGradient final : public Operation {
   TestCase accumulating_test_case(i64 batch) const;
 
  private:
+  std::vector<Mask> given_;
   Mask mask_;
   LinearParameters options_;
   i64 capacity_;

@@ -13,6 +13,13 @@ struct Internal {
                                   const LinearOptions& options);
   static LiveLinear live_linear(std::shared_ptr<Engine> engine, const Mask& mask,
                                 const LiveLinearOptions& options);
+  static LinearLayer gated_layer(std::shared_ptr<Engine> engine, const Mask& gate, const Mask& up,
+                                 const LinearOptions& options);
+  static Experts experts(std::shared_ptr<Engine> engine, const std::vector<Mask>& masks,
+                         const ExpertsOptions& options);
+  static AttentionLayer attention_layer(std::shared_ptr<Engine> engine,
+                                        const std::vector<Mask>& masks,
+                                        const AttentionOptions& options);
 
   static Weights weights(Memory memory, std::string format) {
     Weights made;

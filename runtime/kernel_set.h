@@ -8,7 +8,8 @@ struct LoadedProgram {
   LoadedProgram(const Plan& whole, std::shared_ptr<Executable> loaded)
       : plan{.config = whole.config,
              .workspace_bytes = whole.workspace_bytes,
-             .requirements = whole.requirements},
+             .requirements = whole.requirements,
+             .growing_workspace = whole.growing_workspace},
         executable(std::move(loaded)) {}
 
   Plan plan;  // without its tables and launches
@@ -22,8 +23,9 @@ struct Kernel {
 
   Layout layout() const { return main->plan.config.layout; }
 
-  i64 workspace_bytes() const {
-    return std::max(main->plan.workspace_bytes, fallback ? fallback->plan.workspace_bytes : 0);
+  i64 workspace_bytes(const Call& call = {}) const {
+    return std::max(main->plan.workspace_for(call),
+                    fallback ? fallback->plan.workspace_for(call) : 0);
   }
 
   void launch(const Call& call, Stream stream) const {

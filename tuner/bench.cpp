@@ -72,13 +72,14 @@ Call Bench::call(const Plan& plan, i64 set) {
     weights_[layout] =
         upload(weights, std::min(sets_, sets_for(static_cast<double>(weights.bytes))));
   }
-  if (workspace_.bytes < plan.workspace_bytes) workspace_ = allocate(0, plan.workspace_bytes, 1);
+  const i64 workspace_bytes = plan.workspace_for(test_.call);
+  if (workspace_.bytes < workspace_bytes) workspace_ = allocate(0, workspace_bytes, 1);
 
   Call made = test_.call;
   for (const Copies& input : inputs_) made.buffers.at(input.buffer) = input.at(set);
   for (const Copies& output : outputs_) made.buffers.at(output.buffer) = output.at(set);
   if (test_.weights) made.buffers.at(weights_[layout].buffer) = weights_[layout].at(set);
-  if (plan.workspace_bytes > 0) made.workspace = workspace_.at(0);
+  if (workspace_bytes > 0) made.workspace = workspace_.at(0);
   return made;
 }
 
@@ -87,7 +88,7 @@ std::optional<std::string> Bench::find_error(const Plan& plan, const Executable&
   const Call first = call(plan, 0);
   if (!plan.accepts(first)) fail("the plan does not accept contiguous operands");
   for (const Copies& output : outputs_) poison(output);
-  if (plan.workspace_bytes > 0) poison(workspace_);
+  if (first.workspace != nullptr) poison(workspace_);
   executable.launch(first, nullptr);
   device_.synchronize();
 

@@ -33,6 +33,10 @@ struct LibraryOptions {
 };
 
 class Engine;
+class AttentionLayer;
+struct AttentionOptions;
+class Experts;
+struct ExpertsOptions;
 
 // Serves layers for the CPU, or for one GPU and CUDA context. It is thread-safe. Loaded kernels
 // stay loaded until the library and all its layers are gone.
@@ -47,6 +51,12 @@ class MASKFORGE_API Library {
   LinearLayer linear(const Mask& mask, const LinearOptions& options = {}) const;
   // The same for training. Its winners serve all masks of one shape and block, and like density.
   LiveLinear live_linear(const Mask& mask, const LiveLinearOptions& options = {}) const;
+  // Y = activation(X G^T) * (X U^T) in one kernel. The masks have one shape and block.
+  LinearLayer gated_linear(const Mask& gate, const Mask& up, const LinearOptions& options) const;
+  // A mask for each expert, or two if they are gated.
+  Experts experts(const std::vector<Mask>& masks, const ExpertsOptions& options) const;
+  // One mask for all heads, or one for each key head, or one for each head.
+  AttentionLayer attention(const std::vector<Mask>& masks, const AttentionOptions& options) const;
 
  private:
   friend struct Internal;

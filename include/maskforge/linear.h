@@ -24,12 +24,18 @@ struct LinearOptions {
   bool bias = false;
   Activation activation = Activation::none;
   bool residual = false;
-  bool compact = false;   // never hold the weights as a dense matrix
-  int layouts = 1;        // 2 lets different batches use differently packed copies of the weights
-  int sm_limit = 0;       // persistent kernels use at most this many SMs; 0 means all
-  int threads = 0;        // the most on a CPU; 0 means one for each core the process may use
-  bool tf32 = false;      // with f32: tensor cores may round X and W to 11 significant bits
-  std::string name = {};  // recorded with a miss
+  bool compact = false;  // never hold the weights as a dense matrix
+  int layouts = 1;       // 2 lets different batches use differently packed copies of the weights
+  int sm_limit = 0;      // persistent kernels use at most this many SMs; 0 means all
+  int threads = 0;       // the most on a CPU; 0 means one for each core the process may use
+  bool tf32 = false;     // with f32: tensor cores may round X and W to 11 significant bits
+  // Integer weights have a scale, and perhaps a zero point, for each `group` columns of a row. With
+  // FP8, W has a scale for each block, and `dtype` is that of the bias, the residual and Y.
+  Quantization quantization = Quantization::none;
+  int group = 128;
+  bool zero_points = false;
+  bool fp8_output = false;  // Y is FP8 too, with scales, as the next FP8 layer takes it
+  std::string name = {};    // recorded with a miss
 };
 
 // Row-major values in host or device memory: the dense matrix {N, K}, whose entries outside the
@@ -39,6 +45,8 @@ struct Values {
   DType dtype = DType::f32;
   std::vector<std::int64_t> shape = {};
 };
+
+struct QuantizedValues;  // maskforge/quantize.h
 
 // Pointers to the device's memory, aligned to an element. Strides are the elements from one row to
 // the next, and default to the row's length. The residual may be y itself; nothing else may overlap
@@ -56,6 +64,12 @@ struct LinearOperands {
   // On sm_90 and later, lets the kernel start, and read its weights, while the kernel before it in
   // the stream still runs. No kernel that is still in the stream may be writing the weights.
   bool chained = false;
+  // An FP8 operand's f32 scales, one for each 128 values of a row, as {groups, batch}: the stride
+  // leads from one group to the next, and defaults to the batch.
+  const float* x_scales = nullptr;
+  float* y_scales = nullptr;
+  std::optional<std::int64_t> x_scales_stride = {};
+  std::optional<std::int64_t> y_scales_stride = {};
 };
 
 // Immutable and cheap to copy. Any number of threads and streams may run one layer at once, each
@@ -74,6 +88,12 @@ class MASKFORGE_API LinearLayer {
   Weights pack(const Values& values) const;
   // The same into weights_bytes() of the caller's device memory, aligned to 256 bytes.
   Weights pack(const Values& values, void* memory) const;
+  // Those two quantize, if the layer is quantized. This one takes codes and scales as they are.
+  Weights pack(const QuantizedValues& values) const;
+  Weights pack(const QuantizedValues& values, void* memory) const;
+  // For a gated layer.
+  Weights pack(const Values& gate, const Values& up) const;
+  Weights pack(const Values& gate, const Values& up, void* memory) const;
   std::size_t weights_bytes() const;
 
   Workspace make_workspace() const;

@@ -22,7 +22,7 @@ class CudaExecutable final : public Executable {
     }
   }
 
-  // Only a plan's first kernel may run ahead: the others read what it writes.
+  // The call speaks only for a plan's first kernel: the others read what it writes.
   void launch(const Call& call, Stream stream) const override {
     const Context::Scope scope(*resources_.context);
     bool chained = call.chained && resources_.can_chain;

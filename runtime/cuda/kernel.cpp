@@ -13,7 +13,8 @@ LoadedKernel::MapRecipe::MapRecipe(const TensorMapArgument& map)
               : map.swizzle_bytes == 64 ? CU_TENSOR_MAP_SWIZZLE_64B
               : map.swizzle_bytes == 32 ? CU_TENSOR_MAP_SWIZZLE_32B
                                         : CU_TENSOR_MAP_SWIZZLE_NONE),
-      is_tail(map.is_tail) {
+      is_tail(map.is_tail),
+      offset_bytes(map.offset_bytes) {
   for (std::size_t i = 0; i < rank; ++i) {
     box.at(i) = map.box.at(i);
     extents.at(2 * i) = map.sizes[i];
@@ -32,17 +33,22 @@ void LoadedKernel::MapRecipe::encode(CUtensorMap& map, const Call& call) const {
   std::array<u32, kMaxRank> own_box = box;
   if (is_tail) own_box[1] = sizes[1] % box[1];
   if (own_box[1] == 0) return;
+  char* const start =
+      static_cast<char*>(const_cast<void*>(call.buffers[buffer])) + offset_bytes.in(call);
   // Reading whole lines from memory saves up to 4% with narrow boxes; pairs of lines lose.
   check(driver().cuTensorMapEncodeTiled(
-            &map, type, rank, const_cast<void*>(call.buffers[buffer]), sizes.data(), strides.data(),
-            own_box.data(), kSteps.data(), CU_TENSOR_MAP_INTERLEAVE_NONE, swizzle,
-            CU_TENSOR_MAP_L2_PROMOTION_L2_128B, CU_TENSOR_MAP_FLOAT_OOB_FILL_NONE),
+            &map, type, rank, start, sizes.data(), strides.data(), own_box.data(), kSteps.data(),
+            CU_TENSOR_MAP_INTERLEAVE_NONE, swizzle, CU_TENSOR_MAP_L2_PROMOTION_L2_128B,
+            CU_TENSOR_MAP_FLOAT_OOB_FILL_NONE),
         "cuTensorMapEncodeTiled");
 }
 
 LoadedKernel::LoadedKernel(const KernelLaunch& launch, CUmodule module,
                            std::span<const void* const> tables)
-    : threads_(launch.threads), shared_bytes_(launch.shared_bytes), grid_(launch.grid) {
+    : threads_(launch.threads),
+      shared_bytes_(launch.shared_bytes),
+      chained_(launch.chained),
+      grid_(launch.grid) {
   if (launch.arguments.size() > kMaxArguments) fail("{} has too many arguments", launch.entry);
   for (const Argument& argument : launch.arguments) slots_[count_++] = slot_for(argument, tables);
   if (maps_.size() > kMaxMaps) fail("{} has too many tensor maps", launch.entry);
@@ -82,6 +88,8 @@ LoadedKernel::Slot LoadedKernel::slot_for(const Argument& argument,
 
 // The driver copies the arguments, so most of them are pointed to where they already are.
 void LoadedKernel::launch(const Call& call, CUstream stream, bool chained) const {
+  const std::array grid{grid_[0].in(call), grid_[1].in(call), grid_[2].in(call)};
+  if (grid[0] == 0 || grid[1] == 0 || grid[2] == 0) return;
   std::array<const void*, kMaxArguments> addresses;
   std::array<i64, kMaxArguments> numbers;
   std::array<CUtensorMap, kMaxMaps> maps;
@@ -103,16 +111,16 @@ void LoadedKernel::launch(const Call& call, CUstream stream, bool chained) const
   }
   CUlaunchAttribute chain{.id = CU_LAUNCH_ATTRIBUTE_PROGRAMMATIC_STREAM_SERIALIZATION};
   chain.value.programmaticStreamSerializationAllowed = 1;
-  const CUlaunchConfig config{.gridDimX = static_cast<u32>(grid_[0].in(call)),
-                              .gridDimY = static_cast<u32>(grid_[1].in(call)),
-                              .gridDimZ = static_cast<u32>(grid_[2].in(call)),
+  const CUlaunchConfig config{.gridDimX = static_cast<u32>(grid[0]),
+                              .gridDimY = static_cast<u32>(grid[1]),
+                              .gridDimZ = static_cast<u32>(grid[2]),
                               .blockDimX = threads_,
                               .blockDimY = 1,
                               .blockDimZ = 1,
                               .sharedMemBytes = shared_bytes_,
                               .hStream = stream,
                               .attrs = &chain,
-                              .numAttrs = chained ? 1U : 0U};
+                              .numAttrs = chained || chained_ ? 1U : 0U};
   check(
       driver().cuLaunchKernelEx(&config, function_, const_cast<void**>(addresses.data()), nullptr),
       "cuLaunchKernelEx");

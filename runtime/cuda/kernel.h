@@ -12,10 +12,11 @@ class LoadedKernel {
   // The context must be current. `tables` are the device's copies of the plan's.
   LoadedKernel(const KernelLaunch& launch, CUmodule module, std::span<const void* const> tables);
 
+  // Does nothing if the grid is empty.
   void launch(const Call& call, CUstream stream, bool chained) const;
 
  private:
-  static constexpr std::size_t kMaxArguments = 24;
+  static constexpr std::size_t kMaxArguments = 64;
   static constexpr std::size_t kMaxMaps = 8;
   static constexpr std::size_t kMaxRank = 5;
 
@@ -34,6 +35,7 @@ class LoadedKernel {
     CUtensorMapDataType type;
     CUtensorMapSwizzle swizzle;
     bool is_tail;
+    Quantity offset_bytes;
     std::array<u32, kMaxRank> box{};
     std::array<Quantity, 2 * kMaxRank> extents;  // each size, and the stride to the next dimension
   };
@@ -43,13 +45,14 @@ class LoadedKernel {
   CUfunction function_ = nullptr;
   u32 threads_;
   u32 shared_bytes_;
+  bool chained_;
   std::size_t count_ = 0;
   std::array<Slot, kMaxArguments> slots_;
   std::array<Quantity, 3> grid_;
-  std::size_t constant_count_ = 0;
-  std::array<i64, kMaxArguments> constants_{};
   std::vector<Quantity> quantities_;
   std::vector<MapRecipe> maps_;
+  std::size_t constant_count_ = 0;
+  std::array<i64, kMaxArguments> constants_{};
 };
 
 }  // namespace maskforge::cuda
