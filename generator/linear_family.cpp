@@ -5,8 +5,17 @@
 #include "generator/rates.h"
 #include "problem/dtype.h"
 #include "problem/mask_ops.h"
+#include "problem/quantized_layout.h"
 
 namespace maskforge {
+namespace {
+
+QuantizedLayout quantized_layout(const LinearProblem& problem) {
+  const LinearParameters& options = problem.options();
+  return {problem.mask, options.quantization, options.group, options.zero_points};
+}
+
+}  // namespace
 
 LinearProblem::LinearProblem(const Linear& linear, Layout stored, i64 tokens, const Target& device)
     : operation(linear),
@@ -18,6 +27,14 @@ LinearProblem::LinearProblem(const Linear& linear, Layout stored, i64 tokens, co
   const i64 added = stored_values(mask) - stored_values(operation.mask());
   memory_us = (operation.bytes(batch) + static_cast<double>(added * element_bytes())) /
               rates::kMemoryBytesPerUs;
+}
+
+double LinearProblem::run_tiles(i64 tokens) const {
+  const auto even = static_cast<double>(ceil_div(run_tokens(), tokens));
+  if (runs() == 1) return even;
+  // Real runs vary, so that the last tile of each is about half full.
+  const double mean = static_cast<double>(batch) / runs();
+  return std::min(mean, std::max(even, mean / static_cast<double>(tokens) + 0.5));
 }
 
 int LinearProblem::element_bytes() const { return size_of(options().dtype); }
@@ -37,7 +54,7 @@ int LinearProblem::vector_size(i64 row_length) const {
 }
 
 int LinearProblem::y_vector() const {
-  return vector_size(std::gcd(mask.shape().rows, epilogue().order_rows));
+  return vector_size(std::gcd(shape().rows, epilogue().order_rows));
 }
 
 kernels::Element LinearProblem::element() const {
@@ -47,7 +64,15 @@ kernels::Element LinearProblem::element() const {
 kernels::Epilogue LinearProblem::epilogue() const {
   return {options().bias, static_cast<kernels::Activation>(options().activation),
           options().residual,
-          row_order.empty() ? 0 : static_cast<int>(operation.mask().block().rows)};
+          row_order.empty() ? 0 : static_cast<int>(operation.mask().block().rows), options().gated};
+}
+
+kernels::WeightFormat LinearProblem::format() const {
+  const Quantization kind = options().quantization;
+  if (kind == Quantization::none) return {};
+  const QuantizedLayout packed = quantized_layout(*this);
+  return {static_cast<kernels::Quantization>(kind), static_cast<int>(packed.strip_rows()),
+          static_cast<int>(packed.group()), options().zero_points};
 }
 
 std::vector<Candidate> LinearFamily::candidates(const Problem& problem,
@@ -83,9 +108,10 @@ void start_config(KernelBuilder& kernel, std::string type, DType dtype,
   kernel.field("element", "Element::" + name_of(dtype));
   kernel.field(
       "epilogue",
-      fmt::format("{{.bias = {}, .activation = Activation::{}, .residual = {}, .order_rows = {}}}",
-                  epilogue.bias, name_of(static_cast<Activation>(epilogue.activation)),
-                  epilogue.residual, epilogue.order_rows));
+      fmt::format(
+          "{{.bias = {}, .activation = Activation::{}, .residual = {}, .order_rows = {}{}}}",
+          epilogue.bias, name_of(static_cast<Activation>(epilogue.activation)), epilogue.residual,
+          epilogue.order_rows, epilogue.gated ? ", .gated = true" : ""));
 }
 
 void add_linear_operands(KernelBuilder& kernel, const LinearProblem& problem) {
@@ -100,11 +126,22 @@ void add_linear_operands(KernelBuilder& kernel, const LinearProblem& problem) {
   kernel.output("y", Linear::kY);
   kernel.scalar("y_stride", Linear::kYStride);
   kernel.scalar("batch", Linear::kBatch);
-  kernel.constant("rows", problem.mask.shape().rows);
+  kernel.constant("rows", problem.shape().rows);
   kernel.constant("cols", problem.mask.shape().cols);
   if (!problem.row_order.empty())
     kernel.table("row_order", {problem.row_order.begin(), problem.row_order.end()});
   kernel.next_struct();
+}
+
+void add_format(KernelBuilder& kernel, const LinearProblem& problem) {
+  constexpr std::array kKinds{"none", "fp8", "int8", "int4"};
+  const kernels::WeightFormat format = problem.format();
+  if (format.kind == kernels::Quantization::none) return;
+  kernel.field(
+      "format",
+      fmt::format("{{.kind = Quantization::{}, .strip_rows = {}, .group = {}, .zero_points = {}}}",
+                  kKinds.at(static_cast<int>(format.kind)), format.strip_rows, format.group,
+                  format.zero_points));
 }
 
 std::vector<u32> block_table(const LinearProblem& problem, std::span<const i32> words) {
@@ -120,9 +157,9 @@ void add_transposition(KernelBuilder& kernel, const LinearProblem& problem) {
 void require_alignment(KernelBuilder& kernel, const LinearProblem& problem, int x_vector,
                        int y_vector) {
   const auto require = [&](int buffer, std::optional<int> stride, i64 vector) {
+    const int bytes = buffer == Linear::kX ? problem.x_bytes() : problem.element_bytes();
     if (vector == 1) return;
-    kernel.require(
-        {.of_buffer = true, .slot = buffer, .multiple = vector * problem.element_bytes()});
+    kernel.require({.of_buffer = true, .slot = buffer, .multiple = vector * bytes});
     if (stride) kernel.require({.of_buffer = false, .slot = *stride, .multiple = vector});
   };
   require(Linear::kX, Linear::kXStride, x_vector);
@@ -131,11 +168,12 @@ void require_alignment(KernelBuilder& kernel, const LinearProblem& problem, int 
   if (problem.options().residual) require(Linear::kResidual, Linear::kResidualStride, y_vector);
 }
 
-std::array<Quantity, 3> token_grid(i64 ctas, i64 tokens) {
+std::array<Quantity, 3> token_grid(i64 ctas, i64 tokens, i64 runs) {
   constexpr i64 kMaxGridY = 65535;
+  const i64 unused = (runs - 1) * (tokens - 1);  // at most, in the last tiles of the other runs
   return {Quantity::constant(ctas),
-          {.scalar = Linear::kBatch, .divisor = tokens, .limit = kMaxGridY},
-          {.scalar = Linear::kBatch, .divisor = tokens * kMaxGridY}};
+          {.scalar = Linear::kBatch, .divisor = tokens, .limit = kMaxGridY, .addend = unused},
+          {.scalar = Linear::kBatch, .divisor = tokens * kMaxGridY, .addend = unused}};
 }
 
 }  // namespace maskforge

@@ -26,7 +26,17 @@ struct LinearProblem {
   // If so, block i of `mask` is the transpose of block block_index()[i] of the values.
   bool is_transposed() const { return operation.in_place().transposed; }
   std::span<const i32> block_index() const { return operation.block_index(); }
+  Shape shape() const { return operation.shape(); }  // of one part
+  int sides() const { return options().gated ? 2 : 1; }
+  int runs() const { return std::max(1, options().experts); }  // of the batch
+  i64 part_block_rows() const { return mask.grid().rows / options().parts(); }
+  // If all runs are equally long: the tokens of each, and its tiles of so many tokens. With more
+  // experts than tokens, that is less than one tile.
+  i64 run_tokens() const { return ceil_div(batch, runs()); }
+  double run_tiles(i64 tokens) const;
+  bool is_fp8() const { return options().quantization == Quantization::fp8; }
   int element_bytes() const;
+  int x_bytes() const { return is_fp8() ? 1 : element_bytes(); }  // of an element of X
   int processors() const;              // that a persistent kernel may use
   bool has_tensor_cores() const;       // for its type
   bool has_blocks_of(i64 side) const;  // or of multiples of that
@@ -35,6 +45,7 @@ struct LinearProblem {
   int y_vector() const;  // the same for Y, the bias and the residual, in the order of the layout
   kernels::Element element() const;
   kernels::Epilogue epilogue() const;
+  kernels::WeightFormat format() const;
 };
 
 class LinearFamily : public Family {
@@ -74,6 +85,9 @@ inline void start_config(KernelBuilder& kernel, std::string type, const LinearPr
 // kernels::LinearOperands.
 void add_linear_operands(KernelBuilder& kernel, const LinearProblem& problem);
 
+// The field `format`.
+void add_format(KernelBuilder& kernel, const LinearProblem& problem);
+
 // A word for each stored block.
 std::vector<u32> block_table(const LinearProblem& problem, std::span<const i32> words);
 
@@ -85,6 +99,7 @@ void require_alignment(KernelBuilder& kernel, const LinearProblem& problem, int 
                        int y_vector);
 
 // `ctas` along x for every `tokens` of the batch, as kernels::token_tile() expects.
-std::array<Quantity, 3> token_grid(i64 ctas, i64 tokens);
+// Each of the batch's `runs` has tiles of its own.
+std::array<Quantity, 3> token_grid(i64 ctas, i64 tokens, i64 runs = 1);
 
 }  // namespace maskforge

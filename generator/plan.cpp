@@ -31,7 +31,7 @@ using nlohmann::json;
 void to_json(json& /*out*/, WorkspaceArgument /*nothing*/) {}
 void from_json(const json& /*in*/, WorkspaceArgument& /*nothing*/) {}
 
-NLOHMANN_DEFINE_TYPE_NON_INTRUSIVE(Quantity, scalar, factor, divisor, limit)
+NLOHMANN_DEFINE_TYPE_NON_INTRUSIVE(Quantity, scalar, factor, divisor, limit, addend)
 NLOHMANN_DEFINE_TYPE_NON_INTRUSIVE(BufferArgument, buffer)
 NLOHMANN_DEFINE_TYPE_NON_INTRUSIVE(TableArgument, table)
 NLOHMANN_DEFINE_TYPE_NON_INTRUSIVE(TensorMapArgument, buffer, element_bytes, sizes, stride_bytes,

@@ -17,7 +17,27 @@ struct Epilogue {
   Activation activation = Activation::none;
   bool residual = false;
   int order_rows = 0;  // if not 0, runs of so many rows of W go where a table says
+  bool gated = false;  // there are two sums, and the activation of the first multiplies the second
+
+  constexpr int sides() const { return gated ? 2 : 1; }
 };
+
+enum class Quantization { none, fp8, int8, int4 };
+
+// How W is stored; see problem/quantized_layout.h.
+struct WeightFormat {
+  Quantization kind = Quantization::none;
+  int strip_rows = 0;
+  int group = 0;
+  bool zero_points = false;
+
+  constexpr bool is_integer() const {
+    return kind == Quantization::int8 || kind == Quantization::int4;
+  }
+  constexpr int code_bits() const { return kind == Quantization::int4 ? 4 : 8; }
+};
+
+constexpr int kFp8Group = 128;  // values of a row of X or Y that share a scale
 
 constexpr int kWarpSize = 32;
 constexpr int kHopperSharedBytes = 227 * 1024;  // that a CTA may have

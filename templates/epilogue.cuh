@@ -65,4 +65,9 @@ INLINE Sum<E> finish(Sum<E> sum, Stored<E> bias, Stored<E> residual) {
   return sum;
 }
 
+template <Element E, Epilogue Parts>
+INLINE Sum<E> gate(Sum<E> gate_sum, Sum<E> up_sum) {
+  return activate<E, Parts.activation>(gate_sum) * up_sum;
+}
+
 }  // namespace kernels
