@@ -5,6 +5,7 @@
 #include <llvm/Config/llvm-config.h>
 #include <llvm/ExecutionEngine/Orc/CompileUtils.h>
 #include <llvm/ExecutionEngine/Orc/LLJIT.h>
+#include <llvm/ExecutionEngine/Orc/ObjectLinkingLayer.h>
 #include <llvm/IR/Module.h>
 #include <llvm/IR/Verifier.h>
 #include <llvm/Support/CommandLine.h>
@@ -81,9 +82,21 @@ bool compile(Span source, const char* arch, Sink sink) {
   return true;
 }
 
+// Code reaches its constants by 32-bit offsets. JITLink puts all of an object into one mapping, and
+// checks its offsets. RuntimeDyld, the default of older LLVMs, maps each section wherever there is
+// room, which in a large process may be too far away, and then cuts the offset short in silence.
+llvm::Expected<std::unique_ptr<llvm::orc::LLJIT>> make_session() {
+  return llvm::orc::LLJITBuilder()
+      .setJITTargetMachineBuilder(host_machine())
+      .setObjectLinkingLayerCreator([](llvm::orc::ExecutionSession& session, auto&&... /*rest*/) {
+        return std::make_unique<llvm::orc::ObjectLinkingLayer>(session);
+      })
+      .create();
+}
+
 // A session for each object, so that their symbols cannot clash and each is freed by itself.
 llvm::Expected<void*> link_into(Linked& linked, Span object, const char* entry, Sink errors) {
-  auto session = llvm::orc::LLJITBuilder().setJITTargetMachineBuilder(host_machine()).create();
+  auto session = make_session();
   if (!session) return session.takeError();
   linked.session = std::move(*session);
   // By default ORC prints the cause of a failed lookup.

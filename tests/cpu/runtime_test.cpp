@@ -1,4 +1,5 @@
 #include <sched.h>
+#include <sys/mman.h>
 #include <unistd.h>
 
 #include <atomic>
@@ -65,6 +66,30 @@ std::string pool_states() {
     if (name == "(maskforge)") states += state;
   }
   return states;
+}
+
+// Makes the next few mappings of one page lie 3 GiB apart, as they may in a large process.
+bool scatter_free_pages() {
+  constexpr i64 kGap = i64{3} << 30;
+  constexpr int kHoles = 4;
+  const i64 page = ::sysconf(_SC_PAGESIZE);
+  const auto reserve = [](i64 bytes) {
+    return static_cast<char*>(
+        ::mmap(nullptr, bytes, PROT_NONE, MAP_PRIVATE | MAP_ANONYMOUS, -1, 0));
+  };
+  char* const range = reserve(kHoles * kGap + page);
+  if (range == MAP_FAILED) return false;
+  // Linux takes the highest gap that fits, so those above the range are filled.
+  for (i64 bytes = i64{1} << 30; bytes >= page; bytes /= 2) {
+    for (int filled = 0; filled < 256; ++filled) {
+      char* const taken = reserve(bytes);
+      if (taken > range) continue;
+      ::munmap(taken, bytes);
+      break;
+    }
+  }
+  for (int hole = 0; hole < kHoles; ++hole) ::munmap(range + hole * kGap, page);
+  return true;
 }
 
 }  // namespace
@@ -221,6 +246,22 @@ TEST_CASE("the LLVM module reports what it cannot compile or link", "[cpu]") {
   CHECK(cpu::link_function(object, "f") != nullptr);
   CHECK_CONTAINS(error_of<Error>([&] { cpu::link_function(object, "g"); }), "cannot load");
   CHECK_CONTAINS(error_of<Error>([&] { cpu::link_function(Bytes(64), "f"); }), "cannot load");
+}
+
+TEST_CASE("a kernel reaches its constants, however scattered the free addresses are", "[cpu]") {
+  const std::string source = R"(
+      @table = private constant [2 x i64] [i64 7, i64 42]
+      define i64 @f(i64 %index) nounwind {
+        %place = getelementptr i64, ptr @table, i64 %index
+        %entry = load i64, ptr %place
+        ret i64 %entry
+      })";
+  const Bytes object = cpu::llvm().compile(source, cpu::host_target().arch).code;
+  CHECK(succeeded(start_child([&] {
+    if (!scatter_free_pages()) return false;
+    const std::shared_ptr<void> function = cpu::link_function(object, "f");
+    return reinterpret_cast<i64 (*)(i64)>(function.get())(1) == 42;
+  })));
 }
 
 TEST_CASE_METHOD(CpuLayer, "on the CPU, a bare pattern is f32 and emit prints IR", "[cpu]") {
