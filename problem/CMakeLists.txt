@@ -4,6 +4,9 @@ find_library(ISAL_LIBRARY isal REQUIRED)
 
 maskforge_add_part(problem
   assembly.cpp
+  attention.cpp
+  attention_bounds.cpp
+  attention_reference.cpp
   basics.cpp
   block_detection.cpp
   checkpoint.cpp

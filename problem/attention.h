@@ -6,7 +6,9 @@
 // query that sees none gives zeros, zero gradients and a log-sum-exp of minus infinity.
 #pragma once
 
+#include "problem/names.h"
 #include "problem/operation.h"
+#include "problem/target.h"
 
 namespace maskforge {
 
@@ -17,6 +19,12 @@ enum class MaskSource {
   baked,
   live,    // in tables that other masks' can replace
   device,  // in each call's lists; the operation's masks are only what it is tuned on
+};
+
+template <>
+struct Names<MaskSource> {
+  static constexpr std::string_view kWhat = "mask source";
+  static constexpr std::array kNames{"baked", "live", "device"};
 };
 
 struct AttentionParameters {
@@ -49,6 +57,8 @@ class Attention final : public Operation {
   static constexpr i64 kGranule = 16;  // blocks and pages are multiples of this
   static constexpr int kMaxDecodeQueries = 16;
   static constexpr i64 kMaxSequences = 65535;
+  static constexpr int kMaxHeads = 4096;
+  static constexpr int kMaxHeadSize = 512;
   static constexpr i64 kScratchSlack = 128;
 
   // The slots of a Call. Those that a pass does not use are null or 0. All integers in buffers are
@@ -65,8 +75,7 @@ class Attention final : public Operation {
     kDk,
     kDv,
     // In f32, or f64 for f64: {sequences, heads, queries}, or packed {heads, query tokens}. Only
-    // the
-    // backward pass needs kLse, and kDlse may always be null.
+    // the backward pass needs kLse, and kDlse may always be null.
     kLse,
     kDlse,
     // Padded: each sequence's length, or null for kQueries and kKeys. Outputs in the padding are
@@ -93,7 +102,7 @@ class Attention final : public Operation {
     kQueryTokens,  // of all sequences
     kKeyTokens,
     kPacked,
-    kScale,          // the bits of a double
+    kScale,          // the bits of a double, which is positive
     kScratchTokens,  // the query tokens, and kScratchSlack for each sequence and one more
     kListSequences,  // 1 if all sequences share their lists
     kListPitch,
@@ -102,17 +111,24 @@ class Attention final : public Operation {
     kPageTablePitch,
   };
 
+  static constexpr i64 scratch_tokens(i64 query_tokens, i64 sequences) {
+    return query_tokens + kScratchSlack * (sequences + 1);
+  }
+
   // One mask, or one for each key head, or one for each head.
   //
   // In decoding, the queries are a sequence's last tokens, whose keys are in the pages already, and
   // kKeys is the most that masks and page table have room for. The one at position p takes the
-  // mask's row p - (columns - rows), or its first.
+  // mask's row p - (columns - rows), or its first. Sequences are never packed.
   Attention(AttentionPass pass, std::vector<Mask> masks, const AttentionParameters& options);
 
   AttentionPass pass() const { return pass_; }
   const AttentionParameters& options() const { return options_; }
   const Mask& mask_of(int head) const { return masks_[head / heads_per_mask()]; }
   int heads_per_mask() const { return options_.heads / static_cast<int>(masks_.size()); }
+
+  // Refuses, and names the limit, if the target has no kernels for this.
+  void check_target(const Target& target) const;
 
   std::string name() const override { return std::string(kNames[static_cast<int>(pass_)]); }
   std::string parameters() const override { return options_.to_json(); }
@@ -128,5 +144,10 @@ class Attention final : public Operation {
   std::vector<Mask> masks_;
   AttentionParameters options_;
 };
+
+// What the tuner must be given so that a request for one pass of a layer hits. The pass keeps the
+// options that concern it, and masks that will not last give way to typical ones.
+std::shared_ptr<const Attention> attention_to_tune(AttentionPass pass, std::vector<Mask> masks,
+                                                   AttentionParameters options);
 
 }  // namespace maskforge

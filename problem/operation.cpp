@@ -4,6 +4,7 @@
 #include <nlohmann/json.hpp>
 #include <set>
 
+#include "problem/attention.h"
 #include "problem/limits.h"
 #include "problem/mask_codec.h"
 #include "problem/training.h"
@@ -22,6 +23,11 @@ std::shared_ptr<const Operation> make_operation(std::string_view name, std::stri
   if (name == WeightGradient::kName && masks.size() == 1) {
     return live_operation(Pass::weight_gradient, masks.front(),
                           LinearParameters::parse(parameters));
+  }
+  for (std::size_t pass = 0; pass < Attention::kNames.size(); ++pass) {
+    if (name != Attention::kNames[pass]) continue;
+    return std::make_shared<Attention>(static_cast<AttentionPass>(pass), masks,
+                                       AttentionParameters::parse(parameters));
   }
   refuse("there is no operation {} with {} masks", excerpt(name), masks.size());
 }

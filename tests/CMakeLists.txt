@@ -7,6 +7,8 @@ add_library(maskforge_test_support STATIC
   simulator/outer.cpp
   simulator/panel.cpp
   simulator/row_kernels.cpp
+  support/attention.cpp
+  support/attention_call.cpp
   support/needs.cpp
   support/problems.cpp
   support/scratch.cpp

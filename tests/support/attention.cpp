@@ -1,0 +1,103 @@
+#include "support/attention.h"
+
+namespace maskforge::test {
+namespace {
+
+template <class T>
+T any_of(const std::vector<T>& values, Random& random) {
+  return values[random.below(std::ssize(values))];
+}
+
+std::vector<Mask> random_masks(i64 count, Shape shape, Shape block, Random& random) {
+  std::vector<Mask> masks;
+  while (std::ssize(masks) < count) {
+    Mask mask = random_mask(shape, block, random);
+    if (mask.blocks() > 0 || random.below(4) == 0) masks.push_back(std::move(mask));
+  }
+  return masks;
+}
+
+}  // namespace
+
+std::shared_ptr<const Attention> random_attention(AttentionPass pass, const AttentionLimits& limits,
+                                                  Random& random) {
+  const bool decodes = pass == AttentionPass::decode;
+  const i64 side = any_of(limits.block_sides, random);
+  const Shape block{side, random.below(2) == 0 ? side : any_of(limits.block_sides, random)};
+  const auto length = [&](i64 unit) {
+    const i64 drawn = 1 + std::max(random.below(limits.longest), random.below(limits.longest));
+    return drawn > unit && random.below(2) == 0 ? drawn / unit * unit : drawn;
+  };
+  Shape shape{length(block.rows), length(block.cols)};
+  if (random.below(2) == 0) shape.rows = shape.cols;
+
+  AttentionParameters options{.dtype = any_of(limits.dtypes, random),
+                              .key_heads = pick(random, {1, 1, 2, 3}),
+                              .head_size = any_of(limits.head_sizes, random),
+                              .causal = random.below(2) == 0};
+  options.heads =
+      options.key_heads * (decodes ? pick(random, {1, 2, 4, 5, 8, 20})
+                                   : pick(random, {1, 1, 2, options.key_heads % 3 + 1}));
+  if (random.below(3) == 0) {
+    options.window = 1 + random.below(pick<i64>(random, {20, shape.cols, shape.cols}));
+    options.sinks = pick<i64>(random, {0, 0, 4, random.below(shape.cols)});
+  }
+  options.source = pick(random, {MaskSource::baked, MaskSource::live, MaskSource::device});
+  options.sm_limit = pick(random, {0, 0, 1, 2, 7});
+  if (decodes) {
+    options.queries = pick(random, {1, 1, 2, 3, 8, Attention::kMaxDecodeQueries});
+    options.page_size = pick(random, {16, 16, 32, 48, 64, 256});
+    if (random.below(3) == 0) shape.rows = pick<i64>(random, {1, options.queries});
+  } else {
+    options.align_first = random.below(2) == 0;
+  }
+  const int masks = pick(random, {1, options.key_heads, options.heads});
+  return std::make_shared<Attention>(pass, random_masks(masks, shape, block, random), options);
+}
+
+std::shared_ptr<const Attention> with_other_masks(const Attention& operation, Random& random) {
+  const Mask& mask = operation.mask_of(0);
+  return std::make_shared<Attention>(
+      operation.pass(),
+      random_masks(std::ssize(operation.masks()), mask.shape(), mask.block(), random),
+      operation.options());
+}
+
+std::string describe(const Attention& operation) {
+  const Mask& mask = operation.mask_of(0);
+  return fmt::format("{} under {} masks of {} in blocks of {}, the first with {}, {}",
+                     operation.name(), operation.masks().size(), to_string(mask.shape()),
+                     to_string(mask.block()), mask.blocks(), operation.parameters());
+}
+
+std::string attention_error(const Device& device, const Attention& operation,
+                            const Program& program, Random& random) {
+  return attention_error(device, operation, program.plan, *device.load(program), random);
+}
+
+std::string attention_error(const Device& device, const Attention& operation, const Plan& plan,
+                            const Executable& executable, Random& random) {
+  constexpr i64 kFence = 4096;
+  std::string error;
+  const auto launch = [&](Call call) {
+    const i64 bytes = plan.workspace_for(call);
+    const Memory workspace = device.allocate(bytes + kFence);
+    auto* const end = static_cast<std::uint8_t*>(workspace.get()) + bytes;
+    device.fill(workspace.get(), kNan, bytes);
+    device.fill(end, kGuard, kFence);
+    call.workspace = workspace.get();
+    if (!plan.accepts(call)) {
+      error = "the plan does not accept the call; ";
+      return;
+    }
+    executable.launch(call, nullptr);
+    device.synchronize();
+    Bytes fence(kFence);
+    device.copy(fence.data(), end, kFence);
+    if (fence != Bytes(kFence, kGuard)) error = "it wrote past its workspace; ";
+  };
+  const std::string of_results = attention_error(device, operation, launch, random);
+  return error + of_results;
+}
+
+}  // namespace maskforge::test

@@ -1,0 +1,35 @@
+// Seeded attention problems, and the check of a pass on any device.
+#pragma once
+
+#include "problem/attention.h"
+#include "support/problems.h"
+
+namespace maskforge::test {
+
+struct AttentionLimits {
+  std::vector<i64> block_sides;
+  std::vector<DType> dtypes;
+  std::vector<int> head_sizes;
+  i64 longest = 0;  // of either side of the masks
+};
+
+// With any options and source, grouped heads, empty and full rows, and ragged shapes.
+std::shared_ptr<const Attention> random_attention(AttentionPass pass, const AttentionLimits& limits,
+                                                  Random& random);
+
+// The same with other random masks.
+std::shared_ptr<const Attention> with_other_masks(const Attention& operation, Random& random);
+
+std::string describe(const Attention& operation);
+
+// Makes one random call, and returns what is wrong, or "". Its sequences are whole, padded or
+// packed, in any order of dimensions. All that must not be read is NaN, and outputs lie among guard
+// bytes. The results are compared with plain loops in f64.
+std::string attention_error(const Device& device, const Attention& operation,
+                            const Program& program, Random& random);
+std::string attention_error(const Device& device, const Attention& operation, const Plan& plan,
+                            const Executable& executable, Random& random);
+std::string attention_error(const Device& device, const Attention& operation,
+                            const std::function<void(Call)>& launch, Random& random);
+
+}  // namespace maskforge::test

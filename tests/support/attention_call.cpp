@@ -1,0 +1,437 @@
+// One random call of an attention pass, and its true results by plain loops.
+#include <bit>
+#include <cmath>
+#include <numeric>
+
+#include "problem/attention_bounds.h"
+#include "problem/dtype.h"
+#include "problem/transposed.h"
+#include "support/attention.h"
+
+namespace maskforge::test {
+namespace {
+
+using A = Attention;
+using Weights = AttentionBounds::Weights;
+
+constexpr i64 kMargin = 1024;  // bytes around each buffer
+
+void shuffle(std::span<i32> values, Random& random) {
+  for (i64 i = std::ssize(values); i > 1; --i) std::swap(values[i - 1], values[random.below(i)]);
+}
+
+double dot(const double* a, const double* b, i64 size) {
+  std::array<double, 4> sums{};
+  i64 i = 0;
+  for (; i + 4 <= size; i += 4) {
+    for (i64 j = 0; j < 4; ++j) sums[j] += a[i + j] * b[i + j];
+  }
+  for (; i < size; ++i) sums[0] += a[i] * b[i];
+  return sums[0] + sums[1] + sums[2] + sums[3];
+}
+
+void add_scaled(double* __restrict sum, double factor, const double* __restrict row, i64 size) {
+  for (i64 i = 0; i < size; ++i) sum[i] += factor * row[i];
+}
+
+// A buffer on the host. An element that stays NaN is padding.
+struct Tensor {
+  DType dtype = DType::f32;
+  std::array<i64, 3> strides{};
+  std::vector<double> values;
+  std::vector<double> tolerances;  // of an output
+  bool is_output = false;
+
+  i64 at(i64 sequence, i64 head, i64 token) const {
+    return sequence * strides[0] + head * strides[1] + token * strides[2];
+  }
+
+  void round(i64 index, double value) {
+    double bits = 0;
+    store_element(dtype, &bits, 0, value);
+    values[index] = load_element(dtype, &bits, 0);
+  }
+};
+
+// The queries or the keys of all sequences.
+struct Side {
+  i64 most = 0;
+  i64 tokens = 0;
+  std::vector<i32> lengths;
+  std::vector<i32> starts;  // all 0 unless packed
+};
+
+class RandomCall {
+ public:
+  RandomCall(const Device& device, const Attention& operation, Random& random);
+
+  std::string error(const std::function<void(Call)>& launch);
+
+ private:
+  enum class Form { whole, padded, packed };
+
+  bool is(AttentionPass pass) const { return operation_.pass() == pass; }
+  Side draw_side(i64 limit, A::Buffer lengths);
+  void draw_masks();
+  void draw_lists(A::Buffer counts, A::Buffer indices, A::Scalar pitch, bool turned);
+  void draw_pages();
+  void lay_out(A::Buffer buffer, bool of_keys, bool is_output);
+  void lay_out_lse(A::Buffer buffer, bool is_output);
+  void fill(A::Buffer buffer, bool of_keys);
+
+  // Where a row starts, or -1 for a key without a page.
+  i64 row(A::Buffer buffer, i64 sequence, i64 head, i64 token) const;
+  std::vector<i64> visible_keys(i64 sequence, i64 head, i64 query) const;
+  void attend(i64 sequence, i64 head, i64 query, std::vector<Weights>& of_keys);
+  void solve(i64 sequence, i64 key_head);
+  template <class Bound>
+  void bound(A::Buffer buffer, i64 start, const Weights& weights, Bound which);
+
+  void upload(A::Buffer buffer, ByteView bytes, std::uint8_t around);
+  std::string output_error(A::Buffer buffer) const;
+
+  const Device& device_;
+  const Attention& operation_;
+  const AttentionParameters& options_;
+  Random& random_;
+  i64 size_;  // of a head
+  i64 sequences_;
+  Form form_;
+  double scale_;
+  AttentionBounds bounds_;
+  Call call_;
+  std::vector<Memory> memory_;
+  Side queries_, keys_;
+  std::vector<std::vector<Mask>> masks_;  // for all sequences, or for each
+  std::vector<i32> pages_;
+  std::array<Tensor, A::kDlse + 1> tensors_;
+};
+
+RandomCall::RandomCall(const Device& device, const Attention& operation, Random& random)
+    : device_(device),
+      operation_(operation),
+      options_(operation.options()),
+      random_(random),
+      size_(options_.head_size),
+      sequences_(1 + random.below(3)),
+      form_(pick(random, {Form::whole, Form::padded,
+                          is(AttentionPass::decode) ? Form::padded : Form::packed})),
+      scale_(pick(random, {1.0, 5.0, 12.0}) / std::sqrt(static_cast<double>(size_))),
+      bounds_(options_, scale_) {
+  const Shape shape = operation.mask_of(0).shape();
+  const bool backward = is(AttentionPass::backward);
+  queries_ = draw_side(is(AttentionPass::decode) ? options_.queries : shape.rows, A::kQueryLengths);
+  keys_ = draw_side(shape.cols, A::kKeyLengths);
+  auto& scalars = call_.scalars;
+  scalars[A::kSequences] = sequences_;
+  scalars[A::kQueries] = queries_.most;
+  scalars[A::kKeys] = keys_.most;
+  scalars[A::kQueryTokens] = queries_.tokens;
+  scalars[A::kKeyTokens] = keys_.tokens;
+  scalars[A::kPacked] = form_ == Form::packed ? 1 : 0;
+  scalars[A::kScale] = std::bit_cast<i64>(scale_);
+  scalars[A::kScratchTokens] = A::scratch_tokens(queries_.tokens, sequences_);
+  draw_masks();
+  if (is(AttentionPass::decode)) draw_pages();
+  fill(A::kQ, false);
+  fill(A::kK, true);
+  fill(A::kV, true);
+  lay_out(A::kO, false, !backward);
+  if (backward || random.below(2) == 0) lay_out_lse(A::kLse, !backward);
+  if (backward) {
+    fill(A::kDo, false);
+    lay_out(A::kDq, false, true);
+    lay_out(A::kDk, true, true);
+    lay_out(A::kDv, true, true);
+    if (random.below(2) == 0) lay_out_lse(A::kDlse, false);
+  }
+  for (i64 sequence = 0; sequence < sequences_; ++sequence) {
+    for (i64 head = 0; head < options_.key_heads; ++head) solve(sequence, head);
+  }
+}
+
+Side RandomCall::draw_side(i64 limit, A::Buffer lengths) {
+  Side side{random_.below(3) == 0 ? 1 + random_.below(limit) : limit};
+  const bool varies = form_ == Form::packed || (form_ == Form::padded && random_.below(5) > 0);
+  side.starts = {0};
+  for (i64 i = 0; i < sequences_; ++i) {
+    const i64 any = 1 + random_.below(side.most);
+    // Packed tensors have some rows.
+    const i64 least = form_ == Form::packed && i + 1 == sequences_ ? any : 0;
+    side.lengths.push_back(static_cast<i32>(
+        varies ? pick(random_, {least, any, any, any, side.most, side.most}) : side.most));
+    side.starts.push_back(form_ == Form::packed ? side.starts.back() + side.lengths.back() : 0);
+  }
+  side.tokens = form_ == Form::packed ? side.starts.back() : sequences_ * side.most;
+  if (varies) upload(lengths, bytes_of(form_ == Form::packed ? side.starts : side.lengths), kGuard);
+  return side;
+}
+
+void RandomCall::draw_masks() {
+  if (options_.source != MaskSource::device) return masks_.push_back(operation_.masks());
+  masks_.resize(pick<i64>(random_, {1, sequences_}));
+  for (auto& masks : masks_) masks = with_other_masks(operation_, random_)->masks();
+  call_.scalars[A::kListSequences] = std::ssize(masks_);
+  draw_lists(A::kCounts, A::kIndices, A::kListPitch, false);
+  if (is(AttentionPass::backward))
+    draw_lists(A::kTurnedCounts, A::kTurnedIndices, A::kTurnedPitch, true);
+}
+
+void RandomCall::draw_lists(A::Buffer counts, A::Buffer indices, A::Scalar pitch, bool turned) {
+  std::vector<std::vector<i32>> lists;
+  std::vector<i32> lengths;
+  for (const auto& masks : masks_) {
+    for (const Mask& given : masks) {
+      const Mask mask = turned ? transposed(given).mask : given;
+      for (i64 i = 0; i < mask.grid().rows; ++i) {
+        shuffle(lists.emplace_back(mask.columns(i).begin(), mask.columns(i).end()), random_);
+        lengths.push_back(static_cast<i32>(lists.back().size()));
+      }
+    }
+  }
+  call_.scalars[pitch] = std::max(1, std::ranges::max(lengths)) + random_.below(3);
+  std::vector<i32> all;
+  for (std::vector<i32>& list : lists) {
+    list.resize(call_.scalars[pitch], pick(random_, {0, -1, 1 << 30}));
+    all.insert(all.end(), list.begin(), list.end());
+  }
+  upload(counts, bytes_of(lengths), kGuard);
+  upload(indices, bytes_of(all), kGuard);
+}
+
+// Some pages are unused, and now and then a sequence lacks one.
+void RandomCall::draw_pages() {
+  const i64 pitch = ceil_div(keys_.most, options_.page_size) +
+                    (keys_.most == operation_.mask_of(0).shape().cols ? random_.below(2) : 0);
+  const auto count = static_cast<i32>(sequences_ * pitch + random_.below(3));
+  pages_.resize(count);
+  std::iota(pages_.begin(), pages_.end(), 0);
+  shuffle(pages_, random_);
+  pages_.resize(sequences_ * pitch);
+  const bool has_holes = random_.below(4) == 0;
+  for (i64 i = 0; i < std::ssize(pages_); ++i) {
+    const bool is_used = i % pitch * options_.page_size < keys_.lengths[i / pitch];
+    if (is_used ? has_holes && random_.below(4) == 0 : random_.below(2) == 0)
+      pages_[i] = pick(random_, {-1, count, 1 << 30});
+  }
+  call_.scalars[A::kPages] = count;
+  call_.scalars[A::kPageTablePitch] = pitch;
+  upload(A::kPageTable, bytes_of(pages_), kGuard);
+}
+
+void RandomCall::lay_out(A::Buffer buffer, bool of_keys, bool is_output) {
+  const bool paged = of_keys && is(AttentionPass::decode);
+  const bool packed = form_ == Form::packed;
+  const Side& side = of_keys ? keys_ : queries_;
+  const i64 heads = of_keys ? options_.key_heads : options_.heads;
+  const i64 tokens = paged ? options_.page_size : packed ? side.tokens : side.most;
+  const i64 outer = paged ? call_.scalars[A::kPages] : packed ? 1 : sequences_;
+  const i64 unit = device_.target().is_cpu() ? 1 : 16 / size_of(options_.dtype);
+  const bool has_gaps = random_.below(3) == 0;
+  const auto gap = [&] { return has_gaps ? unit * random_.below(4) : 0; };
+  const bool heads_first = random_.below(2) == 0;
+  const i64 inner = size_ + gap();
+  const i64 middle = inner * (heads_first ? tokens : heads) + gap();
+  const i64 whole = middle * (heads_first ? heads : tokens) + gap();
+  Tensor& tensor = tensors_[buffer];
+  tensor = {options_.dtype,
+            {packed ? 0 : whole, heads_first ? middle : inner, heads_first ? inner : middle},
+            std::vector<double>(outer * whole, NAN),
+            std::vector<double>(is_output ? outer * whole : 0),
+            is_output};
+  std::ranges::copy(tensor.strides, &call_.scalars[A::stride_slot(buffer, A::kSequence)]);
+  for (i64 sequence = 0; is_output && sequence < outer; ++sequence) {
+    for (i64 i = 0; i < heads * tokens; ++i)
+      std::fill_n(&tensor.values[tensor.at(sequence, i / tokens, i % tokens)], size_, 0);
+  }
+}
+
+void RandomCall::lay_out_lse(A::Buffer buffer, bool is_output) {
+  const i64 count = options_.heads * queries_.tokens;
+  const bool packed = form_ == Form::packed;
+  tensors_[buffer] = {
+      lse_dtype(options_.dtype),
+      {packed ? 0 : options_.heads * queries_.most, packed ? queries_.tokens : queries_.most, 1},
+      std::vector<double>(count, is_output ? -INFINITY : NAN),
+      std::vector<double>(count),
+      is_output};
+}
+
+void RandomCall::fill(A::Buffer buffer, bool of_keys) {
+  lay_out(buffer, of_keys, false);
+  for (i64 sequence = 0; sequence < sequences_; ++sequence) {
+    for (i64 head = 0; head < (of_keys ? options_.key_heads : options_.heads); ++head) {
+      for (i64 token = 0; token < (of_keys ? keys_ : queries_).lengths[sequence]; ++token) {
+        const i64 start = row(buffer, sequence, head, token);
+        for (i64 i = 0; start >= 0 && i < size_; ++i)
+          tensors_[buffer].round(start + i, random_.symmetric());
+      }
+    }
+  }
+}
+
+i64 RandomCall::row(A::Buffer buffer, i64 sequence, i64 head, i64 token) const {
+  const bool of_keys = buffer == A::kK || buffer == A::kV || buffer == A::kDk || buffer == A::kDv;
+  const Tensor& tensor = tensors_[buffer];
+  if (!of_keys || !is(AttentionPass::decode))
+    return tensor.at(sequence, head, (of_keys ? keys_ : queries_).starts[sequence] + token);
+  const i64 page =
+      pages_[sequence * call_.scalars[A::kPageTablePitch] + token / options_.page_size];
+  if (page < 0 || page >= call_.scalars[A::kPages]) return -1;
+  return tensor.at(page, head, token % options_.page_size);
+}
+
+std::vector<i64> RandomCall::visible_keys(i64 sequence, i64 head, i64 query) const {
+  const Mask& mask = masks_[sequence % masks_.size()][head / operation_.heads_per_mask()];
+  const i64 keys = keys_.lengths[sequence];
+  const i64 position = options_.align_first ? query : query + keys - queries_.lengths[sequence];
+  const i64 mask_row = is(AttentionPass::decode)
+                           ? std::max<i64>(0, position - mask.shape().cols + mask.shape().rows)
+                           : query;
+  const i64 width = mask.block().cols;
+  std::vector<i64> visible;
+  for (const i64 block : mask.columns(mask_row / mask.block().rows)) {
+    for (i64 key = block * width; key < std::min(keys, (block + 1) * width); ++key) {
+      const bool is_near = options_.window == 0 || std::abs(key - position) < options_.window;
+      if ((!options_.causal || key <= position) && (is_near || key < options_.sinks) &&
+          row(A::kK, sequence, 0, key) >= 0) {
+        visible.push_back(key);
+      }
+    }
+  }
+  return visible;
+}
+
+template <class Bound>
+void RandomCall::bound(A::Buffer buffer, i64 start, const Weights& weights, Bound which) {
+  Tensor& tensor = tensors_[buffer];
+  for (i64 i = start; i < start + size_; ++i)
+    tensor.tolerances[i] = (bounds_.*which)(weights, tensor.values[i]);
+}
+
+void RandomCall::attend(i64 sequence, i64 head, i64 query, std::vector<Weights>& of_keys) {
+  const i64 key_head = head / (options_.heads / options_.key_heads);
+  const auto own = [&](A::Buffer buffer) { return row(buffer, sequence, head, query); };
+  const auto of_query = [&](A::Buffer buffer) { return &tensors_[buffer].values[own(buffer)]; };
+  const auto of_key = [&](A::Buffer buffer, i64 key) {
+    return &tensors_[buffer].values[row(buffer, sequence, key_head, key)];
+  };
+  const std::vector<i64> keys = visible_keys(sequence, head, query);
+  std::vector<double> weights;
+  for (const i64 key : keys)
+    weights.push_back(std::exp(scale_ * dot(of_query(A::kQ), of_key(A::kK, key), size_)));
+  const double total = std::accumulate(weights.begin(), weights.end(), 0.0);
+  double* const o = of_query(A::kO);
+  std::fill_n(o, size_, 0);
+  for (std::size_t i = 0; i < keys.size(); ++i)
+    add_scaled(o, weights[i] / total, of_key(A::kV, keys[i]), size_);
+  Weights all{std::ssize(keys), 1};
+  Tensor& lse = tensors_[A::kLse];
+  if (!lse.values.empty()) {
+    lse.values[own(A::kLse)] = std::log(total);
+    lse.tolerances[own(A::kLse)] = bounds_.of_lse(all.terms);
+  }
+  if (!is(AttentionPass::backward)) return bound(A::kO, own(A::kO), all, &AttentionBounds::of_mean);
+
+  for (i64 i = 0; i < size_; ++i) tensors_[A::kO].round(own(A::kO) + i, o[i]);
+  double delta = dot(of_query(A::kDo), o, size_);
+  if (!tensors_[A::kDlse].values.empty()) {
+    tensors_[A::kDlse].round(own(A::kDlse), random_.symmetric());
+    delta -= *of_query(A::kDlse);
+  }
+  for (std::size_t i = 0; i < keys.size(); ++i) {
+    const double p = weights[i] / total;
+    const double ds = p * (dot(of_query(A::kDo), of_key(A::kV, keys[i]), size_) - delta);
+    add_scaled(of_query(A::kDq), scale_ * ds, of_key(A::kK, keys[i]), size_);
+    add_scaled(of_key(A::kDk, keys[i]), scale_ * ds, of_query(A::kQ), size_);
+    add_scaled(of_key(A::kDv, keys[i]), p, of_query(A::kDo), size_);
+    all.magnitude += std::abs(ds);
+    ++of_keys[keys[i]].terms;
+    of_keys[keys[i]].mass += p;
+    of_keys[keys[i]].magnitude += std::abs(ds);
+  }
+  bound(A::kDq, own(A::kDq), all, &AttentionBounds::of_gradient);
+}
+
+void RandomCall::solve(i64 sequence, i64 key_head) {
+  const i64 group = options_.heads / options_.key_heads;
+  std::vector<Weights> of_keys(keys_.lengths[sequence]);
+  for (i64 head = key_head * group; head < (key_head + 1) * group; ++head) {
+    for (i64 query = 0; query < queries_.lengths[sequence]; ++query)
+      attend(sequence, head, query, of_keys);
+  }
+  for (i64 key = 0; is(AttentionPass::backward) && key < std::ssize(of_keys); ++key) {
+    bound(A::kDk, row(A::kDk, sequence, key_head, key), of_keys[key],
+          &AttentionBounds::of_gradient);
+    bound(A::kDv, row(A::kDv, sequence, key_head, key), of_keys[key], &AttentionBounds::of_mean);
+  }
+}
+
+void RandomCall::upload(A::Buffer buffer, ByteView bytes, std::uint8_t around) {
+  Bytes image(bytes.size() + 2 * kMargin, around);
+  std::ranges::copy(bytes, image.begin() + kMargin);
+  void* const memory = memory_.emplace_back(device_.allocate(std::ssize(image))).get();
+  device_.copy(memory, image.data(), std::ssize(image));
+  call_.buffers[buffer] = static_cast<char*>(memory) + kMargin;
+}
+
+std::string RandomCall::output_error(A::Buffer buffer) const {
+  const Tensor& tensor = tensors_[buffer];
+  const i64 size = size_of(tensor.dtype);
+  Bytes image(tensor.values.size() * size + 2 * kMargin);
+  device_.copy(image.data(), static_cast<const char*>(call_.buffers[buffer]) - kMargin,
+               std::ssize(image));
+  for (i64 i = 0; i < std::ssize(tensor.values); ++i) {
+    if (std::isnan(tensor.values[i])) continue;
+    const double value = load_element(tensor.dtype, &image[kMargin], i);
+    if (value != tensor.values[i] &&
+        !(std::abs(value - tensor.values[i]) <= tensor.tolerances[i])) {
+      return fmt::format("element {} (strides {}, {}, {}) is {}, but should be {} within {:.3g}", i,
+                         tensor.strides[0], tensor.strides[1], tensor.strides[2], value,
+                         tensor.values[i], tensor.tolerances[i]);
+    }
+    std::fill_n(&image[kMargin + i * size], size, kGuard);
+  }
+  return image == Bytes(image.size(), kGuard) ? kNoError : "it wrote outside its rows";
+}
+
+std::string RandomCall::error(const std::function<void(Call)>& launch) {
+  for (int buffer = 0; buffer < std::ssize(tensors_); ++buffer) {
+    const Tensor& tensor = tensors_[buffer];
+    if (tensor.values.empty()) continue;
+    const i64 size = size_of(tensor.dtype);
+    const std::uint8_t filler = tensor.is_output ? kGuard : kNan;
+    Bytes bytes(tensor.values.size() * size, filler);
+    for (i64 i = 0; i < std::ssize(tensor.values); ++i) {
+      if (!std::isnan(tensor.values[i]))
+        store_element(tensor.dtype, bytes.data(), i, tensor.is_output ? NAN : tensor.values[i]);
+    }
+    upload(static_cast<A::Buffer>(buffer), bytes, filler);
+  }
+  launch(call_);
+  device_.synchronize();
+
+  constexpr std::array kNames{"Q", "K", "V", "O", "dO", "dQ", "dK", "dV", "LSE", "dLSE"};
+  std::string errors;
+  for (int buffer = 0; buffer < std::ssize(tensors_); ++buffer) {
+    if (!tensors_[buffer].is_output) continue;
+    const std::string error = output_error(static_cast<A::Buffer>(buffer));
+    if (!error.empty()) errors += fmt::format("{}: {}; ", kNames[buffer], error);
+  }
+  if (errors.empty()) return kNoError;
+  constexpr std::array kForms{"whole", "padded", "packed"};
+  errors += fmt::format("{} sequences of at most {}x{}:", kForms[static_cast<int>(form_)],
+                        queries_.most, keys_.most);
+  for (i64 i = 0; i < sequences_; ++i)
+    errors += fmt::format(" {}x{}", queries_.lengths[i], keys_.lengths[i]);
+  return errors;
+}
+
+}  // namespace
+
+std::string attention_error(const Device& device, const Attention& operation,
+                            const std::function<void(Call)>& launch, Random& random) {
+  return RandomCall(device, operation, random).error(launch);
+}
+
+}  // namespace maskforge::test
