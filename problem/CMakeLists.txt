@@ -11,6 +11,8 @@ maskforge_add_part(problem
   block_detection.cpp
   checkpoint.cpp
   dtype.cpp
+  experts.cpp
+  experts_reference.cpp
   files.cpp
   formats/array.cpp
   formats/deflate.cpp
@@ -43,12 +45,16 @@ maskforge_add_part(problem
   matrix.cpp
   matrix_file.cpp
   operation.cpp
+  parts.cpp
   patterns/attention.cpp
   patterns/builder.cpp
   patterns/graphs.cpp
   patterns/random.cpp
   patterns/structured.cpp
   pruning.cpp
+  quantize.cpp
+  quantized.cpp
+  quantized_reference.cpp
   reference.cpp
   row_grouping.cpp
   sparse_matrix.cpp

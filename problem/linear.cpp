@@ -5,8 +5,12 @@
 #include <nlohmann/json.hpp>
 
 #include "problem/dtype.h"
+#include "problem/experts.h"
+#include "problem/limits.h"
 #include "problem/linear_reference.h"
 #include "problem/mask_ops.h"
+#include "problem/parts.h"
+#include "problem/quantized.h"
 #include "problem/target.h"
 #include "problem/transposed.h"
 
@@ -34,6 +38,48 @@ Bytes values_in_place(const Linear& operation, const Bytes& values) {
   return placed;
 }
 
+void check_gate_and_experts(const LinearParameters& options) {
+  if (options.experts < 0 || options.experts > kMaxExperts)
+    refuse("there are {} experts; the limit is {}", options.experts, kMaxExperts);
+  if (!options.gated && options.experts == 0) return;
+  const char* const unwanted = options.bias                                 ? "have a bias"
+                               : options.residual                           ? "have a residual"
+                               : options.live                               ? "be live"
+                               : options.quantization != Quantization::none ? "be quantized"
+                                                                            : nullptr;
+  if (unwanted != nullptr)
+    refuse("{} cannot {}", options.experts > 0 ? "experts" : "a gated layer", unwanted);
+}
+
+void check_quantization(const LinearParameters& options) {
+  const std::string kind = name_of(options.quantization);
+  if (!is_integer(options.quantization)) {
+    if (options.group != 0 || options.zero_points)
+      refuse("a group and zero points apply to int8 and int4 weights, not to {}", kind);
+  } else if (options.group < 8 || options.group % 8 != 0 || options.group > kMaxDimension) {
+    refuse("the group is {}, but must be a multiple of 8 from 8 to {}", options.group,
+           kMaxDimension);
+  }
+  if (options.fp8_output && options.quantization != Quantization::fp8)
+    refuse("FP8 output needs the quantization fp8, not {}", kind);
+  if (options.fp8_output && options.residual) refuse("FP8 output cannot have a residual");
+  if (options.quantization == Quantization::none) return;
+  if (options.live) refuse("a live layer cannot be quantized");
+  if (options.dtype == DType::f64 || options.tf32)
+    refuse("{} weights go with f16, bf16 or f32, not {}", kind, options.tf32 ? "tf32" : "f64");
+}
+
+// Calls `visit` with each part that has tokens in the test case, and with their number.
+template <class Visit>
+void visit_used_parts(std::span<const Mask> parts, int experts, i64 batch, Visit visit) {
+  const std::vector<Range> runs =
+      experts > 0 ? runs_of(test_ends(experts, batch), batch) : std::vector<Range>{{0, batch}};
+  for (std::size_t i = 0; i < parts.size(); ++i) {
+    const Range run = runs[i * runs.size() / parts.size()];
+    if (run.end > run.begin || experts == 0) visit(parts[i], run.end - run.begin);
+  }
+}
+
 }  // namespace
 
 LinearParameters LinearParameters::parse(std::string_view json) {
@@ -59,6 +105,18 @@ LinearParameters LinearParameters::parse(std::string_view json) {
         parsed.live = value;
       } else if (key == "f32_gradient") {
         parsed.f32_gradient = value;
+      } else if (key == "gated") {
+        parsed.gated = value;
+      } else if (key == "experts") {
+        parsed.experts = count_of(key, value);
+      } else if (key == "quantization") {
+        parsed.quantization = parse_name<Quantization>(value.get<std::string>());
+      } else if (key == "group") {
+        parsed.group = count_of(key, value);
+      } else if (key == "zero_points") {
+        parsed.zero_points = value;
+      } else if (key == "fp8_output") {
+        parsed.fp8_output = value;
       } else {
         refuse("the linear operation has no parameter {}", excerpt(key));
       }
@@ -79,6 +137,12 @@ std::string LinearParameters::to_json() const {
   if (tf32) json["tf32"] = true;
   if (live) json["live"] = true;
   if (f32_gradient) json["f32_gradient"] = true;
+  if (gated) json["gated"] = true;
+  if (experts != 0) json["experts"] = experts;
+  if (quantization != Quantization::none) json["quantization"] = name_of(quantization);
+  if (group != 0) json["group"] = group;
+  if (zero_points) json["zero_points"] = true;
+  if (fp8_output) json["fp8_output"] = true;
   return json.dump();
 }
 
@@ -101,9 +165,11 @@ void LinearParameters::check(const Mask& mask) const {
   if (live && (activation != Activation::none || residual)) {
     refuse("a live layer fuses only a bias; leave out the activation and the residual");
   }
-  if (f32_gradient && !(live && size_of(dtype) == 2)) {
-    refuse("an f32 gradient applies to live layers in f16 or bf16");
+  if (f32_gradient && !((live || experts > 0) && size_of(dtype) == 2)) {
+    refuse("an f32 gradient applies to live layers in f16 or bf16, and to such experts");
   }
+  check_gate_and_experts(*this);
+  check_quantization(*this);
 }
 
 Linear::Linear(const Mask& mask, const LinearParameters& options)
@@ -111,7 +177,7 @@ Linear::Linear(const Mask& mask, const LinearParameters& options)
 
 Linear::Linear(const Mask& mask, const LinearParameters& options, InPlace values)
     : given_{mask}, mask_(mask), shape_(mask.shape()), options_(options), in_place_(values) {
-  options.check(mask);
+  check_parts(given_, options);
   if (!values.transposed) return;
   Transposed turned = transposed(mask);
   mask_ = turned.mask;
@@ -119,25 +185,58 @@ Linear::Linear(const Mask& mask, const LinearParameters& options, InPlace values
   block_index_ = std::move(turned.block_index);
 }
 
+Linear::Linear(std::vector<Mask> parts, const LinearParameters& options, bool transposed)
+    : given_(std::move(parts)), mask_(checked_stack(given_, options)), options_(options) {
+  shape_ = given_.front().shape();
+  in_place_ = {mask_.blocks(), transposed};
+  if (!transposed) return;
+  check_has_gradients(options);
+  std::vector<Mask> turned;
+  for (const Mask& part : given_) {
+    const Transposed own = maskforge::transposed(part);
+    const auto before = static_cast<i32>(block_index_.size());
+    for (const i32 block : own.block_index) block_index_.push_back(before + block);
+    turned.push_back(own.mask);
+  }
+  mask_ = stacked(turned);
+  shape_ = turned.front().shape();
+}
+
 std::string Linear::name() const {
   return std::string(in_place_.transposed ? kTransposedName : kName);
 }
 
 std::vector<Layout> Linear::layouts() const {
-  if (options_.live) return {Layout::bsr};
+  if (options_.live || options_.experts > 0 || options_.quantization != Quantization::none)
+    return {Layout::bsr};
   const std::scoped_lock lock(mutex_);
-  if (layouts_.empty()) layouts_ = useful_layouts(mask_, options_.dtype, options_.tf32);
+  if (!layouts_.empty()) return layouts_;
+  layouts_ = useful_layouts(mask_, options_.dtype, options_.tf32);
+  if (options_.gated) {
+    std::erase(layouts_, Layout::grouped8);
+    std::erase(layouts_, Layout::grouped16);
+  }
   return layouts_;
 }
 
 const StoredMask& Linear::stored(Layout layout) const {
   const std::scoped_lock lock(mutex_);
-  if (!stored_.contains(layout)) stored_.emplace(layout, stored_mask(mask_, layout));
-  return stored_.at(layout);
+  if (stored_.contains(layout)) return stored_.at(layout);
+  if (options_.gated && layout != Layout::bsr) {
+    std::vector<Mask> parts;
+    for (const Mask& part : given_) parts.push_back(stored_mask(part, layout).mask);
+    return stored_.emplace(layout, StoredMask{stacked(parts)}).first->second;
+  }
+  const bool in_chunks = !is_integer(options_.quantization) ||
+                         (mask_.block().rows % 8 == 0 && mask_.block().cols % 8 == 0);
+  return stored_.emplace(layout, stored_mask(mask_, in_chunks ? layout : Layout::bsr8))
+      .first->second;
 }
 
 TestCase Linear::test_case(i64 batch) const {
-  TestCase test = linear_test_case(mask_, options_, batch);
+  if (options_.experts > 0)
+    return experts_test_case(*this, batch, test_ends(options_.experts, batch));
+  TestCase test = linear_test_case(*this, batch);
   if (options_.live) {
     test.weights = [values = values_in_place(*this, test.weights(Layout::bsr).pattern)](Layout) {
       return TestInput{kW, values, std::ssize(values)};
@@ -147,14 +246,28 @@ TestCase Linear::test_case(i64 batch) const {
 }
 
 double Linear::flop(i64 batch) const {
-  return 2 * static_cast<double>(batch) * static_cast<double>(stored_values(mask_));
+  double products = 0;
+  visit_used_parts(given_, options_.experts, batch, [&](const Mask& part, i64 tokens) {
+    products += static_cast<double>(tokens) * static_cast<double>(stored_values(part));
+  });
+  return 2 * products;
 }
 
 double Linear::bytes(i64 batch) const {
-  const i64 inputs = used_extent(mask_).cols;
-  const i64 outputs = mask_.shape().rows * (options_.residual ? 2 : 1);
-  return static_cast<double>(stored_values(mask_) + batch * (inputs + outputs)) *
-         size_of(options_.dtype);
+  const i64 size = size_of(options_.dtype);
+  i64 weights = 0;
+  if (options_.quantization != Quantization::none) {
+    weights = quantized_layout(*this).bytes(scale_bytes(options_));
+  } else {
+    visit_used_parts(given_, options_.experts, batch,
+                     [&](const Mask& part, i64) { weights += stored_values(part) * size; });
+  }
+  const auto row_bytes = [&](i64 length, bool fp8) {
+    return fp8 ? length + 4 * ceil_div(length, kFp8Group) : length * size;
+  };
+  const i64 token = row_bytes(used_extent(mask_).cols, options_.quantization == Quantization::fp8) +
+                    row_bytes(shape_.rows, options_.fp8_output) * (options_.residual ? 2 : 1);
+  return static_cast<double>(weights) + static_cast<double>(batch) * static_cast<double>(token);
 }
 
 }  // namespace maskforge

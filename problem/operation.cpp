@@ -5,24 +5,22 @@
 #include <set>
 
 #include "problem/attention.h"
+#include "problem/experts.h"
 #include "problem/limits.h"
 #include "problem/mask_codec.h"
 #include "problem/training.h"
-#include "problem/weight_gradient.h"
 
 namespace maskforge {
 
 std::shared_ptr<const Operation> make_operation(std::string_view name, std::string_view parameters,
                                                 const std::vector<Mask>& masks) {
-  if (name == Linear::kName && masks.size() == 1) {
-    return std::make_shared<Linear>(masks.front(), LinearParameters::parse(parameters));
-  }
-  if (name == Linear::kTransposedName && masks.size() == 1) {
-    return live_operation(Pass::input_gradient, masks.front(), LinearParameters::parse(parameters));
-  }
-  if (name == WeightGradient::kName && masks.size() == 1) {
-    return live_operation(Pass::weight_gradient, masks.front(),
-                          LinearParameters::parse(parameters));
+  constexpr std::array kPassNames{Linear::kName, Linear::kTransposedName, WeightGradient::kName};
+  for (const Pass pass : kPasses) {
+    if (name != kPassNames.at(static_cast<std::size_t>(pass))) continue;
+    const LinearParameters options = LinearParameters::parse(parameters);
+    if (options.experts > 0) return experts_operation(pass, masks, options);
+    if (pass == Pass::forward) return std::make_shared<Linear>(masks, options, false);
+    if (masks.size() == 1) return live_operation(pass, masks.front(), options);
   }
   for (std::size_t pass = 0; pass < Attention::kNames.size(); ++pass) {
     if (name != Attention::kNames[pass]) continue;

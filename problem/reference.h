@@ -10,6 +10,9 @@ namespace maskforge {
 // Tokens repeat with this period. It is prime, so a kernel that mixes up tokens, which it would do
 // by some multiple of a tile, still meets different values.
 constexpr i64 kDistinctTokens = 31;
+// The tokens of dY repeat with another prime than those of X, so that a kernel which pairs the
+// wrong tokens, or misses some, gets other sums.
+constexpr i64 kDistinctGradients = 29;
 
 // Calls work(begin, end) for shares of `count` items, on several cores if `cost` is worth it.
 void share_out(i64 count, i64 cost, const std::function<void(i64, i64)>& work);

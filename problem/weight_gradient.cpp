@@ -4,15 +4,13 @@
 #include <cmath>
 
 #include "problem/dtype.h"
+#include "problem/experts.h"
 #include "problem/mask_ops.h"
+#include "problem/parts.h"
 #include "problem/reference.h"
 
 namespace maskforge {
 namespace {
-
-// The tokens of dY repeat with another prime than those of X, so that a kernel which pairs the
-// wrong tokens, or misses some, gets other sums.
-constexpr i64 kDistinctGradients = 29;
 
 // For each column, the sum of X over the tokens that have each of the distinct gradients.
 std::vector<double> x_by_gradient(DType dtype, const Bytes& x, i64 cols, i64 batch) {
@@ -29,6 +27,8 @@ std::vector<double> x_by_gradient(DType dtype, const Bytes& x, i64 cols, i64 bat
 }
 
 TestCase make_test_case(const WeightGradient& operation, i64 batch, bool accumulates) {
+  if (const int experts = operation.options().experts; experts > 0)
+    return experts_test_case(operation, batch, test_ends(experts, batch), accumulates);
   const Mask& mask = operation.mask();
   const Shape shape = mask.shape();
   const Shape block = mask.block();
@@ -86,7 +86,15 @@ TestCase make_test_case(const WeightGradient& operation, i64 batch, bool accumul
 
 WeightGradient::WeightGradient(Mask mask, const LinearParameters& options, i64 capacity)
     : given_{mask}, mask_(std::move(mask)), options_(options), capacity_(capacity) {
-  options.check(mask_);
+  check_parts(given_, options);
+}
+
+WeightGradient::WeightGradient(std::vector<Mask> parts, const LinearParameters& options)
+    : given_(std::move(parts)),
+      mask_(checked_stack(given_, options)),
+      options_(options),
+      capacity_(mask_.blocks()) {
+  check_has_gradients(options);
 }
 
 TestCase WeightGradient::test_case(i64 batch) const { return make_test_case(*this, batch, false); }
@@ -96,12 +104,14 @@ TestCase WeightGradient::accumulating_test_case(i64 batch) const {
 }
 
 double WeightGradient::flop(i64 batch) const {
-  return 2 * static_cast<double>(batch) * static_cast<double>(stored_values(mask_));
+  return 2 * static_cast<double>(batch) * static_cast<double>(stored_values(mask_)) /
+         options_.parts();
 }
 
 double WeightGradient::bytes(i64 batch) const {
   const Shape used = used_extent(mask_);
-  return static_cast<double>(batch * (used.rows + used.cols)) * size_of(options_.dtype) +
+  return static_cast<double>(batch * (ceil_div(used.rows, options_.parts()) + used.cols)) *
+             size_of(options_.dtype) +
          static_cast<double>(stored_values(mask_)) * size_of(gradient_dtype());
 }
 

@@ -26,7 +26,7 @@ class WeightGradient final : public Operation {
   std::string name() const override { return std::string(kName); }
   std::string parameters() const override { return options_.to_json(); }
   std::vector<Mask> masks() const override { return given_; }
-  bool is_live() const override { return true; }
+  bool is_live() const override { return options_.experts == 0; }
   std::vector<Layout> layouts() const override { return {Layout::bsr}; }
   TestCase test_case(i64 batch) const override;
   double flop(i64 batch) const override;

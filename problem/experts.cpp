@@ -1,0 +1,35 @@
+#include "problem/experts.h"
+
+#include <algorithm>
+#include <numeric>
+
+#include "problem/random.h"
+
+namespace maskforge {
+
+std::shared_ptr<const Operation> experts_operation(Pass pass, const std::vector<Mask>& parts,
+                                                   LinearParameters options) {
+  if (options.experts < 1) refuse("there must be at least one expert");
+  if (pass == Pass::weight_gradient) return std::make_shared<WeightGradient>(parts, options);
+  options.f32_gradient = false;
+  return std::make_shared<Linear>(parts, options, pass == Pass::input_gradient);
+}
+
+std::vector<i32> test_ends(int experts, i64 batch) {
+  Random random(2);
+  std::vector<i32> ends(experts);
+  for (i64 token = 0; token < batch; ++token) ++ends[random.below(experts)];
+  std::partial_sum(ends.begin(), ends.end(), ends.begin());
+  return ends;
+}
+
+std::vector<Range> runs_of(std::span<const i32> ends, i64 batch) {
+  std::vector<Range> runs;
+  for (const i32 end : ends) {
+    const i64 begin = runs.empty() ? 0 : runs.back().end;
+    runs.push_back({begin, std::clamp<i64>(end, begin, batch)});
+  }
+  return runs;
+}
+
+}  // namespace maskforge
