@@ -20,6 +20,8 @@ from cpu.cases import Case, Problem
 from cpu.rivals import RIVALS, Launch, Setup
 
 TRIAL_MS = 4
+# Operands that nearly fill a cache are faster on some physical pages than on others.
+PLACEMENTS = 8
 
 
 def _median_us(function: Callable[..., object], arguments: tuple[object, ...], ms: float) -> float:
@@ -37,6 +39,7 @@ def _median_us(function: Callable[..., object], arguments: tuple[object, ...], m
 class _Contestant:
     def __init__(self, name: str, setup: Setup) -> None:
         self.name, self.setup = name, setup
+        self._earlier: list[Launch] = []
 
     def _time(self, launch: Launch, ms: float) -> float:
         launch.prepare()
@@ -72,6 +75,11 @@ class _Contestant:
         self.launch = finalists[int(np.min(rounds, axis=0).argmin())]
         return self.launch.label
 
+    def move(self, case: Case, mask_file: Path, expected: NDArray[np.float64]) -> None:
+        """Enters again with operands in other memory, which the earlier launches keep taken."""
+        self._earlier = [*self._earlier[-PLACEMENTS:], self.launch]
+        self.enter(case, mask_file, expected)
+
     def time(self, ms: float) -> float:
         return self._time(self.launch, ms)
 
@@ -91,13 +99,53 @@ class Rival:
         self._process = context.Process(target=_serve, args=(name, setup, theirs))
         self._process.start()
 
-    def ask(self, method: str, *arguments: object) -> Any:  # noqa: ANN401
+    def put(self, method: str, *arguments: object) -> None:
         assert self._process.pid is not None
         os.kill(self._process.pid, signal.SIGCONT)
         self._pipe.send((method, *arguments))
+
+    def take(self) -> Any:  # noqa: ANN401
+        assert self._process.pid is not None
         answer = self._pipe.recv()
         os.kill(self._process.pid, signal.SIGSTOP)
         return answer
 
+    def ask(self, method: str, *arguments: object) -> Any:  # noqa: ANN401
+        self.put(method, *arguments)
+        return self.take()
+
+    def time(self, ms: float) -> float:
+        self.put("time", ms)
+        return float(self.take())
+
+    def run_on(self, cores: set[int]) -> None:
+        assert self._process.pid is not None
+        os.sched_setaffinity(self._process.pid, cores)
+
     def close(self) -> None:
         self._process.kill()
+
+
+class Control:
+    """Independent runs of the one-thread kernel, one on each core and all at once. They share
+    nothing but the machine, so they show what its cores are worth together at that moment."""
+
+    def __init__(self, setup: Setup) -> None:
+        self._cores = sorted(os.sched_getaffinity(0))
+        self._copies = [Rival("one_thread", setup) for _ in self._cores[: setup.threads]]
+
+    def ask(self, method: str, *arguments: object) -> None:
+        for copy, core in zip(self._copies, self._cores, strict=False):
+            copy.run_on(set(self._cores))  # a winner's key counts the cores
+            copy.ask(method, *arguments)
+            copy.run_on({core})
+
+    def time(self, ms: float) -> float:
+        """The time for each product, at the rate of all of them together."""
+        for copy in self._copies:
+            copy.put("time", ms)
+        return 1 / sum(1 / float(copy.take()) for copy in self._copies)
+
+    def close(self) -> None:
+        for copy in self._copies:
+            copy.close()

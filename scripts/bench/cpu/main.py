@@ -7,6 +7,7 @@ import os
 import subprocess
 import sys
 import tempfile
+from collections.abc import Mapping
 from contextlib import ExitStack, closing
 from pathlib import Path
 from statistics import median
@@ -16,7 +17,7 @@ import numpy as np
 
 import report
 from cpu import tables
-from cpu.arena import Rival
+from cpu.arena import PLACEMENTS, Control, Rival
 from cpu.cases import Case, Problem, all_cases
 from cpu.rivals import RIVALS, Setup, versions
 
@@ -24,7 +25,9 @@ ROOT = report.DOCS.parent
 # How many turns each rival takes, and of how many milliseconds. A shared host may slow one core
 # for a second, so a median needs several.
 RACE = 21, 20
-PAIRS = 241, 4
+PAIRS = 240, 4
+# A busy host only ever slows a turn, so the time that this share of them beat is the machine's own.
+FAST_SHARE = 0.05
 DENSE = ("openblas", "onednn")
 
 
@@ -47,18 +50,44 @@ def _tune(case: Case, file: Path, setup: Setup, effort: str) -> str:
     return "{device}, {arch}".format_map(json.loads(tuned))
 
 
-def _take_turns(rivals: dict[str, Rival], rounds: int, ms: float) -> dict[str, list[float]]:
+def _take_turns(
+    rivals: Mapping[str, Rival | Control], rounds: int, ms: float
+) -> dict[str, list[float]]:
     times: dict[str, list[float]] = {name: [] for name in rivals}
     for _ in range(rounds):
         for name, rival in rivals.items():
-            times[name].append(rival.ask("time", ms))
+            times[name].append(rival.time(ms))
     return times
 
 
-def _paired_ratio(rivals: dict[str, Rival], over: str, under: str) -> float:
-    """The median ratio of neighbouring turns, between which the machine's speed changes least."""
-    times = _take_turns({name: rivals[name] for name in (over, under)}, *PAIRS)
-    return round(median(a / b for a, b in zip(times[over], times[under], strict=True)), 3)
+def _ratios(rivals: dict[str, Rival], control: Control, p: Problem) -> dict[str, Any]:
+    """Each ratio in two ways: the median over neighbouring turns, and between the fast turns."""
+    names = ["one_thread", "maskforge", *(["read"] if p.m == 1 else [])]
+    paired: dict[str, Rival | Control] = {"control": control} | {x: rivals[x] for x in names}
+    problem = p.case, p.mask_file, p.reference()
+    control.ask("enter", *problem)
+    rounds, ms = PAIRS
+    placements = PLACEMENTS if p.m == 1 else 1
+    series = []
+    for _ in range(placements):
+        for rival in paired.values():
+            rival.ask("move", *problem)
+        series.append(_take_turns(paired, rounds // placements, ms))
+    times = {name: np.concatenate([each[name] for each in series]) for name in paired}
+
+    def ratio(over: str, under: str) -> dict[str, float]:
+        pairs = np.array([times[over], times[under]])
+        fast = np.quantile(pairs, FAST_SHARE, axis=1)
+        return {
+            "median": round(float(np.median(pairs[0] / pairs[1])), 3),
+            "fast": round(float(fast[0] / fast[1]), 3),
+        }
+
+    return {
+        "over_read": ratio("maskforge", "read") if p.m == 1 else None,
+        "over_one_thread": ratio("one_thread", "maskforge"),
+        "control": ratio("one_thread", "control"),
+    }
 
 
 def _race(rivals: dict[str, Rival], p: Problem) -> tuple[dict[str, float], dict[str, str]]:
@@ -77,7 +106,9 @@ def _large_dense_rate(rivals: dict[str, Rival], file: Path) -> float:
     return p.m * p.values / min(times.values())
 
 
-def _measure(rivals: dict[str, Rival], p: Problem, dense_rate: float) -> dict[str, Any]:
+def _measure(
+    rivals: dict[str, Rival], control: Control, p: Problem, dense_rate: float
+) -> dict[str, Any]:
     times, labels = _race(rivals, p)
     if "maskforge" not in times or "one_thread" not in times:
         raise SystemExit(f"{p.case.id}: maskforge's result is wrong")
@@ -90,8 +121,7 @@ def _measure(rivals: dict[str, Rival], p: Problem, dense_rate: float) -> dict[st
         "floor_us": round(max(times["read"], p.m * p.values / dense_rate), 2),
         "read_us": times["read"],
         "us_one_thread": times["one_thread"],
-        "over_read": _paired_ratio(rivals, "maskforge", "read") if p.m == 1 else None,
-        "over_one_thread": _paired_ratio(rivals, "one_thread", "maskforge"),
+        **_ratios(rivals, control, p),
         "density": round(p.values / p.w.size, 5),
     }
 
@@ -126,10 +156,11 @@ def main() -> None:
         for case, file in zip(cases, files, strict=True):
             device = _tune(case, file, setup, options.effort)
         rivals = {name: stack.enter_context(closing(Rival(name, setup))) for name in RIVALS}
+        control = stack.enter_context(closing(Control(setup)))
         dense_rate = _large_dense_rate(rivals, Path(folder, "dense.npy"))
         measured = []
         for case, file in zip(cases, files, strict=True):
-            measured.append(_measure(rivals, Problem(case, file), dense_rate))
+            measured.append(_measure(rivals, control, Problem(case, file), dense_rate))
             print(json.dumps(measured[-1]), file=sys.stderr)
 
     result: Any = {

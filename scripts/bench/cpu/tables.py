@@ -7,14 +7,17 @@ from typing import Any
 from report import DOCS
 
 
+def _ratio(ratio: dict[str, float] | None) -> str:
+    return "{median:.2f} ({fast:.2f})".format_map(ratio) if ratio else ""
+
+
 def _row(case: dict[str, Any], over_peer: float) -> list[str]:
     times = case["us"], *case["peers"].values()
     large = not case["id"].startswith("m1/")
     return [
         *(case["id"], *("-" if us is None else f"{us:.1f}" for us in times), f"{over_peer:.1f}"),
         f"{case['density'] * case['peers']['dense'] / case['us']:.0%}" if large else "",
-        "" if large else f"{case['over_read']:.2f}",
-        f"{case['over_one_thread']:.2f}",
+        *(_ratio(case[key]) for key in ("over_read", "over_one_thread", "control")),
     ]
 
 
@@ -22,7 +25,7 @@ def section(result: dict[str, Any]) -> str:
     cases = result["cases"]
     gains = [min(filter(None, case["peers"].values())) / case["us"] for case in cases]
     header = ["Case", "maskforge", *cases[0]["peers"], "Over best peer", "Of dense rate"]
-    header += ["Over read time", "Over one thread"]
+    header += ["Over read time", "Over one thread", "Control"]
     rows = [header, ["---"] + ["---:"] * (len(header) - 1), *map(_row, cases, gains)]
     versions = ", ".join(map(" ".join, result["versions"].items()))
     return "\n".join(
