@@ -26,15 +26,15 @@ FmaConfig kernel_config(const LinearProblem& problem, const Config& config) {
           .warps = kWarps};
 }
 
-bool fits_registers(const FmaConfig& c, int element_bytes) {
-  const int words = element_bytes == 8 ? 2 : 1;
-  return words * c.strip_rows * (c.thread_tokens + c.vector) <= 96;
+bool fits_registers(const LinearProblem& problem, const FmaConfig& c) {
+  const int words = problem.element_bytes() == 8 ? 2 : 1;
+  return words * c.strip_rows * (problem.sides() * c.thread_tokens + c.vector) <= 96;
 }
 
 Candidate estimated(const LinearProblem& problem, const Config& config, const FmaConfig& c,
                     const Tiling::Summary& blocks) {
   const auto strips = static_cast<double>(problem.mask.grid().rows * c.strips_per_block());
-  const double warps = strips * static_cast<double>(ceil_div(problem.batch, c.tokens()));
+  const double warps = strips * problem.run_tiles(c.tokens());
   const double turns_per_block = 1.0 * c.block_cols / (c.lanes * c.vector);
   const double turns = 0.5 + turns_per_block * static_cast<double>(blocks.tiles) /
                                  static_cast<double>(problem.mask.grid().rows);
@@ -44,7 +44,10 @@ Candidate estimated(const LinearProblem& problem, const Config& config, const Fm
                        std::min(run_bytes, rates::kSharedBytes);
   const double load_clocks = c.thread_tokens * lines + c.strip_rows + 1;
   const double sums = c.strip_rows * c.thread_tokens;
-  const double issue_clocks = (sums * c.vector + 3 * (c.strip_rows + c.thread_tokens) + 12) / 4;
+  const double unpacking =
+      problem.options().quantization == Quantization::none ? 0 : c.strip_rows * (6 * c.vector + 8);
+  const double issue_clocks =
+      (sums * c.vector + 3 * (c.strip_rows + c.thread_tokens) + 12 + unpacking) / 4;
   const double l2_clocks = c.lanes * c.vector * problem.element_bytes() *
                            (c.strip_rows + c.tokens() / 2.0) / rates::kL2Bytes;
   const double busy = warps *
@@ -72,6 +75,9 @@ class FmaFamily final : public LinearFamily {
   bool follows_row_order() const override { return true; }
   bool can_be_live() const override { return true; }
   bool reads_transposed() const override { return true; }
+  bool can_gate() const override { return true; }
+  bool takes_experts() const override { return true; }
+  bool reads(Quantization /*quantization*/) const override { return true; }
 
   std::vector<Candidate> offer(const LinearProblem& problem, const Config& base) const override {
     const Shape block = problem.mask.block();
@@ -85,7 +91,7 @@ class FmaFamily final : public LinearFamily {
     std::vector<Candidate> found;
     for (const Config& config : space.configs()) {
       const FmaConfig c = kernel_config(problem, config);
-      if (c.tokens() > problem.batch || !fits_registers(c, problem.element_bytes())) continue;
+      if (c.tokens() > problem.most_tokens() || !fits_registers(problem, c)) continue;
       found.push_back(estimated(problem, config, c, blocks));
     }
     return found;
@@ -103,13 +109,16 @@ class FmaFamily final : public LinearFamily {
     kernel.field("lanes", c.lanes);
     kernel.field("vector", c.vector);
     kernel.field("warps", c.warps);
+    add_format(kernel, problem);
     add_linear_operands(kernel, problem);
     kernel.table("row_start", {mask.row_start().begin(), mask.row_start().end()});
     kernel.table("columns", block_table(problem, mask.columns()));
+    if (problem.options().parts() > 1) kernel.constant("part_rows", problem.part_block_rows());
     add_transposition(kernel, problem);
     require_alignment(kernel, problem, c.vector, 1);
-    const i64 ctas = ceil_div(mask.grid().rows * c.strips_per_block(), c.warps);
-    return std::move(kernel).finish({.grid = token_grid(ctas, c.tokens()), .threads = c.threads()});
+    const i64 ctas = ceil_div(problem.part_block_rows() * c.strips_per_block(), c.warps);
+    return std::move(kernel).finish(
+        {.grid = token_grid(ctas, c.tokens(), problem.runs()), .threads = c.threads()});
   }
 };
 

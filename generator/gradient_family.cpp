@@ -22,7 +22,7 @@ std::vector<int> split_counts(const GradientProblem& problem) {
   constexpr i64 kMostBytes = i64{64} << 20;
   std::vector<int> counts{1};
   for (const int count : {2, 3, 4, 6, 8, 16, 32}) {
-    if (problem.batch >= count * kLeastTokens && shares_bytes(problem, count) <= kMostBytes)
+    if (problem.run_tokens() >= count * kLeastTokens && shares_bytes(problem, count) <= kMostBytes)
       counts.push_back(count);
   }
   return counts;
@@ -50,14 +50,14 @@ bool GradientProblem::has_tiles_of(int side) const {
 }
 
 int GradientProblem::vector_size() const {
-  const i64 common = std::gcd(mask.shape().rows, mask.shape().cols);
+  const i64 common = std::gcd(operation.shape().rows, operation.shape().cols);
   return static_cast<int>(std::gcd(common, 16 / size_of(options().dtype)));
 }
 
 kernels::GradientShape GradientProblem::shape(const Config& config) const {
   return {static_cast<kernels::Element>(operation.gradient_dtype()),
           static_cast<int>(mask.block().rows), static_cast<int>(mask.block().cols),
-          config.number("splits")};
+          config.number("splits"), experts()};
 }
 
 std::vector<Candidate> GradientFamily::candidates(const Problem& problem,
@@ -98,9 +98,10 @@ void start_gradient(KernelBuilder& kernel, std::string type, const GradientProbl
   kernel.field("element", "Element::" + name_of(problem.options().dtype));
   kernel.field(
       "gradient",
-      fmt::format("{{.result = Element::{}, .block_rows = {}, .block_cols = {}, .splits = {}}}",
+      fmt::format("{{.result = Element::{}, .block_rows = {}, .block_cols = {}, .splits = {}, "
+                  ".experts = {}}}",
                   name_of(problem.operation.gradient_dtype()), shape.block_rows, shape.block_cols,
-                  shape.splits));
+                  shape.splits, shape.experts));
   kernel.input("x", WeightGradient::kX);
   kernel.scalar("x_stride", WeightGradient::kXStride);
   kernel.input("dy", WeightGradient::kDy);
@@ -109,10 +110,11 @@ void start_gradient(KernelBuilder& kernel, std::string type, const GradientProbl
   if (shape.splits > 1) kernel.workspace("shares", shares_bytes(problem, shape.splits));
   kernel.scalar("batch", WeightGradient::kBatch);
   kernel.scalar("accumulate", WeightGradient::kAccumulate);
-  kernel.constant("rows", problem.mask.shape().rows);
+  kernel.constant("rows", problem.operation.shape().rows);
   kernel.constant("cols", problem.mask.shape().cols);
   kernel.constant("values", problem.values());
   kernel.table("counts", {static_cast<u32>(problem.mask.blocks()), static_cast<u32>(jobs)});
+  if (shape.experts > 0) kernel.input("ends", WeightGradient::kEnds);
   kernel.next_struct();
 }
 

@@ -16,6 +16,9 @@ struct GradientProblem {
 
   const LinearParameters& options() const { return operation.options(); }
   int processors() const { return usable_processors(target, options().sm_limit); }
+  int experts() const { return options().experts; }
+  // Of one part of W, if all have as many.
+  i64 run_tokens() const { return ceil_div(batch, options().parts()); }
   i64 values() const;  // of dW, the spare blocks included
   // 16-bit operands, and blocks that are made of such squares.
   bool has_tiles_of(int side) const;

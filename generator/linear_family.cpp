@@ -5,14 +5,31 @@
 #include "generator/rates.h"
 #include "problem/dtype.h"
 #include "problem/mask_ops.h"
-#include "problem/quantized_layout.h"
+#include "problem/quantized.h"
 
 namespace maskforge {
 namespace {
 
-QuantizedLayout quantized_layout(const LinearProblem& problem) {
-  const LinearParameters& options = problem.options();
-  return {problem.mask, options.quantization, options.group, options.zero_points};
+Quantity staged_output_bytes(const LinearProblem& problem) {
+  return {.scalar = Linear::kBatch, .factor = problem.shape().rows * problem.element_bytes()};
+}
+
+Plan with_fp8_output(Plan plan, const LinearProblem& problem) {
+  constexpr int kWarps = 4;
+  KernelBuilder kernel(std::move(plan), "fp8_output", Binding::live);
+  kernel.set_config("Fp8OutputConfig");
+  kernel.field("element", "Element::" + name_of(problem.options().dtype));
+  kernel.workspace("outputs", 0, staged_output_bytes(problem));
+  kernel.output("y", Linear::kY);
+  kernel.scalar("y_stride", Linear::kYStride);
+  kernel.output("y_scales", Linear::kYScales);
+  kernel.scalar("y_scales_stride", Linear::kYScalesStride);
+  kernel.scalar("batch", Linear::kBatch);
+  kernel.constant("rows", problem.shape().rows);
+  return std::move(kernel).finish(
+      {.grid = token_grid(ceil_div(problem.shape().rows, kWarps * Linear::kFp8Group), 1),
+       .threads = kWarps * kernels::kWarpSize,
+       .chained = problem.target.capability() >= 90});
 }
 
 }  // namespace
@@ -24,7 +41,9 @@ LinearProblem::LinearProblem(const Linear& linear, Layout stored, i64 tokens, co
       row_order(linear.stored(stored).row_order),
       batch(tokens),
       target(device) {
-  const i64 added = stored_values(mask) - stored_values(operation.mask());
+  // The bytes of quantized weights already count what fills their blocks up.
+  const i64 added =
+      layout == Layout::bsr ? 0 : stored_values(mask) - stored_values(operation.mask());
   memory_us = (operation.bytes(batch) + static_cast<double>(added * element_bytes())) /
               rates::kMemoryBytesPerUs;
 }
@@ -70,7 +89,7 @@ kernels::Epilogue LinearProblem::epilogue() const {
 kernels::WeightFormat LinearProblem::format() const {
   const Quantization kind = options().quantization;
   if (kind == Quantization::none) return {};
-  const QuantizedLayout packed = quantized_layout(*this);
+  const QuantizedLayout packed = quantized_layout(operation);
   return {static_cast<kernels::Quantization>(kind), static_cast<int>(packed.strip_rows()),
           static_cast<int>(packed.group()), options().zero_points};
 }
@@ -84,7 +103,8 @@ std::vector<Candidate> LinearFamily::candidates(const Problem& problem,
   }
   const LinearParameters& options = linear->options();
   if ((options.gated && !can_gate()) || (options.experts > 0 && !takes_experts()) ||
-      !reads(options.quantization)) {
+      !reads(options.quantization) ||
+      (options.quantization == Quantization::fp8 && target.capability() < 89 && !target.is_cpu())) {
     return {};
   }
   std::vector<Candidate> all;
@@ -99,7 +119,10 @@ std::vector<Candidate> LinearFamily::candidates(const Problem& problem,
 Plan LinearFamily::plan(const Problem& problem, const Target& target, const Config& config,
                         Binding binding) const {
   const auto& linear = dynamic_cast<const Linear&>(*problem.operation);
-  return build({linear, config.layout, problem.batch, target}, config, binding);
+  const LinearProblem own{linear, config.layout, problem.batch, target};
+  Plan plan = build(own, config, binding);
+  if (!linear.options().fp8_output || target.is_cpu() || writes_fp8()) return plan;
+  return with_fp8_output(std::move(plan), own);
 }
 
 void start_config(KernelBuilder& kernel, std::string type, DType dtype,
@@ -114,6 +137,16 @@ void start_config(KernelBuilder& kernel, std::string type, DType dtype,
           epilogue.order_rows, epilogue.gated ? ", .gated = true" : ""));
 }
 
+void add_output(KernelBuilder& kernel, const LinearProblem& problem) {
+  if (problem.options().fp8_output) {
+    kernel.workspace("y", 0, staged_output_bytes(problem));
+    kernel.constant("y_stride", problem.shape().rows);
+  } else {
+    kernel.output("y", Linear::kY);
+    kernel.scalar("y_stride", Linear::kYStride);
+  }
+}
+
 void add_linear_operands(KernelBuilder& kernel, const LinearProblem& problem) {
   kernel.input("x", Linear::kX);
   kernel.scalar("x_stride", Linear::kXStride);
@@ -123,24 +156,34 @@ void add_linear_operands(KernelBuilder& kernel, const LinearProblem& problem) {
     kernel.input("residual", Linear::kResidual);
     kernel.scalar("residual_stride", Linear::kResidualStride);
   }
-  kernel.output("y", Linear::kY);
-  kernel.scalar("y_stride", Linear::kYStride);
+  add_output(kernel, problem);
   kernel.scalar("batch", Linear::kBatch);
   kernel.constant("rows", problem.shape().rows);
   kernel.constant("cols", problem.mask.shape().cols);
   if (!problem.row_order.empty())
     kernel.table("row_order", {problem.row_order.begin(), problem.row_order.end()});
+  if (problem.options().experts > 0) kernel.input("ends", Linear::kEnds);
+  if (problem.is_fp8()) {
+    kernel.input("x_scales", Linear::kXScales);
+    kernel.scalar("x_scales_stride", Linear::kXScalesStride);
+  }
+  if (problem.options().quantization != Quantization::none) {
+    const QuantizedLayout packed = quantized_layout(problem.operation);
+    kernel.constant("scales_offset", packed.scales_offset());
+    if (problem.options().zero_points)
+      kernel.constant("zero_points_offset", packed.zero_points_offset(problem.element_bytes()));
+  }
   kernel.next_struct();
 }
 
 void add_format(KernelBuilder& kernel, const LinearProblem& problem) {
-  constexpr std::array kKinds{"none", "fp8", "int8", "int4"};
+  if (problem.options().experts > 0) kernel.field("experts", problem.options().experts);
   const kernels::WeightFormat format = problem.format();
   if (format.kind == kernels::Quantization::none) return;
   kernel.field(
       "format",
       fmt::format("{{.kind = Quantization::{}, .strip_rows = {}, .group = {}, .zero_points = {}}}",
-                  kKinds.at(static_cast<int>(format.kind)), format.strip_rows, format.group,
+                  name_of(problem.options().quantization), format.strip_rows, format.group,
                   format.zero_points));
 }
 
@@ -163,7 +206,7 @@ void require_alignment(KernelBuilder& kernel, const LinearProblem& problem, int 
     if (stride) kernel.require({.of_buffer = false, .slot = *stride, .multiple = vector});
   };
   require(Linear::kX, Linear::kXStride, x_vector);
-  require(Linear::kY, Linear::kYStride, y_vector);
+  if (!problem.options().fp8_output) require(Linear::kY, Linear::kYStride, y_vector);
   if (problem.options().bias) require(Linear::kBias, std::nullopt, y_vector);
   if (problem.options().residual) require(Linear::kResidual, Linear::kResidualStride, y_vector);
 }

@@ -34,6 +34,8 @@ struct LinearProblem {
   // experts than tokens, that is less than one tile.
   i64 run_tokens() const { return ceil_div(batch, runs()); }
   double run_tiles(i64 tokens) const;
+  // The largest tile of tokens that is worth trying, since some runs are far longer than others.
+  i64 most_tokens() const { return std::min(batch, 8 * run_tokens()); }
   bool is_fp8() const { return options().quantization == Quantization::fp8; }
   int element_bytes() const;
   int x_bytes() const { return is_fp8() ? 1 : element_bytes(); }  // of an element of X
@@ -62,6 +64,8 @@ class LinearFamily : public Family {
   virtual bool can_gate() const { return false; }
   virtual bool takes_experts() const { return false; }
   virtual bool reads(Quantization quantization) const { return quantization == Quantization::none; }
+  // If not, FP8 output goes through the workspace, and a second kernel quantizes it.
+  virtual bool writes_fp8() const { return false; }
   // `base` names the family and the layout.
   virtual std::vector<Candidate> offer(const LinearProblem& problem, const Config& base) const = 0;
   virtual Plan build(const LinearProblem& problem, const Config& config, Binding binding) const = 0;
@@ -82,10 +86,13 @@ inline void start_config(KernelBuilder& kernel, std::string type, const LinearPr
   start_config(kernel, std::move(type), problem.options().dtype, problem.epilogue());
 }
 
+// `y` and `y_stride`, in the layer's type. For FP8 output that is the growing workspace, packed.
+void add_output(KernelBuilder& kernel, const LinearProblem& problem);
+
 // kernels::LinearOperands.
 void add_linear_operands(KernelBuilder& kernel, const LinearProblem& problem);
 
-// The field `format`.
+// The fields `format` and `experts`, where they apply.
 void add_format(KernelBuilder& kernel, const LinearProblem& problem);
 
 // A word for each stored block.

@@ -28,10 +28,10 @@ MmaConfig kernel_config(const LinearProblem& problem, const Config& config) {
               .tile_cols = tile_cols(problem),
               .slices = config.number("slices"),
               .stages = config.number("stages")};
-  // Four warps in all, as far as a warp's tile stays between 16 x 16 and 64 x 64.
+  // Four warps for each side, as far as a warp's tile stays between 16 x 16 and 64 x 64.
   c.row_warps = std::max(1, c.tile_rows / 64);
-  c.token_warps =
-      std::clamp(4 / (c.slices * c.row_warps), std::max(1, c.tokens / 64), c.tokens / 16);
+  c.token_warps = std::clamp(4 * problem.sides() / (c.slices * c.row_warps),
+                             std::max(1, c.tokens / 64), c.tokens / 16);
   // Narrow tiles come several to a stage, to spread the cost of its barrier.
   c.depth = std::max(c.slices, (c.tokens <= 128 ? 128 : 64) / c.row_bytes());
   return c;
@@ -40,14 +40,15 @@ MmaConfig kernel_config(const LinearProblem& problem, const Config& config) {
 PieceShape shape_of(const MmaConfig& c) { return {c.tile_rows, c.tokens, c.x_vector, c.y_vector}; }
 
 bool is_valid(const LinearProblem& problem, const MmaConfig& c) {
-  return c.tokens <= std::max<i64>(16, problem.batch) &&
+  return c.tokens <= std::max<i64>(16, problem.most_tokens()) &&
          c.shared_bytes() <= problem.target.shared_bytes &&
          c.threads() <= kMaxWarps * kernels::kWarpSize && c.threads() * c.x_vector >= c.tile_cols &&
-         (c.slices == 1 || c.tokens * c.tile_rows <= 64 * 64);
+         c.slices >= problem.sides() &&
+         (c.slices == problem.sides() || c.tokens * c.tile_rows <= 64 * 64);
 }
 
 PieceCosts costs_of(const LinearProblem& problem, const MmaConfig& c) {
-  const double tokens = std::min<double>(c.tokens, static_cast<double>(problem.batch));
+  const double tokens = std::min<double>(c.tokens, static_cast<double>(problem.run_tokens()));
   const double bytes = c.row_bytes() * (tokens + c.tile_rows);
   const double reads = c.row_bytes() * (c.tokens * c.row_warps + c.tile_rows * c.token_warps);
   // A CTA waits for memory once for every pipeline's worth of tiles.
@@ -70,6 +71,8 @@ class MmaFamily final : public LinearFamily {
   bool follows_row_order() const override { return true; }
   bool can_be_live() const override { return true; }
   bool reads_transposed() const override { return true; }
+  bool can_gate() const override { return true; }
+  bool takes_experts() const override { return true; }
 
   std::vector<Candidate> offer(const LinearProblem& problem, const Config& base) const override {
     if (!problem.has_tensor_cores() || !problem.has_blocks_of(16) ||
@@ -106,11 +109,9 @@ class MmaFamily final : public LinearFamily {
     kernel.field("slices", c.slices);
     kernel.field("depth", c.depth);
     kernel.field("stages", c.stages);
-    PieceList list = list_of_tiles(problem, c.tile_cols);
-    list.head_words = 0;
+    add_format(kernel, problem);
     KernelBuilder::Geometry geometry =
-        add_pieces(kernel, problem, config, shape_of(c),
-                   cutter_of_tiles(problem, {c.tile_rows, c.tile_cols}), std::move(list));
+        add_tile_pieces(kernel, problem, config, shape_of(c), c.tile_cols, 0);
     add_transposition(kernel, problem);
     geometry.threads = c.threads();
     geometry.shared_bytes = c.shared_bytes();

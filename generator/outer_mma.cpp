@@ -33,6 +33,7 @@ OuterCosts costs_of(const OuterConfig& c, const Config& config) {
 
 class OuterMmaFamily final : public GradientFamily {
   std::string name() const override { return "outer_mma"; }
+  bool takes_experts() const override { return true; }
 
   std::vector<Candidate> offer(const GradientProblem& problem, SearchSpace space) const override {
     if (problem.target.capability() < 80 || !problem.has_tiles_of(16)) return {};

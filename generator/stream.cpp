@@ -1,14 +1,26 @@
 // The small-batch family; see templates/stream.cuh.
 
+#include <numeric>
+
 #include "generator/pieces/space.h"
 #include "generator/rates.h"
 #include "generator/search_space.h"
+#include "generator/tiling.h"
 #include "templates/stream_config.cuh"
 
 namespace maskforge {
 namespace {
 
 using kernels::StreamConfig;
+
+// The most steps of a turn that always lie within one group, and within X.
+int span_of(const LinearProblem& problem, int depth) {
+  constexpr int kStepCols = 32;
+  const kernels::WeightFormat format = problem.format();
+  if (!format.is_integer()) return 1;
+  const i64 cols = std::gcd(format.group, problem.shape().cols);
+  return std::max(1, tile_side(cols, kStepCols * std::min(depth, 4)) / kStepCols);
+}
 
 StreamConfig kernel_config(const LinearProblem& problem, const Config& config) {
   return {.element = problem.element(),
@@ -18,16 +30,28 @@ StreamConfig kernel_config(const LinearProblem& problem, const Config& config) {
           .cluster = config.number("cluster"),
           .y_vector = problem.y_vector(),
           .slices = config.number("slices"),
-          .depth = config.number("depth")};
+          .depth = config.number("depth"),
+          .span = span_of(problem, config.number("depth")),
+          .format = problem.format()};
 }
 
 PieceShape shape_of(const StreamConfig& c) {
-  return {c.tile_rows, c.tokens, c.tile_cols(), c.y_vector};
+  return {c.tile_rows, c.tokens, c.chunk_cols(), c.y_vector};
+}
+
+// Of one row's chunk of W.
+int chunk_bytes(const StreamConfig& c) {
+  return c.format.is_integer() ? c.format.code_bits() : kernels::kChunkBytes;
 }
 
 int registers(const StreamConfig& c) {
-  return 32 + std::max(c.tokens, 16) * c.tile_rows / 32 +
-         c.depth * (2 + (c.tile_rows + c.tokens) / 2);
+  const int operands = c.depth * (c.tile_rows * chunk_bytes(c) / 32 + c.tokens / 2);
+  if (!c.format.is_integer())
+    return 32 + std::max(c.tokens, 16) * c.tile_rows / 32 + operands + 2 * c.depth;
+  const int scales = c.tile_rows / c.format.strip_rows *
+                     ((c.format.strip_rows + 15) / 16 + (c.format.zero_points ? 1 : 0));
+  return 32 + c.tokens * std::max(c.tile_rows, 16) / 32 + operands +
+         c.depth / c.span * (1 + scales);
 }
 
 int resident_ctas(const LinearProblem& problem, const StreamConfig& c) {
@@ -36,49 +60,76 @@ int resident_ctas(const LinearProblem& problem, const StreamConfig& c) {
                                1024 / c.threads(), 16}));
 }
 
+bool is_valid(const LinearProblem& problem, const StreamConfig& c) {
+  // Experts are tuned on even runs, but a long one reads its weights once for each tile.
+  const int least_tokens = problem.runs() > 1 && problem.batch >= 16 ? 16 : 8;
+  return c.tokens >= least_tokens &&
+         c.tokens <= std::max<i64>(least_tokens, problem.most_tokens()) &&
+         c.slices >= problem.sides() && (c.depth <= 8 || c.format.is_integer()) &&
+         registers(c) <= std::min(220, 65536 / c.threads()) &&
+         c.shared_bytes() <= problem.target.shared_bytes / 2;
+}
+
+// An SM's clocks for the instructions that unpack and multiply one chunk of each row.
+double unpacking_clocks(const StreamConfig& c) {
+  const double for_each_pair = (c.format.code_bits() == 4 ? 3.75 : 5) + c.tokens / 32.0;
+  const double for_each_step = c.tile_rows / 2.0 * for_each_pair + 8 + c.tokens + 12.0 / c.span;
+  return 1.3 * for_each_step / 4 / kernels::kSliceChunks;
+}
+
 PieceCosts costs_of(const LinearProblem& problem, const StreamConfig& c) {
-  const double tokens = std::min<double>(c.tokens, static_cast<double>(problem.batch));
+  const double tokens = std::min<double>(c.tokens, static_cast<double>(problem.run_tokens()));
   // L2 sends 32 bytes at least, and L1 takes a clock for each line of 128 that a load touches.
   const double block_bytes = c.block_cols * problem.element_bytes();
-  const double lines =
-      c.tile_rows * (block_bytes > 64 ? 1 : 0.5) + tokens * std::max(1.0, 64 / block_bytes);
-  return {.l2_bytes = kernels::kChunkBytes * (c.tile_rows + tokens * (block_bytes < 32 ? 2 : 1)),
-          .shared_bytes = lines * rates::kSharedBytes / kernels::kSliceChunks,
-          .arithmetic_clocks = 16.0 * std::max(c.tokens, 16) * c.tile_rows / rates::kWgmmaFlop,
-          .issue_clocks = 0.38 * lines,
-          .wait_clocks = (715 + 9.7 * c.depth * (c.tile_rows + c.tokens)) /
-                         (c.slices * c.depth * kernels::kSliceChunks),
-          .start_clocks = 400,
-          .slices = c.slices,
-          .resident = resident_ctas(problem, c)};
+  const double w_chunks = 1.0 * c.tile_rows * chunk_bytes(c) / kernels::kChunkBytes;
+  const double lines = w_chunks * (block_bytes > 64 && !c.format.is_integer() ? 1 : 0.5) +
+                       tokens * std::max(1.0, 64 / block_bytes);
+  const double unpacking = c.format.is_integer() ? unpacking_clocks(c) : 0;
+  const double turn_clocks =
+      715 + 9.7 * c.depth * (w_chunks + c.tokens) + 4 * unpacking * c.depth * kernels::kSliceChunks;
+  const double chunks = c.tile_chunks();
+  return {
+      .l2_bytes = chunks * kernels::kChunkBytes * (w_chunks + tokens * (block_bytes < 32 ? 2 : 1)),
+      .shared_bytes = chunks * lines * rates::kSharedBytes / kernels::kSliceChunks,
+      .arithmetic_clocks = chunks * 16 * std::max(c.tokens, c.transposed() ? 8 : 16) * c.tile_rows /
+                           rates::kWgmmaFlop,
+      .issue_clocks = chunks * std::max(0.38 * lines, unpacking),
+      .wait_clocks = chunks * turn_clocks / (c.slices * c.depth * kernels::kSliceChunks),
+      .start_clocks = 400,
+      .slices = c.slices,
+      .resident = resident_ctas(problem, c)};
 }
 
 class StreamFamily final : public LinearFamily {
   std::string name() const override { return "stream"; }
   bool follows_row_order() const override { return true; }
   bool can_be_live() const override { return true; }
+  bool can_gate() const override { return true; }
+  bool takes_experts() const override { return true; }
+  bool reads(Quantization quantization) const override { return quantization != Quantization::fp8; }
 
   std::vector<Candidate> offer(const LinearProblem& problem, const Config& base) const override {
     const Shape block = problem.mask.block();
     const int chunk = kernels::kChunkBytes / problem.element_bytes();
-    if (!problem.has_tensor_cores() || block.cols % chunk != 0 ||
-        problem.mask.shape().cols % chunk != 0) {
+    if (!problem.has_tensor_cores() || block.cols % chunk != 0 || problem.shape().cols % chunk != 0)
       return {};
-    }
+    const kernels::WeightFormat format = problem.format();
     std::vector<Candidate> found;
-    for (int tile_rows = 8; tile_rows <= 64 && block.rows % tile_rows == 0; tile_rows *= 2) {
-      Cutter cutter = cutter_of_tiles(problem, {tile_rows, chunk});
+    for (int tile_rows = format.is_integer() ? format.strip_rows : 8;
+         tile_rows <= (format.is_integer() ? 128 : 64) && block.rows % tile_rows == 0;
+         tile_rows *= 2) {
+      std::map<int, Cutter> cutters;  // by the width of their tiles
       SearchSpace space(Config(base).set("tile_rows", tile_rows));
       space.vary("tokens", {8, 16, 32, 64});
-      space.vary("slices", {1, 2, 4, 8, 16, 32}).vary("depth", {1, 2, 4, 8});
+      space.vary("slices", {1, 2, 4, 8, 16, 32}).vary("depth", {1, 2, 4, 8, 16});
       space.vary("cluster", [&](const Config&) { return cluster_sizes(problem); });
       for (const Config& config : space.configs()) {
         const StreamConfig c = kernel_config(problem, config);
-        if (c.tokens <= std::max<i64>(8, problem.batch) &&
-            registers(c) <= std::min(220, 65536 / c.threads()) &&
-            c.shared_bytes() <= problem.target.shared_bytes / 2) {
-          offer_pieces(problem, config, shape_of(c), costs_of(problem, c), cutter, found);
-        }
+        if (!is_valid(problem, c)) continue;
+        if (!cutters.contains(c.tile_cols()))
+          cutters.emplace(c.tile_cols(), cutter_of_tiles(problem, {tile_rows, c.tile_cols()}));
+        offer_pieces(problem, config, shape_of(c), costs_of(problem, c), cutters.at(c.tile_cols()),
+                     found);
       }
     }
     return found;
@@ -89,12 +140,14 @@ class StreamFamily final : public LinearFamily {
     KernelBuilder kernel = start_pieces(problem, config, binding, "StreamConfig", shape_of(c));
     kernel.field("slices", c.slices);
     kernel.field("depth", c.depth);
+    kernel.field("span", c.span);
+    add_format(kernel, problem);
     KernelBuilder::Geometry geometry =
-        add_pieces(kernel, problem, config, shape_of(c),
-                   cutter_of_tiles(problem, {c.tile_rows, c.tile_cols()}),
-                   list_of_tiles(problem, c.tile_cols()));
+        add_tile_pieces(kernel, problem, config, shape_of(c), c.tile_cols());
     geometry.threads = c.threads();
     geometry.shared_bytes = c.shared_bytes();
+    // Unpacking would take all the registers that it is left.
+    if (c.format.is_integer()) geometry.ctas_per_sm = resident_ctas(problem, c);
     return std::move(kernel).finish(geometry);
   }
 };

@@ -96,7 +96,6 @@ class StripFamily final : public LinearFamily {
 
   Plan build(const LinearProblem& problem, const Config& config, Binding binding) const override {
     const StripConfig c = kernel_config(problem, config);
-    const Shape tile{c.tile_rows, c.tile_cols};
     KernelBuilder kernel = start_pieces(problem, config, binding, "StripConfig", shape_of(c));
     kernel.field("tile_cols", c.tile_cols);
     kernel.field("warpgroups", c.warpgroups);
@@ -105,8 +104,7 @@ class StripFamily final : public LinearFamily {
     kernel.field("stages", c.stages);
     kernel.field("direct", c.direct ? "true" : "false");
     KernelBuilder::Geometry geometry =
-        add_pieces(kernel, problem, config, shape_of(c), cutter_of_tiles(problem, tile),
-                   list_of_tiles(problem, c.tile_cols));
+        add_tile_pieces(kernel, problem, config, shape_of(c), c.tile_cols);
     add_transposition(kernel, problem);
     kernel.next_struct();
     add_x_maps(kernel, problem, {c.tokens, c.tile_cols});

@@ -8,6 +8,8 @@
 
 namespace kernels {
 
+using u8 = unsigned char;
+
 constexpr u32 kAllLanes = 0xffffffffU;
 
 INLINE int lane_id() { return threadIdx.x % kWarpSize; }

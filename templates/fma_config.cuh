@@ -15,6 +15,8 @@ struct FmaConfig {
   int lanes;          // that split a strip's stored columns; the warp's others take more tokens
   int vector;         // neighbouring columns that a lane loads at once
   int warps;          // of a CTA, one strip each
+  int experts = 0;
+  WeightFormat format = {};
   bool w_transposed;  // the values hold W^T
 
   constexpr int threads() const { return kWarpSize * warps; }

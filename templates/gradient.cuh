@@ -1,7 +1,7 @@
 // The operands of the weight gradient, and how its sums leave.
 #pragma once
 
-#include "templates/element.cuh"
+#include "templates/experts.cuh"
 #include "templates/outer_config.cuh"
 
 namespace kernels {
@@ -20,19 +20,29 @@ struct GradientOperands {
   i64 cols;
   i64 values;  // of dW, the spare blocks included
   const u32* counts;
+  const void* ends;
 };
 
-// A split's share of the tokens, in whole steps.
+// A split's share of the batch, or of an expert's run of it, in whole steps.
 struct TokenShare {
   i64 first;
   i64 steps;
+  i64 limit;  // where that run ends
 };
 
-template <int Splits, int Step>
-INLINE TokenShare share_of(i64 batch, int split) {
-  const i64 steps = (batch + Step - 1) / Step;
-  const i64 first = steps * split / Splits;
-  return {first * Step, steps * (split + 1) / Splits - first};
+// With experts, a whole warp calls this.
+template <GradientShape G, int Step>
+INLINE TokenShare share_of(const GradientOperands& operands, u32 expert, int split) {
+  i64 start = 0;
+  i64 limit = operands.batch;
+  if constexpr (G.experts > 0) {
+    const ExpertTokens run = ExpertRuns<G.experts>(operands.ends, operands.batch).run(expert);
+    start = run.first;
+    limit = run.end;
+  }
+  const i64 steps = (limit - start + Step - 1) / Step;
+  const i64 first = steps * split / G.splits;
+  return {start + first * Step, steps * (split + 1) / G.splits - first, limit};
 }
 
 // Writes `Runs` runs of `Size` neighbouring values of dW, the i-th at index(i). All old values are

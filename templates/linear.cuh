@@ -2,6 +2,8 @@
 #pragma once
 
 #include "templates/epilogue.cuh"
+#include "templates/experts.cuh"
+#include "templates/ptx/grid.cuh"
 
 namespace kernels {
 
@@ -19,10 +21,39 @@ struct LinearOperands {
   i64 rows;  // of W: the outputs of one token
   i64 cols;  // of W: the inputs of one token
   const u32* row_order;
+  const void* ends;
+  const void* x_scales;
+  i64 x_scales_stride;
+  i64 scales_offset;  // in bytes from `w`, and so is the next
+  i64 zero_points_offset;
 };
+
+template <class T>
+INLINE const T* weights_at(const LinearOperands& operands, i64 offset) {
+  return reinterpret_cast<const T*>(static_cast<const u8*>(operands.w) + offset);
+}
 
 // Tiles of tokens run along the grid's y, and go on along z where y would pass its limit.
 INLINE i64 token_tile() { return i64{blockIdx.z} * gridDim.y + blockIdx.y; }
+
+struct TokenTile {
+  i64 token;  // the first, which may lie past the batch
+  u32 expert;
+};
+
+// A whole warp calls this. With experts, it cuts the batch off where the tile ends.
+template <int Experts, int Tokens>
+INLINE TokenTile find_tokens(LinearOperands& operands) {
+  if constexpr (Experts == 0) {
+    return {token_tile() * Tokens, 0};
+  } else {
+    wait_for_previous_kernel();
+    const ExpertTokens tile = ExpertRuns<Experts>(operands.ends, operands.batch)
+                                  .template tile<Tokens>(static_cast<u32>(token_tile()));
+    operands.batch = tile.end;
+    return {tile.first, tile.expert};
+  }
+}
 
 template <Epilogue Parts>
 INLINE i64 output_of(const LinearOperands& operands, i64 row) {
@@ -36,7 +67,7 @@ INLINE i64 output_of(const LinearOperands& operands, i64 row) {
 }
 
 // `Size` neighbouring outputs of every `step`-th token from some token on, which must all lie
-// within Y.
+// within Y. A gated layer's sums come with the gate applied.
 template <Element E, Epilogue Parts, int Size>
 class OutputColumn {
  public:
@@ -63,7 +94,7 @@ class OutputColumn {
     Sum<E> finished[Size];
     UNROLL
     for (int i = 0; i < Size; ++i)
-      finished[i] = finish<E, Parts>(sums[i], bias_.at[i], residual.at[i]);
+      finished[i] = Parts.gated ? sums[i] : finish<E, Parts>(sums[i], bias_.at[i], residual.at[i]);
     store_rounded<E, Size>(y_, finished);
     y_ += y_step_;
   }

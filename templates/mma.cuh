@@ -2,6 +2,7 @@
 //
 // A CTA takes a tile of tokens and a piece of a tile row of W, and streams its stored tiles, each
 // with its columns of X, through a cp.async pipeline. Warps that split k add up in a fixed order.
+// In a gated layer, half of those slices take G's tiles, and half U's.
 #pragma once
 
 #include "templates/mma_config.cuh"
@@ -14,12 +15,13 @@ namespace kernels {
 template <MmaConfig C>
 class MmaCta {
  public:
+  // Without a gate, the two pieces are one.
   INLINE MmaCta(const LinearOperands& operands, const PieceTables& tables, const Piece& piece,
-                i64 token)
-      : operands_(operands), tables_(tables), piece_(piece), token_(token) {}
+                const Piece& up, i64 token)
+      : operands_(operands), tables_(tables), piece_(piece), up_(up), token_(token) {}
 
   INLINE void run() {
-    const int steps = (piece_.count + C.depth - 1) / C.depth;
+    const int steps = (max(piece_.count, up_.count) + kSideDepth - 1) / kSideDepth;
     look_up(0);
     wait_for_previous_kernel();
 #pragma unroll 1
@@ -32,7 +34,7 @@ class MmaCta {
       UNROLL
       for (int turn = 0; turn < C.depth / C.slices; ++turn) {
         const int index = turn * C.slices + slice();
-        if (step * C.depth + index < piece_.count) multiply(pair_offset(step, index));
+        if (in_piece(step, index) < count(index)) multiply(pair_offset(step, index));
       }
     }
     __syncthreads();
@@ -47,6 +49,8 @@ class MmaCta {
   static constexpr int kRowBytes = C.row_bytes();
   static constexpr u32 kPerBlock = C.block_cols / C.tile_cols;
   static constexpr TileShape kTile{C.tile_rows, C.tile_cols, C.w_transposed};
+  static constexpr int kSideSlices = C.slices / C.epilogue.sides();
+  static constexpr int kSideDepth = C.depth / C.epilogue.sides();
   static_assert(!C.w_transposed || (kValueBytes == 2 && C.tile_rows <= 64), "cannot transpose");
 
   static INLINE int warp() { return threadIdx.x / kWarpSize; }
@@ -57,13 +61,23 @@ class MmaCta {
     return (step % C.stages * C.depth + index) * C.pair_bytes();
   }
 
+  // Whose tile a stage has at `index`, and which.
+  static INLINE bool is_up(int index) {
+    return C.epilogue.gated && index % C.slices >= kSideSlices;
+  }
+  INLINE u32 first(int index) const { return is_up(index) ? up_.first : piece_.first; }
+  INLINE u32 count(int index) const { return is_up(index) ? up_.count : piece_.count; }
+  static INLINE int in_piece(int step, int index) {
+    return step * kSideDepth +
+           (C.epilogue.gated ? index / C.slices * kSideSlices + index % kSideSlices : index);
+  }
+
   // Table entries are fetched a step before their copies start.
   INLINE void look_up(int step) {
     UNROLL
     for (int i = 0; i < C.depth; ++i) {
-      const u32 index = step * C.depth + i;
-      if (index >= piece_.count) continue;
-      const u32 block = (piece_.first + index) / kPerBlock;
+      if (in_piece(step, i) >= count(i)) continue;
+      const u32 block = (first(i) + in_piece(step, i)) / kPerBlock;
       ahead_[i] = __ldg(tables_.list + block);
       if constexpr (C.w_transposed) blocks_ahead_[i] = __ldg(tables_.block_index + block);
     }
@@ -72,8 +86,11 @@ class MmaCta {
   INLINE void load_stage(int step) {
     UNROLL
     for (int i = 0; i < C.depth; ++i) {
-      if (step * C.depth + i >= piece_.count) break;
-      const u32 tile = piece_.first + step * C.depth + i;
+      if (in_piece(step, i) >= count(i)) {
+        if (C.epilogue.gated) continue;
+        break;
+      }
+      const u32 tile = first(i) + in_piece(step, i);
       const u32 inner = tile % kPerBlock * C.tile_cols;
       const u32 col = ahead_[i] * C.block_cols + inner;
       const Value* const x = static_cast<const Value*>(operands_.x) + token_ * operands_.x_stride;
@@ -81,12 +98,12 @@ class MmaCta {
           threadIdx.x, pair_offset(step, i), x + col, operands_.x_stride,
           tokens_from<C>(operands_, token_), static_cast<int>(operands_.cols - col));
       const u32 row = piece_.first_output % C.block_rows;
-      const i64 first = C.w_transposed
+      const i64 start = C.w_transposed
                             ? (i64{blocks_ahead_[i]} * C.block_cols + inner) * C.block_rows + row
                             : (i64{tile / kPerBlock} * C.block_rows + row) * C.block_cols + inner;
       copy_tile<kTile.value_rows(), kTile.value_cols(), 16 / kValueBytes, C.threads()>(
           threadIdx.x, pair_offset(step, i) + C.x_bytes(),
-          static_cast<const Value*>(operands_.w) + first,
+          static_cast<const Value*>(operands_.w) + start,
           C.w_transposed ? C.block_rows : C.block_cols, kTile.value_rows(), kTile.value_cols());
     }
     commit_copies();
@@ -134,6 +151,7 @@ class MmaCta {
   const LinearOperands& operands_;
   const PieceTables& tables_;
   const Piece piece_;
+  const Piece up_;
   const i64 token_;
   u32 ahead_[C.depth];
   u32 blocks_ahead_[C.depth];
@@ -141,12 +159,14 @@ class MmaCta {
 };
 
 template <MmaConfig C>
-INLINE void mma(const LinearOperands& operands, const PieceTables& tables) {
-  const i64 token = token_tile() * C.tokens;
-  const Piece piece = begin_piece(tables);
-  if (piece.count == 0 || token >= operands.batch)
-    return store_empty_rows<C>(operands, token, piece);
-  MmaCta<C>(operands, tables, piece, token).run();
+INLINE void mma(LinearOperands operands, const PieceTables& tables) {
+  const TokenTile tile = find_tokens<C.experts, C.tokens>(operands);
+  const u32 index = piece_index<C.epilogue>(tile.expert, 0);
+  const Piece piece = begin_piece(tables, index);
+  const Piece up = C.epilogue.gated ? begin_piece(tables, index + 1) : piece;
+  if ((piece.count | up.count) == 0 || tile.token >= operands.batch)
+    return store_empty_rows<C>(operands, tile.token, piece);
+  MmaCta<C>(operands, tables, piece, up, tile.token).run();
 }
 
 }  // namespace kernels

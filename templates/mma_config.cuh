@@ -21,6 +21,7 @@ struct MmaConfig {
   int slices;       // and along k, where they take the tiles in turn
   int depth;        // tiles in a stage, a multiple of `slices`
   int stages;
+  int experts = 0;
   bool w_transposed;  // the values hold W^T
 
   constexpr int threads() const { return kWarpSize * token_warps * row_warps * slices; }

@@ -12,6 +12,7 @@ struct GradientShape {
   int block_rows;
   int block_cols;
   int splits;
+  int experts = 0;
 
   constexpr i64 block_values() const { return i64{block_rows} * block_cols; }
 };
@@ -68,7 +69,8 @@ struct alignas(16) TilePair {
   constexpr bool hub_of_x() const { return word >> 24 != 0; }
 };
 
-// A thread takes a patch of one block. The table `blocks` has each block's row and column.
+// A thread takes a patch of one block. The table `blocks` has each block's row and column within
+// its part of W, and `block_experts` that part.
 struct OuterFmaConfig {
   static constexpr int kThreads = 128;
   Element element;

@@ -10,6 +10,7 @@ namespace kernels {
 
 struct OuterFmaTables {
   const u32* blocks;
+  const u32* block_experts;
 };
 
 template <OuterFmaConfig C>
@@ -19,7 +20,10 @@ INLINE void outer_fma(const GradientOperands& operands, const OuterFmaTables& ta
   if constexpr (kG.splits == 1) clear_spare_blocks<kG>(operands, C.kThreads);
   const i64 patch = i64{blockIdx.x} * C.kThreads + threadIdx.x;
   const i64 block = patch / C.patches();
-  if (block >= __ldg(operands.counts + kStoredBlocks)) return;
+  const bool stored = block < __ldg(operands.counts + kStoredBlocks);
+  const u32 expert = kG.experts > 0 && stored ? tables.block_experts[block] : 0;
+  const TokenShare share = share_of<kG, 1>(operands, expert, blockIdx.y);
+  if (!stored) return;
   const auto row_at = [&](int i) {
     return static_cast<int>(patch % C.patches() / C.patches_across()) + i * C.patches_down();
   };
@@ -37,7 +41,6 @@ INLINE void outer_fma(const GradientOperands& operands, const OuterFmaTables& ta
   UNROLL
   for (int j = 0; j < C.patch_cols; ++j) cols[j] = min(first_col + col_at(j), operands.cols - 1);
 
-  const TokenShare share = share_of<kG.splits, 1>(operands.batch, blockIdx.y);
   const Stored<kE>* x =
       static_cast<const Stored<kE>*>(operands.x) + share.first * operands.x_stride;
   const Stored<kE>* dy =

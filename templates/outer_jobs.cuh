@@ -7,6 +7,7 @@ namespace kernels {
 
 struct OuterTables {
   const u32* jobs;
+  const u32* job_experts;
 };
 
 // One split of one job.
@@ -16,6 +17,7 @@ struct OuterTask {
   int split;
   int first_token;
   int steps;
+  i64 token_limit;
 
   INLINE Panel panel(int index) const { return {__ldg(job + index)}; }
 
@@ -37,9 +39,10 @@ INLINE void for_each_task(const GradientOperands& operands, const OuterTables& t
 #pragma unroll 1
   for (u32 task = blockIdx.x; task < tasks; task += gridDim.x) {
     const int split = task % kSplits;
-    const TokenShare share = share_of<kSplits, C.tokens>(operands.batch, split);
+    const u32 expert = C.gradient.experts > 0 ? __ldg(tables.job_experts + task / kSplits) : 0;
+    const TokenShare share = share_of<C.gradient, C.tokens>(operands, expert, split);
     action(OuterTask<C>{tables.jobs + i64{task / kSplits} * C.job_words(), split,
-                        static_cast<int>(share.first), static_cast<int>(share.steps)});
+                        static_cast<int>(share.first), static_cast<int>(share.steps), share.limit});
   }
 }
 

@@ -49,7 +49,7 @@ class OuterMmaWarp {
 
   INLINE void load_stage(int step) const {
     const i64 token = task_.first_token + i64{step} * C.tokens;
-    const int tokens = static_cast<int>(min(operands_.batch - token, i64{C.tokens}));
+    const int tokens = static_cast<int>(min(task_.token_limit - token, i64{C.tokens}));
 #pragma unroll 1
     for (int place = warp(); place < C.panels && step < task_.steps; place += C.holders) {
       const Panel panel{from_lane(panel_.word, place)};

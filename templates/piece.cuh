@@ -14,15 +14,29 @@ struct PieceTables {
   const u32* block_index;  // where values that hold W^T have each block
 };
 
-// Lane i gets the i-th of the list's words for this CTA's piece.
-INLINE u32 load_head(const PieceTables& tables) {
-  return __ldg(tables.heads + i64{blockIdx.x} * kHeadWords + lane_id());
+// Each expert has as many pieces as the grid is wide. In a gated layer, a CTA has two: G's and U's
+// of the same outputs.
+template <Epilogue Parts>
+INLINE u32 piece_index(u32 expert, int side) {
+  return (expert * gridDim.x + blockIdx.x) * Parts.sides() + side;
 }
 
-INLINE Piece begin_piece(const PieceTables& tables) {
-  const uint4 words = __ldg(reinterpret_cast<const uint4*>(tables.pieces) + blockIdx.x);
+// Lane i gets the i-th of the list's words for this CTA's piece.
+INLINE u32 load_head(const PieceTables& tables, u32 index = blockIdx.x) {
+  return __ldg(tables.heads + i64{index} * kHeadWords + lane_id());
+}
+
+INLINE Piece begin_piece(const PieceTables& tables, u32 index = blockIdx.x) {
+  const uint4 words = __ldg(reinterpret_cast<const uint4*>(tables.pieces) + index);
   let_next_kernel_start();
   return {words.x, words.y, words.z, words.w};
+}
+
+// Whether the CTA has no products to compute. `piece` is the one at `index`.
+template <Epilogue Parts>
+INLINE bool has_no_work(const PieceTables& tables, u32 index, const Piece& piece) {
+  if constexpr (Parts.gated) return (piece.count | __ldg(tables.pieces + 4 * (index ^ 1) + 1)) == 0;
+  return piece.count == 0;
 }
 
 // `C` is a config with element, epilogue, tokens, y_vector and threads().

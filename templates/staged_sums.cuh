@@ -1,6 +1,7 @@
 // How a piece ends. The warps' sums, perhaps of different slices of k, meet in shared memory. The
 // parts of a row take its tokens in turn, and send each other the sums of those. All is added in a
-// fixed order, and leaves in coalesced stores.
+// fixed order, and leaves in coalesced stores. In a gated layer, the first half of the slices is
+// G's and the second U's, and no row is cut.
 //
 // Few warps run this, and only once, so every instruction adds to the kernel's time. Hence a thread
 // keeps to the same outputs, and only steps through the tokens.
@@ -107,11 +108,24 @@ class StagedSums {
     for (int i = 0; i < kSize; ++i) total.at[i] += term.at[i];
   }
 
-  static INLINE Sums of_all_slices(u32 token, u32 row) {
-    Sums total = *reinterpret_cast<const Sums*>(at(token, row));
+  static INLINE Sums of_side(int side, u32 token, u32 row) {
+    constexpr int kSlices = kRoom.slices / C.epilogue.sides();
+    Sums total = *reinterpret_cast<const Sums*>(at(side * kSlices * C.tokens + token, row));
     UNROLL
-    for (int slice = 1; slice < kRoom.slices; ++slice)
-      add(total, at(slice * C.tokens + token, row));
+    for (int slice = 1; slice < kSlices; ++slice)
+      add(total, at((side * kSlices + slice) * C.tokens + token, row));
+    return total;
+  }
+
+  static INLINE Sums of_all_slices(u32 token, u32 row) {
+    Sums total = of_side(0, token, row);
+    if constexpr (C.epilogue.gated) {
+      static_assert(kRoom.slices % 2 == 0 && kRoom.cluster == 1, "a gate needs both whole sums");
+      const Sums up = of_side(1, token, row);
+      UNROLL
+      for (int i = 0; i < kSize; ++i)
+        total.at[i] = gate<C.element, C.epilogue>(total.at[i], up.at[i]);
+    }
     return total;
   }
 

@@ -3,107 +3,175 @@
 //
 // A dot product does not care in which order k comes, as long as X and W agree. So a lane takes any
 // 16 neighbouring bytes of a row in one load, BSR values need no packing, and blocks as narrow
-// as 8 are gathered for free.
+// as 8 are gathered for free. Integer weights are unpacked on the way.
 #pragma once
 
-#include "templates/ptx/global.cuh"
 #include "templates/ptx/mma.cuh"
 #include "templates/staged_sums.cuh"
-#include "templates/stream_config.cuh"
+#include "templates/stream_weights.cuh"
 
 namespace kernels {
 
-// A lane's chunks of eight tokens each, and of eight rows each.
-template <Element E, int TokenHalves, int RowTiles>
-INLINE void multiply_chunks(float (&sums)[(TokenHalves + 1) / 2][RowTiles][4],
-                            const uint4 (&x)[TokenHalves], const uint4 (&w)[RowTiles]) {
-  UNROLL
-  for (int m = 0; m < TokenHalves; m += 2) {
-    const uint4 low = x[m];
-    const uint4 high = TokenHalves > 1 ? x[(m + 1) % TokenHalves] : uint4{};
-    UNROLL
-    for (int n = 0; n < RowTiles; ++n) {
-      mma_16x8<E>(sums[m / 2][n], {low.x, high.x, low.y, high.y}, w[n].x, w[n].y);
-      mma_16x8<E>(sums[m / 2][n], {low.z, high.z, low.w, high.w}, w[n].z, w[n].w);
+constexpr int common_divisor(int a, int b) { return b == 0 ? a : common_divisor(b, a % b); }
+
+// A warp's sums, in tiles of 16 lines of mma's A operand by 8 of B.
+template <StreamConfig C>
+class StreamSums {
+ public:
+  // A lane's chunks of eight tokens each, and of eight rows each.
+  INLINE void add(const uint4 (&x)[C.tokens / 8], const uint4 (&w)[C.tile_rows / 8]) {
+    if constexpr (C.transposed()) {
+      multiply(w, x);
+    } else {
+      multiply(x, w);
     }
   }
-}
+
+  INLINE void put(const StagedSums<C>& staged, int slice) const {
+    UNROLL
+    for (int i = 0; i < (kHalves + 1) / 2 * kEights; ++i) {
+      const int m = i / kEights;
+      const int n = i % kEights;
+      staged.put(sums_[m][n], slice, C.transposed() ? 8 * n : 16 * m,
+                 C.transposed() ? 16 * m : 8 * n);
+    }
+  }
+
+ private:
+  static constexpr int kHalves = (C.transposed() ? C.tile_rows : C.tokens) / 8;
+  static constexpr int kEights = (C.transposed() ? C.tokens : C.tile_rows) / 8;
+
+  INLINE void multiply(const uint4 (&a)[kHalves], const uint4 (&b)[kEights]) {
+    UNROLL
+    for (int m = 0; m < kHalves; m += 2) {
+      const uint4 low = a[m];
+      const uint4 high = kHalves > 1 ? a[(m + 1) % kHalves] : uint4{};
+      UNROLL
+      for (int n = 0; n < kEights; ++n) {
+        mma_16x8<C.element>(sums_[m / 2][n], {low.x, high.x, low.y, high.y}, b[n].x, b[n].y);
+        mma_16x8<C.element>(sums_[m / 2][n], {low.z, high.z, low.w, high.w}, b[n].z, b[n].w);
+      }
+    }
+  }
+
+  float sums_[(kHalves + 1) / 2][kEights][4] = {};
+};
+
+// A warp's way through a piece. In each turn it takes `depth` steps of a chunk for each lane.
+template <StreamConfig C>
+class StreamWarp {
+ public:
+  INLINE StreamWarp(const LinearOperands& operands, const PieceTables& tables, const Piece& piece,
+                    i64 token, int slice)
+      : tables_(tables),
+        weights_(operands, piece.first_output % C.block_rows + line()),
+        x_(settled(static_cast<const Value*>(operands.x) + (token + line()) * operands.x_stride)),
+        x_stride_(operands.x_stride),
+        tokens_(tokens_from<C>(operands, token)),
+        begin_(piece.first * C.tile_chunks()),
+        end_(begin_ + piece.count * C.tile_chunks()),
+        own_(begin_ + slice * kTurnChunks + lane_id() % kSliceChunks) {}
+
+  // Of a turn's weights and columns. The first turn finds most of these in `head`.
+  INLINE void start_loads(bool is_first, u32 head = 0) {
+    UNROLL
+    for (int i = 0; i < kSpans; ++i) weights_.load(from_w_[i], place(i), present(i));
+    UNROLL
+    for (int i = 0; i < kSpans; ++i) {
+      const u32 in_piece = place(i).block + place(i).later - begin_ / kPerBlock;
+      cols_[i] = is_first ? from_lane(head, in_piece) : 0;
+      if (present(i) && (!is_first || in_piece >= kHeadWords))
+        cols_[i] = __ldg(tables_.list + place(i).block + place(i).later);
+    }
+  }
+
+  INLINE void run(StreamSums<C>& sums) {
+#pragma unroll 1
+    while (has_turn()) {
+      uint4 from_x[C.depth][C.tokens / 8];
+      UNROLL
+      for (int step = 0; step < C.depth; ++step) load_x(from_x[step], step);
+      // Keeps the assembler from putting those loads off until the first codes have arrived.
+      if constexpr (C.format.is_integer()) __syncwarp();
+      UNROLL
+      for (int step = 0; step < C.depth; ++step) {
+        uint4 w[C.tile_rows / 8];
+        UNROLL
+        for (int n = 0; n < C.tile_rows / 8; ++n)
+          w[n] = from_w_[step / C.span].chunk(step % C.span, n);
+        sums.add(from_x[step], w);
+      }
+      own_ += C.slices / C.epilogue.sides() * kTurnChunks;
+      if (C.format.is_integer() && !has_turn()) break;
+      // This ends a turn instead of starting the next, or the assembler would move the loads of X,
+      // which must wait for their columns, in front of the loads of W.
+      start_loads(false);
+    }
+  }
+
+ private:
+  using Value = Stored<C.element>;
+  static constexpr u32 kPerBlock = C.block_cols / C.chunk_cols();
+  static constexpr int kTurnChunks = C.depth * kSliceChunks;
+  static constexpr int kSpans = C.depth / C.span;
+  static constexpr int kSpanChunks = C.span * kSliceChunks;
+  // Spans that lie so far apart are at the same place in their blocks. The compiler cannot see
+  // that.
+  static constexpr int kPeriod = kPerBlock / common_divisor(kPerBlock, kSpanChunks);
+
+  // This lane's row of W, and its token, among eight.
+  static INLINE int line() { return lane_id() / kSliceChunks; }
+
+  // Of this lane's first chunk in the turn's i-th span.
+  INLINE u32 chunk(int i) const { return own_ + i * kSpanChunks; }
+  INLINE bool has_turn() const { return own_ - lane_id() % kSliceChunks < end_; }
+  INLINE bool present(int i) const { return chunk(i) < end_; }
+  INLINE ChunkPlace place(int i) const {
+    const u32 like = chunk(i % kPeriod);
+    return {like / kPerBlock, i / kPeriod * (kPeriod * kSpanChunks / kPerBlock), like % kPerBlock};
+  }
+
+  INLINE void load_x(uint4 (&to)[C.tokens / 8], int step) const {
+    const int i = step / C.span;
+    const Value* const from =
+        settled(x_ + (cols_[i] * C.block_cols + place(i).chunk * C.chunk_cols())) +
+        step % C.span * kSliceChunks * C.chunk_cols();
+    UNROLL
+    for (int m = 0; m < C.tokens / 8; ++m)
+      to[m] = load_cached(from + m * 8 * x_stride_, present(i) && m * 8 + line() < tokens_);
+  }
+
+  const PieceTables& tables_;
+  const LaneWeights<C> weights_;
+  const Value* const x_;
+  const i64 x_stride_;
+  const int tokens_;
+  const u32 begin_;  // these three count chunks
+  const u32 end_;
+  u32 own_;
+  typename LaneWeights<C>::Span from_w_[kSpans];
+  u32 cols_[kSpans];
+};
 
 template <StreamConfig C>
-INLINE void stream(const LinearOperands& operands, const PieceTables& tables) {
-  using Value = Stored<C.element>;
-  constexpr int kRowTiles = C.tile_rows / 8;
-  constexpr int kTokenHalves = C.tokens / 8;
-  constexpr int kChunkCols = C.tile_cols();
-  constexpr u32 kPerBlock = C.block_cols / kChunkCols;
-  const i64 token = token_tile() * C.tokens;
-  const u32 head = load_head(tables);
-  const Piece piece = begin_piece(tables);
-  if (piece.count == 0 || token >= operands.batch)
-    return store_empty_rows<C>(operands, token, piece);
-  const u32 end = piece.first + piece.count;
+INLINE void stream(LinearOperands operands, const PieceTables& tables) {
+  constexpr int kSideSlices = C.slices / C.epilogue.sides();
+  const TokenTile tile = find_tokens<C.experts, C.tokens>(operands);
   const int slice = threadIdx.x / kWarpSize;
-  const int line = lane_id() / kSliceChunks;  // this lane's row of W, and its token, among eight
+  const int side = C.epilogue.gated ? slice / kSideSlices : 0;
+  const u32 index = piece_index<C.epilogue>(tile.expert, side);
+  const u32 head = load_head(tables, index);
+  const Piece piece = begin_piece(tables, index);
+  if (has_no_work<C.epilogue>(tables, index, piece) || tile.token >= operands.batch)
+    return store_empty_rows<C>(operands, tile.token, piece);
 
-  const Value* const w = static_cast<const Value*>(operands.w) +
-                         i64{piece.first_output % C.block_rows + line} * C.block_cols;
-  const Value* const x = static_cast<const Value*>(operands.x) + (token + line) * operands.x_stride;
-  const int tokens = tokens_from<C>(operands, token);
-
-  float sums[(kTokenHalves + 1) / 2][kRowTiles][4] = {};
-  constexpr int kTurnChunks = C.depth * kSliceChunks;
-  u32 first = piece.first + slice * kTurnChunks;
-  const auto chunk_at = [&](int i) { return first + i * kSliceChunks + lane_id() % kSliceChunks; };
-  uint4 from_w[C.depth][kRowTiles];
-  const auto load_w = [&] {
-    UNROLL
-    for (int i = 0; i < C.depth; ++i) {
-      const u32 chunk = chunk_at(i);
-      const Value* const from =
-          w + i64{chunk / kPerBlock} * C.block_rows * C.block_cols + chunk % kPerBlock * kChunkCols;
-      UNROLL
-      for (int n = 0; n < kRowTiles; ++n) {
-        from_w[i][n] = load_once(from + i64{n} * 8 * C.block_cols, chunk < end);
-      }
-    }
-  };
-  // This ends a turn instead of starting the next, or the assembler would move the loads of X,
-  // which must wait for their columns, in front of the loads of W.
-  u32 cols[C.depth];
-  const auto start_loads = [&](bool is_first) {
-    load_w();
-    UNROLL
-    for (int i = 0; i < C.depth; ++i) {
-      const u32 block = chunk_at(i) / kPerBlock;
-      const u32 in_piece = block - piece.first / kPerBlock;
-      cols[i] = is_first ? from_lane(head, in_piece) : 0;
-      if (chunk_at(i) < end && (!is_first || in_piece >= kHeadWords))
-        cols[i] = __ldg(tables.list + block);
-    }
-  };
-
-  start_loads(true);
-  const StagedSums<C> staged(operands, token, piece);
+  StreamWarp<C> warp(operands, tables, piece, tile.token, slice - side * kSideSlices);
+  warp.start_loads(true, head);
+  const StagedSums<C> staged(operands, tile.token, piece);
   wait_for_previous_kernel();
-#pragma unroll 1
-  while (first < end) {
-    uint4 from_x[C.depth][kTokenHalves];
-    UNROLL
-    for (int i = 0; i < C.depth; ++i) {
-      const u32 chunk = chunk_at(i);
-      const Value* const from = x + (cols[i] * C.block_cols + chunk % kPerBlock * kChunkCols);
-      UNROLL
-      for (int m = 0; m < kTokenHalves; ++m) {
-        from_x[i][m] =
-            load_cached(from + m * 8 * operands.x_stride, chunk < end && m * 8 + line < tokens);
-      }
-    }
-    UNROLL
-    for (int i = 0; i < C.depth; ++i) multiply_chunks<C.element>(sums, from_x[i], from_w[i]);
-    first += C.slices * kTurnChunks;
-    start_loads(false);
-  }
-  staged.put(sums, slice, 0, 0);
+  StreamSums<C> sums;
+  warp.run(sums);
+  sums.put(staged, slice);
   staged.store();
 }
 

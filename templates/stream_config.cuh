@@ -1,11 +1,12 @@
-// The stream kernel's config. Its pieces count chunks, along the BSR values of a row of W.
+// The stream kernel's config. Its pieces count chunks, or whole spans of them, along the BSR values
+// of a row of W.
 #pragma once
 
 #include "templates/piece_config.cuh"
 
 namespace kernels {
 
-constexpr int kChunkBytes = 16;  // that a lane loads at once
+constexpr int kChunkBytes = 16;  // of X, that a lane loads at once
 constexpr int kSliceChunks = 4;  // that a warp multiplies at once
 
 struct StreamConfig {
@@ -19,10 +20,17 @@ struct StreamConfig {
   int y_vector;  // elements that the alignment of Y, the bias and the residual lets move at once
   int slices;    // warps, which split the stored columns
   int depth;     // loads that a lane has under way for each of its rows
+  int span = 1;  // of those, how many share a block and a scale
+  int experts = 0;
+  WeightFormat format = {};
 
   constexpr int threads() const { return kWarpSize * slices; }
-  constexpr int tile_cols() const { return kChunkBytes / bytes_of(element); }
-  constexpr Staging staging() const { return {tile_rows, tokens, slices, cluster}; }
+  constexpr int chunk_cols() const { return kChunkBytes / bytes_of(element); }
+  constexpr int tile_chunks() const { return span > 1 ? span * kSliceChunks : 1; }
+  constexpr int tile_cols() const { return tile_chunks() * chunk_cols(); }
+  // W is then mma's A operand, so that eight tokens waste none of its products.
+  constexpr bool transposed() const { return format.is_integer() && tile_rows >= 16; }
+  constexpr Staging staging() const { return {tile_rows, tokens, slices, cluster, transposed()}; }
   constexpr int shared_bytes() const { return staging().bytes(); }
 };
 

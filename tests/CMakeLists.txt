@@ -3,6 +3,7 @@ find_package(Catch2 REQUIRED)
 add_library(maskforge_test_support STATIC
   cpu/programs.cpp
   simulator/device.cpp
+  simulator/factors.cpp
   simulator/kernel_text.cpp
   simulator/outer.cpp
   simulator/panel.cpp
@@ -12,7 +13,8 @@ add_library(maskforge_test_support STATIC
   support/needs.cpp
   support/problems.cpp
   support/scratch.cpp
-  support/training.cpp)
+  support/training.cpp
+  support/variants.cpp)
 target_include_directories(maskforge_test_support PUBLIC ${CMAKE_CURRENT_SOURCE_DIR})
 target_link_libraries(maskforge_test_support PUBLIC maskforge_runtime)
 

@@ -12,7 +12,8 @@ using kernels::OuterConfig;
 // a node pairs up the tiles that are left to it, and passes an odd one on to its parent.
 class JobWriter {
  public:
-  JobWriter(const TileGraph& graph, const TileJob& job, std::span<u32> words) : words_(words) {
+  JobWriter(const TileGraph& graph, const TileJob& job, u32 first_place, std::span<u32> words)
+      : words_(words) {
     std::vector<i32> nodes;
     const auto place_of = [&](i32 node) {
       const auto place = static_cast<u32>(std::ranges::find(nodes, node) - nodes.begin());
@@ -25,7 +26,7 @@ class JobWriter {
     };
     for (const i32 index : job) {
       const TileGraph::Edge& edge = graph.edges[index];
-      tiles_.push_back({place_of(edge.row), place_of(edge.col), edge.place});
+      tiles_.push_back({place_of(edge.row), place_of(edge.col), first_place + edge.place});
     }
   }
 
@@ -99,6 +100,31 @@ double tiles_within(const GradientProblem& problem, int side, double panels) {
   return wholes <= 2 ? panels * panels / 4 : blocks * unit * unit;
 }
 
+struct Jobs {
+  std::vector<u32> words;
+  std::vector<u32> parts;  // of W, one for each job
+};
+
+// No job spans two parts, since they have different tokens.
+Jobs jobs_of(const GradientProblem& problem, const OuterConfig& c, const JobLimits& limits,
+             i64 at_once) {
+  const std::vector<Mask> parts = problem.operation.masks();
+  Jobs all;
+  const i64 share = std::max<i64>(1, at_once / std::ssize(parts));
+  i64 blocks = 0;
+  for (u32 part = 0; part < parts.size(); ++part) {
+    const TileGraph graph(parts[part], c.side);
+    const auto first_place = static_cast<u32>(blocks * c.gradient.block_values() / c.side);
+    for (const TileJob& job : cover_tiles(graph, limits, share)) {
+      all.words.resize(all.words.size() + c.job_words());
+      JobWriter(graph, job, first_place, std::span(all.words).last(c.job_words())).write();
+      all.parts.push_back(part);
+    }
+    blocks += parts[part].blocks();
+  }
+  return all;
+}
+
 }  // namespace
 
 OuterConfig outer_config(const GradientProblem& problem, const Config& config) {
@@ -127,7 +153,7 @@ void offer_outer(const GradientProblem& problem, const Config& config, const Out
   while (panels < c.panels && tiles_within(problem, c.side, panels) < all / waves / at_once)
     ++panels;
   const double steps =
-      std::ceil(static_cast<double>(ceil_div(problem.batch, c.tokens)) / c.gradient.splits);
+      std::ceil(static_cast<double>(ceil_div(problem.run_tokens(), c.tokens)) / c.gradient.splits);
   const double sharing =
       std::min<double>(costs.resident, std::ceil(all / pairs / 2 / at_once * costs.resident));
   const double per_clock_us = sharing * waves * steps * c.tokens / rates::kClocksPerUs;
@@ -139,7 +165,8 @@ void offer_outer(const GradientProblem& problem, const Config& config, const Out
       .latency_us =
           rates::kLaunchUs +
           waves * (steps * costs.step_clocks + 3000 + 50 * c.pairs * c.side) / rates::kClocksPerUs,
-      .l2_bytes = waves * at_once * panels * static_cast<double>(problem.batch) * 2 * c.side};
+      .l2_bytes =
+          waves * at_once * panels * static_cast<double>(problem.run_tokens()) * 2 * c.side};
   found.push_back(estimated(problem, config, limits));
   found.back().universal = c.vector == 1;
 }
@@ -148,15 +175,13 @@ KernelBuilder::Geometry add_jobs(KernelBuilder& kernel, const GradientProblem& p
                                  const OuterConfig& c, const OuterCosts& costs) {
   const JobLimits limits{c.panels, c.holders * c.pairs, costs.panel_clocks, costs.pair_clocks};
   const i64 at_once = jobs_at_once(problem, c, costs);
-  const TileGraph graph(problem.mask, c.side);
-  const std::vector<TileJob> jobs = cover_tiles(graph, limits, at_once);
+  Jobs jobs = jobs_of(problem, c, limits, at_once);
   const i64 room =
-      most_jobs(tiles_in(problem, problem.operation.capacity(), c.side), limits, at_once);
-  std::vector<u32> words(jobs.size() * c.job_words());
-  for (std::size_t i = 0; i < jobs.size(); ++i)
-    JobWriter(graph, jobs[i], std::span(words).subspan(i * c.job_words(), c.job_words())).write();
+      problem.experts() > 0
+          ? std::ssize(jobs.parts)
+          : most_jobs(tiles_in(problem, problem.operation.capacity(), c.side), limits, at_once);
 
-  start_gradient(kernel, "OuterConfig", problem, c.gradient, std::ssize(jobs));
+  start_gradient(kernel, "OuterConfig", problem, c.gradient, std::ssize(jobs.parts));
   kernel.field("side", c.side);
   kernel.field("panels", c.panels);
   kernel.field("holders", c.holders);
@@ -164,7 +189,8 @@ KernelBuilder::Geometry add_jobs(KernelBuilder& kernel, const GradientProblem& p
   kernel.field("tokens", c.tokens);
   kernel.field("stages", c.stages);
   kernel.field("vector", c.vector);
-  kernel.table("jobs", padded(std::move(words), room * c.job_words()));
+  kernel.table("jobs", padded(std::move(jobs.words), room * c.job_words()));
+  if (problem.experts() > 0) kernel.table("job_experts", std::move(jobs.parts));
   kernel.next_struct();
   for (const auto& [buffer, stride] : {std::pair{WeightGradient::kX, WeightGradient::kXStride},
                                        {WeightGradient::kDy, WeightGradient::kDyStride}}) {

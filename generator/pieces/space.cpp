@@ -31,7 +31,7 @@ double in_waves(double share) { return std::max(1.0, share + 0.7 * (std::ceil(sh
 void estimate(const LinearProblem& problem, const PieceShape& shape, const PieceCosts& costs,
               const Cutter::Summary& pieces, int cluster, Candidate& candidate) {
   using rates::kClocksPerUs;
-  const auto token_tiles = static_cast<double>(ceil_div(problem.batch, shape.tokens));
+  const double token_tiles = problem.run_tiles(shape.tokens);
   const auto sms = static_cast<double>(processors_for(problem, cluster));
   const double units = token_tiles * static_cast<double>(pieces.units);
   const double ctas = std::max(1.0, token_tiles * static_cast<double>(pieces.ctas));
@@ -40,7 +40,7 @@ void estimate(const LinearProblem& problem, const PieceShape& shape, const Piece
       token_tiles * empty_outputs /
       static_cast<double>(empty_piece_outputs(problem, shape, pieces.empty_outputs));
   const double outputs =
-      static_cast<double>(std::min<i64>(shape.tokens, problem.batch) * shape.tile_rows);
+      static_cast<double>(std::min<i64>(shape.tokens, problem.run_tokens()) * shape.tile_rows);
 
   const double unit = rates::overlapped(
       rates::overlapped(costs.l2_bytes / 75, 0.8 * costs.shared_bytes / rates::kSharedBytes),
@@ -51,7 +51,8 @@ void estimate(const LinearProblem& problem, const PieceShape& shape, const Piece
       outputs * (0.075 * costs.slices + (cluster > 1 ? 0.15 : 0) + (shape.y_vector < 4 ? 0.2 : 0));
   const double busy =
       in_waves(ctas / sms) * (units / ctas * unit + end) +
-      (empty_ctas * kCtaClocks + 0.18 * empty_outputs * static_cast<double>(problem.batch)) / sms;
+      (empty_ctas * kCtaClocks + 0.18 * empty_outputs * static_cast<double>(problem.run_tokens())) /
+          sms;
 
   const auto duration = [&](double length) {
     return costs.start_clocks + length * rates::overlapped(costs.wait_clocks, unit) + end +
@@ -74,23 +75,103 @@ void estimate(const LinearProblem& problem, const PieceShape& shape, const Piece
       .l2_bytes = units * costs.l2_bytes};
 }
 
+// The tile rows of the parts of W.
+class TileRows {
+ public:
+  TileRows(const LinearProblem& problem, Shape tile)
+      : problem_(problem), tiling_(problem.mask, tile) {}
+
+  WorkRow row(int run, int side, i64 output) const {
+    const Mask& mask = problem_.mask;
+    const Shape tile = tiling_.tile();
+    const i64 part = run * problem_.sides() + side;
+    const i64 stacked = part * problem_.part_block_rows() * mask.block().rows + output;
+    return {mask.row_start()[stacked / mask.block().rows] * (mask.block().cols / tile.cols),
+            tiling_.length(stacked / tile.rows), output,
+            std::min(tile.rows, problem_.shape().rows - output)};
+  }
+
+  // Each run's outputs follow those of the one before.
+  Cutter cutter(int first_run, int runs) const {
+    const i64 outputs = problem_.shape().rows;
+    std::vector<WorkRow> rows;
+    for (int run = 0; run < runs; ++run) {
+      for (i64 output = 0; output < outputs; output += tiling_.tile().rows) {
+        rows.push_back(row(first_run + run, 0, output));
+        if (problem_.options().gated) rows.back().count += row(first_run + run, 1, output).count;
+        rows.back().first_output += run * outputs;
+      }
+    }
+    return Cutter(rows);
+  }
+
+ private:
+  const LinearProblem& problem_;
+  Tiling tiling_;
+};
+
+constexpr i64 kPieceWords = 4;
+
+void pad_pieces(std::vector<u32>& words, i64 pieces) {
+  while (std::ssize(words) < pieces * kPieceWords)
+    words.insert(words.end(), {0, 0, 0, kernels::Piece::word_of(0, 0, 1)});
+}
+
+std::vector<u32> piece_table(const LinearProblem& problem, const Config& config,
+                             const PieceShape& shape, const Cutter& cutter) {
+  std::vector<u32> words = cutter.table(
+      rule_of(problem, shape.tokens, config.number("cluster"), config.number("ctas_per_sm")),
+      empty_piece_outputs(problem, shape, cutter.empty_outputs()));
+  if (problem.is_live()) pad_pieces(words, ceil_div(problem.shape().rows, shape.tile_rows));
+  return words;
+}
+
+// Makes two of each of a gated layer's pieces, as kernels::piece_index() expects.
+std::vector<u32> with_both_sides(const std::vector<u32>& words, const TileRows& rows, int run) {
+  std::vector<u32> both;
+  for (std::size_t i = 0; i < words.size(); i += kPieceWords) {
+    const kernels::Piece piece{words[i], words[i + 1], words[i + 2], words[i + 3]};
+    for (int side = 0; side < 2; ++side) {
+      const WorkRow row = piece.count > 0 ? rows.row(run, side, piece.first_output) : WorkRow{};
+      both.insert(both.end(), {static_cast<u32>(row.first), static_cast<u32>(row.count),
+                               piece.first_output, piece.word});
+    }
+  }
+  return both;
+}
+
+KernelBuilder::Geometry add_tables(KernelBuilder& kernel, const LinearProblem& problem,
+                                   const Config& config, const PieceShape& shape,
+                                   std::vector<u32> pieces, PieceList list) {
+  const i64 count = std::ssize(pieces) / kPieceWords;
+  std::vector<u32> heads(count * list.head_words);
+  for (i64 i = 0; i < count; ++i) {
+    const auto rest =
+        std::span(list.table).subspan(pieces[kPieceWords * i] / list.units * list.words);
+    std::ranges::copy(rest.first(std::min(list.head_words, std::ssize(rest))),
+                      heads.begin() + i * list.head_words);
+  }
+  add_linear_operands(kernel, problem);
+  kernel.table("pieces", std::move(pieces));
+  kernel.table("list", std::move(list.table));
+  if (list.head_words > 0) kernel.table("heads", std::move(heads));
+  require_alignment(kernel, problem, shape.x_vector, shape.y_vector);
+  return {.grid = token_grid(count / problem.options().parts(), shape.tokens, problem.runs()),
+          .cluster = config.number("cluster")};
+}
+
 }  // namespace
 
 Cutter cutter_of_tiles(const LinearProblem& problem, Shape tile) {
-  const Mask& mask = problem.mask;
-  const Tiling tiling(mask, tile);
-  std::vector<WorkRow> rows;
-  for (i64 row = 0; row < tiling.rows(); ++row) {
-    const i64 output = row * tile.rows;
-    rows.push_back({mask.row_start()[output / mask.block().rows] * (mask.block().cols / tile.cols),
-                    tiling.length(row), output, std::min(tile.rows, mask.shape().rows - output)});
-  }
-  return Cutter(rows);
+  return TileRows(problem, tile).cutter(0, problem.runs());
 }
 
 std::vector<int> cluster_sizes(const LinearProblem& problem) {
-  // A live grid has a CTA for each row, whatever the mask.
-  if (problem.target.capability() < 90 || problem.is_live()) return {1};
+  // A live grid has a CTA for each row, whatever the mask. A gate needs whole sums, and experts
+  // have CTAs enough.
+  const LinearParameters& options = problem.options();
+  if (problem.target.capability() < 90 || problem.is_live() || options.gated || options.experts > 0)
+    return {1};
   return {1, 2, 4, kernels::kMaxCluster};
 }
 
@@ -125,30 +206,30 @@ KernelBuilder start_pieces(const LinearProblem& problem, const Config& config, B
 KernelBuilder::Geometry add_pieces(KernelBuilder& kernel, const LinearProblem& problem,
                                    const Config& config, const PieceShape& shape,
                                    const Cutter& cutter, PieceList list) {
-  const int cluster = config.number("cluster");
-  std::vector<u32> pieces =
-      cutter.table(rule_of(problem, shape.tokens, cluster, config.number("ctas_per_sm")),
-                   empty_piece_outputs(problem, shape, cutter.empty_outputs()));
-  while (problem.is_live() &&
-         std::ssize(pieces) / 4 < ceil_div(problem.mask.shape().rows, shape.tile_rows))
-    pieces.insert(pieces.end(), {0, 0, 0, kernels::Piece::word_of(0, 0, 1)});
-  const i64 ctas = std::ssize(pieces) / 4;
-  std::vector<u32> heads(ctas * list.head_words);
-  for (i64 cta = 0; cta < ctas; ++cta) {
-    const auto rest = std::span(list.table).subspan(pieces[4 * cta] / list.units * list.words);
-    std::ranges::copy(rest.first(std::min(list.head_words, std::ssize(rest))),
-                      heads.begin() + cta * list.head_words);
-  }
-  add_linear_operands(kernel, problem);
-  kernel.table("pieces", std::move(pieces));
-  kernel.table("list", std::move(list.table));
-  if (list.head_words > 0) kernel.table("heads", std::move(heads));
-  require_alignment(kernel, problem, shape.x_vector, shape.y_vector);
-  return {.grid = token_grid(ctas, shape.tokens), .cluster = cluster};
+  return add_tables(kernel, problem, config, shape, piece_table(problem, config, shape, cutter),
+                    std::move(list));
 }
 
-PieceList list_of_tiles(const LinearProblem& problem, i64 tile_cols) {
-  return {block_table(problem, problem.mask.columns()), problem.mask.block().cols / tile_cols};
+KernelBuilder::Geometry add_tile_pieces(KernelBuilder& kernel, const LinearProblem& problem,
+                                        const Config& config, const PieceShape& shape,
+                                        i64 tile_cols, i64 head_words) {
+  const TileRows rows(problem, {shape.tile_rows, tile_cols});
+  std::vector<std::vector<u32>> tables;
+  i64 longest = 0;
+  for (int run = 0; run < problem.runs(); ++run) {
+    tables.push_back(piece_table(problem, config, shape, rows.cutter(run, 1)));
+    if (problem.options().gated) tables.back() = with_both_sides(tables.back(), rows, run);
+    longest = std::max(longest, std::ssize(tables.back()) / kPieceWords);
+  }
+  std::vector<u32> pieces;
+  for (std::vector<u32>& table : tables) {
+    pad_pieces(table, longest);
+    pieces.insert(pieces.end(), table.begin(), table.end());
+  }
+  return add_tables(kernel, problem, config, shape, std::move(pieces),
+                    {.table = block_table(problem, problem.mask.columns()),
+                     .units = problem.mask.block().cols / tile_cols,
+                     .head_words = head_words});
 }
 
 }  // namespace maskforge

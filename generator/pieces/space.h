@@ -37,10 +37,8 @@ struct PieceList {
   i64 head_words = kernels::kHeadWords;  // none, if the kernel reads no heads
 };
 
-// The mask's columns, for units that are tiles of that width.
-PieceList list_of_tiles(const LinearProblem& problem, i64 tile_cols);
-
-// The tile rows of the mask. Units are its tiles, in the order of the BSR values.
+// The tile rows of the mask. Units are its tiles, in the order of the BSR values. A gated layer's
+// rows have the tiles of both sides.
 Cutter cutter_of_tiles(const LinearProblem& problem, Shape tile);
 
 // The values of the knob `cluster`.
@@ -58,5 +56,10 @@ KernelBuilder start_pieces(const LinearProblem& problem, const Config& config, B
 KernelBuilder::Geometry add_pieces(KernelBuilder& kernel, const LinearProblem& problem,
                                    const Config& config, const PieceShape& shape,
                                    const Cutter& cutter, PieceList list);
+
+// The same for the cutter and the list of tiles. Only this one takes gates and experts.
+KernelBuilder::Geometry add_tile_pieces(KernelBuilder& kernel, const LinearProblem& problem,
+                                        const Config& config, const PieceShape& shape,
+                                        i64 tile_cols, i64 head_words = kernels::kHeadWords);
 
 }  // namespace maskforge

@@ -17,12 +17,6 @@ struct Case {
   std::future<Program> program;
 };
 
-bool is_offered(const std::string& family, const Target& target) {
-  if (family == "panel" || family == "strip" || family == "gather" || family == "outer")
-    return target.arch == "sm_90a";
-  return family.ends_with("fma") || target.capability() >= 80;
-}
-
 // The family's best guess in plain BSR.
 Program best_program(const Device& device, const std::string& family, const Problem& problem) {
   for (const Candidate& each : all_candidates(problem, device.target())) {

@@ -67,6 +67,7 @@ class SimulatedExecutable final : public Executable {
         {"mma", interpret_mma},
         {"cublas", interpret_finish},
         {"fma", interpret_fma},
+        {"fp8_output", interpret_fp8_output},
         {"outer", interpret_outer},
         {"outer_mma", interpret_outer},
         {"outer_fma", interpret_outer_fma},

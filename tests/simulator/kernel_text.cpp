@@ -3,6 +3,7 @@
 #include <sstream>
 
 #include "problem/dtype.h"
+#include "problem/experts.h"
 #include "problem/linear_reference.h"
 
 namespace maskforge::test {
@@ -38,6 +39,7 @@ KernelText::KernelText(std::string_view source, const Plan& plan, const KernelLa
     activation_ = parse_name<Activation>(between(epilogue, "Activation::", ","));
     bias_ = between(epilogue, ".bias = ", ",") == "true";
     residual_ = between(epilogue, ".residual = ", ",") == "true";
+    gated_ = epilogue.find(".gated = true") != std::string::npos;
     order_rows_ = std::stoi(between(epilogue, ".order_rows = ", "}"));
   }
 
@@ -107,14 +109,21 @@ Shape KernelText::box(const std::string& name) const {
 
 double KernelText::activate(double sum) const { return maskforge::activate(activation_, sum); }
 
-void KernelText::store_output(i64 token, i64 row, double sum) const {
+void KernelText::store_output(i64 token, i64 row, double sum, double up) const {
   if (token >= number("batch") || row >= number("rows")) return;
+  if (gated_) return store("y", token * number("y_stride") + row, activate(sum) * up);
   if (order_rows_ > 0)
     row = table("row_order").at(row / order_rows_) * order_rows_ + row % order_rows_;
   store("y", token * number("y_stride") + row,
         finish(
             sum, [&] { return load("bias", row); },
             [&] { return load("residual", token * number("residual_stride") + row); }));
+}
+
+std::vector<Range> KernelText::runs(int experts) const {
+  if (experts == 0) return {{0, number("batch")}};
+  return runs_of({static_cast<const i32*>(pointer("ends")), static_cast<std::size_t>(experts)},
+                 number("batch"));
 }
 
 }  // namespace maskforge::test

@@ -15,12 +15,15 @@ class KernelText {
   i64 grid(int axis) const { return launch_.grid.at(axis).in(call_); }
 
   int field(const std::string& name) const { return std::stoi(fields_.at(name)); }
+  bool has_field(const std::string& name) const { return fields_.contains(name); }
   bool field_is(const std::string& name, std::string_view value) const {
     return fields_.contains(name) && fields_.at(name) == value;
   }
   std::string member(const std::string& field, const std::string& name) const;
 
   int element_bytes() const;
+  DType dtype() const { return dtype_; }
+  int sides() const { return gated_ ? 2 : 1; }
   i64 order_rows() const { return order_rows_; }
   bool has_bias() const { return bias_; }
 
@@ -43,8 +46,11 @@ class KernelText {
     return activate(sum + (bias_ ? bias() : 0)) + (residual_ ? residual() : 0);
   }
 
-  // kernels::store_outputs.
-  void store_output(i64 token, i64 row, double sum) const;
+  // kernels::store_outputs. Only a gated layer has the second sum.
+  void store_output(i64 token, i64 row, double sum, double up = 0) const;
+
+  // The tokens of each expert, or without experts, the batch.
+  std::vector<Range> runs(int experts) const;
 
  private:
   double activate(double sum) const;
@@ -61,6 +67,7 @@ class KernelText {
   Activation activation_ = Activation::none;
   bool bias_ = false;
   bool residual_ = false;
+  bool gated_ = false;
   i64 order_rows_ = 0;
 };
 
@@ -75,6 +82,7 @@ void interpret_gather(const KernelText& kernel);
 void interpret_stream(const KernelText& kernel);
 void interpret_mma(const KernelText& kernel);
 void interpret_finish(const KernelText& kernel);
+void interpret_fp8_output(const KernelText& kernel);
 void interpret_fma(const KernelText& kernel);
 void interpret_outer(const KernelText& kernel);
 void interpret_outer_fma(const KernelText& kernel);

@@ -13,16 +13,21 @@ class Gradient {
       : kernel_(kernel),
         result_(
             parse_name<DType>(kernel.member("gradient", "result").substr(std::size("Element:")))),
+        runs_(kernel.runs(static_cast<int>(number("experts")))),
         sum_(result_ == DType::f64 ? DType::f64 : DType::f32),
         block{number("block_rows"), number("block_cols")},
         splits(number("splits")),
         stored(kernel.table("counts").at(kernels::kStoredBlocks) * block.rows * block.cols) {}
 
-  // A column of X or dY over a split's tokens, which are cut at multiples of `step`.
-  std::vector<double> column(bool of_x, i64 col, i64 split, i64 step) const {
-    const i64 batch = kernel_.number("batch");
+  // The tokens of a job or a block, whose expert is in that table.
+  Range run(const std::string& table, i64 index) const {
+    return runs_.at(number("experts") > 0 ? kernel_.table(table).at(index) : 0);
+  }
+
+  // A column of X or dY over a split's share of the run, which is cut at multiples of `step`.
+  std::vector<double> column(bool of_x, i64 col, Range run, i64 split, i64 step) const {
     const auto token_at = [&](i64 i) {
-      return std::min(batch, ceil_div(batch, step) * i / splits * step);
+      return std::min(run.end, run.begin + ceil_div(run.end - run.begin, step) * i / splits * step);
     };
     const std::string name = of_x ? "x" : "dy";
     const i64 stride = kernel_.number(name + "_stride");
@@ -65,6 +70,7 @@ class Gradient {
 
   const KernelText& kernel_;
   DType result_;
+  std::vector<Range> runs_;
   DType sum_;
 
  public:
@@ -74,13 +80,13 @@ class Gradient {
 };
 
 void run_job(const KernelText& kernel, const Gradient& gradient, const kernels::OuterConfig& c,
-             std::span<const u32> job, i64 split) {
+             std::span<const u32> job, Range run, i64 split) {
   std::vector<std::vector<double>> columns;
   for (int place = 0; place < c.panels && job[place] != kernels::Panel::kNone; ++place) {
     const kernels::Panel panel{job[place]};
     for (int i = 0; i < c.side; ++i)
-      columns.push_back(
-          gradient.column(panel.of_x(), panel.index() * c.side + i, split, kernel.field("tokens")));
+      columns.push_back(gradient.column(panel.of_x(), panel.index() * c.side + i, run, split,
+                                        kernel.field("tokens")));
   }
   bool ended = false;
   for (auto words = job.subspan(kernels::kWarpSize); !words.empty(); words = words.subspan(4)) {
@@ -119,7 +125,7 @@ void interpret_outer(const KernelText& kernel) {
   for (i64 task = 0; task < jobs * gradient.splits; ++task) {
     run_job(kernel, gradient, c,
             words.subspan(task / gradient.splits * c.job_words(), c.job_words()),
-            task % gradient.splits);
+            gradient.run("job_experts", task / gradient.splits), task % gradient.splits);
   }
   if (gradient.splits == 1) gradient.clear_spare_blocks();
 }
@@ -133,11 +139,12 @@ void interpret_outer_fma(const KernelText& kernel) {
   const std::vector<u32>& blocks = kernel.table("blocks");
   for (i64 split = 0; split < kernel.grid(1); ++split) {
     for (i64 block = 0; block < std::min(reached, gradient.stored / (rows * cols)); ++block) {
+      const Range run = gradient.run("block_experts", block);
       std::vector<std::vector<double>> x;
       for (i64 col = 0; col < cols; ++col)
-        x.push_back(gradient.column(true, blocks.at(2 * block + 1) * cols + col, split, 1));
+        x.push_back(gradient.column(true, blocks.at(2 * block + 1) * cols + col, run, split, 1));
       for (i64 row = 0; row < rows; ++row) {
-        const auto dy = gradient.column(false, blocks.at(2 * block) * rows + row, split, 1);
+        const auto dy = gradient.column(false, blocks.at(2 * block) * rows + row, run, split, 1);
         for (i64 col = 0; col < cols; ++col)
           gradient.write_share(split, (block * rows + row) * cols + col, dy, x[col]);
       }

@@ -2,7 +2,7 @@
 
 #include <bit>
 
-#include "simulator/kernel_text.h"
+#include "simulator/factors.h"
 #include "templates/fma_config.cuh"
 #include "templates/gather_config.cuh"
 #include "templates/stream_config.cuh"
@@ -10,64 +10,69 @@
 namespace maskforge::test {
 namespace {
 
-// One row of W as (column, value).
-using Terms = std::vector<std::pair<i64, double>>;
+// Each side's row of W.
+using Sides = std::array<Terms, 2>;
 
-// `length` values of a block's row, from column `inner` of the block on, which is `col` of X.
-void add_run(const KernelText& kernel, i64 col, i64 index, i64 row, i64 inner, i64 length,
-             Terms& terms) {
-  const Shape block{kernel.field("block_rows"), kernel.field("block_cols")};
-  const bool transposed = kernel.field_is("w_transposed", "true");
-  const i64 first =
-      transposed ? (kernel.table("block_index").at(index) * block.cols + inner) * block.rows + row
-                 : (index * block.rows + row) * block.cols + inner;
-  for (i64 k = 0; k < std::min(length, kernel.number("cols") - col); ++k) {
-    terms.emplace_back(col + k, kernel.load("w", first + k * (transposed ? block.rows : 1)));
+// Of each expert, the tokens that the grid reaches.
+std::vector<Range> reached_runs(const KernelText& kernel, i64 cta_tokens) {
+  std::vector<Range> runs = kernel.runs(kernel.has_field("experts") ? kernel.field("experts") : 0);
+  i64 tiles = kernel.grid(1) * kernel.grid(2);
+  for (Range& run : runs) {
+    run.end = std::min(run.end, run.begin + tiles * cta_tokens);
+    tiles -= ceil_div(run.end - run.begin, cta_tokens);
   }
+  return runs;
 }
 
-// For the tokens that the grid reaches.
-void store_row(const KernelText& kernel, i64 row, const Terms& terms, i64 cta_tokens) {
-  const i64 tokens = std::min(kernel.number("batch"), kernel.grid(1) * kernel.grid(2) * cta_tokens);
-  const i64 stride = kernel.number("x_stride");
-  const std::string x = "x";
-  for (i64 token = 0; token < tokens; ++token) {
-    double sum = 0;
-    for (const auto& [col, w] : terms) sum += w * kernel.load(x, token * stride + col);
-    kernel.store_output(token, row, sum);
-  }
+void store_row(const KernelText& kernel, const Factors& factors, i64 row, const Sides& sides,
+               Range run) {
+  for (i64 token = run.begin; token < run.end; ++token)
+    kernel.store_output(token, row, factors.dot(token, sides[0]), factors.dot(token, sides[1]));
+}
+
+kernels::Piece piece_at(const KernelText& kernel, i64 index) {
+  const std::vector<u32>& words = kernel.table("pieces");
+  return {words.at(4 * index), words.at(4 * index + 1), words.at(4 * index + 2),
+          words.at(4 * index + 3)};
 }
 
 // add_unit(unit, first_output, row, terms) adds what a unit of work has of one of a piece's rows.
 template <class AddUnit>
-void interpret_pieces(const KernelText& kernel, AddUnit add_unit) {
-  const std::vector<u32>& words = kernel.table("pieces");
-  const auto piece_at = [&](i64 i) {
-    return kernels::Piece{words.at(4 * i), words.at(4 * i + 1), words.at(4 * i + 2),
-                          words.at(4 * i + 3)};
-  };
-  const int cluster = kernel.field("cluster");
-  expect(kernel.grid(0) % cluster == 0, "the grid is whole clusters");
+void interpret_row(const KernelText& kernel, const Factors& factors, i64 cta, Range run,
+                   AddUnit add_unit) {
+  const int sides = kernel.sides();
+  const kernels::Piece first = piece_at(kernel, cta * sides);
+  expect(cta % kernel.field("cluster") + first.parts() <= kernel.field("cluster"),
+         "a row's parts share a cluster");
+  expect(first.outputs() % kernel.field("y_vector") == 0 &&
+             first.first_output % kernel.field("y_vector") == 0,
+         "outputs are whole vectors");
+  for (i64 row = 0; row < first.outputs(); ++row) {
+    Sides terms;
+    for (int i = 0; i < first.parts() * sides; ++i) {
+      const kernels::Piece piece = piece_at(kernel, cta * sides + i);
+      expect(piece.word == kernels::Piece::word_of(first.outputs(), i / sides, first.parts()) &&
+                 piece.first_output == first.first_output &&
+                 (piece.count > 0 || first.parts() == 1),
+             "a row's parts agree, and each has work");
+      expect(piece.count == 0 || piece.outputs() <= kernel.field("tile_rows"),
+             "a piece fits a tile");
+      for (i64 unit = 0; unit < piece.count; ++unit)
+        add_unit(piece.first + unit, piece.first_output, row, terms.at(i % sides));
+    }
+    store_row(kernel, factors, first.first_output + row, terms, run);
+  }
+}
+
+template <class AddUnit>
+void interpret_pieces(const KernelText& kernel, const Factors& factors, AddUnit add_unit) {
+  expect(kernel.grid(0) % kernel.field("cluster") == 0, "the grid is whole clusters");
   expect(kernel.order_rows() % kernel.field("y_vector") == 0, "a vector's outputs stay together");
-  for (i64 cta = 0; cta < kernel.grid(0); cta += piece_at(cta).parts()) {
-    const kernels::Piece first = piece_at(cta);
-    expect(cta % cluster + first.parts() <= cluster, "a row's parts share a cluster");
-    expect(first.outputs() % kernel.field("y_vector") == 0 &&
-               first.first_output % kernel.field("y_vector") == 0,
-           "outputs are whole vectors");
-    expect(first.count == 0 || first.outputs() <= kernel.field("tile_rows"), "a piece fits a tile");
-    for (i64 row = 0; row < first.outputs(); ++row) {
-      Terms terms;
-      for (int part = 0; part < first.parts(); ++part) {
-        const kernels::Piece piece = piece_at(cta + part);
-        expect(piece.word == kernels::Piece::word_of(first.outputs(), part, first.parts()) &&
-                   piece.first_output == first.first_output &&
-                   (piece.count > 0 || first.parts() == 1),
-               "a row's parts agree, and each has work");
-        for (i64 i = 0; i < piece.count; ++i)
-          add_unit(piece.first + i, piece.first_output, row, terms);
-      }
-      store_row(kernel, first.first_output + row, terms, kernel.field("tokens"));
+  i64 cta = 0;
+  for (const Range run : reached_runs(kernel, kernel.field("tokens"))) {
+    for (const i64 end = cta + kernel.grid(0); cta < end;
+         cta += piece_at(kernel, cta * kernel.sides()).parts()) {
+      if (run.end > run.begin) interpret_row(kernel, factors, cta, run, add_unit);
     }
   }
 }
@@ -75,7 +80,7 @@ void interpret_pieces(const KernelText& kernel, AddUnit add_unit) {
 // Each `units` units share `words` words of the list.
 void check_heads(const KernelText& kernel, i64 units, i64 words, i64 head_words) {
   const std::vector<u32>& pieces = kernel.table("pieces");
-  for (i64 cta = 0; cta < kernel.grid(0); ++cta) {
+  for (i64 cta = 0; cta < std::ssize(pieces) / 4; ++cta) {
     const i64 first = pieces.at(4 * cta) / units * words;
     const i64 end = ceil_div(pieces.at(4 * cta) + pieces.at(4 * cta + 1), units) * words;
     for (i64 i = 0; i < head_words; ++i) {
@@ -88,12 +93,13 @@ void check_heads(const KernelText& kernel, i64 units, i64 words, i64 head_words)
 
 void interpret_tiles(const KernelText& kernel, i64 tile_cols) {
   const Shape block{kernel.field("block_rows"), kernel.field("block_cols")};
-  interpret_pieces(kernel, [&](i64 tile, i64 first_output, i64 row, Terms& terms) {
+  const Factors factors(kernel);
+  interpret_pieces(kernel, factors, [&](i64 tile, i64 first_output, i64 row, Terms& terms) {
     const i64 index = tile * tile_cols / block.cols;
     const i64 inner = tile * tile_cols % block.cols;
     const i64 col = kernel.table("list").at(index) * block.cols + inner;
     expect(col < kernel.number("cols"), "a tile starts within X");
-    add_run(kernel, col, index, first_output % block.rows + row, inner, tile_cols, terms);
+    factors.add_run(col, index, first_output % block.rows + row, inner, tile_cols, terms);
   });
 }
 
@@ -117,10 +123,15 @@ void interpret_strip(const KernelText& kernel) {
 }
 
 void interpret_stream(const KernelText& kernel) {
-  const i64 chunk = kernels::kChunkBytes / kernel.element_bytes();
-  expect(kernel.number("cols") % chunk == 0, "a chunk lies within X");
-  check_heads(kernel, kernel.field("block_cols") / chunk, 1, kernels::kHeadWords);
-  interpret_tiles(kernel, chunk);
+  const kernels::StreamConfig c{.element = static_cast<kernels::Element>(kernel.dtype()),
+                                .span = kernel.field("span")};
+  expect(kernel.number("cols") % c.tile_cols() == 0, "a tile lies within X");
+  expect(kernel.field("depth") % c.span == 0 && kernel.field("slices") % kernel.sides() == 0,
+         "a turn is whole spans, and the sides have equally many slices");
+  expect(c.span == 1 || std::stoi(kernel.member("format", "group")) % c.tile_cols() == 0,
+         "a span has one scale");
+  check_heads(kernel, kernel.field("block_cols") / c.tile_cols(), 1, kernels::kHeadWords);
+  interpret_tiles(kernel, c.tile_cols());
 }
 
 void interpret_gather(const KernelText& kernel) {
@@ -139,7 +150,8 @@ void interpret_gather(const KernelText& kernel) {
     const auto words = std::span(kernel.table("list")).subspan(4 * (step * c.runs() + index), 4);
     return kernels::GatherRun{words[0], words[1], words[2], words[3]};
   };
-  interpret_pieces(kernel, [&](i64 step, i64 /*first_output*/, i64 row, Terms& terms) {
+  const Factors factors(kernel);
+  interpret_pieces(kernel, factors, [&](i64 step, i64 /*first_output*/, i64 row, Terms& terms) {
     const i64 own = row / c.block_rows;
     const kernels::GatherRun run = run_at(step, own);
     const i64 end = run.offset + std::popcount(run.bits) * c.block_bytes();
@@ -153,10 +165,9 @@ void interpret_gather(const KernelText& kernel) {
       expect(run_at(step, panel).panel != kernels::GatherRun::kNoPanel &&
                  (panel + 1U) * c.panel_bytes() <= run_at(step, 0).offset,
              "a block's panel is loaded, ahead of the blocks");
-      add_run(kernel,
-              i64{run_at(step, panel).panel} * kernels::kGatherPanelCols +
-                  bit % c.blocks_per_panel() * c.block_cols,
-              block, row % c.block_rows, 0, c.block_cols, terms);
+      factors.add_run(i64{run_at(step, panel).panel} * kernels::kGatherPanelCols +
+                          bit % c.blocks_per_panel() * c.block_cols,
+                      block, row % c.block_rows, 0, c.block_cols, terms);
     }
   });
 }
@@ -181,17 +192,26 @@ void interpret_fma(const KernelText& kernel) {
   expect(c.block_cols % c.vector == 0 && kernel.number("cols") % c.vector == 0,
          "no vector crosses the end of a block");
   const std::vector<u32>& row_start = kernel.table("row_start");
-  for (i64 strip = 0; strip < kernel.grid(0) * c.warps; ++strip) {
-    const i64 block_row = strip / c.strips_per_block();
-    const i64 first = strip % c.strips_per_block() * c.strip_rows;
-    if (block_row * c.block_rows + first >= kernel.number("rows")) continue;
-    for (i64 r = first; r < std::min<i64>(first + c.strip_rows, c.block_rows); ++r) {
-      Terms terms;
-      for (i64 block = row_start.at(block_row); block < row_start.at(block_row + 1); ++block) {
-        add_run(kernel, i64{kernel.table("columns").at(block)} * c.block_cols, block, r, 0,
-                c.block_cols, terms);
+  const Factors factors(kernel);
+  const std::vector<Range> runs = reached_runs(kernel, c.tokens());
+  const auto add_row = [&](i64 part, i64 block_row, i64 row, Terms& terms) {
+    if (part > 0) block_row += part * kernel.number("part_rows");
+    for (i64 block = row_start.at(block_row); block < row_start.at(block_row + 1); ++block) {
+      factors.add_run(i64{kernel.table("columns").at(block)} * c.block_cols, block, row, 0,
+                      c.block_cols, terms);
+    }
+  };
+  for (i64 run = 0; run < std::ssize(runs); ++run) {
+    for (i64 strip = 0; strip < kernel.grid(0) * c.warps; ++strip) {
+      const i64 block_row = strip / c.strips_per_block();
+      const i64 first = strip % c.strips_per_block() * c.strip_rows;
+      if (block_row * c.block_rows + first >= kernel.number("rows")) continue;
+      for (i64 r = first; r < std::min<i64>(first + c.strip_rows, c.block_rows); ++r) {
+        Sides terms;
+        for (int side = 0; side < kernel.sides(); ++side)
+          add_row(run * kernel.sides() + side, block_row, r, terms.at(side));
+        store_row(kernel, factors, block_row * c.block_rows + r, terms, runs[run]);
       }
-      store_row(kernel, block_row * c.block_rows + r, terms, c.tokens());
     }
   }
 }

@@ -5,6 +5,7 @@
 
 #include "maskforge/patterns.h"
 #include "problem/dtype.h"
+#include "problem/experts.h"
 
 namespace maskforge::test {
 namespace {
@@ -94,6 +95,12 @@ std::shared_ptr<const Linear> random_linear(const std::string& family, Random& r
   return std::make_shared<Linear>(random_mask(shape, block, random), options);
 }
 
+bool is_offered(const std::string& family, const Target& target) {
+  if (family == "panel" || family == "strip" || family == "gather" || family == "outer")
+    return target.arch == "sm_90a";
+  return family.ends_with("fma") || target.capability() >= 80;
+}
+
 Config random_config(const std::string& family, const Problem& problem, const Target& target,
                      Random& random) {
   std::vector<Candidate> candidates = all_candidates(problem, target);
@@ -114,7 +121,7 @@ std::string describe(const Linear& operation) {
 }
 
 PlacedMatrix::PlacedMatrix(const Device& device, const Bytes& pattern, Shape shape,
-                           i64 element_bytes, Placement placement, std::uint8_t filler)
+                           i64 element_bytes, const Placement& placement, std::uint8_t filler)
     : rows_(shape.rows),
       row_bytes_(shape.cols * element_bytes),
       stride_bytes_((shape.cols + placement.padding) * element_bytes),
@@ -148,23 +155,35 @@ std::string PlacedMatrix::error(const Device& device, const TestOutput& expected
 }
 
 PlacedProduct::PlacedProduct(const Device& device, const Linear& operation, i64 batch,
-                             Placement placement)
-    : device_(device), operation_(operation), test_(operation.test_case(batch)) {
-  const Shape shape = operation.mask().shape();
-  const i64 size = size_of(operation.options().dtype);
+                             const Placement& placement)
+    : device_(device),
+      operation_(operation),
+      test_(placement.ends.empty() ? operation.test_case(batch)
+                                   : experts_test_case(operation, batch, placement.ends)) {
+  const LinearParameters& options = operation.options();
+  const Shape shape = operation.shape();
+  const auto place = [&](int buffer, const Bytes& pattern, i64 bytes, std::uint8_t filler) {
+    const bool is_scales = buffer == Linear::kXScales || buffer == Linear::kYScales;
+    const bool is_fp8 = buffer == Linear::kX ? options.quantization == Quantization::fp8
+                                             : buffer == Linear::kY && options.fp8_output;
+    const i64 size = is_scales || buffer == Linear::kEnds ? 4 : is_fp8 ? 1 : size_of(options.dtype);
+    const i64 cols = is_scales                 ? batch
+                     : buffer == Linear::kEnds ? options.experts
+                     : buffer == Linear::kX    ? shape.cols
+                                               : shape.rows;
+    matrices_.try_emplace(buffer, device, pattern.empty() ? Bytes(cols * size, kNan) : pattern,
+                          Shape{bytes / std::max<i64>(1, cols * size), cols}, size, placement,
+                          filler);
+  };
   for (const TestInput& input : test_.inputs) {
     const bool in_y = input.buffer == Linear::kResidual && placement.residual_in_y;
-    const PlacedMatrix matrix(device, input.pattern,
-                              {input.buffer == Linear::kBias ? 1 : batch,
-                               input.buffer == Linear::kX ? shape.cols : shape.rows},
-                              size, placement, in_y ? kGuard : kNan);
-    matrices_.emplace(input.buffer, matrix);
-    if (in_y) matrices_.emplace(Linear::kY, matrix);
+    place(input.buffer, input.pattern, input.bytes, in_y ? kGuard : kNan);
+    if (in_y) matrices_.emplace(Linear::kY, matrices_.at(input.buffer));
   }
-  matrices_.try_emplace(Linear::kY, device, Bytes(shape.rows * size, kNan),
-                        Shape{batch, shape.rows}, size, placement, kGuard);
+  for (const TestOutput& output : test_.outputs) place(output.buffer, {}, output.bytes(), kGuard);
   for (const auto& [buffer, matrix] : matrices_) test_.call.buffers.at(buffer) = matrix.data();
-  for (const int stride : {Linear::kXStride, Linear::kResidualStride, Linear::kYStride}) {
+  for (const int stride : {Linear::kXStride, Linear::kResidualStride, Linear::kYStride,
+                           Linear::kXScalesStride, Linear::kYScalesStride}) {
     test_.call.scalars.at(stride) += placement.padding;
   }
 }
@@ -201,15 +220,19 @@ LinearOperands PlacedProduct::operands(const Weights& weights) const {
 Bytes PlacedProduct::output() const { return matrices_.at(Linear::kY).image(device_); }
 
 std::string PlacedProduct::error() const {
-  return matrices_.at(Linear::kY).error(device_, test_.outputs.front());
+  for (const TestOutput& output : test_.outputs) {
+    if (std::string error = matrices_.at(output.buffer).error(device_, output); !error.empty())
+      return error;
+  }
+  return kNoError;
 }
 
 std::string product_error(const Device& device, const Linear& operation, const Program& program,
-                          i64 batch, Placement placement) {
+                          i64 batch, const Placement& placement) {
   PlacedProduct product(device, operation, batch, placement);
   Call call = product.call(program.plan.config.layout);
   if (!program.plan.accepts(call)) return "the plan does not accept the call";
-  const Memory workspace = device.allocate(program.plan.workspace_bytes);
+  const Memory workspace = device.allocate(program.plan.workspace_for(call));
   call.workspace = workspace.get();
   const auto executable = device.load(program);
   executable->launch(call, nullptr);
@@ -217,7 +240,7 @@ std::string product_error(const Device& device, const Linear& operation, const P
 }
 
 std::string product_error(const Device& device, const Linear& operation, const LinearLayer& layer,
-                          i64 batch, Placement placement) {
+                          i64 batch, const Placement& placement) {
   const PlacedProduct product(device, operation, batch, placement);
   const Weights weights = product.pack(layer);
   const Workspace workspace = layer.make_workspace();

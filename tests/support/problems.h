@@ -25,6 +25,9 @@ Mask random_mask(Shape shape, Shape block, Random& random);
 // Small, with ragged edges, and with empty, full and skewed rows. The family offers kernels for it.
 std::shared_ptr<const Linear> random_linear(const std::string& family, Random& random);
 
+// Whether the family has any kernel for the target.
+bool is_offered(const std::string& family, const Target& target);
+
 // Any of the family's candidates.
 Config random_config(const std::string& family, const Problem& problem, const Target& target,
                      Random& random);
@@ -36,6 +39,7 @@ struct Placement {
   i64 offset = 0;   // from an aligned address
   i64 padding = 0;  // after each row
   bool residual_in_y = false;
+  std::vector<i32> ends = {};  // of the experts' runs, in place of the test case's own
 };
 
 constexpr std::uint8_t kNan = 0xff;
@@ -45,7 +49,7 @@ constexpr std::uint8_t kGuard = 0x5a;
 class PlacedMatrix {
  public:
   PlacedMatrix(const Device& device, const Bytes& pattern, Shape shape, i64 element_bytes,
-               Placement placement, std::uint8_t filler);
+               const Placement& placement, std::uint8_t filler);
 
   void* data() const { return static_cast<char*>(memory_.get()) + start_; }
   // These two wait for the device. The filler must have been kGuard.
@@ -64,7 +68,8 @@ class PlacedMatrix {
 // A linear test case on a device. Inputs lie among NaNs, and Y among guard bytes.
 class PlacedProduct {
  public:
-  PlacedProduct(const Device& device, const Linear& operation, i64 batch, Placement placement = {});
+  PlacedProduct(const Device& device, const Linear& operation, i64 batch,
+                const Placement& placement = {});
 
   Call call(Layout layout);  // for a plan
   Weights pack(const LinearLayer& layer) const;
@@ -84,9 +89,9 @@ class PlacedProduct {
 
 // Runs a program at one batch, and returns what is wrong, or "".
 std::string product_error(const Device& device, const Linear& operation, const Program& program,
-                          i64 batch, Placement placement = {});
+                          i64 batch, const Placement& placement = {});
 std::string product_error(const Device& device, const Linear& operation, const LinearLayer& layer,
-                          i64 batch, Placement placement = {});
+                          i64 batch, const Placement& placement = {});
 
 Program compile(const Device& device, const Problem& problem, const Config& config,
                 Binding binding);

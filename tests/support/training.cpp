@@ -1,7 +1,7 @@
 #include "support/training.h"
 
 #include "problem/dtype.h"
-#include "problem/weight_gradient.h"
+#include "problem/experts.h"
 
 namespace maskforge::test {
 namespace {
@@ -9,20 +9,27 @@ namespace {
 using Launcher = std::function<void(const Call&)>;
 
 std::string gradient_error(const Device& device, const WeightGradient& operation, i64 batch,
-                           Placement placement, const Launcher& launch) {
-  const auto [rows, cols] = operation.mask().shape();
+                           const Placement& placement, const Launcher& launch) {
+  const auto [rows, cols] = operation.shape();
   const i64 size = size_of(operation.options().dtype);
   for (const bool accumulates : {false, true}) {
-    const TestCase test =
-        accumulates ? operation.accumulating_test_case(batch) : operation.test_case(batch);
+    const TestCase test = !placement.ends.empty()
+                              ? experts_test_case(operation, batch, placement.ends, accumulates)
+                          : accumulates ? operation.accumulating_test_case(batch)
+                                        : operation.test_case(batch);
     const TestOutput& expected = test.outputs.front();
     const PlacedMatrix x(device, test.inputs[0].pattern, {batch, cols}, size, placement, kNan);
     const PlacedMatrix dy(device, test.inputs[1].pattern, {batch, rows}, size, placement, kNan);
     const PlacedMatrix dw(device,
-                          accumulates ? test.inputs[2].pattern : Bytes(expected.bytes(), kNan),
+                          accumulates ? test.inputs.back().pattern : Bytes(expected.bytes(), kNan),
                           {expected.elements > 0 ? 1 : 0, expected.bytes()}, 1, {}, kGuard);
     Call call = test.call;
     call.buffers = {x.data(), dy.data(), dw.data()};
+    std::optional<PlacedMatrix> ends;
+    if (const int experts = operation.options().experts; experts > 0) {
+      ends.emplace(device, test.inputs[2].pattern, Shape{1, experts}, 4, Placement{}, kNan);
+      call.buffers[WeightGradient::kEnds] = ends->data();
+    }
     call.scalars[WeightGradient::kXStride] += placement.padding;
     call.scalars[WeightGradient::kDyStride] += placement.padding;
     launch(call);
@@ -33,11 +40,11 @@ std::string gradient_error(const Device& device, const WeightGradient& operation
 }
 
 std::string launch_error(const Device& device, const Operation& operation, i64 batch,
-                         Placement placement, const Launcher& launch) {
+                         const Placement& placement, Layout layout, const Launcher& launch) {
   if (const auto* const gradient = dynamic_cast<const WeightGradient*>(&operation))
     return gradient_error(device, *gradient, batch, placement, launch);
   PlacedProduct product(device, dynamic_cast<const Linear&>(operation), batch, placement);
-  launch(product.call(Layout::bsr));
+  launch(product.call(layout));
   return product.error();
 }
 
@@ -86,19 +93,20 @@ std::vector<std::pair<std::string, Pass>> live_families() {
 }
 
 std::string pass_error(const Device& device, const Operation& operation, const Plan& plan,
-                       const Executable& executable, i64 batch, Placement placement) {
-  const Memory workspace = device.allocate(plan.workspace_bytes);
-  device.fill(workspace.get(), kNan, plan.workspace_bytes);
-  return launch_error(device, operation, batch, placement, [&](Call call) {
+                       const Executable& executable, i64 batch, const Placement& placement) {
+  const i64 bytes = plan.workspace_for({.scalars = {batch}});
+  const Memory workspace = device.allocate(bytes);
+  device.fill(workspace.get(), kNan, bytes);
+  return launch_error(device, operation, batch, placement, plan.config.layout, [&](Call call) {
     call.workspace = workspace.get();
     if (plan.accepts(call)) executable.launch(call, nullptr);
   });
 }
 
 std::string pass_error(const Device& device, const Operation& operation, const LiveLinear& layer,
-                       i64 batch, Placement placement) {
+                       i64 batch, const Placement& placement) {
   const Workspace workspace = layer.make_workspace();
-  return launch_error(device, operation, batch, placement, [&](const Call& call) {
+  return launch_error(device, operation, batch, placement, Layout::bsr, [&](const Call& call) {
     const auto& in = call.buffers;
     const auto& number = call.scalars;
     void* const y = const_cast<void*>(in[Linear::kY]);

@@ -22,9 +22,9 @@ std::vector<std::pair<std::string, Pass>> live_families();
 // Runs a loaded plan of any pass, and returns what is wrong, or "". A weight gradient is both set
 // and added to.
 std::string pass_error(const Device& device, const Operation& operation, const Plan& plan,
-                       const Executable& executable, i64 batch, Placement placement = {});
+                       const Executable& executable, i64 batch, const Placement& placement = {});
 std::string pass_error(const Device& device, const Operation& operation, const LiveLinear& layer,
-                       i64 batch, Placement placement = {});
+                       i64 batch, const Placement& placement = {});
 
 // Checks the program under its own mask, and then with the tables of the other.
 std::string live_error(const Device& device, const LiveCase& masks, const Problem& problem,

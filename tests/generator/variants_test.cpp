@@ -1,0 +1,54 @@
+#include "support/variants.h"
+
+#include "maskforge/patterns.h"
+#include "simulator/device.h"
+#include "support/catch.h"
+
+namespace maskforge::test {
+
+TEST_CASE("the tables of gates, experts and quantized weights compute the product", "[generator]") {
+  const Variant variant = GENERATE(Variant::gated, Variant::experts, Variant::experts_dx,
+                                   Variant::experts_dw, Variant::integers, Variant::fp8);
+  const SimulatedDevice device;
+  for (const std::string& family : families_of(variant)) {
+    for (int seed = 0; seed < 12; ++seed) {
+      Random random(seed);
+      const VariantCase each = random_variant(family, variant, device.target(), random);
+      const i64 batch = pick<i64>(random, {1, 17, 67});
+      CAPTURE(seed, each.description, batch);
+      CHECK(variant_error(device, *each.problem.operation,
+                          compile(device, each.problem, each.config, each.binding), batch,
+                          random) == kNoError);
+    }
+  }
+}
+
+TEST_CASE("a grid has as many tiles of tokens as any routing needs, and no more", "[generator]") {
+  const std::vector<Mask> parts(5, patterns::uniform({16, 16}, {16, 16}, 1));
+  const Problem problem{std::make_shared<Linear>(parts, LinearParameters{.experts = 5}, false), 16};
+  const Target target = generic_target("sm_80");
+  Random random(1);
+  const Config config = random_config("mma", problem, target, random);
+  REQUIRE(config.number("tokens") == 16);
+  const Plan plan = make_plan(problem, target, config, Binding::baked);
+  const auto tiles = [&](i64 batch) {
+    const auto& grid = plan.kernels().at(0)->grid;
+    return grid[1].in({.scalars = {batch}}) * grid[2].in({.scalars = {batch}});
+  };
+  CHECK(tiles(0) == 0);
+  CHECK(tiles(3) == 3);
+  CHECK(tiles(20) == 5);
+  CHECK(tiles(21) == 6);  // runs of 1, 1, 1, 1 and 17
+}
+
+TEST_CASE("FP8 has no kernel before sm_89", "[generator]") {
+  const Problem problem{
+      std::make_shared<Linear>(patterns::uniform({128, 128}, {64, 64}, 0.5),
+                               LinearParameters{.quantization = Quantization::fp8}),
+      16};
+  CHECK(all_candidates(problem, generic_target("sm_86")).empty());
+  CHECK(fallback_config(all_candidates(problem, generic_target("sm_89")), Layout::bsr).family ==
+        "fma");
+}
+
+}  // namespace maskforge::test

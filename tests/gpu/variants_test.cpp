@@ -1,0 +1,48 @@
+#include "support/variants.h"
+
+#include "support/catch.h"
+#include "tuner/builder.h"
+
+namespace maskforge::test {
+namespace {
+
+void check_families(Variant variant) {
+  constexpr int kCases = 20;
+  const std::shared_ptr<Device> device = open_device("cuda");
+  Builder builder(device->target(), device->compiler(),
+                  static_cast<int>(std::thread::hardware_concurrency()));
+  std::vector<std::pair<VariantCase, std::future<Program>>> cases;
+  for (const std::string& family : families_of(variant)) {
+    if (!is_offered(family, variant, device->target())) continue;
+    for (int seed = 0; seed < kCases; ++seed) {
+      Random random(seed);
+      const VariantCase each = random_variant(family, variant, device->target(), random);
+      cases.emplace_back(each, builder.build(each.problem, each.config, each.binding));
+    }
+  }
+  Random random(1);
+  for (auto& each : cases) {
+    const Program program = each.second.get();
+    for (const i64 batch : {1, 13, 67, 700}) {
+      CAPTURE(each.first.description, batch);
+      CHECK(variant_error(*device, *each.first.problem.operation, program, batch, random) ==
+            kNoError);
+    }
+  }
+}
+
+}  // namespace
+
+TEST_CASE("gated kernels match the reference", "[gpu][sanitize][gated]") {
+  check_families(Variant::gated);
+}
+
+TEST_CASE("experts match the reference, under any routing", "[gpu][sanitize][experts]") {
+  check_families(GENERATE(Variant::experts, Variant::experts_dx, Variant::experts_dw));
+}
+
+TEST_CASE("quantized kernels match the reference", "[gpu][sanitize][quantized]") {
+  check_families(GENERATE(Variant::integers, Variant::fp8));
+}
+
+}  // namespace maskforge::test

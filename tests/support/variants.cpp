@@ -1,0 +1,136 @@
+#include "support/variants.h"
+
+#include "problem/dtype.h"
+#include "problem/experts.h"
+
+namespace maskforge::test {
+namespace {
+
+bool has_experts(Variant variant) {
+  return variant == Variant::experts || variant == Variant::experts_dx ||
+         variant == Variant::experts_dw;
+}
+
+LinearParameters random_options(bool any_type, Variant variant, Random& random) {
+  const bool quantized = variant == Variant::integers || variant == Variant::fp8;
+  LinearParameters options{.dtype = pick(random, {DType::f16, DType::bf16}),
+                           .sm_limit = pick(random, {0, 0, 2, 7})};
+  if (random.below(any_type ? 2 : 6) == 0) {
+    options.dtype = quantized || !any_type ? DType::f32 : pick(random, {DType::f32, DType::f64});
+    options.tf32 = !quantized && !any_type;
+  }
+  if (has_experts(variant)) options.experts = pick(random, {1, 3, 8, 33, 70});
+  if (variant == Variant::experts_dw)
+    options.f32_gradient = size_of(options.dtype) == 2 && random.below(2) == 0;
+  if (variant == Variant::experts_dx || variant == Variant::experts_dw) return options;
+
+  options.activation = static_cast<Activation>(random.below(5));
+  options.gated = variant == Variant::gated || (!quantized && random.below(2) == 0);
+  if (variant == Variant::integers) {
+    options.quantization = pick(random, {Quantization::int4, Quantization::int8});
+    options.group = pick(random, {8, 24, 32, 64, 128, 128});
+    options.zero_points = random.below(2) == 0;
+  } else if (variant == Variant::fp8) {
+    options.quantization = Quantization::fp8;
+    options.fp8_output = random.below(2) == 0;
+  }
+  options.bias = quantized && random.below(2) == 0;
+  options.residual = quantized && !options.fp8_output && random.below(2) == 0;
+  return options;
+}
+
+std::shared_ptr<const Operation> random_operation(const std::string& family, Variant variant,
+                                                  Random& random) {
+  const bool any = family.ends_with("fma");
+  const LinearParameters options = random_options(any, variant, random);
+  Shape block =
+      any || random.below(4) == 0
+          ? pick<Shape>(random, {{1, 1}, {3, 3}, {10, 10}, {8, 8}, {24, 8}, {8, 64}, {32, 32}})
+          : pick<Shape>(random,
+                        {{16, 16}, {32, 32}, {64, 64}, {128, 128}, {16, 128}, {64, 16}, {48, 96}});
+  const i64 unit = pick<i64>(random, {1, 4, 8, 16, 64, 128});
+  const i64 most = (any ? 300 : 900) / (options.experts > 8 ? 6 : options.experts > 1 ? 3 : 1);
+  const Shape shape{round_up(1 + random.below(most / 2), unit),
+                    round_up(1 + random.below(most), unit)};
+  const bool dense = options.experts > 0 && random.below(4) == 0;
+  if (dense) block = shape;
+  std::vector<Mask> parts;
+  parts.reserve(options.parts());
+  for (int part = 0; part < options.parts(); ++part) {
+    parts.push_back(dense ? Mask(shape, block, {0, 1}, {0}) : random_mask(shape, block, random));
+  }
+  if (variant == Variant::experts_dw) return std::make_shared<WeightGradient>(parts, options);
+  return std::make_shared<Linear>(parts, options, variant == Variant::experts_dx);
+}
+
+std::vector<i32> random_ends(int experts, i64 batch, Random& random) {
+  std::vector<i32> ends(experts);
+  const i64 favourite = random.below(experts);
+  const i64 tokens = random.below(4) == 0 ? random.below(batch + 1) : batch;
+  for (i64 token = 0; token < tokens; ++token)
+    ++ends[random.below(2) == 0 ? favourite : random.below(experts) / 2 * 2];
+  for (int i = 1; i < experts; ++i) ends[i] += ends[i - 1];
+  if (random.below(3) == 0) ends[random.below(experts)] = pick(random, {-5, 0, 1});
+  if (random.below(3) == 0) ends[experts - 1 - random.below(experts) / 4] = 2'000'000'000;
+  return ends;
+}
+
+}  // namespace
+
+std::vector<std::string> families_of(Variant variant) {
+  switch (variant) {
+    case Variant::gated:
+    case Variant::experts:
+      return {"fma", "stream", "mma"};
+    case Variant::experts_dx:
+      return {"fma", "mma"};
+    case Variant::experts_dw:
+      return {"outer_fma", "outer_mma"};
+    case Variant::integers:
+      return {"fma", "stream"};
+    case Variant::fp8:
+      return {"fma"};
+  }
+  return {};
+}
+
+bool is_offered(const std::string& family, Variant variant, const Target& target) {
+  return is_offered(family, target) && (variant != Variant::fp8 || target.capability() >= 89);
+}
+
+VariantCase random_variant(const std::string& family, Variant variant, const Target& target,
+                           Random& random) {
+  const auto* const own = *std::ranges::find(families(), family, &Family::name);
+  for (int attempt = 0; attempt < 200; ++attempt) {
+    const Problem problem{random_operation(family, variant, random),
+                          pick<i64>(random, {4, 16, 128, 512, 4096})};
+    const Mask first = problem.operation->masks().front();
+    if (std::ranges::none_of(own->candidates(problem, target), [](const Candidate& each) {
+          return each.config.layout == Layout::bsr;
+        })) {
+      continue;
+    }
+    const Config config = random_config(family, problem, target, random);
+    return {
+        problem, config, pick(random, {Binding::baked, Binding::baked, Binding::live}),
+        fmt::format("{} of {} in blocks of {}, {}, planned for {}: {}", problem.operation->name(),
+                    to_string(first.shape()), to_string(first.block()),
+                    problem.operation->parameters(), problem.batch, config.to_json())};
+  }
+  fail("the family {} declines every problem", family);
+}
+
+std::string variant_error(const Device& device, const Operation& operation, const Program& program,
+                          i64 batch, Random& random) {
+  const int experts = LinearParameters::parse(operation.parameters()).experts;
+  const Placement placement{
+      .padding = random.below(2) * 16,
+      .ends = experts > 0 ? random_ends(experts, batch, random) : std::vector<i32>{}};
+  const std::string error =
+      pass_error(device, operation, program.plan, *device.load(program), batch, placement);
+  std::string ends;
+  for (const i32 end : placement.ends) ends += fmt::format(" {}", end);
+  return error.empty() || ends.empty() ? error : error + ", with the ends" + ends;
+}
+
+}  // namespace maskforge::test

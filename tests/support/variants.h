@@ -1,0 +1,32 @@
+// Seeded problems of gated layers, experts and quantized weights, and their check on any device.
+#pragma once
+
+#include "support/training.h"
+
+namespace maskforge::test {
+
+enum class Variant { gated, experts, experts_dx, experts_dw, integers, fp8 };
+
+// The GPU families that compute it.
+std::vector<std::string> families_of(Variant variant);
+
+// Whether the family has any kernel for the variant on the target.
+bool is_offered(const std::string& family, Variant variant, const Target& target);
+
+struct VariantCase {
+  Problem problem;
+  Config config;
+  Binding binding;
+  std::string description;
+};
+
+// Small and ragged, with any of the family's candidates. Experts are gated or not, and some dense.
+VariantCase random_variant(const std::string& family, Variant variant, const Target& target,
+                           Random& random);
+
+// Runs the program at one batch, and returns what is wrong, or "". Experts get random ends: some
+// runs are empty or long, and ends may fall, pass the batch or stop short of it.
+std::string variant_error(const Device& device, const Operation& operation, const Program& program,
+                          i64 batch, Random& random);
+
+}  // namespace maskforge::test
