@@ -13,13 +13,24 @@ namespace {
 
 using kernels::StreamConfig;
 
-// The most steps of a turn that always lie within one group, and within X.
+// The columns that a quantized layer's spans must divide: they share a scale, and lie within X.
+i64 span_limit(const LinearProblem& problem) {
+  const i64 group = problem.is_fp8() ? std::gcd(problem.mask.block().cols, Linear::kFp8Group)
+                                     : problem.format().group;
+  return std::gcd(group, problem.shape().cols);
+}
+
 int span_of(const LinearProblem& problem, int depth) {
-  constexpr int kStepCols = 32;
-  const kernels::WeightFormat format = problem.format();
-  if (!format.is_integer()) return 1;
-  const i64 cols = std::gcd(format.group, problem.shape().cols);
-  return std::max(1, tile_side(cols, kStepCols * std::min(depth, 4)) / kStepCols);
+  if (problem.options().quantization == Quantization::none) return 1;
+  const int step_cols = kernels::kSliceChunks * kernels::kChunkBytes / problem.x_bytes();
+  return std::max(1, tile_side(span_limit(problem), step_cols * std::gcd(depth, 4)) / step_cols);
+}
+
+bool suits(const LinearProblem& problem) {
+  const int chunk = kernels::kChunkBytes / problem.x_bytes();
+  if (problem.is_fp8()) return span_limit(problem) % (kernels::kSliceChunks * chunk) == 0;
+  return problem.has_tensor_cores() && problem.mask.block().cols % chunk == 0 &&
+         problem.shape().cols % chunk == 0;
 }
 
 StreamConfig kernel_config(const LinearProblem& problem, const Config& config) {
@@ -46,18 +57,23 @@ int chunk_bytes(const StreamConfig& c) {
 
 int registers(const StreamConfig& c) {
   const int operands = c.depth * (c.tile_rows * chunk_bytes(c) / 32 + c.tokens / 2);
-  if (!c.format.is_integer())
+  if (!c.is_quantized())
     return 32 + std::max(c.tokens, 16) * c.tile_rows / 32 + operands + 2 * c.depth;
-  const int scales = c.tile_rows / c.format.strip_rows *
-                     ((c.format.strip_rows + 15) / 16 + (c.format.zero_points ? 1 : 0));
-  return 32 + c.tokens * std::max(c.tile_rows, 16) / 32 + operands +
-         c.depth / c.span * (1 + scales);
+  const int sums = c.tokens * std::max(c.tile_rows, 16) / 32;
+  const int spans = c.depth / c.span;
+  if (c.is_fp8()) return 40 + 2 * sums + c.tokens / 2 + operands + spans * (2 + c.tokens / 4);
+  const int scales = (c.format.strip_rows + 15) / 16 + (c.format.zero_points ? 1 : 0);
+  const int unpacking = c.tile_rows / 4 + (c.format.code_bits() == 8 ? 16 : 0);
+  return 32 + sums + unpacking + operands +
+         spans * (1 + c.tile_rows / c.format.strip_rows * scales);
 }
 
+// Each quarter of an SM has registers of its own.
 int resident_ctas(const LinearProblem& problem, const StreamConfig& c) {
-  return std::max(1, std::min({65536 / (static_cast<int>(round_up(registers(c), 8)) * c.threads()),
-                               problem.target.shared_bytes / (c.shared_bytes() + 1024),
-                               1024 / c.threads(), 16}));
+  const int warps = 4 * (512 / static_cast<int>(round_up(registers(c), 8)));
+  return std::max(
+      1, std::min({warps / c.slices, problem.target.shared_bytes / (c.shared_bytes() + 1024),
+                   1024 / c.threads(), 16}));
 }
 
 bool is_valid(const LinearProblem& problem, const StreamConfig& c) {
@@ -65,14 +81,17 @@ bool is_valid(const LinearProblem& problem, const StreamConfig& c) {
   const int least_tokens = problem.runs() > 1 && problem.batch >= 16 ? 16 : 8;
   return c.tokens >= least_tokens &&
          c.tokens <= std::max<i64>(least_tokens, problem.most_tokens()) &&
-         c.slices >= problem.sides() && (c.depth <= 8 || c.format.is_integer()) &&
-         registers(c) <= std::min(220, 65536 / c.threads()) &&
+         c.slices >= problem.sides() &&
+         registers(c) <= std::min(220, 512 / static_cast<int>(ceil_div(c.slices, 4))) &&
          c.shared_bytes() <= problem.target.shared_bytes / 2;
 }
 
 // An SM's clocks for the instructions that unpack and multiply one chunk of each row.
 double unpacking_clocks(const StreamConfig& c) {
-  const double for_each_pair = (c.format.code_bits() == 4 ? 3.75 : 5) + c.tokens / 32.0;
+  const double for_each_pair = (c.is_fp8()                  ? 3
+                                : c.format.code_bits() == 4 ? 3.75
+                                                            : 5) +
+                               c.tokens / (c.is_fp8() ? 8.0 : 32.0);
   const double for_each_step = c.tile_rows / 2.0 * for_each_pair + 8 + c.tokens + 12.0 / c.span;
   return 1.3 * for_each_step / 4 / kernels::kSliceChunks;
 }
@@ -80,11 +99,11 @@ double unpacking_clocks(const StreamConfig& c) {
 PieceCosts costs_of(const LinearProblem& problem, const StreamConfig& c) {
   const double tokens = std::min<double>(c.tokens, static_cast<double>(problem.run_tokens()));
   // L2 sends 32 bytes at least, and L1 takes a clock for each line of 128 that a load touches.
-  const double block_bytes = c.block_cols * problem.element_bytes();
+  const double block_bytes = c.block_cols * problem.x_bytes();
   const double w_chunks = 1.0 * c.tile_rows * chunk_bytes(c) / kernels::kChunkBytes;
   const double lines = w_chunks * (block_bytes > 64 && !c.format.is_integer() ? 1 : 0.5) +
                        tokens * std::max(1.0, 64 / block_bytes);
-  const double unpacking = c.format.is_integer() ? unpacking_clocks(c) : 0;
+  const double unpacking = c.is_quantized() ? unpacking_clocks(c) : 0;
   const double turn_clocks =
       715 + 9.7 * c.depth * (w_chunks + c.tokens) + 4 * unpacking * c.depth * kernels::kSliceChunks;
   const double chunks = c.tile_chunks();
@@ -106,22 +125,27 @@ class StreamFamily final : public LinearFamily {
   bool can_be_live() const override { return true; }
   bool can_gate() const override { return true; }
   bool takes_experts() const override { return true; }
-  bool reads(Quantization quantization) const override { return quantization != Quantization::fp8; }
+  bool reads(Quantization /*quantization*/) const override { return true; }
 
   std::vector<Candidate> offer(const LinearProblem& problem, const Config& base) const override {
     const Shape block = problem.mask.block();
-    const int chunk = kernels::kChunkBytes / problem.element_bytes();
-    if (!problem.has_tensor_cores() || block.cols % chunk != 0 || problem.shape().cols % chunk != 0)
-      return {};
+    if (!suits(problem)) return {};
     const kernels::WeightFormat format = problem.format();
     std::vector<Candidate> found;
-    for (int tile_rows = format.is_integer() ? format.strip_rows : 8;
+    for (int tile_rows = format.is_integer() ? format.strip_rows
+                         : problem.is_fp8()  ? 16
+                                             : 8;
          tile_rows <= (format.is_integer() ? 128 : 64) && block.rows % tile_rows == 0;
          tile_rows *= 2) {
       std::map<int, Cutter> cutters;  // by the width of their tiles
       SearchSpace space(Config(base).set("tile_rows", tile_rows));
       space.vary("tokens", {8, 16, 32, 64});
-      space.vary("slices", {1, 2, 4, 8, 16, 32}).vary("depth", {1, 2, 4, 8, 16});
+      if (format.is_integer()) {
+        // Their rows are only a turn or two long, so it pays to fit one closely.
+        space.vary("slices", {1, 2, 4, 6, 8, 12, 16, 24, 32}).vary("depth", {1, 2, 3, 4, 6, 8, 16});
+      } else {
+        space.vary("slices", {1, 2, 4, 8, 16, 32}).vary("depth", {1, 2, 4, 8});
+      }
       space.vary("cluster", [&](const Config&) { return cluster_sizes(problem); });
       for (const Config& config : space.configs()) {
         const StreamConfig c = kernel_config(problem, config);
@@ -147,7 +171,7 @@ class StreamFamily final : public LinearFamily {
     geometry.threads = c.threads();
     geometry.shared_bytes = c.shared_bytes();
     // Unpacking would take all the registers that it is left.
-    if (c.format.is_integer()) geometry.ctas_per_sm = resident_ctas(problem, c);
+    if (c.is_quantized()) geometry.ctas_per_sm = resident_ctas(problem, c);
     return std::move(kernel).finish(geometry);
   }
 };

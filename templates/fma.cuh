@@ -6,8 +6,8 @@
 #pragma once
 
 #include "templates/codes.cuh"
+#include "templates/factor.cuh"
 #include "templates/fma_config.cuh"
-#include "templates/ptx/fp8.cuh"
 
 namespace kernels {
 
@@ -47,15 +47,6 @@ INLINE void sum_over_lanes(T* values, int first, bool owner, Use use) {
   }
 }
 
-// X and W as they are loaded.
-template <FmaConfig C, bool IsFp8 = C.format.kind == Quantization::fp8>
-struct FmaFactor : Number<C.element> {};
-template <FmaConfig C>
-struct FmaFactor<C, true> {
-  using Stored = u8;
-  static INLINE float widen(u8 byte) { return widen_fp8(byte); }
-};
-
 template <FmaConfig C>
 class FmaLane {
  public:
@@ -88,16 +79,15 @@ class FmaLane {
         const Sum<C.element> scale = scale_of(block, col, tokens_[t]);
         UNROLL
         for (int i = 0; i < C.vector * kRows; ++i) {
-          sums[t * kRows + i % kRows] +=
-              Factor::widen(x.at[i / kRows]) * scale * Factor::widen(w[i % kRows].at[i / kRows]);
+          sums[t * kRows + i % kRows] += Factor<C>::widen(x.at[i / kRows]) * scale *
+                                         Factor<C>::widen(w[i % kRows].at[i / kRows]);
         }
       }
     }
   }
 
  private:
-  using Factor = FmaFactor<C>;
-  using Value = typename Factor::Stored;
+  using Value = typename Factor<C>::Stored;
   using Factors = Vector<Value, C.vector>;
 
   static INLINE Factors load(const void* base, i64 index) {
@@ -122,9 +112,7 @@ class FmaLane {
 
   INLINE Sum<C.element> scale_of(u32 block, u32 col, i64 token) const {
     if constexpr (C.format.kind != Quantization::fp8) return 1;
-    const float* const x_scales = static_cast<const float*>(operands_.x_scales);
-    return Sum<C.element>{weights_at<float>(operands_, operands_.scales_offset)[block]} *
-           x_scales[col / kFp8Group * operands_.x_scales_stride + token];
+    return block_scales(operands_)[block] * token_scales(operands_, col)[token];
   }
 
   const LinearOperands& operands_;

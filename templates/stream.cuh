@@ -3,7 +3,7 @@
 //
 // A dot product does not care in which order k comes, as long as X and W agree. So a lane takes any
 // 16 neighbouring bytes of a row in one load, BSR values need no packing, and blocks as narrow
-// as 8 are gathered for free. Integer weights are unpacked on the way.
+// as 8 are gathered for free. Integers are unpacked on the way, and FP8 becomes f16.
 #pragma once
 
 #include "templates/ptx/mma.cuh"
@@ -24,6 +24,22 @@ class StreamSums {
       multiply(w, x);
     } else {
       multiply(x, w);
+    }
+  }
+
+  // `scales` are those of the lane's two tokens among every eight.
+  INLINE void add_scaled(const StreamSums& more, const Words<4> (&scales)[C.tokens / 8][2],
+                         const Words<4>& block_scale) {
+    static_assert(C.transposed(), "the tokens must be the sums' columns");
+    UNROLL
+    for (int n = 0; n < kEights; ++n) {
+      UNROLL
+      for (int i = 0; i < 4; ++i) {
+        const float scale =
+            __uint_as_float(scales[n][i % 2].at[0]) * __uint_as_float(block_scale.at[0]);
+        UNROLL
+        for (int m = 0; m < kHalves / 2; ++m) sums_[m][n][i] += scale * more.sums_[m][n][i];
+      }
     }
   }
 
@@ -48,9 +64,24 @@ class StreamSums {
       const uint4 high = kHalves > 1 ? a[(m + 1) % kHalves] : uint4{};
       UNROLL
       for (int n = 0; n < kEights; ++n) {
-        mma_16x8<C.element>(sums_[m / 2][n], {low.x, high.x, low.y, high.y}, b[n].x, b[n].y);
-        mma_16x8<C.element>(sums_[m / 2][n], {low.z, high.z, low.w, high.w}, b[n].z, b[n].w);
+        multiply(sums_[m / 2][n], {low.x, high.x, low.y, high.y}, b[n].x, b[n].y);
+        multiply(sums_[m / 2][n], {low.z, high.z, low.w, high.w}, b[n].z, b[n].w);
       }
+    }
+  }
+
+  static INLINE void multiply(float (&sums)[4], const u32 (&a)[4], u32 b0, u32 b1) {
+    if constexpr (C.is_fp8()) {
+      UNROLL
+      for (int shift = 0; shift < 32; shift += 16) {
+        const auto wide = [&](u32 word) {
+          return fp8_pair_as_f16(static_cast<u16>(word >> shift));
+        };
+        mma_16x8<Element::f16>(sums, {wide(a[0]), wide(a[1]), wide(a[2]), wide(a[3])}, wide(b0),
+                               wide(b1));
+      }
+    } else {
+      mma_16x8<C.element>(sums, a, b0, b1);
     }
   }
 
@@ -63,10 +94,11 @@ class StreamWarp {
  public:
   INLINE StreamWarp(const LinearOperands& operands, const PieceTables& tables, const Piece& piece,
                     i64 token, int slice)
-      : tables_(tables),
+      : operands_(operands),
+        tables_(tables),
         weights_(operands, piece.first_output % C.block_rows + line()),
         x_(settled(static_cast<const Value*>(operands.x) + (token + line()) * operands.x_stride)),
-        x_stride_(operands.x_stride),
+        token_(token),
         tokens_(tokens_from<C>(operands, token)),
         begin_(piece.first * C.tile_chunks()),
         end_(begin_ + piece.count * C.tile_chunks()),
@@ -88,21 +120,28 @@ class StreamWarp {
   INLINE void run(StreamSums<C>& sums) {
 #pragma unroll 1
     while (has_turn()) {
-      uint4 from_x[C.depth][C.tokens / 8];
+      XChunks from_x[C.depth];
       UNROLL
       for (int step = 0; step < C.depth; ++step) load_x(from_x[step], step);
-      // Keeps the assembler from putting those loads off until the first codes have arrived.
-      if constexpr (C.format.is_integer()) __syncwarp();
-      UNROLL
-      for (int step = 0; step < C.depth; ++step) {
-        uint4 w[C.tile_rows / 8];
+      Words<4> x_scales[kSpans][C.tokens / 8][2];
+      if constexpr (C.is_fp8()) {
         UNROLL
-        for (int n = 0; n < C.tile_rows / 8; ++n)
-          w[n] = from_w_[step / C.span].chunk(step % C.span, n);
-        sums.add(from_x[step], w);
+        for (int i = 0; i < kSpans; ++i) load_x_scales(x_scales[i], i);
+      }
+      // Keeps the assembler from putting those loads off until the first weights have arrived.
+      if constexpr (C.is_quantized()) __syncwarp();
+      UNROLL
+      for (int i = 0; i < kSpans; ++i) {
+        if constexpr (C.is_fp8()) {
+          StreamSums<C> unscaled;
+          multiply_span(unscaled, from_x, i);
+          sums.add_scaled(unscaled, x_scales[i], from_w_[i].scale);
+        } else {
+          multiply_span(sums, from_x, i);
+        }
       }
       own_ += C.slices / C.epilogue.sides() * kTurnChunks;
-      if (C.format.is_integer() && !has_turn()) break;
+      if (C.is_quantized() && !has_turn()) break;
       // This ends a turn instead of starting the next, or the assembler would move the loads of X,
       // which must wait for their columns, in front of the loads of W.
       start_loads(false);
@@ -110,7 +149,8 @@ class StreamWarp {
   }
 
  private:
-  using Value = Stored<C.element>;
+  using Value = typename Factor<C>::Stored;
+  using XChunks = uint4[C.tokens / 8];
   static constexpr u32 kPerBlock = C.block_cols / C.chunk_cols();
   static constexpr int kTurnChunks = C.depth * kSliceChunks;
   static constexpr int kSpans = C.depth / C.span;
@@ -130,21 +170,42 @@ class StreamWarp {
     const u32 like = chunk(i % kPeriod);
     return {like / kPerBlock, i / kPeriod * (kPeriod * kSpanChunks / kPerBlock), like % kPerBlock};
   }
+  INLINE u32 col(int i) const { return cols_[i] * C.block_cols + place(i).chunk * C.chunk_cols(); }
 
-  INLINE void load_x(uint4 (&to)[C.tokens / 8], int step) const {
+  INLINE void load_x(XChunks& to, int step) const {
     const int i = step / C.span;
-    const Value* const from =
-        settled(x_ + (cols_[i] * C.block_cols + place(i).chunk * C.chunk_cols())) +
-        step % C.span * kSliceChunks * C.chunk_cols();
+    const Value* const from = settled(x_ + col(i)) + step % C.span * C.step_cols();
     UNROLL
     for (int m = 0; m < C.tokens / 8; ++m)
-      to[m] = load_cached(from + m * 8 * x_stride_, present(i) && m * 8 + line() < tokens_);
+      to[m] =
+          load_cached(from + m * 8 * operands_.x_stride, present(i) && m * 8 + line() < tokens_);
   }
 
+  INLINE void load_x_scales(Words<4> (&to)[C.tokens / 8][2], int i) const {
+    const int first = lane_id() % 4 * 2;
+    const float* const from = token_scales(operands_, col(i)) + token_ + first;
+    UNROLL
+    for (int j = 0; j < C.tokens / 4; ++j) {
+      const int offset = j / 2 * 8 + j % 2;
+      load_words(to[j / 2][j % 2], from + offset, present(i) && first + offset < tokens_);
+    }
+  }
+
+  INLINE void multiply_span(StreamSums<C>& sums, const XChunks (&x)[C.depth], int i) const {
+    UNROLL
+    for (int step = 0; step < C.span; ++step) {
+      uint4 w[C.tile_rows / 8];
+      UNROLL
+      for (int n = 0; n < C.tile_rows / 8; ++n) w[n] = from_w_[i].chunk(step, n);
+      sums.add(x[i * C.span + step], w);
+    }
+  }
+
+  const LinearOperands& operands_;
   const PieceTables& tables_;
   const LaneWeights<C> weights_;
   const Value* const x_;
-  const i64 x_stride_;
+  const i64 token_;
   const int tokens_;
   const u32 begin_;  // these three count chunks
   const u32 end_;

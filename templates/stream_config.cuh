@@ -25,11 +25,15 @@ struct StreamConfig {
   WeightFormat format = {};
 
   constexpr int threads() const { return kWarpSize * slices; }
-  constexpr int chunk_cols() const { return kChunkBytes / bytes_of(element); }
-  constexpr int tile_chunks() const { return span > 1 ? span * kSliceChunks : 1; }
+  constexpr bool is_quantized() const { return format.kind != Quantization::none; }
+  constexpr bool is_fp8() const { return format.kind == Quantization::fp8; }
+  constexpr int chunk_cols() const { return kChunkBytes / (is_fp8() ? 1 : bytes_of(element)); }
+  constexpr int step_cols() const { return kSliceChunks * chunk_cols(); }
+  // FP8's scales apply to sums over all lanes, so even a span of one step lies within a block.
+  constexpr int tile_chunks() const { return span > 1 || is_fp8() ? span * kSliceChunks : 1; }
   constexpr int tile_cols() const { return tile_chunks() * chunk_cols(); }
   // W is then mma's A operand, so that eight tokens waste none of its products.
-  constexpr bool transposed() const { return format.is_integer() && tile_rows >= 16; }
+  constexpr bool transposed() const { return is_quantized() && tile_rows >= 16; }
   constexpr Staging staging() const { return {tile_rows, tokens, slices, cluster, transposed()}; }
   constexpr int shared_bytes() const { return staging().bytes(); }
 };

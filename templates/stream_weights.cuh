@@ -3,6 +3,7 @@
 #pragma once
 
 #include "templates/codes.cuh"
+#include "templates/factor.cuh"
 #include "templates/ptx/global.cuh"
 #include "templates/stream_config.cuh"
 
@@ -19,28 +20,37 @@ template <StreamConfig C, bool IsInteger = C.format.is_integer()>
 class LaneWeights {
  public:
   struct Span {
-    uint4 rows[C.tile_rows / 8];
+    uint4 rows[C.span][C.tile_rows / 8];
+    Words<4> scale;  // of an FP8 block
 
-    INLINE uint4 chunk(int /*step*/, int n) const { return rows[n]; }
+    INLINE uint4 chunk(int step, int n) const { return rows[step][n]; }
   };
 
   // `row` is the lane's first within its block.
   INLINE LaneWeights(const LinearOperands& operands, u32 row)
-      : values_(settled(static_cast<const Value*>(operands.w) + i64{row} * C.block_cols)) {}
+      : values_(settled(static_cast<const Value*>(operands.w) + i64{row} * C.block_cols)),
+        scales_(block_scales(operands)) {}
 
   INLINE void load(Span& to, const ChunkPlace& at, bool present) const {
     constexpr i64 kBlock = i64{C.block_rows} * C.block_cols;
     const Value* const from =
         settled(values_ + at.block * kBlock + at.chunk * C.chunk_cols()) + at.later * kBlock;
     UNROLL
-    for (int n = 0; n < C.tile_rows / 8; ++n)
-      to.rows[n] = load_once(from + i64{n} * 8 * C.block_cols, present);
+    for (int step = 0; step < C.span; ++step) {
+      UNROLL
+      for (int n = 0; n < C.tile_rows / 8; ++n) {
+        to.rows[step][n] =
+            load_once(from + i64{n} * 8 * C.block_cols + step * C.step_cols(), present);
+      }
+    }
+    if constexpr (C.is_fp8()) load_words(to.scale, scales_ + at.block + at.later, present);
   }
 
  private:
-  using Value = Stored<C.element>;
+  using Value = typename Factor<C>::Stored;
 
   const Value* const values_;
+  const float* const scales_;
 };
 
 // A lane's rows of a strip are neighbours in the codes, the scales and the zero points. What is not

@@ -1,6 +1,7 @@
 // Runs the tables of the kernels whose grids cover rows by tiles of tokens.
 
 #include <bit>
+#include <numeric>
 
 #include "simulator/factors.h"
 #include "templates/fma_config.cuh"
@@ -123,12 +124,19 @@ void interpret_strip(const KernelText& kernel) {
 }
 
 void interpret_stream(const KernelText& kernel) {
-  const kernels::StreamConfig c{.element = static_cast<kernels::Element>(kernel.dtype()),
-                                .span = kernel.field("span")};
+  const bool is_fp8 =
+      kernel.has_field("format") && kernel.member("format", "kind") == "Quantization::fp8";
+  const kernels::StreamConfig c{
+      .element = static_cast<kernels::Element>(kernel.dtype()),
+      .span = kernel.field("span"),
+      .format = {is_fp8 ? kernels::Quantization::fp8 : kernels::Quantization::none}};
   expect(kernel.number("cols") % c.tile_cols() == 0, "a tile lies within X");
   expect(kernel.field("depth") % c.span == 0 && kernel.field("slices") % kernel.sides() == 0,
          "a turn is whole spans, and the sides have equally many slices");
-  expect(c.span == 1 || std::stoi(kernel.member("format", "group")) % c.tile_cols() == 0,
+  expect(c.tile_chunks() == 1 || (is_fp8 ? std::gcd(kernel.field("block_cols"), kernels::kFp8Group)
+                                         : std::stoi(kernel.member("format", "group"))) %
+                                         c.tile_cols() ==
+                                     0,
          "a span has one scale");
   check_heads(kernel, kernel.field("block_cols") / c.tile_cols(), 1, kernels::kHeadWords);
   interpret_tiles(kernel, c.tile_cols());

@@ -89,7 +89,7 @@ std::vector<std::string> families_of(Variant variant) {
     case Variant::integers:
       return {"fma", "stream"};
     case Variant::fp8:
-      return {"fma"};
+      return {"stream", "fma"};
   }
   return {};
 }
