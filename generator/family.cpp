@@ -9,7 +9,7 @@ namespace {
 
 std::span<const Family* const> families_for(const Target& target) {
   static const std::array kCpuFamilies{&cpu::tile_family(), &cpu::dot_family(),
-                                       &cpu::planes_family()};
+                                       &cpu::planes_family(), &cpu::attention_family()};
   return target.is_cpu() ? kCpuFamilies : families();
 }
 

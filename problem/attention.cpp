@@ -11,12 +11,15 @@
 namespace maskforge {
 namespace {
 
+constexpr i64 kMostLiveBlocks = i64{1} << 26;
+
 void check_range(std::string_view what, i64 value, i64 least, i64 most) {
   if (value < least || value > most)
     refuse("attention takes {} from {} to {}, not {}", what, least, most, value);
 }
 
 void check_options(AttentionPass pass, const AttentionParameters& options) {
+  name_of(pass);  // these refuse a number that has no name
   name_of(options.dtype);
   name_of(options.source);
   check_range("a number of heads", options.heads, 1, Attention::kMaxHeads);
@@ -53,6 +56,16 @@ void check_masks(const std::vector<Mask>& masks, const AttentionParameters& opti
     refuse("attention needs blocks whose sides are multiples of {}, not {}", Attention::kGranule,
            to_string(block));
   }
+  const Shape grid = masks.front().grid();
+  if (options.source == MaskSource::live && grid.rows * grid.cols > kMostLiveBlocks / count) {
+    refuse(
+        "live masks take room for all blocks, and {} grids of {} have more than {}; use larger "
+        "blocks, or block lists on the device",
+        count, to_string(grid), kMostLiveBlocks);
+  }
+  i64 blocks = 0;
+  for (const Mask& mask : masks) blocks += mask.blocks();
+  check_range("a number of stored blocks, over all masks,", blocks, 0, kMaxBlocks);
   for (const Mask& mask : masks) {
     if (mask.shape() == shape && mask.block() == block) continue;
     refuse("the heads' masks must be alike, but one is {} in blocks of {} and another {} in {}",

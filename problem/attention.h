@@ -6,19 +6,17 @@
 // query that sees none gives zeros, zero gradients and a log-sum-exp of minus infinity.
 #pragma once
 
+#include "maskforge/attention.h"
 #include "problem/names.h"
 #include "problem/operation.h"
 #include "problem/target.h"
 
 namespace maskforge {
 
-enum class AttentionPass { forward, backward, decode };
-
-// Where the kernels find the stored blocks.
-enum class MaskSource {
-  baked,
-  live,    // in tables that other masks' can replace
-  device,  // in each call's lists; the operation's masks are only what it is tuned on
+template <>
+struct Names<AttentionPass> {
+  static constexpr std::string_view kWhat = "pass";
+  static constexpr std::array kNames{"forward", "backward", "decode"};
 };
 
 template <>
@@ -115,7 +113,8 @@ class Attention final : public Operation {
     return query_tokens + kScratchSlack * (sequences + 1);
   }
 
-  // One mask, or one for each key head, or one for each head.
+  // One mask, or one for each key head, or one for each head. With MaskSource::device they are only
+  // what the operation is tuned on.
   //
   // In decoding, the queries are a sequence's last tokens, whose keys are in the pages already, and
   // kKeys is the most that masks and page table have room for. The one at position p takes the

@@ -1,4 +1,6 @@
 maskforge_add_part(runtime
+  attention_call.cpp
+  attention_layer.cpp
   databases.cpp
   device.cpp
   engine.cpp
@@ -26,7 +28,7 @@ target_link_libraries(maskforge_runtime
                       PRIVATE nlohmann_json::nlohmann_json ${CMAKE_DL_LIBS})
 
 # The library that users link: the public API of the parts, and nothing else of them.
-add_library(maskforge SHARED c_api.cpp c_api_layers.cpp)
+add_library(maskforge SHARED c_api.cpp c_api_attention.cpp c_api_layers.cpp)
 add_library(maskforge::maskforge ALIAS maskforge)
 target_sources(maskforge PRIVATE $<TARGET_OBJECTS:maskforge_runtime> $<TARGET_OBJECTS:maskforge_problem>)
 target_link_libraries(maskforge PRIVATE maskforge_runtime)

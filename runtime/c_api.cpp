@@ -1,6 +1,8 @@
 // The C API's errors, masks, matrices and libraries.
 #include "runtime/c_api.h"
 
+#include <bit>
+
 #include "problem/block_detection.h"
 #include "problem/limits.h"
 #include "problem/matrix_file.h"
@@ -49,6 +51,15 @@ Mask generate(const maskforge_pattern& pattern) {
   if (name == "watts_strogatz")
     return patterns::watts_strogatz(shape, block, count, pattern.share, pattern.seed);
   if (name == "butterfly") return patterns::butterfly(shape, block, count);
+  if (name == "causal") return patterns::causal(shape, block);
+  if (name == "sliding_window")
+    return patterns::sliding_window(shape, block, count, pattern.globals);
+  if (name == "strided") return patterns::strided(shape, block, count);
+  if (name == "longformer") return patterns::longformer(shape, block, count, pattern.globals);
+  if (name == "bigbird") {
+    return patterns::bigbird(shape, block, count, pattern.globals, pattern.random_blocks,
+                             pattern.seed);
+  }
   refuse("unknown pattern {}", excerpt(name));
 }
 
@@ -84,6 +95,24 @@ DType dtype_from(i32 number) {
     refuse("the dtype is {}; use MASKFORGE_F16, _BF16, _F32 or _F64", number);
   }
   return static_cast<DType>(number - MASKFORGE_F16);
+}
+
+int pass_index(i32 pass) {
+  const int index = std::countr_zero(static_cast<u32>(pass));
+  if (index >= kPassCount || pass != 1 << index) refuse("{} is not one pass", pass);
+  return index;
+}
+
+void describe(const std::vector<KernelInfo>& kernels, std::size_t index,
+              maskforge_kernel_info* info) {
+  if (index >= kernels.size()) refuse("there is no kernel {} among {}", index, kernels.size());
+  const KernelInfo& kernel = kernels[index];
+  write_struct(info, {.batch = kernel.batch,
+                      .origin = static_cast<i64>(kernel.origin),
+                      .family = kernel.family.c_str(),
+                      .layout = kernel.layout.c_str(),
+                      .time_us = kernel.time_us.value_or(0),
+                      .miss = kernel.miss.c_str()});
 }
 
 }  // namespace maskforge::c_api

@@ -1,17 +1,10 @@
 // The C API's layers.
 #include <array>
-#include <bit>
 
 #include "runtime/c_api.h"
 
 using namespace maskforge;
 using namespace maskforge::c_api;
-
-namespace {
-
-constexpr int kPassCount = 3;
-
-}  // namespace
 
 // NOLINTBEGIN(readability-identifier-naming)
 struct maskforge_linear {
@@ -57,24 +50,6 @@ maskforge_status launch(const Handle* handle, Method method, const Given* operan
                                                   Workspace(given.workspace, given.workspace_bytes),
                                                   static_cast<Stream>(given.stream));
   });
-}
-
-int pass_index(i32 pass) {
-  const int index = std::countr_zero(static_cast<u32>(pass));
-  if (index >= kPassCount || pass != 1 << index) refuse("{} is not one pass", pass);
-  return index;
-}
-
-void describe(const std::vector<KernelInfo>& kernels, std::size_t index,
-              maskforge_kernel_info* info) {
-  if (index >= kernels.size()) refuse("there is no kernel {} among {}", index, kernels.size());
-  const KernelInfo& kernel = kernels[index];
-  write_struct(info, {.batch = kernel.batch,
-                      .origin = static_cast<i64>(kernel.origin),
-                      .family = kernel.family.c_str(),
-                      .layout = kernel.layout.c_str(),
-                      .time_us = kernel.time_us.value_or(0),
-                      .miss = kernel.miss.c_str()});
 }
 
 }  // namespace

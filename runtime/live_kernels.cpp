@@ -1,5 +1,7 @@
 #include "runtime/live_kernels.h"
 
+#include <future>
+
 namespace maskforge {
 
 LiveKernels::LiveKernels(Engine& engine, const Request& typical,
@@ -26,23 +28,26 @@ LiveKernels::LiveKernels(Engine& engine, const Request& typical,
   }
 }
 
-std::vector<std::future<Plan>> LiveKernels::start_plans(
-    const std::shared_ptr<const Operation>& operation) const {
-  std::vector<std::future<Plan>> plans;
-  for (const Part& part : parts_) {
-    plans.push_back(std::async([operation, &part] {
-      const Config& config = part.plan.config;
-      Plan plan = make_plan({operation, part.batch}, part.target, config, Binding::live);
-      if (!run_alike(plan, part.plan))
-        fail("the launch of {} depends on the mask", config.to_json());
-      return plan;
-    }));
+void LiveKernels::change(const Device& device, std::span<const Change> changes) {
+  std::vector<Executable*> executables;
+  std::vector<std::future<Plan>> pending;
+  for (const Change& change : changes) {
+    for (const Part& part : change.kernels.parts_) {
+      executables.push_back(part.executable.get());
+      pending.push_back(std::async([&] {
+        const Config& config = part.plan.config;
+        Plan plan = make_plan({change.operation, part.batch}, part.target, config, Binding::live);
+        if (!run_alike(plan, part.plan))
+          fail("the launch of {} depends on the mask", config.to_json());
+        return plan;
+      }));
+    }
   }
-  return plans;
-}
-
-void LiveKernels::adopt(std::span<const Plan> plans) {
-  for (std::size_t i = 0; i < parts_.size(); ++i) parts_[i].executable->replace_tables(plans[i]);
+  std::vector<Plan> plans;
+  for (std::future<Plan>& plan : pending) plans.push_back(plan.get());
+  device.synchronize();
+  for (std::size_t i = 0; i < plans.size(); ++i) executables[i]->replace_tables(plans[i]);
+  device.synchronize();
 }
 
 }  // namespace maskforge

@@ -1,7 +1,5 @@
 #pragma once
 
-#include <future>
-
 #include "runtime/engine.h"
 
 namespace maskforge {
@@ -17,11 +15,13 @@ class LiveKernels {
   const KernelSet& kernels() const { return kernels_; }
   i64 workspace_bytes() const { return workspace_bytes_; }
 
-  // A change has two steps, so that one which fails leaves all of a layer as it was.
-  std::vector<std::future<Plan>> start_plans(
-      const std::shared_ptr<const Operation>& operation) const;
-  // The device must be synchronised before and after.
-  void adopt(std::span<const Plan> plans);
+  // Gives the kernels of a layer the tables of other operations. All plans are made first, so a
+  // change that fails leaves the layer as it was.
+  struct Change {
+    LiveKernels& kernels;
+    std::shared_ptr<const Operation> operation;
+  };
+  static void change(const Device& device, std::span<const Change> changes);
 
  private:
   struct Part {

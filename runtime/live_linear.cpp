@@ -94,22 +94,14 @@ void LiveLinear::set_mask(const Mask& mask) {
            to_string(mask.shape()), to_string(mask.block()), to_string(old.shape()),
            to_string(old.block()));
   }
-  std::map<Pass, std::shared_ptr<const Operation>> operations;
-  std::map<Pass, std::vector<std::future<Plan>>> pending;
-  for (const auto& [pass, product] : state_->products) {
-    operations[pass] = live_operation(pass, mask, state_->parameters, state_->capacity);
-    pending[pass] = product.kernels.start_plans(operations[pass]);
-  }
-  std::map<Pass, std::vector<Plan>> plans;
-  for (auto& [pass, futures] : pending) {
-    for (std::future<Plan>& plan : futures) plans[pass].push_back(plan.get());
-  }
-  state_->engine->device().synchronize();
+  std::vector<LiveKernels::Change> changes;
   for (auto& [pass, product] : state_->products) {
-    product.kernels.adopt(plans[pass]);
-    product.operation = operations[pass];
+    changes.push_back(
+        {product.kernels, live_operation(pass, mask, state_->parameters, state_->capacity)});
   }
-  state_->engine->device().synchronize();
+  LiveKernels::change(state_->engine->device(), changes);
+  auto change = changes.begin();
+  for (auto& [pass, product] : state_->products) product.operation = (change++)->operation;
   state_->mask = mask;
 }
 

@@ -94,6 +94,23 @@ Value exp_of_negative(const Value& x) {
   return select(less(x, (2 - precision.exponent_bias) * ln2), 0, result);
 }
 
+// With x = 2^n m and m in [1, 2), ln m = 2 atanh z for z = (m - 1) / (m + 1), which is below 1/3.
+Value log_of_positive(const Value& x) {
+  constexpr double kMiddle = 1.0 / 18;  // of the range of z^2
+  const Precision precision = precision_of(x);
+  const Value bits = cast("bitcast", x, precision.bits);
+  const Value n = (bits >> precision.mantissa_bits) - precision.exponent_bias;
+  const Value m = cast("bitcast", bits - (n << precision.mantissa_bits), x.type().scalar);
+  const Value z = (m - 1) / (m + 1);
+  const auto ratio = [](Real centred) {
+    const Real root = std::sqrt(centred + kMiddle);
+    return 2 * std::atanh(root) / root;
+  };
+  const Value of_m = z * approximate(ratio, kMiddle, precision.exp_terms, z * z - kMiddle);
+  return select(equal(x, x),
+                multiply_add(cast("sitofp", n, x.type().scalar), std::numbers::ln2, of_m), x);
+}
+
 Value activate(Activation activation, const Value& z) {
   // (1 + tanh(u)) / 2 is sigmoid(2u).
   constexpr double kTanhFactor = 2 * std::numbers::sqrt2 * std::numbers::inv_sqrtpi;

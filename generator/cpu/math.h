@@ -9,6 +9,9 @@ namespace maskforge::cpu {
 // For x <= 0. Results below the normal range are 0.
 Value exp_of_negative(const Value& x);
 
+// For a normal, finite x. A NaN stays one.
+Value log_of_positive(const Value& x);
+
 // A NaN stays one.
 Value activate(Activation activation, const Value& z);
 

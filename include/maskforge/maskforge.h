@@ -1,5 +1,6 @@
 #pragma once
 
+#include "maskforge/attention.h"
 #include "maskforge/error.h"
 #include "maskforge/library.h"
 #include "maskforge/linear.h"

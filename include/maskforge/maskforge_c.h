@@ -103,12 +103,15 @@ MASKFORGE_API void maskforge_mask_destroy(maskforge_mask* mask);
 typedef struct maskforge_pattern {
   size_t struct_size;
   const char* name; /* uniform, equal_rows, banded, block_diagonal, barabasi_albert,
-                       watts_strogatz or butterfly */
+                       watts_strogatz, butterfly, causal, sliding_window, strided, longformer
+                       or bigbird */
   maskforge_shape shape;
   maskforge_shape block;
-  int64_t count; /* the width, groups, links or levels */
+  int64_t count; /* the width, groups, links, levels, window or stride */
   double share;  /* the density, or the probability to rewire */
   uint64_t seed;
+  int64_t globals; /* or sinks */
+  int64_t random_blocks;
 } maskforge_pattern;
 
 MASKFORGE_API maskforge_status maskforge_mask_generate(const maskforge_pattern* pattern,

@@ -61,6 +61,7 @@ class Pattern(_Sized):
         ("count", c_int64),
         ("share", c_double),
         ("seed", c_uint64),
+        *_fields(c_int64, "globals random_blocks"),
     ]
 
 

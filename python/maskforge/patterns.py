@@ -9,16 +9,27 @@ from ._mask import Mask, Sides
 __all__ = [
     "banded",
     "barabasi_albert",
+    "bigbird",
     "block_diagonal",
     "butterfly",
+    "causal",
     "equal_rows",
+    "longformer",
+    "sliding_window",
+    "strided",
     "uniform",
     "watts_strogatz",
 ]
 
 
 def _generate(
-    name: str, shape: Sequence[int], block: Sides, count: int = 0, share: float = 0, seed: int = 0
+    name: str,
+    shape: Sequence[int],
+    block: Sides,
+    count: int = 0,
+    share: float = 0,
+    seed: int = 0,
+    **more: int,
 ) -> Mask:
     pattern = _native.Pattern(
         name=name.encode(),
@@ -27,6 +38,7 @@ def _generate(
         count=_native.integer(f"the count of {name}", count),
         share=share,
         seed=_native.integer("the seed", seed, 0, 2**64 - 1),
+        **{field: _native.integer(field, value) for field, value in more.items()},
     )
     return Mask._create("mask_generate", ctypes.byref(pattern))
 
@@ -66,3 +78,36 @@ def watts_strogatz(
 def butterfly(shape: Sequence[int], block: Sides, levels: int) -> Mask:
     """Joins the nodes whose numbers differ in one of their lowest `levels` bits."""
     return _generate("butterfly", shape, block, levels)
+
+
+# For attention: rows are queries, columns are keys, and the last query is at the last key. Sizes
+# count tokens. A block is stored if any of its queries sees any of its keys.
+
+
+def causal(shape: Sequence[int], block: Sides) -> Mask:
+    """No key after the query."""
+    return _generate("causal", shape, block)
+
+
+def sliding_window(shape: Sequence[int], block: Sides, window: int, sinks: int = 0) -> Mask:
+    """Causal: the last `window` keys, the query's own included, and the first `sinks`."""
+    return _generate("sliding_window", shape, block, window, globals=sinks)
+
+
+def strided(shape: Sequence[int], block: Sides, stride: int) -> Mask:
+    """Causal: the keys up to `stride` back, and every one that is a multiple of `stride` back."""
+    return _generate("strided", shape, block, stride)
+
+
+def longformer(shape: Sequence[int], block: Sides, window: int, globals: int = 0) -> Mask:
+    """Half of `window` on either side. The first `globals` tokens see all, and are seen by all."""
+    return _generate("longformer", shape, block, window, globals=globals)
+
+
+def bigbird(
+    shape: Sequence[int], block: Sides, window: int, globals: int, random_blocks: int, seed: int = 0
+) -> Mask:
+    """Longformer, and in each block row `random_blocks` more where there is room."""
+    return _generate(
+        "bigbird", shape, block, window, seed=seed, globals=globals, random_blocks=random_blocks
+    )

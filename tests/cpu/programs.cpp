@@ -89,8 +89,8 @@ std::string fenced_error(const Executable& executable, const Plan& plan, TestCas
     return data;
   };
   // An input may take its place, as what the output holds before.
-  const TestOutput& output = test.outputs.front();
-  test.call.buffers.at(output.buffer) = place(output.bytes());
+  for (const TestOutput& output : test.outputs)
+    test.call.buffers.at(output.buffer) = place(output.bytes());
   for (const TestInput& input : test.inputs) {
     char* const data = place(input.bytes);
     for (i64 done = 0; done < input.bytes; done += std::ssize(input.pattern)) {
@@ -101,8 +101,11 @@ std::string fenced_error(const Executable& executable, const Plan& plan, TestCas
   }
   test.call.workspace = place(plan.workspace_bytes);
   executable.launch(test.call, nullptr);
-  const auto* const result = static_cast<const char*>(test.call.buffers.at(output.buffer));
-  return output.first_error(bytes_of(std::span(result, output.bytes()))).value_or("");
+  for (const TestOutput& output : test.outputs) {
+    const auto* const result = static_cast<const char*>(test.call.buffers.at(output.buffer));
+    if (auto error = output.first_error(bytes_of(std::span(result, output.bytes())))) return *error;
+  }
+  return kNoError;
 }
 
 }  // namespace maskforge::test

@@ -1,0 +1,168 @@
+#pragma once
+
+#include <cstddef>
+#include <cstdint>
+#include <memory>
+#include <optional>
+#include <string>
+#include <vector>
+
+#include "maskforge/export.h"
+#include "maskforge/layer.h"
+#include "maskforge/mask.h"
+#include "maskforge/types.h"
+
+namespace maskforge {
+
+enum class AttentionPass { forward, backward, decode };
+
+// Where the kernels find the stored blocks.
+enum class MaskSource {
+  baked,
+  live,    // in tables that other masks' can replace
+  device,  // in each call's lists; the layer's masks give their shape and a typical density
+};
+
+// O = softmax(scale * Q K^T) V, over the keys that each query sees: those of its sequence that lie
+// in the mask's stored blocks and within the edges. A mask's rows are queries and its columns keys,
+// counted from the start of a sequence. A query that sees no key gives zeros, zero gradients and a
+// log-sum-exp of minus infinity.
+//
+// What is not described here is as in LinearOptions.
+struct AttentionOptions {
+  DType dtype = DType::bf16;  // on a GPU, f16 or bf16
+  int heads = 1;
+  std::optional<int> key_heads = {};  // by default `heads`; neighbouring heads share one
+  int head_size = 128;                // on a GPU, 64 or 128
+
+  // The edges. A sequence's last query stands at its last key, or with `align_first` its first at
+  // its first. With `causal` a query sees no later key. With a `window` it sees only the keys less
+  // than that far from it, and the first `sinks`.
+  bool causal = false;
+  std::int64_t window = 0;
+  std::int64_t sinks = 0;
+  bool align_first = false;
+
+  MaskSource source = MaskSource::baked;
+  std::vector<AttentionPass> passes = {AttentionPass::forward};
+  int queries = 1;    // the most that one sequence decodes at once, up to 16
+  int page_size = 0;  // needed for decoding: tokens, a multiple of 16
+
+  std::vector<std::int64_t> batches = {};  // counts of sequences; by default those tuned, else 1
+  int sm_limit = 0;
+  int threads = 0;
+  std::string name = {};
+};
+
+// In elements. A row of `head_size` elements is contiguous. On a GPU it starts at a multiple of 16
+// bytes.
+struct AttentionStrides {
+  std::int64_t sequence = 0;  // or page; packed sequences have none
+  std::int64_t head = 0;
+  std::int64_t token = 0;
+};
+
+// By default contiguous: {sequences, heads, tokens, head_size}, or packed {tokens, heads,
+// head_size}, or paged {pages, page_size, key_heads, head_size}.
+template <class Pointer>
+struct AttentionTensor {
+  Pointer data = nullptr;
+  std::optional<AttentionStrides> strides = {};
+};
+
+// Integers behind pointers are in the device's memory. Launches do not check them, and none of
+// their values leads outside the operands.
+struct AttentionBatch {
+  std::int64_t sequences = 1;
+  // Of a padded sequence, or the most of a packed one. They may be fewer than the mask has.
+  std::int64_t queries = 0;
+  std::int64_t keys = 0;
+  // Padded: each sequence's length, or null if all are whole. Outputs in the padding are those of
+  // a query without keys. Packed: each sequence's first token, and then the end.
+  const std::int32_t* query_lengths = nullptr;
+  const std::int32_t* key_lengths = nullptr;
+  bool packed = false;
+  std::int64_t query_tokens = 0;  // of the packed tensors
+  std::int64_t key_tokens = 0;
+};
+
+// For MaskSource::device: the stored blocks of each block row, in any order and without repeats.
+struct BlockLists {
+  const std::int32_t* counts = nullptr;   // {sequences or 1, masks, block rows}
+  const std::int32_t* indices = nullptr;  // {sequences or 1, masks, block rows, pitch}
+  std::int64_t pitch = 0;
+  bool per_sequence = false;
+};
+
+struct AttentionOperands {
+  AttentionTensor<const void*> q = {};
+  AttentionTensor<const void*> k = {};
+  AttentionTensor<const void*> v = {};
+  AttentionTensor<void*> o = {};
+  // The log-sum-exp of each query's scores, in f32 (f64 for f64): {sequences, heads, queries}, or
+  // packed {heads, query_tokens}. It may be null, but the backward pass needs it.
+  void* lse = nullptr;
+  AttentionBatch batch = {};
+  std::optional<double> scale = {};  // positive; by default 1 / sqrt(head_size)
+  BlockLists lists = {};
+};
+
+struct AttentionGradients {
+  AttentionTensor<const void*> d_o = {};
+  const void* d_lse = nullptr;  // null stands for zeros
+  AttentionTensor<void*> dq = {};
+  AttentionTensor<void*> dk = {};
+  AttentionTensor<void*> dv = {};
+  BlockLists transposed_lists = {};  // for MaskSource::device: those of each block column
+};
+
+// Where the keys and values of decoding are. Those of a page outside [0, pages) are not seen.
+struct PageTable {
+  const std::int32_t* entries = nullptr;  // {sequences, pitch}
+  std::int64_t pitch = 0;
+  std::int64_t pages = 0;  // in K and in V
+};
+
+// Launches are like LinearLayer::run: they can be captured in a graph, and many may run at once,
+// each with a workspace of its own. Equal inputs give equal bits. Outputs must not overlap any
+// other operand. A graph of a live layer is valid as long as the layer lives, and follows its
+// masks.
+class MASKFORGE_API AttentionLayer {
+ public:
+  AttentionLayer(AttentionLayer&&) noexcept;
+  AttentionLayer& operator=(AttentionLayer&&) noexcept;
+  ~AttentionLayer();
+
+  const std::vector<Mask>& masks() const;
+  std::vector<KernelInfo> kernels(AttentionPass pass) const;  // none, unless it was requested
+
+  // For MaskSource::live: takes as many masks, of the same shape and block. It plans, and neither
+  // compiles nor tunes. It waits for the device's work, and no other thread may use the layer
+  // meanwhile.
+  void set_masks(const std::vector<Mask>& masks);
+
+  // Enough for this batch, and for any of fewer sequences and queries.
+  std::size_t workspace_bytes(AttentionPass pass, const AttentionBatch& batch) const;
+  Workspace make_workspace(const AttentionBatch& batch) const;  // for any requested pass
+
+  void forward(const AttentionOperands& operands, const Workspace& workspace = {},
+               Stream stream = nullptr) const;
+
+  // `operands` are those of the forward pass, whose `o` and `lse` are now only read.
+  void backward(const AttentionOperands& operands, const AttentionGradients& gradients,
+                const Workspace& workspace = {}, Stream stream = nullptr) const;
+
+  // The queries are the last tokens of their sequences, and K and V are pages that hold their keys
+  // already. `batch.keys` is the most that any sequence may have, and sequences are padded. The
+  // query at position p takes the mask's row p - (columns - rows), or its first row.
+  void decode(const AttentionOperands& operands, const PageTable& table,
+              const Workspace& workspace = {}, Stream stream = nullptr) const;
+
+ private:
+  friend struct Internal;
+  struct State;
+  explicit AttentionLayer(std::unique_ptr<State> state);
+  std::unique_ptr<State> state_;
+};
+
+}  // namespace maskforge
