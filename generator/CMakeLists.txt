@@ -1,4 +1,9 @@
 maskforge_add_part(generator
+  attention/family.cpp
+  attention/side.cpp
+  attention_decode.cpp
+  attention_mma.cpp
+  attention_wgmma.cpp
   config.cpp
   cublas.cpp
   family.cpp
@@ -6,6 +11,7 @@ maskforge_add_part(generator
   gather.cpp
   gather/steps.cpp
   gradient_family.cpp
+  grouped.cpp
   kernel_builder.cpp
   linear_family.cpp
   mma.cpp

@@ -72,6 +72,7 @@ class LinearFamily : public Family {
 };
 
 const Family& panel_family();
+const Family& grouped_family();
 const Family& strip_family();
 const Family& gather_family();
 const Family& stream_family();

@@ -5,6 +5,7 @@
 #include "generator/panel/room.h"
 #include "generator/panel/turns.h"
 #include "generator/tensor_maps.h"
+#include "problem/quantized.h"
 
 namespace maskforge {
 namespace {
@@ -28,20 +29,43 @@ void add_fields(KernelBuilder& kernel, const PanelConfig& c, const Config& confi
   kernel.field("feed", "Feed::" + config.word("feed"));
   kernel.field("sharing", "Sharing::" + config.word("sharing"));
   kernel.field("w_transposed", c.w_transposed ? "true" : "false");
+  if (!c.fp8) return;
+  kernel.field("fp8", "true");
+  kernel.field("fp8_output", c.fp8_output ? "true" : "false");
+  kernel.field("tiles_per_block", c.tiles_per_block);
+}
+
+void add_scales(KernelBuilder& kernel, const LinearProblem& problem, const PanelConfig& c) {
+  kernel.tensor_map(
+      "x_scales", {.buffer = Linear::kXScales,
+                   .element_bytes = 4,
+                   .sizes = {{.scalar = Linear::kBatch},
+                             Quantity::constant(ceil_div(problem.shape().cols, Linear::kFp8Group))},
+                   .stride_bytes = {{.scalar = Linear::kXScalesStride, .factor = 4}},
+                   .box = {static_cast<u32>(c.tokens), 1}});
+  kernel.require({.slot = Linear::kXScales, .multiple = 16});
+  kernel.require({.of_buffer = false, .slot = Linear::kXScalesStride, .multiple = 4, .least = 4});
+  kernel.input("values", Linear::kW);
+  kernel.constant("scales_offset", quantized_layout(problem.operation).scales_offset());
+  if (!c.fp8_output) return;
+  kernel.output("y_scales", Linear::kYScales);
+  kernel.scalar("y_scales_stride", Linear::kYScalesStride);
+  kernel.require({.slot = Linear::kY, .multiple = 16});
+  kernel.require({.of_buffer = false, .slot = Linear::kYStride, .multiple = 16});
 }
 
 void add_operands(KernelBuilder& kernel, const LinearProblem& problem, const PanelChoice& choice) {
   const PanelConfig& c = choice.kernel;
-  const Shape shape = problem.mask.shape();
+  const Shape shape = problem.shape();
   const auto by_token = [&](int buffer, int stride, i64 cols, int box_cols) {
-    return token_map(kernel, buffer, stride, cols, {c.tokens, box_cols});
+    return token_map(kernel, buffer, stride, cols, {c.tokens, box_cols}, c.y_bytes());
   };
 
   add_x_maps(kernel, problem, {c.tokens, c.panel_cols});
   kernel.tensor_map("w", values_map(problem, c.tile()));
   if (c.epilogue.bias) {
     TensorMapArgument bias = matrix_map(Linear::kBias, Quantity::constant(1), shape.rows,
-                                        Quantity::constant(shape.rows), {1, c.tile_rows});
+                                        Quantity::constant(shape.rows), {1, c.outputs()});
     bias.swizzle_bytes = 0;
     kernel.tensor_map("bias", bias);
   }
@@ -51,7 +75,8 @@ void add_operands(KernelBuilder& kernel, const LinearProblem& problem, const Pan
   }
   kernel.tensor_map("y", by_token(Linear::kY, Linear::kYStride, shape.rows, c.output_box_cols()));
   kernel.scalar("batch", Linear::kBatch);
-  require_alignment(kernel, problem, 8, 8);
+  if (c.fp8) add_scales(kernel, problem, c);
+  require_alignment(kernel, problem, 16 / c.value_bytes(), 8);
 }
 
 i64 round_token_tiles(const LinearProblem& problem, const PanelChoice& choice, i64 jobs,
@@ -86,7 +111,7 @@ PanelTurns deal_turns(const LinearProblem& problem, const PanelChoice& choice,
 // Returns the number of CTAs.
 i64 add_tables(KernelBuilder& kernel, const LinearProblem& problem, const PanelChoice& choice) {
   const PanelConfig& c = choice.kernel;
-  const Tiling tiling = choice.tiling(problem);
+  const PanelRows tiling = choice.tiling(problem);
   PanelPrograms programs;
   const auto add_grouping = [&](i64 groups) {
     write_programs(tiling, c, group_rows(tiling, c, choice.costs(), groups, problem.is_live()),
@@ -139,6 +164,9 @@ class PanelFamily final : public LinearFamily {
   std::string name() const override { return "panel"; }
   bool can_be_live() const override { return true; }
   bool reads_transposed() const override { return true; }
+  bool can_gate() const override { return true; }
+  bool reads(Quantization quantization) const override { return !is_integer(quantization); }
+  bool writes_fp8() const override { return true; }
 
   std::vector<Candidate> offer(const LinearProblem& problem, const Config& base) const override {
     return panel_candidates(problem, base);

@@ -1,4 +1,4 @@
-// The TMA descriptors of the linear operation's operands, in the 16-bit types.
+// The TMA descriptors of the linear operation's operands, in the 16-bit types and FP8.
 #pragma once
 
 #include "generator/linear_family.h"
@@ -12,10 +12,12 @@ Shape stored_block(const LinearProblem& problem);
 bool suits_tma(const LinearProblem& problem);
 
 // A box's rows are swizzled at their own length, which must be 32, 64 or 128 bytes.
-TensorMapArgument matrix_map(int buffer, Quantity rows, i64 cols, Quantity stride, Shape box);
+TensorMapArgument matrix_map(int buffer, Quantity rows, i64 cols, Quantity stride, Shape box,
+                             int element_bytes = 2);
 
 // An operand with a row for each token. Requires that the rows do not overlap.
-TensorMapArgument token_map(KernelBuilder& kernel, int buffer, int stride, i64 cols, Shape box);
+TensorMapArgument token_map(KernelBuilder& kernel, int buffer, int stride, i64 cols, Shape box,
+                            int element_bytes = 2);
 
 // kernels::TokenMaps for X, with boxes of a tile of tokens.
 void add_x_maps(KernelBuilder& kernel, const LinearProblem& problem, Shape box);

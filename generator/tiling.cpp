@@ -36,17 +36,6 @@ std::vector<Tiling::Tile> Tiling::tiles(i64 row) const {
   return found;
 }
 
-Tiling::Summary Tiling::summary() const {
-  Summary summary;
-  for (i64 row = 0; row < rows(); ++row) {
-    const i64 count = length(row);
-    summary.tiles += count;
-    summary.used_rows += count > 0 ? 1 : 0;
-    summary.longest_row = std::max(summary.longest_row, count);
-  }
-  return summary;
-}
-
 int tile_side(i64 side, int most) { return static_cast<int>(std::gcd(side, most)); }
 
 std::set<int> even_cuts(i64 side) {

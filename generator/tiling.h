@@ -1,5 +1,6 @@
 #pragma once
 
+#include <algorithm>
 #include <set>
 
 #include "maskforge/mask.h"
@@ -30,7 +31,20 @@ class Tiling {
     i64 used_rows = 0;
     i64 longest_row = 0;
   };
-  Summary summary() const;
+  Summary summary() const { return summary_of(*this); }
+
+  // Of anything that has rows() and length().
+  template <class Rows>
+  static Summary summary_of(const Rows& all) {
+    Summary summary;
+    for (i64 row = 0; row < all.rows(); ++row) {
+      const i64 count = all.length(row);
+      summary.tiles += count;
+      summary.used_rows += count > 0 ? 1 : 0;
+      summary.longest_row = std::max(summary.longest_row, count);
+    }
+    return summary;
+  }
 
  private:
   i64 tiles_in_block(i64 block_col) const;

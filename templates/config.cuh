@@ -49,6 +49,13 @@ constexpr int consumer_registers(int warpgroups) {
   return warpgroups <= 2 ? 232 : warpgroups == 3 ? 152 : 104;
 }
 
+// Where an SM holds two such consumers, in one CTA or in two.
+constexpr int registers_of_two(int warpgroups) {
+  return warpgroups == 2 ? consumer_registers(2) : 256 - kHelperRegisters;
+}
+
+constexpr int kCounterBytes = 256;  // that job_counter.cuh takes of the workspace
+
 constexpr int least(int a, int b) { return a < b ? a : b; }
 constexpr int most(int a, int b) { return a > b ? a : b; }
 
@@ -56,15 +63,16 @@ constexpr int bytes_of(Element element) {
   return element == Element::f64 ? 8 : element == Element::f32 ? 4 : 2;
 }
 
-// A tile of W, and how the values hold it. TMA brings it in boxes of up to 64 of their columns.
+// A tile of W, and how the values hold it. TMA brings it in boxes of up to 128 bytes a row.
 struct TileShape {
   int rows;
   int cols;
   bool transposed;
+  int value_bytes = 2;
 
   constexpr int value_rows() const { return transposed ? cols : rows; }
   constexpr int value_cols() const { return transposed ? rows : cols; }
-  constexpr int box_cols() const { return least(value_cols(), 64); }
+  constexpr int box_cols() const { return least(value_cols(), 128 / value_bytes); }
 };
 
 }  // namespace kernels

@@ -42,11 +42,12 @@ INLINE void fp8_output(const Fp8OutputOperands& operands) {
   }
   // The bits of floats without a sign are in the order of their values.
   largest = __uint_as_float(__reduce_max_sync(kAllLanes, __float_as_uint(largest)));
-  const float scale = largest == 0 ? 1 : fmaxf(largest / kLargestFp8, 0x1p-126f);
+  const float scale = fp8_scale(largest);
   u8* const to = static_cast<u8*>(operands.y) + token * operands.y_stride;
   UNROLL
   for (int i = 0; i < kPerLane; ++i) {
-    if (row_at(i) < operands.rows) to[row_at(i)] = narrow_to_fp8(values[i] / scale);
+    if (row_at(i) < operands.rows)
+      to[row_at(i)] = static_cast<u8>(narrow_to_fp8(values[i] / scale, 0));
   }
   if (lane_id() == 0)
     static_cast<float*>(operands.y_scales)[group * operands.y_scales_stride + token] = scale;

@@ -37,7 +37,7 @@ INLINE void panel(const TokenMaps& x, const PanelOperands& operands) {
     }
   } else {
     if constexpr (C.warpgroups > 1) take_registers<consumer_registers(C.warpgroups)>();
-    PanelConsumer<C>(warp / 4).run();
+    PanelConsumer<C>(operands, warp / 4).run();
   }
   // A CTA must outlive its partner's arrivals on its barriers.
   if constexpr (C.cluster() > 1) {

@@ -30,43 +30,61 @@ struct PanelConfig {
   int tile_cols;
   int tiles_across;  // a stored block
   int panel_cols;    // of X, in one copy
-  int group;         // tile rows whose sums a CTA holds
+  int group;         // rows whose sums a CTA holds
   int tokens;        // of a CTA
   int warpgroups;    // that multiply
   Feed feed;
   Sharing sharing;
   bool w_transposed;  // the values hold W^T, and `tiles_across` counts along their rows
+  bool fp8 = false;   // X and W
+  bool fp8_output = false;
+  int tiles_per_block = 1;
 
+  // A row of the group is a stack of tile rows that make one output together: those of G and U, or
+  // the neighbours that share a scale.
+  constexpr int stack() const { return fp8_output ? kFp8Group / tile_rows : epilogue.sides(); }
+  constexpr int slots() const { return group * stack(); }
+  constexpr int value_bytes() const { return fp8 ? 1 : 2; }
   constexpr int cluster() const { return sharing == Sharing::none ? 1 : 2; }
   constexpr int groups_per_job() const { return sharing == Sharing::x ? 2 : 1; }
   constexpr int cluster_tokens() const { return sharing == Sharing::w ? 2 * tokens : tokens; }
   constexpr int threads() const { return 128 * (warpgroups + 1); }
   constexpr int tiles_per_panel() const { return panel_cols / tile_cols; }
-  constexpr int bits_per_panel() const { return group * tiles_per_panel(); }
-  constexpr int panel_bytes() const { return tokens * panel_cols * 2; }
-  constexpr int tile_bytes() const { return tile_rows * tile_cols * 2; }
-  constexpr TileShape tile() const { return {tile_rows, tile_cols, w_transposed}; }
-  constexpr int output_bytes() const { return tokens * tile_rows * 2; }
-  // Tile rows in one output step. Their biases lie behind them, a line each.
+  constexpr int bits_per_panel() const { return slots() * tiles_per_panel(); }
+  constexpr int x_bytes() const { return tokens * panel_cols * value_bytes(); }
+  constexpr int panel_bytes() const { return x_bytes() + (fp8 ? kRingAlignment : 0); }  // scales
+  constexpr int tile_bytes() const { return tile_rows * tile_cols * value_bytes(); }
+  constexpr TileShape tile() const { return {tile_rows, tile_cols, w_transposed, value_bytes()}; }
+  constexpr int outputs() const { return fp8_output ? kFp8Group : tile_rows; }  // of a row
+  constexpr int y_bytes() const { return fp8_output ? 1 : 2; }
+  constexpr int output_bytes() const { return tokens * outputs() * y_bytes(); }
+  // Rows in one output step. Their biases lie behind them, a line each.
   constexpr int output_rows() const {
     return least(least(group, 16), most(1, 32 * 1024 / output_bytes()));
   }
-  constexpr int bias_pitch() const { return epilogue.bias ? most(128, tile_rows * 2) : 0; }
-  constexpr int output_box_cols() const { return least(tile_rows, 64); }
+  constexpr int bias_pitch() const { return epilogue.bias ? most(128, outputs() * 2) : 0; }
+  constexpr int output_box_cols() const { return least(outputs(), 128 / y_bytes()); }
 
   // Each warpgroup takes this share of every tile row.
   constexpr int warpgroup_rows() const { return feed == Feed::transposed ? 64 : tile_rows; }
   constexpr int row_parts() const { return tile_rows / warpgroup_rows(); }
   constexpr int warpgroup_tokens() const { return tokens * row_parts() / warpgroups; }
   constexpr int sums_per_row() const { return warpgroup_tokens() * warpgroup_rows() / 128; }
+  // An FP8 product goes to sums of its own, and is then scaled. So many slabs' are under way.
+  constexpr int slabs_at_once() const {
+    return (slots() + 1) * sums_per_row() + 36 <= consumer_registers(warpgroups)
+               ? warpgroup_tokens() / 64
+               : 1;
+  }
 };
 
 // The table `steps` holds what each group does for one tile of tokens. A step fits a warp, a word
 // to a lane: kStepHeadWords of head, and then its list.
 //   multiply: {tile bits 0-31, tile bits 32-63, StepInfo}, then a Copy for each panel and tile
 //   output:   {0, 0, StepInfo}, then the first column of Y for each store
-// Tile bit (panel * tiles_per_panel + part) * group + row says that the step's next tile belongs
-// to that row of the group and that part of the panel. The table ends in a warp of spare words.
+// Tile bit ((panel * tiles_per_panel + part) * stack + layer) * group + row says that the step's
+// next tile belongs to that part of the panel, and to that layer of that row of the group. The
+// table ends in a warp of spare words.
 constexpr int kStepHeadWords = 3;
 constexpr int kMaxStepList = kWarpSize - kStepHeadWords;
 constexpr int kMaxStepBytes = kRingBytes / 3;

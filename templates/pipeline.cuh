@@ -24,6 +24,10 @@ class Pipeline {
     __syncthreads();
   }
 
+  Pipeline() = default;
+  // After so many calls of advance().
+  INLINE explicit Pipeline(u32 turns) : stage_(turns % Stages), parity_(turns / Stages % 2) {}
+
   INLINE int stage() const { return stage_; }
   INLINE Barrier& filled() const { return barriers()[stage_]; }
 

@@ -2,7 +2,9 @@ find_package(Catch2 REQUIRED)
 
 add_library(maskforge_test_support STATIC
   cpu/programs.cpp
+  simulator/attention.cpp
   simulator/device.cpp
+  simulator/grouped.cpp
   simulator/factors.cpp
   simulator/kernel_text.cpp
   simulator/outer.cpp

@@ -50,7 +50,7 @@ struct Group {
   }
 };
 
-std::vector<Row> used_rows(const Tiling& tiling, int tiles_per_panel, const PanelCosts& costs) {
+std::vector<Row> used_rows(const PanelRows& tiling, int tiles_per_panel, const PanelCosts& costs) {
   std::vector<Row> rows;
   std::size_t words = 1;
   for (i64 index = 0; index < tiling.rows(); ++index) {
@@ -130,7 +130,7 @@ void pair_up(std::vector<Group>& groups, double panel_cost) {
   }
 }
 
-void deal_empty_rows(const Tiling& tiling, double cost, std::vector<RowGroup>& groups) {
+void deal_empty_rows(const PanelRows& tiling, double cost, std::vector<RowGroup>& groups) {
   using Load = std::pair<double, std::size_t>;
   std::priority_queue<Load, std::vector<Load>, std::greater<>> lightest;
   for (std::size_t i = 0; i < groups.size(); ++i) lightest.emplace(groups[i].cost, i);
@@ -145,7 +145,7 @@ void deal_empty_rows(const Tiling& tiling, double cost, std::vector<RowGroup>& g
 
 }  // namespace
 
-std::vector<RowGroup> group_rows(const Tiling& tiling, const kernels::PanelConfig& config,
+std::vector<RowGroup> group_rows(const PanelRows& tiling, const kernels::PanelConfig& config,
                                  const PanelCosts& costs, i64 count, bool in_haste) {
   std::vector<Group> groups = deal_in_order(used_rows(tiling, config.tiles_per_panel(), costs),
                                             count, config.group, costs.panel);

@@ -2,8 +2,7 @@
 // panels belong together, and groups should cost about the same.
 #pragma once
 
-#include "generator/tiling.h"
-#include "templates/panel_config.cuh"
+#include "generator/panel/rows.h"
 
 namespace maskforge {
 
@@ -22,7 +21,7 @@ struct PanelCosts {
 
 // Every row ends up in one of `count` groups, which must be enough to hold the rows with tiles.
 // Under Sharing::x, `count` must be even, and groups 2i and 2i + 1 make a cluster.
-std::vector<RowGroup> group_rows(const Tiling& tiling, const kernels::PanelConfig& config,
+std::vector<RowGroup> group_rows(const PanelRows& tiling, const kernels::PanelConfig& config,
                                  const PanelCosts& costs, i64 count, bool in_haste = false);
 
 }  // namespace maskforge

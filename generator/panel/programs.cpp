@@ -24,13 +24,16 @@ struct Item {
 // What the CTAs of a cluster do at the same time.
 using Pair = std::array<Item, 2>;
 
-std::vector<Item> items_of(const Tiling& tiling, const PanelConfig& c, const RowGroup& group) {
+std::vector<Item> items_of(const PanelRows& tiling, const PanelConfig& c, const RowGroup& group) {
   std::vector<std::tuple<u32, int, u32>> tiles;  // panel, bit, index
   const kernels::TileShape tile = c.tile();
   const i64 block_cols = i64{c.tiles_across} * tile.value_cols();
   for (int slot = 0; slot < std::ssize(group.rows); ++slot) {
-    for (const auto [col, offset] : tiling.tiles(group.rows[slot])) {
-      tiles.emplace_back(col / c.tiles_per_panel(), col % c.tiles_per_panel() * c.group + slot,
+    for (const PanelRows::Tile& each : tiling.tiles(group.rows[slot])) {
+      const i64 col = each.col;
+      const i64 offset = each.offset;
+      tiles.emplace_back(col / c.tiles_per_panel(),
+                         (col % c.tiles_per_panel() * c.stack() + each.layer) * c.group + slot,
                          offset / block_cols / tile.value_rows() * c.tiles_across +
                              offset % block_cols / tile.value_cols());
     }
@@ -102,7 +105,7 @@ class JobWriter {
   }
 
   void empty_rows(std::span<const i64> first, std::span<const i64> second) {
-    const bool zeros = writes_zeros(c_.epilogue);
+    const bool zeros = writes_zeros(c_);
     const std::size_t batch = zeros ? kernels::kMaxStepList : c_.output_rows();
     for (std::size_t done = 0; done < std::max(first.size(), second.size()); done += batch) {
       output_step({part(first, done, batch), part(second, done, batch)}, zeros ? 1 : batch,
@@ -130,7 +133,7 @@ class JobWriter {
       step.stored_bytes = std::max<int>(step.stored_bytes, rows[rank].size() * c_.output_bytes());
       step.starts[rank] = words_.size();
       words_.insert(words_.end(), {0, 0, StepInfo::of(kind, count, rows[rank].size()).word});
-      for (const i64 row : rows[rank]) words_.push_back(row * c_.tile_rows);
+      for (const i64 row : rows[rank]) words_.push_back(row * c_.outputs());
     }
   }
 
@@ -195,7 +198,7 @@ class JobWriter {
 
 }  // namespace
 
-void write_programs(const Tiling& tiling, const PanelConfig& config,
+void write_programs(const PanelRows& tiling, const PanelConfig& config,
                     std::span<const RowGroup> groups, int step_panels, int zeros_at,
                     PanelPrograms& programs) {
   const std::size_t per_job = config.groups_per_job();
@@ -205,9 +208,8 @@ void write_programs(const Tiling& tiling, const PanelConfig& config,
     const std::vector<Pair> pairs =
         align_items(items_of(tiling, config, first), items_of(tiling, config, second));
     // Any output but zeros needs the sums to be clear.
-    const std::size_t early = writes_zeros(config.epilogue) && !first.empty_rows.empty()
-                                  ? pairs.size() * zeros_at / 2
-                                  : 0;
+    const std::size_t early =
+        writes_zeros(config) && !first.empty_rows.empty() ? pairs.size() * zeros_at / 2 : 0;
     PanelJob written{.cost = std::max(first.cost, second.cost)};
     JobWriter job(config, step_panels, programs.words, written);
     job.multiply(std::span(pairs).first(early));

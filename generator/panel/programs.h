@@ -27,8 +27,8 @@ struct PanelPrograms {
 };
 
 // Whether rows without tiles come out as zeros.
-inline bool writes_zeros(const kernels::Epilogue& epilogue) {
-  return !epilogue.bias && !epilogue.residual;
+inline bool writes_zeros(const kernels::PanelConfig& c) {
+  return !c.epilogue.bias && !c.epilogue.residual && !c.fp8_output;
 }
 
 // A panel that has more tiles in one group is loaded again.
@@ -39,7 +39,7 @@ inline int most_tiles_per_load(const kernels::PanelConfig& c) {
 
 // Appends the groups' jobs. A step takes up to `step_panels` panels. Zeros are written after
 // `zeros_at` halves of the products.
-void write_programs(const Tiling& tiling, const kernels::PanelConfig& config,
+void write_programs(const PanelRows& tiling, const kernels::PanelConfig& config,
                     std::span<const RowGroup> groups, int step_panels, int zeros_at,
                     PanelPrograms& programs);
 

@@ -23,11 +23,25 @@ constexpr int kWorkingRegisters = 24;
 
 int largest_group(const PanelConfig& c) {
   const int fragments = c.feed == Feed::registers ? c.warpgroup_tokens() * c.panel_cols / 256 : 0;
-  const int free = kernels::consumer_registers(c.warpgroups) - kWorkingRegisters - fragments - 2;
-  return std::min({free / c.sums_per_row(), 64 / c.tiles_per_panel(), kMaxGroup});
+  const int products = c.fp8 ? c.tile_rows / 2 + 8 : 0;
+  const int free =
+      kernels::consumer_registers(c.warpgroups) - kWorkingRegisters - fragments - products - 2;
+  return std::min({free / c.sums_per_row(), 64 / c.tiles_per_panel(), kMaxGroup}) / c.stack();
+}
+
+int tile_cols_of(const LinearProblem& problem) {
+  return tile_side(problem.mask.block().cols, 128 / problem.x_bytes());
+}
+
+// TMA moves a token's scales, and FP8 outputs, 16 bytes at a time. The tuner's are packed.
+bool suits_panel(const LinearProblem& problem) {
+  return suits_tma(problem) && problem.has_blocks_of(16) &&
+         problem.shape().rows % (problem.options().fp8_output ? 16 : 8) == 0 &&
+         (!problem.is_fp8() || (problem.mask.block().cols % 32 == 0 && problem.batch % 4 == 0));
 }
 
 bool has_instruction(const PanelConfig& c) {
+  if (c.fp8 && c.feed != Feed::shared) return false;
   if (c.w_transposed && c.panel_bytes() % 1024 != 0) return false;  // its tiles would be misaligned
   if (c.feed != Feed::transposed) return c.tokens % (64 * c.warpgroups) == 0;
   return c.tile_rows >= 64 && c.warpgroups % c.row_parts() == 0 &&
@@ -39,18 +53,20 @@ bool has_instruction(const PanelConfig& c) {
 double operand_bytes(const PanelConfig& c) {
   const double w_reads = c.feed == Feed::transposed ? c.warpgroups / c.row_parts() : c.tokens / 64;
   const double x_reads = c.feed == Feed::registers ? 0 : c.row_parts();
-  return w_reads * c.tile_bytes() + x_reads * c.tokens * c.tile_cols * 2;
+  return w_reads * c.tile_bytes() + x_reads * c.tokens * c.tile_cols * c.value_bytes();
 }
 
 double product_clocks(const PanelConfig& c) {
-  const double flop = 2.0 * c.tokens * c.tile_rows * c.tile_cols;
-  return std::max(flop / rates::kWgmmaFlop, operand_bytes(c) / rates::kSharedBytes);
+  const double scaling =
+      c.fp8 ? c.tokens * c.tile_rows / 128.0 * (c.slabs_at_once() > 1 ? 1.2 : 1.5) : 0;
+  return std::max({1.0 * c.tokens * c.tile_bytes() / rates::kWgmmaFlop,
+                   operand_bytes(c) / rates::kSharedBytes, scaling});
 }
 
 // How many panels a group of n rows touches, from a few runs of neighbouring rows.
 class PanelCounts {
  public:
-  PanelCounts(const Tiling& tiling, int tiles_per_panel) : mean_(2 * kMaxGroup + 2) {
+  PanelCounts(const PanelRows& tiling, int tiles_per_panel) : mean_(2 * kMaxGroup + 2) {
     constexpr i64 kSamples = 8;
     std::vector<i64> used;
     for (i64 row = 0; row < tiling.rows(); ++row) {
@@ -140,7 +156,7 @@ PanelChoice::PanelChoice(const LinearProblem& problem, const Config& config)
       spread(config.number("spread") != 0) {
   const std::string& feed = config.word("feed");
   const std::string& sharing = config.word("sharing");
-  const int tile_cols = tile_side(problem.mask.block().cols, 64);
+  const int tile_cols = tile_cols_of(problem);
   kernel = {.epilogue = problem.epilogue(),
             .tile_rows = config.number("tile_rows"),
             .tile_cols = tile_cols,
@@ -154,12 +170,19 @@ PanelChoice::PanelChoice(const LinearProblem& problem, const Config& config)
             .sharing = sharing == "none" ? Sharing::none
                        : sharing == "x"  ? Sharing::x
                                          : Sharing::w,
-            .w_transposed = problem.is_transposed()};
+            .w_transposed = problem.is_transposed(),
+            .fp8 = problem.is_fp8(),
+            .fp8_output = problem.options().fp8_output};
   kernel.tiles_across = static_cast<int>(stored_block(problem).cols / kernel.tile().value_cols());
+  if (kernel.fp8)
+    kernel.tiles_per_block =
+        static_cast<int>(problem.mask.block().rows / kernel.tile_rows * kernel.tiles_across);
 }
 
-Tiling PanelChoice::tiling(const LinearProblem& problem) const {
-  return {problem.mask, {kernel.tile_rows, kernel.tile_cols}, problem.block_index()};
+PanelRows PanelChoice::tiling(const LinearProblem& problem) const {
+  return {{problem.mask, {kernel.tile_rows, kernel.tile_cols}, problem.block_index()},
+          kernel,
+          problem.shape().rows};
 }
 
 // L2 and the SM's own work limit the kernel about equally, so each counts half.
@@ -186,12 +209,11 @@ i64 PanelChoice::groups(const LinearProblem& problem, i64 used_rows) const {
 }
 
 std::vector<Candidate> panel_candidates(const LinearProblem& problem, const Config& base) {
-  if (!suits_tma(problem) || !problem.has_blocks_of(16) || problem.mask.shape().rows % 8 != 0) {
-    return {};
-  }
+  if (!suits_panel(problem)) return {};
   const Shape block = problem.mask.block();
   const int tile_rows = tile_side(block.rows, 128);
-  const int tile_cols = tile_side(block.cols, 64);
+  const int tile_cols = tile_cols_of(problem);
+  const int widest = 128 / problem.x_bytes();
 
   // PanelChoice reads every knob, so those that vary last need a value from the start.
   SearchSpace space(Config(base)
@@ -204,7 +226,7 @@ std::vector<Candidate> panel_candidates(const LinearProblem& problem, const Conf
     return std::set{tile_rows, std::min(tile_rows, 64)};
   });
   space.vary("panel_cols", [&](const Config&) {
-    return std::set{tile_cols, std::min(64, 2 * tile_cols), 64};
+    return std::set{tile_cols, std::min(widest, 2 * tile_cols), widest};
   });
   space.vary("feed", {"shared", "registers", "transposed"});
   space.vary("tokens", {16, 32, 64, 128, 192, 256});
@@ -212,7 +234,7 @@ std::vector<Candidate> panel_candidates(const LinearProblem& problem, const Conf
   space.vary("group", [&](const Config& config) -> std::set<int> {
     const PanelConfig c = PanelChoice(problem, config).kernel;
     if (!has_instruction(c) ||
-        c.tokens > std::max<i64>(problem.batch, c.tile_rows >= 64 ? 16 : 64) ||
+        c.tokens > std::max<i64>(problem.batch, c.tile_rows >= 64 && !c.fp8 ? 16 : 64) ||
         c.tokens < std::min<i64>(problem.batch / 16, 128) || (c.warpgroups == 1 && c.tokens > 64) ||
         largest_group(c) < 1) {
       return {};
@@ -238,8 +260,10 @@ std::vector<Candidate> panel_candidates(const LinearProblem& problem, const Conf
     return counts;
   });
   space.vary("spread", {1, 0});
-  const Tiling blocks(problem.mask, block);
-  if (blocks.summary().used_rows < blocks.rows() && writes_zeros(problem.epilogue())) {
+  if (space.configs().empty()) return {};
+  const PanelChoice any(problem, space.configs().front());
+  if (const PanelRows rows = any.tiling(problem);
+      rows.summary().used_rows < rows.rows() && writes_zeros(any.kernel)) {
     space.vary("zeros_at", {1, 2, 0});
   }
 
@@ -249,7 +273,7 @@ std::vector<Candidate> panel_candidates(const LinearProblem& problem, const Conf
     const PanelChoice choice(problem, config);
     const std::pair key{choice.kernel.tile_rows, choice.kernel.panel_cols};
     if (!facts.contains(key)) {
-      const Tiling tiling = choice.tiling(problem);
+      const PanelRows tiling = choice.tiling(problem);
       facts.emplace(key, MaskFacts{tiling.summary(), {tiling, choice.kernel.tiles_per_panel()}});
     }
     found.push_back(estimated(problem, config, choice, facts.at(key)));

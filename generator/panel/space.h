@@ -14,7 +14,7 @@ struct PanelChoice {
 
   PanelChoice(const LinearProblem& problem, const Config& config);
 
-  Tiling tiling(const LinearProblem& problem) const;
+  PanelRows tiling(const LinearProblem& problem) const;
   PanelCosts costs() const;
 
   // A worker is a cluster, or a CTA where there are none.

@@ -122,9 +122,20 @@ class PanelProducer {
     const int row = is_panel ? place.token : copy.index() / C.tiles_across * C.tile().value_rows();
     const u32 to = ring_address(place.offset) + lane_id() * C.tile_bytes() +
                    min(lane_id(), info.panels()) * (C.panel_bytes() - C.tile_bytes());
+    const bool is_idle = lane_id() >= info.panels() + info.tiles() || (is_panel && tokens == 0);
+    if (C.fp8 && !is_idle && !is_panel) {
+      const char* const scales =
+          static_cast<const char*>(operands_.values) + operands_.scales_offset;
+      ring().records[slot_of(step_)].list[lane_id()] =
+          __ldg(reinterpret_cast<const u32*>(scales) + copy.index() / C.tiles_per_block);
+    }
+    const int scale_bytes = C.fp8 && tokens > 0 ? C.tokens * 4 : 0;
     claim(place, obstacles,
-          info.panels() * tokens * C.panel_cols * 2 + info.tiles() * C.tile_bytes());
-    if (lane_id() >= info.panels() + info.tiles() || (is_panel && tokens == 0)) return;
+          info.panels() * (tokens * C.panel_cols * C.value_bytes() + scale_bytes) +
+              info.tiles() * C.tile_bytes());
+    if (is_idle) return;
+    if (C.fp8 && is_panel)
+      load_box(to + C.x_bytes(), operands_.x_scales, place.token, col / kFp8Group, filled());
     WeightTile<C.tile()>::for_each_box(to, col, [&](u32 box, int box_col) {
       if (is_panel && box != to) return;
       if (C.cluster() == 1 || copy.mode() == CopyMode::own) {
@@ -138,7 +149,7 @@ class PanelProducer {
   // The room for the outputs arrives holding the residual, with the biases behind it.
   INLINE void start_output(StepInfo info, u32 column, StepPlace place, u32 obstacles) {
     constexpr int kRowBytes =
-        (C.epilogue.residual ? C.output_bytes() : 0) + (C.epilogue.bias ? C.tile_rows * 2 : 0);
+        (C.epilogue.residual ? C.output_bytes() : 0) + (C.epilogue.bias ? C.outputs() * 2 : 0);
     claim(place, obstacles, info.rows() * kRowBytes);
     if (lane_id() >= info.rows()) return;
     const u32 to = ring_address(place.offset);

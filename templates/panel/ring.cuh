@@ -16,6 +16,11 @@ struct PanelOperands {
   const TensorMap* residual;
   const TensorMap* y;
   i64 batch;
+  const TensorMap* x_scales;
+  const void* values;
+  i64 scales_offset;  // in bytes, from the values to each block's scale
+  void* y_scales;
+  i64 y_scales_stride;
   const u32* steps;
   const u32* heads;
   const u32* turns;
@@ -24,7 +29,7 @@ struct PanelOperands {
   i64 round_tokens;
 };
 
-// A copy of a step's words.
+// A copy of a step's words. For FP8, the producer puts each tile's scale in the place of its word.
 struct alignas(16) StepRecord {
   u32 low_bits;
   u32 high_bits;

@@ -24,7 +24,7 @@ class PanelStorer {
         const u32 from =
             ring_address(place.offset) + min(lane_id(), record.info.rows() - 1) * C.output_bytes();
         UNROLL
-        for (int col = 0; col < C.tile_rows; col += C.output_box_cols()) {
+        for (int col = 0; col < C.outputs(); col += C.output_box_cols()) {
           store_box(y, record.list[lane_id()] + col, place.token, from + col * C.tokens * 2);
         }
       }

@@ -19,10 +19,15 @@ INLINE float widen_fp8(u8 byte) {
 }
 
 // Saturates, and keeps a NaN.
-INLINE u8 narrow_to_fp8(float value) {
+INLINE u16 narrow_to_fp8(float low, float high) {
   u16 bytes;
-  asm("cvt.rn.satfinite.e4m3x2.f32 %0, %1, %1;" : "=h"(bytes) : "f"(value));
-  return static_cast<u8>(bytes);
+  asm("cvt.rn.satfinite.e4m3x2.f32 %0, %1, %2;" : "=h"(bytes) : "f"(high), "f"(low));
+  return bytes;
+}
+
+// Of values of which this is the largest size. Its reciprocal is finite.
+INLINE float fp8_scale(float largest) {
+  return largest == 0 ? 1 : fmaxf(largest * (1 / kLargestFp8), 0x1p-126f);
 }
 
 }  // namespace kernels

@@ -36,6 +36,22 @@ INLINE void load_box(u32 to, const TensorMap* map, int col, int row, const Barri
       : "memory");
 }
 
+// A box of `Rows` rows from `row` on, of which only the first `present` are read. The others become
+// zero, wherever in the tensor they lie. The map has a dimension of just `Rows` rows ahead of the
+// real one, and starts that many rows early, so moving the box along both puts the bound anywhere.
+template <int Rows>
+INLINE void load_rows(u32 to, const TensorMap* map, int col, int row, int present, int outer,
+                      int outermost, const Barrier& landed) {
+  const int rows = min(present, Rows);
+  asm volatile(
+      "cp.async.bulk.tensor.5d.shared::cluster.global.mbarrier::complete_tx::bytes"
+      " [%0], [%1, {%2, %3, %4, %5, %6}], [%7];"
+      :
+      : "r"(to), "l"(map), "r"(col), "r"(Rows - rows), "r"(row + rows), "r"(outer), "r"(outermost),
+        "r"(landed.address())
+      : "memory");
+}
+
 // A plain range, whose ends are at multiples of 16 bytes.
 INLINE void load_range(u32 to, const void* from, u32 bytes, const Barrier& landed) {
   asm volatile(

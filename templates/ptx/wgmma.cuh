@@ -38,6 +38,18 @@ INLINE void wgmma_wait() {
 // Keeps the compiler from moving uses of a sum across the fences and waits around it.
 INLINE void pin_register(float& sum) { asm volatile("" : "+f"(sum)::"memory"); }
 
+template <int Size>
+INLINE void pin_registers(float (&sums)[Size]) {
+  UNROLL
+  for (int i = 0; i < Size; ++i) pin_register(sums[i]);
+}
+
+template <int Size>
+INLINE void pin_registers(u32 (&words)[Size]) {
+  UNROLL
+  for (int i = 0; i < Size; ++i) asm volatile("" : "+r"(words[i])::"memory");
+}
+
 template <int Registers>
 INLINE void give_up_registers() {
   asm volatile("setmaxnreg.dec.sync.aligned.u32 %0;" ::"n"(Registers));
@@ -56,19 +68,27 @@ INLINE void take_registers() {
   ", %8, %9, %10, %11, %12, %13, %14, %15"
 #define NAMES_64 NAMES_32 \
   ", %16, %17, %18, %19, %20, %21, %22, %23, %24, %25, %26, %27, %28, %29, %30, %31"
-#define NAMES_128 NAMES_64 \
-  ", %32, %33, %34, %35, %36, %37, %38, %39, %40, %41, %42, %43, %44, %45, %46, %47" \
+#define NAMES_96 NAMES_64 \
+  ", %32, %33, %34, %35, %36, %37, %38, %39, %40, %41, %42, %43, %44, %45, %46, %47"
+#define NAMES_128 NAMES_96 \
   ", %48, %49, %50, %51, %52, %53, %54, %55, %56, %57, %58, %59, %60, %61, %62, %63"
-#define NAMES_256 NAMES_128 \
-  ", %64, %65, %66, %67, %68, %69, %70, %71, %72, %73, %74, %75, %76, %77, %78, %79" \
-  ", %80, %81, %82, %83, %84, %85, %86, %87, %88, %89, %90, %91, %92, %93, %94, %95" \
-  ", %96, %97, %98, %99, %100, %101, %102, %103, %104, %105, %106, %107, %108, %109, %110, %111" \
+#define NAMES_160 NAMES_128 \
+  ", %64, %65, %66, %67, %68, %69, %70, %71, %72, %73, %74, %75, %76, %77, %78, %79"
+#define NAMES_192 NAMES_160 \
+  ", %80, %81, %82, %83, %84, %85, %86, %87, %88, %89, %90, %91, %92, %93, %94, %95"
+#define NAMES_224 NAMES_192 \
+  ", %96, %97, %98, %99, %100, %101, %102, %103, %104, %105, %106, %107, %108, %109, %110, %111"
+#define NAMES_256 NAMES_224 \
   ", %112, %113, %114, %115, %116, %117, %118, %119, %120, %121, %122, %123, %124, %125, %126, %127"
 #define SUMS_16(d) "+f"((d)[0]), "+f"((d)[1]), "+f"((d)[2]), "+f"((d)[3]), \
                    "+f"((d)[4]), "+f"((d)[5]), "+f"((d)[6]), "+f"((d)[7])
 #define SUMS_32(d) SUMS_16(d), SUMS_16((d) + 8)
 #define SUMS_64(d) SUMS_32(d), SUMS_32((d) + 16)
+#define SUMS_96(d) SUMS_64(d), SUMS_32((d) + 32)
 #define SUMS_128(d) SUMS_64(d), SUMS_64((d) + 32)
+#define SUMS_160(d) SUMS_128(d), SUMS_32((d) + 64)
+#define SUMS_192(d) SUMS_128(d), SUMS_64((d) + 64)
+#define SUMS_224(d) SUMS_128(d), SUMS_96((d) + 64)
 #define SUMS_256(d) SUMS_128(d), SUMS_128((d) + 64)
 #define WGMMA_TYPED(type, n, operands, ...)                                       \
   asm volatile("wgmma.mma_async.sync.aligned.m64n" #n "k16.f32." type "." type    \
@@ -80,16 +100,24 @@ INLINE void take_registers() {
     WGMMA_TYPED("bf16", n, operands, __VA_ARGS__);                                \
   }
 
+// What a product is added to.
+enum class Into { nothing, sum };
+
 // d[64 x Width] += a[64 x 16] b[Width x 16]^T, with both operands in shared memory.
-template <Element E, int Width, bool TransposedA = false, bool TransposedB = false>
+template <Element E, int Width, bool TransposedA = false, bool TransposedB = false,
+          Into Sums = Into::sum>
 INLINE void wgmma(float* d, u64 a, u64 b) {
-  static_assert(Width >= 16 && Width <= 256 && (Width & (Width - 1)) == 0, "no such wrapper");
-#define INPUTS "l"(a), "l"(b), "n"(int{TransposedA}), "n"(int{TransposedB})
-  WGMMA(16, "%8, %9, 1, 1, 1, %10, %11", INPUTS)
-  WGMMA(32, "%16, %17, 1, 1, 1, %18, %19", INPUTS)
-  WGMMA(64, "%32, %33, 1, 1, 1, %34, %35", INPUTS)
-  WGMMA(128, "%64, %65, 1, 1, 1, %66, %67", INPUTS)
-  WGMMA(256, "%128, %129, 1, 1, 1, %130, %131", INPUTS)
+  static_assert(Width == 16 || (Width % 32 == 0 && Width <= 256), "no such wrapper");
+#define INPUTS "l"(a), "l"(b), "n"(int(Sums)), "n"(int{TransposedA}), "n"(int{TransposedB})
+  WGMMA(16, "%8, %9, %10, 1, 1, %11, %12", INPUTS)
+  WGMMA(32, "%16, %17, %18, 1, 1, %19, %20", INPUTS)
+  WGMMA(64, "%32, %33, %34, 1, 1, %35, %36", INPUTS)
+  WGMMA(96, "%48, %49, %50, 1, 1, %51, %52", INPUTS)
+  WGMMA(128, "%64, %65, %66, 1, 1, %67, %68", INPUTS)
+  WGMMA(160, "%80, %81, %82, 1, 1, %83, %84", INPUTS)
+  WGMMA(192, "%96, %97, %98, 1, 1, %99, %100", INPUTS)
+  WGMMA(224, "%112, %113, %114, 1, 1, %115, %116", INPUTS)
+  WGMMA(256, "%128, %129, %130, 1, 1, %131, %132", INPUTS)
 #undef INPUTS
 }
 
@@ -103,6 +131,22 @@ INLINE void wgmma(float* d, const u32 (&a)[4], u64 b) {
   WGMMA(64, "{%32, %33, %34, %35}, %36, 1, 1, 1, %37", INPUTS)
   WGMMA(128, "{%64, %65, %66, %67}, %68, 1, 1, 1, %69", INPUTS)
 #undef INPUTS
+}
+
+// In e4m3, over 32 values of k. The sums keep only some 14 bits, so they must not grow long.
+template <int Width, Into Sums>
+INLINE void wgmma_fp8(float* d, u64 a, u64 b) {
+  static_assert(Width == 16 || Width == 32 || Width == 64 || Width == 128, "no such wrapper");
+#define WGMMA_FP8(n, operands)                                                    \
+  if constexpr (Width == n) {                                                     \
+    asm volatile("wgmma.mma_async.sync.aligned.m64n" #n "k32.f32.e4m3.e4m3"       \
+                 " {" NAMES_##n "}, " operands ", 1, 1;"                          \
+                 : SUMS_##n(d) : "l"(a), "l"(b), "n"(int(Sums)));                 \
+  }
+  WGMMA_FP8(16, "%8, %9, %10")
+  WGMMA_FP8(32, "%16, %17, %18")
+  WGMMA_FP8(64, "%32, %33, %34")
+  WGMMA_FP8(128, "%64, %65, %66")
 }
 // clang-format on
 

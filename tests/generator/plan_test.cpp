@@ -120,7 +120,7 @@ TEST_CASE("rows that share columns end up in one group", "[generator]") {
   const Tiling tiling(Mask({16 * 32, 32 * 32}, {32, 32}, row_start, columns), {32, 32});
   const kernels::PanelConfig config{.tile_rows = 32, .tile_cols = 32, .panel_cols = 32, .group = 4};
   for (const RowGroup& group :
-       group_rows(tiling, config, {.panel = 10, .tile = 1, .output = 1}, 4)) {
+       group_rows({tiling, config, 16 * 32}, config, {.panel = 10, .tile = 1, .output = 1}, 4)) {
     REQUIRE(group.rows.size() == 4);
     for (const i64 row : group.rows) CHECK(row % 4 == group.rows[0] % 4);
   }

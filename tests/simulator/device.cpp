@@ -61,6 +61,13 @@ class SimulatedExecutable final : public Executable {
     if (has_fault("hang", source())) ::pause();
     const std::map<std::string, void (*)(const KernelText&)> interpreters{
         {"panel", interpret_panel},
+        {"attention_wgmma", interpret_attention},
+        {"attention_mma", interpret_attention},
+        {"attention_decode", interpret_attention_decode},
+        {"attention_join", interpret_attention_join},
+        {"grouped", interpret_grouped},
+        {"reset",
+         [](const KernelText& kernel) { expect(kernel.workspace_bytes() > 0, "counters"); }},
         {"strip", interpret_strip},
         {"gather", interpret_gather},
         {"stream", interpret_stream},

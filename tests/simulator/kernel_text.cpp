@@ -28,12 +28,13 @@ std::string between(std::string_view text, std::string_view open, std::string_vi
 
 KernelText::KernelText(std::string_view source, const Plan& plan, const KernelLaunch& launch,
                        const Call& call)
-    : launch_(launch), call_(call) {
+    : launch_(launch), call_(call), workspace_bytes_(plan.workspace_for(call)) {
   const std::string config = between(source, "kConfig{", "\n};") + "\n";
   for (std::string_view rest = config; const auto name = take_between(rest, "\n    .", " ");) {
     fields_[*name] = take_between(rest, "= ", ",\n").value();
   }
-  dtype_ = parse_name<DType>(between(fields_.at("element"), "::", " "));
+  if (fields_.contains("element"))
+    dtype_ = parse_name<DType>(between(fields_.at("element"), "::", " "));
   if (fields_.contains("epilogue")) {
     const std::string& epilogue = fields_.at("epilogue");
     activation_ = parse_name<Activation>(between(epilogue, "Activation::", ","));
@@ -85,22 +86,41 @@ void KernelText::store(const std::string& name, i64 index, double value) const {
   store_element(dtype_, pointers_.at(name), index, value);
 }
 
-void* KernelText::element(const std::string& name, i64 row, i64 col) const {
+void* KernelText::element(const TensorMapArgument& map, std::initializer_list<i64> place) const {
+  char* address = static_cast<char*>(const_cast<void*>(call_.buffers.at(map.buffer)));
+  i64 offset = map.offset_bytes.in(call_);
+  expect(place.size() == map.sizes.size(), "a map's rank");
+  expect((reinterpret_cast<std::intptr_t>(address) + offset) % 16 == 0, "TMA's alignment");
+  for (std::size_t i = 0; i < place.size(); ++i) {
+    const i64 stride = i == 0 ? map.element_bytes : map.stride_bytes.at(i - 1).in(call_);
+    expect(i == 0 || stride % 16 == 0, "TMA's strides");
+    if (place.begin()[i] >= map.sizes[i].in(call_)) return nullptr;
+    offset += place.begin()[i] * stride;
+  }
+  return address + offset;
+}
+
+double KernelText::load(const std::string& name, std::initializer_list<i64> place) const {
   const TensorMapArgument& map = *maps_.at(name);
-  char* const base = static_cast<char*>(const_cast<void*>(call_.buffers.at(map.buffer)));
-  const i64 stride = map.stride_bytes.at(0).in(call_);
-  expect(reinterpret_cast<std::intptr_t>(base) % 16 == 0 && stride % 16 == 0, "TMA's alignment");
-  if (col >= map.sizes.at(0).in(call_) || row >= map.sizes.at(1).in(call_)) return nullptr;
-  return base + row * stride + col * map.element_bytes;
+  const void* const address = element(map, place);
+  if (address == nullptr) return 0;
+  if (map.element_bytes == 1) return from_e4m3(*static_cast<const std::uint8_t*>(address));
+  return load_element(map.element_bytes == 4 ? DType::f32 : dtype_, address, 0);
 }
 
 double KernelText::load(const std::string& name, i64 row, i64 col) const {
-  const void* const address = element(name, row, col);
-  return address == nullptr ? 0 : load_element(dtype_, address, 0);
+  return load(name, {col, row});
 }
 
 void KernelText::store(const std::string& name, i64 row, i64 col, double value) const {
-  if (void* const address = element(name, row, col)) store_element(dtype_, address, 0, value);
+  const TensorMapArgument& map = *maps_.at(name);
+  void* const address = element(map, {col, row});
+  if (address == nullptr) return;
+  if (map.element_bytes == 1) {
+    *static_cast<std::uint8_t*>(address) = to_e4m3(value);
+  } else {
+    store_element(dtype_, address, 0, value);
+  }
 }
 
 Shape KernelText::box(const std::string& name) const {
@@ -111,7 +131,7 @@ double KernelText::activate(double sum) const { return maskforge::activate(activ
 
 void KernelText::store_output(i64 token, i64 row, double sum, double up) const {
   if (token >= number("batch") || row >= number("rows")) return;
-  if (gated_) return store("y", token * number("y_stride") + row, activate(sum) * up);
+  if (gated_) return store("y", token * number("y_stride") + row, gate(sum, up));
   if (order_rows_ > 0)
     row = table("row_order").at(row / order_rows_) * order_rows_ + row % order_rows_;
   store("y", token * number("y_stride") + row,

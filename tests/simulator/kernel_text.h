@@ -27,6 +27,8 @@ class KernelText {
   i64 order_rows() const { return order_rows_; }
   bool has_bias() const { return bias_; }
 
+  i64 workspace_bytes() const { return workspace_bytes_; }
+  bool has_number(const std::string& name) const { return numbers_.contains(name); }
   i64 number(const std::string& name) const { return numbers_.at(name); }
   const std::vector<u32>& table(const std::string& name) const { return tables_.at(name); }
 
@@ -38,6 +40,8 @@ class KernelText {
   // An element through a tensor map: outside the matrix it reads as zero and is not written.
   double load(const std::string& name, i64 row, i64 col) const;
   void store(const std::string& name, i64 row, i64 col, double value) const;
+  // In any number of dimensions, the innermost first.
+  double load(const std::string& name, std::initializer_list<i64> place) const;
   Shape box(const std::string& name) const;
 
   // Applies the epilogue. The two functions are called only if their part is present.
@@ -45,6 +49,8 @@ class KernelText {
   double finish(double sum, Bias bias, Residual residual) const {
     return activate(sum + (bias_ ? bias() : 0)) + (residual_ ? residual() : 0);
   }
+
+  double gate(double sum, double up) const { return activate(sum) * up; }
 
   // kernels::store_outputs. Only a gated layer has the second sum.
   void store_output(i64 token, i64 row, double sum, double up = 0) const;
@@ -54,10 +60,11 @@ class KernelText {
 
  private:
   double activate(double sum) const;
-  void* element(const std::string& name, i64 row, i64 col) const;
+  void* element(const TensorMapArgument& map, std::initializer_list<i64> place) const;
 
   const KernelLaunch& launch_;
   const Call& call_;
+  i64 workspace_bytes_;
   std::map<std::string, std::string> fields_;
   std::map<std::string, i64> numbers_;
   std::map<std::string, std::vector<u32>> tables_;
@@ -77,6 +84,10 @@ inline void expect(bool holds, const char* rule) {
 }
 
 void interpret_panel(const KernelText& kernel);
+void interpret_attention(const KernelText& kernel);
+void interpret_attention_decode(const KernelText& kernel);
+void interpret_attention_join(const KernelText& kernel);
+void interpret_grouped(const KernelText& kernel);
 void interpret_strip(const KernelText& kernel);
 void interpret_gather(const KernelText& kernel);
 void interpret_stream(const KernelText& kernel);

@@ -3,6 +3,7 @@
 #include <bit>
 #include <set>
 
+#include "problem/dtype.h"
 #include "simulator/kernel_text.h"
 #include "templates/panel_config.cuh"
 
@@ -14,7 +15,7 @@ using kernels::StepInfo, kernels::StepKind, kernels::Turn;
 using Box = std::vector<double>;
 
 PanelConfig config_of(const KernelText& kernel) {
-  return {.epilogue = {.bias = kernel.has_bias()},
+  return {.epilogue = {.bias = kernel.has_bias(), .gated = kernel.sides() == 2},
           .tile_rows = kernel.field("tile_rows"),
           .tile_cols = kernel.field("tile_cols"),
           .tiles_across = kernel.field("tiles_across"),
@@ -24,7 +25,9 @@ PanelConfig config_of(const KernelText& kernel) {
           .sharing = kernel.field_is("sharing", "Sharing::x")   ? Sharing::x
                      : kernel.field_is("sharing", "Sharing::w") ? Sharing::w
                                                                 : Sharing::none,
-          .w_transposed = kernel.field_is("w_transposed", "true")};
+          .w_transposed = kernel.field_is("w_transposed", "true"),
+          .fp8 = kernel.field_is("fp8", "true"),
+          .fp8_output = kernel.field_is("fp8_output", "true")};
 }
 
 struct Step {
@@ -51,7 +54,7 @@ class Interpreter {
 
  private:
   void clear(Cta& cta) const {
-    cta.sums.assign(c_.group, Box(std::size_t{1} * c_.tokens * c_.tile_rows));
+    cta.sums.assign(c_.slots(), Box(std::size_t{1} * c_.tokens * c_.tile_rows));
     cta.outputs = 0;
   }
 
@@ -148,6 +151,10 @@ class Interpreter {
     for (i64 i = 0; i < std::ssize(box); ++i) {
       box[i] = kernel_.load("x_boxes", cta.token + i / c_.panel_cols,
                             i64{copy.index()} * c_.panel_cols + i % c_.panel_cols);
+      if (c_.fp8) {
+        box[i] *= kernel_.load("x_scales", copy.index() * c_.panel_cols / kernels::kFp8Group,
+                               cta.token + i / c_.panel_cols);
+      }
     }
     return box;
   }
@@ -155,12 +162,17 @@ class Interpreter {
   Box tile(i64 index) const {
     const kernels::TileShape shape = c_.tile();
     expect(kernel_.box("w") == Shape{shape.value_rows(), shape.box_cols()}, "boxes make a tile");
+    const double scale = c_.fp8 ? static_cast<const float*>(kernel_.pointer(
+                                      "values"))[kernel_.number("scales_offset") / 4 +
+                                                 index / kernel_.field("tiles_per_block")]
+                                : 1;
     Box box(std::size_t{1} * shape.rows * shape.cols);
     for (i64 i = 0; i < std::ssize(box); ++i) {
       const Shape at = shape.transposed ? Shape{i % shape.cols, i / shape.cols}
                                         : Shape{i / shape.cols, i % shape.cols};
       box[i] = kernel_.load("w", index / c_.tiles_across * shape.value_rows() + at.rows,
-                            index % c_.tiles_across * shape.value_cols() + at.cols);
+                            index % c_.tiles_across * shape.value_cols() + at.cols) *
+               scale;
     }
     return box;
   }
@@ -178,19 +190,48 @@ class Interpreter {
         const Box w = fetch(cta, partner, next++);
         for (i64 i = 0; i < tokens * c_.tile_rows; ++i) {
           const double* const from_x =
-              &x[i / c_.tile_rows * c_.panel_cols + i64{bit / c_.group} * c_.tile_cols];
+              &x[i / c_.tile_rows * c_.panel_cols + i64{bit / c_.slots()} * c_.tile_cols];
           const double* const from_w = &w[i % c_.tile_rows * c_.tile_cols];
           for (int k = 0; k < c_.tile_cols; ++k)
-            cta.sums[bit % c_.group][i] += from_x[k] * from_w[k];
+            cta.sums[bit % c_.slots()][i] += from_x[k] * from_w[k];
         }
       }
     }
   }
 
+  // One token's outputs of a row of the group, or of none.
+  Box finished(const Cta& cta, int row, i64 token, i64 column) const {
+    Box y(c_.outputs());
+    for (int i = 0; i < c_.outputs(); ++i) {
+      const auto sum = [&](int layer) {
+        return row < 0
+                   ? 0
+                   : cta.sums.at(layer * c_.group + row)[token * c_.tile_rows + i % c_.tile_rows];
+      };
+      y[i] = c_.epilogue.gated
+                 ? kernel_.gate(sum(0), sum(1))
+                 : kernel_.finish(
+                       sum(i / c_.tile_rows), [&] { return kernel_.load("bias", 0, column + i); },
+                       [&] { return kernel_.load("residual", cta.token + token, column + i); });
+    }
+    return y;
+  }
+
+  void store_outputs(const Box& y, i64 token, i64 column) const {
+    double scale = 1;
+    if (c_.fp8_output) {
+      const double largest = std::max(std::ranges::max(y), -std::ranges::min(y));
+      if (largest > 0) scale = largest / kLargestE4m3;
+      static_cast<float*>(kernel_.pointer(
+          "y_scales"))[column / kernels::kFp8Group * kernel_.number("y_scales_stride") + token] =
+          static_cast<float>(scale);
+    }
+    for (int i = 0; i < c_.outputs(); ++i) kernel_.store("y", token, column + i, y[i] / scale);
+  }
+
   void output(Cta& cta) {
     const StepInfo info = cta.step.info;
     const bool zeros = info.kind() == StepKind::zeros;
-    const Box nothing(cta.sums.front().size());
     expect(info.rows() <= c_.output_rows(), "an output's rows");
     expect(!zeros || cta.outputs == 0, "no zeros between a group's outputs");
     const i64 tokens = std::min<i64>(c_.tokens, batch_ - cta.token);
@@ -198,15 +239,10 @@ class Interpreter {
       const int source = std::min(store, info.rows() - 1);
       const u32 column = cta.step.copies[store].word;
       expect(written_.emplace(cta.token, column).second, "one write of each output");
-      const Box& sums = zeros ? nothing : cta.sums.at(cta.outputs * c_.output_rows() + source);
-      for (i64 i = 0; i < tokens * c_.tile_rows; ++i) {
-        const i64 token = cta.token + i / c_.tile_rows;
-        const i64 row = cta.step.copies[source].word + i % c_.tile_rows;
-        kernel_.store("y", token, column + i % c_.tile_rows,
-                      kernel_.finish(
-                          sums[i], [&] { return kernel_.load("bias", 0, row); },
-                          [&] { return kernel_.load("residual", token, row); }));
-      }
+      const int row = zeros ? -1 : cta.outputs * c_.output_rows() + source;
+      for (i64 token = 0; token < tokens; ++token)
+        store_outputs(finished(cta, row, token, cta.step.copies[source].word), cta.token + token,
+                      column);
     }
     if (!zeros) ++cta.outputs;
     if (info.kind() == StepKind::last_output) clear(cta);

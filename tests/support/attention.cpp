@@ -63,6 +63,20 @@ std::shared_ptr<const Attention> with_other_masks(const Attention& operation, Ra
       operation.options());
 }
 
+std::pair<Problem, Config> random_attention_config(const std::string& family, AttentionPass pass,
+                                                   const Target& target, i64 longest,
+                                                   Random& random) {
+  const AttentionLimits limits{
+      {16, 32, 48, 64, 64, 128, 128, 256}, {DType::f16, DType::bf16}, {64, 128}, longest};
+  while (true) {
+    const Problem problem{random_attention(pass, limits, random), 1};
+    const std::vector<Candidate> all = all_candidates(problem, target);
+    if (std::ranges::any_of(all,
+                            [&](const Candidate& each) { return each.config.family == family; }))
+      return {problem, random_config(family, problem, target, random)};
+  }
+}
+
 std::string describe(const Attention& operation) {
   const Mask& mask = operation.mask_of(0);
   return fmt::format("{} under {} masks of {} in blocks of {}, the first with {}, {}",

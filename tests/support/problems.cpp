@@ -96,7 +96,8 @@ std::shared_ptr<const Linear> random_linear(const std::string& family, Random& r
 }
 
 bool is_offered(const std::string& family, const Target& target) {
-  if (family == "panel" || family == "strip" || family == "gather" || family == "outer")
+  if (family == "panel" || family == "strip" || family == "gather" || family == "outer" ||
+      family == "grouped")
     return target.arch == "sm_90a";
   return family.ends_with("fma") || target.capability() >= 80;
 }
@@ -162,6 +163,7 @@ PlacedProduct::PlacedProduct(const Device& device, const Linear& operation, i64 
                                    : experts_test_case(operation, batch, placement.ends)) {
   const LinearParameters& options = operation.options();
   const Shape shape = operation.shape();
+  const i64 scales_padding = round_up(batch, 4) - batch;  // as TMA wants them
   const auto place = [&](int buffer, const Bytes& pattern, i64 bytes, std::uint8_t filler) {
     const bool is_scales = buffer == Linear::kXScales || buffer == Linear::kYScales;
     const bool is_fp8 = buffer == Linear::kX ? options.quantization == Quantization::fp8
@@ -171,9 +173,10 @@ PlacedProduct::PlacedProduct(const Device& device, const Linear& operation, i64 
                      : buffer == Linear::kEnds ? options.experts
                      : buffer == Linear::kX    ? shape.cols
                                                : shape.rows;
+    Placement own = placement;
+    if (is_scales) own.padding += scales_padding;
     matrices_.try_emplace(buffer, device, pattern.empty() ? Bytes(cols * size, kNan) : pattern,
-                          Shape{bytes / std::max<i64>(1, cols * size), cols}, size, placement,
-                          filler);
+                          Shape{bytes / std::max<i64>(1, cols * size), cols}, size, own, filler);
   };
   for (const TestInput& input : test_.inputs) {
     const bool in_y = input.buffer == Linear::kResidual && placement.residual_in_y;
@@ -186,6 +189,8 @@ PlacedProduct::PlacedProduct(const Device& device, const Linear& operation, i64 
                            Linear::kXScalesStride, Linear::kYScalesStride}) {
     test_.call.scalars.at(stride) += placement.padding;
   }
+  for (const int stride : {Linear::kXScalesStride, Linear::kYScalesStride})
+    test_.call.scalars.at(stride) += scales_padding;
 }
 
 Call PlacedProduct::call(Layout layout) {

@@ -46,8 +46,14 @@ std::shared_ptr<const Operation> random_operation(const std::string& family, Var
   Shape block =
       any || random.below(4) == 0
           ? pick<Shape>(random, {{1, 1}, {3, 3}, {10, 10}, {8, 8}, {24, 8}, {8, 64}, {32, 32}})
-          : pick<Shape>(random,
-                        {{16, 16}, {32, 32}, {64, 64}, {128, 128}, {16, 128}, {64, 16}, {48, 96}});
+          : pick<Shape>(random, {{16, 16},
+                                 {32, 32},
+                                 {64, 64},
+                                 {128, 128},
+                                 {16, 128},
+                                 {64, 16},
+                                 {48, 96},
+                                 {256, 128}});
   const i64 unit = pick<i64>(random, {1, 4, 8, 16, 64, 128});
   const i64 most = (any ? 300 : 900) / (options.experts > 8 ? 6 : options.experts > 1 ? 3 : 1);
   const Shape shape{round_up(1 + random.below(most / 2), unit),
@@ -80,16 +86,17 @@ std::vector<i32> random_ends(int experts, i64 batch, Random& random) {
 std::vector<std::string> families_of(Variant variant) {
   switch (variant) {
     case Variant::gated:
+      return {"fma", "stream", "mma", "panel"};
     case Variant::experts:
-      return {"fma", "stream", "mma"};
+      return {"fma", "stream", "mma", "grouped"};
     case Variant::experts_dx:
-      return {"fma", "mma"};
+      return {"fma", "mma", "grouped"};
     case Variant::experts_dw:
       return {"outer_fma", "outer_mma"};
     case Variant::integers:
       return {"fma", "stream"};
     case Variant::fp8:
-      return {"stream", "fma"};
+      return {"stream", "fma", "panel"};
   }
   return {};
 }

@@ -1,0 +1,227 @@
+#include "generator/attention/family.h"
+
+#include "generator/persistent.h"
+#include "generator/rates.h"
+#include "problem/dtype.h"
+
+namespace maskforge {
+namespace {
+
+using kernels::AttentionConfig;
+using kernels::Role;
+
+constexpr std::string_view kKeyPrefix = "key_";
+static_assert(kernels::kTermSlack == Attention::kScratchSlack);
+static_assert(kernels::kStripRows == Attention::kGranule);
+
+std::vector<Role> roles_of(const Attention& operation) {
+  if (operation.pass() == AttentionPass::forward) return {Role::output};
+  return {Role::query_gradient, Role::key_gradient};
+}
+
+Config key_part(const Config& config) {
+  Config part{config.family};
+  for (const auto& [knob, value] : config.knobs) {
+    if (knob.starts_with(kKeyPrefix)) part.set(knob.substr(kKeyPrefix.size()), value);
+  }
+  return part;
+}
+
+// One after the other.
+Candidate joined(Candidate first, const Candidate& keys) {
+  for (const auto& [knob, value] : keys.config.knobs)
+    first.config.set(std::string(kKeyPrefix) + knob, value);
+  first.estimate_us += keys.estimate_us;
+  for (double Limits::*part :
+       {&Limits::l2_us, &Limits::arithmetic_us, &Limits::latency_us, &Limits::l2_bytes}) {
+    first.limits.*part += keys.limits.*part;
+  }
+  return first;
+}
+
+void add_config(KernelBuilder& kernel, DType dtype, const AttentionConfig& c) {
+  constexpr std::array kRoles{"Role::output", "Role::query_gradient", "Role::key_gradient"};
+  const auto flag = [&](std::string_view name, bool on) {
+    kernel.field(name, on ? "true" : "false");
+  };
+  kernel.set_config("AttentionConfig");
+  kernel.field("element", "Element::" + name_of(dtype));
+  kernel.field("role", kRoles.at(static_cast<int>(c.role)));
+  kernel.field("head_size", c.head_size);
+  kernel.field("heads", c.heads);
+  kernel.field("key_heads", c.key_heads);
+  kernel.field("heads_per_mask", c.heads_per_mask);
+  flag("causal", c.causal);
+  kernel.field("window", c.window);
+  kernel.field("sinks", c.sinks);
+  flag("align_first", c.align_first);
+  flag("lists_in_call", c.lists_in_call);
+  kernel.field("own_tokens", c.own_tokens);
+  kernel.field("list_span", c.list_span);
+  kernel.field("streamed_block", c.streamed_block);
+  kernel.field("streamed_blocks", c.streamed_blocks);
+  kernel.field("tile", c.tile);
+  kernel.field("piece", c.piece);
+  kernel.field("step", c.step);
+  kernel.field("stages", c.stages);
+  kernel.field("own_stages", c.own_stages);
+  flag("take_turns", c.take_turns);
+  flag("persistent", c.persistent);
+  kernel.field("queries", c.queries);
+  kernel.field("page_size", c.page_size);
+  kernel.field("first_position", c.first_position);
+  kernel.field("splits", c.splits);
+}
+
+void add_workspace(KernelBuilder& kernel, const AttentionConfig& c) {
+  if (c.role != Role::output) {
+    kernel.scalar("scratch_tokens", Attention::kScratchTokens);
+    kernel.workspace(
+        "workspace", kernels::kCounterBytes,
+        {.scalar = Attention::kScratchTokens, .factor = i64{c.heads} * kernels::kTermBytes});
+  } else if (c.splits > 1) {
+    kernel.workspace("workspace", 0,
+                     {.scalar = Attention::kSequences,
+                      .factor = i64{c.queries} * c.heads * c.splits * c.partial_floats() * 4});
+  } else if (c.persistent) {
+    kernel.workspace("workspace", kernels::kCounterBytes);
+  }
+}
+
+}  // namespace
+
+const Attention* attention_of(const Problem& problem, const Target& target) {
+  const auto* const operation = dynamic_cast<const Attention*>(problem.operation.get());
+  if (operation == nullptr || target.capability() < 80) return nullptr;
+  const AttentionParameters& options = operation->options();
+  return size_of(options.dtype) == 2 && (options.head_size == 64 || options.head_size == 128)
+             ? operation
+             : nullptr;
+}
+
+void start_attention(KernelBuilder& kernel, const Attention& operation, const AttentionConfig& c,
+                     std::initializer_list<Attention::Buffer> tensors) {
+  constexpr std::array kNames{"q", "k", "v", "o", "d_o", "d_q", "d_k", "d_v"};
+  add_config(kernel, operation.options().dtype, c);
+  for (const Attention::Buffer tensor : tensors) {
+    kernel.begin_member(kNames.at(tensor));
+    kernel.input("data", tensor);
+    kernel.scalar("sequence_stride", Attention::stride_slot(tensor, Attention::kSequence));
+    kernel.scalar("head_stride", Attention::stride_slot(tensor, Attention::kHead));
+    kernel.scalar("token_stride", Attention::stride_slot(tensor, Attention::kToken));
+    kernel.end_member();
+  }
+  kernel.output("lse", Attention::kLse);
+  if (c.role == Role::query_gradient) kernel.input("d_lse", Attention::kDlse);
+  kernel.input("query_lengths", Attention::kQueryLengths);
+  kernel.input("key_lengths", Attention::kKeyLengths);
+  kernel.scalar("sequences", Attention::kSequences);
+  kernel.scalar("queries", Attention::kQueries);
+  kernel.scalar("keys", Attention::kKeys);
+  if (operation.pass() != AttentionPass::decode) {
+    kernel.scalar("query_tokens", Attention::kQueryTokens);
+    kernel.scalar("key_tokens", Attention::kKeyTokens);
+    kernel.scalar("packed", Attention::kPacked);
+  }
+  kernel.scalar("scale_bits", Attention::kScale);
+  add_workspace(kernel, c);
+  kernel.next_struct();
+}
+
+std::array<Quantity, 3> job_grid(const AttentionConfig& c) {
+  return {Quantity{.scalar = c.owns_keys() ? Attention::kKeys : Attention::kQueries,
+                   .factor = c.own_heads(),
+                   .divisor = c.tile},
+          Quantity{.scalar = Attention::kSequences}, Quantity{}};
+}
+
+AttentionConfig TiledAttentionFamily::kernel_config(const AttentionSide& side,
+                                                    const Config& config) const {
+  AttentionConfig c = side.config(config.number("tile"), config.number("step"));
+  c.stages = config.number("stages");
+  configure(c, config);
+  return c;
+}
+
+std::vector<Candidate> TiledAttentionFamily::offer(AttentionSide side, i64 batch,
+                                                   const Target& target) const {
+  SearchSpace space({name()});
+  vary(space);
+  const int sm_limit = side.operation().options().sm_limit;
+  const auto sequences = static_cast<double>(batch);
+  std::vector<Candidate> found;
+  for (const Config& config : space.configs()) {
+    const AttentionConfig c = kernel_config(side, config);
+    const Pace own = pace(c, target);
+    if (own.resident == 0 || !side.takes_tile(c.tile)) continue;
+    const double sms = usable_processors(target, c.persistent ? sm_limit : 0);
+    const AttentionSide::Load load = side.load(c.tile);
+    const double jobs = sequences * static_cast<double>(load.jobs);
+    // Half of a job's last step is filled up.
+    const double tokens = sequences * static_cast<double>(load.tokens) +
+                          jobs * std::max(0, c.step - c.streamed_block) / 2;
+    const double token_flop = 2.0 * (2 + static_cast<int>(c.role)) * c.tile * c.head_size;
+    const double token_bytes = 4.0 * c.head_size;
+    const double token_clocks =
+        rates::overlapped(token_flop / own.flop, token_bytes / rates::kL2Bytes);
+    const double busy = (tokens * token_clocks + jobs * own.job_clocks) / sms;
+    const double longest = rates::kMemoryLatencyClocks * 3 + static_cast<double>(load.longest) *
+                                                                 token_clocks *
+                                                                 std::sqrt(own.resident);
+    const double launch_us = rates::kLaunchUs * (c.persistent ? 1.5 : 1);
+    const double per_sm_us = tokens / sms / rates::kClocksPerUs;
+    found.push_back({config,
+                     launch_us + rates::overlapped(busy, longest) / rates::kClocksPerUs,
+                     true,
+                     {.memory_us = side.operation().bytes(batch) / rates::kMemoryBytesPerUs,
+                      .l2_us = per_sm_us * token_bytes / rates::kL2Bytes,
+                      .arithmetic_us = per_sm_us * token_flop / rates::kWgmmaFlop,
+                      .latency_us = launch_us + longest / rates::kClocksPerUs,
+                      .l2_bytes = tokens * token_bytes}});
+  }
+  std::ranges::stable_sort(found, {}, &Candidate::estimate_us);
+  return found;
+}
+
+// The backward pass's kernels do not affect each other, so each is only paired with the other's few
+// best guesses.
+std::vector<Candidate> TiledAttentionFamily::candidates(const Problem& problem,
+                                                        const Target& target) const {
+  constexpr std::size_t kBest = 8;
+  const Attention* const operation = attention_of(problem, target);
+  if (operation == nullptr || operation->pass() == AttentionPass::decode) return {};
+  const std::vector<Role> roles = roles_of(*operation);
+  std::vector<Candidate> first = offer({*operation, roles.front()}, problem.batch, target);
+  if (roles.size() == 1) return first;
+  const std::vector<Candidate> second = offer({*operation, roles.back()}, problem.batch, target);
+  std::vector<Candidate> pairs;
+  for (std::size_t i = 0; i < first.size(); ++i) {
+    for (std::size_t j = 0; j < second.size() && std::min(i, j) < kBest; ++j)
+      pairs.push_back(joined(first[i], second[j]));
+  }
+  return pairs;
+}
+
+Plan TiledAttentionFamily::plan(const Problem& problem, const Target& target, const Config& config,
+                                Binding binding) const {
+  const auto& operation = dynamic_cast<const Attention&>(*problem.operation);
+  Plan plan{.config = config};
+  bool is_reset = false;
+  for (const Role role : roles_of(operation)) {
+    const AttentionSide side(operation, role);
+    const AttentionConfig c =
+        kernel_config(side, role == Role::key_gradient ? key_part(config) : config);
+    const bool resets = c.persistent && !std::exchange(is_reset, true);
+    if (resets) plan = with_reset(std::move(plan));
+    const int resident = pace(c, target).resident;
+    const i64 ctas = i64{usable_processors(target, operation.options().sm_limit)} * resident;
+    KernelBuilder kernel(std::move(plan), name(), binding);
+    KernelBuilder::Geometry geometry = write(kernel, side, c, ctas);
+    geometry.grid = c.persistent ? std::array<Quantity, 3>{Quantity::constant(ctas)} : job_grid(c);
+    geometry.chained = resets;
+    plan = std::move(kernel).finish(geometry);
+  }
+  return plan;
+}
+
+}  // namespace maskforge

@@ -1,0 +1,50 @@
+// One side of an attention operation: the queries or the keys, as a kernel that owns them sees it.
+#pragma once
+
+#include <map>
+
+#include "generator/kernel_builder.h"
+#include "problem/attention.h"
+#include "templates/attention_config.cuh"
+
+namespace maskforge {
+
+class AttentionSide {
+ public:
+  AttentionSide(const Attention& operation, kernels::Role role);
+
+  const Attention& operation() const { return operation_; }
+  kernels::Role role() const { return role_; }
+
+  // Lists in the call cannot be joined, so there a tile must lie within a row of blocks.
+  bool takes_tile(int tile) const;
+  // With the largest pieces that the blocks allow, and two stages.
+  kernels::AttentionConfig config(int tile, int step) const;
+
+  // Streamed tokens at the mask's own lengths, for one sequence.
+  struct Load {
+    i64 jobs = 0;
+    i64 tokens = 0;
+    i64 longest = 0;  // of a job
+  };
+  Load load(int tile);
+
+  // kernels::AttentionLists. `ctas` run at once; with none, there is no order.
+  void add_lists(KernelBuilder& kernel, const kernels::AttentionConfig& c, i64 ctas) const;
+
+ private:
+  struct Lists {
+    std::vector<u32> starts{0};
+    std::vector<u32> words;
+  };
+
+  Lists lists(const kernels::AttentionConfig& c) const;
+  std::vector<i64> job_tokens(const kernels::AttentionConfig& c, const Lists& lists) const;
+
+  const Attention& operation_;
+  kernels::Role role_;
+  std::vector<Mask> masks_;  // with the own tokens as rows
+  std::map<int, Load> loads_;
+};
+
+}  // namespace maskforge

@@ -1,0 +1,103 @@
+// Attention on Hopper; see templates/attention_wgmma.cuh.
+
+#include "generator/attention/family.h"
+#include "generator/persistent.h"
+#include "generator/rates.h"
+
+namespace maskforge {
+namespace {
+
+using kernels::AttentionConfig;
+using kernels::Role;
+
+// For kernels::load_rows(). The kernel keeps within the tokens by itself.
+TensorMapArgument rows_map(Attention::Buffer tensor, int head_size, int heads, int rows) {
+  constexpr i64 kAnyToken = 0x7fff0000;
+  const auto stride = [&](Attention::Dimension dimension, i64 times = 1) {
+    return Quantity{.scalar = Attention::stride_slot(tensor, dimension), .factor = 2 * times};
+  };
+  return {.buffer = tensor,
+          .sizes = {Quantity::constant(head_size),
+                    Quantity::constant(rows),
+                    Quantity::constant(kAnyToken),
+                    Quantity::constant(heads),
+                    {.scalar = Attention::kSequences}},
+          .stride_bytes = {stride(Attention::kToken), stride(Attention::kToken),
+                           stride(Attention::kHead), stride(Attention::kSequence)},
+          .box = {64, static_cast<u32>(rows), 1, 1, 1},
+          .swizzle_bytes = 128,
+          .offset_bytes = stride(Attention::kToken, -rows)};
+}
+
+void add_maps(KernelBuilder& kernel, const AttentionConfig& c) {
+  const auto add = [&](std::string_view name, bool of_keys, bool is_second, int rows) {
+    const auto tensor = of_keys ? (is_second ? Attention::kV : Attention::kK)
+                                : (is_second ? Attention::kDo : Attention::kQ);
+    kernel.tensor_map(name, rows_map(tensor, c.head_size, of_keys ? c.key_heads : c.heads, rows));
+  };
+  add("own", c.owns_keys(), false, c.tile);
+  if (c.own_matrices() == 2) add("own_second", c.owns_keys(), true, c.tile);
+  add("streamed", !c.owns_keys(), false, c.piece);
+  add("streamed_second", !c.owns_keys(), true, c.piece);
+}
+
+int ctas_per_sm(const AttentionConfig& c) { return 128 / c.tile; }
+
+// A thread's sums and fragments at their most.
+int held_registers(const AttentionConfig& c) {
+  const int sums = c.head_size / 2 * (c.owns_keys() ? 2 : 1);
+  return sums + (c.role == Role::output ? c.step * 3 / 4 : c.step);
+}
+
+class AttentionWgmmaFamily final : public TiledAttentionFamily {
+  std::string name() const override { return "attention_wgmma"; }
+
+  void vary(SearchSpace& space) const override {
+    space.vary("tile", {64, 128}).vary("step", {32, 64, 128}).vary("stages", {2, 3, 4});
+    space.vary("own_stages", {1, 2}).vary("take_turns", {0, 1}).vary("persistent", {0, 1});
+  }
+
+  void configure(AttentionConfig& c, const Config& config) const override {
+    c.own_stages = config.number("own_stages");
+    c.take_turns = config.number("take_turns") != 0;
+    c.persistent = config.number("persistent") != 0;
+  }
+
+  Pace pace(const AttentionConfig& c, const Target& target) const override {
+    if (target.arch != "sm_90a" ||
+        kernels::wgmma_room(c).bytes() > shared_room(target, ctas_per_sm(c)) ||
+        held_registers(c) > kernels::registers_of_two(c.tile / 64) - 24 ||
+        (c.step == 32 && !c.owns_keys()) || (c.take_turns && c.tile != 128) ||
+        (c.own_stages > 1 && !c.persistent)) {
+      return {};
+    }
+    const double share = 0.95 * c.step / (c.step + 16.0) * c.head_size / (c.head_size + 16.0) *
+                         (c.take_turns ? 1.02 : 1) * (c.stages == 2 ? 0.99 : 1);
+    return {
+        ctas_per_sm(c), share * rates::kWgmmaFlop,
+        (c.persistent ? 1200.0 - 100 * c.own_stages : 4000.0) / ctas_per_sm(c) / ctas_per_sm(c)};
+  }
+
+  KernelBuilder::Geometry write(KernelBuilder& kernel, const AttentionSide& side,
+                                const AttentionConfig& c, i64 ctas) const override {
+    using enum Attention::Buffer;
+    if (c.role == Role::output) start_attention(kernel, side.operation(), c, {kO});
+    if (c.role == Role::query_gradient)
+      start_attention(kernel, side.operation(), c, {kO, kDo, kDq});
+    if (c.role == Role::key_gradient) start_attention(kernel, side.operation(), c, {kDk, kDv});
+    side.add_lists(kernel, c, ctas);
+    add_maps(kernel, c);
+    return {.threads = (c.warps() + 4) * kernels::kWarpSize,
+            .shared_bytes = kernels::wgmma_room(c).bytes(),
+            .ctas_per_sm = ctas_per_sm(c)};
+  }
+};
+
+}  // namespace
+
+const Family& attention_wgmma_family() {
+  static const AttentionWgmmaFamily kFamily;
+  return kFamily;
+}
+
+}  // namespace maskforge

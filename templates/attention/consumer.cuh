@@ -1,0 +1,230 @@
+// The consumers of attention_wgmma. A warpgroup has 64 own tokens. It starts a step's first product
+// together with the last of the step before, so that the tensor cores work while it takes
+// exponents.
+#pragma once
+
+#include "templates/attention/producer.cuh"
+#include "templates/attention/rows.cuh"
+#include "templates/weight_tile.cuh"
+
+namespace kernels {
+
+template <AttentionConfig C>
+class AttentionConsumer {
+ public:
+  INLINE AttentionConsumer(const AttentionOperands& operands, int warp)
+      : operands_(operands), warp_(warp), scale2_(operands.scale() * kLog2OfE) {}
+
+  INLINE void run() {
+    if (warp_ / 4 == 1) pass_turn();
+    for (;; ++ring_.jobs) {
+      ring_.own().wait_until_filled();
+      const auto& record = ring_.job_record();
+      const auto kind = static_cast<JobKind>(from_lane(static_cast<u32>(record.kind), 0));
+      if (kind == JobKind::exit) return;
+      if (kind == JobKind::empty) free_own();
+      if constexpr (C.role == Role::output) {
+        forward(record.job, kind == JobKind::steps);
+      } else {
+        backward(record.job, kind == JobKind::steps);
+      }
+    }
+  }
+
+ private:
+  using Turned = WeightTile<TileShape{C.head_size, C.step, true}>;
+
+  INLINE void forward(const Job<C>& job, bool has_steps) {
+    HeadSums<C> sums;
+    Softmax<C> softmax;
+    Fragments<C.step> weights;
+    // Returns whether the step is the last.
+    const auto weigh = [&](Scores<C>& scores) {
+      pin_registers(scores);
+      const u32 summary = step_summary();
+      if (is_cut(summary)) softmax.hide(scores, sight(job), ring_.step_record().words);
+      ring_.first.free(ring_.first.stage());
+      ring_.first.advance();
+      if ((summary & kLastBit) != 0) free_own();
+      softmax.weigh(scores, scale2_);
+      return (summary & kLastBit) != 0;
+    };
+    const auto start_values = [&] {
+      ring_.second.wait_until_filled();
+      accumulate(sums, weights, ring_.streamed_address(ring_.second.stage(), 1));
+      wgmma_commit();
+    };
+    const auto end_values = [&] {
+      wgmma_wait<0>();
+      pin_registers(sums);
+      ring_.second.free(ring_.second.stage());
+      ring_.second.advance();
+    };
+
+    if (has_steps) {
+      Scores<C> first_scores;
+      ring_.first.wait_until_filled();
+      start_scores(first_scores, 0, ring_.first.stage());
+      wgmma_wait<0>();
+      bool is_last = weigh(first_scores);
+      narrow<C>(weights, first_scores);
+      clear(sums);
+      while (!is_last) {
+        Scores<C> scores;
+        ring_.first.wait_until_filled();
+        take_turn();
+        start_scores(scores, 0, ring_.first.stage());
+        start_values();
+        pass_turn();
+        wgmma_wait<1>();
+        is_last = weigh(scores);
+        finish_first(scores);
+        end_values();
+        softmax.rescale(sums);
+        narrow<C>(weights, scores);
+      }
+      start_values();
+      end_values();
+    } else {
+      clear(sums);
+    }
+    softmax.store(sums, operands_, job, warp_);
+  }
+
+  INLINE void backward(const Job<C>& job, bool has_steps) {
+    HeadSums<C> of_scores;
+    HeadSums<C> of_values;
+    SoftmaxGradient<C> gradient;
+    Fragments<C.step> narrow_slopes;
+    Fragments<C.step> narrow_weights;
+    int held = 0;  // the stage of the step before
+
+    const auto start_sums = [&] {
+      if (C.owns_keys()) accumulate(of_values, narrow_weights, ring_.streamed_address(held, 1));
+      accumulate(of_scores, narrow_slopes, ring_.streamed_address(held, 0));
+      wgmma_commit();
+    };
+    const auto free_held = [&] {
+      ring_.first.free(held);
+      if (C.owns_keys()) ring_.second.free(held);
+    };
+    // Returns whether it was the last.
+    const auto step = [&](bool is_first) {
+      Scores<C> weights;
+      Scores<C> slopes;
+      // Or the assembler would keep the descriptors out of the uniform registers.
+      const int stage = from_lane(ring_.first.stage(), 0);
+      if (!is_first) {
+        take_turn();
+        start_sums();
+      }
+      ring_.first.wait_until_filled();
+      start_scores(weights, 0, stage);
+      if (!is_first) {
+        wgmma_wait<1>();
+        free_held();
+      }
+      ring_.second.wait_until_filled();
+      start_scores(slopes, 1, stage);
+      if (!is_first) pass_turn();
+      if (is_first) gradient.begin(operands_, job, warp_);
+      const u32 summary = step_summary();
+      wgmma_wait<1>();
+      pin_registers(weights);
+      gradient.weigh(weights, scale2_, ring_.terms(stage));
+      finish_first(weights);
+      wgmma_wait<0>();
+      pin_registers(slopes);
+      if (!C.owns_keys()) ring_.second.free(stage);
+      if ((summary & kLastBit) != 0) free_own();
+      gradient.differentiate(slopes, weights, ring_.terms(stage));
+      if (is_cut(summary)) gradient.hide(slopes, weights, sight(job), ring_.step_record().words);
+      narrow<C>(narrow_slopes, slopes);
+      if (C.owns_keys()) narrow<C>(narrow_weights, weights);
+      held = stage;
+      ring_.first.advance();
+      ring_.second.advance();
+      return (summary & kLastBit) != 0;
+    };
+
+    if (has_steps) {
+      bool is_last = step(true);
+      clear(of_scores);
+      clear(of_values);
+      while (!is_last) is_last = step(false);
+      start_sums();
+      wgmma_wait<0>();
+      pin_registers(of_scores);
+      if (C.owns_keys()) pin_registers(of_values);
+      free_held();
+    } else {
+      clear(of_scores);
+      clear(of_values);
+    }
+    gradient.store(of_scores, of_values, operands_, job, warp_);
+  }
+
+  // This is left until after a job's first step, which needs the registers.
+  static INLINE void clear(HeadSums<C>& sums) {
+    UNROLL
+    for (float& sum : sums) sum = 0;
+  }
+
+  // The assembler would wait for the product under way before it takes the exponents. It moves
+  // nothing across a branch, and this barrier, which has been passed already, is a cheap one.
+  INLINE void finish_first(Scores<C>& weights) const {
+    pin_registers(weights);
+    ring_.second.wait_until_filled();
+  }
+
+  // Of the own and the streamed matrix with that number.
+  INLINE void start_scores(Scores<C>& scores, int matrix, int stage) const {
+    const u32 own = descriptor_address(ring_.own_address(ring_.own().stage()) +
+                                       matrix * C.tile_bytes() + warp_ / 4 * 64 * 128);
+    const u32 streamed = descriptor_address(ring_.streamed_address(stage, matrix));
+    const auto part = [](u32 start, int rows, int k) {
+      return tile_descriptor<128>(start + k / 4 * rows * 8 + k % 4 * 2);
+    };
+    wgmma_fence();
+    wgmma<C.element, C.step, false, false, Into::nothing>(scores, part(own, C.tile, 0),
+                                                          part(streamed, C.step, 0));
+    UNROLL
+    for (int k = 1; k < C.head_size / 16; ++k)
+      wgmma<C.element, C.step>(scores, part(own, C.tile, k), part(streamed, C.step, k));
+    wgmma_commit();
+  }
+
+  static INLINE void accumulate(HeadSums<C>& sums, Fragments<C.step>& factors, u32 streamed) {
+    const u32 start = Turned::address16(streamed, 0);
+    pin_registers(sums);
+    UNROLL
+    for (int k = 0; k < C.step / 16; ++k) pin_registers(factors[k]);
+    wgmma_fence();
+    UNROLL
+    for (int k = 0; k < C.step / 16; ++k)
+      wgmma<C.element, C.head_size, true>(sums, factors[k], Turned::descriptor(start, k));
+  }
+
+  INLINE u32 step_summary() const { return from_lane(ring_.step_record().summary, 0); }
+  INLINE bool is_cut(u32 summary) const {
+    return (summary & (kCutBit | 1U << (kHiddenShift + warp_))) != 0;
+  }
+  INLINE Sight<C> sight(const Job<C>& job) const { return Sight<C>::of_strip(job, warp_); }
+  INLINE void free_own() const { ring_.own().free(ring_.own().stage()); }
+
+  // Two warpgroups that take turns at the tensor cores do not both want them at once, and then both
+  // the unit for exponents.
+  INLINE void take_turn() const {
+    if constexpr (C.take_turns) wait_at_named_barrier(1 + warp_ / 4, 2 * kWarpgroupSize);
+  }
+  INLINE void pass_turn() const {
+    if constexpr (C.take_turns) arrive_at_named_barrier(2 - warp_ / 4, 2 * kWarpgroupSize);
+  }
+
+  const AttentionOperands& operands_;
+  const int warp_;
+  const float scale2_;
+  AttentionRing<C> ring_;
+};
+
+}  // namespace kernels

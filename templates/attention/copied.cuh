@@ -1,0 +1,158 @@
+// What the kernels on mma.sync share: steps that come by cp.async, and a warp's products with them.
+// A matrix lies in shared memory as TMA would leave it, in halves of 64 columns.
+#pragma once
+
+#include "templates/attention/rows.cuh"
+#include "templates/ptx/mma.cuh"
+#include "templates/tile_copy.cuh"
+
+namespace kernels {
+
+// All threads copy `Rows` rows to the matrix of `Height` rows at `offset`. Those past `present`
+// become zero.
+template <AttentionConfig C, int Height, int Rows>
+INLINE void copy_rows(u32 offset, const u16* from, i64 stride, int present) {
+  UNROLL
+  for (int half = 0; half < C.head_size / 64; ++half) {
+    copy_tile<Rows, 64, 8, C.warps() * kWarpSize>(threadIdx.x, offset + half * Height * 128,
+                                                  from + half * 64, stride, present, 64);
+  }
+}
+
+// 16 rows by 16 columns. Lanes name rows and columns as `own_row` and `own_col` say.
+template <int Height, bool Transposed = false>
+INLINE void load_square(u32 (&to)[4], u32 offset, int row, int col, int own_row, int own_col) {
+  load_matrices<Transposed>(to, shared_address(shared_memory) + offset +
+                                    (col / 64 * Height + row) * 128 +
+                                    swizzle<128>(own_row * 128 + (col % 64 + own_col) * 2));
+}
+
+template <Element E>
+INLINE void mma_16x16(float* sums, const u32 (&a)[4], const u32 (&b)[4]) {
+  mma_16x8<E>(*reinterpret_cast<float(*)[4]>(sums), a, b[0], b[1]);
+  mma_16x8<E>(*reinterpret_cast<float(*)[4]>(sums + 4), a, b[2], b[3]);
+}
+
+// Adds the own strip times a step's transpose. own(to, k) gives the strip's k-th 16 columns.
+template <AttentionConfig C, class Own>
+INLINE void add_scores(Scores<C>& scores, Own own, u32 step) {
+  UNROLL
+  for (int k = 0; k < C.head_size / 16; ++k) {
+    u32 a[4];
+    own(a, k);
+    UNROLL
+    for (int n = 0; n < C.step / 16; ++n) {
+      u32 b[4];
+      load_square<C.step>(b, step, 16 * n, 16 * k, lane_id() / 16 * 8 + lane_id() % 8,
+                          lane_id() / 8 % 2 * 8);
+      mma_16x16<C.element>(scores + 8 * n, a, b);
+    }
+  }
+}
+
+template <AttentionConfig C>
+INLINE void add_weighted(HeadSums<C>& sums, const Scores<C>& weights, u32 step) {
+  Fragments<C.step> a;
+  narrow<C>(a, weights);
+  UNROLL
+  for (int k = 0; k < C.step / 16; ++k) {
+    UNROLL
+    for (int n = 0; n < C.head_size / 16; ++n) {
+      u32 b[4];
+      load_square<C.step, true>(b, step, 16 * k, 16 * n, lane_id() % 16, lane_id() / 16 * 8);
+      mma_16x16<C.element>(sums + 8 * n, a[k], b);
+    }
+  }
+}
+
+template <AttentionConfig C>
+class CopiedStep {
+ public:
+  INLINE explicit CopiedStep(u32 number) : stage_(number % C.stages) {}
+
+  INLINE u32 matrix(int which) const { return kStreamed + (2 * stage_ + which) * C.step_bytes(); }
+  INLINE TermPair* terms() const {
+    return reinterpret_cast<TermPair*>(shared_memory + kTerms + stage_ * C.terms_bytes());
+  }
+  INLINE u32* words() const {
+    return reinterpret_cast<u32*>(shared_memory + kRecords) + stage_ * kMaxPieces;
+  }
+
+  INLINE void copy_piece(int which, int piece, const Tensor& from, int slot, int head, int token,
+                         int present) const {
+    copy_rows<C, C.step, C.piece>(matrix(which) + piece * C.piece * 128,
+                                  from.row(slot, head, token), from.token_stride, present);
+  }
+
+ private:
+  static constexpr int kStreamed = mma_room(C).streamed(0, 0);
+  static constexpr int kTerms = mma_room(C).terms(0);
+  static constexpr int kRecords = mma_room(C).records();
+
+  const u32 stage_;
+};
+
+// Every warp makes the same walk. All threads call copy(step, piece, visit), and later use(step,
+// is_cut), unless all of the step is hidden from the warp, whose bits are `hidden_bits`.
+template <AttentionConfig C, class Walker, class Copy, class Use>
+INLINE void for_each_step(Walker& walk, u32 hidden_bits, Copy copy, Use use) {
+  int started = 0;
+#pragma unroll 1
+  for (int number = 1 - C.stages; number < started; ++number) {
+    wait_for_copies<C.stages - 2>();
+    __syncthreads();
+    if (walk.has_next()) {
+      const CopiedStep<C> step(started++);
+#pragma unroll 1
+      for (int piece = 0; piece < C.pieces(); ++piece) {
+        const Visit visit = walk.next();
+        if (threadIdx.x == 0) step.words()[piece] = visit.word;
+        copy(step, piece, visit);
+      }
+    }
+    commit_copies();
+    if (number < 0) continue;
+    const CopiedStep<C> step(number);
+    u32 any = 0;
+    u32 all = ~0U;
+    UNROLL
+    for (int piece = 0; piece < C.pieces(); ++piece) {
+      any |= step.words()[piece];
+      all &= step.words()[piece];
+    }
+    if ((all & hidden_bits) != hidden_bits) use(step, (any & (kCutBit | hidden_bits)) != 0);
+  }
+  wait_for_copies<0>();
+}
+
+// A warp's forward pass, with its queries in registers.
+template <AttentionConfig C>
+struct ForwardStrip {
+  // A null row is zeros.
+  INLINE void load_queries(int h, const u16* row) {
+    UNROLL
+    for (int i = 0; i < C.head_size / 8; ++i) {
+      queries[i / 2][i % 2 * 2 + h] =
+          row == nullptr ? 0 : reinterpret_cast<const u32*>(row)[4 * i + lane_id() % 4];
+    }
+  }
+
+  INLINE void add(const CopiedStep<C>& step, bool is_cut, const Sight<C>& sight, float scale2) {
+    Scores<C> scores = {};
+    const auto own = [&](u32(&to)[4], int k) {
+      UNROLL
+      for (int i = 0; i < 4; ++i) to[i] = queries[k][i];
+    };
+    add_scores<C>(scores, own, step.matrix(0));
+    if (is_cut) softmax.hide(scores, sight, step.words());
+    softmax.weigh(scores, scale2);
+    softmax.rescale(sums);
+    add_weighted<C>(sums, scores, step.matrix(1));
+  }
+
+  Fragments<C.head_size> queries;
+  HeadSums<C> sums = {};
+  Softmax<C> softmax;
+};
+
+}  // namespace kernels

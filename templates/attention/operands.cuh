@@ -1,0 +1,152 @@
+// Attention's operands, as problem/attention.h describes them, and the jobs that they make.
+#pragma once
+
+#include "templates/attention_config.cuh"
+#include "templates/element.cuh"
+
+namespace kernels {
+
+// A sequence's queries, or its keys.
+struct Extent {
+  int first;   // token, within the tensors' slot
+  int length;  // of what counts
+  int room;    // of what is written
+};
+
+struct Sequence {
+  int index;
+  int slot;  // along the tensors' first dimension
+  Extent queries;
+  Extent keys;
+};
+
+struct Tensor {
+  const void* data;
+  i64 sequence_stride;
+  i64 head_stride;
+  i64 token_stride;
+
+  INLINE u16* row(int slot, int head, int token) const {
+    return static_cast<u16*>(const_cast<void*>(data)) + slot * sequence_stride +
+           head * head_stride + token * token_stride;
+  }
+};
+
+// What the gradients of K and V need of two neighbouring queries.
+struct alignas(16) TermPair {
+  float lse2[2];  // to the base 2
+  float delta[2];
+};
+
+struct AttentionOperands {
+  Tensor q, k, v, o, d_o, d_q, d_k, d_v;
+  void* lse;
+  const void* d_lse;
+  const void* query_lengths;
+  const void* key_lengths;
+  i64 sequences;
+  i64 queries;
+  i64 keys;
+  i64 query_tokens;
+  i64 key_tokens;
+  i64 packed;
+  i64 scale_bits;
+  i64 scratch_tokens;
+  void* workspace;
+
+  INLINE float scale() const { return static_cast<float>(__longlong_as_double(scale_bits)); }
+
+  INLINE Sequence sequence(int index) const {
+    return {index, packed != 0 ? 0 : index, extent(query_lengths, index, queries, query_tokens),
+            extent(key_lengths, index, keys, key_tokens)};
+  }
+
+  INLINE i64 lse_index(const Sequence& s, int heads, int head, int query) const {
+    return query + (packed != 0 ? head * query_tokens + s.queries.first
+                                : (i64{s.index} * heads + head) * queries);
+  }
+
+  // Those of the sequence's first two queries.
+  INLINE TermPair* terms(const Sequence& s, int head) const {
+    const i64 first = packed != 0 ? s.queries.first : s.index * queries;
+    return reinterpret_cast<TermPair*>(static_cast<char*>(workspace) + kCounterBytes) +
+           head * (scratch_tokens / 2) + first / 2 + s.index * (kTermSlack / 2);
+  }
+
+ private:
+  INLINE Extent extent(const void* lengths, int index, int longest, int tokens) const {
+    if (lengths == nullptr) return {0, longest, longest};
+    const int* const own = static_cast<const int*>(lengths) + index;
+    if (packed == 0) return {0, max(0, min(own[0], longest)), longest};
+    const int first = max(0, min(own[0], tokens));
+    const int length = min(max(first, min(own[1], tokens)) - first, longest);
+    return {first, length, length};
+  }
+};
+
+struct List {
+  const u32* words;
+  u32 count;
+  u32 hidden = 0;  // is added to each of its words
+};
+
+struct AttentionLists {
+  const u32* order;
+  const u32* starts;
+  const u32* words;
+  const void* counts;
+  const void* indices;
+  i64 list_sequences;
+  i64 pitch;
+
+  template <AttentionConfig C>
+  INLINE List of(int sequence, int head, int own_token) const {
+    const u32 row = u32(head) / C.heads_per_mask * C.lists() + u32(own_token) / C.list_span;
+    if constexpr (C.lists_in_call) {
+      constexpr i64 kPerSequence = i64{C.heads} / C.heads_per_mask * C.lists();
+      const i64 index = (list_sequences > 1 ? sequence * kPerSequence : 0) + row;
+      const int count = static_cast<const int*>(counts)[index];
+      return {static_cast<const u32*>(indices) + index * pitch,
+              u32(max(0, min(count, static_cast<int>(pitch))))};
+    } else {
+      const u32 first = __ldg(starts + row);
+      return {words + first, __ldg(starts + row + 1) - first};
+    }
+  }
+};
+
+// A tile of own tokens of one head.
+template <AttentionConfig C>
+struct Job {
+  Sequence sequence;
+  int head;
+  int start;
+
+  INLINE const Extent& own() const { return C.owns_keys() ? sequence.keys : sequence.queries; }
+  INLINE const Extent& streamed() const { return C.owns_keys() ? sequence.queries : sequence.keys; }
+
+  static INLINE u32 tiles(const AttentionOperands& operands) {
+    return (static_cast<u32>(C.owns_keys() ? operands.keys : operands.queries) + C.tile - 1) /
+           C.tile;
+  }
+  static INLINE u32 count(const AttentionOperands& operands) {
+    return tiles(operands) * C.own_heads() * static_cast<u32>(operands.sequences);
+  }
+
+  // The planner's order is for the mask's own length. At others, causal edges decide it.
+  static INLINE Job number(u32 n, const AttentionOperands& operands, const AttentionLists& lists) {
+    const u32 per_head = tiles(operands);
+    const u32 sequence = n / (per_head * C.own_heads());
+    u32 index = n - sequence * per_head * C.own_heads();
+    if (per_head == C.tiles()) {
+      index = __ldg(lists.order + index);
+    } else if (!C.owns_keys()) {
+      index = per_head * C.own_heads() - 1 - index;
+    }
+    return {operands.sequence(sequence), int(index / per_head), int(index % per_head * C.tile)};
+  }
+};
+
+INLINE u32 cta_number() { return blockIdx.y * gridDim.x + blockIdx.x; }
+
+}  // namespace kernels

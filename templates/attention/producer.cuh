@@ -1,0 +1,190 @@
+// The producer of attention_wgmma is one warp. It takes jobs, walks their lists, and loads by TMA.
+#pragma once
+
+#include "templates/attention/walk.cuh"
+#include "templates/job_counter.cuh"
+#include "templates/pipeline.cuh"
+
+namespace kernels {
+
+// Maps for load_rows(). The second own one is only the backward pass's.
+struct AttentionMaps {
+  const TensorMap* own;
+  const TensorMap* own_second;
+  const TensorMap* streamed;
+  const TensorMap* streamed_second;
+};
+
+enum class JobKind : u32 { steps, empty, exit };
+
+// What the producer and the consumers share. Each warp keeps its own places.
+template <AttentionConfig C>
+struct AttentionRing {
+  static constexpr AttentionRoom kRoom = wgmma_room(C);
+  static constexpr int kJobRecords = 4;
+
+  using Own = Pipeline<C.own_stages, kRoom.barriers()>;
+
+  struct JobRecord {
+    Job<C> job;
+    JobKind kind;
+  };
+  struct StepRecord {
+    u32 summary;  // all the words' bits, and kLastBit
+    u32 words[kMaxPieces];
+  };
+  struct Records {
+    JobRecord jobs[kJobRecords];  // they outlast their job's own matrices
+    StepRecord steps[C.stages];
+  };
+  static_assert(sizeof(Records) <= kRoom.barriers() - kRoom.records(), "the records do not fit");
+  static_assert(C.own_stages + 2 <= kJobRecords, "a record would be reused too soon");
+
+  static INLINE void init(int warp) {
+    Own::template init<C.warps()>(warp, 1);
+    decltype(first)::template init<C.warps()>(warp, 1);
+    decltype(second)::template init<C.warps()>(warp, 1);
+  }
+
+  static INLINE u32 address(int offset) { return shared_address(shared_memory) + offset; }
+  static INLINE u32 own_address(int stage) { return address(stage * kOwnBytes); }
+  static INLINE u32 streamed_address(int stage, int matrix) {
+    return address(kStreamed + (2 * stage + matrix) * C.step_bytes());
+  }
+  static INLINE TermPair* terms(int stage) {
+    return reinterpret_cast<TermPair*>(shared_memory + kTerms + stage * C.terms_bytes());
+  }
+
+  INLINE JobRecord& job_record() const { return records().jobs[jobs % kJobRecords]; }
+  INLINE StepRecord& step_record() const { return records().steps[first.stage()]; }
+
+  INLINE Own own() const { return Own(jobs); }
+
+  Pipeline<C.stages, kRoom.barriers() + 16 * C.own_stages> first;  // with terms and the record
+  Pipeline<C.stages, kRoom.barriers() + 16 * (C.own_stages + C.stages)> second;
+  u32 jobs = 0;
+
+ private:
+  static constexpr int kOwnBytes = kRoom.own(1);
+  static constexpr int kStreamed = kRoom.streamed(0, 0);
+  static constexpr int kTerms = kRoom.terms(0);
+  static constexpr int kRecords = kRoom.records();
+
+  static INLINE Records& records() { return *reinterpret_cast<Records*>(shared_memory + kRecords); }
+};
+
+template <AttentionConfig C>
+class AttentionProducer {
+ public:
+  INLINE AttentionProducer(const AttentionOperands& operands, const AttentionLists& lists,
+                           const AttentionMaps& maps)
+      : operands_(operands), lists_(lists), maps_(maps) {}
+
+  INLINE void run() {
+    for (u32 n = cta_number(); n < Job<C>::count(operands_); n = next_number()) {
+      const Job<C> found = Job<C>::number(n, operands_, lists_);
+      if (found.start >= found.own().room) continue;
+      // The warp has few registers, so it reads the job back when it needs it.
+      if (lane_id() == 0) ring_.job_record().job = found;
+      __syncwarp();
+      run(ring_.job_record().job);
+      ++ring_.jobs;
+    }
+    announce(JobKind::exit, 0);
+  }
+
+ private:
+  static constexpr int kHalves = C.head_size / 64;
+
+  INLINE u32 next_number() const {
+    return C.persistent ? take_job(operands_.workspace, C.owns_keys() ? 1 : 0) : ~0U;
+  }
+
+  // The first step goes ahead of the own matrices, whose room the job before may still need.
+  INLINE void run(const Job<C>& job) {
+    const JobRoute<C> route{job, lists_};
+    Walk<C, JobRoute<C>> walk(route, job.sequence);
+    if (!walk.has_next()) return announce(JobKind::empty, 0);
+    bool is_first = true;
+    do {
+      Visit own{};
+      u32 summary = 0;
+#pragma unroll 1
+      for (int p = 0; p < C.pieces(); ++p) {
+        const Visit visit = walk.next();
+        summary |= visit.word;
+        if (lane_id() / kHalves == p) own = visit;
+      }
+      load_first(job, own, summary | (walk.has_next() ? 0 : kLastBit));
+      if (is_first) load_own(job);
+      is_first = false;
+      load_second(job, own);
+    } while (walk.has_next());
+  }
+
+  INLINE void announce(JobKind kind, u32 bytes) const {
+    ring_.own().wait_until_free();
+    if (lane_id() == 0) {
+      ring_.job_record().kind = kind;
+      ring_.own().filled().arrive_expecting(bytes);
+    }
+    __syncwarp();
+  }
+
+  INLINE void load_own(const Job<C>& job) const {
+    announce(JobKind::steps, C.own_matrices() * C.tile_bytes());
+    if (lane_id() >= C.own_matrices() * kHalves) return;
+    load_rows<C.tile>(ring_.own_address(ring_.own().stage()) + lane_id() * C.tile * 128,
+                      lane_id() < kHalves ? maps_.own : maps_.own_second, lane_id() % kHalves * 64,
+                      job.own().first + job.start, job.own().length - job.start, job.head,
+                      job.sequence.slot, ring_.own().filled());
+  }
+
+  // A lane has one half of one piece.
+  INLINE void load_piece(const Job<C>& job, Visit visit, u32 to, const TensorMap* map,
+                         const Barrier& landed) const {
+    if (lane_id() >= C.pieces() * kHalves) return;
+    const int half = lane_id() % kHalves;
+    const int start = start_of(visit.word);
+    load_rows<C.piece>(to + (half * C.step + lane_id() / kHalves * C.piece) * 128, map, half * 64,
+                       job.streamed().first + start, job.streamed().length - start, visit.tag,
+                       job.sequence.slot, landed);
+  }
+
+  INLINE void load_first(const Job<C>& job, Visit visit, u32 summary) {
+    const int piece = lane_id() / kHalves;
+    const bool leads = piece < C.pieces() && lane_id() % kHalves == 0;
+    ring_.first.wait_until_free();
+    if (leads) ring_.step_record().words[piece] = visit.word;
+    __syncwarp();
+    if (lane_id() == 0) {
+      ring_.step_record().summary = summary;
+      ring_.first.filled().arrive_expecting(C.step_bytes() + C.terms_bytes());
+    }
+    __syncwarp();
+    load_piece(job, visit, ring_.streamed_address(ring_.first.stage(), 0), maps_.streamed,
+               ring_.first.filled());
+    if (C.owns_keys() && leads) {
+      load_range(shared_address(ring_.terms(ring_.first.stage()) + piece * C.piece / 2),
+                 operands_.terms(job.sequence, visit.tag) + start_of(visit.word) / 2,
+                 C.piece * kTermBytes, ring_.first.filled());
+    }
+    ring_.first.advance();
+  }
+
+  INLINE void load_second(const Job<C>& job, Visit visit) {
+    ring_.second.wait_until_free();
+    if (lane_id() == 0) ring_.second.filled().arrive_expecting(C.step_bytes());
+    __syncwarp();
+    load_piece(job, visit, ring_.streamed_address(ring_.second.stage(), 1), maps_.streamed_second,
+               ring_.second.filled());
+    ring_.second.advance();
+  }
+
+  const AttentionOperands& operands_;
+  const AttentionLists& lists_;
+  const AttentionMaps& maps_;
+  AttentionRing<C> ring_;
+};
+
+}  // namespace kernels

@@ -1,0 +1,232 @@
+// What a warp does with its strip of 16 own tokens between the products. Of every eight columns, a
+// thread has two neighbours in row lane / 4, and then the same two of the row eight below.
+#pragma once
+
+#include "templates/attention/walk.cuh"
+#include "templates/ptx/global.cuh"
+#include "templates/ptx/math.cuh"
+#include "templates/ptx/warp.cuh"
+
+namespace kernels {
+
+constexpr float kLog2OfE = 1.4426950408889634f;
+constexpr float kLogOf2 = 0.6931471805599453f;
+INLINE float infinity() { return __uint_as_float(0x7f800000); }
+
+template <AttentionConfig C>
+using Scores = float[C.step / 2];
+template <AttentionConfig C>
+using HeadSums = float[C.head_size / 2];
+template <int Columns>
+using Fragments = u32[Columns / 16][4];
+
+constexpr int row_of(int sum) { return sum / 2 % 2; }
+
+// Sums become the A operand of the next product.
+template <AttentionConfig C>
+INLINE void narrow(Fragments<C.step>& to, const Scores<C>& from) {
+  UNROLL
+  for (int i = 0; i < C.step / 4; ++i)
+    to[i / 4][i % 4] = Number<C.element>::narrow_pair(from[2 * i], from[2 * i + 1]);
+}
+
+// Writes row `h`, unless `to` is null.
+template <AttentionConfig C>
+INLINE void store_row(u16* to, const HeadSums<C>& sums, int h, float factor, bool is_zero) {
+  UNROLL
+  for (int col = 0; col < C.head_size; col += 32) {
+    u32 words[4];
+    UNROLL
+    for (int j = 0; j < 4; ++j) {
+      const float* const pair = sums + col / 2 + 4 * j + 2 * h;
+      words[j] = is_zero ? 0 : Number<C.element>::narrow_pair(pair[0] * factor, pair[1] * factor);
+    }
+    const uint4 eight = transpose_in_quad(words);
+    if (to != nullptr) *reinterpret_cast<uint4*>(to + col + lane_id() % 4 * 8) = eight;
+  }
+}
+
+// A thread's own token in row `h`, and where a tensor has it.
+template <AttentionConfig C>
+struct OwnRow {
+  INLINE OwnRow(const Job<C>& of, int strip, int h)
+      : job(of), token(of.start + strip * kStripRows + lane_id() / 4 + 8 * h) {}
+
+  INLINE bool counts() const { return token < job.own().length; }
+  INLINE bool is_written() const { return token < job.own().room; }
+  INLINE u16* start(const Tensor& tensor) const {
+    return tensor.row(job.sequence.slot, job.head, job.own().first + token);
+  }
+  INLINE u16* output(const Tensor& tensor) const { return is_written() ? start(tensor) : nullptr; }
+  INLINE i64 lse_index(const AttentionOperands& operands) const {
+    return operands.lse_index(job.sequence, C.heads, job.head, token);
+  }
+
+  const Job<C>& job;
+  const int token;
+};
+
+// The online softmax. Exponents are to the base 2, and `scale2` includes that change.
+template <AttentionConfig C>
+class Softmax {
+ public:
+  static INLINE void hide(Scores<C>& scores, const Sight<C>& sight, const u32* words) {
+    sight.for_each(words, [&](int i, bool seen) { scores[i] = seen ? scores[i] : -infinity(); });
+  }
+
+  // Turns scores into weights, which are relative to the largest so far.
+  INLINE void weigh(Scores<C>& scores, float scale2) {
+    float parts[4] = {scores[0], scores[1], scores[2], scores[3]};
+    UNROLL
+    for (int i = 4; i < C.step / 2; ++i) parts[i % 4] = fmaxf(parts[i % 4], scores[i]);
+    float base[2];
+    UNROLL
+    for (int h = 0; h < 2; ++h) {
+      const float top =
+          fmaxf(top_[h], scale2 * largest_of_quad(fmaxf(parts[2 * h], parts[2 * h + 1])));
+      base[h] = top == -infinity() ? 0 : top;
+      shrink_[h] = fast_exp2(top_[h] - base[h]);
+      top_[h] = top;
+      total_[h] *= shrink_[h];
+    }
+    UNROLL
+    for (int i = 0; i < C.step / 2; ++i) {
+      scores[i] = fast_exp2(fmaf(scores[i], scale2, -base[row_of(i)]));
+      total_[row_of(i)] += scores[i];
+    }
+  }
+
+  // Makes the sums of earlier steps relative to the same.
+  INLINE void rescale(HeadSums<C>& sums) const {
+    UNROLL
+    for (int i = 0; i < C.head_size / 2; ++i) sums[i] *= shrink_[row_of(i)];
+  }
+
+  struct End {
+    bool is_empty;
+    float factor;
+    float lse2;
+  };
+  INLINE End end(int h, bool counts) const {
+    const float total = sum_of_quad(total_[h]);
+    const bool is_empty = total == 0 || !counts;
+    return {is_empty, fast_reciprocal(total), is_empty ? -infinity() : top_[h] + __log2f(total)};
+  }
+
+  INLINE void store(const HeadSums<C>& sums, const AttentionOperands& operands, const Job<C>& job,
+                    int strip) const {
+    UNROLL
+    for (int h = 0; h < 2; ++h) {
+      const OwnRow<C> row(job, strip, h);
+      const End last = end(h, row.counts());
+      store_row<C>(row.output(operands.o), sums, h, last.factor, last.is_empty);
+      if (operands.lse != nullptr && row.is_written() && lane_id() % 4 == 0)
+        static_cast<float*>(operands.lse)[row.lse_index(operands)] = last.lse2 * kLogOf2;
+    }
+  }
+
+ private:
+  float top_[2] = {-infinity(), -infinity()};
+  float total_[2] = {};
+  float shrink_[2];
+};
+
+// The way back through the softmax: P = exp(S - lse), and dS = P (dP - delta), where a query's
+// delta is dO . O less the gradient of its lse. The scale is left to the very end.
+template <AttentionConfig C>
+class SoftmaxGradient {
+ public:
+  // Finds the own queries' terms, and leaves them for the keys' kernel.
+  INLINE void begin(const AttentionOperands& operands, const Job<C>& job, int strip) {
+    if constexpr (C.role == Role::query_gradient) {
+      uint4 o[2][C.head_size / 32];
+      uint4 d_o[2][C.head_size / 32];
+      UNROLL
+      for (int h = 0; h < 2; ++h) {
+        const OwnRow<C> row(job, strip, h);
+        UNROLL
+        for (int i = 0; i < C.head_size / 32; ++i) {
+          const int col = 32 * i + lane_id() % 4 * 8;
+          o[h][i] = load_once(row.start(operands.o) + col, row.counts());
+          d_o[h][i] = load_once(row.start(operands.d_o) + col, row.counts());
+        }
+        const auto of_row = [&](const void* values, float otherwise) {
+          return values != nullptr && row.counts()
+                     ? static_cast<const float*>(values)[row.lse_index(operands)]
+                     : otherwise;
+        };
+        own_.lse2[h] = of_row(operands.lse, infinity());
+        own_.delta[h] = of_row(operands.d_lse, 0);
+      }
+      UNROLL
+      for (int h = 0; h < 2; ++h) {
+        float product = 0;
+        UNROLL
+        for (int i = 0; i < C.head_size / 32; ++i) product += dot(o[h][i], d_o[h][i]);
+        own_.lse2[h] *= kLog2OfE;
+        own_.delta[h] = sum_of_quad(product) - own_.delta[h];
+        const OwnRow<C> row(job, strip, h);
+        if (!row.counts() || lane_id() % 4 != 0) continue;
+        TermPair& pair = operands.terms(job.sequence, job.head)[row.token / 2];
+        pair.lse2[row.token % 2] = own_.lse2[h];
+        pair.delta[row.token % 2] = own_.delta[h];
+      }
+    }
+  }
+
+  // `terms` are the step's, if it streams queries.
+  INLINE void weigh(Scores<C>& scores, float scale2, const TermPair* terms) const {
+    UNROLL
+    for (int i = 0; i < C.step / 2; ++i) {
+      const float lse2 = C.owns_keys() ? of(terms, i).lse2[i % 2] : own_.lse2[row_of(i)];
+      scores[i] = fast_exp2(fmaf(scores[i], scale2, -lse2));
+    }
+  }
+
+  INLINE void differentiate(Scores<C>& slopes, const Scores<C>& weights,
+                            const TermPair* terms) const {
+    UNROLL
+    for (int i = 0; i < C.step / 2; ++i) {
+      const float delta = C.owns_keys() ? of(terms, i).delta[i % 2] : own_.delta[row_of(i)];
+      slopes[i] = weights[i] * (slopes[i] - delta);
+    }
+  }
+
+  // This comes last, since what is not seen may be anything, the terms of absent queries too.
+  static INLINE void hide(Scores<C>& slopes, Scores<C>& weights, const Sight<C>& sight,
+                          const u32* words) {
+    sight.for_each(words, [&](int i, bool seen) {
+      slopes[i] = seen ? slopes[i] : 0;
+      if (C.owns_keys()) weights[i] = seen ? weights[i] : 0;
+    });
+  }
+
+  // `of_scores` are the sums for dQ or dK.
+  INLINE void store(const HeadSums<C>& of_scores, const HeadSums<C>& of_values,
+                    const AttentionOperands& operands, const Job<C>& job, int strip) const {
+    UNROLL
+    for (int h = 0; h < 2; ++h) {
+      const OwnRow<C> row(job, strip, h);
+      store_row<C>(row.output(C.owns_keys() ? operands.d_k : operands.d_q), of_scores, h,
+                   operands.scale(), !row.counts());
+      if (C.owns_keys()) store_row<C>(row.output(operands.d_v), of_values, h, 1, !row.counts());
+    }
+  }
+
+ private:
+  static INLINE float dot(uint4 a, uint4 b) {
+    const auto of_pairs = [](u32 x, u32 y) {
+      using Value = Number<C.element>;
+      return Value::widen(x) * Value::widen(y) + Value::widen(x >> 16) * Value::widen(y >> 16);
+    };
+    return of_pairs(a.x, b.x) + of_pairs(a.y, b.y) + of_pairs(a.z, b.z) + of_pairs(a.w, b.w);
+  }
+
+  static INLINE const TermPair& of(const TermPair* terms, int sum) {
+    return terms[sum / 4 * 4 + lane_id() % 4];
+  }
+
+  TermPair own_;
+};
+
+}  // namespace kernels

@@ -1,0 +1,138 @@
+// Which pieces a tile visits, and which of their tokens its own ones see.
+#pragma once
+
+#include "templates/attention/operands.cuh"
+
+namespace kernels {
+
+// A piece's word is its first token over kStripRows, the list's hidden bits, and these.
+constexpr u32 kCutBit = 1U << 23;   // an edge, or the sequence's end, runs through it
+constexpr u32 kLastBit = 1U << 22;  // only in a step's summary
+INLINE int start_of(u32 word) { return static_cast<int>(word % kLastBit) * kStripRows; }
+
+template <AttentionConfig C>
+INLINE Edges edges_of(const Sequence& sequence) {
+  constexpr AttentionConfig kConfig = C;
+  return kConfig.edges(sequence.queries.length, sequence.keys.length);
+}
+
+// A thread's two rows of the scores. Its sums are laid out as mma and wgmma leave them.
+template <AttentionConfig C>
+struct Sight {
+  Edges edges;
+  int own[2];
+  u32 hidden_bit[2];
+
+  static INLINE Sight of_strip(const Job<C>& job, int strip) {
+    const int own = job.start + strip * kStripRows + lane_id() / 4;
+    const u32 bit = 1U << (kHiddenShift + strip);
+    return {edges_of<C>(job.sequence), {own, own + 8}, {bit, bit}};
+  }
+
+  // Calls keep(i, seen) for each of the thread's scores in a step.
+  template <class Keep>
+  INLINE void for_each(const u32* words, Keep keep) const {
+    UNROLL
+    for (int p = 0; p < C.pieces(); ++p) {
+      const u32 word = words[p];
+      UNROLL
+      for (int h = 0; h < 2; ++h) {
+        const int first =
+            (word & hidden_bit[h]) != 0 ? edges.length : start_of(word) + lane_id() % 4 * 2;
+        UNROLL
+        for (int i = 0; i < C.piece / 4; ++i) {
+          const int streamed = first + i / 2 * 8 + i % 2;
+          keep(p * C.piece / 2 + i / 2 * 4 + 2 * h + i % 2,
+               edges.any(own[h], own[h], streamed, streamed));
+        }
+      }
+    }
+  }
+};
+
+struct Visit {
+  u32 word;
+  int tag;  // the route's
+};
+
+// A warp goes through a route's lists, 32 pieces at a time, and leaves out those that the edges
+// hide. A route has lists(), list(i), first_own(), last_own(), and tag(i, token), which is negative
+// for a piece to leave out. Of each list the walk takes every `Stride`-th piece from `offset` on.
+template <AttentionConfig C, class Route, int Stride = 1>
+class Walk {
+ public:
+  INLINE Walk(const Route& route, const Sequence& sequence, u32 offset = 0)
+      : route_(route), edges_(edges_of<C>(sequence)), offset_(offset) {}
+
+  INLINE bool has_next() {
+    while (pending_ == 0) {
+      if (position_ >= list_.count * kPerBlock) {
+        if (index_ + 1 >= route_.lists()) return false;
+        list_ = route_.list(++index_);
+        position_ = offset_;
+      }
+      look();
+    }
+    return true;
+  }
+
+  // After the end, this repeats the last piece, hidden from all.
+  INLINE Visit next() {
+    if (!has_next()) return {last_.word | kHiddenBits, last_.tag};
+    const int lane = __ffs(pending_) - 1;
+    pending_ &= pending_ - 1;
+    last_ = {from_lane(found_.word, lane), static_cast<int>(from_lane(found_.tag, lane))};
+    return last_;
+  }
+
+ private:
+  static constexpr u32 kPerBlock = C.streamed_block / C.piece;
+
+  INLINE void look() {
+    const u32 position = position_ + lane_id() * Stride;
+    position_ += kWarpSize * Stride;
+    bool wanted = position < list_.count * kPerBlock;
+    const u32 word = wanted ? list_.words[position / kPerBlock] : 0;
+    const u32 block = C.lists_in_call ? word : word & ~kHiddenBits;
+    const int start =
+        min(block, C.streamed_blocks) * C.streamed_block + position % kPerBlock * C.piece;
+    const int end = start + C.piece - 1;
+    wanted = wanted && edges_.any(route_.first_own(), route_.last_own(), start, end);
+    const bool whole = edges_.all(route_.first_own(), route_.last_own(), start, end);
+    found_ = {start / kStripRows | (word - block) | list_.hidden | (whole ? 0 : kCutBit),
+              wanted ? route_.tag(index_, start) : -1};
+    pending_ = __ballot_sync(kAllLanes, found_.tag >= 0);
+  }
+
+  const Route& route_;
+  const Edges edges_;
+  const u32 offset_;
+  int index_ = -1;
+  List list_{};
+  u32 position_ = 0;
+  u32 pending_ = 0;
+  Visit found_{};
+  Visit last_{};
+};
+
+// A job's lists: its head's, or for keys those of all the heads that share them. The tag is the
+// head of the streamed tensors.
+template <AttentionConfig C>
+struct JobRoute {
+  const Job<C>& job;
+  const AttentionLists& tables;
+
+  INLINE int lists() const {
+    return job.start >= job.own().length ? 0 : C.owns_keys() ? C.group() : 1;
+  }
+  INLINE List list(int i) const {
+    return tables.of<C>(job.sequence.index, C.owns_keys() ? tag(i, 0) : job.head, job.start);
+  }
+  INLINE int first_own() const { return job.start; }
+  INLINE int last_own() const { return job.start + C.tile - 1; }
+  INLINE int tag(int i, int /*token*/) const {
+    return C.owns_keys() ? job.head * C.group() + i : u32(job.head) / C.group();
+  }
+};
+
+}  // namespace kernels

@@ -1,0 +1,153 @@
+// The config of the attention kernels, and the format of their tables.
+//
+// Each kernel owns a tile of tokens on one side of the mask, and streams the tokens of the other
+// side that the tile's list names. It gathers them in pieces, a few of which make a step.
+#pragma once
+
+#include "templates/config.cuh"
+
+namespace kernels {
+
+enum class Role {
+  output,          // owns Q, and streams K and V
+  query_gradient,  // owns Q and dO, streams K and V, and leaves each query's terms in the workspace
+  key_gradient,    // owns K and V, and streams Q, dO and the terms
+};
+
+constexpr int kStripRows = 16;  // the own tokens of a warp
+constexpr int kMaxPieces = 8;
+constexpr int kTermBytes = 8;  // of one query
+constexpr int kTermSlack = 128;
+
+// The edges within one sequence. Ranges of tokens include both their ends.
+struct Edges {
+  bool owns_keys;
+  bool causal;
+  int window;
+  int sinks;
+  int length;  // of the streamed side
+  int shift;   // from a query's number to its position
+
+  // Whether some of the own tokens see some of the streamed ones.
+  constexpr bool any(int own, int own_end, int streamed, int streamed_end) const {
+    const Box box = box_of(own, own_end, streamed, streamed_end);
+    return streamed < length && (!causal || box.least_ahead <= 0) &&
+           (window == 0 || (box.least_ahead < window && box.most_ahead > -window) ||
+            (sinks > 0 && box.first_key < sinks));
+  }
+
+  // Only if all see all.
+  constexpr bool all(int own, int own_end, int streamed, int streamed_end) const {
+    const Box box = box_of(own, own_end, streamed, streamed_end);
+    return streamed_end < length && (!causal || box.most_ahead <= 0) &&
+           (window == 0 || (box.most_ahead < window && box.least_ahead > -window) ||
+            (sinks > 0 && box.last_key < sinks));
+  }
+
+ private:
+  struct Box {
+    int first_key;
+    int last_key;
+    int least_ahead;  // how far a key is ahead of a query
+    int most_ahead;
+  };
+
+  constexpr Box box_of(int own, int own_end, int other, int other_end) const {
+    return owns_keys ? Box{own, own_end, own - shift - other_end, own_end - shift - other}
+                     : Box{other, other_end, other - shift - own_end, other_end - shift - own};
+  }
+};
+
+struct AttentionConfig {
+  Element element;
+  Role role;
+  int head_size;
+  int heads;
+  int key_heads;
+  int heads_per_mask;
+  bool causal;
+  int window;
+  int sinks;
+  bool align_first;
+  bool lists_in_call;
+  int own_tokens;  // of the mask
+  int list_span;   // own tokens that share a list
+  int streamed_block;
+  int streamed_blocks;
+  int tile;
+  int piece;
+  int step;
+  int stages;
+
+  // Of attention_wgmma.
+  int own_stages = 1;
+  bool take_turns = false;
+  bool persistent = false;
+
+  // Of attention_decode.
+  int queries = 0;
+  int page_size = 0;
+  int first_position = 0;  // of the query that the mask's first row stands for
+  int splits = 1;
+
+  constexpr bool owns_keys() const { return role == Role::key_gradient; }
+  constexpr int group() const { return heads / key_heads; }
+  constexpr int own_heads() const { return owns_keys() ? key_heads : heads; }
+  constexpr int own_matrices() const { return role == Role::output ? 1 : 2; }
+  constexpr int lists() const { return (own_tokens + list_span - 1) / list_span; }
+  constexpr int tiles() const { return (own_tokens + tile - 1) / tile; }
+  constexpr int pieces() const { return step / piece; }
+  constexpr int warps() const { return tile / kStripRows; }
+
+  constexpr Edges edges(int query_count, int key_count) const {
+    return {owns_keys(),
+            causal,
+            window,
+            sinks,
+            owns_keys() ? query_count : key_count,
+            align_first ? 0 : key_count - query_count};
+  }
+
+  constexpr int tile_bytes() const { return tile * head_size * 2; }
+  constexpr int step_bytes() const { return step * head_size * 2; }
+  constexpr int terms_bytes() const { return owns_keys() ? step * kTermBytes : 0; }
+
+  // In decoding, a warp's rows are the queries of all heads that share both keys and a mask.
+  constexpr int packed_heads() const { return least(group(), heads_per_mask); }
+  constexpr int row_tiles() const {
+    return (queries * packed_heads() + kStripRows - 1) / kStripRows;
+  }
+  constexpr int partial_floats() const { return head_size + 4; }
+  constexpr int join_warps() const { return least(32, (splits + 3) / 4); }
+};
+
+// Shared memory: the own matrices, the steps of both streamed ones, the terms, and then records and
+// barriers.
+struct AttentionRoom {
+  AttentionConfig c;
+  int own_copies;
+
+  constexpr int own(int stage) const { return stage * c.own_matrices() * c.tile_bytes(); }
+  constexpr int streamed(int stage, int matrix) const {
+    return own(own_copies) + (2 * stage + matrix) * c.step_bytes();
+  }
+  constexpr int terms(int stage) const { return streamed(c.stages, 0) + stage * c.terms_bytes(); }
+  constexpr int records() const { return terms(c.stages); }
+  constexpr int barriers() const { return records() + 256 + 64 * c.stages; }
+  constexpr int bytes() const { return barriers() + 16 * (own_copies + 2 * c.stages); }
+};
+
+constexpr AttentionRoom wgmma_room(const AttentionConfig& c) { return {c, c.own_stages}; }
+constexpr AttentionRoom mma_room(const AttentionConfig& c) {
+  return {c, c.role == Role::output ? 0 : 1};
+}
+
+// The table `words` holds the lists, mask after mask, and `starts` says where each begins and the
+// last ends. A word is the number of a streamed block. If the list serves several rows of blocks,
+// bit kHiddenShift + i says that the tile's i-th strip does not store it.
+//
+// The table `order` has each head * tiles() + tile once, in the order in which they should start.
+constexpr int kHiddenShift = 24;
+constexpr u32 kHiddenBits = 0xffU << kHiddenShift;
+
+}  // namespace kernels

@@ -1,0 +1,109 @@
+// Attention on mma.sync, forward and backward, for sm_80 and later. A CTA takes one job, with a
+// warp for each strip. Its tiles can be as low as a block of 16, which Hopper's cannot.
+#pragma once
+
+#include "templates/attention/copied.cuh"
+#include "templates/ptx/grid.cuh"
+
+namespace kernels {
+
+template <AttentionConfig C>
+class AttentionCta {
+ public:
+  INLINE AttentionCta(const AttentionOperands& operands, const AttentionLists& lists,
+                      const Job<C>& job)
+      : operands_(operands), lists_(lists), job_(job), scale2_(operands.scale() * kLog2OfE) {}
+
+  INLINE void forward() const {
+    ForwardStrip<C> own;
+    UNROLL
+    for (int h = 0; h < 2; ++h) {
+      const OwnRow<C> row(job_, strip(), h);
+      own.load_queries(h, row.counts() ? row.start(operands_.q) : nullptr);
+    }
+    walk([&](const CopiedStep<C>& step, bool is_cut) { own.add(step, is_cut, sight(), scale2_); });
+    own.softmax.store(own.sums, operands_, job_, strip());
+  }
+
+  INLINE void backward() const {
+    copy_own(0, C.owns_keys() ? operands_.k : operands_.q);
+    copy_own(1, C.owns_keys() ? operands_.v : operands_.d_o);
+    SoftmaxGradient<C> gradient;
+    gradient.begin(operands_, job_, strip());
+    HeadSums<C> of_scores = {};
+    HeadSums<C> of_values = {};
+    walk([&](const CopiedStep<C>& step, bool is_cut) {
+      Scores<C> weights = {};
+      Scores<C> slopes = {};
+      add_own_scores(weights, step, 0);
+      add_own_scores(slopes, step, 1);
+      gradient.weigh(weights, scale2_, step.terms());
+      gradient.differentiate(slopes, weights, step.terms());
+      if (is_cut) gradient.hide(slopes, weights, sight(), step.words());
+      add_weighted<C>(of_scores, slopes, step.matrix(0));
+      if (C.owns_keys()) add_weighted<C>(of_values, weights, step.matrix(1));
+    });
+    gradient.store(of_scores, of_values, operands_, job_, strip());
+  }
+
+ private:
+  static INLINE int strip() { return threadIdx.x / kWarpSize; }
+  INLINE Sight<C> sight() const { return Sight<C>::of_strip(job_, strip()); }
+
+  // These copies end with the first step's.
+  INLINE void copy_own(int matrix, const Tensor& from) const {
+    copy_rows<C, C.tile, C.tile>(
+        matrix * C.tile_bytes(),
+        from.row(job_.sequence.slot, job_.head, job_.own().first + job_.start), from.token_stride,
+        job_.own().length - job_.start);
+  }
+
+  static INLINE void add_own_scores(Scores<C>& scores, const CopiedStep<C>& step, int matrix) {
+    const auto own = [&](u32(&to)[4], int k) {
+      load_square<C.tile>(to, matrix * C.tile_bytes(), strip() * kStripRows, 16 * k, lane_id() % 16,
+                          lane_id() / 16 * 8);
+    };
+    add_scores<C>(scores, own, step.matrix(matrix));
+  }
+
+  template <class Use>
+  INLINE void walk(Use use) const {
+    const auto copy = [&](const CopiedStep<C>& step, int piece, Visit visit) {
+      const int start = start_of(visit.word);
+      const auto copy_matrix = [&](int which, const Tensor& from) {
+        step.copy_piece(which, piece, from, job_.sequence.slot, visit.tag,
+                        job_.streamed().first + start, job_.streamed().length - start);
+      };
+      copy_matrix(0, C.owns_keys() ? operands_.q : operands_.k);
+      copy_matrix(1, C.owns_keys() ? operands_.d_o : operands_.v);
+      if constexpr (C.owns_keys()) {
+        const TermPair* const terms = operands_.terms(job_.sequence, visit.tag) + start / 2;
+        for (int i = threadIdx.x; i < C.piece / 2; i += C.warps() * kWarpSize)
+          copy_async<16>(shared_address(step.terms() + piece * C.piece / 2 + i), terms + i, true);
+      }
+    };
+    const JobRoute<C> route{job_, lists_};
+    Walk<C, JobRoute<C>> walk(route, job_.sequence);
+    for_each_step<C>(walk, 1U << (kHiddenShift + strip()), copy, use);
+  }
+
+  const AttentionOperands& operands_;
+  const AttentionLists& lists_;
+  const Job<C> job_;
+  const float scale2_;
+};
+
+template <AttentionConfig C>
+INLINE void attention_mma(const AttentionOperands& operands, const AttentionLists& lists) {
+  wait_for_previous_kernel();
+  const Job<C> job = Job<C>::number(cta_number(), operands, lists);
+  if (job.start >= job.own().room) return;
+  const AttentionCta<C> cta(operands, lists, job);
+  if constexpr (C.role == Role::output) {
+    cta.forward();
+  } else {
+    cta.backward();
+  }
+}
+
+}  // namespace kernels

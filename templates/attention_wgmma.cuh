@@ -1,0 +1,31 @@
+// Attention on Hopper, forward and backward. A CTA is one or two warpgroups that multiply, and a
+// warp that loads. Persistent CTAs take their jobs from a counter, in the planner's order.
+#pragma once
+
+#include "templates/attention/consumer.cuh"
+#include "templates/ptx/grid.cuh"
+
+namespace kernels {
+
+template <AttentionConfig C>
+INLINE void attention_wgmma(const AttentionOperands& operands, const AttentionLists& lists,
+                            const AttentionMaps& maps) {
+  const int warp = from_lane(threadIdx.x / kWarpSize, 0);
+  if (warp == C.warps() && lane_id() == 0) {
+    prefetch_map(maps.own);
+    prefetch_map(maps.streamed);
+    prefetch_map(maps.streamed_second);
+  }
+  AttentionRing<C>::init(warp);
+  if (warp >= C.warps()) {
+    give_up_registers<kHelperRegisters>();
+    if (warp > C.warps()) return;
+    wait_for_previous_kernel();  // the consumers act only on the producer's word
+    AttentionProducer<C>(operands, lists, maps).run();
+  } else {
+    take_registers<registers_of_two(C.tile / 64)>();
+    AttentionConsumer<C>(operands, warp).run();
+  }
+}
+
+}  // namespace kernels

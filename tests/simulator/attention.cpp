@@ -1,0 +1,335 @@
+// Runs the attention kernels' tables, job by job and token by token.
+
+#include <bit>
+#include <cmath>
+#include <numeric>
+#include <set>
+
+#include "simulator/kernel_text.h"
+#include "templates/attention_config.cuh"
+
+namespace maskforge::test {
+namespace {
+
+using kernels::AttentionConfig, kernels::kHiddenShift, kernels::kStripRows, kernels::Role;
+using Row = std::vector<double>;
+
+AttentionConfig config_of(const KernelText& kernel) {
+  const auto flag = [&](const std::string& name) { return kernel.field_is(name, "true"); };
+  return {.role = kernel.field_is("role", "Role::output")           ? Role::output
+                  : kernel.field_is("role", "Role::query_gradient") ? Role::query_gradient
+                                                                    : Role::key_gradient,
+          .head_size = kernel.field("head_size"),
+          .heads = kernel.field("heads"),
+          .key_heads = kernel.field("key_heads"),
+          .heads_per_mask = kernel.field("heads_per_mask"),
+          .causal = flag("causal"),
+          .window = kernel.field("window"),
+          .sinks = kernel.field("sinks"),
+          .align_first = flag("align_first"),
+          .lists_in_call = flag("lists_in_call"),
+          .own_tokens = kernel.field("own_tokens"),
+          .list_span = kernel.field("list_span"),
+          .streamed_block = kernel.field("streamed_block"),
+          .streamed_blocks = kernel.field("streamed_blocks"),
+          .tile = kernel.field("tile"),
+          .piece = kernel.field("piece"),
+          .step = kernel.field("step"),
+          .persistent = flag("persistent"),
+          .queries = kernel.field("queries"),
+          .page_size = kernel.field("page_size"),
+          .first_position = kernel.field("first_position"),
+          .splits = kernel.field("splits")};
+}
+
+double dot(const Row& a, const Row& b) {
+  return std::inner_product(a.begin(), a.end(), b.begin(), 0.0);
+}
+
+void add(Row& sums, double factor, const Row& row) {
+  for (std::size_t i = 0; i < sums.size(); ++i) sums[i] += factor * row[i];
+}
+
+// A softmax's weighted mean, and the logarithm of its weights' sum.
+struct Mean {
+  Row values;
+  double lse = -HUGE_VAL;
+
+  void include(double score, const Row& row) {
+    if (std::isinf(score)) return;
+    const double joint = std::max(lse, score) + std::log1p(std::exp(-std::abs(lse - score)));
+    for (double& value : values) value *= std::exp(lse - joint);
+    add(values, std::exp(score - joint), row);
+    lse = joint;
+  }
+};
+
+class Interpreter {
+ public:
+  explicit Interpreter(const KernelText& kernel) : kernel_(kernel), c_(config_of(kernel)) {}
+
+  void run_tiles() {
+    const i64 tiles = ceil_div(kernel_.number(c_.owns_keys() ? "keys" : "queries"), c_.tile);
+    const i64 jobs = tiles * c_.own_heads();
+    const std::vector<u32>& order = kernel_.table("order");
+    expect(std::set(order.begin(), order.end()).size() == order.size(), "one start of each job");
+    expect(c_.persistent || (kernel_.grid(0) == jobs && kernel_.grid(1) == sequences_),
+           "a CTA for each job");
+    for (i64 n = 0; n < jobs * sequences_; ++n) {
+      enter(n / jobs);
+      const i64 job = tiles == c_.tiles() ? order.at(n % jobs) : n % jobs;
+      const i64 start = job % tiles * c_.tile;
+      for (i64 token = start; token < std::min(start + c_.tile, own().room); ++token)
+        run_token(job / tiles, start, token);
+    }
+  }
+
+  void run_decode() {
+    expect(
+        kernel_.grid(0) * kStripRows >= i64{c_.heads} * c_.queries && kernel_.grid(1) == c_.splits,
+        "a row for each query of each head, in each split");
+    for_each_query([&](i64 head, i64 query) {
+      for (int split = 0; split < c_.splits; ++split) {
+        const Mean mean = decode(head, query, split);
+        if (c_.splits == 1) return finish(head, query, mean);
+        std::ranges::copy(mean.values, partial(head, query, split));
+        partial(head, query, split)[c_.head_size] = static_cast<float>(mean.lse);
+      }
+    });
+  }
+
+  void run_join() {
+    for_each_query([&](i64 head, i64 query) {
+      Mean mean{zeros()};
+      for (int split = 0; split < c_.splits; ++split) {
+        const float* const part = partial(head, query, split);
+        mean.include(part[c_.head_size], {part, part + c_.head_size});
+      }
+      finish(head, query, mean);
+    });
+  }
+
+ private:
+  struct Extent {
+    i64 first, length, room;
+  };
+
+  Row zeros() const { return Row(c_.head_size); }
+  const Extent& own() const { return c_.owns_keys() ? keys_ : queries_; }
+  const i32* integers(const std::string& name) const {
+    return static_cast<i32*>(kernel_.pointer(name));
+  }
+  float* floats(const std::string& name) const {
+    return static_cast<float*>(kernel_.pointer(name));
+  }
+
+  void enter(i64 sequence) {
+    const auto extent = [&](const std::string& side, i64 most) -> Extent {
+      const i32* const lengths = integers(side + "_lengths");
+      if (lengths == nullptr) return {0, most, most};
+      if (!packed_) return {0, std::clamp<i64>(lengths[sequence], 0, most), most};
+      const i64 length = lengths[sequence + 1] - lengths[sequence];
+      return {lengths[sequence], length, length};
+    };
+    sequence_ = sequence;
+    queries_ = extent("query", kernel_.number("queries"));
+    keys_ = extent("key", kernel_.number("keys"));
+    edges_ = c_.edges(static_cast<int>(queries_.length), static_cast<int>(keys_.length));
+  }
+
+  template <class Action>
+  void for_each_query(Action action) {
+    for (i64 sequence = 0; sequence < kernel_.grid(2); ++sequence) {
+      enter(sequence);
+      for (i64 i = 0; i < c_.heads * queries_.room; ++i) action(i % c_.heads, i / c_.heads);
+    }
+  }
+
+  i64 index(const std::string& name, i64 slot, i64 head, i64 token) const {
+    return slot * kernel_.number(name + "_sequence_stride") +
+           head * kernel_.number(name + "_head_stride") +
+           token * kernel_.number(name + "_token_stride");
+  }
+
+  Row read(const std::string& name, i64 slot, i64 head, i64 token) const {
+    const i64 first = index(name, slot, head, token);
+    const std::string data = name + "_data";
+    Row row = zeros();
+    for (int i = 0; i < c_.head_size; ++i) row[i] = kernel_.load(data, first + i);
+    return row;
+  }
+
+  // By the kernel's own way to that tensor: kernels::load_rows(), or its address.
+  Row read(const std::string& name, i64 head, i64 token) const {
+    const bool of_keys = name == "k" || name == "v";
+    const Extent& extent = of_keys ? keys_ : queries_;
+    const i64 slot = packed_ ? 0 : sequence_;
+    if (kernel_.has_number(name + "_token_stride"))
+      return read(name, slot, head, extent.first + token);
+    const bool is_own = of_keys == c_.owns_keys();
+    const std::string map =
+        std::string(is_own ? "own" : "streamed") + (name == "q" || name == "k" ? "" : "_second");
+    const i64 rows = is_own ? c_.tile : c_.piece;
+    expect(kernel_.box(map) == Shape{rows, 64}, "a box is half a tile or a piece");
+    const i64 start = token / rows * rows;
+    const i64 present = std::min(rows, extent.length - start);
+    Row row = zeros();
+    for (int i = 0; i < c_.head_size; ++i) {
+      row[i] = kernel_.load(
+          map, {i, rows - present + token - start, extent.first + start + present, head, slot});
+    }
+    return row;
+  }
+
+  void write(const std::string& name, i64 head, i64 token, const Row& row) const {
+    const i64 first = index(name, packed_ ? 0 : sequence_, head, own().first + token);
+    for (int i = 0; i < c_.head_size; ++i) kernel_.store(name + "_data", first + i, row[i]);
+  }
+
+  i64 lse_index(i64 head, i64 query) const {
+    return query + (packed_ ? head * kernel_.number("query_tokens") + queries_.first
+                            : (sequence_ * c_.heads + head) * queries_.room);
+  }
+
+  float* workspace(i64 first, i64 count) const {
+    expect(4 * (first + count) <= kernel_.workspace_bytes(), "the workspace's size");
+    return floats("workspace") + first;
+  }
+
+  float* partial(i64 head, i64 query, int split) const {
+    return workspace((lse_index(head, query) * c_.splits + split) * c_.partial_floats(),
+                     c_.partial_floats());
+  }
+
+  // Its lse, and two floats on, its delta. A whole piece from there on is read.
+  float* terms(i64 head, i64 query) const {
+    const i64 first = packed_ ? queries_.first : sequence_ * queries_.room;
+    const i64 pair = head * (kernel_.number("scratch_tokens") / 2) + first / 2 +
+                     sequence_ * kernels::kTermSlack / 2 + query / 2;
+    return workspace(kernels::kCounterBytes / 4 + 4 * pair, i64{2} * c_.piece) + query % 2;
+  }
+
+  std::span<const u32> list(i64 head, i64 own_token) const {
+    const i64 row = head / c_.heads_per_mask * c_.lists() + own_token / c_.list_span;
+    if (!c_.lists_in_call) {
+      const std::vector<u32>& starts = kernel_.table("starts");
+      expect(starts.at(row + 1) <= kernel_.table("words").size(), "a list lies in its table");
+      return std::span(kernel_.table("words")).subspan(starts[row], starts[row + 1] - starts[row]);
+    }
+    const i64 at = row + (kernel_.number("list_sequences") > 1 ? sequence_ : 0) * c_.heads /
+                             c_.heads_per_mask * c_.lists();
+    const i64 pitch = kernel_.number("pitch");
+    return {static_cast<u32*>(kernel_.pointer("indices")) + at * pitch,
+            std::clamp<std::size_t>(std::max(0, integers("counts")[at]), 0, pitch)};
+  }
+
+  // As kernels::Walk and kernels::Sight decide it, for one of the own tokens `first` to `last`.
+  std::vector<int> seen(std::span<const u32> words, i64 first, i64 last, i64 token,
+                        int split = 0) const {
+    const int per_block = c_.streamed_block / c_.piece;
+    const auto sees = [&](auto test, i64 own, i64 own_end, int from, int count) {
+      return (edges_.*test)(static_cast<int>(own), static_cast<int>(own_end), from,
+                            from + count - 1);
+    };
+    std::vector<int> found;
+    for (i64 at = split; at < std::ssize(words) * per_block && token < own().length;
+         at += c_.splits) {
+      const u32 word = words[at / per_block];
+      const u32 block = c_.lists_in_call ? word : word & ~kernels::kHiddenBits;
+      const auto start = static_cast<int>(
+          std::min<i64>(block, c_.streamed_blocks) * c_.streamed_block + at % per_block * c_.piece);
+      if (((word - block) >> (kHiddenShift + (token - first) / kStripRows) & 1) != 0 ||
+          !sees(&kernels::Edges::any, first, last, start, c_.piece)) {
+        continue;
+      }
+      const bool whole = sees(&kernels::Edges::all, first, last, start, c_.piece);
+      for (int other = start; other < start + c_.piece; ++other) {
+        if (whole || sees(&kernels::Edges::any, token, token, other, 1)) found.push_back(other);
+      }
+    }
+    return found;
+  }
+
+  void finish(i64 head, i64 query, const Mean& mean) const {
+    write("o", head, query, mean.values);
+    if (floats("lse") != nullptr)
+      floats("lse")[lse_index(head, query)] = static_cast<float>(mean.lse);
+  }
+
+  Mean decode(i64 head, i64 query, int split) const {
+    const i64 position = query + keys_.length - queries_.length - c_.first_position;
+    Mean mean{zeros()};
+    const Row q = read("q", head, query);
+    const auto words = list(head / c_.packed_heads() * c_.packed_heads(),
+                            std::clamp<i64>(position, 0, c_.own_tokens - 1));
+    expect(c_.page_size % c_.piece == 0, "a piece lies in one page");
+    for (const int key : seen(words, 0, queries_.length - 1, query, split)) {
+      const i32 page = integers(
+          "page_table")[sequence_ * kernel_.number("page_table_pitch") + key / c_.page_size];
+      if (page < 0 || page >= kernel_.number("pages")) continue;
+      const auto of_key = [&](const char* name) {
+        return read(name, page, head / c_.group(), key % c_.page_size);
+      };
+      mean.include(scale_ * dot(q, of_key("k")), of_key("v"));
+    }
+    return mean;
+  }
+
+  void run_token(i64 head, i64 start, i64 token) const {
+    const auto seen_by = [&](i64 query_head) {
+      return seen(list(query_head, start), start, start + c_.tile - 1, token);
+    };
+    if (c_.role == Role::output) {
+      Mean mean{zeros()};
+      const Row q = read("q", head, token);
+      for (const int key : seen_by(head))
+        mean.include(scale_ * dot(q, read("k", head / c_.group(), key)),
+                     read("v", head / c_.group(), key));
+      return finish(head, token, mean);
+    }
+    Row of_scores = zeros();
+    Row of_values = zeros();
+    const auto add_pair = [&](i64 query_head, i64 query, i64 key) {
+      const Row q = read("q", query_head, query);
+      const Row d_o = read("d_o", query_head, query);
+      const Row k = read("k", query_head / c_.group(), key);
+      const float* const term = terms(query_head, query);
+      const double weight = std::exp(scale_ * dot(q, k) - term[0]);
+      const double slope = weight * (dot(d_o, read("v", query_head / c_.group(), key)) - term[2]);
+      add(of_scores, scale_ * slope, c_.owns_keys() ? q : k);
+      add(of_values, weight, d_o);
+    };
+    if (c_.owns_keys()) {
+      for (i64 other = head * c_.group(); other < (head + 1) * c_.group(); ++other) {
+        for (const int query : seen_by(other)) add_pair(other, query, token);
+      }
+      write("d_v", head, token, of_values);
+    } else if (token < queries_.length) {
+      const i64 at = lse_index(head, token);
+      terms(head, token)[0] = floats("lse")[at];
+      terms(head, token)[2] =
+          static_cast<float>(dot(read("o", head, token), read("d_o", head, token)) -
+                             (floats("d_lse") != nullptr ? floats("d_lse")[at] : 0));
+      for (const int key : seen_by(head)) add_pair(head, token, key);
+    }
+    write(c_.owns_keys() ? "d_k" : "d_q", head, token, of_scores);
+  }
+
+  const KernelText& kernel_;
+  const AttentionConfig c_;
+  const i64 sequences_ = kernel_.number("sequences");
+  const bool packed_ = kernel_.has_number("packed") && kernel_.number("packed") != 0;
+  const double scale_ = std::bit_cast<double>(kernel_.number("scale_bits"));
+  i64 sequence_ = 0;
+  Extent queries_{};
+  Extent keys_{};
+  kernels::Edges edges_{};
+};
+
+}  // namespace
+
+void interpret_attention(const KernelText& kernel) { Interpreter(kernel).run_tiles(); }
+void interpret_attention_decode(const KernelText& kernel) { Interpreter(kernel).run_decode(); }
+void interpret_attention_join(const KernelText& kernel) { Interpreter(kernel).run_join(); }
+
+}  // namespace maskforge::test
