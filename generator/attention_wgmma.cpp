@@ -53,7 +53,7 @@ class AttentionWgmmaFamily final : public TiledAttentionFamily {
   std::string name() const override { return "attention_wgmma"; }
 
   void vary(SearchSpace& space) const override {
-    space.vary("tile", {64, 128}).vary("step", {32, 64, 128}).vary("stages", {2, 3, 4});
+    space.vary("tile", {64, 128}).vary("step", {32, 64, 128}).vary("stages", {2, 3, 4, 5});
     space.vary("own_stages", {1, 2}).vary("take_turns", {0, 1}).vary("persistent", {0, 1});
   }
 
@@ -67,15 +67,17 @@ class AttentionWgmmaFamily final : public TiledAttentionFamily {
     if (target.arch != "sm_90a" ||
         kernels::wgmma_room(c).bytes() > shared_room(target, ctas_per_sm(c)) ||
         held_registers(c) > kernels::registers_of_two(c.tile / 64) - 24 ||
-        (c.step == 32 && !c.owns_keys()) || (c.take_turns && c.tile != 128) ||
+        (c.step == 32 && (c.role == Role::output || c.tile == 128)) || (c.take_turns && c.tile != 128) ||
         (c.own_stages > 1 && !c.persistent)) {
       return {};
     }
-    const double share = 0.95 * c.step / (c.step + 16.0) * c.head_size / (c.head_size + 16.0) *
-                         (c.take_turns ? 1.02 : 1) * (c.stages == 2 ? 0.99 : 1);
-    return {
-        ctas_per_sm(c), share * rates::kWgmmaFlop,
-        (c.persistent ? 1200.0 - 100 * c.own_stages : 4000.0) / ctas_per_sm(c) / ctas_per_sm(c)};
+    // The plain numbers are fitted to measurements. Of the keys' stages, two are held at once.
+    const bool is_forward = c.role == Role::output;
+    const double share = (is_forward ? 1.3 * c.step / (c.step + 56.0) : 1.08 * c.step / (c.step + 6.0)) *
+                         c.head_size / (c.head_size + 12.0) * (c.take_turns && !is_forward ? 1 : 0.95) *
+                         (c.stages > 2 ? 1 : c.owns_keys() ? 0.85 : c.step == 128 ? 0.97 : 0.9);
+    return {ctas_per_sm(c), share * rates::kWgmmaFlop,
+            (c.persistent ? 2000.0 + 100 * c.own_stages : 7000.0) / ctas_per_sm(c) / ctas_per_sm(c)};
   }
 
   KernelBuilder::Geometry write(KernelBuilder& kernel, const AttentionSide& side,

@@ -163,7 +163,7 @@ std::vector<Candidate> TiledAttentionFamily::offer(AttentionSide side, i64 batch
     const double token_flop = 2.0 * (2 + static_cast<int>(c.role)) * c.tile * c.head_size;
     const double token_bytes = 4.0 * c.head_size;
     const double token_clocks =
-        rates::overlapped(token_flop / own.flop, token_bytes / rates::kL2Bytes);
+        rates::overlapped(token_flop / own.flop, token_bytes / rates::kL2Bytes / 1.3);
     const double busy = (tokens * token_clocks + jobs * own.job_clocks) / sms;
     const double longest = rates::kMemoryLatencyClocks * 3 + static_cast<double>(load.longest) *
                                                                  token_clocks *
