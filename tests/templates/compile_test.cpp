@@ -1,7 +1,6 @@
 #include "maskforge/patterns.h"
-#include "runtime/cuda/nvrtc.h"
-#include "support/catch.h"
 #include "support/training.h"
+#include "templates/clean.h"
 
 namespace maskforge::test {
 namespace {
@@ -13,36 +12,14 @@ struct Sample {
   std::optional<Pass> pass;  // of a live layer
 };
 
-// Compiles each family's best guess, and returns the compiler's logs by config.
-std::map<std::string, std::string> compile_defaults(const Sample& sample, const Target& target) {
+// Returns how many families run it.
+std::size_t check_sample(const Sample& sample, const Target& target) {
   const Mask mask = patterns::uniform({1920, 1280}, {sample.block, sample.block}, 0.25);
-  const Problem problem{sample.pass ? live_operation(*sample.pass, mask, sample.options)
-                                    : std::make_shared<Linear>(mask, sample.options),
-                        sample.batch};
-  std::map<std::string, Config> best;
-  for (const Candidate& each : all_candidates(problem, target)) {
-    if (each.config.layout == Layout::bsr) best.emplace(each.config.family, each.config);
-  }
-  std::map<std::string, std::string> logs;
-  for (const auto& [family, config] : best) {
-    const Plan plan = make_plan(problem, target, config, Binding::baked);
-    for (const KernelLaunch* kernel : plan.kernels()) {
-      const Compiler::Result result = cuda::nvrtc().compile(kernel->source, target.arch);
-      CHECK(text_of(result.code).starts_with("\177ELF"));
-      logs[kernel->entry + config.to_json()] = result.log;
-    }
-  }
-  return logs;
-}
-
-void check_clean(const std::map<std::string, std::string>& logs) {
-  for (const auto& entry : logs) {
-    const std::string& log = entry.second;
-    CAPTURE(entry.first, log);
-    CHECK(contains(log, " 0 bytes stack frame, 0 bytes spill stores"));
-    CHECK_FALSE(contains(log, "Performance Loss"));  // serialised wgmma, or an ignored setmaxnreg
-    CHECK_FALSE(contains(log, "warning"));
-  }
+  return check_defaults({sample.pass ? live_operation(*sample.pass, mask, sample.options)
+                                     : std::make_shared<Linear>(mask, sample.options),
+                         sample.batch},
+                        target)
+      .size();
 }
 
 }  // namespace
@@ -52,31 +29,29 @@ TEST_CASE("each family compiles for each target without a spill", "[templates]")
       GENERATE("sm_75", "sm_80", "sm_86", "sm_89", "sm_90a", "sm_100", "sm_120");
   CAPTURE(arch);
   const Target target = generic_target(arch);
-  const auto logs =
-      compile_defaults({32, 4096, {DType::bf16, true, Activation::gelu, true}}, target);
-  CHECK(logs.size() == (arch == "sm_75" ? 1 : arch == "sm_90a" ? 6 : 3));
-  check_clean(logs);
-  check_clean(compile_defaults({64, 1, {DType::f16, false, Activation::silu}}, target));
-  check_clean(compile_defaults({10, 256, {DType::f32, true, Activation::gelu_tanh}}, target));
-  check_clean(compile_defaults({4, 16, {DType::f64, true, Activation::relu, true}}, target));
+  CHECK(check_sample({32, 4096, {DType::bf16, true, Activation::gelu, true}}, target) ==
+        (arch == "sm_75"    ? 1
+         : arch == "sm_90a" ? 6
+                            : 3));
+  check_sample({64, 1, {DType::f16, false, Activation::silu}}, target);
+  check_sample({10, 256, {DType::f32, true, Activation::gelu_tanh}}, target);
+  check_sample({4, 16, {DType::f64, true, Activation::relu, true}}, target);
 }
 
 TEST_CASE("Hopper's default configs are clean at every block size", "[templates]") {
   const i64 block = GENERATE(8, 16, 64, 128);
   const i64 batch = GENERATE(256, 8192);
-  check_clean(
-      compile_defaults({block, batch, {DType::bf16, batch == 256}}, generic_target("sm_90a")));
+  check_sample({block, batch, {DType::bf16, batch == 256}}, generic_target("sm_90a"));
 }
 
 TEST_CASE("the backward passes compile without a spill", "[templates]") {
   const Pass pass = GENERATE(Pass::input_gradient, Pass::weight_gradient);
-  for (const i64 block : {32, 128})
-    check_clean(compile_defaults({block, 4096, {}, pass}, generic_target("sm_90a")));
+  for (const i64 block : {32, 128}) check_sample({block, 4096, {}, pass}, generic_target("sm_90a"));
   for (const char* arch : {"sm_80", "sm_120"}) {
-    check_clean(compile_defaults({16, 1024, {.dtype = DType::f16, .f32_gradient = true}, pass},
-                                 generic_target(arch)));
+    check_sample({16, 1024, {.dtype = DType::f16, .f32_gradient = true}, pass},
+                 generic_target(arch));
   }
-  check_clean(compile_defaults({10, 256, {DType::f64}, pass}, generic_target("sm_75")));
+  check_sample({10, 256, {DType::f64}, pass}, generic_target("sm_75"));
 }
 
 TEST_CASE("each family's other paths compile", "[templates]") {
@@ -88,9 +63,7 @@ TEST_CASE("each family's other paths compile", "[templates]") {
       const std::string json = each.config.to_json();
       if (std::ranges::all_of(parts,
                               [&](const std::string& part) { return contains(json, part); })) {
-        const Plan plan = make_plan(problem, target, each.config, Binding::live);
-        return check_clean(
-            {{json, cuda::nvrtc().compile(plan.kernels().at(0)->source, target.arch).log}});
+        return check_clean(make_plan(problem, target, each.config, Binding::live), target);
       }
     }
     FAIL("no config has " << parts.front() << " and " << parts.back());
