@@ -127,12 +127,12 @@ const std::array<float, 256>& e4m3_values() {
   return table;
 }
 
+}  // namespace
+
 void check_activations_shape(Shape shape) {
   if (shape.rows < 0 || shape.rows > kMaxBatch || shape.cols < 1 || shape.cols > kMaxDimension)
     refuse("activations cannot have the shape {}", to_string(shape));
 }
-
-}  // namespace
 
 QuantizedValues quantize(const Mask& mask, const Values& values, const LinearOptions& options) {
   const LinearParameters parameters = parameters_of(options);

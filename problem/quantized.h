@@ -37,6 +37,8 @@ bool is_dense(std::string_view verb, const Mask& mask, const std::vector<i64>& s
 bool check_quantized(std::string_view verb, const Mask& mask, const QuantizedValues& values,
                      DType dtype);
 
+void check_activations_shape(Shape shape);
+
 // Calls visit(block, column, width, first element) for each stored run of a row of W, in values
 // that are dense or BSR.
 template <class Visit>

@@ -4,6 +4,7 @@ maskforge_add_part(runtime
   databases.cpp
   device.cpp
   engine.cpp
+  experts.cpp
   layout_choice.cpp
   library.cpp
   linear_call.cpp
@@ -15,6 +16,7 @@ maskforge_add_part(runtime
   process.cpp
   shared_library.cpp
   stored_winner.cpp
+  training_call.cpp
   tune_request.cpp)
 file(RELATIVE_PATH libdir_to_bindir ${CMAKE_INSTALL_FULL_LIBDIR} ${CMAKE_INSTALL_FULL_BINDIR})
 target_compile_definitions(maskforge_runtime PRIVATE MASKFORGE_VERSION="${PROJECT_VERSION}"
@@ -28,7 +30,8 @@ target_link_libraries(maskforge_runtime
                       PRIVATE nlohmann_json::nlohmann_json ${CMAKE_DL_LIBS})
 
 # The library that users link: the public API of the parts, and nothing else of them.
-add_library(maskforge SHARED c_api.cpp c_api_attention.cpp c_api_layers.cpp)
+add_library(maskforge SHARED c_api.cpp c_api_attention.cpp c_api_experts.cpp c_api_layers.cpp
+            c_api_quantize.cpp)
 add_library(maskforge::maskforge ALIAS maskforge)
 target_sources(maskforge PRIVATE $<TARGET_OBJECTS:maskforge_runtime> $<TARGET_OBJECTS:maskforge_problem>)
 target_link_libraries(maskforge PRIVATE maskforge_runtime)

@@ -1,5 +1,6 @@
 #include "maskforge/library.h"
 
+#include "maskforge/experts.h"
 #include "runtime/internal.h"
 #include "runtime/tune_request.h"
 
@@ -21,6 +22,15 @@ LinearLayer Library::linear(const Mask& mask, const LinearOptions& options) cons
 
 LiveLinear Library::live_linear(const Mask& mask, const LiveLinearOptions& options) const {
   return Internal::live_linear(engine_, mask, options);
+}
+
+LinearLayer Library::gated_linear(const Mask& gate, const Mask& up,
+                                  const LinearOptions& options) const {
+  return Internal::gated_layer(engine_, gate, up, options);
+}
+
+Experts Library::experts(const std::vector<Mask>& masks, const ExpertsOptions& options) const {
+  return Internal::experts(engine_, masks, options);
 }
 
 const char* version() { return MASKFORGE_VERSION; }

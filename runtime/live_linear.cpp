@@ -1,10 +1,9 @@
 #include "maskforge/live_linear.h"
 
 #include "problem/training.h"
-#include "problem/weight_gradient.h"
 #include "runtime/internal.h"
-#include "runtime/linear_call.h"
 #include "runtime/live_kernels.h"
+#include "runtime/training_call.h"
 
 namespace maskforge {
 
@@ -27,26 +26,16 @@ struct LiveLinear::State {
     return found->second;
   }
 
-  // All of the BSR values, as one row.
-  Region values(const OperandChecks& check, std::string_view name, const void* start,
-                DType dtype) const {
-    constexpr i64 kAlignment = 16;
-    if (capacity == 0) return {};
-    check.pointer(name, start, kAlignment);
-    const i64 count = capacity * mask.block().rows * mask.block().cols;
-    return check.matrix(name, start, {1, count}, count, dtype);
-  }
-
-  void multiply(Pass pass, const LinearOperands& operands, const void* blocks,
-                const Workspace& workspace, Stream stream) const {
+  template <class Operands>
+  void launch(Pass pass, const Operands& operands, const Workspace& workspace,
+              Stream stream) const {
     const OperandChecks check(Names<Pass>::kNames.at(static_cast<int>(pass)), engine->device());
     const Product& own = product(pass);
-    Call call = linear_call(static_cast<const Linear&>(*own.operation), operands, check);
-    call.workspace = check.workspace(workspace, own.kernels.workspace_bytes());
-    if (operands.batch == 0) return;
-    values(check, "values", blocks, parameters.dtype);
-    call.buffers[Linear::kW] = blocks;
-    kernel_for(own.kernels.kernels(), operands.batch).launch(call, stream);
+    std::optional<Call> call = pass_call(*own.operation, operands, check);
+    void* const scratch = check.workspace(workspace, own.kernels.workspace_bytes());
+    if (!call) return;
+    call->workspace = scratch;
+    kernel_for(own.kernels.kernels(), operands.batch).launch(*call, stream);
   }
 };
 
@@ -121,49 +110,17 @@ Workspace LiveLinear::make_workspace() const {
 
 void LiveLinear::forward(const ForwardOperands& operands, const Workspace& workspace,
                          Stream stream) const {
-  state_->multiply(Pass::forward,
-                   {.x = operands.x,
-                    .weights = {},
-                    .bias = operands.bias,
-                    .y = operands.y,
-                    .batch = operands.batch,
-                    .x_stride = operands.x_stride,
-                    .y_stride = operands.y_stride},
-                   operands.values, workspace, stream);
+  state_->launch(Pass::forward, operands, workspace, stream);
 }
 
 void LiveLinear::input_gradient(const InputGradientOperands& operands, const Workspace& workspace,
                                 Stream stream) const {
-  state_->multiply(Pass::input_gradient,
-                   {.x = operands.dy,
-                    .weights = {},
-                    .y = operands.dx,
-                    .batch = operands.batch,
-                    .x_stride = operands.dy_stride,
-                    .y_stride = operands.dx_stride},
-                   operands.values, workspace, stream);
+  state_->launch(Pass::input_gradient, operands, workspace, stream);
 }
 
 void LiveLinear::weight_gradient(const WeightGradientOperands& operands, const Workspace& workspace,
                                  Stream stream) const {
-  const OperandChecks check("weight_gradient", state_->engine->device());
-  const State::Product& own = state_->product(Pass::weight_gradient);
-  const auto& operation = static_cast<const WeightGradient&>(*own.operation);
-  const auto [rows, cols] = mask().shape();
-  const i64 batch = check.batch(operands.batch);
-  const i64 x_stride = check.stride("x", operands.x_stride, cols, 0);
-  const i64 dy_stride = check.stride("dy", operands.dy_stride, rows, 0);
-  const Call call{{operands.x, operands.dy, operands.dw},
-                  {batch, x_stride, dy_stride, operands.accumulate ? 1 : 0},
-                  check.workspace(workspace, own.kernels.workspace_bytes())};
-  if (capacity() == 0) return;
-  const Region dw = state_->values(check, "dw", operands.dw, operation.gradient_dtype());
-  if (batch > 0) {
-    const DType dtype = operation.options().dtype;
-    check.apart("dw", dw, "x", check.matrix("x", operands.x, {batch, cols}, x_stride, dtype));
-    check.apart("dw", dw, "dy", check.matrix("dy", operands.dy, {batch, rows}, dy_stride, dtype));
-  }
-  kernel_for(own.kernels.kernels(), batch).launch(call, stream);
+  state_->launch(Pass::weight_gradient, operands, workspace, stream);
 }
 
 }  // namespace maskforge

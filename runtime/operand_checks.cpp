@@ -50,7 +50,11 @@ void OperandChecks::pointer(std::string_view name, const void* start, i64 alignm
 
 Region OperandChecks::matrix(std::string_view name, const void* start, Shape shape, i64 stride,
                              DType dtype) const {
-  const i64 size = size_of(dtype);
+  return matrix(name, start, shape, stride, i64{size_of(dtype)});
+}
+
+Region OperandChecks::matrix(std::string_view name, const void* start, Shape shape, i64 stride,
+                             i64 size) const {
   pointer(name, start, size);
   if (shape.rows * stride > kMaxOperandElements)
     refuse("{}: {} spans more than any device holds", verb_, name);
@@ -66,8 +70,10 @@ void OperandChecks::apart(std::string_view output, const Region& a, std::string_
 
 void* OperandChecks::workspace(const Workspace& given, i64 bytes) const {
   if (given.bytes() < static_cast<std::size_t>(bytes)) {
-    refuse("{}: the workspace has {} bytes, but the layer needs {}; use make_workspace()", verb_,
-           given.bytes(), bytes);
+    refuse(
+        "{}: the workspace has {} bytes, but the layer needs {}; use make_workspace(), with the "
+        "batch if it is above the tuning points",
+        verb_, given.bytes(), bytes);
   }
   if (bytes > 0) pointer("the workspace", given.data(), kMemoryAlignment);
   return given.data();

@@ -33,6 +33,8 @@ class OperandChecks {
   void pointer(std::string_view name, const void* start, i64 alignment) const;
   Region matrix(std::string_view name, const void* start, Shape shape, i64 stride,
                 DType dtype) const;
+  Region matrix(std::string_view name, const void* start, Shape shape, i64 stride,
+                i64 size) const;  // of an element
   void apart(std::string_view output, const Region& a, std::string_view input,
              const Region& b) const;
   void* workspace(const Workspace& given, i64 bytes) const;

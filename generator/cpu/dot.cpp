@@ -7,6 +7,7 @@
 
 #include "generator/cpu/families.h"
 #include "generator/cpu/linear_parts.h"
+#include "generator/cpu/quantized.h"
 #include "generator/cpu/shuffles.h"
 #include "generator/cpu/strips.h"
 
@@ -24,7 +25,7 @@ constexpr int kMostSums = 32;
 struct Lanes {
   Lanes(const LinearProblem& problem, int height) {
     const int most = elements_of(problem).lanes();
-    const i64 piece = piece_width(problem.mask.block());
+    const i64 piece = piece_width(problem);
     const u64 run = problem.is_transposed() ? 1 : piece;
     segment = static_cast<int>(std::min<u64>(most, std::bit_ceil(run)));
     count = std::min(most, segment * static_cast<int>(std::bit_ceil(static_cast<u32>(height))));
@@ -49,33 +50,43 @@ class DotKernel {
         tokens_(config.number("tokens")),
         strips_(problem, config.number("rows")),
         module_(config, binding),
-        stages_x_(elements_.is_short() || strips_.padded_cols() != problem.mask.shape().cols),
+        stages_x_(elements_.is_short() || has_fp8_inputs(problem) ||
+                  strips_.padded_cols() != problem.mask.shape().cols),
         // A strip stores whole vectors, which may reach past its rows.
-        tile_pitch_(round_up(strips_.group_rows(), elements_.lanes()) + elements_.lanes()),
-        tile_(module_.add_scratch(tokens_ * tile_pitch_ * size_of(elements_.sum()))),
-        staged_(module_.add_scratch(
-            stages_x_ ? tokens_ * strips_.slab_cols() * size_of(elements_.sum()) : 0)),
-        spill_(module_.add_scratch(kMostSums * elements_.lanes() * size_of(elements_.sum()))) {}
+        tile_pitch_(halves_of(problem) *
+                    (round_up(strips_.group_rows(), elements_.lanes()) + elements_.lanes())),
+        tile_(add_sums(strips_.margin() + tokens_ * tile_pitch_) +
+              strips_.margin() * size_of(elements_.sum())),
+        staged_(add_sums(stages_x_ ? tokens_ * strips_.slab_cols() : 0)),
+        spill_(add_sums(kMostSums * elements_.lanes())),
+        dequantized_(add_sums(is_quantized(problem) ? strips_.height() * strips_.piece() : 0)) {}
 
   Plan plan() && {
     constexpr i64 kRowCost = 32;
     strips_.add_tables(module_, kRowCost);
     module_.define(
-        "multiply", {"begin", "end", "token", "origin"}, [&](Routine& f, const Values& given) {
+        "multiply",
+        and_for_experts<std::string>(experts(), {"begin", "end", "token", "origin"}, "expert"),
+        [&](Routine& f, const Values& given) {
           std::vector<Pointer> x;
           for (int i = 0; i < tokens_; ++i) {
             x.push_back(stages_x_ ? staged(f, i) : row_of_x(f, given[2] + i));
           }
-          strips_.for_strips(f, given[0], given[1], 0,
+          strips_.for_strips(f, experts() > 0 ? given[4] : 0, given[0], given[1], 0,
                              [&](const auto& strip) { multiply(f, strip, x, given[3]); });
         });
     define_finish(module_, problem_, tile_, tile_pitch_);
     return std::move(module_).finish(
-        config_.number("threads"), tasks_of(config_),
-        [&](Routine& f, const Values& given) { run_task(f, given[0], given[1]); });
+        config_.number("threads"), tasks_of(config_), [&](Routine& f, const Values& given) {
+          for_runs(f, problem_.operation,
+                   [&](const Run& run) { run_task(f, run, given[0], given[1]); });
+        });
   }
 
  private:
+  int experts() const { return problem_.options().experts; }
+  i64 add_sums(i64 count) { return module_.add_scratch(count * size_of(elements_.sum())); }
+
   // A token past the batch repeats its last one.
   Pointer row_of_x(Routine& f, const Value& token) const {
     return f.buffer(Linear::kX, elements_.stored()) +
@@ -86,16 +97,18 @@ class DotKernel {
     return f.scratch(staged_, elements_.sum()) + index * strips_.slab_cols();
   }
 
-  void run_task(Routine& f, const Value& task, const Value& tasks) const {
-    const Value begin = strips_.first_strip_of_share(f, task * Strips::kShares / tasks);
-    const Value end = strips_.first_strip_of_share(f, (task + 1) * Strips::kShares / tasks);
-    const Value batch = f.scalar(Linear::kBatch);
+  void run_task(Routine& f, const Run& run, const Value& task, const Value& tasks) const {
+    const Value begin = strips_.start_of_share(f, run.expert, task * Strips::kShares / tasks);
+    const Value end = strips_.start_of_share(f, run.expert, (task + 1) * Strips::kShares / tasks);
+    const Value last = run.end(f);
     f.when(less(begin, end), [&] {
-      f.loop(0, batch, tokens_, [&](const Value& token) {
+      f.loop(run.begin, last, tokens_, [&](const Value& token) {
         if (stages_x_) stage(f, token);
         strips_.for_groups(f, begin, end, [&](const Strips::Group& group) {
-          f.call("multiply", {group.begin, group.end, token, group.row});
-          f.call("finish", {token, min(batch - token, tokens_), group.row, group.rows});
+          f.call("multiply",
+                 and_for_experts<Value>(experts(), {group.begin, group.end, token, group.row},
+                                        run.expert));
+          f.call("finish", {token, min(last - token, tokens_), group.row, group.rows});
         });
       });
     });
@@ -106,7 +119,14 @@ class DotKernel {
     const i64 cols = problem_.mask.shape().cols;
     f.loop(0, tokens_, 1, [&](const Value& index) {
       const Pointer to = staged(f, index);
-      elements_.widen(row_of_x(f, token + index), to, cols);
+      if (has_fp8_inputs(problem_)) {
+        const Value own = min(token + index, f.scalar(Linear::kBatch) - 1);
+        f.loop_by_vectors(cols, elements_.lanes(), [&](const Value& col, int lanes) {
+          (to + col).store(load_fp8_inputs(f, problem_, own, col, lanes, lanes));
+        });
+      } else {
+        elements_.widen(row_of_x(f, token + index), to, cols);
+      }
       f.loop(cols, strips_.padded_cols(), 1,
              [&](const Value& col) { (to + col).store(f.constant({elements_.sum()}, 0)); });
     });
@@ -129,6 +149,13 @@ class DotKernel {
     return f.scratch(spill_, elements_.sum()) + sum * elements_.lanes();
   }
 
+  Patch weights(Routine& f, const Strips::Strip& strip, const Value& index) const {
+    if (!is_quantized(problem_)) return strips_.weights(f, strip, index);
+    const Pointer to = f.scratch(dequantized_, elements_.sum());
+    dequantize_piece(f, problem_, strips_, strip, index, to);
+    return {to, strips_.piece(), 1};
+  }
+
   // Leaves the strip's sums in the tile, in which `origin` is the first row. Consecutive pieces go
   // to `unroll` separate sets of sums, which hides the latency of an addition.
   void multiply(Routine& f, const Strips::Strip& strip, std::span<const Pointer> x,
@@ -137,7 +164,7 @@ class DotKernel {
     const int unroll = config_.number("unroll");
     const int set = tokens_ * lanes.vectors - spilled(lanes);
     const auto add = [&](const Value& index, std::span<Value> sums) {
-      Piece piece{strip.height, strips_.weights(f, strip, index)};
+      Piece piece{strip.height, weights(f, strip, index)};
       if (const i64 ahead = config_.number("prefetch_w") * kPrefetchBytes; ahead > 0) {
         piece.later_w = strips_.later_weights(f, strip, index, ahead).first;
       }
@@ -165,7 +192,9 @@ class DotKernel {
     for (int i = 0; i < spilled(lanes); ++i) {
       sums.insert(sums.begin() + i, spill(f, i).load(lanes.count));
     }
-    store_rows(std::move(sums), lanes, f.scratch(tile_, elements_.sum()) + (strip.row - origin));
+    store_rows(
+        std::move(sums), lanes,
+        f.scratch(tile_, elements_.sum()) + (strip.row - origin + strip.half * (tile_pitch_ / 2)));
   }
 
   struct Piece {
@@ -276,6 +305,7 @@ class DotKernel {
   const i64 tile_;
   const i64 staged_;
   const i64 spill_;
+  const i64 dequantized_;
 };
 
 double estimate_us(const LinearProblem& problem, const Config& config) {
@@ -291,19 +321,18 @@ double estimate_us(const LinearProblem& problem, const Config& config) {
   const double bytes = strips.values() * problem.element_bytes();
   const bool cached = bytes < 0.7 * problem.target.shared_bytes * config.number("threads");
   const double read_clocks = bytes / (cached ? 32 : config.number("prefetch_w") > 0 ? 20 : 17);
-  const double work_clocks =
-      strips.steps() * step_clocks + static_cast<double>(strips.count()) * strip_clocks;
-  const double passes = std::ceil(static_cast<double>(problem.batch) / tokens);
+  const double unpack_clocks = is_quantized(problem) ? strips.values() / 2 : 0;
+  const double work_clocks = unpack_clocks + strips.steps() * step_clocks +
+                             static_cast<double>(strips.count()) * strip_clocks;
+  const double passes = std::ceil(static_cast<double>(tokens_of_run(problem)) / tokens);
   return launch_us(config, passes * std::hypot(read_clocks, work_clocks), 0);
 }
 
-class DotFamily final : public LinearFamily {
+class DotFamily final : public CpuLinearFamily {
   std::string name() const override { return "dot"; }
-  bool can_be_live() const override { return true; }
-  bool reads_transposed() const override { return true; }
 
   std::vector<Candidate> offer(const LinearProblem& problem, const Config& base) const override {
-    if (!suits_cpu(problem.layout) || problem.batch > kLargestBatch) return {};
+    if (!suits_cpu(problem.layout) || tokens_of_run(problem) > kLargestBatch) return {};
     const Shape block = problem.mask.block();
     const int registers = cpu_architecture(problem.target.arch).vector_registers;
     const int rows_in_vector = Lanes(problem, 16).rows;
@@ -315,7 +344,12 @@ class DotFamily final : public LinearFamily {
       }
       return heights;
     });
-    space.vary("tokens", {1, 2, 4, 6}).vary("unroll", {1, 2, 4}).vary("prefetch_w", {0, 1, 2, 4});
+    space.vary("tokens", {1, 2, 4, 6});
+    if (is_quantized(problem)) {
+      space.vary("unroll", {1}).vary("prefetch_w", {0});
+    } else {
+      space.vary("unroll", {1, 2, 4}).vary("prefetch_w", {0, 1, 2, 4});
+    }
     vary_threads(space, problem.options().threads, problem.target);
     std::vector<Candidate> found;
     for (const Config& config : space.configs()) {
@@ -323,7 +357,7 @@ class DotFamily final : public LinearFamily {
       const int tokens = config.number("tokens");
       const int sums = lanes.vectors * tokens * config.number("unroll");
       const bool fits = sums + std::min(tokens, lanes.vectors) + 1 < registers;
-      if (tokens <= problem.batch && (fits || sums == lanes.vectors) &&
+      if (tokens <= tokens_of_run(problem) && (fits || sums == lanes.vectors) &&
           sums * std::min(lanes.chunks, kMostChunks) <= kMostProducts) {
         found.push_back({config, estimate_us(problem, config), true});
       }

@@ -42,24 +42,27 @@ Value to_bf16(const Value& real) {
 }  // namespace
 
 Value Elements::load(const Pointer& from, int count, int lanes) const {
-  Value raw = resize(from.load(count), lanes);
-  if (from.element == sum()) return raw;
+  return decode(resize(from.load(count), lanes));
+}
+
+Value Elements::decode(const Value& stored) const {
+  if (stored.type().scalar == sum()) return stored;
   if (dtype_ == DType::f16 && architecture_.converts_f16) {
-    return cast("fpext", cast("bitcast", raw, Scalar::f16), Scalar::f32);
+    return cast("fpext", cast("bitcast", stored, Scalar::f16), Scalar::f32);
   }
-  const Value bits = cast("zext", raw, Scalar::i32);
+  const Value bits = cast("zext", stored, Scalar::i32);
   return dtype_ == DType::f16 ? from_f16(bits) : real_of(bits << 16);
 }
 
-void Elements::store(const Pointer& to, const Value& sums) const {
-  if (!is_short()) {
-    to.store(sums);
-  } else if (dtype_ == DType::f16 && architecture_.converts_f16) {
-    to.store(cast("bitcast", cast("fptrunc", sums, Scalar::f16), Scalar::i16));
-  } else {
-    to.store(cast("trunc", dtype_ == DType::f16 ? to_f16(sums) : to_bf16(sums), Scalar::i16));
+Value Elements::encode(const Value& sums) const {
+  if (!is_short()) return sums;
+  if (dtype_ == DType::f16 && architecture_.converts_f16) {
+    return cast("bitcast", cast("fptrunc", sums, Scalar::f16), Scalar::i16);
   }
+  return cast("trunc", dtype_ == DType::f16 ? to_f16(sums) : to_bf16(sums), Scalar::i16);
 }
+
+void Elements::store(const Pointer& to, const Value& sums) const { to.store(encode(sums)); }
 
 void Elements::widen(const Pointer& from, const Pointer& to, i64 count) const {
   constexpr int kUnroll = 4;
@@ -73,6 +76,26 @@ void Elements::widen(const Pointer& from, const Pointer& to, i64 count) const {
   const i64 whole = count / step * step;
   from.address.function()->loop(0, whole, step, [&](const Value& start) { copy(start, step); });
   copy(whole, count - whole);
+}
+
+// With its bits in the places of an f16's, an e4m3 is 256 times too small.
+Value from_e4m3(const Value& codes, const CpuArchitecture& architecture) {
+  const Value half = cast("sext", codes, Scalar::i16) << 7 & ~0x4000;
+  const Value with_nans = select(equal(half & 0x3f80, 0x3f80), 0x7e00, half);
+  return Elements(DType::f16, architecture).decode(with_nans) * 256.0;
+}
+
+Value to_e4m3(const Value& reals) {
+  constexpr int kLargest = 0x7e;
+  constexpr int kLeastNormal = (127 - 6) << 23;
+  const Value bits = bits_of(reals);
+  const Value size = bits & 0x7fffffff;
+  // The last place of 2^14 is 2^-9, as is that of a subnormal e4m3.
+  const Value subnormal = bits_of(real_of(size) + 0x1p14) & 0xf;
+  const Value normal = min(round_off(size - ((127 - 7) << 23), 20), kLargest);
+  const Value number = select(less(size, kLeastNormal), subnormal, normal);
+  return cast("trunc", select(less(kInfinity, size), 0x7f, number) | (bits >> 24 & 0x80),
+              Scalar::i8);
 }
 
 }  // namespace maskforge::cpu

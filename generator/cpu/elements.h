@@ -22,6 +22,10 @@ class Elements {
   Value load(const Pointer& from, int count) const { return load(from, count, count); }
   // Rounds to nearest even.
   void store(const Pointer& to, const Value& sums) const;
+  // The same conversions without memory. `rounded` does both.
+  Value decode(const Value& stored) const;
+  Value encode(const Value& sums) const;
+  Value rounded(const Value& sums) const { return decode(encode(sums)); }
   // Copies elements to memory as sums.
   void widen(const Pointer& from, const Pointer& to, i64 count) const;
 
@@ -29,5 +33,9 @@ class Elements {
   DType dtype_;
   CpuArchitecture architecture_;
 };
+
+// Between vectors of bytes and of f32. Rounding is to nearest even, and saturates.
+Value from_e4m3(const Value& codes, const CpuArchitecture& architecture);
+Value to_e4m3(const Value& reals);
 
 }  // namespace maskforge::cpu

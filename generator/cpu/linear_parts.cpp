@@ -1,6 +1,7 @@
 #include "generator/cpu/linear_parts.h"
 
 #include "generator/cpu/math.h"
+#include "generator/cpu/quantized.h"
 
 namespace maskforge::cpu {
 
@@ -21,21 +22,28 @@ OutputRow::OutputRow(Routine& routine, const LinearProblem& problem, const Value
   if (problem.options().residual) residual_ = row_of(Linear::kResidual, Linear::kResidualStride);
 }
 
-void OutputRow::write(const Value& at, Value sums) const {
+Value OutputRow::finished(const Value& at, Value sums) const {
   if (bias_) sums = sums + elements_.load(*bias_ + at, sums.lanes());
   sums = activate(activation_, sums);
   if (residual_) sums = sums + elements_.load(*residual_ + at, sums.lanes());
-  elements_.store(*y_ + at, sums);
+  return sums;
 }
 
 void define_finish(Module& module, const LinearProblem& problem, i64 offset, i64 pitch) {
   const Elements elements = elements_of(problem);
+  const LinearParameters& options = problem.options();
   module.define("finish", {"token", "tokens", "row", "rows"}, [&](Routine& f, const Values& given) {
     f.loop(0, given[1], 1, [&](const Value& index) {
       const Pointer sums = f.scratch(offset, elements.sum()) + index * pitch;
       const OutputRow y(f, problem, given[0] + index, given[2]);
-      f.loop_by_vectors(given[3], elements.lanes(),
-                        [&](const Value& at, int lanes) { y.write(at, (sums + at).load(lanes)); });
+      f.loop_by_vectors(given[3], elements.lanes(), [&](const Value& at, int lanes) {
+        Value outputs = y.finished(at, (sums + at).load(lanes));
+        if (options.gated) outputs = outputs * (sums + at + pitch / 2).load(lanes);
+        if (options.fp8_output) return (sums + at).store(outputs);
+        y.store(at, outputs);
+      });
+      if (options.fp8_output)
+        store_fp8_outputs(f, problem, sums, given[0] + index, given[2], given[3]);
     });
   });
 }

@@ -3,6 +3,7 @@
 #include <numeric>
 
 #include "generator/cpu/linear_parts.h"
+#include "problem/quantized.h"
 
 namespace maskforge::cpu {
 namespace {
@@ -21,10 +22,12 @@ i64 group_size(Shape block, int height, i64 strips_per_block) {
 
 }  // namespace
 
-i64 piece_width(Shape block) {
+i64 piece_width(const LinearProblem& problem) {
   constexpr i64 kWidest = 32;
+  const Shape block = problem.mask.block();
   if (block.cols <= kWidest) return block.cols;
-  if (block.cols % kMostLanes == 0) return std::gcd(block.cols, kWidest);
+  if (block.cols % kMostLanes == 0 || is_integer(problem.options().quantization))
+    return std::gcd(block.cols, kWidest);
   i64 width = kMostLanes;
   while (block.cols % width != 0) ++width;
   return width;
@@ -58,12 +61,18 @@ Strips::Strips(const LinearProblem& problem, int height, i64 slab_cols)
       mask_(problem.mask),
       height_(height),
       strips_per_block_(ceil_div(mask_.block().rows, height)),
-      count_(mask_.shape().rows / mask_.block().rows * strips_per_block_ +
-             ceil_div(mask_.shape().rows % mask_.block().rows, height)),
-      piece_(piece_width(mask_.block())),
+      rows_(problem.operation.shape().rows),
+      block_rows_(ceil_div(rows_, mask_.block().rows)),
+      count_(rows_ / mask_.block().rows * strips_per_block_ +
+             ceil_div(rows_ % mask_.block().rows, height)),
+      piece_(piece_width(problem)),
       pieces_per_block_(mask_.block().cols / piece_),
       slab_cols_(round_up(slab_cols > 0 ? slab_cols : padded_cols(), std::lcm(piece_, kMostLanes))),
       group_(group_size(mask_.block(), height, strips_per_block_)) {}
+
+i64 Strips::group_rows() const {
+  return problem_.options().fp8_output ? Linear::kFp8Group + 2 * margin() : group_ * height_;
+}
 
 double Strips::values() const {
   return static_cast<double>(pieces() * piece_ * mask_.block().rows);
@@ -71,12 +80,16 @@ double Strips::values() const {
 
 double Strips::steps() const { return static_cast<double>(pieces() * strips_per_block_); }
 
-// The first strip of each share, and then the number of strips.
-std::vector<u32> Strips::shares(i64 row_cost) const {
+// The first strip of each share, and then the number of strips. For FP8 outputs they are groups.
+std::vector<u32> Strips::shares(i64 expert, i64 row_cost) const {
+  const i64 halves = halves_of(problem_);
   const Shape block = mask_.block();
   const auto cost = [&](i64 strip) {
     const i64 rows = std::min<i64>(height_, block.rows - strip % strips_per_block_ * height_);
-    return rows * (std::ssize(mask_.columns(strip / strips_per_block_)) * block.cols + row_cost);
+    i64 blocks = 0;
+    for (i64 part = expert * halves; part < (expert + 1) * halves; ++part)
+      blocks += std::ssize(mask_.columns(part * block_rows_ + strip / strips_per_block_));
+    return rows * (blocks * block.cols + row_cost);
   };
   i64 total = 0;
   for (i64 strip = 0; strip < count_; ++strip) total += cost(strip);
@@ -87,6 +100,11 @@ std::vector<u32> Strips::shares(i64 row_cost) const {
     starts.resize(share + 1, static_cast<u32>(strip));
   }
   starts.resize(kShares + 1, static_cast<u32>(count_));
+  if (!problem_.options().fp8_output) return starts;
+  for (u32& start : starts) {
+    const i64 row = std::min(rows_, *first_row(i64{start}).literal());
+    start = static_cast<u32>(ceil_div(row, Linear::kFp8Group));
+  }
   return starts;
 }
 
@@ -104,7 +122,10 @@ void Strips::add_tables(Module& module, i64 row_cost) const {
   }
   starts.resize((mask_.grid().rows + 1) * slabs(), static_cast<u32>(columns.size()));
   columns.resize(columns.size() + kLookahead);
-  module.add_table("shares", shares(row_cost), count_);
+  std::vector<u32> all_shares;
+  for (i64 expert = 0; expert < std::max(1, problem_.options().experts); ++expert)
+    std::ranges::copy(shares(expert, row_cost), std::back_inserter(all_shares));
+  module.add_table("shares", all_shares, count_);
   module.add_table("starts", starts, UINT32_MAX);
   module.add_table("columns", columns, slab_cols_ - 1);
   if (!problem_.is_transposed()) return;
@@ -113,8 +134,8 @@ void Strips::add_tables(Module& module, i64 row_cost) const {
   module.add_table("blocks", blocks, UINT32_MAX);
 }
 
-Value Strips::first_strip_of_share(Routine& routine, const Value& share) const {
-  return routine.table("shares")[share];
+Value Strips::start_of_share(Routine& routine, const Value& expert, const Value& share) const {
+  return routine.table("shares")[expert * (kShares + 1) + share];
 }
 
 Value Strips::first_row(const Value& strip) const {
@@ -124,26 +145,46 @@ Value Strips::first_row(const Value& strip) const {
 
 void Strips::for_groups(Routine& routine, const Value& begin, const Value& end,
                         const std::function<void(const Group&)>& body) const {
+  if (problem_.options().fp8_output) {
+    const auto strip_of = [&](const Value& row) {
+      return row / mask_.block().rows * strips_per_block_ + row % mask_.block().rows / height_;
+    };
+    return routine.loop(begin, end, 1, [&](const Value& group) {
+      const Value row = group * Linear::kFp8Group;
+      const Value rows = min(rows_ - row, Linear::kFp8Group);
+      body({strip_of(row), strip_of(row + rows - 1) + 1, row, rows});
+    });
+  }
   routine.loop(begin / group_ * group_, end, group_, [&](const Value& start) {
     const Value first = max(start, begin);
     const Value last = min(start + group_, end);
     const Value row = first_row(first);
-    body({first, last, row, min(first_row(last), mask_.shape().rows) - row});
+    body({first, last, row, min(first_row(last), rows_) - row});
   });
 }
 
-void Strips::for_strips(Routine& routine, const Value& begin, const Value& end, const Value& slab,
-                        const std::function<void(const Strip&)>& body) const {
+void Strips::for_strips(Routine& routine, const Value& expert, const Value& begin, const Value& end,
+                        const Value& slab, const std::function<void(const Strip&)>& body) const {
+  const int halves = halves_of(problem_);
+  routine.loop(0, halves, 1, [&](const Value& half) {
+    for_strips_of(routine, (expert * halves + half) * block_rows_, half, begin, end, slab, body);
+  });
+}
+
+void Strips::for_strips_of(Routine& routine, const Value& first_block_row, const Value& half,
+                           const Value& begin, const Value& end, const Value& slab,
+                           const std::function<void(const Strip&)>& body) const {
   const Pointer starts = routine.table("starts");
   const auto last_height = static_cast<int>(mask_.block().rows - (strips_per_block_ - 1) * height_);
   routine.loop(begin, end, 1, [&](const Value& index) {
-    const Value entry = index / strips_per_block_ * slabs() + slab;
+    const Value entry = (first_block_row + index / strips_per_block_) * slabs() + slab;
     Strip strip{height_, first_row(index), index % strips_per_block_, starts[entry],
                 starts[entry + 1]};
     const Value goes_back = less(strip.part, strips_per_block_ - 1);
     strip.next_part = select(goes_back, strip.part + 1, 0);
     strip.rewind = select(goes_back, strip.end - strip.begin, 0);
     strip.below = starts[entry + slabs()];
+    strip.half = half;
     if (last_height == height_) return body(strip);
     Strip last = strip;
     last.height = last_height;

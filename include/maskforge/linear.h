@@ -76,7 +76,7 @@ struct LinearOperands {
 // with its own workspace.
 class MASKFORGE_API LinearLayer {
  public:
-  const Mask& mask() const;
+  const Mask& mask() const;  // a gated layer's has G, filled up to whole blocks, above U
   const std::vector<KernelInfo>& kernels() const;  // one for each tuning point, ascending
 
   // A new layer with the winners that the databases now have for this one's weight layout, and this
@@ -96,8 +96,10 @@ class MASKFORGE_API LinearLayer {
   Weights pack(const Values& gate, const Values& up, void* memory) const;
   std::size_t weights_bytes() const;
 
-  Workspace make_workspace() const;
-  std::size_t workspace_bytes() const;  // often 0
+  // Often none is needed. For FP8 output on a GPU it may grow with the batch, and is then enough
+  // up to the given one, or else up to the largest tuning point.
+  Workspace make_workspace(std::optional<std::int64_t> batch = {}) const;
+  std::size_t workspace_bytes(std::optional<std::int64_t> batch = {}) const;
 
   // Enqueues the product. Never compiles, allocates, synchronises or reads the database, so it can
   // be captured in a CUDA graph. On the CPU it ignores the stream, and returns when y is complete.

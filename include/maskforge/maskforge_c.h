@@ -40,6 +40,7 @@ enum {
   MASKFORGE_GELU_TANH,
   MASKFORGE_SILU,
 };
+enum { MASKFORGE_NO_QUANTIZATION, MASKFORGE_FP8, MASKFORGE_INT8, MASKFORGE_INT4 };
 enum { MASKFORGE_ON_MISS_HEURISTIC, MASKFORGE_ON_MISS_TUNE, MASKFORGE_ON_MISS_FAIL };
 enum {
   MASKFORGE_TUNED,
@@ -192,6 +193,10 @@ typedef struct maskforge_linear_options {
   int32_t residual;
   int32_t compact;
   int64_t layouts;
+  int32_t quantization;
+  int32_t group; /* by default 128 */
+  int32_t zero_points;
+  int32_t fp8_output;
 } maskforge_linear_options;
 
 typedef struct maskforge_linear_info {
@@ -218,17 +223,27 @@ typedef struct maskforge_linear_operands {
   const void* residual;
   int64_t residual_stride;
   int64_t chained;
+  const float* x_scales;
+  int64_t x_scales_stride;
+  float* y_scales;
+  int64_t y_scales_stride;
 } maskforge_linear_operands;
 
 MASKFORGE_API maskforge_status maskforge_linear_create(const maskforge_library* library,
                                                        const maskforge_mask* mask,
                                                        const maskforge_linear_options* options,
                                                        maskforge_linear** layer);
+MASKFORGE_API maskforge_status maskforge_linear_create_gated(
+    const maskforge_library* library, const maskforge_mask* gate, const maskforge_mask* up,
+    const maskforge_linear_options* options, maskforge_linear** layer);
 /* A new layer with the winners that the databases have now. It takes the same weights. */
 MASKFORGE_API maskforge_status maskforge_linear_refresh(const maskforge_linear* layer,
                                                         maskforge_linear** fresh);
 MASKFORGE_API maskforge_status maskforge_linear_get_info(const maskforge_linear* layer,
                                                          maskforge_linear_info* info);
+/* For batches up to `batch`. Only with FP8 output can it differ from the info's. */
+MASKFORGE_API maskforge_status maskforge_linear_get_workspace_bytes(const maskforge_linear* layer,
+                                                                    int64_t batch, size_t* bytes);
 MASKFORGE_API maskforge_status maskforge_linear_get_kernel(const maskforge_linear* layer,
                                                            size_t index,
                                                            maskforge_kernel_info* info);
@@ -236,10 +251,47 @@ MASKFORGE_API maskforge_status maskforge_linear_get_kernel(const maskforge_linea
 MASKFORGE_API maskforge_status maskforge_linear_pack(const maskforge_linear* layer,
                                                      const maskforge_values* values, void* memory,
                                                      maskforge_weights** weights);
+MASKFORGE_API maskforge_status maskforge_linear_pack_gated(const maskforge_linear* layer,
+                                                           const maskforge_values* gate,
+                                                           const maskforge_values* up, void* memory,
+                                                           maskforge_weights** weights);
 MASKFORGE_API maskforge_status maskforge_linear_run(const maskforge_linear* layer,
                                                     const maskforge_linear_operands* operands);
 MASKFORGE_API void maskforge_linear_destroy(maskforge_linear* layer);
 MASKFORGE_API void maskforge_weights_destroy(maskforge_weights* weights);
+
+/* Quantization. All arrays are in host memory, and have the shapes that maskforge/quantize.h gives.
+ */
+
+typedef struct maskforge_quantized_values {
+  size_t struct_size;
+  int32_t quantization;
+  int32_t group; /* of integers */
+  int64_t rank;  /* this and the shape are as in maskforge_values */
+  int64_t shape[3];
+  const uint8_t* codes;
+  const float* scales;
+  size_t scale_count;
+  const uint8_t* zero_points; /* null, or as many as the scales */
+} maskforge_quantized_values;
+
+/* For a layer with these options. `zero_points` may be null unless they ask for some. */
+MASKFORGE_API maskforge_status maskforge_quantize(const maskforge_mask* mask,
+                                                  const maskforge_values* values,
+                                                  const maskforge_linear_options* options,
+                                                  uint8_t* codes, float* scales,
+                                                  uint8_t* zero_points);
+MASKFORGE_API maskforge_status maskforge_dequantize(const maskforge_mask* mask,
+                                                    const maskforge_quantized_values* values,
+                                                    int32_t dtype, float* weights);
+MASKFORGE_API maskforge_status maskforge_quantize_activations(const maskforge_values* values,
+                                                              uint8_t* codes, float* scales);
+MASKFORGE_API maskforge_status maskforge_dequantize_activations(maskforge_shape shape,
+                                                                const uint8_t* codes,
+                                                                const float* scales, float* values);
+MASKFORGE_API maskforge_status maskforge_linear_pack_quantized(
+    const maskforge_linear* layer, const maskforge_quantized_values* values, void* memory,
+    maskforge_weights** weights);
 
 /* Layers for training */
 
@@ -326,6 +378,55 @@ MASKFORGE_API maskforge_status maskforge_live_input_gradient(
 MASKFORGE_API maskforge_status maskforge_live_weight_gradient(
     const maskforge_live* layer, const maskforge_weight_gradient_operands* operands);
 MASKFORGE_API void maskforge_live_destroy(maskforge_live* layer);
+
+/* Experts. Their operands are a live layer's, and `ends` is in the device's memory. */
+
+typedef struct maskforge_experts maskforge_experts;
+
+typedef struct maskforge_experts_options {
+  size_t struct_size;
+  const char* name;
+  const int64_t* batches;
+  size_t batch_count;
+  int32_t dtype;
+  int32_t gated;
+  int32_t sm_limit;
+  int32_t threads;
+  int32_t tf32;
+  int32_t f32_gradient;
+  int32_t activation;
+  int32_t passes; /* a sum of MASKFORGE_FORWARD and the others; by default only that one */
+} maskforge_experts_options;
+
+typedef struct maskforge_experts_info {
+  size_t struct_size;
+  size_t kernel_count;
+} maskforge_experts_info;
+
+MASKFORGE_API maskforge_status maskforge_experts_create(const maskforge_library* library,
+                                                        const maskforge_mask* const* masks,
+                                                        size_t mask_count,
+                                                        const maskforge_experts_options* options,
+                                                        maskforge_experts** experts);
+MASKFORGE_API maskforge_status maskforge_experts_get_info(const maskforge_experts* experts,
+                                                          int32_t pass,
+                                                          maskforge_experts_info* info);
+MASKFORGE_API maskforge_status maskforge_experts_get_kernel(const maskforge_experts* experts,
+                                                            int32_t pass, size_t index,
+                                                            maskforge_kernel_info* info);
+/* For any pass, at batches up to `batch`. */
+MASKFORGE_API maskforge_status maskforge_experts_get_workspace_bytes(
+    const maskforge_experts* experts, int64_t batch, size_t* bytes);
+MASKFORGE_API maskforge_status maskforge_experts_forward(const maskforge_experts* experts,
+                                                         const maskforge_forward_operands* operands,
+                                                         const int32_t* ends);
+MASKFORGE_API maskforge_status maskforge_experts_input_gradient(
+    const maskforge_experts* experts, const maskforge_input_gradient_operands* operands,
+    const int32_t* ends);
+MASKFORGE_API maskforge_status maskforge_experts_weight_gradient(
+    const maskforge_experts* experts, const maskforge_weight_gradient_operands* operands,
+    const int32_t* ends);
+MASKFORGE_API void maskforge_experts_destroy(maskforge_experts* experts);
 
 #ifdef __cplusplus
 }

@@ -1,0 +1,117 @@
+// Gated layers, experts and quantized weights on the CPU.
+
+#include "support/variants.h"
+
+#include <cmath>
+
+#include "cpu/programs.h"
+#include "maskforge/maskforge.h"
+#include "problem/mask_ops.h"
+#include "problem/quantized.h"
+#include "runtime/internal.h"
+#include "simulator/device.h"
+#include "support/catch.h"
+#include "support/scratch.h"
+
+namespace maskforge::test {
+
+TEST_CASE("the CPU families compute every variant, and stay inside their operands", "[cpu]") {
+  const Variant variant = GENERATE(Variant::gated, Variant::experts, Variant::experts_dx,
+                                   Variant::experts_dw, Variant::integers, Variant::fp8);
+  const bool is_gradient = variant == Variant::experts_dw;
+  const std::shared_ptr<Device> device = open_device("cpu");
+  for (int seed = 0; seed < 16; ++seed) {
+    Random random(seed);
+    const std::string family = is_gradient ? "planes" : seed % 2 == 0 ? "tile" : "dot";
+    const VariantCase drawn = random_variant(is_gradient ? "outer_fma" : "fma", variant,
+                                             SimulatedDevice().target(), random);
+    const Operation& operation = *drawn.problem.operation;
+    const Problem problem{drawn.problem.operation, family == "dot" ? 16 : drawn.problem.batch};
+    const Target target = random_target(random);
+    const Config config = random_config(family, problem, target, random);
+    CAPTURE(seed, drawn.description, target.arch, config.to_json());
+    const Program program = program_for(problem, target, config, drawn.binding);
+    const auto executable = device->load(program);
+    for (const i64 batch : {i64{1}, 1 + random.below(200)})
+      CHECK(fenced_error(*executable, program.plan, operation.test_case(batch), batch > 1) ==
+            kNoError);
+    CHECK(variant_error(*device, operation, program, 67, random) == kNoError);
+  }
+}
+
+TEST_CASE("the CPU reads and writes every FP8 code as the host does", "[cpu]") {
+  const Scratch scratch;
+  const Library library({.database = scratch / "kernels.db", .device = "cpu"});
+  const Mask mask({2, 2}, {1, 1}, {0, 1, 2}, {0, 1});
+  const LinearLayer layer = library.linear(mask, {.dtype = DType::f32,
+                                                  .batches = {GENERATE(1, 512)},
+                                                  .bias = true,
+                                                  .quantization = Quantization::fp8,
+                                                  .fp8_output = true});
+  const std::vector<float> bias{0, 448};  // which makes each scale 1
+  const Weights weights =
+      layer.pack(QuantizedValues{Quantization::fp8, 0, {2, 1, 1}, {0x38, 0}, {1, 1}});
+  // Each code times 1, and times factors that give ties.
+  Bytes x;
+  std::vector<float> x_scales;
+  for (int code = 0; code < 256; ++code) {
+    for (const float scale : {1.0F, 0.5F, 0.75F, 0.53125F}) {
+      x.insert(x.end(), {static_cast<std::uint8_t>(code), 0});
+      x_scales.push_back(scale);
+    }
+  }
+  Bytes y(x.size());
+  std::vector<float> y_scales(x_scales.size());
+  LinearOperands operands{.x = x.data(),
+                          .weights = weights,
+                          .bias = bias.data(),
+                          .y = y.data(),
+                          .batch = std::ssize(x_scales),
+                          .x_scales = x_scales.data()};
+  CHECK_REFUSED(layer.run(operands, layer.make_workspace()), "y_scales is null");
+  operands.y_scales = y_scales.data();
+  layer.run(operands, layer.make_workspace());
+  int wrong = 0;
+  for (i64 i = 0; i < operands.batch; ++i) {
+    const double expected = from_e4m3(to_e4m3(from_e4m3(x[2 * i]) * x_scales[i]));
+    const double got = from_e4m3(y[2 * i]);
+    wrong +=
+        y_scales[i] == 1 && (got == expected || (std::isnan(got) && std::isnan(expected))) ? 0 : 1;
+  }
+  CHECK(wrong == 0);
+}
+
+TEST_CASE("gated and quantized layers refuse the wrong weights", "[cpu]") {
+  const Scratch scratch;
+  const Library library({.database = scratch / "kernels.db", .device = "cpu"});
+  const Mask mask = patterns::uniform({16, 32}, {8, 8}, 0.5);
+  const std::vector<float> ones(512, 1);
+  const Values values{ones.data(), DType::f32, {16, 32}};
+  LinearOptions options{.dtype = DType::f32, .batches = {1}};
+  CHECK_REFUSED(library.gated_linear(mask, mask, options).pack(values), "values of G and of U");
+  CHECK_REFUSED(library.gated_linear(mask, reblock(mask, {16, 16}), options), "must be alike");
+  const Weights plain = library.linear(mask, options).pack(values);
+  options.quantization = Quantization::int4;
+  const LinearLayer layer = library.linear(mask, options);
+  CHECK_REFUSED(layer.run({.weights = plain, .batch = 0}), "int4 in groups of 128");
+  QuantizedValues codes = quantize(mask, values, options);
+  codes.codes[0] = 16;
+  CHECK_REFUSED(layer.pack(codes), "from 0 to 15");
+  codes.scales.pop_back();
+  CHECK_REFUSED(layer.pack(codes), "got 15 scales, but the mask needs 16x1");
+  codes.group = 16;
+  CHECK_REFUSED(layer.pack(codes), "group is 16, but the layer's is 128");
+  CHECK_REFUSED(library.experts({}, {}), "at least one expert");
+  CHECK_REFUSED(library.experts({mask, mask, mask}, {.gated = true}), "needs 4");
+}
+
+TEST_CASE("a GPU without FP8 says so", "[cpu]") {
+  const Scratch scratch;
+  const Library library = Internal::library(std::make_shared<Engine>(
+      std::make_shared<SimulatedDevice>("sm_80"), LibraryOptions{scratch / "kernels.db"}, ""));
+  CHECK_REFUSED(
+      library.linear(patterns::uniform({64, 64}, {64, 64}, 1), {.quantization = Quantization::fp8}),
+      "sm_89 or later, but this one is sm_80");
+}
+
+}  // namespace maskforge::test
