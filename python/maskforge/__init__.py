@@ -8,22 +8,30 @@ from ._errors import Error, InputError, MissError
 from ._install import command_path
 from ._layers import KernelInfo
 from ._mask import Mask
-from ._matrix import Matrix, matrix
+from ._matrix import GatedMatrix, Matrix, matrix
+from ._multiplier import Fp8
+from ._quantized import QuantizedMatrix, dequantize_activations, quantize, quantize_activations
 from ._settings import configure
 from ._tuning import TuneResult
 
 __all__ = [
     "Error",
+    "Fp8",
+    "GatedMatrix",
     "InputError",
     "KernelInfo",
     "Mask",
     "Matrix",
     "MissError",
+    "QuantizedMatrix",
     "TuneResult",
     "command_path",
     "configure",
+    "dequantize_activations",
     "matrix",
     "patterns",
+    "quantize",
+    "quantize_activations",
 ]
 
 __version__: str

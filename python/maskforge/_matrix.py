@@ -2,27 +2,24 @@
 
 import math
 import os
-from collections.abc import Sequence
-from typing import Any, Literal
+from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
-from . import _native, _settings, _tuning
-from ._dlpack import View
+from . import _native
 from ._entries import entries_of, is_sparse
 from ._errors import InputError
-from ._frameworks import LONG_NAMES, Framework, adopt, short_name, to_host, view_in_place
-from ._layers import KernelInfo, PackedLayer, Request
+from ._frameworks import LONG_NAMES, Framework, adopt, short_name, to_host
+from ._layers import PackedLayer
 from ._mask import Mask, Sides
-
-Activation = Literal["none", "relu", "gelu", "gelu_tanh", "silu"]
+from ._multiplier import Multiplier
 
 # NumPy has no bfloat16, so such values are held as float32.
 _HOST_TYPES = {**LONG_NAMES, "bf16": "float32"}
 
 
-class Matrix:
+class Matrix(Multiplier):
     """A mask with its values, which never change. `maskforge.matrix` makes one.
 
     A product runs on its operand's device, and returns an array of the operand's kind. The first
@@ -40,12 +37,10 @@ class Matrix:
                 f"the values have the shape {values.shape}, but the mask takes {mask.shape} or "
                 f"{(mask.blocks, *mask.block)}"
             )
+        super().__init__([mask], dtype)
         self._mask = mask
         self._values = np.ascontiguousarray(values, _HOST_TYPES[dtype])
         self._values.flags.writeable = False
-        self._dtype = dtype
-        self._layers: dict[tuple[str, str, bool, str, bool], PackedLayer] = {}
-        self._replaced: list[PackedLayer] = []  # work in a stream or a graph may still use them
         self._transposed: Matrix | None = None
 
     @property
@@ -56,10 +51,6 @@ class Matrix:
     def values(self) -> NDArray[Any]:
         """The BSR values [blocks, block rows, block columns]."""
         return self._values
-
-    @property
-    def shape(self) -> tuple[int, int]:
-        return self._mask.shape
 
     @property
     def dtype(self) -> np.dtype[Any]:
@@ -79,11 +70,6 @@ class Matrix:
             self._transposed._transposed = self
         return self._transposed
 
-    @property
-    def kernels(self) -> list[KernelInfo]:
-        """Those that its products have requested so far."""
-        return [kernel for layer in self._layers.values() for kernel in layer.kernels]
-
     def toarray(self) -> NDArray[Any]:
         mask = self._mask
         (rows, cols), (height, width) = mask.grid, mask.block
@@ -91,59 +77,6 @@ class Matrix:
         row, col = np.divmod(mask._places(), cols)
         dense[row, :, col, :] = self._values
         return dense.reshape(rows * height, cols * width)[: mask.shape[0], : mask.shape[1]]
-
-    def linear(
-        self,
-        x: Any,
-        bias: Any = None,
-        *,
-        activation: Activation = "none",
-        residual: Any = None,
-        out: Any = None,
-    ) -> Any:
-        """Computes `activation(x @ self.T + bias) + residual` in x's type, for x of any rank.
-
-        Operands are read in place where their rows are packed and evenly spaced. `out` must be so,
-        and may be the residual.
-        """
-        x, framework = adopt(x)
-        rows, cols = self.shape
-        if len(x.shape) == 0 or x.shape[-1] != cols:
-            raise InputError(f"x has the shape {tuple(x.shape)}, but the matrix has {cols} columns")
-        dtype = short_name(framework.type_name(x))
-        if dtype is None:
-            raise InputError(f"x is {x.dtype}; use one of {', '.join(LONG_NAMES.values())}")
-        stream = framework.stream(x)
-        source = _readable(x, stream)
-        shape = (*source.shape[:-1], rows)
-        offset = None if bias is None else _readable(bias, stream)
-        addend = None if residual is None else _readable(residual, stream)
-        if out is None:
-            out = framework.empty(x, shape, LONG_NAMES[dtype])
-        target = _writable(out, stream)
-        _check_like("bias", offset, source, (rows,))
-        _check_like("residual", addend, source, shape)
-        _check_like("out", target, source, shape)
-
-        layer = self._layer(source.device, dtype, bias is not None, activation, addend is not None)
-        workspace = _workspace(framework, x, layer.workspace_bytes, stream)
-        operands = _native.LINEAR_OPERANDS.pack(
-            _native.LINEAR_OPERANDS.size,
-            stream or 0,
-            -(-workspace.address // _native.ALIGNMENT) * _native.ALIGNMENT if workspace else 0,
-            layer.workspace_bytes,
-            math.prod(shape[:-1]),
-            *_address_and_stride(source),
-            layer.weights,
-            offset.address if offset else 0,
-            *_address_and_stride(target),
-            *_address_and_stride(addend),
-            False,
-        )
-        _native.call("linear_run", layer.handle, operands)
-        if stream is None and source.device != "cpu":
-            _native.call("library_synchronize", _settings.library(source.device))
-        return out
 
     def __matmul__(self, x: Any) -> Any:
         x, framework = self._promoted(x)
@@ -161,40 +94,6 @@ class Matrix:
 
     def rmatvec(self, x: Any) -> Any:
         return self.T @ x
-
-    def tune(
-        self,
-        batches: Sequence[int],
-        *,
-        device: str = "",
-        dtype: Literal["f16", "bf16", "f32", "f64"] | None = None,
-        bias: bool = False,
-        activation: Activation = "none",
-        residual: bool = False,
-        effort: _tuning.Effort = "normal",
-        budget: float | None = None,
-        progress: bool = True,
-    ) -> list[_tuning.TuneResult]:
-        """Finds the fastest kernels, stores them in the database, and uses them from now on.
-
-        Args:
-            batches: The rows of x in `linear(x)`, or its columns in `self @ x`.
-            device: "cpu", "cuda" or "cuda:N". By default the first GPU, else the CPU.
-            dtype: That of the operands; by default the matrix's.
-            bias, activation, residual: What `linear` will be given.
-            effort: How far to search.
-            budget: Cuts the searches short, to end in about so many seconds.
-            progress: Draws a bar on standard error.
-        """
-        device, kind = _settings.full_name(device), dtype or self._dtype
-        request = Request(self._mask, device, kind, bias, _settings.checked_batches(batches))
-        job = _tuning.Job(request, {"activation": activation, "residual": residual})
-        results = _tuning.tune([job], effort, budget, progress)
-        key = (device, kind, bias, activation, residual)
-        if key in self._layers:
-            self._replaced.append(self._layers.pop(key))
-        self._layer(*key)
-        return results
 
     def __reduce__(self) -> tuple[Any, ...]:
         return Matrix, (self._mask, self._values, self._dtype)
@@ -214,53 +113,30 @@ class Matrix:
             raise InputError(f"x is {name}, but products are real and at most float64")
         return x if common == name else framework.convert(x, common), framework
 
-    def _layer(
-        self, device: str, dtype: str, bias: bool, activation: str, residual: bool
-    ) -> PackedLayer:
-        key = (device, dtype, bias, activation, residual)
-        if key in self._layers:
-            return self._layers[key]
-        layer = PackedLayer(Request(self._mask, device, dtype, bias), activation, residual)
-        layer.pack(self._values.ctypes.data, short_name(self.dtype.name) or "")
-        return self._layers.setdefault(key, layer)
+    def _pack(self, layer: PackedLayer) -> None:
+        layer.pack([self._values.ctypes.data], short_name(self.dtype.name) or "")
 
 
-def _readable(operand: Any, stream: int | None) -> View:
-    array, framework = adopt(operand)
-    view = framework.view(array, stream)
-    if view.shape and view.row_stride() is None:
-        view = framework.view(framework.packed(array), stream)
-    return view
+class GatedMatrix(Multiplier):
+    """Two matrices whose `linear(x, activation=f)` is `f(x @ gate.T) * (x @ up.T)`, in one kernel.
 
+    They have one shape and block, and each its own mask. There is no bias or residual.
+    """
 
-def _writable(out: Any, stream: int | None) -> View:
-    view = view_in_place(out, stream)
-    if view.read_only or not view.shape or view.row_stride() is None:
-        raise InputError("out must be writable, with rows that are packed and evenly spaced")
-    return view
+    def __init__(self, gate: Matrix, up: Matrix) -> None:
+        if not isinstance(gate, Matrix) or not isinstance(up, Matrix):
+            raise InputError("gate and up must be matrices; make them with maskforge.matrix")
+        if (gate.shape, gate.mask.block, gate._dtype) != (up.shape, up.mask.block, up._dtype):
+            raise InputError(f"the gate is {gate}, but up is {up}; they must be alike")
+        super().__init__([gate.mask, up.mask], gate._dtype)
+        self._parts = gate, up
 
+    def __reduce__(self) -> tuple[Any, ...]:
+        return GatedMatrix, self._parts
 
-def _check_like(name: str, view: View | None, x: View, shape: tuple[int, ...]) -> None:
-    if view and (view.shape, view.dtype, view.device) != (shape, x.dtype, x.device):
-        raise InputError(
-            f"{name} is {view.shape} of {view.dtype or 'another type'} on {view.device}, but must "
-            f"be {shape} of {x.dtype} on {x.device}"
-        )
-
-
-def _address_and_stride(view: View | None) -> tuple[int, int]:
-    if view is None:
-        return 0, 0
-    stride = view.row_stride()
-    if stride is None:
-        raise InputError("the array's framework cannot give it in row-major order")
-    return view.address, stride or _native.BROADCAST
-
-
-def _workspace(framework: Framework, like: Any, size: int, stream: int | None) -> View | None:
-    if size == 0:
-        return None
-    return framework.view(framework.empty(like, (size + _native.ALIGNMENT,), "uint8"), stream)
+    def _pack(self, layer: PackedLayer) -> None:
+        addresses = [part.values.ctypes.data for part in self._parts]
+        layer.pack(addresses, short_name(self._parts[0].dtype.name) or "")
 
 
 def _from_file(file: _native.Path, block: Sides | None) -> Matrix:

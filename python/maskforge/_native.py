@@ -17,10 +17,12 @@ Path = str | os.PathLike[str]
 # The names of the C API's constants, in their order.
 DTYPES = ("", "f16", "bf16", "f32", "f64")
 ACTIVATIONS = ("none", "relu", "gelu", "gelu_tanh", "silu")
+QUANTIZATIONS = ("none", "fp8", "int8", "int4")
 MISS_POLICIES = ("heuristic", "tune", "fail")
 ORIGINS = ("tuned", "recompiled", "borrowed", "heuristic", "unmeasured")
 PASSES = {"forward": 1, "input_gradient": 2, "weight_gradient": 4}
 BROADCAST = -1
+FP8_GROUP = 128  # the activations that share a scale
 ALIGNMENT = 256  # of workspaces and packed weights
 
 _ERRORS = {2: InputError, 3: MissError, 4: MemoryError}
@@ -69,6 +71,17 @@ class Values(_Sized):
     _fields_ = [("data", c_void_p), *_fields(c_int32, "dtype rank"), ("shape", c_int64 * 3)]
 
 
+class QuantizedValues(_Sized):
+    _fields_ = [
+        *_fields(c_int32, "quantization group"),
+        ("rank", c_int64),
+        ("shape", c_int64 * 3),
+        *_fields(c_void_p, "codes scales"),
+        ("scale_count", c_size_t),
+        ("zero_points", c_void_p),
+    ]
+
+
 class LibraryOptions(_Sized):
     _fields_ = [
         ("database", c_char_p),
@@ -89,12 +102,8 @@ class KernelInfo(_Sized):
     ]
 
 
-_LAYER_OPTIONS = [
-    ("name", c_char_p),
-    ("batches", POINTER(c_int64)),
-    ("batch_count", c_size_t),
-    *_fields(c_int32, "dtype bias sm_limit threads tf32"),
-]
+_REQUEST = [("name", c_char_p), ("batches", POINTER(c_int64)), ("batch_count", c_size_t)]
+_LAYER_OPTIONS = [*_REQUEST, *_fields(c_int32, "dtype bias sm_limit threads tf32")]
 
 
 class LinearOptions(_Sized):
@@ -102,6 +111,7 @@ class LinearOptions(_Sized):
         *_LAYER_OPTIONS,
         *_fields(c_int32, "activation residual compact"),
         ("layouts", c_int64),
+        *_fields(c_int32, "quantization group zero_points fp8_output"),
     ]
 
 
@@ -117,8 +127,20 @@ class LiveInfo(_Sized):
     _fields_ = [("capacity", c_int64), *_fields(c_size_t, "workspace_bytes kernel_count")]
 
 
+class ExpertsOptions(_Sized):
+    _fields_ = [
+        *_REQUEST,
+        *_fields(c_int32, "dtype gated sm_limit threads tf32 f32_gradient activation passes"),
+    ]
+
+
+class ExpertsInfo(_Sized):
+    _fields_ = _fields(c_size_t, "kernel_count")
+
+
 # Operands are words of 8 bytes, which `struct` lays out several times as fast as ctypes does.
 LINEAR_OPERANDS = struct.Struct("14q")
+SCALED_OPERANDS = struct.Struct("18q")  # the same with the scales of FP8
 FORWARD_OPERANDS = struct.Struct("11q")
 INPUT_GRADIENT_OPERANDS = struct.Struct("10q")
 WEIGHT_GRADIENT_OPERANDS = struct.Struct("11q")

@@ -74,19 +74,19 @@ def _write_manifest(jobs: Sequence[Job], folder: Path) -> Path:
             raise InputError("there is no batch to tune for")
         # A grid is much smaller, but cannot have ragged edges.
         grid = mask.shape[0] % mask.block[0] == 0 and mask.shape[1] % mask.block[1] == 0
-        file = folder / f"{mask.hash}.npz"
-        if not file.exists():
-            mask.save(file, grid=grid)
+        files = [f"{each.hash}.npz" for each in request.masks or [mask]]
+        for each, file in zip(request.masks or [mask], files, strict=True):
+            if not (folder / file).exists():
+                each.save(folder / file, grid=grid)
         name = request.name or "matrix"
         taken = any(layer["name"] == name for layer in layers)
         layers.append(
             {
                 "name": f"{name}#{len(layers)}" if taken else name,
-                "file": file.name,
+                **({"masks": files} if request.masks else {"file": files[0], "bias": request.bias}),
                 "grid": grid,
                 "block": mask.block,
                 "dtype": request.dtype,
-                "bias": request.bias,
                 "batches": batches,
                 **_settings.current.layer_options(request.device, request.dtype),
                 **job.settings,

@@ -2,6 +2,7 @@
 
 import copy
 
+import pytest
 import torch
 from torch import nn
 
@@ -11,6 +12,9 @@ from maskforge import patterns
 # Both edges are ragged.
 RAGGED = patterns.uniform((22, 27), (4, 8), 0.5, seed=1)
 OTHER = patterns.uniform((22, 27), (4, 8), 0.5, seed=2)
+
+needs_gpu = pytest.mark.skipif(not torch.cuda.is_available(), reason="it needs a GPU")
+on_each_device = pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=needs_gpu)])
 
 
 def elements(mask, device="cpu"):

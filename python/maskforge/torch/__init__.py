@@ -8,23 +8,33 @@ if _torch.__version__ < "2.4.0a0":
 from . import _distributed
 from ._checkpoint import load, save
 from ._convert import Report, densify, sparsify
+from ._experts import GroupedLinear
+from ._gated import GatedLinear
 from ._layer import BlockSparseLinear, freeze, unfreeze
+from ._moe import MoE
 from ._penalties import add_gates, gate_penalty, group_lasso
 from ._pruning import GradualPruning, Regrowth, prune
+from ._quantized import QuantizedLinear, dequantize_activations, quantize_activations
 from ._tune import tune
 
 __all__ = [
     "BlockSparseLinear",
+    "GatedLinear",
     "GradualPruning",
+    "GroupedLinear",
+    "MoE",
+    "QuantizedLinear",
     "Regrowth",
     "Report",
     "add_gates",
     "densify",
+    "dequantize_activations",
     "freeze",
     "gate_penalty",
     "group_lasso",
     "load",
     "prune",
+    "quantize_activations",
     "save",
     "sparsify",
     "tune",

@@ -11,11 +11,9 @@ from torch import Tensor
 
 from .._errors import InputError
 from ._sparsity import Sparsity
+from ._tokens import is_traced
 
 _library = torch.library.Library("maskforge", "DEF")
-_library.define("linear(Tensor x, Tensor weight, Tensor? bias, Tensor token, int rows) -> Tensor")
-_library.define("linear_input_gradient(Tensor dy, Tensor weight, Tensor token, int cols) -> Tensor")
-_library.define("linear_weight_gradient(Tensor x, Tensor dy, Tensor like, Tensor token) -> Tensor")
 _ops = torch.ops.maskforge
 
 Gradients = tuple[Tensor | None, ...]
@@ -33,11 +31,11 @@ def _weight_gradient(x: Tensor, dy: Tensor, like: Tensor, token: Tensor) -> Tens
     return Sparsity.of(token).weight_gradient(x, dy, like.dtype)
 
 
-def _fake_product(operand: Tensor, *others: Any) -> Tensor:
+def fake_product(operand: Tensor, *others: Any) -> Tensor:
     return operand.new_empty((*operand.shape[:-1], others[-1]))
 
 
-def _fake_weight_gradient(x: Tensor, dy: Tensor, like: Tensor, token: Tensor) -> Tensor:
+def fake_weight_gradient(x: Tensor, dy: Tensor, like: Tensor, *others: Tensor) -> Tensor:
     return like.new_empty(like.shape)
 
 
@@ -93,29 +91,42 @@ def _weight_gradient_backward(ctx: Any, ddw: Tensor) -> Gradients:
     )
 
 
-def _register(name: str, real: Any, fake: Any, save: Any, backward: Any) -> None:
+def define(
+    schema: str, real: Any, fake: Any, backward: Any = None, save: Any = _save_tensors
+) -> None:
+    """Adds an operation. By default its `backward` finds all tensors among its inputs saved."""
+    name = _library.define(schema)
     _library.impl(name, real, "CompositeExplicitAutograd")
     torch.library.register_fake(f"maskforge::{name}", fake, lib=_library)
-    torch.library.register_autograd(
-        f"maskforge::{name}", backward, setup_context=save, lib=_library
-    )
+    if backward is not None:
+        torch.library.register_autograd(
+            f"maskforge::{name}", backward, setup_context=save, lib=_library
+        )
 
 
-_register("linear", _linear, _fake_product, _save_linear, _linear_backward)
-_register(
-    "linear_input_gradient", _input_gradient, _fake_product, _save_tensors, _input_gradient_backward
+define(
+    "linear(Tensor x, Tensor weight, Tensor? bias, Tensor token, int rows) -> Tensor",
+    _linear,
+    fake_product,
+    _linear_backward,
+    _save_linear,
 )
-_register(
-    "linear_weight_gradient",
+define(
+    "linear_input_gradient(Tensor dy, Tensor weight, Tensor token, int cols) -> Tensor",
+    _input_gradient,
+    fake_product,
+    _input_gradient_backward,
+)
+define(
+    "linear_weight_gradient(Tensor x, Tensor dy, Tensor like, Tensor token) -> Tensor",
     _weight_gradient,
-    _fake_weight_gradient,
-    _save_tensors,
+    fake_weight_gradient,
     _weight_gradient_backward,
 )
 
-_is_compiling = torch.compiler.is_compiling
-_dispatch_modes = torch._C._len_torch_dispatch_stack
-_is_jit_tracing = getattr(torch._C, "_get_tracing_state", lambda: None)  # it is being retired
+
+def needs_gradient(*operands: Tensor) -> bool:
+    return torch.is_grad_enabled() and any(each.requires_grad for each in operands)
 
 
 class _EagerLinear(torch.autograd.Function):
@@ -131,7 +142,7 @@ class _EagerLinear(torch.autograd.Function):
     def backward(ctx: Any, dy: Tensor) -> Gradients:
         x, weight = ctx.saved_tensors
         sparsity, needed = ctx.sparsity, ctx.needs_input_grad
-        if torch.is_grad_enabled() or type(dy) is not Tensor or _dispatch_modes():
+        if torch.is_grad_enabled() or is_traced(dy):
             token = sparsity.token(weight.device)
             return *_traced_gradients(needed, dy, x, weight, token, sparsity.cols), None
         if dy.stride(-1) != 1:
@@ -148,23 +159,27 @@ class _EagerLinear(torch.autograd.Function):
 _apply_eagerly = super(torch.autograd.Function, _EagerLinear).apply
 
 
-def linear(layer: Any, x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
-    """The product of a BlockSparseLinear, with the rules for types of `nn.functional.linear`."""
+def in_product_type(x: Tensor, weight: Tensor) -> Tensor:
+    """By the rules of `nn.functional.linear`."""
     kind = "cuda" if x.is_cuda else "cpu"
     if torch.is_autocast_enabled(kind) and torch.float64 not in (x.dtype, weight.dtype):
         # The weights are rounded within the products, so their gradient keeps its precision.
-        dtype = torch.get_autocast_dtype(kind)
-        x, bias = x.to(dtype), None if bias is None else bias.to(dtype)
-    elif x.dtype != weight.dtype:
+        return x.to(torch.get_autocast_dtype(kind))
+    if x.dtype != weight.dtype:
         raise InputError(f"the input is {x.dtype}, but the layer is {weight.dtype}")
+    return x
 
+
+def linear(layer: Any, x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
+    """The product of a BlockSparseLinear."""
+    x = in_product_type(x, weight)
     if (
-        _is_compiling()
-        or type(x) is not Tensor
-        or x.is_meta
-        or _dispatch_modes()
-        or _is_jit_tracing()
+        bias is not None
+        and bias.dtype != x.dtype
+        and torch.is_autocast_enabled("cuda" if x.is_cuda else "cpu")
     ):
+        bias = bias.to(x.dtype)
+    if is_traced(x):
         y: Tensor = _ops.linear(x, weight, bias, layer._token, layer.out_features)
     elif torch.is_grad_enabled():
         y = _apply_eagerly(x, weight, bias, layer._sparsity)

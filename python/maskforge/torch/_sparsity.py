@@ -1,7 +1,6 @@
 """A layer's mask with its kernels, and the three products on tensors."""
 
 import contextlib
-import itertools
 import math
 import threading
 import weakref
@@ -24,6 +23,8 @@ from .._native import (
     WEIGHT_GRADIENT_OPERANDS,
     raise_status,
 )
+from ._parts import Gate
+from ._tokens import Tokened
 
 DTYPES = {torch.float16: "f16", torch.bfloat16: "bf16", torch.float32: "f32", torch.float64: "f64"}
 _VALUES_ALIGNMENT = 16
@@ -32,10 +33,6 @@ _VALUES_ALIGNMENT = 16
 _current_stream: Callable[[int], int] = getattr(
     torch._C, "_cuda_getCurrentRawStream", lambda i: torch.cuda.current_stream(i).cuda_stream
 )
-
-_numbers = itertools.count()
-_by_number: "weakref.WeakValueDictionary[int, Sparsity]" = weakref.WeakValueDictionary()
-_by_address: "weakref.WeakValueDictionary[int, Sparsity]" = weakref.WeakValueDictionary()
 
 
 def aligned_bytes(size: int, device: torch.device) -> Tensor:
@@ -129,8 +126,8 @@ def request_for(
 class _Frozen(PackedLayer):
     """A baked kernel, with the values that one tensor had when they were packed."""
 
-    def __init__(self, request: Request, weight: Tensor) -> None:
-        super().__init__(request)
+    def __init__(self, request: Request, weight: Tensor, activation: str) -> None:
+        super().__init__(request, activation)
         self._source = weight.detach()  # so that its address stays its own
         self._address = weight.data_ptr()
         self._version: int | None = None
@@ -145,7 +142,10 @@ class _Frozen(PackedLayer):
             and values.nbytes >= self.weights_bytes
         )
         self._memory = values if in_place else aligned_bytes(self.weights_bytes, weight.device)
-        self.pack(values.data_ptr(), DTYPES[weight.dtype], self._memory.data_ptr())
+        addresses = [values.data_ptr()]
+        if request.masks:
+            addresses.append(addresses[0] + values[: request.mask.blocks].nbytes)
+        self.pack(addresses, DTYPES[weight.dtype], self._memory.data_ptr())
 
     def holds(self, weight: Tensor) -> bool:
         return weight.data_ptr() == self._address and (
@@ -153,10 +153,19 @@ class _Frozen(PackedLayer):
         )
 
 
-class Sparsity:
+class Sparsity(Tokened):
     """What tied layers share beside their values. Kernels are requested when first needed."""
 
-    def __init__(self, mask: Mask, capacity: int, frozen: bool = False, name: str = "") -> None:
+    def __init__(
+        self,
+        mask: Mask,
+        capacity: int,
+        frozen: bool = False,
+        name: str = "",
+        gate: Gate | None = None,
+    ) -> None:
+        super().__init__()
+        self.gate = gate  # of a GatedLinear's G above U, whose packed kernel is then the fused one
         self.mask = mask
         self.rows, self.cols = mask.shape
         self.frozen = frozen
@@ -164,34 +173,10 @@ class Sparsity:
         self.layers: weakref.WeakSet[Any] = weakref.WeakSet()
         self.group: Any = None  # of the DistributedDataParallel that holds the layers
         self.observer: Callable[[Tensor, Tensor], None] | None = None  # sees each x with its dy
-        self._number = next(_numbers)
-        self._tokens: dict[torch.device, Tensor] = {}
-        _by_number[self._number] = self
         self.reset(mask, capacity)
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return Sparsity, (self.mask, self.capacity, self.frozen, self.name)
-
-    def token(self, device: torch.device) -> Tensor:
-        """Stands for this object in an operation's arguments.
-
-        A number would be a constant of a compiled graph, which could then serve only one of many
-        equal blocks; and a tensor on the CPU would rule out CUDA graphs.
-        """
-        device = device if device.type == "cuda" else torch.device("cpu")
-        if device not in self._tokens:
-            with torch.inference_mode(False):
-                self._tokens[device] = torch.tensor([self._number], device=device)
-            _by_address[self._tokens[device].data_ptr()] = self
-        return self._tokens[device]
-
-    @staticmethod
-    def of(token: Tensor) -> "Sparsity":
-        """Only a copy of a token has to be read, which waits for its device."""
-        found = _by_address.get(token.data_ptr()) or _by_number.get(int(token.item()))
-        if found is None:
-            raise Error("the BlockSparseLinear that this graph was traced from no longer exists")
-        return found
+        return Sparsity, (self.mask, self.capacity, self.frozen, self.name, self.gate)
 
     def reset(self, mask: Mask, capacity: int) -> None:
         """Takes a mask with another capacity, for which no kernel so far will do."""
@@ -250,7 +235,7 @@ class Sparsity:
             return {layer.weight.data_ptr() for layer in sparsity.layers} - {0}
 
         own = addresses(self)
-        if any(other is not self and own & addresses(other) for other in list(_by_number.values())):
+        if any(other is not self and own & addresses(other) for other in Sparsity.all()):
             raise InputError(
                 "another layer has these values but a mask of its own; use one layer in both "
                 "places, tie the dense layers before sparsify, or copy the values"
@@ -284,11 +269,25 @@ class Sparsity:
         key = (weight.device, dtype, bias)
         if kernel := self._packed.get(key):
             return kernel
-        request = request_for(self.mask, weight.device, dtype, bias, name=self.name)
-        return self._packed.setdefault(key, _Frozen(request, weight))
+        request = self.packed_request(weight.device, dtype, bias, name=self.name)
+        activation = self.gate.activation if self.gate else "none"
+        return self._packed.setdefault(key, _Frozen(request, weight, activation))
 
-    def forward(self, x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
-        """All three products are in the type of x or dy, to which the weights are rounded."""
+    def packed_request(
+        self, device: torch.device, dtype: torch.dtype, bias: bool, **more: Any
+    ) -> Request:
+        if self.gate is None:
+            return request_for(self.mask, device, dtype, bias, **more)
+        masks = self.gate.split(self.mask)
+        return request_for(masks[0], device, dtype, bias, masks=masks, **more)
+
+    def forward(
+        self, x: Tensor, weight: Tensor, bias: Tensor | None, gate: Gate | None = None
+    ) -> Tensor:
+        """All three products are in the type of x or dy, to which the weights are rounded.
+
+        Given its `gate`, it applies that too.
+        """
         device, dtype = x.device, x.dtype
         *lead, cols = x.shape or (0,)
         if cols != self.cols or weight.shape != self.values_shape or weight.device != device:
@@ -300,19 +299,26 @@ class Sparsity:
             bias, offset, _ = _rows(bias, self.rows)
         x, address, stride = _rows(x, cols)
         batch = math.prod(lead)
-        y = x.new_empty(*lead, self.rows)
 
         kernel: PackedLayer | LivePass
-        if self.frozen and (packed := self.packed(weight, dtype, bias is not None)).holds(weight):
+        if (
+            self.frozen
+            and gate is self.gate
+            and (packed := self.packed(weight, dtype, bias is not None)).holds(weight)
+        ):
             kernel = packed
+            y = x.new_empty(*lead, gate.rows if gate else self.rows)
             stream, workspace, _held = _context(x, kernel.workspace_bytes)
             # No kernel writes packed weights, so the launch may be chained.
             operands = LINEAR_OPERANDS.pack(
                 LINEAR_OPERANDS.size, stream, workspace, kernel.workspace_bytes, batch,
                 address, stride, kernel.weights, offset, y.data_ptr(), 0, 0, 0, True,
             )  # fmt: skip
+        elif gate is not None:
+            return gate.apply(self.forward(x, weight, bias))
         else:
             kernel = self.live("forward", device, dtype, bias is not None)
+            y = x.new_empty(*lead, self.rows)
             values = _readable(weight, dtype)
             stream, workspace, _held = _context(x, kernel.workspace_bytes)
             operands = FORWARD_OPERANDS.pack(

@@ -12,26 +12,38 @@ from torch import Tensor, nn
 from .. import _settings, _tuning
 from .._errors import InputError
 from ._checkpoint import unwrapped
-from ._layer import BlockSparseLinear, named_layers
+from ._layer import BlockSparseLinear
 from ._sparsity import gradient_dtype, request_for
+from ._tunable import Tunable
 
-_Seen = dict[tuple[BlockSparseLinear, torch.dtype], set[int]]
+_Seen = dict[tuple[BlockSparseLinear | Tunable, torch.dtype], set[int]]
 
 
 def _watch(model: nn.Module, calls: Sequence[Any]) -> _Seen:
     """The batches of each layer in each type. Layers run as dense ones, so nothing is compiled."""
     seen: _Seen = collections.defaultdict(set)
 
+    def record(layer: BlockSparseLinear | Tunable, dtype: torch.dtype, batch: int) -> None:
+        seen[layer, dtype].add(min(max(batch, 1), 2**20))
+
     def forward(layer: BlockSparseLinear, input: Tensor) -> Tensor:
         output = nn.functional.linear(input, layer.to_dense(), layer.bias)
-        seen[layer, output.dtype].add(min(max(math.prod(input.shape[:-1]), 1), 2**20))
+        record(layer, output.dtype, math.prod(input.shape[:-1]))
         return output
 
     modes = {module: module.training for module in model.modules()}
-    layers = {layer: vars(layer).get("forward") for layer in named_layers(model).values()}
+    layers = {
+        layer: vars(layer).get("forward")
+        for layer in modes
+        if isinstance(layer, BlockSparseLinear | Tunable)
+    }
     try:
         for layer in layers:
-            vars(layer)["forward"] = functools.partial(forward, layer)
+            vars(layer)["forward"] = (
+                functools.partial(layer._stand_in, functools.partial(record, layer))
+                if isinstance(layer, Tunable)
+                else functools.partial(forward, layer)
+            )
         model.eval()
         with torch.no_grad():
             for call in calls:
@@ -48,6 +60,32 @@ def _watch(model: nn.Module, calls: Sequence[Any]) -> _Seen:
             if own is not None:
                 vars(layer)["forward"] = own
     return seen
+
+
+def _has_wider_gradient(layer: BlockSparseLinear, dtype: torch.dtype) -> bool:
+    return gradient_dtype(dtype, layer.weight.dtype) != dtype
+
+
+def _job(
+    layer: BlockSparseLinear, dtype: torch.dtype, batches: Sequence[int], name: str, freeze: bool
+) -> _tuning.Job:
+    sparsity, device, bias = layer._sparsity, layer.weight.device, layer.bias is not None
+    if freeze or layer.frozen:
+        request = sparsity.packed_request(device, dtype, bias, batches=batches, name=name)
+        gate = sparsity.gate
+        return _tuning.Job(request, {"op": "gated", "activation": gate.activation} if gate else {})
+    request = request_for(layer.mask, device, dtype, bias, batches=batches, name=name)
+    return _tuning.Job(request, {"live": True, "f32_gradient": _has_wider_gradient(layer, dtype)})
+
+
+def _request_kernels(layer: BlockSparseLinear, dtype: torch.dtype) -> None:
+    sparsity, device, bias = layer._sparsity, layer.weight.device, layer.bias is not None
+    if layer.frozen:
+        sparsity.packed(layer.weight, dtype, bias)
+    else:
+        sparsity.live("forward", device, dtype, bias)
+        sparsity.live("input_gradient", device, dtype, False)
+        sparsity.live("weight_gradient", device, dtype, _has_wider_gradient(layer, dtype))
 
 
 def tune(
@@ -79,35 +117,23 @@ def tune(
     seen = _watch(model, example_inputs if isinstance(example_inputs, list) else [example_inputs])
     if not seen:
         raise InputError("no block-sparse layer ran on the example inputs; call sparsify first")
-    names = {layer: name for name, layer in named_layers(model).items()}
-
-    def wider(layer: BlockSparseLinear, dtype: torch.dtype) -> bool:
-        return gradient_dtype(dtype, layer.weight.dtype) != dtype
-
+    names = {layer: name or "layer" for name, layer in model.named_modules()}
     jobs = []
     for (layer, dtype), own in seen.items():
-        request = request_for(
-            layer.mask,
-            layer.weight.device,
-            dtype,
-            layer.bias is not None,
-            batches=[*own, *more],
-            name=names[layer] or "layer",
-        )
-        live = {"live": True, "f32_gradient": wider(layer, dtype)}
-        jobs.append(_tuning.Job(request, {} if freeze or layer.frozen else live))
+        arguments = dtype, [*own, *more], names[layer], freeze
+        jobs += layer._jobs(*arguments) if isinstance(layer, Tunable) else [_job(layer, *arguments)]
     results = _tuning.tune(jobs, effort, budget, progress)
 
     for layer, _ in seen:
+        if isinstance(layer, Tunable):
+            layer._renew()
+            continue
         layer._sparsity.renew()
         if freeze:
             layer._freeze_values()
     for layer, dtype in seen:
-        sparsity, device, bias = layer._sparsity, layer.weight.device, layer.bias is not None
-        if layer.frozen:
-            sparsity.packed(layer.weight, dtype, bias)
+        if isinstance(layer, Tunable):
+            layer._request_kernels(dtype, freeze)
         else:
-            sparsity.live("forward", device, dtype, bias)
-            sparsity.live("input_gradient", device, dtype, False)
-            sparsity.live("weight_gradient", device, dtype, wider(layer, dtype))
+            _request_kernels(layer, dtype)
     return results

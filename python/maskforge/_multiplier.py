@@ -1,0 +1,237 @@
+"""What plain, gated and quantized matrices share: products with the arrays of any framework."""
+
+import math
+from collections.abc import Sequence
+from typing import Any, Literal, NamedTuple
+
+from . import _native, _settings, _tuning
+from ._dlpack import View
+from ._errors import InputError
+from ._frameworks import LONG_NAMES, Framework, adopt, short_name, view_in_place
+from ._layers import KernelInfo, PackedLayer, Request
+from ._mask import Mask
+
+Activation = Literal["none", "relu", "gelu", "gelu_tanh", "silu"]
+
+
+class Fp8(NamedTuple):
+    """Activations in FP8.
+
+    Attributes:
+        codes: [..., columns] of e4m3, or of uint8 with those bits.
+        scales: [ceil(columns / 128), rows of all leading axes] of float32.
+    """
+
+    codes: Any
+    scales: Any
+
+
+def scales_shape(shape: Sequence[int]) -> tuple[int, int]:
+    return -(-shape[-1] // _native.FP8_GROUP), math.prod(shape[:-1])
+
+
+class Epilogue(NamedTuple):
+    bias: bool
+    activation: str
+    residual: bool
+    fp8_output: bool = False
+
+
+class Multiplier:
+    def __init__(self, masks: Sequence[Mask], dtype: str, **settings: Any) -> None:
+        """`settings` are those of a manifest that all of its layers have."""
+        self._masks, self._dtype, self._settings = masks, dtype, settings
+        self._layers: dict[tuple[str, str, Epilogue], PackedLayer] = {}
+        self._replaced: list[PackedLayer] = []  # work in a stream or a graph may still use them
+
+    @property
+    def shape(self) -> tuple[int, int]:
+        return self._masks[0].shape
+
+    @property
+    def kernels(self) -> list[KernelInfo]:
+        """Those that its products have requested so far."""
+        return [kernel for layer in self._layers.values() for kernel in layer.kernels]
+
+    def linear(
+        self,
+        x: Any,
+        bias: Any = None,
+        *,
+        activation: Activation = "none",
+        residual: Any = None,
+        out: Any = None,
+    ) -> Any:
+        """Computes `activation(x @ self.T + bias) + residual` in x's type, for x of any rank.
+
+        Operands are read in place where their rows are packed and evenly spaced. `out` must be so,
+        and may be the residual.
+        """
+        return self._multiply(x, bias, activation, residual, out)
+
+    def tune(
+        self,
+        batches: Sequence[int],
+        *,
+        device: str = "",
+        dtype: Literal["f16", "bf16", "f32", "f64"] | None = None,
+        bias: bool = False,
+        activation: Activation = "none",
+        residual: bool = False,
+        effort: _tuning.Effort = "normal",
+        budget: float | None = None,
+        progress: bool = True,
+    ) -> list[_tuning.TuneResult]:
+        """Finds the fastest kernels, stores them in the database, and uses them from now on.
+
+        Args:
+            batches: The rows of x in `linear(x)`, or its columns in `self @ x`.
+            device: "cpu", "cuda" or "cuda:N". By default the first GPU, else the CPU.
+            dtype: That of the operands; by default the matrix's.
+            bias, activation, residual: What `linear` will be given.
+            effort: How far to search.
+            budget: Cuts the searches short, to end in about so many seconds.
+            progress: Draws a bar on standard error.
+        """
+        epilogue = Epilogue(bias, activation, residual)
+        return self._tune(batches, device, dtype, epilogue, effort, budget, progress)
+
+    def _pack(self, layer: PackedLayer) -> None:
+        raise NotImplementedError
+
+    def _request(self, device: str, dtype: str, bias: bool, batches: Sequence[int] = ()) -> Request:
+        several = self._masks if len(self._masks) > 1 else ()
+        return Request(self._masks[0], device, dtype, bias, batches, masks=several)
+
+    def _layer_settings(self, epilogue: Epilogue) -> dict[str, Any]:
+        own = {key: value for key, value in epilogue._asdict().items() if value and key != "bias"}
+        return self._settings | own
+
+    def _layer(self, device: str, dtype: str, epilogue: Epilogue) -> PackedLayer:
+        key = (device, dtype, epilogue)
+        if key in self._layers:
+            return self._layers[key]
+        request = self._request(device, dtype, epilogue.bias)
+        layer = PackedLayer(request, **self._layer_settings(epilogue))
+        self._pack(layer)
+        return self._layers.setdefault(key, layer)
+
+    def _tune(
+        self,
+        batches: Sequence[int],
+        device: str,
+        dtype: str | None,
+        epilogue: Epilogue,
+        effort: _tuning.Effort,
+        budget: float | None,
+        progress: bool,
+    ) -> list[_tuning.TuneResult]:
+        device, dtype = _settings.full_name(device), dtype or self._dtype
+        request = self._request(device, dtype, epilogue.bias, _settings.checked_batches(batches))
+        settings = self._layer_settings(epilogue) | ({"op": "gated"} if request.masks else {})
+        results = _tuning.tune([_tuning.Job(request, settings)], effort, budget, progress)
+        if (device, dtype, epilogue) in self._layers:
+            self._replaced.append(self._layers.pop((device, dtype, epilogue)))
+        self._layer(device, dtype, epilogue)
+        return results
+
+    def _multiply(
+        self,
+        x: Any,
+        bias: Any,
+        activation: str,
+        residual: Any,
+        out: Any,
+        x_scales: Any = None,
+        dtype: str | None = None,
+        fp8_output: bool = False,
+    ) -> Any:
+        """With `x_scales`, x holds FP8 codes, and `dtype` is the type of the other operands."""
+        x, framework = adopt(x)
+        rows, cols = self.shape
+        if len(x.shape) == 0 or x.shape[-1] != cols:
+            raise InputError(f"x has the shape {tuple(x.shape)}, but the matrix has {cols} columns")
+        dtype = dtype or short_name(framework.type_name(x))
+        if dtype is None:
+            raise InputError(f"x is {x.dtype}; use one of {', '.join(LONG_NAMES.values())}")
+        stream = framework.stream(x)
+        source = _readable(x, stream)
+        device, shape = source.device, (*source.shape[:-1], rows)
+        offset, addend, scales = (
+            None if each is None else _readable(each, stream) for each in (bias, residual, x_scales)
+        )
+        new_scales = None
+        if fp8_output:
+            out = framework.empty(x, shape, "uint8")
+            new_scales = framework.empty(x, scales_shape(shape), "float32")
+        elif out is None:
+            out = framework.empty(x, shape, LONG_NAMES[dtype])
+        target = _writable(out, stream)
+        target_scales = None if new_scales is None else _writable(new_scales, stream)
+        _check("bias", offset, (rows,), dtype, device)
+        _check("residual", addend, shape, dtype, device)
+        _check("out", None if fp8_output else target, shape, dtype, device)
+        _check("scales", scales, scales_shape(source.shape), "f32", device)
+
+        epilogue = Epilogue(offset is not None, activation, addend is not None, fp8_output)
+        layer = self._layer(device, dtype, epilogue)
+        batch = math.prod(shape[:-1])
+        workspace_bytes = layer.workspace_for(batch)
+        workspace = _workspace(framework, x, workspace_bytes, stream)
+        operands = _native.SCALED_OPERANDS.pack(
+            _native.SCALED_OPERANDS.size,
+            stream or 0,
+            -(-workspace.address // _native.ALIGNMENT) * _native.ALIGNMENT if workspace else 0,
+            workspace_bytes,
+            batch,
+            *_address_and_stride(source),
+            layer.weights,
+            offset.address if offset else 0,
+            *_address_and_stride(target),
+            *_address_and_stride(addend),
+            False,
+            *_address_and_stride(scales),
+            *_address_and_stride(target_scales),
+        )
+        _native.call("linear_run", layer.handle, operands)
+        if stream is None and device != "cpu":
+            _native.call("library_synchronize", _settings.library(device))
+        return Fp8(out, new_scales) if fp8_output else out
+
+
+def _readable(operand: Any, stream: int | None) -> View:
+    array, framework = adopt(operand)
+    view = framework.view(array, stream)
+    if view.shape and view.row_stride() is None:
+        view = framework.view(framework.packed(array), stream)
+    return view
+
+
+def _writable(out: Any, stream: int | None) -> View:
+    view = view_in_place(out, stream)
+    if view.read_only or not view.shape or view.row_stride() is None:
+        raise InputError("out must be writable, with rows that are packed and evenly spaced")
+    return view
+
+
+def _check(name: str, view: View | None, shape: tuple[int, ...], dtype: str, device: str) -> None:
+    if view and (view.shape, view.dtype, view.device) != (shape, dtype, device):
+        raise InputError(
+            f"{name} is {view.shape} of {view.dtype or 'another type'} on {view.device}, but must "
+            f"be {shape} of {dtype} on {device}"
+        )
+
+
+def _address_and_stride(view: View | None) -> tuple[int, int]:
+    if view is None:
+        return 0, 0
+    stride = view.row_stride()
+    if stride is None:
+        raise InputError("the array's framework cannot give it in row-major order")
+    return view.address, stride or _native.BROADCAST
+
+
+def _workspace(framework: Framework, like: Any, size: int, stream: int | None) -> View | None:
+    if size == 0:
+        return None
+    return framework.view(framework.empty(like, (size + _native.ALIGNMENT,), "uint8"), stream)

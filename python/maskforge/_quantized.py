@@ -1,0 +1,281 @@
+"""Matrices in FP8, INT8 and INT4, and their quantizers. docs/quantization.md is the manual."""
+
+import ctypes
+import math
+from collections.abc import Sequence
+from typing import Any, Literal
+
+import numpy as np
+from numpy.typing import ArrayLike, NDArray
+
+from . import _native, _tuning
+from ._errors import InputError
+from ._frameworks import LONG_NAMES, adopt, short_name, to_host
+from ._layers import PackedLayer
+from ._mask import Mask
+from ._matrix import Matrix
+from ._multiplier import Activation, Epilogue, Fp8, Multiplier, scales_shape
+
+Quantization = Literal["fp8", "int8", "int4"]
+_TYPES = ("f16", "bf16", "f32")
+_CODE_TYPES = ("uint8", "float8_e4m3fn")
+
+
+def _as_bytes(codes: Any) -> Any:
+    codes, framework = adopt(codes)
+    if framework.type_name(codes) == "float8_e4m3fn":
+        return codes.view(framework.module.uint8)
+    return codes
+
+
+def _host_bytes(name: str, given: Any) -> NDArray[np.uint8]:
+    numbers = to_host(_as_bytes(given))[0]
+    if numbers.dtype.kind not in "iu" or (
+        numbers.size and not 0 <= numbers.min() <= numbers.max() < 256
+    ):
+        raise InputError(f"{name} must be whole numbers from 0 to 255")
+    return np.array(numbers, np.uint8, order="C")
+
+
+def _values_of(array: NDArray[Any]) -> Any:
+    kind = _native.DTYPES.index(short_name(array.dtype.name) or "")
+    values = _native.Values(data=array.ctypes.data, dtype=kind, rank=array.ndim, shape=array.shape)
+    return ctypes.byref(values)
+
+
+def _settings_of(quantization: str, group: int, zero_points: bool) -> dict[str, Any]:
+    _native.number_of("quantization", quantization, _native.QUANTIZATIONS[1:])
+    if quantization == "fp8":
+        if zero_points:
+            raise InputError("zero points apply to int8 and int4, not to fp8")
+        return {"quantization": quantization}
+    if _native.integer("the group", group, 8, 2**26) % 8:
+        raise InputError(f"the group is {group}, but must be a multiple of 8")
+    return {"quantization": quantization, "group": int(group), "zero_points": zero_points}
+
+
+def _weight_scales_shape(mask: Mask, settings: dict[str, Any], dense: bool) -> tuple[int, ...]:
+    if "group" in settings:
+        return mask.shape[0], -(-mask.shape[1] // settings["group"])
+    return mask.grid if dense else (mask.blocks,)
+
+
+class QuantizedMatrix(Multiplier):
+    """A mask with codes and scales, which never change. `maskforge.quantize` makes one too.
+
+    Args:
+        codes: The dense matrix [N, K] or BSR values, with a byte for each weight.
+        scales: For integers [N, ceil(K / group)]. For FP8 one for each block: of the whole grid
+            with dense codes, and else of those that are stored.
+        zero_points: Like the scales of integers. By default 8 for int4, and 128 for int8.
+        dtype: The default of `dequantize` and `tune`, and the type of products with `Fp8` inputs.
+    """
+
+    def __init__(
+        self,
+        mask: Mask,
+        quantization: Quantization,
+        codes: ArrayLike,
+        scales: ArrayLike,
+        zero_points: ArrayLike | None = None,
+        *,
+        group: int = 128,
+        dtype: Literal["f16", "bf16", "f32"] = "f32",
+    ) -> None:
+        if not isinstance(mask, Mask):
+            raise InputError(f"the mask is {type(mask).__name__}; make one with maskforge.Mask")
+        _native.number_of("type", dtype, _TYPES)
+        settings = _settings_of(quantization, group, zero_points is not None)
+        super().__init__([mask], dtype, **settings)
+        self._codes = _host_bytes("the codes", codes)
+        self._scales = np.array(to_host(scales)[0], np.float32, order="C")
+        self._zero_points = None if zero_points is None else _host_bytes("zero points", zero_points)
+        if self._codes.shape not in (mask.shape, (mask.blocks, *mask.block)):
+            raise InputError(
+                f"the codes have the shape {self._codes.shape}, but the mask takes {mask.shape} or "
+                f"{(mask.blocks, *mask.block)}"
+            )
+        wanted = _weight_scales_shape(mask, settings, dense=self._codes.ndim == 2)
+        for name, array in (("scales", self._scales), ("zero points", self._zero_points)):
+            if array is not None and array.shape != wanted:
+                raise InputError(f"the {name} have the shape {array.shape}, but need {wanted}")
+        if self._codes.ndim == 2:
+            self._keep_stored_blocks()
+        for array in (self._codes, self._scales, self._zero_points):
+            if array is not None:
+                array.flags.writeable = False
+
+    @property
+    def mask(self) -> Mask:
+        return self._masks[0]
+
+    @property
+    def quantization(self) -> str:
+        return str(self._settings["quantization"])
+
+    @property
+    def group(self) -> int | None:
+        """Of integers."""
+        return self._settings.get("group")
+
+    @property
+    def codes(self) -> NDArray[np.uint8]:
+        """BSR values."""
+        return self._codes
+
+    @property
+    def scales(self) -> NDArray[np.float32]:
+        return self._scales
+
+    @property
+    def zero_points(self) -> NDArray[np.uint8] | None:
+        return self._zero_points
+
+    def dequantize(self, dtype: Literal["f16", "bf16", "f32"] | None = None) -> Matrix:
+        """The weights that a product in that type multiplies by. Those of FP8 are float32."""
+        kind = dtype or self._dtype
+        number = _native.number_of("type", kind, _TYPES) + 1
+        values = np.empty(self._codes.shape, np.float32)
+        _native.call(
+            "dequantize", self.mask._handle, ctypes.byref(self._struct()), number, values.ctypes
+        )
+        return Matrix(self.mask, values, "f32" if self.quantization == "fp8" else kind)
+
+    def linear(
+        self,
+        x: Any,
+        bias: Any = None,
+        *,
+        activation: Activation = "none",
+        residual: Any = None,
+        out: Any = None,
+        fp8_output: bool = False,
+    ) -> Any:
+        """As `Matrix.linear`. An FP8 matrix takes `Fp8` activations, and can give such."""
+        if self.quantization != "fp8":
+            if isinstance(x, Fp8) or fp8_output:
+                raise InputError(
+                    f"FP8 activations need FP8 weights, but these are {self.quantization}"
+                )
+            return self._multiply(x, bias, activation, residual, out)
+        if not isinstance(x, Fp8):
+            raise InputError("an FP8 matrix takes Fp8 activations; see quantize_activations")
+        if fp8_output and out is not None:
+            raise InputError("FP8 output is always a new array; leave out `out`")
+        codes, framework = adopt(_as_bytes(x.codes))
+        if framework.type_name(codes) != "uint8" or x.scales is None:
+            raise InputError(f"FP8 needs scales, and codes of {' or '.join(_CODE_TYPES)}")
+        dtype = "f32" if self._dtype == "bf16" and framework.module is np else self._dtype
+        return self._multiply(codes, bias, activation, residual, out, x.scales, dtype, fp8_output)
+
+    def tune(
+        self,
+        batches: Sequence[int],
+        *,
+        device: str = "",
+        dtype: Literal["f16", "bf16", "f32", "f64"] | None = None,
+        bias: bool = False,
+        activation: Activation = "none",
+        residual: bool = False,
+        effort: _tuning.Effort = "normal",
+        budget: float | None = None,
+        progress: bool = True,
+        fp8_output: bool = False,
+    ) -> list[_tuning.TuneResult]:
+        """As `Matrix.tune`."""
+        epilogue = Epilogue(bias, activation, residual, fp8_output)
+        return self._tune(batches, device, dtype, epilogue, effort, budget, progress)
+
+    def __getstate__(self) -> dict[str, Any]:
+        return vars(self) | {"_layers": {}, "_replaced": []}
+
+    def __repr__(self) -> str:
+        return f"QuantizedMatrix({self.mask}, {self.quantization}, dtype={LONG_NAMES[self._dtype]})"
+
+    def _with(self, codes: Any, scales: Any, zero_points: Any = None) -> "QuantizedMatrix":
+        kinds: dict[str, Any] = {"quantization": self.quantization, "dtype": self._dtype}
+        return QuantizedMatrix(
+            self.mask,
+            codes=codes,
+            scales=scales,
+            zero_points=zero_points,
+            group=self.group or 0,
+            **kinds,
+        )
+
+    def _keep_stored_blocks(self) -> None:
+        mask = self.mask
+        (rows, cols), (height, width) = mask.grid, mask.block
+        padding = (0, rows * height - mask.shape[0]), (0, cols * width - mask.shape[1])
+        row, col = np.divmod(mask._places(), cols)
+        tiles = np.pad(self._codes, padding).reshape(rows, height, cols, width)
+        self._codes = np.ascontiguousarray(tiles[row, :, col, :])
+        if self.quantization == "fp8":
+            self._scales = self._scales[row, col]
+
+    def _struct(self) -> _native.QuantizedValues:
+        return _native.QuantizedValues(
+            quantization=_native.QUANTIZATIONS.index(self.quantization),
+            group=self.group or 0,
+            rank=3,
+            shape=self._codes.shape,
+            codes=self._codes.ctypes.data,
+            scales=self._scales.ctypes.data,
+            scale_count=self._scales.size,
+            zero_points=None if self._zero_points is None else self._zero_points.ctypes.data,
+        )
+
+    def _pack(self, layer: PackedLayer) -> None:
+        layer.pack_quantized(self._struct())
+
+
+def quantize(
+    matrix: Matrix, quantization: Quantization, *, group: int = 128, zero_points: bool = False
+) -> QuantizedMatrix:
+    """Rounds each weight to the nearest code, and clips none.
+
+    Args:
+        group: Of integers: the columns of a row that share a scale. FP8 has one for each block.
+        zero_points: Of integers: gives each group its own, so that its range need not be symmetric.
+    """
+    if not isinstance(matrix, Matrix):
+        raise InputError(f"got {type(matrix).__name__}; make a matrix with maskforge.matrix")
+    settings = _settings_of(quantization, group, bool(zero_points))
+    dtype: Any = "f32" if matrix._dtype == "f64" else matrix._dtype
+    codes = np.empty(matrix.values.shape, np.uint8)
+    scales = np.empty(_weight_scales_shape(matrix.mask, settings, dense=False), np.float32)
+    zeros = np.empty(scales.shape, np.uint8) if zero_points else None
+    options = _native.LinearOptions(
+        dtype=_native.DTYPES.index(dtype),
+        **settings | {"quantization": _native.QUANTIZATIONS.index(quantization)},
+    )
+    _native.call(
+        *("quantize", matrix.mask._handle, _values_of(matrix.values), ctypes.byref(options)),
+        *(codes.ctypes, scales.ctypes, None if zeros is None else zeros.ctypes),
+    )
+    return QuantizedMatrix(
+        matrix.mask, quantization, codes, scales, zeros, group=group, dtype=dtype
+    )
+
+
+def quantize_activations(x: Any) -> Fp8:
+    """On the host, into NumPy's arrays. `maskforge.torch` has one that works on any device."""
+    values, dtype = to_host(x)
+    if dtype is None or values.ndim == 0:
+        raise InputError(f"x is {values.shape} of {values.dtype}, but must be rows of real numbers")
+    shape = scales_shape(values.shape)
+    rows = np.require(values.reshape(shape[1], values.shape[-1]), values.dtype.name, "CA")
+    made = Fp8(np.empty(values.shape, np.uint8), np.empty(shape, np.float32))
+    _native.call("quantize_activations", _values_of(rows), made.codes.ctypes, made.scales.ctypes)
+    return made
+
+
+def dequantize_activations(x: Fp8) -> NDArray[np.float32]:
+    codes = _host_bytes("the codes", x.codes)
+    scales = np.ascontiguousarray(to_host(x.scales)[0], np.float32)
+    if codes.ndim == 0 or scales.shape != scales_shape(codes.shape):
+        raise InputError(f"scales of the shape {scales.shape} are not those of {codes.shape} codes")
+    values = np.empty(codes.shape, np.float32)
+    shape = _native.Shape(math.prod(codes.shape[:-1]), codes.shape[-1])
+    _native.call("dequantize_activations", shape, codes.ctypes, scales.ctypes, values.ctypes)
+    return values

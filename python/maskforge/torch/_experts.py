@@ -1,0 +1,204 @@
+"""The linear layers of experts, in one launch."""
+
+import math
+from collections.abc import Sequence
+
+import torch
+from torch import Tensor, nn
+
+from .. import _native
+from .._errors import InputError
+from .._layers import KernelInfo
+from .._mask import Mask
+from .._multiplier import Activation
+from .._tuning import Job
+from . import _blocks, _ops
+from ._groups import Groups
+from ._parts import Gate, check_alike, stacked
+from ._sparsity import gradient_dtype
+from ._tokens import Tokened, is_traced
+from ._tunable import FixedMaskModule, Record
+
+MAX_EXPERTS = 1024
+
+
+def full_masks(experts: int, out_features: int, in_features: int) -> list[Mask]:
+    """A dense expert is one block."""
+    count = _native.integer("the number of experts", experts, 1, MAX_EXPERTS)
+    shape = (out_features, in_features)
+    return [Mask.from_indices(shape, shape, [0, 1], [0])] * count
+
+
+class GroupedLinear(FixedMaskModule):
+    """Linear layers of one shape, each of which takes its own run of the input's rows.
+
+    Args:
+        masks: One for each expert, of the shape (out_features, in_features).
+        up_masks: Makes the experts gated: each then computes `activation(x @ G.T) * (x @ U.T)`,
+            and `masks` are those of G.
+        activation: Of gated experts.
+
+    Attributes:
+        weight: The BSR values of each mask in turn, and of gated experts G's before U's. For dense
+            experts that is [experts, out, in], or [2 * experts, out, in].
+    """
+
+    weight: nn.Parameter
+
+    def __init__(
+        self,
+        masks: Sequence[Mask],
+        up_masks: Sequence[Mask] | None = None,
+        activation: Activation = "silu",
+        *,
+        device: torch.device | str | None = None,
+        dtype: torch.dtype | None = None,
+    ) -> None:
+        super().__init__()
+        if isinstance(masks, Mask) or isinstance(up_masks, Mask):
+            raise InputError("experts take a list of masks, with one for each")
+        self.experts = _native.integer("the number of experts", len(masks), 1, MAX_EXPERTS)
+        if up_masks is not None and len(up_masks) != len(masks):
+            raise InputError(f"there are {len(masks)} masks for G, but {len(up_masks)} for U")
+        parts = (
+            [*masks]
+            if up_masks is None
+            else [m for pair in zip(masks, up_masks, strict=True) for m in pair]
+        )
+        check_alike(parts)
+        self.out_features, self.in_features = parts[0].shape
+        self._gate = None if up_masks is None else Gate(self.out_features, activation)
+        self._groups = Groups(parts, self._gate)
+        self._rows = self._groups.rows
+        self.weight = nn.Parameter(
+            torch.empty(self._groups.values_shape, device=device, dtype=dtype)
+        )
+        self._take_token()
+        self.reset_parameters()
+
+    @classmethod
+    def dense(
+        cls,
+        experts: int,
+        in_features: int,
+        out_features: int,
+        *,
+        gate: Activation | None = None,
+        device: torch.device | str | None = None,
+        dtype: torch.dtype | None = None,
+    ) -> "GroupedLinear":
+        """Experts without sparsity. `gate` is the activation of gated ones."""
+        masks = full_masks(experts, out_features, in_features)
+        return cls(masks, masks if gate else None, gate or "none", device=device, dtype=dtype)
+
+    @property
+    def masks(self) -> list[Mask]:
+        """In the order of the values."""
+        return list(self._groups.parts)
+
+    @property
+    def kernels(self) -> list[KernelInfo]:
+        """Those that its products have requested so far."""
+        return self._groups.kernels()
+
+    @torch.no_grad()
+    def reset_parameters(self) -> None:
+        """As `nn.Linear` does, with each mask's mean number of stored inputs as the fan-in."""
+        for mask, values in self._parts():
+            bound = 1 / math.sqrt(max(self.in_features * mask.density, 1))
+            _blocks.clear_padding(values.uniform_(-bound, bound), mask)
+
+    def forward(self, input: Tensor, ends: Tensor) -> Tensor:
+        """Multiplies the rows of `input` from `ends[i - 1]` up to `ends[i]` by expert i.
+
+        `ends` is int32, on the input's device. Rows after the last end are left undefined, in the
+        output and in the input's gradient.
+        """
+        x, weight, ops = _ops.in_product_type(input, self.weight), self.weight, torch.ops.maskforge
+        needs_gradient = _ops.needs_gradient(x, weight)
+        y: Tensor
+        if not needs_gradient and not is_traced(x):
+            y = self._groups.forward(x, weight, ends, fused=self._gate is not None)
+        elif not needs_gradient and self._gate is not None:
+            y = ops.grouped_gated_linear(x, weight, ends, self._token, self.out_features)
+        else:
+            y = ops.grouped_linear(x, weight, ends, self._token, self._rows)
+            y = y if self._gate is None else self._gate.apply(y)
+        return y
+
+    def to_dense(self) -> Tensor:
+        """[experts, out, in], or [experts, 2 * out, in] with G above U. Gradients flow through it."""
+        parts = [_blocks.scatter(values, mask) for mask, values in self._parts()]
+        return torch.stack(parts).view(self.experts, -1, self.in_features)
+
+    @torch.no_grad()
+    def copy_dense(self, weight: Tensor) -> None:
+        """Copies the masks' blocks from a weight like that of `to_dense`."""
+        parts = self._parts()
+        shape = (self.experts, len(parts) // self.experts * self.out_features, self.in_features)
+        if weight.shape != shape:
+            raise InputError(f"the weight is {tuple(weight.shape)}, but the experts are {shape}")
+        dense = weight.reshape(len(parts), self.out_features, self.in_features)
+        for (mask, values), matrix in zip(parts, dense, strict=True):
+            values.copy_(_blocks.gather(matrix, mask, mask.blocks))
+
+    def extra_repr(self) -> str:
+        mask = self._whole_mask()
+        gate = f", gate={self._gate.activation}" if self._gate else ""
+        return (
+            f"experts={self.experts}, in_features={self.in_features}, "
+            f"out_features={self.out_features}, block={mask.block}, density={mask.density:.3g}{gate}"
+        )
+
+    def _parts(self) -> list[tuple[Mask, Tensor]]:
+        masks = self._groups.parts
+        return list(zip(masks, self.weight.split([mask.blocks for mask in masks]), strict=True))
+
+    def _owner(self) -> tuple[Tokened, torch.device]:
+        return self._groups, self.weight.device
+
+    def _whole_mask(self) -> Mask:
+        return stacked(self._groups.parts)
+
+    def _stand_in(self, record: Record, input: Tensor, ends: Tensor) -> Tensor:  # type: ignore[override]
+        x = _ops.in_product_type(input, self.weight)
+        record(x.dtype, len(x))
+        y = x.new_zeros(len(x), self.out_features)
+        parts, begin = iter(self._parts()), 0
+        for end in ends.cummax(0).values.clamp(min=0).tolist():
+            own = [next(parts) for _ in range(2 if self._gate else 1)]
+            both = torch.cat([x[begin:end] @ _blocks.scatter(v, m).T for m, v in own], dim=1)
+            y[begin:end], begin = self._gate.apply(both) if self._gate else both, end
+        return y
+
+    def _products(
+        self, dtype: torch.dtype, freeze: bool
+    ) -> list[tuple[str, torch.device, torch.dtype, bool]]:
+        names = ["fused" if self._gate else "forward"]
+        if not freeze and self.weight.requires_grad:
+            names += ["forward", "input_gradient", "weight_gradient"]
+        wider = gradient_dtype(dtype, self.weight.dtype) != dtype
+        device = self.weight.device
+        return [
+            (name, device, dtype, wider and name == "weight_gradient")
+            for name in dict.fromkeys(names)
+        ]
+
+    def _jobs(
+        self, dtype: torch.dtype, batches: Sequence[int], name: str, freeze: bool
+    ) -> list[Job]:
+        requests = [
+            self._groups.request(*product, batches=batches, name=name)
+            for product in self._products(dtype, freeze)
+        ]
+        return [
+            Job(request, {"op": "experts", "passes": [product], **settings})
+            for request, product, settings in requests
+        ]
+
+    def _renew(self) -> None:
+        self._groups.renew()
+
+    def _request_kernels(self, dtype: torch.dtype, freeze: bool) -> None:
+        for product in self._products(dtype, freeze):
+            self._groups.kernel(*product)

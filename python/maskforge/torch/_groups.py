@@ -1,0 +1,190 @@
+"""The products of experts on tensors, and as operations of PyTorch with their derivatives."""
+
+import ctypes
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from .._errors import InputError
+from .._layers import ExpertsPass, KernelInfo, Request
+from .._mask import Mask
+from .._native import (
+    FORWARD_OPERANDS,
+    INPUT_GRADIENT_OPERANDS,
+    WEIGHT_GRADIENT_OPERANDS,
+    raise_status,
+)
+from . import _ops
+from ._parts import Gate, stacked
+from ._sparsity import _context, _describe, _readable, _rows, gradient_dtype, request_for
+from ._tokens import Tokened
+
+_STRUCTS = {
+    "forward": FORWARD_OPERANDS,
+    "input_gradient": INPUT_GRADIENT_OPERANDS,
+    "weight_gradient": WEIGHT_GRADIENT_OPERANDS,
+}
+
+
+class Groups(Tokened):
+    """The experts' masks with their kernels, which are requested when first needed.
+
+    Gated experts have the product "fused" too. Their other three see each G above its U.
+    """
+
+    def __init__(self, parts: Sequence[Mask], gate: Gate | None) -> None:
+        super().__init__()
+        self.parts, self.gate = parts, gate
+        self.masks = [stacked(parts[i : i + 2]) for i in range(0, len(parts), 2)] if gate else parts
+        self.rows, self.cols = self.masks[0].shape
+        self.values_shape = (sum(part.blocks for part in parts), *parts[0].block)
+        self._kernels: dict[tuple[str, torch.device, torch.dtype, bool], ExpertsPass] = {}
+        self._replaced: list[ExpertsPass] = []  # captured graphs may still use them
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return Groups, (self.parts, self.gate)
+
+    def kernels(self) -> list[KernelInfo]:
+        return [kernel for each in self._kernels.values() for kernel in each.kernels]
+
+    def renew(self) -> None:
+        self._replaced += self._kernels.values()
+        self._kernels = {}
+
+    def request(
+        self, product: str, device: torch.device, dtype: torch.dtype, wider: bool, **more: Any
+    ) -> tuple[Request, str, dict[str, Any]]:
+        """With the pass and the settings. `wider` is float32 for the weights' gradient."""
+        masks, settings = self.masks, {"f32_gradient": wider}
+        if product == "fused" and self.gate:
+            masks, product = self.parts, "forward"
+            settings = dict[str, Any](gated=True, activation=self.gate.activation)
+        return request_for(masks[0], device, dtype, False, masks=masks, **more), product, settings
+
+    def kernel(
+        self, product: str, device: torch.device, dtype: torch.dtype, wider: bool = False
+    ) -> ExpertsPass:
+        key = (product, device, dtype, wider)
+        if kernel := self._kernels.get(key):
+            return kernel
+        request, own, settings = self.request(*key)
+        return self._kernels.setdefault(key, ExpertsPass(request, own, **settings))
+
+    def forward(self, x: Tensor, weight: Tensor, ends: Tensor, fused: bool) -> Tensor:
+        x, address, stride = self._operand("input", x, self.cols, weight, ends)
+        values = _readable(weight, x.dtype)
+        y = x.new_empty(len(x), self.gate.rows if fused and self.gate else self.rows)
+        kernel = self.kernel("fused" if fused else "forward", x.device, x.dtype)
+        _launch(kernel, "forward", x, ends, address, stride, values.data_ptr(), 0, y.data_ptr(), 0)
+        return y
+
+    def input_gradient(self, dy: Tensor, weight: Tensor, ends: Tensor) -> Tensor:
+        dy, address, stride = self._operand("gradient", dy, self.rows, weight, ends)
+        values, dx = _readable(weight, dy.dtype), dy.new_empty(len(dy), self.cols)
+        kernel = self.kernel("input_gradient", dy.device, dy.dtype)
+        _launch(
+            kernel, "input_gradient", dy, ends, address, stride, values.data_ptr(), dx.data_ptr(), 0
+        )
+        return dx
+
+    def weight_gradient(self, x: Tensor, dy: Tensor, like: Tensor, ends: Tensor) -> Tensor:
+        x, *x_place = self._operand("input", x, self.cols, like, ends)
+        dy, *dy_place = self._operand("gradient", dy, self.rows, like, ends)
+        if len(dy) != len(x) or dy.dtype is not x.dtype:
+            raise InputError(f"the gradient is {_describe(dy)}, but the input {_describe(x)}")
+        dw = x.new_empty(self.values_shape, dtype=gradient_dtype(x.dtype, like.dtype))
+        kernel = self.kernel("weight_gradient", x.device, x.dtype, dw.dtype is not x.dtype)
+        _launch(kernel, "weight_gradient", x, ends, *x_place, *dy_place, dw.data_ptr(), False)
+        return dw.to(like.dtype)
+
+    def _operand(
+        self, name: str, rows: Tensor, length: int, weight: Tensor, ends: Tensor
+    ) -> tuple[Tensor, int, int]:
+        device, experts = weight.device, len(self.masks)
+        if weight.shape != self.values_shape:
+            raise InputError(f"the weight is {tuple(weight.shape)}, and not {self.values_shape}")
+        if rows.dim() != 2 or rows.shape[1] != length or rows.device != device:
+            raise InputError(
+                f"the {name} is {_describe(rows)}, but the experts take (rows, {length}) on {device}"
+            )
+        if ends.shape != (experts,) or ends.dtype is not torch.int32 or ends.device != device:
+            raise InputError(
+                f"the ends are {_describe(ends)}, but must be ({experts},) of int32 on {device}"
+            )
+        return _rows(rows, length)
+
+
+def _launch(kernel: ExpertsPass, product: str, rows: Tensor, ends: Tensor, *fields: int) -> None:
+    """`fields` are those of the product's operands that follow the batch."""
+    struct, size = _STRUCTS[product], kernel.workspace_for(len(rows))
+    ends, address, _ = _rows(ends.contiguous(), len(ends))
+    stream, workspace, _held = _context(rows, size)
+    operands = struct.pack(struct.size, stream, workspace, size, len(rows), *fields)
+    if status := kernel.launch(kernel.handle, operands, ctypes.c_void_p(address)):
+        raise_status(status)
+
+
+_maskforge = torch.ops.maskforge
+
+
+def _forward(x: Tensor, weight: Tensor, ends: Tensor, token: Tensor, rows: int) -> Tensor:
+    return Groups.of(token).forward(x, weight, ends, fused=False)
+
+
+def _fused(x: Tensor, weight: Tensor, ends: Tensor, token: Tensor, rows: int) -> Tensor:
+    return Groups.of(token).forward(x, weight, ends, fused=True)
+
+
+def _input_gradient(dy: Tensor, weight: Tensor, ends: Tensor, token: Tensor, cols: int) -> Tensor:
+    return Groups.of(token).input_gradient(dy, weight, ends)
+
+
+def _weight_gradient(x: Tensor, dy: Tensor, like: Tensor, ends: Tensor, token: Tensor) -> Tensor:
+    return Groups.of(token).weight_gradient(x, dy, like, ends)
+
+
+# Each product is linear in both its operands, and its derivatives are the other two.
+def _forward_backward(ctx: Any, dy: Tensor) -> _ops.Gradients:
+    (x, weight, *more), needed = ctx.saved_tensors, ctx.needs_input_grad
+    return (
+        _maskforge.grouped_input_gradient(dy, weight, *more, x.shape[1]) if needed[0] else None,
+        _maskforge.grouped_weight_gradient(x, dy, weight, *more) if needed[1] else None,
+        *(None,) * 3,
+    )
+
+
+def _input_gradient_backward(ctx: Any, ddx: Tensor) -> _ops.Gradients:
+    (dy, weight, *more), needed = ctx.saved_tensors, ctx.needs_input_grad
+    return (
+        _maskforge.grouped_linear(ddx, weight, *more, dy.shape[1]) if needed[0] else None,
+        _maskforge.grouped_weight_gradient(ddx, dy, weight, *more) if needed[1] else None,
+        *(None,) * 3,
+    )
+
+
+def _weight_gradient_backward(ctx: Any, ddw: Tensor) -> _ops.Gradients:
+    (x, dy, _, *more), needed = ctx.saved_tensors, ctx.needs_input_grad
+    return (
+        _maskforge.grouped_input_gradient(dy, ddw, *more, x.shape[1]) if needed[0] else None,
+        _maskforge.grouped_linear(x, ddw, *more, dy.shape[1]) if needed[1] else None,
+        *(None,) * 3,
+    )
+
+
+_PRODUCT = "(Tensor x, Tensor weight, Tensor ends, Tensor token, int length) -> Tensor"
+_ops.define(f"grouped_gated_linear{_PRODUCT}", _fused, _ops.fake_product)
+_ops.define(f"grouped_linear{_PRODUCT}", _forward, _ops.fake_product, _forward_backward)
+_ops.define(
+    f"grouped_input_gradient{_PRODUCT}",
+    _input_gradient,
+    _ops.fake_product,
+    _input_gradient_backward,
+)
+_ops.define(
+    "grouped_weight_gradient(Tensor x, Tensor dy, Tensor like, Tensor ends, Tensor token) -> Tensor",
+    _weight_gradient,
+    _ops.fake_weight_gradient,
+    _weight_gradient_backward,
+)

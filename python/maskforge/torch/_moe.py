@@ -1,0 +1,139 @@
+"""A mixture of experts: routing, dispatch, gated experts and the weighted sum."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from .. import _native
+from .._errors import InputError
+from .._mask import Mask
+from .._multiplier import Activation
+from ._experts import GroupedLinear, full_masks
+
+
+class _Reorder(torch.autograd.Function):
+    """Repeats each row `copies` times, and takes the rows in `order`.
+
+    Its gradient is gathered by the inverse order, where that of indexing would add atomically.
+    """
+
+    @staticmethod
+    def forward(ctx: Any, rows: Tensor, order: Tensor, inverse: Tensor, copies: int) -> Tensor:
+        ctx.save_for_backward(inverse)
+        ctx.copies = copies
+        return rows.index_select(0, order if copies == 1 else order // copies)
+
+    @staticmethod
+    def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor | None, ...]:
+        rows = gradient.index_select(0, ctx.saved_tensors[0])
+        if ctx.copies > 1:
+            rows = rows.unflatten(0, (rows.shape[0] // ctx.copies, ctx.copies)).sum(1)
+        return rows, None, None, None
+
+
+class MoE(nn.Module):
+    """Sends each token to its `top_k` best experts, and sums their outputs by weight.
+
+    An expert computes `(activation(x @ G.T) * (x @ U.T)) @ D.T`. No token is dropped, and nothing
+    waits for the host.
+
+    Args:
+        hidden_size: Of a token, before and after.
+        expert_size: The rows of G and U.
+        normalize: Scales each token's chosen weights so that they sum to 1.
+        gate_masks, up_masks: Both or neither: a mask (expert_size, hidden_size) for each expert.
+        down_masks: A mask (hidden_size, expert_size) for each. Without masks, a matrix is dense.
+
+    Attributes:
+        router: The `nn.Linear` that gives the logits.
+        gate_up, down: The experts' `GroupedLinear` layers.
+    """
+
+    def __init__(
+        self,
+        hidden_size: int,
+        expert_size: int,
+        experts: int,
+        top_k: int,
+        activation: Activation = "silu",
+        *,
+        normalize: bool = True,
+        gate_masks: Sequence[Mask] | None = None,
+        up_masks: Sequence[Mask] | None = None,
+        down_masks: Sequence[Mask] | None = None,
+        device: torch.device | str | None = None,
+        dtype: torch.dtype | None = None,
+    ) -> None:
+        super().__init__()
+        if (gate_masks is None) != (up_masks is None):
+            raise InputError("give both gate_masks and up_masks, or neither")
+        wide = full_masks(experts, expert_size, hidden_size)
+        self.top_k = _native.integer("top_k", top_k, 1, experts)
+        self.normalize = normalize
+        place: dict[str, Any] = {"device": device, "dtype": dtype}
+        self.router = nn.Linear(hidden_size, experts, bias=False, **place)
+        if gate_masks is None:
+            gate_masks = up_masks = wide
+        if down_masks is None:
+            down_masks = full_masks(experts, hidden_size, expert_size)
+        self.gate_up = GroupedLinear(gate_masks, up_masks, activation, **place)
+        self.down = GroupedLinear(down_masks, **place)
+        for layer, *shape in (
+            (self.gate_up, expert_size, hidden_size),
+            (self.down, hidden_size, expert_size),
+        ):
+            if [layer.experts, layer.out_features, layer.in_features] != [experts, *shape]:
+                raise InputError(
+                    f"got masks of {layer.masks[0].shape} for {layer.experts} experts, but need "
+                    f"{tuple(shape)} for {experts}"
+                )
+
+    def route(self, input: Tensor) -> tuple[Tensor, Tensor]:
+        """The weights [..., top_k], in float32 or wider, and the experts that they are for."""
+        logits = self.router(input)
+        probabilities = logits.softmax(-1, torch.promote_types(logits.dtype, torch.float32))
+        weights, experts = probabilities.topk(self.top_k)
+        return (weights / weights.sum(-1, keepdim=True) if self.normalize else weights), experts
+
+    def forward(self, input: Tensor, routing: tuple[Tensor, Tensor] | None = None) -> Tensor:
+        """`routing` is like the result of `route`, with any number of experts for a token.
+
+        A number that is no expert's, such as -1, adds nothing.
+        """
+        weights, experts = self.route(input) if routing is None else routing
+        if weights.shape != experts.shape or experts.shape[:-1] != input.shape[:-1]:
+            raise InputError(
+                f"the routing has the shapes {tuple(weights.shape)} and {tuple(experts.shape)}, but "
+                f"the input {tuple(input.shape)}"
+            )
+        count, copies = self.down.experts, experts.shape[-1]
+        choices = experts.flatten().int()
+        if routing is not None:
+            choices = choices.masked_fill(
+                (experts < 0).flatten() | (experts > count).flatten(), count
+            )
+        ordered, order = choices.sort(stable=True)
+        inverse = torch.empty_like(order).scatter_(
+            0, order, torch.arange(len(order), device=order.device)
+        )
+        numbers = torch.arange(count, dtype=torch.int32, device=input.device)
+        ends = torch.searchsorted(ordered, numbers, right=True, out_int32=True)
+
+        rows = _reorder(input.reshape(-1, input.shape[-1]), order, inverse, copies)
+        # Rows past the last end are undefined, in the output and in the gradient.
+        unrouted = None if routing is None else (ordered == count)[:, None]
+        rows = rows if unrouted is None else rows.masked_fill(unrouted, 0)
+        rows = self.down(self.gate_up(rows, ends), ends)
+        rows = rows if unrouted is None else rows.masked_fill(unrouted, 0)
+        outputs = _reorder(rows, inverse, order, 1).view(*experts.shape, input.shape[-1])
+        return (outputs * weights.to(outputs.dtype)[..., None]).sum(-2, dtype=outputs.dtype)
+
+    def extra_repr(self) -> str:
+        return f"top_k={self.top_k}, normalize={self.normalize}"
+
+
+def _reorder(rows: Tensor, order: Tensor, inverse: Tensor, copies: int) -> Tensor:
+    result: Tensor = _Reorder.apply(rows, order, inverse, copies)  # type: ignore[no-untyped-call]
+    return result

@@ -1,0 +1,294 @@
+"""Linear layers with FP8, INT8 or INT4 weights, for inference."""
+
+import math
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from .. import _native
+from .._errors import Error, InputError
+from .._frameworks import LONG_NAMES
+from .._layers import KernelInfo, PackedLayer
+from .._mask import Mask
+from .._matrix import matrix
+from .._multiplier import Activation, Epilogue, Fp8, scales_shape
+from .._native import FP8_GROUP, SCALED_OPERANDS, raise_status
+from .._quantized import Quantization, QuantizedMatrix, quantize
+from .._tuning import Job
+from . import _blocks, _ops
+from ._parts import ACTIVATIONS
+from ._sparsity import _context, _describe, _rows, aligned_bytes, request_for
+from ._tokens import Tokened, is_traced
+from ._tunable import FixedMaskModule, Record
+
+_E4M3 = torch.float8_e4m3fn
+_LARGEST_E4M3 = 448
+_ARRAYS = ("codes", "scales", "zero_points")
+
+
+def quantize_activations(x: Tensor) -> Fp8:
+    """As `maskforge.quantize_activations`, but on the tensor's device, and without a check."""
+    groups, batch = scales_shape(x.shape)
+    cols = x.shape[-1]
+    padded = nn.functional.pad(x.float(), (0, groups * FP8_GROUP - cols))
+    runs = padded.reshape(batch, groups, FP8_GROUP)
+    largest = runs.abs().amax(-1)
+    scales = (largest / _LARGEST_E4M3).clamp(min=torch.finfo(torch.float32).tiny)
+    scales = scales.masked_fill(largest == 0, 1)
+    codes = (runs / scales[..., None]).flatten(1)[:, :cols].to(_E4M3)
+    return Fp8(codes.reshape(x.shape), scales.T.contiguous())
+
+
+def dequantize_activations(x: Fp8) -> Tensor:
+    """In float32."""
+    codes: Tensor = x.codes.view(_E4M3)
+    scales = x.scales.T.repeat_interleave(FP8_GROUP, 1)[:, : codes.shape[-1]]
+    values: Tensor = codes.float() * scales.reshape(codes.shape)
+    return values
+
+
+class _Packed(Tokened):
+    """A quantized matrix with its kernels and packed weights, for each device and type."""
+
+    def __init__(self, values: QuantizedMatrix, epilogue: Epilogue) -> None:
+        super().__init__()
+        self.values, self.epilogue = values, epilogue
+        self.settings = values._layer_settings(epilogue)
+        self.layers: dict[tuple[torch.device, torch.dtype], tuple[PackedLayer, Tensor]] = {}
+        self.replaced: list[tuple[PackedLayer, Tensor]] = []  # captured graphs may still use them
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return _Packed, (self.values, self.epilogue)
+
+    def set_values(self, values: QuantizedMatrix) -> None:
+        """The packed weights keep their addresses."""
+        for layer, memory in [*self.layers.values(), *self.replaced]:
+            layer.pack_quantized(values._struct(), memory.data_ptr())
+        self.values = values
+
+    def layer(self, device: torch.device, dtype: torch.dtype) -> PackedLayer:
+        if (device, dtype) not in self.layers:
+            request = request_for(self.values.mask, device, dtype, self.epilogue.bias)
+            layer = PackedLayer(request, **self.settings)
+            memory = aligned_bytes(layer.weights_bytes, device)
+            layer.pack_quantized(self.values._struct(), memory.data_ptr())
+            self.layers.setdefault((device, dtype), (layer, memory))
+        return self.layers[device, dtype][0]
+
+    def forward(
+        self, x: Tensor, x_scales: Tensor | None, bias: Tensor | None, dtype: torch.dtype
+    ) -> tuple[Tensor, Tensor]:
+        rows, cols = self.values.shape
+        if x.dim() == 0 or x.shape[-1] != cols:
+            raise InputError(f"the input is {_describe(x)}, but the layer takes (..., {cols})")
+        scales = offset = 0
+        if x_scales is not None:
+            wanted = (scales_shape(x.shape), torch.float32, x.device)
+            if (
+                x.dtype not in (_E4M3, torch.uint8)
+                or (x_scales.shape, x_scales.dtype, x_scales.device) != wanted
+            ):
+                raise InputError(
+                    f"{_describe(x)} and {_describe(x_scales)} are no FP8 codes and scales"
+                )
+            x_scales, scales, _ = _rows(x_scales.contiguous(), x_scales.shape[1])
+        if bias is not None:
+            if bias.shape != (rows,) or bias.device != x.device:
+                raise InputError(f"the bias is {_describe(bias)}, but the input {_describe(x)}")
+            bias, offset, _ = _rows(bias.to(dtype), rows)
+        y, y_scales = _outputs(x, dtype, rows, self.epilogue.fp8_output)
+        batch = math.prod(x.shape[:-1])
+        x, address, stride = _rows(x, cols)
+        layer = self.layer(x.device, dtype)
+        size = layer.workspace_for(batch)
+        stream, workspace, _held = _context(x, size)
+        # No kernel writes packed weights, so the launch may be chained.
+        operands = SCALED_OPERANDS.pack(
+            SCALED_OPERANDS.size, stream, workspace, size, batch, address, stride, layer.weights,
+            offset, y.data_ptr(), 0, 0, 0, True, scales, 0, y_scales.data_ptr(), 0,
+        )  # fmt: skip
+        if status := layer.launch(layer.handle, operands):
+            raise_status(status)
+        return y, y_scales
+
+
+def _outputs(x: Tensor, dtype: torch.dtype, rows: int, fp8: bool) -> tuple[Tensor, Tensor]:
+    shape = (*x.shape[:-1], rows)
+    scales = x.new_empty(scales_shape(shape) if fp8 else (0,), dtype=torch.float32)
+    return x.new_empty(shape, dtype=_E4M3 if fp8 else dtype), scales
+
+
+def _linear(x: Tensor, x_scales: Any, bias: Any, token: Tensor, dtype: torch.dtype, *_: Any) -> Any:
+    return _Packed.of(token).forward(x, x_scales, bias, dtype)
+
+
+def _fake_linear(x: Tensor, x_scales: Any, bias: Any, token: Tensor, *others: Any) -> Any:
+    return _outputs(x, *others)
+
+
+def _no_gradient(ctx: Any, *gradients: Tensor) -> _ops.Gradients:
+    raise Error("a QuantizedLinear has no gradient; run it under torch.no_grad()")
+
+
+_ops.define(
+    "quantized_linear(Tensor x, Tensor? x_scales, Tensor? bias, Tensor token, ScalarType dtype, "
+    "int rows, bool fp8_output) -> (Tensor, Tensor)",
+    _linear,
+    _fake_linear,
+    _no_gradient,
+)
+
+
+class QuantizedLinear(FixedMaskModule):
+    """Computes `activation(x @ W.T + bias)` with quantized weights. It has no gradient.
+
+    The codes stay in host memory, and the device holds only their packed form. An FP8 layer takes
+    `maskforge.Fp8` activations, or a tensor that it then quantizes.
+
+    Args:
+        weight: From `maskforge.quantize`, or made of a checkpoint's codes and scales.
+        fp8_output: With FP8 weights: returns `Fp8`, as the next such layer takes it.
+        dtype: Of the bias, the input and the output, unless they are FP8; by default the weight's.
+    """
+
+    bias: Tensor | None
+    _like: Tensor
+
+    def __init__(
+        self,
+        weight: QuantizedMatrix,
+        bias: Tensor | None = None,
+        activation: Activation = "none",
+        *,
+        fp8_output: bool = False,
+        device: torch.device | str | None = None,
+        dtype: torch.dtype | None = None,
+    ) -> None:
+        super().__init__()
+        if not isinstance(weight, QuantizedMatrix):
+            raise InputError(f"the weight is {type(weight).__name__}; see maskforge.quantize")
+        _native.number_of("activation", activation, _native.ACTIVATIONS)
+        self._is_fp8, self._fp8_output = weight.quantization == "fp8", bool(fp8_output)
+        if fp8_output and not self._is_fp8:
+            raise InputError(f"FP8 output needs FP8 weights, but these are {weight.quantization}")
+        self.out_features, self.in_features = weight.shape
+        self._packed = _Packed(
+            weight, Epilogue(bias is not None, activation, False, self._fp8_output)
+        )
+        # It follows the layer's device and type.
+        like = torch.empty(
+            0, device=device, dtype=dtype or getattr(torch, LONG_NAMES[weight._dtype])
+        )
+        self.register_buffer("_like", like, persistent=False)
+        self.register_buffer("bias", None if bias is None else bias.detach().to(like, copy=True))
+        self._take_token()
+
+    @classmethod
+    def from_dense(
+        cls,
+        weight: Tensor,
+        mask: Mask,
+        bias: Tensor | None = None,
+        activation: Activation = "none",
+        *,
+        quantization: Quantization,
+        group: int = 128,
+        zero_points: bool = False,
+        fp8_output: bool = False,
+    ) -> "QuantizedLinear":
+        """Quantizes the mask's blocks of a weight [out_features, in_features]."""
+        if not isinstance(mask, Mask) or weight.shape != mask.shape:
+            raise InputError(f"the weight is {tuple(weight.shape)}, but the mask is {mask!r:.80}")
+        values = matrix(_blocks.gather(weight.detach(), mask, mask.blocks), mask=mask)
+        codes = quantize(values, quantization, group=group, zero_points=zero_points)
+        return cls(codes, bias, activation, fp8_output=fp8_output, device=weight.device)
+
+    @property
+    def matrix(self) -> QuantizedMatrix:
+        return self._packed.values
+
+    @property
+    def kernels(self) -> list[KernelInfo]:
+        """Those that its products have requested so far."""
+        return [kernel for layer, _ in self._packed.layers.values() for kernel in layer.kernels]
+
+    def forward(self, input: Tensor | Fp8) -> Tensor | Fp8:
+        x, scales, dtype = self._operands(input)
+        if is_traced(x) or _ops.needs_gradient(x):
+            y, y_scales = torch.ops.maskforge.quantized_linear(
+                x, scales, self.bias, self._token, dtype, self.out_features, self._fp8_output
+            )
+        else:
+            y, y_scales = self._packed.forward(x, scales, self.bias, dtype)
+        return Fp8(y, y_scales) if self._fp8_output else y
+
+    def extra_repr(self) -> str:
+        mask = self.matrix.mask
+        settings = "".join(f", {key}={value}" for key, value in self._packed.settings.items())
+        return (
+            f"in_features={self.in_features}, out_features={self.out_features}, "
+            f"bias={self.bias is not None}, block={mask.block}, density={mask.density:.3g}{settings}"
+        )
+
+    def _operands(self, input: Tensor | Fp8) -> tuple[Tensor, Tensor | None, torch.dtype]:
+        like = self._like
+        if isinstance(input, Tensor):
+            x = _ops.in_product_type(input, like)
+            codes, scales = quantize_activations(x) if self._is_fp8 else (x, None)
+            return codes, scales, x.dtype
+        if not self._is_fp8:
+            raise InputError("FP8 activations need FP8 weights")
+        kind = like.device.type
+        autocasts = kind != "meta" and torch.is_autocast_enabled(kind)
+        return (
+            input.codes,
+            input.scales,
+            torch.get_autocast_dtype(kind) if autocasts else like.dtype,
+        )
+
+    def _apply(self, fn: Any, recurse: bool = True) -> Any:
+        before = self._like.device, self._like.dtype
+        super()._apply(fn, recurse)
+        if before != (self._like.device, self._like.dtype):
+            self._packed.layers, self._packed.replaced = {}, []
+        return self
+
+    def _owner(self) -> tuple[Tokened, torch.device]:
+        return self._packed, self._like.device
+
+    def _whole_mask(self) -> Mask:
+        return self.matrix.mask
+
+    def _extra_tensors(self) -> dict[str, Tensor]:
+        arrays = {name: getattr(self.matrix, name) for name in _ARRAYS}
+        own = {name: torch.tensor(array) for name, array in arrays.items() if array is not None}
+        return super()._extra_tensors() | own
+
+    def _load_extra_tensors(self, tensors: dict[str, Tensor]) -> None:
+        self._packed.set_values(self.matrix._with(*map(tensors.get, _ARRAYS)))
+
+    def _stand_in(self, record: Record, input: Tensor | Fp8) -> Tensor | Fp8:  # type: ignore[override]
+        x, scales, dtype = self._operands(input)
+        record(dtype, math.prod(x.shape[:-1]))
+        x = x if scales is None else dequantize_activations(Fp8(x, scales)).to(dtype)
+        weight = torch.tensor(self.matrix.dequantize().toarray()).to(x)
+        y = ACTIVATIONS[self._packed.epilogue.activation](
+            nn.functional.linear(x, weight, self.bias)
+        )
+        return quantize_activations(y) if self._fp8_output else y
+
+    def _jobs(
+        self, dtype: torch.dtype, batches: Sequence[int], name: str, freeze: bool
+    ) -> list[Job]:
+        device, bias = self._like.device, self.bias is not None
+        request = request_for(self.matrix.mask, device, dtype, bias, batches=batches, name=name)
+        return [Job(request, self._packed.settings)]
+
+    def _renew(self) -> None:
+        self._packed.replaced += self._packed.layers.values()
+        self._packed.layers = {}
+
+    def _request_kernels(self, dtype: torch.dtype, freeze: bool) -> None:
+        self._packed.layer(self._like.device, dtype)
