@@ -17,8 +17,11 @@ from typing import Any
 import torch
 import triton
 
+import experts
+import gated
 import linear
 import plot
+import quantized
 import report
 import suites
 import training
@@ -37,6 +40,9 @@ SUITES: dict[
     "tuner": (suites.tuner_cases, tuning.efforts),
     "model": (suites.llama_model, tuning.whole_model),
     "training": (suites.training_cases, training.run),
+    "experts": (experts.cases, experts.run),
+    "quantized": (quantized.cases, quantized.run),
+    "gated": (gated.cases, gated.run),
     "transformer": (list, lambda ours, _: transformer.run(ours)),
 }
 
@@ -51,26 +57,28 @@ def _run_suite(name: str, options: argparse.Namespace) -> report.SuiteResult:
     cases = [case for case in all_cases() if fnmatch.fnmatchcase(case.id, options.only or "*")]
     if options.only and not cases:
         raise SystemExit(f"no case of {name} matches {options.only}")
-    results = []
-    with tempfile.TemporaryDirectory() as scratch, torch.cuda.stream(torch.cuda.Stream()):
-        maskforge = Maskforge(
-            options.build.resolve(), Path(scratch), options.seed, options.effort, options.db
-        )
-        for result in measure(maskforge, cases):
-            results.append(result)
-            print(json.dumps(result), file=sys.stderr)
-            gc.collect(1)
     versions = {
         "cuda": torch.version.cuda,
         "torch": torch.__version__,
         "triton": triton.__version__,
     }
-    return {
+    so_far: report.SuiteResult = {
         "device": torch.cuda.get_device_name(),
         "commit": options.commit or _commit(),
         "versions": versions,
-        "cases": results,
+        "cases": [],
     }
+    with tempfile.TemporaryDirectory() as scratch, torch.cuda.stream(torch.cuda.Stream()):
+        maskforge = Maskforge(
+            options.build.resolve(), Path(scratch), options.seed, options.effort, options.db
+        )
+        for result in measure(maskforge, cases):
+            so_far["cases"].append(result)
+            print(json.dumps(result), file=sys.stderr)
+            if options.output:
+                report.save(options.output, name, so_far)
+            gc.collect(1)
+    return so_far
 
 
 def _parse_options() -> argparse.Namespace:
@@ -105,9 +113,7 @@ def main() -> None:
     for name in options.suites:
         result = _run_suite(name, options)
         print(report.section(name, result))
-        if options.output:
-            report.save(options.output, name, result)
-        elif not options.only:
+        if not options.output and not options.only:
             report.save(report.RESULTS, name, result)
             report.update_docs()
             plot.draw()

@@ -84,14 +84,22 @@ class Maskforge:
         live: bool = False,
     ) -> dict[str, Any]:
         """Returns the command's report."""
-        layers = [
-            {"name": c.id, "file": self.grid_file(c).name, "block": c.block, "batches": [c.batch]}
-            for c in cases
-        ]
+        layers = [self.layer_entry(case) | {"live": live} for case in cases]
+        return self.tune_layers(layers, database, effort)
+
+    def layer_entry(self, case: Case) -> dict[str, Any]:
+        file = self.grid_file(case).name
+        return {"name": case.id, "file": file, "block": case.block, "batches": [case.batch]}
+
+    def tune_layers(
+        self,
+        layers: Sequence[dict[str, Any]],
+        database: Path | None = None,
+        effort: str | None = None,
+    ) -> dict[str, Any]:
+        """They are those of a manifest in the scratch folder, whose files are grids."""
         manifest = self.scratch / "layers.json"
-        manifest.write_text(
-            json.dumps({"defaults": {"grid": True, "live": live}, "layers": layers})
-        )
+        manifest.write_text(json.dumps({"defaults": {"grid": True}, "layers": layers}))
         flags = "--effort", effort or self.effort, "--db", database or self.database, "--json"
         return dict(json.loads(self._command("tune", manifest, *flags)))
 

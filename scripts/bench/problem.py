@@ -50,11 +50,14 @@ class Problem:
     def copies(self, tensor: torch.Tensor) -> list[torch.Tensor]:
         return [tensor.clone() for _ in range(self.sets)]
 
+    def as_dense(self, values: torch.Tensor) -> torch.Tensor:
+        tiles = values.new_zeros(*self.grid.shape, self.block, self.block)
+        tiles[self.rows, self.cols] = values
+        return tiles.permute(0, 2, 1, 3).reshape(self.n, self.k)
+
     @cached_property
     def dense(self) -> torch.Tensor:
-        tiles = self.values.new_zeros(*self.grid.shape, self.block, self.block)
-        tiles[self.rows, self.cols] = self.values
-        return tiles.permute(0, 2, 1, 3).reshape(self.n, self.k)
+        return self.as_dense(self.values)
 
     @cached_property
     def expected(self) -> torch.Tensor:

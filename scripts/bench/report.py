@@ -22,6 +22,18 @@ GROUPS = {
 }
 
 
+# The same for suites that are compared with each peer by itself.
+GROUPS_BY_PEER = {
+    "experts": {
+        "16384 rows, dense": r"^r16384/.*/d1$",
+        "16384 rows, density 0.25": r"^r16384/.*/d0",
+        "128 rows": "^r128/",
+    },
+    "quantized": {"FP8": "^fp8/", "INT4": "^int4/"},
+    "gated": {"M = 16": "^m16$", "M = 4096": "^m4096$"},
+}
+
+
 class CaseResult(TypedDict):
     id: str
     us: float
@@ -93,6 +105,35 @@ def _means(name: str, cases: Sequence[CaseResult]) -> str:
                 [title, *(f"{x:.2f}" for x in (geometric_mean(gains), min(gains), over_floor))]
             )
     return _table(["Cases", "Mean over best peer", "Worst", "Mean time over floor"], rows)
+
+
+def _by_peer(name: str, cases: Sequence[Any]) -> list[str]:
+    """Their cases may have different peers, or have failed."""
+    failures = [f"{case['id']} failed: `{case['error']}`" for case in cases if "error" in case]
+    cases = [case for case in cases if "error" not in case]
+    peers = list(dict.fromkeys(peer for case in cases for peer in case["peers"]))
+
+    def ratios(group: Sequence[CaseResult]) -> list[str]:
+        columns = [[us / c["us"] for c in group if (us := c["peers"].get(peer))] for peer in peers]
+        columns.append([case["us"] / case["floor_us"] for case in group])
+        return [f"{geometric_mean(column):.2f}" if column else "-" for column in columns]
+
+    titles = [*(f"Over {peer}" for peer in peers), "Time over floor"]
+    means = [
+        [title, *ratios(group)]
+        for title, pattern in GROUPS_BY_PEER[name].items()
+        if (group := [case for case in cases if re.search(pattern, case["id"])])
+    ]
+    rows = [
+        [
+            *(case["id"], case["family"], f"**{_time(case['us'])}**"),
+            *map(_time, (*map(case["peers"].get, peers), case["floor_us"])),
+            *ratios([case]),
+        ]
+        for case in cases
+    ]
+    header = ["Case", "Kernel", "maskforge", *peers, "Floor", *titles]
+    return [_table(["Mean", *titles], means), _table(header, rows), *failures]
 
 
 def _sums(cases: Sequence[CaseResult]) -> str:
@@ -175,11 +216,12 @@ ONE_TABLE = {"bert": _sums, "tuner": _efforts, "model": _model, "transformer": _
 def section(name: str, result: SuiteResult) -> str:
     versions = ", ".join(f"{part} {version}" for part, version in result["versions"].items())
     cases = result["cases"]
-    tables = (
-        [ONE_TABLE[name](cases)]
-        if name in ONE_TABLE
-        else [_means(name, cases), _cases_table(cases)]
-    )
+    if name in ONE_TABLE:
+        tables = [ONE_TABLE[name](cases)]
+    elif name in GROUPS_BY_PEER:
+        tables = _by_peer(name, cases)
+    else:
+        tables = [_means(name, cases), _cases_table(cases)]
     return "\n\n".join([f"{result['device']}; {versions}; commit {result['commit']}.", *tables])
 
 
@@ -188,6 +230,8 @@ def update_docs() -> None:
 
     def fresh(match: re.Match[str]) -> str:
         name = match[1]
+        if not (RESULTS / f"{name}.json").exists():
+            return match[0]
         body = section(name, json.loads((RESULTS / f"{name}.json").read_text()))
         return f"<!-- results: {name} -->\n{body}\n<!-- end -->"
 

@@ -61,6 +61,15 @@ def block_gradient(
 
 
 @triton.jit
+def silu_times(gate: tl.tensor, up: tl.tensor, y: tl.tensor, chunk: tl.constexpr) -> None:
+    """The operands must be whole chunks."""
+    at = tl.program_id(0) * chunk + tl.arange(0, chunk)
+    z = tl.load(gate + at).to(tl.float32)
+    product = z * tl.sigmoid(z) * tl.load(up + at).to(tl.float32)
+    tl.store(y + at, product.to(y.dtype.element_ty))
+
+
+@triton.jit
 def read_words(data: tl.tensor, out: tl.tensor, chunk: tl.constexpr) -> None:
     total = tl.sum(tl.load(data + tl.program_id(0) * chunk + tl.arange(0, chunk)))
     tl.store(out + tl.program_id(0), total)
