@@ -30,6 +30,11 @@ def scales_shape(shape: Sequence[int]) -> tuple[int, int]:
     return -(-shape[-1] // _native.FP8_GROUP), math.prod(shape[:-1])
 
 
+def scales_stride(batch: int) -> int:
+    """The fastest kernels want each group's scales at a multiple of 16 bytes."""
+    return (batch + 3) // 4 * 4
+
+
 class Epilogue(NamedTuple):
     bias: bool
     activation: str
@@ -160,10 +165,13 @@ class Multiplier:
         offset, addend, scales = (
             None if each is None else _readable(each, stream) for each in (bias, residual, x_scales)
         )
-        new_scales = None
+        batch = math.prod(shape[:-1])
+        new_scales: Any = None
         if fp8_output:
             out = framework.empty(x, shape, "uint8")
-            new_scales = framework.empty(x, scales_shape(shape), "float32")
+            new_scales = framework.empty(
+                x, (scales_shape(shape)[0], scales_stride(batch)), "float32"
+            )
         elif out is None:
             out = framework.empty(x, shape, LONG_NAMES[dtype])
         target = _writable(out, stream)
@@ -175,7 +183,6 @@ class Multiplier:
 
         epilogue = Epilogue(offset is not None, activation, addend is not None, fp8_output)
         layer = self._layer(device, dtype, epilogue)
-        batch = math.prod(shape[:-1])
         workspace_bytes = layer.workspace_for(batch)
         workspace = _workspace(framework, x, workspace_bytes, stream)
         operands = _native.SCALED_OPERANDS.pack(
@@ -196,7 +203,7 @@ class Multiplier:
         _native.call("linear_run", layer.handle, operands)
         if stream is None and device != "cpu":
             _native.call("library_synchronize", _settings.library(device))
-        return Fp8(out, new_scales) if fp8_output else out
+        return Fp8(out, new_scales[:, :batch]) if fp8_output else out
 
 
 def _readable(operand: Any, stream: int | None) -> View:

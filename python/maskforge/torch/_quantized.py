@@ -13,7 +13,7 @@ from .._frameworks import LONG_NAMES
 from .._layers import KernelInfo, PackedLayer
 from .._mask import Mask
 from .._matrix import matrix
-from .._multiplier import Activation, Epilogue, Fp8, scales_shape
+from .._multiplier import Activation, Epilogue, Fp8, scales_shape, scales_stride
 from .._native import FP8_GROUP, SCALED_OPERANDS, raise_status
 from .._quantized import Quantization, QuantizedMatrix, quantize
 from .._tuning import Job
@@ -28,6 +28,11 @@ _LARGEST_E4M3 = 448
 _ARRAYS = ("codes", "scales", "zero_points")
 
 
+def _padded(scales: Tensor) -> Tensor:
+    batch = scales.shape[1]
+    return nn.functional.pad(scales, (0, scales_stride(batch) - batch)).contiguous()[:, :batch]
+
+
 def quantize_activations(x: Tensor) -> Fp8:
     """As `maskforge.quantize_activations`, but on the tensor's device, and without a check."""
     groups, batch = scales_shape(x.shape)
@@ -38,7 +43,7 @@ def quantize_activations(x: Tensor) -> Fp8:
     scales = (largest / _LARGEST_E4M3).clamp(min=torch.finfo(torch.float32).tiny)
     scales = scales.masked_fill(largest == 0, 1)
     codes = (runs / scales[..., None]).flatten(1)[:, :cols].to(_E4M3)
-    return Fp8(codes.reshape(x.shape), scales.T.contiguous())
+    return Fp8(codes.reshape(x.shape), _padded(scales.T))
 
 
 def dequantize_activations(x: Fp8) -> Tensor:
@@ -83,6 +88,8 @@ class _Packed(Tokened):
         rows, cols = self.values.shape
         if x.dim() == 0 or x.shape[-1] != cols:
             raise InputError(f"the input is {_describe(x)}, but the layer takes (..., {cols})")
+        batch = math.prod(x.shape[:-1])
+        pitch = scales_stride(batch)
         scales = offset = 0
         if x_scales is not None:
             wanted = (scales_shape(x.shape), torch.float32, x.device)
@@ -93,13 +100,14 @@ class _Packed(Tokened):
                 raise InputError(
                     f"{_describe(x)} and {_describe(x_scales)} are no FP8 codes and scales"
                 )
-            x_scales, scales, _ = _rows(x_scales.contiguous(), x_scales.shape[1])
+            if x_scales.stride() != (pitch, 1) or x_scales.data_ptr() % 16:
+                x_scales = _padded(x_scales)
+            scales = x_scales.data_ptr()
         if bias is not None:
             if bias.shape != (rows,) or bias.device != x.device:
                 raise InputError(f"the bias is {_describe(bias)}, but the input {_describe(x)}")
             bias, offset, _ = _rows(bias.to(dtype), rows)
         y, y_scales = _outputs(x, dtype, rows, self.epilogue.fp8_output)
-        batch = math.prod(x.shape[:-1])
         x, address, stride = _rows(x, cols)
         layer = self.layer(x.device, dtype)
         size = layer.workspace_for(batch)
@@ -107,7 +115,7 @@ class _Packed(Tokened):
         # No kernel writes packed weights, so the launch may be chained.
         operands = SCALED_OPERANDS.pack(
             SCALED_OPERANDS.size, stream, workspace, size, batch, address, stride, layer.weights,
-            offset, y.data_ptr(), 0, 0, 0, True, scales, 0, y_scales.data_ptr(), 0,
+            offset, y.data_ptr(), 0, 0, 0, True, scales, pitch, y_scales.data_ptr(), pitch,
         )  # fmt: skip
         if status := layer.launch(layer.handle, operands):
             raise_status(status)
@@ -116,8 +124,9 @@ class _Packed(Tokened):
 
 def _outputs(x: Tensor, dtype: torch.dtype, rows: int, fp8: bool) -> tuple[Tensor, Tensor]:
     shape = (*x.shape[:-1], rows)
-    scales = x.new_empty(scales_shape(shape) if fp8 else (0,), dtype=torch.float32)
-    return x.new_empty(shape, dtype=_E4M3 if fp8 else dtype), scales
+    groups, batch = scales_shape(shape) if fp8 else (0, 0)
+    scales = x.new_empty((groups, scales_stride(batch)), dtype=torch.float32)
+    return x.new_empty(shape, dtype=_E4M3 if fp8 else dtype), scales[:, :batch] if fp8 else scales
 
 
 def _linear(x: Tensor, x_scales: Any, bias: Any, token: Tensor, dtype: torch.dtype, *_: Any) -> Any:
