@@ -41,3 +41,7 @@ def test_recommender():
     assert example["accuracy"] > 0.95
     assert (example["layer"].mask.block, example["layer"].mask.density) == ((10, 10), 0.1)
     assert {0, 7} <= set(example["fields"])
+
+
+def test_mixture_of_experts():
+    assert run("mixture_of_experts")["explained"] > 0.8
