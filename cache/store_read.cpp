@@ -21,7 +21,7 @@ constexpr std::string_view kFilter = R"sql(
   (?3 = '' OR arch IN (?3, ?3 || 'a') OR ?3 = iif(arch GLOB 'sm_*', 'cuda', 'cpu') OR
    instr(' ' || lower(replace(device, '-', ' ')) || ' ',
          ' ' || lower(replace(?3, '-', ' ')) || ' ')) AND
-  (?4 = '' OR operation = ?4) AND
+  (?4 = '' OR operation = ?4 OR instr(parameters, '"' || ?4 || '":')) AND
   (?5 = 0 OR id = ?5))sql";
 
 Key read_key(const sql::Rows& row) {
@@ -229,7 +229,8 @@ std::vector<Key> Store::missed_keys() {
 std::vector<std::string> Store::similar_configs(const Key& key, const Mask& mask, int limit) {
   const std::scoped_lock lock(mutex_);
   sql::Rows row = connection_.query(
-      "SELECT config FROM problems JOIN masks ON hash = mask_hash JOIN winners ON problem = id "
+      "SELECT config FROM problems JOIN problem_masks AS first ON first.problem = id AND "
+      "position = 0 JOIN masks ON hash = mask JOIN winners ON winners.problem = id "
       "WHERE operation = ? AND arch = ? AND batch = ? AND block_rows = ? AND block_cols = ? AND "
       "time_us = (SELECT min(time_us) FROM winners WHERE problem = id) GROUP BY config "
       "ORDER BY min((rows != ? OR cols != ?) + abs(blocks - ?8) / (blocks + ?8 + 1.0)) LIMIT ?9",

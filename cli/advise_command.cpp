@@ -83,7 +83,7 @@ void advise(const AdviseFlags& flags, const Environment& environment) {
   const auto densities =
       parse_list("--density", flags.densities.value_or("0.5,0.25,0.1"),
                  [](std::string_view item) { return parse_real("--density", item, 0, 1); });
-  const LayerSettings settings = settings_from({}, flags.operation);
+  const LayerSettings settings = flags.operation.parse();
   const auto effort = parse_name<Effort>(flags.effort.value_or("quick"));
   const std::filesystem::path database = flags.database.parse();
   Store::open_to_read(database);  // refuses a foreign file, even where there is no device
@@ -97,7 +97,7 @@ void advise(const AdviseFlags& flags, const Environment& environment) {
       points.push_back({block, density});
       jobs.push_back({fmt::format("advise {} at {:g}", to_string(block), density),
                       {std::make_shared<Linear>(patterns::uniform(shape, block, density),
-                                                parameters_on(target, settings)),
+                                                settings_on(target, settings).linear_parameters()),
                        batch}});
     }
   }
@@ -118,7 +118,10 @@ void add_advise_command(const Command& root, const Environment& environment) {
   command.required("--batch", "M", flags.batch, "The batch");
   command.option("--block", "R[xC],...", flags.blocks, "8,16,32,64,128 by default");
   command.option("--density", "D,...", flags.densities, "0.5,0.25,0.1 by default");
-  flags.operation.add_to(command);
+  flags.operation.add_to(command,
+                         {"op", "passes", "live", "f32_gradient", "compact", "layouts",
+                          "quantization", "group", "zero_points", "fp8_output"},
+                         {LayerKind::linear});
   flags.database.add_to(command);
   add_device_flag(command, flags.device);
   command.option("--effort", "LEVEL", flags.effort, all_names<Effort>() + "; quick by default");

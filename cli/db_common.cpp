@@ -40,7 +40,9 @@ void FilterFlags::add_to(const Command& command, bool with_op) {
   command.option("--mask", "HASH", mask, "Only masks whose hash starts so");
   command.option("--device", "DEVICE", device,
                  "Only this device: words of its name, an architecture, cpu, cuda or cuda:N");
-  if (with_op) command.option("--op", "NAME", op, "Only this operation");
+  if (with_op)
+    command.option("--op", "NAME", op,
+                   "Only this operation, or those with this parameter, such as gated");
 }
 
 // An empty value would select everything, which an unset variable in a script must not.

@@ -160,11 +160,11 @@ void export_winners(const ExportFlags& flags, const Environment& environment) {
   Filter filter = flags.filter.parse(environment);
   // With a model, --op describes its layers.
   InputFlags inputs = flags.model;
-  if (inputs.paths.empty()) filter.operation = std::exchange(inputs.operation.op, {}).value_or("");
+  if (!inputs.names_any()) filter.operation = inputs.layers.operation.take_op().value_or("");
   const Inputs model = inputs.load(InputFlags::Batches::optional);
   const fs::path database = flags.database.parse();
   if (flags.output) check_export(*flags.output, format, database);
-  for (const std::string& path : flags.model.paths) {
+  for (const std::string& path : inputs.layers.paths) {
     const std::optional<FileId> input = FileId::of(Source(path).file);
     if (flags.output && input && input == FileId::of(*flags.output))
       refuse("--output would overwrite the input {}; name another file", printable(path));
@@ -174,7 +174,7 @@ void export_winners(const ExportFlags& flags, const Environment& environment) {
   std::vector<Entry> entries = store ? store->entries(filter) : std::vector<Entry>();
   std::erase_if(entries, [](const Entry& entry) { return entry.winners.empty(); });
   if (format == ExportFormat::db) leave_out_stale(entries);
-  if (!flags.model.paths.empty()) {
+  if (inputs.names_any()) {
     entries = entries_of(model, std::move(entries), database);
   } else if (flags.model.batches) {
     const std::vector<i64> batches = parse_batches(*flags.model.batches);

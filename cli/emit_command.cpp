@@ -1,17 +1,14 @@
-#include "cli/flags.h"
+#include "cache/records.h"
 #include "cli/layers.h"
-#include "generator/family.h"
 #include "problem/files.h"
+#include "tuner/search.h"
 
 namespace maskforge::cli {
 namespace {
 
 struct EmitFlags {
-  std::string file;
-  MaskFlags mask;
-  OperationFlags operation;
+  ProblemFlags problem;
   std::string arch;
-  std::string batch;
   Text family;
   Text config;
   Text binary;
@@ -39,23 +36,33 @@ Config choose(const EmitFlags& flags, std::span<const Candidate> candidates) {
          excerpt(flags.family.value_or("")), flags.arch, offered);
 }
 
+// The first takes the name itself, and the others NAME.1.EXTENSION and so on.
+std::filesystem::path binary_path(std::filesystem::path path, std::size_t index) {
+  if (index == 0) return path;
+  return path.replace_extension(fmt::format(".{}{}", index, path.extension().string()));
+}
+
 void emit(const EmitFlags& flags) {
   const Target target = generic_target(flags.arch);
-  const i64 batch = parse_batch("emit", flags.batch);
+  const i64 batch = parse_batch("emit", flags.problem.batch);
   if (flags.binary) check_writable(*flags.binary);
-  const Layer layer = load_layer(flags.file, settings_from(flags.mask, flags.operation));
-  const Problem problem{std::make_shared<Linear>(layer.mask, parameters_on(target, layer.settings)),
-                        batch};
-  const Config config = choose(flags, all_candidates(problem, target));
+  const Problem problem = flags.problem.load().first_problem_on(target, batch);
+  const Config config = choose(flags, required_candidates(problem, target));
   const Plan plan = make_plan(problem, target, config, Binding::baked);
-  if (plan.kernels().empty())
-    refuse("the family {} calls a library, and has no source", config.family);
+  const auto kernels = plan.kernels();
+  if (kernels.empty()) refuse("the family {} calls a library, and has no source", config.family);
 
-  const std::string& source = plan.kernels().front()->source;
-  if (flags.binary)
-    write_file(*flags.binary, compiler_for(target).compile(source, target.arch).code);
-  fmt::print("{0} mask {1}, batch {2}, {3}\n{0} {4}\n{5}", target.is_cpu() ? ";" : "//",
-             layer.mask.hash(), problem.batch, target.arch, config.to_json(), source);
+  for (std::size_t i = 0; flags.binary && i < kernels.size(); ++i) {
+    write_file(binary_path(*flags.binary, i),
+               compiler_for(target).compile(kernels[i]->source, target.arch).code);
+  }
+  const std::string_view comment = target.is_cpu() ? ";" : "//";
+  fmt::print("{0} mask {1}, batch {2}, {3}\n{0} {4}\n", comment, Key::of(problem, target).mask_hash,
+             batch, target.arch, config.to_json());
+  for (std::size_t i = 0; i < kernels.size(); ++i) {
+    if (kernels.size() > 1) fmt::print("{} kernel {} of {}\n", comment, i + 1, kernels.size());
+    fmt::print("{}", kernels[i]->source);
+  }
 }
 
 }  // namespace
@@ -63,11 +70,8 @@ void emit(const EmitFlags& flags) {
 void add_emit_command(const Command& root) {
   const Command command = root.command("emit", "Print the source of the best guess; needs no GPU");
   auto& flags = command.on_run<EmitFlags>(emit);
-  command.required("file", "FILE", flags.file, "A mask or weight file");
+  flags.problem.add_to(command, {"passes", "compact", "layouts"});
   command.required("--arch", "ARCH", flags.arch, "Such as sm_80, sm_90a or x86-64-v3");
-  command.required("--batch", "M", flags.batch, "The batch to plan for");
-  flags.mask.add_to(command);
-  flags.operation.add_to(command);
   command.option("--family", "NAME", flags.family, "Take the best guess of this kernel family");
   command.option("--config", "JSON", flags.config, "Take this config, as 'db show' prints it");
   command.option("--cubin,--object", "FILE", flags.binary,

@@ -1,21 +1,16 @@
 #include "cache/store.h"
-#include "cli/flags.h"
 #include "cli/layers.h"
 #include "cli/output.h"
-#include "generator/family.h"
+#include "tuner/search.h"
 
 namespace maskforge::cli {
 namespace {
 
 struct ExplainFlags {
-  std::string file;
-  std::string batch;
-  MaskFlags mask;
-  OperationFlags operation;
+  ProblemFlags problem;
   DatabaseFlag database;
   Text device;
   Text arch;
-  bool compact = false;
   bool json = false;
 };
 
@@ -55,7 +50,7 @@ struct Limit {
 std::vector<Limit> known_limits(const Limits& limits) {
   std::vector<Limit> all{
       {"memory", limits.memory_us, "moving each operand once; fewer stored values would help"},
-      {"l2", limits.l2_us, "fetching X again for other rows; larger blocks would help"},
+      {"l2", limits.l2_us, "fetching inputs again for other rows; larger blocks would help"},
       {"shared", limits.shared_us, "feeding the arithmetic on chip; higher blocks would help"},
       {"arithmetic", limits.arithmetic_us, "the products themselves; a lower density would help"},
       {"latency", limits.latency_us,
@@ -89,17 +84,16 @@ Json describe(const Problem& problem, const Target& target, const Choice& choice
 
 void explain(const ExplainFlags& flags, const Environment& environment) {
   if (flags.arch && flags.device) refuse("give either --arch or --device");
-  const i64 batch = parse_batch("explain", flags.batch);
-  const Layer layer = load_layer(flags.file, settings_from(flags.mask, flags.operation));
+  const i64 batch = parse_batch("explain", flags.problem.batch);
+  const Layer layer = flags.problem.load();
   const auto store = Store::open_to_read(flags.database.parse());
   const Target target = flags.arch ? generic_target(*flags.arch)
                                    : environment.open_device(flags.device.value_or(""))->target();
-  const Problem problem{std::make_shared<Linear>(layer.mask, parameters_on(target, layer.settings)),
-                        batch};
-  const std::vector<Candidate> candidates = all_candidates(problem, target);
+  const Problem problem = layer.first_problem_on(target, batch);
+  const std::vector<Candidate> candidates = required_candidates(problem, target);
   const Choice choice =
       choose(candidates, store ? store->winners(Key::of(problem, target)) : std::vector<Winner>(),
-             flags.compact || layer.settings.compact);
+             layer.settings.compact);
 
   Json result = describe(problem, target, choice);
   const std::vector<Limit> limits = known_limits(choice.candidate->limits);
@@ -125,11 +119,7 @@ void add_explain_command(const Command& root, const Environment& environment) {
       root.command("explain", "Show a layer's kernel, its traffic and what limits it");
   auto& flags = command.on_run<ExplainFlags>(
       [&environment](const ExplainFlags& given) { explain(given, environment); });
-  command.required("file", "FILE", flags.file, "A mask or weight file");
-  command.required("--batch", "M", flags.batch, "The batch");
-  flags.mask.add_to(command);
-  flags.operation.add_to(command);
-  command.flag("--compact", flags.compact, "Leave the dense layout out");
+  flags.problem.add_to(command, {"passes", "layouts"});
   flags.database.add_to(command);
   add_device_flag(command, flags.device);
   command.option("--arch", "ARCH", flags.arch,

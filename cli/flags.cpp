@@ -18,6 +18,12 @@ std::optional<Number> number_in(std::string_view text, Number least, Number most
   return std::nullopt;
 }
 
+std::string flag_of(const Setting& setting) {
+  std::string flag = fmt::format("--{}", setting.key);
+  std::ranges::replace(flag, '_', '-');
+  return flag;
+}
+
 }  // namespace
 
 i64 parse_integer(std::string_view flag, std::string_view text, i64 least, i64 most) {
@@ -80,64 +86,66 @@ LoadOptions MaskFlags::parse() const {
   return {block ? std::optional(parse_shape("--block", *block)) : std::nullopt, grid, transpose};
 }
 
-void OperationFlags::add_to(const Command& command, bool with_switches) {
-  command.option("--op", "NAME", op, "The operation: linear");
+void OperationFlags::add_to(const Command& command, std::initializer_list<std::string_view> omitted,
+                            std::initializer_list<LayerKind> kinds) {
+  constexpr std::array kValues{"", "N", "NAME", "NAME,..."};  // by the form
   command.option(
-      "--dtype", "TYPE", dtype,
+      "--dtype", "TYPE", dtype_,
       all_names<DType>() + "; by default the file's, else bf16 on a GPU and f32 on a CPU");
-  command.option("--activation", "NAME", activation, all_names<Activation>());
-  command.option("--sm-limit", "N", sm_limit, "The most SMs that a persistent kernel may hold");
-  command.option("--threads", "N", threads, "The most on a CPU; by default one for each core");
-  command.flag("--tf32", tf32, "With f32: let tensor cores round X and W to tf32");
-  if (!with_switches) return;
-  command.flag("--bias", bias, "Add a bias before the activation");
-  command.flag("--residual", residual, "Add a residual after the activation");
+  for (std::size_t i = 0; i < flags_.size(); ++i) {
+    const Setting& setting = all_settings()[i];
+    const auto applies = [&](LayerKind kind) { return setting.applies_to(kind); };
+    if (std::ranges::count(omitted, setting.key) > 0 ||
+        (!std::empty(kinds) && std::ranges::none_of(kinds, applies))) {
+      continue;
+    }
+    if (setting.form() == Setting::Form::toggle) {
+      command.flag(flag_of(setting), flags_[i].present, setting.help);
+    } else {
+      command.option(flag_of(setting), kValues.at(static_cast<int>(setting.form())), flags_[i].text,
+                     setting.help);
+    }
+  }
 }
 
-void OperationFlags::add_training_to(const Command& command) {
-  command.flag("--live", live, "For training: all three passes, under any mask of like density");
-  command.flag("--f32-gradient", f32_gradient, "With --live and a 16-bit type: dW is f32");
+bool OperationFlags::given() const {
+  return dtype_ ||
+         std::ranges::any_of(flags_, [](const Flag& flag) { return flag.text || flag.present; });
 }
 
-LinearParameters OperationFlags::parse() const {
-  if (op && *op != Linear::kName)
-    refuse("unknown operation {}; use {}", excerpt(*op), Linear::kName);
-  return {
-      .bias = bias,
-      .activation = parse_name<Activation>(activation.value_or("none")),
-      .residual = residual,
-      .sm_limit = static_cast<int>(parse_integer("--sm-limit", sm_limit.value_or("0"), 0, 65536)),
-      .threads =
-          static_cast<int>(parse_integer("--threads", threads.value_or("0"), 0, kMaxThreads)),
-      .tf32 = tf32,
-      .live = live,
-      .f32_gradient = f32_gradient};
+Text OperationFlags::take_op() {
+  const auto setting = std::ranges::find(all_settings(), "op", &Setting::key);
+  return std::exchange(flags_.at(setting - all_settings().begin()).text, {});
 }
 
-void LayoutFlags::add_to(const Command& command) {
-  command.flag("--compact", compact, "Never hold the weights as a dense matrix");
-  command.option("--layouts", "N", layouts, "How many packed copies a layer may hold: 1 or 2");
-}
-
-LayoutRules LayoutFlags::parse() const {
-  return {compact, static_cast<int>(parse_integer("--layouts", layouts.value_or("1"), 1, 2))};
-}
-
-LayerSettings settings_from(const MaskFlags& mask, const OperationFlags& operation,
-                            const LayoutFlags& layout, const Text& batches) {
-  const LayoutRules rules = layout.parse();
-  LayerSettings settings{.load = mask.parse(),
-                         .parameters = operation.parse(),
-                         .compact = rules.compact,
-                         .layouts = rules.layouts};
-  if (operation.dtype) settings.dtype = parse_name<DType>(*operation.dtype);
-  if (batches) settings.batches = parse_batches(*batches);
+LayerSettings OperationFlags::parse() const {
+  LayerSettings settings;
+  if (dtype_) settings.dtype = parse_name<DType>(*dtype_);
+  for (std::size_t i = 0; i < flags_.size(); ++i) {
+    const Setting& setting = all_settings()[i];
+    const auto& [text, present] = flags_[i];
+    if (present) {
+      setting.set(settings, 1);
+    } else if (text && setting.form() == Setting::Form::count) {
+      setting.set(settings, parse_integer(flag_of(setting), *text, setting.least, setting.most));
+    } else if (text) {
+      const bool several = setting.form() == Setting::Form::names;
+      setting.set(settings, several ? split_list(*text) : std::vector<std::string_view>{*text});
+    }
+  }
   return settings;
 }
 
-LinearParameters parameters_on(const Target& target, LayerSettings settings) {
-  if (!settings.dtype && target.is_cpu()) settings.dtype = DType::f32;
-  return settings.typed_parameters();
+void check_flags_apply(const LayerSettings& settings) {
+  for (const Setting& setting : all_settings()) {
+    if (setting.is_set(settings) && !setting.applies_to(settings.op))
+      setting.reject(flag_of(setting), settings.op);
+  }
+}
+
+LayerSettings settings_on(const Target& target, LayerSettings settings) {
+  if (!settings.dtype) settings.dtype = target.is_cpu() ? DType::f32 : DType::bf16;
+  return settings;
 }
 
 void DatabaseFlag::add_to(const Command& command) {

@@ -5,7 +5,6 @@
 
 #include "cli/command.h"
 #include "problem/manifest.h"
-#include "runtime/layout_choice.h"
 
 namespace maskforge::cli {
 
@@ -31,37 +30,32 @@ struct MaskFlags {
   LoadOptions parse() const;
 };
 
-struct OperationFlags {
-  Text op;
-  Text dtype;
-  Text activation;
-  Text sm_limit;
-  Text threads;
-  bool tf32 = false;
-  bool live = false;
-  bool f32_gradient = false;
-  bool bias = false;
-  bool residual = false;
+// The type, and the settings that manifests have too.
+class OperationFlags {
+ public:
+  // Adds the flags of these kinds of layer, or of all, but for those with the `omitted` keys.
+  void add_to(const Command& command, std::initializer_list<std::string_view> omitted = {},
+              std::initializer_list<LayerKind> kinds = {});
+  bool given() const;
+  // Takes --op away, for a command in which it may also be a filter.
+  Text take_op();
+  LayerSettings parse() const;
 
-  // A command that takes the bias and the residual as files adds those flags itself.
-  void add_to(const Command& command, bool with_switches = true);
-  void add_training_to(const Command& command);
-  LinearParameters parse() const;
+ private:
+  struct Flag {
+    Text text;
+    bool present = false;
+  };
+
+  Text dtype_;
+  std::vector<Flag> flags_ = std::vector<Flag>(all_settings().size());
 };
 
-struct LayoutFlags {
-  bool compact = false;
-  Text layouts;
-
-  void add_to(const Command& command);
-  LayoutRules parse() const;
-};
-
-LayerSettings settings_from(const MaskFlags& mask, const OperationFlags& operation = {},
-                            const LayoutFlags& layout = {}, const Text& batches = {});
+// Refuses a flag that is set, but does not apply to the operation.
+void check_flags_apply(const LayerSettings& settings);
 
 // With the type, which for a bare pattern is the one that suits the target.
-LinearParameters parameters_on(const Target& target, LayerSettings settings);
+LayerSettings settings_on(const Target& target, LayerSettings settings);
 
 struct DatabaseFlag {
   Text path;

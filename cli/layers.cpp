@@ -1,7 +1,10 @@
 #include "cli/layers.h"
 
 #include <algorithm>
+#include <numeric>
 
+#include "maskforge/patterns.h"
+#include "problem/attention.h"
 #include "problem/layer_parts.h"
 #include "problem/matrix_file.h"
 
@@ -34,38 +37,100 @@ std::vector<Selection> select_layers(const Source& source, const LayerSettings& 
   return selected;
 }
 
-// Reads a layer's files, and has `use` called with them.
-template <class Use>
-auto with_parts(const Source& source, const ManifestLayer& layer, Content content, Use use) {
-  const std::string place = fmt::format("{}: layer {}", source.file.string(), layer.name);
-  return naming(place, [&] {
-    const LayerParts parts(layer, content);
-    for (const std::string& note : parts.notes()) print_note(place, note);
-    return use(parts);
-  });
+// Has a layer take the type and the block of one more of its masks. Returns whether its earlier
+// masks had that block too.
+bool adopt(LayerSettings& layer, const LayerSettings& part) {
+  if (layer.op != LayerKind::attention && part.dtype) {  // whose masks hold no weights
+    if (layer.dtype && layer.dtype != part.dtype) {
+      refuse("the masks are {} and {}; choose one with 'dtype'", name_of(*layer.dtype),
+             name_of(*part.dtype));
+    }
+    layer.dtype = part.dtype;
+  }
+  const Shape own = *part.load.block;
+  const Shape before = layer.load.block.value_or(own);
+  layer.load.block = {std::gcd(before.rows, own.rows), std::gcd(before.cols, own.cols)};
+  return before == own;
 }
 
-LoadedLayer load_manifest_layer(const Source& source, const LayerSettings& given, Content content,
-                                BlockFrom block_from) {
-  const std::vector<Selection> selected = select_layers(source, given);
-  ManifestLayer layer = selected.front().layer;
+// One for each shard, or only the `chosen` one. Masks that lie apart are read one at a time.
+std::vector<LoadedLayer> read_shards(const std::string& place, ManifestLayer layer,
+                                     std::optional<i64> chosen, std::optional<Content> content) {
+  if (layer.shape) {
+    const Mask full = patterns::uniform(*layer.shape, *layer.settings.load.block, 1);
+    return {{{layer.name, std::vector(layer.settings.parts(), full), layer.settings}}};
+  }
+  std::vector<LoadedLayer> shards(chosen ? 1 : layer.shards);
+  LayerSettings found = layer.settings;
+  bool alike = true;
+  const std::vector<LayerPart> all = layer.parts;
+  for (std::size_t i = 0; i < (layer.apart ? all.size() : 1); ++i) {
+    if (layer.apart) layer.parts = {all[i]};
+    const LayerParts parts(layer, content.value_or(Content::pattern));
+    for (const std::string& note : parts.notes()) print_note(place, note);
+    alike &= adopt(found, parts.settings());
+    const std::vector<Mask> masks = parts.masks();
+    for (i64 shard = 0; shard < std::ssize(shards); ++shard) {
+      shards[shard].masks.push_back(masks[chosen.value_or(shard)]);
+      if (content) shards[shard].matrices.push_back(parts.entries(chosen.value_or(shard)));
+    }
+  }
+  if (!alike) {
+    print_note(place, "the masks share blocks of " + to_string(*found.load.block));
+    layer.parts = all;
+    layer.settings = found;
+    return read_shards(place, std::move(layer), chosen, content);
+  }
+  for (i64 shard = 0; shard < std::ssize(shards); ++shard) {
+    shards[shard].name = layer.shard_name(chosen.value_or(shard));
+    shards[shard].settings = found;
+    if (shards.size() > 1) shards[shard].shard = {layer.name, shard};
+  }
+  return shards;
+}
+
+std::vector<LoadedLayer> read_selection(const Source& source, const Selection& selection,
+                                        std::optional<Content> content) {
+  const std::string place = fmt::format("{}: layer {}", source.file.string(), selection.layer.name);
+  return naming(place,
+                [&] { return read_shards(place, selection.layer, selection.shard, content); });
+}
+
+Selection select_one(const Source& source, const LayerSettings& settings) {
+  std::vector<Selection> selected = select_layers(source, settings);
+  const ManifestLayer& layer = selected.front().layer;
   if (selected.size() > 1 || (layer.shards > 1 && !selected.front().shard)) {
     refuse("{0} holds several layers or shards; name one, such as {0}:{1}",
            printable(source.file.string()), printable(layer.shard_name(0)));
   }
-  LoadOptions& load = layer.settings.load;
-  if (block_from == BlockFrom::flag && given.load.block && given.load.block != load.block) {
-    if (load.grid) {
-      refuse("{}: the layer {} is a grid of blocks of {}, which --block cannot change",
-             printable(source.file.string()), excerpt(layer.name), to_string(*load.block));
-    }
-    load.block = given.load.block;
+  return std::move(selected.front());
+}
+
+std::string name_of_file(const fs::path& path) {
+  return Source(path).name.value_or(matrix_stem(path));
+}
+
+// The layer that a manifest with the same files and settings would have.
+ManifestLayer layer_from(const LayerFlags& flags, const LayerSettings& settings) {
+  ManifestLayer layer{.settings = settings, .apart = true};
+  if (flags.shape) {
+    if (!flags.paths.empty()) refuse("give either paths or --shape");
+    if (!settings.load.block) refuse("--shape needs --block");
+    layer.shape = parse_shape("--shape", *flags.shape);
+    layer.name = "full " + to_string(*layer.shape);
+    return layer;
   }
-  const i64 shard = selected.front().shard.value_or(0);
-  return with_parts(source, layer, content, [&](const LayerParts& parts) -> LoadedLayer {
-    return {{layer.shard_name(shard), parts.masks()[shard], parts.settings()},
-            parts.entries(shard)};
-  });
+  if (flags.paths.empty()) refuse("name the layer's file, or give its --shape");
+  for (const std::string& path : flags.paths) {
+    std::error_code ignored;
+    if (names_manifest(path) || fs::is_directory(path, ignored)) {
+      refuse("{}: the paths are the masks of one layer here, so each must be FILE or FILE:TENSOR",
+             printable(path));
+    }
+    layer.parts.push_back({path, settings.load.transpose});
+  }
+  layer.name = name_of_file(flags.paths.front());
+  return layer;
 }
 
 }  // namespace
@@ -75,38 +140,106 @@ void print_note(std::string_view subject, std::string_view text) {
 }
 
 LoadedLayer layer_of(const fs::path& path, Matrix matrix, const LayerSettings& settings) {
-  Layer layer{Source(path).name.value_or(matrix_stem(path)),
-              naming_file(path, [&] { return mask_of(matrix, settings.load); }), settings};
+  const Mask mask = naming_file(path, [&] { return mask_of(matrix, settings.load); });
+  LoadedLayer layer{{name_of_file(path), {mask}, settings}};
   if (!settings.dtype) layer.settings.dtype = own_type(matrix, settings.load);
   for (const std::string& note : matrix.traits.notes) print_note(path.native(), note);
   if (!settings.load.block && !matrix.traits.block) {
-    print_note(path.native(), "detected blocks of " + to_string(layer.mask.block()));
+    print_note(path.native(), "detected blocks of " + to_string(mask.block()));
   }
-  return {std::move(layer), std::move(matrix)};
+  layer.matrices.push_back(std::move(matrix));
+  return layer;
 }
 
-LoadedLayer load_layer(const fs::path& path, const LayerSettings& settings, Content content,
-                       BlockFrom block_from) {
+bool names_manifest(const std::string& path) { return is_manifest(Source(path).file); }
+
+LoadedLayer load_matrix(const fs::path& path, const LoadOptions& load, Content content) {
+  if (!names_manifest(path)) return layer_of(path, read_matrix(path, load, content), {load});
   const Source source(path);
-  if (is_manifest(source.file)) return load_manifest_layer(source, settings, content, block_from);
-  return layer_of(path, read_matrix(path, settings.load, content), settings);
+  Selection selection = select_one(source, {load});
+  ManifestLayer& layer = selection.layer;
+  if (layer.shape || (layer.apart && layer.parts.size() > 1)) {
+    refuse("{}: the layer {} is not one matrix from files", printable(source.file.string()),
+           excerpt(layer.name));
+  }
+  if (LoadOptions& own = layer.settings.load; load.block && load.block != own.block) {
+    if (own.grid) {
+      refuse("{}: the layer {} is a grid of blocks of {}, which --block cannot change",
+             printable(source.file.string()), excerpt(layer.name), to_string(*own.block));
+    }
+    own.block = load.block;
+  }
+  return std::move(read_selection(source, selection, content).front());
 }
 
 std::vector<Layer> load_manifest(const fs::path& path, const LayerSettings& settings) {
   const Source source(path);
   std::vector<Layer> layers;
-  for (const Selection& selected : select_layers(source, settings)) {
-    const ManifestLayer& layer = selected.layer;
-    with_parts(source, layer, Content::pattern, [&](const LayerParts& parts) {
-      const std::vector<Mask> masks = parts.masks();
-      for (i64 shard = 0; shard < layer.shards; ++shard) {
-        if (selected.shard.value_or(shard) != shard) continue;
-        layers.push_back({layer.shard_name(shard), masks[shard], parts.settings()});
-        if (layer.shards > 1 && !selected.shard) layers.back().shard = {layer.name, shard};
-      }
-    });
-  }
+  for (const Selection& selection : select_layers(source, settings))
+    std::ranges::move(read_selection(source, selection, {}), std::back_inserter(layers));
   return layers;
+}
+
+std::vector<std::shared_ptr<const Operation>> Layer::operations_on(const Target& target) const {
+  return naming("layer " + name, [&] { return settings_on(target, settings).operations(masks); });
+}
+
+Problem Layer::first_problem_on(const Target& target, i64 batch) const {
+  Problem problem{operations_on(target).front(), batch};
+  check_runs_on(target, *problem.operation, name);
+  return problem;
+}
+
+void check_runs_on(const Target& target, const Operation& operation, const std::string& name) {
+  if (const auto* const attention = dynamic_cast<const Attention*>(&operation))
+    naming("layer " + name, [&] { attention->check_target(target); });
+}
+
+void LayerFlags::add_to(const Command& command, const std::string& paths_help, bool with_shape) {
+  command.option("paths", "PATH", paths, paths_help);
+  if (with_shape)
+    command.option("--shape", "NxK", shape, "In place of paths: a layer with every block stored");
+  mask.add_to(command);
+}
+
+LayerSettings LayerFlags::settings(const Text& batches) const {
+  LayerSettings settings = operation.parse();
+  settings.load = mask.parse();
+  if (batches) settings.batches = parse_batches(*batches);
+  // A manifest's layers may have other operations.
+  if (paths.empty() || !std::ranges::all_of(paths, names_manifest)) check_flags_apply(settings);
+  return settings;
+}
+
+LoadedLayer LayerFlags::load(const LayerSettings& settings, std::optional<Content> content) const {
+  const bool alone = paths.size() == 1 && !shape;
+  if (alone && names_manifest(paths.front())) {
+    const Source source(paths.front());
+    return std::move(read_selection(source, select_one(source, settings), content).front());
+  }
+  if (alone && settings.op == LayerKind::linear) {
+    const fs::path path = paths.front();
+    return layer_of(path, read_matrix(path, settings.load, content.value_or(Content::pattern)),
+                    settings);
+  }
+  const ManifestLayer layer = layer_from(*this, settings);
+  return std::move(read_shards("layer " + layer.name, layer, {}, content).front());
+}
+
+void ProblemFlags::add_to(const Command& command, std::initializer_list<std::string_view> omitted) {
+  layer.add_to(command, "A file or FILE:TENSOR for each of the layer's masks, or MANIFEST:LAYER");
+  command.required("--batch", "M", batch, "The batch; for attention, the sequences");
+  command.option("--pass", "NAME", pass, all_names<LayerPass>() + "; by default the first");
+  layer.operation.add_to(command, omitted);
+}
+
+Layer ProblemFlags::load() const {
+  Layer loaded = layer.load(layer.settings());
+  if (!pass) return loaded;
+  loaded.settings.passes = {parse_name<LayerPass>(*pass)};
+  if (loaded.settings.distinct_passes().size() > 1)
+    refuse("this backward pass is two; use --pass input_gradient or weight_gradient");
+  return loaded;
 }
 
 }  // namespace maskforge::cli

@@ -2,7 +2,7 @@
 // reported on standard error.
 #pragma once
 
-#include "problem/manifest.h"
+#include "cli/flags.h"
 
 namespace maskforge::cli {
 
@@ -13,22 +13,51 @@ struct Shard {
 
 struct Layer {
   std::string name;
-  Mask mask;
+  std::vector<Mask> masks;
   LayerSettings settings;      // with the file's type, unless one was asked for
   std::optional<Shard> shard;  // if all of the layer's shards were loaded
+
+  // What a request for it looks up, one for each pass.
+  std::vector<std::shared_ptr<const Operation>> operations_on(const Target& target) const;
+  Problem first_problem_on(const Target& target, i64 batch) const;
 };
 
 struct LoadedLayer : Layer {
-  Matrix matrix;
+  std::vector<Matrix> matrices;  // for each mask, if they come from files
 };
 
-// Which one counts if both name a block.
-enum class BlockFrom { manifest, flag };
+// The paths and flags that describe layers.
+struct LayerFlags {
+  std::vector<std::string> paths;
+  Text shape;
+  MaskFlags mask;
+  OperationFlags operation;
 
-// `path` is FILE, FILE:TENSOR or MANIFEST:LAYER.
-LoadedLayer load_layer(const std::filesystem::path& path, const LayerSettings& settings,
-                       Content content = Content::pattern,
-                       BlockFrom block_from = BlockFrom::manifest);
+  // Adds all but the operation's flags.
+  void add_to(const Command& command, const std::string& paths_help, bool with_shape = true);
+  LayerSettings settings(const Text& batches = {}) const;
+  // The one layer that they name: MANIFEST:LAYER, or a FILE or FILE:TENSOR for each mask, or a
+  // shape. Only with `content` does it keep the matrices.
+  LoadedLayer load(const LayerSettings& settings, std::optional<Content> content = {}) const;
+};
+
+// For the commands that show one kernel.
+struct ProblemFlags {
+  LayerFlags layer;
+  std::string batch;
+  Text pass;
+
+  void add_to(const Command& command, std::initializer_list<std::string_view> omitted);
+  // With the settings of the one pass.
+  Layer load() const;
+};
+
+// Of one matrix. `path` is FILE, FILE:TENSOR or MANIFEST:LAYER.
+// A block in `load` beats the manifest's.
+LoadedLayer load_matrix(const std::filesystem::path& path, const LoadOptions& load,
+                        Content content);
+
+bool names_manifest(const std::string& path);
 
 // `path` names it in messages.
 LoadedLayer layer_of(const std::filesystem::path& path, Matrix matrix,
@@ -36,6 +65,9 @@ LoadedLayer layer_of(const std::filesystem::path& path, Matrix matrix,
 
 // The shards of all of a manifest's layers, or of the one that MANIFEST:LAYER names.
 std::vector<Layer> load_manifest(const std::filesystem::path& path, const LayerSettings& settings);
+
+// Refuses, before anything is stored, an operation that is known not to run on the target.
+void check_runs_on(const Target& target, const Operation& operation, const std::string& name);
 
 // Says `text` about `subject` on standard error.
 void print_note(std::string_view subject, std::string_view text);

@@ -15,7 +15,7 @@ constexpr const char* kFileHelp = "A mask or weight file, FILE:TENSOR or MANIFES
 // These commands are asked about a block, so --block beats the one in a manifest.
 LoadedLayer load(const std::string& file, const MaskFlags& flags,
                  Content content = Content::pattern) {
-  return load_layer(file, settings_from(flags), content, BlockFrom::flag);
+  return load_matrix(file, flags.parse(), content);
 }
 
 struct InfoFlags {
@@ -57,11 +57,11 @@ void show(const ShowFlags& flags) {
   }
   const Layer layer = load(flags.file, flags.mask);
   if (!flags.output) {
-    fmt::print("{}", draw_text(layer.mask, size));
+    fmt::print("{}", draw_text(layer.masks.front(), size));
   } else if (format == ".png") {
-    write_file(*flags.output, draw_png(layer.mask, size));
+    write_file(*flags.output, draw_png(layer.masks.front(), size));
   } else {
-    write_file(*flags.output, bytes_of(draw_svg(layer.mask, size, layer.name)));
+    write_file(*flags.output, bytes_of(draw_svg(layer.masks.front(), size, layer.name)));
   }
 }
 
@@ -118,11 +118,11 @@ void convert(const ConvertFlags& flags) {
   check_matrix_output(flags.output);
   const bool values = !flags.pattern && !flags.to_grid;
   LoadedLayer layer = load(flags.file, flags.mask, values ? Content::values : Content::pattern);
-  const Mask& mask = layer.mask;
+  const Mask& mask = layer.masks.front();
   if (!values) {
     write_mask(flags.output, mask, flags.to_grid);
   } else {
-    write_values(flags.output, std::move(layer.matrix), mask, layer.settings.load.grid);
+    write_values(flags.output, std::move(layer.matrices.front()), mask, layer.settings.load.grid);
   }
   print_mask(mask, flags.json);
 }
@@ -147,10 +147,11 @@ void prune(const PruneFlags& flags) {
   check_matrix_output(flags.output);
   const LoadedLayer layer = load(flags.file, flags.mask, Content::values);
   const bool grid = layer.settings.load.grid;
-  const Mask pruned =
-      naming(flags.file, [&] { return pruned_mask(layer.matrix, layer.mask, grid, density); });
+  const Mask pruned = naming(flags.file, [&] {
+    return pruned_mask(layer.matrices.front(), layer.masks.front(), grid, density);
+  });
   if (flags.values) {
-    write_values(flags.output, entries_within(layer.matrix, pruned, grid), pruned, grid);
+    write_values(flags.output, entries_within(layer.matrices.front(), pruned, grid), pruned, grid);
   } else {
     write_mask(flags.output, pruned, flags.to_grid);
   }

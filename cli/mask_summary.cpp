@@ -26,7 +26,7 @@ double share(i64 part, i64 whole) {
 // A grid says nothing of what is inside its blocks, so only their multiples are of interest.
 std::vector<Shape> other_blocks(const LoadedLayer& layer) {
   const bool grid = layer.settings.load.grid;
-  const Shape unit = grid ? layer.mask.block() : Shape{1, 1};
+  const Shape unit = grid ? layer.masks.front().block() : Shape{1, 1};
   std::vector<Shape> blocks;
   for (i64 factor = 1; factor <= (grid ? 8 : 128); factor *= 2) {
     if (std::max(unit.rows, unit.cols) * factor > kMaxDimension) break;
@@ -40,10 +40,10 @@ std::vector<Shape> other_blocks(const LoadedLayer& layer) {
 void print_mask(const Mask& mask, bool json) { print_result(describe(mask), json); }
 
 void print_mask_with_fill(const LoadedLayer& layer, bool json) {
-  const Mask& mask = layer.mask;
+  const Mask& mask = layer.masks.front();
   const bool grid = layer.settings.load.grid;
-  const PatternView pattern = grid ? PatternView(mask) : layer.matrix.pattern();
-  const i64 entries = grid ? stored_values(mask) : std::ssize(layer.matrix.columns);
+  const PatternView pattern = grid ? PatternView(mask) : layer.matrices.front().pattern();
+  const i64 entries = grid ? stored_values(mask) : std::ssize(layer.matrices.front().columns);
   Json result = describe(mask);
   result["entries"] = entries;
   result["fill"] = share(entries, cover_of(mask, mask.block()).elements);

@@ -115,7 +115,8 @@ class ModelLoader {
     } else if (is_checkpoint(source.file) && !source.name) {
       add_checkpoint(Checkpoint(path), "");
     } else {
-      model.layers.push_back(load_layer(path, settings_));
+      model.layers.push_back(
+          layer_of(path, read_matrix(path, settings_.load, Content::pattern), settings_));
     }
   }
 
@@ -186,7 +187,7 @@ class ModelLoader {
       if (const auto stored = naming(path, [&] { return StoredLayer::of(checkpoint, entry); })) {
         Layer layer = layer_from(path, stored->to_matrix(Content::pattern));
         layer.name = name;
-        layer.settings.parameters.bias |= has_bias(checkpoint, tensor.name);
+        layer.settings.bias |= has_bias(checkpoint, tensor.name);
         model.layers.push_back(std::move(layer));
       } else if (!is_matrix_shape(tensor.shape)) {
         skip(name, fmt::format("its shape {} is no matrix", shape_text(tensor.shape)));
@@ -219,9 +220,9 @@ class ModelLoader {
       return skip(name, error.what());
     }
     Layer layer = layer_from(path, std::move(matrix));
-    if (layer.mask.density() > max_density_) {
+    if (const Mask& mask = layer.masks.front(); mask.density() > max_density_) {
       return skip(name, fmt::format("it is dense: {:.1f}% of its blocks of {} are stored",
-                                    100 * layer.mask.density(), to_string(layer.mask.block())));
+                                    100 * mask.density(), to_string(mask.block())));
     }
     layer.name = name;
     model.layers.push_back(std::move(layer));

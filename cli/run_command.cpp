@@ -1,12 +1,13 @@
 #include <fmt/format.h>
 
-#include "cli/flags.h"
 #include "cli/layers.h"
 #include "cli/output.h"
+#include "maskforge/quantize.h"
 #include "problem/dtype.h"
 #include "problem/files.h"
 #include "problem/formats/npy.h"
 #include "problem/limits.h"
+#include "problem/matrix_file.h"
 #include "runtime/internal.h"
 
 namespace maskforge {
@@ -27,7 +28,7 @@ namespace cli {
 namespace {
 
 struct RunFlags {
-  std::string weights;
+  LayerFlags layer;
   std::string input;
   std::string output;
   Text bias;
@@ -35,9 +36,6 @@ struct RunFlags {
   Text batches;
   Text on_miss;
   Text miss_file;
-  MaskFlags mask;
-  OperationFlags operation;
-  LayoutFlags layout;
   DatabaseFlag database;
   Text device;
   bool json = false;
@@ -45,7 +43,7 @@ struct RunFlags {
 
 struct Array {
   std::vector<i64> shape;
-  Bytes data;  // in the layer's type
+  Bytes data;  // in the type that was asked for
 };
 
 Bytes narrowed(std::span<const double> values, DType dtype) {
@@ -77,9 +75,9 @@ void check_input(const RunFlags& flags, const Array& x, Shape weights) {
   const bool swapped = !x.shape.empty() && x.shape.back() == weights.rows;
   refuse("{} has the shape ({}), but the weights are {} (outputs x inputs) and take rows of {}{}",
          printable(flags.input), fmt::join(x.shape, ", "), to_string(weights), weights.cols,
-         !swapped               ? ""
-         : flags.mask.transpose ? "; leave out --transpose"
-                                : "; if they are inputs x outputs, add --transpose");
+         !swapped                     ? ""
+         : flags.layer.mask.transpose ? "; leave out --transpose"
+                                      : "; if they are inputs x outputs, add --transpose");
 }
 
 // A manifest says whether its layer has an operand, and a flag names the file.
@@ -87,15 +85,14 @@ void check_operand(std::string_view name, bool needed, const Text& file) {
   if (needed && !file) refuse("the manifest's layer has a {0}; give it with --{0}", name);
 }
 
-Memory upload(const Device& device, const Bytes& data) {
+Memory upload(const Device& device, ByteView data) {
   if (data.empty()) return nullptr;
   Memory memory = device.allocate(std::ssize(data));
   device.copy(memory.get(), data.data(), std::ssize(data));
   return memory;
 }
 
-void write_output(const std::string& path, const std::vector<i64>& shape, const Bytes& y,
-                  DType dtype) {
+void write_output(const std::string& path, const std::vector<i64>& shape, ByteView y, DType dtype) {
   const DType wide = dtype == DType::f64 ? DType::f64 : DType::f32;
   const i64 count = std::ssize(y) / size_of(dtype);
   Bytes data(count * size_of(wide));
@@ -108,79 +105,160 @@ void check_output(const RunFlags& flags, const std::filesystem::path& database) 
   std::error_code ignored;
   const auto output =
       std::filesystem::weakly_canonical(std::filesystem::absolute(flags.output), ignored);
-  for (const std::filesystem::path& kept : {database, std::filesystem::absolute(flags.weights)}) {
-    if (output == std::filesystem::weakly_canonical(kept, ignored)) {
+  std::vector<std::filesystem::path> sources{database};
+  for (const std::string& path : flags.layer.paths) sources.push_back(Source(path).file);
+  for (const std::filesystem::path& kept : sources) {
+    if (output == std::filesystem::weakly_canonical(std::filesystem::absolute(kept), ignored)) {
       refuse("--output would overwrite {}; name another file", printable(kept.string()));
     }
   }
 }
 
+// With the operands that the flags name. A live layer runs as a baked one.
+LayerSettings settings_for(const RunFlags& flags, const LoadedLayer& file, const Target& target) {
+  LayerSettings settings = settings_on(target, file.settings);
+  if (settings.op != LayerKind::linear && settings.op != LayerKind::gated)
+    refuse("run computes linear and gated layers, not {}", name_of(settings.op));
+  if (file.matrices.empty()) refuse("the layer {} has no weights", excerpt(file.name));
+  check_operand("bias", settings.bias, flags.bias);
+  check_operand("residual", settings.residual, flags.residual);
+  settings.bias = flags.bias.has_value();
+  settings.residual = flags.residual.has_value();
+  settings.live = settings.f32_gradient = false;
+  settings.passes.clear();
+  return settings;
+}
+
+LinearOptions options_of(const LayerSettings& settings, const std::string& name) {
+  LinearOptions options{.dtype = settings.dtype.value(),
+                        .batches = settings.batches,
+                        .bias = settings.bias,
+                        .activation = settings.activation,
+                        .residual = settings.residual,
+                        .compact = settings.compact,
+                        .layouts = settings.layouts,
+                        .sm_limit = settings.sm_limit,
+                        .threads = settings.threads,
+                        .tf32 = settings.tf32,
+                        .quantization = settings.quantization,
+                        .zero_points = settings.zero_points,
+                        .fp8_output = settings.fp8_output,
+                        .name = name};
+  if (settings.group > 0) options.group = settings.group;
+  return options;
+}
+
+// A layer's weights and X, as it takes them from the host. Quantizers get f32, so that nothing is
+// rounded twice.
+class HostOperands {
+ public:
+  HostOperands(const RunFlags& flags, const LoadedLayer& file, const LinearOptions& options)
+      : masks_(file.masks),
+        dtype_(options.quantization == Quantization::none ? options.dtype : DType::f32) {
+    const bool is_fp8 = options.quantization == Quantization::fp8;
+    naming("layer " + file.name, [&] {
+      for (std::size_t i = 0; i < masks_.size(); ++i)
+        values_.push_back(
+            block_values(file.matrices[i], masks_[i], file.settings.load.grid, dtype_));
+      if (options.quantization != Quantization::none)
+        quantized_ = quantize(masks_.front(), values_of(0), options);
+    });
+    x = read_array(flags.input, is_fp8 ? DType::f32 : options.dtype);
+    check_input(flags, x, masks_.front().shape());
+    batch = x.shape.size() == 2 ? x.shape.front() : 1;
+    if (!is_fp8) return;
+    Fp8Activations coded = naming_file(flags.input, [&] {
+      return quantize_activations({x.data.data(), DType::f32, {batch, x.shape.back()}});
+    });
+    x.data = std::move(coded.codes);
+    x_scales = std::move(coded.scales);
+  }
+
+  Weights pack(const LinearLayer& layer) const {
+    if (quantized_) return layer.pack(*quantized_);
+    return masks_.size() == 1 ? layer.pack(values_of(0)) : layer.pack(values_of(0), values_of(1));
+  }
+
+  Array x;
+  std::vector<float> x_scales;
+  i64 batch = 0;
+
+ private:
+  Values values_of(std::size_t part) const {
+    const Mask& mask = masks_[part];
+    return {values_[part].data(), dtype_, {mask.blocks(), mask.block().rows, mask.block().cols}};
+  }
+
+  std::vector<Mask> masks_;
+  DType dtype_;
+  std::vector<Bytes> values_;
+  std::optional<QuantizedValues> quantized_;
+};
+
 void run(const RunFlags& flags, const Environment& environment) {
   // Every input is checked before the request, which may record a miss.
-  const LayerSettings given =
-      settings_from(flags.mask, flags.operation, flags.layout, flags.batches);
-  const LibraryOptions library{
+  const LayerSettings given = flags.layer.settings(flags.batches);
+  const LibraryOptions library_options{
       .database = flags.database.parse(),
       .on_miss = parse_name<MissPolicy>(flags.on_miss.value_or("heuristic")),
       .miss_file = flags.miss_file.value_or("")};
-  check_output(flags, library.database);
-  const LoadedLayer file = load_layer(flags.weights, given, Content::values);
-  const Mask& mask = file.mask;
-  const LayerSettings& settings = file.settings;
+  check_output(flags, library_options.database);
+  if (flags.layer.paths.empty()) refuse("name the weights' file; see 'maskforge run --help'");
+  const LoadedLayer file = flags.layer.load(given, Content::values);
   const std::shared_ptr<Device> device = environment.open_device(flags.device.value_or(""));
-  LinearParameters parameters = parameters_on(device->target(), settings);
-  check_operand("bias", parameters.bias, flags.bias);
-  check_operand("residual", parameters.residual, flags.residual);
-  parameters.bias = flags.bias.has_value();
-  parameters.residual = flags.residual.has_value();
-  const DType dtype = parameters.dtype;
-  const Bytes values = naming_file(
-      flags.weights, [&] { return block_values(file.matrix, mask, settings.load.grid, dtype); });
-  const Array x = read_array(flags.input, dtype);
-  check_input(flags, x, mask.shape());
-  const i64 batch = x.shape.size() == 2 ? x.shape.front() : 1;
-  std::vector<i64> y_shape = x.shape;
-  y_shape.back() = mask.shape().rows;
-  const Array bias = read_optional(flags.bias, dtype, {mask.shape().rows});
+  const LayerSettings settings = settings_for(flags, file, device->target());
+  const auto operation = settings.operations(file.masks).front();
+  LinearOptions options = options_of(settings, file.name);
+  const DType dtype = options.dtype;
+  const HostOperands host(flags, file, options);
+  const Shape outputs{host.batch, file.masks.front().shape().rows};
+  std::vector<i64> y_shape = host.x.shape;
+  y_shape.back() = outputs.cols;
+  const Array bias = read_optional(flags.bias, dtype, {outputs.cols});
   const Array residual = read_optional(flags.residual, dtype, y_shape);
 
-  const auto engine = std::make_shared<Engine>(device, library, environment.executable);
-  std::vector<i64> batches = settings.batches;
-  if (batches.empty()) batches = engine->tuned_batches(std::make_shared<Linear>(mask, parameters));
-  if (batches.empty()) batches = {std::clamp<i64>(batch, 1, kMaxTuningBatch)};
-  const LinearLayer layer =
-      Internal::library(engine).linear(mask, {.dtype = dtype,
-                                              .batches = batches,
-                                              .bias = parameters.bias,
-                                              .activation = parameters.activation,
-                                              .residual = parameters.residual,
-                                              .compact = settings.compact,
-                                              .layouts = settings.layouts,
-                                              .sm_limit = parameters.sm_limit,
-                                              .threads = parameters.threads,
-                                              .tf32 = parameters.tf32,
-                                              .name = file.name});
-  const Weights weights =
-      layer.pack({values.data(), dtype, {mask.blocks(), mask.block().rows, mask.block().cols}});
-  const std::array inputs{upload(*device, x.data), upload(*device, bias.data),
-                          upload(*device, residual.data)};
-  Bytes y(batch * mask.shape().rows * size_of(dtype));
+  const auto engine = std::make_shared<Engine>(device, library_options, environment.executable);
+  if (options.batches.empty()) options.batches = engine->tuned_batches(operation);
+  if (options.batches.empty()) options.batches = {std::clamp<i64>(host.batch, 1, kMaxTuningBatch)};
+  const Library library = Internal::library(engine);
+  const LinearLayer layer = settings.op == LayerKind::gated
+                                ? library.gated_linear(file.masks[0], file.masks[1], options)
+                                : library.linear(file.masks[0], options);
+  const Weights weights = host.pack(layer);
+  const std::array inputs{upload(*device, host.x.data), upload(*device, bias.data),
+                          upload(*device, residual.data), upload(*device, bytes_of(host.x_scales))};
+  Bytes y(outputs.rows * outputs.cols * (options.fp8_output ? 1 : size_of(dtype)));
+  std::vector<float> y_scales(
+      options.fp8_output ? outputs.rows * ceil_div(outputs.cols, Linear::kFp8Group) : 0);
   const Memory output = device->allocate(std::ssize(y));
+  const Memory output_scales = upload(*device, bytes_of(y_scales));
   const Workspace workspace = layer.make_workspace();
-  layer.run({inputs[0].get(), weights, inputs[1].get(), inputs[2].get(), output.get(), batch},
+  layer.run({.x = inputs[0].get(),
+             .weights = weights,
+             .bias = inputs[1].get(),
+             .residual = inputs[2].get(),
+             .y = output.get(),
+             .batch = host.batch,
+             .x_scales = static_cast<const float*>(inputs[3].get()),
+             .y_scales = static_cast<float*>(output_scales.get())},
             workspace);
   device->synchronize();
   device->copy(y.data(), output.get(), std::ssize(y));
-  write_output(flags.output, y_shape, y, dtype);
+  if (y_scales.empty()) {
+    write_output(flags.output, y_shape, y, dtype);
+  } else {
+    device->copy(y_scales.data(), output_scales.get(), std::ssize(bytes_of(y_scales)));
+    write_output(flags.output, y_shape, bytes_of(dequantize({outputs, y, y_scales})), DType::f32);
+  }
 
   const auto& kernels = layer.kernels();
-  const KernelInfo& used = *std::ranges::lower_bound(kernels, std::min(batch, kernels.back().batch),
-                                                     {}, &KernelInfo::batch);
+  const KernelInfo& used = *std::ranges::lower_bound(
+      kernels, std::min(host.batch, kernels.back().batch), {}, &KernelInfo::batch);
   if (!used.miss.empty()) fmt::print(stderr, "{}\n", used.miss);
   print_result({{"output", flags.output},
                 {"shape", y_shape},
                 {"dtype", name_of(dtype)},
-                {"mask_hash", mask.hash()},
+                {"mask_hash", Key::hash_of(file.masks)},
                 {"batch", used.batch},
                 {"family", used.family},
                 {"layout", used.layout},
@@ -194,8 +272,9 @@ void add_run_command(const Command& root, const Environment& environment) {
   const Command command = root.command("run", "Compute one product through the runtime");
   auto& flags =
       command.on_run<RunFlags>([&environment](const RunFlags& given) { run(given, environment); });
-  command.required("weights", "FILE", flags.weights,
-                   "The weights W, outputs x inputs; also FILE:TENSOR or MANIFEST:LAYER");
+  flags.layer.add_to(
+      command, "The weights W, outputs x inputs, or G and U; also FILE:TENSOR or MANIFEST:LAYER",
+      false);
   command.required("--input", "X.npy", flags.input, "Batch x inputs");
   command.required("-o,--output", "Y.npy", flags.output, "Written as f32, or as f64 for f64");
   command.option("--bias", "B.npy", flags.bias, "Added before the activation");
@@ -205,9 +284,8 @@ void add_run_command(const Command& root, const Environment& environment) {
   command.option("--on-miss", "POLICY", flags.on_miss,
                  all_names<MissPolicy>() + "; heuristic by default");
   command.option("--miss-file", "FILE", flags.miss_file, "Also append misses to this .jsonl file");
-  flags.mask.add_to(command);
-  flags.operation.add_to(command, false);
-  flags.layout.add_to(command);
+  flags.layer.operation.add_to(command, {"bias", "residual", "live", "f32_gradient", "passes"},
+                               {LayerKind::linear, LayerKind::gated});
   flags.database.add_to(command);
   add_device_flag(command, flags.device);
   add_json_flag(command, flags.json);

@@ -1,7 +1,5 @@
 #include "cli/shard_balance.h"
 
-#include "problem/training.h"
-
 namespace maskforge::cli {
 
 std::vector<ShardBalance> shard_balances(const Model& model,
@@ -9,14 +7,15 @@ std::vector<ShardBalance> shard_balances(const Model& model,
   std::vector<ShardBalance> balances;
   for (const Layer& layer : model.layers) {
     const std::vector<i64>& batches = layer.settings.batches;
-    const std::size_t jobs = batches.size() * operation_count(layer.settings.parameters);
+    const std::size_t jobs = batches.size() * layer.settings.distinct_passes().size();
     if (layer.shard) {
       if (layer.shard->index == 0) {
         for (const i64 batch : batches) balances.push_back({layer.shard->whole, batch});
       }
       const auto own = std::span(balances).last(batches.size());
       for (std::size_t i = 0; i < own.size(); ++i) {
-        own[i].blocks.push_back(layer.mask.blocks());
+        own[i].blocks.push_back(0);
+        for (const Mask& mask : layer.masks) own[i].blocks.back() += mask.blocks();
         own[i].times_us.push_back(0);
         for (std::size_t job = i; job < jobs; job += batches.size())
           own[i].times_us.back() += chosen[job]->time_us.value_or(0);

@@ -27,8 +27,8 @@ struct TuneFlags {
 };
 
 void check_combination(const TuneFlags& flags) {
-  if (flags.inputs.paths.empty() && !flags.stale)
-    refuse("paths is required, unless --stale is given; see 'maskforge tune --help'");
+  if (!flags.inputs.names_any() && !flags.stale)
+    refuse("paths is required, unless --shape or --stale is given; see 'maskforge tune --help'");
   if ((flags.arch || flags.processors) && !flags.no_measure)
     refuse("--arch and --processors describe a device that is not present; add --no-measure");
   if (flags.miss_file && !flags.check) refuse("--miss-file takes what --check finds; add that");
@@ -83,12 +83,14 @@ class TuneCommand {
         stored_(Store::open_to_read(database_)),
         campaigns_(plan_campaigns(flags, environment)) {
     options_.renew = flags.stale;
-    if (flags.inputs.paths.empty()) {
+    if (!flags.inputs.names_any()) {
       ask_for_stale();
       return;
     }
     for (Campaign& campaign : campaigns_) {
       campaign.requests = inputs_.requests_on(campaign.target);
+      for (const Request& request : campaign.requests)
+        check_runs_on(campaign.target, *request.operation, request.name);
       slice_.narrow(campaign.requests, campaign.target);
     }
     note_strangers(inputs_.misses, campaigns_);
@@ -240,9 +242,10 @@ void add_tune_command(const Command& root, const Environment& environment) {
     check_combination(given);
     TuneCommand(given, environment).run();
   });
-  flags.inputs.add_to(command,
-                      "Mask or weight files, checkpoints, folders of them, JSON manifests, or "
-                      ".jsonl files of misses");
+  flags.inputs.add_to(
+      command,
+      "Mask or weight files, checkpoints, folders of them, JSON manifests, or "
+      ".jsonl files of misses. With another --op than linear, files are the masks of one layer");
   flags.database.add_to(command);
   flags.devices.add_to(command);
   flags.search.add_to(command, "Cut the searches short to end in about this time");

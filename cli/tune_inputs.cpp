@@ -1,7 +1,6 @@
 #include "cli/tune_inputs.h"
 
 #include "problem/matrix_file.h"
-#include "problem/training.h"
 
 namespace maskforge::cli {
 namespace {
@@ -40,7 +39,7 @@ std::vector<Request> Inputs::requests_on(const Target& target) const {
   std::vector<Request> requests;
   for (const Layer& layer : model.layers) {
     const LayerSettings& settings = layer.settings;
-    for (const auto& operation : operations_to_tune(layer.mask, parameters_on(target, settings))) {
+    for (const auto& operation : layer.operations_on(target)) {
       requests.push_back(
           {operation, settings.batches, {settings.compact, settings.layouts}, layer.name});
     }
@@ -50,37 +49,36 @@ std::vector<Request> Inputs::requests_on(const Target& target) const {
 }
 
 void InputFlags::add_to(const Command& command, const std::string& paths_help) {
-  command.option("paths", "PATH", paths, paths_help);
+  layers.add_to(command, paths_help);
   command.option("--batch", "M,M,...", batches, "The layers' batches, unless a manifest has them");
   command.option("--max-density", "D", max_density,
                  "Skip a checkpoint's matrices that are denser; 0.9 by default");
-  mask.add_to(command);
-  operation.add_to(command);
-  operation.add_training_to(command);
-  layout.add_to(command);
+  layers.operation.add_to(command);
 }
 
 Inputs InputFlags::load(Batches need) const {
-  const LayerSettings settings = settings_from(mask, operation, layout, batches);
+  const LayerSettings settings = layers.settings(batches);
   const double densest = parse_real("--max-density", max_density.value_or("0.9"), 0, 1);
-  std::vector<std::string> model_paths = paths;
-  std::erase_if(model_paths, is_miss_file);
-  const bool described = mask.block || mask.transpose || operation.dtype || operation.activation ||
-                         operation.bias || operation.residual || operation.tf32 ||
-                         operation.sm_limit || operation.threads || operation.live ||
+  LayerFlags model = layers;
+  std::erase_if(model.paths, is_miss_file);
+  const bool described = model.mask.block || model.mask.transpose || model.operation.given() ||
                          (batches && need == Batches::required);
-  if (model_paths.empty() && described) {
+  if (model.paths.empty() && !model.shape && described) {
     refuse("flags such as --block, --dtype and --batch describe a model, but no path names one");
   }
-  const auto in_manifest = [](const std::string& path) { return is_manifest(Source(path).file); };
-  if (need == Batches::required && !batches && !std::ranges::all_of(model_paths, in_manifest)) {
+  const bool in_manifests = !model.shape && std::ranges::all_of(model.paths, names_manifest);
+  if (need == Batches::required && !batches && !in_manifests) {
     refuse("--batch is required; see 'maskforge tune --help'");
   }
   Inputs inputs;
-  for (const std::string& path : paths) {
+  for (const std::string& path : layers.paths) {
     if (is_miss_file(path)) std::ranges::move(load_misses(path), std::back_inserter(inputs.misses));
   }
-  if (!model_paths.empty()) inputs.model = load_model(model_paths, settings, densest);
+  if (model.shape || (settings.op != LayerKind::linear && !in_manifests)) {
+    inputs.model.layers.push_back(model.load(settings));
+  } else if (!model.paths.empty()) {
+    inputs.model = load_model(model.paths, settings, densest);
+  }
   for (const Layer& layer : inputs.model.layers) {
     if (need == Batches::required && layer.settings.batches.empty()) {
       refuse("the layer {} has no 'batches'; add them, or give --batch", excerpt(layer.name));

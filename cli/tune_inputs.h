@@ -16,13 +16,11 @@ struct Inputs {
 };
 
 struct InputFlags {
-  std::vector<std::string> paths;
+  LayerFlags layers;
   Text batches;
   Text max_density;
-  MaskFlags mask;
-  OperationFlags operation;
-  LayoutFlags layout;
 
+  bool names_any() const { return !layers.paths.empty() || layers.shape; }
   void add_to(const Command& command, const std::string& paths_help);
 
   enum class Batches { required, optional };

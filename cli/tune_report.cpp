@@ -136,10 +136,11 @@ void print_as_table(const TuneReport& report, const Campaign& campaign) {
   int dense_wins = 0;
   for (std::size_t i = 0; i < jobs.size(); ++i) {
     const TuneResult& result = campaign.summary.results[i];
-    const Mask mask = jobs[i].problem.operation->masks().front();
+    const std::vector<Mask> masks = jobs[i].problem.operation->masks();
+    const std::string count = masks.size() > 1 ? fmt::format("{} of ", masks.size()) : "";
     const std::optional<double> dense_us = dense_time(result.winners);
-    rows.push_back({label_of(jobs[i]), to_string(mask.shape()), to_string(mask.block()),
-                    fmt::format("{:.1f}%", 100 * mask.density()),
+    rows.push_back({label_of(jobs[i]), count + to_string(masks[0].shape()),
+                    to_string(masks[0].block()), fmt::format("{:.1f}%", 100 * mean_density(masks)),
                     std::to_string(jobs[i].problem.batch), chosen[i]->family, chosen[i]->layout,
                     format_time(chosen[i]->time_us), format_time(dense_us),
                     dense_family(result.winners), format_speedup(chosen[i]->time_us, dense_us),
@@ -170,6 +171,12 @@ std::vector<TuneJob> Campaign::jobs() const {
       all.push_back({request.name, {request.operation, batch}});
   }
   return all;
+}
+
+double mean_density(std::span<const Mask> masks) {
+  double sum = 0;
+  for (const Mask& mask : masks) sum += mask.density();
+  return sum / static_cast<double>(masks.size());
 }
 
 std::optional<double> dense_time(std::span<const Winner> winners) {

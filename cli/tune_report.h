@@ -38,6 +38,8 @@ struct CheckedJob {
 void print_check(const std::filesystem::path& database, std::span<const CheckedJob> jobs,
                  bool json);
 
+double mean_density(std::span<const Mask> masks);
+
 // The time of the dense layout's winner.
 std::optional<double> dense_time(std::span<const Winner> winners);
 

@@ -55,7 +55,8 @@ std::string label_of(const TuneJob& job) {
   const Operation& operation = *job.problem.operation;
   const std::string name =
       job.name.empty() ? "mask " + Key::hash_of(operation.masks()).substr(0, 8) : job.name;
-  return operation.is_live() ? fmt::format("{} ({})", name, operation.name()) : name;
+  const bool is_plain = !operation.is_live() && operation.name() == Linear::kName;
+  return is_plain ? name : fmt::format("{} ({})", name, operation.name());
 }
 
 std::function<void(const TuneJob&, const TuneResult&)> progress_printer(std::size_t jobs) {

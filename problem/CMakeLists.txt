@@ -34,6 +34,7 @@ maskforge_add_part(problem
   formats/zip.cpp
   hash.cpp
   layer_parts.cpp
+  layer_settings.cpp
   layout.cpp
   limits.cpp
   linear.cpp

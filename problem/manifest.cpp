@@ -10,7 +10,6 @@
 #include "problem/formats/json.h"
 #include "problem/limits.h"
 #include "problem/matrix_file.h"
-#include "problem/target.h"
 
 namespace maskforge {
 namespace fs = std::filesystem;
@@ -18,16 +17,17 @@ namespace {
 
 using Kind = JsonValue::Kind;
 
-constexpr std::string_view kSettingKeys =
-    "block, grid, transpose, op, dtype, bias, activation, residual, sm_limit, threads, tf32, live, "
-    "f32_gradient, "
-    "compact, layouts, batches";
+std::string setting_keys() {
+  std::string keys = "block, grid, transpose, dtype, batches";
+  for (const Setting& setting : all_settings()) keys += fmt::format(", {}", setting.key);
+  return keys;
+}
 
 [[noreturn]] void reject_key(const JsonValue& member, std::string_view known) {
   refuse("unknown key {}; use {}", excerpt(member.key()), known);
 }
 
-Shape parse_block(const JsonValue& value) {
+Shape parse_shape(const JsonValue& value) {
   if (value.kind() == Kind::integer) {
     const i64 side = value.integer(1, kMaxDimension);
     return {side, side};
@@ -50,43 +50,39 @@ std::vector<i64> parse_batches(const JsonValue& value) {
   return buckets(batches);
 }
 
+void set_from(const JsonValue& value, const Setting& setting, LayerSettings& settings) {
+  std::vector<std::string_view> names;
+  switch (setting.form()) {
+    case Setting::Form::toggle:
+      return setting.set(settings, value.boolean() ? 1 : 0);
+    case Setting::Form::count:
+      return setting.set(settings, value.integer(setting.least, setting.most));
+    case Setting::Form::name:
+      names.emplace_back(value.string());
+      break;
+    case Setting::Form::names:
+      for (const JsonValue& item : value.items()) names.emplace_back(item.string());
+  }
+  setting.set(settings, names);
+}
+
 // Returns whether the member is a setting.
 bool apply_setting(const JsonValue& value, LayerSettings& settings) {
   const std::string& key = value.key();
   if (key == "block") {
-    settings.load.block = parse_block(value);
+    settings.load.block = parse_shape(value);
   } else if (key == "grid") {
     settings.load.grid = value.boolean();
   } else if (key == "transpose") {
     settings.load.transpose = value.boolean();
-  } else if (key == "op") {
-    if (value.string() != Linear::kName) value.reject(excerpt(Linear::kName));
   } else if (key == "dtype") {
     settings.dtype = parse_name<DType>(value.string());
-  } else if (key == "bias") {
-    settings.parameters.bias = value.boolean();
-  } else if (key == "activation") {
-    settings.parameters.activation = parse_name<Activation>(value.string());
-  } else if (key == "residual") {
-    settings.parameters.residual = value.boolean();
-  } else if (key == "sm_limit") {
-    settings.parameters.sm_limit = static_cast<int>(value.integer(0, 65536));
-  } else if (key == "threads") {
-    settings.parameters.threads = static_cast<int>(value.integer(0, kMaxThreads));
-  } else if (key == "live") {
-    settings.parameters.live = value.boolean();
-  } else if (key == "f32_gradient") {
-    settings.parameters.f32_gradient = value.boolean();
-  } else if (key == "tf32") {
-    settings.parameters.tf32 = value.boolean();
-  } else if (key == "compact") {
-    settings.compact = value.boolean();
-  } else if (key == "layouts") {
-    settings.layouts = static_cast<int>(value.integer(1, 2));
   } else if (key == "batches") {
     settings.batches = parse_batches(value);
   } else {
-    return false;
+    const auto setting = std::ranges::find(all_settings(), key, &Setting::key);
+    if (setting == all_settings().end()) return false;
+    set_from(value, *setting, settings);
   }
   return true;
 }
@@ -121,6 +117,42 @@ void check_pairing(const JsonValue& layer, std::string_view key, std::string_vie
     refuse("'{}' needs '{}'", key, needed);
 }
 
+// A layer passes over the defaults that are for other operations.
+void drop_foreign_settings(const JsonValue& layer, LayerSettings& settings) {
+  for (const Setting& setting : all_settings()) {
+    if (setting.applies_to(settings.op) || !setting.is_set(settings)) continue;
+    if (layer.find(setting.key) != nullptr) setting.reject(excerpt(setting.key), settings.op);
+    setting.reset(settings);
+  }
+}
+
+void check_all_used(const LayerSettings& defaults, std::span<const ManifestLayer> layers) {
+  for (const Setting& setting : all_settings()) {
+    const auto uses = [&](const ManifestLayer& each) {
+      return setting.applies_to(each.settings.op);
+    };
+    if (setting.is_set(defaults) && std::ranges::none_of(layers, uses)) {
+      setting.reject(fmt::format("the default or flag '{}'", setting.key),
+                     layers.front().settings.op);
+    }
+  }
+}
+
+void check_source(const JsonValue& layer, const LayerSettings& settings) {
+  const auto given = [&](std::string_view key) { return layer.find(key) != nullptr; };
+  if (std::ranges::count_if(std::array{"file", "concat", "masks", "shape"}, given) != 1)
+    refuse("give one of 'file', 'concat', 'masks' and 'shape'");
+  check_pairing(layer, "rows", "file");
+  check_pairing(layer, "cols", "file");
+  check_pairing(layer, "concat_axis", "concat");
+  for (const char* key : {"concat", "masks", "shape"}) check_pairing(layer, key, "name");
+  check_pairing(layer, "shard_axis", "shards");
+  if (settings.load.grid && !settings.load.block) refuse("'grid' needs 'block'");
+  if (given("shape") && !settings.load.block) refuse("'shape' needs 'block'");
+  if (given("shards") && (given("shape") || settings.op == LayerKind::attention))
+    refuse("'shards' cuts weights from files; give this layer the size of one shard instead");
+}
+
 ManifestLayer parse_layer(const JsonValue& value, const fs::path& folder,
                           const LayerSettings& defaults) {
   ManifestLayer layer{.settings = defaults};
@@ -134,32 +166,29 @@ ManifestLayer parse_layer(const JsonValue& value, const fs::path& folder,
     } else if (key == "shard_axis" || key == "concat_axis") {
       (key == "shard_axis" ? layer.shard_axis : layer.concat_axis) =
           parse_name<Axis>(member.string());
-    } else if (key != "concat" && !apply_to_part(member, whole) &&
+    } else if (key == "shape") {
+      layer.shape = parse_shape(member);
+    } else if (key != "concat" && key != "masks" && !apply_to_part(member, whole) &&
                !apply_setting(member, layer.settings)) {
       reject_key(member,
-                 fmt::format("name, file, rows, cols, concat, concat_axis, shards, shard_axis, {}",
-                             kSettingKeys));
+                 fmt::format("name, file, rows, cols, concat, concat_axis, masks, shape, shards, "
+                             "shard_axis, {}",
+                             setting_keys()));
     }
   }
-  const JsonValue* const concat = value.find("concat");
-  if ((concat == nullptr) == (value.find("file") == nullptr))
-    refuse("give either 'file' or 'concat'");
-  check_pairing(value, "rows", "file");
-  check_pairing(value, "cols", "file");
-  check_pairing(value, "concat_axis", "concat");
-  check_pairing(value, "concat", "name");
-  check_pairing(value, "shard_axis", "shards");
-  if (layer.settings.load.grid && !layer.settings.load.block) refuse("'grid' needs 'block'");
+  check_source(value, layer.settings);
+  drop_foreign_settings(value, layer.settings);
 
   whole.transpose = layer.settings.load.transpose;
-  if (concat == nullptr) {
-    layer.parts = {whole};
-  } else {
-    for (const JsonValue& part : concat->items())
+  layer.apart = value.find("masks") != nullptr;
+  if (const JsonValue* const list = value.find(layer.apart ? "masks" : "concat")) {
+    for (const JsonValue& part : list->items())
       layer.parts.push_back(parse_part(part, whole.transpose));
-    if (layer.parts.empty()) concat->reject("one part or more");
+    if (layer.parts.empty()) list->reject("one part or more");
+  } else if (!layer.shape) {
+    layer.parts = {whole};
   }
-  if (layer.name.empty()) {
+  if (layer.name.empty() && !layer.shape) {
     const std::string& file = layer.parts.front().file.native();
     const std::size_t colon = file.find(':');
     layer.name = colon == std::string::npos ? matrix_stem(file) : file.substr(colon + 1);
@@ -188,12 +217,6 @@ void check_no_shard_name(std::string_view name, const std::vector<ManifestLayer>
 
 }  // namespace
 
-LinearParameters LayerSettings::typed_parameters() const {
-  LinearParameters typed = parameters;
-  typed.dtype = dtype.value_or(LinearParameters().dtype);
-  return typed;
-}
-
 std::string ManifestLayer::shard_name(i64 shard) const {
   return shards == 1 ? name : fmt::format("{}/{}", name, shard);
 }
@@ -211,7 +234,7 @@ std::vector<ManifestLayer> parse_manifest(std::string_view json, const fs::path&
     if (member.key() != "defaults") reject_key(member, "defaults, layers");
     for (const JsonValue& setting : member.members()) {
       naming("defaults", [&] {
-        if (!apply_setting(setting, defaults)) reject_key(setting, kSettingKeys);
+        if (!apply_setting(setting, defaults)) reject_key(setting, setting_keys());
       });
     }
   }
@@ -227,6 +250,7 @@ std::vector<ManifestLayer> parse_manifest(std::string_view json, const fs::path&
     });
   }
   if (layers.empty()) refuse("the manifest has no layers");
+  check_all_used(defaults, layers);
   for (std::size_t i = 0; i < layers.size(); ++i) {
     naming(fmt::format("layers[{}]", i),
            [&] { check_no_shard_name(layers[i].name, layers, places); });

@@ -2,23 +2,10 @@
 #pragma once
 
 #include "maskforge/sparse_matrix.h"
-#include "problem/linear.h"
+#include "problem/layer_settings.h"
 #include "problem/matrix.h"
 
 namespace maskforge {
-
-// All that a request can say, and how its file is read.
-struct LayerSettings {
-  LoadOptions load;
-  std::optional<DType> dtype;   // by default the file's
-  LinearParameters parameters;  // but for the type
-  bool compact = false;
-  int layouts = 1;
-  std::vector<i64> batches;
-
-  // With the type, which for a bare pattern is the default one.
-  LinearParameters typed_parameters() const;
-};
 
 struct LayerPart {
   std::filesystem::path file;
@@ -32,6 +19,8 @@ struct ManifestLayer {
   std::string name;
   LayerSettings settings;
   std::vector<LayerPart> parts;
+  bool apart = false;          // each part is a mask of its own, and none is concatenated
+  std::optional<Shape> shape;  // without parts: every block is stored
   Axis concat_axis = Axis::rows;
   i64 shards = 1;
   Axis shard_axis = Axis::rows;

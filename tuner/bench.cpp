@@ -5,6 +5,7 @@ namespace {
 
 constexpr i64 kColdBytes = i64{128} << 20;
 constexpr i64 kMaxSets = 256;
+constexpr i64 kMaxSetsBytes = i64{4} << 30;
 constexpr i64 kMinLaunches = 12;
 
 constexpr i64 kGuardBytes = 4096;
@@ -16,6 +17,14 @@ i64 pitch_for(i64 bytes) { return round_up(bytes, 256) + 2 * kGuardBytes; }
 i64 sets_for(double bytes) {
   if (bytes > 2 * kColdBytes) return 1;
   return std::min(kMaxSets, 1 + ceil_div(kColdBytes, std::max<i64>(1, static_cast<i64>(bytes))));
+}
+
+// A sparse product may touch little of its operands, such as of a long cache of keys.
+i64 sets_that_fit(const TestCase& test) {
+  i64 bytes = 1;
+  for (const TestInput& input : test.inputs) bytes += input.bytes;
+  for (const TestOutput& output : test.outputs) bytes += output.bytes();
+  return std::max<i64>(1, kMaxSetsBytes / bytes);
 }
 
 // Repeats the first `period` bytes until there are `bytes`.
@@ -38,7 +47,9 @@ std::uint8_t* Bench::Copies::at(i64 set) const {
 Bench::Bench(const Device& device, const Problem& problem)
     : device_(device),
       test_(problem.operation->test_case(problem.batch)),
-      sets_(device.target().is_cpu() ? 1 : sets_for(problem.operation->bytes(problem.batch))) {
+      sets_(device.target().is_cpu() ? 1
+                                     : std::min(sets_for(problem.operation->bytes(problem.batch)),
+                                                sets_that_fit(test_))) {
   for (const TestInput& input : test_.inputs) inputs_.push_back(upload(input, sets_));
   for (const TestOutput& output : test_.outputs) {
     outputs_.push_back(allocate(output.buffer, output.bytes(), sets_));

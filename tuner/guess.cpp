@@ -1,11 +1,12 @@
 #include "tuner/guess.h"
 
 #include "runtime/stored_winner.h"
+#include "tuner/search.h"
 
 namespace maskforge {
 
 void store_guesses(Builder& builder, Store& store, const Problem& problem) {
-  const std::vector<Candidate> candidates = all_candidates(problem, builder.target());
+  const std::vector<Candidate> candidates = required_candidates(problem, builder.target());
   std::vector<std::pair<const Candidate*, std::future<Program>>> guesses;
   for (const Layout layout : problem.operation->layouts()) {
     const auto best = std::ranges::find(candidates, layout,

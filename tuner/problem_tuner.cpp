@@ -81,7 +81,7 @@ class ProblemTuner {
   }
 
   std::vector<Candidate> candidates() const {
-    std::vector<Candidate> all = all_candidates(problem_, shop_.builder.target());
+    std::vector<Candidate> all = required_candidates(problem_, shop_.builder.target());
     if (dense_ != nullptr)
       std::erase_if(all, [](const Candidate& each) { return each.config.layout == Layout::dense; });
     return all;

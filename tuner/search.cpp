@@ -26,6 +26,14 @@ constexpr std::size_t kBroadLayouts = 2;
 
 }  // namespace
 
+std::vector<Candidate> required_candidates(const Problem& problem, const Target& target) {
+  std::vector<Candidate> candidates = all_candidates(problem, target);
+  if (!candidates.empty()) return candidates;
+  const Operation& operation = *problem.operation;
+  refuse("{} has no kernel for {} with {} in blocks of {}", target.arch, operation.name(),
+         operation.parameters(), to_string(operation.masks().front().block()));
+}
+
 Search::Search(std::span<const Candidate> candidates, std::vector<Config> seeds, Effort effort)
     : candidates_(candidates), seeds_(std::move(seeds)), effort_(effort) {
   for (const Candidate& candidate : candidates) layouts_.insert(candidate.config.layout);

@@ -16,6 +16,9 @@ struct Names<Effort> {
   static constexpr std::array kNames{"quick", "normal", "exhaustive"};
 };
 
+// Those of all families. Refuses a problem that none of them takes.
+std::vector<Candidate> required_candidates(const Problem& problem, const Target& target);
+
 // The first round spreads over the best estimates. Each later one tries the nearest neighbours of
 // the leaders, for as long as that pays.
 class Search {

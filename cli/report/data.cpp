@@ -20,9 +20,10 @@ std::string base64(ByteView bytes) {
   return text;
 }
 
-Json describe_mask(const Mask& mask, i64 pixels) {
-  return {{"density", mask.density()},
-          {"picture", "data:image/png;base64," + base64(draw_png(mask, pixels))}};
+Json describe_masks(std::span<const Mask> masks, i64 pixels) {
+  return {{"density", mean_density(masks)},
+          {"mask_count", masks.size()},
+          {"picture", "data:image/png;base64," + base64(draw_png(masks.front(), pixels))}};
 }
 
 Json work_of(const Key& key, const std::vector<Mask>& masks) {
@@ -61,10 +62,12 @@ Json report_data(Store& store, std::span<const Entry> entries, Freshness& freshn
     try {
       const std::vector<Mask> stored = store.masks(key);
       if (stored.empty()) refuse("the problem was removed while the report was made");
-      if (!masks.contains(key.mask_hash)) masks[key.mask_hash] = describe_mask(stored[0], pixels);
+      if (!masks.contains(key.mask_hash)) masks[key.mask_hash] = describe_masks(stored, pixels);
       problem["work"] = work_of(key, stored);
-      if (dense_time(entry.winners))
-        problem["dense_work"] = work_of(key, {Mask(entry.shape, entry.shape, {0, 1}, {0})});
+      if (dense_time(entry.winners)) {
+        const Mask full(entry.shape, entry.shape, {0, 1}, {0});
+        problem["dense_work"] = work_of(key, std::vector(stored.size(), full));
+      }
     } catch (const InputError& error) {
       problem["trouble"] = error.what();
     }

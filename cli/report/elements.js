@@ -32,7 +32,7 @@ function settings(object, leftOut = []) {
   return Object.entries(object)
     .filter(([key]) => !leftOut.includes(key))
     .map(([key, value]) =>
-      value === true ? key : key === "activation" ? value : `${key} ${value}`,
+      value === true ? key : ["activation", "quantization"].includes(key) ? value : `${key} ${value}`,
     )
     .join(", ");
 }

@@ -4,7 +4,7 @@ function picture(problem, size) {
   if (!problem.picture) return html("small", { class: "warning" }, "damaged");
   const scale = size / Math.max(problem.rows, problem.cols);
   const side = (elements) => Math.max(4, Math.round(elements * scale));
-  const alt = `The mask of ${problem.name}`;
+  const alt = `The ${problem.mask_count > 1 ? "first mask" : "mask"} of ${problem.name}`;
   return html("img", {
     src: problem.picture,
     alt,
@@ -17,6 +17,7 @@ function nameCell(problem) {
   const others = problem.names.length - 1;
   const about = [
     others > 0 && `and ${others} more`,
+    problem.mask_count > 1 && `${problem.mask_count} masks`,
     problem.op !== "linear" && problem.op,
     settings(problem.parameters, ["dtype", "tf32"]),
   ];

@@ -94,13 +94,15 @@ inline void read_stored_layers(ByteView input, Content content) {
   }
 }
 
-inline std::string miss_line(std::string_view operation, std::string_view parameters) {
-  const Mask mask({8, 6}, {4, 2}, {0, 2, 3}, {0, 2, 1});
+inline std::string miss_line(std::string_view operation, std::string_view parameters,
+                             int count = 1) {
+  const std::vector masks(count, Mask({32, 40}, {16, 16}, {0, 2, 3}, {0, 2, 1}));
+  const std::vector texts(count, fmt::format(R"("{:02x}")", fmt::join(encode_mask(masks[0]), "")));
   return fmt::format(
       R"({{"mask_hash":"{}","name":"a","op":"{}","parameters":{},"batch":16,"arch":"sm_80",)"
-      R"("device":"A100","processors":108,"masks":["{:02x}"]}})"
+      R"("device":"A100","processors":108,"masks":[{}]}})"
       "\n",
-      mask.hash(), operation, parameters, fmt::join(encode_mask(mask), ""));
+      Key::hash_of(masks), operation, parameters, fmt::join(texts, ","));
 }
 
 inline std::string npy_of(std::string_view descr, const std::vector<i64>& shape,
@@ -203,14 +205,31 @@ inline std::vector<Target> all_targets() {
       {"misses",
        [](ByteView input, Content /*content*/) { parse_misses(Lines(input)); },
        {miss_line("linear", R"({"dtype":"f16","bias":true,"activation":"gelu","sm_limit":2})") +
-        miss_line("linear_dx", R"({"dtype":"f32","live":true,"threads":2})") +
-        miss_line("linear_dw", R"({"dtype":"bf16","live":true,"f32_gradient":true})")}},
+            miss_line("linear_dx", R"({"dtype":"f32","live":true,"threads":2})") +
+            miss_line("linear_dw", R"({"dtype":"bf16","live":true,"f32_gradient":true})"),
+        miss_line("linear",
+                  R"({"dtype":"f16","quantization":"int4","group":8,"zero_points":true})") +
+            miss_line("linear", R"({"dtype":"f16","quantization":"fp8","fp8_output":true})") +
+            miss_line("linear", R"({"dtype":"f16","gated":true,"experts":2})", 4) +
+            miss_line("linear_dx", R"({"dtype":"f16","experts":2})", 2) +
+            miss_line("linear_dw", R"({"dtype":"f16","experts":2})", 2),
+        miss_line("attention_backward",
+                  R"({"heads":4,"key_heads":2,"head_size":64,"causal":true,"align_first":true})",
+                  2) +
+            miss_line("attention_decode",
+                      R"({"window":9,"sinks":1,"source":"live","page_size":16,"queries":2})")}},
       {"manifest",
        [](ByteView input, Content /*content*/) { parse_manifest(text_of(input), "", {}); },
        {R"({"defaults":{"block":[2,4],"batches":[1,9],"dtype":"f16","op":"linear","sm_limit":4,"layouts":2},"layers":[)"
         R"({"file":"a.npy","rows":[0,4],"bias":true,"activation":"gelu","grid":true,"compact":false},)"
         R"({"name":"b","concat":["c:d",{"file":"e","cols":[4,8],"transpose":true}],"concat_axis":"rows",)"
-        R"("shards":2,"shard_axis":"cols","residual":true,"live":false,"f32_gradient":false}]})"}},
+        R"("shards":2,"shard_axis":"cols","residual":true,"live":false,"f32_gradient":false}]})",
+        R"({"defaults":{"block":16,"passes":["forward","backward"]},"layers":[)"
+        R"({"file":"a","quantization":"int4","group":32,"zero_points":true,"fp8_output":false},)"
+        R"({"name":"b","op":"gated","masks":["g",{"file":"u","rows":[0,16]}],"shards":2},)"
+        R"({"name":"c","op":"experts","shape":[32,64],"experts":4,"gated":true,"tf32":true},)"
+        R"({"file":"d","op":"attention","heads":4,"key_heads":2,"head_size":64,"causal":true,)"
+        R"("window":9,"sinks":1,"align_first":true,"device_masks":true,"page_size":16,"queries":2}]})"}},
   };
 }
 

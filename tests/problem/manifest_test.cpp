@@ -28,14 +28,14 @@ TEST_CASE("a layer's setting beats the defaults, which beat the flags", "[proble
   REQUIRE(layers.size() == 2);
   CHECK(layers[0].name == "fc.weight");
   CHECK(layers[0].settings.load.block == Shape{8, 8});
-  CHECK(layers[0].settings.parameters.bias);
+  CHECK(layers[0].settings.bias);
   CHECK(layers[0].settings.batches == std::vector<i64>{16});
   CHECK(layers[1].name == "b");
   CHECK(layers[1].parts[0].file == "here/b.mtx.gz");
   CHECK(layers[1].settings.load.block == block);
   CHECK(layers[1].settings.dtype == dtype);
-  CHECK(layers[1].settings.parameters.activation == activation);
-  CHECK_FALSE(layers[1].settings.parameters.bias);
+  CHECK(layers[1].settings.activation == activation);
+  CHECK_FALSE(layers[1].settings.bias);
   CHECK(layers[1].settings.batches == std::vector<i64>{1, 4});
 }
 
@@ -50,10 +50,25 @@ TEST_CASE("a manifest's error names the key", "[problem]") {
   CHECK_REFUSED(layer_from(R"("file": "a", "batches": [1.5])"), "'batches' takes a whole number");
   CHECK_REFUSED(layer_from(R"("file": "a", "file": "b")"), "'file' appears twice");
   CHECK_REFUSED(layer_from(R"("file": "a", "shard_axis": "cols")"), "'shard_axis' needs 'shards'");
-  CHECK_REFUSED(layer_from(R"("name": "a")"), "either 'file' or 'concat'");
+  CHECK_REFUSED(layer_from(R"("name": "a")"), "one of 'file', 'concat'");
   CHECK_REFUSED(layer_from(R"("file": "a.npy"}, {"file": "a.txt")"),
                 "layers[1]: an earlier layer has the name 'a'");
   CHECK_REFUSED(layer_from("\n\"file\" 1"), "line 2");
+}
+
+TEST_CASE("a default is for the layers whose operation has it", "[problem]") {
+  const auto layers = parse_manifest(R"({"defaults": {"bias": true, "heads": 4}, "layers": [
+      {"file": "a"}, {"name": "b", "op": "attention", "masks": ["b", "c"], "tf32": false}]})",
+                                     "", {});
+  CHECK((layers[0].settings.bias && layers[0].settings.heads == 0));
+  CHECK((!layers[1].settings.bias && layers[1].settings.heads == 4));
+  CHECK_REFUSED(layer_from(R"("file": "a", "causal": true)"),
+                "'causal' does not apply to the operation linear, but to attention");
+  CHECK_REFUSED(parse_manifest(R"({"layers": [{"file": "a"}]})", "", {.gated = true}),
+                "the default or flag 'gated' does not apply");
+  CHECK_REFUSED(layer_from(R"("file": "a", "passes": "forward")"), "'passes' takes");
+  CHECK_REFUSED(layer_from(R"("name": "a", "masks": [])"), "one part or more");
+  CHECK_REFUSED(layer_from(R"("name": "a", "shape": 64)"), "'shape' needs 'block'");
 }
 
 TEST_CASE("each shard of a fused layer has its share of every part", "[problem]") {

@@ -1,0 +1,119 @@
+// How flags and manifests describe the operations. Nothing here needs a kernel.
+
+#include "maskforge/patterns.h"
+#include "problem/matrix_file.h"
+#include "runtime/miss_file.h"
+#include "support/site.h"
+
+namespace maskforge::test {
+namespace {
+
+struct Masks : Site {
+  std::vector<Mask> masks{patterns::uniform({64, 64}, {16, 16}, 0.5, 1),
+                          patterns::uniform({64, 64}, {16, 16}, 0.25, 2)};
+  std::string a = file("a.npy", masks[0]);
+  std::string b = file("b.npy", masks[1]);
+
+  std::string file(const std::string& name, const Mask& mask) const {
+    write_mask(scratch / name, mask, false);
+    return scratch / name;
+  }
+
+  // The problems that `tune` would take on.
+  std::vector<LoggedMiss> problems(const Words& words) const {
+    const std::string path = scratch / "misses.jsonl";
+    std::filesystem::remove(path);
+    const Outcome outcome =
+        run_simulated(tune(words + Words{"--check", "--miss-file", path, "--batch", "1"}));
+    CAPTURE(words, outcome.err);
+    REQUIRE(outcome.status == 1);
+    return parse_misses(Lines(MappedFile(path))).misses;
+  }
+
+  std::string described(const Words& words) const {
+    std::string text;
+    for (const LoggedMiss& miss : problems(words)) {
+      text += fmt::format("{} {} of {}; ", miss.key.operation, miss.key.parameters,
+                          miss.problem.operation->masks().size());
+    }
+    return text;
+  }
+
+  std::string refusal(const Words& words) const {
+    const Outcome outcome = run_simulated(words + Words{"--batch", "1"});
+    CAPTURE(words);
+    CHECK(outcome.status == 2);
+    return outcome.err;
+  }
+};
+
+}  // namespace
+
+TEST_CASE_METHOD(Masks, "flags give each operation's parameters and passes", "[cli]") {
+  CHECK(described({a, "--quantization=int4", "--zero-points"}) ==
+        R"(linear {"dtype":"bf16","group":128,"quantization":"int4","zero_points":true} of 1; )");
+  CHECK(described({a, "--quantization=fp8", "--fp8-output"}) ==
+        R"(linear {"dtype":"bf16","fp8_output":true,"quantization":"fp8"} of 1; )");
+  CHECK(described({a, "--live", "--passes=weight_gradient"}) ==
+        R"(linear_dw {"dtype":"bf16","live":true} of 1; )");
+  CHECK(described({a, b, "--op=gated", "--activation=silu"}) ==
+        R"(linear {"activation":"silu","dtype":"bf16","gated":true} of 2; )");
+  CHECK(described({a, b, "--op=experts", "--passes=backward", "--f32-gradient"}) ==
+        R"(linear_dx {"dtype":"bf16","experts":2} of 2; )"
+        R"(linear_dw {"dtype":"bf16","experts":2,"f32_gradient":true} of 2; )");
+  CHECK(described({"--shape=32x64", "--block=16", "--op=experts", "--experts=3", "--gated"}) ==
+        R"(linear {"dtype":"bf16","experts":3,"gated":true} of 6; )");
+  CHECK(
+      described({a, b, "--op=attention", "--device-masks"}) ==
+      R"(attention {"dtype":"bf16","head_size":128,"heads":2,"key_heads":2,"source":"device"} of 2; )");
+  CHECK(described({a, "--op=attention", "--heads=4", "--key-heads=2", "--head-size=64",
+                   "--window=9", "--sinks=2", "--page-size=16"}) ==
+        R"(attention_decode {"dtype":"bf16","head_size":64,"heads":4,"key_heads":2,)"
+        R"("page_size":16,"queries":1,"sinks":2,"window":9} of 1; )");
+}
+
+TEST_CASE_METHOD(Masks, "a layer's masks keep their order, and share one block", "[cli]") {
+  const std::vector repeated{masks[1], masks[0], masks[1], masks[0]};
+  const std::string manifest = scratch.write("m.json", R"({"layers": [
+      {"name": "e", "op": "experts", "gated": true, "experts": 2, "masks": ["b.npy", "a.npy"]},
+      {"name": "g", "op": "gated", "masks": ["a.npy", "b.npy"], "shards": 2, "block": 16}]})");
+  const std::vector<LoggedMiss> listed = problems({manifest});
+  REQUIRE(listed.size() == 3);
+  CHECK(listed[0].key.mask_hash == Key::hash_of(repeated));
+  CHECK((listed[0].key == problems({b, a, "--op=experts", "--gated", "--experts=2"})[0].key));
+  CHECK(listed[2].name == "g/1");
+  CHECK(listed[2].key.mask_hash == Key::hash_of(std::array{masks[0].slice(Axis::rows, {32, 64}),
+                                                           masks[1].slice(Axis::rows, {32, 64})}));
+
+  const std::string coarse = file("c.npy", Mask({64, 64}, {32, 32}, {0, 1, 2}, {0, 1}));
+  for (const Mask& mask : problems({coarse, a, "--op=gated"})[0].problem.operation->masks())
+    CHECK(mask.block() == Shape{16, 16});
+}
+
+TEST_CASE_METHOD(Masks, "what does not apply to an operation is refused", "[cli]") {
+  const std::vector<std::pair<Words, std::string>> cases{
+      {{a, "--heads=2"}, "--heads does not apply to the operation linear, but to attention"},
+      {{a, "--op=attention", "--bias"}, "--bias does not apply to the operation attention"},
+      {{a, b, "--op=gated", "--quantization=int4"}, "--quantization does not apply"},
+      {{a, "--group=32"}, "apply to int8 and int4"},
+      {{a, "--op=gated"}, "a gated layer has two masks, G and then U, but 1 is given"},
+      {{a, b, a, "--op=experts", "--gated"}, "two masks each"},
+      {{a, b, "--op=experts", "--experts=3"}, "there are 3 experts, but masks for 2"},
+      {{a, "--passes=backward"}, "no pass backward, unless it is live"},
+      {{a, "--op=experts", "--passes=decode"}, "the operation experts has no pass decode"},
+      {{a, "--op=attention", "--passes=decode"}, "decoding needs a page size"},
+      {{a, "--op=attention", "--queries=2"}, "apply only to the pass decode"},
+      {{a, "--op=attention", "--live", "--device-masks"}, "either live or on the device"},
+      {{a, "--op=attention", "--head-size=48"}, "a head size of 64 or 128"},
+      {{scratch / "", "--op=attention"}, "each must be FILE or FILE:TENSOR"},
+      {{"--shape=64"}, "--shape needs --block"},
+      {{a, "--shape=64", "--block=16"}, "either paths or --shape"}};
+  for (const auto& [words, message] : cases) CHECK_CONTAINS(refusal(tune(words)), message);
+  CHECK_CONTAINS(refusal({"emit", a, b, "--arch=sm_80"}), "a linear layer has one mask");
+  CHECK_CONTAINS(refusal({"emit", a, "--arch=sm_80", "--live", "--pass=backward"}), "is two");
+  CHECK_CONTAINS(refusal({"run", a, "--op=experts", "--input", a, "-o", scratch / "y.npy"}),
+                 "run computes linear and gated layers");
+  CHECK_FALSE(std::filesystem::exists(database));
+}
+
+}  // namespace maskforge::test
