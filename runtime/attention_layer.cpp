@@ -67,15 +67,15 @@ AttentionLayer Internal::attention_layer(std::shared_ptr<Engine> engine,
     tuned[pass] = attention_to_tune(pass, masks, parameters);
     tuned[pass]->check_target(engine->device().target());
   }
-  auto state = std::make_unique<AttentionLayer::State>(AttentionLayer::State{engine, masks});
+  auto state = std::make_unique<AttentionLayer::State>(AttentionLayer::State{std::move(engine), masks});
   for (const auto& [pass, operation] : tuned) {
     Request request{operation, options.batches, {}, options.name};
-    if (request.batches.empty()) request.batches = engine->tuned_batches(operation);
+    if (request.batches.empty()) request.batches = state->engine->tuned_batches(operation);
     if (request.batches.empty()) request.batches = {1};
     AttentionLayer::State::Part& part = state->parts[pass];
     part.operation = std::make_shared<Attention>(pass, masks, operation->options());
-    if (operation->is_live()) part.live.emplace(*engine, request, part.operation);
-    part.kernels = part.live ? part.live->kernels() : engine->request(request);
+    if (operation->is_live()) part.live.emplace(*state->engine, request, part.operation);
+    part.kernels = part.live ? part.live->kernels() : state->engine->request(request);
   }
   return AttentionLayer(std::move(state));
 }

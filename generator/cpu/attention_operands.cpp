@@ -88,7 +88,7 @@ Value Sequence::shows(const Value& first, const Value& last, const Value& first_
   const AttentionParameters& options = operation_.options();
   const i64 reach = options.causal ? 1 : options.window;
   if (reach == 0) return 1;
-  const Value is_early = less(first_key - last, reach);
+  Value is_early = less(first_key - last, reach);
   if (options.window == 0) return is_early;
   const Value is_recent = less(first - last_key, options.window);
   const Value is_sink = less(first_key, options.sinks);

@@ -13,7 +13,7 @@ from ._mask import Mask
 class KernelInfo:
     """The kernel that a layer got for one tuning point."""
 
-    product: str  # "forward", "input_gradient" or "weight_gradient"
+    product: str  # "forward", "input_gradient", "weight_gradient", "backward" or "decode"
     device: str
     dtype: str
     batch: int

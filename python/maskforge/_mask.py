@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import ArrayLike, NDArray
 
-from . import _native
+from . import _native, _numbers
 from ._entries import Entries, entries_of
 from ._errors import InputError
 from ._frameworks import to_host
@@ -35,7 +35,7 @@ class Mask:
     Edge blocks may be ragged. A mask never changes.
     """
 
-    __slots__ = ("_columns", "_handle", "_info", "_row_start")
+    __slots__ = ("__weakref__", "_columns", "_handle", "_info", "_number", "_row_start")
 
     def __init__(self, source: Any, block: Sides | None = None) -> None:
         """Stores each block that holds a non-zero of a dense matrix, or an entry of a sparse one.
@@ -195,7 +195,7 @@ class Mask:
 
     def _adopt(self, handle: ctypes.c_void_p) -> None:
         info = _native.fill("mask_get_info", _native.MaskInfo(), handle)
-        self._handle, self._info = handle, info
+        self._handle, self._info, self._number = handle, info, _numbers.register(self)
         starts = _native.copy_of(info.row_start, 8 * (info.grid.rows + 1))
         self._row_start = np.frombuffer(starts, np.int64)
         self._columns = np.frombuffer(_native.copy_of(info.columns, 4 * info.blocks), np.int32)

@@ -26,7 +26,7 @@ class TuneResult:
     """The winner for one product of one layer, at one tuning point."""
 
     name: str
-    product: str  # "forward", "input_gradient" or "weight_gradient"
+    product: str  # "forward", "input_gradient", "weight_gradient", "backward" or "decode"
     batch: int
     status: str  # "tuned", or "cached" if the database had it
     family: str
@@ -132,7 +132,14 @@ def _run(arguments: list[str], folder: Path, progress: bool) -> list[dict[str, A
     return results
 
 
-_PRODUCTS = {"linear": "forward", "linear_dx": "input_gradient", "linear_dw": "weight_gradient"}
+_PRODUCTS = {
+    "linear": "forward",
+    "linear_dx": "input_gradient",
+    "linear_dw": "weight_gradient",
+    "attention": "forward",
+    "attention_backward": "backward",
+    "attention_decode": "decode",
+}
 
 
 def tune(

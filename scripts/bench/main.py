@@ -17,6 +17,8 @@ from typing import Any
 import torch
 import triton
 
+import attention
+import attention_cases
 import experts
 import gated
 import linear
@@ -28,18 +30,18 @@ import training
 import transformer
 import tuning
 from ours import Maskforge
-from suites import Case
 
 ROOT = Path(__file__).resolve().parents[2]
 
 # Each suite's cases, and what measures them.
 SUITES: dict[
-    str, tuple[Callable[[], list[Case]], Callable[[Maskforge, Sequence[Case]], Iterator[Any]]]
+    str, tuple[Callable[[], list[Any]], Callable[[Maskforge, Sequence[Any]], Iterator[Any]]]
 ] = {
     **{name: (cases, partial(linear.run, name)) for name, cases in suites.SUITES.items()},
     "tuner": (suites.tuner_cases, tuning.efforts),
     "model": (suites.llama_model, tuning.whole_model),
     "training": (suites.training_cases, training.run),
+    "attention": (attention_cases.cases, attention.run),
     "experts": (experts.cases, experts.run),
     "quantized": (quantized.cases, quantized.run),
     "gated": (gated.cases, gated.run),

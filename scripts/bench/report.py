@@ -210,7 +210,60 @@ def _transformer(cases: Sequence[Any]) -> str:
     return _table([*header, "maskforge, MiB", "Dense, MiB"], rows)
 
 
-ONE_TABLE = {"bert": _sums, "tuner": _efforts, "model": _model, "transformer": _transformer}
+def _attention(cases: Sequence[Any]) -> str:
+    """What could not be measured has a dash, and is left out of the means."""
+    by_id = {case["id"]: case for case in cases if case["us"]}
+
+    def over_flex(case: Any) -> Any:
+        return case["peers"]["flex"] and case["peers"]["flex"] / case["us"]
+
+    def over_floor(case: Any) -> Any:
+        return case["floor_us"] and case["us"] / case["floor_us"]
+
+    def of_rate_at_128(case: Any) -> Any:
+        other = by_id.get(case["id"].replace("/b64/", "/b128/"))
+        return other and case["flop"] / case["us"] / (other["flop"] / other["us"])
+
+    def ratio(value: float | None) -> str:
+        return f"{value:.2f}" if value else "-"
+
+    means = []
+    for title, start, figure in (
+        ("Forward, block 128: speed over flex", "fwd/b128/", over_flex),
+        ("Forward, block 64: speed over flex", "fwd/b64/", over_flex),
+        ("Forward, block 64: FLOP rate over that at block 128", "fwd/b64/", of_rate_at_128),
+        ("Backward, block 128: speed over flex", "bwd/b128/", over_flex),
+        ("Backward, block 64: speed over flex", "bwd/b64/", over_flex),
+        ("Decoding: time over floor", "decode/", over_floor),
+    ):
+        if values := [
+            x for id, case in by_id.items() if id.startswith(start) and (x := figure(case))
+        ]:
+            figures = geometric_mean(values), min(values), max(values)
+            means.append([title, str(len(values)), *map(ratio, figures)])
+    rows = [
+        [
+            *(case["id"], case["family"], f"**{_time(case['us'])}**"),
+            f"{case['flop'] / case['us'] / 1e6:.0f}",
+            *map(_time, (*case["peers"].values(), case["floor_us"])),
+            *map(ratio, (over_flex(case), over_floor(case))),
+        ]
+        if case["us"]
+        else [case["id"], "failed", *"-" * 7]
+        for case in cases
+    ]
+    header = ["Case", "Kernel", "maskforge", "TFLOP/s", "flex", "cudnn", "Floor"]
+    summary = _table(["Figure", "Cases", "Mean", "Least", "Most"], means)
+    return f"{summary}\n\n{_table([*header, 'Over flex', 'Time over floor'], rows)}"
+
+
+ONE_TABLE = {
+    "attention": _attention,
+    "bert": _sums,
+    "tuner": _efforts,
+    "model": _model,
+    "transformer": _transformer,
+}
 
 
 def section(name: str, result: SuiteResult) -> str:

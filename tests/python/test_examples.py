@@ -1,4 +1,4 @@
-"""The examples compare their results with dense models themselves. Two download a model."""
+"""The examples compare their results with dense models themselves. Some download a model."""
 
 import runpy
 from pathlib import Path
@@ -45,3 +45,10 @@ def test_recommender():
 
 def test_mixture_of_experts():
     assert run("mixture_of_experts")["explained"] > 0.8
+
+
+def test_gpt2_attention():
+    example = run("gpt2_attention")
+    sparse, masked, dense = (example[name].logits for name in ("sparse", "masked", "dense"))
+    assert (sparse - dense).abs().max() > 10 * (sparse - masked).abs().max()
+    assert example["sparse"].loss < 1.5 * example["dense"].loss

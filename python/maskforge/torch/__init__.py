@@ -6,6 +6,9 @@ if _torch.__version__ < "2.4.0a0":
     raise ImportError(f"maskforge.torch needs PyTorch 2.4 or later, and not {_torch.__version__}")
 
 from . import _distributed
+from ._attention import attention, paged_attention
+from ._attention_mask import AttentionMask
+from ._block_lists import BlockLists
 from ._checkpoint import load, save
 from ._convert import Report, densify, sparsify
 from ._experts import GroupedLinear
@@ -18,6 +21,8 @@ from ._quantized import QuantizedLinear, dequantize_activations, quantize_activa
 from ._tune import tune
 
 __all__ = [
+    "AttentionMask",
+    "BlockLists",
     "BlockSparseLinear",
     "GatedLinear",
     "GradualPruning",
@@ -27,12 +32,14 @@ __all__ = [
     "Regrowth",
     "Report",
     "add_gates",
+    "attention",
     "densify",
     "dequantize_activations",
     "freeze",
     "gate_penalty",
     "group_lasso",
     "load",
+    "paged_attention",
     "prune",
     "quantize_activations",
     "save",

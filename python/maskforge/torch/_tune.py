@@ -11,6 +11,7 @@ from torch import Tensor, nn
 
 from .. import _settings, _tuning
 from .._errors import InputError
+from ._attention_tuning import AttentionCalls
 from ._checkpoint import unwrapped
 from ._layer import BlockSparseLinear
 from ._sparsity import gradient_dtype, request_for
@@ -101,7 +102,8 @@ def tune(
     """Finds the fastest kernels for the layers, stores them, and has the layers use them.
 
     Frozen layers are tuned for inference, and others for all three products of training. Call it
-    under the autocast that the model will run under.
+    under the autocast that the model will run under. The model's calls of `attention` and
+    `paged_attention` are tuned too.
 
     Args:
         example_inputs: A tensor, a tuple of arguments or a mapping of keyword arguments for the
@@ -114,16 +116,21 @@ def tune(
     """
     more = _settings.checked_batches(batches)
     model = unwrapped(model)
-    seen = _watch(model, example_inputs if isinstance(example_inputs, list) else [example_inputs])
-    if not seen:
+    attention = AttentionCalls(freeze)
+    with attention.recorded():
+        seen = _watch(
+            model, example_inputs if isinstance(example_inputs, list) else [example_inputs]
+        )
+    jobs = attention.jobs()
+    if not seen and not jobs:
         raise InputError("no block-sparse layer ran on the example inputs; call sparsify first")
     names = {layer: name or "layer" for name, layer in model.named_modules()}
-    jobs = []
     for (layer, dtype), own in seen.items():
         arguments = dtype, [*own, *more], names[layer], freeze
         jobs += layer._jobs(*arguments) if isinstance(layer, Tunable) else [_job(layer, *arguments)]
     results = _tuning.tune(jobs, effort, budget, progress)
 
+    attention.request_kernels()
     for layer, _ in seen:
         if isinstance(layer, Tunable):
             layer._renew()

@@ -1,0 +1,280 @@
+"""Block-sparse attention. docs/attention.md is the manual."""
+
+import math
+from collections.abc import Sequence
+from typing import Any, Literal, NoReturn
+
+import torch
+from torch import Tensor
+
+from .._errors import InputError
+from .._mask import Mask
+from ._attention_launch import Call
+from ._attention_mask import AttentionMask, checked_masks, is_block_mask, of_block_mask
+from ._attention_ops import attend
+from ._block_lists import BlockLists, checked_layout
+from ._sparsity import _describe
+
+_GRANULE = 16
+_LONGEST = 2**26
+
+
+def _refuse_operands(q: Tensor, k: Tensor, v: Tensor, need: str) -> NoReturn:
+    raise InputError(
+        f"the query is {_describe(q)}, the key {_describe(k)} and the value {_describe(v)}, "
+        f"but {need}"
+    )
+
+
+def _check_operands(q: Tensor, k: Tensor, v: Tensor) -> None:
+    if not (q.dtype is k.dtype is v.dtype and q.device == k.device == v.device):
+        _refuse_operands(q, k, v, "they need one type and device")
+    if k.shape != v.shape or q.dim() != k.dim() or q.dim() < 2 or q.shape[-1] != k.shape[-1]:
+        _refuse_operands(
+            q, k, v, "key and value need one shape, and the query's rank and head size"
+        )
+
+
+def _autocast_type(q: Tensor) -> torch.dtype | None:
+    kind = "cuda" if q.is_cuda else "cpu"
+    if torch.is_autocast_enabled(kind) and q.dtype is not torch.float64:
+        return torch.get_autocast_dtype(kind)
+    return None
+
+
+def _integers(name: str, given: Tensor, shape: Sequence[int], like: Tensor) -> Tensor:
+    if not isinstance(given, Tensor) or given.is_floating_point() or given.shape != tuple(shape):
+        found = _describe(given) if isinstance(given, Tensor) else type(given).__name__
+        raise InputError(f"{name} is {found}, but must be a tensor {tuple(shape)} of integers")
+    if given.dtype is not torch.int32 or given.device != like.device:
+        given = given.to(like.device, torch.int32)
+    return given.contiguous()
+
+
+def _lengths(name: str, given: Tensor | None, count: int, like: Tensor) -> Tensor | None:
+    return None if given is None else _integers(name, given, (count,), like)
+
+
+def _count(name: str, given: int | None, least: int) -> int:
+    if given is not None and (isinstance(given, (float, bool)) or given < least):
+        raise InputError(f"{name} is {given!r}, but must be a whole number from {least} up")
+    return 0 if given is None else min(given, _LONGEST)
+
+
+def _positive_scale(q: Tensor, scale: float | None) -> tuple[Tensor, float]:
+    """The kernels take no other."""
+    if scale is None:
+        return q, 1 / math.sqrt(max(q.shape[-1], 1))
+    if scale == 0:
+        return q * 0, 1.0
+    return (-q, -float(scale)) if scale < 0 else (q, float(scale))
+
+
+def _lists_of_layout(layout: Tensor, lengths: tuple[int, int] | None) -> BlockLists:
+    rows, cols = checked_layout(layout).shape[-2:]
+    if lengths is None or lengths[0] % (rows * _GRANULE) or lengths[1] % (cols * _GRANULE):
+        raise InputError(
+            f"a layout {tuple(layout.shape)} must cut the queries and the keys into equal blocks "
+            f"whose sides are multiples of {_GRANULE}; else give the block, as in "
+            "AttentionMask(layout, block). Masks of single tokens are not supported"
+        )
+    return BlockLists.from_layout(layout, (lengths[0] // rows, lengths[1] // cols))
+
+
+def _mask_fields(
+    mask: Any, q: Tensor, sequences: int, lengths: tuple[int, int] | None
+) -> tuple[Any, ...]:
+    """Call's counts and indices, its masks, block and density, and the mask's own edges."""
+    numbers, edges = [], None
+    if isinstance(mask, Mask):
+        return None, None, [mask._number], [], 0.0, None
+    if isinstance(mask, Tensor):
+        mask = _lists_of_layout(mask, lengths)
+    elif mask is not None and not isinstance(mask, (AttentionMask, BlockLists)):
+        if not is_block_mask(mask):
+            return None, None, [each._number for each in checked_masks(mask)], [], 0.0, None
+        mask = of_block_mask(mask)
+    if isinstance(mask, AttentionMask):
+        numbers, edges, mask = (
+            [mask._number],
+            mask._edges if any(mask._edges) else None,
+            mask._lists,
+        )
+    if mask is None:
+        return None, None, numbers, [], 0.0, edges
+
+    shape = (1, 1, *mask.counts.shape)[-3:]
+    if not 1 <= mask.counts.dim() <= 3 or shape[0] not in (1, sequences):
+        raise InputError(
+            f"the counts of blocks are {tuple(mask.counts.shape)}, but must be (block rows) after "
+            f"(masks), or after ({sequences} sequences, masks)"
+        )
+    counts = _integers("counts", mask.counts, mask.counts.shape, q).view(shape)
+    pitch = max((1, *mask.indices.shape)[-1], 1)
+    indices = _integers("indices", mask.indices, (*mask.counts.shape, pitch), q).view(*shape, pitch)
+    block = list(mask.block) if isinstance(mask.block, (tuple, list)) else [mask.block] * 2
+    if len(block) != 2 or min(block) < 1:
+        raise InputError(f"the block is {mask.block!r}, but must be (queries, keys)")
+    return counts, indices, numbers, block, float(mask.density), edges
+
+
+def _edges(own: Any, causal: bool, window: int | None, sinks: int) -> tuple[bool, int, int]:
+    """Those of the call, together with those of the mask."""
+    width, first = _count("the window", window, 1), _count("sinks", sinks, 0)
+    if own is None:
+        return bool(causal), width, first
+    if own.window and width and (own.window, own.sinks) != (width, first):
+        raise InputError(f"the mask has a window of {own.window} already")
+    return bool(causal or own.causal), width or own.window, first or own.sinks
+
+
+def attention(
+    query: Tensor,
+    key: Tensor,
+    value: Tensor,
+    attn_mask: Any = None,
+    dropout_p: float = 0.0,
+    is_causal: bool = False,
+    *,
+    scale: float | None = None,
+    enable_gqa: bool = False,
+    window: int | None = None,
+    sinks: int = 0,
+    align: Literal["first", "last"] = "first",
+    query_lengths: Tensor | None = None,
+    key_lengths: Tensor | None = None,
+    query_offsets: Tensor | None = None,
+    key_offsets: Tensor | None = None,
+    max_length: int | None = None,
+    return_lse: bool = False,
+) -> Any:
+    """`scaled_dot_product_attention` that visits only the stored blocks of a mask.
+
+    A query that sees no key gives zeros and zero gradients. Results are deterministic.
+
+    Args:
+        query: (..., heads, queries, head size), or packed (tokens, heads, head size).
+        key: The same, with the key heads and the keys. So is `value`.
+        attn_mask: A Mask of at least queries x keys; one for each head or key head; an
+            AttentionMask; BlockLists; a BlockMask of FlexAttention; a layout tensor with an entry
+            for each block; or None for all blocks.
+        dropout_p: Must be 0.
+        is_causal: A query sees no later key.
+        window: A query sees only the keys less than so far from it, and the first `sinks`.
+        align: For those two, a sequence's first query stands at its first key, as in PyTorch, or
+            its last query at its last key.
+        query_lengths: Each padded sequence's length; and so is `key_lengths`.
+        query_offsets: Each packed sequence's first token, and then the end.
+        key_offsets: The same for the keys. By default, `query_offsets`.
+        max_length: The most tokens of a packed sequence. By default, all that the mask has.
+        return_lse: Also returns the log-sum-exp of each query's scores: (..., heads, queries), or
+            packed (heads, tokens). It is differentiable.
+    """
+    q, k, v = query, key, value
+    if dropout_p != 0:
+        raise InputError(f"dropout_p is {dropout_p}, but maskforge's attention has no dropout")
+    if align not in ("first", "last"):
+        raise InputError(f"align is {align!r}, but must be 'first' or 'last'")
+    if (dtype := _autocast_type(q)) is not None:
+        q, k, v = q.to(dtype), k.to(dtype), v.to(dtype)
+    _check_operands(q, k, v)
+
+    lengths, shape = None, q.shape
+    if query_offsets is not None:
+        if q.dim() != 3 or query_lengths is not None or key_lengths is not None:
+            _refuse_operands(q, k, v, "offsets take (tokens, heads, head size), and no lengths")
+        count = max(query_offsets.numel(), 1) if isinstance(query_offsets, Tensor) else 1
+        sequences = count - 1
+        query_lengths = _lengths("query_offsets", query_offsets, count, q)
+        key_lengths = (
+            query_lengths if key_offsets is None else _lengths("key_offsets", key_offsets, count, q)
+        )
+    else:
+        if key_offsets is not None or max_length is not None:
+            raise InputError("key_offsets and max_length apply only with query_offsets")
+        if q.dim() != 4 or k.shape[0] != shape[0]:
+            q, k, v = _as_batch(q, k, v)
+        sequences, lengths = q.shape[0], (q.shape[2], k.shape[2])
+        query_lengths = _lengths("query_lengths", query_lengths, sequences, q)
+        key_lengths = _lengths("key_lengths", key_lengths, sequences, q)
+    if k.shape[1] != q.shape[1] and k.shape[1] != 1 and not enable_gqa:
+        _refuse_operands(q, k, v, "fewer key heads than heads need enable_gqa=True")
+
+    counts, indices, masks, block, density, own = _mask_fields(attn_mask, q, sequences, lengths)
+    if own is not None and align != "first":
+        raise InputError("the edges of a BlockMask count from the first query; leave out align")
+    q, scale = _positive_scale(q, scale)
+    call = Call(
+        query_lengths, key_lengths, counts, indices, None, masks, block, density,
+        _count("max_length", max_length, 1), *_edges(own, is_causal, window, sinks),
+        align == "first", scale,
+    )  # fmt: skip
+    o, lse = attend(q, k, v, call, return_lse)
+    if o.dim() != len(shape):
+        o, lse = o.reshape(shape), lse.reshape(shape[:-1]) if return_lse else None
+    return (o, lse) if return_lse else o
+
+
+def _as_batch(q: Tensor, k: Tensor, v: Tensor) -> tuple[Tensor, ...]:
+    """With one dimension of sequences, over which key and value may be broadcast."""
+    lead = q.shape[:-3]
+    if any(own != 1 and own != wanted for own, wanted in zip(k.shape[:-3], lead, strict=True)):
+        _refuse_operands(q, k, v, "key and value need the query's sequences, or 1")
+    return tuple(
+        each.expand(*lead, *each.shape[-3:]).reshape(math.prod(lead), *(1, *each.shape)[-3:])
+        for each in (q, k, v)
+    )
+
+
+def paged_attention(
+    query: Tensor,
+    key_pages: Tensor,
+    value_pages: Tensor,
+    page_table: Tensor,
+    key_lengths: Tensor,
+    attn_mask: Any = None,
+    *,
+    is_causal: bool = True,
+    scale: float | None = None,
+    window: int | None = None,
+    sinks: int = 0,
+    query_lengths: Tensor | None = None,
+    return_lse: bool = False,
+) -> Any:
+    """One step of decoding over a paged cache, without gradients.
+
+    The queries are the last tokens of their sequences, and the pages hold their keys already. A
+    captured graph follows changes to the table, the lengths and BlockLists. What is not described
+    here is as in `attention`.
+
+    Args:
+        query: (sequences, heads, up to 16 queries, head size).
+        key_pages: (pages, page size, key heads, head size), with a page size that is a multiple of
+            16. So is `value_pages`.
+        page_table: (sequences, most pages): each sequence's pages in order. An entry that is out
+            of range hides its keys.
+        key_lengths: Each sequence's tokens, the queries included. The mask must have as many.
+        attn_mask: The query at position p takes its row p - (columns - rows), or its first. So a
+            square mask serves every step, and one row of blocks serves every position.
+    """
+    q, k, v = query, key_pages, value_pages
+    if _autocast_type(q) is not None:
+        q = q.to(k.dtype)
+    _check_operands(q, k, v)
+    if q.dim() != 4:
+        _refuse_operands(q, k, v, "decoding takes 4 dimensions")
+    sequences = q.shape[0]
+    pitch = (0, *getattr(page_table, "shape", ()))[-1]
+    counts, indices, masks, block, density, own = _mask_fields(attn_mask, q, sequences, None)
+    if counts is not None and not masks and counts.shape[2] != 1:
+        raise InputError(f"in decoding, BlockLists have one block row, and not {counts.shape[2]}")
+    q, scale = _positive_scale(q, scale)
+    call = Call(
+        _lengths("query_lengths", query_lengths, sequences, q),
+        _integers("key_lengths", key_lengths, (sequences,), q), counts, indices,
+        _integers("page_table", page_table, (sequences, pitch), q), masks, block, density, 0,
+        *_edges(own, is_causal, window, sinks), False, scale,
+    )  # fmt: skip
+    with torch.no_grad():
+        o, lse = attend(q, k, v, call, return_lse)
+    return (o, lse) if return_lse else o

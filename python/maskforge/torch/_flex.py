@@ -1,0 +1,146 @@
+"""Reads a BlockMask of FlexAttention, whose `mask_mod` applies within its partial blocks."""
+
+from collections.abc import Iterator
+from typing import Any, NamedTuple, NoReturn
+
+import torch
+from torch import Tensor
+from torch.overrides import TorchFunctionMode
+from torch.utils._pytree import tree_leaves
+
+from .._errors import InputError
+from ._block_lists import grid_of
+
+_ELEMENTS_AT_ONCE = 1 << 22
+_FAR = 1 << 40
+
+
+class Edges(NamedTuple):
+    causal: bool = False
+    window: int = 0
+    sinks: int = 0
+
+
+class Reading(NamedTuple):
+    grid: Tensor  # (sequences, heads, block rows, block columns)
+    edges: Edges
+    inputs: list[Tensor]  # all that it was read from
+
+
+class _Inputs(TorchFunctionMode):
+    """Notes the tensors whose values some code uses without having computed them."""
+
+    def __init__(self) -> None:
+        super().__init__()
+        self.known: dict[int, Tensor] = {}
+        self.used: dict[int, Tensor] = {}
+
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        result = func(*args, **(kwargs or {}))
+        name = getattr(func, "__name__", "")
+        takes_no_values = name.startswith("new_") or name.endswith("_like")
+        if not takes_no_values and (name != "__get__" or isinstance(result, Tensor)):
+            for each in tree_leaves((args, kwargs)):
+                if isinstance(each, Tensor) and id(each) not in self.known:
+                    self.used[id(each)] = each
+        self.known.update({id(each): each for each in tree_leaves(result)})
+        return result
+
+
+class _Reader:
+    def __init__(self, source: Any) -> None:
+        self.source = source
+        self.shape: tuple[int, int] = source.shape[-2:]
+        self.device = source.kv_indices.device
+        self.inputs: dict[int, Tensor] = {}
+        self.partial = self._grid(source.kv_num_blocks, source.kv_indices)
+        self.full = torch.zeros_like(self.partial)
+        if source.full_kv_num_blocks is not None:
+            self.full = self._grid(source.full_kv_num_blocks, source.full_kv_indices)
+
+    def _grid(self, counts: Tensor, indices: Tensor) -> Tensor:
+        self.inputs |= {id(counts): counts, id(indices): indices}
+        rows, cols = (
+            -(-n // side) for n, side in zip(self.shape, self.source.BLOCK_SIZE, strict=True)
+        )
+        grid = grid_of(counts, indices, cols)[..., :rows, :]
+        return grid[(None,) * (4 - grid.dim())]
+
+    def refuse(self, reason: str) -> NoReturn:
+        name = getattr(self.source.mask_mod, "__name__", None) or repr(self.source.mask_mod)
+        raise InputError(
+            f"the mask_mod {name} {reason}. Within a block, maskforge applies only a causal edge "
+            "and a sliding window with sinks, both counted from the first query and key"
+        )
+
+    def _blocks(self, grid: Tensor, queries: Tensor) -> Iterator[tuple[Tensor, Tensor]]:
+        """Some queries (n, q, 1) and all keys (n, 1, k) of the blocks that any head stores."""
+        height, width = self.source.BLOCK_SIZE
+        keys = torch.arange(min(width, self.shape[1]), device=self.device)
+        places = grid.flatten(0, 1).any(0).nonzero()
+        step = max(1, _ELEMENTS_AT_ONCE // (len(queries) * len(keys)))
+        for start in range(0, len(places), step):
+            rows, cols = places[start : start + step, :, None].unbind(1)
+            yield (
+                (rows * height + queries).clamp(max=self.shape[0] - 1)[:, :, None],
+                (cols * width + keys).clamp(max=self.shape[1] - 1)[:, None, :],
+            )
+
+    def _shown(self, queries: Tensor, keys: Tensor) -> Tensor:
+        sequence, head = torch.zeros(2, dtype=torch.int64, device=self.device)
+        inputs = _Inputs()
+
+        def evaluate(query: Tensor, key: Tensor) -> Any:
+            inputs.known |= {id(query): query, id(key): key}
+            with inputs:
+                return self.source.mask_mod(sequence, head, query, key)
+
+        queries, keys = torch.broadcast_tensors(queries, keys)
+        try:
+            shown: Tensor = torch.vmap(evaluate)(queries.flatten(), keys.flatten())
+        except RuntimeError as error:
+            self.refuse(f"cannot be evaluated ({error})")
+        if id(sequence) in inputs.used or id(head) in inputs.used:
+            self.refuse("depends on the sequence or the head")
+        self.inputs |= inputs.used
+        return shown.reshape(queries.shape).bool()
+
+    def edges(self) -> Edges:
+        """The only edges that could hide just what the mask_mod does, if they do."""
+        height = min(self.source.BLOCK_SIZE[0], self.shape[0])
+        # For each key: how far from it the queries are that see it, and the nearest that do not.
+        farthest = torch.full((self.shape[1],), -1, device=self.device)
+        hidden_before, hidden_after = torch.full((2, self.shape[1]), _FAR, device=self.device)
+        sees_later = False
+
+        def note(table: Tensor, keys: Tensor, values: Tensor, reduce: str) -> None:
+            table.scatter_reduce_(0, keys.flatten(), getattr(values, reduce)(1).flatten(), reduce)
+
+        for queries, keys in self._blocks(self.partial, torch.arange(height, device=self.device)):
+            shown, back = self._shown(queries, keys), queries - keys
+            sees_later |= bool((shown & (back < 0)).any())
+            note(farthest, keys, back.abs().where(shown, -1), "amax")
+            note(hidden_before, keys, (-back).where(~shown & (back < 0), _FAR), "amin")
+            note(hidden_after, keys, back.where(~shown & (back >= 0), _FAR), "amin")
+        ends = torch.tensor([0, height - 1], device=self.device)
+        for queries, keys in self._blocks(self.full, ends):
+            sees_later |= bool((queries < keys).any())
+            note(farthest, keys, (queries - keys).abs(), "amax")
+
+        causal = not sees_later and bool(hidden_before.min() < _FAR)
+        nearest_hidden = hidden_after if causal else hidden_after.minimum(hidden_before)
+        window = int(nearest_hidden.min())
+        if window == _FAR:
+            return Edges(causal)
+        beyond = (farthest >= window).nonzero()
+        sinks = int(beyond.max()) + 1 if len(beyond) else 0
+        if window == 0 or bool((nearest_hidden[:sinks] < _FAR).any()):
+            self.refuse("is neither causal nor a sliding window")
+        return Edges(causal, window, sinks)
+
+
+def read(block_mask: Any) -> Reading:
+    """Evaluates the mask_mod at every element of the partial blocks."""
+    reader = _Reader(block_mask)
+    edges = reader.edges()
+    return Reading(reader.partial | reader.full, edges, list(reader.inputs.values()))

@@ -1,0 +1,116 @@
+"""The suite `attention`, through maskforge.torch. Whatever fails is recorded, and the rest runs."""
+
+import contextlib
+import sys
+import time
+import traceback
+from collections.abc import Callable, Iterator, Sequence
+from functools import partial
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.nn.attention import SDPBackend, sdpa_kernel
+
+import attention_cases
+import maskforge
+import maskforge.torch as mft
+from attention_cases import HEADS, Attend, Case, Contest
+from attention_flex import Flex
+from floor import floor_us
+from ours import Maskforge
+
+
+def _attempt(what: str, action: Callable[[], Any]) -> Any:
+    try:
+        return action()
+    except Exception:
+        print(f"  {what} failed: {traceback.format_exc(-2)[-600:]}", file=sys.stderr)
+        return None
+
+
+def _ours(contest: Contest, mask: mft.AttentionMask) -> Attend:
+    case = contest.case
+    if case.kind != "decode":
+        options: Any = {"is_causal": bool(case.window), "window": case.window}
+        return lambda _, q, k, v: mft.attention(q, k, v, mask, **options)
+
+    keys, device = case.shape[1], attention_cases.DEVICE
+    order = torch.randperm(keys // case.page_size, device=device)
+    table = order.argsort().int()[None]
+    lengths = torch.tensor([keys], dtype=torch.int32, device=device)
+
+    def paged(tokens: Tensor) -> Tensor:
+        return tokens[0].transpose(0, 1).unflatten(0, (-1, case.page_size))[order].contiguous()
+
+    pages = [(paged(k), paged(v)) for _, k, v in contest.operands]
+    return lambda i, q, k, v: mft.paged_attention(q, *pages[i], table, lengths, mask)
+
+
+class _Calls(nn.Module):
+    """Makes a case's call, for the tuner to see."""
+
+    def forward(self, case: Case, seed: int) -> None:
+        contest = Contest(case, seed)
+        _ours(contest, mft.AttentionMask(contest.mask))(0, *contest.operands[0])
+
+
+def _cudnn(contest: Contest) -> float:
+    """It computes every block, or for a causal case every block below the diagonal."""
+    case = contest.case
+
+    def attend(_: int, q: Tensor, k: Tensor, v: Tensor) -> Tensor:
+        with sdpa_kernel(SDPBackend.CUDNN_ATTENTION):
+            return nn.functional.scaled_dot_product_attention(
+                q, k, v, is_causal=bool(case.window), enable_gqa=case.key_heads != HEADS
+            )
+
+    return contest.time_us(attend, dense=True)
+
+
+def _measure(case: Case, seed: int, flex: Flex | None, dense: dict[Any, Any]) -> dict[str, Any]:
+    contest = Contest(case, seed)
+    mask = mft.AttentionMask(contest.mask)
+    us = _attempt(case.id, lambda: contest.time_us(_ours(contest, mask)))
+    kernels = mask.kernels()[-1:]
+    if (work := (case.kind, case.window, case.key_heads)) not in dense:
+        dense[work] = _attempt("cudnn", partial(_cudnn, contest))
+    return {
+        "id": case.id,
+        "us": us,
+        "family": "".join(
+            each.family + ("" if each.origin == "tuned" else f" ({each.origin})")
+            for each in kernels
+        ),
+        "flop": contest.flop,
+        "peers": {"flex": flex.best_us(case) if flex else None, "cudnn": dense[work]},
+        "floor_us": _attempt("the floor", partial(floor_us, contest.bytes, contest.flop)),
+    }
+
+
+@contextlib.contextmanager
+def _step(name: str) -> Iterator[None]:
+    began = time.perf_counter()
+    yield
+    print(f"{name} took {time.perf_counter() - began:.0f} s", file=sys.stderr)
+
+
+def run(ours: Maskforge, cases: Sequence[Case]) -> Iterator[dict[str, Any]]:
+    # A case that could not be tuned runs the best guess, and says so beside its family.
+    maskforge.configure(database=ours.database, on_miss="heuristic", batches=[])
+    with _step("tuning"):
+        calls = [(case, ours.seed) for case in cases]
+        forward_only = all(case.kind != "bwd" for case in cases)
+        options: Any = {"freeze": forward_only, "effort": ours.effort, "progress": False}
+        _attempt("tuning", lambda: mft.tune(_Calls(), calls, **options))
+    with _step("compiling FlexAttention"):
+        flex = _attempt("flex", lambda: Flex(cases, ours.seed))
+    dense: dict[Any, float | None] = {}
+    try:
+        with _step("measuring"):
+            for case in cases:
+                result = _attempt(case.id, partial(_measure, case, ours.seed, flex, dense))
+                yield result or {"id": case.id, "us": None}
+    finally:
+        if flex:
+            flex.close()

@@ -1,0 +1,145 @@
+"""The kinds of mask that attention takes."""
+
+import copy
+from functools import partial
+
+import pytest
+import torch
+from torch.nn.attention.flex_attention import BlockMask, create_block_mask, create_mask
+
+import maskforge.torch as mft
+from attention_support import (
+    DEVICES,
+    HEADS,
+    MASK,
+    assert_as_good_as_pytorch,
+    operands,
+    shown_by,
+)
+from maskforge import InputError, Mask, patterns
+
+
+def check(mask, shown, device="cpu", **options):
+    run = partial(mft.attention, attn_mask=mask, enable_gqa=True, **options)
+    assert_as_good_as_pytorch(run, operands(device, *shown.shape[-2:]), shown)
+
+
+def causal(sequence, head, query, key):
+    return query >= key
+
+
+MASK_MODS = {
+    "causal": causal,
+    "window": lambda b, h, q, k: (q >= k) & (q - k <= 70),
+    "sinks": lambda b, h, q, k: (q >= k) & ((q - k < 40) | (k < 3)),
+    "both sides": lambda b, h, q, k: (q - k).abs() < 50,
+    "causal documents": lambda b, h, q, k: (q >= k) & (q // 64 == k // 64),
+    "all": lambda b, h, q, k: b.new_ones((), dtype=torch.bool),
+}
+
+
+@pytest.mark.parametrize("name", MASK_MODS)
+def test_block_masks(name):
+    sizes = None, None, 200, 230, "cpu"
+    block_mask = create_block_mask(MASK_MODS[name], *sizes, BLOCK_SIZE=(64, 32))
+    check(block_mask, create_mask(MASK_MODS[name], *sizes))
+
+
+@pytest.mark.parametrize("device", DEVICES)
+def test_a_block_mask_for_each_sequence_and_head(device):
+    grid = torch.rand(2, HEADS, 4, 4, device=device) < 0.5
+    lists = mft.BlockLists.from_layout(grid, 64)
+    block_mask = BlockMask.from_kv_blocks(*lists[:2], BLOCK_SIZE=64, mask_mod=causal)
+    check(block_mask, grid.repeat_interleave(64, 2).repeat_interleave(64, 3).tril(), device)
+
+
+def test_a_block_mask_in_compiled_code():
+    block_mask = create_block_mask(causal, None, None, 256, 256, "cpu", BLOCK_SIZE=64)
+    run = partial(mft.attention, *operands("cpu"), enable_gqa=True)
+    for mask, fullgraph in ((block_mask, False), (mft.AttentionMask(block_mask), True)):
+        torch.compiler.reset()
+        compiled = torch.compile(lambda mask: run(mask), fullgraph=fullgraph, backend="eager")
+        assert torch.equal(compiled(mask), run(block_mask))
+
+
+def prefix(sequence, head, query, key):
+    return (query >= key) | (key < 40)
+
+
+def documents(sequence, head, query, key):
+    return query // 50 == key // 50
+
+
+def by_head(sequence, head, query, key):
+    return (query >= key) & (query - key < 20 + 10 * head)
+
+
+def strictly_earlier(sequence, head, query, key):
+    return query > key
+
+
+def one_hole(sequence, head, query, key):
+    return (query >= key) & ((query != 150) | (key != 77))
+
+
+@pytest.mark.parametrize("mask_mod", [prefix, documents, by_head, strictly_earlier, one_hole])
+def test_other_mask_mods_are_refused_by_name(mask_mod):
+    block_mask = create_block_mask(mask_mod, None, None, 256, 256, "cpu", BLOCK_SIZE=64)
+    with pytest.raises(InputError, match=f"mask_mod {mask_mod.__name__} "):
+        check(block_mask, shown_by(MASK))
+
+
+def test_a_full_block_beyond_the_edge_is_refused():
+    partial_blocks = mft.BlockLists.from_layout(torch.eye(4).int()[None, None], 64)
+    full_blocks = mft.BlockLists.from_layout(torch.ones(1, 1, 4, 4).int().triu(3), 64)
+    block_mask = BlockMask.from_kv_blocks(*partial_blocks[:2], *full_blocks[:2], 64, causal)
+    with pytest.raises(InputError, match="mask_mod causal"):
+        mft.AttentionMask(block_mask)
+
+
+def test_a_block_mask_is_read_again_when_its_tensors_change():
+    window = torch.tensor(64)
+    lists = mft.BlockLists.from_layout(torch.from_numpy(MASK.to_grid())[None, None], 64)
+    block_mask = BlockMask.from_kv_blocks(
+        *lists[:2], BLOCK_SIZE=64, mask_mod=lambda b, h, q, k: (q >= k) & (q - k < window)
+    )
+    check(block_mask, shown_by(MASK, causal=True, window=64))
+    window += 30
+    check(block_mask, shown_by(MASK, causal=True, window=94))
+    block_mask.kv_num_blocks[..., 2] = 0
+    shown = shown_by(MASK, causal=True, window=94)
+    shown[:, 128:192] = False
+    check(block_mask, shown)
+
+
+@pytest.mark.parametrize("device", DEVICES)
+def test_layouts(device):
+    layout = (torch.rand(HEADS, 4, 4) < 0.5).long()
+    shown = shown_by([Mask.from_grid(each, 64) for each in layout], causal=True)
+    check(layout, shown, device, is_causal=True)
+    if device == "cpu":
+        prepared = copy.deepcopy(mft.AttentionMask(layout, 64))
+        check(prepared, shown[:, :200, :150], is_causal=True)
+
+
+def test_no_mask_is_all_blocks():
+    shown = shown_by(patterns.uniform(MASK.shape, 64, 1), 30, 200, causal=True, shift=170)
+    check(None, shown, is_causal=True, align="last")
+
+
+def test_a_live_mask_keeps_its_form():
+    with pytest.raises(InputError, match="live=True"):
+        mft.AttentionMask(MASK).set(MASK)
+    mask = mft.AttentionMask(MASK, live=True)
+    with pytest.raises(InputError, match="in blocks of"):
+        mask.set(patterns.causal(MASK.shape, 32))
+    check(mask, shown_by(MASK))
+
+
+def test_attention_patterns():
+    shape = (96, 96)
+    assert patterns.causal(shape, 16).blocks == 21
+    assert patterns.sliding_window(shape, 16, 17, sinks=1).blocks == 15
+    assert patterns.strided(shape, 1, 48).to_grid()[95].nonzero()[0].tolist() == [*range(47, 96)]
+    assert patterns.longformer(shape, 16, 2, globals=16).blocks == 24
+    assert patterns.bigbird(shape, 16, 2, 16, 1).blocks == 29
