@@ -1,4 +1,4 @@
-"""Trains a mixture of block-sparse experts on a task in which tokens of each kind follow own rules."""
+"""Trains a mixture of block-sparse experts on tokens whose kinds each have their own rule."""
 
 import torch
 from torch import Tensor
@@ -43,7 +43,7 @@ for _ in range(STEPS):
     balance = EXPERTS * shares @ moe.router(x).softmax(-1).mean(0)
     loss = torch.nn.functional.mse_loss(moe(x, (weights, experts)), target) + 0.01 * balance
     optimizer.zero_grad()
-    loss.backward()  # type: ignore[no-untyped-call]
+    loss.backward()
     optimizer.step()
 
 with torch.no_grad():  # each expert's gate and up projection are now one kernel

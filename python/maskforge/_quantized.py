@@ -264,7 +264,7 @@ def quantize_activations(x: Any) -> Fp8:
     if dtype is None or values.ndim == 0:
         raise InputError(f"x is {values.shape} of {values.dtype}, but must be rows of real numbers")
     shape = scales_shape(values.shape)
-    rows = np.require(values.reshape(shape[1], values.shape[-1]), values.dtype.name, "CA")
+    rows = np.require(values.reshape(shape[1], values.shape[-1]), values.dtype.name, ["C", "A"])
     made = Fp8(np.empty(values.shape, np.uint8), np.empty(shape, np.float32))
     _native.call("quantize_activations", _values_of(rows), made.codes.ctypes, made.scales.ctypes)
     return made

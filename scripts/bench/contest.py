@@ -24,6 +24,11 @@ def sets_for(moved_bytes: int) -> int:
     return max(2, math.ceil(COLD_BYTES / moved_bytes))
 
 
+def part_grids(ours: Maskforge, case: Case, parts: int) -> list[np.ndarray]:
+    """The case's mask holds them one below the other."""
+    return list(np.split(np.load(ours.grid_file(case)).astype(bool), parts))
+
+
 def save_grids(ours: Maskforge, name: str, grids: Iterable[np.ndarray]) -> list[str]:
     """Gives the names of their files, for a manifest."""
     files = {f"{name}_{i}.npy": grid for i, grid in enumerate(grids)}

@@ -10,7 +10,7 @@ import torch
 
 import maskforge
 import maskforge.torch as mft
-from contest import checked_replay, peer_us, run_cases, save_grids, sets_for
+from contest import checked_replay, part_grids, peer_us, run_cases, save_grids, sets_for
 from floor import floor_us
 from ours import Maskforge
 from problem import rested_us
@@ -31,10 +31,6 @@ def _is_dense(case: Case) -> bool:
     return case.id.endswith("/d1")
 
 
-def _grids(ours: Maskforge, case: Case) -> list[np.ndarray]:
-    return np.split(np.load(ours.grid_file(case)).astype(bool), EXPERTS)
-
-
 def _counts(case: Case, seed: int) -> np.ndarray:
     """Each row draws an expert: all alike, or the n-th with a weight of 1 / n."""
     random = np.random.default_rng(seed)
@@ -45,7 +41,7 @@ def _counts(case: Case, seed: int) -> np.ndarray:
 def _layer(ours: Maskforge, case: Case) -> mft.GroupedLinear:
     if _is_dense(case):
         return mft.GroupedLinear.dense(EXPERTS, COLS, ROWS, device="cuda", dtype=torch.bfloat16)
-    masks = [maskforge.Mask.from_grid(grid, BLOCK) for grid in _grids(ours, case)]
+    masks = [maskforge.Mask.from_grid(grid, BLOCK) for grid in part_grids(ours, case, EXPERTS)]
     return mft.GroupedLinear(masks, device="cuda", dtype=torch.bfloat16)
 
 
@@ -85,7 +81,10 @@ def run(ours: Maskforge, chosen: Sequence[Case]) -> Iterator[Any]:
                 [ROWS, COLS],
             )
         else:
-            files, block = save_grids(ours, "expert", _grids(ours, case)), [BLOCK, BLOCK]
+            files, block = (
+                save_grids(ours, "expert", part_grids(ours, case, EXPERTS)),
+                [BLOCK, BLOCK],
+            )
         name = "dense" if is_dense else "sparse"
         layers.append(
             {"name": name, "op": "experts", "masks": files, "block": block, "batches": batches}

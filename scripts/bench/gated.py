@@ -1,16 +1,15 @@
-"""The suite `gated`: SwiGLU in one kernel, against our two products and a kernel that joins them."""
+"""The suite `gated`: SwiGLU in one kernel, against our two products and a third kernel."""
 
 import copy
 from collections.abc import Iterator, Sequence
 from typing import Any
 
-import numpy as np
 import torch
 import triton
 from torch import Tensor
 
 import maskforge
-from contest import checked_replay, peer_us, run_cases, save_grids, sets_for
+from contest import checked_replay, part_grids, peer_us, run_cases, save_grids, sets_for
 from floor import floor_us
 from ours import Maskforge
 from problem import Problem, Replay, rested_us
@@ -27,12 +26,8 @@ def cases() -> list[Case]:
     return [Case(f"m{m}", m, BLOCK, Pattern(2 * SIZE, SIZE, DENSITY)) for m in (16, 4096)]
 
 
-def _grids(ours: Maskforge, case: Case) -> list[np.ndarray]:
-    return np.split(np.load(ours.grid_file(case)).astype(bool), 2)
-
-
 def _measure(ours: Maskforge, case: Case) -> CaseResult:
-    g, u = (Problem(case.batch, BLOCK, grid) for grid in _grids(ours, case))
+    g, u = (Problem(case.batch, BLOCK, grid) for grid in part_grids(ours, case, 2))
     g.values /= (SIZE * DENSITY) ** 0.5  # so that the activation bends
     moved_bytes = 2 * (g.values.numel() + u.values.numel() + g.m * (g.n + g.k))
     sets = sets_for(moved_bytes)
@@ -67,7 +62,7 @@ def _measure(ours: Maskforge, case: Case) -> CaseResult:
 
 
 def run(ours: Maskforge, chosen: Sequence[Case]) -> Iterator[Any]:
-    files = save_grids(ours, "gated", _grids(ours, chosen[0]))
+    files = save_grids(ours, "gated", part_grids(ours, chosen[0], 2))
     common = {"block": BLOCK, "batches": [case.batch for case in chosen]}
     layers: list[dict[str, Any]] = [
         {"name": "fused", "op": "gated", "masks": files, "activation": "silu", **common},

@@ -127,7 +127,7 @@ class GroupedLinear(FixedMaskModule):
         return y
 
     def to_dense(self) -> Tensor:
-        """[experts, out, in], or [experts, 2 * out, in] with G above U. Gradients flow through it."""
+        """[experts, out, in], or [experts, 2 * out, in] with G above U. It has a gradient."""
         parts = [_blocks.scatter(values, mask) for mask, values in self._parts()]
         return torch.stack(parts).view(self.experts, -1, self.in_features)
 
@@ -147,7 +147,8 @@ class GroupedLinear(FixedMaskModule):
         gate = f", gate={self._gate.activation}" if self._gate else ""
         return (
             f"experts={self.experts}, in_features={self.in_features}, "
-            f"out_features={self.out_features}, block={mask.block}, density={mask.density:.3g}{gate}"
+            f"out_features={self.out_features}, block={mask.block}, "
+            f"density={mask.density:.3g}{gate}"
         )
 
     def _parts(self) -> list[tuple[Mask, Tensor]]:
@@ -160,7 +161,7 @@ class GroupedLinear(FixedMaskModule):
     def _whole_mask(self) -> Mask:
         return stacked(self._groups.parts)
 
-    def _stand_in(self, record: Record, input: Tensor, ends: Tensor) -> Tensor:  # type: ignore[override]
+    def _stand_in(self, record: Record, input: Tensor, ends: Tensor) -> Tensor:
         x = _ops.in_product_type(input, self.weight)
         record(x.dtype, len(x))
         y = x.new_zeros(len(x), self.out_features)

@@ -107,7 +107,8 @@ class Groups(Tokened):
             raise InputError(f"the weight is {tuple(weight.shape)}, and not {self.values_shape}")
         if rows.dim() != 2 or rows.shape[1] != length or rows.device != device:
             raise InputError(
-                f"the {name} is {_describe(rows)}, but the experts take (rows, {length}) on {device}"
+                f"the {name} is {_describe(rows)}, but the experts take (rows, {length}) on "
+                f"{device}"
             )
         if ends.shape != (experts,) or ends.dtype is not torch.int32 or ends.device != device:
             raise InputError(
@@ -183,7 +184,8 @@ _ops.define(
     _input_gradient_backward,
 )
 _ops.define(
-    "grouped_weight_gradient(Tensor x, Tensor dy, Tensor like, Tensor ends, Tensor token) -> Tensor",
+    "grouped_weight_gradient(Tensor x, Tensor dy, Tensor like, Tensor ends, Tensor token) "
+    "-> Tensor",
     _weight_gradient,
     _ops.fake_weight_gradient,
     _weight_gradient_backward,

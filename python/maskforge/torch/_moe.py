@@ -105,8 +105,8 @@ class MoE(nn.Module):
         weights, experts = self.route(input) if routing is None else routing
         if weights.shape != experts.shape or experts.shape[:-1] != input.shape[:-1]:
             raise InputError(
-                f"the routing has the shapes {tuple(weights.shape)} and {tuple(experts.shape)}, but "
-                f"the input {tuple(input.shape)}"
+                f"the routing has the shapes {tuple(weights.shape)} and {tuple(experts.shape)}, "
+                f"but the input {tuple(input.shape)}"
             )
         count, copies = self.down.experts, experts.shape[-1]
         choices = experts.flatten().int()
@@ -135,5 +135,5 @@ class MoE(nn.Module):
 
 
 def _reorder(rows: Tensor, order: Tensor, inverse: Tensor, copies: int) -> Tensor:
-    result: Tensor = _Reorder.apply(rows, order, inverse, copies)  # type: ignore[no-untyped-call]
+    result: Tensor = _Reorder.apply(rows, order, inverse, copies)
     return result

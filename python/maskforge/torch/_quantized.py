@@ -238,7 +238,8 @@ class QuantizedLinear(FixedMaskModule):
         settings = "".join(f", {key}={value}" for key, value in self._packed.settings.items())
         return (
             f"in_features={self.in_features}, out_features={self.out_features}, "
-            f"bias={self.bias is not None}, block={mask.block}, density={mask.density:.3g}{settings}"
+            f"bias={self.bias is not None}, block={mask.block}, "
+            f"density={mask.density:.3g}{settings}"
         )
 
     def _operands(self, input: Tensor | Fp8) -> tuple[Tensor, Tensor | None, torch.dtype]:
@@ -278,7 +279,7 @@ class QuantizedLinear(FixedMaskModule):
     def _load_extra_tensors(self, tensors: dict[str, Tensor]) -> None:
         self._packed.set_values(self.matrix._with(*map(tensors.get, _ARRAYS)))
 
-    def _stand_in(self, record: Record, input: Tensor | Fp8) -> Tensor | Fp8:  # type: ignore[override]
+    def _stand_in(self, record: Record, input: Tensor | Fp8) -> Tensor | Fp8:
         x, scales, dtype = self._operands(input)
         record(dtype, math.prod(x.shape[:-1]))
         x = x if scales is None else dequantize_activations(Fp8(x, scales)).to(dtype)
