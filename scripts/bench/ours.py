@@ -99,7 +99,9 @@ class Maskforge:
     ) -> dict[str, Any]:
         """They are those of a manifest in the scratch folder, whose files are grids."""
         manifest = self.scratch / "layers.json"
-        manifest.write_text(json.dumps({"defaults": {"grid": True}, "layers": layers}))
+        manifest.write_text(
+            json.dumps({"defaults": {"grid": True, "dtype": "bf16"}, "layers": layers})
+        )
         flags = "--effort", effort or self.effort, "--db", database or self.database, "--json"
         return dict(json.loads(self._command("tune", manifest, *flags)))
 
