@@ -57,7 +57,10 @@ bool adopt(LayerSettings& layer, const LayerSettings& part) {
 std::vector<LoadedLayer> read_shards(const std::string& place, ManifestLayer layer,
                                      std::optional<i64> chosen, std::optional<Content> content) {
   if (layer.shape) {
-    const Mask full = patterns::uniform(*layer.shape, *layer.settings.load.block, 1);
+    const std::optional<Shape> block = layer.settings.load.block;
+    if (!block && layer.settings.op == LayerKind::attention)
+      refuse("attention needs a block beside its shape");
+    const Mask full = patterns::uniform(*layer.shape, block.value_or(*layer.shape), 1);
     return {{{layer.name, std::vector(layer.settings.parts(), full), layer.settings}}};
   }
   std::vector<LoadedLayer> shards(chosen ? 1 : layer.shards);
@@ -115,7 +118,6 @@ ManifestLayer layer_from(const LayerFlags& flags, const LayerSettings& settings)
   ManifestLayer layer{.settings = settings, .apart = true};
   if (flags.shape) {
     if (!flags.paths.empty()) refuse("give either paths or --shape");
-    if (!settings.load.block) refuse("--shape needs --block");
     layer.shape = parse_shape("--shape", *flags.shape);
     layer.name = "full " + to_string(*layer.shape);
     return layer;
@@ -198,7 +200,8 @@ void check_runs_on(const Target& target, const Operation& operation, const std::
 void LayerFlags::add_to(const Command& command, const std::string& paths_help, bool with_shape) {
   command.option("paths", "PATH", paths, paths_help);
   if (with_shape)
-    command.option("--shape", "NxK", shape, "In place of paths: a layer with every block stored");
+    command.option("--shape", "NxK", shape,
+                   "In place of paths: a full mask, by default of one block");
   mask.add_to(command);
 }
 
@@ -236,8 +239,10 @@ void ProblemFlags::add_to(const Command& command, std::initializer_list<std::str
 Layer ProblemFlags::load() const {
   Layer loaded = layer.load(layer.settings());
   if (!pass) return loaded;
-  loaded.settings.passes = {parse_name<LayerPass>(*pass)};
-  if (loaded.settings.distinct_passes().size() > 1)
+  LayerSettings& settings = loaded.settings;
+  settings.passes = {parse_name<LayerPass>(*pass)};
+  if (!settings.passes.contains(LayerPass::decode)) settings.page_size = settings.queries = 0;
+  if (settings.distinct_passes().size() > 1)
     refuse("this backward pass is two; use --pass input_gradient or weight_gradient");
   return loaded;
 }

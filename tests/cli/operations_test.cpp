@@ -85,6 +85,9 @@ TEST_CASE_METHOD(Masks, "a layer's masks keep their order, and share one block",
   CHECK(listed[2].key.mask_hash == Key::hash_of(std::array{masks[0].slice(Axis::rows, {32, 64}),
                                                            masks[1].slice(Axis::rows, {32, 64})}));
 
+  CHECK(problems({"--shape=32x48", "--op=experts"})[0].key.mask_hash ==
+        Mask({32, 48}, {32, 48}, {0, 1}, {0}).hash());
+
   const std::string coarse = file("c.npy", Mask({64, 64}, {32, 32}, {0, 1, 2}, {0, 1}));
   for (const Mask& mask : problems({coarse, a, "--op=gated"})[0].problem.operation->masks())
     CHECK(mask.block() == Shape{16, 16});
@@ -106,7 +109,7 @@ TEST_CASE_METHOD(Masks, "what does not apply to an operation is refused", "[cli]
       {{a, "--op=attention", "--live", "--device-masks"}, "either live or on the device"},
       {{a, "--op=attention", "--head-size=48"}, "a head size of 64 or 128"},
       {{scratch / "", "--op=attention"}, "each must be FILE or FILE:TENSOR"},
-      {{"--shape=64"}, "--shape needs --block"},
+      {{"--shape=64", "--op=attention"}, "needs a block"},
       {{a, "--shape=64", "--block=16"}, "either paths or --shape"}};
   for (const auto& [words, message] : cases) CHECK_CONTAINS(refusal(tune(words)), message);
   CHECK_CONTAINS(refusal({"emit", a, b, "--arch=sm_80"}), "a linear layer has one mask");

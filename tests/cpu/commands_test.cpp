@@ -142,9 +142,14 @@ TEST_CASE_METHOD(Model, "what a manifest had tuned is found by requests, and sur
   output_on_cpu({"tune", scratch / "misses.jsonl", "--device=cpu", "--check", "--db", database});
 }
 
-TEST_CASE_METHOD(Model, "every operation has unmeasured winners", "[cpu]") {
+TEST_CASE_METHOD(Model, "every operation has unmeasured winners, and a source for each pass",
+                 "[cpu]") {
   output_on_cpu(tune({manifest, "--device=cpu", "--no-measure"}));
   CHECK(misses_in(database) == 0);
+  const auto source = [&](const std::string& pass) {
+    return output_on_cpu({"emit", manifest + ":heads", "--arch=x86-64", "--batch=1", pass});
+  };
+  CHECK(source("--pass=backward") != source("--pass=decode"));
 }
 
 TEST_CASE_METHOD(Site, "run computes gated and quantized layers", "[cpu]") {

@@ -68,7 +68,7 @@ TEST_CASE("a default is for the layers whose operation has it", "[problem]") {
                 "the default or flag 'gated' does not apply");
   CHECK_REFUSED(layer_from(R"("file": "a", "passes": "forward")"), "'passes' takes");
   CHECK_REFUSED(layer_from(R"("name": "a", "masks": [])"), "one part or more");
-  CHECK_REFUSED(layer_from(R"("name": "a", "shape": 64)"), "'shape' needs 'block'");
+  CHECK_REFUSED(layer_from(R"("shape": 64)"), "'shape' needs 'name'");
 }
 
 TEST_CASE("each shard of a fused layer has its share of every part", "[problem]") {
