@@ -112,8 +112,8 @@ TEST_CASE_METHOD(Model, "what a manifest had tuned is found by requests, and sur
                  "[cpu]") {
   const std::string table =
       output_on_cpu(tune({manifest, "--device=cpu", "--verify", "--budget=0"}));
-  CHECK_CONTAINS(table, "heads (attention_decode)");
-  CHECK_CONTAINS(table, "4 of 32x32");
+  CHECK(contains(table, "heads (attention_decode)"));
+  CHECK(contains(table, "4 of 32x32"));
   CHECK(misses_in(database) == 0);
   CHECK(listed() == kProblems);
   CHECK(listed({"--op=experts"}) == 3);
@@ -124,7 +124,7 @@ TEST_CASE_METHOD(Model, "what a manifest had tuned is found by requests, and sur
 
   output_on_cpu({"report", "--db", database, "-o", scratch / "report.html"});
   const std::string page = read_text(scratch / "report.html");
-  CHECK_CONTAINS(page, R"("mask_count":4)");
+  CHECK(contains(page, R"("mask_count":4)"));
   CHECK_FALSE(contains(page, R"("trouble":)"));
   CHECK_CONTAINS(output_on_cpu({"explain", manifest + ":heads", "--pass=decode", "--batch=1",
                                 "--device=cpu", "--db", database}),
