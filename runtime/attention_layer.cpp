@@ -67,7 +67,8 @@ AttentionLayer Internal::attention_layer(std::shared_ptr<Engine> engine,
     tuned[pass] = attention_to_tune(pass, masks, parameters);
     tuned[pass]->check_target(engine->device().target());
   }
-  auto state = std::make_unique<AttentionLayer::State>(AttentionLayer::State{std::move(engine), masks});
+  auto state =
+      std::make_unique<AttentionLayer::State>(AttentionLayer::State{std::move(engine), masks});
   for (const auto& [pass, operation] : tuned) {
     Request request{operation, options.batches, {}, options.name};
     if (request.batches.empty()) request.batches = state->engine->tuned_batches(operation);

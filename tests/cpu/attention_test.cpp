@@ -96,6 +96,35 @@ TEST_CASE("CPU attention is right for any config, call and vector width", "[cpu]
   }
 }
 
+TEST_CASE("the check of attention notices a window that is one key too wide", "[cpu]") {
+  const auto pass =
+      GENERATE(AttentionPass::forward, AttentionPass::backward, AttentionPass::decode);
+  const auto with_window = [&](i64 window) {
+    return attention_to_tune(
+        pass, {patterns::uniform({200, 200}, {16, 16}, 1)},
+        {.heads = 4, .head_size = 64, .window = window, .queries = 4, .page_size = 16});
+  };
+  const Program program = best_program("lanes", {with_window(31), 1}, cramped("x86-64"));
+  const std::shared_ptr<Device> device = open_device("cpu");
+  Random random(1);
+  const auto executable = device->load(program);
+  const Memory workspace = device->allocate(program.plan.workspace_bytes);
+  for (int checked = 0; checked < 5;) {
+    bool reaches_edge = false;
+    const auto run = [&](Call call) {
+      reaches_edge = call.buffers[A::kQueryLengths] == nullptr &&
+                     call.buffers[A::kKeyLengths] == nullptr && call.scalars[A::kKeys] > 40;
+      call.workspace = workspace.get();
+      executable->launch(call, nullptr);
+    };
+    const std::string error = attention_error(*device, *with_window(30), run, random);
+    if (!reaches_edge) continue;
+    CAPTURE(pass);
+    CHECK(error != kNoError);
+    ++checked;
+  }
+}
+
 // It would fault at an unmapped page.
 TEST_CASE("no integer in a buffer leads CPU attention outside its operands", "[cpu]") {
   const auto pass =

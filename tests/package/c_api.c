@@ -1,4 +1,5 @@
 /* The C API, as a C99 program sees it. `c_api DATABASE` also runs layers, on the CPU. */
+#include <maskforge/attention_c.h>
 #include <maskforge/maskforge_c.h>
 #include <pthread.h>
 #include <stdio.h>
@@ -67,7 +68,7 @@ static void test_structs_of_other_releases(void) {
   struct {
     maskforge_pattern known;
     int64_t added;
-  } newer = {{sizeof newer, "uniform", {64, 64}, {8, 8}, 0, 0.25, 0}, 1};
+  } newer = {{sizeof newer, "uniform", {64, 64}, {8, 8}, 0, 0.25, 0, 0, 0}, 1};
   REFUSED(maskforge_mask_generate(&newer.known, &mask), "does not have");
   newer.added = 0;
   OK(maskforge_mask_generate(&newer.known, &mask));
@@ -183,12 +184,53 @@ static void test_training(const char* database) {
   maskforge_library_destroy(library);
 }
 
+/* With equal scores, a causal query gives the mean of the values so far. */
+static void test_attention(const char* database) {
+  maskforge_library* library = library_of(database, MASKFORGE_ON_MISS_HEURISTIC);
+  const maskforge_pattern pattern = {sizeof pattern, "causal", {32, 32}, {16, 16}, 0, 0, 0, 0, 0};
+  maskforge_mask* mask = NULL;
+  OK(maskforge_mask_generate(&pattern, &mask));
+  const maskforge_mask* masks[] = {mask};
+  const maskforge_attention_options options = {.struct_size = sizeof options,
+                                               .dtype = MASKFORGE_F32,
+                                               .threads = 1,
+                                               .heads = 2,
+                                               .head_size = 2,
+                                               .causal = 1};
+  maskforge_attention* layer = NULL;
+  OK(maskforge_attention_create(library, masks, 1, &options, &layer));
+
+  const float zeros[8] = {0};
+  float out[8];
+  maskforge_attention_operands operands = {.struct_size = sizeof operands,
+                                           .workspace = workspace,
+                                           .sequences = 1,
+                                           .queries = 2,
+                                           .keys = 2,
+                                           .q = {.data = zeros},
+                                           .k = {.data = kX},
+                                           .v = {.data = kValues},
+                                           .o = {.data = out}};
+  REFUSED(maskforge_attention_forward(layer, &operands), "workspace");
+  OK(maskforge_attention_get_workspace_bytes(layer, MASKFORGE_ATTENTION_FORWARD, &operands,
+                                             &operands.workspace_bytes));
+  CHECK(operands.workspace_bytes <= sizeof workspace);
+  OK(maskforge_attention_forward(layer, &operands));
+  CHECK(equal(out, (float[]){1, 2, 2, 3, 5, 6, 6, 7}));
+  REFUSED(maskforge_attention_backward(layer, &operands), "requested without");
+
+  maskforge_attention_destroy(layer);
+  maskforge_mask_destroy(mask);
+  maskforge_library_destroy(library);
+}
+
 int main(int argc, char** argv) {
   test_errors();
   test_structs_of_other_releases();
   if (argc > 1) {
     test_inference(argv[1]);
     test_training(argv[1]);
+    test_attention(argv[1]);
   }
   return 0;
 }

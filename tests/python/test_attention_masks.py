@@ -13,7 +13,9 @@ from attention_support import (
     HEADS,
     MASK,
     assert_as_good_as_pytorch,
+    assert_decoded,
     operands,
+    paged,
     shown_by,
 )
 from maskforge import InputError, Mask, patterns
@@ -60,6 +62,19 @@ def test_a_block_mask_in_compiled_code():
         torch.compiler.reset()
         compiled = torch.compile(lambda mask: run(mask), fullgraph=fullgraph, backend="eager")
         assert torch.equal(compiled(mask), run(block_mask))
+
+
+def test_decoding_with_a_block_mask():
+    def window(queries):
+        return create_block_mask(MASK_MODS["sinks"], None, None, queries, 256, "cpu", BLOCK_SIZE=64)
+
+    q, k, v = operands("cpu", 2)
+    lengths = torch.tensor([129, 256])
+    decode = partial(mft.paged_attention, q, *paged(k, v, 16), lengths)
+    full = patterns.uniform(MASK.shape, 64, 1)
+    assert_decoded(decode(window(256)), q, k, v, lengths, full, window=40, sinks=3)
+    with pytest.raises(InputError, match="a row for each key"):
+        decode(window(2))
 
 
 def prefix(sequence, head, query, key):

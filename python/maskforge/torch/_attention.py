@@ -265,7 +265,11 @@ def paged_attention(
         _refuse_operands(q, k, v, "decoding takes 4 dimensions")
     sequences = q.shape[0]
     pitch = (0, *getattr(page_table, "shape", ()))[-1]
+    if is_block_mask(attn_mask):
+        attn_mask = of_block_mask(attn_mask)
     counts, indices, masks, block, density, own = _mask_fields(attn_mask, q, sequences, None)
+    if own is not None and not attn_mask._is_square:
+        raise InputError("in decoding, a BlockMask with an edge must have a row for each key")
     if counts is not None and not masks and counts.shape[2] != 1:
         raise InputError(f"in decoding, BlockLists have one block row, and not {counts.shape[2]}")
     q, scale = _positive_scale(q, scale)

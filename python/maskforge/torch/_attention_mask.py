@@ -69,6 +69,7 @@ class AttentionMask:
             self._read(source)
         else:
             self._masks = checked_masks(source)
+        self._is_square = self._masks[0].shape[0] == self._masks[0].shape[1]
 
     def _read(self, source: Any) -> None:
         grid, self._edges, self._inputs = _flex.read(source)
