@@ -120,6 +120,8 @@ def test_a_quantized_layer_is_saved_copied_and_compiled(tmp_path):
     ):
         assert torch.equal(twin(x), layer(x))
     assert np.array_equal(other.half().matrix.scales, layer.matrix.scales)
+    with pytest.raises(RuntimeError, match="another quantization"):
+        make("int8").load_state_dict(layer.state_dict())
     fp8 = make("fp8")
     compiled = torch.compile(fp8, backend="aot_eager", fullgraph=True)
     assert torch.equal(*(mft.dequantize_activations(run(x)) for run in (fp8, compiled)))

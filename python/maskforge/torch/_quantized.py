@@ -274,6 +274,8 @@ class QuantizedLinear(FixedMaskModule):
     def _extra_tensors(self) -> dict[str, Tensor]:
         arrays = {name: getattr(self.matrix, name) for name in _ARRAYS}
         own = {name: torch.tensor(array) for name, array in arrays.items() if array is not None}
+        kind = _native.QUANTIZATIONS.index(self.matrix.quantization)
+        own["format"] = torch.tensor([kind, self.matrix.group or 0])
         return super()._extra_tensors() | own
 
     def _load_extra_tensors(self, tensors: dict[str, Tensor]) -> None:

@@ -12,6 +12,8 @@ from ._tokens import Tokened
 
 # Takes the type and the batch of one product.
 Record = Callable[[torch.dtype, int], None]
+# The tensors of a state dict that say what its values mean, and so must be a module's own.
+_MEANINGS = {"mask_row_start": "mask", "mask_columns": "mask", "format": "quantization or group"}
 
 
 class Tunable(nn.Module):
@@ -87,8 +89,9 @@ class FixedMaskModule(Tunable):
         own, rest = self._extra_tensors(), dict(state_dict)
         saved = {key: rest.pop(prefix + key) for key in own if prefix + key in rest}
         for key, tensor in saved.items():
-            if key.startswith("mask_") and not torch.equal(tensor.cpu(), own[key]):
-                error_msgs.append(f"{prefix}{key}: the values were saved with another mask")
+            meaning = _MEANINGS.get(key)
+            if meaning and not torch.equal(tensor.cpu(), own[key]):
+                error_msgs.append(f"{prefix}{key}: the values were saved with another {meaning}")
                 return
             if tensor.shape != own[key].shape:
                 error_msgs.append(f"{prefix}{key} is {tensor.shape}, and not {own[key].shape}")
