@@ -4,7 +4,6 @@ maskforge_add_part(generator
   attention_decode.cpp
   attention_mma.cpp
   attention_wgmma.cpp
-  band.cpp
   config.cpp
   cublas.cpp
   family.cpp

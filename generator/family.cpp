@@ -17,21 +17,12 @@ std::span<const Family* const> families_for(const Target& target) {
 }  // namespace
 
 std::span<const Family* const> families() {
-  static const std::array kFamilies{&panel_family(),
-                                    &grouped_family(),
-                                    &strip_family(),
-                                    &gather_family(),
-                                    &stream_family(),
-                                    &band_family(),
-                                    &mma_family(),
-                                    &fma_family(),
-                                    &cublas_family(),
-                                    &outer_family(),
-                                    &outer_mma_family(),
-                                    &outer_fma_family(),
-                                    &attention_wgmma_family(),
-                                    &attention_mma_family(),
-                                    &attention_decode_family()};
+  static const std::array kFamilies{
+      &panel_family(),         &grouped_family(),         &strip_family(),
+      &gather_family(),        &stream_family(),          &mma_family(),
+      &fma_family(),           &cublas_family(),          &outer_family(),
+      &outer_mma_family(),     &outer_fma_family(),       &attention_wgmma_family(),
+      &attention_mma_family(), &attention_decode_family()};
   return kFamilies;
 }
 

@@ -76,7 +76,6 @@ const Family& grouped_family();
 const Family& strip_family();
 const Family& gather_family();
 const Family& stream_family();
-const Family& band_family();
 const Family& mma_family();
 const Family& fma_family();
 const Family& cublas_family();

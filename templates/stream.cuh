@@ -43,14 +43,13 @@ class StreamSums {
     }
   }
 
-  template <class Staged>
-  INLINE void put(const Staged& staged, int slice, int row = 0) const {
+  INLINE void put(const StagedSums<C>& staged, int slice) const {
     UNROLL
     for (int i = 0; i < (kHalves + 1) / 2 * kEights; ++i) {
       const int m = i / kEights;
       const int n = i % kEights;
       staged.put(sums_[m][n], slice, C.transposed() ? 8 * n : 16 * m,
-                 row + (C.transposed() ? 16 * m : 8 * n));
+                 C.transposed() ? 16 * m : 8 * n);
     }
   }
 

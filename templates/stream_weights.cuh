@@ -55,8 +55,8 @@ class LaneWeights {
 
 // A lane's rows of a strip are neighbours in the codes, the scales and the zero points. What is not
 // present has the scale 0.
-template <StreamConfig C, bool InShared = false>
-class LaneCodes {
+template <StreamConfig C>
+class LaneWeights<C, true> {
   using Layout = CodeLayout<C>;
   static constexpr int kStrips = C.tile_rows / Layout::kStripRows;
   static constexpr int kLines = Layout::kStripRows / 8;
@@ -79,73 +79,40 @@ class LaneCodes {
     }
   };
 
-  INLINE LaneCodes(const LinearOperands& operands, u32 row)
-      : codes_(settle(Layout::codes(operands, row))),
-        scales_(settle(Layout::scales(operands, row))),
-        zero_points_(settle(Layout::zero_points(operands, row))) {}
-
-  // Places then count from this one. Only the first move may be to a chunk other than 0.
-  INLINE void move_to(u32 block, u32 chunk) {
-    const i64 group = Layout::template of_run<Layout::kGroups>(block, Layout::group_of(chunk));
-    codes_ = settle(codes_ +
-                    Layout::template of_run<Layout::kChunks>(block, chunk) * Layout::kChunkBytes);
-    scales_ = settle(scales_ + group);
-    zero_points_ = settle(zero_points_ + group);
-  }
+  INLINE LaneWeights(const LinearOperands& operands, u32 row)
+      : codes_(settled(Layout::codes(operands, row))),
+        scales_(settled(Layout::scales(operands, row))),
+        zero_points_(settled(Layout::zero_points(operands, row))) {}
 
   INLINE void load(Span& to, const ChunkPlace& at, bool present) const {
-    LaneCodes there = *this;
-    there.move_to(at.block, at.chunk);
-    there.load(to, at.later, present);
-  }
-
-  // From so many blocks further on.
-  INLINE void load(Span& to, i64 later, bool present) const {
-    const auto row_of = [&](int strip) {
-      return later * C.block_rows + strip * Layout::kStripRows;
-    };
+    constexpr int kChunkStride = Layout::kStripRows * Layout::kChunkBytes;
+    const u8* const codes =
+        settled(codes_ + Layout::template of_run<Layout::kChunks>(at.block, at.chunk) *
+                             Layout::kChunkBytes) +
+        at.later * C.block_rows * Layout::kChunks * Layout::kChunkBytes;
+    const i64 group =
+        Layout::template of_run<Layout::kGroups>(at.block, Layout::group_of(at.chunk));
     UNROLL
     for (int strip = 0; strip < kStrips; ++strip) {
-      read(to.scales[strip], scales_ + row_of(strip) * Layout::kGroups, present);
+      const i64 next = (at.later * C.block_rows + strip * Layout::kStripRows) * Layout::kGroups;
+      load_words(to.scales[strip], settled(scales_ + group) + next, present);
       if constexpr (C.format.zero_points)
-        read(to.zero_points[strip], zero_points_ + row_of(strip) * Layout::kGroups, present);
+        load_words(to.zero_points[strip], settled(zero_points_ + group) + next, present);
     }
     UNROLL
     for (int i = 0; i < C.span * kStrips; ++i) {
       const int step = i / kStrips;
-      const i64 chunks =
-          row_of(i % kStrips) * Layout::kChunks + step * kSliceChunks * Layout::kStripRows;
-      read(to.codes[step][i % kStrips], codes_ + chunks * Layout::kChunkBytes, present);
+      const int strip = i % kStrips;
+      load_words(to.codes[step][strip],
+                 codes + (i64{strip} * Layout::kChunks + step * kSliceChunks) * kChunkStride,
+                 present);
     }
   }
 
  private:
-  template <class T>
-  static INLINE const T* settle(const T* address) {
-    return InShared ? address : settled(address);
-  }
-
-  // All in shared memory must be present.
-  template <int Bytes>
-  static INLINE void read(Words<Bytes>& to, const void* from, bool present) {
-    if constexpr (InShared) {
-      const auto words = *static_cast<const Vector<u32, Bytes / 4>*>(from);
-      UNROLL
-      for (int i = 0; i < Bytes / 4; ++i) to.at[i] = words.at[i];
-    } else {
-      load_words(to, from, present);
-    }
-  }
-
-  const u8* codes_;
-  const u16* scales_;
-  const u8* zero_points_;
-};
-
-template <StreamConfig C>
-class LaneWeights<C, true> : public LaneCodes<C> {
- public:
-  INLINE LaneWeights(const LinearOperands& operands, u32 row) : LaneCodes<C>(operands, row) {}
+  const u8* const codes_;
+  const u16* const scales_;
+  const u8* const zero_points_;
 };
 
 }  // namespace kernels

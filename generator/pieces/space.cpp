@@ -14,6 +14,11 @@ i64 empty_piece_outputs(const LinearProblem& problem, const PieceShape& shape, i
   return std::max<i64>(round_up(elements / shape.tokens, 16), shape.tile_rows);
 }
 
+// A cluster lies within one GPC, so large ones leave a tenth of the SMs unused.
+i64 processors_for(const LinearProblem& problem, int cluster) {
+  return cluster > 2 ? problem.target.processors * 10 / 11 : problem.target.processors;
+}
+
 Cutter::Rule rule_of(const LinearProblem& problem, int tokens, int cluster, int ctas_per_sm) {
   const i64 token_tiles = ceil_div(problem.batch, tokens);
   return {cluster, std::max<i64>(1, processors_for(problem, cluster) * ctas_per_sm / token_tiles)};
@@ -156,11 +161,6 @@ KernelBuilder::Geometry add_tables(KernelBuilder& kernel, const LinearProblem& p
 }
 
 }  // namespace
-
-// A cluster lies within one GPC, so large ones leave a tenth of the SMs unused.
-i64 processors_for(const LinearProblem& problem, int cluster) {
-  return cluster > 2 ? problem.target.processors * 10 / 11 : problem.target.processors;
-}
 
 Cutter cutter_of_tiles(const LinearProblem& problem, Shape tile) {
   return TileRows(problem, tile).cutter(0, problem.runs());

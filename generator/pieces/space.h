@@ -41,9 +41,6 @@ struct PieceList {
 // rows have the tiles of both sides.
 Cutter cutter_of_tiles(const LinearProblem& problem, Shape tile);
 
-// The SMs that clusters of that size can fill.
-i64 processors_for(const LinearProblem& problem, int cluster);
-
 // The values of the knob `cluster`.
 std::vector<int> cluster_sizes(const LinearProblem& problem);
 

@@ -61,11 +61,6 @@ INLINE void load_range(u32 to, const void* from, u32 bytes, const Barrier& lande
       : "memory");
 }
 
-// Into L2.
-INLINE void prefetch_range(const void* from, u32 bytes) {
-  asm volatile("cp.async.bulk.prefetch.L2.global [%0], %1;" ::"l"(from), "r"(bytes));
-}
-
 // One read of L2 feeds both CTAs of a pair, at the same offset and on the same barrier in each.
 INLINE void load_box_for_pair(u32 to, const TensorMap* map, int col, int row,
                               const Barrier& landed) {

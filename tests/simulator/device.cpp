@@ -71,7 +71,6 @@ class SimulatedExecutable final : public Executable {
         {"strip", interpret_strip},
         {"gather", interpret_gather},
         {"stream", interpret_stream},
-        {"band", interpret_band},
         {"mma", interpret_mma},
         {"cublas", interpret_finish},
         {"fma", interpret_fma},

@@ -91,7 +91,6 @@ void interpret_grouped(const KernelText& kernel);
 void interpret_strip(const KernelText& kernel);
 void interpret_gather(const KernelText& kernel);
 void interpret_stream(const KernelText& kernel);
-void interpret_band(const KernelText& kernel);
 void interpret_mma(const KernelText& kernel);
 void interpret_finish(const KernelText& kernel);
 void interpret_fp8_output(const KernelText& kernel);

@@ -4,7 +4,6 @@
 #include <numeric>
 
 #include "simulator/factors.h"
-#include "templates/band_config.cuh"
 #include "templates/fma_config.cuh"
 #include "templates/gather_config.cuh"
 #include "templates/stream_config.cuh"
@@ -141,40 +140,6 @@ void interpret_stream(const KernelText& kernel) {
          "a span has one scale");
   check_heads(kernel, kernel.field("block_cols") / c.tile_cols(), 1, kernels::kHeadWords);
   interpret_tiles(kernel, c.tile_cols());
-}
-
-void interpret_band(const KernelText& kernel) {
-  const kernels::BandConfig c{.block_rows = kernel.field("block_rows"),
-                              .block_cols = kernel.field("block_cols"),
-                              .tile_rows = kernel.field("tile_rows"),
-                              .cluster = kernel.field("cluster"),
-                              .x_cols = kernel.field("x_cols"),
-                              .slices = kernel.field("slices"),
-                              .span = kernel.field("span"),
-                              .spans = kernel.field("spans"),
-                              .turns = kernel.field("turns")};
-  const Factors factors(kernel);
-  const Range run = reached_runs(kernel, kernel.field("x_tokens")).front();
-  for (i64 row = 0; row < kernel.grid(0) / c.cluster * c.tile_rows; ++row) {
-    Sides terms;
-    for (int i = 0; i < c.cluster * c.slices; ++i) {
-      const i64 part = i / c.slices;
-      const i64 warp = (row / c.tile_rows * c.cluster + part) * c.warps() +
-                       i % c.slices * c.strips() + row % c.tile_rows / kernels::kBandStripRows;
-      const auto record =
-          std::span(kernel.table("records")).subspan(warp * c.record_words(), c.record_words());
-      for (i64 span = i % c.slices; span < record[1]; span += c.slices) {
-        const i64 word = kernels::kBandRecordHead + span / c.slices;
-        expect(word < c.record_words(), "a record has all the warp's spans");
-        const i64 col = part * c.x_cols + record[word];
-        expect(col + c.span_cols() <= std::min((part + 1) * c.x_cols, kernel.number("cols")),
-               "a span lies within the CTA's X");
-        factors.add_run(col, record[0] + span / c.spans_per_block(), row % c.block_rows,
-                        span % c.spans_per_block() * c.span_cols(), c.span_cols(), terms[0]);
-      }
-    }
-    store_row(kernel, factors, row, terms, run);
-  }
 }
 
 void interpret_gather(const KernelText& kernel) {

@@ -99,7 +99,6 @@ bool is_offered(const std::string& family, const Target& target) {
   if (family == "panel" || family == "strip" || family == "gather" || family == "outer" ||
       family == "grouped")
     return target.arch == "sm_90a";
-  if (family == "band") return target.capability() >= 90;
   return family.ends_with("fma") || target.capability() >= 80;
 }
 

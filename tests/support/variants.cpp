@@ -94,7 +94,7 @@ std::vector<std::string> families_of(Variant variant) {
     case Variant::experts_dw:
       return {"outer_fma", "outer_mma"};
     case Variant::integers:
-      return {"fma", "stream", "band"};
+      return {"fma", "stream"};
     case Variant::fp8:
       return {"stream", "fma", "panel"};
   }
@@ -108,7 +108,7 @@ bool is_offered(const std::string& family, Variant variant, const Target& target
 VariantCase random_variant(const std::string& family, Variant variant, const Target& target,
                            Random& random) {
   const auto* const own = *std::ranges::find(families(), family, &Family::name);
-  for (int attempt = 0; attempt < 1000; ++attempt) {
+  for (int attempt = 0; attempt < 200; ++attempt) {
     const Problem problem{random_operation(family, variant, random),
                           pick<i64>(random, {4, 16, 128, 512, 4096})};
     const Mask first = problem.operation->masks().front();
