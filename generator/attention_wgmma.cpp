@@ -43,6 +43,15 @@ void add_maps(KernelBuilder& kernel, const AttentionConfig& c) {
 
 int ctas_per_sm(const AttentionConfig& c) { return 128 / c.tile; }
 
+constexpr int kMostStages = 4;
+
+int stages_that_fit(AttentionConfig c, const Target& target) {
+  c.stages = kMostStages;
+  while (c.stages > 0 && kernels::wgmma_room(c).bytes() > shared_room(target, ctas_per_sm(c)))
+    --c.stages;
+  return c.stages;
+}
+
 // A thread's sums and fragments at their most.
 int held_registers(const AttentionConfig& c) {
   const int sums = c.head_size / 2 * (c.owns_keys() ? 2 : 1);
@@ -53,31 +62,30 @@ class AttentionWgmmaFamily final : public TiledAttentionFamily {
   std::string name() const override { return "attention_wgmma"; }
 
   void vary(SearchSpace& space) const override {
-    space.vary("tile", {64, 128}).vary("step", {32, 64, 128}).vary("stages", {2, 3, 4, 5});
-    space.vary("own_stages", {1, 2}).vary("take_turns", {0, 1}).vary("persistent", {0, 1});
+    space.vary("tile", {64, 128}).vary("step", {32, 64, 128}).vary("stages", {2, 3, kMostStages});
+    space.vary("persistent", {0, 1});
   }
 
   void configure(AttentionConfig& c, const Config& config) const override {
-    c.own_stages = config.number("own_stages");
-    c.take_turns = config.number("take_turns") != 0;
     c.persistent = config.number("persistent") != 0;
   }
 
   Pace pace(const AttentionConfig& c, const Target& target) const override {
-    if (target.arch != "sm_90a" ||
-        kernels::wgmma_room(c).bytes() > shared_room(target, ctas_per_sm(c)) ||
+    const bool is_forward = c.role == Role::output;
+    if (target.arch != "sm_90a" || c.stages != stages_that_fit(c, target) ||
         held_registers(c) > kernels::registers_of_two(c.tile / 64) - 24 ||
-        (c.step == 32 && (c.role == Role::output || c.tile == 128)) || (c.take_turns && c.tile != 128) ||
-        (c.own_stages > 1 && !c.persistent)) {
+        (c.step == 32 && (is_forward || c.tile == 128))) {
       return {};
     }
-    // The plain numbers are fitted to measurements. Of the keys' stages, two are held at once.
-    const bool is_forward = c.role == Role::output;
-    const double share = (is_forward ? 1.3 * c.step / (c.step + 56.0) : 1.08 * c.step / (c.step + 6.0)) *
-                         c.head_size / (c.head_size + 12.0) * (c.take_turns && !is_forward ? 1 : 0.95) *
-                         (c.stages > 2 ? 1 : c.owns_keys() ? 0.85 : c.step == 128 ? 0.97 : 0.9);
+    // The plain numbers are fitted to measurements. The backward pass holds two stages at once.
+    const double share =
+        (is_forward ? 1.23 * c.step / (c.step + 56.0) : 1.08 * c.step / (c.step + 6.0)) *
+        c.head_size / (c.head_size + 12.0) * (c.tile == 64 && !is_forward ? 0.8 : 1) *
+        (c.stages > 2    ? 1
+         : c.step == 128 ? 0.97
+                         : 0.85);
     return {ctas_per_sm(c), share * rates::kWgmmaFlop,
-            (c.persistent ? 2000.0 + 100 * c.own_stages : 7000.0) / ctas_per_sm(c) / ctas_per_sm(c)};
+            (c.persistent ? 2000.0 : 7000.0) / ctas_per_sm(c) / ctas_per_sm(c)};
   }
 
   KernelBuilder::Geometry write(KernelBuilder& kernel, const AttentionSide& side,

@@ -80,8 +80,6 @@ struct AttentionConfig {
   int stages;
 
   // Of attention_wgmma.
-  int own_stages = 1;
-  bool take_turns = false;
   bool persistent = false;
 
   // Of attention_decode.
@@ -125,22 +123,20 @@ struct AttentionConfig {
 // barriers.
 struct AttentionRoom {
   AttentionConfig c;
-  int own_copies;
+  bool holds_own;
 
-  constexpr int own(int stage) const { return stage * c.own_matrices() * c.tile_bytes(); }
   constexpr int streamed(int stage, int matrix) const {
-    return own(own_copies) + (2 * stage + matrix) * c.step_bytes();
+    return (holds_own ? c.own_matrices() * c.tile_bytes() : 0) +
+           (2 * stage + matrix) * c.step_bytes();
   }
   constexpr int terms(int stage) const { return streamed(c.stages, 0) + stage * c.terms_bytes(); }
   constexpr int records() const { return terms(c.stages); }
   constexpr int barriers() const { return records() + 256 + 64 * c.stages; }
-  constexpr int bytes() const { return barriers() + 16 * (own_copies + 2 * c.stages); }
+  constexpr int bytes() const { return barriers() + 16 * (1 + 2 * c.stages); }
 };
 
-constexpr AttentionRoom wgmma_room(const AttentionConfig& c) { return {c, c.own_stages}; }
-constexpr AttentionRoom mma_room(const AttentionConfig& c) {
-  return {c, c.role == Role::output ? 0 : 1};
-}
+constexpr AttentionRoom wgmma_room(const AttentionConfig& c) { return {c, true}; }
+constexpr AttentionRoom mma_room(const AttentionConfig& c) { return {c, c.role != Role::output}; }
 
 // The table `words` holds the lists, mask after mask, and `starts` says where each begins and the
 // last ends. A word is the number of a streamed block. If the list serves several rows of blocks,

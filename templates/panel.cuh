@@ -28,7 +28,7 @@ INLINE void panel(const TokenMaps& x, const PanelOperands& operands) {
   init_ring<C>(warp);
 
   if (helper >= 0) {
-    if constexpr (C.warpgroups > 1) give_up_registers<C.helper_registers()>();
+    if constexpr (C.warpgroups > 1) give_up_registers<kHelperRegisters>();
     if (helper < kProducerWarps) {
       wait_for_previous_kernel();  // the other roles act only on the producers' word
       producer.run();
@@ -36,7 +36,7 @@ INLINE void panel(const TokenMaps& x, const PanelOperands& operands) {
       PanelStorer<C>().run(operands.y);
     }
   } else {
-    if constexpr (C.warpgroups > 1) take_registers<C.registers()>();
+    if constexpr (C.warpgroups > 1) take_registers<consumer_registers(C.warpgroups)>();
     PanelConsumer<C>(operands, warp / 4).run();
   }
   // A CTA must outlive its partner's arrivals on its barriers.

@@ -70,13 +70,9 @@ struct PanelConfig {
   constexpr int row_parts() const { return tile_rows / warpgroup_rows(); }
   constexpr int warpgroup_tokens() const { return tokens * row_parts() / warpgroups; }
   constexpr int sums_per_row() const { return warpgroup_tokens() * warpgroup_rows() / 128; }
-  // Four warpgroups hide the wait for each FP8 product best, and need every register there is.
-  constexpr bool is_crowded() const { return fp8 && warpgroups == 4; }
-  constexpr int helper_registers() const { return is_crowded() ? 32 : kHelperRegisters; }
-  constexpr int registers() const { return is_crowded() ? 112 : consumer_registers(warpgroups); }
   // An FP8 product goes to sums of its own, and is then scaled. So many slabs' are under way.
   constexpr int slabs_at_once() const {
-    return (slots() + 1) * sums_per_row() + 36 <= registers()
+    return (slots() + 1) * sums_per_row() + 36 <= consumer_registers(warpgroups)
                ? warpgroup_tokens() / 64
                : 1;
   }

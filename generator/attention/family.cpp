@@ -64,8 +64,6 @@ void add_config(KernelBuilder& kernel, DType dtype, const AttentionConfig& c) {
   kernel.field("piece", c.piece);
   kernel.field("step", c.step);
   kernel.field("stages", c.stages);
-  kernel.field("own_stages", c.own_stages);
-  flag("take_turns", c.take_turns);
   flag("persistent", c.persistent);
   kernel.field("queries", c.queries);
   kernel.field("page_size", c.page_size);
@@ -187,7 +185,7 @@ std::vector<Candidate> TiledAttentionFamily::offer(AttentionSide side, i64 batch
 // best guesses.
 std::vector<Candidate> TiledAttentionFamily::candidates(const Problem& problem,
                                                         const Target& target) const {
-  constexpr std::size_t kBest = 8;
+  constexpr std::size_t kBest = 4;
   const Attention* const operation = attention_of(problem, target);
   if (operation == nullptr || operation->pass() == AttentionPass::decode) return {};
   const std::vector<Role> roles = roles_of(*operation);

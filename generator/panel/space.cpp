@@ -23,9 +23,9 @@ constexpr int kWorkingRegisters = 24;
 
 int largest_group(const PanelConfig& c) {
   const int fragments = c.feed == Feed::registers ? c.warpgroup_tokens() * c.panel_cols / 256 : 0;
-  const int products = c.fp8 ? c.tile_rows / 2 : 0;
-  const int working = c.is_crowded() && !c.fp8_output ? 14 : kWorkingRegisters;
-  const int free = c.registers() - working - fragments - products - 2;
+  const int products = c.fp8 ? c.tile_rows / 2 + 8 : 0;
+  const int free =
+      kernels::consumer_registers(c.warpgroups) - kWorkingRegisters - fragments - products - 2;
   return std::min({free / c.sums_per_row(), 64 / c.tiles_per_panel(), kMaxGroup}) / c.stack();
 }
 
@@ -254,7 +254,7 @@ std::vector<Candidate> panel_candidates(const LinearProblem& problem, const Conf
     const PanelConfig c = PanelChoice(problem, config).kernel;
     std::vector<int> counts{1};
     for (const int count : {2, 4}) {
-      if (count * c.x_bytes() <= (c.fp8 ? 64 : 32) * 1024 && count * c.bits_per_panel() <= 64)
+      if (count * c.x_bytes() <= 32 * 1024 && count * c.bits_per_panel() <= 64)
         counts.push_back(count);
     }
     return counts;

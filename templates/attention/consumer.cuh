@@ -179,8 +179,8 @@ class AttentionConsumer {
 
   // Of the own and the streamed matrix with that number.
   INLINE void start_scores(Scores<C>& scores, int matrix, int stage) const {
-    const u32 own = descriptor_address(ring_.own_address(ring_.own().stage()) +
-                                       matrix * C.tile_bytes() + warp_ / 4 * 64 * 128);
+    const u32 own =
+        descriptor_address(ring_.address(matrix * C.tile_bytes() + warp_ / 4 * 64 * 128));
     const u32 streamed = descriptor_address(ring_.streamed_address(stage, matrix));
     const auto part = [](u32 start, int rows, int k) {
       return tile_descriptor<128>(start + k / 4 * rows * 8 + k % 4 * 2);
@@ -210,15 +210,15 @@ class AttentionConsumer {
     return (summary & (kCutBit | 1U << (kHiddenShift + warp_))) != 0;
   }
   INLINE Sight<C> sight(const Job<C>& job) const { return Sight<C>::of_strip(job, warp_); }
-  INLINE void free_own() const { ring_.own().free(ring_.own().stage()); }
+  INLINE void free_own() const { ring_.own().free(0); }
 
   // Two warpgroups that take turns at the tensor cores do not both want them at once, and then both
   // the unit for exponents.
   INLINE void take_turn() const {
-    if constexpr (C.take_turns) wait_at_named_barrier(1 + warp_ / 4, 2 * kWarpgroupSize);
+    if constexpr (C.tile == 128) wait_at_named_barrier(1 + warp_ / 4, 2 * kWarpgroupSize);
   }
   INLINE void pass_turn() const {
-    if constexpr (C.take_turns) arrive_at_named_barrier(2 - warp_ / 4, 2 * kWarpgroupSize);
+    if constexpr (C.tile == 128) arrive_at_named_barrier(2 - warp_ / 4, 2 * kWarpgroupSize);
   }
 
   const AttentionOperands& operands_;

@@ -23,7 +23,7 @@ struct AttentionRing {
   static constexpr AttentionRoom kRoom = wgmma_room(C);
   static constexpr int kJobRecords = 4;
 
-  using Own = Pipeline<C.own_stages, kRoom.barriers()>;
+  using Own = Pipeline<1, kRoom.barriers()>;
 
   struct JobRecord {
     Job<C> job;
@@ -34,11 +34,10 @@ struct AttentionRing {
     u32 words[kMaxPieces];
   };
   struct Records {
-    JobRecord jobs[kJobRecords];  // they outlast their job's own matrices
+    JobRecord jobs[kJobRecords];  // the consumers may be two jobs behind
     StepRecord steps[C.stages];
   };
   static_assert(sizeof(Records) <= kRoom.barriers() - kRoom.records(), "the records do not fit");
-  static_assert(C.own_stages + 2 <= kJobRecords, "a record would be reused too soon");
 
   static INLINE void init(int warp) {
     Own::template init<C.warps()>(warp, 1);
@@ -47,7 +46,6 @@ struct AttentionRing {
   }
 
   static INLINE u32 address(int offset) { return shared_address(shared_memory) + offset; }
-  static INLINE u32 own_address(int stage) { return address(stage * kOwnBytes); }
   static INLINE u32 streamed_address(int stage, int matrix) {
     return address(kStreamed + (2 * stage + matrix) * C.step_bytes());
   }
@@ -60,12 +58,11 @@ struct AttentionRing {
 
   INLINE Own own() const { return Own(jobs); }
 
-  Pipeline<C.stages, kRoom.barriers() + 16 * C.own_stages> first;  // with terms and the record
-  Pipeline<C.stages, kRoom.barriers() + 16 * (C.own_stages + C.stages)> second;
+  Pipeline<C.stages, kRoom.barriers() + 16> first;  // with terms and the record
+  Pipeline<C.stages, kRoom.barriers() + 16 * (1 + C.stages)> second;
   u32 jobs = 0;
 
  private:
-  static constexpr int kOwnBytes = kRoom.own(1);
   static constexpr int kStreamed = kRoom.streamed(0, 0);
   static constexpr int kTerms = kRoom.terms(0);
   static constexpr int kRecords = kRoom.records();
@@ -134,7 +131,7 @@ class AttentionProducer {
   INLINE void load_own(const Job<C>& job) const {
     announce(JobKind::steps, C.own_matrices() * C.tile_bytes());
     if (lane_id() >= C.own_matrices() * kHalves) return;
-    load_rows<C.tile>(ring_.own_address(ring_.own().stage()) + lane_id() * C.tile * 128,
+    load_rows<C.tile>(ring_.address(lane_id() * C.tile * 128),
                       lane_id() < kHalves ? maps_.own : maps_.own_second, lane_id() % kHalves * 64,
                       job.own().first + job.start, job.own().length - job.start, job.head,
                       job.sequence.slot, ring_.own().filled());

@@ -105,8 +105,8 @@ def test_a_graph_follows_other_routing():
     for tokens in (torch.randn_like(x), torch.randn_like(x[:1]).expand_as(x)):
         x.copy_(tokens)
         graph.replay()
-        wanted = with_gradients(moe, x, lambda x: plain_loop(moe, x))
-        assert_all_close(results, (wanted[0], *wanted), 2e-2)
+        assert all(map(torch.equal, results, step()))
+        assert_all_close(results[:2], 2 * [plain_loop(moe, x)], 2e-2)
 
 
 def test_the_mixture_compiles_and_autocasts():
