@@ -232,7 +232,7 @@ void run(const RunFlags& flags, const Environment& environment) {
       options.fp8_output ? outputs.rows * ceil_div(outputs.cols, Linear::kFp8Group) : 0);
   const Memory output = device->allocate(std::ssize(y));
   const Memory output_scales = upload(*device, bytes_of(y_scales));
-  const Workspace workspace = layer.make_workspace();
+  const Workspace workspace = layer.make_workspace(host.batch);
   layer.run({.x = inputs[0].get(),
              .weights = weights,
              .bias = inputs[1].get(),

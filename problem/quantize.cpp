@@ -15,6 +15,11 @@ namespace {
 
 constexpr i64 kGroup = Linear::kFp8Group;
 
+bool fits(DType dtype, double value) {
+  constexpr double kFitsEveryType = 65504;
+  return std::abs(value) <= kFitsEveryType || std::isfinite(rounded_to(dtype, value));
+}
+
 // Reads values from several threads, and remembers whether one was out of range.
 class Reader {
  public:
@@ -24,9 +29,8 @@ class Reader {
   }
 
   double operator[](i64 index) {
-    constexpr double kFitsEveryType = 65504;
     const double value = load_element(values_.dtype, values_.data, index);
-    if (std::abs(value) <= kFitsEveryType || std::isfinite(rounded_to(range_, value))) return value;
+    if (fits(range_, value)) return value;
     all_finite_ = false;
     return 0;
   }
@@ -77,7 +81,8 @@ void quantize_fp8(const Mask& mask, bool dense, Reader& values, QuantizedValues&
   });
 }
 
-// A group's range always holds zero, so that zero is exact.
+// A group's range always holds zero, so that zero is exact. The nearest code may stand for more
+// than the type holds, and then gives way to the next.
 void quantize_integers(const Mask& mask, bool dense, Reader& values,
                        const LinearParameters& options, QuantizedValues& result) {
   const i64 groups = ceil_div(mask.shape().cols, options.group);
@@ -111,8 +116,10 @@ void quantize_integers(const Mask& mask, bool dense, Reader& values,
         result.zero_points[row * groups + i] = static_cast<std::uint8_t>(zeros[i]);
       }
       each([&](i64 group, i64 at) {
-        const double code = std::nearbyint(values[at] / scales[group]) + zeros[group];
-        result.codes[at] = static_cast<std::uint8_t>(std::clamp(code, 0.0, top));
+        double steps = std::clamp(std::nearbyint(values[at] / scales[group]), -zeros[group],
+                                  top - zeros[group]);
+        if (!fits(options.dtype, steps * scales[group])) steps -= std::copysign(1.0, steps);
+        result.codes[at] = static_cast<std::uint8_t>(steps + zeros[group]);
       });
     }
   });

@@ -16,17 +16,19 @@ from support import OTHER, RAGGED, assert_near, elements, needs_gpu, on_each_dev
 HIDDEN, INNER, EXPERTS = 64, 40, 5
 
 
-def mixture(kind, device="cpu", dtype=torch.float32):
+def mixture(kind, device="cpu", dtype=torch.float32, sizes=(HIDDEN, INNER), block=16):
+    hidden, inner = sizes
+
     def masks(shape, seed):
-        return [patterns.uniform(shape, 16, 0.6, seed=seed + i) for i in range(EXPERTS)]
+        return [patterns.uniform(shape, block, 0.6, seed=seed + i) for i in range(EXPERTS)]
 
     sparse = {
-        "gate_masks": masks((INNER, HIDDEN), 0),
-        "up_masks": masks((INNER, HIDDEN), 10),
-        "down_masks": masks((HIDDEN, INNER), 20),
+        "gate_masks": masks((inner, hidden), 0),
+        "up_masks": masks((inner, hidden), 10),
+        "down_masks": masks((hidden, inner), 20),
     }
     options = sparse if kind == "sparse" else {}
-    return mft.MoE(HIDDEN, INNER, EXPERTS, 2, device=device, dtype=dtype, **options)
+    return mft.MoE(hidden, inner, EXPERTS, 2, device=device, dtype=dtype, **options)
 
 
 def plain_loop(moe, x, routing=None):
@@ -69,6 +71,31 @@ def test_the_mixture_matches_a_loop_over_experts(device, kind):
             assert_all_close([moe(x)], results[:1], tolerance)
     y, _, *gradients = with_gradients(moe, x[:0], moe)
     assert y.shape == (0, HIDDEN) and not any(each.any() for each in gradients)
+
+
+@needs_gpu
+@pytest.mark.parametrize("kind", ["dense", "sparse"])
+def test_a_large_mixture_matches_a_loop_over_experts(kind):
+    moe = mixture(kind, "cuda", torch.bfloat16, (1024, 768), 128)
+    x = torch.randn(3000, 1024, device="cuda", dtype=torch.bfloat16)
+    wanted = with_gradients(moe, x, lambda x: plain_loop(moe, x))
+    assert_all_close(with_gradients(moe, x, moe), wanted, 2e-2)
+    with torch.no_grad():
+        assert_all_close([moe(x)], wanted[:1], 2e-2)
+    if torch.cuda.get_device_capability() == (9, 0):
+        assert "grouped" in {kernel.family for kernel in moe.gate_up.kernels}
+
+
+def test_routing_takes_integers_of_any_width():
+    moe, x = mft.MoE(8, 8, 300, 2), torch.randn(3, 8)
+    weights, experts = torch.rand(3, 2), torch.tensor([[100, -1], [3, 127], [-1, -1]])
+    wanted = moe(x, (weights, experts))
+    assert wanted[:2].any(1).all() and not wanted[2].any()
+    assert torch.equal(
+        moe(x, (weights.masked_fill(experts < 0, torch.nan), experts.char())), wanted
+    )
+    with pytest.raises(InputError, match=r"\(weights, experts\)"):
+        moe(x, (experts, weights))
 
 
 @on_each_device
@@ -158,6 +185,9 @@ def test_a_mixture_is_saved_copied_and_moved(tmp_path):
         mft.GroupedLinear([RAGGED, OTHER]).load_state_dict(
             mft.GroupedLinear([OTHER, RAGGED]).state_dict()
         )
+    narrow, wide = (mft.GroupedLinear([patterns.uniform((8, cols), 8, 1)]) for cols in (13, 16))
+    with pytest.raises(RuntimeError, match="saved with another mask"):
+        narrow.load_state_dict(wide.state_dict())
 
 
 @on_each_device
@@ -176,6 +206,7 @@ def test_a_gated_layer_trains_unfused_and_runs_fused(device):
         assert_near(layer(x), wanted, torch.float32)
         assert_near(torch.autograd.grad(layer(x).sum(), x)[0], dx, torch.float32)
     fused = copy.deepcopy(layer)
+    fused.both.register_forward_pre_hook(lambda *_: pytest.fail("G and U were written to memory"))
     with torch.no_grad():
         assert_near(fused(x), wanted, torch.float32)
         if device == "cpu":

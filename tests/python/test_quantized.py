@@ -99,13 +99,14 @@ def test_a_checkpoints_codes_and_scales(kind):
 
 
 def test_a_quantized_layer_is_saved_copied_and_compiled(tmp_path):
-    def make(kind):
+    def make(kind, **options):
         return mft.QuantizedLinear.from_dense(
             torch.randn(22, 27),
             RAGGED,
             torch.randn(22),
             quantization=kind,
             fp8_output=kind == "fp8",
+            **options,
         )
 
     x = torch.randn(4, 27)
@@ -122,6 +123,12 @@ def test_a_quantized_layer_is_saved_copied_and_compiled(tmp_path):
     assert np.array_equal(other.half().matrix.scales, layer.matrix.scales)
     with pytest.raises(RuntimeError, match="another quantization"):
         make("int8").load_state_dict(layer.state_dict())
+    with pytest.raises(RuntimeError, match="zero points"):
+        other.load_state_dict(make("int4", zero_points=True).state_dict(), strict=False)
+    with pytest.raises(RuntimeError, match="scales, format beside it"):
+        other.load_state_dict({"codes": layer.state_dict()["codes"]}, strict=False)
+    with torch.device("meta"):
+        assert all(each.is_cpu for each in layer.state_dict().values())
     fp8 = make("fp8")
     compiled = torch.compile(fp8, backend="aot_eager", fullgraph=True)
     assert torch.equal(*(mft.dequantize_activations(run(x)) for run in (fp8, compiled)))
@@ -144,3 +151,14 @@ def test_bad_quantization_is_refused():
     }.items():
         with pytest.raises(InputError, match=message):
             action()
+
+
+@pytest.mark.parametrize("kind", ["int4", "int8"])
+@pytest.mark.parametrize("zero_points", [False, True])
+def test_the_largest_weights_stay_finite(kind, zero_points):
+    weights = np.zeros((3, 8), np.float16)
+    weights[:, :2] = [65504, -65504], [65504, 1], [-65504, 9000]
+    matrix = maskforge.matrix(weights, block=(3, 8))
+    codes = maskforge.quantize(matrix, kind, group=8, zero_points=zero_points)
+    errors = np.abs(codes.dequantize().toarray().astype(np.float64) - weights)
+    assert (errors <= codes.scales).all()

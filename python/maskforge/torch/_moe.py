@@ -108,12 +108,17 @@ class MoE(nn.Module):
                 f"the routing has the shapes {tuple(weights.shape)} and {tuple(experts.shape)}, "
                 f"but the input {tuple(input.shape)}"
             )
-        count, copies = self.down.experts, experts.shape[-1]
-        choices = experts.flatten().int()
-        if routing is not None:
-            choices = choices.masked_fill(
-                (experts < 0).flatten() | (experts > count).flatten(), count
+        if experts.is_floating_point() or experts.dtype is torch.bool:
+            raise InputError(
+                f"the routing is (weights, experts), but its experts are {experts.dtype}"
             )
+        count, copies = self.down.experts, experts.shape[-1]
+        if routing is not None:
+            experts = experts.long()
+            is_nobody = (experts < 0) | (experts >= count)
+            weights = weights.masked_fill(is_nobody, 0)
+            experts = experts.masked_fill(is_nobody, count)
+        choices = experts.flatten().int()
         ordered, order = choices.sort(stable=True)
         inverse = torch.empty_like(order).scatter_(
             0, order, torch.arange(len(order), device=order.device)

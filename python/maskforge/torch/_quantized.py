@@ -272,10 +272,15 @@ class QuantizedLinear(FixedMaskModule):
         return self.matrix.mask
 
     def _extra_tensors(self) -> dict[str, Tensor]:
-        arrays = {name: getattr(self.matrix, name) for name in _ARRAYS}
-        own = {name: torch.tensor(array) for name, array in arrays.items() if array is not None}
-        kind = _native.QUANTIZATIONS.index(self.matrix.quantization)
-        own["format"] = torch.tensor([kind, self.matrix.group or 0])
+        matrix = self.matrix
+        kind = _native.QUANTIZATIONS.index(matrix.quantization)
+        arrays = {name: getattr(matrix, name) for name in _ARRAYS}
+        arrays["format"] = [kind, matrix.group or 0, int(matrix.zero_points is not None)]
+        own = {
+            name: torch.tensor(array, device="cpu")
+            for name, array in arrays.items()
+            if array is not None
+        }
         return super()._extra_tensors() | own
 
     def _load_extra_tensors(self, tensors: dict[str, Tensor]) -> None:

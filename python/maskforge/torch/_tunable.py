@@ -13,7 +13,10 @@ from ._tokens import Tokened
 # Takes the type and the batch of one product.
 Record = Callable[[torch.dtype, int], None]
 # The tensors of a state dict that say what its values mean, and so must be a module's own.
-_MEANINGS = {"mask_row_start": "mask", "mask_columns": "mask", "format": "quantization or group"}
+_MEANINGS = {
+    **dict.fromkeys(("mask_shape", "mask_row_start", "mask_columns"), "mask"),
+    "format": "quantization, group or choice of zero points",
+}
 
 
 class Tunable(nn.Module):
@@ -63,8 +66,9 @@ class FixedMaskModule(Tunable):
         """For its state dict, beside parameters and buffers."""
         mask = self._whole_mask()
         return {
-            "mask_row_start": torch.tensor(mask.row_start),
-            "mask_columns": torch.tensor(mask.columns),
+            "mask_shape": torch.tensor([*mask.shape, *mask.block], device="cpu"),
+            "mask_row_start": torch.tensor(mask.row_start, device="cpu"),
+            "mask_columns": torch.tensor(mask.columns, device="cpu"),
         }
 
     def _load_extra_tensors(self, tensors: dict[str, Tensor]) -> None:
@@ -96,9 +100,13 @@ class FixedMaskModule(Tunable):
             if tensor.shape != own[key].shape:
                 error_msgs.append(f"{prefix}{key} is {tensor.shape}, and not {own[key].shape}")
                 return
-        missing_keys += [prefix + key for key in own if strict and key not in saved]
+        missing = [prefix + key for key in own if key not in saved]
+        if missing and saved:
+            error_msgs.append(f"{prefix}{next(iter(saved))} needs {', '.join(missing)} beside it")
+            return
+        missing_keys += missing if strict else []
         if saved:
-            self._load_extra_tensors(own | saved)
+            self._load_extra_tensors(saved)
         super()._load_from_state_dict(
             rest, prefix, local_metadata, strict, missing_keys, unexpected_keys, error_msgs
         )
