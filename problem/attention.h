@@ -81,10 +81,11 @@ class Attention final : public Operation {
     kQueryLengths,
     kKeyLengths,
     // For MaskSource::device: {kListSequences, masks, block rows} lengths of lists, and the lists
-    // of block columns, kListPitch apart. The backward pass also needs those of the transpose.
+    // of block columns, kListPitch apart. The backward pass also needs those of the transpose,
+    // one after another in kTurnedEntries indices, with the start of each and then the end.
     kCounts,
     kIndices,
-    kTurnedCounts,
+    kTurnedStarts,
     kTurnedIndices,
     kPageTable,  // {sequences, kPageTablePitch}
   };
@@ -104,7 +105,7 @@ class Attention final : public Operation {
     kScratchTokens,  // the query tokens, and kScratchSlack for each sequence and one more
     kListSequences,  // 1 if all sequences share their lists
     kListPitch,
-    kTurnedPitch,
+    kTurnedEntries,
     kPages,  // in K and V; the keys of any other page are not seen
     kPageTablePitch,
   };

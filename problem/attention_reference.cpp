@@ -123,7 +123,8 @@ class Reference {
   void add_output(A::Buffer buffer, const std::vector<Result>& results, Row Result::*row,
                   const Bound& bound);
   void add_integers(A::Buffer buffer, const std::vector<i32>& values);
-  void add_lists(A::Buffer counts, A::Buffer indices, A::Scalar pitch, const std::vector<Mask>& of);
+  void add_lists();
+  void add_turned_lists(const std::vector<Mask>& turned);
   void add_sizes();
   void add_keys();
   void add_lse(const std::vector<Query>& queries);
@@ -328,24 +329,38 @@ void Reference::add_integers(A::Buffer buffer, const std::vector<i32>& values) {
   test_.inputs.push_back({buffer, {bytes.begin(), bytes.end()}, std::ssize(bytes)});
 }
 
-void Reference::add_lists(A::Buffer counts, A::Buffer indices, A::Scalar pitch,
-                          const std::vector<Mask>& of) {
+void Reference::add_lists() {
   std::vector<i32> lengths;
-  for (const Mask& mask : of) {
+  for (const Mask& mask : masks_) {
     for (i64 row = 0; row < mask.grid().rows; ++row)
       lengths.push_back(static_cast<i32>(mask.columns(row).size()));
   }
   const i64 longest = std::max(1, std::ranges::max(lengths));
   std::vector<i32> lists(lengths.size() * longest);
   auto next = lists.begin();
-  for (const Mask& mask : of) {
+  for (const Mask& mask : masks_) {
     for (i64 row = 0; row < mask.grid().rows; ++row, next += longest)
       std::ranges::copy(mask.columns(row), next);
   }
-  add_integers(counts, lengths);
-  add_integers(indices, lists);
+  add_integers(A::kCounts, lengths);
+  add_integers(A::kIndices, lists);
   test_.call.scalars[A::kListSequences] = 1;
-  test_.call.scalars[pitch] = longest;
+  test_.call.scalars[A::kListPitch] = longest;
+}
+
+void Reference::add_turned_lists(const std::vector<Mask>& turned) {
+  std::vector<i32> starts{0};
+  std::vector<i32> lists;
+  for (const Mask& mask : turned) {
+    for (i64 row = 0; row < mask.grid().rows; ++row) {
+      lists.insert(lists.end(), mask.columns(row).begin(), mask.columns(row).end());
+      starts.push_back(static_cast<i32>(lists.size()));
+    }
+  }
+  if (lists.empty()) lists.push_back(0);
+  add_integers(A::kTurnedStarts, starts);
+  add_integers(A::kTurnedIndices, lists);
+  test_.call.scalars[A::kTurnedEntries] = std::ssize(lists);
 }
 
 void Reference::add_sizes() {
@@ -425,8 +440,7 @@ void Reference::add_backward(const std::vector<Query>& queries) {
     add_gradients(turned.back(), std::span(queries).subspan(i * rows, rows), heads,
                   std::span(keys).subspan(i * groups / std::ssize(masks_) * cols, cols));
   }
-  if (options_.source == MaskSource::device)
-    add_lists(A::kTurnedCounts, A::kTurnedIndices, A::kTurnedPitch, turned);
+  if (options_.source == MaskSource::device) add_turned_lists(turned);
   add_output(A::kDq, queries, &Query::dq, &AttentionBounds::of_gradient);
   add_output(A::kDk, keys, &Key::dk, &AttentionBounds::of_gradient);
   add_output(A::kDv, keys, &Key::dv, &AttentionBounds::of_mean);
@@ -447,8 +461,7 @@ TestCase Reference::test_case() && {
   add_input(A::kQ, rows, batch_ * options_.heads * rows,
             [&](i64 i) { return q_[i % kQueryClasses]; });
   add_keys();
-  if (options_.source == MaskSource::device)
-    add_lists(A::kCounts, A::kIndices, A::kListPitch, masks_);
+  if (options_.source == MaskSource::device) add_lists();
   if (is(AttentionPass::backward)) {
     add_backward(queries);
   } else {

@@ -60,7 +60,7 @@ struct LayerSettings {
   bool causal = false;
   int window = 0;
   int sinks = 0;
-  bool align_first = false;
+  bool align_last = false;
   bool device_masks = false;
   int queries = 0;
   int page_size = 0;

@@ -2,6 +2,7 @@
 
 #include <bit>
 #include <cmath>
+#include <limits>
 
 #include "problem/attention_bounds.h"
 #include "problem/dtype.h"
@@ -47,8 +48,8 @@ class CallBuilder {
     if (backward || operands.lse != nullptr) add_statistic(A::kLse, operands.lse, !backward);
     add_lengths(A::kQueryLengths, "query_lengths", batch_.query_lengths);
     add_lengths(A::kKeyLengths, "key_lengths", batch_.key_lengths);
-    add_lists(operands.lists, false);
-    if (backward) add_gradients(gradients, operands.lists);
+    add_lists(operands.lists);
+    if (backward) add_gradients(gradients);
     check_overlaps();
     stand_in_for_empty_tensors();
     return call_;
@@ -94,30 +95,38 @@ class CallBuilder {
     call_.scalars[A::kPageTablePitch] = table.pitch;
   }
 
-  void add_lists(const BlockLists& lists, bool turned) {
-    if (options_.source != MaskSource::device) {
-      if (lists.counts == nullptr && lists.indices == nullptr) return;
-      refuse("{}: got block lists, but the layer has masks of its own; request MaskSource::device",
-             verb_);
-    }
+  bool takes_lists(const void* first, const void* second) const {
+    if (options_.source == MaskSource::device) return true;
+    if (first == nullptr && second == nullptr) return false;
+    refuse("{}: got block lists, but the layer has masks of its own; request MaskSource::device",
+           verb_);
+  }
+
+  void add_lists(const BlockLists& lists) {
+    if (!takes_lists(lists.counts, lists.indices)) return;
     check_range(operation_, "the lists' pitch", lists.pitch, 1, kMaxDimension);
-    add_integers(turned ? A::kTurnedCounts : A::kCounts,
-                 turned ? "transposed_lists.counts" : "lists.counts", lists.counts);
-    add_integers(turned ? A::kTurnedIndices : A::kIndices,
-                 turned ? "transposed_lists.indices" : "lists.indices", lists.indices);
-    call_.scalars[turned ? A::kTurnedPitch : A::kListPitch] = lists.pitch;
+    add_integers(A::kCounts, "lists.counts", lists.counts);
+    add_integers(A::kIndices, "lists.indices", lists.indices);
+    call_.scalars[A::kListPitch] = lists.pitch;
     call_.scalars[A::kListSequences] = lists.per_sequence ? batch_.sequences : 1;
   }
 
-  void add_gradients(const AttentionGradients& gradients, const BlockLists& lists) {
+  void add_lists(const TransposedLists& lists) {
+    if (!takes_lists(lists.starts, lists.indices)) return;
+    check_range(operation_, "the transposed lists' entries", lists.entries, 1,
+                std::numeric_limits<i32>::max());
+    add_integers(A::kTurnedStarts, "transposed_lists.starts", lists.starts);
+    add_integers(A::kTurnedIndices, "transposed_lists.indices", lists.indices);
+    call_.scalars[A::kTurnedEntries] = lists.entries;
+  }
+
+  void add_gradients(const AttentionGradients& gradients) {
     add_tensor(A::kDo, gradients.d_o, false);
     add_tensor(A::kDq, gradients.dq, true);
     add_tensor(A::kDk, gradients.dk, true);
     add_tensor(A::kDv, gradients.dv, true);
     if (gradients.d_lse != nullptr) add_statistic(A::kDlse, gradients.d_lse, false);
-    add_lists(gradients.transposed_lists, true);
-    if (gradients.transposed_lists.per_sequence != lists.per_sequence)
-      refuse("backward: the lists and the transposed lists differ in per_sequence");
+    add_lists(gradients.transposed_lists);
   }
 
   // Sequences or pages, heads, and tokens.

@@ -31,7 +31,7 @@ AttentionOptions options_from(const maskforge_attention_options& given) {
                            .causal = given.causal != 0,
                            .window = given.window,
                            .sinks = given.sinks,
-                           .align_first = given.align_first != 0,
+                           .align_last = given.align_last != 0,
                            .source = static_cast<MaskSource>(given.source),
                            .queries = given.queries != 0 ? given.queries : 1,
                            .page_size = given.page_size,
@@ -53,6 +53,10 @@ AttentionTensor<Pointer> tensor_from(const maskforge_attention_tensor& given) {
   if ((given.sequence_stride | given.head_stride | given.token_stride) != 0)
     tensor.strides = {given.sequence_stride, given.head_stride, given.token_stride};
   return tensor;
+}
+
+TransposedLists lists_from(const maskforge_transposed_lists& given) {
+  return {given.starts, given.indices, given.entries};
 }
 
 BlockLists lists_from(const maskforge_block_lists& given) {

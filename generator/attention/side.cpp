@@ -144,10 +144,10 @@ void AttentionSide::add_lists(KernelBuilder& kernel, const AttentionConfig& c, i
     kernel.table("order", job_order(tokens, c.tiles(), ctas));
   }
   if (c.lists_in_call) {
-    kernel.input("counts", c.owns_keys() ? Attention::kTurnedCounts : Attention::kCounts);
+    kernel.input("bounds", c.owns_keys() ? Attention::kTurnedStarts : Attention::kCounts);
     kernel.input("indices", c.owns_keys() ? Attention::kTurnedIndices : Attention::kIndices);
     kernel.scalar("list_sequences", Attention::kListSequences);
-    kernel.scalar("pitch", c.owns_keys() ? Attention::kTurnedPitch : Attention::kListPitch);
+    kernel.scalar("room", c.owns_keys() ? Attention::kTurnedEntries : Attention::kListPitch);
   } else {
     const i64 room = operation_.is_live() ? std::ssize(masks_) * c.lists() * c.streamed_blocks
                                           : std::ssize(made.words);

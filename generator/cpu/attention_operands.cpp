@@ -122,11 +122,13 @@ void Sequence::for_each_run(bool turned, const Value& head, const Value& block, 
   const Value own = select(less(1, routine_.scalar(A::kListSequences)), index_, 0) *
                         (std::ssize(operation_.masks()) * lists) +
                     list;
-  const Value pitch = routine_.scalar(turned ? A::kTurnedPitch : A::kListPitch);
-  const Pointer counts = routine_.buffer(turned ? A::kTurnedCounts : A::kCounts, Scalar::i32);
+  const Value room = routine_.scalar(turned ? A::kTurnedEntries : A::kListPitch);
+  const Pointer bounds = routine_.buffer(turned ? A::kTurnedStarts : A::kCounts, Scalar::i32) + own;
   const Pointer indices = routine_.buffer(turned ? A::kTurnedIndices : A::kIndices, Scalar::i32);
-  routine_.loop(0, clamp(integer_at(counts + own), pitch), 1,
-                [&](const Value& i) { visit_block(integer_at(indices + (own * pitch + i))); });
+  const Value bound = clamp(integer_at(bounds), room);
+  const Value begin = turned ? bound : own * room;
+  const Value end = turned ? clamp(integer_at(bounds + 1), room) : begin + bound;
+  routine_.loop(begin, end, 1, [&](const Value& i) { visit_block(integer_at(indices + i)); });
 }
 
 }  // namespace maskforge::cpu

@@ -35,13 +35,13 @@ struct AttentionOptions {
   std::optional<int> key_heads = {};  // by default `heads`; neighbouring heads share one
   int head_size = 128;                // on a GPU, 64 or 128
 
-  // The edges. A sequence's last query stands at its last key, or with `align_first` its first at
-  // its first. With `causal` a query sees no later key. With a `window` it sees only the keys less
-  // than that far from it, and the first `sinks`.
+  // The edges. With `causal` a query sees no later key. With a `window` it sees only the keys less
+  // than that far from it, and the first `sinks`. For these, a sequence's first query stands at its
+  // first key, or with `align_last` its last at its last. That does not move the mask's rows.
   bool causal = false;
   std::int64_t window = 0;
   std::int64_t sinks = 0;
-  bool align_first = false;
+  bool align_last = false;
 
   MaskSource source = MaskSource::baked;
   std::vector<AttentionPass> passes = {AttentionPass::forward};
@@ -94,6 +94,13 @@ struct BlockLists {
   bool per_sequence = false;
 };
 
+// The same blocks by column: the block rows of all columns, one list after another.
+struct TransposedLists {
+  const std::int32_t* starts = nullptr;   // {sequences or 1, masks, block columns}, then the end
+  const std::int32_t* indices = nullptr;  // {entries}
+  std::int64_t entries = 0;
+};
+
 struct AttentionOperands {
   AttentionTensor<const void*> q = {};
   AttentionTensor<const void*> k = {};
@@ -113,7 +120,7 @@ struct AttentionGradients {
   AttentionTensor<void*> dq = {};
   AttentionTensor<void*> dk = {};
   AttentionTensor<void*> dv = {};
-  BlockLists transposed_lists = {};  // for MaskSource::device: those of each block column
+  TransposedLists transposed_lists = {};  // for MaskSource::device
 };
 
 // Where the keys and values of decoding are. Those of a page outside [0, pages) are not seen.

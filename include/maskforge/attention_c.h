@@ -30,7 +30,7 @@ typedef struct maskforge_attention_options {
   int32_t key_heads; /* by default `heads` */
   int32_t head_size; /* has no default */
   int32_t causal;
-  int32_t align_first;
+  int32_t align_last;
   int64_t window;
   int64_t sinks;
   int32_t source;
@@ -58,6 +58,12 @@ typedef struct maskforge_block_lists {
   int64_t pitch;
   int64_t per_sequence;
 } maskforge_block_lists;
+
+typedef struct maskforge_transposed_lists {
+  const int32_t* starts;
+  const int32_t* indices;
+  int64_t entries;
+} maskforge_transposed_lists;
 
 /* A pass ignores the fields of the others. */
 typedef struct maskforge_attention_operands {
@@ -94,7 +100,7 @@ typedef struct maskforge_attention_operands {
   maskforge_attention_tensor dk;
   maskforge_attention_tensor dv;
   const void* d_lse;
-  maskforge_block_lists transposed_lists;
+  maskforge_transposed_lists transposed_lists;
 } maskforge_attention_operands;
 
 MASKFORGE_API maskforge_status maskforge_attention_create(

@@ -16,7 +16,7 @@ SOURCES = ("baked", "live", "device")
 # maskforge_attention_operands, and its start: up to the sizes, and up to the page table.
 SIZES = struct.Struct("10q")
 OPERANDS = struct.Struct("29qd7q")
-GRADIENT_OPERANDS = struct.Struct("29qd28q")
+GRADIENT_OPERANDS = struct.Struct("29qd27q")
 
 
 class _Options(_native._Sized):
@@ -25,7 +25,7 @@ class _Options(_native._Sized):
         ("batches", POINTER(c_int64)),
         ("batch_count", c_size_t),
         *_native._fields(c_int32, "dtype sm_limit threads heads key_heads head_size"),
-        *_native._fields(c_int32, "causal align_first"),
+        *_native._fields(c_int32, "causal align_last"),
         *_native._fields(c_int64, "window sinks"),
         *_native._fields(c_int32, "source passes queries page_size"),
     ]
@@ -44,7 +44,7 @@ class Form(NamedTuple):
     causal: bool
     window: int
     sinks: int
-    align_first: bool
+    align_last: bool
     queries: int
     page_size: int
 

@@ -35,7 +35,15 @@ class Mask:
     Edge blocks may be ragged. A mask never changes.
     """
 
-    __slots__ = ("__weakref__", "_columns", "_handle", "_info", "_number", "_row_start")
+    __slots__ = (
+        "__weakref__",
+        "_attention",
+        "_columns",
+        "_handle",
+        "_info",
+        "_number",
+        "_row_start",
+    )
 
     def __init__(self, source: Any, block: Sides | None = None) -> None:
         """Stores each block that holds a non-zero of a dense matrix, or an entry of a sparse one.
@@ -196,6 +204,7 @@ class Mask:
     def _adopt(self, handle: ctypes.c_void_p) -> None:
         info = _native.fill("mask_get_info", _native.MaskInfo(), handle)
         self._handle, self._info, self._number = handle, info, _numbers.register(self)
+        self._attention: dict[tuple[int, ...], Any] = {}  # see torch._attention_mask.of_numbers
         starts = _native.copy_of(info.row_start, 8 * (info.grid.rows + 1))
         self._row_start = np.frombuffer(starts, np.int64)
         self._columns = np.frombuffer(_native.copy_of(info.columns, 4 * info.blocks), np.int32)

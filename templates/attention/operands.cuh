@@ -94,10 +94,12 @@ struct AttentionLists {
   const u32* order;
   const u32* starts;
   const u32* words;
-  const void* counts;
+  // Lists in the call. Those of queries have counts, and room each. Those of keys have starts, and
+  // share the room.
+  const void* bounds;
   const void* indices;
   i64 list_sequences;
-  i64 pitch;
+  i64 room;
 
   template <AttentionConfig C>
   INLINE List of(int sequence, int head, int own_token) const {
@@ -105,9 +107,15 @@ struct AttentionLists {
     if constexpr (C.lists_in_call) {
       constexpr i64 kPerSequence = i64{C.heads} / C.heads_per_mask * C.lists();
       const i64 index = (list_sequences > 1 ? sequence * kPerSequence : 0) + row;
-      const int count = static_cast<const int*>(counts)[index];
-      return {static_cast<const u32*>(indices) + index * pitch,
-              u32(max(0, min(count, static_cast<int>(pitch))))};
+      const auto bound = [&](i64 i) {
+        return max(0, min(static_cast<const int*>(bounds)[i], static_cast<int>(room)));
+      };
+      const auto* all = static_cast<const u32*>(indices);
+      if constexpr (C.owns_keys()) {
+        return {all + bound(index), u32(max(0, bound(index + 1) - bound(index)))};
+      } else {
+        return {all + index * room, u32(bound(index))};
+      }
     } else {
       const u32 first = __ldg(starts + row);
       return {words + first, __ldg(starts + row + 1) - first};

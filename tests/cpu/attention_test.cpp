@@ -28,7 +28,7 @@ AttentionOptions options_of(const Attention& operation) {
           .causal = own.causal,
           .window = own.window,
           .sinks = own.sinks,
-          .align_first = own.align_first,
+          .align_last = !own.align_first,
           .source = own.source,
           .passes = {operation.pass()},
           .queries = own.queries,
@@ -45,10 +45,6 @@ void launch(const AttentionLayer& layer, AttentionPass pass, const Call& call) {
   const auto output = [&](A::Buffer slot) {
     return AttentionTensor<void*>{const_cast<void*>(call.buffers[slot]), input(slot).strides};
   };
-  const auto lists = [&](int counts, int pitch) {
-    return BlockLists{integers(counts), integers(counts + 1), number[pitch],
-                      number[A::kListSequences] > 1};
-  };
   const AttentionOperands operands{
       input(A::kQ),
       input(A::kK),
@@ -59,7 +55,8 @@ void launch(const AttentionLayer& layer, AttentionPass pass, const Call& call) {
        integers(A::kKeyLengths), number[A::kPacked] != 0, number[A::kQueryTokens],
        number[A::kKeyTokens]},
       std::bit_cast<double>(number[A::kScale]),
-      lists(A::kCounts, A::kListPitch)};
+      {integers(A::kCounts), integers(A::kIndices), number[A::kListPitch],
+       number[A::kListSequences] > 1}};
   const Workspace workspace = layer.make_workspace(operands.batch);
   if (pass == AttentionPass::forward) return layer.forward(operands, workspace);
   if (pass == AttentionPass::decode) {
@@ -67,10 +64,15 @@ void launch(const AttentionLayer& layer, AttentionPass pass, const Call& call) {
                         {integers(A::kPageTable), number[A::kPageTablePitch], number[A::kPages]},
                         workspace);
   }
-  layer.backward(operands,
-                 {input(A::kDo), call.buffers[A::kDlse], output(A::kDq), output(A::kDk),
-                  output(A::kDv), lists(A::kTurnedCounts, A::kTurnedPitch)},
-                 workspace);
+  layer.backward(
+      operands,
+      {input(A::kDo),
+       call.buffers[A::kDlse],
+       output(A::kDq),
+       output(A::kDk),
+       output(A::kDv),
+       {integers(A::kTurnedStarts), integers(A::kTurnedIndices), number[A::kTurnedEntries]}},
+      workspace);
 }
 
 }  // namespace

@@ -229,7 +229,7 @@ inline std::vector<Target> all_targets() {
         R"({"name":"b","op":"gated","masks":["g",{"file":"u","rows":[0,16]}],"shards":2},)"
         R"({"name":"c","op":"experts","shape":[32,64],"experts":4,"gated":true,"tf32":true},)"
         R"({"file":"d","op":"attention","heads":4,"key_heads":2,"head_size":64,"causal":true,)"
-        R"("window":9,"sinks":1,"align_first":true,"device_masks":true,"page_size":16,"queries":2}]})"}},
+        R"("window":9,"sinks":1,"align_last":true,"device_masks":true,"page_size":16,"queries":2}]})"}},
   };
 }
 

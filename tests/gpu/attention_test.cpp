@@ -10,7 +10,10 @@ TEST_CASE("attention matches the reference, whatever the call", "[gpu][sanitize]
   const std::string family = kind.first;
   const std::shared_ptr<Device> device = open_device("cuda");
   const Target& target = device->target();
-  if (target.capability() < 80 || (family == "attention_wgmma" && target.arch != "sm_90a")) return;
+  if (target.capability() < 80 || (family == "attention_wgmma" && target.arch != "sm_90a")) {
+    WARN("this device has no family " + family);
+    return;
+  }
 
   Builder builder(target, device->compiler(),
                   static_cast<int>(std::thread::hardware_concurrency()));

@@ -85,6 +85,24 @@ def test_packed_sequences(device):
     assert_as_good_as_pytorch(run, operands(device, total, total, 1), shown)
 
 
+def test_packed_queries_and_keys_have_their_own_longest():
+    q, k, v = operands("cpu", 20, 200, 1)
+    offsets = {"query_offsets": torch.tensor([0, 20]), "key_offsets": torch.tensor([0, 200])}
+    run = partial(attention, *(each[0].transpose(0, 1) for each in (q, k, v)), MASK, **offsets)
+    assert torch.equal(run(max_length=(20, 200)), attention(q, k, v, MASK)[0].transpose(0, 1))
+    with pytest.raises(InputError, match=r"\(queries, keys\)"):
+        run(max_length=20)
+
+
+@on_each_device
+def test_operands_that_repeat_a_head_or_a_token(device):
+    q, k, v = operands(device)
+    repeated = q[:, :, :1].expand_as(q), k[:, :1].expand_as(k), v[:, :1].expand_as(v)
+    run, d_o = partial(attention, attn_mask=MASK), q[:, :1].expand_as(q)
+    expected = with_gradients(run, [each.contiguous() for each in repeated], d_o.contiguous())
+    assert all(map(torch.equal, with_gradients(run, repeated, d_o), expected))
+
+
 @on_each_device
 def test_strided_misaligned_and_broadcast_operands(device):
     def run(q, k, v):
@@ -159,7 +177,7 @@ def test_autocast(device):
 def test_compile(device):
     def run(q, k, v, mask):
         o, lse = mft.attention(q, k, v, mask, enable_gqa=True, return_lse=True)
-        return o * lse.exp().clamp(max=1)[..., None].to(o.dtype)
+        return o * lse.clamp(min=0)[..., None].to(o.dtype)
 
     torch.compiler.reset()
     compiled = torch.compile(run, fullgraph=True, backend="aot_eager")
@@ -178,7 +196,7 @@ def test_compile(device):
 
 def test_the_operation_keeps_pytorchs_rules():
     q, k, v = (each.mT.contiguous().mT.requires_grad_() for each in operands("cpu", 70, 80))
-    call = (None, None, None, None, None, [MASK._number], [], 0.0, 0, False, 0, 0, True, 0.1)
+    call = (None, None, None, None, None, [MASK._number], [], 0.0, [], False, 0, 0, False, 0.1)
     torch.library.opcheck(torch.ops.maskforge.attention, (q, k, v, *call))
 
 
@@ -246,6 +264,7 @@ def test_tuning(tmp_path):
         ({"sinks": 3}, "only with a window"),
         ({"scale": math.nan}, "scale"),
         ({"align": "left"}, "align"),
+        ({"align": "last", "query": torch.zeros(2, 4, 9, 64).bfloat16()}, "first row"),
         ({"value": torch.zeros(2, 2, 256, 64)}, "one type"),
         ({"value": torch.zeros(2, 2, 256, 32).bfloat16()}, "one shape"),
     ],

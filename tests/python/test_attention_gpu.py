@@ -77,9 +77,14 @@ def test_gradients_repeat_bit_for_bit():
         assert all(map(torch.equal, first, other))
 
 
-def test_128k_tokens_take_memory_in_proportion():
+@pytest.mark.parametrize("in_lists", [False, True])
+def test_128k_tokens_take_memory_in_proportion(in_lists):
     length, window, span = 131072, 1024, 3072
     mask = patterns.sliding_window((length, length), 128, window)
+    if in_lists:
+        rows = torch.arange(length // 16, dtype=torch.int32, device="cuda")
+        back = rows[: window // 16 + 1]
+        mask = mft.BlockLists(torch.full_like(rows, len(back)), rows[:, None] - back, 16)
     inputs = operands("cuda", length, length, 1, size=128)
     d_o = torch.randn_like(inputs[0])
     torch.cuda.reset_peak_memory_stats()

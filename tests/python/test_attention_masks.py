@@ -1,12 +1,16 @@
 """The kinds of mask that attention takes."""
 
 import copy
+import gc
+import types
+import weakref
 from functools import partial
 
 import pytest
 import torch
-from torch.nn.attention.flex_attention import BlockMask, create_block_mask, create_mask
+from torch.nn.attention.flex_attention import BlockMask, and_masks, create_block_mask, create_mask
 
+import maskforge
 import maskforge.torch as mft
 from attention_support import (
     DEVICES,
@@ -19,6 +23,7 @@ from attention_support import (
     shown_by,
 )
 from maskforge import InputError, Mask, patterns
+from maskforge.torch._attention_mask import _typical, of_block_mask
 
 
 def check(mask, shown, device="cpu", **options):
@@ -125,6 +130,50 @@ def test_a_block_mask_is_read_again_when_its_tensors_change():
     shown = shown_by(MASK, causal=True, window=94)
     shown[:, 128:192] = False
     check(block_mask, shown)
+
+
+def test_a_block_mask_is_read_again_when_its_numbers_change():
+    window, settings = 64, types.SimpleNamespace(more=0)
+    lists = mft.BlockLists.from_layout(torch.from_numpy(MASK.to_grid())[None, None], 64)
+    near = and_masks(causal, lambda b, h, q, k: q - k < window + settings.more)
+    block_mask = BlockMask.from_kv_blocks(*lists[:2], BLOCK_SIZE=64, mask_mod=near)
+    check(block_mask, shown_by(MASK, causal=True, window=64))
+    assert of_block_mask(block_mask) is of_block_mask(block_mask)
+    window = 94
+    check(block_mask, shown_by(MASK, causal=True, window=94))
+    settings.more = -30
+    check(block_mask, shown_by(MASK, causal=True, window=64))
+    with pytest.raises(InputError, match="0 sinks already"):
+        check(block_mask, shown_by(MASK), sinks=3)
+
+
+@pytest.mark.parametrize("device", DEVICES)
+def test_lists_of_like_length_share_their_kernels(device):
+    counts = []
+    for rows in (5, 7, 8):
+        grid = torch.rand(HEADS, rows, rows, device=device) < 0.5
+        shown = grid.repeat_interleave(32, 1).repeat_interleave(32, 2)[:, :-3, :-9]
+        check(mft.BlockLists.from_layout(grid, 32), shown, device)
+        counts.append(_typical.cache_info().currsize)
+    assert len(set(counts)) == 1
+
+
+def test_a_backward_pass_under_another_mask_is_refused():
+    mask = mft.AttentionMask(MASK, live=True)
+    o = mft.attention(*(each.requires_grad_() for each in operands("cpu")), mask, enable_gqa=True)
+    mask.set(patterns.causal(MASK.shape, 64))
+    with pytest.raises(maskforge.Error, match="between"):
+        o.sum().backward()
+
+
+@pytest.mark.parametrize("make", [copy.copy, mft.AttentionMask])
+def test_a_mask_that_is_dropped_is_freed(make):
+    mask = make(MASK)
+    mft.attention(*operands("cpu"), mask, enable_gqa=True)
+    held = weakref.ref(mask)
+    del mask
+    gc.collect()
+    assert held() is None
 
 
 @pytest.mark.parametrize("device", DEVICES)

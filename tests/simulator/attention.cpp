@@ -218,9 +218,11 @@ class Interpreter {
     }
     const i64 at = row + (kernel_.number("list_sequences") > 1 ? sequence_ : 0) * c_.heads /
                              c_.heads_per_mask * c_.lists();
-    const i64 pitch = kernel_.number("pitch");
-    return {static_cast<u32*>(kernel_.pointer("indices")) + at * pitch,
-            std::clamp<std::size_t>(std::max(0, integers("counts")[at]), 0, pitch)};
+    const i64 room = kernel_.number("room");
+    const auto bound = [&](i64 i) { return std::clamp<i64>(integers("bounds")[i], 0, room); };
+    const auto* all = static_cast<u32*>(kernel_.pointer("indices"));
+    if (c_.owns_keys()) return {all + bound(at), all + std::max(bound(at), bound(at + 1))};
+    return {all + at * room, all + at * room + bound(at)};
   }
 
   // As kernels::Walk and kernels::Sight decide it, for one of the own tokens `first` to `last`.

@@ -73,7 +73,9 @@ class RandomCall {
   bool is(AttentionPass pass) const { return operation_.pass() == pass; }
   Side draw_side(i64 limit, A::Buffer lengths);
   void draw_masks();
-  void draw_lists(A::Buffer counts, A::Buffer indices, A::Scalar pitch, bool turned);
+  std::vector<std::vector<i32>> shuffled_lists(bool turned);
+  void draw_lists();
+  void draw_turned_lists();
   void draw_pages();
   void lay_out(A::Buffer buffer, bool of_keys, bool is_output);
   void lay_out_lse(A::Buffer buffer, bool is_output);
@@ -172,31 +174,50 @@ void RandomCall::draw_masks() {
   masks_.resize(pick<i64>(random_, {1, sequences_}));
   for (auto& masks : masks_) masks = with_other_masks(operation_, random_)->masks();
   call_.scalars[A::kListSequences] = std::ssize(masks_);
-  draw_lists(A::kCounts, A::kIndices, A::kListPitch, false);
-  if (is(AttentionPass::backward))
-    draw_lists(A::kTurnedCounts, A::kTurnedIndices, A::kTurnedPitch, true);
+  draw_lists();
+  if (is(AttentionPass::backward)) draw_turned_lists();
 }
 
-void RandomCall::draw_lists(A::Buffer counts, A::Buffer indices, A::Scalar pitch, bool turned) {
+std::vector<std::vector<i32>> RandomCall::shuffled_lists(bool turned) {
   std::vector<std::vector<i32>> lists;
-  std::vector<i32> lengths;
   for (const auto& masks : masks_) {
     for (const Mask& given : masks) {
       const Mask mask = turned ? transposed(given).mask : given;
-      for (i64 i = 0; i < mask.grid().rows; ++i) {
+      for (i64 i = 0; i < mask.grid().rows; ++i)
         shuffle(lists.emplace_back(mask.columns(i).begin(), mask.columns(i).end()), random_);
-        lengths.push_back(static_cast<i32>(lists.back().size()));
-      }
     }
   }
-  call_.scalars[pitch] = std::max(1, std::ranges::max(lengths)) + random_.below(3);
+  return lists;
+}
+
+void RandomCall::draw_lists() {
+  std::vector<std::vector<i32>> lists = shuffled_lists(false);
+  std::vector<i32> lengths(lists.size());
+  std::ranges::transform(lists, lengths.begin(), std::ranges::ssize);
+  const i64 pitch = std::max(1, std::ranges::max(lengths)) + random_.below(3);
   std::vector<i32> all;
   for (std::vector<i32>& list : lists) {
-    list.resize(call_.scalars[pitch], pick(random_, {0, -1, 1 << 30}));
+    list.resize(pitch, pick(random_, {0, -1, 1 << 30}));
     all.insert(all.end(), list.begin(), list.end());
   }
-  upload(counts, bytes_of(lengths), kGuard);
-  upload(indices, bytes_of(all), kGuard);
+  call_.scalars[A::kListPitch] = pitch;
+  upload(A::kCounts, bytes_of(lengths), kGuard);
+  upload(A::kIndices, bytes_of(all), kGuard);
+}
+
+// The first start and the end may lie outside the entries, of which the last is out of range.
+void RandomCall::draw_turned_lists() {
+  std::vector<i32> starts{pick(random_, {0, -5})};
+  std::vector<i32> all;
+  for (const std::vector<i32>& list : shuffled_lists(true)) {
+    all.insert(all.end(), list.begin(), list.end());
+    starts.push_back(static_cast<i32>(all.size()));
+  }
+  all.push_back(pick(random_, {-1, 1 << 30}));
+  starts.back() += pick(random_, {0, 1 << 30});
+  call_.scalars[A::kTurnedEntries] = std::ssize(all);
+  upload(A::kTurnedStarts, bytes_of(starts), kGuard);
+  upload(A::kTurnedIndices, bytes_of(all), kGuard);
 }
 
 // Some pages are unused, and now and then a sequence lacks one.

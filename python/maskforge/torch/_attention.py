@@ -6,11 +6,18 @@ from typing import Any, Literal, NoReturn
 
 import torch
 from torch import Tensor
+from torch.nn.functional import pad
 
 from .._errors import InputError
 from .._mask import Mask
 from ._attention_launch import Call
-from ._attention_mask import AttentionMask, checked_masks, is_block_mask, of_block_mask
+from ._attention_mask import (
+    AttentionMask,
+    checked_masks,
+    is_block_mask,
+    of_block_mask,
+    power_of_two,
+)
 from ._attention_ops import attend
 from ._block_lists import BlockLists, checked_layout
 from ._sparsity import _describe
@@ -59,6 +66,15 @@ def _count(name: str, given: int | None, least: int) -> int:
     if given is not None and (isinstance(given, (float, bool)) or given < least):
         raise InputError(f"{name} is {given!r}, but must be a whole number from {least} up")
     return 0 if given is None else min(given, _LONGEST)
+
+
+def _longest(given: int | tuple[int, int] | None, keys_differ: bool) -> list[int]:
+    if given is None:
+        return []
+    pair = given if isinstance(given, (tuple, list)) else () if keys_differ else (given, given)
+    if len(pair) != 2:
+        raise InputError(f"max_length is {given!r}, but must here be (queries, keys)")
+    return [_count("max_length", each, 1) for each in pair]
 
 
 def _positive_scale(q: Tensor, scale: float | None) -> tuple[Tensor, float]:
@@ -115,6 +131,15 @@ def _mask_fields(
     block = list(mask.block) if isinstance(mask.block, (tuple, list)) else [mask.block] * 2
     if len(block) != 2 or min(block) < 1:
         raise InputError(f"the block is {mask.block!r}, but must be (queries, keys)")
+    if not 0 <= mask.density <= 1:
+        raise InputError(f"the density is {mask.density}, but must be from 0 to 1")
+    if not numbers:
+        if lengths is not None and lengths[0] > shape[2] * block[0]:
+            raise InputError(
+                f"the lists serve up to {shape[2] * block[0]} queries, but there are {lengths[0]}"
+            )
+        if more := power_of_two(shape[2]) - shape[2]:
+            counts, indices = pad(counts, (0, more)), pad(indices, (0, 0, 0, more))
     return counts, indices, numbers, block, float(mask.density), edges
 
 
@@ -123,8 +148,8 @@ def _edges(own: Any, causal: bool, window: int | None, sinks: int) -> tuple[bool
     width, first = _count("the window", window, 1), _count("sinks", sinks, 0)
     if own is None:
         return bool(causal), width, first
-    if own.window and width and (own.window, own.sinks) != (width, first):
-        raise InputError(f"the mask has a window of {own.window} already")
+    if own.window and (width or first) and (own.window, own.sinks) != (width, first):
+        raise InputError(f"the mask has a window of {own.window} and {own.sinks} sinks already")
     return bool(causal or own.causal), width or own.window, first or own.sinks
 
 
@@ -145,7 +170,7 @@ def attention(
     key_lengths: Tensor | None = None,
     query_offsets: Tensor | None = None,
     key_offsets: Tensor | None = None,
-    max_length: int | None = None,
+    max_length: int | tuple[int, int] | None = None,
     return_lse: bool = False,
 ) -> Any:
     """`scaled_dot_product_attention` that visits only the stored blocks of a mask.
@@ -162,11 +187,12 @@ def attention(
         is_causal: A query sees no later key.
         window: A query sees only the keys less than so far from it, and the first `sinks`.
         align: For those two, a sequence's first query stands at its first key, as in PyTorch, or
-            its last query at its last key.
+            its last query at its last key. The mask's rows count from the first query either way.
         query_lengths: Each padded sequence's length; and so is `key_lengths`.
         query_offsets: Each packed sequence's first token, and then the end.
         key_offsets: The same for the keys. By default, `query_offsets`.
-        max_length: The most tokens of a packed sequence. By default, all that the mask has.
+        max_length: The most tokens of a packed sequence; with `key_offsets`, its most queries and
+            keys. By default, all that the mask has.
         return_lse: Also returns the log-sum-exp of each query's scores: (..., heads, queries), or
             packed (heads, tokens). It is differentiable.
     """
@@ -206,8 +232,8 @@ def attention(
     q, scale = _positive_scale(q, scale)
     call = Call(
         query_lengths, key_lengths, counts, indices, None, masks, block, density,
-        _count("max_length", max_length, 1), *_edges(own, is_causal, window, sinks),
-        align == "first", scale,
+        _longest(max_length, key_offsets is not None), *_edges(own, is_causal, window, sinks),
+        align == "last", scale,
     )  # fmt: skip
     o, lse = attend(q, k, v, call, return_lse)
     if o.dim() != len(shape):
@@ -271,12 +297,12 @@ def paged_attention(
     if own is not None and not attn_mask._is_square:
         raise InputError("in decoding, a BlockMask with an edge must have a row for each key")
     if counts is not None and not masks and counts.shape[2] != 1:
-        raise InputError(f"in decoding, BlockLists have one block row, and not {counts.shape[2]}")
+        raise InputError("in decoding, BlockLists have one block row")
     q, scale = _positive_scale(q, scale)
     call = Call(
         _lengths("query_lengths", query_lengths, sequences, q),
         _integers("key_lengths", key_lengths, (sequences,), q), counts, indices,
-        _integers("page_table", page_table, (sequences, pitch), q), masks, block, density, 0,
+        _integers("page_table", page_table, (sequences, pitch), q), masks, block, density, [],
         *_edges(own, is_causal, window, sinks), False, scale,
     )  # fmt: skip
     with torch.no_grad():

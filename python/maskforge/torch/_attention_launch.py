@@ -8,10 +8,11 @@ import torch
 from torch import Tensor
 
 from .._attention import GRADIENT_OPERANDS, OPERANDS, AttentionPass
+from .._errors import InputError
 from .._native import raise_status
 from . import _attention_mask
 from ._attention_mask import AttentionMask
-from ._block_lists import grid_of, lists_of
+from ._block_lists import transposed
 from ._sparsity import _context
 
 _GPU_ALIGNMENT = 16
@@ -29,19 +30,19 @@ class Call(NamedTuple):
     masks: Sequence[int]  # the number of an AttentionMask, or those of Masks, or none
     block: Sequence[int]  # of the lists
     density: float
-    longest: int  # of a packed sequence; 0 is the most that the mask allows
+    longest: Sequence[int]  # queries and keys of a packed sequence; or none, for the mask's
     causal: bool
     window: int
     sinks: int
-    align_first: bool
+    align_last: bool
     scale: float
 
 
 CALL_TENSORS = 5
 CALL_SCHEMA = (
     "Tensor? query_lengths, Tensor? key_lengths, Tensor? counts, Tensor? indices, "
-    "Tensor? page_table, SymInt[] masks, SymInt[] block, float density, SymInt longest, "
-    "bool causal, SymInt window, SymInt sinks, bool align_first, float scale"
+    "Tensor? page_table, SymInt[] masks, SymInt[] block, float density, SymInt[] longest, "
+    "bool causal, SymInt window, SymInt sinks, bool align_last, float scale"
 )
 
 
@@ -112,7 +113,8 @@ def _resolve(q: Tensor, k: Tensor, call: Call) -> tuple[AttentionMask, tuple[Any
         assert call.query_lengths is not None
         (query_tokens, heads, size), (key_tokens, key_heads, _) = q.shape, k.shape
         sequences = call.query_lengths.shape[0] - 1
-        queries, keys = (min(n, call.longest or n) for n in (query_tokens, key_tokens))
+        tokens = query_tokens, key_tokens
+        queries, keys = map(min, tokens, call.longest or tokens)
     else:
         (sequences, heads, queries, size), (_, key_heads, keys, _) = q.shape, k.shape
     if table is not None:
@@ -121,17 +123,21 @@ def _resolve(q: Tensor, k: Tensor, call: Call) -> tuple[AttentionMask, tuple[Any
 
     if call.masks:
         mask = _attention_mask.of_numbers(tuple(call.masks))
+        if call.align_last and table is None and mask._is_square and queries < keys:
+            raise InputError(
+                "align='last' moves the edges, but the first query still takes the mask's first "
+                f"row. Pass the rows of these {queries} queries, or use paged_attention"
+            )
     elif counts is None:
         mask = _attention_mask.full(queries, keys, table is not None)
     else:
-        height, width = call.block
-        shape = (counts.shape[2] * height, max(1, -(-keys // width)) * width)
-        mask = _attention_mask.for_lists(counts.shape[1], shape, (height, width), call.density)
+        assert call.indices is not None
+        mask = _attention_mask.for_lists(call.indices.shape[1:], keys, call.block, call.density)
     if table is not None:
         keys = min(keys, mask._masks[0].shape[1])
     elif packed and not call.longest:
         queries, keys = map(min, (queries, keys), mask._masks[0].shape)
-    edges = call.causal, call.window, call.sinks, call.align_first
+    edges = call.causal, call.window, call.sinks, call.align_last
     form = (heads, key_heads, size, *edges, most_queries, page_size)
     return mask, form, (sequences, queries, keys, packed, query_tokens, key_tokens)
 
@@ -182,11 +188,12 @@ def backward(
     mask, form, sizes = _resolve(q, k, call)
     dq, dk, dv = empty_rows(q), empty_rows(k), empty_rows(v)
     d_o, d_lse = _readable(d_o), None if d_lse is None else d_lse.contiguous()
-    turned: tuple[Tensor | None, Tensor | None] = (None, None)
+    turned = (0, 0, 0)
     if call.counts is not None and call.indices is not None:
-        turned = lists_of(grid_of(call.counts, call.indices, mask._masks[0].grid[1]).mT)
+        starts, rows = transposed(call.counts, call.indices, mask._masks[0].grid[1])
+        turned = starts.data_ptr(), rows.data_ptr(), len(rows)
     gradients = (
-        *_fields(d_o), *_fields(dq), *_fields(dk), *_fields(dv), _address(d_lse), *_lists(*turned),
+        *_fields(d_o), *_fields(dq), *_fields(dk), *_fields(dv), _address(d_lse), *turned,
     )  # fmt: skip
     kernel = mask._pass("backward", q, form)
     _launch(kernel, sizes, (q, k, v, _readable(o)), lse.contiguous(), call, gradients)

@@ -18,7 +18,6 @@ from . import _flex
 from ._block_lists import BlockLists, checked_layout
 from ._sparsity import request_for
 
-_CACHED_MASKS = 256
 _FULL_BLOCK = 128
 _SHORTEST_FULL = 4096
 
@@ -86,7 +85,7 @@ class AttentionMask:
         """Gives a live mask other blocks, which captured and compiled graphs then use too.
 
         The number of masks, their shape, their block and their edges stay. It waits for the device.
-        A backward pass must not be pending.
+        A backward pass must not be pending; outside compiled code, such a one is then refused.
         """
         if self._source != "live":
             raise InputError("the mask is baked into its kernels; make it with live=True")
@@ -134,12 +133,12 @@ _readings: "weakref.WeakKeyDictionary[Any, tuple[Any, AttentionMask]]" = weakref
 # torch.compiler.disable would import the compiler with this module.
 @torch._disable_dynamo  # type: ignore[attr-defined]
 def of_block_mask(source: Any) -> AttentionMask:
-    """It is read again if any tensor has changed that it was read from, or might have."""
+    """It is read again if anything has changed that it was read from, or might have."""
 
     def state(mask: AttentionMask) -> Any:
         parts = (source.kv_num_blocks, source.kv_indices, source.full_kv_num_blocks)
         versions = [object() if each.is_inference() else each._version for each in mask._inputs]
-        return source.mask_mod, source.shape, [id(part) for part in parts], versions
+        return _flex.captured(source.mask_mod), source.shape, [*map(id, parts)], versions
 
     known = _readings.get(source)
     if known is None or known[0] != state(known[1]):
@@ -149,26 +148,48 @@ def of_block_mask(source: Any) -> AttentionMask:
     return known[1]
 
 
-@functools.lru_cache(_CACHED_MASKS)
 def of_numbers(numbers: tuple[int, ...]) -> AttentionMask:
-    masks = [_numbers.find(number) for number in numbers]
-    return masks[0] if isinstance(masks[0], AttentionMask) else AttentionMask(masks)
+    """The kernels of plain Masks live as long as the first of them."""
+    first = _numbers.find(numbers[0])
+    if isinstance(first, AttentionMask):
+        return first
+    known: dict[tuple[int, ...], AttentionMask] = first._attention
+    if numbers not in known:
+        known.setdefault(numbers, AttentionMask([_numbers.find(number) for number in numbers]))
+    return known[numbers]
 
 
-@functools.lru_cache(_CACHED_MASKS)
-def for_lists(count: int, shape: tuple[int, int], block: Sides, density: float) -> AttentionMask:
-    """Its blocks are only what the kernels are chosen for."""
-    mask = AttentionMask([patterns.uniform(shape, _native.pair("block", block), density)] * count)
+def power_of_two(least: int) -> int:
+    """Sizes are rounded up, so that a few kernels serve all calls. Captured graphs need them kept."""
+    power = 1
+    while power < least:
+        power *= 2
+    return power
+
+
+@functools.cache
+def _typical(count: int, grid: tuple[int, int], block: Sides, per_row: int) -> AttentionMask:
+    shape = [blocks * side for blocks, side in zip(grid, _native.pair("block", block), strict=True)]
+    mask = AttentionMask([patterns.uniform(shape, block, per_row / grid[1])] * count)
     mask._source = "device"
     return mask
 
 
-@functools.lru_cache(_CACHED_MASKS)
+def for_lists(
+    indices: Sequence[int], keys: int, block: Sequence[int], density: float
+) -> AttentionMask:
+    """For lists of the shape (masks, rows, pitch). Its blocks only decide the choice of kernels."""
+    (count, rows, pitch), (height, width) = indices, block
+    cols = power_of_two(-(-keys // width))
+    per_row = power_of_two(min(pitch, round(density * cols), cols))
+    return _typical(count, (rows, cols), (height, width), per_row)
+
+
+@functools.cache
 def _full(shape: tuple[int, int]) -> AttentionMask:
     return AttentionMask(patterns.uniform(shape, _FULL_BLOCK, 1))
 
 
 def full(queries: int, keys: int, decodes: bool) -> AttentionMask:
-    """Lengths are rounded up, so that a few masks serve all calls."""
-    rows, cols = (max(_SHORTEST_FULL, 1 << (n - 1).bit_length()) for n in (queries, keys))
+    rows, cols = (max(_SHORTEST_FULL, power_of_two(n)) for n in (queries, keys))
     return _full((1 if decodes else rows, cols))

@@ -83,10 +83,14 @@ class _EagerAttention(torch.autograd.Function):
         output = launch.forward(q, k, v, call, lse), lse
         _save(ctx, (q, k, v, *call), output)
         ctx.masks = [_numbers.find(number) for number in call.masks]  # keeps their numbers valid
+        ctx.blocks = [getattr(mask, "_masks", None) for mask in ctx.masks]
         return output
 
     @staticmethod
     def backward(ctx: Any, d_o: Tensor | None, d_lse: Tensor | None) -> Gradients:
+        for mask, blocks in zip(ctx.masks, ctx.blocks, strict=True):
+            if getattr(mask, "_masks", None) is not blocks:
+                raise Error("the mask was set between attention's forward and backward pass")
         return _gradients(ctx, d_o, d_lse)[:4]
 
 

@@ -31,7 +31,9 @@ class BlockLists(NamedTuple):
         layout: Tensor, block: int | tuple[int, int], density: float = TYPICAL_DENSITY
     ) -> "BlockLists":
         """Each non-zero of (..., block rows, block columns) stands for a stored block."""
-        return BlockLists(*lists_of(checked_layout(layout) != 0), block, density)
+        grid = checked_layout(layout) != 0
+        order = grid.to(torch.uint8).argsort(dim=-1, descending=True, stable=True)
+        return BlockLists(grid.sum(-1, dtype=torch.int32), order.int(), block, density)
 
 
 def checked_layout(layout: Tensor) -> Tensor:
@@ -44,14 +46,25 @@ def checked_layout(layout: Tensor) -> Tensor:
     return layout
 
 
-def lists_of(grid: Tensor) -> tuple[Tensor, Tensor]:
-    order = grid.to(torch.uint8).argsort(dim=-1, descending=True, stable=True)
-    return grid.sum(-1, dtype=torch.int32).contiguous(), order.int().contiguous()
+def _is_stored(counts: Tensor, indices: Tensor, cols: int) -> Tensor:
+    """Like the kernels, it ignores a column that is out of range."""
+    listed = torch.arange(indices.shape[-1], device=indices.device) < counts[..., None]
+    return listed & (indices >= 0) & (indices < cols)
 
 
 def grid_of(counts: Tensor, indices: Tensor, cols: int) -> Tensor:
-    """Like the kernels, it ignores a column that is out of range."""
-    listed = torch.arange(indices.shape[-1], device=indices.device) < counts[..., None]
-    columns = torch.where(listed & (indices >= 0) & (indices < cols), indices, cols)
+    columns = indices.where(_is_stored(counts, indices, cols), cols)
     grid = counts.new_zeros((*counts.shape, cols + 1), dtype=torch.bool)
     return grid.scatter_(-1, columns.long(), True)[..., :cols]
+
+
+def transposed(counts: Tensor, indices: Tensor, cols: int) -> tuple[Tensor, Tensor]:
+    """The starts and indices of a maskforge_transposed_lists, in memory like that of `indices`."""
+    rows, pitch = indices.shape[-2:]
+    end = counts.numel() // rows * cols
+    numbers = torch.arange(end + 1, dtype=torch.int32, device=counts.device)
+    firsts = numbers[:end:cols].view(*counts.shape[:-1], 1, 1)
+    lists = (firsts + indices).where(_is_stored(counts, indices, cols), end)
+    lists, entries = lists.flatten().sort(stable=True)
+    starts = torch.searchsorted(lists, numbers, out_int32=True)
+    return starts, entries.floor_divide_(pitch).remainder_(rows).int()
