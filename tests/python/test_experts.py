@@ -76,6 +76,7 @@ def test_the_mixture_matches_a_loop_over_experts(device, kind):
 @needs_gpu
 @pytest.mark.parametrize("kind", ["dense", "sparse"])
 def test_a_large_mixture_matches_a_loop_over_experts(kind):
+    maskforge.configure(batches=[8192])
     moe = mixture(kind, "cuda", torch.bfloat16, (1024, 768), 128)
     x = torch.randn(3000, 1024, device="cuda", dtype=torch.bfloat16)
     wanted = with_gradients(moe, x, lambda x: plain_loop(moe, x))
