@@ -72,7 +72,7 @@ def _measure(case: Case, seed: int, flex: Flex | None, dense: dict[Any, Any]) ->
     contest = Contest(case, seed)
     mask = mft.AttentionMask(contest.mask)
     us = _attempt(case.id, lambda: contest.time_us(_ours(contest, mask)))
-    kernels = mask.kernels()[-1:]
+    kernels = mask.kernels[-1:]
     if (work := (case.kind, case.window, case.key_heads)) not in dense:
         dense[work] = _attempt("cudnn", partial(_cudnn, contest))
     return {

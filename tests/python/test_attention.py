@@ -64,7 +64,7 @@ def test_random_masks_and_lengths_within_twice_the_error_of_pytorch(device, seed
         given = dict(zip(("query_lengths", "key_lengths"), torch.tensor(lengths).T, strict=True))
         run = partial(attention, attn_mask=mask, align=align, **options, **given)
         assert_as_good_as_pytorch(run, operands(device, queries, keys, 3, dtype, size), shown)
-    assert {kernel.product for kernel in mask.kernels()} == {"forward", "backward"}
+    assert {kernel.product for kernel in mask.kernels} == {"forward", "backward"}
 
 
 @on_each_device
@@ -92,6 +92,11 @@ def test_packed_queries_and_keys_have_their_own_longest():
     assert torch.equal(run(max_length=(20, 200)), attention(q, k, v, MASK)[0].transpose(0, 1))
     with pytest.raises(InputError, match=r"\(queries, keys\)"):
         run(max_length=20)
+    short = mft.BlockLists.from_layout(torch.ones(5, 7, dtype=torch.bool), 32)
+    with pytest.raises(InputError, match="up to 160"):
+        attention(
+            *3 * [k[0].transpose(0, 1)], short, query_offsets=offsets["key_offsets"], max_length=200
+        )
 
 
 @on_each_device
@@ -194,6 +199,22 @@ def test_compile(device):
             assert torch.equal(eager, traced)
 
 
+def test_compiled_code_takes_lists_of_any_length_and_masks_that_are_dropped():
+    torch.compiler.reset()
+    compiled = torch.compile(attention, fullgraph=True, dynamic=True, backend="aot_eager")
+    with torch._dynamo.config.patch(recompile_limit=3):
+        for rows in (9, 17, 32, 33):
+            lists = mft.BlockLists.from_layout(torch.rand(rows, rows) < 0.5, 16)
+            inputs = operands("cpu", 16 * rows, 16 * rows, size=8)
+            assert torch.equal(compiled(*inputs, lists), attention(*inputs, lists))
+    inputs = operands("cpu")
+    results = (
+        with_gradients(lambda *qkv, run=run: run(*qkv, mft.AttentionMask(MASK)), inputs, inputs[0])
+        for run in (attention, compiled)
+    )
+    assert all(map(torch.equal, *results))
+
+
 def test_the_operation_keeps_pytorchs_rules():
     q, k, v = (each.mT.contiguous().mT.requires_grad_() for each in operands("cpu", 70, 80))
     call = (None, None, None, None, None, [MASK._number], [], 0.0, [], False, 0, 0, False, 0.1)
@@ -239,7 +260,7 @@ def test_tuning(tmp_path):
     products = sorted(result.product for result in results)
     assert products == ["backward"] * 3 + ["decode"] + ["forward"] * 3
     Model()(*inputs)[0].sum().backward()
-    assert {(kernel.origin, kernel.batch) for kernel in Model.mask.kernels()} == {("tuned", 2)}
+    assert {(kernel.origin, kernel.batch) for kernel in Model.mask.kernels} == {("tuned", 2)}
 
 
 @pytest.mark.parametrize(

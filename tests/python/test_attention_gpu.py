@@ -1,5 +1,6 @@
 """What attention promises only on a GPU."""
 
+import weakref
 from functools import partial
 
 import pytest
@@ -65,6 +66,16 @@ def test_a_graph_of_training_follows_block_lists():
         exact = with_gradients(lambda *qkv, shown=shown: plain(*qkv, shown)[0], wide, d_o)
         for triple in zip(results, theirs, exact, strict=True):
             assert_as_good(*triple)
+
+
+def test_a_graph_outlives_its_mask():
+    inputs, masks = operands("cuda"), [mft.AttentionMask(MASK, live=True)]
+    graph, o = captured(lambda: attention(*inputs, masks[0]))
+    expected, kernel = attention(*inputs, masks[0]), weakref.ref(*masks[0]._passes.values())
+    masks.clear()
+    assert kernel() is not None
+    graph.replay()
+    assert torch.equal(o, expected)
 
 
 def test_gradients_repeat_bit_for_bit():

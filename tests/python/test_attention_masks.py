@@ -1,7 +1,6 @@
 """The kinds of mask that attention takes."""
 
 import copy
-import gc
 import types
 import weakref
 from functools import partial
@@ -24,6 +23,7 @@ from attention_support import (
 )
 from maskforge import InputError, Mask, patterns
 from maskforge.torch._attention_mask import _typical, of_block_mask
+from maskforge.torch._captured import captured
 
 
 def check(mask, shown, device="cpu", **options):
@@ -147,6 +147,35 @@ def test_a_block_mask_is_read_again_when_its_numbers_change():
         check(block_mask, shown_by(MASK), sinks=3)
 
 
+def test_numbers_are_found_behind_modules_properties_and_inner_functions():
+    settings = types.ModuleType("settings")
+    settings.window, table = 1, list(range(1000))
+    if not table:
+        unbound = 0
+
+    class Layer(torch.nn.Module):
+        shared = 1
+
+        @property
+        def more(self):
+            return self.inner.own
+
+        def reach(self):
+            return self.shared + self.more + sum(settings.window for _ in table)
+
+        def mask_mod(self, b, h, q, k):
+            return q - k < (self.reach() if table else unbound)
+
+    layer = Layer()
+    layer.inner = torch.nn.Identity()
+    layer.inner.own = 1
+    for holder, name in ((settings, "window"), (Layer, "shared"), (layer.inner, "own")):
+        before = captured(layer.mask_mod)
+        assert captured(layer.mask_mod) == before
+        setattr(holder, name, 2)
+        assert captured(layer.mask_mod) != before
+
+
 @pytest.mark.parametrize("device", DEVICES)
 def test_lists_of_like_length_share_their_kernels(device):
     counts = []
@@ -172,7 +201,6 @@ def test_a_mask_that_is_dropped_is_freed(make):
     mft.attention(*operands("cpu"), mask, enable_gqa=True)
     held = weakref.ref(mask)
     del mask
-    gc.collect()
     assert held() is None
 
 

@@ -6,18 +6,11 @@ from typing import Any, Literal, NoReturn
 
 import torch
 from torch import Tensor
-from torch.nn.functional import pad
 
 from .._errors import InputError
 from .._mask import Mask
 from ._attention_launch import Call
-from ._attention_mask import (
-    AttentionMask,
-    checked_masks,
-    is_block_mask,
-    of_block_mask,
-    power_of_two,
-)
+from ._attention_mask import AttentionMask, checked_masks, is_block_mask, of_block_mask
 from ._attention_ops import attend
 from ._block_lists import BlockLists, checked_layout
 from ._sparsity import _describe
@@ -133,13 +126,6 @@ def _mask_fields(
         raise InputError(f"the block is {mask.block!r}, but must be (queries, keys)")
     if not 0 <= mask.density <= 1:
         raise InputError(f"the density is {mask.density}, but must be from 0 to 1")
-    if not numbers:
-        if lengths is not None and lengths[0] > shape[2] * block[0]:
-            raise InputError(
-                f"the lists serve up to {shape[2] * block[0]} queries, but there are {lengths[0]}"
-            )
-        if more := power_of_two(shape[2]) - shape[2]:
-            counts, indices = pad(counts, (0, more)), pad(indices, (0, 0, 0, more))
     return counts, indices, numbers, block, float(mask.density), edges
 
 
@@ -297,7 +283,7 @@ def paged_attention(
     if own is not None and not attn_mask._is_square:
         raise InputError("in decoding, a BlockMask with an edge must have a row for each key")
     if counts is not None and not masks and counts.shape[2] != 1:
-        raise InputError("in decoding, BlockLists have one block row")
+        raise InputError(f"in decoding, BlockLists have one block row, and not {counts.shape[2]}")
     q, scale = _positive_scale(q, scale)
     call = Call(
         _lengths("query_lengths", query_lengths, sequences, q),

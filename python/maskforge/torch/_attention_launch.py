@@ -6,6 +6,7 @@ from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
+from torch.nn.functional import pad
 
 from .._attention import GRADIENT_OPERANDS, OPERANDS, AttentionPass
 from .._errors import InputError
@@ -53,6 +54,8 @@ class _Watch(threading.local):
 
 
 watch = _Watch()
+# Nothing tells when a graph has ended, so the kernels that one has captured stay.
+_in_graphs: set[AttentionPass] = set()
 
 
 def empty_rows(like: Tensor) -> Tensor:
@@ -132,6 +135,9 @@ def _resolve(q: Tensor, k: Tensor, call: Call) -> tuple[AttentionMask, tuple[Any
         mask = _attention_mask.full(queries, keys, table is not None)
     else:
         assert call.indices is not None
+        served = counts.shape[2] * call.block[0]
+        if queries > served and (call.longest or not packed):
+            raise InputError(f"the lists serve up to {served} queries, but there are {queries}")
         mask = _attention_mask.for_lists(call.indices.shape[1:], keys, call.block, call.density)
     if table is not None:
         keys = min(keys, mask._masks[0].shape[1])
@@ -140,6 +146,16 @@ def _resolve(q: Tensor, k: Tensor, call: Call) -> tuple[AttentionMask, tuple[Any
     edges = call.causal, call.window, call.sinks, call.align_last
     form = (heads, key_heads, size, *edges, most_queries, page_size)
     return mask, form, (sequences, queries, keys, packed, query_tokens, key_tokens)
+
+
+def _with_rows_of(mask: AttentionMask, call: Call) -> Call:
+    """Lists are filled up with empty rows to the shape that their kernels are for."""
+    if call.counts is None or call.indices is None:
+        return call
+    if not (more := mask._masks[0].grid[0] - call.counts.shape[2]):
+        return call
+    counts, indices = pad(call.counts, (0, more)), pad(call.indices, (0, 0, 0, more))
+    return call._replace(counts=counts, indices=indices)
 
 
 def _launch(
@@ -156,6 +172,8 @@ def _launch(
     pages = (0, 0, 0) if table is None else (table.data_ptr(), table.shape[1], k.shape[0])
     workspace_bytes = kernel.workspace_bytes(sizes)
     stream, workspace, _held = _context(q, workspace_bytes)
+    if q.is_cuda and torch.cuda.is_current_stream_capturing():
+        _in_graphs.add(kernel)
     layout = GRADIENT_OPERANDS if gradients else OPERANDS
     operands = layout.pack(
         layout.size, stream, workspace, workspace_bytes, *sizes,
@@ -177,7 +195,7 @@ def forward(q: Tensor, k: Tensor, v: Tensor, call: Call, lse: Tensor | None) -> 
             lse.zero_()
         return o.zero_()
     kernel = mask._pass("forward" if call.page_table is None else "decode", q, form)
-    _launch(kernel, sizes, (q, k, v, o), lse, call)
+    _launch(kernel, sizes, (q, k, v, o), lse, _with_rows_of(mask, call))
     return o
 
 
@@ -186,6 +204,7 @@ def backward(
     call: Call,
 ) -> tuple[Tensor, Tensor, Tensor]:  # fmt: skip
     mask, form, sizes = _resolve(q, k, call)
+    call = _with_rows_of(mask, call)
     dq, dk, dv = empty_rows(q), empty_rows(k), empty_rows(v)
     d_o, d_lse = _readable(d_o), None if d_lse is None else d_lse.contiguous()
     turned = (0, 0, 0)

@@ -1,5 +1,6 @@
 """The masks of attention, with their kernels."""
 
+import copy
 import functools
 import sys
 import weakref
@@ -16,8 +17,10 @@ from .._layers import KernelInfo
 from .._mask import Mask, Sides
 from . import _flex
 from ._block_lists import BlockLists, checked_layout
+from ._captured import captured
 from ._sparsity import request_for
 
+CACHED_MASKS = 256
 _FULL_BLOCK = 128
 _SHORTEST_FULL = 4096
 
@@ -107,6 +110,7 @@ class AttentionMask:
             raise
         self._masks = masks
 
+    @property
     def kernels(self) -> list[KernelInfo]:
         """Those that calls have needed so far."""
         return [kernel for each in self._passes.values() for kernel in each.kernels]
@@ -118,7 +122,7 @@ class AttentionMask:
         vars(self).update(state, _number=_numbers.register(self))
 
     def _pass(self, name: str, like: Tensor, form: tuple[Any, ...]) -> AttentionPass:
-        """New settings bring new kernels. The old ones stay, since a graph may have them."""
+        """New settings bring new kernels. The old ones stay, and so keep their settings' id."""
         key = (name, like.device, like.dtype, form, id(_settings.current))
         if found := self._passes.get(key):
             return found
@@ -138,7 +142,7 @@ def of_block_mask(source: Any) -> AttentionMask:
     def state(mask: AttentionMask) -> Any:
         parts = (source.kv_num_blocks, source.kv_indices, source.full_kv_num_blocks)
         versions = [object() if each.is_inference() else each._version for each in mask._inputs]
-        return _flex.captured(source.mask_mod), source.shape, [*map(id, parts)], versions
+        return captured(source.mask_mod), source.shape, [*map(id, parts)], versions
 
     known = _readings.get(source)
     if known is None or known[0] != state(known[1]):
@@ -155,19 +159,18 @@ def of_numbers(numbers: tuple[int, ...]) -> AttentionMask:
         return first
     known: dict[tuple[int, ...], AttentionMask] = first._attention
     if numbers not in known:
-        known.setdefault(numbers, AttentionMask([_numbers.find(number) for number in numbers]))
+        # Copies make no cycle, whose collection could free device memory during a capture.
+        copies = {number: copy.copy(_numbers.find(number)) for number in set(numbers)}
+        known.setdefault(numbers, AttentionMask([copies[number] for number in numbers]))
     return known[numbers]
 
 
-def power_of_two(least: int) -> int:
-    """Sizes are rounded up, so that a few kernels serve all calls. Captured graphs need them kept."""
-    power = 1
-    while power < least:
-        power *= 2
-    return power
+def _power_of_two(least: int) -> int:
+    """Sizes are rounded up, so that a few kernels serve all calls."""
+    return 1 << (max(least, 1) - 1).bit_length()
 
 
-@functools.cache
+@functools.lru_cache(CACHED_MASKS)
 def _typical(count: int, grid: tuple[int, int], block: Sides, per_row: int) -> AttentionMask:
     shape = [blocks * side for blocks, side in zip(grid, _native.pair("block", block), strict=True)]
     mask = AttentionMask([patterns.uniform(shape, block, per_row / grid[1])] * count)
@@ -180,16 +183,16 @@ def for_lists(
 ) -> AttentionMask:
     """For lists of the shape (masks, rows, pitch). Its blocks only decide the choice of kernels."""
     (count, rows, pitch), (height, width) = indices, block
-    cols = power_of_two(-(-keys // width))
-    per_row = power_of_two(min(pitch, round(density * cols), cols))
-    return _typical(count, (rows, cols), (height, width), per_row)
+    cols = _power_of_two(-(-keys // width))
+    per_row = _power_of_two(min(pitch, round(density * cols), cols))
+    return _typical(count, (_power_of_two(rows), cols), (height, width), per_row)
 
 
-@functools.cache
+@functools.lru_cache(CACHED_MASKS)
 def _full(shape: tuple[int, int]) -> AttentionMask:
     return AttentionMask(patterns.uniform(shape, _FULL_BLOCK, 1))
 
 
 def full(queries: int, keys: int, decodes: bool) -> AttentionMask:
-    rows, cols = (max(_SHORTEST_FULL, power_of_two(n)) for n in (queries, keys))
+    rows, cols = (max(_SHORTEST_FULL, _power_of_two(n)) for n in (queries, keys))
     return _full((1 if decodes else rows, cols))

@@ -1,5 +1,6 @@
 """Attention as operations of PyTorch. As in _ops.py, a plain eager call goes around them."""
 
+import functools
 from typing import Any
 
 import torch
@@ -9,6 +10,7 @@ from .. import _numbers
 from .._errors import Error
 from . import _attention_launch as launch
 from ._attention_launch import CALL_SCHEMA, CALL_TENSORS, Call, empty_lse, empty_rows
+from ._attention_mask import CACHED_MASKS
 from ._ops import Gradients, _ops, define, needs_gradient
 from ._tokens import is_traced
 
@@ -21,9 +23,16 @@ def _call_of(arguments: tuple[Any, ...]) -> Call:
     return Call._make((*tensors, *arguments[CALL_TENSORS:]))
 
 
-def _forward(q: Tensor, k: Tensor, v: Tensor, *call: Any) -> tuple[Tensor, Tensor]:
-    lse = empty_lse(q)
-    return launch.forward(q, k, v, _call_of(call), lse), lse
+@functools.lru_cache(CACHED_MASKS)
+def _keep(numbers: tuple[int, ...]) -> list[Any]:
+    """A compiled backward pass holds only its masks' numbers, so the latest masks are kept."""
+    return [_numbers.find(number) for number in numbers]
+
+
+def _forward(q: Tensor, k: Tensor, v: Tensor, *arguments: Any) -> tuple[Tensor, Tensor]:
+    call, lse = _call_of(arguments), empty_lse(q)
+    _keep(tuple(call.masks))
+    return launch.forward(q, k, v, call, lse), lse
 
 
 def _backward(*arguments: Any) -> tuple[Tensor, Tensor, Tensor]:

@@ -1,7 +1,5 @@
 """Reads a BlockMask of FlexAttention, whose `mask_mod` applies within its partial blocks."""
 
-import functools
-import types
 from collections.abc import Iterator
 from typing import Any, NamedTuple, NoReturn
 
@@ -15,7 +13,6 @@ from ._block_lists import grid_of
 
 _ELEMENTS_AT_ONCE = 1 << 22
 _FAR = 1 << 40
-_MOST_CAPTURED = 256
 
 
 class Edges(NamedTuple):
@@ -147,50 +144,3 @@ def read(block_mask: Any) -> Reading:
     reader = _Reader(block_mask)
     edges = reader.edges()
     return Reading(reader.partial | reader.full, edges, list(reader.inputs.values()))
-
-
-def _parts(value: Any, names: set[str]) -> list[Any]:
-    """What code may reach through a value, if it uses these names. A function adds its own."""
-    if isinstance(value, types.FunctionType):
-        names.update(value.__code__.co_names)
-        own = [value.__globals__.get(name) for name in value.__code__.co_names]
-        cells = [cell.cell_contents for cell in value.__closure__ or ()]
-        return [*cells, value.__defaults__, value.__kwdefaults__, *own]
-    if isinstance(value, types.MethodType):
-        return [value.__func__, value.__self__]
-    if isinstance(value, functools.partial):
-        return [value.func, value.args, value.keywords]
-    if isinstance(value, (list, tuple, dict)):
-        return [*(value.values() if isinstance(value, dict) else value)]
-    if isinstance(value, (Tensor, types.ModuleType)):
-        return []
-    held = getattr(value, "__dict__", {})
-    call = [type(value).__call__] if callable(value) else []
-    return [*call, *(held[name] for name in held if name in names or not names)]
-
-
-def captured(mask_mod: Any) -> list[Any]:
-    """Compares equal until the mask_mod can reach other numbers or objects."""
-    found: list[Any] = []
-    pending, names, seen = [mask_mod], set[str](), set[int]()
-    while pending:
-        if len(found) == _MOST_CAPTURED:
-            return [object()]
-        value = pending.pop()
-        if value is None or isinstance(value, (int, float, str)):
-            found.append(value)
-        elif id(value) not in seen:
-            seen.add(id(value))
-            found.append(_Same(value))
-            pending += reversed(_parts(value, names))
-    return found
-
-
-class _Same:
-    """Compares by identity, and keeps that unique."""
-
-    def __init__(self, value: Any) -> None:
-        self.value = value
-
-    def __eq__(self, other: object) -> bool:
-        return isinstance(other, _Same) and other.value is self.value
