@@ -196,7 +196,7 @@ void add_mask_make_command(const Command& group) {
   parameter("--globals", "N", "longformer, bigbird: global tokens; by default 1, and one block");
   parameter("--random", "N", "bigbird: random blocks in each block row; 3 by default");
   add_matrix_output_flag(command, flags.output);
-  command.flag("--grid", flags.grid, "Write one entry for each block");
+  command.flag("--to-grid", flags.grid, "Write one entry for each block");
   add_json_flag(command, flags.json);
 }
 

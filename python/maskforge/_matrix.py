@@ -20,7 +20,7 @@ _HOST_TYPES = {**LONG_NAMES, "bf16": "float32"}
 
 
 class Matrix(Multiplier):
-    """A mask with its values, which never change. `maskforge.matrix` makes one.
+    """A mask with its values, which never change. Only `maskforge.matrix` makes one.
 
     A product runs on its operand's device, and returns an array of the operand's kind. The first
     one for a device and a type requests the kernels, and packs the values there.

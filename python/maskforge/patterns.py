@@ -99,7 +99,7 @@ def strided(shape: Sequence[int], block: Sides, stride: int) -> Mask:
     return _generate("strided", shape, block, stride)
 
 
-def longformer(shape: Sequence[int], block: Sides, window: int, globals: int = 0) -> Mask:
+def longformer(shape: Sequence[int], block: Sides, window: int, globals: int) -> Mask:
     """Half of `window` on either side. The first `globals` tokens see all, and are seen by all."""
     return _generate("longformer", shape, block, window, globals=globals)
 

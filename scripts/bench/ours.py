@@ -61,7 +61,7 @@ class Maskforge:
             self._command("mask", "convert", mask.path, "--block", block, "--to-grid", "-o", file)
         else:
             self._command(
-                *("mask", "make", mask.name, "--shape", f"{mask.rows}x{mask.cols}", "--grid"),
+                *("mask", "make", mask.name, "--shape", f"{mask.rows}x{mask.cols}", "--to-grid"),
                 *("--block", block, "--density", mask.density, "--seed", self.seed, "-o", file),
             )
 

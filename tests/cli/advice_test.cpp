@@ -51,7 +51,7 @@ TEST_CASE("explain tells a product that memory limits from one that arithmetic d
   const Scratch scratch;
   const std::string mask = scratch / "mask.npy";
   REQUIRE(run_maskforge({"mask", "make", "uniform", "--shape", "8192", "--block", "128",
-                         "--density", "0.5", "--grid", "-o", mask})
+                         "--density", "0.5", "--to-grid", "-o", mask})
               .status == 0);
   const auto explained_at = [&](const std::string& batch) {
     return json::parse(run_maskforge({"explain", mask, "--grid", "--block", "128", "--batch", batch,

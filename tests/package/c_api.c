@@ -124,7 +124,7 @@ static void test_inference(const char* database) {
 
   maskforge_kernel_info kernel = {.struct_size = sizeof kernel};
   OK(maskforge_linear_get_kernel(layer, 0, &kernel));
-  CHECK(kernel.batch == 2 && kernel.origin == MASKFORGE_HEURISTIC && *kernel.miss != '\0');
+  CHECK(kernel.batch == 2 && kernel.origin == MASKFORGE_ORIGIN_HEURISTIC && *kernel.miss != '\0');
   REFUSED(maskforge_linear_get_kernel(layer, 1, &kernel), "no kernel 1");
 
   const maskforge_values values = {sizeof values, kValues, MASKFORGE_F32, 3, {2, 2, 2}};
