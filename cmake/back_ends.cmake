@@ -2,6 +2,22 @@
 
 set(MASKFORGE_CUDA_WHEELS "" CACHE PATH "A folder made by scripts/cuda-wheels, in place of a toolkit")
 
+# Python's users seldom have a toolkit, and would get a package that cannot use their GPU.
+if(SKBUILD AND MASKFORGE_CUDA AND NOT MASKFORGE_CUDA_WHEELS)
+  find_package(CUDAToolkit 12 QUIET)
+  find_library(cuda_driver libcuda.so.1 PATHS ENV LD_LIBRARY_PATH NO_CACHE)
+  if(cuda_driver AND NOT CUDAToolkit_FOUND)
+    set(MASKFORGE_CUDA_WHEELS ${PROJECT_BINARY_DIR}/cuda)
+    execute_process(COMMAND ${CMAKE_COMMAND} -E env --unset=PYTHONPATH
+                            ${PROJECT_SOURCE_DIR}/scripts/cuda-wheels ${MASKFORGE_CUDA_WHEELS}
+                    RESULT_VARIABLE failed)
+    if(failed)
+      message(FATAL_ERROR "This machine has a GPU driver, but CUDA's headers could not be fetched. "
+                          "Install the CUDA Toolkit, or give pip -Ccmake.define.MASKFORGE_CUDA=OFF")
+    endif()
+  endif()
+endif()
+
 # Headers only: the driver, NVRTC and cuBLASLt are loaded at run time.
 set(MASKFORGE_HAS_CUDA OFF)
 if(MASKFORGE_CUDA AND MASKFORGE_CUDA_WHEELS)
