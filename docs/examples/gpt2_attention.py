@@ -26,7 +26,7 @@ mask = patterns.sliding_window((longest, longest), BLOCK, window=3 * BLOCK, sink
 
 def pages_of(cache: Tensor) -> Tensor:
     whole = torch.nn.functional.pad(cache, (0, 0, 0, -cache.shape[2] % BLOCK))
-    return whole.transpose(1, 2).unflatten(1, (-1, BLOCK)).flatten(0, 1)
+    return torch.unflatten(whole.transpose(1, 2), 1, (-1, BLOCK)).flatten(0, 1)
 
 
 def sparse_attention(
