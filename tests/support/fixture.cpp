@@ -30,7 +30,7 @@ LinearLayer Fixture::request(std::vector<i64> batches, MissPolicy on_miss) const
   return library(on_miss).linear(operation->mask(), options_of(*operation, std::move(batches)));
 }
 
-std::string Fixture::error(const LinearLayer& layer, i64 batch, Placement placement) const {
+std::string Fixture::error(const LinearLayer& layer, i64 batch, const Placement& placement) const {
   return product_error(*device, *operation, layer, batch, placement);
 }
 

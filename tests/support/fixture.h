@@ -26,7 +26,7 @@ struct Fixture {
   Library library(MissPolicy on_miss = MissPolicy::heuristic) const;
   // From a new library.
   LinearLayer request(std::vector<i64> batches, MissPolicy on_miss = MissPolicy::heuristic) const;
-  std::string error(const LinearLayer& layer, i64 batch, Placement placement = {}) const;
+  std::string error(const LinearLayer& layer, i64 batch, const Placement& placement = {}) const;
   int compiles() const { return device->simulated_compiler.compiles; }
 };
 
