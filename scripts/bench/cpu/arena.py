@@ -97,7 +97,7 @@ class Rival:
     def __init__(self, name: str, setup: Setup) -> None:
         context = multiprocessing.get_context("spawn")
         self._pipe, theirs = context.Pipe()
-        self._process = context.Process(target=_serve, args=(name, setup, theirs))
+        self._process = context.Process(target=_serve, name=name, args=(name, setup, theirs))
         self._process.start()
 
     def put(self, method: str, *arguments: object) -> None:
@@ -107,7 +107,11 @@ class Rival:
 
     def take(self) -> Any:  # noqa: ANN401
         assert self._process.pid is not None
-        answer = self._pipe.recv()
+        try:
+            answer = self._pipe.recv()
+        except (EOFError, ConnectionError):
+            self._process.join()
+            raise SystemExit(f"{self._process.name} ended with {self._process.exitcode}") from None
         os.kill(self._process.pid, signal.SIGSTOP)
         return answer
 
