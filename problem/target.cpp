@@ -26,7 +26,7 @@ constexpr std::array<Architecture, 10> kArchitectures{{{75, 40, 64},
 constexpr std::array<CpuArchitecture, 5> kCpuArchitectures{{{"x86-64", 16, 16, false},
                                                             {"x86-64-v2", 16, 16, false},
                                                             {"x86-64-v3", 32, 16, true},
-                                                            {"x86-64-v4", 64, 32, true},
+                                                            {"x86-64-v4", 64, 32, true, true},
                                                             {"aarch64", 16, 32, true}}};
 
 }  // namespace

@@ -29,6 +29,7 @@ struct CpuArchitecture {
   int vector_bytes;
   int vector_registers;
   bool converts_f16;
+  bool masks_loads = false;  // of any element, in one instruction
 };
 
 const CpuArchitecture& cpu_architecture(std::string_view arch);

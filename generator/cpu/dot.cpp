@@ -225,8 +225,11 @@ class DotKernel {
     };
     const auto load_input = [&](int token, i64 col) {
       const Pointer from = piece.x[token] + first + col;
-      return lanes.rows == 1 ? resize(from.load(cols_at(col)), lanes.count)
-                             : from.broadcast(lanes.count, cols_at(col));
+      const int run = cols_at(col);
+      if (lanes.rows > 1 && run == lanes.segment) return from.broadcast(lanes.count, run);
+      Value row = load_first(from, run, lanes.count, cpu_architecture(problem_.target.arch));
+      if (lanes.rows == 1) return row;
+      return shuffle(row, row, lanes.count, [&](int lane) { return lane % run; });
     };
     const Value start = first * piece.w.col_pitch;
     std::set<i64> fetched_lines;

@@ -1,5 +1,7 @@
 #include "generator/cpu/elements.h"
 
+#include <bit>
+
 namespace maskforge::cpu {
 namespace {
 
@@ -41,8 +43,16 @@ Value to_bf16(const Value& real) {
 
 }  // namespace
 
+Value load_first(const Pointer& from, int count, int lanes, const CpuArchitecture& architecture) {
+  // Without a mask, it takes a load and a shuffle for each bit of the count.
+  if (architecture.masks_loads && count < lanes && !std::has_single_bit(static_cast<u32>(count))) {
+    return from.load_masked(count, lanes);
+  }
+  return resize(from.load(count), lanes);
+}
+
 Value Elements::load(const Pointer& from, int count, int lanes) const {
-  return decode(resize(from.load(count), lanes));
+  return decode(load_first(from, count, lanes, architecture_));
 }
 
 Value Elements::decode(const Value& stored) const {

@@ -34,6 +34,9 @@ class Elements {
   CpuArchitecture architecture_;
 };
 
+// Touches exactly `count` elements, and fills them up with zeros to `lanes`.
+Value load_first(const Pointer& from, int count, int lanes, const CpuArchitecture& architecture);
+
 // Between vectors of bytes and of f32. Rounding is to nearest even, and saturates.
 Value from_e4m3(const Value& codes, const CpuArchitecture& architecture);
 Value to_e4m3(const Value& reals);

@@ -2,6 +2,7 @@
 
 #include <array>
 #include <bit>
+#include <utility>
 
 namespace maskforge::cpu {
 namespace {
@@ -205,6 +206,20 @@ Value Pointer::load(int lanes) const {
   const Type type{element, lanes};
   return address.function()->emit(type, {"load ", type.text(), ", ptr ", address.text(), ", align ",
                                          std::to_string(size_of(element))});
+}
+
+Value Pointer::load_masked(int count, int lanes) const {
+  const Type type{element, lanes};
+  const std::string& flags = Type{Scalar::i1, lanes}.text();
+  const std::string signature = fmt::format("{} @llvm.masked.load.v{}{}{}.p0(", type.text(), lanes,
+                                            type.is_real() ? 'f' : 'i', 8 * size_of(element));
+  const std::string mask = list_of(
+      lanes, [&](std::size_t lane) { return std::cmp_less(lane, count) ? "i1 true" : "i1 false"; });
+  Function& function = *address.function();
+  function.declare(fmt::format("declare {}ptr, i32, {}, {})", signature, flags, type.text()));
+  return function.emit(
+      type, {"call ", signature, "ptr ", address.text(), ", i32 ", std::to_string(size_of(element)),
+             ", ", flags, " <", mask, ">, ", type.text(), " zeroinitializer)"});
 }
 
 void Pointer::store(const Value& value) const {

@@ -92,6 +92,8 @@ struct Pointer {
   Pointer operator+(const Value& elements) const;
   // Touches exactly so many elements.
   Value load(int lanes) const;
+  // The same for `count`, followed by zeros.
+  Value load_masked(int count, int lanes) const;
   void store(const Value& value) const;
   // Repeats a run of so many elements.
   Value broadcast(int lanes, int run = 1) const;

@@ -15,7 +15,8 @@ Value repeat_first(const Value& vector, int lanes) {
 }
 
 Value load_e4m3(const LinearProblem& problem, const Pointer& from, int count, int lanes) {
-  return from_e4m3(resize(from.load(count), lanes), cpu_architecture(problem.target.arch));
+  const CpuArchitecture& architecture = cpu_architecture(problem.target.arch);
+  return from_e4m3(load_first(from, count, lanes, architecture), architecture);
 }
 
 Pointer array_at(Routine& f, i64 offset, Scalar element) {

@@ -58,6 +58,20 @@ TEST_CASE("each CPU family matches the reference, and stays inside its operands"
   }
 }
 
+TEST_CASE("masked loads of a block's odd rows stay inside the operands", "[cpu]") {
+  const DType dtype = GENERATE(DType::bf16, DType::f32, DType::f64);
+  const i64 side = GENERATE(3, 7, 11, 23);
+  CAPTURE(dtype, side);
+  const auto operation = std::make_shared<Linear>(
+      patterns::uniform({4 * side, 4 * side}, {side, side}, 1), LinearParameters{.dtype = dtype});
+  const Program program = best_program("dot", {operation, 1}, cramped("x86-64-v4"));
+  REQUIRE(program.plan.kernels().at(0)->source.find("masked.load") != std::string::npos);
+  const auto executable = open_device("cpu")->load(program);
+  for (const bool at_end : {false, true}) {
+    CHECK(fenced_error(*executable, program.plan, operation->test_case(1), at_end) == kNoError);
+  }
+}
+
 TEST_CASE("every architecture's best guesses compile", "[cpu]") {
   for (const std::string& arch : cpu::host_target().arch == "aarch64"
                                      ? runnable_architectures()
