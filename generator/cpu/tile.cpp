@@ -12,6 +12,12 @@ constexpr int kMostVectors = 8;
 // In the unrolled loop of the widest panel. It bounds the time of a compile.
 constexpr int kMostProducts = 256;
 
+// Prefetching a Y that stays in the cache gains nothing, and can slow two threads by a third.
+bool outgrows_cache(const LinearProblem& problem, const Config& config) {
+  const i64 y_bytes = tokens_of_run(problem) * problem.mask.shape().rows * problem.element_bytes();
+  return y_bytes > i64{problem.target.shared_bytes} * config.number("threads");
+}
+
 double estimate_us(const LinearProblem& problem, const Config& config) {
   const Strips strips(problem, config.number("rows"), config.number("slab"));
   const Elements elements = elements_of(problem);
@@ -30,7 +36,9 @@ double estimate_us(const LinearProblem& problem, const Config& config) {
   const double load_clocks = std::max((rows + width) / 2, x_bytes / (fits ? 24 : 10));
   const double column_clocks = std::max({rows * width / 2, load_clocks, 4.2}) + 0.15 * load_clocks +
                                1.0 / config.number("unroll") + (elements.is_short() ? rows / 8 : 0);
-  const double stalls = 1.06 - 0.03 * (config.number("prefetch_x") + config.number("prefetch_w"));
+  const double stalls =
+      1.06 - 0.03 * (config.number("prefetch_x") + config.number("prefetch_w")) +
+      (outgrows_cache(problem, config) ? -0.01 : 0.01) * config.number("prefetch_y");
   const double strip_clocks = 25 + rows * width * (strips.slabs() > 1 ? 3 : 1);
   const double pack_clocks = 4 * width * static_cast<double>(strips.padded_cols()) *
                              std::max(1, problem.options().experts);
@@ -90,7 +98,7 @@ class TileFamily final : public CpuLinearFamily {
     space.vary("slab", [&](const Config& so_far) {
       return slab_widths(problem, so_far.number("vectors"));
     });
-    space.vary("prefetch_x", {0, 1});
+    space.vary("prefetch_x", {0, 1}).vary("prefetch_y", {0, 1});
     space.vary("prefetch_w", [&](const Config& /*so_far*/) {
       return is_quantized(problem) ? std::vector{0} : std::vector{0, 1};
     });

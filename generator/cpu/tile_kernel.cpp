@@ -293,6 +293,7 @@ class TileKernel {
   // A group's lines of Y arrive while it is computed: each strip asks for those of a few tokens.
   void prefetch_outputs(Routine& f, const Strips::Strip& strip, const Value& token,
                         int vectors) const {
+    if (config_.number("prefetch_y") == 0) return;
     const i64 count = i64{vectors} * lanes_;
     const i64 line = kCacheLine / size_of(elements_.stored());
     const auto fetch = [&](int buffer, int stride_slot) {
