@@ -108,6 +108,7 @@ struct alignas(kCacheLine) Worker {
   Share share;
   pthread_t handle{};
   int avoided_core = -1;
+  std::atomic<int> last_core = -1;
 };
 
 // Lets a thread run wherever the main thread may, except on one core if that leaves any.
@@ -118,11 +119,13 @@ void set_cores(pthread_t thread, int avoided) {
   ::pthread_setaffinity_np(thread, sizeof allowed, &allowed);
 }
 
-// Linux may wake a thread on its waker's core although another is idle, and leave both there for
-// milliseconds. That is longer than most products take.
-void keep_off_this_core(Worker& sleeper) {
+// Linux may wake a worker on its caller's core, or the caller on its worker's, although another is
+// idle, and leave both there for milliseconds. That is longer than most products take.
+void keep_off_this_core(Worker& worker) {
   const int core = ::sched_getcpu();
-  if (std::exchange(sleeper.avoided_core, core) != core) set_cores(sleeper.handle, core);
+  const bool may_share =
+      worker.signal.has_sleepers() || worker.last_core.load(std::memory_order_relaxed) == core;
+  if (may_share && std::exchange(worker.avoided_core, core) != core) set_cores(worker.handle, core);
 }
 
 // One run of a job. Thread 0 is the caller.
@@ -152,6 +155,7 @@ void* serve(void* argument) {
   set_cores(::pthread_self(), -1);  // the thread that started this one may be pinned
   while (true) {
     self.signal.await(posted);
+    self.last_core.store(::sched_getcpu(), std::memory_order_relaxed);
     if (!self.signal.change(posted, running)) continue;
     if (float_mode() != self.team->mode) set_float_mode(self.team->mode);
     self.team->work(self.thread);
@@ -221,7 +225,7 @@ void run_job(const Job& job) {
     Worker& worker = *team.workers[thread];
     worker.team = &team;
     worker.thread = thread;
-    if (worker.signal.has_sleepers()) keep_off_this_core(worker);
+    keep_off_this_core(worker);
     worker.signal.announce(posted);
   }
   team.work(0);

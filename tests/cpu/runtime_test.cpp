@@ -55,6 +55,19 @@ void on_two_threads(Action action) {
   });
 }
 
+cpu_set_t allowed_cores() {
+  cpu_set_t allowed;
+  if (::sched_getaffinity(0, sizeof allowed, &allowed) != 0) fail("cannot read an affinity");
+  return allowed;
+}
+
+void pin_to(int core) {
+  cpu_set_t one;
+  CPU_ZERO(&one);
+  CPU_SET(core, &one);
+  if (::sched_setaffinity(0, sizeof one, &one) != 0) fail("cannot pin a thread");
+}
+
 // The states of the pool's threads, as the kernel gives them: R for running, S for asleep.
 std::string pool_states() {
   std::string states;
@@ -130,11 +143,27 @@ TEST_CASE("a sleeping thread is not woken on its caller's core", "[cpu]") {
   for (int i = 0; i < 1000 && contains(pool_states(), "R"); ++i) ::usleep(1000);
   std::array<int, 2> cores{};
   on_two_threads([&](int thread) {
-    cpu_set_t allowed;
-    cores.at(thread) =
-        ::sched_getaffinity(0, sizeof allowed, &allowed) == 0 ? CPU_COUNT(&allowed) : 0;
+    const cpu_set_t allowed = allowed_cores();
+    cores.at(thread) = CPU_COUNT(&allowed);
   });
   CHECK(cores[1] == std::max(1, cores[0] - 1));
+}
+
+TEST_CASE("a thread that is awake leaves a core that its caller has moved to", "[cpu]") {
+  const cpu_set_t cores = allowed_cores();
+  if (CPU_COUNT(&cores) < 2) return;
+  const auto leaves = [] {
+    int core = 0;
+    on_two_threads([&](int thread) {
+      if (thread == 1) pin_to(core = ::sched_getcpu());
+    });
+    pin_to(core);
+    on_two_threads([](int /*thread*/) {});
+    std::array<cpu_set_t, 2> allowed{};
+    on_two_threads([&](int thread) { allowed.at(thread) = allowed_cores(); });
+    return !CPU_ISSET(core, &allowed[1]);
+  };
+  for (int round = 0; round < 20; ++round) CHECK(std::async(std::launch::async, leaves).get());
 }
 
 TEST_CASE("every thread rounds as its caller does", "[cpu]") {
@@ -197,10 +226,7 @@ TEST_CASE("no candidate uses more threads than the request allows", "[cpu]") {
 
 TEST_CASE_METHOD(CpuLayer, "a pinned thread finds what it had tuned", "[cpu]") {
   auto pinned = std::async(std::launch::async, [&] {
-    cpu_set_t one;
-    CPU_ZERO(&one);
-    CPU_SET(::sched_getcpu(), &one);
-    if (::sched_setaffinity(0, sizeof one, &one) != 0) fail("cannot pin a thread");
+    pin_to(::sched_getcpu());
     return request(MissPolicy::tune).kernels()[0].origin;
   });
   CHECK(pinned.get() == Origin::tuned);
