@@ -174,7 +174,7 @@ def main() -> None:
     if options.output:
         report.save(options.output, "cpu", result)
     elif options.only == "*":
-        report.save(report.RESULTS, tables.name_of(result), result)
+        report.save(report.RESULTS, "cpu", result)
         tables.update_docs(result)
 
 

@@ -39,13 +39,8 @@ def section(result: dict[str, Any]) -> str:
     )
 
 
-def name_of(result: dict[str, Any]) -> str:
-    """MKL is far stronger on Intel's CPUs, so their results are kept apart."""
-    return "cpu_intel" if "Intel" in result["device"] else "cpu"
-
-
 def update_docs(result: dict[str, Any]) -> None:
-    page, start = DOCS / "cpu.md", f"<!-- results: {name_of(result)} -->"
+    page, start = DOCS / "cpu.md", "<!-- results: cpu -->"
     fresh = f"{start}\n{section(result)}\n<!-- end -->"
     pattern = re.compile(f"{start}.*?<!-- end -->", re.DOTALL)
     page.write_text(pattern.sub(lambda _: fresh, page.read_text()))
