@@ -328,7 +328,7 @@ double estimate_us(const LinearProblem& problem, const Config& config) {
   const double work_clocks = unpack_clocks + strips.steps() * step_clocks +
                              static_cast<double>(strips.count()) * strip_clocks;
   const double passes = std::ceil(static_cast<double>(tokens_of_run(problem)) / tokens);
-  return launch_us(config, passes * std::hypot(read_clocks, work_clocks), 0);
+  return launch_us(config, passes * std::hypot(read_clocks, work_clocks) * strips.crowding(), 0);
 }
 
 class DotFamily final : public CpuLinearFamily {

@@ -80,6 +80,16 @@ double Strips::values() const {
 
 double Strips::steps() const { return static_cast<double>(pieces() * strips_per_block_); }
 
+// In a very wide block, such as a dense matrix, each row is a stream of its own. The prefetchers
+// and the ways of the L1 cache keep up with about six, besides X.
+double Strips::crowding() const {
+  constexpr i64 kApartBytes = 1024;
+  constexpr double kStreams = 6;
+  const bool apart =
+      !problem_.is_transposed() && mask_.block().cols * problem_.element_bytes() >= kApartBytes;
+  return apart ? std::max(1.0, height_ / kStreams) : 1;
+}
+
 // The first strip of each share, and then the number of strips. For FP8 outputs they are groups.
 std::vector<u32> Strips::shares(i64 expert, i64 row_cost) const {
   const i64 halves = halves_of(problem_);

@@ -49,6 +49,8 @@ class Strips {
   // The stored values that a walk over all strips meets, and its steps from piece to piece.
   double values() const;
   double steps() const;
+  // The factor by which reading a strip's rows side by side slows the walk.
+  double crowding() const;
 
   // A row costs as much as `row_cost` of its values, besides them.
   void add_tables(Module& module, i64 row_cost) const;

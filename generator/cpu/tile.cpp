@@ -47,7 +47,8 @@ double estimate_us(const LinearProblem& problem, const Config& config) {
                               static_cast<double>(strips.count() * strips.slabs()) * strip_clocks +
                               pack_clocks + unpack_clocks +
                               6 * width * static_cast<double>(problem.mask.shape().rows);
-  return launch_us(config, panels * panel_clocks, tasks_of(config) > 1 ? pack_clocks : 0);
+  return launch_us(config, panels * panel_clocks * strips.crowding(),
+                   tasks_of(config) > 1 ? pack_clocks : 0);
 }
 
 // 0 for a single slab, and the widths of equal slabs whose panels take a part of the L2 cache. Each

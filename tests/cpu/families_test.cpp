@@ -72,6 +72,17 @@ TEST_CASE("masked loads of a block's odd rows stay inside the operands", "[cpu]"
   }
 }
 
+TEST_CASE("the guess for a dense matrix reads at most eight rows at once", "[cpu]") {
+  const auto operation = std::make_shared<Linear>(patterns::uniform({768, 3072}, {32, 32}, 0.1),
+                                                  LinearParameters{.dtype = DType::f32});
+  const std::vector<Candidate> candidates = all_candidates(
+      {operation, GENERATE(1, 256)}, generic_target(GENERATE("x86-64-v3", "x86-64-v4")));
+  const auto dense = std::ranges::find_if(
+      candidates, [](const Candidate& each) { return each.config.layout == Layout::dense; });
+  REQUIRE(dense != candidates.end());
+  CHECK(dense->config.number("rows") <= 8);
+}
+
 TEST_CASE("every architecture's best guesses compile", "[cpu]") {
   for (const std::string& arch : cpu::host_target().arch == "aarch64"
                                      ? runnable_architectures()
