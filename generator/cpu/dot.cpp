@@ -227,9 +227,8 @@ class DotKernel {
       const Pointer from = piece.x[token] + first + col;
       const int run = cols_at(col);
       if (lanes.rows > 1 && run == lanes.segment) return from.broadcast(lanes.count, run);
-      Value row = load_first(from, run, lanes.count, cpu_architecture(problem_.target.arch));
-      if (lanes.rows == 1) return row;
-      return shuffle(row, row, lanes.count, [&](int lane) { return lane % run; });
+      const Value row = load_first(from, run, lanes.count, cpu_architecture(problem_.target.arch));
+      return lanes.rows == 1 ? row : repeat(row, run, lanes.count);
     };
     const Value start = first * piece.w.col_pitch;
     std::set<i64> fetched_lines;

@@ -187,6 +187,10 @@ Value slice(const Value& vector, int first, int lanes) {
   return shuffle(vector, vector, lanes, [&](int lane) { return first + lane; });
 }
 
+Value repeat(const Value& vector, int run, int lanes) {
+  return shuffle(vector, vector, lanes, [&](int lane) { return lane % run; });
+}
+
 Value first_lanes(const Value& count, Type vector) {
   const std::string indices = list_of(vector.lanes, [&](std::size_t lane) {
     return fmt::format("{} {}.0", traits(vector.scalar).name, lane);
@@ -228,9 +232,7 @@ void Pointer::store(const Value& value) const {
 }
 
 Value Pointer::broadcast(int lanes, int run) const {
-  if (run == 1) return splat(load(0), lanes);
-  const Value elements = load(run);
-  return shuffle(elements, elements, lanes, [&](int lane) { return lane % run; });
+  return run == 1 ? splat(load(0), lanes) : repeat(load(run), run, lanes);
 }
 
 Value Pointer::operator[](const Value& index) const {

@@ -81,6 +81,8 @@ Value shuffle(const Value& a, const Value& b, int lanes, const std::function<int
 // Drops lanes, or adds zeros.
 Value resize(const Value& vector, int lanes);
 Value slice(const Value& vector, int first, int lanes);
+// Fills `lanes` with the first `run` lanes, over and over.
+Value repeat(const Value& vector, int run, int lanes);
 // The condition that selects the first `count` lanes, any i64, of a vector of reals.
 Value first_lanes(const Value& count, Type vector);
 

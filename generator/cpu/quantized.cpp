@@ -10,10 +10,6 @@ namespace {
 
 constexpr int kChunk = 8;
 
-Value repeat_first(const Value& vector, int lanes) {
-  return shuffle(vector, vector, lanes, [](int /*lane*/) { return 0; });
-}
-
 Value load_e4m3(const LinearProblem& problem, const Pointer& from, int count, int lanes) {
   const CpuArchitecture& architecture = cpu_architecture(problem.target.arch);
   return from_e4m3(load_first(from, count, lanes, architecture), architecture);
@@ -71,13 +67,14 @@ void dequantize_integers(Routine& f, const LinearProblem& problem, const PieceRo
   const i64 sharing = std::gcd(layout.group(), at.cols);  // columns that surely share a scale
   for (i64 first = 0; first < at.cols; first += sharing) {
     const Value group = index_of(at.col + first, layout.group());
-    const Value scale = repeat_first(
-        elements.load(array_at(f, layout.scales_offset(), elements.stored()) + group, 1), kChunk);
+    const Value scale =
+        repeat(elements.load(array_at(f, layout.scales_offset(), elements.stored()) + group, 1), 1,
+               kChunk);
     Value zero = code_count(options.quantization) / 2;
     if (options.zero_points) {
       const Pointer zeros =
           array_at(f, layout.zero_points_offset(scale_bytes(options)), Scalar::i8);
-      zero = repeat_first(cast("zext", (zeros + group).load(1), Scalar::i32), kChunk);
+      zero = repeat(cast("zext", (zeros + group).load(1), Scalar::i32), 1, kChunk);
     }
     for (i64 col = first; col < first + sharing; col += kChunk) {
       const Value codes = load_codes(f, options.quantization, first_chunk + col / kChunk * height);
