@@ -127,16 +127,22 @@ Linked* link(Span object, const char* entry, void** address, Sink errors) {
 
 void unlink(Linked* linked) { delete linked; }
 
-// The default scheduler hoists loads until sums are spilled, which can halve a kernel's speed. No
-// other user of LLVM sees the option, since this copy is private.
-void schedule_for_few_registers() {
-  if (llvm::cl::Option* const option = llvm::cl::getRegisteredOptions().lookup("pre-RA-sched")) {
-    option->addOccurrence(0, option->ArgStr, "list-burr");
+// No other user of LLVM sees an option, since this copy is private.
+void set_option(llvm::StringRef name, llvm::StringRef value) {
+  if (llvm::cl::Option* const option = llvm::cl::getRegisteredOptions().lookup(name)) {
+    option->addOccurrence(0, name, value);
   }
 }
 
+// The generator orders its instructions so that their values fit the registers. LLVM's schedulers
+// hoist loads until sums are spilled, which can halve a kernel's speed.
+void keep_source_order() {
+  set_option("pre-RA-sched", "source");
+  set_option("enable-misched", "false");
+}
+
 Interface start() {
-  schedule_for_few_registers();
+  keep_source_order();
   llvm::InitializeNativeTarget();
   llvm::InitializeNativeTargetAsmPrinter();
   return {LLVM_VERSION_STRING, compile, link, unlink};

@@ -48,7 +48,7 @@ Value load_first(const Pointer& from, int count, int lanes, const CpuArchitectur
   if (architecture.masks_loads && count < lanes && !std::has_single_bit(static_cast<u32>(count))) {
     return from.load_masked(count, lanes);
   }
-  return resize(from.load(count), lanes);
+  return resize(count == lanes ? from.load_in_order(count) : from.load(count), lanes);
 }
 
 Value Elements::load(const Pointer& from, int count, int lanes) const {

@@ -70,6 +70,12 @@ Value splat(const Value& scalar, int lanes) {
              Type{Scalar::i32, lanes}.text(), " zeroinitializer"});
 }
 
+Value emit_load(std::string_view instruction, const Pointer& from, int lanes) {
+  const Type type{from.element, lanes};
+  return from.address.function()->emit(type, {instruction, type.text(), ", ptr ", from.address.text(),
+                                              ", align ", std::to_string(size_of(from.element))});
+}
+
 }  // namespace
 
 int size_of(Scalar scalar) { return traits(scalar).bytes; }
@@ -206,11 +212,9 @@ Pointer Pointer::operator+(const Value& elements) const {
           element};
 }
 
-Value Pointer::load(int lanes) const {
-  const Type type{element, lanes};
-  return address.function()->emit(type, {"load ", type.text(), ", ptr ", address.text(), ", align ",
-                                         std::to_string(size_of(element))});
-}
+Value Pointer::load(int lanes) const { return emit_load("load ", *this, lanes); }
+
+Value Pointer::load_in_order(int lanes) const { return emit_load("load volatile ", *this, lanes); }
 
 Value Pointer::load_masked(int count, int lanes) const {
   const Type type{element, lanes};

@@ -94,7 +94,9 @@ struct Pointer {
   Pointer operator+(const Value& elements) const;
   // Touches exactly so many elements.
   Value load(int lanes) const;
-  // The same for `count`, followed by zeros.
+  // The same, where registers are scarce. LLVM moves a plain load up to those of its neighbours.
+  Value load_in_order(int lanes) const;
+  // `count` elements, followed by zeros.
   Value load_masked(int count, int lanes) const;
   void store(const Value& value) const;
   // Repeats a run of so many elements.

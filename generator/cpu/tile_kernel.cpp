@@ -348,7 +348,7 @@ class TileKernel {
       Values inputs;
       for (int vector = 0; vector < vectors; ++vector) {
         const i64 at = col * column_pitch_ + vector * vector_pitch_;
-        inputs.push_back((x + at).load(lanes_));
+        inputs.push_back((x + at).load_in_order(lanes_));
         const i64 in_plane = vector_pitch_ == lanes_ ? at : col * column_pitch_;
         if (piece.later_x && in_plane * size_of(x.element) % kCacheLine == 0) {
           (*piece.later_x + start + at).prefetch(1);
