@@ -259,7 +259,9 @@ Values Function::loop(const Value& begin, const Value& end, i64 step, const Valu
   const std::string before = block_;
   const std::string head = fresh('b');
   const std::string exit = fresh('b');
-  branch(less(begin, end), head, exit);
+  // Unless it expects a turn, LLVM sets up the carried values twice, for either way.
+  constexpr std::string_view kLikely = R"(, !prof !{!"branch_weights", i32 15, i32 1})";
+  branch(less(begin, end), head, exit, kLikely);
   begin_block(head);
 
   // The phis are completed once the body has given their second operands.
@@ -331,6 +333,13 @@ void Function::call(std::string_view function, const Values& arguments) {
   emit({"call void @", function, "(", list, ")"});
 }
 
+Value Function::at_entry(const std::function<Value()>& compute) {
+  lines_.swap(first_lines_);
+  Value value = compute();
+  lines_.swap(first_lines_);
+  return value;
+}
+
 Value Function::emit(Type type, Pieces instruction) {
   std::string name = "%" + fresh('v');
   add_line(name, instruction);
@@ -351,13 +360,15 @@ void Function::begin_block(const std::string& label) {
   block_ = label;
 }
 
-void Function::branch(const Value& condition, const std::string& yes, const std::string& no) {
-  emit({"br i1 ", condition.text({Scalar::i1}), ", label %", yes, ", label %", no});
+void Function::branch(const Value& condition, const std::string& yes, const std::string& no, std::string_view hint) {
+  emit({"br i1 ", condition.text({Scalar::i1}), ", label %", yes, ", label %", no, hint});
 }
 
 std::string Function::body() const {
   std::string text;
-  for (const std::string& line : lines_) text.append(line).push_back('\n');
+  for (const auto* part : {&first_lines_, &lines_}) {
+    for (const std::string& line : *part) text.append(line).push_back('\n');
+  }
   text += "  ret void\n";
   return text;
 }

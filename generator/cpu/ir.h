@@ -129,6 +129,8 @@ class Function {
   void when(const Value& condition, const std::function<void()>& then,
             const std::function<void()>& otherwise = {});
   void call(std::string_view function, const Values& arguments);
+  // Puts what `compute` writes, which has no branches, at the function's start.
+  Value at_entry(const std::function<Value()>& compute);
 
   // An instruction is given in pieces, and not formatted, since a live layer writes its kernels
   // again for each new mask.
@@ -143,10 +145,12 @@ class Function {
   std::string fresh(char prefix) { return prefix + std::to_string(names_++); }
   void add_line(std::string_view result, Pieces instruction);
   void begin_block(const std::string& label);
-  void branch(const Value& condition, const std::string& yes, const std::string& no);
+  void branch(const Value& condition, const std::string& yes, const std::string& no,
+              std::string_view hint = {});
 
   std::set<std::string>& declarations_;
-  std::vector<std::string> lines_{"entry:"};
+  std::vector<std::string> first_lines_{"entry:"};
+  std::vector<std::string> lines_;
   std::string block_ = "entry";
   int names_ = 0;
 };

@@ -30,14 +30,18 @@ std::vector<u32> two_to_a_word(std::span<const u32> entries) {
 
 }  // namespace
 
+// No optimiser moves a load out of a loop. A pointer that is loaded inside one needs an index in
+// every address, and Intel's CPUs then split a multiply-add from memory in two.
 Value Routine::argument(const std::string& name, const Argument& recipe, Scalar type) {
+  if (const auto known = arguments_.find(name); known != arguments_.end()) return known->second;
   std::vector<std::string>& names = module_.argument_names_;
   const i64 index = std::ranges::find(names, name) - names.begin();
   if (index == std::ssize(names)) {
     names.push_back(name);
     module_.launch_.arguments.push_back(recipe);
   }
-  return (Pointer{{*this, {Scalar::ptr}, "%arguments"}, type} + index).load(0);
+  const Pointer all{{*this, {Scalar::ptr}, "%arguments"}, type};
+  return arguments_.emplace(name, at_entry([&] { return (all + index).load(0); })).first->second;
 }
 
 Pointer Routine::buffer(int slot, Scalar element) {

@@ -27,6 +27,7 @@ class Module {
     Value argument(const std::string& name, const Argument& recipe, Scalar type);
 
     Module& module_;
+    std::map<std::string, Value> arguments_;
   };
 
   // Entries take 16 bits where `limit`, which none of them exceeds, allows.
