@@ -72,8 +72,9 @@ Value splat(const Value& scalar, int lanes) {
 
 Value emit_load(std::string_view instruction, const Pointer& from, int lanes) {
   const Type type{from.element, lanes};
-  return from.address.function()->emit(type, {instruction, type.text(), ", ptr ", from.address.text(),
-                                              ", align ", std::to_string(size_of(from.element))});
+  return from.address.function()->emit(
+      type, {instruction, type.text(), ", ptr ", from.address.text(), ", align ",
+             std::to_string(size_of(from.element))});
 }
 
 }  // namespace
@@ -360,7 +361,8 @@ void Function::begin_block(const std::string& label) {
   block_ = label;
 }
 
-void Function::branch(const Value& condition, const std::string& yes, const std::string& no, std::string_view hint) {
+void Function::branch(const Value& condition, const std::string& yes, const std::string& no,
+                      std::string_view hint) {
   emit({"br i1 ", condition.text({Scalar::i1}), ", label %", yes, ", label %", no, hint});
 }
 

@@ -11,6 +11,7 @@
 namespace maskforge::cpu {
 
 constexpr int kCacheLine = 64;
+constexpr i64 kPage = 4096;
 
 enum class Scalar { i1, i8, i16, i32, i64, f16, f32, f64, ptr };
 

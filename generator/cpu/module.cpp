@@ -110,7 +110,6 @@ Plan Module::finish(int threads, i64 tasks, const Body& entry) && {
   launch_.grid[0] = Quantity::constant(tasks);
   launch_.threads = threads;
   // A page apart, or a thread's prefetcher would take lines that the next one is writing.
-  constexpr i64 kPage = 4096;
   plan_.workspace_bytes = threads * (round_up(scratch_bytes_, kPage) + kPage);
   plan_.launches.emplace_back(std::move(launch_));
   return std::move(plan_);

@@ -321,7 +321,8 @@ class PlanesKernel {
       sums.back() = sums.back() + ceil_div(turn, strips);
       for (i64 step = 0; step < turn; step += lanes_) {
         Values x;
-        for (const Piece& piece : pieces) x.push_back((piece.x + start + step).load_in_order(lanes_));
+        for (const Piece& piece : pieces)
+          x.push_back((piece.x + start + step).load_in_order(lanes_));
         for (int row = 0; row < height; ++row) {
           const Value factor = (dy[row] + start + step).broadcast(lanes_, planes_.depth);
           for (int i = 0; i < std::ssize(x); ++i) {

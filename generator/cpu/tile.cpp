@@ -18,6 +18,13 @@ bool outgrows_cache(const LinearProblem& problem, const Config& config) {
   return y_bytes > i64{problem.target.shared_bytes} * config.number("threads");
 }
 
+// Rows of Y that are whole pages apart compete for one set of the cache, so they pass through a
+// buffer unless the config is `direct`.
+bool rows_compete(const LinearProblem& problem) {
+  return can_write_directly(problem) &&
+         problem.operation.shape().rows * problem.element_bytes() % kPage == 0;
+}
+
 double estimate_us(const LinearProblem& problem, const Config& config) {
   const Strips strips(problem, config.number("rows"), config.number("slab"));
   const Elements elements = elements_of(problem);
@@ -43,10 +50,13 @@ double estimate_us(const LinearProblem& problem, const Config& config) {
   const double pack_clocks = 4 * width * static_cast<double>(strips.padded_cols()) *
                              std::max(1, problem.options().experts);
   const double unpack_clocks = is_quantized(problem) ? strips.values() / 2 : 0;
+  // A store that fills its cache line needs it only once.
+  const bool fills_lines = elements.lanes() * problem.element_bytes() >= kCacheLine;
+  const double store_clocks = 6 + (fills_lines ? -1 : 1) * config.number("direct");
   const double panel_clocks = strips.steps() * (piece * column_clocks + 1) * stalls +
                               static_cast<double>(strips.count() * strips.slabs()) * strip_clocks +
                               pack_clocks + unpack_clocks +
-                              6 * width * static_cast<double>(problem.mask.shape().rows);
+                              store_clocks * width * static_cast<double>(problem.mask.shape().rows);
   return launch_us(config, panels * panel_clocks * strips.crowding(),
                    tasks_of(config) > 1 ? pack_clocks : 0);
 }
@@ -102,6 +112,9 @@ class TileFamily final : public CpuLinearFamily {
     space.vary("prefetch_x", {0, 1}).vary("prefetch_y", {0, 1});
     space.vary("prefetch_w", [&](const Config& /*so_far*/) {
       return is_quantized(problem) ? std::vector{0} : std::vector{0, 1};
+    });
+    space.vary("direct", [&](const Config& /*so_far*/) {
+      return rows_compete(problem) ? std::vector{0, 1} : std::vector{0};
     });
     vary_threads(space, problem.options().threads, problem.target);
     std::vector<Candidate> found;

@@ -62,7 +62,7 @@ class TileKernel {
     module_.define("unpack", {"first", "rows", "vectors"}, [&](Routine& f, const Values& given) {
       unpack(f, given[0], given[1], given[2]);
     });
-    if (has_short_epilogue()) {
+    if (can_write_directly(problem_)) {
       module_.define("write", {"token", "tokens", "row", "rows", "first"},
                      [&](Routine& f, const Values& given) { write(f, given[4], given); });
     }
@@ -238,19 +238,12 @@ class TileKernel {
     });
   }
 
-  // `write` repeats the epilogue's code for each lane, and gains little beside a long one.
-  bool has_short_epilogue() const {
-    const LinearParameters& options = problem_.options();
-    return (options.activation == Activation::none || options.activation == Activation::relu) &&
-           !options.gated && !options.fp8_output;
-  }
-
-  // Rows of Y that are whole pages apart would compete for one set of the cache.
   Value can_write(Routine& f, const Value& tokens, const Value& rows) const {
-    constexpr i64 kPage = 4096;
-    if (!has_short_epilogue()) return 0;
+    if (!can_write_directly(problem_)) return 0;
+    Value whole_squares = equal((tokens | rows) % lanes_, 0);
+    if (config_.number("direct") != 0) return whole_squares;
     const Value stride_bytes = f.scalar(Linear::kYStride) * problem_.element_bytes();
-    return equal((tokens | rows) % lanes_, 0) & less(0, stride_bytes % kPage);
+    return whole_squares & less(0, stride_bytes % kPage);
   }
 
   static void store_rows(const Values& square, const Pointer& to, i64 pitch) {
@@ -395,6 +388,13 @@ class TileKernel {
 };
 
 }  // namespace
+
+// It repeats the epilogue's code for each lane, and gains little beside a long one.
+bool can_write_directly(const LinearProblem& problem) {
+  const LinearParameters& options = problem.options();
+  return (options.activation == Activation::none || options.activation == Activation::relu) &&
+         !options.gated && !options.fp8_output;
+}
 
 Plan tile_plan(const LinearProblem& problem, const Config& config, Binding binding) {
   return TileKernel(problem, config, binding).plan();

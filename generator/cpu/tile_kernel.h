@@ -7,6 +7,9 @@
 
 namespace maskforge::cpu {
 
+// Whether squares of Y can be written straight from their transposes, and not through a buffer.
+bool can_write_directly(const LinearProblem& problem);
+
 Plan tile_plan(const LinearProblem& problem, const Config& config, Binding binding);
 
 }  // namespace maskforge::cpu

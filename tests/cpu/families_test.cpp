@@ -72,6 +72,27 @@ TEST_CASE("masked loads of a block's odd rows stay inside the operands", "[cpu]"
   }
 }
 
+TEST_CASE("rows of Y that are pages apart are right, written directly or not", "[cpu]") {
+  const DType dtype = GENERATE(DType::bf16, DType::f32, DType::f64);
+  const auto operation = std::make_shared<Linear>(
+      patterns::uniform({2048, 24}, {4, 4}, 0.3),
+      LinearParameters{
+          .dtype = dtype, .bias = true, .activation = Activation::relu, .residual = true});
+  const Problem problem{operation, 64};
+  const Target target = cramped(GENERATE("x86-64-v3", "x86-64-v4"));
+  const std::vector<Candidate> candidates = all_candidates(problem, target);
+  for (const int direct : {0, 1}) {
+    CAPTURE(dtype, target.arch, direct);
+    const auto found = std::ranges::find_if(candidates, [&](const Candidate& each) {
+      return each.config.layout == Layout::bsr && each.config.number("direct") == direct;
+    });
+    REQUIRE(found != candidates.end());
+    const Program program = program_for(problem, target, found->config, Binding::baked);
+    CHECK(fenced_error(*open_device("cpu")->load(program), program.plan, operation->test_case(70),
+                       true) == kNoError);
+  }
+}
+
 TEST_CASE("the guess for a dense matrix reads at most eight rows at once", "[cpu]") {
   const auto operation = std::make_shared<Linear>(patterns::uniform({768, 3072}, {32, 32}, 0.1),
                                                   LinearParameters{.dtype = DType::f32});
