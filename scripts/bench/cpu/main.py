@@ -14,18 +14,20 @@ from statistics import median
 from typing import Any
 
 import numpy as np
+from numpy.typing import ArrayLike
 
 import report
 from cpu import tables
 from cpu.arena import PLACEMENTS, Control, Rival
 from cpu.cases import Case, Problem, all_cases
-from cpu.rivals import RIVALS, Setup, versions
+from cpu.rivals import RIVALS, Setup, free_openblas, versions
 
 ROOT = report.DOCS.parent
 # How many turns each rival takes, and of how many milliseconds. A shared host may slow one core
 # for a second, so a median needs several.
 RACE = 21, 20
 PAIRS = 240, 4
+DENSE_PAIRS = 120, 20
 # A busy host only ever slows a turn, so the time that this share of them beat is the machine's own.
 FAST_SHARE = 0.05
 DENSE = ("openblas", "onednn")
@@ -38,8 +40,8 @@ def _output(*command: object) -> str:
     return done.stdout.strip()
 
 
-def _tune(case: Case, file: Path, setup: Setup, effort: str) -> str:
-    """Writes the mask to `file` and tunes it. Returns the device's name."""
+def _tune(case: Case, file: Path, setup: Setup, effort: str) -> tuple[str, str]:
+    """Writes the mask to `file` and tunes it. Returns the device's name and architecture."""
     program, block = setup.build / "bin/maskforge", f"--block={case.block}"
     _output(program, "mask", *case.source, block, "-o", file)
     for threads in (1, setup.threads):
@@ -47,7 +49,8 @@ def _tune(case: Case, file: Path, setup: Setup, effort: str) -> str:
             *(program, "tune", file, block, "--batch", case.batch, "--dtype=f32", "--device=cpu"),
             *("--threads", threads, "--effort", effort, "--db", setup.database, "--json"),
         )
-    return "{device}, {arch}".format_map(json.loads(tuned))
+    summary = json.loads(tuned)
+    return summary["device"], summary["arch"]
 
 
 def _take_turns(
@@ -60,8 +63,25 @@ def _take_turns(
     return times
 
 
+def _ratio(over: ArrayLike, under: ArrayLike) -> dict[str, float]:
+    """In two ways: the median over neighbouring turns, and between the fast turns."""
+    pairs = np.array([over, under])
+    fast = np.quantile(pairs, FAST_SHARE, axis=1)
+    return {
+        "median": round(float(np.median(pairs[0] / pairs[1])), 3),
+        "fast": round(float(fast[0] / fast[1]), 3),
+    }
+
+
+def _of_dense_rate(rivals: dict[str, Rival], p: Problem) -> dict[str, float]:
+    """Against whichever dense peer is faster."""
+    times = _take_turns({name: rivals[name] for name in ("maskforge", *DENSE)}, *DENSE_PAIRS)
+    density = p.values / p.w.size
+    ratios = [_ratio(np.multiply(times[name], density), times["maskforge"]) for name in DENSE]
+    return {way: min(ratio[way] for ratio in ratios) for way in ratios[0]}
+
+
 def _ratios(rivals: dict[str, Rival], control: Control, p: Problem) -> dict[str, Any]:
-    """Each ratio in two ways: the median over neighbouring turns, and between the fast turns."""
     names = ["one_thread", "maskforge", *(["read"] if p.m == 1 else [])]
     paired: dict[str, Rival | Control] = {"control": control} | {x: rivals[x] for x in names}
     problem = p.case, p.mask_file, p.reference()
@@ -74,19 +94,11 @@ def _ratios(rivals: dict[str, Rival], control: Control, p: Problem) -> dict[str,
             rival.ask("move", *problem)
         series.append(_take_turns(paired, rounds // placements, ms))
     times = {name: np.concatenate([each[name] for each in series]) for name in paired}
-
-    def ratio(over: str, under: str) -> dict[str, float]:
-        pairs = np.array([times[over], times[under]])
-        fast = np.quantile(pairs, FAST_SHARE, axis=1)
-        return {
-            "median": round(float(np.median(pairs[0] / pairs[1])), 3),
-            "fast": round(float(fast[0] / fast[1]), 3),
-        }
-
     return {
-        "over_read": ratio("maskforge", "read") if p.m == 1 else None,
-        "over_one_thread": ratio("one_thread", "maskforge"),
-        "control": ratio("one_thread", "control"),
+        "of_dense_rate": _of_dense_rate(rivals, p) if p.m > 1 else None,
+        "over_read": _ratio(times["maskforge"], times["read"]) if p.m == 1 else None,
+        "over_one_thread": _ratio(times["one_thread"], times["maskforge"]),
+        "control": _ratio(times["one_thread"], times["control"]),
     }
 
 
@@ -146,15 +158,13 @@ def main() -> None:
         raise SystemExit(f"no case matches {options.only}")
     if "MASKFORGE_TEST_DATA" not in os.environ and any("lyra" in case.id for case in cases):
         raise SystemExit("the Lyra cases need $MASKFORGE_TEST_DATA; --only '*/b*' leaves them out")
-    # Preset, these can keep OpenBLAS from its best kernels.
-    for name in ("OPENBLAS_CORETYPE", "OPENBLAS_L2_SIZE"):
-        os.environ.pop(name, None)
 
     with tempfile.TemporaryDirectory() as folder, ExitStack() as stack:
         setup = Setup(ROOT / "build", options.db or Path(folder, "kernels.db"), options.threads)
         files = [Path(folder, case.id.replace("/", "_") + ".npy") for case in cases]
         for case, file in zip(cases, files, strict=True):
-            device = _tune(case, file, setup, options.effort)
+            device, arch = _tune(case, file, setup, options.effort)
+        free_openblas(arch)
         rivals = {name: stack.enter_context(closing(Rival(name, setup))) for name in RIVALS}
         control = stack.enter_context(closing(Control(setup)))
         dense_rate = _large_dense_rate(rivals, Path(folder, "dense.npy"))
@@ -164,7 +174,7 @@ def main() -> None:
             print(json.dumps(measured[-1]), file=sys.stderr)
 
     result: Any = {
-        "device": device,
+        "device": f"{device}, {arch}",
         "threads": options.threads,
         "commit": _output("git", "-C", ROOT, "describe", "--always", "--dirty", "--exclude=*"),
         "versions": versions(),
@@ -174,7 +184,7 @@ def main() -> None:
     if options.output:
         report.save(options.output, "cpu", result)
     elif options.only == "*":
-        report.save(report.RESULTS, "cpu", result)
+        report.save(report.RESULTS, tables.name_of(result), result)
         tables.update_docs(result)
 
 

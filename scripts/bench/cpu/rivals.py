@@ -1,6 +1,8 @@
 """Each rival's ways to compute a problem. A launch returns Y, or leaves it in the problem's."""
 
 import ctypes
+import multiprocessing
+import os
 import sys
 from collections.abc import Callable, Iterator
 from ctypes import byref, c_char, c_float, c_int, c_int64, c_void_p
@@ -79,6 +81,23 @@ def read(setup: Setup, p: Problem) -> Iterator[Launch]:
     for threads, streams in product({1, setup.threads}, (1, 2, 4)):
         arguments = _at(data), c_int64(data.nbytes), threads, streams
         yield Launch(f"{streams} streams", setup.library("floor").read_buffer, arguments)
+
+
+def free_openblas(arch: str) -> None:
+    """Sets the environment in which later processes get OpenBLAS's best kernels. Presets can keep
+    it from them, and on a CPU newer than itself it takes those for SSE3."""
+    for name in ("OPENBLAS_CORETYPE", "OPENBLAS_L2_SIZE"):
+        os.environ.pop(name, None)
+    with multiprocessing.get_context("spawn").Pool(1) as fresh:
+        is_unknown = fresh.apply(_openblas_core) == "Prescott"
+    if is_unknown and (core := {"x86-64-v3": "Haswell", "x86-64-v4": "SkylakeX"}.get(arch)):
+        os.environ["OPENBLAS_CORETYPE"] = core
+
+
+def _openblas_core() -> str:
+    blas = _load("libopenblas.so.0")
+    blas.openblas_get_corename.restype = ctypes.c_char_p
+    return str(blas.openblas_get_corename().decode())
 
 
 def openblas(setup: Setup, p: Problem) -> Iterator[Launch]:
@@ -202,11 +221,10 @@ def mkl(setup: Setup, p: Problem) -> Iterator[Launch]:
 
 def versions() -> dict[str, str]:
     blas, dnnl = _load("libopenblas.so.0"), _load("libdnnl.so")
-    blas.openblas_get_config.restype = blas.openblas_get_corename.restype = ctypes.c_char_p
+    blas.openblas_get_config.restype = ctypes.c_char_p
     dnnl.dnnl_version.restype = ctypes.POINTER(c_int)
-    core = blas.openblas_get_corename().decode()
     return {
-        "openblas": f"{blas.openblas_get_config().decode().split()[1]} ({core})",
+        "openblas": f"{blas.openblas_get_config().decode().split()[1]} ({_openblas_core()})",
         "onednn": ".".join(map(str, dnnl.dnnl_version()[:3])),
         **{name: version(name) for name in ("mkl", "scipy", "torch")},
     }

@@ -7,16 +7,15 @@ from typing import Any
 from report import DOCS
 
 
-def _ratio(ratio: dict[str, float] | None) -> str:
-    return "{median:.2f} ({fast:.2f})".format_map(ratio) if ratio else ""
+def _ratio(ratio: dict[str, float] | None, form: str = ".2f") -> str:
+    return f"{ratio['median']:{form}} ({ratio['fast']:{form}})" if ratio else ""
 
 
 def _row(case: dict[str, Any], over_peer: float) -> list[str]:
     times = case["us"], *case["peers"].values()
-    large = not case["id"].startswith("m1/")
     return [
         *(case["id"], *("-" if us is None else f"{us:.1f}" for us in times), f"{over_peer:.1f}"),
-        f"{case['density'] * case['peers']['dense'] / case['us']:.0%}" if large else "",
+        _ratio(case["of_dense_rate"], ".0%"),
         *(_ratio(case[key]) for key in ("over_read", "over_one_thread", "control")),
     ]
 
@@ -39,8 +38,13 @@ def section(result: dict[str, Any]) -> str:
     )
 
 
+def name_of(result: dict[str, Any]) -> str:
+    """MKL is far stronger on Intel's CPUs, so their results are kept apart."""
+    return "cpu_intel" if "Intel" in result["device"] else "cpu"
+
+
 def update_docs(result: dict[str, Any]) -> None:
-    page, start = DOCS / "cpu.md", "<!-- results: cpu -->"
+    page, start = DOCS / "cpu.md", f"<!-- results: {name_of(result)} -->"
     fresh = f"{start}\n{section(result)}\n<!-- end -->"
     pattern = re.compile(f"{start}.*?<!-- end -->", re.DOTALL)
     page.write_text(pattern.sub(lambda _: fresh, page.read_text()))
