@@ -23,7 +23,7 @@ find_package(Threads REQUIRED)
 find_path(XXHASH_INCLUDE_DIR xxhash.h REQUIRED)
 include(cmake/back_ends.cmake)
 
-foreach(part problem templates generator generator/cpu cache runtime runtime/cpu tuner cli)
+foreach(part problem templates generator cache runtime runtime/cpu tuner cli)
   add_subdirectory(${part})
 endforeach()
 if(MASKFORGE_HAS_LLVM)

@@ -37,3 +37,17 @@ maskforge_add_part(generator
 target_link_libraries(maskforge_generator
                       PUBLIC maskforge_problem maskforge_templates
                       PRIVATE nlohmann_json::nlohmann_json)
+
+file(GLOB cpu_sources CONFIGURE_DEPENDS cpu/*.cpp)
+target_sources(maskforge_generator PRIVATE ${cpu_sources} ${CMAKE_CURRENT_BINARY_DIR}/version.cpp)
+
+# A change to these makes winners stale, since today's code packs weights and plans live layers for
+# their stored binaries.
+file(GLOB_RECURSE hashed CONFIGURE_DEPENDS *.cpp *.h)
+list(APPEND hashed ${PROJECT_SOURCE_DIR}/problem/layout.cpp ${PROJECT_SOURCE_DIR}/problem/row_grouping.cpp)
+add_custom_command(
+  OUTPUT version.cpp
+  COMMAND ${CMAKE_COMMAND} "-DFILES=${hashed}" -DOUTPUT=version.cpp
+          -P ${PROJECT_SOURCE_DIR}/cmake/generator_hash.cmake
+  DEPENDS ${hashed} ${PROJECT_SOURCE_DIR}/cmake/generator_hash.cmake
+  VERBATIM)

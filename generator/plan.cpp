@@ -3,7 +3,7 @@
 #include <cstring>
 #include <nlohmann/json.hpp>
 
-#include "generator/cpu/version.h"
+#include "generator/version.h"
 #include "templates/embedded.h"
 
 // A variant is stored as [index, value].
@@ -89,7 +89,7 @@ bool run_alike(const Plan& a, const Plan& b) {
 
 const std::string& generator_version() {
   static const std::string kVersion =
-      fmt::format("{}-{}-{}", kPlanVersion, templates_hash(), cpu::generator_hash());
+      fmt::format("{}-{}-{}", kPlanVersion, templates_hash(), generator_hash());
   return kVersion;
 }
 

@@ -133,7 +133,7 @@ Plan decode_plan(ByteView bytes);
 // Whether they differ in nothing but their tables.
 bool run_alike(const Plan& a, const Plan& b);
 
-// Names the templates, the CPU generator and the plan format. What another version stored is stale.
+// Names the templates, the generator and the plan format. What another version stored is stale.
 const std::string& generator_version();
 
 }  // namespace maskforge

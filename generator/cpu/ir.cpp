@@ -334,13 +334,6 @@ void Function::call(std::string_view function, const Values& arguments) {
   emit({"call void @", function, "(", list, ")"});
 }
 
-Value Function::at_entry(const std::function<Value()>& compute) {
-  lines_.swap(first_lines_);
-  Value value = compute();
-  lines_.swap(first_lines_);
-  return value;
-}
-
 Value Function::emit(Type type, Pieces instruction) {
   std::string name = "%" + fresh('v');
   add_line(name, instruction);
@@ -368,9 +361,7 @@ void Function::branch(const Value& condition, const std::string& yes, const std:
 
 std::string Function::body() const {
   std::string text;
-  for (const auto* part : {&first_lines_, &lines_}) {
-    for (const std::string& line : *part) text.append(line).push_back('\n');
-  }
+  for (const std::string& line : lines_) text.append(line).push_back('\n');
   text += "  ret void\n";
   return text;
 }

@@ -130,8 +130,6 @@ class Function {
   void when(const Value& condition, const std::function<void()>& then,
             const std::function<void()>& otherwise = {});
   void call(std::string_view function, const Values& arguments);
-  // Puts what `compute` writes, which has no branches, at the function's start.
-  Value at_entry(const std::function<Value()>& compute);
 
   // An instruction is given in pieces, and not formatted, since a live layer writes its kernels
   // again for each new mask.
@@ -140,6 +138,7 @@ class Function {
   void emit(Pieces instruction) { add_line({}, instruction); }
   void declare(const std::string& declaration) { declarations_.insert(declaration); }
 
+  // What follows the label `entry`.
   std::string body() const;
 
  private:
@@ -150,7 +149,6 @@ class Function {
               std::string_view hint = {});
 
   std::set<std::string>& declarations_;
-  std::vector<std::string> first_lines_{"entry:"};
   std::vector<std::string> lines_;
   std::string block_ = "entry";
   int names_ = 0;

@@ -30,32 +30,23 @@ std::vector<u32> two_to_a_word(std::span<const u32> entries) {
 
 }  // namespace
 
-// No optimiser moves a load out of a loop. A pointer that is loaded inside one needs an index in
-// every address, and Intel's CPUs then split a multiply-add from memory in two.
 Value Routine::argument(const std::string& name, const Argument& recipe, Scalar type) {
-  if (const auto known = arguments_.find(name); known != arguments_.end()) return known->second;
-  std::vector<std::string>& names = module_.argument_names_;
-  const i64 index = std::ranges::find(names, name) - names.begin();
-  if (index == std::ssize(names)) {
-    names.push_back(name);
-    module_.launch_.arguments.push_back(recipe);
-  }
-  const Pointer all{{*this, {Scalar::ptr}, "%arguments"}, type};
-  return arguments_.emplace(name, at_entry([&] { return (all + index).load(0); })).first->second;
+  module_.arguments_.try_emplace(name, recipe, Type{type});
+  return {*this, {type}, "%" + name};
 }
 
 Pointer Routine::buffer(int slot, Scalar element) {
-  return {argument(fmt::format("buffer {}", slot), BufferArgument{slot}, Scalar::ptr), element};
+  return {argument(fmt::format("buffer.{}", slot), BufferArgument{slot}, Scalar::ptr), element};
 }
 
 Value Routine::scalar(int slot) {
-  return argument(fmt::format("scalar {}", slot), Quantity{.scalar = slot}, Scalar::i64);
+  return argument(fmt::format("scalar.{}", slot), Quantity{.scalar = slot}, Scalar::i64);
 }
 
 Pointer Routine::table(const std::string& name) {
   const Table& table = module_.tables_.at(name);
   if (!table.live) return {{*this, {Scalar::ptr}, "@" + name}, table.element};
-  return {argument(name, TableArgument{*table.live}, Scalar::ptr), table.element};
+  return {argument("table." + name, TableArgument{*table.live}, Scalar::ptr), table.element};
 }
 
 Pointer Routine::scratch(i64 offset, Scalar element) {
@@ -96,14 +87,37 @@ void Module::define(const std::string& name, const std::vector<std::string>& par
     signature += ", " + values.emplace_back(routine, Type{}, "%" + parameter).typed_text();
   }
   body(routine, values);
-  functions_ += fmt::format("define {}void @{}({}) #0 {{\n", name == kEntry ? "" : "internal ",
-                            name, signature);
-  functions_.append(routine.body()).append("}\n\n");
+  functions_.push_back(
+      {fmt::format("define {}void @{}({})", name == kEntry ? "" : "internal ", name, signature),
+       routine.body()});
+}
+
+// Every routine starts with these loads, of which LLVM drops the unused ones. A pointer that is
+// loaded inside a loop needs an index in every address, and Intel's CPUs then split a multiply-add
+// from memory in two.
+std::string Module::load_arguments() {
+  std::string loads;
+  for (const auto& [name, argument] : arguments_) {
+    loads += fmt::format(
+        "  %{0}.at = getelementptr i64, ptr %arguments, i64 {1}\n"
+        "  %{0} = load {2}, ptr %{0}.at, align 8\n",
+        name, launch_.arguments.size(), argument.second.text());
+    launch_.arguments.push_back(argument.first);
+  }
+  return loads;
 }
 
 Plan Module::finish(int threads, i64 tasks, const Body& entry) && {
   define(kEntry, {"task", "tasks"}, entry);
-  launch_.source = std::move(functions_) + constants_;
+  const std::string loads = load_arguments();
+  for (const auto& [head, body] : functions_) {
+    launch_.source.append(head)
+        .append(" #0 {\nentry:\n")
+        .append(loads)
+        .append(body)
+        .append("}\n\n");
+  }
+  launch_.source += constants_;
   for (const std::string& declaration : declarations_) launch_.source += declaration + "\n";
   launch_.source += fmt::format("{}\n", kAttributes);
   launch_.entry = kEntry;

@@ -27,7 +27,6 @@ class Module {
     Value argument(const std::string& name, const Argument& recipe, Scalar type);
 
     Module& module_;
-    std::map<std::string, Value> arguments_;
   };
 
   // Entries take 16 bits where `limit`, which none of them exceeds, allows.
@@ -49,14 +48,22 @@ class Module {
     std::optional<int> live;  // its index in the plan, unless it is baked
   };
 
+  struct Definition {
+    std::string head;
+    std::string body;
+  };
+
+  std::string load_arguments();
+
   Plan plan_;
   Binding binding_;
   KernelLaunch launch_;
-  std::vector<std::string> argument_names_;
+  // In the order of their names. That of their first uses depends on the C++ compiler.
+  std::map<std::string, std::pair<Argument, Type>> arguments_;
   std::map<std::string, Table> tables_;
   i64 scratch_bytes_ = 0;
   std::set<std::string> declarations_;
-  std::string functions_;
+  std::vector<Definition> functions_;
   std::string constants_;
 };
 

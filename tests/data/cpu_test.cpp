@@ -1,10 +1,12 @@
 #include <cmath>
 #include <nlohmann/json.hpp>
 
+#include "maskforge/maskforge.h"
 #include "problem/random.h"
 #include "support/catch.h"
 #include "support/needs.h"
 #include "support/scratch.h"
+#include "support/training.h"
 
 namespace maskforge::test {
 namespace {
@@ -83,6 +85,25 @@ TEST_CASE("real layers are tuned on the CPU, found by another process, and right
                                   file);
     CHECK(report["origin"] == "tuned");
     CHECK(worst_error(x, read_npy(scratch / "w.npy"), read_npy(scratch / "y.npy"), batch) < 1e-6);
+  }
+}
+
+// It is planned here and runs the command's code, and another C++ compiler may have built that.
+TEST_CASE("a live layer runs the winners of another build", "[data][sanitize]") {
+  const Scratch scratch;
+  const std::string file = data_folder() / "npz/lyra_proj_bsr4.npz";
+  report_of({"tune", file, "--live", "--batch", "1,64", "--effort", "quick", "--dtype", "f32"},
+            {"--db", scratch / "kernels.db", "--device", "cpu"});
+  const Library library(
+      {.database = scratch / "kernels.db", .device = "cpu", .on_miss = MissPolicy::fail});
+  const LiveLinear layer =
+      library.live_linear(Mask::load(file), {.dtype = DType::f32, .batches = {1, 64}});
+  for (const Pass pass : kPasses) {
+    const auto operation = live_operation(pass, layer.mask(), {DType::f32}, layer.capacity());
+    for (const i64 batch : {1, 37}) {
+      CAPTURE(name_of(pass), batch);
+      CHECK(pass_error(*open_device("cpu"), *operation, layer, batch) == kNoError);
+    }
   }
 }
 

@@ -1,0 +1,13 @@
+# Writes OUTPUT, which defines generator/version.h with a hash of FILES.
+
+set(hashes "")
+foreach(path IN LISTS FILES)
+  file(SHA256 ${path} hash)
+  string(APPEND hashes ${hash})
+endforeach()
+string(SHA256 hash "${hashes}")
+string(SUBSTRING ${hash} 0 8 hash)
+
+file(WRITE ${OUTPUT} "#include \"generator/version.h\"
+const char* maskforge::generator_hash() { return \"${hash}\"; }
+")
