@@ -213,6 +213,10 @@ Pointer Pointer::operator+(const Value& elements) const {
           element};
 }
 
+Pointer Pointer::opaque() const {
+  return {address.function()->emit({Scalar::ptr}, {"freeze ptr ", address.text()}), element};
+}
+
 Value Pointer::load(int lanes) const { return emit_load("load ", *this, lanes); }
 
 Value Pointer::load_in_order(int lanes) const { return emit_load("load volatile ", *this, lanes); }

@@ -93,6 +93,9 @@ struct Pointer {
   Scalar element;
 
   Pointer operator+(const Value& elements) const;
+  // The same address, of which LLVM no longer sees how it was computed. Its search for a loop's
+  // cheapest addresses can otherwise take a second.
+  Pointer opaque() const;
   // Touches exactly so many elements.
   Value load(int lanes) const;
   // The same, where registers are scarce. LLVM moves a plain load up to those of its neighbours.

@@ -358,10 +358,11 @@ class TileKernel {
     return sums;
   }
 
-  Values add_piece(Routine& f, const Piece& piece, int vectors, Values sums) const {
+  Values add_piece(Routine& f, Piece piece, int vectors, Values sums) const {
     // Only a batch of a few vectors has panels much narrower than the widest.
     const i64 unroll = std::min(config_.number("unroll"), vectors + 1 < vectors_ ? 4 : INT32_MAX);
     const i64 whole = strips_.piece() / unroll * unroll;
+    if (whole > unroll) piece.w.first = piece.w.first.opaque();
     sums = f.loop(0, whole, unroll, sums, [&](const Value& first, Values so_far) {
       return add_columns(piece, first, unroll, vectors, std::move(so_far));
     });
