@@ -42,9 +42,13 @@ file(GLOB cpu_sources CONFIGURE_DEPENDS cpu/*.cpp)
 target_sources(maskforge_generator PRIVATE ${cpu_sources} ${CMAKE_CURRENT_BINARY_DIR}/version.cpp)
 
 # A change to these makes winners stale, since today's code packs weights and plans live layers for
-# their stored binaries.
+# their stored binaries. The LLVM module sets the options of its compiler.
 file(GLOB_RECURSE hashed CONFIGURE_DEPENDS *.cpp *.h)
-list(APPEND hashed ${PROJECT_SOURCE_DIR}/problem/layout.cpp ${PROJECT_SOURCE_DIR}/problem/row_grouping.cpp)
+foreach(file IN ITEMS layout.cpp linear.cpp mask_ops.cpp parts.cpp quantized.cpp quantized_layout.h
+                      row_grouping.cpp transposed.cpp)
+  list(APPEND hashed ${PROJECT_SOURCE_DIR}/problem/${file})
+endforeach()
+list(APPEND hashed ${PROJECT_SOURCE_DIR}/jit/module.cpp)
 add_custom_command(
   OUTPUT version.cpp
   COMMAND ${CMAKE_COMMAND} "-DFILES=${hashed}" -DOUTPUT=version.cpp

@@ -8,7 +8,6 @@
 #include "runtime/cuda/device.h"
 #include "runtime/cuda/nvrtc.h"
 #include "runtime/log.h"
-#include "templates/embedded.h"
 
 namespace maskforge {
 namespace {
@@ -44,7 +43,7 @@ int gpu_count() { return 0; }
 }  // namespace
 
 std::string Compiler::binary_key(const std::string& source, const std::string& arch) const {
-  return hash_parts({source, templates_hash(), identity(), arch});
+  return hash_parts({source, generator_version(), identity(), arch});
 }
 
 const Compiler& compiler_for(const Target& target) {
