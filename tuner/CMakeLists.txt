@@ -9,6 +9,7 @@ maskforge_add_part(tuner
   search.cpp
   service.cpp
   standard.cpp
+  thread_tie.cpp
   transfer.cpp
   tuner.cpp
   worker.cpp

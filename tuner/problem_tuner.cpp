@@ -1,9 +1,11 @@
 #include "tuner/problem_tuner.h"
 
+#include <array>
 #include <cmath>
 
 #include "runtime/log.h"
 #include "runtime/stored_winner.h"
+#include "tuner/thread_tie.h"
 
 namespace maskforge {
 namespace {
@@ -172,25 +174,48 @@ class ProblemTuner {
     committed_ = Deadline::clock::now();
   }
 
-  // The search's ranking, with its top few timed again side by side.
+  // Infinite for those that fail.
+  std::vector<double> times_side_by_side(std::span<const Config> configs) {
+    std::vector<std::future<Program>> pending;
+    for (const Config& config : configs)
+      pending.push_back(shop_.builder.build(problem_, config, Binding::live));
+    std::vector<Program> programs;
+    for (auto& program : pending) programs.push_back(program.get());
+    std::vector<double> times;
+    for (const Trial& trial : measure(std::move(programs), kFinalReplays, 0)) {
+      times.push_back(trial.time_us.value_or(HUGE_VAL));
+      if (trial.status == TrialStatus::wrong) note(trial);
+    }
+    return times;
+  }
+
+  // The search's ranking, with its top few timed again.
   std::vector<Config> final_ranking(Layout layout) {
     std::vector<Config> ranking = search_.ranking(layout);
     if (ranking.size() < 2 || !search_.is_contender(layout) || search_.is_following())
       return ranking;
     const auto finalists = std::span(ranking).first(std::min(kFinalists, ranking.size()));
-    std::vector<std::future<Program>> pending;
-    for (const Config& config : finalists)
-      pending.push_back(shop_.builder.build(problem_, config, Binding::live));
-    std::vector<Program> programs;
-    for (auto& program : pending) programs.push_back(program.get());
-    std::map<std::string, double> times;
-    for (const Trial& trial : measure(std::move(programs), kFinalReplays, 0)) {
-      times[trial.config] = trial.time_us.value_or(HUGE_VAL);
-      if (trial.status == TrialStatus::wrong) note(trial);
-    }
+    const std::vector<double> times = times_side_by_side(finalists);
+    std::map<Config, double> time_of;
+    for (std::size_t i = 0; i < times.size(); ++i) time_of[finalists[i]] = times[i];
     std::ranges::stable_sort(finalists, {},
-                             [&](const Config& config) { return times[config.to_json()]; });
+                             [&](const Config& config) { return time_of.at(config); });
     return ranking;
+  }
+
+  void break_thread_tie(std::vector<Config>& ranking) {
+    if (ranking.empty() || !shop_.builder.target().is_cpu()) return;
+    const std::optional<Config> twin = twin_with_more_threads(candidates_, ranking.front());
+    if (!twin || has_failed(*twin)) return;
+    const std::vector<double> times = times_side_by_side(std::array{ranking.front(), *twin});
+    if (times[1] >= kThreadTie * times[0]) return;
+    std::erase(ranking, *twin);
+    ranking.insert(ranking.begin(), *twin);
+  }
+
+  bool has_failed(const Config& config) const {
+    const auto earlier = known_.find(config.to_json());
+    return earlier != known_.end() && earlier->second.status != TrialStatus::ok;
   }
 
   // The first config whose very binary passes. One that ever failed is out.
@@ -198,8 +223,7 @@ class ProblemTuner {
     constexpr int kTries = 6;
     int tries = 0;
     for (const Config& config : configs) {
-      const auto earlier = known_.find(config.to_json());
-      if (earlier != known_.end() && earlier->second.status != TrialStatus::ok) continue;
+      if (has_failed(config)) continue;
       if (++tries > kTries) break;
       std::future<Program> pending = shop_.builder.build(problem_, config, binding);
       std::optional<Program> program = finish(config, pending);
@@ -212,7 +236,9 @@ class ProblemTuner {
   }
 
   std::optional<ProgramPair> best_programs(Layout layout) {
-    std::optional<Program> main = first_verified(final_ranking(layout), Binding::baked);
+    std::vector<Config> ranking = final_ranking(layout);
+    break_thread_tie(ranking);
+    std::optional<Program> main = first_verified(ranking, Binding::baked);
     if (!main) return std::nullopt;
     if (main->plan.requirements.empty()) return ProgramPair{std::move(*main)};
     std::vector<Config> universal;
