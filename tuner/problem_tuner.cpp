@@ -175,16 +175,17 @@ class ProblemTuner {
   }
 
   // Infinite for those that fail.
-  std::vector<double> times_side_by_side(std::span<const Config> configs) {
+  std::map<Config, double> times_side_by_side(std::span<const Config> configs) {
     std::vector<std::future<Program>> pending;
     for (const Config& config : configs)
       pending.push_back(shop_.builder.build(problem_, config, Binding::live));
     std::vector<Program> programs;
     for (auto& program : pending) programs.push_back(program.get());
-    std::vector<double> times;
-    for (const Trial& trial : measure(std::move(programs), kFinalReplays, 0)) {
-      times.push_back(trial.time_us.value_or(HUGE_VAL));
-      if (trial.status == TrialStatus::wrong) note(trial);
+    const std::vector<Trial> trials = measure(std::move(programs), kFinalReplays, 0);
+    std::map<Config, double> times;
+    for (std::size_t i = 0; i < configs.size(); ++i) {
+      times[configs[i]] = trials[i].time_us.value_or(HUGE_VAL);
+      if (trials[i].status == TrialStatus::wrong) note(trials[i]);
     }
     return times;
   }
@@ -195,11 +196,8 @@ class ProblemTuner {
     if (ranking.size() < 2 || !search_.is_contender(layout) || search_.is_following())
       return ranking;
     const auto finalists = std::span(ranking).first(std::min(kFinalists, ranking.size()));
-    const std::vector<double> times = times_side_by_side(finalists);
-    std::map<Config, double> time_of;
-    for (std::size_t i = 0; i < times.size(); ++i) time_of[finalists[i]] = times[i];
-    std::ranges::stable_sort(finalists, {},
-                             [&](const Config& config) { return time_of.at(config); });
+    const auto times = times_side_by_side(finalists);
+    std::ranges::stable_sort(finalists, {}, [&](const Config& config) { return times.at(config); });
     return ranking;
   }
 
@@ -207,8 +205,8 @@ class ProblemTuner {
     if (ranking.empty() || !shop_.builder.target().is_cpu()) return;
     const std::optional<Config> twin = twin_with_more_threads(candidates_, ranking.front());
     if (!twin || has_failed(*twin)) return;
-    const std::vector<double> times = times_side_by_side(std::array{ranking.front(), *twin});
-    if (times[1] >= kThreadTie * times[0]) return;
+    const auto times = times_side_by_side(std::array{ranking.front(), *twin});
+    if (times.at(*twin) >= kThreadTie * times.at(ranking.front())) return;
     std::erase(ranking, *twin);
     ranking.insert(ranking.begin(), *twin);
   }

@@ -9,12 +9,12 @@
 
 namespace maskforge {
 
-// Where such a twin takes at most this many times as long as the leader, the two are tied.
-constexpr double kThreadTie = 1.1;
-
 // The leader's kernel on more threads, if the cost model expects that to be far faster.
 // `candidates` are a CPU's, best guess first, and include the leader.
 std::optional<Config> twin_with_more_threads(std::span<const Candidate> candidates,
                                              const Config& leader);
+
+// Where such a twin takes under this many times as long as the leader, the two are tied.
+constexpr double kThreadTie = 1.1;
 
 }  // namespace maskforge
