@@ -1,5 +1,6 @@
 maskforge_add_part(generator
   attention/family.cpp
+  attention/schedule.cpp
   attention/side.cpp
   attention_decode.cpp
   attention_mma.cpp

@@ -21,13 +21,16 @@ AttentionConfig kernel_config(const AttentionSide& side, const Config& config) {
   c.page_size = options.page_size;
   c.first_position = static_cast<int>(shape.cols - shape.rows);
   c.splits = config.number("splits");
+  c.slices = config.number("slices");
   return c;
 }
 
 i64 jobs_of(const AttentionConfig& c) { return i64{c.heads} / c.packed_heads() * c.row_tiles(); }
 
+int shared_bytes(const AttentionConfig& c) { return c.slices * kernels::slice_bytes(c); }
+
 int resident_ctas(const AttentionConfig& c, const Target& target) {
-  return std::min(12, (target.shared_bytes + 1024) / (kernels::mma_room(c).bytes() + 1024));
+  return std::min(12 / c.slices, (target.shared_bytes + 1024) / (shared_bytes(c) + 1024));
 }
 
 Candidate estimated(const Config& config, const AttentionConfig& c, const Problem& problem,
@@ -35,7 +38,7 @@ Candidate estimated(const Config& config, const AttentionConfig& c, const Proble
   constexpr double kLookUps = 4;  // length, list, page, and then the keys
   const double bytes = problem.operation->bytes(problem.batch);
   const auto ctas = static_cast<double>(problem.batch * jobs_of(c) * c.splits);
-  const double steps = std::max(1.0, bytes / ctas / (2 * c.step_bytes()));
+  const double steps = std::max(1.0, bytes / ctas / c.slices / (2 * c.step_bytes()));
   const double waves = std::ceil(ctas / target.processors / resident_ctas(c, target));
   const double step_clocks =
       std::max(c.step * 40.0, 1.5 * rates::kMemoryLatencyClocks / (c.stages - 1));
@@ -59,12 +62,13 @@ class AttentionDecodeFamily final : public Family {
     const AttentionSide side(*operation, kernels::Role::output);
     SearchSpace space({name()});
     space.vary("step", {16, 32, 64}).vary("stages", {2, 3, 4, 6});
-    space.vary("splits", {1, 2, 4, 8, 12, 16, 24, 32, 48, 64, 96, 128, 256, 512});
+    space.vary("slices", {1, 2, 4, 8})
+        .vary("splits", {1, 2, 4, 8, 12, 16, 24, 32, 48, 64, 96, 128});
     std::vector<Candidate> found;
     for (const Config& config : space.configs()) {
       const AttentionConfig c = kernel_config(side, config);
-      const i64 ctas = problem.batch * jobs_of(c) * c.splits;
-      if (resident_ctas(c, target) > 0 && (c.splits == 1 || ctas <= i64{32} * target.processors))
+      const i64 warps = problem.batch * jobs_of(c) * c.splits * c.slices;
+      if (resident_ctas(c, target) > 0 && (c.splits == 1 || warps <= i64{32} * target.processors))
         found.push_back(estimated(config, c, problem, target));
     }
     return found;
@@ -79,23 +83,21 @@ class AttentionDecodeFamily final : public Family {
 
     KernelBuilder kernel(config, binding);
     start_attention(kernel, operation, c, {kQ, kK, kV, kO});
-    side.add_lists(kernel, c, 0);
+    side.add_lists(kernel, c, nullptr);
     kernel.input("page_table", kPageTable);
     kernel.scalar("page_table_pitch", Attention::kPageTablePitch);
     kernel.scalar("pages", Attention::kPages);
     Plan plan = std::move(kernel).finish(
         {.grid = {Quantity::constant(jobs_of(c)), Quantity::constant(c.splits), sequences},
-         .threads = kernels::kWarpSize,
-         .shared_bytes = kernels::mma_room(c).bytes()});
+         .threads = c.slices * kernels::kWarpSize,
+         .shared_bytes = shared_bytes(c)});
     if (c.splits == 1) return plan;
 
     KernelBuilder join(std::move(plan), "attention_join", binding);
     start_attention(join, operation, c, {kO});
-    return std::move(join).finish(
-        {.grid = {Quantity{.scalar = Attention::kQueries}, Quantity::constant(c.heads), sequences},
-         .threads = c.join_warps() * kernels::kWarpSize,
-         .shared_bytes = c.join_warps() * c.head_size * 4,
-         .chained = target.capability() >= 90});
+    return std::move(join).finish(join_geometry(
+        c, target,
+        {Quantity{.scalar = Attention::kQueries}, Quantity::constant(c.heads), sequences}));
   }
 };
 

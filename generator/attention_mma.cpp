@@ -33,7 +33,8 @@ class AttentionMmaFamily final : public TiledAttentionFamily {
   }
 
   KernelBuilder::Geometry write(KernelBuilder& kernel, const AttentionSide& side,
-                                const AttentionConfig& c, i64 ctas) const override {
+                                const AttentionConfig& c,
+                                const JobSchedule& schedule) const override {
     using enum Attention::Buffer;
     const Attention& operation = side.operation();
     if (c.role == Role::output) start_attention(kernel, operation, c, {kQ, kK, kV, kO});
@@ -41,7 +42,7 @@ class AttentionMmaFamily final : public TiledAttentionFamily {
       start_attention(kernel, operation, c, {kQ, kK, kV, kO, kDo, kDq});
     if (c.role == Role::key_gradient)
       start_attention(kernel, operation, c, {kQ, kK, kV, kDo, kDk, kDv});
-    side.add_lists(kernel, c, ctas);
+    side.add_lists(kernel, c, &schedule);
     return {.threads = c.warps() * kernels::kWarpSize,
             .shared_bytes = kernels::mma_room(c).bytes()};
   }

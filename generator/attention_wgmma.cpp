@@ -89,13 +89,14 @@ class AttentionWgmmaFamily final : public TiledAttentionFamily {
   }
 
   KernelBuilder::Geometry write(KernelBuilder& kernel, const AttentionSide& side,
-                                const AttentionConfig& c, i64 ctas) const override {
+                                const AttentionConfig& c,
+                                const JobSchedule& schedule) const override {
     using enum Attention::Buffer;
     if (c.role == Role::output) start_attention(kernel, side.operation(), c, {kO});
     if (c.role == Role::query_gradient)
       start_attention(kernel, side.operation(), c, {kO, kDo, kDq});
     if (c.role == Role::key_gradient) start_attention(kernel, side.operation(), c, {kDk, kDv});
-    side.add_lists(kernel, c, ctas);
+    side.add_lists(kernel, c, &schedule);
     add_maps(kernel, c);
     return {.threads = (c.warps() + 4) * kernels::kWarpSize,
             .shared_bytes = kernels::wgmma_room(c).bytes(),

@@ -78,6 +78,7 @@ struct AttentionConfig {
   int piece;
   int step;
   int stages;
+  int splits = 1;  // the parts of a job that is cut; see partials.cuh
 
   // Of attention_wgmma.
   bool persistent = false;
@@ -86,12 +87,13 @@ struct AttentionConfig {
   int queries = 0;
   int page_size = 0;
   int first_position = 0;  // of the query that the mask's first row stands for
-  int splits = 1;
+  int slices = 1;          // warps of a CTA, each with a pipeline of its own
 
   constexpr bool owns_keys() const { return role == Role::key_gradient; }
   constexpr int group() const { return heads / key_heads; }
   constexpr int own_heads() const { return owns_keys() ? key_heads : heads; }
   constexpr int own_matrices() const { return role == Role::output ? 1 : 2; }
+  constexpr int outputs() const { return owns_keys() ? 2 : 1; }
   constexpr int lists() const { return (own_tokens + list_span - 1) / list_span; }
   constexpr int tiles() const { return (own_tokens + tile - 1) / tile; }
   constexpr int pieces() const { return step / piece; }
@@ -137,12 +139,16 @@ struct AttentionRoom {
 
 constexpr AttentionRoom wgmma_room(const AttentionConfig& c) { return {c, true}; }
 constexpr AttentionRoom mma_room(const AttentionConfig& c) { return {c, c.role != Role::output}; }
+constexpr int slice_bytes(const AttentionConfig& c) {
+  return (mma_room(c).bytes() + 127) / 128 * 128;
+}
 
 // The table `words` holds the lists, mask after mask, and `starts` says where each begins and the
 // last ends. A word is the number of a streamed block. If the list serves several rows of blocks,
 // bit kHiddenShift + i says that the tile's i-th strip does not store it.
 //
 // The table `order` has each head * tiles() + tile once, in the order in which they should start.
+// Those that are cut come first.
 constexpr int kHiddenShift = 24;
 constexpr u32 kHiddenBits = 0xffU << kHiddenShift;
 

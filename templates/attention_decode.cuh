@@ -1,10 +1,9 @@
-// A few queries against a paged cache, for sm_80 and later. A CTA is one warp. Its rows are the
-// queries of the heads that share their keys, and it takes every `splits`-th piece of their list,
-// which stays even whatever the length hides. With several splits, attention_join ends the work.
+// A few queries against a paged cache, for sm_80 and later. A CTA's rows are the queries of the
+// heads that share their keys. Their list is cut for all warps of `splits` CTAs. A CTA joins its
+// warps' partials in shared memory, and if there are several, attention_join ends the work.
 #pragma once
 
 #include "templates/attention/copied.cuh"
-#include "templates/attention/partials.cuh"
 #include "templates/ptx/grid.cuh"
 
 namespace kernels {
@@ -38,6 +37,8 @@ struct DecodeRoute {
     if (lists() > 1) found.hidden = hidden_bit(1 - i);
     return found;
   }
+  INLINE u32 offset() const { return Team<C>::number() * C.splits + blockIdx.y; }
+  INLINE u32 stride() const { return C.slices * C.splits; }
   INLINE int first_own() const { return 0; }
   INLINE int last_own() const { return C.queries == 1 ? 0 : sequence.queries.length - 1; }
   INLINE int tag(int /*list*/, int token) const {
@@ -47,32 +48,77 @@ struct DecodeRoute {
   }
 };
 
+// One of a CTA's 16.
+template <AttentionConfig C>
+struct DecodeRow {
+  int head;
+  int query;
+
+  INLINE explicit DecodeRow(u32 row) {
+    row += blockIdx.x % C.row_tiles() * kStripRows;
+    head = first_head() + row % C.packed_heads();
+    query = row / C.packed_heads();
+  }
+
+  static INLINE int first_head() { return blockIdx.x / C.row_tiles() * C.packed_heads(); }
+};
+
+// Each warp's partials take the place of its pipeline.
+template <AttentionConfig C>
+INLINE void end_decoding(const ForwardStrip<C>& own, const AttentionOperands& operands,
+                         const Sequence& sequence) {
+  constexpr int kRows = least(kStripRows, C.queries * C.packed_heads());
+  constexpr int kPitch = Team<C>::kBytes / sizeof(float);
+  static_assert(kRows * C.partial_floats() <= kPitch, "the partials do not fit");
+  float* const partials = reinterpret_cast<float*>(shared_memory);
+  __syncwarp();
+  UNROLL
+  for (int h = 0; 8 * h < kRows; ++h) {
+    const int row = lane_id() / 4 + 8 * h;
+    const auto last = own.softmax.end(h, DecodeRow<C>(row).query < sequence.queries.length);
+    if (row < kRows) {
+      own.softmax.store_partial(partials + Team<C>::number() * kPitch + row * C.partial_floats(),
+                                own.sums, h, last);
+    }
+  }
+  __syncthreads();
+#pragma unroll 2
+  for (int row = Team<C>::number(); row < kRows; row += C.slices) {
+    const auto [head, query] = DecodeRow<C>(row);
+    if (query >= sequence.queries.room) break;
+    const auto joined =
+        JoinedRow<C>::template of<C.slices, 1>(partials + row * C.partial_floats(), kPitch, 0);
+    const i64 index = operands.lse_index(sequence, C.heads, head, query);
+    if constexpr (C.splits == 1) {
+      joined.store(operands.o.row(sequence.index, head, query));
+      joined.store_lse(operands, index);
+    } else {
+      joined.store_partial(partial<C>(operands, index, blockIdx.y));
+    }
+  }
+}
+
 template <AttentionConfig C>
 INLINE void attention_decode(const AttentionOperands& operands, const AttentionLists& lists,
                              const Pages& cache) {
-  constexpr int kPacked = C.packed_heads();
   let_next_kernel_start();
   wait_for_previous_kernel();
   const Sequence sequence = operands.sequence(blockIdx.z);
-  const int first_head = blockIdx.x / C.row_tiles() * kPacked;
-  const DecodeRoute<C> route{sequence, lists, cache, first_head};
+  const DecodeRoute<C> route{sequence, lists, cache, DecodeRow<C>::first_head()};
 
   ForwardStrip<C> own;
   Sight<C> sight{edges_of<C>(sequence)};
-  int heads[2];
   UNROLL
   for (int h = 0; h < 2; ++h) {
-    const int row = blockIdx.x % C.row_tiles() * kStripRows + lane_id() / 4 + 8 * h;
-    heads[h] = first_head + row % kPacked;
-    sight.own[h] = row / kPacked;
-    sight.hidden_bit[h] = route.hidden_bit(route.list_of(min(sight.own[h], route.last_own())));
-    own.load_queries(h, sight.own[h] < sequence.queries.room
-                            ? operands.q.row(sequence.index, heads[h], sight.own[h])
-                            : nullptr);
+    const auto [head, query] = DecodeRow<C>(lane_id() / 4 + 8 * h);
+    sight.own[h] = query;
+    sight.hidden_bit[h] = route.hidden_bit(route.list_of(min(query, route.last_own())));
+    own.load_queries(
+        h, query < sequence.queries.room ? operands.q.row(sequence.index, head, query) : nullptr);
   }
 
   const float scale2 = operands.scale() * kLog2OfE;
-  Walk<C, DecodeRoute<C>, C.splits> walk(route, sequence, blockIdx.y);
+  Walk<C, DecodeRoute<C>> walk(route, sequence);
   for_each_step<C>(
       walk, route.hidden_bit(0) | route.hidden_bit(1),
       [&](const CopiedStep<C>& step, int piece, Visit visit) {
@@ -80,34 +126,12 @@ INLINE void attention_decode(const AttentionOperands& operands, const AttentionL
         UNROLL
         for (int which = 0; which < 2; ++which) {
           step.copy_piece(which, piece, which == 0 ? operands.k : operands.v, visit.tag,
-                          first_head / C.group(), u32(start) % C.page_size,
+                          route.head / C.group(), u32(start) % C.page_size,
                           sequence.keys.length - start);
         }
       },
       [&](const CopiedStep<C>& step, bool is_cut) { own.add(step, is_cut, sight, scale2); });
-
-  UNROLL
-  for (int h = 0; h < 2; ++h) {
-    const int query = sight.own[h];
-    const bool is_written = query < sequence.queries.room;
-    const auto last = own.softmax.end(h, query < sequence.queries.length);
-    const i64 row = operands.lse_index(sequence, C.heads, heads[h], query);
-    if constexpr (C.splits == 1) {
-      store_row<C>(is_written ? operands.o.row(sequence.index, heads[h], query) : nullptr, own.sums,
-                   h, last.factor, last.is_empty);
-      if (is_written && operands.lse != nullptr && lane_id() % 4 == 0)
-        static_cast<float*>(operands.lse)[row] = last.lse2 * kLogOf2;
-    } else if (is_written) {
-      float* const to = partial<C>(operands, row, blockIdx.y);
-      UNROLL
-      for (int j = 0; j < C.head_size / 8; ++j) {
-        const float* const pair = own.sums + 4 * j + 2 * h;
-        reinterpret_cast<float2*>(to)[4 * j + lane_id() % 4] =
-            last.is_empty ? float2{} : float2{pair[0] * last.factor, pair[1] * last.factor};
-      }
-      if (lane_id() % 4 == 0) to[C.head_size] = last.lse2;
-    }
-  }
+  end_decoding<C>(own, operands, sequence);
 }
 
 }  // namespace kernels

@@ -1,72 +1,54 @@
-// Joins the splits of attention_decode, in a fixed order. A CTA takes one query of one head.
+// Joins the partials that an attention kernel has left. A CTA takes one row: in decoding a query of
+// a head, and else a token of one output of a job that was cut.
 #pragma once
 
 #include "templates/attention/partials.cuh"
-#include "templates/attention/rows.cuh"
 #include "templates/ptx/grid.cuh"
 #include "templates/ptx/shared.cuh"
 
 namespace kernels {
 
+// Only the first warp gets the whole.
 template <AttentionConfig C>
-INLINE void attention_join(const AttentionOperands& operands) {
+INLINE JoinedRow<C> join_row(const AttentionOperands& operands, i64 row) {
   constexpr int kWarps = C.join_warps();
-  constexpr int kTurns = (C.splits + kWarps - 1) / kWarps;
-  constexpr int kLaneTurns = (C.splits + kWarpSize - 1) / kWarpSize;
-  constexpr int kSize = C.head_size / kWarpSize;
-  using Part = Vector<float, kSize>;
   const int warp = threadIdx.x / kWarpSize;
-  const i64 row = (i64{blockIdx.z} * C.heads + blockIdx.y) * operands.queries + blockIdx.x;
-  const auto lse2_of = [&](int split) {
-    return split < C.splits ? partial<C>(operands, row, split)[C.head_size] : -infinity();
-  };
+  auto joined = JoinedRow<C>::template of<C.splits, kWarps>(partial<C>(operands, row, 0),
+                                                            C.partial_floats(), warp);
+  if constexpr (kWarps > 1) {
+    auto* const shares = reinterpret_cast<typename JoinedRow<C>::Columns*>(shared_memory);
+    shares[threadIdx.x] = joined.sums;
+    __syncthreads();
+    UNROLL
+    for (int other = 1; other < kWarps && warp == 0; ++other)
+      joined.add(shares[other * kWarpSize + lane_id()], 1);
+  }
+  return joined;
+}
+
+template <AttentionConfig C>
+INLINE void attention_join(const AttentionOperands& operands, const AttentionLists& lists = {}) {
+  const i64 row = (i64{blockIdx.z} * gridDim.y + blockIdx.y) * gridDim.x + blockIdx.x;
   let_next_kernel_start();
   wait_for_previous_kernel();
-
-  // All loads come first. Each warp finds the total by itself.
-  Part parts[kTurns];
-  float own[kTurns];
-  float all[kLaneTurns];
-  UNROLL
-  for (int i = 0; i < kTurns; ++i) {
-    const int split = i * kWarps + warp;
-    parts[i] = reinterpret_cast<const Part*>(
-        partial<C>(operands, row, min(split, C.splits - 1)))[lane_id()];
-    own[i] = lse2_of(split);
+  if constexpr (C.page_size > 0) {
+    const JoinedRow<C> joined = join_row<C>(operands, row);
+    if (threadIdx.x >= kWarpSize) return;
+    joined.store(operands.o.row(blockIdx.z, blockIdx.y, blockIdx.x));
+    joined.store_lse(operands, row);
+  } else if (Job<C>::cuts(operands, lists) > 0) {
+    const Job<C> job =
+        Job<C>::number(blockIdx.z * Job<C>::per_sequence(operands, lists) + blockIdx.y * C.splits,
+                       operands, lists);
+    const int token = job.start + blockIdx.x % C.tile;
+    if (token >= job.own().room) return;
+    const JoinedRow<C> joined = join_row<C>(operands, row);
+    if (threadIdx.x >= kWarpSize) return;
+    joined.store(output_tensor<C>(operands, blockIdx.x / C.tile)
+                     .row(job.sequence.slot, job.head, job.own().first + token));
+    if (C.role == Role::output)
+      joined.store_lse(operands, operands.lse_index(job.sequence, C.heads, job.head, token));
   }
-  float top = -infinity();
-  UNROLL
-  for (int i = 0; i < kLaneTurns; ++i)
-    top = fmaxf(top, all[i] = lse2_of(i * kWarpSize + lane_id()));
-  UNROLL
-  for (int bit = 1; bit < kWarpSize; bit *= 2)
-    top = fmaxf(top, __shfl_xor_sync(kAllLanes, top, bit));
-  if (top == -infinity()) top = 0;
-  float total = 0;
-  UNROLL
-  for (int i = 0; i < kLaneTurns; ++i) total += fast_exp2(all[i] - top);
-  UNROLL
-  for (int bit = 1; bit < kWarpSize; bit *= 2) total += __shfl_xor_sync(kAllLanes, total, bit);
-
-  Part sum{};
-  const auto add = [&](const Part& part, float weight) {
-    UNROLL
-    for (int j = 0; j < kSize; ++j) sum.at[j] += weight * part.at[j];
-  };
-  UNROLL
-  for (int i = 0; i < kTurns; ++i) add(parts[i], fast_exp2(own[i] - top));
-  Part* const sums = reinterpret_cast<Part*>(shared_memory);
-  sums[threadIdx.x] = sum;
-  __syncthreads();
-  if (warp > 0) return;
-  UNROLL
-  for (int other = 1; other < kWarps; ++other) add(sums[other * kWarpSize + lane_id()], 1);
-  UNROLL
-  for (int j = 0; j < kSize; ++j) sum.at[j] *= total == 0 ? 0 : fast_reciprocal(total);
-  store_rounded<C.element, kSize>(
-      operands.o.row(blockIdx.z, blockIdx.y, blockIdx.x) + lane_id() * kSize, sum.at);
-  if (operands.lse != nullptr && lane_id() == 0)
-    static_cast<float*>(operands.lse)[row] = (top + __log2f(total)) * kLogOf2;
 }
 
 }  // namespace kernels

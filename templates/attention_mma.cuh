@@ -96,6 +96,7 @@ class AttentionCta {
 template <AttentionConfig C>
 INLINE void attention_mma(const AttentionOperands& operands, const AttentionLists& lists) {
   wait_for_previous_kernel();
+  if (cta_number() >= Job<C>::count(operands, lists)) return;
   const Job<C> job = Job<C>::number(cta_number(), operands, lists);
   if (job.start >= job.own().room) return;
   const AttentionCta<C> cta(operands, lists, job);

@@ -64,11 +64,12 @@ void add_config(KernelBuilder& kernel, DType dtype, const AttentionConfig& c) {
   kernel.field("piece", c.piece);
   kernel.field("step", c.step);
   kernel.field("stages", c.stages);
+  kernel.field("splits", c.splits);
   flag("persistent", c.persistent);
   kernel.field("queries", c.queries);
   kernel.field("page_size", c.page_size);
   kernel.field("first_position", c.first_position);
-  kernel.field("splits", c.splits);
+  kernel.field("slices", c.slices);
 }
 
 void add_workspace(KernelBuilder& kernel, const AttentionConfig& c) {
@@ -77,13 +78,47 @@ void add_workspace(KernelBuilder& kernel, const AttentionConfig& c) {
     kernel.workspace(
         "workspace", kernels::kCounterBytes,
         {.scalar = Attention::kScratchTokens, .factor = i64{c.heads} * kernels::kTermBytes});
-  } else if (c.splits > 1) {
-    kernel.workspace("workspace", 0,
+  } else if (c.splits > 1 && c.page_size > 0) {
+    kernel.workspace("workspace", kernels::kCounterBytes,
                      {.scalar = Attention::kSequences,
                       .factor = i64{c.queries} * c.heads * c.splits * c.partial_floats() * 4});
-  } else if (c.persistent) {
+  } else if (c.splits > 1 || c.persistent) {
     kernel.workspace("workspace", kernels::kCounterBytes);
   }
+}
+
+// At least a CTA for each job.
+std::array<Quantity, 3> job_grid(const AttentionConfig& c, const JobSchedule& schedule) {
+  return {Quantity{.scalar = c.owns_keys() ? Attention::kKeys : Attention::kQueries,
+                   .factor = ceil_div(schedule.jobs(), c.tiles()),
+                   .divisor = c.tile},
+          Quantity{.scalar = Attention::kSequences}, Quantity{}};
+}
+
+JobSchedule::Setting setting_of(const Attention& operation, i64 batch, const Target& target,
+                                int resident) {
+  const AttentionParameters& options = operation.options();
+  return {i64{usable_processors(target, options.sm_limit)} * resident, batch,
+          options.source == MaskSource::baked};
+}
+
+Plan with_join(Plan plan, const Attention& operation, const AttentionConfig& c,
+               const JobSchedule& schedule, const Target& target, Binding binding) {
+  using enum Attention::Buffer;
+  plan.workspace_bytes =
+      std::max(plan.workspace_bytes, kernels::kCounterBytes + schedule.partial_bytes());
+  KernelBuilder kernel(std::move(plan), "attention_join", binding);
+  if (c.role == Role::output) start_attention(kernel, operation, c, {kO});
+  if (c.role == Role::query_gradient) start_attention(kernel, operation, c, {kDq});
+  if (c.role == Role::key_gradient) start_attention(kernel, operation, c, {kDk, kDv});
+  std::vector<u32> order = schedule.order();
+  order.resize(schedule.cut_jobs());
+  kernel.table("order", std::move(order));
+  schedule.add_cuts(kernel);
+  return std::move(kernel).finish(join_geometry(
+      c, target,
+      {Quantity::constant(i64{c.outputs()} * c.tile), Quantity::constant(schedule.cut_jobs()),
+       Quantity{.scalar = Attention::kSequences, .limit = schedule.sequences()}}));
 }
 
 }  // namespace
@@ -126,56 +161,70 @@ void start_attention(KernelBuilder& kernel, const Attention& operation, const At
   kernel.next_struct();
 }
 
-std::array<Quantity, 3> job_grid(const AttentionConfig& c) {
-  return {Quantity{.scalar = c.owns_keys() ? Attention::kKeys : Attention::kQueries,
-                   .factor = c.own_heads(),
-                   .divisor = c.tile},
-          Quantity{.scalar = Attention::kSequences}, Quantity{}};
+KernelBuilder::Geometry join_geometry(const AttentionConfig& c, const Target& target,
+                                      const std::array<Quantity, 3>& rows) {
+  return {.grid = rows,
+          .threads = c.join_warps() * kernels::kWarpSize,
+          .shared_bytes = c.join_warps() * c.head_size * 4,
+          .chained = target.capability() >= 90};
 }
 
 AttentionConfig TiledAttentionFamily::kernel_config(const AttentionSide& side,
                                                     const Config& config) const {
   AttentionConfig c = side.config(config.number("tile"), config.number("step"));
   c.stages = config.number("stages");
+  c.splits = config.number("splits");
   configure(c, config);
   return c;
 }
 
-std::vector<Candidate> TiledAttentionFamily::offer(AttentionSide side, i64 batch,
+Candidate TiledAttentionFamily::estimated(const Config& config, const AttentionSide& side,
+                                          const JobSchedule& schedule, const Target& target) const {
+  const AttentionConfig c = kernel_config(side, config);
+  const Pace own = pace(c, target);
+  const double sms =
+      usable_processors(target, c.persistent ? side.operation().options().sm_limit : 0);
+  const auto jobs = static_cast<double>(schedule.sequences() * schedule.jobs());
+  // Half of a job's last step is filled up.
+  const double tokens = static_cast<double>(schedule.sequences() * schedule.tokens()) +
+                        jobs * std::max(0, c.step - c.streamed_block) / 2;
+  const double token_flop = 2.0 * (2 + static_cast<int>(c.role)) * c.tile * c.head_size;
+  const double token_bytes = 4.0 * c.head_size;
+  const double token_clocks =
+      rates::overlapped(token_flop / own.flop, token_bytes / rates::kL2Bytes / 1.3);
+  const double busy = (tokens * token_clocks + jobs * own.job_clocks) / sms;
+  const double longest = rates::kMemoryLatencyClocks * 3 + static_cast<double>(schedule.longest()) *
+                                                               token_clocks *
+                                                               std::sqrt(own.resident);
+  const double launch_us =
+      rates::kLaunchUs * (1 + (c.persistent ? 0.5 : 0) + (c.splits > 1 ? 1 : 0)) +
+      2 * static_cast<double>(schedule.partial_bytes()) / rates::kMemoryBytesPerUs;
+  const double per_sm_us = tokens / sms / rates::kClocksPerUs;
+  return {config,
+          launch_us + rates::overlapped(busy, longest) / rates::kClocksPerUs,
+          true,
+          {.memory_us = side.operation().bytes(schedule.sequences()) / rates::kMemoryBytesPerUs,
+           .l2_us = per_sm_us * token_bytes / rates::kL2Bytes,
+           .arithmetic_us = per_sm_us * token_flop / rates::kWgmmaFlop,
+           .latency_us = launch_us + longest / rates::kClocksPerUs,
+           .l2_bytes = tokens * token_bytes}};
+}
+
+std::vector<Candidate> TiledAttentionFamily::offer(const AttentionSide& side, i64 batch,
                                                    const Target& target) const {
   SearchSpace space({name()});
   vary(space);
-  const int sm_limit = side.operation().options().sm_limit;
-  const auto sequences = static_cast<double>(batch);
+  space.vary("splits", {1, 2, 4, 8, 16, 32});
+  std::map<int, std::vector<i64>> tokens;  // by tile
   std::vector<Candidate> found;
   for (const Config& config : space.configs()) {
     const AttentionConfig c = kernel_config(side, config);
-    const Pace own = pace(c, target);
-    if (own.resident == 0 || !side.takes_tile(c.tile)) continue;
-    const double sms = usable_processors(target, c.persistent ? sm_limit : 0);
-    const AttentionSide::Load load = side.load(c.tile);
-    const double jobs = sequences * static_cast<double>(load.jobs);
-    // Half of a job's last step is filled up.
-    const double tokens = sequences * static_cast<double>(load.tokens) +
-                          jobs * std::max(0, c.step - c.streamed_block) / 2;
-    const double token_flop = 2.0 * (2 + static_cast<int>(c.role)) * c.tile * c.head_size;
-    const double token_bytes = 4.0 * c.head_size;
-    const double token_clocks =
-        rates::overlapped(token_flop / own.flop, token_bytes / rates::kL2Bytes / 1.3);
-    const double busy = (tokens * token_clocks + jobs * own.job_clocks) / sms;
-    const double longest = rates::kMemoryLatencyClocks * 3 + static_cast<double>(load.longest) *
-                                                                 token_clocks *
-                                                                 std::sqrt(own.resident);
-    const double launch_us = rates::kLaunchUs * (c.persistent ? 1.5 : 1);
-    const double per_sm_us = tokens / sms / rates::kClocksPerUs;
-    found.push_back({config,
-                     launch_us + rates::overlapped(busy, longest) / rates::kClocksPerUs,
-                     true,
-                     {.memory_us = side.operation().bytes(batch) / rates::kMemoryBytesPerUs,
-                      .l2_us = per_sm_us * token_bytes / rates::kL2Bytes,
-                      .arithmetic_us = per_sm_us * token_flop / rates::kWgmmaFlop,
-                      .latency_us = launch_us + longest / rates::kClocksPerUs,
-                      .l2_bytes = tokens * token_bytes}});
+    const int resident = pace(c, target).resident;
+    if (resident == 0 || !side.takes_tile(c.tile)) continue;
+    if (!tokens.contains(c.tile)) tokens[c.tile] = side.job_tokens(c.tile);
+    const JobSchedule schedule(c, tokens[c.tile],
+                               setting_of(side.operation(), batch, target, resident));
+    if (schedule.is_sensible()) found.push_back(estimated(config, side, schedule, target));
   }
   std::ranges::stable_sort(found, {}, &Candidate::estimate_us);
   return found;
@@ -211,13 +260,16 @@ Plan TiledAttentionFamily::plan(const Problem& problem, const Target& target, co
         kernel_config(side, role == Role::key_gradient ? key_part(config) : config);
     const bool resets = c.persistent && !std::exchange(is_reset, true);
     if (resets) plan = with_reset(std::move(plan));
-    const int resident = pace(c, target).resident;
-    const i64 ctas = i64{usable_processors(target, operation.options().sm_limit)} * resident;
+    const std::vector<i64> tokens = side.job_tokens(c.tile);
+    const JobSchedule schedule(
+        c, tokens, setting_of(operation, problem.batch, target, pace(c, target).resident));
     KernelBuilder kernel(std::move(plan), name(), binding);
-    KernelBuilder::Geometry geometry = write(kernel, side, c, ctas);
-    geometry.grid = c.persistent ? std::array<Quantity, 3>{Quantity::constant(ctas)} : job_grid(c);
+    KernelBuilder::Geometry geometry = write(kernel, side, c, schedule);
+    geometry.grid = c.persistent ? std::array<Quantity, 3>{Quantity::constant(schedule.ctas())}
+                                 : job_grid(c, schedule);
     geometry.chained = resets;
     plan = std::move(kernel).finish(geometry);
+    if (c.splits > 1) plan = with_join(std::move(plan), operation, c, schedule, target, binding);
   }
   return plan;
 }

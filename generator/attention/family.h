@@ -18,8 +18,9 @@ void start_attention(KernelBuilder& kernel, const Attention& operation,
                      const kernels::AttentionConfig& c,
                      std::initializer_list<Attention::Buffer> tensors);
 
-// A CTA for each job.
-std::array<Quantity, 3> job_grid(const kernels::AttentionConfig& c);
+// Of attention_join, with a CTA for each of those rows.
+KernelBuilder::Geometry join_geometry(const kernels::AttentionConfig& c, const Target& target,
+                                      const std::array<Quantity, 3>& rows);
 
 // A family of the forward and the backward pass. The backward pass is two kernels, of which the
 // second has its knobs after "key_".
@@ -44,10 +45,13 @@ class TiledAttentionFamily : public Family {
   virtual Pace pace(const kernels::AttentionConfig& c, const Target& target) const = 0;
   // Writes the config and the arguments. The geometry needs no grid.
   virtual KernelBuilder::Geometry write(KernelBuilder& kernel, const AttentionSide& side,
-                                        const kernels::AttentionConfig& c, i64 ctas) const = 0;
+                                        const kernels::AttentionConfig& c,
+                                        const JobSchedule& schedule) const = 0;
 
   kernels::AttentionConfig kernel_config(const AttentionSide& side, const Config& config) const;
-  std::vector<Candidate> offer(AttentionSide side, i64 batch, const Target& target) const;
+  Candidate estimated(const Config& config, const AttentionSide& side, const JobSchedule& schedule,
+                      const Target& target) const;
+  std::vector<Candidate> offer(const AttentionSide& side, i64 batch, const Target& target) const;
 };
 
 }  // namespace maskforge

@@ -28,23 +28,6 @@ void add_joined_list(const Mask& mask, i64 first_token, int tile, std::vector<u3
     word |= (all ^ std::exchange(strips[word], 0)) << kernels::kHiddenShift;
 }
 
-// Head after head, so that what is streamed stays in L2, and the longest first. But a job that
-// would then end late starts as much earlier as it must.
-std::vector<u32> job_order(std::span<const i64> tokens, i64 tiles, i64 ctas) {
-  constexpr i64 kJobTokens = 128;  // what starting and ending one is worth
-  std::vector<u32> order(tokens.size());
-  std::iota(order.begin(), order.end(), 0);
-  std::ranges::stable_sort(order, {},
-                           [&](u32 job) { return std::pair(job / tiles, -tokens[job]); });
-  std::vector<i64> starts(tokens.size());
-  i64 total = 0;
-  for (const u32 job : order) starts[job] = std::exchange(total, total + tokens[job] + kJobTokens);
-  std::ranges::stable_sort(order, {}, [&](u32 job) {
-    return std::min(starts[job], total - 2 * ctas * (tokens[job] + kJobTokens));
-  });
-  return order;
-}
-
 }  // namespace
 
 AttentionSide::AttentionSide(const Attention& operation, kernels::Role role)
@@ -100,16 +83,18 @@ AttentionSide::Lists AttentionSide::lists(const AttentionConfig& c) const {
   return made;
 }
 
-std::vector<i64> AttentionSide::job_tokens(const AttentionConfig& c, const Lists& lists) const {
+std::vector<i64> AttentionSide::job_tokens(int tile_tokens) const {
+  const AttentionConfig c = config(tile_tokens, kStripRows);
+  const Lists made = lists(c);
   const Shape shape = operation_.mask_of(0).shape();
   const kernels::Edges edges = c.edges(static_cast<int>(shape.rows), static_cast<int>(shape.cols));
   std::vector<i64> of_masks(masks_.size() * c.tiles());
   for (i64 i = 0; i < std::ssize(of_masks); ++i) {
     const auto own = static_cast<int>(i % c.tiles() * c.tile);
     const i64 row = i / c.tiles() * c.lists() + own / c.list_span;
-    for (u32 at = lists.starts[row]; at < lists.starts[row + 1]; ++at) {
+    for (u32 at = made.starts[row]; at < made.starts[row + 1]; ++at) {
       const auto start =
-          static_cast<int>(lists.words[at] & ~kernels::kHiddenBits) * c.streamed_block;
+          static_cast<int>(made.words[at] & ~kernels::kHiddenBits) * c.streamed_block;
       if (edges.any(own, own + c.tile - 1, start, start + c.streamed_block - 1))
         of_masks[i] += c.streamed_block;
     }
@@ -123,37 +108,22 @@ std::vector<i64> AttentionSide::job_tokens(const AttentionConfig& c, const Lists
   return tokens;
 }
 
-AttentionSide::Load AttentionSide::load(int tile) {
-  if (!loads_.contains(tile)) {
-    const AttentionConfig c = config(tile, kStripRows);
-    const std::vector<i64> tokens = job_tokens(c, lists(c));
-    loads_[tile] = {std::ssize(tokens), std::reduce(tokens.begin(), tokens.end()),
-                    std::ranges::max(tokens)};
-  }
-  return loads_.at(tile);
-}
-
-void AttentionSide::add_lists(KernelBuilder& kernel, const AttentionConfig& c, i64 ctas) const {
-  Lists made = lists(c);
-  if (ctas > 0) {
-    std::vector<i64> tokens = job_tokens(c, made);
-    // Lists in the call are not the masks' own. Under a causal edge, these are the longest.
-    for (i64 i = 0; c.lists_in_call && i < std::ssize(tokens); ++i)
-      tokens[i] =
-          !c.causal ? 0 : c.tile * (c.owns_keys() ? c.tiles() - i % c.tiles() : i % c.tiles());
-    kernel.table("order", job_order(tokens, c.tiles(), ctas));
-  }
+void AttentionSide::add_lists(KernelBuilder& kernel, const AttentionConfig& c,
+                              const JobSchedule* schedule) const {
+  if (schedule != nullptr) kernel.table("order", schedule->order());
   if (c.lists_in_call) {
     kernel.input("bounds", c.owns_keys() ? Attention::kTurnedStarts : Attention::kCounts);
     kernel.input("indices", c.owns_keys() ? Attention::kTurnedIndices : Attention::kIndices);
     kernel.scalar("list_sequences", Attention::kListSequences);
     kernel.scalar("room", c.owns_keys() ? Attention::kTurnedEntries : Attention::kListPitch);
   } else {
+    Lists made = lists(c);
     const i64 room = operation_.is_live() ? std::ssize(masks_) * c.lists() * c.streamed_blocks
                                           : std::ssize(made.words);
     kernel.table("starts", std::move(made.starts));
     kernel.table("words", padded(std::move(made.words), room));
   }
+  if (schedule != nullptr) schedule->add_cuts(kernel);
   kernel.next_struct();
 }
 

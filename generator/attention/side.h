@@ -1,8 +1,7 @@
 // One side of an attention operation: the queries or the keys, as a kernel that owns them sees it.
 #pragma once
 
-#include <map>
-
+#include "generator/attention/schedule.h"
 #include "generator/kernel_builder.h"
 #include "problem/attention.h"
 #include "templates/attention_config.cuh"
@@ -21,16 +20,12 @@ class AttentionSide {
   // With the largest pieces that the blocks allow, and two stages.
   kernels::AttentionConfig config(int tile, int step) const;
 
-  // Streamed tokens at the mask's own lengths, for one sequence.
-  struct Load {
-    i64 jobs = 0;
-    i64 tokens = 0;
-    i64 longest = 0;  // of a job
-  };
-  Load load(int tile);
+  // The tokens that each job streams, at the mask's own lengths.
+  std::vector<i64> job_tokens(int tile) const;
 
-  // kernels::AttentionLists. `ctas` run at once; with none, there is no order.
-  void add_lists(KernelBuilder& kernel, const kernels::AttentionConfig& c, i64 ctas) const;
+  // kernels::AttentionLists. Decoding has no schedule.
+  void add_lists(KernelBuilder& kernel, const kernels::AttentionConfig& c,
+                 const JobSchedule* schedule) const;
 
  private:
   struct Lists {
@@ -39,12 +34,10 @@ class AttentionSide {
   };
 
   Lists lists(const kernels::AttentionConfig& c) const;
-  std::vector<i64> job_tokens(const kernels::AttentionConfig& c, const Lists& lists) const;
 
   const Attention& operation_;
   kernels::Role role_;
   std::vector<Mask> masks_;  // with the own tokens as rows
-  std::map<int, Load> loads_;
 };
 
 }  // namespace maskforge

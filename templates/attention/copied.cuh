@@ -8,14 +8,26 @@
 
 namespace kernels {
 
-// All threads copy `Rows` rows to the matrix of `Height` rows at `offset`. Those past `present`
+// The threads that share a pipeline: a CTA, or in decoding each of its warps.
+template <AttentionConfig C>
+struct Team {
+  static constexpr int kThreads = C.warps() * kWarpSize;
+  static constexpr int kBytes = slice_bytes(C);
+
+  static INLINE u32 number() { return C.slices > 1 ? threadIdx.x / kThreads : 0; }
+  static INLINE u32 thread() { return threadIdx.x - number() * kThreads; }
+  static INLINE u32 memory() { return number() * kBytes; }
+  static INLINE void meet() { C.warps() > 1 ? __syncthreads() : __syncwarp(); }
+};
+
+// A team copies `Rows` rows to the matrix of `Height` rows at `offset`. Those past `present`
 // become zero.
 template <AttentionConfig C, int Height, int Rows>
 INLINE void copy_rows(u32 offset, const u16* from, i64 stride, int present) {
   UNROLL
   for (int half = 0; half < C.head_size / 64; ++half) {
-    copy_tile<Rows, 64, 8, C.warps() * kWarpSize>(threadIdx.x, offset + half * Height * 128,
-                                                  from + half * 64, stride, present, 64);
+    copy_tile<Rows, 64, 8, Team<C>::kThreads>(Team<C>::thread(), offset + half * Height * 128,
+                                              from + half * 64, stride, present, 64);
   }
 }
 
@@ -70,12 +82,15 @@ class CopiedStep {
  public:
   INLINE explicit CopiedStep(u32 number) : stage_(number % C.stages) {}
 
-  INLINE u32 matrix(int which) const { return kStreamed + (2 * stage_ + which) * C.step_bytes(); }
+  INLINE u32 matrix(int which) const {
+    return Team<C>::memory() + kStreamed + (2 * stage_ + which) * C.step_bytes();
+  }
   INLINE TermPair* terms() const {
     return reinterpret_cast<TermPair*>(shared_memory + kTerms + stage_ * C.terms_bytes());
   }
   INLINE u32* words() const {
-    return reinterpret_cast<u32*>(shared_memory + kRecords) + stage_ * kMaxPieces;
+    return reinterpret_cast<u32*>(shared_memory + Team<C>::memory() + kRecords) +
+           stage_ * kMaxPieces;
   }
 
   INLINE void copy_piece(int which, int piece, const Tensor& from, int slot, int head, int token,
@@ -92,7 +107,7 @@ class CopiedStep {
   const u32 stage_;
 };
 
-// Every warp makes the same walk. All threads call copy(step, piece, visit), and later use(step,
+// A team's warps make the same walk. All threads call copy(step, piece, visit), and later use(step,
 // is_cut), unless all of the step is hidden from the warp, whose bits are `hidden_bits`.
 template <AttentionConfig C, class Walker, class Copy, class Use>
 INLINE void for_each_step(Walker& walk, u32 hidden_bits, Copy copy, Use use) {
@@ -100,13 +115,13 @@ INLINE void for_each_step(Walker& walk, u32 hidden_bits, Copy copy, Use use) {
 #pragma unroll 1
   for (int number = 1 - C.stages; number < started; ++number) {
     wait_for_copies<C.stages - 2>();
-    __syncthreads();
+    Team<C>::meet();
     if (walk.has_next()) {
       const CopiedStep<C> step(started++);
 #pragma unroll 1
       for (int piece = 0; piece < C.pieces(); ++piece) {
         const Visit visit = walk.next();
-        if (threadIdx.x == 0) step.words()[piece] = visit.word;
+        if (Team<C>::thread() == 0) step.words()[piece] = visit.word;
         copy(step, piece, visit);
       }
     }

@@ -69,8 +69,11 @@ struct AttentionOperands {
   // Those of the sequence's first two queries.
   INLINE TermPair* terms(const Sequence& s, int head) const {
     const i64 first = packed != 0 ? s.queries.first : s.index * queries;
+    return terms(head) + first / 2 + s.index * (kTermSlack / 2);
+  }
+  INLINE TermPair* terms(int head) const {
     return reinterpret_cast<TermPair*>(static_cast<char*>(workspace) + kCounterBytes) +
-           head * (scratch_tokens / 2) + first / 2 + s.index * (kTermSlack / 2);
+           head * (scratch_tokens / 2);
   }
 
  private:
@@ -83,6 +86,12 @@ struct AttentionOperands {
     return {first, length, length};
   }
 };
+
+template <AttentionConfig C>
+INLINE Tensor output_tensor(const AttentionOperands& operands, int number) {
+  if constexpr (C.owns_keys()) return number == 0 ? operands.d_k : operands.d_v;
+  return C.role == Role::output ? operands.o : operands.d_q;
+}
 
 struct List {
   const u32* words;
@@ -100,6 +109,8 @@ struct AttentionLists {
   const void* indices;
   i64 list_sequences;
   i64 room;
+  i64 cut_jobs;       // of each sequence
+  i64 cut_sequences;  // the most for whose parts the workspace has room
 
   template <AttentionConfig C>
   INLINE List of(int sequence, int head, int own_token) const {
@@ -123,13 +134,15 @@ struct AttentionLists {
   }
 };
 
-// A tile of own tokens of one head.
+// A tile of own tokens of one head, with all of its list or a part.
 template <AttentionConfig C>
 struct Job {
   Sequence sequence;
   int head;
   int start;
+  int part;  // counted over all jobs that are cut, or -1
 
+  INLINE bool is_part() const { return C.splits > 1 && part >= 0; }
   INLINE const Extent& own() const { return C.owns_keys() ? sequence.keys : sequence.queries; }
   INLINE const Extent& streamed() const { return C.owns_keys() ? sequence.queries : sequence.keys; }
 
@@ -137,21 +150,33 @@ struct Job {
     return (static_cast<u32>(C.owns_keys() ? operands.keys : operands.queries) + C.tile - 1) /
            C.tile;
   }
-  static INLINE u32 count(const AttentionOperands& operands) {
-    return tiles(operands) * C.own_heads() * static_cast<u32>(operands.sequences);
+  // A call of another length, or with more sequences than were planned for, cuts none.
+  static INLINE u32 cuts(const AttentionOperands& operands, const AttentionLists& lists) {
+    return C.splits > 1 && tiles(operands) == C.tiles() && operands.sequences <= lists.cut_sequences
+               ? static_cast<u32>(lists.cut_jobs)
+               : 0;
+  }
+  static INLINE u32 per_sequence(const AttentionOperands& operands, const AttentionLists& lists) {
+    return tiles(operands) * C.own_heads() + cuts(operands, lists) * (C.splits - 1);
+  }
+  static INLINE u32 count(const AttentionOperands& operands, const AttentionLists& lists) {
+    return per_sequence(operands, lists) * static_cast<u32>(operands.sequences);
   }
 
   // The planner's order is for the mask's own length. At others, causal edges decide it.
   static INLINE Job number(u32 n, const AttentionOperands& operands, const AttentionLists& lists) {
     const u32 per_head = tiles(operands);
-    const u32 sequence = n / (per_head * C.own_heads());
-    u32 index = n - sequence * per_head * C.own_heads();
+    const u32 cut = cuts(operands, lists);
+    const u32 sequence = n / per_sequence(operands, lists);
+    u32 index = n - sequence * per_sequence(operands, lists);
+    const int part = index < cut * C.splits ? int(sequence * cut * C.splits + index) : -1;
     if (per_head == C.tiles()) {
-      index = __ldg(lists.order + index);
+      index = __ldg(lists.order + (part >= 0 ? index / C.splits : index - cut * (C.splits - 1)));
     } else if (!C.owns_keys()) {
       index = per_head * C.own_heads() - 1 - index;
     }
-    return {operands.sequence(sequence), int(index / per_head), int(index % per_head * C.tile)};
+    return {operands.sequence(sequence), int(index / per_head), int(index % per_head * C.tile),
+            part};
   }
 };
 

@@ -78,7 +78,7 @@ class AttentionProducer {
       : operands_(operands), lists_(lists), maps_(maps) {}
 
   INLINE void run() {
-    for (u32 n = cta_number(); n < Job<C>::count(operands_); n = next_number()) {
+    for (u32 n = cta_number(); n < Job<C>::count(operands_, lists_); n = next_number()) {
       const Job<C> found = Job<C>::number(n, operands_, lists_);
       if (found.start >= found.own().room) continue;
       // The warp has few registers, so it reads the job back when it needs it.

@@ -2,16 +2,12 @@
 // thread has two neighbours in row lane / 4, and then the same two of the row eight below.
 #pragma once
 
+#include "templates/attention/partials.cuh"
 #include "templates/attention/walk.cuh"
 #include "templates/ptx/global.cuh"
-#include "templates/ptx/math.cuh"
 #include "templates/ptx/warp.cuh"
 
 namespace kernels {
-
-constexpr float kLog2OfE = 1.4426950408889634f;
-constexpr float kLogOf2 = 0.6931471805599453f;
-INLINE float infinity() { return __uint_as_float(0x7f800000); }
 
 template <AttentionConfig C>
 using Scores = float[C.step / 2];
@@ -46,6 +42,17 @@ INLINE void store_row(u16* to, const HeadSums<C>& sums, int h, float factor, boo
   }
 }
 
+// The same in f32, to a partial.
+template <AttentionConfig C>
+INLINE void store_row(float* to, const HeadSums<C>& sums, int h, float factor, bool is_zero) {
+  UNROLL
+  for (int j = 0; j < C.head_size / 8; ++j) {
+    const float* const pair = sums + 4 * j + 2 * h;
+    reinterpret_cast<float2*>(to)[4 * j + lane_id() % 4] =
+        is_zero ? float2{} : float2{pair[0] * factor, pair[1] * factor};
+  }
+}
+
 // A thread's own token in row `h`, and where a tensor has it.
 template <AttentionConfig C>
 struct OwnRow {
@@ -60,6 +67,11 @@ struct OwnRow {
   INLINE u16* output(const Tensor& tensor) const { return is_written() ? start(tensor) : nullptr; }
   INLINE i64 lse_index(const AttentionOperands& operands) const {
     return operands.lse_index(job.sequence, C.heads, job.head, token);
+  }
+  // For the output with that number, if the job is a part.
+  INLINE float* partial_of(const AttentionOperands& operands, int output) const {
+    const u32 tile = u32(job.part) / C.splits * C.outputs() + output;
+    return partial<C>(operands, tile * C.tile + token - job.start, u32(job.part) % C.splits);
   }
 
   const Job<C>& job;
@@ -113,12 +125,21 @@ class Softmax {
     return {is_empty, fast_reciprocal(total), is_empty ? -infinity() : top_[h] + __log2f(total)};
   }
 
+  INLINE void store_partial(float* to, const HeadSums<C>& sums, int h, const End& last) const {
+    store_row<C>(to, sums, h, last.factor, last.is_empty);
+    if (lane_id() % 4 == 0) to[C.head_size] = last.lse2;
+  }
+
   INLINE void store(const HeadSums<C>& sums, const AttentionOperands& operands, const Job<C>& job,
                     int strip) const {
     UNROLL
     for (int h = 0; h < 2; ++h) {
       const OwnRow<C> row(job, strip, h);
       const End last = end(h, row.counts());
+      if (job.is_part()) {
+        store_partial(row.partial_of(operands, 0), sums, h, last);
+        continue;
+      }
       store_row<C>(row.output(operands.o), sums, h, last.factor, last.is_empty);
       if (operands.lse != nullptr && row.is_written() && lane_id() % 4 == 0)
         static_cast<float*>(operands.lse)[row.lse_index(operands)] = last.lse2 * kLogOf2;
@@ -136,7 +157,8 @@ class Softmax {
 template <AttentionConfig C>
 class SoftmaxGradient {
  public:
-  // Finds the own queries' terms, and leaves them for the keys' kernel.
+  // Finds the own queries' terms, and leaves them for the keys' kernel. The parts of a job all
+  // write the same.
   INLINE void begin(const AttentionOperands& operands, const Job<C>& job, int strip) {
     if constexpr (C.role == Role::query_gradient) {
       uint4 o[2][C.head_size / 32];
@@ -207,9 +229,15 @@ class SoftmaxGradient {
     UNROLL
     for (int h = 0; h < 2; ++h) {
       const OwnRow<C> row(job, strip, h);
-      store_row<C>(row.output(C.owns_keys() ? operands.d_k : operands.d_q), of_scores, h,
-                   operands.scale(), !row.counts());
-      if (C.owns_keys()) store_row<C>(row.output(operands.d_v), of_values, h, 1, !row.counts());
+      const auto store_both = [&](auto* first, auto* second) {
+        store_row<C>(first, of_scores, h, operands.scale(), !row.counts());
+        if (C.owns_keys()) store_row<C>(second, of_values, h, 1, !row.counts());
+      };
+      if (job.is_part()) {
+        store_both(row.partial_of(operands, 0), row.partial_of(operands, 1));
+      } else {
+        store_both(row.output(output_tensor<C>(operands, 0)), row.output(operands.d_v));
+      }
     }
   }
 

@@ -57,19 +57,19 @@ struct Visit {
 
 // A warp goes through a route's lists, 32 pieces at a time, and leaves out those that the edges
 // hide. A route has lists(), list(i), first_own(), last_own(), and tag(i, token), which is negative
-// for a piece to leave out. Of each list the walk takes every `Stride`-th piece from `offset` on.
-template <AttentionConfig C, class Route, int Stride = 1>
+// for a piece to leave out. Of each list the walk takes every stride()-th piece from offset() on.
+template <AttentionConfig C, class Route>
 class Walk {
  public:
-  INLINE Walk(const Route& route, const Sequence& sequence, u32 offset = 0)
-      : route_(route), edges_(edges_of<C>(sequence)), offset_(offset) {}
+  INLINE Walk(const Route& route, const Sequence& sequence)
+      : route_(route), edges_(edges_of<C>(sequence)) {}
 
   INLINE bool has_next() {
     while (pending_ == 0) {
       if (position_ >= list_.count * kPerBlock) {
         if (index_ + 1 >= route_.lists()) return false;
         list_ = route_.list(++index_);
-        position_ = offset_;
+        position_ = route_.offset();
       }
       look();
     }
@@ -89,8 +89,8 @@ class Walk {
   static constexpr u32 kPerBlock = C.streamed_block / C.piece;
 
   INLINE void look() {
-    const u32 position = position_ + lane_id() * Stride;
-    position_ += kWarpSize * Stride;
+    const u32 position = position_ + lane_id() * route_.stride();
+    position_ += kWarpSize * route_.stride();
     bool wanted = position < list_.count * kPerBlock;
     const u32 word = wanted ? list_.words[position / kPerBlock] : 0;
     const u32 block = C.lists_in_call ? word : word & ~kHiddenBits;
@@ -106,7 +106,6 @@ class Walk {
 
   const Route& route_;
   const Edges edges_;
-  const u32 offset_;
   int index_ = -1;
   List list_{};
   u32 position_ = 0;
@@ -128,6 +127,8 @@ struct JobRoute {
   INLINE List list(int i) const {
     return tables.of<C>(job.sequence.index, C.owns_keys() ? tag(i, 0) : job.head, job.start);
   }
+  INLINE u32 offset() const { return job.is_part() ? u32(job.part) % C.splits : 0; }
+  INLINE u32 stride() const { return job.is_part() ? C.splits : 1; }
   INLINE int first_own() const { return job.start; }
   INLINE int last_own() const { return job.start + C.tile - 1; }
   INLINE int tag(int i, int /*token*/) const {

@@ -21,7 +21,8 @@ TEST_CASE("attention's tables give the reference's results", "[generator][attent
   if (!operation.is_live()) return;
 
   const auto other = with_other_masks(operation, random);
-  const Plan plan = make_plan({other, 1}, device.target(), chosen.second, Binding::live);
+  const Plan plan =
+      make_plan({other, chosen.first.batch}, device.target(), chosen.second, Binding::live);
   CHECK(run_alike(plan, program.plan));
   const auto executable = device.load(program);
   executable->replace_tables(plan);
@@ -33,11 +34,34 @@ TEST_CASE("the longest rows of every head start first", "[generator][attention]"
   const Problem problem{std::make_shared<Attention>(
       AttentionPass::forward, std::vector{mask}, AttentionParameters{.heads = 8, .key_heads = 8})};
   const Target target = generic_target("sm_90a");
-  const Config config = all_candidates(problem, target).front().config;
+  const Config config = Config(all_candidates(problem, target).front().config).set("splits", 1);
   REQUIRE(config.number("tile") == 128);
   const std::vector<u32> order = make_plan(problem, target, config, Binding::live).tables.at(0);
   CHECK(std::vector(order.begin(), order.begin() + 8) ==
         std::vector<u32>{0, 128, 256, 384, 512, 640, 768, 896});
+}
+
+TEST_CASE("only rows that would end late are cut, in a workspace that stays small",
+          "[generator][attention]") {
+  const Target target = generic_target("sm_90a");
+  const auto best_plan = [&](const Mask& mask, i64 batch) {
+    const Problem problem{
+        std::make_shared<Attention>(AttentionPass::forward, std::vector{mask},
+                                    AttentionParameters{.heads = 4, .key_heads = 4}),
+        batch};
+    return make_plan(problem, target, all_candidates(problem, target).front().config,
+                     Binding::live);
+  };
+  const Mask with_globals = patterns::longformer({16384, 16384}, {128, 128}, 256, 128);
+  CHECK(best_plan(patterns::sliding_window({16384, 16384}, {128, 128}, 512), 1)
+            .config.number("splits") == 1);
+  CHECK(best_plan(with_globals, 64).config.number("splits") == 1);
+
+  const Plan plan = best_plan(with_globals, 1);
+  CHECK(plan.config.number("splits") >= 4);
+  Call call;
+  call.scalars[Attention::kSequences] = Attention::kMaxSequences;
+  CHECK(plan.workspace_for(call) < 10 << 20);
 }
 
 }  // namespace maskforge::test

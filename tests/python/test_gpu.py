@@ -237,6 +237,23 @@ def test_dlpack(layer):
         a.linear(x, layer.bias.cpu())
 
 
+def test_cupy_arrays_run_on_their_current_stream():
+    cupy = pytest.importorskip("cupy")
+    weight = as_dense(normal(MASK.blocks, 64, 64), MASK).half()
+    a, x = maskforge.matrix(cupy.asarray(weight), mask=MASK), normal(COLS, BATCH).half()
+    a @ (3 * cupy.asarray(x))
+    torch.cuda.synchronize()
+    with (
+        cupy.cuda.Stream(non_blocking=True) as stream,
+        torch.cuda.stream(torch.cuda.ExternalStream(stream.ptr)),
+    ):
+        hold_up_the_stream()
+        y = a @ (2 * cupy.asarray(x))
+        stream.synchronize()
+    assert isinstance(y, cupy.ndarray)
+    assert_near(torch.from_dlpack(y), weight.double() @ (2 * x.double()), torch.float16)
+
+
 def test_the_libraries_in_pytorchs_wheels_serve_the_command():
     if "/nvidia/" not in Path("/proc/self/maps").read_text():
         pytest.skip("this PyTorch has no libraries from wheels")

@@ -35,11 +35,12 @@ AttentionConfig config_of(const KernelText& kernel) {
           .tile = kernel.field("tile"),
           .piece = kernel.field("piece"),
           .step = kernel.field("step"),
+          .splits = kernel.field("splits"),
           .persistent = flag("persistent"),
           .queries = kernel.field("queries"),
           .page_size = kernel.field("page_size"),
           .first_position = kernel.field("first_position"),
-          .splits = kernel.field("splits")};
+          .slices = kernel.field("slices")};
 }
 
 double dot(const Row& a, const Row& b) {
@@ -69,18 +70,28 @@ class Interpreter {
   explicit Interpreter(const KernelText& kernel) : kernel_(kernel), c_(config_of(kernel)) {}
 
   void run_tiles() {
-    const i64 tiles = ceil_div(kernel_.number(c_.owns_keys() ? "keys" : "queries"), c_.tile);
-    const i64 jobs = tiles * c_.own_heads();
+    const i64 parts = cuts() * c_.splits;
+    const i64 jobs = tiles() * c_.own_heads() + parts - cuts();
     const std::vector<u32>& order = kernel_.table("order");
     expect(std::set(order.begin(), order.end()).size() == order.size(), "one start of each job");
-    expect(c_.persistent || (kernel_.grid(0) == jobs && kernel_.grid(1) == sequences_),
+    expect(c_.persistent || (kernel_.grid(0) >= jobs && kernel_.grid(1) == sequences_),
            "a CTA for each job");
     for (i64 n = 0; n < jobs * sequences_; ++n) {
       enter(n / jobs);
-      const i64 job = tiles == c_.tiles() ? order.at(n % jobs) : n % jobs;
-      const i64 start = job % tiles * c_.tile;
-      for (i64 token = start; token < std::min(start + c_.tile, own().room); ++token)
-        run_token(job / tiles, start, token);
+      const i64 own = n % jobs;
+      const bool is_part = own < parts;
+      const i64 index = is_part ? own / c_.splits : own - parts + cuts();
+      const Share share = is_part ? Share{static_cast<int>(own % c_.splits), c_.splits} : Share{};
+      for_each_token(tiles() == c_.tiles() ? order.at(index) : index, [&](i64 head, i64 token) {
+        const std::vector<Mean> outputs = run_token(head, token, share);
+        for (int i = 0; i < c_.outputs(); ++i) {
+          if (is_part) {
+            leave(tile_row(index, i, token), share.offset, outputs[i]);
+          } else {
+            finish(i, head, token, outputs[i]);
+          }
+        }
+      });
     }
   }
 
@@ -90,29 +101,59 @@ class Interpreter {
         "a row for each query of each head, in each split");
     for_each_query([&](i64 head, i64 query) {
       for (int split = 0; split < c_.splits; ++split) {
-        const Mean mean = decode(head, query, split);
-        if (c_.splits == 1) return finish(head, query, mean);
-        std::ranges::copy(mean.values, partial(head, query, split));
-        partial(head, query, split)[c_.head_size] = static_cast<float>(mean.lse);
+        const Mean mean = decode(head, query, {split, c_.splits});
+        if (c_.splits == 1) return finish(0, head, query, mean);
+        leave(lse_index(head, query), split, mean);
       }
     });
   }
 
   void run_join() {
-    for_each_query([&](i64 head, i64 query) {
-      Mean mean{zeros()};
-      for (int split = 0; split < c_.splits; ++split) {
-        const float* const part = partial(head, query, split);
-        mean.include(part[c_.head_size], {part, part + c_.head_size});
-      }
-      finish(head, query, mean);
-    });
+    if (c_.page_size > 0) {
+      return for_each_query(
+          [&](i64 head, i64 query) { finish(0, head, query, joined(lse_index(head, query))); });
+    }
+    if (cuts() == 0) return;
+    expect(kernel_.grid(0) == i64{c_.outputs()} * c_.tile && kernel_.grid(1) == cuts(),
+           "a CTA for each row that was cut");
+    for (i64 n = 0; n < cuts() * kernel_.grid(2); ++n) {
+      enter(n / cuts());
+      for_each_token(kernel_.table("order").at(n % cuts()), [&](i64 head, i64 token) {
+        for (int i = 0; i < c_.outputs(); ++i)
+          finish(i, head, token, joined(tile_row(n % cuts(), i, token)));
+      });
+    }
   }
 
  private:
   struct Extent {
     i64 first, length, room;
   };
+
+  // Of a list's pieces.
+  struct Share {
+    int offset = 0;
+    int stride = 1;
+  };
+
+  i64 tiles() const {
+    return ceil_div(kernel_.number(c_.owns_keys() ? "keys" : "queries"), c_.tile);
+  }
+  i64 cuts() const {
+    return c_.splits > 1 && tiles() == c_.tiles() && sequences_ <= kernel_.number("cut_sequences")
+               ? kernel_.number("cut_jobs")
+               : 0;
+  }
+  i64 tile_row(i64 cut_job, int output, i64 token) const {
+    return ((sequence_ * cuts() + cut_job) * c_.outputs() + output) * c_.tile + token % c_.tile;
+  }
+
+  template <class Action>
+  void for_each_token(i64 job, Action action) const {
+    const i64 start = job % tiles() * c_.tile;
+    for (i64 token = start; token < std::min(start + c_.tile, own().room); ++token)
+      action(job / tiles(), token);
+  }
 
   Row zeros() const { return Row(c_.head_size); }
   const Extent& own() const { return c_.owns_keys() ? keys_ : queries_; }
@@ -196,9 +237,30 @@ class Interpreter {
     return floats("workspace") + first;
   }
 
-  float* partial(i64 head, i64 query, int split) const {
-    return workspace((lse_index(head, query) * c_.splits + split) * c_.partial_floats(),
-                     c_.partial_floats());
+  float* partial(i64 row, int split) const {
+    const i64 terms =
+        c_.role == Role::output ? 0 : c_.heads * (kernel_.number("scratch_tokens") / 2);
+    return workspace(
+        kernels::kCounterBytes / 4 + 4 * terms + (row * c_.splits + split) * c_.partial_floats(),
+        c_.partial_floats());
+  }
+
+  void leave(i64 row, int split, const Mean& mean) const {
+    std::ranges::copy(mean.values, partial(row, split));
+    partial(row, split)[c_.head_size] = static_cast<float>(mean.lse);
+  }
+
+  Mean joined(i64 row) const {
+    Mean mean{zeros()};
+    for (int split = 0; split < c_.splits; ++split) {
+      const float* const part = partial(row, split);
+      if (c_.role == Role::output) {
+        mean.include(part[c_.head_size], {part, part + c_.head_size});
+      } else {
+        add(mean.values, 1, {part, part + c_.head_size});
+      }
+    }
+    return mean;
   }
 
   // Its lse, and two floats on, its delta. A whole piece from there on is read.
@@ -227,15 +289,15 @@ class Interpreter {
 
   // As kernels::Walk and kernels::Sight decide it, for one of the own tokens `first` to `last`.
   std::vector<int> seen(std::span<const u32> words, i64 first, i64 last, i64 token,
-                        int split = 0) const {
+                        Share share) const {
     const int per_block = c_.streamed_block / c_.piece;
     const auto sees = [&](auto test, i64 own, i64 own_end, int from, int count) {
       return (edges_.*test)(static_cast<int>(own), static_cast<int>(own_end), from,
                             from + count - 1);
     };
     std::vector<int> found;
-    for (i64 at = split; at < std::ssize(words) * per_block && token < own().length;
-         at += c_.splits) {
+    for (i64 at = share.offset; at < std::ssize(words) * per_block && token < own().length;
+         at += share.stride) {
       const u32 word = words[at / per_block];
       const u32 block = c_.lists_in_call ? word : word & ~kernels::kHiddenBits;
       const auto start = static_cast<int>(
@@ -252,20 +314,21 @@ class Interpreter {
     return found;
   }
 
-  void finish(i64 head, i64 query, const Mean& mean) const {
-    write("o", head, query, mean.values);
-    if (floats("lse") != nullptr)
-      floats("lse")[lse_index(head, query)] = static_cast<float>(mean.lse);
+  void finish(int output, i64 head, i64 token, const Mean& mean) const {
+    constexpr std::array kNames{"o", "d_q", "d_k", "d_v"};
+    write(kNames.at(static_cast<int>(c_.role) + output), head, token, mean.values);
+    if (c_.role == Role::output && floats("lse") != nullptr)
+      floats("lse")[lse_index(head, token)] = static_cast<float>(mean.lse);
   }
 
-  Mean decode(i64 head, i64 query, int split) const {
+  Mean decode(i64 head, i64 query, Share share) const {
     const i64 position = query + keys_.length - queries_.length - c_.first_position;
     Mean mean{zeros()};
     const Row q = read("q", head, query);
     const auto words = list(head / c_.packed_heads() * c_.packed_heads(),
                             std::clamp<i64>(position, 0, c_.own_tokens - 1));
     expect(c_.page_size % c_.piece == 0, "a piece lies in one page");
-    for (const int key : seen(words, 0, queries_.length - 1, query, split)) {
+    for (const int key : seen(words, 0, queries_.length - 1, query, share)) {
       const i32 page = integers(
           "page_table")[sequence_ * kernel_.number("page_table_pitch") + key / c_.page_size];
       if (page < 0 || page >= kernel_.number("pages")) continue;
@@ -277,9 +340,11 @@ class Interpreter {
     return mean;
   }
 
-  void run_token(i64 head, i64 start, i64 token) const {
+  // A gradient has only values.
+  std::vector<Mean> run_token(i64 head, i64 token, Share share) const {
+    const i64 start = token / c_.tile * c_.tile;
     const auto seen_by = [&](i64 query_head) {
-      return seen(list(query_head, start), start, start + c_.tile - 1, token);
+      return seen(list(query_head, start), start, start + c_.tile - 1, token, share);
     };
     if (c_.role == Role::output) {
       Mean mean{zeros()};
@@ -287,7 +352,7 @@ class Interpreter {
       for (const int key : seen_by(head))
         mean.include(scale_ * dot(q, read("k", head / c_.group(), key)),
                      read("v", head / c_.group(), key));
-      return finish(head, token, mean);
+      return {mean};
     }
     Row of_scores = zeros();
     Row of_values = zeros();
@@ -305,7 +370,6 @@ class Interpreter {
       for (i64 other = head * c_.group(); other < (head + 1) * c_.group(); ++other) {
         for (const int query : seen_by(other)) add_pair(other, query, token);
       }
-      write("d_v", head, token, of_values);
     } else if (token < queries_.length) {
       const i64 at = lse_index(head, token);
       terms(head, token)[0] = floats("lse")[at];
@@ -314,7 +378,7 @@ class Interpreter {
                              (floats("d_lse") != nullptr ? floats("d_lse")[at] : 0));
       for (const int key : seen_by(head)) add_pair(head, token, key);
     }
-    write(c_.owns_keys() ? "d_k" : "d_q", head, token, of_scores);
+    return {{of_scores}, {of_values}};
   }
 
   const KernelText& kernel_;

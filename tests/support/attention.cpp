@@ -69,7 +69,7 @@ std::pair<Problem, Config> random_attention_config(const std::string& family, At
   const AttentionLimits limits{
       {16, 32, 48, 64, 64, 128, 128, 256}, {DType::f16, DType::bf16}, {64, 128}, longest};
   while (true) {
-    const Problem problem{random_attention(pass, limits, random), 1};
+    const Problem problem{random_attention(pass, limits, random), pick(random, {1, 4, 4})};
     const std::vector<Candidate> all = all_candidates(problem, target);
     if (std::ranges::any_of(all,
                             [&](const Candidate& each) { return each.config.family == family; }))

@@ -71,4 +71,14 @@ TEST_CASE("attention compiles without a spill", "[templates]") {
   CHECK(families(forward, 64, 64, "sm_75") == 0);
 }
 
+TEST_CASE("attention that cuts its long rows compiles without a spill", "[templates]") {
+  const AttentionPass pass = GENERATE(AttentionPass::forward, AttentionPass::backward);
+  const std::vector masks{patterns::longformer({16384, 16384}, {64, 64}, 128, 64)};
+  const Problem problem{
+      std::make_shared<Attention>(pass, masks, AttentionParameters{.heads = 4, .key_heads = 4})};
+  const Target target = generic_target("sm_90a");
+  REQUIRE(all_candidates(problem, target).front().config.number("splits") > 1);
+  CHECK(check_defaults(problem, target).size() == 2);
+}
+
 }  // namespace maskforge::test
