@@ -22,6 +22,7 @@ AttentionConfig kernel_config(const AttentionSide& side, const Config& config) {
   c.first_position = static_cast<int>(shape.cols - shape.rows);
   c.splits = config.number("splits");
   c.slices = config.number("slices");
+  c.tma = config.number("tma") != 0;
   return c;
 }
 
@@ -47,7 +48,7 @@ Candidate estimated(const Config& config, const AttentionConfig& c, const Proble
                             rates::kClocksPerUs;
   const double memory_us = bytes / rates::kMemoryBytesPerUs;
   return {config,
-          rates::kLaunchUs * (c.splits > 1 ? 1.7 + c.splits / 200.0 : 1) +
+          rates::kLaunchUs * ((c.splits > 1 ? 1.7 + c.splits / 200.0 : 1) + (c.tma ? 0 : 0.5)) +
               rates::overlapped(memory_us, latency_us),
           true,
           {.memory_us = memory_us, .latency_us = rates::kLaunchUs + latency_us, .l2_bytes = bytes}};
@@ -64,9 +65,11 @@ class AttentionDecodeFamily final : public Family {
     space.vary("step", {16, 32, 64}).vary("stages", {2, 3, 4, 6});
     space.vary("slices", {1, 2, 4, 8})
         .vary("splits", {1, 2, 4, 8, 12, 16, 24, 32, 48, 64, 96, 128});
+    space.vary("tma", {0, 1});
     std::vector<Candidate> found;
     for (const Config& config : space.configs()) {
       const AttentionConfig c = kernel_config(side, config);
+      if (c.tma && target.arch != "sm_90a") continue;
       const i64 warps = problem.batch * jobs_of(c) * c.splits * c.slices;
       if (resident_ctas(c, target) > 0 && (c.splits == 1 || warps <= i64{32} * target.processors))
         found.push_back(estimated(config, c, problem, target));
@@ -82,11 +85,16 @@ class AttentionDecodeFamily final : public Family {
     const Quantity sequences{.scalar = Attention::kSequences};
 
     KernelBuilder kernel(config, binding);
-    start_attention(kernel, operation, c, {kQ, kK, kV, kO});
+    if (c.tma) start_attention(kernel, operation, c, {kQ, kO});
+    if (!c.tma) start_attention(kernel, operation, c, {kQ, kK, kV, kO});
     side.add_lists(kernel, c, nullptr);
     kernel.input("page_table", kPageTable);
     kernel.scalar("page_table_pitch", Attention::kPageTablePitch);
     kernel.scalar("pages", Attention::kPages);
+    if (c.tma) {
+      kernel.tensor_map("streamed", rows_map(kK, c.head_size, c.key_heads, c.piece));
+      kernel.tensor_map("streamed_second", rows_map(kV, c.head_size, c.key_heads, c.piece));
+    }
     Plan plan = std::move(kernel).finish(
         {.grid = {Quantity::constant(jobs_of(c)), Quantity::constant(c.splits), sequences},
          .threads = c.slices * kernels::kWarpSize,

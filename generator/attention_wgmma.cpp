@@ -10,25 +10,6 @@ namespace {
 using kernels::AttentionConfig;
 using kernels::Role;
 
-// For kernels::load_rows(). The kernel keeps within the tokens by itself.
-TensorMapArgument rows_map(Attention::Buffer tensor, int head_size, int heads, int rows) {
-  constexpr i64 kAnyToken = 0x7fff0000;
-  const auto stride = [&](Attention::Dimension dimension, i64 times = 1) {
-    return Quantity{.scalar = Attention::stride_slot(tensor, dimension), .factor = 2 * times};
-  };
-  return {.buffer = tensor,
-          .sizes = {Quantity::constant(head_size),
-                    Quantity::constant(rows),
-                    Quantity::constant(kAnyToken),
-                    Quantity::constant(heads),
-                    {.scalar = Attention::kSequences}},
-          .stride_bytes = {stride(Attention::kToken), stride(Attention::kToken),
-                           stride(Attention::kHead), stride(Attention::kSequence)},
-          .box = {64, static_cast<u32>(rows), 1, 1, 1},
-          .swizzle_bytes = 128,
-          .offset_bytes = stride(Attention::kToken, -rows)};
-}
-
 void add_maps(KernelBuilder& kernel, const AttentionConfig& c) {
   const auto add = [&](std::string_view name, bool of_keys, bool is_second, int rows) {
     const auto tensor = of_keys ? (is_second ? Attention::kV : Attention::kK)

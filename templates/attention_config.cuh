@@ -88,8 +88,10 @@ struct AttentionConfig {
   int page_size = 0;
   int first_position = 0;  // of the query that the mask's first row stands for
   int slices = 1;          // warps of a CTA, each with a pipeline of its own
+  bool tma = false;        // brings the keys, in place of cp.async
 
   constexpr bool owns_keys() const { return role == Role::key_gradient; }
+  constexpr bool decodes() const { return page_size > 0; }
   constexpr int group() const { return heads / key_heads; }
   constexpr int own_heads() const { return owns_keys() ? key_heads : heads; }
   constexpr int own_matrices() const { return role == Role::output ? 1 : 2; }
@@ -140,7 +142,7 @@ struct AttentionRoom {
 constexpr AttentionRoom wgmma_room(const AttentionConfig& c) { return {c, true}; }
 constexpr AttentionRoom mma_room(const AttentionConfig& c) { return {c, c.role != Role::output}; }
 constexpr int slice_bytes(const AttentionConfig& c) {
-  return (mma_room(c).bytes() + 127) / 128 * 128;
+  return (mma_room(c).bytes() + 1023) / 1024 * 1024;
 }
 
 // The table `words` holds the lists, mask after mask, and `starts` says where each begins and the

@@ -12,6 +12,8 @@ struct Pages {
   const void* page_table;
   i64 page_table_pitch;
   i64 pages;
+  const TensorMap* streamed;  // K and V for load_rows(), if they come by TMA
+  const TensorMap* streamed_second;
 };
 
 // The queries lie in one row of blocks, or in two. The tag is the page.
@@ -101,6 +103,10 @@ INLINE void end_decoding(const ForwardStrip<C>& own, const AttentionOperands& op
 template <AttentionConfig C>
 INLINE void attention_decode(const AttentionOperands& operands, const AttentionLists& lists,
                              const Pages& cache) {
+  if constexpr (C.tma) {
+    prefetch_map(cache.streamed);
+    prefetch_map(cache.streamed_second);
+  }
   let_next_kernel_start();
   wait_for_previous_kernel();
   const Sequence sequence = operands.sequence(blockIdx.z);
@@ -122,12 +128,15 @@ INLINE void attention_decode(const AttentionOperands& operands, const AttentionL
   for_each_step<C>(
       walk, route.hidden_bit(0) | route.hidden_bit(1),
       [&](const CopiedStep<C>& step, int piece, Visit visit) {
-        const int start = start_of(visit.word);
-        UNROLL
-        for (int which = 0; which < 2; ++which) {
-          step.copy_piece(which, piece, which == 0 ? operands.k : operands.v, visit.tag,
-                          route.head / C.group(), u32(start) % C.page_size,
-                          sequence.keys.length - start);
+        const int head = route.head / C.group();
+        const int token = u32(start_of(visit.word)) % C.page_size;
+        const int present = sequence.keys.length - start_of(visit.word);
+        if constexpr (C.tma) {
+          step.load_piece(0, piece, cache.streamed, visit.tag, head, token, present);
+          step.load_piece(1, piece, cache.streamed_second, visit.tag, head, token, present);
+        } else {
+          step.copy_piece(0, piece, operands.k, visit.tag, head, token, present);
+          step.copy_piece(1, piece, operands.v, visit.tag, head, token, present);
         }
       },
       [&](const CopiedStep<C>& step, bool is_cut) { own.add(step, is_cut, sight, scale2); });

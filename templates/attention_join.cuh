@@ -31,7 +31,7 @@ INLINE void attention_join(const AttentionOperands& operands, const AttentionLis
   const i64 row = (i64{blockIdx.z} * gridDim.y + blockIdx.y) * gridDim.x + blockIdx.x;
   let_next_kernel_start();
   wait_for_previous_kernel();
-  if constexpr (C.page_size > 0) {
+  if constexpr (C.decodes()) {
     const JoinedRow<C> joined = join_row<C>(operands, row);
     if (threadIdx.x >= kWarpSize) return;
     joined.store(operands.o.row(blockIdx.z, blockIdx.y, blockIdx.x));

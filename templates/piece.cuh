@@ -45,6 +45,12 @@ INLINE int tokens_from(const LinearOperands& operands, i64 token) {
   return static_cast<int>(min(operands.batch - token, i64{C.tokens}));
 }
 
+// With one tile of tokens, W is read once. Saying so pays only while W is most of what is read.
+template <auto C>
+INLINE bool reads_weights_once() {
+  return C.tokens <= 32 && gridDim.y == 1;
+}
+
 // All that there is to do for a piece without work, or past the end of the batch.
 template <auto C>
 INLINE void store_empty_rows(const LinearOperands& operands, i64 token, const Piece& piece) {

@@ -53,9 +53,11 @@ class StripProducer {
         const u32 slot = lane_id() - first;
         if (slot >= count) continue;
         const u32 stage = shared_address(shared_memory) + pipeline.stage() * C.stage_bytes();
-        WeightTile<C.tile()>::for_each_box(
-            stage + C.depth * C.x_bytes() + slot * C.w_bytes(), C.w_transposed ? row : inner,
-            [&](u32 to, int w_col) { load_box(to, w, w_col, w_row, pipeline.filled()); });
+        WeightTile<C.tile()>::for_each_box(stage + C.depth * C.x_bytes() + slot * C.w_bytes(),
+                                           C.w_transposed ? row : inner, [&](u32 to, int w_col) {
+                                             load_box(to, w, w_col, w_row, pipeline.filled(),
+                                                      cache_policy(reads_weights_once<C>()));
+                                           });
         wait_for_previous_kernel();
         load_box(stage + slot * C.x_bytes(), x, col, token, pipeline.filled());
       }

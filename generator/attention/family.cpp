@@ -70,6 +70,7 @@ void add_config(KernelBuilder& kernel, DType dtype, const AttentionConfig& c) {
   kernel.field("page_size", c.page_size);
   kernel.field("first_position", c.first_position);
   kernel.field("slices", c.slices);
+  flag("tma", c.tma);
 }
 
 void add_workspace(KernelBuilder& kernel, const AttentionConfig& c) {
@@ -78,7 +79,7 @@ void add_workspace(KernelBuilder& kernel, const AttentionConfig& c) {
     kernel.workspace(
         "workspace", kernels::kCounterBytes,
         {.scalar = Attention::kScratchTokens, .factor = i64{c.heads} * kernels::kTermBytes});
-  } else if (c.splits > 1 && c.page_size > 0) {
+  } else if (c.splits > 1 && c.decodes()) {
     kernel.workspace("workspace", kernels::kCounterBytes,
                      {.scalar = Attention::kSequences,
                       .factor = i64{c.queries} * c.heads * c.splits * c.partial_floats() * 4});
@@ -159,6 +160,21 @@ void start_attention(KernelBuilder& kernel, const Attention& operation, const At
   kernel.scalar("scale_bits", Attention::kScale);
   add_workspace(kernel, c);
   kernel.next_struct();
+}
+
+TensorMapArgument rows_map(Attention::Buffer tensor, int head_size, int heads, int rows) {
+  constexpr i64 kAny = 0x7fff0000;
+  const auto stride = [&](Attention::Dimension dimension, i64 times = 1) {
+    return Quantity{.scalar = Attention::stride_slot(tensor, dimension), .factor = 2 * times};
+  };
+  return {.buffer = tensor,
+          .sizes = {Quantity::constant(head_size), Quantity::constant(rows),
+                    Quantity::constant(kAny), Quantity::constant(heads), Quantity::constant(kAny)},
+          .stride_bytes = {stride(Attention::kToken), stride(Attention::kToken),
+                           stride(Attention::kHead), stride(Attention::kSequence)},
+          .box = {64, static_cast<u32>(rows), 1, 1, 1},
+          .swizzle_bytes = 128,
+          .offset_bytes = stride(Attention::kToken, -rows)};
 }
 
 KernelBuilder::Geometry join_geometry(const AttentionConfig& c, const Target& target,

@@ -18,6 +18,10 @@ void start_attention(KernelBuilder& kernel, const Attention& operation,
                      const kernels::AttentionConfig& c,
                      std::initializer_list<Attention::Buffer> tensors);
 
+// For kernels::load_rows(). The kernel keeps within the tokens, and the sequences or pages, by
+// itself.
+TensorMapArgument rows_map(Attention::Buffer tensor, int head_size, int heads, int rows);
+
 // Of attention_join, with a CTA for each of those rows.
 KernelBuilder::Geometry join_geometry(const kernels::AttentionConfig& c, const Target& target,
                                       const std::array<Quantity, 3>& rows);

@@ -1,9 +1,10 @@
-// What the kernels on mma.sync share: steps that come by cp.async, and a warp's products with them.
-// A matrix lies in shared memory as TMA would leave it, in halves of 64 columns.
+// What the kernels on mma.sync share: steps that come by cp.async or TMA, and a warp's products
+// with them. A matrix lies in shared memory as TMA leaves it, in halves of 64 columns.
 #pragma once
 
 #include "templates/attention/rows.cuh"
 #include "templates/ptx/mma.cuh"
+#include "templates/ptx/tma.cuh"
 #include "templates/tile_copy.cuh"
 
 namespace kernels {
@@ -99,7 +100,24 @@ class CopiedStep {
                                   from.row(slot, head, token), from.token_stride, present);
   }
 
+  // For TMA, in a team of one warp.
+  INLINE Barrier& landed() const {
+    return reinterpret_cast<Barrier*>(shared_memory + Team<C>::memory() + kBarriers)[stage_];
+  }
+
+  INLINE void load_piece(int which, int piece, const TensorMap* from, int slot, int head, int token,
+                         int present) const {
+    if (!elect_one()) return;
+    UNROLL
+    for (int half = 0; half < C.head_size / 64; ++half) {
+      load_rows<C.piece>(
+          shared_address(shared_memory) + matrix(which) + (half * C.step + piece * C.piece) * 128,
+          from, half * 64, token, present, head, slot, landed(), cache_policy(true));
+    }
+  }
+
  private:
+  static constexpr int kBarriers = mma_room(C).barriers();
   static constexpr int kStreamed = mma_room(C).streamed(0, 0);
   static constexpr int kTerms = mma_room(C).terms(0);
   static constexpr int kRecords = mma_room(C).records();
@@ -111,13 +129,20 @@ class CopiedStep {
 // is_cut), unless all of the step is hidden from the warp, whose bits are `hidden_bits`.
 template <AttentionConfig C, class Walker, class Copy, class Use>
 INLINE void for_each_step(Walker& walk, u32 hidden_bits, Copy copy, Use use) {
+  if constexpr (C.tma) {
+    if (lane_id() < C.stages) CopiedStep<C>(lane_id()).landed().init(1);
+    fence_barrier_init();
+  }
   int started = 0;
 #pragma unroll 1
   for (int number = 1 - C.stages; number < started; ++number) {
-    wait_for_copies<C.stages - 2>();
+    if constexpr (!C.tma) wait_for_copies<C.stages - 2>();
     Team<C>::meet();
     if (walk.has_next()) {
       const CopiedStep<C> step(started++);
+      if constexpr (C.tma) {
+        if (elect_one()) step.landed().arrive_expecting(2 * C.step_bytes());
+      }
 #pragma unroll 1
       for (int piece = 0; piece < C.pieces(); ++piece) {
         const Visit visit = walk.next();
@@ -125,7 +150,7 @@ INLINE void for_each_step(Walker& walk, u32 hidden_bits, Copy copy, Use use) {
         copy(step, piece, visit);
       }
     }
-    commit_copies();
+    if constexpr (!C.tma) commit_copies();
     if (number < 0) continue;
     const CopiedStep<C> step(number);
     u32 any = 0;
@@ -135,9 +160,10 @@ INLINE void for_each_step(Walker& walk, u32 hidden_bits, Copy copy, Use use) {
       any |= step.words()[piece];
       all &= step.words()[piece];
     }
+    if constexpr (C.tma) step.landed().wait(u32(number) / C.stages % 2);
     if ((all & hidden_bits) != hidden_bits) use(step, (any & (kCutBit | hidden_bits)) != 0);
   }
-  wait_for_copies<0>();
+  if constexpr (!C.tma) wait_for_copies<0>();
 }
 
 // A warp's forward pass, with its queries in registers.

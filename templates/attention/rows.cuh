@@ -86,18 +86,20 @@ class Softmax {
     sight.for_each(words, [&](int i, bool seen) { scores[i] = seen ? scores[i] : -infinity(); });
   }
 
-  // Turns scores into weights, which are relative to the largest so far.
+  // Turns scores into weights. They are relative to a top score, which only a much larger one
+  // replaces, so that most steps need not rescale the sums.
   INLINE void weigh(Scores<C>& scores, float scale2) {
+    constexpr float kSlack = 3;
     float parts[4] = {scores[0], scores[1], scores[2], scores[3]};
     UNROLL
     for (int i = 4; i < C.step / 2; ++i) parts[i % 4] = fmaxf(parts[i % 4], scores[i]);
     float base[2];
     UNROLL
     for (int h = 0; h < 2; ++h) {
-      const float top =
-          fmaxf(top_[h], scale2 * largest_of_quad(fmaxf(parts[2 * h], parts[2 * h + 1])));
+      const float largest = scale2 * largest_of_quad(fmaxf(parts[2 * h], parts[2 * h + 1]));
+      const float top = largest > top_[h] + kSlack ? largest : top_[h];
       base[h] = top == -infinity() ? 0 : top;
-      shrink_[h] = fast_exp2(top_[h] - base[h]);
+      shrink_[h] = top == top_[h] ? 1 : fast_exp2(top_[h] - top);
       top_[h] = top;
       total_[h] *= shrink_[h];
     }
@@ -110,6 +112,7 @@ class Softmax {
 
   // Makes the sums of earlier steps relative to the same.
   INLINE void rescale(HeadSums<C>& sums) const {
+    if (__all_sync(kAllLanes, shrink_[0] == 1 && shrink_[1] == 1)) return;
     UNROLL
     for (int i = 0; i < C.head_size / 2; ++i) sums[i] *= shrink_[row_of(i)];
   }

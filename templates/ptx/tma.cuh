@@ -23,6 +23,17 @@ struct TokenMaps {
   }
 };
 
+// What is read once should leave L2 first, so that it pushes out neither tables nor other operands.
+// Do not give this to a plain cp.async: before CUDA 13.4, the assembler may make an illegal
+// instruction of that.
+INLINE u64 cache_policy(bool is_read_once) {
+  u64 first;
+  u64 normal;
+  asm("createpolicy.fractional.L2::evict_first.b64 %0, 1.0;" : "=l"(first));
+  asm("createpolicy.fractional.L2::evict_normal.b64 %0, 1.0;" : "=l"(normal));
+  return is_read_once ? first : normal;
+}
+
 INLINE void prefetch_map(const TensorMap* map) {
   asm volatile("prefetch.tensormap [%0];" ::"l"(map));
 }
@@ -36,28 +47,41 @@ INLINE void load_box(u32 to, const TensorMap* map, int col, int row, const Barri
       : "memory");
 }
 
+// With a cache_policy().
+INLINE void load_box(u32 to, const TensorMap* map, int col, int row, const Barrier& landed,
+                     u64 policy) {
+  asm volatile(
+      "cp.async.bulk.tensor.2d.shared::cluster.global.mbarrier::complete_tx::bytes.L2::cache_hint"
+      " [%0], [%1, {%2, %3}], [%4], %5;"
+      :
+      : "r"(to), "l"(map), "r"(col), "r"(row), "r"(landed.address()), "l"(policy)
+      : "memory");
+}
+
 // A box of `Rows` rows from `row` on, of which only the first `present` are read. The others become
 // zero, wherever in the tensor they lie. The map has a dimension of just `Rows` rows ahead of the
 // real one, and starts that many rows early, so moving the box along both puts the bound anywhere.
 template <int Rows>
 INLINE void load_rows(u32 to, const TensorMap* map, int col, int row, int present, int outer,
-                      int outermost, const Barrier& landed) {
+                      int outermost, const Barrier& landed, u64 policy = cache_policy(false)) {
   const int rows = min(present, Rows);
   asm volatile(
-      "cp.async.bulk.tensor.5d.shared::cluster.global.mbarrier::complete_tx::bytes"
-      " [%0], [%1, {%2, %3, %4, %5, %6}], [%7];"
+      "cp.async.bulk.tensor.5d.shared::cluster.global.mbarrier::complete_tx::bytes.L2::cache_hint"
+      " [%0], [%1, {%2, %3, %4, %5, %6}], [%7], %8;"
       :
       : "r"(to), "l"(map), "r"(col), "r"(Rows - rows), "r"(row + rows), "r"(outer), "r"(outermost),
-        "r"(landed.address())
+        "r"(landed.address()), "l"(policy)
       : "memory");
 }
 
 // A plain range, whose ends are at multiples of 16 bytes.
-INLINE void load_range(u32 to, const void* from, u32 bytes, const Barrier& landed) {
+INLINE void load_range(u32 to, const void* from, u32 bytes, const Barrier& landed,
+                       u64 policy = cache_policy(false)) {
   asm volatile(
-      "cp.async.bulk.shared::cluster.global.mbarrier::complete_tx::bytes [%0], [%1], %2, [%3];"
+      "cp.async.bulk.shared::cluster.global.mbarrier::complete_tx::bytes.L2::cache_hint"
+      " [%0], [%1], %2, [%3], %4;"
       :
-      : "r"(to), "l"(from), "r"(bytes), "r"(landed.address())
+      : "r"(to), "l"(from), "r"(bytes), "r"(landed.address()), "l"(policy)
       : "memory");
 }
 

@@ -136,6 +136,15 @@ def test_scale(device, scale):
 
 
 @on_each_device
+def test_a_few_keys_that_outweigh_the_rest_and_each_the_one_before(device):
+    q, k, v = operands(device)
+    q[..., 0], k[..., 0] = 4, 0
+    k[..., ::64, 0] = 16 + 3.5 * torch.arange(4, device=device)
+    shown = torch.ones(MASK.shape, dtype=torch.bool, device=device)
+    assert_as_good_as_pytorch(attention, (q, k, v), shown)
+
+
+@on_each_device
 def test_queries_without_keys_give_zeros(device):
     q, k, v = (each.requires_grad_() for each in operands(device))
     o, lse = attention(q, k, v, MASK, key_lengths=torch.tensor([0, 256]), return_lse=True)

@@ -109,7 +109,7 @@ class Interpreter {
   }
 
   void run_join() {
-    if (c_.page_size > 0) {
+    if (c_.decodes()) {
       return for_each_query(
           [&](i64 head, i64 query) { finish(0, head, query, joined(lse_index(head, query))); });
     }
@@ -192,34 +192,32 @@ class Interpreter {
            token * kernel_.number(name + "_token_stride");
   }
 
-  Row read(const std::string& name, i64 slot, i64 head, i64 token) const {
-    const i64 first = index(name, slot, head, token);
-    const std::string data = name + "_data";
+  // By the kernel's own way to that tensor: kernels::load_rows(), or its address. The tokens that
+  // count are `first` and the `length` - 1 after it.
+  Row read(const std::string& name, i64 slot, i64 head, i64 first, i64 length, i64 token) const {
     Row row = zeros();
-    for (int i = 0; i < c_.head_size; ++i) row[i] = kernel_.load(data, first + i);
-    return row;
-  }
-
-  // By the kernel's own way to that tensor: kernels::load_rows(), or its address.
-  Row read(const std::string& name, i64 head, i64 token) const {
-    const bool of_keys = name == "k" || name == "v";
-    const Extent& extent = of_keys ? keys_ : queries_;
-    const i64 slot = packed_ ? 0 : sequence_;
-    if (kernel_.has_number(name + "_token_stride"))
-      return read(name, slot, head, extent.first + token);
-    const bool is_own = of_keys == c_.owns_keys();
+    if (kernel_.has_number(name + "_token_stride")) {
+      const i64 at = index(name, slot, head, first + token);
+      const std::string data = name + "_data";
+      for (int i = 0; i < c_.head_size; ++i) row[i] = kernel_.load(data, at + i);
+      return row;
+    }
+    const bool is_own = (name == "k" || name == "v") == c_.owns_keys();
     const std::string map =
         std::string(is_own ? "own" : "streamed") + (name == "q" || name == "k" ? "" : "_second");
     const i64 rows = is_own ? c_.tile : c_.piece;
     expect(kernel_.box(map) == Shape{rows, 64}, "a box is half a tile or a piece");
     const i64 start = token / rows * rows;
-    const i64 present = std::min(rows, extent.length - start);
-    Row row = zeros();
-    for (int i = 0; i < c_.head_size; ++i) {
+    const i64 present = std::min(rows, length - start);
+    for (int i = 0; i < c_.head_size; ++i)
       row[i] = kernel_.load(
-          map, {i, rows - present + token - start, extent.first + start + present, head, slot});
-    }
+          map, {i, rows - present + token - start, first + start + present, head, slot});
     return row;
+  }
+
+  Row read(const std::string& name, i64 head, i64 token) const {
+    const Extent& extent = name == "k" || name == "v" ? keys_ : queries_;
+    return read(name, packed_ ? 0 : sequence_, head, extent.first, extent.length, token);
   }
 
   void write(const std::string& name, i64 head, i64 token, const Row& row) const {
@@ -333,7 +331,8 @@ class Interpreter {
           "page_table")[sequence_ * kernel_.number("page_table_pitch") + key / c_.page_size];
       if (page < 0 || page >= kernel_.number("pages")) continue;
       const auto of_key = [&](const char* name) {
-        return read(name, page, head / c_.group(), key % c_.page_size);
+        const int token = key % c_.page_size;
+        return read(name, page, head / c_.group(), 0, keys_.length - key + token, token);
       };
       mean.include(scale_ * dot(q, of_key("k")), of_key("v"));
     }
