@@ -20,14 +20,15 @@ struct Quantity {
   i64 factor = 1;
   i64 divisor = 1;
   i64 limit = std::numeric_limits<i64>::max();
-  i64 addend = 0;  // to the scalar before it is divided; the quotient never passes the scalar
+  i64 addend = 0;  // to the scalar; if that is then divided, the quotient never passes it
 
   static Quantity constant(i64 value) { return {.factor = value}; }
 
   i64 in(const Call& call) const {
     if (scalar < 0) return factor;
     const i64 value = call.scalars[scalar];
-    const i64 quotient = divisor == 1 ? value : std::min(value, ceil_div(value + addend, divisor));
+    const i64 quotient =
+        divisor == 1 ? value + addend : std::min(value, ceil_div(value + addend, divisor));
     return std::min(limit, quotient * factor);
   }
 

@@ -39,7 +39,7 @@ struct DecodeRoute {
     if (lists() > 1) found.hidden = hidden_bit(1 - i);
     return found;
   }
-  INLINE u32 offset() const { return Team<C>::number() * C.splits + blockIdx.y; }
+  INLINE u32 offset(int /*list*/) const { return Team<C>::number() * C.splits + blockIdx.y; }
   INLINE u32 stride() const { return C.slices * C.splits; }
   INLINE int first_own() const { return 0; }
   INLINE int last_own() const { return C.queries == 1 ? 0 : sequence.queries.length - 1; }

@@ -88,12 +88,16 @@ void add_workspace(KernelBuilder& kernel, const AttentionConfig& c) {
   }
 }
 
-// At least a CTA for each job.
+// A CTA for each job. The parts need a few more rows of them, but not with many sequences.
 std::array<Quantity, 3> job_grid(const AttentionConfig& c, const JobSchedule& schedule) {
+  const i64 whole = i64{c.tiles()} * c.own_heads();
   return {Quantity{.scalar = c.owns_keys() ? Attention::kKeys : Attention::kQueries,
-                   .factor = ceil_div(schedule.jobs(), c.tiles()),
+                   .factor = c.own_heads(),
                    .divisor = c.tile},
-          Quantity{.scalar = Attention::kSequences}, Quantity{}};
+          Quantity{.scalar = Attention::kSequences,
+                   .limit = Attention::kMaxSequences,
+                   .addend = ceil_div(schedule.sequences() * (schedule.jobs() - whole), whole)},
+          Quantity{}};
 }
 
 JobSchedule::Setting setting_of(const Attention& operation, i64 batch, const Target& target,

@@ -57,7 +57,7 @@ struct Visit {
 
 // A warp goes through a route's lists, 32 pieces at a time, and leaves out those that the edges
 // hide. A route has lists(), list(i), first_own(), last_own(), and tag(i, token), which is negative
-// for a piece to leave out. Of each list the walk takes every stride()-th piece from offset() on.
+// for a piece to leave out. Of a list the walk takes every stride()-th piece from offset(i) on.
 template <AttentionConfig C, class Route>
 class Walk {
  public:
@@ -69,7 +69,7 @@ class Walk {
       if (position_ >= list_.count * kPerBlock) {
         if (index_ + 1 >= route_.lists()) return false;
         list_ = route_.list(++index_);
-        position_ = route_.offset();
+        position_ = route_.offset(index_);
       }
       look();
     }
@@ -127,7 +127,8 @@ struct JobRoute {
   INLINE List list(int i) const {
     return tables.of<C>(job.sequence.index, C.owns_keys() ? tag(i, 0) : job.head, job.start);
   }
-  INLINE u32 offset() const { return job.is_part() ? u32(job.part) % C.splits : 0; }
+  // It rotates, since a list may have fewer pieces than the job has parts.
+  INLINE u32 offset(int i) const { return job.is_part() ? u32(job.part + i) % C.splits : 0; }
   INLINE u32 stride() const { return job.is_part() ? C.splits : 1; }
   INLINE int first_own() const { return job.start; }
   INLINE int last_own() const { return job.start + C.tile - 1; }

@@ -29,6 +29,32 @@ TEST_CASE("attention's tables give the reference's results", "[generator][attent
   CHECK(attention_error(device, *other, plan, *executable, random) == kNoError);
 }
 
+TEST_CASE("jobs that are cut give the reference's results", "[generator][attention]") {
+  const std::string family = GENERATE("attention_wgmma", "attention_mma");
+  const AttentionPass pass = GENERATE(AttentionPass::forward, AttentionPass::backward);
+  const int seed = GENERATE(range(0, 6));
+  const SimulatedDevice device("sm_90a");
+  Random random(seed);
+  const auto draw = [&] {
+    while (true) {
+      auto drawn = random_attention_config(family, pass, device.target(), 170, random);
+      if (drawn.second.number("splits") > 1 &&
+          (pass == AttentionPass::forward || drawn.second.number("key_splits") > 1)) {
+        return drawn;
+      }
+    }
+  };
+  const auto chosen = draw();
+  // Calls have one to three sequences, so they fill the workspace, or are too many to be cut.
+  const Problem problem{chosen.first.operation, 1 + seed % 3};
+  const auto& operation = dynamic_cast<const Attention&>(*problem.operation);
+  CAPTURE(seed, describe(operation), chosen.second.to_json());
+  const Program program =
+      compile(device, problem, chosen.second, pick(random, {Binding::baked, Binding::live}));
+  for (int call = 0; call < 2; ++call)
+    CHECK(attention_error(device, operation, program, random) == kNoError);
+}
+
 TEST_CASE("the longest rows of every head start first", "[generator][attention]") {
   const Mask mask = patterns::longformer({16384, 16384}, {128, 128}, 256, 128);
   const Problem problem{std::make_shared<Attention>(
@@ -62,6 +88,7 @@ TEST_CASE("only rows that would end late are cut, in a workspace that stays smal
   Call call;
   call.scalars[Attention::kSequences] = Attention::kMaxSequences;
   CHECK(plan.workspace_for(call) < 10 << 20);
+  for (const KernelLaunch* kernel : plan.kernels()) CHECK(kernel->grid[1].in(call) <= 65535);
 }
 
 }  // namespace maskforge::test

@@ -74,7 +74,7 @@ class Interpreter {
     const i64 jobs = tiles() * c_.own_heads() + parts - cuts();
     const std::vector<u32>& order = kernel_.table("order");
     expect(std::set(order.begin(), order.end()).size() == order.size(), "one start of each job");
-    expect(c_.persistent || (kernel_.grid(0) >= jobs && kernel_.grid(1) == sequences_),
+    expect(c_.persistent || kernel_.grid(0) * kernel_.grid(1) >= jobs * sequences_,
            "a CTA for each job");
     for (i64 n = 0; n < jobs * sequences_; ++n) {
       enter(n / jobs);
@@ -343,7 +343,9 @@ class Interpreter {
   std::vector<Mean> run_token(i64 head, i64 token, Share share) const {
     const i64 start = token / c_.tile * c_.tile;
     const auto seen_by = [&](i64 query_head) {
-      return seen(list(query_head, start), start, start + c_.tile - 1, token, share);
+      const int list_number = c_.owns_keys() ? static_cast<int>(query_head % c_.group()) : 0;
+      return seen(list(query_head, start), start, start + c_.tile - 1, token,
+                  {(share.offset + list_number) % share.stride, share.stride});
     };
     if (c_.role == Role::output) {
       Mean mean{zeros()};
