@@ -16,8 +16,12 @@ from triton_kernels import block_row_product
 
 
 def cublas(p: Problem) -> Iterator[Launch]:
-    w = [p.dense.clone() for _ in range(min(p.sets, 2 + COLD_BYTES // p.dense.nbytes))]
-    yield lambda i: torch.mm(p.x[i], w[i % len(w)].T, out=p.y[i])
+    # The sets after the last whole round get copies of their own, or the next round would find
+    # theirs in L2.
+    cold = [p.dense.clone() for _ in range(min(p.sets, 2 + COLD_BYTES // p.dense.nbytes))]
+    rounds, rest = divmod(p.sets, len(cold))
+    w = cold * rounds + [p.dense.clone() for _ in range(rest)]
+    yield lambda i: torch.mm(p.x[i], w[i].T, out=p.y[i])
 
 
 def torch_bsr(p: Problem) -> Iterator[Launch]:
