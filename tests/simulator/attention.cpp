@@ -39,8 +39,7 @@ AttentionConfig config_of(const KernelText& kernel) {
           .persistent = flag("persistent"),
           .queries = kernel.field("queries"),
           .page_size = kernel.field("page_size"),
-          .first_position = kernel.field("first_position"),
-          .slices = kernel.field("slices")};
+          .first_position = kernel.field("first_position")};
 }
 
 double dot(const Row& a, const Row& b) {
@@ -70,11 +69,14 @@ class Interpreter {
   explicit Interpreter(const KernelText& kernel) : kernel_(kernel), c_(config_of(kernel)) {}
 
   void run_tiles() {
+    const i64 whole = tiles() * c_.own_heads();
     const i64 parts = cuts() * c_.splits;
-    const i64 jobs = tiles() * c_.own_heads() + parts - cuts();
+    const i64 jobs = whole + parts - cuts();
     const std::vector<u32>& order = kernel_.table("order");
     expect(std::set(order.begin(), order.end()).size() == order.size(), "one start of each job");
-    expect(c_.persistent || kernel_.grid(0) * kernel_.grid(1) >= jobs * sequences_,
+    expect(c_.persistent ||
+               (kernel_.grid(0) == whole && kernel_.grid(1) == sequences_ + rows_for_parts() &&
+                whole * kernel_.grid(1) >= jobs * sequences_),
            "a CTA for each job");
     for (i64 n = 0; n < jobs * sequences_; ++n) {
       enter(n / jobs);
@@ -143,6 +145,12 @@ class Interpreter {
     return c_.splits > 1 && tiles() == c_.tiles() && sequences_ <= kernel_.number("cut_sequences")
                ? kernel_.number("cut_jobs")
                : 0;
+  }
+  // Of the grid, whether or not this call cuts.
+  i64 rows_for_parts() const {
+    if (c_.splits == 1) return 0;
+    return ceil_div(kernel_.number("cut_sequences") * kernel_.number("cut_jobs") * (c_.splits - 1),
+                    i64{c_.tiles()} * c_.own_heads());
   }
   i64 tile_row(i64 cut_job, int output, i64 token) const {
     return ((sequence_ * cuts() + cut_job) * c_.outputs() + output) * c_.tile + token % c_.tile;
