@@ -85,9 +85,13 @@ class AttentionDecodeFamily final : public Family {
     const Quantity sequences{.scalar = Attention::kSequences};
 
     KernelBuilder kernel(config, binding);
-    if (c.tma) start_attention(kernel, operation, c, {kQ, kO});
-    if (!c.tma) start_attention(kernel, operation, c, {kQ, kK, kV, kO});
-    side.add_lists(kernel, c, nullptr);
+    if (c.tma) {
+      start_attention(kernel, operation, c, {kQ, kO});
+    } else {
+      start_attention(kernel, operation, c, {kQ, kK, kV, kO});
+    }
+    side.add_lists(kernel, c, side.lists(c));
+    kernel.next_struct();
     kernel.input("page_table", kPageTable);
     kernel.scalar("page_table_pitch", Attention::kPageTablePitch);
     kernel.scalar("pages", Attention::kPages);

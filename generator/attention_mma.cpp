@@ -32,17 +32,17 @@ class AttentionMmaFamily final : public TiledAttentionFamily {
     return {resident, share * rates::kMmaFlop, 4000.0 / resident};
   }
 
-  KernelBuilder::Geometry write(KernelBuilder& kernel, const AttentionSide& side,
-                                const AttentionConfig& c,
-                                const JobSchedule& schedule) const override {
+  void start(KernelBuilder& kernel, const Attention& operation,
+             const AttentionConfig& c) const override {
     using enum Attention::Buffer;
-    const Attention& operation = side.operation();
     if (c.role == Role::output) start_attention(kernel, operation, c, {kQ, kK, kV, kO});
     if (c.role == Role::query_gradient)
       start_attention(kernel, operation, c, {kQ, kK, kV, kO, kDo, kDq});
     if (c.role == Role::key_gradient)
       start_attention(kernel, operation, c, {kQ, kK, kV, kDo, kDk, kDv});
-    side.add_lists(kernel, c, &schedule);
+  }
+
+  KernelBuilder::Geometry end(KernelBuilder& /*kernel*/, const AttentionConfig& c) const override {
     return {.threads = c.warps() * kernels::kWarpSize,
             .shared_bytes = kernels::mma_room(c).bytes()};
   }

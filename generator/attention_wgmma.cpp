@@ -69,15 +69,15 @@ class AttentionWgmmaFamily final : public TiledAttentionFamily {
             (c.persistent ? 2000.0 : 7000.0) / ctas_per_sm(c) / ctas_per_sm(c)};
   }
 
-  KernelBuilder::Geometry write(KernelBuilder& kernel, const AttentionSide& side,
-                                const AttentionConfig& c,
-                                const JobSchedule& schedule) const override {
+  void start(KernelBuilder& kernel, const Attention& operation,
+             const AttentionConfig& c) const override {
     using enum Attention::Buffer;
-    if (c.role == Role::output) start_attention(kernel, side.operation(), c, {kO});
-    if (c.role == Role::query_gradient)
-      start_attention(kernel, side.operation(), c, {kO, kDo, kDq});
-    if (c.role == Role::key_gradient) start_attention(kernel, side.operation(), c, {kDk, kDv});
-    side.add_lists(kernel, c, &schedule);
+    if (c.role == Role::output) start_attention(kernel, operation, c, {kO});
+    if (c.role == Role::query_gradient) start_attention(kernel, operation, c, {kO, kDo, kDq});
+    if (c.role == Role::key_gradient) start_attention(kernel, operation, c, {kDk, kDv});
+  }
+
+  KernelBuilder::Geometry end(KernelBuilder& kernel, const AttentionConfig& c) const override {
     add_maps(kernel, c);
     return {.threads = (c.warps() + 4) * kernels::kWarpSize,
             .shared_bytes = kernels::wgmma_room(c).bytes(),

@@ -123,7 +123,7 @@ INLINE void attention_decode(const AttentionOperands& operands, const AttentionL
         h, query < sequence.queries.room ? operands.q.row(sequence.index, head, query) : nullptr);
   }
 
-  const float scale2 = operands.scale() * kLog2OfE;
+  const float scale2 = operands.scale() * float(kLog2E);
   Walk<C, DecodeRoute<C>> walk(route, sequence);
   for_each_step<C>(
       walk, route.hidden_bit(0) | route.hidden_bit(1),

@@ -12,7 +12,7 @@ class AttentionCta {
  public:
   INLINE AttentionCta(const AttentionOperands& operands, const AttentionLists& lists,
                       const Job<C>& job)
-      : operands_(operands), lists_(lists), job_(job), scale2_(operands.scale() * kLog2OfE) {}
+      : operands_(operands), lists_(lists), job_(job), scale2_(operands.scale() * float(kLog2E)) {}
 
   INLINE void forward() const {
     ForwardStrip<C> own;

@@ -7,7 +7,6 @@
 namespace kernels {
 
 constexpr double kInverseSqrt2 = 0.7071067811865476;
-constexpr double kLog2E = 1.4426950408889634;
 
 // A 16-bit result hides the last bits of an f32, so those types take the special-function unit's
 // approximations: the library functions would cost a sparse tile more than its products do.

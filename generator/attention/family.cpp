@@ -107,18 +107,17 @@ JobSchedule::Setting setting_of(const Attention& operation, i64 batch, const Tar
           options.source == MaskSource::baked};
 }
 
-Plan with_join(Plan plan, const Attention& operation, const AttentionConfig& c,
-               const JobSchedule& schedule, const Target& target, Binding binding) {
+Plan with_join(Plan plan, const Attention& operation, const JobSchedule& schedule,
+               std::span<const u32> order, const Target& target, Binding binding) {
   using enum Attention::Buffer;
+  const AttentionConfig& c = schedule.config();
   plan.workspace_bytes =
       std::max(plan.workspace_bytes, kernels::kCounterBytes + schedule.partial_bytes());
   KernelBuilder kernel(std::move(plan), "attention_join", binding);
   if (c.role == Role::output) start_attention(kernel, operation, c, {kO});
   if (c.role == Role::query_gradient) start_attention(kernel, operation, c, {kDq});
   if (c.role == Role::key_gradient) start_attention(kernel, operation, c, {kDk, kDv});
-  std::vector<u32> order = schedule.order();
-  order.resize(schedule.cut_jobs());
-  kernel.table("order", std::move(order));
+  kernel.table("order", {order.begin(), order.begin() + schedule.cut_jobs()});
   schedule.add_cuts(kernel);
   return std::move(kernel).finish(join_geometry(
       c, target,
@@ -198,12 +197,11 @@ AttentionConfig TiledAttentionFamily::kernel_config(const AttentionSide& side,
   return c;
 }
 
-Candidate TiledAttentionFamily::estimated(const Config& config, const AttentionSide& side,
-                                          const JobSchedule& schedule, const Target& target) const {
-  const AttentionConfig c = kernel_config(side, config);
-  const Pace own = pace(c, target);
-  const double sms =
-      usable_processors(target, c.persistent ? side.operation().options().sm_limit : 0);
+Candidate TiledAttentionFamily::estimated(const Config& config, const Attention& operation,
+                                          const Pace& pace, const JobSchedule& schedule,
+                                          const Target& target) {
+  const AttentionConfig& c = schedule.config();
+  const double sms = usable_processors(target, c.persistent ? operation.options().sm_limit : 0);
   const auto jobs = static_cast<double>(schedule.sequences() * schedule.jobs());
   // Half of a job's last step is filled up.
   const double tokens = static_cast<double>(schedule.sequences() * schedule.tokens()) +
@@ -211,11 +209,11 @@ Candidate TiledAttentionFamily::estimated(const Config& config, const AttentionS
   const double token_flop = 2.0 * (2 + static_cast<int>(c.role)) * c.tile * c.head_size;
   const double token_bytes = 4.0 * c.head_size;
   const double token_clocks =
-      rates::overlapped(token_flop / own.flop, token_bytes / rates::kL2Bytes / 1.3);
-  const double busy = (tokens * token_clocks + jobs * own.job_clocks) / sms;
+      rates::overlapped(token_flop / pace.flop, token_bytes / rates::kL2Bytes / 1.3);
+  const double busy = (tokens * token_clocks + jobs * pace.job_clocks) / sms;
   const double longest = rates::kMemoryLatencyClocks * 3 + static_cast<double>(schedule.longest()) *
                                                                token_clocks *
-                                                               std::sqrt(own.resident);
+                                                               std::sqrt(pace.resident);
   const double launch_us =
       rates::kLaunchUs * (1 + (c.persistent ? 0.5 : 0) + (c.splits > 1 ? 1 : 0)) +
       2 * static_cast<double>(schedule.partial_bytes()) / rates::kMemoryBytesPerUs;
@@ -223,7 +221,7 @@ Candidate TiledAttentionFamily::estimated(const Config& config, const AttentionS
   return {config,
           launch_us + rates::overlapped(busy, longest) / rates::kClocksPerUs,
           true,
-          {.memory_us = side.operation().bytes(schedule.sequences()) / rates::kMemoryBytesPerUs,
+          {.memory_us = operation.bytes(schedule.sequences()) / rates::kMemoryBytesPerUs,
            .l2_us = per_sm_us * token_bytes / rates::kL2Bytes,
            .arithmetic_us = per_sm_us * token_flop / rates::kWgmmaFlop,
            .latency_us = launch_us + longest / rates::kClocksPerUs,
@@ -239,12 +237,13 @@ std::vector<Candidate> TiledAttentionFamily::offer(const AttentionSide& side, i6
   std::vector<Candidate> found;
   for (const Config& config : space.configs()) {
     const AttentionConfig c = kernel_config(side, config);
-    const int resident = pace(c, target).resident;
-    if (resident == 0 || !side.takes_tile(c.tile)) continue;
-    if (!tokens.contains(c.tile)) tokens[c.tile] = side.job_tokens(c.tile);
+    const Pace own = pace(c, target);
+    if (own.resident == 0 || !side.takes_tile(c.tile)) continue;
+    if (!tokens.contains(c.tile)) tokens[c.tile] = side.job_tokens(c, side.lists(c));
     const JobSchedule schedule(c, tokens[c.tile],
-                               setting_of(side.operation(), batch, target, resident));
-    if (schedule.is_sensible()) found.push_back(estimated(config, side, schedule, target));
+                               setting_of(side.operation(), batch, target, own.resident));
+    if (schedule.is_sensible())
+      found.push_back(estimated(config, side.operation(), own, schedule, target));
   }
   std::ranges::stable_sort(found, {}, &Candidate::estimate_us);
   return found;
@@ -280,16 +279,24 @@ Plan TiledAttentionFamily::plan(const Problem& problem, const Target& target, co
         kernel_config(side, role == Role::key_gradient ? key_part(config) : config);
     const bool resets = c.persistent && !std::exchange(is_reset, true);
     if (resets) plan = with_reset(std::move(plan));
-    const std::vector<i64> tokens = side.job_tokens(c.tile);
+    AttentionSide::Lists lists = side.lists(c);
+    const std::vector<i64> tokens = side.job_tokens(c, lists);
     const JobSchedule schedule(
         c, tokens, setting_of(operation, problem.batch, target, pace(c, target).resident));
+    const std::vector<u32> order = schedule.order();
     KernelBuilder kernel(std::move(plan), name(), binding);
-    KernelBuilder::Geometry geometry = write(kernel, side, c, schedule);
+    start(kernel, operation, c);
+    kernel.table("order", order);
+    side.add_lists(kernel, c, std::move(lists));
+    schedule.add_cuts(kernel);
+    kernel.next_struct();
+    KernelBuilder::Geometry geometry = end(kernel, c);
     geometry.grid = c.persistent ? std::array<Quantity, 3>{Quantity::constant(schedule.ctas())}
                                  : job_grid(c, schedule);
     geometry.chained = resets;
     plan = std::move(kernel).finish(geometry);
-    if (c.splits > 1) plan = with_join(std::move(plan), operation, c, schedule, target, binding);
+    if (c.splits > 1)
+      plan = with_join(std::move(plan), operation, schedule, order, target, binding);
   }
   return plan;
 }

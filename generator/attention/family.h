@@ -1,6 +1,7 @@
 // What the GPU families of attention share.
 #pragma once
 
+#include "generator/attention/schedule.h"
 #include "generator/attention/side.h"
 #include "generator/search_space.h"
 
@@ -47,14 +48,15 @@ class TiledAttentionFamily : public Family {
   virtual void vary(SearchSpace& space) const = 0;
   virtual void configure(kernels::AttentionConfig& /*c*/, const Config& /*config*/) const {}
   virtual Pace pace(const kernels::AttentionConfig& c, const Target& target) const = 0;
-  // Writes the config and the arguments. The geometry needs no grid.
-  virtual KernelBuilder::Geometry write(KernelBuilder& kernel, const AttentionSide& side,
-                                        const kernels::AttentionConfig& c,
-                                        const JobSchedule& schedule) const = 0;
+  // Write what comes before the lists, and what comes after them. The geometry needs no grid.
+  virtual void start(KernelBuilder& kernel, const Attention& operation,
+                     const kernels::AttentionConfig& c) const = 0;
+  virtual KernelBuilder::Geometry end(KernelBuilder& kernel,
+                                      const kernels::AttentionConfig& c) const = 0;
 
   kernels::AttentionConfig kernel_config(const AttentionSide& side, const Config& config) const;
-  Candidate estimated(const Config& config, const AttentionSide& side, const JobSchedule& schedule,
-                      const Target& target) const;
+  static Candidate estimated(const Config& config, const Attention& operation, const Pace& pace,
+                             const JobSchedule& schedule, const Target& target);
   std::vector<Candidate> offer(const AttentionSide& side, i64 batch, const Target& target) const;
 };
 

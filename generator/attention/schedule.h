@@ -26,6 +26,7 @@ class JobSchedule {
   i64 tokens() const { return total_; }
   i64 longest() const;
 
+  const kernels::AttentionConfig& config() const { return c_; }
   i64 ctas() const { return setting_.ctas; }
   i64 sequences() const { return setting_.sequences; }
   i64 partial_bytes() const;

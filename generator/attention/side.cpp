@@ -83,18 +83,16 @@ AttentionSide::Lists AttentionSide::lists(const AttentionConfig& c) const {
   return made;
 }
 
-std::vector<i64> AttentionSide::job_tokens(int tile_tokens) const {
-  const AttentionConfig c = config(tile_tokens, kStripRows);
-  const Lists made = lists(c);
+std::vector<i64> AttentionSide::job_tokens(const AttentionConfig& c, const Lists& lists) const {
   const Shape shape = operation_.mask_of(0).shape();
   const kernels::Edges edges = c.edges(static_cast<int>(shape.rows), static_cast<int>(shape.cols));
   std::vector<i64> of_masks(masks_.size() * c.tiles());
   for (i64 i = 0; i < std::ssize(of_masks); ++i) {
     const auto own = static_cast<int>(i % c.tiles() * c.tile);
     const i64 row = i / c.tiles() * c.lists() + own / c.list_span;
-    for (u32 at = made.starts[row]; at < made.starts[row + 1]; ++at) {
+    for (u32 at = lists.starts[row]; at < lists.starts[row + 1]; ++at) {
       const auto start =
-          static_cast<int>(made.words[at] & ~kernels::kHiddenBits) * c.streamed_block;
+          static_cast<int>(lists.words[at] & ~kernels::kHiddenBits) * c.streamed_block;
       if (edges.any(own, own + c.tile - 1, start, start + c.streamed_block - 1))
         of_masks[i] += c.streamed_block;
     }
@@ -108,23 +106,18 @@ std::vector<i64> AttentionSide::job_tokens(int tile_tokens) const {
   return tokens;
 }
 
-void AttentionSide::add_lists(KernelBuilder& kernel, const AttentionConfig& c,
-                              const JobSchedule* schedule) const {
-  if (schedule != nullptr) kernel.table("order", schedule->order());
+void AttentionSide::add_lists(KernelBuilder& kernel, const AttentionConfig& c, Lists lists) const {
   if (c.lists_in_call) {
     kernel.input("bounds", c.owns_keys() ? Attention::kTurnedStarts : Attention::kCounts);
     kernel.input("indices", c.owns_keys() ? Attention::kTurnedIndices : Attention::kIndices);
     kernel.scalar("list_sequences", Attention::kListSequences);
     kernel.scalar("room", c.owns_keys() ? Attention::kTurnedEntries : Attention::kListPitch);
   } else {
-    Lists made = lists(c);
     const i64 room = operation_.is_live() ? std::ssize(masks_) * c.lists() * c.streamed_blocks
-                                          : std::ssize(made.words);
-    kernel.table("starts", std::move(made.starts));
-    kernel.table("words", padded(std::move(made.words), room));
+                                          : std::ssize(lists.words);
+    kernel.table("starts", std::move(lists.starts));
+    kernel.table("words", padded(std::move(lists.words), room));
   }
-  if (schedule != nullptr) schedule->add_cuts(kernel);
-  kernel.next_struct();
 }
 
 }  // namespace maskforge

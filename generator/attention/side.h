@@ -1,7 +1,6 @@
 // One side of an attention operation: the queries or the keys, as a kernel that owns them sees it.
 #pragma once
 
-#include "generator/attention/schedule.h"
 #include "generator/kernel_builder.h"
 #include "problem/attention.h"
 #include "templates/attention_config.cuh"
@@ -20,21 +19,19 @@ class AttentionSide {
   // With the largest pieces that the blocks allow, and two stages.
   kernels::AttentionConfig config(int tile, int step) const;
 
-  // The tokens that each job streams, at the mask's own lengths.
-  std::vector<i64> job_tokens(int tile) const;
-
-  // kernels::AttentionLists. Decoding has no schedule.
-  void add_lists(KernelBuilder& kernel, const kernels::AttentionConfig& c,
-                 const JobSchedule* schedule) const;
-
- private:
   struct Lists {
     std::vector<u32> starts{0};
     std::vector<u32> words;
   };
-
   Lists lists(const kernels::AttentionConfig& c) const;
 
+  // The tokens that each job streams, at the mask's own lengths.
+  std::vector<i64> job_tokens(const kernels::AttentionConfig& c, const Lists& lists) const;
+
+  // The members of kernels::AttentionLists between the order and the cuts.
+  void add_lists(KernelBuilder& kernel, const kernels::AttentionConfig& c, Lists lists) const;
+
+ private:
   const Attention& operation_;
   kernels::Role role_;
   std::vector<Mask> masks_;  // with the own tokens as rows

@@ -13,7 +13,7 @@ template <AttentionConfig C>
 class AttentionConsumer {
  public:
   INLINE AttentionConsumer(const AttentionOperands& operands, int warp)
-      : operands_(operands), warp_(warp), scale2_(operands.scale() * kLog2OfE) {}
+      : operands_(operands), warp_(warp), scale2_(operands.scale() * float(kLog2E)) {}
 
   INLINE void run() {
     if (warp_ / 4 == 1) pass_turn();

@@ -8,10 +8,6 @@
 
 namespace kernels {
 
-constexpr float kLog2OfE = 1.4426950408889634f;
-constexpr float kLogOf2 = 0.6931471805599453f;
-INLINE float infinity() { return __uint_as_float(0x7f800000); }
-
 // They lie behind the terms, with those of a row side by side.
 template <AttentionConfig C>
 INLINE float* partial(const AttentionOperands& operands, i64 row, int split) {

@@ -188,7 +188,7 @@ class SoftmaxGradient {
         float product = 0;
         UNROLL
         for (int i = 0; i < C.head_size / 32; ++i) product += dot(o[h][i], d_o[h][i]);
-        own_.lse2[h] *= kLog2OfE;
+        own_.lse2[h] *= float(kLog2E);
         own_.delta[h] = sum_of_quad(product) - own_.delta[h];
         const OwnRow<C> row(job, strip, h);
         if (!row.counts() || lane_id() % 4 != 0) continue;

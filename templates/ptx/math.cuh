@@ -5,6 +5,10 @@
 
 namespace kernels {
 
+constexpr double kLog2E = 1.4426950408889634;
+constexpr float kLogOf2 = 0.6931471805599453f;
+INLINE float infinity() { return __uint_as_float(0x7f800000); }
+
 INLINE float fast_exp2(float x) {
   float y;
   asm("ex2.approx.ftz.f32 %0, %1;" : "=f"(y) : "f"(x));
