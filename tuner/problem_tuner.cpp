@@ -28,8 +28,7 @@ class ProblemTuner {
         leader_winners_(leader ? workshop.store.winners(*leader) : std::vector<Winner>()),
         dense_(dense_winner()),
         candidates_(candidates()),
-        search_(leader ? Search::following(candidates_, ranking_of(*leader))
-                       : Search(candidates_, seeds(), workshop.standard.effort)),
+        search_(start_search(leader ? ranking_of(*leader) : std::vector<Config>())),
         session_(workshop.worker, problem) {
     for (Trial& trial : shop_.store.trials(key_, generator_version())) {
       // Any other failure may have been the machine's, so it is tried again.
@@ -96,6 +95,11 @@ class ProblemTuner {
       if (config && trial.status == TrialStatus::ok) configs.push_back(*config);
     }
     return configs;
+  }
+
+  Search start_search(std::vector<Config> leader_ranking) const {
+    if (leader_ranking.empty()) return {candidates_, seeds(), shop_.standard.effort};
+    return Search::following(candidates_, std::move(leader_ranking));
   }
 
   std::vector<Config> seeds() const {

@@ -48,12 +48,18 @@ class Run {
     std::optional<Key> leader;  // a like problem, whose search this one shares
   };
 
+  // Followers start from the leader's trials, which an export or a pruning has dropped.
+  bool can_lead(const Task& task) const {
+    return find_flaw(store_.record(task.key), standard_) ||
+           !store_.trials(task.key, generator_version()).empty();
+  }
+
   // Leaders come first, so that a lane never waits for one that no lane has taken.
   void find_leaders() {
     Leaders leaders;
     for (Task& task : tasks_) {
       task.leader = leaders.find(task.key, *problem_of(task).operation);
-      if (!task.leader) leaders.add(task.key, *problem_of(task).operation);
+      if (!task.leader && can_lead(task)) leaders.add(task.key, *problem_of(task).operation);
     }
     std::stable_partition(tasks_.begin(), tasks_.end(),
                           [](const Task& task) { return !task.leader; });

@@ -53,6 +53,17 @@ TEST_CASE_METHOD(Fixture, "like masks share one search, and each gets a checked 
   CHECK(run(3).trials == 0);
 }
 
+TEST_CASE_METHOD(Fixture, "a winner whose trials are gone leads no search", "[tuner]") {
+  options.effort = Effort::normal;
+  const std::vector<TuneJob> jobs{{"a", equal_rows(1)}, {"b", equal_rows(2)}, {"c", equal_rows(3)}};
+  tune_jobs(std::span(jobs).first(1));
+  Store::open_to_write(database)->forget_trials(Key::of(jobs[0].problem, device->target()));
+  const std::vector<TuneResult> results = tune_jobs(jobs).results;
+  CHECK(results[0].cached);
+  CHECK(results[1].trials > 20);
+  CHECK(results[2].trials <= 7);
+}
+
 TEST_CASE_METHOD(Fixture, "a search that was cut short does not settle its followers", "[tuner]") {
   options.effort = Effort::normal;
   options.budget_s = 0;
