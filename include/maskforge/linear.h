@@ -24,7 +24,7 @@ struct LinearOptions {
   bool bias = false;
   Activation activation = Activation::none;
   bool residual = false;
-  bool compact = false;  // never hold the weights as a dense matrix
+  bool compact = false;  // never fill the weights up to a dense matrix, or nearly one
   int layouts = 1;       // 2 lets different batches use differently packed copies of the weights
   int sm_limit = 0;      // persistent kernels use at most this many SMs; 0 means all
   int threads = 0;       // the most on a CPU; 0 means one for each core the process may use
@@ -57,7 +57,7 @@ struct LinearOperands {
   const void* bias = nullptr;
   const void* residual = nullptr;
   void* y = nullptr;
-  std::int64_t batch;
+  std::int64_t batch = -1;  // must be given
   std::optional<std::int64_t> x_stride = {};
   std::optional<std::int64_t> residual_stride = {};
   std::optional<std::int64_t> y_stride = {};

@@ -45,7 +45,7 @@ struct ForwardOperands {
   const void* values = nullptr;
   const void* bias = nullptr;
   void* y = nullptr;
-  std::int64_t batch;
+  std::int64_t batch = -1;  // must be given
   std::optional<std::int64_t> x_stride = {};
   std::optional<std::int64_t> y_stride = {};
 };
@@ -54,7 +54,7 @@ struct InputGradientOperands {
   const void* dy = nullptr;
   const void* values = nullptr;
   void* dx = nullptr;
-  std::int64_t batch;
+  std::int64_t batch = -1;  // must be given
   std::optional<std::int64_t> dy_stride = {};
   std::optional<std::int64_t> dx_stride = {};
 };
@@ -64,7 +64,7 @@ struct WeightGradientOperands {
   const void* x = nullptr;
   const void* dy = nullptr;
   void* dw = nullptr;
-  std::int64_t batch;
+  std::int64_t batch = -1;  // must be given
   std::optional<std::int64_t> x_stride = {};
   std::optional<std::int64_t> dy_stride = {};
   bool accumulate = false;  // add to dw, in f32 or wider, and round once
