@@ -31,16 +31,16 @@ auto parse_list(std::string_view flag, std::string_view text, Parse parse) {
 
 struct Point {
   Shape block;
-  double density;
+  double density;  // of the mask, which has whole blocks
   const Winner* sparse = nullptr;
   std::optional<double> dense_us;
 };
 
-void note_winners(Point& point, const TuneResult& result) {
+void note_winners(Point& point, const Operation& operation, const TuneResult& result) {
   for (const Winner& winner : result.winners) {
     if (winner.layout == name_of(Layout::dense)) {
       point.dense_us = winner.time_us;
-    } else if (point.sparse == nullptr) {
+    } else if (point.sparse == nullptr && !operation.is_dense(parse_name<Layout>(winner.layout))) {
       point.sparse = &winner;
     }
   }
@@ -60,14 +60,19 @@ void print_as_json(const Target& target, i64 batch, std::span<const Point> point
   print_json({{"device", target.device}, {"batch", batch}, {"results", results}});
 }
 
+std::string percent(double density) { return fmt::format("{:.3g}%", 100 * density); }
+
 void print_as_table(const Target& target, i64 batch, std::span<const Point> points,
-                    std::size_t densities) {
+                    std::span<const double> densities) {
   std::vector<std::vector<std::string>> rows{{"block"}};
-  for (const Point& point : points.first(densities))
-    rows[0].push_back(fmt::format("{:g}%", 100 * point.density));
+  for (const double density : densities) rows[0].push_back(percent(density));
   for (std::size_t i = 0; i < points.size(); ++i) {
-    if (i % densities == 0) rows.push_back({to_string(points[i].block)});
-    rows.back().push_back(format_speedup(points[i].sparse->time_us, points[i].dense_us));
+    const Point& point = points[i];
+    const double wanted = densities[i % densities.size()];
+    if (i % densities.size() == 0) rows.push_back({to_string(point.block)});
+    std::string& cell =
+        rows.back().emplace_back(format_speedup(point.sparse->time_us, point.dense_us));
+    if (std::abs(point.density - wanted) > wanted / 20) cell += " at " + percent(point.density);
   }
   fmt::print("Speed-up over dense by density, for random masks at batch {} on {}:\n", batch,
              printable(target.device));
@@ -94,18 +99,20 @@ void advise(const AdviseFlags& flags, const Environment& environment) {
   std::vector<TuneJob> jobs;
   for (const Shape block : blocks) {
     for (const double density : densities) {
-      points.push_back({block, density});
-      jobs.push_back({fmt::format("advise {} at {:g}", to_string(block), density),
-                      {std::make_shared<Linear>(patterns::uniform(shape, block, density),
-                                                settings_on(target, settings).linear_parameters()),
-                       batch}});
+      const Mask mask = patterns::uniform(shape, block, density);
+      points.push_back({block, mask.density()});
+      jobs.push_back(
+          {fmt::format("advise {} at {:g}", to_string(block), density),
+           {std::make_shared<Linear>(mask, settings_on(target, settings).linear_parameters()),
+            batch}});
     }
   }
   const TuneSummary summary = tune(stations, *Store::open_to_write(database), jobs,
                                    {.effort = effort, .progress = progress_printer(jobs.size())});
-  for (std::size_t i = 0; i < points.size(); ++i) note_winners(points[i], summary.results[i]);
+  for (std::size_t i = 0; i < points.size(); ++i)
+    note_winners(points[i], *jobs[i].problem.operation, summary.results[i]);
   if (flags.json) return print_as_json(target, batch, points);
-  print_as_table(target, batch, points, densities.size());
+  print_as_table(target, batch, points, densities);
 }
 
 }  // namespace

@@ -1,6 +1,7 @@
 #include "cache/store.h"
 #include "cli/layers.h"
 #include "cli/output.h"
+#include "runtime/layout_choice.h"
 #include "tuner/search.h"
 
 namespace maskforge::cli {
@@ -21,10 +22,10 @@ struct Choice {
 };
 
 // The fastest winner that is still a candidate, else the best guess.
-Choice choose(std::span<const Candidate> candidates, std::span<const Winner> winners,
-              bool compact) {
+Choice choose(const Operation& operation, std::span<const Candidate> candidates,
+              std::span<const Winner> winners, const LayoutRules& rules) {
   const auto allowed = [&](const Candidate& each) {
-    return !compact || each.config.layout != Layout::dense;
+    return rules.allows(operation, each.config.layout);
   };
   Choice choice{&*std::ranges::find_if(candidates, allowed)};
   for (const Winner& winner : winners) {
@@ -92,8 +93,9 @@ void explain(const ExplainFlags& flags, const Environment& environment) {
   const Problem problem = layer.first_problem_on(target, batch);
   const std::vector<Candidate> candidates = required_candidates(problem, target);
   const Choice choice =
-      choose(candidates, store ? store->winners(Key::of(problem, target)) : std::vector<Winner>(),
-             layer.settings.compact);
+      choose(*problem.operation, candidates,
+             store ? store->winners(Key::of(problem, target)) : std::vector<Winner>(),
+             {.compact = layer.settings.compact});
 
   Json result = describe(problem, target, choice);
   const std::vector<Limit> limits = known_limits(choice.candidate->limits);

@@ -19,7 +19,7 @@ std::vector<const Winner*> chosen_winners(const Campaign& campaign) {
         by_layout[parse_name<Layout>(winner.layout)] = winner.expected_us();
       }
     }
-    const std::vector<Layout> layouts = choose_layouts(times, request.rules);
+    const std::vector<Layout> layouts = choose_layouts(*request.operation, times, request.rules);
     if (layouts.empty()) fail("the database lost winners while they were being tuned");
     for (const Layout layout : layouts) {
       const std::vector<Winner>& winners = results[chosen.size()].winners;
@@ -126,6 +126,38 @@ void print_balances(std::span<const ShardBalance> balances) {
   print_table(rows);
 }
 
+// Says where layers are dense, and where they would be faster if they were.
+void print_dense_notes(const Campaign& campaign, std::span<const Winner* const> chosen) {
+  constexpr double kNoise = 1.05;
+  int wins = 0;
+  int forgone = 0;
+  std::size_t job = 0;
+  for (const Request& request : campaign.requests) {
+    for (const std::size_t end = job + request.batches.size(); job < end; ++job) {
+      const std::optional<double> time_us = chosen[job]->time_us;
+      const std::optional<double> dense_us = dense_time(campaign.summary.results[job].winners);
+      if (!time_us) continue;
+      if (request.operation->is_dense(parse_name<Layout>(chosen[job]->layout))) {
+        ++wins;
+      } else if (!request.rules.compact && dense_us && *time_us > kNoise * *dense_us) {
+        ++forgone;
+      }
+    }
+  }
+  if (wins > 0) {
+    fmt::print(
+        "\nDense is fastest in {} of {} cases, so those layers hold the whole matrix. Larger "
+        "blocks or a lower density would pay; --compact keeps them sparse.\n",
+        wins, chosen.size());
+  }
+  if (forgone > 0) {
+    fmt::print(
+        "\nDense would be faster in {} of {} cases, but a sparse layout suits those layers' other "
+        "batches. --layouts 2 lets a layer hold two.\n",
+        forgone, chosen.size());
+  }
+}
+
 void print_as_table(const TuneReport& report, const Campaign& campaign) {
   const std::vector<TuneJob> jobs = campaign.jobs();
   if (jobs.empty()) return fmt::print("There is nothing to tune.\n");
@@ -133,7 +165,6 @@ void print_as_table(const TuneReport& report, const Campaign& campaign) {
   std::vector<std::vector<std::string>> rows{{"layer", "shape", "block", "density", "batch",
                                               "kernel", "layout", "time us", "dense us", "dense by",
                                               "speed-up", "status"}};
-  int dense_wins = 0;
   for (std::size_t i = 0; i < jobs.size(); ++i) {
     const TuneResult& result = campaign.summary.results[i];
     const std::vector<Mask> masks = jobs[i].problem.operation->masks();
@@ -145,16 +176,10 @@ void print_as_table(const TuneReport& report, const Campaign& campaign) {
                     format_time(chosen[i]->time_us), format_time(dense_us),
                     dense_family(result.winners), format_speedup(chosen[i]->time_us, dense_us),
                     status_of(result)});
-    dense_wins += chosen[i]->time_us && chosen[i]->layout == name_of(Layout::dense) ? 1 : 0;
   }
   print_table(rows);
   print_balances(balances_of(report, campaign));
-  if (dense_wins > 0) {
-    fmt::print(
-        "\nDense is fastest in {} of {} cases, so those layers hold the whole matrix. Larger "
-        "blocks or a lower density would pay; --compact keeps them sparse.\n",
-        dense_wins, chosen.size());
-  }
+  print_dense_notes(campaign, chosen);
   const Target& target = campaign.target;
   fmt::print("\n{}: {} compiles and {} trials in {:.1f} s; the winners are in {}\n",
              target.device.empty() ? target.arch + ", unmeasured" : target.device,

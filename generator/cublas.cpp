@@ -51,7 +51,8 @@ class CublasFamily final : public LinearFamily {
     const bool aligned =
         std::min(problem.vector_size(rows), problem.vector_size(cols)) * problem.element_bytes() ==
         16;
-    const double rate = !problem.has_tensor_cores()
+    // Unlike our own families, cuBLASLt uses sm_75's tensor cores too, which take only f16.
+    const double rate = !problem.has_tensor_cores() && problem.options().dtype != DType::f16
                             ? 0.8 * rates::kFmaFlop
                             : (aligned ? 0.92 * rates::kWgmmaFlop : 0.3 * rates::kMmaFlop) * 2 /
                                   problem.element_bytes();

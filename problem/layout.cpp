@@ -28,10 +28,9 @@ Shape block_of(const Mask& mask, Layout layout) {
   return {side, side};
 }
 
-// Such a layout is the dense one by another name, which `compact` must be able to rule out.
+// Such a layout is mostly zeros, and the dense one by another name.
 bool is_filled_up(const Mask& mask, i64 values) {
-  return values > 2 * stored_values(mask) &&
-         10 * values > 9 * mask.shape().rows * mask.shape().cols;
+  return values > 2 * stored_values(mask) && is_nearly_dense(mask, values);
 }
 
 // Tensor cores want blocks whose sides are multiples of 8, and at large batches of 16. Of the
@@ -91,6 +90,10 @@ std::vector<Layout> useful_layouts(const Mask& mask, DType dtype, bool tf32) {
     layouts.push_back(Layout::dense);
   }
   return layouts;
+}
+
+bool is_nearly_dense(const Mask& mask, i64 values) {
+  return 10 * values > 9 * mask.shape().rows * mask.shape().cols;
 }
 
 StoredMask stored_mask(const Mask& mask, Layout layout) {

@@ -28,6 +28,9 @@ struct Names<Layout> {
 // The layouts worth trying for a mask, bsr first.
 std::vector<Layout> useful_layouts(const Mask& mask, DType dtype, bool tf32 = false);
 
+// Whether so many values for the mask are more than nine tenths of the whole matrix.
+bool is_nearly_dense(const Mask& mask, i64 values);
+
 struct StoredMask {
   Mask mask;
   // The user's block rows, in the order in which `mask` has them. Empty if that is their own.

@@ -219,6 +219,11 @@ std::vector<Layout> Linear::layouts() const {
   return layouts_;
 }
 
+bool Linear::is_dense(Layout layout) const {
+  if (layout == Layout::bsr || layout == Layout::dense) return layout == Layout::dense;
+  return is_nearly_dense(mask_, stored_values(stored(layout).mask));
+}
+
 const StoredMask& Linear::stored(Layout layout) const {
   const std::scoped_lock lock(mutex_);
   if (stored_.contains(layout)) return stored_.at(layout);

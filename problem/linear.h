@@ -78,6 +78,7 @@ class Linear final : public Operation {
   std::vector<Mask> masks() const override { return given_; }
   bool is_live() const override { return options_.live; }
   std::vector<Layout> layouts() const override;
+  bool is_dense(Layout layout) const override;
   TestCase test_case(i64 batch) const override;
   double flop(i64 batch) const override;
   double bytes(i64 batch) const override;

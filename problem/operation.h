@@ -25,6 +25,8 @@ class Operation {
 
   // The weight layouts that are tuned, each of which gets its own winner.
   virtual std::vector<Layout> layouts() const = 0;
+  // Whether the layout holds the whole matrix, or has been filled up to nearly that.
+  virtual bool is_dense(Layout layout) const { return layout == Layout::dense; }
 
   // Inputs, and the result of a reference that shares no code with the kernels.
   virtual TestCase test_case(i64 batch) const = 0;

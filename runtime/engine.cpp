@@ -14,6 +14,15 @@ constexpr std::string_view kUnusable = "is damaged, or is from another version o
 
 double time_of(const Winner& winner) { return std::max(winner.expected_us(), 1e-3); }
 
+// A config may have won where better ones were not on offer, as tensor cores are not without tf32.
+bool is_promising(const Candidate& lent, std::span<const Candidate> candidates) {
+  constexpr double kMostBehind = 2;
+  return std::ranges::none_of(candidates, [&](const Candidate& each) {
+    return each.config.layout == lent.config.layout &&
+           kMostBehind * each.estimate_us < lent.estimate_us;
+  });
+}
+
 }  // namespace
 
 Engine::Engine(std::shared_ptr<Device> device, const LibraryOptions& options,
@@ -214,7 +223,8 @@ void Engine::guess(Bucket& bucket) {
         return device_->target().is_cpu() ? cpu::differ_only_in_threads(each.config, *lent)
                                           : each.config == *lent;
       });
-      if (found != candidates.end()) offer(*found, Origin::borrowed);
+      if (found != candidates.end() && is_promising(*found, candidates))
+        offer(*found, Origin::borrowed);
     }
   }
   for (const Candidate& candidate : candidates) offer(candidate, Origin::heuristic);
@@ -228,7 +238,8 @@ std::vector<const Engine::Option*> Engine::choose(std::vector<Bucket>& buckets,
     LayoutTimes& by_layout = times.emplace_back();
     for (const Option& option : bucket.options) by_layout[option.config.layout] = option.time_us;
   }
-  const std::vector<Layout> layouts = choose_layouts(times, rules);
+  const std::vector<Layout> layouts =
+      choose_layouts(*buckets.front().problem.operation, times, rules);
   if (layouts.empty())
     fail("every kernel for this layer failed when it was tuned; see 'maskforge db show'");
 

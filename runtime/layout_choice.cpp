@@ -9,11 +9,12 @@ void LayoutRules::check() const {
   if (layouts != 1 && layouts != 2) refuse("a layer can hold 1 or 2 layouts, not {}", layouts);
 }
 
-std::vector<Layout> choose_layouts(std::span<const LayoutTimes> batches, const LayoutRules& rules) {
+std::vector<Layout> choose_layouts(const Operation& operation, std::span<const LayoutTimes> batches,
+                                   const LayoutRules& rules) {
   std::set<Layout> allowed;
   for (const LayoutTimes& times : batches) {
     for (const auto& [layout, time] : times) {
-      if (!rules.compact || layout != Layout::dense) allowed.insert(layout);
+      if (rules.allows(operation, layout)) allowed.insert(layout);
     }
   }
   std::vector<Layout> best;

@@ -2,15 +2,18 @@
 
 #include <map>
 
-#include "problem/layout.h"
+#include "problem/operation.h"
 
 namespace maskforge {
 
 struct LayoutRules {
-  bool compact = false;  // rules out the dense layout
+  bool compact = false;  // rules out the layouts that are dense
   int layouts = 1;       // that a layer may hold
 
   void check() const;
+  bool allows(const Operation& operation, Layout layout) const {
+    return !compact || !operation.is_dense(layout);
+  }
 };
 
 // For one batch, the time of the best kernel in each layout.
@@ -18,6 +21,7 @@ using LayoutTimes = std::map<Layout, double>;
 
 // A layout for each batch, such that the geometric mean of the times is least. Empty if the rules
 // leave some batch without one.
-std::vector<Layout> choose_layouts(std::span<const LayoutTimes> batches, const LayoutRules& rules);
+std::vector<Layout> choose_layouts(const Operation& operation, std::span<const LayoutTimes> batches,
+                                   const LayoutRules& rules);
 
 }  // namespace maskforge

@@ -16,7 +16,7 @@ using Stream = CUstream_st*;  // cudaStream_t and CUstream are this type
 enum class Origin {
   tuned,       // the database's winner, as it was stored
   recompiled,  // the winner's config, compiled anew because its binary was stale or damaged
-  borrowed,    // a miss: the config that won with another epilogue or on a similar device
+  borrowed,    // a miss: the config that won with other parameters or on a similar device
   heuristic,   // a miss: the generator's best guess
   unmeasured,  // a miss: a stored best guess for the architecture, which needed no compiler
 };

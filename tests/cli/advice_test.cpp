@@ -76,6 +76,24 @@ TEST_CASE_METHOD(Advice, "advise measures each block and density against dense",
   CHECK_CONTAINS(run(advise).out, "32x16");
 }
 
+TEST_CASE_METHOD(Advice, "advise gives the density that whole blocks come to", "[cli]") {
+  const Words advise{"advise",  "--shape", "64",        "--batch", "4",
+                     "--block", "32",      "--density", "0.2"};
+  CHECK(json::parse(run(advise, {"--json"}).out)["results"][0]["density"] == 0.25);
+  CHECK_CONTAINS(run(advise).out, "x at 25%");
+}
+
+TEST_CASE_METHOD(Advice, "without tensor cores of our own, the guess at large batches is cuBLASLt",
+                 "[cli]") {
+  const std::string mask = scratch / "mask.npz";
+  REQUIRE(run_maskforge({"mask", "make", "uniform", "--shape", "4096", "--block", "32", "--density",
+                         "0.25", "-o", mask})
+              .status == 0);
+  const Outcome outcome =
+      run({"explain", mask, "--batch", "4096", "--arch", "sm_75", "--dtype", "f16", "--json"});
+  CHECK(json::parse(outcome.out)["family"] == "cublas");
+}
+
 TEST_CASE_METHOD(Advice, "bad input to explain and advise makes no database", "[cli]") {
   const auto refusal = [&](const Outcome& outcome) {
     CHECK(outcome.status == 2);

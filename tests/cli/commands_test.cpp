@@ -88,6 +88,15 @@ TEST_CASE_METHOD(Model, "tune shows progress, and says when dense wins", "[cli]"
   CHECK(json_of(tune + Words{"--batch", "4", "--compact"})["results"][0]["layout"] == "bsr");
 }
 
+TEST_CASE_METHOD(Model, "tune says where a layer's one layout is slower than dense", "[cli]") {
+  json_of(tune + Words{"--batch", "1,2"});
+  const Variable dense_wins("MASKFORGE_TEST_DENSE_WINS", "1");
+  const Words all = tune + Words{"--batch", "1,2,4"};
+  CHECK_CONTAINS(run_simulated(all).out, "Dense would be faster in 2 of 6 cases");
+  CHECK_CONTAINS(run_simulated(all + Words{"--layouts", "2"}).out, "Dense is fastest in 2 of 6");
+  CHECK_FALSE(contains(run_simulated(all + Words{"--compact"}).out, "Dense"));
+}
+
 TEST_CASE_METHOD(Model, "run computes the product and its epilogue", "[cli]") {
   CHECK(json_of(run + Words{"--input", x})["origin"] == "heuristic");
   CHECK(read_npy(y) == std::vector<double>{5, 11, 17, 39});

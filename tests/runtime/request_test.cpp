@@ -80,6 +80,22 @@ TEST_CASE_METHOD(Fixture, "a near winner lends its config, and never its binary"
   CHECK(error(layer, 16) == kNoError);
 }
 
+TEST_CASE_METHOD(Fixture, "a winner without tensor cores is not lent to tf32", "[runtime]") {
+  const Mask mask = patterns::equal_rows({1024, 1024}, {64, 64}, 0.25);
+  operation = std::make_shared<Linear>(mask, LinearParameters{.dtype = DType::f32});
+  REQUIRE(tune({4096}).results[0].winners[0].family == "fma");
+  const LinearLayer layer = library().linear(
+      mask, {.dtype = DType::f32, .batches = {4096}, .compact = true, .tf32 = true});
+  CHECK(layer.kernels()[0].origin == Origin::heuristic);
+  CHECK(layer.kernels()[0].family == "mma");
+}
+
+TEST_CASE_METHOD(Fixture, "a compact layer is not filled up to a dense matrix", "[runtime]") {
+  const Mask mask = patterns::uniform({512, 512}, {8, 8}, GENERATE(0.45, 0.5, 0.75));
+  const LinearLayer layer = library().linear(mask, {.batches = {4096}, .compact = true});
+  CHECK(layer.weights_bytes() < 2 * 512 * 512 * 9 / 10);
+}
+
 TEST_CASE_METHOD(Fixture, "a stale or damaged winner is compiled anew, or is a miss", "[runtime]") {
   tune({16});
   const char* const damage = GENERATE(
