@@ -1,5 +1,6 @@
 #include "cli/flags.h"
 #include "cli/output.h"
+#include "cli/tune_report.h"
 #include "cli/tune_setup.h"
 #include "maskforge/patterns.h"
 
@@ -37,13 +38,10 @@ struct Point {
 };
 
 void note_winners(Point& point, const Operation& operation, const TuneResult& result) {
-  for (const Winner& winner : result.winners) {
-    if (winner.layout == name_of(Layout::dense)) {
-      point.dense_us = winner.time_us;
-    } else if (point.sparse == nullptr && !operation.is_dense(parse_name<Layout>(winner.layout))) {
-      point.sparse = &winner;
-    }
-  }
+  point.dense_us = dense_time(result.winners);
+  point.sparse = &*std::ranges::find_if(result.winners, [&](const Winner& winner) {
+    return !operation.is_dense(parse_name<Layout>(winner.layout));
+  });
 }
 
 void print_as_json(const Target& target, i64 batch, std::span<const Point> points) {

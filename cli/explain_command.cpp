@@ -1,6 +1,7 @@
 #include "cache/store.h"
 #include "cli/layers.h"
 #include "cli/output.h"
+#include "cli/tune_report.h"
 #include "runtime/layout_choice.h"
 #include "tuner/search.h"
 
@@ -27,9 +28,9 @@ Choice choose(const Operation& operation, std::span<const Candidate> candidates,
   const auto allowed = [&](const Candidate& each) {
     return rules.allows(operation, each.config.layout);
   };
-  Choice choice{&*std::ranges::find_if(candidates, allowed)};
+  Choice choice{.candidate = &*std::ranges::find_if(candidates, allowed),
+                .dense_us = dense_time(winners)};
   for (const Winner& winner : winners) {
-    if (winner.layout == name_of(Layout::dense)) choice.dense_us = winner.time_us;
     const auto found =
         std::ranges::find(candidates, Config::parse(winner.config), &Candidate::config);
     if (!choice.time_us && winner.time_us && found != candidates.end() && allowed(*found)) {
