@@ -4,23 +4,14 @@
 #include <set>
 
 namespace maskforge {
+namespace {
 
-void LayoutRules::check() const {
-  if (layouts != 1 && layouts != 2) refuse("a layer can hold 1 or 2 layouts, not {}", layouts);
-}
-
-std::vector<Layout> choose_layouts(const Operation& operation, std::span<const LayoutTimes> batches,
-                                   const LayoutRules& rules) {
-  std::set<Layout> allowed;
-  for (const LayoutTimes& times : batches) {
-    for (const auto& [layout, time] : times) {
-      if (rules.allows(operation, layout)) allowed.insert(layout);
-    }
-  }
+std::vector<Layout> fastest_among(const std::set<Layout>& offered,
+                                  std::span<const LayoutTimes> batches, int layouts) {
   std::vector<Layout> best;
   double best_score = HUGE_VAL;
-  for (const Layout first : allowed) {
-    for (const Layout second : rules.layouts > 1 ? allowed : std::set{first}) {
+  for (const Layout first : offered) {
+    for (const Layout second : layouts > 1 ? offered : std::set{first}) {
       std::vector<Layout> choice;
       double score = 0;
       for (const LayoutTimes& times : batches) {
@@ -35,6 +26,28 @@ std::vector<Layout> choose_layouts(const Operation& operation, std::span<const L
     }
   }
   return best;
+}
+
+}  // namespace
+
+void LayoutRules::check() const {
+  if (layouts != 1 && layouts != 2) refuse("a layer can hold 1 or 2 layouts, not {}", layouts);
+}
+
+// Only a chosen layout is put to the rules, since that may build its mask and group its rows.
+std::vector<Layout> choose_layouts(const Operation& operation, std::span<const LayoutTimes> batches,
+                                   const LayoutRules& rules) {
+  std::set<Layout> offered;
+  for (const LayoutTimes& times : batches) {
+    for (const auto& [layout, time] : times) offered.insert(layout);
+  }
+  while (true) {
+    std::vector<Layout> chosen = fastest_among(offered, batches, rules.layouts);
+    const auto barred = std::ranges::find_if_not(
+        chosen, [&](Layout layout) { return rules.allows(operation, layout); });
+    if (barred == chosen.end()) return chosen;
+    offered.erase(*barred);
+  }
 }
 
 }  // namespace maskforge
