@@ -44,6 +44,15 @@ int resident_ctas(const LinearProblem& problem, const StripConfig& c) {
                   65536 / (c.threads() * (sums_of(c) + 40)));
 }
 
+// A chained kernel that may begin early takes the SMs as they fall free, so its CTAs are no longer
+// abreast. With a large W, that costs more than the early start gains.
+bool delays_next(const LinearProblem& problem, const Config& config, const StripConfig& c) {
+  constexpr i64 kLargeBytes = i64{6} << 20;
+  const Shape block = problem.mask.block();
+  return config.number("resident") == 1 && abreast(problem, config, shape_of(c)) > 1 &&
+         problem.capacity() * block.rows * block.cols * problem.element_bytes() >= kLargeBytes;
+}
+
 bool is_valid(const LinearProblem& problem, const StripConfig& c) {
   // Warpgroups can split a transposed tile only between its boxes.
   const bool splits_box = c.transposed == 0 && c.width() < c.tile().box_cols();
@@ -103,6 +112,7 @@ class StripFamily final : public LinearFamily {
     kernel.field("depth", c.depth);
     kernel.field("stages", c.stages);
     kernel.field("direct", c.direct ? "true" : "false");
+    kernel.field("delays_next", delays_next(problem, config, c) ? "true" : "false");
     KernelBuilder::Geometry geometry =
         add_tile_pieces(kernel, problem, config, shape_of(c), c.tile_cols);
     add_transposition(kernel, problem);

@@ -49,10 +49,15 @@ INLINE u32 load_head(const PieceTables& tables, u32 index) {
   return __ldg(tables.heads + i64{index} * kHeadWords + lane_id());
 }
 
-INLINE Piece begin_piece(const PieceTables& tables, u32 index) {
+INLINE Piece load_piece(const PieceTables& tables, u32 index) {
   const uint4 words = __ldg(reinterpret_cast<const uint4*>(tables.pieces) + index);
-  let_next_kernel_start();
   return {words.x, words.y, words.z, words.w};
+}
+
+INLINE Piece begin_piece(const PieceTables& tables, u32 index) {
+  const Piece piece = load_piece(tables, index);
+  let_next_kernel_start();
+  return piece;
 }
 
 // Whether the CTA has no products to compute. `piece` is the one at `index`.

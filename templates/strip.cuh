@@ -245,7 +245,7 @@ INLINE void strip(const LinearOperands& operands, const PieceTables& tables,
   const auto [token, index] = find_task<C>(operands);
   const int warp = from_lane(threadIdx.x / kWarpSize, 0);
   const u32 head = load_head(tables, index);
-  const Piece piece = begin_piece(tables, index);
+  const Piece piece = C.delays_next ? load_piece(tables, index) : begin_piece(tables, index);
   const int tokens = tokens_from<C>(operands, token);
   const TensorMap* const x = x_maps.for_rows<C.tokens>(tokens);
   if (warp == kConsumers && tokens > 0) {
@@ -262,6 +262,7 @@ INLINE void strip(const LinearOperands& operands, const PieceTables& tables,
 
   StripConsumer<C> consumer(warp);
   consumer.multiply(from_lane(piece.count, 0));
+  if constexpr (C.delays_next) let_next_kernel_start();
   wait_for_previous_kernel();
   if constexpr (C.direct) return consumer.store_directly(operands, token, piece);
   wait_at_named_barrier(1, kConsumers * kWarpSize);  // the sums take the place of the stages

@@ -21,6 +21,7 @@ struct StripConfig {
   int depth;       // tiles in a stage
   int stages;
   bool direct;        // the sums go from the registers to Y, and are not staged
+  bool delays_next;   // a chained kernel behind this one may begin only after the last product
   bool w_transposed;  // the values hold W^T
 
   constexpr int threads() const { return 128 * warpgroups + kWarpSize; }

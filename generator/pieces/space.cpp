@@ -26,14 +26,6 @@ Cutter::Rule rule_of(const LinearProblem& problem, int tokens, int cluster, int 
   return {cluster, std::max<i64>(1, processors_for(problem, cluster) * ctas_per_sm / token_tiles)};
 }
 
-// Neighbouring CTAs get neighbouring SMs, and those read the same W much faster than distant ones
-// do. Neighbouring clusters lie far apart.
-int abreast(const LinearProblem& problem, const Config& config, const PieceShape& shape) {
-  if (config.number("cluster") > 1 || problem.options().experts > 0) return 1;
-  const auto tiles = std::bit_floor<u64>(ceil_div(problem.batch, shape.tokens));
-  return static_cast<int>(std::min<u64>(tiles, shape.most_abreast));
-}
-
 // A last wave that is only part full costs more than its part.
 double in_waves(double share) { return std::max(1.0, share + 0.7 * (std::ceil(share) - share)); }
 
@@ -193,6 +185,15 @@ KernelBuilder::Geometry add_tables(KernelBuilder& kernel, const LinearProblem& p
 
 Cutter cutter_of_tiles(const LinearProblem& problem, Shape tile) {
   return TileRows(problem, tile).cutter(0, problem.runs());
+}
+
+// Neighbouring CTAs get neighbouring SMs, and those read the same bytes much faster than distant
+// ones do. Neighbouring clusters lie far apart.
+int abreast(const LinearProblem& problem, const Config& config, const PieceShape& shape) {
+  if (config.number("cluster") > 1 || problem.options().experts > 0) return 1;
+  const auto tiles = std::bit_floor<u64>(ceil_div(problem.batch, shape.tokens));
+  const bool x_outweighs_w = problem.batch >= 2 * problem.shape().rows;
+  return static_cast<int>(std::min<u64>(tiles, x_outweighs_w ? 2 : shape.most_abreast));
 }
 
 std::vector<int> cluster_sizes(const LinearProblem& problem) {

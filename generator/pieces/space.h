@@ -14,7 +14,7 @@ struct PieceShape {
   int tokens = 0;
   int x_vector = 1;
   int y_vector = 1;
-  int most_abreast = 8;  // a power of two
+  int most_abreast = 8;  // a power of two, from 2
 };
 
 // What one unit of work asks of an SM, and then what a whole CTA does.
@@ -41,6 +41,9 @@ struct PieceList {
 // The tile rows of the mask. Units are its tiles, in the order of the BSR values. A gated layer's
 // rows have the tiles of both sides.
 Cutter cutter_of_tiles(const LinearProblem& problem, Shape tile);
+
+// How many neighbouring CTAs take one piece, each for its own tile of tokens.
+int abreast(const LinearProblem& problem, const Config& config, const PieceShape& shape);
 
 // The values of the knob `cluster`.
 std::vector<int> cluster_sizes(const LinearProblem& problem);

@@ -28,7 +28,29 @@ std::string source_of(const Problem& problem, const Config& config, Binding bind
   return make_plan(problem, kHopper, config, binding).kernels().at(0)->source;
 }
 
+std::string strip_source(i64 rows, double density, i64 batch, int resident = 1) {
+  Config config =
+      Config::from_json(R"({"cluster":1,"ctas_per_sm":1,"depth":1,"family":"strip","layout":"bsr",)"
+                        R"("tile_rows":64,"tokens":64,"transposed":0,"warpgroups":1})");
+  return source_of(problem_of(patterns::uniform({rows, 4096}, {64, 64}, density), batch),
+                   config.set("resident", resident), Binding::baked);
+}
+
 }  // namespace
+
+TEST_CASE("only two CTAs go abreast where X outweighs W", "[generator]") {
+  CHECK_THAT(strip_source(4096, 0.5, 1024), Catch::Contains(".abreast = 8,"));
+  CHECK_THAT(strip_source(512, 0.5, 1024), Catch::Contains(".abreast = 2,"));
+  CHECK_THAT(strip_source(512, 0.5, 64), Catch::Contains(".abreast = 1,"));
+}
+
+TEST_CASE("a strip delays the next kernel only if lone CTAs share a large W", "[generator]") {
+  const auto delays = Catch::Contains(".delays_next = true");
+  CHECK_THAT(strip_source(4096, 0.5, 256), delays);
+  CHECK_THAT(strip_source(4096, 0.1, 256), !delays);
+  CHECK_THAT(strip_source(4096, 0.5, 64), !delays);
+  CHECK_THAT(strip_source(4096, 0.5, 256, 2), !delays);
+}
 
 TEST_CASE("no valid problem is refused, and each layout has a kernel for any call", "[generator]") {
   const int seed = GENERATE(range(0, 40));

@@ -27,6 +27,23 @@ Program best_program(const Device& device, const std::string& family, const Prob
   fail("the family {} declines the problem", family);
 }
 
+// Each launch reads what the one before wrote, and overwrites what that one read.
+void check_chaining(const Device& device, const Linear& operation, const Program& program,
+                    i64 batch) {
+  const auto executable = device.load(program);
+  const auto result = [&](bool chained) {
+    PlacedProduct product(device, operation, batch);
+    Call call = product.call(Layout::bsr);
+    call.chained = chained;
+    for (int i = 0; i < 21; ++i) {
+      executable->launch(call, nullptr);
+      std::swap(call.buffers[Linear::kX], call.buffers[Linear::kY]);
+    }
+    return product.output();
+  };
+  CHECK((result(true) == result(false)));
+}
+
 int threads() { return static_cast<int>(std::thread::hardware_concurrency()); }
 
 }  // namespace
@@ -115,20 +132,22 @@ TEST_CASE("chained launches give the bits of plain ones", "[gpu]") {
   const i64 batch = GENERATE(16, 256);
   const auto operation =
       std::make_shared<Linear>(patterns::uniform({4096, 4096}, {16, 16}, 0.2), LinearParameters{});
-  const auto executable = device->load(best_program(*device, family, {operation, 256}));
-  // Each launch reads what the one before wrote, and overwrites what that one read.
-  const auto result = [&](bool chained) {
-    PlacedProduct product(*device, *operation, batch);
-    Call call = product.call(Layout::bsr);
-    call.chained = chained;
-    for (int i = 0; i < 21; ++i) {
-      executable->launch(call, nullptr);
-      std::swap(call.buffers[Linear::kX], call.buffers[Linear::kY]);
-    }
-    return product.output();
-  };
   CAPTURE(family, batch);
-  CHECK((result(true) == result(false)));
+  check_chaining(*device, *operation, best_program(*device, family, {operation, 256}), batch);
+}
+
+TEST_CASE("a strip that delays the next kernel chains too", "[gpu]") {
+  const std::shared_ptr<Device> device = open_device("cuda");
+  if (!is_offered("strip", device->target())) return;
+  const auto operation =
+      std::make_shared<Linear>(patterns::uniform({4096, 4096}, {64, 64}, 0.2), LinearParameters{});
+  const Config config = Config::from_json(
+      R"({"cluster":1,"ctas_per_sm":1,"depth":1,"family":"strip","layout":"bsr","resident":1,)"
+      R"("tile_rows":64,"tokens":128,"transposed":0,"warpgroups":1})");
+  const Program program = compile(*device, {operation, 256}, config, Binding::baked);
+  REQUIRE_THAT(program.plan.kernels().at(0)->source, Catch::Contains(".delays_next = true"));
+  CHECK(product_error(*device, *operation, program, 256) == kNoError);
+  check_chaining(*device, *operation, program, 256);
 }
 
 TEST_CASE("indices hold past 32767 block rows and 65535 tiles of tokens", "[gpu]") {
