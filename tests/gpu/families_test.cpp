@@ -61,7 +61,7 @@ TEST_CASE("every family matches the reference, at any batch", "[gpu][sanitize]")
   for (int seed = 0; seed < (family == "panel" || family == "strip" ? 120 : 40); ++seed) {
     Random random(seed);
     const auto operation = random_linear(family, random);
-    const Problem problem{operation, pick<i64>(random, {16, 64, 128, 512, 4096})};
+    const Problem problem{operation, pick<i64>(random, {16, 64, 128, 256, 256, 512, 4096})};
     const Config config = random_config(family, problem, device->target(), random);
     const Binding binding = pick(random, {Binding::baked, Binding::baked, Binding::live});
     cases.push_back({seed, operation, problem, builder.build(problem, config, binding)});
@@ -90,7 +90,7 @@ TEST_CASE("every live family matches the reference, under two masks", "[gpu][san
   for (int seed = 0; seed < (kind.second == Pass::forward ? 10 : 30); ++seed) {
     Random random(seed);
     const LiveCase masks = random_live_case(kind.first, kind.second, random);
-    const Problem problem{masks.first, pick<i64>(random, {16, 128, 512, 4096})};
+    const Problem problem{masks.first, pick<i64>(random, {16, 128, 256, 512, 4096})};
     const Config config = random_config(kind.first, problem, device->target(), random);
     cases.emplace_back(masks, problem, builder.build(problem, config, Binding::live));
   }
@@ -136,11 +136,12 @@ TEST_CASE("chained launches give the bits of plain ones", "[gpu]") {
   check_chaining(*device, *operation, best_program(*device, family, {operation, 256}), batch);
 }
 
-TEST_CASE("a strip that delays the next kernel chains too", "[gpu]") {
+TEST_CASE("a strip that delays the next kernel chains too", "[gpu][sanitize]") {
   const std::shared_ptr<Device> device = open_device("cuda");
   if (!is_offered("strip", device->target())) return;
-  const auto operation =
-      std::make_shared<Linear>(patterns::uniform({4096, 4096}, {64, 64}, 0.2), LinearParameters{});
+  const bool residual = GENERATE(false, true);  // which stages the sums
+  const auto operation = std::make_shared<Linear>(patterns::uniform({4096, 4096}, {64, 64}, 0.2),
+                                                  LinearParameters{.residual = residual});
   const Config config = Config::from_json(
       R"({"cluster":1,"ctas_per_sm":1,"depth":1,"family":"strip","layout":"bsr","resident":1,)"
       R"("tile_rows":64,"tokens":128,"transposed":0,"warpgroups":1})");
