@@ -44,7 +44,7 @@ int resident_ctas(const LinearProblem& problem, const StripConfig& c) {
                   65536 / (c.threads() * (sums_of(c) + 40)));
 }
 
-// A chained kernel that may begin early takes the SMs as they fall free, so its CTAs are no longer
+// A chained kernel that may begin early takes the SMs as they fall free, so its CTAs need not land
 // abreast. With a large W, that costs more than the early start gains.
 bool delays_next(const LinearProblem& problem, const Config& config, const StripConfig& c) {
   constexpr i64 kLargeBytes = i64{6} << 20;
