@@ -100,7 +100,6 @@ class GroupedFamily final : public LinearFamily {
 
   Plan build(const LinearProblem& problem, const Config& config, Binding binding) const override {
     const GroupedConfig c = kernel_config(problem, config);
-    const auto flag = [](bool on) { return on ? "true" : "false"; };
     KernelBuilder kernel(c.dynamic ? with_reset({.config = config}) : Plan{.config = config},
                          name(), binding);
     start_config(kernel, "GroupedConfig", problem);
@@ -113,8 +112,8 @@ class GroupedFamily final : public LinearFamily {
     kernel.field("tokens", c.tokens);
     kernel.field("warpgroups", c.warpgroups);
     kernel.field("stages", c.stages);
-    kernel.field("joint", flag(c.joint));
-    kernel.field("dynamic", flag(c.dynamic));
+    kernel.flag("joint", c.joint);
+    kernel.flag("dynamic", c.dynamic);
     kernel.field("halved", c.halved);
     add_linear_operands(kernel, problem);
     kernel.tensor_map("x_boxes", token_map(kernel, Linear::kX, Linear::kXStride,

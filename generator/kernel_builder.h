@@ -26,6 +26,7 @@ class KernelBuilder {
   void set_config(std::string type);
   void field(std::string_view name, std::string_view value);
   void field(std::string_view name, int value) { field(name, std::to_string(value)); }
+  void flag(std::string_view name, bool on) { field(name, on ? "true" : "false"); }
 
   void input(std::string_view name, int buffer);
   void output(std::string_view name, int buffer);

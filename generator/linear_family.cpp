@@ -192,7 +192,7 @@ std::vector<u32> block_table(const LinearProblem& problem, std::span<const i32> 
 }
 
 void add_transposition(KernelBuilder& kernel, const LinearProblem& problem) {
-  kernel.field("w_transposed", problem.is_transposed() ? "true" : "false");
+  kernel.flag("w_transposed", problem.is_transposed());
   if (problem.is_transposed())
     kernel.table("block_index", block_table(problem, problem.block_index()));
 }

@@ -28,10 +28,10 @@ void add_fields(KernelBuilder& kernel, const PanelConfig& c, const Config& confi
   kernel.field("warpgroups", c.warpgroups);
   kernel.field("feed", "Feed::" + config.word("feed"));
   kernel.field("sharing", "Sharing::" + config.word("sharing"));
-  kernel.field("w_transposed", c.w_transposed ? "true" : "false");
+  kernel.flag("w_transposed", c.w_transposed);
   if (!c.fp8) return;
-  kernel.field("fp8", "true");
-  kernel.field("fp8_output", c.fp8_output ? "true" : "false");
+  kernel.flag("fp8", true);
+  kernel.flag("fp8_output", c.fp8_output);
   kernel.field("tiles_per_block", c.tiles_per_block);
 }
 

@@ -111,8 +111,8 @@ class StripFamily final : public LinearFamily {
     kernel.field("transposed", c.transposed);
     kernel.field("depth", c.depth);
     kernel.field("stages", c.stages);
-    kernel.field("direct", c.direct ? "true" : "false");
-    kernel.field("delays_next", delays_next(problem, config, c) ? "true" : "false");
+    kernel.flag("direct", c.direct);
+    kernel.flag("delays_next", delays_next(problem, config, c));
     KernelBuilder::Geometry geometry =
         add_tile_pieces(kernel, problem, config, shape_of(c), c.tile_cols);
     add_transposition(kernel, problem);

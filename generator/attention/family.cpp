@@ -41,9 +41,6 @@ Candidate joined(Candidate first, const Candidate& keys) {
 
 void add_config(KernelBuilder& kernel, DType dtype, const AttentionConfig& c) {
   constexpr std::array kRoles{"Role::output", "Role::query_gradient", "Role::key_gradient"};
-  const auto flag = [&](std::string_view name, bool on) {
-    kernel.field(name, on ? "true" : "false");
-  };
   kernel.set_config("AttentionConfig");
   kernel.field("element", "Element::" + name_of(dtype));
   kernel.field("role", kRoles.at(static_cast<int>(c.role)));
@@ -51,11 +48,11 @@ void add_config(KernelBuilder& kernel, DType dtype, const AttentionConfig& c) {
   kernel.field("heads", c.heads);
   kernel.field("key_heads", c.key_heads);
   kernel.field("heads_per_mask", c.heads_per_mask);
-  flag("causal", c.causal);
+  kernel.flag("causal", c.causal);
   kernel.field("window", c.window);
   kernel.field("sinks", c.sinks);
-  flag("align_first", c.align_first);
-  flag("lists_in_call", c.lists_in_call);
+  kernel.flag("align_first", c.align_first);
+  kernel.flag("lists_in_call", c.lists_in_call);
   kernel.field("own_tokens", c.own_tokens);
   kernel.field("list_span", c.list_span);
   kernel.field("streamed_block", c.streamed_block);
@@ -65,12 +62,12 @@ void add_config(KernelBuilder& kernel, DType dtype, const AttentionConfig& c) {
   kernel.field("step", c.step);
   kernel.field("stages", c.stages);
   kernel.field("splits", c.splits);
-  flag("persistent", c.persistent);
+  kernel.flag("persistent", c.persistent);
   kernel.field("queries", c.queries);
   kernel.field("page_size", c.page_size);
   kernel.field("first_position", c.first_position);
   kernel.field("slices", c.slices);
-  flag("tma", c.tma);
+  kernel.flag("tma", c.tma);
 }
 
 void add_workspace(KernelBuilder& kernel, const AttentionConfig& c) {
