@@ -13,7 +13,7 @@ from ._attention_launch import Call
 from ._attention_mask import AttentionMask, checked_masks, is_block_mask, of_block_mask
 from ._attention_ops import attend
 from ._block_lists import BlockLists, checked_layout
-from ._sparsity import _describe
+from ._operands import _describe
 
 _GRANULE = 16
 _LONGEST = 2**26

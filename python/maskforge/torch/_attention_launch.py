@@ -14,7 +14,7 @@ from .._native import raise_status
 from . import _attention_mask
 from ._attention_mask import AttentionMask
 from ._block_lists import transposed
-from ._sparsity import _context
+from ._operands import _context
 
 _GPU_ALIGNMENT = 16
 _NO_LISTS = (0, 0, 0, 0)

@@ -18,7 +18,7 @@ from .._mask import Mask, Sides
 from . import _flex
 from ._block_lists import BlockLists, checked_layout
 from ._captured import captured
-from ._sparsity import request_for
+from ._operands import request_for
 
 CACHED_MASKS = 256
 _FULL_BLOCK = 128

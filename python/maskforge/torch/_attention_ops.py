@@ -11,8 +11,8 @@ from .._errors import Error
 from . import _attention_launch as launch
 from ._attention_launch import CALL_SCHEMA, CALL_TENSORS, Call, empty_lse, empty_rows
 from ._attention_mask import CACHED_MASKS
+from ._graphs import is_traced
 from ._ops import Gradients, _ops, define, needs_gradient
-from ._tokens import is_traced
 
 _BACKWARD_TENSORS = 7
 

@@ -12,7 +12,7 @@ from .._attention import Form
 from .._tuning import Job
 from ._attention_launch import watch
 from ._attention_mask import AttentionMask
-from ._sparsity import request_for
+from ._operands import request_for
 
 
 class AttentionCalls:

@@ -14,8 +14,8 @@ from .._errors import InputError
 from .._mask import Mask, Sides
 from . import _blocks
 from ._layer import BlockSparseLinear, distinct_layers, is_conv1d
+from ._operands import DTYPES
 from ._ranking import Scope, check_scope, check_share, strongest
-from ._sparsity import DTYPES
 
 _DEFAULT_BLOCK = 32
 

@@ -13,10 +13,11 @@ from .._mask import Mask
 from .._multiplier import Activation
 from .._tuning import Job
 from . import _blocks, _ops
+from ._graphs import is_traced
 from ._groups import Groups
+from ._operands import gradient_dtype
 from ._parts import Gate, check_alike, stacked
-from ._sparsity import gradient_dtype
-from ._tokens import Tokened, is_traced
+from ._tokens import Tokened
 from ._tunable import FixedMaskModule, Record
 
 MAX_EXPERTS = 1024

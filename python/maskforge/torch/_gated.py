@@ -8,10 +8,10 @@ from torch import Tensor, nn
 from .._mask import Mask
 from .._multiplier import Activation
 from . import _ops
+from ._graphs import is_traced
 from ._layer import BlockSparseLinear
 from ._parts import Gate, stacked
 from ._sparsity import Sparsity
-from ._tokens import is_traced
 from ._tunable import Record, Tunable
 
 

@@ -17,8 +17,8 @@ from .._native import (
     raise_status,
 )
 from . import _ops
+from ._operands import _context, _describe, _readable, _rows, gradient_dtype, request_for
 from ._parts import Gate, stacked
-from ._sparsity import _context, _describe, _readable, _rows, gradient_dtype, request_for
 from ._tokens import Tokened
 
 _STRUCTS = {

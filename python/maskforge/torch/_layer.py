@@ -14,8 +14,9 @@ from .._layers import KernelInfo
 from .._mask import Mask
 from .._matrix import matrix
 from . import _blocks
+from ._operands import aligned_bytes
 from ._ops import linear
-from ._sparsity import Sparsity, aligned_bytes
+from ._sparsity import Sparsity
 
 Optimizers = Optimizer | Iterable[Optimizer] | None
 

@@ -10,8 +10,8 @@ import torch
 from torch import Tensor
 
 from .._errors import InputError
+from ._graphs import is_traced
 from ._sparsity import Sparsity
-from ._tokens import is_traced
 
 _library = torch.library.Library("maskforge", "DEF")
 _ops = torch.ops.maskforge

@@ -18,8 +18,9 @@ from .._mask import Mask
 from . import _blocks
 from ._distributed import from_first_rank, group_of
 from ._layer import BlockSparseLinear, Optimizers, distinct_layers, optimizer_list
+from ._operands import gradient_dtype, request_for
 from ._ranking import Scope, check_scope, check_share, largest, strongest
-from ._sparsity import gradient_dtype, request_for, run_weight_gradient
+from ._sparsity import run_weight_gradient
 
 _LAST_STEP = 2**63
 

@@ -18,9 +18,10 @@ from .._native import FP8_GROUP, SCALED_OPERANDS, raise_status
 from .._quantized import Quantization, QuantizedMatrix, quantize
 from .._tuning import Job
 from . import _blocks, _ops
+from ._graphs import is_traced
+from ._operands import _context, _describe, _rows, aligned_bytes, request_for
 from ._parts import ACTIVATIONS
-from ._sparsity import _context, _describe, _rows, aligned_bytes, request_for
-from ._tokens import Tokened, is_traced
+from ._tokens import Tokened
 from ._tunable import FixedMaskModule, Record
 
 _E4M3 = torch.float8_e4m3fn

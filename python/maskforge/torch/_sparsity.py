@@ -2,7 +2,6 @@
 
 import contextlib
 import math
-import threading
 import weakref
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
@@ -12,7 +11,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from .._errors import Error, InputError
+from .._errors import InputError
 from .._layers import KernelInfo, LivePass, PackedLayer, Request
 from .._mask import Mask
 from .._native import (
@@ -23,76 +22,18 @@ from .._native import (
     WEIGHT_GRADIENT_OPERANDS,
     raise_status,
 )
+from ._operands import (
+    DTYPES,
+    _context,
+    _describe,
+    _readable,
+    _rows,
+    aligned_bytes,
+    gradient_dtype,
+    request_for,
+)
 from ._parts import Gate
 from ._tokens import Tokened
-
-DTYPES = {torch.float16: "f16", torch.bfloat16: "bf16", torch.float32: "f32", torch.float64: "f64"}
-_VALUES_ALIGNMENT = 16
-
-# The public torch.cuda.current_stream takes several microseconds.
-_current_stream: Callable[[int], int] = getattr(
-    torch._C, "_cuda_getCurrentRawStream", lambda i: torch.cuda.current_stream(i).cuda_stream
-)
-
-
-def aligned_bytes(size: int, device: torch.device) -> Tensor:
-    """Aligned as packed weights must be. PyTorch's allocator for CUDA does that by itself."""
-    if device.type != "cpu" or size == 0:
-        return torch.empty(size, dtype=torch.uint8, device=device)
-    memory = np.empty(size + ALIGNMENT, np.uint8)
-    start = -memory.ctypes.data % ALIGNMENT
-    return torch.from_numpy(memory[start : start + size])
-
-
-def gradient_dtype(dtype: torch.dtype, wanted: torch.dtype) -> torch.dtype:
-    """The nearest to `wanted` that a kernel for operands of `dtype` writes."""
-    return dtype if wanted is dtype or dtype is torch.float64 else torch.float32
-
-
-def _rows(tensor: Tensor, length: int) -> tuple[Tensor, int, int]:
-    """The tensor or a copy that kernels can read, with its address and the stride of its rows."""
-    address = tensor.data_ptr()
-    # Tensors that are mapped from a safetensors file may start at any byte.
-    if not address & 7 or not address % tensor.itemsize:
-        if tensor.is_contiguous():
-            return tensor, address, 0
-        tensor = tensor.reshape(-1, length)
-        stride, step = tensor.stride()
-        if step == 1 and stride >= length:
-            return tensor, tensor.data_ptr(), stride
-    tensor = tensor.clone(memory_format=torch.contiguous_format)
-    return tensor, tensor.data_ptr(), 0
-
-
-class _HostWorkspace(threading.local):
-    """A product on the CPU is over when its call returns, so each thread needs only one."""
-
-    size = 0
-    context: tuple[int, int, Tensor | None] = (0, 0, None)
-
-
-_host_workspace = _HostWorkspace()
-
-
-def _context(like: Tensor, workspace_bytes: int) -> tuple[int, int, Tensor | None]:
-    """The current stream, and a workspace's address with the tensor that holds it."""
-    if like.is_cuda:
-        stream = _current_stream(like.get_device())
-        if workspace_bytes == 0:
-            return stream, 0, None
-        memory = aligned_bytes(workspace_bytes, like.device)
-        return stream, memory.data_ptr(), memory
-    if workspace_bytes > _host_workspace.size:
-        memory = aligned_bytes(workspace_bytes, like.device)
-        _host_workspace.context = (0, memory.data_ptr(), memory)
-        _host_workspace.size = workspace_bytes
-    return _host_workspace.context
-
-
-def _readable(weight: Tensor, dtype: torch.dtype) -> Tensor:
-    if weight.dtype is dtype and weight.is_contiguous():
-        return weight.clone() if weight.data_ptr() % _VALUES_ALIGNMENT else weight
-    return weight.to(dtype, memory_format=torch.contiguous_format, copy=True)
 
 
 def run_weight_gradient(
@@ -109,18 +50,6 @@ def run_weight_gradient(
     )  # fmt: skip
     if status := kernel.launch(kernel.handle, operands):
         raise_status(status)
-
-
-def request_for(
-    mask: Mask, device: torch.device, dtype: torch.dtype, bias: bool, **more: Any
-) -> Request:
-    if device.type not in ("cpu", "cuda") or (device.type == "cuda" and not torch.version.cuda):
-        raise InputError(f"the layer is on {device}, but maskforge runs on CPUs and NVIDIA's GPUs")
-    if dtype not in DTYPES:
-        raise InputError(f"the type is {dtype}; use one of {', '.join(map(str, DTYPES))}")
-    if device.type == "cuda" and torch.cuda.is_current_stream_capturing():
-        raise Error("kernels cannot be requested during a graph capture; run the step once before")
-    return Request(mask, str(device), DTYPES[dtype], bias, **more)
 
 
 class _Frozen(PackedLayer):
@@ -371,7 +300,3 @@ class Sparsity(Tokened):
             f"the {name} is {_describe(operand)}, but the layer takes (..., {length}) on "
             f"{weight.device}"
         )
-
-
-def _describe(tensor: Tensor) -> str:
-    return f"{tuple(tensor.shape)} of {tensor.dtype} on {tensor.device}"

@@ -15,21 +15,6 @@ _numbers = itertools.count()
 _by_number: "weakref.WeakValueDictionary[int, Tokened]" = weakref.WeakValueDictionary()
 _by_address: "weakref.WeakValueDictionary[int, Tokened]" = weakref.WeakValueDictionary()
 
-_is_compiling = torch.compiler.is_compiling
-_dispatch_modes = torch._C._len_torch_dispatch_stack
-_is_jit_tracing = getattr(torch._C, "_get_tracing_state", lambda: None)  # it is being retired
-
-
-def is_traced(x: Tensor) -> bool:
-    """Whether something must see the operation. Otherwise a call may go around the dispatcher."""
-    return bool(
-        _is_compiling()
-        or type(x) is not Tensor
-        or x.is_meta
-        or _dispatch_modes()
-        or _is_jit_tracing()
-    )
-
 
 class Tokened:
     def __init__(self) -> None:

@@ -14,7 +14,7 @@ from .._errors import InputError
 from ._attention_tuning import AttentionCalls
 from ._checkpoint import unwrapped
 from ._layer import BlockSparseLinear
-from ._sparsity import gradient_dtype, request_for
+from ._operands import gradient_dtype, request_for
 from ._tunable import Tunable
 
 _Seen = dict[tuple[BlockSparseLinear | Tunable, torch.dtype], set[int]]

@@ -1,0 +1,47 @@
+"""Refuses a backward pass through products whose mask has changed since the forward pass."""
+
+import threading
+from typing import NoReturn
+
+import torch
+
+from .._errors import Error
+
+_current_node = torch._C._current_autograd_node
+_next_number = torch.autograd._get_sequence_nr  # type: ignore[attr-defined]
+
+
+def refuse_backward() -> NoReturn:
+    raise Error(
+        "the mask has changed since the forward pass, so its gradients would be wrong; call "
+        "backward() before changing, loading or freezing it, or run the forward pass again"
+    )
+
+
+class Epoch:
+    """The time since a mask last changed, on autograd's own clock.
+
+    Each thread numbers the nodes that it records. A product that runs within a node from before
+    the change is refused, whether it was compiled, offloaded or recomputed for a checkpoint.
+    """
+
+    def __init__(self) -> None:
+        self._first = 0  # the number of the first node after the change
+        self._thread = 0  # that made the change
+        self._elsewhere = 0  # other threads have since recorded nodes with numbers below this
+
+    def advance(self) -> None:
+        """Call it when the mask changes."""
+        node = _current_node()
+        self._first = max(_next_number(), 0 if node is None else node._sequence_nr() + 1)
+        self._thread, self._elsewhere = threading.get_ident(), 0
+
+    def check(self) -> None:
+        """Call it before each product, forward or backward."""
+        if not self._first:
+            return
+        node = _current_node()
+        if node is not None and self._elsewhere <= node._sequence_nr() < self._first:
+            refuse_backward()
+        if threading.get_ident() != self._thread:
+            self._elsewhere = max(self._elsewhere, _next_number())

@@ -1,0 +1,81 @@
+"""Living with what records operations: tracers, and CUDA graphs."""
+
+import functools
+from collections.abc import Callable, Hashable
+from concurrent.futures import ThreadPoolExecutor
+from typing import Any
+
+import torch
+from torch import Tensor
+
+_is_compiling = torch.compiler.is_compiling
+_dispatch_modes = torch._C._len_torch_dispatch_stack
+_is_jit_tracing = getattr(torch._C, "_get_tracing_state", lambda: None)  # it is being retired
+
+# The checks of each graph that is being captured, by its id. Launches test this before all else.
+captures: dict[int, dict[Hashable, Callable[[], None]]] = {}
+
+
+def is_traced(x: Tensor) -> bool:
+    """Whether something must see the operation. Otherwise a call may go around the dispatcher."""
+    return bool(
+        _is_compiling()
+        or type(x) is not Tensor
+        or x.is_meta
+        or _dispatch_modes()
+        or _is_jit_tracing()
+    )
+
+
+def is_capturing() -> bool:
+    return bool(captures) and torch.cuda.is_current_stream_capturing()
+
+
+def before_replay(key: Hashable, check: Callable[[], None]) -> None:
+    """Has the graph that is being captured, if any, call `check` before each of its replays.
+
+    The check may bring tables up to date, or raise. The graph keeps it alive, with all that it
+    refers to, and keeps only one for each key. It must refer to no tensor from the graph's pool.
+    """
+    if is_capturing():
+        for checks in list(captures.values()):
+            checks.setdefault(key, check)
+
+
+@functools.cache
+def watch_graphs() -> None:
+    """Makes `before_replay` work from now on. A replay runs no other code of ours."""
+    kind: Any = torch.cuda.CUDAGraph
+    begin, end, replay = kind.capture_begin, kind.capture_end, kind.replay
+
+    @functools.wraps(begin)
+    def begin_watched(graph: Any, *arguments: Any, **options: Any) -> Any:
+        result = begin(graph, *arguments, **options)
+        graph._maskforge_checks = captures[id(graph)] = {}
+        return result
+
+    @functools.wraps(end)
+    def end_watched(graph: Any, *arguments: Any, **options: Any) -> Any:
+        captures.pop(id(graph), None)
+        return end(graph, *arguments, **options)
+
+    @functools.wraps(replay)
+    def replay_checked(graph: Any, *arguments: Any, **options: Any) -> Any:
+        for check in getattr(graph, "_maskforge_checks", {}).values():
+            check()
+        return replay(graph, *arguments, **options)
+
+    kind.capture_begin, kind.capture_end, kind.replay = begin_watched, end_watched, replay_checked
+
+
+def lasting(make: Callable[[], Tensor], device: torch.device) -> Tensor:
+    """Makes a tensor on the device that may outlive the operation which needs it.
+
+    While `mode="reduce-overhead"` warms up, all that its thread allocates lands in the graphs'
+    pool, where the next replay would overwrite it. So another thread allocates.
+    """
+    if device.type != "cuda":
+        with torch.inference_mode(False):
+            return make()
+    with ThreadPoolExecutor(1) as pool:
+        return pool.submit(make).result()
