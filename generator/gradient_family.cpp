@@ -114,6 +114,8 @@ void start_gradient(KernelBuilder& kernel, std::string type, const GradientProbl
   kernel.constant("cols", problem.mask.shape().cols);
   kernel.constant("values", problem.values());
   kernel.table("counts", {static_cast<u32>(problem.mask.blocks()), static_cast<u32>(jobs)});
+  const std::span<const i32> slots = problem.operation.slots().all();
+  kernel.table("slots", {slots.begin(), slots.end()});
   if (shape.experts > 0) kernel.input("ends", WeightGradient::kEnds);
   kernel.next_struct();
 }

@@ -19,7 +19,7 @@ struct GradientProblem {
   int experts() const { return options().experts; }
   // Of one part of W, if all have as many.
   i64 run_tokens() const { return ceil_div(batch, options().parts()); }
-  i64 values() const;  // of dW, the spare blocks included
+  i64 values() const;  // of dW, the spare slots included
   // 16-bit operands, and blocks that are made of such squares.
   bool has_tiles_of(int side) const;
   // The most elements, up to 16 bytes, that can move at once if X and dY are packed.

@@ -122,7 +122,8 @@ class GroupedFamily final : public LinearFamily {
     if (c.dynamic) kernel.workspace("workspace", kernels::kCounterBytes);
     kernel.table("row_start", {problem.mask.row_start().begin(), problem.mask.row_start().end()});
     kernel.table("columns", block_table(problem, problem.mask.columns()));
-    add_transposition(kernel, problem);
+    add_slots(kernel, problem);
+    kernel.flag("w_transposed", problem.is_transposed());
     require_alignment(kernel, problem, 8, 8);
     return std::move(kernel).finish(
         {.grid = {Quantity::constant(i64{problem.processors()} * ctas_per_sm(c))},

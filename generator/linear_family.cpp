@@ -191,10 +191,9 @@ std::vector<u32> block_table(const LinearProblem& problem, std::span<const i32> 
   return padded({words.begin(), words.end()}, problem.capacity());
 }
 
-void add_transposition(KernelBuilder& kernel, const LinearProblem& problem) {
-  kernel.flag("w_transposed", problem.is_transposed());
-  if (problem.is_transposed())
-    kernel.table("block_index", block_table(problem, problem.block_index()));
+void add_slots(KernelBuilder& kernel, const LinearProblem& problem) {
+  kernel.flag("has_slots", problem.has_slots());
+  if (problem.has_slots()) kernel.table("slots", block_table(problem, problem.slots()));
 }
 
 void require_alignment(KernelBuilder& kernel, const LinearProblem& problem, int x_vector,

@@ -23,9 +23,11 @@ struct LinearProblem {
   bool is_live() const { return operation.is_live(); }
   // The most blocks that the values hold. A live plan may depend on this, but not on the mask.
   i64 capacity() const { return is_live() ? operation.in_place().capacity : mask.blocks(); }
-  // If so, block i of `mask` is the transpose of block block_index()[i] of the values.
+  // If so, block i of `mask` is block slots()[i] of the values.
+  bool has_slots() const { return operation.has_slots(); }
+  std::span<const i32> slots() const { return operation.slots(); }
+  // If so, the values hold each block's transpose, and there are slots.
   bool is_transposed() const { return operation.in_place().transposed; }
-  std::span<const i32> block_index() const { return operation.block_index(); }
   Shape shape() const { return operation.shape(); }  // of one part
   int sides() const { return options().gated ? 2 : 1; }
   int runs() const { return std::max(1, options().experts); }  // of the batch
@@ -99,8 +101,8 @@ void add_format(KernelBuilder& kernel, const LinearProblem& problem);
 // A word for each stored block.
 std::vector<u32> block_table(const LinearProblem& problem, std::span<const i32> words);
 
-// For a kernel that can read values which hold W^T: the last field and the last table.
-void add_transposition(KernelBuilder& kernel, const LinearProblem& problem);
+// The field `has_slots`, and if so the table `slots`.
+void add_slots(KernelBuilder& kernel, const LinearProblem& problem);
 
 // Rows of X, and rows of Y, the bias and the residual, start at multiples of so many elements.
 void require_alignment(KernelBuilder& kernel, const LinearProblem& problem, int x_vector,

@@ -115,7 +115,7 @@ class StripFamily final : public LinearFamily {
     kernel.flag("delays_next", delays_next(problem, config, c));
     KernelBuilder::Geometry geometry =
         add_tile_pieces(kernel, problem, config, shape_of(c), c.tile_cols);
-    add_transposition(kernel, problem);
+    kernel.flag("w_transposed", problem.is_transposed());
     kernel.next_struct();
     add_x_maps(kernel, problem, {c.tokens, c.tile_cols});
     kernel.tensor_map("w_boxes", values_map(problem, c.tile()));

@@ -24,12 +24,12 @@ std::vector<Tiling::Tile> Tiling::tiles(i64 row) const {
   i64 index = mask_.row_start()[block_row];
   std::vector<Tile> found;
   for (const i64 block_col : mask_.columns(block_row)) {
+    const i64 slot = slots_.empty() ? index : slots_[index];
     const i64 width = tiles_in_block(block_col) * tile_.cols;
     for (i64 col = 0; col < width; col += tile_.cols) {
       found.push_back({(block_col * block.cols + col) / tile_.cols,
-                       block_index_.empty()
-                           ? (index * block.rows + inner_row) * block.cols + col
-                           : (block_index_[index] * block.cols + col) * block.rows + inner_row});
+                       transposed_ ? (slot * block.cols + col) * block.rows + inner_row
+                                   : (slot * block.rows + inner_row) * block.cols + col});
     }
     ++index;
   }

@@ -14,12 +14,12 @@ class Tiling {
  public:
   struct Tile {
     i64 col;     // in tiles
-    i64 offset;  // of its first element in the BSR values
+    i64 offset;  // of its first element in the values
   };
 
-  // The tile's sides must divide the block's. With a `block_index`, the values hold the transpose.
-  Tiling(Mask mask, Shape tile, std::span<const i32> block_index = {})
-      : mask_(std::move(mask)), tile_(tile), block_index_(block_index) {}
+  // The tile's sides must divide the block's. Without `slots`, the blocks lie in BSR order.
+  Tiling(Mask mask, Shape tile, std::span<const i32> slots = {}, bool transposed = false)
+      : mask_(std::move(mask)), tile_(tile), slots_(slots), transposed_(transposed) {}
 
   Shape tile() const { return tile_; }
   i64 rows() const { return ceil_div(mask_.shape().rows, tile_.rows); }
@@ -51,7 +51,8 @@ class Tiling {
 
   Mask mask_;
   Shape tile_;
-  std::span<const i32> block_index_;
+  std::span<const i32> slots_;
+  bool transposed_;  // the values hold each block's transpose
 };
 
 // The largest power of two, up to `most`, that divides `side`.

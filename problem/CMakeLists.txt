@@ -58,6 +58,7 @@ maskforge_add_part(problem
   quantized_reference.cpp
   reference.cpp
   row_grouping.cpp
+  slots.cpp
   sparse_matrix.cpp
   stored_layer.cpp
   target.cpp

@@ -103,7 +103,7 @@ class PeriodicSums {
     std::array<Sum, kDistinctTokens> sums{};
     i64 index = mask_.row_start()[row / block.rows];
     for (const i64 block_col : mask_.columns(row / block.rows)) {
-      const i64 held = transposed ? operation_.block_index()[index] : index;
+      const i64 held = transposed ? operation_.slots()[index] : index;
       const i64 start =
           held * block.rows * block.cols + row % block.rows * (transposed ? 1 : block.cols);
       const i64 at = block_col * kDistinctWeights + start % kDistinctWeights;

@@ -3,6 +3,7 @@
 #include <algorithm>
 #include <limits>
 #include <nlohmann/json.hpp>
+#include <numeric>
 
 #include "problem/dtype.h"
 #include "problem/experts.h"
@@ -23,17 +24,22 @@ int count_of(const std::string& key, const nlohmann::json& value) {
   return value.get<int>();
 }
 
-// W's BSR values as a live operation's caller holds them. Spare blocks are NaN.
+// W's BSR values as a live operation's caller holds them. Spare slots hold NaN.
 Bytes values_in_place(const Linear& operation, const Bytes& values) {
   const auto [rows, cols] = operation.mask().block();
   const i64 size = size_of(operation.options().dtype);
-  Bytes placed = values;
-  placed.resize(operation.in_place().capacity * rows * cols * size, 0xff);
-  for (i64 block = 0; block < std::ssize(operation.block_index()); ++block) {
-    for (i64 i = 0; i < rows * cols; ++i) {
-      const i64 to = (operation.block_index()[block] * cols + i % cols) * rows + i / cols;
-      std::copy_n(&values[(block * rows * cols + i) * size], size, &placed[to * size]);
+  const i64 bytes = rows * cols * size;
+  Bytes placed(operation.in_place().capacity * bytes, 0xff);
+  const std::uint8_t* from = values.data();
+  for (const i64 slot : operation.slots()) {
+    std::uint8_t* const to = &placed[slot * bytes];
+    if (operation.in_place().transposed) {
+      for (i64 i = 0; i < rows * cols; ++i)
+        std::copy_n(from + i * size, size, to + (i % cols * rows + i / cols) * size);
+    } else {
+      std::copy_n(from, bytes, to);
     }
+    from += bytes;
   }
   return placed;
 }
@@ -173,29 +179,40 @@ void LinearParameters::check(const Mask& mask) const {
 }
 
 Linear::Linear(const Mask& mask, const LinearParameters& options)
-    : Linear(mask, options, {mask.blocks()}) {}
+    : Linear(std::vector{mask}, options, false) {}
 
-Linear::Linear(const Mask& mask, const LinearParameters& options, InPlace values)
-    : given_{mask}, mask_(mask), shape_(mask.shape()), options_(options), in_place_(values) {
+Linear::Linear(const Mask& mask, const LinearParameters& options, const Slots& slots,
+               bool transposed)
+    : given_{mask},
+      mask_(mask),
+      shape_(mask.shape()),
+      options_(options),
+      in_place_{slots.capacity(), transposed},
+      slots_(slots.taken().begin(), slots.taken().end()) {
   check_parts(given_, options);
-  if (!values.transposed) return;
-  Transposed turned = transposed(mask);
+  if (!transposed) return;
+  const Transposed turned = maskforge::transposed(mask);
   mask_ = turned.mask;
   shape_ = mask_.shape();
-  block_index_ = std::move(turned.block_index);
+  std::ranges::transform(turned.block_index, slots_.begin(),
+                         [&](i32 block) { return slots.taken()[block]; });
 }
 
 Linear::Linear(std::vector<Mask> parts, const LinearParameters& options, bool transposed)
     : given_(std::move(parts)), mask_(checked_stack(given_, options)), options_(options) {
   shape_ = given_.front().shape();
   in_place_ = {mask_.blocks(), transposed};
+  if (options.live) {
+    slots_.resize(mask_.blocks());
+    std::iota(slots_.begin(), slots_.end(), 0);
+  }
   if (!transposed) return;
   check_has_gradients(options);
   std::vector<Mask> turned;
   for (const Mask& part : given_) {
     const Transposed own = maskforge::transposed(part);
-    const auto before = static_cast<i32>(block_index_.size());
-    for (const i32 block : own.block_index) block_index_.push_back(before + block);
+    const auto before = static_cast<i32>(slots_.size());
+    for (const i32 block : own.block_index) slots_.push_back(before + block);
     turned.push_back(own.mask);
   }
   mask_ = stacked(turned);

@@ -9,6 +9,7 @@
 #include <mutex>
 
 #include "problem/operation.h"
+#include "problem/slots.h"
 
 namespace maskforge {
 
@@ -55,11 +56,12 @@ class Linear final : public Operation {
   // How a live operation, or one of experts, finds its weights in the caller's BSR values.
   struct InPlace {
     i64 capacity = 0;         // in blocks
-    bool transposed = false;  // they hold W^T, and `mask` is theirs
+    bool transposed = false;  // they hold W^T
   };
 
   Linear(const Mask& mask, const LinearParameters& options);
-  Linear(const Mask& mask, const LinearParameters& options, InPlace values);
+  // A live one. Transposed, `mask` and `slots` are those of the values, which hold W^T.
+  Linear(const Mask& mask, const LinearParameters& options, const Slots& slots, bool transposed);
   // A mask for each part. Transposed, each part is turned by itself.
   Linear(std::vector<Mask> parts, const LinearParameters& options, bool transposed);
 
@@ -70,8 +72,9 @@ class Linear final : public Operation {
   const LinearParameters& options() const { return options_; }
   const StoredMask& stored(Layout layout) const;
   const InPlace& in_place() const { return in_place_; }
-  // Where the values hold each of W's blocks, if they are transposed.
-  std::span<const i32> block_index() const { return block_index_; }
+  // If so, slots() says where the values hold each of W's blocks. If not, they are in BSR order.
+  bool has_slots() const { return options_.live || in_place_.transposed; }
+  std::span<const i32> slots() const { return slots_; }
 
   std::string name() const override;
   std::string parameters() const override { return options_.to_json(); }
@@ -89,7 +92,7 @@ class Linear final : public Operation {
   Shape shape_;
   LinearParameters options_;
   InPlace in_place_;
-  std::vector<i32> block_index_;
+  std::vector<i32> slots_;
   // Worked out when first asked for: a request that hits needs little of it.
   mutable std::mutex mutex_;
   mutable std::vector<Layout> layouts_;

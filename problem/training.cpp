@@ -8,7 +8,8 @@ namespace maskforge {
 
 std::shared_ptr<const Operation> live_operation(Pass pass, const Mask& mask,
                                                 LinearParameters options,
-                                                std::optional<i64> capacity) {
+                                                std::optional<i64> capacity,
+                                                std::optional<std::span<const i32>> slots) {
   const i64 room = capacity.value_or(mask.blocks());
   if (room < mask.blocks()) {
     refuse("the mask stores {} blocks, but the layer's capacity is {}", mask.blocks(), room);
@@ -17,13 +18,15 @@ std::shared_ptr<const Operation> live_operation(Pass pass, const Mask& mask,
     refuse("the capacity is {}, but the matrix has only {} blocks", room, all);
   }
   check_stored_blocks(room, mask.block());
+  if (slots && std::ssize(*slots) != mask.blocks())
+    refuse("the mask stores {} blocks, but there are slots for {}", mask.blocks(), slots->size());
+  const Slots own = slots ? Slots(*slots, room) : Slots(mask.blocks(), room);
   options.live = true;
   options.check(mask);
   options.bias &= pass == Pass::forward;
-  if (pass == Pass::weight_gradient) return std::make_shared<WeightGradient>(mask, options, room);
+  if (pass == Pass::weight_gradient) return std::make_shared<WeightGradient>(mask, options, own);
   options.f32_gradient = false;
-  return std::make_shared<Linear>(mask, options,
-                                  Linear::InPlace{room, pass == Pass::input_gradient});
+  return std::make_shared<Linear>(mask, options, own, pass == Pass::input_gradient);
 }
 
 // Only products and comparisons, so that every machine picks the same.

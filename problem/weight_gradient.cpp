@@ -35,6 +35,7 @@ TestCase make_test_case(const WeightGradient& operation, i64 batch, bool accumul
   const LinearParameters& options = operation.options();
   const DType dtype = options.dtype;
   const DType result = operation.gradient_dtype();
+  const std::span<const i32> slots = operation.slots().taken();
   const i64 gradients = std::min(batch, kDistinctGradients);
   const i64 count = operation.capacity() * block.rows * block.cols;
   // Sums of any batch stay well within the range of f16.
@@ -61,7 +62,7 @@ TestCase make_test_case(const WeightGradient& operation, i64 batch, bool accumul
       i64 index = mask.row_start()[row / block.rows];
       for (const i64 block_col : mask.columns(row / block.rows)) {
         const i64 first_col = block_col * block.cols;
-        i64 at = (index++ * block.rows + row % block.rows) * block.cols;
+        i64 at = (slots[index++] * block.rows + row % block.rows) * block.cols;
         for (i64 col = first_col; col < std::min(first_col + block.cols, shape.cols); ++col, ++at) {
           const double start = dw.expected[at];
           for (i64 i = 0; i < gradients; ++i)
@@ -84,8 +85,8 @@ TestCase make_test_case(const WeightGradient& operation, i64 batch, bool accumul
 
 }  // namespace
 
-WeightGradient::WeightGradient(Mask mask, const LinearParameters& options, i64 capacity)
-    : given_{mask}, mask_(std::move(mask)), options_(options), capacity_(capacity) {
+WeightGradient::WeightGradient(Mask mask, const LinearParameters& options, Slots slots)
+    : given_{mask}, mask_(std::move(mask)), options_(options), slots_(std::move(slots)) {
   check_parts(given_, options);
 }
 
@@ -93,7 +94,7 @@ WeightGradient::WeightGradient(std::vector<Mask> parts, const LinearParameters& 
     : given_(std::move(parts)),
       mask_(checked_stack(given_, options)),
       options_(options),
-      capacity_(mask_.blocks()) {
+      slots_(mask_.blocks(), mask_.blocks()) {
   check_has_gradients(options);
 }
 

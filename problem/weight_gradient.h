@@ -1,5 +1,5 @@
-// dW = dY[batch, N]^T X[batch, K] in the stored blocks, as BSR values with room for `capacity`.
-// The gradient of spare blocks, and past a ragged edge, is zero. Any batch from 0 up is launched.
+// dW = dY[batch, N]^T X[batch, K] in the stored blocks, each in its slot.
+// The gradient of spare slots, and past a ragged edge, is zero. Any batch from 0 up is launched.
 // With experts, parts and kEnds are as in Linear, and each part sums over its own run of the batch.
 #pragma once
 
@@ -14,13 +14,14 @@ class WeightGradient final : public Operation {
   enum Buffer { kX, kDy, kDw, kEnds };
   enum Scalar { kBatch, kXStride, kDyStride, kAccumulate };
 
-  WeightGradient(Mask mask, const LinearParameters& options, i64 capacity);
+  WeightGradient(Mask mask, const LinearParameters& options, Slots slots);
   WeightGradient(std::vector<Mask> parts, const LinearParameters& options);
 
   const Mask& mask() const { return mask_; }
   Shape shape() const { return given_.front().shape(); }  // of one part
   const LinearParameters& options() const { return options_; }
-  i64 capacity() const { return capacity_; }
+  const Slots& slots() const { return slots_; }
+  i64 capacity() const { return slots_.capacity(); }
   DType gradient_dtype() const { return options_.f32_gradient ? DType::f32 : options_.dtype; }
 
   std::string name() const override { return std::string(kName); }
@@ -39,7 +40,7 @@ class WeightGradient final : public Operation {
   std::vector<Mask> given_;
   Mask mask_;
   LinearParameters options_;
-  i64 capacity_;
+  Slots slots_;
 };
 
 }  // namespace maskforge

@@ -217,6 +217,14 @@ maskforge_status maskforge_live_set_mask(maskforge_live* layer, const maskforge_
       [&] { required(layer, "the layer").layer.set_mask(required(mask, "the mask").mask); });
 }
 
+maskforge_status maskforge_live_set_mask_slots(maskforge_live* layer, const maskforge_mask* mask,
+                                               const int32_t* slots) {
+  return guarded([&] {
+    const Mask& own = required(mask, "the mask").mask;
+    required(layer, "the layer").layer.set_mask(own, items_of(slots, own.blocks(), "slots"));
+  });
+}
+
 maskforge_status maskforge_live_forward(const maskforge_live* layer,
                                         const maskforge_forward_operands* operands) {
   return launch(layer, &LiveLinear::forward, operands);

@@ -26,6 +26,21 @@ struct LiveLinear::State {
     return found->second;
   }
 
+  void set_mask(const Mask& next, std::optional<std::span<const i32>> slots) {
+    if (next.shape() != mask.shape() || next.block() != mask.block()) {
+      refuse("set_mask: the mask is {} in blocks of {}, but the layer is {} in blocks of {}",
+             to_string(next.shape()), to_string(next.block()), to_string(mask.shape()),
+             to_string(mask.block()));
+    }
+    std::vector<LiveKernels::Change> changes;
+    for (auto& [pass, each] : products)
+      changes.push_back({each.kernels, live_operation(pass, next, parameters, capacity, slots)});
+    LiveKernels::change(engine->device(), changes);
+    auto change = changes.begin();
+    for (auto& [pass, each] : products) each.operation = (change++)->operation;
+    mask = next;
+  }
+
   template <class Operands>
   void launch(Pass pass, const Operands& operands, const Workspace& workspace,
               Stream stream) const {
@@ -76,22 +91,10 @@ std::vector<KernelInfo> LiveLinear::kernels(Pass pass) const {
   return infos;
 }
 
-void LiveLinear::set_mask(const Mask& mask) {
-  const Mask& old = state_->mask;
-  if (mask.shape() != old.shape() || mask.block() != old.block()) {
-    refuse("set_mask: the mask is {} in blocks of {}, but the layer is {} in blocks of {}",
-           to_string(mask.shape()), to_string(mask.block()), to_string(old.shape()),
-           to_string(old.block()));
-  }
-  std::vector<LiveKernels::Change> changes;
-  for (auto& [pass, product] : state_->products) {
-    changes.push_back(
-        {product.kernels, live_operation(pass, mask, state_->parameters, state_->capacity)});
-  }
-  LiveKernels::change(state_->engine->device(), changes);
-  auto change = changes.begin();
-  for (auto& [pass, product] : state_->products) product.operation = (change++)->operation;
-  state_->mask = mask;
+void LiveLinear::set_mask(const Mask& mask) { state_->set_mask(mask, std::nullopt); }
+
+void LiveLinear::set_mask(const Mask& mask, std::span<const i32> slots) {
+  state_->set_mask(mask, slots);
 }
 
 std::size_t LiveLinear::workspace_bytes(Pass pass) const {

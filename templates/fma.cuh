@@ -14,8 +14,8 @@ namespace kernels {
 struct FmaTables {
   const u32* row_start;
   const u32* columns;
-  i64 part_rows;           // of blocks, where W has several parts
-  const u32* block_index;  // where values that hold W^T have each block
+  i64 part_rows;     // of blocks, where W has several parts
+  const u32* slots;  // where the values hold each block
 };
 
 // Adds up `Count` values over `Lanes` neighbouring lanes. While the count is even, partners swap
@@ -68,11 +68,12 @@ class FmaLane {
     for (u32 k = lane_id() % C.lanes * C.vector; k < length; k += C.lanes * C.vector) {
       const u32 block = first_block + k / C.block_cols;
       const u32 col = tables_.columns[block] * C.block_cols + k % C.block_cols;
+      const u32 slot = C.has_slots ? __ldg(tables_.slots + block) : block;
       if (operands_.cols % C.block_cols != 0 && col >= operands_.cols) break;
       Factors w[kRows];
       UNROLL
       for (int r = 0; r < kRows; ++r)
-        w[r] = load_weights(block, row_in_block_ + min(r, rows_ - 1), k % C.block_cols);
+        w[r] = load_weights(slot, row_in_block_ + min(r, rows_ - 1), k % C.block_cols);
       UNROLL
       for (int t = 0; t < C.thread_tokens; ++t) {
         const Factors x = load(operands_.x, tokens_[t] * operands_.x_stride + col);
@@ -94,19 +95,18 @@ class FmaLane {
     return *reinterpret_cast<const Factors*>(static_cast<const Value*>(base) + index);
   }
 
-  INLINE Factors load_weights(u32 block, int row, int col) const {
+  INLINE Factors load_weights(u32 slot, int row, int col) const {
     if constexpr (C.format.is_integer()) {
-      return load_dequantized<C, C.vector>(operands_, block, row, col);
+      return load_dequantized<C, C.vector>(operands_, slot, row, col);
     } else if constexpr (C.w_transposed) {
-      const i64 first =
-          (i64{__ldg(tables_.block_index + block)} * C.block_cols + col) * C.block_rows + row;
+      const i64 first = (i64{slot} * C.block_cols + col) * C.block_rows + row;
       Factors weights;
       UNROLL
       for (int i = 0; i < C.vector; ++i)
         weights.at[i] = static_cast<const Value*>(operands_.w)[first + i64{i} * C.block_rows];
       return weights;
     } else {
-      return load(operands_.w, (i64{block} * C.block_rows + row) * C.block_cols + col);
+      return load(operands_.w, (i64{slot} * C.block_rows + row) * C.block_cols + col);
     }
   }
 

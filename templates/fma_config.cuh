@@ -17,6 +17,7 @@ struct FmaConfig {
   int warps;          // of a CTA, one strip each
   int experts = 0;
   WeightFormat format = {};
+  bool has_slots;     // a table says where the values hold each block
   bool w_transposed;  // the values hold W^T
 
   constexpr int threads() const { return kWarpSize * warps; }

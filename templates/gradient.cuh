@@ -18,8 +18,9 @@ struct GradientOperands {
   i64 accumulate;
   i64 rows;
   i64 cols;
-  i64 values;  // of dW, the spare blocks included
+  i64 values;  // of dW, the spare slots included
   const u32* counts;
+  const u32* slots;  // of the stored blocks, and then the spare ones
   const void* ends;
 };
 
@@ -110,19 +111,34 @@ INLINE void write_fragments(const GradientOperands& operands, int split, const f
   }
 }
 
+// Where dW has the value that would be its i-th, if the stored blocks came first and in BSR order.
+template <GradientShape G>
+INLINE i64 in_slot(const GradientOperands& operands, u64 i) {
+  return __ldg(operands.slots + i / G.block_values()) * G.block_values() + i % G.block_values();
+}
+
 // The first `threads` threads of each CTA call this.
 template <GradientShape G>
-INLINE void clear_spare_blocks(const GradientOperands& operands, int threads) {
+INLINE void clear_spare_slots(const GradientOperands& operands, int threads) {
   constexpr int kMost = 16 / bytes_of(G.result);
   constexpr int kSize = G.block_values() % kMost == 0 ? kMost : 1;
+  constexpr int kAtOnce = 4;  // slots are read before any is written, to wait for them only once
   if (operands.accumulate != 0) return;
   const i64 first = __ldg(operands.counts + kStoredBlocks) * G.block_values();
   const i64 step = i64{gridDim.x} * threads * kSize;
 #pragma unroll 1
   for (i64 i = first + (i64{blockIdx.x} * threads + threadIdx.x) * kSize; i < operands.values;
-       i += step) {
-    *reinterpret_cast<Vector<Stored<G.result>, kSize>*>(
-        static_cast<Stored<G.result>*>(operands.dw) + i) = {};
+       i += kAtOnce * step) {
+    i64 places[kAtOnce];
+    UNROLL
+    for (int j = 0; j < kAtOnce; ++j)
+      places[j] = in_slot<G>(operands, min(i + j * step, operands.values - 1));
+    UNROLL
+    for (int j = 0; j < kAtOnce; ++j) {
+      if (i + j * step >= operands.values) break;
+      *reinterpret_cast<Vector<Stored<G.result>, kSize>*>(
+          static_cast<Stored<G.result>*>(operands.dw) + places[j]) = {};
+    }
   }
 }
 

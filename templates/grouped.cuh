@@ -23,7 +23,7 @@ struct GroupedParts {
   void* workspace;
   const u32* row_start;
   const u32* columns;
-  const u32* block_index;  // where values that hold W^T have each block
+  const u32* slots;  // where the values hold each block
 };
 
 // A job without tokens ends the CTA.
@@ -130,7 +130,7 @@ class GroupedProducer {
       if (step % kWarpSize == 0) {
         block = first + min(step + lane_id(), steps - 1) / kPerBlock;
         column = __ldg(parts_.columns + block);
-        if constexpr (C.w_transposed) block = __ldg(parts_.block_index + block);
+        if constexpr (C.has_slots) block = __ldg(parts_.slots + block);
       }
       const int inner = step % kPerBlock * C.tile_cols;
       const int x_col = from_lane(column, step) * C.block_cols + inner;

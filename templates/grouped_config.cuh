@@ -19,9 +19,10 @@ struct GroupedConfig {
   int tokens;  // the most of a job
   int warpgroups;
   int stages;
-  bool joint;    // G and U have equal masks, so one load of X serves both
-  bool dynamic;  // jobs come from a counter, and are not dealt in turn
-  int halved;    // so many of the last jobs are cut in two, so that the SMs end together
+  bool joint;      // G and U have equal masks, so one load of X serves both
+  bool dynamic;    // jobs come from a counter, and are not dealt in turn
+  int halved;      // so many of the last jobs are cut in two, so that the SMs end together
+  bool has_slots;  // a table says where the values hold each block
   bool w_transposed;
 
   constexpr int threads() const { return 128 * (warpgroups + 1); }

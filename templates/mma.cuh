@@ -79,7 +79,7 @@ class MmaCta {
       if (in_piece(step, i) >= count(i)) continue;
       const u32 block = (first(i) + in_piece(step, i)) / kPerBlock;
       ahead_[i] = __ldg(tables_.list + block);
-      if constexpr (C.w_transposed) blocks_ahead_[i] = __ldg(tables_.block_index + block);
+      if constexpr (C.has_slots) slots_ahead_[i] = __ldg(tables_.slots + block);
     }
   }
 
@@ -98,9 +98,9 @@ class MmaCta {
           threadIdx.x, pair_offset(step, i), x + col, operands_.x_stride,
           tokens_from<C>(operands_, token_), static_cast<int>(operands_.cols - col));
       const u32 row = piece_.first_output % C.block_rows;
-      const i64 start = C.w_transposed
-                            ? (i64{blocks_ahead_[i]} * C.block_cols + inner) * C.block_rows + row
-                            : (i64{tile / kPerBlock} * C.block_rows + row) * C.block_cols + inner;
+      const i64 slot = C.has_slots ? slots_ahead_[i] : tile / kPerBlock;
+      const i64 start = C.w_transposed ? (slot * C.block_cols + inner) * C.block_rows + row
+                                       : (slot * C.block_rows + row) * C.block_cols + inner;
       copy_tile<kTile.value_rows(), kTile.value_cols(), 16 / kValueBytes, C.threads()>(
           threadIdx.x, pair_offset(step, i) + C.x_bytes(),
           static_cast<const Value*>(operands_.w) + start,
@@ -154,7 +154,7 @@ class MmaCta {
   const Piece up_;
   const i64 token_;
   u32 ahead_[C.depth];
-  u32 blocks_ahead_[C.depth];
+  u32 slots_ahead_[C.depth];
   float sums_[C.warp_tokens() / 16][C.warp_rows() / 8][4] = {};
 };
 

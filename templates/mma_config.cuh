@@ -23,6 +23,7 @@ struct MmaConfig {
   int depth;        // tiles in a stage, a multiple of `slices`
   int stages;
   int experts = 0;
+  bool has_slots;     // a table says where the values hold each block
   bool w_transposed;  // the values hold W^T
 
   constexpr int threads() const { return kWarpSize * token_warps * row_warps * slices; }

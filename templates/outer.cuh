@@ -151,7 +151,7 @@ INLINE void outer(const GradientOperands& operands, const OuterTables& tables,
       consumer.write(operands);
     });
     if constexpr (C.gradient.splits == 1)
-      clear_spare_blocks<C.gradient>(operands, kConsumers * kWarpSize);
+      clear_spare_slots<C.gradient>(operands, kConsumers * kWarpSize);
   }
 }
 

@@ -17,7 +17,7 @@ template <OuterFmaConfig C>
 INLINE void outer_fma(const GradientOperands& operands, const OuterFmaTables& tables) {
   constexpr Element kE = C.element;
   constexpr GradientShape kG = C.gradient;
-  if constexpr (kG.splits == 1) clear_spare_blocks<kG>(operands, C.kThreads);
+  if constexpr (kG.splits == 1) clear_spare_slots<kG>(operands, C.kThreads);
   const i64 patch = i64{blockIdx.x} * C.kThreads + threadIdx.x;
   const i64 block = patch / C.patches();
   const bool stored = block < __ldg(operands.counts + kStoredBlocks);
@@ -60,6 +60,7 @@ INLINE void outer_fma(const GradientOperands& operands, const OuterFmaTables& ta
     }
   }
 
+  const i64 slot = __ldg(operands.slots + block);
   UNROLL
   for (int i = 0; i < C.patch_rows * C.patch_cols; ++i) {
     const int row = row_at(i / C.patch_cols);
@@ -68,7 +69,7 @@ INLINE void outer_fma(const GradientOperands& operands, const OuterFmaTables& ta
     const bool inside = first_row + row < operands.rows && first_col + col < operands.cols;
     Sum<kE> one[1][1] = {{inside ? sums[i / C.patch_cols][i % C.patch_cols] : 0}};
     write_share<kG>(operands, blockIdx.y, one, [&](int /*run*/) {
-      return (block * kG.block_rows + row) * kG.block_cols + col;
+      return (slot * kG.block_rows + row) * kG.block_cols + col;
     });
   }
 }

@@ -116,7 +116,7 @@ INLINE void outer_mma(const GradientOperands& operands, const OuterTables& table
   for_each_task<C>(operands, tables,
                    [&](const OuterTask<C>& task) { OuterMmaWarp<C>(operands, task).run(); });
   if constexpr (C.gradient.splits == 1)
-    clear_spare_blocks<C.gradient>(operands, C.holders * kWarpSize);
+    clear_spare_slots<C.gradient>(operands, C.holders * kWarpSize);
 }
 
 }  // namespace kernels

@@ -9,9 +9,10 @@ template <OuterSumConfig C>
 INLINE void outer_sum(const GradientOperands& operands) {
   constexpr GradientShape kG = C.gradient;
   using Sums = Vector<Sum<C.element>, C.vector>;
-  const i64 first = (i64{blockIdx.x} * C.kThreads + threadIdx.x) * C.vector;
-  clear_spare_blocks<kG>(operands, C.kThreads);
-  if (first >= __ldg(operands.counts + kStoredBlocks) * kG.block_values()) return;
+  const i64 own = (i64{blockIdx.x} * C.kThreads + threadIdx.x) * C.vector;
+  const i64 first = own < operands.values ? in_slot<kG>(operands, own) : 0;
+  clear_spare_slots<kG>(operands, C.kThreads);
+  if (own >= __ldg(operands.counts + kStoredBlocks) * kG.block_values()) return;
   Sum<C.element> total[1][C.vector] = {};
 #pragma unroll 8
   for (int split = 0; split < kG.splits; ++split) {

@@ -11,7 +11,8 @@ struct PieceTables {
   const u32* pieces;
   const u32* list;  // unless a kernel says otherwise, the column of each stored block
   const u32* heads;
-  const u32* block_index;  // where values that hold W^T have each block
+  const u32* slots;  // where the values hold each block
+  const u32* slot_heads;
 };
 
 // What a CTA works on.
@@ -42,6 +43,12 @@ INLINE Task find_routed_task(LinearOperands& operands) {
     const TokenTile tile = find_tokens<C.experts, C.tokens>(operands);
     return {tile.token, (tile.expert * gridDim.x + blockIdx.x) * C.epilogue.sides()};
   }
+}
+
+// Lane i gets the slot of the i-th block of this CTA's piece, if there are slots.
+template <auto C>
+INLINE u32 load_slot_head(const PieceTables& tables, u32 index) {
+  return C.has_slots ? __ldg(tables.slot_heads + i64{index} * kHeadWords + lane_id()) : 0;
 }
 
 // Lane i gets the i-th of the list's words for this CTA's piece.

@@ -47,7 +47,7 @@ struct Staging {
 };
 
 // The table `heads` repeats the beginning of each piece's list at a place that is known without the
-// piece, so that the two are read at once.
+// piece, so that the two are read at once. `slot_heads` does the same for its blocks' slots.
 constexpr int kHeadWords = kWarpSize;
 
 }  // namespace kernels

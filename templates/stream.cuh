@@ -104,16 +104,22 @@ class StreamWarp {
         end_(begin_ + piece.count * C.tile_chunks()),
         own_(begin_ + slice * kTurnChunks + lane_id() % kSliceChunks) {}
 
-  // Of a turn's weights and columns. The first turn finds most of these in `head`.
-  INLINE void start_loads(bool is_first, u32 head = 0) {
-    UNROLL
-    for (int i = 0; i < kSpans; ++i) weights_.load(from_w_[i], place(i), present(i));
+  // Of a turn's weights and columns, and of the next turn's slots, so that no load of weights waits
+  // for a table. The first turn finds most of what it needs in the heads.
+  INLINE void start_loads(bool is_first, u32 head = 0, u32 slot_head = 0) {
+    if (C.has_slots && is_first) look_up(slots_, tables_.slots, true, slot_head);
     UNROLL
     for (int i = 0; i < kSpans; ++i) {
-      const u32 in_piece = place(i).block + place(i).later - begin_ / kPerBlock;
-      cols_[i] = is_first ? from_lane(head, in_piece) : 0;
-      if (present(i) && (!is_first || in_piece >= kHeadWords))
-        cols_[i] = __ldg(tables_.list + place(i).block + place(i).later);
+      weights_.load(from_w_[i], C.has_slots ? ChunkPlace{slots_[i], 0, place(i).chunk} : place(i),
+                    present(i));
+    }
+    look_up(cols_, tables_.list, is_first, head);
+    if constexpr (C.has_slots) {
+      UNROLL
+      for (int i = 0; i < kSpans; ++i) {
+        const u32 next = chunk(i) + kStride;
+        if (next < end_) slots_[i] = __ldg(tables_.slots + next / kPerBlock);
+      }
     }
   }
 
@@ -140,7 +146,7 @@ class StreamWarp {
           multiply_span(sums, from_x, i);
         }
       }
-      own_ += C.slices / C.epilogue.sides() * kTurnChunks;
+      own_ += kStride;
       if (C.is_quantized() && !has_turn()) break;
       // This ends a turn instead of starting the next, or the assembler would move the loads of X,
       // which must wait for their columns, in front of the loads of W.
@@ -153,6 +159,7 @@ class StreamWarp {
   using XChunks = uint4[C.tokens / 8];
   static constexpr u32 kPerBlock = C.block_cols / C.chunk_cols();
   static constexpr int kTurnChunks = C.depth * kSliceChunks;
+  static constexpr int kStride = C.slices / C.epilogue.sides() * kTurnChunks;  // between turns
   static constexpr int kSpans = C.depth / C.span;
   static constexpr int kSpanChunks = C.span * kSliceChunks;
   // Spans that lie so far apart are at the same place in their blocks. The compiler cannot see
@@ -171,6 +178,17 @@ class StreamWarp {
     return {like / kPerBlock, i / kPeriod * (kPeriod * kSpanChunks / kPerBlock), like % kPerBlock};
   }
   INLINE u32 col(int i) const { return cols_[i] * C.block_cols + place(i).chunk * C.chunk_cols(); }
+
+  // The table's word for the block of each of the turn's spans.
+  INLINE void look_up(u32 (&words)[kSpans], const u32* table, bool is_first, u32 head) const {
+    UNROLL
+    for (int i = 0; i < kSpans; ++i) {
+      const u32 in_piece = place(i).block + place(i).later - begin_ / kPerBlock;
+      words[i] = is_first ? from_lane(head, in_piece) : 0;
+      if (present(i) && (!is_first || in_piece >= kHeadWords))
+        words[i] = __ldg(table + place(i).block + place(i).later);
+    }
+  }
 
   INLINE void load_x(XChunks& to, int step) const {
     const int i = step / C.span;
@@ -212,6 +230,7 @@ class StreamWarp {
   u32 own_;
   typename LaneWeights<C>::Span from_w_[kSpans];
   u32 cols_[kSpans];
+  u32 slots_[kSpans];
 };
 
 template <StreamConfig C>
@@ -222,12 +241,13 @@ INLINE void stream(LinearOperands operands, const PieceTables& tables) {
   const int side = C.epilogue.gated ? slice / kSideSlices : 0;
   const u32 index = first_side + side;
   const u32 head = load_head(tables, index);
+  const u32 slot_head = load_slot_head<C>(tables, index);
   const Piece piece = begin_piece(tables, index);
   if (has_no_work<C.epilogue>(tables, index, piece) || token >= operands.batch)
     return store_empty_rows<C>(operands, token, piece);
 
   StreamWarp<C> warp(operands, tables, piece, token, slice - side * kSideSlices);
-  warp.start_loads(true, head);
+  warp.start_loads(true, head, slot_head);
   const StagedSums<C> staged(operands, token, piece);
   wait_for_previous_kernel();
   StreamSums<C> sums;

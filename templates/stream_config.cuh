@@ -24,6 +24,7 @@ struct StreamConfig {
   int span = 1;  // of those, how many share a block and a scale
   int experts = 0;
   WeightFormat format = {};
+  bool has_slots;  // a table says where the values hold each block
 
   constexpr int threads() const { return kWarpSize * slices; }
   constexpr bool is_quantized() const { return format.kind != Quantization::none; }

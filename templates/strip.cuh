@@ -23,16 +23,16 @@ using StripPipeline = Pipeline<C.stages, C.barriers_offset()>;
 template <StripConfig C>
 using StripSums = StagedSums<C, kWarpgroupSize * C.warpgroups>;
 
-// Lane i looks after the tiles i, i + 32 and so on, and knows their columns a round ahead.
+// Lane i looks after the tiles i, i + 32 and so on, and knows their columns and slots a round
+// ahead.
 template <StripConfig C>
 class StripProducer {
  public:
-  INLINE StripProducer(const PieceTables& tables, const Piece& piece, u32 head)
+  INLINE StripProducer(const PieceTables& tables, const Piece& piece, u32 head, u32 slot_head)
       : tables_(tables),
         piece_(piece),
-        ahead_(from_lane(head, (piece.first % kPerBlock + lane_id()) / kPerBlock)) {
-    look_up_block(0);
-  }
+        ahead_(in_first_round(head)),
+        slot_ahead_(C.has_slots ? in_first_round(slot_head) : 0) {}
 
   INLINE void run(const TensorMap* x, const TensorMap* w, int token, int tokens,
                   bool w_is_read_once) {
@@ -41,8 +41,8 @@ class StripProducer {
       const u32 tile = piece_.first + round + lane_id();
       const int inner = tile % kPerBlock * C.tile_cols;
       const int row = piece_.first_output % C.block_rows;
-      const int w_row = C.w_transposed ? block_ahead_ * C.block_cols + inner
-                                       : tile / kPerBlock * C.block_rows + row;
+      const u32 slot = C.has_slots ? slot_ahead_ : tile / kPerBlock;
+      const int w_row = C.w_transposed ? slot * C.block_cols + inner : slot * C.block_rows + row;
       const int col = ahead_ * C.block_cols + inner;
       look_up(round + kWarpSize);
       const int tiles = min(piece_.count - round, kWarpSize);
@@ -53,16 +53,16 @@ class StripProducer {
         if (lane_id() == 0)
           pipeline.filled().arrive_expecting(count * (tokens * C.tile_cols * 2 + C.w_bytes()));
         __syncwarp();
-        const u32 slot = lane_id() - first;
-        if (slot >= count) continue;
+        const u32 in_stage = lane_id() - first;
+        if (in_stage >= count) continue;
         const u32 stage = shared_address(shared_memory) + pipeline.stage() * C.stage_bytes();
-        WeightTile<C.tile()>::for_each_box(stage + C.depth * C.x_bytes() + slot * C.w_bytes(),
+        WeightTile<C.tile()>::for_each_box(stage + C.depth * C.x_bytes() + in_stage * C.w_bytes(),
                                            C.w_transposed ? row : inner, [&](u32 to, int w_col) {
                                              load_box(to, w, w_col, w_row, pipeline.filled(),
                                                       w_is_read_once);
                                            });
         wait_for_previous_kernel();
-        load_box(stage + slot * C.x_bytes(), x, col, token, pipeline.filled());
+        load_box(stage + in_stage * C.x_bytes(), x, col, token, pipeline.filled());
       }
     }
   }
@@ -71,22 +71,22 @@ class StripProducer {
   static constexpr u32 kPerBlock = C.block_cols / C.tile_cols;
   static_assert(kWarpSize % C.depth == 0, "a round must be whole stages");
 
-  INLINE void look_up(u32 round) {
-    const u32 index = round + lane_id();
-    if (index < piece_.count) ahead_ = __ldg(tables_.list + (piece_.first + index) / kPerBlock);
-    look_up_block(round);
+  INLINE u32 in_first_round(u32 head) const {
+    return from_lane(head, (piece_.first % kPerBlock + lane_id()) / kPerBlock);
   }
 
-  INLINE void look_up_block(u32 round) {
+  INLINE void look_up(u32 round) {
     const u32 index = round + lane_id();
-    if (C.w_transposed && index < piece_.count)
-      block_ahead_ = __ldg(tables_.block_index + (piece_.first + index) / kPerBlock);
+    if (index >= piece_.count) return;
+    const u32 block = (piece_.first + index) / kPerBlock;
+    ahead_ = __ldg(tables_.list + block);
+    if constexpr (C.has_slots) slot_ahead_ = __ldg(tables_.slots + block);
   }
 
   const PieceTables& tables_;
   const Piece piece_;
   u32 ahead_;
-  u32 block_ahead_ = 0;
+  u32 slot_ahead_;
 };
 
 template <StripConfig C>
@@ -245,6 +245,7 @@ INLINE void strip(const LinearOperands& operands, const PieceTables& tables,
   const auto [token, index] = find_task<C>(operands);
   const int warp = from_lane(threadIdx.x / kWarpSize, 0);
   const u32 head = load_head(tables, index);
+  const u32 slot_head = load_slot_head<C>(tables, index);
   const Piece piece = C.delays_next ? load_piece(tables, index) : begin_piece(tables, index);
   const int tokens = tokens_from<C>(operands, token);
   const TensorMap* const x = x_maps.for_rows<C.tokens>(tokens);
@@ -256,7 +257,7 @@ INLINE void strip(const LinearOperands& operands, const PieceTables& tables,
   if (piece.count == 0 || token >= operands.batch)
     return store_empty_rows<C>(operands, token, piece);
   if (warp == kConsumers) {
-    return StripProducer<C>(tables, piece, head)
+    return StripProducer<C>(tables, piece, head, slot_head)
         .run(x, maps.w_boxes, static_cast<int>(token), tokens, reads_weights_once<C>(operands));
   }
 

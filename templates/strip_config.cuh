@@ -22,6 +22,7 @@ struct StripConfig {
   int stages;
   bool direct;        // the sums go from the registers to Y, and are not staged
   bool delays_next;   // a chained kernel behind this one may begin only after the last product
+  bool has_slots;     // a table says where the values hold each block
   bool w_transposed;  // the values hold W^T
 
   constexpr int threads() const { return 128 * warpgroups + kWarpSize; }

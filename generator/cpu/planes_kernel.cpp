@@ -125,6 +125,8 @@ class PlanesKernel {
     tables["starts"].assign(all.row_start().begin(), all.row_start().end());
     tables["columns"].assign(all.columns().begin(), all.columns().end());
     tables["columns"].resize(all.blocks() + kMostPlanes);  // for the prefetches
+    tables["slots"].assign(operation_.slots().all().begin(), operation_.slots().all().end());
+    tables["slots"].resize(operation_.capacity() + kMostPlanes);
     for (const auto& [name, entries] : tables) module_.add_table(name, entries, UINT32_MAX);
   }
 
@@ -153,11 +155,10 @@ class PlanesKernel {
     if (outputs_.is_short()) round_sums(f, blocks.first, blocks.second);
     f.when(equal(accumulates, 0), [&] {
       const std::pair spares = own("first_spares");
-      const Pointer dw = gradient(f, spares.first);
-      f.loop_by_vectors((spares.second - spares.first) * block_values(), lanes_,
-                        [&](const Value& at, int lanes) {
-                          (dw + at).store(f.constant({outputs_.stored(), lanes}, 0));
-                        });
+      for_gradients(f, spares.first, spares.second,
+                    [&](const Pointer& dw, const Value& /*index*/, int lanes) {
+                      dw.store(f.constant({outputs_.stored(), lanes}, 0));
+                    });
     });
   }
 
@@ -233,16 +234,33 @@ class PlanesKernel {
     });
   }
 
+  // The spare slots count as blocks that follow the stored ones.
   Pointer gradient(Routine& f, const Value& block) const {
-    return f.buffer(WeightGradient::kDw, outputs_.stored()) + block * block_values();
+    return f.buffer(WeightGradient::kDw, outputs_.stored()) +
+           f.table("slots")[block] * block_values();
+  }
+
+  // Covers some blocks of dW with vectors. `index` counts their values.
+  void for_gradients(
+      Routine& f, const Value& begin, const Value& end,
+      const std::function<void(const Pointer& dw, const Value& index, int lanes)>& body) const {
+    f.loop(begin, end, 1, [&](const Value& block) {
+      const Pointer dw = gradient(f, block);
+      const Value first = (block - begin) * block_values();
+      i64 done = 0;
+      for (int lanes = lanes_; lanes > 0; lanes /= 2) {
+        const i64 whole = block_values() / lanes * lanes;
+        f.loop(std::exchange(done, whole), whole, lanes,
+               [&](const Value& at) { body(dw + at, first + at, lanes); });
+      }
+    });
   }
 
   void round_sums(Routine& f, const Value& begin, const Value& end) const {
-    const Pointer dw = gradient(f, begin);
     const auto round = [&](bool adds) {
-      f.loop_by_vectors((end - begin) * block_values(), lanes_, [&](const Value& at, int lanes) {
-        const Value sums = (f.scratch(sums_, inputs_.sum()) + at).load(lanes);
-        outputs_.store(dw + at, adds ? sums + outputs_.load(dw + at, lanes) : sums);
+      for_gradients(f, begin, end, [&](const Pointer& dw, const Value& index, int lanes) {
+        const Value sums = (f.scratch(sums_, inputs_.sum()) + index).load(lanes);
+        outputs_.store(dw, adds ? sums + outputs_.load(dw, lanes) : sums);
       });
     };
     f.when(

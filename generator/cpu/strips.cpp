@@ -20,6 +20,11 @@ i64 group_size(Shape block, int height, i64 strips_per_block) {
   return even ? rows / height : rows / block.rows * strips_per_block;
 }
 
+// In pieces, where it reads the table `slots`.
+i64 farthest_prefetch(const LinearProblem& problem) {
+  return problem.is_transposed() ? Strips::kLookahead : 256;
+}
+
 }  // namespace
 
 i64 piece_width(const LinearProblem& problem) {
@@ -138,10 +143,10 @@ void Strips::add_tables(Module& module, i64 row_cost) const {
   module.add_table("shares", all_shares, count_);
   module.add_table("starts", starts, UINT32_MAX);
   module.add_table("columns", columns, slab_cols_ - 1);
-  if (!problem_.is_transposed()) return;
-  std::vector<u32> blocks(problem_.block_index().begin(), problem_.block_index().end());
-  blocks.resize(blocks.size() + mask_.grid().cols + kLookahead);  // for the prefetches
-  module.add_table("blocks", blocks, UINT32_MAX);
+  if (!problem_.has_slots()) return;
+  std::vector<u32> slots(problem_.slots().begin(), problem_.slots().end());
+  slots.resize(slots.size() + mask_.grid().cols + farthest_prefetch(problem_));
+  module.add_table("slots", slots, UINT32_MAX);
 }
 
 Value Strips::start_of_share(Routine& routine, const Value& expert, const Value& share) const {
@@ -213,11 +218,11 @@ Patch Strips::patch(Routine& routine, const Value& part, const Value& index) con
   const i64 row_pitch = transposed ? 1 : block.cols;
   const i64 col_pitch = transposed ? block.rows : 1;
   const Value own = index / pieces_per_block_;
-  const Value stored = transposed ? routine.table("blocks")[own] : own;
+  const Value slot = problem_.has_slots() ? routine.table("slots")[own] : own;
   const Value in_block =
       index % pieces_per_block_ * (piece_ * col_pitch) + part * (height_ * row_pitch);
   const Pointer values = routine.buffer(Linear::kW, elements_of(problem_).stored());
-  return {values + (stored * (block.rows * block.cols) + in_block), row_pitch, col_pitch};
+  return {values + (slot * (block.rows * block.cols) + in_block), row_pitch, col_pitch};
 }
 
 Patch Strips::weights(Routine& routine, const Strip& strip, const Value& index) const {
@@ -227,7 +232,8 @@ Patch Strips::weights(Routine& routine, const Strip& strip, const Value& index) 
 Patch Strips::later_weights(Routine& routine, const Strip& strip, const Value& index,
                             i64 bytes) const {
   const i64 pieces = ceil_div(bytes, height_ * piece_ * problem_.element_bytes());
-  const Value ahead = index + (problem_.is_transposed() ? std::min(pieces, kLookahead) : pieces);
+  const Value ahead =
+      index + (problem_.has_slots() ? std::min(pieces, farthest_prefetch(problem_)) : pieces);
   const Value stays = strips_per_block_ > 1 ? less(ahead, strip.end) : 1;
   const Value part = select(stays, strip.part, strip.next_part);
   return patch(routine, part, ahead - select(stays, 0, strip.rewind));

@@ -149,7 +149,7 @@ std::vector<JobLimits> ladder(const JobLimits& most, i64 least_pairs) {
 
 }  // namespace
 
-TileGraph::TileGraph(const Mask& mask, int side) {
+TileGraph::TileGraph(const Mask& mask, int side, std::span<const i32> slots) {
   const i64 down = mask.block().rows / side;
   const i64 across = mask.block().cols / side;
   rows = static_cast<i32>(mask.grid().rows * down);
@@ -159,7 +159,7 @@ TileGraph::TileGraph(const Mask& mask, int side) {
   for (i32 row = 0; row < rows; ++row) {
     i64 block = mask.row_start()[row / down];
     for (const i64 col : mask.columns(row / down)) {
-      const i64 first = (block++ * down + row % down) * side * across;
+      const i64 first = (slots[block++] * down + row % down) * side * across;
       for (i64 i = 0; i < across; ++i)
         edges.push_back(
             {row, static_cast<i32>(rows + col * across + i), static_cast<u32>(first + i)});

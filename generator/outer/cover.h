@@ -15,7 +15,8 @@ struct TileGraph {
     u32 place;  // as in kernels::TilePair
   };
 
-  TileGraph(const Mask& mask, int side);
+  // `slots` has an entry for each of the mask's blocks.
+  TileGraph(const Mask& mask, int side, std::span<const i32> slots);
 
   i32 rows = 0;
   i32 nodes = 0;

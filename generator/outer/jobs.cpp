@@ -12,8 +12,7 @@ using kernels::OuterConfig;
 // a node pairs up the tiles that are left to it, and passes an odd one on to its parent.
 class JobWriter {
  public:
-  JobWriter(const TileGraph& graph, const TileJob& job, u32 first_place, std::span<u32> words)
-      : words_(words) {
+  JobWriter(const TileGraph& graph, const TileJob& job, std::span<u32> words) : words_(words) {
     std::vector<i32> nodes;
     const auto place_of = [&](i32 node) {
       const auto place = static_cast<u32>(std::ranges::find(nodes, node) - nodes.begin());
@@ -26,7 +25,7 @@ class JobWriter {
     };
     for (const i32 index : job) {
       const TileGraph::Edge& edge = graph.edges[index];
-      tiles_.push_back({place_of(edge.row), place_of(edge.col), first_place + edge.place});
+      tiles_.push_back({place_of(edge.row), place_of(edge.col), edge.place});
     }
   }
 
@@ -113,11 +112,10 @@ Jobs jobs_of(const GradientProblem& problem, const OuterConfig& c, const JobLimi
   const i64 share = std::max<i64>(1, at_once / std::ssize(parts));
   i64 blocks = 0;
   for (u32 part = 0; part < parts.size(); ++part) {
-    const TileGraph graph(parts[part], c.side);
-    const auto first_place = static_cast<u32>(blocks * c.gradient.block_values() / c.side);
+    const TileGraph graph(parts[part], c.side, problem.operation.slots().taken().subspan(blocks));
     for (const TileJob& job : cover_tiles(graph, limits, share)) {
       all.words.resize(all.words.size() + c.job_words());
-      JobWriter(graph, job, first_place, std::span(all.words).last(c.job_words())).write();
+      JobWriter(graph, job, std::span(all.words).last(c.job_words())).write();
       all.parts.push_back(part);
     }
     blocks += parts[part].blocks();

@@ -180,7 +180,10 @@ PanelChoice::PanelChoice(const LinearProblem& problem, const Config& config)
 }
 
 PanelRows PanelChoice::tiling(const LinearProblem& problem) const {
-  return {{problem.mask, {kernel.tile_rows, kernel.tile_cols}, problem.block_index()},
+  return {{problem.mask,
+           {kernel.tile_rows, kernel.tile_cols},
+           problem.slots(),
+           problem.is_transposed()},
           kernel,
           problem.shape().rows};
 }

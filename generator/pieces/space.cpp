@@ -159,9 +159,7 @@ std::vector<u32> with_both_sides(const std::vector<u32>& words, const TileRows& 
   return both;
 }
 
-KernelBuilder::Geometry add_tables(KernelBuilder& kernel, const LinearProblem& problem,
-                                   const Config& config, const PieceShape& shape,
-                                   std::vector<u32> pieces, PieceList list) {
+std::vector<u32> heads_of(std::span<const u32> pieces, const PieceList& list) {
   const i64 count = std::ssize(pieces) / kPieceWords;
   std::vector<u32> heads(count * list.head_words);
   for (i64 i = 0; i < count; ++i) {
@@ -170,10 +168,17 @@ KernelBuilder::Geometry add_tables(KernelBuilder& kernel, const LinearProblem& p
     std::ranges::copy(rest.first(std::min(list.head_words, std::ssize(rest))),
                       heads.begin() + i * list.head_words);
   }
+  return heads;
+}
+
+KernelBuilder::Geometry add_tables(KernelBuilder& kernel, const LinearProblem& problem,
+                                   const Config& config, const PieceShape& shape,
+                                   const std::vector<u32>& pieces, const PieceList& list) {
+  const i64 count = std::ssize(pieces) / kPieceWords;
   add_linear_operands(kernel, problem);
-  kernel.table("pieces", std::move(pieces));
-  kernel.table("list", std::move(list.table));
-  if (list.head_words > 0) kernel.table("heads", std::move(heads));
+  kernel.table("pieces", pieces);
+  kernel.table("list", list.table);
+  if (list.head_words > 0) kernel.table("heads", heads_of(pieces, list));
   require_alignment(kernel, problem, shape.x_vector, shape.y_vector);
   const i64 width = abreast(problem, config, shape);
   return {.grid = token_grid(count / problem.options().parts() * width, shape.tokens * width,
@@ -236,9 +241,9 @@ KernelBuilder start_pieces(const LinearProblem& problem, const Config& config, B
 
 KernelBuilder::Geometry add_pieces(KernelBuilder& kernel, const LinearProblem& problem,
                                    const Config& config, const PieceShape& shape,
-                                   const Cutter& cutter, PieceList list) {
+                                   const Cutter& cutter, const PieceList& list) {
   return add_tables(kernel, problem, config, shape, piece_table(problem, config, shape, cutter),
-                    std::move(list));
+                    list);
 }
 
 KernelBuilder::Geometry add_tile_pieces(KernelBuilder& kernel, const LinearProblem& problem,
@@ -257,10 +262,17 @@ KernelBuilder::Geometry add_tile_pieces(KernelBuilder& kernel, const LinearProbl
     pad_pieces(table, longest);
     pieces.insert(pieces.end(), table.begin(), table.end());
   }
-  return add_tables(kernel, problem, config, shape, std::move(pieces),
-                    {.table = block_table(problem, problem.mask.columns()),
+  const auto list_of = [&](std::span<const i32> words) {
+    return PieceList{.table = block_table(problem, words),
                      .units = problem.mask.block().cols / tile_cols,
-                     .head_words = head_words});
+                     .head_words = head_words};
+  };
+  const KernelBuilder::Geometry geometry =
+      add_tables(kernel, problem, config, shape, pieces, list_of(problem.mask.columns()));
+  add_slots(kernel, problem);
+  if (problem.has_slots() && head_words > 0)
+    kernel.table("slot_heads", heads_of(pieces, list_of(problem.slots())));
+  return geometry;
 }
 
 }  // namespace maskforge

@@ -59,9 +59,10 @@ KernelBuilder start_pieces(const LinearProblem& problem, const Config& config, B
 // Adds kernels::LinearOperands and kernels::PieceTables. Returns the grid and the cluster.
 KernelBuilder::Geometry add_pieces(KernelBuilder& kernel, const LinearProblem& problem,
                                    const Config& config, const PieceShape& shape,
-                                   const Cutter& cutter, PieceList list);
+                                   const Cutter& cutter, const PieceList& list);
 
-// The same for the cutter and the list of tiles. Only this one takes gates and experts.
+// The same for the cutter and the list of tiles. Only this one takes gates, experts and slots, and
+// adds the field `has_slots`.
 KernelBuilder::Geometry add_tile_pieces(KernelBuilder& kernel, const LinearProblem& problem,
                                         const Config& config, const PieceShape& shape,
                                         i64 tile_cols, i64 head_words = kernels::kHeadWords);

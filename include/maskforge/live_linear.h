@@ -4,6 +4,7 @@
 #include <cstdint>
 #include <memory>
 #include <optional>
+#include <span>
 #include <string>
 #include <vector>
 
@@ -37,9 +38,10 @@ struct LiveLinearOptions {
   std::string name = {};
 };
 
-// Operands are as in LinearOperands. `values` and `dw` are BSR values {capacity, block rows, block
-// columns}, aligned to 16 bytes, with the stored blocks first. The spare blocks of `values` are
-// never read. What lies past a ragged edge in a stored block must be finite.
+// Operands are as in LinearOperands. `values` and `dw` are {capacity, block rows, block columns},
+// aligned to 16 bytes: a slot for each block. Unless set_mask() names other slots, the stored
+// blocks come first, in BSR order. The spare slots of `values` are never read. What lies past a
+// ragged edge in a stored block must be finite.
 struct ForwardOperands {
   const void* x = nullptr;
   const void* values = nullptr;
@@ -59,7 +61,7 @@ struct InputGradientOperands {
   std::optional<std::int64_t> dx_stride = {};
 };
 
-// The gradient of spare blocks, and past a ragged edge, is zero.
+// The gradient of spare slots, and past a ragged edge, is zero.
 struct WeightGradientOperands {
   const void* x = nullptr;
   const void* dy = nullptr;
@@ -84,9 +86,12 @@ class MASKFORGE_API LiveLinear {
   std::vector<KernelInfo> kernels(Pass pass) const;  // none, unless the pass was requested
 
   // Takes a mask of the same shape and block. It plans, and neither compiles nor tunes. It waits
-  // for the device's work, and no other thread may use the layer meanwhile. Moving the values to
-  // their new places is left to the caller.
+  // for the device's work, and no other thread may use the layer meanwhile. The blocks take the
+  // first slots, and moving their values there is left to the caller.
   void set_mask(const Mask& mask);
+  // The same, with the mask's i-th block in BSR order in slots[i], so that a block which stays need
+  // not move. The slots are distinct, and less than the capacity.
+  void set_mask(const Mask& mask, std::span<const std::int32_t> slots);
 
   // Enough for any pass, under any mask.
   Workspace make_workspace() const;

@@ -371,6 +371,10 @@ MASKFORGE_API maskforge_status maskforge_live_get_kernel(const maskforge_live* l
                                                          size_t index, maskforge_kernel_info* info);
 MASKFORGE_API maskforge_status maskforge_live_set_mask(maskforge_live* layer,
                                                        const maskforge_mask* mask);
+/* `slots` is in the host's memory, and has an entry for each of the mask's blocks. */
+MASKFORGE_API maskforge_status maskforge_live_set_mask_slots(maskforge_live* layer,
+                                                             const maskforge_mask* mask,
+                                                             const int32_t* slots);
 MASKFORGE_API maskforge_status maskforge_live_forward(const maskforge_live* layer,
                                                       const maskforge_forward_operands* operands);
 MASKFORGE_API maskforge_status maskforge_live_input_gradient(

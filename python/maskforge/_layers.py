@@ -5,7 +5,11 @@ import dataclasses
 from collections.abc import Sequence
 from typing import Any
 
+import numpy as np
+from numpy.typing import NDArray
+
 from . import _native, _settings
+from ._errors import InputError
 from ._mask import Mask
 
 
@@ -156,8 +160,17 @@ class LivePass:
         )
         self.launch = _native.function(f"live_{product}")
 
-    def set_mask(self, mask: Mask) -> None:
-        _native.call("live_set_mask", self.handle, mask._handle)
+    def set_mask(self, mask: Mask, slots: NDArray[np.int32] | None = None) -> None:
+        """`slots` says where the values hold each block; by default they come first."""
+        if slots is None:
+            _native.call("live_set_mask", self.handle, mask._handle)
+            return
+        if slots.dtype != np.int32 or slots.shape != (mask.blocks,):
+            raise InputError(
+                f"the slots are {slots.shape} of {slots.dtype}, but must be {mask.blocks} of int32"
+            )
+        packed = np.ascontiguousarray(slots)
+        _native.call("live_set_mask_slots", self.handle, mask._handle, packed.ctypes)
 
 
 class ExpertsPass:

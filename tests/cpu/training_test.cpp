@@ -35,10 +35,11 @@ void for_stored(const Mask& mask, Visit visit) {
 
 }  // namespace
 
-TEST_CASE("a live CPU kernel is right under any mask, and only its tables change", "[cpu]") {
+TEST_CASE("a live CPU kernel is right under any mask and slots, and only its tables change",
+          "[cpu]") {
   const auto [pass, family, seeds] = GENERATE(table<Pass, const char*, int>({
-      {Pass::forward, "tile", 10},
-      {Pass::forward, "dot", 10},
+      {Pass::forward, "tile", 25},
+      {Pass::forward, "dot", 25},
       {Pass::input_gradient, "tile", 40},
       {Pass::input_gradient, "dot", 40},
       {Pass::weight_gradient, "planes", 50},
@@ -56,7 +57,8 @@ TEST_CASE("a live CPU kernel is right under any mask, and only its tables change
     const i64 capacity = std::max(first.blocks(), second.blocks());
     const i64 tuned = std::string(family) == "dot" ? 4 : pick<i64>(random, {16, 256});
     const auto problem = [&, pass = pass](const Mask& mask, i64 room) {
-      return Problem{live_operation(pass, mask, options, room), tuned};
+      const std::vector<i32> slots = random_slots(mask.blocks(), room, random);
+      return Problem{live_operation(pass, mask, options, room, slots), tuned};
     };
     const Target target = random_target(random);
     const Config config = random_config(family, problem(first, capacity), target, random);
@@ -123,10 +125,13 @@ TEST_CASE("a live layer on the CPU follows its mask through all three passes", "
                                                  .batches = {1, 64},
                                                  .capacity = first.grid().rows * first.grid().cols,
                                                  .threads = 3});
+  Random random(1);
   for (const double density : {0.3, 1.0, 0.0, 0.05}) {
-    layer.set_mask(patterns::uniform(first.shape(), first.block(), density));
+    const Mask mask = patterns::uniform(first.shape(), first.block(), density);
+    const std::vector<i32> slots = random_slots(mask.blocks(), layer.capacity(), random);
+    layer.set_mask(mask, slots);
     for (const Pass pass : kPasses) {
-      const auto operation = live_operation(pass, layer.mask(), {DType::f32}, layer.capacity());
+      const auto operation = live_operation(pass, mask, {DType::f32}, layer.capacity(), slots);
       for (const i64 batch : {0, 1, 300}) {
         CAPTURE(density, name_of(pass), batch);
         CHECK(pass_error(*device, *operation, layer, batch, {.padding = batch % 2}) == kNoError);

@@ -66,7 +66,8 @@ TEST_CASE("live tables have room for the most awkward masks", "[generator]") {
 TEST_CASE("the cover of dW's tiles takes each once, within the limits", "[generator]") {
   const double density = GENERATE(0.0, 0.02, 0.25, 1.0);
   const i64 at_once = GENERATE(1, 7, 132);
-  const TileGraph graph(patterns::uniform({2048, 4096}, {64, 32}, density), 32);
+  const Mask mask = patterns::uniform({2048, 4096}, {64, 32}, density);
+  const TileGraph graph(mask, 32, Slots(mask.blocks(), mask.blocks()).taken());
   const JobLimits limits{13, 12, 1.5, 2};
   const std::vector<TileJob> jobs = cover_tiles(graph, limits, at_once);
   std::vector<int> visits(graph.edges.size());

@@ -178,6 +178,12 @@ static void test_training(const char* database) {
   OK(maskforge_live_weight_gradient(layer, &dw));
   CHECK(equal(out, (float[]){43 + 3, 50 + 4, 7 + 6, 10 + 8, 7 + 3, 8 + 6, 4, 8}));
 
+  REFUSED(maskforge_live_set_mask_slots(layer, second, NULL), "slots is null");
+  REFUSED(maskforge_live_set_mask_slots(layer, second, (int32_t[]){1, 1}), "both have slot 1");
+  OK(maskforge_live_set_mask_slots(layer, second, (int32_t[]){1, 0}));
+  OK(maskforge_live_forward(layer, &forward));
+  CHECK(equal(out, (float[]){39, 53, 5, 11, 6, 8, 0, 0}));
+
   maskforge_live_destroy(layer);
   maskforge_mask_destroy(first);
   maskforge_mask_destroy(second);

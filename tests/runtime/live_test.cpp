@@ -8,9 +8,10 @@ namespace {
 constexpr Shape kShape{200, 136};
 constexpr Shape kBlock{32, 32};
 
-void check_passes(const Device& device, const LiveLinear& layer, const LinearParameters& options) {
+void check_passes(const Device& device, const LiveLinear& layer, const LinearParameters& options,
+                  std::optional<std::span<const i32>> slots = {}) {
   for (const Pass pass : kPasses) {
-    const auto operation = live_operation(pass, layer.mask(), options, layer.capacity());
+    const auto operation = live_operation(pass, layer.mask(), options, layer.capacity(), slots);
     CAPTURE(name_of(pass), layer.mask().blocks());
     CHECK(pass_error(device, *operation, layer, 0) == kNoError);
     CHECK(pass_error(device, *operation, layer, 45) == kNoError);
@@ -30,6 +31,31 @@ TEST_CASE("a live layer follows its mask without a compile", "[runtime]") {
     layer.set_mask(patterns::uniform(kShape, kBlock, density, 1));
     check_passes(*f.device, layer, {.bias = true, .f32_gradient = true});
   }
+  CHECK(f.compiles() == compiles);
+}
+
+TEST_CASE("a live layer finds its blocks in the slots that it is given", "[runtime]") {
+  const Fixture f;
+  const Mask mask = patterns::uniform(kShape, kBlock, 0.4);
+  LiveLinear layer = f.library().live_linear(mask, {.batches = {16, 1024}, .capacity = 20});
+  const int compiles = f.compiles();
+  Random random(1);
+  const std::vector<i32> slots = random_slots(mask.blocks(), layer.capacity(), random);
+  layer.set_mask(mask, slots);
+
+  const auto with = [&](i32 slot) {
+    std::vector<i32> changed = slots;
+    changed[5] = slot;
+    return changed;
+  };
+  CHECK_REFUSED(layer.set_mask(mask, with(20)), "block 5 has slot 20, but the layer's slots are");
+  CHECK_REFUSED(layer.set_mask(mask, with(-1)), "block 5 has slot -1");
+  CHECK_REFUSED(layer.set_mask(mask, with(slots[2])), "blocks 2 and 5 both have slot");
+  CHECK_REFUSED(layer.set_mask(mask, {}), "stores 14 blocks, but there are slots for 0");
+  check_passes(*f.device, layer, {}, slots);
+
+  layer.set_mask(mask);
+  check_passes(*f.device, layer, {});
   CHECK(f.compiles() == compiles);
 }
 

@@ -10,6 +10,7 @@ Factors::Factors(const KernelText& kernel)
     : kernel_(kernel),
       w_(static_cast<const std::uint8_t*>(kernel.pointer("w"))),
       block_{kernel.field("block_rows"), kernel.field("block_cols")},
+      has_slots_(kernel.field_is("has_slots", "true")),
       transposed_(kernel.field_is("w_transposed", "true")) {
   if (!kernel.has_field("format")) return;
   kind_ =
@@ -22,7 +23,7 @@ Factors::Factors(const KernelText& kernel)
 }
 
 void Factors::add_run(i64 col, i64 block, i64 row, i64 inner, i64 length, Terms& terms) const {
-  if (transposed_) block = kernel_.table("block_index").at(block);
+  if (has_slots_) block = kernel_.table("slots").at(block);
   length = std::min(length, kernel_.number("cols") - col);
   for (i64 k = 0; k < length; ++k) terms.emplace_back(col + k, weight(block, row, inner + k));
 }

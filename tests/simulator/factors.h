@@ -23,6 +23,7 @@ class Factors {
   const KernelText& kernel_;
   const std::uint8_t* w_;
   Shape block_;
+  bool has_slots_;
   bool transposed_;
   Quantization kind_ = Quantization::none;
   i64 strip_rows_ = 0;

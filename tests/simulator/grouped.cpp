@@ -13,7 +13,7 @@ double sum_of(const KernelText& kernel, i64 token, i64 block_row, i64 row, i64 j
   double sum = 0;
   for (i64 at = starts.at(joined_row); at < starts.at(joined_row + 1); ++at) {
     const i64 own = at + starts.at(block_row) - starts.at(joined_row);
-    const i64 index = transposed ? kernel.table("block_index").at(own) : own;
+    const i64 index = kernel.field_is("has_slots", "true") ? kernel.table("slots").at(own) : own;
     for (i64 col = 0; col < block.cols; ++col) {
       sum += kernel.load("x_boxes", token, kernel.table("columns").at(at) * block.cols + col) *
              (transposed ? kernel.load("w_boxes", index * block.cols + col, row)

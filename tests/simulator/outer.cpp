@@ -17,7 +17,17 @@ class Gradient {
         sum_(result_ == DType::f64 ? DType::f64 : DType::f32),
         block{number("block_rows"), number("block_cols")},
         splits(number("splits")),
-        stored(kernel.table("counts").at(kernels::kStoredBlocks) * block.rows * block.cols) {}
+        stored(kernel.table("counts").at(kernels::kStoredBlocks) * block.rows * block.cols) {
+    const std::vector<u32>& slots = kernel.table("slots");
+    is_stored_.resize(slots.size());
+    for (i64 i = 0; i < stored / (block.rows * block.cols); ++i) is_stored_.at(slots.at(i)) = true;
+  }
+
+  // kernels::in_slot
+  i64 in_slot(i64 index) const {
+    const i64 area = block.rows * block.cols;
+    return kernel_.table("slots").at(index / area) * area + index % area;
+  }
 
   // The tokens of a job or a block, whose expert is in that table.
   Range run(const std::string& table, i64 index) const {
@@ -40,7 +50,7 @@ class Gradient {
 
   void write_share(i64 split, i64 index, std::span<const double> a,
                    std::span<const double> b) const {
-    expect(index < stored, "a sum belongs to a stored block");
+    expect(is_stored_.at(index / (block.rows * block.cols)), "a sum belongs to a stored block");
     double sum = 0;
     for (std::size_t i = 0; i < a.size(); ++i) sum += a[i] * b[i];
     if (splits == 1) return write(index, sum);
@@ -55,8 +65,8 @@ class Gradient {
     write(index, sum);
   }
 
-  void clear_spare_blocks() const {
-    for (i64 i = stored; i < kernel_.number("values"); ++i) write(i, 0);
+  void clear_spare_slots() const {
+    for (i64 i = stored; i < kernel_.number("values"); ++i) write(in_slot(i), 0);
   }
 
  private:
@@ -72,6 +82,7 @@ class Gradient {
   DType result_;
   std::vector<Range> runs_;
   DType sum_;
+  std::vector<bool> is_stored_;  // of each slot
 
  public:
   const Shape block;
@@ -127,7 +138,7 @@ void interpret_outer(const KernelText& kernel) {
             words.subspan(task / gradient.splits * c.job_words(), c.job_words()),
             gradient.run("job_experts", task / gradient.splits), task % gradient.splits);
   }
-  if (gradient.splits == 1) gradient.clear_spare_blocks();
+  if (gradient.splits == 1) gradient.clear_spare_slots();
 }
 
 void interpret_outer_fma(const KernelText& kernel) {
@@ -146,19 +157,22 @@ void interpret_outer_fma(const KernelText& kernel) {
       for (i64 row = 0; row < rows; ++row) {
         const auto dy = gradient.column(false, blocks.at(2 * block) * rows + row, run, split, 1);
         for (i64 col = 0; col < cols; ++col)
-          gradient.write_share(split, (block * rows + row) * cols + col, dy, x[col]);
+          gradient.write_share(split, gradient.in_slot((block * rows + row) * cols + col), dy,
+                               x[col]);
       }
     }
   }
-  if (gradient.splits == 1) gradient.clear_spare_blocks();
+  if (gradient.splits == 1) gradient.clear_spare_slots();
 }
 
 void interpret_outer_sum(const KernelText& kernel) {
   const Gradient gradient(kernel);
-  expect(gradient.stored % kernel.field("vector") == 0, "no vector reaches a spare block");
+  expect(gradient.block.rows * gradient.block.cols % kernel.field("vector") == 0,
+         "a vector lies in one slot");
   const i64 reached = kernel.grid(0) * kernel.launch().threads * kernel.field("vector");
-  for (i64 i = 0; i < std::min(reached, gradient.stored); ++i) gradient.add_shares(i);
-  gradient.clear_spare_blocks();
+  for (i64 i = 0; i < std::min(reached, gradient.stored); ++i)
+    gradient.add_shares(gradient.in_slot(i));
+  gradient.clear_spare_slots();
 }
 
 }  // namespace maskforge::test

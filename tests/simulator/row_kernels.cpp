@@ -91,6 +91,10 @@ void check_heads(const KernelText& kernel, i64 units, i64 words, i64 head_words)
       const u32 word = kernel.table("heads").at(cta * head_words + i);
       expect(first + i >= end || word == kernel.table("list").at(first + i),
              "heads repeat the list");
+      if (!kernel.field_is("has_slots", "true")) continue;
+      const u32 slot = kernel.table("slot_heads").at(cta * head_words + i);
+      expect(first + i >= end || slot == kernel.table("slots").at(first + i),
+             "heads repeat the slots");
     }
   }
 }

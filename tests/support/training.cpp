@@ -1,5 +1,7 @@
 #include "support/training.h"
 
+#include <numeric>
+
 #include "problem/dtype.h"
 #include "problem/experts.h"
 
@@ -60,6 +62,14 @@ Shape random_block(const std::string& family, Random& random) {
 
 }  // namespace
 
+std::vector<i32> random_slots(i64 blocks, i64 capacity, Random& random) {
+  std::vector<i32> slots(capacity);
+  std::iota(slots.begin(), slots.end(), 0);
+  for (i64 i = 0; i < blocks; ++i) std::swap(slots[i], slots[i + random.below(capacity - i)]);
+  slots.resize(blocks);
+  return slots;
+}
+
 LiveCase random_live_case(const std::string& family, Pass pass, Random& random) {
   const bool any = family.ends_with("fma");
   const Shape block = random_block(family, random);
@@ -76,8 +86,11 @@ LiveCase random_live_case(const std::string& family, Pass pass, Random& random) 
   const Mask second = random_mask(shape, block, random);
   const i64 capacity = random.below(3) == 0 ? first.grid().rows * first.grid().cols
                                             : std::max(first.blocks(), second.blocks());
-  return {live_operation(pass, first, options, capacity),
-          live_operation(pass, second, options, capacity),
+  const auto operation = [&](const Mask& mask) {
+    return live_operation(pass, mask, options, capacity,
+                          random_slots(mask.blocks(), capacity, random));
+  };
+  return {operation(first), operation(second),
           fmt::format("{} of {} in {}, then {}, of {} blocks of {}, {}", name_of(pass),
                       to_string(shape), first.blocks(), second.blocks(), capacity, to_string(block),
                       options.to_json())};

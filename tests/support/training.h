@@ -6,7 +6,10 @@
 
 namespace maskforge::test {
 
-// One pass under two masks, with room for either.
+// Any of the slots, in any order.
+std::vector<i32> random_slots(i64 blocks, i64 capacity, Random& random);
+
+// One pass under two masks, with room for either. Their blocks lie in random slots.
 struct LiveCase {
   std::shared_ptr<const Operation> first;
   std::shared_ptr<const Operation> second;

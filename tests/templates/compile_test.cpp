@@ -44,8 +44,8 @@ TEST_CASE("Hopper's default configs are clean at every block size", "[templates]
   check_sample({block, batch, {DType::bf16, batch == 256}}, generic_target("sm_90a"));
 }
 
-TEST_CASE("the backward passes compile without a spill", "[templates]") {
-  const Pass pass = GENERATE(Pass::input_gradient, Pass::weight_gradient);
+TEST_CASE("the passes of a live layer compile without a spill", "[templates]") {
+  const Pass pass = GENERATE(Pass::forward, Pass::input_gradient, Pass::weight_gradient);
   for (const i64 block : {32, 128}) check_sample({block, 4096, {}, pass}, generic_target("sm_90a"));
   for (const char* arch : {"sm_80", "sm_120"}) {
     check_sample({16, 1024, {.dtype = DType::f16, .f32_gradient = true}, pass},
