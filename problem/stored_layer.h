@@ -20,12 +20,14 @@ class StoredLayer {
   Matrix to_matrix(Content content) const;
 
  private:
-  StoredLayer(const Checkpoint::Entry& values, const Checkpoint::Entry* gates, Mask mask)
-      : values_(&values), gates_(gates), mask_(std::move(mask)) {}
+  StoredLayer(const Checkpoint::Entry& values, const Checkpoint::Entry* gates, Mask mask,
+              std::vector<i32> slots)
+      : values_(&values), gates_(gates), mask_(std::move(mask)), slots_(std::move(slots)) {}
 
   const Checkpoint::Entry* values_;
   const Checkpoint::Entry* gates_;  // null if there are none
   Mask mask_;
+  std::vector<i32> slots_;  // where the values and the gates have each of its blocks
 };
 
 }  // namespace maskforge
