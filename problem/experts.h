@@ -19,8 +19,8 @@ std::vector<i32> test_ends(int experts, i64 batch);
 // The tokens of each expert, by the rule of Linear::kEnds.
 std::vector<Range> runs_of(std::span<const i32> ends, i64 batch);
 
-// Test cases for any ends, even ones that fall or pass the batch. Y has only the rows up to the end
-// of the last run. Unless the values are large, those of experts without tokens are NaN.
+// Test cases for any ends, even ones that fall or pass the batch. Unless the values are large,
+// those of experts without tokens are NaN.
 TestCase experts_test_case(const Linear& operation, i64 batch, std::span<const i32> ends);
 // If it accumulates, its last input is what dW holds before.
 TestCase experts_test_case(const WeightGradient& operation, i64 batch, std::span<const i32> ends,

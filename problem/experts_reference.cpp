@@ -178,8 +178,9 @@ TestCase experts_test_case(const Linear& operation, i64 batch, std::span<const i
       order.sources.push_back(static_cast<i32>(distinct + i % kDistinctTokens));
     distinct += std::min(run.end - run.begin, kDistinctTokens);
   }
+  order.sources.resize(batch, static_cast<i32>(distinct++));  // the rows after the last run
   TestOutput y{Linear::kY, dtype, std::vector<double>(distinct * rows),
-               std::vector<double>(distinct * rows), runs.back().end * rows};
+               std::vector<double>(distinct * rows), batch * rows};
   const PeriodicSums periodic(operation, as_doubles(dtype, weights), as_doubles(dtype, x));
   const i64 part_rows = operation.mask().shape().rows / options.parts();
   share_out(rows, distinct * rows * 16, [&](i64 begin, i64 end) {

@@ -61,6 +61,9 @@ class ExpertRuns {
     return found;
   }
 
+  // Where the last run ends.
+  INLINE u32 end() const { return from_lane(bounds_[kPerLane], kWarpSize - 1); }
+
   // How many tiles there are, if each run is cut into tiles of `Tokens`.
   template <int Tokens>
   INLINE u32 tiles() const {

@@ -128,7 +128,7 @@ INLINE void fma(LinearOperands operands, const FmaTables& tables) {
   constexpr int kRows = C.strip_rows;
   constexpr int kSums = C.thread_tokens * kRows;
   constexpr int kSides = C.epilogue.sides();
-  const TokenTile tile = find_tokens<C.experts, C.tokens()>(operands);
+  const TokenTile tile = find_tokens<C, C.tokens(), 1>(operands);
   const u32 strip = blockIdx.x * C.warps + threadIdx.x / kWarpSize;
   const u32 block_row = strip / C.strips_per_block();
   const int row_in_block = strip % C.strips_per_block() * kRows;

@@ -2,7 +2,8 @@
 //
 // Persistent CTAs take jobs: a tile row of one expert's W, and some of its tokens. W is wgmma's A
 // operand, so the tokens are the instruction's width, which each job picks for itself. A run is cut
-// into equal parts, and is padded by less than 32 tokens in all.
+// into equal parts, and is padded by less than 32 tokens in all. The warps beside the producer
+// write the rows after the last run.
 #pragma once
 
 #include "templates/experts.cuh"
@@ -278,8 +279,13 @@ INLINE void grouped(const LinearOperands& operands, const GroupedParts& parts) {
   GroupedRing<C>::Jobs::template init<kConsumers>(warp, 1);
   if (warp >= kConsumers) {
     give_up_registers<kHelperRegisters>();
-    if (warp > kConsumers) return;
     wait_for_previous_kernel();  // the consumers act only on the producer's word
+    if (warp > kConsumers) {
+      constexpr int kOthers = (kConsumers + 1) * kWarpSize;
+      return fill_last_rows<C.element, 8>(operands,
+                                          ExpertRuns<C.experts>(operands.ends, operands.batch),
+                                          threadIdx.x - kOthers, C.threads() - kOthers);
+    }
     GroupedProducer<C>(operands, parts).run();
   } else {
     take_registers<registers_of_two(C.warpgroups)>();

@@ -41,15 +41,37 @@ struct TokenTile {
   u32 expert;
 };
 
-// A whole warp calls this. With experts, it cuts the batch off where the tile ends.
-template <int Experts, int Tokens>
+// Writes the rows of Y after the last run, `Size` outputs at a time. The CTAs take them in turn,
+// and in each, `threads` threads call this.
+template <Element E, int Size, int Experts>
+INLINE void fill_last_rows(const LinearOperands& operands, const ExpertRuns<Experts>& runs,
+                           u32 thread, u32 threads) {
+  const u32 first = runs.end();
+  if (first == operands.batch) return;
+  const Vector<Stored<E>, Size> values{};
+  const i64 ctas = i64{gridDim.x} * gridDim.y * gridDim.z;
+#pragma unroll 1
+  for (i64 token = first + token_tile() * gridDim.x + blockIdx.x; token < operands.batch;
+       token += ctas) {
+    Stored<E>* const y = static_cast<Stored<E>*>(operands.y) + token * operands.y_stride;
+#pragma unroll 1
+    for (u32 row = thread * Size; row < operands.rows; row += threads * Size)
+      *reinterpret_cast<Vector<Stored<E>, Size>*>(y + row) = values;
+  }
+  __syncwarp();
+}
+
+// All threads call this. With experts, it writes the rows after the last run, and cuts the batch
+// off where the tile ends. `C` is a config with element, experts and threads().
+template <auto C, int Tokens, int YVector>
 INLINE TokenTile find_tokens(LinearOperands& operands) {
-  if constexpr (Experts == 0) {
+  if constexpr (C.experts == 0) {
     return {token_tile() * Tokens, 0};
   } else {
     wait_for_previous_kernel();
-    const ExpertTokens tile = ExpertRuns<Experts>(operands.ends, operands.batch)
-                                  .template tile<Tokens>(static_cast<u32>(token_tile()));
+    const ExpertRuns<C.experts> runs(operands.ends, operands.batch);
+    const ExpertTokens tile = runs.template tile<Tokens>(static_cast<u32>(token_tile()));
+    fill_last_rows<C.element, YVector>(operands, runs, threadIdx.x, C.threads());
     operands.batch = tile.end;
     return {tile.first, tile.expert};
   }

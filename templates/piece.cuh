@@ -40,7 +40,7 @@ INLINE Task find_routed_task(LinearOperands& operands) {
     return find_task<C>(operands);
   } else {
     static_assert(C.abreast == 1);
-    const TokenTile tile = find_tokens<C.experts, C.tokens>(operands);
+    const TokenTile tile = find_tokens<C, C.tokens, C.y_vector>(operands);
     return {tile.token, (tile.expert * gridDim.x + blockIdx.x) * C.epilogue.sides()};
   }
 }

@@ -78,8 +78,8 @@ class DotKernel {
     define_finish(module_, problem_, tile_, tile_pitch_);
     return std::move(module_).finish(
         config_.number("threads"), tasks_of(config_), [&](Routine& f, const Values& given) {
-          for_runs(f, problem_.operation,
-                   [&](const Run& run) { run_task(f, run, given[0], given[1]); });
+          for_all_rows(f, problem_, given[0], given[1],
+                       [&](const Run& run) { run_task(f, run, given[0], given[1]); });
         });
   }
 

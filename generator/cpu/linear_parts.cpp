@@ -11,6 +11,21 @@ Elements elements_of(const LinearProblem& problem) {
 
 bool suits_cpu(Layout layout) { return layout == Layout::bsr || layout == Layout::dense; }
 
+void for_all_rows(Routine& f, const LinearProblem& problem, const Value& task, const Value& tasks,
+                  const std::function<void(const Run&)>& body) {
+  const std::optional<Value> first = for_runs(f, problem.operation, body);
+  if (!first) return;
+  const Elements elements = elements_of(problem);
+  const Value count = f.scalar(Linear::kBatch) - *first;
+  const Value begin = count * task / tasks;
+  f.loop(begin, count * (task + 1) / tasks, 1, [&](const Value& index) {
+    const OutputRow y(f, problem, *first + index, 0);
+    f.loop_by_vectors(problem.shape().rows, elements.lanes(), [&](const Value& at, int lanes) {
+      y.store(at, f.constant({elements.sum(), lanes}, 0));
+    });
+  });
+}
+
 OutputRow::OutputRow(Routine& routine, const LinearProblem& problem, const Value& token,
                      const Value& row)
     : elements_(elements_of(problem)), activation_(problem.options().activation) {

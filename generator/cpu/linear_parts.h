@@ -37,6 +37,10 @@ class CpuLinearFamily : public LinearFamily {
   bool reads(Quantization /*quantization*/) const final { return true; }
 };
 
+// for_runs() of one task, which then writes its share of the rows after the last run.
+void for_all_rows(Routine& f, const LinearProblem& problem, const Value& task, const Value& tasks,
+                  const std::function<void(const Run&)>& body);
+
 // Applies the epilogue to sums, and writes them to one token's outputs.
 class OutputRow {
  public:

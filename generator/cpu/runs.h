@@ -14,18 +14,26 @@ struct Run {
   Value end(Routine& f) const { return last ? *last : f.scalar(batch_slot); }
 };
 
-// Generates `body` once. It runs for each expert, or without experts for the whole batch.
+// Generates `body` once. It runs for each expert, or without experts for the whole batch. Returns
+// where the last run ends, if there are experts.
 template <class Operation>
-void for_runs(Routine& f, const Operation& operation, const std::function<void(const Run&)>& body) {
+std::optional<Value> for_runs(Routine& f, const Operation& operation,
+                              const std::function<void(const Run&)>& body) {
   const int experts = operation.options().experts;
-  if (experts == 0) return body({.batch_slot = Operation::kBatch});
+  if (experts == 0) {
+    body({.batch_slot = Operation::kBatch});
+    return std::nullopt;
+  }
   const Pointer ends = f.buffer(Operation::kEnds, Scalar::i32);
   const Value batch = f.scalar(Operation::kBatch);
-  f.loop(0, experts, 1, {f.constant({}, 0)}, [&](const Value& expert, const Values& begin) {
-    const Value end = min(max(cast("sext", (ends + expert).load(0), Scalar::i64), begin[0]), batch);
-    body({expert, begin[0], end});
-    return Values{end};
-  });
+  const Values last =
+      f.loop(0, experts, 1, {f.constant({}, 0)}, [&](const Value& expert, const Values& begin) {
+        const Value end =
+            min(max(cast("sext", (ends + expert).load(0), Scalar::i64), begin[0]), batch);
+        body({expert, begin[0], end});
+        return Values{end};
+      });
+  return last[0];
 }
 
 // A routine's parameters or arguments, with one more that only kernels of experts have.

@@ -31,8 +31,8 @@ struct ExpertsOptions {
 // Operands are a live layer's, without a bias. `values` and `dw` hold each mask's BSR values in
 // turn. `ends` is in the device's memory, and has the row at which each expert's run ends; it
 // starts where the one before ended. An end counts as the largest so far, and as no more than the
-// batch. Rows after the last run are not written. An expert without rows has its values left
-// unread, and its gradient is zero.
+// batch. Rows after the last run are zero. An expert without rows has its values left unread,
+// and its gradient is zero.
 //
 // Launches are like LinearLayer::run: a captured graph follows what `ends` holds when it is
 // replayed. The object is immutable and cheap to copy.

@@ -32,6 +32,7 @@ void interpret_grouped(const KernelText& kernel) {
   expect(kernel.box("x_boxes") ==
              Shape{std::min(32, kernel.field("tokens")), kernel.field("tile_cols")},
          "a box is a unit of tokens");
+  kernel.fill_last_rows(kernel.field("experts"));
   i64 first_row = 0;
   for (const Range run : kernel.runs(kernel.field("experts"))) {
     for (i64 i = run.begin * kernel.number("rows"); i < run.end * kernel.number("rows"); ++i) {

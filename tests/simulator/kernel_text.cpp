@@ -146,4 +146,11 @@ std::vector<Range> KernelText::runs(int experts) const {
                  number("batch"));
 }
 
+void KernelText::fill_last_rows(int experts) const {
+  for (i64 token = runs(experts).back().end; token < number("batch"); ++token) {
+    expect(grid(0) * grid(1) * grid(2) > 0, "some CTA writes the rows after the last run");
+    for (i64 row = 0; row < number("rows"); ++row) store("y", token * number("y_stride") + row, 0);
+  }
+}
+
 }  // namespace maskforge::test

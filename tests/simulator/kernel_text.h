@@ -57,6 +57,8 @@ class KernelText {
 
   // The tokens of each expert, or without experts, the batch.
   std::vector<Range> runs(int experts) const;
+  // kernels::fill_last_rows
+  void fill_last_rows(int experts) const;
 
  private:
   double activate(double sum) const;

@@ -14,9 +14,11 @@ namespace {
 // Each side's row of W.
 using Sides = std::array<Terms, 2>;
 
-// Of each expert, the tokens that the grid reaches.
-std::vector<Range> reached_runs(const KernelText& kernel, i64 cta_tokens) {
-  std::vector<Range> runs = kernel.runs(kernel.has_field("experts") ? kernel.field("experts") : 0);
+// kernels::find_tokens. Returns each expert's tokens that the grid reaches.
+std::vector<Range> find_tokens(const KernelText& kernel, i64 cta_tokens) {
+  const int experts = kernel.has_field("experts") ? kernel.field("experts") : 0;
+  kernel.fill_last_rows(experts);
+  std::vector<Range> runs = kernel.runs(experts);
   i64 tiles = kernel.grid(1) * kernel.grid(2);
   for (Range& run : runs) {
     run.end = std::min(run.end, run.begin + tiles * cta_tokens);
@@ -73,7 +75,7 @@ void interpret_pieces(const KernelText& kernel, const Factors& factors, AddUnit 
   expect(kernel.grid(0) % abreast == 0, "each piece has all its CTAs");
   expect(abreast == 1 || kernel.field("cluster") == 1, "a cluster's CTAs take the same tokens");
   i64 cta = 0;
-  for (const Range run : reached_runs(kernel, kernel.field("tokens") * abreast)) {
+  for (const Range run : find_tokens(kernel, kernel.field("tokens") * abreast)) {
     for (const i64 end = cta + kernel.grid(0) / abreast; cta < end;
          cta += piece_at(kernel, cta * kernel.sides()).parts()) {
       if (run.end > run.begin) interpret_row(kernel, factors, cta, run, add_unit);
@@ -208,7 +210,7 @@ void interpret_fma(const KernelText& kernel) {
          "no vector crosses the end of a block");
   const std::vector<u32>& row_start = kernel.table("row_start");
   const Factors factors(kernel);
-  const std::vector<Range> runs = reached_runs(kernel, c.tokens());
+  const std::vector<Range> runs = find_tokens(kernel, c.tokens());
   const auto add_row = [&](i64 part, i64 block_row, i64 row, Terms& terms) {
     if (part > 0) block_row += part * kernel.number("part_rows");
     for (i64 block = row_start.at(block_row); block < row_start.at(block_row + 1); ++block) {

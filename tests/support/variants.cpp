@@ -72,7 +72,7 @@ std::shared_ptr<const Operation> random_operation(const std::string& family, Var
 std::vector<i32> random_ends(int experts, i64 batch, Random& random) {
   std::vector<i32> ends(experts);
   const i64 favourite = random.below(experts);
-  const i64 tokens = random.below(4) == 0 ? random.below(batch + 1) : batch;
+  const i64 tokens = random.below(2) == 0 ? random.below(batch + 1) : batch;
   for (i64 token = 0; token < tokens; ++token)
     ++ends[random.below(2) == 0 ? favourite : random.below(experts) / 2 * 2];
   for (int i = 1; i < experts; ++i) ends[i] += ends[i - 1];
