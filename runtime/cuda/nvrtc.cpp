@@ -13,7 +13,7 @@ namespace {
 #define MASKFORGE_NVRTC_FUNCTIONS(F)                                                              \
   F(nvrtcCompileProgram) F(nvrtcCreateProgram) F(nvrtcDestroyProgram) F(nvrtcGetCUBIN)            \
   F(nvrtcGetCUBINSize) F(nvrtcGetErrorString) F(nvrtcGetProgramLog) F(nvrtcGetProgramLogSize)     \
-  F(nvrtcVersion)
+  F(nvrtcGetNumSupportedArchs) F(nvrtcGetSupportedArchs) F(nvrtcVersion)
 // clang-format on
 
 struct Api {
@@ -76,6 +76,21 @@ std::string log_of(nvrtcProgram program) {
   return log.data();
 }
 
+// A cubin also runs on the later devices of its major version, as sm_100's does on sm_103.
+std::string nearest_known(const std::string& arch) {
+  int count = 0;
+  api().check(api().nvrtcGetNumSupportedArchs(&count), "nvrtcGetNumSupportedArchs");
+  std::vector<int> known(count);
+  api().check(api().nvrtcGetSupportedArchs(known.data()), "nvrtcGetSupportedArchs");
+  const int wanted = Target{arch}.capability();
+  if (std::ranges::count(known, wanted) > 0) return arch;
+  // Only the first of a major version: sm_87's and sm_101's cubins run on those devices alone.
+  const int first = wanted / 10 * 10;
+  if (std::ranges::count(known, first) > 0) return fmt::format("sm_{}", first);
+  fail("NVRTC {}.{} does not know {}; install a newer one, or set MASKFORGE_NVRTC to its path",
+       api().major, api().minor, arch);
+}
+
 class Nvrtc final : public Compiler {
   static constexpr std::array kOptions{"-std=c++20", "-default-device"};
 
@@ -84,7 +99,7 @@ class Nvrtc final : public Compiler {
   }
 
   Result compile(const std::string& source, const std::string& arch) const override {
-    const std::string arch_option = "-arch=" + arch;
+    const std::string arch_option = "-arch=" + nearest_known(arch);
     std::vector<const char*> options{kOptions.begin(), kOptions.end()};
     options.insert(options.end(), {arch_option.c_str(), "-Xptxas=-v"});
     // From 12.9 NVRTC has a cache of its own, whose hits hide the assembler's report.

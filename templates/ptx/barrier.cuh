@@ -100,6 +100,22 @@ INLINE void sync_cluster() {
 // of the barrier.
 template <int Size>
 INLINE void send(u32 rank, u32 address, const float (&values)[Size], const Barrier& landed) {
+#if __CUDACC_VER_MAJOR__ == 12 && __CUDACC_VER_MINOR__ == 0  // which has no st.async
+  UNROLL
+  for (int i = 0; i < Size; ++i) {
+    asm volatile(
+        "{ .reg .b32 to; mapa.shared::cluster.u32 to, %1, %0; st.shared::cluster.f32 [to], %2; }"
+        :
+        : "r"(rank), "r"(address + 4 * i), "f"(values[i])
+        : "memory");
+  }
+  asm volatile(
+      "{ .reg .b32 twin; mapa.shared::cluster.u32 twin, %1, %0; fence.acq_rel.cluster;"
+      "  mbarrier.complete_tx.relaxed.cluster.shared::cluster.b64 [twin], %2; }"
+      :
+      : "r"(rank), "r"(landed.address()), "r"(4 * Size)
+      : "memory");
+#else
 #define TWINS                                                                                      \
   "{ .reg .b32 to, twin; mapa.shared::cluster.u32 to, %1, %0; mapa.shared::cluster.u32 twin, %2, " \
   "%0; st.async.weak.shared::cluster.mbarrier::complete_tx::bytes"
@@ -116,6 +132,7 @@ INLINE void send(u32 rank, u32 address, const float (&values)[Size], const Barri
   }
 #undef TWINS
 #undef PLACES
+#endif
 }
 
 }  // namespace kernels

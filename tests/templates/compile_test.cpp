@@ -90,6 +90,14 @@ TEST_CASE("an empty mask compiles", "[templates]") {
   CHECK_FALSE(cuda::nvrtc().compile(plan.kernels().at(0)->source, target.arch).code.empty());
 }
 
+TEST_CASE("a GPU that NVRTC does not know gets its major version's cubin", "[templates]") {
+  const std::string source = "__global__ void kernel() {}";
+  CHECK_CONTAINS(cuda::nvrtc().compile(source, "sm_86").log, "'sm_86'");
+  CHECK_CONTAINS(cuda::nvrtc().compile(source, "sm_85").log, "'sm_80'");
+  CHECK_CONTAINS(error_of<Error>([&] { cuda::nvrtc().compile(source, "sm_990"); }),
+                 "does not know sm_990; install a newer one");
+}
+
 TEST_CASE("a compile error comes with the compiler's words", "[templates]") {
   CHECK_CONTAINS(error_of<Error>([] { cuda::nvrtc().compile("int x = unknown_name;", "sm_80"); }),
                  "unknown_name");

@@ -1,0 +1,65 @@
+// Hidden from ordinary runs: tests/templates/oldest-nvrtc runs these with the NVRTC that they need.
+#include "maskforge/patterns.h"
+#include "problem/attention.h"
+#include "problem/experts.h"
+#include "problem/training.h"
+#include "templates/clean.h"
+
+namespace maskforge::test {
+namespace {
+
+std::vector<Problem> sample_problems() {
+  const Mask mask = patterns::uniform({1024, 2048}, {128, 128}, 0.25);
+  const auto linear = [&](const LinearParameters& options) {
+    return std::make_shared<Linear>(std::vector(options.parts(), mask), options, false);
+  };
+  const auto attention = [](AttentionPass pass) {
+    const bool decodes = pass == AttentionPass::decode;
+    return std::make_shared<Attention>(
+        pass, std::vector{patterns::uniform({2048, 2048}, {128, 128}, 0.25)},
+        AttentionParameters{
+            .heads = 4, .key_heads = 4, .queries = decodes ? 1 : 0, .page_size = decodes ? 16 : 0});
+  };
+  const LinearParameters fp8{.quantization = Quantization::fp8, .fp8_output = true};
+  return {{linear({}), 16},
+          {linear({.bias = true, .activation = Activation::gelu}), 4096},
+          {linear({.quantization = Quantization::int4, .group = 128}), 1},
+          {linear(fp8), 16},
+          {linear({.experts = 2}), 4096},
+          {live_operation(Pass::weight_gradient, mask, {}), 4096},
+          {attention(AttentionPass::forward)},
+          {attention(AttentionPass::backward)},
+          {attention(AttentionPass::decode)}};
+}
+
+// Each family's best guess in plain BSR, and its best that adds up within a cluster.
+std::vector<Plan> default_plans(const Problem& problem, const Target& target) {
+  std::set<std::pair<std::string, bool>> seen;
+  std::vector<Plan> plans;
+  for (const Candidate& each : all_candidates(problem, target)) {
+    const bool clustered = contains(each.config.to_json(), "\"cluster\":4");
+    if (each.config.layout == Layout::bsr && seen.emplace(each.config.family, clustered).second)
+      plans.push_back(make_plan(problem, target, each.config, Binding::live));
+  }
+  return plans;
+}
+
+}  // namespace
+
+TEST_CASE("the oldest NVRTC compiles every family's default", "[.][oldest_nvrtc]") {
+  REQUIRE(cuda::nvrtc().identity().starts_with("NVRTC 12.0 "));
+  const Target target = generic_target(GENERATE("sm_75", "sm_89", "sm_90a"));
+  std::set<std::string> compiled;
+  for (const Problem& problem : sample_problems()) {
+    for (const Plan& plan : default_plans(problem, target)) {
+      for (const KernelLaunch* kernel : plan.kernels()) {
+        CAPTURE(target.arch, plan.config.to_json());
+        if (compiled.insert(kernel->source).second)
+          CHECK_NOTHROW(cuda::nvrtc().compile(kernel->source, target.arch));
+      }
+    }
+  }
+  CHECK_FALSE(compiled.empty());
+}
+
+}  // namespace maskforge::test
