@@ -5,9 +5,13 @@
 #include "problem/hash.h"
 #include "runtime/cpu/device.h"
 #include "runtime/cpu/llvm.h"
-#include "runtime/cuda/device.h"
-#include "runtime/cuda/nvrtc.h"
 #include "runtime/log.h"
+
+#if MASKFORGE_HAS_CUDA
+#include "runtime/cuda/device.h"
+#include "runtime/cuda/driver.h"
+#include "runtime/cuda/nvrtc.h"
+#endif
 
 namespace maskforge {
 namespace {
@@ -17,12 +21,12 @@ namespace {
 std::shared_ptr<Device> open_gpu(std::optional<int> ordinal) { return cuda::open_device(ordinal); }
 const Compiler& gpu_compiler() { return cuda::nvrtc(); }
 
-// A GPU that is there but unfit is an error and not a reason to take the CPU, since the caller's
-// buffers may be on it.
+// A GPU that is there but unfit, or whose driver is broken, is an error and not a reason to take
+// the CPU, since the caller's buffers may be on it.
 int gpu_count() {
   try {
     return cuda::device_count();
-  } catch (const Error& error) {
+  } catch (const cuda::NoGpu& error) {
     log_line("using the CPU: {}", error.what());
     return 0;
   }

@@ -29,7 +29,8 @@ class Compiler {
   std::string binary_key(const std::string& source, const std::string& arch) const;
 };
 
-// A loaded program. A launch changes nothing in it.
+// A loaded program. A launch changes nothing in it. It may be dropped while its launches are queued
+// or are part of a graph.
 class Executable {
  public:
   virtual ~Executable() = default;
@@ -51,7 +52,7 @@ class Replay {
 // Memory is freed when its last owner goes, and keeps the device alive until then.
 using Memory = std::shared_ptr<void>;
 
-// Thread-safe. Transfers are complete on return, and disturb no stream of the caller's.
+// Thread-safe. Transfers are complete on return, and disturb no stream or capture of the caller's.
 class Device {
  public:
   virtual ~Device() = default;
@@ -75,7 +76,8 @@ class Device {
   virtual Place place_of(const void* pointer) const = 0;
 
   virtual std::shared_ptr<Executable> load(const Program& program) const = 0;
-  // Waits for all work in all streams, and throws if any of it faulted.
+  // Waits for all work in all streams, and throws if any of it faulted, or if the calling thread is
+  // capturing a graph.
   virtual void synchronize() const = 0;
   virtual std::unique_ptr<Replay> record(const Executable& executable,
                                          std::span<const Call> calls) const = 0;
@@ -84,7 +86,7 @@ class Device {
 // Needs no device.
 const Compiler& compiler_for(const Target& target);
 
-// The specs of all GPUs, else the CPU's.
+// The specs of all GPUs, else the CPU's. Throws if the GPUs' driver is broken.
 std::vector<std::string> local_devices();
 
 // `spec` is "cpu", "cuda" or "cuda:N", or empty for a GPU if there is one, else the CPU.

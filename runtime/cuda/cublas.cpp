@@ -2,6 +2,7 @@
 
 #include <cublasLt.h>
 
+#include <map>
 #include <numeric>
 
 #include "problem/dtype.h"
@@ -14,7 +15,7 @@ namespace {
 // descriptors on the stack, so a launch allocates nothing.
 // clang-format off
 #define MASKFORGE_CUBLAS_FUNCTIONS(F)                                                             \
-  F(cublasLtCreate) F(cublasLtDestroy) F(cublasLtGetStatusString) F(cublasLtGetVersion)           \
+  F(cublasLtCreate) F(cublasLtGetStatusString) F(cublasLtGetVersion)                              \
   F(cublasLtMatmul) F(cublasLtMatmulAlgoGetHeuristic) F(cublasLtMatmulDescInit_internal)          \
   F(cublasLtMatmulDescSetAttribute) F(cublasLtMatmulPreferenceInit_internal)                      \
   F(cublasLtMatmulPreferenceSetAttribute) F(cublasLtMatrixLayoutInit_internal)
@@ -93,10 +94,15 @@ std::string cublas_version() {
   return fmt::format("{}.{}", version / 10000, version / 100 % 100);
 }
 
-Cublas::Cublas(const Context& context) {
-  cublasLtHandle_t handle = nullptr;
-  check(api().cublasLtCreate(&handle), "cublasLtCreate");
-  handle_ = context.own(handle, api().cublasLtDestroy);
+const Cublas& Cublas::of(const std::shared_ptr<const Context>& context) {
+  static std::mutex mutex;
+  static auto* const kByContext = new std::map<u64, Cublas>;
+  const std::scoped_lock lock(mutex);
+  return kByContext->try_emplace(context->id(), context).first->second;
+}
+
+Cublas::Cublas(std::shared_ptr<const Context> context) : context_(std::move(context)) {
+  check(api().cublasLtCreate(&handle_), "cublasLtCreate");
 }
 
 void Cublas::launch(const GemmLaunch& gemm, const Call& call, i64 workspace_bytes,
@@ -131,7 +137,7 @@ void Cublas::launch(const GemmLaunch& gemm, const Call& call, i64 workspace_byte
   std::array<cublasLtMatmulHeuristicResult_t, 8> choices{};
   const int wanted = std::clamp<int>(gemm.rank + 1, 1, choices.size());
   int found = 0;
-  check(api().cublasLtMatmulAlgoGetHeuristic(handle_.get(), &product, &left.layout, &right.layout,
+  check(api().cublasLtMatmulAlgoGetHeuristic(handle_, &product, &left.layout, &right.layout,
                                              &c.layout, &d.layout, &preference, wanted,
                                              choices.data(), &found),
         "cublasLtMatmulAlgoGetHeuristic");
@@ -143,10 +149,9 @@ void Cublas::launch(const GemmLaunch& gemm, const Call& call, i64 workspace_byte
     return gemm.dtype == DType::f64 ? static_cast<const void*>(&wide[one ? 1 : 0])
                                     : &narrow[one ? 1 : 0];
   };
-  check(api().cublasLtMatmul(handle_.get(), &product, scale(true), left.data, &left.layout,
-                             right.data, &right.layout, scale(adds), c.data, &c.layout, d.data,
-                             &d.layout, &choices.at(found - 1).algo, call.workspace,
-                             workspace_bytes, stream),
+  check(api().cublasLtMatmul(handle_, &product, scale(true), left.data, &left.layout, right.data,
+                             &right.layout, scale(adds), c.data, &c.layout, d.data, &d.layout,
+                             &choices.at(found - 1).algo, call.workspace, workspace_bytes, stream),
         "cublasLtMatmul");
 }
 

@@ -2,14 +2,14 @@
 
 #include <cstring>
 
+#include "runtime/cuda/capture.h"
 #include "runtime/cuda/executable.h"
+#include "runtime/cuda/memory.h"
 #include "runtime/cuda/nvrtc.h"
 #include "runtime/cuda/replay.h"
 
 namespace maskforge::cuda {
 namespace {
-
-CUdeviceptr address_of(const void* pointer) { return reinterpret_cast<CUdeviceptr>(pointer); }
 
 CUdevice device_at(int ordinal) {
   CUdevice device = 0;
@@ -36,6 +36,22 @@ Target target_of(CUdevice device) {
 
 bool needs_cublas(const Plan& plan) { return plan.kernels().size() < plan.launches.size(); }
 
+// For all but launches: makes the context current, and leaves the caller's captures valid.
+class Upkeep {
+ public:
+  explicit Upkeep(const Context& context) : scope_(context) { context.release_deferred(); }
+
+ private:
+  CaptureMode relaxed_;
+  Context::Scope scope_;
+};
+
+// Its kernels may still be queued, and cuModuleUnload does not promise to wait for them.
+void unload(CUmodule module) {
+  wait_for_context();
+  driver().cuModuleUnload(module);
+}
+
 class CudaDevice final : public Device {
  public:
   explicit CudaDevice(int ordinal)
@@ -57,17 +73,17 @@ class CudaDevice final : public Device {
   }
 
   Memory allocate(i64 bytes) const override {
-    const Context::Scope scope(*context_);
+    const Upkeep upkeep(*context_);
+    const i64 size = std::max<i64>(bytes, 1);
     CUdeviceptr address = 0;
-    const CUresult result = driver().cuMemAlloc(&address, std::max<i64>(bytes, 1));
+    const CUresult result = driver().cuMemAlloc(&address, size);
     if (result != CUDA_SUCCESS)
       fail("cannot allocate {} bytes on {}: {}", bytes, spec(), describe(result));
-    return context_->own(reinterpret_cast<void*>(address),  // NOLINT(performance-no-int-to-ptr)
-                         [](void* memory) { driver().cuMemFree(address_of(memory)); });
+    return own_memory(*context_, address, size);
   }
 
   Memory allocate_staging(i64 bytes) const override {
-    const Context::Scope scope(*context_);
+    const Upkeep upkeep(*context_);
     void* memory = nullptr;
     check(driver().cuMemAllocHost(&memory, std::max<i64>(bytes, 1)), "cuMemAllocHost");
     return context_->own(memory, driver().cuMemFreeHost);
@@ -88,35 +104,30 @@ class CudaDevice final : public Device {
     });
   }
 
-  Place place_of(const void* pointer) const override {
-    unsigned type = 0;  // stays 0 for memory that CUDA does not know
-    int ordinal = 0;
-    unsigned managed = 0;
-    std::array attributes{CU_POINTER_ATTRIBUTE_MEMORY_TYPE, CU_POINTER_ATTRIBUTE_DEVICE_ORDINAL,
-                          CU_POINTER_ATTRIBUTE_IS_MANAGED};
-    std::array<void*, 3> answers{&type, &ordinal, &managed};
-    check(driver().cuPointerGetAttributes(attributes.size(), attributes.data(), answers.data(),
-                                          address_of(pointer)),
-          "cuPointerGetAttributes");
-    if (type == 0) return Place::host;
-    const bool elsewhere = type == CU_MEMORYTYPE_DEVICE && managed == 0 && ordinal != ordinal_;
-    return elsewhere ? Place::other_device : Place::device;
-  }
+  Place place_of(const void* pointer) const override { return cuda::place_of(pointer, ordinal_); }
 
   std::shared_ptr<Executable> load(const Program& program) const override {
-    const Context::Scope scope(*context_);
-    Resources resources{context_, target_.capability() >= 90};
+    const Upkeep upkeep(*context_);
+    Resources resources{
+        .context = context_, .can_chain = target_.capability() >= 90, .transfers = transfers()};
     upload_tables(program.plan, resources);
-    const std::scoped_lock lock(mutex_);
     for (const Binary& binary : program.binaries) resources.modules.push_back(module_of(binary));
-    if (needs_cublas(program.plan) && !cublas_) cublas_ = std::make_shared<Cublas>(*context_);
-    resources.cublas = cublas_;
+    if (needs_cublas(program.plan)) resources.cublas = &Cublas::of(context_);
     return make_executable(program.plan, std::move(resources));
   }
 
+  // Another thread's capture stays valid. This thread's own has work that cannot be waited for.
   void synchronize() const override {
-    const Context::Scope scope(*context_);
-    check(driver().cuCtxSynchronize(), "cuCtxSynchronize");
+    transfer([](CUstream /*stream*/) {
+      const CaptureMode own_only(CU_STREAM_CAPTURE_MODE_THREAD_LOCAL);
+      const CUresult result = wait_for_context();
+      if (result == CUDA_ERROR_STREAM_CAPTURE_UNSUPPORTED) {
+        fail(
+            "cannot wait for the GPU during a graph capture; pack weights and set masks before "
+            "the capture begins");
+      }
+      check(result, "waiting for the GPU");
+    });
   }
 
   std::unique_ptr<Replay> record(const Executable& executable,
@@ -125,12 +136,20 @@ class CudaDevice final : public Device {
   }
 
  private:
+  // The context must be current.
+  const OwnedStream& transfers() const {
+    std::call_once(stream_made_, [this] {
+      stream_ = make_stream(*context_);
+      spare_byte_ = allocate(1);
+    });
+    return stream_;
+  }
+
   template <class Enqueue>
   void transfer(Enqueue enqueue) const {
-    const Context::Scope scope(*context_);
-    std::call_once(stream_made_, [this] { stream_ = make_stream(*context_); });
-    enqueue(stream_.get());
-    check(driver().cuStreamSynchronize(stream_.get()), "cuStreamSynchronize");
+    const Upkeep upkeep(*context_);
+    enqueue(transfers().get());
+    check(driver().cuStreamSynchronize(transfers().get()), "cuStreamSynchronize");
   }
 
   void upload_tables(const Plan& plan, Resources& resources) const {
@@ -151,8 +170,10 @@ class CudaDevice final : public Device {
   }
 
   Module module_of(const Binary& binary) const {
-    Module& module = modules_[binary.key];
-    if (module) return module;
+    const std::scoped_lock lock(mutex_);
+    std::erase_if(modules_, [](const auto& entry) { return entry.second.expired(); });
+    std::weak_ptr<CUmod_st>& loaded = modules_[binary.key];
+    if (Module module = loaded.lock()) return module;
     CUmodule handle = nullptr;
     const CUresult result = driver().cuModuleLoadData(&handle, binary.code.data());
     if (result == CUDA_ERROR_INVALID_IMAGE || result == CUDA_ERROR_NO_BINARY_FOR_GPU) {
@@ -162,7 +183,9 @@ class CudaDevice final : public Device {
           driver().version / 1000, describe(result));
     }
     check(result, "cuModuleLoadData");
-    return module = context_->own(handle, driver().cuModuleUnload);
+    Module module = context_->own(handle, unload);
+    loaded = module;
+    return module;
   }
 
   int ordinal_;
@@ -170,9 +193,9 @@ class CudaDevice final : public Device {
   std::shared_ptr<const Context> context_;
   mutable std::once_flag stream_made_;
   mutable OwnedStream stream_;
+  mutable Memory spare_byte_;  // keeps a page mapped, from which wait_for_context() allocates fast
   mutable std::mutex mutex_;
-  mutable std::map<std::string, Module> modules_;
-  mutable std::shared_ptr<const Cublas> cublas_;
+  mutable std::map<std::string, std::weak_ptr<CUmod_st>> modules_;
 };
 
 }  // namespace
@@ -185,7 +208,7 @@ int device_count() {
 
 std::shared_ptr<Device> open_device(std::optional<int> ordinal) {
   const int count = device_count();
-  if (count == 0) fail("the CUDA driver finds no device");
+  if (count == 0) fail<NoGpu>("the CUDA driver finds no device");
   if (ordinal >= count) refuse("there is no device cuda:{}; this machine has {}", *ordinal, count);
   for (int i = 0; i < count && !ordinal; ++i) {
     if (current_device() == device_at(i)) ordinal = i;

@@ -11,28 +11,39 @@ namespace maskforge::cuda {
 
 // clang-format off
 #define MASKFORGE_DRIVER_FUNCTIONS(F)                                                              \
-  F(cuCtxGetCurrent) F(cuCtxGetDevice) F(cuCtxPopCurrent) F(cuCtxPushCurrent) F(cuCtxSynchronize)  \
+  F(cuCtxGetCurrent) F(cuCtxGetDevice) F(cuCtxGetId) F(cuCtxPopCurrent) F(cuCtxPushCurrent)        \
+  F(cuCtxSynchronize)                                                                              \
   F(cuDeviceGet) F(cuDeviceGetAttribute) F(cuDeviceGetCount) F(cuDeviceGetName)                    \
   F(cuDevicePrimaryCtxRelease) F(cuDevicePrimaryCtxRetain) F(cuDriverGetVersion)                   \
   F(cuEventCreate) F(cuEventDestroy) F(cuEventElapsedTime) F(cuEventRecord) F(cuEventSynchronize)  \
   F(cuFuncSetAttribute) F(cuGetErrorName) F(cuGetErrorString)                                      \
   F(cuGraphDestroy) F(cuGraphExecDestroy) F(cuGraphInstantiateWithFlags) F(cuGraphLaunch)          \
-  F(cuInit) F(cuLaunchKernelEx)                                                                     \
+  F(cuGraphRetainUserObject) F(cuInit) F(cuLaunchHostFunc) F(cuLaunchKernelEx)                     \
   F(cuMemAlloc) F(cuMemAllocHost) F(cuMemFree) F(cuMemFreeHost) F(cuMemcpyAsync)                   \
   F(cuMemsetD8Async) F(cuModuleGetFunction) F(cuModuleLoadData) F(cuModuleUnload)                  \
   F(cuPointerGetAttributes)                                                                        \
   F(cuStreamBeginCapture) F(cuStreamCreate) F(cuStreamDestroy) F(cuStreamEndCapture)               \
-  F(cuStreamSynchronize) F(cuTensorMapEncodeTiled)
+  F(cuStreamSynchronize) F(cuTensorMapEncodeTiled) F(cuThreadExchangeStreamCaptureMode)            \
+  F(cuUserObjectCreate)
 // clang-format on
 
 struct Driver {
 #define MASKFORGE_DECLARE(name) decltype(&::name) name;  // NOLINT(bugprone-macro-parentheses)
   MASKFORGE_DRIVER_FUNCTIONS(MASKFORGE_DECLARE)
 #undef MASKFORGE_DECLARE
+  // As in CUDA 12.0. Newer headers declare another.
+  CUresult (*cuStreamGetCaptureInfo)(  // NOLINT(readability-identifier-naming)
+      CUstream, CUstreamCaptureStatus*, cuuint64_t*, CUgraph*, const CUgraphNode**, std::size_t*);
   int version = 0;  // 13000 for CUDA 13.0
 };
 
-// Loads and initialises it at the first call. Throws if there is no driver or no device.
+// The machine has no driver, or the driver has no device. Any other Error means that one is broken.
+class NoGpu : public Error {
+ public:
+  using Error::Error;
+};
+
+// Loads and initialises it at the first call.
 const Driver& driver();
 
 // 0 if there is no working driver.

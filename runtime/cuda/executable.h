@@ -14,10 +14,15 @@ struct Resources {
   std::vector<Module> modules;  // one for each kernel
   Memory tables;
   std::vector<const void*> table_starts;
-  std::shared_ptr<const Cublas> cublas;
+  const Cublas* cublas = nullptr;
+  OwnedStream transfers;
 };
 
-// The context must be current.
+// The context must be current. A graph that captures a launch keeps the executable alive, and
+// whatever memory of a Device's the call points into.
 std::shared_ptr<Executable> make_executable(const Plan& plan, Resources resources);
+
+// For a graph that its executable and its memory outlive. The context must be current.
+void launch_unretained(const Executable& executable, const Call& call, CUstream stream);
 
 }  // namespace maskforge::cuda

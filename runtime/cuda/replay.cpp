@@ -2,6 +2,8 @@
 
 #include <utility>
 
+#include "runtime/cuda/executable.h"
+
 namespace maskforge::cuda {
 namespace {
 
@@ -26,7 +28,7 @@ class GraphReplay final : public Replay {
           "cuStreamBeginCapture");
     std::exception_ptr failure;
     try {
-      for (const Call& call : calls) executable.launch(call, stream_.get());
+      for (const Call& call : calls) launch_unretained(executable, call, stream_.get());
     } catch (const Error&) {
       failure = std::current_exception();
     }
@@ -70,12 +72,6 @@ class GraphReplay final : public Replay {
 };
 
 }  // namespace
-
-OwnedStream make_stream(const Context& context) {
-  CUstream stream = nullptr;
-  check(driver().cuStreamCreate(&stream, CU_STREAM_NON_BLOCKING), "cuStreamCreate");
-  return context.own(stream, driver().cuStreamDestroy);
-}
 
 std::unique_ptr<Replay> record_graph(const std::shared_ptr<const Context>& context,
                                      const Executable& executable, std::span<const Call> calls) {

@@ -17,6 +17,13 @@ struct Case {
   std::future<Program> program;
 };
 
+// Says so if the architecture has no such family. One that it has must not decline.
+bool lacks(const Device& device, const std::string& family) {
+  if (is_offered(family, device.target())) return false;
+  WARN(fmt::format("{} has no family {}", device.target().arch, family));
+  return true;
+}
+
 // The family's best guess in plain BSR.
 Program best_program(const Device& device, const std::string& family, const Problem& problem) {
   for (const Candidate& each : all_candidates(problem, device.target())) {
@@ -51,10 +58,7 @@ int threads() { return static_cast<int>(std::thread::hardware_concurrency()); }
 TEST_CASE("every family matches the reference, at any batch", "[gpu][sanitize]") {
   const std::string family = GENERATE("fma", "mma", "stream", "strip", "gather", "panel", "cublas");
   const std::shared_ptr<Device> device = open_device("cuda");
-  if (!is_offered(family, device->target())) {
-    WARN("this device has no family " + family);
-    return;
-  }
+  if (lacks(*device, family)) return;
 
   Builder builder(device->target(), device->compiler(), threads());
   std::vector<Case> cases;
@@ -84,7 +88,7 @@ TEST_CASE("every family matches the reference, at any batch", "[gpu][sanitize]")
 TEST_CASE("every live family matches the reference, under two masks", "[gpu][sanitize]") {
   const auto kind = GENERATE(from_range(live_families()));
   const std::shared_ptr<Device> device = open_device("cuda");
-  if (!is_offered(kind.first, device->target())) return;
+  if (lacks(*device, kind.first)) return;
   Builder builder(device->target(), device->compiler(), threads());
   std::vector<std::tuple<LiveCase, Problem, std::future<Program>>> cases;
   for (int seed = 0; seed < (kind.second == Pass::forward ? 10 : 30); ++seed) {
@@ -105,7 +109,7 @@ TEST_CASE("every live family matches the reference, under two masks", "[gpu][san
 TEST_CASE("a NaN in one token reaches no other", "[gpu]") {
   const std::string family = GENERATE("fma", "mma", "stream", "strip", "gather", "panel");
   const std::shared_ptr<Device> device = open_device("cuda");
-  if (!is_offered(family, device->target())) return;
+  if (lacks(*device, family)) return;
   const auto operation = std::make_shared<Linear>(patterns::uniform({64, 136}, {16, 16}, 1),
                                                   LinearParameters{.activation = Activation::relu});
   const Program program = best_program(*device, family, {operation, 128});
@@ -128,7 +132,7 @@ TEST_CASE("a NaN in one token reaches no other", "[gpu]") {
 TEST_CASE("chained launches give the bits of plain ones", "[gpu]") {
   const std::string family = GENERATE("fma", "mma", "stream", "strip", "gather", "panel");
   const std::shared_ptr<Device> device = open_device("cuda");
-  if (!is_offered(family, device->target())) return;
+  if (lacks(*device, family)) return;
   const i64 batch = GENERATE(16, 256);
   const auto operation =
       std::make_shared<Linear>(patterns::uniform({4096, 4096}, {16, 16}, 0.2), LinearParameters{});
@@ -138,7 +142,7 @@ TEST_CASE("chained launches give the bits of plain ones", "[gpu]") {
 
 TEST_CASE("a strip that delays the next kernel chains too", "[gpu][sanitize]") {
   const std::shared_ptr<Device> device = open_device("cuda");
-  if (!is_offered("strip", device->target())) return;
+  if (lacks(*device, "strip")) return;
   const bool residual = GENERATE(false, true);  // which stages the sums
   const auto operation = std::make_shared<Linear>(patterns::uniform({4096, 4096}, {64, 64}, 0.2),
                                                   LinearParameters{.residual = residual});
@@ -154,7 +158,7 @@ TEST_CASE("a strip that delays the next kernel chains too", "[gpu][sanitize]") {
 TEST_CASE("indices hold past 32767 block rows and 65535 tiles of tokens", "[gpu]") {
   const std::string family = GENERATE("fma", "mma", "stream", "strip", "gather", "panel");
   const std::shared_ptr<Device> device = open_device("cuda");
-  if (!is_offered(family, device->target())) return;
+  if (lacks(*device, family)) return;
   CAPTURE(family);
   const auto tall = std::make_shared<Linear>(patterns::uniform({16 * 40000, 64}, {16, 16}, 0.3),
                                              LinearParameters{});
@@ -175,7 +179,7 @@ TEST_CASE("indices hold past 2^31 elements of X and of Y", "[gpu]") {
   Bench bench(*device, problem);
   Bench::Staging staging;
   for (const std::string family : {"fma", "mma", "stream", "strip", "gather", "panel"}) {
-    if (!is_offered(family, device->target())) continue;
+    if (lacks(*device, family)) continue;
     const Program program = best_program(*device, family, {operation, 4096});
     CAPTURE(family);
     CHECK(bench.find_error(program.plan, *device->load(program), staging).value_or("") == kNoError);

@@ -1,3 +1,5 @@
+import functools
+import json
 import os
 import subprocess
 import sys
@@ -15,6 +17,34 @@ os.environ["PYTHONPATH"] = os.pathsep.join(
 )
 # OpenMP's threads spin, which is very slow while other tests hold the cores.
 os.environ.setdefault("OMP_NUM_THREADS", "1")
+
+
+@functools.cache
+def _gpu_trouble():
+    """Why a GPU that is present cannot be used, if that is so."""
+    import torch
+
+    import maskforge
+
+    if torch.cuda.is_available() or os.environ.get("CUDA_VISIBLE_DEVICES", "0")[:1] in ("", "-"):
+        return None
+    doctor = subprocess.run([maskforge.command_path(), "doctor", "--json"], capture_output=True)
+    driver = json.loads(doctor.stdout)["checks"].get("driver", {"ok": False, "detail": ""})
+    if (
+        driver["ok"]
+        or "repair the driver" in driver["detail"]
+        or any(Path("/dev").glob("nvidia[0-9]*"))
+    ):
+        return f"PyTorch {torch.__version__} cannot open the GPU; the driver: {driver['detail']}"
+    return None
+
+
+@pytest.hookimpl(tryfirst=True)
+def pytest_runtest_setup(item):
+    """A test that would be skipped for want of a GPU fails where one is present."""
+    reasons = (mark.kwargs.get("reason", "") for mark in item.iter_markers("skipif"))
+    if any("needs a GPU" in reason for reason in reasons) and (trouble := _gpu_trouble()):
+        pytest.fail(f"{trouble}. Set CUDA_VISIBLE_DEVICES= to skip these tests", pytrace=False)
 
 
 @pytest.fixture(scope="session", autouse=True)
