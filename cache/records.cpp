@@ -30,6 +30,12 @@ bool Key::stands_in_for(const Key& other) const {
          parameters == other.parameters && arch == other.arch && batch == other.batch;
 }
 
+bool Key::differs_only_in_cores(const Key& other) const {
+  Key alike = other;
+  alike.processors = processors;
+  return !arch.starts_with("sm_") && processors != other.processors && alike == *this;
+}
+
 std::string Key::device_text() const {
   return printable(fmt::format("{} ({}, {} {})", device.empty() ? "any device" : device, arch,
                                processors, arch.starts_with("sm_") ? "SMs" : "cores"));

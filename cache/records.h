@@ -24,6 +24,8 @@ struct Key {
   bool is_for(const Target& target) const;
   // Whether this is the key of unmeasured winners that can run for `other`.
   bool stands_in_for(const Key& other) const;
+  // Whether they are one problem on one kind of CPU, with different counts of threads.
+  bool differs_only_in_cores(const Key& other) const;
   // Such as "NVIDIA H200 (sm_90a, 132 SMs)".
   std::string device_text() const;
   // Names the problem in a message, with the first of its layers' names if it has any.

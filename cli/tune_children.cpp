@@ -1,8 +1,5 @@
 // The hidden commands that maskforge starts for itself.
 
-#include <sched.h>
-#include <unistd.h>
-
 #include "cli/tune_setup.h"
 #include "runtime/tune_request.h"
 #include "tuner/worker.h"
@@ -17,10 +14,6 @@ struct WorkerFlags {
 struct NoFlags {};
 
 void answer_tune_request(const Environment& environment) {
-  // The thread that started this process may be pinned, but a CPU's key counts its process's cores.
-  if (cpu_set_t allowed; ::sched_getaffinity(::getppid(), sizeof allowed, &allowed) == 0) {
-    ::sched_setaffinity(0, sizeof allowed, &allowed);
-  }
   Channel channel = Channel::to_parent();
   const std::optional<Bytes> message = channel.receive();
   if (!message) return;

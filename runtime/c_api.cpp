@@ -6,6 +6,7 @@
 #include "problem/block_detection.h"
 #include "problem/limits.h"
 #include "problem/matrix_file.h"
+#include "runtime/cpu/cores.h"
 #include "runtime/internal.h"
 
 struct maskforge_matrix {  // NOLINT(readability-identifier-naming)
@@ -232,3 +233,5 @@ maskforge_status maskforge_library_synchronize(const maskforge_library* library)
 }
 
 void maskforge_library_destroy(maskforge_library* library) { delete library; }
+
+maskforge_status maskforge_thread_unpin() { return guarded(cpu::unpin_thread); }

@@ -90,11 +90,13 @@ std::vector<Choice> Engine::resolve(const Request& request) {
 std::vector<i64> Engine::tuned_batches(const std::shared_ptr<const Operation>& operation) {
   Key key = Key::of({operation, 0}, device_->target());
   std::vector<i64> batches;
+  std::vector<i64> for_other_cores;
   for (const Key& other : databases_.nearest(key)) {
     key.batch = other.batch;
     if (key == other || other.stands_in_for(key)) batches.push_back(other.batch);
+    if (key.differs_only_in_cores(other)) for_other_cores.push_back(other.batch);
   }
-  return batches;
+  return batches.empty() ? for_other_cores : batches;
 }
 
 const std::vector<Candidate>& Engine::trusted_candidates(Bucket& bucket) {
@@ -197,7 +199,11 @@ void Engine::resolve_misses(const Request& request, std::vector<Bucket>& buckets
   }
   for (Bucket& bucket : buckets) {
     if (!bucket.options.empty()) continue;
-    if (on_miss_ != MissPolicy::heuristic) throw MissError(bucket.miss);
+    // A launcher such as torchrun sets the count of threads, which must not cost a CPU its winners.
+    const Key key = Key::of(bucket.problem, device_->target());
+    const auto lends = [&](const Key& other) { return key.differs_only_in_cores(other); };
+    if (on_miss_ != MissPolicy::heuristic && std::ranges::none_of(databases_.nearest(key), lends))
+      throw MissError(bucket.miss);
     guess(bucket);
   }
 }

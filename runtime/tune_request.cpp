@@ -2,6 +2,7 @@
 
 #include <nlohmann/json.hpp>
 
+#include "runtime/cpu/cores.h"
 #include "runtime/process.h"
 #include "runtime/shared_library.h"
 
@@ -29,6 +30,7 @@ TuneRequest TuneRequest::decode(ByteView bytes) {
 }
 
 void tune_in_child(const std::filesystem::path& executable, const TuneRequest& request) {
+  const cpu::Unpinned unpinned;  // a CPU's key counts the cores that the child inherits
   ChildProcess child({executable.string(), kTuneRequestCommand});
   child.channel().send(request.encode());
   const std::optional<Bytes> answer = child.channel().receive();

@@ -1,6 +1,6 @@
 #include "tuner/builder.h"
 
-#include "runtime/cpu/host.h"
+#include "runtime/cpu/cores.h"
 
 namespace maskforge {
 

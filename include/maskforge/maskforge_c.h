@@ -164,6 +164,10 @@ MASKFORGE_API maskforge_status maskforge_library_get_device(const maskforge_libr
 MASKFORGE_API maskforge_status maskforge_library_synchronize(const maskforge_library* library);
 MASKFORGE_API void maskforge_library_destroy(maskforge_library* library);
 
+/* Sets the calling thread's affinity to all the cores that the CPU back end uses, which are more
+ * than its own if OpenMP has bound it. A `maskforge tune` that it then starts tunes for those. */
+MASKFORGE_API maskforge_status maskforge_thread_unpin(void);
+
 typedef struct maskforge_kernel_info {
   size_t struct_size;
   int64_t batch;

@@ -1,11 +1,12 @@
 """The C API of maskforge_c.h, for ctypes."""
 
+import contextlib
 import ctypes
 import operator
 import os
 import struct
 import weakref
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from ctypes import POINTER, c_char_p, c_double, c_int32, c_int64, c_size_t, c_uint64, c_void_p
 from typing import Any, NoReturn
 
@@ -169,6 +170,17 @@ def raise_status(status: int) -> NoReturn:
 def call(name: str, *arguments: Any) -> None:
     if status := function(name)(*arguments):
         raise_status(status)
+
+
+@contextlib.contextmanager
+def unpinned() -> Iterator[None]:
+    """A child that this thread starts gets all of the process's cores, even under OMP_PROC_BIND."""
+    before = os.sched_getaffinity(0)
+    call("thread_unpin")
+    try:
+        yield
+    finally:
+        os.sched_setaffinity(0, before)
 
 
 def fill(name: str, result: Any, *arguments: Any) -> Any:

@@ -11,7 +11,7 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import Any, Literal
 
-from . import _settings
+from . import _native, _settings
 from ._errors import Error, InputError
 from ._install import command_path
 from ._layers import Request
@@ -103,6 +103,7 @@ def _run(arguments: list[str], folder: Path, progress: bool) -> list[dict[str, A
     output = folder / "report"
     with (
         output.open("wb") as report,
+        _native.unpinned(),
         subprocess.Popen(
             [str(command_path()), "tune", "--json", *arguments],
             stdin=subprocess.DEVNULL,

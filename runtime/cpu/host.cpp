@@ -1,11 +1,12 @@
 #include "runtime/cpu/host.h"
 
-#include <sched.h>
 #include <unistd.h>
 
 #include <algorithm>
 #include <array>
 #include <fstream>
+
+#include "runtime/cpu/cores.h"
 
 #if defined(__x86_64__)
 #include <cpuid.h>
@@ -90,17 +91,6 @@ std::string model() { return ""; }
 
 #endif
 
-// A container may see every core of the machine, and yet have the time of only a few.
-i64 cores_in_quota() {
-  i64 quota = 0;
-  i64 period = 0;
-  if (!(std::ifstream("/sys/fs/cgroup/cpu.max") >> quota >> period)) {
-    std::ifstream("/sys/fs/cgroup/cpu/cpu.cfs_quota_us") >> quota;
-    std::ifstream("/sys/fs/cgroup/cpu/cpu.cfs_period_us") >> period;
-  }
-  return quota > 0 && period > 0 ? ceil_div(quota, period) : kMaxThreads;
-}
-
 int l2_bytes() {
   constexpr int kUsual = 1 << 20;
   const i64 reported = ::sysconf(_SC_LEVEL2_CACHE_SIZE);
@@ -109,13 +99,8 @@ int l2_bytes() {
 
 }  // namespace
 
-int usable_cores() {
-  cpu_set_t allowed;
-  const bool known = ::sched_getaffinity(::getpid(), sizeof allowed, &allowed) == 0;
-  const i64 cores = known ? CPU_COUNT(&allowed) : ::sysconf(_SC_NPROCESSORS_ONLN);
-  return static_cast<int>(std::clamp<i64>(std::min(cores, cores_in_quota()), 1, kMaxThreads));
-}
+Target host_target() { return {architecture(), model(), default_threads(), l2_bytes()}; }
 
-Target host_target() { return {architecture(), model(), usable_cores(), l2_bytes()}; }
+i64 last_cache_bytes() { return std::max<i64>(::sysconf(_SC_LEVEL3_CACHE_SIZE), l2_bytes()); }
 
 }  // namespace maskforge::cpu

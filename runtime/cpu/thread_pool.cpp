@@ -14,6 +14,7 @@
 #include <utility>
 
 #include "problem/target.h"
+#include "runtime/cpu/cores.h"
 
 namespace maskforge::cpu {
 namespace {
@@ -111,12 +112,12 @@ struct alignas(kCacheLine) Worker {
   std::atomic<int> last_core = -1;
 };
 
-// Lets a thread run wherever the main thread may, except on one core if that leaves any.
+// Lets a thread run wherever the process may, except on one core if that leaves any.
 void set_cores(pthread_t thread, int avoided) {
-  cpu_set_t allowed;
-  if (::sched_getaffinity(::getpid(), sizeof allowed, &allowed) != 0) return;
-  if (avoided >= 0 && CPU_COUNT(&allowed) > 1) CPU_CLR(avoided, &allowed);
-  ::pthread_setaffinity_np(thread, sizeof allowed, &allowed);
+  std::optional<cpu_set_t> allowed = allowed_cores();
+  if (!allowed) return;
+  if (avoided >= 0 && CPU_COUNT(&*allowed) > 1) CPU_CLR(avoided, &*allowed);
+  ::pthread_setaffinity_np(thread, sizeof *allowed, &*allowed);
 }
 
 // Linux may wake a worker on its caller's core, or the caller on its worker's, although another is
