@@ -1,5 +1,7 @@
 #include "tuner/bench.h"
 
+#include "runtime/cpu/host.h"
+
 namespace maskforge {
 namespace {
 
@@ -13,11 +15,6 @@ constexpr std::uint8_t kGuard = 0xa5;
 constexpr std::uint8_t kPoison = 0xff;  // a NaN in every type
 
 i64 pitch_for(i64 bytes) { return round_up(bytes, 256) + 2 * kGuardBytes; }
-
-i64 sets_for(double bytes) {
-  if (bytes > 2 * kColdBytes) return 1;
-  return std::min(kMaxSets, 1 + ceil_div(kColdBytes, std::max<i64>(1, static_cast<i64>(bytes))));
-}
 
 // A sparse product may touch little of its operands, such as of a long cache of keys.
 i64 sets_that_fit(const TestCase& test) {
@@ -38,6 +35,31 @@ bool is_guard(ByteView bytes) {
   return std::ranges::all_of(bytes, [](std::uint8_t byte) { return byte == kGuard; });
 }
 
+// A CPU's replay is too short to go through all calls. So it takes up the rotation where the last
+// replay left it, even another candidate's, and never meets operands that one has just read.
+class Rotation final : public Replay, public Executable {
+ public:
+  Rotation(const Device& device, const Executable& executable, std::vector<Call> calls, i64& turn)
+      : executable_(executable),
+        calls_(std::move(calls)),
+        turn_(turn),
+        replay_(device.record(*this, std::span(calls_).first(1))) {}
+
+  double time_us() override { return replay_->time_us(); }
+
+  void launch(const Call& /*call*/, Stream stream) const override {
+    executable_.launch(calls_[turn_++ % calls_.size()], stream);
+  }
+
+  void replace_tables(const Plan& /*plan*/) override { fail("a replay's tables are fixed"); }
+
+ private:
+  const Executable& executable_;
+  std::vector<Call> calls_;
+  i64& turn_;
+  std::unique_ptr<Replay> replay_;
+};
+
 }  // namespace
 
 std::uint8_t* Bench::Copies::at(i64 set) const {
@@ -47,13 +69,24 @@ std::uint8_t* Bench::Copies::at(i64 set) const {
 Bench::Bench(const Device& device, const Problem& problem)
     : device_(device),
       test_(problem.operation->test_case(problem.batch)),
-      sets_(device.target().is_cpu() ? 1
-                                     : std::min(sets_for(problem.operation->bytes(problem.batch)),
-                                                sets_that_fit(test_))) {
+      only_weights_rotate_(device.target().is_cpu() && test_.weights),
+      sets_(only_weights_rotate_ ? 1
+                                 : std::min(sets_for(problem.operation->bytes(problem.batch)),
+                                            sets_that_fit(test_))) {
   for (const TestInput& input : test_.inputs) inputs_.push_back(upload(input, sets_));
   for (const TestOutput& output : test_.outputs) {
     outputs_.push_back(allocate(output.buffer, output.bytes(), sets_));
+    // So that no timed launch is the first to touch a page.
+    device_.fill(outputs_.back().memory.get(), 0, sets_ * pitch_for(output.bytes()));
   }
+}
+
+i64 Bench::sets_for(double bytes) const {
+  const i64 cold_bytes = device_.target().is_cpu()
+                             ? std::clamp(2 * cpu::last_cache_bytes(), kColdBytes / 4, kColdBytes)
+                             : kColdBytes;
+  if (bytes > 2 * static_cast<double>(cold_bytes)) return 1;
+  return std::min(kMaxSets, 1 + ceil_div(cold_bytes, std::max<i64>(1, static_cast<i64>(bytes))));
 }
 
 Bench::Copies Bench::allocate(int buffer, i64 bytes, i64 count) const {
@@ -80,8 +113,8 @@ Call Bench::call(const Plan& plan, i64 set) {
   const Layout layout = plan.config.layout;
   if (test_.weights && !weights_.contains(layout)) {
     const TestInput weights = test_.weights(layout);
-    weights_[layout] =
-        upload(weights, std::min(sets_, sets_for(static_cast<double>(weights.bytes))));
+    const i64 sets = sets_for(static_cast<double>(weights.bytes));
+    weights_[layout] = upload(weights, only_weights_rotate_ ? sets : std::min(sets_, sets));
   }
   const i64 workspace_bytes = plan.workspace_for(test_.call);
   if (workspace_.bytes < workspace_bytes) workspace_ = allocate(0, workspace_bytes, 1);
@@ -120,6 +153,12 @@ std::optional<std::string> Bench::find_error(const Plan& plan, const Executable&
 
 std::unique_ptr<Replay> Bench::record(const Plan& plan, const Executable& executable) {
   std::vector<Call> calls;
+  if (device_.target().is_cpu()) {
+    calls.push_back(call(plan, 0));  // which uploads the weights
+    const i64 sets = only_weights_rotate_ ? weights_.at(plan.config.layout).count : sets_;
+    for (i64 i = 1; i < sets; ++i) calls.push_back(call(plan, i));
+    return std::make_unique<Rotation>(device_, executable, std::move(calls), turn_);
+  }
   const i64 launches = sets_ == 1 ? 3 : round_up(kMinLaunches, sets_);
   for (i64 i = 0; i < launches; ++i) calls.push_back(call(plan, i % sets_));
   return device_.record(executable, calls);

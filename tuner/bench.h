@@ -19,8 +19,8 @@ class Bench {
   std::optional<std::string> find_error(const Plan& plan, const Executable& executable,
                                         Staging& staging);
 
-  // On a GPU, the launches rotate through more memory than the caches hold, as a model's layers do.
-  // On a CPU they repeat on one set: the models served there tend to stay in the caches.
+  // The launches rotate through more memory than the caches hold, as a model's layers do. On a CPU
+  // only the weights do, if there are any: a layer's input has just been written.
   std::unique_ptr<Replay> record(const Plan& plan, const Executable& executable);
 
  private:
@@ -38,10 +38,13 @@ class Bench {
   Copies upload(const TestInput& input, i64 count) const;
   void poison(const Copies& copies) const;
   Call call(const Plan& plan, i64 set);
+  i64 sets_for(double bytes) const;
 
   const Device& device_;
   TestCase test_;
-  i64 sets_;
+  bool only_weights_rotate_;
+  i64 sets_;      // of the other operands
+  i64 turn_ = 0;  // of a CPU's next launch, in any replay
   std::vector<Copies> inputs_;
   std::vector<Copies> outputs_;
   std::map<Layout, Copies> weights_;

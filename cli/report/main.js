@@ -95,7 +95,7 @@ function choosePlatform() {
 byId("title").textContent = data.database;
 document.title = `${data.database} · maskforge report`;
 byId("footer").textContent =
-  `Made by maskforge ${data.version}. Totals add up the layers' times, each measured alone.`;
+  `Made by maskforge ${data.version}. Totals add up the layers' times, each measured with its weights out of the caches.`;
 
 const measured = (name) => platforms.get(name).filter((problem) => problem.time).length;
 const names = [...platforms.keys()].sort((a, b) => measured(b) - measured(a));
