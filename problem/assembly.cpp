@@ -62,7 +62,7 @@ Shape joined_shape(const std::vector<Mask>& parts, Axis axis) {
   }
   const Shape shape = with_length(first.shape(), axis, length);
   check_extent("shape", shape);
-  check_stored_blocks(blocks, first.block());
+  check_blocks(blocks);
   return shape;
 }
 

@@ -60,7 +60,8 @@ class Attention final : public Operation {
   static constexpr i64 kScratchSlack = 128;
 
   // The slots of a Call. Those that a pass does not use are null or 0. All integers in buffers are
-  // i32, and any values that they hold must be harmless.
+  // i32, and any values that they hold must be harmless. Those that would leave tokens out are
+  // refused before a launch on the CPU, and give NaN on a GPU.
   enum Buffer {
     // Each has three strides. On a GPU its rows start at multiples of 16 bytes. One without rows
     // points to any other. In decoding, K and V are pages, which take the place of sequences.
@@ -106,7 +107,7 @@ class Attention final : public Operation {
     kListSequences,  // 1 if all sequences share their lists
     kListPitch,
     kTurnedEntries,
-    kPages,  // in K and V; the keys of any other page are not seen
+    kPages,  // in K and V; the keys of a negative page are not seen
     kPageTablePitch,
   };
 

@@ -4,6 +4,7 @@
 #include <numeric>
 
 #include "problem/dtype.h"
+#include "problem/limits.h"
 #include "problem/mask_ops.h"
 #include "problem/row_grouping.h"
 
@@ -110,6 +111,7 @@ Bytes pack_values(const Mask& mask, const HostValues& values, const StoredMask& 
                   DType dtype) {
   const Shape shape = mask.shape();
   const Shape block = mask.block();
+  check_stored_values(stored.mask.blocks(), stored.mask.block());
   Bytes packed(stored_values(stored.mask) * size_of(dtype));
   for (i64 place = 0; place < shape.rows; ++place) {
     const i64 row = stored.row_order.empty()

@@ -10,8 +10,12 @@ void check_extent(std::string_view what, Shape extent) {
   }
 }
 
-void check_stored_blocks(i64 blocks, Shape block) {
+void check_blocks(i64 blocks) {
   if (blocks > kMaxBlocks) refuse("the mask has {} blocks; the limit is {}", blocks, kMaxBlocks);
+}
+
+void check_stored_values(i64 blocks, Shape block) {
+  check_blocks(blocks);
   if (blocks > kMaxStoredValues / (block.rows * block.cols)) {
     refuse("{} blocks of {} hold more values than the limit of {}", blocks, to_string(block),
            kMaxStoredValues);

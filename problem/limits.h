@@ -26,7 +26,9 @@ constexpr i64 kMaxShards = 4096;
 // `what` is "shape" or "block".
 void check_extent(std::string_view what, Shape extent);
 
-void check_stored_blocks(i64 blocks, Shape block);
+// The first is for any mask, and the second for one that weights are stored under.
+void check_blocks(i64 blocks);
+void check_stored_values(i64 blocks, Shape block);
 
 // A number from 0 to 1.
 void check_share(std::string_view what, double share);

@@ -52,7 +52,7 @@ void check_columns(const Mask& mask) {
 Mask::Mask(Shape shape, Shape block, std::vector<i64> row_start, std::vector<i32> columns) {
   check_extent("shape", shape);
   check_extent("block", block);
-  check_stored_blocks(std::ssize(columns), block);
+  check_blocks(std::ssize(columns));
   const auto data =
       std::make_shared<Data>(Data{shape, block, std::move(row_start), std::move(columns), {}});
   data_ = data;

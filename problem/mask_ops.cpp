@@ -51,7 +51,7 @@ Mask reblock(const PatternView& pattern, Shape block) {
     if (!std::ranges::is_sorted(found)) std::ranges::sort(found);
     columns.insert(columns.end(), found.begin(), found.end());
     row_start.push_back(std::ssize(columns));
-    check_stored_blocks(row_start.back(), block);
+    check_blocks(row_start.back());
   });
   return {pattern.shape, block, std::move(row_start), std::move(columns)};
 }

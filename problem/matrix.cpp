@@ -53,6 +53,7 @@ Mask mask_of(const Matrix& matrix, const LoadOptions& options) {
 
 Bytes block_values(const Matrix& matrix, const Mask& mask, bool grid, DType dtype) {
   const Shape block = mask.block();
+  check_stored_values(mask.blocks(), block);
   Bytes values(stored_values(mask) * size_of(dtype));
   const auto put = [&](i64 place, i64 entry) {
     const double value = matrix.value(entry);

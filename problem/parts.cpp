@@ -1,5 +1,7 @@
 #include "problem/parts.h"
 
+#include "problem/limits.h"
+
 namespace maskforge {
 
 void check_parts(std::span<const Mask> parts, const LinearParameters& options) {
@@ -10,6 +12,9 @@ void check_parts(std::span<const Mask> parts, const LinearParameters& options) {
     refuse("got {} masks, but the layer needs {}{}", parts.size(), options.parts(),
            options.gated ? ": each gate's, followed by that of its up projection" : "");
   }
+  i64 blocks = 0;
+  for (const Mask& part : parts) blocks += part.blocks();
+  check_stored_values(blocks, first.block());
   for (const Mask& part : parts) {
     if (part.shape() == first.shape() && part.block() == first.block()) continue;
     refuse("a layer's masks must be alike, but one is {} in blocks of {}, and one {} in {}",

@@ -103,7 +103,7 @@ std::optional<StoredLayer> StoredLayer::of(const Checkpoint& checkpoint, const E
   const Shape shape{sides[0], sides[1]};
   check_extent("block", block);
   check_extent("shape", shape);
-  check_stored_blocks(capacity, block);
+  check_stored_values(capacity, block);
 
   const Shape grid = grid_of(shape, block);
   const std::vector<i64> row_start =

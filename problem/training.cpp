@@ -17,7 +17,7 @@ std::shared_ptr<const Operation> live_operation(Pass pass, const Mask& mask,
   if (const i64 all = mask.grid().rows * mask.grid().cols; room > all) {
     refuse("the capacity is {}, but the matrix has only {} blocks", room, all);
   }
-  check_stored_blocks(room, mask.block());
+  check_stored_values(room, mask.block());
   if (slots && std::ssize(*slots) != mask.blocks())
     refuse("the mask stores {} blocks, but there are slots for {}", mask.blocks(), slots->size());
   const Slots own = slots ? Slots(*slots, room) : Slots(mask.blocks(), room);

@@ -1,5 +1,6 @@
 maskforge_add_part(runtime
   attention_call.cpp
+  attention_host.cpp
   attention_layer.cpp
   databases.cpp
   device.cpp

@@ -264,12 +264,15 @@ Call attention_sizes(const Attention& operation, const AttentionBatch& batch) {
                     ceil_div(std::max(batch.queries, batch.keys), A::kGranule),
                 0, kMostIndices);
   }
+  if (batch.sequences == 0 && (query_tokens > 0 || key_tokens > 0))
+    refuse("{}: got packed tokens, but no sequence; pass one, which may be empty", verb);
   Call call;
   call.scalars[A::kSequences] = batch.sequences;
-  call.scalars[A::kQueries] = query_tokens > 0 ? batch.queries : 0;
-  call.scalars[A::kKeys] = key_tokens > 0 ? batch.keys : 0;
-  call.scalars[A::kQueryTokens] = batch.sequences * batch.queries > 0 ? query_tokens : 0;
-  call.scalars[A::kKeyTokens] = batch.sequences * batch.keys > 0 ? key_tokens : 0;
+  // Packed tokens are written even if all sequences are empty.
+  call.scalars[A::kQueries] = query_tokens > 0 ? std::max<i64>(batch.queries, 1) : 0;
+  call.scalars[A::kKeys] = key_tokens > 0 ? std::max<i64>(batch.keys, 1) : 0;
+  call.scalars[A::kQueryTokens] = query_tokens;
+  call.scalars[A::kKeyTokens] = key_tokens;
   call.scalars[A::kPacked] = batch.packed ? 1 : 0;
   call.scalars[A::kScratchTokens] = A::scratch_tokens(query_tokens, batch.sequences);
   return call;

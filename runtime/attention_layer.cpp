@@ -1,5 +1,6 @@
 #include "maskforge/attention.h"
 #include "runtime/attention_call.h"
+#include "runtime/attention_host.h"
 #include "runtime/internal.h"
 #include "runtime/live_kernels.h"
 
@@ -35,6 +36,10 @@ struct AttentionLayer::State {
     const Kernel& kernel = kernel_for(own.kernels, operands.batch.sequences);
     call->workspace = OperandChecks(verb_of(pass), engine->device())
                           .workspace(workspace, kernel.workspace_bytes(*call));
+    if (engine->device().target().is_cpu()) {
+      check_host_integers(*own.operation, *call);
+      clear_spare_tokens(*own.operation, *call);
+    }
     kernel.launch(*call, stream);
   }
 };

@@ -132,7 +132,7 @@ maskforge_status maskforge_mask_create(maskforge_shape shape, maskforge_shape bl
     check_extent("block", from_c(block));
     const auto starts = items_of(row_start, ceil_div(shape.rows, block.rows) + 1, "row_start");
     const i64 blocks = std::max<i64>(starts.back(), 0);
-    check_stored_blocks(blocks, from_c(block));
+    check_blocks(blocks);
     return Mask(from_c(shape), from_c(block), starts, items_of(columns, blocks, "columns"));
   });
 }

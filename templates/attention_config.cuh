@@ -19,6 +19,51 @@ constexpr int kMaxPieces = 8;
 constexpr int kTermBytes = 8;  // of one query
 constexpr int kTermSlack = 128;
 
+// The length of a sequence that the call does not allow. It has no work, and its outputs are NaN.
+constexpr int kInvalid = -1;
+
+// A sequence's queries, or its keys.
+struct Extent {
+  int first;   // token, within the tensors' slot
+  int length;  // of what counts
+  int room;    // of what is written
+};
+
+// The queries, or the keys, of all sequences, as the caller gave them.
+struct Lengths {
+  const int* values;  // lengths or null, or if `packed`, offsets
+  bool packed;
+  int sequences;
+  int longest;
+  int tokens;
+
+  constexpr int offset(int index) const { return most(0, least(values[index], tokens)); }
+
+  // An offset that descends makes the sequences on both sides of it overlap.
+  constexpr Extent of(int index) const {
+    if (values == nullptr) return {0, longest, longest};
+    const int own = values[index];
+    if (!packed) return {0, u32(own) <= u32(longest) ? own : kInvalid, longest};
+    const int end = values[index + 1];
+    const int before = values[most(index - 1, 0)];
+    const int after = values[least(index + 2, sequences)];
+    const int room = least(most(0, offset(index + 1) - offset(index)), longest);
+    const bool is_valid =
+        before <= own && end <= after && own == offset(index) && end == own + room;
+    return {offset(index), is_valid ? room : kInvalid, room};
+  }
+};
+
+struct Sequence {
+  int index;
+  int slot;  // along the tensors' first dimension
+  Extent queries;
+  Extent keys;
+
+  constexpr bool is_invalid() const { return queries.length < 0; }
+  constexpr void invalidate() { queries.length = keys.length = kInvalid; }
+};
+
 // The edges within one sequence. Ranges of tokens include both their ends.
 struct Edges {
   bool owns_keys;
@@ -43,6 +88,9 @@ struct Edges {
            (window == 0 || (box.most_ahead < window && box.least_ahead > -window) ||
             (sinks > 0 && box.last_key < sinks));
   }
+
+  // The keys from `sinks` up to this one lie behind the window of every query.
+  constexpr int first_in_window() const { return shift - window + 1; }
 
  private:
   struct Box {
@@ -109,6 +157,21 @@ struct AttentionConfig {
             owns_keys() ? query_count : key_count,
             align_first ? 0 : key_count - query_count};
   }
+
+  // A weight of zero does not hide a NaN, so keys that no query sees must arrive as zeros. Those
+  // past the last query's reach are cut off here. Those behind the window are cleared once loaded,
+  // in the one matrix that the weights multiply.
+  constexpr Sequence sequence(int index, const Lengths& of_queries, const Lengths& of_keys) const {
+    Sequence s{index, of_queries.packed ? 0 : index, of_queries.of(index), of_keys.of(index)};
+    if (s.queries.length < 0 || s.keys.length < 0) s.invalidate();
+    if (align_first && (causal || window > 0)) {
+      const int reach = causal ? s.queries.length : most(sinks, s.queries.length + window - 1);
+      s.keys.length = least(s.keys.length, reach);
+    }
+    return s;
+  }
+  constexpr bool clears_behind_window() const { return window > 0 && !align_first && !owns_keys(); }
+  constexpr int weighted_matrix() const { return role == Role::output ? 1 : 0; }
 
   constexpr int tile_bytes() const { return tile * head_size * 2; }
   constexpr int step_bytes() const { return step * head_size * 2; }

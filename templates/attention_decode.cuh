@@ -23,6 +23,8 @@ struct DecodeRoute {
   const AttentionLists& tables;
   const Pages& cache;
   int head;
+  mutable bool has_lost_keys =
+      false;  // this lane met a list that overflows, or a page past the last
 
   INLINE int mask_row(int query) const {
     const int position = query + sequence.keys.length - sequence.queries.length;
@@ -36,6 +38,7 @@ struct DecodeRoute {
   INLINE int lists() const { return 1 + list_of(last_own()); }
   INLINE List list(int i) const {
     List found = tables.of<C>(sequence.index, head, mask_row(i == 0 ? 0 : last_own()));
+    has_lost_keys |= found.overflows;
     if (lists() > 1) found.hidden = hidden_bit(1 - i);
     return found;
   }
@@ -46,6 +49,7 @@ struct DecodeRoute {
   INLINE int tag(int /*list*/, int token) const {
     const int page = static_cast<const int*>(
         cache.page_table)[sequence.index * cache.page_table_pitch + u32(token) / C.page_size];
+    has_lost_keys |= page >= cache.pages;
     return page < cache.pages ? page : -1;
   }
 };
@@ -68,7 +72,7 @@ struct DecodeRow {
 // Each warp's partials take the place of its pipeline.
 template <AttentionConfig C>
 INLINE void end_decoding(const ForwardStrip<C>& own, const AttentionOperands& operands,
-                         const Sequence& sequence) {
+                         const Sequence& sequence, bool is_invalid) {
   constexpr int kRows = least(kStripRows, C.queries * C.packed_heads());
   constexpr int kPitch = Team<C>::kBytes / sizeof(float);
   static_assert(kRows * C.partial_floats() <= kPitch, "the partials do not fit");
@@ -77,7 +81,8 @@ INLINE void end_decoding(const ForwardStrip<C>& own, const AttentionOperands& op
   UNROLL
   for (int h = 0; 8 * h < kRows; ++h) {
     const int row = lane_id() / 4 + 8 * h;
-    const auto last = own.softmax.end(h, DecodeRow<C>(row).query < sequence.queries.length);
+    const auto last =
+        own.softmax.end(h, DecodeRow<C>(row).query < sequence.queries.length, is_invalid);
     if (row < kRows) {
       own.softmax.store_partial(partials + Team<C>::number() * kPitch + row * C.partial_floats(),
                                 own.sums, h, last);
@@ -109,7 +114,7 @@ INLINE void attention_decode(const AttentionOperands& operands, const AttentionL
   }
   let_next_kernel_start();
   wait_for_previous_kernel();
-  const Sequence sequence = operands.sequence(blockIdx.z);
+  const Sequence sequence = operands.sequence<C>(blockIdx.z);
   const DecodeRoute<C> route{sequence, lists, cache, DecodeRow<C>::first_head()};
 
   ForwardStrip<C> own;
@@ -140,7 +145,8 @@ INLINE void attention_decode(const AttentionOperands& operands, const AttentionL
         }
       },
       [&](const CopiedStep<C>& step, bool is_cut) { own.add(step, is_cut, sight, scale2); });
-  end_decoding<C>(own, operands, sequence);
+  end_decoding<C>(own, operands, sequence,
+                  __any_sync(kAllLanes, route.has_lost_keys || sequence.is_invalid()));
 }
 
 }  // namespace kernels

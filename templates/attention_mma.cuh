@@ -3,6 +3,7 @@
 #pragma once
 
 #include "templates/attention/copied.cuh"
+#include "templates/attention/unreached.cuh"
 #include "templates/ptx/grid.cuh"
 
 namespace kernels {
@@ -96,9 +97,11 @@ class AttentionCta {
 template <AttentionConfig C>
 INLINE void attention_mma(const AttentionOperands& operands, const AttentionLists& lists) {
   wait_for_previous_kernel();
+  fill_unreached<C, C.warps()>(operands, threadIdx.x / kWarpSize);
   if (cta_number() >= Job<C>::count(operands, lists)) return;
-  const Job<C> job = Job<C>::number(cta_number(), operands, lists);
+  Job<C> job = Job<C>::number(cta_number(), operands, lists);
   if (job.start >= job.own().room) return;
+  job.check_list(lists);
   const AttentionCta<C> cta(operands, lists, job);
   if constexpr (C.role == Role::output) {
     cta.forward();

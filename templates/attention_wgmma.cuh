@@ -3,6 +3,7 @@
 #pragma once
 
 #include "templates/attention/consumer.cuh"
+#include "templates/attention/unreached.cuh"
 #include "templates/ptx/grid.cuh"
 
 namespace kernels {
@@ -19,8 +20,9 @@ INLINE void attention_wgmma(const AttentionOperands& operands, const AttentionLi
   AttentionRing<C>::init(warp);
   if (warp >= C.warps()) {
     give_up_registers<kHelperRegisters>();
-    if (warp > C.warps()) return;
+    if (warp > C.warps() && operands.packed == 0) return;
     wait_for_previous_kernel();  // the consumers act only on the producer's word
+    if (warp > C.warps()) return fill_unreached<C, 3>(operands, warp - C.warps() - 1);
     AttentionProducer<C>(operands, lists, maps).run();
   } else {
     take_registers<registers_of_two(C.tile / 64)>();

@@ -255,17 +255,87 @@ class AttentionKernel {
                    : tile.sequence.shows(own, own, met, met);
   }
 
+  // In decoding, which lanes lie in the current block row.
+  Value takes_part(Routine& routine, const Value& lane) const {
+    if (!is(AttentionPass::decode)) return 1;
+    return equal((integers(routine, lags_) + lane).load(lanes_), 0);
+  }
+
+  // Zero if all of the run's elements are finite, and else NaN.
+  Value zero_if_finite(Routine& routine, i64 run, const Value& count) const {
+    const Value zero = routine.constant(vector(), 0);
+    const Value sums = routine.loop(0, count, 1, {zero}, [&](const Value& i, Values all) {
+      const Pointer start = at(routine, run + i * pitch_);
+      const i64 whole = size_ / lanes_ * lanes_;
+      Value own = routine.loop(0, whole, lanes_, {zero}, [&](const Value& j, Values so_far) {
+        return Values{multiply_add((start + j).load(lanes_), zero, so_far[0])};
+      })[0];
+      if (whole < size_)
+        own = multiply_add((start + whole).load_masked(static_cast<int>(size_ - whole), lanes_),
+                           zero, own);
+      return Values{all[0] + own};
+    })[0];
+    at(routine, row_).store(sum_segments({sums}, lanes_).front());
+    return at(routine, row_).load(0);
+  }
+
+  // Adds the weighted rows of a run to the sums. A weight of zero does not hide what is not finite,
+  // so such elements go to the lanes that see them one by one, and are zeros in the product.
+  void accumulate(const Tile& tile, bool of_keys, i64 sums, i64 run, i64 weights,
+                  const Value& count) {
+    Routine& routine = tile.routine;
+    const auto unless_zero = [&](const Value& real, const std::function<void()>& then) {
+      routine.when(
+          equal(real, 0), [] {}, then);
+    };
+    const auto set_aside = [&](const Value& i, const Value& column) {
+      const Pointer element = at(routine, run + i * pitch_ + column);
+      unless_zero(element.load(0) * 0, [&] {
+        routine.loop(0, width_, lanes_, [&](const Value& lane) {
+          const Value term =
+              at(routine, weights + i * width_ + lane).load(lanes_) * element.broadcast(lanes_);
+          const Pointer sum = at(routine, sums + column * width_ + lane);
+          sum.store(sum.load(lanes_) + select(takes_part(routine, lane),
+                                              select(sees(tile, of_keys, lane, i), term, 0), 0));
+        });
+        element.store(routine.constant({elements_.sum()}, 0));
+      });
+    };
+    routine.when(may_hide(tile, of_keys, count), [&] {
+      unless_zero(zero_if_finite(routine, run, count), [&] {
+        routine.loop(0, count, 1, [&](const Value& i) {
+          routine.loop(0, size_, 1, [&](const Value& column) { set_aside(i, column); });
+        });
+      });
+    });
+    routine.call("accumulate", {sums, run, weights, count});
+  }
+
+  // Whether some lane may not see some row of the run.
+  Value may_hide(const Tile& tile, bool of_keys, const Value& count) const {
+    const auto entry = [&](i64 area, const Value& i) {
+      return cast("sext", (integers(tile.routine, area) + i).load(0), Scalar::i64);
+    };
+    const Value low = entry(tile_places_, 0);
+    const Value high = entry(tile_places_, width_ - 1);
+    const Value first = entry(run_places_, 0);
+    const Value last = first + count - 1;
+    if (of_keys) return tile.sequence.may_hide(first, last, low, high);
+    const Value by_edges = tile.sequence.may_hide(low, high, first, last);
+    return is(AttentionPass::decode) ? by_edges | less(entry(lags_, 0), entry(lags_, width_ - 1))
+                                     : by_edges;
+  }
+
   // Turns scores into weights relative to the largest so far.
   void soften(const Tile& tile, const Value& count) {
     Routine& routine = tile.routine;
     routine.loop(0, width_, lanes_, [&](const Value& lane) {
       const Value before = at(routine, largest_ + lane).load(lanes_);
-      const Value takes_part =
-          is(AttentionPass::decode) ? equal((integers(routine, lags_) + lane).load(lanes_), 0) : 1;
+      const Value is_current = takes_part(routine, lane);
       const auto place = [&](const Value& i) { return at(routine, scores_ + i * width_ + lane); };
       const Value largest = routine.loop(0, count, 1, {before}, [&](const Value& i, Values most) {
         const Value shown = select(sees(tile, false, lane, i), place(i).load(lanes_), -HUGE_VAL);
-        const Value score = select(takes_part, shown, -HUGE_VAL);
+        const Value score = select(is_current, shown, -HUGE_VAL);
         place(i).store(score);
         return Values{max(score, most[0])};
       })[0];
@@ -291,7 +361,7 @@ class AttentionKernel {
                    load_run(tile, A::kV, runs_[1], key_head, first, count);
                    tile.routine.call("score", {scores_, runs_[0], inputs_[0], count});
                    soften(tile, count);
-                   tile.routine.call("accumulate", {sums_[0], runs_[1], scores_, count});
+                   accumulate(tile, false, sums_[0], runs_[1], scores_, count);
                  });
   }
 
@@ -398,7 +468,7 @@ class AttentionKernel {
                      load_run(tile, A::kK, runs_[0], key_head, first, count);
                      load_run(tile, A::kV, runs_[1], key_head, first, count);
                      differentiate(tile, false, count);
-                     routine.call("accumulate", {sums_[0], runs_[0], slopes_, count});
+                     accumulate(tile, false, sums_[0], runs_[0], slopes_, count);
                    });
     });
     store_tile(tile, A::kDq, sums_[0], [&](const Value& /*lane*/) { return scale(routine); });
@@ -418,8 +488,8 @@ class AttentionKernel {
           routine.loop(0, count, 1,
                        [&](const Value& i) { load_statistics(tile, i, head, first + i); });
           differentiate(tile, true, count);
-          routine.call("accumulate", {sums_[0], runs_[0], slopes_, count});
-          routine.call("accumulate", {sums_[1], runs_[1], scores_, count});
+          accumulate(tile, true, sums_[0], runs_[0], slopes_, count);
+          accumulate(tile, true, sums_[1], runs_[1], scores_, count);
         });
       });
     });

@@ -95,6 +95,15 @@ Value Sequence::shows(const Value& first, const Value& last, const Value& first_
   return options.causal ? is_early & (is_recent | is_sink) : (is_early & is_recent) | is_sink;
 }
 
+Value Sequence::may_hide(const Value& first, const Value& last, const Value& first_key,
+                         const Value& last_key) const {
+  const AttentionParameters& options = operation_.options();
+  const i64 none = i64{1} << 40;
+  const i64 behind = options.window > 0 ? options.window : none;
+  return less((options.causal ? 1 : behind) - 1, last_key - first) |
+         less(behind - 1, last - first_key);
+}
+
 void Sequence::for_each_run(bool turned, const Value& head, const Value& block, i64 step,
                             const Visit& visit) const {
   const Mask& mask = operation_.mask_of(0);

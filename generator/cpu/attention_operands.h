@@ -37,6 +37,10 @@ class Sequence {
   Value shows(const Value& first, const Value& last, const Value& first_key,
               const Value& last_key) const;
 
+  // False only if all of those queries see all of those keys.
+  Value may_hide(const Value& first, const Value& last, const Value& first_key,
+                 const Value& last_key) const;
+
   // Calls visit(first, count) for the runs of up to `step` keys in the stored blocks of a block
   // row, or if `turned`, of queries in those of a block column. Keys without a page are left out.
   using Visit = std::function<void(const Value& first, const Value& count)>;

@@ -70,15 +70,18 @@ struct AttentionTensor {
   std::optional<AttentionStrides> strides = {};
 };
 
-// Integers behind pointers are in the device's memory. Launches do not check them, and none of
-// their values leads outside the operands.
+// Integers behind pointers are in the device's memory, and none of their values leads outside the
+// operands. These are faults: a length that is negative or past `queries` or `keys`, offsets that
+// descend or pass the tokens, a count past its list's pitch, and a page past the last. The CPU
+// refuses them. A GPU's launch cannot, and writes NaN to the outputs that they concern.
 struct AttentionBatch {
   std::int64_t sequences = 1;
   // Of a padded sequence, or the most of a packed one. They may be fewer than the mask has.
   std::int64_t queries = 0;
   std::int64_t keys = 0;
   // Padded: each sequence's length, or null if all are whole. Outputs in the padding are those of
-  // a query without keys. Packed: each sequence's first token, and then the end.
+  // a query without keys. Packed: each sequence's first token, and then the end. Tokens in no
+  // sequence count as padding.
   const std::int32_t* query_lengths = nullptr;
   const std::int32_t* key_lengths = nullptr;
   bool packed = false;
@@ -123,7 +126,7 @@ struct AttentionGradients {
   TransposedLists transposed_lists = {};  // for MaskSource::device
 };
 
-// Where the keys and values of decoding are. Those of a page outside [0, pages) are not seen.
+// Where the keys and values of decoding are. Those of a negative page are not seen.
 struct PageTable {
   const std::int32_t* entries = nullptr;  // {sequences, pitch}
   std::int64_t pitch = 0;

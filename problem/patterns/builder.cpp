@@ -45,7 +45,6 @@ Mask from_ranges(Shape shape, Shape block, const RowRanges& row_ranges) {
     visit_union(ranges, grid.cols, [&](Range range) { count += range.end - range.begin; });
     if (count > kMaxBlocks) refuse("the mask has more blocks than the limit of {}", kMaxBlocks);
   }
-  check_stored_blocks(count, block);
   std::vector<i64> row_start{0};
   std::vector<i32> columns;
   columns.reserve(count);

@@ -43,7 +43,7 @@ Mask from_edges(Shape shape, Shape block, const std::vector<i32>& ends) {
 Mask barabasi_albert(Shape shape, Shape block, i64 links, u64 seed) {
   const i64 nodes = count_nodes(shape, block);
   check_count("number of links", links, 0, nodes - 1);
-  check_stored_blocks(nodes + links * (2 * nodes - links - 1), block);
+  check_blocks(nodes + links * (2 * nodes - links - 1));
   Random random(seed);
   // A node is in this list once for each of its edges, so a draw from it prefers by degree.
   std::vector<i32> ends;
@@ -64,7 +64,7 @@ Mask watts_strogatz(Shape shape, Shape block, i64 links, double rewire, u64 seed
   const i64 nodes = count_nodes(shape, block);
   check_count("number of links", links, 0, (nodes - 1) / 2);
   check_share("probability of rewiring", rewire);
-  check_stored_blocks(nodes * (2 * links + 1), block);
+  check_blocks(nodes * (2 * links + 1));
   const auto key = [nodes](i64 a, i64 b) { return std::min(a, b) * nodes + std::max(a, b); };
   std::vector<i32> ends;
   std::unordered_set<i64> edges;

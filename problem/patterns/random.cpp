@@ -34,7 +34,7 @@ Mask patterns::uniform(Shape shape, Shape block, double density, u64 seed) {
   const Shape grid = patterns::checked_grid(shape, block);
   check_share("density", density);
   const i64 count = std::llround(density * static_cast<double>(grid.rows * grid.cols));
-  check_stored_blocks(count, block);
+  check_blocks(count);
 
   Random random(seed);
   std::vector<i64> row_start(grid.rows + 1);
@@ -53,7 +53,7 @@ Mask patterns::with_random_blocks(const Mask& mask, i64 count, u64 seed) {
   const auto room_in = [&](i64 row) { return grid.cols - std::ssize(mask.columns(row)); };
   i64 blocks = mask.blocks();
   for (i64 row = 0; row < grid.rows; ++row) blocks += std::min(count, room_in(row));
-  check_stored_blocks(blocks, mask.block());
+  check_blocks(blocks);
 
   Random random(seed);
   std::vector<i64> row_start{0};
@@ -78,7 +78,7 @@ Mask patterns::equal_rows(Shape shape, Shape block, double density, u64 seed) {
   const Shape grid = checked_grid(shape, block);
   check_share("density", density);
   const i64 count = std::llround(density * static_cast<double>(grid.cols));
-  check_stored_blocks(count * grid.rows, block);
+  check_blocks(count * grid.rows);
   return with_random_blocks({shape, block, std::vector<i64>(grid.rows + 1), {}}, count, seed);
 }
 

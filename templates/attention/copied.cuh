@@ -116,6 +116,21 @@ class CopiedStep {
     }
   }
 
+  // All of the team calls this, once the step has landed.
+  INLINE void clear_behind_window(const Edges& edges) const {
+    bool has_cleared = false;
+#pragma unroll 1
+    for (int piece = 0; piece < C.pieces(); ++piece) {
+      const RowsBehind<C> rows(edges, words()[piece]);
+      if (!rows.any()) continue;
+      rows.clear(matrix(C.weighted_matrix()), piece, Team<C>::thread(), Team<C>::kThreads);
+      has_cleared = true;
+    }
+    if (!has_cleared) return;
+    if constexpr (C.tma) fence_shared_for_tma();
+    Team<C>::meet();
+  }
+
  private:
   static constexpr int kBarriers = mma_room(C).barriers();
   static constexpr int kStreamed = mma_room(C).streamed(0, 0);
@@ -161,6 +176,9 @@ INLINE void for_each_step(Walker& walk, u32 hidden_bits, Copy copy, Use use) {
       all &= step.words()[piece];
     }
     if constexpr (C.tma) step.landed().wait(u32(number) / C.stages % 2);
+    if constexpr (C.clears_behind_window()) {
+      if ((any & kCutBit) != 0) step.clear_behind_window(walk.edges());
+    }
     if ((all & hidden_bits) != hidden_bits) use(step, (any & (kCutBit | hidden_bits)) != 0);
   }
   if constexpr (!C.tma) wait_for_copies<0>();

@@ -2,23 +2,11 @@
 #pragma once
 
 #include "templates/attention_config.cuh"
-#include "templates/element.cuh"
+#include "templates/ptx/math.cuh"
 
 namespace kernels {
 
-// A sequence's queries, or its keys.
-struct Extent {
-  int first;   // token, within the tensors' slot
-  int length;  // of what counts
-  int room;    // of what is written
-};
-
-struct Sequence {
-  int index;
-  int slot;  // along the tensors' first dimension
-  Extent queries;
-  Extent keys;
-};
+INLINE float not_a_number() { return __uint_as_float(0x7fffffff); }
 
 struct Tensor {
   const void* data;
@@ -56,9 +44,16 @@ struct AttentionOperands {
 
   INLINE float scale() const { return static_cast<float>(__longlong_as_double(scale_bits)); }
 
+  INLINE Lengths lengths(bool of_keys) const {
+    return {static_cast<const int*>(of_keys ? key_lengths : query_lengths), packed != 0,
+            static_cast<int>(sequences), static_cast<int>(of_keys ? keys : queries),
+            static_cast<int>(of_keys ? key_tokens : query_tokens)};
+  }
+
+  template <AttentionConfig C>
   INLINE Sequence sequence(int index) const {
-    return {index, packed != 0 ? 0 : index, extent(query_lengths, index, queries, query_tokens),
-            extent(key_lengths, index, keys, key_tokens)};
+    constexpr AttentionConfig kConfig = C;
+    return kConfig.sequence(index, lengths(false), lengths(true));
   }
 
   INLINE i64 lse_index(const Sequence& s, int heads, int head, int query) const {
@@ -75,16 +70,6 @@ struct AttentionOperands {
     return reinterpret_cast<TermPair*>(static_cast<char*>(workspace) + kCounterBytes) +
            head * (scratch_tokens / 2);
   }
-
- private:
-  INLINE Extent extent(const void* lengths, int index, int longest, int tokens) const {
-    if (lengths == nullptr) return {0, longest, longest};
-    const int* const own = static_cast<const int*>(lengths) + index;
-    if (packed == 0) return {0, max(0, min(own[0], longest)), longest};
-    const int first = max(0, min(own[0], tokens));
-    const int length = min(max(first, min(own[1], tokens)) - first, longest);
-    return {first, length, length};
-  }
 };
 
 template <AttentionConfig C>
@@ -96,7 +81,8 @@ INLINE Tensor output_tensor(const AttentionOperands& operands, int number) {
 struct List {
   const u32* words;
   u32 count;
-  u32 hidden = 0;  // is added to each of its words
+  bool overflows = false;  // the caller's count is more than the list has room for
+  u32 hidden = 0;          // is added to each of its words
 };
 
 struct AttentionLists {
@@ -125,7 +111,8 @@ struct AttentionLists {
       if constexpr (C.owns_keys()) {
         return {all + bound(index), u32(max(0, bound(index + 1) - bound(index)))};
       } else {
-        return {all + index * room, u32(bound(index))};
+        return {all + index * room, u32(bound(index)),
+                static_cast<const int*>(bounds)[index] > static_cast<int>(room)};
       }
     } else {
       const u32 first = __ldg(starts + row);
@@ -175,8 +162,16 @@ struct Job {
     } else if (!C.owns_keys()) {
       index = per_head * C.own_heads() - 1 - index;
     }
-    return {operands.sequence(sequence), int(index / per_head), int(index % per_head * C.tile),
+    return {operands.sequence<C>(sequence), int(index / per_head), int(index % per_head * C.tile),
             part};
+  }
+
+  // The backward pass finds the NaNs of such a job in its log-sum-exp.
+  INLINE void check_list(const AttentionLists& lists) {
+    if constexpr (C.lists_in_call && C.role == Role::output) {
+      if (lists.of<C>(sequence.index, head, start).overflows && start < own().length)
+        sequence.invalidate();
+    }
   }
 };
 

@@ -36,6 +36,7 @@ struct AttentionRing {
   struct Records {
     JobRecord jobs[kJobRecords];  // the consumers may be two jobs behind
     StepRecord steps[C.stages];
+    Barrier detour;  // for a step that the producer must see before the consumers do
   };
   static_assert(sizeof(Records) <= kRoom.barriers() - kRoom.records(), "the records do not fit");
 
@@ -46,8 +47,11 @@ struct AttentionRing {
   }
 
   static INLINE u32 address(int offset) { return shared_address(shared_memory) + offset; }
+  static INLINE int streamed_offset(int stage, int matrix) {
+    return kStreamed + (2 * stage + matrix) * C.step_bytes();
+  }
   static INLINE u32 streamed_address(int stage, int matrix) {
-    return address(kStreamed + (2 * stage + matrix) * C.step_bytes());
+    return address(streamed_offset(stage, matrix));
   }
   static INLINE TermPair* terms(int stage) {
     return reinterpret_cast<TermPair*>(shared_memory + kTerms + stage * C.terms_bytes());
@@ -55,6 +59,8 @@ struct AttentionRing {
 
   INLINE JobRecord& job_record() const { return records().jobs[jobs % kJobRecords]; }
   INLINE StepRecord& step_record() const { return records().steps[first.stage()]; }
+
+  static INLINE Barrier& detour() { return records().detour; }
 
   INLINE Own own() const { return Own(jobs); }
 
@@ -78,9 +84,15 @@ class AttentionProducer {
       : operands_(operands), lists_(lists), maps_(maps) {}
 
   INLINE void run() {
+    if constexpr (C.clears_behind_window()) {
+      if (lane_id() == 0) ring_.detour().init(1);
+      fence_barrier_init();
+      __syncwarp();
+    }
     for (u32 n = cta_number(); n < Job<C>::count(operands_, lists_); n = next_number()) {
-      const Job<C> found = Job<C>::number(n, operands_, lists_);
+      Job<C> found = Job<C>::number(n, operands_, lists_);
       if (found.start >= found.own().room) continue;
+      found.check_list(lists_);
       // The warp has few registers, so it reads the job back when it needs it.
       if (lane_id() == 0) ring_.job_record().job = found;
       __syncwarp();
@@ -148,19 +160,42 @@ class AttentionProducer {
                        job.sequence.slot, landed);
   }
 
+  // A step with keys behind every query's window lands at the detour, and is passed on once they
+  // are cleared.
+  template <int Matrix>
+  INLINE void load_step(const Job<C>& job, Visit visit, int stage, Barrier& filled) {
+    bool clears = false;
+    if constexpr (C.clears_behind_window() && Matrix == C.weighted_matrix()) {
+      clears =
+          __any_sync(kAllLanes, lane_id() < C.pieces() * kHalves &&
+                                    RowsBehind<C>(edges_of<C>(job.sequence), visit.word).any());
+    }
+    Barrier& landed = clears ? ring_.detour() : filled;
+    if (lane_id() == 0)
+      landed.arrive_expecting(C.step_bytes() + (Matrix == 0 ? C.terms_bytes() : 0));
+    __syncwarp();
+    load_piece(job, visit, ring_.streamed_address(stage, Matrix),
+               Matrix == 0 ? maps_.streamed : maps_.streamed_second, landed);
+    if (!clears) return;
+    landed.wait(detours_++ % 2);
+#pragma unroll 1
+    for (int piece = 0; piece < C.pieces(); ++piece) {
+      RowsBehind<C>(edges_of<C>(job.sequence), from_lane(visit.word, piece * kHalves))
+          .clear(ring_.streamed_offset(stage, Matrix), piece, lane_id(), kWarpSize);
+    }
+    fence_shared_for_tma();  // wgmma reads through the same proxy
+    __syncwarp();
+    if (lane_id() == 0) filled.arrive();
+  }
+
   INLINE void load_first(const Job<C>& job, Visit visit, u32 summary) {
     const int piece = lane_id() / kHalves;
     const bool leads = piece < C.pieces() && lane_id() % kHalves == 0;
     ring_.first.wait_until_free();
     if (leads) ring_.step_record().words[piece] = visit.word;
     __syncwarp();
-    if (lane_id() == 0) {
-      ring_.step_record().summary = summary;
-      ring_.first.filled().arrive_expecting(C.step_bytes() + C.terms_bytes());
-    }
-    __syncwarp();
-    load_piece(job, visit, ring_.streamed_address(ring_.first.stage(), 0), maps_.streamed,
-               ring_.first.filled());
+    if (lane_id() == 0) ring_.step_record().summary = summary;
+    load_step<0>(job, visit, ring_.first.stage(), ring_.first.filled());
     if (C.owns_keys() && leads) {
       load_range(shared_address(ring_.terms(ring_.first.stage()) + piece * C.piece / 2),
                  operands_.terms(job.sequence, visit.tag) + start_of(visit.word) / 2,
@@ -171,10 +206,7 @@ class AttentionProducer {
 
   INLINE void load_second(const Job<C>& job, Visit visit) {
     ring_.second.wait_until_free();
-    if (lane_id() == 0) ring_.second.filled().arrive_expecting(C.step_bytes());
-    __syncwarp();
-    load_piece(job, visit, ring_.streamed_address(ring_.second.stage(), 1), maps_.streamed_second,
-               ring_.second.filled());
+    load_step<1>(job, visit, ring_.second.stage(), ring_.second.filled());
     ring_.second.advance();
   }
 
@@ -182,6 +214,7 @@ class AttentionProducer {
   const AttentionLists& lists_;
   const AttentionMaps& maps_;
   AttentionRing<C> ring_;
+  u32 detours_ = 0;
 };
 
 }  // namespace kernels

@@ -122,9 +122,10 @@ class Softmax {
     float factor;
     float lse2;
   };
-  INLINE End end(int h, bool counts) const {
-    const float total = sum_of_quad(total_[h]);
-    const bool is_empty = total == 0 || !counts;
+  INLINE End end(int h, bool counts, bool is_invalid) const {
+    const float sum = sum_of_quad(total_[h]);
+    const float total = is_invalid ? not_a_number() : counts ? sum : 0;
+    const bool is_empty = total == 0;
     return {is_empty, fast_reciprocal(total), is_empty ? -infinity() : top_[h] + __log2f(total)};
   }
 
@@ -138,7 +139,7 @@ class Softmax {
     UNROLL
     for (int h = 0; h < 2; ++h) {
       const OwnRow<C> row(job, strip, h);
-      const End last = end(h, row.counts());
+      const End last = end(h, row.counts(), job.sequence.is_invalid());
       if (job.is_part()) {
         store_partial(row.partial_of(operands, 0), sums, h, last);
         continue;
@@ -229,12 +230,16 @@ class SoftmaxGradient {
   // `of_scores` are the sums for dQ or dK.
   INLINE void store(const HeadSums<C>& of_scores, const HeadSums<C>& of_values,
                     const AttentionOperands& operands, const Job<C>& job, int strip) const {
+    const bool is_invalid = job.sequence.is_invalid();
+    const float factor = is_invalid ? not_a_number() : operands.scale();
     UNROLL
     for (int h = 0; h < 2; ++h) {
       const OwnRow<C> row(job, strip, h);
       const auto store_both = [&](auto* first, auto* second) {
-        store_row<C>(first, of_scores, h, operands.scale(), !row.counts());
-        if (C.owns_keys()) store_row<C>(second, of_values, h, 1, !row.counts());
+        store_row<C>(first, of_scores, h, factor, !row.counts() && !is_invalid);
+        if (C.owns_keys())
+          store_row<C>(second, of_values, h, is_invalid ? not_a_number() : 1,
+                       !row.counts() && !is_invalid);
       };
       if (job.is_part()) {
         store_both(row.partial_of(operands, 0), row.partial_of(operands, 1));

@@ -2,6 +2,7 @@
 #pragma once
 
 #include "templates/attention/operands.cuh"
+#include "templates/ptx/shared.cuh"
 
 namespace kernels {
 
@@ -50,6 +51,29 @@ struct Sight {
   }
 };
 
+// The rows of a piece that lie behind the window of every query.
+template <AttentionConfig C>
+struct RowsBehind {
+  int first;
+  int end;
+
+  INLINE RowsBehind(const Edges& edges, u32 word)
+      : first(max(0, C.sinks - start_of(word))),
+        end(min(C.piece, edges.first_in_window() - start_of(word))) {}
+
+  INLINE bool any() const { return first < end; }
+
+  // In the step's matrix at `offset`. The swizzle keeps within each row's halves of 128 bytes.
+  INLINE void clear(u32 offset, int piece, int thread, int threads) const {
+    auto* const rows = reinterpret_cast<uint4*>(shared_memory + offset) + piece * C.piece * 8;
+#pragma unroll 1
+    for (int i = first * 8 + thread; i < end * 8; i += threads) {
+      UNROLL
+      for (int half = 0; half < C.head_size / 64; ++half) rows[half * C.step * 8 + i] = uint4{};
+    }
+  }
+};
+
 struct Visit {
   u32 word;
   int tag;  // the route's
@@ -63,6 +87,8 @@ class Walk {
  public:
   INLINE Walk(const Route& route, const Sequence& sequence)
       : route_(route), edges_(edges_of<C>(sequence)) {}
+
+  INLINE const Edges& edges() const { return edges_; }
 
   INLINE bool has_next() {
     while (pending_ == 0) {

@@ -1,6 +1,7 @@
 #include "support/attention.h"
 
 #include <bit>
+#include <cmath>
 #include <cstring>
 
 #include "cpu/programs.h"
@@ -224,7 +225,25 @@ TEST_CASE("an attention layer refuses bad operands, and takes empty ones", "[cpu
   CHECK_THROWS_WITH(layer.forward(good), Contains("workspace"));
   CHECK_THROWS_WITH(layer.decode(good, {}), Contains("AttentionPass::decode"));
   CHECK_THROWS_WITH(layer.set_masks({mask}), Contains("MaskSource::live"));
+  const i32 too_long = 33;
+  CHECK_THROWS_WITH(with([&](auto& it) { it.batch.key_lengths = &too_long; }),
+                    Contains("has 33 keys"));
+  const auto packed = [&](std::array<i32, 2> offsets, i64 longest) {
+    with([&](auto& it) {
+      it.batch = {1, longest, longest, offsets.data(), offsets.data(), true, 32, 32};
+    });
+  };
+  CHECK_THROWS_WITH(packed({0, 17}, 16), Contains("has 17 queries"));
+  CHECK_THROWS_WITH(packed({9, 8}, 16), Contains("from 9 to 8"));
+  CHECK_THROWS_WITH(packed({30, 33}, 16), Contains("at most 32 tokens"));
   CHECK(o == std::vector<float>(128, 7));
+
+  packed({2, 5}, 16);
+  for (std::size_t token = 0; token < 32; ++token) {
+    const bool is_spare = token < 2 || token >= 5;
+    CHECK(o[4 * token + 3] == (is_spare ? 0 : 1));
+    CHECK(std::isinf(lse[token]) == is_spare);
+  }
 
   layer.forward({.q = good.q, .o = good.o, .lse = good.lse, .batch = {1, 32, 0}}, workspace);
   CHECK(o == std::vector<float>(128, 0));

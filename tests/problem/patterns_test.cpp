@@ -2,6 +2,7 @@
 
 #include <bit>
 
+#include "problem/linear.h"
 #include "samples.h"
 
 namespace maskforge::test {
@@ -95,6 +96,12 @@ TEST_CASE("a seed gives the same mask on every platform and in every release", "
   CHECK(patterns::watts_strogatz(shape, block, 3, 0.1, 7).hash() ==
         "680b7e36b9c73045fc8592afe446bbf2");
   CHECK(patterns::bigbird(shape, block, 16, 4, 3, 7).hash() == "45e3f1145d7bafa43ce7bdafab7898ed");
+}
+
+TEST_CASE("the limit on weights is for layers, and not for masks", "[problem]") {
+  const Mask mask = patterns::causal({1 << 20, 1 << 20}, {4096, 4096});
+  CHECK(mask.blocks() == 256 * 257 / 2);
+  CHECK_REFUSED(Linear(mask, {}), "more values than the limit");
 }
 
 TEST_CASE("a pattern past the limits is refused", "[problem]") {

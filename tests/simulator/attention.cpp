@@ -78,6 +78,7 @@ class Interpreter {
                (kernel_.grid(0) == whole && kernel_.grid(1) == sequences_ + rows_for_parts() &&
                 whole * kernel_.grid(1) >= jobs * sequences_),
            "a CTA for each job");
+    if (packed_) fill_unreached();
     for (i64 n = 0; n < jobs * sequences_; ++n) {
       enter(n / jobs);
       const i64 own = n % jobs;
@@ -128,9 +129,7 @@ class Interpreter {
   }
 
  private:
-  struct Extent {
-    i64 first, length, room;
-  };
+  using Extent = kernels::Extent;
 
   // Of a list's pieces.
   struct Share {
@@ -159,7 +158,7 @@ class Interpreter {
   template <class Action>
   void for_each_token(i64 job, Action action) const {
     const i64 start = job % tiles() * c_.tile;
-    for (i64 token = start; token < std::min(start + c_.tile, own().room); ++token)
+    for (i64 token = start; token < std::min<i64>(start + c_.tile, own().room); ++token)
       action(job / tiles(), token);
   }
 
@@ -172,25 +171,43 @@ class Interpreter {
     return static_cast<float*>(kernel_.pointer(name));
   }
 
+  kernels::Lengths lengths(bool of_keys) const {
+    const std::string side = of_keys ? "key" : "query";
+    return {integers(side + "_lengths"), packed_, static_cast<int>(sequences_),
+            static_cast<int>(kernel_.number(of_keys ? "keys" : "queries")),
+            packed_ ? static_cast<int>(kernel_.number(side + "_tokens")) : 0};
+  }
+
   void enter(i64 sequence) {
-    const auto extent = [&](const std::string& side, i64 most) -> Extent {
-      const i32* const lengths = integers(side + "_lengths");
-      if (lengths == nullptr) return {0, most, most};
-      if (!packed_) return {0, std::clamp<i64>(lengths[sequence], 0, most), most};
-      const i64 length = lengths[sequence + 1] - lengths[sequence];
-      return {lengths[sequence], length, length};
-    };
+    const kernels::Sequence own =
+        c_.sequence(static_cast<int>(sequence), lengths(false), lengths(true));
     sequence_ = sequence;
-    queries_ = extent("query", kernel_.number("queries"));
-    keys_ = extent("key", kernel_.number("keys"));
-    edges_ = c_.edges(static_cast<int>(queries_.length), static_cast<int>(keys_.length));
+    queries_ = own.queries;
+    keys_ = own.keys;
+    edges_ = c_.edges(queries_.length, keys_.length);
+  }
+
+  // As kernels::fill_unreached().
+  void fill_unreached() {
+    const kernels::Lengths all = lengths(c_.owns_keys());
+    const auto fill = [&](int begin, int end, int length) {
+      queries_ = keys_ = {0, length, 0};
+      for (int token = begin; token < end; ++token) {
+        for (int i = 0; i < c_.own_heads() * c_.outputs(); ++i)
+          finish(i % c_.outputs(), i / c_.outputs(), token, {zeros()});
+      }
+    };
+    fill(0, all.offset(0), 0);
+    fill(all.offset(all.sequences), all.tokens, 0);
+    for (int i = 0; i < all.sequences; ++i)
+      fill(all.offset(i) + all.longest, all.offset(i + 1), kernels::kInvalid);
   }
 
   template <class Action>
   void for_each_query(Action action) {
     for (i64 sequence = 0; sequence < kernel_.grid(2); ++sequence) {
       enter(sequence);
-      for (i64 i = 0; i < c_.heads * queries_.room; ++i) action(i % c_.heads, i / c_.heads);
+      for (i64 i = 0; i < i64{c_.heads} * queries_.room; ++i) action(i % c_.heads, i / c_.heads);
     }
   }
 
@@ -320,7 +337,8 @@ class Interpreter {
     return found;
   }
 
-  void finish(int output, i64 head, i64 token, const Mean& mean) const {
+  void finish(int output, i64 head, i64 token, Mean mean) const {
+    if (queries_.length == kernels::kInvalid) mean = {Row(c_.head_size, NAN), NAN};
     constexpr std::array kNames{"o", "d_q", "d_k", "d_v"};
     write(kNames.at(static_cast<int>(c_.role) + output), head, token, mean.values);
     if (c_.role == Role::output && floats("lse") != nullptr)

@@ -38,7 +38,8 @@ std::string describe(const Attention& operation);
 
 // Makes one random call, and returns what is wrong, or "". Its sequences are whole, padded or
 // packed, in any order of dimensions. All that must not be read is NaN, and outputs lie among guard
-// bytes. The results are compared with plain loops in f64.
+// bytes. On a GPU some sequences are too long, and some packed tokens in none. The results are
+// compared with plain loops in f64.
 std::string attention_error(const Device& device, const Attention& operation,
                             const Program& program, Random& random);
 std::string attention_error(const Device& device, const Attention& operation, const Plan& plan,

@@ -4,6 +4,7 @@
 #include <numeric>
 
 #include "problem/attention_bounds.h"
+#include "problem/attention_edges.h"
 #include "problem/dtype.h"
 #include "problem/transposed.h"
 #include "support/attention.h"
@@ -39,7 +40,7 @@ struct Tensor {
   DType dtype = DType::f32;
   std::array<i64, 3> strides{};
   std::vector<double> values;
-  std::vector<double> tolerances;  // of an output
+  std::vector<double> tolerances;  // of an output; NaN where the output must be NaN
   bool is_output = false;
 
   i64 at(i64 sequence, i64 head, i64 token) const {
@@ -86,6 +87,8 @@ class RandomCall {
   std::vector<i64> visible_keys(i64 sequence, i64 head, i64 query) const;
   void attend(i64 sequence, i64 head, i64 query, std::vector<Weights>& of_keys);
   void solve(i64 sequence, i64 key_head);
+  void spoil_hidden_keys(i64 sequence);
+  void expect_nan(i64 sequence);
   template <class Bound>
   void bound(A::Buffer buffer, i64 start, const Weights& weights, Bound which);
 
@@ -104,6 +107,7 @@ class RandomCall {
   Call call_;
   std::vector<Memory> memory_;
   Side queries_, keys_;
+  i64 too_long_ = -1;                     // a sequence, which only a GPU's kernels are given
   std::vector<std::vector<Mask>> masks_;  // for all sequences, or for each
   std::vector<i32> pages_;
   std::array<Tensor, A::kDlse + 1> tensors_;
@@ -148,24 +152,41 @@ RandomCall::RandomCall(const Device& device, const Attention& operation, Random&
     if (random.below(2) == 0) lay_out_lse(A::kDlse, false);
   }
   for (i64 sequence = 0; sequence < sequences_; ++sequence) {
+    if (sequence == too_long_) {
+      expect_nan(sequence);
+      continue;
+    }
     for (i64 head = 0; head < options_.key_heads; ++head) solve(sequence, head);
+    spoil_hidden_keys(sequence);
   }
 }
 
 Side RandomCall::draw_side(i64 limit, A::Buffer lengths) {
   Side side{random_.below(3) == 0 ? 1 + random_.below(limit) : limit};
   const bool varies = form_ == Form::packed || (form_ == Form::padded && random_.below(5) > 0);
-  side.starts = {0};
+  const bool is_gpu = !device_.target().is_cpu();
+  const auto spare_tokens = [&] {
+    return is_gpu && form_ == Form::packed ? pick(random_, {0, 0, 1, 37}) : 0;
+  };
+  side.starts = {spare_tokens()};
+  std::vector<i32> given;
   for (i64 i = 0; i < sequences_; ++i) {
     const i64 any = 1 + random_.below(side.most);
     // Packed tensors have some rows.
     const i64 least = form_ == Form::packed && i + 1 == sequences_ ? any : 0;
-    side.lengths.push_back(static_cast<i32>(
-        varies ? pick(random_, {least, any, any, any, side.most, side.most}) : side.most));
+    i64 length = varies ? pick(random_, {least, any, any, any, side.most, side.most}) : side.most;
+    if (is_gpu && varies && too_long_ < 0 && random_.below(10) == 0) {
+      too_long_ = i;
+      length = side.most + pick(random_, {1, 150});
+    }
+    given.push_back(static_cast<i32>(length));
+    side.lengths.push_back(
+        static_cast<i32>(form_ == Form::packed ? length : std::min(length, side.most)));
     side.starts.push_back(form_ == Form::packed ? side.starts.back() + side.lengths.back() : 0);
   }
-  side.tokens = form_ == Form::packed ? side.starts.back() : sequences_ * side.most;
-  if (varies) upload(lengths, bytes_of(form_ == Form::packed ? side.starts : side.lengths), kGuard);
+  side.tokens =
+      form_ == Form::packed ? side.starts.back() + spare_tokens() : sequences_ * side.most;
+  if (varies) upload(lengths, bytes_of(form_ == Form::packed ? side.starts : given), kGuard);
   return side;
 }
 
@@ -233,7 +254,7 @@ void RandomCall::draw_pages() {
   for (i64 i = 0; i < std::ssize(pages_); ++i) {
     const bool is_used = i % pitch * options_.page_size < keys_.lengths[i / pitch];
     if (is_used ? has_holes && random_.below(4) == 0 : random_.below(2) == 0)
-      pages_[i] = pick(random_, {-1, count, 1 << 30});
+      pages_[i] = pick(random_, {-1, is_used ? -2 : count, is_used ? INT32_MIN : 1 << 30});
   }
   call_.scalars[A::kPages] = count;
   call_.scalars[A::kPageTablePitch] = pitch;
@@ -388,6 +409,34 @@ void RandomCall::solve(i64 sequence, i64 key_head) {
   }
 }
 
+// Those that the edges hide from all queries.
+void RandomCall::spoil_hidden_keys(i64 sequence) {
+  const Shape lengths{queries_.lengths[sequence], keys_.lengths[sequence]};
+  const AttentionEdges edges(options_, lengths);
+  for (i64 key = 0; key < lengths.cols; ++key) {
+    if (lengths.rows > 0 && edges.show_any({0, lengths.rows}, {key, key + 1})) continue;
+    for (i64 head = 0; head < options_.key_heads; ++head) {
+      for (const A::Buffer buffer : {A::kK, A::kV}) {
+        const i64 start = row(buffer, sequence, head, key);
+        if (start >= 0) std::fill_n(&tensors_[buffer].values[start], size_, NAN);
+      }
+    }
+  }
+}
+
+void RandomCall::expect_nan(i64 sequence) {
+  for (const A::Buffer buffer : {A::kO, A::kLse, A::kDq, A::kDk, A::kDv}) {
+    if (!tensors_[buffer].is_output) continue;
+    const bool of_keys = buffer == A::kDk || buffer == A::kDv;
+    const Side& side = of_keys ? keys_ : queries_;
+    const i64 tokens = form_ == Form::packed ? side.lengths[sequence] : side.most;
+    for (i64 i = 0; i < tokens * (of_keys ? options_.key_heads : options_.heads); ++i) {
+      std::fill_n(&tensors_[buffer].tolerances[row(buffer, sequence, i / tokens, i % tokens)],
+                  buffer == A::kLse ? 1 : size_, NAN);
+    }
+  }
+}
+
 void RandomCall::upload(A::Buffer buffer, ByteView bytes, std::uint8_t around) {
   Bytes image(bytes.size() + 2 * kMargin, around);
   std::ranges::copy(bytes, image.begin() + kMargin);
@@ -405,8 +454,9 @@ std::string RandomCall::output_error(A::Buffer buffer) const {
   for (i64 i = 0; i < std::ssize(tensor.values); ++i) {
     if (std::isnan(tensor.values[i])) continue;
     const double value = load_element(tensor.dtype, &image[kMargin], i);
-    if (value != tensor.values[i] &&
-        !(std::abs(value - tensor.values[i]) <= tensor.tolerances[i])) {
+    const bool is_near =
+        value == tensor.values[i] || std::abs(value - tensor.values[i]) <= tensor.tolerances[i];
+    if (std::isnan(tensor.tolerances[i]) ? !std::isnan(value) : !is_near) {
       return fmt::format("element {} (strides {}, {}, {}) is {}, but should be {} within {:.3g}", i,
                          tensor.strides[0], tensor.strides[1], tensor.strides[2], value,
                          tensor.values[i], tensor.tolerances[i]);
@@ -424,8 +474,10 @@ std::string RandomCall::error(const std::function<void(Call)>& launch) {
     const std::uint8_t filler = tensor.is_output ? kGuard : kNan;
     Bytes bytes(tensor.values.size() * size, filler);
     for (i64 i = 0; i < std::ssize(tensor.values); ++i) {
+      const double unwritten = tensor.is_output && std::isnan(tensor.tolerances[i]) ? 0 : NAN;
       if (!std::isnan(tensor.values[i]))
-        store_element(tensor.dtype, bytes.data(), i, tensor.is_output ? NAN : tensor.values[i]);
+        store_element(tensor.dtype, bytes.data(), i,
+                      tensor.is_output ? unwritten : tensor.values[i]);
     }
     upload(static_cast<A::Buffer>(buffer), bytes, filler);
   }

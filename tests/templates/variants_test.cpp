@@ -71,6 +71,22 @@ TEST_CASE("attention compiles without a spill", "[templates]") {
   CHECK(families(forward, 64, 64, "sm_75") == 0);
 }
 
+TEST_CASE("attention under a window, with lists in the call, compiles without a spill",
+          "[templates]") {
+  using enum AttentionPass;
+  const AttentionPass pass = GENERATE(forward, backward, decode);
+  const AttentionParameters options{.heads = 16,
+                                    .key_heads = 4,
+                                    .causal = true,
+                                    .window = 1000,
+                                    .source = MaskSource::device,
+                                    .queries = pass == decode ? 2 : 0,
+                                    .page_size = pass == decode ? 16 : 0};
+  const std::vector masks{patterns::uniform({8192, 8192}, {128, 128}, 0.25)};
+  const Problem problem{std::make_shared<Attention>(pass, masks, options)};
+  CHECK(check_defaults(problem, generic_target("sm_90a")).size() == (pass == decode ? 1 : 2));
+}
+
 TEST_CASE("attention that cuts its long rows compiles without a spill", "[templates]") {
   const AttentionPass pass = GENERATE(AttentionPass::forward, AttentionPass::backward);
   const std::vector masks{patterns::longformer({16384, 16384}, {64, 64}, 128, 64)};
