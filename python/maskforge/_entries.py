@@ -23,6 +23,10 @@ class Entries:
     dtype: str | None  # if the source has one of the four types
     block: tuple[int, int] | None = None  # of a BSR source
 
+    def count(self) -> int:
+        """The non-zeros of a dense matrix, or the stored entries of a sparse one."""
+        return len(self.rows)
+
     def places(self, block: tuple[int, int]) -> NDArray[np.int64]:
         """The index of each entry's block in the flattened grid."""
         return self.rows // block[0] * -(-self.shape[1] // block[1]) + self.cols // block[1]

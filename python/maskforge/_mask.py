@@ -39,6 +39,7 @@ class Mask:
         "__weakref__",
         "_attention",
         "_columns",
+        "_entries",
         "_handle",
         "_info",
         "_number",
@@ -52,7 +53,8 @@ class Mask:
             source: An array of any framework, or a sparse matrix of SciPy or PyTorch.
             block: By default a BSR matrix's own, else it is detected.
         """
-        self._adopt(Mask._of_entries(entries_of(source), block)._handle)
+        entries = entries_of(source)
+        self._adopt(Mask._of_entries(entries, block)._handle, entries.count())
 
     @staticmethod
     def from_grid(grid: ArrayLike, block: Sides, shape: Sequence[int] | None = None) -> "Mask":
@@ -155,7 +157,10 @@ class Mask:
         return hash(self.hash)
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return Mask.from_indices, (self.shape, self.block, self.row_start, self.columns)
+        arguments = self.shape, self.block, self.row_start, self.columns
+        if self._entries is None:
+            return Mask.from_indices, arguments
+        return Mask._with_entries, (Mask.from_indices(*arguments), self._entries)
 
     def __repr__(self) -> str:
         return f"Mask(shape={self.shape}, block={self.block}, density={self.density:.3g})"
@@ -201,10 +206,17 @@ class Mask:
         mask._adopt(_native.create("mask", function, *arguments))
         return mask
 
-    def _adopt(self, handle: ctypes.c_void_p) -> None:
+    def _with_entries(self, entries: int | None) -> "Mask":
+        mask = object.__new__(Mask)
+        mask._adopt(self._handle, entries)
+        return mask
+
+    def _adopt(self, handle: ctypes.c_void_p, entries: int | None = None) -> None:
+        """`entries` counts those of the matrix that it was made from; see torch._token_masks."""
         info = _native.fill("mask_get_info", _native.MaskInfo(), handle)
-        self._handle, self._info, self._number = handle, info, _numbers.register(self)
+        self._handle, self._info, self._entries = handle, info, entries
         self._attention: dict[tuple[int, ...], Any] = {}  # see torch._attention_mask.of_numbers
         starts = _native.copy_of(info.row_start, 8 * (info.grid.rows + 1))
         self._row_start = np.frombuffer(starts, np.int64)
         self._columns = np.frombuffer(_native.copy_of(info.columns, 4 * info.blocks), np.int32)
+        self._number = _numbers.register(self, info.hash, entries)

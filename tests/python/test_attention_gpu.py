@@ -1,10 +1,12 @@
 """What attention promises only on a GPU."""
 
+import gc
 import weakref
 from functools import partial
 
 import pytest
 import torch
+from torch.nn.attention.flex_attention import create_block_mask
 
 import maskforge.torch as mft
 from attention_support import (
@@ -19,7 +21,7 @@ from attention_support import (
     pytorchs,
     with_gradients,
 )
-from maskforge import InputError, patterns
+from maskforge import Error, InputError, patterns
 
 pytestmark = GPU
 attention = partial(mft.attention, enable_gqa=True)
@@ -76,6 +78,40 @@ def test_a_graph_outlives_its_mask():
     assert kernel() is not None
     graph.replay()
     assert torch.equal(o, expected)
+    del graph
+    gc.collect()
+    assert kernel() is None
+
+
+def test_a_graph_refuses_a_block_mask_that_has_changed():
+    inputs, window = operands("cuda"), torch.tensor(100, device="cuda")
+    mask = create_block_mask(
+        lambda b, h, q, k: (q >= k) & (q - k < window), None, None, 256, 256, "cuda", 64
+    )
+    graph, o = captured(lambda: attention(*inputs, mask))
+    graph.replay()
+    assert torch.equal(o, attention(*inputs, mask))
+    window.data.fill_(90)
+    with pytest.raises(Error, match="capture it again"):
+        graph.replay()
+
+
+def test_reduced_overhead_follows_a_live_mask_and_refuses_a_late_backward_pass():
+    mask, inputs = mft.AttentionMask(MASK, live=True), operands("cuda")
+    torch.compiler.reset()
+    run = partial(attention, attn_mask=mask)
+    compiled = torch.compile(lambda *qkv: run(*qkv), fullgraph=True, mode="reduce-overhead")
+    for seed in range(5):
+        mask.set(patterns.uniform(MASK.shape, 64, 0.6, seed=seed))
+        torch.compiler.cudagraph_mark_step_begin()
+        results = (with_gradients(each, inputs, inputs[0]) for each in (run, compiled))
+        assert all(map(torch.equal, *results))
+    torch.compiler.cudagraph_mark_step_begin()
+    leaves = [each.detach().requires_grad_() for each in inputs]
+    o = compiled(*leaves)
+    mask.set(MASK)
+    with pytest.raises(Error, match="changed"):
+        torch.autograd.grad(o, leaves, inputs[0])
 
 
 def test_gradients_repeat_bit_for_bit():

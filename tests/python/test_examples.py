@@ -3,6 +3,7 @@
 import runpy
 from pathlib import Path
 
+import pytest
 import torch
 
 import maskforge.torch as mft
@@ -52,3 +53,27 @@ def test_gpt2_attention():
     sparse, masked, dense = (example[name].logits for name in ("sparse", "masked", "dense"))
     assert (sparse - dense).abs().max() > 10 * (sparse - masked).abs().max()
     assert example["sparse"].loss < 1.5 * example["dense"].loss
+
+    model, tokens = example["model"], example["tokens"]
+    tolerance = 0.05 if model.dtype == torch.float16 else 1e-4
+
+    def generated(ids, **options):
+        options |= {"max_new_tokens": 3, "output_logits": True, "return_dict_in_generate": True}
+        output = model.generate(ids, do_sample=False, disable_compile=True, **options)
+        return torch.stack(output.logits)[:, -1].float().softmax(-1)
+
+    ids, shown = tokens[:, :100].repeat(2, 1), torch.ones_like(tokens[:, :100]).repeat(2, 1)
+    shown[1, :21] = 0
+    alone = generated(ids[:1, 21:], attention_mask=shown[:1, 21:])
+    for cache in ("dynamic", "static"):
+        padded = generated(ids, attention_mask=shown, cache_implementation=cache)
+        torch.testing.assert_close(padded, alone, rtol=0, atol=tolerance)
+    with torch.no_grad():
+        right = model(ids, attention_mask=shown.flip(1)).logits[1, :79]
+        later = model(ids[:1, 70:79], past_key_values=model(ids[:1, :70]).past_key_values).logits[0]
+    for got, wanted in ((right, masked[0, :79]), (later, masked[0, 70:79])):
+        torch.testing.assert_close(
+            got.float().softmax(-1), wanted.float().softmax(-1), rtol=0, atol=tolerance
+        )
+    with pytest.raises(ValueError, match="causal mask with padding"):
+        model(ids[:1], attention_mask=torch.ones(1, 1, 100, 100, device=ids.device).triu().bool())

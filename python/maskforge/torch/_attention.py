@@ -9,11 +9,13 @@ from torch import Tensor
 
 from .._errors import InputError
 from .._mask import Mask
-from ._attention_launch import Call
+from . import _graphs
+from ._attention_launch import Call, check_host_lengths
 from ._attention_mask import AttentionMask, checked_masks, is_block_mask, of_block_mask
 from ._attention_ops import attend
 from ._block_lists import BlockLists, checked_layout
 from ._operands import _describe
+from ._token_masks import REMEDY, check_layout_is_no_token_mask
 
 _GRANULE = 16
 _LONGEST = 2**26
@@ -42,13 +44,25 @@ def _autocast_type(q: Tensor) -> torch.dtype | None:
     return None
 
 
+def _autocast(tensor: Tensor, dtype: torch.dtype) -> Tensor:
+    is_eligible = tensor.is_floating_point() and tensor.dtype is not torch.float64
+    return tensor.to(dtype) if is_eligible else tensor
+
+
 def _integers(name: str, given: Tensor, shape: Sequence[int], like: Tensor) -> Tensor:
-    if not isinstance(given, Tensor) or given.is_floating_point() or given.shape != tuple(shape):
+    if (
+        not isinstance(given, Tensor)
+        or given.is_floating_point()
+        or given.is_complex()
+        or given.shape != tuple(shape)
+    ):
         found = _describe(given) if isinstance(given, Tensor) else type(given).__name__
         raise InputError(f"{name} is {found}, but must be a tensor {tuple(shape)} of integers")
     if given.dtype is not torch.int32 or given.device != like.device:
+        if given.dtype is torch.int64 and given.is_cpu:
+            given = given.clamp(-(2**31), 2**31 - 1)
         given = given.to(like.device, torch.int32)
-    return given.contiguous()
+    return given.resolve_neg().contiguous()
 
 
 def _lengths(name: str, given: Tensor | None, count: int, like: Tensor) -> Tensor | None:
@@ -85,32 +99,51 @@ def _lists_of_layout(layout: Tensor, lengths: tuple[int, int] | None) -> BlockLi
         raise InputError(
             f"a layout {tuple(layout.shape)} must cut the queries and the keys into equal blocks "
             f"whose sides are multiples of {_GRANULE}; else give the block, as in "
-            "AttentionMask(layout, block). Masks of single tokens are not supported"
+            f"AttentionMask(layout, block). Its entries cannot be single tokens. {REMEDY}"
         )
     return BlockLists.from_layout(layout, (lengths[0] // rows, lengths[1] // cols))
 
 
+def _check_meaning(mask: AttentionMask, lengths: tuple[int, int], is_padded: bool) -> None:
+    if mask._layout_grid is not None:
+        check_layout_is_no_token_mask(mask._layout_grid, *lengths)
+    if mask._made_for is not None and is_padded:
+        queries, keys, side = mask._made_for
+        # Some versions of PyTorch round a BlockMask's shape up to whole blocks.
+        if abs((keys - queries) - (lengths[1] - lengths[0])) >= side:
+            raise InputError(
+                f"the BlockMask was made for {queries} queries and {keys} keys, but there are "
+                f"{lengths[0]} and {lengths[1]}; make one for these, or use paged_attention"
+            )
+
+
 def _mask_fields(
-    mask: Any, q: Tensor, sequences: int, lengths: tuple[int, int] | None
+    mask: Any, q: Tensor, sequences: int, lengths: tuple[int, int], is_padded: bool
 ) -> tuple[Any, ...]:
-    """Call's counts and indices, its masks, block and density, and the mask's own edges."""
+    """Call's counts and indices, its masks, block, density and columns, and the mask's own edges.
+
+    `lengths` are the most queries and keys that the operands have room for.
+    """
     numbers, edges = [], None
     if isinstance(mask, Mask):
-        return None, None, [mask._number], [], 0.0, None
+        return None, None, [mask._number], [], 0.0, 0, None
     if isinstance(mask, Tensor):
-        mask = _lists_of_layout(mask, lengths)
+        mask = _lists_of_layout(mask, lengths if is_padded else None)
     elif mask is not None and not isinstance(mask, (AttentionMask, BlockLists)):
         if not is_block_mask(mask):
-            return None, None, [each._number for each in checked_masks(mask)], [], 0.0, None
+            return None, None, [each._number for each in checked_masks(mask)], [], 0.0, 0, None
         mask = of_block_mask(mask)
     if isinstance(mask, AttentionMask):
+        _check_meaning(mask, lengths, is_padded)
+        if mask._lists is not None and not torch.compiler.is_compiling():
+            _graphs.before_replay(mask, mask._check)  # the graph reads the mask's lists
         numbers, edges, mask = (
             [mask._number],
             mask._edges if any(mask._edges) else None,
             mask._lists,
         )
     if mask is None:
-        return None, None, numbers, [], 0.0, edges
+        return None, None, numbers, [], 0.0, 0, edges
 
     shape = (1, 1, *mask.counts.shape)[-3:]
     if not 1 <= mask.counts.dim() <= 3 or shape[0] not in (1, sequences):
@@ -126,7 +159,9 @@ def _mask_fields(
         raise InputError(f"the block is {mask.block!r}, but must be (queries, keys)")
     if not 0 <= mask.density <= 1:
         raise InputError(f"the density is {mask.density}, but must be from 0 to 1")
-    return counts, indices, numbers, block, float(mask.density), edges
+    if not numbers and (shape[2], mask.columns) == lengths and lengths[0] > 1:
+        check_layout_is_no_token_mask(lengths, *lengths)
+    return counts, indices, numbers, block, float(mask.density), mask.columns, edges
 
 
 def _edges(own: Any, causal: bool, window: int | None, sinks: int) -> tuple[bool, int, int]:
@@ -161,7 +196,8 @@ def attention(
 ) -> Any:
     """`scaled_dot_product_attention` that visits only the stored blocks of a mask.
 
-    A query that sees no key gives zeros and zero gradients. Results are deterministic.
+    A query that sees no key gives zeros and zero gradients. Results are deterministic. A sequence
+    that is longer than its mask is refused, or gives NaN if only a GPU knows its length.
 
     Args:
         query: (..., heads, queries, head size), or packed (tokens, heads, head size).
@@ -188,15 +224,16 @@ def attention(
     if align not in ("first", "last"):
         raise InputError(f"align is {align!r}, but must be 'first' or 'last'")
     if (dtype := _autocast_type(q)) is not None:
-        q, k, v = q.to(dtype), k.to(dtype), v.to(dtype)
+        q, k, v = _autocast(q, dtype), _autocast(k, dtype), _autocast(v, dtype)
     _check_operands(q, k, v)
 
-    lengths, shape = None, q.shape
+    shape, given = q.shape, (query_lengths, key_lengths)
     if query_offsets is not None:
         if q.dim() != 3 or query_lengths is not None or key_lengths is not None:
             _refuse_operands(q, k, v, "offsets take (tokens, heads, head size), and no lengths")
         count = max(query_offsets.numel(), 1) if isinstance(query_offsets, Tensor) else 1
-        sequences = count - 1
+        sequences, lengths = count - 1, (q.shape[0], k.shape[0])
+        given = query_offsets, query_offsets if key_offsets is None else key_offsets
         query_lengths = _lengths("query_offsets", query_offsets, count, q)
         key_lengths = (
             query_lengths if key_offsets is None else _lengths("key_offsets", key_offsets, count, q)
@@ -212,15 +249,19 @@ def attention(
     if k.shape[1] != q.shape[1] and k.shape[1] != 1 and not enable_gqa:
         _refuse_operands(q, k, v, "fewer key heads than heads need enable_gqa=True")
 
-    counts, indices, masks, block, density, own = _mask_fields(attn_mask, q, sequences, lengths)
+    counts, indices, masks, block, density, columns, own = _mask_fields(
+        attn_mask, q, sequences, lengths, query_offsets is None
+    )
     if own is not None and align != "first":
         raise InputError("the edges of a BlockMask count from the first query; leave out align")
     q, scale = _positive_scale(q, scale)
     call = Call(
         query_lengths, key_lengths, counts, indices, None, masks, block, density,
         _longest(max_length, key_offsets is not None), *_edges(own, is_causal, window, sinks),
-        align == "last", scale,
+        align == "last", scale, columns,
     )  # fmt: skip
+    if q.is_cuda and not _graphs.is_traced(q):
+        check_host_lengths(q, k, call, *given)
     o, lse = attend(q, k, v, call, return_lse)
     if o.dim() != len(shape):
         o, lse = o.reshape(shape), lse.reshape(shape[:-1]) if return_lse else None
@@ -263,15 +304,15 @@ def paged_attention(
         query: (sequences, heads, up to 16 queries, head size).
         key_pages: (pages, page size, key heads, head size), with a page size that is a multiple of
             16. So is `value_pages`.
-        page_table: (sequences, most pages): each sequence's pages in order. An entry that is out
-            of range hides its keys.
+        page_table: (sequences, most pages): each sequence's pages in order. A negative entry
+            hides its keys.
         key_lengths: Each sequence's tokens, the queries included. The mask must have as many.
         attn_mask: The query at position p takes its row p - (columns - rows), or its first. So a
             square mask serves every step, and one row of blocks serves every position.
     """
     q, k, v = query, key_pages, value_pages
-    if _autocast_type(q) is not None:
-        q = q.to(k.dtype)
+    if _autocast_type(q) is not None and k.is_floating_point():
+        q = _autocast(q, k.dtype)
     _check_operands(q, k, v)
     if q.dim() != 4:
         _refuse_operands(q, k, v, "decoding takes 4 dimensions")
@@ -279,7 +320,9 @@ def paged_attention(
     pitch = (0, *getattr(page_table, "shape", ()))[-1]
     if is_block_mask(attn_mask):
         attn_mask = of_block_mask(attn_mask)
-    counts, indices, masks, block, density, own = _mask_fields(attn_mask, q, sequences, None)
+    counts, indices, masks, block, density, columns, own = _mask_fields(
+        attn_mask, q, sequences, (q.shape[2], pitch * k.shape[1]), False
+    )
     if own is not None and not attn_mask._is_square:
         raise InputError("in decoding, a BlockMask with an edge must have a row for each key")
     if counts is not None and not masks and counts.shape[2] != 1:
@@ -289,8 +332,10 @@ def paged_attention(
         _lengths("query_lengths", query_lengths, sequences, q),
         _integers("key_lengths", key_lengths, (sequences,), q), counts, indices,
         _integers("page_table", page_table, (sequences, pitch), q), masks, block, density, [],
-        *_edges(own, is_causal, window, sinks), False, scale,
+        *_edges(own, is_causal, window, sinks), False, scale, columns,
     )  # fmt: skip
+    if q.is_cuda and not _graphs.is_traced(q):
+        check_host_lengths(q, k, call, query_lengths, key_lengths)
     with torch.no_grad():
         o, lse = attend(q, k, v, call, return_lse)
     return (o, lse) if return_lse else o

@@ -11,13 +11,17 @@ from torch.nn.functional import pad
 from .._attention import GRADIENT_OPERANDS, OPERANDS, AttentionPass
 from .._errors import InputError
 from .._native import raise_status
-from . import _attention_mask
+from . import _attention_mask, _graphs
 from ._attention_mask import AttentionMask
 from ._block_lists import transposed
 from ._operands import _context
 
 _GPU_ALIGNMENT = 16
 _NO_LISTS = (0, 0, 0, 0)
+_MISALIGNED = (
+    "align='last' moves the edges, but the first query still takes the first row of the square "
+    "mask. Pass the rows of the queries, or use paged_attention"
+)
 
 
 class Call(NamedTuple):
@@ -37,13 +41,16 @@ class Call(NamedTuple):
     sinks: int
     align_last: bool
     scale: float
+    columns: int = 0  # of the lists, if they say
+    contents: str = ""  # of the masks, in a program that may be saved
 
 
 CALL_TENSORS = 5
 CALL_SCHEMA = (
     "Tensor? query_lengths, Tensor? key_lengths, Tensor? counts, Tensor? indices, "
     "Tensor? page_table, SymInt[] masks, SymInt[] block, float density, SymInt[] longest, "
-    "bool causal, SymInt window, SymInt sinks, bool align_last, float scale"
+    "bool causal, SymInt window, SymInt sinks, bool align_last, float scale, "
+    "SymInt columns=0, str contents=''"
 )
 
 
@@ -54,14 +61,12 @@ class _Watch(threading.local):
 
 
 watch = _Watch()
-# Nothing tells when a graph has ended, so the kernels that one has captured stay.
-_in_graphs: set[AttentionPass] = set()
 
 
 def empty_rows(like: Tensor) -> Tensor:
-    """Dense, with heads and tokens in the same order. Packed tokens of no sequence are zeros."""
+    """Dense, with heads and tokens in the same order."""
     if like.dim() == 3:
-        return like.new_zeros(like.shape)
+        return like.new_empty(like.shape)
     shape = _, heads, tokens, size = like.shape
     if like.stride(1) < like.stride(2):
         return like.new_empty_strided(shape, (tokens * heads * size, size, heads * size, 1))
@@ -71,7 +76,7 @@ def empty_rows(like: Tensor) -> Tensor:
 def empty_lse(q: Tensor) -> Tensor:
     dtype = torch.float64 if q.dtype is torch.float64 else torch.float32
     if q.dim() == 3:
-        return q.new_full((q.shape[1], q.shape[0]), -torch.inf, dtype=dtype)
+        return q.new_empty((q.shape[1], q.shape[0]), dtype=dtype)
     return q.new_empty(q.shape[:3], dtype=dtype)
 
 
@@ -92,7 +97,12 @@ def _readable(tensor: Tensor) -> Tensor:
     size = tensor.itemsize
     alignment = _GPU_ALIGNMENT if tensor.is_cuda else size
     # To the C API, strides that are all 0 mean a contiguous tensor.
-    if step == 1 and bits and not (bits * size | tensor.data_ptr()) % alignment:
+    if (
+        step == 1
+        and bits
+        and not (bits * size | tensor.data_ptr()) % alignment
+        and not tensor.is_neg()
+    ):
         return tensor
     return tensor.clone(memory_format=torch.contiguous_format)
 
@@ -125,24 +135,32 @@ def _resolve(q: Tensor, k: Tensor, call: Call) -> tuple[AttentionMask, tuple[Any
         keys = table.shape[1] * page_size
 
     if call.masks:
-        mask = _attention_mask.of_numbers(tuple(call.masks))
-        if call.align_last and table is None and mask._is_square and queries < keys:
-            raise InputError(
-                "align='last' moves the edges, but the first query still takes the mask's first "
-                f"row. Pass the rows of these {queries} queries, or use paged_attention"
-            )
+        mask = _attention_mask.of_numbers(tuple(call.masks), call.contents)
+        if call.align_last and mask._is_square and queries < keys:
+            raise InputError(_MISALIGNED)
+        limits = mask._masks[0].shape
     elif counts is None:
-        mask = _attention_mask.full(queries, keys, table is not None)
+        window = 0 if call.align_last else call.window
+        mask = _attention_mask.full(queries, keys, table is not None, window, call.sinks)
+        limits = queries, keys
     else:
         assert call.indices is not None
-        served = counts.shape[2] * call.block[0]
-        if queries > served and (call.longest or not packed):
-            raise InputError(f"the lists serve up to {served} queries, but there are {queries}")
-        mask = _attention_mask.for_lists(call.indices.shape[1:], keys, call.block, call.density)
+        limits = counts.shape[2] * call.block[0], call.columns * call.block[1] or keys
+        is_known = table is None and (call.longest or not packed)
+        if is_known and (queries > limits[0] or keys > limits[1]):
+            raise InputError(
+                f"the lists serve up to {limits[0]} queries and {limits[1]} keys, but there are "
+                f"{queries} and {keys}"
+            )
+        most_keys = min(keys, limits[1])
+        mask = _attention_mask.for_lists(
+            call.indices.shape[1:], most_keys, call.block, call.density
+        )
+    # The kernels take a sequence that is longer than these for a fault.
     if table is not None:
-        keys = min(keys, mask._masks[0].shape[1])
+        keys = min(keys, limits[1])
     elif packed and not call.longest:
-        queries, keys = map(min, (queries, keys), mask._masks[0].shape)
+        queries, keys = map(min, (queries, keys), limits)
     edges = call.causal, call.window, call.sinks, call.align_last
     form = (heads, key_heads, size, *edges, most_queries, page_size)
     return mask, form, (sequences, queries, keys, packed, query_tokens, key_tokens)
@@ -158,7 +176,40 @@ def _with_rows_of(mask: AttentionMask, call: Call) -> Call:
     return call._replace(counts=counts, indices=indices)
 
 
+def spoil_if(is_wrong: Tensor, error: Exception, *outputs: Tensor | None) -> None:
+    """Raises on the CPU. On a GPU, which must not be waited for, the outputs become NaN."""
+    if is_wrong.is_cpu:
+        if is_wrong.any():
+            raise error
+        return
+    for each in outputs:
+        if each is not None:
+            each.masked_fill_(is_wrong.any(), torch.nan)
+
+
+def _lengths(given: Tensor | None, sizes: tuple[int, ...], side: int) -> Any:
+    """Of the queries or the keys."""
+    return sizes[1 + side] if given is None else given.diff() if sizes[3] else given
+
+
+def check_host_lengths(q: Tensor, k: Tensor, call: Call, *given: Tensor | None) -> None:
+    """For a GPU, which could only answer with NaN: those of `given` that came from the host."""
+    if any(each is not None and each.is_cpu for each in given):
+        sizes = _resolve(q, k, call)[2]
+        for side, each in enumerate(given):
+            if each is None or not each.is_cpu or not sizes[0]:
+                continue
+            for length in map(int, _lengths(each.long(), sizes, side).aminmax()):
+                if not 0 <= length <= sizes[1 + side]:
+                    raise InputError(
+                        f"a sequence has {length} {('queries', 'keys')[side]}, but the mask and "
+                        f"the operands allow from 0 to {sizes[1 + side]}; make them for the "
+                        "longest sequence"
+                    )
+
+
 def _launch(
+    mask: AttentionMask,
     kernel: AttentionPass,
     sizes: tuple[int, ...],
     tensors: tuple[Tensor, Tensor, Tensor, Tensor],
@@ -172,8 +223,9 @@ def _launch(
     pages = (0, 0, 0) if table is None else (table.data_ptr(), table.shape[1], k.shape[0])
     workspace_bytes = kernel.workspace_bytes(sizes)
     stream, workspace, _held = _context(q, workspace_bytes)
-    if q.is_cuda and torch.cuda.is_current_stream_capturing():
-        _in_graphs.add(kernel)
+    mask._check()
+    if _graphs.captures:
+        _graphs.before_replay(mask, mask._check)
     layout = GRADIENT_OPERANDS if gradients else OPERANDS
     operands = layout.pack(
         layout.size, stream, workspace, workspace_bytes, *sizes,
@@ -191,11 +243,22 @@ def forward(q: Tensor, k: Tensor, v: Tensor, call: Call, lse: Tensor | None) -> 
     o = empty_rows(q)
     if watch.calls is not None:
         watch.calls.append((mask, q.new_empty(0), form, sizes[0]))
+    if watch.calls is not None or sizes[0] == 0:
         if lse is not None:
-            lse.zero_()
+            lse.fill_(0 if sizes[0] else -torch.inf)
         return o.zero_()
     kernel = mask._pass("forward" if call.page_table is None else "decode", q, form)
-    _launch(kernel, sizes, (q, k, v, o), lse, _with_rows_of(mask, call))
+    _launch(mask, kernel, sizes, (q, k, v, o), lse, _with_rows_of(mask, call))
+    if (
+        call.align_last
+        and call.masks
+        and mask._is_square
+        and call.query_lengths is not call.key_lengths
+    ):
+        is_misaligned = _lengths(call.query_lengths, sizes, 0) < _lengths(
+            call.key_lengths, sizes, 1
+        )
+        spoil_if(is_misaligned, InputError(_MISALIGNED), o, lse)
     return o
 
 
@@ -206,7 +269,9 @@ def backward(
     mask, form, sizes = _resolve(q, k, call)
     call = _with_rows_of(mask, call)
     dq, dk, dv = empty_rows(q), empty_rows(k), empty_rows(v)
-    d_o, d_lse = _readable(d_o), None if d_lse is None else d_lse.contiguous()
+    if sizes[0] == 0:
+        return dq.zero_(), dk.zero_(), dv.zero_()
+    d_o, d_lse = _readable(d_o), None if d_lse is None else d_lse.resolve_neg().contiguous()
     turned = (0, 0, 0)
     if call.counts is not None and call.indices is not None:
         starts, rows = transposed(call.counts, call.indices, mask._masks[0].grid[1])
@@ -215,5 +280,5 @@ def backward(
         *_fields(d_o), *_fields(dq), *_fields(dk), *_fields(dv), _address(d_lse), *turned,
     )  # fmt: skip
     kernel = mask._pass("backward", q, form)
-    _launch(kernel, sizes, (q, k, v, _readable(o)), lse.contiguous(), call, gradients)
+    _launch(mask, kernel, sizes, (q, k, v, _readable(o)), lse.contiguous(), call, gradients)
     return dq, dk, dv

@@ -1,28 +1,35 @@
 """The masks of attention, with their kernels."""
 
+import base64
 import copy
 import functools
+import io
+import secrets
 import sys
 import weakref
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
+import numpy as np
 import torch
 from torch import Tensor
 
 from .. import _native, _numbers, _settings, patterns
 from .._attention import AttentionPass, Form
-from .._errors import InputError
+from .._errors import Error, InputError
 from .._layers import KernelInfo
 from .._mask import Mask, Sides
-from . import _flex
-from ._block_lists import BlockLists, checked_layout
-from ._captured import captured
+from . import _flex, _graphs, _writes
+from ._block_lists import BlockLists, checked_layout, refuse_additive
+from ._captured import Trace, captured
+from ._epochs import Epoch
 from ._operands import request_for
+from ._token_masks import check_not_rounded
 
 CACHED_MASKS = 256
 _FULL_BLOCK = 128
 _SHORTEST_FULL = 4096
+_MOST_FULL_BLOCKS = 1 << 18
 
 
 def is_block_mask(source: Any) -> bool:
@@ -44,6 +51,13 @@ def _masks_of(grids: Tensor, block: Sides, shape: Sequence[int] | None) -> tuple
     return tuple(Mask.from_grid(grid.numpy(), block, shape) for grid in grids.cpu())
 
 
+def _masks_of_layout(layout: Tensor, block: Sides, shape: Sequence[int] | None) -> tuple[Mask, ...]:
+    if checked_layout(layout).dim() == 4 and len(layout) > 1:
+        raise InputError("the sequences have layouts of their own; use BlockLists")
+    refuse_additive(layout)
+    return _masks_of(layout.reshape(-1, *layout.shape[-2:]) != 0, block, shape)
+
+
 class AttentionMask:
     """A mask that is prepared once for `attention`, and holds the kernels for it.
 
@@ -51,33 +65,57 @@ class AttentionMask:
         source: A Mask; one for each head or key head; a BlockMask of FlexAttention; or a layout
             tensor, as in DeepSpeed. It is read now, and later changes to it are not followed.
         block: The queries and keys that an entry of a layout stands for.
-        live: Lets `set` change the blocks without a compile.
+        live: Lets `set` change the blocks without a compile. Such a mask is also a module, so the
+            `state_dict` of a model that holds it has its blocks.
     """
 
+    _layout_grid: tuple[int, int] | None = None  # of a layout tensor that it was made from
+    _made_for: tuple[int, int, int] | None = None  # a BlockMask's queries, keys and largest side
+
+    def __new__(cls, *arguments: Any, live: bool = False, **options: Any) -> Any:
+        return super().__new__(LiveAttentionMask if live and cls is AttentionMask else cls)
+
     def __init__(self, source: Any, block: Sides | None = None, *, live: bool = False) -> None:
+        super().__init__()
         self._source = "live" if live else "baked"
-        self._number = _numbers.register(self)
-        self._passes: dict[tuple[Any, ...], AttentionPass] = {}
         self._edges = _flex.Edges()
         self._lists: BlockLists | None = None  # where the sequences of a BlockMask differ
-        self._inputs: list[Tensor] = []
         if isinstance(source, Tensor) != (block is not None):
             raise InputError("a layout tensor needs a block, and other masks have their own")
         if block is not None:
-            if checked_layout(source).dim() == 4 and len(source) > 1:
-                raise InputError("the sequences have layouts of their own; use BlockLists")
-            self._masks = _masks_of(source.reshape(-1, *source.shape[-2:]) != 0, block, None)
+            self._masks = _masks_of_layout(source, block, None)
+            self._layout_grid = self._masks[0].grid
         elif is_block_mask(source):
             self._read(source)
         else:
             self._masks = checked_masks(source)
         self._is_square = self._masks[0].shape[0] == self._masks[0].shape[1]
+        self._register()
+
+    @staticmethod
+    def _of_source(masks: Sequence[Mask], source: str) -> "AttentionMask":
+        made = object.__new__(AttentionMask)
+        made.__setstate__({**vars(AttentionMask(masks)), "_source": source})
+        return made
+
+    def _register(self) -> None:
+        """Equal masks share their kernels. A live one equals no other, since it may change."""
+        content = [each._number for each in self._masks]
+        self._number = _numbers.register(
+            self, self._source, secrets.token_hex() if self._source == "live" else content
+        )
+        oldest = _numbers.find(self._number)
+        self._passes: dict[tuple[Any, ...], AttentionPass] = (
+            {} if oldest is self else oldest._passes
+        )
+        self._epoch = Epoch()
 
     def _read(self, source: Any) -> None:
-        grid, self._edges, self._inputs = _flex.read(source)
+        grid, self._edges = _flex.read(source)
         if bool((grid == grid[:, :1]).all()):
             grid = grid[:, :1]
         self._masks = _masks_of(grid[0], source.BLOCK_SIZE, source.shape[-2:])
+        self._made_for = (*self._masks[0].shape, max(self._masks[0].block))
         if not bool((grid == grid[:1]).all()):
             if self._source == "live":
                 raise InputError("a live mask is the same for all sequences; use BlockLists")
@@ -88,19 +126,33 @@ class AttentionMask:
         """Gives a live mask other blocks, which captured and compiled graphs then use too.
 
         The number of masks, their shape, their block and their edges stay. It waits for the device.
-        A backward pass must not be pending; outside compiled code, such a one is then refused.
+        A backward pass that is still pending is then refused.
         """
         if self._source != "live":
             raise InputError("the mask is baked into its kernels; make it with live=True")
+        old = self._masks[0]
+        if isinstance(source, Tensor):
+            masks, edges = _masks_of_layout(source, old.block, old.shape), _flex.Edges()
+        else:
+            new = AttentionMask(source, live=True)
+            masks, edges = new._masks, new._edges
+        if edges != self._edges:
+            raise InputError(f"the live mask has {self._edges}, and cannot take {edges}")
+        self._replace(masks)
+
+    def _replace(self, masks: tuple[Mask, ...]) -> None:
         old = self._masks
-        new = AttentionMask(source, old[0].block if isinstance(source, Tensor) else None, live=True)
-        masks = new._masks * len(old) if len(new._masks) == 1 else new._masks
+        masks = masks * len(old) if len(masks) == 1 else masks
         forms = [[(mask.shape, mask.block) for mask in each] for each in (masks, old)]
-        if forms[0] != forms[1] or new._edges != self._edges:
+        if forms[0] != forms[1]:
             raise InputError(
                 f"the live mask takes {len(old)} masks of {old[0].shape} in blocks of "
-                f"{old[0].block}, with the same edges"
+                f"{old[0].block}"
             )
+        for key in self._passes:
+            _check_not_rounded(masks, Form(*key[3]))
+        if masks == old:
+            return
         try:
             for each in self._passes.values():
                 each.set_masks(masks)
@@ -109,6 +161,7 @@ class AttentionMask:
                 each.set_masks(old)
             raise
         self._masks = masks
+        self._epoch.advance()
 
     @property
     def kernels(self) -> list[KernelInfo]:
@@ -116,53 +169,186 @@ class AttentionMask:
         return [kernel for each in self._passes.values() for kernel in each.kernels]
 
     def __getstate__(self) -> dict[str, Any]:
-        return {**vars(self), "_passes": {}, "_inputs": []}
+        return {**vars(self), "_passes": None, "_epoch": None}
 
     def __setstate__(self, state: dict[str, Any]) -> None:
-        vars(self).update(state, _number=_numbers.register(self))
+        vars(self).update(state)
+        self._register()
+
+    def _follow_writes(self) -> None:
+        """For LiveAttentionMask."""
+
+    def _check(self) -> None:
+        """Before its kernels run, also in a graph, which so keeps the mask alive."""
+        self._follow_writes()
+        self._epoch.check()
 
     def _pass(self, name: str, like: Tensor, form: tuple[Any, ...]) -> AttentionPass:
         """New settings bring new kernels. The old ones stay, and so keep their settings' id."""
         key = (name, like.device, like.dtype, form, id(_settings.current))
         if found := self._passes.get(key):
             return found
+        _check_not_rounded(self._masks, Form(*form))
         request = request_for(self._masks[0], like.device, like.dtype, False)
         made = AttentionPass(request, self._masks, self._source, name, Form(*form))
         return self._passes.setdefault(key, made)
 
 
-_readings: "weakref.WeakKeyDictionary[Any, tuple[Any, AttentionMask]]" = weakref.WeakKeyDictionary()
+def _check_not_rounded(masks: Sequence[Mask], form: Form) -> None:
+    align_last = form.align_last or form.page_size > 0
+    for mask in masks:
+        check_not_rounded(mask, form.causal, form.window, form.sinks, align_last)
+
+
+class LiveAttentionMask(AttentionMask, torch.nn.Module):
+    """What `AttentionMask(..., live=True)` makes. Its blocks are state, as a layout."""
+
+    _shown: tuple[Tensor, int] | None = None  # in a state_dict, with its version
+
+    def get_extra_state(self) -> Tensor:
+        self._follow_writes()
+        if self._shown is None:
+            with torch.inference_mode(False):
+                layout = torch.from_numpy(np.stack([mask.to_grid() for mask in self._masks]))
+            self._shown = layout, layout._version
+        return self._shown[0]
+
+    def set_extra_state(self, state: Tensor) -> None:
+        first = self._masks[0]
+        self._replace(_masks_of_layout(state != 0, first.block, first.shape))
+
+    def _load_from_state_dict(self, state: Any, prefix: str, *arguments: Any) -> None:
+        """A checkpoint without blocks leaves those that the mask has."""
+        if prefix + "_extra_state" in state:
+            super()._load_from_state_dict(state, prefix, *arguments)
+
+    def _replace(self, masks: tuple[Mask, ...]) -> None:
+        super()._replace(masks)
+        self._shown = None
+
+    def _follow_writes(self) -> None:
+        """Distributed checkpoints and averages write into the tensors of a state_dict."""
+        if self._shown is not None and self._shown[0]._version != self._shown[1]:
+            layout = self._shown[0]
+            self.set_extra_state(layout)
+            self._shown = layout, layout._version
+
+    def __getstate__(self) -> dict[str, Any]:
+        self._follow_writes()
+        return {**super().__getstate__(), "_shown": None}
+
+
+class _Reading(NamedTuple):
+    mask: AttentionMask
+    form: Any  # all that decides it, but for the values of tensors
+    tensors: list[Tensor]
+    stamps: list[int]
+
+
+_readings: "weakref.WeakKeyDictionary[Any, _Reading]" = weakref.WeakKeyDictionary()
+
+
+def _are_equal(a: AttentionMask, b: AttentionMask) -> bool:
+    if (a._number, a._edges) != (b._number, b._edges):
+        return False
+    return a._lists is None or b._lists is None or all(map(torch.equal, a._lists[:2], b._lists[:2]))
+
+
+def _current_reading(source: Any) -> AttentionMask:
+    known = _readings.get(source)
+    # This comes first, since evaluating the mask_mod can count as a write.
+    is_unwritten = known is not None and known.stamps == [*map(_writes.stamp, known.tensors)]
+    trace: Trace = captured(source.mask_mod, source.kv_indices.device)
+    lists = (
+        source.kv_num_blocks,
+        source.kv_indices,
+        source.full_kv_num_blocks,
+        source.full_kv_indices,
+    )
+    tensors = [each for each in lists if each is not None] + [each.tensor for each in trace.inputs]
+    views = [(id(each), each.shape, each.stride(), each.storage_offset()) for each in tensors]
+    form = trace.steps, source.shape, source.BLOCK_SIZE, views
+    if known is not None and is_unwritten and known.form == form:
+        mask = known.mask
+    else:
+        with torch.inference_mode(False):
+            mask = AttentionMask(source)
+        if known is not None and _are_equal(mask, known.mask):
+            mask = known.mask
+    _readings[source] = _Reading(mask, form, tensors, [*map(_writes.stamp, tensors)])
+    return mask
 
 
 # torch.compiler.disable would import the compiler with this module.
 @torch._disable_dynamo  # type: ignore[attr-defined]
 def of_block_mask(source: Any) -> AttentionMask:
     """It is read again if anything has changed that it was read from, or might have."""
+    if not _graphs.is_capturing():
+        return _current_reading(source)
+    if source not in _readings:
+        raise Error("a BlockMask cannot be read during a graph capture; run the step once before")
+    mask = _readings[source].mask
 
-    def state(mask: AttentionMask) -> Any:
-        parts = (source.kv_num_blocks, source.kv_indices, source.full_kv_num_blocks)
-        versions = [object() if each.is_inference() else each._version for each in mask._inputs]
-        return captured(source.mask_mod), source.shape, [*map(id, parts)], versions
+    def check() -> None:
+        if _current_reading(source) is not mask:
+            raise Error(
+                "a BlockMask has changed since this graph was captured; capture it again, or pass "
+                "BlockLists, which a graph follows"
+            )
 
-    known = _readings.get(source)
-    if known is None or known[0] != state(known[1]):
-        with torch.inference_mode(False):
-            mask = AttentionMask(source)
-        known = _readings[source] = state(mask), mask
-    return known[1]
+    _graphs.before_replay((id(source), id(mask)), check)
+    return mask
 
 
-def of_numbers(numbers: tuple[int, ...]) -> AttentionMask:
+def of_numbers(numbers: tuple[int, ...], contents: str = "") -> AttentionMask:
     """The kernels of plain Masks live as long as the first of them."""
     first = _numbers.find(numbers[0])
     if isinstance(first, AttentionMask):
         return first
-    known: dict[tuple[int, ...], AttentionMask] = first._attention
-    if numbers not in known:
-        # Copies make no cycle, whose collection could free device memory during a capture.
-        copies = {number: copy.copy(_numbers.find(number)) for number in set(numbers)}
-        known.setdefault(numbers, AttentionMask([copies[number] for number in numbers]))
-    return known[numbers]
+    if first is not None and numbers in first._attention:
+        return first._attention[numbers]  # type: ignore[no-any-return]
+    if contents:
+        return _decoded(contents)
+    masks = {number: _numbers.find(number) for number in numbers}
+    if any(mask is None for mask in masks.values()):
+        raise Error(
+            "the attention mask that this graph was traced with is not in this process; make an "
+            "equal one and keep it, or export with strict=False, which stores the mask"
+        )
+    # Copies make no cycle, whose collection could free device memory during a capture.
+    copies = {number: copy.copy(mask) for number, mask in masks.items()}
+    made = AttentionMask([copies[number] for number in numbers])
+    return first._attention.setdefault(numbers, made)  # type: ignore[no-any-return]
+
+
+def stored(numbers: Sequence[int]) -> tuple[list[int], str]:
+    """The numbers and the contents for a program that is saved, with the blocks as they are now."""
+    mask = of_numbers(tuple(numbers))
+    mask._follow_writes()
+    masks = mask._masks
+    file = io.BytesIO()
+    np.savez_compressed(
+        file,
+        sides=[masks[0].shape, masks[0].block],
+        in_lists=mask._source == "device",
+        entries=[-1 if each._entries is None else each._entries for each in masks],
+        row_start=[each.row_start for each in masks],
+        columns=np.concatenate([each.columns for each in masks]),
+    )
+    contents = base64.b64encode(file.getvalue()).decode()
+    return [_decoded(contents)._number], contents
+
+
+@functools.lru_cache(CACHED_MASKS)
+def _decoded(contents: str) -> AttentionMask:
+    with np.load(io.BytesIO(base64.b64decode(contents))) as arrays:
+        (shape, block), starts = arrays["sides"].tolist(), arrays["row_start"]
+        columns = np.split(arrays["columns"], starts[:-1, -1].cumsum())
+        masks = [
+            Mask.from_indices(shape, block, *lists)._with_entries(None if count < 0 else count)
+            for *lists, count in zip(starts, columns, arrays["entries"].tolist(), strict=True)
+        ]
+        return AttentionMask._of_source(masks, "device" if arrays["in_lists"] else "baked")
 
 
 def _power_of_two(least: int) -> int:
@@ -173,9 +359,8 @@ def _power_of_two(least: int) -> int:
 @functools.lru_cache(CACHED_MASKS)
 def _typical(count: int, grid: tuple[int, int], block: Sides, per_row: int) -> AttentionMask:
     shape = [blocks * side for blocks, side in zip(grid, _native.pair("block", block), strict=True)]
-    mask = AttentionMask([patterns.uniform(shape, block, per_row / grid[1])] * count)
-    mask._source = "device"
-    return mask
+    mask = patterns.uniform(shape, block, per_row / grid[1])
+    return AttentionMask._of_source([mask] * count, "device")
 
 
 def for_lists(
@@ -188,11 +373,30 @@ def for_lists(
     return _typical(count, (_power_of_two(rows), cols), (height, width), per_row)
 
 
+def _full_block(scores: int) -> int:
+    """Blocks grow so that they stay few. The kernels skip what the edges hide within them."""
+    side = _FULL_BLOCK
+    while scores > _MOST_FULL_BLOCKS * side * side:
+        side *= 2
+    return side
+
+
 @functools.lru_cache(CACHED_MASKS)
 def _full(shape: tuple[int, int]) -> AttentionMask:
-    return AttentionMask(patterns.uniform(shape, _FULL_BLOCK, 1))
+    return AttentionMask(patterns.uniform(shape, _full_block(shape[0] * shape[1]), 1))
 
 
-def full(queries: int, keys: int, decodes: bool) -> AttentionMask:
+@functools.lru_cache(CACHED_MASKS)
+def _band(length: int, window: int, sinks: int) -> AttentionMask:
+    side = _full_block(length * (2 * window + 2 * sinks))
+    return AttentionMask(patterns.longformer((length, length), side, 2 * window, sinks))
+
+
+def full(queries: int, keys: int, decodes: bool, window: int, sinks: int) -> AttentionMask:
+    """All blocks; or those that matter, under a `window` that counts from the first key."""
     rows, cols = (max(_SHORTEST_FULL, _power_of_two(n)) for n in (queries, keys))
-    return _full((1 if decodes else rows, cols))
+    if decodes:
+        return _full((1, cols))
+    if window and _full_block(rows * cols) > _FULL_BLOCK and 8 * (window + sinks) < cols:
+        return _band(max(rows, cols), window, sinks)
+    return _full((rows, cols))

@@ -1,37 +1,49 @@
 """Attention as operations of PyTorch. As in _ops.py, a plain eager call goes around them."""
 
+import collections
 import functools
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from .. import _numbers
 from .._errors import Error
 from . import _attention_launch as launch
 from ._attention_launch import CALL_SCHEMA, CALL_TENSORS, Call, empty_lse, empty_rows
-from ._attention_mask import CACHED_MASKS
+from ._attention_mask import AttentionMask, of_numbers, stored
+from ._block_lists import is_listed
 from ._graphs import is_traced
+from ._operands import refuse_tangents
 from ._ops import Gradients, _ops, define, needs_gradient
 
 _BACKWARD_TENSORS = 7
+_CHANGED = (
+    "the mask, the lists or the lengths changed between attention's forward and backward pass"
+)
+
+_is_exporting = getattr(torch.compiler, "is_exporting", torch.compiler.is_compiling)
+# For a compiled backward pass that runs the forward pass again, and so holds none of its results.
+_latest: collections.deque[AttentionMask] = collections.deque(maxlen=8)
 
 
 def _call_of(arguments: tuple[Any, ...]) -> Call:
     """A compiler may have chosen other strides for the integers."""
     tensors = (None if each is None else each.contiguous() for each in arguments[:CALL_TENSORS])
-    return Call._make((*tensors, *arguments[CALL_TENSORS:]))
+    return Call(*tensors, *arguments[CALL_TENSORS:])  # type: ignore[arg-type]
 
 
-@functools.lru_cache(CACHED_MASKS)
-def _keep(numbers: tuple[int, ...]) -> list[Any]:
-    """A compiled backward pass holds only its masks' numbers, so the latest masks are kept."""
-    return [_numbers.find(number) for number in numbers]
+def _mask_of(call: Call) -> AttentionMask | None:
+    return of_numbers(tuple(call.masks), call.contents) if call.masks else None
 
 
 def _forward(q: Tensor, k: Tensor, v: Tensor, *arguments: Any) -> tuple[Tensor, Tensor]:
+    refuse_tangents(q, k, v)
     call, lse = _call_of(arguments), empty_lse(q)
-    _keep(tuple(call.masks))
+    if (mask := _mask_of(call)) is not None:
+        # A compiled backward pass has only the mask's number, and this memory.
+        vars(lse.untyped_storage())["maskforge_mask"] = mask
+        if mask not in _latest:
+            _latest.append(mask)
     return launch.forward(q, k, v, call, lse), lse
 
 
@@ -48,15 +60,22 @@ def _fake_backward(d_o: Tensor, d_lse: Tensor | None, *others: Any) -> tuple[Ten
     return tuple(empty_rows(each) for each in others[:3])
 
 
-def _save(ctx: Any, inputs: tuple[Any, ...], output: tuple[Tensor, Tensor]) -> None:
-    ctx.save_for_backward(*inputs[:3], *output, *inputs[3 : 3 + CALL_TENSORS])
+def _save(ctx: Any, inputs: tuple[Any, ...], output: tuple[Tensor, ...]) -> None:
+    ctx.save_for_backward(*inputs[:3], *inputs[3 : 3 + CALL_TENSORS], *output)
     ctx.numbers = inputs[3 + CALL_TENSORS :]
     ctx.set_materialize_grads(False)
 
 
-def _gradients(ctx: Any, d_o: Tensor | None, d_lse: Tensor | None) -> Gradients:
-    q, k, v, o, lse, *tensors = ctx.saved_tensors
-    call = Call._make((*tensors, *ctx.numbers))
+def _saved_gradients(ctx: Any, d_o: Tensor | None, d_lse: Tensor | None) -> Gradients:
+    return _gradients(ctx.saved_tensors, ctx.numbers, d_o, d_lse)
+
+
+def _gradients(
+    saved: tuple[Any, ...], numbers: tuple[Any, ...], d_o: Tensor | None, d_lse: Tensor | None
+) -> Gradients:
+    refuse_tangents(d_o, d_lse)
+    q, k, v, *tensors, o, lse = saved
+    call = Call(*tensors, *numbers)
     d_o = torch.zeros_like(o) if d_o is None else d_o
     if torch.is_grad_enabled() or is_traced(d_o):
         gradients = _ops.attention_backward(d_o, d_lse, q, k, v, o, lse, *call)
@@ -73,7 +92,7 @@ define(
     f"attention(Tensor q, Tensor k, Tensor v, {CALL_SCHEMA}) -> (Tensor, Tensor)",
     _forward,
     _fake_forward,
-    _gradients,
+    _saved_gradients,
     _save,
 )
 define(
@@ -85,22 +104,48 @@ define(
 )
 
 
+@functools.lru_cache(64)
+def _as_tensor(numbers: tuple[int, ...]) -> Tensor:
+    with torch.inference_mode(False):
+        return torch.tensor(numbers, dtype=torch.int64, device="cpu")
+
+
 class _EagerAttention(torch.autograd.Function):
+    """Hooks on saved tensors turn off autograd's own checks, and a checkpoint's bring back what a
+    second forward pass saved. So the mask and the integers are also held here, to compare."""
+
     @staticmethod
     def forward(ctx: Any, q: Tensor, k: Tensor, v: Tensor, call: Call) -> tuple[Tensor, Tensor]:
         lse = empty_lse(q)
-        output = launch.forward(q, k, v, call, lse), lse
-        _save(ctx, (q, k, v, *call), output)
-        ctx.masks = [_numbers.find(number) for number in call.masks]  # keeps their numbers valid
-        ctx.blocks = [getattr(mask, "_masks", None) for mask in ctx.masks]
-        return output
+        o = launch.forward(q, k, v, call, lse)
+        names = _as_tensor((*call.masks, call.causal, call.window, call.sinks))
+        _save(ctx, (q, k, v, *call), (o, lse, names))
+        ctx.mask = _mask_of(call)
+        ctx.blocks = ctx.mask and ctx.mask._masks
+        held: tuple[Any, ...] = (*call[:CALL_TENSORS], names)
+        ctx.held = [each if each is None else (each, each._version) for each in held]
+        return o, lse
 
     @staticmethod
     def backward(ctx: Any, d_o: Tensor | None, d_lse: Tensor | None) -> Gradients:
-        for mask, blocks in zip(ctx.masks, ctx.blocks, strict=True):
-            if getattr(mask, "_masks", None) is not blocks:
-                raise Error("the mask was set between attention's forward and backward pass")
-        return _gradients(ctx, d_o, d_lse)[:4]
+        if ctx.mask is not None and ctx.mask._masks is not ctx.blocks:
+            raise Error(_CHANGED)
+        *saved, names = ctx.saved_tensors
+        call, differences = Call(*saved[3 : 3 + CALL_TENSORS], *ctx.numbers), []
+        for held, tensor in zip(ctx.held, (*saved[3 : 3 + CALL_TENSORS], names), strict=True):
+            if held is not None and held[0]._version != held[1]:
+                raise Error(_CHANGED)
+            if held is not None and held[0] is not tensor:
+                differs = held[0] != tensor
+                if (
+                    tensor is call.indices and call.counts is not None
+                ):  # what follows a list may be anything
+                    differs &= is_listed(call.counts, tensor)
+                differences.append(differs)
+        gradients = _gradients(tuple(saved), ctx.numbers, d_o, d_lse)[:4]
+        for differs in differences:
+            launch.spoil_if(differs, Error(_CHANGED), *gradients)
+        return gradients
 
 
 _apply_eagerly = super(torch.autograd.Function, _EagerAttention).apply
@@ -108,8 +153,14 @@ _apply_eagerly = super(torch.autograd.Function, _EagerAttention).apply
 
 def attend(q: Tensor, k: Tensor, v: Tensor, call: Call, return_lse: bool) -> Any:
     """The output, and the log-sum-exp if it was asked for, and perhaps if not."""
-    if is_traced(q):
+    if is_traced(q) or type(k) is not Tensor or type(v) is not Tensor:
+        if not torch.compiler.is_dynamo_compiling():
+            refuse_tangents(q, k, v)
+            if call.masks and _is_exporting():
+                masks, contents = stored(call.masks)
+                call = call._replace(masks=masks, contents=contents)
         return _ops.attention(q, k, v, *call)
+    refuse_tangents(q, k, v)
     if needs_gradient(q, k, v):
         return _apply_eagerly(q, k, v, call)
     lse = empty_lse(q) if return_lse else None

@@ -6,6 +6,7 @@ import torch
 from torch import Tensor
 
 from .._errors import InputError
+from ._graphs import is_traced
 
 TYPICAL_DENSITY = 0.25
 
@@ -19,12 +20,15 @@ class BlockLists(NamedTuple):
         indices: Their block columns, in one more dimension, in any order and without repeats.
         block: Queries and keys, or one number for both.
         density: The share of stored blocks that the kernels are chosen for.
+        columns: The block columns that the lists were made for, so that a sequence with more keys
+            is refused; or 0 for any number.
     """
 
     counts: Tensor
     indices: Tensor
     block: int | tuple[int, int]
     density: float = TYPICAL_DENSITY
+    columns: int = 0
 
     @staticmethod
     def from_layout(
@@ -33,23 +37,44 @@ class BlockLists(NamedTuple):
         """Each non-zero of (..., block rows, block columns) stands for a stored block."""
         grid = checked_layout(layout) != 0
         order = grid.to(torch.uint8).argsort(dim=-1, descending=True, stable=True)
-        return BlockLists(grid.sum(-1, dtype=torch.int32), order.int(), block, density)
+        counts, columns = grid.sum(-1, dtype=torch.int32), grid.shape[-1]
+        if layout.dtype.is_signed and layout.is_cpu and not is_traced(layout):
+            refuse_additive(layout)
+        elif layout.dtype.is_signed:  # the kernels take a count past the list's end for a fault
+            counts = counts.masked_fill((layout < 0).any(-1), columns + 1)
+        return BlockLists(counts, order.int(), block, density, columns)
+
+
+def refuse_additive(layout: Tensor) -> None:
+    if bool((layout < 0).any()):
+        raise InputError(
+            "the layout has negative entries, like an additive mask, whose zeros are what is kept; "
+            "pass `layout == 0`"
+        )
 
 
 def checked_layout(layout: Tensor) -> Tensor:
-    if layout.is_floating_point() or not 2 <= layout.dim() <= 4 or layout.numel() == 0:
+    if (
+        layout.is_floating_point()
+        or layout.is_complex()
+        or not 2 <= layout.dim() <= 4
+        or layout.numel() == 0
+    ):
         raise InputError(
             f"the mask is a tensor {tuple(layout.shape)} of {layout.dtype}, but a layout has a "
             "boolean or an integer for each block: (block rows, block columns), after (heads) or "
-            "(sequences, heads)"
+            "(sequences, heads). Of an additive mask, pass `mask == 0`"
         )
     return layout
 
 
+def is_listed(counts: Tensor, indices: Tensor) -> Tensor:
+    return torch.arange(indices.shape[-1], device=indices.device) < counts[..., None]
+
+
 def _is_stored(counts: Tensor, indices: Tensor, cols: int) -> Tensor:
     """Like the kernels, it ignores a column that is out of range."""
-    listed = torch.arange(indices.shape[-1], device=indices.device) < counts[..., None]
-    return listed & (indices >= 0) & (indices < cols)
+    return is_listed(counts, indices) & (indices >= 0) & (indices < cols)
 
 
 def grid_of(counts: Tensor, indices: Tensor, cols: int) -> Tensor:

@@ -1,79 +1,75 @@
-"""Tells when a function may have come to compute something else."""
+"""Tells when a `mask_mod` may have come to compute something else.
 
-import contextlib
-import functools
-import types
-from typing import Any
+It cannot branch on its arguments. So whatever it takes from Python, by whichever way, shows among
+the operations of a single evaluation.
+"""
 
+from typing import Any, NamedTuple
+
+import numpy as np
+import torch
 from torch import Tensor
+from torch.overrides import TorchFunctionMode
 
-_MOST_OBJECTS = 256
-# These are often made anew with the same content, so only that counts.
-_HOLDERS = (list, tuple, dict, types.MethodType)
+_PLAIN = (int, float, str, np.generic, torch.dtype, torch.device, type(None), type(...))
+
+
+class Trace(NamedTuple):
+    """Compares equal until the function does other operations, or uses other tensors."""
+
+    steps: list[Any]
+    inputs: list["_Same"]  # the tensors that it did not compute. Their values may still change
 
 
 class _Same:
     """Compares by identity, and keeps that unique."""
 
-    def __init__(self, value: Any) -> None:
-        self.value = value
+    def __init__(self, tensor: Tensor) -> None:
+        self.tensor = tensor
 
     def __eq__(self, other: object) -> bool:
-        return isinstance(other, _Same) and other.value is self.value
+        return isinstance(other, _Same) and other.tensor is self.tensor
 
 
-def _names_in(code: types.CodeType) -> list[str]:
-    inner = (each for each in code.co_consts if isinstance(each, types.CodeType))
-    return [*code.co_names, *(name for each in inner for name in _names_in(each))]
+class _Recorder(TorchFunctionMode):
+    def __init__(self) -> None:
+        super().__init__()
+        self.trace = Trace([], [])
+        self._tensors: dict[int, tuple[int, Tensor]] = {}
+
+    def describe(self, value: Any, is_input: bool = True) -> Any:
+        if isinstance(value, Tensor):
+            if is_input and id(value) not in self._tensors:
+                self.trace.inputs.append(_Same(value))
+            return Tensor, self._tensors.setdefault(id(value), (len(self._tensors), value))[0]
+        if isinstance(value, _PLAIN):
+            return type(value), value
+        if isinstance(value, (list, tuple)):
+            return [self.describe(each, is_input) for each in value]
+        if isinstance(value, dict):
+            return self.describe([*value.items()], is_input)
+        if isinstance(value, slice):
+            return slice, self.describe((value.start, value.stop, value.step))
+        if isinstance(value, np.ndarray):
+            return value.shape, value.dtype, value.tobytes()
+        return object()
+
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        self.trace.steps.append((func, self.describe((args, kwargs))))
+        result = func(*args, **(kwargs or {}))
+        self.describe(result, is_input=False)
+        return result
 
 
-def _parts(value: Any, names: dict[str, None]) -> list[Any]:
-    """What code may reach through a value, if it uses these names. A function adds its own."""
-    parts: list[Any] = []
-    if isinstance(value, types.FunctionType):
-        own = _names_in(value.__code__)
-        names.update(dict.fromkeys(own))
-        for cell in value.__closure__ or ():
-            with contextlib.suppress(ValueError):  # it is empty
-                parts.append(cell.cell_contents)
-        return [*parts, value.__defaults__, value.__kwdefaults__, *map(value.__globals__.get, own)]
-    if isinstance(value, types.MethodType):
-        return [value.__func__, value.__self__]
-    if isinstance(value, functools.partial):
-        return [value.func, value.args, value.keywords]
-    if isinstance(value, (list, tuple, dict)):
-        return [*(value.values() if isinstance(value, dict) else value)]
-    if isinstance(value, (Tensor, types.BuiltinFunctionType)):
-        return []
-    if isinstance(value, types.ModuleType) and value.__name__.split(".")[0] == "torch":
-        return []
-    if callable(value) and isinstance(call := type(value).__call__, types.FunctionType):
-        parts.append(call)
-    for name in names:
-        with contextlib.suppress(Exception):  # a property may raise anything
-            if not isinstance(part := getattr(value, name), types.BuiltinFunctionType):
-                parts.append(part)
-    return parts
-
-
-def _reached(function: Any, names: dict[str, None]) -> list[Any] | None:
-    found: list[Any] = []
-    pending, seen = [function], dict[int, Any]()
-    while pending and len(seen) <= _MOST_OBJECTS:
-        value = pending.pop()
-        if value is None or isinstance(value, (int, float, str)):
-            found.append(value)
-        elif id(value) not in seen:
-            seen[id(value)] = value
-            found.append(type(value) if isinstance(value, _HOLDERS) else _Same(value))
-            pending += _parts(value, names)
-    return None if pending else found
-
-
-def captured(function: Any) -> object:
-    """Compares equal until the function reaches other numbers or objects, or very many objects."""
-    names: dict[str, None] = {}
-    while True:
-        known, found = len(names), _reached(function, names)
-        if found is None or len(names) == known:
-            return found or object()
+def captured(mask_mod: Any, device: torch.device | str = "cpu") -> Trace:
+    # An index without dimensions would be read back from the device.
+    indices = torch.zeros(4, 1, dtype=torch.int64, device=device).unbind()
+    recorder = _Recorder()
+    recorder.describe(indices, is_input=False)
+    try:
+        with recorder:
+            shown = mask_mod(*indices)
+    except Exception:  # it may need vmap
+        shown = object()
+    recorder.trace.steps.append(recorder.describe(shown))
+    return recorder.trace

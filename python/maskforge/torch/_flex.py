@@ -24,7 +24,6 @@ class Edges(NamedTuple):
 class Reading(NamedTuple):
     grid: Tensor  # (sequences, heads, block rows, block columns)
     edges: Edges
-    inputs: list[Tensor]  # all that it was read from
 
 
 class _Inputs(TorchFunctionMode):
@@ -52,14 +51,12 @@ class _Reader:
         self.source = source
         self.shape: tuple[int, int] = source.shape[-2:]
         self.device = source.kv_indices.device
-        self.inputs: dict[int, Tensor] = {}
         self.partial = self._grid(source.kv_num_blocks, source.kv_indices)
         self.full = torch.zeros_like(self.partial)
         if source.full_kv_num_blocks is not None:
             self.full = self._grid(source.full_kv_num_blocks, source.full_kv_indices)
 
     def _grid(self, counts: Tensor, indices: Tensor) -> Tensor:
-        self.inputs |= {id(counts): counts, id(indices): indices}
         rows, cols = (
             -(-n // side) for n, side in zip(self.shape, self.source.BLOCK_SIZE, strict=True)
         )
@@ -102,7 +99,6 @@ class _Reader:
             self.refuse(f"cannot be evaluated ({error})")
         if id(sequence) in inputs.used or id(head) in inputs.used:
             self.refuse("depends on the sequence or the head")
-        self.inputs |= inputs.used
         return shown.reshape(queries.shape).bool()
 
     def edges(self) -> Edges:
@@ -143,4 +139,4 @@ def read(block_mask: Any) -> Reading:
     """Evaluates the mask_mod at every element of the partial blocks."""
     reader = _Reader(block_mask)
     edges = reader.edges()
-    return Reading(reader.partial | reader.full, edges, list(reader.inputs.values()))
+    return Reading(reader.partial | reader.full, edges)
