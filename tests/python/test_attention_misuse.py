@@ -206,6 +206,18 @@ def test_tangents_are_refused():
         torch.func.jvp(lambda q: attention(q, k, v, MASK), (q,), (q,))
 
 
+def test_a_backward_pass_through_decoding_is_refused():
+    q, k, v = operands("cpu", 1)
+    cache, lengths = paged(k, v, 16), torch.tensor([9, 9])
+    wanted = mft.paged_attention(q, *cache, lengths)
+    torch.compiler.reset()
+    for run in (mft.paged_attention, torch.compile(mft.paged_attention, fullgraph=True, backend="aot_eager")):
+        o = run(q.requires_grad_(), *cache, lengths)
+        assert torch.equal(o, wanted)
+        with pytest.raises(maskforge.Error, match="no gradients"):
+            (o + q).sum().backward()
+
+
 def test_negated_views_and_integers():
     inputs = operands("cpu")
     run = partial(attention, attn_mask=MASK)

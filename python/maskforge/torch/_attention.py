@@ -294,7 +294,7 @@ def paged_attention(
     query_lengths: Tensor | None = None,
     return_lse: bool = False,
 ) -> Any:
-    """One step of decoding over a paged cache, without gradients.
+    """One step of decoding over a paged cache. A backward pass through it is refused.
 
     The queries are the last tokens of their sequences, and the pages hold their keys already. A
     captured graph follows changes to the table, the lengths and BlockLists. What is not described
@@ -336,6 +336,5 @@ def paged_attention(
     )  # fmt: skip
     if q.is_cuda and not _graphs.is_traced(q):
         check_host_lengths(q, k, call, query_lengths, key_lengths)
-    with torch.no_grad():
-        o, lse = attend(q, k, v, call, return_lse)
+    o, lse = attend(q, k, v, call, return_lse)
     return (o, lse) if return_lse else o

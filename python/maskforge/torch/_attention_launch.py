@@ -9,7 +9,7 @@ from torch import Tensor
 from torch.nn.functional import pad
 
 from .._attention import GRADIENT_OPERANDS, OPERANDS, AttentionPass
-from .._errors import InputError
+from .._errors import Error, InputError
 from .._native import raise_status
 from . import _attention_mask, _graphs
 from ._attention_mask import AttentionMask
@@ -266,6 +266,8 @@ def backward(
     d_o: Tensor, d_lse: Tensor | None, q: Tensor, k: Tensor, v: Tensor, o: Tensor, lse: Tensor,
     call: Call,
 ) -> tuple[Tensor, Tensor, Tensor]:  # fmt: skip
+    if call.page_table is not None:
+        raise Error("paged_attention has no gradients; use attention, or detach its output")
     mask, form, sizes = _resolve(q, k, call)
     call = _with_rows_of(mask, call)
     dq, dk, dv = empty_rows(q), empty_rows(k), empty_rows(v)
