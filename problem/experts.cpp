@@ -23,12 +23,14 @@ std::vector<i32> test_ends(int experts, i64 batch) {
   return ends;
 }
 
+bool are_valid_ends(std::span<const i32> ends, i64 batch) {
+  return std::ranges::is_sorted(ends) && ends.front() >= 0 && ends.back() <= batch;
+}
+
 std::vector<Range> runs_of(std::span<const i32> ends, i64 batch) {
+  if (!are_valid_ends(ends, batch)) return std::vector<Range>(ends.size());
   std::vector<Range> runs;
-  for (const i32 end : ends) {
-    const i64 begin = runs.empty() ? 0 : runs.back().end;
-    runs.push_back({begin, std::clamp<i64>(end, begin, batch)});
-  }
+  for (const i32 end : ends) runs.push_back({runs.empty() ? 0 : runs.back().end, end});
   return runs;
 }
 

@@ -16,7 +16,10 @@ std::shared_ptr<const Operation> experts_operation(Pass pass, const std::vector<
 // The ends that test_case() has: each token takes an expert at random.
 std::vector<i32> test_ends(int experts, i64 batch);
 
-// The tokens of each expert, by the rule of Linear::kEnds.
+// Whether they never fall, and lie within the batch.
+bool are_valid_ends(std::span<const i32> ends, i64 batch);
+
+// The tokens of each expert: none, unless the ends are valid.
 std::vector<Range> runs_of(std::span<const i32> ends, i64 batch);
 
 // Test cases for any ends, even ones that fall or pass the batch. Unless the values are large,

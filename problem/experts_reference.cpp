@@ -200,6 +200,7 @@ TestCase experts_test_case(const Linear& operation, i64 batch, std::span<const i
       }
     }
   });
+  if (!are_valid_ends(ends, batch)) std::ranges::fill(y.expected, NAN);
   y.rows = std::move(order);
   test.outputs.push_back(std::move(y));
   test.weights = [input = values_input(operation, weights, runs)](Layout) { return input; };
@@ -267,6 +268,7 @@ TestCase experts_test_case(const WeightGradient& operation, i64 batch, std::span
                       length * size);
     }
   }
+  if (!are_valid_ends(ends, batch)) std::ranges::fill(dw.expected, NAN);
   dw.rows = std::move(order);
   test.outputs.push_back(std::move(dw));
   return test;

@@ -45,7 +45,7 @@ class Linear final : public Operation {
   // The slots of a Call. Strides count elements.
   //
   // kEnds is an i32 for each expert: the end of its run, which starts where the one before ended.
-  // An end counts as the largest so far, and as no more than the batch. Later rows are zero.
+  // Later rows are zero. If the ends fall, or lie outside the batch, every output is NaN.
   //
   // FP8 operands have an f32 scale for each kFp8Group values of a row. The scales of one such group
   // of columns are neighbours, token by token, and the stride leads to the next group's.

@@ -1,5 +1,5 @@
-// Which tokens are an expert's. `ends` has the end of each one's run, which counts as the largest
-// so far, and as no more than the batch.
+// Which tokens are an expert's. `ends` has the end of each one's run, and is valid if it never
+// falls and lies within the batch. If not, all runs are empty, and all outputs NaN.
 #pragma once
 
 #include "templates/element.cuh"
@@ -32,22 +32,25 @@ template <int Experts>
 class ExpertRuns {
  public:
   INLINE ExpertRuns(const void* ends, i64 batch) {
-    const int limit = static_cast<int>(min(batch, i64{0x7fffffff}));
-    int largest = 0;
     UNROLL
     for (int i = 0; i < kPerLane; ++i) {
-      const int expert = lane_id() * kPerLane + i;
       // Volatile, or the assembler would take it for constant and move it across the wait.
-      const int end = expert < Experts ? static_cast<const volatile int*>(ends)[expert] : 0;
-      largest = max(largest, min(end, limit));
-      bounds_[i + 1] = largest;
+      bounds_[i + 1] =
+          static_cast<const volatile u32*>(ends)[min(lane_id() * kPerLane + i, Experts - 1)];
     }
-    const u32 so_far = scan_lanes(largest, [](u32 a, u32 b) { return max(a, b); });
-    const u32 below = __shfl_up_sync(kAllLanes, so_far, 1);
+    const u32 below = __shfl_up_sync(kAllLanes, bounds_[kPerLane], 1);
     bounds_[0] = lane_id() == 0 ? 0 : below;
+    // A negative end is read as one past any batch.
+    bool valid = bounds_[kPerLane] <= batch;
     UNROLL
-    for (int i = 1; i <= kPerLane; ++i) bounds_[i] = max(bounds_[i], bounds_[0]);
+    for (int i = 0; i < kPerLane; ++i) valid &= bounds_[i] <= bounds_[i + 1];
+    valid_ = __all_sync(kAllLanes, valid) != 0;
+    UNROLL
+    for (u32& bound : bounds_) bound = valid_ ? bound : 0;
   }
+
+  // What an output is that no token adds to.
+  INLINE float empty_sum() const { return valid_ ? 0 : __uint_as_float(0x7fc00000); }
 
   // Each lane may ask for another expert.
   INLINE ExpertTokens run(u32 expert) const {
@@ -112,6 +115,7 @@ class ExpertRuns {
   }
 
   u32 bounds_[kPerLane + 1];  // of this lane's experts, which are neighbours
+  bool valid_;
 };
 
 }  // namespace kernels

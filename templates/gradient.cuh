@@ -28,7 +28,8 @@ struct GradientOperands {
 struct TokenShare {
   i64 first;
   i64 steps;
-  i64 limit;  // where that run ends
+  i64 limit;        // where that run ends
+  float empty_sum;  // at which its sums start
 };
 
 // With experts, a whole warp calls this.
@@ -36,14 +37,17 @@ template <GradientShape G, int Step>
 INLINE TokenShare share_of(const GradientOperands& operands, u32 expert, int split) {
   i64 start = 0;
   i64 limit = operands.batch;
+  float empty_sum = 0;
   if constexpr (G.experts > 0) {
-    const ExpertTokens run = ExpertRuns<G.experts>(operands.ends, operands.batch).run(expert);
+    const ExpertRuns<G.experts> runs(operands.ends, operands.batch);
+    const ExpertTokens run = runs.run(expert);
+    empty_sum = runs.empty_sum();
     start = run.first;
     limit = run.end;
   }
   const i64 steps = (limit - start + Step - 1) / Step;
   const i64 first = steps * split / G.splits;
-  return {start + first * Step, steps * (split + 1) / G.splits - first, limit};
+  return {start + first * Step, steps * (split + 1) / G.splits - first, limit, empty_sum};
 }
 
 // Writes `Runs` runs of `Size` neighbouring values of dW, the i-th at index(i). All old values are

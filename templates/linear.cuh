@@ -48,7 +48,9 @@ INLINE void fill_last_rows(const LinearOperands& operands, const ExpertRuns<Expe
                            u32 thread, u32 threads) {
   const u32 first = runs.end();
   if (first == operands.batch) return;
-  const Vector<Stored<E>, Size> values{};
+  Vector<Stored<E>, Size> values;
+  UNROLL
+  for (Stored<E>& value : values.at) value = Number<E>::narrow(runs.empty_sum());
   const i64 ctas = i64{gridDim.x} * gridDim.y * gridDim.z;
 #pragma unroll 1
   for (i64 token = first + token_tile() * gridDim.x + blockIdx.x; token < operands.batch;

@@ -67,7 +67,8 @@ INLINE void outer_fma(const GradientOperands& operands, const OuterFmaTables& ta
     const int col = col_at(i % C.patch_cols);
     if (row >= kG.block_rows || col >= kG.block_cols) continue;
     const bool inside = first_row + row < operands.rows && first_col + col < operands.cols;
-    Sum<kE> one[1][1] = {{inside ? sums[i / C.patch_cols][i % C.patch_cols] : 0}};
+    const bool has_sum = inside && (kG.experts == 0 || share.steps > 0);
+    Sum<kE> one[1][1] = {{has_sum ? sums[i / C.patch_cols][i % C.patch_cols] : share.empty_sum}};
     write_share<kG>(operands, blockIdx.y, one, [&](int /*run*/) {
       return (slot * kG.block_rows + row) * kG.block_cols + col;
     });

@@ -18,6 +18,7 @@ struct OuterTask {
   int first_token;
   int steps;
   i64 token_limit;
+  float empty_sum;
 
   INLINE Panel panel(int index) const { return {__ldg(job + index)}; }
 
@@ -42,7 +43,8 @@ INLINE void for_each_task(const GradientOperands& operands, const OuterTables& t
     const u32 expert = C.gradient.experts > 0 ? __ldg(tables.job_experts + task / kSplits) : 0;
     const TokenShare share = share_of<C.gradient, C.tokens>(operands, expert, split);
     action(OuterTask<C>{tables.jobs + i64{task / kSplits} * C.job_words(), split,
-                        static_cast<int>(share.first), static_cast<int>(share.steps), share.limit});
+                        static_cast<int>(share.first), static_cast<int>(share.steps), share.limit,
+                        share.empty_sum});
   }
 }
 

@@ -20,6 +20,9 @@ class OuterMmaWarp {
       const TilePair pair = task.pair(warp(), i);
       words_[i] = pair.word;
       count_ += pair.tiles != 0 ? 1 : 0;
+      UNROLL
+      for (int j = 0; j < 16 * kSixteens * kSixteens; ++j)
+        sums_[i][j / (8 * kSixteens)][j / 4 % (2 * kSixteens)][j % 4] = task.empty_sum;
     }
   }
 
@@ -108,7 +111,7 @@ class OuterMmaWarp {
   const Panel panel_;  // lane i has the job's i-th
   int count_ = 0;
   u32 words_[C.pairs];
-  Sums sums_[C.pairs] = {};
+  Sums sums_[C.pairs];
 };
 
 template <OuterConfig C>

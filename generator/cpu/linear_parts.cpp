@@ -13,15 +13,15 @@ bool suits_cpu(Layout layout) { return layout == Layout::bsr || layout == Layout
 
 void for_all_rows(Routine& f, const LinearProblem& problem, const Value& task, const Value& tasks,
                   const std::function<void(const Run&)>& body) {
-  const std::optional<Value> first = for_runs(f, problem.operation, body);
-  if (!first) return;
+  const std::optional<Run> rest = for_runs(f, problem.operation, body);
+  if (!rest) return;
   const Elements elements = elements_of(problem);
-  const Value count = f.scalar(Linear::kBatch) - *first;
+  const Value count = rest->end(f) - rest->begin;
   const Value begin = count * task / tasks;
   f.loop(begin, count * (task + 1) / tasks, 1, [&](const Value& index) {
-    const OutputRow y(f, problem, *first + index, 0);
+    const OutputRow y(f, problem, rest->begin + index, 0);
     f.loop_by_vectors(problem.shape().rows, elements.lanes(), [&](const Value& at, int lanes) {
-      y.store(at, f.constant({elements.sum(), lanes}, 0));
+      y.store(at, select(rest->invalid, f.constant({elements.sum(), lanes}, kNan), 0));
     });
   });
 }

@@ -153,13 +153,15 @@ class PlanesKernel {
       });
     });
     if (outputs_.is_short()) round_sums(f, blocks.first, blocks.second);
-    f.when(equal(accumulates, 0), [&] {
-      const std::pair spares = own("first_spares");
-      for_gradients(f, spares.first, spares.second,
-                    [&](const Pointer& dw, const Value& /*index*/, int lanes) {
-                      dw.store(f.constant({outputs_.stored(), lanes}, 0));
-                    });
-    });
+    f.when(run.invalid, [&] { fill(f, blocks, kNan); });
+    f.when(equal(accumulates, 0), [&] { fill(f, own("first_spares"), 0); });
+  }
+
+  void fill(Routine& f, const std::pair<Value, Value>& blocks, const Value& literal) const {
+    for_gradients(f, blocks.first, blocks.second,
+                  [&](const Pointer& dw, const Value& /*index*/, int lanes) {
+                    outputs_.store(dw, f.constant({outputs_.sum(), lanes}, literal));
+                  });
   }
 
   struct Chunk {

@@ -30,9 +30,9 @@ struct ExpertsOptions {
 //
 // Operands are a live layer's, without a bias. `values` and `dw` hold each mask's BSR values in
 // turn. `ends` is in the device's memory, and has the row at which each expert's run ends; it
-// starts where the one before ended. An end counts as the largest so far, and as no more than the
-// batch. Rows after the last run are zero. An expert without rows has its values left unread,
-// and its gradient is zero.
+// starts where the one before ended. Rows after the last run are zero. An expert without rows has
+// its values left unread, and its gradient is zero. If an end is negative, less than the one before
+// or more than the batch, all of the pass's output is NaN.
 //
 // Launches are like LinearLayer::run: a captured graph follows what `ends` holds when it is
 // replayed. The object is immutable and cheap to copy.

@@ -15,7 +15,7 @@ namespace {
 
 constexpr Shape kShape{150, 200};
 constexpr i64 kBatch = 80;
-const std::vector<i32> kEnds{3, 3, 1, 70};
+const std::vector<i32> kEnds{3, 3, 3, 70};
 
 std::vector<Mask> masks(int count, Shape block) {
   std::vector<Mask> all;

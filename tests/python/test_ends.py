@@ -1,4 +1,4 @@
-"""What experts do with the rows that their runs leave over."""
+"""What experts do with the rows that their runs leave over, and with ends that are no runs."""
 
 import pytest
 import torch
@@ -36,3 +36,13 @@ def test_rows_after_the_last_run_are_zero(device, ends):
         assert_near(got, right, torch.float32)
     assert not y[ends[1] :].any()
     assert not dx[ends[1] :].any()
+
+
+@on_each_device
+@pytest.mark.parametrize("ends", [(25, 15), (-1, 40), (20, 41), (2**31 - 1, -(2**31))])
+def test_ends_that_fall_or_pass_the_batch_give_nan(device, ends):
+    torch.use_deterministic_algorithms(False)
+    layer = mft.GroupedLinear([RAGGED, OTHER], device=device)
+    x, dy = torch.randn(40, 27, device=device), torch.randn(40, 22, device=device)
+    for result in run(layer, x, dy, ends):
+        assert result.isnan().all()

@@ -1,5 +1,6 @@
 #include "simulator/kernel_text.h"
 
+#include <cmath>
 #include <sstream>
 
 #include "problem/dtype.h"
@@ -140,16 +141,25 @@ void KernelText::store_output(i64 token, i64 row, double sum, double up) const {
             [&] { return load("residual", token * number("residual_stride") + row); }));
 }
 
+std::span<const i32> KernelText::ends(int experts) const {
+  return {static_cast<const i32*>(pointer("ends")), static_cast<std::size_t>(experts)};
+}
+
 std::vector<Range> KernelText::runs(int experts) const {
   if (experts == 0) return {{0, number("batch")}};
-  return runs_of({static_cast<const i32*>(pointer("ends")), static_cast<std::size_t>(experts)},
-                 number("batch"));
+  return runs_of(ends(experts), number("batch"));
+}
+
+double KernelText::empty_sum(int experts) const {
+  return experts == 0 || are_valid_ends(ends(experts), number("batch")) ? 0 : NAN;
 }
 
 void KernelText::fill_last_rows(int experts) const {
+  const double value = empty_sum(experts);
   for (i64 token = runs(experts).back().end; token < number("batch"); ++token) {
     expect(grid(0) * grid(1) * grid(2) > 0, "some CTA writes the rows after the last run");
-    for (i64 row = 0; row < number("rows"); ++row) store("y", token * number("y_stride") + row, 0);
+    for (i64 row = 0; row < number("rows"); ++row)
+      store("y", token * number("y_stride") + row, value);
   }
 }
 

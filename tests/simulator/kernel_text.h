@@ -57,11 +57,14 @@ class KernelText {
 
   // The tokens of each expert, or without experts, the batch.
   std::vector<Range> runs(int experts) const;
+  // kernels::ExpertRuns::empty_sum
+  double empty_sum(int experts) const;
   // kernels::fill_last_rows
   void fill_last_rows(int experts) const;
 
  private:
   double activate(double sum) const;
+  std::span<const i32> ends(int experts) const;
   void* element(const TensorMapArgument& map, std::initializer_list<i64> place) const;
 
   const KernelLaunch& launch_;

@@ -14,6 +14,7 @@ class Gradient {
         result_(
             parse_name<DType>(kernel.member("gradient", "result").substr(std::size("Element:")))),
         runs_(kernel.runs(static_cast<int>(number("experts")))),
+        empty_sum_(kernel.empty_sum(static_cast<int>(number("experts")))),
         sum_(result_ == DType::f64 ? DType::f64 : DType::f32),
         block{number("block_rows"), number("block_cols")},
         splits(number("splits")),
@@ -51,7 +52,7 @@ class Gradient {
   void write_share(i64 split, i64 index, std::span<const double> a,
                    std::span<const double> b) const {
     expect(is_stored_.at(index / (block.rows * block.cols)), "a sum belongs to a stored block");
-    double sum = 0;
+    double sum = empty_sum_;
     for (std::size_t i = 0; i < a.size(); ++i) sum += a[i] * b[i];
     if (splits == 1) return write(index, sum);
     store_element(sum_, kernel_.pointer("shares"), split * kernel_.number("values") + index, sum);
@@ -81,6 +82,7 @@ class Gradient {
   const KernelText& kernel_;
   DType result_;
   std::vector<Range> runs_;
+  double empty_sum_;
   DType sum_;
   std::vector<bool> is_stored_;  // of each slot
 

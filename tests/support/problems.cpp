@@ -183,7 +183,10 @@ PlacedProduct::PlacedProduct(const Device& device, const Linear& operation, i64 
     place(input.buffer, input.pattern, input.bytes, in_y ? kGuard : kNan);
     if (in_y) matrices_.emplace(Linear::kY, matrices_.at(input.buffer));
   }
-  for (const TestOutput& output : test_.outputs) place(output.buffer, {}, output.bytes(), kGuard);
+  // Where NaN is the right result, Y must start as something else.
+  const bool gives_nan = !placement.ends.empty() && !are_valid_ends(placement.ends, batch);
+  for (const TestOutput& output : test_.outputs)
+    place(output.buffer, Bytes(gives_nan ? output.bytes() : 0), output.bytes(), kGuard);
   for (const auto& [buffer, matrix] : matrices_) test_.call.buffers.at(buffer) = matrix.data();
   for (const int stride : {Linear::kXStride, Linear::kResidualStride, Linear::kYStride,
                            Linear::kXScalesStride, Linear::kYScalesStride}) {

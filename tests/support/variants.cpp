@@ -76,8 +76,11 @@ std::vector<i32> random_ends(int experts, i64 batch, Random& random) {
   for (i64 token = 0; token < tokens; ++token)
     ++ends[random.below(2) == 0 ? favourite : random.below(experts) / 2 * 2];
   for (int i = 1; i < experts; ++i) ends[i] += ends[i - 1];
-  if (random.below(3) == 0) ends[random.below(experts)] = pick(random, {-5, 0, 1});
-  if (random.below(3) == 0) ends[experts - 1 - random.below(experts) / 4] = 2'000'000'000;
+  if (random.below(4) == 0) {
+    const i64 wrong = random.below(experts);
+    const i32 before = wrong > 0 ? ends[wrong - 1] : 0;
+    ends[wrong] = pick(random, {before - 1, -5, static_cast<i32>(batch) + 1, 2'000'000'000});
+  }
   return ends;
 }
 
