@@ -13,6 +13,7 @@ maskforge_add_part(problem
   dtype.cpp
   experts.cpp
   experts_reference.cpp
+  file_writing.cpp
   files.cpp
   formats/array.cpp
   formats/deflate.cpp
