@@ -4,6 +4,7 @@
 
 #include "cache/store.h"
 #include "problem/limits.h"
+#include "problem/spellings.h"
 
 namespace maskforge::cli {
 namespace {
@@ -120,7 +121,7 @@ Text OperationFlags::take_op() {
 
 LayerSettings OperationFlags::parse() const {
   LayerSettings settings;
-  if (dtype_) settings.dtype = parse_name<DType>(*dtype_);
+  if (dtype_) settings.dtype = parse_spelling<DType>(*dtype_);
   for (std::size_t i = 0; i < flags_.size(); ++i) {
     const Setting& setting = all_settings()[i];
     const auto& [text, present] = flags_[i];

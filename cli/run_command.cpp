@@ -157,9 +157,12 @@ class HostOperands {
         dtype_(options.quantization == Quantization::none ? options.dtype : DType::f32) {
     const bool is_fp8 = options.quantization == Quantization::fp8;
     naming("layer " + file.name, [&] {
-      for (std::size_t i = 0; i < masks_.size(); ++i)
-        values_.push_back(
-            block_values(file.matrices[i], masks_[i], file.settings.load.grid, dtype_));
+      for (std::size_t i = 0; i < masks_.size(); ++i) {
+        const Matrix& matrix = file.matrices[i];
+        if (!file.settings.dtype && !matrix.traits.dtype && !holds_exactly(dtype_, matrix))
+          refuse("{} would round its integers; choose a type with --dtype", name_of(dtype_));
+        values_.push_back(block_values(matrix, masks_[i], file.settings.load.grid, dtype_));
+      }
       if (options.quantization != Quantization::none)
         quantized_ = quantize(masks_.front(), values_of(0), options);
     });

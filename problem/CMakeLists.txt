@@ -61,6 +61,7 @@ maskforge_add_part(problem
   row_grouping.cpp
   slots.cpp
   sparse_matrix.cpp
+  spellings.cpp
   stored_layer.cpp
   target.cpp
   test_case.cpp

@@ -20,6 +20,51 @@ std::vector<Tensor> tensors_in(const MappedFile& file, const fs::path& path) {
   return parse_safetensors(file.bytes());
 }
 
+using Entry = Checkpoint::Entry;
+
+bool are_equal(const Entry& a, const Entry& b) {
+  const MappedFile first(a.file);
+  const MappedFile second(b.file);
+  const auto bytes = [](const MappedFile& file, Range range) {
+    return text_of(file.bytes()).substr(range.begin, range.end - range.begin);
+  };
+  return a.tensor.type == b.tensor.type && a.tensor.shape == b.tensor.shape &&
+         bytes(first, a.tensor.bytes) == bytes(second, b.tensor.bytes);
+}
+
+// All tensors of the shards. Where several have one of a name, the index says which counts.
+std::vector<Entry> entries_of_shards(const MappedFile& index, const fs::path& folder) {
+  std::map<std::string, Entry> found;
+  std::multimap<std::string, Entry> unlisted;
+  for (const auto& listing : parse_shard_index(text_of(index.bytes()))) {
+    const fs::path file = folder / listing.first;
+    const MappedFile shard(file);
+    naming_file(file.filename(), [&] {
+      std::map<std::string, Entry> own;
+      for (const Tensor& tensor : tensors_in(shard, file))
+        own.emplace(tensor.name, Entry{tensor, file});
+      for (const std::string& name : listing.second) {
+        auto node = own.extract(name);
+        if (!node) refuse("the index lists the tensor '{}', which is not there", printable(name));
+        found.insert(std::move(node));
+      }
+      unlisted.merge(own);
+    });
+  }
+  std::erase_if(unlisted, [&](const auto& item) { return found.contains(item.first); });
+  for (const auto& [name, entry] : unlisted) {
+    const auto [earlier, is_new] = found.emplace(name, entry);
+    if (is_new || are_equal(earlier->second, entry)) continue;
+    refuse("the tensor '{}' differs between {} and {}; name its shard in the index",
+           printable(name), printable(earlier->second.file.filename().native()),
+           printable(entry.file.filename().native()));
+  }
+  std::vector<Entry> entries;
+  entries.reserve(found.size());
+  for (auto& item : found) entries.push_back(std::move(item.second));
+  return entries;
+}
+
 }  // namespace
 
 bool is_checkpoint(const fs::path& path) {
@@ -30,9 +75,7 @@ Checkpoint::Checkpoint(const fs::path& path) {
   const MappedFile file(path);
   naming_file(path, [&] {
     if (is_index(path)) {
-      for (const auto& [shard, names] : parse_shard_index(text_of(file.bytes()))) {
-        add_shard(path.parent_path() / shard, names);
-      }
+      entries_ = entries_of_shards(file, path.parent_path());
     } else {
       for (Tensor& tensor : tensors_in(file, path)) entries_.push_back({std::move(tensor), path});
     }
@@ -41,23 +84,6 @@ Checkpoint::Checkpoint(const fs::path& path) {
     return ::strverscmp(a.tensor.name.c_str(), b.tensor.name.c_str()) < 0;
   });
   for (std::size_t i = 0; i < entries_.size(); ++i) places_.emplace(entries_[i].tensor.name, i);
-}
-
-void Checkpoint::add_shard(const fs::path& file, const std::vector<std::string>& names) {
-  const MappedFile shard(file);
-  naming_file(file.filename(), [&] {
-    std::map<std::string, Tensor> tensors;
-    for (const Tensor& tensor : tensors_in(shard, file)) tensors.emplace(tensor.name, tensor);
-    for (const std::string& name : names) {
-      auto node = tensors.extract(name);
-      if (!node) refuse("the index lists the tensor '{}', which is not there", printable(name));
-      entries_.push_back({std::move(node.mapped()), file});
-    }
-    if (!tensors.empty()) {
-      refuse("the index does not list the tensor '{}' for this shard",
-             printable(tensors.begin()->first));
-    }
-  });
 }
 
 const Checkpoint::Entry* Checkpoint::named(const std::string& name) const {

@@ -40,7 +40,6 @@ class Checkpoint {
   const Entry& find(const std::optional<std::string>& name) const;
 
  private:
-  void add_shard(const std::filesystem::path& file, const std::vector<std::string>& names);
   bool is_matrix(const Entry& entry) const;
   // The first few of the matrices whose names hold `part`.
   std::string matrices_like(std::string_view part) const;

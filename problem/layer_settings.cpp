@@ -6,6 +6,7 @@
 #include "problem/experts.h"
 #include "problem/limits.h"
 #include "problem/quantized.h"
+#include "problem/spellings.h"
 #include "problem/training.h"
 
 namespace maskforge {
@@ -258,9 +259,9 @@ void Setting::set(LayerSettings& settings, std::span<const std::string_view> nam
   for (const std::string_view name : names) {
     std::visit(
         [&]<class Value>(Value LayerSettings::*field) {
-          if constexpr (kFormOf<Value> == Form::name) settings.*field = parse_name<Value>(name);
+          if constexpr (kFormOf<Value> == Form::name) settings.*field = parse_spelling<Value>(name);
           if constexpr (kFormOf<Value> == Form::names)
-            (settings.*field).insert(parse_name<LayerPass>(name));
+            (settings.*field).insert(parse_spelling<LayerPass>(name));
         },
         member);
   }

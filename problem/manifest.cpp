@@ -7,9 +7,11 @@
 
 #include "problem/assembly.h"
 #include "problem/checkpoint.h"
+#include "problem/formats/fields.h"
 #include "problem/formats/json.h"
 #include "problem/limits.h"
 #include "problem/matrix_file.h"
+#include "problem/spellings.h"
 
 namespace maskforge {
 namespace fs = std::filesystem;
@@ -27,26 +29,38 @@ std::string setting_keys() {
   refuse("unknown key {}; use {}", excerpt(member.key()), known);
 }
 
+// Also in quotes, as templates and shell scripts write it.
+i64 whole_number(const JsonValue& value, i64 least, i64 most) {
+  if (value.kind() == Kind::string) {
+    const std::string_view text = value.string();
+    i64 number = 0;
+    const auto [end, error] = std::from_chars(text.begin(), text.end(), number);
+    if (error == std::errc() && end == text.end() && number >= least && number <= most)
+      return number;
+  }
+  return value.integer(least, most);
+}
+
 Shape parse_shape(const JsonValue& value) {
-  if (value.kind() == Kind::integer) {
-    const i64 side = value.integer(1, kMaxDimension);
-    return {side, side};
-  }
-  if (value.kind() != Kind::array || value.items().size() != 2) {
+  const auto side = [](const JsonValue& each) { return whole_number(each, 1, kMaxDimension); };
+  if (value.kind() == Kind::array && value.items().size() == 2)
+    return {side(value.items()[0]), side(value.items()[1])};
+  const bool quoted = value.kind() == Kind::string && std::ranges::all_of(value.string(), is_digit);
+  if (value.kind() != Kind::integer && !quoted)
     value.reject("[rows, columns] or one whole number for both");
-  }
-  return {value.items()[0].integer(1, kMaxDimension), value.items()[1].integer(1, kMaxDimension)};
+  return {side(value), side(value)};
 }
 
 Range parse_range(const JsonValue& value) {
   if (value.kind() != Kind::array || value.items().size() != 2) value.reject("[begin, end]");
-  const i64 begin = value.items()[0].integer(0, kMaxDimension - 1);
-  return {begin, value.items()[1].integer(begin + 1, kMaxDimension)};
+  const i64 begin = whole_number(value.items()[0], 0, kMaxDimension - 1);
+  return {begin, whole_number(value.items()[1], begin + 1, kMaxDimension)};
 }
 
 std::vector<i64> parse_batches(const JsonValue& value) {
   std::vector<i64> batches;
-  for (const JsonValue& batch : value.items()) batches.push_back(batch.integer(1, kMaxTuningBatch));
+  for (const JsonValue& batch : value.items())
+    batches.push_back(whole_number(batch, 1, kMaxTuningBatch));
   return buckets(batches);
 }
 
@@ -56,7 +70,7 @@ void set_from(const JsonValue& value, const Setting& setting, LayerSettings& set
     case Setting::Form::toggle:
       return setting.set(settings, value.boolean() ? 1 : 0);
     case Setting::Form::count:
-      return setting.set(settings, value.integer(setting.least, setting.most));
+      return setting.set(settings, whole_number(value, setting.least, setting.most));
     case Setting::Form::name:
       names.emplace_back(value.string());
       break;
@@ -76,7 +90,7 @@ bool apply_setting(const JsonValue& value, LayerSettings& settings) {
   } else if (key == "transpose") {
     settings.load.transpose = value.boolean();
   } else if (key == "dtype") {
-    settings.dtype = parse_name<DType>(value.string());
+    settings.dtype = parse_spelling<DType>(value.string());
   } else if (key == "batches") {
     settings.batches = parse_batches(value);
   } else {
@@ -161,10 +175,10 @@ ManifestLayer parse_layer(const JsonValue& value, const fs::path& folder,
     if (key == "name") {
       layer.name = member.string();
     } else if (key == "shards") {
-      layer.shards = member.integer(1, kMaxShards);
+      layer.shards = whole_number(member, 1, kMaxShards);
     } else if (key == "shard_axis" || key == "concat_axis") {
       (key == "shard_axis" ? layer.shard_axis : layer.concat_axis) =
-          parse_name<Axis>(member.string());
+          parse_spelling<Axis>(member.string());
     } else if (key == "shape") {
       layer.shape = parse_shape(member);
     } else if (key != "concat" && key != "masks" && !apply_to_part(member, whole) &&

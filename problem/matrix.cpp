@@ -42,7 +42,16 @@ Matrix transposed(const Matrix& matrix) {
 
 Shape own_block(const Matrix& matrix) {
   if (matrix.traits.block) return *matrix.traits.block;
-  return (matrix.traits.weighted ? natural_block_of_weights : natural_block)(matrix.pattern());
+  const Runs runs(matrix.pattern());
+  return matrix.traits.weighted ? natural_block_of_weights(runs) : natural_block(runs);
+}
+
+bool holds_exactly(DType dtype, const Matrix& matrix) {
+  return std::ranges::all_of(matrix.values, [&](double value) {
+    double element = 0;
+    store_element(dtype, &element, 0, value);
+    return load_element(dtype, &element, 0) == value;
+  });
 }
 
 Mask mask_of(const Matrix& matrix, const LoadOptions& options) {

@@ -49,6 +49,8 @@ inline std::optional<DType> own_type(const Matrix& matrix, const LoadOptions& op
   return options.grid ? std::nullopt : matrix.traits.dtype;
 }
 
+bool holds_exactly(DType dtype, const Matrix& matrix);
+
 // A block is stored if it holds an entry.
 Mask mask_of(const Matrix& matrix, const LoadOptions& options);
 

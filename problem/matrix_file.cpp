@@ -35,9 +35,8 @@ Matrix parse_matrix(const MappedFile& file, const Source& source, Content conten
   check_not_pickled(bytes, source.file);
   if (is_zip(bytes)) {
     const ZipDirectory archive = parse_zip(bytes, &file);
-    if (source.name || !is_sparse_npz(archive))
-      return parse_dense_npz(archive, source.name, content);
-    return parse_sparse_npz(archive, content).to_matrix();
+    if (!is_sparse_npz(archive, source.name)) return parse_dense_npz(archive, source.name, content);
+    return parse_sparse_npz(archive, content, source.name).to_matrix();
   }
   if (source.name) refuse("only a checkpoint or a .npz file holds matrices with names");
   if (is_npy(bytes) || extension == ".npy") return NpyArray(bytes).view().to_matrix(content);

@@ -48,7 +48,10 @@ SparseMatrix::SparseMatrix(const Mask& mask, const Values& values) {
 SparseMatrix SparseMatrix::load(const std::filesystem::path& file, const LoadOptions& options,
                                 std::optional<DType> dtype) {
   const Matrix matrix = read_matrix(file, options, Content::values);
-  const DType type = dtype.value_or(own_type(matrix, options).value_or(DType::f32));
+  if (!dtype) dtype = own_type(matrix, options);
+  if (!dtype)
+    dtype = matrix.traits.dtype || holds_exactly(DType::f32, matrix) ? DType::f32 : DType::f64;
+  const DType type = *dtype;
   return naming_file(file, [&] {
     const Mask mask = mask_of(matrix, options);
     return Data::make({mask, type, block_values(matrix, mask, options.grid, type)});

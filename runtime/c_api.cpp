@@ -162,6 +162,21 @@ maskforge_status maskforge_mask_detect_block(const maskforge_mask* elements, int
   });
 }
 
+maskforge_status maskforge_detect_block_of_runs(maskforge_shape shape, const int64_t* row_start,
+                                                const int32_t* bounds, int32_t weighted,
+                                                maskforge_shape* block) {
+  return guarded([&] {
+    check_extent("shape", from_c(shape));
+    const auto starts = items_of(row_start, shape.rows + 1, "row_start");
+    const i64 count = std::max<i64>(starts.back(), 0);
+    check_entries(count / 2);
+    if (count > 0) required(bounds, "bounds");
+    const Runs runs(from_c(shape), starts, std::span(bounds, count));
+    required(block, "the block") =
+        to_c(weighted != 0 ? natural_block_of_weights(runs) : natural_block(runs));
+  });
+}
+
 maskforge_status maskforge_mask_get_info(const maskforge_mask* mask, maskforge_mask_info* info) {
   return guarded([&] {
     const Mask& own = required(mask, "the mask").mask;

@@ -96,6 +96,13 @@ MASKFORGE_API maskforge_status maskforge_mask_save(const maskforge_mask* mask, c
 MASKFORGE_API maskforge_status maskforge_mask_detect_block(const maskforge_mask* elements,
                                                            int32_t weighted,
                                                            maskforge_shape* block);
+/* The same from each row's runs of stored elements. `bounds` has each run's first column and the
+   one after its last, and `row_start` each row's first place in `bounds`, and then their count. */
+MASKFORGE_API maskforge_status maskforge_detect_block_of_runs(maskforge_shape shape,
+                                                              const int64_t* row_start,
+                                                              const int32_t* bounds,
+                                                              int32_t weighted,
+                                                              maskforge_shape* block);
 MASKFORGE_API maskforge_status maskforge_mask_get_info(const maskforge_mask* mask,
                                                        maskforge_mask_info* info);
 MASKFORGE_API void maskforge_mask_destroy(maskforge_mask* mask);

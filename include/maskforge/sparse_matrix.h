@@ -19,7 +19,7 @@ class MASKFORGE_API SparseMatrix {
   SparseMatrix(const Mask& mask, const Values& values);
 
   // Reads what Mask::load reads. The type is `dtype`, else the file's if it is floating-point, else
-  // f32. The entries of a bare pattern are 1.
+  // f32, or f64 for integers that f32 would round. The entries of a bare pattern are 1.
   static SparseMatrix load(const std::filesystem::path& file, const LoadOptions& options = {},
                            std::optional<DType> dtype = {});
 

@@ -70,15 +70,16 @@ void visit_non_zeros(const ArrayView& array, i64 begin, i64 end, Visit visit) {
   }
 }
 
-// Judges by the exponent's bits, and says no for the types that would have to be converted.
-bool is_plainly_finite(const ArrayView& array, i64 index) {
+// Whether the size is below 2^13. Judges by the highest 16 bits, and says no for the types that
+// would have to be converted.
+bool is_plainly_small(const ArrayView& array, i64 index) {
   const Scalar scalar = array.scalar;
-  if (scalar.kind == Kind::boolean || scalar.is_integer()) return true;
-  if (scalar.kind == Kind::complex || scalar.big_endian || scalar.bytes > 8) return false;
+  if (scalar.bytes == 1) return true;
+  if (!scalar.dtype() || scalar.big_endian || scalar.bytes > 8) return false;
   const bool f16 = scalar.kind == Kind::real && scalar.bytes == 2;
-  const int exponent = f16 ? 0x7c00 : scalar.bytes == 8 ? 0x7ff0 : 0x7f80;
+  const int limit = f16 ? 0x7000 : scalar.bytes == 8 ? 0x40c0 : 0x4600;
   const auto top = word_at<std::uint16_t>(&array.data[(index + 1) * scalar.bytes - 2]);
-  return (top & exponent) != exponent;
+  return (top & 0x7fff) < limit;
 }
 
 }  // namespace
@@ -151,7 +152,7 @@ Matrix ArrayView::to_matrix(Content content) const {
       const i64 place = index - start;
       matrix.columns.push_back(static_cast<i32>(place));
       const bool known = matrix.traits.weighted && check.settled();
-      if (content == Content::pattern && known && is_plainly_finite(*this, index)) return;
+      if (content == Content::pattern && known && is_plainly_small(*this, index)) return;
       const double value = (*this)[index];
       check.see(column_major ? place : line, column_major ? line : place, value);
       if (content == Content::values) matrix.values.push_back(value);
@@ -159,7 +160,7 @@ Matrix ArrayView::to_matrix(Content content) const {
     });
     matrix.row_start.push_back(std::ssize(matrix.columns));
   }
-  check.finish(entries < size(), matrix.traits.notes);
+  check.finish(matrix.shape, entries, matrix.traits.notes);
   return column_major ? transposed(matrix) : std::move(matrix);
 }
 

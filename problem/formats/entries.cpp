@@ -73,7 +73,7 @@ Matrix Entries::to_matrix() && {
   }
   starts.pop_back();
   sort_and_merge_rows(matrix);
-  check_.finish(std::ssize(matrix.columns) < shape_.rows * shape_.cols, matrix.traits.notes);
+  check_.finish(shape_, std::ssize(matrix.columns), matrix.traits.notes);
   if (saturated_) {
     for (double& value : matrix.values) value = std::min(value, 1.0);
   }

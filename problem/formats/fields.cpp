@@ -43,6 +43,11 @@ std::optional<double> real_in(std::string_view field) {
   return real_in(respelled);
 }
 
+std::string shown_field(std::string_view text) {
+  const bool ascii = std::ranges::all_of(text, [](char letter) { return (letter & 0x80) == 0; });
+  return excerpt(text) + (ascii ? "" : " (with a character outside ASCII)");
+}
+
 i64 parse_whole(std::string_view field, std::string_view what) {
   if (field.empty()) refuse("{} is missing", what);
   i64 whole = 0;
@@ -50,7 +55,7 @@ i64 parse_whole(std::string_view field, std::string_view what) {
   if (error == std::errc() && end == field.end() && whole >= 0) return whole;
   const double value = real_in(field).value_or(-1);
   if (!(value >= 0) || value != std::floor(value)) {
-    refuse("{} is {}, but must be a whole number from 0 up", what, excerpt(field));
+    refuse("{} is {}, but must be a whole number from 0 up", what, shown_field(field));
   }
   if (value >= 0x1p53) refuse("{} is {}, which is over every limit", what, excerpt(field));
   return static_cast<i64>(value);

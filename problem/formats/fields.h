@@ -25,6 +25,9 @@ bool is_word(std::string_view text, std::string_view word);
 // Takes a plus sign, and Fortran's exponent letter D. Refuses what is out of the range of f64.
 std::optional<double> real_in(std::string_view field);
 
+// For a message: the text in quotes, with a remark if a character in it is not what it looks like.
+std::string shown_field(std::string_view text);
+
 // Takes 3.0 and 3e0 for 3. `what` names the field in an error.
 i64 parse_whole(std::string_view field, std::string_view what);
 

@@ -151,7 +151,7 @@ void check_title(const Sketch& line, const Sketch& row) {
   }
   if (line.first_word.empty()) refuse_empty_entry(line.number);
   refuse("line {}: {} is not 0 or 1 or another number; if the line is a title, start it with #",
-         line.number, excerpt(line.first_word));
+         line.number, shown_field(line.first_word));
 }
 
 // Empty fields at either end of a row are missing entries if the header has names for them.
@@ -203,6 +203,10 @@ GridFrame find_grid_frame(const Lines& lines) {
         refuse_empty_entry(header.number);
       frame.doubtful_header = header.number;
     }
+  }
+  if (row->ends_open && !frame.headed) {
+    frame.notes.push_back(fmt::format(
+        "line {} ends with a separator, and is taken to have no entry after it", row->number));
   }
   if (margin > 0)
     frame.notes.emplace_back("the empty fields that start each row are taken for an indent");

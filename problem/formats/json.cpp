@@ -1,6 +1,7 @@
 #include "problem/formats/json.h"
 
 #include <algorithm>
+#include <cmath>
 #include <nlohmann/json.hpp>
 
 #include "problem/limits.h"
@@ -10,6 +11,8 @@ namespace maskforge {
 // The library's own tree would keep the last of two equal keys, and has no limits.
 class JsonValue::Builder final : public nlohmann::json_sax<nlohmann::json> {
  public:
+  explicit Builder(std::string_view text) : text_(text) {}
+
   JsonValue root;
 
   bool null() override { return add(Kind::null); }
@@ -19,8 +22,10 @@ class JsonValue::Builder final : public nlohmann::json_sax<nlohmann::json> {
     const auto whole = static_cast<i64>(value);
     return whole >= 0 ? add(Kind::integer, whole) : add(Kind::real, 0, std::to_string(value));
   }
-  bool number_float(double /*value*/, const std::string& text) override {
-    return add(Kind::real, 0, text);
+  // JSON has one kind of number, and many programs write 16 as 16.0.
+  bool number_float(double value, const std::string& text) override {
+    const bool whole = std::abs(value) < 0x1p53 && value == std::floor(value);
+    return whole ? add(Kind::integer, static_cast<i64>(value)) : add(Kind::real, 0, text);
   }
   bool string(std::string& text) override { return add(Kind::string, 0, text); }
   bool binary(binary_t& /*bytes*/) override { return false; }
@@ -46,11 +51,16 @@ class JsonValue::Builder final : public nlohmann::json_sax<nlohmann::json> {
     return end_array();
   }
 
-  bool parse_error(std::size_t /*position*/, const std::string& /*token*/,
+  bool parse_error(std::size_t position, const std::string& /*token*/,
                    const nlohmann::json::exception& error) override {
     constexpr std::size_t kLongest = 200;
     const std::string_view message = error.what();
-    refuse("bad JSON: {}", printable(message.substr(message.find("] ") + 2, kLongest)));
+    const std::string_view read = text_.substr(0, position);
+    const std::size_t last = read.substr(0, read.size() - 1).find_last_not_of(" \t\r\n");
+    const bool after_comma = (read.ends_with(']') || read.ends_with('}')) &&
+                             last != std::string_view::npos && read[last] == ',';
+    refuse("bad JSON: {}{}", printable(message.substr(message.find("] ") + 2, kLongest)),
+           after_comma ? "; remove the comma after the last item" : "");
   }
 
  private:
@@ -72,6 +82,7 @@ class JsonValue::Builder final : public nlohmann::json_sax<nlohmann::json> {
     return true;
   }
 
+  std::string_view text_;
   std::vector<JsonValue*> open_;
   std::string key_;
   i64 count_ = 0;
@@ -84,7 +95,7 @@ JsonValue JsonValue::parse(std::string_view text) {
   if (text.starts_with("\xff\xfe") || text.starts_with("\xfe\xff")) {
     refuse("the JSON is UTF-16; save it as UTF-8");
   }
-  Builder builder;
+  Builder builder(text);
   nlohmann::json::sax_parse(text.begin(), text.end(), &builder,
                             nlohmann::json::input_format_t::json,
                             /*strict=*/true, /*ignore_comments=*/true);

@@ -29,7 +29,7 @@ int take_choice(std::string_view& line, std::string_view what,
   const std::string_view word = take_word(line, true);
   const auto found = std::ranges::find_if(choices, [&](auto name) { return is_word(word, name); });
   if (found == choices.end()) {
-    refuse("the banner's {} is {}, but must be one of {}", what, excerpt(word),
+    refuse("the banner's {} is {}, but must be one of {}", what, shown_field(word),
            fmt::join(choices, ", "));
   }
   return static_cast<int>(found - choices.begin());
@@ -106,7 +106,7 @@ Header read_header(Lines& lines) {
     refuse(
         "the file must start with a line like '%%MatrixMarket matrix coordinate real general', not "
         "{}",
-        excerpt(start.next().value_or("")));
+        shown_field(start.next().value_or("")));
   }
   Header header = lines.naming_line([&] { return parse_banner(*banner); });
   const std::optional<std::string_view> size = next_data(lines);
@@ -140,7 +140,7 @@ double take_number(std::string_view& line) {
   const std::string_view word = take_word(line, true);
   if (word.empty()) refuse("a value is missing");
   const std::optional<double> value = real_in(word);
-  if (!value) refuse("{} is no number", excerpt(word));
+  if (!value) refuse("{} is no number", shown_field(word));
   return *value;
 }
 

@@ -13,25 +13,71 @@ namespace {
 
 constexpr std::string_view kSuffix = ".npy";
 
-std::string array_names(const ZipDirectory& archive) {
+std::string listed(const std::vector<std::string>& names) {
   constexpr int kLongestList = 8;
-  std::string names;
+  std::string list;
   int count = 0;
+  for (const std::string& name : names) {
+    if (++count > kLongestList) return list + ", ...";
+    list += (list.empty() ? "" : ", ") + excerpt(name);
+  }
+  return list.empty() ? "nothing" : list;
+}
+
+std::string array_names(const ZipDirectory& archive) {
+  std::vector<std::string> names;
   for (const auto& member : archive) {
-    if (++count > kLongestList) return names + ", ...";
     std::string_view name = member.first;
     if (name.ends_with(kSuffix)) name.remove_suffix(kSuffix.size());
-    names += (names.empty() ? "" : ", ") + excerpt(name);
+    names.emplace_back(name);
   }
-  return names.empty() ? "nothing" : names;
+  return listed(names);
+}
+
+bool has_array(const ZipDirectory& archive, const std::string& name) {
+  return archive.contains(name + std::string(kSuffix));
 }
 
 bool has_one_array(const ZipDirectory& archive) {
   return archive.size() == 1 && archive.begin()->first.ends_with(kSuffix);
 }
 
+// What the names of each sparse matrix's arrays start with.
+std::vector<std::string> sparse_prefixes(const ZipDirectory& archive) {
+  if (has_array(archive, "format") || has_array(archive, "indptr")) return {""};
+  constexpr std::string_view kData = "data.npy";
+  std::vector<std::string> prefixes;
+  for (const auto& member : archive) {
+    if (!member.first.ends_with(kData)) continue;
+    const std::string prefix = member.first.substr(0, member.first.size() - kData.size());
+    const auto has = [&](const char* part) { return has_array(archive, prefix + part); };
+    if (has("shape") && ((has("indptr") && has("indices")) || (has("row") && has("col"))))
+      prefixes.push_back(prefix);
+  }
+  return prefixes;
+}
+
+std::string matrix_name(const std::string& prefix) {
+  return prefix.substr(0, prefix.find_last_not_of("_.-/") + 1);
+}
+
+std::optional<std::string> find_prefix(const ZipDirectory& archive,
+                                       const std::optional<std::string>& name) {
+  if (name && has_array(archive, *name)) return std::nullopt;
+  std::vector<std::string> prefixes = sparse_prefixes(archive);
+  std::erase_if(prefixes, [&](const std::string& prefix) {
+    return name && prefix != *name && matrix_name(prefix) != *name;
+  });
+  return prefixes.size() == 1 ? std::optional(prefixes.front()) : std::nullopt;
+}
+
 std::string ask_for_name(const ZipDirectory& archive) {
-  return fmt::format("the archive holds {}; name one array as FILE:NAME", array_names(archive));
+  std::vector<std::string> names = sparse_prefixes(archive);
+  if (names.empty())
+    return fmt::format("the archive holds {}; name one array as FILE:NAME", array_names(archive));
+  std::ranges::transform(names, names.begin(), matrix_name);
+  return fmt::format("the archive holds the sparse matrices {}; name one as FILE:NAME",
+                     listed(names));
 }
 
 const ZipMember& find_member(const ZipDirectory& archive, const std::string& name) {
@@ -107,13 +153,14 @@ i64 index_at(const ArrayView& array, i64 place) {
   return static_cast<i64>(std::clamp(array[place], -0x1p36, 0x1p36));
 }
 
-void read_coordinates(const ZipDirectory& archive, Member& data, Entries& entries) {
+void read_coordinates(const ZipDirectory& archive, const std::string& prefix, Member& data,
+                      Entries& entries) {
   const i64 count = data.header().shape[0];
-  const bool paired = archive.contains("coords.npy");
-  Member first(archive, paired ? "coords" : "row");
+  const bool paired = has_array(archive, prefix + "coords");
+  Member first(archive, prefix + (paired ? "coords" : "row"));
   first.expect_integers(paired ? std::vector<i64>{2, count} : std::vector{count});
   std::optional<Member> second;
-  if (!paired) second.emplace(archive, "col").expect_integers({count});
+  if (!paired) second.emplace(archive, prefix + "col").expect_integers({count});
   const auto arrays =
       paired ? Member::load({&data, &first}) : Member::load({&data, &first, &*second});
   const ArrayView& values = arrays[0];
@@ -134,12 +181,13 @@ void check_starts(const ArrayView& starts, i64 count) {
   if (!rising) refuse("'indptr' must rise from 0 to the {} entries of 'indices'", count);
 }
 
-void read_compressed(const ZipDirectory& archive, Member& data, bool by_column, Entries& entries) {
+void read_compressed(const ZipDirectory& archive, const std::string& prefix, Member& data,
+                     bool by_column, Entries& entries) {
   const i64 count = data.header().shape[0];
   const Shape block = entries.traits().block.value_or(Shape{1, 1});
   const i64 lines = by_column ? entries.shape().cols : entries.shape().rows / block.rows;
-  Member indptr(archive, "indptr");
-  Member indices(archive, "indices");
+  Member indptr(archive, prefix + "indptr");
+  Member indices(archive, prefix + "indices");
   indices.expect_integers({count});
   indptr.expect_integers({lines + 1});
   const auto arrays = Member::load({&indptr, &data, &indices});
@@ -164,8 +212,21 @@ void read_compressed(const ZipDirectory& archive, Member& data, bool by_column, 
   }
 }
 
-std::string read_format(const ZipDirectory& archive) {
-  const ZipMember& member = find_member(archive, "format");
+// Of arrays that were saved one by one, without the name of their format.
+std::string implied_format(const ZipDirectory& archive, const std::string& prefix,
+                           const Member& data, Entries& entries) {
+  if (!has_array(archive, prefix + "indptr")) return "coo";
+  if (data.header().shape.size() == 3) return "bsr";
+  const Shape shape = entries.shape();
+  if (shape.rows == shape.cols) {
+    entries.traits().notes.emplace_back("the archive names no format, and is taken for CSR");
+    return "csr";
+  }
+  const Member indptr(archive, prefix + "indptr");
+  return indptr.header().shape == std::vector{shape.cols + 1} ? "csc" : "csr";
+}
+
+std::string read_format(const ZipMember& member) {
   if (member.size > NpyHeader::kMaxBytes) refuse("'format' is too long for a format's name");
   std::string format = naming("format", [&] {
     member.verify();
@@ -179,17 +240,22 @@ std::string read_format(const ZipDirectory& archive) {
 
 }  // namespace
 
-bool is_sparse_npz(const ZipDirectory& archive) {
-  return archive.contains("format.npy") || archive.contains("indptr.npy");
+bool is_sparse_npz(const ZipDirectory& archive, const std::optional<std::string>& name) {
+  return find_prefix(archive, name).has_value();
 }
 
-Entries parse_sparse_npz(const ZipDirectory& archive, Content content) {
-  const std::string format = read_format(archive);
-  Member shape(archive, "shape");
+Entries parse_sparse_npz(const ZipDirectory& archive, Content content,
+                         const std::optional<std::string>& name) {
+  const std::string prefix = find_prefix(archive, name).value_or("");
+  std::string format;
+  if (has_array(archive, prefix + "format"))
+    format = read_format(find_member(archive, prefix + "format"));
+  Member shape(archive, prefix + "shape");
   const ArrayView sides = Member::load({&shape.expect_integers({2})}).front();
   Entries entries({index_at(sides, 0), index_at(sides, 1)}, content);
 
-  Member data(archive, "data");
+  Member data(archive, prefix + "data");
+  if (format.empty()) format = implied_format(archive, prefix, data, entries);
   const NpyHeader& header = data.header();
   if (header.shape.size() != (format == "bsr" ? 3 : 1)) {
     refuse("'data' has the shape {}, which does not fit {}", shape_text(header.shape), format);
@@ -208,9 +274,9 @@ Entries parse_sparse_npz(const ZipDirectory& archive, Content content) {
     entries.traits().block = block;
   }
   if (format == "coo") {
-    read_coordinates(archive, data, entries);
+    read_coordinates(archive, prefix, data, entries);
   } else {
-    read_compressed(archive, data, format == "csc", entries);
+    read_compressed(archive, prefix, data, format == "csc", entries);
   }
   return entries;
 }

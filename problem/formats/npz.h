@@ -6,10 +6,13 @@
 
 namespace maskforge {
 
-bool is_sparse_npz(const ZipDirectory& archive);
+// Whether the name stands for a sparse matrix, or without a name, the archive has just one. Its
+// arrays have its name in front, as in adj_data and adj_indptr.
+bool is_sparse_npz(const ZipDirectory& archive, const std::optional<std::string>& name = {});
 
 // CSR, CSC, COO or BSR.
-Entries parse_sparse_npz(const ZipDirectory& archive, Content content);
+Entries parse_sparse_npz(const ZipDirectory& archive, Content content,
+                         const std::optional<std::string>& name = {});
 
 // The dense array of that name, or the only one.
 Matrix parse_dense_npz(const ZipDirectory& archive, const std::optional<std::string>& name,

@@ -73,8 +73,9 @@ void check_tiling(std::vector<Tensor>& tensors, Range data) {
 }  // namespace
 
 bool is_safetensors(ByteView file) {
-  return std::ssize(file) > kPrefixBytes && file[kPrefixBytes - 1] == 0 &&
-         file[kPrefixBytes - 2] == 0 && file[kPrefixBytes] == '{';
+  const std::size_t start = text_of(file).find_first_not_of(" \t\r\n", kPrefixBytes);
+  return start != std::string_view::npos && file[start] == '{' && file[kPrefixBytes - 1] == 0 &&
+         file[kPrefixBytes - 2] == 0;
 }
 
 ArrayView Tensor::view(ByteView file) const {

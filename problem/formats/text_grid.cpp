@@ -100,8 +100,7 @@ class GridReader {
     }
     if (fractions_ && matrix_.traits.weighted) matrix_.traits.dtype = DType::f64;
     matrix_.traits.notes = frame_.notes;
-    values_.finish(std::ssize(matrix_.columns) < matrix_.shape.rows * matrix_.shape.cols,
-                   matrix_.traits.notes);
+    values_.finish(matrix_.shape, std::ssize(matrix_.columns), matrix_.traits.notes);
     check_edge(Axis::rows);
     check_edge(Axis::cols);
     if (hollow_line_ != 0) {
@@ -190,7 +189,7 @@ class GridReader {
     if (field == "1") return 1;
     if (field.empty()) refuse("entry {} is empty; write 0", col + 1);
     const std::optional<double> value = grid_value(field);
-    if (!value) refuse("{} is not 0 or 1 or another number", excerpt(field));
+    if (!value) refuse("{} is not 0 or 1 or another number", shown_field(field));
     // These stand for a missing value, or for a masked-out score.
     if (!std::isfinite(*value))
       refuse("{} is no finite number; write 0 for no entry", excerpt(field));

@@ -56,6 +56,66 @@ TEST_CASE("a manifest's error names the key", "[problem]") {
   CHECK_REFUSED(layer_from("\n\"file\" 1"), "line 2");
 }
 
+TEST_CASE("names and whole numbers may be spelt as other programs do", "[problem]") {
+  const ManifestLayer layer = layer_from(
+      R"("file": "a", "block": 16.0, "batches": [1.0, 1.024e3], "activation": "GELU", )"
+      R"("dtype": "torch.bfloat16", "op": "Linear ", "shards": 2.0, "shard_axis": "Columns", )"
+      R"("passes": ["Input-Gradient"])");
+  CHECK(layer.settings.load.block == Shape{16, 16});
+  CHECK(layer.settings.batches == std::vector<i64>{1, 1024});
+  CHECK(layer.settings.activation == Activation::gelu);
+  CHECK(layer.settings.dtype == DType::bf16);
+  CHECK(layer.settings.passes == std::set{LayerPass::input_gradient});
+  CHECK((layer.shards == 2 && layer.shard_axis == Axis::cols));
+  CHECK(layer_from(R"("file": "a", "activation": "gelu_new")").settings.activation ==
+        Activation::gelu_tanh);
+  CHECK(layer_from(R"("file": "a", "block": "8")").settings.load.block == Shape{8, 8});
+  CHECK_REFUSED(layer_from(R"("file": "a", "batches": ["1,024"])"), "not the text '1,024'");
+  CHECK_REFUSED(layer_from("\"file\": \"a\",\n"), "remove the comma after the last item");
+  CHECK_REFUSED(layer_from(R"("file": "a", "block": 16.5)"), "not 16.5");
+  CHECK_REFUSED(layer_from(R"("file": "a", "activation": "Quick_GELU")"), "'Quick_GELU'");
+}
+
+// Users keep their manifests, so this text must never need a change.
+TEST_CASE("a manifest of the first release means what it did", "[problem]") {
+  const auto layers = parse_manifest(R"({
+    "defaults": {"block": 32, "dtype": "bf16", "batches": [1, 16, 4096], "sm_limit": 8, "threads": 2},
+    "layers": [  // every key
+      {"file": "m.safetensors:fc1.weight", "bias": true, "activation": "gelu_tanh", "residual": true,
+       "compact": true, "layouts": 2, "tf32": true, "transpose": true},
+      {"name": "qkv", "shards": 2, "shard_axis": "cols", "concat_axis": "cols",
+       "concat": ["q.npy", {"file": "k.npy", "rows": [0, 64], "transpose": true}]},
+      {"file": "head.npz", "rows": [0, 1024], "cols": [32, 64], "block": [16, 32], "grid": true,
+       "live": true, "f32_gradient": true, "passes": ["backward"]},
+      {"file": "w.npy", "quantization": "int4", "group": 64, "zero_points": true, "fp8_output": false},
+      {"name": "mlp", "op": "gated", "activation": "silu", "masks": ["gate.npy", "up.npy"]},
+      {"name": "moe", "op": "experts", "experts": 32, "gated": true, "shape": [2048, 4096]},
+      {"file": "local.npy", "op": "attention", "heads": 16, "key_heads": 4, "head_size": 64,
+       "causal": true, "window": 256, "sinks": 4, "align_last": true, "device_masks": false,
+       "passes": ["forward", "decode"], "page_size": 64, "queries": 2}]})",
+                                     "here", {});
+  std::vector<std::string> names;
+  std::ranges::transform(layers, std::back_inserter(names), &ManifestLayer::name);
+  REQUIRE(names ==
+          std::vector<std::string>{"fc1.weight", "qkv", "head", "w", "mlp", "moe", "local"});
+  const LayerSettings& plain = layers[0].settings;
+  CHECK((plain.load.block == Shape{32, 32} && plain.dtype == DType::bf16 && plain.sm_limit == 8));
+  CHECK(plain.batches == std::vector<i64>{1, 16, 4096});
+  CHECK((plain.bias && plain.residual && plain.compact && plain.tf32 && plain.layouts == 2));
+  CHECK((plain.activation == Activation::gelu_tanh && layers[0].parts.at(0).transpose));
+  CHECK((layers[1].shard_axis == Axis::cols && layers[1].concat_axis == Axis::cols));
+  CHECK((layers[1].parts.at(1).file == "here/k.npy" && layers[1].parts.at(1).transpose));
+  CHECK((layers[2].settings.load.block == Shape{16, 32} && layers[2].settings.load.grid));
+  CHECK(layers[2].settings.distinct_passes() ==
+        std::vector{LayerPass::input_gradient, LayerPass::weight_gradient});
+  CHECK((layers[3].settings.quantization == Quantization::int4 && layers[3].settings.group == 64));
+  CHECK((layers[4].settings.op == LayerKind::gated && layers[4].apart));
+  CHECK((layers[5].settings.experts == 32 && layers[5].shape == Shape{2048, 4096}));
+  const LayerSettings& local = layers[6].settings;
+  CHECK((local.heads == 16 && local.key_heads == 4 && local.head_size == 64 && local.causal));
+  CHECK((local.window == 256 && local.sinks == 4 && local.align_last && local.page_size == 64));
+}
+
 TEST_CASE("a default is for the layers whose operation has it", "[problem]") {
   const auto layers = parse_manifest(R"({"defaults": {"bias": true, "heads": 4}, "layers": [
       {"file": "a"}, {"name": "b", "op": "attention", "masks": ["b", "c"], "tf32": false}]})",

@@ -54,4 +54,16 @@ TEST_CASE("a stray zero hides the block of a bare pattern, but not of weights", 
   CHECK(natural_block_of_weights(patterns::uniform({64, 64}, {1, 1}, 0.5)) == Shape{1, 1});
 }
 
+TEST_CASE("runs give the block of their elements, and must be sound", "[problem]") {
+  const std::vector<i64> starts{0, 2, 4};
+  const auto block_of = [&](const std::vector<i32>& bounds) {
+    return natural_block(Runs({2, 9}, starts, bounds));
+  };
+  CHECK(block_of({3, 9, 3, 9}) == Shape{2, 3});
+  CHECK(block_of({0, 4, 8, 9}) == Shape{1, 4});
+  CHECK_REFUSED(block_of({3, 3, 0, 9}), "must ascend within 2x9");
+  CHECK_REFUSED(block_of({3, 10, 0, 9}), "must ascend");
+  CHECK_REFUSED(block_of({3, 9}), "must ascend");
+}
+
 }  // namespace maskforge::test
