@@ -12,7 +12,7 @@ _DTYPES = {(2, 16): "f16", (4, 16): "bf16", (2, 32): "f32", (2, 64): "f64"}  # b
 _SIZES: dict[str | None, int] = {name: bits // 8 for (_, bits), name in _DTYPES.items()}
 _HOST_DEVICES = (1, 3)  # plain and pinned
 _CUDA_DEVICES = (2, 13)  # plain and managed
-_READ_ONLY = 1
+_READ_ONLY, _IS_COPIED = 1, 2
 
 
 class _Tensor(ctypes.Structure):
@@ -57,7 +57,7 @@ class View:
     strides: tuple[int, ...] | None  # in elements; None if it is packed
     dtype: str | None  # if it is one of the four types
     device: str
-    read_only: bool
+    read_only: bool  # or a copy, so that writing it would not reach the array
     owner: Any
 
     def row_stride(self) -> int | None:
@@ -94,7 +94,7 @@ def view_of(capsule: Any) -> View:
         managed = _Versioned.from_address(_pointer_in(capsule, name))
         if managed.major != 1:
             raise InputError(f"the array speaks DLPack {managed.major}, and maskforge 1")
-        tensor, read_only = managed.tensor, bool(managed.flags & _READ_ONLY)
+        tensor, read_only = managed.tensor, bool(managed.flags & (_READ_ONLY | _IS_COPIED))
     else:
         tensor = _Tensor.from_address(_pointer_in(capsule, b"dltensor"))
     return View(

@@ -3,6 +3,7 @@
 No framework is imported here. One whose array is given has been imported already.
 """
 
+import contextlib
 import sys
 from typing import Any
 
@@ -17,6 +18,16 @@ _SHORT_NAMES = {long: short for short, long in LONG_NAMES.items()}
 _DEFAULT_STREAM = 1  # DLPack's number for CUDA's legacy default stream
 
 
+def _exported(array: Any, stream: int | None, **newer: Any) -> View:
+    """`newer` are options that producers older than DLPack 1.0 do not know."""
+    on_gpu = device_name(*array.__dlpack_device__()) != "cpu"
+    options = {"stream": stream or _DEFAULT_STREAM} if on_gpu else {}
+    for extra in (newer, {}):
+        with contextlib.suppress(TypeError):
+            return view_of(array.__dlpack__(max_version=(1, 0), **options, **extra))
+    return view_of(array.__dlpack__(**options))
+
+
 class Framework:
     """One that follows the array API standard, as JAX does, and hides its streams."""
 
@@ -29,12 +40,14 @@ class Framework:
 
     def view(self, array: Any, stream: int | None) -> View:
         """Work on the stream, or on the default one, comes after the work that makes the array."""
-        on_gpu = device_name(*array.__dlpack_device__()) != "cpu"
-        options = {"stream": stream or _DEFAULT_STREAM} if on_gpu else {}
+        return _exported(array, stream)
+
+    def writable_view(self, array: Any, stream: int | None) -> View:
+        """Of the array's own memory, which is about to be written."""
         try:
-            return view_of(array.__dlpack__(max_version=(1, 0), **options))
-        except TypeError:
-            return view_of(array.__dlpack__(**options))
+            return _exported(array, stream, copy=False)
+        except BufferError as error:
+            raise InputError(f"out cannot be written in place: {error}") from error
 
     def empty(self, like: Any, shape: tuple[int, ...], dtype: str) -> Any:
         return self.module.empty(shape, dtype=getattr(self.module, dtype), device=like.device)
@@ -66,6 +79,8 @@ class _NumPy(Framework):
         read_only = not array.flags.writeable
         return View(array.ctypes.data, array.shape, strides, dtype, "cpu", read_only, array)
 
+    writable_view = view
+
     def empty(self, like: Any, shape: tuple[int, ...], dtype: str) -> Any:
         return np.empty(shape, dtype)
 
@@ -80,7 +95,7 @@ class _NumPy(Framework):
 
 
 class _CuPy(_NumPy):
-    view = Framework.view
+    view, writable_view = Framework.view, Framework.writable_view
 
     def stream(self, like: Any) -> int | None:
         with like.device:
@@ -105,9 +120,22 @@ class _Torch(Framework):
     def view(self, array: Any, stream: int | None) -> View:
         if array.requires_grad and self.module.is_grad_enabled():
             raise InputError("the tensor requires a gradient; detach it, or use maskforge.torch")
+        if self.module.autograd.forward_ad.unpack_dual(array).tangent is not None:
+            raise InputError("the tensor has a forward-mode tangent, which would be lost")
+        # DLPack gives the memory of a negated view, without its sign.
+        array = array.detach().resolve_neg()
         if stream == self.stream(array):
-            return view_of(self.module.utils.dlpack.to_dlpack(array.detach()))
-        return super().view(array.detach(), stream)
+            return view_of(self.module.utils.dlpack.to_dlpack(array))
+        return super().view(array, stream)
+
+    def writable_view(self, array: Any, stream: int | None) -> View:
+        if array.is_neg():
+            raise InputError("out is a negated view, which cannot be written in place")
+        view = self.view(array, stream)
+        # Autograd then refuses a backward pass that saved the old values.
+        if not array.is_inference():
+            self.module.autograd.graph.increment_version(array)
+        return view
 
     def convert(self, array: Any, dtype: str) -> Any:
         return array.to(getattr(self.module, dtype))
@@ -119,8 +147,9 @@ class _Torch(Framework):
         return array.mT
 
     def to_host(self, array: Any) -> NDArray[Any]:
-        array = array.detach().cpu()
-        return np.asarray(array.float() if array.dtype == self.module.bfloat16 else array)
+        array = array.detach().cpu().resolve_conj().resolve_neg()
+        numpy_lacks_it = self.type_name(array).startswith(("bfloat", "float8"))
+        return np.asarray(array.float() if numpy_lacks_it else array)
 
 
 class _TensorFlow(Framework):
@@ -130,6 +159,8 @@ class _TensorFlow(Framework):
         if view.device != "cpu":
             self.module.test.experimental.sync_devices()
         return view
+
+    writable_view = view
 
     def empty(self, like: Any, shape: tuple[int, ...], dtype: str) -> Any:
         with self.module.device(like.device):
@@ -149,25 +180,34 @@ _KNOWN = (
     ("tensorflow", "Tensor", _TensorFlow),
     ("tensorflow", "Variable", _TensorFlow),
 )
+_IMMUTABLE = (("jax", "Array"), ("tensorflow", "Tensor"), ("tensorflow", "Variable"))
+
+
+def _is_instance(array: Any, module: str, kind: str) -> bool:
+    return isinstance(array, getattr(sys.modules.get(module), kind, ()))
 
 
 def _known_framework(array: Any) -> Framework | None:
     for name, kind, framework in _KNOWN:
-        module = sys.modules.get(name)
-        if isinstance(array, getattr(module, kind, ())):
-            return framework(module)
+        if _is_instance(array, name, kind):
+            return framework(sys.modules[name])
     return None
 
 
-def view_in_place(array: Any, stream: int | None) -> View:
-    framework = _known_framework(array)
-    if framework is None and not hasattr(array, "__dlpack__"):
-        raise InputError(f"got {type(array).__name__}, but it must be an array")
-    return (framework or Framework(None)).view(array, stream)
+def framework_of_out(out: Any) -> Framework:
+    """Of an array that the caller gives to be written."""
+    if any(_is_instance(out, *names) for names in _IMMUTABLE):
+        raise InputError("JAX and TensorFlow share arrays' memory, so leave out `out`")
+    framework = _known_framework(out)
+    if framework is None and not hasattr(out, "__dlpack__"):
+        raise InputError(f"got {type(out).__name__}, but it must be an array")
+    return framework or Framework(None)
 
 
 def adopt(array: Any) -> tuple[Any, Framework]:
     """The array with its framework. What has none becomes NumPy's, without a copy if it can."""
+    if _is_instance(array, "numpy.ma", "MaskedArray") and np.ma.is_masked(array):
+        raise InputError("the array has masked entries, whose values would count; use `.filled(0)`")
     if framework := _known_framework(array):
         return np.asarray(array) if framework.module is np else array, framework
     if not hasattr(array, "__dlpack__"):
@@ -194,4 +234,14 @@ def to_host(source: Any) -> tuple[NDArray[Any], str | None]:
     array, framework = adopt(source)
     dtype = short_name(framework.type_name(array))
     host = framework.to_host(array)
-    return host.astype(np.float32, copy=False) if dtype == "bf16" else host, dtype
+    if host.dtype.kind == "V" and np.can_cast(host.dtype, np.float32):  # the types of ml_dtypes
+        host = host.astype(np.float32)
+    if host.dtype.kind not in "biufc":
+        raise InputError(f"expected an array of numbers, but got one of {host.dtype}")
+    return host, dtype
+
+
+def sliceable(source: Any) -> Any:
+    """An array whose slices are views, so that `to_host` can take it a part at a time."""
+    array, framework = adopt(source)
+    return array if isinstance(framework, _NumPy | _Torch) else framework.to_host(array)

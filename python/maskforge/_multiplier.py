@@ -7,7 +7,7 @@ from typing import Any, Literal, NamedTuple
 from . import _native, _settings, _tuning
 from ._dlpack import View
 from ._errors import InputError
-from ._frameworks import LONG_NAMES, Framework, adopt, short_name, view_in_place
+from ._frameworks import LONG_NAMES, Framework, adopt, framework_of_out, short_name
 from ._layers import KernelInfo, PackedLayer, Request
 from ._mask import Mask
 
@@ -167,6 +167,7 @@ class Multiplier:
         )
         batch = math.prod(shape[:-1])
         new_scales: Any = None
+        writer = framework if out is None else framework_of_out(out)
         if fp8_output:
             out = framework.empty(x, shape, "uint8")
             new_scales = framework.empty(
@@ -174,8 +175,8 @@ class Multiplier:
             )
         elif out is None:
             out = framework.empty(x, shape, LONG_NAMES[dtype])
-        target = _writable(out, stream)
-        target_scales = None if new_scales is None else _writable(new_scales, stream)
+        target = _writable(out, writer, stream)
+        target_scales = None if new_scales is None else _writable(new_scales, framework, stream)
         _check("bias", offset, (rows,), dtype, device)
         _check("residual", addend, shape, dtype, device)
         _check("out", None if fp8_output else target, shape, dtype, device)
@@ -214,10 +215,12 @@ def _readable(operand: Any, stream: int | None) -> View:
     return view
 
 
-def _writable(out: Any, stream: int | None) -> View:
-    view = view_in_place(out, stream)
+def _writable(out: Any, framework: Framework, stream: int | None) -> View:
+    view = framework.writable_view(out, stream)
     if view.read_only or not view.shape or view.row_stride() is None:
-        raise InputError("out must be writable, with rows that are packed and evenly spaced")
+        raise InputError(
+            "out must be writable in place, with rows that are packed and evenly spaced"
+        )
     return view
 
 
