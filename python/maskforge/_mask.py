@@ -8,15 +8,13 @@ import numpy as np
 from numpy.typing import ArrayLike, NDArray
 
 from . import _native, _numbers
-from ._entries import Entries, entries_of
+from ._entries import DenseEntries, Entries, distinct, entries_of, rows_of
+from ._entries import grid_of as grid_of
 from ._errors import InputError
-from ._frameworks import to_host
+from ._frameworks import sliceable, to_host
+from ._value_check import check_values
 
 Sides = int | Sequence[int]
-
-
-def grid_of(shape: tuple[int, int], block: tuple[int, int]) -> tuple[int, int]:
-    return -(-shape[0] // block[0]), -(-shape[1] // block[1])
 
 
 def _indices(name: str, given: ArrayLike, dtype: Any) -> NDArray[Any]:
@@ -27,6 +25,20 @@ def _indices(name: str, given: ArrayLike, dtype: Any) -> NDArray[Any]:
     if not np.array_equal(converted, numbers):
         raise InputError(f"{name} holds a number that is too large")
     return converted
+
+
+def _view(owner: Any, address: int | None, dtype: Any, count: int) -> NDArray[Any]:
+    """Of memory that never changes, and lives as long as its owner."""
+    memory: Any = (ctypes.c_char * (count * np.dtype(dtype).itemsize)).from_address(address or 0)
+    memory.owner = owner
+    return np.frombuffer(memoryview(memory).toreadonly() if count else b"", dtype)
+
+
+def _detected_block(entries: Entries, weighted: bool) -> tuple[int, int]:
+    row_start, bounds = entries.runs()
+    arguments = _native.Shape(*entries.shape), row_start.ctypes, bounds.ctypes, int(weighted)
+    block = _native.fill("detect_block_of_runs", _native.Shape(), *arguments)
+    return block.rows, block.cols
 
 
 class Mask:
@@ -49,6 +61,8 @@ class Mask:
     def __init__(self, source: Any, block: Sides | None = None) -> None:
         """Stores each block that holds a non-zero of a dense matrix, or an entry of a sparse one.
 
+        NaN, the infinities and an additive attention mask are refused, as in files.
+
         Args:
             source: An array of any framework, or a sparse matrix of SciPy or PyTorch.
             block: By default a BSR matrix's own, else it is detected.
@@ -59,17 +73,20 @@ class Mask:
     @staticmethod
     def from_grid(grid: ArrayLike, block: Sides, shape: Sequence[int] | None = None) -> "Mask":
         """Each non-zero of `grid` stands for a block. Give `shape` for ragged edges."""
-        stored = to_host(grid)[0]
+        stored = sliceable(grid)
         sides = _native.pair("block", block)
-        if stored.ndim != 2:
-            raise InputError(f"the grid has the shape {stored.shape}, but needs 2 dimensions")
-        whole = _native.pair("shape", shape or np.multiply(stored.shape, sides).tolist())
-        if grid_of(whole, sides) != stored.shape:
+        counts = tuple(stored.shape)
+        if len(counts) != 2:
+            raise InputError(f"the grid has the shape {counts}, but needs 2 dimensions")
+        whole = _native.pair("shape", shape or np.multiply(counts, sides).tolist())
+        if grid_of(whole, sides) != counts:
             raise InputError(
                 f"{whole} in blocks of {sides} has a grid of {grid_of(whole, sides)}, "
-                f"but got {stored.shape}"
+                f"but got {counts}"
             )
-        return Mask._of_places(whole, sides, np.flatnonzero(stored))
+        entries = DenseEntries(stored)
+        check_values(entries.parts(), entries.shape)
+        return Mask.from_indices(whole, sides, *entries.blocks((1, 1)))
 
     @staticmethod
     def from_indices(
@@ -184,21 +201,14 @@ class Mask:
         shape: tuple[int, int], block: tuple[int, int], places: NDArray[np.int64]
     ) -> "Mask":
         """They may come in any order, and repeat."""
-        rows, cols = grid_of(shape, block)
-        ordered = np.sort(places)
-        ordered = ordered[np.diff(ordered, prepend=-1) != 0]
-        starts = np.searchsorted(ordered, np.arange(rows + 1) * cols)
-        return Mask.from_indices(shape, block, starts, ordered % cols)
+        return Mask.from_indices(shape, block, *rows_of(distinct(places), grid_of(shape, block)))
 
     @staticmethod
     def _of_entries(entries: Entries, block: Sides | None) -> "Mask":
         sides = entries.block if block is None else _native.pair("block", block)
-        if sides is None:
-            elements = Mask._of_entries(entries, 1)
-            weighted = int(np.any((entries.values != 0) & (entries.values != 1)))
-            found = _native.fill("mask_detect_block", _native.Shape(), elements._handle, weighted)
-            sides = (found.rows, found.cols)
-        return Mask._of_places(entries.shape, sides, entries.places(sides))
+        weighted = check_values(entries.parts(), entries.shape)
+        sides = sides or _detected_block(entries, weighted)
+        return Mask.from_indices(entries.shape, sides, *entries.blocks(sides))
 
     @staticmethod
     def _create(function: str, *arguments: Any) -> "Mask":
@@ -216,7 +226,6 @@ class Mask:
         info = _native.fill("mask_get_info", _native.MaskInfo(), handle)
         self._handle, self._info, self._entries = handle, info, entries
         self._attention: dict[tuple[int, ...], Any] = {}  # see torch._attention_mask.of_numbers
-        starts = _native.copy_of(info.row_start, 8 * (info.grid.rows + 1))
-        self._row_start = np.frombuffer(starts, np.int64)
-        self._columns = np.frombuffer(_native.copy_of(info.columns, 4 * info.blocks), np.int32)
+        self._row_start = _view(handle, info.row_start, np.int64, info.grid.rows + 1)
+        self._columns = _view(handle, info.columns, np.int32, info.blocks)
         self._number = _numbers.register(self, info.hash, entries)

@@ -14,6 +14,7 @@ from ._frameworks import LONG_NAMES, Framework, adopt, short_name, to_host
 from ._layers import PackedLayer
 from ._mask import Mask, Sides
 from ._multiplier import Multiplier
+from ._value_check import refuse_entry
 
 # NumPy has no bfloat16, so such values are held as float32.
 _HOST_TYPES = {**LONG_NAMES, "bf16": "float32"}
@@ -153,14 +154,53 @@ def _from_file(file: _native.Path, block: Sides | None) -> Matrix:
     return Matrix(mask, host.reshape(shape), dtype)
 
 
-def _real_type(values: NDArray[Any], dtype: str | None) -> str:
-    if values.dtype.kind == "c":
+def _real_type(is_complex: bool, dtype: str | None) -> str:
+    if is_complex:
         raise InputError("the values are complex, which serve as a mask but not as a matrix")
     return dtype or "f64"
 
 
+def _check_shape(shape: tuple[int, int], mask: Mask) -> None:
+    if shape != mask.shape:
+        raise InputError(f"the matrix is {shape}, but the mask is {mask.shape}")
+
+
+def _restricted(whole: Matrix, mask: Mask) -> Matrix:
+    """The two have the same block."""
+    _check_shape(whole.shape, mask)
+    index = whole.mask._find(mask._places())
+    values = np.zeros((mask.blocks, *mask.block), whole.dtype)
+    values[index >= 0] = whole.values[index[index >= 0]]
+    return Matrix(mask, values, whole._dtype)
+
+
+def _finite(made: Matrix) -> Matrix:
+    """Refuses other values, unless they lie past a ragged edge."""
+    mask, values = made.mask, made.values
+    if np.isfinite([values.min(initial=0), values.max(initial=0)]).all():
+        return made
+    tops, lefts = np.divmod(mask._places(), mask.grid[1])
+    for index in np.flatnonzero(~np.isfinite(values).all((1, 2))):
+        top, left = tops[index] * mask.block[0], lefts[index] * mask.block[1]
+        inside = values[index, : mask.shape[0] - top, : mask.shape[1] - left]
+        for row, col in np.argwhere(~np.isfinite(inside)):
+            refuse_entry(top + row, left + col, inside[row, col])
+    return made
+
+
+def given_mask(mask: Mask | None, block: Sides | None) -> Mask | None:
+    """Checks the two arguments that say which blocks to keep."""
+    if not isinstance(mask, Mask | None):
+        raise InputError(f"the mask is {type(mask).__name__}; make one with maskforge.Mask")
+    if mask is not None and block is not None and _native.pair("block", block) != mask.block:
+        raise InputError(f"the block is {block}, but the mask has blocks of {mask.block}")
+    return mask
+
+
 def matrix(source: Any, block: Sides | None = None, *, mask: Mask | None = None) -> Matrix:
     """Makes a block-sparse matrix, so that `matrix(A) @ x` works as `A @ x` does in SciPy.
+
+    NaN and the infinities are refused, and without `mask` an additive attention mask too.
 
     Args:
         source: An array of any framework; a sparse matrix of SciPy or PyTorch; a weight file, or
@@ -169,23 +209,21 @@ def matrix(source: Any, block: Sides | None = None, *, mask: Mask | None = None)
         block: By default a BSR source's own, else it is detected.
         mask: The blocks to keep. By default, all that hold an entry.
     """
-    if mask is not None and block is not None and _native.pair("block", block) != mask.block:
-        raise InputError(f"the block is {block}, but the mask has blocks of {mask.block}")
+    mask = given_mask(mask, block)
     if isinstance(source, str | os.PathLike):
-        loaded = _from_file(source, block)
-        return loaded if mask is None else matrix(loaded.toarray(), mask=mask)
+        if mask is None:
+            return _from_file(source, block)
+        return _restricted(_from_file(source, mask.block), mask)
     if mask is not None and not is_sparse(source) and len(adopt(source)[0].shape) == 3:
         blocks, kind = to_host(source)
-        return Matrix(mask, blocks.copy(), _real_type(blocks, kind))
+        dtype = _real_type(blocks.dtype.kind == "c", kind)
+        return _finite(Matrix(mask, np.array(blocks, _HOST_TYPES[dtype], order="C"), dtype))
 
     entries = entries_of(source)
-    dtype = _real_type(entries.values, entries.dtype)
+    dtype = _real_type(entries.is_complex, entries.dtype)
     mask = mask or Mask._of_entries(entries, block)
-    if entries.shape != mask.shape:
-        raise InputError(f"the matrix is {entries.shape}, but the mask is {mask.shape}")
-    index = mask._find(entries.places(mask.block))
-    kept = index >= 0
+    _check_shape(entries.shape, mask)
     values = np.zeros((mask.blocks, *mask.block), _HOST_TYPES[dtype])
-    where = index[kept], entries.rows[kept] % mask.block[0], entries.cols[kept] % mask.block[1]
-    np.add.at(values, where, entries.values[kept])
-    return Matrix(mask, values, dtype)
+    with np.errstate(over="ignore", invalid="ignore"):
+        entries.fill(values, mask)
+    return _finite(Matrix(mask, values, dtype))
