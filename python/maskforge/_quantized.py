@@ -2,19 +2,21 @@
 
 import ctypes
 import math
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any, Literal
 
 import numpy as np
 from numpy.typing import ArrayLike, NDArray
 
 from . import _native, _tuning
+from ._entries import DenseEntries
 from ._errors import InputError
 from ._frameworks import LONG_NAMES, adopt, short_name, to_host
 from ._layers import PackedLayer
-from ._mask import Mask
-from ._matrix import Matrix
+from ._mask import Mask, Sides
+from ._matrix import Matrix, given_mask
 from ._multiplier import Activation, Epilogue, Fp8, Multiplier, scales_shape
+from ._packed_checkpoints import unpacked
 
 Quantization = Literal["fp8", "int8", "int4"]
 _TYPES = ("f16", "bf16", "f32")
@@ -60,6 +62,14 @@ def _weight_scales_shape(mask: Mask, settings: dict[str, Any], dense: bool) -> t
     return mask.grid if dense else (mask.blocks,)
 
 
+def _stored_blocks(codes: NDArray[np.uint8], mask: Mask) -> NDArray[np.uint8]:
+    if codes.shape != mask.shape:
+        raise InputError(f"the codes are {codes.shape}, but the mask is {mask.shape}")
+    blocks = np.zeros((mask.blocks, *mask.block), np.uint8)
+    DenseEntries(codes).fill(blocks, mask)
+    return blocks
+
+
 class QuantizedMatrix(Multiplier):
     """A mask with codes and scales, which never change. `maskforge.quantize` makes one too.
 
@@ -67,7 +77,8 @@ class QuantizedMatrix(Multiplier):
         codes: The dense matrix [N, K] or BSR values, with a byte for each weight.
         scales: For integers [N, ceil(K / group)]. For FP8 one for each block: of the whole grid
             with dense codes, and else of those that are stored.
-        zero_points: Like the scales of integers. By default 8 for int4, and 128 for int8.
+        zero_points: Like the scales of integers: the codes that stand for zero. By default 8 for
+            int4, and 128 for int8. GPTQ stores them less one; `from_checkpoint` reads those.
         dtype: The default of `dequantize` and `tune`, and the type of products with `Fp8` inputs.
     """
 
@@ -100,10 +111,40 @@ class QuantizedMatrix(Multiplier):
             if array is not None and array.shape != wanted:
                 raise InputError(f"the {name} have the shape {array.shape}, but need {wanted}")
         if self._codes.ndim == 2:
+            self._check_zero_points()
             self._keep_stored_blocks()
         for array in (self._codes, self._scales, self._zero_points):
             if array is not None:
                 array.flags.writeable = False
+
+    @staticmethod
+    def from_checkpoint(
+        tensors: Mapping[str, Any],
+        layer: str,
+        config: Mapping[str, Any],
+        block: Sides | None = None,
+        *,
+        mask: Mask | None = None,
+    ) -> "QuantizedMatrix":
+        """A layer of a GPTQ or AWQ checkpoint, in the type of its scales.
+
+        Args:
+            tensors: The checkpoint's, by name, as they are stored.
+            layer: What the names of its `qweight`, `qzeros` and `scales` start with.
+            config: The `quantization_config` of the model's config.json.
+            block, mask: As for `maskforge.matrix`.
+        """
+        found = unpacked(tensors, layer, config)
+        mask = given_mask(mask, block) or Mask(found.steps(), block)
+        return QuantizedMatrix(
+            mask,
+            "int4" if found.bits == 4 else "int8",
+            _stored_blocks(found.codes, mask),
+            found.scales,
+            found.zero_points,
+            group=found.group,
+            dtype=found.dtype,
+        )
 
     @property
     def mask(self) -> Mask:
@@ -203,15 +244,20 @@ class QuantizedMatrix(Multiplier):
             **kinds,
         )
 
+    def _check_zero_points(self) -> None:
+        """Refuses those that a symmetric GPTQ checkpoint stores."""
+        stored = 7 if self.quantization == "int4" else 127
+        zeros = self._zero_points
+        if zeros is not None and zeros.size > 1 and (zeros == stored).all():
+            raise InputError(
+                f"every zero point is {stored}, which is how GPTQ stores {stored + 1}; add 1, or "
+                f"use QuantizedMatrix.from_checkpoint. If {stored} is meant, give BSR codes"
+            )
+
     def _keep_stored_blocks(self) -> None:
-        mask = self.mask
-        (rows, cols), (height, width) = mask.grid, mask.block
-        padding = (0, rows * height - mask.shape[0]), (0, cols * width - mask.shape[1])
-        row, col = np.divmod(mask._places(), cols)
-        tiles = np.pad(self._codes, padding).reshape(rows, height, cols, width)
-        self._codes = np.ascontiguousarray(tiles[row, :, col, :])
+        self._codes = _stored_blocks(self._codes, self.mask)
         if self.quantization == "fp8":
-            self._scales = self._scales[row, col]
+            self._scales = self._scales.ravel()[self.mask._places()]
 
     def _struct(self) -> _native.QuantizedValues:
         return _native.QuantizedValues(
