@@ -1,5 +1,8 @@
 maskforge_add_part(cache
   claim.cpp
+  eviction.cpp
+  journal.cpp
+  location.cpp
   records.cpp
   rows.cpp
   schema.cpp

@@ -1,6 +1,8 @@
 // What the store's readers and writers must agree on. The caller holds the transaction.
 #pragma once
 
+#include <set>
+
 #include "cache/store.h"
 
 namespace maskforge {
@@ -23,5 +25,10 @@ std::optional<Binary> read_binary(sql::Connection& connection, const std::string
 Record read_whole_winners(sql::Connection& connection, i64 problem, const Key& key);
 // Also those that have neither a winner nor a miss.
 std::vector<Entry> read_entries(sql::Connection& connection, const Filter& filter);
+
+// The keys of the binaries that winners name.
+std::set<std::string> winners_binaries(sql::Connection& connection);
+// Removes the problems that have no winner, trial or miss, and all that only they refer to.
+void delete_empty_problems(sql::Connection& connection);
 
 }  // namespace maskforge

@@ -4,6 +4,8 @@
 
 #include <cerrno>
 
+#include "cache/journal.h"
+
 namespace maskforge::sql {
 namespace {
 
@@ -11,6 +13,16 @@ namespace {
 std::string cause_of(sqlite3* connection) {
   const int last_error = errno;
   const int code = sqlite3_extended_errcode(connection);
+  std::error_code ignored;
+  if ((code == SQLITE_READONLY_ROLLBACK || code == SQLITE_IOERR_DELETE ||
+       code == SQLITE_CANTOPEN) &&
+      std::filesystem::exists(journal_path(connection), ignored)) {
+    return fmt::format(
+        "a killed writer left the journal {}, and undoing its write takes the right to write both "
+        "files and their folder; run 'maskforge db verify' on the database with that right",
+        printable(journal_path(connection).string()));
+  }
+  if (code == SQLITE_READONLY_DBMOVED) return "it was replaced or removed while it was in use";
   if (code == SQLITE_READONLY_DIRECTORY) return "its folder is read-only";
   if (code == SQLITE_READONLY) return "it is read-only";
   // SQLite does not keep the errno of a write that failed in a commit.
@@ -106,17 +118,18 @@ std::optional<double> Rows::real_or_null(int column) const {
 
 void Connection::Close::operator()(sqlite3* handle) const noexcept { sqlite3_close_v2(handle); }
 
-Connection::Connection(const std::filesystem::path& path, bool create,
+Connection::Connection(const std::filesystem::path& path, Mode mode,
                        std::chrono::milliseconds patience) {
-  // An absolute path cannot be taken for a URI or for ":memory:". Even a reader asks to write,
-  // since it may have to roll back the journal of a writer that was killed.
+  const int flags = (mode == Mode::read_only ? SQLITE_OPEN_READONLY : SQLITE_OPEN_READWRITE) |
+                    (mode == Mode::create ? SQLITE_OPEN_CREATE : 0);
+  // An absolute path cannot be taken for a URI or for ":memory:".
   sqlite3* handle = nullptr;
   const int status =
-      sqlite3_open_v2(std::filesystem::absolute(path).c_str(), &handle,
-                      SQLITE_OPEN_READWRITE | (create ? SQLITE_OPEN_CREATE : 0), nullptr);
+      sqlite3_open_v2(std::filesystem::absolute(path).c_str(), &handle, flags, nullptr);
   handle_.reset(handle);
   if (status != SQLITE_OK) raise(handle, path.string());
   sqlite3_busy_timeout(handle, static_cast<int>(patience.count()));
+  discard_foreign_journal(handle, patience);
 }
 
 Statement& Connection::idle_statement(std::string_view text) {
@@ -147,7 +160,11 @@ Transaction::~Transaction() {
     sqlite3_exec(handle, "ROLLBACK", nullptr, nullptr, nullptr);
 }
 
-void Transaction::commit() { connection_.run_script("COMMIT"); }
+void Transaction::commit() {
+  if (const std::optional<u32> stamp = stamp_for_commit(connection_.handle_.get()))
+    connection_.run_script(fmt::format("PRAGMA schema_version = {}", *stamp).c_str());
+  connection_.run_script("COMMIT");
+}
 
 const char* library_version() { return sqlite3_libversion(); }
 

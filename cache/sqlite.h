@@ -58,8 +58,14 @@ class Rows {
 
 class Connection {
  public:
-  // Opens a write-protected file for reading. `patience` bounds each wait for a lock.
-  Connection(const std::filesystem::path& path, bool create, std::chrono::milliseconds patience);
+  enum class Mode {
+    read_only,  // never writes, not even to undo what a killed writer left
+    existing,   // also opens a write-protected file, for reading
+    create,
+  };
+
+  // `patience` bounds each wait for a lock.
+  Connection(const std::filesystem::path& path, Mode mode, std::chrono::milliseconds patience);
 
   template <class... Values>
   Rows query(std::string_view text, const Values&... values) {

@@ -3,13 +3,11 @@
 #include <functional>
 #include <mutex>
 
+#include "cache/location.h"
 #include "cache/records.h"
 #include "cache/sqlite.h"
 
 namespace maskforge {
-
-// `given`, else $MASKFORGE_DB, else maskforge/kernels.db in the XDG cache folder.
-std::filesystem::path database_path(const std::filesystem::path& given);
 
 // What stays the same under all of a file's names.
 struct FileId {
@@ -68,12 +66,18 @@ class Store {
   // Null if the file is missing or still empty.
   static std::unique_ptr<Store> open_to_read(const std::filesystem::path& path,
                                              std::chrono::milliseconds patience = kPatience);
+  // The same for a file that another machine writes, whose journal only that one may undo.
+  static std::unique_ptr<Store> open_peer(const std::filesystem::path& path,
+                                          std::chrono::milliseconds patience);
 
   const std::filesystem::path& path() const { return path_; }
   // Whether the path has come to name another file, or none.
   bool is_replaced() const;
   // Refuses a database that cannot be written, and changes nothing.
   void check_writable();
+  // Marks a file that nobody else has open as an export. Any later write takes the mark away.
+  void seal();
+  bool is_sealed();
 
   // Fastest first.
   std::vector<Winner> winners(const Key& key);
@@ -94,6 +98,8 @@ class Store {
   // The problems with a winner or a miss, oldest first.
   std::vector<Entry> entries(const Filter& filter = {});
   Counts counts();
+  // Whether it has any winner or trial, and not just what requests leave.
+  bool has_tuning();
   // What is wrong with the file's structure and its binaries. record() finds all else.
   std::vector<std::string> damage();
 
@@ -107,6 +113,7 @@ class Store {
                    std::span<const Binary> binaries, const Combine& combine = {});
   void put_trials(const Problem& problem, const Target& target, const std::string& generator,
                   std::span<const Trial> trials);
+  // This and put_miss() evict the oldest of their kind; see guess_limit().
   void put_binaries(std::span<const Binary> binaries);
   // Changes nothing if the problem has these names already.
   void put_names(const Key& key, std::span<const std::string> names);
@@ -123,11 +130,14 @@ class Store {
     bool winners = false;
     bool trials = false;
     bool miss = false;
+    bool name = false;  // those of its names that the filter matches
   };
   struct Pruning {
     Filter filter;
     // What to remove of each problem that the filter selects. It runs under the lock on the file.
-    std::function<Parts(const Entry& entry, bool damaged)> choose;
+    // `other_names` are those of its names that the filter leaves out.
+    std::function<Parts(const Entry& entry, bool damaged, std::span<const std::string> other_names)>
+        choose;
     std::string generator;  // another one's trials stay only beside its winners
     bool dry_run = false;
   };
@@ -135,7 +145,11 @@ class Store {
   Counts prune(const Pruning& pruning);
 
  private:
-  Store(const std::filesystem::path& path, bool create, std::chrono::milliseconds patience);
+  using Mode = sql::Connection::Mode;
+
+  Store(const std::filesystem::path& path, Mode mode, std::chrono::milliseconds patience);
+  static std::unique_ptr<Store> open_reader(const std::filesystem::path& path, Mode mode,
+                                            std::chrono::milliseconds patience);
 
   std::filesystem::path path_;
   std::optional<FileId> file_;

@@ -1,18 +1,11 @@
 #include <sys/stat.h>
 
-#include <cstdlib>
-
 #include "cache/schema.h"
 #include "cache/store.h"
 
 namespace maskforge {
 namespace fs = std::filesystem;
 namespace {
-
-fs::path from_environment(const char* name) {
-  const char* const value = std::getenv(name);
-  return value == nullptr ? "" : value;
-}
 
 // Returns whether the file exists. SQLite takes any file of one byte for an empty database, and
 // would overwrite it.
@@ -36,15 +29,6 @@ std::optional<FileId> FileId::of(const fs::path& path) {
   return FileId{status.st_dev, status.st_ino};
 }
 
-fs::path database_path(const fs::path& given) {
-  if (!given.empty()) return fs::absolute(given);
-  const fs::path named = from_environment("MASKFORGE_DB");
-  if (!named.empty()) return fs::absolute(named);
-  fs::path cache = from_environment("XDG_CACHE_HOME");
-  if (!cache.is_absolute()) cache = from_environment("HOME") / ".cache";
-  return fs::absolute(cache / "maskforge" / "kernels.db");
-}
-
 std::unique_ptr<Store> Store::open_to_write(const fs::path& path,
                                             std::chrono::milliseconds patience) {
   if (!check_file(path)) {
@@ -53,23 +37,33 @@ std::unique_ptr<Store> Store::open_to_write(const fs::path& path,
     if (error)
       refuse("database {}: cannot make its folder: {}", printable(path.string()), error.message());
   }
-  std::unique_ptr<Store> store(new Store(path, true, patience));
+  std::unique_ptr<Store> store(new Store(path, Mode::create, patience));
   ensure_schema(store->connection_, path);
   return store;
 }
 
+// Even a reader asks to write, since it may have to undo what a killed writer left.
 std::unique_ptr<Store> Store::open_to_read(const fs::path& path,
                                            std::chrono::milliseconds patience) {
+  return open_reader(path, Mode::existing, patience);
+}
+
+std::unique_ptr<Store> Store::open_peer(const fs::path& path, std::chrono::milliseconds patience) {
+  return open_reader(path, Mode::read_only, patience);
+}
+
+std::unique_ptr<Store> Store::open_reader(const fs::path& path, Mode mode,
+                                          std::chrono::milliseconds patience) {
   if (!check_file(path)) return nullptr;
-  std::unique_ptr<Store> store(new Store(path, false, patience));
+  std::unique_ptr<Store> store(new Store(path, mode, patience));
   if (!has_schema(store->connection_, path)) return nullptr;
   store->connection_.run_script("PRAGMA query_only = ON");
   return store;
 }
 
 // The file is identified first, so one that is replaced meanwhile never passes for the one in use.
-Store::Store(const fs::path& path, bool create, std::chrono::milliseconds patience)
-    : path_(path), file_(FileId::of(path)), connection_(path, create, patience) {
+Store::Store(const fs::path& path, Mode mode, std::chrono::milliseconds patience)
+    : path_(path), file_(FileId::of(path)), connection_(path, mode, patience) {
   if (!file_) file_ = FileId::of(path);
 }
 

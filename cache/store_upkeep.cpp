@@ -1,6 +1,8 @@
 #include <set>
 
+#include "cache/journal.h"
 #include "cache/rows.h"
+#include "problem/hash.h"
 
 namespace maskforge {
 namespace {
@@ -33,6 +35,46 @@ void delete_unused(sql::Connection& connection, const std::string& generator) {
       "DELETE FROM trials WHERE generator != ? AND generator NOT IN "
       "(SELECT generator FROM winners WHERE problem = trials.problem)",
       generator);
+  delete_empty_problems(connection);
+  const std::set<std::string> needed = winners_binaries(connection);
+  for (const std::string& key : binary_keys(connection)) {
+    if (!needed.contains(key)) connection.run("DELETE FROM binaries WHERE key = ?", key);
+  }
+}
+
+std::vector<std::string> names_left_out(sql::Connection& connection, i64 problem,
+                                        const Filter& filter) {
+  sql::Rows row = connection.query(
+      "SELECT name FROM names WHERE problem = ?1 AND NOT (?2 = '' OR name = ?2 OR name GLOB ?2)",
+      problem, filter.name);
+  std::vector<std::string> found;
+  while (row.next()) found.push_back(row.text(0));
+  return found;
+}
+
+// A seal takes the place of a commit's random stamp; see journal.h. So equal exports are equal
+// files.
+i64 seal_of(sql::Connection& connection) {
+  std::string hash;
+  for (const char* const query : {"SELECT problem, checksum FROM winners ORDER BY problem, layout",
+                                  "SELECT problem, name FROM names ORDER BY problem, name"}) {
+    for (sql::Rows row = connection.query(query); row.next();)
+      hash = hash_parts({hash, row.text(0), row.text(1)});
+  }
+  return std::stoll(hash_parts({hash}).substr(0, 8), nullptr, 16) & sql::kLargestStamp;
+}
+
+}  // namespace
+
+std::set<std::string> winners_binaries(sql::Connection& connection) {
+  std::set<std::string> keys;
+  for (sql::Rows row = connection.query("SELECT binaries FROM winners"); row.next();) {
+    for (std::string& key : split_keys(row.text(0))) keys.insert(std::move(key));
+  }
+  return keys;
+}
+
+void delete_empty_problems(sql::Connection& connection) {
   connection.run_script(R"sql(
     DELETE FROM problems WHERE NOT EXISTS (SELECT 1 FROM winners WHERE problem = id) AND
                                NOT EXISTS (SELECT 1 FROM trials WHERE problem = id) AND
@@ -44,19 +86,29 @@ void delete_unused(sql::Connection& connection, const std::string& generator) {
     DELETE FROM problem_masks WHERE problem NOT IN (SELECT id FROM problems);
     DELETE FROM masks WHERE NOT EXISTS (SELECT 1 FROM problem_masks WHERE mask = hash);
   )sql");
-  std::set<std::string> unused = binary_keys(connection);
-  for (sql::Rows row = connection.query("SELECT binaries FROM winners"); row.next();) {
-    for (const std::string& key : split_keys(row.text(0))) unused.erase(key);
-  }
-  for (const std::string& key : unused) connection.run("DELETE FROM binaries WHERE key = ?", key);
 }
 
-}  // namespace
+void Store::seal() {
+  const std::scoped_lock lock(mutex_);
+  connection_.run_script(fmt::format("PRAGMA schema_version = {}", seal_of(connection_)).c_str());
+}
+
+bool Store::is_sealed() {
+  const std::scoped_lock lock(mutex_);
+  const sql::Transaction snapshot(connection_, Kind::read);
+  return seal_of(connection_) == connection_.integer("PRAGMA schema_version");
+}
 
 Counts Store::counts() {
   const std::scoped_lock lock(mutex_);
   const sql::Transaction snapshot(connection_, Kind::read);
   return read_counts(connection_);
+}
+
+bool Store::has_tuning() {
+  const std::scoped_lock lock(mutex_);
+  return connection_.integer(
+             "SELECT EXISTS (SELECT 1 FROM winners) OR EXISTS (SELECT 1 FROM trials)") != 0;
 }
 
 std::vector<std::string> Store::damage() {
@@ -88,10 +140,15 @@ Counts Store::prune(const Pruning& pruning) {
   const Counts before = read_counts(connection_);
   for (const Entry& entry : read_entries(connection_, pruning.filter)) {
     const Parts parts =
-        pruning.choose(entry, !read_whole_winners(connection_, entry.id, entry.key).damage.empty());
+        pruning.choose(entry, !read_whole_winners(connection_, entry.id, entry.key).damage.empty(),
+                       names_left_out(connection_, entry.id, pruning.filter));
     if (parts.winners) connection_.run("DELETE FROM winners WHERE problem = ?", entry.id);
     if (parts.trials) connection_.run("DELETE FROM trials WHERE problem = ?", entry.id);
     if (parts.miss) connection_.run("DELETE FROM misses WHERE problem = ?", entry.id);
+    if (parts.name) {
+      connection_.run("DELETE FROM names WHERE problem = ?1 AND (name = ?2 OR name GLOB ?2)",
+                      entry.id, pruning.filter.name);
+    }
   }
   delete_unused(connection_, pruning.generator);
   const Counts after = read_counts(connection_);

@@ -1,5 +1,6 @@
 #include <algorithm>
 
+#include "cache/eviction.h"
 #include "cache/rows.h"
 #include "problem/mask_codec.h"
 
@@ -125,7 +126,9 @@ void Store::put_trials(const Problem& problem, const Target& target, const std::
 void Store::put_binaries(std::span<const Binary> binaries) {
   const std::scoped_lock lock(mutex_);
   sql::Transaction transaction(connection_, Kind::write);
+  Eviction eviction(connection_);
   for (const Binary& binary : binaries) insert_binary(connection_, binary);
+  eviction.run();
   transaction.commit();
 }
 
@@ -148,12 +151,14 @@ void Store::put_names(const Key& key, std::span<const std::string> names) {
 void Store::put_miss(const Problem& problem, const Target& target, const std::string& name) {
   const std::scoped_lock lock(mutex_);
   sql::Transaction transaction(connection_, Kind::write);
+  Eviction eviction(connection_);
   const i64 id = insert_problem(connection_, Key::of(problem, target), problem.operation->masks());
   connection_.run(
       "INSERT INTO misses VALUES (?, 1, ?2, ?2) ON CONFLICT DO UPDATE SET "
       "requests = requests + 1, last_at = ?2",
       id, now(connection_));
   insert_name(connection_, id, name);
+  eviction.run();
   transaction.commit();
 }
 

@@ -3,7 +3,9 @@
 #include <CLI/CLI.hpp>
 #include <csignal>
 
+#include "cli/flags.h"
 #include "maskforge/library.h"
+#include "runtime/process.h"
 
 namespace maskforge::cli {
 namespace {
@@ -27,6 +29,15 @@ std::string describe(const CLI::App& app, const CLI::ParseError& error) {
   const std::string cause =
       unknown.empty() ? printable(error.what()) : "unknown argument " + excerpt(unknown.front());
   return fmt::format("{}; see '{} --help'", cause, command);
+}
+
+// The Python package sets this for the commands that it waits for. Their children must not see it.
+void follow_parent() {
+  constexpr const char* kVariable = "MASKFORGE_PARENT";
+  const char* const id = std::getenv(kVariable);
+  if (id == nullptr) return;
+  end_with_parent(static_cast<pid_t>(parse_integer(kVariable, id, 1, INT32_MAX)));
+  ::unsetenv(kVariable);
 }
 
 }  // namespace
@@ -75,6 +86,7 @@ int run_program(int argc, const char* const* argv, const Environment& environmen
   std::signal(SIGXFSZ, SIG_IGN);  // a limit on file sizes is then an error like a full disk
   CLI::App app("Generates, tunes and stores kernels for block-sparse layers.", "maskforge");
   try {
+    follow_parent();
     app.set_version_flag("--version", fmt::format("maskforge {}", version()));
     app.require_subcommand(1);
     const Command root(app);

@@ -1,23 +1,10 @@
 #include "cli/db_common.h"
 
-#include <fstream>
-#include <iomanip>
-
 #include "cli/tune_report.h"
 #include "problem/files.h"
 
 namespace maskforge::cli {
 namespace fs = std::filesystem;
-namespace {
-
-bool is_sqlite(const fs::path& path) {
-  std::error_code ignored;
-  std::string start;
-  if (fs::is_regular_file(path, ignored)) std::ifstream(path) >> std::setw(8) >> start;
-  return start == "SQLite";
-}
-
-}  // namespace
 
 std::unique_ptr<Store> open_existing(const DatabaseFlag& flag) {
   std::unique_ptr<Store> store = Store::open_to_read(flag.parse());
@@ -27,9 +14,9 @@ std::unique_ptr<Store> open_existing(const DatabaseFlag& flag) {
 
 void check_output(const fs::path& output, const fs::path& source, bool is_database) {
   if (output.empty()) refuse("--output takes a file's name, but got an empty one");
-  check_writable(output);
+  (is_database ? check_replaceable : check_writable)(output);
   const std::optional<FileId> existing = FileId::of(output);
-  if (existing && (existing == FileId::of(source) || (!is_database && is_sqlite(output)))) {
+  if (existing && existing == FileId::of(source)) {
     refuse("--output would overwrite the database {}; name another file",
            printable(output.string()));
   }
@@ -77,6 +64,22 @@ bool Freshness::is_stale(const Entry& entry) {
   return std::ranges::any_of(entry.winners, [&](const Winner& winner) {
     return staleness_of(entry.key, winner).has_value();
   });
+}
+
+std::string brief_names(const std::vector<std::string>& names) {
+  constexpr std::size_t kWidth = 48;
+  if (names.empty()) return "";
+  std::string text = names.front();
+  if (text.size() > kWidth) {
+    // Layers differ most at the end. The cut falls between UTF-8 characters.
+    std::size_t start = text.size() - (kWidth - 3);
+    while (start < text.size() && (text[start] & 0xc0) == 0x80) ++start;
+    text = "..." + text.substr(start);
+  }
+  std::size_t shown = 1;
+  for (; shown < names.size() && text.size() + names[shown].size() < kWidth; ++shown)
+    text += "," + names[shown];
+  return shown == names.size() ? text : fmt::format("{} +{}", text, names.size() - shown);
 }
 
 Json describe(const Counts& counts) {

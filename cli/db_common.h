@@ -41,6 +41,9 @@ class Freshness {
   std::map<bool, std::string> compilers_;  // by whether they are the CPU's
 };
 
+// As many as fit a table's cell, and a count of the rest.
+std::string brief_names(const std::vector<std::string>& names);
+
 Json describe(const Counts& counts);
 Json describe(const Entry& entry);
 Json describe(const Winner& winner, std::optional<Flaw> staleness);

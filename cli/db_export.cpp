@@ -42,14 +42,23 @@ ExportFormat format_of(const ExportFlags& flags) {
          all_names<ExportFormat>());
 }
 
-// A database replaces only one that holds nothing but winners.
+// A database replaces only an earlier export, or one of whose problems the source lacks none.
 void check_export(const fs::path& output, ExportFormat format, const fs::path& source) {
   check_output(output, source, format == ExportFormat::db);
   if (format != ExportFormat::db) return;
   const std::string shown = printable(output.string());
   const std::unique_ptr<Store> old = Store::open_to_read(output);
-  if (const Counts counts = old ? old->counts() : Counts(); counts.trials + counts.misses > 0)
+  if (!old) return;
+  if (const Counts counts = old->counts(); counts.trials + counts.misses > 0)
     refuse("{} holds trials or misses, which would be lost; remove it, or use 'db merge'", shown);
+  if (old->is_sealed()) return;
+  const std::unique_ptr<Store> from = Store::open_to_read(source);
+  for (const Entry& entry : old->entries()) {
+    if (!from || from->winners(entry.key).empty()) {
+      refuse("{} holds winners for {}, which would be lost; remove it, or use 'db merge'", shown,
+             entry.key.text(entry.names));
+    }
+  }
 }
 
 // The entries that the model's requests would find, on any device. Fails if one would find none.
@@ -141,6 +150,7 @@ void write_deployment(Store& from, std::span<const Entry> entries, const fs::pat
     record.miss.reset();
   });
   if (!done.damage.empty()) fail("{}; 'maskforge tune --stale' renews it", done.damage.front());
+  Store::open_to_write(draft.path)->seal();
   // The journal of a file that is gone would be played back into this one.
   if (!fs::exists(final)) ::unlink((final.string() + "-journal").c_str());
   if (::rename(draft.path.c_str(), final.c_str()) != 0)

@@ -1,5 +1,7 @@
 // db verify, db merge and db prune.
 
+#include <set>
+
 #include "cli/db_common.h"
 #include "cli/tune_setup.h"
 #include "tuner/audit.h"
@@ -98,7 +100,14 @@ void prune(const PruneFlags& flags, const Environment& environment) {
   const bool whole =
       flags.filter.given() && !(flags.stale || flags.unmeasured || flags.trials || flags.misses);
   Freshness freshness(environment);
-  const auto choose = [&](const Entry& entry, bool damaged) -> Store::Parts {
+  std::set<std::string> spared;
+  const auto choose = [&](const Entry& entry, bool damaged,
+                          std::span<const std::string> other_names) -> Store::Parts {
+    // Layers with equal masks share their problems.
+    if (whole && !other_names.empty()) {
+      spared.insert(other_names.begin(), other_names.end());
+      return {.name = true};
+    }
     const bool winners = whole || (flags.unmeasured && entry.key.device.empty()) ||
                          (flags.stale && (damaged || freshness.is_stale(entry)));
     return {winners, winners || flags.trials, whole || flags.misses};
@@ -112,11 +121,16 @@ void prune(const PruneFlags& flags, const Environment& environment) {
   if (flags.json) {
     return print_json({{"database", database.string()},
                        {"dry_run", flags.dry_run},
-                       {"removed", describe(removed)}});
+                       {"removed", describe(removed)},
+                       {"kept_for", spared}});
   }
   fmt::print("{} from {}:\n", flags.dry_run ? "Would remove" : "Removed",
              printable(database.string()));
   print_fields(describe(removed));
+  if (!spared.empty()) {
+    fmt::print("Problems that other layers share only lose the name, and stay for {}\n",
+               printable(brief_names({spared.begin(), spared.end()})));
+  }
 }
 
 void add_verify(const Command& command, const Environment& environment) {

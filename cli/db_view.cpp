@@ -31,7 +31,7 @@ std::vector<std::string> first_cells(const Entry& entry,
   std::string& summary = summaries[entry.key.parameters];
   if (summary.empty()) summary = summarize(entry.key.parameters);
   return {std::to_string(entry.id),
-          fmt::format("{}", fmt::join(entry.names, ",")),
+          brief_names(entry.names),
           entry.key.mask_hash.substr(0, 8),
           to_string(entry.shape),
           to_string(entry.block),

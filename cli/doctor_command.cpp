@@ -9,6 +9,7 @@
 #include "generator/family.h"
 #include "maskforge/library.h"
 #include "maskforge/patterns.h"
+#include "problem/files.h"
 
 #if MASKFORGE_HAS_CUDA
 #include "runtime/cuda/cublas.h"
@@ -49,14 +50,34 @@ std::string check_compiler(const Target& target) {
   return compiler_for(target).identity() + "; it compiled a kernel";
 }
 
+// A write also makes a journal beside the file, and the folders that are missing. Says why it
+// cannot.
+std::string write_obstacle(std::filesystem::path path) {
+  std::error_code ignored;
+  if (is_symlink(path, ignored)) path = path.parent_path() / read_symlink(path, ignored);
+  const auto denied = [](const std::filesystem::path& each, int mode) {
+    if (::access(each.c_str(), mode) == 0) return std::string();
+    const std::string cause = system_error_text();
+    return fmt::format("{}: {}", printable(each.string()), cause);
+  };
+  std::filesystem::path folder = path.parent_path();
+  while (!exists(symlink_status(folder, ignored)) && folder.has_relative_path())
+    folder = folder.parent_path();
+  const std::string obstacle = denied(folder / "", W_OK | X_OK);
+  return obstacle.empty() && exists(path, ignored) ? denied(path, W_OK) : obstacle;
+}
+
 std::string check_database(const std::filesystem::path& path) {
   const std::unique_ptr<Store> store = Store::open_to_read(path);
+  const std::string obstacle = write_obstacle(path);
+  if (!store && !obstacle.empty())
+    fail("{} cannot be made, because of {}", printable(path.string()), obstacle);
   if (!store) return fmt::format("{} (not made yet)", path.string());
   const std::vector<Entry> entries = store->entries();
   const auto missed =
       std::ranges::count_if(entries, [](const Entry& each) { return each.winners.empty(); });
   return fmt::format("{} ({} tuned, {} missed, {})", path.string(), std::ssize(entries) - missed,
-                     missed, ::access(path.c_str(), W_OK) == 0 ? "writable" : "read-only");
+                     missed, obstacle.empty() ? "writable" : "read-only");
 }
 
 struct Checks {

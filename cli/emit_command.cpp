@@ -1,6 +1,7 @@
 #include "cache/records.h"
 #include "cli/layers.h"
 #include "problem/files.h"
+#include "problem/matrix_file.h"
 #include "tuner/search.h"
 
 namespace maskforge::cli {
@@ -42,10 +43,19 @@ std::filesystem::path binary_path(std::filesystem::path path, std::size_t index)
   return path.replace_extension(fmt::format(".{}{}", index, path.extension().string()));
 }
 
+void check_binary_path(const std::string& path, std::span<const std::string> inputs) {
+  check_writable(path);
+  for (const std::string& input : inputs) {
+    std::error_code ignored;
+    if (std::filesystem::equivalent(path, Source(input).file, ignored))
+      refuse("the binary would overwrite the input {}; name another file", printable(input));
+  }
+}
+
 void emit(const EmitFlags& flags) {
   const Target target = generic_target(flags.arch);
   const i64 batch = parse_batch("emit", flags.problem.batch);
-  if (flags.binary) check_writable(*flags.binary);
+  if (flags.binary) check_binary_path(*flags.binary, flags.problem.layer.paths);
   const Problem problem = flags.problem.load().first_problem_on(target, batch);
   const Config config = choose(flags, required_candidates(problem, target));
   const Plan plan = make_plan(problem, target, config, Binding::baked);

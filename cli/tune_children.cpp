@@ -14,6 +14,7 @@ struct WorkerFlags {
 struct NoFlags {};
 
 void answer_tune_request(const Environment& environment) {
+  end_with_parent(::getppid());  // a fork of the parent would keep the channel open
   Channel channel = Channel::to_parent();
   const std::optional<Bytes> message = channel.receive();
   if (!message) return;

@@ -5,6 +5,7 @@
 #include <unistd.h>
 
 #include <cerrno>
+#include <fstream>
 #include <optional>
 #include <system_error>
 
@@ -32,6 +33,13 @@ bool is_stream(const fs::path& path) {
   std::error_code ignored;
   return path == "/dev/stdout" || path == "/dev/stderr" || path.parent_path() == "/dev/fd" ||
          fs::is_other(fs::status(path, ignored));
+}
+
+bool is_database(const fs::path& path) {
+  constexpr std::string_view kMagic = "SQLite format 3";
+  std::string start(kMagic.size(), '\0');
+  if (!is_stream(path)) std::ifstream(path).read(start.data(), std::ssize(start));
+  return start == kMagic;
 }
 
 // The file that a symbolic link names, whether or not it exists yet.
@@ -156,6 +164,13 @@ class Draft {
 }  // namespace
 
 void check_writable(const fs::path& path) {
+  check_replaceable(path);
+  if (is_database(path)) {
+    refuse("writing {} would overwrite a database; name another file", shown(path));
+  }
+}
+
+void check_replaceable(const fs::path& path) {
   if (is_stream(path)) return;
   std::error_code ignored;
   if (fs::is_directory(path, ignored)) refuse("cannot write {}: it is a folder", shown(path));

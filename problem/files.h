@@ -37,11 +37,13 @@ class Descriptor {
   int number_;
 };
 
-// Replaces a file whole or not at all.
+// Replaces a file whole or not at all, but never a database.
 void write_file(const std::filesystem::path& path, ByteView bytes);
 
 // Refuses a path that write_file could not write, before any work is done for it.
 void check_writable(const std::filesystem::path& path);
+// The part of that which also holds for writing a database.
+void check_replaceable(const std::filesystem::path& path);
 
 std::string lower_case_extension(const std::filesystem::path& path);
 

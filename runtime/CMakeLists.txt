@@ -5,17 +5,21 @@ maskforge_add_part(runtime
   databases.cpp
   device.cpp
   engine.cpp
+  engine_choice.cpp
   experts.cpp
+  fork_guard.cpp
   layout_choice.cpp
   library.cpp
   linear_call.cpp
   linear_layer.cpp
   live_kernels.cpp
   live_linear.cpp
+  loader.cpp
   miss_file.cpp
   operand_checks.cpp
   process.cpp
   shared_library.cpp
+  shortlist.cpp
   stored_winner.cpp
   training_call.cpp
   tune_request.cpp)

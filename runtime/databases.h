@@ -1,9 +1,12 @@
 #pragma once
 
+#include <sys/types.h>
+
 #include <map>
 #include <set>
 
 #include "cache/store.h"
+#include "runtime/fork_guard.h"
 #include "runtime/miss_file.h"
 
 namespace maskforge {
@@ -18,6 +21,20 @@ class Databases {
   Databases(const Databases&) = delete;
   Databases& operator=(const Databases&) = delete;
   ~Databases();
+
+  // Files stay open only until the last session ends, so no connection crosses a fork, which SQLite
+  // forbids.
+  class Session {
+   public:
+    explicit Session(Databases& databases);
+    Session(const Session&) = delete;
+    Session& operator=(const Session&) = delete;
+    ~Session();
+
+   private:
+    ForkGuard guard_;
+    Databases& databases_;
+  };
 
   // From the first database that has current ones, else from the first that has any.
   std::vector<Winner> winners(const Key& key);
@@ -48,17 +65,21 @@ class Databases {
  private:
   struct Source {
     std::filesystem::path path;
+    bool is_peer = false;
     std::unique_ptr<Store> store;
     std::string trouble;
     std::chrono::steady_clock::time_point resting_until;
   };
 
   struct Miss {
-    Problem problem;
+    std::weak_ptr<const Operation> operation;  // only a layer that still lives can ask again
     Target target;
     std::string name;
   };
 
+  void list_peers();
+  template <class Read>
+  bool read_source(Source& source, Read read);
   template <class Read>
   void for_each_store(Read read);
   template <class Write>
@@ -67,9 +88,13 @@ class Databases {
   const std::filesystem::path writable_;
   MissFile miss_file_;
   std::mutex mutex_;
+  int sessions_ = 0;
   std::vector<Source> sources_;
-  std::map<Key, Miss> unrecorded_;
+  std::vector<Source> peers_;  // searched last; see peer_databases()
+  std::chrono::steady_clock::time_point peers_valid_until_;
+  std::multimap<Key, Miss> unrecorded_;
   std::filesystem::path temporary_folder_;
+  pid_t temporary_owner_ = 0;  // a forked child leaves the folder to its parent
 };
 
 }  // namespace maskforge

@@ -1,9 +1,10 @@
+// Finds the options for each bucket of a request. engine_choice.cpp takes one of them.
+
 #include "runtime/engine.h"
 
 #include <fmt/format.h>
 
 #include "generator/cpu/threads.h"
-#include "problem/hash.h"
 #include "runtime/log.h"
 #include "runtime/tune_request.h"
 
@@ -30,45 +31,39 @@ Engine::Engine(std::shared_ptr<Device> device, const LibraryOptions& options,
     : device_(std::move(device)),
       on_miss_(options.on_miss),
       executable_(std::move(executable)),
-      databases_(options.database, options.read_only_databases, options.miss_file) {}
+      databases_(options.database, options.read_only_databases, options.miss_file),
+      loader_(device_) {}
 
 void Engine::warm_up() {
+  const ForkGuard guard;
   const char byte = 0;
   device_->copy(device_->allocate(1).get(), &byte, 1);
-  databases_.winners({});
 }
 
 KernelSet Engine::request(const Request& request) {
   KernelSet kernels;
-  for (const Choice& choice : resolve(request)) kernels.push_back(load(choice));
+  for (const Choice& choice : resolve(request)) kernels.push_back(choice.kernel);
   return kernels;
 }
 
 KernelSet Engine::refresh(const std::shared_ptr<const Operation>& operation, KernelSet kernels,
                           const std::set<Layout>& layouts) {
+  const Databases::Session session(databases_);
   for (Kernel& kernel : kernels) {
     Bucket bucket{{operation, kernel.info.batch}};
     const Key key = Key::of(bucket.problem, device_->target());
     const std::vector<Winner> winners = databases_.winners(key);
     if (winners.empty()) databases_.retry_miss(key);
     for (const Winner& winner : winners) {
-      const std::optional<Option> option = stored_option(key, winner);
+      std::optional<Option> option = stored_option(key, winner);
       if (option && layouts.contains(option->config.layout) &&
-          device_->can_run(option->programs->main.plan)) {
-        kernel = load(choice_of(bucket, *option));
+          load_stored(bucket, *option) == Readiness::ready) {
+        kernel = choice_of(bucket, *option).kernel;
         break;
       }
     }
   }
   return kernels;
-}
-
-Choice Engine::choice_of(const Bucket& bucket, const Option& option) const {
-  const auto time_us = bucket.miss.empty() ? std::optional(option.time_us) : std::nullopt;
-  return {{bucket.problem.batch, option.origin, option.config.family, name_of(option.config.layout),
-           time_us, bucket.miss},
-          *option.programs,
-          option.target.value_or(device_->target())};
 }
 
 std::vector<Choice> Engine::resolve(const Request& request) {
@@ -77,17 +72,18 @@ std::vector<Choice> Engine::resolve(const Request& request) {
       request.batches.empty() ? tuned_batches(request.operation) : request.batches;
   if (batches.empty()) batches = {1, 128, 4096};
   std::vector<Bucket> points;
-  for (const i64 batch : buckets(batches)) {
-    look_up(points.emplace_back(Bucket{{request.operation, batch}}));
+  for (const i64 batch : buckets(batches)) points.push_back({{request.operation, batch}});
+  if (on_miss_ == MissPolicy::tune) tune_misses(request, points);
+  const Databases::Session session(databases_);
+  for (Bucket& bucket : points) {
+    if (bucket.options.empty()) look_up(bucket);
   }
   resolve_misses(request, points);
-  const std::vector<const Option*> chosen = choose(points, request.rules);
-  std::vector<Choice> choices;
-  for (const Bucket& bucket : points) choices.push_back(choice_of(bucket, *chosen[choices.size()]));
-  return choices;
+  return choose(points, request.rules);
 }
 
 std::vector<i64> Engine::tuned_batches(const std::shared_ptr<const Operation>& operation) {
+  const Databases::Session session(databases_);
   Key key = Key::of({operation, 0}, device_->target());
   std::vector<i64> batches;
   std::vector<i64> for_other_cores;
@@ -99,15 +95,15 @@ std::vector<i64> Engine::tuned_batches(const std::shared_ptr<const Operation>& o
   return batches.empty() ? for_other_cores : batches;
 }
 
-const std::vector<Candidate>& Engine::trusted_candidates(Bucket& bucket) {
-  std::vector<Candidate>& candidates = bucket.candidates;
-  if (!candidates.empty()) return candidates;
-  candidates = all_candidates(bucket.problem, device_->target());
+Shortlist& Engine::shortlist(Bucket& bucket) {
+  if (bucket.shortlist) return *bucket.shortlist;
+  std::vector<Candidate> candidates = all_candidates(bucket.problem, device_->target());
   const auto rejected = databases_.rejected_configs(Key::of(bucket.problem, device_->target()));
-  if (rejected.empty()) return candidates;
-  std::erase_if(candidates,
-                [&](const Candidate& each) { return rejected.contains(each.config.to_json()); });
-  return candidates;
+  if (!rejected.empty()) {
+    std::erase_if(candidates,
+                  [&](const Candidate& each) { return rejected.contains(each.config.to_json()); });
+  }
+  return bucket.shortlist.emplace(std::move(candidates));
 }
 
 bool Engine::has_compiler() const {
@@ -142,10 +138,10 @@ void Engine::look_up(Bucket& bucket) {
   for (const Winner& winner : winners) {
     if (std::optional<Option> stored = stored_option(key, winner)) {
       bucket.options.push_back(std::move(*stored));
-    } else if (on_miss_ != MissPolicy::fail && has_compiler()) {
+    } else if (may_compile()) {
       log_line("warning: a winner for {} is stale or damaged", key.text());
       const std::optional<Config> config = Config::parse(winner.config);
-      if (config && is_candidate(trusted_candidates(bucket), *config)) {
+      if (config && is_candidate(shortlist(bucket).candidates(), *config)) {
         bucket.options.push_back({*config, Origin::recompiled, time_of(winner)});
       }
     }
@@ -182,16 +178,22 @@ std::string Engine::look_up_unmeasured(Bucket& bucket) {
   return found;
 }
 
+// No session is open while the tuner runs, or a fork would wait for it.
+void Engine::tune_misses(const Request& request, std::vector<Bucket>& buckets) {
+  TuneRequest missed{request.operation, {}, request.name, device_->spec()};
+  {
+    const Databases::Session session(databases_);
+    for (Bucket& bucket : buckets) {
+      look_up(bucket);
+      if (bucket.options.empty()) missed.batches.push_back(bucket.problem.batch);
+    }
+    if (missed.batches.empty()) return;
+    missed.database = databases_.path_for_tuning();
+  }
+  tune_in_child(executable_, missed);
+}
+
 void Engine::resolve_misses(const Request& request, std::vector<Bucket>& buckets) {
-  std::vector<i64> batches;
-  for (const Bucket& bucket : buckets) {
-    if (bucket.options.empty()) batches.push_back(bucket.problem.batch);
-  }
-  if (on_miss_ == MissPolicy::tune && !batches.empty()) {
-    tune_in_child(executable_, {request.operation, batches, request.name, device_->spec(),
-                                databases_.path_for_tuning()});
-    for (Bucket& bucket : buckets) look_up(bucket);
-  }
   for (const Bucket& bucket : buckets) {
     if (bucket.miss.empty()) continue;
     log_line("{}", bucket.miss);
@@ -210,7 +212,7 @@ void Engine::resolve_misses(const Request& request, std::vector<Bucket>& buckets
 
 void Engine::guess(Bucket& bucket) {
   const Key key = Key::of(bucket.problem, device_->target());
-  const std::vector<Candidate>& candidates = trusted_candidates(bucket);
+  const std::span<const Candidate> candidates = shortlist(bucket).candidates();
   const auto offer = [&](const Candidate& candidate, Origin origin) {
     for (const Option& option : bucket.options) {
       if (option.config.layout == candidate.config.layout) return;
@@ -234,79 +236,6 @@ void Engine::guess(Bucket& bucket) {
     }
   }
   for (const Candidate& candidate : candidates) offer(candidate, Origin::heuristic);
-}
-
-// Only a chosen option is asked whether it can run here, since asking may load a large library.
-std::vector<const Engine::Option*> Engine::choose(std::vector<Bucket>& buckets,
-                                                  const LayoutRules& rules) {
-  std::vector<LayoutTimes> times;
-  for (const Bucket& bucket : buckets) {
-    LayoutTimes& by_layout = times.emplace_back();
-    for (const Option& option : bucket.options) by_layout[option.config.layout] = option.time_us;
-  }
-  const std::vector<Layout> layouts =
-      choose_layouts(*buckets.front().problem.operation, times, rules);
-  if (layouts.empty())
-    fail("every kernel for this layer failed when it was tuned; see 'maskforge db show'");
-
-  std::vector<const Option*> chosen;
-  for (Bucket& bucket : buckets) {
-    const auto option = std::ranges::find(bucket.options, layouts[chosen.size()],
-                                          [](const Option& each) { return each.config.layout; });
-    try {
-      if (!option->programs) option->programs = compile(bucket, option->config);
-    } catch (const Error& error) {
-      if (bucket.miss.empty() || has_compiler()) throw;
-      fail("{}; and {}", bucket.miss, error.what());
-    }
-    if (!device_->can_run(option->programs->main.plan)) {
-      log_line("warning: {} needs a library that is missing", option->config.to_json());
-      bucket.options.erase(option);
-      return choose(buckets, rules);
-    }
-    chosen.push_back(&*option);
-  }
-  return chosen;
-}
-
-ProgramPair Engine::compile(Bucket& bucket, const Config& config) {
-  const Target& target = device_->target();
-  std::vector<Binary> fresh;
-  const auto build = [&](const Config& chosen, Binding binding) {
-    Program program{make_plan(bucket.problem, target, chosen, binding)};
-    for (const KernelLaunch* kernel : program.plan.kernels()) {
-      const std::string key = device_->compiler().binary_key(kernel->source, target.arch);
-      std::optional<Binary> binary = databases_.binary(key);
-      if (!binary) {
-        log_line("compiling {}", chosen.to_json());
-        binary = fresh.emplace_back(
-            Binary{key, device_->compiler().compile(kernel->source, target.arch).code});
-      }
-      program.binaries.push_back(std::move(*binary));
-    }
-    return program;
-  };
-  ProgramPair programs{build(config, Binding::baked)};
-  if (!programs.main.plan.requirements.empty()) {
-    programs.fallback =
-        build(fallback_config(trusted_candidates(bucket), config.layout), Binding::live);
-  }
-  databases_.keep(fresh);
-  return programs;
-}
-
-Kernel Engine::load(const Choice& choice) {
-  const ProgramPair& programs = choice.programs;
-  return {choice.info, load(programs.main), programs.fallback ? load(*programs.fallback) : nullptr};
-}
-
-std::shared_ptr<const LoadedProgram> Engine::load(const Program& program) {
-  std::string identity = hash_bytes(encode_plan(program.plan));
-  for (const Binary& binary : program.binaries) identity += binary.key;
-  const std::scoped_lock lock(mutex_);
-  std::shared_ptr<const LoadedProgram>& loaded = loaded_[identity];
-  if (!loaded) loaded = std::make_shared<LoadedProgram>(program.plan, device_->load(program));
-  return loaded;
 }
 
 }  // namespace maskforge

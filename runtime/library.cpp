@@ -6,9 +6,9 @@
 
 namespace maskforge {
 
-Library::Library(const LibraryOptions& options)
-    : engine_(
-          std::make_shared<Engine>(open_device(options.device), options, installed_executable())) {
+Library::Library(const LibraryOptions& options) {
+  const ForkGuard guard;
+  engine_ = std::make_shared<Engine>(open_device(options.device), options, installed_executable());
   engine_->warm_up();
 }
 

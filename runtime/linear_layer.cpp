@@ -105,6 +105,7 @@ struct LinearLayer::State {
   }
 
   Weights store(void* memory, const std::function<Bytes(Layout)>& packed) const {
+    const ForkGuard guard;
     for (const auto& [layout, offset] : offsets) {
       const Bytes bytes = packed(layout);
       engine->device().copy(static_cast<char*>(memory) + offset, bytes.data(), std::ssize(bytes));

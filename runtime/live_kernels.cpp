@@ -15,13 +15,16 @@ LiveKernels::LiveKernels(Engine& engine, const Request& typical,
       fail("the source of {} depends on the mask", config.to_json());
     }
     const auto loaded =
-        std::make_shared<LoadedProgram>(program.plan, engine.device().load(program));
+        std::make_shared<LoadedProgram>(program.plan, engine.loader().unshared(program));
     workspace_bytes_ = std::max(workspace_bytes_, program.plan.workspace_bytes);
     for (std::vector<u32>& table : program.plan.tables) table = std::vector<u32>();
     parts_.push_back({batch, target, std::move(program.plan), loaded->executable});
     return loaded;
   };
-  for (const auto& [info, programs, target] : engine.resolve(typical)) {
+  const std::vector<Choice> choices = engine.resolve(typical);
+  const ForkGuard guard;
+  for (const auto& [kernel, programs, target] : choices) {
+    const KernelInfo& info = kernel.info;
     kernels_.push_back(
         {info, load(info.batch, target, programs.main),
          programs.fallback ? load(info.batch, target, *programs.fallback) : nullptr});

@@ -3,6 +3,7 @@
 #include <fcntl.h>
 #include <poll.h>
 #include <spawn.h>
+#include <sys/prctl.h>
 #include <sys/socket.h>
 #include <sys/stat.h>
 #include <sys/wait.h>
@@ -15,6 +16,7 @@
 #include <cstring>
 #include <thread>
 
+#include "runtime/fork_guard.h"
 #include "runtime/log.h"
 
 namespace maskforge {
@@ -85,7 +87,13 @@ std::optional<Bytes> Channel::receive(Deadline deadline) {
   return message;
 }
 
+void end_with_parent(pid_t parent) {
+  ::prctl(PR_SET_PDEATHSIG, SIGKILL);
+  if (::getppid() != parent) fail("the process that started this one has ended");
+}
+
 ChildProcess::ChildProcess(const std::vector<std::string>& command) {
+  const ForkGuard guard;  // a fork that held the child's end would hide the child's death
   std::array<int, 2> ends{};
   if (::socketpair(AF_UNIX, SOCK_STREAM | SOCK_CLOEXEC, 0, ends.data()) != 0) {
     fail("cannot make a socket pair: {}", system_error_text());

@@ -43,6 +43,10 @@ class Channel {
   std::stop_token stop_;
 };
 
+// Has this process killed when the thread that started it ends, so that thread must wait for it.
+// Fails if `parent` has gone already.
+void end_with_parent(pid_t parent);
+
 // Spawned and not forked, since CUDA does not survive a fork. It is killed with this object.
 class ChildProcess {
  public:

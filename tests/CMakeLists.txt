@@ -20,12 +20,14 @@ add_library(maskforge_test_support STATIC
 target_include_directories(maskforge_test_support PUBLIC ${CMAKE_CURRENT_SOURCE_DIR})
 target_link_libraries(maskforge_test_support PUBLIC maskforge_runtime)
 
-add_executable(maskforge_simulated simulator/main.cpp)
+add_executable(maskforge_simulated simulator/machine.cpp simulator/main.cpp)
 target_link_libraries(maskforge_simulated PRIVATE maskforge_cli maskforge_test_support)
 
 add_executable(maskforge_threads threads/main.cpp)
 target_link_libraries(maskforge_threads PRIVATE maskforge_test_support)
-configure_file(service/version_1.sql ${CMAKE_RUNTIME_OUTPUT_DIRECTORY}/version_1.sql COPYONLY)
+foreach(name version_1.sql release_0.1.db.gz release_0.1.jsonl)
+  configure_file(service/${name} ${CMAKE_RUNTIME_OUTPUT_DIRECTORY}/${name} COPYONLY)
+endforeach()
 
 file(GLOB sources CONFIGURE_DEPENDS ${CMAKE_CURRENT_SOURCE_DIR}/*/*_test.cpp)
 if(NOT MASKFORGE_HAS_CUDA)
@@ -36,7 +38,7 @@ if(NOT MASKFORGE_HAS_LLVM)
 endif()
 add_executable(maskforge_tests support/fixture.cpp support/main.cpp ${sources})
 target_link_libraries(maskforge_tests PRIVATE maskforge_test_support maskforge_tuner
-                      Catch2::Catch2 nlohmann_json::nlohmann_json)
+                      Catch2::Catch2 SQLite::SQLite3 nlohmann_json::nlohmann_json)
 # Test bodies take much longer to optimise than to run.
 target_compile_options(maskforge_tests PRIVATE -O0)
 add_dependencies(maskforge_tests maskforge_command maskforge_simulated)

@@ -38,8 +38,8 @@ struct AttentionOptions;
 class Experts;
 struct ExpertsOptions;
 
-// Serves layers for the CPU, or for one GPU and CUDA context. It is thread-safe. Loaded kernels
-// stay loaded until the library and all its layers are gone.
+// Serves layers for the CPU, or for one GPU and CUDA context. It is thread-safe. A kernel is
+// unloaded with the last layer that has it.
 class MASKFORGE_API Library {
  public:
   explicit Library(const LibraryOptions& options = {});

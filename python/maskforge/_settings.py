@@ -34,6 +34,15 @@ _libraries: dict[str, ctypes.c_void_p] = {}
 _lock = threading.Lock()
 
 
+def _renew_lock() -> None:
+    """The thread that held it may not exist in a forked child."""
+    global _lock
+    _lock = threading.Lock()
+
+
+os.register_at_fork(after_in_child=_renew_lock)
+
+
 def checked_batches(batches: Sequence[int]) -> tuple[int, ...]:
     return tuple(_native.integer("a batch", batch, 1, 2**20) for batch in batches)
 

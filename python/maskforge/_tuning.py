@@ -3,7 +3,6 @@
 import dataclasses
 import json
 import re
-import subprocess
 import sys
 import tempfile
 import time
@@ -12,8 +11,8 @@ from pathlib import Path
 from typing import Any, Literal
 
 from . import _native, _settings
+from ._command import started
 from ._errors import Error, InputError
-from ._install import command_path
 from ._layers import Request
 
 Effort = Literal["quick", "normal", "exhaustive"]
@@ -104,13 +103,7 @@ def _run(arguments: list[str], folder: Path, progress: bool) -> list[dict[str, A
     with (
         output.open("wb") as report,
         _native.unpinned(),
-        subprocess.Popen(
-            [str(command_path()), "tune", "--json", *arguments],
-            stdin=subprocess.DEVNULL,
-            stdout=report,
-            stderr=subprocess.PIPE,
-            errors="replace",
-        ) as process,
+        started(["tune", "--json", *arguments], report) as process,
     ):
         try:
             for line in process.stderr or ():
@@ -118,9 +111,6 @@ def _run(arguments: list[str], folder: Path, progress: bool) -> list[dict[str, A
                     messages.append(line)
                 elif progress:
                     bar.draw(int(step[1]), int(step[2]))
-        except BaseException:
-            process.terminate()
-            raise
         finally:
             bar.close()
     if process.returncode != 0:

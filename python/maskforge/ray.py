@@ -4,10 +4,11 @@ Only this process reads the model and writes the database. Workers get masks and
 """
 
 import argparse
-import ctypes
+import contextlib
 import json
 import logging
 import math
+import os
 import re
 import signal
 import subprocess
@@ -19,7 +20,9 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
-from maskforge._install import command_path
+from maskforge._command import started
+from maskforge._cores import own_cores
+from maskforge._errors import Error
 
 __all__: list[str] = []
 
@@ -60,16 +63,9 @@ class _Summary:
 
 def _maskforge(*arguments: str | Path) -> subprocess.CompletedProcess[str]:
     """Runs the command. It dies with this process, so no orphan disturbs a retry's timing."""
-    set_parent_death_signal = 1
-    prctl = ctypes.CDLL(None).prctl
-    return subprocess.run(
-        [command_path(), *arguments],
-        stdin=subprocess.DEVNULL,
-        capture_output=True,
-        text=True,
-        errors="replace",
-        preexec_fn=lambda: prctl(set_parent_death_signal, int(signal.SIGKILL)),
-    )
+    with started(arguments) as process:
+        output, errors = process.communicate()
+    return subprocess.CompletedProcess(process.args, process.returncode, output, errors)
 
 
 def _cause(result: subprocess.CompletedProcess[str]) -> str:
@@ -100,7 +96,7 @@ def _open_to_write(database: list[str], folder: Path) -> None:
 
 
 def _tune(jobs: str, known: bytes, options: argparse.Namespace, version: str) -> _Outcome:
-    """A worker's task: tunes the jobs for which the database `known` has no winners."""
+    """Tunes the jobs for which the database `known` has no winners."""
     outcome = _Outcome()
     flags = ["--device", options.device, "--effort", options.effort]
     with tempfile.TemporaryDirectory(prefix="maskforge-") as name:
@@ -128,6 +124,18 @@ def _tune(jobs: str, known: bytes, options: argparse.Namespace, version: str) ->
         except _Stop as stop:
             outcome.error = stop.args[0]
     return outcome
+
+
+def _task(jobs: str, known: bytes, options: argparse.Namespace, version: str) -> _Outcome:
+    """Ray only counts CPUs, so a task that shares its node is confined to that many cores."""
+    # Ray sets this to the task's CPUs, but beside a GPU the compiles may use all that are idle.
+    if options.cpus or options.device == "cuda":
+        os.environ.pop("OMP_NUM_THREADS", None)
+    try:
+        with own_cores(options.cpus) if options.cpus else contextlib.nullcontext():
+            return _tune(jobs, known, options, version)
+    except Error as error:
+        return _Outcome(error=str(error))
 
 
 def _problems(misses: Path) -> list[str]:
@@ -234,7 +242,7 @@ def _spread(
     others = {name: amount for name, amount in share.items() if name not in ("CPU", "GPU")}
     remote = ray.remote(
         num_cpus=share["CPU"], num_gpus=share.get("GPU", 0), resources=others, max_retries=0
-    )(_tune)
+    )(_task)
     shared = (ray.put(known), options, _require(_maskforge("--version")))
     running = {remote.remote(jobs, *shared): (jobs, 0) for jobs in tasks}
     while running:
@@ -325,7 +333,7 @@ def _parse(arguments: list[str] | None) -> tuple[argparse.Namespace, list[str]]:
         "--cpus",
         metavar="N",
         type=int,
-        help="Ray's CPUs for a task; by default 1 beside a GPU, else a whole node's",
+        help="confine each task to N cores of its own; on the CPU it tunes for N cores",
     )
     add("--retries", metavar="N", type=int, default=3, help="of a lost task; 3 by default")
     add("--effort", choices=["quick", "normal", "exhaustive"], default="normal")

@@ -128,7 +128,7 @@ TEST_CASE_METHOD(Fixture, "a database that cannot be used is a miss, and stays a
 
 TEST_CASE_METHOD(Fixture, "a locked database does not stop a request", "[runtime]") {
   tune({16});
-  sql::Connection writer(database, false, std::chrono::seconds(1));
+  sql::Connection writer(database, sql::Connection::Mode::existing, std::chrono::seconds(1));
   const sql::Transaction lock(writer, sql::Transaction::Kind::write);
   CHECK(request({16}).kernels()[0].origin == Origin::tuned);
   CHECK(request({1}).kernels()[0].origin == Origin::heuristic);
@@ -136,7 +136,7 @@ TEST_CASE_METHOD(Fixture, "a locked database does not stop a request", "[runtime
 
 TEST_CASE_METHOD(Fixture, "a database that stays locked to readers is a miss", "[runtime]") {
   tune({16});
-  sql::Connection writer(database, false, std::chrono::seconds(1));
+  sql::Connection writer(database, sql::Connection::Mode::existing, std::chrono::seconds(1));
   writer.run_script("BEGIN EXCLUSIVE");
   CHECK_CONTAINS(request({1, 16}).kernels()[1].miss, "locked");
 }

@@ -180,7 +180,20 @@ std::shared_ptr<Executable> SimulatedDevice::load(const Program& program) const 
   for (const KernelLaunch* kernel : program.plan.kernels()) {
     expect(kernel->shared_bytes <= target_.shared_bytes, "the device's shared memory");
   }
-  return std::make_shared<SimulatedExecutable>(program);
+  for (const Binary& binary : program.binaries) {
+    const std::string_view source = text_of(binary.code);
+    if (has_fault("unloadable", source) ||
+        (!unloadable_compiler.empty() &&
+         binary.key ==
+             hash_parts({source, generator_version(), unloadable_compiler, target_.arch}))) {
+      fail("the simulated driver cannot load this kernel");
+    }
+  }
+  ++*loaded;
+  return {new SimulatedExecutable(program), [count = loaded](const Executable* executable) {
+            delete executable;
+            --*count;
+          }};
 }
 
 std::unique_ptr<Replay> SimulatedDevice::record(const Executable& executable,

@@ -4,7 +4,7 @@
 // Its times are made up. They vary with the config, and the dense layout is slowest unless
 // MASKFORGE_TEST_DENSE_WINS is set.
 // MASKFORGE_TEST_FAULT=KIND:TEXT makes every kernel whose source holds TEXT misbehave, where KIND
-// is wrong, overrun, crash, hang or reject.
+// is wrong, overrun, crash, hang, reject (by the compiler) or unloadable.
 // MASKFORGE_TEST_COMPILER is the compiler's version, and "none" takes it away.
 // MASKFORGE_TEST_GPUS gives the command's machine several GPUs, as in "A,A,B".
 #pragma once
@@ -47,6 +47,8 @@ class SimulatedDevice final : public Device {
 
   SimulatedCompiler simulated_compiler;
   bool has_cublas = true;
+  std::string unloadable_compiler;  // the identity of one whose binaries this driver refuses
+  std::shared_ptr<std::atomic<int>> loaded = std::make_shared<std::atomic<int>>(0);  // programs
 
  private:
   Target target_;

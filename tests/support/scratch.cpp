@@ -139,7 +139,8 @@ bool succeeded(int child) {
 }
 
 void tamper(const std::string& database, const char* statements) {
-  sql::Connection(database, true, std::chrono::seconds(10)).run_script(statements);
+  sql::Connection(database, sql::Connection::Mode::create, std::chrono::seconds(10))
+      .run_script(statements);
 }
 
 }  // namespace maskforge::test
