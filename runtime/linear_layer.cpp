@@ -98,7 +98,9 @@ struct LinearLayer::State {
 
   // Any stream may still be writing the values, or using the memory.
   void start_packing(void* memory, std::size_t parts) const {
-    OperandChecks("pack", engine->device()).pointer("the memory", memory, kMemoryAlignment);
+    constexpr i64 kWidestVector = 64;
+    const i64 alignment = engine->device().target().is_cpu() ? kWidestVector : kMemoryAlignment;
+    OperandChecks("pack", engine->device()).pointer("the memory", memory, alignment);
     if (parts != operation->masks().size())
       refuse("pack: a gated layer takes the values of G and of U, and any other one matrix");
     engine->device().synchronize();

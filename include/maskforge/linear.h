@@ -86,7 +86,7 @@ class MASKFORGE_API LinearLayer {
 
   // Converts to the layer's type and layout. Waits for the device's work before, and for the copy.
   Weights pack(const Values& values) const;
-  // The same into weights_bytes() of the caller's device memory, aligned to 256 bytes.
+  // The same into weights_bytes() of the caller's memory, aligned to 256 bytes, or 64 on a CPU.
   Weights pack(const Values& values, void* memory) const;
   // Those two quantize, if the layer is quantized. This one takes codes and scales as they are.
   Weights pack(const QuantizedValues& values) const;

@@ -32,19 +32,24 @@ def as_dense(values, mask):
     return tiles.transpose(1, 2).flatten(2).flatten(0, 1)[: mask.shape[0], : mask.shape[1]]
 
 
+def dense_of(layer, items=None):
+    """The layer's weight, or what has the same shape, as a matrix."""
+    return as_dense((layer.weight if items is None else items)[layer.slots], layer.mask)
+
+
 def products(layer, x, dy, run=None):
     """y, dx, dW as a matrix, and the bias's gradient."""
     x = x.detach().requires_grad_()
     y = (run or layer)(x)
     dx, dw, db = torch.autograd.grad(y, (x, layer.weight, layer.bias), dy)
-    return y.detach(), dx, as_dense(dw, layer.mask), db
+    return y.detach(), dx, dense_of(layer, dw), db
 
 
 def masked_dense_products(layer, x, dy):
     """The same in float64, from operands that are rounded to the type of dy."""
     weight, bias, x = (
         each.detach().to(dy.dtype).double().requires_grad_()
-        for each in (as_dense(layer.weight, layer.mask), layer.bias, x)
+        for each in (dense_of(layer), layer.bias, x)
     )
     y = nn.functional.linear(x, weight * elements(layer.mask, x.device), bias)
     return y.detach(), *torch.autograd.grad(y, (x, weight, bias), dy.double())

@@ -1,4 +1,9 @@
+import errno
 import json
+import os
+import signal
+import subprocess
+import sys
 
 import numpy as np
 import pytest
@@ -174,3 +179,80 @@ def test_a_damaged_checkpoint_is_refused_by_both_readers(tmp_path, key, change):
     with pytest.raises(RuntimeError, match="0.weight: "):
         model.load_state_dict(state)
     assert torch.equal(model[0].to_dense(), before)
+
+
+def test_the_library_reads_blocks_in_any_slots(tmp_path):
+    model, file = model_of(gated=True, capacity=14), tmp_path / "m.safetensors"
+    model[0].set_mask(OTHER)
+    model[0].reset_parameters()
+    mft.save(model, file)
+    assert (safetensors.torch.load_file(file)["0.weight_columns"] < 0).all()
+    wanted = model[0].to_dense().detach()
+    np.testing.assert_array_equal(maskforge.matrix(f"{file}:0.weight").toarray(), wanted)
+
+
+@pytest.mark.parametrize(
+    "columns", [[-3, -3, -1], [-3, -2, 0], [-3, -6, -1], [-3, -4, -1], [-3, -1, -1]]
+)
+def test_slots_that_disagree_with_the_rows_are_refused(columns):
+    layer = BlockSparseLinear(Mask.from_grid([[1, 1], [0, 0]], 2), capacity=3)
+    state = layer.state_dict() | {"weight_columns": torch.tensor(columns)}
+    with pytest.raises(RuntimeError, match="distinct blocks"):
+        layer.load_state_dict(state)
+
+
+def test_a_mask_is_not_loaded_without_its_values():
+    model, state = model_of(), model_of(OTHER).state_dict()
+    del state["0.weight"]
+    with pytest.raises(RuntimeError, match="without it"):
+        model.load_state_dict(state, strict=False)
+    assert model[0].mask == RAGGED
+
+
+def test_save_writes_every_kind_of_tensor_as_the_library_does(tmp_path):
+    model = nn.Module()
+    tensors = [
+        torch.tensor(3),
+        torch.ones(0, 2),
+        torch.rand(3) > 0.5,
+        torch.rand(2, 3).bfloat16().T,
+    ]
+    for number, tensor in enumerate([*tensors, torch.rand(5).to(torch.float8_e4m3fn)]):
+        model.register_buffer(f'"é{number}', tensor)
+    mft.save(model, tmp_path / "m.safetensors")
+    loaded = safetensors.torch.load_file(tmp_path / "m.safetensors")
+    torch.testing.assert_close(loaded, dict(model.state_dict()), rtol=0, atol=0)
+
+
+def test_save_keeps_the_mode_and_a_link(tmp_path):
+    file, link, model = tmp_path / "m.safetensors", tmp_path / "latest", model_of(OTHER)
+    mft.save(model_of(), file)
+    file.chmod(0o600)
+    link.symlink_to(file.name)
+    mft.save(model, link)
+    assert link.is_symlink() and file.stat().st_mode & 0o777 == 0o600
+    assert Mask.load(file) == OTHER
+
+
+def test_a_killed_save_leaves_the_old_file_and_nothing_else(tmp_path):
+    file = tmp_path / "m.safetensors"
+    mft.save(model_of(), file)
+    code = """if True:
+        import os, sys, torch, maskforge.torch as mft
+        os.fsync = lambda _: os.kill(os.getpid(), 9)
+        mft.save(torch.nn.Linear(4, 4), sys.argv[1])"""
+    assert subprocess.run([sys.executable, "-c", code, file]).returncode == -signal.SIGKILL
+    assert [*tmp_path.iterdir()] == [file] and Mask.load(file) == RAGGED
+
+
+def test_where_files_need_names_the_next_save_removes_what_was_left(tmp_path, monkeypatch):
+    def open_named(path, flags, *more, real=os.open):
+        if flags & os.O_TMPFILE == os.O_TMPFILE:
+            raise OSError(errno.EOPNOTSUPP, "as on NFS")
+        return real(path, flags, *more)
+
+    monkeypatch.setattr(os, "open", open_named)
+    file = tmp_path / "m.safetensors"
+    (tmp_path / ".m.safetensors.0123.partial").write_text("of a killed writer")
+    mft.save(model_of(), file)
+    assert [*tmp_path.iterdir()] == [file] and Mask.load(file) == RAGGED

@@ -4,6 +4,7 @@ import pytest
 import torch
 from torch import nn
 from torch.nn.utils import prune
+from torch.utils._python_dispatch import TorchDispatchMode
 
 import maskforge
 import maskforge.torch as mft
@@ -64,8 +65,8 @@ def test_tied_layers_stay_tied_through_every_change():
     assert twin[0] is twin[3] and twin[0].weight is twin[2].weight
     for each in (model, twin):
         each(x).square().sum().backward()
-    wanted = BlockSparseLinear.from_dense(twin[0].weight.grad, model[0].mask, capacity=8)
-    torch.testing.assert_close(model[0].weight.grad, wanted.weight)
+    wanted = BlockSparseLinear.from_dense(twin[0].weight.grad, model[0].mask)
+    torch.testing.assert_close(model[0].weight.grad[model[0].slots], wanted.weight)
     mft.freeze(model)
     torch.testing.assert_close(model(x), twin(x))
 
@@ -146,3 +147,64 @@ def test_tune_serves_training_and_then_inference(tmp_path, capsys):
     assert capsys.readouterr().err == ""
     assert model[0].frozen and [kernel.batch for kernel in model[0].kernels] == [1, 8]
     torch.testing.assert_close(model(x), wanted)
+
+
+@pytest.mark.parametrize(
+    "attach",
+    [
+        lambda layer: layer.register_full_backward_pre_hook(lambda *_: None),
+        lambda layer: layer.register_state_dict_pre_hook(lambda *_: None),
+        lambda layer: layer.weight.register_hook(lambda _: None),
+        lambda layer: layer.weight.register_post_accumulate_grad_hook(lambda _: None),
+    ],
+)
+def test_no_hook_is_lost(attach):
+    model = mlp(8, 8, 8)
+    attach(model[0])
+    assert "hooks" in mft.sparsify(model, 4, 0.5).skipped["0"]
+    attach(model[2])
+    with pytest.raises(InputError, match="2 has hooks"):
+        mft.densify(model)
+
+
+@pytest.mark.parametrize("argument", ["include", "exclude"])
+def test_a_pattern_that_names_nothing_is_refused(argument):
+    model = nn.ModuleDict({"body": nn.ModuleDict({"head": nn.Linear(8, 8)})})
+    with pytest.raises(InputError, match=r"did you mean '\*.head'"):
+        mft.sparsify(model, 4, 0.5, **{argument: ["body", "head"]})
+    assert type(model.body.head) is nn.Linear
+
+
+def test_routers_and_adapters_stay_dense_unless_they_are_named():
+    def layers(*names):
+        return nn.ModuleDict({name: nn.Linear(8, 8) for name in names})
+
+    model = nn.ModuleDict(
+        {
+            "ours": mft.MoE(8, 8, 8, 2),
+            "moe": layers("gate", "experts"),
+            "mlp": layers("gate", "flora"),
+            "q": nn.ModuleDict({"lora_A": layers("default")}),
+        }
+    )
+    report = mft.sparsify(model, 4, 0.5)
+    assert list(report.skipped) == ["ours.router", "moe.gate", "q.lora_A.default"]
+    assert list(mft.sparsify(model, 4, 0.5, include="*.router").converted) == ["ours.router"]
+
+
+@pytest.mark.parametrize("density", [0.25, None])
+def test_no_copy_of_a_whole_matrix_is_made(density):
+    sizes = []
+
+    class Sizes(TorchDispatchMode):
+        def __torch_dispatch__(self, function, types, arguments=(), options=None):
+            result = function(*arguments, **(options or {}))
+            if isinstance(result, torch.Tensor) and not function.is_view and not result.is_meta:
+                sizes.append(result.nbytes)
+            return result
+
+    model = mlp(2050, 2050, dtype=torch.bfloat16)
+    model[0].weight.data[:, 512:] = 0
+    with Sizes():
+        mft.sparsify(model, 32, density)
+    assert max(sizes) == model[0].weight.nbytes < 0.3 * 2050**2 * 2

@@ -15,7 +15,15 @@ import maskforge
 import maskforge.torch as mft
 from maskforge import patterns
 from maskforge.torch import BlockSparseLinear
-from support import Foreign, as_dense, assert_matches_masked_dense, assert_near, elements, products
+from support import (
+    Foreign,
+    as_dense,
+    assert_matches_masked_dense,
+    assert_near,
+    dense_of,
+    elements,
+    products,
+)
 
 pytestmark = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
 
@@ -45,7 +53,7 @@ def check(layer, run=None):
 
 
 def forward_of(layer, x):
-    return x.double() @ as_dense(layer.weight, layer.mask).double().T + layer.bias.double()
+    return x.double() @ dense_of(layer).double().T + layer.bias.double()
 
 
 def hold_up_the_stream():

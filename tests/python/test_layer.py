@@ -18,6 +18,7 @@ from support import (
     as_dense,
     assert_matches_masked_dense,
     assert_near,
+    dense_of,
     elements,
     misaligned,
 )
@@ -34,7 +35,7 @@ def check(layer, run=None, dtype=torch.float32):
 
 
 def check_forward(layer, x):
-    wanted = x.double() @ as_dense(layer.weight, layer.mask).double().T + layer.bias.double()
+    wanted = x.double() @ dense_of(layer).double().T + layer.bias.double()
     assert_near(layer(x), wanted, x.dtype)
 
 
@@ -97,7 +98,7 @@ def test_gradcheck(gated):
 def test_the_operation_passes_opcheck(layer):
     x = torch.randn(3, 27, requires_grad=True)
     torch.library.opcheck(
-        torch.ops.maskforge.linear.default, (x, layer.weight, layer.bias, layer._token, 22)
+        torch.ops.maskforge.linear.default, (x, layer.weight, layer.bias, [*layer.buffers()], 22)
     )
 
 
@@ -246,7 +247,7 @@ def test_a_new_mask_keeps_survivors_with_their_state_and_compiles_nothing(layer)
         layer.set_mask(mask, optimizer)
         wanted = [each * elements(mask) for each in wanted]
         for tensor, dense in zip(tensors, wanted, strict=True):
-            assert torch.equal(as_dense(tensor, mask), dense)
+            assert torch.equal(dense_of(layer, tensor), dense)
             assert tensor.count_nonzero() == dense.count_nonzero()
         check(layer)
     assert [each.data_ptr() for each in tensors] == addresses
@@ -264,7 +265,7 @@ def test_blocks_too_large_to_move_all_at_once(seed):
 def test_a_mask_cannot_change_between_forward_and_backward(layer):
     y = layer(torch.randn(2, 27))
     layer.set_mask(OTHER)
-    with pytest.raises(RuntimeError, match="modified by an inplace operation"):
+    with pytest.raises(RuntimeError, match="mask has changed"):
         y.sum().backward()
 
 

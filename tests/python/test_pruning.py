@@ -1,4 +1,7 @@
 import copy
+import cProfile
+import gc
+import pstats
 
 import pytest
 import torch
@@ -123,7 +126,7 @@ def test_gates_scale_blocks_move_with_them_and_fold_into_frozen_values():
     assert mft.gate_penalty(layer) == 5
     assert layer(torch.ones(6)).tolist() == [-2, -2]
     layer.set_mask(Mask.from_grid([[0, 1, 1]], 2))
-    assert layer.weight_gates.tolist() == [-3, 1]
+    assert layer.weight_gates[layer.slots].tolist() == [-3, 1]
     layer.freeze()
     assert layer.weight_gates is None and layer(torch.ones(6)).tolist() == [-6, -6]
 
@@ -172,3 +175,20 @@ def test_a_model_from_inference_mode_can_be_pruned():
     with torch.inference_mode():
         assert layer.mask.blocks == 8
         assert torch.equal(layer.to_dense(), before * elements(layer.mask))
+
+
+def test_pruning_visits_each_layer_a_fixed_number_of_times():
+    def calls(layers):
+        model = nn.Sequential(*(nn.Linear(8, 8) for _ in range(layers)))
+        mft.sparsify(model, 4, 1.0)
+        optimizer = torch.optim.Adam(model.parameters())
+        for parameter in model.parameters():
+            parameter.grad = torch.ones_like(parameter)
+        optimizer.step()
+        with cProfile.Profile() as profile:
+            mft.prune(model, 0.5, optimizer)
+        return pstats.Stats(profile).total_calls / layers
+
+    few = calls(20)
+    gc.collect()
+    assert calls(200) < 1.2 * few

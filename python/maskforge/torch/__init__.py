@@ -5,7 +5,6 @@ import torch as _torch
 if _torch.__version__ < "2.4.0a0":
     raise ImportError(f"maskforge.torch needs PyTorch 2.4 or later, and not {_torch.__version__}")
 
-from . import _distributed
 from ._attention import attention, paged_attention
 from ._attention_mask import AttentionMask
 from ._block_lists import BlockLists
@@ -47,5 +46,3 @@ __all__ = [
     "tune",
     "unfreeze",
 ]
-
-_distributed.watch_data_parallel()

@@ -1,6 +1,6 @@
 """Between dense matrices and BSR values [capacity, block rows, block columns]."""
 
-import math
+from collections.abc import Iterator
 
 import numpy as np
 import torch
@@ -8,6 +8,9 @@ from numpy.typing import NDArray
 from torch import Tensor
 
 from .._mask import Mask, grid_of
+from ._slots import SPARE, Slots
+
+_BAND_ON_CPU, _BAND_ELSEWHERE = 2**17, 2**21  # values
 
 
 def _tiled(dense: Tensor, block: tuple[int, int]) -> Tensor:
@@ -31,9 +34,22 @@ def resized(values: Tensor, blocks: int, capacity: int) -> Tensor:
     return result
 
 
+def _bands(dense: Tensor, block: tuple[int, int]) -> Iterator[tuple[int, Tensor]]:
+    """Some block rows at a time, tiled, so that no copy of the whole matrix is made."""
+    values = _BAND_ON_CPU if dense.is_cpu else _BAND_ELSEWHERE
+    count = max(values // (block[0] * dense.shape[1]), 1)
+    for number, band in enumerate(dense.detach().split(count * block[0])):
+        yield number * count, _tiled(band, block)
+
+
 def gather(dense: Tensor, mask: Mask, capacity: int) -> Tensor:
-    stored = _tiled(dense, mask.block)[_coordinates(mask, dense.device)]
-    return resized(stored, mask.blocks, capacity)
+    values = dense.new_zeros((capacity, *mask.block))
+    if not dense.is_meta:
+        rows, cols = _coordinates(mask, dense.device)
+        for first, tiles in _bands(dense, mask.block):
+            own = slice(*mask.row_start[[first, first + len(tiles)]].tolist())
+            values[own] = tiles[rows[own] - first, cols[own]]
+    return values
 
 
 def scatter(values: Tensor, mask: Mask) -> Tensor:
@@ -45,14 +61,19 @@ def scatter(values: Tensor, mask: Mask) -> Tensor:
     return dense[: mask.shape[0], : mask.shape[1]].contiguous()
 
 
-def clear_padding(values: Tensor, mask: Mask) -> None:
-    """Zeroes the spare blocks, and what lies past a ragged edge."""
-    values[mask.blocks :] = 0
-    rows, cols = _coordinates(mask, values.device)
+def clear_padding(values: Tensor, slots: Slots) -> None:
+    """Zeroes the spare slots, and what lies past a ragged edge."""
+    mask = slots.mask
+    rows, cols = np.divmod(slots.places, mask.grid[1])
+
+    def clear(part: Tensor, where: NDArray[np.bool_]) -> None:
+        part.index_fill_(0, torch.from_numpy(np.flatnonzero(where)).to(values.device), 0)
+
+    clear(values, slots.places == SPARE)
     if height := mask.shape[0] % mask.block[0]:
-        values[: mask.blocks, height:].masked_fill_((rows == mask.grid[0] - 1)[:, None, None], 0)
+        clear(values[:, height:], rows == mask.grid[0] - 1)
     if width := mask.shape[1] % mask.block[1]:
-        values[: mask.blocks, :, width:].masked_fill_((cols == mask.grid[1] - 1)[:, None, None], 0)
+        clear(values[:, :, width:], cols == mask.grid[1] - 1)
 
 
 def norms(values: Tensor) -> Tensor:
@@ -64,44 +85,16 @@ def norms(values: Tensor) -> Tensor:
 
 def grid_norms(dense: Tensor, block: tuple[int, int]) -> NDArray[np.float64]:
     """Those of all of a dense matrix's blocks, in row-major order."""
-    return on_host(norms(_tiled(dense.detach(), block)).flatten())
+    return on_host(torch.cat([norms(tiles) for _, tiles in _bands(dense, block)]).flatten())
 
 
 def non_zero_grid(dense: Tensor, block: tuple[int, int]) -> Tensor:
-    return _tiled(dense.detach() != 0, block).any(3).any(2)
+    return torch.cat([(tiles != 0).any(3).any(2) for _, tiles in _bands(dense, block)])
+
+
+def count_non_zero(dense: Tensor) -> int:
+    return int(sum(tiles.count_nonzero() for _, tiles in _bands(dense, (1, 1))))
 
 
 def on_host(scores: Tensor) -> NDArray[np.float64]:
     return scores.detach().cpu().double().numpy()
-
-
-class Move:
-    """Takes whatever has one item for each block from one mask to another, in place."""
-
-    # The values that move at a time: few enough for a CPU's cache, and to need little of a GPU.
-    _ON_CPU, _ELSEWHERE = 2**17, 2**26
-
-    def __init__(self, old: Mask, new: Mask) -> None:
-        source = old._find(new._places())
-        target = np.arange(new.blocks)
-        # Survivors keep their order. So none is overwritten before it has moved, if those that
-        # move down go first to last, and those that move up go last to first.
-        down, up = target[source > target], target[(source >= 0) & (source < target)]
-        moving = np.concatenate([down, up[::-1]])
-        self._host = source[moving], moving, target[source < 0]
-        self._indices: dict[torch.device, list[Tensor]] = {}
-        self._blocks = new.blocks
-
-    def __call__(self, items: Tensor, start: float = 0) -> None:
-        """New blocks get `start`, and spare ones zero."""
-        device = items.device
-        if device not in self._indices:
-            self._indices[device] = [torch.from_numpy(each).to(device) for each in self._host]
-        source, target, fresh = self._indices[device]
-        step = max(
-            (self._ON_CPU if items.is_cpu else self._ELSEWHERE) // math.prod(items.shape[1:]), 1
-        )
-        for part in zip(source.split(step), target.split(step), strict=True):
-            items.index_copy_(0, part[1], items.index_select(0, part[0]))
-        items.index_fill_(0, fresh, start)
-        items[self._blocks :] = 0

@@ -1,16 +1,17 @@
 """Whole models in safetensors files. docs/models.md describes a layer's tensors."""
 
-import os
-import secrets
-from pathlib import Path
+import json
 
+import torch
 from torch import Tensor, nn
 
 from .. import _native
 from .._errors import InputError
-from ._convert import sparsify
-from ._layer import COMPANIONS, BlockSparseLinear, is_conv1d, saved_mask
+from ._convert import check_not_wrapped, sparsify
+from ._files import replacing
+from ._layer import BlockSparseLinear
 from ._penalties import add_gates
+from ._saved import COMPANIONS, is_conv1d, saved_slots
 
 
 def unwrapped(model: nn.Module) -> nn.Module:
@@ -24,27 +25,43 @@ def unwrapped(model: nn.Module) -> nn.Module:
             return model
 
 
+def _type_name(dtype: torch.dtype) -> str:
+    import safetensors.torch
+
+    header = safetensors.torch.save({"empty": torch.empty(0, dtype=dtype, device="cpu")})[8:]
+    return str(json.loads(header)["empty"]["dtype"])
+
+
 def save(model: nn.Module, file: _native.Path) -> None:
     """Writes the model's state dict as safetensors, and replaces the file whole or not at all.
 
     Tied tensors are written under each of their names, so that every reader finds every layer.
     """
-    import safetensors.torch
-
-    state, seen = {}, set()
-    for name, tensor in unwrapped(model).state_dict().items():
-        address = tensor.untyped_storage().data_ptr()
-        state[name] = tensor.to("cpu", copy=address in seen).contiguous()
-        seen.add(address)
-    partial = Path(file).with_name(f".{Path(file).name}.{secrets.token_hex(4)}")
-    try:
-        partial.touch()
-        mode = partial.stat().st_mode  # safetensors would let only the owner read it
-        safetensors.torch.save_file(state, str(partial), metadata={"format": "pt"})
-        partial.chmod(mode)
-        os.replace(partial, file)
-    finally:
-        partial.unlink(missing_ok=True)
+    state = unwrapped(model).state_dict()
+    for name, tensor in state.items():
+        if hasattr(tensor, "device_mesh"):
+            raise InputError(f"{name} is sharded; save it with torch.distributed.checkpoint")
+        if not isinstance(tensor, Tensor) or tensor.is_meta or tensor.layout != torch.strided:
+            raise InputError(f"{name} is no dense tensor with values, which safetensors needs")
+    # The library's own writer needs the whole model on the host, and a file that has a name.
+    names = sorted(state, key=lambda name: (-state[name].itemsize, name))
+    types = {dtype: _type_name(dtype) for dtype in {each.dtype for each in state.values()}}
+    header: dict[str, object] = {"__metadata__": {"format": "pt"}}
+    end = 0
+    for name in names:
+        tensor, begin, end = state[name], end, end + state[name].nbytes
+        header[name] = {
+            "dtype": types[tensor.dtype],
+            "shape": [*tensor.shape],
+            "data_offsets": [begin, end],
+        }
+    text = json.dumps(header, separators=(",", ":")).encode()
+    text += b" " * (-len(text) % 8)
+    with replacing(file) as stream:
+        stream.write(len(text).to_bytes(8, "little") + text)
+        for name in names:
+            copy = torch.empty(state[name].shape, dtype=state[name].dtype, device="cpu")
+            stream.write(copy.copy_(state[name]).view(-1).view(torch.uint8).numpy().data)
 
 
 def _complete_ties(state: dict[str, Tensor], own: dict[str, Tensor]) -> None:
@@ -63,7 +80,9 @@ def _shapes(state: dict[str, Tensor], transposed: set[str]) -> dict[str, tuple[i
     for name in state:
         if f"{name}_row_start" in state:
             try:
-                shapes[name] = saved_mask(state, name).shape[:: -1 if name in transposed else 1]
+                shapes[name] = saved_slots(state, name).mask.shape[
+                    :: -1 if name in transposed else 1
+                ]
             except InputError as error:
                 raise InputError(f"{name}: {error}") from None
             for suffix in COMPANIONS:
@@ -78,7 +97,7 @@ def load(model: nn.Module, file: _native.Path) -> None:
     """
     import safetensors.torch
 
-    model = unwrapped(model)
+    wrapped, model = model, unwrapped(model)
     state, own = safetensors.torch.load_file(file), model.state_dict(keep_vars=True)
     _complete_ties(state, own)
     transposed = {
@@ -96,11 +115,13 @@ def load(model: nn.Module, file: _native.Path) -> None:
     del own  # so that each dense weight is freed when it is swapped
 
     masks = {
-        name: saved_mask(state, f"{name}.weight")
+        name: saved_slots(state, f"{name}.weight").mask
         for name, module in model.named_modules(remove_duplicate=False)
         if f"{name}.weight_row_start" in state and not isinstance(module, BlockSparseLinear)
     }
-    sparsify(model, masks=masks)
+    if masks:
+        check_not_wrapped(wrapped)
+        sparsify(model, masks=masks)
     for name in masks:
         if f"{name}.weight_gates" in state:
             add_gates(model.get_submodule(name))

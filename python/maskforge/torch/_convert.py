@@ -3,6 +3,7 @@
 import collections
 import dataclasses
 import fnmatch
+import re
 from collections.abc import Mapping, Sequence
 from typing import Any
 
@@ -13,9 +14,11 @@ from .. import _native
 from .._errors import InputError
 from .._mask import Mask, Sides
 from . import _blocks
-from ._layer import BlockSparseLinear, distinct_layers, is_conv1d
+from ._layer import BlockSparseLinear, distinct_layers
 from ._operands import DTYPES
+from ._optimizers import note_replaced
 from ._ranking import Scope, check_scope, check_share, strongest
+from ._saved import is_conv1d
 
 _DEFAULT_BLOCK = 32
 
@@ -70,9 +73,13 @@ class _Tie:
                 layer = BlockSparseLinear(mask, False, device="meta") if made else shared
                 layer.weight, layer.bias = shared.weight, module.bias
                 layer._dense_class = type(module)
-                layer._share(shared._sparsity)
+                layer._sparsity = shared._sparsity
+                layer._attach()
                 made[module] = layer.train(module.training)
             _replace(model, name, made[module])
+        shared._sparsity.copies.join((shared._sparsity.name.removeprefix("module."), mask.shape))
+        shared._sparsity.copies.watch()
+        note_replaced(self.first.weight, shared._sparsity.name, shared)
 
 
 def _replace(model: nn.Module, name: str, module: nn.Module) -> None:
@@ -80,14 +87,43 @@ def _replace(model: nn.Module, name: str, module: nn.Module) -> None:
     setattr(model.get_submodule(parent), attribute, module)
 
 
+def _has_hooks(module: Any) -> bool:
+    own = (hooks for name, hooks in vars(module).items() if name.endswith("_hooks"))
+    weights = (module.weight._backward_hooks, module.weight._post_accumulate_grad_hooks)
+    return any(own) or any(weights) or "forward" in vars(module)
+
+
+def _role(model: nn.Module, name: str) -> str | None:
+    """Of a layer that is small, and on which the model depends too much to prune it."""
+    if re.search(r"(^|[._])lora([._]|$)", name, re.IGNORECASE):
+        return "part of a LoRA adapter"
+    path, _, own = name.rpartition(".")
+    parent = model.get_submodule(path)
+    if (
+        re.search(r"(^|[._])router([._]|$)", name)
+        or re.search(r"(Router|TopK\w*Gat(e|ing)|Mo[Ee]Gate)$", type(parent).__name__)
+        or (own in ("gate", "gating") and any("expert" in each for each in parent._modules))
+    ):
+        return "a router of experts"
+    return None
+
+
+def check_not_wrapped(model: nn.Module) -> None:
+    if any(isinstance(each, nn.parallel.DistributedDataParallel) for each in model.modules()):
+        raise InputError(
+            "DistributedDataParallel would keep the old weights; swap layers before wrapping"
+        )
+
+
 def _obstacle(module: Any) -> str | None:
     if type(module) is not nn.Linear and not is_conv1d(type(module)):
         return f"it is a {type(module).__name__}, whose weight may be used in other ways"
     if not isinstance(module.weight, nn.Parameter):
         return "its weight is computed; after torch.nn.utils.prune, call prune.remove"
-    hooks = (module._forward_hooks, module._forward_pre_hooks, module._backward_hooks)
-    if any(hooks) or "forward" in vars(module):
+    if _has_hooks(module):
         return "it has hooks, which would be lost"
+    if module._buffers or module._modules or module._parameters.keys() - {"weight", "bias"}:
+        return "it has more than a weight and a bias, which would be lost"
     if type(module.weight) is not nn.Parameter or module.weight.dtype not in DTYPES:
         return "its weight is no plain floating-point tensor"
     return "its weight is empty" if module.weight.numel() == 0 else None
@@ -127,11 +163,22 @@ def _update_fast_paths(model: nn.Module) -> None:
                 own[switch] = own.pop("_maskforge_fast_path", own[switch])
 
 
-def _matches(name: str, patterns: str | Sequence[str]) -> bool:
+def _patterns(model: nn.Module, argument: str, given: str | Sequence[str]) -> list[str]:
+    patterns = [given] if isinstance(given, str) else list(given)
+    names = [name for name, _ in model.named_modules(remove_duplicate=False)]
+    for pattern in patterns:
+        if not any(_matches(name, [pattern]) for name in names):
+            deeper = any(_matches(name, [f"*.{pattern}"]) for name in names)
+            hint = f"; did you mean '*.{pattern}'?" if deeper else "; see named_modules()"
+            raise InputError(f"{argument} has {pattern!r}, which names no module{hint}")
+    return patterns
+
+
+def _matches(name: str, patterns: Sequence[str]) -> bool:
     """A pattern also covers the modules below the one that it names."""
     return any(
         fnmatch.fnmatchcase(name, pattern) or fnmatch.fnmatchcase(name, f"{pattern}.*")
-        for pattern in ([patterns] if isinstance(patterns, str) else patterns)
+        for pattern in patterns
     )
 
 
@@ -155,7 +202,7 @@ def _masks_from_zeros(
 ) -> dict[_Tie, Mask]:
     masks = {}
     for tie in ties:
-        share = int(tie.matrix.count_nonzero()) / tie.matrix.numel()
+        share = _blocks.count_non_zero(tie.matrix) / tie.matrix.numel()
         if share == 0:
             tie.obstacle = "it has no value but zero"
             continue
@@ -206,7 +253,8 @@ def sparsify(
     """Swaps the model's `nn.Linear` and Hugging Face `Conv1D` layers for `BlockSparseLinear`.
 
     Tied layers stay tied. One that is tied to something else, such as an embedding, stays dense.
-    Make the optimiser afterwards.
+    So do routers and LoRA adapters, unless `include` or `masks` names them. Make the optimiser
+    afterwards.
 
     Args:
         block: By default 32 with `density`, and otherwise detected for each layer.
@@ -219,7 +267,10 @@ def sparsify(
     """
     check_scope(scope)
     check_share("max_density", max_density)
+    check_not_wrapped(model)
     ties = _find_ties(model)
+    include, exclude = _patterns(model, "include", include), _patterns(model, "exclude", exclude)
+    by_name = [pattern for pattern in include if not pattern.endswith("*")]
     for tie in ties:
         left = [n for n in tie.modules if not _matches(n, include) or _matches(n, exclude)]
         if len(left) == len(tie.modules):
@@ -228,6 +279,11 @@ def sparsify(
             tie.obstacle = f"it is tied to {left[0]}, which is excluded"
         elif not tie.obstacle and masks is None and tie.matrix.is_meta:
             tie.obstacle = "it has no values"
+        elif not tie.obstacle and density is not None:
+            for name in tie.modules:
+                is_named = any(fnmatch.fnmatchcase(name, pattern) for pattern in by_name)
+                if not is_named and (role := _role(model, name)):
+                    tie.obstacle = f"it is {role}; name it in `include` to prune it"
     open_ties = [tie for tie in ties if not tie.obstacle]
     if masks is not None:
         if block is not None or density is not None:
@@ -256,6 +312,12 @@ def densify(model: nn.Module) -> None:
     """Swaps each `BlockSparseLinear` for a dense layer of its former class, with its values."""
     if isinstance(model, BlockSparseLinear):
         raise InputError("a layer cannot be swapped for itself; see its to_dense()")
+    check_not_wrapped(model)
+    for name, layer in model.named_modules():
+        if isinstance(layer, BlockSparseLinear):
+            layer._check_whole("densify it")
+            if _has_hooks(layer):
+                raise InputError(f"{name} has hooks, which would be lost; remove them first")
     weights: dict[Tensor, nn.Parameter] = {}
     made: dict[nn.Module, nn.Module] = {}
     for name, layer in list(model.named_modules(remove_duplicate=False)):
@@ -265,12 +327,15 @@ def densify(model: nn.Module) -> None:
             transposed = is_conv1d(layer._dense_class)
             if layer.weight not in weights:
                 values = layer.to_dense().T.contiguous() if transposed else layer.to_dense()
-                trained = layer.weight.requires_grad or layer.frozen
+                trained = layer.weight.requires_grad or (
+                    layer.frozen and getattr(layer._sparsity.thaw, "is_trained", True)
+                )
                 weights[layer.weight] = nn.Parameter(values, trained)
             with torch.device("meta"):
                 dense = layer._dense_class(*layer.mask.shape[:: 1 if transposed else -1])
             dense.register_parameter("weight", weights[layer.weight])
             dense.register_parameter("bias", layer.bias)
             made[layer] = dense.train(layer.training)
+            note_replaced(layer.weight, name, dense)
         _replace(model, name, made[layer])
     _update_fast_paths(model)

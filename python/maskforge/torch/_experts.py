@@ -1,6 +1,7 @@
 """The linear layers of experts, in one launch."""
 
 import math
+import statistics
 from collections.abc import Sequence
 
 import torch
@@ -12,13 +13,14 @@ from .._layers import KernelInfo
 from .._mask import Mask
 from .._multiplier import Activation
 from .._tuning import Job
-from . import _blocks, _ops
+from . import _blocks, _fans, _ops
+from ._fixed import FixedMaskModule
 from ._graphs import is_traced
 from ._groups import Groups
 from ._operands import gradient_dtype
 from ._parts import Gate, check_alike, stacked
-from ._tokens import Tokened
-from ._tunable import FixedMaskModule, Record
+from ._slots import Slots
+from ._tunable import Record
 
 MAX_EXPERTS = 1024
 
@@ -74,7 +76,7 @@ class GroupedLinear(FixedMaskModule):
         self.weight = nn.Parameter(
             torch.empty(self._groups.values_shape, device=device, dtype=dtype)
         )
-        self._take_token()
+        self._attach()
         self.reset_parameters()
 
     @classmethod
@@ -95,7 +97,7 @@ class GroupedLinear(FixedMaskModule):
     @property
     def masks(self) -> list[Mask]:
         """In the order of the values."""
-        return list(self._groups.parts)
+        return list(self._current().parts)
 
     @property
     def kernels(self) -> list[KernelInfo]:
@@ -107,23 +109,25 @@ class GroupedLinear(FixedMaskModule):
         """As `nn.Linear` does, with each mask's mean number of stored inputs as the fan-in."""
         for mask, values in self._parts():
             bound = 1 / math.sqrt(max(self.in_features * mask.density, 1))
-            _blocks.clear_padding(values.uniform_(-bound, bound), mask)
+            _blocks.clear_padding(values.uniform_(-bound, bound), Slots.bsr(mask))
 
     def forward(self, input: Tensor, ends: Tensor) -> Tensor:
         """Multiplies the rows of `input` from `ends[i - 1]` up to `ends[i]` by expert i.
 
-        `ends` is int32, on the input's device. Rows after the last end are left undefined, in the
-        output and in the input's gradient.
+        `ends` is int32, on the input's device. Rows after the last end are zero, in the output and
+        in the input's gradient.
         """
         x, weight, ops = _ops.in_product_type(input, self.weight), self.weight, torch.ops.maskforge
         needs_gradient = _ops.needs_gradient(x, weight)
-        y: Tensor
         if not needs_gradient and not is_traced(x):
-            y = self._groups.forward(x, weight, ends, fused=self._gate is not None)
-        elif not needs_gradient and self._gate is not None:
-            y = ops.grouped_gated_linear(x, weight, ends, self._token, self.out_features)
+            groups: Groups = self._current()
+            return groups.forward(x, weight, ends, fused=self._gate is not None)
+        y: Tensor
+        layer = self._stored(), self.out_features, self._gate.activation if self._gate else None
+        if not needs_gradient and self._gate is not None:
+            y = ops.grouped_gated_linear(x, weight, ends, *layer, self.out_features)
         else:
-            y = ops.grouped_linear(x, weight, ends, self._token, self._rows)
+            y = ops.grouped_linear(x, weight, ends, *layer, self._rows)
             y = y if self._gate is None else self._gate.apply(y)
         return y
 
@@ -144,7 +148,7 @@ class GroupedLinear(FixedMaskModule):
             values.copy_(_blocks.gather(matrix, mask, mask.blocks))
 
     def extra_repr(self) -> str:
-        mask = self._whole_mask()
+        mask = stacked(self._groups.parts)
         gate = f", gate={self._gate.activation}" if self._gate else ""
         return (
             f"experts={self.experts}, in_features={self.in_features}, "
@@ -153,14 +157,22 @@ class GroupedLinear(FixedMaskModule):
         )
 
     def _parts(self) -> list[tuple[Mask, Tensor]]:
-        masks = self._groups.parts
+        masks = self._current().parts
         return list(zip(masks, self.weight.split([mask.blocks for mask in masks]), strict=True))
 
-    def _owner(self) -> tuple[Tokened, torch.device]:
-        return self._groups, self.weight.device
+    def _holder(self) -> Groups:
+        return self._groups
 
-    def _whole_mask(self) -> Mask:
-        return stacked(self._groups.parts)
+    def _home(self) -> Tensor:
+        return self.weight
+
+    def _attach(self) -> None:
+        super()._attach()
+        _fans.watch_initializers()
+
+    def _fans(self) -> tuple[float, float]:
+        density = statistics.fmean(mask.density for mask in self._groups.parts)
+        return max(self.in_features * density, 1), max(self.out_features * density, 1)
 
     def _stand_in(self, record: Record, input: Tensor, ends: Tensor) -> Tensor:
         x = _ops.in_product_type(input, self.weight)

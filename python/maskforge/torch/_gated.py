@@ -15,13 +15,13 @@ from ._sparsity import Sparsity
 from ._tunable import Record, Tunable
 
 
-def _fused(x: Tensor, weight: Tensor, token: Tensor, rows: int) -> Tensor:
-    sparsity = Sparsity.of(token)
-    return sparsity.forward(x, weight, None, sparsity.gate)
+def _fused(x: Tensor, weight: Tensor | None, stored: _ops.Stored, rows: int) -> Tensor:
+    sparsity, values = _ops.resolve(weight, stored)
+    return sparsity.forward(x, values, None, sparsity.gate)
 
 
 _ops.define(
-    "gated_linear(Tensor x, Tensor weight, Tensor token, int rows) -> Tensor",
+    "gated_linear(Tensor x, Tensor? weight, Tensor[] stored, int rows) -> Tensor",
     _fused,
     _ops.fake_product,
 )
@@ -76,8 +76,12 @@ class GatedLinear(Tunable):
             return self._gate.apply(both(input))
         x = _ops.in_product_type(input, both.weight)
         if not is_traced(x):
-            return both._sparsity.forward(x, both.weight, None, both._sparsity.gate)
-        y: Tensor = torch.ops.maskforge.gated_linear(x, both.weight, both._token, self.out_features)
+            sparsity: Sparsity = both._current()
+            return sparsity.forward(x, both.weight, None, sparsity.gate or self._gate)
+        weight, stored = _ops.traced_operands(both, x, both.weight)
+        if len(stored) > 1:  # the buffers alone say nothing of the gate
+            return self._gate.apply(both(input))
+        y: Tensor = torch.ops.maskforge.gated_linear(x, weight, stored, self.out_features)
         return y
 
     def extra_repr(self) -> str:

@@ -27,6 +27,23 @@ def is_traced(x: Tensor) -> bool:
     )
 
 
+def _is_exporting() -> bool:
+    from torch._dynamo.symbolic_convert import InstructionTranslator
+
+    is_exporting = getattr(torch.compiler, "is_exporting", lambda: False)
+    return bool(is_exporting() or InstructionTranslator.current_tx().export)
+
+
+# As `assume_constant_result` does, which would import the compiler. Traced, `is_exporting` is
+# always true before PyTorch 2.14.
+_is_exporting._dynamo_marked_constant = True  # type: ignore[attr-defined]
+
+
+def is_compiling_in_process() -> bool:
+    """Whether `torch.compile` is tracing, and not `torch.export`, whose program may leave it."""
+    return torch.compiler.is_dynamo_compiling() and not _is_exporting()
+
+
 def is_capturing() -> bool:
     return bool(captures) and torch.cuda.is_current_stream_capturing()
 

@@ -5,6 +5,7 @@ from collections.abc import Sequence
 from typing import Any
 
 import torch
+from numpy.typing import NDArray
 from torch import Tensor
 
 from .._errors import InputError
@@ -17,9 +18,12 @@ from .._native import (
     raise_status,
 )
 from . import _ops
+from ._fixed import check_meanings, digest_of, mask_arrays, mask_of
+from ._graphs import captures
+from ._holder import Arrays, Holder
 from ._operands import _context, _describe, _readable, _rows, gradient_dtype, request_for
-from ._parts import Gate, stacked
-from ._tokens import Tokened
+from ._parts import Gate, split, stacked
+from ._writes import address as address_of
 
 _STRUCTS = {
     "forward": FORWARD_OPERANDS,
@@ -28,7 +32,7 @@ _STRUCTS = {
 }
 
 
-class Groups(Tokened):
+class Groups(Holder):
     """The experts' masks with their kernels, which are requested when first needed.
 
     Gated experts have the product "fused" too. Their other three see each G above its U.
@@ -41,17 +45,40 @@ class Groups(Tokened):
         self.rows, self.cols = self.masks[0].shape
         self.values_shape = (sum(part.blocks for part in parts), *parts[0].block)
         self._kernels: dict[tuple[str, torch.device, torch.dtype, bool], ExpertsPass] = {}
-        self._replaced: list[ExpertsPass] = []  # captured graphs may still use them
+        self.meanings = mask_arrays(stacked(parts))
+        self.needs_mask = any(part.density < 1 for part in parts)
+        self._digest = digest_of([*self.meanings.values()])
 
     def __reduce__(self) -> tuple[Any, ...]:
         return Groups, (self.parts, self.gate)
+
+    def arrays(self) -> dict[str, NDArray[Any]]:
+        return self.meanings
+
+    def settings(self) -> tuple[Any, ...]:
+        return self.parts[0].shape[0], self.gate.activation if self.gate else None
+
+    def digest(self) -> int:
+        return self._digest
+
+    @classmethod
+    def _of_arrays(cls, arrays: Arrays, *settings: Any) -> "Groups":
+        rows, activation = settings
+        return cls(split(mask_of(arrays), rows), Gate(rows, activation) if activation else None)
+
+    def _overwritten(self, arrays: Arrays) -> None:
+        check_meanings(arrays, [*self.meanings.values()], self.is_copy)
+        self.write()
+
+    def load(self, arrays: Arrays) -> None:
+        self.write()
 
     def kernels(self) -> list[KernelInfo]:
         return [kernel for each in self._kernels.values() for kernel in each.kernels]
 
     def renew(self) -> None:
-        self._replaced += self._kernels.values()
         self._kernels = {}
+        self.renew_token()
 
     def request(
         self, product: str, device: torch.device, dtype: torch.dtype, wider: bool, **more: Any
@@ -67,17 +94,19 @@ class Groups(Tokened):
         self, product: str, device: torch.device, dtype: torch.dtype, wider: bool = False
     ) -> ExpertsPass:
         key = (product, device, dtype, wider)
-        if kernel := self._kernels.get(key):
-            return kernel
-        request, own, settings = self.request(*key)
-        return self._kernels.setdefault(key, ExpertsPass(request, own, **settings))
+        if (kernel := self._kernels.get(key)) is None:
+            request, own, settings = self.request(*key)
+            kernel = self._kernels.setdefault(key, ExpertsPass(request, own, **settings))
+        if captures:  # the graph keeps a kernel that tuning replaces
+            self.guard_graph(id(kernel), lambda _: kernel is not None)
+        return kernel
 
     def forward(self, x: Tensor, weight: Tensor, ends: Tensor, fused: bool) -> Tensor:
         x, address, stride = self._operand("input", x, self.cols, weight, ends)
         values = _readable(weight, x.dtype)
         y = x.new_empty(len(x), self.gate.rows if fused and self.gate else self.rows)
         kernel = self.kernel("fused" if fused else "forward", x.device, x.dtype)
-        _launch(kernel, "forward", x, ends, address, stride, values.data_ptr(), 0, y.data_ptr(), 0)
+        _launch(kernel, "forward", x, ends, address, stride, address_of(values), 0, y.data_ptr(), 0)
         return y
 
     def input_gradient(self, dy: Tensor, weight: Tensor, ends: Tensor) -> Tensor:
@@ -85,7 +114,15 @@ class Groups(Tokened):
         values, dx = _readable(weight, dy.dtype), dy.new_empty(len(dy), self.cols)
         kernel = self.kernel("input_gradient", dy.device, dy.dtype)
         _launch(
-            kernel, "input_gradient", dy, ends, address, stride, values.data_ptr(), dx.data_ptr(), 0
+            kernel,
+            "input_gradient",
+            dy,
+            ends,
+            address,
+            stride,
+            address_of(values),
+            dx.data_ptr(),
+            0,
         )
         return dx
 
@@ -130,51 +167,64 @@ def _launch(kernel: ExpertsPass, product: str, rows: Tensor, ends: Tensor, *fiel
 _maskforge = torch.ops.maskforge
 
 
-def _forward(x: Tensor, weight: Tensor, ends: Tensor, token: Tensor, rows: int) -> Tensor:
-    return Groups.of(token).forward(x, weight, ends, fused=False)
+# An operation's arguments end with `stored`, the rows of one mask, and the gate's activation.
+def _forward(x: Tensor, weight: Tensor, ends: Tensor, *layer: Any) -> Tensor:
+    return Groups.of(*layer[:-1]).forward(x, weight, ends, fused=False)
 
 
-def _fused(x: Tensor, weight: Tensor, ends: Tensor, token: Tensor, rows: int) -> Tensor:
-    return Groups.of(token).forward(x, weight, ends, fused=True)
+def _fused(x: Tensor, weight: Tensor, ends: Tensor, *layer: Any) -> Tensor:
+    return Groups.of(*layer[:-1]).forward(x, weight, ends, fused=True)
 
 
-def _input_gradient(dy: Tensor, weight: Tensor, ends: Tensor, token: Tensor, cols: int) -> Tensor:
-    return Groups.of(token).input_gradient(dy, weight, ends)
+def _input_gradient(dy: Tensor, weight: Tensor, ends: Tensor, *layer: Any) -> Tensor:
+    return Groups.of(*layer[:-1]).input_gradient(dy, weight, ends)
 
 
-def _weight_gradient(x: Tensor, dy: Tensor, like: Tensor, ends: Tensor, token: Tensor) -> Tensor:
-    return Groups.of(token).weight_gradient(x, dy, like, ends)
+def _weight_gradient(x: Tensor, dy: Tensor, like: Tensor, ends: Tensor, *layer: Any) -> Tensor:
+    return Groups.of(*layer).weight_gradient(x, dy, like, ends)
+
+
+def _saved(ctx: Any, count: int) -> tuple[Any, ...]:
+    """So many operands, then the arguments that all products share, and the gradients of those."""
+    tensors = ctx.saved_tensors
+    ends, *stored = tensors[count:]
+    none = (None, [None] * len(stored), None, None)
+    return *tensors[:count], (ends, stored, *ctx.settings[:2]), none
 
 
 # Each product is linear in both its operands, and its derivatives are the other two.
 def _forward_backward(ctx: Any, dy: Tensor) -> _ops.Gradients:
-    (x, weight, *more), needed = ctx.saved_tensors, ctx.needs_input_grad
+    (x, weight, more, none), needed = _saved(ctx, 2), ctx.needs_input_grad
     return (
         _maskforge.grouped_input_gradient(dy, weight, *more, x.shape[1]) if needed[0] else None,
         _maskforge.grouped_weight_gradient(x, dy, weight, *more) if needed[1] else None,
-        *(None,) * 3,
+        *none,
+        None,
     )
 
 
 def _input_gradient_backward(ctx: Any, ddx: Tensor) -> _ops.Gradients:
-    (dy, weight, *more), needed = ctx.saved_tensors, ctx.needs_input_grad
+    (dy, weight, more, none), needed = _saved(ctx, 2), ctx.needs_input_grad
     return (
         _maskforge.grouped_linear(ddx, weight, *more, dy.shape[1]) if needed[0] else None,
         _maskforge.grouped_weight_gradient(ddx, dy, weight, *more) if needed[1] else None,
-        *(None,) * 3,
+        *none,
+        None,
     )
 
 
 def _weight_gradient_backward(ctx: Any, ddw: Tensor) -> _ops.Gradients:
-    (x, dy, _, *more), needed = ctx.saved_tensors, ctx.needs_input_grad
+    (x, dy, _, more, none), needed = _saved(ctx, 3), ctx.needs_input_grad
     return (
         _maskforge.grouped_input_gradient(dy, ddw, *more, x.shape[1]) if needed[0] else None,
         _maskforge.grouped_linear(x, ddw, *more, dy.shape[1]) if needed[1] else None,
-        *(None,) * 3,
+        None,
+        *none,
     )
 
 
-_PRODUCT = "(Tensor x, Tensor weight, Tensor ends, Tensor token, int length) -> Tensor"
+_LAYER = "Tensor ends, Tensor[] stored, int rows, str? gate"
+_PRODUCT = f"(Tensor x, Tensor weight, {_LAYER}, int length) -> Tensor"
 _ops.define(f"grouped_gated_linear{_PRODUCT}", _fused, _ops.fake_product)
 _ops.define(f"grouped_linear{_PRODUCT}", _forward, _ops.fake_product, _forward_backward)
 _ops.define(
@@ -184,8 +234,7 @@ _ops.define(
     _input_gradient_backward,
 )
 _ops.define(
-    "grouped_weight_gradient(Tensor x, Tensor dy, Tensor like, Tensor ends, Tensor token) "
-    "-> Tensor",
+    f"grouped_weight_gradient(Tensor x, Tensor dy, Tensor like, {_LAYER}) -> Tensor",
     _weight_gradient,
     _ops.fake_weight_gradient,
     _weight_gradient_backward,

@@ -2,40 +2,62 @@
 
 Whatever traces or intercepts operations sees `torch.ops.maskforge`. A plain eager call goes around
 the dispatcher, whose two trips into Python would cost more than the launch.
+
+An operation's `stored` are its layer's buffers, or under `torch.compile` its token. A `weight` of
+None is that of the frozen layer which the token stands for.
 """
 
+import functools
+from collections.abc import Sequence
 from typing import Any
 
 import torch
 from torch import Tensor
+from torch.autograd import forward_ad
 
 from .._errors import InputError
+from ._epochs import refuse_backward
 from ._graphs import is_traced
+from ._operands import refuse_tangents
 from ._sparsity import Sparsity
 
 _library = torch.library.Library("maskforge", "DEF")
 _ops = torch.ops.maskforge
 
-Gradients = tuple[Tensor | None, ...]
+Gradients = tuple[Any, ...]
+Stored = Sequence[Tensor]
 
 
-def _linear(x: Tensor, weight: Tensor, bias: Tensor | None, token: Tensor, rows: int) -> Tensor:
-    return Sparsity.of(token).forward(x, weight, bias)
+def resolve(weight: Tensor | None, stored: Stored) -> tuple[Sparsity, Tensor]:
+    sparsity = Sparsity.of(stored, *(() if weight is None else weight.shape[1:]))
+    if weight is None:
+        if sparsity.home is None:
+            refuse_backward()
+        return sparsity, sparsity.home
+    return sparsity, weight
 
 
-def _input_gradient(dy: Tensor, weight: Tensor, token: Tensor, cols: int) -> Tensor:
-    return Sparsity.of(token).input_gradient(dy, weight)
+def _linear(
+    x: Tensor, weight: Tensor | None, bias: Tensor | None, stored: Stored, _: int
+) -> Tensor:
+    sparsity, values = resolve(weight, stored)
+    return sparsity.forward(x, values, bias)
 
 
-def _weight_gradient(x: Tensor, dy: Tensor, like: Tensor, token: Tensor) -> Tensor:
-    return Sparsity.of(token).weight_gradient(x, dy, like.dtype)
+def _input_gradient(dy: Tensor, weight: Tensor | None, stored: Stored, cols: int) -> Tensor:
+    sparsity, values = resolve(weight, stored)
+    return sparsity.input_gradient(dy, values)
+
+
+def _weight_gradient(x: Tensor, dy: Tensor, like: Tensor, stored: Stored) -> Tensor:
+    return resolve(like, stored)[0].weight_gradient(x, dy, like.dtype)
 
 
 def fake_product(operand: Tensor, *others: Any) -> Tensor:
     return operand.new_empty((*operand.shape[:-1], others[-1]))
 
 
-def fake_weight_gradient(x: Tensor, dy: Tensor, like: Tensor, *others: Tensor) -> Tensor:
+def fake_weight_gradient(x: Tensor, dy: Tensor, like: Tensor, *others: Any) -> Tensor:
     return like.new_empty(like.shape)
 
 
@@ -44,50 +66,55 @@ def _bias_gradient(dy: Tensor) -> Tensor:
 
 
 def _traced_gradients(
-    needed: tuple[bool, ...], dy: Tensor, x: Tensor, weight: Tensor, token: Tensor, cols: int
+    needed: tuple[bool, ...], dy: Tensor, x: Tensor, weight: Tensor, stored: Stored, cols: int
 ) -> Gradients:
     return (
-        _ops.linear_input_gradient(dy, weight, token, cols) if needed[0] else None,
-        _ops.linear_weight_gradient(x, dy, weight, token) if needed[1] else None,
+        _ops.linear_input_gradient(dy, weight, stored, cols) if needed[0] else None,
+        _ops.linear_weight_gradient(x, dy, weight, stored) if needed[1] else None,
         _bias_gradient(dy) if needed[2] else None,
     )
 
 
 def _save_linear(ctx: Any, inputs: tuple[Any, ...], output: Tensor) -> None:
-    x, weight, _, token, _ = inputs
+    x, weight, _, stored, _ = inputs
     ctx.cols = x.shape[-1]
-    ctx.save_for_backward(x if weight.requires_grad else None, weight, token)
+    is_trained = weight is not None and weight.requires_grad
+    ctx.save_for_backward(x if is_trained else None, weight, *stored)
 
 
 def _linear_backward(ctx: Any, dy: Tensor) -> Gradients:
-    x, weight, token = ctx.saved_tensors
-    return *_traced_gradients(ctx.needs_input_grad, dy, x, weight, token, ctx.cols), None, None
+    x, weight, *stored = ctx.saved_tensors
+    gradients = _traced_gradients(ctx.needs_input_grad, dy, x, weight, stored, ctx.cols)
+    return *gradients, [None] * len(stored), None
 
 
 def _save_tensors(ctx: Any, inputs: tuple[Any, ...], output: Tensor) -> None:
-    ctx.save_for_backward(*(each for each in inputs if isinstance(each, Tensor)))
+    """Up to the list of stored ones, with which they end. What follows is `ctx.settings`."""
+    count = next(i for i, each in enumerate(inputs) if isinstance(each, list | tuple))
+    ctx.save_for_backward(*inputs[:count], *inputs[count])
+    ctx.settings = inputs[count + 1 :]
 
 
 # Each product is linear in both its operands, and its derivatives are the other two.
 def _input_gradient_backward(ctx: Any, ddx: Tensor) -> Gradients:
-    dy, weight, token = ctx.saved_tensors
+    dy, weight, *stored = ctx.saved_tensors
     needed = ctx.needs_input_grad
     return (
-        _ops.linear(ddx, weight, None, token, dy.shape[-1]) if needed[0] else None,
-        _ops.linear_weight_gradient(ddx, dy, weight, token) if needed[1] else None,
-        None,
+        _ops.linear(ddx, weight, None, stored, dy.shape[-1]) if needed[0] else None,
+        _ops.linear_weight_gradient(ddx, dy, weight, stored) if needed[1] else None,
+        [None] * len(stored),
         None,
     )
 
 
 def _weight_gradient_backward(ctx: Any, ddw: Tensor) -> Gradients:
-    x, dy, _, token = ctx.saved_tensors
+    x, dy, _, *stored = ctx.saved_tensors
     needed = ctx.needs_input_grad
     return (
-        _ops.linear_input_gradient(dy, ddw, token, x.shape[-1]) if needed[0] else None,
-        _ops.linear(x, ddw, None, token, dy.shape[-1]) if needed[1] else None,
+        _ops.linear_input_gradient(dy, ddw, stored, x.shape[-1]) if needed[0] else None,
+        _ops.linear(x, ddw, None, stored, dy.shape[-1]) if needed[1] else None,
         None,
-        None,
+        [None] * len(stored),
     )
 
 
@@ -95,8 +122,14 @@ def define(
     schema: str, real: Any, fake: Any, backward: Any = None, save: Any = _save_tensors
 ) -> None:
     """Adds an operation. By default its `backward` finds all tensors among its inputs saved."""
+
+    @functools.wraps(real)
+    def checked(*arguments: Any) -> Any:
+        refuse_tangents(*arguments)
+        return real(*arguments)
+
     name = _library.define(schema)
-    _library.impl(name, real, "CompositeExplicitAutograd")
+    _library.impl(name, checked, "CompositeExplicitAutograd")
     torch.library.register_fake(f"maskforge::{name}", fake, lib=_library)
     if backward is not None:
         torch.library.register_autograd(
@@ -105,20 +138,20 @@ def define(
 
 
 define(
-    "linear(Tensor x, Tensor weight, Tensor? bias, Tensor token, int rows) -> Tensor",
+    "linear(Tensor x, Tensor? weight, Tensor? bias, Tensor[] stored, int rows) -> Tensor",
     _linear,
     fake_product,
     _linear_backward,
     _save_linear,
 )
 define(
-    "linear_input_gradient(Tensor dy, Tensor weight, Tensor token, int cols) -> Tensor",
+    "linear_input_gradient(Tensor dy, Tensor? weight, Tensor[] stored, int cols) -> Tensor",
     _input_gradient,
     fake_product,
     _input_gradient_backward,
 )
 define(
-    "linear_weight_gradient(Tensor x, Tensor dy, Tensor like, Tensor token) -> Tensor",
+    "linear_weight_gradient(Tensor x, Tensor dy, Tensor like, Tensor[] stored) -> Tensor",
     _weight_gradient,
     fake_weight_gradient,
     _weight_gradient_backward,
@@ -134,17 +167,21 @@ class _EagerLinear(torch.autograd.Function):
     def forward(
         ctx: Any, x: Tensor, weight: Tensor, bias: Tensor | None, sparsity: Sparsity
     ) -> Tensor:
-        ctx.sparsity = sparsity
+        y = sparsity.forward(x, weight, bias)
+        ctx.sparsity, ctx.slots = sparsity, sparsity.slots
         ctx.save_for_backward(x if weight.requires_grad else None, weight)
-        return sparsity.forward(x, weight, bias)
+        return y
 
     @staticmethod
     def backward(ctx: Any, dy: Tensor) -> Gradients:
-        x, weight = ctx.saved_tensors
         sparsity, needed = ctx.sparsity, ctx.needs_input_grad
+        sparsity.sync()
+        if sparsity.slots is not ctx.slots:
+            refuse_backward()
+        x, weight = ctx.saved_tensors
         if torch.is_grad_enabled() or is_traced(dy):
-            token = sparsity.token(weight.device)
-            return *_traced_gradients(needed, dy, x, weight, token, sparsity.cols), None
+            return *_traced_gradients(needed, dy, x, weight, [sparsity.token], sparsity.cols), None
+        refuse_tangents(dy)
         if dy.stride(-1) != 1:
             dy = dy.contiguous()  # once for both products
         return (
@@ -161,8 +198,14 @@ _apply_eagerly = super(torch.autograd.Function, _EagerLinear).apply
 
 def in_product_type(x: Tensor, weight: Tensor) -> Tensor:
     """By the rules of `nn.functional.linear`."""
+    if forward_ad._current_level >= 0:
+        refuse_tangents(x, weight)
     kind = "cuda" if x.is_cuda else "cpu"
-    if torch.is_autocast_enabled(kind) and torch.float64 not in (x.dtype, weight.dtype):
+    if (
+        torch.is_autocast_enabled(kind)
+        and x.is_floating_point()
+        and torch.float64 not in (x.dtype, weight.dtype)
+    ):
         # The weights are rounded within the products, so their gradient keeps its precision.
         return x.to(torch.get_autocast_dtype(kind))
     if x.dtype != weight.dtype:
@@ -170,19 +213,37 @@ def in_product_type(x: Tensor, weight: Tensor) -> Tensor:
     return x
 
 
+def traced_operands(layer: Any, x: Tensor, weight: Tensor) -> tuple[Tensor | None, list[Tensor]]:
+    """The operation's `weight` and `stored`.
+
+    CUDA graphs take a pointer to each input at each replay, which would count as a write. So a
+    weight that is packed into a second copy stays out of the graph.
+    """
+    stored, sparsity = layer._stored(), layer._sparsity
+    is_hidden = (
+        len(stored) == 1
+        and x.is_cuda
+        and sparsity.frozen
+        and (sparsity.has_packed_copy or x.dtype != weight.dtype)
+        and not weight.requires_grad
+        and weight is sparsity.home
+    )
+    return None if is_hidden else weight, stored
+
+
 def linear(layer: Any, x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
     """The product of a BlockSparseLinear."""
     x = in_product_type(x, weight)
-    if (
-        bias is not None
-        and bias.dtype != x.dtype
-        and torch.is_autocast_enabled("cuda" if x.is_cuda else "cpu")
-    ):
-        bias = bias.to(x.dtype)
+    if bias is not None:
+        if forward_ad._current_level >= 0:
+            refuse_tangents(bias)
+        if bias.dtype != x.dtype and torch.is_autocast_enabled("cuda" if x.is_cuda else "cpu"):
+            bias = bias.to(x.dtype)
     if is_traced(x):
-        y: Tensor = _ops.linear(x, weight, bias, layer._token, layer.out_features)
+        values, stored = traced_operands(layer, x, weight)
+        y: Tensor = _ops.linear(x, values, bias, stored, layer.out_features)
     elif torch.is_grad_enabled():
-        y = _apply_eagerly(x, weight, bias, layer._sparsity)
+        y = _apply_eagerly(x, weight, bias, layer._current())
     else:
-        y = layer._sparsity.forward(x, weight, bias)
+        y = layer._current().forward(x, weight, bias)
     return y

@@ -42,6 +42,16 @@ def stacked(masks: Sequence[Mask]) -> Mask:
     )
 
 
+def split(whole: Mask, rows: int) -> list[Mask]:
+    """Undoes `stacked`, for masks of so many rows."""
+    height, shape = -(-rows // whole.block[0]), (rows, whole.shape[1])
+    starts = (whole.row_start[at : at + height + 1] for at in range(0, whole.grid[0], height))
+    return [
+        Mask.from_indices(shape, whole.block, at - at[0], whole.columns[at[0] : at[-1]])
+        for at in starts
+    ]
+
+
 @dataclasses.dataclass(frozen=True)
 class Gate:
     """Makes `activation(x G^T) * (x U^T)` of a product with G stacked above U."""
@@ -59,8 +69,4 @@ class Gate:
         return ACTIVATIONS[self.activation](gate) * up
 
     def split(self, both: Mask) -> list[Mask]:
-        half, shape = both.grid[0] // 2, (self.rows, both.shape[1])
-        return [
-            Mask.from_indices(shape, both.block, at - at[0], both.columns[at[0] : at[-1]])
-            for at in (both.row_start[: half + 1], both.row_start[half:])
-        ]
+        return split(both, self.rows)

@@ -7,7 +7,8 @@ from torch import Tensor, nn
 
 from .._errors import InputError
 from . import _blocks
-from ._layer import distinct_layers
+from ._layer import BlockSparseLinear, distinct_layers
+from ._slots import is_stored
 
 
 def _total(terms: Iterable[Tensor], lacking: str) -> Tensor:
@@ -17,10 +18,16 @@ def _total(terms: Iterable[Tensor], lacking: str) -> Tensor:
     return sum((each.to(sums[0].device) for each in sums[1:]), sums[0])
 
 
+def _stored(layer: BlockSparseLinear, terms: Tensor) -> Tensor:
+    """Spare slots count as zero. Taking them along keeps every shape fixed."""
+    if hasattr(terms, "device_mesh"):
+        layer._check_whole("use penalties")
+    return terms * is_stored(layer.weight_row_start, layer.weight_columns)
+
+
 def group_lasso(model: nn.Module) -> Tensor:
     """The sum of the Frobenius norms of all stored blocks. Add a multiple of it to the loss."""
-    # Spare blocks are zero, and so is their gradient. Taking them along keeps every shape fixed.
-    norms = (_blocks.norms(layer.weight) for layer in distinct_layers(model))
+    norms = (_stored(layer, _blocks.norms(layer.weight)) for layer in distinct_layers(model))
     return _total(norms, "block-sparse layer; call sparsify")
 
 
@@ -31,12 +38,14 @@ def add_gates(model: nn.Module) -> None:
     """
     for layer in distinct_layers(model):
         if layer.weight_gates is None and not layer.frozen:
+            layer._check_whole("add gates")
             gates = nn.Parameter(layer._open_gates())
-            for tied in layer._sparsity.layers:
+            for tied in layer._sparsity.modules:
                 tied.weight_gates = gates
 
 
 def gate_penalty(model: nn.Module) -> Tensor:
     """The sum of the gates' magnitudes. Add a multiple of it to the loss."""
-    gates = (layer.weight_gates for layer in distinct_layers(model))
-    return _total((each.abs() for each in gates if each is not None), "gates; call add_gates")
+    gates = ((layer, layer.weight_gates) for layer in distinct_layers(model))
+    terms = (_stored(layer, own.abs()) for layer, own in gates if own is not None)
+    return _total(terms, "gates; call add_gates")

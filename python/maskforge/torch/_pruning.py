@@ -16,9 +16,10 @@ from .._errors import Error, InputError
 from .._layers import LivePass
 from .._mask import Mask
 from . import _blocks
-from ._distributed import from_first_rank, group_of
-from ._layer import BlockSparseLinear, Optimizers, distinct_layers, optimizer_list
+from ._distributed import from_first_rank
+from ._layer import BlockSparseLinear, distinct_layers
 from ._operands import gradient_dtype, request_for
+from ._optimizers import Optimizers, check, optimizer_list
 from ._ranking import Scope, check_scope, check_share, largest, strongest
 from ._sparsity import run_weight_gradient
 
@@ -29,12 +30,25 @@ def _changeable(model: nn.Module) -> list[BlockSparseLinear]:
     layers = [layer for layer in distinct_layers(model) if not layer.frozen]
     if not layers:
         raise InputError("the model has no block-sparse layer that is not frozen; call sparsify")
+    for layer in layers:
+        layer._check_whole("change its mask")
     return layers
 
 
+def _group_of(layer: BlockSparseLinear, given: Any) -> Any:
+    return layer._sparsity.group if given is None else given
+
+
 def _magnitudes(layer: BlockSparseLinear) -> NDArray[np.float64]:
-    with torch.no_grad():
-        return _blocks.on_host(_blocks.norms(layer._gated()[: layer.mask.blocks]))
+    """In BSR order."""
+    slots = layer._slots()
+    with torch.inference_mode(layer.weight.is_inference()), torch.no_grad():
+        values = layer._gated()
+        if any(
+            side % block for side, block in zip(slots.mask.shape, slots.mask.block, strict=True)
+        ):
+            _blocks.clear_padding(values := values.clone(), slots)
+        return _blocks.on_host(_blocks.norms(values))[slots.of_blocks]
 
 
 def _absent_places(mask: Mask) -> NDArray[np.int64]:
@@ -44,7 +58,9 @@ def _absent_places(mask: Mask) -> NDArray[np.int64]:
 def _change(
     layer: BlockSparseLinear, places: NDArray[np.int64], optimizer: Optimizers, group: Any
 ) -> None:
-    mask = from_first_rank(layer.mask._with_places(places), layer, group_of(layer, group))
+    mask = from_first_rank(
+        layer.mask._with_places(places), layer.weight.device, _group_of(layer, group)
+    )
     if mask != layer.mask:
         layer.set_mask(mask, optimizer)
 
@@ -60,7 +76,7 @@ def prune(
     """Drops the blocks of the smallest norm, gates included, down to a share of all blocks.
 
     Args:
-        optimizer: One or several, whose state moves with the blocks.
+        optimizer: As for `BlockSparseLinear.set_mask`.
         scope: Whether `density` holds for each layer, or for all together.
         group: The process group whose ranks all call this, and get the first one's masks. By
             default that of the DistributedDataParallel that holds the model, if one does.
@@ -82,6 +98,8 @@ class _Schedule:
     ) -> None:
         _changeable(model)
         self._model, self._optimizers, self._group = model, optimizer_list(optimizer), group
+        for each in self._optimizers:
+            check(each)
         self._begin = _native.integer("begin", begin, 0, _LAST_STEP)
         self._end = _native.integer("end", end, begin, _LAST_STEP)
         self._every = _native.integer("every", every, 1, _LAST_STEP)
@@ -251,7 +269,7 @@ class Regrowth(_Schedule):
                         f"step {number} computed no gradient to grow by; call backward() inside "
                         "the `with`, and replay no graph when due() is true"
                     )
-                scores = [each.scores(group_of(each.layer, self._group)) for each in gradients]
+                scores = [each.scores(_group_of(each.layer, self._group)) for each in gradients]
         self._move(layers, scores, number)
 
     def _move(

@@ -1,10 +1,13 @@
 """Linear layers with FP8, INT8 or INT4 weights, for inference."""
 
 import math
+import weakref
 from collections.abc import Sequence
 from typing import Any
 
+import numpy as np
 import torch
+from numpy.typing import NDArray
 from torch import Tensor, nn
 
 from .. import _native
@@ -18,11 +21,13 @@ from .._native import FP8_GROUP, SCALED_OPERANDS, raise_status
 from .._quantized import Quantization, QuantizedMatrix, quantize
 from .._tuning import Job
 from . import _blocks, _ops
-from ._graphs import is_traced
+from ._fixed import FixedMaskModule, check_meanings, digest_of, mask_arrays, mask_of
+from ._graphs import captures, is_traced, lasting
+from ._holder import Arrays, Holder, read
 from ._operands import _context, _describe, _rows, aligned_bytes, request_for
 from ._parts import ACTIVATIONS
-from ._tokens import Tokened
-from ._tunable import FixedMaskModule, Record
+from ._tunable import Record
+from ._writes import is_watchable
 
 _E4M3 = torch.float8_e4m3fn
 _LARGEST_E4M3 = 448
@@ -55,38 +60,100 @@ def dequantize_activations(x: Fp8) -> Tensor:
     return values
 
 
-class _Packed(Tokened):
+def _matrix_of(mask: Mask, arrays: Arrays, dtype: Any) -> QuantizedMatrix:
+    kind, group, _ = arrays[-1].tolist()
+    quantization: Any = _native.QUANTIZATIONS[kind]
+    return QuantizedMatrix(mask, quantization, *arrays[3:-1], group=group, dtype=dtype)
+
+
+class _Packed(Holder):
     """A quantized matrix with its kernels and packed weights, for each device and type."""
+
+    on_host = needs_mask = True
 
     def __init__(self, values: QuantizedMatrix, epilogue: Epilogue) -> None:
         super().__init__()
-        self.values, self.epilogue = values, epilogue
-        self.settings = values._layer_settings(epilogue)
+        self.mask, self.epilogue = values.mask, epilogue
+        self.options = values._layer_settings(epilogue)
         self.layers: dict[tuple[torch.device, torch.dtype], tuple[PackedLayer, Tensor]] = {}
-        self.replaced: list[tuple[PackedLayer, Tensor]] = []  # captured graphs may still use them
+        kind = _native.QUANTIZATIONS.index(values.quantization)
+        numbers = [kind, values.group or 0, int(values.zero_points is not None)]
+        self.meanings = mask_arrays(values.mask) | {"format": np.array(numbers, np.int64)}
+        self._dtype = values._dtype
+        self._values: QuantizedMatrix | None = values  # until buffers hold them
+        self._digest: int | None = None
 
     def __reduce__(self) -> tuple[Any, ...]:
         return _Packed, (self.values, self.epilogue)
 
-    def set_values(self, values: QuantizedMatrix) -> None:
+    @property
+    def values(self) -> QuantizedMatrix:
+        return self._values or _matrix_of(self.mask, read([*self.buffers.values()]), self._dtype)
+
+    def arrays(self) -> dict[str, NDArray[Any]]:
+        values, meanings = self.values, dict(self.meanings)
+        last = {"format": meanings.pop("format")}
+        own = {name: array for name in _ARRAYS if (array := getattr(values, name)) is not None}
+        return meanings | own | last
+
+    def settings(self) -> tuple[Any, ...]:
+        return self.epilogue.bias, self.epilogue.activation, self.epilogue.fp8_output
+
+    def digest(self) -> int:
+        self._digest = self._digest or digest_of([*self.arrays().values()])
+        return self._digest
+
+    @classmethod
+    def _of_arrays(cls, arrays: Arrays, *settings: Any) -> "_Packed":
+        bias, activation, fp8_output = settings
+        values = _matrix_of(mask_of(arrays), arrays, "f32")
+        return cls(values, Epilogue(bias, activation, False, fp8_output))
+
+    def describes(self, arrays: Arrays) -> bool:
+        """Its own buffers are the only copy, so any write to them counts as a change."""
+        return self._values is not None and super().describes(arrays)
+
+    def place(self, device: torch.device) -> None:
+        self.layers = {}
+        if self.buffers:
+            self.renew_token(torch.device("cpu") if device.type == "meta" else device)
+        else:
+            super().place(device)
+            self._values = None
+
+    def _overwritten(self, arrays: Arrays) -> None:
+        check_meanings([*arrays[:3], arrays[-1]], [*self.meanings.values()], is_copy=False)
+        self.load(arrays)
+
+    def load(self, arrays: Arrays) -> None:
         """The packed weights keep their addresses."""
-        for layer, memory in [*self.layers.values(), *self.replaced]:
+        values = _matrix_of(self.mask, arrays, self._dtype)
+        for layer, memory in self.layers.values():
             layer.pack_quantized(values._struct(), memory.data_ptr())
-        self.values = values
+        self._values, self._digest = values, None
+        if all(map(is_watchable, self.buffers.values())):
+            self.write()
+        else:
+            super().place(self.token.device)
+        self._values = None
 
     def layer(self, device: torch.device, dtype: torch.dtype) -> PackedLayer:
-        if (device, dtype) not in self.layers:
-            request = request_for(self.values.mask, device, dtype, self.epilogue.bias)
-            layer = PackedLayer(request, **self.settings)
-            memory = aligned_bytes(layer.weights_bytes, device)
-            layer.pack_quantized(self.values._struct(), memory.data_ptr())
-            self.layers.setdefault((device, dtype), (layer, memory))
-        return self.layers[device, dtype][0]
+        key = device, dtype
+        if key not in self.layers:
+            layer = PackedLayer(request_for(self.mask, *key, self.epilogue.bias), **self.options)
+            memory = lasting(lambda: aligned_bytes(layer.weights_bytes, device), device)
+            values = self.values
+            layer.pack_quantized(values._struct(), memory.data_ptr())
+            self.layers.setdefault(key, (layer, memory))
+        if captures:
+            used = weakref.ref(self.layers[key][0])
+            self.guard_graph(key, lambda own: key in own.layers and own.layers[key][0] is used())
+        return self.layers[key][0]
 
     def forward(
         self, x: Tensor, x_scales: Tensor | None, bias: Tensor | None, dtype: torch.dtype
     ) -> tuple[Tensor, Tensor]:
-        rows, cols = self.values.shape
+        rows, cols = self.mask.shape
         if x.dim() == 0 or x.shape[-1] != cols:
             raise InputError(f"the input is {_describe(x)}, but the layer takes (..., {cols})")
         batch = math.prod(x.shape[:-1])
@@ -130,12 +197,14 @@ def _outputs(x: Tensor, dtype: torch.dtype, rows: int, fp8: bool) -> tuple[Tenso
     return x.new_empty(shape, dtype=_E4M3 if fp8 else dtype), scales[:, :batch] if fp8 else scales
 
 
-def _linear(x: Tensor, x_scales: Any, bias: Any, token: Tensor, dtype: torch.dtype, *_: Any) -> Any:
-    return _Packed.of(token).forward(x, x_scales, bias, dtype)
+def _linear(x: Tensor, x_scales: Any, bias: Any, stored: _ops.Stored, *settings: Any) -> Any:
+    activation, dtype, _, fp8_output = settings
+    packed = _Packed.of(stored, bias is not None, activation, fp8_output)
+    return packed.forward(x, x_scales, bias, dtype)
 
 
-def _fake_linear(x: Tensor, x_scales: Any, bias: Any, token: Tensor, *others: Any) -> Any:
-    return _outputs(x, *others)
+def _fake_linear(x: Tensor, *others: Any) -> Any:
+    return _outputs(x, *others[-3:])
 
 
 def _no_gradient(ctx: Any, *gradients: Tensor) -> _ops.Gradients:
@@ -143,8 +212,8 @@ def _no_gradient(ctx: Any, *gradients: Tensor) -> _ops.Gradients:
 
 
 _ops.define(
-    "quantized_linear(Tensor x, Tensor? x_scales, Tensor? bias, Tensor token, ScalarType dtype, "
-    "int rows, bool fp8_output) -> (Tensor, Tensor)",
+    "quantized_linear(Tensor x, Tensor? x_scales, Tensor? bias, Tensor[] stored, str activation, "
+    "ScalarType dtype, int rows, bool fp8_output) -> (Tensor, Tensor)",
     _linear,
     _fake_linear,
     _no_gradient,
@@ -193,7 +262,7 @@ class QuantizedLinear(FixedMaskModule):
         )
         self.register_buffer("_like", like, persistent=False)
         self.register_buffer("bias", None if bias is None else bias.detach().to(like, copy=True))
-        self._take_token()
+        self._attach()
 
     @classmethod
     def from_dense(
@@ -217,7 +286,8 @@ class QuantizedLinear(FixedMaskModule):
 
     @property
     def matrix(self) -> QuantizedMatrix:
-        return self._packed.values
+        values: QuantizedMatrix = self._current().values
+        return values
 
     @property
     def kernels(self) -> list[KernelInfo]:
@@ -228,15 +298,22 @@ class QuantizedLinear(FixedMaskModule):
         x, scales, dtype = self._operands(input)
         if is_traced(x) or _ops.needs_gradient(x):
             y, y_scales = torch.ops.maskforge.quantized_linear(
-                x, scales, self.bias, self._token, dtype, self.out_features, self._fp8_output
+                x,
+                scales,
+                self.bias,
+                self._stored(),
+                self._packed.epilogue.activation,
+                dtype,
+                self.out_features,
+                self._fp8_output,
             )
         else:
-            y, y_scales = self._packed.forward(x, scales, self.bias, dtype)
+            y, y_scales = self._current().forward(x, scales, self.bias, dtype)
         return Fp8(y, y_scales) if self._fp8_output else y
 
     def extra_repr(self) -> str:
-        mask = self.matrix.mask
-        settings = "".join(f", {key}={value}" for key, value in self._packed.settings.items())
+        mask = self._packed.mask
+        settings = "".join(f", {key}={value}" for key, value in self._packed.options.items())
         return (
             f"in_features={self.in_features}, out_features={self.out_features}, "
             f"bias={self.bias is not None}, block={mask.block}, "
@@ -259,33 +336,11 @@ class QuantizedLinear(FixedMaskModule):
             torch.get_autocast_dtype(kind) if autocasts else like.dtype,
         )
 
-    def _apply(self, fn: Any, recurse: bool = True) -> Any:
-        before = self._like.device, self._like.dtype
-        super()._apply(fn, recurse)
-        if before != (self._like.device, self._like.dtype):
-            self._packed.layers, self._packed.replaced = {}, []
-        return self
+    def _holder(self) -> _Packed:
+        return self._packed
 
-    def _owner(self) -> tuple[Tokened, torch.device]:
-        return self._packed, self._like.device
-
-    def _whole_mask(self) -> Mask:
-        return self.matrix.mask
-
-    def _extra_tensors(self) -> dict[str, Tensor]:
-        matrix = self.matrix
-        kind = _native.QUANTIZATIONS.index(matrix.quantization)
-        arrays = {name: getattr(matrix, name) for name in _ARRAYS}
-        arrays["format"] = [kind, matrix.group or 0, int(matrix.zero_points is not None)]
-        own = {
-            name: torch.tensor(array, device="cpu")
-            for name, array in arrays.items()
-            if array is not None
-        }
-        return super()._extra_tensors() | own
-
-    def _load_extra_tensors(self, tensors: dict[str, Tensor]) -> None:
-        self._packed.set_values(self.matrix._with(*map(tensors.get, _ARRAYS)))
+    def _home(self) -> Tensor:
+        return self._like
 
     def _stand_in(self, record: Record, input: Tensor | Fp8) -> Tensor | Fp8:
         x, scales, dtype = self._operands(input)
@@ -301,12 +356,11 @@ class QuantizedLinear(FixedMaskModule):
         self, dtype: torch.dtype, batches: Sequence[int], name: str, freeze: bool
     ) -> list[Job]:
         device, bias = self._like.device, self.bias is not None
-        request = request_for(self.matrix.mask, device, dtype, bias, batches=batches, name=name)
-        return [Job(request, self._packed.settings)]
+        request = request_for(self._packed.mask, device, dtype, bias, batches=batches, name=name)
+        return [Job(request, self._packed.options)]
 
     def _renew(self) -> None:
-        self._packed.replaced += self._packed.layers.values()
-        self._packed.layers = {}
+        self._packed.place(self._like.device)
 
     def _request_kernels(self, dtype: torch.dtype, freeze: bool) -> None:
         self._packed.layer(self._like.device, dtype)

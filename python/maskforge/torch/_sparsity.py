@@ -1,39 +1,36 @@
 """A layer's mask with its kernels, and the three products on tensors."""
 
-import contextlib
 import math
 import weakref
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
 from typing import Any, NoReturn
 
-import numpy as np
 import torch
-from torch import Tensor
+from numpy.typing import NDArray
+from torch import Tensor, nn
 
 from .._errors import InputError
 from .._layers import KernelInfo, LivePass, PackedLayer, Request
 from .._mask import Mask
 from .._native import (
-    ALIGNMENT,
     FORWARD_OPERANDS,
     INPUT_GRADIENT_OPERANDS,
     LINEAR_OPERANDS,
     WEIGHT_GRADIENT_OPERANDS,
     raise_status,
 )
-from ._operands import (
-    DTYPES,
-    _context,
-    _describe,
-    _readable,
-    _rows,
-    aligned_bytes,
-    gradient_dtype,
-    request_for,
-)
+from ._averages import Copies
+from ._epochs import Epoch
+from ._frozen import Frozen
+from ._graphs import captures
+from ._holder import Arrays, Holder
+from ._operands import _context, _describe, _readable, _rows, gradient_dtype, request_for
 from ._parts import Gate
-from ._tokens import Tokened
+from ._slots import Move, Slots
+from ._writes import address
+
+INDEX_NAMES = ("weight_shape", "weight_row_start", "weight_columns")
 
 
 def run_weight_gradient(
@@ -52,38 +49,28 @@ def run_weight_gradient(
         raise_status(status)
 
 
-class _Frozen(PackedLayer):
-    """A baked kernel, with the values that one tensor had when they were packed."""
+class _Live(LivePass):
+    """It knows the slots that its tables name."""
 
-    def __init__(self, request: Request, weight: Tensor, activation: str) -> None:
-        super().__init__(request, activation)
-        self._source = weight.detach()  # so that its address stays its own
-        self._address = weight.data_ptr()
-        self._version: int | None = None
-        with contextlib.suppress(RuntimeError):  # a tensor from inference mode has none
-            self._version = weight._version
-        values = _readable(self._source, weight.dtype)
-        # Plain BSR is what the tensor holds already, and then it needs no second copy.
-        in_place = (
-            all(kernel.layout == "bsr" for kernel in self.kernels)
-            and DTYPES[weight.dtype] == request.dtype
-            and values.data_ptr() % ALIGNMENT == 0
-            and values.nbytes >= self.weights_bytes
-        )
-        self._memory = values if in_place else aligned_bytes(self.weights_bytes, weight.device)
-        addresses = [values.data_ptr()]
-        if request.masks:
-            addresses.append(addresses[0] + values[: request.mask.blocks].nbytes)
-        self.pack(addresses, DTYPES[weight.dtype], self._memory.data_ptr())
+    slots: Slots | None = None
 
-    def holds(self, weight: Tensor) -> bool:
-        return weight.data_ptr() == self._address and (
-            self._version is None or weight._version == self._version
-        )
+    def follow(self, slots: Slots) -> None:
+        if slots is not self.slots:
+            self.slots = None
+            self.set_mask(slots.mask, slots.of_blocks)
+            self.slots = slots
 
 
-class Sparsity(Tokened):
-    """What tied layers share beside their values. Kernels are requested when first needed."""
+class Sparsity(Holder):
+    """What tied layers share beside their values. Kernels are requested when first needed.
+
+    Attributes:
+        gate: Of a GatedLinear's G above U, whose packed kernel is then the fused one.
+        home: The weight of frozen layers.
+        thaw: What `unfreeze` restores.
+        saved: The slots at the last load or checkpoint, which an optimiser's loaded state has too.
+        observer: Sees each x with its dy.
+    """
 
     def __init__(
         self,
@@ -94,96 +81,126 @@ class Sparsity(Tokened):
         gate: Gate | None = None,
     ) -> None:
         super().__init__()
-        self.gate = gate  # of a GatedLinear's G above U, whose packed kernel is then the fused one
-        self.mask = mask
         self.rows, self.cols = mask.shape
-        self.frozen = frozen
-        self.name = name
-        self.layers: weakref.WeakSet[Any] = weakref.WeakSet()
-        self.group: Any = None  # of the DistributedDataParallel that holds the layers
-        self.observer: Callable[[Tensor, Tensor], None] | None = None  # sees each x with its dy
-        self.reset(mask, capacity)
+        self.frozen, self.name, self.gate = frozen, name, gate
+        self.home: nn.Parameter | None = None
+        self.has_packed_copy = False
+        self.thaw: Any = None
+        self.saved: Slots | None = None
+        self.observer: Callable[[Tensor, Tensor], None] | None = None
+        self.optimizers: weakref.WeakKeyDictionary[Any, Any] = weakref.WeakKeyDictionary()
+        self.copies = Copies(self)
+        self.epoch = Epoch()
+        self._live: dict[tuple[str, torch.device, torch.dtype, bool], _Live] = {}
+        self._packed: dict[tuple[torch.device, torch.dtype, bool], Frozen] = {}
+        self._set_slots(Slots.bsr(mask, capacity))
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return Sparsity, (self.mask, self.capacity, self.frozen, self.name, self.gate)
+        arguments = self.mask, self.capacity, self.frozen, self.name, self.gate
+        return Sparsity, arguments, (self.slots.places, self.thaw, self.copies.name())
 
-    def reset(self, mask: Mask, capacity: int) -> None:
-        """Takes a mask with another capacity, for which no kernel so far will do."""
-        self.mask, self.capacity = mask, capacity
-        self.values_shape = (capacity, *mask.block)
-        self._live: dict[tuple[str, torch.device, torch.dtype, bool], LivePass] = {}
-        self._replaced: list[LivePass] = []  # captured graphs may still use them
-        self._packed: dict[tuple[torch.device, torch.dtype, bool], _Frozen] = {}
-        self._indices: dict[torch.device, dict[str, Tensor]] = {}
+    def __setstate__(self, state: tuple[Any, ...]) -> None:
+        places, self.thaw, original = state
+        self._set_slots(Slots(self.mask, places))
+        self.saved = self.slots
+        self.copies.join(original)
 
-    def set_mask(self, mask: Mask) -> None:
-        if mask == self.mask:
+    def arrays(self) -> dict[str, NDArray[Any]]:
+        return dict(zip(INDEX_NAMES, self.slots.encode(), strict=True))
+
+    def settings(self) -> tuple[Any, ...]:
+        return self.mask.block
+
+    def digest(self) -> int:
+        return self.slots.digest
+
+    @classmethod
+    def _of_arrays(cls, arrays: Arrays, *settings: Any) -> "Sparsity":
+        slots = Slots.decode(arrays, settings)
+        sparsity = cls(slots.mask, slots.capacity)
+        sparsity._set_slots(slots)
+        return sparsity
+
+    def _overwritten(self, arrays: Arrays) -> None:
+        if self.copies.explain(arrays):
+            self.write()
             return
-        kernels = [*self._live.values(), *self._replaced]
         try:
+            slots = Slots.decode(arrays, self.mask.block)
+            self.check_like_own(slots.mask)
+        except InputError as error:
+            raise InputError(
+                f"the buffers {', '.join(INDEX_NAMES)} were overwritten with what is no mask of "
+                f"this layer ({error}); copy them whole, and leave them out of sums and averages"
+            ) from None
+        self.take(slots)
+        self.saved = slots
+        self.copies.watch()
+
+    def check_like_own(self, mask: Mask) -> None:
+        own = self.mask
+        if not isinstance(mask, Mask) or (mask.shape, mask.block) != (own.shape, own.block):
+            raise InputError(f"got {mask!r:.80}, but the layer has {own}")
+
+    def parameters(self) -> dict[nn.Parameter, float]:
+        """Those of all tied layers that have an item for each slot, with a new block's value."""
+        found: dict[nn.Parameter, float] = {}
+        for layer in self.modules:
+            found[layer.weight] = 0
+            if layer.weight_gates is not None:
+                found[layer.weight_gates] = 1
+        return found
+
+    def take(self, slots: Slots) -> None:
+        """Has kernels, buffers and gradients follow. The caller moves or loads the values."""
+        old = self.slots
+        if slots == old:
+            return
+        if slots.capacity != old.capacity:
+            self._live = {}
+        try:
+            self._follow(slots)
+        except BaseException:
+            self._follow(old)
+            raise
+        self._set_slots(slots)
+        self.epoch.advance()
+        self.drop_packed()
+        move = Move(old, slots)
+        for parameter in [] if self.is_sharded else self.parameters():
+            if parameter.is_leaf and parameter.grad is not None:
+                parameter.grad = move(parameter.grad) if slots.capacity == old.capacity else None
+        if len(self.buffers[INDEX_NAMES[-1]]) == slots.capacity:
+            self.write()
+        else:
+            self.place(self.token.device)
+
+    def _set_slots(self, slots: Slots) -> None:
+        self.slots, self.mask, self.capacity = slots, slots.mask, slots.capacity
+        self.values_shape = (slots.capacity, *slots.mask.block)
+
+    def _follow(self, slots: Slots) -> None:
+        if self._live:
             # Planning takes milliseconds for each, and releases the GIL.
             with ThreadPoolExecutor() as pool:
-                list(pool.map(lambda kernel: kernel.set_mask(mask), kernels))
-        except BaseException:
-            for kernel in kernels:
-                kernel.set_mask(self.mask)
-            raise
-        self.mask = mask
-        for tensors in self._indices.values():
-            self._write_indices(tensors)
-
-    def index_tensors(self, device: torch.device) -> dict[str, Tensor]:
-        """The mask for a state dict. Like the values there, they follow the layer's changes.
-
-        They lie on the values' device, so that whatever moves a state dict copies both or neither.
-        """
-        device = torch.device("cpu") if device.type == "meta" else device
-        if device not in self._indices:
-            with torch.inference_mode(False):
-                self._indices[device] = {
-                    "shape": torch.empty(2, dtype=torch.int64, device=device),
-                    "row_start": torch.empty(
-                        self.mask.grid[0] + 1, dtype=torch.int64, device=device
-                    ),
-                    "columns": torch.empty(self.capacity, dtype=torch.int32, device=device),
-                }
-        self._write_indices(self._indices[device])
-        return {key: tensor.detach() for key, tensor in self._indices[device].items()}
-
-    def _write_indices(self, tensors: dict[str, Tensor]) -> None:
-        columns = np.pad(self.mask.columns, (0, self.capacity - self.mask.blocks))
-        for key, values in zip(
-            tensors, (self.mask.shape, self.mask.row_start, columns), strict=True
-        ):
-            tensors[key].copy_(torch.from_numpy(np.array(values)))
-
-    def check_sole_owner(self) -> None:
-        """A new mask moves the values, which would scramble a layer that keeps the old one."""
-
-        def addresses(sparsity: Sparsity) -> set[int]:
-            return {layer.weight.data_ptr() for layer in sparsity.layers} - {0}
-
-        own = addresses(self)
-        if any(other is not self and own & addresses(other) for other in Sparsity.all()):
-            raise InputError(
-                "another layer has these values but a mask of its own; use one layer in both "
-                "places, tie the dense layers before sparsify, or copy the values"
-            )
+                list(pool.map(lambda kernel: kernel.follow(slots), self._live.values()))
 
     def kernels(self) -> list[KernelInfo]:
         layers: list[PackedLayer | LivePass] = [*self._packed.values(), *self._live.values()]
         return [kernel for layer in layers for kernel in layer.kernels]
 
     def drop_packed(self) -> None:
-        self._packed = {}
+        if self._packed:
+            self._packed, self.has_packed_copy = {}, False
+            self.renew_token()
 
     def renew(self) -> None:
         """Has each kernel requested anew, so that it is the database's latest winner."""
-        self._replaced += self._live.values()
         self._live = {}
         self.drop_packed()
+        self.renew_token()
 
-    def live(self, product: str, device: torch.device, dtype: torch.dtype, extra: bool) -> LivePass:
+    def live(self, product: str, device: torch.device, dtype: torch.dtype, extra: bool) -> _Live:
         """`extra` is the bias of the forward product, or float32 for the weights' gradient."""
         key = (product, device, dtype, extra)
         if kernel := self._live.get(key):
@@ -191,16 +208,28 @@ class Sparsity(Tokened):
         request = request_for(
             self.mask, device, dtype, extra and product == "forward", name=self.name
         )
-        kernel = LivePass(request, product, self.capacity, extra and product == "weight_gradient")
+        kernel = _Live(request, product, self.capacity, extra and product == "weight_gradient")
+        if self.slots.is_bsr:
+            kernel.slots = self.slots
+        kernel.follow(self.slots)
         return self._live.setdefault(key, kernel)
 
-    def packed(self, weight: Tensor, dtype: torch.dtype, bias: bool) -> _Frozen:
+    def packed(self, weight: Tensor, dtype: torch.dtype, bias: bool) -> Frozen | None:
+        """The baked kernel, if one can compute with this very tensor."""
         key = (weight.device, dtype, bias)
-        if kernel := self._packed.get(key):
-            return kernel
-        request = self.packed_request(weight.device, dtype, bias, name=self.name)
-        activation = self.gate.activation if self.gate else "none"
-        return self._packed.setdefault(key, _Frozen(request, weight, activation))
+        if (kernel := self._packed.get(key)) is None:
+            home = self.home
+            if home is None or home.device != weight.device or not weight.is_set_to(home):
+                return None
+            request = self.packed_request(weight.device, dtype, bias, name=self.name)
+            activation = self.gate.activation if self.gate else "none"
+            kernel = self._packed.setdefault(key, Frozen(request, activation, weight, self.slots))
+            self.has_packed_copy |= kernel.is_copy and dtype is weight.dtype
+        return kernel if kernel.serves(weight) else None
+
+    def serves_from_packed(self) -> bool:
+        home = self.home
+        return home is not None and all(each.serves(home) for each in self._packed.values())
 
     def packed_request(
         self, device: torch.device, dtype: torch.dtype, bias: bool, **more: Any
@@ -217,6 +246,9 @@ class Sparsity(Tokened):
 
         Given its `gate`, it applies that too.
         """
+        if self.copies.waiting:
+            self.copies.settle_own()
+        self.epoch.check()
         device, dtype = x.device, x.dtype
         *lead, cols = x.shape or (0,)
         if cols != self.cols or weight.shape != self.values_shape or weight.device != device:
@@ -226,23 +258,23 @@ class Sparsity(Tokened):
             if bias.shape != (self.rows,) or bias.dtype is not dtype or bias.device != device:
                 raise InputError(f"the bias is {_describe(bias)}, but the input {_describe(x)}")
             bias, offset, _ = _rows(bias, self.rows)
-        x, address, stride = _rows(x, cols)
+        x, start, stride = _rows(x, cols)
         batch = math.prod(lead)
 
-        kernel: PackedLayer | LivePass
+        kernel: Frozen | _Live
         if (
             self.frozen
             and gate is self.gate
-            and (packed := self.packed(weight, dtype, bias is not None)).holds(weight)
+            and (packed := self.packed(weight, dtype, bias is not None))
         ):
             kernel = packed
             y = x.new_empty(*lead, gate.rows if gate else self.rows)
             stream, workspace, _held = _context(x, kernel.workspace_bytes)
-            # No kernel writes packed weights, so the launch may be chained.
             operands = LINEAR_OPERANDS.pack(
                 LINEAR_OPERANDS.size, stream, workspace, kernel.workspace_bytes, batch,
-                address, stride, kernel.weights, offset, y.data_ptr(), 0, 0, 0, True,
+                start, stride, kernel.weights, offset, y.data_ptr(), 0, 0, 0, kernel.may_chain,
             )  # fmt: skip
+            kernel.may_chain |= batch > 0
         elif gate is not None:
             return gate.apply(self.forward(x, weight, bias))
         else:
@@ -252,31 +284,39 @@ class Sparsity(Tokened):
             stream, workspace, _held = _context(x, kernel.workspace_bytes)
             operands = FORWARD_OPERANDS.pack(
                 FORWARD_OPERANDS.size, stream, workspace, kernel.workspace_bytes, batch,
-                address, stride, values.data_ptr(), offset, y.data_ptr(), 0,
+                start, stride, address(values), offset, y.data_ptr(), 0,
             )  # fmt: skip
+        if captures:
+            self._guard(kernel)
         if status := kernel.launch(kernel.handle, operands):
             raise_status(status)
         return y
 
     def input_gradient(self, dy: Tensor, weight: Tensor) -> Tensor:
+        self.epoch.check()
         device, dtype = dy.device, dy.dtype
         *lead, rows = dy.shape or (0,)
         if rows != self.rows or weight.shape != self.values_shape or weight.device != device:
             self._refuse("gradient", dy, self.rows, weight)
         kernel = self.live("input_gradient", device, dtype, False)
-        dy, address, stride = _rows(dy, rows)
+        dy, start, stride = _rows(dy, rows)
         values = _readable(weight, dtype)
         dx = dy.new_empty(*lead, self.cols)
         stream, workspace, _held = _context(dy, kernel.workspace_bytes)
         operands = INPUT_GRADIENT_OPERANDS.pack(
             INPUT_GRADIENT_OPERANDS.size, stream, workspace, kernel.workspace_bytes,
-            math.prod(lead), address, stride, values.data_ptr(), dx.data_ptr(), 0,
+            math.prod(lead), start, stride, address(values), dx.data_ptr(), 0,
         )  # fmt: skip
+        if captures:
+            self._guard(kernel)
         if status := kernel.launch(kernel.handle, operands):
             raise_status(status)
         return dx
 
     def weight_gradient(self, x: Tensor, dy: Tensor, wanted: torch.dtype) -> Tensor:
+        if self.copies.waiting:
+            self.copies.settle()
+        self.epoch.check()
         device, dtype = x.device, x.dtype
         *lead, cols = x.shape or (0,)
         fits = cols == self.cols and dy.shape == (*lead, self.rows)
@@ -285,10 +325,32 @@ class Sparsity(Tokened):
         written = gradient_dtype(dtype, wanted)
         kernel = self.live("weight_gradient", device, dtype, written is not dtype)
         dw = x.new_empty(self.values_shape, dtype=written)
+        if captures:
+            self._guard(kernel)
         run_weight_gradient(kernel, self.mask, x, dy, dw, accumulate=False)
         if self.observer is not None:
             self.observer(x, dy)
         return dw if written is wanted else dw.to(wanted)
+
+    def _guard(self, kernel: Frozen | _Live) -> None:
+        """A graph follows new masks and values, and keeps a live kernel that tuning replaces."""
+        live = kernel if isinstance(kernel, _Live) else None
+        packed, capacity = weakref.ref(kernel), self.capacity
+
+        def is_current(own: Sparsity) -> bool:
+            if own.copies.waiting:
+                own.copies.settle()
+            own.epoch.check()
+            if live is None:
+                return any(
+                    each is packed() and own.home is not None and each.serves(own.home)
+                    for each in own._packed.values()
+                )
+            if own.capacity == capacity:
+                live.follow(own.slots)
+            return own.capacity == capacity
+
+        self.guard_graph(id(kernel), is_current)
 
     def _refuse(self, name: str, operand: Tensor, length: int, weight: Tensor) -> NoReturn:
         if weight.shape != self.values_shape:

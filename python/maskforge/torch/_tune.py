@@ -11,6 +11,7 @@ from torch import Tensor, nn
 
 from .. import _settings, _tuning
 from .._errors import InputError
+from . import _changes
 from ._attention_tuning import AttentionCalls
 from ._checkpoint import unwrapped
 from ._layer import BlockSparseLinear
@@ -70,7 +71,7 @@ def _has_wider_gradient(layer: BlockSparseLinear, dtype: torch.dtype) -> bool:
 def _job(
     layer: BlockSparseLinear, dtype: torch.dtype, batches: Sequence[int], name: str, freeze: bool
 ) -> _tuning.Job:
-    sparsity, device, bias = layer._sparsity, layer.weight.device, layer.bias is not None
+    sparsity, device, bias = layer._reclaim(), layer.weight.device, layer.bias is not None
     if freeze or layer.frozen:
         request = sparsity.packed_request(device, dtype, bias, batches=batches, name=name)
         gate = sparsity.gate
@@ -80,7 +81,7 @@ def _job(
 
 
 def _request_kernels(layer: BlockSparseLinear, dtype: torch.dtype) -> None:
-    sparsity, device, bias = layer._sparsity, layer.weight.device, layer.bias is not None
+    sparsity, device, bias = layer._reclaim(), layer.weight.device, layer.bias is not None
     if layer.frozen:
         sparsity.packed(layer.weight, dtype, bias)
     else:
@@ -137,7 +138,7 @@ def tune(
             continue
         layer._sparsity.renew()
         if freeze:
-            layer._freeze_values()
+            _changes.freeze(layer)
     for layer, dtype in seen:
         if isinstance(layer, Tunable):
             layer._request_kernels(dtype, freeze)

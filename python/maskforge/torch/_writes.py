@@ -5,6 +5,7 @@ asks for a pointer to write through takes the mark off. No other tensor shares t
 nothing is ever copied.
 """
 
+import contextlib
 import itertools
 
 import torch
@@ -18,18 +19,19 @@ def stamp(tensor: Tensor) -> int:
     """A number that stays the same for as long as nothing can have written the tensor's storage.
 
     `data_ptr()` counts as a write, so read the tensor first and take its stamp afterwards.
+    Memory that PyTorch did not allocate gets a new stamp each time.
     """
     storage = tensor.untyped_storage()
     if _is_marked(tensor) and (known := storage.__dict__.get("maskforge_stamp")) is not None:
         return known  # type: ignore[no-any-return]
     storage.__dict__["maskforge_stamp"] = new = next(_stamps)
-    if is_watchable(tensor):
+    with contextlib.suppress(RuntimeError):  # the memory is not PyTorch's own
         torch._lazy_clone(tensor.detach())
     return new
 
 
 def is_watchable(tensor: Tensor) -> bool:
-    """Memory that NumPy, a file or another process shares gets a new stamp each time."""
+    """False if NumPy, a file or another process shares the memory, and may write it unseen."""
     storage = tensor.untyped_storage()
     return storage.resizable() and not (tensor.is_cpu and storage.is_shared())
 

@@ -1,0 +1,63 @@
+"""A kernel with the mask baked in, and its packed weights."""
+
+from torch import Tensor
+
+from .._layers import PackedLayer, Request
+from .._native import ALIGNMENT
+from . import _graphs
+from ._operands import DTYPES, _readable, aligned_bytes
+from ._slots import Slots
+from ._writes import address, is_watchable, stamp
+
+_CPU_ALIGNMENT = 64
+
+
+class Frozen(PackedLayer):
+    """It computes with what one tensor holds, and packs that again after any write.
+
+    Attributes:
+        is_copy: Otherwise the layout is plain BSR, and the kernel reads the tensor itself.
+    """
+
+    def __init__(self, request: Request, activation: str, weight: Tensor, slots: Slots) -> None:
+        super().__init__(request, activation)
+        self._source, self._slots = weight.detach(), slots
+        self._first_blocks = request.mask.blocks if request.masks else None  # those of G
+        self.is_copy = not (
+            all(kernel.layout == "bsr" for kernel in self.kernels)
+            and slots.is_bsr
+            and DTYPES[weight.dtype] == request.dtype
+            and weight.is_contiguous()
+            and address(weight) % (_CPU_ALIGNMENT if weight.is_cpu else ALIGNMENT) == 0
+            and slots.in_bsr_order(weight).nbytes >= self.weights_bytes
+        )
+        self._memory, self._address, self._stamp = self._source, 0, -1
+        if self.is_copy:
+            size, device = self.weights_bytes, weight.device
+            self._memory = _graphs.lasting(lambda: aligned_bytes(size, device), device)
+        self._repack()
+
+    def serves(self, weight: Tensor) -> bool:
+        """Whether it computes with this tensor's present values, once it has packed them."""
+        if not weight.is_set_to(self._source) or address(weight) != self._address:
+            return False
+        if stamp(weight) != self._stamp:
+            if not self.is_copy:
+                self._stamp, self.may_chain = stamp(weight), False
+            elif is_watchable(weight) and not _graphs.is_capturing():
+                self._repack()
+            else:
+                self._stamp = -1
+                return False
+        return True
+
+    def _repack(self) -> None:
+        values = _readable(self._slots.in_bsr_order(self._source), self._source.dtype)
+        addresses = [address(values)]
+        if self._first_blocks is not None:
+            addresses.append(addresses[0] + values[: self._first_blocks].nbytes)
+        self.pack(addresses, DTYPES[values.dtype], address(self._memory))
+        self._address, self._stamp = address(self._source), stamp(self._source)
+        if self.is_copy and not is_watchable(self._source):
+            self._stamp = -1
+        self.may_chain = True  # no kernel that is still in a stream writes the packed weights
