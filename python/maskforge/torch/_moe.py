@@ -127,11 +127,7 @@ class MoE(nn.Module):
         ends = torch.searchsorted(ordered, numbers, right=True, out_int32=True)
 
         rows = _reorder(input.reshape(-1, input.shape[-1]), order, inverse, copies)
-        # Rows past the last end are undefined, in the output and in the gradient.
-        unrouted = None if routing is None else (ordered == count)[:, None]
-        rows = rows if unrouted is None else rows.masked_fill(unrouted, 0)
         rows = self.down(self.gate_up(rows, ends), ends)
-        rows = rows if unrouted is None else rows.masked_fill(unrouted, 0)
         outputs = _reorder(rows, inverse, order, 1).view(*experts.shape, input.shape[-1])
         return (outputs * weights.to(outputs.dtype)[..., None]).sum(-2, dtype=outputs.dtype)
 
