@@ -1,4 +1,4 @@
-"""Keeps the tuning tasks of one machine on cores of their own. Ray counts CPUs, but assigns none."""
+"""Keeps one machine's tuning tasks on cores of their own. Ray counts CPUs, but assigns none."""
 
 import fcntl
 import os

@@ -185,7 +185,8 @@ class Mask:
     def _places(self) -> NDArray[np.int64]:
         """The index of each stored block in the flattened grid. They ascend."""
         rows = np.repeat(np.arange(self.grid[0], dtype=np.int64), np.diff(self._row_start))
-        return rows * self.grid[1] + self._columns
+        places: NDArray[np.int64] = rows * self.grid[1] + self._columns
+        return places
 
     def _find(self, places: NDArray[np.int64]) -> NDArray[np.int64]:
         """For each place in the grid, the number of its block, or -1 if none is stored there."""

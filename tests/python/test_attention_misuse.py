@@ -211,7 +211,10 @@ def test_a_backward_pass_through_decoding_is_refused():
     cache, lengths = paged(k, v, 16), torch.tensor([9, 9])
     wanted = mft.paged_attention(q, *cache, lengths)
     torch.compiler.reset()
-    for run in (mft.paged_attention, torch.compile(mft.paged_attention, fullgraph=True, backend="aot_eager")):
+    for run in (
+        mft.paged_attention,
+        torch.compile(mft.paged_attention, fullgraph=True, backend="aot_eager"),
+    ):
         o = run(q.requires_grad_(), *cache, lengths)
         assert torch.equal(o, wanted)
         with pytest.raises(maskforge.Error, match="no gradients"):

@@ -137,10 +137,9 @@ class _EagerAttention(torch.autograd.Function):
                 raise Error(_CHANGED)
             if held is not None and held[0] is not tensor:
                 differs = held[0] != tensor
-                if (
-                    tensor is call.indices and call.counts is not None
-                ):  # what follows a list may be anything
-                    differs &= is_listed(call.counts, tensor)
+                if call.counts is not None and call.indices is not None and tensor is call.indices:
+                    # What follows a list may be anything.
+                    differs &= is_listed(call.counts, call.indices)
                 differences.append(differs)
         gradients = _gradients(tuple(saved), ctx.numbers, d_o, d_lse)[:4]
         for differs in differences:
