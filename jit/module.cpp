@@ -9,6 +9,7 @@
 #include <llvm/IR/Module.h>
 #include <llvm/IR/Verifier.h>
 #include <llvm/Support/CommandLine.h>
+#include <llvm/Support/Process.h>
 #include <llvm/Support/SourceMgr.h>
 #include <llvm/Support/TargetSelect.h>
 #include <llvm/Target/TargetMachine.h>
@@ -82,6 +83,28 @@ bool compile(Span source, const char* arch, Sink sink) {
   return true;
 }
 
+#if LLVM_VERSION_MAJOR < 19
+// The manager of older LLVMs unmaps only memory that has an action to run first.
+struct MemoryManager final : llvm::jitlink::InProcessMemoryManager {
+  using InProcessMemoryManager::allocate;
+  using InProcessMemoryManager::InProcessMemoryManager;
+
+  void allocate(const llvm::jitlink::JITLinkDylib* library, llvm::jitlink::LinkGraph& graph,
+                OnAllocatedFunction done) override {
+    namespace shared = llvm::orc::shared;
+    const auto succeed = +[](const char* data, std::size_t size) {
+      using Action = shared::WrapperFunction<shared::SPSError()>;
+      return Action::handle(data, size, []() -> llvm::Error { return llvm::Error::success(); })
+          .release();
+    };
+    graph.allocActions().push_back({{}, {llvm::orc::ExecutorAddr::fromPtr(succeed), {}}});
+    InProcessMemoryManager::allocate(library, graph, std::move(done));
+  }
+};
+#else
+using MemoryManager = llvm::jitlink::InProcessMemoryManager;
+#endif
+
 // Code reaches its constants by 32-bit offsets. JITLink puts all of an object into one mapping, and
 // checks its offsets. RuntimeDyld, the default of older LLVMs, maps each section wherever there is
 // room, which in a large process may be too far away, and then cuts the offset short in silence.
@@ -89,7 +112,8 @@ llvm::Expected<std::unique_ptr<llvm::orc::LLJIT>> make_session() {
   return llvm::orc::LLJITBuilder()
       .setJITTargetMachineBuilder(host_machine())
       .setObjectLinkingLayerCreator([](llvm::orc::ExecutionSession& session, auto&&... /*rest*/) {
-        return std::make_unique<llvm::orc::ObjectLinkingLayer>(session);
+        return std::make_unique<llvm::orc::ObjectLinkingLayer>(
+            session, std::make_unique<MemoryManager>(llvm::sys::Process::getPageSizeEstimate()));
       })
       .create();
 }

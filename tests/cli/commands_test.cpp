@@ -179,7 +179,7 @@ TEST_CASE_METHOD(Model, "bad input gets one message and status 2, and changes no
       {tune_2 + Words{scratch.write("ragged.txt", "1 0\n1\n")}, "ragged.txt: line 2"},
       {tune_2 + Words{scratch.write("cut.npy", read_text(weights).substr(0, 140))}, "cut short"},
       {tune_2 + Words{"--dtype", "int3"}, "unknown type 'int3'"},
-      {tune_2 + Words{"--activation", "swish"}, "unknown activation 'swish'"},
+      {tune_2 + Words{"--activation", "mish"}, "unknown activation 'mish'"},
       {tune_2 + Words{"--op", "conv"}, "unknown operation 'conv'"},
       {tune_2 + Words{"--budget", "soon"}, "--budget takes a number"},
       {tune_2 + Words{"--fast"}, "unknown argument '--fast'"},

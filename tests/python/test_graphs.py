@@ -132,6 +132,18 @@ def test_reduce_overhead_follows_every_change(kind, monkeypatch):
         run()
 
 
+@pytest.mark.parametrize("kind", ["live", "frozen", "copy", "quantized"])
+def test_reduce_overhead_takes_a_layer_that_never_ran(kind):
+    compiled = torch.compile(lambda layer, x: layer(x), mode="reduce-overhead", fullgraph=True)
+    for layer in [make(kind), make(kind, OTHER)]:
+        for _ in range(4):
+            torch.compiler.cudagraph_mark_step_begin()
+            x = normal()
+            with torch.no_grad(), torch.autocast("cuda", BF16):
+                y = compiled(layer, x)
+            assert_right(layer, x, y)
+
+
 def test_adapters_train_on_a_frozen_layer_under_reduce_overhead():
     layer = make("copy")
     compiled = torch.compile(layer, mode="reduce-overhead", fullgraph=True)

@@ -6,6 +6,7 @@
 #include <unistd.h>
 
 #include <csignal>
+#include <fstream>
 #include <thread>
 
 #include "cache/sqlite.h"
@@ -29,7 +30,8 @@ Scratch::~Scratch() {
 
 std::string Scratch::write(const std::string& name, std::string_view content) const {
   fs::create_directories((folder_ / name).parent_path());
-  write_file(folder_ / name, bytes_of(content));
+  std::ofstream file(folder_ / name, std::ios::binary);
+  if (!(file << content << std::flush)) fail("cannot write {}", name);
   return folder_ / name;
 }
 

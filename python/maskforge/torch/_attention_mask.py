@@ -189,9 +189,12 @@ class AttentionMask:
         if found := self._passes.get(key):
             return found
         _check_not_rounded(self._masks, Form(*form))
-        request = request_for(self._masks[0], like.device, like.dtype, False)
-        made = AttentionPass(request, self._masks, self._source, name, Form(*form))
-        return self._passes.setdefault(key, made)
+
+        def make() -> AttentionPass:
+            request = request_for(self._masks[0], like.device, like.dtype, False)
+            return AttentionPass(request, self._masks, self._source, name, Form(*form))
+
+        return self._passes.setdefault(key, _graphs.beside_capture(make))
 
 
 def _check_not_rounded(masks: Sequence[Mask], form: Form) -> None:

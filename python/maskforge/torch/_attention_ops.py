@@ -101,6 +101,7 @@ define(
     _backward,
     _fake_backward,
     _no_second_derivative,
+    lambda ctx, inputs, output: None,
 )
 
 

@@ -3,7 +3,7 @@
 import functools
 from collections.abc import Callable, Hashable
 from concurrent.futures import ThreadPoolExecutor
-from typing import Any
+from typing import Any, TypeVar
 
 import torch
 from torch import Tensor
@@ -12,8 +12,11 @@ _is_compiling = torch.compiler.is_compiling
 _dispatch_modes = torch._C._len_torch_dispatch_stack
 _is_jit_tracing = getattr(torch._C, "_get_tracing_state", lambda: None)  # it is being retired
 
+_Made = TypeVar("_Made")
+
 # The checks of each graph that is being captured, by its id. Launches test this before all else.
 captures: dict[int, dict[Hashable, Callable[[], None]]] = {}
+_forbidding: set[int] = set()  # those captures during which no other thread may allocate
 
 
 def is_traced(x: Tensor) -> bool:
@@ -69,11 +72,14 @@ def watch_graphs() -> None:
     def begin_watched(graph: Any, *arguments: Any, **options: Any) -> Any:
         result = begin(graph, *arguments, **options)
         graph._maskforge_checks = captures[id(graph)] = {}
+        if options.get("capture_error_mode", "global") == "global":
+            _forbidding.add(id(graph))
         return result
 
     @functools.wraps(end)
     def end_watched(graph: Any, *arguments: Any, **options: Any) -> Any:
         captures.pop(id(graph), None)
+        _forbidding.discard(id(graph))
         return end(graph, *arguments, **options)
 
     @functools.wraps(replay)
@@ -83,6 +89,18 @@ def watch_graphs() -> None:
         return replay(graph, *arguments, **options)
 
     kind.capture_begin, kind.capture_end, kind.replay = begin_watched, end_watched, replay_checked
+
+
+def beside_capture(make: Callable[[], _Made]) -> _Made:
+    """Requests or packs a kernel. During a capture another thread does, if the capture allows that.
+
+    `mode="reduce-overhead"` captures again with no warm-up when a layer has changed, or when the
+    same code gets another layer.
+    """
+    if _forbidding or not is_capturing():
+        return make()
+    with ThreadPoolExecutor(1) as pool:
+        return pool.submit(make).result()
 
 
 def lasting(make: Callable[[], Tensor], device: torch.device) -> Tensor:

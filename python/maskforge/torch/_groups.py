@@ -19,7 +19,7 @@ from .._native import (
 )
 from . import _ops
 from ._fixed import check_meanings, digest_of, mask_arrays, mask_of
-from ._graphs import captures
+from ._graphs import beside_capture, captures
 from ._holder import Arrays, Holder
 from ._operands import _context, _describe, _readable, _rows, gradient_dtype, request_for
 from ._parts import Gate, split, stacked
@@ -95,11 +95,14 @@ class Groups(Holder):
     ) -> ExpertsPass:
         key = (product, device, dtype, wider)
         if (kernel := self._kernels.get(key)) is None:
-            request, own, settings = self.request(*key)
-            kernel = self._kernels.setdefault(key, ExpertsPass(request, own, **settings))
+            kernel = self._kernels.setdefault(key, beside_capture(lambda: self._new_kernel(*key)))
         if captures:  # the graph keeps a kernel that tuning replaces
             self.guard_graph(id(kernel), lambda _: kernel is not None)
         return kernel
+
+    def _new_kernel(self, *key: Any) -> ExpertsPass:
+        request, product, settings = self.request(*key)
+        return ExpertsPass(request, product, **settings)
 
     def forward(self, x: Tensor, weight: Tensor, ends: Tensor, fused: bool) -> Tensor:
         x, address, stride = self._operand("input", x, self.cols, weight, ends)

@@ -22,7 +22,7 @@ from .._quantized import Quantization, QuantizedMatrix, quantize
 from .._tuning import Job
 from . import _blocks, _ops
 from ._fixed import FixedMaskModule, check_meanings, digest_of, mask_arrays, mask_of
-from ._graphs import captures, is_traced, lasting
+from ._graphs import beside_capture, captures, is_traced, lasting
 from ._holder import Arrays, Holder, read
 from ._operands import _context, _describe, _rows, aligned_bytes, request_for
 from ._parts import ACTIVATIONS
@@ -140,15 +140,21 @@ class _Packed(Holder):
     def layer(self, device: torch.device, dtype: torch.dtype) -> PackedLayer:
         key = device, dtype
         if key not in self.layers:
-            layer = PackedLayer(request_for(self.mask, *key, self.epilogue.bias), **self.options)
-            memory = lasting(lambda: aligned_bytes(layer.weights_bytes, device), device)
-            values = self.values
-            layer.pack_quantized(values._struct(), memory.data_ptr())
-            self.layers.setdefault(key, (layer, memory))
+            self.layers.setdefault(key, beside_capture(lambda: self._new_layer(*key)))
         if captures:
             used = weakref.ref(self.layers[key][0])
             self.guard_graph(key, lambda own: key in own.layers and own.layers[key][0] is used())
         return self.layers[key][0]
+
+    def _new_layer(self, device: torch.device, dtype: torch.dtype) -> tuple[PackedLayer, Tensor]:
+        request = request_for(self.mask, device, dtype, self.epilogue.bias)
+        layer = PackedLayer(request, **self.options)
+        memory, values = (
+            lasting(lambda: aligned_bytes(layer.weights_bytes, device), device),
+            self.values,
+        )
+        layer.pack_quantized(values._struct(), memory.data_ptr())
+        return layer, memory
 
     def forward(
         self, x: Tensor, x_scales: Tensor | None, bias: Tensor | None, dtype: torch.dtype

@@ -23,7 +23,7 @@ from .._native import (
 from ._averages import Copies
 from ._epochs import Epoch
 from ._frozen import Frozen
-from ._graphs import captures
+from ._graphs import beside_capture, captures
 from ._holder import Arrays, Holder
 from ._operands import _context, _describe, _readable, _rows, gradient_dtype, request_for
 from ._parts import Gate
@@ -205,6 +205,11 @@ class Sparsity(Holder):
         key = (product, device, dtype, extra)
         if kernel := self._live.get(key):
             return kernel
+        return self._live.setdefault(key, beside_capture(lambda: self._new_live(*key)))
+
+    def _new_live(
+        self, product: str, device: torch.device, dtype: torch.dtype, extra: bool
+    ) -> _Live:
         request = request_for(
             self.mask, device, dtype, extra and product == "forward", name=self.name
         )
@@ -212,7 +217,7 @@ class Sparsity(Holder):
         if self.slots.is_bsr:
             kernel.slots = self.slots
         kernel.follow(self.slots)
-        return self._live.setdefault(key, kernel)
+        return kernel
 
     def packed(self, weight: Tensor, dtype: torch.dtype, bias: bool) -> Frozen | None:
         """The baked kernel, if one can compute with this very tensor."""
@@ -221,11 +226,14 @@ class Sparsity(Holder):
             home = self.home
             if home is None or home.device != weight.device or not weight.is_set_to(home):
                 return None
-            request = self.packed_request(weight.device, dtype, bias, name=self.name)
-            activation = self.gate.activation if self.gate else "none"
-            kernel = self._packed.setdefault(key, Frozen(request, activation, weight, self.slots))
+            made = beside_capture(lambda: self._new_packed(weight, dtype, bias))
+            kernel = self._packed.setdefault(key, made)
             self.has_packed_copy |= kernel.is_copy and dtype is weight.dtype
         return kernel if kernel.serves(weight) else None
+
+    def _new_packed(self, weight: Tensor, dtype: torch.dtype, bias: bool) -> Frozen:
+        request = self.packed_request(weight.device, dtype, bias, name=self.name)
+        return Frozen(request, self.gate.activation if self.gate else "none", weight, self.slots)
 
     def serves_from_packed(self) -> bool:
         home = self.home
