@@ -66,6 +66,7 @@ def copy_into(layer, other):
 def test_a_captured_graph_follows_new_values(kind):
     layer = make(kind)
     graph, x, y = captured(layer)
+    graph.replay()
     for write in (copy_into, lambda own, other: own.load_state_dict(other.state_dict())):
         write(layer, make(kind, OTHER if kind == "live" and layer.mask == MASK else MASK))
         graph.replay()
@@ -79,6 +80,7 @@ def test_a_captured_graph_follows_new_values(kind):
         ("live", lambda layer: layer.set_capacity(40)),
         ("live", lambda layer: layer.cpu()),
         ("live", lambda layer: setattr(layer.weight, "data", layer.weight.data * 2)),
+        ("live", lambda layer: layer._parameters.update(weight=make("live").weight)),
         ("frozen", lambda layer: layer.unfreeze()),
         ("frozen", lambda layer: layer.load_state_dict(make("live", OTHER).state_dict())),
         ("copy", lambda layer: copy_into(layer, make("copy", OTHER))),
@@ -88,14 +90,29 @@ def test_a_captured_graph_follows_new_values(kind):
 def test_a_graph_that_cannot_follow_is_refused(kind, change):
     layer = make(kind)
     graph, _, _ = captured(layer)
+    graph.replay()
     change(layer)
     with pytest.raises(maskforge.Error, match="capture the graph again"):
         graph.replay()
 
 
+@pytest.mark.parametrize("kind", ["live", "frozen", "copy", "quantized"])
+def test_a_replay_visits_no_layer_that_is_as_it_was(kind, monkeypatch):
+    layer = make(kind)
+    graph, x, y = captured(layer)
+    graph.replay()
+    with monkeypatch.context() as patch:
+        patch.setattr(type(layer._holder()), "sync", None)
+        graph.replay()
+    assert_right(layer, x, y)
+
+
 @pytest.mark.parametrize("kind", ["live", "copy", "quantized"])
 def test_the_graph_of_a_dropped_layer_is_refused(kind):
-    graph, _, _ = captured(make(kind))
+    layer = make(kind)
+    graph, _, _ = captured(layer)
+    graph.replay()
+    del layer
     gc.collect()
     with pytest.raises(maskforge.Error, match="capture the graph again"):
         graph.replay()

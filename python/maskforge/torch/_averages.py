@@ -22,7 +22,7 @@ from .._errors import InputError
 from . import _graphs
 from ._holder import Arrays, is_truncated, read
 from ._slots import Move, Slots
-from ._writes import stamp
+from ._writes import note_change, stamp
 
 if TYPE_CHECKING:
     from ._sparsity import Sparsity
@@ -142,6 +142,7 @@ class Copies:
         positions = np.concatenate(slots) * size + random.integers(size, size=2 * _SAMPLES)
         index = torch.from_numpy(positions).to(weight.device)
         self.waiting[self._own] = _Sample(index, _at(weight, index), stamp(weight))
+        note_change()
 
     def settle(self) -> None:
         """Looks at all copies that have been written. Call it before the model's values change."""

@@ -36,6 +36,10 @@ class Epoch:
         self._first = max(_next_number(), 0 if node is None else node._sequence_nr() + 1)
         self._thread, self._elsewhere = threading.get_ident(), 0
 
+    @property
+    def has_advanced(self) -> bool:
+        return self._first > 0
+
     def check(self) -> None:
         """Call it before each product, forward or backward."""
         if not self._first:

@@ -52,8 +52,8 @@ class Frozen(PackedLayer):
         return True
 
     def _repack(self) -> None:
-        values = _readable(self._slots.in_bsr_order(self._source), self._source.dtype)
-        addresses = [address(values)]
+        values, start = _readable(self._slots.in_bsr_order(self._source), self._source.dtype)
+        addresses = [start]
         if self._first_blocks is not None:
             addresses.append(addresses[0] + values[: self._first_blocks].nbytes)
         self.pack(addresses, DTYPES[values.dtype], address(self._memory))

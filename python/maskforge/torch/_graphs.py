@@ -8,14 +8,44 @@ from typing import Any, TypeVar
 import torch
 from torch import Tensor
 
+from ._writes import Snapshot, snapshots
+
 _is_compiling = torch.compiler.is_compiling
 _dispatch_modes = torch._C._len_torch_dispatch_stack
 _is_jit_tracing = getattr(torch._C, "_get_tracing_state", lambda: None)  # it is being retired
 
 _Made = TypeVar("_Made")
 
-# The checks of each graph that is being captured, by its id. Launches test this before all else.
-captures: dict[int, dict[Hashable, Callable[[], None]]] = {}
+Check = Callable[[], None]
+Witness = Callable[[Snapshot], bool]
+
+
+class _Checks:
+    """What runs before each replay of one graph."""
+
+    def __init__(self) -> None:
+        self.always: dict[Hashable, Check] = {}
+        self.after_changes: dict[Hashable, Check] = {}
+        self.witnesses: set[Witness] = set()
+
+    def run(self) -> None:
+        for check in self.always.values():
+            check()
+        snapshot = snapshots.get(self)
+        if snapshot is not None and snapshot.holds():
+            for check in snapshot.checks:
+                check()
+            return
+        snapshots.pop(self, None)
+        for check in self.after_changes.values():
+            check()
+        snapshot = Snapshot()
+        if all(witness(snapshot) for witness in self.witnesses):
+            snapshots[self] = snapshot
+
+
+# Of each graph that is being captured, by its id. Launches test this before all else.
+captures: dict[int, _Checks] = {}
 _forbidding: set[int] = set()  # those captures during which no other thread may allocate
 
 
@@ -51,15 +81,23 @@ def is_capturing() -> bool:
     return bool(captures) and torch.cuda.is_current_stream_capturing()
 
 
-def before_replay(key: Hashable, check: Callable[[], None]) -> None:
+def before_replay(key: Hashable, check: Check, witness: Witness | None = None) -> None:
     """Has the graph that is being captured, if any, call `check` before each of its replays.
 
     The check may bring tables up to date, or raise. The graph keeps it alive, with all that it
     refers to, and keeps only one for each key. It must refer to no tensor from the graph's pool.
+
+    Args:
+        witness: Adds to a snapshot all that the check depends on, and says whether it could. The
+            check is skipped for as long as that snapshot holds.
     """
     if is_capturing():
         for checks in list(captures.values()):
-            checks.setdefault(key, check)
+            if witness is None:
+                checks.always.setdefault(key, check)
+            else:
+                checks.after_changes.setdefault(key, check)
+                checks.witnesses.add(witness)
 
 
 @functools.cache
@@ -71,7 +109,7 @@ def watch_graphs() -> None:
     @functools.wraps(begin)
     def begin_watched(graph: Any, *arguments: Any, **options: Any) -> Any:
         result = begin(graph, *arguments, **options)
-        graph._maskforge_checks = captures[id(graph)] = {}
+        graph._maskforge_checks = captures[id(graph)] = _Checks()
         if options.get("capture_error_mode", "global") == "global":
             _forbidding.add(id(graph))
         return result
@@ -84,8 +122,9 @@ def watch_graphs() -> None:
 
     @functools.wraps(replay)
     def replay_checked(graph: Any, *arguments: Any, **options: Any) -> Any:
-        for check in getattr(graph, "_maskforge_checks", {}).values():
-            check()
+        checks = getattr(graph, "_maskforge_checks", None)
+        if checks is not None and (checks.always or checks.witnesses):
+            checks.run()
         return replay(graph, *arguments, **options)
 
     kind.capture_begin, kind.capture_end, kind.replay = begin_watched, end_watched, replay_checked

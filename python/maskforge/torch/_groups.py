@@ -23,7 +23,6 @@ from ._graphs import beside_capture, captures
 from ._holder import Arrays, Holder
 from ._operands import _context, _describe, _readable, _rows, gradient_dtype, request_for
 from ._parts import Gate, split, stacked
-from ._writes import address as address_of
 
 _STRUCTS = {
     "forward": FORWARD_OPERANDS,
@@ -106,15 +105,16 @@ class Groups(Holder):
 
     def forward(self, x: Tensor, weight: Tensor, ends: Tensor, fused: bool) -> Tensor:
         x, address, stride = self._operand("input", x, self.cols, weight, ends)
-        values = _readable(weight, x.dtype)
+        _values, start = _readable(weight, x.dtype)
         y = x.new_empty(len(x), self.gate.rows if fused and self.gate else self.rows)
         kernel = self.kernel("fused" if fused else "forward", x.device, x.dtype)
-        _launch(kernel, "forward", x, ends, address, stride, address_of(values), 0, y.data_ptr(), 0)
+        _launch(kernel, "forward", x, ends, address, stride, start, 0, y.data_ptr(), 0)
         return y
 
     def input_gradient(self, dy: Tensor, weight: Tensor, ends: Tensor) -> Tensor:
         dy, address, stride = self._operand("gradient", dy, self.rows, weight, ends)
-        values, dx = _readable(weight, dy.dtype), dy.new_empty(len(dy), self.cols)
+        _values, start = _readable(weight, dy.dtype)
+        dx = dy.new_empty(len(dy), self.cols)
         kernel = self.kernel("input_gradient", dy.device, dy.dtype)
         _launch(
             kernel,
@@ -123,7 +123,7 @@ class Groups(Holder):
             ends,
             address,
             stride,
-            address_of(values),
+            start,
             dx.data_ptr(),
             0,
         )

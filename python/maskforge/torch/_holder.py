@@ -17,10 +17,15 @@ from torch import Tensor, nn
 
 from .._errors import Error, InputError
 from . import _distributed, _graphs
-from ._writes import address, stamp
+from ._writes import STAMP, Snapshot, address, is_marked, note_change, stamp
 
 Arrays = Sequence[NDArray[Any]]
 _Kind = TypeVar("_Kind", bound="Holder")
+
+_STALE_GRAPH = (
+    "a layer of this CUDA graph has since been moved, frozen, tuned, resized, dropped or given "
+    "another mask to bake in; capture the graph again"
+)
 
 _holders: "weakref.WeakValueDictionary[int, Holder]" = weakref.WeakValueDictionary()
 
@@ -85,11 +90,16 @@ class Holder:
         self.buffers: dict[str, Tensor] = {}
         self.group: Any = None  # of the DistributedDataParallel that holds the modules
         self.is_sharded = self.is_copy = False
-        self._watched: list[tuple[Tensor, int]] = []
+        self.watched: list[tuple[str, Tensor, torch.UntypedStorage, dict[str, Any], int]] = []
         self._number = secrets.randbits(63)
         with torch.inference_mode(False):
             self.token = torch.tensor([self._number], device="cpu")
         _holders[self._number] = self
+        own = weakref.ref(self)
+        self._witness: _graphs.Witness = lambda to: (
+            (alive := own()) is not None and alive.add_to(to)
+        )
+        weakref.finalize(self, note_change)
 
     def arrays(self) -> dict[str, NDArray[Any]]:
         """What the buffers should hold."""
@@ -135,10 +145,11 @@ class Holder:
         new = _graphs.lasting(lambda: torch.tensor([self._number], device=place), place)
         _notes(new)["maskforge_holder"] = weakref.ref(self)
         self.token.data = new
+        note_change()
 
     def sync(self) -> None:
         """Follows any write to the buffers."""
-        for buffer, known in self._watched:
+        for _, buffer, _, _, known in self.watched:
             if stamp(buffer) != known:
                 arrays = read([*self.buffers.values()])
                 if not self.describes(arrays):
@@ -162,23 +173,32 @@ class Holder:
                 if holder._addresses() == addresses and is_current(holder):
                     return
                 holder.renew_token()
-            raise Error(
-                "a layer of this CUDA graph has since been moved, frozen, tuned, resized, dropped "
-                "or given another mask to bake in; capture the graph again"
-            )
+            raise Error(_STALE_GRAPH)
 
-        _graphs.before_replay((self._number, key), check)
+        _graphs.before_replay((self._number, key), check, self._witness)
+
+    def add_to(self, snapshot: Snapshot) -> bool:
+        """Adds what its graphs depend on, and says whether that is all."""
+        for _, buffer, _, _, _ in self.watched:
+            snapshot.add_stamped(buffer)
+        for module in () if self.is_sharded else self.modules:
+            if "weight" in module._parameters:
+                snapshot.add_weight(module._parameters)
+            elif hasattr(module, "weight"):  # it is computed
+                return False
+        return True
 
     def _addresses(self) -> set[int]:
         return set() if self.is_sharded else {each._address() for each in self.modules}
 
     def _watch(self) -> None:
         # Nothing writes a shape without the rest.
-        self._watched = [
-            (buffer, stamp(buffer))
+        self.watched = [
+            (name, buffer, buffer.untyped_storage(), _notes(buffer), stamp(buffer))
             for name, buffer in self.buffers.items()
             if not name.endswith(("shape", "format"))
         ]
+        note_change()
 
     @classmethod
     def all(cls: type[_Kind]) -> list[_Kind]:
@@ -224,7 +244,13 @@ class Holder:
                 found = cls._of_arrays(arrays, *settings)
             notes["maskforge_content"] = [*map(stamp, stored)], found
         if _graphs.is_capturing():
-            found.guard_graph(cls, lambda own: cls._of_content(stored, settings) is own)
+            own = weakref.ref(found)
+
+            def check() -> None:
+                if cls._of_content(stored, settings) is not own():
+                    raise Error(_STALE_GRAPH)
+
+            _graphs.before_replay((found._number, cls), check)
         return found  # type: ignore[no-any-return]
 
 
@@ -253,6 +279,7 @@ class HeldModule(nn.Module):
 
     def _note_home(self) -> None:
         _notes(self._home()).setdefault("maskforge_modules", weakref.WeakSet()).add(self)
+        note_change()
 
     def _stored(self) -> list[Tensor]:
         """What stands for the mask among an operation's arguments."""
@@ -267,10 +294,12 @@ class HeldModule(nn.Module):
     def _current(self) -> Any:
         """The holder of what its buffers say now. `functional_call`, for one, puts others there."""
         holder, buffers = self._holder(), self._buffers
-        for name, own in holder.buffers.items():
+        for name, own, storage, notes, known in holder.watched:
             if buffers[name] is not own:
                 return self._of_other_buffers()
-        holder.sync()
+            # As `stamp(own) != known`, which each call would pay twice as much for.
+            if not is_marked(own) or own.untyped_storage() is not storage or notes[STAMP] != known:
+                holder.sync()
         return holder
 
     def _of_other_buffers(self) -> Any:

@@ -1,5 +1,7 @@
 """Tensors as the operands of a launch, and the request for its kernels."""
 
+import functools
+import math
 import threading
 from collections.abc import Callable
 from typing import Any
@@ -17,6 +19,9 @@ from . import _graphs, _writes
 
 DTYPES = {torch.float16: "f16", torch.bfloat16: "bf16", torch.float32: "f32", torch.float64: "f64"}
 _VALUES_ALIGNMENT = 16
+_guards: Any = torch._C._dynamo.guards
+
+Shape = tuple[int, ...]
 
 # The public torch.cuda.current_stream takes several microseconds.
 _current_stream: Callable[[int], int] = getattr(
@@ -78,10 +83,34 @@ def _context(like: Tensor, workspace_bytes: int) -> tuple[int, int, Tensor | Non
     return _host_workspace.context
 
 
-def _readable(weight: Tensor, dtype: torch.dtype) -> Tensor:
+def _readable(weight: Tensor, dtype: torch.dtype) -> tuple[Tensor, int]:
+    """The tensor or a copy that kernels can read, with its address."""
     if weight.dtype is dtype and weight.is_contiguous() and not weight.is_neg():
-        return weight.clone() if _writes.address(weight) % _VALUES_ALIGNMENT else weight
-    return weight.to(dtype, memory_format=torch.contiguous_format, copy=True)
+        address = _writes.address(weight)
+        if not address % _VALUES_ALIGNMENT:
+            return weight, address
+    copy = weight.to(dtype, memory_format=torch.contiguous_format, copy=True)
+    return copy, copy.data_ptr()
+
+
+@functools.lru_cache(256)
+def product_layout(shape: torch.Size, taken: int, given: int) -> tuple[int, Shape, Shape] | None:
+    """The batch, and the output's shape and strides. None unless the last size is `taken`."""
+    if shape[-1:] != (taken,):
+        return None
+    sizes = (*shape[:-1], given)
+    strides = [math.prod(max(size, 1) for size in sizes[i + 1 :]) for i in range(len(sizes))]
+    return math.prod(shape[:-1]), sizes, tuple(strides)
+
+
+def empty(shape: Shape, strides: Shape, dtype: torch.dtype, device: torch.device) -> Tensor:
+    """Allocates as compiled code does, which saves a microsecond on the dispatcher."""
+    index = device.index
+    if index is None:
+        return _guards._empty_strided_cpu(shape, strides, dtype)  # type: ignore[no-any-return]
+    if index == torch._C._cuda_getDevice():
+        return _guards._empty_strided_cuda(shape, strides, dtype)  # type: ignore[no-any-return]
+    return torch.empty_strided(shape, strides, dtype=dtype, device=device)
 
 
 def request_for(

@@ -1,6 +1,5 @@
 """A layer's mask with its kernels, and the three products on tensors."""
 
-import math
 import weakref
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
@@ -25,10 +24,19 @@ from ._epochs import Epoch
 from ._frozen import Frozen
 from ._graphs import beside_capture, captures
 from ._holder import Arrays, Holder
-from ._operands import _context, _describe, _readable, _rows, gradient_dtype, request_for
+from ._operands import (
+    _context,
+    _describe,
+    _readable,
+    _rows,
+    empty,
+    gradient_dtype,
+    product_layout,
+    request_for,
+)
 from ._parts import Gate
 from ._slots import Move, Slots
-from ._writes import address
+from ._writes import Snapshot
 
 INDEX_NAMES = ("weight_shape", "weight_row_start", "weight_columns")
 
@@ -258,16 +266,16 @@ class Sparsity(Holder):
             self.copies.settle_own()
         self.epoch.check()
         device, dtype = x.device, x.dtype
-        *lead, cols = x.shape or (0,)
-        if cols != self.cols or weight.shape != self.values_shape or weight.device != device:
+        layout = product_layout(x.shape, self.cols, gate.rows if gate else self.rows)
+        if layout is None or weight.shape != self.values_shape or weight.device != device:
             self._refuse("input", x, self.cols, weight)
         offset = 0
         if bias is not None:
             if bias.shape != (self.rows,) or bias.dtype is not dtype or bias.device != device:
                 raise InputError(f"the bias is {_describe(bias)}, but the input {_describe(x)}")
             bias, offset, _ = _rows(bias, self.rows)
-        x, start, stride = _rows(x, cols)
-        batch = math.prod(lead)
+        x, start, stride = _rows(x, self.cols)
+        batch, shape, strides = layout
 
         kernel: Frozen | _Live
         if (
@@ -276,7 +284,7 @@ class Sparsity(Holder):
             and (packed := self.packed(weight, dtype, bias is not None))
         ):
             kernel = packed
-            y = x.new_empty(*lead, gate.rows if gate else self.rows)
+            y = empty(shape, strides, dtype, device)
             stream, workspace, _held = _context(x, kernel.workspace_bytes)
             operands = LINEAR_OPERANDS.pack(
                 LINEAR_OPERANDS.size, stream, workspace, kernel.workspace_bytes, batch,
@@ -287,12 +295,12 @@ class Sparsity(Holder):
             return gate.apply(self.forward(x, weight, bias))
         else:
             kernel = self.live("forward", device, dtype, bias is not None)
-            y = x.new_empty(*lead, self.rows)
-            values = _readable(weight, dtype)
+            y = empty(shape, strides, dtype, device)
+            _values, address = _readable(weight, dtype)
             stream, workspace, _held = _context(x, kernel.workspace_bytes)
             operands = FORWARD_OPERANDS.pack(
                 FORWARD_OPERANDS.size, stream, workspace, kernel.workspace_bytes, batch,
-                start, stride, address(values), offset, y.data_ptr(), 0,
+                start, stride, address, offset, y.data_ptr(), 0,
             )  # fmt: skip
         if captures:
             self._guard(kernel)
@@ -303,17 +311,18 @@ class Sparsity(Holder):
     def input_gradient(self, dy: Tensor, weight: Tensor) -> Tensor:
         self.epoch.check()
         device, dtype = dy.device, dy.dtype
-        *lead, rows = dy.shape or (0,)
-        if rows != self.rows or weight.shape != self.values_shape or weight.device != device:
+        layout = product_layout(dy.shape, self.rows, self.cols)
+        if layout is None or weight.shape != self.values_shape or weight.device != device:
             self._refuse("gradient", dy, self.rows, weight)
         kernel = self.live("input_gradient", device, dtype, False)
-        dy, start, stride = _rows(dy, rows)
-        values = _readable(weight, dtype)
-        dx = dy.new_empty(*lead, self.cols)
+        dy, start, stride = _rows(dy, self.rows)
+        _values, address = _readable(weight, dtype)
+        batch, shape, strides = layout
+        dx = empty(shape, strides, dtype, device)
         stream, workspace, _held = _context(dy, kernel.workspace_bytes)
         operands = INPUT_GRADIENT_OPERANDS.pack(
             INPUT_GRADIENT_OPERANDS.size, stream, workspace, kernel.workspace_bytes,
-            math.prod(lead), start, stride, address(values), dx.data_ptr(), 0,
+            batch, start, stride, address, dx.data_ptr(), 0,
         )  # fmt: skip
         if captures:
             self._guard(kernel)
@@ -339,6 +348,13 @@ class Sparsity(Holder):
         if self.observer is not None:
             self.observer(x, dy)
         return dw if written is wanted else dw.to(wanted)
+
+    def add_to(self, snapshot: Snapshot) -> bool:
+        if self.epoch.has_advanced:
+            snapshot.checks.append(self.epoch.check)
+        if self.home is not None and any(each.is_copy for each in self._packed.values()):
+            snapshot.add_stamped(self.home)
+        return super().add_to(snapshot) and not self.copies.waiting
 
     def _guard(self, kernel: Frozen | _Live) -> None:
         """A graph follows new masks and values, and keeps a live kernel that tuning replaces."""

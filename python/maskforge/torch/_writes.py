@@ -7,12 +7,68 @@ nothing is ever copied.
 
 import contextlib
 import itertools
+import operator
+import weakref
+from collections.abc import Callable
+from typing import Any
 
 import torch
 from torch import Tensor
 
 _stamps = itertools.count()
-_is_marked = torch._C._is_cow_tensor
+is_marked = torch._C._is_cow_tensor
+_storage_address = torch._C._data_address  # type: ignore[attr-defined]
+
+STAMP = "maskforge_stamp"  # among a storage's attributes
+
+# Of whatever was found to be in order since `note_change` was last called.
+snapshots: "weakref.WeakKeyDictionary[Any, Snapshot]" = weakref.WeakKeyDictionary()
+
+
+def note_change() -> None:
+    """Call it after any change that a Snapshot cannot see."""
+    if snapshots:
+        snapshots.clear()
+
+
+class Snapshot:
+    """Tells that many tensors are as they were, without running Python code for each.
+
+    Attributes:
+        checks: Cheap ones for what it cannot tell.
+    """
+
+    def __init__(self) -> None:
+        self.checks: list[Callable[[], None]] = []
+        self._unwritten: list[Tensor] = []
+        self._unmoved: list[Tensor] = []
+        self._addresses: list[int] = []
+        self._tables: list[dict[str, Any]] = []
+        self._weights: list[Tensor] = []
+        self._offsets: list[Any] = []
+
+    def add_stamped(self, tensor: Tensor) -> None:
+        self._unwritten.append(tensor)
+        self._unmoved.append(tensor)
+        self._addresses.append(_storage_address(tensor))
+
+    def add_weight(self, parameters: dict[str, Any]) -> None:
+        """A module's, which may be written, but neither moved nor replaced."""
+        weight = parameters["weight"]
+        self._tables.append(parameters)
+        self._weights.append(weight)
+        self._offsets.append(weight.storage_offset())
+        self._unmoved.append(weight)
+        self._addresses.append(_storage_address(weight))
+
+    def holds(self) -> bool:
+        present = map(dict.get, self._tables, itertools.repeat("weight"))
+        return (
+            all(map(is_marked, self._unwritten))
+            and all(map(operator.is_, present, self._weights))
+            and [*map(_storage_address, self._unmoved)] == self._addresses
+            and [*map(Tensor.storage_offset, self._weights)] == self._offsets
+        )
 
 
 def stamp(tensor: Tensor) -> int:
@@ -22,9 +78,10 @@ def stamp(tensor: Tensor) -> int:
     Memory that PyTorch did not allocate gets a new stamp each time.
     """
     storage = tensor.untyped_storage()
-    if _is_marked(tensor) and (known := storage.__dict__.get("maskforge_stamp")) is not None:
+    if is_marked(tensor) and (known := storage.__dict__.get(STAMP)) is not None:
         return known  # type: ignore[no-any-return]
-    storage.__dict__["maskforge_stamp"] = new = next(_stamps)
+    storage.__dict__[STAMP] = new = next(_stamps)
+    note_change()
     with contextlib.suppress(RuntimeError):  # the memory is not PyTorch's own
         torch._lazy_clone(tensor.detach())
     return new
@@ -37,8 +94,9 @@ def is_watchable(tensor: Tensor) -> bool:
 
 
 def _address(tensor: Tensor) -> int:
-    start: int = torch._C._data_address(tensor)  # type: ignore[attr-defined]
-    return start + int(tensor.storage_offset()) * tensor.itemsize
+    start: int = _storage_address(tensor)
+    offset: Any = tensor.storage_offset()
+    return start + int(offset) * tensor.itemsize if offset else start
 
 
 # `data_ptr()` for those who only read.
