@@ -139,7 +139,13 @@ maskforge_status maskforge_mask_create(maskforge_shape shape, maskforge_shape bl
 
 maskforge_status maskforge_mask_load(const char* file, const maskforge_load_options* options,
                                      maskforge_mask** mask) {
-  return create(mask, [&] { return Mask::load(path_from(file), load_options(options)); });
+  return create(mask, [&] {
+    const std::filesystem::path path = path_from(file);
+    const LoadOptions own = load_options(options);
+    const Matrix matrix = read_matrix(path, own, Content::pattern);
+    return maskforge_mask{naming_file(path, [&] { return mask_of(matrix, own); }),
+                          own.grid ? 0 : std::ssize(matrix.columns)};
+  });
 }
 
 maskforge_status maskforge_mask_generate(const maskforge_pattern* pattern, maskforge_mask** mask) {
@@ -186,7 +192,8 @@ maskforge_status maskforge_mask_get_info(const maskforge_mask* mask, maskforge_m
                         .blocks = own.blocks(),
                         .row_start = own.row_start().data(),
                         .columns = own.columns().data(),
-                        .hash = own.hash().c_str()});
+                        .hash = own.hash().c_str(),
+                        .entries = mask->entries});
   });
 }
 

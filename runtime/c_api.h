@@ -11,6 +11,7 @@
 // NOLINTBEGIN(readability-identifier-naming)
 struct maskforge_mask {
   maskforge::Mask mask;
+  std::int64_t entries = 0;
 };
 
 struct maskforge_library {

@@ -72,6 +72,7 @@ typedef struct maskforge_mask_info {
   const int64_t* row_start; /* grid.rows + 1 */
   const int32_t* columns;   /* blocks */
   const char* hash;
+  int64_t entries; /* of the matrix that it was loaded from; 0 for a grid, or with no file */
 } maskforge_mask_info;
 
 typedef struct maskforge_load_options {

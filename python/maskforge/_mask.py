@@ -225,6 +225,7 @@ class Mask:
     def _adopt(self, handle: ctypes.c_void_p, entries: int | None = None) -> None:
         """`entries` counts those of the matrix that it was made from; see torch._token_masks."""
         info = _native.fill("mask_get_info", _native.MaskInfo(), handle)
+        entries = (info.entries or None) if entries is None else entries
         self._handle, self._info, self._entries = handle, info, entries
         self._attention: dict[tuple[int, ...], Any] = {}  # see torch._attention_mask.of_numbers
         self._row_start = _view(handle, info.row_start, np.int64, info.grid.rows + 1)

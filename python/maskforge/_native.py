@@ -50,6 +50,7 @@ class MaskInfo(_Sized):
         ("blocks", c_int64),
         *_fields(c_void_p, "row_start columns"),
         ("hash", c_char_p),
+        ("entries", c_int64),
     ]
 
 

@@ -5,6 +5,7 @@ import types
 import weakref
 from functools import partial
 
+import numpy as np
 import pytest
 import torch
 from torch.nn.attention.flex_attention import BlockMask, and_masks, create_block_mask, create_mask
@@ -235,3 +236,36 @@ def test_attention_patterns():
     assert patterns.strided(shape, 1, 48).to_grid()[95].nonzero()[0].tolist() == [*range(47, 96)]
     assert patterns.longformer(shape, 16, 2, globals=16).blocks == 24
     assert patterns.bigbird(shape, 16, 2, 16, 1).blocks == 29
+
+
+@pytest.mark.parametrize(("made_for", "queries"), [(128, 1), (100, 1), (256, 160)])
+def test_a_block_mask_for_fewer_cached_keys_is_refused_within_one_block(made_for, queries):
+    mask = create_block_mask(lambda b, h, q, k: q >= k, None, None, made_for, made_for, "cpu")
+    k = torch.randn(1, 1, made_for, 16)
+    with pytest.raises(InputError, match=f"made for {made_for} queries"):
+        mft.attention(k[:, :, -queries:], k, k, mask)
+
+
+def test_a_mask_of_tokens_from_a_file_is_not_rounded(tmp_path):
+    q, tokens = torch.randn(1, 1, 64, 16), np.tril(np.ones((64, 64), bool))
+    np.save(tmp_path / "tokens.npy", tokens)
+    mask = Mask.load(tmp_path / "tokens.npy", 16)
+    with pytest.raises(InputError, match="hides single tokens"):
+        mft.attention(q, q, q, mask)
+    wanted = torch.nn.functional.scaled_dot_product_attention(q, q, q, torch.tensor(tokens))
+    torch.testing.assert_close(mft.attention(q, q, q, mask, is_causal=True), wanted)
+
+
+def test_a_functional_call_does_not_ignore_the_blocks_of_a_live_mask():
+    class Model(torch.nn.Module):
+        def __init__(self, seed):
+            super().__init__()
+            self.mask = mft.AttentionMask(patterns.uniform((64, 64), 16, 0.5, seed=seed), live=True)
+
+        def forward(self, q):
+            return mft.attention(q, q, q, self.mask)
+
+    model, q = Model(0), torch.randn(1, 1, 64, 16)
+    assert torch.equal(torch.func.functional_call(model, Model(0).state_dict(), q), model(q))
+    with pytest.raises(InputError, match="only from set or load_state_dict"):
+        torch.func.functional_call(model, Model(1).state_dict(), q)

@@ -4,6 +4,7 @@ import copy
 import io
 import subprocess
 import sys
+import threading
 import warnings
 
 import pytest
@@ -22,6 +23,7 @@ from maskforge.torch import BlockSparseLinear
 from support import OTHER, RAGGED, dense_of, elements, mlp, on_each_device
 
 ENDS = torch.tensor([2, 5], dtype=torch.int32)
+PARTS = ("model", "optimizer")
 
 
 def trained(kind=torch.optim.Adam, device="cpu", **options):
@@ -215,14 +217,88 @@ def test_training_resumes_from_a_distributed_checkpoint(in_place, tmp_path, quie
     runs = [trained(lr=0.1), trained(lr=0.1)]
     runs[0][0].set_mask(OTHER)
     step(*runs[0], seed=1)
-    dcp.save(dict(enumerate(get_state_dict(*runs[0]))), checkpoint_id=tmp_path)
+    dcp.save(dict(zip(PARTS, get_state_dict(*runs[0]), strict=True)), checkpoint_id=tmp_path)
     model_state, optimizer_state = get_state_dict(*runs[1])
-    dcp.load({0: model_state, 1: optimizer_state}, checkpoint_id=tmp_path)
+    dcp.load({"model": model_state, "optimizer": optimizer_state}, checkpoint_id=tmp_path)
     if not in_place:
         set_state_dict(*runs[1], model_state_dict=model_state, optim_state_dict=optimizer_state)
     for run in runs:
         step(*run, seed=2)
     assert torch.equal(runs[0][0].to_dense(), runs[1][0].to_dense())
+
+
+def test_a_run_rolls_back_to_a_distributed_checkpoint_in_bsr_order(tmp_path, quiet_checkpoints):
+    run = trained(lr=0.1)
+    twin = copy.deepcopy(run)
+    dcp.save(dict(zip(PARTS, get_state_dict(*run), strict=True)), checkpoint_id=tmp_path)
+    run[0].set_mask(OTHER)
+    step(*run, seed=1)
+    model_state, optimizer_state = get_state_dict(*run)
+    dcp.load({"model": model_state, "optimizer": optimizer_state}, checkpoint_id=tmp_path)
+    set_state_dict(*run, model_state_dict=model_state, optim_state_dict=optimizer_state)
+    for each in (run, twin):
+        step(*each, seed=2)
+    assert torch.equal(run[0].to_dense(), twin[0].to_dense())
+
+
+def test_state_from_before_the_first_change_is_refused_beside_a_later_model():
+    layer, optimizer = trained()
+    state = copy.deepcopy(optimizer.state_dict())
+    layer.set_mask(OTHER)
+    resumed = copy.deepcopy(layer)
+    optimizer = torch.optim.Adam(resumed.parameters())
+    optimizer.load_state_dict(state)
+    with pytest.raises(InputError, match="at the same time"):
+        step(resumed, optimizer)
+
+
+@pytest.mark.parametrize(
+    ("kind", "key", "options"),
+    [
+        (torch.optim.Rprop, "step_size", {"lr": 0.25}),
+        (torch.optim.Adagrad, "sum", {"initial_accumulator_value": 0.25}),
+    ],
+)
+def test_new_blocks_get_the_state_that_the_optimiser_starts_with(kind, key, options):
+    layer, optimizer = trained(kind, **options)
+    layer.set_mask(OTHER)
+    is_new = elements(OTHER).bool() & ~elements(RAGGED).bool()
+    assert dense_of(layer, optimizer.state[layer.weight][key])[is_new].unique().tolist() == [0.25]
+
+
+def test_each_round_of_training_may_have_a_thread_of_its_own():
+    (layer, optimizer), done = trained(), []
+
+    def run(mask):
+        for _ in range(3):
+            step(layer, optimizer)
+        layer.set_mask(mask)
+        done.append(mask)
+
+    for mask in [OTHER, RAGGED] * 2:
+        thread = threading.Thread(target=run, args=[mask])
+        thread.start()
+        thread.join()
+    assert done == [OTHER, RAGGED] * 2
+
+
+def test_training_goes_on_after_freezing_in_inference_mode():
+    run = trained()
+    twin = copy.deepcopy(run)
+    with torch.inference_mode():
+        run[0].freeze().unfreeze()
+    for each in (run, twin):
+        step(*each, seed=1)
+    assert torch.equal(run[0].to_dense(), twin[0].to_dense())
+
+
+def test_the_group_lasso_leaves_out_what_lies_past_a_ragged_edge():
+    layer = BlockSparseLinear(RAGGED, False)
+    for mask in (RAGGED, OTHER):
+        layer.set_mask(mask)
+        nn.init.normal_(layer.weight)
+        blocks = BlockSparseLinear.from_dense(layer.to_dense(), mask).weight
+        torch.testing.assert_close(mft.group_lasso(layer), blocks.norm(dim=(1, 2)).sum())
 
 
 def test_buffers_that_hold_no_mask_are_refused_until_one_is_loaded():

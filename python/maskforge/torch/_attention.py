@@ -108,9 +108,8 @@ def _check_meaning(mask: AttentionMask, lengths: tuple[int, int], is_padded: boo
     if mask._layout_grid is not None:
         check_layout_is_no_token_mask(mask._layout_grid, *lengths)
     if mask._made_for is not None and is_padded:
-        queries, keys, side = mask._made_for
-        # Some versions of PyTorch round a BlockMask's shape up to whole blocks.
-        if abs((keys - queries) - (lengths[1] - lengths[0])) >= side:
+        queries, keys, unit = mask._made_for
+        if abs((keys - queries) - (lengths[1] - lengths[0])) >= unit:
             raise InputError(
                 f"the BlockMask was made for {queries} queries and {keys} keys, but there are "
                 f"{lengths[0]} and {lengths[1]}; make one for these, or use paged_attention"

@@ -70,7 +70,7 @@ class AttentionMask:
     """
 
     _layout_grid: tuple[int, int] | None = None  # of a layout tensor that it was made from
-    _made_for: tuple[int, int, int] | None = None  # a BlockMask's queries, keys and largest side
+    _made_for: tuple[int, int, int] | None = None  # a BlockMask's queries and keys, and how exact
 
     def __new__(cls, *arguments: Any, live: bool = False, **options: Any) -> Any:
         return super().__new__(LiveAttentionMask if live and cls is AttentionMask else cls)
@@ -115,7 +115,9 @@ class AttentionMask:
         if bool((grid == grid[:, :1]).all()):
             grid = grid[:, :1]
         self._masks = _masks_of(grid[0], source.BLOCK_SIZE, source.shape[-2:])
-        self._made_for = (*self._masks[0].shape, max(self._masks[0].block))
+        # Before PyTorch 2.6, the shape is rounded up to whole blocks.
+        unit = 1 if hasattr(source, "seq_lengths") else max(self._masks[0].block)
+        self._made_for = (*self._masks[0].shape, unit)
         if not bool((grid == grid[:1]).all()):
             if self._source == "live":
                 raise InputError("a live mask is the same for all sequences; use BlockLists")
@@ -219,6 +221,12 @@ class LiveAttentionMask(AttentionMask, torch.nn.Module):
     def set_extra_state(self, state: Tensor) -> None:
         first = self._masks[0]
         self._replace(_masks_of_layout(state != 0, first.block, first.shape))
+
+    def __setattr__(self, name: str, value: Any) -> None:
+        """`functional_call` puts a state dict's entries here for the length of a call."""
+        if name == "_extra_state" and not torch.equal(value.cpu() != 0, self.get_extra_state()):
+            raise InputError("a live mask takes other blocks only from set or load_state_dict")
+        super().__setattr__(name, value)
 
     def _load_from_state_dict(self, state: Any, prefix: str, *arguments: Any) -> None:
         """A checkpoint without blocks leaves those that the mask has."""

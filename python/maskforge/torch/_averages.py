@@ -19,9 +19,11 @@ import torch
 from torch import Tensor
 
 from .._errors import InputError
+from .._mask import Mask
 from . import _graphs
 from ._holder import Arrays, is_truncated, read
 from ._slots import Move, Slots
+from ._stale import are_alike
 from ._writes import note_change, stamp
 
 if TYPE_CHECKING:
@@ -29,10 +31,16 @@ if TYPE_CHECKING:
 
 _SAMPLES = 256
 _ROUNDINGS = 4  # that an average's arithmetic may make
+_PARTS = 3  # writes, of which one update may consist
 
 _by_name: "weakref.WeakValueDictionary[Hashable, weakref.WeakSet[Sparsity]]" = (
     weakref.WeakValueDictionary()
 )
+# By the hash of a mask: the layers that began with it, and one that has it out of BSR order.
+_by_start: "weakref.WeakValueDictionary[str, weakref.WeakSet[Sparsity]]" = (
+    weakref.WeakValueDictionary()
+)
+_reordered: "weakref.WeakValueDictionary[str, Sparsity]" = weakref.WeakValueDictionary()
 
 
 @dataclasses.dataclass
@@ -40,9 +48,10 @@ class _Sample:
     positions: Tensor
     values: Tensor
     stamp: int
+    earlier: tuple[Tensor, ...] = ()  # values before writes that were no whole update
 
 
-def _weight(sparsity: "Sparsity") -> Tensor | None:
+def weight_of(sparsity: "Sparsity") -> Tensor | None:
     for layer in sparsity.modules:
         weight: Tensor = layer.weight.detach()
         if not sparsity.is_sharded and not weight.is_meta and weight.shape == sparsity.values_shape:
@@ -79,12 +88,14 @@ class Copies:
         may_average: False once the layer is known to be trained, or written in another way.
     """
 
-    def __init__(self, own: "Sparsity") -> None:
+    def __init__(self, own: "Sparsity", mask: Mask) -> None:
         self._own = weakref.ref(own)
         self._all: weakref.WeakSet[Sparsity] = weakref.WeakSet([own])
         self.waiting: dict[weakref.ref[Sparsity], _Sample] = {}
         self.may_average = True
         self._names: list[Hashable] = []
+        self._peers = _by_start.setdefault(mask.hash, weakref.WeakSet())
+        self._peers.add(own)
 
     def name(self) -> Hashable:
         """By which a copy joins these layers, in this process only."""
@@ -106,6 +117,29 @@ class Copies:
             self._names.append(name)
         _by_name.update(dict.fromkeys(self._names, self._all))
 
+    def join_reordered(self) -> None:
+        """For a new layer, which may be about to get the values of one that has its mask."""
+        own = self._own()
+        if own and (other := _reordered.get(own.mask.hash)) and other.mask == own.mask:
+            self.join(other.copies.name())
+            self.watch()
+
+    def find_twins(self) -> None:
+        """Joins the layers that were built apart, but were given this trained one's values."""
+        own = self._own()
+        if self.may_average or own not in self._peers or (weight := weight_of(own)) is None:
+            return
+        self._peers.discard(own)
+        for peer in list(self._peers):
+            if peer.copies.may_average and peer not in self._all:
+                theirs = weight_of(peer)
+                if (
+                    theirs is not None
+                    and theirs.shape == weight.shape
+                    and are_alike(weight, theirs)
+                ):
+                    peer.copies.join(self.name())
+
     def mark_trained(self) -> None:
         self.may_average = False
         self.waiting.pop(self._own, None)
@@ -121,6 +155,8 @@ class Copies:
     def watch(self, *, only_others: bool = False) -> None:
         """Call it once the layer's slots or values have changed."""
         own, members = self._own(), list(self._all)
+        if own is not None and not own.slots.is_bsr:
+            _reordered[own.mask.hash] = own
         for each in members:
             if each is own:
                 if not only_others:
@@ -134,7 +170,7 @@ class Copies:
         if own is None or not self.may_average:
             return
         model = next((each for each in models if _could_blend(own, each)), None)
-        if model is None or (weight := _weight(own)) is None:
+        if model is None or (weight := weight_of(own)) is None:
             return
         random, size = np.random.default_rng(0), weight[0].numel()
         differing = np.flatnonzero(own.slots.places != model.slots.places)
@@ -157,10 +193,18 @@ class Copies:
         sample, own = self.waiting.get(self._own), self._own()
         if sample is None or own is None or _graphs.is_capturing():
             return
-        if (weight := _weight(own)) is None:
+        if (weight := weight_of(own)) is None:
             del self.waiting[self._own]
         elif stamp(weight) != sample.stamp:
             self._follow(own, has_new_buffers=False)
+
+    def is_update(self, values: Tensor, slots: Slots) -> bool:
+        """Whether loading these would make the layer an average of itself and of a model."""
+        sample, own = self.waiting.get(self._own), self._own()
+        if sample is None or own is None or values.shape != own.values_shape or values.is_meta:
+            return False
+        fits = self._fits(own, sample, _at(values, sample.positions))
+        return any(0 < share < 1 and slots in (own.slots, model.slots) for share, _, model in fits)
 
     def explain(self, arrays: Arrays) -> bool:
         """Whether an average's update wrote this into the buffers. The layer is then right."""
@@ -172,18 +216,27 @@ class Copies:
         has_twin = any(each is not own and each.slots == own.slots for each in self._all)
         return own.is_copy and has_twin and is_truncated(arrays, own.slots.encode())
 
+    def _fits(
+        self, copy: "Sparsity", sample: _Sample, new: Tensor
+    ) -> list[tuple[float, float, "Sparsity"]]:
+        """The share and the misfit for each model that the copy has moved towards, best first."""
+        fits = []
+        for model in self._all:
+            target = weight_of(model) if model is not copy else None
+            if target is not None and target.shape == copy.values_shape:
+                values = _at(target, sample.positions)
+                for old in (sample.values, *sample.earlier):
+                    fit = _fit(old, new, values)
+                    fits += [] if fit is None else [(*fit, model)]
+        # Models with equal values may differ in blocks that are still zero.
+        return sorted(fits, key=lambda fit: (not fit[0], fit[1], fit[2].copies.may_average))
+
     def _follow(self, copy: "Sparsity", has_new_buffers: bool) -> bool:
-        sample, weight = self.waiting.pop(self._own), _weight(copy)
+        sample, weight = self.waiting.pop(self._own), weight_of(copy)
         if weight is None:
             return False
-        new, fits = _at(weight, sample.positions), []
-        for model in self._all:
-            target = _weight(model) if model is not copy else None
-            if target is not None and target.shape == weight.shape:
-                fit = _fit(sample.values, new, _at(target, sample.positions))
-                fits += [] if fit is None else [(*fit, model)]
-        # Models with equal values may differ in blocks that are still zero.
-        fits.sort(key=lambda fit: (not fit[0], fit[1], fit[2].copies.may_average))
+        new = _at(weight, sample.positions)
+        fits = self._fits(copy, sample, new)
         if has_new_buffers:
             arrays = read([*copy.buffers.values()])
             fits = [fit for fit in fits if fit[2].describes(arrays)] or [
@@ -201,7 +254,12 @@ class Copies:
             before = copy.slots
             with contextlib.suppress(InputError):  # it is refused when that layer is used
                 copy.sync()
-            self.may_average = copy.slots is not before
+            if copy.slots is not before:
+                return False
+            earlier = (sample.values, *sample.earlier)
+            self.may_average = len(earlier) < _PARTS
+            if self.may_average:
+                self.waiting[self._own] = _Sample(sample.positions, new, stamp(weight), earlier)
         return False
 
 

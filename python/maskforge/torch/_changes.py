@@ -83,9 +83,13 @@ def rearrange(layer: "BlockSparseLinear", slots: Slots) -> None:
             "another layer has these values but a mask of its own; use one layer in both places, "
             "tie the dense layers before sparsify, or copy the values"
         )
+    if move.reassigns:
+        sparsity.copies.find_twins()
+    sparsity.former.remember(layer.weight, sparsity.slots, slots)
     sparsity.take(slots)
     for tied in _by_memory(starts):
         move(tied[0], starts[tied[0]])
+    sparsity.accept_written()
     sparsity.copies.watch()
 
 
@@ -102,7 +106,9 @@ def _rearrange_with_optimizers(layer: "BlockSparseLinear", slots: Slots) -> None
 def set_mask(layer: "BlockSparseLinear", mask: Mask, optimizers: Sequence[Optimizer]) -> None:
     sparsity = _begin(layer, "change its mask")
     sparsity.check_like_own(mask)
-    if sparsity.frozen:
+    if mask == sparsity.mask:
+        sparsity.former.samples.clear()
+    elif sparsity.frozen:
         raise InputError("the layer is frozen; call unfreeze() before changing its mask")
     if mask.blocks > sparsity.capacity:
         raise InputError(
@@ -134,6 +140,7 @@ def freeze(layer: "BlockSparseLinear") -> None:
     if thaw.gates is not None and not weight.is_meta:
         thaw.ungated = weight.detach().to("cpu", copy=True)
     slots = Slots.bsr(sparsity.mask)
+    sparsity.former.remember(weight, sparsity.slots, slots)
     move, layers = Move(sparsity.slots, slots), {each.weight: each for each in sparsity.modules}
     with torch.inference_mode(weight.is_inference()), torch.no_grad():
         values = [(tied, move.copy(layers[tied[0]]._gated())) for tied in _by_memory(layers)]

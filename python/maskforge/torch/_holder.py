@@ -205,6 +205,11 @@ class Holder:
         return [each for each in list(_holders.values()) if isinstance(each, cls)]
 
     @classmethod
+    def numbered(cls: type[_Kind], number: int) -> _Kind | None:
+        found = _holders.get(number)
+        return found if isinstance(found, cls) else None
+
+    @classmethod
     def owner_of(cls: type[_Kind], tensor: Tensor) -> _Kind | None:
         """The holder whose buffer or token has, or once had, this memory."""
         owner = _notes(tensor).get("maskforge_holder", lambda: None)()
@@ -215,10 +220,9 @@ class Holder:
         """For an operation's arguments: a token, or buffers with their settings."""
         owner = cls.owner_of(stored[-1])
         if len(stored) == 1:
-            found = owner or _holders.get(int(stored[0].item()))
-            if not isinstance(found, cls):
+            owner = owner or cls.numbered(int(stored[0].item()))
+            if owner is None:
                 raise Error("the layer that this graph was compiled for no longer exists")
-            owner = found
         elif (
             owner is None
             or owner.settings() != settings

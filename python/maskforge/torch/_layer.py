@@ -64,6 +64,7 @@ class BlockSparseLinear(HeldModule):
         self._dense_class: type[nn.Module] = nn.Linear  # what `densify` makes of it
         self._attach()
         self.reset_parameters()
+        sparsity.copies.join_reordered()
 
     @classmethod
     def from_dense(
@@ -93,6 +94,7 @@ class BlockSparseLinear(HeldModule):
     def reset_parameters(self) -> None:
         """As `nn.Linear` does, with the mean number of stored inputs as the fan-in."""
         bound = 1 / math.sqrt(self._fans()[0])
+        self._sparsity.former.samples.clear()
         self.weight.uniform_(-bound, bound)
         if not self._sparsity.is_sharded and not self.weight.is_meta:
             _blocks.clear_padding(self.weight, self._current().slots)
@@ -136,6 +138,7 @@ class BlockSparseLinear(HeldModule):
         slots = self._slots()
         if self.weight.shape != self._sparsity.values_shape or hasattr(self.weight, "device_mesh"):
             self._check_whole("read its matrix")
+        self._sparsity.check_written()
         return _blocks.scatter(slots.in_bsr_order(self._gated()), slots.mask)
 
     def set_mask(self, mask: Mask, optimizer: Optimizers = None) -> None:
@@ -258,6 +261,7 @@ class BlockSparseLinear(HeldModule):
         self, destination: dict[str, Any], prefix: str, keep_vars: bool
     ) -> None:
         self._sparsity.copies.settle()
+        self._current().check_written()
         super()._save_to_state_dict(destination, prefix, keep_vars)
 
     def _fitted(self, state: dict[str, Any], prefix: str) -> dict[str, Any]:

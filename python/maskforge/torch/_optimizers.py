@@ -13,7 +13,10 @@ import torch
 from torch import Tensor, nn
 from torch._compile import _disable_dynamo
 from torch.optim import Optimizer
-from torch.optim.optimizer import register_optimizer_step_pre_hook
+from torch.optim.optimizer import (
+    register_optimizer_step_post_hook,
+    register_optimizer_step_pre_hook,
+)
 from torch.utils._pytree import tree_leaves
 from torch.utils.weak import WeakIdKeyDictionary
 
@@ -24,7 +27,7 @@ from ._sparsity import Sparsity
 
 Optimizers = Optimizer | Iterable[Optimizer] | None
 
-# In a group of parameters, and so in its checkpoint, once a layer of it has left BSR order.
+# In a group of parameters, and so in its checkpoint, once it has been trained.
 _DIGESTS = "maskforge_slots"
 
 _replaced = WeakIdKeyDictionary()  # each weight that was swapped out, with the name of its layer
@@ -63,6 +66,7 @@ def optimizer_list(optimizer: Optimizers) -> list[Optimizer]:
 @functools.cache
 def watch_steps() -> None:
     register_optimizer_step_pre_hook(_disable_dynamo(_before_step))
+    register_optimizer_step_post_hook(_disable_dynamo(_after_step))
     # The other way to get state is to be loaded, copied or unpickled, and that has no global hook.
     restore = Optimizer.__setstate__
 
@@ -193,6 +197,15 @@ def check_can_follow(sparsity: Sparsity, slots: Slots) -> None:
         _can_follow(optimizer, sparsity, Move(_slots_of_state(optimizer, sparsity), slots))
 
 
+def _starts(optimizer: Optimizer, sparsity: Sparsity) -> dict[str, float]:
+    """A new block's state, where that is not zero."""
+    number, _ = _trainings[optimizer].layers.get(sparsity, (0, 0))
+    group = optimizer.param_groups[number]
+    if isinstance(optimizer, torch.optim.Rprop):
+        return {"step_size": float(group["lr"])}
+    return {"sum": group.get("initial_accumulator_value", 0)}
+
+
 def follow(sparsity: Sparsity, optimizers: Iterable[Optimizer]) -> None:
     """Moves their state for one layer to its present slots."""
     for optimizer in list(optimizers):
@@ -203,9 +216,11 @@ def follow(sparsity: Sparsity, optimizers: Iterable[Optimizer]) -> None:
         if old != sparsity.slots and not sparsity.is_sharded:
             move = Move(old, sparsity.slots)
             if _can_follow(optimizer, sparsity, move):
+                starts = _starts(optimizer, sparsity)
                 for state in _states(optimizer, sparsity):
-                    moving = [key for key in state if _is_per_slot(state[key], old.capacity)]
-                    state.update({key: move(state[key]) for key in moving if key != "step"})
+                    for key, value in state.items():
+                        if key != "step" and _is_per_slot(value, old.capacity):
+                            state[key] = move(value, starts.get(key, 0))
         sparsity.optimizers[optimizer] = sparsity.slots
         _record_digest(optimizer, sparsity)
 
@@ -219,10 +234,15 @@ def _record_digest(optimizer: Optimizer, sparsity: Sparsity) -> None:
     if position < len(group.get(_DIGESTS, ())):
         group[_DIGESTS][position] = sparsity.slots.digest
     elif _DIGESTS in group or not sparsity.slots.is_bsr:
-        own = {at: each for each, (other, at) in layers.items() if other == number}
-        digests = group[_DIGESTS] = [0] * (max(own) + 1)
-        for at, each in own.items():
-            digests[at] = _slots_of_state(optimizer, each).digest
+        _record_group(optimizer, number)
+
+
+def _record_group(optimizer: Optimizer, number: int) -> None:
+    layers = _trainings[optimizer].layers
+    own = {at: each for each, (other, at) in layers.items() if other == number}
+    digests = optimizer.param_groups[number][_DIGESTS] = [0] * (max(own) + 1)
+    for at, each in own.items():
+        digests[at] = _slots_of_state(optimizer, each).digest
 
 
 def _versions(optimizer: Optimizer) -> list[int]:
@@ -266,6 +286,20 @@ def _before_step(optimizer: Optimizer, *_: Any) -> None:
                 _settle(alive)
 
         _graphs.before_replay(own, settle)
+
+
+def _after_step(optimizer: Optimizer, *_: Any) -> None:
+    optimizer = _unwrapped(optimizer)
+    training = _trainings.get(optimizer)
+    if training is None or not training.layers or _graphs.is_capturing():
+        return
+    for sparsity, (number, _position) in training.layers.items():
+        sparsity.accept_written()
+        # Distributed checkpoints make their state by a step of size zero, and then demand each
+        # key that they see, also of a checkpoint that lacks it.
+        group = optimizer.param_groups[number]
+        if _DIGESTS not in group and group.get("lr") != 0:
+            _record_group(optimizer, number)
 
 
 def _before_state_dict(optimizer: Optimizer) -> None:

@@ -8,7 +8,7 @@ from torch import Tensor, nn
 from .._errors import InputError
 from . import _blocks
 from ._layer import BlockSparseLinear, distinct_layers
-from ._slots import is_stored
+from ._slots import is_stored, places_of
 
 
 def _total(terms: Iterable[Tensor], lacking: str) -> Tensor:
@@ -25,9 +25,23 @@ def _stored(layer: BlockSparseLinear, terms: Tensor) -> Tensor:
     return terms * is_stored(layer.weight_row_start, layer.weight_columns)
 
 
+def _inside(layer: BlockSparseLinear) -> Tensor:
+    """The weight, with zeros past a ragged edge."""
+    weight, (height, width) = layer.weight, layer.weight.shape[-2:]
+    if layer.out_features % height == 0 and layer.in_features % width == 0:
+        return weight
+    if hasattr(weight, "device_mesh"):
+        layer._check_whole("use penalties")
+    across = -(-layer.in_features // width)
+    places = places_of(layer.weight_row_start, layer.weight_columns, across)[:, None, None]
+    rows = places // across * height + torch.arange(height, device=places.device)[:, None]
+    cols = places % across * width + torch.arange(width, device=places.device)
+    return weight * ((rows < layer.out_features) & (cols < layer.in_features))
+
+
 def group_lasso(model: nn.Module) -> Tensor:
     """The sum of the Frobenius norms of all stored blocks. Add a multiple of it to the loss."""
-    norms = (_stored(layer, _blocks.norms(layer.weight)) for layer in distinct_layers(model))
+    norms = (_stored(layer, _blocks.norms(_inside(layer))) for layer in distinct_layers(model))
     return _total(norms, "block-sparse layer; call sparsify")
 
 

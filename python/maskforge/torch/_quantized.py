@@ -60,10 +60,21 @@ def dequantize_activations(x: Fp8) -> Tensor:
     return values
 
 
+_MOST_LOST = 4  # of a code, by any number of updates
+
+
 def _matrix_of(mask: Mask, arrays: Arrays, dtype: Any) -> QuantizedMatrix:
     kind, group, _ = arrays[-1].tolist()
     quantization: Any = _native.QUANTIZATIONS[kind]
     return QuantizedMatrix(mask, quantization, *arrays[3:-1], group=group, dtype=dtype)
+
+
+def _untruncated(averaged: NDArray[Any], codes: NDArray[Any]) -> NDArray[Any]:
+    """Averaging codes with themselves in floating point can round some of them towards zero."""
+    if codes.dtype.kind not in "iu":
+        return averaged
+    lost = np.abs(codes.astype(np.int16)) - np.abs(averaged.astype(np.int16))
+    return codes if lost.min(initial=0) >= 0 and lost.max(initial=0) <= _MOST_LOST else averaged
 
 
 class _Packed(Holder):
@@ -82,9 +93,13 @@ class _Packed(Holder):
         self._dtype = values._dtype
         self._values: QuantizedMatrix | None = values  # until buffers hold them
         self._digest: int | None = None
+        self._original = -1  # the number of the holder that it is a copy of
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return _Packed, (self.values, self.epilogue)
+        return _Packed, (self.values, self.epilogue), self._number
+
+    def __setstate__(self, original: int) -> None:
+        self._original = original
 
     @property
     def values(self) -> QuantizedMatrix:
@@ -122,8 +137,11 @@ class _Packed(Holder):
             self._values = None
 
     def _overwritten(self, arrays: Arrays) -> None:
-        check_meanings([*arrays[:3], arrays[-1]], [*self.meanings.values()], is_copy=False)
-        self.load(arrays)
+        check_meanings([*arrays[:3], arrays[-1]], [*self.meanings.values()], self.is_copy)
+        if (original := _Packed.numbered(self._original)) is not None:
+            theirs = read([*original.buffers.values()])
+            arrays = [_untruncated(*pair) for pair in zip(arrays, theirs, strict=True)]
+        self.load([*arrays[:-1], self.meanings["format"]])
 
     def load(self, arrays: Arrays) -> None:
         """The packed weights keep their addresses."""

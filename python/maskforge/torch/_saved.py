@@ -64,6 +64,18 @@ def _adopt(layer: "BlockSparseLinear", saved: Slots) -> None:
     sparsity.saved = saved
 
 
+def _averaged(
+    layer: "BlockSparseLinear", values: Tensor, gates: Tensor | None
+) -> tuple[Tensor, Tensor | None, Slots]:
+    """Values that were blended slot by slot, as they would be had it been done in place."""
+    layer.weight.copy_(values)
+    own_gates = None if gates is None else layer.weight_gates
+    if gates is not None and own_gates is not None:
+        own_gates.copy_(gates)
+    slots = layer._slots()
+    return layer.weight.clone(), gates if own_gates is None else own_gates.clone(), slots
+
+
 def fitted(layer: "BlockSparseLinear", state: dict[str, Any], name: str) -> dict[str, Any]:
     """Adopts the saved mask, and gives the entries in the layer's own shapes and order."""
     sparsity = layer._sparsity
@@ -81,8 +93,11 @@ def fitted(layer: "BlockSparseLinear", state: dict[str, Any], name: str) -> dict
         saved = saved_slots(state, name)
         if source is sparsity:
             values = values.clone()
+        if sparsity.copies.is_update(values, saved):
+            values, gates, saved = _averaged(layer, values, gates)
         sparsity.copies.prepare()
         _adopt(layer, saved)
+        sparsity.former.samples.clear()
         if source is not None:
             sparsity.copies.join(source.copies.name())
         sparsity.copies.may_average = not sparsity.optimizers

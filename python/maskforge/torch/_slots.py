@@ -155,10 +155,16 @@ class Move:
     def copy(self, items: Tensor, start: float = 0) -> Tensor:
         """In new memory."""
         in_place = self.new.capacity == self.old.capacity
-        items = items.detach()
-        return self(
-            items.clone(memory_format=torch.contiguous_format) if in_place else items, start
-        )
+        with torch.inference_mode(items.is_inference()), torch.no_grad():
+            own = items.clone(memory_format=torch.contiguous_format) if in_place else items
+            return self(own, start)
+
+
+def places_of(row_start: Tensor, columns: Tensor, grid_cols: int) -> Tensor:
+    """As `Slots.places` for those that are stored, from the buffers and on their device."""
+    numbers = torch.arange(len(columns), device=columns.device)
+    rows = torch.searchsorted(row_start, numbers, right=True) - 1
+    return torch.where(columns < 0, -2 - columns, rows * grid_cols + columns)
 
 
 def is_stored(row_start: Tensor, columns: Tensor) -> Tensor:

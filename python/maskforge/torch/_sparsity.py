@@ -19,7 +19,7 @@ from .._native import (
     WEIGHT_GRADIENT_OPERANDS,
     raise_status,
 )
-from ._averages import Copies
+from ._averages import Copies, weight_of
 from ._epochs import Epoch
 from ._frozen import Frozen
 from ._graphs import beside_capture, captures
@@ -36,6 +36,7 @@ from ._operands import (
 )
 from ._parts import Gate
 from ._slots import Move, Slots
+from ._stale import FormerValues
 from ._writes import Snapshot
 
 INDEX_NAMES = ("weight_shape", "weight_row_start", "weight_columns")
@@ -97,7 +98,8 @@ class Sparsity(Holder):
         self.saved: Slots | None = None
         self.observer: Callable[[Tensor, Tensor], None] | None = None
         self.optimizers: weakref.WeakKeyDictionary[Any, Any] = weakref.WeakKeyDictionary()
-        self.copies = Copies(self)
+        self.copies = Copies(self, mask)
+        self.former = FormerValues()
         self.epoch = Epoch()
         self._live: dict[tuple[str, torch.device, torch.dtype, bool], _Live] = {}
         self._packed: dict[tuple[torch.device, torch.dtype, bool], Frozen] = {}
@@ -143,7 +145,17 @@ class Sparsity(Holder):
             ) from None
         self.take(slots)
         self.saved = slots
+        self.former.samples.clear()
         self.copies.watch()
+
+    def check_written(self) -> None:
+        """Refuses values that belong to earlier slots."""
+        if self.former.samples and (weight := weight_of(self)) is not None:
+            self.former.check(weight, self.slots)
+
+    def accept_written(self) -> None:
+        if self.former.samples and (weight := weight_of(self)) is not None:
+            self.former.accept(weight)
 
     def check_like_own(self, mask: Mask) -> None:
         own = self.mask
@@ -264,6 +276,8 @@ class Sparsity(Holder):
         """
         if self.copies.waiting:
             self.copies.settle_own()
+        if self.former.samples:
+            self.check_written()
         self.epoch.check()
         device, dtype = x.device, x.dtype
         layout = product_layout(x.shape, self.cols, gate.rows if gate else self.rows)
