@@ -7,6 +7,7 @@ from torch.autograd import forward_ad
 
 import maskforge
 from maskforge import InputError
+from maskforge.torch import BlockSparseLinear
 from support import Foreign, on_each_device
 
 WEIGHTS = np.array([[1, 2, 0, 0], [0, 0, 3, 4]], np.float32)
@@ -83,3 +84,24 @@ def test_an_array_of_jax_is_never_changed(a):
     jnp = pytest.importorskip("jax.numpy")
     with pytest.raises(InputError, match="leave out `out`"):
         a.linear(jnp.ones(4), out=jnp.zeros(2))
+
+
+@on_each_device
+def test_a_call_is_checked_anew_when_any_operand_differs_from_the_last(device):
+    mask = maskforge.patterns.uniform((32, 48), 16, 0.5)
+    layer, x = BlockSparseLinear(mask, device=device), torch.randn(48, device=device)
+    bias, unaligned = layer.bias.detach(), torch.randn(49, device=device)[1:]
+    weight = layer.weight.detach()
+
+    def run(x, **replaced):
+        with torch.no_grad():
+            layer(unaligned.clone())
+            return torch.func.functional_call(layer, replaced, x)
+
+    for each in (x, unaligned, torch._neg_view(x), x.repeat_interleave(2)[::2], x[None]):
+        torch.testing.assert_close(run(each), each @ layer.to_dense().T + bias)
+    torch.testing.assert_close(run(x, weight=weight.mT.contiguous().mT), run(x))
+    torch.testing.assert_close(run(x, bias=torch._neg_view(bias)), run(x) - 2 * bias)
+    layer.bias = None
+    with pytest.raises(InputError, match="the bias is"):
+        run(x, bias=x)

@@ -127,7 +127,9 @@ class Copies:
     def find_twins(self) -> None:
         """Joins the layers that were built apart, but were given this trained one's values."""
         own = self._own()
-        if self.may_average or own not in self._peers or (weight := weight_of(own)) is None:
+        if own is None or self.may_average or own not in self._peers:
+            return
+        if (weight := weight_of(own)) is None:
             return
         self._peers.discard(own)
         for peer in list(self._peers):

@@ -254,7 +254,7 @@ class Holder:
                 if cls._of_content(stored, settings) is not own():
                     raise Error(_STALE_GRAPH)
 
-            _graphs.before_replay((found._number, cls), check)
+            _graphs.before_replay((found._number, "content"), check)
         return found  # type: ignore[no-any-return]
 
 
@@ -297,7 +297,8 @@ class HeldModule(nn.Module):
 
     def _current(self) -> Any:
         """The holder of what its buffers say now. `functional_call`, for one, puts others there."""
-        holder, buffers = self._holder(), self._buffers
+        holder = self._holder()
+        buffers: dict[str, Any] = self._buffers
         for name, own, storage, notes, known in holder.watched:
             if buffers[name] is not own:
                 return self._of_other_buffers()

@@ -18,10 +18,11 @@ from .._native import ALIGNMENT
 from . import _graphs, _writes
 
 DTYPES = {torch.float16: "f16", torch.bfloat16: "bf16", torch.float32: "f32", torch.float64: "f64"}
-_VALUES_ALIGNMENT = 16
+VALUES_ALIGNMENT = 16
 _guards: Any = torch._C._dynamo.guards
 
 Shape = tuple[int, ...]
+Layout = tuple[int, Shape, Shape]  # the batch, and the output's shape and strides
 
 # The public torch.cuda.current_stream takes several microseconds.
 _current_stream: Callable[[int], int] = getattr(
@@ -87,20 +88,26 @@ def _readable(weight: Tensor, dtype: torch.dtype) -> tuple[Tensor, int]:
     """The tensor or a copy that kernels can read, with its address."""
     if weight.dtype is dtype and weight.is_contiguous() and not weight.is_neg():
         address = _writes.address(weight)
-        if not address % _VALUES_ALIGNMENT:
+        if not address % VALUES_ALIGNMENT:
             return weight, address
     copy = weight.to(dtype, memory_format=torch.contiguous_format, copy=True)
     return copy, copy.data_ptr()
 
 
 @functools.lru_cache(256)
-def product_layout(shape: torch.Size, taken: int, given: int) -> tuple[int, Shape, Shape] | None:
-    """The batch, and the output's shape and strides. None unless the last size is `taken`."""
+def product_layout(shape: torch.Size, taken: int, given: int) -> Layout | None:
+    """None unless the last size is `taken`."""
     if shape[-1:] != (taken,):
         return None
     sizes = (*shape[:-1], given)
     strides = [math.prod(max(size, 1) for size in sizes[i + 1 :]) for i in range(len(sizes))]
     return math.prod(shape[:-1]), sizes, tuple(strides)
+
+
+def matcher(*tensors: Tensor) -> Callable[..., bool]:
+    """Tells in one call whether others have their types, devices, shapes, strides and signs."""
+    guards = _guards.TensorGuards(*tensors, dynamic_dims_sizes=None, dynamic_dims_strides=None)
+    return guards.check  # type: ignore[no-any-return]
 
 
 def empty(shape: Shape, strides: Shape, dtype: torch.dtype, device: torch.device) -> Tensor:

@@ -3,7 +3,7 @@
 import weakref
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
-from typing import Any, NoReturn
+from typing import Any, NamedTuple, NoReturn
 
 import torch
 from numpy.typing import NDArray
@@ -25,12 +25,15 @@ from ._frozen import Frozen
 from ._graphs import beside_capture, captures
 from ._holder import Arrays, Holder
 from ._operands import (
+    VALUES_ALIGNMENT,
+    Layout,
     _context,
     _describe,
     _readable,
     _rows,
     empty,
     gradient_dtype,
+    matcher,
     product_layout,
     request_for,
 )
@@ -38,6 +41,7 @@ from ._parts import Gate
 from ._slots import Move, Slots
 from ._stale import FormerValues
 from ._writes import Snapshot
+from ._writes import address as address_of
 
 INDEX_NAMES = ("weight_shape", "weight_row_start", "weight_columns")
 
@@ -68,6 +72,18 @@ class _Live(LivePass):
             self.slots = None
             self.set_mask(slots.mask, slots.of_blocks)
             self.slots = slots
+
+
+class _Call(NamedTuple):
+    """The last operands that were found to be right. Like ones need no checks."""
+
+    fits: Callable[..., bool]
+    gate: Gate | None
+    has_bias: bool
+    is_plain: bool  # kernels can read all of them as they are, if they are aligned
+    device: torch.device
+    dtype: torch.dtype
+    layout: Layout
 
 
 class Sparsity(Holder):
@@ -198,6 +214,7 @@ class Sparsity(Holder):
     def _set_slots(self, slots: Slots) -> None:
         self.slots, self.mask, self.capacity = slots, slots.mask, slots.capacity
         self.values_shape = (slots.capacity, *slots.mask.block)
+        self._call: _Call | None = None
 
     def _follow(self, slots: Slots) -> None:
         if self._live:
@@ -279,24 +296,23 @@ class Sparsity(Holder):
         if self.former.samples:
             self.check_written()
         self.epoch.check()
-        device, dtype = x.device, x.dtype
-        layout = product_layout(x.shape, self.cols, gate.rows if gate else self.rows)
-        if layout is None or weight.shape != self.values_shape or weight.device != device:
-            self._refuse("input", x, self.cols, weight)
-        offset = 0
-        if bias is not None:
-            if bias.shape != (self.rows,) or bias.dtype is not dtype or bias.device != device:
-                raise InputError(f"the bias is {_describe(bias)}, but the input {_describe(x)}")
-            bias, offset, _ = _rows(bias, self.rows)
-        x, start, stride = _rows(x, self.cols)
-        batch, shape, strides = layout
+        call, has_bias = self._call, bias is not None
+        if (
+            call is None
+            or call.gate is not gate
+            or call.has_bias is not has_bias
+            or not call.fits(x, weight, x if bias is None else bias)
+        ):
+            call = self._call = self._checked(x, weight, bias, gate)
+        _, _, _, is_plain, device, dtype, (batch, shape, strides) = call
+        start, stride, offset = x.data_ptr(), 0, 0 if bias is None else bias.data_ptr()
+        if not is_plain or (start | offset) & 7:
+            x, start, stride = _rows(x, self.cols)
+            if bias is not None:
+                bias, offset, _ = _rows(bias, self.rows)
 
         kernel: Frozen | _Live
-        if (
-            self.frozen
-            and gate is self.gate
-            and (packed := self.packed(weight, dtype, bias is not None))
-        ):
+        if self.frozen and gate is self.gate and (packed := self.packed(weight, dtype, has_bias)):
             kernel = packed
             y = empty(shape, strides, dtype, device)
             stream, workspace, _held = _context(x, kernel.workspace_bytes)
@@ -308,9 +324,11 @@ class Sparsity(Holder):
         elif gate is not None:
             return gate.apply(self.forward(x, weight, bias))
         else:
-            kernel = self.live("forward", device, dtype, bias is not None)
+            kernel = self.live("forward", device, dtype, has_bias)
             y = empty(shape, strides, dtype, device)
-            _values, address = _readable(weight, dtype)
+            address = address_of(weight)
+            if not is_plain or address % VALUES_ALIGNMENT:
+                _values, address = _readable(weight, dtype)
             stream, workspace, _held = _context(x, kernel.workspace_bytes)
             operands = FORWARD_OPERANDS.pack(
                 FORWARD_OPERANDS.size, stream, workspace, kernel.workspace_bytes, batch,
@@ -321,6 +339,21 @@ class Sparsity(Holder):
         if status := kernel.launch(kernel.handle, operands):
             raise_status(status)
         return y
+
+    def _checked(self, x: Tensor, weight: Tensor, bias: Tensor | None, gate: Gate | None) -> _Call:
+        device, dtype = x.device, x.dtype
+        layout = product_layout(x.shape, self.cols, gate.rows if gate else self.rows)
+        if layout is None or weight.shape != self.values_shape or weight.device != device:
+            self._refuse("input", x, self.cols, weight)
+        if bias is not None and (
+            bias.shape != (self.rows,) or bias.dtype is not dtype or bias.device != device
+        ):
+            raise InputError(f"the bias is {_describe(bias)}, but the input {_describe(x)}")
+        operands = x, weight, x if bias is None else bias
+        is_plain = weight.dtype is dtype and all(
+            each.is_contiguous() and not each.is_neg() for each in operands
+        )
+        return _Call(matcher(*operands), gate, bias is not None, is_plain, device, dtype, layout)
 
     def input_gradient(self, dy: Tensor, weight: Tensor) -> Tensor:
         self.epoch.check()
