@@ -8,7 +8,7 @@ from typing import Any, TypeVar
 import torch
 from torch import Tensor
 
-from ._writes import Snapshot, snapshots
+from ._writes import Snapshot
 
 _is_compiling = torch.compiler.is_compiling
 _dispatch_modes = torch._C._len_torch_dispatch_stack
@@ -27,21 +27,23 @@ class _Checks:
         self.always: dict[Hashable, Check] = {}
         self.after_changes: dict[Hashable, Check] = {}
         self.witnesses: set[Witness] = set()
+        self.snapshot = Snapshot()
 
     def run(self) -> None:
         for check in self.always.values():
             check()
-        snapshot = snapshots.get(self)
-        if snapshot is not None and snapshot.holds():
+        snapshot = self.snapshot
+        if snapshot.holds():
             for check in snapshot.checks:
                 check()
             return
-        snapshots.pop(self, None)
+        snapshot.clear()
         for check in self.after_changes.values():
             check()
-        snapshot = Snapshot()
         if all(witness(snapshot) for witness in self.witnesses):
-            snapshots[self] = snapshot
+            snapshot.complete()
+        else:
+            snapshot.clear()
 
 
 # Of each graph that is being captured, by its id. Launches test this before all else.

@@ -114,7 +114,7 @@ def empty(shape: Shape, strides: Shape, dtype: torch.dtype, device: torch.device
     """Allocates as compiled code does, which saves a microsecond on the dispatcher."""
     index = device.index
     if index is None:
-        return _guards._empty_strided_cpu(shape, strides, dtype)  # type: ignore[no-any-return]
+        return _guards._empty_strided_cpu(shape, strides, dtype)
     if index == torch._C._cuda_getDevice():
         return _guards._empty_strided_cuda(shape, strides, dtype)  # type: ignore[no-any-return]
     return torch.empty_strided(shape, strides, dtype=dtype, device=device)

@@ -21,14 +21,13 @@ _storage_address = torch._C._data_address  # type: ignore[attr-defined]
 
 STAMP = "maskforge_stamp"  # among a storage's attributes
 
-# Of whatever was found to be in order since `note_change` was last called.
-snapshots: "weakref.WeakKeyDictionary[Any, Snapshot]" = weakref.WeakKeyDictionary()
+_snapshots: "weakref.WeakSet[Snapshot]" = weakref.WeakSet()  # those that may still hold
 
 
 def note_change() -> None:
     """Call it after any change that a Snapshot cannot see."""
-    if snapshots:
-        snapshots.clear()
+    while _snapshots:
+        _snapshots.pop().clear()
 
 
 class Snapshot:
@@ -39,13 +38,23 @@ class Snapshot:
     """
 
     def __init__(self) -> None:
+        self.clear()
+
+    def clear(self) -> None:
+        """It no longer holds, and keeps no tensor alive."""
         self.checks: list[Callable[[], None]] = []
+        self._is_complete = False
         self._unwritten: list[Tensor] = []
         self._unmoved: list[Tensor] = []
         self._addresses: list[int] = []
         self._tables: list[dict[str, Any]] = []
         self._weights: list[Tensor] = []
+        self._views: list[Tensor] = []
         self._offsets: list[Any] = []
+
+    def complete(self) -> None:
+        self._is_complete = True
+        _snapshots.add(self)
 
     def add_stamped(self, tensor: Tensor) -> None:
         self._unwritten.append(tensor)
@@ -57,17 +66,20 @@ class Snapshot:
         weight = parameters["weight"]
         self._tables.append(parameters)
         self._weights.append(weight)
-        self._offsets.append(weight.storage_offset())
+        if weight.nbytes < weight.untyped_storage().nbytes():
+            self._views.append(weight)
+            self._offsets.append(weight.storage_offset())
         self._unmoved.append(weight)
         self._addresses.append(_storage_address(weight))
 
     def holds(self) -> bool:
         present = map(dict.get, self._tables, itertools.repeat("weight"))
         return (
-            all(map(is_marked, self._unwritten))
+            self._is_complete
+            and all(map(is_marked, self._unwritten))
             and all(map(operator.is_, present, self._weights))
             and [*map(_storage_address, self._unmoved)] == self._addresses
-            and [*map(Tensor.storage_offset, self._weights)] == self._offsets
+            and [*map(Tensor.storage_offset, self._views)] == self._offsets
         )
 
 
