@@ -4,8 +4,8 @@
 
 #include <set>
 
+#include "base/files.h"
 #include "cache/rows.h"
-#include "problem/files.h"
 
 namespace maskforge {
 namespace {

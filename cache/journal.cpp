@@ -7,7 +7,7 @@
 #include <fstream>
 #include <thread>
 
-#include "problem/files.h"
+#include "base/files.h"
 
 namespace maskforge::sql {
 namespace {

@@ -10,7 +10,7 @@
 #include <filesystem>
 #include <optional>
 
-#include "problem/basics.h"
+#include "base/basics.h"
 
 struct sqlite3;
 

@@ -7,7 +7,7 @@
 #include <array>
 #include <cstdlib>
 
-#include "problem/basics.h"
+#include "base/basics.h"
 
 namespace maskforge {
 namespace fs = std::filesystem;

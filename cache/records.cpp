@@ -1,6 +1,6 @@
 #include "cache/records.h"
 
-#include "problem/hash.h"
+#include "base/hash.h"
 
 namespace maskforge {
 

@@ -6,7 +6,7 @@
 #include <iterator>
 #include <sstream>
 
-#include "problem/hash.h"
+#include "base/hash.h"
 
 namespace maskforge {
 

@@ -7,7 +7,7 @@
 #include <memory>
 #include <optional>
 
-#include "problem/basics.h"
+#include "base/basics.h"
 
 struct sqlite3;
 struct sqlite3_stmt;

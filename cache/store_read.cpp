@@ -1,7 +1,7 @@
 #include <algorithm>
 
 #include "cache/rows.h"
-#include "problem/mask_codec.h"
+#include "problem/mask/mask_codec.h"
 
 namespace maskforge {
 namespace {

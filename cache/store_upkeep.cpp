@@ -1,8 +1,8 @@
 #include <set>
 
+#include "base/hash.h"
 #include "cache/journal.h"
 #include "cache/rows.h"
-#include "problem/hash.h"
 
 namespace maskforge {
 namespace {

@@ -2,7 +2,7 @@
 
 #include "cache/eviction.h"
 #include "cache/rows.h"
-#include "problem/mask_codec.h"
+#include "problem/mask/mask_codec.h"
 
 namespace maskforge {
 namespace {

@@ -1,7 +1,7 @@
 #include "cli/flags.h"
 #include "cli/output.h"
-#include "cli/tune_report.h"
-#include "cli/tune_setup.h"
+#include "cli/tune/tune_report.h"
+#include "cli/tune/tune_setup.h"
 #include "maskforge/patterns.h"
 
 namespace maskforge::cli {

@@ -5,7 +5,7 @@
 
 #include "cli/flags.h"
 #include "maskforge/library.h"
-#include "runtime/process.h"
+#include "runtime/os/process.h"
 
 namespace maskforge::cli {
 namespace {

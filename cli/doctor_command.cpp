@@ -3,13 +3,13 @@
 
 #include <set>
 
+#include "base/files.h"
 #include "cache/store.h"
 #include "cli/flags.h"
 #include "cli/output.h"
 #include "generator/family.h"
 #include "maskforge/library.h"
 #include "maskforge/patterns.h"
-#include "problem/files.h"
 
 #if MASKFORGE_HAS_CUDA
 #include "runtime/cuda/cublas.h"

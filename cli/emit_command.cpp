@@ -1,7 +1,7 @@
+#include "base/files.h"
 #include "cache/records.h"
 #include "cli/layers.h"
-#include "problem/files.h"
-#include "problem/matrix_file.h"
+#include "io/matrix_file.h"
 #include "tuner/search.h"
 
 namespace maskforge::cli {

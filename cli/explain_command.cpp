@@ -1,8 +1,8 @@
 #include "cache/store.h"
 #include "cli/layers.h"
 #include "cli/output.h"
-#include "cli/tune_report.h"
-#include "runtime/layout_choice.h"
+#include "cli/tune/tune_report.h"
+#include "runtime/engine/layout_choice.h"
 #include "tuner/search.h"
 
 namespace maskforge::cli {

@@ -2,9 +2,9 @@
 
 #include <charconv>
 
+#include "base/limits.h"
+#include "base/spellings.h"
 #include "cache/store.h"
-#include "problem/limits.h"
-#include "problem/spellings.h"
 
 namespace maskforge::cli {
 namespace {

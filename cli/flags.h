@@ -4,7 +4,7 @@
 #include <filesystem>
 
 #include "cli/command.h"
-#include "problem/manifest.h"
+#include "io/manifest/manifest.h"
 
 namespace maskforge::cli {
 

@@ -3,10 +3,10 @@
 #include <algorithm>
 #include <numeric>
 
+#include "io/manifest/layer_parts.h"
+#include "io/matrix_file.h"
 #include "maskforge/patterns.h"
-#include "problem/attention.h"
-#include "problem/layer_parts.h"
-#include "problem/matrix_file.h"
+#include "problem/ops/attention.h"
 
 namespace maskforge::cli {
 namespace fs = std::filesystem;

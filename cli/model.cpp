@@ -5,12 +5,12 @@
 #include <map>
 #include <set>
 
-#include "problem/checkpoint.h"
-#include "problem/formats/npy.h"
-#include "problem/formats/npz.h"
-#include "problem/formats/pickle.h"
-#include "problem/matrix_file.h"
-#include "problem/stored_layer.h"
+#include "io/checkpoint.h"
+#include "io/formats/npy.h"
+#include "io/formats/npz.h"
+#include "io/formats/pickle.h"
+#include "io/matrix_file.h"
+#include "io/stored_layer.h"
 
 namespace maskforge::cli {
 namespace fs = std::filesystem;

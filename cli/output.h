@@ -3,7 +3,7 @@
 #include <nlohmann/json.hpp>
 #include <optional>
 
-#include "problem/basics.h"
+#include "base/basics.h"
 
 namespace maskforge::cli {
 

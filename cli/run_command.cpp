@@ -1,14 +1,14 @@
 #include <fmt/format.h>
 
+#include "base/dtype.h"
+#include "base/files.h"
+#include "base/limits.h"
 #include "cli/layers.h"
 #include "cli/output.h"
+#include "io/formats/npy.h"
+#include "io/matrix_file.h"
 #include "maskforge/quantize.h"
-#include "problem/dtype.h"
-#include "problem/files.h"
-#include "problem/formats/npy.h"
-#include "problem/limits.h"
-#include "problem/matrix_file.h"
-#include "runtime/internal.h"
+#include "runtime/layers/internal.h"
 
 namespace maskforge {
 

@@ -5,7 +5,7 @@
 #include <thread>
 
 #include "cli/output.h"
-#include "cli/tune_setup.h"
+#include "cli/tune/tune_setup.h"
 #include "tuner/service.h"
 
 namespace maskforge::cli {

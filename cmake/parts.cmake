@@ -19,8 +19,16 @@ add_compile_options(-Wall -Wextra -Wshadow -Wno-missing-field-initializers
 string(REPLACE -O3 -O2 CMAKE_CXX_FLAGS_RELEASE "${CMAKE_CXX_FLAGS_RELEASE}")
 
 # One source folder is one static library, so that the linker enforces who may use whom.
+# It has the sources of that folder and of those named after FOLDERS, at any depth below those.
 function(maskforge_add_part name)
-  add_library(maskforge_${name} STATIC ${ARGN})
+  cmake_parse_arguments(PARSE_ARGV 1 part "" "" FOLDERS)
+  file(GLOB own CONFIGURE_DEPENDS *.cpp)
+  list(FILTER own EXCLUDE REGEX "/main\\.cpp$")
+  add_library(maskforge_${name} STATIC ${own} ${part_UNPARSED_ARGUMENTS})
+  foreach(folder IN LISTS part_FOLDERS)
+    file(GLOB_RECURSE below CONFIGURE_DEPENDS ${folder}/*.cpp)
+    target_sources(maskforge_${name} PRIVATE ${below})
+  endforeach()
   target_include_directories(maskforge_${name}
                              PUBLIC ${PROJECT_SOURCE_DIR} ${PROJECT_SOURCE_DIR}/include)
 endfunction()

@@ -3,7 +3,7 @@
 #include <map>
 #include <optional>
 
-#include "problem/layout.h"
+#include "problem/weights/layout.h"
 
 namespace maskforge {
 

@@ -1,8 +1,8 @@
 #include "generator/family.h"
 
-#include "generator/attention/family.h"
 #include "generator/cpu/families.h"
-#include "generator/gradient_family.h"
+#include "generator/cuda/attention/family.h"
+#include "generator/cuda/wgrad/gradient_family.h"
 #include "generator/linear_family.h"
 
 namespace maskforge {

@@ -2,10 +2,10 @@
 
 #include <numeric>
 
-#include "generator/rates.h"
-#include "problem/dtype.h"
-#include "problem/mask_ops.h"
-#include "problem/quantized.h"
+#include "base/dtype.h"
+#include "generator/cuda/rates.h"
+#include "problem/mask/mask_ops.h"
+#include "problem/weights/quantized.h"
 
 namespace maskforge {
 namespace {

@@ -1,9 +1,9 @@
 // What the families of the linear operation share.
 #pragma once
 
-#include "generator/kernel_builder.h"
-#include "problem/linear.h"
-#include "templates/config.cuh"
+#include "generator/cuda/kernel_builder.h"
+#include "problem/ops/linear.h"
+#include "templates/common/config.cuh"
 
 namespace maskforge {
 

@@ -2,7 +2,7 @@
 
 #include <array>
 
-#include "problem/basics.h"
+#include "base/basics.h"
 
 namespace maskforge {
 

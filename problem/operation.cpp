@@ -4,11 +4,11 @@
 #include <nlohmann/json.hpp>
 #include <set>
 
-#include "problem/attention.h"
-#include "problem/experts.h"
-#include "problem/limits.h"
-#include "problem/mask_codec.h"
-#include "problem/training.h"
+#include "base/limits.h"
+#include "problem/mask/mask_codec.h"
+#include "problem/ops/attention.h"
+#include "problem/ops/experts.h"
+#include "problem/ops/training.h"
 
 namespace maskforge {
 

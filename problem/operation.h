@@ -4,8 +4,8 @@
 #include <array>
 #include <memory>
 
-#include "problem/layout.h"
 #include "problem/test_case.h"
+#include "problem/weights/layout.h"
 
 namespace maskforge {
 

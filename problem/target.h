@@ -1,6 +1,6 @@
 #pragma once
 
-#include "problem/basics.h"
+#include "base/basics.h"
 
 namespace maskforge {
 

@@ -4,7 +4,7 @@
 #include <cmath>
 #include <cstring>
 
-#include "problem/dtype.h"
+#include "base/dtype.h"
 
 namespace maskforge {
 

@@ -6,7 +6,7 @@
 #include <optional>
 
 #include "problem/call.h"
-#include "problem/layout.h"
+#include "problem/weights/layout.h"
 
 namespace maskforge {
 

@@ -2,10 +2,10 @@
 
 #include <charconv>
 
-#include "problem/hash.h"
+#include "base/hash.h"
 #include "runtime/cpu/device.h"
 #include "runtime/cpu/llvm.h"
-#include "runtime/log.h"
+#include "runtime/os/log.h"
 
 #if MASKFORGE_HAS_CUDA
 #include "runtime/cuda/device.h"

@@ -37,7 +37,7 @@ if(NOT MASKFORGE_HAS_LLVM)
   list(FILTER sources EXCLUDE REGEX "/cpu/[^/]+$|/data/cpu_test.cpp$")
 endif()
 add_executable(maskforge_tests support/fixture.cpp support/main.cpp ${sources})
-target_link_libraries(maskforge_tests PRIVATE maskforge_test_support maskforge_tuner
+target_link_libraries(maskforge_tests PRIVATE maskforge_test_support maskforge_tuner maskforge_manifest
                       Catch2::Catch2 SQLite::SQLite3 nlohmann_json::nlohmann_json)
 # Test bodies take much longer to optimise than to run.
 target_compile_options(maskforge_tests PRIVATE -O0)

@@ -1,7 +1,7 @@
 #include "tuner/audit.h"
 
-#include "runtime/stored_winner.h"
-#include "tuner/worker_client.h"
+#include "runtime/engine/stored_winner.h"
+#include "tuner/worker/worker_client.h"
 
 namespace maskforge {
 namespace {

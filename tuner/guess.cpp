@@ -1,7 +1,7 @@
 #include "tuner/guess.h"
 
-#include "runtime/shortlist.h"
-#include "runtime/stored_winner.h"
+#include "runtime/engine/shortlist.h"
+#include "runtime/engine/stored_winner.h"
 #include "tuner/search.h"
 
 namespace maskforge {

@@ -3,9 +3,9 @@
 #include <array>
 #include <cmath>
 
-#include "runtime/log.h"
-#include "runtime/stored_winner.h"
-#include "tuner/thread_tie.h"
+#include "runtime/engine/stored_winner.h"
+#include "runtime/os/log.h"
+#include "tuner/worker/thread_tie.h"
 
 namespace maskforge {
 namespace {

@@ -2,7 +2,7 @@
 
 #include "tuner/builder.h"
 #include "tuner/standard.h"
-#include "tuner/worker_client.h"
+#include "tuner/worker/worker_client.h"
 
 namespace maskforge {
 

@@ -1,9 +1,9 @@
 #include <fnmatch.h>
 
+#include "base/files.h"
 #include "cli/report/data.h"
 #include "cli/report/page.h"
 #include "maskforge/library.h"
-#include "problem/files.h"
 
 namespace maskforge::cli {
 namespace {

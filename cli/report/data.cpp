@@ -1,7 +1,7 @@
 #include "cli/report/data.h"
 
-#include "cli/picture.h"
-#include "cli/tune_report.h"
+#include "cli/mask/picture.h"
+#include "cli/tune/tune_report.h"
 
 namespace maskforge::cli {
 namespace {

@@ -1,6 +1,6 @@
 #pragma once
 
-#include "cli/db_common.h"
+#include "cli/db/db_common.h"
 
 namespace maskforge::cli {
 

@@ -1,7 +1,7 @@
 // How the runtime calls a CPU kernel.
 #pragma once
 
-#include "problem/basics.h"
+#include "base/basics.h"
 
 namespace maskforge::cpu {
 

@@ -1,6 +1,6 @@
 """Values that mean "no entry" or "masked out" to their author, and would be read as the opposite.
 
-The rules are those of the file readers, in problem/formats/value_check.h.
+The rules are those of the file readers, in io/formats/value_check.h.
 """
 
 import math

@@ -2,8 +2,8 @@
 
 #include <cstdlib>
 
-#include "jit/interface.h"
-#include "runtime/shared_library.h"
+#include "runtime/cpu/jit/interface.h"
+#include "runtime/os/shared_library.h"
 
 namespace maskforge::cpu {
 namespace {

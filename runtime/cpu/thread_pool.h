@@ -1,7 +1,7 @@
 // The threads that all CPU kernels of the process share.
 #pragma once
 
-#include "problem/basics.h"
+#include "base/basics.h"
 
 namespace maskforge::cpu {
 

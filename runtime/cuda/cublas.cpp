@@ -5,7 +5,7 @@
 #include <map>
 #include <numeric>
 
-#include "problem/dtype.h"
+#include "base/dtype.h"
 #include "runtime/cuda/toolkit.h"
 
 namespace maskforge::cuda {

@@ -6,7 +6,7 @@
 #include <array>
 #include <cstdlib>
 
-#include "runtime/shared_library.h"
+#include "runtime/os/shared_library.h"
 
 namespace maskforge::cuda {
 namespace {

@@ -5,7 +5,7 @@
 
 #include <memory>
 
-#include "problem/basics.h"
+#include "base/basics.h"
 
 namespace maskforge::cuda {
 

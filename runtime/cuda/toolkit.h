@@ -1,6 +1,6 @@
 #pragma once
 
-#include "runtime/shared_library.h"
+#include "runtime/os/shared_library.h"
 
 namespace maskforge::cuda {
 

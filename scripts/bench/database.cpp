@@ -2,13 +2,13 @@
 
 #include <algorithm>
 
+#include "base/random.h"
 #include "generator/family.h"
 #include "maskforge/patterns.h"
-#include "problem/linear.h"
-#include "problem/random.h"
-#include "runtime/databases.h"
-#include "runtime/process.h"
-#include "runtime/stored_winner.h"
+#include "problem/ops/linear.h"
+#include "runtime/engine/databases.h"
+#include "runtime/engine/stored_winner.h"
+#include "runtime/os/process.h"
 
 namespace maskforge {
 namespace {

@@ -5,7 +5,7 @@
 
 #include "templates/attention/producer.cuh"
 #include "templates/attention/rows.cuh"
-#include "templates/weight_tile.cuh"
+#include "templates/common/weight_tile.cuh"
 
 namespace kernels {
 

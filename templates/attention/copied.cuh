@@ -3,9 +3,9 @@
 #pragma once
 
 #include "templates/attention/rows.cuh"
+#include "templates/common/tile_copy.cuh"
 #include "templates/ptx/mma.cuh"
 #include "templates/ptx/tma.cuh"
-#include "templates/tile_copy.cuh"
 
 namespace kernels {
 

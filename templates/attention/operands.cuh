@@ -1,7 +1,7 @@
-// Attention's operands, as problem/attention.h describes them, and the jobs that they make.
+// Attention's operands, as problem/ops/attention.h describes them, and the jobs that they make.
 #pragma once
 
-#include "templates/attention_config.cuh"
+#include "templates/attention/attention_config.cuh"
 #include "templates/ptx/math.cuh"
 
 namespace kernels {

@@ -1,7 +1,7 @@
 // Conversions of e4m3, for sm_89 and later.
 #pragma once
 
-#include "templates/element.cuh"
+#include "templates/common/element.cuh"
 
 namespace kernels {
 

@@ -3,7 +3,7 @@
 // the assembler moves such loads across wait_for_previous_kernel().
 #pragma once
 
-#include "templates/element.cuh"
+#include "templates/common/element.cuh"
 
 namespace kernels {
 

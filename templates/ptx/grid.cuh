@@ -2,7 +2,7 @@
 // these do nothing.
 #pragma once
 
-#include "templates/element.cuh"
+#include "templates/common/element.cuh"
 
 namespace kernels {
 

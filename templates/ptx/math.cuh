@@ -1,7 +1,7 @@
 // Single instructions of the special-function unit, good to about two units in the last place.
 #pragma once
 
-#include "templates/element.cuh"
+#include "templates/common/element.cuh"
 
 namespace kernels {
 

@@ -1,7 +1,7 @@
 // The warp-level tensor-core product of sm_80 and later.
 #pragma once
 
-#include "templates/element.cuh"
+#include "templates/common/element.cuh"
 
 namespace kernels {
 

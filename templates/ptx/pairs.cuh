@@ -1,7 +1,7 @@
 // Arithmetic on both 16-bit halves of a word, for sm_80 and later.
 #pragma once
 
-#include "templates/element.cuh"
+#include "templates/common/element.cuh"
 
 namespace kernels {
 

@@ -1,7 +1,7 @@
 // Shared memory by 32-bit address: swizzling, matrix loads and stores, asynchronous copies.
 #pragma once
 
-#include "templates/element.cuh"
+#include "templates/common/element.cuh"
 
 namespace kernels {
 

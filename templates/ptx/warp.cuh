@@ -1,7 +1,7 @@
 // Exchanges among the lanes that hold a tensor core's sums.
 #pragma once
 
-#include "templates/element.cuh"
+#include "templates/common/element.cuh"
 
 namespace kernels {
 

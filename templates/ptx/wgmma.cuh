@@ -1,7 +1,7 @@
 // The warpgroup-level tensor-core product (sm_90a).
 #pragma once
 
-#include "templates/element.cuh"
+#include "templates/common/element.cuh"
 
 namespace kernels {
 

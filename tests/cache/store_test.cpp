@@ -8,7 +8,7 @@
 #include <csignal>
 #include <thread>
 
-#include "problem/linear.h"
+#include "problem/ops/linear.h"
 #include "support/catch.h"
 #include "support/scratch.h"
 

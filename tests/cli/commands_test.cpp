@@ -128,10 +128,10 @@ TEST_CASE_METHOD(Model, "emit prints a source and compiles it, with no GPU", "[c
   const Outcome outcome = run_maskforge(
       emit + Words{"--arch", "sm_90a", "--family", "panel", "--cubin", scratch / "k.cubin"});
   CHECK(outcome.status == 0);
-  CHECK_CONTAINS(outcome.out, "#include \"templates/panel.cuh\"");
+  CHECK_CONTAINS(outcome.out, "#include \"templates/linear/panel.cuh\"");
   CHECK_CONTAINS(outcome.out, "u32 steps[] = {");
   CHECK(read_text(scratch / "k.cubin").starts_with("\177ELF"));
-  CHECK_CONTAINS(run_maskforge(emit + Words{"--arch", "sm_75"}).out, "templates/fma.cuh");
+  CHECK_CONTAINS(run_maskforge(emit + Words{"--arch", "sm_75"}).out, "templates/linear/fma.cuh");
 
   const Variable missing("MASKFORGE_NVRTC", "/no/such/libnvrtc.so");
   const Outcome failed =
@@ -145,7 +145,7 @@ TEST_CASE_METHOD(Model, "emit prints a source and compiles it, with no GPU", "[c
 #else
 
 TEST_CASE_METHOD(Model, "a build without CUDA emits CUDA, and says why it does no more", "[cli]") {
-  CHECK_CONTAINS(run_maskforge(emit + Words{"--arch", "sm_75"}).out, "templates/fma.cuh");
+  CHECK_CONTAINS(run_maskforge(emit + Words{"--arch", "sm_75"}).out, "templates/linear/fma.cuh");
   for (const Words& words : {emit + Words{"--arch", "sm_80", "--cubin", scratch / "k.cubin"},
                              tune + Words{"--batch", "1", "--device", "cuda"}}) {
     const Outcome failed = run_maskforge(words);

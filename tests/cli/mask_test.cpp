@@ -1,5 +1,5 @@
+#include "io/matrix_file.h"
 #include "maskforge/patterns.h"
-#include "problem/matrix_file.h"
 #include "support/catch.h"
 #include "support/scratch.h"
 

@@ -1,9 +1,9 @@
 #include <limits>
 
+#include "base/json.h"
 #include "fuzz/targets.h"
+#include "io/matrix_file.h"
 #include "maskforge/patterns.h"
-#include "problem/formats/json.h"
-#include "problem/matrix_file.h"
 #include "support/catch.h"
 #include "support/scratch.h"
 

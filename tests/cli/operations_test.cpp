@@ -1,8 +1,8 @@
 // How flags and manifests describe the operations. Nothing here needs a kernel.
 
+#include "io/matrix_file.h"
 #include "maskforge/patterns.h"
-#include "problem/matrix_file.h"
-#include "runtime/miss_file.h"
+#include "runtime/engine/miss_file.h"
 #include "support/site.h"
 
 namespace maskforge::test {

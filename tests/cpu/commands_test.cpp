@@ -3,13 +3,13 @@
 #include <cmath>
 #include <numeric>
 
+#include "base/json.h"
+#include "base/random.h"
+#include "io/matrix_file.h"
 #include "maskforge/attention.h"
 #include "maskforge/experts.h"
 #include "maskforge/library.h"
 #include "maskforge/patterns.h"
-#include "problem/formats/json.h"
-#include "problem/matrix_file.h"
-#include "problem/random.h"
 #include "support/site.h"
 
 namespace maskforge::test {

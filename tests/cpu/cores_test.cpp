@@ -3,7 +3,7 @@
 #include "maskforge/library.h"
 #include "maskforge/patterns.h"
 #include "runtime/cpu/device.h"
-#include "runtime/internal.h"
+#include "runtime/layers/internal.h"
 #include "support/catch.h"
 #include "support/problems.h"
 #include "support/scratch.h"

@@ -1,11 +1,11 @@
 #include <cmath>
 #include <numeric>
 
+#include "base/dtype.h"
 #include "cpu/programs.h"
 #include "maskforge/patterns.h"
-#include "problem/dtype.h"
-#include "problem/linear_reference.h"
-#include "problem/training.h"
+#include "problem/ops/training.h"
+#include "problem/reference/linear_reference.h"
 #include "runtime/cpu/device.h"
 #include "support/catch.h"
 

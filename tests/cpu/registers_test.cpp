@@ -4,7 +4,7 @@
 
 #include "cpu/programs.h"
 #include "maskforge/patterns.h"
-#include "problem/training.h"
+#include "problem/ops/training.h"
 #include "runtime/cpu/device.h"
 #include "support/catch.h"
 #include "support/scratch.h"

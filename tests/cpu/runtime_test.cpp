@@ -13,7 +13,7 @@
 #include "runtime/cpu/device.h"
 #include "runtime/cpu/llvm.h"
 #include "runtime/cpu/thread_pool.h"
-#include "runtime/internal.h"
+#include "runtime/layers/internal.h"
 #include "support/catch.h"
 #include "support/problems.h"
 #include "support/scratch.h"

@@ -1,10 +1,10 @@
 #include <cmath>
 
+#include "base/dtype.h"
 #include "cpu/programs.h"
 #include "maskforge/library.h"
 #include "maskforge/patterns.h"
-#include "problem/dtype.h"
-#include "problem/weight_gradient.h"
+#include "problem/ops/weight_gradient.h"
 #include "support/catch.h"
 #include "support/scratch.h"
 #include "support/training.h"

@@ -6,9 +6,9 @@
 
 #include "cpu/programs.h"
 #include "maskforge/maskforge.h"
-#include "problem/mask_ops.h"
-#include "problem/quantized.h"
-#include "runtime/internal.h"
+#include "problem/mask/mask_ops.h"
+#include "problem/weights/quantized.h"
+#include "runtime/layers/internal.h"
 #include "simulator/device.h"
 #include "support/catch.h"
 #include "support/scratch.h"

@@ -1,8 +1,8 @@
 #include <cmath>
 #include <nlohmann/json.hpp>
 
+#include "base/random.h"
 #include "maskforge/maskforge.h"
-#include "problem/random.h"
 #include "support/catch.h"
 #include "support/needs.h"
 #include "support/scratch.h"

@@ -1,4 +1,4 @@
-#include "problem/training.h"
+#include "problem/ops/training.h"
 #include "support/catch.h"
 #include "support/problems.h"
 #include "support/scratch.h"

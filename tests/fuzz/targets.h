@@ -7,16 +7,16 @@
 
 #include <functional>
 
-#include "problem/formats/matrix_market.h"
-#include "problem/formats/npy.h"
-#include "problem/formats/npz.h"
-#include "problem/formats/safetensors.h"
-#include "problem/formats/smtx.h"
-#include "problem/formats/text_grid.h"
-#include "problem/manifest.h"
-#include "problem/mask_codec.h"
-#include "problem/stored_layer.h"
-#include "runtime/miss_file.h"
+#include "io/formats/matrix_market.h"
+#include "io/formats/npy.h"
+#include "io/formats/npz.h"
+#include "io/formats/safetensors.h"
+#include "io/formats/smtx.h"
+#include "io/formats/text_grid.h"
+#include "io/manifest/manifest.h"
+#include "io/stored_layer.h"
+#include "problem/mask/mask_codec.h"
+#include "runtime/engine/miss_file.h"
 
 namespace maskforge::fuzz {
 

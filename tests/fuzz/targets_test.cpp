@@ -1,6 +1,6 @@
 #include "targets.h"
 
-#include "problem/random.h"
+#include "base/random.h"
 #include "support/catch.h"
 
 namespace maskforge::test {

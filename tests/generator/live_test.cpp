@@ -1,6 +1,6 @@
 #include <set>
 
-#include "generator/outer/cover.h"
+#include "generator/cuda/wgrad/outer/cover.h"
 #include "maskforge/patterns.h"
 #include "simulator/device.h"
 #include "support/catch.h"

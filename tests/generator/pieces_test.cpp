@@ -1,10 +1,10 @@
-#include "generator/pieces/cutter.h"
+#include "generator/cuda/linear/pieces/cutter.h"
 #include "maskforge/patterns.h"
-#include "problem/mask_ops.h"
-#include "problem/row_grouping.h"
+#include "problem/mask/mask_ops.h"
+#include "problem/mask/row_grouping.h"
 #include "support/catch.h"
 #include "support/problems.h"
-#include "templates/piece_config.cuh"
+#include "templates/linear/piece_config.cuh"
 
 namespace maskforge::test {
 namespace {

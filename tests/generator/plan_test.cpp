@@ -1,8 +1,8 @@
 #include <numeric>
 #include <set>
 
-#include "generator/panel/grouping.h"
-#include "generator/panel/schedule.h"
+#include "generator/cuda/linear/panel/grouping.h"
+#include "generator/cuda/linear/panel/schedule.h"
 #include "maskforge/patterns.h"
 #include "support/catch.h"
 #include "support/problems.h"

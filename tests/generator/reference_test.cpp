@@ -2,10 +2,10 @@
 
 #include <cmath>
 
+#include "base/dtype.h"
 #include "maskforge/patterns.h"
-#include "problem/dtype.h"
-#include "problem/linear_reference.h"
-#include "problem/mask_ops.h"
+#include "problem/mask/mask_ops.h"
+#include "problem/reference/linear_reference.h"
 #include "support/catch.h"
 #include "support/problems.h"
 

@@ -2,8 +2,8 @@
 
 #include "maskforge/patterns.h"
 #include "runtime/cuda/memory.h"
-#include "runtime/internal.h"
-#include "runtime/shared_library.h"
+#include "runtime/layers/internal.h"
+#include "runtime/os/shared_library.h"
 #include "support/catch.h"
 #include "support/problems.h"
 #include "support/scratch.h"

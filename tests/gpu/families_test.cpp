@@ -1,7 +1,7 @@
 #include <cmath>
 
+#include "base/dtype.h"
 #include "maskforge/patterns.h"
-#include "problem/dtype.h"
 #include "support/catch.h"
 #include "support/training.h"
 #include "tuner/bench.h"

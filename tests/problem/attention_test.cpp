@@ -1,6 +1,6 @@
 #include "support/attention.h"
 #include "maskforge/patterns.h"
-#include "problem/attention_edges.h"
+#include "problem/ops/attention_edges.h"
 #include "support/catch.h"
 
 namespace maskforge::test {

@@ -1,7 +1,7 @@
 #include <cstring>
 
 #include "fuzz/targets.h"
-#include "problem/matrix_file.h"
+#include "io/matrix_file.h"
 #include "samples.h"
 #include "support/scratch.h"
 

@@ -6,7 +6,7 @@
 #include <csignal>
 #include <set>
 
-#include "problem/files.h"
+#include "base/files.h"
 #include "support/catch.h"
 #include "support/scratch.h"
 

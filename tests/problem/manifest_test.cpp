@@ -1,6 +1,6 @@
+#include "io/manifest/layer_parts.h"
+#include "io/matrix_file.h"
 #include "maskforge/patterns.h"
-#include "problem/layer_parts.h"
-#include "problem/matrix_file.h"
 #include "samples.h"
 #include "support/scratch.h"
 

@@ -1,6 +1,6 @@
 #include "maskforge/patterns.h"
-#include "problem/block_detection.h"
-#include "problem/mask_codec.h"
+#include "problem/mask/block_detection.h"
+#include "problem/mask/mask_codec.h"
 #include "samples.h"
 
 namespace maskforge::test {

@@ -1,4 +1,4 @@
-#include "problem/matrix_file.h"
+#include "io/matrix_file.h"
 #include "maskforge/patterns.h"
 
 #include "samples.h"

@@ -7,10 +7,10 @@
 
 #include <fmt/format.h>
 
+#include "io/formats/array.h"
+#include "io/matrix_file.h"
 #include "maskforge/patterns.h"
-#include "problem/block_detection.h"
-#include "problem/formats/array.h"
-#include "problem/matrix_file.h"
+#include "problem/mask/block_detection.h"
 #include "samples.h"
 #include "support/scratch.h"
 

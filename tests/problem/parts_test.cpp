@@ -4,10 +4,10 @@
 #include <cmath>
 
 #include "maskforge/patterns.h"
-#include "problem/experts.h"
-#include "problem/linear_reference.h"
-#include "problem/mask_ops.h"
-#include "problem/quantized_reference.h"
+#include "problem/mask/mask_ops.h"
+#include "problem/ops/experts.h"
+#include "problem/reference/linear_reference.h"
+#include "problem/reference/quantized_reference.h"
 #include "support/catch.h"
 
 namespace maskforge::test {

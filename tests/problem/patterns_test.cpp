@@ -2,7 +2,7 @@
 
 #include <bit>
 
-#include "problem/linear.h"
+#include "problem/ops/linear.h"
 #include "samples.h"
 
 namespace maskforge::test {

@@ -3,10 +3,10 @@
 
 #include <algorithm>
 
+#include "base/dtype.h"
+#include "base/random.h"
 #include "maskforge/patterns.h"
-#include "problem/dtype.h"
-#include "problem/matrix.h"
-#include "problem/random.h"
+#include "problem/mask/matrix.h"
 #include "support/catch.h"
 
 namespace maskforge::test {

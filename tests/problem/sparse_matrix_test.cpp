@@ -1,7 +1,7 @@
+#include "io/matrix_file.h"
 #include "maskforge/patterns.h"
-#include "problem/assembly.h"
-#include "problem/matrix_file.h"
-#include "problem/pruning.h"
+#include "problem/mask/assembly.h"
+#include "problem/mask/pruning.h"
 #include "samples.h"
 #include "support/scratch.h"
 

@@ -1,6 +1,6 @@
-#include "problem/formats/matrix_market.h"
-#include "problem/formats/smtx.h"
-#include "problem/formats/text_grid.h"
+#include "io/formats/matrix_market.h"
+#include "io/formats/smtx.h"
+#include "io/formats/text_grid.h"
 #include "samples.h"
 
 namespace maskforge::test {

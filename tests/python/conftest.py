@@ -13,7 +13,7 @@ os.environ["MASKFORGE_BUILD_DIR"] = os.path.abspath(
     os.environ.get("MASKFORGE_BUILD_DIR") or ROOT / "build"
 )
 os.environ["PYTHONPATH"] = os.pathsep.join(
-    filter(None, [str(ROOT / "python"), os.environ.get("PYTHONPATH")])
+    filter(None, [str(ROOT / "python"), str(Path(__file__).parent), os.environ.get("PYTHONPATH")])
 )
 # OpenMP's threads spin, which is very slow while other tests hold the cores.
 os.environ.setdefault("OMP_NUM_THREADS", "1")

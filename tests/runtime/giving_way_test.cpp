@@ -16,7 +16,7 @@ struct Failing : Fixture {
 
   // Makes all of a family's kernels fail.
   static Variable fault(std::string_view kind, const std::string& family) {
-    return {"MASKFORGE_TEST_FAULT", fmt::format("{}:templates/{}.cuh", kind, family)};
+    return {"MASKFORGE_TEST_FAULT", fmt::format("{}:templates/linear/{}.cuh", kind, family)};
   }
 
   void check_right(const LinearLayer& layer) const {

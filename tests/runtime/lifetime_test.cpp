@@ -6,7 +6,7 @@
 #include <future>
 #include <thread>
 
-#include "runtime/databases.h"
+#include "runtime/engine/databases.h"
 #include "support/catch.h"
 #include "support/fixture.h"
 

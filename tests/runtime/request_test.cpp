@@ -1,6 +1,6 @@
 #include <unistd.h>
 
-#include "runtime/internal.h"
+#include "runtime/layers/internal.h"
 #include "support/catch.h"
 #include "support/fixture.h"
 #include "support/records.h"

@@ -8,7 +8,7 @@
 #include <numeric>
 #include <thread>
 
-#include "problem/random.h"
+#include "base/random.h"
 #include "simulator/device.h"
 #include "support/site.h"
 

@@ -6,8 +6,8 @@
 
 #include <nlohmann/json.hpp>
 
-#include "problem/formats/deflate.h"
-#include "runtime/miss_file.h"
+#include "io/formats/deflate.h"
+#include "runtime/engine/miss_file.h"
 #include "support/site.h"
 #include "tuner/tuner.h"
 

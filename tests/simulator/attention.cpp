@@ -6,7 +6,7 @@
 #include <set>
 
 #include "simulator/kernel_text.h"
-#include "templates/attention_config.cuh"
+#include "templates/attention/attention_config.cuh"
 
 namespace maskforge::test {
 namespace {

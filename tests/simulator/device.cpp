@@ -4,9 +4,9 @@
 
 #include <cstring>
 
-#include "problem/dtype.h"
-#include "problem/hash.h"
-#include "problem/linear_reference.h"
+#include "base/dtype.h"
+#include "base/hash.h"
+#include "problem/reference/linear_reference.h"
 #include "simulator/kernel_text.h"
 
 namespace maskforge::test {

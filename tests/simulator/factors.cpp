@@ -2,7 +2,7 @@
 
 #include <cmath>
 
-#include "problem/quantized.h"
+#include "problem/weights/quantized.h"
 
 namespace maskforge::test {
 

@@ -3,9 +3,9 @@
 #include <cmath>
 #include <sstream>
 
-#include "problem/dtype.h"
-#include "problem/experts.h"
-#include "problem/linear_reference.h"
+#include "base/dtype.h"
+#include "problem/ops/experts.h"
+#include "problem/reference/linear_reference.h"
 
 namespace maskforge::test {
 namespace {

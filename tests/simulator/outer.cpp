@@ -1,8 +1,8 @@
 // Runs the tables of the weight gradient's kernels.
 
-#include "problem/dtype.h"
+#include "base/dtype.h"
 #include "simulator/kernel_text.h"
-#include "templates/outer_config.cuh"
+#include "templates/wgrad/outer_config.cuh"
 
 namespace maskforge::test {
 namespace {

@@ -3,9 +3,9 @@
 #include <bit>
 #include <set>
 
-#include "problem/dtype.h"
+#include "base/dtype.h"
 #include "simulator/kernel_text.h"
-#include "templates/panel_config.cuh"
+#include "templates/linear/panel_config.cuh"
 
 namespace maskforge::test {
 namespace {

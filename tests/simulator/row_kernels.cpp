@@ -4,9 +4,9 @@
 #include <numeric>
 
 #include "simulator/factors.h"
-#include "templates/fma_config.cuh"
-#include "templates/gather_config.cuh"
-#include "templates/stream_config.cuh"
+#include "templates/linear/fma_config.cuh"
+#include "templates/linear/gather_config.cuh"
+#include "templates/linear/stream_config.cuh"
 
 namespace maskforge::test {
 namespace {

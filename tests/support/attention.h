@@ -1,7 +1,7 @@
 // Seeded attention problems, and the check of a pass on any device.
 #pragma once
 
-#include "problem/attention.h"
+#include "problem/ops/attention.h"
 #include "support/problems.h"
 
 namespace maskforge::test {

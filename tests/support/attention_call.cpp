@@ -3,10 +3,10 @@
 #include <cmath>
 #include <numeric>
 
-#include "problem/attention_bounds.h"
-#include "problem/attention_edges.h"
-#include "problem/dtype.h"
-#include "problem/transposed.h"
+#include "base/dtype.h"
+#include "problem/mask/transposed.h"
+#include "problem/ops/attention_edges.h"
+#include "problem/reference/attention_bounds.h"
 #include "support/attention.h"
 
 namespace maskforge::test {

@@ -9,7 +9,7 @@
 #include <catch2/catch.hpp>
 #endif
 
-#include "problem/basics.h"
+#include "base/basics.h"
 
 namespace maskforge::test {
 

@@ -1,7 +1,7 @@
 #include "support/fixture.h"
 
-#include "runtime/internal.h"
-#include "tuner/worker.h"
+#include "runtime/layers/internal.h"
+#include "tuner/worker/worker.h"
 
 namespace maskforge::test {
 

@@ -3,9 +3,9 @@
 #include <cstring>
 #include <numeric>
 
+#include "base/dtype.h"
 #include "maskforge/patterns.h"
-#include "problem/dtype.h"
-#include "problem/experts.h"
+#include "problem/ops/experts.h"
 
 namespace maskforge::test {
 namespace {

@@ -3,10 +3,10 @@
 
 #include <functional>
 
+#include "base/random.h"
 #include "generator/family.h"
 #include "maskforge/linear.h"
-#include "problem/linear.h"
-#include "problem/random.h"
+#include "problem/ops/linear.h"
 #include "runtime/device.h"
 
 namespace maskforge::test {

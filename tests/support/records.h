@@ -2,7 +2,7 @@
 #pragma once
 
 #include "maskforge/patterns.h"
-#include "problem/linear.h"
+#include "problem/ops/linear.h"
 #include "tuner/standard.h"
 
 namespace maskforge::test {

@@ -9,9 +9,9 @@
 #include <fstream>
 #include <thread>
 
+#include "base/files.h"
 #include "cache/sqlite.h"
-#include "problem/files.h"
-#include "problem/formats/npy.h"
+#include "io/formats/npy.h"
 
 namespace maskforge::test {
 namespace fs = std::filesystem;

@@ -5,7 +5,7 @@
 #include <functional>
 #include <optional>
 
-#include "problem/basics.h"
+#include "base/basics.h"
 
 namespace maskforge::test {
 

@@ -2,8 +2,8 @@
 
 #include <numeric>
 
-#include "problem/dtype.h"
-#include "problem/experts.h"
+#include "base/dtype.h"
+#include "problem/ops/experts.h"
 
 namespace maskforge::test {
 namespace {

@@ -1,7 +1,7 @@
 // Seeded problems of a live layer, and the check of its passes on any device.
 #pragma once
 
-#include "problem/training.h"
+#include "problem/ops/training.h"
 #include "support/problems.h"
 
 namespace maskforge::test {

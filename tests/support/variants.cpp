@@ -1,7 +1,7 @@
 #include "support/variants.h"
 
-#include "problem/dtype.h"
-#include "problem/experts.h"
+#include "base/dtype.h"
+#include "problem/ops/experts.h"
 
 namespace maskforge::test {
 namespace {

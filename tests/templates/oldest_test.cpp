@@ -1,8 +1,8 @@
 // Hidden from ordinary runs: tests/templates/oldest-nvrtc runs these with the NVRTC that they need.
 #include "maskforge/patterns.h"
-#include "problem/attention.h"
-#include "problem/experts.h"
-#include "problem/training.h"
+#include "problem/ops/attention.h"
+#include "problem/ops/experts.h"
+#include "problem/ops/training.h"
 #include "templates/clean.h"
 
 namespace maskforge::test {

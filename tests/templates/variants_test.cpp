@@ -1,7 +1,7 @@
 #include "support/variants.h"
 #include "maskforge/patterns.h"
-#include "problem/attention.h"
-#include "problem/experts.h"
+#include "problem/ops/attention.h"
+#include "problem/ops/experts.h"
 #include "templates/clean.h"
 
 namespace maskforge::test {

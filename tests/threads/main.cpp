@@ -5,7 +5,7 @@
 #include <future>
 
 #include "maskforge/patterns.h"
-#include "runtime/internal.h"
+#include "runtime/layers/internal.h"
 #include "simulator/device.h"
 #include "support/problems.h"
 #include "support/scratch.h"

@@ -1,8 +1,8 @@
-#include "tuner/thread_tie.h"
+#include "tuner/worker/thread_tie.h"
 
 #include "generator/cpu/threads.h"
 #include "maskforge/patterns.h"
-#include "problem/linear.h"
+#include "problem/ops/linear.h"
 #include "support/catch.h"
 
 namespace maskforge::test {

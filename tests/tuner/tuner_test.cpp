@@ -37,7 +37,7 @@ TEST_CASE_METHOD(Fixture, "a bad candidate is recorded and rejected, and the sea
                std::pair("reject", TrialStatus::failed));
   CAPTURE(fault.first);
   const Variable faulty("MASKFORGE_TEST_FAULT",
-                        fmt::format("{}:templates/stream.cuh", fault.first));
+                        fmt::format("{}:templates/linear/stream.cuh", fault.first));
   if (fault.second == TrialStatus::hung) options.patience = std::chrono::milliseconds(300);
   const TuneSummary summary = tune({4});
   for (const Winner& winner : summary.results[0].winners) CHECK(winner.family != "stream");

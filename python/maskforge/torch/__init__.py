@@ -8,16 +8,16 @@ if _torch.__version__ < "2.4.0a0":
 from ._attention import attention, paged_attention
 from ._attention_mask import AttentionMask
 from ._block_lists import BlockLists
-from ._checkpoint import load, save
-from ._convert import Report, densify, sparsify
 from ._experts import GroupedLinear
 from ._gated import GatedLinear
 from ._layer import BlockSparseLinear, freeze, unfreeze
+from ._models._checkpoint import load, save
+from ._models._convert import Report, densify, sparsify
+from ._models._penalties import add_gates, gate_penalty, group_lasso
+from ._models._pruning import GradualPruning, Regrowth, prune
+from ._models._tune import tune
 from ._moe import MoE
-from ._penalties import add_gates, gate_penalty, group_lasso
-from ._pruning import GradualPruning, Regrowth, prune
 from ._quantized import QuantizedLinear, dequantize_activations, quantize_activations
-from ._tune import tune
 
 __all__ = [
     "AttentionMask",

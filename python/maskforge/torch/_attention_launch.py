@@ -11,10 +11,11 @@ from torch.nn.functional import pad
 from .._attention import GRADIENT_OPERANDS, OPERANDS, AttentionPass
 from .._errors import Error, InputError
 from .._native import raise_status
-from . import _attention_mask, _graphs
+from . import _attention_mask
 from ._attention_mask import AttentionMask
 from ._block_lists import transposed
 from ._operands import _context
+from ._tracking import _graphs
 
 _GPU_ALIGNMENT = 16
 _NO_LISTS = (0, 0, 0, 0)

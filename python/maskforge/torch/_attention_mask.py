@@ -19,12 +19,13 @@ from .._attention import AttentionPass, Form
 from .._errors import Error, InputError
 from .._layers import KernelInfo
 from .._mask import Mask, Sides
-from . import _flex, _graphs, _writes
+from . import _flex
 from ._block_lists import BlockLists, checked_layout, refuse_additive
 from ._captured import Trace, captured
-from ._epochs import Epoch
 from ._operands import request_for
 from ._token_masks import check_not_rounded
+from ._tracking import _graphs, _writes
+from ._tracking._epochs import Epoch
 
 CACHED_MASKS = 256
 _FULL_BLOCK = 128

@@ -12,9 +12,9 @@ from . import _attention_launch as launch
 from ._attention_launch import CALL_SCHEMA, CALL_TENSORS, Call, empty_lse, empty_rows
 from ._attention_mask import AttentionMask, of_numbers, stored
 from ._block_lists import is_listed
-from ._graphs import is_traced
 from ._operands import refuse_tangents
 from ._ops import Gradients, _ops, define, needs_gradient
+from ._tracking._graphs import is_traced
 
 _BACKWARD_TENSORS = 7
 _CHANGED = (

@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 
 from .._errors import InputError
-from ._graphs import is_traced
+from ._tracking._graphs import is_traced
 
 TYPICAL_DENSITY = 0.25
 

@@ -8,7 +8,7 @@ from numpy.typing import NDArray
 from torch import Tensor
 
 from .._mask import Mask, grid_of
-from ._slots import SPARE, Slots
+from ._tracking._slots import SPARE, Slots
 
 _BAND_ON_CPU, _BAND_ELSEWHERE = 2**17, 2**21  # values
 

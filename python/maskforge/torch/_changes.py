@@ -10,10 +10,10 @@ from torch.optim import Optimizer
 
 from .._errors import InputError
 from .._mask import Mask
-from . import _optimizers
-from ._holder import modules_with
-from ._slots import Move, Slots
 from ._sparsity import Sparsity
+from ._tracking import _optimizers
+from ._tracking._holder import modules_with
+from ._tracking._slots import Move, Slots
 
 if TYPE_CHECKING:
     from ._layer import BlockSparseLinear

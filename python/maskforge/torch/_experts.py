@@ -15,12 +15,12 @@ from .._multiplier import Activation
 from .._tuning import Job
 from . import _blocks, _fans, _ops
 from ._fixed import FixedMaskModule
-from ._graphs import is_traced
 from ._groups import Groups
+from ._models._tunable import Record
 from ._operands import gradient_dtype
 from ._parts import Gate, check_alike, stacked
-from ._slots import Slots
-from ._tunable import Record
+from ._tracking._graphs import is_traced
+from ._tracking._slots import Slots
 
 MAX_EXPERTS = 1024
 

@@ -8,9 +8,9 @@ from numpy.typing import NDArray
 
 from .._errors import InputError
 from .._mask import Mask
-from ._distributed import check_same_on_all_ranks
-from ._holder import Arrays, HeldModule, is_truncated, read, same
-from ._tunable import Tunable
+from ._models._tunable import Tunable
+from ._tracking._distributed import check_same_on_all_ranks
+from ._tracking._holder import Arrays, HeldModule, is_truncated, read, same
 
 # The tensors that say what a module's values mean, and so must be its own.
 _MEANINGS = {

@@ -4,10 +4,10 @@ from torch import Tensor
 
 from .._layers import PackedLayer, Request
 from .._native import ALIGNMENT
-from . import _graphs
 from ._operands import DTYPES, _readable, aligned_bytes
-from ._slots import Slots
-from ._writes import address, is_watchable, stamp
+from ._tracking import _graphs
+from ._tracking._slots import Slots
+from ._tracking._writes import address, is_watchable, stamp
 
 _CPU_ALIGNMENT = 64
 

@@ -8,11 +8,11 @@ from torch import Tensor, nn
 from .._mask import Mask
 from .._multiplier import Activation
 from . import _ops
-from ._graphs import is_traced
 from ._layer import BlockSparseLinear
+from ._models._tunable import Record, Tunable
 from ._parts import Gate, stacked
 from ._sparsity import Sparsity
-from ._tunable import Record, Tunable
+from ._tracking._graphs import is_traced
 
 
 def _fused(x: Tensor, weight: Tensor | None, stored: _ops.Stored, rows: int) -> Tensor:

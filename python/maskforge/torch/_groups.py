@@ -19,10 +19,10 @@ from .._native import (
 )
 from . import _ops
 from ._fixed import check_meanings, digest_of, mask_arrays, mask_of
-from ._graphs import beside_capture, captures
-from ._holder import Arrays, Holder
 from ._operands import _context, _describe, _readable, _rows, gradient_dtype, request_for
 from ._parts import Gate, split, stacked
+from ._tracking._graphs import beside_capture, captures
+from ._tracking._holder import Arrays, Holder
 
 _STRUCTS = {
     "forward": FORWARD_OPERANDS,

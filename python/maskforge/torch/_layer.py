@@ -11,14 +11,15 @@ from .._errors import InputError
 from .._layers import KernelInfo
 from .._mask import Mask
 from .._matrix import matrix
-from . import _blocks, _changes, _fans, _optimizers
-from ._distributed import from_first_rank
-from ._holder import HeldModule, modules_with
+from . import _blocks, _changes, _fans
 from ._ops import linear
-from ._optimizers import Optimizers
 from ._saved import fitted
-from ._slots import SPARE, Slots, checked_capacity
 from ._sparsity import Sparsity
+from ._tracking import _optimizers
+from ._tracking._distributed import from_first_rank
+from ._tracking._holder import HeldModule, modules_with
+from ._tracking._optimizers import Optimizers
+from ._tracking._slots import SPARE, Slots, checked_capacity
 
 
 class BlockSparseLinear(HeldModule):

@@ -15,7 +15,7 @@ from .._errors import Error, InputError
 from .._layers import Request
 from .._mask import Mask
 from .._native import ALIGNMENT
-from . import _graphs, _writes
+from ._tracking import _graphs, _writes
 
 DTYPES = {torch.float16: "f16", torch.bfloat16: "bf16", torch.float32: "f32", torch.float64: "f64"}
 VALUES_ALIGNMENT = 16

@@ -16,10 +16,10 @@ from torch import Tensor
 from torch.autograd import forward_ad
 
 from .._errors import InputError
-from ._epochs import refuse_backward
-from ._graphs import is_traced
 from ._operands import refuse_tangents
 from ._sparsity import Sparsity
+from ._tracking._epochs import refuse_backward
+from ._tracking._graphs import is_traced
 
 _library = torch.library.Library("maskforge", "DEF")
 _ops = torch.ops.maskforge

@@ -22,12 +22,12 @@ from .._quantized import Quantization, QuantizedMatrix, quantize
 from .._tuning import Job
 from . import _blocks, _ops
 from ._fixed import FixedMaskModule, check_meanings, digest_of, mask_arrays, mask_of
-from ._graphs import beside_capture, captures, is_traced, lasting
-from ._holder import Arrays, Holder, read
+from ._models._tunable import Record
 from ._operands import _context, _describe, _rows, aligned_bytes, request_for
 from ._parts import ACTIVATIONS
-from ._tunable import Record
-from ._writes import is_watchable
+from ._tracking._graphs import beside_capture, captures, is_traced, lasting
+from ._tracking._holder import Arrays, Holder, read
+from ._tracking._writes import is_watchable
 
 _E4M3 = torch.float8_e4m3fn
 _LARGEST_E4M3 = 448

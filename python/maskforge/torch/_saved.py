@@ -6,9 +6,9 @@ from torch import Tensor
 
 from .._errors import InputError
 from . import _blocks, _changes
-from ._holder import read
-from ._slots import Move, Slots
 from ._sparsity import Sparsity
+from ._tracking._holder import read
+from ._tracking._slots import Move, Slots
 
 if TYPE_CHECKING:
     from ._layer import BlockSparseLinear

@@ -19,11 +19,7 @@ from .._native import (
     WEIGHT_GRADIENT_OPERANDS,
     raise_status,
 )
-from ._averages import Copies, weight_of
-from ._epochs import Epoch
 from ._frozen import Frozen
-from ._graphs import beside_capture, captures
-from ._holder import Arrays, Holder
 from ._operands import (
     VALUES_ALIGNMENT,
     Layout,
@@ -38,10 +34,14 @@ from ._operands import (
     request_for,
 )
 from ._parts import Gate
-from ._slots import Move, Slots
-from ._stale import FormerValues
-from ._writes import Snapshot
-from ._writes import address as address_of
+from ._tracking._averages import Copies, weight_of
+from ._tracking._epochs import Epoch
+from ._tracking._graphs import beside_capture, captures
+from ._tracking._holder import Arrays, Holder
+from ._tracking._slots import Move, Slots
+from ._tracking._stale import FormerValues
+from ._tracking._writes import Snapshot
+from ._tracking._writes import address as address_of
 
 INDEX_NAMES = ("weight_shape", "weight_row_start", "weight_columns")
 

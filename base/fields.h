@@ -1,0 +1,34 @@
+// The words and numbers on a line of text.
+#pragma once
+
+#include <optional>
+
+#include "base/basics.h"
+
+namespace maskforge {
+
+constexpr bool is_blank(char letter) { return letter == ' ' || letter == '\t'; }
+constexpr bool parts_fields(char letter) {
+  return is_blank(letter) || letter == ',' || letter == ';';
+}
+constexpr bool is_digit(char letter) { return letter >= '0' && letter <= '9'; }
+
+std::string_view trimmed(std::string_view text);
+
+// Removes and returns the first word; empty if there is none. Blanks part words, and so do commas
+// and semicolons if `punctuated`.
+std::string_view take_word(std::string_view& text, bool punctuated = false);
+
+// `word` is in lower case; `text` may be in any.
+bool is_word(std::string_view text, std::string_view word);
+
+// Takes a plus sign, and Fortran's exponent letter D. Refuses what is out of the range of f64.
+std::optional<double> real_in(std::string_view field);
+
+// For a message: the text in quotes, with a remark if a character in it is not what it looks like.
+std::string shown_field(std::string_view text);
+
+// Takes 3.0 and 3e0 for 3. `what` names the field in an error.
+i64 parse_whole(std::string_view field, std::string_view what);
+
+}  // namespace maskforge

@@ -1,0 +1,268 @@
+#include <future>
+
+#include "cli/tune/tune_inputs.h"
+#include "cli/tune/tune_report.h"
+#include "cli/tune/tune_setup.h"
+#include "tuner/bench.h"
+
+namespace maskforge::cli {
+namespace {
+
+namespace fs = std::filesystem;
+
+struct TuneFlags {
+  InputFlags inputs;
+  DatabaseFlag database;
+  DeviceFlags devices;
+  SearchFlags search;
+  Text shard;
+  Text arch;
+  Text processors;
+  Text miss_file;
+  bool no_measure = false;
+  bool stale = false;
+  bool check = false;
+  bool verify = false;
+  bool json = false;
+};
+
+void check_combination(const TuneFlags& flags) {
+  if (!flags.inputs.names_any() && !flags.stale)
+    refuse("paths is required, unless --shape or --stale is given; see 'maskforge tune --help'");
+  if ((flags.arch || flags.processors) && !flags.no_measure)
+    refuse("--arch and --processors describe a device that is not present; add --no-measure");
+  if (flags.miss_file && !flags.check) refuse("--miss-file takes what --check finds; add that");
+  if (flags.arch && flags.devices.given()) refuse("give either --arch or a device");
+  if (flags.verify && (flags.no_measure || flags.check))
+    refuse("--verify runs kernels, so it does not go with --no-measure or --check");
+}
+
+// One for each kind of device, as yet without requests.
+std::vector<Campaign> plan_campaigns(const TuneFlags& flags, const Environment& environment) {
+  std::vector<Campaign> campaigns;
+  const auto campaign_for = [&](Target target) -> Campaign& {
+    if (flags.no_measure) target.device.clear();
+    if (flags.processors) {
+      target.processors =
+          static_cast<int>(parse_integer("--processors", *flags.processors, 1, kMaxThreads));
+    }
+    const auto found = std::ranges::find(campaigns, target, &Campaign::target);
+    return found != campaigns.end() ? *found : campaigns.emplace_back(Campaign{target});
+  };
+  if (flags.arch) return {campaign_for(generic_target(*flags.arch))};
+  for (Station& station : flags.devices.open(environment)) {
+    Campaign& campaign = campaign_for(station.device->target());
+    if (!flags.no_measure) campaign.stations.push_back(std::move(station));
+  }
+  return campaigns;
+}
+
+void note_strangers(std::span<const LoggedMiss> misses, std::span<const Campaign> campaigns) {
+  std::set<std::string> strangers;
+  for (const LoggedMiss& miss : misses) {
+    const auto serves = [&](const Campaign& each) {
+      return each.stations.empty() ? miss.key.arch == each.target.arch
+                                   : miss.key.is_for(each.target);
+    };
+    if (std::ranges::none_of(campaigns, serves)) strangers.insert(miss.key.device_text());
+  }
+  for (const std::string& device : strangers)
+    print_note(device, "its misses are tuned for another device, so it will miss them again");
+}
+
+class TuneCommand {
+ public:
+  // Every input is checked before the database is opened to write.
+  TuneCommand(const TuneFlags& flags, const Environment& environment)
+      : flags_(flags),
+        environment_(environment),
+        options_(flags.search.parse()),
+        slice_(flags.shard ? Slice::parse(*flags.shard) : Slice()),
+        database_(flags.database.parse()),
+        inputs_(flags.inputs.load(InputFlags::Batches::required)),
+        stored_(Store::open_to_read(database_)),
+        campaigns_(plan_campaigns(flags, environment)) {
+    options_.renew = flags.stale;
+    if (!flags.inputs.names_any()) {
+      ask_for_stale();
+      return;
+    }
+    for (Campaign& campaign : campaigns_) {
+      campaign.requests = inputs_.requests_on(campaign.target);
+      for (const Request& request : campaign.requests)
+        check_runs_on(campaign.target, *request.operation, request.name);
+      slice_.narrow(campaign.requests, campaign.target);
+    }
+    note_strangers(inputs_.misses, campaigns_);
+  }
+
+  void run() {
+    if (flags_.check) {
+      check();
+    } else {
+      tune_all();
+    }
+    if (!lost_.empty()) fail("{}; tune it from its file, or prune it", lost_.front());
+  }
+
+ private:
+  const Compiler& compiler_of(const Campaign& campaign) const {
+    return environment_.compiler_for(campaign.target);
+  }
+
+  void ask_for_stale() {
+    flags_.database.require_file();
+    const std::vector<Entry> entries = stored_ ? stored_->entries() : std::vector<Entry>();
+    if (!flags_.search.effort) options_.effort = Effort::quick;
+    for (Campaign& campaign : campaigns_) ask_for_stale(entries, campaign);
+    std::set<std::string> others;
+    for (const Entry& entry : entries) {
+      const auto serves = [&](const Campaign& each) { return entry.key.is_for(each.target); };
+      if (!entry.winners.empty() && std::ranges::none_of(campaigns_, serves))
+        others.insert(entry.key.device_text());
+    }
+    for (const std::string& device : others) print_note(device, "its winners are left as they are");
+  }
+
+  // All tuned problems are sliced, since those that are stale get fewer while other slices run.
+  void ask_for_stale(std::span<const Entry> entries, Campaign& campaign) {
+    std::vector<Key> keys;
+    for (const Entry& entry : entries) {
+      if (!entry.winners.empty() && entry.key.is_for(campaign.target)) keys.push_back(entry.key);
+    }
+    const std::set<Key> own = slice_.of(std::move(keys));
+    for (const Entry& entry : entries) {
+      if (!own.contains(entry.key)) continue;
+      const Record record = stored_->record(entry.key);
+      if (!find_flaw(record, {.compiler = compiler_of(campaign).identity()})) continue;
+      try {
+        campaign.requests.push_back({problem_of(record).operation,
+                                     {entry.key.batch},
+                                     {},
+                                     entry.names.empty() ? "" : entry.names.front()});
+      } catch (const InputError& error) {
+        lost_.emplace_back(error.what());
+      }
+      const auto effort = find_name<Effort>(entry.winners.front().effort);
+      if (!flags_.search.effort)
+        options_.effort = std::max(options_.effort, effort.value_or(Effort::normal));
+    }
+  }
+
+  std::string explain(Flaw flaw, const Record& record) const {
+    if (flaw == Flaw::missing) return Databases(database_, {}).describe_nearest(record.key);
+    if (flaw == Flaw::damaged) return record.damage;
+    if (flaw == Flaw::effort) return "its search had less effort or time than is asked for";
+    return fmt::format("it is stale: another {} made it", name_of(flaw));
+  }
+
+  void check() const {
+    std::vector<CheckedJob> checked;
+    std::optional<MissFile> misses;
+    if (flags_.miss_file) misses.emplace(*flags_.miss_file);
+    for (const Campaign& campaign : campaigns_) {
+      Standard standard;
+      if (flags_.search.effort) standard = {options_.effort, options_.budget_s};
+      if (flags_.stale) standard.compiler = compiler_of(campaign).identity();
+      for (const TuneJob& job : campaign.jobs()) {
+        const Key key = Key::of(job.problem, campaign.target);
+        const Record record = stored_ ? stored_->record(key) : Record{key};
+        const std::optional<Flaw> flaw = find_flaw(record, standard);
+        checked.push_back({job, key, flaw, flaw ? explain(*flaw, record) : ""});
+        if (flaw && misses) misses->append(job.problem, campaign.target, job.name);
+      }
+    }
+    print_check(database_, checked, flags_.json);
+    const auto missing =
+        std::ranges::count_if(checked, [](const CheckedJob& job) { return job.flaw.has_value(); });
+    if (missing > 0) {
+      fail("{} of {} cases are not tuned in {}", missing, checked.size(),
+           printable(database_.string()));
+    }
+  }
+
+  void tune_all() {
+    const std::unique_ptr<Store> store = Store::open_to_write(database_);
+    std::size_t jobs = 0;
+    for (const Campaign& campaign : campaigns_) jobs += campaign.jobs().size();
+    options_.progress = progress_printer(jobs);
+    std::vector<std::future<TuneSummary>> summaries;
+    for (const Campaign& campaign : campaigns_) {
+      summaries.push_back(std::async(std::launch::async, [&] {
+        return campaign.stations.empty()
+                   ? guess(campaign.target, compiler_of(campaign), *store, campaign.jobs(),
+                           options_)
+                   : tune(campaign.stations, *store, campaign.jobs(), options_);
+      }));
+    }
+    for (std::size_t i = 0; i < summaries.size(); ++i) campaigns_[i].summary = summaries[i].get();
+    if (flags_.verify) {
+      for (const Campaign& campaign : campaigns_) verify(campaign);
+      fmt::print(stderr, "Every layer was loaded from the database, and matches the reference.\n");
+    }
+    const std::chrono::duration<double> elapsed = std::chrono::steady_clock::now() - began_;
+    print_report({database_, inputs_.model, slice_.count == 1, campaigns_, elapsed.count()},
+                 flags_.json);
+  }
+
+  // Requests each layer from the database as a program would, and runs it against the reference.
+  void verify(const Campaign& campaign) const {
+    const std::shared_ptr<Device>& device = campaign.stations.front().device;
+    Engine engine(device, {.database = database_, .on_miss = MissPolicy::fail}, {});
+    Bench::Staging staging;
+    for (const Request& request : campaign.requests) {
+      for (const Kernel& kernel : engine.request(request)) {
+        Bench bench(*device, {request.operation, kernel.info.batch});
+        if (const auto error =
+                bench.find_error(kernel.main->plan, *kernel.main->executable, staging)) {
+          fail("the stored kernel of {} at batch {} is wrong: {}", excerpt(request.name),
+               kernel.info.batch, *error);
+        }
+      }
+    }
+  }
+
+  const TuneFlags& flags_;
+  const Environment& environment_;
+  const std::chrono::steady_clock::time_point began_ = std::chrono::steady_clock::now();
+  TuneOptions options_;
+  const Slice slice_;
+  const fs::path database_;
+  const Inputs inputs_;
+  const std::unique_ptr<Store> stored_;  // null if there is nothing yet
+  std::vector<Campaign> campaigns_;
+  std::vector<std::string> lost_;  // why some stale problems cannot be tuned again
+};
+
+}  // namespace
+
+void add_tune_command(const Command& root, const Environment& environment) {
+  const Command command = root.command("tune", "Find the fastest kernels and store them");
+  auto& flags = command.on_run<TuneFlags>([&environment](const TuneFlags& given) {
+    check_combination(given);
+    TuneCommand(given, environment).run();
+  });
+  flags.inputs.add_to(
+      command,
+      "Mask or weight files, checkpoints, folders of them, JSON manifests, or "
+      ".jsonl files of misses. With another --op than linear, files are the masks of one layer");
+  flags.database.add_to(command);
+  flags.devices.add_to(command);
+  flags.search.add_to(command, "Cut the searches short to end in about this time");
+  command.option("--shard", "I/N", flags.shard,
+                 "Take only the Ith of N parts of the work; count from 0 or from 1");
+  command.flag("--stale", flags.stale,
+               "Renew what another compiler or version made; without paths, all of it");
+  command.flag("--check", flags.check, "Change nothing, and exit 1 if anything is not tuned");
+  command.option("--miss-file", "FILE", flags.miss_file,
+                 "With --check: append what is not tuned to this .jsonl file");
+  command.flag("--no-measure", flags.no_measure, "Run nothing, and store the best guesses");
+  command.option("--arch", "ARCH", flags.arch,
+                 "With --no-measure: for a device that is not present, such as sm_80");
+  command.option("--processors", "N", flags.processors,
+                 "With --no-measure: the SMs or cores to plan for");
+  command.flag("--verify", flags.verify, "Then load each layer, run it, and check its result");
+  add_json_flag(command, flags.json);
+}
+
+}  // namespace maskforge::cli

@@ -1,0 +1,77 @@
+#include "cli/tune/tune_setup.h"
+
+#include <atomic>
+
+#include "tuner/worker/worker.h"
+
+namespace maskforge::cli {
+
+void SearchFlags::add_to(const Command& command, const std::string& budget_help) {
+  command.option("--effort", "LEVEL", effort, all_names<Effort>() + "; normal by default");
+  command.option("--budget", "SECONDS", budget, budget_help);
+  command.option("-j,--jobs", "N", jobs, "Compiles at a time; one for each core by default");
+}
+
+TuneOptions SearchFlags::parse() const {
+  TuneOptions options{
+      .effort = parse_name<Effort>(effort.value_or("normal")),
+      .compile_threads = static_cast<int>(parse_integer("--jobs", jobs.value_or("0"), 0, 1024))};
+  if (budget) options.budget_s = parse_real("--budget", *budget, 0, 1e7);
+  return options;
+}
+
+Station open_station(const Environment& environment, std::string_view spec) {
+  const std::shared_ptr<Device> device = environment.open_device(spec);
+  return {device, {environment.executable, kWorkerCommand, device->spec()}};
+}
+
+void DeviceFlags::add_to(const Command& command) {
+  command.option("--device", "DEVICE", device, "One device: cpu, cuda or cuda:N");
+  command.option("--devices", "all|DEVICE,...", devices,
+                 "Several devices at once; all is every GPU, else the CPU");
+}
+
+std::vector<Station> DeviceFlags::open(const Environment& environment) const {
+  if (device && devices) refuse("give either --device or --devices");
+  if (!devices) return {open_station(environment, device.value_or(""))};
+  std::vector<std::string> specs;
+  if (*devices == "all") {
+    specs = environment.local_devices();
+  } else {
+    for (const std::string_view spec : split_list(*devices)) specs.emplace_back(spec);
+  }
+  std::vector<Station> stations;
+  for (const std::string& spec : specs) {
+    if (spec.empty()) refuse("--devices takes all, or a list such as cuda:0,cuda:2");
+    Station station = open_station(environment, spec);
+    if (std::ranges::count(stations, station.worker_command, &Station::worker_command) > 0)
+      refuse("--devices names {} twice", station.device->spec());
+    stations.push_back(std::move(station));
+  }
+  return stations;
+}
+
+std::string label_of(const TuneJob& job) {
+  const Operation& operation = *job.problem.operation;
+  const std::string name =
+      job.name.empty() ? "mask " + Key::hash_of(operation.masks()).substr(0, 8) : job.name;
+  const bool is_plain = !operation.is_live() && operation.name() == Linear::kName;
+  return is_plain ? name : fmt::format("{} ({})", name, operation.name());
+}
+
+std::function<void(const TuneJob&, const TuneResult&)> progress_printer(std::size_t jobs) {
+  const auto done = std::make_shared<std::atomic<std::size_t>>(0);
+  return [jobs, done](const TuneJob& job, const TuneResult& result) {
+    const std::size_t number = ++*done;
+    if (result.cached || result.winners.empty()) return;
+    const Winner& best = result.winners.front();
+    const std::string outcome =
+        best.time_us ? fmt::format("{:.1f} us by {}, best of {} trials on {}", *best.time_us,
+                                   best.family, result.trials, result.measured_on)
+                     : best.family + ", unmeasured";
+    fmt::print(stderr, "[{}/{}] {}, batch {}: {}\n", number, jobs, printable(label_of(job)),
+               job.problem.batch, outcome);
+  };
+}
+
+}  // namespace maskforge::cli

@@ -1,0 +1,143 @@
+#include "generator/cpu/attention/attention_operands.h"
+
+#include "problem/mask/transposed.h"
+
+namespace maskforge::cpu {
+namespace {
+
+using A = Attention;
+
+std::string table_name(std::string_view what, bool turned) {
+  return fmt::format("{}{}", turned ? "turned_" : "", what);
+}
+
+Value integer_at(const Pointer& place) { return cast("sext", place.load(0), Scalar::i64); }
+Value clamp(const Value& value, const Value& most) { return max(min(value, most), 0); }
+
+}  // namespace
+
+void add_block_tables(Module& module, const Attention& operation, bool turned) {
+  if (operation.options().source == MaskSource::device) return;
+  std::vector<u32> starts{0};
+  std::vector<u32> blocks;
+  for (const Mask& given : operation.masks()) {
+    const Mask mask = turned ? transposed(given).mask : given;
+    for (const i64 end : mask.row_start().subspan(1)) starts.push_back(blocks.size() + end);
+    blocks.insert(blocks.end(), mask.columns().begin(), mask.columns().end());
+  }
+  const Shape grid = operation.mask_of(0).grid();
+  module.add_table(table_name("starts", turned), starts, UINT32_MAX);
+  module.add_table(table_name("blocks", turned), blocks, turned ? grid.rows : grid.cols);
+}
+
+Sequence::Sequence(Routine& routine, const Attention& operation, const Value& index)
+    : routine_(routine),
+      operation_(operation),
+      index_(index),
+      is_packed_(less(0, routine.scalar(A::kPacked))),
+      queries_(side(A::kQueryLengths, A::kQueries, A::kQueryTokens)),
+      keys_(side(A::kKeyLengths, A::kKeys, A::kKeyTokens)),
+      shift_(operation.options().align_first ? 0 : keys_.length - queries_.length) {}
+
+Value Sequence::has(A::Buffer buffer) const {
+  return less(0, cast("ptrtoint", routine_.buffer(buffer, Scalar::i8).address, Scalar::i64));
+}
+
+Side Sequence::side(A::Buffer lengths, A::Scalar most, A::Scalar tokens) const {
+  // Without lengths, any memory will do for the loads, whose results are not used.
+  const Pointer own{select(has(lengths), (routine_.buffer(lengths, Scalar::i32) + index_).address,
+                           routine_.scratch(0, Scalar::i32).address),
+                    Scalar::i32};
+  const Value limit = routine_.scalar(most);
+  const Value all = routine_.scalar(tokens);
+  const Value given = select(has(lengths), integer_at(own + select(is_packed_, 1, 0)), limit);
+  const Value start = select(is_packed_, clamp(integer_at(own), all), 0);
+  const Value length = clamp(select(is_packed_, min(given, all) - start, given), limit);
+  return {start, length, select(is_packed_, length, limit)};
+}
+
+Value Sequence::page_of(const Value& key) const {
+  return integer_at(
+      routine_.buffer(A::kPageTable, Scalar::i32) +
+      (index_ * routine_.scalar(A::kPageTablePitch) + key / operation_.options().page_size));
+}
+
+Pointer Sequence::row(A::Buffer tensor, Scalar element, const Value& head,
+                      const Value& token) const {
+  const bool of_keys = tensor == A::kK || tensor == A::kV || tensor == A::kDk || tensor == A::kDv;
+  const bool paged = of_keys && operation_.pass() == AttentionPass::decode;
+  const auto times = [&](A::Dimension dimension, const Value& index) {
+    return index * routine_.scalar(A::stride_slot(tensor, dimension));
+  };
+  const Value outer = paged ? page_of(token) : select(is_packed_, 0, index_);
+  const Value inner =
+      paged ? token % operation_.options().page_size : (of_keys ? keys_ : queries_).start + token;
+  return routine_.buffer(tensor, element) +
+         (times(A::kSequence, outer) + times(A::kHead, head) + times(A::kToken, inner));
+}
+
+Pointer Sequence::statistic(A::Buffer buffer, Scalar element, const Value& head,
+                            const Value& query) const {
+  const Value padded = (index_ * operation_.options().heads + head) * routine_.scalar(A::kQueries);
+  const Value packed = head * routine_.scalar(A::kQueryTokens) + queries_.start;
+  return routine_.buffer(buffer, element) + (select(is_packed_, packed, padded) + query);
+}
+
+Value Sequence::shows(const Value& first, const Value& last, const Value& first_key,
+                      const Value& last_key) const {
+  const AttentionParameters& options = operation_.options();
+  const i64 reach = options.causal ? 1 : options.window;
+  if (reach == 0) return 1;
+  Value is_early = less(first_key - last, reach);
+  if (options.window == 0) return is_early;
+  const Value is_recent = less(first - last_key, options.window);
+  const Value is_sink = less(first_key, options.sinks);
+  return options.causal ? is_early & (is_recent | is_sink) : (is_early & is_recent) | is_sink;
+}
+
+Value Sequence::may_hide(const Value& first, const Value& last, const Value& first_key,
+                         const Value& last_key) const {
+  const AttentionParameters& options = operation_.options();
+  const i64 none = i64{1} << 40;
+  const i64 behind = options.window > 0 ? options.window : none;
+  return less((options.causal ? 1 : behind) - 1, last_key - first) |
+         less(behind - 1, last - first_key);
+}
+
+void Sequence::for_each_run(bool turned, const Value& head, const Value& block, i64 step,
+                            const Visit& visit) const {
+  const Mask& mask = operation_.mask_of(0);
+  const i64 side = turned ? mask.block().rows : mask.block().cols;
+  const i64 lists = turned ? mask.grid().cols : mask.grid().rows;
+  const Value length = (turned ? queries_ : keys_).length;
+  const auto visit_block = [&](const Value& index) {
+    const Value end = select(less(index, 0), index * side, min((index + 1) * side, length));
+    routine_.loop(index * side, end, step, [&](const Value& first) {
+      Value is_there = 1;
+      if (operation_.pass() == AttentionPass::decode)
+        is_there = less(-1, page_of(first)) & less(page_of(first), routine_.scalar(A::kPages));
+      routine_.when(is_there, [&] { visit(first, min(end - first, step)); });
+    });
+  };
+
+  const Value list = head / operation_.heads_per_mask() * lists + block;
+  if (operation_.options().source != MaskSource::device) {
+    const Pointer starts = routine_.table(table_name("starts", turned));
+    const Pointer blocks = routine_.table(table_name("blocks", turned));
+    routine_.loop(starts[list], starts[list + 1], 1,
+                  [&](const Value& i) { visit_block(blocks[i]); });
+    return;
+  }
+  const Value own = select(less(1, routine_.scalar(A::kListSequences)), index_, 0) *
+                        (std::ssize(operation_.masks()) * lists) +
+                    list;
+  const Value room = routine_.scalar(turned ? A::kTurnedEntries : A::kListPitch);
+  const Pointer bounds = routine_.buffer(turned ? A::kTurnedStarts : A::kCounts, Scalar::i32) + own;
+  const Pointer indices = routine_.buffer(turned ? A::kTurnedIndices : A::kIndices, Scalar::i32);
+  const Value bound = clamp(integer_at(bounds), room);
+  const Value begin = turned ? bound : own * room;
+  const Value end = turned ? clamp(integer_at(bounds + 1), room) : begin + bound;
+  routine_.loop(begin, end, 1, [&](const Value& i) { visit_block(integer_at(indices + i)); });
+}
+
+}  // namespace maskforge::cpu

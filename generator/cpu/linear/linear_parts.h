@@ -1,0 +1,66 @@
+// What the CPU families of the linear operation share.
+#pragma once
+
+#include "generator/cpu/ir/elements.h"
+#include "generator/cpu/linear/runs.h"
+#include "generator/cpu/threads.h"
+#include "generator/linear_family.h"
+
+namespace maskforge::cpu {
+
+Elements elements_of(const LinearProblem& problem);
+
+// Plain BSR, and the dense matrix as the yardstick. Kernels here gain nothing from square tiles.
+bool suits_cpu(Layout layout);
+
+inline bool is_quantized(const LinearProblem& problem) {
+  return problem.options().quantization != Quantization::none;
+}
+inline bool has_fp8_inputs(const LinearProblem& problem) {
+  return problem.options().quantization == Quantization::fp8;
+}
+
+// The parts of W that each output needs.
+inline int halves_of(const LinearProblem& problem) { return problem.options().gated ? 2 : 1; }
+
+// The batch, or an expert's mean share of it.
+inline i64 tokens_of_run(const LinearProblem& problem) {
+  return ceil_div(problem.batch, std::max(1, problem.options().experts));
+}
+
+// The families here take every kind of linear operation.
+class CpuLinearFamily : public LinearFamily {
+  bool can_be_live() const final { return true; }
+  bool reads_transposed() const final { return true; }
+  bool can_gate() const final { return true; }
+  bool takes_experts() const final { return true; }
+  bool reads(Quantization /*quantization*/) const final { return true; }
+};
+
+// for_runs() of one task, which then writes its share of the rows after the last run.
+void for_all_rows(Routine& f, const LinearProblem& problem, const Value& task, const Value& tasks,
+                  const std::function<void(const Run&)>& body);
+
+// Applies the epilogue to sums, and writes them to one token's outputs.
+class OutputRow {
+ public:
+  // Its outputs count from `row`.
+  OutputRow(Routine& routine, const LinearProblem& problem, const Value& token, const Value& row);
+  Value finished(const Value& at, Value sums) const;
+  void store(const Value& at, const Value& outputs) const { elements_.store(*y_ + at, outputs); }
+  void write(const Value& at, const Value& sums) const { store(at, finished(at, sums)); }
+
+ private:
+  Elements elements_;
+  Activation activation_;
+  std::optional<Pointer> y_;
+  std::optional<Pointer> bias_;
+  std::optional<Pointer> residual_;
+};
+
+// Defines the routine `finish(token, tokens, row, rows)`, which applies the epilogue to a tile of
+// sums and writes it to Y. The tile is in scratch memory at `offset`, with `pitch` sums to a token.
+// A gated layer has U's in the second half of those.
+void define_finish(Module& module, const LinearProblem& problem, i64 offset, i64 pitch);
+
+}  // namespace maskforge::cpu

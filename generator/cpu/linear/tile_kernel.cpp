@@ -1,0 +1,404 @@
+#include "generator/cpu/linear/tile_kernel.h"
+
+#include <numeric>
+
+#include "generator/cpu/ir/shuffles.h"
+#include "generator/cpu/linear/linear_parts.h"
+#include "generator/cpu/linear/quantized.h"
+
+namespace maskforge::cpu {
+namespace {
+
+constexpr i64 kPrefetchBytes = 1024;
+
+class TileKernel {
+ public:
+  TileKernel(const LinearProblem& problem, const Config& config, Binding binding)
+      : problem_(problem),
+        config_(config),
+        elements_(elements_of(problem)),
+        lanes_(elements_.lanes()),
+        vectors_(config.number("vectors")),
+        strips_(problem, config.number("rows"), config.number("slab")),
+        module_(config, binding) {
+    const i64 size = size_of(elements_.sum());
+    const i64 group = round_up(strips_.group_rows(), lanes_);
+    // Sums that several slabs add to are kept for all rows.
+    kept_ = group + (strips_.slabs() > 1 ? problem.operation.shape().rows : 0);
+    const i64 margin = strips_.margin() * tokens() * size;
+    // Each vector of a panel gets a plane of its own where a piece then spans whole cache lines.
+    // The spare columns keep the planes out of each other's cache sets.
+    constexpr i64 kSpareCols = 20;
+    const bool planar = strips_.piece() * lanes_ * size >= 128;
+    column_pitch_ = planar ? lanes_ : tokens();
+    vector_pitch_ = planar ? (strips_.slab_cols() + kSpareCols) * lanes_ : lanes_;
+    panel_ = module_.add_scratch((strips_.slab_cols() + kSpareCols) * tokens() * size);
+    sums_ = module_.add_scratch(margin + halves_of(problem) * kept_ * tokens() * size) + margin;
+    tile_pitch_ = halves_of(problem) * group;
+    tile_ = module_.add_scratch(tile_pitch_ * tokens() * size);
+    if (widens()) {
+      widened_ = module_.add_scratch(config.number("rows") * strips_.slab_cols() * size);
+    }
+  }
+
+  Plan plan() && {
+    constexpr i64 kRowCost = 16;
+    strips_.add_tables(module_, kRowCost);
+    add_square_tables();
+    module_.define("pack", {"token", "vectors", "slab"},
+                   [&](Routine& f, const Values& given) { pack(f, given[0], given[1], given[2]); });
+    for (int vectors = 1; vectors <= vectors_; ++vectors) {
+      module_.define(multiply_name(vectors),
+                     and_for_experts<std::string>(
+                         experts(), {"begin", "end", "slab", "origin", "token"}, "expert"),
+                     [&](Routine& f, const Values& given) {
+                       strips_.for_strips(f, experts() > 0 ? given[5] : 0, given[0], given[1],
+                                          given[2], [&](const auto& strip) {
+                                            prefetch_outputs(f, strip, given[4], vectors);
+                                            multiply(f, strip, vectors, given[2], given[3]);
+                                          });
+                     });
+    }
+    module_.define("unpack", {"first", "rows", "vectors"}, [&](Routine& f, const Values& given) {
+      unpack(f, given[0], given[1], given[2]);
+    });
+    if (can_write_directly(problem_)) {
+      module_.define("write", {"token", "tokens", "row", "rows", "first"},
+                     [&](Routine& f, const Values& given) { write(f, given[4], given); });
+    }
+    define_finish(module_, problem_, tile_, tile_pitch_);
+    return std::move(module_).finish(
+        config_.number("threads"), tasks_of(config_), [&](Routine& f, const Values& given) {
+          for_all_rows(f, problem_, given[0], given[1],
+                       [&](const Run& run) { run_task(f, run, given[0], given[1]); });
+        });
+  }
+
+ private:
+  struct Piece {
+    Pointer x;
+    Patch w;
+    std::optional<Pointer> later_x;  // is prefetched, since no hardware foresees the next column
+  };
+
+  static std::string multiply_name(int vectors) { return fmt::format("multiply{}", vectors); }
+  i64 tokens() const { return i64{vectors_} * lanes_; }
+  int experts() const { return problem_.options().experts; }
+  bool widens() const { return elements_.is_short() || is_quantized(problem_); }
+
+  // The run's vectors are spread evenly over the panels. The panels, each with all of its shares
+  // of rows, form one line of work, of which every task takes an equal stretch, whatever the batch.
+  void run_task(Routine& f, const Run& run, const Value& task, const Value& tasks) const {
+    const Value vectors = (run.end(f) - run.begin + (lanes_ - 1)) / lanes_;
+    const Value panels = (vectors + (vectors_ - 1)) / vectors_;
+    const Value from = vectors * Strips::kShares * task / tasks;
+    const Value to = vectors * Strips::kShares * (task + 1) / tasks;
+    const auto panel_at = [&](const Value& place) {
+      return ((place / Strips::kShares + 1) * panels - 1) / vectors;
+    };
+    f.when(less(from, to), [&] {
+      f.loop(panel_at(from), panel_at(to - 1) + 1, 1, [&](const Value& panel) {
+        const Value first = panel * vectors / panels;
+        const Value width = (panel + 1) * vectors / panels - first;
+        const auto strip_at = [&](const Value& place) {
+          const Value share = max(place - first * Strips::kShares, 0) / width;
+          return strips_.start_of_share(f, run.expert, min(share, Strips::kShares));
+        };
+        const Value begin = strip_at(from);
+        const Value end = strip_at(to);
+        f.when(less(begin, end),
+               [&] { run_panel(f, run, run.begin + first * lanes_, width, begin, end); });
+      });
+    });
+  }
+
+  void run_panel(Routine& f, const Run& run, const Value& token, const Value& width,
+                 const Value& begin, const Value& end) const {
+    const Value count = min(width * lanes_, run.end(f) - token);
+    f.loop(0, strips_.slabs(), 1, [&](const Value& slab) {
+      f.call("pack", {token, width, slab});
+      strips_.for_groups(f, begin, end, [&](const Strips::Group& group) {
+        const Value origin = strips_.slabs() > 1 ? 0 : group.row;
+        for (int vectors = 1; vectors <= vectors_; ++vectors) {
+          f.when(equal(width, vectors), [&] {
+            f.call(multiply_name(vectors),
+                   and_for_experts<Value>(experts(), {group.begin, group.end, slab, origin, token},
+                                          run.expert));
+          });
+        }
+        f.when(equal(slab, strips_.slabs() - 1), [&] {
+          f.when(
+              can_write(f, count, group.rows),
+              [&] {
+                f.call("write", {token, count, group.row, group.rows, group.row - origin});
+              },
+              [&] {
+                f.call("unpack", {group.row - origin, group.rows, width});
+                f.call("finish", {token, count, group.row, group.rows});
+              });
+        });
+      });
+    });
+  }
+
+  // X is transposed in squares of a vector's length. These are the whole ones that any block needs.
+  void add_square_tables() {
+    const Mask& mask = problem_.mask;
+    std::vector<u32> squares;
+    std::vector<u32> starts;  // of each slab
+    for (const i64 square : used_squares(mask, mask.columns(), lanes_)) {
+      if (square == mask.shape().cols / lanes_) break;
+      starts.resize(square * lanes_ / strips_.slab_cols() + 1, static_cast<u32>(squares.size()));
+      squares.push_back(static_cast<u32>(square));
+    }
+    starts.resize(strips_.slabs() + 1, static_cast<u32>(squares.size()));
+    module_.add_table("squares", squares, mask.shape().cols / lanes_);
+    module_.add_table("square_starts", starts, UINT32_MAX);
+  }
+
+  // Lanes past the batch repeat its last token, and columns past the matrix are zero.
+  void pack(Routine& f, const Value& token, const Value& vectors, const Value& slab) const {
+    const i64 cols = problem_.mask.shape().cols;
+    const i64 whole = cols / lanes_ * lanes_;
+    const Value first = strips_.slabs() > 1 ? slab * strips_.slab_cols() : 0;
+    const Value end = min(first + strips_.slab_cols(), strips_.padded_cols());
+    const Pointer x = f.buffer(Linear::kX, elements_.stored());
+    const Value stride = f.scalar(Linear::kXStride);
+    const Pointer starts = f.table("square_starts");
+    const Value last_token = f.scalar(Linear::kBatch) - 1;
+    f.loop(0, vectors, 1, [&](const Value& vector) {
+      std::vector<Pointer> rows;
+      Values own;
+      for (int lane = 0; lane < lanes_; ++lane) {
+        own.push_back(min(token + vector * lanes_ + lane, last_token));
+        rows.push_back(x + own.back() * stride);
+      }
+      const Pointer plane = f.scratch(panel_, elements_.sum()) + vector * vector_pitch_;
+      const auto square = [&](const Value& col, int count) {
+        store_rows(has_fp8_inputs(problem_) ? load_fp8_square(f, own, col, count)
+                                            : load_square(rows, col, count),
+                   plane + (col - first) * column_pitch_, column_pitch_);
+      };
+      f.loop(starts[slab], starts[slab + 1], 1,
+             [&](const Value& index) { square(f.table("squares")[index] * lanes_, lanes_); });
+      if (whole < cols) {
+        f.when(equal(slab, whole / strips_.slab_cols()),
+               [&] { square(whole, static_cast<int>(cols - whole)); });
+      }
+      f.loop(max(first, round_up(cols, lanes_)), end, 1, [&](const Value& col) {
+        (plane + (col - first) * column_pitch_).store(f.constant({elements_.sum(), lanes_}, 0));
+      });
+    });
+  }
+
+  // Its columns, of which the first `count` are there.
+  Values load_square(std::vector<Pointer> rows, const Value& col, int count) const {
+    for (Pointer& row : rows) row = row + col;
+    if (count == lanes_ && !elements_.is_short()) return load_transposed(rows);
+    Values loaded;
+    for (const Pointer& row : rows) loaded.push_back(elements_.load(row, count, lanes_));
+    return transpose(std::move(loaded));
+  }
+
+  Values load_fp8_square(Routine& f, Values rows, const Value& col, int count) const {
+    for (Value& row : rows) row = load_fp8_inputs(f, problem_, row, col, count, lanes_);
+    return transpose(std::move(rows));
+  }
+
+  // For each of a vector's tokens, the sums of as many rows.
+  Values load_sums(Routine& f, const Value& row, const Value& token) const {
+    std::vector rows{f.scratch(sums_, elements_.sum()) + (row * tokens() + token)};
+    for (int i = 1; i < lanes_; ++i) rows.push_back(rows.front() + i * tokens());
+    return load_transposed(rows);
+  }
+
+  void unpack(Routine& f, const Value& first, const Value& rows, const Value& vectors) const {
+    f.loop(0, vectors * lanes_, lanes_, [&](const Value& token) {
+      f.loop(0, rows, lanes_, [&](const Value& row) {
+        for (i64 half = 0; half < halves_of(problem_); ++half) {
+          store_rows(load_sums(f, first + row + half * kept_, token),
+                     f.scratch(tile_, elements_.sum()) +
+                         (token * tile_pitch_ + row + half * tile_pitch_ / 2),
+                     tile_pitch_);
+        }
+      });
+    });
+  }
+
+  // Does both `unpack` and `finish`, for whole squares.
+  void write(Routine& f, const Value& first, const Values& outputs) const {
+    f.loop(0, outputs[1], lanes_, [&](const Value& token) {
+      std::vector<OutputRow> y;
+      for (int i = 0; i < lanes_; ++i)
+        y.emplace_back(f, problem_, outputs[0] + token + i, outputs[2]);
+      f.loop(0, outputs[3], lanes_, [&](const Value& row) {
+        const Values sums = load_sums(f, first + row, token);
+        for (int i = 0; i < lanes_; ++i) y[i].write(row, sums[i]);
+      });
+    });
+  }
+
+  Value can_write(Routine& f, const Value& tokens, const Value& rows) const {
+    if (!can_write_directly(problem_)) return 0;
+    Value whole_squares = equal((tokens | rows) % lanes_, 0);
+    if (config_.number("direct") != 0) return whole_squares;
+    const Value stride_bytes = f.scalar(Linear::kYStride) * problem_.element_bytes();
+    return whole_squares & less(0, stride_bytes % kPage);
+  }
+
+  static void store_rows(const Values& square, const Pointer& to, i64 pitch) {
+    i64 row = 0;
+    for (const Value& vector : square) (to + row++ * pitch).store(vector);
+  }
+
+  // No instruction broadcasts a 16-bit or quantized weight as a sum, so a strip's are converted
+  // first.
+  void widen_strip(Routine& f, const Strips::Strip& strip) const {
+    const bool by_column = problem_.is_transposed();
+    const i64 run = by_column ? strip.height : strips_.piece();
+    const i64 runs = by_column ? strips_.piece() : strip.height;
+    f.loop(strip.begin, strip.end, 1, [&](const Value& index) {
+      if (is_quantized(problem_))
+        return dequantize_piece(f, problem_, strips_, strip, index, widened(f, strip, index).first);
+      strips_.prefetch(f, strip, index, prefetch_bytes());
+      const Patch from = strips_.weights(f, strip, index);
+      const i64 pitch = by_column ? from.col_pitch : from.row_pitch;
+      const Pointer to = widened(f, strip, index).first;
+      if (run == pitch) return elements_.widen(from.first, to, runs * run);
+      const i64 unroll = by_column ? std::gcd(runs, 4) : 1;
+      f.loop(0, runs, unroll, [&](const Value& first) {
+        const Pointer source = from.first + first * pitch;
+        const Pointer target = to + first * run;
+        for (i64 i = 0; i < unroll; ++i) elements_.widen(source + i * pitch, target + i * run, run);
+      });
+    });
+  }
+
+  Patch widened(Routine& f, const Strips::Strip& strip, const Value& index) const {
+    const Pointer first = f.scratch(widened_, elements_.sum()) +
+                          (index - strip.begin) * (strip.height * strips_.piece());
+    if (problem_.is_transposed()) return {first, 1, strip.height};
+    return {first, strips_.piece(), 1};
+  }
+
+  i64 prefetch_bytes() const { return config_.number("prefetch_w") * kPrefetchBytes; }
+
+  // A group's lines of Y arrive while it is computed: each strip asks for those of a few tokens.
+  void prefetch_outputs(Routine& f, const Strips::Strip& strip, const Value& token,
+                        int vectors) const {
+    if (config_.number("prefetch_y") == 0) return;
+    const i64 count = i64{vectors} * lanes_;
+    const i64 line = kCacheLine / size_of(elements_.stored());
+    const auto fetch = [&](int buffer, int stride_slot) {
+      const Value stride = f.scalar(stride_slot);
+      const Pointer first = f.buffer(buffer, elements_.stored()) +
+                            ((token + strip.row % line * count / line) * stride + strip.row);
+      for (i64 i = 0; i < std::min(count, ceil_div(strip.height * count, line)); ++i) {
+        (first + i * stride).prefetch(1);
+      }
+    };
+    if (!problem_.options().fp8_output) fetch(Linear::kY, Linear::kYStride);
+    if (problem_.options().residual) fetch(Linear::kResidual, Linear::kResidualStride);
+  }
+
+  // Leaves the strip's sums in scratch memory, in which `origin` is the first row.
+  void multiply(Routine& f, const Strips::Strip& strip, int vectors, const Value& slab,
+                const Value& origin) const {
+    const Pointer out =
+        f.scratch(sums_, elements_.sum()) + (strip.row - origin + strip.half * kept_) * tokens();
+    const auto place = [&](int i) { return out + (i / vectors * tokens() + i % vectors * lanes_); };
+    Values sums(strip.height * vectors, f.constant({elements_.sum(), lanes_}, 0));
+    if (strips_.slabs() > 1) {
+      // A loop of one turn in every slab but the first.
+      sums = f.loop(0, min(slab, 1), 1, sums, [&](const Value& /*turn*/, Values earlier) {
+        for (int i = 0; i < std::ssize(earlier); ++i) earlier[i] = place(i).load(lanes_);
+        return earlier;
+      });
+    }
+    if (widens()) widen_strip(f, strip);
+    const Pointer panel = f.scratch(panel_, elements_.sum());
+    sums = f.loop(strip.begin, strip.end, 1, sums, [&](const Value& index, Values so_far) {
+      const auto x_of = [&](const Value& at) {
+        return panel + strips_.column(f, at) * column_pitch_;
+      };
+      Piece piece{x_of(index),
+                  widens() ? widened(f, strip, index) : strips_.weights(f, strip, index)};
+      if (!widens()) strips_.prefetch(f, strip, index, prefetch_bytes());
+      if (config_.number("prefetch_x") != 0) {
+        piece.later_x = x_of(index + ceil_div(Strips::kLookahead, strips_.piece()));
+      }
+      return add_piece(f, piece, vectors, std::move(so_far));
+    });
+    for (int i = 0; i < std::ssize(sums); ++i) place(i).store(sums[i]);
+  }
+
+  Values add_columns(const Piece& piece, const Value& first, i64 count, int vectors,
+                     Values sums) const {
+    const Value start = first * column_pitch_;
+    const Pointer x = piece.x + start;
+    const Pointer w = piece.w.first + first * piece.w.col_pitch;
+    for (i64 col = 0; col < count; ++col) {
+      Values inputs;
+      for (int vector = 0; vector < vectors; ++vector) {
+        const i64 at = col * column_pitch_ + vector * vector_pitch_;
+        inputs.push_back((x + at).load_in_order(lanes_));
+        const i64 in_plane = vector_pitch_ == lanes_ ? at : col * column_pitch_;
+        if (piece.later_x && in_plane * size_of(x.element) % kCacheLine == 0) {
+          (*piece.later_x + start + at).prefetch(1);
+        }
+      }
+      for (i64 i = 0; i < std::ssize(sums); i += vectors) {
+        const i64 at = i / vectors * piece.w.row_pitch + col * piece.w.col_pitch;
+        const Value weight = (w + at).broadcast(lanes_);
+        for (int vector = 0; vector < vectors; ++vector) {
+          sums[i + vector] = multiply_add(inputs[vector], weight, sums[i + vector]);
+        }
+      }
+    }
+    return sums;
+  }
+
+  Values add_piece(Routine& f, Piece piece, int vectors, Values sums) const {
+    // Only a batch of a few vectors has panels much narrower than the widest.
+    const i64 unroll = std::min(config_.number("unroll"), vectors + 1 < vectors_ ? 4 : INT32_MAX);
+    const i64 whole = strips_.piece() / unroll * unroll;
+    if (whole > unroll) piece.w.first = piece.w.first.opaque();
+    sums = f.loop(0, whole, unroll, sums, [&](const Value& first, Values so_far) {
+      return add_columns(piece, first, unroll, vectors, std::move(so_far));
+    });
+    return add_columns(piece, whole, strips_.piece() - whole, vectors, std::move(sums));
+  }
+
+  const LinearProblem& problem_;
+  const Config& config_;
+  const Elements elements_;
+  const int lanes_;
+  const int vectors_;  // of the widest panel
+  const Strips strips_;
+  Module module_;
+  // Offsets in scratch memory.
+  i64 panel_ = 0;
+  i64 sums_ = 0;
+  i64 tile_ = 0;
+  i64 widened_ = 0;
+  // In sums.
+  i64 column_pitch_ = 0;
+  i64 vector_pitch_ = 0;
+  i64 tile_pitch_ = 0;
+  i64 kept_ = 0;  // rows of sums, for each half
+};
+
+}  // namespace
+
+// It repeats the epilogue's code for each lane, and gains little beside a long one.
+bool can_write_directly(const LinearProblem& problem) {
+  const LinearParameters& options = problem.options();
+  return (options.activation == Activation::none || options.activation == Activation::relu) &&
+         !options.gated && !options.fp8_output;
+}
+
+Plan tile_plan(const LinearProblem& problem, const Config& config, Binding binding) {
+  return TileKernel(problem, config, binding).plan();
+}
+
+}  // namespace maskforge::cpu

@@ -1,0 +1,123 @@
+// Attention's decoding step; see templates/attention/attention_decode.cuh.
+
+#include <numeric>
+
+#include "generator/cuda/attention/family.h"
+#include "generator/cuda/rates.h"
+
+namespace maskforge {
+namespace {
+
+using kernels::AttentionConfig;
+using enum Attention::Buffer;
+
+AttentionConfig kernel_config(const AttentionSide& side, const Config& config) {
+  const AttentionParameters& options = side.operation().options();
+  const Shape shape = side.operation().mask_of(0).shape();
+  AttentionConfig c = side.config(kernels::kStripRows, config.number("step"));
+  c.piece = std::gcd(c.piece, options.page_size);
+  c.stages = config.number("stages");
+  c.queries = options.queries;
+  c.page_size = options.page_size;
+  c.first_position = static_cast<int>(shape.cols - shape.rows);
+  c.splits = config.number("splits");
+  c.slices = config.number("slices");
+  c.tma = config.number("tma") != 0;
+  return c;
+}
+
+i64 jobs_of(const AttentionConfig& c) { return i64{c.heads} / c.packed_heads() * c.row_tiles(); }
+
+int shared_bytes(const AttentionConfig& c) { return c.slices * kernels::slice_bytes(c); }
+
+int resident_ctas(const AttentionConfig& c, const Target& target) {
+  return std::min(12 / c.slices, (target.shared_bytes + 1024) / (shared_bytes(c) + 1024));
+}
+
+Candidate estimated(const Config& config, const AttentionConfig& c, const Problem& problem,
+                    const Target& target) {
+  constexpr double kLookUps = 4;  // length, list, page, and then the keys
+  const double bytes = problem.operation->bytes(problem.batch);
+  const auto ctas = static_cast<double>(problem.batch * jobs_of(c) * c.splits);
+  const double steps = std::max(1.0, bytes / ctas / c.slices / (2 * c.step_bytes()));
+  const double waves = std::ceil(ctas / target.processors / resident_ctas(c, target));
+  const double step_clocks =
+      std::max(c.step * 40.0, 1.5 * rates::kMemoryLatencyClocks / (c.stages - 1));
+  const double latency_us = waves *
+                            (kLookUps * rates::kMemoryLatencyClocks / 2 + steps * step_clocks) /
+                            rates::kClocksPerUs;
+  const double memory_us = bytes / rates::kMemoryBytesPerUs;
+  return {config,
+          rates::kLaunchUs * ((c.splits > 1 ? 1.7 + c.splits / 200.0 : 1) + (c.tma ? 0 : 0.5)) +
+              rates::overlapped(memory_us, latency_us),
+          true,
+          {.memory_us = memory_us, .latency_us = rates::kLaunchUs + latency_us, .l2_bytes = bytes}};
+}
+
+class AttentionDecodeFamily final : public Family {
+  std::string name() const override { return "attention_decode"; }
+
+  std::vector<Candidate> candidates(const Problem& problem, const Target& target) const override {
+    const Attention* const operation = attention_of(problem, target);
+    if (operation == nullptr || operation->pass() != AttentionPass::decode) return {};
+    const AttentionSide side(*operation, kernels::Role::output);
+    SearchSpace space({name()});
+    space.vary("step", {16, 32, 64}).vary("stages", {2, 3, 4, 6});
+    space.vary("slices", {1, 2, 4, 8})
+        .vary("splits", {1, 2, 4, 8, 12, 16, 24, 32, 48, 64, 96, 128});
+    space.vary("tma", {0, 1});
+    std::vector<Candidate> found;
+    for (const Config& config : space.configs()) {
+      const AttentionConfig c = kernel_config(side, config);
+      if (c.tma && target.arch != "sm_90a") continue;
+      const i64 warps = problem.batch * jobs_of(c) * c.splits * c.slices;
+      if (resident_ctas(c, target) > 0 && (c.splits == 1 || warps <= i64{32} * target.processors))
+        found.push_back(estimated(config, c, problem, target));
+    }
+    return found;
+  }
+
+  Plan plan(const Problem& problem, const Target& target, const Config& config,
+            Binding binding) const override {
+    const auto& operation = dynamic_cast<const Attention&>(*problem.operation);
+    const AttentionSide side(operation, kernels::Role::output);
+    const AttentionConfig c = kernel_config(side, config);
+    const Quantity sequences{.scalar = Attention::kSequences};
+
+    KernelBuilder kernel(config, binding);
+    if (c.tma) {
+      start_attention(kernel, operation, c, {kQ, kO});
+    } else {
+      start_attention(kernel, operation, c, {kQ, kK, kV, kO});
+    }
+    side.add_lists(kernel, c, side.lists(c));
+    kernel.next_struct();
+    kernel.input("page_table", kPageTable);
+    kernel.scalar("page_table_pitch", Attention::kPageTablePitch);
+    kernel.scalar("pages", Attention::kPages);
+    if (c.tma) {
+      kernel.tensor_map("streamed", rows_map(kK, c.head_size, c.key_heads, c.piece));
+      kernel.tensor_map("streamed_second", rows_map(kV, c.head_size, c.key_heads, c.piece));
+    }
+    Plan plan = std::move(kernel).finish(
+        {.grid = {Quantity::constant(jobs_of(c)), Quantity::constant(c.splits), sequences},
+         .threads = c.slices * kernels::kWarpSize,
+         .shared_bytes = shared_bytes(c)});
+    if (c.splits == 1) return plan;
+
+    KernelBuilder join(std::move(plan), "attention_join", binding);
+    start_attention(join, operation, c, {kO});
+    return std::move(join).finish(join_geometry(
+        c, target,
+        {Quantity{.scalar = Attention::kQueries}, Quantity::constant(c.heads), sequences}));
+  }
+};
+
+}  // namespace
+
+const Family& attention_decode_family() {
+  static const AttentionDecodeFamily kFamily;
+  return kFamily;
+}
+
+}  // namespace maskforge

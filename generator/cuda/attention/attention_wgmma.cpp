@@ -1,0 +1,95 @@
+// Attention on Hopper; see templates/attention/attention_wgmma.cuh.
+
+#include "generator/cuda/attention/family.h"
+#include "generator/cuda/persistent.h"
+#include "generator/cuda/rates.h"
+
+namespace maskforge {
+namespace {
+
+using kernels::AttentionConfig;
+using kernels::Role;
+
+void add_maps(KernelBuilder& kernel, const AttentionConfig& c) {
+  const auto add = [&](std::string_view name, bool of_keys, bool is_second, int rows) {
+    const auto tensor = of_keys ? (is_second ? Attention::kV : Attention::kK)
+                                : (is_second ? Attention::kDo : Attention::kQ);
+    kernel.tensor_map(name, rows_map(tensor, c.head_size, of_keys ? c.key_heads : c.heads, rows));
+  };
+  add("own", c.owns_keys(), false, c.tile);
+  if (c.own_matrices() == 2) add("own_second", c.owns_keys(), true, c.tile);
+  add("streamed", !c.owns_keys(), false, c.piece);
+  add("streamed_second", !c.owns_keys(), true, c.piece);
+}
+
+int ctas_per_sm(const AttentionConfig& c) { return 128 / c.tile; }
+
+constexpr int kMostStages = 4;
+
+int stages_that_fit(AttentionConfig c, const Target& target) {
+  c.stages = kMostStages;
+  while (c.stages > 0 && kernels::wgmma_room(c).bytes() > shared_room(target, ctas_per_sm(c)))
+    --c.stages;
+  return c.stages;
+}
+
+// A thread's sums and fragments at their most.
+int held_registers(const AttentionConfig& c) {
+  const int sums = c.head_size / 2 * (c.owns_keys() ? 2 : 1);
+  return sums + (c.role == Role::output ? c.step * 3 / 4 : c.step);
+}
+
+class AttentionWgmmaFamily final : public TiledAttentionFamily {
+  std::string name() const override { return "attention_wgmma"; }
+
+  void vary(SearchSpace& space) const override {
+    space.vary("tile", {64, 128}).vary("step", {32, 64, 128}).vary("stages", {2, 3, kMostStages});
+    space.vary("persistent", {0, 1});
+  }
+
+  void configure(AttentionConfig& c, const Config& config) const override {
+    c.persistent = config.number("persistent") != 0;
+  }
+
+  Pace pace(const AttentionConfig& c, const Target& target) const override {
+    const bool is_forward = c.role == Role::output;
+    if (target.arch != "sm_90a" || c.stages != stages_that_fit(c, target) ||
+        held_registers(c) > kernels::registers_of_two(c.tile / 64) - 24 ||
+        (c.step == 32 && (is_forward || c.tile == 128))) {
+      return {};
+    }
+    // The plain numbers are fitted to measurements. The backward pass holds two stages at once.
+    const double share =
+        (is_forward ? 1.23 * c.step / (c.step + 56.0) : 1.08 * c.step / (c.step + 6.0)) *
+        c.head_size / (c.head_size + 12.0) * (c.tile == 64 && !is_forward ? 0.8 : 1) *
+        (c.stages > 2    ? 1
+         : c.step == 128 ? 0.97
+                         : 0.85);
+    return {ctas_per_sm(c), share * rates::kWgmmaFlop,
+            (c.persistent ? 2000.0 : 7000.0) / ctas_per_sm(c) / ctas_per_sm(c)};
+  }
+
+  void start(KernelBuilder& kernel, const Attention& operation,
+             const AttentionConfig& c) const override {
+    using enum Attention::Buffer;
+    if (c.role == Role::output) start_attention(kernel, operation, c, {kO});
+    if (c.role == Role::query_gradient) start_attention(kernel, operation, c, {kO, kDo, kDq});
+    if (c.role == Role::key_gradient) start_attention(kernel, operation, c, {kDk, kDv});
+  }
+
+  KernelBuilder::Geometry end(KernelBuilder& kernel, const AttentionConfig& c) const override {
+    add_maps(kernel, c);
+    return {.threads = (c.warps() + 4) * kernels::kWarpSize,
+            .shared_bytes = kernels::wgmma_room(c).bytes(),
+            .ctas_per_sm = ctas_per_sm(c)};
+  }
+};
+
+}  // namespace
+
+const Family& attention_wgmma_family() {
+  static const AttentionWgmmaFamily kFamily;
+  return kFamily;
+}
+
+}  // namespace maskforge

@@ -1,0 +1,301 @@
+#include "generator/cuda/attention/family.h"
+
+#include "base/dtype.h"
+#include "generator/cuda/persistent.h"
+#include "generator/cuda/rates.h"
+
+namespace maskforge {
+namespace {
+
+using kernels::AttentionConfig;
+using kernels::Role;
+
+constexpr std::string_view kKeyPrefix = "key_";
+static_assert(kernels::kTermSlack == Attention::kScratchSlack);
+static_assert(kernels::kStripRows == Attention::kGranule);
+
+std::vector<Role> roles_of(const Attention& operation) {
+  if (operation.pass() == AttentionPass::forward) return {Role::output};
+  return {Role::query_gradient, Role::key_gradient};
+}
+
+Config key_part(const Config& config) {
+  Config part{config.family};
+  for (const auto& [knob, value] : config.knobs) {
+    if (knob.starts_with(kKeyPrefix)) part.set(knob.substr(kKeyPrefix.size()), value);
+  }
+  return part;
+}
+
+// One after the other.
+Candidate joined(Candidate first, const Candidate& keys) {
+  for (const auto& [knob, value] : keys.config.knobs)
+    first.config.set(std::string(kKeyPrefix) + knob, value);
+  first.estimate_us += keys.estimate_us;
+  for (double Limits::*part :
+       {&Limits::l2_us, &Limits::arithmetic_us, &Limits::latency_us, &Limits::l2_bytes}) {
+    first.limits.*part += keys.limits.*part;
+  }
+  return first;
+}
+
+void add_config(KernelBuilder& kernel, DType dtype, const AttentionConfig& c) {
+  constexpr std::array kRoles{"Role::output", "Role::query_gradient", "Role::key_gradient"};
+  kernel.set_config("AttentionConfig");
+  kernel.field("element", "Element::" + name_of(dtype));
+  kernel.field("role", kRoles.at(static_cast<int>(c.role)));
+  kernel.field("head_size", c.head_size);
+  kernel.field("heads", c.heads);
+  kernel.field("key_heads", c.key_heads);
+  kernel.field("heads_per_mask", c.heads_per_mask);
+  kernel.flag("causal", c.causal);
+  kernel.field("window", c.window);
+  kernel.field("sinks", c.sinks);
+  kernel.flag("align_first", c.align_first);
+  kernel.flag("lists_in_call", c.lists_in_call);
+  kernel.field("own_tokens", c.own_tokens);
+  kernel.field("list_span", c.list_span);
+  kernel.field("streamed_block", c.streamed_block);
+  kernel.field("streamed_blocks", c.streamed_blocks);
+  kernel.field("tile", c.tile);
+  kernel.field("piece", c.piece);
+  kernel.field("step", c.step);
+  kernel.field("stages", c.stages);
+  kernel.field("splits", c.splits);
+  kernel.flag("persistent", c.persistent);
+  kernel.field("queries", c.queries);
+  kernel.field("page_size", c.page_size);
+  kernel.field("first_position", c.first_position);
+  kernel.field("slices", c.slices);
+  kernel.flag("tma", c.tma);
+}
+
+void add_workspace(KernelBuilder& kernel, const AttentionConfig& c) {
+  if (c.role != Role::output) {
+    kernel.scalar("scratch_tokens", Attention::kScratchTokens);
+    kernel.workspace(
+        "workspace", kernels::kCounterBytes,
+        {.scalar = Attention::kScratchTokens, .factor = i64{c.heads} * kernels::kTermBytes});
+  } else if (c.splits > 1 && c.decodes()) {
+    kernel.workspace("workspace", kernels::kCounterBytes,
+                     {.scalar = Attention::kSequences,
+                      .factor = i64{c.queries} * c.heads * c.splits * c.partial_floats() * 4});
+  } else if (c.splits > 1 || c.persistent) {
+    kernel.workspace("workspace", kernels::kCounterBytes);
+  }
+}
+
+// A CTA for each job. The parts need a few more rows of them, but not with many sequences.
+std::array<Quantity, 3> job_grid(const AttentionConfig& c, const JobSchedule& schedule) {
+  const i64 whole = i64{c.tiles()} * c.own_heads();
+  return {Quantity{.scalar = c.owns_keys() ? Attention::kKeys : Attention::kQueries,
+                   .factor = c.own_heads(),
+                   .divisor = c.tile},
+          Quantity{.scalar = Attention::kSequences,
+                   .limit = Attention::kMaxSequences,
+                   .addend = ceil_div(schedule.sequences() * (schedule.jobs() - whole), whole)},
+          Quantity{}};
+}
+
+JobSchedule::Setting setting_of(const Attention& operation, i64 batch, const Target& target,
+                                int resident) {
+  const AttentionParameters& options = operation.options();
+  return {i64{usable_processors(target, options.sm_limit)} * resident, batch,
+          options.source == MaskSource::baked};
+}
+
+Plan with_join(Plan plan, const Attention& operation, const JobSchedule& schedule,
+               std::span<const u32> order, const Target& target, Binding binding) {
+  using enum Attention::Buffer;
+  const AttentionConfig& c = schedule.config();
+  plan.workspace_bytes =
+      std::max(plan.workspace_bytes, kernels::kCounterBytes + schedule.partial_bytes());
+  KernelBuilder kernel(std::move(plan), "attention_join", binding);
+  if (c.role == Role::output) start_attention(kernel, operation, c, {kO});
+  if (c.role == Role::query_gradient) start_attention(kernel, operation, c, {kDq});
+  if (c.role == Role::key_gradient) start_attention(kernel, operation, c, {kDk, kDv});
+  kernel.table("order", {order.begin(), order.begin() + schedule.cut_jobs()});
+  schedule.add_cuts(kernel);
+  return std::move(kernel).finish(join_geometry(
+      c, target,
+      {Quantity::constant(i64{c.outputs()} * c.tile), Quantity::constant(schedule.cut_jobs()),
+       Quantity{.scalar = Attention::kSequences, .limit = schedule.sequences()}}));
+}
+
+}  // namespace
+
+const Attention* attention_of(const Problem& problem, const Target& target) {
+  const auto* const operation = dynamic_cast<const Attention*>(problem.operation.get());
+  if (operation == nullptr || target.capability() < 80) return nullptr;
+  const AttentionParameters& options = operation->options();
+  return size_of(options.dtype) == 2 && (options.head_size == 64 || options.head_size == 128)
+             ? operation
+             : nullptr;
+}
+
+void start_attention(KernelBuilder& kernel, const Attention& operation, const AttentionConfig& c,
+                     std::initializer_list<Attention::Buffer> tensors) {
+  constexpr std::array kNames{"q", "k", "v", "o", "d_o", "d_q", "d_k", "d_v"};
+  add_config(kernel, operation.options().dtype, c);
+  for (const Attention::Buffer tensor : tensors) {
+    kernel.begin_member(kNames.at(tensor));
+    kernel.input("data", tensor);
+    kernel.scalar("sequence_stride", Attention::stride_slot(tensor, Attention::kSequence));
+    kernel.scalar("head_stride", Attention::stride_slot(tensor, Attention::kHead));
+    kernel.scalar("token_stride", Attention::stride_slot(tensor, Attention::kToken));
+    kernel.end_member();
+  }
+  kernel.output("lse", Attention::kLse);
+  if (c.role == Role::query_gradient) kernel.input("d_lse", Attention::kDlse);
+  kernel.input("query_lengths", Attention::kQueryLengths);
+  kernel.input("key_lengths", Attention::kKeyLengths);
+  kernel.scalar("sequences", Attention::kSequences);
+  kernel.scalar("queries", Attention::kQueries);
+  kernel.scalar("keys", Attention::kKeys);
+  if (operation.pass() != AttentionPass::decode) {
+    kernel.scalar("query_tokens", Attention::kQueryTokens);
+    kernel.scalar("key_tokens", Attention::kKeyTokens);
+    kernel.scalar("packed", Attention::kPacked);
+  }
+  kernel.scalar("scale_bits", Attention::kScale);
+  add_workspace(kernel, c);
+  kernel.next_struct();
+}
+
+TensorMapArgument rows_map(Attention::Buffer tensor, int head_size, int heads, int rows) {
+  constexpr i64 kAny = 0x7fff0000;
+  const auto stride = [&](Attention::Dimension dimension, i64 times = 1) {
+    return Quantity{.scalar = Attention::stride_slot(tensor, dimension), .factor = 2 * times};
+  };
+  return {.buffer = tensor,
+          .sizes = {Quantity::constant(head_size), Quantity::constant(rows),
+                    Quantity::constant(kAny), Quantity::constant(heads), Quantity::constant(kAny)},
+          .stride_bytes = {stride(Attention::kToken), stride(Attention::kToken),
+                           stride(Attention::kHead), stride(Attention::kSequence)},
+          .box = {64, static_cast<u32>(rows), 1, 1, 1},
+          .swizzle_bytes = 128,
+          .offset_bytes = stride(Attention::kToken, -rows)};
+}
+
+KernelBuilder::Geometry join_geometry(const AttentionConfig& c, const Target& target,
+                                      const std::array<Quantity, 3>& rows) {
+  return {.grid = rows,
+          .threads = c.join_warps() * kernels::kWarpSize,
+          .shared_bytes = c.join_warps() * c.head_size * 4,
+          .chained = target.capability() >= 90};
+}
+
+AttentionConfig TiledAttentionFamily::kernel_config(const AttentionSide& side,
+                                                    const Config& config) const {
+  AttentionConfig c = side.config(config.number("tile"), config.number("step"));
+  c.stages = config.number("stages");
+  c.splits = config.number("splits");
+  configure(c, config);
+  return c;
+}
+
+Candidate TiledAttentionFamily::estimated(const Config& config, const Attention& operation,
+                                          const Pace& pace, const JobSchedule& schedule,
+                                          const Target& target) {
+  const AttentionConfig& c = schedule.config();
+  const double sms = usable_processors(target, c.persistent ? operation.options().sm_limit : 0);
+  const auto jobs = static_cast<double>(schedule.sequences() * schedule.jobs());
+  // Half of a job's last step is filled up.
+  const double tokens = static_cast<double>(schedule.sequences() * schedule.tokens()) +
+                        jobs * std::max(0, c.step - c.streamed_block) / 2;
+  const double token_flop = 2.0 * (2 + static_cast<int>(c.role)) * c.tile * c.head_size;
+  const double token_bytes = 4.0 * c.head_size;
+  const double token_clocks =
+      rates::overlapped(token_flop / pace.flop, token_bytes / rates::kL2Bytes / 1.3);
+  const double busy = (tokens * token_clocks + jobs * pace.job_clocks) / sms;
+  const double longest = rates::kMemoryLatencyClocks * 3 + static_cast<double>(schedule.longest()) *
+                                                               token_clocks *
+                                                               std::sqrt(pace.resident);
+  const double launch_us =
+      rates::kLaunchUs * (1 + (c.persistent ? 0.5 : 0) + (c.splits > 1 ? 1 : 0)) +
+      2 * static_cast<double>(schedule.partial_bytes()) / rates::kMemoryBytesPerUs;
+  const double per_sm_us = tokens / sms / rates::kClocksPerUs;
+  return {config,
+          launch_us + rates::overlapped(busy, longest) / rates::kClocksPerUs,
+          true,
+          {.memory_us = operation.bytes(schedule.sequences()) / rates::kMemoryBytesPerUs,
+           .l2_us = per_sm_us * token_bytes / rates::kL2Bytes,
+           .arithmetic_us = per_sm_us * token_flop / rates::kWgmmaFlop,
+           .latency_us = launch_us + longest / rates::kClocksPerUs,
+           .l2_bytes = tokens * token_bytes}};
+}
+
+std::vector<Candidate> TiledAttentionFamily::offer(const AttentionSide& side, i64 batch,
+                                                   const Target& target) const {
+  SearchSpace space({name()});
+  vary(space);
+  space.vary("splits", {1, 2, 4, 8, 16, 32});
+  std::map<int, std::vector<i64>> tokens;  // by tile
+  std::vector<Candidate> found;
+  for (const Config& config : space.configs()) {
+    const AttentionConfig c = kernel_config(side, config);
+    const Pace own = pace(c, target);
+    if (own.resident == 0 || !side.takes_tile(c.tile)) continue;
+    if (!tokens.contains(c.tile)) tokens[c.tile] = side.job_tokens(c, side.lists(c));
+    const JobSchedule schedule(c, tokens[c.tile],
+                               setting_of(side.operation(), batch, target, own.resident));
+    if (schedule.is_sensible())
+      found.push_back(estimated(config, side.operation(), own, schedule, target));
+  }
+  std::ranges::stable_sort(found, {}, &Candidate::estimate_us);
+  return found;
+}
+
+// The backward pass's kernels do not affect each other, so each is only paired with the other's few
+// best guesses.
+std::vector<Candidate> TiledAttentionFamily::candidates(const Problem& problem,
+                                                        const Target& target) const {
+  constexpr std::size_t kBest = 4;
+  const Attention* const operation = attention_of(problem, target);
+  if (operation == nullptr || operation->pass() == AttentionPass::decode) return {};
+  const std::vector<Role> roles = roles_of(*operation);
+  std::vector<Candidate> first = offer({*operation, roles.front()}, problem.batch, target);
+  if (roles.size() == 1) return first;
+  const std::vector<Candidate> second = offer({*operation, roles.back()}, problem.batch, target);
+  std::vector<Candidate> pairs;
+  for (std::size_t i = 0; i < first.size(); ++i) {
+    for (std::size_t j = 0; j < second.size() && std::min(i, j) < kBest; ++j)
+      pairs.push_back(joined(first[i], second[j]));
+  }
+  return pairs;
+}
+
+Plan TiledAttentionFamily::plan(const Problem& problem, const Target& target, const Config& config,
+                                Binding binding) const {
+  const auto& operation = dynamic_cast<const Attention&>(*problem.operation);
+  Plan plan{.config = config};
+  bool is_reset = false;
+  for (const Role role : roles_of(operation)) {
+    const AttentionSide side(operation, role);
+    const AttentionConfig c =
+        kernel_config(side, role == Role::key_gradient ? key_part(config) : config);
+    const bool resets = c.persistent && !std::exchange(is_reset, true);
+    if (resets) plan = with_reset(std::move(plan));
+    AttentionSide::Lists lists = side.lists(c);
+    const std::vector<i64> tokens = side.job_tokens(c, lists);
+    const JobSchedule schedule(
+        c, tokens, setting_of(operation, problem.batch, target, pace(c, target).resident));
+    const std::vector<u32> order = schedule.order();
+    KernelBuilder kernel(std::move(plan), name(), binding);
+    start(kernel, operation, c);
+    kernel.table("order", order);
+    side.add_lists(kernel, c, std::move(lists));
+    schedule.add_cuts(kernel);
+    kernel.next_struct();
+    KernelBuilder::Geometry geometry = end(kernel, c);
+    geometry.grid = c.persistent ? std::array<Quantity, 3>{Quantity::constant(schedule.ctas())}
+                                 : job_grid(c, schedule);
+    geometry.chained = resets;
+    plan = std::move(kernel).finish(geometry);
+    if (c.splits > 1)
+      plan = with_join(std::move(plan), operation, schedule, order, target, binding);
+  }
+  return plan;
+}
+
+}  // namespace maskforge

@@ -1,0 +1,63 @@
+// What the GPU families of attention share.
+#pragma once
+
+#include "generator/cuda/attention/schedule.h"
+#include "generator/cuda/attention/side.h"
+#include "generator/search_space.h"
+
+namespace maskforge {
+
+const Family& attention_wgmma_family();
+const Family& attention_mma_family();
+const Family& attention_decode_family();
+
+// Null unless the problem is attention in a type and a head size that tensor cores take.
+const Attention* attention_of(const Problem& problem, const Target& target);
+
+// The config, and kernels::AttentionOperands with the tensors named, in the order of their slots.
+void start_attention(KernelBuilder& kernel, const Attention& operation,
+                     const kernels::AttentionConfig& c,
+                     std::initializer_list<Attention::Buffer> tensors);
+
+// For kernels::load_rows(). The kernel keeps within the tokens, and the sequences or pages, by
+// itself.
+TensorMapArgument rows_map(Attention::Buffer tensor, int head_size, int heads, int rows);
+
+// Of attention_join, with a CTA for each of those rows.
+KernelBuilder::Geometry join_geometry(const kernels::AttentionConfig& c, const Target& target,
+                                      const std::array<Quantity, 3>& rows);
+
+// A family of the forward and the backward pass. The backward pass is two kernels, of which the
+// second has its knobs after "key_".
+class TiledAttentionFamily : public Family {
+ public:
+  std::vector<Candidate> candidates(const Problem& problem, const Target& target) const final;
+  Plan plan(const Problem& problem, const Target& target, const Config& config,
+            Binding binding) const final;
+
+ protected:
+  // What a kernel's time follows from.
+  struct Pace {
+    int resident = 0;       // CTAs that fit an SM; with none, the config cannot run
+    double flop = 0;        // of an SM in a clock, between a job's ends
+    double job_clocks = 0;  // that those ends add
+  };
+
+ private:
+  // The knobs tile, step and stages, and any others that configure() reads.
+  virtual void vary(SearchSpace& space) const = 0;
+  virtual void configure(kernels::AttentionConfig& /*c*/, const Config& /*config*/) const {}
+  virtual Pace pace(const kernels::AttentionConfig& c, const Target& target) const = 0;
+  // Write what comes before the lists, and what comes after them. The geometry needs no grid.
+  virtual void start(KernelBuilder& kernel, const Attention& operation,
+                     const kernels::AttentionConfig& c) const = 0;
+  virtual KernelBuilder::Geometry end(KernelBuilder& kernel,
+                                      const kernels::AttentionConfig& c) const = 0;
+
+  kernels::AttentionConfig kernel_config(const AttentionSide& side, const Config& config) const;
+  static Candidate estimated(const Config& config, const Attention& operation, const Pace& pace,
+                             const JobSchedule& schedule, const Target& target);
+  std::vector<Candidate> offer(const AttentionSide& side, i64 batch, const Target& target) const;
+};
+
+}  // namespace maskforge

@@ -1,0 +1,51 @@
+// Which of an attention kernel's jobs are cut, and the order in which they start.
+#pragma once
+
+#include "generator/cuda/kernel_builder.h"
+#include "templates/attention/attention_config.cuh"
+
+namespace maskforge {
+
+class JobSchedule {
+ public:
+  struct Setting {
+    i64 ctas = 0;  // that run at once
+    i64 sequences = 0;
+    bool is_baked = true;  // else the masks will change, so all jobs are cut or none
+  };
+
+  // `tokens` are those that each job of one sequence streams. They must outlive this.
+  JobSchedule(const kernels::AttentionConfig& c, std::span<const i64> tokens, Setting setting);
+
+  // False if fewer splits would do, or the parts would be too many or too short.
+  bool is_sensible() const;
+
+  // Of one sequence. A part counts as a job.
+  i64 jobs() const { return std::ssize(tokens_) + cut_jobs_ * (c_.splits - 1); }
+  i64 cut_jobs() const { return cut_jobs_; }
+  i64 tokens() const { return total_; }
+  i64 longest() const;
+
+  const kernels::AttentionConfig& config() const { return c_; }
+  i64 ctas() const { return setting_.ctas; }
+  i64 sequences() const { return setting_.sequences; }
+  i64 partial_bytes() const;
+
+  std::vector<u32> order() const;
+  // The last members of kernels::AttentionLists.
+  void add_cuts(KernelBuilder& kernel) const;
+
+ private:
+  bool is_cut(i64 tokens) const { return tokens > longest_whole_; }
+  i64 half_share() const;
+
+  kernels::AttentionConfig c_;
+  std::span<const i64> tokens_;
+  Setting setting_;
+  i64 total_;
+  i64 longest_;
+  i64 longest_whole_;
+  i64 cut_jobs_;
+};
+
+}  // namespace maskforge

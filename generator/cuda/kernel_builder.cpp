@@ -1,0 +1,164 @@
+#include "generator/cuda/kernel_builder.h"
+
+#include <fmt/format.h>
+
+#include <algorithm>
+
+#include "templates/embedded.h"
+
+namespace maskforge {
+namespace {
+
+// NVRTC takes about 4 s for a million entries.
+constexpr std::size_t kMaxBakedWords = 100'000;
+
+std::string header_of(std::string_view kernel) {
+  for (const char* const folder : {"linear", "wgrad", "attention", "common"}) {
+    std::string name = fmt::format("templates/{}/{}.cuh", folder, kernel);
+    const auto is_it = [&](const EmbeddedFile& file) { return file.name == name; };
+    if (std::ranges::any_of(embedded_templates(), is_it)) return name;
+  }
+  fail("the kernel {} has no template", kernel);
+}
+
+}  // namespace
+
+std::vector<u32> padded(std::vector<u32> words, i64 length) {
+  if (std::ssize(words) > length) fail("a table of {} words has room for {}", words.size(), length);
+  words.resize(length);
+  return words;
+}
+
+KernelBuilder::KernelBuilder(Config config, Binding binding)
+    : name_(config.family), binding_(binding), plan_{.config = std::move(config)} {}
+
+KernelBuilder::KernelBuilder(Plan earlier, std::string name, Binding binding)
+    : name_(std::move(name)), binding_(binding), plan_(std::move(earlier)) {}
+
+void KernelBuilder::set_config(std::string type) { config_type_ = std::move(type); }
+
+void KernelBuilder::field(std::string_view name, std::string_view value) {
+  fields_ += fmt::format("    .{} = {},\n", name, value);
+}
+
+void KernelBuilder::input(std::string_view name, int buffer) {
+  parameter("const void*", name, BufferArgument{buffer});
+  pass(name);
+}
+
+void KernelBuilder::output(std::string_view name, int buffer) {
+  parameter("void*", name, BufferArgument{buffer});
+  pass(name);
+}
+
+void KernelBuilder::workspace(std::string_view name, i64 bytes) {
+  plan_.workspace_bytes = std::max(plan_.workspace_bytes, bytes);
+  parameter("void*", name, WorkspaceArgument{});
+  pass(name);
+}
+
+void KernelBuilder::workspace(std::string_view name, i64 bytes, Quantity growing) {
+  plan_.growing_workspace = growing;
+  workspace(name, bytes);
+}
+
+void KernelBuilder::scalar(std::string_view name, int slot) {
+  parameter("i64", name, Quantity{.scalar = slot});
+  pass(name);
+}
+
+void KernelBuilder::tensor_map(std::string_view name, TensorMapArgument map) {
+  parameter("const __grid_constant__ TensorMap", name, std::move(map));
+  pass(name, "&");
+}
+
+void KernelBuilder::constant(std::string_view name, i64 value) {
+  if (binding_ == Binding::baked) {
+    globals_ += fmt::format("constexpr i64 {} = {};\n", full_name(name), value);
+  } else {
+    parameter("i64", name, Quantity::constant(value));
+  }
+  pass(name);
+}
+
+void KernelBuilder::table(std::string_view name, std::vector<u32> words) {
+  if (words.empty()) words.push_back(0);  // C++ has no empty arrays
+  if (binding_ == Binding::baked && words.size() <= kMaxBakedWords) {
+    constexpr std::size_t kPerLine = 12;
+    globals_ += fmt::format("__device__ const __align__(128) u32 {}[] = {{\n", full_name(name));
+    for (std::size_t i = 0; i < words.size(); i += kPerLine) {
+      const auto line = std::span(words).subspan(i, std::min(kPerLine, words.size() - i));
+      globals_ += fmt::format("    {},\n", fmt::join(line, ", "));
+    }
+    globals_ += "};\n";
+  } else {
+    parameter("const u32* __restrict__", name,
+              TableArgument{static_cast<int>(plan_.tables.size())});
+    plan_.tables.push_back(std::move(words));
+  }
+  pass(name);
+}
+
+void KernelBuilder::next_struct() { structs_.emplace_back(); }
+
+void KernelBuilder::begin_member(std::string_view name) {
+  member_ = name;
+  next_struct();
+}
+
+void KernelBuilder::end_member() {
+  std::string member = fmt::format(".{} = {{{}}}", member_, fmt::join(structs_.back(), ", "));
+  structs_.pop_back();
+  structs_.back().push_back(std::move(member));
+  member_.clear();
+}
+
+std::string KernelBuilder::full_name(std::string_view name) const {
+  return member_.empty() ? std::string(name) : fmt::format("{}_{}", member_, name);
+}
+
+void KernelBuilder::require(const Requirement& requirement) {
+  if (requirement.multiple > 1 || requirement.least > 0) plan_.requirements.push_back(requirement);
+}
+
+void KernelBuilder::parameter(std::string_view type, std::string_view name, Argument argument) {
+  parameters_.push_back(fmt::format("{} {}", type, full_name(name)));
+  arguments_.push_back(std::move(argument));
+}
+
+void KernelBuilder::pass(std::string_view name, std::string_view prefix) {
+  structs_.back().push_back(fmt::format(".{} = {}{}", name, prefix, full_name(name)));
+}
+
+Plan KernelBuilder::finish(const Geometry& geometry) && {
+  std::vector<std::string> structs;
+  for (const auto& members : structs_) {
+    if (!members.empty())
+      structs.push_back(fmt::format("{{{}}}", fmt::join(members, ",\n       ")));
+  }
+  KernelLaunch launch{.entry = "maskforge_" + name_,
+                      .grid = geometry.grid,
+                      .threads = geometry.threads,
+                      .shared_bytes = geometry.shared_bytes,
+                      .arguments = std::move(arguments_),
+                      .chained = geometry.chained};
+  launch.source = fmt::format(
+      "#include \"{header}\"\n"
+      "using namespace kernels;\n\n"
+      "constexpr {type} kConfig{{\n{fields}}};\n{globals}\n"
+      "extern \"C\" __global__ void __launch_bounds__({threads}, {ctas}){cluster} {entry}(\n"
+      "    {parameters}) {{\n"
+      "  kernels::{name}<kConfig>(\n      {structs});\n}}\n",
+      fmt::arg("header", header_of(name_)), fmt::arg("name", name_), fmt::arg("type", config_type_),
+      fmt::arg("fields", fields_), fmt::arg("globals", globals_),
+      fmt::arg("threads", geometry.threads), fmt::arg("ctas", geometry.ctas_per_sm),
+      fmt::arg("cluster", geometry.cluster > 1
+                              ? fmt::format(" __cluster_dims__({}, 1, 1)", geometry.cluster)
+                              : ""),
+      fmt::arg("entry", launch.entry), fmt::arg("parameters", fmt::join(parameters_, ",\n    ")),
+      fmt::arg("structs", fmt::join(structs, ",\n      ")));
+  plan_.launches.emplace_back(std::move(launch));
+  return std::move(plan_);
+}
+
+}  // namespace maskforge

@@ -1,0 +1,133 @@
+// The family that declines nothing; see templates/linear/fma.cuh.
+
+#include <numeric>
+#include <set>
+
+#include "generator/cuda/rates.h"
+#include "generator/cuda/tiling.h"
+#include "generator/linear_family.h"
+#include "generator/search_space.h"
+#include "templates/linear/fma_config.cuh"
+
+namespace maskforge {
+namespace {
+
+using kernels::FmaConfig;
+
+constexpr int kWarps = 4;
+
+FmaConfig kernel_config(const LinearProblem& problem, const Config& config) {
+  return {.block_rows = static_cast<int>(problem.mask.block().rows),
+          .block_cols = static_cast<int>(problem.mask.block().cols),
+          .strip_rows = config.number("strip_rows"),
+          .thread_tokens = config.number("thread_tokens"),
+          .lanes = config.number("lanes"),
+          .vector = config.number("vector"),
+          .warps = kWarps};
+}
+
+bool fits_registers(const LinearProblem& problem, const FmaConfig& c) {
+  const int words = problem.element_bytes() == 8 ? 2 : 1;
+  return words * c.strip_rows * (problem.sides() * c.thread_tokens + c.vector) <= 96;
+}
+
+Candidate estimated(const LinearProblem& problem, const Config& config, const FmaConfig& c,
+                    const Tiling::Summary& blocks) {
+  const auto strips = static_cast<double>(problem.mask.grid().rows * c.strips_per_block());
+  const double warps = strips * problem.run_tiles(c.tokens());
+  const double turns_per_block = 1.0 * c.block_cols / (c.lanes * c.vector);
+  const double turns = 0.5 + turns_per_block * static_cast<double>(blocks.tiles) /
+                                 static_cast<double>(problem.mask.grid().rows);
+  // L1 serves one 128-byte line a clock, and lanes that straddle blocks touch several.
+  const double run_bytes = std::min(c.lanes * c.vector, c.block_cols) * problem.element_bytes();
+  const double lines = kernels::kWarpSize * c.vector * problem.element_bytes() /
+                       std::min(run_bytes, rates::kSharedBytes);
+  const double load_clocks = c.thread_tokens * lines + c.strip_rows + 1;
+  const double sums = c.strip_rows * c.thread_tokens;
+  const double unpacking =
+      problem.options().quantization == Quantization::none ? 0 : c.strip_rows * (6 * c.vector + 8);
+  const double issue_clocks =
+      (sums * c.vector + 3 * (c.strip_rows + c.thread_tokens) + 12 + unpacking) / 4;
+  const double l2_clocks = c.lanes * c.vector * problem.element_bytes() *
+                           (c.strip_rows + c.tokens() / 2.0) / rates::kL2Bytes;
+  const double busy = warps *
+                      (turns * std::max({load_clocks, issue_clocks, l2_clocks}) + 2 * sums) /
+                      problem.target.processors;
+  const double waiting = (2 + turns_per_block * static_cast<double>(blocks.longest_row) / 2) *
+                         rates::kMemoryLatencyClocks;
+  const double turns_us = warps * turns / problem.target.processors / rates::kClocksPerUs;
+  return {
+      .config = config,
+      .estimate_us = rates::kLaunchUs +
+                     rates::overlapped(1.7 * rates::overlapped(busy, waiting) / rates::kClocksPerUs,
+                                       problem.memory_us),
+      .universal = c.vector == 1,
+      .limits = {.memory_us = problem.memory_us,
+                 .l2_us = turns_us * l2_clocks,
+                 .shared_us = turns_us * load_clocks,
+                 .arithmetic_us = turns_us * issue_clocks,
+                 .latency_us = rates::kLaunchUs + waiting / rates::kClocksPerUs,
+                 .l2_bytes = warps * turns * l2_clocks * rates::kL2Bytes}};
+}
+
+class FmaFamily final : public LinearFamily {
+  std::string name() const override { return "fma"; }
+  bool follows_row_order() const override { return true; }
+  bool can_be_live() const override { return true; }
+  bool reads_transposed() const override { return true; }
+  bool can_gate() const override { return true; }
+  bool takes_experts() const override { return true; }
+  bool reads(Quantization /*quantization*/) const override { return true; }
+
+  std::vector<Candidate> offer(const LinearProblem& problem, const Config& base) const override {
+    const Shape block = problem.mask.block();
+    std::set<int> vectors{1, problem.vector_size(std::gcd(block.cols, problem.mask.shape().cols))};
+    const Tiling::Summary blocks = Tiling(problem.mask, block).summary();
+
+    SearchSpace space(base);
+    space.vary("strip_rows", [&](const Config&) { return even_cuts(block.rows); });
+    space.vary("vector", [&](const Config&) { return vectors; });
+    space.vary("thread_tokens", {1, 2, 4, 8}).vary("lanes", {4, 8, 32});
+    std::vector<Candidate> found;
+    for (const Config& config : space.configs()) {
+      const FmaConfig c = kernel_config(problem, config);
+      if (c.tokens() > problem.most_tokens() || !fits_registers(problem, c)) continue;
+      found.push_back(estimated(problem, config, c, blocks));
+    }
+    return found;
+  }
+
+  Plan build(const LinearProblem& problem, const Config& config, Binding binding) const override {
+    const FmaConfig c = kernel_config(problem, config);
+    const Mask& mask = problem.mask;
+    KernelBuilder kernel(config, binding);
+    start_config(kernel, "FmaConfig", problem);
+    kernel.field("block_rows", c.block_rows);
+    kernel.field("block_cols", c.block_cols);
+    kernel.field("strip_rows", c.strip_rows);
+    kernel.field("thread_tokens", c.thread_tokens);
+    kernel.field("lanes", c.lanes);
+    kernel.field("vector", c.vector);
+    kernel.field("warps", c.warps);
+    add_format(kernel, problem);
+    add_linear_operands(kernel, problem);
+    kernel.table("row_start", {mask.row_start().begin(), mask.row_start().end()});
+    kernel.table("columns", block_table(problem, mask.columns()));
+    if (problem.options().parts() > 1) kernel.constant("part_rows", problem.part_block_rows());
+    add_slots(kernel, problem);
+    kernel.flag("w_transposed", problem.is_transposed());
+    require_alignment(kernel, problem, c.vector, 1);
+    const i64 ctas = ceil_div(problem.part_block_rows() * c.strips_per_block(), c.warps);
+    return std::move(kernel).finish(
+        {.grid = token_grid(ctas, c.tokens(), problem.runs()), .threads = c.threads()});
+  }
+};
+
+}  // namespace
+
+const Family& fma_family() {
+  static const FmaFamily kFamily;
+  return kFamily;
+}
+
+}  // namespace maskforge

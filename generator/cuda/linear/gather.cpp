@@ -1,0 +1,170 @@
+// Hopper's family for small blocks; see templates/linear/gather.cuh.
+
+#include <set>
+
+#include "generator/cuda/linear/gather/steps.h"
+#include "generator/cuda/linear/pieces/space.h"
+#include "generator/cuda/rates.h"
+#include "generator/cuda/tensor_maps.h"
+#include "generator/search_space.h"
+
+namespace maskforge {
+namespace {
+
+using kernels::GatherConfig;
+
+// The registers that a consumer needs besides its sums and a block.
+constexpr int kWorkingRegisters = 28;
+// The list has a run for each row in every step. Past this size it costs more than the blocks.
+constexpr i64 kMaxRunsPerBlock = 16;
+
+GatherConfig kernel_config(const LinearProblem& problem, const Config& config) {
+  const Shape block = problem.mask.block();
+  GatherConfig c{.block_rows = static_cast<int>(block.rows),
+                 .block_cols = static_cast<int>(block.cols),
+                 .tokens = config.number("tokens"),
+                 .cluster = config.number("cluster"),
+                 .y_vector = problem.y_vector(),
+                 .warpgroups = config.number("warpgroups"),
+                 .stages = config.number("stages")};
+  c.tile_rows = config.number("strips") * c.warps() * c.block_rows;
+  return c;
+}
+
+// Its CTAs read much the same X, so most neighbours should have the same tokens.
+PieceShape shape_of(const GatherConfig& c) { return {c.tile_rows, c.tokens, 8, c.y_vector, 2}; }
+
+bool is_valid(const LinearProblem& problem, const GatherConfig& c) {
+  const int least_tokens = c.block_cols == 8 ? 32 : 16;
+  return c.tokens >= least_tokens && c.tokens <= std::max<i64>(least_tokens, problem.batch) &&
+         c.runs() <= kernels::kGatherProducers &&
+         (c.strips() - 1) * c.warps() < problem.mask.grid().rows &&
+         c.tokens * c.strips() * c.block_rows / 32 + kWorkingRegisters + c.block_bytes() / 128 <=
+             c.consumer_registers() &&
+         c.panel_bytes() + c.runs() * c.block_bytes() <= c.stage_bytes() &&
+         c.staging().bytes() <= c.runs_offset();
+}
+
+// With the knob `fill`, there are as many groups as fill the last wave when each is cut in so many.
+RowGroups groups_of(const LinearProblem& problem, const GatherConfig& c, const Config& config) {
+  const i64 rows = problem.mask.grid().rows;
+  const i64 needed = ceil_div(rows, c.runs());
+  const i64 copies = ceil_div(problem.batch, c.tokens) * config.number("fill");
+  if (copies == 0) return {problem.mask, needed};
+  return {problem.mask,
+          std::min(rows, round_up(needed * copies, problem.target.processors) / copies)};
+}
+
+// What each group touches, without cutting it into steps.
+struct Extent {
+  i64 panels = 0;
+  i64 blocks = 0;
+};
+
+std::vector<Extent> extents_of(const RowGroups& groups, int blocks_per_panel) {
+  std::vector<Extent> extents(groups.count);
+  std::vector<i64> last_user(ceil_div(groups.mask.grid().cols, blocks_per_panel), -1);
+  for (i64 group = 0; group < groups.count; ++group) {
+    const i64 first = groups.mask.row_start()[groups.rows(group).begin];
+    extents[group].blocks = groups.mask.row_start()[groups.rows(group).end] - first;
+    for (const i32 col : groups.mask.columns().subspan(first, extents[group].blocks)) {
+      extents[group].panels += std::exchange(last_user[col / blocks_per_panel], group) != group;
+    }
+  }
+  return extents;
+}
+
+PieceCosts costs_of(const LinearProblem& problem, const GatherConfig& c, double panels,
+                    double blocks) {
+  const double tokens = std::min<double>(c.tokens, static_cast<double>(problem.batch));
+  const double w_bytes = blocks * c.block_bytes();
+  return {
+      .l2_bytes = panels * tokens * kernels::kGatherPanelCols * 2 + w_bytes,
+      .shared_bytes = panels * c.panel_bytes() + 2 * w_bytes + blocks * c.tokens * c.block_cols * 2,
+      .arithmetic_clocks = w_bytes * c.tokens / rates::kMmaFlop,
+      .issue_clocks = 10.5 * c.runs(),
+      .wait_clocks = rates::overlapped(
+          rates::kMemoryLatencyClocks / (c.stages - 1),
+          270 + (110 + c.block_bytes() * (c.tokens + 32) / 900.0) * blocks / c.warps()),
+      .start_clocks = 700};
+}
+
+void offer_config(const LinearProblem& problem, const Config& config, const GatherConfig& c,
+                  const RowGroups& groups, std::span<const Extent> extents,
+                  std::vector<Candidate>& found) {
+  std::vector<WorkRow> rows;
+  Extent all;
+  i64 steps = 0;
+  for (const auto& [panels, blocks] : extents) {
+    WorkRow& row = rows.emplace_back(groups.outputs(std::ssize(rows)));
+    const i64 bytes = panels * c.panel_bytes() + blocks * c.block_bytes();
+    row.count = std::max(ceil_div(panels, c.most_panels()),
+                         ceil_div(bytes, c.stage_bytes() - c.panel_bytes() / 4));
+    all = {all.panels + panels, all.blocks + blocks};
+    steps += row.count;
+  }
+  if (steps * c.runs() > kMaxRunsPerBlock * all.blocks + 100'000) return;
+  const double share = 1 / std::max<double>(1, static_cast<double>(steps));
+  Cutter cutter(rows);
+  offer_pieces(problem, config, shape_of(c),
+               costs_of(problem, c, share * static_cast<double>(all.panels),
+                        share * static_cast<double>(all.blocks)),
+               cutter, found);
+}
+
+class GatherFamily final : public LinearFamily {
+  std::string name() const override { return "gather"; }
+  bool follows_row_order() const override { return true; }
+
+  std::vector<Candidate> offer(const LinearProblem& problem, const Config& base) const override {
+    const Shape block = problem.mask.block();
+    if (!suits_tma(problem) || !problem.has_blocks_of(8) || 32 % block.rows != 0 ||
+        32 % block.cols != 0)
+      return {};
+    SearchSpace space(base);
+    space.vary("tokens", {16, 32, 64, 96, 128, 192}).vary("warpgroups", {1, 2, 3, 4});
+    space.vary("strips", {1, 2, 3, 4, 6, 8}).vary("stages", {2, 3, 4, 6});
+    space.vary("cluster", [&](const Config&) { return cluster_sizes(problem); });
+    std::map<i64, std::vector<Extent>> extents;  // by the number of groups
+    std::vector<Candidate> found;
+    for (Config config : space.configs()) {
+      const GatherConfig c = kernel_config(problem, config);
+      if (!is_valid(problem, c)) continue;
+      std::set<i64> counts;
+      for (const int fill : {1, 0, 2}) {
+        const RowGroups groups = groups_of(problem, c, config.set("fill", fill));
+        if (!counts.insert(groups.count).second) continue;
+        if (!extents.contains(groups.count)) {
+          extents[groups.count] = extents_of(groups, c.blocks_per_panel());
+        }
+        offer_config(problem, config, c, groups, extents[groups.count], found);
+      }
+    }
+    return found;
+  }
+
+  Plan build(const LinearProblem& problem, const Config& config, Binding binding) const override {
+    const GatherConfig c = kernel_config(problem, config);
+    GatherSteps steps = write_steps(groups_of(problem, c, config), c);
+    KernelBuilder kernel = start_pieces(problem, config, binding, "GatherConfig", shape_of(c));
+    kernel.field("warpgroups", c.warpgroups);
+    kernel.field("stages", c.stages);
+    KernelBuilder::Geometry geometry =
+        add_pieces(kernel, problem, config, shape_of(c), Cutter(steps.rows),
+                   {std::move(steps.list), 1, 4 * c.runs(), 4 * c.runs()});
+    kernel.next_struct();
+    add_x_maps(kernel, problem, {c.tokens, kernels::kGatherPanelCols});
+    geometry.threads = c.threads();
+    geometry.shared_bytes = kernels::kHopperSharedBytes;
+    return std::move(kernel).finish(geometry);
+  }
+};
+
+}  // namespace
+
+const Family& gather_family() {
+  static const GatherFamily kFamily;
+  return kFamily;
+}
+
+}  // namespace maskforge

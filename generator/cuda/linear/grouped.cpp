@@ -1,0 +1,144 @@
+// Hopper's family for experts; see templates/linear/grouped.cuh.
+
+#include "generator/cuda/persistent.h"
+#include "generator/cuda/rates.h"
+#include "generator/cuda/tensor_maps.h"
+#include "generator/cuda/tiling.h"
+#include "generator/search_space.h"
+#include "templates/linear/grouped_config.cuh"
+
+namespace maskforge {
+namespace {
+
+using kernels::GroupedConfig;
+
+bool sides_are_equal(const LinearProblem& problem) {
+  const std::vector<Mask> masks = problem.operation.masks();
+  for (std::size_t i = 0; problem.sides() == 2 && i < masks.size(); i += 2) {
+    if (masks[i].hash() != masks[i + 1].hash()) return false;
+  }
+  return problem.sides() == 2;
+}
+
+int ctas_per_sm(const GroupedConfig& c) { return 2 / c.warpgroups; }
+
+GroupedConfig kernel_config(const LinearProblem& problem, const Config& config) {
+  const Shape block = problem.mask.block();
+  GroupedConfig c{.epilogue = problem.epilogue(),
+                  .experts = problem.options().experts,
+                  .block_rows = static_cast<int>(block.rows),
+                  .block_cols = static_cast<int>(block.cols),
+                  .part_block_rows = static_cast<int>(problem.part_block_rows()),
+                  .tile_rows = config.number("tile_rows"),
+                  .tile_cols = tile_side(block.cols, 64),
+                  .tokens = config.number("tokens"),
+                  .warpgroups = config.number("warpgroups"),
+                  .joint = sides_are_equal(problem),
+                  .dynamic = config.number("dynamic") != 0,
+                  .w_transposed = problem.is_transposed()};
+  c.halved = config.number("halved_quarters") * problem.processors() * ctas_per_sm(c) / 4;
+  c.stages = std::min(kernels::kMaxGroupedStages,
+                      (shared_room(problem.target, ctas_per_sm(c)) - 512) / c.stage_bytes());
+  return c;
+}
+
+Candidate estimated(const LinearProblem& problem, const Config& config, const GroupedConfig& c) {
+  const double token_tiles = problem.run_tiles(c.tokens) * problem.runs();
+  const double width = std::max<double>(
+      c.token_unit(), static_cast<double>(problem.batch) / token_tiles + c.token_unit() / 4.0);
+  const double jobs = token_tiles * c.row_tiles();
+  const double steps = static_cast<double>(problem.mask.blocks()) * c.block_cols / c.tile_cols /
+                       c.experts / c.part_block_rows / c.tiles_per_stage();
+  const double bytes = width * c.tile_cols * 2 + c.tiles_per_stage() * c.w_bytes();
+  const double arithmetic = width * c.tiles_per_stage() * c.w_bytes() / rates::kWgmmaFlop;
+  const double job = steps * rates::overlapped(bytes / rates::kL2Bytes, arithmetic) * 0.85 + 600 +
+                     0.08 * width * c.tile_rows / ctas_per_sm(c);
+  const double waves = jobs / problem.processors();
+  const double tail = (c.dynamic ? 0.5 : 1) * (c.halved > 0 ? 0.7 : 1) * ctas_per_sm(c);
+  const double start_us = rates::kLaunchUs * (c.dynamic ? 1.5 : 1) +
+                          4 * rates::kMemoryLatencyClocks / 2 / rates::kClocksPerUs;
+  const double waves_us = waves * steps / rates::kClocksPerUs;
+  return {.config = config,
+          .estimate_us = start_us + rates::overlapped((waves + tail) * job / rates::kClocksPerUs,
+                                                      problem.memory_us),
+          .limits = {.memory_us = problem.memory_us,
+                     .l2_us = waves_us * bytes / rates::kL2Bytes,
+                     .arithmetic_us = waves_us * arithmetic,
+                     .latency_us = start_us + job / rates::kClocksPerUs,
+                     .l2_bytes = jobs * steps * bytes}};
+}
+
+class GroupedFamily final : public LinearFamily {
+  std::string name() const override { return "grouped"; }
+  bool reads_transposed() const override { return true; }
+  bool can_gate() const override { return true; }
+  bool takes_experts() const override { return true; }
+
+  std::vector<Candidate> offer(const LinearProblem& problem, const Config& base) const override {
+    const Shape block = problem.mask.block();
+    if (problem.options().experts == 0 || !suits_tma(problem) || block.cols % 16 != 0 ||
+        problem.shape().rows % 8 != 0) {
+      return {};
+    }
+    SearchSpace space(base);
+    space.vary("tile_rows", {64, 128, 256}).vary("warpgroups", {1, 2});
+    space.vary("tokens", {16, 32, 64, 96, 128, 160, 192, 256});
+    space.vary("dynamic", {0, 1}).vary("halved_quarters", {0, 1, 2});
+    std::vector<Candidate> found;
+    for (const Config& config : space.configs()) {
+      const GroupedConfig c = kernel_config(problem, config);
+      const int sums = problem.sides() * c.slabs() * c.tokens / 2;
+      if (block.rows % c.tile_rows == 0 && c.slabs() > 0 && c.slabs() <= 2 && c.stages >= 3 &&
+          sums <= kernels::registers_of_two(c.warpgroups) - 40 &&
+          c.tokens <= std::max<i64>(16, 8 * problem.run_tokens()) &&
+          (c.halved == 0 || c.tokens >= 128)) {
+        found.push_back(estimated(problem, config, c));
+      }
+    }
+    return found;
+  }
+
+  Plan build(const LinearProblem& problem, const Config& config, Binding binding) const override {
+    const GroupedConfig c = kernel_config(problem, config);
+    KernelBuilder kernel(c.dynamic ? with_reset({.config = config}) : Plan{.config = config},
+                         name(), binding);
+    start_config(kernel, "GroupedConfig", problem);
+    kernel.field("experts", c.experts);
+    kernel.field("block_rows", c.block_rows);
+    kernel.field("block_cols", c.block_cols);
+    kernel.field("part_block_rows", c.part_block_rows);
+    kernel.field("tile_rows", c.tile_rows);
+    kernel.field("tile_cols", c.tile_cols);
+    kernel.field("tokens", c.tokens);
+    kernel.field("warpgroups", c.warpgroups);
+    kernel.field("stages", c.stages);
+    kernel.flag("joint", c.joint);
+    kernel.flag("dynamic", c.dynamic);
+    kernel.field("halved", c.halved);
+    add_linear_operands(kernel, problem);
+    kernel.tensor_map("x_boxes", token_map(kernel, Linear::kX, Linear::kXStride,
+                                           problem.shape().cols, {c.token_unit(), c.tile_cols}));
+    kernel.tensor_map("w_boxes", values_map(problem, c.tile()));
+    if (c.dynamic) kernel.workspace("workspace", kernels::kCounterBytes);
+    kernel.table("row_start", {problem.mask.row_start().begin(), problem.mask.row_start().end()});
+    kernel.table("columns", block_table(problem, problem.mask.columns()));
+    add_slots(kernel, problem);
+    kernel.flag("w_transposed", problem.is_transposed());
+    require_alignment(kernel, problem, 8, 8);
+    return std::move(kernel).finish(
+        {.grid = {Quantity::constant(i64{problem.processors()} * ctas_per_sm(c))},
+         .threads = c.threads(),
+         .shared_bytes = c.shared_bytes(),
+         .ctas_per_sm = ctas_per_sm(c),
+         .chained = c.dynamic});
+  }
+};
+
+}  // namespace
+
+const Family& grouped_family() {
+  static const GroupedFamily kFamily;
+  return kFamily;
+}
+
+}  // namespace maskforge

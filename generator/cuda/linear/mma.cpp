@@ -1,0 +1,129 @@
+// The portable tensor-core family; see templates/linear/mma.cuh.
+
+#include "generator/cuda/linear/pieces/space.h"
+#include "generator/cuda/rates.h"
+#include "generator/cuda/tiling.h"
+#include "generator/search_space.h"
+#include "templates/linear/mma_config.cuh"
+
+namespace maskforge {
+namespace {
+
+using kernels::MmaConfig;
+
+constexpr int kMaxWarps = 8;
+
+int tile_cols(const LinearProblem& problem) {
+  return tile_side(problem.mask.block().cols, 128 / problem.element_bytes());
+}
+
+MmaConfig kernel_config(const LinearProblem& problem, const Config& config) {
+  const bool aligned = config.number("aligned") != 0;
+  MmaConfig c{.element = problem.element(),
+              .tile_rows = config.number("tile_rows"),
+              .tokens = config.number("tokens"),
+              .cluster = config.number("cluster"),
+              .y_vector = aligned ? problem.y_vector() : 1,
+              .x_vector = aligned ? problem.vector_size(problem.mask.shape().cols) : 1,
+              .tile_cols = tile_cols(problem),
+              .slices = config.number("slices"),
+              .stages = config.number("stages")};
+  // Four warps for each side, as far as a warp's tile stays between 16 x 16 and 64 x 64.
+  c.row_warps = std::max(1, c.tile_rows / 64);
+  c.token_warps = std::clamp(4 * problem.sides() / (c.slices * c.row_warps),
+                             std::max(1, c.tokens / 64), c.tokens / 16);
+  // Narrow tiles come several to a stage, to spread the cost of its barrier.
+  c.depth = std::max(c.slices, (c.tokens <= 128 ? 128 : 64) / c.row_bytes());
+  return c;
+}
+
+PieceShape shape_of(const MmaConfig& c) { return {c.tile_rows, c.tokens, c.x_vector, c.y_vector}; }
+
+bool is_valid(const LinearProblem& problem, const MmaConfig& c) {
+  return c.tokens <= std::max<i64>(16, problem.most_tokens()) &&
+         c.shared_bytes() <= problem.target.shared_bytes &&
+         c.threads() <= kMaxWarps * kernels::kWarpSize && c.threads() * c.x_vector >= c.tile_cols &&
+         c.slices >= problem.sides() &&
+         (c.slices == problem.sides() || c.tokens * c.tile_rows <= 64 * 64);
+}
+
+PieceCosts costs_of(const LinearProblem& problem, const MmaConfig& c) {
+  const double tokens = std::min<double>(c.tokens, static_cast<double>(problem.run_tokens()));
+  const double bytes = c.row_bytes() * (tokens + c.tile_rows);
+  const double reads = c.row_bytes() * (c.tokens * c.row_warps + c.tile_rows * c.token_warps);
+  // A CTA waits for memory once for every pipeline's worth of tiles.
+  return {.l2_bytes = bytes,
+          .shared_bytes = reads + c.pair_bytes(),
+          .arithmetic_clocks = c.tokens * c.tile_rows * c.row_bytes() / rates::kMmaFlop,
+          .issue_clocks = bytes / 75 *
+                          (c.x_vector == 1       ? 6
+                           : c.row_bytes() == 32 ? 1.5
+                                                 : 0.8),
+          .wait_clocks =
+              rates::overlapped(2000.0 / (c.stages - 1), 770 + c.depth * bytes / 60) / c.depth,
+          .start_clocks = 1000,
+          .slices = c.slices,
+          .resident = std::min(problem.target.shared_bytes / c.shared_bytes(), 768 / c.threads())};
+}
+
+class MmaFamily final : public LinearFamily {
+  std::string name() const override { return "mma"; }
+  bool follows_row_order() const override { return true; }
+  bool can_be_live() const override { return true; }
+  bool reads_transposed() const override { return true; }
+  bool can_gate() const override { return true; }
+  bool takes_experts() const override { return true; }
+
+  std::vector<Candidate> offer(const LinearProblem& problem, const Config& base) const override {
+    if (!problem.has_tensor_cores() || !problem.has_blocks_of(16) ||
+        (problem.is_transposed() && problem.element_bytes() != 2)) {
+      return {};
+    }
+    std::vector<Candidate> found;
+    for (int tile_rows = tile_side(problem.mask.block().rows, problem.is_transposed() ? 64 : 128);
+         tile_rows >= 16; tile_rows /= 2) {
+      Cutter cutter = cutter_of_tiles(problem, {tile_rows, tile_cols(problem)});
+      SearchSpace space(Config(base).set("tile_rows", tile_rows));
+      space.vary("tokens", {16, 32, 64, 128, 256}).vary("slices", {1, 2, 4, 8});
+      space.vary("stages", {2, 3, 5}).vary("aligned", {1, 0});
+      space.vary("cluster", [&](const Config&) { return cluster_sizes(problem); });
+      for (const Config& config : space.configs()) {
+        const MmaConfig c = kernel_config(problem, config);
+        // Loads of single elements are mostly not asynchronous, so more stages would not help them.
+        if (!is_valid(problem, c) ||
+            (config.number("aligned") == 0 && (c.stages > 2 || c.cluster > 1)))
+          continue;
+        offer_pieces(problem, config, shape_of(c), costs_of(problem, c), cutter, found);
+      }
+    }
+    return found;
+  }
+
+  Plan build(const LinearProblem& problem, const Config& config, Binding binding) const override {
+    const MmaConfig c = kernel_config(problem, config);
+    KernelBuilder kernel = start_pieces(problem, config, binding, "MmaConfig", shape_of(c));
+    kernel.field("x_vector", c.x_vector);
+    kernel.field("tile_cols", c.tile_cols);
+    kernel.field("token_warps", c.token_warps);
+    kernel.field("row_warps", c.row_warps);
+    kernel.field("slices", c.slices);
+    kernel.field("depth", c.depth);
+    kernel.field("stages", c.stages);
+    add_format(kernel, problem);
+    KernelBuilder::Geometry geometry =
+        add_tile_pieces(kernel, problem, config, shape_of(c), c.tile_cols, 0);
+    kernel.flag("w_transposed", problem.is_transposed());
+    geometry.threads = c.threads();
+    geometry.shared_bytes = c.shared_bytes();
+    return std::move(kernel).finish(geometry);
+  }
+};
+
+}  // namespace
+
+const Family& mma_family() {
+  static const MmaFamily kFamily;
+  return kFamily;
+}
+
+}  // namespace maskforge

@@ -1,0 +1,197 @@
+// The large-batch family for Hopper; see templates/linear/panel.cuh.
+
+#include <bit>
+
+#include "generator/cuda/linear/panel/room.h"
+#include "generator/cuda/linear/panel/turns.h"
+#include "generator/cuda/tensor_maps.h"
+#include "problem/weights/quantized.h"
+
+namespace maskforge {
+namespace {
+
+using kernels::PanelConfig;
+
+// A schedule covers enough tokens for a few jobs on each worker, and more while its table is small.
+// A longer batch repeats it.
+constexpr i64 kLeastJobsPerWorker = 6;
+constexpr i64 kTurnsPerCta = 320;
+constexpr i64 kMaxTokenTiles = (kernels::Turn::kNoTokenTile + 1) / 2;
+
+void add_fields(KernelBuilder& kernel, const PanelConfig& c, const Config& config) {
+  kernel.field("tile_rows", c.tile_rows);
+  kernel.field("tile_cols", c.tile_cols);
+  kernel.field("tiles_across", c.tiles_across);
+  kernel.field("panel_cols", c.panel_cols);
+  kernel.field("group", c.group);
+  kernel.field("tokens", c.tokens);
+  kernel.field("warpgroups", c.warpgroups);
+  kernel.field("feed", "Feed::" + config.word("feed"));
+  kernel.field("sharing", "Sharing::" + config.word("sharing"));
+  kernel.flag("w_transposed", c.w_transposed);
+  if (!c.fp8) return;
+  kernel.flag("fp8", true);
+  kernel.flag("fp8_output", c.fp8_output);
+  kernel.field("tiles_per_block", c.tiles_per_block);
+}
+
+void add_scales(KernelBuilder& kernel, const LinearProblem& problem, const PanelConfig& c) {
+  kernel.tensor_map(
+      "x_scales", {.buffer = Linear::kXScales,
+                   .element_bytes = 4,
+                   .sizes = {{.scalar = Linear::kBatch},
+                             Quantity::constant(ceil_div(problem.shape().cols, Linear::kFp8Group))},
+                   .stride_bytes = {{.scalar = Linear::kXScalesStride, .factor = 4}},
+                   .box = {static_cast<u32>(c.tokens), 1}});
+  kernel.require({.slot = Linear::kXScales, .multiple = 16});
+  kernel.require({.of_buffer = false, .slot = Linear::kXScalesStride, .multiple = 4, .least = 4});
+  kernel.input("values", Linear::kW);
+  kernel.constant("scales_offset", quantized_layout(problem.operation).scales_offset());
+  if (!c.fp8_output) return;
+  kernel.output("y_scales", Linear::kYScales);
+  kernel.scalar("y_scales_stride", Linear::kYScalesStride);
+  kernel.require({.slot = Linear::kY, .multiple = 16});
+  kernel.require({.of_buffer = false, .slot = Linear::kYStride, .multiple = 16});
+}
+
+void add_operands(KernelBuilder& kernel, const LinearProblem& problem, const PanelChoice& choice) {
+  const PanelConfig& c = choice.kernel;
+  const Shape shape = problem.shape();
+  const auto by_token = [&](int buffer, int stride, i64 cols, int box_cols) {
+    return token_map(kernel, buffer, stride, cols, {c.tokens, box_cols}, c.y_bytes());
+  };
+
+  add_x_maps(kernel, problem, {c.tokens, c.panel_cols});
+  kernel.tensor_map("w", values_map(problem, c.tile()));
+  if (c.epilogue.bias) {
+    TensorMapArgument bias = matrix_map(Linear::kBias, Quantity::constant(1), shape.rows,
+                                        Quantity::constant(shape.rows), {1, c.outputs()});
+    bias.swizzle_bytes = 0;
+    kernel.tensor_map("bias", bias);
+  }
+  if (c.epilogue.residual) {
+    kernel.tensor_map("residual", by_token(Linear::kResidual, Linear::kResidualStride, shape.rows,
+                                           c.output_box_cols()));
+  }
+  kernel.tensor_map("y", by_token(Linear::kY, Linear::kYStride, shape.rows, c.output_box_cols()));
+  kernel.scalar("batch", Linear::kBatch);
+  if (c.fp8) add_scales(kernel, problem, c);
+  require_alignment(kernel, problem, 16 / c.value_bytes(), 8);
+}
+
+i64 round_token_tiles(const LinearProblem& problem, const PanelChoice& choice, i64 jobs,
+                      i64 steps) {
+  const i64 workers = choice.workers(problem);
+  // A power of two, as the batch is, so that the last round is a whole one.
+  const auto enough = static_cast<i64>(std::bit_ceil<u64>(
+      std::max(ceil_div(kLeastJobsPerWorker * workers, jobs), kTurnsPerCta * workers / steps / 2)));
+  return std::min(
+      {ceil_div(problem.batch, choice.kernel.cluster_tokens()), enough, kMaxTokenTiles});
+}
+
+PanelTurns deal_turns(const LinearProblem& problem, const PanelChoice& choice,
+                      const PanelRoom& room, std::span<const PanelJob> jobs,
+                      const std::vector<Assignment>& work, i64 token_tiles) {
+  const i64 workers = choice.workers(problem);
+  const i64 per_cta =
+      problem.is_live() ? token_tiles * room.steps / workers + room.longest_job + 2 : 0;
+  const auto deal_by = [&](auto cost_of) {
+    std::vector<double> costs;
+    for (const PanelJob& job : jobs) costs.push_back(cost_of(job));
+    std::vector<std::vector<Assignment>> lists = schedule(work, costs, workers);
+    if (problem.is_live()) lists.resize(workers);
+    return place_turns(jobs, lists, choice.kernel.cluster(), per_cta);
+  };
+  PanelTurns turns = deal_by([](const PanelJob& job) { return job.cost; });
+  if (!problem.is_live() || turns.per_cta == per_cta) return turns;
+  // Dealt by their steps, no worker gets more than its share and one job.
+  return deal_by([](const PanelJob& job) { return static_cast<double>(job.steps.size()); });
+}
+
+// Returns the number of CTAs.
+i64 add_tables(KernelBuilder& kernel, const LinearProblem& problem, const PanelChoice& choice) {
+  const PanelConfig& c = choice.kernel;
+  const PanelRows tiling = choice.tiling(problem);
+  PanelPrograms programs;
+  const auto add_grouping = [&](i64 groups) {
+    write_programs(tiling, c, group_rows(tiling, c, choice.costs(), groups, problem.is_live()),
+                   choice.step_panels, choice.zeros_at, programs);
+    return std::ssize(programs.jobs);
+  };
+  const i64 groups = choice.groups(problem, tiling.summary().used_rows);
+  const i64 coarse_jobs = add_grouping(groups);
+  const PanelRoom room(problem, choice);
+  i64 steps = 0;
+  for (const PanelJob& job : programs.jobs) steps += std::ssize(job.steps);
+  const i64 token_tiles = problem.is_live()
+                              ? round_token_tiles(problem, choice, room.jobs, room.steps)
+                              : round_token_tiles(problem, choice, coarse_jobs, steps);
+
+  // Where whole groupings leave SMs idle in the last wave, some tiles of tokens take a finer one.
+  const i64 workers = choice.workers(problem);
+  const i64 idle = round_up(coarse_jobs * token_tiles, workers) - coarse_jobs * token_tiles;
+  const i64 fine_tiles = choice.spread && idle < token_tiles ? idle : 0;
+  const i64 all_jobs = fine_tiles > 0 ? add_grouping(groups + c.groups_per_job()) : coarse_jobs;
+
+  std::vector<Assignment> work;
+  for (i64 tile = 0; tile < token_tiles; ++tile) {
+    const bool fine = tile >= token_tiles - fine_tiles;
+    for (i64 job = fine ? coarse_jobs : 0; job < (fine ? all_jobs : coarse_jobs); ++job)
+      work.push_back({tile, job});
+  }
+  PanelTurns turns = deal_turns(problem, choice, room, programs.jobs, work, token_tiles);
+  const i64 ctas = std::ssize(turns.counts);
+
+  programs.words.resize(programs.words.size() + kernels::kWarpSize);
+  if (problem.is_live()) programs.words = padded(std::move(programs.words), room.words);
+  std::vector<u32> heads;
+  for (i64 cta = 0; cta < ctas; ++cta) {
+    for (i64 warp = 0; warp < kernels::kProducerWarps; ++warp) {
+      const u32 step = turns.turns[2 * (cta * turns.per_cta + warp % turns.counts[cta])];
+      heads.insert(heads.end(), &programs.words[step], &programs.words[step] + kernels::kWarpSize);
+    }
+  }
+  kernel.table("steps", std::move(programs.words));
+  kernel.table("heads", std::move(heads));
+  kernel.table("turns", std::move(turns.turns));
+  kernel.table("turn_counts", std::move(turns.counts));
+  kernel.constant("turns_per_cta", turns.per_cta);
+  kernel.constant("round_tokens", token_tiles * c.cluster_tokens());
+  return ctas;
+}
+
+class PanelFamily final : public LinearFamily {
+  std::string name() const override { return "panel"; }
+  bool can_be_live() const override { return true; }
+  bool reads_transposed() const override { return true; }
+  bool can_gate() const override { return true; }
+  bool reads(Quantization quantization) const override { return !is_integer(quantization); }
+  bool writes_fp8() const override { return true; }
+
+  std::vector<Candidate> offer(const LinearProblem& problem, const Config& base) const override {
+    return panel_candidates(problem, base);
+  }
+
+  Plan build(const LinearProblem& problem, const Config& config, Binding binding) const override {
+    const PanelChoice choice(problem, config);
+    const PanelConfig& c = choice.kernel;
+    KernelBuilder kernel(config, binding);
+    start_config(kernel, "PanelConfig", problem);
+    add_fields(kernel, c, config);
+    add_operands(kernel, problem, choice);
+    const i64 ctas = add_tables(kernel, problem, choice);
+    return std::move(kernel).finish({.grid = {Quantity::constant(ctas)},
+                                     .threads = c.threads(),
+                                     .shared_bytes = kernels::kHopperSharedBytes,
+                                     .cluster = c.cluster()});
+  }
+};
+
+}  // namespace
+
+const Family& panel_family() {
+  static const PanelFamily kFamily;
+  return kFamily;
+}
+
+}  // namespace maskforge

@@ -1,0 +1,287 @@
+#include "generator/cuda/linear/panel/space.h"
+
+#include <bit>
+#include <set>
+
+#include "generator/cuda/linear/panel/programs.h"
+#include "generator/cuda/rates.h"
+#include "generator/cuda/tensor_maps.h"
+#include "generator/search_space.h"
+
+namespace maskforge {
+
+using kernels::Feed;
+using kernels::PanelConfig;
+using kernels::Sharing;
+
+namespace {
+
+constexpr int kMaxGroup = 24;
+
+// The registers that a consumer needs besides its sums and fragments.
+constexpr int kWorkingRegisters = 24;
+
+int largest_group(const PanelConfig& c) {
+  const int fragments = c.feed == Feed::registers ? c.warpgroup_tokens() * c.panel_cols / 256 : 0;
+  const int products = c.fp8 ? c.tile_rows / 2 + 8 : 0;
+  const int free =
+      kernels::consumer_registers(c.warpgroups) - kWorkingRegisters - fragments - products - 2;
+  return std::min({free / c.sums_per_row(), 64 / c.tiles_per_panel(), kMaxGroup}) / c.stack();
+}
+
+int tile_cols_of(const LinearProblem& problem) {
+  return tile_side(problem.mask.block().cols, 128 / problem.x_bytes());
+}
+
+// TMA moves a token's scales, and FP8 outputs, 16 bytes at a time. The tuner's are packed.
+bool suits_panel(const LinearProblem& problem) {
+  return suits_tma(problem) && problem.has_blocks_of(16) &&
+         problem.shape().rows % (problem.options().fp8_output ? 16 : 8) == 0 &&
+         (!problem.is_fp8() || (problem.mask.block().cols % 32 == 0 && problem.batch % 4 == 0));
+}
+
+bool has_instruction(const PanelConfig& c) {
+  if (c.fp8 && c.feed != Feed::shared) return false;
+  if (c.w_transposed && c.panel_bytes() % 1024 != 0) return false;  // its tiles would be misaligned
+  if (c.feed != Feed::transposed) return c.tokens % (64 * c.warpgroups) == 0;
+  return c.tile_rows >= 64 && c.warpgroups % c.row_parts() == 0 &&
+         c.tokens * c.row_parts() % c.warpgroups == 0 && c.warpgroup_tokens() >= 16 &&
+         std::has_single_bit(static_cast<u32>(c.warpgroup_tokens()));
+}
+
+// What wgmma reads from shared memory for one tile.
+double operand_bytes(const PanelConfig& c) {
+  const double w_reads = c.feed == Feed::transposed ? c.warpgroups / c.row_parts() : c.tokens / 64;
+  const double x_reads = c.feed == Feed::registers ? 0 : c.row_parts();
+  return w_reads * c.tile_bytes() + x_reads * c.tokens * c.tile_cols * c.value_bytes();
+}
+
+double product_clocks(const PanelConfig& c) {
+  const double scaling =
+      c.fp8 ? c.tokens * c.tile_rows / 128.0 * (c.slabs_at_once() > 1 ? 1.2 : 1.5) : 0;
+  return std::max({1.0 * c.tokens * c.tile_bytes() / rates::kWgmmaFlop,
+                   operand_bytes(c) / rates::kSharedBytes, scaling});
+}
+
+// How many panels a group of n rows touches, from a few runs of neighbouring rows.
+class PanelCounts {
+ public:
+  PanelCounts(const PanelRows& tiling, int tiles_per_panel) : mean_(2 * kMaxGroup + 2) {
+    constexpr i64 kSamples = 8;
+    std::vector<i64> used;
+    for (i64 row = 0; row < tiling.rows(); ++row) {
+      if (tiling.length(row) > 0) used.push_back(row);
+    }
+    for (i64 sample = 0; sample < kSamples && !used.empty(); ++sample) {
+      std::set<i64> touched;
+      for (std::size_t n = 1; n < mean_.size(); ++n) {
+        const i64 row = used[(sample * used.size() / kSamples + n - 1) % used.size()];
+        for (const auto& tile : tiling.tiles(row)) touched.insert(tile.col / tiles_per_panel);
+        mean_[n] += static_cast<double>(touched.size()) / kSamples;
+      }
+    }
+  }
+
+  double of(double rows) const {
+    const auto whole = static_cast<std::size_t>(rows);
+    return std::lerp(mean_[whole], mean_[whole + 1], rows - static_cast<double>(whole));
+  }
+
+ private:
+  std::vector<double> mean_;
+};
+
+struct MaskFacts {
+  Tiling::Summary tiles;
+  PanelCounts panels;
+};
+
+Candidate estimated(const LinearProblem& problem, const Config& config, const PanelChoice& choice,
+                    const MaskFacts& facts) {
+  const PanelConfig& c = choice.kernel;
+  const auto groups = static_cast<double>(choice.groups(problem, facts.tiles.used_rows));
+  const double rows = static_cast<double>(facts.tiles.used_rows) / groups;
+  const double panels = facts.panels.of(rows);
+  const double tiles = static_cast<double>(facts.tiles.tiles) / groups;
+  const double panels_read = c.sharing == Sharing::x ? facts.panels.of(2 * rows) / 2 : panels;
+  const double tiles_read = c.sharing == Sharing::w ? tiles / 2 : tiles;
+
+  // TMA moves a row at a time, so it is slow on narrow ones. What a partner loads costs about half.
+  // The plain numbers below are fitted to measurements.
+  const double box_rows = ((panels + panels_read) * c.tokens +
+                           (tiles + tiles_read) * c.tile_rows * c.tile_cols / c.tile().box_cols()) /
+                          2;
+  const double load =
+      std::max(rates::kTmaRowClocks * box_rows,
+               ((panels + panels_read) * c.panel_bytes() + (tiles + tiles_read) * c.tile_bytes()) /
+                   2 / rates::kL2Bytes / 1.15);
+  const double passes = c.feed == Feed::registers ? 2 : 1;
+  const double shared =
+      (tiles * (operand_bytes(c) + c.tile_bytes()) + passes * panels * c.panel_bytes()) /
+      rates::kSharedBytes;
+  const double products = std::max(tiles * product_clocks(c), 0.85 * shared);
+  const double control =
+      180 * panels / choice.step_panels + (40 + 9 * c.bits_per_panel()) * panels +
+      tiles * (30 + product_clocks(c) / 2) + (c.feed == Feed::registers ? 60 * panels : 0);
+  const double outputs = static_cast<double>(choice.tiling(problem).rows()) / groups;
+  const double visit = 0.9 * rates::overlapped(rates::overlapped(load, products), control) +
+                       outputs * 0.7 * choice.costs().output + (c.cluster() > 1 ? 900 : 0);
+
+  const double visits = groups / c.groups_per_job() *
+                        static_cast<double>(ceil_div(problem.batch, c.cluster_tokens()));
+  const double waves = visits / static_cast<double>(choice.workers(problem));
+  const double longest = static_cast<double>(facts.tiles.longest_row) *
+                         (100 + choice.costs().tile + choice.costs().panel / c.tiles_per_panel());
+  const double clocks =
+      std::max(visit * std::max(1.0, (waves + 3 * std::ceil(waves)) / 4), longest);
+  const double start_us = rates::kLaunchUs + 2 * rates::kMemoryLatencyClocks / rates::kClocksPerUs;
+  const double l2_bytes = panels_read * c.panel_bytes() + tiles_read * c.tile_bytes();
+  const double waves_us = waves / rates::kClocksPerUs;
+  return {
+      .config = config,
+      .estimate_us = start_us + rates::overlapped(clocks / rates::kClocksPerUs, problem.memory_us),
+      .limits = {.memory_us = problem.memory_us,
+                 .l2_us = waves_us * l2_bytes / rates::kL2Bytes,
+                 .shared_us = waves_us * shared,
+                 .arithmetic_us = waves_us * tiles * c.tokens * c.tile_bytes() / rates::kWgmmaFlop,
+                 .latency_us = start_us + longest / rates::kClocksPerUs,
+                 .l2_bytes = visits * c.cluster() * l2_bytes}};
+}
+
+}  // namespace
+
+PanelChoice::PanelChoice(const LinearProblem& problem, const Config& config)
+    : step_panels(config.number("step_panels")),
+      zeros_at(config.number("zeros_at")),
+      spread(config.number("spread") != 0) {
+  const std::string& feed = config.word("feed");
+  const std::string& sharing = config.word("sharing");
+  const int tile_cols = tile_cols_of(problem);
+  kernel = {.epilogue = problem.epilogue(),
+            .tile_rows = config.number("tile_rows"),
+            .tile_cols = tile_cols,
+            .panel_cols = config.number("panel_cols"),
+            .group = config.number("group"),
+            .tokens = config.number("tokens"),
+            .warpgroups = config.number("warpgroups"),
+            .feed = feed == "shared"      ? Feed::shared
+                    : feed == "registers" ? Feed::registers
+                                          : Feed::transposed,
+            .sharing = sharing == "none" ? Sharing::none
+                       : sharing == "x"  ? Sharing::x
+                                         : Sharing::w,
+            .w_transposed = problem.is_transposed(),
+            .fp8 = problem.is_fp8(),
+            .fp8_output = problem.options().fp8_output};
+  kernel.tiles_across = static_cast<int>(stored_block(problem).cols / kernel.tile().value_cols());
+  if (kernel.fp8)
+    kernel.tiles_per_block =
+        static_cast<int>(problem.mask.block().rows / kernel.tile_rows * kernel.tiles_across);
+}
+
+PanelRows PanelChoice::tiling(const LinearProblem& problem) const {
+  return {{problem.mask,
+           {kernel.tile_rows, kernel.tile_cols},
+           problem.slots(),
+           problem.is_transposed()},
+          kernel,
+          problem.shape().rows};
+}
+
+// L2 and the SM's own work limit the kernel about equally, so each counts half.
+PanelCosts PanelChoice::costs() const {
+  constexpr double kPerByte = (1 / rates::kL2Bytes + 1 / rates::kSharedBytes) / 2;
+  return {.panel = kernel.panel_bytes() * kPerByte,
+          .tile = kernel.tile_bytes() * kPerByte + product_clocks(kernel) / 2,
+          .output = kernel.output_bytes() * kPerByte};
+}
+
+i64 PanelChoice::workers(const LinearProblem& problem) const {
+  return problem.processors() / kernel.cluster();
+}
+
+i64 PanelChoice::groups(const LinearProblem& problem, i64 used_rows) const {
+  const i64 per_job = kernel.groups_per_job();
+  i64 jobs = std::max<i64>(1, ceil_div(used_rows, kernel.group * per_job));
+  if (spread) {
+    const i64 token_tiles = ceil_div(problem.batch, kernel.cluster_tokens());
+    const i64 filling = round_up(jobs * token_tiles, workers(problem)) / token_tiles;
+    jobs = std::min(filling, ceil_div(tiling(problem).rows(), per_job));
+  }
+  return jobs * per_job;
+}
+
+std::vector<Candidate> panel_candidates(const LinearProblem& problem, const Config& base) {
+  if (!suits_panel(problem)) return {};
+  const Shape block = problem.mask.block();
+  const int tile_rows = tile_side(block.rows, 128);
+  const int tile_cols = tile_cols_of(problem);
+  const int widest = 128 / problem.x_bytes();
+
+  // PanelChoice reads every knob, so those that vary last need a value from the start.
+  SearchSpace space(Config(base)
+                        .set("group", 1)
+                        .set("sharing", "none")
+                        .set("step_panels", 1)
+                        .set("spread", 1)
+                        .set("zeros_at", 0));
+  space.vary("tile_rows", [&](const Config&) {
+    return std::set{tile_rows, std::min(tile_rows, 64)};
+  });
+  space.vary("panel_cols", [&](const Config&) {
+    return std::set{tile_cols, std::min(widest, 2 * tile_cols), widest};
+  });
+  space.vary("feed", {"shared", "registers", "transposed"});
+  space.vary("tokens", {16, 32, 64, 128, 192, 256});
+  space.vary("warpgroups", {1, 2, 3, 4});
+  space.vary("group", [&](const Config& config) -> std::set<int> {
+    const PanelConfig c = PanelChoice(problem, config).kernel;
+    if (!has_instruction(c) ||
+        c.tokens > std::max<i64>(problem.batch, c.tile_rows >= 64 && !c.fp8 ? 16 : 64) ||
+        c.tokens < std::min<i64>(problem.batch / 16, 128) || (c.warpgroups == 1 && c.tokens > 64) ||
+        largest_group(c) < 1) {
+      return {};
+    }
+    const int most = largest_group(c);
+    return {most, (2 * most + 2) / 3, (most + 1) / 2, (most + 2) / 3,
+            problem.batch <= 512 ? 1 : most};
+  });
+  space.vary("sharing", [&](const Config& config) {
+    std::vector<std::string> modes{"none"};
+    if (problem.processors() >= 2) modes.emplace_back("x");
+    if (problem.processors() >= 2 && problem.batch >= 2 * config.number("tokens"))
+      modes.emplace_back("w");
+    return modes;
+  });
+  space.vary("step_panels", [&](const Config& config) {
+    const PanelConfig c = PanelChoice(problem, config).kernel;
+    std::vector<int> counts{1};
+    for (const int count : {2, 4}) {
+      if (count * c.x_bytes() <= 32 * 1024 && count * c.bits_per_panel() <= 64)
+        counts.push_back(count);
+    }
+    return counts;
+  });
+  space.vary("spread", {1, 0});
+  if (space.configs().empty()) return {};
+  const PanelChoice any(problem, space.configs().front());
+  if (const PanelRows rows = any.tiling(problem);
+      rows.summary().used_rows < rows.rows() && writes_zeros(any.kernel)) {
+    space.vary("zeros_at", {1, 2, 0});
+  }
+
+  std::map<std::pair<int, int>, MaskFacts> facts;
+  std::vector<Candidate> found;
+  for (const Config& config : space.configs()) {
+    const PanelChoice choice(problem, config);
+    const std::pair key{choice.kernel.tile_rows, choice.kernel.panel_cols};
+    if (!facts.contains(key)) {
+      const PanelRows tiling = choice.tiling(problem);
+      facts.emplace(key, MaskFacts{tiling.summary(), {tiling, choice.kernel.tiles_per_panel()}});
+    }
+    found.push_back(estimated(problem, config, choice, facts.at(key)));
+  }
+  return found;
+}
+
+}  // namespace maskforge

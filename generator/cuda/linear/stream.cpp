@@ -1,0 +1,186 @@
+// The small-batch family; see templates/linear/stream.cuh.
+
+#include <numeric>
+
+#include "generator/cuda/linear/pieces/space.h"
+#include "generator/cuda/rates.h"
+#include "generator/cuda/tiling.h"
+#include "generator/search_space.h"
+#include "templates/linear/stream_config.cuh"
+
+namespace maskforge {
+namespace {
+
+using kernels::StreamConfig;
+
+// The columns that a quantized layer's spans must divide: they share a scale, and lie within X.
+i64 span_limit(const LinearProblem& problem) {
+  const i64 group = problem.is_fp8() ? std::gcd(problem.mask.block().cols, Linear::kFp8Group)
+                                     : problem.format().group;
+  return std::gcd(group, problem.shape().cols);
+}
+
+int span_of(const LinearProblem& problem, int depth) {
+  if (problem.options().quantization == Quantization::none) return 1;
+  const int step_cols = kernels::kSliceChunks * kernels::kChunkBytes / problem.x_bytes();
+  return std::max(1, tile_side(span_limit(problem), step_cols * std::gcd(depth, 4)) / step_cols);
+}
+
+bool suits(const LinearProblem& problem) {
+  const int chunk = kernels::kChunkBytes / problem.x_bytes();
+  if (problem.is_fp8()) return span_limit(problem) % (kernels::kSliceChunks * chunk) == 0;
+  return problem.has_tensor_cores() && problem.mask.block().cols % chunk == 0 &&
+         problem.shape().cols % chunk == 0;
+}
+
+StreamConfig kernel_config(const LinearProblem& problem, const Config& config) {
+  return {.element = problem.element(),
+          .block_cols = static_cast<int>(problem.mask.block().cols),
+          .tile_rows = config.number("tile_rows"),
+          .tokens = config.number("tokens"),
+          .cluster = config.number("cluster"),
+          .y_vector = problem.y_vector(),
+          .slices = config.number("slices"),
+          .depth = config.number("depth"),
+          .span = span_of(problem, config.number("depth")),
+          .format = problem.format()};
+}
+
+PieceShape shape_of(const StreamConfig& c) {
+  return {c.tile_rows, c.tokens, c.chunk_cols(), c.y_vector};
+}
+
+// Of one row's chunk of W.
+int chunk_bytes(const StreamConfig& c) {
+  return c.format.is_integer() ? c.format.code_bits() : kernels::kChunkBytes;
+}
+
+int registers(const StreamConfig& c) {
+  const int operands = c.depth * (c.tile_rows * chunk_bytes(c) / 32 + c.tokens / 2);
+  if (!c.is_quantized())
+    return 32 + std::max(c.tokens, 16) * c.tile_rows / 32 + operands + 2 * c.depth;
+  const int sums = c.tokens * std::max(c.tile_rows, 16) / 32;
+  const int spans = c.depth / c.span;
+  if (c.is_fp8()) return 40 + 2 * sums + c.tokens / 2 + operands + spans * (2 + c.tokens / 4);
+  const int scales = (c.format.strip_rows + 15) / 16 + (c.format.zero_points ? 1 : 0);
+  const int unpacking = c.tile_rows / 4 + (c.format.code_bits() == 8 ? 16 : 0);
+  return 32 + sums + unpacking + operands +
+         spans * (1 + c.tile_rows / c.format.strip_rows * scales);
+}
+
+// Each quarter of an SM has registers of its own.
+int resident_ctas(const LinearProblem& problem, const StreamConfig& c) {
+  const int warps = 4 * (512 / static_cast<int>(round_up(registers(c), 8)));
+  return std::max(
+      1, std::min({warps / c.slices, problem.target.shared_bytes / (c.shared_bytes() + 1024),
+                   1024 / c.threads(), 16}));
+}
+
+bool is_valid(const LinearProblem& problem, const StreamConfig& c) {
+  // Experts are tuned on even runs, but a long one reads its weights once for each tile.
+  const int least_tokens = problem.runs() > 1 && problem.batch >= 16 ? 16 : 8;
+  return c.tokens >= least_tokens &&
+         c.tokens <= std::max<i64>(least_tokens, problem.most_tokens()) &&
+         c.slices >= problem.sides() &&
+         registers(c) <= std::min(220, 512 / static_cast<int>(ceil_div(c.slices, 4))) &&
+         c.shared_bytes() <= problem.target.shared_bytes / 2;
+}
+
+// An SM's clocks for the instructions that unpack and multiply one chunk of each row.
+double unpacking_clocks(const StreamConfig& c) {
+  const double for_each_pair = (c.is_fp8()                  ? 3
+                                : c.format.code_bits() == 4 ? 3.75
+                                                            : 5) +
+                               c.tokens / (c.is_fp8() ? 8.0 : 32.0);
+  const double for_each_step = c.tile_rows / 2.0 * for_each_pair + 8 + c.tokens + 12.0 / c.span;
+  return 1.3 * for_each_step / 4 / kernels::kSliceChunks;
+}
+
+PieceCosts costs_of(const LinearProblem& problem, const StreamConfig& c) {
+  const double tokens = std::min<double>(c.tokens, static_cast<double>(problem.run_tokens()));
+  // L2 sends 32 bytes at least, and L1 takes a clock for each line of 128 that a load touches.
+  const double block_bytes = c.block_cols * problem.x_bytes();
+  const double w_chunks = 1.0 * c.tile_rows * chunk_bytes(c) / kernels::kChunkBytes;
+  const double lines = w_chunks * (block_bytes > 64 && !c.format.is_integer() ? 1 : 0.5) +
+                       tokens * std::max(1.0, 64 / block_bytes);
+  const double unpacking = c.is_quantized() ? unpacking_clocks(c) : 0;
+  const double turn_clocks =
+      715 + 9.7 * c.depth * (w_chunks + c.tokens) + 4 * unpacking * c.depth * kernels::kSliceChunks;
+  const double chunks = c.tile_chunks();
+  return {
+      .l2_bytes = chunks * kernels::kChunkBytes * (w_chunks + tokens * (block_bytes < 32 ? 2 : 1)),
+      .shared_bytes = chunks * lines * rates::kSharedBytes / kernels::kSliceChunks,
+      .arithmetic_clocks = chunks * 16 * std::max(c.tokens, c.transposed() ? 8 : 16) * c.tile_rows /
+                           rates::kWgmmaFlop,
+      .issue_clocks = chunks * std::max(0.38 * lines, unpacking),
+      .wait_clocks = chunks * turn_clocks / (c.slices * c.depth * kernels::kSliceChunks),
+      .start_clocks = 400,
+      .slices = c.slices,
+      .resident = resident_ctas(problem, c)};
+}
+
+class StreamFamily final : public LinearFamily {
+  std::string name() const override { return "stream"; }
+  bool follows_row_order() const override { return true; }
+  bool can_be_live() const override { return true; }
+  bool can_gate() const override { return true; }
+  bool takes_experts() const override { return true; }
+  bool reads(Quantization /*quantization*/) const override { return true; }
+
+  std::vector<Candidate> offer(const LinearProblem& problem, const Config& base) const override {
+    const Shape block = problem.mask.block();
+    if (!suits(problem)) return {};
+    const kernels::WeightFormat format = problem.format();
+    std::vector<Candidate> found;
+    for (int tile_rows = format.is_integer() ? format.strip_rows
+                         : problem.is_fp8()  ? 16
+                                             : 8;
+         tile_rows <= (format.is_integer() ? 128 : 64) && block.rows % tile_rows == 0;
+         tile_rows *= 2) {
+      std::map<int, Cutter> cutters;  // by the width of their tiles
+      SearchSpace space(Config(base).set("tile_rows", tile_rows));
+      space.vary("tokens", {8, 16, 32, 64});
+      if (format.is_integer()) {
+        // Their rows are only a turn or two long, so it pays to fit one closely.
+        space.vary("slices", {1, 2, 4, 6, 8, 12, 16, 24, 32}).vary("depth", {1, 2, 3, 4, 6, 8, 16});
+      } else {
+        space.vary("slices", {1, 2, 4, 8, 16, 32}).vary("depth", {1, 2, 4, 8});
+      }
+      space.vary("cluster", [&](const Config&) { return cluster_sizes(problem); });
+      for (const Config& config : space.configs()) {
+        const StreamConfig c = kernel_config(problem, config);
+        if (!is_valid(problem, c)) continue;
+        if (!cutters.contains(c.tile_cols()))
+          cutters.emplace(c.tile_cols(), cutter_of_tiles(problem, {tile_rows, c.tile_cols()}));
+        offer_pieces(problem, config, shape_of(c), costs_of(problem, c), cutters.at(c.tile_cols()),
+                     found);
+      }
+    }
+    return found;
+  }
+
+  Plan build(const LinearProblem& problem, const Config& config, Binding binding) const override {
+    const StreamConfig c = kernel_config(problem, config);
+    KernelBuilder kernel = start_pieces(problem, config, binding, "StreamConfig", shape_of(c));
+    kernel.field("slices", c.slices);
+    kernel.field("depth", c.depth);
+    kernel.field("span", c.span);
+    add_format(kernel, problem);
+    KernelBuilder::Geometry geometry =
+        add_tile_pieces(kernel, problem, config, shape_of(c), c.tile_cols());
+    geometry.threads = c.threads();
+    geometry.shared_bytes = c.shared_bytes();
+    // Unpacking would take all the registers that it is left.
+    if (c.is_quantized()) geometry.ctas_per_sm = resident_ctas(problem, c);
+    return std::move(kernel).finish(geometry);
+  }
+};
+
+}  // namespace
+
+const Family& stream_family() {
+  static const StreamFamily kFamily;
+  return kFamily;
+}
+
+}  // namespace maskforge

@@ -1,0 +1,23 @@
+// What the families share whose persistent CTAs take their jobs from a counter.
+#pragma once
+
+#include "generator/cuda/kernel_builder.h"
+#include "templates/common/config.cuh"
+
+namespace maskforge {
+
+// Adds the kernel that zeroes the counters. The next one may be chained to it.
+inline Plan with_reset(Plan plan) {
+  KernelBuilder kernel(std::move(plan), "reset", Binding::live);
+  kernel.set_config("ResetConfig");
+  kernel.field("counters", kernels::kWarpSize);
+  kernel.workspace("workspace", kernels::kCounterBytes);
+  return std::move(kernel).finish({.threads = kernels::kWarpSize});
+}
+
+// The shared memory of each of so many CTAs on an SM. CUDA keeps a KiB for each.
+inline int shared_room(const Target& target, int ctas) {
+  return (target.shared_bytes + 1024) / ctas - 1024;
+}
+
+}  // namespace maskforge

@@ -1,0 +1,123 @@
+#include "generator/cuda/wgrad/gradient_family.h"
+
+#include <numeric>
+
+#include "base/dtype.h"
+#include "generator/cuda/rates.h"
+#include "problem/mask/mask_ops.h"
+
+namespace maskforge {
+namespace {
+
+int sum_bytes(const GradientProblem& problem) {
+  return std::max(4, size_of(problem.options().dtype));
+}
+
+i64 shares_bytes(const GradientProblem& problem, int splits) {
+  return splits * problem.values() * sum_bytes(problem);
+}
+
+std::vector<int> split_counts(const GradientProblem& problem) {
+  constexpr i64 kLeastTokens = 128;
+  constexpr i64 kMostBytes = i64{64} << 20;
+  std::vector<int> counts{1};
+  for (const int count : {2, 3, 4, 6, 8, 16, 32}) {
+    if (problem.run_tokens() >= count * kLeastTokens && shares_bytes(problem, count) <= kMostBytes)
+      counts.push_back(count);
+  }
+  return counts;
+}
+
+Plan with_sum(Plan plan, const GradientProblem& problem, const kernels::GradientShape& shape) {
+  constexpr int kThreads = kernels::OuterSumConfig::kThreads;
+  const i64 vector = std::gcd(shape.block_values(), 16 / sum_bytes(problem));
+  KernelBuilder kernel(std::move(plan), "outer_sum", Binding::live);
+  start_gradient(kernel, "OuterSumConfig", problem, shape);
+  kernel.field("vector", static_cast<int>(vector));
+  const i64 ctas = std::max<i64>(1, ceil_div(problem.values(), vector * kThreads));
+  return std::move(kernel).finish({.grid = {Quantity::constant(ctas)}, .threads = kThreads});
+}
+
+}  // namespace
+
+i64 GradientProblem::values() const {
+  return operation.capacity() * mask.block().rows * mask.block().cols;
+}
+
+bool GradientProblem::has_tiles_of(int side) const {
+  return size_of(options().dtype) == 2 && mask.block().rows % side == 0 &&
+         mask.block().cols % side == 0;
+}
+
+int GradientProblem::vector_size() const {
+  const i64 common = std::gcd(operation.shape().rows, operation.shape().cols);
+  return static_cast<int>(std::gcd(common, 16 / size_of(options().dtype)));
+}
+
+kernels::GradientShape GradientProblem::shape(const Config& config) const {
+  return {static_cast<kernels::Element>(operation.gradient_dtype()),
+          static_cast<int>(mask.block().rows), static_cast<int>(mask.block().cols),
+          config.number("splits"), experts()};
+}
+
+std::vector<Candidate> GradientFamily::candidates(const Problem& problem,
+                                                  const Target& target) const {
+  const auto* const operation = dynamic_cast<const WeightGradient*>(problem.operation.get());
+  if (operation == nullptr || (operation->options().experts > 0 && !takes_experts())) return {};
+  const GradientProblem own{*operation, operation->mask(), problem.batch, target};
+  SearchSpace space({name(), Layout::bsr, {}});
+  space.vary("splits", [&](const Config& /*so_far*/) { return split_counts(own); });
+  return offer(own, std::move(space));
+}
+
+Plan GradientFamily::plan(const Problem& problem, const Target& target, const Config& config,
+                          Binding /*binding*/) const {
+  const auto& operation = dynamic_cast<const WeightGradient&>(*problem.operation);
+  const GradientProblem own{operation, operation.mask(), problem.batch, target};
+  const kernels::GradientShape shape = own.shape(config);
+  return shape.splits == 1 ? build(own, config) : with_sum(build(own, config), own, shape);
+}
+
+Candidate estimated(const GradientProblem& problem, const Config& config, Limits limits) {
+  const int splits = config.number("splits");
+  limits.memory_us = problem.operation.bytes(problem.batch) / rates::kMemoryBytesPerUs;
+  const double sum_us = rates::kLaunchUs + 2 * static_cast<double>(shares_bytes(problem, splits)) /
+                                               rates::kMemoryBytesPerUs;
+  const double busy_us =
+      rates::overlapped(rates::overlapped(limits.l2_us, limits.shared_us),
+                        rates::overlapped(limits.arithmetic_us, limits.memory_us));
+  return {.config = config,
+          .estimate_us = rates::overlapped(rates::kLaunchUs + busy_us, limits.latency_us) +
+                         (splits > 1 ? sum_us : 0),
+          .limits = limits};
+}
+
+void start_gradient(KernelBuilder& kernel, std::string type, const GradientProblem& problem,
+                    const kernels::GradientShape& shape, i64 jobs) {
+  kernel.set_config(std::move(type));
+  kernel.field("element", "Element::" + name_of(problem.options().dtype));
+  kernel.field(
+      "gradient",
+      fmt::format("{{.result = Element::{}, .block_rows = {}, .block_cols = {}, .splits = {}, "
+                  ".experts = {}}}",
+                  name_of(problem.operation.gradient_dtype()), shape.block_rows, shape.block_cols,
+                  shape.splits, shape.experts));
+  kernel.input("x", WeightGradient::kX);
+  kernel.scalar("x_stride", WeightGradient::kXStride);
+  kernel.input("dy", WeightGradient::kDy);
+  kernel.scalar("dy_stride", WeightGradient::kDyStride);
+  kernel.output("dw", WeightGradient::kDw);
+  if (shape.splits > 1) kernel.workspace("shares", shares_bytes(problem, shape.splits));
+  kernel.scalar("batch", WeightGradient::kBatch);
+  kernel.scalar("accumulate", WeightGradient::kAccumulate);
+  kernel.constant("rows", problem.operation.shape().rows);
+  kernel.constant("cols", problem.mask.shape().cols);
+  kernel.constant("values", problem.values());
+  kernel.table("counts", {static_cast<u32>(problem.mask.blocks()), static_cast<u32>(jobs)});
+  const std::span<const i32> slots = problem.operation.slots().all();
+  kernel.table("slots", {slots.begin(), slots.end()});
+  if (shape.experts > 0) kernel.input("ends", WeightGradient::kEnds);
+  kernel.next_struct();
+}
+
+}  // namespace maskforge

@@ -1,0 +1,54 @@
+// What the GPU families of the weight gradient share. Their plans are always live.
+#pragma once
+
+#include "generator/cuda/kernel_builder.h"
+#include "generator/search_space.h"
+#include "problem/ops/weight_gradient.h"
+#include "templates/wgrad/outer_config.cuh"
+
+namespace maskforge {
+
+struct GradientProblem {
+  const WeightGradient& operation;
+  const Mask& mask;
+  i64 batch;
+  const Target& target;
+
+  const LinearParameters& options() const { return operation.options(); }
+  int processors() const { return usable_processors(target, options().sm_limit); }
+  int experts() const { return options().experts; }
+  // Of one part of W, if all have as many.
+  i64 run_tokens() const { return ceil_div(batch, options().parts()); }
+  i64 values() const;  // of dW, the spare slots included
+  // 16-bit operands, and blocks that are made of such squares.
+  bool has_tiles_of(int side) const;
+  // The most elements, up to 16 bytes, that can move at once if X and dY are packed.
+  int vector_size() const;
+  kernels::GradientShape shape(const Config& config) const;
+};
+
+class GradientFamily : public Family {
+ public:
+  std::vector<Candidate> candidates(const Problem& problem, const Target& target) const final;
+  Plan plan(const Problem& problem, const Target& target, const Config& config,
+            Binding binding) const final;
+
+ private:
+  virtual bool takes_experts() const { return false; }
+  // `space` has the knob `splits`.
+  virtual std::vector<Candidate> offer(const GradientProblem& problem, SearchSpace space) const = 0;
+  virtual Plan build(const GradientProblem& problem, const Config& config) const = 0;
+};
+
+const Family& outer_family();
+const Family& outer_mma_family();
+const Family& outer_fma_family();
+
+// Adds the time of device memory and of the splits' sum.
+Candidate estimated(const GradientProblem& problem, const Config& config, Limits limits);
+
+// The fields `element` and `gradient`, and kernels::GradientOperands.
+void start_gradient(KernelBuilder& kernel, std::string type, const GradientProblem& problem,
+                    const kernels::GradientShape& shape, i64 jobs = 0);
+
+}  // namespace maskforge

@@ -1,0 +1,77 @@
+// Hopper's family for the weight gradient; see templates/wgrad/outer.cuh.
+
+#include "generator/cuda/rates.h"
+#include "generator/cuda/tensor_maps.h"
+#include "generator/cuda/wgrad/outer/jobs.h"
+
+namespace maskforge {
+namespace {
+
+using kernels::OuterConfig;
+
+constexpr int kMaxStages = 8;
+constexpr int kWorkingRegisters = 40;
+
+OuterConfig kernel_config(const GradientProblem& problem, const Config& config) {
+  OuterConfig c = outer_config(problem, config);
+  c.stages = std::min(kMaxStages, (problem.target.shared_bytes - c.tail_bytes()) / c.stage_bytes());
+  c.vector = 8;
+  return c;
+}
+
+// Narrow panels are bound by TMA's rate of rows, and their products by shared memory.
+OuterCosts costs_of(const OuterConfig& c) {
+  return {.panel_clocks = c.side == 64 ? 2.5 : 1.45,
+          .pair_clocks = c.side == 64 ? 4.2 : 1.9,
+          .step_clocks = rates::overlapped(rates::kMemoryLatencyClocks / (c.stages - 2), 150)};
+}
+
+class OuterFamily final : public GradientFamily {
+  std::string name() const override { return "outer"; }
+
+  std::vector<Candidate> offer(const GradientProblem& problem, SearchSpace space) const override {
+    if (problem.target.arch != "sm_90a" || !problem.has_tiles_of(32) || problem.vector_size() != 8)
+      return {};
+    const bool wide = problem.has_tiles_of(64);
+    space.vary("side", {wide ? 64 : 32}).vary("holders", {1, 2, 3, 4});
+    space.vary("pairs", [&](const Config&) {
+      return wide ? std::vector{1, 2, 3} : std::vector{2, 4, 6, 8, 12};
+    });
+    space.vary("panels", [&](const Config&) {
+      return wide ? std::vector{4, 6, 7, 9, 12} : std::vector{8, 13, 18, 27};
+    });
+    space.vary("tokens", {32, 64, 128});
+    std::vector<Candidate> found;
+    for (const Config& config : space.configs()) {
+      const OuterConfig c = kernel_config(problem, config);
+      const int sums = c.pairs * c.side * c.side / 64;
+      if (c.stages >= 3 && sums + kWorkingRegisters <= kernels::consumer_registers(c.holders))
+        offer_outer(problem, config, c, costs_of(c), found);
+    }
+    return found;
+  }
+
+  Plan build(const GradientProblem& problem, const Config& config) const override {
+    const OuterConfig c = kernel_config(problem, config);
+    const auto [rows, cols] = problem.mask.shape();
+    KernelBuilder kernel(config, Binding::live);
+    KernelBuilder::Geometry geometry = add_jobs(kernel, problem, c, costs_of(c));
+    kernel.tensor_map("x_boxes", token_map(kernel, WeightGradient::kX, WeightGradient::kXStride,
+                                           cols, {c.tokens, c.side}));
+    kernel.tensor_map("dy_boxes", token_map(kernel, WeightGradient::kDy, WeightGradient::kDyStride,
+                                            rows, {c.tokens, c.side}));
+    kernel.require({.of_buffer = false, .slot = WeightGradient::kBatch, .least = 1});
+    geometry.threads = 128 * (c.holders + 1);
+    return std::move(kernel).finish(geometry);
+  }
+};
+
+}  // namespace
+
+const Family& outer_family() {
+  static_assert(int{WeightGradient::kBatch} == Linear::kBatch, "token_map() reads this slot");
+  static const OuterFamily kFamily;
+  return kFamily;
+}
+
+}  // namespace maskforge

@@ -1,0 +1,203 @@
+#include "generator/cuda/wgrad/outer/jobs.h"
+
+#include "generator/cuda/rates.h"
+#include "problem/mask/mask_ops.h"
+
+namespace maskforge {
+namespace {
+
+using kernels::OuterConfig;
+
+// Writes one job's record. A walk through each connected part pairs all its tiles but one at most:
+// a node pairs up the tiles that are left to it, and passes an odd one on to its parent.
+class JobWriter {
+ public:
+  JobWriter(const TileGraph& graph, const TileJob& job, std::span<u32> words) : words_(words) {
+    std::vector<i32> nodes;
+    const auto place_of = [&](i32 node) {
+      const auto place = static_cast<u32>(std::ranges::find(nodes, node) - nodes.begin());
+      if (place == nodes.size()) {
+        const bool of_x = node >= graph.rows;
+        words_[place] = kernels::Panel::of(node - (of_x ? graph.rows : 0), of_x).word;
+        nodes.push_back(node);
+      }
+      return place;
+    };
+    for (const i32 index : job) {
+      const TileGraph::Edge& edge = graph.edges[index];
+      tiles_.push_back({place_of(edge.row), place_of(edge.col), edge.place});
+    }
+  }
+
+  void write() {
+    for (const Tile& tile : tiles_) {
+      if (const Tile* const odd = tile.met ? nullptr : visit(tile.row)) {
+        write_pair(odd->row, odd, odd);
+      }
+    }
+  }
+
+ private:
+  struct Tile {
+    u32 row;
+    u32 col;
+    u32 place;
+    bool met = false;
+
+    u32 other(u32 panel) const { return row + col - panel; }
+  };
+
+  // Returns the tile at this panel that found no partner, if there is one.
+  const Tile* visit(u32 panel) {
+    visited_ |= 1U << panel;
+    const Tile* waiting = nullptr;
+    for (Tile& tile : tiles_) {
+      if (tile.met || (tile.row != panel && tile.col != panel)) continue;
+      tile.met = true;
+      const u32 next = tile.other(panel);
+      if (const Tile* const odd = (visited_ >> next & 1) == 0 ? visit(next) : nullptr) {
+        write_pair(next, odd, &tile);
+      } else if (waiting != nullptr) {
+        write_pair(panel, std::exchange(waiting, nullptr), &tile);
+      } else {
+        waiting = &tile;
+      }
+    }
+    return waiting;
+  }
+
+  void write_pair(u32 hub, const Tile* first, const Tile* second) {
+    if (first->other(hub) > second->other(hub)) std::swap(first, second);
+    if (next_ == words_.size()) fail("a job has more pairs than its kernel holds");
+    for (const u32 word :
+         {kernels::TilePair::word_of(hub, hub == first->col, first->other(hub), second->other(hub)),
+          first == second ? 1U : 2U, first->place, second->place}) {
+      words_[next_++] = word;
+    }
+  }
+
+  std::span<u32> words_;
+  std::size_t next_ = kernels::kWarpSize;
+  std::vector<Tile> tiles_;
+  u32 visited_ = 0;
+};
+
+i64 tiles_in(const GradientProblem& problem, i64 blocks, int side) {
+  return blocks * (problem.mask.block().rows / side) * (problem.mask.block().cols / side);
+}
+
+i64 jobs_at_once(const GradientProblem& problem, const OuterConfig& c, const OuterCosts& costs) {
+  return std::max(1, problem.processors() * costs.resident / c.gradient.splits);
+}
+
+// The tiles that the cover finds in so many panels, fitted to its results on random masks.
+double tiles_within(const GradientProblem& problem, int side, double panels) {
+  const double unit = std::sqrt(static_cast<double>(tiles_in(problem, 1, side)));
+  const double wholes = panels / unit;
+  const double blocks =
+      wholes - 1 + std::pow(problem.mask.density(), 0.75) * (wholes - 2) * (wholes - 2) / 4;
+  return wholes <= 2 ? panels * panels / 4 : blocks * unit * unit;
+}
+
+struct Jobs {
+  std::vector<u32> words;
+  std::vector<u32> parts;  // of W, one for each job
+};
+
+// No job spans two parts, since they have different tokens.
+Jobs jobs_of(const GradientProblem& problem, const OuterConfig& c, const JobLimits& limits,
+             i64 at_once) {
+  const std::vector<Mask> parts = problem.operation.masks();
+  Jobs all;
+  const i64 share = std::max<i64>(1, at_once / std::ssize(parts));
+  i64 blocks = 0;
+  for (u32 part = 0; part < parts.size(); ++part) {
+    const TileGraph graph(parts[part], c.side, problem.operation.slots().taken().subspan(blocks));
+    for (const TileJob& job : cover_tiles(graph, limits, share)) {
+      all.words.resize(all.words.size() + c.job_words());
+      JobWriter(graph, job, std::span(all.words).last(c.job_words())).write();
+      all.parts.push_back(part);
+    }
+    blocks += parts[part].blocks();
+  }
+  return all;
+}
+
+}  // namespace
+
+OuterConfig outer_config(const GradientProblem& problem, const Config& config) {
+  return {.element = static_cast<kernels::Element>(problem.options().dtype),
+          .gradient = problem.shape(config),
+          .side = config.number("side"),
+          .panels = config.number("panels"),
+          .holders = config.number("holders"),
+          .pairs = config.number("pairs"),
+          .tokens = config.number("tokens")};
+}
+
+void offer_outer(const GradientProblem& problem, const Config& config, const OuterConfig& c,
+                 const OuterCosts& costs, std::vector<Candidate>& found) {
+  const int room = 2 * c.holders * c.pairs;
+  const auto all =
+      static_cast<double>(std::max<i64>(1, tiles_in(problem, problem.mask.blocks(), c.side)));
+  const auto at_once = static_cast<double>(jobs_at_once(problem, c, costs));
+  const double fullest = std::min(0.97 * room, tiles_within(problem, c.side, c.panels));
+  const double waves = std::ceil(all / fullest / at_once);
+  if (c.panels > 2 * room || c.panels * c.panels < 2 * room || (c.gradient.splits > 1 && waves > 2))
+    return;
+
+  const double pairs = std::ceil(all / waves / at_once / 2);
+  double panels = 2;
+  while (panels < c.panels && tiles_within(problem, c.side, panels) < all / waves / at_once)
+    ++panels;
+  const double steps =
+      std::ceil(static_cast<double>(ceil_div(problem.run_tokens(), c.tokens)) / c.gradient.splits);
+  const double sharing =
+      std::min<double>(costs.resident, std::ceil(all / pairs / 2 / at_once * costs.resident));
+  const double per_clock_us = sharing * waves * steps * c.tokens / rates::kClocksPerUs;
+  // A stage ends when the holder with the most pairs is done, and a lone holder is slower.
+  const double turns = std::max(pairs, 1.5 * std::ceil(pairs / c.holders));
+  const Limits limits{
+      .l2_us = per_clock_us * panels * costs.panel_clocks,
+      .arithmetic_us = per_clock_us * turns * costs.pair_clocks,
+      .latency_us =
+          rates::kLaunchUs +
+          waves * (steps * costs.step_clocks + 3000 + 50 * c.pairs * c.side) / rates::kClocksPerUs,
+      .l2_bytes =
+          waves * at_once * panels * static_cast<double>(problem.run_tokens()) * 2 * c.side};
+  found.push_back(estimated(problem, config, limits));
+  found.back().universal = c.vector == 1;
+}
+
+KernelBuilder::Geometry add_jobs(KernelBuilder& kernel, const GradientProblem& problem,
+                                 const OuterConfig& c, const OuterCosts& costs) {
+  const JobLimits limits{c.panels, c.holders * c.pairs, costs.panel_clocks, costs.pair_clocks};
+  const i64 at_once = jobs_at_once(problem, c, costs);
+  Jobs jobs = jobs_of(problem, c, limits, at_once);
+  const i64 room =
+      problem.experts() > 0
+          ? std::ssize(jobs.parts)
+          : most_jobs(tiles_in(problem, problem.operation.capacity(), c.side), limits, at_once);
+
+  start_gradient(kernel, "OuterConfig", problem, c.gradient, std::ssize(jobs.parts));
+  kernel.field("side", c.side);
+  kernel.field("panels", c.panels);
+  kernel.field("holders", c.holders);
+  kernel.field("pairs", c.pairs);
+  kernel.field("tokens", c.tokens);
+  kernel.field("stages", c.stages);
+  kernel.field("vector", c.vector);
+  kernel.table("jobs", padded(std::move(jobs.words), room * c.job_words()));
+  if (problem.experts() > 0) kernel.table("job_experts", std::move(jobs.parts));
+  kernel.next_struct();
+  for (const auto& [buffer, stride] : {std::pair{WeightGradient::kX, WeightGradient::kXStride},
+                                       {WeightGradient::kDy, WeightGradient::kDyStride}}) {
+    if (c.vector > 1) kernel.require({.of_buffer = true, .slot = buffer, .multiple = 2 * c.vector});
+    kernel.require({.of_buffer = false, .slot = stride, .multiple = c.vector});
+  }
+  return {.grid = {Quantity::constant(problem.processors() * costs.resident)},
+          .shared_bytes = c.shared_bytes(),
+          .ctas_per_sm = costs.resident};
+}
+
+}  // namespace maskforge

@@ -1,0 +1,82 @@
+// The family of the weight gradient that declines nothing; see templates/wgrad/outer_fma.cuh.
+
+#include "base/dtype.h"
+#include "generator/cuda/rates.h"
+#include "generator/cuda/tiling.h"
+#include "generator/cuda/wgrad/gradient_family.h"
+
+namespace maskforge {
+namespace {
+
+using kernels::OuterFmaConfig;
+
+OuterFmaConfig kernel_config(const GradientProblem& problem, const Config& config) {
+  return {.gradient = problem.shape(config),
+          .patch_rows = config.number("patch_rows"),
+          .patch_cols = config.number("patch_cols")};
+}
+
+Limits limits_of(const GradientProblem& problem, const OuterFmaConfig& c) {
+  const auto tokens = static_cast<double>(problem.run_tokens());
+  const auto warps = static_cast<double>(ceil_div(problem.mask.blocks() * c.patches(), 32));
+  const double turns_us = warps * tokens / problem.target.processors / rates::kClocksPerUs;
+  const double blocks_in_warp = std::max(1.0, 32.0 / static_cast<double>(c.patches()));
+  const int sums = c.patch_rows * c.patch_cols;
+  const int loads = c.patch_rows + c.patch_cols;
+  return {.shared_us = turns_us * (c.patch_rows + c.patch_cols * blocks_in_warp),
+          .arithmetic_us = turns_us * (sums + 3 * loads + 4) / 4,
+          .latency_us = rates::kLaunchUs + tokens / c.gradient.splits *
+                                               (sums + (sums <= 16 ? 150 : 500)) /
+                                               rates::kClocksPerUs};
+}
+
+class OuterFmaFamily final : public GradientFamily {
+  std::string name() const override { return "outer_fma"; }
+  bool takes_experts() const override { return true; }
+
+  std::vector<Candidate> offer(const GradientProblem& problem, SearchSpace space) const override {
+    space.vary("patch_rows", [&](const Config&) { return even_cuts(problem.mask.block().rows); });
+    space.vary("patch_cols", [&](const Config&) { return even_cuts(problem.mask.block().cols); });
+    std::vector<Candidate> found;
+    for (const Config& config : space.configs()) {
+      const OuterFmaConfig c = kernel_config(problem, config);
+      if (c.patch_rows * c.patch_cols * size_of(problem.options().dtype) > 256) continue;
+      found.push_back(estimated(problem, config, limits_of(problem, c)));
+      found.back().universal = true;
+    }
+    return found;
+  }
+
+  Plan build(const GradientProblem& problem, const Config& config) const override {
+    const OuterFmaConfig c = kernel_config(problem, config);
+    const i64 capacity = problem.operation.capacity();
+    const auto part_rows = static_cast<u32>(problem.mask.grid().rows / problem.options().parts());
+    std::vector<u32> blocks;
+    std::vector<u32> experts;
+    for (u32 row = 0; row < problem.mask.grid().rows; ++row) {
+      for (const u32 col : problem.mask.columns(row)) {
+        blocks.insert(blocks.end(), {row % part_rows, col});
+        experts.push_back(row / part_rows);
+      }
+    }
+    KernelBuilder kernel(config, Binding::live);
+    start_gradient(kernel, "OuterFmaConfig", problem, c.gradient);
+    kernel.field("patch_rows", c.patch_rows);
+    kernel.field("patch_cols", c.patch_cols);
+    kernel.table("blocks", padded(std::move(blocks), 2 * capacity));
+    if (problem.experts() > 0) kernel.table("block_experts", std::move(experts));
+    const i64 ctas = std::max<i64>(1, ceil_div(capacity * c.patches(), OuterFmaConfig::kThreads));
+    return std::move(kernel).finish(
+        {.grid = {Quantity::constant(ctas), Quantity::constant(c.gradient.splits)},
+         .threads = OuterFmaConfig::kThreads});
+  }
+};
+
+}  // namespace
+
+const Family& outer_fma_family() {
+  static const OuterFmaFamily kFamily;
+  return kFamily;
+}
+
+}  // namespace maskforge

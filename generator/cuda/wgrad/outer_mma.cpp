@@ -1,0 +1,77 @@
+// The portable tensor-core family for the weight gradient; see templates/wgrad/outer_mma.cuh.
+
+#include <set>
+
+#include "generator/cuda/rates.h"
+#include "generator/cuda/wgrad/outer/jobs.h"
+
+namespace maskforge {
+namespace {
+
+using kernels::OuterConfig;
+
+constexpr int kMaxStages = 5;
+
+OuterConfig kernel_config(const GradientProblem& problem, const Config& config) {
+  OuterConfig c = outer_config(problem, config);
+  c.vector = config.number("vector");
+  const int bytes = (problem.target.shared_bytes + 1024) / config.number("resident") - 1024;
+  // Loads of single elements are not asynchronous, so more stages would not help them.
+  c.stages = std::min(c.vector == 1 ? 2 : kMaxStages, (bytes - c.tail_bytes()) / c.stage_bytes());
+  return c;
+}
+
+OuterCosts costs_of(const OuterConfig& c, const Config& config) {
+  const double row_bytes = 2 * c.side;
+  const double copy_clocks = row_bytes / rates::kL2Bytes * (c.vector == 8 ? 1.8 : 12.0 / c.vector);
+  return {.panel_clocks = copy_clocks,
+          .pair_clocks = rates::overlapped(3 * row_bytes / rates::kSharedBytes,
+                                           4.0 * c.side * c.side / rates::kMmaFlop),
+          .step_clocks = rates::overlapped(rates::kMemoryLatencyClocks / (c.stages - 1), 400),
+          .resident = config.number("resident")};
+}
+
+class OuterMmaFamily final : public GradientFamily {
+  std::string name() const override { return "outer_mma"; }
+  bool takes_experts() const override { return true; }
+
+  std::vector<Candidate> offer(const GradientProblem& problem, SearchSpace space) const override {
+    if (problem.target.capability() < 80 || !problem.has_tiles_of(16)) return {};
+    const bool wide = problem.has_tiles_of(32);
+    space.vary("side", {wide ? 32 : 16}).vary("holders", {4, 8, 16}).vary("resident", {1, 2});
+    space.vary("pairs", [&](const Config&) {
+      return wide ? std::vector{1, 2} : std::vector{2, 4, 8};
+    });
+    space.vary("panels", {8, 12, 18, 32}).vary("tokens", {32, 64});
+    space.vary("vector", [&](const Config&) { return std::set{1, problem.vector_size()}; });
+    std::vector<Candidate> found;
+    for (const Config& config : space.configs()) {
+      const OuterConfig c = kernel_config(problem, config);
+      const int registers = c.pairs * c.side * c.side / 16 + 64;
+      const int allowed = 2048 / (c.holders * config.number("resident"));
+      const std::size_t before = found.size();
+      if (c.stages >= 2 && registers <= allowed)
+        offer_outer(problem, config, c, costs_of(c, config), found);
+      // With no register to spare it may spill, so only a measurement should pick it.
+      if (found.size() > before && registers == allowed) found.back().estimate_us *= 1.25;
+    }
+    return found;
+  }
+
+  Plan build(const GradientProblem& problem, const Config& config) const override {
+    const OuterConfig c = kernel_config(problem, config);
+    KernelBuilder kernel(config, Binding::live);
+    KernelBuilder::Geometry geometry = add_jobs(kernel, problem, c, costs_of(c, config));
+    geometry.threads = kernels::kWarpSize * c.holders;
+    return std::move(kernel).finish(geometry);
+  }
+};
+
+}  // namespace
+
+const Family& outer_mma_family() {
+  static const OuterMmaFamily kFamily;
+  return kFamily;
+}
+
+}  // namespace maskforge

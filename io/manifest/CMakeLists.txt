@@ -1,0 +1,2 @@
+maskforge_add_part(manifest)
+target_link_libraries(maskforge_manifest PUBLIC maskforge_io PRIVATE nlohmann_json::nlohmann_json)

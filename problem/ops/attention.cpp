@@ -1,0 +1,233 @@
+#include "problem/ops/attention.h"
+
+#include <limits>
+
+#include "base/dtype.h"
+#include "base/json.h"
+#include "base/limits.h"
+#include "problem/ops/attention_edges.h"
+#include "problem/ops/training.h"
+
+namespace maskforge {
+namespace {
+
+constexpr i64 kMostLiveBlocks = i64{1} << 26;
+
+void check_range(std::string_view what, i64 value, i64 least, i64 most) {
+  if (value < least || value > most)
+    refuse("attention takes {} from {} to {}, not {}", what, least, most, value);
+}
+
+void check_options(AttentionPass pass, const AttentionParameters& options) {
+  name_of(pass);  // these refuse a number that has no name
+  name_of(options.dtype);
+  name_of(options.source);
+  check_range("a number of heads", options.heads, 1, Attention::kMaxHeads);
+  if (options.key_heads < 1 || options.heads % options.key_heads != 0)
+    refuse("{} key heads do not divide {} heads", options.key_heads, options.heads);
+  check_range("a head size", options.head_size, 1, Attention::kMaxHeadSize);
+  check_range("a window", options.window, 0, kMaxDimension);
+  check_range("a number of sinks", options.sinks, 0, kMaxDimension);
+  if (options.sinks > 0 && options.window == 0) refuse("sinks apply only with a window");
+  check_range("an SM limit", options.sm_limit, 0, std::numeric_limits<int>::max());
+  check_range("a number of threads", options.threads, 0, kMaxThreads);
+  if (pass != AttentionPass::decode) {
+    if (options.queries != 0 || options.page_size != 0)
+      refuse("a number of queries and a page size apply only to decoding");
+    return;
+  }
+  check_range("a number of queries to decode", options.queries, 1, Attention::kMaxDecodeQueries);
+  check_range("a page size", options.page_size, Attention::kGranule, kMaxDimension);
+  if (options.page_size % Attention::kGranule != 0)
+    refuse("the page size is {}; use a multiple of {}", options.page_size, Attention::kGranule);
+  if (options.align_first)
+    refuse("in decoding the queries are the last tokens, so align_first does not apply");
+}
+
+void check_masks(const std::vector<Mask>& masks, const AttentionParameters& options) {
+  const i64 count = std::ssize(masks);
+  if (count != 1 && count != options.key_heads && count != options.heads) {
+    refuse("got {} masks; pass one, one for each of {} key heads, or one for each of {} heads",
+           count, options.key_heads, options.heads);
+  }
+  const Shape shape = masks.front().shape();
+  const Shape block = masks.front().block();
+  if (block.rows % Attention::kGranule != 0 || block.cols % Attention::kGranule != 0) {
+    refuse("attention needs blocks whose sides are multiples of {}, not {}", Attention::kGranule,
+           to_string(block));
+  }
+  const Shape grid = masks.front().grid();
+  if (options.source == MaskSource::live && grid.rows * grid.cols > kMostLiveBlocks / count) {
+    refuse(
+        "live masks take room for all blocks, and {} grids of {} have more than {}; use larger "
+        "blocks, or block lists on the device",
+        count, to_string(grid), kMostLiveBlocks);
+  }
+  i64 blocks = 0;
+  for (const Mask& mask : masks) blocks += mask.blocks();
+  check_range("a number of stored blocks, over all masks,", blocks, 0, kMaxBlocks);
+  for (const Mask& mask : masks) {
+    if (mask.shape() == shape && mask.block() == block) continue;
+    refuse("the heads' masks must be alike, but one is {} in blocks of {} and another {} in {}",
+           to_string(shape), to_string(block), to_string(mask.shape()), to_string(mask.block()));
+  }
+}
+
+// Of one sequence at the masks' full length.
+Shape full_lengths(const Attention& operation) {
+  const Shape shape = operation.mask_of(0).shape();
+  const bool decodes = operation.pass() == AttentionPass::decode;
+  return {decodes ? operation.options().queries : shape.rows, shape.cols};
+}
+
+// Calls visit(queries, block column) for the stored blocks that the edges do not wholly hide.
+template <class Visit>
+void for_each_shown(const Attention& operation, const Mask& mask, const Visit& visit) {
+  const Shape lengths = full_lengths(operation);
+  const AttentionEdges edges(operation.options(), lengths);
+  const bool decodes = operation.pass() == AttentionPass::decode;
+  const i64 step = decodes ? 1 : mask.block().rows;
+  for (i64 i = 0; i * step < lengths.rows; ++i) {
+    const Range queries = block_range(i, step, lengths.rows);
+    const i64 row = decodes ? decoding_row(mask, edges.position(i)) / mask.block().rows : i;
+    for (const i64 col : mask.columns(row)) {
+      if (edges.show_any(queries, block_range(col, mask.block().cols, lengths.cols)))
+        visit(queries, col);
+    }
+  }
+}
+
+i64 keys_in(const Mask& mask, i64 block_col) {
+  const Range keys = block_range(block_col, mask.block().cols, mask.shape().cols);
+  return keys.end - keys.begin;
+}
+
+}  // namespace
+
+AttentionParameters AttentionParameters::parse(std::string_view json) {
+  AttentionParameters parsed;
+  const JsonValue object = JsonValue::parse(json);
+  for (const JsonValue& value : object.members()) {
+    const std::string& key = value.key();
+    const auto count = [&] {
+      return static_cast<int>(value.integer(0, std::numeric_limits<int>::max()));
+    };
+    if (key == "align_first") {
+      parsed.align_first = value.boolean();
+    } else if (key == "causal") {
+      parsed.causal = value.boolean();
+    } else if (key == "dtype") {
+      parsed.dtype = parse_name<DType>(value.string());
+    } else if (key == "head_size") {
+      parsed.head_size = count();
+    } else if (key == "heads") {
+      parsed.heads = count();
+    } else if (key == "key_heads") {
+      parsed.key_heads = count();
+    } else if (key == "page_size") {
+      parsed.page_size = count();
+    } else if (key == "queries") {
+      parsed.queries = count();
+    } else if (key == "sinks") {
+      parsed.sinks = count();
+    } else if (key == "sm_limit") {
+      parsed.sm_limit = count();
+    } else if (key == "source") {
+      parsed.source = parse_name<MaskSource>(value.string());
+    } else if (key == "threads") {
+      parsed.threads = count();
+    } else if (key == "window") {
+      parsed.window = count();
+    } else {
+      refuse("attention has no parameter {}", excerpt(key));
+    }
+  }
+  return parsed;
+}
+
+std::string AttentionParameters::to_json() const {
+  std::string json;
+  const auto add = [&](std::string_view key, const auto& value, bool is_given) {
+    if (is_given) json += fmt::format("{}\"{}\":{}", json.empty() ? '{' : ',', key, value);
+  };
+  add("align_first", true, align_first);
+  add("causal", true, causal);
+  add("dtype", '"' + name_of(dtype) + '"', true);
+  add("head_size", head_size, true);
+  add("heads", heads, true);
+  add("key_heads", key_heads, true);
+  add("page_size", page_size, page_size != 0);
+  add("queries", queries, queries != 0);
+  add("sinks", sinks, sinks != 0);
+  add("sm_limit", sm_limit, sm_limit != 0);
+  add("source", '"' + name_of(source) + '"', source != MaskSource::baked);
+  add("threads", threads, threads != 0);
+  add("window", window, window != 0);
+  return json + '}';
+}
+
+Attention::Attention(AttentionPass pass, std::vector<Mask> masks,
+                     const AttentionParameters& options)
+    : pass_(pass), masks_(std::move(masks)), options_(options) {
+  check_options(pass, options);
+  check_masks(masks_, options);
+}
+
+void Attention::check_target(const Target& target) const {
+  if (target.is_cpu()) return;
+  if (target.capability() < 80)
+    refuse("attention on a GPU needs sm_80 or later, not {}; the CPU can run it", target.arch);
+  if (size_of(options_.dtype) != 2)
+    refuse("attention on a GPU takes f16 or bf16, not {}", name_of(options_.dtype));
+  if (options_.head_size != 64 && options_.head_size != 128)
+    refuse("attention on a GPU takes a head size of 64 or 128, not {}", options_.head_size);
+}
+
+double Attention::flop(i64 batch) const {
+  i64 scores = 0;
+  for (const Mask& mask : masks_) {
+    for_each_shown(*this, mask, [&](Range queries, i64 col) {
+      scores += (queries.end - queries.begin) * keys_in(mask, col);
+    });
+  }
+  return (pass_ == AttentionPass::backward ? 10.0 : 4.0) * static_cast<double>(scores) *
+         heads_per_mask() * options_.head_size * static_cast<double>(batch);
+}
+
+double Attention::bytes(i64 batch) const {
+  const i64 groups = std::min<i64>(std::ssize(masks_), options_.key_heads);
+  const i64 masks_per_group = std::ssize(masks_) / groups;
+  i64 keys = 0;  // that some query reads, over all key heads
+  for (i64 group = 0; group < groups; ++group) {
+    std::vector<bool> is_read(masks_.front().grid().cols);
+    for (const Mask& mask : std::span(masks_).subspan(group * masks_per_group, masks_per_group)) {
+      for_each_shown(*this, mask, [&](Range /*queries*/, i64 col) {
+        if (!is_read[col]) keys += keys_in(mask, col) * (options_.key_heads / groups);
+        is_read[col] = true;
+      });
+    }
+  }
+  const Shape lengths = full_lengths(*this);
+  i64 rows = 2 * (lengths.rows * options_.heads + keys);
+  if (pass_ == AttentionPass::backward)
+    rows += 2 * (lengths.rows * options_.heads + lengths.cols * options_.key_heads);
+  return static_cast<double>(rows) * options_.head_size * size_of(options_.dtype) *
+         static_cast<double>(batch);
+}
+
+std::shared_ptr<const Attention> attention_to_tune(AttentionPass pass, std::vector<Mask> masks,
+                                                   AttentionParameters options) {
+  if (pass == AttentionPass::decode) {
+    options.align_first = false;
+  } else {
+    options.queries = options.page_size = 0;
+    options.align_first &= options.causal || options.window > 0;
+  }
+  auto given = std::make_shared<const Attention>(pass, masks, options);
+  if (options.source == MaskSource::baked) return given;
+  std::ranges::sort(masks, {}, &Mask::blocks);
+  const Mask typical = typical_mask(masks[masks.size() / 2]);
+  return std::make_shared<const Attention>(pass, std::vector(masks.size(), typical), options);
+}
+
+}  // namespace maskforge

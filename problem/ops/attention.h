@@ -1,0 +1,154 @@
+// O = softmax(scale * Q K^T) V over the keys that a query sees, its gradients, and its decoding
+// step.
+//
+// A query sees the keys of its sequence that lie in stored blocks and within the edges. Queries and
+// keys are counted from the start of their sequence, so a mask's shape is the most of either. A
+// query that sees none gives zeros, zero gradients and a log-sum-exp of minus infinity.
+#pragma once
+
+#include "base/names.h"
+#include "maskforge/attention.h"
+#include "problem/operation.h"
+#include "problem/target.h"
+
+namespace maskforge {
+
+template <>
+struct Names<AttentionPass> {
+  static constexpr std::string_view kWhat = "pass";
+  static constexpr std::array kNames{"forward", "backward", "decode"};
+};
+
+template <>
+struct Names<MaskSource> {
+  static constexpr std::string_view kWhat = "mask source";
+  static constexpr std::array kNames{"baked", "live", "device"};
+};
+
+struct AttentionParameters {
+  DType dtype = DType::bf16;
+  int heads = 1;
+  int key_heads = 1;  // divides `heads`; neighbouring heads share one
+  int head_size = 128;
+  // The edges. A query's position is its number if `align_first`, and else such that the sequence's
+  // last query is at its last key. It sees no later key if `causal`. With a window, it sees only
+  // the keys less than that far from it, and the first `sinks`.
+  bool causal = false;
+  i64 window = 0;
+  i64 sinks = 0;
+  bool align_first = false;
+  MaskSource source = MaskSource::baked;
+  int queries = 0;    // in decoding: the most of one sequence
+  int page_size = 0;  // in decoding
+  int sm_limit = 0;
+  int threads = 0;
+
+  static AttentionParameters parse(std::string_view json);
+  std::string to_json() const;
+};
+
+// Its batch counts sequences.
+class Attention final : public Operation {
+ public:
+  static constexpr std::array<std::string_view, 3> kNames{"attention", "attention_backward",
+                                                          "attention_decode"};
+  static constexpr i64 kGranule = 16;  // blocks and pages are multiples of this
+  static constexpr int kMaxDecodeQueries = 16;
+  static constexpr i64 kMaxSequences = 65535;
+  static constexpr int kMaxHeads = 4096;
+  static constexpr int kMaxHeadSize = 512;
+  static constexpr i64 kScratchSlack = 128;
+
+  // The slots of a Call. Those that a pass does not use are null or 0. All integers in buffers are
+  // i32, and any values that they hold must be harmless. Those that would leave tokens out are
+  // refused before a launch on the CPU, and give NaN on a GPU.
+  enum Buffer {
+    // Each has three strides. On a GPU its rows start at multiples of 16 bytes. One without rows
+    // points to any other. In decoding, K and V are pages, which take the place of sequences.
+    kQ,
+    kK,
+    kV,
+    kO,
+    kDo,
+    kDq,
+    kDk,
+    kDv,
+    // In f32, or f64 for f64: {sequences, heads, queries}, or packed {heads, query tokens}. Only
+    // the backward pass needs kLse, and kDlse may always be null.
+    kLse,
+    kDlse,
+    // Padded: each sequence's length, or null for kQueries and kKeys. Outputs in the padding are
+    // those of a query without keys, or zeros. Packed: each sequence's first token, and the end.
+    kQueryLengths,
+    kKeyLengths,
+    // For MaskSource::device: {kListSequences, masks, block rows} lengths of lists, and the lists
+    // of block columns, kListPitch apart. The backward pass also needs those of the transpose,
+    // one after another in kTurnedEntries indices, with the start of each and then the end.
+    kCounts,
+    kIndices,
+    kTurnedStarts,
+    kTurnedIndices,
+    kPageTable,  // {sequences, kPageTablePitch}
+  };
+  enum Dimension { kSequence, kHead, kToken };
+  // In elements. Packed sequences ignore theirs.
+  static constexpr int stride_slot(Buffer tensor, Dimension dimension) {
+    return 3 * tensor + dimension;
+  }
+  enum Scalar {
+    kSequences = 3 * kLse,
+    kQueries,  // of a padded sequence, or the most of a packed one
+    kKeys,
+    kQueryTokens,  // of all sequences
+    kKeyTokens,
+    kPacked,
+    kScale,          // the bits of a double, which is positive
+    kScratchTokens,  // the query tokens, and kScratchSlack for each sequence and one more
+    kListSequences,  // 1 if all sequences share their lists
+    kListPitch,
+    kTurnedEntries,
+    kPages,  // in K and V; the keys of a negative page are not seen
+    kPageTablePitch,
+  };
+
+  static constexpr i64 scratch_tokens(i64 query_tokens, i64 sequences) {
+    return query_tokens + kScratchSlack * (sequences + 1);
+  }
+
+  // One mask, or one for each key head, or one for each head. With MaskSource::device they are only
+  // what the operation is tuned on.
+  //
+  // In decoding, the queries are a sequence's last tokens, whose keys are in the pages already, and
+  // kKeys is the most that masks and page table have room for. The one at position p takes the
+  // mask's row p - (columns - rows), or its first. Sequences are never packed.
+  Attention(AttentionPass pass, std::vector<Mask> masks, const AttentionParameters& options);
+
+  AttentionPass pass() const { return pass_; }
+  const AttentionParameters& options() const { return options_; }
+  const Mask& mask_of(int head) const { return masks_[head / heads_per_mask()]; }
+  int heads_per_mask() const { return options_.heads / static_cast<int>(masks_.size()); }
+
+  // Refuses, and names the limit, if the target has no kernels for this.
+  void check_target(const Target& target) const;
+
+  std::string name() const override { return std::string(kNames[static_cast<int>(pass_)]); }
+  std::string parameters() const override { return options_.to_json(); }
+  std::vector<Mask> masks() const override { return masks_; }
+  bool is_live() const override { return options_.source == MaskSource::live; }
+  std::vector<Layout> layouts() const override { return {Layout::bsr}; }
+  TestCase test_case(i64 batch) const override;
+  double flop(i64 batch) const override;
+  double bytes(i64 batch) const override;
+
+ private:
+  AttentionPass pass_;
+  std::vector<Mask> masks_;
+  AttentionParameters options_;
+};
+
+// What the tuner must be given so that a request for one pass of a layer hits. The pass keeps the
+// options that concern it, and masks that will not last give way to typical ones.
+std::shared_ptr<const Attention> attention_to_tune(AttentionPass pass, std::vector<Mask> masks,
+                                                   AttentionParameters options);
+
+}  // namespace maskforge

@@ -1,0 +1,295 @@
+#include "problem/ops/linear.h"
+
+#include <algorithm>
+#include <limits>
+#include <nlohmann/json.hpp>
+#include <numeric>
+
+#include "base/dtype.h"
+#include "base/limits.h"
+#include "problem/mask/mask_ops.h"
+#include "problem/mask/transposed.h"
+#include "problem/ops/experts.h"
+#include "problem/ops/parts.h"
+#include "problem/reference/linear_reference.h"
+#include "problem/target.h"
+#include "problem/weights/quantized.h"
+
+namespace maskforge {
+namespace {
+
+int count_of(const std::string& key, const nlohmann::json& value) {
+  if (!value.is_number_unsigned() || value.get<u64>() > std::numeric_limits<int>::max())
+    refuse("the parameter {} is {}, which is no count", key, excerpt(value.dump()));
+  return value.get<int>();
+}
+
+// W's BSR values as a live operation's caller holds them. Spare slots hold NaN.
+Bytes values_in_place(const Linear& operation, const Bytes& values) {
+  const auto [rows, cols] = operation.mask().block();
+  const i64 size = size_of(operation.options().dtype);
+  const i64 bytes = rows * cols * size;
+  Bytes placed(operation.in_place().capacity * bytes, 0xff);
+  const std::uint8_t* from = values.data();
+  for (const i64 slot : operation.slots()) {
+    std::uint8_t* const to = &placed[slot * bytes];
+    if (operation.in_place().transposed) {
+      for (i64 i = 0; i < rows * cols; ++i)
+        std::copy_n(from + i * size, size, to + (i % cols * rows + i / cols) * size);
+    } else {
+      std::copy_n(from, bytes, to);
+    }
+    from += bytes;
+  }
+  return placed;
+}
+
+void check_gate_and_experts(const LinearParameters& options) {
+  if (options.experts < 0 || options.experts > kMaxExperts)
+    refuse("there are {} experts; the limit is {}", options.experts, kMaxExperts);
+  if (!options.gated && options.experts == 0) return;
+  const char* const unwanted = options.bias                                 ? "have a bias"
+                               : options.residual                           ? "have a residual"
+                               : options.live                               ? "be live"
+                               : options.quantization != Quantization::none ? "be quantized"
+                                                                            : nullptr;
+  if (unwanted != nullptr)
+    refuse("{} cannot {}", options.experts > 0 ? "experts" : "a gated layer", unwanted);
+}
+
+void check_quantization(const LinearParameters& options) {
+  const std::string kind = name_of(options.quantization);
+  if (!is_integer(options.quantization)) {
+    if (options.group != 0 || options.zero_points)
+      refuse("a group and zero points apply to int8 and int4 weights, not to {}", kind);
+  } else if (options.group < 8 || options.group % 8 != 0 || options.group > kMaxDimension) {
+    refuse("the group is {}, but must be a multiple of 8 from 8 to {}", options.group,
+           kMaxDimension);
+  }
+  if (options.fp8_output && options.quantization != Quantization::fp8)
+    refuse("FP8 output needs the quantization fp8, not {}", kind);
+  if (options.fp8_output && options.residual) refuse("FP8 output cannot have a residual");
+  if (options.quantization == Quantization::none) return;
+  if (options.live) refuse("a live layer cannot be quantized");
+  if (options.dtype == DType::f64 || options.tf32)
+    refuse("{} weights go with f16, bf16 or f32, not {}", kind, options.tf32 ? "tf32" : "f64");
+}
+
+// Calls `visit` with each part that has tokens in the test case, and with their number.
+template <class Visit>
+void visit_used_parts(std::span<const Mask> parts, int experts, i64 batch, Visit visit) {
+  const std::vector<Range> runs =
+      experts > 0 ? runs_of(test_ends(experts, batch), batch) : std::vector<Range>{{0, batch}};
+  for (std::size_t i = 0; i < parts.size(); ++i) {
+    const Range run = runs[i * runs.size() / parts.size()];
+    if (run.end > run.begin || experts == 0) visit(parts[i], run.end - run.begin);
+  }
+}
+
+}  // namespace
+
+LinearParameters LinearParameters::parse(std::string_view json) {
+  LinearParameters parsed;
+  try {
+    const auto fields = nlohmann::json::parse(json).get<nlohmann::json::object_t>();
+    for (const auto& [key, value] : fields) {
+      if (key == "dtype") {
+        parsed.dtype = parse_name<DType>(value.get<std::string>());
+      } else if (key == "bias") {
+        parsed.bias = value;
+      } else if (key == "activation") {
+        parsed.activation = parse_name<Activation>(value.get<std::string>());
+      } else if (key == "residual") {
+        parsed.residual = value;
+      } else if (key == "sm_limit") {
+        parsed.sm_limit = count_of(key, value);
+      } else if (key == "threads") {
+        parsed.threads = count_of(key, value);
+      } else if (key == "tf32") {
+        parsed.tf32 = value;
+      } else if (key == "live") {
+        parsed.live = value;
+      } else if (key == "f32_gradient") {
+        parsed.f32_gradient = value;
+      } else if (key == "gated") {
+        parsed.gated = value;
+      } else if (key == "experts") {
+        parsed.experts = count_of(key, value);
+      } else if (key == "quantization") {
+        parsed.quantization = parse_name<Quantization>(value.get<std::string>());
+      } else if (key == "group") {
+        parsed.group = count_of(key, value);
+      } else if (key == "zero_points") {
+        parsed.zero_points = value;
+      } else if (key == "fp8_output") {
+        parsed.fp8_output = value;
+      } else {
+        refuse("the linear operation has no parameter {}", excerpt(key));
+      }
+    }
+  } catch (const nlohmann::json::exception& error) {
+    refuse("bad parameters {}: {}", excerpt(json), error.what());
+  }
+  return parsed;
+}
+
+std::string LinearParameters::to_json() const {
+  nlohmann::json json{{"dtype", name_of(dtype)}};
+  if (bias) json["bias"] = true;
+  if (activation != Activation::none) json["activation"] = name_of(activation);
+  if (residual) json["residual"] = true;
+  if (sm_limit != 0) json["sm_limit"] = sm_limit;
+  if (threads != 0) json["threads"] = threads;
+  if (tf32) json["tf32"] = true;
+  if (live) json["live"] = true;
+  if (f32_gradient) json["f32_gradient"] = true;
+  if (gated) json["gated"] = true;
+  if (experts != 0) json["experts"] = experts;
+  if (quantization != Quantization::none) json["quantization"] = name_of(quantization);
+  if (group != 0) json["group"] = group;
+  if (zero_points) json["zero_points"] = true;
+  if (fp8_output) json["fp8_output"] = true;
+  return json.dump();
+}
+
+void LinearParameters::check(const Mask& mask) const {
+  // A small matrix may sit in one ragged block, but the padding must not take the memory.
+  constexpr i64 kLargestPaddedSide = 4096;
+  const Shape shape = mask.shape();
+  const Shape block = mask.block();
+  if (block.rows > std::max(2 * shape.rows, kLargestPaddedSide) ||
+      block.cols > std::max(2 * shape.cols, kLargestPaddedSide)) {
+    refuse("blocks of {} are far larger than the {} matrix; use a smaller block", to_string(block),
+           to_string(shape));
+  }
+  if (sm_limit < 0) refuse("the SM limit is {}; use 0 for all SMs", sm_limit);
+  if (threads < 0 || threads > kMaxThreads) {
+    refuse("the thread count is {}; use up to {}, or 0 for all cores", threads, kMaxThreads);
+  }
+  if (tf32 && dtype != DType::f32)
+    refuse("tf32 applies to the type f32, not to {}", name_of(dtype));
+  if (live && (activation != Activation::none || residual)) {
+    refuse("a live layer fuses only a bias; leave out the activation and the residual");
+  }
+  if (f32_gradient && !((live || experts > 0) && size_of(dtype) == 2)) {
+    refuse("an f32 gradient applies to live layers in f16 or bf16, and to such experts");
+  }
+  check_gate_and_experts(*this);
+  check_quantization(*this);
+}
+
+Linear::Linear(const Mask& mask, const LinearParameters& options)
+    : Linear(std::vector{mask}, options, false) {}
+
+Linear::Linear(const Mask& mask, const LinearParameters& options, const Slots& slots,
+               bool transposed)
+    : given_{mask},
+      mask_(mask),
+      shape_(mask.shape()),
+      options_(options),
+      in_place_{slots.capacity(), transposed},
+      slots_(slots.taken().begin(), slots.taken().end()) {
+  check_parts(given_, options);
+  if (!transposed) return;
+  const Transposed turned = maskforge::transposed(mask);
+  mask_ = turned.mask;
+  shape_ = mask_.shape();
+  std::ranges::transform(turned.block_index, slots_.begin(),
+                         [&](i32 block) { return slots.taken()[block]; });
+}
+
+Linear::Linear(std::vector<Mask> parts, const LinearParameters& options, bool transposed)
+    : given_(std::move(parts)), mask_(checked_stack(given_, options)), options_(options) {
+  shape_ = given_.front().shape();
+  in_place_ = {mask_.blocks(), transposed};
+  if (options.live) {
+    slots_.resize(mask_.blocks());
+    std::iota(slots_.begin(), slots_.end(), 0);
+  }
+  if (!transposed) return;
+  check_has_gradients(options);
+  std::vector<Mask> turned;
+  for (const Mask& part : given_) {
+    const Transposed own = maskforge::transposed(part);
+    const auto before = static_cast<i32>(slots_.size());
+    for (const i32 block : own.block_index) slots_.push_back(before + block);
+    turned.push_back(own.mask);
+  }
+  mask_ = stacked(turned);
+  shape_ = turned.front().shape();
+}
+
+std::string Linear::name() const {
+  return std::string(in_place_.transposed ? kTransposedName : kName);
+}
+
+std::vector<Layout> Linear::layouts() const {
+  if (options_.live || options_.experts > 0 || options_.quantization != Quantization::none)
+    return {Layout::bsr};
+  const std::scoped_lock lock(mutex_);
+  if (!layouts_.empty()) return layouts_;
+  layouts_ = useful_layouts(mask_, options_.dtype, options_.tf32);
+  if (options_.gated) {
+    std::erase(layouts_, Layout::grouped8);
+    std::erase(layouts_, Layout::grouped16);
+  }
+  return layouts_;
+}
+
+bool Linear::is_dense(Layout layout) const {
+  if (layout == Layout::bsr || layout == Layout::dense) return layout == Layout::dense;
+  return is_nearly_dense(mask_, stored_values(stored(layout).mask));
+}
+
+const StoredMask& Linear::stored(Layout layout) const {
+  const std::scoped_lock lock(mutex_);
+  if (stored_.contains(layout)) return stored_.at(layout);
+  if (options_.gated && layout != Layout::bsr) {
+    std::vector<Mask> parts;
+    for (const Mask& part : given_) parts.push_back(stored_mask(part, layout).mask);
+    return stored_.emplace(layout, StoredMask{stacked(parts)}).first->second;
+  }
+  const bool in_chunks = !is_integer(options_.quantization) ||
+                         (mask_.block().rows % 8 == 0 && mask_.block().cols % 8 == 0);
+  return stored_.emplace(layout, stored_mask(mask_, in_chunks ? layout : Layout::bsr8))
+      .first->second;
+}
+
+TestCase Linear::test_case(i64 batch) const {
+  if (options_.experts > 0)
+    return experts_test_case(*this, batch, test_ends(options_.experts, batch));
+  TestCase test = linear_test_case(*this, batch);
+  if (options_.live) {
+    test.weights = [values = values_in_place(*this, test.weights(Layout::bsr).pattern)](Layout) {
+      return TestInput{kW, values, std::ssize(values)};
+    };
+  }
+  return test;
+}
+
+double Linear::flop(i64 batch) const {
+  double products = 0;
+  visit_used_parts(given_, options_.experts, batch, [&](const Mask& part, i64 tokens) {
+    products += static_cast<double>(tokens) * static_cast<double>(stored_values(part));
+  });
+  return 2 * products;
+}
+
+double Linear::bytes(i64 batch) const {
+  const i64 size = size_of(options_.dtype);
+  i64 weights = 0;
+  if (options_.quantization != Quantization::none) {
+    weights = quantized_layout(*this).bytes(scale_bytes(options_));
+  } else {
+    visit_used_parts(given_, options_.experts, batch,
+                     [&](const Mask& part, i64) { weights += stored_values(part) * size; });
+  }
+  const auto row_bytes = [&](i64 length, bool fp8) {
+    return fp8 ? length + 4 * ceil_div(length, kFp8Group) : length * size;
+  };
+  const i64 token = row_bytes(used_extent(mask_).cols, options_.quantization == Quantization::fp8) +
+                    row_bytes(shape_.rows, options_.fp8_output) * (options_.residual ? 2 : 1);
+  return static_cast<double>(weights) + static_cast<double>(batch) * static_cast<double>(token);
+}
+
+}  // namespace maskforge

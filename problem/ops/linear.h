@@ -1,0 +1,102 @@
+// Y[batch, N] = activation(X[batch, K] W^T + bias) + residual, with W[N, K] block-sparse.
+//
+// W may be several matrices of one shape and block, its parts. A gated layer has two, G and then U,
+// and gives activation(X G^T) * (X U^T). Each expert has its own part, or two, and takes its own
+// run of the batch. Neither has a bias or a residual, or is quantized.
+#pragma once
+
+#include <map>
+#include <mutex>
+
+#include "problem/mask/slots.h"
+#include "problem/operation.h"
+
+namespace maskforge {
+
+struct LinearParameters {
+  DType dtype = DType::bf16;
+  bool bias = false;
+  Activation activation = Activation::none;
+  bool residual = false;
+  int sm_limit = 0;
+  int threads = 0;
+  bool tf32 = false;
+  bool live = false;
+  bool f32_gradient = false;
+  bool gated = false;
+  int experts = 0;
+  Quantization quantization = Quantization::none;
+  int group = 0;  // of integer weights: the columns that share a scale
+  bool zero_points = false;
+  bool fp8_output = false;
+
+  int parts() const { return std::max(experts, 1) * (gated ? 2 : 1); }
+
+  static LinearParameters parse(std::string_view json);
+  std::string to_json() const;
+  // Refuses what no kernel could do for the mask.
+  void check(const Mask& mask) const;
+};
+
+class Linear final : public Operation {
+ public:
+  static constexpr std::string_view kName = "linear";
+  static constexpr std::string_view kTransposedName = "linear_dx";
+  // The slots of a Call. Strides count elements.
+  //
+  // kEnds is an i32 for each expert: the end of its run, which starts where the one before ended.
+  // Later rows are zero. If the ends fall, or lie outside the batch, every output is NaN.
+  //
+  // FP8 operands have an f32 scale for each kFp8Group values of a row. The scales of one such group
+  // of columns are neighbours, token by token, and the stride leads to the next group's.
+  enum Buffer { kX, kW, kBias, kResidual, kY, kEnds, kXScales, kYScales };
+  enum Scalar { kBatch, kXStride, kResidualStride, kYStride, kXScalesStride, kYScalesStride };
+  static constexpr i64 kFp8Group = 128;
+
+  // How a live operation, or one of experts, finds its weights in the caller's BSR values.
+  struct InPlace {
+    i64 capacity = 0;         // in blocks
+    bool transposed = false;  // they hold W^T
+  };
+
+  Linear(const Mask& mask, const LinearParameters& options);
+  // A live one. Transposed, `mask` and `slots` are those of the values, which hold W^T.
+  Linear(const Mask& mask, const LinearParameters& options, const Slots& slots, bool transposed);
+  // A mask for each part. Transposed, each part is turned by itself.
+  Linear(std::vector<Mask> parts, const LinearParameters& options, bool transposed);
+
+  // Of W. Several parts lie one below the other, each filled up to whole blocks, and so do they in
+  // every stored mask.
+  const Mask& mask() const { return mask_; }
+  Shape shape() const { return shape_; }  // of one part: a token's outputs and inputs
+  const LinearParameters& options() const { return options_; }
+  const StoredMask& stored(Layout layout) const;
+  const InPlace& in_place() const { return in_place_; }
+  // If so, slots() says where the values hold each of W's blocks. If not, they are in BSR order.
+  bool has_slots() const { return options_.live || in_place_.transposed; }
+  std::span<const i32> slots() const { return slots_; }
+
+  std::string name() const override;
+  std::string parameters() const override { return options_.to_json(); }
+  std::vector<Mask> masks() const override { return given_; }
+  bool is_live() const override { return options_.live; }
+  std::vector<Layout> layouts() const override;
+  bool is_dense(Layout layout) const override;
+  TestCase test_case(i64 batch) const override;
+  double flop(i64 batch) const override;
+  double bytes(i64 batch) const override;
+
+ private:
+  std::vector<Mask> given_;
+  Mask mask_;
+  Shape shape_;
+  LinearParameters options_;
+  InPlace in_place_;
+  std::vector<i32> slots_;
+  // Worked out when first asked for: a request that hits needs little of it.
+  mutable std::mutex mutex_;
+  mutable std::vector<Layout> layouts_;
+  mutable std::map<Layout, StoredMask> stored_;
+};
+
+}  // namespace maskforge

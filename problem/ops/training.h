@@ -1,0 +1,35 @@
+// The operations of a live layer.
+#pragma once
+
+#include "maskforge/live_linear.h"
+#include "problem/ops/linear.h"
+
+namespace maskforge {
+
+template <>
+struct Names<Pass> {
+  static constexpr std::string_view kWhat = "pass";
+  static constexpr std::array kNames{"forward", "input_gradient", "weight_gradient"};
+};
+
+constexpr std::array kPasses{Pass::forward, Pass::input_gradient, Pass::weight_gradient};
+
+// `options` are the layer's; each pass keeps those that concern it. By default the capacity is the
+// mask's blocks, and they take the first slots.
+std::shared_ptr<const Operation> live_operation(Pass pass, const Mask& mask,
+                                                LinearParameters options,
+                                                std::optional<i64> capacity = {},
+                                                std::optional<std::span<const i32>> slots = {});
+
+// What a live layer is tuned on, since its own mask will not last: a random one of its shape and
+// block, and of its density to the nearest quarter of an octave.
+Mask typical_mask(const Mask& mask);
+
+// What the tuner must be given so that a request for the layer hits.
+std::vector<std::shared_ptr<const Operation>> operations_to_tune(const Mask& mask,
+                                                                 const LinearParameters& options);
+inline std::size_t operation_count(const LinearParameters& options) {
+  return options.live ? kPasses.size() : 1;
+}
+
+}  // namespace maskforge

@@ -1,0 +1,37 @@
+#pragma once
+
+#include "problem/ops/linear.h"
+
+namespace maskforge {
+
+double activate(Activation activation, double z);
+
+// Seeded random operands, contiguous, with the product in f64 and its error bound.
+TestCase linear_test_case(const Linear& operation, i64 batch);
+
+// The rest is for the references of experts and of FP8.
+
+// One output of one token, before the epilogue.
+struct Sum {
+  double total = 0;
+  double magnitude = 0;  // at least the sum of the terms' sizes
+  i64 terms = 0;
+};
+
+struct Bounded {
+  double value;
+  double tolerance;
+};
+
+// The epilogues.
+Bounded output_of(const LinearParameters& options, const Sum& sum, double bias = 0,
+                  double residual = 0);
+Bounded gated_output_of(const LinearParameters& options, const Sum& gate, const Sum& up);
+
+// The size of random weights that brings sums to about 1, where the activations bend.
+double weight_scale(const Mask& mask);
+
+// The scalars of contiguous operands.
+Call contiguous_call(const Linear& operation, i64 batch);
+
+}  // namespace maskforge

@@ -1,0 +1,53 @@
+// Weight layouts. Each is the BSR values of some mask that covers the user's, so a kernel family
+// needs to know one format only, and no layout depends on a tuning config.
+#pragma once
+
+#include "base/names.h"
+#include "maskforge/mask.h"
+
+namespace maskforge {
+
+enum class Layout {
+  bsr,   // the user's blocks as they are
+  bsr8,  // the aligned squares that they touch, filled up with zeros
+  bsr16,
+  bsr32,
+  bsr64,
+  grouped8,  // the same squares, once block rows that share columns have been put side by side
+  grouped16,
+  dense,  // one block: the whole matrix, padded with zeros to multiples of 64
+};
+
+template <>
+struct Names<Layout> {
+  static constexpr std::string_view kWhat = "weight layout";
+  static constexpr std::array kNames{"bsr",   "bsr8",     "bsr16",     "bsr32",
+                                     "bsr64", "grouped8", "grouped16", "dense"};
+};
+
+// The layouts worth trying for a mask, bsr first.
+std::vector<Layout> useful_layouts(const Mask& mask, DType dtype, bool tf32 = false);
+
+// Whether so many values for the mask are more than nine tenths of the whole matrix.
+bool is_nearly_dense(const Mask& mask, i64 values);
+
+struct StoredMask {
+  Mask mask;
+  // The user's block rows, in the order in which `mask` has them. Empty if that is their own.
+  std::vector<i32> row_order = {};
+};
+
+StoredMask stored_mask(const Mask& mask, Layout layout);
+
+// Values in host memory.
+struct HostValues {
+  const void* data;
+  DType dtype;
+  bool dense;  // the whole matrix, and not BSR values
+};
+
+// The values of `mask` as BSR values of `stored`. All else, ragged edges included, is zero.
+Bytes pack_values(const Mask& mask, const HostValues& values, const StoredMask& stored,
+                  DType dtype);
+
+}  // namespace maskforge

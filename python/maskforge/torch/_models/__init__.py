@@ -1,0 +1,1 @@
+"""What works on a whole model: converting, pruning, tuning, saving and loading."""

@@ -1,0 +1,286 @@
+"""Changing masks while a model trains."""
+
+import contextlib
+import math
+from collections.abc import Iterator, Sequence
+from typing import Any, Literal
+
+import numpy as np
+import torch
+import torch.distributed as dist
+from numpy.typing import NDArray
+from torch import Tensor, nn
+
+from ... import _native
+from ..._errors import Error, InputError
+from ..._layers import LivePass
+from ..._mask import Mask
+from .. import _blocks
+from .._layer import BlockSparseLinear, distinct_layers
+from .._operands import gradient_dtype, request_for
+from .._sparsity import run_weight_gradient
+from .._tracking._distributed import from_first_rank
+from .._tracking._optimizers import Optimizers, check, optimizer_list
+from ._ranking import Scope, check_scope, check_share, largest, strongest
+
+_LAST_STEP = 2**63
+
+
+def _changeable(model: nn.Module) -> list[BlockSparseLinear]:
+    layers = [layer for layer in distinct_layers(model) if not layer.frozen]
+    if not layers:
+        raise InputError("the model has no block-sparse layer that is not frozen; call sparsify")
+    for layer in layers:
+        layer._check_whole("change its mask")
+    return layers
+
+
+def _group_of(layer: BlockSparseLinear, given: Any) -> Any:
+    return layer._sparsity.group if given is None else given
+
+
+def _magnitudes(layer: BlockSparseLinear) -> NDArray[np.float64]:
+    """In BSR order."""
+    slots = layer._slots()
+    with torch.inference_mode(layer.weight.is_inference()), torch.no_grad():
+        values = layer._gated()
+        if any(
+            side % block for side, block in zip(slots.mask.shape, slots.mask.block, strict=True)
+        ):
+            _blocks.clear_padding(values := values.clone(), slots)
+        return _blocks.on_host(_blocks.norms(values))[slots.of_blocks]
+
+
+def _absent_places(mask: Mask) -> NDArray[np.int64]:
+    return np.flatnonzero(~mask.to_grid())
+
+
+def _change(
+    layer: BlockSparseLinear, places: NDArray[np.int64], optimizer: Optimizers, group: Any
+) -> None:
+    mask = from_first_rank(
+        layer.mask._with_places(places), layer.weight.device, _group_of(layer, group)
+    )
+    if mask != layer.mask:
+        layer.set_mask(mask, optimizer)
+
+
+def prune(
+    model: nn.Module,
+    density: float,
+    optimizer: Optimizers = None,
+    *,
+    scope: Scope = "layer",
+    group: Any = None,
+) -> None:
+    """Drops the blocks of the smallest norm, gates included, down to a share of all blocks.
+
+    Args:
+        optimizer: As for `BlockSparseLinear.set_mask`.
+        scope: Whether `density` holds for each layer, or for all together.
+        group: The process group whose ranks all call this, and get the first one's masks. By
+            default that of the DistributedDataParallel that holds the model, if one does.
+    """
+    check_share("the density", density)
+    check_scope(scope)
+    layers, optimizers = _changeable(model), optimizer_list(optimizer)
+    totals = [math.prod(layer.mask.grid) for layer in layers]
+    kept = strongest([_magnitudes(layer) for layer in layers], totals, density, scope)
+    for layer, own in zip(layers, kept, strict=True):
+        _change(layer, layer.mask._places()[own], optimizers, group)
+
+
+class _Schedule:
+    """It has no state, so a resumed run needs only the number of its step."""
+
+    def __init__(
+        self, model: nn.Module, optimizer: Optimizers, begin: int, end: int, every: int, group: Any
+    ) -> None:
+        _changeable(model)
+        self._model, self._optimizers, self._group = model, optimizer_list(optimizer), group
+        for each in self._optimizers:
+            check(each)
+        self._begin = _native.integer("begin", begin, 0, _LAST_STEP)
+        self._end = _native.integer("end", end, begin, _LAST_STEP)
+        self._every = _native.integer("every", every, 1, _LAST_STEP)
+
+    def due(self, step: int) -> bool:
+        """Whether masks change at the end of this step."""
+        return self._begin < step <= self._end and (step - self._begin) % self._every == 0
+
+    def _progress(self, step: int) -> float:
+        return (step - self._begin) / max(self._end - self._begin, 1) if step < self._end else 1
+
+
+class GradualPruning(_Schedule):
+    """Lowers the density along a cubic curve, fast at first (Zhu and Gupta, 2017).
+
+        with pruning.step(number):
+            loss.backward()
+            optimizer.step()
+
+    Args:
+        optimizer, scope, group: As for `prune`.
+        density: What is left from the step `end` on.
+        begin, end, every: It prunes after every so many steps past `begin`, and after `end`.
+        initial_density: Where the curve starts.
+    """
+
+    def __init__(
+        self,
+        model: nn.Module,
+        optimizer: Optimizers,
+        *,
+        density: float,
+        end: int,
+        begin: int = 0,
+        every: int = 100,
+        initial_density: float = 1.0,
+        scope: Scope = "layer",
+        group: Any = None,
+    ) -> None:
+        super().__init__(model, optimizer, begin, end, every, group)
+        check_share("the density", density)
+        check_share("the initial density", initial_density)
+        check_scope(scope)
+        self._final, self._initial, self._scope = density, max(initial_density, density), scope
+
+    def due(self, step: int) -> bool:
+        return super().due(step) or step == self._end
+
+    @contextlib.contextmanager
+    def step(self, number: int) -> Iterator[None]:
+        """Goes around a training step, and prunes afterwards if that is due."""
+        yield
+        if self.due(number):
+            left = (self._initial - self._final) * (1 - self._progress(number)) ** 3
+            density = min(self._final + left, 1)
+            prune(self._model, density, self._optimizers, scope=self._scope, group=self._group)
+
+
+class _AbsentGradient:
+    """Sums the gradient that a layer's absent blocks would get, with dW under their mask."""
+
+    def __init__(self, layer: BlockSparseLinear) -> None:
+        self.layer = layer
+        self._kernels: dict[tuple[torch.device, torch.dtype, int], LivePass] = {}
+        self.sums: Tensor | None = None
+
+    def __enter__(self) -> None:
+        self._mask = self.layer.mask._with_places(_absent_places(self.layer.mask))
+        self._kernels = {
+            key: kernel for key, kernel in self._kernels.items() if key[2] == self._mask.blocks
+        }
+        for kernel in self._kernels.values():
+            kernel.set_mask(self._mask)
+        self.layer._sparsity.observer = self._add
+
+    def __exit__(self, *error: object) -> None:
+        self.layer._sparsity.observer = self.sums = None
+
+    def _zeros(self) -> Tensor:
+        weight, mask = self.layer.weight, self._mask
+        dtype = gradient_dtype(weight.dtype, torch.float32)
+        return weight.new_zeros((mask.blocks, *mask.block), dtype=dtype)
+
+    def _add(self, x: Tensor, dy: Tensor) -> None:
+        if self.sums is None:
+            self.sums = self._zeros()
+        mask = self._mask
+        if mask.blocks == 0:
+            return
+        key = (x.device, x.dtype, mask.blocks)
+        if key not in self._kernels:
+            batch = min(max(x.numel() // mask.shape[1], 1), 2**20)
+            request = request_for(mask, x.device, x.dtype, False, batches=[batch])
+            wider = self.sums.dtype != x.dtype
+            self._kernels[key] = LivePass(request, "weight_gradient", mask.blocks, wider)
+        run_weight_gradient(self._kernels[key], mask, x, dy, self.sums, accumulate=True)
+
+    def scores(self, group: Any) -> NDArray[np.float64]:
+        """The norm of each block's gradient, summed over the group's ranks."""
+        sums = self._zeros() if self.sums is None else self.sums
+        self.sums = None
+        if group is not None and sums.numel() > 0:
+            dist.all_reduce(sums, group=group)
+        return _blocks.on_host(_blocks.norms(sums))
+
+
+class Regrowth(_Schedule):
+    """Drops each layer's weakest blocks, and grows as many elsewhere, starting from zero.
+
+        with regrowth.step(number):
+            loss.backward()
+            optimizer.step()
+
+    Args:
+        optimizer, group: As for `prune`.
+        begin, end, every: Masks change after every so many steps past `begin`, up to `end`.
+        fraction: The share of the stored blocks that moves. It falls to 0 along a cosine.
+        grow: "gradient" takes the absent blocks with the largest gradient in that step, as RigL
+            does (Evci et al., 2020); "random" takes any, as SET does (Mocanu et al., 2018).
+        seed: For "random".
+    """
+
+    def __init__(
+        self,
+        model: nn.Module,
+        optimizer: Optimizers,
+        *,
+        end: int,
+        begin: int = 0,
+        every: int = 100,
+        fraction: float = 0.3,
+        grow: Literal["gradient", "random"] = "gradient",
+        seed: int = 0,
+        group: Any = None,
+    ) -> None:
+        super().__init__(model, optimizer, begin, end, every, group)
+        check_share("the fraction", fraction)
+        _native.number_of("way to grow", grow, ("gradient", "random"))
+        self._fraction, self._random = fraction, grow == "random"
+        self._seed = _native.integer("the seed", seed, 0, 2**64 - 1)
+        self._gradients = [_AbsentGradient(layer) for layer in _changeable(model)]
+
+    def due(self, step: int) -> bool:
+        """Whether masks change at the end of this step. To grow by gradient, run it uncaptured."""
+        return super().due(step) and step < self._end
+
+    @contextlib.contextmanager
+    def step(self, number: int) -> Iterator[None]:
+        """Goes around a training step with all its backward passes, and moves blocks if due."""
+        if not self.due(number):
+            yield
+            return
+        # A new block would stay zero in a layer that is not trained.
+        gradients = [each for each in self._gradients if each.layer.weight.requires_grad]
+        layers = [each.layer for each in gradients]
+        if self._random:
+            yield
+            random = np.random.default_rng([self._seed, number])
+            scores = [1 + random.random(len(_absent_places(layer.mask))) for layer in layers]
+        else:
+            with contextlib.ExitStack() as stack:
+                for gradient in gradients:
+                    stack.enter_context(gradient)
+                yield
+                if all(each.sums is None for each in gradients):
+                    raise Error(
+                        f"step {number} computed no gradient to grow by; call backward() inside "
+                        "the `with`, and replay no graph when due() is true"
+                    )
+                scores = [each.scores(_group_of(each.layer, self._group)) for each in gradients]
+        self._move(layers, scores, number)
+
+    def _move(
+        self, layers: Sequence[BlockSparseLinear], scores: Sequence[NDArray[np.float64]], step: int
+    ) -> None:
+        fraction = self._fraction * (1 + math.cos(math.pi * self._progress(step))) / 2
+        for layer, own in zip(layers, scores, strict=True):
+            mask = layer.mask
+            # After an overflow, as under loss scaling, the scores say nothing.
+            wanted = int(np.count_nonzero(own)) if np.isfinite(own).all() else 0
+            count = min(round(fraction * mask.blocks), wanted)
+            kept = mask._places()[largest(_magnitudes(layer), mask.blocks - count)]
+            grown = _absent_places(mask)[largest(own, count)]
+            _change(layer, np.concatenate([kept, grown]), self._optimizers, self._group)

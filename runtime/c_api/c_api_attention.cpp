@@ -1,0 +1,173 @@
+// The C API's attention.
+#include <array>
+
+#include "maskforge/attention_c.h"
+#include "runtime/c_api/c_api.h"
+
+using namespace maskforge;
+using namespace maskforge::c_api;
+
+// NOLINTBEGIN(readability-identifier-naming)
+struct maskforge_attention {
+  AttentionLayer layer;
+  std::array<std::vector<KernelInfo>, kPassCount> kernels;  // own the texts that are given out
+};
+// NOLINTEND(readability-identifier-naming)
+
+namespace {
+
+std::vector<Mask> masks_from(const maskforge_mask* const* handles, size_t count) {
+  std::vector<Mask> masks;
+  for (const maskforge_mask* handle : items_of(handles, count, "masks"))
+    masks.push_back(required(handle, "a mask").mask);
+  return masks;
+}
+
+AttentionOptions options_from(const maskforge_attention_options& given) {
+  AttentionOptions options{.dtype = dtype_from(given.dtype),
+                           .heads = given.heads,
+                           .key_heads = given.key_heads != 0 ? given.key_heads : given.heads,
+                           .head_size = given.head_size,
+                           .causal = given.causal != 0,
+                           .window = given.window,
+                           .sinks = given.sinks,
+                           .align_last = given.align_last != 0,
+                           .source = static_cast<MaskSource>(given.source),
+                           .queries = given.queries != 0 ? given.queries : 1,
+                           .page_size = given.page_size,
+                           .batches = items_of(given.batches, given.batch_count, "batches"),
+                           .sm_limit = given.sm_limit,
+                           .threads = given.threads,
+                           .name = text_or_empty(given.name)};
+  if (given.passes >> kPassCount != 0) refuse("{} is no sum of passes", given.passes);
+  if (given.passes != 0) options.passes.clear();
+  for (int pass = 0; pass < kPassCount; ++pass) {
+    if ((given.passes >> pass & 1) != 0) options.passes.push_back(static_cast<AttentionPass>(pass));
+  }
+  return options;
+}
+
+template <class Pointer>
+AttentionTensor<Pointer> tensor_from(const maskforge_attention_tensor& given) {
+  AttentionTensor<Pointer> tensor{const_cast<void*>(given.data)};
+  if ((given.sequence_stride | given.head_stride | given.token_stride) != 0)
+    tensor.strides = {given.sequence_stride, given.head_stride, given.token_stride};
+  return tensor;
+}
+
+TransposedLists lists_from(const maskforge_transposed_lists& given) {
+  return {given.starts, given.indices, given.entries};
+}
+
+BlockLists lists_from(const maskforge_block_lists& given) {
+  return {given.counts, given.indices, given.pitch, given.per_sequence != 0};
+}
+
+AttentionOperands operands_from(const maskforge_attention_operands& given) {
+  return {.q = tensor_from<const void*>(given.q),
+          .k = tensor_from<const void*>(given.k),
+          .v = tensor_from<const void*>(given.v),
+          .o = tensor_from<void*>(given.o),
+          .lse = given.lse,
+          .batch = {.sequences = given.sequences,
+                    .queries = given.queries,
+                    .keys = given.keys,
+                    .query_lengths = given.query_lengths,
+                    .key_lengths = given.key_lengths,
+                    .packed = given.packed != 0,
+                    .query_tokens = given.query_tokens,
+                    .key_tokens = given.key_tokens},
+          .scale = given.scale != 0 ? std::optional(given.scale) : std::nullopt,
+          .lists = lists_from(given.lists)};
+}
+
+// Calls act(layer, operands, workspace, stream).
+template <class Act>
+maskforge_status with_operands(const maskforge_attention* handle,
+                               const maskforge_attention_operands* operands, Act act) {
+  return guarded([&] {
+    const auto given = read_struct(operands, "maskforge_attention_operands");
+    act(required(handle, "the layer").layer, given,
+        Workspace(given.workspace, given.workspace_bytes), static_cast<Stream>(given.stream));
+  });
+}
+
+}  // namespace
+
+maskforge_status maskforge_attention_create(const maskforge_library* library,
+                                            const maskforge_mask* const* masks, size_t mask_count,
+                                            const maskforge_attention_options* options,
+                                            maskforge_attention** layer) {
+  return create(layer, [&] {
+    const AttentionOptions own = options_from(read_struct(options, "maskforge_attention_options"));
+    maskforge_attention made{
+        required(library, "the library").library.attention(masks_from(masks, mask_count), own)};
+    for (const AttentionPass pass : own.passes)
+      made.kernels[static_cast<int>(pass)] = made.layer.kernels(pass);
+    return made;
+  });
+}
+
+maskforge_status maskforge_attention_get_info(const maskforge_attention* layer, int32_t pass,
+                                              maskforge_attention_info* info) {
+  return guarded([&] {
+    const maskforge_attention& own = required(layer, "the layer");
+    write_struct(info, {.kernel_count = own.kernels[pass_index(pass)].size()});
+  });
+}
+
+maskforge_status maskforge_attention_get_kernel(const maskforge_attention* layer, int32_t pass,
+                                                size_t index, maskforge_kernel_info* info) {
+  return guarded(
+      [&] { describe(required(layer, "the layer").kernels[pass_index(pass)], index, info); });
+}
+
+maskforge_status maskforge_attention_get_workspace_bytes(
+    const maskforge_attention* layer, int32_t pass, const maskforge_attention_operands* operands,
+    size_t* bytes) {
+  return with_operands(
+      layer, operands, [&](const AttentionLayer& own, const auto& given, const auto&... /*rest*/) {
+        required(bytes, "the place for the size") = own.workspace_bytes(
+            static_cast<AttentionPass>(pass_index(pass)), operands_from(given).batch);
+      });
+}
+
+maskforge_status maskforge_attention_set_masks(maskforge_attention* layer,
+                                               const maskforge_mask* const* masks,
+                                               size_t mask_count) {
+  return guarded(
+      [&] { required(layer, "the layer").layer.set_masks(masks_from(masks, mask_count)); });
+}
+
+maskforge_status maskforge_attention_forward(const maskforge_attention* layer,
+                                             const maskforge_attention_operands* operands) {
+  return with_operands(layer, operands,
+                       [](const AttentionLayer& own, const auto& given, const auto&... rest) {
+                         own.forward(operands_from(given), rest...);
+                       });
+}
+
+maskforge_status maskforge_attention_backward(const maskforge_attention* layer,
+                                              const maskforge_attention_operands* operands) {
+  return with_operands(
+      layer, operands, [](const AttentionLayer& own, const auto& given, const auto&... rest) {
+        const AttentionGradients gradients{.d_o = tensor_from<const void*>(given.d_o),
+                                           .d_lse = given.d_lse,
+                                           .dq = tensor_from<void*>(given.dq),
+                                           .dk = tensor_from<void*>(given.dk),
+                                           .dv = tensor_from<void*>(given.dv),
+                                           .transposed_lists = lists_from(given.transposed_lists)};
+        own.backward(operands_from(given), gradients, rest...);
+      });
+}
+
+maskforge_status maskforge_attention_decode(const maskforge_attention* layer,
+                                            const maskforge_attention_operands* operands) {
+  return with_operands(
+      layer, operands, [](const AttentionLayer& own, const auto& given, const auto&... rest) {
+        own.decode(operands_from(given), {given.page_table, given.page_table_pitch, given.pages},
+                   rest...);
+      });
+}
+
+void maskforge_attention_destroy(maskforge_attention* layer) { delete layer; }

@@ -1,0 +1,131 @@
+#include "runtime/layers/attention_host.h"
+
+#include <cmath>
+#include <cstring>
+
+#include "base/dtype.h"
+#include "problem/ops/attention_edges.h"
+#include "problem/reference/attention_bounds.h"
+#include "runtime/layers/attention_call.h"
+
+namespace maskforge {
+namespace {
+
+using A = Attention;
+
+const i32* integers(const Call& call, A::Buffer buffer) {
+  return static_cast<const i32*>(call.buffers[buffer]);
+}
+
+// The queries or the keys of all sequences.
+struct Side {
+  std::string_view name;
+  const i32* values;
+  bool packed;
+  i64 longest;
+  i64 tokens;
+
+  Side(const Call& call, bool of_keys)
+      : name(of_keys ? "keys" : "queries"),
+        values(integers(call, of_keys ? A::kKeyLengths : A::kQueryLengths)),
+        packed(call.scalars[A::kPacked] != 0),
+        longest(call.scalars[of_keys ? A::kKeys : A::kQueries]),
+        tokens(call.scalars[of_keys ? A::kKeyTokens : A::kQueryTokens]) {}
+
+  i64 checked_length(std::string_view verb, i64 sequence) const {
+    if (values == nullptr) return longest;
+    i64 length = values[sequence];
+    if (packed) {
+      const i64 end = values[sequence + 1];
+      if (length < 0 || end < length || end > tokens) {
+        refuse(
+            "{}: the {} of sequence {} run from {} to {}, but offsets must rise from 0 to at most "
+            "{} tokens",
+            verb, name, sequence, length, end, tokens);
+      }
+      length = end - length;
+    }
+    if (length < 0 || length > longest) {
+      refuse(
+          "{}: sequence {} has {} {}, but the mask and the operands allow from 0 to {}; make them "
+          "for the longest sequence",
+          verb, sequence, length, name, longest);
+    }
+    return length;
+  }
+};
+
+void check_counts(const Attention& operation, const Call& call, i64 sequence, Shape lengths) {
+  const Mask& mask = operation.mask_of(0);
+  Range rows{0, lengths.rows};
+  if (operation.pass() == AttentionPass::decode)
+    rows = {decoding_row(mask, lengths.cols - lengths.rows),
+            decoding_row(mask, lengths.cols - 1) + 1};
+  const i64 masks = operation.options().heads / operation.heads_per_mask();
+  const i64 first = call.scalars[A::kListSequences] > 1 ? sequence * masks : 0;
+  for (i64 i = first; i < first + masks; ++i) {
+    for (i64 row = rows.begin / mask.block().rows; row * mask.block().rows < rows.end; ++row) {
+      const i32 count = integers(call, A::kCounts)[i * mask.grid().rows + row];
+      if (count <= call.scalars[A::kListPitch]) continue;
+      refuse("{}: block row {} counts {} blocks, but its list has room for {}",
+             verb_of(operation.pass()), row, count, call.scalars[A::kListPitch]);
+    }
+  }
+}
+
+void check_pages(const Attention& operation, const Call& call, i64 sequence, Shape lengths) {
+  const AttentionEdges edges(operation.options(), lengths);
+  const i64 size = operation.options().page_size;
+  for (i64 i = 0; i * size < lengths.cols; ++i) {
+    const i32 page = integers(call, A::kPageTable)[sequence * call.scalars[A::kPageTablePitch] + i];
+    if (page >= call.scalars[A::kPages] &&
+        edges.show_any({0, lengths.rows}, block_range(i, size, lengths.cols))) {
+      refuse("decode: sequence {} names page {}, but there are {}; use -1 to hide a page's keys",
+             sequence, page, call.scalars[A::kPages]);
+    }
+  }
+}
+
+void clear_token(const AttentionParameters& options, const Call& call, A::Buffer tensor,
+                 i64 token) {
+  const i64 size = size_of(options.dtype);
+  for (i64 head = 0; head < (tensor >= A::kDk ? options.key_heads : options.heads); ++head) {
+    const i64 first = head * call.scalars[A::stride_slot(tensor, A::kHead)] +
+                      token * call.scalars[A::stride_slot(tensor, A::kToken)];
+    std::memset(static_cast<char*>(const_cast<void*>(call.buffers[tensor])) + first * size, 0,
+                options.head_size * size);
+    if (tensor != A::kO || call.buffers[A::kLse] == nullptr) continue;
+    store_element(lse_dtype(options.dtype), const_cast<void*>(call.buffers[A::kLse]),
+                  head * call.scalars[A::kQueryTokens] + token, -HUGE_VAL);
+  }
+}
+
+}  // namespace
+
+void check_host_integers(const Attention& operation, const Call& call) {
+  const std::string_view verb = verb_of(operation.pass());
+  const Side queries(call, false);
+  const Side keys(call, true);
+  for (i64 sequence = 0; sequence < call.scalars[A::kSequences]; ++sequence) {
+    const Shape lengths{queries.checked_length(verb, sequence),
+                        keys.checked_length(verb, sequence)};
+    if (lengths.rows == 0) continue;
+    if (call.buffers[A::kCounts] != nullptr) check_counts(operation, call, sequence, lengths);
+    if (operation.pass() == AttentionPass::decode) check_pages(operation, call, sequence, lengths);
+  }
+}
+
+void clear_spare_tokens(const Attention& operation, const Call& call) {
+  if (call.scalars[A::kPacked] == 0) return;
+  for (const A::Buffer tensor : {A::kO, A::kDq, A::kDk, A::kDv}) {
+    if ((tensor == A::kO) != (operation.pass() == AttentionPass::forward)) continue;
+    const Side side(call, tensor >= A::kDk);
+    for (const Range spare :
+         {Range{0, side.values[0]}, Range{side.values[call.scalars[A::kSequences]], side.tokens}}) {
+      for (i64 token = spare.begin; token < spare.end; ++token)
+        clear_token(operation.options(), call, tensor, token);
+    }
+  }
+}
+
+}  // namespace maskforge

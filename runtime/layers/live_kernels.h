@@ -1,0 +1,39 @@
+#pragma once
+
+#include "runtime/engine/engine.h"
+
+namespace maskforge {
+
+// The kernels of one live operation. They have tables of their own, which another mask's can
+// replace.
+class LiveKernels {
+ public:
+  // The winners, or guesses, are those of `typical`, which asks for the same on another mask.
+  LiveKernels(Engine& engine, const Request& typical,
+              const std::shared_ptr<const Operation>& operation);
+
+  const KernelSet& kernels() const { return kernels_; }
+  i64 workspace_bytes() const { return workspace_bytes_; }
+
+  // Gives the kernels of a layer the tables of other operations. All plans are made first, so a
+  // change that fails leaves the layer as it was.
+  struct Change {
+    LiveKernels& kernels;
+    std::shared_ptr<const Operation> operation;
+  };
+  static void change(const Device& device, std::span<const Change> changes);
+
+ private:
+  struct Part {
+    i64 batch;
+    Target target;
+    Plan plan;  // the first one, with empty tables
+    std::shared_ptr<Executable> executable;
+  };
+
+  KernelSet kernels_;
+  std::vector<Part> parts_;
+  i64 workspace_bytes_ = 0;
+};
+
+}  // namespace maskforge

@@ -1,0 +1,220 @@
+// The config of the attention kernels, and the format of their tables.
+//
+// Each kernel owns a tile of tokens on one side of the mask, and streams the tokens of the other
+// side that the tile's list names. It gathers them in pieces, a few of which make a step.
+#pragma once
+
+#include "templates/common/config.cuh"
+
+namespace kernels {
+
+enum class Role {
+  output,          // owns Q, and streams K and V
+  query_gradient,  // owns Q and dO, streams K and V, and leaves each query's terms in the workspace
+  key_gradient,    // owns K and V, and streams Q, dO and the terms
+};
+
+constexpr int kStripRows = 16;  // the own tokens of a warp
+constexpr int kMaxPieces = 8;
+constexpr int kTermBytes = 8;  // of one query
+constexpr int kTermSlack = 128;
+
+// The length of a sequence that the call does not allow. It has no work, and its outputs are NaN.
+constexpr int kInvalid = -1;
+
+// A sequence's queries, or its keys.
+struct Extent {
+  int first;   // token, within the tensors' slot
+  int length;  // of what counts
+  int room;    // of what is written
+};
+
+// The queries, or the keys, of all sequences, as the caller gave them.
+struct Lengths {
+  const int* values;  // lengths or null, or if `packed`, offsets
+  bool packed;
+  int sequences;
+  int longest;
+  int tokens;
+
+  constexpr int offset(int index) const { return most(0, least(values[index], tokens)); }
+
+  // An offset that descends makes the sequences on both sides of it overlap.
+  constexpr Extent of(int index) const {
+    if (values == nullptr) return {0, longest, longest};
+    const int own = values[index];
+    if (!packed) return {0, u32(own) <= u32(longest) ? own : kInvalid, longest};
+    const int end = values[index + 1];
+    const int before = values[most(index - 1, 0)];
+    const int after = values[least(index + 2, sequences)];
+    const int room = least(most(0, offset(index + 1) - offset(index)), longest);
+    const bool is_valid =
+        before <= own && end <= after && own == offset(index) && end == own + room;
+    return {offset(index), is_valid ? room : kInvalid, room};
+  }
+};
+
+struct Sequence {
+  int index;
+  int slot;  // along the tensors' first dimension
+  Extent queries;
+  Extent keys;
+
+  constexpr bool is_invalid() const { return queries.length < 0; }
+  constexpr void invalidate() { queries.length = keys.length = kInvalid; }
+};
+
+// The edges within one sequence. Ranges of tokens include both their ends.
+struct Edges {
+  bool owns_keys;
+  bool causal;
+  int window;
+  int sinks;
+  int length;  // of the streamed side
+  int shift;   // from a query's number to its position
+
+  // Whether some of the own tokens see some of the streamed ones.
+  constexpr bool any(int own, int own_end, int streamed, int streamed_end) const {
+    const Box box = box_of(own, own_end, streamed, streamed_end);
+    return streamed < length && (!causal || box.least_ahead <= 0) &&
+           (window == 0 || (box.least_ahead < window && box.most_ahead > -window) ||
+            (sinks > 0 && box.first_key < sinks));
+  }
+
+  // Only if all see all.
+  constexpr bool all(int own, int own_end, int streamed, int streamed_end) const {
+    const Box box = box_of(own, own_end, streamed, streamed_end);
+    return streamed_end < length && (!causal || box.most_ahead <= 0) &&
+           (window == 0 || (box.most_ahead < window && box.least_ahead > -window) ||
+            (sinks > 0 && box.last_key < sinks));
+  }
+
+  // The keys from `sinks` up to this one lie behind the window of every query.
+  constexpr int first_in_window() const { return shift - window + 1; }
+
+ private:
+  struct Box {
+    int first_key;
+    int last_key;
+    int least_ahead;  // how far a key is ahead of a query
+    int most_ahead;
+  };
+
+  constexpr Box box_of(int own, int own_end, int other, int other_end) const {
+    return owns_keys ? Box{own, own_end, own - shift - other_end, own_end - shift - other}
+                     : Box{other, other_end, other - shift - own_end, other_end - shift - own};
+  }
+};
+
+struct AttentionConfig {
+  Element element;
+  Role role;
+  int head_size;
+  int heads;
+  int key_heads;
+  int heads_per_mask;
+  bool causal;
+  int window;
+  int sinks;
+  bool align_first;
+  bool lists_in_call;
+  int own_tokens;  // of the mask
+  int list_span;   // own tokens that share a list
+  int streamed_block;
+  int streamed_blocks;
+  int tile;
+  int piece;
+  int step;
+  int stages;
+  int splits = 1;  // the parts of a job that is cut; see partials.cuh
+
+  // Of attention_wgmma.
+  bool persistent = false;
+
+  // Of attention_decode.
+  int queries = 0;
+  int page_size = 0;
+  int first_position = 0;  // of the query that the mask's first row stands for
+  int slices = 1;          // warps of a CTA, each with a pipeline of its own
+  bool tma = false;        // brings the keys, in place of cp.async
+
+  constexpr bool owns_keys() const { return role == Role::key_gradient; }
+  constexpr bool decodes() const { return page_size > 0; }
+  constexpr int group() const { return heads / key_heads; }
+  constexpr int own_heads() const { return owns_keys() ? key_heads : heads; }
+  constexpr int own_matrices() const { return role == Role::output ? 1 : 2; }
+  constexpr int outputs() const { return owns_keys() ? 2 : 1; }
+  constexpr int lists() const { return (own_tokens + list_span - 1) / list_span; }
+  constexpr int tiles() const { return (own_tokens + tile - 1) / tile; }
+  constexpr int pieces() const { return step / piece; }
+  constexpr int warps() const { return tile / kStripRows; }
+
+  constexpr Edges edges(int query_count, int key_count) const {
+    return {owns_keys(),
+            causal,
+            window,
+            sinks,
+            owns_keys() ? query_count : key_count,
+            align_first ? 0 : key_count - query_count};
+  }
+
+  // A weight of zero does not hide a NaN, so keys that no query sees must arrive as zeros. Those
+  // past the last query's reach are cut off here. Those behind the window are cleared once loaded,
+  // in the one matrix that the weights multiply.
+  constexpr Sequence sequence(int index, const Lengths& of_queries, const Lengths& of_keys) const {
+    Sequence s{index, of_queries.packed ? 0 : index, of_queries.of(index), of_keys.of(index)};
+    if (s.queries.length < 0 || s.keys.length < 0) s.invalidate();
+    if (align_first && (causal || window > 0)) {
+      const int reach = causal ? s.queries.length : most(sinks, s.queries.length + window - 1);
+      s.keys.length = least(s.keys.length, reach);
+    }
+    return s;
+  }
+  constexpr bool clears_behind_window() const { return window > 0 && !align_first && !owns_keys(); }
+  constexpr int weighted_matrix() const { return role == Role::output ? 1 : 0; }
+
+  constexpr int tile_bytes() const { return tile * head_size * 2; }
+  constexpr int step_bytes() const { return step * head_size * 2; }
+  constexpr int terms_bytes() const { return owns_keys() ? step * kTermBytes : 0; }
+
+  // In decoding, a warp's rows are the queries of all heads that share both keys and a mask.
+  constexpr int packed_heads() const { return least(group(), heads_per_mask); }
+  constexpr int row_tiles() const {
+    return (queries * packed_heads() + kStripRows - 1) / kStripRows;
+  }
+  constexpr int partial_floats() const { return head_size + 4; }
+  constexpr int join_warps() const { return least(32, (splits + 3) / 4); }
+};
+
+// Shared memory: the own matrices, the steps of both streamed ones, the terms, and then records and
+// barriers.
+struct AttentionRoom {
+  AttentionConfig c;
+  bool holds_own;
+
+  constexpr int streamed(int stage, int matrix) const {
+    return (holds_own ? c.own_matrices() * c.tile_bytes() : 0) +
+           (2 * stage + matrix) * c.step_bytes();
+  }
+  constexpr int terms(int stage) const { return streamed(c.stages, 0) + stage * c.terms_bytes(); }
+  constexpr int records() const { return terms(c.stages); }
+  constexpr int barriers() const { return records() + 256 + 64 * c.stages; }
+  constexpr int bytes() const { return barriers() + 16 * (1 + 2 * c.stages); }
+};
+
+constexpr AttentionRoom wgmma_room(const AttentionConfig& c) { return {c, true}; }
+constexpr AttentionRoom mma_room(const AttentionConfig& c) { return {c, c.role != Role::output}; }
+constexpr int slice_bytes(const AttentionConfig& c) {
+  return (mma_room(c).bytes() + 1023) / 1024 * 1024;
+}
+
+// The table `words` holds the lists, mask after mask, and `starts` says where each begins and the
+// last ends. A word is the number of a streamed block. If the list serves several rows of blocks,
+// bit kHiddenShift + i says that the tile's i-th strip does not store it.
+//
+// The table `order` has each head * tiles() + tile once, in the order in which they should start.
+// Those that are cut come first.
+constexpr int kHiddenShift = 24;
+constexpr u32 kHiddenBits = 0xffU << kHiddenShift;
+
+}  // namespace kernels

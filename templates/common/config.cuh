@@ -1,0 +1,78 @@
+// What every kernel's config is made of. Files named *config.cuh are plain C++: the generator
+// includes them too, so that host and device agree on sizes and table formats by construction.
+#pragma once
+
+namespace kernels {
+
+using u16 = unsigned short;
+using u32 = unsigned int;
+using u64 = unsigned long long;
+using i64 = long long;
+
+enum class Element { f16, bf16, f32, f64 };
+enum class Activation { none, relu, gelu, gelu_tanh, silu };
+
+struct Epilogue {
+  bool bias = false;
+  Activation activation = Activation::none;
+  bool residual = false;
+  int order_rows = 0;  // if not 0, runs of so many rows of W go where a table says
+  bool gated = false;  // there are two sums, and the activation of the first multiplies the second
+
+  constexpr int sides() const { return gated ? 2 : 1; }
+};
+
+enum class Quantization { none, fp8, int8, int4 };
+
+// How W is stored; see problem/weights/quantized_layout.h.
+struct WeightFormat {
+  Quantization kind = Quantization::none;
+  int strip_rows = 0;
+  int group = 0;
+  bool zero_points = false;
+
+  constexpr bool is_integer() const {
+    return kind == Quantization::int8 || kind == Quantization::int4;
+  }
+  constexpr int code_bits() const { return kind == Quantization::int4 ? 4 : 8; }
+};
+
+constexpr int kFp8Group = 128;  // values of a row of X or Y that share a scale
+
+constexpr int kWarpSize = 32;
+constexpr int kHopperSharedBytes = 227 * 1024;  // that a CTA may have
+
+// In a CTA of several consumer warpgroups and one of helpers, the helpers hand the registers that
+// they do not need to the consumers.
+constexpr int kHelperRegisters = 40;
+constexpr int consumer_registers(int warpgroups) {
+  return warpgroups <= 2 ? 232 : warpgroups == 3 ? 152 : 104;
+}
+
+// Where an SM holds two such consumers, in one CTA or in two.
+constexpr int registers_of_two(int warpgroups) {
+  return warpgroups == 2 ? consumer_registers(2) : 256 - kHelperRegisters;
+}
+
+constexpr int kCounterBytes = 256;  // that job_counter.cuh takes of the workspace
+
+constexpr int least(int a, int b) { return a < b ? a : b; }
+constexpr int most(int a, int b) { return a > b ? a : b; }
+
+constexpr int bytes_of(Element element) {
+  return element == Element::f64 ? 8 : element == Element::f32 ? 4 : 2;
+}
+
+// A tile of W, and how the values hold it. TMA brings it in boxes of up to 128 bytes a row.
+struct TileShape {
+  int rows;
+  int cols;
+  bool transposed;
+  int value_bytes = 2;
+
+  constexpr int value_rows() const { return transposed ? cols : rows; }
+  constexpr int value_cols() const { return transposed ? rows : cols; }
+  constexpr int box_cols() const { return least(value_cols(), 128 / value_bytes); }
+};
+
+}  // namespace kernels

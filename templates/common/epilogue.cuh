@@ -1,0 +1,72 @@
+// The epilogue of the linear operation: y = activation(sum + bias) + residual, rounded once.
+#pragma once
+
+#include "templates/common/element.cuh"
+#include "templates/ptx/math.cuh"
+
+namespace kernels {
+
+constexpr double kInverseSqrt2 = 0.7071067811865476;
+
+// A 16-bit result hides the last bits of an f32, so those types take the special-function unit's
+// approximations: the library functions would cost a sparse tile more than its products do.
+template <Element E>
+constexpr bool kIsShort = sizeof(Stored<E>) == 2;
+
+template <Element E>
+INLINE Sum<E> sigmoid(Sum<E> z) {
+  if constexpr (kIsShort<E>) {
+    return fast_reciprocal(1.0f + fast_exp2(z * float(-kLog2E)));
+  } else {
+    return 1 / (1 + exp(-z));
+  }
+}
+
+template <Element E>
+INLINE Sum<E> normal_cdf(Sum<E> z) {
+  if constexpr (kIsShort<E>) {
+    // Abramowitz and Stegun 7.1.26, whose absolute error is at most 1.5e-7.
+    const float t = fast_reciprocal(fmaf(fabsf(z), float(0.3275911 * kInverseSqrt2), 1.0f));
+    float series = fmaf(t, 0.5f * 1.061405429f, 0.5f * -1.453152027f);
+    series = fmaf(t, series, 0.5f * 1.421413741f);
+    series = fmaf(t, series, 0.5f * -0.284496736f);
+    series = fmaf(t, series, 0.5f * 0.254829592f);
+    const float tail = series * t * fast_exp2(z * z * float(-0.5 * kLog2E));
+    return z < 0 ? tail : 1.0f - tail;
+  } else {
+    return Sum<E>(0.5) * (1 + erf(z * Sum<E>(kInverseSqrt2)));
+  }
+}
+
+template <Element E, Activation A>
+INLINE Sum<E> activate(Sum<E> z) {
+  if constexpr (A == Activation::relu) {
+    return z < 0 ? 0 : z;  // keeps a NaN, which fmax would drop
+  } else if constexpr (A == Activation::gelu) {
+    return z * normal_cdf<E>(z);
+  } else if constexpr (A == Activation::gelu_tanh) {
+    // (1 + tanh(u)) / 2 is sigmoid(2u), and the factor is 2 sqrt(2 / pi).
+    constexpr double kFactor = 1.5957691216057308;
+    return z * sigmoid<E>(z * (Sum<E>(kFactor) + Sum<E>(kFactor * 0.044715) * z * z));
+  } else if constexpr (A == Activation::silu) {
+    return z * sigmoid<E>(z);
+  } else {
+    return z;
+  }
+}
+
+// The parts that the epilogue leaves out are not looked at.
+template <Element E, Epilogue Parts>
+INLINE Sum<E> finish(Sum<E> sum, Stored<E> bias, Stored<E> residual) {
+  if constexpr (Parts.bias) sum += Number<E>::widen(bias);
+  sum = activate<E, Parts.activation>(sum);
+  if constexpr (Parts.residual) sum += Number<E>::widen(residual);
+  return sum;
+}
+
+template <Element E, Epilogue Parts>
+INLINE Sum<E> gate(Sum<E> gate_sum, Sum<E> up_sum) {
+  return activate<E, Parts.activation>(gate_sum) * up_sum;
+}
+
+}  // namespace kernels

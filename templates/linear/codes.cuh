@@ -1,0 +1,108 @@
+// Integer weights: where problem/weights/quantized_layout.h has them, and how they become the
+// layer's type.
+#pragma once
+
+#include "templates/linear/linear.cuh"
+#include "templates/ptx/pairs.cuh"
+
+namespace kernels {
+
+constexpr int kCodeChunk = 8;  // columns
+
+// `C` is a config with element, format, block_rows and block_cols.
+template <auto C>
+struct CodeLayout {
+  static constexpr int kStripRows = C.format.strip_rows;
+  static constexpr int kChunkBytes = C.format.code_bits();  // of one row
+  static constexpr int kChunks = C.block_cols / kCodeChunk;
+  static constexpr int kGroups = C.block_cols / C.format.group;
+
+  // A block's row has `Runs` chunks or scales. An index is the sum of these two.
+  template <int Runs>
+  static INLINE i64 of_row(u32 row) {
+    return i64{row / kStripRows} * Runs * kStripRows + row % 8 * (kStripRows / 8) +
+           row % kStripRows / 8;
+  }
+  template <int Runs>
+  static INLINE i64 of_run(i64 block, u32 run) {
+    return block * C.block_rows * Runs + run * kStripRows;
+  }
+
+  static INLINE u32 group_of(u32 chunk) { return chunk / (C.format.group / kCodeChunk); }
+
+  static INLINE const u8* codes(const LinearOperands& operands, u32 row) {
+    return static_cast<const u8*>(operands.w) + of_row<kChunks>(row) * kChunkBytes;
+  }
+  static INLINE const Stored<C.element>* scales(const LinearOperands& operands, u32 row) {
+    return weights_at<Stored<C.element>>(operands, operands.scales_offset) + of_row<kGroups>(row);
+  }
+  static INLINE const u8* zero_points(const LinearOperands& operands, u32 row) {
+    return weights_at<u8>(operands, operands.zero_points_offset) + of_row<kGroups>(row);
+  }
+};
+
+// `Size` neighbouring weights of one chunk, in any type.
+template <auto C, int Size>
+INLINE Vector<Stored<C.element>, Size> load_dequantized(const LinearOperands& operands, u32 block,
+                                                        u32 row, u32 col) {
+  using Layout = CodeLayout<C>;
+  using Type = Number<C.element>;
+  constexpr int kBits = C.format.code_bits();
+  const u32 chunk = col / kCodeChunk;
+  const u8* const from =
+      Layout::codes(operands, row) + Layout::template of_run<Layout::kChunks>(block, chunk) * kBits;
+  const u64 codes =
+      kBits == 4 ? *reinterpret_cast<const u32*>(from) : *reinterpret_cast<const u64*>(from);
+  const i64 group = Layout::template of_run<Layout::kGroups>(block, Layout::group_of(chunk));
+  const Sum<C.element> scale = Type::widen(Layout::scales(operands, row)[group]);
+  const int zero =
+      C.format.zero_points ? Layout::zero_points(operands, row)[group] : 1 << kBits - 1;
+  Vector<Stored<C.element>, Size> weights;
+  UNROLL
+  for (int i = 0; i < Size; ++i) {
+    const u32 own = Size == kCodeChunk ? i : col % kCodeChunk + i;
+    const u32 place = kBits == 4 ? own % 2 * 4 + own / 2 : own;
+    const int code = static_cast<int>(codes >> place * kBits) & (1 << kBits) - 1;
+    weights.at[i] = Type::narrow((code - zero) * scale);
+  }
+  return weights;
+}
+
+// The codes in the low bits of a word's halves, plus a constant, as 16-bit floats. A code is put
+// where the last bits of a float count ones, so nothing is converted and nothing is rounded.
+template <Element E, int Bits>
+INLINE u32 offset_codes(u32 halves) {
+  if constexpr (E == Element::f16) {
+    return mask_and_flip(halves, both_halves((1 << Bits) - 1), both_halves(0x6400));  // 1024
+  } else if constexpr (Bits == 4) {
+    return mask_and_flip(halves, both_halves(0xf), both_halves(0x4300));  // 128
+  } else {
+    // A bf16 has room for seven bits. The eighth decides whether 128 is taken off, or 256.
+    return subtract_pairs<E>(mask_and_flip(halves, both_halves(0x7f), both_halves(0x4300)),
+                             mask_and_flip(halves, both_halves(0x80), both_halves(0x4380)));
+  }
+}
+
+// A chunk of one row, in f16 or bf16. `scale` and `zero_point` are in both halves.
+template <Element E, WeightFormat F>
+INLINE uint4 unpack(const u32* codes, u32 scale, u32 zero_point) {
+  constexpr int kBits = F.code_bits();
+  constexpr bool kIsCentred = E == Element::bf16 && kBits == 8 && !F.zero_points;
+  constexpr u32 kMiddle = both_halves((E == Element::f16 ? 0x6400 : 0x4300) + (1 << kBits - 1));
+  const u32 zero = F.zero_points ? offset_codes<E, kBits>(zero_point) : kMiddle;
+  u32 pairs[4];
+  UNROLL
+  for (int i = 0; i < 4; ++i) {
+    u32 pair;
+    if constexpr (kBits == 4) {
+      pair = offset_codes<E, kBits>(codes[0] >> 4 * i);
+    } else {
+      pair = __byte_perm(codes[i / 2], 0x64, i % 2 == 0 ? 0x4140 : 0x4342);
+      if constexpr (E == Element::bf16) pair = offset_codes<E, kBits>(pair);
+    }
+    pairs[i] = multiply_pairs<E>(kIsCentred ? pair : subtract_pairs<E>(pair, zero), scale);
+  }
+  return {pairs[0], pairs[1], pairs[2], pairs[3]};
+}
+
+}  // namespace kernels

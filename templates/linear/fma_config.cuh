@@ -1,0 +1,28 @@
+// The FMA kernel's config. Its tables are the mask in compressed rows: `row_start` and `columns`.
+#pragma once
+
+#include "templates/common/config.cuh"
+
+namespace kernels {
+
+struct FmaConfig {
+  Element element;
+  Epilogue epilogue;
+  int block_rows;
+  int block_cols;
+  int strip_rows;     // rows of one block row that a warp takes
+  int thread_tokens;  // tokens whose sums a thread holds
+  int lanes;          // that split a strip's stored columns; the warp's others take more tokens
+  int vector;         // neighbouring columns that a lane loads at once
+  int warps;          // of a CTA, one strip each
+  int experts = 0;
+  WeightFormat format = {};
+  bool has_slots;     // a table says where the values hold each block
+  bool w_transposed;  // the values hold W^T
+
+  constexpr int threads() const { return kWarpSize * warps; }
+  constexpr int tokens() const { return thread_tokens * kWarpSize / lanes; }
+  constexpr int strips_per_block() const { return (block_rows + strip_rows - 1) / strip_rows; }
+};
+
+}  // namespace kernels

@@ -1,0 +1,53 @@
+// The format of the table `pieces`, for the kernels whose CTAs each take one piece of a row.
+#pragma once
+
+#include "templates/common/config.cuh"
+
+namespace kernels {
+
+constexpr int kMaxCluster = 8;
+
+// A run of a row's work, counted in the kernel's own units. A long row is cut into several parts,
+// which are neighbours in one cluster. A piece without work stands for any number of outputs that
+// have no stored blocks, or for none, where it only fills a cluster up.
+struct alignas(16) Piece {
+  u32 first;
+  u32 count;
+  u32 first_output;
+  u32 word;
+
+  static constexpr u32 word_of(u32 outputs, u32 part, u32 parts) {
+    return outputs << 8 | part << 4 | parts;
+  }
+  constexpr int outputs() const { return static_cast<int>(word >> 8); }
+  constexpr int part() const { return static_cast<int>(word >> 4 & 15); }
+  constexpr int parts() const { return static_cast<int>(word & 15); }
+};
+
+// The shared memory in which a piece's sums meet: those of each of the CTA's slices, then those
+// that the row's other parts send, then a barrier.
+struct Staging {
+  int tile_rows;
+  int tokens;
+  int slices;
+  int cluster;
+  bool transposed = false;  // the tensor cores' rows are outputs, and their columns tokens
+
+  // The floats from one token to the next, padded against bank conflicts.
+  constexpr int stride() const { return transposed ? tile_rows + 4 : tile_rows | 8; }
+  constexpr int inbox_offset() const { return slices * tokens * stride() * 4; }
+  constexpr int barrier_offset() const {
+    int lines = 0;
+    for (int parts = 2; parts <= cluster; ++parts) {
+      lines = most(lines, (parts - 1) * ((tokens + parts - 1) / parts));
+    }
+    return inbox_offset() + lines * stride() * 4;
+  }
+  constexpr int bytes() const { return barrier_offset() + (cluster > 1 ? 16 : 0); }
+};
+
+// The table `heads` repeats the beginning of each piece's list at a place that is known without the
+// piece, so that the two are read at once. `slot_heads` does the same for its blocks' slots.
+constexpr int kHeadWords = kWarpSize;
+
+}  // namespace kernels

@@ -1,0 +1,198 @@
+// How a piece ends. The warps' sums, perhaps of different slices of k, meet in shared memory. The
+// parts of a row take its tokens in turn, and send each other the sums of those. All is added in a
+// fixed order, and leaves in coalesced stores. In a gated layer, the first half of the slices is
+// G's and the second U's, and no row is cut.
+//
+// Few warps run this, and only once, so every instruction adds to the kernel's time. Hence a thread
+// keeps to the same outputs, and only steps through the tokens.
+#pragma once
+
+#include "templates/linear/piece.cuh"
+#include "templates/ptx/barrier.cuh"
+
+namespace kernels {
+
+// `C` is a config as for tokens_from(), with staging() besides. The CTA's first `Threads` threads
+// all construct this, once the memory is free, and all call store(). The others exit.
+template <auto C, int Threads = C.threads()>
+class StagedSums {
+ public:
+  INLINE StagedSums(const LinearOperands& operands, i64 token, const Piece& piece)
+      : operands_(operands), token_(token), piece_(piece) {
+    if constexpr (kRoom.cluster > 1) {
+      if (threadIdx.x == 0) {
+        inbox().init(1);
+        inbox().arrive_expecting(own_tokens() * (piece.parts() - 1) * piece.outputs() * 4);
+        fence_barrier_init();
+      }
+      __syncwarp();
+      arrive_at_cluster();
+    }
+  }
+
+  // A warp's sums of 16 rows by 8 columns, which start at `token` and `row` of the CTA's.
+  INLINE void put(const float* sums, int slice, int token, int row) const {
+    const int line = lane_id() / 4;
+    const int pair = lane_id() % 4 * 2;
+    if constexpr (kRoom.transposed) {
+      float* const own = at(slice * C.tokens + token + pair, row + line);
+      UNROLL
+      for (int i = 0; i < 4; ++i) own[i % 2 * kRoom.stride() + i / 2 * 8] = sums[i];
+    } else {
+      float* const own = at(slice * C.tokens + token + line, row + pair);
+      *reinterpret_cast<float2*>(own) = {sums[0], sums[1]};
+      if (C.tokens > 8) *reinterpret_cast<float2*>(own + 8 * kRoom.stride()) = {sums[2], sums[3]};
+    }
+  }
+
+  template <int TokenTiles, int RowTiles>
+  INLINE void put(const float (&sums)[TokenTiles][RowTiles][4], int slice, int token,
+                  int row) const {
+    UNROLL
+    for (int m = 0; m < TokenTiles; ++m) {
+      UNROLL
+      for (int n = 0; n < RowTiles; ++n) put(sums[m][n], slice, token + 16 * m, row + 8 * n);
+    }
+  }
+
+  INLINE void store() const {
+    wait_at_named_barrier(1, Threads);
+    if constexpr (kRoom.cluster > 1) {
+      wait_for_cluster();
+      if (piece_.parts() > 1) {
+        for_each_row([&](int row) { send_to_others(row); });
+        inbox().wait(0);
+      }
+    }
+    for_each_row([&](int row) { store_own(row); });
+  }
+
+ private:
+  static constexpr Staging kRoom = C.staging();
+  // Lanes that read more than 16 bytes each would meet in the banks. They read less where there
+  // would be too few vectors to go round.
+  static constexpr int kShare = C.tokens * kRoom.tile_rows / Threads;
+  static constexpr int kSize = least(C.y_vector, kShare >= 4 ? 4 : kShare >= 2 ? 2 : 1);
+  static constexpr u32 kAcross = least(kRoom.tile_rows / kSize, Threads);
+  static constexpr u32 kDown = Threads / kAcross;
+  // So many tokens are read before any is written, which the compiler cannot know that it may do.
+  static constexpr int kAtOnce =
+      most(1, least(kRoom.slices > 1 ? 1 : 4, C.tokens / kDown / least(kRoom.cluster, 4)));
+  using Sums = Vector<float, kSize>;
+  using Column = OutputColumn<C.element, C.epilogue, kSize>;
+
+  static INLINE float* at(u32 line, u32 row) {
+    return reinterpret_cast<float*>(shared_memory) + line * kRoom.stride() + row;
+  }
+
+  static INLINE Barrier& inbox() {
+    return *reinterpret_cast<Barrier*>(shared_memory + kRoom.barrier_offset());
+  }
+
+  INLINE u32 part() const { return kRoom.cluster > 1 ? piece_.part() : 0; }
+  INLINE u32 parts() const { return kRoom.cluster > 1 ? piece_.parts() : 1; }
+  INLINE u32 over_parts(u32 small) const {
+    return kRoom.cluster > 1 ? small * (65536 / parts() + 1) >> 16 : small;
+  }
+  INLINE u32 tokens() const { return tokens_from<C>(operands_, token_); }
+  INLINE u32 own_tokens() const { return over_parts(tokens() + parts() - 1 - part()); }
+
+  // Where the owner's n-th token has what the part so many places after the owner sent.
+  INLINE float* in_inbox(u32 n, u32 after, u32 row) const {
+    return at(kRoom.slices * C.tokens + n * (parts() - 1) + after - 1, row);
+  }
+
+  static INLINE void add(Sums& total, const float* more) {
+    const Sums term = *reinterpret_cast<const Sums*>(more);
+    UNROLL
+    for (int i = 0; i < kSize; ++i) total.at[i] += term.at[i];
+  }
+
+  static INLINE Sums of_side(int side, u32 token, u32 row) {
+    constexpr int kSlices = kRoom.slices / C.epilogue.sides();
+    Sums total = *reinterpret_cast<const Sums*>(at(side * kSlices * C.tokens + token, row));
+    UNROLL
+    for (int slice = 1; slice < kSlices; ++slice)
+      add(total, at((side * kSlices + slice) * C.tokens + token, row));
+    return total;
+  }
+
+  static INLINE Sums of_all_slices(u32 token, u32 row) {
+    Sums total = of_side(0, token, row);
+    if constexpr (C.epilogue.gated) {
+      static_assert(kRoom.slices % 2 == 0 && kRoom.cluster == 1, "a gate needs both whole sums");
+      const Sums up = of_side(1, token, row);
+      UNROLL
+      for (int i = 0; i < kSize; ++i)
+        total.at[i] = gate<C.element, C.epilogue>(total.at[i], up.at[i]);
+    }
+    return total;
+  }
+
+  template <class Action>
+  INLINE void for_each_row(Action action) const {
+    if (threadIdx.x >= kAcross * kDown) return;
+#pragma unroll 1
+    for (int row = threadIdx.x % kAcross * kSize; row < piece_.outputs(); row += kAcross * kSize) {
+      action(row);
+      if (kAcross * kSize >= kRoom.tile_rows) break;
+    }
+  }
+
+  static INLINE u32 first_line() { return threadIdx.x / kAcross; }
+
+  // Calls write(n, read(n)) for this thread's share of the numbers below `count`, ascending.
+  template <class Read, class Write>
+  static INLINE void for_each(u32 count, Read read, Write write) {
+    u32 n = first_line();
+#pragma unroll 1
+    for (; kAtOnce > 1 && n + (kAtOnce - 1) * kDown < count; n += kAtOnce * kDown) {
+      decltype(read(0)) values[kAtOnce];
+      UNROLL
+      for (int i = 0; i < kAtOnce; ++i) values[i] = read(n + i * kDown);
+      UNROLL
+      for (int i = 0; i < kAtOnce; ++i) write(n + i * kDown, values[i]);
+    }
+#pragma unroll 1
+    for (; n < count; n += kDown) write(n, read(n));
+  }
+
+  INLINE void send_to_others(u32 row) const {
+    for_each(
+        tokens(), [&](u32 token) { return of_all_slices(token, row); },
+        [&](u32 token, const Sums& sums) {
+          const u32 n = over_parts(token);
+          const u32 owner = token - n * parts();
+          if (owner == part()) return;
+          const u32 after = part() - owner + (part() < owner ? parts() : 0);
+          send(blockIdx.x % kRoom.cluster - part() + owner, shared_address(in_inbox(n, after, row)),
+               sums.at, inbox());
+        });
+  }
+
+  INLINE void store_own(u32 row) const {
+    struct Terms {
+      Sums sums;
+      typename Column::Values residual;
+    };
+    Column column(operands_, token_ + part() + first_line() * parts(),
+                  output_of<C.epilogue>(operands_, piece_.first_output + row), kDown * parts());
+    for_each(
+        own_tokens(),
+        [&](u32 n) {
+          Terms terms{of_all_slices(part() + n * parts(), row), column.next_residual()};
+          UNROLL
+          for (int after = 1; after < kRoom.cluster; ++after) {
+            if (after < parts()) add(terms.sums, in_inbox(n, after, row));
+          }
+          return terms;
+        },
+        [&](u32 /*n*/, const Terms& terms) { column.store_next(terms.sums.at, terms.residual); });
+  }
+
+  const LinearOperands& operands_;
+  const i64 token_;
+  const Piece piece_;
+};
+
+}  // namespace kernels

@@ -1,0 +1,43 @@
+// The stream kernel's config. Its pieces count chunks, or whole spans of them, along the BSR values
+// of a row of W.
+#pragma once
+
+#include "templates/linear/piece_config.cuh"
+
+namespace kernels {
+
+constexpr int kChunkBytes = 16;  // of X, that a lane loads at once
+constexpr int kSliceChunks = 4;  // that a warp multiplies at once
+
+struct StreamConfig {
+  Element element;
+  Epilogue epilogue;
+  int block_rows;
+  int block_cols;
+  int tile_rows;  // of a CTA, within one block row
+  int tokens;     // of a CTA
+  int cluster;
+  int abreast;   // neighbouring CTAs that take the same piece, each for a tile of tokens
+  int y_vector;  // elements that the alignment of Y, the bias and the residual lets move at once
+  int slices;    // warps, which split the stored columns
+  int depth;     // loads that a lane has under way for each of its rows
+  int span = 1;  // of those, how many share a block and a scale
+  int experts = 0;
+  WeightFormat format = {};
+  bool has_slots;  // a table says where the values hold each block
+
+  constexpr int threads() const { return kWarpSize * slices; }
+  constexpr bool is_quantized() const { return format.kind != Quantization::none; }
+  constexpr bool is_fp8() const { return format.kind == Quantization::fp8; }
+  constexpr int chunk_cols() const { return kChunkBytes / (is_fp8() ? 1 : bytes_of(element)); }
+  constexpr int step_cols() const { return kSliceChunks * chunk_cols(); }
+  // FP8's scales apply to sums over all lanes, so even a span of one step lies within a block.
+  constexpr int tile_chunks() const { return span > 1 || is_fp8() ? span * kSliceChunks : 1; }
+  constexpr int tile_cols() const { return tile_chunks() * chunk_cols(); }
+  // W is then mma's A operand, so that eight tokens waste none of its products.
+  constexpr bool transposed() const { return is_quantized() && tile_rows >= 16; }
+  constexpr Staging staging() const { return {tile_rows, tokens, slices, cluster, transposed()}; }
+  constexpr int shared_bytes() const { return staging().bytes(); }
+};
+
+}  // namespace kernels

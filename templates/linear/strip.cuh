@@ -1,0 +1,275 @@
+// Hopper's kernel for mid-size batches, where there are too few rows to keep the SMs busy evenly
+// and the time to the first product counts.
+//
+// A CTA takes a tile of tokens and a piece of one tile row of W. One warp loads by TMA, and the
+// warpgroups multiply with wgmma. Several CTAs can share an SM, and a cluster can share a row.
+#pragma once
+
+#include "templates/common/pipeline.cuh"
+#include "templates/common/weight_tile.cuh"
+#include "templates/linear/staged_sums.cuh"
+#include "templates/linear/strip_config.cuh"
+#include "templates/ptx/global.cuh"
+#include "templates/ptx/warp.cuh"
+
+namespace kernels {
+
+struct StripMaps {
+  const TensorMap* w_boxes;
+};
+
+template <StripConfig C>
+using StripPipeline = Pipeline<C.stages, C.barriers_offset()>;
+template <StripConfig C>
+using StripSums = StagedSums<C, kWarpgroupSize * C.warpgroups>;
+
+// Lane i looks after the tiles i, i + 32 and so on, and knows their columns and slots a round
+// ahead.
+template <StripConfig C>
+class StripProducer {
+ public:
+  INLINE StripProducer(const PieceTables& tables, const Piece& piece, u32 head, u32 slot_head)
+      : tables_(tables),
+        piece_(piece),
+        ahead_(in_first_round(head)),
+        slot_ahead_(C.has_slots ? in_first_round(slot_head) : 0) {}
+
+  INLINE void run(const TensorMap* x, const TensorMap* w, int token, int tokens,
+                  bool w_is_read_once) {
+    StripPipeline<C> pipeline;
+    for (u32 round = 0; round < piece_.count; round += kWarpSize) {
+      const u32 tile = piece_.first + round + lane_id();
+      const int inner = tile % kPerBlock * C.tile_cols;
+      const int row = piece_.first_output % C.block_rows;
+      const u32 slot = C.has_slots ? slot_ahead_ : tile / kPerBlock;
+      const int w_row = C.w_transposed ? slot * C.block_cols + inner : slot * C.block_rows + row;
+      const int col = ahead_ * C.block_cols + inner;
+      look_up(round + kWarpSize);
+      const int tiles = min(piece_.count - round, kWarpSize);
+#pragma unroll 1
+      for (int first = 0; first < tiles; first += C.depth, pipeline.advance()) {
+        const u32 count = min(tiles - first, C.depth);
+        pipeline.wait_until_free();
+        if (lane_id() == 0)
+          pipeline.filled().arrive_expecting(count * (tokens * C.tile_cols * 2 + C.w_bytes()));
+        __syncwarp();
+        const u32 in_stage = lane_id() - first;
+        if (in_stage >= count) continue;
+        const u32 stage = shared_address(shared_memory) + pipeline.stage() * C.stage_bytes();
+        WeightTile<C.tile()>::for_each_box(stage + C.depth * C.x_bytes() + in_stage * C.w_bytes(),
+                                           C.w_transposed ? row : inner, [&](u32 to, int w_col) {
+                                             load_box(to, w, w_col, w_row, pipeline.filled(),
+                                                      w_is_read_once);
+                                           });
+        wait_for_previous_kernel();
+        load_box(stage + in_stage * C.x_bytes(), x, col, token, pipeline.filled());
+      }
+    }
+  }
+
+ private:
+  static constexpr u32 kPerBlock = C.block_cols / C.tile_cols;
+  static_assert(kWarpSize % C.depth == 0, "a round must be whole stages");
+
+  INLINE u32 in_first_round(u32 head) const {
+    return from_lane(head, (piece_.first % kPerBlock + lane_id()) / kPerBlock);
+  }
+
+  INLINE void look_up(u32 round) {
+    const u32 index = round + lane_id();
+    if (index >= piece_.count) return;
+    const u32 block = (piece_.first + index) / kPerBlock;
+    ahead_ = __ldg(tables_.list + block);
+    if constexpr (C.has_slots) slot_ahead_ = __ldg(tables_.slots + block);
+  }
+
+  const PieceTables& tables_;
+  const Piece piece_;
+  u32 ahead_;
+  u32 slot_ahead_;
+};
+
+template <StripConfig C>
+class StripConsumer {
+ public:
+  INLINE explicit StripConsumer(int warp)
+      : a_line_(warp / 4 % C.slab_parts() * C.slabs() * 64),
+        b_line_(warp / 4 / C.slab_parts() * C.width()) {}
+
+  INLINE void multiply(int tiles) {
+    StripPipeline<C> pipeline;
+    for_each_sum(pin_register);
+    int previous = -1;
+#pragma unroll 1
+    for (; tiles > 0; tiles -= C.depth, pipeline.advance()) {
+      u32 x = shared_address(shared_memory) + pipeline.stage() * C.stage_bytes();
+      u32 w = x + C.depth * C.x_bytes();
+      pipeline.wait_until_filled();
+#pragma unroll 1
+      for (int left = min(tiles, C.depth); left > 0; --left, x += C.x_bytes(), w += C.w_bytes()) {
+        wgmma_fence();
+        multiply_tile(descriptor_address(x + (kTransposed ? b_line_ : a_line_) * kRowBytes),
+                      Tile::address16(w, kTransposed ? a_line_ : b_line_));
+        wgmma_commit();
+      }
+      wgmma_wait<1>();
+      if (previous >= 0) pipeline.free(previous);
+      previous = pipeline.stage();
+    }
+    wgmma_wait<0>();
+    for_each_sum(pin_register);
+  }
+
+  INLINE void put_sums(const StripSums<C>& staged) const {
+    UNROLL
+    for (int slab = 0; slab < C.slabs(); ++slab) {
+      if (!kTransposed && a_line({slab, 0, 0}) >= C.tokens) return;
+      UNROLL
+      for (int n = 0; n < C.width() / 8; ++n) {
+        staged.put(sums_[slab] + 4 * n, 0, first_token({slab, 0, n}), first_row({slab, 0, n}));
+      }
+    }
+  }
+
+  // Without shared memory or a barrier. Four squares of 8 x 8 sums make a store, of which each lane
+  // gets a token's part of one square.
+  INLINE void store_directly(const LinearOperands& operands, i64 token, const Piece& piece) const {
+    static_assert(C.y_vector == 8 && !C.epilogue.residual, "these sums must be staged");
+    constexpr int kStores = C.slabs() * C.width() / 16;
+    // No bias could be read ahead of a store that comes before it.
+    u32 words[kStores][4];
+    UNROLL
+    for (int i = 0; i < 4 * kStores; ++i)
+      words[i / 4][i % 4] = finished(operands, piece, square_of(i / 4, i % 4));
+    const int tokens = tokens_from<C>(operands, token);
+    UNROLL
+    for (int i = 0; i < kStores; ++i) {
+      const Square own = square_of(i, lane_id() % 4);
+      const int line = first_token(own) + lane_id() / 4;
+      store_if(static_cast<u16*>(operands.y) + (token + line) * operands.y_stride +
+                   first_output(operands, piece, own),
+               transpose_in_quad(words[i]), line < tokens && first_row(own) < piece.outputs());
+    }
+  }
+
+ private:
+  static constexpr bool kTransposed = C.transposed != 0;
+  static constexpr int kRowBytes = C.tile_cols * 2;
+  using Tile = WeightTile<C.tile()>;
+
+  // Of a warp's sums in a slab: one half of its 16 lines of A, by eight lines of B.
+  struct Square {
+    int slab;
+    int half;
+    int eight;
+  };
+
+  // Where it can, a store has 64 neighbouring bytes of each token, and else 32.
+  static INLINE Square square_of(int store, int index) {
+    const int slab = store / (C.width() / 16);
+    const int own = store % (C.width() / 16);
+    if (!kTransposed && C.width() >= 32) return {slab, own % 2, own / 2 * 4 + index};
+    return {slab, index / 2, own * 2 + index % 2};
+  }
+
+  INLINE int a_line(Square square) const {
+    return a_line_ + square.slab * 64 + threadIdx.x / kWarpSize % 4 * 16 + square.half * 8;
+  }
+  INLINE int b_line(Square square) const { return b_line_ + square.eight * 8; }
+  INLINE int first_token(Square square) const {
+    return kTransposed ? b_line(square) : a_line(square);
+  }
+  INLINE int first_row(Square square) const {
+    return kTransposed ? a_line(square) : b_line(square);
+  }
+
+  // A square past the last row gets the piece's first, so that there is a bias to read.
+  INLINE i64 first_output(const LinearOperands& operands, const Piece& piece, Square square) const {
+    const int row = first_row(square) < piece.outputs() ? first_row(square) : 0;
+    return output_of<C.epilogue>(operands, piece.first_output + row);
+  }
+
+  // Lane i gets pair i % 4 of the outputs of the square's token i / 4.
+  INLINE u32 finished(const LinearOperands& operands, const Piece& piece, Square square) const {
+    float y[2];
+    UNROLL
+    for (int i = 0; i < 2; ++i) {
+      u16 bias = 0;
+      if constexpr (C.epilogue.bias) {
+        const int own = kTransposed ? lane_id() / 4 : lane_id() % 4 * 2 + i;
+        bias = static_cast<const u16*>(operands.bias)[first_output(operands, piece, square) + own];
+      }
+      y[i] = finish<C.element, C.epilogue>(
+          sums_[square.slab][4 * square.eight + 2 * square.half + i], bias, 0);
+    }
+    const u32 pair = Number<C.element>::narrow_pair(y[0], y[1]);
+    return kTransposed ? transpose_8x8(pair) : pair;
+  }
+
+  template <class Action>
+  INLINE void for_each_sum(Action action) {
+    UNROLL
+    for (int i = 0; i < C.slabs() * C.width() / 2; ++i) {
+      action(sums_[i / (C.width() / 2)][i % (C.width() / 2)]);
+    }
+  }
+
+  INLINE void multiply_tile(u32 x16, u32 w16) {
+    UNROLL
+    for (int k = 0; k < C.tile_cols / 16; ++k) {
+      UNROLL
+      for (int slab = 0; slab < C.slabs(); ++slab) {
+        const u32 slab16 = slab * 64 * kRowBytes / 16;
+        if constexpr (kTransposed) {
+          wgmma<C.element, C.width(), C.w_transposed>(sums_[slab],
+                                                      Tile::descriptor(w16 + slab16, k),
+                                                      tile_descriptor<kRowBytes>(x16 + 2 * k));
+        } else {
+          wgmma<C.element, C.width(), false, C.w_transposed>(
+              sums_[slab], tile_descriptor<kRowBytes>(x16 + slab16 + 2 * k),
+              Tile::descriptor(w16, k));
+        }
+      }
+    }
+  }
+
+  const int a_line_;
+  const int b_line_;
+  float sums_[C.slabs()][C.width() / 2] = {};
+};
+
+template <StripConfig C>
+INLINE void strip(const LinearOperands& operands, const PieceTables& tables,
+                  const TokenMaps& x_maps, const StripMaps& maps) {
+  constexpr int kConsumers = 4 * C.warpgroups;
+  const auto [token, index] = find_task<C>(operands);
+  const int warp = from_lane(threadIdx.x / kWarpSize, 0);
+  const u32 head = load_head(tables, index);
+  const u32 slot_head = load_slot_head<C>(tables, index);
+  const Piece piece = C.delays_next ? load_piece(tables, index) : begin_piece(tables, index);
+  const int tokens = tokens_from<C>(operands, token);
+  const TensorMap* const x = x_maps.for_rows<C.tokens>(tokens);
+  if (warp == kConsumers && tokens > 0) {
+    prefetch_map(maps.w_boxes);
+    prefetch_map(x);
+  }
+  StripPipeline<C>::template init<kConsumers>(warp, 1);
+  if (piece.count == 0 || token >= operands.batch)
+    return store_empty_rows<C>(operands, token, piece);
+  if (warp == kConsumers) {
+    return StripProducer<C>(tables, piece, head, slot_head)
+        .run(x, maps.w_boxes, static_cast<int>(token), tokens, reads_weights_once<C>(operands));
+  }
+
+  StripConsumer<C> consumer(warp);
+  consumer.multiply(from_lane(piece.count, 0));
+  if constexpr (C.delays_next) let_next_kernel_start();
+  wait_for_previous_kernel();
+  if constexpr (C.direct) return consumer.store_directly(operands, token, piece);
+  wait_at_named_barrier(1, kConsumers * kWarpSize);  // the sums take the place of the stages
+  const StripSums<C> staged(operands, token, piece);
+  consumer.put_sums(staged);
+  staged.store();
+}
+
+}  // namespace kernels

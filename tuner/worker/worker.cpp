@@ -1,0 +1,153 @@
+#include "tuner/worker/worker.h"
+
+#include <cmath>
+
+#include "tuner/bench.h"
+#include "tuner/worker/protocol.h"
+
+namespace maskforge {
+namespace {
+
+struct Contestant {
+  std::shared_ptr<const Executable> executable;
+  std::unique_ptr<Replay> replay;
+  std::vector<double> times;
+};
+
+double median(std::vector<double> values) {
+  std::ranges::sort(values);
+  return values[values.size() / 2];
+}
+
+// A CPU that is shared with other work changes its speed by more than candidates differ. This takes
+// out of each round what slowed all of its times alike.
+void level_rounds(std::span<Contestant> field, int rounds) {
+  std::vector<double> paces(rounds);  // the mean logarithm of a round's times
+  const auto timed = std::ranges::count_if(field, [](auto& each) { return !each.times.empty(); });
+  for (const Contestant& each : field) {
+    for (std::size_t round = 0; round < each.times.size(); ++round) {
+      paces[round] += std::log(each.times[round]) / static_cast<double>(timed);
+    }
+  }
+  for (Contestant& each : field) {
+    for (std::size_t round = 0; round < each.times.size(); ++round) {
+      each.times[round] *= std::exp(median(paces) - paces[round]);
+    }
+  }
+}
+
+// For the same reason, a search on a CPU times each candidate in turns with the first one of its
+// layout, and scales its time to the pace at which that one first ran.
+struct Yardstick {
+  Plan plan;
+  std::shared_ptr<const Executable> executable;
+  double time_us;
+};
+
+class PacedReplay final : public Replay {
+ public:
+  PacedReplay(std::unique_ptr<Replay> replay, Bench& bench, const Yardstick& yardstick)
+      : replay_(std::move(replay)),
+        pace_(bench.record(yardstick.plan, *yardstick.executable)),
+        first_us_(yardstick.time_us) {}
+
+  double time_us() override { return replay_->time_us() * first_us_ / pace_->time_us(); }
+
+ private:
+  std::unique_ptr<Replay> replay_;
+  std::unique_ptr<Replay> pace_;
+  double first_us_;
+};
+
+class Server {
+ public:
+  explicit Server(const Device& device) : device_(device) {}
+
+  Report handle(const Order& order) {
+    for (const int bench : order.finished) {
+      benches_.erase(bench);
+      yardsticks_.erase(bench);
+    }
+    if (order.problem) benches_.try_emplace(order.bench, device_, *order.problem);
+    Report report;
+    try {
+      report.trials = measure(benches_.at(order.bench), order);
+    } catch (const Error& error) {
+      // A fault stays with the context, and any other failure does not.
+      const TrialStatus status = is_healthy() ? TrialStatus::failed : TrialStatus::crashed;
+      report.trials.assign(order.programs.size(), {.status = status, .message = error.what()});
+    }
+    return report;
+  }
+
+ private:
+  bool is_healthy() const {
+    try {
+      device_.synchronize();
+      return true;
+    } catch (const Error&) {
+      return false;
+    }
+  }
+
+  std::vector<Trial> measure(Bench& bench, const Order& order) {
+    std::vector<Trial> trials(order.programs.size());
+    std::vector<Contestant> field(order.programs.size());
+    for (std::size_t i = 0; i < field.size(); ++i) {
+      field[i].executable = device_.load(order.programs[i]);
+      const auto error = bench.find_error(order.programs[i].plan, *field[i].executable, staging_);
+      trials[i] = {.status = error ? TrialStatus::wrong : TrialStatus::ok,
+                   .message = error.value_or("")};
+    }
+    std::map<Layout, Yardstick>& yardsticks = yardsticks_[order.bench];
+    // Only now, when no check can move the workspace any more.
+    for (std::size_t i = 0; i < field.size(); ++i) {
+      if (trials[i].status != TrialStatus::ok) continue;
+      field[i].replay = bench.record(order.programs[i].plan, *field[i].executable);
+      const auto yardstick = yardsticks.find(order.programs[i].plan.config.layout);
+      if (order.cutoff_us > 0 && yardstick != yardsticks.end()) {
+        field[i].replay =
+            std::make_unique<PacedReplay>(std::move(field[i].replay), bench, yardstick->second);
+      }
+      trials[i].time_us = field[i].replay->time_us();  // warms up
+      if (order.cutoff_us > 0 && trials[i].time_us > order.cutoff_us) field[i].replay.reset();
+    }
+    for (int round = 0; round < order.replays; ++round) {
+      for (Contestant& each : field) {
+        if (each.replay) each.times.push_back(each.replay->time_us());
+      }
+    }
+    const bool drifts = device_.target().is_cpu();
+    if (drifts) level_rounds(field, order.replays);
+    for (std::size_t i = 0; i < field.size(); ++i) {
+      if (field[i].times.empty()) continue;
+      const Plan& plan = order.programs[i].plan;
+      const double time_us = trials[i].time_us.emplace(median(field[i].times));
+      if (drifts) yardsticks.insert({plan.config.layout, {plan, field[i].executable, time_us}});
+    }
+    return trials;
+  }
+
+  const Device& device_;
+  std::map<int, Bench> benches_;
+  std::map<int, std::map<Layout, Yardstick>> yardsticks_;  // for each bench
+  Bench::Staging staging_;
+};
+
+}  // namespace
+
+void serve_orders(Channel& channel, const Device& device) {
+  Server server(device);
+  while (const std::optional<Bytes> message = channel.receive()) {
+    Report report;
+    try {
+      report = server.handle(decode_order(*message));
+    } catch (const std::exception& error) {
+      report.error = error.what();
+    }
+    channel.send(encode(report));
+    if (std::ranges::count(report.trials, TrialStatus::crashed, &Trial::status) > 0) return;
+  }
+}
+
+}  // namespace maskforge
