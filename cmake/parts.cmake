@@ -18,6 +18,15 @@ add_compile_options(-Wall -Wextra -Wshadow -Wno-missing-field-initializers
 # -O3 makes the build slower, and GCC 12 then warns falsely about every `"text" + string`.
 string(REPLACE -O3 -O2 CMAKE_CXX_FLAGS_RELEASE "${CMAKE_CXX_FLAGS_RELEASE}")
 
+# With relative paths, checkouts share their objects. ccache needs the sloppiness for precompiled
+# headers.
+find_program(CCACHE ccache)
+if(CCACHE AND PROJECT_IS_TOP_LEVEL AND NOT CMAKE_CXX_COMPILER_LAUNCHER)
+  set(CMAKE_CXX_COMPILER_LAUNCHER env CCACHE_BASEDIR=${PROJECT_SOURCE_DIR}
+                                  CCACHE_SLOPPINESS=pch_defines,time_macros ${CCACHE})
+  add_compile_options("$<$<CXX_COMPILER_ID:Clang>:SHELL:-Xclang -fno-pch-timestamp>")
+endif()
+
 # One source folder is one static library, so that the linker enforces who may use whom.
 # It has the sources of that folder and of those named after FOLDERS, at any depth below those.
 function(maskforge_add_part name)
