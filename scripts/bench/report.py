@@ -1,12 +1,19 @@
-"""Turns results into Markdown. Run by itself, it rewrites the tables of docs/performance.md."""
+"""Turns results into Markdown. Run by itself, it rewrites every table of figures in the docs.
+
+A page marks such a table with `<!-- results: NAME -->` and `<!-- end -->`. NAME is a file of
+docs/benchmarks/, or a key of DERIVED. A file with `columns` holds figures that no suite saves: they
+are copied into it from the output of the command that the page names.
+"""
 
 import json
 import re
-from collections import defaultdict
+from collections import Counter, defaultdict
 from collections.abc import Iterable, Sequence
 from pathlib import Path
-from statistics import geometric_mean
+from statistics import geometric_mean, median
 from typing import Any, NotRequired, TypedDict
+
+from cpu import tables as cpu_tables
 
 DOCS = Path(__file__).resolve().parents[2] / "docs"
 RESULTS = DOCS / "benchmarks"
@@ -32,6 +39,36 @@ GROUPS_BY_PEER = {
     "quantized": {"FP8": "^fp8/", "INT4": "^int4/"},
     "gated": {"M = 16": "^m16$", "M = 4096": "^m4096$"},
 }
+
+# The README's rows: a title, a suite, and a pattern for the ids of its cases.
+HEADLINES = [
+    ("4096² at batch 4096, blocks of 32 to 128", "prefill", r"^b(32|64|128)/"),
+    ("The same at batch 256", "midsize", r"^b(32|64|128)/"),
+    ("8192² at batches 1 and 16, blocks of 16 to 128", "decode", r"/b(16|32|64|128)/"),
+    ("Llama-3-8B's shapes, skewed masks", "llama", ""),
+    ("A training step at 4096³", "training", "^step/"),
+    ("32 experts on 16384 rows, density 0.25", "experts", "^r16384/.*/d0"),
+    ("Attention, block 128, forward", "fa4", "^fwd/b128"),
+    ("The same, backward", "fa4", "^bwd/b128"),
+    ("INT4 at density 0.5, batches 1 and 16", "humming", "^m(1|16)/d0.5"),
+    ("The same at batch 512", "humming", "^m512/d0.5"),
+    ("f32 on two cores of an AMD EPYC", "cpu", ""),
+    ("The same on an Intel Xeon", "cpu_intel", ""),
+]
+PEER_NAMES = {
+    "cublas": "cuBLAS",
+    "cusparse": "cuSPARSE",
+    "dense": "OpenBLAS or oneDNN",
+    "fa4": "FlashAttention-4",
+    "grouped_mm": "`torch._grouped_mm` (dense)",
+    "humming": "Humming (dense)",
+    "mkl": "MKL",
+    "scipy": "SciPy",
+    "torch": "PyTorch sparse",
+    "torch_bsr": "PyTorch BSR",
+    "triton": "tuned Triton",
+}
+CHAINED_SUITES = "prefill", "bert", "midsize", "decode", "openai", "odd", "llama"
 
 
 class CaseResult(TypedDict):
@@ -60,6 +97,17 @@ def save(folder: Path, name: str, result: SuiteResult) -> None:
 
 def _best_peer(case: CaseResult) -> float:
     return min(us for us in case["peers"].values() if us is not None)
+
+
+def _strongest_peer(case: Any) -> str:
+    ran: dict[str, float] = {peer: figure for peer, figure in case["peers"].items() if figure}
+    return (min if "us" in case else max)(ran, key=ran.__getitem__)
+
+
+def _gain(case: Any) -> float:
+    """The speed over the strongest peer's, from times or from FLOP rates."""
+    theirs = case["peers"][_strongest_peer(case)]
+    return float(theirs / case["us"] if "us" in case else case["tflop_per_s"] / theirs)
 
 
 def _dense(case: CaseResult) -> float:
@@ -257,39 +305,82 @@ def _attention(cases: Sequence[Any]) -> str:
     return f"{summary}\n\n{_table([*header, 'Over flex', 'Time over floor'], rows)}"
 
 
+def _one_peer(cases: Sequence[Any]) -> str:
+    """These cases have times, or FLOP rates."""
+    (peer,) = cases[0]["peers"]
+    key, unit = ("us", "µs") if "us" in cases[0] else ("tflop_per_s", "TFLOP/s")
+    rows = (
+        [case["id"], f"**{case[key]:g}**"]
+        + ([f"{theirs:g}", f"{_gain(case):.2f}"] if (theirs := case["peers"][peer]) else ["-", "-"])
+        for case in cases
+    )
+    return _table(["Case", f"maskforge, {unit}", f"{peer}, {unit}", f"Over {peer}"], rows)
+
+
 ONE_TABLE = {
     "attention": _attention,
     "bert": _sums,
+    "fa4": _one_peer,
+    "humming": _one_peer,
     "tuner": _efforts,
     "model": _model,
     "transformer": _transformer,
 }
 
 
-def section(name: str, result: SuiteResult) -> str:
-    versions = ", ".join(f"{part} {version}" for part, version in result["versions"].items())
+def section(name: str, result: Any) -> str:
+    if name in ("cpu", "cpu_intel"):
+        return cpu_tables.section(result)
+    versions = ", ".join(map(" ".join, result.get("versions", {}).items()))
     cases = result["cases"]
-    if name in ONE_TABLE:
+    if "columns" in result:
+        tables = [_table(result["columns"], ([*map(str, case)] for case in cases))]
+    elif name in ONE_TABLE:
         tables = [ONE_TABLE[name](cases)]
     elif name in GROUPS_BY_PEER:
         tables = _by_peer(name, cases)
     else:
         tables = [_means(name, cases), _cases_table(cases)]
-    return "\n\n".join([f"{result['device']}; {versions}; commit {result['commit']}.", *tables])
+    origin = "; ".join(filter(None, (result["device"], versions, f"commit {result['commit']}.")))
+    return "\n\n".join([origin, *tables])
+
+
+def _load(name: str) -> Any:
+    return json.loads((RESULTS / f"{name}.json").read_text())
+
+
+def _headlines() -> str:
+    """Names every peer that is the strongest in some case, the most frequent first."""
+    rows = []
+    for title, name, pattern in HEADLINES:
+        cases = [case for case in _load(name)["cases"] if re.search(pattern, case["id"])]
+        peers = Counter(map(_strongest_peer, cases)).most_common()
+        names = ", ".join(PEER_NAMES[peer] for peer, _ in peers)
+        rows.append([title, names, f"{geometric_mean(map(_gain, cases)):.2f}x"])
+    return _table(["Cases", "Strongest peer", "Speed over it"], rows)
+
+
+def _chained() -> str:
+    cases = [case for name in CHAINED_SUITES for case in _load(name)["cases"]]
+    saved = median(case["us"] - case["us_chained"] for case in cases)
+    ratios = [case["us_chained"] / case["us"] for case in cases]
+    row = len(cases), f"{saved:.1f}", sum(x > 1.03 for x in ratios), f"{max(ratios):.2f}"
+    header = ["Cases", "Median saving, µs", "Cases over 3% slower", "Worst time over plain"]
+    return _table(header, [[*map(str, row)]])
+
+
+DERIVED = {"headlines": _headlines, "chained": _chained}
 
 
 def update_docs() -> None:
-    page = DOCS / "performance.md"
-
     def fresh(match: re.Match[str]) -> str:
         name = match[1]
-        if not (RESULTS / f"{name}.json").exists():
-            return match[0]
-        body = section(name, json.loads((RESULTS / f"{name}.json").read_text()))
+        body = DERIVED[name]() if name in DERIVED else section(name, _load(name))
         return f"<!-- results: {name} -->\n{body}\n<!-- end -->"
 
-    pattern = r"<!-- results: (\w+) -->.*?<!-- end -->"
-    page.write_text(re.sub(pattern, fresh, page.read_text(), flags=re.DOTALL))
+    pattern = re.compile(r"<!-- results: (\w+) -->.*?<!-- end -->", re.DOTALL)
+    for page in (DOCS.parent / "README.md", *DOCS.glob("*.md")):
+        page.write_text(pattern.sub(fresh, page.read_text()))
 
 
 if __name__ == "__main__":

@@ -185,7 +185,7 @@ def main() -> None:
         report.save(options.output, "cpu", result)
     elif options.only == "*":
         report.save(report.RESULTS, tables.name_of(result), result)
-        tables.update_docs(result)
+        report.update_docs()
 
 
 if __name__ == "__main__":

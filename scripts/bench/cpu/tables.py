@@ -1,10 +1,7 @@
 """Turns the suite's results into Markdown."""
 
-import re
 from statistics import geometric_mean
 from typing import Any
-
-from report import DOCS
 
 
 def _ratio(ratio: dict[str, float] | None, form: str = ".2f") -> str:
@@ -41,10 +38,3 @@ def section(result: dict[str, Any]) -> str:
 def name_of(result: dict[str, Any]) -> str:
     """MKL is far stronger on Intel's CPUs, so their results are kept apart."""
     return "cpu_intel" if "Intel" in result["device"] else "cpu"
-
-
-def update_docs(result: dict[str, Any]) -> None:
-    page, start = DOCS / "cpu.md", f"<!-- results: {name_of(result)} -->"
-    fresh = f"{start}\n{section(result)}\n<!-- end -->"
-    pattern = re.compile(f"{start}.*?<!-- end -->", re.DOTALL)
-    page.write_text(pattern.sub(lambda _: fresh, page.read_text()))
