@@ -42,17 +42,17 @@ GROUPS_BY_PEER = {
 
 # The README's rows: a title, a suite, and a pattern for the ids of its cases.
 HEADLINES = [
-    ("4096² at batch 4096, blocks of 32 to 128", "prefill", r"^b(32|64|128)/"),
+    ("4096² at batch 4096, blocks of 32 to 128, density 0.1 to 0.5", "prefill", r"^b(32|64|128)/"),
     ("The same at batch 256", "midsize", r"^b(32|64|128)/"),
-    ("8192² at batches 1 and 16, blocks of 16 to 128", "decode", r"/b(16|32|64|128)/"),
-    ("Llama-3-8B's shapes, skewed masks", "llama", ""),
-    ("A training step at 4096³", "training", "^step/"),
+    ("The same for 8192² at batches 1 and 16, from blocks of 16", "decode", r"/b(16|32|64|128)/"),
+    ("Llama-3-8B's shapes, density 0.3, batches 1 to 8192", "llama", ""),
+    ("A training step at 4096³, density 0.1 and 0.25", "training", "^step/"),
     ("32 experts on 16384 rows, density 0.25", "experts", "^r16384/.*/d0"),
-    ("Attention, block 128, forward", "fa4", "^fwd/b128"),
+    ("Attention in blocks of 128, density 0.125, forward", "fa4", "^fwd/b128"),
     ("The same, backward", "fa4", "^bwd/b128"),
     ("INT4 at density 0.5, batches 1 and 16", "humming", "^m(1|16)/d0.5"),
     ("The same at batch 512", "humming", "^m512/d0.5"),
-    ("f32 on two cores of an AMD EPYC", "cpu", ""),
+    ("f32 on two cores of an AMD EPYC, batches 1 and 256", "cpu", ""),
     ("The same on an Intel Xeon", "cpu_intel", ""),
 ]
 PEER_NAMES = {
