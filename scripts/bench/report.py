@@ -114,8 +114,8 @@ def _dense(case: CaseResult) -> float:
     return case["peers"]["cublas"] or 0
 
 
-def _table(header: Sequence[str], rows: Iterable[Sequence[str]]) -> str:
-    lines = [header, ["---", *["---:"] * (len(header) - 1)], *rows]
+def _table(header: Sequence[str], rows: Iterable[Sequence[str]], text_columns: int = 1) -> str:
+    lines = [header, ["---"] * text_columns + ["---:"] * (len(header) - text_columns), *rows]
     return "\n".join(f"| {' | '.join(line)} |" for line in lines)
 
 
@@ -357,7 +357,7 @@ def _headlines() -> str:
         peers = Counter(map(_strongest_peer, cases)).most_common()
         names = ", ".join(PEER_NAMES[peer] for peer, _ in peers)
         rows.append([title, names, f"{geometric_mean(map(_gain, cases)):.2f}x"])
-    return _table(["Cases", "Strongest peer", "Speed over it"], rows)
+    return _table(["Cases", "Strongest peer", "Speed over it"], rows, text_columns=2)
 
 
 def _chained() -> str:
