@@ -10,6 +10,7 @@ namespace maskforge {
 std::shared_ptr<const Operation> experts_operation(Pass pass, const std::vector<Mask>& parts,
                                                    LinearParameters options) {
   if (options.experts < 1) refuse("there must be at least one expert");
+  if (pass != Pass::forward) options.bias = false;
   if (pass == Pass::weight_gradient) return std::make_shared<WeightGradient>(parts, options);
   options.f32_gradient = false;
   return std::make_shared<Linear>(parts, options, pass == Pass::input_gradient);

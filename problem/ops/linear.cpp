@@ -48,8 +48,7 @@ void check_gate_and_experts(const LinearParameters& options) {
   if (options.experts < 0 || options.experts > kMaxExperts)
     refuse("there are {} experts; the limit is {}", options.experts, kMaxExperts);
   if (!options.gated && options.experts == 0) return;
-  const char* const unwanted = options.bias                                 ? "have a bias"
-                               : options.residual                           ? "have a residual"
+  const char* const unwanted = options.residual                             ? "have a residual"
                                : options.live                               ? "be live"
                                : options.quantization != Quantization::none ? "be quantized"
                                                                             : nullptr;

@@ -1,8 +1,9 @@
 // Y[batch, N] = activation(X[batch, K] W^T + bias) + residual, with W[N, K] block-sparse.
 //
 // W may be several matrices of one shape and block, its parts. A gated layer has two, G and then U,
-// and gives activation(X G^T) * (X U^T). Each expert has its own part, or two, and takes its own
-// run of the batch. Neither has a bias or a residual, or is quantized.
+// and gives activation(X G^T + bG) * (X U^T + bU). Each expert has its own part, or two, and takes
+// its own run of the batch. The bias has N values for each part, in the order of the parts. Neither
+// has a residual, or is quantized.
 #pragma once
 
 #include <map>

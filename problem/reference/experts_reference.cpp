@@ -97,10 +97,11 @@ class PeriodicSums {
   }
 
   // For each distinct token, of a row of the stacked mask.
-  std::array<Sum, kDistinctTokens> of_row(i64 row) const {
+  std::array<Sum, kDistinctTokens> of_row(i64 row, double bias) const {
     const Shape block = mask_.block();
     const bool transposed = operation_.in_place().transposed;
-    std::array<Sum, kDistinctTokens> sums{};
+    std::array<Sum, kDistinctTokens> sums;
+    sums.fill({.bias = bias});
     i64 index = mask_.row_start()[row / block.rows];
     for (const i64 block_col : mask_.columns(row / block.rows)) {
       const i64 held = transposed ? operation_.slots()[index] : index;
@@ -166,7 +167,9 @@ TestCase experts_test_case(const Linear& operation, i64 batch, std::span<const i
   const Bytes weights =
       random_elements(dtype, kDistinctWeights, weight_scale(operation.mask()), random);
   const Bytes x = random_elements(dtype, std::min(batch, kDistinctTokens) * cols, 1, random);
+  const Bytes bias = random_elements(dtype, options.parts() * rows, options.bias ? 1 : 0, random);
   TestCase test{.call = contiguous_call(operation, batch)};
+  if (options.bias) test.inputs.push_back({Linear::kBias, bias, std::ssize(bias)});
   test.inputs.push_back({Linear::kX, x, batch * cols * size_of(dtype)});
   test.inputs.push_back(ends_input(Linear::kEnds, ends, options));
 
@@ -186,14 +189,17 @@ TestCase experts_test_case(const Linear& operation, i64 batch, std::span<const i
   share_out(rows, distinct * rows * 16, [&](i64 begin, i64 end) {
     for (i64 expert = 0; expert < options.experts; ++expert) {
       const Range run = runs[expert];
-      const i64 first_row = expert * (options.gated ? 2 : 1) * part_rows;
       for (i64 row = begin; row < end && run.begin < run.end; ++row) {
-        const auto sums = periodic.of_row(first_row + row);
-        const auto up = options.gated ? periodic.of_row(first_row + part_rows + row) : sums;
+        const auto side = [&](i64 index) {
+          const i64 part = expert * (options.gated ? 2 : 1) + index;
+          return periodic.of_row(part * part_rows + row,
+                                 load_element(dtype, bias.data(), part * rows + row));
+        };
+        const auto sums = side(0);
+        const auto up = options.gated ? side(1) : sums;
         for (i64 at = run.begin; at < std::min(run.end, run.begin + kDistinctTokens); ++at) {
           const i64 token = at % kDistinctTokens;
-          const Bounded output = options.gated ? gated_output_of(options, sums[token], up[token])
-                                               : output_of(options, sums[token]);
+          const Bounded output = output_of(options, {sums[token], up[token]});
           y.expected[order.sources[at] * rows + row] = output.value;
           y.tolerance[order.sources[at] * rows + row] = output.tolerance;
         }

@@ -32,7 +32,7 @@ struct Factors {
 };
 
 // One output of every distinct token.
-std::vector<Sum> sum_row(const Factors& factors, i64 row) {
+std::vector<Sum> sum_row(const Factors& factors, i64 row, double bias) {
   const Mask& mask = factors.mask;
   const Shape block = mask.block();
   const i64 tokens = factors.tokens;
@@ -56,7 +56,7 @@ std::vector<Sum> sum_row(const Factors& factors, i64 row) {
   }
   std::vector<Sum> sums(tokens);
   for (i64 token = 0; token < tokens; ++token)
-    sums[token] = {totals[token], factors.x_sizes_vary ? sizes[token] : weights, terms};
+    sums[token] = {totals[token], factors.x_sizes_vary ? sizes[token] : weights, terms, bias};
   return sums;
 }
 
@@ -114,6 +114,19 @@ void draw_x(const Linear& operation, i64 batch, Random& random, Factors& factors
   test.inputs.push_back(scales_input(x, batch));
 }
 
+// Hopper's FP8 tensor cores keep about 14 bits of a sum of up to 128 products. So each term may
+// lose 2^-13 of that sum's magnitude, and these losses grow like other roundings.
+Bounded activated(const LinearParameters& options, const Sum& sum, double residual) {
+  const double value = activate(options.activation, sum.total + sum.bias) + residual;
+  double tolerance =
+      error_bound({options.dtype, options.tf32, sum.terms, sum.magnitude, sum.bias}, value);
+  if (options.quantization == Quantization::fp8) {
+    const auto run = static_cast<double>(std::min(sum.terms, Linear::kFp8Group));
+    tolerance += 1.13 * (std::sqrt(run) + 4) * 0x1p-13 * sum.magnitude;
+  }
+  return {value, tolerance};
+}
+
 }  // namespace
 
 double activate(Activation activation, double z) {
@@ -133,26 +146,15 @@ double activate(Activation activation, double z) {
   return z;
 }
 
-// Hopper's FP8 tensor cores keep about 14 bits of a sum of up to 128 products. So each term may
-// lose 2^-13 of that sum's magnitude, and these losses grow like other roundings.
-Bounded output_of(const LinearParameters& options, const Sum& sum, double bias, double residual) {
-  const double value = activate(options.activation, sum.total + bias) + residual;
-  double tolerance =
-      error_bound({options.dtype, options.tf32, sum.terms, sum.magnitude, bias}, value);
-  if (options.quantization == Quantization::fp8) {
-    const auto run = static_cast<double>(std::min(sum.terms, Linear::kFp8Group));
-    tolerance += 1.13 * (std::sqrt(run) + 4) * 0x1p-13 * sum.magnitude;
-  }
-  return {value, tolerance};
-}
-
-// Both factors stay as wide as sums. Their product is rounded to that width, and then to Y's.
-Bounded gated_output_of(const LinearParameters& options, const Sum& gate, const Sum& up) {
+Bounded output_of(const LinearParameters& options, const std::array<Sum, 2>& sides,
+                  double residual) {
+  if (!options.gated) return activated(options, sides[0], residual);
+  // Both factors stay as wide as sums. Their product is rounded to that width, and then to Y's.
   LinearParameters wide = options;
   if (wide.dtype != DType::f64) wide.dtype = DType::f32;
-  const Bounded a = output_of(wide, gate);
+  const Bounded a = activated(wide, sides[0], 0);
   wide.activation = Activation::none;
-  const Bounded b = output_of(wide, up);
+  const Bounded b = activated(wide, sides[1], 0);
   const double value = a.value * b.value;
   const double error =
       a.tolerance * (std::abs(b.value) + b.tolerance) + b.tolerance * std::abs(a.value);
@@ -183,22 +185,23 @@ TestCase linear_test_case(const Linear& operation, i64 batch) {
   Factors factors{mask, dtype, {}, tokens};
   draw_weights(operation, random, factors, test);
   draw_x(operation, batch, random, factors, test);
-  const Bytes bias = random_elements(dtype, rows, options.bias ? 1 : 0, random);
+  const Bytes bias = random_elements(dtype, options.parts() * rows, options.bias ? 1 : 0, random);
   const Bytes residual = random_elements(dtype, tokens * rows, options.residual ? 1 : 0, random);
 
   TestOutput y{Linear::kY, dtype, std::vector<double>(tokens * rows),
                std::vector<double>(tokens * rows), batch * rows};
   share_out(rows, stored_values(mask) * tokens / 4, [&](i64 begin, i64 end) {
     for (i64 row = begin; row < end && tokens > 0; ++row) {
-      const std::vector<Sum> sums = sum_row(factors, row);
-      std::vector<Sum> up;
-      if (options.gated) up = sum_row(factors, mask.shape().rows / 2 + row);
+      const auto side = [&](i64 index) {
+        return sum_row(factors, index * mask.shape().rows / 2 + row,
+                       load_element(dtype, bias.data(), index * rows + row));
+      };
+      const std::vector<Sum> sums = side(0);
+      const std::vector<Sum> up = options.gated ? side(1) : sums;
       for (i64 token = 0; token < tokens; ++token) {
         const i64 at = token * rows + row;
         const Bounded output =
-            options.gated ? gated_output_of(options, sums[token], up[token])
-                          : output_of(options, sums[token], load_element(dtype, bias.data(), row),
-                                      load_element(dtype, residual.data(), at));
+            output_of(options, {sums[token], up[token]}, load_element(dtype, residual.data(), at));
         y.expected[at] = output.value;
         y.tolerance[at] = output.tolerance;
       }

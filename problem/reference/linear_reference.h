@@ -16,6 +16,7 @@ struct Sum {
   double total = 0;
   double magnitude = 0;  // at least the sum of the terms' sizes
   i64 terms = 0;
+  double bias = 0;
 };
 
 struct Bounded {
@@ -23,10 +24,9 @@ struct Bounded {
   double tolerance;
 };
 
-// The epilogues.
-Bounded output_of(const LinearParameters& options, const Sum& sum, double bias = 0,
+// The epilogue. Only a gated layer looks at the second side.
+Bounded output_of(const LinearParameters& options, const std::array<Sum, 2>& sides,
                   double residual = 0);
-Bounded gated_output_of(const LinearParameters& options, const Sum& gate, const Sum& up);
 
 // The size of random weights that brings sums to about 1, where the activations bend.
 double weight_scale(const Mask& mask);

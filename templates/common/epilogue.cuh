@@ -1,4 +1,4 @@
-// The epilogue of the linear operation: y = activation(sum + bias) + residual, rounded once.
+// The epilogue of the linear operation, which every family applies through visit_output().
 #pragma once
 
 #include "templates/common/element.cuh"
@@ -55,18 +55,21 @@ INLINE Sum<E> activate(Sum<E> z) {
   }
 }
 
-// The parts that the epilogue leaves out are not looked at.
-template <Element E, Epilogue Parts>
-INLINE Sum<E> finish(Sum<E> sum, Stored<E> bias, Stored<E> residual) {
-  if constexpr (Parts.bias) sum += Number<E>::widen(bias);
-  sum = activate<E, Parts.activation>(sum);
-  if constexpr (Parts.residual) sum += Number<E>::widen(residual);
-  return sum;
-}
-
-template <Element E, Epilogue Parts>
-INLINE Sum<E> gate(Sum<E> gate_sum, Sum<E> up_sum) {
-  return activate<E, Parts.activation>(gate_sum) * up_sum;
+// One output of `token`, before it is rounded: activation(z(0)) * z(1) + residual, where z(side) is
+// accumulator(side) + bias(side). Only a gate has a side 1, and what `Parts` leaves out is neither
+// called nor looked at. The token may lie past the batch, where the caller drops the result.
+template <Element E, Epilogue Parts, class Accumulator, class Bias>
+INLINE Sum<E> visit_output([[maybe_unused]] i64 token, Accumulator accumulator, Bias bias,
+                           Stored<E> residual = {}) {
+  const auto z = [&](int side) {
+    Sum<E> value = accumulator(side);
+    if constexpr (Parts.bias) value += Number<E>::widen(bias(side));
+    return value;
+  };
+  Sum<E> y = activate<E, Parts.activation>(z(0));
+  if constexpr (Parts.gated) y *= z(1);
+  if constexpr (Parts.residual) y += Number<E>::widen(residual);
+  return y;
 }
 
 }  // namespace kernels

@@ -17,7 +17,8 @@ INLINE void cublas(const LinearOperands& operands) {
   const i64 row = i64{blockIdx.x} * blockDim.x + threadIdx.x;
   if (token >= operands.batch || row >= operands.rows) return;
   const auto sum = load_vector<C.element, 1>(operands.y, token * operands.y_stride + row);
-  store_outputs<C.element, C.epilogue, 1>(operands, token, row, sum.at);
+  store_outputs<C.element, C.epilogue, 1>(operands, token, row,
+                                          [&](int, int) { return sum.at[0]; });
 }
 
 }  // namespace kernels

@@ -156,10 +156,8 @@ INLINE void fma(LinearOperands operands, const FmaTables& tables) {
   if constexpr (C.epilogue.gated) sum_over_lanes<C.lanes, kSums>(sums[1], 0, true, [](int, int) {});
   sum_over_lanes<C.lanes, kSums>(sums[0], 0, true, [&](int index, int place) {
     if (index % kRows >= rows) return;
-    Sum<kE> total = sums[0][place];
-    if constexpr (C.epilogue.gated) total = gate<kE, C.epilogue>(total, sums[1][place]);
     store_outputs<kE, C.epilogue, 1>(operands, token + index / kRows, first_row + index % kRows,
-                                     &total);
+                                     [&](int side, int) { return sums[side][place]; });
   });
 }
 

@@ -33,12 +33,15 @@ struct GroupedJob {
   u32 tokens;
   u32 first_output;
   u32 steps[2];  // of each pass
+  u32 expert;
 };
 
 template <GroupedConfig C>
 struct GroupedRing {
   using Steps = Pipeline<C.stages, C.barriers_offset()>;
   using Jobs = Pipeline<2, C.barriers_offset() + 16 * C.stages>;
+
+  static_assert(2 * sizeof(GroupedJob) <= C.barriers_offset() - C.records_offset());
 
   INLINE GroupedJob& record() const {
     return reinterpret_cast<GroupedJob*>(shared_memory + C.records_offset())[jobs.stage()];
@@ -105,7 +108,7 @@ class GroupedProducer {
   }
 
   INLINE void run(ExpertTokens tokens, u32 output) {
-    GroupedJob job{tokens.first, tokens.end - tokens.first, output};
+    GroupedJob job{tokens.first, tokens.end - tokens.first, output, {}, tokens.expert};
     u32 first[2] = {};
     UNROLL
     for (int side = 0; side < kSides; ++side) {
@@ -174,7 +177,8 @@ class GroupedConsumer {
       const GroupedJob job{record.first_token,
                            from_lane(record.tokens, 0),
                            record.first_output,
-                           {from_lane(record.steps[0], 0), from_lane(record.steps[1], 0)}};
+                           {from_lane(record.steps[0], 0), from_lane(record.steps[1], 0)},
+                           record.expert};
       ring_.jobs.free(ring_.jobs.stage());
       ring_.jobs.advance();
       if (job.tokens == 0) return;
@@ -238,14 +242,25 @@ class GroupedConsumer {
   // Every eight sums of a thread are its part of 16 outputs by 16 tokens.
   template <int Width>
   INLINE void store(const Sums<Width>& sums, int slab, const GroupedJob& job) const {
-    const auto output = [&](int i) {
-      if constexpr (C.epilogue.gated) {
-        return gate<C.element, C.epilogue>(sums[slab][i], sums[C.slabs() + slab][i]);
-      } else {
-        return finish<C.element, C.epilogue>(sums[slab][i], 0, 0);
+    const u32 first = job.first_output + first_row() + slab * 64 + warp_ % 4 * 16;
+    // Of the thread's two rows. One past the last reads the last one's, and is not stored.
+    u16 biases[C.epilogue.sides()][2] = {};
+    if constexpr (C.epilogue.bias) {
+      const u16* const bias = bias_of<C.element, C.epilogue>(operands_, job.expert);
+      UNROLL
+      for (int i = 0; i < 2 * C.epilogue.sides(); ++i) {
+        const u32 own =
+            min(first + i % 2 * 8 + lane_id() / 4, static_cast<u32>(operands_.rows) - 1);
+        biases[i / 2][i % 2] = bias[i / 2 * operands_.rows + own];
       }
+    }
+    const auto output = [&](int i) {
+      return visit_output<C.element, C.epilogue>(
+          job.first_token + i / 4 * 8 + lane_id() % 4 * 2 + i % 2,
+          [&](int side) { return sums[side * C.slabs() + slab][i]; },
+          [&](int side) { return biases[side][i / 2 % 2]; });
     };
-    const u32 row = job.first_output + first_row() + slab * 64 + warp_ % 4 * 16 + lane_id() % 2 * 8;
+    const u32 row = first + lane_id() % 2 * 8;
     const u32 token = lane_id() / 2 % 2 * 8 + lane_id() / 4;
     const u32 tokens = row < operands_.rows ? job.tokens : 0;
     u16* to = static_cast<u16*>(operands_.y) + (job.first_token + token) * operands_.y_stride + row;

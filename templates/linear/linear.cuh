@@ -12,7 +12,7 @@ struct LinearOperands {
   const void* x;
   i64 x_stride;
   const void* w;
-  const void* bias;
+  const void* bias;  // `rows` values for each part of W
   const void* residual;
   i64 residual_stride;
   void* y;
@@ -63,8 +63,15 @@ INLINE void fill_last_rows(const LinearOperands& operands, const ExpertRuns<Expe
   __syncwarp();
 }
 
-// All threads call this. With experts, it writes the rows after the last run, and cuts the batch
-// off where the tile ends. `C` is a config with element, experts and threads().
+// The bias of an expert's first side. That of the second follows it.
+template <Element E, Epilogue Parts>
+INLINE const Stored<E>* bias_of(const LinearOperands& operands, u32 expert) {
+  return static_cast<const Stored<E>*>(operands.bias) + expert * Parts.sides() * operands.rows;
+}
+
+// All threads call this. With experts, it writes the rows after the last run, cuts the batch off
+// where the tile ends, and moves the bias on to the tile's expert. `C` is a config with element,
+// epilogue, experts and threads().
 template <auto C, int Tokens, int YVector>
 INLINE TokenTile find_tokens(LinearOperands& operands) {
   if constexpr (C.experts == 0) {
@@ -75,6 +82,8 @@ INLINE TokenTile find_tokens(LinearOperands& operands) {
     const ExpertTokens tile = runs.template tile<Tokens>(static_cast<u32>(token_tile()));
     fill_last_rows<C.element, YVector>(operands, runs, threadIdx.x, C.threads());
     operands.batch = tile.end;
+    if constexpr (C.epilogue.bias)
+      operands.bias = bias_of<C.element, C.epilogue>(operands, tile.expert);
     return {tile.first, tile.expert};
   }
 }
@@ -91,7 +100,7 @@ INLINE i64 output_of(const LinearOperands& operands, i64 row) {
 }
 
 // `Size` neighbouring outputs of every `step`-th token from some token on, which must all lie
-// within Y. A gated layer's sums come with the gate applied.
+// within Y.
 template <Element E, Epilogue Parts, int Size>
 class OutputColumn {
  public:
@@ -102,8 +111,14 @@ class OutputColumn {
         residual_(static_cast<const Stored<E>*>(operands.residual) +
                   token * operands.residual_stride + row),
         y_step_(step * operands.y_stride),
-        residual_step_(step * operands.residual_stride) {
-    if constexpr (Parts.bias) bias_ = load_vector<E, Size>(operands.bias, row);
+        residual_step_(step * operands.residual_stride),
+        token_(token),
+        token_step_(step) {
+    if constexpr (Parts.bias) {
+      UNROLL
+      for (int side = 0; side < Parts.sides(); ++side)
+        bias_[side] = load_vector<E, Size>(operands.bias, side * operands.rows + row);
+    }
   }
 
   // Each call of these two takes the next token.
@@ -114,13 +129,19 @@ class OutputColumn {
     return values;
   }
 
-  INLINE void store_next(const Sum<E>* sums, const Values& residual) {
+  // accumulator(side, i) is that of the i-th output.
+  template <class Accumulator>
+  INLINE void store_next(Accumulator accumulator, const Values& residual) {
     Sum<E> finished[Size];
     UNROLL
-    for (int i = 0; i < Size; ++i)
-      finished[i] = Parts.gated ? sums[i] : finish<E, Parts>(sums[i], bias_.at[i], residual.at[i]);
+    for (int i = 0; i < Size; ++i) {
+      finished[i] = visit_output<E, Parts>(
+          token_, [&](int side) { return accumulator(side, i); },
+          [&](int side) { return bias_[side].at[i]; }, residual.at[i]);
+    }
     store_rounded<E, Size>(y_, finished);
     y_ += y_step_;
+    token_ += token_step_;
   }
 
  private:
@@ -128,15 +149,18 @@ class OutputColumn {
   const Stored<E>* residual_;
   const i64 y_step_;
   const i64 residual_step_;
-  Values bias_{};
+  i64 token_;
+  const u32 token_step_;
+  Values bias_[Parts.sides()] = {};
 };
 
 // Finishes and stores `Size` neighbouring outputs of one token, unless they lie outside Y.
-template <Element E, Epilogue Parts, int Size>
-INLINE void store_outputs(const LinearOperands& operands, i64 token, i64 row, const Sum<E>* sums) {
+template <Element E, Epilogue Parts, int Size, class Accumulator>
+INLINE void store_outputs(const LinearOperands& operands, i64 token, i64 row,
+                          Accumulator accumulator) {
   if (token >= operands.batch || row >= operands.rows) return;
   OutputColumn<E, Parts, Size> column(operands, token, output_of<Parts>(operands, row));
-  column.store_next(sums, column.next_residual());
+  column.store_next(accumulator, column.next_residual());
 }
 
 }  // namespace kernels

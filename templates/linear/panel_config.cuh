@@ -58,11 +58,14 @@ struct PanelConfig {
   constexpr int outputs() const { return fp8_output ? kFp8Group : tile_rows; }  // of a row
   constexpr int y_bytes() const { return fp8_output ? 1 : 2; }
   constexpr int output_bytes() const { return tokens * outputs() * y_bytes(); }
-  // Rows in one output step. Their biases lie behind them, a line each.
+  // Rows in one output step. Their biases lie behind them, a line for each side of each.
   constexpr int output_rows() const {
     return least(least(group, 16), most(1, 32 * 1024 / output_bytes()));
   }
-  constexpr int bias_pitch() const { return epilogue.bias ? most(128, outputs() * 2) : 0; }
+  constexpr int bias_line_bytes() const { return most(128, outputs() * 2); }
+  constexpr int bias_pitch() const {
+    return epilogue.bias ? epilogue.sides() * bias_line_bytes() : 0;
+  }
   constexpr int output_box_cols() const { return least(outputs(), 128 / y_bytes()); }
 
   // Each warpgroup takes this share of every tile row.

@@ -92,12 +92,12 @@ INLINE void store_empty_rows(const LinearOperands& operands, i64 token, const Pi
   if (token >= operands.batch) return;
   const u32 per_token = piece.outputs() / C.y_vector;
   const u32 count = per_token * tokens_from<C>(operands, token);
-  const float zeros[C.y_vector] = {};
   wait_for_previous_kernel();
 #pragma unroll 1
   for (u32 i = threadIdx.x; i < count; i += C.threads()) {
     store_outputs<C.element, C.epilogue, C.y_vector>(
-        operands, token + i / per_token, piece.first_output + i % per_token * C.y_vector, zeros);
+        operands, token + i / per_token, piece.first_output + i % per_token * C.y_vector,
+        [](int, int) { return 0.0f; });
   }
 }
 

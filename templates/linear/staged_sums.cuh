@@ -69,6 +69,9 @@ class StagedSums {
 
  private:
   static constexpr Staging kRoom = C.staging();
+  static constexpr int kSides = C.epilogue.sides();
+  static_assert(kRoom.slices % kSides == 0 && (kSides == 1 || kRoom.cluster == 1),
+                "a gate needs both whole sums");
   // Lanes that read more than 16 bytes each would meet in the banks. They read less where there
   // would be too few vectors to go round.
   static constexpr int kShare = C.tokens * kRoom.tile_rows / Threads;
@@ -109,23 +112,11 @@ class StagedSums {
   }
 
   static INLINE Sums of_side(int side, u32 token, u32 row) {
-    constexpr int kSlices = kRoom.slices / C.epilogue.sides();
+    constexpr int kSlices = kRoom.slices / kSides;
     Sums total = *reinterpret_cast<const Sums*>(at(side * kSlices * C.tokens + token, row));
     UNROLL
     for (int slice = 1; slice < kSlices; ++slice)
       add(total, at((side * kSlices + slice) * C.tokens + token, row));
-    return total;
-  }
-
-  static INLINE Sums of_all_slices(u32 token, u32 row) {
-    Sums total = of_side(0, token, row);
-    if constexpr (C.epilogue.gated) {
-      static_assert(kRoom.slices % 2 == 0 && kRoom.cluster == 1, "a gate needs both whole sums");
-      const Sums up = of_side(1, token, row);
-      UNROLL
-      for (int i = 0; i < kSize; ++i)
-        total.at[i] = gate<C.element, C.epilogue>(total.at[i], up.at[i]);
-    }
     return total;
   }
 
@@ -159,7 +150,7 @@ class StagedSums {
 
   INLINE void send_to_others(u32 row) const {
     for_each(
-        tokens(), [&](u32 token) { return of_all_slices(token, row); },
+        tokens(), [&](u32 token) { return of_side(0, token, row); },
         [&](u32 token, const Sums& sums) {
           const u32 n = over_parts(token);
           const u32 owner = token - n * parts();
@@ -172,7 +163,7 @@ class StagedSums {
 
   INLINE void store_own(u32 row) const {
     struct Terms {
-      Sums sums;
+      Sums sides[kSides];
       typename Column::Values residual;
     };
     Column column(operands_, token_ + part() + first_line() * parts(),
@@ -180,14 +171,21 @@ class StagedSums {
     for_each(
         own_tokens(),
         [&](u32 n) {
-          Terms terms{of_all_slices(part() + n * parts(), row), column.next_residual()};
+          Terms terms;
+          UNROLL
+          for (int side = 0; side < kSides; ++side)
+            terms.sides[side] = of_side(side, part() + n * parts(), row);
+          terms.residual = column.next_residual();
           UNROLL
           for (int after = 1; after < kRoom.cluster; ++after) {
-            if (after < parts()) add(terms.sums, in_inbox(n, after, row));
+            if (after < parts()) add(terms.sides[0], in_inbox(n, after, row));
           }
           return terms;
         },
-        [&](u32 /*n*/, const Terms& terms) { column.store_next(terms.sums.at, terms.residual); });
+        [&](u32 /*n*/, const Terms& terms) {
+          column.store_next([&](int side, int i) { return terms.sides[side].at[i]; },
+                            terms.residual);
+        });
   }
 
   const LinearOperands& operands_;

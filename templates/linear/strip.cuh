@@ -140,7 +140,7 @@ class StripConsumer {
     u32 words[kStores][4];
     UNROLL
     for (int i = 0; i < 4 * kStores; ++i)
-      words[i / 4][i % 4] = finished(operands, piece, square_of(i / 4, i % 4));
+      words[i / 4][i % 4] = finished(operands, token, piece, square_of(i / 4, i % 4));
     const int tokens = tokens_from<C>(operands, token);
     UNROLL
     for (int i = 0; i < kStores; ++i) {
@@ -190,17 +190,20 @@ class StripConsumer {
   }
 
   // Lane i gets pair i % 4 of the outputs of the square's token i / 4.
-  INLINE u32 finished(const LinearOperands& operands, const Piece& piece, Square square) const {
+  INLINE u32 finished(const LinearOperands& operands, i64 token, const Piece& piece,
+                      Square square) const {
     float y[2];
     UNROLL
     for (int i = 0; i < 2; ++i) {
-      u16 bias = 0;
-      if constexpr (C.epilogue.bias) {
-        const int own = kTransposed ? lane_id() / 4 : lane_id() % 4 * 2 + i;
-        bias = static_cast<const u16*>(operands.bias)[first_output(operands, piece, square) + own];
-      }
-      y[i] = finish<C.element, C.epilogue>(
-          sums_[square.slab][4 * square.eight + 2 * square.half + i], bias, 0);
+      const int in_a = lane_id() / 4;
+      const int in_b = lane_id() % 4 * 2 + i;
+      y[i] = visit_output<C.element, C.epilogue>(
+          token + first_token(square) + (kTransposed ? in_b : in_a),
+          [&](int) { return sums_[square.slab][4 * square.eight + 2 * square.half + i]; },
+          [&](int) {
+            return static_cast<const u16*>(
+                operands.bias)[first_output(operands, piece, square) + (kTransposed ? in_a : in_b)];
+          });
     }
     const u32 pair = Number<C.element>::narrow_pair(y[0], y[1]);
     return kTransposed ? transpose_8x8(pair) : pair;

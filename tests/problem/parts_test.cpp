@@ -49,7 +49,7 @@ std::string error_of(const TestOutput& output, const std::vector<float>& actual)
 TEST_CASE("the references of experts agree with loops over their runs", "[problem]") {
   const Shape block = GENERATE(Shape{16, 8}, Shape{25, 50}, kShape);
   const std::vector<Mask> parts = masks(4, block);
-  const LinearParameters options{.dtype = DType::f32, .experts = 4};
+  const LinearParameters options{.dtype = DType::f32, .bias = true, .experts = 4};
   const std::vector<Range> runs = runs_of(kEnds, kBatch);
   REQUIRE(runs == std::vector<Range>{{0, 3}, {3, 3}, {3, 3}, {3, 70}});
   const auto each_term = [&](const std::function<void(i64, i64, i64)>& visit) {
@@ -63,10 +63,17 @@ TEST_CASE("the references of experts agree with loops over their runs", "[proble
     }
   };
   for (const bool transposed : {false, true}) {
-    const TestCase test = experts_test_case(Linear(parts, options, transposed), kBatch, kEnds);
+    const auto operation =
+        experts_operation(transposed ? Pass::input_gradient : Pass::forward, parts, options);
+    const TestCase test = experts_test_case(dynamic_cast<const Linear&>(*operation), kBatch, kEnds);
     const Bytes w = test.weights(Layout::bsr).pattern;
     const auto x = reader(test, Linear::kX, DType::f32);
     std::vector<float> y(kBatch * kShape.cols);
+    for (i64 expert = 0; expert < 4 && !transposed; ++expert) {
+      const auto bias = reader(test, Linear::kBias, DType::f32);
+      for (i64 i = runs[expert].begin * kShape.rows; i < runs[expert].end * kShape.rows; ++i)
+        y[i] = static_cast<float>(bias(expert * kShape.rows + i % kShape.rows));
+    }
     each_term([&](i64 in, i64 out, i64 at) {
       if (transposed) std::swap(in, out);
       y[out] += static_cast<float>(x(in) * load_element(DType::f32, w.data(), at));
@@ -86,13 +93,17 @@ TEST_CASE("the references of experts agree with loops over their runs", "[proble
 
 TEST_CASE("a gated layer's layouts hold the gate above the up projection", "[problem]") {
   const int experts = GENERATE(0, 1);
-  const Linear operation(
-      masks(2, {4, 4}),
-      {.dtype = DType::f32, .activation = Activation::silu, .gated = true, .experts = experts},
-      false);
+  const Linear operation(masks(2, {4, 4}),
+                         {.dtype = DType::f32,
+                          .bias = true,
+                          .activation = Activation::silu,
+                          .gated = true,
+                          .experts = experts},
+                         false);
   CHECK(decode_operation(encode_operation(operation))->parameters() == operation.parameters());
   const TestCase test = operation.test_case(5);
   const auto x = reader(test, Linear::kX, DType::f32);
+  const auto bias = reader(test, Linear::kBias, DType::f32);
   for (const Layout layout : operation.layouts()) {
     const Mask& mask = operation.stored(layout).mask;
     const Bytes w = test.weights(layout).pattern;
@@ -106,7 +117,8 @@ TEST_CASE("a gated layer's layouts hold the gate above the up projection", "[pro
     std::vector<float> y(5 * kShape.rows);
     for (i64 i = 0; i < std::ssize(y); ++i) {
       const double* const gate = &sums[i / kShape.rows * rows + i % kShape.rows];
-      y[i] = static_cast<float>(activate(Activation::silu, *gate) * gate[rows / 2]);
+      y[i] = static_cast<float>(activate(Activation::silu, *gate + bias(i % kShape.rows)) *
+                                (gate[rows / 2] + bias(kShape.rows + i % kShape.rows)));
     }
     CHECK(error_of(test.outputs[0], y).empty());
   }
@@ -197,7 +209,8 @@ TEST_CASE("options that no kernel combines are refused", "[problem]") {
   const auto make = [](const char* json, int count = 1, const char* name = "linear") {
     return make_operation(name, json, masks(count, {8, 8}));
   };
-  CHECK_REFUSED(make(R"({"gated":true,"bias":true})", 2), "a gated layer cannot have a bias");
+  CHECK_REFUSED(make(R"({"gated":true,"residual":true})", 2),
+                "a gated layer cannot have a residual");
   CHECK_REFUSED(make(R"({"experts":1,"quantization":"fp8"})"), "experts cannot be quantized");
   CHECK_REFUSED(make(R"({"experts":1025})"), "the limit is 1024");
   CHECK_REFUSED(make(R"({"experts":2,"gated":true})", 2), "got 2 masks, but the layer needs 4");

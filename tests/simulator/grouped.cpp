@@ -33,20 +33,21 @@ void interpret_grouped(const KernelText& kernel) {
              Shape{std::min(32, kernel.field("tokens")), kernel.field("tile_cols")},
          "a box is a unit of tokens");
   kernel.fill_last_rows(kernel.field("experts"));
-  i64 first_row = 0;
+  i64 expert = 0;
   for (const Range run : kernel.runs(kernel.field("experts"))) {
     for (i64 i = run.begin * kernel.number("rows"); i < run.end * kernel.number("rows"); ++i) {
       const i64 token = i / kernel.number("rows");
       const i64 row = i % kernel.number("rows");
-      const i64 gate = first_row + row / block_rows;
+      const i64 gate = expert * kernel.sides() * part_rows + row / block_rows;
       const i64 up = gate + part_rows;
-      kernel.store_output(token, row, sum_of(kernel, token, gate, row % block_rows, gate),
-                          kernel.sides() == 1
-                              ? 0
-                              : sum_of(kernel, token, up, row % block_rows,
-                                       kernel.field_is("joint", "true") ? gate : up));
+      kernel.store_output(
+          expert, token, row,
+          {sum_of(kernel, token, gate, row % block_rows, gate),
+           kernel.sides() == 1 ? 0
+                               : sum_of(kernel, token, up, row % block_rows,
+                                        kernel.field_is("joint", "true") ? gate : up)});
     }
-    first_row += kernel.sides() * part_rows;
+    ++expert;
   }
 }
 

@@ -130,15 +130,17 @@ Shape KernelText::box(const std::string& name) const {
 
 double KernelText::activate(double sum) const { return maskforge::activate(activation_, sum); }
 
-void KernelText::store_output(i64 token, i64 row, double sum, double up) const {
+void KernelText::store_output(i64 expert, i64 token, i64 row,
+                              std::array<double, 2> accumulators) const {
   if (token >= number("batch") || row >= number("rows")) return;
-  if (gated_) return store("y", token * number("y_stride") + row, gate(sum, up));
   if (order_rows_ > 0)
     row = table("row_order").at(row / order_rows_) * order_rows_ + row % order_rows_;
   store("y", token * number("y_stride") + row,
-        finish(
-            sum, [&] { return load("bias", row); },
-            [&] { return load("residual", token * number("residual_stride") + row); }));
+        visit_output([&](int side) { return accumulators.at(side); },
+                     [&](int side) {
+                       return load("bias", (expert * sides() + side) * number("rows") + row);
+                     },
+                     [&] { return load("residual", token * number("residual_stride") + row); }));
 }
 
 std::span<const i32> KernelText::ends(int experts) const {

@@ -44,16 +44,15 @@ class KernelText {
   double load(const std::string& name, std::initializer_list<i64> place) const;
   Shape box(const std::string& name) const;
 
-  // Applies the epilogue. The two functions are called only if their part is present.
-  template <class Bias, class Residual>
-  double finish(double sum, Bias bias, Residual residual) const {
-    return activate(sum + (bias_ ? bias() : 0)) + (residual_ ? residual() : 0);
+  // kernels::visit_output. The functions are called only for the parts that are present.
+  template <class Accumulator, class Bias, class Residual>
+  double visit_output(Accumulator accumulator, Bias bias, Residual residual) const {
+    const auto z = [&](int side) { return accumulator(side) + (bias_ ? bias(side) : 0); };
+    return activate(z(0)) * (gated_ ? z(1) : 1) + (residual_ ? residual() : 0);
   }
 
-  double gate(double sum, double up) const { return activate(sum) * up; }
-
-  // kernels::store_outputs. Only a gated layer has the second sum.
-  void store_output(i64 token, i64 row, double sum, double up = 0) const;
+  // kernels::store_outputs. Only a gated layer has the second side.
+  void store_output(i64 expert, i64 token, i64 row, std::array<double, 2> accumulators) const;
 
   // The tokens of each expert, or without experts, the batch.
   std::vector<Range> runs(int experts) const;

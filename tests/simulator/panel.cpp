@@ -208,11 +208,10 @@ class Interpreter {
                    ? 0
                    : cta.sums.at(layer * c_.group + row)[token * c_.tile_rows + i % c_.tile_rows];
       };
-      y[i] = c_.epilogue.gated
-                 ? kernel_.gate(sum(0), sum(1))
-                 : kernel_.finish(
-                       sum(i / c_.tile_rows), [&] { return kernel_.load("bias", 0, column + i); },
-                       [&] { return kernel_.load("residual", cta.token + token, column + i); });
+      y[i] = kernel_.visit_output(
+          [&](int side) { return sum(side + i / c_.tile_rows); },
+          [&](int side) { return kernel_.load("bias", side, column + i); },
+          [&] { return kernel_.load("residual", cta.token + token, column + i); });
     }
     return y;
   }

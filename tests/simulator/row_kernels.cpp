@@ -28,9 +28,10 @@ std::vector<Range> find_tokens(const KernelText& kernel, i64 cta_tokens) {
 }
 
 void store_row(const KernelText& kernel, const Factors& factors, i64 row, const Sides& sides,
-               Range run) {
+               i64 expert, Range run) {
   for (i64 token = run.begin; token < run.end; ++token)
-    kernel.store_output(token, row, factors.dot(token, sides[0]), factors.dot(token, sides[1]));
+    kernel.store_output(expert, token, row,
+                        {factors.dot(token, sides[0]), factors.dot(token, sides[1])});
 }
 
 kernels::Piece piece_at(const KernelText& kernel, i64 index) {
@@ -41,7 +42,7 @@ kernels::Piece piece_at(const KernelText& kernel, i64 index) {
 
 // add_unit(unit, first_output, row, terms) adds what a unit of work has of one of a piece's rows.
 template <class AddUnit>
-void interpret_row(const KernelText& kernel, const Factors& factors, i64 cta, Range run,
+void interpret_row(const KernelText& kernel, const Factors& factors, i64 cta, i64 expert, Range run,
                    AddUnit add_unit) {
   const int sides = kernel.sides();
   const kernels::Piece first = piece_at(kernel, cta * sides);
@@ -63,7 +64,7 @@ void interpret_row(const KernelText& kernel, const Factors& factors, i64 cta, Ra
       for (i64 unit = 0; unit < piece.count; ++unit)
         add_unit(piece.first + unit, piece.first_output, row, terms.at(i % sides));
     }
-    store_row(kernel, factors, first.first_output + row, terms, run);
+    store_row(kernel, factors, first.first_output + row, terms, expert, run);
   }
 }
 
@@ -75,11 +76,13 @@ void interpret_pieces(const KernelText& kernel, const Factors& factors, AddUnit 
   expect(kernel.grid(0) % abreast == 0, "each piece has all its CTAs");
   expect(abreast == 1 || kernel.field("cluster") == 1, "a cluster's CTAs take the same tokens");
   i64 cta = 0;
+  i64 expert = 0;
   for (const Range run : find_tokens(kernel, kernel.field("tokens") * abreast)) {
     for (const i64 end = cta + kernel.grid(0) / abreast; cta < end;
          cta += piece_at(kernel, cta * kernel.sides()).parts()) {
-      if (run.end > run.begin) interpret_row(kernel, factors, cta, run, add_unit);
+      if (run.end > run.begin) interpret_row(kernel, factors, cta, expert, run, add_unit);
     }
+    ++expert;
   }
 }
 
@@ -193,7 +196,8 @@ void interpret_finish(const KernelText& kernel) {
   const i64 rows = std::min(kernel.number("rows"), kernel.grid(0) * kernel.launch().threads);
   for (i64 token = 0; token < std::min(kernel.number("batch"), kernel.grid(1)); ++token) {
     for (i64 row = 0; row < rows; ++row) {
-      kernel.store_output(token, row, kernel.load("y", token * kernel.number("y_stride") + row));
+      kernel.store_output(0, token, row,
+                          {kernel.load("y", token * kernel.number("y_stride") + row)});
     }
   }
 }
@@ -227,7 +231,7 @@ void interpret_fma(const KernelText& kernel) {
         Sides terms;
         for (int side = 0; side < kernel.sides(); ++side)
           add_row(run * kernel.sides() + side, block_row, r, terms.at(side));
-        store_row(kernel, factors, block_row * c.block_rows + r, terms, runs[run]);
+        store_row(kernel, factors, block_row * c.block_rows + r, terms, run, runs[run]);
       }
     }
   }

@@ -172,6 +172,7 @@ PlacedProduct::PlacedProduct(const Device& device, const Linear& operation, i64 
     const i64 cols = is_scales                 ? batch
                      : buffer == Linear::kEnds ? options.experts
                      : buffer == Linear::kX    ? shape.cols
+                     : buffer == Linear::kBias ? options.parts() * shape.rows
                                                : shape.rows;
     Placement own = placement;
     if (is_scales) own.padding += scales_padding;

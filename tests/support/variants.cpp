@@ -34,7 +34,7 @@ LinearParameters random_options(bool any_type, Variant variant, Random& random) 
     options.quantization = Quantization::fp8;
     options.fp8_output = random.below(2) == 0;
   }
-  options.bias = quantized && random.below(2) == 0;
+  options.bias = random.below(2) == 0;
   options.residual = quantized && !options.fp8_output && random.below(2) == 0;
   return options;
 }

@@ -31,6 +31,12 @@ TEST_CASE("gates and experts compile without a spill", "[templates]") {
   check_variant(Variant::gated, {.activation = Activation::silu, .gated = true}, 256, "sm_90a");
   check_variant(Variant::experts, {.activation = Activation::gelu, .gated = true, .experts = 40},
                 4096, "sm_80");
+  const LinearParameters biased{.bias = true, .activation = Activation::silu, .gated = true};
+  check_variant(Variant::gated, biased, 4096, "sm_90a");
+  check_variant(Variant::experts, {.bias = true, .experts = 8}, 4096, "sm_90a");
+  check_variant(Variant::experts,
+                {.bias = true, .activation = Activation::silu, .gated = true, .experts = 8}, 4096,
+                "sm_90a");
   check_variant(Variant::experts_dx, {.experts = 8}, 4096, "sm_90a");
   check_variant(Variant::experts_dw, {.experts = 8}, 4096, "sm_90a");
 }

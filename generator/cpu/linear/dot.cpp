@@ -108,7 +108,10 @@ class DotKernel {
           f.call("multiply",
                  and_for_experts<Value>(experts(), {group.begin, group.end, token, group.row},
                                         run.expert));
-          f.call("finish", {token, min(last - token, tokens_), group.row, group.rows});
+          f.call("finish",
+                 and_for_experts<Value>(experts(),
+                                        {token, min(last - token, tokens_), group.row, group.rows},
+                                        run.expert));
         });
       });
     });

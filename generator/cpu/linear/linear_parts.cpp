@@ -19,41 +19,52 @@ void for_all_rows(Routine& f, const LinearProblem& problem, const Value& task, c
   const Value count = rest->end(f) - rest->begin;
   const Value begin = count * task / tasks;
   f.loop(begin, count * (task + 1) / tasks, 1, [&](const Value& index) {
-    const OutputRow y(f, problem, rest->begin + index, 0);
+    const OutputRow y(f, problem, 0, rest->begin + index, 0);
     f.loop_by_vectors(problem.shape().rows, elements.lanes(), [&](const Value& at, int lanes) {
       y.store(at, select(rest->invalid, f.constant({elements.sum(), lanes}, kNan), 0));
     });
   });
 }
 
-OutputRow::OutputRow(Routine& routine, const LinearProblem& problem, const Value& token,
-                     const Value& row)
-    : elements_(elements_of(problem)), activation_(problem.options().activation) {
+OutputRow::OutputRow(Routine& routine, const LinearProblem& problem, const Value& expert,
+                     const Value& token, const Value& row)
+    : problem_(problem), elements_(elements_of(problem)) {
   const auto row_of = [&](int buffer, int stride) {
     return routine.buffer(buffer, elements_.stored()) + (token * routine.scalar(stride) + row);
   };
   y_ = row_of(Linear::kY, Linear::kYStride);
-  if (problem.options().bias) bias_ = routine.buffer(Linear::kBias, elements_.stored()) + row;
+  if (problem.options().bias) {
+    bias_ = routine.buffer(Linear::kBias, elements_.stored()) +
+            (expert * (problem.sides() * problem.shape().rows) + row);
+  }
   if (problem.options().residual) residual_ = row_of(Linear::kResidual, Linear::kResidualStride);
 }
 
-Value OutputRow::finished(const Value& at, Value sums) const {
-  if (bias_) sums = sums + elements_.load(*bias_ + at, sums.lanes());
-  sums = activate(activation_, sums);
-  if (residual_) sums = sums + elements_.load(*residual_ + at, sums.lanes());
-  return sums;
+Value OutputRow::finished(const Value& at,
+                          const std::function<Value(int side)>& accumulator) const {
+  const auto z = [&](int side) {
+    const Value own = accumulator(side);
+    if (!bias_) return own;
+    return own + elements_.load(*bias_ + (at + side * problem_.shape().rows), own.lanes());
+  };
+  Value y = activate(problem_.options().activation, z(0));
+  if (problem_.options().gated) y = y * z(1);
+  if (residual_) y = y + elements_.load(*residual_ + at, y.lanes());
+  return y;
 }
 
 void define_finish(Module& module, const LinearProblem& problem, i64 offset, i64 pitch) {
   const Elements elements = elements_of(problem);
   const LinearParameters& options = problem.options();
-  module.define("finish", {"token", "tokens", "row", "rows"}, [&](Routine& f, const Values& given) {
+  const auto parameters =
+      and_for_experts<std::string>(options.experts, {"token", "tokens", "row", "rows"}, "expert");
+  module.define("finish", parameters, [&](Routine& f, const Values& given) {
     f.loop(0, given[1], 1, [&](const Value& index) {
       const Pointer sums = f.scratch(offset, elements.sum()) + index * pitch;
-      const OutputRow y(f, problem, given[0] + index, given[2]);
+      const OutputRow y(f, problem, options.experts > 0 ? given[4] : 0, given[0] + index, given[2]);
       f.loop_by_vectors(given[3], elements.lanes(), [&](const Value& at, int lanes) {
-        Value outputs = y.finished(at, (sums + at).load(lanes));
-        if (options.gated) outputs = outputs * (sums + at + pitch / 2).load(lanes);
+        const Value outputs =
+            y.finished(at, [&](int side) { return (sums + at + side * pitch / 2).load(lanes); });
         if (options.fp8_output) return (sums + at).store(outputs);
         y.store(at, outputs);
       });

@@ -41,25 +41,27 @@ class CpuLinearFamily : public LinearFamily {
 void for_all_rows(Routine& f, const LinearProblem& problem, const Value& task, const Value& tasks,
                   const std::function<void(const Run&)>& body);
 
-// Applies the epilogue to sums, and writes them to one token's outputs.
+// The epilogue visitor: it finishes one token's outputs, and writes them to Y.
 class OutputRow {
  public:
   // Its outputs count from `row`.
-  OutputRow(Routine& routine, const LinearProblem& problem, const Value& token, const Value& row);
-  Value finished(const Value& at, Value sums) const;
+  OutputRow(Routine& routine, const LinearProblem& problem, const Value& expert, const Value& token,
+            const Value& row);
+  // accumulator(side) gives those of the outputs from `at` on. Only a gate has a side 1.
+  Value finished(const Value& at, const std::function<Value(int side)>& accumulator) const;
   void store(const Value& at, const Value& outputs) const { elements_.store(*y_ + at, outputs); }
-  void write(const Value& at, const Value& sums) const { store(at, finished(at, sums)); }
 
  private:
+  const LinearProblem& problem_;
   Elements elements_;
-  Activation activation_;
   std::optional<Pointer> y_;
   std::optional<Pointer> bias_;
   std::optional<Pointer> residual_;
 };
 
-// Defines the routine `finish(token, tokens, row, rows)`, which applies the epilogue to a tile of
-// sums and writes it to Y. The tile is in scratch memory at `offset`, with `pitch` sums to a token.
+// Defines the routine `finish(token, tokens, row, rows)`, with `expert` besides for experts. It
+// applies the epilogue to a tile of sums and writes it to Y. The tile is in scratch memory at
+// `offset`, with `pitch` sums to a token.
 // A gated layer has U's in the second half of those.
 void define_finish(Module& module, const LinearProblem& problem, i64 offset, i64 pitch);
 

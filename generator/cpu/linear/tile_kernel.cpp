@@ -63,7 +63,9 @@ class TileKernel {
       unpack(f, given[0], given[1], given[2]);
     });
     if (can_write_directly(problem_)) {
-      module_.define("write", {"token", "tokens", "row", "rows", "first"},
+      module_.define("write",
+                     and_for_experts<std::string>(
+                         experts(), {"token", "tokens", "row", "rows", "first"}, "expert"),
                      [&](Routine& f, const Values& given) { write(f, given[4], given); });
     }
     define_finish(module_, problem_, tile_, tile_pitch_);
@@ -130,11 +132,15 @@ class TileKernel {
           f.when(
               can_write(f, count, group.rows),
               [&] {
-                f.call("write", {token, count, group.row, group.rows, group.row - origin});
+                f.call("write",
+                       and_for_experts<Value>(
+                           experts(), {token, count, group.row, group.rows, group.row - origin},
+                           run.expert));
               },
               [&] {
                 f.call("unpack", {group.row - origin, group.rows, width});
-                f.call("finish", {token, count, group.row, group.rows});
+                f.call("finish", and_for_experts<Value>(
+                                     experts(), {token, count, group.row, group.rows}, run.expert));
               });
         });
       });
@@ -230,10 +236,12 @@ class TileKernel {
     f.loop(0, outputs[1], lanes_, [&](const Value& token) {
       std::vector<OutputRow> y;
       for (int i = 0; i < lanes_; ++i)
-        y.emplace_back(f, problem_, outputs[0] + token + i, outputs[2]);
+        y.emplace_back(f, problem_, experts() > 0 ? outputs[5] : 0, outputs[0] + token + i,
+                       outputs[2]);
       f.loop(0, outputs[3], lanes_, [&](const Value& row) {
         const Values sums = load_sums(f, first + row, token);
-        for (int i = 0; i < lanes_; ++i) y[i].write(row, sums[i]);
+        for (int i = 0; i < lanes_; ++i)
+          y[i].store(row, y[i].finished(row, [&](int /*side*/) { return sums[i]; }));
       });
     });
   }

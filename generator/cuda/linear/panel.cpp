@@ -64,8 +64,9 @@ void add_operands(KernelBuilder& kernel, const LinearProblem& problem, const Pan
   add_x_maps(kernel, problem, {c.tokens, c.panel_cols});
   kernel.tensor_map("w", values_map(problem, c.tile()));
   if (c.epilogue.bias) {
-    TensorMapArgument bias = matrix_map(Linear::kBias, Quantity::constant(1), shape.rows,
-                                        Quantity::constant(shape.rows), {1, c.outputs()});
+    TensorMapArgument bias =
+        matrix_map(Linear::kBias, Quantity::constant(problem.sides()), shape.rows,
+                   Quantity::constant(shape.rows), {1, c.outputs()});
     bias.swizzle_bytes = 0;
     kernel.tensor_map("bias", bias);
   }

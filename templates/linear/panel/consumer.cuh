@@ -221,11 +221,14 @@ class PanelConsumer {
     }
   }
 
+  INLINE u32 in_batch(int token) const { return ring().places[slot_of(step_)].token + token; }
+
   // A token's outputs lie in one quad of lanes, which finds their scale.
   INLINE void write_fp8(int row, u32 offset, u32 bias_offset, u32 column) const {
     const u16* const bias = reinterpret_cast<u16*>(ring().bytes + bias_offset) + lane_id() % 4 * 2;
     UNROLL
     for (int line = 0; line < 2 * kSlabs; ++line) {
+      const int token = first_token_ + line / 2 * 64 + warp() * 16 + line % 2 * 8 + lane_id() / 4;
       float y[kFp8Group / 4];
       float largest = 0;
       UNROLL
@@ -234,22 +237,22 @@ class PanelConsumer {
         const float sum =
             sums_[col / kWidth * C.group + row]
                  [line / 2 * kWidth / 2 + col % kWidth / 8 * 4 + line % 2 * 2 + i % 2];
-        y[i] = finish<C.element, C.epilogue>(sum, C.epilogue.bias ? bias[col] : 0, 0);
+        y[i] = visit_output<C.element, C.epilogue>(
+            in_batch(token), [&](int) { return sum; }, [&](int) { return bias[col]; });
         largest = fmaxf(largest, fabsf(y[i]));
       }
       const float scale = fp8_scale(largest_of_quad(largest));
       const float factor = fast_reciprocal(scale);
-      const int token = first_token_ + line / 2 * 64 + warp() * 16 + line % 2 * 8 + lane_id() / 4;
       UNROLL
       for (int i = 0; i < kFp8Group / 4; i += 2) {
         *reinterpret_cast<u16*>(ring().bytes + offset +
                                 swizzle<128>(token * 128 + 4 * i + lane_id() % 4 * 2)) =
             narrow_to_fp8(y[i] * factor, y[i + 1] * factor);
       }
-      const u32 in_batch = ring().places[slot_of(step_)].token + token;
-      if (lane_id() % 4 == 0 && in_batch < operands_.batch) {
+      const u32 own = in_batch(token);
+      if (lane_id() % 4 == 0 && own < operands_.batch) {
         static_cast<float*>(
-            operands_.y_scales)[column / kFp8Group * operands_.y_scales_stride + in_batch] = scale;
+            operands_.y_scales)[column / kFp8Group * operands_.y_scales_stride + own] = scale;
       }
     }
   }
@@ -260,15 +263,14 @@ class PanelConsumer {
     for (int i = 0; i < C.sums_per_row() / 8; ++i) {
       const int along = i % (kWidth / 16) * 16;
       const int across = i / (kWidth / 16) * 64 + warp() * 16;
-      write_square(sums_[row] + 8 * i, sums_[row + C.slots() - C.group] + 8 * i, offset,
-                   bias_offset, first_token_ + (kTransposed ? along : across),
+      write_square(row, 8 * i, offset, bias_offset, first_token_ + (kTransposed ? along : across),
                    first_row_ + (kTransposed ? across : along));
     }
   }
 
-  // Only a gate reads `ups`.
-  static INLINE void write_square(const float* sums, const float* ups, u32 offset, u32 bias_offset,
-                                  int token, int col) {
+  // The eight from `first` on. A gate's second side is the next layer of the row's stack.
+  INLINE void write_square(int row, int first, u32 offset, u32 bias_offset, int token,
+                           int col) const {
     const int lane = lane_id();
     const int own_token = kTransposed ? lane / 16 * 8 + lane % 8 : lane % 16;
     const int own_col = col + (kTransposed ? lane / 8 % 2 : lane / 16) * 8;
@@ -284,11 +286,15 @@ class PanelConsumer {
       float y[2];
       UNROLL
       for (int j = 0; j < 2; ++j) {
-        const int at = kTransposed ? i % 2 * 8 + lane / 4 : i / 2 * 8 + lane % 4 * 2 + j;
-        y[j] = C.epilogue.gated
-                   ? gate<C.element, C.epilogue>(sums[2 * i + j], ups[2 * i + j])
-                   : finish<C.element, C.epilogue>(sums[2 * i + j], C.epilogue.bias ? bias[at] : 0,
-                                                   pairs[i] >> 16 * j);
+        const int in_a = i % 2 * 8 + lane / 4;
+        const int in_b = i / 2 * 8 + lane % 4 * 2 + j;
+        y[j] = visit_output<C.element, C.epilogue>(
+            in_batch(token + (kTransposed ? in_b : in_a)),
+            [&](int side) { return sums_[side * C.group + row][first + 2 * i + j]; },
+            [&](int side) {
+              return bias[side * C.bias_line_bytes() / 2 + (kTransposed ? in_a : in_b)];
+            },
+            pairs[i] >> 16 * j);
       }
       pairs[i] = Number<C.element>::narrow_pair(y[0], y[1]);
     }

@@ -146,16 +146,18 @@ class PanelProducer {
     });
   }
 
-  // The room for the outputs arrives holding the residual, with the biases behind it.
+  // TMA preloads the output staging buffer with the residual, and the biases behind it.
   INLINE void start_output(StepInfo info, u32 column, StepPlace place, u32 obstacles) {
-    constexpr int kRowBytes =
-        (C.epilogue.residual ? C.output_bytes() : 0) + (C.epilogue.bias ? C.outputs() * 2 : 0);
+    constexpr int kRowBytes = (C.epilogue.residual ? C.output_bytes() : 0) +
+                              (C.epilogue.bias ? C.epilogue.sides() * C.outputs() * 2 : 0);
     claim(place, obstacles, info.rows() * kRowBytes);
     if (lane_id() >= info.rows()) return;
     const u32 to = ring_address(place.offset);
     if constexpr (C.epilogue.bias) {
-      load_box(to + info.rows() * C.output_bytes() + lane_id() * C.bias_pitch(), operands_.bias,
-               column, 0, filled());
+      const u32 biases = to + info.rows() * C.output_bytes() + lane_id() * C.bias_pitch();
+      UNROLL
+      for (int side = 0; side < C.epilogue.sides(); ++side)
+        load_box(biases + side * C.bias_line_bytes(), operands_.bias, column, side, filled());
     }
     if constexpr (C.epilogue.residual) {
       UNROLL
