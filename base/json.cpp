@@ -5,6 +5,7 @@
 #include <nlohmann/json.hpp>
 
 #include "base/limits.h"
+#include "base/text_decoder.h"
 
 namespace maskforge {
 
@@ -53,6 +54,7 @@ class JsonValue::Builder final : public nlohmann::json_sax<nlohmann::json> {
 
   bool parse_error(std::size_t position, const std::string& /*token*/,
                    const nlohmann::json::exception& error) override {
+    if (text_.find('\0') != std::string::npos) refuse("the JSON has zero bytes; save it as UTF-8");
     constexpr std::size_t kLongest = 200;
     const std::string_view message = error.what();
     const std::string_view read = text_.substr(0, position);
@@ -92,11 +94,9 @@ JsonValue JsonValue::parse(std::string_view text) {
   if (std::ssize(text) > kMaxJsonBytes) {
     refuse("{} bytes of JSON are over the limit of {}", text.size(), kMaxJsonBytes);
   }
-  if (text.starts_with("\xff\xfe") || text.starts_with("\xfe\xff")) {
-    refuse("the JSON is UTF-16; save it as UTF-8");
-  }
-  Builder builder(text);
-  nlohmann::json::sax_parse(text.begin(), text.end(), &builder,
+  const std::string decoded = decode_text(text, marked_encoding(text));
+  Builder builder(decoded);
+  nlohmann::json::sax_parse(decoded.begin(), decoded.end(), &builder,
                             nlohmann::json::input_format_t::json,
                             /*strict=*/true, /*ignore_comments=*/true);
   return std::move(builder.root);
@@ -119,9 +119,9 @@ bool JsonValue::boolean() const {
   return integer_ != 0;
 }
 
-i64 JsonValue::integer(i64 least, i64 most) const {
-  if (kind_ != Kind::integer || integer_ < least || integer_ > most) {
-    reject(fmt::format("a whole number from {} to {}", least, most));
+i64 JsonValue::integer(i64 min, i64 max) const {
+  if (kind_ != Kind::integer || integer_ < min || integer_ > max) {
+    reject(fmt::format("a whole number from {} to {}", min, max));
   }
   return integer_;
 }

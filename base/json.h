@@ -10,14 +10,15 @@ class JsonValue {
  public:
   enum class Kind { null, boolean, integer, real, string, array, object };
 
-  // Takes comments and a byte-order mark. Refuses a key that an object has twice.
+  // Takes comments, and UTF-8 or UTF-16 with a byte-order mark.
+  // Refuses a key that an object has twice.
   static JsonValue parse(std::string_view text);
 
   Kind kind() const { return kind_; }
   const std::string& key() const { return key_; }  // in an array, the array's
 
   bool boolean() const;
-  i64 integer(i64 least, i64 most) const;
+  i64 integer(i64 min, i64 max) const;
   const std::string& string() const;
   const std::vector<JsonValue>& items() const;
   const std::vector<JsonValue>& members() const;  // in the file's order

@@ -44,13 +44,13 @@ Matrix parse_matrix(const MappedFile& file, const Source& source, Content conten
   if (extension == ".npz")
     refuse("this is not a .npz file: it starts with {}", excerpt(text_of(bytes)));
   const Lines text(file);
-  if (format_extension(source.file) == ".mtx" || is_matrix_market(text.restarted())) {
+  const std::string format = format_extension(source.file);
+  if (format != ".mtx") text.verify();  // before a line of any length is held
+  if (format == ".mtx" || is_matrix_market(text.restarted())) {
     return parse_matrix_market(text.restarted(), content).to_matrix();
   }
-  if (format_extension(source.file) == ".smtx") {
-    return parse_smtx(text.restarted(), content).to_matrix();
-  }
-  return parse_text_grid(text.restarted(), content);
+  if (format == ".smtx") return parse_smtx(text.restarted(), content).to_matrix();
+  return parse_text_grid(text, content);
 }
 
 Matrix read_as_stored(const fs::path& path, Content content) {
@@ -155,7 +155,7 @@ void write_matrix(const fs::path& path, const Matrix& matrix) {
     if (format == ".mtx") return format_matrix_market(matrix);
     return format_text_grid(matrix, format == ".csv" ? ',' : format == ".tsv" ? '\t' : ' ');
   });
-  if (has_gzip_extension(path)) return write_file(path, deflated(bytes_of(text), Wrapper::gzip));
+  if (has_gzip_extension(path)) return write_file(path, format_gzip(bytes_of(text)));
   write_file(path, bytes_of(text));
 }
 

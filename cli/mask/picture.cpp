@@ -5,6 +5,8 @@
 #include <algorithm>
 #include <array>
 
+#include "base/files.h"
+#include "base/text_decoder.h"
 #include "problem/mask/mask_ops.h"
 
 namespace maskforge::cli {
@@ -66,14 +68,13 @@ std::array<std::uint8_t, 3> colour_of(int shade) {
   return {mix(0x1b), mix(0x3a), mix(0x6b)};
 }
 
-// Bytes outside ASCII need not be UTF-8, so they are left out.
-std::string as_xml_text(std::string_view text) {
+std::string as_xml_text(std::string_view name) {
   std::string result;
-  for (const char letter : printable(text)) {
+  for (const char letter : printable(naming(name, [&] { return decode_text(name); }))) {
     if (letter == '<' || letter == '>' || letter == '&') {
       result += fmt::format("&#{};", int{letter});
     } else {
-      result += (letter & 0x80) == 0 ? letter : '?';
+      result += letter;
     }
   }
   return result;
@@ -90,11 +91,11 @@ std::string repeated(std::string_view text, i64 count) {
 std::string draw_text(const Mask& mask, i64 width) {
   constexpr std::array kShades{" ", "░", "▒", "▓", "█"};
   const Shape grid = mask.grid();
-  const i64 room = width - 2;
+  const i64 inner_width = width - 2;
   // A character is about twice as high as it is wide.
-  const i64 repeat = 2 * grid.cols <= room ? 2 : 1;
-  const i64 across = ceil_div(grid.cols, room);
-  const Shape step{std::max(across * 2 / repeat, ceil_div(grid.rows, 2 * room)), across};
+  const i64 repeat = 2 * grid.cols <= inner_width ? 2 : 1;
+  const i64 across = ceil_div(grid.cols, inner_width);
+  const Shape step{std::max(across * 2 / repeat, ceil_div(grid.rows, 2 * inner_width)), across};
   const Cells cells(mask, step, kShades.size() - 1);
   const std::string rule = repeated("─", cells.shape().cols * repeat);
   std::string text = "┌" + rule + "┐\n";

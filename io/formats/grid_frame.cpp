@@ -1,217 +1,224 @@
 #include "io/formats/grid_frame.h"
 
 #include <algorithm>
+#include <cmath>
 
 #include "base/fields.h"
-#include "base/limits.h"
 #include "io/formats/grid_line.h"
+#include "problem/mask/matrix.h"
 
 namespace maskforge {
 namespace {
 
-constexpr std::size_t kLongestFrame = 32;
-
 // What a line is made of.
 struct Sketch {
   i64 number = 0;
+  char separator = ' ';
+  bool ends_open = false;  // with a comma or semicolon
   i64 width = 0;
-  i64 margin = 0;   // empty fields that were dropped from its start
   i64 numbers = 0;  // fields that are numbers
-  bool starts_empty = false;
-  bool starts_with_number = false;
-  bool counts_up = false;         // the fields after the first are 0, 1, 2... or 1, 2, 3...
-  bool counts_from_zero = false;  // they are the former
-  bool numbers_columns = false;   // all fields are 0, 1, 2...
-  bool ends_in_names = false;  // after words or empty fields, only whole numbers that rise past 1
-  bool mostly_bits = false;
-  bool tabbed = false;
-  bool punctuated = false;  // it has commas or semicolons
-  bool ends_open = false;   // it ends with one
-  std::string first_word;   // the first field that is no number
+  bool numbers_columns = false;
+  std::string first_field;
+  std::string word;  // a field that is no number: the first field only if no other is
 
   bool plain() const { return numbers == width; }
   bool mostly_numbers() const { return 2 * numbers > width; }
   bool labelled() const {
-    return width > 1 && numbers == width - 1 && !starts_with_number && !starts_empty;
+    return width > 1 && numbers == width - 1 && !word.empty() && word == first_field;
   }
 };
 
-bool ends_in_names(std::span<const std::string_view> fields, i64 numbers) {
-  double last = -1;
-  for (const std::string_view field : fields.last(numbers)) {
-    const std::optional<double> value = grid_value(field);
-    if (!value || *value <= last || !std::ranges::all_of(field, is_digit)) return false;
-    last = *value;
-  }
-  return numbers > 1 && numbers < std::ssize(fields) && last > 1;
+bool counts_from(i64 next, std::span<const std::string_view> fields) {
+  return std::ranges::all_of(fields, [&](auto field) { return field == std::to_string(next++); });
 }
 
-Sketch sketch_of(const std::vector<std::string_view>& fields, i64 number) {
-  Sketch sketch{.number = number, .width = std::ssize(fields), .starts_empty = fields[0].empty()};
-  if (fields.size() == 1 && is_bits(fields[0])) {
-    sketch.width = sketch.numbers = std::ssize(fields[0]);
-    sketch.starts_with_number = true;
-    return sketch;
-  }
-  const i64 base = fields.size() > 1 && fields[1] == "1" ? 0 : -1;
-  sketch.counts_up = fields.size() > 2;
-  for (i64 i = 0; i < sketch.width; ++i) {
-    const std::optional<double> value = grid_value(fields[i]);
-    if (!value && sketch.numbers == i) sketch.first_word = fields[i].substr(0, 64);
-    sketch.numbers += value ? 1 : 0;
-    if (i == 0) sketch.starts_with_number = value.has_value();
-    if (i > 0 && value != static_cast<double>(base + i)) sketch.counts_up = false;
-  }
-  sketch.counts_from_zero = sketch.counts_up && base != 0;
-  sketch.numbers_columns = sketch.counts_up && fields[0] == "0" && base == 0;
-  sketch.ends_in_names = ends_in_names(fields, sketch.numbers);
-  const auto is_bit = [](char letter) { return letter == '0' || letter == '1'; };
-  sketch.mostly_bits =
-      fields.size() == 1 && 2 * std::ranges::count_if(fields[0], is_bit) >= std::ssize(fields[0]);
-  return sketch;
+// Whether a line is the column numbers of a table with row labels, as pandas and R write them.
+bool numbers_columns(std::string_view line, std::span<const std::string_view> fields) {
+  const auto rest = fields.subspan(1);
+  if (fields[0].empty()) return rest.size() > 1 && (counts_from(0, rest) || counts_from(1, rest));
+  if (!is_grid_value(fields[0])) return rest.size() > 2 && counts_from(0, rest);
+  // Between spaces, the corner cannot be seen. `0 1` is as likely a row, unless it is indented.
+  return (fields.size() > 2 || line.starts_with("   ")) && counts_from(0, fields);
 }
 
-std::optional<Sketch> next_sketch(Lines& lines, i64 margin) {
+std::vector<Sketch> sketch_first_lines(Lines& lines, GridFrame& frame) {
+  constexpr std::size_t kMaxLines = 32;
+  std::vector<Sketch> sketches;
   std::vector<std::string_view> fields;
   while (const std::optional<std::string_view> line = lines.next()) {
-    lines.naming_line([&] { split_grid_line(*line, fields); });
+    const std::string_view text = line->substr(0, line->find_last_not_of(",;") + 1);
+    frame.values_only |= is_word(trimmed(text), kValuesOnly);
+    const char separator = lines.naming_line([&] { return split_grid_line(*line, fields); });
     if (fields.empty()) continue;
-    const i64 dropped = drop_margin(fields, margin);
-    Sketch sketch = lines.naming_line([&] { return sketch_of(fields, lines.number()); });
-    sketch.margin = dropped;
-    // `0 1` is as likely a row, unless it is set in, as pandas sets it.
-    sketch.numbers_columns |= line->starts_with("   ") && fields.size() <= 2 && fields[0] == "0" &&
-                              (fields.size() == 1 || fields[1] == "1");
-    sketch.tabbed = line->find('\t') != std::string_view::npos;
-    sketch.punctuated = line->find_first_of(",;") != std::string_view::npos;
-    sketch.ends_open = line->ends_with(',') || line->ends_with(';');
-    return sketch;
-  }
-  return std::nullopt;
-}
-
-// The empty fields that the first lines of numbers all start with: an indent of tabs, or the
-// columns to the left of a spreadsheet's table.
-i64 find_margin(Lines lines) {
-  std::optional<i64> margin;
-  for (std::size_t seen = 0; seen < 2 * kLongestFrame && margin != 0; ++seen) {
-    const std::optional<Sketch> line = next_sketch(lines, kMaxDimension);
-    if (!line) break;
-    if (!line->plain() && !line->labelled()) continue;
-    // "Layer 3" is no row.
-    if (line->plain() || line->width > 2)
-      margin = std::min(line->margin, margin.value_or(kMaxDimension));
-  }
-  return margin.value_or(0);
-}
-
-bool has_bare_mark(Lines lines, i64 first_line) {
-  while (const std::optional<std::string_view> line = lines.next()) {
-    if (lines.number() >= first_line) break;
-    const std::string_view text = trimmed(*line);
-    if (is_word(text.substr(0, text.find_last_not_of(",;") + 1), kBareGridMark)) return true;
-  }
-  return false;
-}
-
-// Up to the first line of numbers alone.
-std::vector<Sketch> first_lines(Lines lines, i64 margin) {
-  std::vector<Sketch> sketches;
-  while (sketches.size() < kLongestFrame && (sketches.empty() || !sketches.back().plain())) {
-    std::optional<Sketch> line = next_sketch(lines, margin);
-    if (!line) break;
-    sketches.push_back(*line);
-    if (!line->numbers_columns) continue;
-    // Between spaces, the empty corner above the row labels cannot be seen.
-    line = next_sketch(lines, margin);
-    if (!line || line->width != sketches.back().width + 1) break;
-    sketches.back().width = line->width;
-    sketches.back().starts_empty = sketches.back().counts_up = true;
-    sketches.push_back(*line);
+    Sketch sketch{lines.number(), separator, text != *line, std::ssize(fields)};
+    sketch.numbers =
+        lines.naming_line([&] { return std::ranges::count_if(fields, is_grid_value); });
+    sketch.numbers_columns = separator != kNoSeparator && numbers_columns(*line, fields);
+    sketch.first_field = fields[0];
+    const auto word = std::find_if_not(fields.begin() + 1, fields.end(), is_grid_value);
+    if (!sketch.plain()) sketch.word = word == fields.end() ? fields[0] : *word;
+    Sketch* const above = sketches.empty() ? nullptr : &sketches.back();
+    if (above && above->plain() && above->numbers_columns && sketch.width == above->width + 1) {
+      ++above->width;  // by its corner
+    }
+    sketches.push_back(sketch);
+    if (sketches.size() == kMaxLines) break;
   }
   return sketches;
 }
 
-// Column numbers above row labels, as pandas writes them: the corner is empty, or names the labels.
-bool is_numbered_header(const Sketch& line) {
-  if (line.starts_empty) return line.counts_up;
-  return line.labelled() && line.counts_from_zero && line.width > 3;
-}
-
 void check_title(const Sketch& line, const Sketch& row) {
-  if (is_numbered_header(line)) return;
+  const std::string& first = line.first_field;
+  const i64 bits = std::ranges::count(first, '0') + std::ranges::count(first, '1');
+  const bool like_bits = line.width == 1 && 2 * bits >= std::ssize(first);
   const bool like_a_row =
-      line.width == row.width ? line.numbers > 0 : line.starts_with_number && line.mostly_numbers();
-  if (!like_a_row && !line.mostly_bits) return;
-  if (line.ends_in_names) {
-    refuse(
-        "line {}: this may be column numbers above row labels, or a row whose first entry is no "
-        "number; save the file without header and labels, or mend the entry",
-        line.number);
-  }
-  if (line.first_word.empty()) refuse_empty_entry(line.number);
-  refuse("line {}: {} is not 0 or 1 or another number; if the line is a title, start it with #",
-         line.number, shown_field(line.first_word));
+      line.width == row.width ? line.numbers > 0 : is_grid_value(first) && line.mostly_numbers();
+  if (!like_a_row && !like_bits) return;
+  refuse(
+      "line {}: {}, so this may be column numbers, a title or a damaged row; mend the entry, start "
+      "a title with #, or save the file without header and labels",
+      line.number,
+      line.word.empty() ? "an entry is empty"
+                        : shown_field(line.word) + " is not 0 or 1 or another number");
 }
 
-// Empty fields at either end of a row are missing entries if the header has names for them.
-void check_named_columns(const Sketch& header, const Sketch& row) {
-  const bool last = header.punctuated && header.width > row.width && row.ends_open;
-  const bool first = (header.punctuated || header.tabbed) && header.margin < row.margin &&
-                     header.margin + header.width == row.margin + row.width;
-  if (!first && !last) return;
-  refuse("line {}: entry {} is empty, but line {} names a column there; write 0", row.number,
-         row.margin + (first ? 0 : row.width + 1), header.number);
+void read_heading(std::span<const Sketch> heading, std::span<const Sketch> rows, GridFrame& frame) {
+  const Sketch& row = rows.front();
+  // Three labels or more are never all 0 or 1.
+  const bool no_labels = rows.size() > 2 && std::ranges::all_of(rows, [](const Sketch& line) {
+                           return line.first_field == "0" || line.first_field == "1";
+                         });
+  bool below_header = false;
+  for (const Sketch& line : heading) {
+    if (!line.numbers_columns || no_labels || below_header) check_title(line, row);
+    below_header = line.width == row.width && line.separator == row.separator;
+    frame.notes.push_back(fmt::format("line {} is taken for a title or header", line.number));
+  }
+  const Sketch& header = heading.back();
+  const bool alike = header.separator == row.separator;
+  if (alike && header.width > row.width && (row.ends_open || row.separator == '\t')) {
+    refuse("line {}: entry {} is empty, but line {} names a column there; write 0", row.number,
+           row.width + 1, header.number);
+  }
+  frame.headed = header.width == row.width;
+  frame.cornerless = alike && header.width > 1 && header.width == row.width - 1;
+  frame.labelled |= frame.headed && (header.first_field.empty() || header.numbers_columns);
+}
+
+// 0, 1, 2... or 1, 2, 3...
+bool counts_up(const std::vector<double>& values) {
+  const auto skips = [](double value, double next) { return next != value + 1; };
+  return !is_weight(values.front()) && std::ranges::adjacent_find(values, skips) == values.end();
 }
 
 }  // namespace
 
-void refuse_empty_entry(i64 line) { refuse("line {}: an entry is empty; write 0", line); }
-
-GridFrame find_grid_frame(const Lines& lines) {
-  const i64 margin = find_margin(lines.restarted());
-  const std::vector<Sketch> sketches = first_lines(lines.restarted(), margin);
-  if (sketches.empty()) return {};
-  // The rows start at the line of numbers, or else with the run of labelled lines at the end.
-  auto row = sketches.end() - 1;
-  if (!row->plain()) {
+GridFrame find_grid_frame(Lines lines) {
+  GridFrame frame;
+  const std::vector<Sketch> sketches = sketch_first_lines(lines, frame);
+  auto row = std::ranges::find_if(sketches, &Sketch::plain);
+  if (row == sketches.end() && sketches.size() > 1) {
     row = std::ranges::find_if(sketches, [&](const Sketch& line) {
-      return line.labelled() && line.width == sketches.back().width;
+      return line.labelled() && !line.numbers_columns && line.width == sketches.back().width;
     });
-    if (row == sketches.end() || sketches.size() == 1) {
-      // No line is a row, so the reader is sent to the one that comes nearest, and finds its fault.
-      row = std::ranges::find_if(sketches, &Sketch::mostly_numbers);
-      return {.first_line = row == sketches.end() ? 1 : row->number, .margin = margin};
-    }
   }
-  GridFrame frame{.first_line = row->number,
-                  .margin = margin,
-                  .bare = has_bare_mark(lines.restarted(), row->number),
-                  .labelled = !row->plain()};
-  for (auto line = sketches.begin(); line != row; ++line) {
-    check_title(*line, *row);
-    frame.notes.push_back(fmt::format("line {} is taken for a title or header", line->number));
+  if (row == sketches.end()) {
+    // No line is a row, so the reader is sent to the one that comes nearest, and finds its fault.
+    row = std::ranges::find_if(sketches, &Sketch::mostly_numbers);
+    return {.first_line = row == sketches.end() ? 1 : row->number};
   }
-  if (row != sketches.begin()) {
-    const Sketch& header = *(row - 1);
-    check_named_columns(header, *row);
-    frame.headed = header.width == row->width;
-    frame.labelled |= frame.headed && (header.starts_empty || is_numbered_header(header));
-    if (frame.labelled && is_numbered_header(header) && header.width <= 3) {
-      // Below a header of its width, `,0,1` is a damaged row.
-      if (row - 1 != sketches.begin() && (row - 2)->width == header.width)
-        refuse_empty_entry(header.number);
-      frame.doubtful_header = header.number;
-    }
-  }
+  frame.first_line = row->number;
+  frame.labelled = !row->plain();
+  if (row != sketches.begin()) read_heading({sketches.begin(), row}, {row, sketches.end()}, frame);
   if (row->ends_open && !frame.headed) {
     frame.notes.push_back(fmt::format(
         "line {} ends with a separator, and is taken to have no entry after it", row->number));
   }
-  if (margin > 0)
-    frame.notes.emplace_back("the empty fields that start each row are taken for an indent");
   if (frame.labelled) frame.notes.emplace_back("the first column is taken for row labels");
   return frame;
+}
+
+void GridEdges::see(i64 row, i64 col, std::string_view field, double value) {
+  const auto add_to = [&](Edge& edge) {
+    edge.values.push_back(value);
+    edge.in_digits &= std::ranges::all_of(field, is_digit);
+  };
+  if (row == 0) add_to(top_);
+  if (col == 0) add_to(left_);
+  counts_throughout_ &= (row == 0 && col == 0) || value == last_ + 1;
+  last_ = value;
+  if (row == 0 || col == 0) return;
+  Interior kind = is_truth(field) ? Interior::truths : Interior::bits;
+  if (is_weight(value)) {
+    const bool integer = field.find_first_of(".,eE") == std::string_view::npos;
+    kind = integer ? Interior::integers : Interior::decimals;
+  }
+  interior_ = std::max(interior_, kind);
+}
+
+GridEdges::Verdict GridEdges::judge(const Edge& edge, bool named) const {
+  constexpr std::size_t kLongRun = 8;  // which weights do not count up to by chance
+  const std::vector<double>& values = edge.values;
+  if (values.size() < 2 || interior_ == Interior::none) return Verdict::values;
+  const bool beside_mask = interior_ <= Interior::bits;
+  // 0, 1 is how two columns are numbered, and also a row of any mask.
+  if (edge.in_digits && counts_up(values) && (values.size() > 2 || interior_ == Interior::truths)) {
+    if (counts_throughout_) return Verdict::noted_values;
+    const bool apart =
+        beside_mask || (interior_ == Interior::decimals && values.size() >= kLongRun);
+    return apart && !named ? Verdict::names : Verdict::ambiguous;
+  }
+  const i64 weights = std::ranges::count_if(values, is_weight);
+  if (weights == 0) return counts_up(values) ? Verdict::noted_values : Verdict::values;
+  if (edge.in_digits && interior_ == Interior::truths) return Verdict::ambiguous;
+  const bool sorted = std::ranges::is_sorted(values) &&
+                      std::ranges::all_of(values, [](double v) { return v == std::floor(v); });
+  // Names are of another kind than what they name, and unlike sparse weights are seldom 0.
+  const bool like_names = edge.in_digits && interior_ != Interior::integers &&
+                          (sorted || std::ranges::count(values, 0) <= 1);
+  if (like_names && values.size() > 2 && weights > 1) return Verdict::ambiguous;
+  return like_names || sorted || (beside_mask && weights > 1) ? Verdict::noted_values
+                                                              : Verdict::values;
+}
+
+bool GridEdges::widen(GridFrame& frame, i64 first_line) const {
+  if (frame.values_only || left_.values.empty()) return false;
+  Verdict top = judge(top_, frame.headed);
+  Verdict left = judge(left_, frame.labelled);
+  // Where both edges claim the corner, two values are left of a short one, which tell too little.
+  const bool both = top == Verdict::names && left == Verdict::names;
+  if (both && std::min(top_.values.size(), left_.values.size()) == 3)
+    top = left = Verdict::ambiguous;
+  if (top == Verdict::names) {
+    frame.first_line = first_line + 1;
+    frame.headed = true;
+    frame.notes.push_back(fmt::format("line {} is taken for column numbers", first_line));
+    return true;
+  }
+  if (left == Verdict::names) {
+    frame.labelled = true;
+    frame.notes.emplace_back("the first column is taken for row numbers");
+    return true;
+  }
+  // One or two labels are too few to be known by their values.
+  if (frame.cornerless && !frame.labelled && left_.in_digits && counts_up(left_.values)) {
+    left = Verdict::ambiguous;
+  }
+  const auto report = [&](Verdict verdict, const char* edge, const char* names) {
+    if (verdict == Verdict::ambiguous) {
+      refuse(
+          "line {}: the first {} is unlike the others, so it may be {} or values; remove it, or "
+          "start the file with the line '{}'",
+          first_line, edge, names, kValuesOnly);
+    }
+    if (verdict == Verdict::values) return;
+    frame.notes.push_back(
+        fmt::format("line {}: the first {} is taken for values, though it could be {}", first_line,
+                    edge, names));
+  };
+  report(top, "row", "a header");
+  report(left, "column", "labels");
+  return false;
 }
 
 }  // namespace maskforge

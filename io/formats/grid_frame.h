@@ -6,21 +6,46 @@
 namespace maskforge {
 
 // A comment above the rows which says that their numbers are all entries.
-constexpr std::string_view kBareGridMark = "# values only";
+constexpr std::string_view kValuesOnly = "# values only";
 
 struct GridFrame {
-  i64 first_line = 1;       // of entries
-  i64 margin = 0;           // empty fields at the start of each row
-  bool bare = false;        // it has kBareGridMark
-  bool labelled = false;    // each row starts with a field that is no entry
-  bool headed = false;      // the line above the entries names the columns
-  i64 doubtful_header = 0;  // the line, if it is `,0,1` and so could be a row that lacks an entry
+  i64 first_line = 1;        // of entries
+  bool values_only = false;  // it has kValuesOnly
+  bool labelled = false;     // each row starts with a field that is no entry
+  bool headed = false;       // the line above the entries names the columns
+  bool cornerless = false;   // that line lacks one field, as R and pandas print it over labels
   std::vector<std::string> notes;
 };
 
-[[noreturn]] void refuse_empty_entry(i64 line);
+// Judges by the words in the first lines. Refuses one that could be a title or a damaged row.
+GridFrame find_grid_frame(Lines lines);
 
-// Judges by the first lines. Refuses one that could be a title or a damaged row.
-GridFrame find_grid_frame(const Lines& lines);
+// The numbers in a grid's first row and column, which may name the columns and rows.
+class GridEdges {
+ public:
+  // Takes the entries in reading order.
+  void see(i64 row, i64 col, std::string_view field, double value);
+
+  // Adds an edge that numbers the others to the frame, and returns whether there was one. Refuses
+  // an edge that is as likely names as values, and notes one that is only a little like names.
+  bool widen(GridFrame& frame, i64 first_line) const;
+
+ private:
+  enum class Verdict { values, noted_values, ambiguous, names };
+  // Of the entries outside both edges; the last that any of them is.
+  enum class Interior { none, truths, bits, decimals, integers };
+  struct Edge {
+    std::vector<double> values;
+    bool in_digits = true;  // with no sign, point or exponent, as programs write names
+  };
+
+  Verdict judge(const Edge& edge, bool named) const;
+
+  Edge top_;
+  Edge left_;
+  Interior interior_ = Interior::none;
+  bool counts_throughout_ = true;  // as in 1 2 3 above 4 5 6
+  double last_ = 0;
+};
 
 }  // namespace maskforge

@@ -4,6 +4,7 @@
 #include <array>
 
 #include "base/fields.h"
+#include "base/limits.h"
 
 namespace maskforge {
 namespace {
@@ -81,30 +82,31 @@ char separator_of(std::string_view line) {
 
 }  // namespace
 
-void split_grid_line(std::string_view line, std::vector<std::string_view>& fields) {
+char split_grid_line(std::string_view line, std::vector<std::string_view>& fields) {
   fields.clear();
   line = without_row_quotes(content_of(line));
   const char separator = separator_of(line);
-  if (separator == ' ') line = trimmed(line);
+  const auto add = [&](std::string_view field) {
+    if (std::ssize(fields) > kMaxDimension) refuse("it has over {} entries", kMaxDimension);
+    fields.push_back(field);
+  };
+  if (const std::string_view bits = trimmed(line); bits.size() > 1 && is_bits(bits)) {
+    for (const char& bit : bits) add({&bit, 1});
+    return kNoSeparator;
+  }
   while (!line.empty()) {
     std::string_view field = line.substr(0, find_unquoted(line, separator));
     line.remove_prefix(std::min(line.size(), field.size() + 1));
     field = trimmed(field);
     // Numbers may be parted by tabs and spaces in turn.
     while (separator == '\t' && field.find(' ') != kNowhere && is_digit(field.front())) {
-      fields.push_back(take_word(field));
+      add(take_word(field));
       field = trimmed(field);
     }
-    if (!field.empty() || separator != ' ') fields.push_back(unquoted(field));
+    if (!field.empty() || separator != ' ') add(unquoted(field));
   }
   while (!fields.empty() && fields.back().empty()) fields.pop_back();
-}
-
-i64 drop_margin(std::vector<std::string_view>& fields, i64 margin) {
-  i64 count = 0;
-  while (count < std::min(margin, std::ssize(fields)) && fields[count].empty()) ++count;
-  fields.erase(fields.begin(), fields.begin() + count);
-  return count;
+  return separator;
 }
 
 bool is_truth(std::string_view field) { return is_word(field, "true") || is_word(field, "false"); }

@@ -9,36 +9,26 @@ namespace {
 
 constexpr i64 kChunkBytes = i64{1} << 18;
 
-// Only ASCII has a meaning in these formats, so any other letter may become '?'.
-std::string narrowed(std::string_view utf16, bool big_endian) {
-  if (utf16.size() % 2 != 0) refuse("the UTF-16 text is cut short");
-  std::string text;
-  for (std::size_t i = 0; i < utf16.size(); i += 2) {
-    const char low = utf16[big_endian ? i + 1 : i];
-    const char high = utf16[big_endian ? i : i + 1];
-    text += high == 0 && (low & 0x80) == 0 ? low : '?';
-  }
-  return text;
-}
-
 }  // namespace
 
-Lines::Lines(ByteView file, const MappedFile* mapping) : Lines(file, mapping, is_gzip(file)) {
-  if (inflater_) check_stream_end(file, Wrapper::gzip);
+Lines::Lines(ByteView file, const MappedFile* mapping)
+    : file_(file), mapping_(mapping), unread_(file) {
+  if (is_gzip(file)) gzip_.emplace(file);
 }
 
-Lines::Lines(ByteView file, const MappedFile* mapping, bool gzipped)
-    : file_(file), mapping_(mapping), unread_(file) {
-  if (gzipped) inflater_.emplace(file, Wrapper::gzip);
+void Lines::verify() const {
+  if (!gzip_) return;
+  Lines all = restarted();
+  while (!all.read_chunk().empty()) continue;
 }
 
 std::string Lines::read_chunk() {
   std::string chunk;
   std::size_t used = 0;
-  if (inflater_) {
+  if (gzip_) {
     chunk.resize(kChunkBytes);
-    chunk.resize(inflater_->read({reinterpret_cast<std::uint8_t*>(chunk.data()), chunk.size()}));
-    used = unread_.size() - inflater_->unread().size();
+    chunk.resize(gzip_->read({reinterpret_cast<std::uint8_t*>(chunk.data()), chunk.size()}));
+    used = unread_.size() - gzip_->unread().size();
   } else {
     chunk = text_of(unread_).substr(0, kChunkBytes);
     used = chunk.size();
@@ -48,37 +38,38 @@ std::string Lines::read_chunk() {
   return chunk;
 }
 
-void Lines::decode(std::string& chunk) {
-  if (encoding_ == Encoding::unknown) {
-    encoding_ = chunk.starts_with("\xff\xfe")   ? Encoding::utf16_little
-                : chunk.starts_with("\xfe\xff") ? Encoding::utf16_big
-                                                : Encoding::utf8;
-    chunk.erase(0, encoding_ != Encoding::utf8 ? 2 : chunk.starts_with("\xef\xbb\xbf") ? 3 : 0);
-  }
-  if (encoding_ != Encoding::utf8) chunk = narrowed(chunk, encoding_ == Encoding::utf16_big);
-  if (chunk.find('\0') != std::string::npos) {
+std::string Lines::decode(std::string_view chunk) {
+  if (!decoder_) decoder_.emplace(marked_encoding(chunk));
+  std::string text =
+      naming(fmt::format("line {}", unfinished_line()), [&] { return decoder_->decode(chunk); });
+  if (text.find('\0') != std::string::npos) {
     refuse(
-        "this is neither a .npy file nor a text grid, nor another known format: it has zero bytes");
+        "this is neither a .npy file nor a text grid, nor another known format: it has zero bytes; "
+        "if it is text, save it as UTF-8");
   }
-  if (!after_return_ && chunk.find('\r') == std::string::npos) return;
+  return text;
+}
+
+void Lines::unify_line_ends(std::string& text) {
+  if (!after_return_ && text.find('\r') == std::string::npos) return;
   std::size_t kept = 0;
-  for (const char letter : chunk) {
-    if (letter != '\n' || !after_return_) chunk[kept++] = letter == '\r' ? '\n' : letter;
+  for (const char letter : text) {
+    if (letter != '\n' || !after_return_) text[kept++] = letter == '\r' ? '\n' : letter;
     after_return_ = letter == '\r';
   }
-  chunk.resize(kept);
+  text.resize(kept);
 }
 
 bool Lines::refill() {
-  std::string chunk = read_chunk();
+  const std::string chunk = read_chunk();
+  std::string text = decode(chunk);
   if (chunk.empty()) return false;
-  decode(chunk);
+  unify_line_ends(text);
   buffer_.erase(0, std::exchange(start_, 0));
   if (std::ssize(buffer_) > kMaxLineBytes) {
-    refuse("line {} is over the limit of {} bytes", number_ + (inside_line_ ? 0 : 1),
-           kMaxLineBytes);
+    refuse("line {} is over the limit of {} bytes", unfinished_line(), kMaxLineBytes);
   }
-  buffer_ += chunk;
+  buffer_ += text;
   return true;
 }
 
@@ -95,36 +86,12 @@ std::optional<std::size_t> Lines::find_end() {
     }
     if (!refill()) {
       if (searched == 0) return std::nullopt;
+      ends_in_word_ = static_cast<unsigned char>(buffer_.back()) > ' ';
       buffer_ += '\n';
     }
     end = buffer_.find('\n', start_ + searched);
   }
   return end;
-}
-
-i64 Lines::skip_numbered(i64 most) {
-  // Of a fixed length, and with counts that fit a byte, the inner loop becomes vector code.
-  constexpr std::size_t kRun = 128;
-  const auto is_numbered = [](char first) {
-    return (first >= '0' && first <= '9') | (first == '-');
-  };
-  if (inside_line_ || !is_numbered(buffer_[start_])) return 0;
-  i64 skipped = 0;
-  std::size_t end = start_;
-  for (; end + kRun < buffer_.size(); end += kRun) {
-    const char* const run = &buffer_[end];
-    std::uint8_t ends = 0;
-    std::uint8_t starts = 0;
-    for (std::size_t i = 0; i < kRun; ++i) {
-      ends += run[i] == '\n';
-      starts += (run[i] == '\n') & is_numbered(run[i + 1]);
-    }
-    if (starts != ends || skipped + ends > most) break;
-    skipped += ends;
-  }
-  if (skipped > 0) start_ = buffer_.rfind('\n', end - 1) + 1;
-  number_ += skipped;
-  return skipped;
 }
 
 std::optional<std::string_view> Lines::next() {

@@ -4,7 +4,8 @@
 #include <optional>
 
 #include "base/files.h"
-#include "io/formats/deflate.h"
+#include "base/text_decoder.h"
+#include "io/formats/gzip.h"
 
 namespace maskforge {
 
@@ -15,15 +16,13 @@ class Lines {
   explicit Lines(const MappedFile& file) : Lines(file.bytes(), &file) {}
 
   // A reader of the same text from its start.
-  Lines restarted() const { return {file_, mapping_, inflater_.has_value()}; }
+  Lines restarted() const { return Lines(file_, mapping_); }
+
+  // Refuses gzipped text that is cut short or damaged, in a pass that keeps nothing.
+  void verify() const;
 
   // The next line that is not blank, without trailing blanks. Valid until the next call.
   std::optional<std::string_view> next();
-
-  // Passes over some of the next lines, up to `most`, and returns how many. They all start with a
-  // digit or a minus sign. This is many times as fast as next(), which it needs now and then to go
-  // on.
-  i64 skip_numbered(i64 most);
 
   // From now on a long line comes in pieces that end between words, all with the line's number.
   // One that may hold a comment stays whole.
@@ -33,14 +32,10 @@ class Lines {
   i64 number() const { return number_; }
 
   // The text is no longer than this.
-  i64 most_bytes() const { return std::ssize(file_) * (inflater_ ? kMaxInflation : 1); }
+  i64 most_bytes() const { return std::ssize(file_) * (gzip_ ? kMaxInflation : 1); }
 
-  // Whether the file has no blank or line end after its last word. Not known if it is gzipped.
-  bool ends_in_word() const {
-    std::string_view text = text_of(file_);
-    if (text.ends_with('\0')) text.remove_suffix(1);  // of UTF-16
-    return !inflater_ && !text.empty() && text.back() > ' ';
-  }
+  // Whether the line that was returned last ends the text, with no blank or line end after it.
+  bool ends_in_word() const { return ends_in_word_; }
 
   // Runs `action`, and puts the line's number in front of an InputError that it throws.
   template <class Action>
@@ -53,20 +48,19 @@ class Lines {
   }
 
  private:
-  enum class Encoding { unknown, utf8, utf16_little, utf16_big };
-
-  Lines(ByteView file, const MappedFile* mapping, bool gzipped);
-
   std::string read_chunk();
-  void decode(std::string& chunk);
+  std::string decode(std::string_view chunk);
+  void unify_line_ends(std::string& text);
+  i64 unfinished_line() const { return number_ + (inside_line_ ? 0 : 1); }
   bool refill();
   std::optional<std::size_t> find_end();
 
   ByteView file_;
   const MappedFile* mapping_;
   ByteView unread_;
-  std::optional<Inflater> inflater_;
-  Encoding encoding_ = Encoding::unknown;
+  std::optional<GzipReader> gzip_;
+  std::optional<TextDecoder> decoder_;
+  bool ends_in_word_ = false;
   bool after_return_ = false;
   bool in_pieces_ = false;
   bool inside_line_ = false;

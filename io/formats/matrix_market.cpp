@@ -124,7 +124,6 @@ void check_line_count(Lines lines) {
            promised, size_line);
   }
   for (i64 held = 0; held < promised; ++held) {
-    held += lines.skip_numbered(promised - held - 1);
     if (!next_data(lines)) {
       refuse("the file is cut short: line {} promises {} entries, but {} follow", size_line,
              promised, held);
@@ -236,7 +235,7 @@ Entries parse_matrix_market(Lines lines, Content content) {
     lines.naming_line([&] { body.read(line); });
   }
   Entries entries = body.finish();
-  if (header.lines > 0 && lines.ends_in_word() && !lines.next()) {
+  if (header.lines > 0 && lines.ends_in_word()) {
     entries.traits().notes.push_back(fmt::format(
         "line {} has no line end, so the file may be cut short in its last entry", lines.number()));
   }

@@ -7,6 +7,7 @@
 #include <cstring>
 
 #include "base/dtype.h"
+#include "base/text_decoder.h"
 
 namespace maskforge {
 namespace {
@@ -145,10 +146,10 @@ std::string parse_npy_string(ByteView file) {
   const std::string_view header = header_of(file);
   const std::string_view descr = descr_of(header);
   if (descr.find_first_of("SU") != 1) refuse("the type {} is no string", excerpt(descr));
-  // Leaving out the zero bytes narrows UTF-32 of either byte order.
-  std::string text(header.data() + header.size(), text_of(file).data() + file.size());
-  std::erase(text, '\0');
-  return text;
+  const char* const wide = descr[0] == '>' ? "UTF-32BE" : "UTF-32LE";
+  const std::string text = decode_text({header.data() + header.size(), text_of(file).end()},
+                                       descr[1] == 'U' ? wide : "UTF-8");
+  return text.substr(0, text.find_last_not_of('\0') + 1);  // NumPy pads with zeros
 }
 
 Bytes format_npy(std::string_view descr, const std::vector<i64>& shape, ByteView data) {

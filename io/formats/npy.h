@@ -37,7 +37,7 @@ class NpyArray {
 // Why a sound file is no matrix of numbers, if it is none. `start` is as for NpyHeader.
 std::optional<std::string> why_no_matrix(ByteView start);
 
-// The ASCII text of a file that holds one string.
+// The text of a file that holds one string.
 std::string parse_npy_string(ByteView file);
 
 Bytes format_npy(std::string_view descr, const std::vector<i64>& shape, ByteView data);

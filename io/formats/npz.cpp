@@ -2,7 +2,6 @@
 
 #include <algorithm>
 #include <cmath>
-#include <future>
 
 #include "base/files.h"
 #include "base/limits.h"
@@ -101,8 +100,7 @@ class Member {
   // No array gets its memory until all are known to be whole. The views live as long as the
   // members.
   static std::vector<ArrayView> load(std::initializer_list<Member*> members) {
-    for (const Member* one : members) naming(one->name_, [&] { one->member_.check_end(); });
-    verify(members);
+    for (const Member* one : members) naming(one->name_, [&] { one->member_.verify(); });
     std::vector<ArrayView> views;
     for (Member* const one : members) {
       one->bytes_ = one->member_.read(one->member_.size);
@@ -121,27 +119,6 @@ class Member {
   }
 
  private:
-  // Large ones side by side, and only until one of them fails.
-  static void verify(std::initializer_list<Member*> members) {
-    constexpr i64 kWorthAThread = i64{1} << 20;
-    std::stop_source failure;
-    std::vector<std::future<void>> checks;
-    for (const Member* one : members) {
-      const auto policy = one->member_.size < kWorthAThread
-                              ? std::launch::deferred
-                              : std::launch::async | std::launch::deferred;
-      checks.push_back(std::async(policy, [one, &failure] {
-        try {
-          naming(one->name_, [&] { one->member_.verify(failure.get_token()); });
-        } catch (...) {
-          failure.request_stop();
-          throw;
-        }
-      }));
-    }
-    for (std::future<void>& check : checks) check.get();
-  }
-
   std::string name_;
   const ZipMember& member_;
   NpyHeader header_;

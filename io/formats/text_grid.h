@@ -7,7 +7,7 @@
 
 namespace maskforge {
 
-Matrix parse_text_grid(Lines lines, Content content);
+Matrix parse_text_grid(const Lines& lines, Content content);
 
 std::string format_text_grid(const Matrix& matrix, char separator);
 

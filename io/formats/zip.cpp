@@ -1,196 +1,199 @@
 #include "io/formats/zip.h"
 
+#include <zip.h>
+
 #include <algorithm>
 #include <cstring>
-#include <optional>
+#include <tuple>
 
-#include "io/formats/deflate.h"
+#include "io/formats/gzip.h"
 
 namespace maskforge {
 namespace {
 
-constexpr std::string_view kLocalHeader = "PK\3\4";
-constexpr std::string_view kDirectoryHeader = "PK\1\2";
-constexpr std::string_view kEnd = "PK\5\6";
-constexpr std::string_view kEnd64 = "PK\6\6";
-constexpr std::string_view kEnd64Locator = "PK\6\7";
-constexpr i64 kInZip64Field = 0xffffffff;
-constexpr i64 kDeflate = 8;
-constexpr i64 kMaxMembers = i64{1} << 18;
+constexpr std::string_view kEndRecord = "PK\5\6";
+constexpr i64 kStepBytes = i64{1} << 18;
 
-[[noreturn]] void damaged() { refuse("the ZIP archive is cut short or damaged"); }
+struct Release {
+  void operator()(zip_source_t* source) const noexcept { zip_source_free(source); }
+  void operator()(zip_t* zip) const noexcept { zip_discard(zip); }
+  void operator()(zip_file_t* file) const noexcept { zip_fclose(file); }
+};
+template <class Handle>
+using Owned = std::unique_ptr<Handle, Release>;
 
-ByteView part(ByteView bytes, i64 offset, i64 count) {
-  if (offset < 0 || offset > std::ssize(bytes) || count > std::ssize(bytes) - offset) damaged();
-  return bytes.subspan(offset, count);
+Owned<zip_source_t> source_of(ByteView bytes) {
+  Owned<zip_source_t> source(zip_source_buffer_create(bytes.data(), bytes.size(), 0, nullptr));
+  if (!source) throw std::bad_alloc();
+  return source;
 }
 
-i64 number(ByteView bytes, i64 offset, int width) {
-  i64 value = 0;
-  std::memcpy(&value, part(bytes, offset, width).data(), width);
-  if (value < 0) damaged();
-  return value;
+Owned<zip_t> open_archive(zip_source_t* source, int flags) {
+  Owned<zip_t> zip(zip_open_from_source(source, flags, nullptr));
+  if (!zip) refuse("the ZIP archive is cut short or damaged");
+  zip_source_keep(source);  // the archive has taken over the caller's reference
+  return zip;
 }
 
-// The bytes from a record's signature on.
-ByteView record(ByteView file, i64 offset, std::string_view signature) {
-  if (text_of(part(file, offset, 4)) != signature) damaged();
-  return file.subspan(offset);
+void check_member_count(u64 count) {
+  constexpr u64 kMaxMembers = u64{1} << 18;
+  if (count > kMaxMembers) refuse("{} ZIP members are over the limit of {}", count, kMaxMembers);
 }
 
-struct DirectoryPlace {
-  i64 members;
-  i64 offset;
+// libzip loads a whole directory before it tells its length, so the limit needs the count in the
+// ZIP64 end record. An archive without one counts in 16 bits.
+u64 zip64_member_count(ByteView file) {
+  constexpr std::size_t kSearchedBytes = 1 << 17;  // more than the records and a comment take
+  constexpr std::size_t kBeforeEndRecord = 76;
+  constexpr std::size_t kCountOffset = 32;
+  const std::string_view tail = text_of(file.last(std::min(file.size(), kSearchedBytes)));
+  const std::size_t end = tail.rfind(kEndRecord);
+  if (end == std::string_view::npos || end < kBeforeEndRecord) return 0;
+  const std::string_view record = tail.substr(end - kBeforeEndRecord);
+  u64 count = 0;
+  if (record.starts_with("PK\6\6")) std::memcpy(&count, &record[kCountOffset], sizeof count);
+  return count;
+}
+
+void check_member(const zip_stat_t& member, ByteView file) {
+  if (member.encryption_method != ZIP_EM_NONE) refuse("the ZIP archive is encrypted");
+  const bool deflated = member.comp_method == ZIP_CM_DEFLATE;
+  if (!deflated && member.comp_method != ZIP_CM_STORE) {
+    refuse("ZIP compression method {} is not supported; save the file with NumPy or SciPy",
+           member.comp_method);
+  }
+  if (member.comp_size > file.size()) refuse("the ZIP archive is cut short or damaged");
+  if (member.size > member.comp_size * (deflated ? kMaxInflation : 1)) {
+    refuse("a ZIP member promises {} bytes, which its {} cannot hold", member.size,
+           member.comp_size);
+  }
+}
+
+}  // namespace
+
+struct ZipMember::Archive {
+  const MappedFile* mapping;
+  Owned<zip_source_t> source;
+  Owned<zip_t> zip;
 };
 
-DirectoryPlace find_directory(ByteView file) {
-  constexpr i64 kEndBytes = 22;
-  constexpr i64 kLongestComment = 0xffff;
-  constexpr i64 kLocatorBytes = 20;
-  const i64 tail = std::max<i64>(0, std::ssize(file) - kEndBytes - kLongestComment);
-  const std::size_t found = text_of(file.subspan(tail)).rfind(kEnd);
-  if (found == std::string_view::npos) damaged();
-  const i64 end = tail + static_cast<i64>(found);
-  if (end < kLocatorBytes || text_of(part(file, end - kLocatorBytes, 4)) != kEnd64Locator) {
-    return {number(file, end + 10, 2), number(file, end + 16, 4)};
-  }
-  const ByteView end64 = record(file, number(file, end - kLocatorBytes + 8, 8), kEnd64);
-  return {number(end64, 32, 8), number(end64, 48, 8)};
-}
+namespace {
 
-ByteView zip64_field(ByteView extra) {
-  while (true) {
-    const ByteView field = part(extra, 4, number(extra, 2, 2));
-    if (number(extra, 0, 2) == 1) return field;
-    extra = extra.subspan(4 + field.size());
+class MemberReader {
+ public:
+  explicit MemberReader(const ZipMember& member)
+      : member_(member), file_(zip_fopen_index(member.archive->zip.get(), member.index, 0)) {
+    if (!file_) refuse("the ZIP member is damaged: {}", zip_strerror(member.archive->zip.get()));
   }
-}
 
-ZipMember parse_member(ByteView file, ByteView header, ByteView extra) {
-  i64 size = number(header, 24, 4);
-  i64 packed_size = number(header, 20, 4);
-  i64 offset = number(header, 42, 4);
-  i64 used = 0;
-  for (i64* const value : {&size, &packed_size, &offset}) {
-    if (*value == kInZip64Field) *value = number(zip64_field(extra), 8 * used++, 8);
+  void fill(std::span<std::uint8_t> buffer) {
+    const i64 count = zip_fread(file_.get(), buffer.data(), buffer.size());
+    if (count < 0) refuse_damage();
+    if (count < std::ssize(buffer)) {
+      refuse("the ZIP member is cut short or damaged: it holds less than the {} bytes it promises",
+             member_.size);
+    }
+    const ZipMember::Archive& archive = *member_.archive;
+    const i64 position = zip_source_tell(archive.source.get());
+    if (archive.mapping != nullptr && position > 0) {
+      archive.mapping->release(archive.mapping->bytes().subspan(position - 1, 1));
+    }
   }
-  const i64 method = number(header, 10, 2);
-  if (number(header, 8, 2) % 2 == 1) refuse("the ZIP archive is encrypted");
-  if (method != 0 && method != kDeflate) {
-    refuse("ZIP compression method {} is not supported; save the file with NumPy or SciPy", method);
+
+  // libzip compares the checksum when it is asked for more than there is.
+  void check_end() {
+    std::uint8_t extra = 0;
+    const i64 count = zip_fread(file_.get(), &extra, 1);
+    if (count < 0) refuse_damage();
+    if (count > 0) refuse("the ZIP member holds more than the {} bytes it promises", member_.size);
   }
-  const ByteView local = record(file, offset, kLocalHeader);
-  const ByteView packed =
-      part(local, 30 + number(local, 26, 2) + number(local, 28, 2), packed_size);
-  if (size > packed_size * (method == kDeflate ? kMaxInflation : 1)) {
-    refuse("a ZIP member promises {} bytes, which its {} cannot hold", size, packed_size);
+
+ private:
+  [[noreturn]] void refuse_damage() const {
+    const bool checksum = zip_error_code_zip(zip_file_get_error(file_.get())) == ZIP_ER_CRC;
+    refuse("the ZIP member is damaged: {}",
+           checksum ? "its checksum is wrong" : zip_file_strerror(file_.get()));
   }
-  return {packed, method == kDeflate, size, static_cast<u32>(number(header, 16, 4))};
-}
 
-[[noreturn]] void refuse_short_member(i64 size) {
-  refuse("the ZIP member holds less than the {} bytes that it promises", size);
-}
+  const ZipMember& member_;
+  Owned<zip_file_t> file_;
+};
 
-void put(Bytes& bytes, ByteView more) { bytes.insert(bytes.end(), more.begin(), more.end()); }
-
-// Pairs of a value and its width in bytes.
-void put(Bytes& bytes, std::initializer_list<std::pair<u64, int>> numbers) {
-  for (const auto& [value, width] : numbers) {
-    if (value >> 8 * width != 0) fail("the ZIP archive would be over 4 GiB");
-    for (int i = 0; i < width; ++i) bytes.push_back(value >> 8 * i);
+void add_member(zip_t* zip, const std::string& name, ByteView data) {
+  constexpr int kLevel = 3;           // as for gzip
+  constexpr int kFirstOf1980 = 0x21;  // a fixed date, so that equal content gives equal files
+  const Owned<zip_source_t> source = source_of(data);
+  const i64 index = zip_file_add(zip, name.c_str(), source.get(), ZIP_FL_ENC_UTF_8);
+  if (index >= 0) zip_source_keep(source.get());
+  if (index < 0 || zip_set_file_compression(zip, index, ZIP_CM_DEFLATE, kLevel) != 0 ||
+      zip_file_set_dostime(zip, index, 0, kFirstOf1980, 0) != 0) {
+    fail("cannot add {} to a ZIP archive: {}", excerpt(name), zip_strerror(zip));
   }
 }
 
 }  // namespace
 
 bool is_zip(ByteView file) {
-  return text_of(file).starts_with(kLocalHeader) || text_of(file).starts_with(kEnd);
+  return text_of(file).starts_with("PK\3\4") || text_of(file).starts_with(kEndRecord);
 }
 
-void ZipMember::check_end() const {
-  if (deflated) check_stream_end(packed, Wrapper::none);
-}
-
-void ZipMember::verify(const std::stop_token& stop) const {
-  constexpr i64 kStep = i64{1} << 18;
-  std::optional<Inflater> inflater;
-  if (deflated) inflater.emplace(packed, Wrapper::none);
-  Bytes buffer(deflated ? std::min(size, kStep) : 0);
-  ByteView unread = packed;
-  u32 found = 0;
-  for (i64 left = size; left > 0; left -= kStep) {
-    if (stop.stop_requested()) return;
-    const i64 step = std::min(left, kStep);
-    if (inflater && inflater->read(std::span(buffer).first(step)) < step) refuse_short_member(size);
-    found = crc32_of((inflater ? ByteView(buffer) : unread).first(step), found);
-    const i64 used = inflater ? std::ssize(unread) - std::ssize(inflater->unread()) : step;
-    if (mapping != nullptr) mapping->release(unread.first(used));
-    unread = unread.subspan(used);
+void ZipMember::verify() const {
+  MemberReader reader(*this);
+  Bytes buffer(std::min(size, kStepBytes));
+  for (i64 done = 0; done < size; done += kStepBytes) {
+    reader.fill(std::span(buffer).first(std::min(size - done, kStepBytes)));
   }
-  if (found != crc) refuse("the ZIP member is damaged: its checksum is wrong");
+  reader.check_end();
 }
 
 Bytes ZipMember::read(i64 count) const {
-  count = std::min(count, size);
-  if (!deflated) return {packed.begin(), packed.begin() + count};
-  Bytes data(count);
-  if (Inflater(packed, Wrapper::none).read(data) < count) refuse_short_member(size);
+  MemberReader reader(*this);
+  Bytes data(std::min(count, size));
+  for (i64 done = 0; done < std::ssize(data); done += kStepBytes) {
+    reader.fill(std::span(data).subspan(done, std::min(std::ssize(data) - done, kStepBytes)));
+  }
   return data;
 }
 
 ZipDirectory parse_zip(ByteView file, const MappedFile* mapping) {
-  constexpr i64 kHeaderBytes = 46;
-  DirectoryPlace place = find_directory(file);
-  if (place.members > kMaxMembers) {
-    refuse("{} ZIP members are over the limit of {}", place.members, kMaxMembers);
-  }
+  check_member_count(zip64_member_count(file));
+  const auto archive = std::make_shared<ZipMember::Archive>();
+  archive->mapping = mapping;
+  archive->source = source_of(file);
+  archive->zip = open_archive(archive->source.get(), ZIP_RDONLY);
+  zip_t* const zip = archive->zip.get();
+  const i64 count = zip_get_num_entries(zip, 0);
+  check_member_count(count);
   ZipDirectory directory;
-  for (i64 i = 0; i < place.members; ++i) {
-    const ByteView header = record(file, place.offset, kDirectoryHeader);
-    const std::string_view name = text_of(part(header, kHeaderBytes, number(header, 28, 2)));
-    const ByteView extra = part(header, kHeaderBytes + std::ssize(name), number(header, 30, 2));
-    ZipMember member = parse_member(file, header, extra);
-    member.mapping = mapping;
-    if (!directory.emplace(name, member).second) {
-      refuse("the ZIP archive has two members named {}", excerpt(name));
+  for (i64 index = 0; index < count; ++index) {
+    zip_stat_t member;
+    if (zip_stat_index(zip, index, ZIP_FL_ENC_RAW, &member) != 0) {
+      refuse("the ZIP archive is damaged: {}", zip_strerror(zip));
     }
-    place.offset += kHeaderBytes + std::ssize(name) + std::ssize(extra) + number(header, 32, 2);
+    check_member(member, file);
+    const auto size = static_cast<i64>(member.size);
+    if (!directory.emplace(member.name, ZipMember{archive, index, size}).second) {
+      refuse("the ZIP archive has two members named {}", excerpt(member.name));
+    }
   }
   return directory;
 }
 
 Bytes format_zip(const std::map<std::string, Bytes>& members) {
-  constexpr u64 kVersion = 20;
-  constexpr u64 kFirstOf1980 = 0x21;  // a fixed date, so that equal content gives equal files
-  Bytes file;
-  Bytes directory;
-  for (const auto& [name, data] : members) {
-    const Bytes packed = deflated(data, Wrapper::none);
-    Bytes common;
-    put(common, {{kVersion, 2}, {0, 2}, {kDeflate, 2}, {0, 2}, {kFirstOf1980, 2}});
-    put(common,
-        {{crc32_of(data), 4}, {packed.size(), 4}, {data.size(), 4}, {name.size(), 2}, {0, 2}});
+  const Owned<zip_source_t> target = source_of({});
+  Owned<zip_t> zip = open_archive(target.get(), ZIP_TRUNCATE);
+  for (const auto& [name, data] : members) add_member(zip.get(), name, data);
+  if (zip_close(zip.get()) != 0) fail("cannot write a ZIP archive: {}", zip_strerror(zip.get()));
+  std::ignore = zip.release();  // closing has freed it
 
-    put(directory, bytes_of(kDirectoryHeader));
-    put(directory, {{kVersion, 2}});
-    put(directory, common);
-    put(directory, {{0, 2}, {0, 2}, {0, 2}, {0, 4}, {file.size(), 4}});
-    put(directory, bytes_of(name));
-    for (const ByteView piece :
-         {bytes_of(kLocalHeader), bytes_of(common), bytes_of(name), bytes_of(packed)}) {
-      put(file, piece);
-    }
+  zip_stat_t written;
+  if (zip_source_stat(target.get(), &written) != 0 || zip_source_open(target.get()) != 0) {
+    fail("cannot write a ZIP archive: {}", zip_error_strerror(zip_source_error(target.get())));
   }
-  const u64 offset = file.size();
-  put(file, directory);
-  put(file, bytes_of(kEnd));
-  put(file, {{0, 4},
-             {members.size(), 2},
-             {members.size(), 2},
-             {directory.size(), 4},
-             {offset, 4},
-             {0, 2}});
+  Bytes file(written.size);
+  if (zip_source_read(target.get(), file.data(), file.size()) != std::ssize(file)) {
+    fail("cannot read back a ZIP archive of {} bytes", file.size());
+  }
   return file;
 }
 

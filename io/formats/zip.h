@@ -1,8 +1,7 @@
-// The part of the ZIP format that NumPy uses: stored or deflated members, and ZIP64.
+// ZIP archives as NumPy writes them, with stored or deflated members, through libzip.
 #pragma once
 
 #include <map>
-#include <stop_token>
 
 #include "base/files.h"
 
@@ -10,19 +9,16 @@ namespace maskforge {
 
 bool is_zip(ByteView file);
 
-// A view of a file's bytes.
+// A view of a file's bytes. The members of one archive serve one thread at a time.
 struct ZipMember {
-  ByteView packed;
-  bool deflated = false;
-  i64 size = 0;
-  u32 crc = 0;
-  const MappedFile* mapping = nullptr;  // of `packed`, if its pages are to be given back
+  struct Archive;
 
-  // Refuses compressed data that is plainly cut off, without inflating it.
-  void check_end() const;
-  // Checks size and checksum in a small buffer, so that a false promise costs no memory. Once it
-  // is told to stop, it returns with the rest unchecked.
-  void verify(const std::stop_token& stop = {}) const;
+  std::shared_ptr<Archive> archive;
+  i64 index = 0;
+  i64 size = 0;
+
+  // Checks size and checksum in a small buffer, so that a false promise costs no memory.
+  void verify() const;
 
   // Up to `count` bytes, unchecked. Their memory is taken at once, so verify before reading many.
   Bytes read(i64 count) const;
@@ -30,8 +26,10 @@ struct ZipMember {
 
 using ZipDirectory = std::map<std::string, ZipMember, std::less<>>;
 
+// `mapping` is that of `file`, if its pages are to be given back once they are read.
 ZipDirectory parse_zip(ByteView file, const MappedFile* mapping = nullptr);
 
+// Takes one member or more.
 Bytes format_zip(const std::map<std::string, Bytes>& members);
 
 }  // namespace maskforge

@@ -12,6 +12,7 @@
 
 #include "base/json.h"
 #include "base/limits.h"
+#include "base/text_decoder.h"
 #include "problem/mask/mask_codec.h"
 
 namespace maskforge {
@@ -26,6 +27,7 @@ bool starts_as_line(std::string_view text) {
 }
 
 std::string format_line(const Key& key, const Operation& operation, const std::string& name) {
+  naming("cannot log a miss under its name", [&] { decode_text(name); });
   using Json = nlohmann::ordered_json;
   Json masks = Json::array();
   for (const Mask& mask : operation.masks())
@@ -39,7 +41,8 @@ std::string format_line(const Key& key, const Operation& operation, const std::s
                   {"device", key.device},
                   {"processors", key.processors},
                   {"masks", masks}};
-  return line.dump(-1, ' ', false, Json::error_handler_t::replace) + "\n";
+  // In ASCII, so that a line that is cut short anywhere is still valid text.
+  return line.dump(-1, ' ', /*ensure_ascii=*/true) + "\n";
 }
 
 Mask parse_mask(const JsonValue& value) {

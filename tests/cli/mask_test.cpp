@@ -131,6 +131,8 @@ TEST_CASE("mask show draws the blocks, and a name stays text", "[cli]") {
   mask_output({"show", file, "-o", scratch / "a.svg"});
   CHECK_CONTAINS(read_text(scratch / "a.svg"), "<title>&#60;a&#62;&#38;: 2x3");
   CHECK_CONTAINS(read_text(scratch / "a.svg"), "d=\"M0 0h1v1h-1zM2 0h1v1h-1zM1 1h2v1h-2z\"");
+  mask_output({"show", scratch.write("größe.txt", "10\n"), "-o", scratch / "a.svg"});
+  CHECK_CONTAINS(read_text(scratch / "a.svg"), "<title>größe: 1x2");
   mask_output({"show", file, "--size", "30", "-o", scratch / "a.png"});
   CHECK(read_text(scratch / "a.png").substr(12, 12) == std::string("IHDR\0\0\0\x1e\0\0\0\x14", 12));
   CHECK_CONTAINS(mask_refusal({"show", file, "-o", scratch / "a.jpg"}), ".png or .svg");

@@ -77,6 +77,7 @@ TEST_CASE("a miss file gives back its problems", "[fuzz]") {
     const Problem problem{operation, i64{1} << random.below(13)};
     const std::string name = pick<std::string>(random, {"fc1", "", "a \"b\"\nü"});
     file.append(problem, target, name);
+    CHECK_REFUSED(file.append(problem, target, "gr\xf6\xdf"), "0xf6 is not valid UTF-8");
     written.emplace_back(name, Key::of(problem, target));
   }
   const MappedFile text(path);

@@ -55,18 +55,20 @@ constexpr std::array kMemberNames{"format", "shape", "data", "indices",
                                   "indptr", "row",   "col",  "coords"};
 
 // Checksums would stop most mutations, so an input that is no archive is a list of its members.
-inline void read_npz(ByteView input, Content content) {
-  ZipDirectory archive;
-  if (is_zip(input)) {
-    archive = parse_zip(input);
-  } else {
-    for (const std::string name : kMemberNames) {
-      const ByteView member = input.first(std::min(input.size(), text_of(input).find(kMemberEnd)));
-      input = input.subspan(std::min(input.size(), member.size() + kMemberEnd.size()));
-      if (!member.empty())
-        archive[name + ".npy"] = {member, false, std::ssize(member), crc32_of(member)};
-    }
+inline Bytes archive_of(ByteView input) {
+  if (is_zip(input)) return {input.begin(), input.end()};
+  std::map<std::string, Bytes> members;
+  for (const std::string name : kMemberNames) {
+    const ByteView member = input.first(std::min(input.size(), text_of(input).find(kMemberEnd)));
+    input = input.subspan(std::min(input.size(), member.size() + kMemberEnd.size()));
+    if (!member.empty()) members[name + ".npy"].assign(member.begin(), member.end());
   }
+  return members.empty() ? Bytes() : format_zip(members);
+}
+
+inline void read_npz(ByteView input, Content content) {
+  const Bytes file = archive_of(input);
+  const ZipDirectory archive = parse_zip(file);
   why_no_matrix(archive);
   if (is_sparse_npz(archive)) return check(parse_sparse_npz(archive, content), content);
   check(parse_dense_npz(archive, std::nullopt, content), content);
@@ -169,8 +171,7 @@ inline std::vector<Target> all_targets() {
        [](ByteView input, Content content) {
          check(parse_matrix_market(Lines(input), content), content);
        },
-       {market, text(deflated(bytes_of(market), Wrapper::gzip)),
-        text(deflated(bytes_of(longer), Wrapper::gzip)),
+       {market, text(format_gzip(bytes_of(market))), text(format_gzip(bytes_of(longer))),
         "%%MatrixMarket matrix array integer skew-symmetric\r\n% note\r\n3 3\r\n1\r\n0\r\n-2\r\n",
         "%%MatrixMarket matrix coordinate pattern symmetric\n3 3 2\n2 1\n3 3\n"}},
       {"smtx",
@@ -182,7 +183,7 @@ inline std::vector<Target> all_targets() {
        },
        {format_text_grid(matrix, '\t'), "0110\n1001 # note\n",
         "Title\n,0,1,2\n0,True,0,1\n1,\"0\",1.0,0,\n", "a;0,5;1\r\nb;0;2e3\r\n", "[[1 0]\n [0 1]]",
-        "\"1,0,1\"\n\"\"\"0\"\",1,1\"\n", "# values only\n\t3\t2\n\t0\t1\n",
+        "\"1,0,1\"\n\"\"\"0\"\",1,1\"\n", "# values only\n3\t2\n0\t1\n",
         std::string("\xff\xfe"
                     "1\0 \0"
                     "0\0",

@@ -21,6 +21,13 @@ Bytes integers(const std::vector<i64>& values) {
   return format_npy("<i8", {std::ssize(values)}, bytes_of(values));
 }
 
+// The archive with a wrong checksum for one member, in the directory.
+Bytes with_bad_checksum(Bytes file, const std::string& name) {
+  constexpr std::size_t kFromChecksumToName = 30;
+  file[text_of(file).rfind(name + ".npy") - kFromChecksumToName] ^= 1;
+  return file;
+}
+
 Members members_of(std::string_view format, const std::vector<i64>& shape,
                    const std::vector<i64>& data) {
   return {{"format.npy", format_npy("|S3", {}, bytes_of(format))},
@@ -119,28 +126,34 @@ TEST_CASE("a damaged archive is refused", "[problem]") {
   CHECK_REFUSED(parse_zip(ByteView(file).first(directory)), "cut short");
 }
 
+TEST_CASE("an archive with too many members is refused by its count alone", "[problem]") {
+  std::string file = "PK\3\4PK\6\6" + std::string(72, '\0') + "PK\5\6" + std::string(18, '\0');
+  file[4 + 32 + 2] = 5;
+  CHECK_REFUSED(parse_zip(bytes_of(file)), "327680 ZIP members are over the limit");
+}
+
 TEST_CASE("no array of an archive is read until all are known to be whole", "[problem]") {
   const std::string name = GENERATE("data", "indices");
   const Bytes file =
       format_zip(with(members_of("csr", {2, 3}, {7, 2}),
                       {{"indptr.npy", integers({0, 9, 2})}, {"indices.npy", integers({1, 0})}}));
-  ZipDirectory archive = parse_zip(file);
+  const ZipDirectory archive = parse_zip(file);
   CHECK_REFUSED(parse_sparse_npz(archive, Content::values), "must rise");
-  ++archive.at(name + ".npy").crc;
-  CHECK_REFUSED(parse_sparse_npz(archive, Content::values), name + ": the ZIP member is damaged");
+  CHECK_REFUSED(parse_sparse_npz(parse_zip(with_bad_checksum(file, name)), Content::values),
+                name + ": the ZIP member is damaged");
 }
 
-TEST_CASE("large arrays, which are checked side by side, are read or refused", "[problem]") {
+TEST_CASE("arrays larger than a buffer are read or refused", "[problem]") {
   const std::vector<i64> zeros(1 << 17);
   const Bytes array = format_npy("<i8", {std::ssize(zeros)}, bytes_of(zeros));
   const Bytes file =
       format_zip(with(members_of("coo", {2, 3}, {}),
                       {{"data.npy", array}, {"row.npy", array}, {"col.npy", array}}));
-  ZipDirectory archive = parse_zip(file);
+  const ZipDirectory archive = parse_zip(file);
   CHECK(parse_sparse_npz(archive, Content::values).to_matrix().columns.size() == 1);
   const std::string name = GENERATE("data", "row", "col");
-  ++archive.at(name + ".npy").crc;
-  CHECK_REFUSED(parse_sparse_npz(archive, Content::values), name + ": the ZIP member is damaged");
+  CHECK_REFUSED(parse_sparse_npz(parse_zip(with_bad_checksum(file, name)), Content::values),
+                name + ": the ZIP member is damaged");
 }
 
 TEST_CASE("gzip members are inflated in pieces of any size, and never cut or damaged",
@@ -152,17 +165,17 @@ TEST_CASE("gzip members are inflated in pieces of any size, and never cut or dam
   for (const i64 lines : {random.below(30000), i64{0}, random.below(9), 1 + random.below(30000)}) {
     std::string part;
     for (i64 i = 0; i < lines; ++i) part += fmt::format("{}\n", random.below(1000));
-    const Bytes member = deflated(bytes_of(part), Wrapper::gzip);
+    const Bytes member = format_gzip(bytes_of(part));
     last_member = file.size();
     file.insert(file.end(), member.begin(), member.end());
     text += part;
   }
   const auto inflated = [&](ByteView input) {
-    Inflater inflater(input, Wrapper::gzip);
+    GzipReader reader(input);
     std::string result;
     for (Bytes piece(1); !piece.empty(); result += text_of(piece)) {
       piece.resize(1 + random.below(i64{1} << random.below(18)));
-      piece.resize(inflater.read(piece));
+      piece.resize(reader.read(piece));
     }
     return result;
   };
@@ -176,23 +189,7 @@ TEST_CASE("gzip members are inflated in pieces of any size, and never cut or dam
   CHECK_REFUSED(inflated(file), "no gzip member");
   file.resize(file.size() - 100);
   file[file.size() - 5] ^= 1;
-  CHECK_REFUSED(inflated(file), "checksum");
-}
-
-TEST_CASE("the end of a compressed stream shows whether it was cut off", "[problem]") {
-  Random random(GENERATE(range(0, 3)));
-  const Wrapper wrapper = GENERATE(Wrapper::none, Wrapper::gzip);
-  std::string text;
-  for (int i = 0; i < 100000; ++i) text += fmt::format("{}\n", random.below(1000000));
-  Bytes stream = deflated(bytes_of(text), wrapper);
-  CHECK_NOTHROW(check_stream_end(stream, wrapper));
-  for (const i64 missing : {i64{1}, i64{9}, 1 + random.below(std::ssize(stream) / 2)}) {
-    CAPTURE(missing);
-    CHECK_REFUSED(check_stream_end(ByteView(stream).first(stream.size() - missing), wrapper),
-                  "cut short");
-  }
-  stream.resize(stream.size() + 512);
-  CHECK_NOTHROW(check_stream_end(stream, wrapper));
+  CHECK_REFUSED(inflated(file), "damaged: incorrect data check");
 }
 
 TEST_CASE("an archive of dense arrays is read by name", "[problem]") {

@@ -5,8 +5,6 @@
 #include <limits>
 #include <tuple>
 
-#include <fmt/format.h>
-
 #include "io/formats/array.h"
 #include "io/matrix_file.h"
 #include "maskforge/patterns.h"
@@ -24,9 +22,12 @@ TEST_CASE("numbers that may be a header or labels are refused, unless marked as 
   std::tie(text, edge) = GENERATE(table<std::string, std::string>({
       {"0,32,64\n1,0,1\n0,1,1\n", "row"},
       {"0,1,2\n1,0,1\n2,1,0\n", "row"},
+      {"0,32\nTrue,TRUE\nTrue,True\n", "row"},
       {"7,3,5\n1,0,1\n0,1,1\n", "row"},
       {"768,768,768\n1,0,1\n0,1,1\n", "row"},
       {"30,20,40\n0.5,0,1.5\n0,2.5,0\n", "row"},
+      {"   a  b  c\n0  1  0  1\n", "column"},
+      {"   a  b  c\n0  1  0  1\n1  0  1  1\n", "column"},
       {"layer,a,b,c\n4,1,0,1\n5,0,1,1\n6,1,1,0\n", "column"},
       {"a,b,c\n9,1,0\n4,0,1\n7,1,1\n", "column"},
       {"   a  b  c\n0  1  0  1\n2  0  1  1\n3  0  1  1\n", "column"},
@@ -69,8 +70,8 @@ TEST_CASE("a second header or index is never read as values in silence", "[probl
     CAPTURE(above);
     CHECK_REFUSED(read(fmt::format("{}0,1,2,3\n{}", above, bits)),
                   "line 2: the first row is unlike");
-    CHECK_CONTAINS(read(fmt::format("{}0,32,64,96\n{}", above, bits)).traits.notes.back(),
-                   "line 2: the first row is taken for values");
+    CHECK_REFUSED(read(fmt::format("{}0,32,64,96\n{}", above, bits)),
+                  "line 2: the first row is unlike");
   }
   const std::string twice = ",Unnamed: 0,a,b,c\n0,0,1,0,1\n1,1,0,1,1\n2,2,1,1,0\n3,3,0,0,1\n";
   CHECK_REFUSED(read(twice), "line 2: the first column is unlike");
@@ -78,7 +79,7 @@ TEST_CASE("a second header or index is never read as values in silence", "[probl
   for (const std::string text : {",i,a\n0,0,0.5\n1,1,0\n2,2,1.5\n", ",i,a\n0,0,1\n1,4,0\n2,9,1\n",
                                  ",i,a\n0,0,True\n1,1,True\n"}) {
     CAPTURE(text);
-    CHECK_CONTAINS(read(text).traits.notes.back(), "the first column is taken for values");
+    CHECK_REFUSED(read(text), "line 2: the first column is unlike");
   }
 }
 

@@ -1,3 +1,4 @@
+#include "base/json.h"
 #include "io/formats/matrix_market.h"
 #include "io/formats/smtx.h"
 #include "io/formats/text_grid.h"
@@ -20,7 +21,7 @@ Matrix smtx(std::string_view text) {
 }
 
 std::string gzipped(std::string_view text) {
-  return std::string(text_of(deflated(bytes_of(text), Wrapper::gzip)));
+  return std::string(text_of(format_gzip(bytes_of(text))));
 }
 
 std::string utf16(std::string_view text) {
@@ -45,8 +46,9 @@ TEST_CASE("a grid as people save it is the clean one", "[problem]") {
       "   0  1  2\n0  1  0  1\n1  0  1  1\n2  1  0  0\n", "id,a,b,c\n1,1,0,1\n2,0,1,1\n3,1,0,0\n",
       "\"x, y\",1,0,1\nb,0,1,1\nc,1,0,0\n", "[[1 0 1]\n [0 1 1]\n [1 0 0]]\n",
       "\"1,0,1\"\n\"0,1,1\",,\n\"1,0,0\"\n", "'1 0 1'\n\"[0, 1, 1]\",\n\"\"\"1\"\";0;0\"\n",
-      "\t1 0 1\n\t\t0,1,1\n1 0 0\n", "Layer 3\n\t\t1\t0\t1\n\t\t0\t1\t1\n\t\t1\t0\t0\n",
-      "\t\t0\t1\t2\n\t0\t1\t0\t1\n\t1\t0\t1\t1\n\t2\t1\t0\t0\n", ",a,b,c\n,1,0,1\n,0,1,1\n,1,0,0\n",
+      "\t1 0 1\n\t\t0,1,1\n1 0 0\n", "0,1,2,3\n1,1,0,1\n2,0,1,1\n3,1,0,0\n", "   101\n0 1 1\n'100'",
+      "\"\",\"V1\",\"V2\",\"V3\"\n\"1\",1,0,1\n\"2\",0,1,1\n\"3\",1,0,0\n",
+      "\"V1\" \"V2\" \"V3\"\n\"1\" 1 0 1\n\"2\" 0 1 1\n\"3\" 1 0 0\n",
       utf16("1\t0\t1\r\n0\t1\t1\r\n1\t0\t0\r\n"), gzipped("101\n01") + gzipped("1\n100\n"));
   CAPTURE(text);
   const Matrix matrix = grid(text);
@@ -77,16 +79,28 @@ TEST_CASE("a grid that could be misread is refused with its line", "[problem]") 
   CHECK_REFUSED(grid("1 0\n11 10\n"), "line 2: '11' is not 0 or 1; separate all entries or none");
   CHECK_REFUSED(grid("0 -inf\n0 0\n"), "line 1: '-inf' is no finite number");
   CHECK_REFUSED(grid("1e-999 1\n"), "line 1: '1e-999' is out of the range");
-  CHECK_REFUSED(grid("1;0\n1,234;0\n"), "line 2: the comma in '1,234'");
+  CHECK_REFUSED(grid("1;0\n1,234;0\n"), "line 2: '1,234' has a comma that may mark decimals");
   CHECK_REFUSED(grid("0,1,2\n5,7,9\n"), "line 1: the first row is unlike the others");
-  CHECK_REFUSED(grid("a,b,c\n,1,0\n,0,1\n"), "line 2: entry 1 is empty, but line 1 names");
+  CHECK_REFUSED(grid("a,b,c\n,1,0\n,0,1\n"), "line 2: entry 1 is empty");
+  CHECK_REFUSED(grid("a\tb\tc\n1\t0\t\n0\t1\t\n"), "line 2: entry 3 is empty, but line 1 names");
   CHECK_REFUSED(grid("1\t0\n\t1\t0\n"), "line 2: entry 1 is empty");
   CHECK_REFUSED(grid("\"1,0\"\n\"0,5\"\n"), "line 2: '\"0,5\"' may be one number or a row of two");
   CHECK_REFUSED(grid("a,b,c\n,0,1\n0,1,1\n1,1,0\n"), "line 2: an entry is empty");
   CHECK_REFUSED(grid(",0,1\n0,1,1\n1,1,0\n1,0,0\n"), "line 1: an entry is empty");
   CHECK_REFUSED(grid("a,b,note\n1,0,ok\n0,1,ok\n"), "line 2: 'ok' is not");
+  CHECK_REFUSED(grid("q,n/a,1\nk,0,1\n"), "line 1: 'n/a' is not");
+  CHECK_REFUSED(grid("q,1,1\nk,0,1\nTotal,1,2\n"), "line 3: the row 'Total' may add up");
   CHECK_REFUSED(grid("# only a note\n"), "no rows");
   CHECK_REFUSED(grid(gzipped("1 0\n").substr(0, 14)), "cut short");
+}
+
+TEST_CASE("a grid that is set in by empty fields is refused", "[problem]") {
+  const std::string text =
+      GENERATE(as<std::string>{}, "Layer 3\n\t\t1\t0\t1\n\t\t0\t1\t1\n\t\t1\t0\t0\n",
+               "\t\t0\t1\t2\n\t0\t1\t0\t1\n\t1\t0\t1\t1\n\t2\t1\t0\t0\n",
+               ",a,b,c\n,1,0,1\n,0,1,1\n,1,0,0\n");
+  CAPTURE(text);
+  CHECK_REFUSED(grid(text), "entry 1 is empty; write 0, or remove the empty column or the indent");
 }
 
 TEST_CASE("a long Matrix Market file's entries are counted exactly", "[problem]") {
@@ -115,7 +129,9 @@ TEST_CASE("pandas' numbers for two columns are a header", "[problem]") {
 TEST_CASE("pandas' column numbers may have a word in the corner", "[problem]") {
   CHECK(rows_of(grid("out,0,1,2\n0,1,0,1\n1,0,1,1\n")) == Rows{{1, 0, 1}, {0, 1, 1}});
   for (const std::string header : {",0,32,64", "out,0,32,64", ",Unnamed: 0,1,2"}) {
-    CHECK_REFUSED(grid(header + "\n0,1,0,1\n32,0,1,1\n"), "line 1: this may be column numbers");
+    const std::string text = header + "\n0,1,0,1\n32,0,1,1\n";
+    CHECK_REFUSED(grid(text), "line 1: ");
+    CHECK_REFUSED(grid(text), "so this may be column numbers");
   }
 }
 
@@ -149,6 +165,33 @@ TEST_CASE("lines keep their numbers across the reader's chunks", "[problem]") {
   for (int line = 0; line < 200000; ++line) text += "1 0\r\n";
   CHECK(grid(gzipped(text)).shape == Shape{200000, 2});
   CHECK_REFUSED(grid(text + "x 1"), "line 200001:");
+}
+
+TEST_CASE("text keeps its letters in every encoding, also across chunks", "[problem]") {
+  using namespace std::string_literals;
+  const auto [mark, letters, end] = GENERATE(table<std::string, std::string, std::string>({
+      {"", "aü😀", "\n"},
+      {"\xef\xbb\xbf", "aü😀", "\r\n"},
+      {"\xff\xfe", "a\0\xfc\0\x3d\xd8\0\xde"s, "\n\0"s},
+      {"\xfe\xff", "\0a\0\xfc\xd8\x3d\xde\0"s, "\0\n"s},
+  }));
+  std::string bytes = mark;
+  std::string expected;
+  for (int i = 0; i < 200000; ++i) {
+    bytes += letters;
+    expected += "aü😀";
+  }
+  CHECK((Lines(bytes_of(bytes + end)).next() == expected));
+  bytes.pop_back();
+  CHECK_REFUSED(Lines(bytes_of(bytes)).next(), "cut short inside a character");
+}
+
+TEST_CASE("bytes that are no text are refused with their line", "[problem]") {
+  CHECK_REFUSED(grid("1 0\r\n0 1\r\n# Gr\xf6\xdf\r\n"), "line 3: the byte 0xf6 is not valid UTF-8");
+  CHECK_REFUSED(grid(utf16("1 0\n").substr(2)), "zero bytes; if it is text, save it as UTF-8");
+  CHECK_REFUSED(JsonValue::parse("[\n\"\xfc\"]"), "line 2: the byte 0xfc is not valid UTF-8");
+  CHECK_REFUSED(JsonValue::parse(utf16("[1]").substr(2)), "zero bytes; save it as UTF-8");
+  CHECK(JsonValue::parse(utf16("\"\xfc\"")).string() == "ü");
 }
 
 TEST_CASE("Matrix Market has every symmetry, as coordinates and as arrays", "[problem]") {

@@ -6,7 +6,7 @@
 
 #include <nlohmann/json.hpp>
 
-#include "io/formats/deflate.h"
+#include "io/formats/gzip.h"
 #include "runtime/engine/miss_file.h"
 #include "support/site.h"
 #include "tuner/tuner.h"
@@ -18,7 +18,7 @@ struct Released : Site {
   Released() {
     const std::string packed = read_text(program_path("release_0.1.db.gz"));
     Bytes file(1 << 20);
-    file.resize(Inflater(bytes_of(packed), Wrapper::gzip).read(file));
+    file.resize(GzipReader(bytes_of(packed)).read(file));
     scratch.write("site.db", text_of(file));
   }
 
