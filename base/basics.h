@@ -53,7 +53,7 @@ std::string shape_text(std::span<const i64> shape);
 // Users' text, made safe to print: control characters are escaped.
 std::string printable(std::string_view text);
 
-// A piece of an input for an error message: printable, shortened and in quotes.
+// Part of an input for an error message: printable, shortened and in quotes.
 std::string excerpt(std::string_view text);
 
 }  // namespace maskforge

@@ -121,10 +121,10 @@ class Draft {
 
   template <class Create>
   bool take_name(Create create) {
-    constexpr int kMostWriters = 4096;
+    constexpr int kMaxWriters = 4096;
     constexpr std::size_t kLongestStem = 200;
     const std::string stem = target_.filename().native().substr(0, kLongestStem);
-    for (int writer = 0; writer < kMostWriters; ++writer) {
+    for (int writer = 0; writer < kMaxWriters; ++writer) {
       fs::path name = target_.parent_path() / fmt::format(".{}.maskforge-{}.part", stem, writer);
       remove_if_abandoned(name);
       if (create(name)) {

@@ -16,7 +16,7 @@ constexpr std::array<std::string_view, 4> kSuffixes{"_shape", "_row_start", "_co
 
 std::vector<i64> read_integers(const Checkpoint& checkpoint, const std::string& name, i64 count) {
   // A place in the largest grid, as the columns of a layer with slots give it.
-  constexpr i64 kLeast = -1 - kMaxDimension * kMaxDimension;
+  constexpr i64 kMin = -1 - kMaxDimension * kMaxDimension;
   const Entry* const entry = checkpoint.named(name);
   if (entry == nullptr) refuse("the tensor {} is missing", excerpt(name));
   return entry->visit([&](const ArrayView& array) {
@@ -26,8 +26,7 @@ std::vector<i64> read_integers(const Checkpoint& checkpoint, const std::string& 
     }
     std::vector<i64> numbers(count);
     for (i64 i = 0; i < count; ++i) {
-      if (array[i] < kLeast || array[i] > kMaxBlocks)
-        refuse("{} holds {}", excerpt(name), array[i]);
+      if (array[i] < kMin || array[i] > kMaxBlocks) refuse("{} holds {}", excerpt(name), array[i]);
       numbers[i] = static_cast<i64>(array[i]);
     }
     return numbers;

@@ -68,16 +68,16 @@ class Parameters {
 
   // Makes the mask whose size `flag` gives; without it, the one nearest to the density, which must
   // grow with the size.
-  Mask sized(const std::string& flag, i64 least, i64 most, const std::function<Mask(i64)>& make) {
+  Mask sized(const std::string& flag, i64 min, i64 max, const std::function<Mask(i64)>& make) {
     if (has(flag)) {
       if (has("--density")) refuse("give either {} or --density", flag);
       return make(integer(flag, 0));
     }
     const double wanted = density();
     // Doubling first keeps every trial near the result's size.
-    i64 low = least;
-    i64 high = least;
-    for (; high < most && make(high).density() < wanted; high = std::min(most, 2 * high + 1))
+    i64 low = min;
+    i64 high = min;
+    for (; high < max && make(high).density() < wanted; high = std::min(max, 2 * high + 1))
       low = high;
     while (high - low > 1) {
       const i64 middle = (low + high) / 2;

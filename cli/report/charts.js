@@ -1,13 +1,13 @@
 // Scatter plots with logarithmic axes.
 
 function logScale(values, from, to) {
-  const margin = Math.max(1.25, (most(values) / least(values)) ** 0.06);
-  const low = least(values) / margin;
-  const high = most(values) * margin;
+  const margin = Math.max(1.25, (maxOf(values) / minOf(values)) ** 0.06);
+  const low = minOf(values) / margin;
+  const high = maxOf(values) * margin;
   const decades = Math.log10(high / low);
-  const room = Math.abs(to - from) / decades; // in pixels, for one decade
+  const pixels = Math.abs(to - from) / decades; // for one decade
   const steps =
-    room > 260 ? [1, 1.5, 2, 3, 5, 7] : room > 120 ? [1, 2, 5] : room > 70 ? [1, 3] : [1];
+    pixels > 260 ? [1, 1.5, 2, 3, 5, 7] : pixels > 120 ? [1, 2, 5] : pixels > 70 ? [1, 3] : [1];
   const ticks = [];
   for (let power = Math.floor(Math.log10(low)); 10 ** power <= high; ++power) {
     ticks.push(...steps.map((step) => step * 10 ** power));

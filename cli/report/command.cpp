@@ -33,7 +33,7 @@ std::string page_with(const Json& data) {
 }
 
 void report(const ReportFlags& flags, const Environment& environment) {
-  constexpr std::size_t kMostProblems = 20'000;
+  constexpr std::size_t kMaxProblems = 20'000;
   const Filter filter = flags.filter.parse(environment);
   const fs::path database = flags.database.parse();
   check_output(flags.output, database, /*is_database=*/false);
@@ -50,9 +50,9 @@ void report(const ReportFlags& flags, const Environment& environment) {
     fail("{} has no {}winners; see 'maskforge db list'", printable(database.string()),
          flags.filter.given() ? "such " : "");
   }
-  if (entries.size() > kMostProblems) {
+  if (entries.size() > kMaxProblems) {
     refuse("{} problems are over a page's limit of {}; choose some with --name or --device",
-           entries.size(), kMostProblems);
+           entries.size(), kMaxProblems);
   }
 
   Freshness freshness(environment);

@@ -1,7 +1,7 @@
 // What is worked out from the data. A figure that is not known is null.
 
-const least = (values) => values.reduce((a, b) => Math.min(a, b), Infinity);
-const most = (values) => values.reduce((a, b) => Math.max(a, b), -Infinity);
+const minOf = (values) => values.reduce((a, b) => Math.min(a, b), Infinity);
+const maxOf = (values) => values.reduce((a, b) => Math.max(a, b), -Infinity);
 const quotient = (a, b) => (a > 0 && b > 0 ? a / b : null);
 
 function groupBy(items, keyOf) {

@@ -172,7 +172,7 @@ class LayerTable {
     const nearing = (changes) =>
       changes.at(-1).isIntersecting && this.#drawUpTo(this.#drawn + ROWS_AT_A_TIME);
     new IntersectionObserver(nearing, { rootMargin: "1000px" }).observe(more);
-    this.#longestBar = most([2, ...problems.map((problem) => problem.speedup)]);
+    this.#longestBar = maxOf([2, ...problems.map((problem) => problem.speedup)]);
     for (const column of COLUMNS) {
       const button = html("button", {}, column.title);
       button.onclick = () => this.#sortBy(column);

@@ -75,7 +75,7 @@ bool Lines::refill() {
 
 std::optional<std::size_t> Lines::find_end() {
   std::size_t end = buffer_.find('\n', start_);
-  for (bool may_cut = in_pieces_; end == std::string::npos;) {
+  for (bool may_cut = in_fragments_; end == std::string::npos;) {
     const std::size_t searched = buffer_.size() - start_;
     if (may_cut && searched >= kChunkBytes) {
       const std::string_view held = std::string_view(buffer_).substr(start_);

@@ -24,15 +24,15 @@ class Lines {
   // The next line that is not blank, without trailing blanks. Valid until the next call.
   std::optional<std::string_view> next();
 
-  // From now on a long line comes in pieces that end between words, all with the line's number.
+  // From now on a long line comes in fragments that end between words, with the line's number.
   // One that may hold a comment stays whole.
-  void allow_pieces() { in_pieces_ = true; }
+  void allow_fragments() { in_fragments_ = true; }
 
   // Of the line that was returned last, from 1.
   i64 number() const { return number_; }
 
   // The text is no longer than this.
-  i64 most_bytes() const { return std::ssize(file_) * (gzip_ ? kMaxInflation : 1); }
+  i64 max_bytes() const { return std::ssize(file_) * (gzip_ ? kMaxInflation : 1); }
 
   // Whether the line that was returned last ends the text, with no blank or line end after it.
   bool ends_in_word() const { return ends_in_word_; }
@@ -62,7 +62,7 @@ class Lines {
   std::optional<TextDecoder> decoder_;
   bool ends_in_word_ = false;
   bool after_return_ = false;
-  bool in_pieces_ = false;
+  bool in_fragments_ = false;
   bool inside_line_ = false;
   std::string buffer_;
   std::size_t start_ = 0;

@@ -119,7 +119,7 @@ Header read_header(Lines& lines) {
 void check_line_count(Lines lines) {
   const i64 promised = read_header(lines).lines;
   const i64 size_line = lines.number();
-  if (promised > lines.most_bytes() / 2) {
+  if (promised > lines.max_bytes() / 2) {
     refuse("the file is cut short: it is too small for the {} entries that line {} promises",
            promised, size_line);
   }

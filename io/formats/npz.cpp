@@ -174,7 +174,7 @@ void read_compressed(const ZipDirectory& archive, const std::string& prefix, Mem
   check_starts(starts, count);
   entries.reserve(values.size());
   for (i64 line = 0, i = 0; line < lines; ++line) {
-    // As in SciPy, what lies past the last start is spare room and no entry.
+    // As in SciPy, what lies past the last start is spare capacity and no entry.
     for (const i64 end = index_at(starts, line + 1); i < end; ++i) {
       const i64 row = (by_column ? index_at(others, i) : line) * block.rows;
       const i64 col = (by_column ? line : index_at(others, i)) * block.cols;

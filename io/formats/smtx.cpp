@@ -11,7 +11,7 @@ namespace {
 // The numbers of a file, however they are spread over its lines.
 class Numbers {
  public:
-  explicit Numbers(Lines& lines) : lines_(lines) { lines.allow_pieces(); }
+  explicit Numbers(Lines& lines) : lines_(lines) { lines.allow_fragments(); }
 
   // Empty at the end of the file.
   std::string_view next_word() {
@@ -46,7 +46,7 @@ class Numbers {
 
 // A pass that keeps nothing, so that a false promise costs no memory.
 bool has_words(Lines lines, i64 count) {
-  if (count > lines.most_bytes() / 2 + 1) return false;
+  if (count > lines.max_bytes() / 2 + 1) return false;
   Numbers numbers(lines);
   while (count > 0 && !numbers.next_word().empty()) --count;
   return count == 0;

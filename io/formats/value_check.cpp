@@ -15,16 +15,15 @@ void ValueCheck::finish(Shape shape, i64 entries, std::vector<std::string>& note
   constexpr double kNoWeight = -9984;   // -10000 in bf16
   constexpr double kMildestFill = -10;  // leaves a score a share of 0.005%
   const i64 elements = shape.rows * shape.cols;
-  const bool zeros_and_negatives = largest_ == 0 && negatives_ > 0 && (zero_ || entries < elements);
-  const bool one_fill = negatives_ > 1 && least_ == greatest_;
-  if (zeros_and_negatives && greatest_ <= (one_fill ? kMildestFill : kNoWeight)) {
+  const bool zeros_and_negatives = max_ == 0 && negatives_ > 0 && (zero_ || entries < elements);
+  const bool one_fill = negatives_ > 1 && min_ == max_negative_;
+  if (zeros_and_negatives && max_negative_ <= (one_fill ? kMildestFill : kNoWeight)) {
     refuse("every non-zero is {:g}{}, as in an additive attention mask; save `mask == 0`",
-           greatest_, least_ == greatest_ ? "" : " or less");
+           max_negative_, min_ == max_negative_ ? "" : " or less");
   }
-  if (least_ <= kNoWeight && largest_ < -kNoWeight && least_count_ > 1 &&
-      4 * least_count_ >= elements) {
+  if (min_ <= kNoWeight && max_ < -kNoWeight && min_count_ > 1 && 4 * min_count_ >= elements) {
     refuse("{} of the {} values are {:g}, as in an additive attention mask; save `mask > {:g}`",
-           least_count_, elements, least_, kNoWeight);
+           min_count_, elements, min_, kNoWeight);
   }
   if (!zeros_and_negatives) return;
   notes.emplace_back(

@@ -15,17 +15,17 @@ class ValueCheck {
   // Refuses NaN and the infinities. Places count from 0.
   void see(i64 row, i64 col, double value) {
     if (!std::isfinite(value)) refuse_value(row, col, value);
-    largest_ = std::max(largest_, value);
+    max_ = std::max(max_, value);
     zero_ |= value == 0;
     if (value >= 0) return;
     ++negatives_;
-    if (value <= least_) least_count_ = value == least_ ? least_count_ + 1 : 1;
-    least_ = std::min(least_, value);
-    greatest_ = std::max(greatest_, value);
+    if (value <= min_) min_count_ = value == min_ ? min_count_ + 1 : 1;
+    min_ = std::min(min_, value);
+    max_negative_ = std::max(max_negative_, value);
   }
 
   // From then on, values of a size below 2^13 need not be seen.
-  bool settled() const { return largest_ > 0; }
+  bool settled() const { return max_ > 0; }
 
   // Refuses an additive attention mask, whose large negative values are what is hidden, and adds a
   // note for what may be one.
@@ -34,13 +34,13 @@ class ValueCheck {
  private:
   [[noreturn]] static void refuse_value(i64 row, i64 col, double value);
 
-  double largest_ = 0;
+  double max_ = 0;
   bool zero_ = false;
   // Of the negative values.
   i64 negatives_ = 0;
-  double least_ = 0;
-  i64 least_count_ = 0;
-  double greatest_ = -HUGE_VAL;
+  double min_ = 0;
+  i64 min_count_ = 0;
+  double max_negative_ = -HUGE_VAL;
 };
 
 }  // namespace maskforge

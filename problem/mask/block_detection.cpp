@@ -16,7 +16,7 @@ constexpr i64 kUnconstrained = 128;
 constexpr Shape kSingle{1, 1};
 
 constexpr double kNearlyFull = 0.99;
-constexpr double kLeastFill = 0.75;
+constexpr double kMinFill = 0.75;
 
 // By multiplying, so that detection gives the same block on every platform.
 double power(double base, i64 exponent) {
@@ -85,7 +85,7 @@ class Growth {
   // Nothing if even that one is too empty.
   std::optional<Shape> fullest_step() const {
     std::optional<Shape> best;
-    double best_fill = kLeastFill;
+    double best_fill = kMinFill;
     for (const auto side : kSides) {
       for (const i64 factor : kFactors) {
         const std::optional<Shape> next = scaled(side, factor);
@@ -103,7 +103,7 @@ class Growth {
     const double fill = fill_at(next);
     const bool by_chance =
         with_chance && (area() == 1 || 1 - fill / fill_ <= 2 * power(1 / fill_ - 1, area()));
-    if (fill < kLeastFill || (!by_chance && fill < kNearlyFull * explained_fill_)) return false;
+    if (fill < kMinFill || (!by_chance && fill < kNearlyFull * explained_fill_)) return false;
     if (by_chance) explained_fill_ *= fill / fill_;
     fill_ = fill;
     block_ = next;

@@ -1,4 +1,4 @@
-// Where the caller's values hold a mask's blocks. A slot is the room for one block.
+// Where the caller's values hold a mask's blocks. A slot holds one block.
 #pragma once
 
 #include "base/basics.h"

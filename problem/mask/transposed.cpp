@@ -18,8 +18,8 @@ Transposed transposed(const Mask& mask) {
       block_index[next[col]++] = block++;
     }
   }
-  const auto turn = [](Shape shape) { return Shape{shape.cols, shape.rows}; };
-  return {{turn(mask.shape()), turn(mask.block()), std::move(starts), std::move(rows)},
+  const auto swapped = [](Shape shape) { return Shape{shape.cols, shape.rows}; };
+  return {{swapped(mask.shape()), swapped(mask.block()), std::move(starts), std::move(rows)},
           std::move(block_index)};
 }
 

@@ -133,5 +133,5 @@ class Contest:
             for result, expected in zip(results, self._expected(head, dense), strict=True):
                 check_close(result[0, head], expected, TOLERANCE)
         kept = {i: launch(i) for i in range(self.sets)}
-        least = 12 if self.case.kind == "decode" else 3
-        return rested_us(Replay(lambda i: kept.update({i: launch(i)}), self.sets, least))
+        min_launches = 12 if self.case.kind == "decode" else 3
+        return rested_us(Replay(lambda i: kept.update({i: launch(i)}), self.sets, min_launches))

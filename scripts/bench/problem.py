@@ -11,7 +11,7 @@ import torch
 
 # Launches rotate through this much memory, well over what L2 holds, as a model's layers do.
 COLD_BYTES = 128 << 20
-LEAST_LAUNCHES = 12
+MIN_LAUNCHES = 12
 # A dense product of this many FLOP takes so long that one launch for each buffer set is enough.
 LONG_FLOP = 2e11
 # The norm of the error over the norm of the result. Rounding to bf16 alone gives about 0.0017.
@@ -45,7 +45,7 @@ class Problem:
 
     def replay(self, launch: Launch) -> "Replay":
         is_long = 2 * self.m * self.n * self.k > LONG_FLOP
-        return Replay(launch, self.sets, 1 if is_long else LEAST_LAUNCHES)
+        return Replay(launch, self.sets, 1 if is_long else MIN_LAUNCHES)
 
     def copies(self, tensor: torch.Tensor) -> list[torch.Tensor]:
         return [tensor.clone() for _ in range(self.sets)]
@@ -78,9 +78,9 @@ def check_close(result: torch.Tensor, expected: torch.Tensor, tolerance: float =
 class Replay:
     """A CUDA graph of launches that visits every buffer set."""
 
-    def __init__(self, launch: Launch, sets: int, least: int = LEAST_LAUNCHES) -> None:
+    def __init__(self, launch: Launch, sets: int, min_launches: int = MIN_LAUNCHES) -> None:
         self.launch = launch  # owns the memory that the graph uses
-        self.launches = sets * math.ceil(least / sets)
+        self.launches = sets * math.ceil(min_launches / sets)
         self.graph = torch.cuda.CUDAGraph()
         launch(0)  # lazy set-up must not happen inside the capture
         self.graph.capture_begin()

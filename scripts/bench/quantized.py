@@ -24,9 +24,9 @@ E4M3 = torch.float8_e4m3fn
 def cases() -> list[Case]:
     return [
         replace(case, id=f"{kind}/{case.id}")
-        for kind, suite, least_block in (("fp8", "prefill", 64), ("int4", "decode", 32))
+        for kind, suite, min_block in (("fp8", "prefill", 64), ("int4", "decode", 32))
         for case in SUITES[suite]()
-        if case.block >= least_block
+        if case.block >= min_block
     ]
 
 

@@ -22,7 +22,7 @@ def block_row_product(
     row = tl.program_id(0)
     tokens = (tl.program_id(1) * tile + tl.arange(0, tile))[:, None]
     inner = tl.arange(0, block)
-    sums = tl.zeros((tile, block), tl.float32)
+    acc = tl.zeros((tile, block), tl.float32)
     for i in range(tl.load(row_start + row), tl.load(row_start + row + 1)):
         from_x = x + tokens * k + tl.load(cols + i) * block + inner[None, :]
         if index is None:
@@ -31,9 +31,9 @@ def block_row_product(
             from_w = (
                 w + tl.load(index + i) * block * block + inner[:, None] * block + inner[None, :]
             )
-        sums = tl.dot(tl.load(from_x, mask=tokens < m, other=0), tl.load(from_w), sums)
+        acc = tl.dot(tl.load(from_x, mask=tokens < m, other=0), tl.load(from_w), acc)
     to = y + tokens * n + row * block + inner[None, :]
-    tl.store(to, sums.to(y.dtype.element_ty), mask=tokens < m)
+    tl.store(to, acc.to(y.dtype.element_ty), mask=tokens < m)
 
 
 @triton.jit
@@ -53,11 +53,11 @@ def block_gradient(
     i, tokens, inner = tl.program_id(0), tl.arange(0, tile), tl.arange(0, block)
     from_dy = dy + tokens[None, :] * n + tl.load(rows + i) * block + inner[:, None]
     from_x = x + tokens[:, None] * k + tl.load(cols + i) * block + inner[None, :]
-    sums = tl.zeros((block, block), tl.float32)
+    acc = tl.zeros((block, block), tl.float32)
     for first in range(0, m, tile):
-        sums = tl.dot(tl.load(from_dy + first * n), tl.load(from_x + first * k), sums)
+        acc = tl.dot(tl.load(from_dy + first * n), tl.load(from_x + first * k), acc)
     to = dw + i * block * block + inner[:, None] * block + inner[None, :]
-    tl.store(to, sums.to(dw.dtype.element_ty))
+    tl.store(to, acc.to(dw.dtype.element_ty))
 
 
 @triton.jit

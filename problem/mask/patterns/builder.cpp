@@ -30,9 +30,9 @@ Shape checked_grid(Shape shape, Shape block) {
   return grid_of(shape, block);
 }
 
-void check_count(std::string_view what, i64 count, i64 least, i64 most) {
-  if (count < least || count > most) {
-    refuse("the {} is {}, but must be from {} to {}", what, count, least, most);
+void check_count(std::string_view what, i64 count, i64 min, i64 max) {
+  if (count < min || count > max) {
+    refuse("the {} is {}, but must be from {} to {}", what, count, min, max);
   }
 }
 

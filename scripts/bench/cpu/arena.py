@@ -20,7 +20,7 @@ from cpu.cases import Case, Problem
 from cpu.rivals import RIVALS, Launch, Setup
 
 TRIAL_MS = 4
-LEAST_US = 0.01  # on a busy host, the time that is subtracted can exceed a tiny product's
+MIN_US = 0.01  # on a busy host, the time that is subtracted can exceed a tiny product's
 # Operands that nearly fill a cache are faster on some physical pages than on others.
 PLACEMENTS = 8
 
@@ -48,7 +48,7 @@ class _Contestant:
         us = _median_us(launch.function, launch.arguments, ms)
         if launch.native:
             us -= _median_us(self.setup.library("bridge").do_nothing, launch.arguments, 0.2)
-        return max(us, LEAST_US)
+        return max(us, MIN_US)
 
     def _is_right(self, launch: Launch, p: Problem, expected: NDArray[np.float64]) -> bool:
         p.y.fill(np.nan)
