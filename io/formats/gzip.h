@@ -5,7 +5,7 @@
 
 #include "base/basics.h"
 
-struct z_stream_s;
+struct z_stream_s;  // NOLINT(readability-identifier-naming): zlib names it
 
 namespace maskforge {
 
