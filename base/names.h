@@ -9,6 +9,27 @@
 
 namespace maskforge {
 
+// As the source spells it, or empty for a number that is no enumerator. GCC and Clang end the
+// function's signature in "::name]" or in ")number]".
+template <auto Value>
+constexpr auto spelling_of() {
+  const std::string_view signature = __PRETTY_FUNCTION__;
+  const std::size_t before = signature.find_last_of(":)");
+  return signature[before] == ':' ? signature.substr(before + 1, signature.size() - before - 2)
+                                  : std::string_view();
+}
+
+// Of a scoped enum that counts up from 0.
+template <class Enum, int... Found>
+constexpr auto spellings_of() {
+  constexpr int kNext = sizeof...(Found);
+  if constexpr (spelling_of<Enum{kNext}>().empty()) {
+    return std::array{spelling_of<Enum{Found}>()...};
+  } else {
+    return spellings_of<Enum, Found..., kNext>();
+  }
+}
+
 // Specialise with `kWhat`, and with `kNames` in the enumerators' order.
 template <class Enum>
 struct Names;
@@ -16,32 +37,32 @@ struct Names;
 template <>
 struct Names<DType> {
   static constexpr std::string_view kWhat = "type";
-  static constexpr std::array kNames{"f16", "bf16", "f32", "f64"};
+  static constexpr std::array kNames = spellings_of<DType>();
 };
 
 template <>
 struct Names<Activation> {
   static constexpr std::string_view kWhat = "activation";
-  static constexpr std::array kNames{"none", "relu", "gelu", "gelu_tanh", "silu"};
+  static constexpr std::array kNames = spellings_of<Activation>();
 };
 
 template <>
 struct Names<Quantization> {
   static constexpr std::string_view kWhat = "quantization";
-  static constexpr std::array kNames{"none", "fp8", "int8", "int4"};
+  static constexpr std::array kNames = spellings_of<Quantization>();
 };
 
 template <class Enum>
 std::string name_of(Enum value) {
   const auto index = static_cast<std::size_t>(value);
   if (index >= Names<Enum>::kNames.size()) refuse("{} is no {}", index, Names<Enum>::kWhat);
-  return Names<Enum>::kNames[index];
+  return std::string(Names<Enum>::kNames[index]);
 }
 
 template <class Enum>
 std::string all_names() {
   std::string list;
-  for (const char* name : Names<Enum>::kNames)
+  for (const std::string_view name : Names<Enum>::kNames)
     list += (list.empty() ? "" : ", ") + std::string(name);
   return list;
 }

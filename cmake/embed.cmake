@@ -1,9 +1,10 @@
-# Writes OUTPUT, which defines templates/embedded.h for FILES, named relative to ROOT.
+# Writes OUTPUT, which defines templates/embedded.h for FILES, named as an #include names them.
 
 set(entries "")
 list(SORT FILES)
 foreach(path IN LISTS FILES)
   file(RELATIVE_PATH name ${ROOT} ${path})
+  string(REGEX REPLACE "^include/" "" name ${name})
   file(READ ${path} text)
   string(APPEND entries "{\"${name}\", R\"embedded(${text})embedded\"},\n")
 endforeach()

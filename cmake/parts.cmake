@@ -12,7 +12,7 @@ set(CMAKE_EXPORT_COMPILE_COMMANDS ON)
 set(CMAKE_RUNTIME_OUTPUT_DIRECTORY ${PROJECT_BINARY_DIR}/${CMAKE_INSTALL_BINDIR})
 set(CMAKE_LIBRARY_OUTPUT_DIRECTORY ${PROJECT_BINARY_DIR}/${CMAKE_INSTALL_LIBDIR})
 
-add_compile_options(-Wall -Wextra -Wshadow -Wno-missing-field-initializers
+add_compile_options(-Wall -Wextra -Wshadow -Werror=switch -Wno-missing-field-initializers
                     $<$<BOOL:${MASKFORGE_WERROR}>:-Werror>)
 
 # -O3 makes the build slower, and GCC 12 then warns falsely about every `"text" + string`.

@@ -76,13 +76,8 @@ int LinearProblem::y_vector() const {
   return vector_size(std::gcd(shape().rows, epilogue().order_rows));
 }
 
-kernels::Element LinearProblem::element() const {
-  return static_cast<kernels::Element>(options().dtype);
-}
-
 kernels::Epilogue LinearProblem::epilogue() const {
-  return {options().bias, static_cast<kernels::Activation>(options().activation),
-          options().residual,
+  return {options().bias, options().activation, options().residual,
           row_order.empty() ? 0 : static_cast<int>(operation.mask().block().rows), options().gated};
 }
 
@@ -90,8 +85,8 @@ kernels::WeightFormat LinearProblem::format() const {
   const Quantization kind = options().quantization;
   if (kind == Quantization::none) return {};
   const QuantizedLayout packed = quantized_layout(operation);
-  return {static_cast<kernels::Quantization>(kind), static_cast<int>(packed.strip_rows()),
-          static_cast<int>(packed.group()), options().zero_points};
+  return {kind, static_cast<int>(packed.strip_rows()), static_cast<int>(packed.group()),
+          options().zero_points};
 }
 
 std::vector<Candidate> LinearFamily::candidates(const Problem& problem,
@@ -133,8 +128,8 @@ void start_config(KernelBuilder& kernel, std::string type, DType dtype,
       "epilogue",
       fmt::format(
           "{{.bias = {}, .activation = Activation::{}, .residual = {}, .order_rows = {}{}}}",
-          epilogue.bias, name_of(static_cast<Activation>(epilogue.activation)), epilogue.residual,
-          epilogue.order_rows, epilogue.gated ? ", .gated = true" : ""));
+          epilogue.bias, name_of(epilogue.activation), epilogue.residual, epilogue.order_rows,
+          epilogue.gated ? ", .gated = true" : ""));
 }
 
 void add_output(KernelBuilder& kernel, const LinearProblem& problem) {
@@ -179,7 +174,7 @@ void add_linear_operands(KernelBuilder& kernel, const LinearProblem& problem) {
 void add_format(KernelBuilder& kernel, const LinearProblem& problem) {
   if (problem.options().experts > 0) kernel.field("experts", problem.options().experts);
   const kernels::WeightFormat format = problem.format();
-  if (format.kind == kernels::Quantization::none) return;
+  if (format.kind == Quantization::none) return;
   kernel.field(
       "format",
       fmt::format("{{.kind = Quantization::{}, .strip_rows = {}, .group = {}, .zero_points = {}}}",

@@ -47,7 +47,6 @@ struct LinearProblem {
   // The most elements, up to 16 bytes, that can move at once if rows of this length are packed.
   int vector_size(i64 row_length) const;
   int y_vector() const;  // the same for Y, the bias and the residual, in the order of the layout
-  kernels::Element element() const;
   kernels::Epilogue epilogue() const;
   kernels::WeightFormat format() const;
 };

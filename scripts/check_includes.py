@@ -11,7 +11,7 @@ from pathlib import Path
 # Each part may include these, and whatever they may. A file belongs to the deepest part around it.
 USES = {
     "include": [],
-    "templates": [],
+    "templates": ["include"],
     "base": ["include"],
     "problem": ["base"],
     "io": ["problem"],

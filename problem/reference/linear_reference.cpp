@@ -117,33 +117,35 @@ void draw_x(const Linear& operation, i64 batch, Random& random, Factors& factors
 // Hopper's FP8 tensor cores keep about 14 bits of a sum of up to 128 products. So each term may
 // lose 2^-13 of that sum's magnitude, and these losses grow like other roundings.
 Bounded activated(const LinearParameters& options, const Sum& sum, double residual) {
-  const double value = activate(options.activation, sum.total + sum.bias) + residual;
-  double tolerance =
-      error_bound({options.dtype, options.tf32, sum.terms, sum.magnitude, sum.bias}, value);
-  if (options.quantization == Quantization::fp8) {
-    const auto run = static_cast<double>(std::min(sum.terms, Linear::kFp8Group));
-    tolerance += 1.13 * (std::sqrt(run) + 4) * 0x1p-13 * sum.magnitude;
-  }
-  return {value, tolerance};
+  const SumOfProducts products{options.dtype, options.tf32, sum.terms, sum.magnitude, sum.bias};
+  const auto run = static_cast<double>(std::min(sum.terms, Linear::kFp8Group));
+  const double fp8_error = options.quantization == Quantization::fp8
+                               ? (std::sqrt(run) + 4) * 0x1p-13 * sum.magnitude
+                               : 0;
+  const double z = sum.total + sum.bias;
+  const double value = activate(options.activation, z) + residual;
+  const double slope =
+      activation_at(options.activation, z + accumulator_error(products) + fp8_error).slope;
+  return {value, error_bound(products, value, slope) + slope * fp8_error};
 }
 
 }  // namespace
 
-double activate(Activation activation, double z) {
+Activated activation_at(Activation activation, double z) {
   using std::numbers::pi;
   switch (activation) {
-    case Activation::relu:
-      return z < 0 ? 0 : z;
-    case Activation::gelu:
-      return z / 2 * std::erfc(-z / std::numbers::sqrt2);
-    case Activation::gelu_tanh:
-      return z / 2 * (1 + std::tanh(std::sqrt(2 / pi) * (z + 0.044715 * z * z * z)));
-    case Activation::silu:
-      return z / (1 + std::exp(-z));
     case Activation::none:
-      break;
+      return {z, 1};
+    case Activation::relu:
+      return {z < 0 ? 0 : z, 1};
+    case Activation::gelu:
+      return {z / 2 * std::erfc(-z / std::numbers::sqrt2), 1.13};
+    case Activation::gelu_tanh:
+      return {z / 2 * (1 + std::tanh(std::sqrt(2 / pi) * (z + 0.044715 * z * z * z))), 1.13};
+    case Activation::silu:
+      return {z / (1 + std::exp(-z)), 1.1};
   }
-  return z;
+  fail("{} is no activation", static_cast<int>(activation));
 }
 
 Bounded output_of(const LinearParameters& options, const std::array<Sum, 2>& sides,

@@ -4,7 +4,15 @@
 
 namespace maskforge {
 
-double activate(Activation activation, double z);
+struct Activated {
+  double value;
+  double slope;  // bounds the size of the derivative at z, and everywhere below
+};
+
+Activated activation_at(Activation activation, double z);
+inline double activate(Activation activation, double z) {
+  return activation_at(activation, z).value;
+}
 
 // Seeded random operands, contiguous, with the product in f64 and its error bound.
 TestCase linear_test_case(const Linear& operation, i64 batch);

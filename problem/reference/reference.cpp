@@ -7,6 +7,14 @@
 #include "base/dtype.h"
 
 namespace maskforge {
+namespace {
+
+// The relative size of a unit in the last place of the type's accumulators.
+double last_place(DType dtype) {
+  return 2 * unit_roundoff(dtype == DType::f64 ? dtype : DType::f32);
+}
+
+}  // namespace
 
 void share_out(i64 count, i64 cost, const std::function<void(i64, i64)>& work) {
   constexpr i64 kCostPerThread = 1 << 20;
@@ -35,16 +43,19 @@ Bytes random_elements(DType dtype, i64 count, double scale, Random& seeds) {
 }
 
 // Roundings in a sum of n terms grow like sqrt(n). Each may be a whole unit in the last place, as
-// tensor cores truncate. The constant term covers the addend and the activation's approximations,
-// and no activation's slope is above 1.13. The result is then rounded once to its type.
+// tensor cores truncate. The constant term covers the addend and the activation's approximations.
 // For tf32, each factor may first lose its last 13 bits.
-double error_bound(const SumOfProducts& sum, double result) {
+double accumulator_error(const SumOfProducts& sum) {
+  const double roundings = std::sqrt(static_cast<double>(sum.terms)) + 8;
+  return roundings * last_place(sum.result) * (sum.magnitude + std::abs(sum.addend)) +
+         (sum.tf32 ? 0x1p-9 * sum.magnitude : 0);
+}
+
+// The result is rounded once to its type.
+double error_bound(const SumOfProducts& sum, double result, double slope) {
   const DType dtype = sum.result;
-  const double cut = sum.tf32 ? 1.13 * 0x1p-9 * sum.magnitude : 0;
-  const double last_place = 2 * unit_roundoff(dtype == DType::f64 ? dtype : DType::f32);
-  const double before_rounding = 1.13 * (std::sqrt(static_cast<double>(sum.terms)) + 8) *
-                                     last_place * (sum.magnitude + std::abs(sum.addend)) +
-                                 last_place * std::abs(result) + cut;
+  const double before_rounding =
+      slope * accumulator_error(sum) + last_place(dtype) * std::abs(result);
   return before_rounding + unit_roundoff(dtype) * (std::abs(result) + before_rounding) +
          underflow_error(dtype);
 }

@@ -29,7 +29,11 @@ struct SumOfProducts {
   double addend;
 };
 
-// How far a kernel's result may be from the true one, an activation included.
-double error_bound(const SumOfProducts& sum, double result);
+// How far a kernel's accumulator may be from the true sum, with its addend.
+double accumulator_error(const SumOfProducts& sum);
+
+// How far a kernel's result may be from the true one. `slope` bounds that of the activation between
+// the sum and the result.
+double error_bound(const SumOfProducts& sum, double result, double slope = 1);
 
 }  // namespace maskforge

@@ -21,8 +21,7 @@ enum class Layout {
 template <>
 struct Names<Layout> {
   static constexpr std::string_view kWhat = "weight layout";
-  static constexpr std::array kNames{"bsr",   "bsr8",     "bsr16",     "bsr32",
-                                     "bsr64", "grouped8", "grouped16", "dense"};
+  static constexpr std::array kNames = spellings_of<Layout>();
 };
 
 // The layouts worth trying for a mask, bsr first.

@@ -2,6 +2,8 @@
 // includes them too, so that host and device agree on sizes and table formats by construction.
 #pragma once
 
+#include "maskforge/enums.h"
+
 namespace kernels {
 
 using u16 = unsigned short;
@@ -9,8 +11,9 @@ using u32 = unsigned int;
 using u64 = unsigned long long;
 using i64 = long long;
 
-enum class Element { f16, bf16, f32, f64 };
-enum class Activation { none, relu, gelu, gelu_tanh, silu };
+using Element = maskforge::DType;
+using maskforge::Activation;
+using maskforge::Quantization;
 
 struct Epilogue {
   bool bias = false;
@@ -21,8 +24,6 @@ struct Epilogue {
 
   constexpr int sides() const { return gated ? 2 : 1; }
 };
-
-enum class Quantization { none, fp8, int8, int4 };
 
 // How W is stored; see problem/weights/quantized_layout.h.
 struct WeightFormat {

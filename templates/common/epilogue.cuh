@@ -51,6 +51,7 @@ INLINE Sum<E> activate(Sum<E> z) {
   } else if constexpr (A == Activation::silu) {
     return z * sigmoid<E>(z);
   } else {
+    static_assert(A == Activation::none, "this activation has no device code");
     return z;
   }
 }

@@ -18,6 +18,20 @@ TEST_CASE("the reference's activations have their textbook values", "[generator]
   CHECK(std::abs(activate(Activation::silu, 1) - 0.7310585786300049) < 1e-15);
 }
 
+TEST_CASE("no activation is steeper than the error bound assumes", "[generator]") {
+  const auto activation = parse_name<Activation>(GENERATE(from_range(Names<Activation>::kNames)));
+  constexpr double kStep = 1.0 / 64;
+  double steepest = 0;
+  double excess = 0;
+  for (int i = -1000; i < 1000; ++i) {
+    const auto [value, slope] = activation_at(activation, i * kStep);
+    steepest = std::max(steepest, std::abs(value - activate(activation, (i - 1) * kStep)) / kStep);
+    excess = std::max(excess, steepest - slope);
+  }
+  CAPTURE(name_of(activation));
+  CHECK(excess == 0);
+}
+
 TEST_CASE("the error bound admits one rounding, and not a lost term or a NaN", "[generator]") {
   const DType dtype = GENERATE(DType::f16, DType::bf16, DType::f32, DType::f64);
   const Linear operation(patterns::uniform({16, 4096}, {16, 16}, 1), {.dtype = dtype});

@@ -138,10 +138,9 @@ void interpret_strip(const KernelText& kernel) {
 void interpret_stream(const KernelText& kernel) {
   const bool is_fp8 =
       kernel.has_field("format") && kernel.member("format", "kind") == "Quantization::fp8";
-  const kernels::StreamConfig c{
-      .element = static_cast<kernels::Element>(kernel.dtype()),
-      .span = kernel.field("span"),
-      .format = {is_fp8 ? kernels::Quantization::fp8 : kernels::Quantization::none}};
+  const kernels::StreamConfig c{.element = kernel.dtype(),
+                                .span = kernel.field("span"),
+                                .format = {is_fp8 ? Quantization::fp8 : Quantization::none}};
   expect(kernel.number("cols") % c.tile_cols() == 0, "a tile lies within X");
   expect(kernel.field("depth") % c.span == 0 && kernel.field("slices") % kernel.sides() == 0,
          "a turn is whole spans, and the sides have equally many slices");

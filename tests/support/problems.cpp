@@ -74,7 +74,7 @@ std::shared_ptr<const Linear> random_linear(const std::string& family, Random& r
       .dtype = any ? pick(random, {DType::f16, DType::bf16, DType::f32, DType::f64})
                    : pick(random, {DType::f16, DType::bf16}),
       .bias = random.below(2) == 0,
-      .activation = static_cast<Activation>(random.below(5)),
+      .activation = static_cast<Activation>(random.below(Names<Activation>::kNames.size())),
       .residual = random.below(2) == 0,
       .sm_limit = pick(random, {0, 0, 1, 2, 7})};
   if ((family == "mma" || family == "stream" || family == "cublas") && random.below(4) == 0) {

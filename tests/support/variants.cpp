@@ -24,7 +24,7 @@ LinearParameters random_options(bool any_type, Variant variant, Random& random) 
     options.f32_gradient = size_of(options.dtype) == 2 && random.below(2) == 0;
   if (variant == Variant::experts_dx || variant == Variant::experts_dw) return options;
 
-  options.activation = static_cast<Activation>(random.below(5));
+  options.activation = static_cast<Activation>(random.below(Names<Activation>::kNames.size()));
   options.gated = variant == Variant::gated || (!quantized && random.below(2) == 0);
   if (variant == Variant::integers) {
     options.quantization = pick(random, {Quantization::int4, Quantization::int8});

@@ -124,9 +124,9 @@ Value activate(Activation activation, const Value& z) {
     case Activation::silu:
       return z * sigmoid(z);
     case Activation::none:
-      break;
+      return z;
   }
-  return z;
+  fail("{} is no activation", static_cast<int>(activation));
 }
 
 }  // namespace maskforge::cpu

@@ -40,10 +40,9 @@ Candidate joined(Candidate first, const Candidate& keys) {
 }
 
 void add_config(KernelBuilder& kernel, DType dtype, const AttentionConfig& c) {
-  constexpr std::array kRoles{"Role::output", "Role::query_gradient", "Role::key_gradient"};
   kernel.set_config("AttentionConfig");
   kernel.field("element", "Element::" + name_of(dtype));
-  kernel.field("role", kRoles.at(static_cast<int>(c.role)));
+  kernel.field("role", fmt::format("Role::{}", spellings_of<Role>().at(static_cast<int>(c.role))));
   kernel.field("head_size", c.head_size);
   kernel.field("heads", c.heads);
   kernel.field("key_heads", c.key_heads);

@@ -45,7 +45,7 @@ AttentionConfig AttentionSide::config(int tile, int step) const {
   const AttentionParameters& options = operation_.options();
   const Mask& mask = masks_.front();
   const auto narrow = [](i64 count) { return static_cast<int>(std::min<i64>(count, 1 << 30)); };
-  return {.element = static_cast<kernels::Element>(options.dtype),
+  return {.element = options.dtype,
           .role = role_,
           .head_size = options.head_size,
           .heads = options.heads,

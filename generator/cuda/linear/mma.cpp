@@ -19,7 +19,7 @@ int tile_cols(const LinearProblem& problem) {
 
 MmaConfig kernel_config(const LinearProblem& problem, const Config& config) {
   const bool aligned = config.number("aligned") != 0;
-  MmaConfig c{.element = problem.element(),
+  MmaConfig c{.element = problem.options().dtype,
               .tile_rows = config.number("tile_rows"),
               .tokens = config.number("tokens"),
               .cluster = config.number("cluster"),

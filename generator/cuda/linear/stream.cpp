@@ -34,7 +34,7 @@ bool suits(const LinearProblem& problem) {
 }
 
 StreamConfig kernel_config(const LinearProblem& problem, const Config& config) {
-  return {.element = problem.element(),
+  return {.element = problem.options().dtype,
           .block_cols = static_cast<int>(problem.mask.block().cols),
           .tile_rows = config.number("tile_rows"),
           .tokens = config.number("tokens"),

@@ -55,9 +55,8 @@ int GradientProblem::vector_size() const {
 }
 
 kernels::GradientShape GradientProblem::shape(const Config& config) const {
-  return {static_cast<kernels::Element>(operation.gradient_dtype()),
-          static_cast<int>(mask.block().rows), static_cast<int>(mask.block().cols),
-          config.number("splits"), experts()};
+  return {operation.gradient_dtype(), static_cast<int>(mask.block().rows),
+          static_cast<int>(mask.block().cols), config.number("splits"), experts()};
 }
 
 std::vector<Candidate> GradientFamily::candidates(const Problem& problem,

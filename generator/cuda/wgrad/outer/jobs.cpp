@@ -126,7 +126,7 @@ Jobs jobs_of(const GradientProblem& problem, const OuterConfig& c, const JobLimi
 }  // namespace
 
 OuterConfig outer_config(const GradientProblem& problem, const Config& config) {
-  return {.element = static_cast<kernels::Element>(problem.options().dtype),
+  return {.element = problem.options().dtype,
           .gradient = problem.shape(config),
           .side = config.number("side"),
           .panels = config.number("panels"),
