@@ -29,7 +29,7 @@ Plan with_fp8_output(Plan plan, const LinearProblem& problem) {
   return std::move(kernel).finish(
       {.grid = token_grid(ceil_div(problem.shape().rows, kWarps * Linear::kFp8Group), 1),
        .threads = kWarps * kernels::kWarpSize,
-       .chained = problem.target.capability() >= 90});
+       .chained = problem.target.has(Feature::dependent_launch)});
 }
 
 }  // namespace
@@ -37,6 +37,7 @@ Plan with_fp8_output(Plan plan, const LinearProblem& problem) {
 LinearProblem::LinearProblem(const Linear& linear, Layout stored, i64 tokens, const Target& device)
     : operation(linear),
       layout(stored),
+      value_format(value_format_of(linear.options().quantization)),
       mask(linear.stored(stored).mask),
       row_order(linear.stored(stored).row_order),
       batch(tokens),
@@ -61,7 +62,7 @@ int LinearProblem::element_bytes() const { return size_of(options().dtype); }
 int LinearProblem::processors() const { return usable_processors(target, options().sm_limit); }
 
 bool LinearProblem::has_tensor_cores() const {
-  return target.capability() >= 80 && (element_bytes() == 2 || options().tf32);
+  return target.has(Feature::mma) && (element_bytes() == 2 || options().tf32);
 }
 
 bool LinearProblem::has_blocks_of(i64 side) const {
@@ -82,29 +83,30 @@ kernels::Epilogue LinearProblem::epilogue() const {
 }
 
 kernels::WeightFormat LinearProblem::format() const {
-  const Quantization kind = options().quantization;
-  if (kind == Quantization::none) return {};
+  if (!is_quantized()) return {};
   const QuantizedLayout packed = quantized_layout(operation);
-  return {kind, static_cast<int>(packed.strip_rows()), static_cast<int>(packed.group()),
-          options().zero_points};
+  return {options().quantization, static_cast<int>(packed.strip_rows()),
+          static_cast<int>(packed.group()), options().zero_points};
+}
+
+bool LinearFamily::takes(const Linear& linear, const Target& target) const {
+  const Traits own = traits();
+  const LinearParameters& options = linear.options();
+  const ValueFormat format = value_format_of(options.quantization);
+  return std::ranges::all_of(own.needs, [&](Feature feature) { return target.has(feature); }) &&
+         std::ranges::count(own.formats, format) > 0 &&
+         (format != ValueFormat::fp8 || target.has(Feature::fp8)) &&
+         (own.live || !linear.is_live()) && (own.transposed || !linear.in_place().transposed) &&
+         (own.gated || !options.gated) && (own.experts || options.experts == 0);
 }
 
 std::vector<Candidate> LinearFamily::candidates(const Problem& problem,
                                                 const Target& target) const {
   const auto* const linear = dynamic_cast<const Linear*>(problem.operation.get());
-  if (linear == nullptr || (linear->is_live() && !can_be_live()) ||
-      (linear->in_place().transposed && !reads_transposed())) {
-    return {};
-  }
-  const LinearParameters& options = linear->options();
-  if ((options.gated && !can_gate()) || (options.experts > 0 && !takes_experts()) ||
-      !reads(options.quantization) ||
-      (options.quantization == Quantization::fp8 && target.capability() < 89 && !target.is_cpu())) {
-    return {};
-  }
+  if (linear == nullptr || !takes(*linear, target)) return {};
   std::vector<Candidate> all;
   for (const Layout layout : linear->layouts()) {
-    if (!follows_row_order() && !linear->stored(layout).row_order.empty()) continue;
+    if (!traits().row_order && !linear->stored(layout).row_order.empty()) continue;
     std::ranges::move(offer({*linear, layout, problem.batch, target}, {name(), layout, {}}),
                       std::back_inserter(all));
   }
@@ -116,7 +118,7 @@ Plan LinearFamily::plan(const Problem& problem, const Target& target, const Conf
   const auto& linear = dynamic_cast<const Linear&>(*problem.operation);
   const LinearProblem own{linear, config.layout, problem.batch, target};
   Plan plan = build(own, config, binding);
-  if (!linear.options().fp8_output || target.is_cpu() || writes_fp8()) return plan;
+  if (!linear.options().fp8_output || traits().fp8_output) return plan;
   return with_fp8_output(std::move(plan), own);
 }
 
@@ -162,7 +164,7 @@ void add_linear_operands(KernelBuilder& kernel, const LinearProblem& problem) {
     kernel.input("x_scales", Linear::kXScales);
     kernel.scalar("x_scales_stride", Linear::kXScalesStride);
   }
-  if (problem.options().quantization != Quantization::none) {
+  if (problem.is_quantized()) {
     const QuantizedLayout packed = quantized_layout(problem.operation);
     kernel.constant("scales_offset", packed.scales_offset());
     if (problem.options().zero_points)
@@ -173,13 +175,12 @@ void add_linear_operands(KernelBuilder& kernel, const LinearProblem& problem) {
 
 void add_format(KernelBuilder& kernel, const LinearProblem& problem) {
   if (problem.options().experts > 0) kernel.field("experts", problem.options().experts);
+  if (!problem.is_quantized()) return;
   const kernels::WeightFormat format = problem.format();
-  if (format.kind == Quantization::none) return;
   kernel.field(
       "format",
       fmt::format("{{.kind = Quantization::{}, .strip_rows = {}, .group = {}, .zero_points = {}}}",
-                  name_of(problem.options().quantization), format.strip_rows, format.group,
-                  format.zero_points));
+                  name_of(format.kind), format.strip_rows, format.group, format.zero_points));
 }
 
 std::vector<u32> block_table(const LinearProblem& problem, std::span<const i32> words) {

@@ -7,10 +7,11 @@
 
 namespace maskforge {
 
-// A linear problem in one weight layout, on one target.
+// A linear problem in one weight layout and value format, on one target.
 struct LinearProblem {
   const Linear& operation;
   Layout layout;
+  ValueFormat value_format;
   const Mask& mask;                // the layout's
   std::span<const i32> row_order;  // StoredMask's
   i64 batch;
@@ -38,7 +39,9 @@ struct LinearProblem {
   double run_tiles(i64 tokens) const;
   // The largest tile of tokens that is worth trying, since some runs are far longer than others.
   i64 most_tokens() const { return std::min(batch, 8 * run_tokens()); }
-  bool is_fp8() const { return options().quantization == Quantization::fp8; }
+  bool is_quantized() const { return value_format != ValueFormat::plain; }
+  bool is_fp8() const { return value_format == ValueFormat::fp8; }
+  bool is_integer() const { return value_format == ValueFormat::integer; }
   int element_bytes() const;
   int x_bytes() const { return is_fp8() ? 1 : element_bytes(); }  // of an element of X
   int processors() const;              // that a persistent kernel may use
@@ -57,16 +60,23 @@ class LinearFamily : public Family {
   Plan plan(const Problem& problem, const Target& target, const Config& config,
             Binding binding) const final;
 
+ protected:
+  // What a family's kernels need and take. It is asked to offer configs for no other problem.
+  struct Traits {
+    std::vector<Feature> needs = {};
+    std::vector<ValueFormat> formats = {ValueFormat::plain};
+    bool row_order = false;  // its kernels place their outputs by kernels::output_of()
+    bool live = false;
+    bool transposed = false;
+    bool gated = false;
+    bool experts = false;
+    bool fp8_output =
+        false;  // if not, Y goes through the workspace, and a second kernel quantizes it
+  };
+
  private:
-  // Whether its kernels place their outputs by kernels::output_of().
-  virtual bool follows_row_order() const { return false; }
-  virtual bool can_be_live() const { return false; }
-  virtual bool reads_transposed() const { return false; }
-  virtual bool can_gate() const { return false; }
-  virtual bool takes_experts() const { return false; }
-  virtual bool reads(Quantization quantization) const { return quantization == Quantization::none; }
-  // If not, FP8 output goes through the workspace, and a second kernel quantizes it.
-  virtual bool writes_fp8() const { return false; }
+  virtual Traits traits() const { return {}; }
+  bool takes(const Linear& linear, const Target& target) const;
   // `base` names the family and the layout.
   virtual std::vector<Candidate> offer(const LinearProblem& problem, const Config& base) const = 0;
   virtual Plan build(const LinearProblem& problem, const Config& config, Binding binding) const = 0;

@@ -2,6 +2,7 @@
 
 #include <array>
 #include <cstdlib>
+#include <limits>
 
 namespace maskforge {
 namespace {
@@ -29,6 +30,24 @@ constexpr std::array<CpuArchitecture, 5> kCpuArchitectures{{{"x86-64", 16, 16, f
                                                             {"x86-64-v4", 64, 32, true, true},
                                                             {"aarch64", 16, 32, true}}};
 
+// The first and the last capability that has a feature.
+std::pair<int, int> capabilities_with(Feature feature) {
+  constexpr int kAny = std::numeric_limits<int>::max();
+  switch (feature) {
+    case Feature::mma:
+      return {80, kAny};
+    case Feature::fp8:
+      return {89, kAny};
+    case Feature::clusters:
+    case Feature::dependent_launch:
+      return {90, kAny};
+    case Feature::tma:  // later devices have one too, which no kernel uses
+    case Feature::wgmma:
+      return {90, 90};
+  }
+  fail("{} is no feature", static_cast<int>(feature));
+}
+
 }  // namespace
 
 const CpuArchitecture& cpu_architecture(std::string_view arch) {
@@ -40,6 +59,13 @@ const CpuArchitecture& cpu_architecture(std::string_view arch) {
 
 int Target::capability() const {
   return arch.starts_with("sm_") ? static_cast<int>(std::strtol(&arch[3], nullptr, 10)) : 0;
+}
+
+// A CPU converts FP8 in software.
+bool Target::has(Feature feature) const {
+  if (is_cpu()) return feature == Feature::fp8;
+  const auto [first, last] = capabilities_with(feature);
+  return capability() >= first && capability() <= last;
 }
 
 // Every Hopper device has wgmma, but only the target with the suffix may use it.

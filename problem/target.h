@@ -6,6 +6,16 @@ namespace maskforge {
 
 constexpr int kMaxThreads = 1024;  // of one launch on a CPU
 
+// What kernels may use on a device. Families ask for these, and never compare architectures.
+enum class Feature {
+  mma,  // mma.sync in f16, bf16 and tf32, with cp.async
+  fp8,
+  clusters,
+  dependent_launch,
+  tma,
+  wgmma,  // with setmaxnreg
+};
+
 // What the generator knows of a device, and what keys its winners.
 struct Target {
   std::string arch;      // as the compiler names it: sm_80, sm_90a, x86-64-v3
@@ -17,6 +27,13 @@ struct Target {
 
   // Major and minor version as one number, 90 for sm_90a.
   int capability() const;
+  bool has(Feature feature) const;
+
+  // For each of so many CTAs on an SM, and the reverse. CUDA keeps a KiB for each.
+  int shared_bytes_each(int ctas) const { return (shared_bytes + 1024) / ctas - 1024; }
+  int occupancy(int shared_bytes_of_cta) const {
+    return (shared_bytes + 1024) / (shared_bytes_of_cta + 1024);
+  }
 
   bool operator==(const Target&) const = default;
 };

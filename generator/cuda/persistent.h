@@ -15,9 +15,4 @@ inline Plan with_reset(Plan plan) {
   return std::move(kernel).finish({.threads = kernels::kWarpSize});
 }
 
-// The shared memory of each of so many CTAs on an SM. CUDA keeps a KiB for each.
-inline int shared_room(const Target& target, int ctas) {
-  return (target.shared_bytes + 1024) / ctas - 1024;
-}
-
 }  // namespace maskforge

@@ -10,7 +10,7 @@ Shape stored_block(const LinearProblem& problem) {
 // TMA counts in 32 bits, and wants rows that start at multiples of 16 bytes.
 bool suits_tma(const LinearProblem& problem) {
   const Shape block = stored_block(problem);
-  return problem.target.arch == "sm_90a" && problem.element_bytes() == 2 &&
+  return problem.target.has(Feature::tma) && problem.element_bytes() == 2 &&
          problem.mask.shape().cols * problem.x_bytes() % 16 == 0 &&
          problem.capacity() * block.rows < i64{1} << 31 &&
          problem.capacity() * block.rows * block.cols / 256 < i64{1} << 28;

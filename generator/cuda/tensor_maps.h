@@ -8,7 +8,7 @@ namespace maskforge {
 // The block as the values hold it.
 Shape stored_block(const LinearProblem& problem);
 
-// Hopper, a 16-bit type, and X and W within what TMA can address.
+// A device with TMA, a 16-bit type, and X and W within what TMA can address.
 bool suits_tma(const LinearProblem& problem);
 
 // A box's rows are swizzled at their own length, which must be 32, 64 or 128 bytes.

@@ -175,7 +175,7 @@ Attention::Attention(AttentionPass pass, std::vector<Mask> masks,
 
 void Attention::check_target(const Target& target) const {
   if (target.is_cpu()) return;
-  if (target.capability() < 80)
+  if (!target.has(Feature::mma))
     refuse("attention on a GPU needs sm_80 or later, not {}; the CPU can run it", target.arch);
   if (size_of(options_.dtype) != 2)
     refuse("attention on a GPU takes f16 or bf16, not {}", name_of(options_.dtype));

@@ -24,6 +24,27 @@ struct Names<Layout> {
   static constexpr std::array kNames = spellings_of<Layout>();
 };
 
+// How the values within a layout's blocks are encoded. See quantized_layout.h for all but the
+// first.
+enum class ValueFormat {
+  plain,  // in the layer's type
+  fp8,    // with a scale for each block; X is FP8 too
+  integer,
+};
+
+constexpr ValueFormat value_format_of(Quantization kind) {
+  switch (kind) {
+    case Quantization::none:
+      return ValueFormat::plain;
+    case Quantization::fp8:
+      return ValueFormat::fp8;
+    case Quantization::int8:
+    case Quantization::int4:
+      return ValueFormat::integer;
+  }
+  fail("{} is no quantization", static_cast<int>(kind));
+}
+
 // The layouts worth trying for a mask, bsr first.
 std::vector<Layout> useful_layouts(const Mask& mask, DType dtype, bool tf32 = false);
 

@@ -108,8 +108,9 @@ class CudaDevice final : public Device {
 
   std::shared_ptr<Executable> load(const Program& program) const override {
     const Upkeep upkeep(*context_);
-    Resources resources{
-        .context = context_, .can_chain = target_.capability() >= 90, .transfers = transfers()};
+    Resources resources{.context = context_,
+                        .can_chain = target_.has(Feature::dependent_launch),
+                        .transfers = transfers()};
     upload_tables(program.plan, resources);
     for (const Binary& binary : program.binaries) resources.modules.push_back(module_of(binary));
     if (needs_cublas(program.plan)) resources.cublas = &Cublas::of(context_);

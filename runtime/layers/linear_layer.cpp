@@ -26,8 +26,7 @@ std::string format_of(const Linear& operation, const Device& device) {
 }
 
 void check_fp8(const Target& target) {
-  constexpr int kFirstWithFp8 = 89;
-  if (target.is_cpu() || target.capability() >= kFirstWithFp8) return;
+  if (target.has(Feature::fp8)) return;
   refuse("FP8 needs a GPU of sm_89 or later, but this one is {}; use int8 or int4 weights",
          target.arch);
 }

@@ -50,16 +50,16 @@ class DotKernel {
         tokens_(config.number("tokens")),
         strips_(problem, config.number("rows")),
         module_(config, binding),
-        stages_x_(elements_.is_short() || has_fp8_inputs(problem) ||
+        stages_x_(elements_.is_short() || problem.is_fp8() ||
                   strips_.padded_cols() != problem.mask.shape().cols),
         // A strip stores whole vectors, which may reach past its rows.
-        tile_pitch_(halves_of(problem) *
+        tile_pitch_(problem.sides() *
                     (round_up(strips_.group_rows(), elements_.lanes()) + elements_.lanes())),
         tile_(add_sums(strips_.margin() + tokens_ * tile_pitch_) +
               strips_.margin() * size_of(elements_.sum())),
         staged_(add_sums(stages_x_ ? tokens_ * strips_.slab_cols() : 0)),
         spill_(add_sums(kMostSums * elements_.lanes())),
-        dequantized_(add_sums(is_quantized(problem) ? strips_.height() * strips_.piece() : 0)) {}
+        dequantized_(add_sums(problem.is_quantized() ? strips_.height() * strips_.piece() : 0)) {}
 
   Plan plan() && {
     constexpr i64 kRowCost = 32;
@@ -122,7 +122,7 @@ class DotKernel {
     const i64 cols = problem_.mask.shape().cols;
     f.loop(0, tokens_, 1, [&](const Value& index) {
       const Pointer to = staged(f, index);
-      if (has_fp8_inputs(problem_)) {
+      if (problem_.is_fp8()) {
         const Value own = min(token + index, f.scalar(Linear::kBatch) - 1);
         f.loop_by_vectors(cols, elements_.lanes(), [&](const Value& col, int lanes) {
           (to + col).store(load_fp8_inputs(f, problem_, own, col, lanes, lanes));
@@ -153,7 +153,7 @@ class DotKernel {
   }
 
   Patch weights(Routine& f, const Strips::Strip& strip, const Value& index) const {
-    if (!is_quantized(problem_)) return strips_.weights(f, strip, index);
+    if (!problem_.is_quantized()) return strips_.weights(f, strip, index);
     const Pointer to = f.scratch(dequantized_, elements_.sum());
     dequantize_piece(f, problem_, strips_, strip, index, to);
     return {to, strips_.piece(), 1};
@@ -326,10 +326,10 @@ double estimate_us(const LinearProblem& problem, const Config& config) {
   const double bytes = strips.values() * problem.element_bytes();
   const bool cached = bytes < 0.7 * problem.target.shared_bytes * config.number("threads");
   const double read_clocks = bytes / (cached ? 32 : config.number("prefetch_w") > 0 ? 20 : 17);
-  const double unpack_clocks = is_quantized(problem) ? strips.values() / 2 : 0;
+  const double unpack_clocks = problem.is_quantized() ? strips.values() / 2 : 0;
   const double work_clocks = unpack_clocks + strips.steps() * step_clocks +
                              static_cast<double>(strips.count()) * strip_clocks;
-  const double passes = std::ceil(static_cast<double>(tokens_of_run(problem)) / tokens);
+  const double passes = std::ceil(static_cast<double>(problem.run_tokens()) / tokens);
   return launch_us(config, passes * std::hypot(read_clocks, work_clocks) * strips.crowding(), 0);
 }
 
@@ -337,7 +337,7 @@ class DotFamily final : public CpuLinearFamily {
   std::string name() const override { return "dot"; }
 
   std::vector<Candidate> offer(const LinearProblem& problem, const Config& base) const override {
-    if (!suits_cpu(problem.layout) || tokens_of_run(problem) > kLargestBatch) return {};
+    if (!suits_cpu(problem.layout) || problem.run_tokens() > kLargestBatch) return {};
     const Shape block = problem.mask.block();
     const int registers = cpu_architecture(problem.target.arch).vector_registers;
     const int rows_in_vector = Lanes(problem, 16).rows;
@@ -350,7 +350,7 @@ class DotFamily final : public CpuLinearFamily {
       return heights;
     });
     space.vary("tokens", {1, 2, 4, 6});
-    if (is_quantized(problem)) {
+    if (problem.is_quantized()) {
       space.vary("unroll", {1}).vary("prefetch_w", {0});
     } else {
       space.vary("unroll", {1, 2, 4}).vary("prefetch_w", {0, 1, 2, 4});
@@ -362,7 +362,7 @@ class DotFamily final : public CpuLinearFamily {
       const int tokens = config.number("tokens");
       const int sums = lanes.vectors * tokens * config.number("unroll");
       const bool fits = sums + std::min(tokens, lanes.vectors) + 1 < registers;
-      if (tokens <= tokens_of_run(problem) && (fits || sums == lanes.vectors) &&
+      if (tokens <= problem.run_tokens() && (fits || sums == lanes.vectors) &&
           sums * std::min(lanes.chunks, kMostChunks) <= kMostProducts) {
         found.push_back({config, estimate_us(problem, config), true});
       }

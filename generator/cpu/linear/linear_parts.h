@@ -13,28 +13,16 @@ Elements elements_of(const LinearProblem& problem);
 // Plain BSR, and the dense matrix as the yardstick. Kernels here gain nothing from square tiles.
 bool suits_cpu(Layout layout);
 
-inline bool is_quantized(const LinearProblem& problem) {
-  return problem.options().quantization != Quantization::none;
-}
-inline bool has_fp8_inputs(const LinearProblem& problem) {
-  return problem.options().quantization == Quantization::fp8;
-}
-
-// The parts of W that each output needs.
-inline int halves_of(const LinearProblem& problem) { return problem.options().gated ? 2 : 1; }
-
-// The batch, or an expert's mean share of it.
-inline i64 tokens_of_run(const LinearProblem& problem) {
-  return ceil_div(problem.batch, std::max(1, problem.options().experts));
-}
-
 // The families here take every kind of linear operation.
 class CpuLinearFamily : public LinearFamily {
-  bool can_be_live() const final { return true; }
-  bool reads_transposed() const final { return true; }
-  bool can_gate() const final { return true; }
-  bool takes_experts() const final { return true; }
-  bool reads(Quantization /*quantization*/) const final { return true; }
+  Traits traits() const final {
+    return {.formats = {ValueFormat::plain, ValueFormat::fp8, ValueFormat::integer},
+            .live = true,
+            .transposed = true,
+            .gated = true,
+            .experts = true,
+            .fp8_output = true};
+  }
 };
 
 // for_runs() of one task, which then writes its share of the rows after the last run.

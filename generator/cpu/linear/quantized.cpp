@@ -93,7 +93,7 @@ void dequantize_piece(Routine& f, const LinearProblem& problem, const Strips& st
   const Value first = strip.part * strips.height();
   f.loop(0, strip.height, 1, [&](const Value& row) {
     const PieceRow at{block, first + row, col, strips.piece(), to + row * strips.piece()};
-    if (is_integer(problem.options().quantization)) {
+    if (problem.is_integer()) {
       dequantize_integers(f, problem, at);
     } else {
       dequantize_fp8(f, problem, at);

@@ -3,7 +3,6 @@
 #include <numeric>
 
 #include "generator/cpu/linear/linear_parts.h"
-#include "problem/weights/quantized.h"
 
 namespace maskforge::cpu {
 namespace {
@@ -31,8 +30,7 @@ i64 piece_width(const LinearProblem& problem) {
   constexpr i64 kWidest = 32;
   const Shape block = problem.mask.block();
   if (block.cols <= kWidest) return block.cols;
-  if (block.cols % kMostLanes == 0 || is_integer(problem.options().quantization))
-    return std::gcd(block.cols, kWidest);
+  if (block.cols % kMostLanes == 0 || problem.is_integer()) return std::gcd(block.cols, kWidest);
   i64 width = kMostLanes;
   while (block.cols % width != 0) ++width;
   return width;
@@ -97,7 +95,7 @@ double Strips::crowding() const {
 
 // The first strip of each share, and then the number of strips. For FP8 outputs they are groups.
 std::vector<u32> Strips::shares(i64 expert, i64 row_cost) const {
-  const i64 halves = halves_of(problem_);
+  const i64 halves = problem_.sides();
   const Shape block = mask_.block();
   const auto cost = [&](i64 strip) {
     const i64 rows = std::min<i64>(height_, block.rows - strip % strips_per_block_ * height_);
@@ -138,7 +136,7 @@ void Strips::add_tables(Module& module, i64 row_cost) const {
   starts.resize((mask_.grid().rows + 1) * slabs(), static_cast<u32>(columns.size()));
   columns.resize(columns.size() + kLookahead);
   std::vector<u32> all_shares;
-  for (i64 expert = 0; expert < std::max(1, problem_.options().experts); ++expert)
+  for (i64 expert = 0; expert < problem_.runs(); ++expert)
     std::ranges::copy(shares(expert, row_cost), std::back_inserter(all_shares));
   module.add_table("shares", all_shares, count_);
   module.add_table("starts", starts, UINT32_MAX);
@@ -180,7 +178,7 @@ void Strips::for_groups(Routine& routine, const Value& begin, const Value& end,
 
 void Strips::for_strips(Routine& routine, const Value& expert, const Value& begin, const Value& end,
                         const Value& slab, const std::function<void(const Strip&)>& body) const {
-  const int halves = halves_of(problem_);
+  const int halves = problem_.sides();
   routine.loop(0, halves, 1, [&](const Value& half) {
     for_strips_of(routine, (expert * halves + half) * block_rows_, half, begin, end, slab, body);
   });

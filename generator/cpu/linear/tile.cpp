@@ -14,7 +14,7 @@ constexpr int kMostProducts = 256;
 
 // Prefetching a Y that stays in the cache gains nothing, and can slow two threads by a third.
 bool outgrows_cache(const LinearProblem& problem, const Config& config) {
-  const i64 y_bytes = tokens_of_run(problem) * problem.mask.shape().rows * problem.element_bytes();
+  const i64 y_bytes = problem.run_tokens() * problem.mask.shape().rows * problem.element_bytes();
   return y_bytes > i64{problem.target.shared_bytes} * config.number("threads");
 }
 
@@ -28,7 +28,7 @@ bool rows_compete(const LinearProblem& problem) {
 double estimate_us(const LinearProblem& problem, const Config& config) {
   const Strips strips(problem, config.number("rows"), config.number("slab"));
   const Elements elements = elements_of(problem);
-  const i64 vectors = ceil_div(tokens_of_run(problem), elements.lanes());
+  const i64 vectors = ceil_div(problem.run_tokens(), elements.lanes());
   const auto panels = static_cast<double>(ceil_div(vectors, config.number("vectors")));
   const double width = static_cast<double>(vectors) / panels;
   const auto piece = static_cast<double>(strips.piece());
@@ -47,9 +47,8 @@ double estimate_us(const LinearProblem& problem, const Config& config) {
       1.06 - 0.03 * (config.number("prefetch_x") + config.number("prefetch_w")) +
       (outgrows_cache(problem, config) ? -0.01 : 0.01) * config.number("prefetch_y");
   const double strip_clocks = 25 + rows * width * (strips.slabs() > 1 ? 3 : 1);
-  const double pack_clocks = 4 * width * static_cast<double>(strips.padded_cols()) *
-                             std::max(1, problem.options().experts);
-  const double unpack_clocks = is_quantized(problem) ? strips.values() / 2 : 0;
+  const double pack_clocks = 4 * width * static_cast<double>(strips.padded_cols()) * problem.runs();
+  const double unpack_clocks = problem.is_quantized() ? strips.values() / 2 : 0;
   // A store that fills its cache line needs it only once.
   const bool fills_lines = elements.lanes() * problem.element_bytes() >= kCacheLine;
   const double store_clocks = 6 + (fills_lines ? -1 : 1) * config.number("direct");
@@ -85,7 +84,7 @@ class TileFamily final : public CpuLinearFamily {
     if (!suits_cpu(problem.layout)) return {};
     const Shape block = problem.mask.block();
     const int registers = cpu_architecture(problem.target.arch).vector_registers;
-    const i64 vectors = ceil_div(tokens_of_run(problem), elements_of(problem).lanes());
+    const i64 vectors = ceil_div(problem.run_tokens(), elements_of(problem).lanes());
     SearchSpace space(base);
     space.vary("vectors", [&](const Config& /*so_far*/) {
       std::set<int> widths;
@@ -111,7 +110,7 @@ class TileFamily final : public CpuLinearFamily {
     });
     space.vary("prefetch_x", {0, 1}).vary("prefetch_y", {0, 1});
     space.vary("prefetch_w", [&](const Config& /*so_far*/) {
-      return is_quantized(problem) ? std::vector{0} : std::vector{0, 1};
+      return problem.is_quantized() ? std::vector{0} : std::vector{0, 1};
     });
     space.vary("direct", [&](const Config& /*so_far*/) {
       return rows_compete(problem) ? std::vector{0, 1} : std::vector{0};

@@ -33,8 +33,8 @@ class TileKernel {
     column_pitch_ = planar ? lanes_ : tokens();
     vector_pitch_ = planar ? (strips_.slab_cols() + kSpareCols) * lanes_ : lanes_;
     panel_ = module_.add_scratch((strips_.slab_cols() + kSpareCols) * tokens() * size);
-    sums_ = module_.add_scratch(margin + halves_of(problem) * kept_ * tokens() * size) + margin;
-    tile_pitch_ = halves_of(problem) * group;
+    sums_ = module_.add_scratch(margin + problem.sides() * kept_ * tokens() * size) + margin;
+    tile_pitch_ = problem.sides() * group;
     tile_ = module_.add_scratch(tile_pitch_ * tokens() * size);
     if (widens()) {
       widened_ = module_.add_scratch(config.number("rows") * strips_.slab_cols() * size);
@@ -86,7 +86,7 @@ class TileKernel {
   static std::string multiply_name(int vectors) { return fmt::format("multiply{}", vectors); }
   i64 tokens() const { return i64{vectors_} * lanes_; }
   int experts() const { return problem_.options().experts; }
-  bool widens() const { return elements_.is_short() || is_quantized(problem_); }
+  bool widens() const { return elements_.is_short() || problem_.is_quantized(); }
 
   // The run's vectors are spread evenly over the panels. The panels, each with all of its shares
   // of rows, form one line of work, of which every task takes an equal stretch, whatever the batch.
@@ -181,9 +181,9 @@ class TileKernel {
       }
       const Pointer plane = f.scratch(panel_, elements_.sum()) + vector * vector_pitch_;
       const auto square = [&](const Value& col, int count) {
-        store_rows(has_fp8_inputs(problem_) ? load_fp8_square(f, own, col, count)
-                                            : load_square(rows, col, count),
-                   plane + (col - first) * column_pitch_, column_pitch_);
+        store_rows(
+            problem_.is_fp8() ? load_fp8_square(f, own, col, count) : load_square(rows, col, count),
+            plane + (col - first) * column_pitch_, column_pitch_);
       };
       f.loop(starts[slab], starts[slab + 1], 1,
              [&](const Value& index) { square(f.table("squares")[index] * lanes_, lanes_); });
@@ -221,7 +221,7 @@ class TileKernel {
   void unpack(Routine& f, const Value& first, const Value& rows, const Value& vectors) const {
     f.loop(0, vectors * lanes_, lanes_, [&](const Value& token) {
       f.loop(0, rows, lanes_, [&](const Value& row) {
-        for (i64 half = 0; half < halves_of(problem_); ++half) {
+        for (i64 half = 0; half < problem_.sides(); ++half) {
           store_rows(load_sums(f, first + row + half * kept_, token),
                      f.scratch(tile_, elements_.sum()) +
                          (token * tile_pitch_ + row + half * tile_pitch_ / 2),
@@ -266,7 +266,7 @@ class TileKernel {
     const i64 run = by_column ? strip.height : strips_.piece();
     const i64 runs = by_column ? strips_.piece() : strip.height;
     f.loop(strip.begin, strip.end, 1, [&](const Value& index) {
-      if (is_quantized(problem_))
+      if (problem_.is_quantized())
         return dequantize_piece(f, problem_, strips_, strip, index, widened(f, strip, index).first);
       strips_.prefetch(f, strip, index, prefetch_bytes());
       const Patch from = strips_.weights(f, strip, index);

@@ -31,7 +31,7 @@ i64 jobs_of(const AttentionConfig& c) { return i64{c.heads} / c.packed_heads() *
 int shared_bytes(const AttentionConfig& c) { return c.slices * kernels::slice_bytes(c); }
 
 int resident_ctas(const AttentionConfig& c, const Target& target) {
-  return std::min(12 / c.slices, (target.shared_bytes + 1024) / (shared_bytes(c) + 1024));
+  return std::min(12 / c.slices, target.occupancy(shared_bytes(c)));
 }
 
 Candidate estimated(const Config& config, const AttentionConfig& c, const Problem& problem,
@@ -69,7 +69,7 @@ class AttentionDecodeFamily final : public Family {
     std::vector<Candidate> found;
     for (const Config& config : space.configs()) {
       const AttentionConfig c = kernel_config(side, config);
-      if (c.tma && target.arch != "sm_90a") continue;
+      if (c.tma && !target.has(Feature::tma)) continue;
       const i64 warps = problem.batch * jobs_of(c) * c.splits * c.slices;
       if (resident_ctas(c, target) > 0 && (c.splits == 1 || warps <= i64{32} * target.processors))
         found.push_back(estimated(config, c, problem, target));

@@ -1,7 +1,6 @@
 // Attention on Hopper; see templates/attention/attention_wgmma.cuh.
 
 #include "generator/cuda/attention/family.h"
-#include "generator/cuda/persistent.h"
 #include "generator/cuda/rates.h"
 
 namespace maskforge {
@@ -28,7 +27,7 @@ constexpr int kMostStages = 4;
 
 int stages_that_fit(AttentionConfig c, const Target& target) {
   c.stages = kMostStages;
-  while (c.stages > 0 && kernels::wgmma_room(c).bytes() > shared_room(target, ctas_per_sm(c)))
+  while (c.stages > 0 && kernels::wgmma_room(c).bytes() > target.shared_bytes_each(ctas_per_sm(c)))
     --c.stages;
   return c.stages;
 }
@@ -53,7 +52,7 @@ class AttentionWgmmaFamily final : public TiledAttentionFamily {
 
   Pace pace(const AttentionConfig& c, const Target& target) const override {
     const bool is_forward = c.role == Role::output;
-    if (target.arch != "sm_90a" || c.stages != stages_that_fit(c, target) ||
+    if (!target.has(Feature::wgmma) || c.stages != stages_that_fit(c, target) ||
         held_registers(c) > kernels::registers_of_two(c.tile / 64) - 24 ||
         (c.step == 32 && (is_forward || c.tile == 128))) {
       return {};

@@ -125,7 +125,7 @@ Plan with_join(Plan plan, const Attention& operation, const JobSchedule& schedul
 
 const Attention* attention_of(const Problem& problem, const Target& target) {
   const auto* const operation = dynamic_cast<const Attention*>(problem.operation.get());
-  if (operation == nullptr || target.capability() < 80) return nullptr;
+  if (operation == nullptr || !target.has(Feature::mma)) return nullptr;
   const AttentionParameters& options = operation->options();
   return size_of(options.dtype) == 2 && (options.head_size == 64 || options.head_size == 128)
              ? operation
@@ -181,7 +181,7 @@ KernelBuilder::Geometry join_geometry(const AttentionConfig& c, const Target& ta
   return {.grid = rows,
           .threads = c.join_warps() * kernels::kWarpSize,
           .shared_bytes = c.join_warps() * c.head_size * 4,
-          .chained = target.capability() >= 90};
+          .chained = target.has(Feature::dependent_launch)};
 }
 
 AttentionConfig TiledAttentionFamily::kernel_config(const AttentionSide& side,

@@ -44,7 +44,7 @@ class CublasFamily final : public LinearFamily {
   std::vector<Candidate> offer(const LinearProblem& problem, const Config& base) const override {
     if (problem.layout != Layout::dense || !has_epilogue(problem) ||
         problem.options().sm_limit != 0 ||
-        (problem.options().dtype == DType::bf16 && problem.target.capability() < 80)) {
+        (problem.options().dtype == DType::bf16 && !problem.target.has(Feature::mma))) {
       return {};
     }
     const auto [rows, cols] = problem.mask.shape();

@@ -44,8 +44,7 @@ Candidate estimated(const LinearProblem& problem, const Config& config, const Fm
                        std::min(run_bytes, rates::kSharedBytes);
   const double load_clocks = c.thread_tokens * lines + c.strip_rows + 1;
   const double sums = c.strip_rows * c.thread_tokens;
-  const double unpacking =
-      problem.options().quantization == Quantization::none ? 0 : c.strip_rows * (6 * c.vector + 8);
+  const double unpacking = problem.is_quantized() ? c.strip_rows * (6 * c.vector + 8) : 0;
   const double issue_clocks =
       (sums * c.vector + 3 * (c.strip_rows + c.thread_tokens) + 12 + unpacking) / 4;
   const double l2_clocks = c.lanes * c.vector * problem.element_bytes() *
@@ -72,12 +71,14 @@ Candidate estimated(const LinearProblem& problem, const Config& config, const Fm
 
 class FmaFamily final : public LinearFamily {
   std::string name() const override { return "fma"; }
-  bool follows_row_order() const override { return true; }
-  bool can_be_live() const override { return true; }
-  bool reads_transposed() const override { return true; }
-  bool can_gate() const override { return true; }
-  bool takes_experts() const override { return true; }
-  bool reads(Quantization /*quantization*/) const override { return true; }
+  Traits traits() const override {
+    return {.formats = {ValueFormat::plain, ValueFormat::fp8, ValueFormat::integer},
+            .row_order = true,
+            .live = true,
+            .transposed = true,
+            .gated = true,
+            .experts = true};
+  }
 
   std::vector<Candidate> offer(const LinearProblem& problem, const Config& base) const override {
     const Shape block = problem.mask.block();

@@ -114,7 +114,7 @@ void offer_config(const LinearProblem& problem, const Config& config, const Gath
 
 class GatherFamily final : public LinearFamily {
   std::string name() const override { return "gather"; }
-  bool follows_row_order() const override { return true; }
+  Traits traits() const override { return {.needs = {Feature::wgmma}, .row_order = true}; }
 
   std::vector<Candidate> offer(const LinearProblem& problem, const Config& base) const override {
     const Shape block = problem.mask.block();

@@ -38,7 +38,7 @@ GroupedConfig kernel_config(const LinearProblem& problem, const Config& config) 
                   .w_transposed = problem.is_transposed()};
   c.halved = config.number("halved_quarters") * problem.processors() * ctas_per_sm(c) / 4;
   c.stages = std::min(kernels::kMaxGroupedStages,
-                      (shared_room(problem.target, ctas_per_sm(c)) - 512) / c.stage_bytes());
+                      (problem.target.shared_bytes_each(ctas_per_sm(c)) - 512) / c.stage_bytes());
   return c;
 }
 
@@ -70,9 +70,9 @@ Candidate estimated(const LinearProblem& problem, const Config& config, const Gr
 
 class GroupedFamily final : public LinearFamily {
   std::string name() const override { return "grouped"; }
-  bool reads_transposed() const override { return true; }
-  bool can_gate() const override { return true; }
-  bool takes_experts() const override { return true; }
+  Traits traits() const override {
+    return {.needs = {Feature::wgmma}, .transposed = true, .gated = true, .experts = true};
+  }
 
   std::vector<Candidate> offer(const LinearProblem& problem, const Config& base) const override {
     const Shape block = problem.mask.block();

@@ -68,11 +68,14 @@ PieceCosts costs_of(const LinearProblem& problem, const MmaConfig& c) {
 
 class MmaFamily final : public LinearFamily {
   std::string name() const override { return "mma"; }
-  bool follows_row_order() const override { return true; }
-  bool can_be_live() const override { return true; }
-  bool reads_transposed() const override { return true; }
-  bool can_gate() const override { return true; }
-  bool takes_experts() const override { return true; }
+  Traits traits() const override {
+    return {.needs = {Feature::mma},
+            .row_order = true,
+            .live = true,
+            .transposed = true,
+            .gated = true,
+            .experts = true};
+  }
 
   std::vector<Candidate> offer(const LinearProblem& problem, const Config& base) const override {
     if (!problem.has_tensor_cores() || !problem.has_blocks_of(16) ||

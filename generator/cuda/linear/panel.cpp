@@ -163,11 +163,14 @@ i64 add_tables(KernelBuilder& kernel, const LinearProblem& problem, const PanelC
 
 class PanelFamily final : public LinearFamily {
   std::string name() const override { return "panel"; }
-  bool can_be_live() const override { return true; }
-  bool reads_transposed() const override { return true; }
-  bool can_gate() const override { return true; }
-  bool reads(Quantization quantization) const override { return !is_integer(quantization); }
-  bool writes_fp8() const override { return true; }
+  Traits traits() const override {
+    return {.needs = {Feature::wgmma},
+            .formats = {ValueFormat::plain, ValueFormat::fp8},
+            .live = true,
+            .transposed = true,
+            .gated = true,
+            .fp8_output = true};
+  }
 
   std::vector<Candidate> offer(const LinearProblem& problem, const Config& base) const override {
     return panel_candidates(problem, base);

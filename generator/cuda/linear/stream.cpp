@@ -21,7 +21,7 @@ i64 span_limit(const LinearProblem& problem) {
 }
 
 int span_of(const LinearProblem& problem, int depth) {
-  if (problem.options().quantization == Quantization::none) return 1;
+  if (!problem.is_quantized()) return 1;
   const int step_cols = kernels::kSliceChunks * kernels::kChunkBytes / problem.x_bytes();
   return std::max(1, tile_side(span_limit(problem), step_cols * std::gcd(depth, 4)) / step_cols);
 }
@@ -121,11 +121,14 @@ PieceCosts costs_of(const LinearProblem& problem, const StreamConfig& c) {
 
 class StreamFamily final : public LinearFamily {
   std::string name() const override { return "stream"; }
-  bool follows_row_order() const override { return true; }
-  bool can_be_live() const override { return true; }
-  bool can_gate() const override { return true; }
-  bool takes_experts() const override { return true; }
-  bool reads(Quantization /*quantization*/) const override { return true; }
+  Traits traits() const override {
+    return {.needs = {Feature::mma},
+            .formats = {ValueFormat::plain, ValueFormat::fp8, ValueFormat::integer},
+            .row_order = true,
+            .live = true,
+            .gated = true,
+            .experts = true};
+  }
 
   std::vector<Candidate> offer(const LinearProblem& problem, const Config& base) const override {
     const Shape block = problem.mask.block();

@@ -19,7 +19,7 @@ constexpr int kMaxStages = 12;
 
 int sums_of(const StripConfig& c) { return c.slabs() * c.width() / 2; }
 
-// The knob `resident` says how many CTAs share an SM's shared memory, of which each leaves 1 KiB.
+// The knob `resident` says how many CTAs share an SM's shared memory.
 StripConfig kernel_config(const LinearProblem& problem, const Config& config) {
   StripConfig c{.tile_rows = config.number("tile_rows"),
                 .tokens = config.number("tokens"),
@@ -32,7 +32,7 @@ StripConfig kernel_config(const LinearProblem& problem, const Config& config) {
                 .w_transposed = problem.is_transposed()};
   // Staging reads several tokens' residuals at once, which a thread's direct stores would prevent.
   c.direct = c.cluster == 1 && c.y_vector == 8 && !problem.options().residual;
-  const int bytes = (problem.target.shared_bytes + 1024) / config.number("resident") - 1024;
+  const int bytes = problem.target.shared_bytes_each(config.number("resident"));
   c.stages = std::min(kMaxStages, (bytes - c.overhang()) / (c.stage_bytes() + 16));
   return c;
 }
@@ -40,7 +40,7 @@ StripConfig kernel_config(const LinearProblem& problem, const Config& config) {
 PieceShape shape_of(const StripConfig& c) { return {c.tile_rows, c.tokens, 8, c.y_vector}; }
 
 int resident_ctas(const LinearProblem& problem, const StripConfig& c) {
-  return std::min((problem.target.shared_bytes + 1024) / (c.shared_bytes() + 1024),
+  return std::min(problem.target.occupancy(c.shared_bytes()),
                   65536 / (c.threads() * (sums_of(c) + 40)));
 }
 
@@ -79,9 +79,9 @@ PieceCosts costs_of(const LinearProblem& problem, const StripConfig& c) {
 
 class StripFamily final : public LinearFamily {
   std::string name() const override { return "strip"; }
-  bool follows_row_order() const override { return true; }
-  bool can_be_live() const override { return true; }
-  bool reads_transposed() const override { return true; }
+  Traits traits() const override {
+    return {.needs = {Feature::wgmma}, .row_order = true, .live = true, .transposed = true};
+  }
 
   std::vector<Candidate> offer(const LinearProblem& problem, const Config& base) const override {
     if (!suits_tma(problem) || !problem.has_blocks_of(16)) return {};

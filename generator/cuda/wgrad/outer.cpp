@@ -30,7 +30,8 @@ class OuterFamily final : public GradientFamily {
   std::string name() const override { return "outer"; }
 
   std::vector<Candidate> offer(const GradientProblem& problem, SearchSpace space) const override {
-    if (problem.target.arch != "sm_90a" || !problem.has_tiles_of(32) || problem.vector_size() != 8)
+    if (!problem.target.has(Feature::wgmma) || !problem.has_tiles_of(32) ||
+        problem.vector_size() != 8)
       return {};
     const bool wide = problem.has_tiles_of(64);
     space.vary("side", {wide ? 64 : 32}).vary("holders", {1, 2, 3, 4});

@@ -15,7 +15,7 @@ constexpr int kMaxStages = 5;
 OuterConfig kernel_config(const GradientProblem& problem, const Config& config) {
   OuterConfig c = outer_config(problem, config);
   c.vector = config.number("vector");
-  const int bytes = (problem.target.shared_bytes + 1024) / config.number("resident") - 1024;
+  const int bytes = problem.target.shared_bytes_each(config.number("resident"));
   // Loads of single elements are not asynchronous, so more stages would not help them.
   c.stages = std::min(c.vector == 1 ? 2 : kMaxStages, (bytes - c.tail_bytes()) / c.stage_bytes());
   return c;
@@ -36,7 +36,7 @@ class OuterMmaFamily final : public GradientFamily {
   bool takes_experts() const override { return true; }
 
   std::vector<Candidate> offer(const GradientProblem& problem, SearchSpace space) const override {
-    if (problem.target.capability() < 80 || !problem.has_tiles_of(16)) return {};
+    if (!problem.target.has(Feature::mma) || !problem.has_tiles_of(16)) return {};
     const bool wide = problem.has_tiles_of(32);
     space.vary("side", {wide ? 32 : 16}).vary("holders", {4, 8, 16}).vary("resident", {1, 2});
     space.vary("pairs", [&](const Config&) {

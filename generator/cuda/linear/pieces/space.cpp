@@ -205,7 +205,8 @@ std::vector<int> cluster_sizes(const LinearProblem& problem) {
   // A live grid has a CTA for each row, whatever the mask. A gate needs whole sums, and experts
   // have CTAs enough.
   const LinearParameters& options = problem.options();
-  if (problem.target.capability() < 90 || problem.is_live() || options.gated || options.experts > 0)
+  if (!problem.target.has(Feature::clusters) || problem.is_live() || options.gated ||
+      options.experts > 0)
     return {1};
   return {1, 2, 4, kernels::kMaxCluster};
 }
