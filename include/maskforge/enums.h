@@ -7,7 +7,7 @@ namespace maskforge {
 
 enum class DType { f16, bf16, f32, f64 };
 
-enum class Activation { none, relu, gelu, gelu_tanh, silu };
+enum class Activation { none, relu, gelu, gelu_tanh, silu, relu2 };
 
 // How a layer holds its weights. With fp8 (e4m3), X is FP8 too.
 enum class Quantization { none, fp8, int8, int4 };

@@ -144,6 +144,8 @@ Activated activation_at(Activation activation, double z) {
       return {z / 2 * (1 + std::tanh(std::sqrt(2 / pi) * (z + 0.044715 * z * z * z))), 1.13};
     case Activation::silu:
       return {z / (1 + std::exp(-z)), 1.1};
+    case Activation::relu2:
+      return {z < 0 ? 0 : z * z, z < 0 ? 0 : 2 * z};
   }
   fail("{} is no activation", static_cast<int>(activation));
 }

@@ -11,7 +11,7 @@ from ._frameworks import LONG_NAMES, Framework, adopt, framework_of_out, short_n
 from ._layers import KernelInfo, PackedLayer, Request
 from ._mask import Mask
 
-Activation = Literal["none", "relu", "gelu", "gelu_tanh", "silu"]
+Activation = Literal["none", "relu", "gelu", "gelu_tanh", "silu", "relu2"]
 
 
 class Fp8(NamedTuple):

@@ -17,7 +17,7 @@ Path = str | os.PathLike[str]
 
 # The names of the C API's constants, in their order.
 DTYPES = ("", "f16", "bf16", "f32", "f64")
-ACTIVATIONS = ("none", "relu", "gelu", "gelu_tanh", "silu")
+ACTIVATIONS = ("none", "relu", "gelu", "gelu_tanh", "silu", "relu2")
 QUANTIZATIONS = ("none", "fp8", "int8", "int4")
 MISS_POLICIES = ("heuristic", "tune", "fail")
 ORIGINS = ("tuned", "recompiled", "borrowed", "heuristic", "unmeasured")

@@ -50,6 +50,8 @@ INLINE Sum<E> activate(Sum<E> z) {
     return z * sigmoid<E>(z * (Sum<E>(kFactor) + Sum<E>(kFactor * 0.044715) * z * z));
   } else if constexpr (A == Activation::silu) {
     return z * sigmoid<E>(z);
+  } else if constexpr (A == Activation::relu2) {
+    return z < 0 ? 0 : z * z;
   } else {
     static_assert(A == Activation::none, "this activation has no device code");
     return z;

@@ -123,6 +123,8 @@ Value activate(Activation activation, const Value& z) {
       return z * sigmoid(z * multiply_add(z * z, kTanhFactor * 0.044715, kTanhFactor));
     case Activation::silu:
       return z * sigmoid(z);
+    case Activation::relu2:
+      return select(less(z, 0), 0, z * z);
     case Activation::none:
       return z;
   }
