@@ -77,13 +77,13 @@ void evict_misses(sql::Connection& connection, i64 limit) {
 }  // namespace
 
 i64 guess_limit() {
-  constexpr i64 kMost = i64{1} << 30;
+  constexpr i64 kMaxMib = i64{1} << 30;
   const char* const variable = std::getenv("MASKFORGE_CACHE_MIB");
   const std::string_view text = variable == nullptr || *variable == '\0' ? "256" : variable;
   i64 mib = 0;
   const char* const end = text.data() + text.size();
-  if (std::from_chars(text.data(), end, mib).ptr != end || mib < 1 || mib > kMost)
-    refuse("MASKFORGE_CACHE_MIB takes a whole number from 1 to {}, not {}", kMost, excerpt(text));
+  if (std::from_chars(text.data(), end, mib).ptr != end || mib < 1 || mib > kMaxMib)
+    refuse("MASKFORGE_CACHE_MIB takes a whole number from 1 to {}, not {}", kMaxMib, excerpt(text));
   return mib << 20;
 }
 

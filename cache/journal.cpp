@@ -140,10 +140,10 @@ std::optional<u32> stamp_for_commit(sqlite3* connection) {
   return Journal(journal_path(connection)).stamp();
 }
 
-void discard_foreign_journal(sqlite3* connection, std::chrono::milliseconds patience) {
+void discard_foreign_journal(sqlite3* connection, std::chrono::milliseconds timeout) {
   const fs::path path = journal_path(connection);
   if (sqlite3_db_readonly(connection, "main") != 0) return;  // it plays no journal
-  const auto deadline = std::chrono::steady_clock::now() + patience;
+  const auto deadline = std::chrono::steady_clock::now() + timeout;
   while (::access(path.c_str(), F_OK) == 0 && !try_discard(connection, path)) {
     if (std::chrono::steady_clock::now() > deadline)
       fail("database {}: database is locked", shown(connection));

@@ -25,6 +25,6 @@ std::filesystem::path journal_path(sqlite3* connection);
 std::optional<u32> stamp_for_commit(sqlite3* connection);
 
 // Removes the journal of another file. It must run before the connection's first statement.
-void discard_foreign_journal(sqlite3* connection, std::chrono::milliseconds patience);
+void discard_foreign_journal(sqlite3* connection, std::chrono::milliseconds timeout);
 
 }  // namespace maskforge::sql

@@ -119,7 +119,7 @@ std::optional<double> Rows::real_or_null(int column) const {
 void Connection::Close::operator()(sqlite3* handle) const noexcept { sqlite3_close_v2(handle); }
 
 Connection::Connection(const std::filesystem::path& path, Mode mode,
-                       std::chrono::milliseconds patience) {
+                       std::chrono::milliseconds timeout) {
   const int flags = (mode == Mode::read_only ? SQLITE_OPEN_READONLY : SQLITE_OPEN_READWRITE) |
                     (mode == Mode::create ? SQLITE_OPEN_CREATE : 0);
   // An absolute path cannot be taken for a URI or for ":memory:".
@@ -128,8 +128,8 @@ Connection::Connection(const std::filesystem::path& path, Mode mode,
       sqlite3_open_v2(std::filesystem::absolute(path).c_str(), &handle, flags, nullptr);
   handle_.reset(handle);
   if (status != SQLITE_OK) raise(handle, path.string());
-  sqlite3_busy_timeout(handle, static_cast<int>(patience.count()));
-  discard_foreign_journal(handle, patience);
+  sqlite3_busy_timeout(handle, static_cast<int>(timeout.count()));
+  discard_foreign_journal(handle, timeout);
 }
 
 Statement& Connection::idle_statement(std::string_view text) {

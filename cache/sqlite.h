@@ -64,8 +64,8 @@ class Connection {
     create,
   };
 
-  // `patience` bounds each wait for a lock.
-  Connection(const std::filesystem::path& path, Mode mode, std::chrono::milliseconds patience);
+  // `timeout` bounds each wait for a lock.
+  Connection(const std::filesystem::path& path, Mode mode, std::chrono::milliseconds timeout);
 
   template <class... Values>
   Rows query(std::string_view text, const Values&... values) {

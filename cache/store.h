@@ -58,17 +58,17 @@ struct Counts {
 // One database file. Any thread may call any method, and no record is ever half written.
 class Store {
  public:
-  static constexpr std::chrono::milliseconds kPatience{60'000};
+  static constexpr std::chrono::milliseconds kLockTimeout{60'000};
 
   // Creates the file and its folder if need be.
   static std::unique_ptr<Store> open_to_write(const std::filesystem::path& path,
-                                              std::chrono::milliseconds patience = kPatience);
+                                              std::chrono::milliseconds timeout = kLockTimeout);
   // Null if the file is missing or still empty.
   static std::unique_ptr<Store> open_to_read(const std::filesystem::path& path,
-                                             std::chrono::milliseconds patience = kPatience);
+                                             std::chrono::milliseconds timeout = kLockTimeout);
   // The same for a file that another machine writes, whose journal only that one may undo.
   static std::unique_ptr<Store> open_peer(const std::filesystem::path& path,
-                                          std::chrono::milliseconds patience);
+                                          std::chrono::milliseconds timeout);
 
   const std::filesystem::path& path() const { return path_; }
   // Whether the path has come to name another file, or none.
@@ -147,9 +147,9 @@ class Store {
  private:
   using Mode = sql::Connection::Mode;
 
-  Store(const std::filesystem::path& path, Mode mode, std::chrono::milliseconds patience);
+  Store(const std::filesystem::path& path, Mode mode, std::chrono::milliseconds timeout);
   static std::unique_ptr<Store> open_reader(const std::filesystem::path& path, Mode mode,
-                                            std::chrono::milliseconds patience);
+                                            std::chrono::milliseconds timeout);
 
   std::filesystem::path path_;
   std::optional<FileId> file_;

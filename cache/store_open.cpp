@@ -30,40 +30,40 @@ std::optional<FileId> FileId::of(const fs::path& path) {
 }
 
 std::unique_ptr<Store> Store::open_to_write(const fs::path& path,
-                                            std::chrono::milliseconds patience) {
+                                            std::chrono::milliseconds timeout) {
   if (!check_file(path)) {
     std::error_code error;
     fs::create_directories(fs::absolute(path).parent_path(), error);
     if (error)
       refuse("database {}: cannot make its folder: {}", printable(path.string()), error.message());
   }
-  std::unique_ptr<Store> store(new Store(path, Mode::create, patience));
+  std::unique_ptr<Store> store(new Store(path, Mode::create, timeout));
   ensure_schema(store->connection_, path);
   return store;
 }
 
 // Even a reader asks to write, since it may have to undo what a killed writer left.
 std::unique_ptr<Store> Store::open_to_read(const fs::path& path,
-                                           std::chrono::milliseconds patience) {
-  return open_reader(path, Mode::existing, patience);
+                                           std::chrono::milliseconds timeout) {
+  return open_reader(path, Mode::existing, timeout);
 }
 
-std::unique_ptr<Store> Store::open_peer(const fs::path& path, std::chrono::milliseconds patience) {
-  return open_reader(path, Mode::read_only, patience);
+std::unique_ptr<Store> Store::open_peer(const fs::path& path, std::chrono::milliseconds timeout) {
+  return open_reader(path, Mode::read_only, timeout);
 }
 
 std::unique_ptr<Store> Store::open_reader(const fs::path& path, Mode mode,
-                                          std::chrono::milliseconds patience) {
+                                          std::chrono::milliseconds timeout) {
   if (!check_file(path)) return nullptr;
-  std::unique_ptr<Store> store(new Store(path, mode, patience));
+  std::unique_ptr<Store> store(new Store(path, mode, timeout));
   if (!has_schema(store->connection_, path)) return nullptr;
   store->connection_.run_script("PRAGMA query_only = ON");
   return store;
 }
 
 // The file is identified first, so one that is replaced meanwhile never passes for the one in use.
-Store::Store(const fs::path& path, Mode mode, std::chrono::milliseconds patience)
-    : path_(path), file_(FileId::of(path)), connection_(path, mode, patience) {
+Store::Store(const fs::path& path, Mode mode, std::chrono::milliseconds timeout)
+    : path_(path), file_(FileId::of(path)), connection_(path, mode, timeout) {
   if (!file_) file_ = FileId::of(path);
 }
 

@@ -90,8 +90,8 @@ void advise(const AdviseFlags& flags, const Environment& environment) {
   const auto effort = parse_name<Effort>(flags.effort.value_or("quick"));
   const std::filesystem::path database = flags.database.parse();
   Store::open_to_read(database);  // refuses a foreign file, even where there is no device
-  const std::array stations{open_station(environment, flags.device.value_or(""))};
-  const Target& target = stations[0].device->target();
+  const std::array devices{open_worker_device(environment, flags.device.value_or(""))};
+  const Target& target = devices[0].device->target();
 
   std::vector<Point> points;
   std::vector<TuneJob> jobs;
@@ -105,7 +105,7 @@ void advise(const AdviseFlags& flags, const Environment& environment) {
             batch}});
     }
   }
-  const TuneSummary summary = tune(stations, *Store::open_to_write(database), jobs,
+  const TuneSummary summary = tune(devices, *Store::open_to_write(database), jobs,
                                    {.effort = effort, .progress = progress_printer(jobs.size())});
   for (std::size_t i = 0; i < points.size(); ++i)
     note_winners(points[i], *jobs[i].problem.operation, summary.results[i]);

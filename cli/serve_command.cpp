@@ -100,16 +100,16 @@ void run_service(const ServeFlags& flags, const Environment& environment) {
                                .note = log_note};
   const std::filesystem::path database = flags.database.parse();
   Store::open_to_read(database);  // refuses a foreign file, even where there is no device
-  const std::vector<Station> stations =
+  const std::vector<WorkerDevice> devices =
       (flags.devices.given() ? flags.devices : DeviceFlags{.devices = "all"}).open(environment);
-  for (const Station& station : stations) station.device->compiler().identity();
+  for (const WorkerDevice& each : devices) each.device->compiler().identity();
   Store::open_to_write(database)->check_writable();
 
-  for (const Station& station : stations) {
-    log_note(fmt::format("serving {} on {}: {}", printable(database.string()),
-                         station.device->spec(), printable(station.device->target().device)));
+  for (const WorkerDevice& each : devices) {
+    log_note(fmt::format("serving {} on {}: {}", printable(database.string()), each.device->spec(),
+                         printable(each.device->target().device)));
   }
-  const i64 failures = serve(database, stations, options, signals.token());
+  const i64 failures = serve(database, devices, options, signals.token());
   if (signals.token().stop_requested()) return log_note("stopped");
   if (failures > 0) fail("not every miss could be tuned");
 }

@@ -8,8 +8,9 @@ namespace {
 
 class Auditor {
  public:
-  Auditor(Store& store, const Station* station) : store_(store), station_(station) {
-    if (station != nullptr) worker_.emplace(station->worker_command, cores_);
+  Auditor(Store& store, const WorkerDevice* worker_device)
+      : store_(store), worker_device_(worker_device) {
+    if (worker_device != nullptr) worker_.emplace(worker_device->worker_command, cores_);
   }
 
   Audit run() {
@@ -31,13 +32,14 @@ class Auditor {
     ++audit_.problems;
     audit_.winners += std::ssize(record.winners);
     if (!record.damage.empty()) return note(record, record.damage);
-    if (station_ == nullptr || record.key.arch != station_->device->target().arch) return;
+    if (worker_device_ == nullptr || record.key.arch != worker_device_->device->target().arch)
+      return;
     std::optional<WorkerClient::Session> session;
     for (const Winner& winner : record.winners) {
       const std::optional<ProgramPair> programs = stored_programs(winner, [&](const auto& key) {
         return *std::ranges::find(record.binaries, key, &Binary::key);
       });
-      if (!programs || !station_->device->can_run(programs->main.plan)) continue;
+      if (!programs || !worker_device_->device->can_run(programs->main.plan)) continue;
       if (!session) session.emplace(*worker_, problem_of(record));
       ++audit_.ran;
       check_result(record, *session, programs->main, winner);
@@ -47,7 +49,7 @@ class Auditor {
 
   void check_result(const Record& record, WorkerClient::Session& session, const Program& program,
                     const Winner& winner) {
-    const auto limit = TuneOptions().patience + time_allowed(winner.expected_us(), 0);
+    const auto limit = TuneOptions().timeout + time_allowed(winner.expected_us(), 0);
     const Trial trial = session.measure({.programs = {program}}, limit).at(0);
     if (trial.status == TrialStatus::ok) return;
     note(record, printable(fmt::format(
@@ -57,7 +59,7 @@ class Auditor {
   }
 
   Store& store_;
-  const Station* station_;
+  const WorkerDevice* worker_device_;
   std::shared_mutex cores_;
   std::optional<WorkerClient> worker_;
   Audit audit_;
@@ -65,6 +67,8 @@ class Auditor {
 
 }  // namespace
 
-Audit audit(Store& store, const Station* station) { return Auditor(store, station).run(); }
+Audit audit(Store& store, const WorkerDevice* worker_device) {
+  return Auditor(store, worker_device).run();
+}
 
 }  // namespace maskforge

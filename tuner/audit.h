@@ -12,8 +12,8 @@ struct Audit {
   std::vector<std::string> faults;
 };
 
-// Checks the file's structure and every checksum. With a station, also runs every current winner
-// of its architecture against the reference, in a worker process. It loads no compiler.
-Audit audit(Store& store, const Station* station);
+// Checks the file's structure and every checksum. With a worker device, also runs every current
+// winner of its architecture against the reference, in a worker process. It loads no compiler.
+Audit audit(Store& store, const WorkerDevice* worker_device);
 
 }  // namespace maskforge

@@ -2,7 +2,7 @@
 
 #include <algorithm>
 
-#include "tuner/likeness.h"
+#include "tuner/problem_features.h"
 
 namespace maskforge {
 
@@ -10,18 +10,18 @@ namespace maskforge {
 class Leaders {
  public:
   std::optional<Key> find(const Key& key, const Operation& operation) const {
-    const Likeness own(key, operation);
+    const ProblemFeatures own(key, operation);
     const auto like = std::ranges::find_if(
         leaders_, [&](const auto& each) { return each.second != key && each.first.is_like(own); });
     return like == leaders_.end() ? std::nullopt : std::optional(like->second);
   }
 
   void add(const Key& key, const Operation& operation) {
-    leaders_.emplace_back(Likeness(key, operation), key);
+    leaders_.emplace_back(ProblemFeatures(key, operation), key);
   }
 
  private:
-  std::vector<std::pair<Likeness, Key>> leaders_;
+  std::vector<std::pair<ProblemFeatures, Key>> leaders_;
 };
 
 }  // namespace maskforge

@@ -21,16 +21,17 @@ constexpr std::chrono::milliseconds kCommitInterval{500};
 
 class ProblemTuner {
  public:
-  ProblemTuner(const Workshop& workshop, const Problem& problem, const std::optional<Key>& leader)
-      : shop_(workshop),
+  ProblemTuner(const TuningContext& context, const Problem& problem,
+               const std::optional<Key>& leader)
+      : context_(context),
         problem_(problem),
-        key_(Key::of(problem, workshop.builder.target())),
-        leader_winners_(leader ? workshop.store.winners(*leader) : std::vector<Winner>()),
+        key_(Key::of(problem, context.builder.target())),
+        leader_winners_(leader ? context.store.winners(*leader) : std::vector<Winner>()),
         dense_(dense_winner()),
         candidates_(candidates()),
         search_(start_search(leader ? ranking_of(*leader) : std::vector<Config>())),
-        session_(workshop.worker, problem) {
-    for (Trial& trial : shop_.store.trials(key_, generator_version())) {
+        session_(context.worker, problem) {
+    for (Trial& trial : context_.store.trials(key_, generator_version())) {
       // Any other failure may have been the machine's, so it is tried again.
       if (trial.status == TrialStatus::ok || trial.status == TrialStatus::wrong) {
         known_[trial.config] = std::move(trial);
@@ -73,7 +74,7 @@ class ProblemTuner {
 
   // What is learnt from a search that was cut short is no better.
   std::optional<double> limiting_budget_s() const {
-    if (cut_short_) return shop_.standard.budget_s;
+    if (cut_short_) return context_.criteria.budget_s;
     std::optional<double> budget_s;
     for (const Winner& winner : leader_winners_) {
       if (winner.budget_s) budget_s = winner.budget_s;
@@ -82,7 +83,7 @@ class ProblemTuner {
   }
 
   std::vector<Candidate> candidates() const {
-    std::vector<Candidate> all = required_candidates(problem_, shop_.builder.target());
+    std::vector<Candidate> all = required_candidates(problem_, context_.builder.target());
     if (dense_ != nullptr)
       std::erase_if(all, [](const Candidate& each) { return each.config.layout == Layout::dense; });
     return all;
@@ -90,7 +91,7 @@ class ProblemTuner {
 
   std::vector<Config> ranking_of(const Key& key) const {
     std::vector<Config> configs;
-    for (const Trial& trial : shop_.store.trials(key, generator_version())) {
+    for (const Trial& trial : context_.store.trials(key, generator_version())) {
       const auto config = Config::parse(trial.config);
       if (config && trial.status == TrialStatus::ok) configs.push_back(*config);
     }
@@ -98,14 +99,14 @@ class ProblemTuner {
   }
 
   Search start_search(std::vector<Config> leader_ranking) const {
-    if (leader_ranking.empty()) return {candidates_, seeds(), shop_.standard.effort};
+    if (leader_ranking.empty()) return {candidates_, seeds(), context_.criteria.effort};
     return Search::following(candidates_, std::move(leader_ranking));
   }
 
   std::vector<Config> seeds() const {
     std::vector<Config> configs;
     for (const auto& json :
-         shop_.store.similar_configs(key_, problem_.operation->masks()[0], kSeeds)) {
+         context_.store.similar_configs(key_, problem_.operation->masks()[0], kSeeds)) {
       if (const auto config = Config::parse(json)) configs.push_back(*config);
     }
     return configs;
@@ -120,7 +121,7 @@ class ProblemTuner {
     for (const Program& program : programs) expected += time_allowed(estimate_us(program), replays);
     return session_.measure(
         {.programs = std::move(programs), .replays = replays, .cutoff_us = cutoff_us},
-        shop_.patience + expected);
+        context_.timeout + expected);
   }
 
   void try_configs(std::span<const Config> configs, Deadline stop) {
@@ -135,7 +136,7 @@ class ProblemTuner {
     for (std::size_t i = 0, started = 0; i < configs.size(); ++i) {
       for (; started < std::min(configs.size(), i + kAhead); ++started) {
         if (known_.contains(configs[started].to_json()) || out_of_time(configs[started])) continue;
-        programs[started] = shop_.builder.build(problem_, configs[started], Binding::live);
+        programs[started] = context_.builder.build(problem_, configs[started], Binding::live);
       }
       if (programs[i].valid() && !out_of_time(configs[i])) try_config(configs[i], programs[i]);
       const auto result = known_.find(configs[i].to_json());
@@ -173,8 +174,8 @@ class ProblemTuner {
 
   void commit_trials() {
     if (uncommitted_.empty()) return;
-    shop_.store.put_trials(problem_, shop_.builder.target(), generator_version(),
-                           std::exchange(uncommitted_, {}));
+    context_.store.put_trials(problem_, context_.builder.target(), generator_version(),
+                              std::exchange(uncommitted_, {}));
     committed_ = Deadline::clock::now();
   }
 
@@ -182,7 +183,7 @@ class ProblemTuner {
   std::map<Config, double> times_side_by_side(std::span<const Config> configs) {
     std::vector<std::future<Program>> pending;
     for (const Config& config : configs)
-      pending.push_back(shop_.builder.build(problem_, config, Binding::live));
+      pending.push_back(context_.builder.build(problem_, config, Binding::live));
     std::vector<Program> programs;
     for (auto& program : pending) programs.push_back(program.get());
     const std::vector<Trial> trials = measure(std::move(programs), kFinalReplays, 0);
@@ -206,7 +207,7 @@ class ProblemTuner {
   }
 
   void break_thread_tie(std::vector<Config>& ranking) {
-    if (ranking.empty() || !shop_.builder.target().is_cpu()) return;
+    if (ranking.empty() || !context_.builder.target().is_cpu()) return;
     const std::optional<Config> twin = twin_with_more_threads(candidates_, ranking.front());
     if (!twin || has_failed(*twin)) return;
     const auto times = times_side_by_side(std::array{ranking.front(), *twin});
@@ -227,7 +228,7 @@ class ProblemTuner {
     for (const Config& config : configs) {
       if (has_failed(config)) continue;
       if (++tries > kTries) break;
-      std::future<Program> pending = shop_.builder.build(problem_, config, binding);
+      std::future<Program> pending = context_.builder.build(problem_, config, binding);
       std::optional<Program> program = finish(config, pending);
       if (!program) continue;
       const Trial trial = measure({*program}, 0, 0).at(0);
@@ -274,18 +275,18 @@ class ProblemTuner {
     std::vector<Binary> binaries;
     for (std::size_t i = 0; i < best.size(); ++i) {
       Winner& winner = winners.emplace_back(
-          winner_of(best[i], shop_.builder.target(), shop_.builder.compiler(), binaries));
+          winner_of(best[i], context_.builder.target(), context_.builder.compiler(), binaries));
       winner.time_us = finals[i].time_us;
       winner.estimate_us = estimate_us(best[i].main);
-      winner.effort = name_of(shop_.standard.effort);
+      winner.effort = name_of(context_.criteria.effort);
       winner.budget_s = limiting_budget_s();
     }
     if (dense_ != nullptr) winners.push_back(*dense_);
     // Good winners that another process has stored meanwhile stay, unless these are better.
     const auto combine = [this](std::span<const Winner> held, std::span<const Winner> own) {
-      return best_winners(find_flaw(held, shop_.standard) ? own : held, own);
+      return best_winners(retune_reason(held, context_.criteria) ? own : held, own);
     };
-    shop_.store.put_winners(problem_, shop_.builder.target(), winners, binaries, combine);
+    context_.store.put_winners(problem_, context_.builder.target(), winners, binaries, combine);
     return true;
   }
 
@@ -304,7 +305,7 @@ class ProblemTuner {
          key_.batch, last_failure_.empty() ? "in an earlier run" : last_failure_);
   }
 
-  const Workshop& shop_;
+  const TuningContext& context_;
   const Problem& problem_;
   const Key key_;
   const std::vector<Winner> leader_winners_;
@@ -322,9 +323,9 @@ class ProblemTuner {
 
 }  // namespace
 
-int tune_problem(const Workshop& workshop, const Problem& problem, const std::optional<Key>& leader,
-                 Deadline stop) {
-  return ProblemTuner(workshop, problem, leader).run(stop);
+int tune_problem(const TuningContext& context, const Problem& problem,
+                 const std::optional<Key>& leader, Deadline stop) {
+  return ProblemTuner(context, problem, leader).run(stop);
 }
 
 }  // namespace maskforge

@@ -1,24 +1,24 @@
 #pragma once
 
 #include "tuner/builder.h"
-#include "tuner/standard.h"
+#include "tuner/criteria.h"
 #include "tuner/worker/worker_client.h"
 
 namespace maskforge {
 
 // What the problems of one run share.
-struct Workshop {
+struct TuningContext {
   Store& store;
   Builder& builder;
   WorkerClient& worker;
-  Standard standard;
-  std::chrono::duration<double> patience;  // for one candidate, on top of what it should need
+  AcceptanceCriteria criteria;
+  std::chrono::duration<double> timeout;  // for one candidate, on top of what it should need
 };
 
 // Searches with live kernels until done or until `stop`, bakes each layout's best, and commits the
 // winners. Returns how many trials it ran. With a `leader`, a like problem in the store, it only
 // tries what was fastest there. If it is Stopped, the trials so far are kept.
-int tune_problem(const Workshop& workshop, const Problem& problem, const std::optional<Key>& leader,
-                 Deadline stop);
+int tune_problem(const TuningContext& context, const Problem& problem,
+                 const std::optional<Key>& leader, Deadline stop);
 
 }  // namespace maskforge

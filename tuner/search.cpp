@@ -20,7 +20,7 @@ const Breadth& breadth(Effort effort) { return kBreadths.at(static_cast<std::siz
 constexpr double kHopeless = 3;
 constexpr double kPlausible = 1.5;
 constexpr double kContention = 1.3;
-constexpr double kLeastGain = 0.005;
+constexpr double kMinGain = 0.005;
 // Only so many layouts are searched in breadth, unless the effort is exhaustive.
 constexpr std::size_t kBroadLayouts = 2;
 
@@ -186,7 +186,7 @@ void Search::refine() {
 std::vector<Config> Search::next_round() {
   double score = 0;
   for (const Layout layout : layouts_) score += std::log(best_us(layout).value_or(1));
-  idle_rounds_ = rounds_ > 1 && score > last_score_ - kLeastGain ? idle_rounds_ + 1 : 0;
+  idle_rounds_ = rounds_ > 1 && score > last_score_ - kMinGain ? idle_rounds_ + 1 : 0;
   last_score_ = score;
 
   if (rounds_ == 0 && following_) {

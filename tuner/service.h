@@ -36,10 +36,10 @@ struct ServiceOptions {
   std::function<void(const std::string&)> note;
 };
 
-// Has each station take the misses of its kind of device, most requested first, until `stop`. A job
-// that fails, or trouble with the database, is reported, and tried again later. Returns how many
-// such failures there were.
-i64 serve(const std::filesystem::path& database, std::span<const Station> stations,
+// Has each worker device take the misses of its kind of device, most requested first, until `stop`.
+// A job that fails, or trouble with the database, is reported, and tried again later. Returns how
+// many such failures there were.
+i64 serve(const std::filesystem::path& database, std::span<const WorkerDevice> devices,
           const ServiceOptions& options, const std::stop_token& stop);
 
 }  // namespace maskforge

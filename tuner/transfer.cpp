@@ -1,6 +1,6 @@
 #include "tuner/transfer.h"
 
-#include "tuner/standard.h"
+#include "tuner/criteria.h"
 
 namespace maskforge {
 namespace {

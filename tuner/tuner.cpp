@@ -14,16 +14,16 @@ constexpr double kBytesForAllLanes = 3.0 * (1 << 30);
 
 class Run {
  public:
-  // Without stations, nothing is measured.
-  Run(const Target& target, const Compiler& compiler, std::span<const Station> stations,
+  // Without worker devices, nothing is measured.
+  Run(const Target& target, const Compiler& compiler, std::span<const WorkerDevice> devices,
       Store& store, std::span<const TuneJob> jobs, const TuneOptions& options)
       : target_(target),
         compiler_(compiler),
-        stations_(stations),
+        devices_(devices),
         store_(store),
         jobs_(jobs),
         options_(options),
-        standard_{options.effort, options.budget_s, options.renew ? compiler.identity() : ""} {
+        criteria_{options.effort, options.budget_s, options.renew ? compiler.identity() : ""} {
     summary_.results.resize(jobs.size());
     std::map<Key, std::size_t> places;
     for (std::size_t job = 0; job < jobs.size(); ++job) {
@@ -35,8 +35,8 @@ class Run {
   }
 
   TuneSummary run() {
-    if (options_.effort != Effort::exhaustive && !stations_.empty()) find_leaders();
-    std::erase_if(tasks_, [&](const Task& task) { return !flaw_or_report(task); });
+    if (options_.effort != Effort::exhaustive && !devices_.empty()) find_leaders();
+    std::erase_if(tasks_, [&](const Task& task) { return !reason_or_report(task); });
     if (!tasks_.empty()) tune_tasks();
     return std::move(summary_);
   }
@@ -50,7 +50,7 @@ class Run {
 
   // Followers start from the leader's trials, which an export or a pruning has dropped.
   bool can_lead(const Task& task) const {
-    return find_flaw(store_.record(task.key), standard_) ||
+    return retune_reason(store_.record(task.key), criteria_) ||
            !store_.trials(task.key, generator_version()).empty();
   }
 
@@ -75,10 +75,10 @@ class Run {
 
   const Problem& problem_of(const Task& task) const { return jobs_[task.jobs.front()].problem; }
 
-  std::optional<Flaw> flaw_or_report(const Task& task) {
-    const std::optional<Flaw> flaw = find_flaw(store_.record(task.key), standard_);
-    if (!flaw) report(task, {.cached = true});
-    return flaw;
+  std::optional<RetuneReason> reason_or_report(const Task& task) {
+    const std::optional<RetuneReason> reason = retune_reason(store_.record(task.key), criteria_);
+    if (!reason) report(task, {.cached = true});
+    return reason;
   }
 
   void tune_tasks() {
@@ -86,7 +86,7 @@ class Run {
     compiler_.identity();  // a missing compiler is one error, not one for each candidate
     Builder builder(target_, compiler_, options_.compile_threads);
     std::deque<WorkerClient> workers;
-    for (const Station& each : stations_)
+    for (const WorkerDevice& each : devices_)
       workers.emplace_back(each.worker_command, builder.cores());
     double largest = 1;
     for (const Task& task : tasks_)
@@ -110,8 +110,8 @@ class Run {
     if (!options_.budget_s) return Deadline::max();
     const Deadline now = Deadline::clock::now();
     const auto left = std::chrono::duration<double>(*options_.budget_s) - (now - began_);
-    const i64 turns = ceil_div(static_cast<i64>(tasks_.size() - task), static_cast<i64>(lanes_));
-    return now + std::chrono::floor<Deadline::duration>(left / turns);
+    const i64 rounds = ceil_div(static_cast<i64>(tasks_.size() - task), static_cast<i64>(lanes_));
+    return now + std::chrono::floor<Deadline::duration>(left / rounds);
   }
 
   // Each lane starts with a task of its own, so that no device goes without.
@@ -121,18 +121,18 @@ class Run {
         const Task& own = tasks_[task];
         if (!wait_for_leader(own)) return;
         // Another process may have tuned it by now.
-        const std::optional<Flaw> flaw = flaw_or_report(own);
-        if (!flaw) continue;
+        const std::optional<RetuneReason> reason = reason_or_report(own);
+        if (!reason) continue;
         if (workers.empty()) {
           store_guesses(builder, store_, problem_of(own));
           report(own, {});
           continue;
         }
-        if (flaw == Flaw::compiler) store_.forget_trials(own.key);
-        const std::size_t station = lane % workers.size();
-        const Workshop workshop{store_, builder, workers[station], standard_, options_.patience};
-        report(own, {.trials = tune_problem(workshop, problem_of(own), own.leader, stop_for(task)),
-                     .measured_on = stations_[station].device->spec()});
+        if (reason == RetuneReason::compiler) store_.forget_trials(own.key);
+        const std::size_t index = lane % workers.size();
+        const TuningContext context{store_, builder, workers[index], criteria_, options_.timeout};
+        report(own, {.trials = tune_problem(context, problem_of(own), own.leader, stop_for(task)),
+                     .measured_on = devices_[index].device->spec()});
       } catch (...) {
         next_ = tasks_.size();
         const std::scoped_lock lock(mutex_);
@@ -161,11 +161,11 @@ class Run {
 
   const Target& target_;
   const Compiler& compiler_;
-  std::span<const Station> stations_;
+  std::span<const WorkerDevice> devices_;
   Store& store_;
   std::span<const TuneJob> jobs_;
   const TuneOptions& options_;
-  const Standard standard_;
+  const AcceptanceCriteria criteria_;
   const Deadline began_ = Deadline::clock::now();
   std::vector<Task> tasks_;
   std::size_t lanes_ = 1;
@@ -179,10 +179,10 @@ class Run {
 
 }  // namespace
 
-TuneSummary tune(std::span<const Station> stations, Store& store, std::span<const TuneJob> jobs,
+TuneSummary tune(std::span<const WorkerDevice> devices, Store& store, std::span<const TuneJob> jobs,
                  const TuneOptions& options) {
-  const Device& device = *stations.front().device;
-  return Run(device.target(), device.compiler(), stations, store, jobs, options).run();
+  const Device& device = *devices.front().device;
+  return Run(device.target(), device.compiler(), devices, store, jobs, options).run();
 }
 
 TuneSummary guess(const Target& target, const Compiler& compiler, Store& store,

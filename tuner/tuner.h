@@ -3,12 +3,12 @@
 #include <functional>
 
 #include "runtime/device.h"
-#include "tuner/standard.h"
+#include "tuner/criteria.h"
 
 namespace maskforge {
 
 // A device, and the command that starts a worker on it.
-struct Station {
+struct WorkerDevice {
   std::shared_ptr<Device> device;
   std::vector<std::string> worker_command;
 };
@@ -27,10 +27,10 @@ struct TuneResult {
 
 struct TuneOptions {
   Effort effort = Effort::normal;
-  std::optional<double> budget_s;              // for the searches of all jobs together
-  int compile_threads = 0;                     // 0 means one for each core
-  std::chrono::duration<double> patience{60};  // before a candidate counts as hung
-  bool renew = false;                          // another compiler's winners do not count
+  std::optional<double> budget_s;             // for the searches of all jobs together
+  int compile_threads = 0;                    // 0 means one for each core
+  std::chrono::duration<double> timeout{60};  // before a candidate counts as hung
+  bool renew = false;                         // another compiler's winners do not count
   // Called for one finished job at a time, from any thread, after its winners are stored.
   std::function<void(const TuneJob&, const TuneResult&)> progress;
 };
@@ -41,10 +41,10 @@ struct TuneSummary {
   int trials = 0;
 };
 
-// Tunes what the store lacks, equal problems once. The stations have one kind of device, and share
-// the jobs. With nothing to do it starts no worker, and loads no compiler unless it is to renew.
-// After an error, all that was finished is in the store.
-TuneSummary tune(std::span<const Station> stations, Store& store, std::span<const TuneJob> jobs,
+// Tunes what the store lacks, equal problems once. The worker devices have one kind of device, and
+// share the jobs. With nothing to do it starts no worker, and loads no compiler unless it is to
+// renew. After an error, all that was finished is in the store.
+TuneSummary tune(std::span<const WorkerDevice> devices, Store& store, std::span<const TuneJob> jobs,
                  const TuneOptions& options);
 
 // The same for a device that is not present: nothing runs, and the winners are unmeasured.

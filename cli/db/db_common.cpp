@@ -49,7 +49,7 @@ Filter FilterFlags::parse(const Environment& environment) const {
   return filter;
 }
 
-std::optional<Flaw> Freshness::staleness_of(const Key& key, const Winner& winner) {
+std::optional<RetuneReason> Freshness::staleness_of(const Key& key, const Winner& winner) {
   const Target target{key.arch};
   const auto [compiler, fresh] = compilers_.try_emplace(target.is_cpu());
   try {
@@ -108,7 +108,7 @@ Json describe(const Entry& entry) {
           {"batch", entry.key.batch}};
 }
 
-Json describe(const Winner& winner, std::optional<Flaw> staleness) {
+Json describe(const Winner& winner, std::optional<RetuneReason> staleness) {
   return {{"family", winner.family},
           {"layout", winner.layout},
           {"config", parse_or_text(winner.config)},
@@ -121,7 +121,7 @@ Json describe(const Winner& winner, std::optional<Flaw> staleness) {
           {"tuned_at", winner.tuned_at}};
 }
 
-Json describe(const Entry& entry, const Winner& winner, std::optional<Flaw> staleness) {
+Json describe(const Entry& entry, const Winner& winner, std::optional<RetuneReason> staleness) {
   Json fields = describe(entry);
   fields.update(describe(winner, staleness));
   fields["dense_us"] = to_json(dense_time(entry.winners));

@@ -3,7 +3,7 @@
 
 #include "cli/flags.h"
 #include "cli/output.h"
-#include "tuner/standard.h"
+#include "tuner/criteria.h"
 
 namespace maskforge::cli {
 
@@ -33,7 +33,7 @@ class Freshness {
  public:
   explicit Freshness(const Environment& environment) : environment_(environment) {}
 
-  std::optional<Flaw> staleness_of(const Key& key, const Winner& winner);
+  std::optional<RetuneReason> staleness_of(const Key& key, const Winner& winner);
   bool is_stale(const Entry& entry);
 
  private:
@@ -46,9 +46,9 @@ std::string brief_names(const std::vector<std::string>& names);
 
 Json describe(const Counts& counts);
 Json describe(const Entry& entry);
-Json describe(const Winner& winner, std::optional<Flaw> staleness);
+Json describe(const Winner& winner, std::optional<RetuneReason> staleness);
 // Both in one object, as `db list` gives them.
-Json describe(const Entry& entry, const Winner& winner, std::optional<Flaw> staleness);
+Json describe(const Entry& entry, const Winner& winner, std::optional<RetuneReason> staleness);
 
 void add_db_view_commands(const Command& group, const Environment& environment);
 void add_db_upkeep_commands(const Command& group, const Environment& environment);

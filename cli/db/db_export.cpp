@@ -159,7 +159,7 @@ void write_deployment(Store& from, std::span<const Entry> entries, const fs::pat
 
 void leave_out_stale(std::vector<Entry>& entries) {
   const auto stale =
-      std::erase_if(entries, [](const Entry& entry) { return find_flaw(entry.winners, {}); });
+      std::erase_if(entries, [](const Entry& entry) { return retune_reason(entry.winners, {}); });
   if (stale == 0) return;
   fmt::print(stderr, "{} problems are left out, since another version made their winners\n", stale);
 }

@@ -20,9 +20,9 @@ struct VerifyFlags {
 void verify(const VerifyFlags& flags, const Environment& environment) {
   if (flags.device && !flags.run) refuse("--device is where --run runs; add --run");
   const std::unique_ptr<Store> store = open_existing(flags.database);
-  std::optional<Station> station;
-  if (flags.run) station = open_station(environment, flags.device.value_or(""));
-  const Audit found = store ? audit(*store, station ? &*station : nullptr) : Audit();
+  std::optional<WorkerDevice> worker_device;
+  if (flags.run) worker_device = open_worker_device(environment, flags.device.value_or(""));
+  const Audit found = store ? audit(*store, worker_device ? &*worker_device : nullptr) : Audit();
   const std::string database = flags.database.parse();
   // A check that could run nothing has shown nothing.
   const bool in_vain = flags.run && found.winners > 0 && found.ran == 0;
@@ -42,7 +42,8 @@ void verify(const VerifyFlags& flags, const Environment& environment) {
   if (!found.faults.empty())
     fail("database {} is damaged: {}", printable(database), found.faults.front());
   if (in_vain)
-    fail("no winner can run on {}: all are stale or for other devices", station->device->spec());
+    fail("no winner can run on {}: all are stale or for other devices",
+         worker_device->device->spec());
 }
 
 struct MergeFlags {

@@ -41,7 +41,7 @@ std::vector<std::string> first_cells(const Entry& entry,
           std::to_string(entry.key.batch)};
 }
 
-std::string remark_on(const Winner& winner, std::optional<Flaw> staleness) {
+std::string remark_on(const Winner& winner, std::optional<RetuneReason> staleness) {
   const std::string stale = staleness ? fmt::format("stale ({})", name_of(*staleness)) : "";
   return winner.time_us ? stale : "unmeasured " + stale;
 }
@@ -78,7 +78,7 @@ void list(const ListFlags& flags, const Environment& environment) {
     rows[0].insert(rows[0].end(), {"kernel", "layout", "time us", "speed-up", ""});
     for (const Entry& entry : entries) {
       for (const Winner& winner : entry.winners) {
-        const std::optional<Flaw> staleness = freshness.staleness_of(entry.key, winner);
+        const std::optional<RetuneReason> staleness = freshness.staleness_of(entry.key, winner);
         if (flags.json) {
           items.push_back(describe(entry, winner, staleness));
         } else {

@@ -24,8 +24,8 @@ void answer_tune_request(const Environment& environment) {
     std::vector<TuneJob> jobs;
     for (const i64 batch : buckets(request.batches))
       jobs.push_back({request.name, {request.operation, batch}});
-    const std::array stations{open_station(environment, request.device)};
-    tune(stations, *Store::open_to_write(request.database), jobs, {});
+    const std::array devices{open_worker_device(environment, request.device)};
+    tune(devices, *Store::open_to_write(request.database), jobs, {});
   } catch (const std::exception& error) {
     failure = error.what();
   }

@@ -50,23 +50,23 @@ std::vector<Campaign> plan_campaigns(const TuneFlags& flags, const Environment& 
     return found != campaigns.end() ? *found : campaigns.emplace_back(Campaign{target});
   };
   if (flags.arch) return {campaign_for(generic_target(*flags.arch))};
-  for (Station& station : flags.devices.open(environment)) {
-    Campaign& campaign = campaign_for(station.device->target());
-    if (!flags.no_measure) campaign.stations.push_back(std::move(station));
+  for (WorkerDevice& worker_device : flags.devices.open(environment)) {
+    Campaign& campaign = campaign_for(worker_device.device->target());
+    if (!flags.no_measure) campaign.devices.push_back(std::move(worker_device));
   }
   return campaigns;
 }
 
-void note_strangers(std::span<const LoggedMiss> misses, std::span<const Campaign> campaigns) {
-  std::set<std::string> strangers;
+void note_unserved(std::span<const LoggedMiss> misses, std::span<const Campaign> campaigns) {
+  std::set<std::string> unserved;
   for (const LoggedMiss& miss : misses) {
     const auto serves = [&](const Campaign& each) {
-      return each.stations.empty() ? miss.key.arch == each.target.arch
-                                   : miss.key.is_for(each.target);
+      return each.devices.empty() ? miss.key.arch == each.target.arch
+                                  : miss.key.is_for(each.target);
     };
-    if (std::ranges::none_of(campaigns, serves)) strangers.insert(miss.key.device_text());
+    if (std::ranges::none_of(campaigns, serves)) unserved.insert(miss.key.device_text());
   }
-  for (const std::string& device : strangers)
+  for (const std::string& device : unserved)
     print_note(device, "its misses are tuned for another device, so it will miss them again");
 }
 
@@ -93,7 +93,7 @@ class TuneCommand {
         check_runs_on(campaign.target, *request.operation, request.name);
       slice_.narrow(campaign.requests, campaign.target);
     }
-    note_strangers(inputs_.misses, campaigns_);
+    note_unserved(inputs_.misses, campaigns_);
   }
 
   void run() {
@@ -134,7 +134,7 @@ class TuneCommand {
     for (const Entry& entry : entries) {
       if (!own.contains(entry.key)) continue;
       const Record record = stored_->record(entry.key);
-      if (!find_flaw(record, {.compiler = compiler_of(campaign).identity()})) continue;
+      if (!retune_reason(record, {.compiler = compiler_of(campaign).identity()})) continue;
       try {
         campaign.requests.push_back({problem_of(record).operation,
                                      {entry.key.batch},
@@ -149,11 +149,13 @@ class TuneCommand {
     }
   }
 
-  std::string explain(Flaw flaw, const Record& record) const {
-    if (flaw == Flaw::missing) return Databases(database_, {}).describe_nearest(record.key);
-    if (flaw == Flaw::damaged) return record.damage;
-    if (flaw == Flaw::effort) return "its search had less effort or time than is asked for";
-    return fmt::format("it is stale: another {} made it", name_of(flaw));
+  std::string explain(RetuneReason reason, const Record& record) const {
+    if (reason == RetuneReason::missing)
+      return Databases(database_, {}).describe_nearest(record.key);
+    if (reason == RetuneReason::damaged) return record.damage;
+    if (reason == RetuneReason::effort)
+      return "its search had less effort or time than is asked for";
+    return fmt::format("it is stale: another {} made it", name_of(reason));
   }
 
   void check() const {
@@ -161,20 +163,20 @@ class TuneCommand {
     std::optional<MissFile> misses;
     if (flags_.miss_file) misses.emplace(*flags_.miss_file);
     for (const Campaign& campaign : campaigns_) {
-      Standard standard;
-      if (flags_.search.effort) standard = {options_.effort, options_.budget_s};
-      if (flags_.stale) standard.compiler = compiler_of(campaign).identity();
+      AcceptanceCriteria criteria;
+      if (flags_.search.effort) criteria = {options_.effort, options_.budget_s};
+      if (flags_.stale) criteria.compiler = compiler_of(campaign).identity();
       for (const TuneJob& job : campaign.jobs()) {
         const Key key = Key::of(job.problem, campaign.target);
         const Record record = stored_ ? stored_->record(key) : Record{key};
-        const std::optional<Flaw> flaw = find_flaw(record, standard);
-        checked.push_back({job, key, flaw, flaw ? explain(*flaw, record) : ""});
-        if (flaw && misses) misses->append(job.problem, campaign.target, job.name);
+        const std::optional<RetuneReason> reason = retune_reason(record, criteria);
+        checked.push_back({job, key, reason, reason ? explain(*reason, record) : ""});
+        if (reason && misses) misses->append(job.problem, campaign.target, job.name);
       }
     }
     print_check(database_, checked, flags_.json);
-    const auto missing =
-        std::ranges::count_if(checked, [](const CheckedJob& job) { return job.flaw.has_value(); });
+    const auto missing = std::ranges::count_if(
+        checked, [](const CheckedJob& job) { return job.reason.has_value(); });
     if (missing > 0) {
       fail("{} of {} cases are not tuned in {}", missing, checked.size(),
            printable(database_.string()));
@@ -189,10 +191,9 @@ class TuneCommand {
     std::vector<std::future<TuneSummary>> summaries;
     for (const Campaign& campaign : campaigns_) {
       summaries.push_back(std::async(std::launch::async, [&] {
-        return campaign.stations.empty()
-                   ? guess(campaign.target, compiler_of(campaign), *store, campaign.jobs(),
-                           options_)
-                   : tune(campaign.stations, *store, campaign.jobs(), options_);
+        return campaign.devices.empty() ? guess(campaign.target, compiler_of(campaign), *store,
+                                                campaign.jobs(), options_)
+                                        : tune(campaign.devices, *store, campaign.jobs(), options_);
       }));
     }
     for (std::size_t i = 0; i < summaries.size(); ++i) campaigns_[i].summary = summaries[i].get();
@@ -207,7 +208,7 @@ class TuneCommand {
 
   // Requests each layer from the database as a program would, and runs it against the reference.
   void verify(const Campaign& campaign) const {
-    const std::shared_ptr<Device>& device = campaign.stations.front().device;
+    const std::shared_ptr<Device>& device = campaign.devices.front().device;
     Engine engine(device, {.database = database_, .on_miss = MissPolicy::fail}, {});
     Bench::Staging staging;
     for (const Request& request : campaign.requests) {

@@ -89,11 +89,11 @@ Inputs InputFlags::load(Batches need) const {
 
 // N/N stands for 0/N, so that an array's tasks may count from 0 or from 1.
 Slice Slice::parse(std::string_view text) {
-  constexpr i64 kMostSlices = 1'000'000;
+  constexpr i64 kMaxSlices = 1'000'000;
   const std::size_t stroke = text.find('/');
   if (stroke == std::string_view::npos)
     refuse("--shard takes I/N, such as 0/8, not {}", excerpt(text));
-  const i64 count = parse_integer("the N of --shard I/N", text.substr(stroke + 1), 1, kMostSlices);
+  const i64 count = parse_integer("the N of --shard I/N", text.substr(stroke + 1), 1, kMaxSlices);
   return {parse_integer("the I of --shard I/N", text.substr(0, stroke), 0, count) % count, count};
 }
 

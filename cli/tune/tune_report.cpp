@@ -30,7 +30,7 @@ std::vector<const Winner*> chosen_winners(const Campaign& campaign) {
 }
 
 std::vector<ShardBalance> balances_of(const TuneReport& report, const Campaign& campaign) {
-  if (!report.whole_model || campaign.stations.empty()) return {};
+  if (!report.whole_model || campaign.devices.empty()) return {};
   return shard_balances(report.model, chosen_winners(campaign));
 }
 
@@ -221,11 +221,12 @@ void print_check(const std::filesystem::path& database, std::span<const CheckedJ
                  bool json) {
   Json results = Json::array();
   std::vector<std::vector<std::string>> rows{{"layer", "batch", "device", "why it is not tuned"}};
-  for (const auto& [job, key, flaw, reason] : jobs) {
+  for (const auto& [job, key, reason, explanation] : jobs) {
     results.emplace_back(describe(job, key))
-        .update(
-            {{"status", flaw ? "missing" : "cached"}, {"reason", flaw ? Json(reason) : Json()}});
-    if (flaw) rows.push_back({label_of(job), std::to_string(key.batch), key.device_text(), reason});
+        .update({{"status", reason ? "missing" : "cached"},
+                 {"reason", reason ? Json(explanation) : Json()}});
+    if (reason)
+      rows.push_back({label_of(job), std::to_string(key.batch), key.device_text(), explanation});
   }
   if (json) return print_json({{"database", database.string()}, {"results", std::move(results)}});
   if (rows.size() > 1) return print_table(rows);

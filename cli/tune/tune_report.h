@@ -9,7 +9,7 @@ namespace maskforge::cli {
 // The part of a run that is for one kind of device.
 struct Campaign {
   Target target;
-  std::vector<Station> stations;  // none, if nothing is measured
+  std::vector<WorkerDevice> devices;  // none, if nothing is measured
   std::vector<Request> requests;
   TuneSummary summary;
 
@@ -31,8 +31,8 @@ void print_report(const TuneReport& report, bool json);
 struct CheckedJob {
   TuneJob job;
   Key key;
-  std::optional<Flaw> flaw;
-  std::string reason;
+  std::optional<RetuneReason> reason;
+  std::string explanation;
 };
 
 void print_check(const std::filesystem::path& database, std::span<const CheckedJob> jobs,

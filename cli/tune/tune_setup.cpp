@@ -20,7 +20,7 @@ TuneOptions SearchFlags::parse() const {
   return options;
 }
 
-Station open_station(const Environment& environment, std::string_view spec) {
+WorkerDevice open_worker_device(const Environment& environment, std::string_view spec) {
   const std::shared_ptr<Device> device = environment.open_device(spec);
   return {device, {environment.executable, kWorkerCommand, device->spec()}};
 }
@@ -31,24 +31,24 @@ void DeviceFlags::add_to(const Command& command) {
                  "Several devices at once; all is every GPU, else the CPU");
 }
 
-std::vector<Station> DeviceFlags::open(const Environment& environment) const {
+std::vector<WorkerDevice> DeviceFlags::open(const Environment& environment) const {
   if (device && devices) refuse("give either --device or --devices");
-  if (!devices) return {open_station(environment, device.value_or(""))};
+  if (!devices) return {open_worker_device(environment, device.value_or(""))};
   std::vector<std::string> specs;
   if (*devices == "all") {
     specs = environment.local_devices();
   } else {
     for (const std::string_view spec : split_list(*devices)) specs.emplace_back(spec);
   }
-  std::vector<Station> stations;
+  std::vector<WorkerDevice> opened;
   for (const std::string& spec : specs) {
     if (spec.empty()) refuse("--devices takes all, or a list such as cuda:0,cuda:2");
-    Station station = open_station(environment, spec);
-    if (std::ranges::count(stations, station.worker_command, &Station::worker_command) > 0)
-      refuse("--devices names {} twice", station.device->spec());
-    stations.push_back(std::move(station));
+    WorkerDevice next = open_worker_device(environment, spec);
+    if (std::ranges::count(opened, next.worker_command, &WorkerDevice::worker_command) > 0)
+      refuse("--devices names {} twice", next.device->spec());
+    opened.push_back(std::move(next));
   }
-  return stations;
+  return opened;
 }
 
 std::string label_of(const TuneJob& job) {

@@ -15,7 +15,7 @@ struct SearchFlags {
   TuneOptions parse() const;
 };
 
-Station open_station(const Environment& environment, std::string_view spec);
+WorkerDevice open_worker_device(const Environment& environment, std::string_view spec);
 
 struct DeviceFlags {
   Text device;
@@ -23,7 +23,7 @@ struct DeviceFlags {
 
   void add_to(const Command& command);
   bool given() const { return device || devices; }
-  std::vector<Station> open(const Environment& environment) const;
+  std::vector<WorkerDevice> open(const Environment& environment) const;
 };
 
 // A job's name, with its operation where a layer has several.

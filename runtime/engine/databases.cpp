@@ -14,11 +14,11 @@ namespace maskforge {
 namespace fs = std::filesystem;
 namespace {
 
-constexpr std::chrono::milliseconds kReadPatience{5000};
+constexpr std::chrono::milliseconds kReadTimeout{5000};
 // A file that stayed locked all that time is left alone, or every read of a request would wait.
-constexpr std::chrono::seconds kRestAfterLock{30};
+constexpr std::chrono::seconds kBackoffAfterLock{30};
 // A write may wait for three locks in turn: to read the schema, to begin and to commit.
-constexpr std::chrono::milliseconds kWritePatience{16};
+constexpr std::chrono::milliseconds kWriteTimeout{16};
 constexpr std::chrono::seconds kPeerListLife{30};
 
 // Whether another machine's database has anything for this one. One that holds only guesses and has
@@ -26,7 +26,7 @@ constexpr std::chrono::seconds kPeerListLife{30};
 bool sift_peer(const fs::path& path) {
   constexpr std::chrono::days kAbandoned{30};
   try {
-    const std::unique_ptr<Store> store = Store::open_peer(path, kWritePatience);
+    const std::unique_ptr<Store> store = Store::open_peer(path, kWriteTimeout);
     if (store && store->has_tuning()) return true;
   } catch (const Error&) {
     return true;  // reading it names the cause
@@ -81,11 +81,11 @@ void Databases::list_peers() {
 template <class Read>
 bool Databases::read_source(Source& source, Read read) {
   const auto began = std::chrono::steady_clock::now();
-  if (began < source.resting_until) return false;
+  if (began < source.backoff_until) return false;
   try {
     if (!source.store || source.store->is_replaced()) {
-      source.store = source.is_peer ? Store::open_peer(source.path, kReadPatience)
-                                    : Store::open_to_read(source.path, kReadPatience);
+      source.store = source.is_peer ? Store::open_peer(source.path, kReadTimeout)
+                                    : Store::open_to_read(source.path, kReadTimeout);
     }
     source.trouble =
         source.store ? "" : fmt::format("{} is missing or empty", printable(source.path.string()));
@@ -95,7 +95,7 @@ bool Databases::read_source(Source& source, Read read) {
     source.trouble = error.what();
     source.store.reset();
     const auto now = std::chrono::steady_clock::now();
-    if (now - began > kReadPatience / 2) source.resting_until = now + kRestAfterLock;
+    if (now - began > kReadTimeout / 2) source.backoff_until = now + kBackoffAfterLock;
     return false;
   }
 }
@@ -116,7 +116,7 @@ void Databases::for_each_store(Read read) {
 template <class Write>
 bool Databases::try_write(Write write) {
   try {
-    write(*Store::open_to_write(writable_, kWritePatience));
+    write(*Store::open_to_write(writable_, kWriteTimeout));
     return true;
   } catch (const Error& error) {
     log_line("warning: nothing was recorded: {}", error.what());

@@ -68,7 +68,7 @@ class Databases {
     bool is_peer = false;
     std::unique_ptr<Store> store;
     std::string trouble;
-    std::chrono::steady_clock::time_point resting_until;
+    std::chrono::steady_clock::time_point backoff_until;
   };
 
   struct Miss {

@@ -17,10 +17,10 @@ double time_of(const Winner& winner) { return std::max(winner.expected_us(), 1e-
 
 // A config may have won where better ones were not on offer, as tensor cores are not without tf32.
 bool is_promising(const Candidate& lent, std::span<const Candidate> candidates) {
-  constexpr double kMostBehind = 2;
+  constexpr double kMaxSlowdown = 2;
   return std::ranges::none_of(candidates, [&](const Candidate& each) {
     return each.config.layout == lent.config.layout &&
-           kMostBehind * each.estimate_us < lent.estimate_us;
+           kMaxSlowdown * each.estimate_us < lent.estimate_us;
   });
 }
 

@@ -20,13 +20,13 @@ std::optional<Candidate> Shortlist::best_universal(Layout layout) const {
 
 void Shortlist::strike(const Config& config) {
   constexpr int kStrikesOfFamily = 3;
-  constexpr int kMostStrikes = 24;
+  constexpr int kMaxStrikes = 24;
   std::erase_if(candidates_, [&](const Candidate& each) { return each.config == config; });
   if (++strikes_[config.family] % kStrikesOfFamily == 0) {
     std::ranges::stable_partition(
         candidates_, [&](const Candidate& each) { return each.config.family != config.family; });
   }
-  if (++total_strikes_ >= kMostStrikes) candidates_.clear();
+  if (++total_strikes_ >= kMaxStrikes) candidates_.clear();
 }
 
 }  // namespace maskforge

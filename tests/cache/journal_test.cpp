@@ -146,7 +146,7 @@ TEST_CASE_METHOD(Crash, "a journal that is copied with its database still serves
 
 TEST_CASE_METHOD(Crash, "a reader leaves a living writer's journal alone", "[cache]") {
   add(live, 1);
-  sql::Connection writer(live, sql::Connection::Mode::existing, Store::kPatience);
+  sql::Connection writer(live, sql::Connection::Mode::existing, Store::kLockTimeout);
   sql::Transaction transaction(writer, sql::Transaction::Kind::write);
   writer.run("DELETE FROM winners");
   CHECK(whole_winners() == 1);
@@ -158,7 +158,7 @@ TEST_CASE_METHOD(Crash, "a reader leaves a living writer's journal alone", "[cac
 TEST_CASE_METHOD(Crash, "a reader that cannot undo a write names the journal", "[cache]") {
   add(live, 1);
   REQUIRE(killed_at(kLastStep, [&] { add(live, 2); }));
-  CHECK_REFUSED(Store::open_peer(live, Store::kPatience), "a killed writer left the journal");
+  CHECK_REFUSED(Store::open_peer(live, Store::kLockTimeout), "a killed writer left the journal");
   fs::permissions(live, static_cast<fs::perms>(GENERATE(0444, 0666)));
   fs::permissions(journal, static_cast<fs::perms>(GENERATE(0444, 0666)));
   fs::permissions(scratch / "", static_cast<fs::perms>(0555));

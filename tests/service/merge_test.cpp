@@ -47,7 +47,7 @@ void merge(const std::string& from, const std::string& to) {
 }
 
 std::string schema_of(const std::string& database) {
-  sql::Connection connection(database, sql::Connection::Mode::existing, Store::kPatience);
+  sql::Connection connection(database, sql::Connection::Mode::existing, Store::kLockTimeout);
   sql::Rows row = connection.query(
       "SELECT group_concat(sql) FROM (SELECT sql FROM sqlite_master ORDER BY name)");
   row.next();

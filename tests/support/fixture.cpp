@@ -16,8 +16,8 @@ TuneSummary Fixture::tune(const std::vector<i64>& batches) const {
 }
 
 TuneSummary Fixture::tune_jobs(std::span<const TuneJob> jobs) const {
-  const std::array stations{Station{device, worker_command}};
-  return maskforge::tune(stations, *Store::open_to_write(database), jobs, options);
+  const std::array devices{WorkerDevice{device, worker_command}};
+  return maskforge::tune(devices, *Store::open_to_write(database), jobs, options);
 }
 
 Library Fixture::library(MissPolicy on_miss) const {

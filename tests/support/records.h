@@ -3,7 +3,7 @@
 
 #include "maskforge/patterns.h"
 #include "problem/ops/linear.h"
-#include "tuner/standard.h"
+#include "tuner/criteria.h"
 
 namespace maskforge::test {
 

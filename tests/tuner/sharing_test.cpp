@@ -1,7 +1,7 @@
 #include "maskforge/patterns.h"
 #include "support/catch.h"
 #include "support/fixture.h"
-#include "tuner/likeness.h"
+#include "tuner/problem_features.h"
 
 namespace maskforge::test {
 namespace {
@@ -19,7 +19,8 @@ Problem equal_rows(u64 seed) {
 
 bool are_alike(const Problem& a, const Problem& b) {
   const Target target = generic_target("sm_90a");
-  return Likeness(Key::of(a, target), *a.operation).is_like({Key::of(b, target), *b.operation});
+  return ProblemFeatures(Key::of(a, target), *a.operation)
+      .is_like({Key::of(b, target), *b.operation});
 }
 
 }  // namespace

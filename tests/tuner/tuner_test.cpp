@@ -38,7 +38,7 @@ TEST_CASE_METHOD(Fixture, "a bad candidate is recorded and rejected, and the sea
   CAPTURE(fault.first);
   const Variable faulty("MASKFORGE_TEST_FAULT",
                         fmt::format("{}:templates/linear/stream.cuh", fault.first));
-  if (fault.second == TrialStatus::hung) options.patience = std::chrono::milliseconds(300);
+  if (fault.second == TrialStatus::hung) options.timeout = std::chrono::milliseconds(300);
   const TuneSummary summary = tune({4});
   for (const Winner& winner : summary.results[0].winners) CHECK(winner.family != "stream");
   int rejected = 0;

@@ -159,7 +159,7 @@ void set_option(llvm::StringRef name, llvm::StringRef value) {
 }
 
 // The generator orders its instructions so that their values fit the registers. LLVM's schedulers
-// hoist loads until sums are spilled, which can halve a kernel's speed.
+// hoist loads until accumulators are spilled, which can halve a kernel's speed.
 void keep_source_order() {
   set_option("pre-RA-sched", "source");
   set_option("enable-misched", "false");

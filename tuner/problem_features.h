@@ -6,12 +6,12 @@
 namespace maskforge {
 
 // All of a problem that decides which configs are fast.
-class Likeness {
+class ProblemFeatures {
  public:
-  Likeness(const Key& key, const Operation& operation);
+  ProblemFeatures(const Key& key, const Operation& operation);
 
   // The same but for the masks, whose shapes and blocks are equal and whose counts are close.
-  bool is_like(const Likeness& other) const;
+  bool is_like(const ProblemFeatures& other) const;
 
  private:
   struct Counts {

@@ -1,4 +1,4 @@
-#include "tuner/likeness.h"
+#include "tuner/problem_features.h"
 
 #include <algorithm>
 
@@ -9,7 +9,7 @@ bool within(i64 percent, i64 a, i64 b) { return 100 * std::abs(a - b) <= percent
 
 }  // namespace
 
-Likeness::Counts Likeness::counts_of(const Mask& mask) {
+ProblemFeatures::Counts ProblemFeatures::counts_of(const Mask& mask) {
   Counts counts{mask.shape(), mask.block(), mask.blocks()};
   std::vector<i64> last_user(mask.grid().cols, -2);
   for (i64 row = 0; row < mask.grid().rows; ++row) {
@@ -25,12 +25,12 @@ Likeness::Counts Likeness::counts_of(const Mask& mask) {
   return counts;
 }
 
-Likeness::Likeness(const Key& key, const Operation& operation) : key_(key) {
+ProblemFeatures::ProblemFeatures(const Key& key, const Operation& operation) : key_(key) {
   key_.mask_hash.clear();
   for (const Mask& mask : operation.masks()) masks_.push_back(counts_of(mask));
 }
 
-bool Likeness::is_like(const Likeness& other) const {
+bool ProblemFeatures::is_like(const ProblemFeatures& other) const {
   return key_ == other.key_ &&
          std::ranges::equal(masks_, other.masks_, [](const Counts& a, const Counts& b) {
            return a.shape == b.shape && a.block == b.block && within(10, a.blocks, b.blocks) &&

@@ -1,4 +1,4 @@
-#include "tuner/standard.h"
+#include "tuner/criteria.h"
 
 #include <cmath>
 
@@ -25,28 +25,31 @@ auto thoroughness(const Winner& winner) {
 
 }  // namespace
 
-std::optional<Flaw> staleness(const Winner& winner, const std::string& compiler) {
-  if (winner.generator != generator_version()) return Flaw::generator;
-  if (!compiler.empty() && winner.compiler != compiler) return Flaw::compiler;
+std::optional<RetuneReason> staleness(const Winner& winner, const std::string& compiler) {
+  if (winner.generator != generator_version()) return RetuneReason::generator;
+  if (!compiler.empty() && winner.compiler != compiler) return RetuneReason::compiler;
   return std::nullopt;
 }
 
-std::optional<Flaw> find_flaw(std::span<const Winner> winners, const Standard& standard) {
-  if (winners.empty()) return Flaw::missing;
+std::optional<RetuneReason> retune_reason(std::span<const Winner> winners,
+                                          const AcceptanceCriteria& criteria) {
+  if (winners.empty()) return RetuneReason::missing;
   for (const Winner& winner : winners) {
-    if (const std::optional<Flaw> stale = staleness(winner, standard.compiler)) return stale;
+    if (const std::optional<RetuneReason> stale = staleness(winner, criteria.compiler))
+      return stale;
   }
   const auto is_hurried = [&](const Winner& winner) {
     return winner.time_us &&
-           (find_name<Effort>(winner.effort) < standard.effort ||
-            winner.budget_s.value_or(HUGE_VAL) < standard.budget_s.value_or(HUGE_VAL));
+           (find_name<Effort>(winner.effort) < criteria.effort ||
+            winner.budget_s.value_or(HUGE_VAL) < criteria.budget_s.value_or(HUGE_VAL));
   };
-  if (std::ranges::any_of(winners, is_hurried)) return Flaw::effort;
+  if (std::ranges::any_of(winners, is_hurried)) return RetuneReason::effort;
   return std::nullopt;
 }
 
-std::optional<Flaw> find_flaw(const Record& record, const Standard& standard) {
-  return record.damage.empty() ? find_flaw(record.winners, standard) : Flaw::damaged;
+std::optional<RetuneReason> retune_reason(const Record& record,
+                                          const AcceptanceCriteria& criteria) {
+  return record.damage.empty() ? retune_reason(record.winners, criteria) : RetuneReason::damaged;
 }
 
 std::vector<Winner> best_winners(std::span<const Winner> some, std::span<const Winner> others) {
