@@ -105,8 +105,9 @@ void advise(const AdviseFlags& flags, const Environment& environment) {
             batch}});
     }
   }
-  const TuneSummary summary = tune(devices, *Store::open_to_write(database), jobs,
-                                   {.effort = effort, .progress = progress_printer(jobs.size())});
+  const TuneSummary summary =
+      tune(devices, *Store::open_to_write(database), jobs,
+           {.effort = effort, .progress = progress_printer(jobs.size(), flags.json)});
   for (std::size_t i = 0; i < points.size(); ++i)
     note_winners(points[i], *jobs[i].problem.operation, summary.results[i]);
   if (flags.json) return print_as_json(target, batch, points);

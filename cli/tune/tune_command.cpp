@@ -187,7 +187,7 @@ class TuneCommand {
     const std::unique_ptr<Store> store = Store::open_to_write(database_);
     std::size_t jobs = 0;
     for (const Campaign& campaign : campaigns_) jobs += campaign.jobs().size();
-    options_.progress = progress_printer(jobs);
+    options_.progress = progress_printer(jobs, flags_.json);
     std::vector<std::future<TuneSummary>> summaries;
     for (const Campaign& campaign : campaigns_) {
       summaries.push_back(std::async(std::launch::async, [&] {

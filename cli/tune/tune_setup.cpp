@@ -2,6 +2,7 @@
 
 #include <atomic>
 
+#include "cli/output.h"
 #include "tuner/worker/worker.h"
 
 namespace maskforge::cli {
@@ -59,12 +60,23 @@ std::string label_of(const TuneJob& job) {
   return is_plain ? name : fmt::format("{} ({})", name, operation.name());
 }
 
-std::function<void(const TuneJob&, const TuneResult&)> progress_printer(std::size_t jobs) {
+std::function<void(const TuneJob&, const TuneResult&)> progress_printer(std::size_t jobs,
+                                                                        bool json) {
   const auto done = std::make_shared<std::atomic<std::size_t>>(0);
-  return [jobs, done](const TuneJob& job, const TuneResult& result) {
+  return [jobs, json, done](const TuneJob& job, const TuneResult& result) {
     const std::size_t number = ++*done;
     if (result.cached || result.winners.empty()) return;
     const Winner& best = result.winners.front();
+    if (json) {
+      return fmt::print(stderr, "{}\n",
+                        one_line({{"done", number},
+                                  {"total", jobs},
+                                  {"name", job.name},
+                                  {"op", job.problem.operation->name()},
+                                  {"batch", job.problem.batch},
+                                  {"family", best.family},
+                                  {"time_us", to_json(best.time_us)}}));
+    }
     const std::string outcome =
         best.time_us ? fmt::format("{:.1f} us by {}, best of {} trials on {}", *best.time_us,
                                    best.family, result.trials, result.measured_on)

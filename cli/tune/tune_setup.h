@@ -29,7 +29,9 @@ struct DeviceFlags {
 // A job's name, with its operation where a layer has several.
 std::string label_of(const TuneJob& job);
 
-// For TuneOptions::progress. Its copies count together.
-std::function<void(const TuneJob&, const TuneResult&)> progress_printer(std::size_t jobs);
+// For TuneOptions::progress. It prints a line on standard error for each job that was not cached,
+// as prose or as JSON. Its copies count together.
+std::function<void(const TuneJob&, const TuneResult&)> progress_printer(std::size_t jobs,
+                                                                        bool json);
 
 }  // namespace maskforge::cli

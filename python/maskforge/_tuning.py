@@ -2,7 +2,6 @@
 
 import dataclasses
 import json
-import re
 import sys
 import tempfile
 import time
@@ -16,8 +15,6 @@ from ._errors import Error, InputError
 from ._layers import Request
 
 Effort = Literal["quick", "normal", "exhaustive"]
-
-_PROGRESS_LINE = re.compile(r"\[(\d+)/(\d+)\] (.*)")
 
 
 @dataclasses.dataclass(frozen=True)
@@ -96,6 +93,15 @@ def _write_manifest(jobs: Sequence[Job], folder: Path) -> Path:
     return manifest
 
 
+def _step_of(line: str) -> tuple[int, int] | None:
+    """The jobs done and their total, if the line is one of progress and not a message."""
+    try:
+        fields = json.loads(line)
+        return fields["done"], fields["total"]
+    except (ValueError, KeyError, TypeError):
+        return None
+
+
 def _run(arguments: list[str], folder: Path, progress: bool) -> list[dict[str, Any]]:
     bar = _Bar()
     messages = []
@@ -107,10 +113,10 @@ def _run(arguments: list[str], folder: Path, progress: bool) -> list[dict[str, A
     ):
         try:
             for line in process.stderr or ():
-                if not (step := _PROGRESS_LINE.match(line)):
+                if (step := _step_of(line)) is None:
                     messages.append(line)
                 elif progress:
-                    bar.draw(int(step[1]), int(step[2]))
+                    bar.draw(*step)
         finally:
             bar.close()
     if process.returncode != 0:

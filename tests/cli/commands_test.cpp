@@ -1,4 +1,5 @@
 #include <nlohmann/json.hpp>
+#include <sstream>
 
 #include "support/catch.h"
 #include "support/scratch.h"
@@ -86,6 +87,19 @@ TEST_CASE_METHOD(Model, "tune shows progress, and says when dense wins", "[cli]"
   CHECK_CONTAINS(outcome.err, "[2/2]");
   CHECK_CONTAINS(outcome.out, "Dense is fastest in 2 of 2 cases");
   CHECK(json_of(tune + Words{"--batch", "4", "--compact"})["results"][0]["layout"] == "bsr");
+}
+
+TEST_CASE_METHOD(Model, "with --json, tune's progress is JSON lines", "[cli]") {
+  std::istringstream lines(run_simulated(tune + Words{"--batch", "4", "--json"}).err);
+  int done = 0;
+  for (std::string line; std::getline(lines, line);) {
+    if (!line.starts_with('{')) continue;
+    const json step = json::parse(line);
+    CHECK(step["total"] == 2);
+    CHECK(step["batch"] == 4);
+    done += step["done"].get<int>();
+  }
+  CHECK(done == 1 + 2);
 }
 
 TEST_CASE_METHOD(Model, "tune says where a layer's one layout is slower than dense", "[cli]") {
