@@ -111,6 +111,8 @@ class Store {
   // Replaces the problem's winners, or combines them, and forgets its misses.
   void put_winners(const Problem& problem, const Target& target, std::span<const Winner> winners,
                    std::span<const Binary> binaries, const Combine& combine = {});
+  // Gives the stored winners the `generator` of these, if they differ from them in nothing else.
+  void restamp(const Key& key, std::span<const Winner> winners);
   void put_trials(const Problem& problem, const Target& target, const std::string& generator,
                   std::span<const Trial> trials);
   // This and put_miss() evict the oldest of their kind; see guess_limit().

@@ -111,6 +111,17 @@ void Store::put_winners(const Problem& problem, const Target& target,
   transaction.commit();
 }
 
+void Store::restamp(const Key& key, std::span<const Winner> winners) {
+  const std::scoped_lock lock(mutex_);
+  sql::Transaction transaction(connection_, Kind::write);
+  const i64 id = problem_id(connection_, key);
+  std::vector<Winner> held = read_whole_winners(connection_, id, key).winners;
+  for (Winner& winner : held) winner.generator = winners.front().generator;
+  if (!std::ranges::equal(held, winners)) return;
+  replace_winners(connection_, id, key, winners, {});
+  transaction.commit();
+}
+
 void Store::put_trials(const Problem& problem, const Target& target, const std::string& generator,
                        std::span<const Trial> trials) {
   const std::scoped_lock lock(mutex_);

@@ -6,7 +6,7 @@ foreach(path IN LISTS FILES)
   string(APPEND hashes ${hash})
 endforeach()
 string(SHA256 hash "${hashes}")
-string(SUBSTRING ${hash} 0 8 hash)
+string(SUBSTRING ${hash} 0 16 hash)
 
 file(WRITE ${OUTPUT} "#include \"generator/version.h\"
 const char* maskforge::generator_hash() { return \"${hash}\"; }

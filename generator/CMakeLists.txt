@@ -3,15 +3,12 @@ target_link_libraries(maskforge_generator
                       PUBLIC maskforge_problem maskforge_templates
                       PRIVATE nlohmann_json::nlohmann_json)
 
-# A change to these makes winners stale, since today's code packs weights and plans live layers for
-# their stored binaries. The LLVM module sets the options of its compiler.
-file(GLOB_RECURSE hashed CONFIGURE_DEPENDS *.cpp *.h)
-foreach(file IN ITEMS mask/mask_ops.cpp mask/row_grouping.cpp mask/transposed.cpp ops/linear.cpp
-                      ops/parts.cpp weights/layout.cpp weights/quantized.cpp
-                      weights/quantized_layout.h)
-  list(APPEND hashed ${PROJECT_SOURCE_DIR}/problem/${file})
-endforeach()
-list(APPEND hashed ${PROJECT_SOURCE_DIR}/runtime/cpu/jit/module.cpp)
+# All that a plan or a weight format can depend on. While its hash stays, a stored winner is known
+# to be fresh without being planned again.
+set(patterns base/* generator/* include/* problem/*)
+list(TRANSFORM patterns PREPEND ${PROJECT_SOURCE_DIR}/)
+file(GLOB_RECURSE hashed CONFIGURE_DEPENDS ${patterns})
+list(FILTER hashed INCLUDE REGEX "\\.(cpp|h)$")
 add_custom_command(
   OUTPUT version.cpp
   COMMAND ${CMAKE_COMMAND} "-DFILES=${hashed}" -DOUTPUT=version.cpp

@@ -43,13 +43,15 @@ NLOHMANN_DEFINE_TYPE_NON_INTRUSIVE(GemmLaunch, dtype, activation, m, n, k, a, b,
                                    rank)
 NLOHMANN_DEFINE_TYPE_NON_INTRUSIVE(Requirement, of_buffer, slot, multiple, least)
 
-Bytes encode_plan(const Plan& plan) {
+Bytes encode_plan(const Plan& plan, const std::string& weight_format) {
   json tables = json::array();
   for (const std::vector<u32>& table : plan.tables) {
     const ByteView bytes = bytes_of(table);
     tables.push_back(json::binary({bytes.begin(), bytes.end()}));
   }
-  return json::to_cbor({{"config", plan.config.to_json()},
+  return json::to_cbor({{"version", kPlanVersion},
+                        {"weight_format", weight_format},
+                        {"config", plan.config.to_json()},
                         {"tables", std::move(tables)},
                         {"workspace_bytes", plan.workspace_bytes},
                         {"requirements", plan.requirements},

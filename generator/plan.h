@@ -127,14 +127,16 @@ struct Plan {
   }
 };
 
-// CBOR, without the sources.
-Bytes encode_plan(const Plan& plan);
+// CBOR, without the sources. It also holds the plan format's version and `weight_format`, so that
+// equal bytes mean that the kernels are called alike.
+Bytes encode_plan(const Plan& plan, const std::string& weight_format = "");
 Plan decode_plan(ByteView bytes);
 
 // Whether they differ in nothing but their tables.
 bool run_alike(const Plan& a, const Plan& b);
 
-// Names the templates, the generator and the plan format. What another version stored is stale.
+// Names the templates, the generator and the plan format. What another version stored is stale,
+// unless this one plans it alike; see revalidate().
 const std::string& generator_version();
 
 }  // namespace maskforge

@@ -2,7 +2,7 @@
 
 namespace maskforge {
 
-// Of the generator's sources; the build defines it.
+// Of the sources of the generator and of all that it uses; the build defines it.
 const char* generator_hash();
 
 }  // namespace maskforge

@@ -27,6 +27,8 @@ class Operation {
   virtual std::vector<Layout> layouts() const = 0;
   // Whether the layout holds the whole matrix, or has been filled up to nearly that.
   virtual bool is_dense(Layout layout) const { return layout == Layout::dense; }
+  // A hash that changes with the way in which weights are packed for the layout.
+  virtual std::string weight_format(Layout /*layout*/) const { return ""; }
 
   // Inputs, and the result of a reference that shares no code with the kernels.
   virtual TestCase test_case(i64 batch) const = 0;

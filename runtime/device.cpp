@@ -3,6 +3,7 @@
 #include <charconv>
 
 #include "base/hash.h"
+#include "generator/source_digest.h"
 #include "runtime/cpu/device.h"
 #include "runtime/cpu/llvm.h"
 #include "runtime/os/log.h"
@@ -47,7 +48,12 @@ int gpu_count() { return 0; }
 }  // namespace
 
 std::string Compiler::binary_key(const std::string& source, const std::string& arch) const {
-  return hash_parts({source, generator_version(), identity(), arch});
+  return maskforge::binary_key(source, arch, identity());
+}
+
+std::string binary_key(const std::string& source, const std::string& arch,
+                       const std::string& compiler) {
+  return hash_parts({SourceDigest::embedded().of(source), compiler, arch});
 }
 
 const Compiler& compiler_for(const Target& target) {

@@ -29,6 +29,10 @@ class Compiler {
   std::string binary_key(const std::string& source, const std::string& arch) const;
 };
 
+// The same for a compiler that need not be present, from its identity.
+std::string binary_key(const std::string& source, const std::string& arch,
+                       const std::string& compiler);
+
 // A loaded program. A launch changes nothing in it. It may be dropped while its launches are queued
 // or are part of a graph.
 class Executable {

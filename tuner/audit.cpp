@@ -16,7 +16,7 @@ class Auditor {
   Audit run() {
     try {
       audit_.faults = store_.damage();
-      for (const Key& key : store_.keys()) check(store_.record(key));
+      for (const Key& key : store_.keys()) check(revalidated_record(store_, key));
     } catch (const InputError& error) {
       audit_.faults.emplace_back(error.what());  // SQLite could read no further
     }

@@ -2,6 +2,8 @@
 
 #include <cmath>
 
+#include "runtime/engine/stored_winner.h"
+
 namespace maskforge {
 namespace {
 
@@ -25,18 +27,31 @@ auto thoroughness(const Winner& winner) {
 
 }  // namespace
 
-std::optional<RetuneReason> staleness(const Winner& winner, const std::string& compiler) {
-  if (winner.generator != generator_version()) return RetuneReason::generator;
-  if (!compiler.empty() && winner.compiler != compiler) return RetuneReason::compiler;
-  return std::nullopt;
+Problem problem_of(const Record& record) {
+  if (record.masks.empty()) refuse("{}: {}", record.key.text(record.names), record.damage);
+  const i64 batch = buckets(std::array{record.key.batch}).front();
+  return {make_operation(record.key.operation, record.key.parameters, record.masks), batch};
+}
+
+Record revalidated_record(Store& store, const Key& key) {
+  Record record = store.record(key);
+  if (record.winners.empty() || are_current(record.winners)) return record;
+  try {
+    if (revalidate(record.winners, key, problem_of(record).operation))
+      store.restamp(key, record.winners);
+  } catch (const Error&) {
+    // The winners of an unknown problem stay stale, and a store that is only read keeps its stamp.
+  }
+  return record;
 }
 
 std::optional<RetuneReason> retune_reason(std::span<const Winner> winners,
                                           const AcceptanceCriteria& criteria) {
   if (winners.empty()) return RetuneReason::missing;
   for (const Winner& winner : winners) {
-    if (const std::optional<RetuneReason> stale = staleness(winner, criteria.compiler))
-      return stale;
+    if (winner.generator != generator_version()) return RetuneReason::generator;
+    if (!criteria.compiler.empty() && winner.compiler != criteria.compiler)
+      return RetuneReason::compiler;
   }
   const auto is_hurried = [&](const Winner& winner) {
     return winner.time_us &&

@@ -21,9 +21,12 @@ struct Names<RetuneReason> {
   static constexpr std::array kNames{"missing", "damaged", "generator", "compiler", "effort"};
 };
 
-// RetuneReason::generator or RetuneReason::compiler, if the winner is stale. An empty `compiler`
-// stands for any.
-std::optional<RetuneReason> staleness(const Winner& winner, const std::string& compiler);
+// Refuses a record whose masks are damaged, or whose operation this version does not know.
+Problem problem_of(const Record& record);
+
+// The record, with its winners revalidated. A store that can be written keeps their new stamp. The
+// functions below go by the stamp.
+Record revalidated_record(Store& store, const Key& key);
 
 std::optional<RetuneReason> retune_reason(std::span<const Winner> winners,
                                           const AcceptanceCriteria& criteria);

@@ -26,7 +26,8 @@ class Guesser {
     std::vector<Binary> binaries;
     for (Guess& guess : guesses) {
       if (const std::optional<ProgramPair> programs = finish_pair(guess)) {
-        winners.push_back(winner_of(*programs, builder_.target(), builder_.compiler(), binaries));
+        winners.push_back(winner_of(*problem_.operation, *programs, builder_.target(),
+                                    builder_.compiler(), binaries));
         winners.back().estimate_us = guess.candidate.estimate_us;
       } else if (guess.candidate.config.layout == Layout::bsr) {
         fail("no kernel could be compiled; the first failure: {}", failure_);

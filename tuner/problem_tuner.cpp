@@ -274,8 +274,9 @@ class ProblemTuner {
     std::vector<Winner> winners;
     std::vector<Binary> binaries;
     for (std::size_t i = 0; i < best.size(); ++i) {
-      Winner& winner = winners.emplace_back(
-          winner_of(best[i], context_.builder.target(), context_.builder.compiler(), binaries));
+      Winner& winner =
+          winners.emplace_back(winner_of(*problem_.operation, best[i], context_.builder.target(),
+                                         context_.builder.compiler(), binaries));
       winner.time_us = finals[i].time_us;
       winner.estimate_us = estimate_us(best[i].main);
       winner.effort = name_of(context_.criteria.effort);

@@ -72,7 +72,7 @@ class Service {
       if (!is_wanted(worker_device, key)) continue;
       const std::unique_ptr<Claim> claim = Claim::take(database_, key);
       if (!claim || is_backing_off(key)) continue;
-      const Record record = store->record(key);
+      const Record record = revalidated_record(*store, key);
       if (!record.miss) continue;  // its last holder finished it
       if (!session) session.emplace(worker_device, options_.tuning.compile_threads, stop_);
       finish(do_job(worker_device, *session, *store, record));

@@ -27,10 +27,11 @@ Transfer transfer(Store& from, std::span<const Key> keys, Store& to,
     // No lock on one file is held while waiting for the other, so opposite merges cannot deadlock.
     std::vector<Record> records;
     for (std::size_t bytes = 0; key != keys.end() && bytes < kBytesAtOnce; ++key) {
-      Record record = from.record(*key);
+      Record record = revalidated_record(from, *key);
       if (!record.damage.empty())
         done.damage.push_back(fmt::format("{}: {}", key->text(record.names), record.damage));
       if (record.masks.empty()) continue;
+      revalidated_record(to, *key);  // or its fresh winners would rank as stale
       if (trim) trim(record);
       bytes += size_of(records.emplace_back(std::move(record)));
     }

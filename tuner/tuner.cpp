@@ -50,7 +50,7 @@ class Run {
 
   // Followers start from the leader's trials, which an export or a pruning has dropped.
   bool can_lead(const Task& task) const {
-    return retune_reason(store_.record(task.key), criteria_) ||
+    return retune_reason(revalidated_record(store_, task.key), criteria_) ||
            !store_.trials(task.key, generator_version()).empty();
   }
 
@@ -76,7 +76,8 @@ class Run {
   const Problem& problem_of(const Task& task) const { return jobs_[task.jobs.front()].problem; }
 
   std::optional<RetuneReason> reason_or_report(const Task& task) {
-    const std::optional<RetuneReason> reason = retune_reason(store_.record(task.key), criteria_);
+    const std::optional<RetuneReason> reason =
+        retune_reason(revalidated_record(store_, task.key), criteria_);
     if (!reason) report(task, {.cached = true});
     return reason;
   }
@@ -188,12 +189,6 @@ TuneSummary tune(std::span<const WorkerDevice> devices, Store& store, std::span<
 TuneSummary guess(const Target& target, const Compiler& compiler, Store& store,
                   std::span<const TuneJob> jobs, const TuneOptions& options) {
   return Run(target, compiler, {}, store, jobs, options).run();
-}
-
-Problem problem_of(const Record& record) {
-  if (record.masks.empty()) refuse("{}: {}", record.key.text(record.names), record.damage);
-  const i64 batch = buckets(std::array{record.key.batch}).front();
-  return {make_operation(record.key.operation, record.key.parameters, record.masks), batch};
 }
 
 }  // namespace maskforge

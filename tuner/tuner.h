@@ -51,7 +51,4 @@ TuneSummary tune(std::span<const WorkerDevice> devices, Store& store, std::span<
 TuneSummary guess(const Target& target, const Compiler& compiler, Store& store,
                   std::span<const TuneJob> jobs, const TuneOptions& options);
 
-// Refuses a record whose masks are damaged, or whose operation this version does not know.
-Problem problem_of(const Record& record);
-
 }  // namespace maskforge

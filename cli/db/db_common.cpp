@@ -49,15 +49,24 @@ Filter FilterFlags::parse(const Environment& environment) const {
   return filter;
 }
 
+bool Freshness::is_current(const Key& key, const Winner& winner) {
+  if (winner.generator == generator_version()) return true;
+  const auto [verdict, is_new] = revalidated_.try_emplace(key);
+  if (is_new) verdict->second = !retune_reason(revalidated_record(*store_, key), {});
+  return verdict->second;
+}
+
 std::optional<RetuneReason> Freshness::staleness_of(const Key& key, const Winner& winner) {
+  if (!is_current(key, winner)) return RetuneReason::generator;
   const Target target{key.arch};
-  const auto [compiler, fresh] = compilers_.try_emplace(target.is_cpu());
+  const auto [compiler, is_new] = compilers_.try_emplace(target.is_cpu());
   try {
-    if (fresh) compiler->second = environment_.compiler_for(target).identity();
+    if (is_new) compiler->second = environment_.compiler_for(target).identity();
   } catch (const Error&) {
     compiler->second.clear();
   }
-  return staleness(winner, compiler->second);
+  if (compiler->second.empty() || compiler->second == winner.compiler) return std::nullopt;
+  return RetuneReason::compiler;
 }
 
 bool Freshness::is_stale(const Entry& entry) {

@@ -31,13 +31,20 @@ struct FilterFlags {
 // first needs it, and passes over one that is missing.
 class Freshness {
  public:
-  explicit Freshness(const Environment& environment) : environment_(environment) {}
+  // `store` is where the winners come from, and may be null if there are none.
+  Freshness(const Environment& environment, Store* store)
+      : environment_(environment), store_(store) {}
+
+  // Whether this version would run the winner's binaries. Another version's is planned again, once.
+  bool is_current(const Key& key, const Winner& winner);
 
   std::optional<RetuneReason> staleness_of(const Key& key, const Winner& winner);
   bool is_stale(const Entry& entry);
 
  private:
   const Environment& environment_;
+  Store* store_;
+  std::map<Key, bool> revalidated_;
   std::map<bool, std::string> compilers_;  // by whether they are the CPU's
 };
 

@@ -157,9 +157,12 @@ void write_deployment(Store& from, std::span<const Entry> entries, const fs::pat
     fail("cannot write {}: {}", printable(output.string()), system_error_text());
 }
 
-void leave_out_stale(std::vector<Entry>& entries) {
-  const auto stale =
-      std::erase_if(entries, [](const Entry& entry) { return retune_reason(entry.winners, {}); });
+void leave_out_stale(std::vector<Entry>& entries, Freshness& freshness) {
+  const auto stale = std::erase_if(entries, [&](const Entry& entry) {
+    return std::ranges::any_of(entry.winners, [&](const Winner& winner) {
+      return !freshness.is_current(entry.key, winner);
+    });
+  });
   if (stale == 0) return;
   fmt::print(stderr, "{} problems are left out, since another version made their winners\n", stale);
 }
@@ -183,7 +186,8 @@ void export_winners(const ExportFlags& flags, const Environment& environment) {
 
   std::vector<Entry> entries = store ? store->entries(filter) : std::vector<Entry>();
   std::erase_if(entries, [](const Entry& entry) { return entry.winners.empty(); });
-  if (format == ExportFormat::db) leave_out_stale(entries);
+  Freshness freshness(environment, store.get());
+  if (format == ExportFormat::db) leave_out_stale(entries, freshness);
   if (inputs.names_any()) {
     entries = entries_of(model, std::move(entries), database);
   } else if (flags.model.batches) {
@@ -193,7 +197,6 @@ void export_winners(const ExportFlags& flags, const Environment& environment) {
     });
   }
 
-  Freshness freshness(environment);
   Json winners = Json::array();
   for (const Entry& entry : entries) {
     for (const Winner& winner : entry.winners)

@@ -100,7 +100,12 @@ void prune(const PruneFlags& flags, const Environment& environment) {
   const Filter filter = flags.filter.parse(environment);
   const bool whole =
       flags.filter.given() && !(flags.stale || flags.unmeasured || flags.trials || flags.misses);
-  Freshness freshness(environment);
+  const std::unique_ptr<Store> store = open_existing(flags.database);
+  Freshness freshness(environment, store.get());
+  if (store && flags.stale) {
+    // Plans now, so that `choose` neither plans nor reads while the file is locked.
+    for (const Entry& entry : store->entries(filter)) freshness.is_stale(entry);
+  }
   std::set<std::string> spared;
   const auto choose = [&](const Entry& entry, bool damaged,
                           std::span<const std::string> other_names) -> Store::Parts {
@@ -115,7 +120,7 @@ void prune(const PruneFlags& flags, const Environment& environment) {
   };
   const std::filesystem::path database = flags.database.parse();
   Counts removed;
-  if (open_existing(flags.database)) {
+  if (store) {
     removed =
         Store::open_to_write(database)->prune({filter, choose, generator_version(), flags.dry_run});
   }

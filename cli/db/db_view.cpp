@@ -59,7 +59,7 @@ void list(const ListFlags& flags, const Environment& environment) {
   const Filter filter = flags.filter.parse(environment);
   const std::unique_ptr<Store> store = open_existing(flags.database);
   std::vector<Entry> entries = store ? store->entries(filter) : std::vector<Entry>();
-  Freshness freshness(environment);
+  Freshness freshness(environment, store.get());
   std::erase_if(entries, [&](const Entry& entry) {
     return (flags.misses ? entry.misses == 0 : entry.winners.empty()) ||
            (flags.stale && !freshness.is_stale(entry));
@@ -127,7 +127,7 @@ std::vector<Entry> select(Store* store, const std::string& which) {
 // Sources are not stored, since equal inputs give the same one. Empty if the winner only calls a
 // library, or if this version would not give the source that it was compiled from.
 std::string source_of(const Record& record, const Winner& winner) {
-  if (!record.damage.empty() || winner.generator != generator_version()) return "";
+  if (retune_reason(record, {})) return "";
   const Plan plan = make_plan(problem_of(record), target_of(record.key, winner),
                               Config::from_json(winner.config), Binding::baked);
   std::string source;
@@ -190,10 +190,10 @@ Json details_of(const Entry& entry, const Record& record, Freshness& freshness) 
 
 void show(const ShowFlags& flags, const Environment& environment) {
   const std::unique_ptr<Store> store = open_existing(flags.database);
-  Freshness freshness(environment);
+  Freshness freshness(environment, store.get());
   Json items = Json::array();
   for (const Entry& entry : select(store.get(), flags.which)) {
-    const Record record = store->record(entry.key);
+    const Record record = revalidated_record(*store, entry.key);
     if (flags.json) {
       items.push_back(details_of(entry, record, freshness));
       continue;
@@ -235,7 +235,7 @@ struct Tally {
 
 void stats(const StatsFlags& flags, const Environment& environment) {
   const std::unique_ptr<Store> store = open_existing(flags.database);
-  Freshness freshness(environment);
+  Freshness freshness(environment, store.get());
   Tally total;
   std::map<Key, Tally> by_device;
   for (const Entry& entry : store ? store->entries() : std::vector<Entry>()) {

@@ -55,7 +55,7 @@ void report(const ReportFlags& flags, const Environment& environment) {
            entries.size(), kMaxProblems);
   }
 
-  Freshness freshness(environment);
+  Freshness freshness(environment, store.get());
   Json data = report_data(*store, entries, freshness);
   data.update({{"database", database.filename().string()}, {"version", version()}});
   const std::string page = page_with(data);

@@ -112,6 +112,7 @@ class TuneCommand {
 
   void ask_for_stale() {
     flags_.database.require_file();
+    if (stored_ && !flags_.check) stored_ = Store::open_to_write(database_);  // to keep new stamps
     const std::vector<Entry> entries = stored_ ? stored_->entries() : std::vector<Entry>();
     if (!flags_.search.effort) options_.effort = Effort::quick;
     for (Campaign& campaign : campaigns_) ask_for_stale(entries, campaign);
@@ -133,7 +134,7 @@ class TuneCommand {
     const std::set<Key> own = slice_.of(std::move(keys));
     for (const Entry& entry : entries) {
       if (!own.contains(entry.key)) continue;
-      const Record record = stored_->record(entry.key);
+      const Record record = revalidated_record(*stored_, entry.key);
       if (!retune_reason(record, {.compiler = compiler_of(campaign).identity()})) continue;
       try {
         campaign.requests.push_back({problem_of(record).operation,
@@ -168,7 +169,7 @@ class TuneCommand {
       if (flags_.stale) criteria.compiler = compiler_of(campaign).identity();
       for (const TuneJob& job : campaign.jobs()) {
         const Key key = Key::of(job.problem, campaign.target);
-        const Record record = stored_ ? stored_->record(key) : Record{key};
+        const Record record = stored_ ? revalidated_record(*stored_, key) : Record{key};
         const std::optional<RetuneReason> reason = retune_reason(record, criteria);
         checked.push_back({job, key, reason, reason ? explain(*reason, record) : ""});
         if (reason && misses) misses->append(job.problem, campaign.target, job.name);
@@ -230,7 +231,7 @@ class TuneCommand {
   const Slice slice_;
   const fs::path database_;
   const Inputs inputs_;
-  const std::unique_ptr<Store> stored_;  // null if there is nothing yet
+  std::unique_ptr<Store> stored_;  // null if there is nothing yet
   std::vector<Campaign> campaigns_;
   std::vector<std::string> lost_;  // why some stale problems cannot be tuned again
 };

@@ -6,6 +6,7 @@
 #include <numeric>
 
 #include "base/dtype.h"
+#include "base/hash.h"
 #include "base/limits.h"
 #include "problem/mask/mask_ops.h"
 #include "problem/mask/transposed.h"
@@ -238,6 +239,17 @@ std::vector<Layout> Linear::layouts() const {
 bool Linear::is_dense(Layout layout) const {
   if (layout == Layout::bsr || layout == Layout::dense) return layout == Layout::dense;
   return is_nearly_dense(mask_, stored_values(stored(layout).mask));
+}
+
+// The packed test weights of a layer that is like this one, but has only three blocks.
+std::string Linear::weight_format(Layout layout) const {
+  constexpr i64 kMaxSide = 64;
+  const Shape block{std::min(mask_.block().rows, kMaxSide), std::min(mask_.block().cols, kMaxSide)};
+  const Mask mask({2 * block.rows, 2 * block.cols}, block, {0, 1, 3}, {1, 0, 1});
+  LinearParameters options = options_;
+  options.experts = std::min(options.experts, 2);
+  const Linear sample(std::vector(options.parts(), mask), options, false);
+  return hash_bytes(sample.test_case(1).weights(layout).pattern);
 }
 
 const StoredMask& Linear::stored(Layout layout) const {

@@ -83,6 +83,7 @@ class Linear final : public Operation {
   bool is_live() const override { return options_.live; }
   std::vector<Layout> layouts() const override;
   bool is_dense(Layout layout) const override;
+  std::string weight_format(Layout layout) const override;
   TestCase test_case(i64 batch) const override;
   double flop(i64 batch) const override;
   double bytes(i64 batch) const override;

@@ -41,7 +41,7 @@ jit::Sink append_to(Bytes& bytes) {
 }
 
 class Llvm final : public Compiler {
-  std::string identity() const override { return fmt::format("LLVM {}", api().llvm_version); }
+  std::string identity() const override { return api().identity; }
 
   Result compile(const std::string& source, const std::string& arch) const override {
     Bytes output;

@@ -7,7 +7,7 @@
 
 #include "base/files.h"
 #include "cache/eviction.h"
-#include "generator/plan.h"
+#include "runtime/engine/stored_winner.h"
 #include "runtime/os/log.h"
 
 namespace maskforge {
@@ -124,17 +124,20 @@ bool Databases::try_write(Write write) {
   }
 }
 
-std::vector<Winner> Databases::winners(const Key& key) {
-  std::vector<Winner> best;
+std::vector<Winner> Databases::winners(const Key& key,
+                                       const std::shared_ptr<const Operation>& operation) {
+  std::vector<std::pair<std::vector<Winner>, fs::path>> found;
   for_each_store([&](Store& store) {
-    std::vector<Winner> found = store.winners(key);
-    const bool current = !found.empty() && std::ranges::all_of(found, [](const Winner& winner) {
-      return winner.generator == generator_version() && !winner.plan.empty();
-    });
-    if (current || best.empty()) best = std::move(found);
-    return current;
+    std::vector<Winner> own = store.winners(key);
+    return !own.empty() && are_current(found.emplace_back(std::move(own), store.path()).first);
   });
-  return best;
+  // Planning is slow, so it holds no lock.
+  for (auto& each : found) {
+    if (operation && revalidate(each.first, key, operation) && each.second == writable_)
+      try_write([&](Store& store) { store.restamp(key, each.first); });
+    if (are_current(each.first)) return std::move(each.first);
+  }
+  return found.empty() ? std::vector<Winner>() : std::move(found.front().first);
 }
 
 std::optional<Binary> Databases::binary(const std::string& key) {

@@ -36,8 +36,10 @@ class Databases {
     Databases& databases_;
   };
 
-  // From the first database that has current ones, else from the first that has any.
-  std::vector<Winner> winners(const Key& key);
+  // From the first database that has current ones, else from the first that has any. Given the
+  // key's operation, it revalidates another version's, and stores their new stamp if it can.
+  std::vector<Winner> winners(const Key& key,
+                              const std::shared_ptr<const Operation>& operation = {});
   std::optional<Binary> binary(const std::string& key);
 
   // The configs that gave a wrong result, crashed or hung when they were tried.

@@ -52,7 +52,7 @@ KernelSet Engine::refresh(const std::shared_ptr<const Operation>& operation, Ker
   for (Kernel& kernel : kernels) {
     Bucket bucket{{operation, kernel.info.batch}};
     const Key key = Key::of(bucket.problem, device_->target());
-    const std::vector<Winner> winners = databases_.winners(key);
+    const std::vector<Winner> winners = databases_.winners(key, operation);
     if (winners.empty()) databases_.retry_miss(key);
     for (const Winner& winner : winners) {
       std::optional<Option> option = stored_option(key, winner);
@@ -132,7 +132,7 @@ bool Engine::settle(Bucket& bucket) {
 
 void Engine::look_up(Bucket& bucket) {
   const Key key = Key::of(bucket.problem, device_->target());
-  const std::vector<Winner> winners = databases_.winners(key);
+  const std::vector<Winner> winners = databases_.winners(key, bucket.problem.operation);
   bucket.options.clear();
   bucket.miss.clear();
   for (const Winner& winner : winners) {
@@ -168,7 +168,7 @@ std::string Engine::look_up_unmeasured(Bucket& bucket) {
         on_miss_ == MissPolicy::tune || (on_miss_ == MissPolicy::heuristic && oversized);
     if (can_do_better && has_compiler()) break;
     const std::set<std::string> rejected = databases_.rejected_configs(key);
-    for (const Winner& winner : databases_.winners(other)) {
+    for (const Winner& winner : databases_.winners(other, bucket.problem.operation)) {
       std::optional<Option> stored = stored_option(other, winner);
       if (stored && !rejected.contains(winner.config)) bucket.options.push_back(std::move(*stored));
     }

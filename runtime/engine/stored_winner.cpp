@@ -1,9 +1,31 @@
 #include "runtime/engine/stored_winner.h"
 
-namespace maskforge {
+#include "generator/family.h"
+#include "runtime/os/log.h"
 
-Winner winner_of(const ProgramPair& programs, const Target& target, const Compiler& compiler,
-                 std::vector<Binary>& binaries) {
+namespace maskforge {
+namespace {
+
+bool is_planned_alike(const Winner& winner, const Problem& problem, const Target& target,
+                      std::span<const Candidate> candidates) {
+  std::vector<std::string> keys;
+  const auto matches = [&](const Bytes& stored, Binding binding) {
+    const Config config = decode_plan(stored).config;
+    if (!is_candidate(candidates, config)) return false;
+    const Plan plan = make_plan(problem, target, config, binding);
+    for (const KernelLaunch* kernel : plan.kernels())
+      keys.push_back(binary_key(kernel->source, target.arch, winner.compiler));
+    return encode_plan(plan, problem.operation->weight_format(config.layout)) == stored;
+  };
+  return matches(winner.plan, Binding::baked) &&
+         (winner.fallback_plan.empty() || matches(winner.fallback_plan, Binding::live)) &&
+         keys == winner.binaries;
+}
+
+}  // namespace
+
+Winner winner_of(const Operation& operation, const ProgramPair& programs, const Target& target,
+                 const Compiler& compiler, std::vector<Binary>& binaries) {
   const Config& config = programs.main.plan.config;
   Winner winner{.layout = name_of(config.layout),
                 .family = config.family,
@@ -16,11 +38,38 @@ Winner winner_of(const ProgramPair& programs, const Target& target, const Compil
       winner.binaries.push_back(binary.key);
       binaries.push_back(binary);
     }
-    return encode_plan(program.plan);
+    return encode_plan(program.plan, operation.weight_format(config.layout));
   };
   winner.plan = store(programs.main);
   if (programs.fallback) winner.fallback_plan = store(*programs.fallback);
   return winner;
+}
+
+bool are_current(std::span<const Winner> winners) {
+  return !winners.empty() && std::ranges::all_of(winners, [](const Winner& winner) {
+    return winner.generator == generator_version() && !winner.plan.empty();
+  });
+}
+
+bool revalidate(std::span<Winner> winners, const Key& key,
+                const std::shared_ptr<const Operation>& operation) {
+  if (winners.empty() || are_current(winners)) return false;
+  const Problem problem{operation, key.batch};
+  std::map<i64, std::vector<Candidate>> candidates;  // by the target's shared memory
+  try {
+    for (const Winner& winner : winners) {
+      if (winner.plan.empty() || !Config::parse(winner.config)) return false;
+      const Target target = target_of(key, winner);
+      std::vector<Candidate>& offered = candidates[winner.shared_bytes];
+      if (offered.empty()) offered = all_candidates(problem, target);
+      if (!is_planned_alike(winner, problem, target, offered)) return false;
+    }
+  } catch (const Error& error) {
+    log_line("the winners for {} cannot be planned again: {}", key.text(), error.what());
+    return false;
+  }
+  for (Winner& winner : winners) winner.generator = generator_version();
+  return true;
 }
 
 Target target_of(const Key& key, const Winner& winner) {

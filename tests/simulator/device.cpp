@@ -184,8 +184,7 @@ std::shared_ptr<Executable> SimulatedDevice::load(const Program& program) const 
     const std::string_view source = text_of(binary.code);
     if (has_fault("unloadable", source) ||
         (!unloadable_compiler.empty() &&
-         binary.key ==
-             hash_parts({source, generator_version(), unloadable_compiler, target_.arch}))) {
+         binary.key == binary_key(std::string(source), target_.arch, unloadable_compiler))) {
       fail("the simulated driver cannot load this kernel");
     }
   }

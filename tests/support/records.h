@@ -1,6 +1,7 @@
 // Records that no tuner made, for the tests of what only moves or keeps them.
 #pragma once
 
+#include "generator/plan.h"
 #include "maskforge/patterns.h"
 #include "problem/ops/linear.h"
 #include "tuner/criteria.h"
@@ -35,15 +36,26 @@ inline void put_records(const std::string& database, std::span<const Record> rec
                                         });
 }
 
-// Makes all winners look as if an older maskforge had stored them.
-inline void make_stale(const std::string& database) {
+// Makes all winners look as if an older maskforge had stored them, which did `change` otherwise.
+inline void make_older(
+    const std::string& database,
+    const std::function<void(Record&)>& change = [](Record& /*same*/) {}) {
   const auto store = Store::open_to_read(database);
   std::vector<Record> records;
   for (const Key& key : store->keys()) {
-    for (Winner& winner : records.emplace_back(store->record(key)).winners)
-      winner.generator = "older";
+    Record& record = records.emplace_back(store->record(key));
+    for (Winner& winner : record.winners) winner.generator = "older";
+    change(record);
   }
   put_records(database, records);
+}
+
+// The older one packed its weights otherwise.
+inline void make_stale(const std::string& database) {
+  make_older(database, [](Record& record) {
+    for (Winner& winner : record.winners)
+      winner.plan = encode_plan(decode_plan(winner.plan), "older");
+  });
 }
 
 }  // namespace maskforge::test

@@ -20,7 +20,7 @@ struct Sink {
 struct Linked;
 
 struct Interface {
-  const char* llvm_version;
+  const char* identity;  // LLVM's version and options
   // From the text of a module to an object file that uses the features of `arch` and no others.
   bool (*compile)(Span source, const char* arch, Sink object_or_error);
   // Makes an object file executable, and finds a function in it. Null on failure.
@@ -30,6 +30,6 @@ struct Interface {
 
 // The module's one symbol, a function that returns its Interface. The number in it changes
 // whenever this file does.
-constexpr const char* kEntry = "maskforge_jit_1";
+constexpr const char* kEntry = "maskforge_jit_2";
 
 }  // namespace maskforge::jit

@@ -14,6 +14,8 @@
 #include <llvm/Support/TargetSelect.h>
 #include <llvm/Target/TargetMachine.h>
 
+#include <array>
+
 #include "runtime/cpu/jit/interface.h"
 
 namespace maskforge::jit {
@@ -160,21 +162,23 @@ void set_option(llvm::StringRef name, llvm::StringRef value) {
 
 // The generator orders its instructions so that their values fit the registers. LLVM's schedulers
 // hoist loads until accumulators are spilled, which can halve a kernel's speed.
-void keep_source_order() {
-  set_option("pre-RA-sched", "source");
-  set_option("enable-misched", "false");
-}
+constexpr std::array kOptions{std::pair{"pre-RA-sched", "source"},
+                              std::pair{"enable-misched", "false"}};
 
 Interface start() {
-  keep_source_order();
+  static std::string identity = "LLVM " LLVM_VERSION_STRING;
+  for (const auto& [name, value] : kOptions) {
+    set_option(name, value);
+    identity += std::string(" -") + name + "=" + value;
+  }
   llvm::InitializeNativeTarget();
   llvm::InitializeNativeTargetAsmPrinter();
-  return {LLVM_VERSION_STRING, compile, link, unlink};
+  return {identity.c_str(), compile, link, unlink};
 }
 
 }  // namespace
 
-extern "C" __attribute__((visibility("default"))) const Interface* maskforge_jit_1() {
+extern "C" __attribute__((visibility("default"))) const Interface* maskforge_jit_2() {
   static const Interface kInterface = start();
   return &kInterface;
 }
