@@ -6,29 +6,23 @@
 #include "generator/linear_family.h"
 
 namespace maskforge {
-namespace {
 
-std::span<const Family* const> families_for(const Target& target) {
+std::span<const Family* const> families(const Target& target) {
   static const std::array kCpuFamilies{&cpu::tile_family(), &cpu::dot_family(),
                                        &cpu::planes_family(), &cpu::attention_family()};
-  return target.is_cpu() ? kCpuFamilies : families();
-}
-
-}  // namespace
-
-std::span<const Family* const> families() {
-  static const std::array kFamilies{
+  static const std::array kGpuFamilies{
       &panel_family(),         &grouped_family(),         &strip_family(),
       &gather_family(),        &stream_family(),          &mma_family(),
       &fma_family(),           &cublas_family(),          &outer_family(),
       &outer_mma_family(),     &outer_fma_family(),       &attention_wgmma_family(),
       &attention_mma_family(), &attention_decode_family()};
-  return kFamilies;
+  if (target.is_cpu()) return kCpuFamilies;
+  return kGpuFamilies;
 }
 
 std::vector<Candidate> all_candidates(const Problem& problem, const Target& target) {
   std::vector<Candidate> all;
-  for (const Family* family : families_for(target)) {
+  for (const Family* family : families(target)) {
     std::ranges::move(family->candidates(problem, target), std::back_inserter(all));
   }
   std::ranges::stable_sort(all, {}, &Candidate::estimate_us);
@@ -38,7 +32,7 @@ std::vector<Candidate> all_candidates(const Problem& problem, const Target& targ
 Plan make_plan(const Problem& problem, const Target& target, const Config& config,
                Binding binding) {
   if (problem.operation->is_live()) binding = Binding::live;
-  for (const Family* family : families_for(target)) {
+  for (const Family* family : families(target)) {
     if (family->name() == config.family) return family->plan(problem, target, config, binding);
   }
   fail("there is no kernel family {}", excerpt(config.family));

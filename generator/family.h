@@ -40,7 +40,8 @@ class Family {
                     Binding binding) const = 0;
 };
 
-std::span<const Family* const> families();
+// Those of the target's back end.
+std::span<const Family* const> families(const Target& target);
 
 // Of all families, best guess first. Each of the operation's layouts has a universal one.
 std::vector<Candidate> all_candidates(const Problem& problem, const Target& target);

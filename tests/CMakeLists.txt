@@ -12,6 +12,7 @@ add_library(maskforge_test_support STATIC
   simulator/row_kernels.cpp
   support/attention.cpp
   support/attention_call.cpp
+  support/families.cpp
   support/needs.cpp
   support/problems.cpp
   support/scratch.cpp

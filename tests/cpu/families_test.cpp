@@ -36,14 +36,17 @@ Bytes through_identity(const LinearParameters& options, const std::string& arch,
 }  // namespace
 
 TEST_CASE("each CPU family matches the reference, and stays inside its operands", "[cpu]") {
-  const std::string family = GENERATE("tile", "dot");
+  const std::string family =
+      GENERATE(from_range(families_taking(draw_linear, cramped("x86-64-v3"))));
   const std::shared_ptr<Device> device = open_device("cpu");
+  const auto draw = [](Random& random) {
+    return Problem{random_operation(random), pick<i64>(random, {1, 16, 16, 256})};
+  };
   for (int seed = 0; seed < 100; ++seed) {
     Random random(seed);
-    const auto operation = random_operation(random);
-    const Problem problem{
-        operation, family == "dot" ? pick<i64>(random, {1, 16, 16}) : pick<i64>(random, {16, 256})};
     const Target target = random_target(random);
+    const Problem problem = draw_for(family, draw, target, random);
+    const Linear* const operation = &linear_of(problem);
     const Config config = random_config(family, problem, target, random);
     const Binding binding = pick(random, {Binding::baked, Binding::live});
     CAPTURE(seed, describe(*operation), target.arch, config.to_json());
@@ -129,11 +132,10 @@ TEST_CASE("the size of a CPU kernel's code is bounded, whatever the mask", "[cpu
   const Target target = generic_target("x86-64-v4");
   Random random(1);
   const auto gradient = live_operation(Pass::weight_gradient, operation->mask(), {DType::f16});
-  for (const auto& [family, problem] : {std::pair{"tile", Problem{operation, 4096}},
-                                        {"dot", {operation, 4}},
-                                        {"planes", {gradient, 4096}}}) {
-    for (int i = 0; i < 4; ++i) {
-      const Config config = random_config(family, problem, target, random);
+  for (const Problem& problem : {Problem{operation, 4096}, {operation, 4}, {gradient, 4096}}) {
+    const std::vector<Config> best = best_configs(problem, target);
+    for (std::size_t i = 0; i < 4 * best.size(); ++i) {
+      const Config config = random_config(best[i / 4].family, problem, target, random);
       const Plan plan = make_plan(problem, target, config, Binding::live);
       CAPTURE(config.to_json());
       CHECK(std::ranges::count(plan.kernels().at(0)->source, '\n') < 12000);
@@ -142,7 +144,8 @@ TEST_CASE("the size of a CPU kernel's code is bounded, whatever the mask", "[cpu
 }
 
 TEST_CASE("on the CPU, a NaN in one token reaches no other", "[cpu]") {
-  const std::string family = GENERATE("tile", "dot");
+  const std::string family =
+      GENERATE(from_range(families_taking(draw_linear, cramped("x86-64-v3"))));
   const std::shared_ptr<Device> device = open_device("cpu");
   const auto operation = std::make_shared<Linear>(
       patterns::uniform({50, 45}, {10, 10}, 1),
@@ -164,7 +167,8 @@ TEST_CASE("on the CPU, a NaN in one token reaches no other", "[cpu]") {
 }
 
 TEST_CASE("on the CPU, indices hold past 65535 rows, columns and blocks", "[cpu]") {
-  const std::string family = GENERATE("tile", "dot");
+  const std::string family =
+      GENERATE(from_range(families_taking(draw_linear, cramped("x86-64-v3"))));
   const Shape shape = GENERATE(Shape{70000, 6}, Shape{6, 70000});
   const std::shared_ptr<Device> device = open_device("cpu");
   const auto operation = std::make_shared<Linear>(patterns::uniform(shape, {1, 1}, 0.3),

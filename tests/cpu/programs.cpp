@@ -61,16 +61,11 @@ Program program_for(const Problem& problem, const Target& target, const Config& 
 }
 
 Program best_program(const std::string& family, const Problem& problem, const Target& target) {
-  for (const Candidate& each : all_candidates(problem, target)) {
-    if (each.config.family == family && each.config.layout == Layout::bsr) {
-      return program_for(problem, target, each.config, Binding::baked);
-    }
-  }
-  fail("the family {} declines the problem", family);
+  return program_for(problem, target, best_config(family, problem, target), Binding::baked);
 }
 
 std::shared_ptr<const Linear> random_operation(Random& random) {
-  std::shared_ptr<const Linear> operation = random_linear("fma", random);
+  std::shared_ptr<const Linear> operation = random_linear(true, random);
   if (random.below(2) == 0) return operation;
   const auto side = [&] { return pick<i64>(random, {1, 2, 4, 5, 6, 12, 16, 17, 37, 48, 50, 64}); };
   const Mask mask =

@@ -37,13 +37,10 @@ void for_stored(const Mask& mask, Visit visit) {
 
 TEST_CASE("a live CPU kernel is right under any mask and slots, and only its tables change",
           "[cpu]") {
-  const auto [pass, family, seeds] = GENERATE(table<Pass, const char*, int>({
-      {Pass::forward, "tile", 25},
-      {Pass::forward, "dot", 25},
-      {Pass::input_gradient, "tile", 40},
-      {Pass::input_gradient, "dot", 40},
-      {Pass::weight_gradient, "planes", 50},
-  }));
+  const auto kind = GENERATE(from_range(live_families(cramped("x86-64-v3"))));
+  const std::string family = kind.first;
+  const Pass pass = kind.second;
+  const int seeds = pass == Pass::forward ? 25 : 50;
   const std::shared_ptr<Device> device = open_device("cpu");
   for (int seed = 0; seed < seeds; ++seed) {
     Random random(seed);
@@ -55,12 +52,15 @@ TEST_CASE("a live CPU kernel is right under any mask and slots, and only its tab
                                    .bias = model->options().bias,
                                    .f32_gradient = size_of(dtype) == 2 && random.below(2) == 0};
     const i64 capacity = std::max(first.blocks(), second.blocks());
-    const i64 tuned = std::string(family) == "dot" ? 4 : pick<i64>(random, {16, 256});
-    const auto problem = [&, pass = pass](const Mask& mask, i64 room) {
+    const Target target = random_target(random);
+    const auto at_any_batch = [&](Random& own) {
+      return Problem{live_operation(pass, first, options), pick<i64>(own, {4, 16, 256})};
+    };
+    const i64 tuned = draw_for(family, at_any_batch, target, random).batch;
+    const auto problem = [&](const Mask& mask, i64 room) {
       const std::vector<i32> slots = random_slots(mask.blocks(), room, random);
       return Problem{live_operation(pass, mask, options, room, slots), tuned};
     };
-    const Target target = random_target(random);
     const Config config = random_config(family, problem(first, capacity), target, random);
     CAPTURE(name_of(pass), seed, describe(*model), options.to_json(), target.arch,
             config.to_json());

@@ -16,21 +16,17 @@
 namespace maskforge::test {
 
 TEST_CASE("the CPU families compute every variant, and stay inside their operands", "[cpu]") {
-  const Variant variant = GENERATE(Variant::gated, Variant::experts, Variant::experts_dx,
-                                   Variant::experts_dw, Variant::integers, Variant::fp8);
-  const bool is_gradient = variant == Variant::experts_dw;
+  const Variant variant = GENERATE(from_range(kVariants));
+  const std::vector<std::string> names = families_of(variant, cramped("x86-64-v3"));
+  REQUIRE_FALSE(names.empty());
   const std::shared_ptr<Device> device = open_device("cpu");
   for (int seed = 0; seed < 16; ++seed) {
     Random random(seed);
-    const std::string family = is_gradient ? "planes" : seed % 2 == 0 ? "tile" : "dot";
-    const VariantCase drawn = random_variant(is_gradient ? "outer_fma" : "fma", variant,
-                                             SimulatedDevice().target(), random);
-    const Operation& operation = *drawn.problem.operation;
-    const Problem problem{drawn.problem.operation, family == "dot" ? 16 : drawn.problem.batch};
     const Target target = random_target(random);
-    const Config config = random_config(family, problem, target, random);
-    CAPTURE(seed, drawn.description, target.arch, config.to_json());
-    const Program program = program_for(problem, target, config, drawn.binding);
+    const VariantCase drawn = random_variant(names[seed % names.size()], variant, target, random);
+    const Operation& operation = *drawn.problem.operation;
+    CAPTURE(seed, drawn.description, target.arch);
+    const Program program = program_for(drawn.problem, target, drawn.config, drawn.binding);
     const auto executable = device->load(program);
     for (const i64 batch : {i64{1}, 1 + random.below(200)})
       CHECK(fenced_error(*executable, program.plan, operation.test_case(batch), batch > 1) ==

@@ -7,7 +7,7 @@
 namespace maskforge::test {
 
 TEST_CASE("attention's tables give the reference's results", "[generator][attention]") {
-  const auto kind = GENERATE(from_range(attention_families()));
+  const auto kind = GENERATE(from_range(attention_families(generic_target("sm_90a"))));
   const int seed = GENERATE(range(0, 10));
   const SimulatedDevice device("sm_90a");
   Random random(seed);
@@ -30,14 +30,17 @@ TEST_CASE("attention's tables give the reference's results", "[generator][attent
 }
 
 TEST_CASE("jobs that are cut give the reference's results", "[generator][attention]") {
-  const std::string family = GENERATE("attention_wgmma", "attention_mma");
-  const AttentionPass pass = GENERATE(AttentionPass::forward, AttentionPass::backward);
+  const auto kind = GENERATE(from_range(attention_families(generic_target("sm_90a"))));
+  const std::string family = kind.first;
+  const AttentionPass pass = kind.second;
+  if (pass == AttentionPass::decode) return;
   const int seed = GENERATE(range(0, 6));
   const SimulatedDevice device("sm_90a");
   Random random(seed);
   const auto draw = [&] {
     while (true) {
       auto drawn = random_attention_config(family, pass, device.target(), 170, random);
+      if (!drawn.second.knobs.contains("splits")) return drawn;
       if (drawn.second.number("splits") > 1 &&
           (pass == AttentionPass::forward || drawn.second.number("key_splits") > 1)) {
         return drawn;

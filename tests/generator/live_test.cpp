@@ -9,12 +9,12 @@
 namespace maskforge::test {
 
 TEST_CASE("a live plan computes its pass, and takes another mask's tables", "[generator]") {
-  const auto kind = GENERATE(from_range(live_families()));
+  const auto kind = GENERATE(from_range(live_families(generic_target("sm_90a"))));
   const int seed = GENERATE_COPY(range(0, kind.first == "panel" ? 30 : 12));
   Random random(seed);
   const SimulatedDevice device;
-  const LiveCase masks = random_live_case(kind.first, kind.second, random);
-  const Problem problem{masks.first, pick<i64>(random, {64, 512, 4096})};
+  const LiveCase masks = random_live_case(kind.first, kind.second, device.target(), random);
+  const Problem problem = masks.problem();
   const Config config = random_config(kind.first, problem, device.target(), random);
   const std::array batches{kind.first == "panel" ? pick<i64>(random, {1, 37, 300})
                                                  : pick<i64>(random, {1, 17, 70})};
@@ -24,7 +24,7 @@ TEST_CASE("a live plan computes its pass, and takes another mask's tables", "[ge
 }
 
 TEST_CASE("live tables have room for the most awkward masks", "[generator]") {
-  const auto kind = GENERATE(from_range(live_families()));
+  const auto kind = GENERATE(from_range(live_families(generic_target("sm_90a"))));
   const i64 side = GENERATE(32, 128);
   const Shape shape{64 * side, 48 * side};
   const Shape block{side, side};

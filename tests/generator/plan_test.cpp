@@ -16,14 +16,6 @@ Problem problem_of(const Mask& mask, i64 batch, DType dtype = DType::bf16) {
   return {std::make_shared<Linear>(mask, LinearParameters{.dtype = dtype}), batch};
 }
 
-Config best_of(const std::string& family, const Problem& problem) {
-  for (const Candidate& candidate : all_candidates(problem, kHopper)) {
-    if (candidate.config.family == family && candidate.config.layout == Layout::bsr)
-      return candidate.config;
-  }
-  fail("no candidate of {}", family);
-}
-
 std::string source_of(const Problem& problem, const Config& config, Binding binding) {
   return make_plan(problem, kHopper, config, binding).kernels().at(0)->source;
 }
@@ -55,7 +47,7 @@ TEST_CASE("a strip delays the next kernel only if lone CTAs share a large W", "[
 TEST_CASE("no valid problem is refused, and each layout has a kernel for any call", "[generator]") {
   const int seed = GENERATE(range(0, 40));
   Random random(seed);
-  const auto operation = random_linear(seed % 2 == 0 ? "fma" : "mma", random);
+  const auto operation = random_linear(seed % 2 == 0, random);
   const Target target =
       generic_target(pick<const char*>(random, {"sm_75", "sm_86", "sm_90a", "sm_120"}));
   const Problem problem{operation, i64{1} << random.below(21)};
@@ -87,10 +79,10 @@ TEST_CASE("cuBLASLt is offered only where it rounds once", "[generator]") {
 }
 
 TEST_CASE("a baked source holds the mask, and a live one does not", "[generator]") {
-  const std::string family = GENERATE("panel", "stream", "mma", "fma");
   const Problem first = problem_of(patterns::uniform({512, 256}, {32, 32}, 0.3, 1), 256);
   const Problem second = problem_of(patterns::uniform({1024, 512}, {32, 32}, 0.2, 2), 256);
-  const Config config = best_of(family, first);
+  const Config config = GENERATE_REF(from_range(best_configs(first, kHopper)));
+  CAPTURE(config.to_json());
   CHECK(source_of(first, config, Binding::baked) == source_of(first, config, Binding::baked));
   CHECK(source_of(first, config, Binding::baked) != source_of(second, config, Binding::baked));
   CHECK(make_plan(first, kHopper, config, Binding::baked).tables.empty());
@@ -119,15 +111,16 @@ TEST_CASE("neighbouring CTAs share a piece, and long and short pieces take turns
 
 TEST_CASE("tables too large to compile quickly are passed at launch", "[generator]") {
   const Problem problem = problem_of(patterns::uniform({40000, 400}, {1, 1}, 0.01), 16, DType::f32);
-  const Plan plan = make_plan(problem, kHopper, best_of("fma", problem), Binding::baked);
+  const Plan plan =
+      make_plan(problem, kHopper, best_config("fma", problem, kHopper), Binding::baked);
   REQUIRE(plan.tables.size() == 1);
   CHECK(plan.tables[0].size() == 160000);
 }
 
 TEST_CASE("a plan survives being stored", "[generator]") {
-  const std::string family = GENERATE("panel", "stream", "mma", "fma", "cublas");
+  const std::string family = GENERATE(from_range(families_taking(draw_linear, kHopper)));
   Random random(3);
-  const Problem problem{random_linear(family, random), 512};
+  const Problem problem = draw_for(family, draw_linear, kHopper, random);
   const Plan plan =
       make_plan(problem, kHopper, random_config(family, problem, kHopper, random), Binding::live);
   const Bytes stored = encode_plan(plan);

@@ -52,7 +52,7 @@ TEST_CASE("the error bound admits one rounding, and not a lost term or a NaN", "
 TEST_CASE("every layout holds the masked matrix, and zeros elsewhere", "[generator]") {
   const int seed = GENERATE(range(0, 12));
   Random random(seed);
-  const Mask mask = random_linear("fma", random)->mask();
+  const Mask mask = random_linear(true, random)->mask();
   const auto [rows, cols] = mask.shape();
   const auto index_in = [](const Mask& in, i64 row, i64 col) -> i64 {
     const auto stored = in.columns(row / in.block().rows);

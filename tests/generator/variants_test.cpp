@@ -7,10 +7,9 @@
 namespace maskforge::test {
 
 TEST_CASE("the tables of gates, experts and quantized weights compute the product", "[generator]") {
-  const Variant variant = GENERATE(Variant::gated, Variant::experts, Variant::experts_dx,
-                                   Variant::experts_dw, Variant::integers, Variant::fp8);
+  const Variant variant = GENERATE(from_range(kVariants));
   const SimulatedDevice device;
-  for (const std::string& family : families_of(variant)) {
+  for (const std::string& family : families_of(variant, device.target())) {
     for (int seed = 0; seed < 12; ++seed) {
       Random random(seed);
       const VariantCase each = random_variant(family, variant, device.target(), random);

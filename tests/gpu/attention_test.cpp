@@ -6,14 +6,14 @@
 namespace maskforge::test {
 
 TEST_CASE("attention matches the reference, whatever the call", "[gpu][sanitize][attention]") {
-  const auto kind = GENERATE(from_range(attention_families()));
-  const std::string family = kind.first;
   const std::shared_ptr<Device> device = open_device("cuda");
   const Target& target = device->target();
-  if (target.capability() < 80 || (family == "attention_wgmma" && target.arch != "sm_90a")) {
-    WARN("this device has no family " + family);
+  if (target.capability() < 80) {
+    WARN("this device has no attention");
     return;
   }
+  const auto kind = GENERATE_REF(from_range(attention_families(target)));
+  const std::string family = kind.first;
 
   Builder builder(target, device->compiler(),
                   static_cast<int>(std::thread::hardware_concurrency()));

@@ -1,4 +1,5 @@
 #include <cmath>
+#include <set>
 
 #include "base/dtype.h"
 #include "maskforge/patterns.h"
@@ -12,26 +13,16 @@ namespace {
 
 struct Case {
   int seed;
-  std::shared_ptr<const Linear> operation;
   Problem problem;
   std::future<Program> program;
 };
 
-// Says so if the architecture has no such family. One that it has must not decline.
-bool lacks(const Device& device, const std::string& family) {
-  if (is_offered(family, device.target())) return false;
-  WARN(fmt::format("{} has no family {}", device.target().arch, family));
-  return true;
-}
-
-// The family's best guess in plain BSR.
-Program best_program(const Device& device, const std::string& family, const Problem& problem) {
-  for (const Candidate& each : all_candidates(problem, device.target())) {
-    if (each.config.family == family && each.config.layout == Layout::bsr) {
-      return compile(device, problem, each.config, Binding::baked);
-    }
-  }
-  fail("the family {} declines the problem", family);
+// Each family's best guess in plain BSR.
+std::vector<Program> best_programs(const Device& device, const Problem& problem) {
+  std::vector<Program> programs;
+  for (const Config& config : best_configs(problem, device.target()))
+    programs.push_back(compile(device, problem, config, Binding::baked));
+  return programs;
 }
 
 // Each launch reads what the one before wrote, and overwrites what that one read.
@@ -56,45 +47,43 @@ int threads() { return static_cast<int>(std::thread::hardware_concurrency()); }
 }  // namespace
 
 TEST_CASE("every family matches the reference, at any batch", "[gpu][sanitize]") {
-  const std::string family = GENERATE("fma", "mma", "stream", "strip", "gather", "panel", "cublas");
   const std::shared_ptr<Device> device = open_device("cuda");
-  if (lacks(*device, family)) return;
+  const std::string family =
+      GENERATE_REF(from_range(families_taking(draw_linear, device->target())));
 
   Builder builder(device->target(), device->compiler(), threads());
   std::vector<Case> cases;
   for (int seed = 0; seed < (family == "panel" || family == "strip" ? 120 : 40); ++seed) {
     Random random(seed);
-    const auto operation = random_linear(family, random);
-    const Problem problem{operation, pick<i64>(random, {16, 64, 128, 256, 256, 512, 4096})};
+    const Problem problem = draw_for(family, draw_linear, device->target(), random);
     const Config config = random_config(family, problem, device->target(), random);
     const Binding binding = pick(random, {Binding::baked, Binding::baked, Binding::live});
-    cases.push_back({seed, operation, problem, builder.build(problem, config, binding)});
+    cases.push_back({seed, problem, builder.build(problem, config, binding)});
   }
   for (Case& each : cases) {
     const Program program = each.program.get();
-    CAPTURE(each.seed, describe(*each.operation), each.problem.batch,
-            program.plan.config.to_json());
+    const Linear& operation = linear_of(each.problem);
+    CAPTURE(each.seed, describe(operation), each.problem.batch, program.plan.config.to_json());
     for (const i64 batch : {1, 67, 257, 1500}) {
       const Placement placement{
-          .offset = family == "cublas" && !each.operation->options().bias ? batch % 2 : 0,
+          .offset = family == "cublas" && !operation.options().bias ? batch % 2 : 0,
           .padding = batch == 67 ? 8 : 0,
           .residual_in_y = batch == 257};
       CAPTURE(batch);
-      CHECK(product_error(*device, *each.operation, program, batch, placement) == kNoError);
+      CHECK(product_error(*device, operation, program, batch, placement) == kNoError);
     }
   }
 }
 
 TEST_CASE("every live family matches the reference, under two masks", "[gpu][sanitize]") {
-  const auto kind = GENERATE(from_range(live_families()));
   const std::shared_ptr<Device> device = open_device("cuda");
-  if (lacks(*device, kind.first)) return;
+  const auto kind = GENERATE_REF(from_range(live_families(device->target())));
   Builder builder(device->target(), device->compiler(), threads());
   std::vector<std::tuple<LiveCase, Problem, std::future<Program>>> cases;
   for (int seed = 0; seed < (kind.second == Pass::forward ? 10 : 30); ++seed) {
     Random random(seed);
-    const LiveCase masks = random_live_case(kind.first, kind.second, random);
-    const Problem problem{masks.first, pick<i64>(random, {16, 128, 256, 512, 4096})};
+    const LiveCase masks = random_live_case(kind.first, kind.second, device->target(), random);
+    const Problem problem = masks.problem();
     const Config config = random_config(kind.first, problem, device->target(), random);
     cases.emplace_back(masks, problem, builder.build(problem, config, Binding::live));
   }
@@ -107,12 +96,10 @@ TEST_CASE("every live family matches the reference, under two masks", "[gpu][san
 }
 
 TEST_CASE("a NaN in one token reaches no other", "[gpu]") {
-  const std::string family = GENERATE("fma", "mma", "stream", "strip", "gather", "panel");
   const std::shared_ptr<Device> device = open_device("cuda");
-  if (lacks(*device, family)) return;
   const auto operation = std::make_shared<Linear>(patterns::uniform({64, 136}, {16, 16}, 1),
                                                   LinearParameters{.activation = Activation::relu});
-  const Program program = best_program(*device, family, {operation, 128});
+  const Program program = GENERATE_REF(from_range(best_programs(*device, {operation, 128})));
   PlacedProduct product(*device, *operation, 100);
   const Call call = product.call(Layout::bsr);
   device->fill(static_cast<char*>(const_cast<void*>(call.buffers[Linear::kX])) + 37 * 136 * 2, 0xff,
@@ -125,24 +112,24 @@ TEST_CASE("a NaN in one token reaches no other", "[gpu]") {
   int misplaced = 0;
   for (i64 i = 0; i < 100 * 64; ++i)
     misplaced += std::isnan(load_element(DType::bf16, y.data(), i)) != (i / 64 == 37);
-  CAPTURE(family);
+  CAPTURE(program.plan.config.to_json());
   CHECK(misplaced == 0);
 }
 
 TEST_CASE("chained launches give the bits of plain ones", "[gpu]") {
-  const std::string family = GENERATE("fma", "mma", "stream", "strip", "gather", "panel");
   const std::shared_ptr<Device> device = open_device("cuda");
-  if (lacks(*device, family)) return;
   const i64 batch = GENERATE(16, 256);
   const auto operation =
       std::make_shared<Linear>(patterns::uniform({4096, 4096}, {16, 16}, 0.2), LinearParameters{});
-  CAPTURE(family, batch);
-  check_chaining(*device, *operation, best_program(*device, family, {operation, 256}), batch);
+  for (const Program& program : best_programs(*device, {operation, 256})) {
+    CAPTURE(program.plan.config.to_json(), batch);
+    check_chaining(*device, *operation, program, batch);
+  }
 }
 
 TEST_CASE("a strip that delays the next kernel chains too", "[gpu][sanitize]") {
   const std::shared_ptr<Device> device = open_device("cuda");
-  if (lacks(*device, "strip")) return;
+  if (device->target().arch != "sm_90a") return;
   const bool residual = GENERATE(false, true);  // which stages the sums
   const auto operation = std::make_shared<Linear>(patterns::uniform({4096, 4096}, {64, 64}, 0.2),
                                                   LinearParameters{.residual = residual});
@@ -156,19 +143,24 @@ TEST_CASE("a strip that delays the next kernel chains too", "[gpu][sanitize]") {
 }
 
 TEST_CASE("indices hold past 32767 block rows and 65535 tiles of tokens", "[gpu]") {
-  const std::string family = GENERATE("fma", "mma", "stream", "strip", "gather", "panel");
   const std::shared_ptr<Device> device = open_device("cuda");
-  if (lacks(*device, family)) return;
-  CAPTURE(family);
   const auto tall = std::make_shared<Linear>(patterns::uniform({16 * 40000, 64}, {16, 16}, 0.3),
                                              LinearParameters{});
-  CHECK(product_error(*device, *tall, best_program(*device, family, {tall, 64}), 3) == kNoError);
+  for (const Program& program : best_programs(*device, {tall, 64})) {
+    CAPTURE(program.plan.config.to_json());
+    CHECK(product_error(*device, *tall, program, 3) == kNoError);
+  }
   const auto small =
       std::make_shared<Linear>(patterns::uniform({16, 16}, {16, 16}, 1), LinearParameters{});
-  CHECK(product_error(
-            *device, *small,
-            best_program(*device, family, {small, family == "panel" || family == "strip" ? 64 : 1}),
-            1'100'000) == kNoError);
+  // Each family with the smallest tiles that it has.
+  std::set<std::string> seen;
+  for (const i64 tuned : {1, 64}) {
+    for (const Program& program : best_programs(*device, {small, tuned})) {
+      if (!seen.insert(program.plan.config.family).second) continue;
+      CAPTURE(program.plan.config.to_json());
+      CHECK(product_error(*device, *small, program, 1'100'000) == kNoError);
+    }
+  }
 }
 
 TEST_CASE("indices hold past 2^31 elements of X and of Y", "[gpu]") {
@@ -178,10 +170,8 @@ TEST_CASE("indices hold past 2^31 elements of X and of Y", "[gpu]") {
   const Problem problem{operation, (1 << 19) + 77};
   Bench bench(*device, problem);
   Bench::Staging staging;
-  for (const std::string family : {"fma", "mma", "stream", "strip", "gather", "panel"}) {
-    if (lacks(*device, family)) continue;
-    const Program program = best_program(*device, family, {operation, 4096});
-    CAPTURE(family);
+  for (const Program& program : best_programs(*device, {operation, 4096})) {
+    CAPTURE(program.plan.config.to_json());
     CHECK(bench.find_error(program.plan, *device->load(program), staging).value_or("") == kNoError);
   }
 }

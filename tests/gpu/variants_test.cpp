@@ -12,11 +12,7 @@ void check_families(Variant variant) {
   Builder builder(device->target(), device->compiler(),
                   static_cast<int>(std::thread::hardware_concurrency()));
   std::vector<std::pair<VariantCase, std::future<Program>>> cases;
-  for (const std::string& family : families_of(variant)) {
-    if (!is_offered(family, variant, device->target())) {
-      WARN(fmt::format("{} has no family {} for this", device->target().arch, family));
-      continue;
-    }
+  for (const std::string& family : families_of(variant, device->target())) {
     for (int seed = 0; seed < kCases; ++seed) {
       Random random(seed);
       const VariantCase each = random_variant(family, variant, device->target(), random);

@@ -17,6 +17,14 @@ std::vector<Mask> random_masks(i64 count, Shape shape, Shape block, Random& rand
   return masks;
 }
 
+Draw gpu_attention(AttentionPass pass, i64 longest) {
+  const AttentionLimits limits{
+      {16, 32, 48, 64, 64, 128, 128, 256}, {DType::f16, DType::bf16}, {64, 128}, longest};
+  return [=](Random& random) {
+    return Problem{random_attention(pass, limits, random), pick(random, {1, 4, 4})};
+  };
+}
+
 }  // namespace
 
 std::shared_ptr<const Attention> random_attention(AttentionPass pass, const AttentionLimits& limits,
@@ -63,18 +71,21 @@ std::shared_ptr<const Attention> with_other_masks(const Attention& operation, Ra
       operation.options());
 }
 
+std::vector<std::pair<std::string, AttentionPass>> attention_families(const Target& target) {
+  using enum AttentionPass;
+  std::vector<std::pair<std::string, AttentionPass>> all;
+  for (const AttentionPass pass : {forward, backward, decode}) {
+    for (const std::string& family : families_taking(gpu_attention(pass, 170), target))
+      all.emplace_back(family, pass);
+  }
+  return all;
+}
+
 std::pair<Problem, Config> random_attention_config(const std::string& family, AttentionPass pass,
                                                    const Target& target, i64 longest,
                                                    Random& random) {
-  const AttentionLimits limits{
-      {16, 32, 48, 64, 64, 128, 128, 256}, {DType::f16, DType::bf16}, {64, 128}, longest};
-  while (true) {
-    const Problem problem{random_attention(pass, limits, random), pick(random, {1, 4, 4})};
-    const std::vector<Candidate> all = all_candidates(problem, target);
-    if (std::ranges::any_of(all,
-                            [&](const Candidate& each) { return each.config.family == family; }))
-      return {problem, random_config(family, problem, target, random)};
-  }
+  const Problem problem = draw_for(family, gpu_attention(pass, longest), target, random);
+  return {problem, random_config(family, problem, target, random)};
 }
 
 std::string describe(const Attention& operation) {

@@ -17,14 +17,8 @@ struct AttentionLimits {
 std::shared_ptr<const Attention> random_attention(AttentionPass pass, const AttentionLimits& limits,
                                                   Random& random);
 
-inline std::vector<std::pair<std::string, AttentionPass>> attention_families() {
-  using enum AttentionPass;
-  return {{"attention_wgmma", forward},
-          {"attention_wgmma", backward},
-          {"attention_mma", forward},
-          {"attention_mma", backward},
-          {"attention_decode", decode}};
-}
+// Each GPU family of attention, with each pass that it can do.
+std::vector<std::pair<std::string, AttentionPass>> attention_families(const Target& target);
 
 // One that the GPU family runs, with any of its configs.
 std::pair<Problem, Config> random_attention_config(const std::string& family, AttentionPass pass,

@@ -43,16 +43,16 @@ Mask random_mask(Shape shape, Shape block, Random& random) {
   return {shape, block, row_start, columns};
 }
 
-std::shared_ptr<const Linear> random_linear(const std::string& family, Random& random) {
-  const bool any = family == "fma" || family == "cublas";
+std::shared_ptr<const Linear> random_linear(bool irregular, Random& random) {
   const Shape block =
-      family == "gather"
-          ? pick<Shape>(random, {{8, 8}, {16, 16}, {32, 32}, {8, 16}, {32, 8}, {16, 32}})
-      : any || random.below(5) == 0
+      irregular || random.below(10) == 0
           ? pick<Shape>(
                 random,
                 {{1, 1}, {3, 3}, {10, 10}, {4, 8}, {8, 8}, {7, 1}, {1, 32}, {32, 32}, {512, 512}})
-          : pick<Shape>(random, {{16, 16},
+          : pick<Shape>(random, {{8, 16},
+                                 {32, 8},
+                                 {16, 32},
+                                 {16, 16},
                                  {32, 32},
                                  {32, 32},
                                  {64, 64},
@@ -63,56 +63,36 @@ std::shared_ptr<const Linear> random_linear(const std::string& family, Random& r
                                  {48, 96},
                                  {128, 32},
                                  {512, 512}});
-  const i64 unit = any || family == "mma" ? pick<i64>(random, {1, 2, 4, 8, 8}) : 8;
+  const i64 unit = pick<i64>(random, {1, 2, 4, 8, 8});
   const auto side = [&](i64 block_side) {
-    const i64 length = round_up(1 + random.below(any ? 150 : 700), unit);
+    const i64 length = round_up(1 + random.below(irregular ? 150 : 700), unit);
     return random.below(2) == 0 ? length
                                 : round_up(length, block_side * unit / std::gcd(block_side, unit));
   };
   const Shape shape{side(block.rows), side(block.cols)};
   LinearParameters options{
-      .dtype = any ? pick(random, {DType::f16, DType::bf16, DType::f32, DType::f64})
-                   : pick(random, {DType::f16, DType::bf16}),
+      .dtype = irregular ? pick(random, {DType::f16, DType::bf16, DType::f32, DType::f64})
+                         : pick(random, {DType::f16, DType::bf16}),
       .bias = random.below(2) == 0,
       .activation = static_cast<Activation>(random.below(Names<Activation>::kNames.size())),
       .residual = random.below(2) == 0,
       .sm_limit = pick(random, {0, 0, 1, 2, 7})};
-  if ((family == "mma" || family == "stream" || family == "cublas") && random.below(4) == 0) {
+  if (!irregular && random.below(4) == 0) {
     options.dtype = DType::f32;
     options.tf32 = true;
   }
-  if (family == "cublas") {
-    if (size_of(options.dtype) == 2) {
-      options.bias = options.residual = false;
-      options.activation = pick(random, {Activation::none, Activation::relu});
-    }
-    if (options.residual) options.activation = Activation::none;
-    options.sm_limit = 0;
-  }
-  if (family != "panel" && random.below(4) == 0) {
-    return std::make_shared<Linear>(shuffled_mask(shape, random), options);
-  }
-  return std::make_shared<Linear>(random_mask(shape, block, random), options);
+  return std::make_shared<Linear>(
+      random.below(4) == 0 ? shuffled_mask(shape, random) : random_mask(shape, block, random),
+      options);
 }
 
-bool is_offered(const std::string& family, const Target& target) {
-  if (family == "panel" || family == "strip" || family == "gather" || family == "outer" ||
-      family == "grouped")
-    return target.arch == "sm_90a";
-  return family.ends_with("fma") || target.capability() >= 80;
+Problem draw_linear(Random& random) {
+  return {random_linear(random.below(2) == 0, random),
+          pick<i64>(random, {16, 64, 128, 256, 256, 512, 4096})};
 }
 
-Config random_config(const std::string& family, const Problem& problem, const Target& target,
-                     Random& random) {
-  std::vector<Candidate> candidates = all_candidates(problem, target);
-  std::erase_if(candidates, [&](const Candidate& each) { return each.config.family != family; });
-  if (candidates.empty()) fail("the family {} declines the problem", family);
-  // The dense layout is always there, but has the least to go wrong.
-  Config config = candidates[random.below(std::ssize(candidates))].config;
-  for (int i = 0; i < 3 && config.layout == Layout::dense; ++i) {
-    config = candidates[random.below(std::ssize(candidates))].config;
-  }
-  return config;
+const Linear& linear_of(const Problem& problem) {
+  return dynamic_cast<const Linear&>(*problem.operation);
 }
 
 std::string describe(const Linear& operation) {

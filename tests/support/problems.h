@@ -1,13 +1,10 @@
 // Seeded problems, and the check of a product on any device.
 #pragma once
 
-#include <functional>
-
-#include "base/random.h"
-#include "generator/family.h"
 #include "maskforge/linear.h"
 #include "problem/ops/linear.h"
 #include "runtime/device.h"
+#include "support/families.h"
 
 namespace maskforge::test {
 
@@ -22,15 +19,12 @@ T pick(Random& random, std::initializer_list<T> values) {
 // Empty, full, uniform or skewed.
 Mask random_mask(Shape shape, Shape block, Random& random);
 
-// Small, with ragged edges, and with empty, full and skewed rows. The family offers kernels for it.
-std::shared_ptr<const Linear> random_linear(const std::string& family, Random& random);
-
-// Whether the family has any kernel for the target.
-bool is_offered(const std::string& family, const Target& target);
-
-// Any of the family's candidates.
-Config random_config(const std::string& family, const Problem& problem, const Target& target,
-                     Random& random);
+// Small, with ragged edges, and with empty, full and skewed rows. Unless it is `irregular`, its
+// type and most often its blocks suit tensor cores.
+std::shared_ptr<const Linear> random_linear(bool irregular, Random& random);
+// Either kind, at any tuning point.
+Problem draw_linear(Random& random);
+const Linear& linear_of(const Problem& problem);
 
 std::string describe(const Linear& operation);
 

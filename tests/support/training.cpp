@@ -50,35 +50,24 @@ std::string launch_error(const Device& device, const Operation& operation, i64 b
   return product.error();
 }
 
-Shape random_block(const std::string& family, Random& random) {
-  if (family.ends_with("fma"))
+Shape random_block(bool irregular, Random& random) {
+  if (irregular)
     return pick<Shape>(random, {{1, 1}, {3, 3}, {10, 10}, {4, 8}, {7, 1}, {32, 32}, {200, 200}});
-  if (family != "outer" && random.below(3) == 0)
-    return pick<Shape>(random, {{16, 16}, {16, 64}, {64, 16}, {48, 96}});
+  if (random.below(3) == 0) return pick<Shape>(random, {{16, 16}, {16, 64}, {64, 16}, {48, 96}});
   return pick<Shape>(
       random,
       {{32, 32}, {32, 32}, {64, 64}, {64, 64}, {128, 128}, {128, 32}, {64, 192}, {256, 256}});
 }
 
-}  // namespace
-
-std::vector<i32> random_slots(i64 blocks, i64 capacity, Random& random) {
-  std::vector<i32> slots(capacity);
-  std::iota(slots.begin(), slots.end(), 0);
-  for (i64 i = 0; i < blocks; ++i) std::swap(slots[i], slots[i + random.below(capacity - i)]);
-  slots.resize(blocks);
-  return slots;
-}
-
-LiveCase random_live_case(const std::string& family, Pass pass, Random& random) {
-  const bool any = family.ends_with("fma");
-  const Shape block = random_block(family, random);
-  const i64 unit = any || family.ends_with("mma") ? pick<i64>(random, {1, 2, 4, 8, 8}) : 8;
-  const auto side = [&] { return round_up(1 + random.below(any ? 150 : 600), unit); };
+LiveCase draw_live_case(Pass pass, Random& random) {
+  const bool irregular = random.below(2) == 0;
+  const Shape block = random_block(irregular, random);
+  const i64 unit = pick<i64>(random, {1, 2, 4, 8, 8});
+  const auto side = [&] { return round_up(1 + random.below(irregular ? 150 : 600), unit); };
   const Shape shape{side(), side()};
   LinearParameters options{
-      .dtype = any ? pick(random, {DType::f16, DType::bf16, DType::f32, DType::f64})
-                   : pick(random, {DType::f16, DType::bf16}),
+      .dtype = irregular ? pick(random, {DType::f16, DType::bf16, DType::f32, DType::f64})
+                         : pick(random, {DType::f16, DType::bf16}),
       .bias = random.below(2) == 0,
       .sm_limit = pick(random, {0, 0, 1, 2, 7})};
   options.f32_gradient = size_of(options.dtype) == 2 && random.below(2) == 0;
@@ -93,15 +82,35 @@ LiveCase random_live_case(const std::string& family, Pass pass, Random& random) 
   return {operation(first), operation(second),
           fmt::format("{} of {} in {}, then {}, of {} blocks of {}, {}", name_of(pass),
                       to_string(shape), first.blocks(), second.blocks(), capacity, to_string(block),
-                      options.to_json())};
+                      options.to_json()),
+          pick<i64>(random, {16, 64, 128, 256, 512, 4096})};
 }
 
-std::vector<std::pair<std::string, Pass>> live_families() {
-  std::vector<std::pair<std::string, Pass>> all{{"stream", Pass::forward}};
-  for (const char* family : {"fma", "mma", "strip", "panel"})
-    all.insert(all.end(), {{family, Pass::forward}, {family, Pass::input_gradient}});
-  for (const char* family : {"outer_fma", "outer_mma", "outer"})
-    all.emplace_back(family, Pass::weight_gradient);
+}  // namespace
+
+std::vector<i32> random_slots(i64 blocks, i64 capacity, Random& random) {
+  std::vector<i32> slots(capacity);
+  std::iota(slots.begin(), slots.end(), 0);
+  for (i64 i = 0; i < blocks; ++i) std::swap(slots[i], slots[i + random.below(capacity - i)]);
+  slots.resize(blocks);
+  return slots;
+}
+
+LiveCase random_live_case(const std::string& family, Pass pass, const Target& target,
+                          Random& random) {
+  LiveCase last;
+  draw_for(
+      family, [&](Random& own) { return (last = draw_live_case(pass, own)).problem(); }, target,
+      random);
+  return last;
+}
+
+std::vector<std::pair<std::string, Pass>> live_families(const Target& target) {
+  std::vector<std::pair<std::string, Pass>> all;
+  for (const Pass pass : kPasses) {
+    const auto draw = [&](Random& random) { return draw_live_case(pass, random).problem(); };
+    for (const std::string& family : families_taking(draw, target)) all.emplace_back(family, pass);
+  }
   return all;
 }
 

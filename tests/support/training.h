@@ -14,13 +14,17 @@ struct LiveCase {
   std::shared_ptr<const Operation> first;
   std::shared_ptr<const Operation> second;
   std::string description;
+  i64 batch = 0;  // to plan for
+
+  Problem problem() const { return {first, batch}; }
 };
 
-// The family offers kernels for it.
-LiveCase random_live_case(const std::string& family, Pass pass, Random& random);
+// One that the family takes.
+LiveCase random_live_case(const std::string& family, Pass pass, const Target& target,
+                          Random& random);
 
-// Each GPU family that can be live, with each pass that it can do.
-std::vector<std::pair<std::string, Pass>> live_families();
+// Each family that can be live, with each pass that it can do.
+std::vector<std::pair<std::string, Pass>> live_families(const Target& target);
 
 // Runs a loaded plan of any pass, and returns what is wrong, or "". A weight gradient is both set
 // and added to.

@@ -39,9 +39,8 @@ LinearParameters random_options(bool any_type, Variant variant, Random& random) 
   return options;
 }
 
-std::shared_ptr<const Operation> random_operation(const std::string& family, Variant variant,
-                                                  Random& random) {
-  const bool any = family.ends_with("fma");
+std::shared_ptr<const Operation> random_operation(Variant variant, Random& random) {
+  const bool any = random.below(2) == 0;
   const LinearParameters options = random_options(any, variant, random);
   Shape block =
       any || random.below(4) == 0
@@ -84,50 +83,27 @@ std::vector<i32> random_ends(int experts, i64 batch, Random& random) {
   return ends;
 }
 
-}  // namespace
-
-std::vector<std::string> families_of(Variant variant) {
-  switch (variant) {
-    case Variant::gated:
-      return {"fma", "stream", "mma", "panel"};
-    case Variant::experts:
-      return {"fma", "stream", "mma", "grouped"};
-    case Variant::experts_dx:
-      return {"fma", "mma", "grouped"};
-    case Variant::experts_dw:
-      return {"outer_fma", "outer_mma"};
-    case Variant::integers:
-      return {"fma", "stream"};
-    case Variant::fp8:
-      return {"stream", "fma", "panel"};
-  }
-  return {};
+Draw draw_of(Variant variant) {
+  return [variant](Random& random) {
+    return Problem{random_operation(variant, random), pick<i64>(random, {4, 16, 128, 512, 4096})};
+  };
 }
 
-bool is_offered(const std::string& family, Variant variant, const Target& target) {
-  return is_offered(family, target) && (variant != Variant::fp8 || target.capability() >= 89);
+}  // namespace
+
+std::vector<std::string> families_of(Variant variant, const Target& target) {
+  return families_taking(draw_of(variant), target);
 }
 
 VariantCase random_variant(const std::string& family, Variant variant, const Target& target,
                            Random& random) {
-  const auto* const own = *std::ranges::find(families(), family, &Family::name);
-  for (int attempt = 0; attempt < 200; ++attempt) {
-    const Problem problem{random_operation(family, variant, random),
-                          pick<i64>(random, {4, 16, 128, 512, 4096})};
-    const Mask first = problem.operation->masks().front();
-    if (std::ranges::none_of(own->candidates(problem, target), [](const Candidate& each) {
-          return each.config.layout == Layout::bsr;
-        })) {
-      continue;
-    }
-    const Config config = random_config(family, problem, target, random);
-    return {
-        problem, config, pick(random, {Binding::baked, Binding::baked, Binding::live}),
-        fmt::format("{} of {} in blocks of {}, {}, planned for {}: {}", problem.operation->name(),
-                    to_string(first.shape()), to_string(first.block()),
-                    problem.operation->parameters(), problem.batch, config.to_json())};
-  }
-  fail("the family {} declines every problem", family);
+  const Problem problem = draw_for(family, draw_of(variant), target, random);
+  const Mask first = problem.operation->masks().front();
+  const Config config = random_config(family, problem, target, random);
+  return {problem, config, pick(random, {Binding::baked, Binding::baked, Binding::live}),
+          fmt::format("{} of {} in blocks of {}, {}, planned for {}: {}", problem.operation->name(),
+                      to_string(first.shape()), to_string(first.block()),
+                      problem.operation->parameters(), problem.batch, config.to_json())};
 }
 
 std::string variant_error(const Device& device, const Operation& operation, const Program& program,

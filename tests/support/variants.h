@@ -7,11 +7,11 @@ namespace maskforge::test {
 
 enum class Variant { gated, experts, experts_dx, experts_dw, integers, fp8 };
 
-// The GPU families that compute it.
-std::vector<std::string> families_of(Variant variant);
+constexpr std::array kVariants{Variant::gated,      Variant::experts,  Variant::experts_dx,
+                               Variant::experts_dw, Variant::integers, Variant::fp8};
 
-// Whether the family has any kernel for the variant on the target.
-bool is_offered(const std::string& family, Variant variant, const Target& target);
+// The families that compute it.
+std::vector<std::string> families_of(Variant variant, const Target& target);
 
 struct VariantCase {
   Problem problem;

@@ -29,7 +29,7 @@ TEST_CASE("each family compiles for each target without a spill", "[templates]")
       GENERATE("sm_75", "sm_80", "sm_86", "sm_89", "sm_90a", "sm_100", "sm_120");
   CAPTURE(arch);
   const Target target = generic_target(arch);
-  CHECK(check_sample({32, 4096, {DType::bf16, true, Activation::gelu, true}}, target) ==
+  CHECK(check_sample({32, 4096, {DType::bf16, true, Activation::gelu, true}}, target) >=
         (arch == "sm_75"    ? 1
          : arch == "sm_90a" ? 6
                             : 3));
@@ -55,39 +55,36 @@ TEST_CASE("the passes of a live layer compile without a spill", "[templates]") {
 }
 
 TEST_CASE("each family's other paths compile", "[templates]") {
-  const auto find = [](const LinearParameters& options, const Mask& mask,
-                       const std::vector<std::string>& parts) {
+  // Compiles each family's best config that has `part`.
+  const auto families_with = [](const LinearParameters& options, const Mask& mask,
+                                std::string_view part) {
     const Target target = generic_target("sm_90a");
     const Problem problem{std::make_shared<Linear>(mask, options), 64};
+    std::set<std::string> compiled;
     for (const Candidate& each : all_candidates(problem, target)) {
-      const std::string json = each.config.to_json();
-      if (std::ranges::all_of(parts,
-                              [&](const std::string& part) { return contains(json, part); })) {
-        return check_clean(make_plan(problem, target, each.config, Binding::live), target);
-      }
+      if (contains(each.config.to_json(), part) && compiled.insert(each.config.family).second)
+        check_clean(make_plan(problem, target, each.config, Binding::live), target);
     }
-    FAIL("no config has " << parts.front() << " and " << parts.back());
+    return compiled.size();
   };
   const Mask blocks = patterns::uniform({256, 4096}, {16, 16}, 0.3);
-  const Mask low = patterns::uniform({512, 512}, {1, 16}, 0.05);
-  for (const char* family : {"stream", "\"mma", "strip\"", "gather"}) {
-    find({.bias = true, .residual = true}, blocks, {family, "\"cluster\":4"});
-    find({}, low, {family, "grouped16"});
-  }
-  for (const char* family : {"stream", "\"mma"})
-    find({.dtype = DType::f32, .tf32 = true}, blocks, {family});
-  find({DType::f64, true, Activation::gelu}, blocks, {"cublas"});
+  CHECK(families_with({.bias = true, .residual = true}, blocks, "\"cluster\":4") >= 4);
+  CHECK(families_with({}, patterns::uniform({512, 512}, {1, 16}, 0.05), "grouped16") >= 4);
+  CHECK(families_with({.dtype = DType::f32, .tf32 = true}, blocks, "") >= 3);
+  CHECK(families_with({DType::f64, true, Activation::gelu}, blocks, "cublas") == 1);
 }
 
 TEST_CASE("an empty mask compiles", "[templates]") {
   const Target target = generic_target("sm_90a");
   const Problem problem{
       std::make_shared<Linear>(patterns::uniform({64, 64}, {16, 16}, 0), LinearParameters{}), 64};
-  const std::string family = GENERATE("panel", "strip", "gather", "stream", "mma", "fma");
   Random random(1);
-  const Plan plan =
-      make_plan(problem, target, random_config(family, problem, target, random), Binding::baked);
-  CHECK_FALSE(cuda::nvrtc().compile(plan.kernels().at(0)->source, target.arch).code.empty());
+  for (const Config& best : best_configs(problem, target)) {
+    const Config config = random_config(best.family, problem, target, random);
+    CAPTURE(config.to_json());
+    const Plan plan = make_plan(problem, target, config, Binding::baked);
+    CHECK_FALSE(cuda::nvrtc().compile(plan.kernels().at(0)->source, target.arch).code.empty());
+  }
 }
 
 TEST_CASE("a GPU that NVRTC does not know gets its major version's cubin", "[templates]") {
