@@ -39,16 +39,17 @@ bool is_guard(ByteView bytes) {
 // replay left it, even another candidate's, and never meets operands that one has just read.
 class Rotation final : public Replay, public Executable {
  public:
-  Rotation(const Device& device, const Executable& executable, std::vector<Call> calls, i64& turn)
+  Rotation(const Device& device, const Executable& executable, std::vector<Call> calls,
+           i64& next_call)
       : executable_(executable),
         calls_(std::move(calls)),
-        turn_(turn),
+        next_call_(next_call),
         replay_(device.record(*this, std::span(calls_).first(1))) {}
 
   double time_us() override { return replay_->time_us(); }
 
   void launch(const Call& /*call*/, Stream stream) const override {
-    executable_.launch(calls_[turn_++ % calls_.size()], stream);
+    executable_.launch(calls_[next_call_++ % calls_.size()], stream);
   }
 
   void replace_tables(const Plan& /*plan*/) override { fail("a replay's tables are fixed"); }
@@ -56,7 +57,7 @@ class Rotation final : public Replay, public Executable {
  private:
   const Executable& executable_;
   std::vector<Call> calls_;
-  i64& turn_;
+  i64& next_call_;
   std::unique_ptr<Replay> replay_;
 };
 
@@ -157,7 +158,7 @@ std::unique_ptr<Replay> Bench::record(const Plan& plan, const Executable& execut
     calls.push_back(call(plan, 0));  // which uploads the weights
     const i64 sets = only_weights_rotate_ ? weights_.at(plan.config.layout).count : sets_;
     for (i64 i = 1; i < sets; ++i) calls.push_back(call(plan, i));
-    return std::make_unique<Rotation>(device_, executable, std::move(calls), turn_);
+    return std::make_unique<Rotation>(device_, executable, std::move(calls), next_call_);
   }
   const i64 launches = sets_ == 1 ? 3 : round_up(kMinLaunches, sets_);
   for (i64 i = 0; i < launches; ++i) calls.push_back(call(plan, i % sets_));

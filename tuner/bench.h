@@ -43,8 +43,8 @@ class Bench {
   const Device& device_;
   TestCase test_;
   bool only_weights_rotate_;
-  i64 sets_;      // of the other operands
-  i64 turn_ = 0;  // of a CPU's next launch, in any replay
+  i64 sets_;           // of the other operands
+  i64 next_call_ = 0;  // of a CPU, in any replay
   std::vector<Copies> inputs_;
   std::vector<Copies> outputs_;
   std::map<Layout, Copies> weights_;

@@ -25,7 +25,8 @@ class ProblemTuner {
                const std::optional<Key>& leader)
       : context_(context),
         problem_(problem),
-        key_(Key::of(problem, context.builder.target())),
+        target_(context.builder.target()),
+        key_(Key::of(problem, target_)),
         leader_winners_(leader ? context.store.winners(*leader) : std::vector<Winner>()),
         dense_(dense_winner()),
         candidates_(candidates()),
@@ -83,7 +84,7 @@ class ProblemTuner {
   }
 
   std::vector<Candidate> candidates() const {
-    std::vector<Candidate> all = required_candidates(problem_, context_.builder.target());
+    std::vector<Candidate> all = required_candidates(problem_, target_);
     if (dense_ != nullptr)
       std::erase_if(all, [](const Candidate& each) { return each.config.layout == Layout::dense; });
     return all;
@@ -116,6 +117,10 @@ class ProblemTuner {
     return std::ranges::find(candidates_, program.plan.config, &Candidate::config)->estimate_us;
   }
 
+  std::future<Program> build(const Config& config, Binding binding = Binding::live) {
+    return context_.builder.build(problem_, config, binding);
+  }
+
   std::vector<Trial> measure(std::vector<Program> programs, int replays, double cutoff_us) {
     std::chrono::duration<double, std::micro> expected{};
     for (const Program& program : programs) expected += time_allowed(estimate_us(program), replays);
@@ -136,7 +141,7 @@ class ProblemTuner {
     for (std::size_t i = 0, started = 0; i < configs.size(); ++i) {
       for (; started < std::min(configs.size(), i + kAhead); ++started) {
         if (known_.contains(configs[started].to_json()) || out_of_time(configs[started])) continue;
-        programs[started] = context_.builder.build(problem_, configs[started], Binding::live);
+        programs[started] = build(configs[started]);
       }
       if (programs[i].valid() && !out_of_time(configs[i])) try_config(configs[i], programs[i]);
       const auto result = known_.find(configs[i].to_json());
@@ -174,7 +179,7 @@ class ProblemTuner {
 
   void commit_trials() {
     if (uncommitted_.empty()) return;
-    context_.store.put_trials(problem_, context_.builder.target(), generator_version(),
+    context_.store.put_trials(problem_, target_, generator_version(),
                               std::exchange(uncommitted_, {}));
     committed_ = Deadline::clock::now();
   }
@@ -182,8 +187,7 @@ class ProblemTuner {
   // Infinite for those that fail.
   std::map<Config, double> times_side_by_side(std::span<const Config> configs) {
     std::vector<std::future<Program>> pending;
-    for (const Config& config : configs)
-      pending.push_back(context_.builder.build(problem_, config, Binding::live));
+    for (const Config& config : configs) pending.push_back(build(config));
     std::vector<Program> programs;
     for (auto& program : pending) programs.push_back(program.get());
     const std::vector<Trial> trials = measure(std::move(programs), kFinalReplays, 0);
@@ -207,7 +211,7 @@ class ProblemTuner {
   }
 
   void break_thread_tie(std::vector<Config>& ranking) {
-    if (ranking.empty() || !context_.builder.target().is_cpu()) return;
+    if (ranking.empty() || !target_.is_cpu()) return;
     const std::optional<Config> twin = twin_with_more_threads(candidates_, ranking.front());
     if (!twin || has_failed(*twin)) return;
     const auto times = times_side_by_side(std::array{ranking.front(), *twin});
@@ -228,7 +232,7 @@ class ProblemTuner {
     for (const Config& config : configs) {
       if (has_failed(config)) continue;
       if (++tries > kTries) break;
-      std::future<Program> pending = context_.builder.build(problem_, config, binding);
+      std::future<Program> pending = build(config, binding);
       std::optional<Program> program = finish(config, pending);
       if (!program) continue;
       const Trial trial = measure({*program}, 0, 0).at(0);
@@ -274,9 +278,8 @@ class ProblemTuner {
     std::vector<Winner> winners;
     std::vector<Binary> binaries;
     for (std::size_t i = 0; i < best.size(); ++i) {
-      Winner& winner =
-          winners.emplace_back(winner_of(*problem_.operation, best[i], context_.builder.target(),
-                                         context_.builder.compiler(), binaries));
+      Winner& winner = winners.emplace_back(
+          winner_of(*problem_.operation, best[i], target_, context_.builder.compiler(), binaries));
       winner.time_us = finals[i].time_us;
       winner.estimate_us = estimate_us(best[i].main);
       winner.effort = name_of(context_.criteria.effort);
@@ -287,7 +290,7 @@ class ProblemTuner {
     const auto combine = [this](std::span<const Winner> held, std::span<const Winner> own) {
       return best_winners(retune_reason(held, context_.criteria) ? own : held, own);
     };
-    context_.store.put_winners(problem_, context_.builder.target(), winners, binaries, combine);
+    context_.store.put_winners(problem_, target_, winners, binaries, combine);
     return true;
   }
 
@@ -308,6 +311,7 @@ class ProblemTuner {
 
   const TuningContext& context_;
   const Problem& problem_;
+  const Target& target_;
   const Key key_;
   const std::vector<Winner> leader_winners_;
   const Winner* const dense_;  // among those, if it serves this problem too

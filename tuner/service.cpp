@@ -1,7 +1,7 @@
 #include "tuner/service.h"
 
 #include "cache/claim.h"
-#include "tuner/leaders.h"
+#include "tuner/problem_features.h"
 #include "tuner/problem_tuner.h"
 
 namespace maskforge {

@@ -1,7 +1,7 @@
 #include "tuner/tuner.h"
 
 #include "tuner/guess.h"
-#include "tuner/leaders.h"
+#include "tuner/problem_features.h"
 #include "tuner/problem_tuner.h"
 
 namespace maskforge {

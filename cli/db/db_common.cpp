@@ -117,7 +117,8 @@ Json describe(const Entry& entry) {
           {"batch", entry.key.batch}};
 }
 
-Json describe(const Winner& winner, std::optional<RetuneReason> staleness) {
+Json describe(const Key& key, const Winner& winner, Freshness& freshness) {
+  const std::optional<RetuneReason> staleness = freshness.staleness_of(key, winner);
   return {{"family", winner.family},
           {"layout", winner.layout},
           {"config", parse_or_text(winner.config)},
@@ -130,9 +131,9 @@ Json describe(const Winner& winner, std::optional<RetuneReason> staleness) {
           {"tuned_at", winner.tuned_at}};
 }
 
-Json describe(const Entry& entry, const Winner& winner, std::optional<RetuneReason> staleness) {
+Json describe(const Entry& entry, const Winner& winner, Freshness& freshness) {
   Json fields = describe(entry);
-  fields.update(describe(winner, staleness));
+  fields.update(describe(entry.key, winner, freshness));
   fields["dense_us"] = to_json(dense_time(entry.winners));
   return fields;
 }

@@ -53,9 +53,9 @@ std::string brief_names(const std::vector<std::string>& names);
 
 Json describe(const Counts& counts);
 Json describe(const Entry& entry);
-Json describe(const Winner& winner, std::optional<RetuneReason> staleness);
+Json describe(const Key& key, const Winner& winner, Freshness& freshness);
 // Both in one object, as `db list` gives them.
-Json describe(const Entry& entry, const Winner& winner, std::optional<RetuneReason> staleness);
+Json describe(const Entry& entry, const Winner& winner, Freshness& freshness);
 
 void add_db_view_commands(const Command& group, const Environment& environment);
 void add_db_upkeep_commands(const Command& group, const Environment& environment);

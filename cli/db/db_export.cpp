@@ -200,7 +200,7 @@ void export_winners(const ExportFlags& flags, const Environment& environment) {
   Json winners = Json::array();
   for (const Entry& entry : entries) {
     for (const Winner& winner : entry.winners)
-      winners.push_back(describe(entry, winner, freshness.staleness_of(entry.key, winner)));
+      winners.push_back(describe(entry, winner, freshness));
   }
   if (format == ExportFormat::db) {
     if (entries.empty()) fail("{} has no such winners", printable(database.string()));

@@ -78,14 +78,13 @@ void list(const ListFlags& flags, const Environment& environment) {
     rows[0].insert(rows[0].end(), {"kernel", "layout", "time us", "speed-up", ""});
     for (const Entry& entry : entries) {
       for (const Winner& winner : entry.winners) {
-        const std::optional<RetuneReason> staleness = freshness.staleness_of(entry.key, winner);
         if (flags.json) {
-          items.push_back(describe(entry, winner, staleness));
+          items.push_back(describe(entry, winner, freshness));
         } else {
           auto& row = rows.emplace_back(first_cells(entry, summaries));
           row.insert(row.end(), {winner.family, winner.layout, format_time(winner.time_us),
                                  format_speedup(winner.time_us, dense_time(entry.winners)),
-                                 remark_on(winner, staleness)});
+                                 remark_on(winner, freshness.staleness_of(entry.key, winner))});
         }
         if (!flags.all_layouts) break;
       }
@@ -154,7 +153,7 @@ void print_details(const Entry& entry, const Record& record, Freshness& freshnes
   if (!record.damage.empty()) fmt::print("damaged: {}\n", record.damage);
   for (const Winner& winner : entry.winners) {
     fmt::print("\nWinner in the layout {}\n", printable(winner.layout));
-    print_fields(describe(winner, freshness.staleness_of(entry.key, winner)));
+    print_fields(describe(entry.key, winner, freshness));
   }
   Table rows{{"time us", "status", "config", ""}};
   for (const Trial& trial : record.trials) {
@@ -174,8 +173,7 @@ Json details_of(const Entry& entry, const Record& record, Freshness& freshness) 
                {"trials", Json::array()}});
   for (const Winner& winner : entry.winners) {
     const std::string source = source_of(record, winner);
-    item["winners"].emplace_back(
-        describe(winner, freshness.staleness_of(entry.key, winner)))["source"] =
+    item["winners"].emplace_back(describe(entry.key, winner, freshness))["source"] =
         source.empty() ? Json() : Json(source);
   }
   for (const Trial& trial : record.trials) {

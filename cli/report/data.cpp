@@ -57,7 +57,7 @@ Json report_data(Store& store, std::span<const Entry> entries, Freshness& freshn
     problem["device_text"] = key.device_text();
     problem["dense_us"] = to_json(dense_time(entry.winners));
     for (const Winner& winner : entry.winners)
-      problem["winners"].push_back(describe(winner, freshness.staleness_of(key, winner)));
+      problem["winners"].push_back(describe(key, winner, freshness));
     problem.update(describe_trials(store.trials(key, entry.winners.front().generator)));
     try {
       const std::vector<Mask> stored = store.masks(key);

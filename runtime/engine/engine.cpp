@@ -50,8 +50,8 @@ KernelSet Engine::refresh(const std::shared_ptr<const Operation>& operation, Ker
                           const std::set<Layout>& layouts) {
   const Databases::Session session(databases_);
   for (Kernel& kernel : kernels) {
-    Bucket bucket{{operation, kernel.info.batch}};
-    const Key key = Key::of(bucket.problem, device_->target());
+    Bucket bucket = bucket_for({operation, kernel.info.batch});
+    const Key& key = bucket.key;
     const std::vector<Winner> winners = databases_.winners(key, operation);
     if (winners.empty()) databases_.retry_miss(key);
     for (const Winner& winner : winners) {
@@ -72,7 +72,7 @@ std::vector<Choice> Engine::resolve(const Request& request) {
       request.batches.empty() ? tuned_batches(request.operation) : request.batches;
   if (batches.empty()) batches = {1, 128, 4096};
   std::vector<Bucket> points;
-  for (const i64 batch : buckets(batches)) points.push_back({{request.operation, batch}});
+  for (const i64 batch : buckets(batches)) points.push_back(bucket_for({request.operation, batch}));
   if (on_miss_ == MissPolicy::tune) tune_misses(request, points);
   const Databases::Session session(databases_);
   for (Bucket& bucket : points) {
@@ -98,7 +98,7 @@ std::vector<i64> Engine::tuned_batches(const std::shared_ptr<const Operation>& o
 Shortlist& Engine::shortlist(Bucket& bucket) {
   if (bucket.shortlist) return *bucket.shortlist;
   std::vector<Candidate> candidates = all_candidates(bucket.problem, device_->target());
-  const auto rejected = databases_.rejected_configs(Key::of(bucket.problem, device_->target()));
+  const auto rejected = databases_.rejected_configs(bucket.key);
   if (!rejected.empty()) {
     std::erase_if(candidates,
                   [&](const Candidate& each) { return rejected.contains(each.config.to_json()); });
@@ -131,7 +131,7 @@ bool Engine::settle(Bucket& bucket) {
 }
 
 void Engine::look_up(Bucket& bucket) {
-  const Key key = Key::of(bucket.problem, device_->target());
+  const Key& key = bucket.key;
   const std::vector<Winner> winners = databases_.winners(key, bucket.problem.operation);
   bucket.options.clear();
   bucket.miss.clear();
@@ -158,12 +158,11 @@ void Engine::look_up(Bucket& bucket) {
 // A plan is right on any device of its architecture. But one for more SMs than there are may need
 // a second wave of CTAs, so a fresh guess is better if there can be one.
 std::string Engine::look_up_unmeasured(Bucket& bucket) {
-  const Target& target = device_->target();
-  const Key key = Key::of(bucket.problem, target);
+  const Key& key = bucket.key;
   std::string found;
   for (const Key& other : databases_.unmeasured_keys(key)) {
     found = fmt::format("it has only an unmeasured winner, for {}", other.device_text());
-    const bool oversized = !target.is_cpu() && other.processors > key.processors;
+    const bool oversized = !device_->target().is_cpu() && other.processors > key.processors;
     const bool can_do_better =
         on_miss_ == MissPolicy::tune || (on_miss_ == MissPolicy::heuristic && oversized);
     if (can_do_better && has_compiler()) break;
@@ -202,7 +201,7 @@ void Engine::resolve_misses(const Request& request, std::vector<Bucket>& buckets
   for (Bucket& bucket : buckets) {
     if (!bucket.options.empty()) continue;
     // A launcher such as torchrun sets the count of threads, which must not cost a CPU its winners.
-    const Key key = Key::of(bucket.problem, device_->target());
+    const Key& key = bucket.key;
     const auto lends = [&](const Key& other) { return key.differs_only_in_cores(other); };
     if (on_miss_ != MissPolicy::heuristic && std::ranges::none_of(databases_.nearest(key), lends))
       throw MissError(bucket.miss);
@@ -211,7 +210,7 @@ void Engine::resolve_misses(const Request& request, std::vector<Bucket>& buckets
 }
 
 void Engine::guess(Bucket& bucket) {
-  const Key key = Key::of(bucket.problem, device_->target());
+  const Key& key = bucket.key;
   const std::span<const Candidate> candidates = shortlist(bucket).candidates();
   const auto offer = [&](const Candidate& candidate, Origin origin) {
     for (const Option& option : bucket.options) {

@@ -56,6 +56,7 @@ class Engine {
   };
   struct Bucket {
     Problem problem;
+    Key key;
     std::vector<Option> options;
     std::string miss;
     std::string failure;                 // the first in compiling or loading
@@ -63,7 +64,11 @@ class Engine {
   };
   enum class Readiness { ready, config_failed, layout_ruled_out };
 
+  Bucket bucket_for(const Problem& problem) const {
+    return {problem, Key::of(problem, device_->target())};
+  }
   Shortlist& shortlist(Bucket& bucket);
+  bool can_run(const Plan& plan) const;
   bool has_compiler() const;
   bool may_compile() const { return on_miss_ != MissPolicy::fail && has_compiler(); }
   std::optional<Option> stored_option(const Key& key, const Winner& winner);

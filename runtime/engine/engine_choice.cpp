@@ -42,7 +42,7 @@ void Engine::give_up(std::span<const Bucket> buckets) const {
     if (bucket.failure.empty()) continue;
     const std::string message =
         fmt::format("no kernel for {} could be compiled and loaded; the first failure: {}",
-                    Key::of(bucket.problem, device_->target()).text(), bucket.failure);
+                    bucket.key.text(), bucket.failure);
     if (on_miss_ == MissPolicy::fail) throw MissError(message);
     throw Error(message);
   }
@@ -63,12 +63,15 @@ Engine::Readiness Engine::prepare(Bucket& bucket, Option& option) {
   return compile(bucket, option);
 }
 
+bool Engine::can_run(const Plan& plan) const {
+  if (device_->can_run(plan)) return true;
+  log_line("warning: {} needs a library that is missing", plan.config.to_json());
+  return false;
+}
+
 Engine::Readiness Engine::load_stored(Bucket& bucket, Option& option) {
   const ProgramPair& programs = *option.programs;
-  if (!device_->can_run(programs.main.plan)) {
-    log_line("warning: {} needs a library that is missing", option.config.to_json());
-    return Readiness::layout_ruled_out;
-  }
+  if (!can_run(programs.main.plan)) return Readiness::layout_ruled_out;
   try {
     const auto main = loader_.shared(programs.main);
     if (programs.fallback) option.kernel.fallback = loader_.shared(*programs.fallback);
@@ -88,10 +91,7 @@ Engine::Readiness Engine::compile(Bucket& bucket, Option& option) {
   }
   const Target& target = device_->target();
   ProgramPair programs{{make_plan(bucket.problem, target, option.config, Binding::baked)}};
-  if (!device_->can_run(programs.main.plan)) {
-    log_line("warning: {} needs a library that is missing", option.config.to_json());
-    return Readiness::layout_ruled_out;
-  }
+  if (!can_run(programs.main.plan)) return Readiness::layout_ruled_out;
   std::vector<Binary> fresh;
   Kernel kernel{.main = build(bucket, programs.main, fresh)};
   if (!kernel.main) return Readiness::config_failed;

@@ -8,7 +8,7 @@
 namespace maskforge {
 namespace {
 
-struct Contestant {
+struct Timing {
   std::shared_ptr<const Executable> executable;
   std::unique_ptr<Replay> replay;
   std::vector<double> times;
@@ -21,24 +21,24 @@ double median(std::vector<double> values) {
 
 // A CPU that is shared with other work changes its speed by more than candidates differ. This takes
 // out of each round what slowed all of its times alike.
-void level_rounds(std::span<Contestant> field, int rounds) {
+void level_rounds(std::span<Timing> timings, int rounds) {
   std::vector<double> paces(rounds);  // the mean logarithm of a round's times
-  const auto timed = std::ranges::count_if(field, [](auto& each) { return !each.times.empty(); });
-  for (const Contestant& each : field) {
+  const auto timed = std::ranges::count_if(timings, [](auto& each) { return !each.times.empty(); });
+  for (const Timing& each : timings) {
     for (std::size_t round = 0; round < each.times.size(); ++round) {
       paces[round] += std::log(each.times[round]) / static_cast<double>(timed);
     }
   }
-  for (Contestant& each : field) {
+  for (Timing& each : timings) {
     for (std::size_t round = 0; round < each.times.size(); ++round) {
       each.times[round] *= std::exp(median(paces) - paces[round]);
     }
   }
 }
 
-// For the same reason, a search on a CPU times each candidate in turns with the first one of its
+// For the same reason, a search on a CPU times each candidate interleaved with the first one of its
 // layout, and scales its time to the pace at which that one first ran.
-struct Yardstick {
+struct Baseline {
   Plan plan;
   std::shared_ptr<const Executable> executable;
   double time_us;
@@ -46,10 +46,10 @@ struct Yardstick {
 
 class PacedReplay final : public Replay {
  public:
-  PacedReplay(std::unique_ptr<Replay> replay, Bench& bench, const Yardstick& yardstick)
+  PacedReplay(std::unique_ptr<Replay> replay, Bench& bench, const Baseline& baseline)
       : replay_(std::move(replay)),
-        pace_(bench.record(yardstick.plan, *yardstick.executable)),
-        first_us_(yardstick.time_us) {}
+        pace_(bench.record(baseline.plan, *baseline.executable)),
+        first_us_(baseline.time_us) {}
 
   double time_us() override { return replay_->time_us() * first_us_ / pace_->time_us(); }
 
@@ -66,7 +66,7 @@ class Server {
   Report handle(const Order& order) {
     for (const int bench : order.finished) {
       benches_.erase(bench);
-      yardsticks_.erase(bench);
+      baselines_.erase(bench);
     }
     if (order.problem) benches_.try_emplace(order.bench, device_, *order.problem);
     Report report;
@@ -92,45 +92,45 @@ class Server {
 
   std::vector<Trial> measure(Bench& bench, const Order& order) {
     std::vector<Trial> trials(order.programs.size());
-    std::vector<Contestant> field(order.programs.size());
-    for (std::size_t i = 0; i < field.size(); ++i) {
-      field[i].executable = device_.load(order.programs[i]);
-      const auto error = bench.find_error(order.programs[i].plan, *field[i].executable, staging_);
+    std::vector<Timing> timings(order.programs.size());
+    for (std::size_t i = 0; i < timings.size(); ++i) {
+      timings[i].executable = device_.load(order.programs[i]);
+      const auto error = bench.find_error(order.programs[i].plan, *timings[i].executable, staging_);
       trials[i] = {.status = error ? TrialStatus::wrong : TrialStatus::ok,
                    .message = error.value_or("")};
     }
-    std::map<Layout, Yardstick>& yardsticks = yardsticks_[order.bench];
+    std::map<Layout, Baseline>& baselines = baselines_[order.bench];
     // Only now, when no check can move the workspace any more.
-    for (std::size_t i = 0; i < field.size(); ++i) {
+    for (std::size_t i = 0; i < timings.size(); ++i) {
       if (trials[i].status != TrialStatus::ok) continue;
-      field[i].replay = bench.record(order.programs[i].plan, *field[i].executable);
-      const auto yardstick = yardsticks.find(order.programs[i].plan.config.layout);
-      if (order.cutoff_us > 0 && yardstick != yardsticks.end()) {
-        field[i].replay =
-            std::make_unique<PacedReplay>(std::move(field[i].replay), bench, yardstick->second);
+      timings[i].replay = bench.record(order.programs[i].plan, *timings[i].executable);
+      const auto baseline = baselines.find(order.programs[i].plan.config.layout);
+      if (order.cutoff_us > 0 && baseline != baselines.end()) {
+        timings[i].replay =
+            std::make_unique<PacedReplay>(std::move(timings[i].replay), bench, baseline->second);
       }
-      trials[i].time_us = field[i].replay->time_us();  // warms up
-      if (order.cutoff_us > 0 && trials[i].time_us > order.cutoff_us) field[i].replay.reset();
+      trials[i].time_us = timings[i].replay->time_us();  // warms up
+      if (order.cutoff_us > 0 && trials[i].time_us > order.cutoff_us) timings[i].replay.reset();
     }
     for (int round = 0; round < order.replays; ++round) {
-      for (Contestant& each : field) {
+      for (Timing& each : timings) {
         if (each.replay) each.times.push_back(each.replay->time_us());
       }
     }
     const bool drifts = device_.target().is_cpu();
-    if (drifts) level_rounds(field, order.replays);
-    for (std::size_t i = 0; i < field.size(); ++i) {
-      if (field[i].times.empty()) continue;
+    if (drifts) level_rounds(timings, order.replays);
+    for (std::size_t i = 0; i < timings.size(); ++i) {
+      if (timings[i].times.empty()) continue;
       const Plan& plan = order.programs[i].plan;
-      const double time_us = trials[i].time_us.emplace(median(field[i].times));
-      if (drifts) yardsticks.insert({plan.config.layout, {plan, field[i].executable, time_us}});
+      const double time_us = trials[i].time_us.emplace(median(timings[i].times));
+      if (drifts) baselines.insert({plan.config.layout, {plan, timings[i].executable, time_us}});
     }
     return trials;
   }
 
   const Device& device_;
   std::map<int, Bench> benches_;
-  std::map<int, std::map<Layout, Yardstick>> yardsticks_;  // for each bench
+  std::map<int, std::map<Layout, Baseline>> baselines_;  // for each bench
   Bench::Staging staging_;
 };
 
