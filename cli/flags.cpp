@@ -100,10 +100,10 @@ void OperationFlags::add_to(const Command& command, std::initializer_list<std::s
         (!std::empty(kinds) && std::ranges::none_of(kinds, applies))) {
       continue;
     }
-    if (setting.form() == Setting::Form::toggle) {
+    if (setting.form == Setting::Form::toggle) {
       command.flag(flag_of(setting), flags_[i].present, setting.help);
     } else {
-      command.option(flag_of(setting), kValues.at(static_cast<int>(setting.form())), flags_[i].text,
+      command.option(flag_of(setting), kValues.at(static_cast<int>(setting.form)), flags_[i].text,
                      setting.help);
     }
   }
@@ -126,12 +126,13 @@ LayerSettings OperationFlags::parse() const {
     const Setting& setting = all_settings()[i];
     const auto& [text, present] = flags_[i];
     if (present) {
-      setting.set(settings, 1);
-    } else if (text && setting.form() == Setting::Form::count) {
-      setting.set(settings, parse_integer(flag_of(setting), *text, setting.least, setting.most));
+      setting.set(settings, 1, {});
+    } else if (text && setting.form == Setting::Form::count) {
+      setting.set(settings,
+                  parse_integer(flag_of(setting), *text, setting.info.min, setting.info.max), {});
     } else if (text) {
-      const bool several = setting.form() == Setting::Form::names;
-      setting.set(settings, several ? split_list(*text) : std::vector<std::string_view>{*text});
+      const bool several = setting.form == Setting::Form::names;
+      setting.set(settings, 0, several ? split_list(*text) : std::vector<std::string_view>{*text});
     }
   }
   return settings;

@@ -6,7 +6,6 @@
 #include "io/manifest/layer_parts.h"
 #include "io/matrix_file.h"
 #include "maskforge/patterns.h"
-#include "problem/ops/attention.h"
 
 namespace maskforge::cli {
 namespace fs = std::filesystem;
@@ -156,9 +155,9 @@ LoadedLayer layer_of(const fs::path& path, Matrix matrix, const LayerSettings& s
 bool names_manifest(const std::string& path) { return is_manifest(Source(path).file); }
 
 LoadedLayer load_matrix(const fs::path& path, const LoadOptions& load, Content content) {
-  if (!names_manifest(path)) return layer_of(path, read_matrix(path, load, content), {load});
+  if (!names_manifest(path)) return layer_of(path, read_matrix(path, load, content), {{}, load});
   const Source source(path);
-  Selection selection = select_one(source, {load});
+  Selection selection = select_one(source, {{}, load});
   ManifestLayer& layer = selection.layer;
   if (layer.shape || (layer.apart && layer.parts.size() > 1)) {
     refuse("{}: the layer {} is not one matrix from files", printable(source.file.string()),
@@ -193,8 +192,7 @@ Problem Layer::first_problem_on(const Target& target, i64 batch) const {
 }
 
 void check_runs_on(const Target& target, const Operation& operation, const std::string& name) {
-  if (const auto* const attention = dynamic_cast<const Attention*>(&operation))
-    naming("layer " + name, [&] { attention->check_target(target); });
+  naming("layer " + name, [&] { operation.check_target(target); });
 }
 
 void LayerFlags::add_to(const Command& command, const std::string& paths_help, bool with_shape) {
@@ -241,7 +239,8 @@ Layer ProblemFlags::load() const {
   if (!pass) return loaded;
   LayerSettings& settings = loaded.settings;
   settings.passes = {parse_name<LayerPass>(*pass)};
-  if (!settings.passes.contains(LayerPass::decode)) settings.page_size = settings.queries = 0;
+  if (!settings.passes.contains(LayerPass::decode))
+    settings.attention.page_size = settings.attention.queries = 0;
   if (settings.distinct_passes().size() > 1)
     refuse("this backward pass is two; use --pass input_gradient or weight_gradient");
   return loaded;

@@ -187,7 +187,7 @@ class ModelLoader {
       if (const auto stored = naming(path, [&] { return StoredLayer::of(checkpoint, entry); })) {
         Layer layer = layer_from(path, stored->to_matrix(Content::pattern));
         layer.name = name;
-        layer.settings.bias |= has_bias(checkpoint, tensor.name);
+        layer.settings.linear.bias |= has_bias(checkpoint, tensor.name);
         model.layers.push_back(std::move(layer));
       } else if (!is_matrix_shape(tensor.shape)) {
         skip(name, fmt::format("its shape {} is no matrix", shape_text(tensor.shape)));

@@ -120,31 +120,19 @@ LayerSettings settings_for(const RunFlags& flags, const LoadedLayer& file, const
   if (settings.op != LayerKind::linear && settings.op != LayerKind::gated)
     refuse("run computes linear and gated layers, not {}", name_of(settings.op));
   if (file.matrices.empty()) refuse("the layer {} has no weights", excerpt(file.name));
-  check_operand("bias", settings.bias, flags.bias);
-  check_operand("residual", settings.residual, flags.residual);
-  settings.bias = flags.bias.has_value();
-  settings.residual = flags.residual.has_value();
-  settings.live = settings.f32_gradient = false;
+  check_operand("bias", settings.linear.bias, flags.bias);
+  check_operand("residual", settings.linear.residual, flags.residual);
+  settings.linear.bias = flags.bias.has_value();
+  settings.linear.residual = flags.residual.has_value();
+  settings.linear.live = settings.linear.f32_gradient = false;
   settings.passes.clear();
   return settings;
 }
 
 LinearOptions options_of(const LayerSettings& settings, const std::string& name) {
-  LinearOptions options{.dtype = settings.dtype.value(),
-                        .batches = settings.batches,
-                        .bias = settings.bias,
-                        .activation = settings.activation,
-                        .residual = settings.residual,
-                        .compact = settings.compact,
-                        .layouts = settings.layouts,
-                        .sm_limit = settings.sm_limit,
-                        .threads = settings.threads,
-                        .tf32 = settings.tf32,
-                        .quantization = settings.quantization,
-                        .zero_points = settings.zero_points,
-                        .fp8_output = settings.fp8_output,
-                        .name = name};
-  if (settings.group > 0) options.group = settings.group;
+  LinearOptions options{.batches = settings.batches, .name = name};
+  copy_fields<LayerSpec>(settings, options);
+  copy_fields<LinearParameters>(settings.linear_parameters(), options);
   return options;
 }
 
@@ -217,7 +205,7 @@ void run(const RunFlags& flags, const Environment& environment) {
   const Shape outputs{host.batch, file.masks.front().shape().rows};
   std::vector<i64> y_shape = host.x.shape;
   y_shape.back() = outputs.cols;
-  const Array bias = read_optional(flags.bias, dtype, {outputs.cols});
+  const Array bias = read_optional(flags.bias, dtype, {settings.parts() * outputs.cols});
   const Array residual = read_optional(flags.residual, dtype, y_shape);
 
   const auto engine = std::make_shared<Engine>(device, library_options, environment.executable);

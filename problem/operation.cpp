@@ -12,12 +12,19 @@
 
 namespace maskforge {
 
+Call Operation::sizes(const Call& call) const {
+  const i64 batch = batch_of(call);
+  if (batch < 0 || batch > kMaxBatch)
+    refuse("a workspace's batch is {}, but must be from 0 to {}", batch, kMaxBatch);
+  return {.scalars = {batch}};
+}
+
 std::shared_ptr<const Operation> make_operation(std::string_view name, std::string_view parameters,
                                                 const std::vector<Mask>& masks) {
   constexpr std::array kPassNames{Linear::kName, Linear::kTransposedName, WeightGradient::kName};
   for (const Pass pass : kPasses) {
     if (name != kPassNames.at(static_cast<std::size_t>(pass))) continue;
-    const LinearParameters options = LinearParameters::parse(parameters);
+    const auto options = parse_canonical_json<LinearParameters>(parameters);
     if (options.experts > 0) return experts_operation(pass, masks, options);
     if (pass == Pass::forward) return std::make_shared<Linear>(masks, options, false);
     if (masks.size() == 1) return live_operation(pass, masks.front(), options);
@@ -25,7 +32,7 @@ std::shared_ptr<const Operation> make_operation(std::string_view name, std::stri
   for (std::size_t pass = 0; pass < Attention::kNames.size(); ++pass) {
     if (name != Attention::kNames[pass]) continue;
     return std::make_shared<Attention>(static_cast<AttentionPass>(pass), masks,
-                                       AttentionParameters::parse(parameters));
+                                       parse_canonical_json<AttentionParameters>(parameters));
   }
   refuse("there is no operation {} with {} masks", excerpt(name), masks.size());
 }

@@ -4,10 +4,13 @@
 #include <array>
 #include <memory>
 
+#include "problem/operands.h"
 #include "problem/test_case.h"
 #include "problem/weights/layout.h"
 
 namespace maskforge {
+
+struct Target;
 
 class Operation {
  public:
@@ -29,6 +32,18 @@ class Operation {
   virtual bool is_dense(Layout layout) const { return layout == Layout::dense; }
   // A hash that changes with the way in which weights are packed for the layout.
   virtual std::string weight_format(Layout /*layout*/) const { return ""; }
+
+  // Refuses, and names the limit, if the target has no kernels for this.
+  virtual void check_target(const Target& /*target*/) const {}
+
+  virtual std::vector<Operand> operands() const = 0;
+  // Checks a caller's operands, and fills in defaults. Returns whether there is anything to do.
+  virtual bool check_call(Call& call, const OperandChecks& check) const = 0;
+  // Of an unchecked call, the scalars that decide the workspace.
+  virtual Call sizes(const Call& call) const;
+  virtual i64 batch_of(const Call& call) const { return call.scalars[0]; }
+  // What the host does before a launch on the CPU, whose operands it can read.
+  virtual void prepare_on_host(const Call& /*call*/) const {}
 
   // Inputs, and the result of a reference that shares no code with the kernels.
   virtual TestCase test_case(i64 batch) const = 0;

@@ -213,7 +213,7 @@ class TuneCommand {
     Engine engine(device, {.database = database_, .on_miss = MissPolicy::fail}, {});
     Bench::Staging staging;
     for (const Request& request : campaign.requests) {
-      for (const Kernel& kernel : engine.request(request)) {
+      for (const auto& [kernel, programs, planned_for] : engine.resolve(request)) {
         Bench bench(*device, {request.operation, kernel.info.batch});
         if (const auto error =
                 bench.find_error(kernel.main->plan, *kernel.main->executable, staging)) {

@@ -144,7 +144,10 @@ class MASKFORGE_API AttentionLayer {
   ~AttentionLayer();
 
   const std::vector<Mask>& masks() const;
-  std::vector<KernelInfo> kernels(AttentionPass pass) const;  // none, unless it was requested
+  const std::vector<KernelInfo>& kernels(AttentionPass pass) const;  // none, unless requested
+
+  // As LinearLayer::refresh. From then on, each of the two layers has its own masks.
+  [[nodiscard]] AttentionLayer refresh() const;
 
   // For MaskSource::live: takes as many masks, of the same shape and block. It plans, and neither
   // compiles nor tunes. It waits for the device's work, and no other thread may use the layer
@@ -169,10 +172,9 @@ class MASKFORGE_API AttentionLayer {
               const Workspace& workspace = {}, Stream stream = nullptr) const;
 
  private:
-  friend struct Internal;
-  struct State;
-  explicit AttentionLayer(std::unique_ptr<State> state);
-  std::unique_ptr<State> state_;
+  friend class Library;
+  explicit AttentionLayer(LayerCore core);
+  std::unique_ptr<LayerCore> core_;
 };
 
 }  // namespace maskforge

@@ -106,6 +106,8 @@ typedef struct maskforge_attention_operands {
 MASKFORGE_API maskforge_status maskforge_attention_create(
     const maskforge_library* library, const maskforge_mask* const* masks, size_t mask_count,
     const maskforge_attention_options* options, maskforge_attention** layer);
+MASKFORGE_API maskforge_status maskforge_attention_refresh(const maskforge_attention* layer,
+                                                           maskforge_attention** fresh);
 /* `pass` is one of the three. One that was not requested has no kernels. */
 MASKFORGE_API maskforge_status maskforge_attention_get_info(const maskforge_attention* layer,
                                                             int32_t pass,

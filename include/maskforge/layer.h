@@ -13,6 +13,9 @@ namespace maskforge {
 
 using Stream = CUstream_st*;  // cudaStream_t and CUstream are this type
 
+class LayerCore;
+class Library;
+
 enum class Origin {
   tuned,       // the database's winner, as it was stored
   recompiled,  // the winner's config, compiled anew because its binary was stale or damaged

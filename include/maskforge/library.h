@@ -51,7 +51,7 @@ class MASKFORGE_API Library {
   LinearLayer linear(const Mask& mask, const LinearOptions& options = {}) const;
   // The same for training. Its winners serve all masks of one shape and block, and like density.
   LiveLinear live_linear(const Mask& mask, const LiveLinearOptions& options = {}) const;
-  // Y = activation(X G^T) * (X U^T) in one kernel. The masks have one shape and block.
+  // Y = activation(X G^T + bG) * (X U^T + bU) in one kernel. The masks have one shape and block.
   LinearLayer gated_linear(const Mask& gate, const Mask& up, const LinearOptions& options) const;
   // A mask for each expert, or two if they are gated.
   Experts experts(const std::vector<Mask>& masks, const ExpertsOptions& options) const;

@@ -54,7 +54,7 @@ struct QuantizedValues;  // maskforge/quantize.h
 struct LinearOperands {
   const void* x = nullptr;
   const Weights& weights;
-  const void* bias = nullptr;
+  const void* bias = nullptr;  // a gated layer's has that of G, and then that of U
   const void* residual = nullptr;
   void* y = nullptr;
   std::int64_t batch = -1;  // must be given
@@ -81,7 +81,7 @@ class MASKFORGE_API LinearLayer {
 
   // A new layer with the winners that the databases now have for this one's weight layout, and this
   // one's kernels where they have none. It takes the same weights, but may need a larger workspace.
-  // This layer and its captured graphs stay valid. It never compiles, tunes or records a miss.
+  // This layer and its captured graphs stay valid. It never compiles or tunes.
   [[nodiscard]] LinearLayer refresh() const;
 
   // Converts to the layer's type and layout. Waits for the device's work before, and for the copy.
@@ -107,10 +107,9 @@ class MASKFORGE_API LinearLayer {
            Stream stream = nullptr) const;
 
  private:
-  friend struct Internal;
-  struct State;
-  explicit LinearLayer(std::shared_ptr<const State> state);
-  std::shared_ptr<const State> state_;
+  friend class Library;
+  explicit LinearLayer(LayerCore core);
+  std::shared_ptr<const LayerCore> core_;
 };
 
 }  // namespace maskforge

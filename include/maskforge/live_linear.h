@@ -83,7 +83,10 @@ class MASKFORGE_API LiveLinear {
 
   const Mask& mask() const;
   std::int64_t capacity() const;
-  std::vector<KernelInfo> kernels(Pass pass) const;  // none, unless the pass was requested
+  const std::vector<KernelInfo>& kernels(Pass pass) const;  // none, unless it was requested
+
+  // As LinearLayer::refresh. From then on, each of the two layers has its own mask.
+  [[nodiscard]] LiveLinear refresh() const;
 
   // Takes a mask of the same shape and block. It plans, and neither compiles nor tunes. It waits
   // for the device's work, and no other thread may use the layer meanwhile. The blocks take the
@@ -106,10 +109,9 @@ class MASKFORGE_API LiveLinear {
                        Stream stream = nullptr) const;
 
  private:
-  friend struct Internal;
-  struct State;
-  explicit LiveLinear(std::unique_ptr<State> state);
-  std::unique_ptr<State> state_;
+  friend class Library;
+  explicit LiveLinear(LayerCore core);
+  std::unique_ptr<LayerCore> core_;
 };
 
 }  // namespace maskforge

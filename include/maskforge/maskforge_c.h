@@ -377,6 +377,8 @@ MASKFORGE_API maskforge_status maskforge_live_create(const maskforge_library* li
                                                      const maskforge_mask* mask,
                                                      const maskforge_live_options* options,
                                                      maskforge_live** layer);
+MASKFORGE_API maskforge_status maskforge_live_refresh(const maskforge_live* layer,
+                                                      maskforge_live** fresh);
 /* `pass` is one of the three. One that was not requested has no kernels. */
 MASKFORGE_API maskforge_status maskforge_live_get_info(const maskforge_live* layer, int32_t pass,
                                                        maskforge_live_info* info);
@@ -413,6 +415,7 @@ typedef struct maskforge_experts_options {
   int32_t f32_gradient;
   int32_t activation;
   int32_t passes; /* a sum of MASKFORGE_FORWARD and the others; by default only that one */
+  int64_t bias;
 } maskforge_experts_options;
 
 typedef struct maskforge_experts_info {
@@ -425,6 +428,8 @@ MASKFORGE_API maskforge_status maskforge_experts_create(const maskforge_library*
                                                         size_t mask_count,
                                                         const maskforge_experts_options* options,
                                                         maskforge_experts** experts);
+MASKFORGE_API maskforge_status maskforge_experts_refresh(const maskforge_experts* experts,
+                                                         maskforge_experts** fresh);
 MASKFORGE_API maskforge_status maskforge_experts_get_info(const maskforge_experts* experts,
                                                           int32_t pass,
                                                           maskforge_experts_info* info);

@@ -19,26 +19,10 @@ namespace {
 
 using Kind = JsonValue::Kind;
 
-std::string setting_keys() {
-  std::string keys = "block, grid, transpose, dtype, batches";
-  for (const Setting& setting : all_settings()) keys += fmt::format(", {}", setting.key);
-  return keys;
-}
+std::string manifest_keys() { return "block, grid, transpose, " + setting_keys(); }
 
 [[noreturn]] void reject_key(const JsonValue& member, std::string_view known) {
   refuse("unknown key {}; use {}", excerpt(member.key()), known);
-}
-
-// Also in quotes, as templates and shell scripts write it.
-i64 whole_number(const JsonValue& value, i64 least, i64 most) {
-  if (value.kind() == Kind::string) {
-    const std::string_view text = value.string();
-    i64 number = 0;
-    const auto [end, error] = std::from_chars(text.begin(), text.end(), number);
-    if (error == std::errc() && end == text.end() && number >= least && number <= most)
-      return number;
-  }
-  return value.integer(least, most);
 }
 
 Shape parse_shape(const JsonValue& value) {
@@ -57,31 +41,8 @@ Range parse_range(const JsonValue& value) {
   return {begin, whole_number(value.items()[1], begin + 1, kMaxDimension)};
 }
 
-std::vector<i64> parse_batches(const JsonValue& value) {
-  std::vector<i64> batches;
-  for (const JsonValue& batch : value.items())
-    batches.push_back(whole_number(batch, 1, kMaxTuningBatch));
-  return buckets(batches);
-}
-
-void set_from(const JsonValue& value, const Setting& setting, LayerSettings& settings) {
-  std::vector<std::string_view> names;
-  switch (setting.form()) {
-    case Setting::Form::toggle:
-      return setting.set(settings, value.boolean() ? 1 : 0);
-    case Setting::Form::count:
-      return setting.set(settings, whole_number(value, setting.least, setting.most));
-    case Setting::Form::name:
-      names.emplace_back(value.string());
-      break;
-    case Setting::Form::names:
-      for (const JsonValue& item : value.items()) names.emplace_back(item.string());
-  }
-  setting.set(settings, names);
-}
-
 // Returns whether the member is a setting.
-bool apply_setting(const JsonValue& value, LayerSettings& settings) {
+bool apply_to_settings(const JsonValue& value, LayerSettings& settings) {
   const std::string& key = value.key();
   if (key == "block") {
     settings.load.block = parse_shape(value);
@@ -89,14 +50,8 @@ bool apply_setting(const JsonValue& value, LayerSettings& settings) {
     settings.load.grid = value.boolean();
   } else if (key == "transpose") {
     settings.load.transpose = value.boolean();
-  } else if (key == "dtype") {
-    settings.dtype = parse_spelling<DType>(value.string());
-  } else if (key == "batches") {
-    settings.batches = parse_batches(value);
   } else {
-    const auto setting = std::ranges::find(all_settings(), key, &Setting::key);
-    if (setting == all_settings().end()) return false;
-    set_from(value, *setting, settings);
+    return apply_setting(value, settings);
   }
   return true;
 }
@@ -136,7 +91,7 @@ void drop_foreign_settings(const JsonValue& layer, LayerSettings& settings) {
   for (const Setting& setting : all_settings()) {
     if (setting.applies_to(settings.op) || !setting.is_set(settings)) continue;
     if (layer.find(setting.key) != nullptr) setting.reject(excerpt(setting.key), settings.op);
-    setting.reset(settings);
+    setting.set(settings, 0, {});
   }
 }
 
@@ -182,11 +137,11 @@ ManifestLayer parse_layer(const JsonValue& value, const fs::path& folder,
     } else if (key == "shape") {
       layer.shape = parse_shape(member);
     } else if (key != "concat" && key != "masks" && !apply_to_part(member, whole) &&
-               !apply_setting(member, layer.settings)) {
+               !apply_to_settings(member, layer.settings)) {
       reject_key(member,
                  fmt::format("name, file, rows, cols, concat, concat_axis, masks, shape, shards, "
                              "shard_axis, {}",
-                             setting_keys()));
+                             manifest_keys()));
     }
   }
   check_source(value, layer.settings);
@@ -247,7 +202,7 @@ std::vector<ManifestLayer> parse_manifest(std::string_view json, const fs::path&
     if (member.key() != "defaults") reject_key(member, "defaults, layers");
     for (const JsonValue& setting : member.members()) {
       naming("defaults", [&] {
-        if (!apply_setting(setting, defaults)) reject_key(setting, setting_keys());
+        if (!apply_to_settings(setting, defaults)) reject_key(setting, manifest_keys());
       });
     }
   }

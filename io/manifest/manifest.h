@@ -1,11 +1,16 @@
 // A JSON list of layers, each with its own settings. docs/models.md describes it for users.
 #pragma once
 
-#include "io/manifest/layer_settings.h"
 #include "maskforge/sparse_matrix.h"
 #include "problem/mask/matrix.h"
+#include "problem/ops/settings.h"
 
 namespace maskforge {
+
+// Without a type, it takes that of its files.
+struct LayerSettings : LayerSpec {
+  LoadOptions load;
+};
 
 struct LayerPart {
   std::filesystem::path file;

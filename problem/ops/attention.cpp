@@ -1,12 +1,7 @@
 #include "problem/ops/attention.h"
 
-#include <limits>
-
 #include "base/dtype.h"
-#include "base/json.h"
-#include "base/limits.h"
 #include "problem/ops/attention_edges.h"
-#include "problem/ops/training.h"
 
 namespace maskforge {
 namespace {
@@ -19,24 +14,20 @@ void check_range(std::string_view what, i64 value, i64 least, i64 most) {
 }
 
 void check_options(AttentionPass pass, const AttentionParameters& options) {
-  name_of(pass);  // these refuse a number that has no name
-  name_of(options.dtype);
-  name_of(options.source);
-  check_range("a number of heads", options.heads, 1, Attention::kMaxHeads);
-  if (options.key_heads < 1 || options.heads % options.key_heads != 0)
+  name_of(pass);  // refuses a number that is no pass
+  check_fields(options);
+  if (options.heads == 0 || options.head_size == 0)
+    refuse("attention needs a number of heads, and a head size");
+  if (options.key_heads == 0 || options.heads % options.key_heads != 0)
     refuse("{} key heads do not divide {} heads", options.key_heads, options.heads);
-  check_range("a head size", options.head_size, 1, Attention::kMaxHeadSize);
-  check_range("a window", options.window, 0, kMaxDimension);
-  check_range("a number of sinks", options.sinks, 0, kMaxDimension);
   if (options.sinks > 0 && options.window == 0) refuse("sinks apply only with a window");
-  check_range("an SM limit", options.sm_limit, 0, std::numeric_limits<int>::max());
-  check_range("a number of threads", options.threads, 0, kMaxThreads);
   if (pass != AttentionPass::decode) {
     if (options.queries != 0 || options.page_size != 0)
       refuse("a number of queries and a page size apply only to decoding");
     return;
   }
-  check_range("a number of queries to decode", options.queries, 1, Attention::kMaxDecodeQueries);
+  check_range("a number of queries to decode", options.queries, 1,
+              AttentionParameters::kMaxDecodeQueries);
   check_range("a page size", options.page_size, Attention::kGranule, kMaxDimension);
   if (options.page_size % Attention::kGranule != 0)
     refuse("the page size is {}; use a multiple of {}", options.page_size, Attention::kGranule);
@@ -104,68 +95,6 @@ i64 keys_in(const Mask& mask, i64 block_col) {
 
 }  // namespace
 
-AttentionParameters AttentionParameters::parse(std::string_view json) {
-  AttentionParameters parsed;
-  const JsonValue object = JsonValue::parse(json);
-  for (const JsonValue& value : object.members()) {
-    const std::string& key = value.key();
-    const auto count = [&] {
-      return static_cast<int>(value.integer(0, std::numeric_limits<int>::max()));
-    };
-    if (key == "align_first") {
-      parsed.align_first = value.boolean();
-    } else if (key == "causal") {
-      parsed.causal = value.boolean();
-    } else if (key == "dtype") {
-      parsed.dtype = parse_name<DType>(value.string());
-    } else if (key == "head_size") {
-      parsed.head_size = count();
-    } else if (key == "heads") {
-      parsed.heads = count();
-    } else if (key == "key_heads") {
-      parsed.key_heads = count();
-    } else if (key == "page_size") {
-      parsed.page_size = count();
-    } else if (key == "queries") {
-      parsed.queries = count();
-    } else if (key == "sinks") {
-      parsed.sinks = count();
-    } else if (key == "sm_limit") {
-      parsed.sm_limit = count();
-    } else if (key == "source") {
-      parsed.source = parse_name<MaskSource>(value.string());
-    } else if (key == "threads") {
-      parsed.threads = count();
-    } else if (key == "window") {
-      parsed.window = count();
-    } else {
-      refuse("attention has no parameter {}", excerpt(key));
-    }
-  }
-  return parsed;
-}
-
-std::string AttentionParameters::to_json() const {
-  std::string json;
-  const auto add = [&](std::string_view key, const auto& value, bool is_given) {
-    if (is_given) json += fmt::format("{}\"{}\":{}", json.empty() ? '{' : ',', key, value);
-  };
-  add("align_first", true, align_first);
-  add("causal", true, causal);
-  add("dtype", '"' + name_of(dtype) + '"', true);
-  add("head_size", head_size, true);
-  add("heads", heads, true);
-  add("key_heads", key_heads, true);
-  add("page_size", page_size, page_size != 0);
-  add("queries", queries, queries != 0);
-  add("sinks", sinks, sinks != 0);
-  add("sm_limit", sm_limit, sm_limit != 0);
-  add("source", '"' + name_of(source) + '"', source != MaskSource::baked);
-  add("threads", threads, threads != 0);
-  add("window", window, window != 0);
-  return json + '}';
-}
-
 Attention::Attention(AttentionPass pass, std::vector<Mask> masks,
                      const AttentionParameters& options)
     : pass_(pass), masks_(std::move(masks)), options_(options) {
@@ -215,19 +144,15 @@ double Attention::bytes(i64 batch) const {
          static_cast<double>(batch);
 }
 
-std::shared_ptr<const Attention> attention_to_tune(AttentionPass pass, std::vector<Mask> masks,
-                                                   AttentionParameters options) {
+std::shared_ptr<const Attention> attention_operation(AttentionPass pass, std::vector<Mask> masks,
+                                                     AttentionParameters options) {
   if (pass == AttentionPass::decode) {
     options.align_first = false;
   } else {
     options.queries = options.page_size = 0;
     options.align_first &= options.causal || options.window > 0;
   }
-  auto given = std::make_shared<const Attention>(pass, masks, options);
-  if (options.source == MaskSource::baked) return given;
-  std::ranges::sort(masks, {}, &Mask::blocks);
-  const Mask typical = typical_mask(masks[masks.size() / 2]);
-  return std::make_shared<const Attention>(pass, std::vector(masks.size(), typical), options);
+  return std::make_shared<const Attention>(pass, std::move(masks), options);
 }
 
 }  // namespace maskforge

@@ -6,9 +6,10 @@
 // query that sees none gives zeros, zero gradients and a log-sum-exp of minus infinity.
 #pragma once
 
-#include "base/names.h"
+#include "base/limits.h"
 #include "maskforge/attention.h"
 #include "problem/operation.h"
+#include "problem/ops/field_table.h"
 #include "problem/target.h"
 
 namespace maskforge {
@@ -26,6 +27,10 @@ struct Names<MaskSource> {
 };
 
 struct AttentionParameters {
+  static constexpr int kMaxHeads = 4096;
+  static constexpr int kMaxHeadSize = 512;
+  static constexpr int kMaxDecodeQueries = 16;
+
   DType dtype = DType::bf16;
   int heads = 1;
   int key_heads = 1;  // divides `heads`; neighbouring heads share one
@@ -43,8 +48,29 @@ struct AttentionParameters {
   int sm_limit = 0;
   int threads = 0;
 
-  static AttentionParameters parse(std::string_view json);
-  std::string to_json() const;
+  template <class Visit>
+  static void fields(Visit field) {
+    constexpr unsigned kOwn = kinds(LayerKind::attention);
+    field(MASKFORGE_FIELD(dtype), {.always = true});
+    field(MASKFORGE_FIELD(heads),
+          {kOwn, "Attention: the heads of Q; by default one for each mask", 0, kMaxHeads, true});
+    field(MASKFORGE_FIELD(key_heads),
+          {kOwn, "Attention: the heads of K and V; by default as many", 0, kMaxHeads, true});
+    field(MASKFORGE_FIELD(head_size), {kOwn, "Attention: 128 by default", 0, kMaxHeadSize, true});
+    field(MASKFORGE_FIELD(causal), {kOwn, "Attention: a query sees no later key"});
+    field(MASKFORGE_FIELD(window),
+          {kOwn, "Attention: a query sees only keys less than this far away", 0, kMaxDimension});
+    field(MASKFORGE_FIELD(sinks),
+          {kOwn, "Attention: the first keys, which a window never hides", 0, kMaxDimension});
+    field(MASKFORGE_FIELD(align_first), {});
+    field(MASKFORGE_FIELD(source), {});
+    field(MASKFORGE_FIELD(page_size),
+          {kOwn, "Decoding: the tokens in a page of keys", 0, kMaxDimension});
+    field(MASKFORGE_FIELD(queries),
+          {kOwn, "Decoding: the most of one sequence; 1 by default", 0, kMaxDecodeQueries});
+    field(MASKFORGE_FIELD(sm_limit), {});
+    field(MASKFORGE_FIELD(threads), {.max = kMaxThreads});
+  }
 };
 
 // Its batch counts sequences.
@@ -53,10 +79,7 @@ class Attention final : public Operation {
   static constexpr std::array<std::string_view, 3> kNames{"attention", "attention_backward",
                                                           "attention_decode"};
   static constexpr i64 kGranule = 16;  // blocks and pages are multiples of this
-  static constexpr int kMaxDecodeQueries = 16;
   static constexpr i64 kMaxSequences = 65535;
-  static constexpr int kMaxHeads = 4096;
-  static constexpr int kMaxHeadSize = 512;
   static constexpr i64 kScratchSlack = 128;
 
   // The slots of a Call. Those that a pass does not use are null or 0. All integers in buffers are
@@ -124,18 +147,25 @@ class Attention final : public Operation {
   Attention(AttentionPass pass, std::vector<Mask> masks, const AttentionParameters& options);
 
   AttentionPass pass() const { return pass_; }
+  std::string_view verb() const { return Names<AttentionPass>::kNames.at(static_cast<int>(pass_)); }
   const AttentionParameters& options() const { return options_; }
   const Mask& mask_of(int head) const { return masks_[head / heads_per_mask()]; }
   int heads_per_mask() const { return options_.heads / static_cast<int>(masks_.size()); }
 
-  // Refuses, and names the limit, if the target has no kernels for this.
-  void check_target(const Target& target) const;
-
   std::string name() const override { return std::string(kNames[static_cast<int>(pass_)]); }
-  std::string parameters() const override { return options_.to_json(); }
+  std::string parameters() const override { return canonical_json(options_); }
   std::vector<Mask> masks() const override { return masks_; }
   bool is_live() const override { return options_.source == MaskSource::live; }
   std::vector<Layout> layouts() const override { return {Layout::bsr}; }
+  void check_target(const Target& target) const override;
+  std::vector<Operand> operands() const override;
+  bool check_call(Call& call, const OperandChecks& check) const override;
+  Call sizes(const Call& given) const override;
+  i64 batch_of(const Call& call) const override { return call.scalars[kSequences]; }
+  // Refuses lengths, offsets, lists and pages with which tokens would be left out, and gives the
+  // packed tokens that are in no sequence the outputs of a query without keys. A GPU's kernels see
+  // to both themselves.
+  void prepare_on_host(const Call& call) const override;
   TestCase test_case(i64 batch) const override;
   double flop(i64 batch) const override;
   double bytes(i64 batch) const override;
@@ -146,9 +176,8 @@ class Attention final : public Operation {
   AttentionParameters options_;
 };
 
-// What the tuner must be given so that a request for one pass of a layer hits. The pass keeps the
-// options that concern it, and masks that will not last give way to typical ones.
-std::shared_ptr<const Attention> attention_to_tune(AttentionPass pass, std::vector<Mask> masks,
-                                                   AttentionParameters options);
+// `options` are the layer's; each pass keeps those that concern it.
+std::shared_ptr<const Attention> attention_operation(AttentionPass pass, std::vector<Mask> masks,
+                                                     AttentionParameters options);
 
 }  // namespace maskforge

@@ -6,8 +6,6 @@
 
 namespace maskforge {
 
-constexpr int kMaxExperts = 1024;
-
 // `options` are the layer's; each pass keeps those that concern it. Only the forward pass may be
 // gated or have an activation.
 std::shared_ptr<const Operation> experts_operation(Pass pass, const std::vector<Mask>& parts,

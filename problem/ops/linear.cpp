@@ -1,8 +1,6 @@
 #include "problem/ops/linear.h"
 
 #include <algorithm>
-#include <limits>
-#include <nlohmann/json.hpp>
 #include <numeric>
 
 #include "base/dtype.h"
@@ -18,12 +16,6 @@
 
 namespace maskforge {
 namespace {
-
-int count_of(const std::string& key, const nlohmann::json& value) {
-  if (!value.is_number_unsigned() || value.get<u64>() > std::numeric_limits<int>::max())
-    refuse("the parameter {} is {}, which is no count", key, excerpt(value.dump()));
-  return value.get<int>();
-}
 
 // W's BSR values as a live operation's caller holds them. Spare slots hold NaN.
 Bytes values_in_place(const Linear& operation, const Bytes& values) {
@@ -46,8 +38,6 @@ Bytes values_in_place(const Linear& operation, const Bytes& values) {
 }
 
 void check_gate_and_experts(const LinearParameters& options) {
-  if (options.experts < 0 || options.experts > kMaxExperts)
-    refuse("there are {} experts; the limit is {}", options.experts, kMaxExperts);
   if (!options.gated && options.experts == 0) return;
   const char* const unwanted = options.residual                             ? "have a residual"
                                : options.live                               ? "be live"
@@ -62,7 +52,7 @@ void check_quantization(const LinearParameters& options) {
   if (!is_integer(options.quantization)) {
     if (options.group != 0 || options.zero_points)
       refuse("a group and zero points apply to int8 and int4 weights, not to {}", kind);
-  } else if (options.group < 8 || options.group % 8 != 0 || options.group > kMaxDimension) {
+  } else if (options.group < 8 || options.group % 8 != 0) {
     refuse("the group is {}, but must be a multiple of 8 from 8 to {}", options.group,
            kMaxDimension);
   }
@@ -88,71 +78,8 @@ void visit_used_parts(std::span<const Mask> parts, int experts, i64 batch, Visit
 
 }  // namespace
 
-LinearParameters LinearParameters::parse(std::string_view json) {
-  LinearParameters parsed;
-  try {
-    const auto fields = nlohmann::json::parse(json).get<nlohmann::json::object_t>();
-    for (const auto& [key, value] : fields) {
-      if (key == "dtype") {
-        parsed.dtype = parse_name<DType>(value.get<std::string>());
-      } else if (key == "bias") {
-        parsed.bias = value;
-      } else if (key == "activation") {
-        parsed.activation = parse_name<Activation>(value.get<std::string>());
-      } else if (key == "residual") {
-        parsed.residual = value;
-      } else if (key == "sm_limit") {
-        parsed.sm_limit = count_of(key, value);
-      } else if (key == "threads") {
-        parsed.threads = count_of(key, value);
-      } else if (key == "tf32") {
-        parsed.tf32 = value;
-      } else if (key == "live") {
-        parsed.live = value;
-      } else if (key == "f32_gradient") {
-        parsed.f32_gradient = value;
-      } else if (key == "gated") {
-        parsed.gated = value;
-      } else if (key == "experts") {
-        parsed.experts = count_of(key, value);
-      } else if (key == "quantization") {
-        parsed.quantization = parse_name<Quantization>(value.get<std::string>());
-      } else if (key == "group") {
-        parsed.group = count_of(key, value);
-      } else if (key == "zero_points") {
-        parsed.zero_points = value;
-      } else if (key == "fp8_output") {
-        parsed.fp8_output = value;
-      } else {
-        refuse("the linear operation has no parameter {}", excerpt(key));
-      }
-    }
-  } catch (const nlohmann::json::exception& error) {
-    refuse("bad parameters {}: {}", excerpt(json), error.what());
-  }
-  return parsed;
-}
-
-std::string LinearParameters::to_json() const {
-  nlohmann::json json{{"dtype", name_of(dtype)}};
-  if (bias) json["bias"] = true;
-  if (activation != Activation::none) json["activation"] = name_of(activation);
-  if (residual) json["residual"] = true;
-  if (sm_limit != 0) json["sm_limit"] = sm_limit;
-  if (threads != 0) json["threads"] = threads;
-  if (tf32) json["tf32"] = true;
-  if (live) json["live"] = true;
-  if (f32_gradient) json["f32_gradient"] = true;
-  if (gated) json["gated"] = true;
-  if (experts != 0) json["experts"] = experts;
-  if (quantization != Quantization::none) json["quantization"] = name_of(quantization);
-  if (group != 0) json["group"] = group;
-  if (zero_points) json["zero_points"] = true;
-  if (fp8_output) json["fp8_output"] = true;
-  return json.dump();
-}
-
 void LinearParameters::check(const Mask& mask) const {
+  check_fields(*this);
   // A small matrix may sit in one ragged block, but the padding must not take the memory.
   constexpr i64 kLargestPaddedSide = 4096;
   const Shape shape = mask.shape();
@@ -161,10 +88,6 @@ void LinearParameters::check(const Mask& mask) const {
       block.cols > std::max(2 * shape.cols, kLargestPaddedSide)) {
     refuse("blocks of {} are far larger than the {} matrix; use a smaller block", to_string(block),
            to_string(shape));
-  }
-  if (sm_limit < 0) refuse("the SM limit is {}; use 0 for all SMs", sm_limit);
-  if (threads < 0 || threads > kMaxThreads) {
-    refuse("the thread count is {}; use up to {}, or 0 for all cores", threads, kMaxThreads);
   }
   if (tf32 && dtype != DType::f32)
     refuse("tf32 applies to the type f32, not to {}", name_of(dtype));
@@ -264,6 +187,12 @@ const StoredMask& Linear::stored(Layout layout) const {
                          (mask_.block().rows % 8 == 0 && mask_.block().cols % 8 == 0);
   return stored_.emplace(layout, stored_mask(mask_, in_chunks ? layout : Layout::bsr8))
       .first->second;
+}
+
+void Linear::check_target(const Target& target) const {
+  if (options_.quantization != Quantization::fp8 || target.has(Feature::fp8)) return;
+  refuse("FP8 needs a GPU of sm_89 or later, but this one is {}; use int8 or int4 weights",
+         target.arch);
 }
 
 TestCase Linear::test_case(i64 batch) const {

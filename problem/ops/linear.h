@@ -9,10 +9,15 @@
 #include <map>
 #include <mutex>
 
+#include "base/limits.h"
 #include "problem/mask/slots.h"
 #include "problem/operation.h"
+#include "problem/ops/field_table.h"
+#include "problem/target.h"
 
 namespace maskforge {
+
+constexpr int kMaxExperts = 1024;
 
 struct LinearParameters {
   DType dtype = DType::bf16;
@@ -31,10 +36,39 @@ struct LinearParameters {
   bool zero_points = false;
   bool fp8_output = false;
 
+  template <class Visit>
+  static void fields(Visit field) {
+    constexpr unsigned kLinear = kinds(LayerKind::linear);
+    constexpr unsigned kExperts = kinds(LayerKind::experts);
+    constexpr unsigned kProducts = kLinear | kinds(LayerKind::gated) | kExperts;
+    field(MASKFORGE_FIELD(dtype), {.always = true});
+    field(MASKFORGE_FIELD(tf32), {kProducts, "With f32: let tensor cores round X and W to tf32"});
+    // The epilogue
+    field(MASKFORGE_FIELD(bias), {kProducts, "Add a bias before the activation"});
+    field(MASKFORGE_FIELD(activation), {kProducts});
+    field(MASKFORGE_FIELD(residual), {kLinear, "Add a residual after the activation"});
+    field(MASKFORGE_FIELD(fp8_output), {kLinear, "FP8 weights: Y is FP8 too, with scales"});
+    field(MASKFORGE_FIELD(f32_gradient), {kLinear | kExperts, "With a 16-bit type: dW is f32"});
+    // The weight format
+    field(MASKFORGE_FIELD(live),
+          {kLinear | kinds(LayerKind::attention), "For any mask of like density, as in training"});
+    field(MASKFORGE_FIELD(quantization), {kLinear, "Of the weights: "});
+    field(MASKFORGE_FIELD(group),
+          {kLinear, "Integer weights: the columns that share a scale; 128 by default", 0,
+           kMaxDimension});
+    field(MASKFORGE_FIELD(zero_points), {kLinear, "Integer weights: each group has a zero point"});
+    // The grouping
+    field(MASKFORGE_FIELD(experts),
+          {kExperts, "Experts: how many, if they all have the masks given", 0, kMaxExperts});
+    field(MASKFORGE_FIELD(gated), {kExperts, "Experts: each has two masks, G and then U"});
+    // The resources
+    field(MASKFORGE_FIELD(sm_limit), {kAllKinds, "The most SMs that a persistent kernel may hold"});
+    field(MASKFORGE_FIELD(threads),
+          {kAllKinds, "The most on a CPU; by default one for each core", 0, kMaxThreads});
+  }
+
   int parts() const { return std::max(experts, 1) * (gated ? 2 : 1); }
 
-  static LinearParameters parse(std::string_view json);
-  std::string to_json() const;
   // Refuses what no kernel could do for the mask.
   void check(const Mask& mask) const;
 };
@@ -73,17 +107,21 @@ class Linear final : public Operation {
   const LinearParameters& options() const { return options_; }
   const StoredMask& stored(Layout layout) const;
   const InPlace& in_place() const { return in_place_; }
+  bool reads_in_place() const { return options_.live || options_.experts > 0; }
   // If so, slots() says where the values hold each of W's blocks. If not, they are in BSR order.
   bool has_slots() const { return options_.live || in_place_.transposed; }
   std::span<const i32> slots() const { return slots_; }
 
   std::string name() const override;
-  std::string parameters() const override { return options_.to_json(); }
+  std::string parameters() const override { return canonical_json(options_); }
   std::vector<Mask> masks() const override { return given_; }
   bool is_live() const override { return options_.live; }
   std::vector<Layout> layouts() const override;
   bool is_dense(Layout layout) const override;
   std::string weight_format(Layout layout) const override;
+  void check_target(const Target& target) const override;
+  std::vector<Operand> operands() const override;
+  bool check_call(Call& call, const OperandChecks& check) const override;
   TestCase test_case(i64 batch) const override;
   double flop(i64 batch) const override;
   double bytes(i64 batch) const override;

@@ -40,13 +40,4 @@ Mask typical_mask(const Mask& mask) {
   return patterns::uniform(mask.shape(), mask.block(), density);
 }
 
-std::vector<std::shared_ptr<const Operation>> operations_to_tune(const Mask& mask,
-                                                                 const LinearParameters& options) {
-  if (!options.live) return {std::make_shared<Linear>(mask, options)};
-  const Mask typical = typical_mask(mask);
-  std::vector<std::shared_ptr<const Operation>> operations;
-  for (const Pass pass : kPasses) operations.push_back(live_operation(pass, typical, options));
-  return operations;
-}
-
 }  // namespace maskforge

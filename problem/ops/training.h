@@ -25,11 +25,4 @@ std::shared_ptr<const Operation> live_operation(Pass pass, const Mask& mask,
 // block, and of its density to the nearest quarter of an octave.
 Mask typical_mask(const Mask& mask);
 
-// What the tuner must be given so that a request for the layer hits.
-std::vector<std::shared_ptr<const Operation>> operations_to_tune(const Mask& mask,
-                                                                 const LinearParameters& options);
-inline std::size_t operation_count(const LinearParameters& options) {
-  return options.live ? kPasses.size() : 1;
-}
-
 }  // namespace maskforge

@@ -25,10 +25,12 @@ class WeightGradient final : public Operation {
   DType gradient_dtype() const { return options_.f32_gradient ? DType::f32 : options_.dtype; }
 
   std::string name() const override { return std::string(kName); }
-  std::string parameters() const override { return options_.to_json(); }
+  std::string parameters() const override { return canonical_json(options_); }
   std::vector<Mask> masks() const override { return given_; }
   bool is_live() const override { return options_.experts == 0; }
   std::vector<Layout> layouts() const override { return {Layout::bsr}; }
+  std::vector<Operand> operands() const override;
+  bool check_call(Call& call, const OperandChecks& check) const override;
   TestCase test_case(i64 batch) const override;
   double flop(i64 batch) const override;
   double bytes(i64 batch) const override;

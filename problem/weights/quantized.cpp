@@ -101,17 +101,10 @@ class IntegerPacker {
 }  // namespace
 
 LinearParameters parameters_of(const LinearOptions& options) {
-  return {.dtype = options.dtype,
-          .bias = options.bias,
-          .activation = options.activation,
-          .residual = options.residual,
-          .sm_limit = options.sm_limit,
-          .threads = options.threads,
-          .tf32 = options.tf32,
-          .quantization = options.quantization,
-          .group = is_integer(options.quantization) ? options.group : 0,
-          .zero_points = options.zero_points,
-          .fp8_output = options.fp8_output};
+  LinearParameters parameters;
+  copy_fields<LinearParameters>(options, parameters);
+  if (!is_integer(options.quantization)) parameters.group = 0;
+  return parameters;
 }
 
 QuantizedLayout quantized_layout(const Linear& operation) {

@@ -1,8 +1,11 @@
-"""The runtime's kinds of linear layer. Each launch is one foreign call, with raw addresses."""
+"""The runtime's layers, a pass at a time. A launch is one foreign call, with raw addresses."""
 
 import ctypes
 import dataclasses
-from collections.abc import Sequence
+import json
+import struct
+from collections.abc import Callable, Sequence
+from ctypes import c_size_t, c_void_p
 from typing import Any
 
 import numpy as np
@@ -40,36 +43,99 @@ class Request:
     name: str = ""
     masks: Sequence[Mask] = ()  # of a layer that has several; `mask` is then the first
 
-    def create(self, kind: str, struct: Any, **more: Any) -> ctypes.c_void_p:
-        return self.create_by(kind, f"{kind}_create", [self.mask._handle], struct, **more)
 
-    def create_by(
-        self, kind: str, function: str, masks: Sequence[Any], struct: Any, **more: Any
-    ) -> ctypes.c_void_p:
-        """`masks` are the function's arguments between the library and the options."""
-        batches = self.batches or _settings.current.batches
-        options = struct(
-            name=self.name.encode(errors="replace"),
-            batches=(ctypes.c_int64 * len(batches))(*batches),
-            batch_count=len(batches),
-            dtype=_native.DTYPES.index(self.dtype),
-            **({"bias": True} if self.bias else {}),
-            **_settings.current.layer_options(self.device, self.dtype),
-            **more,
+def _handles(masks: Sequence[Mask]) -> tuple[Any, c_size_t]:
+    return (c_void_p * len(masks))(*(mask._handle for mask in masks)), c_size_t(len(masks))
+
+
+class Layer:
+    """One pass of a layer of any operation.
+
+    Args:
+        operands: The names of what `launch` takes after the stream, the workspace and its size.
+        sizes: The names of what `workspace_for` takes.
+        settings: A manifest's.
+
+    Attributes:
+        workspace_bytes: What it needs at any size, which for most layers is all.
+    """
+
+    launch: Callable[..., None]
+    _last: tuple[tuple[int, ...], int]  # the sizes last asked about, and their workspace
+
+    def __init__(
+        self, request: Request, product: str, operands: str, sizes: str = "batch", **settings: Any
+    ) -> None:
+        self._request, self._product = request, product
+        self._operands, self._sizes = operands, sizes
+        self._masks = request.masks or [request.mask]
+        own = _settings.current.layer_options(request.device, request.dtype)
+        own |= {"dtype": request.dtype, "bias": request.bias, "passes": [product]}
+        own["batches"] = [*(request.batches or _settings.current.batches)]
+        own["name"] = request.name
+        text = json.dumps({key: value for key, value in (own | settings).items() if value})
+        library = _settings.library(request.device)
+        self._handles: list[c_void_p] = []  # a captured graph may use any of them
+        self._adopt(
+            _native.create("layer", "layer_create", library, text.encode(), *_handles(self._masks))
         )
-        library = _settings.library(self.device)
-        return _native.create(kind, function, library, *masks, ctypes.byref(options))
 
-    def kernels(self, product: str, count: int, getter: str, *arguments: Any) -> list[KernelInfo]:
+    def refresh(self) -> None:
+        """Takes the winners that the databases have now."""
+        fresh = _native.create("layer", "layer_refresh", self._handles[-1])
+        if self._kernels_of(fresh) != self.kernels:
+            self._adopt(fresh)
+
+    def workspace_for(self, *sizes: int) -> int:
+        last = self._last
+        if last[0] != sizes:
+            words = self._pack_sizes(*sizes)
+            needed = _native.fill("binding_get_workspace_bytes", c_size_t(), self._sizing, words)
+            last = self._last = sizes, needed.value
+        return last[1]
+
+    def set_masks(self, masks: Sequence[Mask], slots: NDArray[np.int32] | None = None) -> None:
+        """`slots` says where a live linear layer's values hold each block; by default, first."""
+        if slots is not None and (slots.dtype != np.int32 or slots.shape != (masks[0].blocks,)):
+            raise InputError(
+                f"the slots are {slots.shape} of {slots.dtype}, but must be {masks[0].blocks} of "
+                "int32"
+            )
+        places = None if slots is None else np.ascontiguousarray(slots).ctypes
+        for handle in self._handles:
+            _native.call("layer_set_masks", handle, *_handles(masks), places)
+
+    def pack(self, addresses: Sequence[int], dtype: str, memory: int | None = None) -> None:
+        """Takes each mask's BSR values, and sets `weights` to the operand of that name."""
+        kind = _native.DTYPES.index(dtype)
+        values = [
+            _native.Values(data=address, dtype=kind, rank=3, shape=(mask.blocks, *mask.block))
+            for mask, address in zip(self._masks, addresses, strict=True)
+        ]
+        pointers = (c_void_p * len(values))(*map(ctypes.addressof, values))
+        self._pack("layer_pack", pointers, c_size_t(len(values)), c_void_p(memory))
+
+    def pack_quantized(self, values: _native.QuantizedValues, memory: int | None = None) -> None:
+        self._pack("layer_pack_quantized", ctypes.byref(values), c_void_p(memory))
+
+    def _pack(self, function: str, *arguments: Any) -> None:
+        self._weights = _native.create("weights", function, self._handles[-1], *arguments)
+        self.weights = self._weights.value
+
+    def _info(self, handle: c_void_p) -> Any:
+        return _native.fill("layer_get_info", _native.LayerInfo(), handle, self._product.encode())
+
+    def _kernels_of(self, handle: c_void_p) -> list[KernelInfo]:
+        product = self._product.encode()
         infos = [
-            _native.fill(getter, _native.KernelInfo(), *arguments, ctypes.c_size_t(index))
-            for index in range(count)
+            _native.fill("layer_get_kernel", _native.KernelInfo(), handle, product, c_size_t(index))
+            for index in range(self._info(handle).kernel_count)
         ]
         return [
             KernelInfo(
-                product,
-                self.device,
-                self.dtype,
+                self._product,
+                self._request.device,
+                self._request.dtype,
                 info.batch,
                 _native.ORIGINS[info.origin],
                 info.family.decode(),
@@ -80,121 +146,24 @@ class Request:
             for info in infos
         ]
 
+    def _bind(self, handle: c_void_p, names: str) -> tuple[c_void_p, Callable[..., bytes]]:
+        """`struct` lays out words several times as fast as ctypes does."""
+        layout = struct.Struct("".join("d" if name == "scale" else "q" for name in names.split()))
+        product = self._product.encode()
+        return _native.create("binding", "layer_bind", handle, product, names.encode()), layout.pack
 
-def _workspace_bytes(kind: str, handle: ctypes.c_void_p, batch: int) -> int:
-    size = ctypes.c_size_t()
-    _native.fill(f"{kind}_get_workspace_bytes", size, handle, ctypes.c_int64(batch))
-    return size.value
+    def _adopt(self, handle: c_void_p) -> None:
+        binding, words = self._bind(handle, f"stream workspace workspace_bytes {self._operands}")
+        run = _native.function("binding_launch")
 
+        def launch(*operands: float) -> None:
+            if status := run(binding, words(*operands)):
+                _native.raise_status(status)
 
-class PackedLayer:
-    """A layer for inference, with its mask baked in, and its packed weights.
-
-    With two masks it is gated. The other arguments have the names of a manifest's keys.
-    """
-
-    def __init__(
-        self,
-        request: Request,
-        activation: str = "none",
-        quantization: str = "none",
-        **options: int,
-    ) -> None:
-        self._masks = request.masks or [request.mask]
-        self.handle = request.create_by(
-            "linear",
-            "linear_create_gated" if request.masks else "linear_create",
-            [mask._handle for mask in self._masks],
-            _native.LinearOptions,
-            activation=_native.number_of("activation", activation, _native.ACTIVATIONS),
-            quantization=_native.QUANTIZATIONS.index(quantization),
-            **options,
-        )
-        info = _native.fill("linear_get_info", _native.LinearInfo(), self.handle)
-        self.weights_bytes: int = info.weights_bytes
-        self.workspace_bytes: int = info.workspace_bytes
-        self.kernels = request.kernels(
-            "forward", info.kernel_count, "linear_get_kernel", self.handle
-        )
-        self.launch = _native.function("linear_run")
-        self._grows = options.get("fp8_output", False)
-
-    def workspace_for(self, batch: int) -> int:
-        return (
-            _workspace_bytes("linear", self.handle, batch) if self._grows else self.workspace_bytes
-        )
-
-    def pack(self, addresses: Sequence[int], dtype: str, memory: int | None = None) -> None:
-        """Takes each mask's BSR values, and sets `weights` to the operand of that name."""
-        kind = _native.DTYPES.index(dtype)
-        values = [
-            _native.Values(data=address, dtype=kind, rank=3, shape=(mask.blocks, *mask.block))
-            for mask, address in zip(self._masks, addresses, strict=True)
-        ]
-        self._pack("linear_pack" if len(values) == 1 else "linear_pack_gated", values, memory)
-
-    def pack_quantized(self, values: _native.QuantizedValues, memory: int | None = None) -> None:
-        self._pack("linear_pack_quantized", [values], memory)
-
-    def _pack(self, function: str, values: Sequence[Any], memory: int | None) -> None:
-        self._weights = _native.create(
-            "weights", function, self.handle, *map(ctypes.byref, values), ctypes.c_void_p(memory)
-        )
-        self.weights = self._weights.value
-
-
-class LivePass:
-    """One product of training. It reads BSR values in place, and its mask can change."""
-
-    def __init__(
-        self, request: Request, product: str, capacity: int, f32_gradient: bool = False
-    ) -> None:
-        number = _native.PASSES[product]
-        self.handle = request.create(
-            "live", _native.LiveOptions, passes=number, capacity=capacity, f32_gradient=f32_gradient
-        )
-        info = _native.fill("live_get_info", _native.LiveInfo(), self.handle, number)
-        self.workspace_bytes: int = info.workspace_bytes
-        self.kernels = request.kernels(
-            product, info.kernel_count, "live_get_kernel", self.handle, number
-        )
-        self.launch = _native.function(f"live_{product}")
-
-    def set_mask(self, mask: Mask, slots: NDArray[np.int32] | None = None) -> None:
-        """`slots` says where the values hold each block; by default they come first."""
-        if slots is None:
-            _native.call("live_set_mask", self.handle, mask._handle)
-            return
-        if slots.dtype != np.int32 or slots.shape != (mask.blocks,):
-            raise InputError(
-                f"the slots are {slots.shape} of {slots.dtype}, but must be {mask.blocks} of int32"
-            )
-        packed = np.ascontiguousarray(slots)
-        _native.call("live_set_mask_slots", self.handle, mask._handle, packed.ctypes)
-
-
-class ExpertsPass:
-    """One product of experts, which reads their BSR values in place."""
-
-    def __init__(
-        self, request: Request, product: str, activation: str = "none", **options: bool
-    ) -> None:
-        number = _native.PASSES[product]
-        masks = (ctypes.c_void_p * len(request.masks))(*(mask._handle for mask in request.masks))
-        self.handle = request.create_by(
-            "experts",
-            "experts_create",
-            [masks, ctypes.c_size_t(len(masks))],
-            _native.ExpertsOptions,
-            passes=number,
-            activation=_native.ACTIVATIONS.index(activation),
-            **options,
-        )
-        info = _native.fill("experts_get_info", _native.ExpertsInfo(), self.handle, number)
-        self.kernels = request.kernels(
-            product, info.kernel_count, "experts_get_kernel", self.handle, number
-        )
-        self.launch = _native.function(f"experts_{product}")
-
-    def workspace_for(self, batch: int) -> int:
-        return _workspace_bytes("experts", self.handle, batch)
+        self._handles.append(handle)
+        self._sizing, self._pack_sizes = self._bind(handle, self._sizes)
+        self._last = ((), 0)
+        self.workspace_bytes = self.workspace_for(*(0 for _ in self._sizes.split()))
+        self.weights_bytes: int = self._info(handle).weights_bytes
+        self.kernels = self._kernels_of(handle)
+        self.launch = launch

@@ -11,7 +11,7 @@ from . import _native
 from ._entries import entries_of, is_sparse
 from ._errors import InputError
 from ._frameworks import LONG_NAMES, Framework, adopt, short_name, to_host
-from ._layers import PackedLayer
+from ._layers import Layer
 from ._mask import Mask, Sides
 from ._multiplier import Multiplier
 from ._value_check import refuse_entry
@@ -114,14 +114,15 @@ class Matrix(Multiplier):
             raise InputError(f"x is {name}, but products are real and at most float64")
         return x if common == name else framework.convert(x, common), framework
 
-    def _pack(self, layer: PackedLayer) -> None:
+    def _pack(self, layer: Layer) -> None:
         layer.pack([self._values.ctypes.data], short_name(self.dtype.name) or "")
 
 
 class GatedMatrix(Multiplier):
     """Two matrices whose `linear(x, activation=f)` is `f(x @ gate.T) * (x @ up.T)`, in one kernel.
 
-    They have one shape and block, and each its own mask. There is no bias or residual.
+    They have one shape and block, and each its own mask. A bias has the values of
+    the gate, and then those of up. There is no residual.
     """
 
     def __init__(self, gate: Matrix, up: Matrix) -> None:
@@ -129,13 +130,13 @@ class GatedMatrix(Multiplier):
             raise InputError("gate and up must be matrices; make them with maskforge.matrix")
         if (gate.shape, gate.mask.block, gate._dtype) != (up.shape, up.mask.block, up._dtype):
             raise InputError(f"the gate is {gate}, but up is {up}; they must be alike")
-        super().__init__([gate.mask, up.mask], gate._dtype)
+        super().__init__([gate.mask, up.mask], gate._dtype, op="gated")
         self._parts = gate, up
 
     def __reduce__(self) -> tuple[Any, ...]:
         return GatedMatrix, self._parts
 
-    def _pack(self, layer: PackedLayer) -> None:
+    def _pack(self, layer: Layer) -> None:
         addresses = [part.values.ctypes.data for part in self._parts]
         layer.pack(addresses, short_name(self._parts[0].dtype.name) or "")
 

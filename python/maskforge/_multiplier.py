@@ -8,10 +8,16 @@ from . import _native, _settings, _tuning
 from ._dlpack import View
 from ._errors import InputError
 from ._frameworks import LONG_NAMES, Framework, adopt, framework_of_out, short_name
-from ._layers import KernelInfo, PackedLayer, Request
+from ._layers import KernelInfo, Layer, Request
 from ._mask import Mask
 
 Activation = Literal["none", "relu", "gelu", "gelu_tanh", "silu", "relu2"]
+
+
+_OPERANDS = (
+    "weights batch bias x x_stride y y_stride residual residual_stride x_scales x_scales_stride "
+    "y_scales y_scales_stride"
+)
 
 
 class Fp8(NamedTuple):
@@ -46,8 +52,8 @@ class Multiplier:
     def __init__(self, masks: Sequence[Mask], dtype: str, **settings: Any) -> None:
         """`settings` are those of a manifest that all of its layers have."""
         self._masks, self._dtype, self._settings = masks, dtype, settings
-        self._layers: dict[tuple[str, str, Epilogue], PackedLayer] = {}
-        self._replaced: list[PackedLayer] = []  # work in a stream or a graph may still use them
+        self._layers: dict[tuple[str, str, Epilogue], Layer] = {}
+        self._replaced: list[Layer] = []  # work in a stream or a graph may still use them
 
     @property
     def shape(self) -> tuple[int, int]:
@@ -57,6 +63,11 @@ class Multiplier:
     def kernels(self) -> list[KernelInfo]:
         """Those that its products have requested so far."""
         return [kernel for layer in self._layers.values() for kernel in layer.kernels]
+
+    def refresh(self) -> None:
+        """Has those kernels give way to the database's latest winners. It never compiles."""
+        for layer in self._layers.values():
+            layer.refresh()
 
     def linear(
         self,
@@ -101,7 +112,7 @@ class Multiplier:
         epilogue = Epilogue(bias, activation, residual)
         return self._tune(batches, device, dtype, epilogue, effort, budget, progress)
 
-    def _pack(self, layer: PackedLayer) -> None:
+    def _pack(self, layer: Layer) -> None:
         raise NotImplementedError
 
     def _request(self, device: str, dtype: str, bias: bool, batches: Sequence[int] = ()) -> Request:
@@ -112,12 +123,12 @@ class Multiplier:
         own = {key: value for key, value in epilogue._asdict().items() if value and key != "bias"}
         return self._settings | own
 
-    def _layer(self, device: str, dtype: str, epilogue: Epilogue) -> PackedLayer:
+    def _layer(self, device: str, dtype: str, epilogue: Epilogue) -> Layer:
         key = (device, dtype, epilogue)
         if key in self._layers:
             return self._layers[key]
         request = self._request(device, dtype, epilogue.bias)
-        layer = PackedLayer(request, **self._layer_settings(epilogue))
+        layer = Layer(request, "forward", _OPERANDS, **self._layer_settings(epilogue))
         self._pack(layer)
         return self._layers.setdefault(key, layer)
 
@@ -133,8 +144,8 @@ class Multiplier:
     ) -> list[_tuning.TuneResult]:
         device, dtype = _settings.full_name(device), dtype or self._dtype
         request = self._request(device, dtype, epilogue.bias, _settings.checked_batches(batches))
-        settings = self._layer_settings(epilogue) | ({"op": "gated"} if request.masks else {})
-        results = _tuning.tune([_tuning.Job(request, settings)], effort, budget, progress)
+        job = _tuning.Job(request, self._layer_settings(epilogue))
+        results = _tuning.tune([job], effort, budget, progress)
         if (device, dtype, epilogue) in self._layers:
             self._replaced.append(self._layers.pop((device, dtype, epilogue)))
         self._layer(device, dtype, epilogue)
@@ -177,7 +188,7 @@ class Multiplier:
             out = framework.empty(x, shape, LONG_NAMES[dtype])
         target = _writable(out, writer, stream)
         target_scales = None if new_scales is None else _writable(new_scales, framework, stream)
-        _check("bias", offset, (rows,), dtype, device)
+        _check("bias", offset, (len(self._masks) * rows,), dtype, device)
         _check("residual", addend, shape, dtype, device)
         _check("out", None if fp8_output else target, shape, dtype, device)
         _check("scales", scales, scales_shape(source.shape), "f32", device)
@@ -186,22 +197,19 @@ class Multiplier:
         layer = self._layer(device, dtype, epilogue)
         workspace_bytes = layer.workspace_for(batch)
         workspace = _workspace(framework, x, workspace_bytes, stream)
-        operands = _native.SCALED_OPERANDS.pack(
-            _native.SCALED_OPERANDS.size,
+        layer.launch(
             stream or 0,
             -(-workspace.address // _native.ALIGNMENT) * _native.ALIGNMENT if workspace else 0,
             workspace_bytes,
-            batch,
-            *_address_and_stride(source),
             layer.weights,
+            batch,
             offset.address if offset else 0,
+            *_address_and_stride(source),
             *_address_and_stride(target),
             *_address_and_stride(addend),
-            False,
             *_address_and_stride(scales),
             *_address_and_stride(target_scales),
         )
-        _native.call("linear_run", layer.handle, operands)
         if stream is None and device != "cpu":
             _native.call("library_synchronize", _settings.library(device))
         return Fp8(out, new_scales[:, :batch]) if fp8_output else out
@@ -238,7 +246,7 @@ def _address_and_stride(view: View | None) -> tuple[int, int]:
     stride = view.row_stride()
     if stride is None:
         raise InputError("the array's framework cannot give it in row-major order")
-    return view.address, stride or _native.BROADCAST
+    return view.address, stride
 
 
 def _workspace(framework: Framework, like: Any, size: int, stream: int | None) -> View | None:

@@ -4,7 +4,6 @@ import contextlib
 import ctypes
 import operator
 import os
-import struct
 import weakref
 from collections.abc import Iterator, Sequence
 from ctypes import POINTER, c_char_p, c_double, c_int32, c_int64, c_size_t, c_uint64, c_void_p
@@ -17,12 +16,9 @@ Path = str | os.PathLike[str]
 
 # The names of the C API's constants, in their order.
 DTYPES = ("", "f16", "bf16", "f32", "f64")
-ACTIVATIONS = ("none", "relu", "gelu", "gelu_tanh", "silu", "relu2")
 QUANTIZATIONS = ("none", "fp8", "int8", "int4")
 MISS_POLICIES = ("heuristic", "tune", "fail")
 ORIGINS = ("tuned", "recompiled", "borrowed", "heuristic", "unmeasured")
-PASSES = {"forward": 1, "input_gradient": 2, "weight_gradient": 4}
-BROADCAST = -1
 FP8_GROUP = 128  # the activations that share a scale
 ALIGNMENT = 256  # of workspaces and packed weights
 
@@ -104,48 +100,20 @@ class KernelInfo(_Sized):
     ]
 
 
-_REQUEST = [("name", c_char_p), ("batches", POINTER(c_int64)), ("batch_count", c_size_t)]
-_LAYER_OPTIONS = [*_REQUEST, *_fields(c_int32, "dtype bias sm_limit threads tf32")]
-
-
 class LinearOptions(_Sized):
+    """The quantizer's."""
+
     _fields_ = [
-        *_LAYER_OPTIONS,
-        *_fields(c_int32, "activation residual compact"),
+        *_fields(c_void_p, "name batches batch_count"),
+        *_fields(c_int32, "dtype bias sm_limit threads tf32 activation residual compact"),
         ("layouts", c_int64),
         *_fields(c_int32, "quantization group zero_points fp8_output"),
     ]
 
 
-class LinearInfo(_Sized):
-    _fields_ = _fields(c_size_t, "weights_bytes workspace_bytes kernel_count")
+class LayerInfo(_Sized):
+    _fields_ = _fields(c_size_t, "weights_bytes kernel_count")
 
-
-class LiveOptions(_Sized):
-    _fields_ = [*_LAYER_OPTIONS, ("f32_gradient", c_int32), *_fields(c_int64, "passes capacity")]
-
-
-class LiveInfo(_Sized):
-    _fields_ = [("capacity", c_int64), *_fields(c_size_t, "workspace_bytes kernel_count")]
-
-
-class ExpertsOptions(_Sized):
-    _fields_ = [
-        *_REQUEST,
-        *_fields(c_int32, "dtype gated sm_limit threads tf32 f32_gradient activation passes"),
-    ]
-
-
-class ExpertsInfo(_Sized):
-    _fields_ = _fields(c_size_t, "kernel_count")
-
-
-# Operands are words of 8 bytes, which `struct` lays out several times as fast as ctypes does.
-LINEAR_OPERANDS = struct.Struct("14q")
-SCALED_OPERANDS = struct.Struct("18q")  # the same with the scales of FP8
-FORWARD_OPERANDS = struct.Struct("11q")
-INPUT_GRADIENT_OPERANDS = struct.Struct("10q")
-WEIGHT_GRADIENT_OPERANDS = struct.Struct("11q")
 
 _library: ctypes.CDLL | None = None
 

@@ -12,7 +12,7 @@ from . import _native, _tuning
 from ._entries import DenseEntries
 from ._errors import InputError
 from ._frameworks import LONG_NAMES, adopt, short_name, to_host
-from ._layers import PackedLayer
+from ._layers import Layer
 from ._mask import Mask, Sides
 from ._matrix import Matrix, given_mask
 from ._multiplier import Activation, Epilogue, Fp8, Multiplier, scales_shape
@@ -271,7 +271,7 @@ class QuantizedMatrix(Multiplier):
             zero_points=None if self._zero_points is None else self._zero_points.ctypes.data,
         )
 
-    def _pack(self, layer: PackedLayer) -> None:
+    def _pack(self, layer: Layer) -> None:
         layer.pack_quantized(self._struct())
 
 

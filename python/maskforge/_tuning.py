@@ -79,7 +79,8 @@ def _write_manifest(jobs: Sequence[Job], folder: Path) -> Path:
         layers.append(
             {
                 "name": f"{name}#{len(layers)}" if taken else name,
-                **({"masks": files} if request.masks else {"file": files[0], "bias": request.bias}),
+                **({"masks": files} if request.masks else {"file": files[0]}),
+                "bias": request.bias,
                 "grid": grid,
                 "block": mask.block,
                 "dtype": request.dtype,

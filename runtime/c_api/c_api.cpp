@@ -1,8 +1,6 @@
 // The C API's errors, masks, matrices and libraries.
 #include "runtime/c_api/c_api.h"
 
-#include <bit>
-
 #include "base/limits.h"
 #include "io/matrix_file.h"
 #include "problem/mask/block_detection.h"
@@ -96,12 +94,6 @@ DType dtype_from(i32 number) {
     refuse("the dtype is {}; use MASKFORGE_F16, _BF16, _F32 or _F64", number);
   }
   return static_cast<DType>(number - MASKFORGE_F16);
-}
-
-int pass_index(i32 pass) {
-  const int index = std::countr_zero(static_cast<u32>(pass));
-  if (index >= kPassCount || pass != 1 << index) refuse("{} is not one pass", pass);
-  return index;
 }
 
 void describe(const std::vector<KernelInfo>& kernels, std::size_t index,
@@ -251,7 +243,8 @@ maskforge_status maskforge_library_get_device(const maskforge_library* library,
 }
 
 maskforge_status maskforge_library_synchronize(const maskforge_library* library) {
-  return guarded([&] { Internal::device(required(library, "the library").library).synchronize(); });
+  return guarded(
+      [&] { Internal::engine(required(library, "the library").library)->device().synchronize(); });
 }
 
 void maskforge_library_destroy(maskforge_library* library) { delete library; }

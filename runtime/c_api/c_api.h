@@ -91,9 +91,10 @@ inline std::string text_or_empty(const char* text) { return text == nullptr ? ""
 
 DType dtype_from(i32 number);
 
-// Passes are bits.
-constexpr int kPassCount = 3;
-int pass_index(i32 pass);
+template <class T>
+std::optional<T> unless_zero(T value) {
+  return value == T{} ? std::nullopt : std::optional(value);
+}
 
 void describe(const std::vector<KernelInfo>& kernels, std::size_t index,
               maskforge_kernel_info* info);

@@ -1,8 +1,6 @@
 // The C API's attention.
-#include <array>
-
 #include "maskforge/attention_c.h"
-#include "runtime/c_api/c_api.h"
+#include "runtime/c_api/c_api_layers.h"
 
 using namespace maskforge;
 using namespace maskforge::c_api;
@@ -10,42 +8,10 @@ using namespace maskforge::c_api;
 // NOLINTBEGIN(readability-identifier-naming)
 struct maskforge_attention {
   AttentionLayer layer;
-  std::array<std::vector<KernelInfo>, kPassCount> kernels;  // own the texts that are given out
 };
 // NOLINTEND(readability-identifier-naming)
 
 namespace {
-
-std::vector<Mask> masks_from(const maskforge_mask* const* handles, size_t count) {
-  std::vector<Mask> masks;
-  for (const maskforge_mask* handle : items_of(handles, count, "masks"))
-    masks.push_back(required(handle, "a mask").mask);
-  return masks;
-}
-
-AttentionOptions options_from(const maskforge_attention_options& given) {
-  AttentionOptions options{.dtype = dtype_from(given.dtype),
-                           .heads = given.heads,
-                           .key_heads = given.key_heads != 0 ? given.key_heads : given.heads,
-                           .head_size = given.head_size,
-                           .causal = given.causal != 0,
-                           .window = given.window,
-                           .sinks = given.sinks,
-                           .align_last = given.align_last != 0,
-                           .source = static_cast<MaskSource>(given.source),
-                           .queries = given.queries != 0 ? given.queries : 1,
-                           .page_size = given.page_size,
-                           .batches = items_of(given.batches, given.batch_count, "batches"),
-                           .sm_limit = given.sm_limit,
-                           .threads = given.threads,
-                           .name = text_or_empty(given.name)};
-  if (given.passes >> kPassCount != 0) refuse("{} is no sum of passes", given.passes);
-  if (given.passes != 0) options.passes.clear();
-  for (int pass = 0; pass < kPassCount; ++pass) {
-    if ((given.passes >> pass & 1) != 0) options.passes.push_back(static_cast<AttentionPass>(pass));
-  }
-  return options;
-}
 
 template <class Pointer>
 AttentionTensor<Pointer> tensor_from(const maskforge_attention_tensor& given) {
@@ -77,7 +43,7 @@ AttentionOperands operands_from(const maskforge_attention_operands& given) {
                     .packed = given.packed != 0,
                     .query_tokens = given.query_tokens,
                     .key_tokens = given.key_tokens},
-          .scale = given.scale != 0 ? std::optional(given.scale) : std::nullopt,
+          .scale = unless_zero(given.scale),
           .lists = lists_from(given.lists)};
 }
 
@@ -99,27 +65,33 @@ maskforge_status maskforge_attention_create(const maskforge_library* library,
                                             const maskforge_attention_options* options,
                                             maskforge_attention** layer) {
   return create(layer, [&] {
-    const AttentionOptions own = options_from(read_struct(options, "maskforge_attention_options"));
-    maskforge_attention made{
-        required(library, "the library").library.attention(masks_from(masks, mask_count), own)};
-    for (const AttentionPass pass : own.passes)
-      made.kernels[static_cast<int>(pass)] = made.layer.kernels(pass);
-    return made;
+    auto own = options_from<AttentionOptions>(options, "maskforge_attention_options");
+    const auto given = read_struct(options, "");
+    own.heads = given.heads;  // these two have no default
+    own.head_size = given.head_size;
+    return required(library, "the library").library.attention(masks_from(masks, mask_count), own);
   });
+}
+
+maskforge_status maskforge_attention_refresh(const maskforge_attention* layer,
+                                             maskforge_attention** fresh) {
+  return create(fresh, [&] { return required(layer, "the layer").layer.refresh(); });
 }
 
 maskforge_status maskforge_attention_get_info(const maskforge_attention* layer, int32_t pass,
                                               maskforge_attention_info* info) {
   return guarded([&] {
     const maskforge_attention& own = required(layer, "the layer");
-    write_struct(info, {.kernel_count = own.kernels[pass_index(pass)].size()});
+    write_struct(info, {.kernel_count = own.layer.kernels(one_pass<AttentionPass>(pass)).size()});
   });
 }
 
 maskforge_status maskforge_attention_get_kernel(const maskforge_attention* layer, int32_t pass,
                                                 size_t index, maskforge_kernel_info* info) {
-  return guarded(
-      [&] { describe(required(layer, "the layer").kernels[pass_index(pass)], index, info); });
+  return guarded([&] {
+    describe(required(layer, "the layer").layer.kernels(one_pass<AttentionPass>(pass)), index,
+             info);
+  });
 }
 
 maskforge_status maskforge_attention_get_workspace_bytes(
@@ -127,8 +99,8 @@ maskforge_status maskforge_attention_get_workspace_bytes(
     size_t* bytes) {
   return with_operands(
       layer, operands, [&](const AttentionLayer& own, const auto& given, const auto&... /*rest*/) {
-        required(bytes, "the place for the size") = own.workspace_bytes(
-            static_cast<AttentionPass>(pass_index(pass)), operands_from(given).batch);
+        required(bytes, "the place for the size") =
+            own.workspace_bytes(one_pass<AttentionPass>(pass), operands_from(given).batch);
       });
 }
 

@@ -1,6 +1,4 @@
 // The C API's experts.
-#include <array>
-
 #include "runtime/c_api/c_api_layers.h"
 
 using namespace maskforge;
@@ -9,7 +7,6 @@ using namespace maskforge::c_api;
 // NOLINTNEXTLINE(readability-identifier-naming)
 struct maskforge_experts {
   Experts layer;
-  std::array<std::vector<KernelInfo>, kPassCount> kernels;  // own the texts that are given out
 };
 
 maskforge_status maskforge_experts_create(const maskforge_library* library,
@@ -17,34 +14,30 @@ maskforge_status maskforge_experts_create(const maskforge_library* library,
                                           const maskforge_experts_options* options,
                                           maskforge_experts** experts) {
   return create(experts, [&] {
-    const auto given = read_struct(options, "maskforge_experts_options");
-    auto own = common_options<ExpertsOptions>(given);
-    own.gated = given.gated != 0;
-    own.activation = static_cast<Activation>(given.activation);
-    own.f32_gradient = given.f32_gradient != 0;
-    if (given.passes != 0) own.passes = passes_from(given.passes);
-    std::vector<Mask> parts;
-    for (const maskforge_mask* const mask : items_of(masks, mask_count, "masks"))
-      parts.push_back(required(mask, "a mask").mask);
-    maskforge_experts made{required(library, "the library").library.experts(parts, own)};
-    for (const Pass pass : own.passes)
-      made.kernels.at(static_cast<int>(pass)) = made.layer.kernels(pass);
-    return made;
+    const auto own = options_from<ExpertsOptions>(options, "maskforge_experts_options");
+    return required(library, "the library").library.experts(masks_from(masks, mask_count), own);
   });
+}
+
+maskforge_status maskforge_experts_refresh(const maskforge_experts* experts,
+                                           maskforge_experts** fresh) {
+  return create(fresh, [&] { return required(experts, "the layer").layer.refresh(); });
 }
 
 maskforge_status maskforge_experts_get_info(const maskforge_experts* experts, int32_t pass,
                                             maskforge_experts_info* info) {
   return guarded([&] {
     write_struct(info,
-                 {.kernel_count = required(experts, "the layer").kernels[pass_index(pass)].size()});
+                 {.kernel_count =
+                      required(experts, "the layer").layer.kernels(one_pass<Pass>(pass)).size()});
   });
 }
 
 maskforge_status maskforge_experts_get_kernel(const maskforge_experts* experts, int32_t pass,
                                               size_t index, maskforge_kernel_info* info) {
-  return guarded(
-      [&] { describe(required(experts, "the layer").kernels[pass_index(pass)], index, info); });
+  return guarded([&] {
+    describe(required(experts, "the layer").layer.kernels(one_pass<Pass>(pass)), index, info);
+  });
 }
 
 maskforge_status maskforge_experts_get_workspace_bytes(const maskforge_experts* experts,

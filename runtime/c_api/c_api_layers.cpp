@@ -1,15 +1,12 @@
 // The C API's layers.
 #include "runtime/c_api/c_api_layers.h"
 
-#include <array>
-
 using namespace maskforge;
 using namespace maskforge::c_api;
 
 // NOLINTBEGIN(readability-identifier-naming)
 struct maskforge_live {
   LiveLinear layer;
-  std::array<std::vector<KernelInfo>, kPassCount> kernels;  // own the texts that are given out
 };
 // NOLINTEND(readability-identifier-naming)
 
@@ -24,29 +21,11 @@ std::optional<i64> stride_from(i64 stride) {
 
 namespace maskforge::c_api {
 
-LinearOptions linear_options_from(const maskforge_linear_options* options) {
-  const auto given = read_struct(options, "maskforge_linear_options");
-  auto own = common_options<LinearOptions>(given);
-  own.bias = given.bias != 0;
-  own.activation = static_cast<Activation>(given.activation);
-  own.residual = given.residual != 0;
-  own.compact = given.compact != 0;
-  if (given.layouts != 0)
-    own.layouts = static_cast<int>(std::clamp<i64>(given.layouts, INT32_MIN, INT32_MAX));
-  own.quantization = static_cast<Quantization>(given.quantization);
-  if (given.group != 0) own.group = given.group;
-  own.zero_points = given.zero_points != 0;
-  own.fp8_output = given.fp8_output != 0;
-  return own;
-}
-
-std::vector<Pass> passes_from(i64 sum) {
-  if (sum >> kPassCount != 0) refuse("{} is no sum of passes", sum);
-  std::vector<Pass> passes;
-  for (int pass = 0; pass < kPassCount; ++pass) {
-    if ((sum >> pass & 1) != 0) passes.push_back(static_cast<Pass>(pass));
-  }
-  return passes;
+std::vector<Mask> masks_from(const maskforge_mask* const* handles, size_t count) {
+  std::vector<Mask> masks;
+  for (const maskforge_mask* handle : items_of(handles, count, "masks"))
+    masks.push_back(required(handle, "a mask").mask);
+  return masks;
 }
 
 std::vector<i64> shape_from(i64 rank, const i64* shape) {
@@ -114,7 +93,7 @@ maskforge_status maskforge_linear_create(const maskforge_library* library,
                                          const maskforge_linear_options* options,
                                          maskforge_linear** layer) {
   return create(layer, [&] {
-    const LinearOptions own = linear_options_from(options);
+    const auto own = options_from<LinearOptions>(options, "maskforge_linear_options");
     return required(library, "the library").library.linear(required(mask, "the mask").mask, own);
   });
 }
@@ -126,7 +105,7 @@ maskforge_status maskforge_linear_create_gated(const maskforge_library* library,
   return create(layer, [&] {
     return required(library, "the library")
         .library.gated_linear(required(gate, "the gate").mask, required(up, "up").mask,
-                              linear_options_from(options));
+                              options_from<LinearOptions>(options, "maskforge_linear_options"));
   });
 }
 
@@ -181,35 +160,32 @@ maskforge_status maskforge_live_create(const maskforge_library* library, const m
                                        const maskforge_live_options* options,
                                        maskforge_live** layer) {
   return create(layer, [&] {
-    const auto given = read_struct(options, "maskforge_live_options");
-    auto own = common_options<LiveLinearOptions>(given);
-    own.bias = given.bias != 0;
-    own.f32_gradient = given.f32_gradient != 0;
-    if (given.capacity != 0) own.capacity = given.capacity;
-    if (given.passes != 0) own.passes = passes_from(given.passes);
-    maskforge_live made{
-        required(library, "the library").library.live_linear(required(mask, "the mask").mask, own)};
-    for (const Pass pass : own.passes)
-      made.kernels[static_cast<int>(pass)] = made.layer.kernels(pass);
-    return made;
+    auto own = options_from<LiveLinearOptions>(options, "maskforge_live_options");
+    own.capacity = unless_zero(read_struct(options, "").capacity);
+    return required(library, "the library")
+        .library.live_linear(required(mask, "the mask").mask, own);
   });
+}
+
+maskforge_status maskforge_live_refresh(const maskforge_live* layer, maskforge_live** fresh) {
+  return create(fresh, [&] { return required(layer, "the layer").layer.refresh(); });
 }
 
 maskforge_status maskforge_live_get_info(const maskforge_live* layer, int32_t pass,
                                          maskforge_live_info* info) {
   return guarded([&] {
-    const maskforge_live& own = required(layer, "the layer");
-    const int index = pass_index(pass);
-    write_struct(info, {.capacity = own.layer.capacity(),
-                        .workspace_bytes = own.layer.workspace_bytes(static_cast<Pass>(index)),
-                        .kernel_count = own.kernels[index].size()});
+    const LiveLinear& own = required(layer, "the layer").layer;
+    write_struct(info, {.capacity = own.capacity(),
+                        .workspace_bytes = own.workspace_bytes(one_pass<Pass>(pass)),
+                        .kernel_count = own.kernels(one_pass<Pass>(pass)).size()});
   });
 }
 
 maskforge_status maskforge_live_get_kernel(const maskforge_live* layer, int32_t pass, size_t index,
                                            maskforge_kernel_info* info) {
-  return guarded(
-      [&] { describe(required(layer, "the layer").kernels[pass_index(pass)], index, info); });
+  return guarded([&] {
+    describe(required(layer, "the layer").layer.kernels(one_pass<Pass>(pass)), index, info);
+  });
 }
 
 maskforge_status maskforge_live_set_mask(maskforge_live* layer, const maskforge_mask* mask) {

@@ -1,6 +1,10 @@
-// What the C API's linear layers, quantizers and experts share.
+// What the C API's layers and quantizers share.
 #pragma once
 
+#include <bit>
+
+#include "problem/ops/layer_spec.h"
+#include "problem/ops/training.h"
 #include "runtime/c_api/c_api.h"
 
 // NOLINTBEGIN(readability-identifier-naming)
@@ -15,19 +19,56 @@ struct maskforge_weights {
 
 namespace maskforge::c_api {
 
-// The options that every layer has.
-template <class Options, class Given>
-Options common_options(const Given& given) {
-  return {.dtype = dtype_from(given.dtype),
-          .batches = items_of(given.batches, given.batch_count, "batches"),
-          .sm_limit = given.sm_limit,
-          .threads = given.threads,
-          .tf32 = given.tf32 != 0,
-          .name = text_or_empty(given.name)};
+// Passes are bits.
+template <class Enum>
+std::vector<Enum> passes_from(i64 sum) {
+  constexpr int kCount = Names<Enum>::kNames.size();
+  if (sum >> kCount != 0) refuse("{} is no sum of passes", sum);
+  std::vector<Enum> passes;
+  for (int pass = 0; pass < kCount; ++pass) {
+    if ((sum >> pass & 1) != 0) passes.push_back(static_cast<Enum>(pass));
+  }
+  return passes;
 }
 
-LinearOptions linear_options_from(const maskforge_linear_options* options);
-std::vector<Pass> passes_from(i64 sum);
+template <class Enum>
+Enum one_pass(i32 bit) {
+  if (!std::has_single_bit(static_cast<u32>(bit))) refuse("{} is not one pass", bit);
+  return passes_from<Enum>(bit).front();
+}
+
+// The C++ options with the fields of a caller's struct. Those that are zero keep their defaults.
+template <class Options, class Given>
+Options options_from(const Given* options, std::string_view name) {
+  const Given given = read_struct(options, name);
+  Options own{.batches = items_of(given.batches, given.batch_count, "batches"),
+              .name = text_or_empty(given.name)};
+  const auto copy = [&](std::string_view key, auto member, const FieldInfo& /*info*/) {
+    if constexpr (requires {
+                    member(own);
+                    member(given);
+                  }) {
+      using Value = std::remove_reference_t<decltype(member(own))>;
+      const i64 number = member(given);
+      if (number == 0) return;
+      if (number != static_cast<i32>(number))
+        refuse("{} is {}, which is out of range", key, number);
+      if constexpr (requires { member(own).clear(); }) {
+        member(own) = passes_from<typename Value::value_type>(number);
+      } else {
+        member(own) = static_cast<Value>(static_cast<i32>(number));
+      }
+    }
+  };
+  LayerSpec::fields(copy);
+  LinearParameters::fields(copy);
+  AttentionParameters::fields(copy);
+  own.dtype = dtype_from(given.dtype);
+  return own;
+}
+
+std::vector<Mask> masks_from(const maskforge_mask* const* handles, size_t count);
+QuantizedValues quantized_from(const maskforge_quantized_values* values, const Mask& mask);
 std::vector<i64> shape_from(i64 rank, const i64* shape);
 Values values_from(const maskforge_values* values);
 

@@ -6,9 +6,7 @@
 using namespace maskforge;
 using namespace maskforge::c_api;
 
-namespace {
-
-QuantizedValues quantized_from(const maskforge_quantized_values* values, const Mask& mask) {
+QuantizedValues c_api::quantized_from(const maskforge_quantized_values* values, const Mask& mask) {
   const auto given = read_struct(values, "maskforge_quantized_values");
   std::vector<i64> shape = shape_from(given.rank, given.shape);
   const i64 count = is_dense("the codes", mask, shape) ? shape[0] * shape[1] : stored_values(mask);
@@ -19,6 +17,8 @@ QuantizedValues quantized_from(const maskforge_quantized_values* values, const M
           items_of(given.scales, given.scale_count, "scales"),
           items_of(given.zero_points, given.zero_points == nullptr ? 0 : given.scale_count, "")};
 }
+
+namespace {
 
 // An array of results, and where the caller wants it.
 template <class T>
@@ -41,8 +41,9 @@ maskforge_status maskforge_quantize(const maskforge_mask* mask, const maskforge_
                                     const maskforge_linear_options* options, uint8_t* codes,
                                     float* scales, uint8_t* zero_points) {
   return guarded([&] {
-    const QuantizedValues made = quantize(required(mask, "the mask").mask, values_from(values),
-                                          linear_options_from(options));
+    const QuantizedValues made =
+        quantize(required(mask, "the mask").mask, values_from(values),
+                 options_from<LinearOptions>(options, "maskforge_linear_options"));
     deliver<uint8_t, float, uint8_t>({made.codes, codes, "codes"}, {made.scales, scales, "scales"},
                                      {made.zero_points, zero_points, "zero_points"});
   });

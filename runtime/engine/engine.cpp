@@ -40,17 +40,11 @@ void Engine::warm_up() {
   device_->copy(device_->allocate(1).get(), &byte, 1);
 }
 
-KernelSet Engine::request(const Request& request) {
-  KernelSet kernels;
-  for (const Choice& choice : resolve(request)) kernels.push_back(choice.kernel);
-  return kernels;
-}
-
-KernelSet Engine::refresh(const std::shared_ptr<const Operation>& operation, KernelSet kernels,
-                          const std::set<Layout>& layouts) {
+void Engine::refresh(const std::shared_ptr<const Operation>& operation, std::span<Choice> choices,
+                     const std::set<Layout>& layouts) {
   const Databases::Session session(databases_);
-  for (Kernel& kernel : kernels) {
-    Bucket bucket = bucket_for({operation, kernel.info.batch});
+  for (Choice& choice : choices) {
+    Bucket bucket = bucket_for({operation, choice.kernel.info.batch});
     const Key& key = bucket.key;
     const std::vector<Winner> winners = databases_.winners(key, operation);
     if (winners.empty()) databases_.retry_miss(key);
@@ -58,12 +52,11 @@ KernelSet Engine::refresh(const std::shared_ptr<const Operation>& operation, Ker
       std::optional<Option> option = stored_option(key, winner);
       if (option && layouts.contains(option->config.layout) &&
           load_stored(bucket, *option) == Readiness::ready) {
-        kernel = choice_of(bucket, *option).kernel;
+        choice = choice_of(bucket, *option);
         break;
       }
     }
   }
-  return kernels;
 }
 
 std::vector<Choice> Engine::resolve(const Request& request) {

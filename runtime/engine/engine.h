@@ -35,12 +35,10 @@ class Engine {
   const Loader& loader() const { return loader_; }
   // Does now what the first request would have to: makes the context.
   void warm_up();
-  KernelSet request(const Request& request);
-  // The same with the programs that were loaded.
   std::vector<Choice> resolve(const Request& request);
-  // Replaces each kernel by the fastest winner that is stored for one of the layouts, if any is.
-  KernelSet refresh(const std::shared_ptr<const Operation>& operation, KernelSet kernels,
-                    const std::set<Layout>& layouts);
+  // Replaces each choice by the fastest winner that is stored for one of the layouts, if any is.
+  void refresh(const std::shared_ptr<const Operation>& operation, std::span<Choice> choices,
+               const std::set<Layout>& layouts);
   // The batches at which the databases have winners for the operation on this device.
   std::vector<i64> tuned_batches(const std::shared_ptr<const Operation>& operation);
 

@@ -4,24 +4,22 @@
 
 namespace maskforge {
 
-LiveKernels::LiveKernels(Engine& engine, const Request& typical,
+LiveKernels::LiveKernels(const Loader& loader, std::span<const Choice> choices,
+                         const std::shared_ptr<const Operation>& typical,
                          const std::shared_ptr<const Operation>& operation) {
   const auto load = [&](i64 batch, const Target& target, const Program& stored) {
     const Config& config = stored.plan.config;
     Program program{make_plan({operation, batch}, target, config, Binding::live), stored.binaries};
-    const Plan compiled = make_plan({typical.operation, batch}, target, config, Binding::live);
+    const Plan compiled = make_plan({typical, batch}, target, config, Binding::live);
     if (!std::ranges::equal(program.plan.kernels(), compiled.kernels(), {}, &KernelLaunch::source,
                             &KernelLaunch::source)) {
       fail("the source of {} depends on the mask", config.to_json());
     }
-    const auto loaded =
-        std::make_shared<LoadedProgram>(program.plan, engine.loader().unshared(program));
-    workspace_bytes_ = std::max(workspace_bytes_, program.plan.workspace_bytes);
+    const auto loaded = std::make_shared<LoadedProgram>(program.plan, loader.unshared(program));
     for (std::vector<u32>& table : program.plan.tables) table = std::vector<u32>();
     parts_.push_back({batch, target, std::move(program.plan), loaded->executable});
     return loaded;
   };
-  const std::vector<Choice> choices = engine.resolve(typical);
   const ForkGuard guard;
   for (const auto& [kernel, programs, target] : choices) {
     const KernelInfo& info = kernel.info;

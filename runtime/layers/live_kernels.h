@@ -8,12 +8,12 @@ namespace maskforge {
 // replace.
 class LiveKernels {
  public:
-  // The winners, or guesses, are those of `typical`, which asks for the same on another mask.
-  LiveKernels(Engine& engine, const Request& typical,
+  // The choices were made for `typical`, which is the same operation on another mask.
+  LiveKernels(const Loader& loader, std::span<const Choice> choices,
+              const std::shared_ptr<const Operation>& typical,
               const std::shared_ptr<const Operation>& operation);
 
   const KernelSet& kernels() const { return kernels_; }
-  i64 workspace_bytes() const { return workspace_bytes_; }
 
   // Gives the kernels of a layer the tables of other operations. All plans are made first, so a
   // change that fails leaves the layer as it was.
@@ -33,7 +33,6 @@ class LiveKernels {
 
   KernelSet kernels_;
   std::vector<Part> parts_;
-  i64 workspace_bytes_ = 0;
 };
 
 }  // namespace maskforge

@@ -103,7 +103,7 @@ TEST_CASE("the check of attention notices a window that is one key too wide", "[
   const auto pass =
       GENERATE(AttentionPass::forward, AttentionPass::backward, AttentionPass::decode);
   const auto with_window = [&](i64 window) {
-    return attention_to_tune(
+    return attention_operation(
         pass, {patterns::uniform({200, 200}, {16, 16}, 1)},
         {.heads = 4, .head_size = 64, .window = window, .queries = 4, .page_size = 16});
   };

@@ -62,7 +62,7 @@ TEST_CASE("a live CPU kernel is right under any mask and slots, and only its tab
       return Problem{live_operation(pass, mask, options, room, slots), tuned};
     };
     const Config config = random_config(family, problem(first, capacity), target, random);
-    CAPTURE(name_of(pass), seed, describe(*model), options.to_json(), target.arch,
+    CAPTURE(name_of(pass), seed, describe(*model), canonical_json(options), target.arch,
             config.to_json());
 
     // The code comes from a layer with another capacity.

@@ -1,4 +1,4 @@
-#include "problem/ops/training.h"
+#include "problem/ops/layer_spec.h"
 #include "support/catch.h"
 #include "support/problems.h"
 #include "support/scratch.h"
@@ -69,11 +69,11 @@ TEST_CASE("a miss file gives back its problems", "[fuzz]") {
   const Target target = generic_target("sm_80");
   MissFile file(path);
   std::vector<std::pair<std::string, Key>> written;
-  for (const auto& operation :
-       operations_to_tune(any_mask(random), {.dtype = pick(random, {DType::f16, DType::f64}),
-                                            .bias = random.below(2) == 0,
-                                            .sm_limit = static_cast<int>(random.below(9)),
-                                            .live = random.below(2) == 0})) {
+  const LayerSpec spec{.dtype = pick(random, {DType::f16, DType::f64}),
+                       .linear = {.bias = random.below(2) == 0,
+                                  .sm_limit = static_cast<int>(random.below(9)),
+                                  .live = random.below(2) == 0}};
+  for (const auto& operation : spec.operations({any_mask(random)})) {
     const Problem problem{operation, i64{1} << random.below(13)};
     const std::string name = pick<std::string>(random, {"fc1", "", "a \"b\"\nü"});
     file.append(problem, target, name);

@@ -103,9 +103,11 @@ TEST_CASE("parameters leave their defaults out, and batches round up", "[generat
 }
 
 TEST_CASE("a stored count is a whole number that fits", "[generator]") {
-  CHECK(LinearParameters::parse(R"({"sm_limit":7})").sm_limit == 7);
+  CHECK(parse_canonical_json<LinearParameters>(R"({"sm_limit":7})").sm_limit == 7);
   for (const char* value : {"2.5", "1e99", "4294967297", "-1", "true"}) {
-    CHECK_THROWS_AS(LinearParameters::parse(fmt::format(R"({{"threads":{}}})", value)), InputError);
+    CHECK_THROWS_AS(
+        parse_canonical_json<LinearParameters>(fmt::format(R"({{"threads":{}}})", value)),
+        InputError);
   }
 }
 

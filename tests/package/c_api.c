@@ -1,5 +1,6 @@
 /* The C API, as a C99 program sees it. `c_api DATABASE` also runs layers, on the CPU. */
 #include <maskforge/attention_c.h>
+#include <maskforge/layer_c.h>
 #include <maskforge/maskforge_c.h>
 #include <pthread.h>
 #include <stdio.h>
@@ -230,6 +231,56 @@ static void test_attention(const char* database) {
   maskforge_library_destroy(library);
 }
 
+/* Two experts with a bias, of which each takes one row. */
+static void test_by_name(const char* database) {
+  maskforge_library* library = library_of(database, MASKFORGE_ON_MISS_HEURISTIC);
+  maskforge_mask* mask = mask_of(0, 1);
+  const maskforge_mask* masks[] = {mask, mask};
+  maskforge_layer* first = NULL;
+  REFUSED(maskforge_layer_create(library, "{}", masks, 1, &first), "no dtype");
+  REFUSED(maskforge_layer_create(library, "{\"bais\": true}", masks, 1, &first), "'bais'");
+  REFUSED(maskforge_layer_create(library, "{\"causal\": true}", masks, 1, &first), "not apply");
+  const char* settings =
+      "{\"op\": \"experts\", \"dtype\": \"f32\", \"bias\": true, \"batches\": [2]}";
+  REFUSED(maskforge_layer_create(library, settings, NULL, 0, &first), "one mask");
+  OK(maskforge_layer_create(library, settings, masks, 2, &first));
+  maskforge_layer* layer = NULL;
+  OK(maskforge_layer_refresh(first, &layer));
+  maskforge_layer_destroy(first);
+  REFUSED(maskforge_layer_set_masks(layer, masks, 2, NULL), "cannot change");
+
+  maskforge_binding* binding = NULL;
+  REFUSED(maskforge_layer_bind(layer, "forward", "batch q", &binding), "no operand 'q'");
+  REFUSED(maskforge_layer_bind(layer, "input_gradient", "batch", &binding), "requested without");
+  OK(maskforge_layer_bind(layer, "forward", "y batch ends x bias values workspace workspace_bytes",
+                          &binding));
+  maskforge_binding* chained = NULL;
+  OK(maskforge_layer_bind(layer, "forward", "chained", &chained));
+  maskforge_layer_destroy(layer);
+
+  static const float kBoth[]
+      __attribute__((aligned(16))) = {1, 2, 3, 4, 5, 6, 7, 8, 8, 7, 6, 5, 4, 3, 2, 1};
+  const float bias[] = {1, 1, 1, 1, 10, 20, 30, 40};
+  const int32_t ends[] = {1, 2};
+  float out[8];
+  maskforge_operand operands[] = {
+      {out},  {.integer = 2}, {ends},      {kX},
+      {bias}, {kBoth},        {workspace}, {.integer = sizeof workspace}};
+  size_t bytes = 0;
+  OK(maskforge_binding_get_workspace_bytes(binding, operands, &bytes));
+  CHECK(bytes <= sizeof workspace);
+  OK(maskforge_binding_launch(binding, operands));
+  CHECK(equal(out, (float[]){6, 12, 40, 54, 10, 20, 33, 41}));
+  operands[2].pointer = NULL;
+  REFUSED(maskforge_binding_launch(binding, operands), "ends is null");
+  maskforge_binding_destroy(binding);
+  REFUSED(maskforge_binding_launch(chained, &operands[1]), "can be chained");
+
+  maskforge_binding_destroy(chained);
+  maskforge_mask_destroy(mask);
+  maskforge_library_destroy(library);
+}
+
 int main(int argc, char** argv) {
   test_errors();
   test_structs_of_other_releases();
@@ -237,6 +288,7 @@ int main(int argc, char** argv) {
     test_inference(argv[1]);
     test_training(argv[1]);
     test_attention(argv[1]);
+    test_by_name(argv[1]);
   }
   return 0;
 }

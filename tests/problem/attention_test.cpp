@@ -18,7 +18,7 @@ TEST_CASE("an attention operation survives its encoding", "[problem]") {
     CHECK(describe(dynamic_cast<const Attention&>(*copy)) == describe(*operation));
   }
   CHECK(
-      AttentionParameters{.causal = true, .source = MaskSource::live}.to_json() ==
+      canonical_json(AttentionParameters{.causal = true, .source = MaskSource::live}) ==
       R"({"causal":true,"dtype":"bf16","head_size":128,"heads":1,"key_heads":1,"source":"live"})");
 }
 
@@ -34,10 +34,11 @@ TEST_CASE("attention refuses what it cannot do, and names the limit", "[problem]
   CHECK_THROWS_WITH(make({mask, full({64, 32}, {16, 16})}, {.heads = 2}), Catch::Contains("alike"));
   CHECK_THROWS_WITH(make({mask}, {.sinks = 4}), Catch::Contains("window"));
   CHECK_THROWS_WITH(make({mask}, {.queries = 17, .page_size = 16}, AttentionPass::decode),
-                    Catch::Contains("from 1 to 16"));
+                    Catch::Contains("queries is 17, but must be from 0 to 16"));
   CHECK_THROWS_WITH(make({mask}, {.queries = 1, .page_size = 24}, AttentionPass::decode),
                     Catch::Contains("multiple of 16"));
-  CHECK_THROWS_WITH(AttentionParameters::parse(R"({"dropout":1})"), Catch::Contains("dropout"));
+  CHECK_THROWS_WITH(parse_canonical_json<AttentionParameters>(R"({"dropout":1})"),
+                    Catch::Contains("dropout"));
 
   const Target gpu = generic_target("sm_80");
   CHECK_NOTHROW(make({mask}, {}).check_target(gpu));

@@ -24,18 +24,18 @@ TEST_CASE("a layer's setting beats the defaults, which beat the flags", "[proble
           {{"file": "b.mtx.gz", "block": [{}, {}], "dtype": "{}", "activation": "{}", "bias": false, "batches": [3, 1]}}],
           "defaults": {{"block": 8, "bias": true}}}})",
                                  block.rows, block.cols, name_of(dtype), name_of(activation)),
-                     "here", {.load = {.block = {2, 2}}, .batches = {16}});
+                     "here", {{.batches = {16}}, {.block = {2, 2}}});
   REQUIRE(layers.size() == 2);
   CHECK(layers[0].name == "fc.weight");
   CHECK(layers[0].settings.load.block == Shape{8, 8});
-  CHECK(layers[0].settings.bias);
+  CHECK(layers[0].settings.linear.bias);
   CHECK(layers[0].settings.batches == std::vector<i64>{16});
   CHECK(layers[1].name == "b");
   CHECK(layers[1].parts[0].file == "here/b.mtx.gz");
   CHECK(layers[1].settings.load.block == block);
   CHECK(layers[1].settings.dtype == dtype);
-  CHECK(layers[1].settings.activation == activation);
-  CHECK_FALSE(layers[1].settings.bias);
+  CHECK(layers[1].settings.linear.activation == activation);
+  CHECK_FALSE(layers[1].settings.linear.bias);
   CHECK(layers[1].settings.batches == std::vector<i64>{1, 4});
 }
 
@@ -63,11 +63,11 @@ TEST_CASE("names and whole numbers may be spelt as other programs do", "[problem
       R"("passes": ["Input-Gradient"])");
   CHECK(layer.settings.load.block == Shape{16, 16});
   CHECK(layer.settings.batches == std::vector<i64>{1, 1024});
-  CHECK(layer.settings.activation == Activation::gelu);
+  CHECK(layer.settings.linear.activation == Activation::gelu);
   CHECK(layer.settings.dtype == DType::bf16);
   CHECK(layer.settings.passes == std::set{LayerPass::input_gradient});
   CHECK((layer.shards == 2 && layer.shard_axis == Axis::cols));
-  CHECK(layer_from(R"("file": "a", "activation": "gelu_new")").settings.activation ==
+  CHECK(layer_from(R"("file": "a", "activation": "gelu_new")").settings.linear.activation ==
         Activation::gelu_tanh);
   CHECK(layer_from(R"("file": "a", "block": "8")").settings.load.block == Shape{8, 8});
   CHECK_REFUSED(layer_from(R"("file": "a", "batches": ["1,024"])"), "not the text '1,024'");
@@ -99,32 +99,37 @@ TEST_CASE("a manifest of the first release means what it did", "[problem]") {
   REQUIRE(names ==
           std::vector<std::string>{"fc1.weight", "qkv", "head", "w", "mlp", "moe", "local"});
   const LayerSettings& plain = layers[0].settings;
-  CHECK((plain.load.block == Shape{32, 32} && plain.dtype == DType::bf16 && plain.sm_limit == 8));
+  CHECK((plain.load.block == Shape{32, 32} && plain.dtype == DType::bf16 &&
+         plain.linear.sm_limit == 8));
   CHECK(plain.batches == std::vector<i64>{1, 16, 4096});
-  CHECK((plain.bias && plain.residual && plain.compact && plain.tf32 && plain.layouts == 2));
-  CHECK((plain.activation == Activation::gelu_tanh && layers[0].parts.at(0).transpose));
+  CHECK((plain.linear.bias && plain.linear.residual && plain.compact && plain.linear.tf32 &&
+         plain.layouts == 2));
+  CHECK((plain.linear.activation == Activation::gelu_tanh && layers[0].parts.at(0).transpose));
   CHECK((layers[1].shard_axis == Axis::cols && layers[1].concat_axis == Axis::cols));
   CHECK((layers[1].parts.at(1).file == "here/k.npy" && layers[1].parts.at(1).transpose));
   CHECK((layers[2].settings.load.block == Shape{16, 32} && layers[2].settings.load.grid));
   CHECK(layers[2].settings.distinct_passes() ==
         std::vector{LayerPass::input_gradient, LayerPass::weight_gradient});
-  CHECK((layers[3].settings.quantization == Quantization::int4 && layers[3].settings.group == 64));
+  CHECK((layers[3].settings.linear.quantization == Quantization::int4 &&
+         layers[3].settings.linear.group == 64));
   CHECK((layers[4].settings.op == LayerKind::gated && layers[4].apart));
-  CHECK((layers[5].settings.experts == 32 && layers[5].shape == Shape{2048, 4096}));
+  CHECK((layers[5].settings.linear.experts == 32 && layers[5].shape == Shape{2048, 4096}));
   const LayerSettings& local = layers[6].settings;
-  CHECK((local.heads == 16 && local.key_heads == 4 && local.head_size == 64 && local.causal));
-  CHECK((local.window == 256 && local.sinks == 4 && local.align_last && local.page_size == 64));
+  CHECK((local.attention.heads == 16 && local.attention.key_heads == 4 &&
+         local.attention.head_size == 64 && local.attention.causal));
+  CHECK((local.attention.window == 256 && local.attention.sinks == 4 && local.align_last &&
+         local.attention.page_size == 64));
 }
 
 TEST_CASE("a default is for the layers whose operation has it", "[problem]") {
   const auto layers = parse_manifest(R"({"defaults": {"bias": true, "heads": 4}, "layers": [
       {"file": "a"}, {"name": "b", "op": "attention", "masks": ["b", "c"], "tf32": false}]})",
                                      "", {});
-  CHECK((layers[0].settings.bias && layers[0].settings.heads == 0));
-  CHECK((!layers[1].settings.bias && layers[1].settings.heads == 4));
+  CHECK((layers[0].settings.linear.bias && layers[0].settings.attention.heads == 0));
+  CHECK((!layers[1].settings.linear.bias && layers[1].settings.attention.heads == 4));
   CHECK_REFUSED(layer_from(R"("file": "a", "causal": true)"),
                 "'causal' does not apply to the operation linear, but to attention");
-  CHECK_REFUSED(parse_manifest(R"({"layers": [{"file": "a"}]})", "", {.gated = true}),
+  CHECK_REFUSED(parse_manifest(R"({"layers": [{"file": "a"}]})", "", {{.linear = {.gated = true}}}),
                 "the default or flag 'gated' does not apply");
   CHECK_REFUSED(layer_from(R"("file": "a", "passes": "forward")"), "'passes' takes");
   CHECK_REFUSED(layer_from(R"("name": "a", "masks": [])"), "one part or more");

@@ -212,7 +212,7 @@ TEST_CASE("options that no kernel combines are refused", "[problem]") {
   CHECK_REFUSED(make(R"({"gated":true,"residual":true})", 2),
                 "a gated layer cannot have a residual");
   CHECK_REFUSED(make(R"({"experts":1,"quantization":"fp8"})"), "experts cannot be quantized");
-  CHECK_REFUSED(make(R"({"experts":1025})"), "the limit is 1024");
+  CHECK_REFUSED(make(R"({"experts":1025})"), "to 1024, not 1025");
   CHECK_REFUSED(make(R"({"experts":2,"gated":true})", 2), "got 2 masks, but the layer needs 4");
   CHECK_REFUSED(make(R"({"experts":1,"gated":true})", 2, "linear_dx"), "without a gate");
   CHECK_REFUSED(make(R"({"quantization":"int4","group":12})"), "multiple of 8");

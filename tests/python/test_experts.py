@@ -16,7 +16,7 @@ from support import OTHER, RAGGED, assert_near, elements, needs_gpu, on_each_dev
 HIDDEN, INNER, EXPERTS = 64, 40, 5
 
 
-def mixture(kind, device="cpu", dtype=torch.float32, sizes=(HIDDEN, INNER), block=16):
+def mixture(kind, device="cpu", dtype=torch.float32, sizes=(HIDDEN, INNER), block=16, bias=False):
     hidden, inner = sizes
 
     def masks(shape, seed):
@@ -28,7 +28,7 @@ def mixture(kind, device="cpu", dtype=torch.float32, sizes=(HIDDEN, INNER), bloc
         "down_masks": masks((hidden, inner), 20),
     }
     options = sparse if kind == "sparse" else {}
-    return mft.MoE(hidden, inner, EXPERTS, 2, device=device, dtype=dtype, **options)
+    return mft.MoE(hidden, inner, EXPERTS, 2, device=device, dtype=dtype, bias=bias, **options)
 
 
 def plain_loop(moe, x, routing=None):
@@ -39,8 +39,13 @@ def plain_loop(moe, x, routing=None):
     for expert in range(EXPERTS):
         *token, slot = torch.where(chosen == expert)
         if len(slot) > 0:
-            gate, up = (x[tuple(token)].double() @ gate_up[expert].T).chunk(2, -1)
-            output = (silu(gate) * up) @ down[expert].T * weights[(*token, slot)][:, None]
+            first, second = (
+                0 if of.bias is None else of.bias[expert] for of in (moe.gate_up, moe.down)
+            )
+            gate, up = (x[tuple(token)].double() @ gate_up[expert].T + first).chunk(2, -1)
+            output = ((silu(gate) * up) @ down[expert].T + second) * weights[(*token, slot)][
+                :, None
+            ]
             y = y.index_put(tuple(token), output, accumulate=True)
     return y
 
@@ -224,8 +229,49 @@ def test_a_gated_matrix():
     both = maskforge.GatedMatrix(gate, up)
     wanted = np.maximum(x @ gate.toarray().T, 0) * (x @ up.toarray().T)
     np.testing.assert_allclose(both.linear(x, activation="relu"), wanted, atol=1e-12)
-    with pytest.raises(InputError, match="cannot have a bias"):
+    bias = np.linspace(-1, 1, 44)
+    wanted = np.maximum(x @ gate.toarray().T + bias[:22], 0) * (x @ up.toarray().T + bias[22:])
+    np.testing.assert_allclose(both.linear(x, bias, activation="relu"), wanted, atol=1e-12)
+    with pytest.raises(InputError, match=r"must be \(44,\)"):
         both.linear(x, np.ones(22))
+
+
+@on_each_device
+@pytest.mark.parametrize("rows", [INNER, HIDDEN])
+def test_a_gated_layer_with_a_bias(device, rows):
+    dtype, tolerance = (torch.float32, 1e-5) if device == "cpu" else (torch.bfloat16, 2e-2)
+    masks = [patterns.uniform((rows, HIDDEN), 16, 0.6, seed=seed) for seed in (1, 2)]
+    weights = torch.randn(2, rows, HIDDEN, device=device, dtype=dtype) / 4
+    biases = torch.randn(2, rows, device=device, dtype=dtype)
+    layer = mft.GatedLinear.from_dense(*weights, *masks, bias=tuple(biases))
+    x = torch.randn(9, HIDDEN, device=device, dtype=dtype)
+    gate, up = (
+        x.double() @ (weight * elements(mask).to(device)).double().T + bias
+        for weight, mask, bias in zip(weights, masks, biases, strict=True)
+    )
+    results = [layer(x)]
+    mft.freeze(layer)
+    layer(x).sum().backward()
+    assert layer.both.bias.grad.any()
+    with torch.no_grad():
+        results += [layer(x), torch.compile(layer, backend="aot_eager", fullgraph=True)(x)]
+    assert_all_close(results, [silu(gate) * up] * 3, tolerance)
+
+
+@on_each_device
+@pytest.mark.parametrize("kind", ["dense", "sparse"])
+def test_a_mixture_with_biases(device, kind):
+    dtype, tolerance = (torch.float32, 1e-5) if device == "cpu" else (torch.bfloat16, 2e-2)
+    moe = mixture(kind, device, dtype, bias=True)
+    x = torch.randn(37, HIDDEN, device=device, dtype=dtype)
+    wanted = with_gradients(moe, x, lambda x: plain_loop(moe, x))
+    assert_all_close(with_gradients(moe, x, moe), wanted, tolerance)
+    ends = torch.tensor([2, 2, 5, 9, 30], dtype=torch.int32, device=device)
+    assert not moe.gate_up(x, ends)[30:].any()
+    with torch.no_grad():
+        compiled = torch.compile(moe, backend="aot_eager", fullgraph=True)
+        assert_all_close([moe(x), compiled(x)], wanted[:1] * 2, tolerance)
+        assert not moe.gate_up(x, ends)[30:].any()
 
 
 def test_tuning_covers_gates_experts_and_quantized_layers(tmp_path):

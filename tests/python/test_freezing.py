@@ -10,7 +10,7 @@ from torch import nn
 import maskforge
 import maskforge.torch as mft
 from maskforge import patterns
-from maskforge._layers import PackedLayer
+from maskforge._layers import Layer
 from maskforge.torch import BlockSparseLinear
 from support import OTHER, RAGGED
 
@@ -61,8 +61,8 @@ def test_a_write_through_an_older_array_is_followed():
 def test_values_are_packed_again_only_after_a_write(monkeypatch):
     layer, packs = BlockSparseLinear(MASK, bias=False).freeze(), []
     check(layer, autocast=True)
-    pack = PackedLayer.pack
-    monkeypatch.setattr(PackedLayer, "pack", lambda *given: packs.append(pack(*given)))
+    pack = Layer.pack
+    monkeypatch.setattr(Layer, "pack", lambda *given: packs.append(pack(*given)))
     for _ in range(2):
         with torch.autocast("cpu", torch.bfloat16):
             layer(torch.randn(64, requires_grad=True)).sum().backward()

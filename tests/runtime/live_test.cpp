@@ -1,3 +1,5 @@
+#include "maskforge/experts.h"
+#include "problem/ops/layer_spec.h"
 #include "support/catch.h"
 #include "support/fixture.h"
 #include "support/training.h"
@@ -61,9 +63,9 @@ TEST_CASE("a live layer finds its blocks in the slots that it is given", "[runti
 
 TEST_CASE("a live layer's winners serve other masks of like density", "[runtime]") {
   Fixture f;
+  const LayerSpec spec{.dtype = DType::bf16, .linear = {.live = true}};
   std::vector<TuneJob> jobs;
-  for (const auto& operation :
-       operations_to_tune(patterns::uniform(kShape, kBlock, 0.5), {.live = true}))
+  for (const auto& operation : spec.operations({patterns::uniform(kShape, kBlock, 0.5)}))
     jobs.push_back({"layer", {operation, 16}});
   f.tune_jobs(jobs);
   f.device->simulated_compiler.present = false;
@@ -73,6 +75,49 @@ TEST_CASE("a live layer's winners serve other masks of like density", "[runtime]
   for (const Pass pass : kPasses) CHECK(layer.kernels(pass).at(0).origin == Origin::tuned);
   check_passes(*f.device, layer, {});
   CHECK_THROWS_AS(library.live_linear(patterns::uniform(kShape, kBlock, 0.2)), MissError);
+}
+
+TEST_CASE("a refreshed live layer has the new winners, and a mask of its own", "[runtime]") {
+  Fixture f;
+  const Mask mask = patterns::uniform(kShape, kBlock, 0.5);
+  LiveLinear old = f.library().live_linear(patterns::uniform(kShape, kBlock, 0.2),
+                                           {.batches = {16, 64}, .capacity = 30});
+  old.set_mask(mask);
+  std::vector<TuneJob> jobs;
+  for (const auto& operation :
+       LayerSpec{.dtype = DType::bf16, .linear = {.live = true}}.operations({mask}))
+    jobs.push_back({"layer", {operation, 16}});
+  f.tune_jobs(jobs);
+  const int compiles = f.compiles();
+  LiveLinear fresh = old.refresh();
+  for (const Pass pass : kPasses) {
+    CHECK(old.kernels(pass).at(0).origin == Origin::heuristic);
+    CHECK(fresh.kernels(pass).at(0).origin == Origin::tuned);
+    CHECK(fresh.kernels(pass).at(1).origin == Origin::heuristic);
+  }
+  check_passes(*f.device, fresh, {});
+  fresh.set_mask(patterns::uniform(kShape, kBlock, 0.7, 3));
+  CHECK(old.mask().hash() == mask.hash());
+  check_passes(*f.device, old, {});
+  check_passes(*f.device, fresh.refresh(), {});
+  CHECK(f.compiles() == compiles);
+}
+
+TEST_CASE("experts and attention refresh too", "[runtime]") {
+  Fixture f;
+  const Library library = f.library();
+  const std::vector masks(2, patterns::causal({128, 128}, {64, 64}));
+  const Experts experts = library.experts(masks, {.batches = {16}, .bias = true});
+  const AttentionLayer attention = library.attention(masks, {.heads = 2, .batches = {1}});
+  const LayerSpec of_experts{
+      .dtype = DType::bf16, .op = LayerKind::experts, .linear = {.bias = true}};
+  const LayerSpec of_attention{.dtype = DType::bf16, .op = LayerKind::attention};
+  f.tune_jobs(std::array{TuneJob{"experts", {of_experts.operations(masks).front(), 16}},
+                         TuneJob{"attention", {of_attention.operations(masks).front(), 1}}});
+  CHECK(experts.kernels(Pass::forward).at(0).origin == Origin::heuristic);
+  CHECK(experts.refresh().kernels(Pass::forward).at(0).origin == Origin::tuned);
+  CHECK(attention.kernels(AttentionPass::forward).at(0).origin == Origin::heuristic);
+  CHECK(attention.refresh().kernels(AttentionPass::forward).at(0).origin == Origin::tuned);
 }
 
 TEST_CASE("a live layer refuses what does not fit, and stays as it was", "[runtime]") {
@@ -99,7 +144,7 @@ TEST_CASE("a live layer refuses what does not fit, and stays as it was", "[runti
   const LiveLinear scorer =
       library.live_linear(mask, {.batches = {16}, .passes = {Pass::weight_gradient}});
   CHECK(scorer.kernels(Pass::forward).empty());
-  CHECK_CONTAINS(error_of<InputError>([&] { scorer.forward({.batch = 0}); }), "add Pass::forward");
+  CHECK_CONTAINS(error_of<InputError>([&] { scorer.forward({.batch = 0}); }), "add forward to its passes");
 
   const Memory memory = f.device->allocate(1 << 20);
   char* const start = static_cast<char*>(memory.get());

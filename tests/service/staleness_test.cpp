@@ -117,7 +117,7 @@ TEST_CASE_METHOD(Fixture, "an edit that does not reach a winner leaves it fresh"
                  .read_only_databases = {database},
                  .on_miss = MissPolicy::fail},
                 {});
-  CHECK(reader.request({operation, {16}}).at(0).info.origin == Origin::tuned);
+  CHECK(reader.resolve({operation, {16}}).at(0).kernel.info.origin == Origin::tuned);
   CHECK((read_text(database) == before));
 
   const LinearLayer layer = request({16}, MissPolicy::fail);

@@ -53,7 +53,7 @@ std::shared_ptr<const Attention> random_attention(AttentionPass pass, const Atte
   options.source = pick(random, {MaskSource::baked, MaskSource::live, MaskSource::device});
   options.sm_limit = pick(random, {0, 0, 1, 2, 7});
   if (decodes) {
-    options.queries = pick(random, {1, 1, 2, 3, 8, Attention::kMaxDecodeQueries});
+    options.queries = pick(random, {1, 1, 2, 3, 8, AttentionParameters::kMaxDecodeQueries});
     options.page_size = pick(random, {16, 16, 32, 48, 64, 256});
     if (random.below(3) == 0) shape.rows = pick<i64>(random, {1, options.queries});
   } else {

@@ -82,7 +82,7 @@ LiveCase draw_live_case(Pass pass, Random& random) {
   return {operation(first), operation(second),
           fmt::format("{} of {} in {}, then {}, of {} blocks of {}, {}", name_of(pass),
                       to_string(shape), first.blocks(), second.blocks(), capacity, to_string(block),
-                      options.to_json()),
+                      canonical_json(options)),
           pick<i64>(random, {16, 64, 128, 256, 512, 4096})};
 }
 

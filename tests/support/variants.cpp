@@ -108,7 +108,7 @@ VariantCase random_variant(const std::string& family, Variant variant, const Tar
 
 std::string variant_error(const Device& device, const Operation& operation, const Program& program,
                           i64 batch, Random& random) {
-  const int experts = LinearParameters::parse(operation.parameters()).experts;
+  const int experts = parse_canonical_json<LinearParameters>(operation.parameters()).experts;
   const Placement placement{
       .padding = random.below(2) * 16,
       .ends = experts > 0 ? random_ends(experts, batch, random) : std::vector<i32>{}};

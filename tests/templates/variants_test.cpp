@@ -18,7 +18,7 @@ void check_variant(Variant variant, const LinearParameters& options, i64 batch,
           : std::make_shared<Linear>(parts, options, variant == Variant::experts_dx),
       batch};
   const std::vector<std::string> expected = families_of(variant, target);
-  CAPTURE(options.to_json());
+  CAPTURE(canonical_json(options));
   CHECK(check_defaults(problem, target) == std::set(expected.begin(), expected.end()));
   CHECK_FALSE(expected.empty());
 }

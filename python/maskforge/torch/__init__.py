@@ -15,7 +15,7 @@ from ._models._checkpoint import load, save
 from ._models._convert import Report, densify, sparsify
 from ._models._penalties import add_gates, gate_penalty, group_lasso
 from ._models._pruning import GradualPruning, Regrowth, prune
-from ._models._tune import tune
+from ._models._tune import refresh, tune
 from ._moe import MoE
 from ._quantized import QuantizedLinear, dequantize_activations, quantize_activations
 
@@ -41,6 +41,7 @@ __all__ = [
     "paged_attention",
     "prune",
     "quantize_activations",
+    "refresh",
     "save",
     "sparsify",
     "tune",

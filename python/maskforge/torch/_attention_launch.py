@@ -8,11 +8,10 @@ import torch
 from torch import Tensor
 from torch.nn.functional import pad
 
-from .._attention import GRADIENT_OPERANDS, OPERANDS, AttentionPass
 from .._errors import Error, InputError
-from .._native import raise_status
 from . import _attention_mask
 from ._attention_mask import AttentionMask
+from ._attention_pass import AttentionPass
 from ._block_lists import transposed
 from ._operands import _context
 from ._tracking import _graphs
@@ -82,7 +81,7 @@ def empty_lse(q: Tensor) -> Tensor:
 
 
 def _fields(tensor: Tensor, paged: bool = False) -> tuple[int, ...]:
-    """A maskforge_attention_tensor."""
+    """Its address, and the strides of sequences, heads and tokens."""
     strides = tensor.stride()
     if len(strides) == 3:
         return tensor.data_ptr(), 0, strides[1], strides[0]
@@ -97,13 +96,7 @@ def _readable(tensor: Tensor) -> Tensor:
     bits = strides[0] | strides[1] | strides[-1]
     size = tensor.itemsize
     alignment = _GPU_ALIGNMENT if tensor.is_cuda else size
-    # To the C API, strides that are all 0 mean a contiguous tensor.
-    if (
-        step == 1
-        and bits
-        and not (bits * size | tensor.data_ptr()) % alignment
-        and not tensor.is_neg()
-    ):
+    if step == 1 and not (bits * size | tensor.data_ptr()) % alignment and not tensor.is_neg():
         return tensor
     return tensor.clone(memory_format=torch.contiguous_format)
 
@@ -113,7 +106,6 @@ def _address(tensor: Tensor | None) -> int:
 
 
 def _lists(counts: Tensor | None, indices: Tensor | None) -> tuple[int, ...]:
-    """A maskforge_block_lists."""
     if counts is None or indices is None:
         return _NO_LISTS
     return counts.data_ptr(), indices.data_ptr(), indices.shape[3], counts.shape[0] > 1
@@ -222,20 +214,17 @@ def _launch(
     q, k, v, table = _readable(q), _readable(k), _readable(v), call.page_table
     paged = table is not None
     pages = (0, 0, 0) if table is None else (table.data_ptr(), table.shape[1], k.shape[0])
-    workspace_bytes = kernel.workspace_bytes(sizes)
+    workspace_bytes = kernel.workspace_for(*sizes)
     stream, workspace, _held = _context(q, workspace_bytes)
     mask._check()
     if _graphs.captures:
         _graphs.before_replay(mask, mask._check)
-    layout = GRADIENT_OPERANDS if gradients else OPERANDS
-    operands = layout.pack(
-        layout.size, stream, workspace, workspace_bytes, *sizes,
+    kernel.launch(
+        stream, workspace, workspace_bytes, *sizes,
         _address(call.query_lengths), _address(call.key_lengths),
         *_fields(q), *_fields(k, paged), *_fields(v, paged), *_fields(o), _address(lse),
         call.scale, *_lists(call.counts, call.indices), *pages, *gradients,
     )  # fmt: skip
-    if status := kernel.launch(kernel.handle, operands):
-        raise_status(status)
 
 
 def forward(q: Tensor, k: Tensor, v: Tensor, call: Call, lse: Tensor | None) -> Tensor:

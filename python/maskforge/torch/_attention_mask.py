@@ -15,11 +15,11 @@ import torch
 from torch import Tensor
 
 from .. import _native, _numbers, _settings, patterns
-from .._attention import AttentionPass, Form
 from .._errors import Error, InputError
 from .._layers import KernelInfo
 from .._mask import Mask, Sides
 from . import _flex
+from ._attention_pass import AttentionPass, Form
 from ._block_lists import BlockLists, checked_layout, refuse_additive
 from ._captured import Trace, captured
 from ._operands import request_for
@@ -171,6 +171,11 @@ class AttentionMask:
         """Those that calls have needed so far."""
         return [kernel for each in self._passes.values() for kernel in each.kernels]
 
+    def refresh(self) -> None:
+        """Has those kernels give way to the database's latest winners. It never compiles."""
+        for each in self._passes.values():
+            each.refresh()
+
     def __getstate__(self) -> dict[str, Any]:
         return {**vars(self), "_passes": None, "_epoch": None}
 
@@ -194,8 +199,8 @@ class AttentionMask:
         _check_not_rounded(self._masks, Form(*form))
 
         def make() -> AttentionPass:
-            request = request_for(self._masks[0], like.device, like.dtype, False)
-            return AttentionPass(request, self._masks, self._source, name, Form(*form))
+            request = request_for(self._masks[0], like.device, like.dtype, False, masks=self._masks)
+            return AttentionPass(request, self._source, name, Form(*form))
 
         return self._passes.setdefault(key, _graphs.beside_capture(make))
 

@@ -8,10 +8,10 @@ from typing import Any
 from torch import Tensor
 
 from .. import _settings
-from .._attention import Form
 from .._tuning import Job
 from ._attention_launch import watch
 from ._attention_mask import AttentionMask
+from ._attention_pass import Form
 from ._operands import request_for
 
 
@@ -44,13 +44,10 @@ class AttentionCalls:
             request = request_for(
                 masks[0], device, dtype, False, batches=[*sizes], name="attention", masks=masks
             )
-            settings = {
-                "op": "attention",
+            # Without the settings' own batches, which count tokens.
+            settings = form.settings(source) | {
                 "passes": self._passes_of(form),
-                "batches": [*sizes],  # without the settings' own, which count tokens
-                "live": source == "live",
-                "device_masks": source == "device",
-                **{key: value for key, value in form._asdict().items() if value},
+                "batches": [*sizes],
             }
             jobs.append(Job(request, settings))
         return jobs

@@ -3,13 +3,13 @@
 import math
 import statistics
 from collections.abc import Sequence
+from typing import Any
 
 import torch
 from torch import Tensor, nn
 
 from .. import _native
 from .._errors import InputError
-from .._layers import KernelInfo
 from .._mask import Mask
 from .._multiplier import Activation
 from .._tuning import Job
@@ -32,6 +32,12 @@ def full_masks(experts: int, out_features: int, in_features: int) -> list[Mask]:
     return [Mask.from_indices(shape, shape, [0, 1], [0])] * count
 
 
+def _memberships(ends: Tensor, rows: int) -> Tensor:
+    """[rows, experts]. A product with it has a gradient that adds in a fixed order."""
+    is_before = torch.arange(rows, device=ends.device)[:, None] < ends
+    return is_before.int().diff(dim=1, prepend=is_before.new_zeros(rows, 1, dtype=torch.int32))
+
+
 class GroupedLinear(FixedMaskModule):
     """Linear layers of one shape, each of which takes its own run of the input's rows.
 
@@ -40,13 +46,16 @@ class GroupedLinear(FixedMaskModule):
         up_masks: Makes the experts gated: each then computes `activation(x @ G.T) * (x @ U.T)`,
             and `masks` are those of G.
         activation: Of gated experts.
+        bias: Adds one to each product.
 
     Attributes:
         weight: The BSR values of each mask in turn, and of gated experts G's before U's. For dense
             experts that is [experts, out, in], or [2 * experts, out, in].
+        bias: None, or [experts, out], or [experts, 2 * out] with G's before U's.
     """
 
     weight: nn.Parameter
+    bias: nn.Parameter | None
 
     def __init__(
         self,
@@ -54,6 +63,7 @@ class GroupedLinear(FixedMaskModule):
         up_masks: Sequence[Mask] | None = None,
         activation: Activation = "silu",
         *,
+        bias: bool = False,
         device: torch.device | str | None = None,
         dtype: torch.dtype | None = None,
     ) -> None:
@@ -76,6 +86,10 @@ class GroupedLinear(FixedMaskModule):
         self.weight = nn.Parameter(
             torch.empty(self._groups.values_shape, device=device, dtype=dtype)
         )
+        length = len(parts) // self.experts * self.out_features
+        self.register_parameter(
+            "bias", nn.Parameter(self.weight.new_empty(self.experts, length)) if bias else None
+        )
         self._attach()
         self.reset_parameters()
 
@@ -87,22 +101,20 @@ class GroupedLinear(FixedMaskModule):
         out_features: int,
         *,
         gate: Activation | None = None,
+        bias: bool = False,
         device: torch.device | str | None = None,
         dtype: torch.dtype | None = None,
     ) -> "GroupedLinear":
         """Experts without sparsity. `gate` is the activation of gated ones."""
         masks = full_masks(experts, out_features, in_features)
-        return cls(masks, masks if gate else None, gate or "none", device=device, dtype=dtype)
+        return cls(
+            masks, masks if gate else None, gate or "none", bias=bias, device=device, dtype=dtype
+        )
 
     @property
     def masks(self) -> list[Mask]:
         """In the order of the values."""
         return list(self._current().parts)
-
-    @property
-    def kernels(self) -> list[KernelInfo]:
-        """Those that its products have requested so far."""
-        return self._groups.kernels()
 
     @torch.no_grad()
     def reset_parameters(self) -> None:
@@ -110,6 +122,9 @@ class GroupedLinear(FixedMaskModule):
         for mask, values in self._parts():
             bound = 1 / math.sqrt(max(self.in_features * mask.density, 1))
             _blocks.clear_padding(values.uniform_(-bound, bound), Slots.bsr(mask))
+        if self.bias is not None:
+            bound = 1 / math.sqrt(self._fans()[0])
+            self.bias.uniform_(-bound, bound)
 
     def forward(self, input: Tensor, ends: Tensor) -> Tensor:
         """Multiplies the rows of `input` from `ends[i - 1]` up to `ends[i]` by expert i.
@@ -118,18 +133,22 @@ class GroupedLinear(FixedMaskModule):
         in the input's gradient.
         """
         x, weight, ops = _ops.in_product_type(input, self.weight), self.weight, torch.ops.maskforge
-        needs_gradient = _ops.needs_gradient(x, weight)
+        bias, needs_gradient = self.bias, _ops.needs_gradient(x, weight, self.bias)
         if not needs_gradient and not is_traced(x):
             groups: Groups = self._current()
-            return groups.forward(x, weight, ends, fused=self._gate is not None)
-        y: Tensor
+            return groups.forward(x, weight, ends, bias, fused=True)
         layer = self._stored(), self.out_features, self._gate.activation if self._gate else None
-        if not needs_gradient and self._gate is not None:
-            y = ops.grouped_gated_linear(x, weight, ends, *layer, self.out_features)
-        else:
-            y = ops.grouped_linear(x, weight, ends, *layer, self._rows)
-            y = y if self._gate is None else self._gate.apply(y)
-        return y
+        if not needs_gradient and (self._gate is not None or bias is not None):
+            fused: Tensor = ops.grouped_fused_linear(
+                x, weight, bias, ends, *layer, self.out_features
+            )
+            return fused
+        y: Tensor = ops.grouped_linear(x, weight, ends, *layer, self._rows)
+        if bias is not None:
+            if self._gate is not None and self._rows != 2 * self.out_features:
+                y = torch.cat(self._gate.halves(y), dim=-1)
+            y = y + _memberships(ends, x.shape[0]).to(y.dtype) @ bias.to(y.dtype)
+        return y if self._gate is None else self._gate.apply(y)
 
     def to_dense(self) -> Tensor:
         """[experts, out, in], or [experts, 2 * out, in] with G above U. It has a gradient."""
@@ -156,6 +175,10 @@ class GroupedLinear(FixedMaskModule):
             f"density={mask.density:.3g}{gate}"
         )
 
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        state["_parameters"].setdefault("bias", None)
+        super().__setstate__(state)
+
     def _parts(self) -> list[tuple[Mask, Tensor]]:
         masks = self._current().parts
         return list(zip(masks, self.weight.split([mask.blocks for mask in masks]), strict=True))
@@ -179,22 +202,24 @@ class GroupedLinear(FixedMaskModule):
         record(x.dtype, len(x))
         y = x.new_zeros(len(x), self.out_features)
         parts, begin = iter(self._parts()), 0
-        for end in ends.cummax(0).values.clamp(min=0).tolist():
+        for expert, end in enumerate(ends.cummax(0).values.clamp(min=0).tolist()):
             own = [next(parts) for _ in range(2 if self._gate else 1)]
             both = torch.cat([x[begin:end] @ _blocks.scatter(v, m).T for m, v in own], dim=1)
+            both = both if self.bias is None else both + self.bias[expert].to(both.dtype)
             y[begin:end], begin = self._gate.apply(both) if self._gate else both, end
         return y
 
     def _products(
         self, dtype: torch.dtype, freeze: bool
     ) -> list[tuple[str, torch.device, torch.dtype, bool]]:
-        names = ["fused" if self._gate else "forward"]
+        bias = self.bias is not None
+        names = [self._groups.inference(bias)]
         if not freeze and self.weight.requires_grad:
             names += ["forward", "input_gradient", "weight_gradient"]
         wider = gradient_dtype(dtype, self.weight.dtype) != dtype
         device = self.weight.device
         return [
-            (name, device, dtype, wider and name == "weight_gradient")
+            (name, device, dtype, {"fused": bias, "weight_gradient": wider}.get(name, False))
             for name in dict.fromkeys(names)
         ]
 
@@ -206,7 +231,7 @@ class GroupedLinear(FixedMaskModule):
             for product in self._products(dtype, freeze)
         ]
         return [
-            Job(request, {"op": "experts", "passes": [product], **settings})
+            Job(request, {"passes": [product], **settings})
             for request, product, settings in requests
         ]
 

@@ -2,7 +2,7 @@
 
 from torch import Tensor
 
-from .._layers import PackedLayer, Request
+from .._layers import Layer, Request
 from .._native import ALIGNMENT
 from ._operands import DTYPES, _readable, aligned_bytes
 from ._tracking import _graphs
@@ -10,9 +10,10 @@ from ._tracking._slots import Slots
 from ._tracking._writes import address, is_watchable, stamp
 
 _CPU_ALIGNMENT = 64
+_OPERANDS = "batch x x_stride weights bias y chained"
 
 
-class Frozen(PackedLayer):
+class Frozen(Layer):
     """It computes with what one tensor holds, and packs that again after any write.
 
     Attributes:
@@ -20,7 +21,8 @@ class Frozen(PackedLayer):
     """
 
     def __init__(self, request: Request, activation: str, weight: Tensor, slots: Slots) -> None:
-        super().__init__(request, activation)
+        op = "gated" if request.masks else "linear"
+        super().__init__(request, "forward", _OPERANDS, op=op, activation=activation)
         self._source, self._slots = weight.detach(), slots
         self._first_blocks = request.mask.blocks if request.masks else None  # those of G
         self.is_copy = not (

@@ -5,6 +5,8 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from .._errors import InputError
+from .._layers import KernelInfo
 from .._mask import Mask
 from .._multiplier import Activation
 from . import _ops
@@ -15,13 +17,15 @@ from ._sparsity import Sparsity
 from ._tracking._graphs import is_traced
 
 
-def _fused(x: Tensor, weight: Tensor | None, stored: _ops.Stored, rows: int) -> Tensor:
+def _fused(
+    x: Tensor, weight: Tensor | None, bias: Tensor | None, stored: _ops.Stored, rows: int
+) -> Tensor:
     sparsity, values = _ops.resolve(weight, stored)
-    return sparsity.forward(x, values, None, sparsity.gate)
+    return sparsity.forward(x, values, bias, sparsity.gate)
 
 
 _ops.define(
-    "gated_linear(Tensor x, Tensor? weight, Tensor[] stored, int rows) -> Tensor",
+    "gated_linear(Tensor x, Tensor? weight, Tensor? bias, Tensor[] stored, int rows) -> Tensor",
     _fused,
     _ops.fake_product,
 )
@@ -31,6 +35,9 @@ class GatedLinear(Tunable):
     """Computes `activation(x @ G.T) * (x @ U.T)`, where G and U each have their own mask.
 
     Once frozen, and where no gradient is needed, that is one kernel.
+
+    Args:
+        bias: Adds one to each of the two products.
 
     Attributes:
         both: The BlockSparseLinear that holds G, filled up to whole blocks, above U.
@@ -42,6 +49,7 @@ class GatedLinear(Tunable):
         up_mask: Mask,
         activation: Activation = "silu",
         *,
+        bias: bool = False,
         device: torch.device | str | None = None,
         dtype: torch.dtype | None = None,
     ) -> None:
@@ -49,7 +57,7 @@ class GatedLinear(Tunable):
         mask = stacked([gate_mask, up_mask])
         self.out_features, self.in_features = gate_mask.shape
         self._gate = Gate(self.out_features, activation)
-        self._hold(BlockSparseLinear(mask, bias=False, device=device, dtype=dtype))
+        self._hold(BlockSparseLinear(mask, bias, device=device, dtype=dtype))
 
     @classmethod
     def from_dense(
@@ -59,12 +67,21 @@ class GatedLinear(Tunable):
         gate_mask: Mask,
         up_mask: Mask,
         activation: Activation = "silu",
+        *,
+        bias: tuple[Tensor, Tensor] | None = None,
     ) -> "GatedLinear":
-        """Copies the masks' blocks of two weights [out_features, in_features]."""
+        """Copies the masks' blocks of two weights [out_features, in_features], and their biases."""
         layer = cls(gate_mask, up_mask, activation, device="meta")
-        padding = (0, 0, 0, layer.both.out_features // 2 - layer.out_features)
-        dense = torch.cat([nn.functional.pad(each.detach(), padding) for each in (gate, up)])
-        layer._hold(BlockSparseLinear.from_dense(dense, layer.both.mask))
+        rows = layer.out_features
+        if bias is not None and [each.shape for each in bias] != [(rows,)] * 2:
+            raise InputError(f"the bias must be a pair of tensors ({rows},): that of G, and of U")
+
+        def joined(parts: tuple[Tensor, Tensor]) -> Tensor:
+            padding = (0, 0) * (parts[0].dim() - 1) + (0, layer.both.out_features // 2 - rows)
+            return torch.cat([nn.functional.pad(each.detach(), padding) for each in parts])
+
+        both_biases = None if bias is None else joined(bias)
+        layer._hold(BlockSparseLinear.from_dense(joined((gate, up)), layer.both.mask, both_biases))
         return layer
 
     def forward(self, input: Tensor) -> Tensor:
@@ -72,17 +89,27 @@ class GatedLinear(Tunable):
         fuses = (
             isinstance(both, BlockSparseLinear) and both.frozen and both._sparsity.gate is not None
         )
-        if not fuses or _ops.needs_gradient(input, both.weight):
+        if not fuses or _ops.needs_gradient(input, both.weight, both.bias):
             return self._gate.apply(both(input))
         x = _ops.in_product_type(input, both.weight)
+        bias = None if both.bias is None else both.bias.to(x.dtype)
         if not is_traced(x):
             sparsity: Sparsity = both._current()
-            return sparsity.forward(x, both.weight, None, sparsity.gate or self._gate)
+            return sparsity.forward(x, both.weight, bias, sparsity.gate or self._gate)
         weight, stored = _ops.traced_operands(both, x, both.weight)
         if len(stored) > 1:  # the buffers alone say nothing of the gate
             return self._gate.apply(both(input))
-        y: Tensor = torch.ops.maskforge.gated_linear(x, weight, stored, self.out_features)
+        y: Tensor = torch.ops.maskforge.gated_linear(x, weight, bias, stored, self.out_features)
         return y
+
+    @property
+    def kernels(self) -> list[KernelInfo]:
+        """Those that its products have requested so far."""
+        return self.both.kernels
+
+    def refresh(self) -> None:
+        """Has those kernels give way to the database's latest winners. It never compiles."""
+        self.both.refresh()
 
     def extra_repr(self) -> str:
         return f"out_features={self.out_features}, activation={self._gate.activation}"

@@ -1,6 +1,5 @@
 """The products of experts on tensors, and as operations of PyTorch with their derivatives."""
 
-import ctypes
 from collections.abc import Sequence
 from typing import Any
 
@@ -9,32 +8,28 @@ from numpy.typing import NDArray
 from torch import Tensor
 
 from .._errors import InputError
-from .._layers import ExpertsPass, KernelInfo, Request
+from .._layers import Layer, Request
 from .._mask import Mask
-from .._native import (
-    FORWARD_OPERANDS,
-    INPUT_GRADIENT_OPERANDS,
-    WEIGHT_GRADIENT_OPERANDS,
-    raise_status,
-)
 from . import _ops
 from ._fixed import check_meanings, digest_of, mask_arrays, mask_of
-from ._operands import _context, _describe, _readable, _rows, gradient_dtype, request_for
+from ._operands import (
+    PRODUCT_OPERANDS,
+    _context,
+    _describe,
+    _readable,
+    _rows,
+    gradient_dtype,
+    request_for,
+)
 from ._parts import Gate, split, stacked
 from ._tracking._graphs import beside_capture, captures
 from ._tracking._holder import Arrays, Holder
-
-_STRUCTS = {
-    "forward": FORWARD_OPERANDS,
-    "input_gradient": INPUT_GRADIENT_OPERANDS,
-    "weight_gradient": WEIGHT_GRADIENT_OPERANDS,
-}
 
 
 class Groups(Holder):
     """The experts' masks with their kernels, which are requested when first needed.
 
-    Gated experts have the product "fused" too. Their other three see each G above its U.
+    The product "fused" applies the bias and the gate. The other three see each G above its U.
     """
 
     def __init__(self, parts: Sequence[Mask], gate: Gate | None) -> None:
@@ -43,7 +38,7 @@ class Groups(Holder):
         self.masks = [stacked(parts[i : i + 2]) for i in range(0, len(parts), 2)] if gate else parts
         self.rows, self.cols = self.masks[0].shape
         self.values_shape = (sum(part.blocks for part in parts), *parts[0].block)
-        self._kernels: dict[tuple[str, torch.device, torch.dtype, bool], ExpertsPass] = {}
+        self._kernels: dict[tuple[str, torch.device, torch.dtype, bool], Layer] = {}
         self.meanings = mask_arrays(stacked(parts))
         self.needs_mask = any(part.density < 1 for part in parts)
         self._digest = digest_of([*self.meanings.values()])
@@ -72,43 +67,66 @@ class Groups(Holder):
     def load(self, arrays: Arrays) -> None:
         self.write()
 
-    def kernels(self) -> list[KernelInfo]:
-        return [kernel for each in self._kernels.values() for kernel in each.kernels]
+    def layers(self) -> list[Layer]:
+        return [*self._kernels.values()]
 
     def renew(self) -> None:
         self._kernels = {}
         self.renew_token()
 
     def request(
-        self, product: str, device: torch.device, dtype: torch.dtype, wider: bool, **more: Any
+        self, product: str, device: torch.device, dtype: torch.dtype, extra: bool, **more: Any
     ) -> tuple[Request, str, dict[str, Any]]:
-        """With the pass and the settings. `wider` is float32 for the weights' gradient."""
-        masks, settings = self.masks, {"f32_gradient": wider}
+        """With the pass and the settings.
+
+        `extra` is the bias of the fused product, or float32 for the weights' gradient.
+        """
+        masks, bias = self.masks, extra and product == "fused"
+        settings: dict[str, Any] = {"op": "experts", "f32_gradient": extra and not bias}
         if product == "fused" and self.gate:
-            masks, product = self.parts, "forward"
-            settings = dict[str, Any](gated=True, activation=self.gate.activation)
-        return request_for(masks[0], device, dtype, False, masks=masks, **more), product, settings
+            masks = self.parts
+            settings |= {"gated": True, "activation": self.gate.activation}
+        request = request_for(masks[0], device, dtype, bias, masks=masks, **more)
+        return request, "forward" if product == "fused" else product, settings
+
+    def inference(self, bias: bool) -> str:
+        """The product that does all of a layer's work, but has no gradient."""
+        return "fused" if bias or self.gate else "forward"
 
     def kernel(
-        self, product: str, device: torch.device, dtype: torch.dtype, wider: bool = False
-    ) -> ExpertsPass:
-        key = (product, device, dtype, wider)
+        self, product: str, device: torch.device, dtype: torch.dtype, extra: bool = False
+    ) -> Layer:
+        key = (product, device, dtype, extra)
         if (kernel := self._kernels.get(key)) is None:
             kernel = self._kernels.setdefault(key, beside_capture(lambda: self._new_kernel(*key)))
         if captures:  # the graph keeps a kernel that tuning replaces
             self.guard_graph(id(kernel), lambda _: kernel is not None)
         return kernel
 
-    def _new_kernel(self, *key: Any) -> ExpertsPass:
+    def _new_kernel(self, *key: Any) -> Layer:
         request, product, settings = self.request(*key)
-        return ExpertsPass(request, product, **settings)
+        return Layer(request, product, f"ends {PRODUCT_OPERANDS[product]}", **settings)
 
-    def forward(self, x: Tensor, weight: Tensor, ends: Tensor, fused: bool) -> Tensor:
+    def forward(
+        self,
+        x: Tensor,
+        weight: Tensor,
+        ends: Tensor,
+        bias: Tensor | None = None,
+        fused: bool = False,
+    ) -> Tensor:
         x, address, stride = self._operand("input", x, self.cols, weight, ends)
         _values, start = _readable(weight, x.dtype)
         y = x.new_empty(len(x), self.gate.rows if fused and self.gate else self.rows)
-        kernel = self.kernel("fused" if fused else "forward", x.device, x.dtype)
-        _launch(kernel, "forward", x, ends, address, stride, start, 0, y.data_ptr(), 0)
+        offset = 0
+        if bias is not None:
+            shape = len(self.masks), y.shape[1] * (2 if self.gate else 1)
+            if bias.shape != shape or bias.device != x.device:
+                raise InputError(f"the bias is {_describe(bias)}, and not {shape} on {x.device}")
+            _biases, offset = _readable(bias, x.dtype)
+        product = self.inference(bias is not None) if fused else "forward"
+        kernel = self.kernel(product, x.device, x.dtype, bias is not None)
+        _launch(kernel, x, ends, address, stride, start, offset, y.data_ptr())
         return y
 
     def input_gradient(self, dy: Tensor, weight: Tensor, ends: Tensor) -> Tensor:
@@ -116,17 +134,7 @@ class Groups(Holder):
         _values, start = _readable(weight, dy.dtype)
         dx = dy.new_empty(len(dy), self.cols)
         kernel = self.kernel("input_gradient", dy.device, dy.dtype)
-        _launch(
-            kernel,
-            "input_gradient",
-            dy,
-            ends,
-            address,
-            stride,
-            start,
-            dx.data_ptr(),
-            0,
-        )
+        _launch(kernel, dy, ends, address, stride, start, dx.data_ptr())
         return dx
 
     def weight_gradient(self, x: Tensor, dy: Tensor, like: Tensor, ends: Tensor) -> Tensor:
@@ -136,7 +144,7 @@ class Groups(Holder):
             raise InputError(f"the gradient is {_describe(dy)}, but the input {_describe(x)}")
         dw = x.new_empty(self.values_shape, dtype=gradient_dtype(x.dtype, like.dtype))
         kernel = self.kernel("weight_gradient", x.device, x.dtype, dw.dtype is not x.dtype)
-        _launch(kernel, "weight_gradient", x, ends, *x_place, *dy_place, dw.data_ptr(), False)
+        _launch(kernel, x, ends, *x_place, *dy_place, dw.data_ptr(), False)
         return dw.to(like.dtype)
 
     def _operand(
@@ -157,14 +165,12 @@ class Groups(Holder):
         return _rows(rows, length)
 
 
-def _launch(kernel: ExpertsPass, product: str, rows: Tensor, ends: Tensor, *fields: int) -> None:
-    """`fields` are those of the product's operands that follow the batch."""
-    struct, size = _STRUCTS[product], kernel.workspace_for(len(rows))
+def _launch(kernel: Layer, rows: Tensor, ends: Tensor, *operands: int) -> None:
+    """`operands` are those of the product that follow the batch."""
+    size = kernel.workspace_for(len(rows))
     ends, address, _ = _rows(ends.contiguous(), len(ends))
     stream, workspace, _held = _context(rows, size)
-    operands = struct.pack(struct.size, stream, workspace, size, len(rows), *fields)
-    if status := kernel.launch(kernel.handle, operands, ctypes.c_void_p(address)):
-        raise_status(status)
+    kernel.launch(stream, workspace, size, address, len(rows), *operands)
 
 
 _maskforge = torch.ops.maskforge
@@ -172,11 +178,11 @@ _maskforge = torch.ops.maskforge
 
 # An operation's arguments end with `stored`, the rows of one mask, and the gate's activation.
 def _forward(x: Tensor, weight: Tensor, ends: Tensor, *layer: Any) -> Tensor:
-    return Groups.of(*layer[:-1]).forward(x, weight, ends, fused=False)
+    return Groups.of(*layer[:-1]).forward(x, weight, ends)
 
 
-def _fused(x: Tensor, weight: Tensor, ends: Tensor, *layer: Any) -> Tensor:
-    return Groups.of(*layer[:-1]).forward(x, weight, ends, fused=True)
+def _fused(x: Tensor, weight: Tensor, bias: Tensor | None, ends: Tensor, *layer: Any) -> Tensor:
+    return Groups.of(*layer[:-1]).forward(x, weight, ends, bias, fused=True)
 
 
 def _input_gradient(dy: Tensor, weight: Tensor, ends: Tensor, *layer: Any) -> Tensor:
@@ -228,7 +234,11 @@ def _weight_gradient_backward(ctx: Any, ddw: Tensor) -> _ops.Gradients:
 
 _LAYER = "Tensor ends, Tensor[] stored, int rows, str? gate"
 _PRODUCT = f"(Tensor x, Tensor weight, {_LAYER}, int length) -> Tensor"
-_ops.define(f"grouped_gated_linear{_PRODUCT}", _fused, _ops.fake_product)
+_ops.define(
+    f"grouped_fused_linear(Tensor x, Tensor weight, Tensor? bias, {_LAYER}, int length) -> Tensor",
+    _fused,
+    _ops.fake_product,
+)
 _ops.define(f"grouped_linear{_PRODUCT}", _forward, _ops.fake_product, _forward_backward)
 _ops.define(
     f"grouped_input_gradient{_PRODUCT}",

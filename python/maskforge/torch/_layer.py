@@ -8,7 +8,6 @@ import torch
 from torch import Tensor, nn
 
 from .._errors import InputError
-from .._layers import KernelInfo
 from .._mask import Mask
 from .._matrix import matrix
 from . import _blocks, _changes, _fans
@@ -121,11 +120,6 @@ class BlockSparseLinear(HeldModule):
     @property
     def frozen(self) -> bool:
         return self._sparsity.frozen
-
-    @property
-    def kernels(self) -> list[KernelInfo]:
-        """Those that its products have requested so far."""
-        return self._sparsity.kernels()
 
     def forward(self, input: Tensor) -> Tensor:
         own = self._parameters  # an attribute takes a microsecond

@@ -43,6 +43,7 @@ class MoE(nn.Module):
         hidden_size: Of a token, before and after.
         expert_size: The rows of G and U.
         normalize: Scales each token's chosen weights so that they sum to 1.
+        bias: Gives G, U and D one each.
         gate_masks, up_masks: Both or neither: a mask (expert_size, hidden_size) for each expert.
         down_masks: A mask (hidden_size, expert_size) for each. Without masks, a matrix is dense.
 
@@ -60,6 +61,7 @@ class MoE(nn.Module):
         activation: Activation = "silu",
         *,
         normalize: bool = True,
+        bias: bool = False,
         gate_masks: Sequence[Mask] | None = None,
         up_masks: Sequence[Mask] | None = None,
         down_masks: Sequence[Mask] | None = None,
@@ -78,8 +80,8 @@ class MoE(nn.Module):
             gate_masks = up_masks = wide
         if down_masks is None:
             down_masks = full_masks(experts, hidden_size, expert_size)
-        self.gate_up = GroupedLinear(gate_masks, up_masks, activation, **place)
-        self.down = GroupedLinear(down_masks, **place)
+        self.gate_up = GroupedLinear(gate_masks, up_masks, activation, bias=bias, **place)
+        self.down = GroupedLinear(down_masks, bias=bias, **place)
         for layer, *shape in (
             (self.gate_up, expert_size, hidden_size),
             (self.down, hidden_size, expert_size),
@@ -130,6 +132,11 @@ class MoE(nn.Module):
         rows = self.down(self.gate_up(rows, ends), ends)
         outputs = _reorder(rows, inverse, order, 1).view(*experts.shape, input.shape[-1])
         return (outputs * weights.to(outputs.dtype)[..., None]).sum(-2, dtype=outputs.dtype)
+
+    def refresh(self) -> None:
+        """Has the experts' kernels give way to the database's latest winners."""
+        self.gate_up.refresh()
+        self.down.refresh()
 
     def extra_repr(self) -> str:
         return f"top_k={self.top_k}, normalize={self.normalize}"

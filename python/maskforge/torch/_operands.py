@@ -21,6 +21,13 @@ DTYPES = {torch.float16: "f16", torch.bfloat16: "bf16", torch.float32: "f32", to
 VALUES_ALIGNMENT = 16
 _guards: Any = torch._C._dynamo.guards
 
+# What the three products on BSR values in place take.
+PRODUCT_OPERANDS = {
+    "forward": "batch x x_stride values bias y",
+    "input_gradient": "batch dy dy_stride values dx",
+    "weight_gradient": "batch x x_stride dy dy_stride dw accumulate",
+}
+
 Shape = tuple[int, ...]
 Layout = tuple[int, Shape, Shape]  # the batch, and the output's shape and strides
 
@@ -50,13 +57,13 @@ def _rows(tensor: Tensor, length: int) -> tuple[Tensor, int, int]:
     # Tensors that are mapped from a safetensors file may start at any byte.
     if (not address & 7 or not address % tensor.itemsize) and not tensor.is_neg():
         if tensor.is_contiguous():
-            return tensor, address, 0
+            return tensor, address, length
         tensor = tensor.reshape(-1, length)
         stride, step = tensor.stride()
         if step == 1 and stride >= length:
             return tensor, tensor.data_ptr(), stride
     tensor = tensor.clone(memory_format=torch.contiguous_format)
-    return tensor, tensor.data_ptr(), 0
+    return tensor, tensor.data_ptr(), length
 
 
 class _HostWorkspace(threading.local):

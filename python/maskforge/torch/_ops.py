@@ -158,8 +158,10 @@ define(
 )
 
 
-def needs_gradient(*operands: Tensor) -> bool:
-    return torch.is_grad_enabled() and any(each.requires_grad for each in operands)
+def needs_gradient(*operands: Tensor | None) -> bool:
+    return torch.is_grad_enabled() and any(
+        each is not None and each.requires_grad for each in operands
+    )
 
 
 class _EagerLinear(torch.autograd.Function):

@@ -61,13 +61,18 @@ class Gate:
     activation: str
 
     def __post_init__(self) -> None:
-        _native.number_of("activation", self.activation, _native.ACTIVATIONS)
+        _native.number_of("activation", self.activation, [*ACTIVATIONS])
 
     def apply(self, both: Tensor) -> Tensor:
-        gate, up = both.chunk(2, dim=-1)
-        if gate.shape[-1] != self.rows:
-            gate, up = gate[..., : self.rows], up[..., : self.rows]
+        gate, up = self.halves(both)
         return ACTIVATIONS[self.activation](gate) * up
+
+    def halves(self, both: Tensor) -> tuple[Tensor, Tensor]:
+        """Without what fills them up to whole blocks."""
+        gate, up = both.chunk(2, dim=-1)
+        if gate.shape[-1] == self.rows:
+            return gate, up
+        return gate[..., : self.rows], up[..., : self.rows]
 
     def split(self, both: Mask) -> list[Mask]:
         return split(both, self.rows)

@@ -13,11 +13,11 @@ from torch import Tensor, nn
 from .. import _native
 from .._errors import Error, InputError
 from .._frameworks import LONG_NAMES
-from .._layers import KernelInfo, PackedLayer
+from .._layers import Layer
 from .._mask import Mask
 from .._matrix import matrix
 from .._multiplier import Activation, Epilogue, Fp8, scales_shape, scales_stride
-from .._native import FP8_GROUP, SCALED_OPERANDS, raise_status
+from .._native import FP8_GROUP
 from .._quantized import Quantization, QuantizedMatrix, quantize
 from .._tuning import Job
 from . import _blocks, _ops
@@ -29,6 +29,9 @@ from ._tracking._graphs import beside_capture, captures, is_traced, lasting
 from ._tracking._holder import Arrays, Holder, read
 from ._tracking._writes import is_watchable
 
+_OPERANDS = (
+    "batch x x_stride weights bias y chained x_scales x_scales_stride y_scales y_scales_stride"
+)
 _E4M3 = torch.float8_e4m3fn
 _LARGEST_E4M3 = 448
 _ARRAYS = ("codes", "scales", "zero_points")
@@ -86,7 +89,7 @@ class _Packed(Holder):
         super().__init__()
         self.mask, self.epilogue = values.mask, epilogue
         self.options = values._layer_settings(epilogue)
-        self.layers: dict[tuple[torch.device, torch.dtype], tuple[PackedLayer, Tensor]] = {}
+        self.loaded: dict[tuple[torch.device, torch.dtype], tuple[Layer, Tensor]] = {}
         kind = _native.QUANTIZATIONS.index(values.quantization)
         numbers = [kind, values.group or 0, int(values.zero_points is not None)]
         self.meanings = mask_arrays(values.mask) | {"format": np.array(numbers, np.int64)}
@@ -129,7 +132,7 @@ class _Packed(Holder):
         return self._values is not None and super().describes(arrays)
 
     def place(self, device: torch.device) -> None:
-        self.layers = {}
+        self.loaded = {}
         if self.buffers:
             self.renew_token(torch.device("cpu") if device.type == "meta" else device)
         else:
@@ -146,7 +149,7 @@ class _Packed(Holder):
     def load(self, arrays: Arrays) -> None:
         """The packed weights keep their addresses."""
         values = _matrix_of(self.mask, arrays, self._dtype)
-        for layer, memory in self.layers.values():
+        for layer, memory in self.loaded.values():
             layer.pack_quantized(values._struct(), memory.data_ptr())
         self._values, self._digest = values, None
         if all(map(is_watchable, self.buffers.values())):
@@ -155,18 +158,21 @@ class _Packed(Holder):
             super().place(self.token.device)
         self._values = None
 
-    def layer(self, device: torch.device, dtype: torch.dtype) -> PackedLayer:
-        key = device, dtype
-        if key not in self.layers:
-            self.layers.setdefault(key, beside_capture(lambda: self._new_layer(*key)))
-        if captures:
-            used = weakref.ref(self.layers[key][0])
-            self.guard_graph(key, lambda own: key in own.layers and own.layers[key][0] is used())
-        return self.layers[key][0]
+    def layers(self) -> list[Layer]:
+        return [layer for layer, _ in self.loaded.values()]
 
-    def _new_layer(self, device: torch.device, dtype: torch.dtype) -> tuple[PackedLayer, Tensor]:
+    def layer(self, device: torch.device, dtype: torch.dtype) -> Layer:
+        key = device, dtype
+        if key not in self.loaded:
+            self.loaded.setdefault(key, beside_capture(lambda: self._new_layer(*key)))
+        if captures:
+            used = weakref.ref(self.loaded[key][0])
+            self.guard_graph(key, lambda own: key in own.loaded and own.loaded[key][0] is used())
+        return self.loaded[key][0]
+
+    def _new_layer(self, device: torch.device, dtype: torch.dtype) -> tuple[Layer, Tensor]:
         request = request_for(self.mask, device, dtype, self.epilogue.bias)
-        layer = PackedLayer(request, **self.options)
+        layer = Layer(request, "forward", _OPERANDS, **self.options)
         memory, values = (
             lasting(lambda: aligned_bytes(layer.weights_bytes, device), device),
             self.values,
@@ -205,12 +211,10 @@ class _Packed(Holder):
         size = layer.workspace_for(batch)
         stream, workspace, _held = _context(x, size)
         # No kernel writes packed weights, so the launch may be chained.
-        operands = SCALED_OPERANDS.pack(
-            SCALED_OPERANDS.size, stream, workspace, size, batch, address, stride, layer.weights,
-            offset, y.data_ptr(), 0, 0, 0, True, scales, pitch, y_scales.data_ptr(), pitch,
+        layer.launch(
+            stream, workspace, size, batch, address, stride, layer.weights, offset, y.data_ptr(),
+            True, scales, pitch, y_scales.data_ptr(), pitch,
         )  # fmt: skip
-        if status := layer.launch(layer.handle, operands):
-            raise_status(status)
         return y, y_scales
 
 
@@ -272,7 +276,7 @@ class QuantizedLinear(FixedMaskModule):
         super().__init__()
         if not isinstance(weight, QuantizedMatrix):
             raise InputError(f"the weight is {type(weight).__name__}; see maskforge.quantize")
-        _native.number_of("activation", activation, _native.ACTIVATIONS)
+        _native.number_of("activation", activation, [*ACTIVATIONS])
         self._is_fp8, self._fp8_output = weight.quantization == "fp8", bool(fp8_output)
         if fp8_output and not self._is_fp8:
             raise InputError(f"FP8 output needs FP8 weights, but these are {weight.quantization}")
@@ -312,11 +316,6 @@ class QuantizedLinear(FixedMaskModule):
     def matrix(self) -> QuantizedMatrix:
         values: QuantizedMatrix = self._current().values
         return values
-
-    @property
-    def kernels(self) -> list[KernelInfo]:
-        """Those that its products have requested so far."""
-        return [kernel for layer, _ in self._packed.layers.values() for kernel in layer.kernels]
 
     def forward(self, input: Tensor | Fp8) -> Tensor | Fp8:
         x, scales, dtype = self._operands(input)

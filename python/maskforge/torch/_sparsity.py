@@ -10,17 +10,11 @@ from numpy.typing import NDArray
 from torch import Tensor, nn
 
 from .._errors import InputError
-from .._layers import KernelInfo, LivePass, PackedLayer, Request
+from .._layers import Layer, Request
 from .._mask import Mask
-from .._native import (
-    FORWARD_OPERANDS,
-    INPUT_GRADIENT_OPERANDS,
-    LINEAR_OPERANDS,
-    WEIGHT_GRADIENT_OPERANDS,
-    raise_status,
-)
 from ._frozen import Frozen
 from ._operands import (
+    PRODUCT_OPERANDS,
     VALUES_ALIGNMENT,
     Layout,
     _context,
@@ -47,30 +41,38 @@ INDEX_NAMES = ("weight_shape", "weight_row_start", "weight_columns")
 
 
 def run_weight_gradient(
-    kernel: LivePass, mask: Mask, x: Tensor, dy: Tensor, dw: Tensor, accumulate: bool
+    kernel: Layer, mask: Mask, x: Tensor, dy: Tensor, dw: Tensor, accumulate: bool
 ) -> None:
     """The operands must have been checked."""
     rows, cols = mask.shape
     x, x_address, x_stride = _rows(x, cols)
     dy, dy_address, dy_stride = _rows(dy, rows)
     stream, workspace, _held = _context(x, kernel.workspace_bytes)
-    operands = WEIGHT_GRADIENT_OPERANDS.pack(
-        WEIGHT_GRADIENT_OPERANDS.size, stream, workspace, kernel.workspace_bytes, x.numel() // cols,
+    kernel.launch(
+        stream, workspace, kernel.workspace_bytes, x.numel() // cols,
         x_address, x_stride, dy_address, dy_stride, dw.data_ptr(), accumulate,
     )  # fmt: skip
-    if status := kernel.launch(kernel.handle, operands):
-        raise_status(status)
 
 
-class _Live(LivePass):
-    """It knows the slots that its tables name."""
+class LivePass(Layer):
+    """One product of training. It knows the slots that its tables name."""
 
     slots: Slots | None = None
+
+    def __init__(self, request: Request, product: str, capacity: int, f32_gradient: bool) -> None:
+        super().__init__(
+            request,
+            product,
+            PRODUCT_OPERANDS[product],
+            live=True,
+            capacity=capacity,
+            f32_gradient=f32_gradient,
+        )
 
     def follow(self, slots: Slots) -> None:
         if slots is not self.slots:
             self.slots = None
-            self.set_mask(slots.mask, slots.of_blocks)
+            self.set_masks([slots.mask], slots.of_blocks)
             self.slots = slots
 
 
@@ -117,7 +119,7 @@ class Sparsity(Holder):
         self.copies = Copies(self, mask)
         self.former = FormerValues()
         self.epoch = Epoch()
-        self._live: dict[tuple[str, torch.device, torch.dtype, bool], _Live] = {}
+        self._live: dict[tuple[str, torch.device, torch.dtype, bool], LivePass] = {}
         self._packed: dict[tuple[torch.device, torch.dtype, bool], Frozen] = {}
         self._set_slots(Slots.bsr(mask, capacity))
 
@@ -222,9 +224,8 @@ class Sparsity(Holder):
             with ThreadPoolExecutor() as pool:
                 list(pool.map(lambda kernel: kernel.follow(slots), self._live.values()))
 
-    def kernels(self) -> list[KernelInfo]:
-        layers: list[PackedLayer | LivePass] = [*self._packed.values(), *self._live.values()]
-        return [kernel for layer in layers for kernel in layer.kernels]
+    def layers(self) -> list[Layer]:
+        return [*self._packed.values(), *self._live.values()]
 
     def drop_packed(self) -> None:
         if self._packed:
@@ -237,7 +238,7 @@ class Sparsity(Holder):
         self.drop_packed()
         self.renew_token()
 
-    def live(self, product: str, device: torch.device, dtype: torch.dtype, extra: bool) -> _Live:
+    def live(self, product: str, device: torch.device, dtype: torch.dtype, extra: bool) -> LivePass:
         """`extra` is the bias of the forward product, or float32 for the weights' gradient."""
         key = (product, device, dtype, extra)
         if kernel := self._live.get(key):
@@ -246,11 +247,11 @@ class Sparsity(Holder):
 
     def _new_live(
         self, product: str, device: torch.device, dtype: torch.dtype, extra: bool
-    ) -> _Live:
+    ) -> LivePass:
         request = request_for(
             self.mask, device, dtype, extra and product == "forward", name=self.name
         )
-        kernel = _Live(request, product, self.capacity, extra and product == "weight_gradient")
+        kernel = LivePass(request, product, self.capacity, extra and product == "weight_gradient")
         if self.slots.is_bsr:
             kernel.slots = self.slots
         kernel.follow(self.slots)
@@ -305,39 +306,38 @@ class Sparsity(Holder):
         ):
             call = self._call = self._checked(x, weight, bias, gate)
         _, _, _, is_plain, device, dtype, (batch, shape, strides) = call
-        start, stride, offset = x.data_ptr(), 0, 0 if bias is None else bias.data_ptr()
+        start, stride, offset = x.data_ptr(), self.cols, 0 if bias is None else bias.data_ptr()
         if not is_plain or (start | offset) & 7:
             x, start, stride = _rows(x, self.cols)
             if bias is not None:
                 bias, offset, _ = _rows(bias, self.rows)
 
-        kernel: Frozen | _Live
+        kernel: Frozen | LivePass
+        more: tuple[bool, ...]
         if self.frozen and gate is self.gate and (packed := self.packed(weight, dtype, has_bias)):
-            kernel = packed
-            y = empty(shape, strides, dtype, device)
-            stream, workspace, _held = _context(x, kernel.workspace_bytes)
-            operands = LINEAR_OPERANDS.pack(
-                LINEAR_OPERANDS.size, stream, workspace, kernel.workspace_bytes, batch,
-                start, stride, kernel.weights, offset, y.data_ptr(), 0, 0, 0, kernel.may_chain,
-            )  # fmt: skip
-            kernel.may_chain |= batch > 0
+            if gate is not None and bias is not None and 2 * gate.rows != self.rows:
+                joined = torch.cat(gate.halves(bias))
+                offset = joined.data_ptr()
+            kernel, address, more = packed, packed.weights, (packed.may_chain,)
+            packed.may_chain |= batch > 0
         elif gate is not None:
             return gate.apply(self.forward(x, weight, bias))
         else:
-            kernel = self.live("forward", device, dtype, has_bias)
-            y = empty(shape, strides, dtype, device)
-            address = address_of(weight)
+            kernel, address, more = (
+                self.live("forward", device, dtype, has_bias),
+                address_of(weight),
+                (),
+            )
             if not is_plain or address % VALUES_ALIGNMENT:
                 _values, address = _readable(weight, dtype)
-            stream, workspace, _held = _context(x, kernel.workspace_bytes)
-            operands = FORWARD_OPERANDS.pack(
-                FORWARD_OPERANDS.size, stream, workspace, kernel.workspace_bytes, batch,
-                start, stride, address, offset, y.data_ptr(), 0,
-            )  # fmt: skip
+        y = empty(shape, strides, dtype, device)
+        size = kernel.workspace_bytes
+        stream, workspace, _held = _context(x, size)
         if captures:
             self._guard(kernel)
-        if status := kernel.launch(kernel.handle, operands):
-            raise_status(status)
+        kernel.launch(
+            stream, workspace, size, batch, start, stride, address, offset, y.data_ptr(), *more
+        )
         return y
 
     def _checked(self, x: Tensor, weight: Tensor, bias: Tensor | None, gate: Gate | None) -> _Call:
@@ -367,14 +367,11 @@ class Sparsity(Holder):
         batch, shape, strides = layout
         dx = empty(shape, strides, dtype, device)
         stream, workspace, _held = _context(dy, kernel.workspace_bytes)
-        operands = INPUT_GRADIENT_OPERANDS.pack(
-            INPUT_GRADIENT_OPERANDS.size, stream, workspace, kernel.workspace_bytes,
-            batch, start, stride, address, dx.data_ptr(), 0,
-        )  # fmt: skip
         if captures:
             self._guard(kernel)
-        if status := kernel.launch(kernel.handle, operands):
-            raise_status(status)
+        kernel.launch(
+            stream, workspace, kernel.workspace_bytes, batch, start, stride, address, dx.data_ptr()
+        )
         return dx
 
     def weight_gradient(self, x: Tensor, dy: Tensor, wanted: torch.dtype) -> Tensor:
@@ -403,9 +400,9 @@ class Sparsity(Holder):
             snapshot.add_stamped(self.home)
         return super().add_to(snapshot) and not self.copies.waiting
 
-    def _guard(self, kernel: Frozen | _Live) -> None:
+    def _guard(self, kernel: Frozen | LivePass) -> None:
         """A graph follows new masks and values, and keeps a live kernel that tuning replaces."""
-        live = kernel if isinstance(kernel, _Live) else None
+        live = kernel if isinstance(kernel, LivePass) else None
         packed, capacity = weakref.ref(kernel), self.capacity
 
         def is_current(own: Sparsity) -> bool:

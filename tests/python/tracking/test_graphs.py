@@ -143,7 +143,7 @@ def test_reduce_overhead_follows_every_change(kind, monkeypatch):
             assert_right(layer, *run())
     assert torch._dynamo.utils.counters["inductor"]["cudagraph_skips"] == 0
     # Once it is captured, nothing is packed or read again.
-    monkeypatch.setattr(maskforge._layers.PackedLayer, "_pack", None)
+    monkeypatch.setattr(maskforge._layers.Layer, "_pack", None)
     monkeypatch.setattr(mft._tracking._holder, "read", None)
     for _ in range(2):
         run()

@@ -3,26 +3,25 @@
 import numpy as np
 import pytest
 
-from maskforge import InputError, _layers, _native, patterns
+from maskforge import InputError, _layers, patterns
 
 
 def test_a_live_pass_reads_each_block_from_its_slot():
     mask = patterns.uniform((8, 8), 1, 0.25, seed=1)
-    forward = _layers.LivePass(_layers.Request(mask, "cpu", "f32", False), "forward", 20)
+    request = _layers.Request(mask, "cpu", "f32", False)
+    forward = _layers.Layer(request, "forward", "batch x values y", live=True, capacity=20)
     slots = np.random.default_rng(0).permutation(20).astype(np.int32)[::-1][: mask.blocks]
-    forward.set_mask(mask, slots)
+    forward.set_masks([mask], slots)
     for wrong in (slots[1:], slots.astype(np.int64)):
         with pytest.raises(InputError, match=f"must be {mask.blocks} of int32"):
-            forward.set_mask(mask, wrong)
+            forward.set_masks([mask], wrong)
 
     values = np.full(20, np.nan, np.float32)
     values[slots] = np.arange(1, mask.blocks + 1)
     x, y = np.eye(8, dtype=np.float32), np.empty((8, 8), np.float32)
     workspace = np.empty(forward.workspace_bytes + 256, np.uint8)
     room = workspace.ctypes.data + -workspace.ctypes.data % 256, forward.workspace_bytes
-    operands = 8, x.ctypes.data, 0, values.ctypes.data, 0, y.ctypes.data, 0
-    packed = _native.FORWARD_OPERANDS.pack(_native.FORWARD_OPERANDS.size, 0, *room, *operands)
-    assert forward.launch(forward.handle, packed) == 0
+    forward.launch(0, *room, 8, x.ctypes.data, values.ctypes.data, y.ctypes.data)
     wanted = np.zeros((8, 8), np.float32)
     wanted[mask.to_grid()] = values[slots]
     assert np.array_equal(y.T, wanted)

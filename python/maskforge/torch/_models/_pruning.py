@@ -13,12 +13,11 @@ from torch import Tensor, nn
 
 from ... import _native
 from ..._errors import Error, InputError
-from ..._layers import LivePass
 from ..._mask import Mask
 from .. import _blocks
 from .._layer import BlockSparseLinear, distinct_layers
 from .._operands import gradient_dtype, request_for
-from .._sparsity import run_weight_gradient
+from .._sparsity import LivePass, run_weight_gradient
 from .._tracking._distributed import from_first_rank
 from .._tracking._optimizers import Optimizers, check, optimizer_list
 from ._ranking import Scope, check_scope, check_share, largest, strongest
@@ -172,7 +171,7 @@ class _AbsentGradient:
             key: kernel for key, kernel in self._kernels.items() if key[2] == self._mask.blocks
         }
         for kernel in self._kernels.values():
-            kernel.set_mask(self._mask)
+            kernel.set_masks([self._mask])
         self.layer._sparsity.observer = self._add
 
     def __exit__(self, *error: object) -> None:

@@ -12,9 +12,11 @@ from torch import Tensor, nn
 from ... import _settings, _tuning
 from ..._errors import InputError
 from .. import _changes
+from .._attention_mask import AttentionMask
 from .._attention_tuning import AttentionCalls
 from .._layer import BlockSparseLinear
 from .._operands import gradient_dtype, request_for
+from .._tracking._holder import HeldModule
 from ._checkpoint import unwrapped
 from ._tunable import Tunable
 
@@ -88,6 +90,14 @@ def _request_kernels(layer: BlockSparseLinear, dtype: torch.dtype) -> None:
         sparsity.live("forward", device, dtype, bias)
         sparsity.live("input_gradient", device, dtype, False)
         sparsity.live("weight_gradient", device, dtype, _has_wider_gradient(layer, dtype))
+
+
+def refresh(model: nn.Module) -> None:
+    """Calls `refresh` on each layer, and on each attention mask that a module holds."""
+    for module in model.modules():
+        for each in (module, *vars(module).values()):
+            if isinstance(each, HeldModule | AttentionMask):
+                each.refresh()
 
 
 def tune(

@@ -16,6 +16,7 @@ from numpy.typing import NDArray
 from torch import Tensor, nn
 
 from ..._errors import Error, InputError
+from ..._layers import KernelInfo, Layer
 from . import _distributed, _graphs
 from ._writes import STAMP, Snapshot, address, is_marked, note_change, stamp
 
@@ -115,6 +116,10 @@ class Holder:
 
     def _overwritten(self, arrays: Arrays) -> None:
         """Takes what the buffers have come to hold, or refuses it."""
+        raise NotImplementedError
+
+    def layers(self) -> list[Layer]:
+        """Those that its products have requested so far."""
         raise NotImplementedError
 
     def digest(self) -> int:
@@ -260,6 +265,16 @@ class Holder:
 
 class HeldModule(nn.Module):
     """A module whose mask is in the buffers of a Holder."""
+
+    @property
+    def kernels(self) -> list[KernelInfo]:
+        """Those that its products have requested so far."""
+        return [kernel for layer in self._holder().layers() for kernel in layer.kernels]
+
+    def refresh(self) -> None:
+        """Has those kernels give way to the database's latest winners. It never compiles."""
+        for layer in self._holder().layers():
+            layer.refresh()
 
     def _holder(self) -> Any:
         raise NotImplementedError

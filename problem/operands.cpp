@@ -1,4 +1,4 @@
-#include "runtime/layers/operand_checks.h"
+#include "problem/operands.h"
 
 #include "base/dtype.h"
 #include "base/limits.h"
@@ -15,37 +15,33 @@ bool overlap(const Region& a, const Region& b) {
 }
 
 i64 OperandChecks::batch(i64 value) const {
+  if (value == kUnset) refuse("{}: the batch must be given", verb);
   if (value < 0 || value > kMaxBatch) {
-    refuse("{}: the batch is {}, but must be from 0 to {}", verb_, value, kMaxBatch);
+    refuse("{}: the batch is {}, but must be from 0 to {}", verb, value, kMaxBatch);
   }
   return value;
 }
 
-i64 OperandChecks::stride(std::string_view name, std::optional<i64> given, i64 length,
-                          i64 least) const {
-  const i64 value = given.value_or(length);
-  if (value < least || value > kMaxStride) {
-    refuse("{}: {}_stride is {}, but must be from {} to {}", verb_, name, value, least, kMaxStride);
+i64 OperandChecks::stride(std::string_view name, i64 given, i64 length, i64 min) const {
+  const i64 value = given == kUnset ? length : given;
+  if (value < min || value > kMaxStride) {
+    refuse("{}: {}_stride is {}, but must be from {} to {}", verb, name, value, min, kMaxStride);
   }
   return value;
 }
 
 void OperandChecks::absent(std::string_view name, const void* start) const {
   if (start != nullptr) {
-    refuse("{0}: got a {1}, but the layer was requested without one; set {1} = true", verb_, name);
+    refuse("{0}: got a {1}, but the layer was requested without one; set {1} = true", verb, name);
   }
 }
 
 void OperandChecks::pointer(std::string_view name, const void* start, i64 alignment) const {
-  if (start == nullptr) refuse("{}: {} is null", verb_, name);
+  if (start == nullptr) refuse("{}: {} is null", verb, name);
   if (reinterpret_cast<std::intptr_t>(start) % alignment != 0) {
-    refuse("{}: {} is at {}, which is no multiple of {} bytes", verb_, name, start, alignment);
+    refuse("{}: {} is at {}, which is no multiple of {} bytes", verb, name, start, alignment);
   }
-  const Device::Place place = device_.place_of(start);
-  if (place != Device::Place::device) {
-    refuse("{}: {} is in {} memory, but the layer runs on {}", verb_, name,
-           place == Device::Place::host ? "host" : "another device's", device_.spec());
-  }
+  place(name, start);
 }
 
 Region OperandChecks::matrix(std::string_view name, const void* start, Shape shape, i64 stride,
@@ -57,26 +53,24 @@ Region OperandChecks::matrix(std::string_view name, const void* start, Shape sha
                              i64 size) const {
   pointer(name, start, size);
   if (shape.rows * stride > kMaxOperandElements)
-    refuse("{}: {} spans more than any device holds", verb_, name);
+    refuse("{}: {} spans more than any device holds", verb, name);
   return {reinterpret_cast<std::intptr_t>(start), shape.rows, shape.cols * size, stride * size};
 }
 
 void OperandChecks::apart(std::string_view output, const Region& a, std::string_view input,
                           const Region& b) const {
   if (overlap(a, b)) {
-    refuse("{}: {} overlaps {}; the product cannot be done in place", verb_, output, input);
+    refuse("{}: {} overlaps {}; the product cannot be done in place", verb, output, input);
   }
 }
 
-void* OperandChecks::workspace(const Workspace& given, i64 bytes) const {
-  if (given.bytes() < static_cast<std::size_t>(bytes)) {
-    refuse(
-        "{}: the workspace has {} bytes, but the layer needs {}; use make_workspace(), with the "
-        "batch if it is above the tuning points",
-        verb_, given.bytes(), bytes);
-  }
-  if (bytes > 0) pointer("the workspace", given.data(), kMemoryAlignment);
-  return given.data();
+Region OperandChecks::values(std::string_view name, const void* start, i64 blocks, Shape block,
+                             DType dtype) const {
+  constexpr i64 kAlignment = 16;
+  if (blocks == 0) return {};
+  pointer(name, start, kAlignment);
+  const i64 count = blocks * block.rows * block.cols;
+  return matrix(name, start, {1, count}, count, dtype);
 }
 
 }  // namespace maskforge

@@ -1,12 +1,10 @@
-#include "runtime/layers/attention_host.h"
-
+// What the host does for attention on the CPU, whose integers it can read.
 #include <cmath>
 #include <cstring>
 
 #include "base/dtype.h"
 #include "problem/ops/attention_edges.h"
 #include "problem/reference/attention_bounds.h"
-#include "runtime/layers/attention_call.h"
 
 namespace maskforge {
 namespace {
@@ -67,8 +65,8 @@ void check_counts(const Attention& operation, const Call& call, i64 sequence, Sh
     for (i64 row = rows.begin / mask.block().rows; row * mask.block().rows < rows.end; ++row) {
       const i32 count = integers(call, A::kCounts)[i * mask.grid().rows + row];
       if (count <= call.scalars[A::kListPitch]) continue;
-      refuse("{}: block row {} counts {} blocks, but its list has room for {}",
-             verb_of(operation.pass()), row, count, call.scalars[A::kListPitch]);
+      refuse("{}: block row {} counts {} blocks, but its list has room for {}", operation.verb(),
+             row, count, call.scalars[A::kListPitch]);
     }
   }
 }
@@ -100,10 +98,8 @@ void clear_token(const AttentionParameters& options, const Call& call, A::Buffer
   }
 }
 
-}  // namespace
-
 void check_host_integers(const Attention& operation, const Call& call) {
-  const std::string_view verb = verb_of(operation.pass());
+  const std::string_view verb = operation.verb();
   const Side queries(call, false);
   const Side keys(call, true);
   for (i64 sequence = 0; sequence < call.scalars[A::kSequences]; ++sequence) {
@@ -126,6 +122,13 @@ void clear_spare_tokens(const Attention& operation, const Call& call) {
         clear_token(operation.options(), call, tensor, token);
     }
   }
+}
+
+}  // namespace
+
+void Attention::prepare_on_host(const Call& call) const {
+  check_host_integers(*this, call);
+  clear_spare_tokens(*this, call);
 }
 
 }  // namespace maskforge

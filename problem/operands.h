@@ -1,11 +1,22 @@
+// The operands of a launch by name, and the checks that operations make of them.
 #pragma once
 
-#include "maskforge/layer.h"
-#include "runtime/device.h"
+#include <limits>
+
+#include "problem/call.h"
 
 namespace maskforge {
 
-constexpr i64 kMemoryAlignment = 256;  // of workspaces and packed weights
+// In a Call that is yet to be checked: a scalar that the caller left to its default.
+constexpr i64 kUnset = std::numeric_limits<i64>::min() + 1;
+
+struct Operand {
+  enum Kind { buffer, scalar, optional_scalar };  // if left out: null, 0 and kUnset
+
+  std::string name;
+  Kind kind;
+  int slot;
+};
 
 // A matrix in memory, measured in bytes.
 struct Region {
@@ -25,10 +36,10 @@ bool overlap(const Region& a, const Region& b);
 // Refuses what a launch cannot use. The function's name and the operands' are for the messages.
 class OperandChecks {
  public:
-  OperandChecks(std::string_view verb, const Device& device) : verb_(verb), device_(device) {}
+  OperandChecks(std::string_view function, bool is_on_host) : verb(function), on_host(is_on_host) {}
 
   i64 batch(i64 value) const;
-  i64 stride(std::string_view name, std::optional<i64> given, i64 length, i64 least) const;
+  i64 stride(std::string_view name, i64 given, i64 length, i64 min) const;
   void absent(std::string_view name, const void* start) const;
   void pointer(std::string_view name, const void* start, i64 alignment) const;
   Region matrix(std::string_view name, const void* start, Shape shape, i64 stride,
@@ -37,11 +48,17 @@ class OperandChecks {
                 i64 size) const;  // of an element
   void apart(std::string_view output, const Region& a, std::string_view input,
              const Region& b) const;
-  void* workspace(const Workspace& given, i64 bytes) const;
+  // BSR values, as one row.
+  Region values(std::string_view name, const void* start, i64 blocks, Shape block,
+                DType dtype) const;
 
- private:
-  std::string_view verb_;
-  const Device& device_;
+  const std::string_view verb;
+  const bool on_host;
+
+ protected:
+  ~OperandChecks() = default;
+  // Refuses memory that the device's kernels cannot reach.
+  virtual void place(std::string_view name, const void* start) const = 0;
 };
 
 }  // namespace maskforge

@@ -1,0 +1,145 @@
+#include "problem/ops/settings.h"
+
+#include <fmt/format.h>
+
+#include <charconv>
+
+#include "base/limits.h"
+#include "base/spellings.h"
+
+namespace maskforge {
+namespace {
+
+using Form = Setting::Form;
+using Words = std::span<const std::string_view>;
+
+// `access` leads from a LayerSpec to the field.
+template <class Access>
+Setting make_setting(std::string_view key, Access access, const FieldInfo& info) {
+  const LayerSpec defaults;
+  const auto initial = access(defaults);
+  using Value = std::remove_const_t<decltype(initial)>;
+  Setting setting{key, info, Form::count, std::string(info.help)};
+  if constexpr (std::is_same_v<Value, bool>) {
+    setting.form = Form::toggle;
+  } else if constexpr (std::is_enum_v<Value>) {
+    setting.form = Form::name;
+    setting.help += all_names<Value>();
+  } else if constexpr (!std::is_integral_v<Value>) {
+    setting.form = Form::names;
+    setting.help += all_names<typename Value::value_type>();
+  }
+  setting.is_set = [=](const LayerSpec& spec) { return access(spec) != initial; };
+  setting.set = [=](LayerSpec& spec, [[maybe_unused]] i64 number, [[maybe_unused]] Words names) {
+    Value& value = access(spec) = initial;
+    if constexpr (std::is_integral_v<Value>) {
+      if (number != 0) value = static_cast<Value>(number);
+    } else if constexpr (std::is_enum_v<Value>) {
+      if (!names.empty()) value = parse_spelling<Value>(names.front());
+    } else {
+      for (const std::string_view name : names)
+        value.insert(parse_spelling<typename Value::value_type>(name));
+    }
+  };
+  return setting;
+}
+
+template <class Table, class Part>
+void add_settings(std::vector<Setting>& settings, Part part) {
+  Table::fields([&](std::string_view key, auto member, const FieldInfo& info) {
+    const auto access = [=](auto& spec) -> auto& { return member(part(spec)); };
+    if (info.kinds != 0) settings.push_back(make_setting(key, access, info));
+  });
+}
+
+void set_from(const JsonValue& value, const Setting& setting, LayerSpec& spec) {
+  i64 number = 0;
+  std::vector<std::string_view> names;
+  if (setting.form == Form::toggle) number = value.boolean() ? 1 : 0;
+  if (setting.form == Form::count) number = whole_number(value, setting.info.min, setting.info.max);
+  if (setting.form == Form::name) names.emplace_back(value.string());
+  if (setting.form == Form::names) {
+    for (const JsonValue& item : value.items()) names.emplace_back(item.string());
+  }
+  setting.set(spec, number, names);
+}
+
+}  // namespace
+
+void Setting::reject(std::string_view subject, LayerKind kind) const {
+  std::vector<std::string_view> names;
+  for (const std::string_view name : Names<LayerKind>::kNames) {
+    if (applies_to(parse_name<LayerKind>(name))) names.push_back(name);
+  }
+  refuse("{} does not apply to the operation {}, but to {}", subject, name_of(kind),
+         fmt::join(names, ", "));
+}
+
+std::span<const Setting> all_settings() {
+  static const std::vector<Setting> kSettings = [] {
+    std::vector<Setting> all;
+    add_settings<LayerSpec>(
+        all, [](auto& spec) -> auto& { return spec; });
+    add_settings<LinearParameters>(
+        all, [](auto& spec) -> auto& { return spec.linear; });
+    add_settings<AttentionParameters>(
+        all, [](auto& spec) -> auto& { return spec.attention; });
+    return all;
+  }();
+  return kSettings;
+}
+
+i64 whole_number(const JsonValue& value, i64 min, i64 max) {
+  if (value.kind() == JsonValue::Kind::string) {
+    const std::string_view text = value.string();
+    i64 number = 0;
+    const auto [end, error] = std::from_chars(text.begin(), text.end(), number);
+    if (error == std::errc() && end == text.end() && number >= min && number <= max) return number;
+  }
+  return value.integer(min, max);
+}
+
+bool apply_setting(const JsonValue& member, LayerSpec& spec) {
+  if (member.key() == "dtype") {
+    spec.dtype = parse_spelling<DType>(member.string());
+  } else if (member.key() == "batches") {
+    std::vector<i64> batches;
+    for (const JsonValue& batch : member.items())
+      batches.push_back(whole_number(batch, 1, kMaxTuningBatch));
+    spec.batches = buckets(batches);
+  } else {
+    const auto setting = std::ranges::find(all_settings(), member.key(), &Setting::key);
+    if (setting == all_settings().end()) return false;
+    set_from(member, *setting, spec);
+  }
+  return true;
+}
+
+std::string setting_keys() {
+  std::string keys = "dtype, batches";
+  for (const Setting& setting : all_settings()) keys += fmt::format(", {}", setting.key);
+  return keys;
+}
+
+LayerSpec parse_layer_spec(std::string_view json) {
+  LayerSpec spec;
+  const JsonValue object = JsonValue::parse(json);
+  for (const JsonValue& member : object.members()) {
+    if (member.key() == "name") {
+      spec.name = member.string();
+    } else if (member.key() == "capacity") {
+      spec.capacity = member.integer(0, kMaxBlocks);
+    } else if (!apply_setting(member, spec)) {
+      refuse("unknown key {}; use name, capacity, {}", excerpt(member.key()), setting_keys());
+    }
+  }
+  for (const Setting& setting : all_settings()) {
+    if (setting.is_set(spec) && !setting.applies_to(spec.op))
+      setting.reject(excerpt(setting.key), spec.op);
+  }
+  if (spec.capacity && (spec.op != LayerKind::linear || !spec.linear.live))
+    refuse("a capacity applies only to live linear layers");
+  return spec;
+}
+
+}  // namespace maskforge

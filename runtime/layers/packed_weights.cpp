@@ -1,0 +1,116 @@
+#include "runtime/layers/packed_weights.h"
+
+#include "problem/mask/mask_ops.h"
+#include "problem/ops/parts.h"
+#include "problem/weights/quantized.h"
+#include "runtime/layers/device_checks.h"
+#include "runtime/layers/internal.h"
+
+namespace maskforge {
+namespace {
+
+i64 packed_bytes(const Linear& operation, Layout layout) {
+  const LinearParameters& options = operation.options();
+  if (options.quantization != Quantization::none)
+    return quantized_layout(operation).bytes(scale_bytes(options));
+  return stored_values(operation.stored(layout).mask) * size_of(options.dtype);
+}
+
+std::string format_of(const Linear& operation, const Device& device) {
+  const LinearParameters& options = operation.options();
+  std::string format = "mask";
+  for (const Mask& part : operation.masks()) format += " " + part.hash();
+  format += fmt::format(" in {} on {} as", name_of(options.dtype), device.spec());
+  if (options.quantization != Quantization::none) format += " " + name_of(options.quantization);
+  if (options.group > 0) format += fmt::format(" in groups of {}", options.group);
+  return options.zero_points ? format + " with zero points" : format;
+}
+
+// A part's values in host memory. The device must be idle.
+class Downloaded {
+ public:
+  Downloaded(const Device& device, const Mask& mask, const Values& values)
+      : host{values.data, values.dtype, is_dense("pack", mask, values.shape)} {
+    name_of(values.dtype);  // refuses a number that is no type
+    const i64 count = host.dense ? mask.shape().rows * mask.shape().cols : stored_values(mask);
+    if (count > 0 && values.data == nullptr) refuse("pack: the values are null");
+    if (count == 0 || device.place_of(values.data) == Device::Place::host) return;
+    copy_.resize(count * size_of(values.dtype));
+    device.copy(copy_.data(), values.data, std::ssize(copy_));
+    host.data = copy_.data();
+  }
+
+  HostValues host;
+
+ private:
+  Bytes copy_;
+};
+
+}  // namespace
+
+WeightPacker::WeightPacker(const Device& device, std::shared_ptr<const Linear> operation,
+                           const std::set<Layout>& layouts)
+    : device_(&device), operation_(std::move(operation)), format_(format_of(*operation_, device)) {
+  for (const Layout layout : layouts) {
+    offsets_[layout] = bytes_;
+    bytes_ += round_up(std::max<i64>(packed_bytes(*operation_, layout), 1), kMemoryAlignment);
+    format_ += " " + name_of(layout);
+  }
+}
+
+// Any stream may still be writing the values, or using the memory.
+void WeightPacker::start_packing(std::size_t parts, std::optional<void*> memory) const {
+  constexpr i64 kWidestVector = 64;
+  const i64 alignment = device_->target().is_cpu() ? kWidestVector : kMemoryAlignment;
+  if (memory) DeviceChecks("pack", *device_).pointer("the memory", *memory, alignment);
+  if (parts != operation_->masks().size())
+    refuse("pack: a gated layer takes the values of G and of U, and any other one matrix");
+  device_->synchronize();
+}
+
+Weights WeightPacker::store(std::optional<void*> memory,
+                            const std::function<Bytes(Layout)>& packed) const {
+  Memory own = memory ? Memory(Memory(), *memory) : device_->allocate(bytes_);
+  const ForkGuard guard;
+  for (const auto& [layout, offset] : offsets_) {
+    const Bytes bytes = packed(layout);
+    device_->copy(static_cast<char*>(own.get()) + offset, bytes.data(), std::ssize(bytes));
+  }
+  return Internal::weights(std::move(own), format_);
+}
+
+Weights WeightPacker::pack(std::span<const Values> parts, std::optional<void*> memory) const {
+  start_packing(parts.size(), memory);
+  const LinearParameters& options = operation_->options();
+  const std::vector<Mask> masks = operation_->masks();
+  const Downloaded first(*device_, masks[0], parts[0]);
+  if (options.gated) {
+    const Downloaded up(*device_, masks[1], parts[1]);
+    return store(memory, [&](Layout layout) {
+      return pack_parts(masks, std::array{first.host, up.host}, layout, options.dtype);
+    });
+  }
+  if (options.quantization != Quantization::none) {
+    LinearOptions format;
+    copy_fields<LinearParameters>(options, format);
+    return pack(quantize(mask(), {first.host.data, parts[0].dtype, parts[0].shape}, format),
+                memory);
+  }
+  return store(memory, [&](Layout layout) {
+    return pack_values(mask(), first.host, operation_->stored(layout), options.dtype);
+  });
+}
+
+Weights WeightPacker::pack(const QuantizedValues& values, std::optional<void*> memory) const {
+  start_packing(1, memory);
+  return store(memory, [&](Layout) { return pack_quantized(*operation_, values); });
+}
+
+void WeightPacker::check(const Weights& weights) const {
+  const std::string& format = Internal::format(weights);
+  if (format == format_) return;
+  refuse("run: the weights hold {}, but the layer needs {}; pack them with this layer",
+         format.empty() ? "nothing" : format, format_);
+}
+
+}  // namespace maskforge

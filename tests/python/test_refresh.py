@@ -1,0 +1,63 @@
+"""Layers take the winners that another process has stored since their request."""
+
+import copy
+
+import numpy as np
+import torch
+
+import maskforge
+import maskforge.torch as mft
+from maskforge import patterns
+
+MASK = patterns.uniform((32, 32), 16, 0.5)
+QUICK = {"effort": "quick", "budget": 1, "progress": False}
+
+
+class Model(torch.nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.live = mft.BlockSparseLinear(MASK)
+        self.gated = mft.GatedLinear(MASK, MASK, bias=True)
+        self.quantized = mft.QuantizedLinear.from_dense(
+            torch.randn(32, 32), MASK, quantization="int8", group=16
+        )
+        self.moe = mft.MoE(32, 16, 2, 1, bias=True)
+        self.mask = mft.AttentionMask(patterns.causal((32, 32), 16))
+        mft.freeze(self.gated)
+
+    def forward(self, x):
+        heads = self.moe(self.quantized(self.gated(self.live(x))))[None, None]
+        return mft.attention(heads, heads, heads, self.mask, causal=True)
+
+    def origins(self):
+        layers = self.live, self.gated, self.quantized, self.moe.gate_up, self.moe.down, self.mask
+        return [kernel.origin for layer in layers for kernel in layer.kernels]
+
+
+@torch.no_grad()
+def test_every_layer_of_a_model_refreshes(tmp_path):
+    maskforge.configure(database=tmp_path / "own.db", threads=1)
+    model, x = Model().requires_grad_(False), torch.randn(32, 32)
+    before = model(x)
+    mft.refresh(model)
+    assert model.origins() == ["heuristic"] * 6
+    twin = copy.deepcopy(model)
+    mft.tune(twin, x, **QUICK)
+    mft.refresh(model)
+    assert model.origins() == ["tuned"] * 6
+    torch.testing.assert_close(model(x), before)
+
+    model.live.set_mask(patterns.uniform((32, 32), 16, 0.5, seed=5))
+    torch.testing.assert_close(model.live(x), x @ model.live.to_dense().T + model.live.bias)
+
+
+def test_a_matrix_refreshes(tmp_path):
+    maskforge.configure(database=tmp_path / "own.db", threads=1)
+    weight, x = np.random.default_rng(0).normal(size=(2, 32, 32))
+    matrix = maskforge.matrix(weight, mask=MASK)
+    before = matrix.linear(x)
+    maskforge.matrix(weight, mask=MASK).tune([32], device="cpu", **QUICK)
+    assert [kernel.origin for kernel in matrix.kernels] == ["heuristic"]
+    matrix.refresh()
+    assert [kernel.origin for kernel in matrix.kernels] == ["tuned"]
+    np.testing.assert_allclose(matrix.linear(x), before, atol=1e-12)
