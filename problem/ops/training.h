@@ -12,7 +12,7 @@ struct Names<Pass> {
   static constexpr std::array kNames{"forward", "input_gradient", "weight_gradient"};
 };
 
-constexpr std::array kPasses{Pass::forward, Pass::input_gradient, Pass::weight_gradient};
+inline constexpr std::array kPasses{Pass::forward, Pass::input_gradient, Pass::weight_gradient};
 
 // `options` are the layer's; each pass keeps those that concern it. By default the capacity is the
 // mask's blocks, and they take the first slots.

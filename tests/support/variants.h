@@ -7,7 +7,7 @@ namespace maskforge::test {
 
 enum class Variant { gated, experts, experts_dx, experts_dw, integers, fp8 };
 
-constexpr std::array kVariants{Variant::gated,      Variant::experts,  Variant::experts_dx,
+inline constexpr std::array kVariants{Variant::gated,      Variant::experts,  Variant::experts_dx,
                                Variant::experts_dw, Variant::integers, Variant::fp8};
 
 // The families that compute it.
