@@ -43,6 +43,12 @@ class Request:
     name: str = ""
     masks: Sequence[Mask] = ()  # of a layer that has several; `mask` is then the first
 
+    def __post_init__(self) -> None:
+        try:
+            self.name.encode()
+        except UnicodeEncodeError:
+            raise InputError(f"the layer's name {self.name!a} is not valid Unicode") from None
+
 
 def _handles(masks: Sequence[Mask]) -> tuple[Any, c_size_t]:
     return (c_void_p * len(masks))(*(mask._handle for mask in masks)), c_size_t(len(masks))

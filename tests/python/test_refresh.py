@@ -3,6 +3,7 @@
 import copy
 
 import numpy as np
+import pytest
 import torch
 
 import maskforge
@@ -27,7 +28,7 @@ class Model(torch.nn.Module):
 
     def forward(self, x):
         heads = self.moe(self.quantized(self.gated(self.live(x))))[None, None]
-        return mft.attention(heads, heads, heads, self.mask, causal=True)
+        return mft.attention(heads, heads, heads, self.mask, is_causal=True)
 
     def origins(self):
         layers = self.live, self.gated, self.quantized, self.moe.gate_up, self.moe.down, self.mask
@@ -44,11 +45,39 @@ def test_every_layer_of_a_model_refreshes(tmp_path):
     twin = copy.deepcopy(model)
     mft.tune(twin, x, **QUICK)
     mft.refresh(model)
-    assert model.origins() == ["tuned"] * 6
+    # The twin's mask shares its kernels, so the one that `tune` requested shows too.
+    assert model.origins() == ["tuned"] * 7
     torch.testing.assert_close(model(x), before)
 
     model.live.set_mask(patterns.uniform((32, 32), 16, 0.5, seed=5))
     torch.testing.assert_close(model.live(x), x @ model.live.to_dense().T + model.live.bias)
+
+
+@torch.no_grad()
+def test_masks_that_no_module_holds_refresh(tmp_path):
+    maskforge.configure(database=tmp_path / "own.db", threads=1)
+    mask, q = patterns.causal((48, 48), 16), torch.randn(1, 1, 48, 16)
+
+    class Attend(torch.nn.Module):
+        def forward(self, q):
+            return mft.attention(q, q, q, [mask])
+
+    before = Attend()(q)
+    mft.tune(Attend(), q, freeze=True, **QUICK)
+    shared = mft.AttentionMask(mask)
+    assert [kernel.origin for kernel in shared.kernels] == ["heuristic", "tuned"]
+    mft.refresh(Attend())
+    assert [kernel.origin for kernel in shared.kernels] == ["tuned", "tuned"]
+    torch.testing.assert_close(Attend()(q), before)
+
+
+def test_a_name_that_is_not_unicode_is_refused():
+    model = torch.nn.Sequential()
+    model.add_module("a\udc80", torch.nn.Linear(32, 32))
+    mft.sparsify(model, 16, 0.5)
+    for run in (model, lambda x: mft.tune(model, x)):
+        with pytest.raises(maskforge.InputError, match="not valid Unicode"):
+            run(torch.randn(32))
 
 
 def test_a_matrix_refreshes(tmp_path):

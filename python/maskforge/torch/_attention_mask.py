@@ -32,6 +32,8 @@ _FULL_BLOCK = 128
 _SHORTEST_FULL = 4096
 _MOST_FULL_BLOCKS = 1 << 18
 
+_all_passes: "weakref.WeakSet[AttentionPass]" = weakref.WeakSet()
+
 
 def is_block_mask(source: Any) -> bool:
     flex = sys.modules.get("torch.nn.attention.flex_attention")
@@ -202,7 +204,15 @@ class AttentionMask:
             request = request_for(self._masks[0], like.device, like.dtype, False, masks=self._masks)
             return AttentionPass(request, self._source, name, Form(*form))
 
-        return self._passes.setdefault(key, _graphs.beside_capture(make))
+        made = self._passes.setdefault(key, _graphs.beside_capture(make))
+        _all_passes.add(made)
+        return made
+
+
+def refresh_attention() -> None:
+    """Of every mask, since a mask is an argument of a call and need not belong to a module."""
+    for each in list(_all_passes):
+        each.refresh()
 
 
 def _check_not_rounded(masks: Sequence[Mask], form: Form) -> None:

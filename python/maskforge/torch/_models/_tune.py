@@ -12,7 +12,7 @@ from torch import Tensor, nn
 from ... import _settings, _tuning
 from ..._errors import InputError
 from .. import _changes
-from .._attention_mask import AttentionMask
+from .._attention_mask import refresh_attention
 from .._attention_tuning import AttentionCalls
 from .._layer import BlockSparseLinear
 from .._operands import gradient_dtype, request_for
@@ -93,11 +93,11 @@ def _request_kernels(layer: BlockSparseLinear, dtype: torch.dtype) -> None:
 
 
 def refresh(model: nn.Module) -> None:
-    """Calls `refresh` on each layer, and on each attention mask that a module holds."""
+    """Calls `refresh` on each layer, and refreshes all of the process's attention kernels."""
     for module in model.modules():
-        for each in (module, *vars(module).values()):
-            if isinstance(each, HeldModule | AttentionMask):
-                each.refresh()
+        if isinstance(module, HeldModule):
+            module.refresh()
+    refresh_attention()
 
 
 def tune(
