@@ -31,23 +31,30 @@ class KernelInfo:
     miss: str  # why the lookup missed, if it did
 
 
-@dataclasses.dataclass(frozen=True)
 class Request:
-    """What every kind of layer asks for."""
+    """One pass of a layer, as the runtime and the tuner take it.
 
-    mask: Mask
-    device: str
-    dtype: str
-    bias: bool
-    batches: Sequence[int] = ()
-    name: str = ""
-    masks: Sequence[Mask] = ()  # of a layer that has several; `mask` is then the first
+    Args:
+        settings: A manifest's, which go before the process's. False and empty ones are left out.
+    """
 
-    def __post_init__(self) -> None:
+    def __init__(
+        self,
+        masks: Sequence[Mask],
+        device: str,
+        dtype: str,
+        product: str = "forward",
+        name: str = "",
+        **settings: Any,
+    ) -> None:
         try:
-            self.name.encode()
+            name.encode()
         except UnicodeEncodeError:
-            raise InputError(f"the layer's name {self.name!a} is not valid Unicode") from None
+            raise InputError(f"the layer's name {name!a} is not valid Unicode") from None
+        self.masks, self.device, self.dtype, self.product = masks, device, dtype, product
+        own = {"name": name, "dtype": dtype, "passes": [product]}
+        merged = own | _settings.current.layer_settings(device, dtype) | settings
+        self.settings = {key: value for key, value in merged.items() if value}
 
 
 def _handles(masks: Sequence[Mask]) -> tuple[Any, c_size_t]:
@@ -60,30 +67,22 @@ class Layer:
     Args:
         operands: The names of what `launch` takes after the stream, the workspace and its size.
         sizes: The names of what `workspace_for` takes.
-        settings: A manifest's.
 
     Attributes:
         workspace_bytes: What it needs at any size, which for most layers is all.
     """
 
     launch: Callable[..., None]
+    memory: Any  # the caller's, if that holds the packed weights
     _last: tuple[tuple[int, ...], int]  # the sizes last asked about, and their workspace
 
-    def __init__(
-        self, request: Request, product: str, operands: str, sizes: str = "batch", **settings: Any
-    ) -> None:
-        self._request, self._product = request, product
+    def __init__(self, request: Request, operands: str, sizes: str = "batch") -> None:
+        self._request, self._product = request, request.product.encode()
         self._operands, self._sizes = operands, sizes
-        self._masks = request.masks or [request.mask]
-        own = _settings.current.layer_options(request.device, request.dtype)
-        own |= {"dtype": request.dtype, "bias": request.bias, "passes": [product]}
-        own["batches"] = [*(request.batches or _settings.current.batches)]
-        own["name"] = request.name
-        text = json.dumps({key: value for key, value in (own | settings).items() if value})
-        library = _settings.library(request.device)
         self._handles: list[c_void_p] = []  # a captured graph may use any of them
+        library, text = _settings.library(request.device), json.dumps(request.settings).encode()
         self._adopt(
-            _native.create("layer", "layer_create", library, text.encode(), *_handles(self._masks))
+            _native.create("layer", "layer_create", library, text, *_handles(request.masks))
         )
 
     def refresh(self) -> None:
@@ -116,7 +115,7 @@ class Layer:
         kind = _native.DTYPES.index(dtype)
         values = [
             _native.Values(data=address, dtype=kind, rank=3, shape=(mask.blocks, *mask.block))
-            for mask, address in zip(self._masks, addresses, strict=True)
+            for mask, address in zip(self._request.masks, addresses, strict=True)
         ]
         pointers = (c_void_p * len(values))(*map(ctypes.addressof, values))
         self._pack("layer_pack", pointers, c_size_t(len(values)), c_void_p(memory))
@@ -129,17 +128,18 @@ class Layer:
         self.weights = self._weights.value
 
     def _info(self, handle: c_void_p) -> Any:
-        return _native.fill("layer_get_info", _native.LayerInfo(), handle, self._product.encode())
+        return _native.fill("layer_get_info", _native.LayerInfo(), handle, self._product)
 
     def _kernels_of(self, handle: c_void_p) -> list[KernelInfo]:
-        product = self._product.encode()
         infos = [
-            _native.fill("layer_get_kernel", _native.KernelInfo(), handle, product, c_size_t(index))
-            for index in range(self._info(handle).kernel_count)
+            _native.fill(
+                "layer_get_kernel", _native.KernelInfo(), handle, self._product, c_size_t(i)
+            )
+            for i in range(self._info(handle).kernel_count)
         ]
         return [
             KernelInfo(
-                self._product,
+                self._request.product,
                 self._request.device,
                 self._request.dtype,
                 info.batch,
@@ -155,8 +155,8 @@ class Layer:
     def _bind(self, handle: c_void_p, names: str) -> tuple[c_void_p, Callable[..., bytes]]:
         """`struct` lays out words several times as fast as ctypes does."""
         layout = struct.Struct("".join("d" if name == "scale" else "q" for name in names.split()))
-        product = self._product.encode()
-        return _native.create("binding", "layer_bind", handle, product, names.encode()), layout.pack
+        binding = _native.create("binding", "layer_bind", handle, self._product, names.encode())
+        return binding, layout.pack
 
     def _adopt(self, handle: c_void_p) -> None:
         binding, words = self._bind(handle, f"stream workspace workspace_bytes {self._operands}")

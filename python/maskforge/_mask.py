@@ -27,13 +27,6 @@ def _indices(name: str, given: ArrayLike, dtype: Any) -> NDArray[Any]:
     return converted
 
 
-def _view(owner: Any, address: int | None, dtype: Any, count: int) -> NDArray[Any]:
-    """Of memory that never changes, and lives as long as its owner."""
-    memory: Any = (ctypes.c_char * (count * np.dtype(dtype).itemsize)).from_address(address or 0)
-    memory.owner = owner
-    return np.frombuffer(memoryview(memory).toreadonly() if count else b"", dtype)
-
-
 def _detected_block(entries: Entries, weighted: bool) -> tuple[int, int]:
     row_start, bounds = entries.runs()
     arguments = _native.Shape(*entries.shape), row_start.ctypes, bounds.ctypes, int(weighted)
@@ -228,6 +221,12 @@ class Mask:
         entries = (info.entries or None) if entries is None else entries
         self._handle, self._info, self._entries = handle, info, entries
         self._attention: dict[tuple[int, ...], Any] = {}  # see torch._attention_mask.of_numbers
-        self._row_start = _view(handle, info.row_start, np.int64, info.grid.rows + 1)
-        self._columns = _view(handle, info.columns, np.int32, info.blocks)
+        self._row_start = _native.view(handle, info.row_start, np.int64, info.grid.rows + 1)
+        self._columns = _native.view(handle, info.columns, np.int32, info.blocks)
         self._number = _numbers.register(self, info.hash, entries)
+
+
+def checked_mask(mask: object) -> Mask:
+    if not isinstance(mask, Mask):
+        raise InputError(f"the mask is {type(mask).__name__}; make one with maskforge.Mask")
+    return mask

@@ -12,7 +12,7 @@ from ._entries import entries_of, is_sparse
 from ._errors import InputError
 from ._frameworks import LONG_NAMES, Framework, adopt, short_name, to_host
 from ._layers import Layer
-from ._mask import Mask, Sides
+from ._mask import Mask, Sides, checked_mask
 from ._multiplier import Multiplier
 from ._value_check import refuse_entry
 
@@ -133,9 +133,6 @@ class GatedMatrix(Multiplier):
         super().__init__([gate.mask, up.mask], gate._dtype, op="gated")
         self._parts = gate, up
 
-    def __reduce__(self) -> tuple[Any, ...]:
-        return GatedMatrix, self._parts
-
     def _pack(self, layer: Layer) -> None:
         addresses = [part.values.ctypes.data for part in self._parts]
         layer.pack(addresses, short_name(self._parts[0].dtype.name) or "")
@@ -147,9 +144,8 @@ def _from_file(file: _native.Path, block: Sides | None) -> Matrix:
     mask = Mask._create("matrix_copy_mask", handle)
     values = _native.fill("matrix_get_values", _native.Values(), handle)
     dtype = _native.DTYPES[values.dtype]
-    kind = np.dtype(np.uint16 if dtype == "bf16" else _HOST_TYPES[dtype])
-    shape = tuple(values.shape)
-    host = np.frombuffer(_native.copy_of(values.data, math.prod(shape) * kind.itemsize), kind)
+    kind, shape = np.uint16 if dtype == "bf16" else _HOST_TYPES[dtype], tuple(values.shape)
+    host = _native.view(handle, values.data, kind, math.prod(shape))
     if dtype == "bf16":
         host = (host.astype(np.uint32) << 16).view(np.float32)
     return Matrix(mask, host.reshape(shape), dtype)
@@ -191,8 +187,7 @@ def _finite(made: Matrix) -> Matrix:
 
 def given_mask(mask: Mask | None, block: Sides | None) -> Mask | None:
     """Checks the two arguments that say which blocks to keep."""
-    if not isinstance(mask, Mask | None):
-        raise InputError(f"the mask is {type(mask).__name__}; make one with maskforge.Mask")
+    mask = None if mask is None else checked_mask(mask)
     if mask is not None and block is not None and _native.pair("block", block) != mask.block:
         raise InputError(f"the block is {block}, but the mask has blocks of {mask.block}")
     return mask

@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Sequence
-from typing import Any, Literal, NamedTuple
+from typing import Any, Literal, NamedTuple, get_args
 
 from . import _native, _settings, _tuning
 from ._dlpack import View
@@ -94,6 +94,7 @@ class Multiplier:
         bias: bool = False,
         activation: Activation = "none",
         residual: bool = False,
+        fp8_output: bool = False,
         effort: _tuning.Effort = "normal",
         budget: float | None = None,
         progress: bool = True,
@@ -104,52 +105,37 @@ class Multiplier:
             batches: The rows of x in `linear(x)`, or its columns in `self @ x`.
             device: "cpu", "cuda" or "cuda:N". By default the first GPU, else the CPU.
             dtype: That of the operands; by default the matrix's.
-            bias, activation, residual: What `linear` will be given.
+            bias, activation, residual, fp8_output: What `linear` will be given.
             effort: How far to search.
             budget: Cuts the searches short, to end in about so many seconds.
             progress: Draws a bar on standard error.
         """
-        epilogue = Epilogue(bias, activation, residual)
-        return self._tune(batches, device, dtype, epilogue, effort, budget, progress)
+        epilogue = Epilogue(bool(bias), activation, bool(residual), bool(fp8_output))
+        key = _settings.full_name(device), dtype or self._dtype, epilogue
+        request = self._request(*key, batches=_tuning.points(batches))
+        results = _tuning.tune([request], effort, budget, progress)
+        if key in self._layers:
+            self._replaced.append(self._layers.pop(key))
+        self._layer(*key)
+        return results
+
+    def __getstate__(self) -> dict[str, Any]:
+        return vars(self) | {"_layers": {}, "_replaced": []}
 
     def _pack(self, layer: Layer) -> None:
         raise NotImplementedError
 
-    def _request(self, device: str, dtype: str, bias: bool, batches: Sequence[int] = ()) -> Request:
-        several = self._masks if len(self._masks) > 1 else ()
-        return Request(self._masks[0], device, dtype, bias, batches, masks=several)
-
-    def _layer_settings(self, epilogue: Epilogue) -> dict[str, Any]:
-        own = {key: value for key, value in epilogue._asdict().items() if value and key != "bias"}
-        return self._settings | own
+    def _request(self, device: str, dtype: str, epilogue: Epilogue, **more: Any) -> Request:
+        return Request(self._masks, device, dtype, **self._settings, **epilogue._asdict(), **more)
 
     def _layer(self, device: str, dtype: str, epilogue: Epilogue) -> Layer:
         key = (device, dtype, epilogue)
         if key in self._layers:
             return self._layers[key]
-        request = self._request(device, dtype, epilogue.bias)
-        layer = Layer(request, "forward", _OPERANDS, **self._layer_settings(epilogue))
+        _native.number_of("activation", epilogue.activation, get_args(Activation))
+        layer = Layer(self._request(*key), _OPERANDS)
         self._pack(layer)
         return self._layers.setdefault(key, layer)
-
-    def _tune(
-        self,
-        batches: Sequence[int],
-        device: str,
-        dtype: str | None,
-        epilogue: Epilogue,
-        effort: _tuning.Effort,
-        budget: float | None,
-        progress: bool,
-    ) -> list[_tuning.TuneResult]:
-        device, dtype = _settings.full_name(device), dtype or self._dtype
-        request = self._request(device, dtype, epilogue.bias, _settings.checked_batches(batches))
-        job = _tuning.Job(request, self._layer_settings(epilogue))
-        results = _tuning.tune([job], effort, budget, progress)
-        if (device, dtype, epilogue) in self._layers:
-            self._replaced.append(self._layers.pop((device, dtype, epilogue)))
-        self._layer(device, dtype, epilogue)
-        return results
 
     def _multiply(
         self,
@@ -196,7 +182,10 @@ class Multiplier:
         epilogue = Epilogue(offset is not None, activation, addend is not None, fp8_output)
         layer = self._layer(device, dtype, epilogue)
         workspace_bytes = layer.workspace_for(batch)
-        workspace = _workspace(framework, x, workspace_bytes, stream)
+        workspace = None
+        if workspace_bytes:
+            memory = framework.empty(x, (workspace_bytes + _native.ALIGNMENT,), "uint8")
+            workspace = framework.view(memory, stream)
         layer.launch(
             stream or 0,
             -(-workspace.address // _native.ALIGNMENT) * _native.ALIGNMENT if workspace else 0,
@@ -247,9 +236,3 @@ def _address_and_stride(view: View | None) -> tuple[int, int]:
     if stride is None:
         raise InputError("the array's framework cannot give it in row-major order")
     return view.address, stride
-
-
-def _workspace(framework: Framework, like: Any, size: int, stream: int | None) -> View | None:
-    if size == 0:
-        return None
-    return framework.view(framework.empty(like, (size + _native.ALIGNMENT,), "uint8"), stream)

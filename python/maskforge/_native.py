@@ -9,6 +9,9 @@ from collections.abc import Iterator, Sequence
 from ctypes import POINTER, c_char_p, c_double, c_int32, c_int64, c_size_t, c_uint64, c_void_p
 from typing import Any, NoReturn
 
+import numpy as np
+from numpy.typing import NDArray
+
 from ._errors import Error, InputError, MissError
 from ._install import library_path
 
@@ -204,6 +207,8 @@ def load_options(block: int | Sequence[int] | None, grid: bool, transpose: bool)
     return ctypes.byref(LoadOptions(block=sides, grid=grid, transpose=transpose))
 
 
-def copy_of(address: int | None, size: int) -> bytes:
-    """ctypes.string_at takes no more than 2 GiB."""
-    return bytes((ctypes.c_char * size).from_address(address)) if address and size else b""
+def view(owner: Any, address: int | None, dtype: Any, count: int) -> NDArray[Any]:
+    """Of memory that never changes, and lives as long as its owner."""
+    memory: Any = (ctypes.c_char * (count * np.dtype(dtype).itemsize)).from_address(address or 0)
+    memory.owner = owner
+    return np.frombuffer(memoryview(memory).toreadonly() if count else b"", dtype)

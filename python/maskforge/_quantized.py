@@ -2,20 +2,20 @@
 
 import ctypes
 import math
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping
 from typing import Any, Literal
 
 import numpy as np
 from numpy.typing import ArrayLike, NDArray
 
-from . import _native, _tuning
+from . import _native
 from ._entries import DenseEntries
 from ._errors import InputError
 from ._frameworks import LONG_NAMES, adopt, short_name, to_host
 from ._layers import Layer
-from ._mask import Mask, Sides
+from ._mask import Mask, Sides, checked_mask
 from ._matrix import Matrix, given_mask
-from ._multiplier import Activation, Epilogue, Fp8, Multiplier, scales_shape
+from ._multiplier import Activation, Fp8, Multiplier, scales_shape
 from ._packed_checkpoints import unpacked
 
 Quantization = Literal["fp8", "int8", "int4"]
@@ -93,11 +93,9 @@ class QuantizedMatrix(Multiplier):
         group: int = 128,
         dtype: Literal["f16", "bf16", "f32"] = "f32",
     ) -> None:
-        if not isinstance(mask, Mask):
-            raise InputError(f"the mask is {type(mask).__name__}; make one with maskforge.Mask")
         _native.number_of("type", dtype, _TYPES)
         settings = _settings_of(quantization, group, zero_points is not None)
-        super().__init__([mask], dtype, **settings)
+        super().__init__([checked_mask(mask)], dtype, **settings)
         self._codes = _host_bytes("the codes", codes)
         self._scales = np.array(to_host(scales)[0], np.float32, order="C")
         self._zero_points = None if zero_points is None else _host_bytes("zero points", zero_points)
@@ -112,7 +110,9 @@ class QuantizedMatrix(Multiplier):
                 raise InputError(f"the {name} have the shape {array.shape}, but need {wanted}")
         if self._codes.ndim == 2:
             self._check_zero_points()
-            self._keep_stored_blocks()
+            self._codes = _stored_blocks(self._codes, mask)
+            if quantization == "fp8":
+                self._scales = self._scales.ravel()[mask._places()]
         for array in (self._codes, self._scales, self._zero_points):
             if array is not None:
                 array.flags.writeable = False
@@ -209,40 +209,8 @@ class QuantizedMatrix(Multiplier):
         dtype = "f32" if self._dtype == "bf16" and framework.module is np else self._dtype
         return self._multiply(codes, bias, activation, residual, out, x.scales, dtype, fp8_output)
 
-    def tune(
-        self,
-        batches: Sequence[int],
-        *,
-        device: str = "",
-        dtype: Literal["f16", "bf16", "f32", "f64"] | None = None,
-        bias: bool = False,
-        activation: Activation = "none",
-        residual: bool = False,
-        effort: _tuning.Effort = "normal",
-        budget: float | None = None,
-        progress: bool = True,
-        fp8_output: bool = False,
-    ) -> list[_tuning.TuneResult]:
-        """As `Matrix.tune`."""
-        epilogue = Epilogue(bias, activation, residual, fp8_output)
-        return self._tune(batches, device, dtype, epilogue, effort, budget, progress)
-
-    def __getstate__(self) -> dict[str, Any]:
-        return vars(self) | {"_layers": {}, "_replaced": []}
-
     def __repr__(self) -> str:
         return f"QuantizedMatrix({self.mask}, {self.quantization}, dtype={LONG_NAMES[self._dtype]})"
-
-    def _with(self, codes: Any, scales: Any, zero_points: Any = None) -> "QuantizedMatrix":
-        kinds: dict[str, Any] = {"quantization": self.quantization, "dtype": self._dtype}
-        return QuantizedMatrix(
-            self.mask,
-            codes=codes,
-            scales=scales,
-            zero_points=zero_points,
-            group=self.group or 0,
-            **kinds,
-        )
 
     def _check_zero_points(self) -> None:
         """Refuses those that a symmetric GPTQ checkpoint stores."""
@@ -253,11 +221,6 @@ class QuantizedMatrix(Multiplier):
                 f"every zero point is {stored}, which is how GPTQ stores {stored + 1}; add 1, or "
                 f"use QuantizedMatrix.from_checkpoint. If {stored} is meant, give BSR codes"
             )
-
-    def _keep_stored_blocks(self) -> None:
-        self._codes = _stored_blocks(self._codes, self.mask)
-        if self.quantization == "fp8":
-            self._scales = self._scales.ravel()[self.mask._places()]
 
     def _struct(self) -> _native.QuantizedValues:
         return _native.QuantizedValues(

@@ -3,7 +3,6 @@
 import ctypes
 import dataclasses
 import os
-import threading
 from collections.abc import Sequence
 from typing import Any, Literal
 
@@ -12,7 +11,7 @@ from ._errors import InputError
 from ._install import use_cuda_wheels
 
 
-@dataclasses.dataclass(frozen=True)
+@dataclasses.dataclass(frozen=True, eq=False)
 class Settings:
     database: str = ""
     read_only_databases: tuple[str, ...] = ()
@@ -22,25 +21,17 @@ class Settings:
     sm_limit: int = 0
     tf32: bool = False
 
-    def layer_options(self, device: str, dtype: str) -> dict[str, Any]:
+    def layer_settings(self, device: str, dtype: str) -> dict[str, Any]:
         """Those that concern the layer, since each is part of a winner's key."""
         if device == "cpu":
-            return {"threads": self.threads}
-        return {"sm_limit": self.sm_limit, "tf32": self.tf32 and dtype == "f32"}
+            return {"batches": self.batches, "threads": self.threads}
+        tf32 = self.tf32 and dtype == "f32"
+        return {"batches": self.batches, "sm_limit": self.sm_limit, "tf32": tf32}
 
 
 current = Settings()
-_libraries: dict[str, ctypes.c_void_p] = {}
-_lock = threading.Lock()
-
-
-def _renew_lock() -> None:
-    """The thread that held it may not exist in a forked child."""
-    global _lock
-    _lock = threading.Lock()
-
-
-os.register_at_fork(after_in_child=_renew_lock)
+# By the device, and the settings that a library is made with.
+_libraries: dict[tuple[Any, ...], ctypes.c_void_p] = {}
 
 
 def checked_batches(batches: Sequence[int]) -> tuple[int, ...]:
@@ -94,27 +85,28 @@ def configure(
         changes["sm_limit"] = _native.integer("sm_limit", sm_limit)
     if tf32 is not None:
         changes["tf32"] = bool(tf32)
-    with _lock:
-        current = dataclasses.replace(current, **changes)
-        if changes.keys() & {"database", "read_only_databases", "on_miss"}:
-            _libraries.clear()
+    current = dataclasses.replace(current, **changes)
+    if changes.keys() & {"database", "read_only_databases", "on_miss"}:
+        _libraries.clear()
 
 
 def library(device: str) -> ctypes.c_void_p:
-    with _lock:
-        if device not in _libraries:
-            if device != "cpu":
-                use_cuda_wheels()
-            others = [os.fsencode(path) for path in current.read_only_databases]
-            options = _native.LibraryOptions(
-                database=os.fsencode(current.database),
-                read_only_databases=(ctypes.c_char_p * len(others))(*others),
-                read_only_database_count=len(others),
-                device=device.encode(),
-                on_miss=_native.MISS_POLICIES.index(current.on_miss),
-            )
-            _libraries[device] = _native.create("library", "library_create", ctypes.byref(options))
-        return _libraries[device]
+    settings = current
+    key = device, settings.database, settings.read_only_databases, settings.on_miss
+    if found := _libraries.get(key):
+        return found
+    if device != "cpu":
+        use_cuda_wheels()
+    others = [os.fsencode(path) for path in settings.read_only_databases]
+    options = _native.LibraryOptions(
+        database=os.fsencode(settings.database),
+        read_only_databases=(ctypes.c_char_p * len(others))(*others),
+        read_only_database_count=len(others),
+        device=device.encode(),
+        on_miss=_native.MISS_POLICIES.index(settings.on_miss),
+    )
+    made = _native.create("library", "library_create", ctypes.byref(options))
+    return _libraries.setdefault(key, made)
 
 
 def full_name(device: str) -> str:

@@ -15,6 +15,7 @@ from ._errors import Error, InputError
 from ._layers import Request
 
 Effort = Literal["quick", "normal", "exhaustive"]
+_BAR_WIDTH = 24
 
 
 @dataclasses.dataclass(frozen=True)
@@ -31,64 +32,35 @@ class TuneResult:
     dense_us: float | None
 
 
-@dataclasses.dataclass(frozen=True)
-class Job:
-    request: Request
-    settings: dict[str, Any]  # further keys of a manifest's layer
+def points(batches: Sequence[int]) -> tuple[int, ...]:
+    """The tuning points of a linear layer: these batches, and those of the settings."""
+    return _settings.checked_batches(batches) + _settings.current.batches
 
 
-class _Bar:
+def _draw_bar(done: int, total: int, began: float) -> None:
     """One line that is redrawn on a terminal, and a line for each step elsewhere."""
-
-    WIDTH = 24
-
-    def __init__(self) -> None:
-        self._began = time.monotonic()
-        self._open = False
-
-    def draw(self, done: int, total: int) -> None:
-        filled = self.WIDTH * done // total
-        line = (
-            f"tuning [{'#' * filled:<{self.WIDTH}}] {done}/{total}, "
-            f"{time.monotonic() - self._began:.0f} s"
-        )
-        self._open = sys.stderr.isatty()
-        sys.stderr.write(f"\r{line}" if self._open else f"{line}\n")
-        sys.stderr.flush()
-
-    def close(self) -> None:
-        if self._open:
-            sys.stderr.write("\n")
+    filled, seconds = "#" * (_BAR_WIDTH * done // total), time.monotonic() - began
+    line = f"tuning [{filled:<{_BAR_WIDTH}}] {done}/{total}, {seconds:.0f} s"
+    print(line, end="\r" if sys.stderr.isatty() else "\n", file=sys.stderr, flush=True)
 
 
-def _write_manifest(jobs: Sequence[Job], folder: Path) -> Path:
+def _write_manifest(requests: Sequence[Request], folder: Path) -> Path:
     layers: list[dict[str, Any]] = []
-    for job in jobs:
-        request, mask = job.request, job.request.mask
-        batches = [*request.batches, *_settings.current.batches]
-        if not batches:
+    for request in requests:
+        if "batches" not in request.settings:
             raise InputError("there is no batch to tune for")
         # A grid is much smaller, but cannot have ragged edges.
-        grid = mask.shape[0] % mask.block[0] == 0 and mask.shape[1] % mask.block[1] == 0
-        files = [f"{each.hash}.npz" for each in request.masks or [mask]]
-        for each, file in zip(request.masks or [mask], files, strict=True):
+        shape, block = request.masks[0].shape, request.masks[0].block
+        grid = shape[0] % block[0] == 0 and shape[1] % block[1] == 0
+        files = [f"{mask.hash}.npz" for mask in request.masks]
+        for mask, file in zip(request.masks, files, strict=True):
             if not (folder / file).exists():
-                each.save(folder / file, grid=grid)
-        name = request.name or "matrix"
-        taken = any(layer["name"] == name for layer in layers)
-        layers.append(
-            {
-                "name": f"{name}#{len(layers)}" if taken else name,
-                **({"masks": files} if request.masks else {"file": files[0]}),
-                "bias": request.bias,
-                "grid": grid,
-                "block": mask.block,
-                "dtype": request.dtype,
-                "batches": batches,
-                **_settings.current.layer_options(request.device, request.dtype),
-                **job.settings,
-            }
-        )
+                mask.save(folder / file, grid=grid)
+        name = request.settings.get("name", "matrix")
+        if any(layer["name"] == name for layer in layers):
+            name = f"{name}#{len(layers)}"
+        source = {"masks": files} if "op" in request.settings else {"file": files[0]}
+        layers.append({**request.settings, **source, "name": name, "grid": grid, "block": block})
     manifest = folder / "layers.json"
     manifest.write_text(json.dumps({"layers": layers}))
     return manifest
@@ -104,29 +76,26 @@ def _step_of(line: str) -> tuple[int, int] | None:
 
 
 def _run(arguments: list[str], folder: Path, progress: bool) -> list[dict[str, Any]]:
-    bar = _Bar()
-    messages = []
+    began, messages = time.monotonic(), []
     output = folder / "report"
     with (
         output.open("wb") as report,
         _native.unpinned(),
         started(["tune", "--json", *arguments], report) as process,
     ):
-        try:
-            for line in process.stderr or ():
-                if (step := _step_of(line)) is None:
-                    messages.append(line)
-                elif progress:
-                    bar.draw(*step)
-        finally:
-            bar.close()
+        for line in process.stderr or ():
+            if (step := _step_of(line)) is None:
+                messages.append(line)
+            elif progress:
+                _draw_bar(*step, began)
     if process.returncode != 0:
         message = "".join(messages).strip() or f"status {process.returncode}"
         raise (InputError if process.returncode == 2 else Error)(f"tuning failed: {message}")
     results: list[dict[str, Any]] = json.loads(output.read_bytes())["results"]
     if progress and results[-1]["status"] == "cached":
-        bar.draw(len(results), len(results))
-        bar.close()
+        _draw_bar(len(results), len(results), began)
+    if progress and sys.stderr.isatty():
+        print(file=sys.stderr)
     return results
 
 
@@ -141,16 +110,16 @@ _PRODUCTS = {
 
 
 def tune(
-    jobs: Sequence[Job], effort: Effort, budget: float | None, progress: bool
+    requests: Sequence[Request], effort: Effort, budget: float | None, progress: bool
 ) -> list[TuneResult]:
     results = []
-    for device in dict.fromkeys(job.request.device for job in jobs):
-        own = [job for job in jobs if job.request.device == device]
+    for device in dict.fromkeys(request.device for request in requests):
+        own = [request for request in requests if request.device == device]
         arguments = [f"--device={device}", f"--effort={effort}"]
         if _settings.current.database:
             arguments.append(f"--db={_settings.current.database}")
         if budget is not None:
-            arguments.append(f"--budget={budget * len(own) / len(jobs)}")
+            arguments.append(f"--budget={budget * len(own) / len(requests)}")
         with tempfile.TemporaryDirectory(prefix="maskforge-") as name:
             manifest = _write_manifest(own, Path(name))
             results += _run([*arguments, str(manifest)], Path(name), progress)

@@ -9,9 +9,10 @@ from torch import Tensor
 from torch.nn.functional import pad
 
 from .._errors import Error, InputError
+from .._layers import Layer
 from . import _attention_mask
 from ._attention_mask import AttentionMask
-from ._attention_pass import AttentionPass
+from ._attention_pass import Form
 from ._block_lists import transposed
 from ._operands import _context
 from ._tracking import _graphs
@@ -54,10 +55,13 @@ CALL_SCHEMA = (
 )
 
 
+Noted = tuple[AttentionMask, Tensor, Form, int]  # with a tensor like Q, and the sequences
+
+
 class _Watch(threading.local):
     """While `calls` is a list, calls are only noted in it, for tuning."""
 
-    calls: list[tuple[AttentionMask, Tensor, tuple[Any, ...], int]] | None = None
+    calls: list[Noted] | None = None
 
 
 watch = _Watch()
@@ -203,7 +207,7 @@ def check_host_lengths(q: Tensor, k: Tensor, call: Call, *given: Tensor | None) 
 
 def _launch(
     mask: AttentionMask,
-    kernel: AttentionPass,
+    kernel: Layer,
     sizes: tuple[int, ...],
     tensors: tuple[Tensor, Tensor, Tensor, Tensor],
     lse: Tensor | None,
@@ -232,7 +236,7 @@ def forward(q: Tensor, k: Tensor, v: Tensor, call: Call, lse: Tensor | None) -> 
     mask, form, sizes = _resolve(q, k, call)
     o = empty_rows(q)
     if watch.calls is not None:
-        watch.calls.append((mask, q.new_empty(0), form, sizes[0]))
+        watch.calls.append((mask, q.new_empty(0), Form(*form), sizes[0]))
     if watch.calls is not None or sizes[0] == 0:
         if lse is not None:
             lse.fill_(0 if sizes[0] else -torch.inf)
@@ -264,12 +268,12 @@ def backward(
     if sizes[0] == 0:
         return dq.zero_(), dk.zero_(), dv.zero_()
     d_o, d_lse = _readable(d_o), None if d_lse is None else d_lse.resolve_neg().contiguous()
-    turned = (0, 0, 0)
+    by_column = (0, 0, 0)
     if call.counts is not None and call.indices is not None:
         starts, rows = transposed(call.counts, call.indices, mask._masks[0].grid[1])
-        turned = starts.data_ptr(), rows.data_ptr(), len(rows)
+        by_column = starts.data_ptr(), rows.data_ptr(), len(rows)
     gradients = (
-        *_fields(d_o), *_fields(dq), *_fields(dk), *_fields(dv), _address(d_lse), *turned,
+        *_fields(d_o), *_fields(dq), *_fields(dk), *_fields(dv), _address(d_lse), *by_column,
     )  # fmt: skip
     kernel = mask._pass("backward", q, form)
     _launch(mask, kernel, sizes, (q, k, v, _readable(o)), lse.contiguous(), call, gradients)

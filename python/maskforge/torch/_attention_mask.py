@@ -16,13 +16,12 @@ from torch import Tensor
 
 from .. import _native, _numbers, _settings, patterns
 from .._errors import Error, InputError
-from .._layers import KernelInfo
+from .._layers import KernelInfo, Layer
 from .._mask import Mask, Sides
 from . import _flex
-from ._attention_pass import AttentionPass, Form
+from ._attention_pass import Form, attention_pass
 from ._block_lists import BlockLists, checked_layout, refuse_additive
 from ._captured import Trace, captured
-from ._operands import request_for
 from ._token_masks import check_not_rounded
 from ._tracking import _graphs, _writes
 from ._tracking._epochs import Epoch
@@ -32,7 +31,7 @@ _FULL_BLOCK = 128
 _SHORTEST_FULL = 4096
 _MOST_FULL_BLOCKS = 1 << 18
 
-_all_passes: "weakref.WeakSet[AttentionPass]" = weakref.WeakSet()
+_all_passes: "weakref.WeakSet[Layer]" = weakref.WeakSet()
 
 
 def is_block_mask(source: Any) -> bool:
@@ -108,9 +107,7 @@ class AttentionMask:
             self, self._source, secrets.token_hex() if self._source == "live" else content
         )
         oldest = _numbers.find(self._number)
-        self._passes: dict[tuple[Any, ...], AttentionPass] = (
-            {} if oldest is self else oldest._passes
-        )
+        self._passes: dict[tuple[Any, ...], Layer] = {} if oldest is self else oldest._passes
         self._epoch = Epoch()
 
     def _read(self, source: Any) -> None:
@@ -193,20 +190,16 @@ class AttentionMask:
         self._follow_writes()
         self._epoch.check()
 
-    def _pass(self, name: str, like: Tensor, form: tuple[Any, ...]) -> AttentionPass:
-        """New settings bring new kernels. The old ones stay, and so keep their settings' id."""
-        key = (name, like.device, like.dtype, form, id(_settings.current))
+    def _pass(self, name: str, like: Tensor, form: tuple[Any, ...]) -> Layer:
+        """New settings bring new kernels. The old ones stay, since a graph may use them."""
+        key = (name, like.device, like.dtype, form, _settings.current)
         if found := self._passes.get(key):
             return found
         _check_not_rounded(self._masks, Form(*form))
-
-        def make() -> AttentionPass:
-            request = request_for(self._masks[0], like.device, like.dtype, False, masks=self._masks)
-            return AttentionPass(request, self._source, name, Form(*form))
-
-        made = self._passes.setdefault(key, _graphs.beside_capture(make))
+        arguments = self._masks, self._source, like, name
+        made = _graphs.beside_capture(lambda: attention_pass(Form(*form).request(*arguments)))
         _all_passes.add(made)
-        return made
+        return self._passes.setdefault(key, made)
 
 
 def refresh_attention() -> None:

@@ -1,9 +1,13 @@
 """The runtime's attention layer, a pass at a time."""
 
+from collections.abc import Sequence
 from typing import Any, NamedTuple
 
-from .. import _settings
+from torch import Tensor
+
 from .._layers import Layer, Request
+from .._mask import Mask
+from ._operands import request_for
 
 
 def _tensors(names: str) -> str:
@@ -34,19 +38,17 @@ class Form(NamedTuple):
     queries: int
     page_size: int
 
-    def settings(self, source: str) -> dict[str, Any]:
-        """As a manifest has them."""
-        own = {key: int(value) for key, value in self._asdict().items() if value}
-        toggles = {key: True for key in ("causal", "align_last") if key in own}
-        sources = {"live": source == "live", "device_masks": source == "device"}
-        return {"op": "attention"} | own | toggles | sources
+    def request(
+        self, masks: Sequence[Mask], source: str, like: Tensor, product: str, **more: Any
+    ) -> Request:
+        """The settings' batches count tokens, and their tf32 is for linear layers."""
+        own: dict[str, Any] = {key: int(value) for key, value in self._asdict().items()}
+        own |= {"causal": bool(self.causal), "align_last": bool(self.align_last)}
+        own |= {"op": "attention", "live": source == "live", "device_masks": source == "device"}
+        own |= {"product": product, "batches": (), "tf32": False}
+        return request_for(masks, like.device, like.dtype, **own | more)
 
 
-class AttentionPass(Layer):
-    def __init__(self, request: Request, source: str, name: str, form: Form) -> None:
-        self.settings = _settings.current
-        operands = f"{_OPERANDS} {_GRADIENTS}" if name == "backward" else _OPERANDS
-        # The settings' batches count tokens, and their tf32 is for linear layers.
-        super().__init__(
-            request, name, operands, _SIZES, batches=(), tf32=False, **form.settings(source)
-        )
+def attention_pass(request: Request) -> Layer:
+    operands = f"{_OPERANDS} {_GRADIENTS}" if request.product == "backward" else _OPERANDS
+    return Layer(request, operands, _SIZES)

@@ -27,13 +27,6 @@ def _coordinates(mask: Mask, device: torch.device) -> tuple[Tensor, Tensor]:
     return torch.from_numpy(rows).to(device), torch.from_numpy(cols).to(device)
 
 
-def resized(values: Tensor, blocks: int, capacity: int) -> Tensor:
-    """A copy of the first `blocks` items, with zeros up to `capacity`."""
-    result = values.new_zeros((capacity, *values.shape[1:]))
-    result[:blocks] = values[:blocks]
-    return result
-
-
 def _bands(dense: Tensor, block: tuple[int, int]) -> Iterator[tuple[int, Tensor]]:
     """Some block rows at a time, tiled, so that no copy of the whole matrix is made."""
     values = _BAND_ON_CPU if dense.is_cpu else _BAND_ELSEWHERE

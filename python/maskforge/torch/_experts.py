@@ -1,8 +1,8 @@
 """The linear layers of experts, in one launch."""
 
 import math
-import statistics
 from collections.abc import Sequence
+from itertools import chain
 from typing import Any
 
 import torch
@@ -12,14 +12,13 @@ from .. import _native
 from .._errors import InputError
 from .._mask import Mask
 from .._multiplier import Activation
-from .._tuning import Job
 from . import _blocks, _fans, _ops
 from ._fixed import FixedMaskModule
 from ._groups import Groups
-from ._models._tunable import Record
 from ._operands import gradient_dtype
-from ._parts import Gate, check_alike, stacked
+from ._parts import Gate, check_alike
 from ._tracking._graphs import is_traced
+from ._tracking._holder import Record
 from ._tracking._slots import Slots
 
 MAX_EXPERTS = 1024
@@ -54,7 +53,6 @@ class GroupedLinear(FixedMaskModule):
         bias: None, or [experts, out], or [experts, 2 * out] with G's before U's.
     """
 
-    weight: nn.Parameter
     bias: nn.Parameter | None
 
     def __init__(
@@ -73,11 +71,7 @@ class GroupedLinear(FixedMaskModule):
         self.experts = _native.integer("the number of experts", len(masks), 1, MAX_EXPERTS)
         if up_masks is not None and len(up_masks) != len(masks):
             raise InputError(f"there are {len(masks)} masks for G, but {len(up_masks)} for U")
-        parts = (
-            [*masks]
-            if up_masks is None
-            else [m for pair in zip(masks, up_masks, strict=True) for m in pair]
-        )
+        parts = [*(masks if up_masks is None else chain(*zip(masks, up_masks, strict=True)))]
         check_alike(parts)
         self.out_features, self.in_features = parts[0].shape
         self._gate = None if up_masks is None else Gate(self.out_features, activation)
@@ -136,14 +130,13 @@ class GroupedLinear(FixedMaskModule):
         bias, needs_gradient = self.bias, _ops.needs_gradient(x, weight, self.bias)
         if not needs_gradient and not is_traced(x):
             groups: Groups = self._current()
-            return groups.forward(x, weight, ends, bias, fused=True)
-        layer = self._stored(), self.out_features, self._gate.activation if self._gate else None
+            return groups.forward(x, weight, bias, ends, fused=True)
+        activation = self._gate.activation if self._gate else None
+        layer = [ends, *self._stored()], self.out_features, activation
         if not needs_gradient and (self._gate is not None or bias is not None):
-            fused: Tensor = ops.grouped_fused_linear(
-                x, weight, bias, ends, *layer, self.out_features
-            )
+            fused: Tensor = ops.grouped_fused_linear(x, weight, bias, *layer, self.out_features)
             return fused
-        y: Tensor = ops.grouped_linear(x, weight, ends, *layer, self._rows)
+        y: Tensor = ops.grouped_linear(x, weight, None, *layer, self._rows)
         if bias is not None:
             if self._gate is not None and self._rows != 2 * self.out_features:
                 y = torch.cat(self._gate.halves(y), dim=-1)
@@ -167,13 +160,8 @@ class GroupedLinear(FixedMaskModule):
             values.copy_(_blocks.gather(matrix, mask, mask.blocks))
 
     def extra_repr(self) -> str:
-        mask = stacked(self._groups.parts)
         gate = f", gate={self._gate.activation}" if self._gate else ""
-        return (
-            f"experts={self.experts}, in_features={self.in_features}, "
-            f"out_features={self.out_features}, block={mask.block}, "
-            f"density={mask.density:.3g}{gate}"
-        )
+        return f"experts={self.experts}, {super().extra_repr()}{gate}"
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         state["_parameters"].setdefault("bias", None)
@@ -186,16 +174,9 @@ class GroupedLinear(FixedMaskModule):
     def _holder(self) -> Groups:
         return self._groups
 
-    def _home(self) -> Tensor:
-        return self.weight
-
     def _attach(self) -> None:
         super()._attach()
         _fans.watch_initializers()
-
-    def _fans(self) -> tuple[float, float]:
-        density = statistics.fmean(mask.density for mask in self._groups.parts)
-        return max(self.in_features * density, 1), max(self.out_features * density, 1)
 
     def _stand_in(self, record: Record, input: Tensor, ends: Tensor) -> Tensor:
         x = _ops.in_product_type(input, self.weight)
@@ -209,9 +190,7 @@ class GroupedLinear(FixedMaskModule):
             y[begin:end], begin = self._gate.apply(both) if self._gate else both, end
         return y
 
-    def _products(
-        self, dtype: torch.dtype, freeze: bool
-    ) -> list[tuple[str, torch.device, torch.dtype, bool]]:
+    def _products(self, dtype: torch.dtype, freeze: bool) -> list[tuple[Any, ...]]:
         bias = self.bias is not None
         names = [self._groups.inference(bias)]
         if not freeze and self.weight.requires_grad:
@@ -222,22 +201,3 @@ class GroupedLinear(FixedMaskModule):
             (name, device, dtype, {"fused": bias, "weight_gradient": wider}.get(name, False))
             for name in dict.fromkeys(names)
         ]
-
-    def _jobs(
-        self, dtype: torch.dtype, batches: Sequence[int], name: str, freeze: bool
-    ) -> list[Job]:
-        requests = [
-            self._groups.request(*product, batches=batches, name=name)
-            for product in self._products(dtype, freeze)
-        ]
-        return [
-            Job(request, {"passes": [product], **settings})
-            for request, product, settings in requests
-        ]
-
-    def _renew(self) -> None:
-        self._groups.renew()
-
-    def _request_kernels(self, dtype: torch.dtype, freeze: bool) -> None:
-        for product in self._products(dtype, freeze):
-            self._groups.kernel(*product)

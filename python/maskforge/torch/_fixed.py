@@ -1,16 +1,17 @@
 """What modules with fixed masks share. They refuse values that belong to another mask."""
 
-import hashlib
 from typing import Any
 
 import numpy as np
+import torch
 from numpy.typing import NDArray
 
 from .._errors import InputError
+from .._layers import Request
 from .._mask import Mask
-from ._models._tunable import Tunable
 from ._tracking._distributed import check_same_on_all_ranks
-from ._tracking._holder import Arrays, HeldModule, is_truncated, read, same
+from ._tracking._holder import Arrays, HeldModule, Holder, is_truncated, read, same
+from ._tracking._slots import digest_of
 
 # The tensors that say what a module's values mean, and so must be its own.
 _MEANINGS = {
@@ -19,37 +20,57 @@ _MEANINGS = {
 }
 
 
-def mask_arrays(mask: Mask) -> dict[str, NDArray[Any]]:
-    return {
-        "mask_shape": np.array([*mask.shape, *mask.block], np.int64),
-        "mask_row_start": mask.row_start,
-        "mask_columns": mask.columns,
-    }
-
-
 def mask_of(arrays: Arrays) -> Mask:
     shape, row_start, columns = arrays[:3]
     return Mask.from_indices(shape[:2].tolist(), shape[2:].tolist(), row_start, columns)
 
 
-def digest_of(arrays: Arrays) -> int:
-    digest = hashlib.blake2b(digest_size=6)
-    for array in arrays:
-        digest.update(array.reshape(-1).data)
-    return int.from_bytes(digest.digest(), "little")
+class FixedHolder(Holder):
+    """Its mask never changes.
+
+    Attributes:
+        meanings: What the buffers that `_MEANINGS` names must hold.
+    """
+
+    needs_mask = True  # beside the values in a state dict
+
+    def __init__(self, mask: Mask) -> None:
+        super().__init__()
+        self.mask = mask
+        self.meanings: dict[str, NDArray[Any]] = {
+            "mask_shape": np.array([*mask.shape, *mask.block], np.int64),
+            "mask_row_start": mask.row_start,
+            "mask_columns": mask.columns,
+        }
+        self._digest: int | None = None
+
+    def digest(self) -> int:
+        self._digest = self._digest or digest_of(*self.arrays().values())
+        return self._digest
+
+    def check_meanings(self, arrays: Arrays) -> None:
+        """A copy may be an average, whose update rounds its integers."""
+        own = [*self.meanings.values()]
+        if not same(arrays, own) and not (self.is_copy and is_truncated(arrays, own)):
+            raise InputError(
+                "the layer's buffers were overwritten with another mask or format, which it cannot "
+                "take; make it with those of the values, or load values that are its own"
+            )
 
 
-def check_meanings(arrays: Arrays, own: Arrays, is_copy: bool) -> None:
-    """A copy may be an average, whose update rounds its integers."""
-    if not same(arrays, own) and not (is_copy and is_truncated(arrays, own)):
-        raise InputError(
-            "the layer's buffers were overwritten with another mask or format, which it cannot "
-            "take; make it with those of the values, or load values that are its own"
-        )
-
-
-class FixedMaskModule(HeldModule, Tunable):
+class FixedMaskModule(HeldModule):
     """It holds one mask for life, or one for each of its matrices."""
+
+    def _products(self, dtype: torch.dtype, freeze: bool) -> list[tuple[Any, ...]]:
+        """The keys of its holder's kernels. With `freeze`, only those of inference."""
+        raise NotImplementedError
+
+    def _requests(self, dtype: torch.dtype, freeze: bool, **more: Any) -> list[Request]:
+        return [self._holder().request(*key, **more) for key in self._products(dtype, freeze)]
+
+    def _request_kernels(self, dtype: torch.dtype, freeze: bool) -> None:
+        for key in self._products(dtype, freeze):
+            self._holder().kernel(*key)
 
     def _take_from_first_rank(self, group: Any) -> None:
         check_same_on_all_ranks(self._holder().digest(), self._home().device, group)

@@ -20,11 +20,9 @@ class Frozen(Layer):
         is_copy: Otherwise the layout is plain BSR, and the kernel reads the tensor itself.
     """
 
-    def __init__(self, request: Request, activation: str, weight: Tensor, slots: Slots) -> None:
-        op = "gated" if request.masks else "linear"
-        super().__init__(request, "forward", _OPERANDS, op=op, activation=activation)
+    def __init__(self, request: Request, weight: Tensor, slots: Slots) -> None:
+        super().__init__(request, _OPERANDS)
         self._source, self._slots = weight.detach(), slots
-        self._first_blocks = request.mask.blocks if request.masks else None  # those of G
         self.is_copy = not (
             all(kernel.layout == "bsr" for kernel in self.kernels)
             and slots.is_bsr
@@ -56,8 +54,8 @@ class Frozen(Layer):
     def _repack(self) -> None:
         values, start = _readable(self._slots.in_bsr_order(self._source), self._source.dtype)
         addresses = [start]
-        if self._first_blocks is not None:
-            addresses.append(addresses[0] + values[: self._first_blocks].nbytes)
+        for gate in self._request.masks[:-1]:  # U follows G
+            addresses.append(start + values[: gate.blocks].nbytes)
         self.pack(addresses, DTYPES[values.dtype], address(self._memory))
         self._address, self._stamp = address(self._source), stamp(self._source)
         if self.is_copy and not is_watchable(self._source):

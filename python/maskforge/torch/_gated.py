@@ -11,10 +11,10 @@ from .._mask import Mask
 from .._multiplier import Activation
 from . import _ops
 from ._layer import BlockSparseLinear
-from ._models._tunable import Record, Tunable
 from ._parts import Gate, stacked
 from ._sparsity import Sparsity
 from ._tracking._graphs import is_traced
+from ._tracking._holder import Record
 
 
 def _fused(
@@ -31,7 +31,7 @@ _ops.define(
 )
 
 
-class GatedLinear(Tunable):
+class GatedLinear(nn.Module):
     """Computes `activation(x @ G.T) * (x @ U.T)`, where G and U each have their own mask.
 
     Once frozen, and where no gradient is needed, that is one kernel.

@@ -1,5 +1,6 @@
 """The products of experts on tensors, and as operations of PyTorch with their derivatives."""
 
+import functools
 from collections.abc import Sequence
 from typing import Any
 
@@ -11,7 +12,7 @@ from .._errors import InputError
 from .._layers import Layer, Request
 from .._mask import Mask
 from . import _ops
-from ._fixed import check_meanings, digest_of, mask_arrays, mask_of
+from ._fixed import FixedHolder, mask_of
 from ._operands import (
     PRODUCT_OPERANDS,
     _context,
@@ -22,26 +23,23 @@ from ._operands import (
     request_for,
 )
 from ._parts import Gate, split, stacked
-from ._tracking._graphs import beside_capture, captures
-from ._tracking._holder import Arrays, Holder
+from ._tracking._graphs import captures
+from ._tracking._holder import Arrays
 
 
-class Groups(Holder):
-    """The experts' masks with their kernels, which are requested when first needed.
+class Groups(FixedHolder):
+    """The experts' masks with their kernels.
 
     The product "fused" applies the bias and the gate. The other three see each G above its U.
     """
 
     def __init__(self, parts: Sequence[Mask], gate: Gate | None) -> None:
-        super().__init__()
+        super().__init__(stacked(parts))
         self.parts, self.gate = parts, gate
         self.masks = [stacked(parts[i : i + 2]) for i in range(0, len(parts), 2)] if gate else parts
         self.rows, self.cols = self.masks[0].shape
         self.values_shape = (sum(part.blocks for part in parts), *parts[0].block)
-        self._kernels: dict[tuple[str, torch.device, torch.dtype, bool], Layer] = {}
-        self.meanings = mask_arrays(stacked(parts))
         self.needs_mask = any(part.density < 1 for part in parts)
-        self._digest = digest_of([*self.meanings.values()])
 
     def __reduce__(self) -> tuple[Any, ...]:
         return Groups, (self.parts, self.gate)
@@ -52,89 +50,58 @@ class Groups(Holder):
     def settings(self) -> tuple[Any, ...]:
         return self.parts[0].shape[0], self.gate.activation if self.gate else None
 
-    def digest(self) -> int:
-        return self._digest
-
     @classmethod
     def _of_arrays(cls, arrays: Arrays, *settings: Any) -> "Groups":
         rows, activation = settings
         return cls(split(mask_of(arrays), rows), Gate(rows, activation) if activation else None)
 
     def _overwritten(self, arrays: Arrays) -> None:
-        check_meanings(arrays, [*self.meanings.values()], self.is_copy)
+        self.check_meanings(arrays)
         self.write()
 
     def load(self, arrays: Arrays) -> None:
         self.write()
 
-    def layers(self) -> list[Layer]:
-        return [*self._kernels.values()]
-
-    def renew(self) -> None:
-        self._kernels = {}
-        self.renew_token()
-
     def request(
         self, product: str, device: torch.device, dtype: torch.dtype, extra: bool, **more: Any
-    ) -> tuple[Request, str, dict[str, Any]]:
-        """With the pass and the settings.
+    ) -> Request:
+        """`extra` is the bias of the fused product, or float32 for the weights' gradient."""
+        more |= {"op": "experts", "bias" if product == "fused" else "f32_gradient": extra}
+        if product != "fused":
+            return request_for(self.masks, device, dtype, product=product, **more)
+        if self.gate:
+            more |= {"gated": True, "activation": self.gate.activation}
+        return request_for(self.parts, device, dtype, **more)
 
-        `extra` is the bias of the fused product, or float32 for the weights' gradient.
-        """
-        masks, bias = self.masks, extra and product == "fused"
-        settings: dict[str, Any] = {"op": "experts", "f32_gradient": extra and not bias}
-        if product == "fused" and self.gate:
-            masks = self.parts
-            settings |= {"gated": True, "activation": self.gate.activation}
-        request = request_for(masks[0], device, dtype, bias, masks=masks, **more)
-        return request, "forward" if product == "fused" else product, settings
+    def _new_kernel(self, *key: Any) -> Layer:
+        request = self.request(*key)
+        return Layer(request, f"ends {PRODUCT_OPERANDS[request.product]}")
 
     def inference(self, bias: bool) -> str:
         """The product that does all of a layer's work, but has no gradient."""
         return "fused" if bias or self.gate else "forward"
 
-    def kernel(
-        self, product: str, device: torch.device, dtype: torch.dtype, extra: bool = False
-    ) -> Layer:
-        key = (product, device, dtype, extra)
-        if (kernel := self._kernels.get(key)) is None:
-            kernel = self._kernels.setdefault(key, beside_capture(lambda: self._new_kernel(*key)))
-        if captures:  # the graph keeps a kernel that tuning replaces
-            self.guard_graph(id(kernel), lambda _: kernel is not None)
-        return kernel
-
-    def _new_kernel(self, *key: Any) -> Layer:
-        request, product, settings = self.request(*key)
-        return Layer(request, product, f"ends {PRODUCT_OPERANDS[product]}", **settings)
-
     def forward(
-        self,
-        x: Tensor,
-        weight: Tensor,
-        ends: Tensor,
-        bias: Tensor | None = None,
-        fused: bool = False,
+        self, x: Tensor, weight: Tensor, bias: Tensor | None, ends: Tensor, fused: bool
     ) -> Tensor:
         x, address, stride = self._operand("input", x, self.cols, weight, ends)
         _values, start = _readable(weight, x.dtype)
         y = x.new_empty(len(x), self.gate.rows if fused and self.gate else self.rows)
-        offset = 0
+        offset, has_bias = 0, bias is not None
         if bias is not None:
             shape = len(self.masks), y.shape[1] * (2 if self.gate else 1)
             if bias.shape != shape or bias.device != x.device:
                 raise InputError(f"the bias is {_describe(bias)}, and not {shape} on {x.device}")
             _biases, offset = _readable(bias, x.dtype)
-        product = self.inference(bias is not None) if fused else "forward"
-        kernel = self.kernel(product, x.device, x.dtype, bias is not None)
-        _launch(kernel, x, ends, address, stride, start, offset, y.data_ptr())
+        product = self.inference(has_bias) if fused else "forward"
+        self._launch(product, has_bias, x, ends, address, stride, start, offset, y.data_ptr())
         return y
 
     def input_gradient(self, dy: Tensor, weight: Tensor, ends: Tensor) -> Tensor:
         dy, address, stride = self._operand("gradient", dy, self.rows, weight, ends)
         _values, start = _readable(weight, dy.dtype)
         dx = dy.new_empty(len(dy), self.cols)
-        kernel = self.kernel("input_gradient", dy.device, dy.dtype)
-        _launch(kernel, dy, ends, address, stride, start, dx.data_ptr())
+        self._launch("input_gradient", False, dy, ends, address, stride, start, dx.data_ptr())
         return dx
 
     def weight_gradient(self, x: Tensor, dy: Tensor, like: Tensor, ends: Tensor) -> Tensor:
@@ -143,8 +110,8 @@ class Groups(Holder):
         if len(dy) != len(x) or dy.dtype is not x.dtype:
             raise InputError(f"the gradient is {_describe(dy)}, but the input {_describe(x)}")
         dw = x.new_empty(self.values_shape, dtype=gradient_dtype(x.dtype, like.dtype))
-        kernel = self.kernel("weight_gradient", x.device, x.dtype, dw.dtype is not x.dtype)
-        _launch(kernel, x, ends, *x_place, *dy_place, dw.data_ptr(), False)
+        wider = dw.dtype is not x.dtype
+        self._launch("weight_gradient", wider, x, ends, *x_place, *dy_place, dw.data_ptr(), False)
         return dw.to(like.dtype)
 
     def _operand(
@@ -164,91 +131,39 @@ class Groups(Holder):
             )
         return _rows(rows, length)
 
-
-def _launch(kernel: Layer, rows: Tensor, ends: Tensor, *operands: int) -> None:
-    """`operands` are those of the product that follow the batch."""
-    size = kernel.workspace_for(len(rows))
-    ends, address, _ = _rows(ends.contiguous(), len(ends))
-    stream, workspace, _held = _context(rows, size)
-    kernel.launch(stream, workspace, size, address, len(rows), *operands)
-
-
-_maskforge = torch.ops.maskforge
-
-
-# An operation's arguments end with `stored`, the rows of one mask, and the gate's activation.
-def _forward(x: Tensor, weight: Tensor, ends: Tensor, *layer: Any) -> Tensor:
-    return Groups.of(*layer[:-1]).forward(x, weight, ends)
+    def _launch(self, product: str, extra: bool, x: Tensor, ends: Tensor, *operands: int) -> None:
+        """`operands` are those of the product that follow the batch."""
+        kernel = self.kernel(product, x.device, x.dtype, extra)
+        if captures:  # the graph keeps a kernel that tuning replaces
+            self.guard_graph(id(kernel), lambda _: kernel is not None)
+        size = kernel.workspace_for(len(x))
+        ends, address, _ = _rows(ends.contiguous(), len(ends))
+        stream, workspace, _held = _context(x, size)
+        kernel.launch(stream, workspace, size, address, len(x), *operands)
 
 
-def _fused(x: Tensor, weight: Tensor, bias: Tensor | None, ends: Tensor, *layer: Any) -> Tensor:
-    return Groups.of(*layer[:-1]).forward(x, weight, ends, bias, fused=True)
+# An operation's `stored` start with the ends. `height` is that of one mask.
+_LAYER = "Tensor[] stored, int height, str? gate"
 
 
-def _input_gradient(dy: Tensor, weight: Tensor, ends: Tensor, *layer: Any) -> Tensor:
-    return Groups.of(*layer[:-1]).input_gradient(dy, weight, ends)
+def _forward(x: Tensor, weight: Tensor, bias: Any, *layer: Any, fused: bool = False) -> Tensor:
+    (ends, *stored), *settings, _ = layer
+    return Groups.of(stored, *settings).forward(x, weight, bias, ends, fused)
 
 
-def _weight_gradient(x: Tensor, dy: Tensor, like: Tensor, ends: Tensor, *layer: Any) -> Tensor:
-    return Groups.of(*layer).weight_gradient(x, dy, like, ends)
+def _input_gradient(dy: Tensor, weight: Tensor, *layer: Any) -> Tensor:
+    (ends, *stored), *settings, _ = layer
+    return Groups.of(stored, *settings).input_gradient(dy, weight, ends)
 
 
-def _saved(ctx: Any, count: int) -> tuple[Any, ...]:
-    """So many operands, then the arguments that all products share, and the gradients of those."""
-    tensors = ctx.saved_tensors
-    ends, *stored = tensors[count:]
-    none = (None, [None] * len(stored), None, None)
-    return *tensors[:count], (ends, stored, *ctx.settings[:2]), none
+def _weight_gradient(x: Tensor, dy: Tensor, like: Tensor, *layer: Any) -> Tensor:
+    (ends, *stored), *settings = layer
+    return Groups.of(stored, *settings).weight_gradient(x, dy, like, ends)
 
 
-# Each product is linear in both its operands, and its derivatives are the other two.
-def _forward_backward(ctx: Any, dy: Tensor) -> _ops.Gradients:
-    (x, weight, more, none), needed = _saved(ctx, 2), ctx.needs_input_grad
-    return (
-        _maskforge.grouped_input_gradient(dy, weight, *more, x.shape[1]) if needed[0] else None,
-        _maskforge.grouped_weight_gradient(x, dy, weight, *more) if needed[1] else None,
-        *none,
-        None,
-    )
-
-
-def _input_gradient_backward(ctx: Any, ddx: Tensor) -> _ops.Gradients:
-    (dy, weight, more, none), needed = _saved(ctx, 2), ctx.needs_input_grad
-    return (
-        _maskforge.grouped_linear(ddx, weight, *more, dy.shape[1]) if needed[0] else None,
-        _maskforge.grouped_weight_gradient(ddx, dy, weight, *more) if needed[1] else None,
-        *none,
-        None,
-    )
-
-
-def _weight_gradient_backward(ctx: Any, ddw: Tensor) -> _ops.Gradients:
-    (x, dy, _, more, none), needed = _saved(ctx, 3), ctx.needs_input_grad
-    return (
-        _maskforge.grouped_input_gradient(dy, ddw, *more, x.shape[1]) if needed[0] else None,
-        _maskforge.grouped_linear(x, ddw, *more, dy.shape[1]) if needed[1] else None,
-        None,
-        *none,
-    )
-
-
-_LAYER = "Tensor ends, Tensor[] stored, int rows, str? gate"
-_PRODUCT = f"(Tensor x, Tensor weight, {_LAYER}, int length) -> Tensor"
+_ops.Products("grouped_linear", _LAYER, _forward, _input_gradient, _weight_gradient)
 _ops.define(
-    f"grouped_fused_linear(Tensor x, Tensor weight, Tensor? bias, {_LAYER}, int length) -> Tensor",
-    _fused,
+    f"grouped_fused_linear(Tensor x, Tensor weight, Tensor? bias, {_LAYER}, int rows) -> Tensor",
+    functools.partial(_forward, fused=True),
     _ops.fake_product,
-)
-_ops.define(f"grouped_linear{_PRODUCT}", _forward, _ops.fake_product, _forward_backward)
-_ops.define(
-    f"grouped_input_gradient{_PRODUCT}",
-    _input_gradient,
-    _ops.fake_product,
-    _input_gradient_backward,
-)
-_ops.define(
-    f"grouped_weight_gradient(Tensor x, Tensor dy, Tensor like, {_LAYER}) -> Tensor",
-    _weight_gradient,
-    _ops.fake_weight_gradient,
-    _weight_gradient_backward,
 )

@@ -8,15 +8,17 @@ import torch
 from torch import Tensor, nn
 
 from .._errors import InputError
-from .._mask import Mask
+from .._layers import Request
+from .._mask import Mask, checked_mask
 from .._matrix import matrix
 from . import _blocks, _changes, _fans
+from ._operands import gradient_dtype, request_for
 from ._ops import linear
 from ._saved import fitted
 from ._sparsity import Sparsity
 from ._tracking import _optimizers
 from ._tracking._distributed import from_first_rank
-from ._tracking._holder import HeldModule, modules_with
+from ._tracking._holder import HeldModule, Record, modules_with
 from ._tracking._optimizers import Optimizers
 from ._tracking._slots import SPARE, Slots, checked_capacity
 
@@ -35,7 +37,6 @@ class BlockSparseLinear(HeldModule):
         weight_shape, weight_row_start, weight_columns: The buffers that hold the mask.
     """
 
-    weight: nn.Parameter
     bias: nn.Parameter | None
     weight_gates: nn.Parameter | None
     weight_shape: Tensor
@@ -51,10 +52,8 @@ class BlockSparseLinear(HeldModule):
         device: torch.device | str | None = None,
         dtype: torch.dtype | None = None,
     ) -> None:
-        if not isinstance(mask, Mask):
-            raise InputError(f"the mask is {type(mask).__name__}; make one with maskforge.Mask")
         super().__init__()
-        self.out_features, self.in_features = mask.shape
+        self.out_features, self.in_features = checked_mask(mask).shape
         self._sparsity = sparsity = Sparsity(mask, checked_capacity(capacity, mask))
         self.weight = nn.Parameter(torch.empty(sparsity.values_shape, device=device, dtype=dtype))
         self.register_parameter(
@@ -79,7 +78,9 @@ class BlockSparseLinear(HeldModule):
             values = torch.tensor(matrix(weight, mask=mask).values)
             if isinstance(weight, Tensor):
                 values = values.to(weight.device, weight.dtype)
-            values = _blocks.resized(values, mask.blocks, layer.capacity)
+            values = torch.cat(
+                [values, values.new_zeros(layer.capacity - mask.blocks, *mask.block)]
+            )
         elif weight.shape == mask.shape:
             values = _blocks.gather(weight.detach(), mask, layer.capacity)
         else:
@@ -174,11 +175,8 @@ class BlockSparseLinear(HeldModule):
         return self
 
     def extra_repr(self) -> str:
-        return (
-            f"in_features={self.in_features}, out_features={self.out_features}, "
-            f"bias={self.bias is not None}, block={self.mask.block}, "
-            f"density={self.mask.density:.3g}{', frozen=True' if self.frozen else ''}"
-        )
+        self._slots()  # an average takes its model's mask
+        return super().extra_repr() + (", frozen=True" if self.frozen else "")
 
     def named_modules(self, *arguments: Any, **options: Any) -> Iterator[Any]:
         # Averages list a model's parameters and buffers around each update.
@@ -193,7 +191,8 @@ class BlockSparseLinear(HeldModule):
         if name == "weight" and own and own.buffers and type(value) is nn.Parameter:
             for other in modules_with(value):
                 theirs = other._holder()
-                if value.shape == own.values_shape and getattr(theirs, "mask", None) == own.mask:
+                fits = isinstance(theirs, Sparsity) and value.shape == own.values_shape
+                if fits and theirs.mask == own.mask:
                     own.take(theirs.slots)
         super().__setattr__(name, value)
 
@@ -217,15 +216,33 @@ class BlockSparseLinear(HeldModule):
     def _open_gates(self) -> Tensor:
         return torch.from_numpy(self._slots().places != SPARE).to(self.weight)
 
-    def _fans(self) -> tuple[float, float]:
-        density = self.mask.density
-        return max(self.in_features * density, 1), max(self.out_features * density, 1)
-
     def _holder(self) -> Sparsity:
         return self._sparsity
 
-    def _home(self) -> Tensor:
-        return self.weight
+    def _stand_in(self, record: Record, input: Tensor) -> Tensor:
+        output = nn.functional.linear(input, self.to_dense(), self.bias)
+        record(output.dtype, math.prod(input.shape[:-1]))
+        return output
+
+    def _requests(self, dtype: torch.dtype, freeze: bool, **more: Any) -> list[Request]:
+        sparsity, device, bias = self._reclaim(), self.weight.device, self.bias is not None
+        if freeze or self.frozen:
+            return [sparsity.packed_request(device, dtype, bias, **more)]
+        wider = gradient_dtype(dtype, self.weight.dtype) != dtype
+        more |= {"passes": ["forward", "backward"], "f32_gradient": wider}
+        return [request_for([self.mask], device, dtype, live=True, bias=bias, **more)]
+
+    def _request_kernels(self, dtype: torch.dtype, freeze: bool) -> None:
+        sparsity, device, bias = self._reclaim(), self.weight.device, self.bias is not None
+        if freeze:
+            _changes.freeze(self)
+        if self.frozen:
+            sparsity.packed(self.weight, dtype, bias)
+        else:
+            sparsity.kernel("forward", device, dtype, bias)
+            sparsity.kernel("input_gradient", device, dtype, False)
+            wider = gradient_dtype(dtype, self.weight.dtype) != dtype
+            sparsity.kernel("weight_gradient", device, dtype, wider)
 
     def _attach(self) -> None:
         super()._attach()

@@ -3,7 +3,7 @@
 import functools
 import math
 import threading
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import numpy as np
@@ -128,7 +128,7 @@ def empty(shape: Shape, strides: Shape, dtype: torch.dtype, device: torch.device
 
 
 def request_for(
-    mask: Mask, device: torch.device, dtype: torch.dtype, bias: bool, **more: Any
+    masks: Sequence[Mask], device: torch.device, dtype: torch.dtype, **settings: Any
 ) -> Request:
     if device.type not in ("cpu", "cuda") or (device.type == "cuda" and not torch.version.cuda):
         raise InputError(f"the layer is on {device}, but maskforge runs on CPUs and NVIDIA's GPUs")
@@ -140,7 +140,7 @@ def request_for(
                 "kernels cannot be requested during a graph capture; run the step once before"
             )
         _graphs.watch_graphs()
-    return Request(mask, str(device), DTYPES[dtype], bias, **more)
+    return Request(masks, str(device), DTYPES[dtype], **settings)
 
 
 def _describe(tensor: Tensor) -> str:

@@ -37,6 +37,123 @@ def resolve(weight: Tensor | None, stored: Stored) -> tuple[Sparsity, Tensor]:
     return sparsity, weight
 
 
+def fake_product(operand: Tensor, *others: Any) -> Tensor:
+    return operand.new_empty((*operand.shape[:-1], others[-1]))
+
+
+def _fake_weight_gradient(x: Tensor, dy: Tensor, like: Tensor, *others: Any) -> Tensor:
+    return like.new_empty(like.shape)
+
+
+def _bias_gradient(dy: Tensor) -> Tensor:
+    return dy.reshape(-1, dy.shape[-1]).sum(0)
+
+
+def _save_tensors(ctx: Any, inputs: tuple[Any, ...], output: Tensor) -> None:
+    """Up to the list of stored ones, with which they end. What follows is `ctx.settings`."""
+    count = next(i for i, each in enumerate(inputs) if isinstance(each, list | tuple))
+    ctx.save_for_backward(*inputs[:count], *inputs[count])
+    ctx.settings = inputs[count + 1 :]
+
+
+def define(
+    schema: str, real: Any, fake: Any, backward: Any = None, save: Any = _save_tensors
+) -> Any:
+    """Adds an operation. By default its `backward` finds all tensors among its inputs saved."""
+
+    @functools.wraps(real)
+    def checked(*arguments: Any) -> Any:
+        refuse_tangents(*arguments)
+        return real(*arguments)
+
+    name = _library.define(schema)
+    _library.impl(name, checked, "CompositeExplicitAutograd")
+    torch.library.register_fake(f"maskforge::{name}", fake, lib=_library)
+    if backward is not None:
+        torch.library.register_autograd(
+            f"maskforge::{name}", backward, setup_context=save, lib=_library
+        )
+    return getattr(_ops, name)
+
+
+class Products:
+    """A layer's three products. Each is linear in both its operands, so its derivatives are the
+    other two.
+
+    Args:
+        layer: The schema of the arguments that stand for the layer. It starts with `stored`.
+        forward, input_gradient, weight_gradient: Compute them.
+    """
+
+    def __init__(
+        self, name: str, layer: str, forward: Any, input_gradient: Any, weight_gradient: Any
+    ) -> None:
+        self._settings = layer.count(",")
+        self._y = define(
+            f"{name}(Tensor x, Tensor? weight, Tensor? bias, {layer}, int rows) -> Tensor",
+            forward,
+            fake_product,
+            self._y_backward,
+            self._save_y,
+        )
+        self._dx = define(
+            f"{name}_input_gradient(Tensor dy, Tensor? weight, {layer}, int cols) -> Tensor",
+            input_gradient,
+            fake_product,
+            self._dx_backward,
+        )
+        self._dw = define(
+            f"{name}_weight_gradient(Tensor x, Tensor dy, Tensor like, {layer}) -> Tensor",
+            weight_gradient,
+            _fake_weight_gradient,
+            self._dw_backward,
+        )
+
+    def gradients(
+        self, needed: Sequence[bool], dy: Tensor, x: Tensor, weight: Tensor, cols: int, *layer: Any
+    ) -> Gradients:
+        """Of the forward product's x, weight and bias."""
+        return (
+            self._dx(dy, weight, *layer, cols) if needed[0] else None,
+            self._dw(x, dy, weight, *layer) if needed[1] else None,
+            _bias_gradient(dy) if needed[2] else None,
+        )
+
+    def _save_y(self, ctx: Any, inputs: tuple[Any, ...], output: Tensor) -> None:
+        x, weight, _, *others = inputs
+        ctx.cols = x.shape[-1]
+        is_trained = weight is not None and weight.requires_grad
+        _save_tensors(ctx, (x if is_trained else None, weight, *others), output)
+
+    def _saved(self, ctx: Any, count: int) -> tuple[Any, ...]:
+        """So many operands, the layer's arguments, and the gradients of all from `stored` on."""
+        tensors = ctx.saved_tensors
+        stored = [*tensors[count:]]
+        none = [None] * len(stored), *(None for _ in ctx.settings)
+        return *tensors[:count], (stored, *ctx.settings[: self._settings]), none
+
+    def _y_backward(self, ctx: Any, dy: Tensor) -> Gradients:
+        x, weight, layer, none = self._saved(ctx, 2)
+        return *self.gradients(ctx.needs_input_grad, dy, x, weight, ctx.cols, *layer), *none
+
+    def _dx_backward(self, ctx: Any, ddx: Tensor) -> Gradients:
+        (dy, weight, layer, none), needed = self._saved(ctx, 2), ctx.needs_input_grad
+        return (
+            self._y(ddx, weight, None, *layer, dy.shape[-1]) if needed[0] else None,
+            self._dw(ddx, dy, weight, *layer) if needed[1] else None,
+            *none,
+        )
+
+    def _dw_backward(self, ctx: Any, ddw: Tensor) -> Gradients:
+        (x, dy, _, layer, none), needed = self._saved(ctx, 3), ctx.needs_input_grad
+        return (
+            self._dx(dy, ddw, *layer, x.shape[-1]) if needed[0] else None,
+            self._y(x, ddw, None, *layer, dy.shape[-1]) if needed[1] else None,
+            None,
+            *none,
+        )
+
+
 def _linear(
     x: Tensor, weight: Tensor | None, bias: Tensor | None, stored: Stored, _: int
 ) -> Tensor:
@@ -53,109 +170,7 @@ def _weight_gradient(x: Tensor, dy: Tensor, like: Tensor, stored: Stored) -> Ten
     return resolve(like, stored)[0].weight_gradient(x, dy, like.dtype)
 
 
-def fake_product(operand: Tensor, *others: Any) -> Tensor:
-    return operand.new_empty((*operand.shape[:-1], others[-1]))
-
-
-def fake_weight_gradient(x: Tensor, dy: Tensor, like: Tensor, *others: Any) -> Tensor:
-    return like.new_empty(like.shape)
-
-
-def _bias_gradient(dy: Tensor) -> Tensor:
-    return dy.reshape(-1, dy.shape[-1]).sum(0)
-
-
-def _traced_gradients(
-    needed: tuple[bool, ...], dy: Tensor, x: Tensor, weight: Tensor, stored: Stored, cols: int
-) -> Gradients:
-    return (
-        _ops.linear_input_gradient(dy, weight, stored, cols) if needed[0] else None,
-        _ops.linear_weight_gradient(x, dy, weight, stored) if needed[1] else None,
-        _bias_gradient(dy) if needed[2] else None,
-    )
-
-
-def _save_linear(ctx: Any, inputs: tuple[Any, ...], output: Tensor) -> None:
-    x, weight, _, stored, _ = inputs
-    ctx.cols = x.shape[-1]
-    is_trained = weight is not None and weight.requires_grad
-    ctx.save_for_backward(x if is_trained else None, weight, *stored)
-
-
-def _linear_backward(ctx: Any, dy: Tensor) -> Gradients:
-    x, weight, *stored = ctx.saved_tensors
-    gradients = _traced_gradients(ctx.needs_input_grad, dy, x, weight, stored, ctx.cols)
-    return *gradients, [None] * len(stored), None
-
-
-def _save_tensors(ctx: Any, inputs: tuple[Any, ...], output: Tensor) -> None:
-    """Up to the list of stored ones, with which they end. What follows is `ctx.settings`."""
-    count = next(i for i, each in enumerate(inputs) if isinstance(each, list | tuple))
-    ctx.save_for_backward(*inputs[:count], *inputs[count])
-    ctx.settings = inputs[count + 1 :]
-
-
-# Each product is linear in both its operands, and its derivatives are the other two.
-def _input_gradient_backward(ctx: Any, ddx: Tensor) -> Gradients:
-    dy, weight, *stored = ctx.saved_tensors
-    needed = ctx.needs_input_grad
-    return (
-        _ops.linear(ddx, weight, None, stored, dy.shape[-1]) if needed[0] else None,
-        _ops.linear_weight_gradient(ddx, dy, weight, stored) if needed[1] else None,
-        [None] * len(stored),
-        None,
-    )
-
-
-def _weight_gradient_backward(ctx: Any, ddw: Tensor) -> Gradients:
-    x, dy, _, *stored = ctx.saved_tensors
-    needed = ctx.needs_input_grad
-    return (
-        _ops.linear_input_gradient(dy, ddw, stored, x.shape[-1]) if needed[0] else None,
-        _ops.linear(x, ddw, None, stored, dy.shape[-1]) if needed[1] else None,
-        None,
-        [None] * len(stored),
-    )
-
-
-def define(
-    schema: str, real: Any, fake: Any, backward: Any = None, save: Any = _save_tensors
-) -> None:
-    """Adds an operation. By default its `backward` finds all tensors among its inputs saved."""
-
-    @functools.wraps(real)
-    def checked(*arguments: Any) -> Any:
-        refuse_tangents(*arguments)
-        return real(*arguments)
-
-    name = _library.define(schema)
-    _library.impl(name, checked, "CompositeExplicitAutograd")
-    torch.library.register_fake(f"maskforge::{name}", fake, lib=_library)
-    if backward is not None:
-        torch.library.register_autograd(
-            f"maskforge::{name}", backward, setup_context=save, lib=_library
-        )
-
-
-define(
-    "linear(Tensor x, Tensor? weight, Tensor? bias, Tensor[] stored, int rows) -> Tensor",
-    _linear,
-    fake_product,
-    _linear_backward,
-    _save_linear,
-)
-define(
-    "linear_input_gradient(Tensor dy, Tensor? weight, Tensor[] stored, int cols) -> Tensor",
-    _input_gradient,
-    fake_product,
-    _input_gradient_backward,
-)
-define(
-    "linear_weight_gradient(Tensor x, Tensor dy, Tensor like, Tensor[] stored) -> Tensor",
-    _weight_gradient,
-    fake_weight_gradient,
-    _weight_gradient_backward,
-)
+_products = Products("linear", "Tensor[] stored", _linear, _input_gradient, _weight_gradient)
 
 
 def needs_gradient(*operands: Tensor | None) -> bool:
@@ -182,7 +197,9 @@ class _EagerLinear(torch.autograd.Function):
             refuse_backward()
         x, weight = ctx.saved_tensors
         if torch.is_grad_enabled() or is_traced(dy):
-            return *_traced_gradients(needed, dy, x, weight, [sparsity.token], sparsity.cols), None
+            return *_products.gradients(
+                needed, dy, x, weight, sparsity.cols, [sparsity.token]
+            ), None
         refuse_tangents(dy)
         if dy.stride(-1) != 1:
             dy = dy.contiguous()  # once for both products

@@ -10,7 +10,7 @@ from torch.nn import functional
 
 from .. import _native
 from .._errors import InputError
-from .._mask import Mask
+from .._mask import Mask, checked_mask
 
 ACTIVATIONS: dict[str, Callable[[Tensor], Tensor]] = {
     "none": lambda z: z,
@@ -23,9 +23,7 @@ ACTIVATIONS: dict[str, Callable[[Tensor], Tensor]] = {
 
 
 def check_alike(masks: Sequence[Mask]) -> None:
-    for mask in masks:
-        if not isinstance(mask, Mask):
-            raise InputError(f"a mask is {type(mask).__name__}; make one with maskforge.Mask")
+    for mask in map(checked_mask, masks):
         if (mask.shape, mask.block) != (masks[0].shape, masks[0].block):
             raise InputError(f"the masks must be alike, but one is {masks[0]}, and one {mask}")
 
@@ -73,6 +71,3 @@ class Gate:
         if gate.shape[-1] == self.rows:
             return gate, up
         return gate[..., : self.rows], up[..., : self.rows]
-
-    def split(self, both: Mask) -> list[Mask]:
-        return split(both, self.rows)

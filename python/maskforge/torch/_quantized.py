@@ -2,7 +2,6 @@
 
 import math
 import weakref
-from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
@@ -13,20 +12,18 @@ from torch import Tensor, nn
 from .. import _native
 from .._errors import Error, InputError
 from .._frameworks import LONG_NAMES
-from .._layers import Layer
+from .._layers import Layer, Request
 from .._mask import Mask
 from .._matrix import matrix
 from .._multiplier import Activation, Epilogue, Fp8, scales_shape, scales_stride
 from .._native import FP8_GROUP
 from .._quantized import Quantization, QuantizedMatrix, quantize
-from .._tuning import Job
 from . import _blocks, _ops
-from ._fixed import FixedMaskModule, check_meanings, digest_of, mask_arrays, mask_of
-from ._models._tunable import Record
+from ._fixed import FixedHolder, FixedMaskModule, mask_of
 from ._operands import _context, _describe, _rows, aligned_bytes, request_for
 from ._parts import ACTIVATIONS
-from ._tracking._graphs import beside_capture, captures, is_traced, lasting
-from ._tracking._holder import Arrays, Holder, read
+from ._tracking._graphs import captures, is_traced, lasting
+from ._tracking._holder import Arrays, Record, read
 from ._tracking._writes import is_watchable
 
 _OPERANDS = (
@@ -80,22 +77,19 @@ def _untruncated(averaged: NDArray[Any], codes: NDArray[Any]) -> NDArray[Any]:
     return codes if lost.min(initial=0) >= 0 and lost.max(initial=0) <= _MOST_LOST else averaged
 
 
-class _Packed(Holder):
+class _Packed(FixedHolder):
     """A quantized matrix with its kernels and packed weights, for each device and type."""
 
-    on_host = needs_mask = True
+    on_host = True
 
     def __init__(self, values: QuantizedMatrix, epilogue: Epilogue) -> None:
-        super().__init__()
-        self.mask, self.epilogue = values.mask, epilogue
-        self.options = values._layer_settings(epilogue)
-        self.loaded: dict[tuple[torch.device, torch.dtype], tuple[Layer, Tensor]] = {}
+        super().__init__(values.mask)
+        self.epilogue, self.format = epilogue, values._settings
         kind = _native.QUANTIZATIONS.index(values.quantization)
         numbers = [kind, values.group or 0, int(values.zero_points is not None)]
-        self.meanings = mask_arrays(values.mask) | {"format": np.array(numbers, np.int64)}
+        self.meanings["format"] = np.array(numbers, np.int64)
         self._dtype = values._dtype
         self._values: QuantizedMatrix | None = values  # until buffers hold them
-        self._digest: int | None = None
         self._original = -1  # the number of the holder that it is a copy of
 
     def __reduce__(self) -> tuple[Any, ...]:
@@ -117,10 +111,6 @@ class _Packed(Holder):
     def settings(self) -> tuple[Any, ...]:
         return self.epilogue.bias, self.epilogue.activation, self.epilogue.fp8_output
 
-    def digest(self) -> int:
-        self._digest = self._digest or digest_of([*self.arrays().values()])
-        return self._digest
-
     @classmethod
     def _of_arrays(cls, arrays: Arrays, *settings: Any) -> "_Packed":
         bias, activation, fp8_output = settings
@@ -132,7 +122,7 @@ class _Packed(Holder):
         return self._values is not None and super().describes(arrays)
 
     def place(self, device: torch.device) -> None:
-        self.loaded = {}
+        self._kernels = {}
         if self.buffers:
             self.renew_token(torch.device("cpu") if device.type == "meta" else device)
         else:
@@ -140,7 +130,7 @@ class _Packed(Holder):
             self._values = None
 
     def _overwritten(self, arrays: Arrays) -> None:
-        check_meanings([*arrays[:3], arrays[-1]], [*self.meanings.values()], self.is_copy)
+        self.check_meanings([*arrays[:3], arrays[-1]])
         if (original := _Packed.numbered(self._original)) is not None:
             theirs = read([*original.buffers.values()])
             arrays = [_untruncated(*pair) for pair in zip(arrays, theirs, strict=True)]
@@ -149,8 +139,8 @@ class _Packed(Holder):
     def load(self, arrays: Arrays) -> None:
         """The packed weights keep their addresses."""
         values = _matrix_of(self.mask, arrays, self._dtype)
-        for layer, memory in self.loaded.values():
-            layer.pack_quantized(values._struct(), memory.data_ptr())
+        for layer in self._kernels.values():
+            layer.pack_quantized(values._struct(), layer.memory.data_ptr())
         self._values, self._digest = values, None
         if all(map(is_watchable, self.buffers.values())):
             self.write()
@@ -158,27 +148,15 @@ class _Packed(Holder):
             super().place(self.token.device)
         self._values = None
 
-    def layers(self) -> list[Layer]:
-        return [layer for layer, _ in self.loaded.values()]
+    def request(self, device: torch.device, dtype: torch.dtype, **more: Any) -> Request:
+        settings = self.format | self.epilogue._asdict() | more
+        return request_for([self.mask], device, dtype, **settings)
 
-    def layer(self, device: torch.device, dtype: torch.dtype) -> Layer:
-        key = device, dtype
-        if key not in self.loaded:
-            self.loaded.setdefault(key, beside_capture(lambda: self._new_layer(*key)))
-        if captures:
-            used = weakref.ref(self.loaded[key][0])
-            self.guard_graph(key, lambda own: key in own.loaded and own.loaded[key][0] is used())
-        return self.loaded[key][0]
-
-    def _new_layer(self, device: torch.device, dtype: torch.dtype) -> tuple[Layer, Tensor]:
-        request = request_for(self.mask, device, dtype, self.epilogue.bias)
-        layer = Layer(request, "forward", _OPERANDS, **self.options)
-        memory, values = (
-            lasting(lambda: aligned_bytes(layer.weights_bytes, device), device),
-            self.values,
-        )
-        layer.pack_quantized(values._struct(), memory.data_ptr())
-        return layer, memory
+    def _new_kernel(self, *key: Any) -> Layer:
+        layer, values, device = Layer(self.request(*key), _OPERANDS), self.values, key[0]
+        layer.memory = lasting(lambda: aligned_bytes(layer.weights_bytes, device), device)
+        layer.pack_quantized(values._struct(), layer.memory.data_ptr())
+        return layer
 
     def forward(
         self, x: Tensor, x_scales: Tensor | None, bias: Tensor | None, dtype: torch.dtype
@@ -207,7 +185,10 @@ class _Packed(Holder):
             bias, offset, _ = _rows(bias.to(dtype), rows)
         y, y_scales = _outputs(x, dtype, rows, self.epilogue.fp8_output)
         x, address, stride = _rows(x, cols)
-        layer = self.layer(x.device, dtype)
+        layer = self.kernel(x.device, dtype)
+        if captures:
+            used = weakref.ref(layer)
+            self.guard_graph(id(layer), lambda own: used() in own.layers())
         size = layer.workspace_for(batch)
         stream, workspace, _held = _context(x, size)
         # No kernel writes packed weights, so the launch may be chained.
@@ -320,28 +301,18 @@ class QuantizedLinear(FixedMaskModule):
     def forward(self, input: Tensor | Fp8) -> Tensor | Fp8:
         x, scales, dtype = self._operands(input)
         if is_traced(x) or _ops.needs_gradient(x):
-            y, y_scales = torch.ops.maskforge.quantized_linear(
-                x,
-                scales,
-                self.bias,
-                self._stored(),
-                self._packed.epilogue.activation,
-                dtype,
-                self.out_features,
-                self._fp8_output,
-            )
+            settings = self._packed.epilogue.activation, dtype, self.out_features, self._fp8_output
+            operands = x, scales, self.bias, self._stored()
+            y, y_scales = torch.ops.maskforge.quantized_linear(*operands, *settings)
         else:
             y, y_scales = self._current().forward(x, scales, self.bias, dtype)
         return Fp8(y, y_scales) if self._fp8_output else y
 
     def extra_repr(self) -> str:
-        mask = self._packed.mask
-        settings = "".join(f", {key}={value}" for key, value in self._packed.options.items())
-        return (
-            f"in_features={self.in_features}, out_features={self.out_features}, "
-            f"bias={self.bias is not None}, block={mask.block}, "
-            f"density={mask.density:.3g}{settings}"
-        )
+        packed = self._packed
+        settings = packed.format | packed.epilogue._asdict() | {"bias": False}
+        shown = (f"{key}={value}" for key, value in settings.items() if value)
+        return ", ".join([super().extra_repr(), *shown])
 
     def _operands(self, input: Tensor | Fp8) -> tuple[Tensor, Tensor | None, torch.dtype]:
         like = self._like
@@ -353,11 +324,8 @@ class QuantizedLinear(FixedMaskModule):
             raise InputError("FP8 activations need FP8 weights")
         kind = like.device.type
         autocasts = kind != "meta" and torch.is_autocast_enabled(kind)
-        return (
-            input.codes,
-            input.scales,
-            torch.get_autocast_dtype(kind) if autocasts else like.dtype,
-        )
+        dtype = torch.get_autocast_dtype(kind) if autocasts else like.dtype
+        return input.codes, input.scales, dtype
 
     def _holder(self) -> _Packed:
         return self._packed
@@ -375,15 +343,5 @@ class QuantizedLinear(FixedMaskModule):
         )
         return quantize_activations(y) if self._fp8_output else y
 
-    def _jobs(
-        self, dtype: torch.dtype, batches: Sequence[int], name: str, freeze: bool
-    ) -> list[Job]:
-        device, bias = self._like.device, self.bias is not None
-        request = request_for(self._packed.mask, device, dtype, bias, batches=batches, name=name)
-        return [Job(request, self._packed.options)]
-
-    def _renew(self) -> None:
-        self._packed.place(self._like.device)
-
-    def _request_kernels(self, dtype: torch.dtype, freeze: bool) -> None:
-        self._packed.layer(self._like.device, dtype)
+    def _products(self, dtype: torch.dtype, freeze: bool) -> list[tuple[Any, ...]]:
+        return [(self._like.device, dtype)]

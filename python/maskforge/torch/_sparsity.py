@@ -27,7 +27,7 @@ from ._operands import (
     product_layout,
     request_for,
 )
-from ._parts import Gate
+from ._parts import Gate, split
 from ._tracking._averages import Copies, weight_of
 from ._tracking._epochs import Epoch
 from ._tracking._graphs import beside_capture, captures
@@ -57,23 +57,21 @@ def run_weight_gradient(
 class LivePass(Layer):
     """One product of training. It knows the slots that its tables name."""
 
-    slots: Slots | None = None
-
-    def __init__(self, request: Request, product: str, capacity: int, f32_gradient: bool) -> None:
+    def __init__(
+        self, slots: Slots, product: str, device: torch.device, dtype: torch.dtype, **more: Any
+    ) -> None:
+        more |= {"product": product, "live": True, "capacity": slots.capacity}
         super().__init__(
-            request,
-            product,
-            PRODUCT_OPERANDS[product],
-            live=True,
-            capacity=capacity,
-            f32_gradient=f32_gradient,
+            request_for([slots.mask], device, dtype, **more), PRODUCT_OPERANDS[product]
         )
+        self._slots = slots if slots.is_bsr else None
+        self.follow(slots)
 
     def follow(self, slots: Slots) -> None:
-        if slots is not self.slots:
-            self.slots = None
+        if slots is not self._slots:
+            self._slots = None
             self.set_masks([slots.mask], slots.of_blocks)
-            self.slots = slots
+            self._slots = slots
 
 
 class _Call(NamedTuple):
@@ -89,7 +87,7 @@ class _Call(NamedTuple):
 
 
 class Sparsity(Holder):
-    """What tied layers share beside their values. Kernels are requested when first needed.
+    """What tied layers share beside their values. Its `kernel`s are the live ones.
 
     Attributes:
         gate: Of a GatedLinear's G above U, whose packed kernel is then the fused one.
@@ -119,7 +117,6 @@ class Sparsity(Holder):
         self.copies = Copies(self, mask)
         self.former = FormerValues()
         self.epoch = Epoch()
-        self._live: dict[tuple[str, torch.device, torch.dtype, bool], LivePass] = {}
         self._packed: dict[tuple[torch.device, torch.dtype, bool], Frozen] = {}
         self._set_slots(Slots.bsr(mask, capacity))
 
@@ -195,7 +192,7 @@ class Sparsity(Holder):
         if slots == old:
             return
         if slots.capacity != old.capacity:
-            self._live = {}
+            self._kernels = {}
         try:
             self._follow(slots)
         except BaseException:
@@ -219,13 +216,13 @@ class Sparsity(Holder):
         self._call: _Call | None = None
 
     def _follow(self, slots: Slots) -> None:
-        if self._live:
+        if self._kernels:
             # Planning takes milliseconds for each, and releases the GIL.
             with ThreadPoolExecutor() as pool:
-                list(pool.map(lambda kernel: kernel.follow(slots), self._live.values()))
+                list(pool.map(lambda kernel: kernel.follow(slots), self._kernels.values()))
 
     def layers(self) -> list[Layer]:
-        return [*self._packed.values(), *self._live.values()]
+        return [*self._packed.values(), *self._kernels.values()]
 
     def drop_packed(self) -> None:
         if self._packed:
@@ -233,29 +230,14 @@ class Sparsity(Holder):
             self.renew_token()
 
     def renew(self) -> None:
-        """Has each kernel requested anew, so that it is the database's latest winner."""
-        self._live = {}
         self.drop_packed()
-        self.renew_token()
+        super().renew()
 
-    def live(self, product: str, device: torch.device, dtype: torch.dtype, extra: bool) -> LivePass:
-        """`extra` is the bias of the forward product, or float32 for the weights' gradient."""
-        key = (product, device, dtype, extra)
-        if kernel := self._live.get(key):
-            return kernel
-        return self._live.setdefault(key, beside_capture(lambda: self._new_live(*key)))
-
-    def _new_live(
-        self, product: str, device: torch.device, dtype: torch.dtype, extra: bool
-    ) -> LivePass:
-        request = request_for(
-            self.mask, device, dtype, extra and product == "forward", name=self.name
-        )
-        kernel = LivePass(request, product, self.capacity, extra and product == "weight_gradient")
-        if self.slots.is_bsr:
-            kernel.slots = self.slots
-        kernel.follow(self.slots)
-        return kernel
+    def _new_kernel(self, *key: Any) -> LivePass:
+        """The key ends with the forward product's bias, or with whether dW is float32."""
+        product, device, dtype, extra = key
+        option = {"bias" if product == "forward" else "f32_gradient": extra}
+        return LivePass(self.slots, product, device, dtype, name=self.name, **option)
 
     def packed(self, weight: Tensor, dtype: torch.dtype, bias: bool) -> Frozen | None:
         """The baked kernel, if one can compute with this very tensor."""
@@ -264,14 +246,10 @@ class Sparsity(Holder):
             home = self.home
             if home is None or home.device != weight.device or not weight.is_set_to(home):
                 return None
-            made = beside_capture(lambda: self._new_packed(weight, dtype, bias))
+            made = beside_capture(lambda: Frozen(self.packed_request(*key), weight, self.slots))
             kernel = self._packed.setdefault(key, made)
             self.has_packed_copy |= kernel.is_copy and dtype is weight.dtype
         return kernel if kernel.serves(weight) else None
-
-    def _new_packed(self, weight: Tensor, dtype: torch.dtype, bias: bool) -> Frozen:
-        request = self.packed_request(weight.device, dtype, bias, name=self.name)
-        return Frozen(request, self.gate.activation if self.gate else "none", weight, self.slots)
 
     def serves_from_packed(self) -> bool:
         home = self.home
@@ -280,10 +258,11 @@ class Sparsity(Holder):
     def packed_request(
         self, device: torch.device, dtype: torch.dtype, bias: bool, **more: Any
     ) -> Request:
-        if self.gate is None:
-            return request_for(self.mask, device, dtype, bias, **more)
-        masks = self.gate.split(self.mask)
-        return request_for(masks[0], device, dtype, bias, masks=masks, **more)
+        masks, more = [self.mask], {"name": self.name} | more
+        if self.gate is not None:
+            masks = split(self.mask, self.gate.rows)
+            more |= {"op": "gated", "activation": self.gate.activation}
+        return request_for(masks, device, dtype, bias=bias, **more)
 
     def forward(
         self, x: Tensor, weight: Tensor, bias: Tensor | None, gate: Gate | None = None
@@ -323,11 +302,8 @@ class Sparsity(Holder):
         elif gate is not None:
             return gate.apply(self.forward(x, weight, bias))
         else:
-            kernel, address, more = (
-                self.live("forward", device, dtype, has_bias),
-                address_of(weight),
-                (),
-            )
+            kernel = self.kernel("forward", device, dtype, has_bias)
+            address, more = address_of(weight), ()
             if not is_plain or address % VALUES_ALIGNMENT:
                 _values, address = _readable(weight, dtype)
         y = empty(shape, strides, dtype, device)
@@ -361,7 +337,7 @@ class Sparsity(Holder):
         layout = product_layout(dy.shape, self.rows, self.cols)
         if layout is None or weight.shape != self.values_shape or weight.device != device:
             self._refuse("gradient", dy, self.rows, weight)
-        kernel = self.live("input_gradient", device, dtype, False)
+        kernel = self.kernel("input_gradient", device, dtype, False)
         dy, start, stride = _rows(dy, self.rows)
         _values, address = _readable(weight, dtype)
         batch, shape, strides = layout
@@ -384,7 +360,7 @@ class Sparsity(Holder):
         if not fits or dy.dtype is not dtype or dy.device != device:
             raise InputError(f"the gradient is {_describe(dy)}, but the input {_describe(x)}")
         written = gradient_dtype(dtype, wanted)
-        kernel = self.live("weight_gradient", device, dtype, written is not dtype)
+        kernel = self.kernel("weight_gradient", device, dtype, written is not dtype)
         dw = x.new_empty(self.values_shape, dtype=written)
         if captures:
             self._guard(kernel)

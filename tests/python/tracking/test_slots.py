@@ -8,8 +8,8 @@ from maskforge import InputError, _layers, patterns
 
 def test_a_live_pass_reads_each_block_from_its_slot():
     mask = patterns.uniform((8, 8), 1, 0.25, seed=1)
-    request = _layers.Request(mask, "cpu", "f32", False)
-    forward = _layers.Layer(request, "forward", "batch x values y", live=True, capacity=20)
+    request = _layers.Request([mask], "cpu", "f32", live=True, capacity=20)
+    forward = _layers.Layer(request, "batch x values y")
     slots = np.random.default_rng(0).permutation(20).astype(np.int32)[::-1][: mask.blocks]
     forward.set_masks([mask], slots)
     for wrong in (slots[1:], slots.astype(np.int64)):

@@ -16,10 +16,11 @@ from ..._errors import Error, InputError
 from ..._mask import Mask
 from .. import _blocks
 from .._layer import BlockSparseLinear, distinct_layers
-from .._operands import gradient_dtype, request_for
+from .._operands import gradient_dtype
 from .._sparsity import LivePass, run_weight_gradient
 from .._tracking._distributed import from_first_rank
 from .._tracking._optimizers import Optimizers, check, optimizer_list
+from .._tracking._slots import Slots
 from ._ranking import Scope, check_scope, check_share, largest, strongest
 
 _LAST_STEP = 2**63
@@ -167,11 +168,12 @@ class _AbsentGradient:
 
     def __enter__(self) -> None:
         self._mask = self.layer.mask._with_places(_absent_places(self.layer.mask))
+        self._slots = Slots.bsr(self._mask)
         self._kernels = {
             key: kernel for key, kernel in self._kernels.items() if key[2] == self._mask.blocks
         }
         for kernel in self._kernels.values():
-            kernel.set_masks([self._mask])
+            kernel.follow(self._slots)
         self.layer._sparsity.observer = self._add
 
     def __exit__(self, *error: object) -> None:
@@ -191,9 +193,8 @@ class _AbsentGradient:
         key = (x.device, x.dtype, mask.blocks)
         if key not in self._kernels:
             batch = min(max(x.numel() // mask.shape[1], 1), 2**20)
-            request = request_for(mask, x.device, x.dtype, False, batches=[batch])
-            wider = self.sums.dtype != x.dtype
-            self._kernels[key] = LivePass(request, "weight_gradient", mask.blocks, wider)
+            more = {"batches": [batch], "f32_gradient": self.sums.dtype != x.dtype}
+            self._kernels[key] = LivePass(self._slots, "weight_gradient", x.device, x.dtype, **more)
         run_weight_gradient(self._kernels[key], mask, x, dy, self.sums, accumulate=True)
 
     def scores(self, group: Any) -> NDArray[np.float64]:

@@ -1,9 +1,8 @@
 """Tuning all of a model's layers for the batches that they really see."""
 
 import collections
-import functools
-import math
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
+from functools import partial
 from typing import Any
 
 import torch
@@ -11,43 +10,37 @@ from torch import Tensor, nn
 
 from ... import _settings, _tuning
 from ..._errors import InputError
-from .. import _changes
+from ..._layers import Request
+from .._attention_launch import Noted, watch
 from .._attention_mask import refresh_attention
-from .._attention_tuning import AttentionCalls
-from .._layer import BlockSparseLinear
-from .._operands import gradient_dtype, request_for
+from .._attention_pass import Form
+from .._gated import GatedLinear
 from .._tracking._holder import HeldModule
 from ._checkpoint import unwrapped
-from ._tunable import Tunable
 
-_Seen = dict[tuple[BlockSparseLinear | Tunable, torch.dtype], set[int]]
+_Seen = dict[tuple[HeldModule, torch.dtype], set[int]]
 
 
-def _watch(model: nn.Module, calls: Sequence[Any]) -> _Seen:
-    """The batches of each layer in each type. Layers run as dense ones, so nothing is compiled."""
+def _watch(model: nn.Module, calls: Sequence[Any]) -> tuple[_Seen, list[Noted]]:
+    """The batches of each layer in each type, and the calls of attention.
+
+    Layers run as dense ones and attention gives zeros, so nothing is compiled.
+    """
     seen: _Seen = collections.defaultdict(set)
 
-    def record(layer: BlockSparseLinear | Tunable, dtype: torch.dtype, batch: int) -> None:
+    def record(layer: Any, dtype: torch.dtype, batch: int) -> None:
         seen[layer, dtype].add(min(max(batch, 1), 2**20))
-
-    def forward(layer: BlockSparseLinear, input: Tensor) -> Tensor:
-        output = nn.functional.linear(input, layer.to_dense(), layer.bias)
-        record(layer, output.dtype, math.prod(input.shape[:-1]))
-        return output
 
     modes = {module: module.training for module in model.modules()}
     layers = {
         layer: vars(layer).get("forward")
         for layer in modes
-        if isinstance(layer, BlockSparseLinear | Tunable)
+        if isinstance(layer, HeldModule | GatedLinear)
     }
     try:
         for layer in layers:
-            vars(layer)["forward"] = (
-                functools.partial(layer._stand_in, functools.partial(record, layer))
-                if isinstance(layer, Tunable)
-                else functools.partial(forward, layer)
-            )
+            vars(layer)["forward"] = partial(layer._stand_in, partial(record, layer))
+        watch.calls = []
         model.eval()
         with torch.no_grad():
             for call in calls:
@@ -55,7 +48,9 @@ def _watch(model: nn.Module, calls: Sequence[Any]) -> _Seen:
                     model(**call)
                 else:
                     model(*(call if isinstance(call, tuple) else (call,)))
+        return seen, watch.calls
     finally:
+        watch.calls = None
         torch.clear_autocast_cache()  # its casts were made without a gradient
         for module, training in modes.items():
             module.training = training
@@ -63,33 +58,20 @@ def _watch(model: nn.Module, calls: Sequence[Any]) -> _Seen:
             vars(layer).pop("forward", None)
             if own is not None:
                 vars(layer)["forward"] = own
-    return seen
 
 
-def _has_wider_gradient(layer: BlockSparseLinear, dtype: torch.dtype) -> bool:
-    return gradient_dtype(dtype, layer.weight.dtype) != dtype
+def _passes(form: Form, freeze: bool) -> list[str]:
+    return ["decode"] if form.page_size else ["forward"] if freeze else ["forward", "backward"]
 
 
-def _job(
-    layer: BlockSparseLinear, dtype: torch.dtype, batches: Sequence[int], name: str, freeze: bool
-) -> _tuning.Job:
-    sparsity, device, bias = layer._reclaim(), layer.weight.device, layer.bias is not None
-    if freeze or layer.frozen:
-        request = sparsity.packed_request(device, dtype, bias, batches=batches, name=name)
-        gate = sparsity.gate
-        return _tuning.Job(request, {"op": "gated", "activation": gate.activation} if gate else {})
-    request = request_for(layer.mask, device, dtype, bias, batches=batches, name=name)
-    return _tuning.Job(request, {"live": True, "f32_gradient": _has_wider_gradient(layer, dtype)})
-
-
-def _request_kernels(layer: BlockSparseLinear, dtype: torch.dtype) -> None:
-    sparsity, device, bias = layer._reclaim(), layer.weight.device, layer.bias is not None
-    if layer.frozen:
-        sparsity.packed(layer.weight, dtype, bias)
-    else:
-        sparsity.live("forward", device, dtype, bias)
-        sparsity.live("input_gradient", device, dtype, False)
-        sparsity.live("weight_gradient", device, dtype, _has_wider_gradient(layer, dtype))
+def _attention_requests(calls: Sequence[Noted], freeze: bool) -> Iterator[Request]:
+    alike: dict[Any, tuple[Tensor, set[int]]] = {}
+    for mask, like, form, sequences in calls:
+        key = mask._masks, mask._source, form, like.device, like.dtype
+        alike.setdefault(key, (like, set()))[1].add(max(sequences, 1))
+    for (masks, source, form, *_), (like, batches) in alike.items():
+        more = {"name": "attention", "passes": _passes(form, freeze), "batches": [*batches]}
+        yield form.request(masks, source, like, "forward", **more)
 
 
 def refresh(model: nn.Module) -> None:
@@ -125,33 +107,24 @@ def tune(
         budget: Cuts the searches short, to end in about so many seconds.
         progress: Draws a bar on standard error.
     """
-    more = _settings.checked_batches(batches)
-    model = unwrapped(model)
-    attention = AttentionCalls(freeze)
-    with attention.recorded():
-        seen = _watch(
-            model, example_inputs if isinstance(example_inputs, list) else [example_inputs]
-        )
-    jobs = attention.jobs()
-    if not seen and not jobs:
+    more, model = _tuning.points(batches), unwrapped(model)
+    calls = example_inputs if isinstance(example_inputs, list) else [example_inputs]
+    seen, attention = _watch(model, calls)
+    if not seen and not attention:
         raise InputError("no block-sparse layer ran on the example inputs; call sparsify first")
+    requests = [*_attention_requests(attention, freeze)]
     names = {layer: name or "layer" for name, layer in model.named_modules()}
     for (layer, dtype), own in seen.items():
-        arguments = dtype, [*own, *more], names[layer], freeze
-        jobs += layer._jobs(*arguments) if isinstance(layer, Tunable) else [_job(layer, *arguments)]
-    results = _tuning.tune(jobs, effort, budget, progress)
+        requests += layer._requests(dtype, freeze, batches=[*own, *more], name=names[layer])
+    results = _tuning.tune(requests, effort, budget, progress)
 
-    attention.request_kernels()
+    if attention:
+        _settings.configure()  # kernels belong to the settings that they were requested under
+    for mask, like, form, _ in attention:
+        for name in _passes(form, freeze):
+            mask._pass(name, like, form)
     for layer, _ in seen:
-        if isinstance(layer, Tunable):
-            layer._renew()
-            continue
-        layer._sparsity.renew()
-        if freeze:
-            _changes.freeze(layer)
+        layer._holder().renew()
     for layer, dtype in seen:
-        if isinstance(layer, Tunable):
-            layer._request_kernels(dtype, freeze)
-        else:
-            _request_kernels(layer, dtype)
+        layer._request_kernels(dtype, freeze)
     return results

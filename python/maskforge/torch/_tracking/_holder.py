@@ -16,11 +16,13 @@ from numpy.typing import NDArray
 from torch import Tensor, nn
 
 from ..._errors import Error, InputError
-from ..._layers import KernelInfo, Layer
+from ..._layers import KernelInfo, Layer, Request
+from ..._mask import Mask
 from . import _distributed, _graphs
 from ._writes import STAMP, Snapshot, address, is_marked, note_change, stamp
 
 Arrays = Sequence[NDArray[Any]]
+Record = Callable[[torch.dtype, int], None]  # takes the type and the batch of one product
 _Kind = TypeVar("_Kind", bound="Holder")
 
 _STALE_GRAPH = (
@@ -75,7 +77,7 @@ def modules_with(values: Tensor) -> list[Any]:
 
 
 class Holder:
-    """The kernels of a module, or of several tied ones.
+    """The kernels of a module, or of several tied ones. They are requested when first needed.
 
     Attributes:
         buffers: By their names in the modules. They keep their identity, though not their memory.
@@ -85,12 +87,14 @@ class Holder:
     """
 
     on_host: ClassVar[bool] = False  # whether the buffers stay there
+    mask: Mask  # those of several matrices are stacked
 
     def __init__(self) -> None:
         self.modules: weakref.WeakSet[Any] = weakref.WeakSet()
         self.buffers: dict[str, Tensor] = {}
         self.group: Any = None  # of the DistributedDataParallel that holds the modules
         self.is_sharded = self.is_copy = False
+        self._kernels: dict[tuple[Any, ...], Any] = {}
         self.watched: list[tuple[str, Tensor, torch.UntypedStorage, dict[str, Any], int]] = []
         self._number = secrets.randbits(63)
         with torch.inference_mode(False):
@@ -118,13 +122,26 @@ class Holder:
         """Takes what the buffers have come to hold, or refuses it."""
         raise NotImplementedError
 
-    def layers(self) -> list[Layer]:
-        """Those that its products have requested so far."""
+    def _new_kernel(self, *key: Any) -> Layer:
         raise NotImplementedError
 
     def digest(self) -> int:
         """Of what ranks that train one model must have in common."""
         raise NotImplementedError
+
+    def kernel(self, *key: Any) -> Any:
+        if kernel := self._kernels.get(key):
+            return kernel
+        return self._kernels.setdefault(key, _graphs.beside_capture(lambda: self._new_kernel(*key)))
+
+    def layers(self) -> list[Layer]:
+        """Those that its products have requested so far."""
+        return [*self._kernels.values()]
+
+    def renew(self) -> None:
+        """Has each kernel requested anew, so that it is the database's latest winner."""
+        self._kernels = {}
+        self.renew_token()
 
     def place(self, device: torch.device) -> None:
         """Gives the buffers new memory. What views the old, such as a state dict, stays whole."""
@@ -194,7 +211,7 @@ class Holder:
         return True
 
     def _addresses(self) -> set[int]:
-        return set() if self.is_sharded else {each._address() for each in self.modules}
+        return set() if self.is_sharded else {address(each._home()) for each in self.modules}
 
     def _watch(self) -> None:
         # Nothing writes a shape without the rest.
@@ -266,6 +283,10 @@ class Holder:
 class HeldModule(nn.Module):
     """A module whose mask is in the buffers of a Holder."""
 
+    in_features: int
+    out_features: int
+    weight: nn.Parameter
+
     @property
     def kernels(self) -> list[KernelInfo]:
         """Those that its products have requested so far."""
@@ -276,15 +297,36 @@ class HeldModule(nn.Module):
         for layer in self._holder().layers():
             layer.refresh()
 
+    def extra_repr(self) -> str:
+        mask = self._current().mask
+        return (
+            f"in_features={self.in_features}, out_features={self.out_features}, "
+            f"bias={self.bias is not None}, block={mask.block}, density={mask.density:.3g}"
+        )
+
     def _holder(self) -> Any:
         raise NotImplementedError
 
     def _home(self) -> Tensor:
         """Its values, or a tensor that goes wherever they go."""
+        return self.weight
+
+    def _fans(self) -> tuple[float, float]:
+        """The mean numbers of stored inputs and outputs."""
+        density = self._current().mask.density
+        return max(self.in_features * density, 1), max(self.out_features * density, 1)
+
+    def _stand_in(self, record: Record, *inputs: Any, **more: Any) -> Any:
+        """Does what `forward` does, but without kernels. It serves `tune`, as the next two do."""
         raise NotImplementedError
 
-    def _address(self) -> int:
-        return address(self._home())
+    def _requests(self, dtype: torch.dtype, freeze: bool, **more: Any) -> list[Request]:
+        """For the products that were recorded. With `freeze`, only those of inference."""
+        raise NotImplementedError
+
+    def _request_kernels(self, dtype: torch.dtype, freeze: bool) -> None:
+        """Those that `_requests` were for."""
+        raise NotImplementedError
 
     def _attach(self) -> None:
         holder = self._holder()
@@ -399,28 +441,18 @@ class HeldModule(nn.Module):
         """
         raise NotImplementedError
 
-    def _load_from_state_dict(
-        self,
-        state_dict: dict[str, Any],
-        prefix: str,
-        local_metadata: dict[str, Any],
-        strict: bool,
-        missing_keys: list[str],
-        unexpected_keys: list[str],
-        error_msgs: list[str],
-    ) -> None:
+    def _load_from_state_dict(self, state: dict[str, Any], prefix: str, *others: Any) -> None:
+        error_messages = others[-1]
         before = self._home().untyped_storage()
         self._attach()
         try:
             with torch.no_grad():
-                fitted = state_dict | self._fitted(state_dict, prefix)
+                fitted = state | self._fitted(state, prefix)
         except InputError as error:
-            error_msgs.append(str(error))
+            error_messages.append(str(error))
             return
         fitted = {key: value for key, value in fitted.items() if value is not None}
-        super()._load_from_state_dict(
-            fitted, prefix, local_metadata, strict, missing_keys, unexpected_keys, error_msgs
-        )
+        super()._load_from_state_dict(fitted, prefix, *others)
         if self._home().untyped_storage() is not before:
             self._moved()
         self._attach()

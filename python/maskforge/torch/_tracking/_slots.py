@@ -24,6 +24,14 @@ def checked_capacity(capacity: int | None, mask: Mask) -> int:
     return _native.integer("the capacity", capacity, mask.blocks, math.prod(mask.grid))
 
 
+def digest_of(*arrays: NDArray[Any]) -> int:
+    """Of 48 bits, and the same in every process."""
+    digest = hashlib.blake2b(digest_size=6)
+    for array in arrays:
+        digest.update(array.reshape(-1).data)
+    return int.from_bytes(digest.digest(), "little")
+
+
 class Slots:
     """A mask, and the block that each slot holds. It never changes.
 
@@ -110,9 +118,7 @@ class Slots:
 
     @functools.cached_property
     def digest(self) -> int:
-        """Of 48 bits, and the same in every process."""
-        text = self.mask.hash.encode() + self.places.tobytes()
-        return int.from_bytes(hashlib.blake2b(text, digest_size=6).digest(), "little")
+        return digest_of(np.frombuffer(self.mask.hash.encode(), np.uint8), self.places)
 
     def __eq__(self, other: object) -> bool:
         return other is self or (
