@@ -7,7 +7,6 @@ import abc
 import math
 import sys
 from collections.abc import Iterator
-from functools import partial
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
@@ -99,11 +98,9 @@ class DenseEntries(Entries):
         super().__init__(self._array.shape, self._array)
 
     def parts(self) -> Iterator[Part]:
-        def place_of(top: int, left: int, width: int, index: int) -> Pair:
-            return top + index // width, left + index % width
-
         for top, left, tile in self._tiles((1, 1)):
-            yield Part(tile, partial(place_of, top, left, tile.shape[1]))
+            rows, cols = np.ogrid[top : top + len(tile), left : left + tile.shape[1]]
+            yield Part(rows, cols, tile)
 
     def count(self) -> int:
         return sum(int(np.count_nonzero(tile)) for _, _, tile in self._tiles((1, 1)))
@@ -176,20 +173,13 @@ class _SparseEntries(Entries):
         self._compressed, self._by_column = compressed, by_column
         self.block = (values.shape[1], values.shape[2]) if values.ndim == 3 else None
 
-    def parts(self) -> Iterator[Part]:
-        def place_of(rows: Indices, cols: Indices, index: int) -> Pair:
-            return rows[index], cols[index]
-
-        for rows, cols, values in self._chunks():
-            yield Part(values, partial(place_of, rows, cols))
-
     def count(self) -> int:
         return self._items() * math.prod(self.block or (1, 1))
 
     def runs(self) -> Rows:
         pitch = self.shape[1] + 1  # so that no run goes on in the next row
         pieces = [np.empty((0, 2), np.int64)]
-        for rows, cols, _ in self._chunks():
+        for rows, cols, _ in self.parts():
             places = rows * pitch + cols
             pieces.append(_united(np.stack([places, places + 1], 1)))
         runs = np.concatenate(pieces)
@@ -199,7 +189,7 @@ class _SparseEntries(Entries):
     def blocks(self, block: Pair) -> Rows:
         grid = grid_of(self.shape, block)
         pieces, fresh = [np.empty(0, np.int64)], 0
-        for rows, cols, _ in self._chunks():
+        for rows, cols, _ in self.parts():
             pieces.append(distinct(rows // block[0] * grid[1] + cols // block[1]))
             fresh += len(pieces[-1])
             # Shuffled entries name the same blocks again and again.
@@ -210,7 +200,7 @@ class _SparseEntries(Entries):
     def fill(self, values: NDArray[Any], mask: "Mask") -> None:
         (height, width), flat = mask.block, values.reshape(-1)
         stored = np.append(mask._places(), np.iinfo(np.int64).max)
-        for rows, cols, given in self._chunks():
+        for rows, cols, given in self.parts():
             places = rows // height * mask.grid[1] + cols // width
             index = np.searchsorted(stored, places)
             kept = stored[index] == places
@@ -223,8 +213,7 @@ class _SparseEntries(Entries):
     def _items(self) -> int:
         return int(self._major[-1]) if self._compressed else len(self._major)
 
-    def _chunks(self) -> Iterator[tuple[Indices, Indices, NDArray[Any]]]:
-        """The rows, columns and values of some entries."""
+    def parts(self) -> Iterator[Part]:
         height, width = self.block or (1, 1)
         inner_rows, inner_cols = np.divmod(np.arange(height * width), width)
         step = max(1, _CHUNK // (height * width))
@@ -245,7 +234,7 @@ class _SparseEntries(Entries):
                     raise InputError(
                         f"the sparse matrix has an entry outside its shape {self.shape}"
                     )
-            yield rows, cols, to_host(self._values[items])[0].ravel()
+            yield Part(rows, cols, to_host(self._values[items])[0].ravel())
 
 
 def _united(runs: Indices) -> Indices:

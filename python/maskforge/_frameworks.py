@@ -14,7 +14,7 @@ from ._dlpack import View, device_name, view_of
 from ._errors import InputError
 
 LONG_NAMES = {"f16": "float16", "bf16": "bfloat16", "f32": "float32", "f64": "float64"}
-_SHORT_NAMES = {long: short for short, long in LONG_NAMES.items()}
+SHORT_NAMES = {long: short for short, long in LONG_NAMES.items()}
 _DEFAULT_STREAM = 1  # DLPack's number for CUDA's legacy default stream
 
 
@@ -75,7 +75,7 @@ class _NumPy(Framework):
         strides = tuple(stride // array.itemsize for stride in array.strides)
         if not (array.flags.aligned and array.dtype.isnative):
             strides = (-1,) * array.ndim  # nothing reads it in place
-        dtype = _SHORT_NAMES.get(array.dtype.name)
+        dtype = SHORT_NAMES.get(array.dtype.name)
         read_only = not array.flags.writeable
         return View(array.ctypes.data, array.shape, strides, dtype, "cpu", read_only, array)
 
@@ -225,14 +225,10 @@ def adopt(array: Any) -> tuple[Any, Framework]:
     raise InputError(f"{type(array).__name__} cannot make GPU arrays; import PyTorch or CuPy first")
 
 
-def short_name(type_name: str) -> str | None:
-    return _SHORT_NAMES.get(type_name)
-
-
 def to_host(source: Any) -> tuple[NDArray[Any], str | None]:
     """An array's values, with bfloat16 widened, and its type if that is one of the four."""
     array, framework = adopt(source)
-    dtype = short_name(framework.type_name(array))
+    dtype = SHORT_NAMES.get(framework.type_name(array))
     host = framework.to_host(array)
     if host.dtype.kind == "V" and np.can_cast(host.dtype, np.float32):  # the types of ml_dtypes
         host = host.astype(np.float32)

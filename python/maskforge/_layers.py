@@ -110,13 +110,8 @@ class Layer:
         for handle in self._handles:
             _native.call("layer_set_masks", handle, *_handles(masks), places)
 
-    def pack(self, addresses: Sequence[int], dtype: str, memory: int | None = None) -> None:
+    def pack(self, values: Sequence[_native.Values], memory: int | None = None) -> None:
         """Takes each mask's BSR values, and sets `weights` to the operand of that name."""
-        kind = _native.DTYPES.index(dtype)
-        values = [
-            _native.Values(data=address, dtype=kind, rank=3, shape=(mask.blocks, *mask.block))
-            for mask, address in zip(self._request.masks, addresses, strict=True)
-        ]
         pointers = (c_void_p * len(values))(*map(ctypes.addressof, values))
         self._pack("layer_pack", pointers, c_size_t(len(values)), c_void_p(memory))
 
@@ -173,3 +168,20 @@ class Layer:
         self.weights_bytes: int = self._info(handle).weights_bytes
         self.kernels = self._kernels_of(handle)
         self.launch = launch
+
+
+class HasKernels:
+    """What requests its layers when its products first need them."""
+
+    @property
+    def kernels(self) -> list[KernelInfo]:
+        """Those that its products have requested so far."""
+        return [kernel for layer in self._requested() for kernel in layer.kernels]
+
+    def refresh(self) -> None:
+        """Has those kernels give way to the database's latest winners. It never compiles."""
+        for layer in self._requested():
+            layer.refresh()
+
+    def _requested(self) -> list[Layer]:
+        raise NotImplementedError

@@ -40,16 +40,17 @@ class Mask:
     Edge blocks may be ragged. A mask never changes.
     """
 
-    __slots__ = (
-        "__weakref__",
-        "_attention",
-        "_columns",
-        "_entries",
-        "_handle",
-        "_info",
-        "_number",
-        "_row_start",
-    )
+    shape: tuple[int, int]
+    block: tuple[int, int]
+    grid: tuple[int, int]  # the numbers of block rows and block columns
+    blocks: int  # how many are stored
+    row_start: NDArray[np.int64]
+    columns: NDArray[np.int32]
+    hash: str  # over shape, block and pattern; the same on every machine and in every release
+    _handle: ctypes.c_void_p
+    _entries: int | None  # of the matrix that it was made from; see torch._token_masks
+    _attention: dict[tuple[int, ...], Any]  # see torch._attention_mask.of_numbers
+    _number: int
 
     def __init__(self, source: Any, block: Sides | None = None) -> None:
         """Stores each block that holds a non-zero of a dense matrix, or an entry of a sparse one.
@@ -120,45 +121,17 @@ class Mask:
         _native.call("mask_save", self._handle, _native.path_bytes(file), int(grid))
 
     @property
-    def shape(self) -> tuple[int, int]:
-        return self._info.shape.rows, self._info.shape.cols
-
-    @property
-    def block(self) -> tuple[int, int]:
-        return self._info.block.rows, self._info.block.cols
-
-    @property
-    def grid(self) -> tuple[int, int]:
-        """The numbers of block rows and block columns."""
-        return self._info.grid.rows, self._info.grid.cols
-
-    @property
-    def blocks(self) -> int:
-        """How many are stored."""
-        return len(self._columns)
-
-    @property
     def density(self) -> float:
         return self.blocks / (self.grid[0] * self.grid[1])
-
-    @property
-    def row_start(self) -> NDArray[np.int64]:
-        return self._row_start
-
-    @property
-    def columns(self) -> NDArray[np.int32]:
-        return self._columns
-
-    @property
-    def hash(self) -> str:
-        """Over shape, block and pattern; the same on every machine and in every release."""
-        return str(self._info.hash.decode())
 
     def to_grid(self) -> NDArray[np.bool_]:
         """True for each stored block."""
         grid = np.zeros(self.grid, bool)
         grid.flat[self._places()] = True
         return grid
+
+    def __setattr__(self, name: str, value: Any) -> None:
+        raise AttributeError("a mask never changes")
 
     def __eq__(self, other: object) -> bool:
         return self.hash == other.hash if isinstance(other, Mask) else NotImplemented
@@ -177,8 +150,8 @@ class Mask:
 
     def _places(self) -> NDArray[np.int64]:
         """The index of each stored block in the flattened grid. They ascend."""
-        rows = np.repeat(np.arange(self.grid[0], dtype=np.int64), np.diff(self._row_start))
-        places: NDArray[np.int64] = rows * self.grid[1] + self._columns
+        rows = np.repeat(np.arange(self.grid[0], dtype=np.int64), np.diff(self.row_start))
+        places: NDArray[np.int64] = rows * self.grid[1] + self.columns
         return places
 
     def _find(self, places: NDArray[np.int64]) -> NDArray[np.int64]:
@@ -216,14 +189,16 @@ class Mask:
         return mask
 
     def _adopt(self, handle: ctypes.c_void_p, entries: int | None = None) -> None:
-        """`entries` counts those of the matrix that it was made from; see torch._token_masks."""
         info = _native.fill("mask_get_info", _native.MaskInfo(), handle)
         entries = (info.entries or None) if entries is None else entries
-        self._handle, self._info, self._entries = handle, info, entries
-        self._attention: dict[tuple[int, ...], Any] = {}  # see torch._attention_mask.of_numbers
-        self._row_start = _native.view(handle, info.row_start, np.int64, info.grid.rows + 1)
-        self._columns = _native.view(handle, info.columns, np.int32, info.blocks)
-        self._number = _numbers.register(self, info.hash, entries)
+        own = vars(self)
+        for name in ("shape", "block", "grid"):
+            own[name] = getattr(info, name).rows, getattr(info, name).cols
+        own["blocks"], own["hash"] = info.blocks, info.hash.decode()
+        own["row_start"] = _native.view(handle, info.row_start, np.int64, info.grid.rows + 1)
+        own["columns"] = _native.view(handle, info.columns, np.int32, info.blocks)
+        own.update(_handle=handle, _entries=entries, _attention={})
+        own["_number"] = _numbers.register(self, info.hash, entries)
 
 
 def checked_mask(mask: object) -> Mask:

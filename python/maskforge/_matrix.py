@@ -10,7 +10,7 @@ from numpy.typing import NDArray
 from . import _native
 from ._entries import entries_of, is_sparse
 from ._errors import InputError
-from ._frameworks import LONG_NAMES, Framework, adopt, short_name, to_host
+from ._frameworks import LONG_NAMES, SHORT_NAMES, Framework, adopt, to_host
 from ._layers import Layer
 from ._mask import Mask, Sides, checked_mask
 from ._multiplier import Multiplier
@@ -18,6 +18,10 @@ from ._value_check import refuse_entry
 
 # NumPy has no bfloat16, so such values are held as float32.
 _HOST_TYPES = {**LONG_NAMES, "bf16": "float32"}
+
+
+def values_of(array: NDArray[Any]) -> _native.Values:
+    return _native.Values(array.ctypes.data, SHORT_NAMES[array.dtype.name], array.shape)
 
 
 class Matrix(Multiplier):
@@ -106,16 +110,16 @@ class Matrix(Multiplier):
         """x in the type of the product, by NumPy's rules."""
         x, framework = adopt(x)
         name = framework.type_name(x)
-        if short_name(name) == self._dtype:
+        if SHORT_NAMES.get(name) == self._dtype:
             return x, framework
         own = np.float32 if name == "bfloat16" else name
         common = np.promote_types(self.dtype, own).name
-        if short_name(common) is None:
+        if common not in SHORT_NAMES:
             raise InputError(f"x is {name}, but products are real and at most float64")
         return x if common == name else framework.convert(x, common), framework
 
     def _pack(self, layer: Layer) -> None:
-        layer.pack([self._values.ctypes.data], short_name(self.dtype.name) or "")
+        layer.pack([values_of(self._values)])
 
 
 class GatedMatrix(Multiplier):
@@ -134,8 +138,7 @@ class GatedMatrix(Multiplier):
         self._parts = gate, up
 
     def _pack(self, layer: Layer) -> None:
-        addresses = [part.values.ctypes.data for part in self._parts]
-        layer.pack(addresses, short_name(self._parts[0].dtype.name) or "")
+        layer.pack([values_of(part.values) for part in self._parts])
 
 
 def _from_file(file: _native.Path, block: Sides | None) -> Matrix:

@@ -7,8 +7,8 @@ from typing import Any, Literal, NamedTuple, get_args
 from . import _native, _settings, _tuning
 from ._dlpack import View
 from ._errors import InputError
-from ._frameworks import LONG_NAMES, Framework, adopt, framework_of_out, short_name
-from ._layers import KernelInfo, Layer, Request
+from ._frameworks import LONG_NAMES, SHORT_NAMES, Framework, adopt, framework_of_out
+from ._layers import HasKernels, Layer, Request
 from ._mask import Mask
 
 Activation = Literal["none", "relu", "gelu", "gelu_tanh", "silu", "relu2"]
@@ -48,7 +48,7 @@ class Epilogue(NamedTuple):
     fp8_output: bool = False
 
 
-class Multiplier:
+class Multiplier(HasKernels):
     def __init__(self, masks: Sequence[Mask], dtype: str, **settings: Any) -> None:
         """`settings` are those of a manifest that all of its layers have."""
         self._masks, self._dtype, self._settings = masks, dtype, settings
@@ -59,16 +59,6 @@ class Multiplier:
     def shape(self) -> tuple[int, int]:
         return self._masks[0].shape
 
-    @property
-    def kernels(self) -> list[KernelInfo]:
-        """Those that its products have requested so far."""
-        return [kernel for layer in self._layers.values() for kernel in layer.kernels]
-
-    def refresh(self) -> None:
-        """Has those kernels give way to the database's latest winners. It never compiles."""
-        for layer in self._layers.values():
-            layer.refresh()
-
     def linear(
         self,
         x: Any,
@@ -77,13 +67,70 @@ class Multiplier:
         activation: Activation = "none",
         residual: Any = None,
         out: Any = None,
+        fp8_output: bool = False,
     ) -> Any:
         """Computes `activation(x @ self.T + bias) + residual` in x's type, for x of any rank.
 
         Operands are read in place where their rows are packed and evenly spaced. `out` must be so,
-        and may be the residual.
+        and may be the residual. A matrix in FP8 takes `Fp8` activations, and with `fp8_output`
+        gives such.
         """
-        return self._multiply(x, bias, activation, residual, out)
+        x, x_scales, dtype = self._input(x, fp8_output)
+        if fp8_output and out is not None:
+            raise InputError("FP8 output is always a new array; leave out `out`")
+        x, framework = adopt(x)
+        rows, cols = self.shape
+        if len(x.shape) == 0 or x.shape[-1] != cols:
+            raise InputError(f"x has the shape {tuple(x.shape)}, but the matrix has {cols} columns")
+        dtype = dtype or SHORT_NAMES.get(framework.type_name(x))
+        if dtype is None:
+            raise InputError(f"x is {x.dtype}; use one of {', '.join(LONG_NAMES.values())}")
+        stream = framework.stream(x)
+        source = _readable(x, stream)
+        device, shape = source.device, (*source.shape[:-1], rows)
+        offset, addend, scales = (
+            None if each is None else _readable(each, stream) for each in (bias, residual, x_scales)
+        )
+        batch = math.prod(shape[:-1])
+        new_scales: Any = None
+        writer = framework if out is None else framework_of_out(out)
+        if fp8_output:
+            out = framework.empty(x, shape, "uint8")
+            new_scales = framework.empty(
+                x, (scales_shape(shape)[0], scales_stride(batch)), "float32"
+            )
+        elif out is None:
+            out = framework.empty(x, shape, LONG_NAMES[dtype])
+        target = _writable(out, writer, stream)
+        target_scales = None if new_scales is None else _writable(new_scales, framework, stream)
+        _check("bias", offset, (len(self._masks) * rows,), dtype, device)
+        _check("residual", addend, shape, dtype, device)
+        _check("out", None if fp8_output else target, shape, dtype, device)
+        _check("scales", scales, scales_shape(source.shape), "f32", device)
+
+        epilogue = Epilogue(offset is not None, activation, addend is not None, bool(fp8_output))
+        layer = self._layer(device, dtype, epilogue)
+        workspace_bytes = layer.workspace_for(batch)
+        workspace = None
+        if workspace_bytes:
+            memory = framework.empty(x, (workspace_bytes + _native.ALIGNMENT,), "uint8")
+            workspace = framework.view(memory, stream)
+        layer.launch(
+            stream or 0,
+            -(-workspace.address // _native.ALIGNMENT) * _native.ALIGNMENT if workspace else 0,
+            workspace_bytes,
+            layer.weights,
+            batch,
+            offset.address if offset else 0,
+            *_address_and_stride(source),
+            *_address_and_stride(target),
+            *_address_and_stride(addend),
+            *_address_and_stride(scales),
+            *_address_and_stride(target_scales),
+        )
+        if stream is None and device != "cpu":
+            _native.call("library_synchronize", _settings.library(device))
+        return Fp8(out, new_scales[:, :batch]) if fp8_output else out
 
     def tune(
         self,
@@ -122,6 +169,15 @@ class Multiplier:
     def __getstate__(self) -> dict[str, Any]:
         return vars(self) | {"_layers": {}, "_replaced": []}
 
+    def _input(self, x: Any, fp8_output: bool) -> tuple[Any, Any, str | None]:
+        """x; or its FP8 codes, with their scales and the type of the other operands."""
+        if isinstance(x, Fp8) or fp8_output:
+            raise InputError("FP8 activations need FP8 weights")
+        return x, None, None
+
+    def _requested(self) -> list[Layer]:
+        return [*self._layers.values()]
+
     def _pack(self, layer: Layer) -> None:
         raise NotImplementedError
 
@@ -136,72 +192,6 @@ class Multiplier:
         layer = Layer(self._request(*key), _OPERANDS)
         self._pack(layer)
         return self._layers.setdefault(key, layer)
-
-    def _multiply(
-        self,
-        x: Any,
-        bias: Any,
-        activation: str,
-        residual: Any,
-        out: Any,
-        x_scales: Any = None,
-        dtype: str | None = None,
-        fp8_output: bool = False,
-    ) -> Any:
-        """With `x_scales`, x holds FP8 codes, and `dtype` is the type of the other operands."""
-        x, framework = adopt(x)
-        rows, cols = self.shape
-        if len(x.shape) == 0 or x.shape[-1] != cols:
-            raise InputError(f"x has the shape {tuple(x.shape)}, but the matrix has {cols} columns")
-        dtype = dtype or short_name(framework.type_name(x))
-        if dtype is None:
-            raise InputError(f"x is {x.dtype}; use one of {', '.join(LONG_NAMES.values())}")
-        stream = framework.stream(x)
-        source = _readable(x, stream)
-        device, shape = source.device, (*source.shape[:-1], rows)
-        offset, addend, scales = (
-            None if each is None else _readable(each, stream) for each in (bias, residual, x_scales)
-        )
-        batch = math.prod(shape[:-1])
-        new_scales: Any = None
-        writer = framework if out is None else framework_of_out(out)
-        if fp8_output:
-            out = framework.empty(x, shape, "uint8")
-            new_scales = framework.empty(
-                x, (scales_shape(shape)[0], scales_stride(batch)), "float32"
-            )
-        elif out is None:
-            out = framework.empty(x, shape, LONG_NAMES[dtype])
-        target = _writable(out, writer, stream)
-        target_scales = None if new_scales is None else _writable(new_scales, framework, stream)
-        _check("bias", offset, (len(self._masks) * rows,), dtype, device)
-        _check("residual", addend, shape, dtype, device)
-        _check("out", None if fp8_output else target, shape, dtype, device)
-        _check("scales", scales, scales_shape(source.shape), "f32", device)
-
-        epilogue = Epilogue(offset is not None, activation, addend is not None, fp8_output)
-        layer = self._layer(device, dtype, epilogue)
-        workspace_bytes = layer.workspace_for(batch)
-        workspace = None
-        if workspace_bytes:
-            memory = framework.empty(x, (workspace_bytes + _native.ALIGNMENT,), "uint8")
-            workspace = framework.view(memory, stream)
-        layer.launch(
-            stream or 0,
-            -(-workspace.address // _native.ALIGNMENT) * _native.ALIGNMENT if workspace else 0,
-            workspace_bytes,
-            layer.weights,
-            batch,
-            offset.address if offset else 0,
-            *_address_and_stride(source),
-            *_address_and_stride(target),
-            *_address_and_stride(addend),
-            *_address_and_stride(scales),
-            *_address_and_stride(target_scales),
-        )
-        if stream is None and device != "cpu":
-            _native.call("library_synchronize", _settings.library(device))
-        return Fp8(out, new_scales[:, :batch]) if fp8_output else out
 
 
 def _readable(operand: Any, stream: int | None) -> View:

@@ -71,6 +71,9 @@ class Pattern(_Sized):
 class Values(_Sized):
     _fields_ = [("data", c_void_p), *_fields(c_int32, "dtype rank"), ("shape", c_int64 * 3)]
 
+    def __init__(self, address: int = 0, dtype: str = "", shape: tuple[int, ...] = ()) -> None:
+        super().__init__(data=address, dtype=DTYPES.index(dtype), rank=len(shape), shape=shape)
+
 
 class QuantizedValues(_Sized):
     _fields_ = [

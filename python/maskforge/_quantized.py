@@ -11,16 +11,15 @@ from numpy.typing import ArrayLike, NDArray
 from . import _native
 from ._entries import DenseEntries
 from ._errors import InputError
-from ._frameworks import LONG_NAMES, adopt, short_name, to_host
+from ._frameworks import LONG_NAMES, adopt, to_host
 from ._layers import Layer
 from ._mask import Mask, Sides, checked_mask
-from ._matrix import Matrix, given_mask
-from ._multiplier import Activation, Fp8, Multiplier, scales_shape
+from ._matrix import Matrix, given_mask, values_of
+from ._multiplier import Fp8, Multiplier, scales_shape
 from ._packed_checkpoints import unpacked
 
 Quantization = Literal["fp8", "int8", "int4"]
 _TYPES = ("f16", "bf16", "f32")
-_CODE_TYPES = ("uint8", "float8_e4m3fn")
 
 
 def _as_bytes(codes: Any) -> Any:
@@ -37,12 +36,6 @@ def _host_bytes(name: str, given: Any) -> NDArray[np.uint8]:
     ):
         raise InputError(f"{name} must be whole numbers from 0 to 255")
     return np.array(numbers, np.uint8, order="C")
-
-
-def _values_of(array: NDArray[Any]) -> Any:
-    kind = _native.DTYPES.index(short_name(array.dtype.name) or "")
-    values = _native.Values(data=array.ctypes.data, dtype=kind, rank=array.ndim, shape=array.shape)
-    return ctypes.byref(values)
 
 
 def _settings_of(quantization: str, group: int, zero_points: bool) -> dict[str, Any]:
@@ -182,35 +175,19 @@ class QuantizedMatrix(Multiplier):
         )
         return Matrix(self.mask, values, "f32" if self.quantization == "fp8" else kind)
 
-    def linear(
-        self,
-        x: Any,
-        bias: Any = None,
-        *,
-        activation: Activation = "none",
-        residual: Any = None,
-        out: Any = None,
-        fp8_output: bool = False,
-    ) -> Any:
-        """As `Matrix.linear`. An FP8 matrix takes `Fp8` activations, and can give such."""
-        if self.quantization != "fp8":
-            if isinstance(x, Fp8) or fp8_output:
-                raise InputError(
-                    f"FP8 activations need FP8 weights, but these are {self.quantization}"
-                )
-            return self._multiply(x, bias, activation, residual, out)
-        if not isinstance(x, Fp8):
-            raise InputError("an FP8 matrix takes Fp8 activations; see quantize_activations")
-        if fp8_output and out is not None:
-            raise InputError("FP8 output is always a new array; leave out `out`")
-        codes, framework = adopt(_as_bytes(x.codes))
-        if framework.type_name(codes) != "uint8" or x.scales is None:
-            raise InputError(f"FP8 needs scales, and codes of {' or '.join(_CODE_TYPES)}")
-        dtype = "f32" if self._dtype == "bf16" and framework.module is np else self._dtype
-        return self._multiply(codes, bias, activation, residual, out, x.scales, dtype, fp8_output)
-
     def __repr__(self) -> str:
         return f"QuantizedMatrix({self.mask}, {self.quantization}, dtype={LONG_NAMES[self._dtype]})"
+
+    def _input(self, x: Any, fp8_output: bool) -> tuple[Any, Any, str | None]:
+        if self.quantization != "fp8":
+            return super()._input(x, fp8_output)
+        if not isinstance(x, Fp8):
+            raise InputError("an FP8 matrix takes Fp8 activations; see quantize_activations")
+        codes, framework = adopt(_as_bytes(x.codes))
+        if framework.type_name(codes) != "uint8" or x.scales is None:
+            raise InputError("FP8 needs scales, and codes of uint8 or float8_e4m3fn")
+        lacks_type = self._dtype == "bf16" and framework.module is np
+        return codes, x.scales, "f32" if lacks_type else self._dtype
 
     def _check_zero_points(self) -> None:
         """Refuses those that a symmetric GPTQ checkpoint stores."""
@@ -258,10 +235,9 @@ def quantize(
         dtype=_native.DTYPES.index(dtype),
         **settings | {"quantization": _native.QUANTIZATIONS.index(quantization)},
     )
-    _native.call(
-        *("quantize", matrix.mask._handle, _values_of(matrix.values), ctypes.byref(options)),
-        *(codes.ctypes, scales.ctypes, None if zeros is None else zeros.ctypes),
-    )
+    inputs = matrix.mask._handle, ctypes.byref(values_of(matrix.values)), ctypes.byref(options)
+    outputs = codes.ctypes, scales.ctypes, None if zeros is None else zeros.ctypes
+    _native.call("quantize", *inputs, *outputs)
     return QuantizedMatrix(
         matrix.mask, quantization, codes, scales, zeros, group=group, dtype=dtype
     )
@@ -275,7 +251,8 @@ def quantize_activations(x: Any) -> Fp8:
     shape = scales_shape(values.shape)
     rows = np.require(values.reshape(shape[1], values.shape[-1]), values.dtype.name, ["C", "A"])
     made = Fp8(np.empty(values.shape, np.uint8), np.empty(shape, np.float32))
-    _native.call("quantize_activations", _values_of(rows), made.codes.ctypes, made.scales.ctypes)
+    source = ctypes.byref(values_of(rows))
+    _native.call("quantize_activations", source, made.codes.ctypes, made.scales.ctypes)
     return made
 
 

@@ -4,7 +4,7 @@ The rules are those of the file readers, in io/formats/value_check.h.
 """
 
 import math
-from collections.abc import Callable, Iterable
+from collections.abc import Iterable
 from typing import Any, NamedTuple, NoReturn
 
 import numpy as np
@@ -19,8 +19,9 @@ _MILDEST_FILL = -10  # leaves a score a share of 0.005%
 class Part(NamedTuple):
     """Some of a matrix's values."""
 
+    rows: NDArray[np.int64]  # these two broadcast to the values' shape
+    cols: NDArray[np.int64]
     values: NDArray[Any]
-    place_of: Callable[[int], tuple[int, int]]  # in the matrix, by the index in `values.flat`
 
 
 def refuse_entry(row: int, col: int, value: complex) -> NoReturn:
@@ -44,7 +45,7 @@ def _check_finite(part: Part) -> None:
     finite = np.isfinite(part.values)
     if not finite.all():
         index = int(finite.argmin())
-        refuse_entry(*part.place_of(index), part.values.flat[index])
+        refuse_entry(*(each.flat[index] for each in np.broadcast_arrays(*part)))
 
 
 def check_values(parts: Iterable[Part], shape: tuple[int, int]) -> bool:

@@ -6,21 +6,6 @@ from collections.abc import Sequence
 from . import _native
 from ._mask import Mask, Sides
 
-__all__ = [
-    "banded",
-    "barabasi_albert",
-    "bigbird",
-    "block_diagonal",
-    "butterfly",
-    "causal",
-    "equal_rows",
-    "longformer",
-    "sliding_window",
-    "strided",
-    "uniform",
-    "watts_strogatz",
-]
-
 
 def _generate(
     name: str,

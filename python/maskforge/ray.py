@@ -3,8 +3,6 @@
 Only this process reads the model and writes the database. Workers get masks and return winners.
 """
 
-import argparse
-import contextlib
 import json
 import logging
 import math
@@ -15,8 +13,10 @@ import subprocess
 import sys
 import tempfile
 import time
+from argparse import ArgumentParser, Namespace
 from collections.abc import Iterator
-from dataclasses import dataclass, field
+from contextlib import nullcontext
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
@@ -36,8 +36,12 @@ _UNSUITED_FLAGS = re.compile(
 )
 
 
-class _Stop(Exception):
-    """Ends the program. Its arguments are a message and an exit status."""
+class _Stop(Error):
+    """Ends the program, or a task."""
+
+    def __init__(self, message: str, status: int = _FAILURE) -> None:
+        super().__init__(message)
+        self.status = status
 
 
 @dataclass
@@ -49,16 +53,6 @@ class _Outcome:
     database: bytes = b""
     error: str = ""
     lost: bool = False  # its process was killed, so another try may work
-
-
-@dataclass
-class _Summary:
-    problems: int
-    tuned: int = 0
-    tasks: int = 0
-    retries: int = 0
-    devices: set[str] = field(default_factory=set)
-    errors: list[str] = field(default_factory=list)
 
 
 def _maskforge(*arguments: str | Path) -> subprocess.CompletedProcess[str]:
@@ -95,52 +89,49 @@ def _open_to_write(database: list[str], folder: Path) -> None:
     _require(_maskforge("db", "merge", empty, *database))
 
 
-def _tune(jobs: str, known: bytes, options: argparse.Namespace, version: str) -> _Outcome:
+def _tune(jobs: str, known: bytes, options: Namespace, folder: Path, outcome: _Outcome) -> None:
     """Tunes the jobs for which the database `known` has no winners."""
-    outcome = _Outcome()
     flags = ["--device", options.device, "--effort", options.effort]
-    with tempfile.TemporaryDirectory(prefix="maskforge-") as name:
-        asked, held, misses, found = (
-            Path(name, file) for file in ("asked.jsonl", "held.db", "misses.jsonl", "found.db")
-        )
-        asked.write_text(jobs, encoding="utf-8")
-        held.write_bytes(known)
-        try:
-            if (own := _require(_maskforge("--version"))) != version:
-                raise _Stop(f"a worker has {own.strip()}, and not {version.strip()}", _FAILURE)
-            results, _ = _find_misses(misses, asked, "--db", held, *flags)
-            outcome.device = f"{results[0]['device']} ({results[0]['processors']} processors)"
-            flags += ["--verify"] if options.verify else []
-            flags += ["--jobs", options.jobs] if options.jobs else []
-            # A problem that has its winners may still lack a layer's name.
-            database = held if any(each["status"] == "cached" for each in results) else found
-            result = _maskforge("tune", asked, "--db", database, *flags)
-            if result.returncode < 0:
-                outcome.lost = True
-                _open_to_write(["--db", str(database)], Path(name))  # undoes a half-done write
-            outcome.database = database.read_bytes() if database.exists() else b""
-            _require(result)
-            outcome.tuned = len(_problems(misses)) if misses.exists() else 0
-        except _Stop as stop:
-            outcome.error = stop.args[0]
-    return outcome
+    asked, held, misses, found = (
+        folder / file for file in ("asked.jsonl", "held.db", "misses.jsonl", "found.db")
+    )
+    asked.write_text(jobs, encoding="utf-8")
+    held.write_bytes(known)
+    results, _ = _find_misses(misses, asked, "--db", held, *flags)
+    outcome.device = f"{results[0]['device']} ({results[0]['processors']} processors)"
+    flags += ["--verify"] if options.verify else []
+    flags += ["--jobs", options.jobs] if options.jobs else []
+    # A problem that has its winners may still lack a layer's name.
+    database = held if any(each["status"] == "cached" for each in results) else found
+    result = _maskforge("tune", asked, "--db", database, *flags)
+    if result.returncode < 0:
+        outcome.lost = True
+        _open_to_write(["--db", str(database)], folder)  # undoes a half-done write
+    outcome.database = database.read_bytes() if database.exists() else b""
+    _require(result)
+    outcome.tuned = len(_problems(misses))
 
 
-def _task(jobs: str, known: bytes, options: argparse.Namespace, version: str) -> _Outcome:
+def _task(jobs: str, known: bytes, options: Namespace, version: str) -> _Outcome:
     """Ray only counts CPUs, so a task that shares its node is confined to that many cores."""
     # Ray sets this to the task's CPUs, but beside a GPU the compiles may use all that are idle.
     if options.cpus or options.device == "cuda":
         os.environ.pop("OMP_NUM_THREADS", None)
+    outcome, cores = _Outcome(), own_cores(options.cpus) if options.cpus else nullcontext()
     try:
-        with own_cores(options.cpus) if options.cpus else contextlib.nullcontext():
-            return _tune(jobs, known, options, version)
+        with cores, tempfile.TemporaryDirectory(prefix="maskforge-") as folder:
+            if (own := _require(_maskforge("--version"))) != version:
+                raise _Stop(f"a worker has {own.strip()}, and not {version.strip()}")
+            _tune(jobs, known, options, Path(folder), outcome)
     except Error as error:
-        return _Outcome(error=str(error))
+        outcome.error = str(error)
+    return outcome
 
 
 def _problems(misses: Path) -> list[str]:
     """Each problem's lines, one for each name. Those that may share a search are neighbours."""
     lines: dict[tuple[int, str, str, str], str] = {}
+    misses.touch()
     with misses.open(encoding="utf-8") as file:
         for line in file:
             job = json.loads(line)
@@ -157,7 +148,7 @@ def _plan(model: list[str], device: str, folder: Path) -> list[str]:
     for note in notes.splitlines():
         if not note.startswith("maskforge: error:") and "another device" not in note:
             print(note, file=sys.stderr)
-    return _problems(misses) if misses.exists() else []
+    return _problems(misses)
 
 
 def _known_winners(database: list[str], folder: Path) -> bytes:
@@ -173,13 +164,11 @@ def _connect(address: str) -> Any:
     try:
         import ray
     except ImportError:
-        raise _Stop(
-            "Ray is missing; install it with: pip install 'maskforge[ray]'", _FAILURE
-        ) from None
+        raise _Stop("Ray is missing; install it with: pip install 'maskforge[ray]'") from None
     try:
         ray.init(address=address, logging_level=logging.ERROR, log_to_driver=False)
     except (ConnectionError, ValueError) as error:
-        raise _Stop(f"cannot reach a Ray cluster at {address!r}: {error}", _FAILURE) from None
+        raise _Stop(f"cannot reach a Ray cluster at {address!r}: {error}") from None
     return ray
 
 
@@ -199,15 +188,12 @@ def _next_done(ray: Any, running: list[Any], share: dict[str, float]) -> Any:
     while not (done := ray.wait(running, timeout=_POLL_S)[0]):
         polls = 0 if _workers(_living_nodes(ray), share) else polls + 1
         if polls == _POLLS_WITHOUT_NODE:
-            raise _Stop(
-                "no node is left that can take a task, and all that was finished is merged",
-                _FAILURE,
-            )
+            raise _Stop("no node is left that can take a task, and all that was finished is merged")
     return done[0]
 
 
 def _share_of_a_task(
-    nodes: list[dict[str, float]], options: argparse.Namespace
+    nodes: list[dict[str, float]], options: Namespace
 ) -> tuple[dict[str, float], int]:
     """Ray's resources for one task, and how many such tasks the nodes can run at once."""
     # A sliver selects the nodes that have a resource, and takes next to none of it.
@@ -223,17 +209,12 @@ def _share_of_a_task(
         wanted = ", ".join(
             name if amount < 1 else f"{amount:g} {name}" for name, amount in share.items()
         )
-        raise _Stop(f"no node of the cluster has {wanted}", _FAILURE)
+        raise _Stop(f"no node of the cluster has {wanted}")
     return share, workers
 
 
 def _spread(
-    ray: Any,
-    tasks: list[str],
-    share: dict[str, float],
-    known: bytes,
-    options: argparse.Namespace,
-    summary: _Summary,
+    ray: Any, tasks: list[str], share: dict[str, float], known: bytes, options: Namespace
 ) -> Iterator[_Outcome]:
     """Yields each task's outcome as it comes, as lost if it runs again.
 
@@ -255,7 +236,6 @@ def _spread(
             outcome = _Outcome(error=str(cause), lost=True)
         if outcome.lost and losses < options.retries:
             print(f"A task was lost, and runs again: {outcome.error}", file=sys.stderr)
-            summary.retries += 1
             running[remote.remote(jobs, *shared)] = (jobs, losses + 1)
         elif outcome.lost:
             outcome.error = f"a task was lost, and has no retries left: {outcome.error}"
@@ -263,7 +243,7 @@ def _spread(
         yield outcome
 
 
-def _run(options: argparse.Namespace, model: list[str], folder: Path) -> _Summary:
+def _run(options: Namespace, model: list[str], folder: Path) -> dict[str, Any]:
     ray = _connect(options.address)
     nodes = _living_nodes(ray)
     options.device = options.device or ("cuda" if any("GPU" in node for node in nodes) else "cpu")
@@ -274,40 +254,47 @@ def _run(options: argparse.Namespace, model: list[str], folder: Path) -> _Summar
 
     size = max(1, math.ceil(len(problems) / (_TASKS_PER_WORKER * workers)))
     tasks = ["".join(problems[start : start + size]) for start in range(0, len(problems), size)]
-    summary = _Summary(len(problems), tasks=len(tasks))
-    number = 0
-    for outcome in _spread(ray, tasks, share, known, options, summary):
+    ended: list[_Outcome] = []
+    retries = 0
+    for outcome in _spread(ray, tasks, share, known, options):
         if outcome.database:
             (folder / "part.db").write_bytes(outcome.database)
             _require(_maskforge("db", "merge", folder / "part.db", *database))
         if outcome.lost:
+            retries += 1
             continue
-        number += 1
-        summary.tuned += outcome.tuned
-        summary.devices |= {outcome.device} - {""}
-        summary.errors += [outcome.error] if outcome.error else []
+        ended.append(replace(outcome, database=b""))
         news = outcome.error or f"{outcome.tuned} tuned on {outcome.device}"
-        print(f"[{number}/{len(tasks)}] {news}", file=sys.stderr)
-    return summary
+        print(f"[{len(ended)}/{len(tasks)}] {news}", file=sys.stderr)
+    tuned = sum(each.tuned for each in ended)
+    return {
+        "device": _device_of_all(ended),
+        "problems": len(problems),
+        "tuned": tuned,
+        "cached": len(problems) - tuned,
+        "tasks": len(tasks),
+        "retries": retries,
+    }
 
 
-def _check_complete(summary: _Summary) -> None:
-    if summary.errors:
+def _device_of_all(outcomes: list[_Outcome]) -> str | None:
+    """Stops unless all tasks succeeded, on one kind of device."""
+    if errors := [each.error for each in outcomes if each.error]:
         raise _Stop(
-            f"{len(summary.errors)} of {summary.tasks} tasks failed, and all that was finished is "
-            f"merged; the first cause: {summary.errors[0]}",
-            _FAILURE,
+            f"{len(errors)} of {len(outcomes)} tasks failed, and all that was finished is merged; "
+            f"the first cause: {errors[0]}"
         )
-    if len(summary.devices) > 1:
+    devices = sorted({each.device for each in outcomes})
+    if len(devices) > 1:
         raise _Stop(
-            f"the tasks ran on {' and '.join(sorted(summary.devices))}, so each has only some of "
-            "its winners; run again for each kind, and choose its nodes with --resource",
-            _FAILURE,
+            f"the tasks ran on {' and '.join(devices)}, so each has only some of its winners; run "
+            "again for each kind, and choose its nodes with --resource"
         )
+    return devices[0] if devices else None
 
 
-def _parse(arguments: list[str] | None) -> tuple[argparse.Namespace, list[str]]:
-    parser = argparse.ArgumentParser(
+def _parse(arguments: list[str] | None) -> tuple[Namespace, list[str]]:
+    parser = ArgumentParser(
         prog="python -m maskforge.ray",
         usage="%(prog)s PATH... [FLAGS]",
         description="Tunes a model on a Ray cluster. The paths, and the flags that describe the "
@@ -358,22 +345,13 @@ def _main(arguments: list[str] | None = None) -> int:
     began = time.monotonic()
     try:
         with tempfile.TemporaryDirectory(prefix="maskforge-") as folder:
-            summary = _run(options, model, Path(folder))
-        _check_complete(summary)
+            result = _run(options, model, Path(folder))
     except _Stop as stop:
-        print(f"maskforge: error: {stop.args[0]}", file=sys.stderr)
-        return int(stop.args[1])
+        print(f"maskforge: error: {stop}", file=sys.stderr)
+        return stop.status
     except KeyboardInterrupt:
         return 128 + signal.SIGINT
-    result = {
-        "device": min(summary.devices, default=None),
-        "problems": summary.problems,
-        "tuned": summary.tuned,
-        "cached": summary.problems - summary.tuned,
-        "tasks": summary.tasks,
-        "retries": summary.retries,
-        "seconds": round(time.monotonic() - began, 1),
-    }
+    result["seconds"] = round(time.monotonic() - began, 1)
     text = "\n".join(f"{key}: {value}" for key, value in result.items())
     print(json.dumps(result, indent=2) if options.json else text, file=output)
     return 0

@@ -206,7 +206,7 @@ def test_threads_share_a_layer(layer):
 def test_frozen_bsr_values_are_held_once():
     layer = BlockSparseLinear(patterns.uniform((256, 256), 16, 0.1)).freeze()
     [packed] = layer._sparsity._packed.values()
-    assert packed._memory.data_ptr() == layer.weight.data_ptr()
+    assert packed.memory.data_ptr() == layer.weight.data_ptr()
     check_forward(layer, torch.randn(3, 256))
 
 

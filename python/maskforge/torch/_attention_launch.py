@@ -243,15 +243,9 @@ def forward(q: Tensor, k: Tensor, v: Tensor, call: Call, lse: Tensor | None) -> 
         return o.zero_()
     kernel = mask._pass("forward" if call.page_table is None else "decode", q, form)
     _launch(mask, kernel, sizes, (q, k, v, o), lse, _with_rows_of(mask, call))
-    if (
-        call.align_last
-        and call.masks
-        and mask._is_square
-        and call.query_lengths is not call.key_lengths
-    ):
-        is_misaligned = _lengths(call.query_lengths, sizes, 0) < _lengths(
-            call.key_lengths, sizes, 1
-        )
+    lengths = call.query_lengths, call.key_lengths
+    if call.align_last and call.masks and mask._is_square and lengths[0] is not lengths[1]:
+        is_misaligned = _lengths(lengths[0], sizes, 0) < _lengths(lengths[1], sizes, 1)
         spoil_if(is_misaligned, InputError(_MISALIGNED), o, lse)
     return o
 

@@ -16,12 +16,12 @@ from torch import Tensor
 
 from .. import _native, _numbers, _settings, patterns
 from .._errors import Error, InputError
-from .._layers import KernelInfo, Layer
+from .._layers import HasKernels, Layer
 from .._mask import Mask, Sides
 from . import _flex
 from ._attention_pass import Form, attention_pass
 from ._block_lists import BlockLists, checked_layout, refuse_additive
-from ._captured import Trace, captured
+from ._captured import captured
 from ._token_masks import check_not_rounded
 from ._tracking import _graphs, _writes
 from ._tracking._epochs import Epoch
@@ -60,7 +60,7 @@ def _masks_of_layout(layout: Tensor, block: Sides, shape: Sequence[int] | None) 
     return _masks_of(layout.reshape(-1, *layout.shape[-2:]) != 0, block, shape)
 
 
-class AttentionMask:
+class AttentionMask(HasKernels):
     """A mask that is prepared once for `attention`, and holds the kernels for it.
 
     Args:
@@ -165,15 +165,8 @@ class AttentionMask:
         self._masks = masks
         self._epoch.advance()
 
-    @property
-    def kernels(self) -> list[KernelInfo]:
-        """Those that calls have needed so far."""
-        return [kernel for each in self._passes.values() for kernel in each.kernels]
-
-    def refresh(self) -> None:
-        """Has those kernels give way to the database's latest winners. It never compiles."""
-        for each in self._passes.values():
-            each.refresh()
+    def _requested(self) -> list[Layer]:
+        return [*self._passes.values()]
 
     def __getstate__(self) -> dict[str, Any]:
         return {**vars(self), "_passes": None, "_epoch": None}
@@ -278,14 +271,14 @@ def _current_reading(source: Any) -> AttentionMask:
     known = _readings.get(source)
     # This comes first, since evaluating the mask_mod can count as a write.
     is_unwritten = known is not None and known.stamps == [*map(_writes.stamp, known.tensors)]
-    trace: Trace = captured(source.mask_mod, source.kv_indices.device)
+    trace = captured(source.mask_mod, source.kv_indices.device)
     lists = (
         source.kv_num_blocks,
         source.kv_indices,
         source.full_kv_num_blocks,
         source.full_kv_indices,
     )
-    tensors = [each for each in lists if each is not None] + [each.tensor for each in trace.inputs]
+    tensors = [each for each in lists if each is not None] + trace.inputs
     views = [(id(each), each.shape, each.stride(), each.storage_offset()) for each in tensors]
     form = trace.steps, source.shape, source.BLOCK_SIZE, views
     if known is not None and is_unwritten and known.form == form:

@@ -4,7 +4,8 @@ It cannot branch on its arguments. So whatever it takes from Python, by whicheve
 the operations of a single evaluation.
 """
 
-from typing import Any, NamedTuple
+import dataclasses
+from typing import Any
 
 import numpy as np
 import torch
@@ -14,21 +15,13 @@ from torch.overrides import TorchFunctionMode
 _PLAIN = (int, float, str, np.generic, torch.dtype, torch.device, type(None), type(...))
 
 
-class Trace(NamedTuple):
+@dataclasses.dataclass
+class Trace:
     """Compares equal until the function does other operations, or uses other tensors."""
 
     steps: list[Any]
-    inputs: list["_Same"]  # the tensors that it did not compute. Their values may still change
-
-
-class _Same:
-    """Compares by identity, and keeps that unique."""
-
-    def __init__(self, tensor: Tensor) -> None:
-        self.tensor = tensor
-
-    def __eq__(self, other: object) -> bool:
-        return isinstance(other, _Same) and other.tensor is self.tensor
+    # The tensors that it did not compute, whose ids are among the steps. Their values may change.
+    inputs: list[Tensor] = dataclasses.field(compare=False)
 
 
 class _Recorder(TorchFunctionMode):
@@ -40,7 +33,8 @@ class _Recorder(TorchFunctionMode):
     def describe(self, value: Any, is_input: bool = True) -> Any:
         if isinstance(value, Tensor):
             if is_input and id(value) not in self._tensors:
-                self.trace.inputs.append(_Same(value))
+                self.trace.inputs.append(value)
+                self.trace.steps.append(id(value))
             return Tensor, self._tensors.setdefault(id(value), (len(self._tensors), value))[0]
         if isinstance(value, _PLAIN):
             return type(value), value

@@ -21,28 +21,19 @@ class Edges(NamedTuple):
     sinks: int = 0
 
 
-class Reading(NamedTuple):
-    grid: Tensor  # (sequences, heads, block rows, block columns)
-    edges: Edges
-
-
-class _Inputs(TorchFunctionMode):
-    """Notes the tensors whose values some code uses without having computed them."""
+class _Uses(TorchFunctionMode):
+    """Notes the ids of the tensors whose values some code uses."""
 
     def __init__(self) -> None:
         super().__init__()
-        self.known: dict[int, Tensor] = {}
-        self.used: dict[int, Tensor] = {}
+        self.ids: set[int] = set()
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         result = func(*args, **(kwargs or {}))
         name = getattr(func, "__name__", "")
         takes_no_values = name.startswith("new_") or name.endswith("_like")
         if not takes_no_values and (name != "__get__" or isinstance(result, Tensor)):
-            for each in tree_leaves((args, kwargs)):
-                if isinstance(each, Tensor) and id(each) not in self.known:
-                    self.used[id(each)] = each
-        self.known.update({id(each): each for each in tree_leaves(result)})
+            self.ids.update(map(id, tree_leaves((args, kwargs))))
         return result
 
 
@@ -85,11 +76,10 @@ class _Reader:
 
     def _shown(self, queries: Tensor, keys: Tensor) -> Tensor:
         sequence, head = torch.zeros(2, dtype=torch.int64, device=self.device)
-        inputs = _Inputs()
+        uses = _Uses()
 
         def evaluate(query: Tensor, key: Tensor) -> Any:
-            inputs.known |= {id(query): query, id(key): key}
-            with inputs:
+            with uses:
                 return self.source.mask_mod(sequence, head, query, key)
 
         queries, keys = torch.broadcast_tensors(queries, keys)
@@ -97,12 +87,15 @@ class _Reader:
             shown: Tensor = torch.vmap(evaluate)(queries.flatten(), keys.flatten())
         except RuntimeError as error:
             self.refuse(f"cannot be evaluated ({error})")
-        if id(sequence) in inputs.used or id(head) in inputs.used:
+        if id(sequence) in uses.ids or id(head) in uses.ids:
             self.refuse("depends on the sequence or the head")
         return shown.reshape(queries.shape).bool()
 
     def edges(self) -> Edges:
-        """The only edges that could hide just what the mask_mod does, if they do."""
+        """The only edges that could hide just what the mask_mod does, if they do.
+
+        It evaluates that at every element of the partial blocks.
+        """
         height = min(self.source.BLOCK_SIZE[0], self.shape[0])
         # For each key: how far from it the queries are that see it, and the nearest that do not.
         farthest = torch.full((self.shape[1],), -1, device=self.device)
@@ -135,8 +128,7 @@ class _Reader:
         return Edges(causal, window, sinks)
 
 
-def read(block_mask: Any) -> Reading:
-    """Evaluates the mask_mod at every element of the partial blocks."""
+def read(block_mask: Any) -> tuple[Tensor, Edges]:
+    """Its grid (sequences, heads, block rows, block columns), and what the mask_mod hides there."""
     reader = _Reader(block_mask)
-    edges = reader.edges()
-    return Reading(reader.partial | reader.full, edges)
+    return reader.partial | reader.full, reader.edges()

@@ -3,7 +3,7 @@
 from torch import Tensor
 
 from .._layers import Layer, Request
-from .._native import ALIGNMENT
+from .._native import ALIGNMENT, Values
 from ._operands import DTYPES, _readable, aligned_bytes
 from ._tracking import _graphs
 from ._tracking._slots import Slots
@@ -31,10 +31,10 @@ class Frozen(Layer):
             and address(weight) % (_CPU_ALIGNMENT if weight.is_cpu else ALIGNMENT) == 0
             and slots.in_bsr_order(weight).nbytes >= self.weights_bytes
         )
-        self._memory, self._address, self._stamp = self._source, 0, -1
+        self.memory, self._address, self._stamp = self._source, 0, -1
         if self.is_copy:
             size, device = self.weights_bytes, weight.device
-            self._memory = _graphs.lasting(lambda: aligned_bytes(size, device), device)
+            self.memory = _graphs.lasting(lambda: aligned_bytes(size, device), device)
         self._repack()
 
     def serves(self, weight: Tensor) -> bool:
@@ -52,11 +52,10 @@ class Frozen(Layer):
         return True
 
     def _repack(self) -> None:
-        values, start = _readable(self._slots.in_bsr_order(self._source), self._source.dtype)
-        addresses = [start]
-        for gate in self._request.masks[:-1]:  # U follows G
-            addresses.append(start + values[: gate.blocks].nbytes)
-        self.pack(addresses, DTYPES[values.dtype], address(self._memory))
+        values, _ = _readable(self._slots.in_bsr_order(self._source), self._source.dtype)
+        parts = values.split([mask.blocks for mask in self._request.masks])
+        given = [Values(address(each), DTYPES[each.dtype], tuple(each.shape)) for each in parts]
+        self.pack(given, address(self.memory))
         self._address, self._stamp = address(self._source), stamp(self._source)
         if self.is_copy and not is_watchable(self._source):
             self._stamp = -1

@@ -6,7 +6,7 @@ import torch
 from torch import Tensor, nn
 
 from .._errors import InputError
-from .._layers import KernelInfo
+from .._layers import HasKernels, Layer
 from .._mask import Mask
 from .._multiplier import Activation
 from . import _ops
@@ -31,7 +31,7 @@ _ops.define(
 )
 
 
-class GatedLinear(nn.Module):
+class GatedLinear(HasKernels, nn.Module):
     """Computes `activation(x @ G.T) * (x @ U.T)`, where G and U each have their own mask.
 
     Once frozen, and where no gradient is needed, that is one kernel.
@@ -102,17 +102,11 @@ class GatedLinear(nn.Module):
         y: Tensor = torch.ops.maskforge.gated_linear(x, weight, bias, stored, self.out_features)
         return y
 
-    @property
-    def kernels(self) -> list[KernelInfo]:
-        """Those that its products have requested so far."""
-        return self.both.kernels
-
-    def refresh(self) -> None:
-        """Has those kernels give way to the database's latest winners. It never compiles."""
-        self.both.refresh()
-
     def extra_repr(self) -> str:
         return f"out_features={self.out_features}, activation={self._gate.activation}"
+
+    def _requested(self) -> list[Layer]:
+        return self.both._requested()
 
     def _hold(self, both: BlockSparseLinear) -> None:
         both._sparsity.gate = self._gate

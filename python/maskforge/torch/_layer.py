@@ -287,17 +287,10 @@ class BlockSparseLinear(HeldModule):
         self._sparsity.copies.watch()
 
 
-def named_layers(model: nn.Module) -> dict[str, BlockSparseLinear]:
-    return {
-        name: module
-        for name, module in model.named_modules()
-        if isinstance(module, BlockSparseLinear)
-    }
-
-
 def distinct_layers(model: nn.Module) -> list[BlockSparseLinear]:
     """One of each set of tied layers."""
-    return list({layer._sparsity: layer for layer in named_layers(model).values()}.values())
+    layers = (each for each in model.modules() if isinstance(each, BlockSparseLinear))
+    return list({layer._sparsity: layer for layer in layers}.values())
 
 
 def freeze(model: nn.Module) -> None:

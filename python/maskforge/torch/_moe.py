@@ -128,9 +128,10 @@ class MoE(nn.Module):
         numbers = torch.arange(count, dtype=torch.int32, device=input.device)
         ends = torch.searchsorted(ordered, numbers, right=True, out_int32=True)
 
-        rows = _reorder(input.reshape(-1, input.shape[-1]), order, inverse, copies)
+        rows = _Reorder.apply(input.reshape(-1, input.shape[-1]), order, inverse, copies)
         rows = self.down(self.gate_up(rows, ends), ends)
-        outputs = _reorder(rows, inverse, order, 1).view(*experts.shape, input.shape[-1])
+        outputs: Tensor = _Reorder.apply(rows, inverse, order, 1)
+        outputs = outputs.view(*experts.shape, input.shape[-1])
         return (outputs * weights.to(outputs.dtype)[..., None]).sum(-2, dtype=outputs.dtype)
 
     def refresh(self) -> None:
@@ -140,8 +141,3 @@ class MoE(nn.Module):
 
     def extra_repr(self) -> str:
         return f"top_k={self.top_k}, normalize={self.normalize}"
-
-
-def _reorder(rows: Tensor, order: Tensor, inverse: Tensor, copies: int) -> Tensor:
-    result: Tensor = _Reorder.apply(rows, order, inverse, copies)
-    return result

@@ -1,6 +1,7 @@
 """Changing masks while a model trains."""
 
 import contextlib
+import dataclasses
 import math
 from collections.abc import Iterator, Sequence
 from typing import Any, Literal
@@ -90,28 +91,36 @@ def prune(
         _change(layer, layer.mask._places()[own], optimizers, group)
 
 
+@dataclasses.dataclass(eq=False, repr=False)
 class _Schedule:
     """It has no state, so a resumed run needs only the number of its step."""
 
-    def __init__(
-        self, model: nn.Module, optimizer: Optimizers, begin: int, end: int, every: int, group: Any
-    ) -> None:
-        _changeable(model)
-        self._model, self._optimizers, self._group = model, optimizer_list(optimizer), group
-        for each in self._optimizers:
+    model: nn.Module
+    optimizer: Optimizers
+    _: dataclasses.KW_ONLY
+    end: int
+    begin: int = 0
+    every: int = 100
+    group: Any = None
+
+    def __post_init__(self) -> None:
+        _changeable(self.model)
+        self.optimizer = optimizer_list(self.optimizer)
+        for each in self.optimizer:
             check(each)
-        self._begin = _native.integer("begin", begin, 0, _LAST_STEP)
-        self._end = _native.integer("end", end, begin, _LAST_STEP)
-        self._every = _native.integer("every", every, 1, _LAST_STEP)
+        self.begin = _native.integer("begin", self.begin, 0, _LAST_STEP)
+        self.end = _native.integer("end", self.end, self.begin, _LAST_STEP)
+        self.every = _native.integer("every", self.every, 1, _LAST_STEP)
 
     def due(self, step: int) -> bool:
         """Whether masks change at the end of this step."""
-        return self._begin < step <= self._end and (step - self._begin) % self._every == 0
+        return self.begin < step <= self.end and (step - self.begin) % self.every == 0
 
     def _progress(self, step: int) -> float:
-        return (step - self._begin) / max(self._end - self._begin, 1) if step < self._end else 1
+        return (step - self.begin) / max(self.end - self.begin, 1) if step < self.end else 1
 
 
+@dataclasses.dataclass(eq=False, repr=False, kw_only=True)
 class GradualPruning(_Schedule):
     """Lowers the density along a cubic curve, fast at first (Zhu and Gupta, 2017).
 
@@ -126,36 +135,27 @@ class GradualPruning(_Schedule):
         initial_density: Where the curve starts.
     """
 
-    def __init__(
-        self,
-        model: nn.Module,
-        optimizer: Optimizers,
-        *,
-        density: float,
-        end: int,
-        begin: int = 0,
-        every: int = 100,
-        initial_density: float = 1.0,
-        scope: Scope = "layer",
-        group: Any = None,
-    ) -> None:
-        super().__init__(model, optimizer, begin, end, every, group)
-        check_share("the density", density)
-        check_share("the initial density", initial_density)
-        check_scope(scope)
-        self._final, self._initial, self._scope = density, max(initial_density, density), scope
+    density: float
+    initial_density: float = 1.0
+    scope: Scope = "layer"
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        check_share("the density", self.density)
+        check_share("the initial density", self.initial_density)
+        check_scope(self.scope)
 
     def due(self, step: int) -> bool:
-        return super().due(step) or step == self._end
+        return super().due(step) or step == self.end
 
     @contextlib.contextmanager
     def step(self, number: int) -> Iterator[None]:
         """Goes around a training step, and prunes afterwards if that is due."""
         yield
         if self.due(number):
-            left = (self._initial - self._final) * (1 - self._progress(number)) ** 3
-            density = min(self._final + left, 1)
-            prune(self._model, density, self._optimizers, scope=self._scope, group=self._group)
+            left = max(self.initial_density - self.density, 0) * (1 - self._progress(number)) ** 3
+            density = min(self.density + left, 1)
+            prune(self.model, density, self.optimizer, scope=self.scope, group=self.group)
 
 
 class _AbsentGradient:
@@ -206,6 +206,7 @@ class _AbsentGradient:
         return _blocks.on_host(_blocks.norms(sums))
 
 
+@dataclasses.dataclass(eq=False, repr=False, kw_only=True)
 class Regrowth(_Schedule):
     """Drops each layer's weakest blocks, and grows as many elsewhere, starting from zero.
 
@@ -222,29 +223,20 @@ class Regrowth(_Schedule):
         seed: For "random".
     """
 
-    def __init__(
-        self,
-        model: nn.Module,
-        optimizer: Optimizers,
-        *,
-        end: int,
-        begin: int = 0,
-        every: int = 100,
-        fraction: float = 0.3,
-        grow: Literal["gradient", "random"] = "gradient",
-        seed: int = 0,
-        group: Any = None,
-    ) -> None:
-        super().__init__(model, optimizer, begin, end, every, group)
-        check_share("the fraction", fraction)
-        _native.number_of("way to grow", grow, ("gradient", "random"))
-        self._fraction, self._random = fraction, grow == "random"
-        self._seed = _native.integer("the seed", seed, 0, 2**64 - 1)
-        self._gradients = [_AbsentGradient(layer) for layer in _changeable(model)]
+    fraction: float = 0.3
+    grow: Literal["gradient", "random"] = "gradient"
+    seed: int = 0
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        check_share("the fraction", self.fraction)
+        _native.number_of("way to grow", self.grow, ("gradient", "random"))
+        self.seed = _native.integer("the seed", self.seed, 0, 2**64 - 1)
+        self._gradients = [_AbsentGradient(layer) for layer in _changeable(self.model)]
 
     def due(self, step: int) -> bool:
         """Whether masks change at the end of this step. To grow by gradient, run it uncaptured."""
-        return super().due(step) and step < self._end
+        return super().due(step) and step < self.end
 
     @contextlib.contextmanager
     def step(self, number: int) -> Iterator[None]:
@@ -255,9 +247,9 @@ class Regrowth(_Schedule):
         # A new block would stay zero in a layer that is not trained.
         gradients = [each for each in self._gradients if each.layer.weight.requires_grad]
         layers = [each.layer for each in gradients]
-        if self._random:
+        if self.grow == "random":
             yield
-            random = np.random.default_rng([self._seed, number])
+            random = np.random.default_rng([self.seed, number])
             scores = [1 + random.random(len(_absent_places(layer.mask))) for layer in layers]
         else:
             with contextlib.ExitStack() as stack:
@@ -269,13 +261,13 @@ class Regrowth(_Schedule):
                         f"step {number} computed no gradient to grow by; call backward() inside "
                         "the `with`, and replay no graph when due() is true"
                     )
-                scores = [each.scores(_group_of(each.layer, self._group)) for each in gradients]
+                scores = [each.scores(_group_of(each.layer, self.group)) for each in gradients]
         self._move(layers, scores, number)
 
     def _move(
         self, layers: Sequence[BlockSparseLinear], scores: Sequence[NDArray[np.float64]], step: int
     ) -> None:
-        fraction = self._fraction * (1 + math.cos(math.pi * self._progress(step))) / 2
+        fraction = self.fraction * (1 + math.cos(math.pi * self._progress(step))) / 2
         for layer, own in zip(layers, scores, strict=True):
             mask = layer.mask
             # After an overflow, as under loss scaling, the scores say nothing.
@@ -283,4 +275,4 @@ class Regrowth(_Schedule):
             count = min(round(fraction * mask.blocks), wanted)
             kept = mask._places()[largest(_magnitudes(layer), mask.blocks - count)]
             grown = _absent_places(mask)[largest(own, count)]
-            _change(layer, np.concatenate([kept, grown]), self._optimizers, self._group)
+            _change(layer, np.concatenate([kept, grown]), self.optimizer, self.group)

@@ -1,9 +1,11 @@
 """Tuning all of a model's layers for the batches that they really see."""
 
 import collections
+import contextlib
 from collections.abc import Iterator, Mapping, Sequence
 from functools import partial
 from typing import Any
+from unittest.mock import patch
 
 import torch
 from torch import Tensor, nn
@@ -31,33 +33,21 @@ def _watch(model: nn.Module, calls: Sequence[Any]) -> tuple[_Seen, list[Noted]]:
     def record(layer: Any, dtype: torch.dtype, batch: int) -> None:
         seen[layer, dtype].add(min(max(batch, 1), 2**20))
 
-    modes = {module: module.training for module in model.modules()}
-    layers = {
-        layer: vars(layer).get("forward")
-        for layer in modes
-        if isinstance(layer, HeldModule | GatedLinear)
-    }
-    try:
-        for layer in layers:
-            vars(layer)["forward"] = partial(layer._stand_in, partial(record, layer))
-        watch.calls = []
+    noted: list[Noted] = []
+    with contextlib.ExitStack() as stack, torch.no_grad(), patch.object(watch, "calls", noted):
+        stack.callback(torch.clear_autocast_cache)  # its casts were made without a gradient
+        for module in model.modules():
+            stack.callback(setattr, module, "training", module.training)
+            if isinstance(module, HeldModule | GatedLinear):
+                stand_in = partial(module._stand_in, partial(record, module))
+                stack.enter_context(patch.object(module, "forward", stand_in))
         model.eval()
-        with torch.no_grad():
-            for call in calls:
-                if isinstance(call, Mapping):
-                    model(**call)
-                else:
-                    model(*(call if isinstance(call, tuple) else (call,)))
-        return seen, watch.calls
-    finally:
-        watch.calls = None
-        torch.clear_autocast_cache()  # its casts were made without a gradient
-        for module, training in modes.items():
-            module.training = training
-        for layer, own in layers.items():
-            vars(layer).pop("forward", None)
-            if own is not None:
-                vars(layer)["forward"] = own
+        for call in calls:
+            if isinstance(call, Mapping):
+                model(**call)
+            else:
+                model(*(call if isinstance(call, tuple) else (call,)))
+    return seen, noted
 
 
 def _passes(form: Form, freeze: bool) -> list[str]:

@@ -16,7 +16,7 @@ from numpy.typing import NDArray
 from torch import Tensor, nn
 
 from ..._errors import Error, InputError
-from ..._layers import KernelInfo, Layer, Request
+from ..._layers import HasKernels, Layer, Request
 from ..._mask import Mask
 from . import _distributed, _graphs
 from ._writes import STAMP, Snapshot, address, is_marked, note_change, stamp
@@ -280,22 +280,12 @@ class Holder:
         return found  # type: ignore[no-any-return]
 
 
-class HeldModule(nn.Module):
+class HeldModule(HasKernels, nn.Module):
     """A module whose mask is in the buffers of a Holder."""
 
     in_features: int
     out_features: int
     weight: nn.Parameter
-
-    @property
-    def kernels(self) -> list[KernelInfo]:
-        """Those that its products have requested so far."""
-        return [kernel for layer in self._holder().layers() for kernel in layer.kernels]
-
-    def refresh(self) -> None:
-        """Has those kernels give way to the database's latest winners. It never compiles."""
-        for layer in self._holder().layers():
-            layer.refresh()
 
     def extra_repr(self) -> str:
         mask = self._current().mask
@@ -306,6 +296,9 @@ class HeldModule(nn.Module):
 
     def _holder(self) -> Any:
         raise NotImplementedError
+
+    def _requested(self) -> list[Layer]:
+        return [*self._holder().layers()]
 
     def _home(self) -> Tensor:
         """Its values, or a tensor that goes wherever they go."""
