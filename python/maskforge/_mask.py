@@ -27,13 +27,6 @@ def _indices(name: str, given: ArrayLike, dtype: Any) -> NDArray[Any]:
     return converted
 
 
-def _detected_block(entries: Entries, weighted: bool) -> tuple[int, int]:
-    row_start, bounds = entries.runs()
-    arguments = _native.Shape(*entries.shape), row_start.ctypes, bounds.ctypes, int(weighted)
-    block = _native.fill("detect_block_of_runs", _native.Shape(), *arguments)
-    return block.rows, block.cols
-
-
 class Mask:
     """Which blocks of a matrix are stored. Rows are outputs, and columns are inputs.
 
@@ -174,7 +167,11 @@ class Mask:
     def _of_entries(entries: Entries, block: Sides | None) -> "Mask":
         sides = entries.block if block is None else _native.pair("block", block)
         weighted = check_values(entries.parts(), entries.shape)
-        sides = sides or _detected_block(entries, weighted)
+        if sides is None:
+            row_start, bounds = entries.runs()
+            runs = _native.Shape(*entries.shape), row_start.ctypes, bounds.ctypes
+            found = _native.fill("detect_block_of_runs", _native.Shape(), *runs, int(weighted))
+            sides = found.rows, found.cols
         return Mask.from_indices(entries.shape, sides, *entries.blocks(sides))
 
     @staticmethod

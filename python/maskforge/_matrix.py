@@ -43,14 +43,13 @@ class Matrix(Multiplier):
                 f"{(mask.blocks, *mask.block)}"
             )
         super().__init__([mask], dtype)
-        self._mask = mask
         self._values = np.ascontiguousarray(values, _HOST_TYPES[dtype])
         self._values.flags.writeable = False
         self._transposed: Matrix | None = None
 
     @property
     def mask(self) -> Mask:
-        return self._mask
+        return self._masks[0]
 
     @property
     def values(self) -> NDArray[Any]:
@@ -66,7 +65,7 @@ class Matrix(Multiplier):
     def T(self) -> "Matrix":
         """The transposed matrix, which has values and kernels of its own."""
         if self._transposed is None:
-            mask = self._mask
+            mask = self.mask
             rows, cols = np.divmod(mask._places(), mask.grid[1])
             places = cols * mask.grid[0] + rows
             flipped = Mask._of_places(mask.shape[::-1], mask.block[::-1], places)
@@ -76,7 +75,7 @@ class Matrix(Multiplier):
         return self._transposed
 
     def toarray(self) -> NDArray[Any]:
-        mask = self._mask
+        mask = self.mask
         (rows, cols), (height, width) = mask.grid, mask.block
         dense = np.zeros((rows, height, cols, width), self.dtype)
         row, col = np.divmod(mask._places(), cols)
@@ -101,10 +100,10 @@ class Matrix(Multiplier):
         return self.T @ x
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return Matrix, (self._mask, self._values, self._dtype)
+        return Matrix, (self.mask, self._values, self._dtype)
 
     def __repr__(self) -> str:
-        return f"Matrix({self._mask}, dtype={LONG_NAMES[self._dtype]})"
+        return f"Matrix({self.mask}, dtype={LONG_NAMES[self._dtype]})"
 
     def _promoted(self, x: Any) -> tuple[Any, Framework]:
         """x in the type of the product, by NumPy's rules."""

@@ -66,10 +66,6 @@ def _save(ctx: Any, inputs: tuple[Any, ...], output: tuple[Tensor, ...]) -> None
     ctx.set_materialize_grads(False)
 
 
-def _saved_gradients(ctx: Any, d_o: Tensor | None, d_lse: Tensor | None) -> Gradients:
-    return _gradients(ctx.saved_tensors, ctx.numbers, d_o, d_lse)
-
-
 def _gradients(
     saved: tuple[Any, ...], numbers: tuple[Any, ...], d_o: Tensor | None, d_lse: Tensor | None
 ) -> Gradients:
@@ -92,7 +88,7 @@ define(
     f"attention(Tensor q, Tensor k, Tensor v, {CALL_SCHEMA}) -> (Tensor, Tensor)",
     _forward,
     _fake_forward,
-    _saved_gradients,
+    lambda ctx, d_o, d_lse: _gradients(ctx.saved_tensors, ctx.numbers, d_o, d_lse),
     _save,
 )
 define(

@@ -7,6 +7,7 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
+from .._errors import InputError
 from .._mask import Mask, grid_of
 from ._tracking._slots import SPARE, Slots
 
@@ -36,6 +37,8 @@ def _bands(dense: Tensor, block: tuple[int, int]) -> Iterator[tuple[int, Tensor]
 
 
 def gather(dense: Tensor, mask: Mask, capacity: int) -> Tensor:
+    if dense.shape != mask.shape:
+        raise InputError(f"the weight is {tuple(dense.shape)}, but the mask is {mask.shape}")
     values = dense.new_zeros((capacity, *mask.block))
     if not dense.is_meta:
         rows, cols = _coordinates(mask, dense.device)

@@ -17,20 +17,6 @@ from ._tracking._graphs import is_traced
 from ._tracking._holder import Record
 
 
-def _fused(
-    x: Tensor, weight: Tensor | None, bias: Tensor | None, stored: _ops.Stored, rows: int
-) -> Tensor:
-    sparsity, values = _ops.resolve(weight, stored)
-    return sparsity.forward(x, values, bias, sparsity.gate)
-
-
-_ops.define(
-    "gated_linear(Tensor x, Tensor? weight, Tensor? bias, Tensor[] stored, int rows) -> Tensor",
-    _fused,
-    _ops.fake_product,
-)
-
-
 class GatedLinear(HasKernels, nn.Module):
     """Computes `activation(x @ G.T) * (x @ U.T)`, where G and U each have their own mask.
 

@@ -81,10 +81,8 @@ class BlockSparseLinear(HeldModule):
             values = torch.cat(
                 [values, values.new_zeros(layer.capacity - mask.blocks, *mask.block)]
             )
-        elif weight.shape == mask.shape:
-            values = _blocks.gather(weight.detach(), mask, layer.capacity)
         else:
-            raise InputError(f"the weight is {tuple(weight.shape)}, but the mask is {mask.shape}")
+            values = _blocks.gather(weight.detach(), mask, layer.capacity)
         layer.weight = nn.Parameter(values)
         if bias is not None:
             layer.bias = nn.Parameter(bias.detach().to(values, copy=True))
@@ -269,12 +267,10 @@ class BlockSparseLinear(HeldModule):
         own.check_like_own(mask)
         _changes.rearrange(self, Slots(mask, places))
 
-    def _save_to_state_dict(
-        self, destination: dict[str, Any], prefix: str, keep_vars: bool
-    ) -> None:
+    def _save_to_state_dict(self, *arguments: Any, **options: Any) -> None:
         self._sparsity.copies.settle()
         self._current().check_written()
-        super()._save_to_state_dict(destination, prefix, keep_vars)
+        super()._save_to_state_dict(*arguments, **options)
 
     def _fitted(self, state: dict[str, Any], prefix: str) -> dict[str, Any]:
         try:

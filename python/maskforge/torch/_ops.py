@@ -28,7 +28,7 @@ Gradients = tuple[Any, ...]
 Stored = Sequence[Tensor]
 
 
-def resolve(weight: Tensor | None, stored: Stored) -> tuple[Sparsity, Tensor]:
+def _resolve(weight: Tensor | None, stored: Stored) -> tuple[Sparsity, Tensor]:
     sparsity = Sparsity.of(stored, *(() if weight is None else weight.shape[1:]))
     if weight is None:
         if sparsity.home is None:
@@ -154,23 +154,26 @@ class Products:
         )
 
 
-def _linear(
-    x: Tensor, weight: Tensor | None, bias: Tensor | None, stored: Stored, _: int
-) -> Tensor:
-    sparsity, values = resolve(weight, stored)
-    return sparsity.forward(x, values, bias)
+def _linear(x: Tensor, weight: Any, bias: Any, stored: Stored, _: int, gated: bool = False) -> Any:
+    sparsity, values = _resolve(weight, stored)
+    return sparsity.forward(x, values, bias, sparsity.gate if gated else None)
 
 
 def _input_gradient(dy: Tensor, weight: Tensor | None, stored: Stored, cols: int) -> Tensor:
-    sparsity, values = resolve(weight, stored)
+    sparsity, values = _resolve(weight, stored)
     return sparsity.input_gradient(dy, values)
 
 
 def _weight_gradient(x: Tensor, dy: Tensor, like: Tensor, stored: Stored) -> Tensor:
-    return resolve(like, stored)[0].weight_gradient(x, dy, like.dtype)
+    return _resolve(like, stored)[0].weight_gradient(x, dy, like.dtype)
 
 
 _products = Products("linear", "Tensor[] stored", _linear, _input_gradient, _weight_gradient)
+define(
+    "gated_linear(Tensor x, Tensor? weight, Tensor? bias, Tensor[] stored, int rows) -> Tensor",
+    functools.partial(_linear, gated=True),
+    fake_product,
+)
 
 
 def needs_gradient(*operands: Tensor | None) -> bool:

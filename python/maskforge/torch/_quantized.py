@@ -13,7 +13,7 @@ from .. import _native
 from .._errors import Error, InputError
 from .._frameworks import LONG_NAMES
 from .._layers import Layer, Request
-from .._mask import Mask
+from .._mask import Mask, checked_mask
 from .._matrix import matrix
 from .._multiplier import Activation, Epilogue, Fp8, scales_shape, scales_stride
 from .._native import FP8_GROUP
@@ -287,9 +287,7 @@ class QuantizedLinear(FixedMaskModule):
         fp8_output: bool = False,
     ) -> "QuantizedLinear":
         """Quantizes the mask's blocks of a weight [out_features, in_features]."""
-        if not isinstance(mask, Mask) or weight.shape != mask.shape:
-            raise InputError(f"the weight is {tuple(weight.shape)}, but the mask is {mask!r:.80}")
-        values = matrix(_blocks.gather(weight.detach(), mask, mask.blocks), mask=mask)
+        values = matrix(_blocks.gather(weight.detach(), checked_mask(mask), mask.blocks), mask=mask)
         codes = quantize(values, quantization, group=group, zero_points=zero_points)
         return cls(codes, bias, activation, fp8_output=fp8_output, device=weight.device)
 

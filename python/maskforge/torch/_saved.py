@@ -40,8 +40,6 @@ def saved_slots(state: Any, name: str) -> Slots:
 def _of_dense(layer: "BlockSparseLinear", dense: Tensor) -> tuple[Tensor, Slots]:
     mask = layer.mask
     dense = dense.T if is_conv1d(layer._dense_class) else dense
-    if dense.shape != mask.shape:
-        raise InputError(f"the matrix is {tuple(dense.shape)}, and not {mask.shape}")
     values = _blocks.gather(dense, mask, mask.blocks)
     if values.count_nonzero() != dense.count_nonzero():
         raise InputError("the matrix has values outside the mask; load it before sparsify")
@@ -110,7 +108,5 @@ def fitted(layer: "BlockSparseLinear", state: dict[str, Any], name: str) -> dict
         move = Move(saved, sparsity.slots)
         values, gates = move.copy(values), None if gates is None else move.copy(gates)
     sparsity.write()
-    indices = dict(
-        zip((name + each for each in _INDEX_SUFFIXES), sparsity.buffers.values(), strict=True)
-    )
+    indices = {name.removesuffix("weight") + key: own for key, own in sparsity.buffers.items()}
     return {name: values, f"{name}_gates": gates, **indices}

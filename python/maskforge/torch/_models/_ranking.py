@@ -34,7 +34,5 @@ def strongest(
         return [largest(own, round(density * total)) for own, total in pairs]
     kept = np.zeros(sum(map(len, scores)), bool)
     kept[largest(np.concatenate(scores), round(density * sum(totals)))] = True
-    return [
-        np.flatnonzero(own)
-        for own in np.split(kept, np.cumsum([len(s) for s in scores[:-1]], dtype=int))
-    ]
+    ends = np.cumsum([len(own) for own in scores])
+    return [np.flatnonzero(own) for own in np.split(kept, ends[:-1])]

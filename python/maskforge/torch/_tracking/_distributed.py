@@ -43,19 +43,14 @@ def check_same_on_all_ranks(digest: int, device: torch.device | str, group: Any)
     _check_equal(_extremes(digest, device, group), "give all the same seed or checkpoint first")
 
 
-def _shard(module: Any, device: torch.device | str, groups: Sequence[Any]) -> None:
+def shard(module: Any, device: torch.device | str, groups: Sequence[Any]) -> None:
+    """Call it when FSDP wraps the module, or its values become a DTensor."""
     holder = module._reclaim()
     if not holder.is_sharded:
         for group in groups:
             check_same_on_all_ranks(holder.digest(), device, group)
         holder.is_sharded = True
         module._moved()
-
-
-def shard(module: Any, mesh: Any) -> None:
-    """Call it when the module's values become a DTensor."""
-    if not module._holder().is_sharded:
-        _shard(module, mesh.device_type, mesh.get_all_groups())
 
 
 class _Replicas:
@@ -114,7 +109,7 @@ def _on_wrap(parent: Any, name: str, child: nn.Module | None) -> None:
         _replicate(parent, child)
     elif name == "_fsdp_wrapped_module":
         for module in _held(child).values():
-            _shard(module, parent.compute_device, [parent.process_group])
+            shard(module, parent.compute_device, [parent.process_group])
 
 
 @functools.cache

@@ -404,8 +404,9 @@ class HeldModule(HasKernels, nn.Module):
         return self
 
     def __setattr__(self, name: str, value: Any) -> None:
-        if name == "weight" and hasattr(value, "device_mesh"):
-            _distributed.shard(self, value.device_mesh)
+        if name == "weight" and hasattr(value, "device_mesh") and not self._holder().is_sharded:
+            mesh = value.device_mesh
+            _distributed.shard(self, mesh.device_type, mesh.get_all_groups())
         super().__setattr__(name, value)
         if name == "weight" and "_token" in vars(self) and not self._holder().is_sharded:
             self._note_home()
@@ -421,11 +422,9 @@ class HeldModule(HasKernels, nn.Module):
         self._holder().is_copy = True
         self._attach()
 
-    def _save_to_state_dict(
-        self, destination: dict[str, Any], prefix: str, keep_vars: bool
-    ) -> None:
+    def _save_to_state_dict(self, *arguments: Any, **options: Any) -> None:
         self._current()
-        super()._save_to_state_dict(destination, prefix, keep_vars)
+        super()._save_to_state_dict(*arguments, **options)
 
     def _fitted(self, state: dict[str, Any], prefix: str) -> dict[str, Any]:
         """Adopts or checks the saved mask, and gives the entries to load in place of those saved.
