@@ -45,8 +45,8 @@ def test_every_layer_of_a_model_refreshes(tmp_path):
     twin = copy.deepcopy(model)
     mft.tune(twin, x, **QUICK)
     mft.refresh(model)
-    # The twin's mask shares its kernels, so the one that `tune` requested shows too.
-    assert model.origins() == ["tuned"] * 7
+    # The twin's mask shares its kernels, so the two that `tune` requested show too.
+    assert model.origins() == ["tuned"] * 8
     torch.testing.assert_close(model(x), before)
 
     model.live.set_mask(patterns.uniform((32, 32), 16, 0.5, seed=5))

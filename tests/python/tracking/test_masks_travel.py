@@ -345,7 +345,7 @@ def test_an_exported_program_runs_in_a_process_with_other_models(tmp_path, stric
         torch.save(layer(*arguments).detach(), tmp_path / f"{kind}.pt")
     code = f"""if True:
         import sys, torch, maskforge
-        from test_masks_travel import KINDS, OTHER, RAGGED, make
+        from tracking.test_masks_travel import KINDS, OTHER, RAGGED, make
         maskforge.configure(batches=[32])
         for kind in KINDS:
             other, arguments = make(kind, 1, (OTHER, RAGGED))
