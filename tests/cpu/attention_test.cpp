@@ -223,7 +223,7 @@ TEST_CASE("an attention layer refuses bad operands, and takes empty ones", "[cpu
   CHECK_THROWS_WITH(with([](auto& it) { it.batch = {1, 32, 32, nullptr, nullptr, true, 32, 32}; }),
                     Contains("query_lengths is null"));
   CHECK_THROWS_WITH(layer.forward(good), Contains("workspace"));
-  CHECK_THROWS_WITH(layer.decode(good, {}), Contains("AttentionPass::decode"));
+  CHECK_THROWS_WITH(layer.decode(good, {}), Contains("add decode to its passes"));
   CHECK_THROWS_WITH(layer.set_masks({mask}), Contains("MaskSource::live"));
   const i32 too_long = 33;
   CHECK_THROWS_WITH(with([&](auto& it) { it.batch.key_lengths = &too_long; }),

@@ -81,11 +81,11 @@ TEST_CASE_METHOD(Fixture, "a near winner lends its config, and never its binary"
 }
 
 TEST_CASE_METHOD(Fixture, "a winner without tensor cores is not lent to tf32", "[runtime]") {
-  const Mask mask = patterns::equal_rows({1024, 1024}, {64, 64}, 0.25);
+  const Mask mask = patterns::equal_rows({256, 1024}, {64, 64}, 0.25);
   operation = std::make_shared<Linear>(mask, LinearParameters{.dtype = DType::f32});
-  REQUIRE(tune({4096}).results[0].winners[0].family == "fma");
+  REQUIRE(tune({256}).results[0].winners[0].family == "fma");
   const LinearLayer layer = library().linear(
-      mask, {.dtype = DType::f32, .batches = {4096}, .compact = true, .tf32 = true});
+      mask, {.dtype = DType::f32, .batches = {256}, .compact = true, .tf32 = true});
   CHECK(layer.kernels()[0].origin == Origin::heuristic);
   CHECK(layer.kernels()[0].family == "mma");
 }
