@@ -1,10 +1,16 @@
 #include "base/fields.h"
 
 #include <algorithm>
-#include <charconv>
 #include <cmath>
 
 namespace maskforge {
+namespace {
+
+char lowered(char letter) {
+  return letter >= 'A' && letter <= 'Z' ? static_cast<char>(letter - 'A' + 'a') : letter;
+}
+
+}  // namespace
 
 std::string_view trimmed(std::string_view text) {
   while (!text.empty() && is_blank(text.front())) text.remove_prefix(1);
@@ -22,9 +28,33 @@ std::string_view take_word(std::string_view& text, bool punctuated) {
   return {begin, end};
 }
 
+std::string replaced(std::string_view text, std::string_view from, std::string_view to) {
+  std::string result;
+  for (auto at = text.find(from); at != std::string_view::npos; at = text.find(from)) {
+    result.append(text.substr(0, at)).append(to);
+    text.remove_prefix(at + from.size());
+  }
+  return result.append(text);
+}
+
+std::string lower_case(std::string_view text) {
+  std::string result(text);
+  std::ranges::transform(result, result.begin(), lowered);
+  return result;
+}
+
 bool is_word(std::string_view text, std::string_view word) {
-  return std::ranges::equal(
-      text, word, [](char a, char b) { return (a >= 'A' && a <= 'Z' ? a - 'A' + 'a' : a) == b; });
+  return std::ranges::equal(text, word, {}, lowered);
+}
+
+i64 parse_integer(std::string_view what, std::string_view text, i64 min, i64 max) {
+  if (const auto value = number_in(text, min, max)) return *value;
+  refuse("{} takes a whole number from {} to {}, not {}", what, min, max, excerpt(text));
+}
+
+double parse_real(std::string_view what, std::string_view text, double min, double max) {
+  if (const auto value = number_in(text, min, max)) return *value;
+  refuse("{} takes a number from {} to {}, not {}", what, min, max, excerpt(text));
 }
 
 std::optional<double> real_in(std::string_view field) {
@@ -50,9 +80,7 @@ std::string shown_field(std::string_view text) {
 
 i64 parse_whole(std::string_view field, std::string_view what) {
   if (field.empty()) refuse("{} is missing", what);
-  i64 whole = 0;
-  const auto [end, error] = std::from_chars(field.begin(), field.end(), whole);
-  if (error == std::errc() && end == field.end() && whole >= 0) return whole;
+  if (const auto whole = number_in<i64>(field, 0, INT64_MAX)) return *whole;
   const double value = real_in(field).value_or(-1);
   if (!(value >= 0) || value != std::floor(value)) {
     refuse("{} is {}, but must be a whole number from 0 up", what, shown_field(field));

@@ -1,6 +1,7 @@
 // The words and numbers on a line of text.
 #pragma once
 
+#include <charconv>
 #include <optional>
 
 #include "base/basics.h"
@@ -19,8 +20,27 @@ std::string_view trimmed(std::string_view text);
 // and semicolons if `punctuated`.
 std::string_view take_word(std::string_view& text, bool punctuated = false);
 
+// With `to` for each `from`.
+std::string replaced(std::string_view text, std::string_view from, std::string_view to);
+
+// Of ASCII letters, whatever the locale.
+std::string lower_case(std::string_view text);
+
 // `word` is in lower case; `text` may be in any.
 bool is_word(std::string_view text, std::string_view word);
+
+// The number that is all of the text, if it is one and lies in the range.
+template <class Number>
+std::optional<Number> number_in(std::string_view text, Number min, Number max) {
+  Number value{};
+  const auto [end, error] = std::from_chars(text.begin(), text.end(), value);
+  if (error == std::errc() && end == text.end() && value >= min && value <= max) return value;
+  return std::nullopt;
+}
+
+// These refuse any other text. `what` is the flag or variable that has it.
+i64 parse_integer(std::string_view what, std::string_view text, i64 min, i64 max);
+double parse_real(std::string_view what, std::string_view text, double min, double max);
 
 // Takes a plus sign, and Fortran's exponent letter D. Refuses what is out of the range of f64.
 std::optional<double> real_in(std::string_view field);

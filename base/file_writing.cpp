@@ -17,8 +17,6 @@ namespace {
 
 using Status = struct stat;
 
-std::string shown(const fs::path& path) { return printable(path.string()); }
-
 bool write_all(const Descriptor& file, ByteView bytes) {
   while (!bytes.empty()) {
     const ssize_t written = ::write(file.number(), bytes.data(), bytes.size());

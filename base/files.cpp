@@ -6,17 +6,19 @@
 #include <unistd.h>
 
 #include <algorithm>
-#include <cctype>
 #include <cerrno>
 #include <system_error>
 
+#include "base/fields.h"
+
 namespace maskforge {
 namespace fs = std::filesystem;
-namespace {
 
-std::string shown(const fs::path& path) { return printable(path.string()); }
-
-}  // namespace
+std::optional<FileId> FileId::of(const fs::path& path) {
+  struct stat status {};
+  if (::stat(path.c_str(), &status) != 0) return std::nullopt;
+  return FileId{status.st_dev, status.st_ino};
+}
 
 Descriptor::~Descriptor() {
   if (number_ >= 0) ::close(number_);
@@ -49,11 +51,7 @@ void MappedFile::release(ByteView part) const {
 }
 
 std::string lower_case_extension(const fs::path& path) {
-  std::string extension = path.extension().string();
-  for (char& letter : extension) {
-    letter = static_cast<char>(std::tolower(static_cast<unsigned char>(letter)));
-  }
-  return extension;
+  return lower_case(path.extension().native());
 }
 
 std::string system_error_text() { return std::generic_category().message(errno); }

@@ -2,10 +2,23 @@
 
 #include <filesystem>
 #include <memory>
+#include <optional>
 
 #include "base/basics.h"
 
 namespace maskforge {
+
+// For a message.
+inline std::string shown(const std::filesystem::path& path) { return printable(path.native()); }
+
+// What stays the same under all of a file's names.
+struct FileId {
+  u64 device = 0;
+  u64 inode = 0;
+
+  static std::optional<FileId> of(const std::filesystem::path& path);
+  auto operator<=>(const FileId&) const = default;
+};
 
 // A regular file's bytes, mapped, so that only the parts that are looked at cost memory.
 class MappedFile {

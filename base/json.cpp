@@ -151,4 +151,17 @@ const JsonValue& JsonValue::at(std::string_view key) const {
   refuse("the key '{}' is missing", key);
 }
 
+bool is_utf8(std::string_view text) {
+  try {
+    return !nlohmann::json(text).dump().empty();
+  } catch (const nlohmann::json::type_error&) {
+    return false;
+  }
+}
+
+void check_name(std::string_view name) {
+  if (!is_utf8(name))
+    refuse("the layer's name {} is not UTF-8; rename the layer or its file", excerpt(name));
+}
+
 }  // namespace maskforge

@@ -39,4 +39,9 @@ class JsonValue {
   std::vector<JsonValue> children_;
 };
 
+bool is_utf8(std::string_view text);
+
+// Refuses a layer's name that JSON could not hold. Called where a new name enters.
+void check_name(std::string_view name);
+
 }  // namespace maskforge

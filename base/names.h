@@ -30,26 +30,16 @@ constexpr auto spellings_of() {
   }
 }
 
-// Specialise with `kWhat`, and with `kNames` in the enumerators' order.
+// What messages call an enum's values. Each enum that has names declares its own beside it.
+constexpr std::string_view noun_of(DType /*any*/) { return "type"; }
+constexpr std::string_view noun_of(Activation /*any*/) { return "activation"; }
+constexpr std::string_view noun_of(Quantization /*any*/) { return "quantization"; }
+
+// The enumerators are the names, so renaming one changes flags and files.
 template <class Enum>
-struct Names;
-
-template <>
-struct Names<DType> {
-  static constexpr std::string_view kWhat = "type";
-  static constexpr std::array kNames = spellings_of<DType>();
-};
-
-template <>
-struct Names<Activation> {
-  static constexpr std::string_view kWhat = "activation";
-  static constexpr std::array kNames = spellings_of<Activation>();
-};
-
-template <>
-struct Names<Quantization> {
-  static constexpr std::string_view kWhat = "quantization";
-  static constexpr std::array kNames = spellings_of<Quantization>();
+struct Names {
+  static constexpr std::string_view kWhat = noun_of(Enum{});
+  static constexpr std::array kNames = spellings_of<Enum>();
 };
 
 template <class Enum>

@@ -1,7 +1,5 @@
 #include "base/spellings.h"
 
-#include <cctype>
-
 #include "base/fields.h"
 
 namespace maskforge {
@@ -14,11 +12,7 @@ std::string usual_spelling(std::string_view typed) {
       {"fp64", "f64"},           {"swish", "silu"},
       {"gelu_new", "gelu_tanh"}, {"gelu_pytorch_tanh", "gelu_tanh"},
       {"columns", "cols"}};
-  std::string name(trimmed(typed));
-  for (char& letter : name) {
-    letter =
-        letter == '-' ? '_' : static_cast<char>(std::tolower(static_cast<unsigned char>(letter)));
-  }
+  std::string name = replaced(lower_case(trimmed(typed)), "-", "_");
   constexpr std::string_view kTorch = "torch.";
   if (name.starts_with(kTorch)) name.erase(0, kTorch.size());
   for (const auto& [synonym, ours] : kSynonyms) {

@@ -2,6 +2,7 @@
 
 #include <fcntl.h>
 
+#include <mutex>
 #include <set>
 
 #include "base/files.h"
@@ -40,7 +41,7 @@ bool set_lock(int file, i64 byte, short type) {
 
 std::unique_ptr<Claim> Claim::take(const std::filesystem::path& database, const Key& key) {
   const auto give_up = [&] {
-    fail("database {}: cannot claim a job: {}", printable(database.string()), system_error_text());
+    fail("database {}: cannot claim a job: {}", shown(database), system_error_text());
   };
   Registry& all = registry();
   const std::scoped_lock lock(all.mutex);

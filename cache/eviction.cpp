@@ -1,9 +1,9 @@
 #include "cache/eviction.h"
 
-#include <charconv>
 #include <cstdlib>
 #include <set>
 
+#include "base/fields.h"
 #include "cache/rows.h"
 
 namespace maskforge {
@@ -17,13 +17,7 @@ struct Item {
   i64 bytes;
 };
 
-i64 used_bytes(sql::Connection& connection) {
-  return connection.integer(
-      "SELECT (page_count - freelist_count) * page_size "
-      "FROM pragma_page_count, pragma_freelist_count, pragma_page_size");
-}
-
-// None while all fit. Otherwise it makes some room, so that the next write need not evict again.
+// None while all fit. Otherwise it frees some space, so that the next write need not evict again.
 std::span<const Item> excess(std::span<const Item> newest_first, i64 limit) {
   i64 bytes = 0;
   std::size_t kept = 0;
@@ -80,21 +74,21 @@ i64 guess_limit() {
   constexpr i64 kMaxMib = i64{1} << 30;
   const char* const variable = std::getenv("MASKFORGE_CACHE_MIB");
   const std::string_view text = variable == nullptr || *variable == '\0' ? "256" : variable;
-  i64 mib = 0;
-  const char* const end = text.data() + text.size();
-  if (std::from_chars(text.data(), end, mib).ptr != end || mib < 1 || mib > kMaxMib)
-    refuse("MASKFORGE_CACHE_MIB takes a whole number from 1 to {}, not {}", kMaxMib, excerpt(text));
-  return mib << 20;
+  return parse_integer("MASKFORGE_CACHE_MIB", text, 1, kMaxMib) << 20;
 }
 
-Eviction::Eviction(sql::Connection& connection)
-    : connection_(connection), limit_(guess_limit()), bytes_before_(used_bytes(connection)) {}
+i64 used_bytes(sql::Connection& connection) {
+  return connection.integer(
+      "SELECT (page_count - freelist_count) * page_size "
+      "FROM pragma_page_count, pragma_freelist_count, pragma_page_size");
+}
 
-void Eviction::run() {
-  const i64 step = limit_ / 16;
-  if (used_bytes(connection_) / step <= bytes_before_ / step) return;
-  evict_binaries(connection_, limit_ / 4 * 3);
-  evict_misses(connection_, limit_ / 4);
+void evict_if_grown(sql::Connection& connection, i64 bytes_before) {
+  const i64 limit = guess_limit();
+  const i64 step = limit / 16;
+  if (used_bytes(connection) / step <= bytes_before / step) return;
+  evict_binaries(connection, limit / 4 * 3);
+  evict_misses(connection, limit / 4);
 }
 
 }  // namespace maskforge

@@ -9,19 +9,11 @@ namespace maskforge {
 // In bytes: $MASKFORGE_CACHE_MIB, or else 256 MiB.
 i64 guess_limit();
 
-// Lives within one write transaction.
-class Eviction {
- public:
-  explicit Eviction(sql::Connection& connection);
+i64 used_bytes(sql::Connection& connection);
 
-  // Removes the oldest, if they are over the limit. Measuring them reads much of the file, so that
-  // is done only when the file has grown past a multiple of a sixteenth of the limit.
-  void run();
-
- private:
-  sql::Connection& connection_;
-  i64 limit_;
-  i64 bytes_before_;
-};
+// Ends a write that began at `bytes_before` by removing the oldest, if they are over the limit.
+// Measuring them reads much of the file, so that is done only when the file has grown past a
+// multiple of a sixteenth of the limit.
+void evict_if_grown(sql::Connection& connection, i64 bytes_before);
 
 }  // namespace maskforge

@@ -105,9 +105,7 @@ class LockedFile {
   sqlite3_file* file_ = nullptr;
 };
 
-std::string shown(sqlite3* connection) {
-  return printable(sqlite3_db_filename(connection, "main"));
-}
+fs::path database_of(sqlite3* connection) { return sqlite3_db_filename(connection, "main"); }
 
 // False if it must wait for a lock. Under the shared lock the database cannot change, and under
 // the reserved one it has no writer whose journal this could be.
@@ -124,7 +122,7 @@ bool try_discard(sqlite3* connection, const fs::path& path) {
   if (::unlink(path.c_str()) != 0 && errno != ENOENT && journal.is_hot()) {
     const std::string cause = system_error_text();
     refuse("database {}: {} is the journal of a file that was replaced; remove it ({})",
-           shown(connection), printable(path.string()), cause);
+           shown(database_of(connection)), shown(path), cause);
   }
   return true;
 }
@@ -146,7 +144,7 @@ void discard_foreign_journal(sqlite3* connection, std::chrono::milliseconds time
   const auto deadline = std::chrono::steady_clock::now() + timeout;
   while (::access(path.c_str(), F_OK) == 0 && !try_discard(connection, path)) {
     if (std::chrono::steady_clock::now() > deadline)
-      fail("database {}: database is locked", shown(connection));
+      fail("database {}: database is locked", shown(database_of(connection)));
     std::this_thread::sleep_for(std::chrono::milliseconds(2));
   }
 }

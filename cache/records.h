@@ -68,12 +68,7 @@ struct Winner {
 };
 
 enum class TrialStatus { ok, wrong, crashed, hung, failed };
-
-template <>
-struct Names<TrialStatus> {
-  static constexpr std::string_view kWhat = "trial status";
-  static constexpr std::array kNames{"ok", "wrong", "crashed", "hung", "failed"};
-};
+constexpr std::string_view noun_of(TrialStatus /*any*/) { return "trial status"; }
 
 struct Trial {
   std::string config;

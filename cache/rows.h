@@ -20,6 +20,8 @@ std::string checksum(const Key& key, const Winner& winner);
 std::string join_keys(std::span<const std::string> keys);
 std::vector<std::string> split_keys(const std::string& text);
 
+std::vector<std::string> read_names(sql::Connection& connection, i64 problem);
+std::optional<Miss> read_miss(sql::Connection& connection, i64 problem);
 std::optional<Binary> read_binary(sql::Connection& connection, const std::string& key);
 // The record's winners and binaries, or else its damage.
 Record read_whole_winners(sql::Connection& connection, i64 problem, const Key& key);

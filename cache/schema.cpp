@@ -1,5 +1,7 @@
 #include "cache/schema.h"
 
+#include "base/files.h"
+
 namespace maskforge {
 namespace {
 
@@ -92,11 +94,11 @@ bool has_schema(sql::Connection& connection, const std::filesystem::path& path) 
   const i64 version = row.integer(1);
   if (application == 0 && version == 0 && row.integer(2) == 0) return false;
   if (application != kApplicationId) {
-    refuse("database {}: it belongs to another program", printable(path.string()));
+    refuse("database {}: it belongs to another program", shown(path));
   }
   if (version != kSchemaVersion) {
     refuse("database {}: its format is version {}, and this maskforge reads version {}; upgrade",
-           printable(path.string()), version, kSchemaVersion);
+           shown(path), version, kSchemaVersion);
   }
   return true;
 }

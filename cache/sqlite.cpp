@@ -4,6 +4,7 @@
 
 #include <cerrno>
 
+#include "base/files.h"
 #include "cache/journal.h"
 
 namespace maskforge::sql {
@@ -20,7 +21,7 @@ std::string cause_of(sqlite3* connection) {
     return fmt::format(
         "a killed writer left the journal {}, and undoing its write takes the right to write both "
         "files and their folder; run 'maskforge db verify' on the database with that right",
-        printable(journal_path(connection).string()));
+        shown(journal_path(connection)));
   }
   if (code == SQLITE_READONLY_DBMOVED) return "it was replaced or removed while it was in use";
   if (code == SQLITE_READONLY_DIRECTORY) return "its folder is read-only";
@@ -70,13 +71,10 @@ Rows::Rows(sqlite3* connection, Statement& statement)
 
 void Rows::bind(i64 value) { check(sqlite3_bind_int64(handle(), ++bound_, value), connection_); }
 
-void Rows::bind(double value) {
-  check(sqlite3_bind_double(handle(), ++bound_, value), connection_);
-}
-
 void Rows::bind(std::optional<double> value) {
-  if (value) return bind(*value);
-  check(sqlite3_bind_null(handle(), ++bound_), connection_);
+  ++bound_;
+  check(value ? sqlite3_bind_double(handle(), bound_, *value) : sqlite3_bind_null(handle(), bound_),
+        connection_);
 }
 
 // SQLite takes a null pointer for NULL, so empty values point somewhere.
@@ -150,7 +148,8 @@ void Connection::run_script(const char* statements) {
 }
 
 // A writer takes its lock at the start: SQLite does not wait when a reader turns into a writer.
-Transaction::Transaction(Connection& connection, Kind kind) : connection_(connection) {
+Transaction::Transaction(Connection& connection, Kind kind)
+    : connection_(connection), lock_(connection.mutex_) {
   connection.run_script(kind == Kind::write ? "BEGIN IMMEDIATE" : "BEGIN");
 }
 
@@ -164,6 +163,10 @@ void Transaction::commit() {
   if (const std::optional<u32> stamp = stamp_for_commit(connection_.handle_.get()))
     connection_.run_script(fmt::format("PRAGMA schema_version = {}", *stamp).c_str());
   connection_.run_script("COMMIT");
+}
+
+bool matches_glob(const std::string& pattern, const std::string& text) {
+  return sqlite3_strglob(pattern.c_str(), text.c_str()) == 0;
 }
 
 const char* library_version() { return sqlite3_libversion(); }

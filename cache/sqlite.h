@@ -5,6 +5,7 @@
 #include <filesystem>
 #include <map>
 #include <memory>
+#include <mutex>
 #include <optional>
 
 #include "base/basics.h"
@@ -35,6 +36,18 @@ class Rows {
   Bytes blob(int column) const;
   std::optional<double> real_or_null(int column) const;
 
+  // What `read` makes of each of the remaining rows.
+  template <class Read>
+  auto map(Read read) {
+    std::vector<decltype(read(*this))> all;
+    while (next()) all.push_back(read(*this));
+    return all;
+  }
+  // The first column of those.
+  std::vector<std::string> texts() {
+    return map([](const Rows& row) { return row.text(0); });
+  }
+
  private:
   friend class Connection;
   struct Release {
@@ -45,7 +58,7 @@ class Rows {
   sqlite3_stmt* handle() const { return statement_->handle.get(); }
   void bind(i64 value);
   void bind(int value) { bind(i64{value}); }
-  void bind(double value);
+  void bind(double value) { bind(std::optional(value)); }
   void bind(std::optional<double> value);
   void bind(std::string_view value);
   void bind(const std::string& value) { bind(std::string_view(value)); }
@@ -98,11 +111,12 @@ class Connection {
 
   Statement& idle_statement(std::string_view text);
 
+  std::mutex mutex_;
   std::unique_ptr<sqlite3, Close> handle_;
   std::multimap<std::string, Statement, std::less<>> statements_;
 };
 
-// Rolls back unless committed.
+// Keeps other threads' transactions off the connection while it lives. Rolls back unless committed.
 class Transaction {
  public:
   enum class Kind { read, write };
@@ -114,7 +128,11 @@ class Transaction {
 
  private:
   Connection& connection_;
+  std::scoped_lock<std::mutex> lock_;
 };
+
+// As GLOB does in a query.
+bool matches_glob(const std::string& pattern, const std::string& text);
 
 const char* library_version();
 

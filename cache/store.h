@@ -1,22 +1,13 @@
 #pragma once
 
 #include <functional>
-#include <mutex>
 
+#include "base/files.h"
 #include "cache/location.h"
 #include "cache/records.h"
 #include "cache/sqlite.h"
 
 namespace maskforge {
-
-// What stays the same under all of a file's names.
-struct FileId {
-  u64 device = 0;
-  u64 inode = 0;
-
-  static std::optional<FileId> of(const std::filesystem::path& path);
-  auto operator<=>(const FileId&) const = default;
-};
 
 // Selects problems. An empty field matches all.
 struct Filter {
@@ -25,6 +16,10 @@ struct Filter {
   std::string device;  // whole words of its name, an architecture, "cpu" or "cuda"
   std::string operation;
   i64 id = 0;
+
+  bool matches_name(const std::string& layer) const {
+    return name.empty() || name == layer || sql::matches_glob(name, layer);
+  }
 };
 
 struct Miss {
@@ -64,11 +59,16 @@ class Store {
   static std::unique_ptr<Store> open_to_write(const std::filesystem::path& path,
                                               std::chrono::milliseconds timeout = kLockTimeout);
   // Null if the file is missing or still empty.
+  // Even a reader asks to write, since it may have to undo what a killed writer left.
   static std::unique_ptr<Store> open_to_read(const std::filesystem::path& path,
-                                             std::chrono::milliseconds timeout = kLockTimeout);
+                                             std::chrono::milliseconds timeout = kLockTimeout) {
+    return open_reader(path, Mode::existing, timeout);
+  }
   // The same for a file that another machine writes, whose journal only that one may undo.
   static std::unique_ptr<Store> open_peer(const std::filesystem::path& path,
-                                          std::chrono::milliseconds timeout);
+                                          std::chrono::milliseconds timeout) {
+    return open_reader(path, Mode::read_only, timeout);
+  }
 
   const std::filesystem::path& path() const { return path_; }
   // Whether the path has come to name another file, or none.
@@ -137,9 +137,7 @@ class Store {
   struct Pruning {
     Filter filter;
     // What to remove of each problem that the filter selects. It runs under the lock on the file.
-    // `other_names` are those of its names that the filter leaves out.
-    std::function<Parts(const Entry& entry, bool damaged, std::span<const std::string> other_names)>
-        choose;
+    std::function<Parts(const Entry& entry, bool damaged)> choose;
     std::string generator;  // another one's trials stay only beside its winners
     bool dry_run = false;
   };
@@ -153,9 +151,12 @@ class Store {
   static std::unique_ptr<Store> open_reader(const std::filesystem::path& path, Mode mode,
                                             std::chrono::milliseconds timeout);
 
+  // Every method works within one of these, which also keep threads apart.
+  sql::Transaction begin_read() { return {connection_, sql::Transaction::Kind::read}; }
+  sql::Transaction begin_write() { return {connection_, sql::Transaction::Kind::write}; }
+
   std::filesystem::path path_;
   std::optional<FileId> file_;
-  std::mutex mutex_;
   sql::Connection connection_;
 };
 

@@ -1,4 +1,3 @@
-#include <sys/stat.h>
 
 #include "cache/schema.h"
 #include "cache/store.h"
@@ -13,9 +12,9 @@ bool check_file(const fs::path& path) {
   std::error_code error;
   const fs::file_status status = fs::status(path, error);
   if (status.type() == fs::file_type::not_found) return false;
-  if (error) refuse("database {}: {}", printable(path.string()), error.message());
+  if (error) refuse("database {}: {}", shown(path), error.message());
   if (!fs::is_regular_file(status) || fs::file_size(path, error) == 1) {
-    refuse("database {}: {} is not a database", printable(path.string()),
+    refuse("database {}: {} is not a database", shown(path),
            fs::is_directory(status) ? "a folder" : "file");
   }
   return true;
@@ -23,33 +22,16 @@ bool check_file(const fs::path& path) {
 
 }  // namespace
 
-std::optional<FileId> FileId::of(const fs::path& path) {
-  struct stat status {};
-  if (::stat(path.c_str(), &status) != 0) return std::nullopt;
-  return FileId{status.st_dev, status.st_ino};
-}
-
 std::unique_ptr<Store> Store::open_to_write(const fs::path& path,
                                             std::chrono::milliseconds timeout) {
   if (!check_file(path)) {
     std::error_code error;
     fs::create_directories(fs::absolute(path).parent_path(), error);
-    if (error)
-      refuse("database {}: cannot make its folder: {}", printable(path.string()), error.message());
+    if (error) refuse("database {}: cannot make its folder: {}", shown(path), error.message());
   }
   std::unique_ptr<Store> store(new Store(path, Mode::create, timeout));
   ensure_schema(store->connection_, path);
   return store;
-}
-
-// Even a reader asks to write, since it may have to undo what a killed writer left.
-std::unique_ptr<Store> Store::open_to_read(const fs::path& path,
-                                           std::chrono::milliseconds timeout) {
-  return open_reader(path, Mode::existing, timeout);
-}
-
-std::unique_ptr<Store> Store::open_peer(const fs::path& path, std::chrono::milliseconds timeout) {
-  return open_reader(path, Mode::read_only, timeout);
 }
 
 std::unique_ptr<Store> Store::open_reader(const fs::path& path, Mode mode,
@@ -70,8 +52,7 @@ Store::Store(const fs::path& path, Mode mode, std::chrono::milliseconds timeout)
 bool Store::is_replaced() const { return FileId::of(path_) != file_; }
 
 void Store::check_writable() {
-  const std::scoped_lock lock(mutex_);
-  const sql::Transaction rolled_back(connection_, sql::Transaction::Kind::write);
+  const auto rolled_back = begin_write();
   connection_.run(fmt::format("PRAGMA user_version = {}", kSchemaVersion));
 }
 

@@ -6,13 +6,13 @@
 namespace maskforge {
 namespace {
 
-using Kind = sql::Transaction::Kind;
-
 constexpr std::string_view kKeyColumns =
     "mask_hash, operation, parameters, arch, device, processors, batch";
 constexpr std::string_view kWinnerColumns =
     "layout, family, config, time_us, generator, compiler, effort, budget_s, tuned_at, "
     "estimate_us, shared_bytes";
+constexpr std::string_view kFastestFirst =
+    "FROM winners WHERE problem = ? ORDER BY ifnull(time_us, estimate_us), layout";
 
 // Takes a Filter's fields in their order.
 constexpr std::string_view kFilter = R"sql(
@@ -29,10 +29,11 @@ Key read_key(const sql::Rows& row) {
           row.text(4), row.integer(5), row.integer(6)};
 }
 
-std::vector<Key> read_keys(sql::Rows rows) {
-  std::vector<Key> found;
-  while (rows.next()) found.push_back(read_key(rows));
-  return found;
+// `rest` is the query from its FROM on.
+template <class... Values>
+std::vector<Key> select_keys(sql::Connection& connection, std::string_view rest,
+                             const Values&... values) {
+  return connection.query(fmt::format("SELECT {} {}", kKeyColumns, rest), values...).map(read_key);
 }
 
 Winner read_winner(const sql::Rows& row) {
@@ -41,69 +42,61 @@ Winner read_winner(const sql::Rows& row) {
           row.text(8), row.real(9), row.integer(10)};
 }
 
-void sort_fastest_first(std::vector<Winner>& winners) {
-  std::ranges::sort(winners, {}, [](const Winner& winner) {
-    return std::pair<double, std::string_view>(winner.expected_us(), winner.layout);
-  });
+// Without its plans if it does not match its checksum.
+Winner read_winner_with_plans(const sql::Rows& row, const Key& key) {
+  Winner whole = read_winner(row);
+  whole.binaries = split_keys(row.text(11));
+  whole.plan = row.blob(13);
+  whole.fallback_plan = row.blob(14);
+  return checksum(key, whole) == row.text(12) ? std::move(whole) : read_winner(row);
 }
 
 std::vector<Winner> read_winners(sql::Connection& connection, i64 problem, const Key& key) {
-  sql::Rows row = connection.query(
-      fmt::format(
-          "SELECT {}, binaries, checksum, plan, fallback_plan FROM winners WHERE problem = ?",
-          kWinnerColumns),
-      problem);
-  std::vector<Winner> found;
-  while (row.next()) {
-    Winner whole = read_winner(row);
-    whole.binaries = split_keys(row.text(11));
-    whole.plan = row.blob(13);
-    whole.fallback_plan = row.blob(14);
-    found.push_back(checksum(key, whole) == row.text(12) ? std::move(whole) : read_winner(row));
-  }
-  sort_fastest_first(found);
-  return found;
+  const std::string select = fmt::format("SELECT {}, binaries, checksum, plan, fallback_plan {}",
+                                         kWinnerColumns, kFastestFirst);
+  return connection.query(select, problem).map([&](const sql::Rows& row) {
+    return read_winner_with_plans(row, key);
+  });
 }
 
 std::vector<Trial> read_trials(sql::Connection& connection, i64 problem) {
-  sql::Rows row = connection.query(
+  sql::Rows rows = connection.query(
       "SELECT config, status, time_us, message, generator FROM trials WHERE problem = ? "
       "ORDER BY time_us NULLS LAST",
       problem);
-  std::vector<Trial> found;
-  while (row.next()) {
-    found.push_back({row.text(0), find_name<TrialStatus>(row.text(1)).value_or(TrialStatus::failed),
-                     row.real_or_null(2), row.text(3), row.text(4)});
-  }
-  return found;
-}
-
-std::vector<std::string> read_names(sql::Connection& connection, i64 problem) {
-  sql::Rows row = connection.query("SELECT name FROM names WHERE problem = ?", problem);
-  std::vector<std::string> found;
-  while (row.next()) found.push_back(row.text(0));
-  return found;
+  return rows.map([](const sql::Rows& row) {
+    return Trial{row.text(0), find_name<TrialStatus>(row.text(1)).value_or(TrialStatus::failed),
+                 row.real_or_null(2), row.text(3), row.text(4)};
+  });
 }
 
 // None if they are not those that the key names.
 std::vector<Mask> read_masks(sql::Connection& connection, i64 problem, const Key& key) {
-  sql::Rows row = connection.query(
+  sql::Rows rows = connection.query(
       "SELECT pattern FROM problem_masks JOIN masks ON hash = mask WHERE problem = ? "
       "ORDER BY position",
       problem);
-  std::vector<Mask> found;
-  while (row.next()) {
-    try {
-      found.push_back(decode_mask(row.blob(0)));
-    } catch (const InputError&) {
-      return {};
-    }
+  try {
+    std::vector<Mask> found =
+        rows.map([](const sql::Rows& row) { return decode_mask(row.blob(0)); });
+    return Key::hash_of(found) == key.mask_hash ? found : std::vector<Mask>();
+  } catch (const InputError&) {
+    return {};
   }
-  if (Key::hash_of(found) != key.mask_hash) return {};
-  return found;
 }
 
 }  // namespace
+
+std::vector<std::string> read_names(sql::Connection& connection, i64 problem) {
+  return connection.query("SELECT name FROM names WHERE problem = ?", problem).texts();
+}
+
+std::optional<Miss> read_miss(sql::Connection& connection, i64 problem) {
+  sql::Rows row =
+      connection.query("SELECT requests, first_at, last_at FROM misses WHERE problem = ?", problem);
+  if (!row.next()) return std::nullopt;
+  return Miss{row.integer(0), row.text(1), row.text(2)};
+}
 
 std::optional<Binary> read_binary(sql::Connection& connection, const std::string& key) {
   sql::Rows row = connection.query("SELECT code, checksum FROM binaries WHERE key = ?", key);
@@ -132,54 +125,46 @@ Record read_whole_winners(sql::Connection& connection, i64 problem, const Key& k
 }
 
 std::vector<Entry> read_entries(sql::Connection& connection, const Filter& filter) {
-  sql::Rows row = connection.query(
+  sql::Rows rows = connection.query(
       fmt::format("SELECT {}, id, rows, cols, block_rows, block_cols, blocks, requests FROM "
                   "problems LEFT JOIN problem_masks AS first ON first.problem = id AND "
                   "position = 0 LEFT JOIN masks ON hash = mask LEFT JOIN misses ON "
                   "misses.problem = id WHERE {} ORDER BY id",
                   kKeyColumns, kFilter),
       filter.name, filter.mask, filter.device, filter.operation, filter.id);
-  const std::string select_winners =
-      fmt::format("SELECT {} FROM winners WHERE problem = ?", kWinnerColumns);
-  std::vector<Entry> found;
-  while (row.next()) {
-    Entry& entry = found.emplace_back(Entry{.id = row.integer(7),
-                                            .key = read_key(row),
-                                            .shape = {row.integer(8), row.integer(9)},
-                                            .block = {row.integer(10), row.integer(11)},
-                                            .blocks = row.integer(12),
-                                            .names = read_names(connection, row.integer(7)),
-                                            .misses = row.integer(13)});
-    for (sql::Rows winner = connection.query(select_winners, entry.id); winner.next();) {
-      entry.winners.push_back(read_winner(winner));
-    }
-    sort_fastest_first(entry.winners);
-  }
-  return found;
+  const std::string winners = fmt::format("SELECT {} {}", kWinnerColumns, kFastestFirst);
+  return rows.map([&](const sql::Rows& row) {
+    const i64 id = row.integer(7);
+    return Entry{.id = id,
+                 .key = read_key(row),
+                 .shape = {row.integer(8), row.integer(9)},
+                 .block = {row.integer(10), row.integer(11)},
+                 .blocks = row.integer(12),
+                 .names = read_names(connection, id),
+                 .winners = connection.query(winners, id).map(read_winner),
+                 .misses = row.integer(13)};
+  });
 }
 
 std::vector<Winner> Store::winners(const Key& key) {
-  const std::scoped_lock lock(mutex_);
-  const sql::Transaction snapshot(connection_, Kind::read);
+  const auto snapshot = begin_read();
   return read_winners(connection_, problem_id(connection_, key), key);
 }
 
 std::optional<Binary> Store::binary(const std::string& key) {
-  const std::scoped_lock lock(mutex_);
+  const auto snapshot = begin_read();
   return read_binary(connection_, key);
 }
 
 std::vector<Trial> Store::trials(const Key& key, const std::string& generator) {
-  const std::scoped_lock lock(mutex_);
-  const sql::Transaction snapshot(connection_, Kind::read);
+  const auto snapshot = begin_read();
   std::vector<Trial> found = read_trials(connection_, problem_id(connection_, key));
   std::erase_if(found, [&](const Trial& trial) { return trial.generator != generator; });
   return found;
 }
 
 std::vector<Mask> Store::masks(const Key& key) {
-  const std::scoped_lock lock(mutex_);
-  const sql::Transaction snapshot(connection_, Kind::read);
+  const auto snapshot = begin_read();
   const i64 id = problem_id(connection_, key);
   std::vector<Mask> found = read_masks(connection_, id, key);
   if (id != 0 && found.empty()) refuse("the stored mask {} is damaged", excerpt(key.mask_hash));
@@ -187,8 +172,7 @@ std::vector<Mask> Store::masks(const Key& key) {
 }
 
 Record Store::record(const Key& key) {
-  const std::scoped_lock lock(mutex_);
-  const sql::Transaction snapshot(connection_, Kind::read);
+  const auto snapshot = begin_read();
   const i64 id = problem_id(connection_, key);
   if (id == 0) return {key};
   Record record = read_whole_winners(connection_, id, key);
@@ -196,39 +180,34 @@ Record Store::record(const Key& key) {
   if (record.masks.empty()) record.damage = "its mask does not match its hash";
   record.names = read_names(connection_, id);
   record.trials = read_trials(connection_, id);
-  sql::Rows miss =
-      connection_.query("SELECT requests, first_at, last_at FROM misses WHERE problem = ?", id);
-  if (miss.next()) record.miss = {miss.integer(0), miss.text(1), miss.text(2)};
+  record.miss = read_miss(connection_, id);
   return record;
 }
 
 std::vector<Key> Store::keys() {
-  const std::scoped_lock lock(mutex_);
-  return read_keys(
-      connection_.query(fmt::format("SELECT {} FROM problems ORDER BY id", kKeyColumns)));
+  const auto snapshot = begin_read();
+  return select_keys(connection_, "FROM problems ORDER BY id");
 }
 
 std::vector<Key> Store::tuned_keys(const std::string& mask_hash) {
-  const std::scoped_lock lock(mutex_);
-  return read_keys(
-      connection_.query(fmt::format("SELECT {} FROM problems WHERE mask_hash = ? AND "
-                                    "EXISTS (SELECT 1 FROM winners WHERE problem = id)",
-                                    kKeyColumns),
-                        mask_hash));
+  const auto snapshot = begin_read();
+  return select_keys(
+      connection_,
+      "FROM problems WHERE mask_hash = ? AND EXISTS (SELECT 1 FROM winners WHERE problem = id)",
+      mask_hash);
 }
 
 std::vector<Key> Store::missed_keys() {
-  const std::scoped_lock lock(mutex_);
+  const auto snapshot = begin_read();
   // CROSS keeps the small table in the outer loop.
-  return read_keys(
-      connection_.query(fmt::format("SELECT {} FROM misses CROSS JOIN problems ON id = problem "
-                                    "ORDER BY requests DESC, first_at, id",
-                                    kKeyColumns)));
+  return select_keys(
+      connection_,
+      "FROM misses CROSS JOIN problems ON id = problem ORDER BY requests DESC, first_at, id");
 }
 
 std::vector<std::string> Store::similar_configs(const Key& key, const Mask& mask, int limit) {
-  const std::scoped_lock lock(mutex_);
-  sql::Rows row = connection_.query(
+  const auto snapshot = begin_read();
+  sql::Rows rows = connection_.query(
       "SELECT config FROM problems JOIN problem_masks AS first ON first.problem = id AND "
       "position = 0 JOIN masks ON hash = mask JOIN winners ON winners.problem = id "
       "WHERE operation = ? AND arch = ? AND batch = ? AND block_rows = ? AND block_cols = ? AND "
@@ -236,14 +215,11 @@ std::vector<std::string> Store::similar_configs(const Key& key, const Mask& mask
       "ORDER BY min((rows != ? OR cols != ?) + abs(blocks - ?8) / (blocks + ?8 + 1.0)) LIMIT ?9",
       key.operation, key.arch, key.batch, mask.block().rows, mask.block().cols, mask.shape().rows,
       mask.shape().cols, mask.blocks(), limit);
-  std::vector<std::string> found;
-  while (row.next()) found.push_back(row.text(0));
-  return found;
+  return rows.texts();
 }
 
 std::vector<Entry> Store::entries(const Filter& filter) {
-  const std::scoped_lock lock(mutex_);
-  const sql::Transaction snapshot(connection_, Kind::read);
+  const auto snapshot = begin_read();
   std::vector<Entry> found = read_entries(connection_, filter);
   std::erase_if(found, [](const Entry& each) { return each.winners.empty() && each.misses == 0; });
   return found;

@@ -7,8 +7,6 @@
 namespace maskforge {
 namespace {
 
-using Kind = sql::Transaction::Kind;
-
 Counts read_counts(sql::Connection& connection) {
   const auto count = [&](std::string_view table) {
     return connection.integer(fmt::format("SELECT count(*) FROM {}", table));
@@ -22,14 +20,6 @@ Counts read_counts(sql::Connection& connection) {
           connection.integer("SELECT sum(length(code)) FROM binaries")};
 }
 
-std::set<std::string> binary_keys(sql::Connection& connection) {
-  std::set<std::string> keys;
-  for (sql::Rows row = connection.query("SELECT key FROM binaries"); row.next();) {
-    keys.insert(row.text(0));
-  }
-  return keys;
-}
-
 void delete_unused(sql::Connection& connection, const std::string& generator) {
   connection.run(
       "DELETE FROM trials WHERE generator != ? AND generator NOT IN "
@@ -37,18 +27,21 @@ void delete_unused(sql::Connection& connection, const std::string& generator) {
       generator);
   delete_empty_problems(connection);
   const std::set<std::string> needed = winners_binaries(connection);
-  for (const std::string& key : binary_keys(connection)) {
+  for (const std::string& key : connection.query("SELECT key FROM binaries").texts()) {
     if (!needed.contains(key)) connection.run("DELETE FROM binaries WHERE key = ?", key);
   }
 }
 
-std::vector<std::string> names_left_out(sql::Connection& connection, i64 problem,
-                                        const Filter& filter) {
-  sql::Rows row = connection.query(
-      "SELECT name FROM names WHERE problem = ?1 AND NOT (?2 = '' OR name = ?2 OR name GLOB ?2)",
-      problem, filter.name);
-  std::vector<std::string> found;
-  while (row.next()) found.push_back(row.text(0));
+std::vector<std::string> structural_damage(sql::Connection& connection) {
+  std::vector<std::string> found = connection
+                                       .query(R"sql(
+    SELECT 'SQLite''s integrity check: ' || integrity_check FROM pragma_integrity_check
+      WHERE integrity_check != 'ok'
+    UNION ALL
+    SELECT printf('%d rows of %s refer to rows that %s lacks', count(*), "table", parent)
+      FROM pragma_foreign_key_check GROUP BY "table", parent)sql")
+                                       .texts();
+  std::ranges::transform(found, found.begin(), printable);
   return found;
 }
 
@@ -89,43 +82,36 @@ void delete_empty_problems(sql::Connection& connection) {
 }
 
 void Store::seal() {
-  const std::scoped_lock lock(mutex_);
   connection_.run_script(fmt::format("PRAGMA schema_version = {}", seal_of(connection_)).c_str());
 }
 
 bool Store::is_sealed() {
-  const std::scoped_lock lock(mutex_);
-  const sql::Transaction snapshot(connection_, Kind::read);
+  const auto snapshot = begin_read();
   return seal_of(connection_) == connection_.integer("PRAGMA schema_version");
 }
 
 Counts Store::counts() {
-  const std::scoped_lock lock(mutex_);
-  const sql::Transaction snapshot(connection_, Kind::read);
+  const auto snapshot = begin_read();
   return read_counts(connection_);
 }
 
 bool Store::has_tuning() {
-  const std::scoped_lock lock(mutex_);
+  const auto snapshot = begin_read();
   return connection_.integer(
              "SELECT EXISTS (SELECT 1 FROM winners) OR EXISTS (SELECT 1 FROM trials)") != 0;
 }
 
 std::vector<std::string> Store::damage() {
-  const std::scoped_lock lock(mutex_);
   std::vector<std::string> found;
-  for (sql::Rows row = connection_.query("PRAGMA integrity_check"); row.next();) {
-    if (row.text(0) != "ok") found.push_back("SQLite's integrity check: " + printable(row.text(0)));
+  std::vector<std::string> binaries;
+  {
+    const auto snapshot = begin_read();
+    found = structural_damage(connection_);
+    binaries = connection_.query("SELECT key FROM binaries").texts();
   }
-  for (sql::Rows row = connection_.query(
-           "SELECT \"table\", parent, count(*) FROM pragma_foreign_key_check GROUP BY 1, 2");
-       row.next();) {
-    found.push_back(printable(fmt::format("{} rows of {} refer to rows that {} lacks",
-                                          row.integer(2), row.text(0), row.text(1))));
-  }
-  // One at a time, so that writers get their turns.
-  for (const std::string& key : binary_keys(connection_)) {
-    const sql::Transaction snapshot(connection_, Kind::read);
+  // One at a time, so that writers are not held up.
+  for (const std::string& key : binaries) {
+    const auto snapshot = begin_read();
     if (!read_binary(connection_, key) &&
         connection_.integer("SELECT count(*) FROM binaries WHERE key = ?", key) > 0) {
       found.push_back(fmt::format("the binary {} fails its checksum", printable(key)));
@@ -135,13 +121,11 @@ std::vector<std::string> Store::damage() {
 }
 
 Counts Store::prune(const Pruning& pruning) {
-  const std::scoped_lock lock(mutex_);
-  sql::Transaction transaction(connection_, Kind::write);
+  auto transaction = begin_write();
   const Counts before = read_counts(connection_);
   for (const Entry& entry : read_entries(connection_, pruning.filter)) {
-    const Parts parts =
-        pruning.choose(entry, !read_whole_winners(connection_, entry.id, entry.key).damage.empty(),
-                       names_left_out(connection_, entry.id, pruning.filter));
+    const bool damaged = !read_whole_winners(connection_, entry.id, entry.key).damage.empty();
+    const Parts parts = pruning.choose(entry, damaged);
     if (parts.winners) connection_.run("DELETE FROM winners WHERE problem = ?", entry.id);
     if (parts.trials) connection_.run("DELETE FROM trials WHERE problem = ?", entry.id);
     if (parts.miss) connection_.run("DELETE FROM misses WHERE problem = ?", entry.id);

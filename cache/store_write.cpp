@@ -7,12 +7,8 @@
 namespace maskforge {
 namespace {
 
-using Kind = sql::Transaction::Kind;
-
 std::string now(sql::Connection& connection) {
-  sql::Rows row = connection.query("SELECT strftime('%Y-%m-%dT%H:%M:%SZ', 'now')");
-  row.next();
-  return row.text(0);
+  return connection.query("SELECT strftime('%Y-%m-%dT%H:%M:%SZ', 'now')").texts().at(0);
 }
 
 // Replacing repairs a damaged mask.
@@ -69,7 +65,7 @@ void replace_winners(sql::Connection& connection, i64 problem, const Key& key,
   }
 }
 
-// A wrong result is never forgotten. Otherwise the least time stays, and any time beats none.
+// A wrong result is never forgotten. Otherwise the shortest time stays, and any time beats none.
 void merge_trial(sql::Connection& connection, i64 problem, const Trial& trial) {
   connection.run(
       "INSERT INTO trials VALUES (?, ?, ?, ?, ?, ?) ON CONFLICT DO UPDATE SET status = ?4, "
@@ -97,8 +93,7 @@ void Store::put_winners(const Problem& problem, const Target& target,
                         const Combine& combine) {
   const Key key = Key::of(problem, target);
   const std::vector<Mask> masks = problem.operation->masks();
-  const std::scoped_lock lock(mutex_);
-  sql::Transaction transaction(connection_, Kind::write);
+  auto transaction = begin_write();
   const i64 id = insert_problem(connection_, key, masks);
   insert_masks(connection_, id, masks);
   std::vector<Winner> kept(winners.begin(), winners.end());
@@ -112,8 +107,7 @@ void Store::put_winners(const Problem& problem, const Target& target,
 }
 
 void Store::restamp(const Key& key, std::span<const Winner> winners) {
-  const std::scoped_lock lock(mutex_);
-  sql::Transaction transaction(connection_, Kind::write);
+  auto transaction = begin_write();
   const i64 id = problem_id(connection_, key);
   std::vector<Winner> held = read_whole_winners(connection_, id, key).winners;
   for (Winner& winner : held) winner.generator = winners.front().generator;
@@ -124,8 +118,7 @@ void Store::restamp(const Key& key, std::span<const Winner> winners) {
 
 void Store::put_trials(const Problem& problem, const Target& target, const std::string& generator,
                        std::span<const Trial> trials) {
-  const std::scoped_lock lock(mutex_);
-  sql::Transaction transaction(connection_, Kind::write);
+  auto transaction = begin_write();
   const i64 id = insert_problem(connection_, Key::of(problem, target), problem.operation->masks());
   for (const Trial& trial : trials) {
     connection_.run("INSERT OR REPLACE INTO trials VALUES (?, ?, ?, ?, ?, ?)", id, generator,
@@ -135,24 +128,24 @@ void Store::put_trials(const Problem& problem, const Target& target, const std::
 }
 
 void Store::put_binaries(std::span<const Binary> binaries) {
-  const std::scoped_lock lock(mutex_);
-  sql::Transaction transaction(connection_, Kind::write);
-  Eviction eviction(connection_);
+  auto transaction = begin_write();
+  const i64 bytes_before = used_bytes(connection_);
   for (const Binary& binary : binaries) insert_binary(connection_, binary);
-  eviction.run();
+  evict_if_grown(connection_, bytes_before);
   transaction.commit();
 }
 
 void Store::put_names(const Key& key, std::span<const std::string> names) {
-  const std::scoped_lock lock(mutex_);
-  const i64 known = problem_id(connection_, key);
-  const auto is_stored = [&](const std::string& name) {
-    return name.empty() ||
-           connection_.integer("SELECT count(*) FROM names WHERE problem = ? AND name = ?", known,
-                               name) > 0;
-  };
-  if (known == 0 || std::ranges::all_of(names, is_stored)) return;
-  sql::Transaction transaction(connection_, Kind::write);
+  {
+    const auto snapshot = begin_read();
+    const i64 id = problem_id(connection_, key);
+    const std::vector<std::string> stored = read_names(connection_, id);
+    const auto is_stored = [&](const std::string& name) {
+      return name.empty() || std::ranges::count(stored, name) > 0;
+    };
+    if (id == 0 || std::ranges::all_of(names, is_stored)) return;
+  }
+  auto transaction = begin_write();
   const i64 id = problem_id(connection_, key);  // it may have been pruned meanwhile
   if (id == 0) return;
   for (const std::string& name : names) insert_name(connection_, id, name);
@@ -160,41 +153,35 @@ void Store::put_names(const Key& key, std::span<const std::string> names) {
 }
 
 void Store::put_miss(const Problem& problem, const Target& target, const std::string& name) {
-  const std::scoped_lock lock(mutex_);
-  sql::Transaction transaction(connection_, Kind::write);
-  Eviction eviction(connection_);
+  auto transaction = begin_write();
+  const i64 bytes_before = used_bytes(connection_);
   const i64 id = insert_problem(connection_, Key::of(problem, target), problem.operation->masks());
   connection_.run(
       "INSERT INTO misses VALUES (?, 1, ?2, ?2) ON CONFLICT DO UPDATE SET "
       "requests = requests + 1, last_at = ?2",
       id, now(connection_));
   insert_name(connection_, id, name);
-  eviction.run();
+  evict_if_grown(connection_, bytes_before);
   transaction.commit();
 }
 
 void Store::forget_miss(const Key& key) {
-  const std::scoped_lock lock(mutex_);
-  if (connection_.integer("SELECT count(*) FROM misses WHERE problem = ?",
-                          problem_id(connection_, key)) == 0) {
+  if (const auto snapshot = begin_read(); !read_miss(connection_, problem_id(connection_, key)))
     return;
-  }
-  sql::Transaction transaction(connection_, Kind::write);
+  auto transaction = begin_write();
   delete_miss(connection_, problem_id(connection_, key));
   transaction.commit();
 }
 
 void Store::forget_trials(const Key& key) {
-  const std::scoped_lock lock(mutex_);
-  sql::Transaction transaction(connection_, Kind::write);
+  auto transaction = begin_write();
   connection_.run("DELETE FROM trials WHERE problem = ?", problem_id(connection_, key));
   transaction.commit();
 }
 
 i64 Store::merge(std::span<const Record> records, const std::string& generator,
                  const Combine& combine) {
-  const std::scoped_lock lock(mutex_);
-  sql::Transaction transaction(connection_, Kind::write);
+  auto transaction = begin_write();
   i64 changed = 0;
   for (const Record& record : records) {
     const i64 id = insert_problem(connection_, record.key, record.masks);

@@ -3,7 +3,7 @@
 #include <CLI/CLI.hpp>
 #include <csignal>
 
-#include "cli/flags.h"
+#include "base/fields.h"
 #include "maskforge/library.h"
 #include "runtime/os/process.h"
 
@@ -43,41 +43,49 @@ void follow_parent() {
 }  // namespace
 
 Command Command::group(const std::string& name, const std::string& help) const {
-  return Command(*app_->add_subcommand(name, help)->require_subcommand(1));
+  return {*app_->add_subcommand(name, help)->require_subcommand(1), *values_, *environment_};
 }
 
-Command Command::command(const std::string& name, const std::string& help) const {
-  return Command(*app_->add_subcommand(name, help)->require_subcommand(0, 0));
+Command Command::subcommand(const std::string& name, const std::string& help) const {
+  CLI::App& app = *app_->add_subcommand(name, help)->require_subcommand(0, 0);
+  if (help.empty()) app.group("");
+  return {app, *values_, *environment_};
 }
 
-Command Command::hidden_command(const std::string& name) const {
-  return Command(*app_->add_subcommand(name)->group(""));
-}
-
-void Command::required(const std::string& name, const std::string& type, std::string& value,
-                       const std::string& help) const {
+const std::string& Command::required(const std::string& name, const std::string& type,
+                                     const std::string& help) const {
+  std::string& value = keep(std::string());
   app_->add_option(name, value, help)->type_name(type)->required();
+  return value;
 }
 
-void Command::required(const std::string& name, const std::string& type,
-                       std::vector<std::string>& values, const std::string& help) const {
-  app_->add_option(name, values, help)->type_name(type)->required();
+const Text& Command::option(const std::string& name, const std::string& type,
+                            const std::string& help) const {
+  Text& value = keep(Text());
+  const auto set = [&value](const std::string& given) { value = given; };
+  app_->add_option_function<std::string>(name, set, help)->type_name(type);
+  return value;
 }
 
-void Command::option(const std::string& name, const std::string& type,
-                     std::optional<std::string>& value, const std::string& help) const {
-  app_->add_option_function<std::string>(
-          name, [&value](const std::string& given) { value = given; }, help)
+const std::string& Command::option_or(const std::string& name, const std::string& type,
+                                      const std::string& fallback, const std::string& help) const {
+  std::string& value = keep(fallback);
+  app_->add_option(name, value, (help.empty() ? "" : help + "; ") + fallback + " by default")
       ->type_name(type);
+  return value;
 }
 
-void Command::option(const std::string& name, const std::string& type,
-                     std::vector<std::string>& values, const std::string& help) const {
-  app_->add_option(name, values, help)->type_name(type);
+const Words& Command::list(const std::string& name, const std::string& type,
+                           const std::string& help, bool is_required) const {
+  Words& values = keep(Words());
+  app_->add_option(name, values, help)->type_name(type)->required(is_required);
+  return values;
 }
 
-void Command::flag(const std::string& name, bool& value, const std::string& help) const {
+const bool& Command::flag(const std::string& name, const std::string& help) const {
+  bool& value = keep(false);
   app_->add_flag(name, value, help);
+  return value;
 }
 
 void Command::set_action(std::function<void()> action) const { app_->callback(std::move(action)); }
@@ -89,18 +97,19 @@ int run_program(int argc, const char* const* argv, const Environment& environmen
     follow_parent();
     app.set_version_flag("--version", fmt::format("maskforge {}", version()));
     app.require_subcommand(1);
-    const Command root(app);
+    std::list<std::any> values;
+    const Command root(app, values, environment);
     add_mask_commands(root);
     add_emit_command(root);
-    add_tune_command(root, environment);
-    add_serve_command(root, environment);
-    add_run_command(root, environment);
-    add_explain_command(root, environment);
-    add_advise_command(root, environment);
-    add_db_commands(root, environment);
-    add_report_command(root, environment);
+    add_tune_command(root);
+    add_serve_command(root);
+    add_run_command(root);
+    add_explain_command(root);
+    add_advise_command(root);
+    add_db_commands(root);
+    add_report_command(root);
     add_doctor_command(root);
-    add_internal_commands(root, environment);
+    add_internal_commands(root);
     app.parse(argc, argv);
     if (std::fflush(stdout) != 0 || std::ferror(stdout) != 0) fail("cannot write the output");
     return 0;

@@ -2,7 +2,9 @@
 // slow to compile.
 #pragma once
 
+#include <any>
 #include <functional>
+#include <list>
 #include <memory>
 #include <optional>
 
@@ -22,57 +24,73 @@ struct Environment {
   std::function<const Compiler&(const Target&)> compiler_for = maskforge::compiler_for;
 };
 
-// Values stay text here. The functions of flags.h parse them, with messages of our own.
+using Text = std::optional<std::string>;
+using Words = std::vector<std::string>;
+
+// A command's flags are a struct that derives from this, and declares each flag by its member:
+//
+//   struct ListFlags : Command {
+//     DatabaseFlag database{*this};
+//     const bool& stale = flag("--stale", "Only what another version made");
+//   };
+//
+// Values stay text here, and are parsed later with messages of our own.
 class Command {
  public:
-  explicit Command(CLI::App& app) : app_(&app) {}
+  // `values` keeps what the parser fills in.
+  Command(CLI::App& app, std::list<std::any>& values, const Environment& environment)
+      : app_(&app), values_(&values), environment_(&environment) {}
+
+  const Environment& environment() const { return *environment_; }
 
   Command group(const std::string& name, const std::string& help) const;
-  Command command(const std::string& name, const std::string& help) const;
-  Command hidden_command(const std::string& name) const;
 
-  // A name without dashes is positional. `type` stands for the value in the help.
-  void required(const std::string& name, const std::string& type, std::string& value,
-                const std::string& help) const;
-  void required(const std::string& name, const std::string& type, std::vector<std::string>& values,
-                const std::string& help) const;
-  void option(const std::string& name, const std::string& type, std::optional<std::string>& value,
-              const std::string& help) const;
-  void option(const std::string& name, const std::string& type, std::vector<std::string>& values,
-              const std::string& help) const;
-  void flag(const std::string& name, bool& value, const std::string& help) const;
-
-  // Makes a command's flags, which live as long as the parser, and has `run` called with them.
-  template <class Flags, class Run>
-  Flags& on_run(Run run) const {
-    auto flags = std::make_shared<Flags>();
-    set_action([flags, run] { run(*flags); });
-    return *flags;
+  // Adds a subcommand, which is hidden if it has no help.
+  template <class Flags>
+  void add(const std::string& name, const std::string& help, void (*run)(const Flags&)) const {
+    const Command command = subcommand(name, help);
+    command.set_action([run, flags = Flags{{command}}] { run(flags); });
   }
 
-  // The same for a `run` that also takes the environment, which outlives the parser.
-  template <class Flags, class Run>
-  Flags& on_run(Run run, const Environment& environment) const {
-    return on_run<Flags>([run, &environment](const Flags& flags) { run(flags, environment); });
-  }
+  // Each returns where the value will be once the command runs. A name without dashes is
+  // positional, and `type` stands for the value in the help.
+  const std::string& required(const std::string& name, const std::string& type,
+                              const std::string& help) const;
+  const Text& option(const std::string& name, const std::string& type,
+                     const std::string& help) const;
+  // The help goes on to name the default.
+  const std::string& option_or(const std::string& name, const std::string& type,
+                               const std::string& fallback, const std::string& help = "") const;
+  const Words& list(const std::string& name, const std::string& type, const std::string& help,
+                    bool is_required = false) const;
+  const bool& flag(const std::string& name, const std::string& help) const;
+  const bool& json_flag() const { return flag("--json", "Print the result as JSON"); }
 
  private:
+  Command subcommand(const std::string& name, const std::string& help) const;
   void set_action(std::function<void()> action) const;
 
+  template <class Value>
+  Value& keep(Value initial) const {
+    return std::any_cast<Value&>(values_->emplace_back(std::move(initial)));
+  }
+
   CLI::App* app_;
+  std::list<std::any>* values_;
+  const Environment* environment_;
 };
 
 void add_mask_commands(const Command& root);
 void add_mask_make_command(const Command& group);
 void add_emit_command(const Command& root);
-void add_tune_command(const Command& root, const Environment& environment);
-void add_serve_command(const Command& root, const Environment& environment);
-void add_internal_commands(const Command& root, const Environment& environment);
-void add_run_command(const Command& root, const Environment& environment);
-void add_explain_command(const Command& root, const Environment& environment);
-void add_advise_command(const Command& root, const Environment& environment);
-void add_db_commands(const Command& root, const Environment& environment);
-void add_report_command(const Command& root, const Environment& environment);
+void add_tune_command(const Command& root);
+void add_serve_command(const Command& root);
+void add_internal_commands(const Command& root);
+void add_run_command(const Command& root);
+void add_explain_command(const Command& root);
+void add_advise_command(const Command& root);
+void add_db_commands(const Command& root);
+void add_report_command(const Command& root);
 void add_doctor_command(const Command& root);
 
 // The whole program. Returns the exit status: 2 for bad input or usage, 1 for other failures.

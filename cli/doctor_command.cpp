@@ -3,7 +3,6 @@
 
 #include <set>
 
-#include "base/files.h"
 #include "cache/store.h"
 #include "cli/flags.h"
 #include "cli/output.h"
@@ -19,9 +18,9 @@
 namespace maskforge::cli {
 namespace {
 
-struct DoctorFlags {
-  DatabaseFlag database;
-  bool json = false;
+struct DoctorFlags : Command {
+  DatabaseFlag database{*this};
+  const bool& json = json_flag();
 };
 
 Problem sample_problem(i64 batch) {
@@ -50,54 +49,45 @@ std::string check_compiler(const Target& target) {
   return compiler_for(target).identity() + "; it compiled a kernel";
 }
 
-// A write also makes a journal beside the file, and the folders that are missing. Says why it
-// cannot.
-std::string write_obstacle(std::filesystem::path path) {
+// A write also makes a journal beside the file, and the folders that are missing. Empty if all
+// of that is allowed.
+std::string why_unwritable(std::filesystem::path path) {
   std::error_code ignored;
   if (is_symlink(path, ignored)) path = path.parent_path() / read_symlink(path, ignored);
   const auto denied = [](const std::filesystem::path& each, int mode) {
     if (::access(each.c_str(), mode) == 0) return std::string();
     const std::string cause = system_error_text();
-    return fmt::format("{}: {}", printable(each.string()), cause);
+    return fmt::format("{}: {}", shown(each), cause);
   };
   std::filesystem::path folder = path.parent_path();
   while (!exists(symlink_status(folder, ignored)) && folder.has_relative_path())
     folder = folder.parent_path();
-  const std::string obstacle = denied(folder / "", W_OK | X_OK);
-  return obstacle.empty() && exists(path, ignored) ? denied(path, W_OK) : obstacle;
+  const std::string denial = denied(folder / "", W_OK | X_OK);
+  return denial.empty() && exists(path, ignored) ? denied(path, W_OK) : denial;
 }
 
 std::string check_database(const std::filesystem::path& path) {
   const std::unique_ptr<Store> store = Store::open_to_read(path);
-  const std::string obstacle = write_obstacle(path);
-  if (!store && !obstacle.empty())
-    fail("{} cannot be made, because of {}", printable(path.string()), obstacle);
+  const std::string denial = why_unwritable(path);
+  if (!store && !denial.empty()) fail("{} cannot be made, because of {}", shown(path), denial);
   if (!store) return fmt::format("{} (not made yet)", path.string());
   const std::vector<Entry> entries = store->entries();
   const auto missed =
       std::ranges::count_if(entries, [](const Entry& each) { return each.winners.empty(); });
   return fmt::format("{} ({} tuned, {} missed, {})", path.string(), std::ssize(entries) - missed,
-                     missed, obstacle.empty() ? "writable" : "read-only");
+                     missed, denial.empty() ? "writable" : "read-only");
 }
 
-struct Checks {
-  Json json = Json::object();
-  std::vector<std::vector<std::string>> rows{{"part", "state", "detail"}};
-
-  bool run(const std::string& part, const std::function<std::string()>& probe) {
-    bool ok = true;
-    std::string detail;
-    try {
-      detail = probe();
-    } catch (const Error& error) {
-      ok = false;
-      detail = error.what();
-    }
-    json[part] = {{"ok", ok}, {"detail", detail}};
-    rows.push_back({part, ok ? "ok" : "missing", detail});
-    return ok;
+// Adds what the probe says of the part, or its error. Returns whether it works.
+bool check(Json& checks, const std::string& part, const std::function<std::string()>& probe) {
+  try {
+    const std::string detail = probe();
+    checks[part] = {{"ok", true}, {"detail", detail}};
+  } catch (const Error& error) {
+    checks[part] = {{"ok", false}, {"detail", error.what()}};
   }
-};
+  return checks[part]["ok"];
+}
 
 struct BackEnd {
   std::string device;
@@ -105,39 +95,40 @@ struct BackEnd {
   bool can_compile = false;
 };
 
-BackEnd check_gpus(Checks& checks) {
+BackEnd check_gpus(Json& checks) {
   BackEnd gpu{"cuda"};
 #if MASKFORGE_HAS_CUDA
-  const bool has_driver = checks.run("driver", [] {
+  const bool has_driver = check(checks, "driver", [] {
     return fmt::format("CUDA {}.{}", cuda::driver().version / 1000,
                        cuda::driver().version % 1000 / 10);
   });
   for (int i = 0; has_driver && i < cuda::device_count(); ++i) {
     const std::string spec = fmt::format("cuda:{}", i);
-    if (checks.run(spec, [&] { return check_device(spec); }) && !gpu.can_run) gpu = {spec, true};
+    if (check(checks, spec, [&] { return check_device(spec); }) && !gpu.can_run) gpu = {spec, true};
   }
-  gpu.can_compile = checks.run("nvrtc", [] { return check_compiler(generic_target("sm_80")); });
-  checks.run("cublaslt", cuda::cublas_version);
+  gpu.can_compile = check(checks, "nvrtc", [] { return check_compiler(generic_target("sm_80")); });
+  check(checks, "cublaslt", cuda::cublas_version);
 #else
-  checks.run("cuda", [] { return check_device("cuda"); });
+  check(checks, "cuda", [] { return check_device("cuda"); });
 #endif
   return gpu;
 }
 
 // The LLVM module also links stored kernels, so without it none runs.
-BackEnd check_cpu(Checks& checks) {
-  const bool ok = checks.run("cpu", [] { return check_device("cpu"); }) &&
-                  checks.run("llvm", [] { return check_compiler(open_device("cpu")->target()); });
+BackEnd check_cpu(Json& checks) {
+  const bool ok =
+      check(checks, "cpu", [] { return check_device("cpu"); }) &&
+      check(checks, "llvm", [] { return check_compiler(open_device("cpu")->target()); });
   return {"cpu", ok, ok};
 }
 
 void doctor(const DoctorFlags& flags) {
   const std::filesystem::path database = flags.database.parse();
-  Checks checks;
+  Json checks;
   const BackEnd gpu = check_gpus(checks);
   const BackEnd cpu = check_cpu(checks);
-  checks.run("sqlite", [] { return sql::library_version(); });
-  checks.run("database", [&] { return check_database(database); });
+  check(checks, "sqlite", [] { return sql::library_version(); });
+  check(checks, "database", [&] { return check_database(database); });
 
   const BackEnd& best = gpu.can_run ? gpu : cpu;
   if (flags.json) {
@@ -146,9 +137,12 @@ void doctor(const DoctorFlags& flags) {
                        {"can_run", best.can_run},
                        {"can_compile", best.can_compile},
                        {"can_tune", best.can_run && best.can_compile},
-                       {"checks", checks.json}});
+                       {"checks", checks}});
   }
-  print_table(checks.rows);
+  Table rows{{"part", "state", "detail"}};
+  for (const auto& part : checks.items())
+    rows.push_back({part.key(), part.value()["ok"] ? "ok" : "missing", part.value()["detail"]});
+  print_table(rows);
   fmt::print("\nmaskforge {} can {} on {}.\n", version(),
              !best.can_run      ? "inspect and emit, but not tune or run,"
              : best.can_compile ? "tune and run"
@@ -159,10 +153,7 @@ void doctor(const DoctorFlags& flags) {
 }  // namespace
 
 void add_doctor_command(const Command& root) {
-  const Command command = root.command("doctor", "Say what this machine can do");
-  auto& flags = command.on_run<DoctorFlags>(doctor);
-  flags.database.add_to(command);
-  add_json_flag(command, flags.json);
+  root.add("doctor", "Say what this machine can do", doctor);
 }
 
 }  // namespace maskforge::cli

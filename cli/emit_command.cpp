@@ -1,18 +1,18 @@
-#include "base/files.h"
+#include <fmt/format.h>
+
 #include "cache/records.h"
 #include "cli/layers.h"
-#include "io/matrix_file.h"
 #include "tuner/search.h"
 
 namespace maskforge::cli {
 namespace {
 
-struct EmitFlags {
-  ProblemFlags problem;
-  std::string arch;
-  Text family;
-  Text config;
-  Text binary;
+struct EmitFlags : Command {
+  const std::string& arch = required("--arch", "ARCH", "Such as sm_80, sm_90a or x86-64-v3");
+  const Text& family = option("--family", "NAME", "Take the best guess of this kernel family");
+  const Text& config = option("--config", "JSON", "Take this config, as 'db show' prints it");
+  const Text& binary = option("--cubin,--object", "FILE", "Also compile the source into this file");
+  ProblemFlags problem{*this, {"passes", "compact", "layouts"}};
 };
 
 Config choose(const EmitFlags& flags, std::span<const Candidate> candidates) {
@@ -24,17 +24,15 @@ Config choose(const EmitFlags& flags, std::span<const Candidate> candidates) {
     }
     return config;
   }
-  std::string offered;
+  Words offered;
   for (const Candidate& candidate : candidates) {
     const Config& config = candidate.config;
     if (config.layout == Layout::dense) continue;
     if (!flags.family || config.family == flags.family) return config;
-    if (offered.find(config.family) == std::string::npos) {
-      offered += (offered.empty() ? "" : ", ") + config.family;
-    }
+    if (std::ranges::count(offered, config.family) == 0) offered.push_back(config.family);
   }
   refuse("the family {} has no source for this problem on {}; use one of {}",
-         excerpt(flags.family.value_or("")), flags.arch, offered);
+         excerpt(flags.family.value_or("")), flags.arch, fmt::join(offered, ", "));
 }
 
 // The first takes the name itself, and the others NAME.1.EXTENSION and so on.
@@ -43,19 +41,10 @@ std::filesystem::path binary_path(std::filesystem::path path, std::size_t index)
   return path.replace_extension(fmt::format(".{}{}", index, path.extension().string()));
 }
 
-void check_binary_path(const std::string& path, std::span<const std::string> inputs) {
-  check_writable(path);
-  for (const std::string& input : inputs) {
-    std::error_code ignored;
-    if (std::filesystem::equivalent(path, Source(input).file, ignored))
-      refuse("the binary would overwrite the input {}; name another file", printable(input));
-  }
-}
-
 void emit(const EmitFlags& flags) {
   const Target target = generic_target(flags.arch);
   const i64 batch = parse_batch("emit", flags.problem.batch);
-  if (flags.binary) check_binary_path(*flags.binary, flags.problem.layer.paths);
+  if (flags.binary) check_output(*flags.binary, flags.problem.layer.paths);
   const Problem problem = flags.problem.load().first_problem_on(target, batch);
   const Config config = choose(flags, required_candidates(problem, target));
   const Plan plan = make_plan(problem, target, config, Binding::baked);
@@ -78,14 +67,7 @@ void emit(const EmitFlags& flags) {
 }  // namespace
 
 void add_emit_command(const Command& root) {
-  const Command command = root.command("emit", "Print the source of the best guess; needs no GPU");
-  auto& flags = command.on_run<EmitFlags>(emit);
-  flags.problem.add_to(command, {"passes", "compact", "layouts"});
-  command.required("--arch", "ARCH", flags.arch, "Such as sm_80, sm_90a or x86-64-v3");
-  command.option("--family", "NAME", flags.family, "Take the best guess of this kernel family");
-  command.option("--config", "JSON", flags.config, "Take this config, as 'db show' prints it");
-  command.option("--cubin,--object", "FILE", flags.binary,
-                 "Also compile the source into this file");
+  root.add("emit", "Print the source of the best guess; needs no GPU", emit);
 }
 
 }  // namespace maskforge::cli

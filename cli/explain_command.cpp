@@ -1,19 +1,18 @@
-#include "cache/store.h"
 #include "cli/layers.h"
 #include "cli/output.h"
-#include "cli/tune/tune_report.h"
 #include "runtime/engine/layout_choice.h"
-#include "tuner/search.h"
+#include "tuner/criteria.h"
 
 namespace maskforge::cli {
 namespace {
 
-struct ExplainFlags {
-  ProblemFlags problem;
-  DatabaseFlag database;
-  Text device;
-  Text arch;
-  bool json = false;
+struct ExplainFlags : Command {
+  ProblemFlags problem{*this, {"passes", "layouts"}};
+  DatabaseFlag database{*this};
+  DeviceFlag device{*this};
+  const Text& arch =
+      option("--arch", "ARCH", "Explain the best guess for a device that is not present");
+  const bool& json = json_flag();
 };
 
 struct Choice {
@@ -84,13 +83,12 @@ Json describe(const Problem& problem, const Target& target, const Choice& choice
           {"gbyte_per_s", rounded(bytes / us / 1e3)}};
 }
 
-void explain(const ExplainFlags& flags, const Environment& environment) {
-  if (flags.arch && flags.device) refuse("give either --arch or --device");
+void explain(const ExplainFlags& flags) {
+  if (flags.arch && flags.device.spec) refuse("give either --arch or --device");
   const i64 batch = parse_batch("explain", flags.problem.batch);
   const Layer layer = flags.problem.load();
   const auto store = Store::open_to_read(flags.database.parse());
-  const Target target = flags.arch ? generic_target(*flags.arch)
-                                   : environment.open_device(flags.device.value_or(""))->target();
+  const Target target = flags.arch ? generic_target(*flags.arch) : flags.device.open()->target();
   const Problem problem = layer.first_problem_on(target, batch);
   const std::vector<Candidate> candidates = required_candidates(problem, target);
   const Choice choice =
@@ -108,7 +106,7 @@ void explain(const ExplainFlags& flags, const Environment& environment) {
   }
   print_fields(result);
   if (limits.empty()) return;
-  std::vector<std::vector<std::string>> rows{{"limit", "us", "what it is"}};
+  Table rows{{"limit", "us", "what it is"}};
   for (const Limit& limit : limits)
     rows.push_back({limit.name, format_time(limit.us), limit.meaning});
   fmt::print("\nThe estimated time if each limit were the only one:\n");
@@ -117,17 +115,8 @@ void explain(const ExplainFlags& flags, const Environment& environment) {
 
 }  // namespace
 
-void add_explain_command(const Command& root, const Environment& environment) {
-  const Command command =
-      root.command("explain", "Show a layer's kernel, its traffic and what limits it");
-  auto& flags = command.on_run<ExplainFlags>(
-      [&environment](const ExplainFlags& given) { explain(given, environment); });
-  flags.problem.add_to(command, {"passes", "layouts"});
-  flags.database.add_to(command);
-  add_device_flag(command, flags.device);
-  command.option("--arch", "ARCH", flags.arch,
-                 "Explain the best guess for a device that is not present");
-  add_json_flag(command, flags.json);
+void add_explain_command(const Command& root) {
+  root.add("explain", "Show a layer's kernel, its traffic and what limits it", explain);
 }
 
 }  // namespace maskforge::cli

@@ -1,41 +1,26 @@
 #include "cli/flags.h"
 
-#include <charconv>
-
 #include "base/limits.h"
 #include "base/spellings.h"
-#include "cache/store.h"
+#include "cache/location.h"
+#include "io/matrix_file.h"
 
 namespace maskforge::cli {
+namespace fs = std::filesystem;
 namespace {
 
-template <class Number>
-std::optional<Number> number_in(std::string_view text, Number least, Number most) {
-  Number value{};
-  const auto [end, error] = std::from_chars(text.data(), text.data() + text.size(), value);
-  if (error == std::errc() && end == text.data() + text.size() && value >= least && value <= most) {
-    return value;
-  }
-  return std::nullopt;
-}
+std::string flag_of(const Setting& setting) { return "--" + replaced(setting.key, "_", "-"); }
 
-std::string flag_of(const Setting& setting) {
-  std::string flag = fmt::format("--{}", setting.key);
-  std::ranges::replace(flag, '_', '-');
-  return flag;
+// Also where neither exists yet.
+bool is_same_file(const fs::path& a, const fs::path& b) {
+  std::error_code error;
+  if (fs::equivalent(a, b, error)) return true;
+  return fs::weakly_canonical(fs::absolute(a), error) ==
+             fs::weakly_canonical(fs::absolute(b), error) &&
+         !error;
 }
 
 }  // namespace
-
-i64 parse_integer(std::string_view flag, std::string_view text, i64 least, i64 most) {
-  if (const auto value = number_in(text, least, most)) return *value;
-  refuse("{} takes a whole number from {} to {}, not {}", flag, least, most, excerpt(text));
-}
-
-double parse_real(std::string_view flag, std::string_view text, double least, double most) {
-  if (const auto value = number_in(text, least, most)) return *value;
-  refuse("{} takes a number from {} to {}, not {}", flag, least, most, excerpt(text));
-}
 
 Shape parse_shape(std::string_view flag, std::string_view text) {
   const std::size_t cross = text.find_first_of("xX");
@@ -74,65 +59,55 @@ i64 parse_batch(std::string_view command, std::string_view text) {
   return batches.front();
 }
 
-void MaskFlags::add_to(const Command& command) {
-  command.option("--block", "R[xC]", block,
-                 "The block's shape; by default a BSR file's own, else detected");
-  command.flag("--grid", grid, "Each entry of the file stands for a whole block");
-  command.flag("--transpose", transpose, "The file is inputs x outputs");
-}
-
 LoadOptions MaskFlags::parse() const {
   if (grid && !block)
     refuse("--grid needs --block, the size of the block that an entry stands for");
   return {block ? std::optional(parse_shape("--block", *block)) : std::nullopt, grid, transpose};
 }
 
-void OperationFlags::add_to(const Command& command, std::initializer_list<std::string_view> omitted,
-                            std::initializer_list<LayerKind> kinds) {
-  constexpr std::array kValues{"", "N", "NAME", "NAME,..."};  // by the form
-  command.option(
-      "--dtype", "TYPE", dtype_,
-      all_names<DType>() + "; by default the file's, else bf16 on a GPU and f32 on a CPU");
-  for (std::size_t i = 0; i < flags_.size(); ++i) {
-    const Setting& setting = all_settings()[i];
-    const auto applies = [&](LayerKind kind) { return setting.applies_to(kind); };
-    if (std::ranges::count(omitted, setting.key) > 0 ||
-        (!std::empty(kinds) && std::ranges::none_of(kinds, applies))) {
+OperationFlags::OperationFlags(const Command& command, const Words& omitted, unsigned layer_kinds)
+    : dtype_(command.option(
+          "--dtype", "TYPE",
+          all_names<DType>() + "; by default the file's, else bf16 on a GPU and f32 on a CPU")) {
+  constexpr std::array kTypes{"", "N", "NAME", "NAME,..."};  // by the form
+  for (const Setting& setting : all_settings()) {
+    if (std::ranges::count(omitted, setting.key) > 0 || (setting.info.kinds & layer_kinds) == 0)
       continue;
-    }
     if (setting.form == Setting::Form::toggle) {
-      command.flag(flag_of(setting), flags_[i].present, setting.help);
+      toggles_[&setting] = &command.flag(flag_of(setting), setting.help);
     } else {
-      command.option(flag_of(setting), kValues.at(static_cast<int>(setting.form)), flags_[i].text,
-                     setting.help);
+      values_[&setting] = &command.option(flag_of(setting),
+                                          kTypes.at(static_cast<int>(setting.form)), setting.help);
     }
   }
 }
 
 bool OperationFlags::given() const {
-  return dtype_ ||
-         std::ranges::any_of(flags_, [](const Flag& flag) { return flag.text || flag.present; });
+  const auto is_given = [](const auto& flag) { return static_cast<bool>(*flag.second); };
+  return dtype_ || std::ranges::any_of(toggles_, is_given) ||
+         std::ranges::any_of(values_, is_given);
 }
 
 Text OperationFlags::take_op() {
-  const auto setting = std::ranges::find(all_settings(), "op", &Setting::key);
-  return std::exchange(flags_.at(setting - all_settings().begin()).text, {});
+  return *values_.extract(&*std::ranges::find(all_settings(), "op", &Setting::key)).mapped();
 }
 
 LayerSettings OperationFlags::parse() const {
   LayerSettings settings;
   if (dtype_) settings.dtype = parse_spelling<DType>(*dtype_);
-  for (std::size_t i = 0; i < flags_.size(); ++i) {
-    const Setting& setting = all_settings()[i];
-    const auto& [text, present] = flags_[i];
-    if (present) {
-      setting.set(settings, 1, {});
-    } else if (text && setting.form == Setting::Form::count) {
-      setting.set(settings,
-                  parse_integer(flag_of(setting), *text, setting.info.min, setting.info.max), {});
-    } else if (text) {
-      const bool several = setting.form == Setting::Form::names;
-      setting.set(settings, 0, several ? split_list(*text) : std::vector<std::string_view>{*text});
+  for (const auto& [setting, present] : toggles_) {
+    if (*present) setting->set(settings, 1, {});
+  }
+  for (const auto& [setting, value] : values_) {
+    if (!*value) continue;
+    const std::string_view text = **value;
+    if (setting->form == Setting::Form::count) {
+      setting->set(settings,
+                   parse_integer(flag_of(*setting), text, setting->info.min, setting->info.max),
+                   {});
+    } else {
+      setting->set(settings, 0,
+                   setting->form == Setting::Form::names ? split_list(text) : std::vector{text});
     }
   }
   return settings;
@@ -150,34 +125,30 @@ LayerSettings settings_on(const Target& target, LayerSettings settings) {
   return settings;
 }
 
-void DatabaseFlag::add_to(const Command& command) {
-  command.option(
-      "--db", "FILE", path,
-      "The database; by default $MASKFORGE_DB, else maskforge/kernels.db in the XDG cache");
-}
-
-std::filesystem::path DatabaseFlag::parse() const {
+fs::path DatabaseFlag::parse() const {
   if (path && path->empty()) refuse("--db takes a file's name, but got an empty one");
   return database_path(path.value_or(""));
 }
 
 void DatabaseFlag::require_file() const {
-  if (path && !std::filesystem::exists(parse()))
-    refuse("database {}: there is no such file", printable(parse().string()));
+  if (path && !fs::exists(parse())) refuse("database {}: there is no such file", shown(parse()));
 }
 
-void add_device_flag(const Command& command, Text& device) {
-  command.option("--device", "DEVICE", device,
-                 "cpu, cuda or cuda:N; by default the first GPU, else the CPU");
+const std::string& matrix_output_flag(const Command& command) {
+  return command.required("-o,--output", "FILE",
+                          "A .npy, .npz, .mtx, .txt, .csv or .tsv file to write");
 }
 
-void add_matrix_output_flag(const Command& command, std::string& output) {
-  command.required("-o,--output", "FILE", output,
-                   "A .npy, .npz, .mtx, .txt, .csv or .tsv file to write");
-}
-
-void add_json_flag(const Command& command, bool& json) {
-  command.flag("--json", json, "Print the result as JSON");
+void check_output(const fs::path& output, const Words& inputs, const fs::path& database,
+                  bool is_database) {
+  if (output.empty()) refuse("the output takes a file's name, but got an empty one");
+  (is_database ? check_replaceable : check_writable)(output);
+  if (!database.empty() && is_same_file(output, database))
+    refuse("the output would overwrite the database {}; name another file", shown(output));
+  for (const std::string& input : inputs) {
+    if (!input.empty() && is_same_file(output, Source(input).file))
+      refuse("the output would overwrite the input {}; name another file", printable(input));
+  }
 }
 
 }  // namespace maskforge::cli

@@ -11,6 +11,8 @@ namespace maskforge::cli {
 namespace fs = std::filesystem;
 namespace {
 
+const Text kNotGiven;
+
 // A manifest's layer, or one of its shards.
 struct Selection {
   ManifestLayer layer;
@@ -30,8 +32,8 @@ std::vector<Selection> select_layers(const Source& source, const LayerSettings& 
     }
   }
   if (selected.empty()) {
-    refuse("{}: there is no layer {}; the first is {}", printable(source.file.string()),
-           excerpt(*source.name), excerpt(layers.front().shard_name(0)));
+    refuse("{}: there is no layer {}; the first is {}", shown(source.file), excerpt(*source.name),
+           excerpt(layers.front().shard_name(0)));
   }
   return selected;
 }
@@ -102,8 +104,8 @@ Selection select_one(const Source& source, const LayerSettings& settings) {
   std::vector<Selection> selected = select_layers(source, settings);
   const ManifestLayer& layer = selected.front().layer;
   if (selected.size() > 1 || (layer.shards > 1 && !selected.front().shard)) {
-    refuse("{0} holds several layers or shards; name one, such as {0}:{1}",
-           printable(source.file.string()), printable(layer.shard_name(0)));
+    refuse("{0} holds several layers or shards; name one, such as {0}:{1}", shown(source.file),
+           printable(layer.shard_name(0)));
   }
   return std::move(selected.front());
 }
@@ -113,16 +115,16 @@ std::string name_of_file(const fs::path& path) {
 }
 
 // The layer that a manifest with the same files and settings would have.
-ManifestLayer layer_from(const LayerFlags& flags, const LayerSettings& settings) {
+ManifestLayer layer_from(const Words& paths, const Text& shape, const LayerSettings& settings) {
   ManifestLayer layer{.settings = settings, .apart = true};
-  if (flags.shape) {
-    if (!flags.paths.empty()) refuse("give either paths or --shape");
-    layer.shape = parse_shape("--shape", *flags.shape);
+  if (shape) {
+    if (!paths.empty()) refuse("give either paths or --shape");
+    layer.shape = parse_shape("--shape", *shape);
     layer.name = "full " + to_string(*layer.shape);
     return layer;
   }
-  if (flags.paths.empty()) refuse("name the layer's file, or give its --shape");
-  for (const std::string& path : flags.paths) {
+  if (paths.empty()) refuse("name the layer's file, or give its --shape");
+  for (const std::string& path : paths) {
     std::error_code ignored;
     if (names_manifest(path) || fs::is_directory(path, ignored)) {
       refuse("{}: the paths are the masks of one layer here, so each must be FILE or FILE:TENSOR",
@@ -130,7 +132,7 @@ ManifestLayer layer_from(const LayerFlags& flags, const LayerSettings& settings)
     }
     layer.parts.push_back({path, settings.load.transpose});
   }
-  layer.name = name_of_file(flags.paths.front());
+  layer.name = name_of_file(paths.front());
   return layer;
 }
 
@@ -160,13 +162,13 @@ LoadedLayer load_matrix(const fs::path& path, const LoadOptions& load, Content c
   Selection selection = select_one(source, {{}, load});
   ManifestLayer& layer = selection.layer;
   if (layer.shape || (layer.apart && layer.parts.size() > 1)) {
-    refuse("{}: the layer {} is not one matrix from files", printable(source.file.string()),
+    refuse("{}: the layer {} is not one matrix from files", shown(source.file),
            excerpt(layer.name));
   }
   if (LoadOptions& own = layer.settings.load; load.block && load.block != own.block) {
     if (own.grid) {
       refuse("{}: the layer {} is a grid of blocks of {}, which --block cannot change",
-             printable(source.file.string()), excerpt(layer.name), to_string(*own.block));
+             shown(source.file), excerpt(layer.name), to_string(*own.block));
     }
     own.block = load.block;
   }
@@ -195,13 +197,15 @@ void check_runs_on(const Target& target, const Operation& operation, const std::
   naming("layer " + name, [&] { operation.check_target(target); });
 }
 
-void LayerFlags::add_to(const Command& command, const std::string& paths_help, bool with_shape) {
-  command.option("paths", "PATH", paths, paths_help);
-  if (with_shape)
-    command.option("--shape", "NxK", shape,
-                   "In place of paths: a full mask, by default of one block");
-  mask.add_to(command);
-}
+LayerFlags::LayerFlags(const Command& command, const std::string& paths_help, const Words& omitted,
+                       unsigned layer_kinds)
+    : paths(command.list("paths", "PATH", paths_help)),
+      shape(std::ranges::count(omitted, "shape") > 0
+                ? kNotGiven
+                : command.option("--shape", "NxK",
+                                 "In place of paths: a full mask, by default of one block")),
+      mask{command},
+      operation(command, omitted, layer_kinds) {}
 
 LayerSettings LayerFlags::settings(const Text& batches) const {
   LayerSettings settings = operation.parse();
@@ -212,7 +216,8 @@ LayerSettings LayerFlags::settings(const Text& batches) const {
   return settings;
 }
 
-LoadedLayer LayerFlags::load(const LayerSettings& settings, std::optional<Content> content) const {
+LoadedLayer load_layer(const Words& paths, const Text& shape, const LayerSettings& settings,
+                       std::optional<Content> content) {
   const bool alone = paths.size() == 1 && !shape;
   if (alone && names_manifest(paths.front())) {
     const Source source(paths.front());
@@ -223,19 +228,12 @@ LoadedLayer LayerFlags::load(const LayerSettings& settings, std::optional<Conten
     return layer_of(path, read_matrix(path, settings.load, content.value_or(Content::pattern)),
                     settings);
   }
-  const ManifestLayer layer = layer_from(*this, settings);
+  const ManifestLayer layer = layer_from(paths, shape, settings);
   return std::move(read_shards("layer " + layer.name, layer, {}, content).front());
 }
 
-void ProblemFlags::add_to(const Command& command, std::initializer_list<std::string_view> omitted) {
-  layer.add_to(command, "A file or FILE:TENSOR for each of the layer's masks, or MANIFEST:LAYER");
-  command.required("--batch", "M", batch, "The batch; for attention, the sequences");
-  command.option("--pass", "NAME", pass, all_names<LayerPass>() + "; by default the first");
-  layer.operation.add_to(command, omitted);
-}
-
 Layer ProblemFlags::load() const {
-  Layer loaded = layer.load(layer.settings());
+  Layer loaded = load_layer(layer.paths, layer.shape, layer.settings());
   if (!pass) return loaded;
   LayerSettings& settings = loaded.settings;
   settings.passes = {parse_name<LayerPass>(*pass)};

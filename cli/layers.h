@@ -28,26 +28,31 @@ struct LoadedLayer : Layer {
 
 // The paths and flags that describe layers.
 struct LayerFlags {
-  std::vector<std::string> paths;
-  Text shape;
+  // `omitted` has the keys of the settings to leave out, and perhaps "shape".
+  LayerFlags(const Command& command, const std::string& paths_help, const Words& omitted = {},
+             unsigned layer_kinds = kAllKinds);
+
+  LayerSettings settings(const Text& batches = {}) const;
+
+  const Words& paths;
+  const Text& shape;
   MaskFlags mask;
   OperationFlags operation;
-
-  // Adds all but the operation's flags.
-  void add_to(const Command& command, const std::string& paths_help, bool with_shape = true);
-  LayerSettings settings(const Text& batches = {}) const;
-  // The one layer that they name: MANIFEST:LAYER, or a FILE or FILE:TENSOR for each mask, or a
-  // shape. Only with `content` does it keep the matrices.
-  LoadedLayer load(const LayerSettings& settings, std::optional<Content> content = {}) const;
 };
 
-// For the commands that show one kernel.
-struct ProblemFlags {
-  LayerFlags layer;
-  std::string batch;
-  Text pass;
+// One layer: MANIFEST:LAYER, or a FILE or FILE:TENSOR for each mask, or a shape. Only with
+// `content` does it keep the matrices.
+LoadedLayer load_layer(const Words& paths, const Text& shape, const LayerSettings& settings,
+                       std::optional<Content> content = {});
 
-  void add_to(const Command& command, std::initializer_list<std::string_view> omitted);
+// For the commands that show one kernel.
+struct ProblemFlags : Command {
+  Words omitted;
+  const std::string& batch = required("--batch", "M", "The batch; for attention, the sequences");
+  const Text& pass = option("--pass", "NAME", all_names<LayerPass>() + "; by default the first");
+  LayerFlags layer{*this, "A file or FILE:TENSOR for each of the layer's masks, or MANIFEST:LAYER",
+                   omitted};
+
   // With the settings of the one pass.
   Layer load() const;
 };

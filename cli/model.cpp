@@ -27,7 +27,7 @@ std::vector<fs::path> files_below(const fs::path& folder) {
       }
     }
   } catch (const fs::filesystem_error& error) {
-    refuse("cannot read the folder {}: {}", printable(folder.string()), error.code().message());
+    refuse("cannot read the folder {}: {}", shown(folder), error.code().message());
   }
   std::ranges::sort(files, [](const fs::path& a, const fs::path& b) {
     return ::strverscmp(a.c_str(), b.c_str()) < 0;
@@ -57,8 +57,7 @@ std::optional<std::string> why_no_weights(const fs::path& path) {
       bytes = unpacked;
     }
     if (!is_npy(bytes)) return std::nullopt;
-    const NpyArray array(bytes);
-    const ArrayView& view = array.view();
+    const ArrayView view = parse_npy(bytes);
     try {
       view.to_matrix(Content::pattern);
     } catch (const InputError& error) {
@@ -156,7 +155,7 @@ class ModelLoader {
     }
     if (model.layers.size() == known && checkpoints.empty()) {
       const bool pickles = std::ranges::any_of(files, is_pickled);
-      refuse("the folder {} has no mask files{}{}", printable(folder.string()), pickles ? "; " : "",
+      refuse("the folder {} has no mask files{}{}", shown(folder), pickles ? "; " : "",
              pickles ? kPickleAdvice : "");
     }
   }
@@ -185,10 +184,8 @@ class ModelLoader {
       const std::string path = entry.file.string() + ":" + tensor.name;
       if (StoredLayer::is_companion(checkpoint, entry)) continue;
       if (const auto stored = naming(path, [&] { return StoredLayer::of(checkpoint, entry); })) {
-        Layer layer = layer_from(path, stored->to_matrix(Content::pattern));
-        layer.name = name;
-        layer.settings.linear.bias |= has_bias(checkpoint, tensor.name);
-        model.layers.push_back(std::move(layer));
+        model.layers.push_back(layer_from(path, name, stored->to_matrix(Content::pattern)));
+        model.layers.back().settings.linear.bias |= has_bias(checkpoint, tensor.name);
       } else if (!is_matrix_shape(tensor.shape)) {
         skip(name, fmt::format("its shape {} is no matrix", shape_text(tensor.shape)));
       } else if (!tensor.scalar || tensor.scalar->kind == Scalar::Kind::complex) {
@@ -199,9 +196,11 @@ class ModelLoader {
     }
   }
 
-  Layer layer_from(const std::string& path, Matrix matrix) const {
-    return layer_of(path, settings_.load.transpose ? transposed(matrix) : std::move(matrix),
-                    settings_);
+  Layer layer_from(const std::string& path, const std::string& name, Matrix matrix) const {
+    if (settings_.load.transpose) matrix = transposed(matrix);
+    Layer layer = layer_of(path, std::move(matrix), settings_);
+    layer.name = name;
+    return layer;
   }
 
   void add_if_sparse(const std::string& path, const std::string& name, const ArrayView& array) {
@@ -219,12 +218,11 @@ class ModelLoader {
       // Checkpoints hold buffers too, such as additive attention masks.
       return skip(name, error.what());
     }
-    Layer layer = layer_from(path, std::move(matrix));
+    Layer layer = layer_from(path, name, std::move(matrix));
     if (const Mask& mask = layer.masks.front(); mask.density() > max_density_) {
       return skip(name, fmt::format("it is dense: {:.1f}% of its blocks of {} are stored",
                                     100 * mask.density(), to_string(mask.block())));
     }
-    layer.name = name;
     model.layers.push_back(std::move(layer));
   }
 

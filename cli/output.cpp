@@ -2,12 +2,25 @@
 
 #include <algorithm>
 
+#include "base/json.h"
+
 namespace maskforge::cli {
 namespace {
 
-// File names need not be UTF-8.
-std::string dump(const Json& value, int indent) {
-  return value.dump(indent, ' ', false, Json::error_handler_t::replace);
+void escape_foreign_bytes(Json& value) {
+  if (value.is_structured()) {
+    for (Json& member : value) escape_foreign_bytes(member);
+  } else if (value.is_string() && !is_utf8(value.get_ref<std::string&>())) {
+    std::string escaped;
+    for (const std::uint8_t byte : value.get_ref<std::string&>())
+      escaped += byte < 0x80 ? fmt::format("{:c}", byte) : fmt::format("\\x{:02x}", byte);
+    value = escaped;
+  }
+}
+
+std::string dump(Json value, int indent) {
+  escape_foreign_bytes(value);
+  return value.dump(indent);
 }
 
 bool looks_numeric(const std::string& cell) {
@@ -32,7 +45,7 @@ void print_fields(const Json& object) {
   }
 }
 
-void print_table(const std::vector<std::vector<std::string>>& rows) {
+void print_table(const Table& rows) {
   std::vector<std::size_t> widths(rows.front().size());
   std::vector<bool> numeric(widths.size(), true);
   for (const auto& row : rows) {
@@ -62,7 +75,7 @@ Json parse_or_text(const std::string& text) {
 std::string format_time(std::optional<double> us) { return us ? fmt::format("{:.1f}", *us) : "-"; }
 
 std::string format_speedup(std::optional<double> us, std::optional<double> baseline_us) {
-  return us && baseline_us ? fmt::format("{:.2f}x", *baseline_us / *us) : "-";
+  return us && baseline_us ? format_ratio(*baseline_us / *us) : "-";
 }
 
 }  // namespace maskforge::cli

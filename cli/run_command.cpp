@@ -1,44 +1,40 @@
-#include <fmt/format.h>
 
 #include "base/dtype.h"
-#include "base/files.h"
+#include "base/json.h"
 #include "base/limits.h"
 #include "cli/layers.h"
 #include "cli/output.h"
 #include "io/formats/npy.h"
-#include "io/matrix_file.h"
 #include "maskforge/quantize.h"
 #include "runtime/layers/internal.h"
 
 namespace maskforge {
 
-template <>
-struct Names<MissPolicy> {
-  static constexpr std::string_view kWhat = "miss policy";
-  static constexpr std::array kNames{"heuristic", "tune", "fail"};
-};
-
-template <>
-struct Names<Origin> {
-  static constexpr std::string_view kWhat = "origin";
-  static constexpr std::array kNames{"tuned", "recompiled", "borrowed", "heuristic", "unmeasured"};
-};
+constexpr std::string_view noun_of(MissPolicy /*any*/) { return "miss policy"; }
+constexpr std::string_view noun_of(Origin /*any*/) { return "origin"; }
 
 namespace cli {
 namespace {
 
-struct RunFlags {
-  LayerFlags layer;
-  std::string input;
-  std::string output;
-  Text bias;
-  Text residual;
-  Text batches;
-  Text on_miss;
-  Text miss_file;
-  DatabaseFlag database;
-  Text device;
-  bool json = false;
+struct RunFlags : Command {
+  const std::string& input = required("--input", "X.npy", "Batch x inputs");
+  const std::string& output = required("-o,--output", "Y.npy", "Written as f32, or as f64 for f64");
+  const Text& bias =
+      option("--bias", "B.npy", "Added before the activation; if gated, G's and then U's");
+  const Text& residual = option("--residual", "R.npy", "Added after the activation");
+  const Text& batches = option("--batch", "M,M,...",
+                               "The tuning points; by default the database's, else the input's");
+  const std::string& on_miss =
+      option_or("--on-miss", "POLICY", "heuristic", all_names<MissPolicy>());
+  const Text& miss_file = option("--miss-file", "FILE", "Also append misses to this .jsonl file");
+  LayerFlags layer{
+      *this,
+      "The weights W, outputs x inputs, or G and U; also FILE:TENSOR or MANIFEST:LAYER",
+      {"shape", "bias", "residual", "live", "f32_gradient", "passes"},
+      kinds(LayerKind::linear, LayerKind::gated)};
+  DatabaseFlag database{*this};
+  DeviceFlag device{*this};
+  const bool& json = json_flag();
 };
 
 struct Array {
@@ -46,17 +42,18 @@ struct Array {
   Bytes data;  // in the type that was asked for
 };
 
-Bytes narrowed(std::span<const double> values, DType dtype) {
-  Bytes data(values.size() * size_of(dtype));
-  convert_elements(DType::f64, values.data(), dtype, data.data(), std::ssize(values));
+Bytes converted(ByteView values, DType from, DType to) {
+  const i64 count = std::ssize(values) / size_of(from);
+  Bytes data(count * size_of(to));
+  convert_elements(from, values.data(), to, data.data(), count);
   return data;
 }
 
 Array read_array(const std::string& path, DType dtype) {
   const MappedFile file(path);
   return naming_file(path, [&] {
-    const NpyArray array(file.bytes());
-    return Array{array.shape(), narrowed(array.values(), dtype)};
+    const ArrayView array = parse_npy(file.bytes());
+    return Array{array.shape, converted(bytes_of(array.values()), DType::f64, dtype)};
   });
 }
 
@@ -64,8 +61,8 @@ Array read_optional(const Text& path, DType dtype, const std::vector<i64>& shape
   if (!path) return {};
   Array array = read_array(*path, dtype);
   if (array.shape != shape) {
-    refuse("{}: the shape is ({}), but must be ({})", printable(*path),
-           fmt::join(array.shape, ", "), fmt::join(shape, ", "));
+    refuse("{}: the shape is {}, but must be {}", printable(*path), shape_text(array.shape),
+           shape_text(shape));
   }
   return array;
 }
@@ -73,8 +70,8 @@ Array read_optional(const Text& path, DType dtype, const std::vector<i64>& shape
 void check_input(const RunFlags& flags, const Array& x, Shape weights) {
   if (!x.shape.empty() && x.shape.back() == weights.cols) return;
   const bool swapped = !x.shape.empty() && x.shape.back() == weights.rows;
-  refuse("{} has the shape ({}), but the weights are {} (outputs x inputs) and take rows of {}{}",
-         printable(flags.input), fmt::join(x.shape, ", "), to_string(weights), weights.cols,
+  refuse("{} has the shape {}, but the weights are {} (outputs x inputs) and take rows of {}{}",
+         printable(flags.input), shape_text(x.shape), to_string(weights), weights.cols,
          !swapped                     ? ""
          : flags.layer.mask.transpose ? "; leave out --transpose"
                                       : "; if they are inputs x outputs, add --transpose");
@@ -94,24 +91,8 @@ Memory upload(const Device& device, ByteView data) {
 
 void write_output(const std::string& path, const std::vector<i64>& shape, ByteView y, DType dtype) {
   const DType wide = dtype == DType::f64 ? DType::f64 : DType::f32;
-  const i64 count = std::ssize(y) / size_of(dtype);
-  Bytes data(count * size_of(wide));
-  convert_elements(dtype, y.data(), wide, data.data(), count);
-  write_file(path, format_npy(wide == DType::f64 ? "<f8" : "<f4", shape, data));
-}
-
-void check_output(const RunFlags& flags, const std::filesystem::path& database) {
-  check_writable(flags.output);
-  std::error_code ignored;
-  const auto output =
-      std::filesystem::weakly_canonical(std::filesystem::absolute(flags.output), ignored);
-  std::vector<std::filesystem::path> sources{database};
-  for (const std::string& path : flags.layer.paths) sources.push_back(Source(path).file);
-  for (const std::filesystem::path& kept : sources) {
-    if (output == std::filesystem::weakly_canonical(std::filesystem::absolute(kept), ignored)) {
-      refuse("--output would overwrite {}; name another file", printable(kept.string()));
-    }
-  }
+  write_file(path,
+             format_npy(wide == DType::f64 ? "<f8" : "<f4", shape, converted(y, dtype, wide)));
 }
 
 // With the operands that the flags name. A live layer runs as a baked one.
@@ -186,17 +167,17 @@ class HostOperands {
   std::optional<QuantizedValues> quantized_;
 };
 
-void run(const RunFlags& flags, const Environment& environment) {
+void run(const RunFlags& flags) {
   // Every input is checked before the request, which may record a miss.
   const LayerSettings given = flags.layer.settings(flags.batches);
-  const LibraryOptions library_options{
-      .database = flags.database.parse(),
-      .on_miss = parse_name<MissPolicy>(flags.on_miss.value_or("heuristic")),
-      .miss_file = flags.miss_file.value_or("")};
-  check_output(flags, library_options.database);
+  const LibraryOptions library_options{.database = flags.database.parse(),
+                                       .on_miss = parse_name<MissPolicy>(flags.on_miss),
+                                       .miss_file = flags.miss_file.value_or("")};
+  check_output(flags.output, flags.layer.paths, library_options.database);
   if (flags.layer.paths.empty()) refuse("name the weights' file; see 'maskforge run --help'");
-  const LoadedLayer file = flags.layer.load(given, Content::values);
-  const std::shared_ptr<Device> device = environment.open_device(flags.device.value_or(""));
+  const LoadedLayer file = load_layer(flags.layer.paths, {}, given, Content::values);
+  check_name(file.name);
+  const std::shared_ptr<Device> device = flags.device.open();
   const LayerSettings settings = settings_for(flags, file, device->target());
   const auto operation = settings.operations(file.masks).front();
   LinearOptions options = options_of(settings, file.name);
@@ -208,7 +189,8 @@ void run(const RunFlags& flags, const Environment& environment) {
   const Array bias = read_optional(flags.bias, dtype, {settings.parts() * outputs.cols});
   const Array residual = read_optional(flags.residual, dtype, y_shape);
 
-  const auto engine = std::make_shared<Engine>(device, library_options, environment.executable);
+  const auto engine =
+      std::make_shared<Engine>(device, library_options, flags.environment().executable);
   if (options.batches.empty()) options.batches = engine->tuned_batches(operation);
   if (options.batches.empty()) options.batches = {std::clamp<i64>(host.batch, 1, kMaxTuningBatch)};
   const Library library = Internal::library(engine);
@@ -259,27 +241,8 @@ void run(const RunFlags& flags, const Environment& environment) {
 
 }  // namespace
 
-void add_run_command(const Command& root, const Environment& environment) {
-  const Command command = root.command("run", "Compute one product through the runtime");
-  auto& flags =
-      command.on_run<RunFlags>([&environment](const RunFlags& given) { run(given, environment); });
-  flags.layer.add_to(
-      command, "The weights W, outputs x inputs, or G and U; also FILE:TENSOR or MANIFEST:LAYER",
-      false);
-  command.required("--input", "X.npy", flags.input, "Batch x inputs");
-  command.required("-o,--output", "Y.npy", flags.output, "Written as f32, or as f64 for f64");
-  command.option("--bias", "B.npy", flags.bias, "Added before the activation");
-  command.option("--residual", "R.npy", flags.residual, "Added after the activation");
-  command.option("--batch", "M,M,...", flags.batches,
-                 "The tuning points; by default the database's, else the input's");
-  command.option("--on-miss", "POLICY", flags.on_miss,
-                 all_names<MissPolicy>() + "; heuristic by default");
-  command.option("--miss-file", "FILE", flags.miss_file, "Also append misses to this .jsonl file");
-  flags.layer.operation.add_to(command, {"bias", "residual", "live", "f32_gradient", "passes"},
-                               {LayerKind::linear, LayerKind::gated});
-  flags.database.add_to(command);
-  add_device_flag(command, flags.device);
-  add_json_flag(command, flags.json);
+void add_run_command(const Command& root) {
+  root.add("run", "Compute one product through the runtime", run);
 }
 
 }  // namespace cli

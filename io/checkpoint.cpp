@@ -57,7 +57,7 @@ std::vector<Entry> entries_of_shards(const MappedFile& index, const fs::path& fo
     if (is_new || are_equal(earlier->second, entry)) continue;
     refuse("the tensor '{}' differs between {} and {}; name its shard in the index",
            printable(name), printable(earlier->second.file.filename().native()),
-           printable(entry.file.filename().native()));
+           shown(entry.file.filename()));
   }
   std::vector<Entry> entries;
   entries.reserve(found.size());

@@ -40,7 +40,7 @@ Matrix parse_matrix(const MappedFile& file, const Source& source, Content conten
     return parse_sparse_npz(archive, content, source.name).to_matrix();
   }
   if (source.name) refuse("only a checkpoint or a .npz file holds matrices with names");
-  if (is_npy(bytes) || extension == ".npy") return NpyArray(bytes).view().to_matrix(content);
+  if (is_npy(bytes) || extension == ".npy") return parse_npy(bytes).to_matrix(content);
   if (extension == ".npz")
     refuse("this is not a .npz file: it starts with {}", excerpt(text_of(bytes)));
   const Lines text(file);

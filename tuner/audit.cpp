@@ -6,69 +6,56 @@
 namespace maskforge {
 namespace {
 
-class Auditor {
- public:
-  Auditor(Store& store, const WorkerDevice* worker_device)
-      : store_(store), worker_device_(worker_device) {
-    if (worker_device != nullptr) worker_.emplace(worker_device->worker_command, cores_);
-  }
+void note(Audit& audit, const Record& record, std::string_view fault) {
+  audit.faults.push_back(fmt::format("{}: {}", record.key.text(record.names), fault));
+}
 
-  Audit run() {
-    try {
-      audit_.faults = store_.damage();
-      for (const Key& key : store_.keys()) check(revalidated_record(store_, key));
-    } catch (const InputError& error) {
-      audit_.faults.emplace_back(error.what());  // SQLite could read no further
-    }
-    return std::move(audit_);
+void run_winners(Audit& audit, const Record& record, const Device& device, WorkerClient& worker) {
+  std::optional<WorkerClient::Session> session;
+  for (const Winner& winner : record.winners) {
+    const std::optional<ProgramPair> programs = stored_programs(winner, [&](const auto& key) {
+      return *std::ranges::find(record.binaries, key, &Binary::key);
+    });
+    if (!programs || !device.can_run(programs->main.plan)) continue;
+    if (!session) session.emplace(worker, problem_of(record));
+    const auto check = [&](const Program& program) {
+      const auto limit = TuneOptions().timeout + time_allowed(winner.expected_us(), 0);
+      const Trial trial = session->measure({.programs = {program}}, limit).at(0);
+      if (trial.status == TrialStatus::ok) return;
+      const std::string how =
+          trial.status == TrialStatus::wrong ? "is wrong" : name_of(trial.status);
+      note(audit, record,
+           printable(fmt::format("its kernel {} {}: {}", trial.config, how, trial.message)));
+    };
+    ++audit.ran;
+    check(programs->main);
+    if (programs->fallback) check(*programs->fallback);
   }
-
- private:
-  void note(const Record& record, std::string_view fault) {
-    audit_.faults.push_back(fmt::format("{}: {}", record.key.text(record.names), fault));
-  }
-
-  void check(const Record& record) {
-    ++audit_.problems;
-    audit_.winners += std::ssize(record.winners);
-    if (!record.damage.empty()) return note(record, record.damage);
-    if (worker_device_ == nullptr || record.key.arch != worker_device_->device->target().arch)
-      return;
-    std::optional<WorkerClient::Session> session;
-    for (const Winner& winner : record.winners) {
-      const std::optional<ProgramPair> programs = stored_programs(winner, [&](const auto& key) {
-        return *std::ranges::find(record.binaries, key, &Binary::key);
-      });
-      if (!programs || !worker_device_->device->can_run(programs->main.plan)) continue;
-      if (!session) session.emplace(*worker_, problem_of(record));
-      ++audit_.ran;
-      check_result(record, *session, programs->main, winner);
-      if (programs->fallback) check_result(record, *session, *programs->fallback, winner);
-    }
-  }
-
-  void check_result(const Record& record, WorkerClient::Session& session, const Program& program,
-                    const Winner& winner) {
-    const auto limit = TuneOptions().timeout + time_allowed(winner.expected_us(), 0);
-    const Trial trial = session.measure({.programs = {program}}, limit).at(0);
-    if (trial.status == TrialStatus::ok) return;
-    note(record, printable(fmt::format(
-                     "its kernel {} {}: {}", trial.config,
-                     trial.status == TrialStatus::wrong ? "is wrong" : name_of(trial.status),
-                     trial.message)));
-  }
-
-  Store& store_;
-  const WorkerDevice* worker_device_;
-  std::shared_mutex cores_;
-  std::optional<WorkerClient> worker_;
-  Audit audit_;
-};
+}
 
 }  // namespace
 
 Audit audit(Store& store, const WorkerDevice* worker_device) {
-  return Auditor(store, worker_device).run();
+  Audit found;
+  std::shared_mutex cores;
+  std::optional<WorkerClient> worker;
+  if (worker_device != nullptr) worker.emplace(worker_device->worker_command, cores);
+  try {
+    found.faults = store.damage();
+    for (const Key& key : store.keys()) {
+      const Record record = revalidated_record(store, key);
+      ++found.problems;
+      found.winners += std::ssize(record.winners);
+      if (!record.damage.empty()) {
+        note(found, record, record.damage);
+      } else if (worker && key.arch == worker_device->device->target().arch) {
+        run_winners(found, record, *worker_device->device, *worker);
+      }
+    }
+  } catch (const InputError& error) {
+    found.faults.emplace_back(error.what());  // SQLite could read no further
+  }
+  return found;
 }
 
 }  // namespace maskforge

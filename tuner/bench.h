@@ -24,7 +24,7 @@ class Bench {
   std::unique_ptr<Replay> record(const Plan& plan, const Executable& executable);
 
  private:
-  // Copies of one operand, with room for a guard before and after each.
+  // Copies of one operand, with space for a guard before and after each.
   struct Copies {
     int buffer = 0;
     Memory memory;

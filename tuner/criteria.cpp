@@ -67,26 +67,34 @@ std::optional<RetuneReason> retune_reason(const Record& record,
   return record.damage.empty() ? retune_reason(record.winners, criteria) : RetuneReason::damaged;
 }
 
+const Winner* dense_winner(std::span<const Winner> winners) {
+  const auto dense = std::ranges::find(winners, name_of(Layout::dense), &Winner::layout);
+  return dense == winners.end() ? nullptr : &*dense;
+}
+
+std::optional<double> dense_time(std::span<const Winner> winners) {
+  const Winner* const dense = dense_winner(winners);
+  return dense == nullptr ? std::nullopt : dense->time_us;
+}
+
 std::vector<Winner> best_winners(std::span<const Winner> some, std::span<const Winner> others) {
+  std::vector<Winner> all(some.begin(), some.end());
+  all.insert(all.end(), others.begin(), others.end());
   std::pair top(false, false);
-  for (const auto winners : {some, others}) {
-    for (const Winner& winner : winners) top = std::max(top, rank_of(winner));
-  }
+  for (const Winner& winner : all) top = std::max(top, rank_of(winner));
   std::vector<Winner> best;
-  for (const auto winners : {some, others}) {
-    for (const Winner& winner : winners) {
-      if (rank_of(winner) != top) continue;
-      const auto rival = std::ranges::find(best, winner.layout, &Winner::layout);
-      if (rival == best.end()) {
-        best.push_back(winner);
-        continue;
-      }
-      // What beat a thorough search's winner need not be searched for again.
-      const Winner thorough = thoroughness(winner) > thoroughness(*rival) ? winner : *rival;
-      if (order_of(winner) < order_of(*rival)) *rival = winner;
-      rival->effort = thorough.effort;
-      rival->budget_s = thorough.budget_s;
+  for (const Winner& winner : all) {
+    if (rank_of(winner) != top) continue;
+    const auto rival = std::ranges::find(best, winner.layout, &Winner::layout);
+    if (rival == best.end()) {
+      best.push_back(winner);
+      continue;
     }
+    // What beat a thorough search's winner need not be searched for again.
+    const Winner thorough = thoroughness(winner) > thoroughness(*rival) ? winner : *rival;
+    if (order_of(winner) < order_of(*rival)) *rival = winner;
+    rival->effort = thorough.effort;
+    rival->budget_s = thorough.budget_s;
   }
   return best;
 }

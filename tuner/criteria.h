@@ -14,12 +14,7 @@ struct AcceptanceCriteria {
 };
 
 enum class RetuneReason { missing, damaged, generator, compiler, effort };
-
-template <>
-struct Names<RetuneReason> {
-  static constexpr std::string_view kWhat = "retune reason";
-  static constexpr std::array kNames{"missing", "damaged", "generator", "compiler", "effort"};
-};
+constexpr std::string_view noun_of(RetuneReason /*any*/) { return "retune reason"; }
 
 // Refuses a record whose masks are damaged, or whose operation this version does not know.
 Problem problem_of(const Record& record);
@@ -31,6 +26,10 @@ Record revalidated_record(Store& store, const Key& key);
 std::optional<RetuneReason> retune_reason(std::span<const Winner> winners,
                                           const AcceptanceCriteria& criteria);
 std::optional<RetuneReason> retune_reason(const Record& record, const AcceptanceCriteria& criteria);
+
+// Null if there is none.
+const Winner* dense_winner(std::span<const Winner> winners);
+std::optional<double> dense_time(std::span<const Winner> winners);
 
 // The best of two sets of winners for one problem. Neither the order of a series of such steps nor
 // a repeat changes the outcome. docs/database.md gives the rules.

@@ -28,9 +28,9 @@ class ProblemTuner {
         target_(context.builder.target()),
         key_(Key::of(problem, target_)),
         leader_winners_(leader ? context.store.winners(*leader) : std::vector<Winner>()),
-        dense_(dense_winner()),
+        dense_(shared_dense_winner()),
         candidates_(candidates()),
-        search_(start_search(leader ? ranking_of(*leader) : std::vector<Config>())),
+        search_(start_search(leader)),
         session_(context.worker, problem) {
     for (Trial& trial : context_.store.trials(key_, generator_version())) {
       // Any other failure may have been the machine's, so it is tried again.
@@ -42,7 +42,10 @@ class ProblemTuner {
 
   int run(Deadline stop) {
     try {
-      search_and_commit(stop);
+      search(stop);
+      for (int attempt = 1; !commit_winners(); ++attempt) {
+        if (attempt == kAttempts) give_up();
+      }
     } catch (const Stopped&) {
       commit_trials();
       throw;
@@ -51,7 +54,7 @@ class ProblemTuner {
   }
 
  private:
-  void search_and_commit(Deadline stop) {
+  void search(Deadline stop) {
     for (auto round = search_.next_round(); !round.empty(); round = search_.next_round()) {
       try_configs(round, stop);
     }
@@ -61,16 +64,12 @@ class ProblemTuner {
       const std::optional<Config> config = Config::parse(json);
       if (config && is_candidate(candidates_, *config)) search_.record(*config, trial.time_us);
     }
-    for (int attempt = 1; !commit_winners(); ++attempt) {
-      if (attempt == kAttempts) give_up();
-    }
   }
 
   // The dense layout does not depend on the mask, so its winner serves every mask of that shape.
-  const Winner* dense_winner() const {
-    const auto found = std::ranges::find(leader_winners_, name_of(Layout::dense), &Winner::layout);
-    if (found == leader_winners_.end()) return nullptr;
-    return std::ranges::count(problem_.operation->layouts(), Layout::dense) > 0 ? &*found : nullptr;
+  const Winner* shared_dense_winner() const {
+    const bool has_dense = std::ranges::count(problem_.operation->layouts(), Layout::dense) > 0;
+    return has_dense ? dense_winner(leader_winners_) : nullptr;
   }
 
   // What is learnt from a search that was cut short is no better.
@@ -90,27 +89,20 @@ class ProblemTuner {
     return all;
   }
 
-  std::vector<Config> ranking_of(const Key& key) const {
+  Search start_search(const std::optional<Key>& leader) const {
+    Store& store = context_.store;
     std::vector<Config> configs;
-    for (const Trial& trial : context_.store.trials(key, generator_version())) {
-      const auto config = Config::parse(trial.config);
-      if (config && trial.status == TrialStatus::ok) configs.push_back(*config);
-    }
-    return configs;
-  }
-
-  Search start_search(std::vector<Config> leader_ranking) const {
-    if (leader_ranking.empty()) return {candidates_, seeds(), context_.criteria.effort};
-    return Search::following(candidates_, std::move(leader_ranking));
-  }
-
-  std::vector<Config> seeds() const {
-    std::vector<Config> configs;
-    for (const auto& json :
-         context_.store.similar_configs(key_, problem_.operation->masks()[0], kSeeds)) {
+    const auto add = [&](const std::string& json) {
       if (const auto config = Config::parse(json)) configs.push_back(*config);
+    };
+    if (leader) {
+      for (const Trial& trial : store.trials(*leader, generator_version())) {
+        if (trial.status == TrialStatus::ok) add(trial.config);
+      }
     }
-    return configs;
+    if (!configs.empty()) return Search::following(candidates_, std::move(configs));
+    std::ranges::for_each(store.similar_configs(key_, problem_.operation->masks()[0], kSeeds), add);
+    return {candidates_, std::move(configs), context_.criteria.effort};
   }
 
   double estimate_us(const Program& program) const {

@@ -53,6 +53,11 @@ void Search::take(const Config& config) {
   if (taken_.insert(config).second) round_.push_back(config);
 }
 
+bool Search::is_new(const Config& config, int apart) const {
+  return std::ranges::all_of(round_,
+                             [&](const Config& other) { return distance(config, other) >= apart; });
+}
+
 void Search::take_best_guesses() {
   std::set<Layout> seen;
   for (const Candidate& candidate : candidates_) {
@@ -66,10 +71,8 @@ void Search::follow() {
   std::map<Layout, int> counts;
   for (const Config& config : seeds_) {
     int& count = counts[config.layout];
-    const bool is_variant = std::ranges::any_of(
-        round_, [&](const Config& other) { return distance(config, other) < 2; });
-    if (count >= 2 * kEach || (count >= kEach && is_variant) || !is_candidate(candidates_, config))
-      continue;
+    const bool wanted = count < kEach || (count < 2 * kEach && is_new(config, 2));
+    if (!wanted || !is_candidate(candidates_, config)) continue;
     take(config);
     ++count;
   }
@@ -86,10 +89,6 @@ void Search::first_round() {
   }
   // Estimates are least to be trusted between families, so each that has a chance gets a few tries.
   const int tries = 1 + breadth(effort_).first / 8;
-  const auto is_new = [&](const Config& config, int apart) {
-    return std::ranges::all_of(
-        round_, [&](const Config& other) { return distance(config, other) >= apart; });
-  };
   std::set<Layout> broad;
   for (const Candidate& candidate : candidates_) {
     if (broad.size() == broad_layouts()) break;

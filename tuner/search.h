@@ -9,12 +9,7 @@
 namespace maskforge {
 
 enum class Effort { quick, normal, exhaustive };
-
-template <>
-struct Names<Effort> {
-  static constexpr std::string_view kWhat = "effort";
-  static constexpr std::array kNames{"quick", "normal", "exhaustive"};
-};
+constexpr std::string_view noun_of(Effort /*any*/) { return "effort"; }
 
 // Those of all families. Refuses a problem that none of them takes.
 std::vector<Candidate> required_candidates(const Problem& problem, const Target& target);
@@ -42,6 +37,8 @@ class Search {
 
  private:
   std::size_t broad_layouts() const;
+  // Whether it is at least that many steps from every config of this round.
+  bool is_new(const Config& config, int apart) const;
   void take(const Config& config);
   void take_best_guesses();
   void follow();

@@ -8,12 +8,7 @@
 namespace maskforge {
 
 enum class JobStatus { tuned, cached, failed, stopped };
-
-template <>
-struct Names<JobStatus> {
-  static constexpr std::string_view kWhat = "job status";
-  static constexpr std::array kNames{"tuned", "cached", "failed", "stopped"};
-};
+constexpr std::string_view noun_of(JobStatus /*any*/) { return "job status"; }
 
 struct JobReport {
   Key key;

@@ -1,16 +1,19 @@
 #include "cli/db/csv.h"
 
+#include <fmt/format.h>
+
 #include <algorithm>
 #include <array>
 #include <cctype>
 
+#include "base/fields.h"
+
 namespace maskforge::cli {
 namespace {
 
-std::string quoted(std::string_view text, bool marked) {
-  std::string cell = marked ? "\"'" : "\"";
-  for (const char each : text) cell.append(each == '"' ? 2 : 1, each);
-  return cell + '"';
+// Behind an apostrophe if `marked`, so that a spreadsheet takes it for text.
+std::string quoted_cell(std::string_view text, bool marked) {
+  return fmt::format(R"("{}{}")", marked ? "'" : "", replaced(text, R"(")", R"("")"));
 }
 
 // Blanks may hide the sign, and East Asian versions take full-width signs too. An apostrophe of
@@ -22,9 +25,8 @@ bool may_be_formula(std::string_view text) {
 
 // Such as 0.1, 1e5, (2), $3, TRUE or dec1.
 bool may_be_value(std::string_view text) {
-  std::string word;
-  for (std::size_t i = 0; i < text.size() && std::isalpha(static_cast<unsigned char>(text[i])); ++i)
-    word += static_cast<char>(std::tolower(static_cast<unsigned char>(text[i])));
+  const auto is_letter = [](unsigned char each) { return std::isalpha(each) != 0; };
+  const std::string word = lower_case({text.begin(), std::ranges::find_if_not(text, is_letter)});
   if (word.empty()) return !text.empty() && static_cast<unsigned char>(text[0]) < 0x80;
   const std::string_view rest = text.substr(word.size());
   if (rest.empty()) return word == "true" || word == "false";
@@ -35,12 +37,33 @@ bool may_be_value(std::string_view text) {
          std::ranges::any_of(kMonths, [&](auto month) { return month.starts_with(word); });
 }
 
+std::string csv_cell(const Json& value) {
+  if (value.is_null()) return "";
+  if (value.is_number() || value.is_boolean()) return value.dump();
+  const std::string text = value.is_string() ? value.get<std::string>() : one_line(value);
+  return quoted_cell(text, may_be_formula(text));
+}
+
 }  // namespace
 
-std::string csv_text(std::string_view text) { return quoted(text, may_be_formula(text)); }
-
-std::string csv_name(std::string_view name) {
-  return quoted(name, may_be_formula(name) || may_be_value(name));
+// A row for each name. Names come first, where their quotes hold whatever the separator is taken
+// to be.
+std::string csv_of(const Json& winners) {
+  constexpr std::array kColumns{"id",         "mask_hash", "rows",       "cols",   "block",
+                                "blocks",     "op",        "parameters", "arch",   "device",
+                                "processors", "batch",     "family",     "layout", "config",
+                                "time_us",    "dense_us",  "measured",   "stale",  "effort",
+                                "compiler",   "tuned_at"};
+  std::string text = fmt::format("name,{}\r\n", fmt::join(kColumns, ","));
+  for (Json winner : winners) {
+    winner["block"] = to_string(Shape{winner["block"][0], winner["block"][1]});
+    std::string cells;
+    for (const char* column : kColumns) cells += "," + csv_cell(winner[column]);
+    if (winner["names"].empty()) winner["names"].push_back("");
+    for (const std::string& name : winner["names"].get<std::vector<std::string>>())
+      text += quoted_cell(name, may_be_formula(name) || may_be_value(name)) + cells + "\r\n";
+  }
+  return text;
 }
 
 }  // namespace maskforge::cli

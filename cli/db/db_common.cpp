@@ -1,39 +1,9 @@
 #include "cli/db/db_common.h"
 
-#include "base/files.h"
-#include "cli/tune/tune_report.h"
-
 namespace maskforge::cli {
-namespace fs = std::filesystem;
-
-std::unique_ptr<Store> open_existing(const DatabaseFlag& flag) {
-  std::unique_ptr<Store> store = Store::open_to_read(flag.parse());
-  if (!store) flag.require_file();
-  return store;
-}
-
-void check_output(const fs::path& output, const fs::path& source, bool is_database) {
-  if (output.empty()) refuse("--output takes a file's name, but got an empty one");
-  (is_database ? check_replaceable : check_writable)(output);
-  const std::optional<FileId> existing = FileId::of(output);
-  if (existing && existing == FileId::of(source)) {
-    refuse("--output would overwrite the database {}; name another file",
-           printable(output.string()));
-  }
-}
-
-void FilterFlags::add_to(const Command& command, bool with_op) {
-  command.option("--name,--layer", "NAME", name, "Only this layer; * and ? are wildcards");
-  command.option("--mask", "HASH", mask, "Only masks whose hash starts so");
-  command.option("--device", "DEVICE", device,
-                 "Only this device: words of its name, an architecture, cpu, cuda or cuda:N");
-  if (with_op)
-    command.option("--op", "NAME", op,
-                   "Only this operation, or those with this parameter, such as gated");
-}
 
 // An empty value would select everything, which an unset variable in a script must not.
-Filter FilterFlags::parse(const Environment& environment) const {
+Filter FilterFlags::parse(const Text& op) const {
   const auto value = [](std::string_view flag, const Text& text) {
     if (text && text->empty()) refuse("{} takes a value, but got an empty one", flag);
     return text.value_or("");
@@ -45,18 +15,29 @@ Filter FilterFlags::parse(const Environment& environment) const {
            excerpt(filter.mask));
   }
   if (filter.device.starts_with("cuda:"))
-    filter.device = environment.open_device(filter.device)->target().device;
+    filter.device = environment().open_device(filter.device)->target().device;
   return filter;
 }
 
-bool Freshness::is_current(const Key& key, const Winner& winner) {
+Database::Database(const DatabaseFlag& flag)
+    : path(flag.parse()), store(Store::open_to_read(path)), environment_(flag.environment()) {
+  if (!store) flag.require_file();
+}
+
+std::vector<Entry> Database::tuned_entries(const Filter& filter) const {
+  std::vector<Entry> found = entries(filter);
+  std::erase_if(found, [](const Entry& entry) { return entry.winners.empty(); });
+  return found;
+}
+
+bool Database::is_current(const Key& key, const Winner& winner) {
   if (winner.generator == generator_version()) return true;
   const auto [verdict, is_new] = revalidated_.try_emplace(key);
-  if (is_new) verdict->second = !retune_reason(revalidated_record(*store_, key), {});
+  if (is_new) verdict->second = !retune_reason(revalidated_record(*store, key), {});
   return verdict->second;
 }
 
-std::optional<RetuneReason> Freshness::staleness_of(const Key& key, const Winner& winner) {
+std::optional<RetuneReason> Database::staleness_of(const Key& key, const Winner& winner) {
   if (!is_current(key, winner)) return RetuneReason::generator;
   const Target target{key.arch};
   const auto [compiler, is_new] = compilers_.try_emplace(target.is_cpu());
@@ -69,7 +50,7 @@ std::optional<RetuneReason> Freshness::staleness_of(const Key& key, const Winner
   return RetuneReason::compiler;
 }
 
-bool Freshness::is_stale(const Entry& entry) {
+bool Database::is_stale(const Entry& entry) {
   return std::ranges::any_of(entry.winners, [&](const Winner& winner) {
     return staleness_of(entry.key, winner).has_value();
   });
@@ -85,10 +66,10 @@ std::string brief_names(const std::vector<std::string>& names) {
     while (start < text.size() && (text[start] & 0xc0) == 0x80) ++start;
     text = "..." + text.substr(start);
   }
-  std::size_t shown = 1;
-  for (; shown < names.size() && text.size() + names[shown].size() < kWidth; ++shown)
-    text += "," + names[shown];
-  return shown == names.size() ? text : fmt::format("{} +{}", text, names.size() - shown);
+  std::size_t listed = 1;
+  for (; listed < names.size() && text.size() + names[listed].size() < kWidth; ++listed)
+    text += "," + names[listed];
+  return listed == names.size() ? text : fmt::format("{} +{}", text, names.size() - listed);
 }
 
 Json describe(const Counts& counts) {
@@ -117,8 +98,8 @@ Json describe(const Entry& entry) {
           {"batch", entry.key.batch}};
 }
 
-Json describe(const Key& key, const Winner& winner, Freshness& freshness) {
-  const std::optional<RetuneReason> staleness = freshness.staleness_of(key, winner);
+Json describe(const Key& key, const Winner& winner, Database& database) {
+  const std::optional<RetuneReason> staleness = database.staleness_of(key, winner);
   return {{"family", winner.family},
           {"layout", winner.layout},
           {"config", parse_or_text(winner.config)},
@@ -131,18 +112,18 @@ Json describe(const Key& key, const Winner& winner, Freshness& freshness) {
           {"tuned_at", winner.tuned_at}};
 }
 
-Json describe(const Entry& entry, const Winner& winner, Freshness& freshness) {
+Json describe(const Entry& entry, const Winner& winner, Database& database) {
   Json fields = describe(entry);
-  fields.update(describe(entry.key, winner, freshness));
+  fields.update(describe(entry.key, winner, database));
   fields["dense_us"] = to_json(dense_time(entry.winners));
   return fields;
 }
 
-void add_db_commands(const Command& root, const Environment& environment) {
+void add_db_commands(const Command& root) {
   const Command group = root.group("db", "Inspect, check, merge and export databases");
-  add_db_view_commands(group, environment);
-  add_db_upkeep_commands(group, environment);
-  add_db_export_command(group, environment);
+  add_db_view_commands(group);
+  add_db_upkeep_commands(group);
+  add_db_export_command(group);
 }
 
 }  // namespace maskforge::cli

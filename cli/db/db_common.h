@@ -7,43 +7,48 @@
 
 namespace maskforge::cli {
 
-// Null for a file that has no tables yet, or for a default database that was never made.
-std::unique_ptr<Store> open_existing(const DatabaseFlag& flag);
+struct FilterFlags : Command {
+  const Text& name = option("--name,--layer", "NAME", "Only this layer; * and ? are wildcards");
+  const Text& mask = option("--mask", "HASH", "Only masks whose hash starts so");
+  const Text& device =
+      option("--device", "DEVICE",
+             "Only this device: words of its name, an architecture, cpu, cuda or cuda:N");
 
-// Refuses an --output that cannot be written, that is the database `source`, or that would put text
-// in the place of another database.
-void check_output(const std::filesystem::path& output, const std::filesystem::path& source,
-                  bool is_database);
-
-struct FilterFlags {
-  Text name;
-  Text mask;
-  Text device;
-  Text op;
-
-  // Leaves out --op for a command that has it already.
-  void add_to(const Command& command, bool with_op = true);
-  bool given() const { return name || mask || device || op; }
-  Filter parse(const Environment& environment) const;
+  Filter parse(const Text& op) const;
 };
 
-// Judges winners by this version and this machine's compilers. It loads each of those when it
-// first needs it, and passes over one that is missing.
-class Freshness {
+// With --op, which `db export` has already.
+struct AllFilterFlags : FilterFlags {
+  const Text& op =
+      option("--op", "NAME", "Only this operation, or those with this parameter, such as gated");
+
+  bool given() const { return name || mask || device || op; }
+  Filter parse() const { return FilterFlags::parse(op); }
+};
+
+// A database that a command reads. It judges winners by this version and this machine's compilers,
+// each of which it loads when it first needs it. One that is missing is passed over.
+class Database {
  public:
-  // `store` is where the winners come from, and may be null if there are none.
-  Freshness(const Environment& environment, Store* store)
-      : environment_(environment), store_(store) {}
+  // Refuses a named file that does not exist. The default one may never have been made.
+  explicit Database(const DatabaseFlag& flag);
+
+  std::vector<Entry> entries(const Filter& filter = {}) const {
+    return store ? store->entries(filter) : std::vector<Entry>();
+  }
+  // Only those that have a winner.
+  std::vector<Entry> tuned_entries(const Filter& filter) const;
 
   // Whether this version would run the winner's binaries. Another version's is planned again, once.
   bool is_current(const Key& key, const Winner& winner);
-
   std::optional<RetuneReason> staleness_of(const Key& key, const Winner& winner);
   bool is_stale(const Entry& entry);
 
+  const std::filesystem::path path;
+  const std::unique_ptr<Store> store;  // null if there are no tables yet
+
  private:
   const Environment& environment_;
-  Store* store_;
   std::map<Key, bool> revalidated_;
   std::map<bool, std::string> compilers_;  // by whether they are the CPU's
 };
@@ -53,12 +58,12 @@ std::string brief_names(const std::vector<std::string>& names);
 
 Json describe(const Counts& counts);
 Json describe(const Entry& entry);
-Json describe(const Key& key, const Winner& winner, Freshness& freshness);
+Json describe(const Key& key, const Winner& winner, Database& database);
 // Both in one object, as `db list` gives them.
-Json describe(const Entry& entry, const Winner& winner, Freshness& freshness);
+Json describe(const Entry& entry, const Winner& winner, Database& database);
 
-void add_db_view_commands(const Command& group, const Environment& environment);
-void add_db_upkeep_commands(const Command& group, const Environment& environment);
-void add_db_export_command(const Command& group, const Environment& environment);
+void add_db_view_commands(const Command& group);
+void add_db_upkeep_commands(const Command& group);
+void add_db_export_command(const Command& group);
 
 }  // namespace maskforge::cli

@@ -1,34 +1,28 @@
-#include <fmt/format.h>
 #include <unistd.h>
 
 #include "cli/db/csv.h"
 #include "cli/db/db_common.h"
 #include "cli/tune/tune_inputs.h"
-#include "io/matrix_file.h"
 #include "tuner/transfer.h"
 
-namespace maskforge {
-
-enum class ExportFormat { json, csv, db };
-
-template <>
-struct Names<ExportFormat> {
-  static constexpr std::string_view kWhat = "format";
-  static constexpr std::array kNames{"json", "csv", "db"};
-};
-
-namespace cli {
+namespace maskforge::cli {
 namespace {
 
 namespace fs = std::filesystem;
 
-struct ExportFlags {
-  InputFlags model;
-  DatabaseFlag database;
-  FilterFlags filter;
-  Text output;
-  Text format;
-  bool json = false;
+enum class ExportFormat { json, csv, db };
+constexpr std::string_view noun_of(ExportFormat /*any*/) { return "format"; }
+
+struct ExportFlags : Command {
+  InputFlags model{*this, "Only this model's winners; paths and flags are those of 'tune'"};
+  DatabaseFlag database{*this};
+  FilterFlags filter{*this};
+  const Text& output =
+      option("-o,--output", "FILE", "A .json, .csv or .db file; by default standard output");
+  const Text& format =
+      option("--format", "FORMAT",
+             all_names<ExportFormat>() + "; by default as the output is named, else json");
+  const bool& json = json_flag();
 };
 
 ExportFormat format_of(const ExportFlags& flags) {
@@ -43,20 +37,17 @@ ExportFormat format_of(const ExportFlags& flags) {
 }
 
 // A database replaces only an earlier export, or one of whose problems the source lacks none.
-void check_export(const fs::path& output, ExportFormat format, const fs::path& source) {
-  check_output(output, source, format == ExportFormat::db);
-  if (format != ExportFormat::db) return;
-  const std::string shown = printable(output.string());
+void check_nothing_lost(const fs::path& output, const Database& source) {
   const std::unique_ptr<Store> old = Store::open_to_read(output);
   if (!old) return;
   if (const Counts counts = old->counts(); counts.trials + counts.misses > 0)
-    refuse("{} holds trials or misses, which would be lost; remove it, or use 'db merge'", shown);
+    refuse("{} holds trials or misses, which would be lost; remove it, or use 'db merge'",
+           shown(output));
   if (old->is_sealed()) return;
-  const std::unique_ptr<Store> from = Store::open_to_read(source);
   for (const Entry& entry : old->entries()) {
-    if (!from || from->winners(entry.key).empty()) {
-      refuse("{} holds winners for {}, which would be lost; remove it, or use 'db merge'", shown,
-             entry.key.text(entry.names));
+    if (!source.store || source.store->winners(entry.key).empty()) {
+      refuse("{} holds winners for {}, which would be lost; remove it, or use 'db merge'",
+             shown(output), entry.key.text(entry.names));
     }
   }
 }
@@ -89,37 +80,11 @@ std::vector<Entry> entries_of(const Inputs& model, std::vector<Entry> entries,
       fail(
           "{} lacks winners for the layer {}; give the flags that it was tuned with, and see "
           "'maskforge tune --check'",
-          printable(database.string()), excerpt(request.name));
+          shown(database), excerpt(request.name));
     }
   }
   std::erase_if(entries, [&](const Entry& entry) { return !wanted.contains(entry.id); });
   return entries;
-}
-
-std::string csv_cell(const Json& value) {
-  if (value.is_null()) return "";
-  if (value.is_string()) return csv_text(value.get<std::string>());
-  return value.is_primitive() ? value.dump() : csv_text(one_line(value));
-}
-
-// A row for each name. Names come first, where their quotes hold whatever the separator is taken
-// to be.
-std::string csv_of(const Json& winners) {
-  constexpr std::array kColumns{"id",         "mask_hash", "rows",       "cols",   "block",
-                                "blocks",     "op",        "parameters", "arch",   "device",
-                                "processors", "batch",     "family",     "layout", "config",
-                                "time_us",    "dense_us",  "measured",   "stale",  "effort",
-                                "compiler",   "tuned_at"};
-  std::string text = fmt::format("name,{}\r\n", fmt::join(kColumns, ","));
-  for (Json winner : winners) {
-    winner["block"] = to_string(Shape{winner["block"][0], winner["block"][1]});
-    std::string cells;
-    for (const char* column : kColumns) cells += "," + csv_cell(winner[column]);
-    if (winner["names"].empty()) winner["names"].push_back("");
-    for (const Json& name : winner["names"])
-      text += csv_name(name.get<std::string>()) + cells + "\r\n";
-  }
-  return text;
 }
 
 // Removes a file that was not finished.
@@ -154,42 +119,37 @@ void write_deployment(Store& from, std::span<const Entry> entries, const fs::pat
   // The journal of a file that is gone would be played back into this one.
   if (!fs::exists(final)) ::unlink((final.string() + "-journal").c_str());
   if (::rename(draft.path.c_str(), final.c_str()) != 0)
-    fail("cannot write {}: {}", printable(output.string()), system_error_text());
+    fail("cannot write {}: {}", shown(output), system_error_text());
 }
 
-void leave_out_stale(std::vector<Entry>& entries, Freshness& freshness) {
+void leave_out_stale(std::vector<Entry>& entries, Database& database) {
   const auto stale = std::erase_if(entries, [&](const Entry& entry) {
     return std::ranges::any_of(entry.winners, [&](const Winner& winner) {
-      return !freshness.is_current(entry.key, winner);
+      return !database.is_current(entry.key, winner);
     });
   });
   if (stale == 0) return;
   fmt::print(stderr, "{} problems are left out, since another version made their winners\n", stale);
 }
 
-void export_winners(const ExportFlags& flags, const Environment& environment) {
+void export_winners(const ExportFlags& flags) {
   const ExportFormat format = format_of(flags);
   if (format == ExportFormat::db && !flags.output) refuse("a database needs --output");
-  Filter filter = flags.filter.parse(environment);
+  Filter filter = flags.filter.parse({});
   // With a model, --op describes its layers.
   InputFlags inputs = flags.model;
   if (!inputs.names_any()) filter.operation = inputs.layers.operation.take_op().value_or("");
   const Inputs model = inputs.load(InputFlags::Batches::optional);
-  const fs::path database = flags.database.parse();
-  if (flags.output) check_export(*flags.output, format, database);
-  for (const std::string& path : inputs.layers.paths) {
-    const std::optional<FileId> input = FileId::of(Source(path).file);
-    if (flags.output && input && input == FileId::of(*flags.output))
-      refuse("--output would overwrite the input {}; name another file", printable(path));
-  }
-  const std::unique_ptr<Store> store = open_existing(flags.database);
+  if (flags.output)
+    check_output(*flags.output, inputs.layers.paths, flags.database.parse(),
+                 format == ExportFormat::db);
+  Database database(flags.database);
+  if (format == ExportFormat::db) check_nothing_lost(*flags.output, database);
 
-  std::vector<Entry> entries = store ? store->entries(filter) : std::vector<Entry>();
-  std::erase_if(entries, [](const Entry& entry) { return entry.winners.empty(); });
-  Freshness freshness(environment, store.get());
-  if (format == ExportFormat::db) leave_out_stale(entries, freshness);
+  std::vector<Entry> entries = database.tuned_entries(filter);
+  if (format == ExportFormat::db) leave_out_stale(entries, database);
   if (inputs.names_any()) {
-    entries = entries_of(model, std::move(entries), database);
+    entries = entries_of(model, std::move(entries), database.path);
   } else if (flags.model.batches) {
     const std::vector<i64> batches = parse_batches(*flags.model.batches);
     std::erase_if(entries, [&](const Entry& entry) {
@@ -199,12 +159,11 @@ void export_winners(const ExportFlags& flags, const Environment& environment) {
 
   Json winners = Json::array();
   for (const Entry& entry : entries) {
-    for (const Winner& winner : entry.winners)
-      winners.push_back(describe(entry, winner, freshness));
+    for (const Winner& winner : entry.winners) winners.push_back(describe(entry, winner, database));
   }
   if (format == ExportFormat::db) {
-    if (entries.empty()) fail("{} has no such winners", printable(database.string()));
-    write_deployment(*store, entries, *flags.output);
+    if (entries.empty()) fail("{} has no such winners", shown(database.path));
+    write_deployment(*database.store, entries, *flags.output);
   } else {
     const std::string text = format == ExportFormat::csv ? csv_of(winners) : json_text(winners);
     if (!flags.output) return fmt::print("{}", text);
@@ -221,19 +180,8 @@ void export_winners(const ExportFlags& flags, const Environment& environment) {
 
 }  // namespace
 
-void add_db_export_command(const Command& group, const Environment& environment) {
-  const Command command =
-      group.command("export", "Write winners as JSON, as CSV, or as a database to deploy");
-  auto& flags = command.on_run<ExportFlags>(export_winners, environment);
-  flags.model.add_to(command, "Only this model's winners; paths and flags are those of 'tune'");
-  flags.database.add_to(command);
-  flags.filter.add_to(command, false);
-  command.option("-o,--output", "FILE", flags.output,
-                 "A .json, .csv or .db file; by default standard output");
-  command.option("--format", "FORMAT", flags.format,
-                 all_names<ExportFormat>() + "; by default as the output is named, else json");
-  add_json_flag(command, flags.json);
+void add_db_export_command(const Command& group) {
+  group.add("export", "Write winners as JSON, as CSV, or as a database to deploy", export_winners);
 }
 
-}  // namespace cli
-}  // namespace maskforge
+}  // namespace maskforge::cli

@@ -2,16 +2,12 @@
 
 #include <fmt/format.h>
 
-#include <charconv>
-
 #include "cache/schema.h"
 #include "cli/db/db_common.h"
-#include "cli/tune/tune_report.h"
+#include "runtime/engine/stored_winner.h"
 
 namespace maskforge::cli {
 namespace {
-
-using Table = std::vector<std::vector<std::string>>;
 
 // {"bias":true,"dtype":"f16"} as "bias f16".
 std::string summarize(const std::string& parameters) {
@@ -46,23 +42,23 @@ std::string remark_on(const Winner& winner, std::optional<RetuneReason> stalenes
   return winner.time_us ? stale : "unmeasured " + stale;
 }
 
-struct ListFlags {
-  DatabaseFlag database;
-  FilterFlags filter;
-  bool all_layouts = false;
-  bool misses = false;
-  bool stale = false;
-  bool json = false;
+struct ListFlags : Command {
+  DatabaseFlag database{*this};
+  AllFilterFlags filter{{*this}};
+  const bool& stale = flag("--stale", "Only what another compiler or version made");
+  const bool& all_layouts =
+      flag("--all-layouts", "Show each weight layout's winner, not just the fastest");
+  const bool& misses = flag("--misses", "Show what programs asked for and did not find");
+  const bool& json = json_flag();
 };
 
-void list(const ListFlags& flags, const Environment& environment) {
-  const Filter filter = flags.filter.parse(environment);
-  const std::unique_ptr<Store> store = open_existing(flags.database);
-  std::vector<Entry> entries = store ? store->entries(filter) : std::vector<Entry>();
-  Freshness freshness(environment, store.get());
+void list(const ListFlags& flags) {
+  const Filter filter = flags.filter.parse();
+  Database database(flags.database);
+  std::vector<Entry> entries = database.entries(filter);
   std::erase_if(entries, [&](const Entry& entry) {
     return (flags.misses ? entry.misses == 0 : entry.winners.empty()) ||
-           (flags.stale && !freshness.is_stale(entry));
+           (flags.stale && !database.is_stale(entry));
   });
   Json items = Json::array();
   std::map<std::string, std::string> summaries;  // of parameters, which few problems differ in
@@ -79,12 +75,12 @@ void list(const ListFlags& flags, const Environment& environment) {
     for (const Entry& entry : entries) {
       for (const Winner& winner : entry.winners) {
         if (flags.json) {
-          items.push_back(describe(entry, winner, freshness));
+          items.push_back(describe(entry, winner, database));
         } else {
           auto& row = rows.emplace_back(first_cells(entry, summaries));
           row.insert(row.end(), {winner.family, winner.layout, format_time(winner.time_us),
                                  format_speedup(winner.time_us, dense_time(entry.winners)),
-                                 remark_on(winner, freshness.staleness_of(entry.key, winner))});
+                                 remark_on(winner, database.staleness_of(entry.key, winner))});
         }
         if (!flags.all_layouts) break;
       }
@@ -96,29 +92,26 @@ void list(const ListFlags& flags, const Environment& environment) {
              flags.misses ? "misses" : "winners");
 }
 
-struct ShowFlags {
-  std::string which;
-  DatabaseFlag database;
-  bool source = false;
-  bool json = false;
+struct ShowFlags : Command {
+  const std::string& which =
+      required("which", "TEXT", "A layer's name, an id, or the start of a mask's hash");
+  DatabaseFlag database{*this};
+  const bool& source = flag("--source", "Print only the source");
+  const bool& json = json_flag();
 };
 
 // A name wins over an id, an id over the start of a hash, and that over a pattern.
-std::vector<Entry> select(Store* store, const std::string& which) {
+std::vector<Entry> select(const Database& database, const std::string& which) {
   constexpr std::size_t kShortestHash = 4;
-  if (store != nullptr && !which.empty()) {
-    std::vector<Entry> matching = store->entries({.name = which});
-    std::vector<Entry> found;
-    std::ranges::copy_if(matching, std::back_inserter(found), [&](const Entry& entry) {
-      return std::ranges::count(entry.names, which) > 0;
-    });
-    i64 id = 0;
-    std::from_chars(which.data(), which.data() + which.size(), id);
-    if (found.empty() && id > 0 && std::to_string(id) == which) found = store->entries({.id = id});
-    if (found.empty() && which.size() >= kShortestHash) found = store->entries({.mask = which});
-    if (!found.empty()) return found;
-    if (!matching.empty()) return matching;
-  }
+  const auto matching = which.empty() ? std::vector<Entry>() : database.entries({.name = which});
+  std::vector<Entry> found = matching;
+  std::erase_if(found,
+                [&](const Entry& each) { return std::ranges::count(each.names, which) == 0; });
+  const auto id = number_in<i64>(which, 1, INT64_MAX);
+  if (found.empty() && id && std::to_string(*id) == which) found = database.entries({.id = *id});
+  if (found.empty() && which.size() >= kShortestHash) found = database.entries({.mask = which});
+  if (!found.empty()) return found;
+  if (!matching.empty()) return matching;
   refuse("the database has no layer name, id or mask hash {}; see 'maskforge db list'",
          excerpt(which));
 }
@@ -147,13 +140,13 @@ void print_source(const Entry& entry, const Record& record) {
              entry.winners.empty() ? "it is not tuned" : "it is stale or damaged");
 }
 
-void print_details(const Entry& entry, const Record& record, Freshness& freshness) {
+void print_details(const Entry& entry, const Record& record, Database& database) {
   print_fields(describe(entry));
   if (entry.misses > 0) fmt::print("missed {} times\n", entry.misses);
   if (!record.damage.empty()) fmt::print("damaged: {}\n", record.damage);
   for (const Winner& winner : entry.winners) {
     fmt::print("\nWinner in the layout {}\n", printable(winner.layout));
-    print_fields(describe(entry.key, winner, freshness));
+    print_fields(describe(entry.key, winner, database));
   }
   Table rows{{"time us", "status", "config", ""}};
   for (const Trial& trial : record.trials) {
@@ -165,16 +158,15 @@ void print_details(const Entry& entry, const Record& record, Freshness& freshnes
   fmt::print("\n");
 }
 
-Json details_of(const Entry& entry, const Record& record, Freshness& freshness) {
+Json details_of(const Entry& entry, const Record& record, Database& database) {
   Json item = describe(entry);
   item.update({{"misses", entry.misses},
-               {"damage", record.damage.empty() ? Json() : Json(record.damage)},
+               {"damage", text_or_null(record.damage)},
                {"winners", Json::array()},
                {"trials", Json::array()}});
   for (const Winner& winner : entry.winners) {
-    const std::string source = source_of(record, winner);
-    item["winners"].emplace_back(describe(entry.key, winner, freshness))["source"] =
-        source.empty() ? Json() : Json(source);
+    item["winners"].emplace_back(describe(entry.key, winner, database))["source"] =
+        text_or_null(source_of(record, winner));
   }
   for (const Trial& trial : record.trials) {
     item["trials"].push_back({{"config", parse_or_text(trial.config)},
@@ -186,25 +178,24 @@ Json details_of(const Entry& entry, const Record& record, Freshness& freshness) 
   return item;
 }
 
-void show(const ShowFlags& flags, const Environment& environment) {
-  const std::unique_ptr<Store> store = open_existing(flags.database);
-  Freshness freshness(environment, store.get());
+void show(const ShowFlags& flags) {
+  Database database(flags.database);
   Json items = Json::array();
-  for (const Entry& entry : select(store.get(), flags.which)) {
-    const Record record = revalidated_record(*store, entry.key);
+  for (const Entry& entry : select(database, flags.which)) {
+    const Record record = revalidated_record(*database.store, entry.key);
     if (flags.json) {
-      items.push_back(details_of(entry, record, freshness));
+      items.push_back(details_of(entry, record, database));
       continue;
     }
-    if (!flags.source) print_details(entry, record, freshness);
+    if (!flags.source) print_details(entry, record, database);
     print_source(entry, record);
   }
   if (flags.json) print_json(items);
 }
 
-struct StatsFlags {
-  DatabaseFlag database;
-  bool json = false;
+struct StatsFlags : Command {
+  DatabaseFlag database{*this};
+  const bool& json = json_flag();
 };
 
 // Of problems, but for `requests`.
@@ -231,21 +222,19 @@ struct Tally {
   }
 };
 
-void stats(const StatsFlags& flags, const Environment& environment) {
-  const std::unique_ptr<Store> store = open_existing(flags.database);
-  Freshness freshness(environment, store.get());
+void stats(const StatsFlags& flags) {
+  Database database(flags.database);
   Tally total;
   std::map<Key, Tally> by_device;
-  for (const Entry& entry : store ? store->entries() : std::vector<Entry>()) {
+  for (const Entry& entry : database.entries()) {
     const Key& key = entry.key;
     const Key device{.arch = key.arch, .device = key.device, .processors = key.processors};
-    for (Tally* tally : {&total, &by_device[device]}) tally->add(entry, freshness.is_stale(entry));
+    for (Tally* tally : {&total, &by_device[device]}) tally->add(entry, database.is_stale(entry));
   }
-  const Counts counts = store ? store->counts() : Counts();
-  Json result{{"database", flags.database.parse().string()},
-              {"bytes", store ? std::filesystem::file_size(store->path()) : 0},
+  Json result{{"database", database.path.string()},
+              {"bytes", database.store ? file_size(database.path) : 0},
               {"version", kSchemaVersion}};
-  result.update(describe(counts));
+  result.update(describe(database.store ? database.store->counts() : Counts()));
   result.update(total.json());
   Json devices = Json::array();
   Table rows{{"device", "tuned", "unmeasured", "stale", "misses", "requests"}};
@@ -263,38 +252,12 @@ void stats(const StatsFlags& flags, const Environment& environment) {
   print_table(rows);
 }
 
-void add_list(const Command& command, const Environment& environment) {
-  auto& flags = command.on_run<ListFlags>(list, environment);
-  flags.database.add_to(command);
-  flags.filter.add_to(command);
-  command.flag("--stale", flags.stale, "Only what another compiler or version made");
-  command.flag("--all-layouts", flags.all_layouts,
-               "Show each weight layout's winner, not just the fastest");
-  command.flag("--misses", flags.misses, "Show what programs asked for and did not find");
-  add_json_flag(command, flags.json);
-}
-
-void add_show(const Command& command, const Environment& environment) {
-  auto& flags = command.on_run<ShowFlags>(show, environment);
-  command.required("which", "TEXT", flags.which,
-                   "A layer's name, an id, or the start of a mask's hash");
-  flags.database.add_to(command);
-  command.flag("--source", flags.source, "Print only the source");
-  add_json_flag(command, flags.json);
-}
-
-void add_stats(const Command& command, const Environment& environment) {
-  auto& flags = command.on_run<StatsFlags>(stats, environment);
-  flags.database.add_to(command);
-  add_json_flag(command, flags.json);
-}
-
 }  // namespace
 
-void add_db_view_commands(const Command& group, const Environment& environment) {
-  add_list(group.command("list", "List the winners"), environment);
-  add_show(group.command("show", "Show a layer's winners, trials and source"), environment);
-  add_stats(group.command("stats", "Count what a database holds"), environment);
+void add_db_view_commands(const Command& group) {
+  group.add("list", "List the winners", list);
+  group.add("show", "Show a layer's winners, trials and source", show);
+  group.add("stats", "Count what a database holds", stats);
 }
 
 }  // namespace maskforge::cli

@@ -1,7 +1,6 @@
 #include <sys/ioctl.h>
 #include <unistd.h>
 
-#include "cli/flags.h"
 #include "cli/mask/mask_summary.h"
 #include "cli/mask/picture.h"
 #include "io/matrix_file.h"
@@ -10,36 +9,28 @@
 namespace maskforge::cli {
 namespace {
 
-constexpr const char* kFileHelp = "A mask or weight file, FILE:TENSOR or MANIFEST:LAYER";
+struct SourceFlags : Command {
+  const std::string& file =
+      required("file", "FILE", "A mask or weight file, FILE:TENSOR or MANIFEST:LAYER");
+  MaskFlags mask{*this};
 
-// These commands are asked about a block, so --block beats the one in a manifest.
-LoadedLayer load(const std::string& file, const MaskFlags& flags,
-                 Content content = Content::pattern) {
-  return load_matrix(file, flags.parse(), content);
-}
-
-struct InfoFlags {
-  std::string file;
-  MaskFlags mask;
-  bool json = false;
+  // These commands are asked about a block, so --block beats the one in a manifest.
+  LoadedLayer load(Content content = Content::pattern) const {
+    return load_matrix(file, mask.parse(), content);
+  }
 };
 
-void info(const InfoFlags& flags) {
-  print_mask_with_fill(load(flags.file, flags.mask), flags.json);
-}
+struct InfoFlags : SourceFlags {
+  const bool& json = json_flag();
+};
 
-void add_info(const Command& command) {
-  auto& flags = command.on_run<InfoFlags>(info);
-  command.required("file", "FILE", flags.file, kFileHelp);
-  flags.mask.add_to(command);
-  add_json_flag(command, flags.json);
-}
+void info(const InfoFlags& flags) { print_mask_with_fill(flags.load(), flags.json); }
 
-struct ShowFlags {
-  std::string file;
-  MaskFlags mask;
-  Text output;
-  Text size;
+struct ShowFlags : SourceFlags {
+  const Text& output =
+      option("-o,--output", "FILE", "A .png or .svg file; by default the terminal");
+  const Text& size =
+      option("--size", "N", "The most pixels on a side (1024), or characters on a line");
 };
 
 i64 terminal_width() {
@@ -55,7 +46,7 @@ void show(const ShowFlags& flags) {
   if (flags.output && format != ".png" && format != ".svg") {
     refuse("{}: the name must end in .png or .svg", printable(*flags.output));
   }
-  const Layer layer = load(flags.file, flags.mask);
+  const Layer layer = flags.load();
   if (!flags.output) {
     fmt::print("{}", draw_text(layer.masks.front(), size));
   } else if (format == ".png") {
@@ -65,31 +56,12 @@ void show(const ShowFlags& flags) {
   }
 }
 
-void add_show(const Command& command) {
-  auto& flags = command.on_run<ShowFlags>(show);
-  command.required("file", "FILE", flags.file, kFileHelp);
-  flags.mask.add_to(command);
-  command.option("-o,--output", "FILE", flags.output,
-                 "A .png or .svg file; by default the terminal");
-  command.option("--size", "N", flags.size,
-                 "The most pixels on a side (1024), or characters on a line");
-}
-
 // What convert and prune have in common.
-struct RewriteFlags {
-  std::string file;
-  MaskFlags mask;
-  std::string output;
-  bool to_grid = false;
-  bool json = false;
-
-  void add_to(const Command& command) {
-    command.required("file", "FILE", file, kFileHelp);
-    mask.add_to(command);
-    add_matrix_output_flag(command, output);
-    command.flag("--to-grid", to_grid, "Write the mask with one entry for each block");
-    add_json_flag(command, json);
-  }
+struct RewriteFlags : Command {
+  SourceFlags source{*this};
+  const std::string& output = matrix_output_flag(*this);
+  const bool& to_grid = flag("--to-grid", "Write the mask with one entry for each block");
+  const bool& json = json_flag();
 };
 
 // `mask` is that of the matrix.
@@ -111,13 +83,14 @@ void write_values(const std::string& path, Matrix matrix, const Mask& mask, bool
 }
 
 struct ConvertFlags : RewriteFlags {
-  bool pattern = false;
+  const bool& pattern =
+      flag("--pattern", "Write the mask, with 1 all over its blocks, and not the values");
 };
 
 void convert(const ConvertFlags& flags) {
   check_matrix_output(flags.output);
   const bool values = !flags.pattern && !flags.to_grid;
-  LoadedLayer layer = load(flags.file, flags.mask, values ? Content::values : Content::pattern);
+  LoadedLayer layer = flags.source.load(values ? Content::values : Content::pattern);
   const Mask& mask = layer.masks.front();
   if (!values) {
     write_mask(flags.output, mask, flags.to_grid);
@@ -127,27 +100,20 @@ void convert(const ConvertFlags& flags) {
   print_mask(mask, flags.json);
 }
 
-void add_convert(const Command& command) {
-  auto& flags = command.on_run<ConvertFlags>(convert);
-  flags.add_to(command);
-  command.flag("--pattern", flags.pattern,
-               "Write the mask, with 1 all over its blocks, and not the values");
-}
-
 struct PruneFlags : RewriteFlags {
-  std::string density;
-  bool values = false;
+  const std::string& density = required("--density", "D", "The share of blocks to keep");
+  const bool& values = flag("--values", "Write the pruned weights, and not the mask");
 };
 
 void prune(const PruneFlags& flags) {
-  if (!flags.mask.block) refuse("--block is required; see 'maskforge mask prune --help'");
+  if (!flags.source.mask.block) refuse("--block is required; see 'maskforge mask prune --help'");
   if (flags.values && flags.to_grid)
     refuse("a grid cannot hold the values; leave out --to-grid or --values");
   const double density = parse_real("--density", flags.density, 0, 1);
   check_matrix_output(flags.output);
-  const LoadedLayer layer = load(flags.file, flags.mask, Content::values);
+  const LoadedLayer layer = flags.source.load(Content::values);
   const bool grid = layer.settings.load.grid;
-  const Mask pruned = naming(flags.file, [&] {
+  const Mask pruned = naming(flags.source.file, [&] {
     return pruned_mask(layer.matrices.front(), layer.masks.front(), grid, density);
   });
   if (flags.values) {
@@ -158,22 +124,15 @@ void prune(const PruneFlags& flags) {
   print_mask(pruned, flags.json);
 }
 
-void add_prune(const Command& command) {
-  auto& flags = command.on_run<PruneFlags>(prune);
-  flags.add_to(command);
-  command.required("--density", "D", flags.density, "The share of blocks to keep");
-  command.flag("--values", flags.values, "Write the pruned weights, and not the mask");
-}
-
 }  // namespace
 
 void add_mask_commands(const Command& root) {
   const Command group = root.group("mask", "Inspect, convert and generate masks");
-  add_info(group.command("info", "Print a mask's shape, blocks, density and hash"));
-  add_show(group.command("show", "Draw a mask in the terminal, or to PNG or SVG"));
-  add_convert(group.command("convert", "Write a mask or weights in another format"));
+  group.add("info", "Print a mask's shape, blocks, density and hash", info);
+  group.add("show", "Draw a mask in the terminal, or to PNG or SVG", show);
+  group.add("convert", "Write a mask or weights in another format", convert);
   add_mask_make_command(group);
-  add_prune(group.command("prune", "Keep the largest blocks of dense weights"));
+  group.add("prune", "Keep the largest blocks of dense weights", prune);
 }
 
 }  // namespace maskforge::cli

@@ -49,7 +49,7 @@ void print_mask_with_fill(const LoadedLayer& layer, bool json) {
   result["fill"] = share(entries, cover_of(mask, mask.block()).elements);
 
   Json sizes = Json::array();
-  std::vector<std::vector<std::string>> rows{{"block", "blocks", "density", "fill"}};
+  Table rows{{"block", "blocks", "density", "fill"}};
   for (const Shape block : other_blocks(layer)) {
     const Cover cover = cover_of(pattern, block);
     const Shape counts = grid_of(mask.shape(), block);
@@ -59,8 +59,8 @@ void print_mask_with_fill(const LoadedLayer& layer, bool json) {
                      {"blocks", cover.blocks},
                      {"density", density},
                      {"fill", fill}});
-    rows.push_back({to_string(block), std::to_string(cover.blocks),
-                    fmt::format("{:.1f}%", 100 * density), fmt::format("{:.1f}%", 100 * fill)});
+    rows.push_back({to_string(block), std::to_string(cover.blocks), format_share(density),
+                    format_share(fill)});
   }
   if (json) result["sizes"] = std::move(sizes);
   print_result(result, json);

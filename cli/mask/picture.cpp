@@ -5,6 +5,7 @@
 #include <algorithm>
 #include <array>
 
+#include "base/fields.h"
 #include "base/files.h"
 #include "base/text_decoder.h"
 #include "problem/mask/mask_ops.h"
@@ -69,15 +70,8 @@ std::array<std::uint8_t, 3> colour_of(int shade) {
 }
 
 std::string as_xml_text(std::string_view name) {
-  std::string result;
-  for (const char letter : printable(naming(name, [&] { return decode_text(name); }))) {
-    if (letter == '<' || letter == '>' || letter == '&') {
-      result += fmt::format("&#{};", int{letter});
-    } else {
-      result += letter;
-    }
-  }
-  return result;
+  const std::string text = printable(naming(name, [&] { return decode_text(name); }));
+  return replaced(replaced(replaced(text, "&", "&#38;"), "<", "&#60;"), ">", "&#62;");
 }
 
 std::string repeated(std::string_view text, i64 count) {

@@ -19,4 +19,4 @@ file(CONFIGURE OUTPUT page.cpp @ONLY CONTENT [[
 std::string_view maskforge::cli::empty_report_page() { return R"embedded(@page@)embedded"; }
 ]])
 
-target_sources(maskforge_cli PRIVATE command.cpp data.cpp ${CMAKE_CURRENT_BINARY_DIR}/page.cpp)
+target_sources(maskforge_cli PRIVATE command.cpp ${CMAKE_CURRENT_BINARY_DIR}/page.cpp)

@@ -4,16 +4,6 @@ const minOf = (values) => values.reduce((a, b) => Math.min(a, b), Infinity);
 const maxOf = (values) => values.reduce((a, b) => Math.max(a, b), -Infinity);
 const quotient = (a, b) => (a > 0 && b > 0 ? a / b : null);
 
-function groupBy(items, keyOf) {
-  const groups = new Map();
-  for (const item of items) {
-    const key = keyOf(item);
-    if (!groups.has(key)) groups.set(key, []);
-    groups.get(key).push(item);
-  }
-  return groups;
-}
-
 function withFigures(problem, masks) {
   const [best] = problem.winners;
   const mask = masks[problem.mask_hash];

@@ -4,14 +4,14 @@ const SERIES = 6; // the colours of page.css
 
 const data = JSON.parse(byId("data").textContent);
 const problems = data.problems.map((problem) => withFigures(problem, data.masks));
-const platforms = groupBy(problems, (problem) => problem.platform);
+const platforms = Map.groupBy(problems, (problem) => problem.platform);
 const table = new LayerTable(document.querySelector("table"), byId("more"), problems);
 
 const platform = () => platforms.get(byId("device").value);
 const seriesOf = (problem) =>
   `Batch ${problem.batch}${problem.op === "linear" ? "" : `, ${problem.op}`}`;
 const inSeries = (some) =>
-  groupBy(
+  Map.groupBy(
     some.toSorted((a, b) => a.batch - b.batch || a.op.localeCompare(b.op)),
     seriesOf,
   );

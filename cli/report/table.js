@@ -28,8 +28,8 @@ function nameCell(problem) {
 }
 
 function timeCell(problem) {
-  const flaws = [!problem.time && "unmeasured", problem.best.stale && "stale"].filter(Boolean);
-  return [duration(problem.time), html("small", { class: "warning" }, flaws.join(", "))];
+  const remarks = [!problem.time && "unmeasured", problem.best.stale && "stale"].filter(Boolean);
+  return [duration(problem.time), html("small", { class: "warning" }, remarks.join(", "))];
 }
 
 // The mark is at 1, the speed of dense.

@@ -7,13 +7,16 @@
 namespace maskforge::cli {
 namespace {
 
-struct WorkerFlags {
-  std::string device;
+struct WorkerFlags : Command {
+  const std::string& device = required("device", "DEVICE", "");
 };
 
-struct NoFlags {};
+void work(const WorkerFlags& flags) {
+  Channel channel = Channel::to_parent();
+  serve_orders(channel, *flags.environment().open_device(flags.device));
+}
 
-void answer_tune_request(const Environment& environment) {
+void answer_tune_request(const Command& command) {
   end_with_parent(::getppid());  // a fork of the parent would keep the channel open
   Channel channel = Channel::to_parent();
   const std::optional<Bytes> message = channel.receive();
@@ -24,7 +27,7 @@ void answer_tune_request(const Environment& environment) {
     std::vector<TuneJob> jobs;
     for (const i64 batch : buckets(request.batches))
       jobs.push_back({request.name, {request.operation, batch}});
-    const std::array devices{open_worker_device(environment, request.device)};
+    const std::array devices{open_worker_device(command, request.device)};
     tune(devices, *Store::open_to_write(request.database), jobs, {});
   } catch (const std::exception& error) {
     failure = error.what();
@@ -34,16 +37,9 @@ void answer_tune_request(const Environment& environment) {
 
 }  // namespace
 
-void add_internal_commands(const Command& root, const Environment& environment) {
-  const Command worker = root.hidden_command(kWorkerCommand);
-  auto& flags = worker.on_run<WorkerFlags>([&environment](const WorkerFlags& given) {
-    Channel channel = Channel::to_parent();
-    serve_orders(channel, *environment.open_device(given.device));
-  });
-  worker.required("device", "DEVICE", flags.device, "");
-  root.hidden_command(kTuneRequestCommand).on_run<NoFlags>([&environment](NoFlags /*none*/) {
-    answer_tune_request(environment);
-  });
+void add_internal_commands(const Command& root) {
+  root.add(kWorkerCommand, "", work);
+  root.add(kTuneRequestCommand, "", answer_tune_request);
 }
 
 }  // namespace maskforge::cli

@@ -1,5 +1,6 @@
 #include <future>
 
+#include "base/json.h"
 #include "cli/tune/tune_inputs.h"
 #include "cli/tune/tune_report.h"
 #include "cli/tune/tune_setup.h"
@@ -10,20 +11,28 @@ namespace {
 
 namespace fs = std::filesystem;
 
-struct TuneFlags {
-  InputFlags inputs;
-  DatabaseFlag database;
-  DeviceFlags devices;
-  SearchFlags search;
-  Text shard;
-  Text arch;
-  Text processors;
-  Text miss_file;
-  bool no_measure = false;
-  bool stale = false;
-  bool check = false;
-  bool verify = false;
-  bool json = false;
+struct TuneFlags : Command {
+  InputFlags inputs{
+      *this,
+      "Mask or weight files, checkpoints, folders of them, JSON manifests, or "
+      ".jsonl files of misses. With another --op than linear, files are the masks of one layer"};
+  DatabaseFlag database{*this};
+  DeviceFlags devices{*this};
+  SearchFlags search{*this, "Cut the searches short to end in about this time"};
+  const Text& shard =
+      option("--shard", "I/N", "Take only the Ith of N parts of the work; count from 0 or from 1");
+  const bool& stale =
+      flag("--stale", "Renew what another compiler or version made; without paths, all of it");
+  const bool& check = flag("--check", "Change nothing, and exit 1 if anything is not tuned");
+  const Text& miss_file =
+      option("--miss-file", "FILE", "With --check: append what is not tuned to this .jsonl file");
+  const bool& no_measure = flag("--no-measure", "Run nothing, and store the best guesses");
+  const Text& arch = option("--arch", "ARCH",
+                            "With --no-measure: for a device that is not present, such as sm_80");
+  const Text& processors =
+      option("--processors", "N", "With --no-measure: the SMs or cores to plan for");
+  const bool& verify = flag("--verify", "Then load each layer, run it, and check its result");
+  const bool& json = json_flag();
 };
 
 void check_combination(const TuneFlags& flags) {
@@ -38,7 +47,7 @@ void check_combination(const TuneFlags& flags) {
 }
 
 // One for each kind of device, as yet without requests.
-std::vector<Campaign> plan_campaigns(const TuneFlags& flags, const Environment& environment) {
+std::vector<Campaign> plan_campaigns(const TuneFlags& flags) {
   std::vector<Campaign> campaigns;
   const auto campaign_for = [&](Target target) -> Campaign& {
     if (flags.no_measure) target.device.clear();
@@ -50,7 +59,7 @@ std::vector<Campaign> plan_campaigns(const TuneFlags& flags, const Environment& 
     return found != campaigns.end() ? *found : campaigns.emplace_back(Campaign{target});
   };
   if (flags.arch) return {campaign_for(generic_target(*flags.arch))};
-  for (WorkerDevice& worker_device : flags.devices.open(environment)) {
+  for (WorkerDevice& worker_device : flags.devices.open()) {
     Campaign& campaign = campaign_for(worker_device.device->target());
     if (!flags.no_measure) campaign.devices.push_back(std::move(worker_device));
   }
@@ -73,20 +82,20 @@ void note_unserved(std::span<const LoggedMiss> misses, std::span<const Campaign>
 class TuneCommand {
  public:
   // Every input is checked before the database is opened to write.
-  TuneCommand(const TuneFlags& flags, const Environment& environment)
+  explicit TuneCommand(const TuneFlags& flags)
       : flags_(flags),
-        environment_(environment),
         options_(flags.search.parse()),
         slice_(flags.shard ? Slice::parse(*flags.shard) : Slice()),
         database_(flags.database.parse()),
         inputs_(flags.inputs.load(InputFlags::Batches::required)),
         stored_(Store::open_to_read(database_)),
-        campaigns_(plan_campaigns(flags, environment)) {
+        campaigns_(plan_campaigns(flags)) {
     options_.renew = flags.stale;
     if (!flags.inputs.names_any()) {
       ask_for_stale();
       return;
     }
+    for (const Layer& layer : inputs_.model.layers) check_name(layer.name);
     for (Campaign& campaign : campaigns_) {
       campaign.requests = inputs_.requests_on(campaign.target);
       for (const Request& request : campaign.requests)
@@ -107,7 +116,7 @@ class TuneCommand {
 
  private:
   const Compiler& compiler_of(const Campaign& campaign) const {
-    return environment_.compiler_for(campaign.target);
+    return flags_.environment().compiler_for(campaign.target);
   }
 
   void ask_for_stale() {
@@ -160,7 +169,8 @@ class TuneCommand {
   }
 
   void check() const {
-    std::vector<CheckedJob> checked;
+    Json results = Json::array();
+    Table missing{{"layer", "batch", "device", "why it is not tuned"}};
     std::optional<MissFile> misses;
     if (flags_.miss_file) misses.emplace(*flags_.miss_file);
     for (const Campaign& campaign : campaigns_) {
@@ -171,17 +181,21 @@ class TuneCommand {
         const Key key = Key::of(job.problem, campaign.target);
         const Record record = stored_ ? revalidated_record(*stored_, key) : Record{key};
         const std::optional<RetuneReason> reason = retune_reason(record, criteria);
-        checked.push_back({job, key, reason, reason ? explain(*reason, record) : ""});
-        if (reason && misses) misses->append(job.problem, campaign.target, job.name);
+        const std::string why = reason ? explain(*reason, record) : "";
+        results.emplace_back(describe(job, key))
+            .update({{"status", reason ? "missing" : "cached"}, {"reason", text_or_null(why)}});
+        if (!reason) continue;
+        missing.push_back({label_of(job), std::to_string(key.batch), key.device_text(), why});
+        if (misses) misses->append(job.problem, campaign.target, job.name);
       }
     }
-    print_check(database_, checked, flags_.json);
-    const auto missing = std::ranges::count_if(
-        checked, [](const CheckedJob& job) { return job.reason.has_value(); });
-    if (missing > 0) {
-      fail("{} of {} cases are not tuned in {}", missing, checked.size(),
-           printable(database_.string()));
+    if (flags_.json) print_json({{"database", database_.string()}, {"results", results}});
+    if (missing.size() > 1) {
+      if (!flags_.json) print_table(missing);
+      fail("{} of {} cases are not tuned in {}", missing.size() - 1, results.size(),
+           shown(database_));
     }
+    if (!flags_.json) fmt::print("All {} cases are in {}\n", results.size(), shown(database_));
   }
 
   void tune_all() {
@@ -225,7 +239,6 @@ class TuneCommand {
   }
 
   const TuneFlags& flags_;
-  const Environment& environment_;
   const std::chrono::steady_clock::time_point began_ = std::chrono::steady_clock::now();
   TuneOptions options_;
   const Slice slice_;
@@ -236,35 +249,15 @@ class TuneCommand {
   std::vector<std::string> lost_;  // why some stale problems cannot be tuned again
 };
 
+void run_tune(const TuneFlags& flags) {
+  check_combination(flags);
+  TuneCommand(flags).run();
+}
+
 }  // namespace
 
-void add_tune_command(const Command& root, const Environment& environment) {
-  const Command command = root.command("tune", "Find the fastest kernels and store them");
-  auto& flags = command.on_run<TuneFlags>([&environment](const TuneFlags& given) {
-    check_combination(given);
-    TuneCommand(given, environment).run();
-  });
-  flags.inputs.add_to(
-      command,
-      "Mask or weight files, checkpoints, folders of them, JSON manifests, or "
-      ".jsonl files of misses. With another --op than linear, files are the masks of one layer");
-  flags.database.add_to(command);
-  flags.devices.add_to(command);
-  flags.search.add_to(command, "Cut the searches short to end in about this time");
-  command.option("--shard", "I/N", flags.shard,
-                 "Take only the Ith of N parts of the work; count from 0 or from 1");
-  command.flag("--stale", flags.stale,
-               "Renew what another compiler or version made; without paths, all of it");
-  command.flag("--check", flags.check, "Change nothing, and exit 1 if anything is not tuned");
-  command.option("--miss-file", "FILE", flags.miss_file,
-                 "With --check: append what is not tuned to this .jsonl file");
-  command.flag("--no-measure", flags.no_measure, "Run nothing, and store the best guesses");
-  command.option("--arch", "ARCH", flags.arch,
-                 "With --no-measure: for a device that is not present, such as sm_80");
-  command.option("--processors", "N", flags.processors,
-                 "With --no-measure: the SMs or cores to plan for");
-  command.flag("--verify", flags.verify, "Then load each layer, run it, and check its result");
-  add_json_flag(command, flags.json);
+void add_tune_command(const Command& root) {
+  root.add("tune", "Find the fastest kernels and store them", run_tune);
 }
 
 }  // namespace maskforge::cli

@@ -1,7 +1,5 @@
 #include "cli/tune/tune_inputs.h"
 
-#include "io/matrix_file.h"
-
 namespace maskforge::cli {
 namespace {
 
@@ -48,25 +46,17 @@ std::vector<Request> Inputs::requests_on(const Target& target) const {
   return requests;
 }
 
-void InputFlags::add_to(const Command& command, const std::string& paths_help) {
-  layers.add_to(command, paths_help);
-  command.option("--batch", "M,M,...", batches, "The layers' batches, unless a manifest has them");
-  command.option("--max-density", "D", max_density,
-                 "Skip a checkpoint's matrices that are denser; 0.9 by default");
-  layers.operation.add_to(command);
-}
-
 Inputs InputFlags::load(Batches need) const {
   const LayerSettings settings = layers.settings(batches);
-  const double densest = parse_real("--max-density", max_density.value_or("0.9"), 0, 1);
-  LayerFlags model = layers;
-  std::erase_if(model.paths, is_miss_file);
-  const bool described = model.mask.block || model.mask.transpose || model.operation.given() ||
+  const double densest = parse_real("--max-density", max_density, 0, 1);
+  Words paths = layers.paths;
+  std::erase_if(paths, is_miss_file);
+  const bool described = layers.mask.block || layers.mask.transpose || layers.operation.given() ||
                          (batches && need == Batches::required);
-  if (model.paths.empty() && !model.shape && described) {
+  if (paths.empty() && !layers.shape && described) {
     refuse("flags such as --block, --dtype and --batch describe a model, but no path names one");
   }
-  const bool in_manifests = !model.shape && std::ranges::all_of(model.paths, names_manifest);
+  const bool in_manifests = !layers.shape && std::ranges::all_of(paths, names_manifest);
   if (need == Batches::required && !batches && !in_manifests) {
     refuse("--batch is required; see 'maskforge tune --help'");
   }
@@ -74,10 +64,10 @@ Inputs InputFlags::load(Batches need) const {
   for (const std::string& path : layers.paths) {
     if (is_miss_file(path)) std::ranges::move(load_misses(path), std::back_inserter(inputs.misses));
   }
-  if (model.shape || (settings.op != LayerKind::linear && !in_manifests)) {
-    inputs.model.layers.push_back(model.load(settings));
-  } else if (!model.paths.empty()) {
-    inputs.model = load_model(model.paths, settings, densest);
+  if (layers.shape || (settings.op != LayerKind::linear && !in_manifests)) {
+    inputs.model.layers.push_back(load_layer(paths, layers.shape, settings));
+  } else if (!paths.empty()) {
+    inputs.model = load_model(paths, settings, densest);
   }
   for (const Layer& layer : inputs.model.layers) {
     if (need == Batches::required && layer.settings.batches.empty()) {

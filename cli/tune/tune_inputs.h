@@ -15,13 +15,15 @@ struct Inputs {
   std::vector<Request> requests_on(const Target& target) const;
 };
 
-struct InputFlags {
-  LayerFlags layers;
-  Text batches;
-  Text max_density;
+struct InputFlags : Command {
+  std::string paths_help;
+  const Text& batches =
+      option("--batch", "M,M,...", "The layers' batches, unless a manifest has them");
+  const std::string& max_density =
+      option_or("--max-density", "D", "0.9", "Skip a checkpoint's matrices that are denser");
+  LayerFlags layers{*this, paths_help};
 
   bool names_any() const { return !layers.paths.empty() || layers.shape; }
-  void add_to(const Command& command, const std::string& paths_help);
 
   enum class Batches { required, optional };
   // Without paths it gives nothing, and refuses flags that would describe their layers.

@@ -1,6 +1,7 @@
 #pragma once
 
 #include "cli/model.h"
+#include "cli/output.h"
 #include "runtime/engine/engine.h"
 #include "tuner/tuner.h"
 
@@ -13,7 +14,7 @@ struct Campaign {
   std::vector<Request> requests;
   TuneSummary summary;
 
-  // For each request in turn, one for each of its batches.
+  // Request by request, one for each of its batches.
   std::vector<TuneJob> jobs() const;
 };
 
@@ -28,19 +29,8 @@ struct TuneReport {
 // Shows, beside dense, the kernels that a request under the same rules will get.
 void print_report(const TuneReport& report, bool json);
 
-struct CheckedJob {
-  TuneJob job;
-  Key key;
-  std::optional<RetuneReason> reason;
-  std::string explanation;
-};
-
-void print_check(const std::filesystem::path& database, std::span<const CheckedJob> jobs,
-                 bool json);
+Json describe(const TuneJob& job, const Key& key);
 
 double mean_density(std::span<const Mask> masks);
-
-// The time of the dense layout's winner.
-std::optional<double> dense_time(std::span<const Winner> winners);
 
 }  // namespace maskforge::cli

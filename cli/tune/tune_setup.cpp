@@ -7,12 +7,6 @@
 
 namespace maskforge::cli {
 
-void SearchFlags::add_to(const Command& command, const std::string& budget_help) {
-  command.option("--effort", "LEVEL", effort, all_names<Effort>() + "; normal by default");
-  command.option("--budget", "SECONDS", budget, budget_help);
-  command.option("-j,--jobs", "N", jobs, "Compiles at a time; one for each core by default");
-}
-
 TuneOptions SearchFlags::parse() const {
   TuneOptions options{
       .effort = parse_name<Effort>(effort.value_or("normal")),
@@ -21,30 +15,25 @@ TuneOptions SearchFlags::parse() const {
   return options;
 }
 
-WorkerDevice open_worker_device(const Environment& environment, std::string_view spec) {
-  const std::shared_ptr<Device> device = environment.open_device(spec);
-  return {device, {environment.executable, kWorkerCommand, device->spec()}};
+WorkerDevice open_worker_device(const Command& command, std::string_view spec) {
+  const std::shared_ptr<Device> device = command.environment().open_device(spec);
+  return {device, {command.environment().executable, kWorkerCommand, device->spec()}};
 }
 
-void DeviceFlags::add_to(const Command& command) {
-  command.option("--device", "DEVICE", device, "One device: cpu, cuda or cuda:N");
-  command.option("--devices", "all|DEVICE,...", devices,
-                 "Several devices at once; all is every GPU, else the CPU");
-}
-
-std::vector<WorkerDevice> DeviceFlags::open(const Environment& environment) const {
+std::vector<WorkerDevice> DeviceFlags::open(bool all_by_default) const {
   if (device && devices) refuse("give either --device or --devices");
-  if (!devices) return {open_worker_device(environment, device.value_or(""))};
+  if (device || (!devices && !all_by_default))
+    return {open_worker_device(*this, device.value_or(""))};
   std::vector<std::string> specs;
-  if (*devices == "all") {
-    specs = environment.local_devices();
+  if (devices.value_or("all") == "all") {
+    specs = environment().local_devices();
   } else {
     for (const std::string_view spec : split_list(*devices)) specs.emplace_back(spec);
   }
   std::vector<WorkerDevice> opened;
   for (const std::string& spec : specs) {
     if (spec.empty()) refuse("--devices takes all, or a list such as cuda:0,cuda:2");
-    WorkerDevice next = open_worker_device(environment, spec);
+    WorkerDevice next = open_worker_device(*this, spec);
     if (std::ranges::count(opened, next.worker_command, &WorkerDevice::worker_command) > 0)
       refuse("--devices names {} twice", next.device->spec());
     opened.push_back(std::move(next));

@@ -6,24 +6,25 @@
 
 namespace maskforge::cli {
 
-struct SearchFlags {
-  Text effort;
-  Text budget;
-  Text jobs;
+struct SearchFlags : Command {
+  std::string budget_help;
+  const Text& effort = option("--effort", "LEVEL", all_names<Effort>() + "; normal by default");
+  const Text& budget = option("--budget", "SECONDS", budget_help);
+  const Text& jobs = option("-j,--jobs", "N", "Compiles at a time; one for each core by default");
 
-  void add_to(const Command& command, const std::string& budget_help);
   TuneOptions parse() const;
 };
 
-WorkerDevice open_worker_device(const Environment& environment, std::string_view spec);
+WorkerDevice open_worker_device(const Command& command, std::string_view spec);
 
-struct DeviceFlags {
-  Text device;
-  Text devices;
+struct DeviceFlags : Command {
+  const Text& device = option("--device", "DEVICE", "One device: cpu, cuda or cuda:N");
+  const Text& devices = option("--devices", "all|DEVICE,...",
+                               "Several devices at once; all is every GPU, else the CPU");
 
-  void add_to(const Command& command);
   bool given() const { return device || devices; }
-  std::vector<WorkerDevice> open(const Environment& environment) const;
+  // Without either flag, the default device, or all.
+  std::vector<WorkerDevice> open(bool all_by_default = false) const;
 };
 
 // A job's name, with its operation where a layer has several.

@@ -1,7 +1,5 @@
 #include "io/formats/array.h"
 
-#include <fmt/format.h>
-
 #include <algorithm>
 #include <array>
 #include <bit>
@@ -121,6 +119,16 @@ void check_matrix_shape(std::span<const i64> shape) {
     refuse("the array has the shape {}, but a matrix has 2 dimensions", shape_text(shape));
   }
   check_extent("shape", {shape[0], shape[1]});
+}
+
+std::vector<double> ArrayView::values() const {
+  if (shape.size() > 2) refuse("the array has {} dimensions, not 1 or 2", shape.size());
+  if (scalar.kind == Kind::complex) refuse("the values are complex, not real");
+  const bool swap = column_major && shape.size() == 2;
+  std::vector<double> result(size());
+  for (i64 i = 0; i < size(); ++i)
+    result[swap ? i % shape[0] * shape[1] + i / shape[0] : i] = (*this)[i];
+  return result;
 }
 
 i64 ArrayView::count_non_zeros() const {

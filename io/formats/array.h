@@ -22,7 +22,6 @@ struct Scalar {
 // The size of an array, unless it overflows.
 std::optional<i64> array_bytes(Scalar scalar, std::span<const i64> shape);
 
-// Such as "(3, 4)".
 // Two sides, neither of them 0.
 bool is_matrix_shape(std::span<const i64> shape);
 // Refuses any other shape, and one over the limit.
@@ -38,6 +37,9 @@ struct ArrayView {
   i64 size() const { return std::ssize(data) / scalar.bytes; }
   // In the order of the bytes.
   double operator[](i64 index) const { return scalar.load(&data[index * scalar.bytes]); }
+
+  // All values, the last index running fastest. For real arrays of up to two dimensions.
+  std::vector<double> values() const;
 
   i64 count_non_zeros() const;
   // The non-zero entries of an array of two dimensions. Refuses what ValueCheck does.

@@ -115,10 +115,7 @@ std::optional<double> grid_value(std::string_view field) {
   if (field.size() == 1 && is_digit(field[0])) return field[0] - '0';
   if (is_word(field, "true")) return 1;
   if (is_word(field, "false")) return 0;
-  if (field.find(',') == kNowhere) return real_in(field);
-  std::string respelled(field);
-  std::ranges::replace(respelled, ',', '.');
-  return real_in(respelled);
+  return field.find(',') == kNowhere ? real_in(field) : real_in(replaced(field, ",", "."));
 }
 
 bool is_bits(std::string_view field) {

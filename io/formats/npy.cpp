@@ -7,6 +7,7 @@
 #include <cstring>
 
 #include "base/dtype.h"
+#include "base/fields.h"
 #include "base/text_decoder.h"
 
 namespace maskforge {
@@ -14,17 +15,13 @@ namespace {
 
 constexpr std::string_view kMagic = "\x93NUMPY";
 
-std::string_view skip_spaces(std::string_view text) {
-  return text.substr(std::min(text.size(), text.find_first_not_of(' ')));
-}
-
 // The header is a Python dict literal with three known keys. Returns what follows a key's colon.
 std::string_view after_key(std::string_view header, std::string_view key) {
   for (const char quote : {'\'', '"'}) {
     const std::size_t at = header.find(fmt::format("{0}{1}{0}", quote, key));
     if (at == std::string_view::npos) continue;
-    const std::string_view rest = skip_spaces(header.substr(at + key.size() + 2));
-    if (rest.starts_with(':')) return skip_spaces(rest.substr(1));
+    const std::string_view rest = trimmed(header.substr(at + key.size() + 2));
+    if (rest.starts_with(':')) return trimmed(rest.substr(1));
   }
   refuse("the .npy header has no '{}'", key);
 }
@@ -32,15 +29,15 @@ std::string_view after_key(std::string_view header, std::string_view key) {
 std::vector<i64> parse_shape(const std::string_view tuple) {
   if (!tuple.starts_with('(')) refuse("the .npy shape {} is no tuple", excerpt(tuple));
   std::vector<i64> shape;
-  for (std::string_view rest = skip_spaces(tuple.substr(1)); !rest.starts_with(')');) {
+  for (std::string_view rest = trimmed(tuple.substr(1)); !rest.starts_with(')');) {
     i64 length = 0;
     const auto [end, error] = std::from_chars(rest.data(), rest.data() + rest.size(), length);
     if (error != std::errc() || length < 0) refuse("the .npy shape {} is bad", excerpt(tuple));
     shape.push_back(length);
     rest.remove_prefix(end - rest.data());
     if (rest.starts_with('L')) rest.remove_prefix(1);  // Python 2's long integers
-    rest = skip_spaces(rest);
-    if (rest.starts_with(',')) rest = skip_spaces(rest.substr(1));
+    rest = trimmed(rest);
+    if (rest.starts_with(',')) rest = trimmed(rest.substr(1));
   }
   return shape;
 }
@@ -114,20 +111,9 @@ NpyHeader::NpyHeader(ByteView start, i64 file_bytes) {
   }
 }
 
-NpyArray::NpyArray(ByteView file) {
+ArrayView parse_npy(ByteView file) {
   const NpyHeader header(file, std::ssize(file));
-  view_ = {header.scalar, header.shape, header.column_major, file.subspan(header.data_start)};
-}
-
-std::vector<double> NpyArray::values() const {
-  if (shape().size() > 2) refuse("the array has {} dimensions, not 1 or 2", shape().size());
-  if (view_.scalar.kind == Scalar::Kind::complex) refuse("the values are complex, not real");
-  const bool swap = view_.column_major && shape().size() == 2;
-  std::vector<double> result(view_.size());
-  for (i64 i = 0; i < view_.size(); ++i) {
-    result[swap ? i % shape()[0] * shape()[1] + i / shape()[0] : i] = view_[i];
-  }
-  return result;
+  return {header.scalar, header.shape, header.column_major, file.subspan(header.data_start)};
 }
 
 std::optional<std::string> why_no_matrix(ByteView start) {

@@ -20,19 +20,7 @@ struct NpyHeader {
 };
 
 // A view of a file's bytes: numbers or bool, in either byte order and either layout.
-class NpyArray {
- public:
-  explicit NpyArray(ByteView file);
-
-  const ArrayView& view() const { return view_; }
-  const std::vector<i64>& shape() const { return view_.shape; }
-
-  // All values, the last index running fastest. For real arrays of up to two dimensions.
-  std::vector<double> values() const;
-
- private:
-  ArrayView view_;
-};
+ArrayView parse_npy(ByteView file);
 
 // Why a sound file is no matrix of numbers, if it is none. `start` is as for NpyHeader.
 std::optional<std::string> why_no_matrix(ByteView start);

@@ -104,7 +104,7 @@ class Member {
     std::vector<ArrayView> views;
     for (Member* const one : members) {
       one->bytes_ = one->member_.read(one->member_.size);
-      views.push_back(NpyArray(one->bytes_).view());
+      views.push_back(parse_npy(one->bytes_));
     }
     return views;
   }
@@ -263,8 +263,7 @@ Matrix parse_dense_npz(const ZipDirectory& archive, const std::optional<std::str
   if (!name && !has_one_array(archive)) refuse("{}", ask_for_name(archive));
   const std::string only = name ? "" : archive.begin()->first;
   Member member(archive, name.value_or(only.substr(0, only.rfind('.'))));
-  const std::vector<i64>& shape = member.header().shape;
-  check_matrix_shape(shape);
+  check_matrix_shape(member.header().shape);
   return Member::load({&member}).front().to_matrix(content);
 }
 

@@ -71,10 +71,8 @@ Entries parse_smtx(Lines lines, Content content) {
   std::vector<i64> starts;
   for (i64 row = 0; row <= shape.rows; ++row) {
     const i64 start = numbers.take("a row offset");
-    if (start < (row == shape.rows ? count
-                 : row == 0        ? 0
-                                   : starts.back()) ||
-        start > (row == 0 ? 0 : count)) {
+    const i64 min = row == shape.rows ? count : row == 0 ? 0 : starts.back();
+    if (start < min || start > (row == 0 ? 0 : count)) {
       refuse("line {}: the {} row offsets must rise from 0 to {}, but number {} is {}",
              lines.number(), shape.rows + 1, count, row + 1, start);
     }

@@ -87,9 +87,7 @@ class MemberReader {
   }
 
   void fill(std::span<std::uint8_t> buffer) {
-    const i64 count = zip_fread(file_.get(), buffer.data(), buffer.size());
-    if (count < 0) refuse_damage();
-    if (count < std::ssize(buffer)) {
+    if (read(buffer) < std::ssize(buffer)) {
       refuse("the ZIP member is cut short or damaged: it holds less than the {} bytes it promises",
              member_.size);
     }
@@ -103,13 +101,14 @@ class MemberReader {
   // libzip compares the checksum when it is asked for more than there is.
   void check_end() {
     std::uint8_t extra = 0;
-    const i64 count = zip_fread(file_.get(), &extra, 1);
-    if (count < 0) refuse_damage();
-    if (count > 0) refuse("the ZIP member holds more than the {} bytes it promises", member_.size);
+    if (read({&extra, 1}) > 0)
+      refuse("the ZIP member holds more than the {} bytes it promises", member_.size);
   }
 
  private:
-  [[noreturn]] void refuse_damage() const {
+  i64 read(std::span<std::uint8_t> buffer) {
+    const i64 count = zip_fread(file_.get(), buffer.data(), buffer.size());
+    if (count >= 0) return count;
     const bool checksum = zip_error_code_zip(zip_file_get_error(file_.get())) == ZIP_ER_CRC;
     refuse("the ZIP member is damaged: {}",
            checksum ? "its checksum is wrong" : zip_file_strerror(file_.get()));

@@ -106,7 +106,7 @@ Shape LayerParts::fit_to_cuts(Shape block) const {
 }
 
 std::vector<Mask> LayerParts::masks() const {
-  std::vector<std::vector<Mask>> pieces(layer_.shards);
+  std::vector<std::vector<Mask>> slices(layer_.shards);
   const Axis first = layer_.shard_axis;
   const Axis second = first == Axis::rows ? Axis::cols : Axis::rows;
   for (std::size_t part = 0; part < matrices_.size(); ++part) {
@@ -114,14 +114,14 @@ std::vector<Mask> LayerParts::masks() const {
     const Mask whole = naming_file(file, [&] { return mask_of(matrices_[part], settings().load); });
     for (i64 shard = 0; shard < layer_.shards; ++shard) {
       Window cut = window(part, shard);
-      pieces[shard].push_back(naming_file(file, [&] {
+      slices[shard].push_back(naming_file(file, [&] {
         return whole.slice(first, cut.along(first)).slice(second, cut.along(second));
       }));
     }
   }
   std::vector<Mask> shards;
-  shards.reserve(pieces.size());
-  for (const std::vector<Mask>& parts : pieces) {
+  shards.reserve(slices.size());
+  for (const std::vector<Mask>& parts : slices) {
     shards.push_back(parts.size() == 1 ? parts.front() : Mask::concat(parts, layer_.concat_axis));
   }
   return shards;
@@ -136,11 +136,11 @@ Matrix LayerParts::entries(i64 shard) const {
                        {cut.cols.begin / step.cols, cut.cols.end / step.cols}});
   }
   Matrix joined{.traits = joined_traits(matrices_)};
-  const std::size_t abreast = layer_.concat_axis == Axis::cols ? windows.size() : 1;
-  for (std::size_t first = 0; first < windows.size(); first += abreast) {
+  const std::size_t side_by_side = layer_.concat_axis == Axis::cols ? windows.size() : 1;
+  for (std::size_t first = 0; first < windows.size(); first += side_by_side) {
     for (i64 row = 0; row < length_of(windows[first].rows); ++row) {
       i64 width = 0;
-      for (std::size_t part = first; part < first + abreast; ++part) {
+      for (std::size_t part = first; part < first + side_by_side; ++part) {
         const Window& cut = windows[part];
         append_entries(matrices_[part], cut.rows.begin + row, cut.cols, width, joined);
         width += length_of(cut.cols);

@@ -2,7 +2,6 @@
 
 #include <fmt/format.h>
 
-#include <charconv>
 #include <map>
 
 #include "base/fields.h"
@@ -175,9 +174,8 @@ void check_no_shard_name(std::string_view name, const std::vector<ManifestLayer>
   const auto whole = places.find(name.substr(0, slash));
   if (slash == std::string_view::npos || whole == places.end()) return;
   const ManifestLayer& layer = layers[whole->second];
-  i64 shard = -1;
-  std::from_chars(name.data() + slash + 1, name.data() + name.size(), shard);
-  if (shard >= 0 && shard < layer.shards && layer.shard_name(shard) == name) {
+  const auto shard = number_in<i64>(name.substr(slash + 1), 0, layer.shards - 1);
+  if (shard && layer.shard_name(*shard) == name) {
     refuse("a shard of the layer {} has the name {} too; give each its own 'name'",
            excerpt(layer.name), excerpt(name));
   }

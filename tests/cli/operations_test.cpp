@@ -72,6 +72,63 @@ TEST_CASE_METHOD(Masks, "flags give each operation's parameters and passes", "[c
         R"("page_size":16,"queries":1,"sinks":2,"window":9} of 1; )");
 }
 
+TEST_CASE_METHOD(Masks, "gated layers and experts take a bias, by flag or by manifest", "[cli]") {
+  const std::string gated = R"(linear {"bias":true,"dtype":"bf16","gated":true} of 2; )";
+  const std::string experts = R"(linear {"bias":true,"dtype":"bf16","experts":2} of 2; )"
+                              R"(linear_dx {"dtype":"bf16","experts":2} of 2; )"
+                              R"(linear_dw {"dtype":"bf16","experts":2} of 2; )";
+  CHECK(described({a, b, "--op=gated", "--bias"}) == gated);
+  CHECK(described({a, b, "--op=experts", "--bias", "--passes=forward,backward"}) == experts);
+  CHECK(described({scratch.write("m.json", R"({"defaults": {"bias": true}, "layers": [
+      {"name": "g", "op": "gated", "masks": ["a.npy", "b.npy"]},
+      {"name": "e", "op": "experts", "masks": ["a.npy", "b.npy"], "passes": ["forward", "backward"]}
+      ]})")}) == gated + experts);
+}
+
+TEST_CASE_METHOD(Site, "run adds a gated layer's bias to G and then to U", "[cli]") {
+  const Words files{scratch.write_npy("g.npy", {2, 2}, {1, 2, 3, 4}),
+                    scratch.write_npy("u.npy", {2, 2}, {2, 1, 1, 2}), "--op=gated", "--block=2",
+                    "--activation=relu"};
+  const std::string manifest = scratch.write("m.json", R"({"layers": [{"name": "m", "op": "gated",
+      "masks": ["g.npy", "u.npy"], "block": 2, "activation": "relu", "bias": true}]})");
+  output_of(tune(files + Words{"--bias", "--batch=1", "--verify"}));
+
+  const Words command{"run",  "--input",         scratch.write_npy("x.npy", {2}, {1, 1}),
+                      "-o",   scratch / "y.npy", "--on-miss=fail",
+                      "--db", database};
+  const Words bias{"--bias", scratch.write_npy("b.npy", {4}, {1, -2, 10, 20})};
+  for (const Words& source : {files, Words{manifest}}) {
+    output_of(command + source + bias);
+    CHECK(read_npy(scratch / "y.npy") == std::vector<double>{4 * 13, 5 * 23});
+  }
+  CHECK_CONTAINS(run_simulated(command + files + Words{"--bias", scratch / "x.npy"}).err,
+                 "must be (4)");
+  CHECK_CONTAINS(run_simulated(command + Words{manifest}).err, "give it with --bias");
+}
+
+TEST_CASE_METHOD(Site, "a new name must be UTF-8, and an old one is exported as it is", "[cli]") {
+  const std::string name = "gr\xf6\xdf";
+  const std::string file = scratch / (name + ".npy");
+  std::filesystem::copy_file(layer(1), file);
+  Words request = run(1);
+  request[1] = file;
+  for (const Words& words : {tune({file, "--batch=1"}), request}) {
+    const Outcome outcome = run_simulated(words);
+    CHECK(outcome.status == 2);
+    CHECK_CONTAINS(outcome.err, "is not UTF-8; rename");
+  }
+  CHECK_FALSE(std::filesystem::exists(database));
+
+  // Release 0.1 stored any name.
+  output_of(tune({1}, "1"));
+  const auto store = Store::open_to_write(database);
+  store->put_names(store->keys().at(0), std::array{name});
+  CHECK_CONTAINS(output_of(db({"export"})), R"("gr\\xf6\\xdf")");
+  CHECK_CONTAINS(output_of(db({"export", "--format=csv"})), name);
+  output_of(db({"export", file, "--block=4", "-o", scratch / "out.db"}));
+  CHECK(Store::open_to_read(scratch / "out.db")->entries().at(0).names == Words{name, "layer1"});
+}
+
 TEST_CASE_METHOD(Masks, "a layer's masks keep their order, and share one block", "[cli]") {
   const std::vector repeated{masks[1], masks[0], masks[1], masks[0]};
   const std::string manifest = scratch.write("m.json", R"({"layers": [

@@ -45,9 +45,9 @@ inline void check(Entries entries, Content content) {
 
 inline void read_npy(ByteView input, Content content) {
   why_no_matrix(input);
-  const NpyArray array(input);
-  if (array.shape().size() != 2 || content == Content::values) array.values();
-  check(array.view().to_matrix(content), content);
+  const ArrayView array = parse_npy(input);
+  if (array.shape.size() != 2 || content == Content::values) array.values();
+  check(array.to_matrix(content), content);
 }
 
 constexpr std::string_view kMemberEnd = "\n--\n";

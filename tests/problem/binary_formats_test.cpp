@@ -14,7 +14,7 @@ using fuzz::safetensors_of;
 using Members = std::map<std::string, Bytes>;
 
 Matrix read_npy_bytes(std::string_view file, Content content = Content::values) {
-  return NpyArray(bytes_of(file)).view().to_matrix(content);
+  return parse_npy(bytes_of(file)).to_matrix(content);
 }
 
 Bytes integers(const std::vector<i64>& values) {
@@ -65,7 +65,7 @@ TEST_CASE(".npy files have any real type, byte order and layout", "[problem]") {
   std::string fortran = npy_of("|u1", {2, 3}, "\1\2\3\4\5\6");
   fortran.replace(fortran.find("False"), 5, "True ");
   CHECK(rows_of(read_npy_bytes(fortran)) == Rows{{1, 3, 5}, {2, 4, 6}});
-  CHECK(NpyArray(bytes_of(fortran)).values() == std::vector<double>{1, 3, 5, 2, 4, 6});
+  CHECK(parse_npy(bytes_of(fortran)).values() == std::vector<double>{1, 3, 5, 2, 4, 6});
 }
 
 TEST_CASE("complex values are a pattern and no weights", "[problem]") {

@@ -45,7 +45,7 @@ std::string read_text(const fs::path& path) {
 }
 
 std::vector<double> read_npy(const fs::path& path) {
-  return NpyArray(MappedFile(path).bytes()).values();
+  return parse_npy(MappedFile(path).bytes()).values();
 }
 
 Variable::Variable(std::string name, const std::string& value) : name_(std::move(name)) {

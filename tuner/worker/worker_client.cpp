@@ -49,7 +49,7 @@ std::vector<Trial> WorkerClient::Session::measure(Order order,
   if (!client_.open_.contains(id_)) open();
   order.bench = id_;
   const std::scoped_lock undisturbed(client_.cores_);
-  const Deadline deadline = Deadline::clock::now() + std::chrono::ceil<Deadline::duration>(limit);
+  const Deadline deadline = after(Deadline::clock::now(), limit.count());
   std::optional<Report> report = client_.exchange(order, deadline);
 
   std::vector<Trial> trials;
