@@ -116,7 +116,7 @@ class Connection {
   std::multimap<std::string, Statement, std::less<>> statements_;
 };
 
-// Keeps other threads' transactions off the connection while it lives. Rolls back unless committed.
+// Rolls back unless committed. While it lives, other threads wait for the connection.
 class Transaction {
  public:
   enum class Kind { read, write };

@@ -151,7 +151,7 @@ class Store {
   static std::unique_ptr<Store> open_reader(const std::filesystem::path& path, Mode mode,
                                             std::chrono::milliseconds timeout);
 
-  // Every method works within one of these, which also keep threads apart.
+  // These also keep threads apart.
   sql::Transaction begin_read() { return {connection_, sql::Transaction::Kind::read}; }
   sql::Transaction begin_write() { return {connection_, sql::Transaction::Kind::write}; }
 

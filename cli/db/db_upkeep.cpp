@@ -55,6 +55,7 @@ struct MergeFlags : Command {
 
 // Null if it has no tables yet.
 std::unique_ptr<Store> open_source(const std::filesystem::path& source) {
+  if (source.empty()) refuse("a source takes a file's name, but got an empty one");
   std::unique_ptr<Store> store = Store::open_to_read(source);
   if (!store && !exists(source)) refuse("database {}: there is no such file", shown(source));
   return store;
