@@ -38,7 +38,7 @@ struct LinearProblem {
   i64 run_tokens() const { return ceil_div(batch, runs()); }
   double run_tiles(i64 tokens) const;
   // The largest tile of tokens that is worth trying, since some runs are far longer than others.
-  i64 most_tokens() const { return std::min(batch, 8 * run_tokens()); }
+  i64 max_tokens() const { return std::min(batch, 8 * run_tokens()); }
   bool is_quantized() const { return value_format != ValueFormat::plain; }
   bool is_fp8() const { return value_format == ValueFormat::fp8; }
   bool is_integer() const { return value_format == ValueFormat::integer; }

@@ -6,9 +6,9 @@
 namespace maskforge::cpu {
 
 void vary_threads(SearchSpace& space, int asked, const Target& target) {
-  const int most = asked > 0 ? asked : target.processors;
-  std::set<int> counts{most, (most + 1) / 2};
-  for (int count = 1; count < most; count *= 4) counts.insert(count);
+  const int maximum = asked > 0 ? asked : target.processors;
+  std::set<int> counts{maximum, (maximum + 1) / 2};
+  for (int count = 1; count < maximum; count *= 4) counts.insert(count);
   space.vary("threads", [&](const Config& /*so_far*/) { return counts; });
   space.vary("tasks", [](const Config& so_far) {
     return so_far.number("threads") == 1 ? std::vector{1} : std::vector{1, 4};

@@ -24,7 +24,8 @@ std::string header_of(std::string_view kernel) {
 }  // namespace
 
 std::vector<u32> padded(std::vector<u32> words, i64 length) {
-  if (std::ssize(words) > length) fail("a table of {} words has room for {}", words.size(), length);
+  if (std::ssize(words) > length)
+    fail("a table of {} words has a capacity of {}", words.size(), length);
   words.resize(length);
   return words;
 }

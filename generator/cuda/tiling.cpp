@@ -36,12 +36,12 @@ std::vector<Tiling::Tile> Tiling::tiles(i64 row) const {
   return found;
 }
 
-int tile_side(i64 side, int most) { return static_cast<int>(std::gcd(side, most)); }
+int tile_side(i64 side, int maximum) { return static_cast<int>(std::gcd(side, maximum)); }
 
-std::set<int> even_cuts(i64 side) {
+std::set<int> even_lengths(i64 side) {
   std::set<int> lengths;
-  for (const i64 most : {1, 2, 4, 8})
-    lengths.insert(static_cast<int>(ceil_div(side, ceil_div(side, most))));
+  for (const i64 maximum : {1, 2, 4, 8})
+    lengths.insert(static_cast<int>(ceil_div(side, ceil_div(side, maximum))));
   return lengths;
 }
 

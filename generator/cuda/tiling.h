@@ -55,10 +55,10 @@ class Tiling {
   bool transposed_;  // the values hold each block's transpose
 };
 
-// The largest power of two, up to `most`, that divides `side`.
-int tile_side(i64 side, int most);
+// The largest power of two, up to `maximum`, that divides `side`.
+int tile_side(i64 side, int maximum);
 
 // The lengths, up to 8, that cut a block's side into parts as equal as can be.
-std::set<int> even_cuts(i64 side);
+std::set<int> even_lengths(i64 side);
 
 }  // namespace maskforge

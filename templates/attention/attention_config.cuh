@@ -1,7 +1,7 @@
 // The config of the attention kernels, and the format of their tables.
 //
 // Each kernel owns a tile of tokens on one side of the mask, and streams the tokens of the other
-// side that the tile's list names. It gathers them in pieces, a few of which make a step.
+// side that the tile's list names. It gathers them in chunks, a few of which make a step.
 #pragma once
 
 #include "templates/common/config.cuh"
@@ -15,7 +15,7 @@ enum class Role {
 };
 
 constexpr int kStripRows = 16;  // the own tokens of a warp
-constexpr int kMaxPieces = 8;
+constexpr int kMaxChunks = 8;
 constexpr int kTermBytes = 8;  // of one query
 constexpr int kTermSlack = 128;
 
@@ -24,9 +24,9 @@ constexpr int kInvalid = -1;
 
 // A sequence's queries, or its keys.
 struct Extent {
-  int first;   // token, within the tensors' slot
-  int length;  // of what counts
-  int room;    // of what is written
+  int first;     // token, within the tensors' slot
+  int length;    // of what counts
+  int capacity;  // of what is written
 };
 
 // The queries, or the keys, of all sequences, as the caller gave them.
@@ -37,7 +37,7 @@ struct Lengths {
   int longest;
   int tokens;
 
-  constexpr int offset(int index) const { return most(0, least(values[index], tokens)); }
+  constexpr int offset(int index) const { return const_max(0, const_min(values[index], tokens)); }
 
   // An offset that descends makes the sequences on both sides of it overlap.
   constexpr Extent of(int index) const {
@@ -45,12 +45,12 @@ struct Lengths {
     const int own = values[index];
     if (!packed) return {0, u32(own) <= u32(longest) ? own : kInvalid, longest};
     const int end = values[index + 1];
-    const int before = values[most(index - 1, 0)];
-    const int after = values[least(index + 2, sequences)];
-    const int room = least(most(0, offset(index + 1) - offset(index)), longest);
+    const int before = values[const_max(index - 1, 0)];
+    const int after = values[const_min(index + 2, sequences)];
+    const int capacity = const_min(const_max(0, offset(index + 1) - offset(index)), longest);
     const bool is_valid =
-        before <= own && end <= after && own == offset(index) && end == own + room;
-    return {offset(index), is_valid ? room : kInvalid, room};
+        before <= own && end <= after && own == offset(index) && end == own + capacity;
+    return {offset(index), is_valid ? capacity : kInvalid, capacity};
   }
 };
 
@@ -64,8 +64,8 @@ struct Sequence {
   constexpr void invalidate() { queries.length = keys.length = kInvalid; }
 };
 
-// The edges within one sequence. Ranges of tokens include both their ends.
-struct Edges {
+// Causal, window and length masking within one sequence. Ranges of tokens include both their ends.
+struct Masking {
   bool owns_keys;
   bool causal;
   int window;
@@ -76,16 +76,16 @@ struct Edges {
   // Whether some of the own tokens see some of the streamed ones.
   constexpr bool any(int own, int own_end, int streamed, int streamed_end) const {
     const Box box = box_of(own, own_end, streamed, streamed_end);
-    return streamed < length && (!causal || box.least_ahead <= 0) &&
-           (window == 0 || (box.least_ahead < window && box.most_ahead > -window) ||
+    return streamed < length && (!causal || box.min_ahead <= 0) &&
+           (window == 0 || (box.min_ahead < window && box.max_ahead > -window) ||
             (sinks > 0 && box.first_key < sinks));
   }
 
   // Only if all see all.
   constexpr bool all(int own, int own_end, int streamed, int streamed_end) const {
     const Box box = box_of(own, own_end, streamed, streamed_end);
-    return streamed_end < length && (!causal || box.most_ahead <= 0) &&
-           (window == 0 || (box.most_ahead < window && box.least_ahead > -window) ||
+    return streamed_end < length && (!causal || box.max_ahead <= 0) &&
+           (window == 0 || (box.max_ahead < window && box.min_ahead > -window) ||
             (sinks > 0 && box.last_key < sinks));
   }
 
@@ -96,8 +96,8 @@ struct Edges {
   struct Box {
     int first_key;
     int last_key;
-    int least_ahead;  // how far a key is ahead of a query
-    int most_ahead;
+    int min_ahead;  // how far a key is ahead of a query
+    int max_ahead;
   };
 
   constexpr Box box_of(int own, int own_end, int other, int other_end) const {
@@ -123,10 +123,10 @@ struct AttentionConfig {
   int streamed_block;
   int streamed_blocks;
   int tile;
-  int piece;
+  int chunk;
   int step;
   int stages;
-  int splits = 1;  // the parts of a job that is cut; see partials.cuh
+  int splits = 1;  // the parts of a job that is split; see partials.cuh
 
   // Of attention_wgmma.
   bool persistent = false;
@@ -146,10 +146,10 @@ struct AttentionConfig {
   constexpr int outputs() const { return owns_keys() ? 2 : 1; }
   constexpr int lists() const { return (own_tokens + list_span - 1) / list_span; }
   constexpr int tiles() const { return (own_tokens + tile - 1) / tile; }
-  constexpr int pieces() const { return step / piece; }
+  constexpr int chunks() const { return step / chunk; }
   constexpr int warps() const { return tile / kStripRows; }
 
-  constexpr Edges edges(int query_count, int key_count) const {
+  constexpr Masking masking(int query_count, int key_count) const {
     return {owns_keys(),
             causal,
             window,
@@ -165,8 +165,8 @@ struct AttentionConfig {
     Sequence s{index, of_queries.packed ? 0 : index, of_queries.of(index), of_keys.of(index)};
     if (s.queries.length < 0 || s.keys.length < 0) s.invalidate();
     if (align_first && (causal || window > 0)) {
-      const int reach = causal ? s.queries.length : most(sinks, s.queries.length + window - 1);
-      s.keys.length = least(s.keys.length, reach);
+      const int reach = causal ? s.queries.length : const_max(sinks, s.queries.length + window - 1);
+      s.keys.length = const_min(s.keys.length, reach);
     }
     return s;
   }
@@ -178,17 +178,17 @@ struct AttentionConfig {
   constexpr int terms_bytes() const { return owns_keys() ? step * kTermBytes : 0; }
 
   // In decoding, a warp's rows are the queries of all heads that share both keys and a mask.
-  constexpr int packed_heads() const { return least(group(), heads_per_mask); }
+  constexpr int packed_heads() const { return const_min(group(), heads_per_mask); }
   constexpr int row_tiles() const {
     return (queries * packed_heads() + kStripRows - 1) / kStripRows;
   }
   constexpr int partial_floats() const { return head_size + 4; }
-  constexpr int join_warps() const { return least(32, (splits + 3) / 4); }
+  constexpr int join_warps() const { return const_min(32, (splits + 3) / 4); }
 };
 
 // Shared memory: the own matrices, the steps of both streamed ones, the terms, and then records and
 // barriers.
-struct AttentionRoom {
+struct AttentionLayout {
   AttentionConfig c;
   bool holds_own;
 
@@ -202,10 +202,12 @@ struct AttentionRoom {
   constexpr int bytes() const { return barriers() + 16 * (1 + 2 * c.stages); }
 };
 
-constexpr AttentionRoom wgmma_room(const AttentionConfig& c) { return {c, true}; }
-constexpr AttentionRoom mma_room(const AttentionConfig& c) { return {c, c.role != Role::output}; }
+constexpr AttentionLayout wgmma_layout(const AttentionConfig& c) { return {c, true}; }
+constexpr AttentionLayout mma_layout(const AttentionConfig& c) {
+  return {c, c.role != Role::output};
+}
 constexpr int slice_bytes(const AttentionConfig& c) {
-  return (mma_room(c).bytes() + 1023) / 1024 * 1024;
+  return (mma_layout(c).bytes() + 1023) / 1024 * 1024;
 }
 
 // The table `words` holds the lists, mask after mask, and `starts` says where each begins and the
@@ -213,7 +215,7 @@ constexpr int slice_bytes(const AttentionConfig& c) {
 // bit kHiddenShift + i says that the tile's i-th strip does not store it.
 //
 // The table `order` has each head * tiles() + tile once, in the order in which they should start.
-// Those that are cut come first.
+// Those that are split come first.
 constexpr int kHiddenShift = 24;
 constexpr u32 kHiddenBits = 0xffU << kHiddenShift;
 

@@ -1,5 +1,5 @@
 // A few queries against a paged cache, for sm_80 and later. A CTA's rows are the queries of the
-// heads that share their keys. Their list is cut for all warps of `splits` CTAs. A CTA joins its
+// heads that share their keys. Their list is split over all warps of `splits` CTAs. A CTA joins its
 // warps' partials in shared memory, and if there are several, attention_join ends the work.
 #pragma once
 
@@ -73,7 +73,7 @@ struct DecodeRow {
 template <AttentionConfig C>
 INLINE void end_decoding(const ForwardStrip<C>& own, const AttentionOperands& operands,
                          const Sequence& sequence, bool is_invalid) {
-  constexpr int kRows = least(kStripRows, C.queries * C.packed_heads());
+  constexpr int kRows = const_min(kStripRows, C.queries * C.packed_heads());
   constexpr int kPitch = Team<C>::kBytes / sizeof(float);
   static_assert(kRows * C.partial_floats() <= kPitch, "the partials do not fit");
   float* const partials = reinterpret_cast<float*>(shared_memory);
@@ -85,14 +85,14 @@ INLINE void end_decoding(const ForwardStrip<C>& own, const AttentionOperands& op
         own.softmax.end(h, DecodeRow<C>(row).query < sequence.queries.length, is_invalid);
     if (row < kRows) {
       own.softmax.store_partial(partials + Team<C>::number() * kPitch + row * C.partial_floats(),
-                                own.sums, h, last);
+                                own.acc, h, last);
     }
   }
   __syncthreads();
 #pragma unroll 2
   for (int row = Team<C>::number(); row < kRows; row += C.slices) {
     const auto [head, query] = DecodeRow<C>(row);
-    if (query >= sequence.queries.room) break;
+    if (query >= sequence.queries.capacity) break;
     const auto joined =
         JoinedRow<C>::template of<C.slices, 1>(partials + row * C.partial_floats(), kPitch, 0);
     const i64 index = operands.lse_index(sequence, C.heads, head, query);
@@ -118,33 +118,36 @@ INLINE void attention_decode(const AttentionOperands& operands, const AttentionL
   const DecodeRoute<C> route{sequence, lists, cache, DecodeRow<C>::first_head()};
 
   ForwardStrip<C> own;
-  Sight<C> sight{edges_of<C>(sequence)};
+  Sight<C> sight{masking_of<C>(sequence)};
   UNROLL
   for (int h = 0; h < 2; ++h) {
     const auto [head, query] = DecodeRow<C>(lane_id() / 4 + 8 * h);
     sight.own[h] = query;
     sight.hidden_bit[h] = route.hidden_bit(route.list_of(min(query, route.last_own())));
-    own.load_queries(
-        h, query < sequence.queries.room ? operands.q.row(sequence.index, head, query) : nullptr);
+    own.load_queries(h, query < sequence.queries.capacity
+                            ? operands.q.row(sequence.index, head, query)
+                            : nullptr);
   }
 
   const float scale2 = operands.scale() * float(kLog2E);
   Walk<C, DecodeRoute<C>> walk(route, sequence);
   for_each_step<C>(
       walk, route.hidden_bit(0) | route.hidden_bit(1),
-      [&](const CopiedStep<C>& step, int piece, Visit visit) {
+      [&](const CopiedStep<C>& step, int chunk, Visit visit) {
         const int head = route.head / C.group();
         const int token = u32(start_of(visit.word)) % C.page_size;
         const int present = sequence.keys.length - start_of(visit.word);
         if constexpr (C.tma) {
-          step.load_piece(0, piece, cache.streamed, visit.tag, head, token, present);
-          step.load_piece(1, piece, cache.streamed_second, visit.tag, head, token, present);
+          step.load_chunk(0, chunk, cache.streamed, visit.tag, head, token, present);
+          step.load_chunk(1, chunk, cache.streamed_second, visit.tag, head, token, present);
         } else {
-          step.copy_piece(0, piece, operands.k, visit.tag, head, token, present);
-          step.copy_piece(1, piece, operands.v, visit.tag, head, token, present);
+          step.copy_chunk(0, chunk, operands.k, visit.tag, head, token, present);
+          step.copy_chunk(1, chunk, operands.v, visit.tag, head, token, present);
         }
       },
-      [&](const CopiedStep<C>& step, bool is_cut) { own.add(step, is_cut, sight, scale2); });
+      [&](const CopiedStep<C>& step, bool needs_mask) {
+        own.add(step, needs_mask, sight, scale2);
+      });
   end_decoding<C>(own, operands, sequence,
                   __any_sync(kAllLanes, route.has_lost_keys || sequence.is_invalid()));
 }

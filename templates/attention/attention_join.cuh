@@ -1,5 +1,5 @@
 // Joins the partials that an attention kernel has left. A CTA takes one row: in decoding a query of
-// a head, and else a token of one output of a job that was cut.
+// a head, and else a token of one output of a job that was split.
 #pragma once
 
 #include "templates/attention/partials.cuh"
@@ -16,7 +16,7 @@ INLINE void join_row(const AttentionOperands& operands, i64 row, u16* to, i64 ls
                                                             C.partial_floats(), warp);
   if constexpr (kWarps > 1) {
     auto* const shares = reinterpret_cast<typename JoinedRow<C>::Columns*>(shared_memory);
-    shares[threadIdx.x] = joined.sums;
+    shares[threadIdx.x] = joined.acc;
     __syncthreads();
     if (warp != 0) return;
     UNROLL
@@ -34,12 +34,12 @@ INLINE void attention_join(const AttentionOperands& operands, const AttentionLis
   wait_for_previous_kernel();
   if constexpr (C.decodes()) {
     join_row<C>(operands, row, operands.o.row(blockIdx.z, blockIdx.y, blockIdx.x), row);
-  } else if (Job<C>::cuts(operands, lists) > 0) {
+  } else if (Job<C>::split_jobs(operands, lists) > 0) {
     const Job<C> job =
         Job<C>::number(blockIdx.z * Job<C>::per_sequence(operands, lists) + blockIdx.y * C.splits,
                        operands, lists);
     const int token = job.start + blockIdx.x % C.tile;
-    if (token >= job.own().room) return;
+    if (token >= job.own().capacity) return;
     join_row<C>(operands, row,
                 output_tensor<C>(operands, blockIdx.x / C.tile)
                     .row(job.sequence.slot, job.head, job.own().first + token),

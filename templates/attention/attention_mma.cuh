@@ -22,8 +22,10 @@ class AttentionCta {
       const OwnRow<C> row(job_, strip(), h);
       own.load_queries(h, row.counts() ? row.start(operands_.q) : nullptr);
     }
-    walk([&](const CopiedStep<C>& step, bool is_cut) { own.add(step, is_cut, sight(), scale2_); });
-    own.softmax.store(own.sums, operands_, job_, strip());
+    walk([&](const CopiedStep<C>& step, bool needs_mask) {
+      own.add(step, needs_mask, sight(), scale2_);
+    });
+    own.softmax.store(own.acc, operands_, job_, strip());
   }
 
   INLINE void backward() const {
@@ -31,16 +33,16 @@ class AttentionCta {
     copy_own(1, C.owns_keys() ? operands_.v : operands_.d_o);
     SoftmaxGradient<C> gradient;
     gradient.begin(operands_, job_, strip());
-    HeadSums<C> of_scores = {};
-    HeadSums<C> of_values = {};
-    walk([&](const CopiedStep<C>& step, bool is_cut) {
+    HeadAccumulators<C> of_scores = {};
+    HeadAccumulators<C> of_values = {};
+    walk([&](const CopiedStep<C>& step, bool needs_mask) {
       Scores<C> weights = {};
       Scores<C> slopes = {};
       add_own_scores(weights, step, 0);
       add_own_scores(slopes, step, 1);
       gradient.weigh(weights, scale2_, step.terms());
       gradient.differentiate(slopes, weights, step.terms());
-      if (is_cut) gradient.hide(slopes, weights, sight(), step.words());
+      if (needs_mask) gradient.hide(slopes, weights, sight(), step.words());
       add_weighted<C>(of_scores, slopes, step.matrix(0));
       if (C.owns_keys()) add_weighted<C>(of_values, weights, step.matrix(1));
     });
@@ -69,18 +71,18 @@ class AttentionCta {
 
   template <class Use>
   INLINE void walk(Use use) const {
-    const auto copy = [&](const CopiedStep<C>& step, int piece, Visit visit) {
+    const auto copy = [&](const CopiedStep<C>& step, int chunk, Visit visit) {
       const int start = start_of(visit.word);
       const auto copy_matrix = [&](int which, const Tensor& from) {
-        step.copy_piece(which, piece, from, job_.sequence.slot, visit.tag,
+        step.copy_chunk(which, chunk, from, job_.sequence.slot, visit.tag,
                         job_.streamed().first + start, job_.streamed().length - start);
       };
       copy_matrix(0, C.owns_keys() ? operands_.q : operands_.k);
       copy_matrix(1, C.owns_keys() ? operands_.d_o : operands_.v);
       if constexpr (C.owns_keys()) {
         const TermPair* const terms = operands_.terms(job_.sequence, visit.tag) + start / 2;
-        for (int i = threadIdx.x; i < C.piece / 2; i += C.warps() * kWarpSize)
-          copy_async<16>(shared_address(step.terms() + piece * C.piece / 2 + i), terms + i, true);
+        for (int i = threadIdx.x; i < C.chunk / 2; i += C.warps() * kWarpSize)
+          copy_async<16>(shared_address(step.terms() + chunk * C.chunk / 2 + i), terms + i, true);
       }
     };
     const JobRoute<C> route{job_, lists_};
@@ -100,7 +102,7 @@ INLINE void attention_mma(const AttentionOperands& operands, const AttentionList
   fill_unreached<C, C.warps()>(operands, threadIdx.x / kWarpSize);
   if (cta_number() >= Job<C>::count(operands, lists)) return;
   Job<C> job = Job<C>::number(cta_number(), operands, lists);
-  if (job.start >= job.own().room) return;
+  if (job.start >= job.own().capacity) return;
   job.check_list(lists);
   const AttentionCta<C> cta(operands, lists, job);
   if constexpr (C.role == Role::output) {

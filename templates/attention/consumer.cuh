@@ -16,13 +16,13 @@ class AttentionConsumer {
       : operands_(operands), warp_(warp), scale2_(operands.scale() * float(kLog2E)) {}
 
   INLINE void run() {
-    if (warp_ / 4 == 1) pass_turn();
+    if (warp_ / 4 == 1) ping_pong_arrive();
     for (;; ++ring_.jobs) {
-      ring_.own().wait_until_filled();
+      ring_.own().wait_full();
       const auto& record = ring_.job_record();
       const auto kind = static_cast<JobKind>(from_lane(static_cast<u32>(record.kind), 0));
       if (kind == JobKind::exit) return;
-      if (kind == JobKind::empty) free_own();
+      if (kind == JobKind::empty) release_own();
       if constexpr (C.role == Role::output) {
         forward(record.job, kind == JobKind::steps);
       } else {
@@ -32,81 +32,81 @@ class AttentionConsumer {
   }
 
  private:
-  using Turned = WeightTile<TileShape{C.head_size, C.step, true}>;
+  using TransposedTile = WeightTile<TileShape{C.head_size, C.step, true}>;
 
   INLINE void forward(const Job<C>& job, bool has_steps) {
-    HeadSums<C> sums;
+    HeadAccumulators<C> acc;
     Softmax<C> softmax;
     Fragments<C.step> weights;
     // Returns whether the step is the last.
     const auto weigh = [&](Scores<C>& scores) {
       pin_registers(scores);
       const u32 summary = step_summary();
-      if (is_cut(summary)) softmax.hide(scores, sight(job), ring_.step_record().words);
-      ring_.first.free(ring_.first.stage());
+      if (needs_mask(summary)) softmax.hide(scores, sight(job), ring_.step_record().words);
+      ring_.first.release(ring_.first.stage());
       ring_.first.advance();
-      if ((summary & kLastBit) != 0) free_own();
+      if ((summary & kLastBit) != 0) release_own();
       softmax.weigh(scores, scale2_);
       return (summary & kLastBit) != 0;
     };
     const auto start_values = [&] {
-      ring_.second.wait_until_filled();
-      accumulate(sums, weights, ring_.streamed_address(ring_.second.stage(), 1));
+      ring_.second.wait_full();
+      accumulate(acc, weights, ring_.streamed_address(ring_.second.stage(), 1));
       wgmma_commit();
     };
     const auto end_values = [&] {
       wgmma_wait<0>();
-      pin_registers(sums);
-      ring_.second.free(ring_.second.stage());
+      pin_registers(acc);
+      ring_.second.release(ring_.second.stage());
       ring_.second.advance();
     };
 
     if (has_steps) {
       Scores<C> first_scores;
-      ring_.first.wait_until_filled();
+      ring_.first.wait_full();
       start_scores(first_scores, 0, ring_.first.stage());
       wgmma_wait<0>();
       bool is_last = weigh(first_scores);
       narrow<C>(weights, first_scores);
-      clear(sums);
+      clear(acc);
       while (!is_last) {
         Scores<C> scores;
-        ring_.first.wait_until_filled();
-        take_turn();
+        ring_.first.wait_full();
+        ping_pong_wait();
         start_scores(scores, 0, ring_.first.stage());
         start_values();
-        pass_turn();
+        ping_pong_arrive();
         wgmma_wait<1>();
         is_last = weigh(scores);
         finish_first(scores);
         end_values();
-        softmax.rescale(sums);
+        softmax.rescale(acc);
         narrow<C>(weights, scores);
       }
       start_values();
       end_values();
     } else {
-      clear(sums);
+      clear(acc);
     }
-    softmax.store(sums, operands_, job, warp_);
+    softmax.store(acc, operands_, job, warp_);
   }
 
   INLINE void backward(const Job<C>& job, bool has_steps) {
-    HeadSums<C> of_scores;
-    HeadSums<C> of_values;
+    HeadAccumulators<C> of_scores;
+    HeadAccumulators<C> of_values;
     SoftmaxGradient<C> gradient;
     Fragments<C.step> narrow_slopes;
     Fragments<C.step> narrow_weights;
     int held = 0;  // the stage of the step before
 
-    const auto start_sums = [&] {
+    const auto start_gradients = [&] {
       if (C.owns_keys()) accumulate(of_values, narrow_weights, ring_.streamed_address(held, 1));
       accumulate(of_scores, narrow_slopes, ring_.streamed_address(held, 0));
       wgmma_commit();
     };
-    const auto free_held = [&] {
-      ring_.first.free(held);
-      if (C.owns_keys()) ring_.second.free(held);
+    const auto release_held = [&] {
+      ring_.first.release(held);
+      if (C.owns_keys()) ring_.second.release(held);
     };
     // Returns whether it was the last.
     const auto step = [&](bool is_first) {
@@ -115,18 +115,18 @@ class AttentionConsumer {
       // Or the assembler would keep the descriptors out of the uniform registers.
       const int stage = from_lane(ring_.first.stage(), 0);
       if (!is_first) {
-        take_turn();
-        start_sums();
+        ping_pong_wait();
+        start_gradients();
       }
-      ring_.first.wait_until_filled();
+      ring_.first.wait_full();
       start_scores(weights, 0, stage);
       if (!is_first) {
         wgmma_wait<1>();
-        free_held();
+        release_held();
       }
-      ring_.second.wait_until_filled();
+      ring_.second.wait_full();
       start_scores(slopes, 1, stage);
-      if (!is_first) pass_turn();
+      if (!is_first) ping_pong_arrive();
       if (is_first) gradient.begin(operands_, job, warp_);
       const u32 summary = step_summary();
       wgmma_wait<1>();
@@ -135,10 +135,11 @@ class AttentionConsumer {
       finish_first(weights);
       wgmma_wait<0>();
       pin_registers(slopes);
-      if (!C.owns_keys()) ring_.second.free(stage);
-      if ((summary & kLastBit) != 0) free_own();
+      if (!C.owns_keys()) ring_.second.release(stage);
+      if ((summary & kLastBit) != 0) release_own();
       gradient.differentiate(slopes, weights, ring_.terms(stage));
-      if (is_cut(summary)) gradient.hide(slopes, weights, sight(job), ring_.step_record().words);
+      if (needs_mask(summary))
+        gradient.hide(slopes, weights, sight(job), ring_.step_record().words);
       narrow<C>(narrow_slopes, slopes);
       if (C.owns_keys()) narrow<C>(narrow_weights, weights);
       held = stage;
@@ -152,11 +153,11 @@ class AttentionConsumer {
       clear(of_scores);
       clear(of_values);
       while (!is_last) is_last = step(false);
-      start_sums();
+      start_gradients();
       wgmma_wait<0>();
       pin_registers(of_scores);
       if (C.owns_keys()) pin_registers(of_values);
-      free_held();
+      release_held();
     } else {
       clear(of_scores);
       clear(of_values);
@@ -165,16 +166,16 @@ class AttentionConsumer {
   }
 
   // This is left until after a job's first step, which needs the registers.
-  static INLINE void clear(HeadSums<C>& sums) {
+  static INLINE void clear(HeadAccumulators<C>& acc) {
     UNROLL
-    for (float& sum : sums) sum = 0;
+    for (float& sum : acc) sum = 0;
   }
 
   // The assembler would wait for the product under way before it takes the exponents. It moves
   // nothing across a branch, and this barrier, which has been passed already, is a cheap one.
   INLINE void finish_first(Scores<C>& weights) const {
     pin_registers(weights);
-    ring_.second.wait_until_filled();
+    ring_.second.wait_full();
   }
 
   // Of the own and the streamed matrix with that number.
@@ -194,30 +195,31 @@ class AttentionConsumer {
     wgmma_commit();
   }
 
-  static INLINE void accumulate(HeadSums<C>& sums, Fragments<C.step>& factors, u32 streamed) {
-    const u32 start = Turned::address16(streamed, 0);
-    pin_registers(sums);
+  static INLINE void accumulate(HeadAccumulators<C>& acc, Fragments<C.step>& factors,
+                                u32 streamed) {
+    const u32 start = TransposedTile::address16(streamed, 0);
+    pin_registers(acc);
     UNROLL
     for (int k = 0; k < C.step / 16; ++k) pin_registers(factors[k]);
     wgmma_fence();
     UNROLL
     for (int k = 0; k < C.step / 16; ++k)
-      wgmma<C.element, C.head_size, true>(sums, factors[k], Turned::descriptor(start, k));
+      wgmma<C.element, C.head_size, true>(acc, factors[k], TransposedTile::descriptor(start, k));
   }
 
   INLINE u32 step_summary() const { return from_lane(ring_.step_record().summary, 0); }
-  INLINE bool is_cut(u32 summary) const {
-    return (summary & (kCutBit | 1U << (kHiddenShift + warp_))) != 0;
+  INLINE bool needs_mask(u32 summary) const {
+    return (summary & (kNeedsMaskBit | 1U << (kHiddenShift + warp_))) != 0;
   }
   INLINE Sight<C> sight(const Job<C>& job) const { return Sight<C>::of_strip(job, warp_); }
-  INLINE void free_own() const { ring_.own().free(0); }
+  INLINE void release_own() const { ring_.own().release(0); }
 
-  // Two warpgroups that take turns at the tensor cores do not both want them at once, and then both
+  // Ping-pong, so that the two warpgroups do not both want the tensor cores at once, and then both
   // the unit for exponents.
-  INLINE void take_turn() const {
+  INLINE void ping_pong_wait() const {
     if constexpr (C.tile == 128) wait_at_named_barrier(1 + warp_ / 4, 2 * kWarpgroupSize);
   }
-  INLINE void pass_turn() const {
+  INLINE void ping_pong_arrive() const {
     if constexpr (C.tile == 128) arrive_at_named_barrier(2 - warp_ / 4, 2 * kWarpgroupSize);
   }
 

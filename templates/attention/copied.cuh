@@ -41,9 +41,9 @@ INLINE void load_square(u32 (&to)[4], u32 offset, int row, int col, int own_row,
 }
 
 template <Element E>
-INLINE void mma_16x16(float* sums, const u32 (&a)[4], const u32 (&b)[4]) {
-  mma_16x8<E>(*reinterpret_cast<float(*)[4]>(sums), a, b[0], b[1]);
-  mma_16x8<E>(*reinterpret_cast<float(*)[4]>(sums + 4), a, b[2], b[3]);
+INLINE void mma_16x16(float* acc, const u32 (&a)[4], const u32 (&b)[4]) {
+  mma_16x8<E>(*reinterpret_cast<float(*)[4]>(acc), a, b[0], b[1]);
+  mma_16x8<E>(*reinterpret_cast<float(*)[4]>(acc + 4), a, b[2], b[3]);
 }
 
 // Adds the own strip times a step's transpose. own(to, k) gives the strip's k-th 16 columns.
@@ -64,7 +64,7 @@ INLINE void add_scores(Scores<C>& scores, Own own, u32 step) {
 }
 
 template <AttentionConfig C>
-INLINE void add_weighted(HeadSums<C>& sums, const Scores<C>& weights, u32 step) {
+INLINE void add_weighted(HeadAccumulators<C>& acc, const Scores<C>& weights, u32 step) {
   Fragments<C.step> a;
   narrow<C>(a, weights);
   UNROLL
@@ -73,7 +73,7 @@ INLINE void add_weighted(HeadSums<C>& sums, const Scores<C>& weights, u32 step) 
     for (int n = 0; n < C.head_size / 16; ++n) {
       u32 b[4];
       load_square<C.step, true>(b, step, 16 * k, 16 * n, lane_id() % 16, lane_id() / 16 * 8);
-      mma_16x16<C.element>(sums + 8 * n, a[k], b);
+      mma_16x16<C.element>(acc + 8 * n, a[k], b);
     }
   }
 }
@@ -91,12 +91,12 @@ class CopiedStep {
   }
   INLINE u32* words() const {
     return reinterpret_cast<u32*>(shared_memory + Team<C>::memory() + kRecords) +
-           stage_ * kMaxPieces;
+           stage_ * kMaxChunks;
   }
 
-  INLINE void copy_piece(int which, int piece, const Tensor& from, int slot, int head, int token,
+  INLINE void copy_chunk(int which, int chunk, const Tensor& from, int slot, int head, int token,
                          int present) const {
-    copy_rows<C, C.step, C.piece>(matrix(which) + piece * C.piece * 128,
+    copy_rows<C, C.step, C.chunk>(matrix(which) + chunk * C.chunk * 128,
                                   from.row(slot, head, token), from.token_stride, present);
   }
 
@@ -105,25 +105,25 @@ class CopiedStep {
     return reinterpret_cast<Barrier*>(shared_memory + Team<C>::memory() + kBarriers)[stage_];
   }
 
-  INLINE void load_piece(int which, int piece, const TensorMap* from, int slot, int head, int token,
+  INLINE void load_chunk(int which, int chunk, const TensorMap* from, int slot, int head, int token,
                          int present) const {
     if (!elect_one()) return;
     UNROLL
     for (int half = 0; half < C.head_size / 64; ++half) {
-      load_rows<C.piece>(
-          shared_address(shared_memory) + matrix(which) + (half * C.step + piece * C.piece) * 128,
+      load_rows<C.chunk>(
+          shared_address(shared_memory) + matrix(which) + (half * C.step + chunk * C.chunk) * 128,
           from, half * 64, token, present, head, slot, landed(), /*is_read_once=*/true);
     }
   }
 
   // All of the team calls this, once the step has landed.
-  INLINE void clear_behind_window(const Edges& edges) const {
+  INLINE void clear_behind_window(const Masking& masking) const {
     bool has_cleared = false;
 #pragma unroll 1
-    for (int piece = 0; piece < C.pieces(); ++piece) {
-      const RowsBehind<C> rows(edges, words()[piece]);
+    for (int chunk = 0; chunk < C.chunks(); ++chunk) {
+      const RowsBehind<C> rows(masking, words()[chunk]);
       if (!rows.any()) continue;
-      rows.clear(matrix(C.weighted_matrix()), piece, Team<C>::thread(), Team<C>::kThreads);
+      rows.clear(matrix(C.weighted_matrix()), chunk, Team<C>::thread(), Team<C>::kThreads);
       has_cleared = true;
     }
     if (!has_cleared) return;
@@ -132,16 +132,16 @@ class CopiedStep {
   }
 
  private:
-  static constexpr int kBarriers = mma_room(C).barriers();
-  static constexpr int kStreamed = mma_room(C).streamed(0, 0);
-  static constexpr int kTerms = mma_room(C).terms(0);
-  static constexpr int kRecords = mma_room(C).records();
+  static constexpr int kBarriers = mma_layout(C).barriers();
+  static constexpr int kStreamed = mma_layout(C).streamed(0, 0);
+  static constexpr int kTerms = mma_layout(C).terms(0);
+  static constexpr int kRecords = mma_layout(C).records();
 
   const u32 stage_;
 };
 
-// A team's warps make the same walk. All threads call copy(step, piece, visit), and later use(step,
-// is_cut), unless all of the step is hidden from the warp, whose bits are `hidden_bits`.
+// A team's warps make the same walk. All threads call copy(step, chunk, visit), and later use(step,
+// needs_mask), unless all of the step is hidden from the warp, whose bits are `hidden_bits`.
 template <AttentionConfig C, class Walker, class Copy, class Use>
 INLINE void for_each_step(Walker& walk, u32 hidden_bits, Copy copy, Use use) {
   if constexpr (C.tma) {
@@ -159,10 +159,10 @@ INLINE void for_each_step(Walker& walk, u32 hidden_bits, Copy copy, Use use) {
         if (elect_one()) step.landed().arrive_expecting(2 * C.step_bytes());
       }
 #pragma unroll 1
-      for (int piece = 0; piece < C.pieces(); ++piece) {
+      for (int chunk = 0; chunk < C.chunks(); ++chunk) {
         const Visit visit = walk.next();
-        if (Team<C>::thread() == 0) step.words()[piece] = visit.word;
-        copy(step, piece, visit);
+        if (Team<C>::thread() == 0) step.words()[chunk] = visit.word;
+        copy(step, chunk, visit);
       }
     }
     if constexpr (!C.tma) commit_copies();
@@ -171,15 +171,15 @@ INLINE void for_each_step(Walker& walk, u32 hidden_bits, Copy copy, Use use) {
     u32 any = 0;
     u32 all = ~0U;
     UNROLL
-    for (int piece = 0; piece < C.pieces(); ++piece) {
-      any |= step.words()[piece];
-      all &= step.words()[piece];
+    for (int chunk = 0; chunk < C.chunks(); ++chunk) {
+      any |= step.words()[chunk];
+      all &= step.words()[chunk];
     }
     if constexpr (C.tma) step.landed().wait(u32(number) / C.stages % 2);
     if constexpr (C.clears_behind_window()) {
-      if ((any & kCutBit) != 0) step.clear_behind_window(walk.edges());
+      if ((any & kNeedsMaskBit) != 0) step.clear_behind_window(walk.masking());
     }
-    if ((all & hidden_bits) != hidden_bits) use(step, (any & (kCutBit | hidden_bits)) != 0);
+    if ((all & hidden_bits) != hidden_bits) use(step, (any & (kNeedsMaskBit | hidden_bits)) != 0);
   }
   if constexpr (!C.tma) wait_for_copies<0>();
 }
@@ -196,21 +196,21 @@ struct ForwardStrip {
     }
   }
 
-  INLINE void add(const CopiedStep<C>& step, bool is_cut, const Sight<C>& sight, float scale2) {
+  INLINE void add(const CopiedStep<C>& step, bool needs_mask, const Sight<C>& sight, float scale2) {
     Scores<C> scores = {};
     const auto own = [&](u32(&to)[4], int k) {
       UNROLL
       for (int i = 0; i < 4; ++i) to[i] = queries[k][i];
     };
     add_scores<C>(scores, own, step.matrix(0));
-    if (is_cut) softmax.hide(scores, sight, step.words());
+    if (needs_mask) softmax.hide(scores, sight, step.words());
     softmax.weigh(scores, scale2);
-    softmax.rescale(sums);
-    add_weighted<C>(sums, scores, step.matrix(1));
+    softmax.rescale(acc);
+    add_weighted<C>(acc, scores, step.matrix(1));
   }
 
   Fragments<C.head_size> queries;
-  HeadSums<C> sums = {};
+  HeadAccumulators<C> acc = {};
   Softmax<C> softmax;
 };
 

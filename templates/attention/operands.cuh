@@ -81,7 +81,7 @@ INLINE Tensor output_tensor(const AttentionOperands& operands, int number) {
 struct List {
   const u32* words;
   u32 count;
-  bool overflows = false;  // the caller's count is more than the list has room for
+  bool overflows = false;  // the caller's count is more than the list's capacity
   u32 hidden = 0;          // is added to each of its words
 };
 
@@ -89,14 +89,14 @@ struct AttentionLists {
   const u32* order;
   const u32* starts;
   const u32* words;
-  // Lists in the call. Those of queries have counts, and room each. Those of keys have starts, and
-  // share the room.
+  // Lists in the call. Those of queries have counts, and a capacity each. Those of keys have
+  // starts, and share the capacity.
   const void* bounds;
   const void* indices;
   i64 list_sequences;
-  i64 room;
-  i64 cut_jobs;       // of each sequence
-  i64 cut_sequences;  // the most for whose parts the workspace has room
+  i64 capacity;
+  i64 split_jobs;       // of each sequence
+  i64 split_sequences;  // the most whose parts fit the workspace
 
   template <AttentionConfig C>
   INLINE List of(int sequence, int head, int own_token) const {
@@ -105,14 +105,14 @@ struct AttentionLists {
       constexpr i64 kPerSequence = i64{C.heads} / C.heads_per_mask * C.lists();
       const i64 index = (list_sequences > 1 ? sequence * kPerSequence : 0) + row;
       const auto bound = [&](i64 i) {
-        return max(0, min(static_cast<const int*>(bounds)[i], static_cast<int>(room)));
+        return max(0, min(static_cast<const int*>(bounds)[i], static_cast<int>(capacity)));
       };
       const auto* all = static_cast<const u32*>(indices);
       if constexpr (C.owns_keys()) {
         return {all + bound(index), u32(max(0, bound(index + 1) - bound(index)))};
       } else {
-        return {all + index * room, u32(bound(index)),
-                static_cast<const int*>(bounds)[index] > static_cast<int>(room)};
+        return {all + index * capacity, u32(bound(index)),
+                static_cast<const int*>(bounds)[index] > static_cast<int>(capacity)};
       }
     } else {
       const u32 first = __ldg(starts + row);
@@ -127,7 +127,7 @@ struct Job {
   Sequence sequence;
   int head;
   int start;
-  int part;  // counted over all jobs that are cut, or -1
+  int part;  // counted over all jobs that are split, or -1
 
   INLINE bool is_part() const { return C.splits > 1 && part >= 0; }
   INLINE const Extent& own() const { return C.owns_keys() ? sequence.keys : sequence.queries; }
@@ -137,28 +137,29 @@ struct Job {
     return (static_cast<u32>(C.owns_keys() ? operands.keys : operands.queries) + C.tile - 1) /
            C.tile;
   }
-  // A call of another length, or with more sequences than were planned for, cuts none.
-  static INLINE u32 cuts(const AttentionOperands& operands, const AttentionLists& lists) {
-    return C.splits > 1 && tiles(operands) == C.tiles() && operands.sequences <= lists.cut_sequences
-               ? static_cast<u32>(lists.cut_jobs)
+  // A call of another length, or with more sequences than were planned for, splits none.
+  static INLINE u32 split_jobs(const AttentionOperands& operands, const AttentionLists& lists) {
+    return C.splits > 1 && tiles(operands) == C.tiles() &&
+                   operands.sequences <= lists.split_sequences
+               ? static_cast<u32>(lists.split_jobs)
                : 0;
   }
   static INLINE u32 per_sequence(const AttentionOperands& operands, const AttentionLists& lists) {
-    return tiles(operands) * C.own_heads() + cuts(operands, lists) * (C.splits - 1);
+    return tiles(operands) * C.own_heads() + split_jobs(operands, lists) * (C.splits - 1);
   }
   static INLINE u32 count(const AttentionOperands& operands, const AttentionLists& lists) {
     return per_sequence(operands, lists) * static_cast<u32>(operands.sequences);
   }
 
-  // The planner's order is for the mask's own length. At others, causal edges decide it.
+  // The planner's order is for the mask's own length. At others, causal masking decides it.
   static INLINE Job number(u32 n, const AttentionOperands& operands, const AttentionLists& lists) {
     const u32 per_head = tiles(operands);
-    const u32 cut = cuts(operands, lists);
+    const u32 split = split_jobs(operands, lists);
     const u32 sequence = n / per_sequence(operands, lists);
     u32 index = n - sequence * per_sequence(operands, lists);
-    const int part = index < cut * C.splits ? int(sequence * cut * C.splits + index) : -1;
+    const int part = index < split * C.splits ? int(sequence * split * C.splits + index) : -1;
     if (per_head == C.tiles()) {
-      index = __ldg(lists.order + (part >= 0 ? index / C.splits : index - cut * (C.splits - 1)));
+      index = __ldg(lists.order + (part >= 0 ? index / C.splits : index - split * (C.splits - 1)));
     } else if (!C.owns_keys()) {
       index = per_head * C.own_heads() - 1 - index;
     }

@@ -1,6 +1,6 @@
-// A list that is too long for one CTA is cut: each of `splits` parts takes every so-many-th piece,
-// which stays even whatever the edges hide. A part leaves a partial for each of its rows: the sums
-// in f32, and behind those of an output its log-sum-exp to the base 2.
+// A list that is too long for one CTA is split: each of `splits` parts takes every so-many-th
+// chunk, which stays even whatever masking hides. A part leaves a partial for each of its rows: the
+// accumulators in f32, and behind those of an output its log-sum-exp to the base 2.
 #pragma once
 
 #include "templates/attention/operands.cuh"
@@ -21,24 +21,24 @@ struct JoinedRow {
   static constexpr int kSize = C.head_size / kWarpSize;
   using Columns = Vector<float, kSize>;
 
-  Columns sums{};
+  Columns acc{};
   float lse2 = 0;
 
   // Of `Count` partials that are `pitch` floats apart, this warp adds every `Warps`-th from `first`
   // on. The weights, and the log-sum-exp, are those among all.
   template <int Count, int Warps>
   static INLINE JoinedRow of(const float* partials, int pitch, int first) {
-    constexpr int kTurns = (Count + Warps - 1) / Warps;
-    constexpr int kLaneTurns = (Count + kWarpSize - 1) / kWarpSize;
+    constexpr int kIterations = (Count + Warps - 1) / Warps;
+    constexpr int kLaneIterations = (Count + kWarpSize - 1) / kWarpSize;
     const auto lse2_of = [&](int i) {
       if (i >= Count) return -infinity();
       return C.role == Role::output ? partials[i * pitch + C.head_size] : 0.0f;
     };
     // All loads come first.
-    Columns parts[kTurns];
-    float own[kTurns];
+    Columns parts[kIterations];
+    float own[kIterations];
     UNROLL
-    for (int i = 0; i < kTurns; ++i) {
+    for (int i = 0; i < kIterations; ++i) {
       const int number = i * Warps + first;
       parts[i] =
           reinterpret_cast<const Columns*>(partials + min(number, Count - 1) * pitch)[lane_id()];
@@ -48,32 +48,33 @@ struct JoinedRow {
     if constexpr (C.role == Role::output && Warps == 1) {
       weights = weights_of<1>(own);
     } else if constexpr (C.role == Role::output) {
-      float all[kLaneTurns];
+      float all[kLaneIterations];
       UNROLL
-      for (int i = 0; i < kLaneTurns; ++i) all[i] = lse2_of(i * kWarpSize + lane_id());
+      for (int i = 0; i < kLaneIterations; ++i) all[i] = lse2_of(i * kWarpSize + lane_id());
       weights = weights_of<kWarpSize>(all);
     }
     JoinedRow row{.lse2 = weights.top + __log2f(weights.total)};
     const float factor = weights.total == 0 ? 0 : fast_reciprocal(weights.total);
     UNROLL
-    for (int i = 0; i < kTurns; ++i) row.add(parts[i], fast_exp2(own[i] - weights.top) * factor);
+    for (int i = 0; i < kIterations; ++i)
+      row.add(parts[i], fast_exp2(own[i] - weights.top) * factor);
     return row;
   }
 
   INLINE void add(const Columns& more, float weight) {
     UNROLL
-    for (int j = 0; j < kSize; ++j) sums.at[j] += weight * more.at[j];
+    for (int j = 0; j < kSize; ++j) acc.at[j] += weight * more.at[j];
   }
 
   INLINE void store(u16* row) const {
-    store_rounded<C.element, kSize>(row + lane_id() * kSize, sums.at);
+    store_rounded<C.element, kSize>(row + lane_id() * kSize, acc.at);
   }
   INLINE void store_lse(const AttentionOperands& operands, i64 index) const {
     if (operands.lse != nullptr && lane_id() == 0)
       static_cast<float*>(operands.lse)[index] = lse2 * kLogOf2;
   }
   INLINE void store_partial(float* to) const {
-    reinterpret_cast<Columns*>(to)[lane_id()] = sums;
+    reinterpret_cast<Columns*>(to)[lane_id()] = acc;
     if (lane_id() == 0) to[C.head_size] = lse2;
   }
 

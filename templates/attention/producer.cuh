@@ -17,13 +17,13 @@ struct AttentionMaps {
 
 enum class JobKind : u32 { steps, empty, exit };
 
-// What the producer and the consumers share. Each warp keeps its own places.
+// What the producer and the consumers share. Each warp keeps its own stage indices and phases.
 template <AttentionConfig C>
 struct AttentionRing {
-  static constexpr AttentionRoom kRoom = wgmma_room(C);
+  static constexpr AttentionLayout kLayout = wgmma_layout(C);
   static constexpr int kJobRecords = 4;
 
-  using Own = Pipeline<1, kRoom.barriers()>;
+  using Own = Pipeline<1, kLayout.barriers()>;
 
   struct JobRecord {
     Job<C> job;
@@ -31,14 +31,15 @@ struct AttentionRing {
   };
   struct StepRecord {
     u32 summary;  // all the words' bits, and kLastBit
-    u32 words[kMaxPieces];
+    u32 words[kMaxChunks];
   };
   struct Records {
     JobRecord jobs[kJobRecords];  // the consumers may be two jobs behind
     StepRecord steps[C.stages];
     Barrier detour;  // for a step that the producer must see before the consumers do
   };
-  static_assert(sizeof(Records) <= kRoom.barriers() - kRoom.records(), "the records do not fit");
+  static_assert(sizeof(Records) <= kLayout.barriers() - kLayout.records(),
+                "the records do not fit");
 
   static INLINE void init(int warp) {
     Own::template init<C.warps()>(warp, 1);
@@ -64,14 +65,14 @@ struct AttentionRing {
 
   INLINE Own own() const { return Own(jobs); }
 
-  Pipeline<C.stages, kRoom.barriers() + 16> first;  // with terms and the record
-  Pipeline<C.stages, kRoom.barriers() + 16 * (1 + C.stages)> second;
+  Pipeline<C.stages, kLayout.barriers() + 16> first;  // with terms and the record
+  Pipeline<C.stages, kLayout.barriers() + 16 * (1 + C.stages)> second;
   u32 jobs = 0;
 
  private:
-  static constexpr int kStreamed = kRoom.streamed(0, 0);
-  static constexpr int kTerms = kRoom.terms(0);
-  static constexpr int kRecords = kRoom.records();
+  static constexpr int kStreamed = kLayout.streamed(0, 0);
+  static constexpr int kTerms = kLayout.terms(0);
+  static constexpr int kRecords = kLayout.records();
 
   static INLINE Records& records() { return *reinterpret_cast<Records*>(shared_memory + kRecords); }
 };
@@ -91,7 +92,7 @@ class AttentionProducer {
     }
     for (u32 n = cta_number(); n < Job<C>::count(operands_, lists_); n = next_number()) {
       Job<C> found = Job<C>::number(n, operands_, lists_);
-      if (found.start >= found.own().room) continue;
+      if (found.start >= found.own().capacity) continue;
       found.check_list(lists_);
       // The warp has few registers, so it reads the job back when it needs it.
       if (lane_id() == 0) ring_.job_record().job = found;
@@ -109,7 +110,7 @@ class AttentionProducer {
     return C.persistent ? take_job(operands_.workspace, C.owns_keys() ? 1 : 0) : ~0U;
   }
 
-  // The first step goes ahead of the own matrices, whose room the job before may still need.
+  // The first step goes ahead of the own matrices, whose buffer the job before may still need.
   INLINE void run(const Job<C>& job) {
     const JobRoute<C> route{job, lists_};
     Walk<C, JobRoute<C>> walk(route, job.sequence);
@@ -119,7 +120,7 @@ class AttentionProducer {
       Visit own{};
       u32 summary = 0;
 #pragma unroll 1
-      for (int p = 0; p < C.pieces(); ++p) {
+      for (int p = 0; p < C.chunks(); ++p) {
         const Visit visit = walk.next();
         summary |= visit.word;
         if (lane_id() / kHalves == p) own = visit;
@@ -132,10 +133,10 @@ class AttentionProducer {
   }
 
   INLINE void announce(JobKind kind, u32 bytes) const {
-    ring_.own().wait_until_free();
+    ring_.own().wait_empty();
     if (lane_id() == 0) {
       ring_.job_record().kind = kind;
-      ring_.own().filled().arrive_expecting(bytes);
+      ring_.own().full_barrier().arrive_expecting(bytes);
     }
     __syncwarp();
   }
@@ -146,16 +147,16 @@ class AttentionProducer {
     load_rows<C.tile>(ring_.address(lane_id() * C.tile * 128),
                       lane_id() < kHalves ? maps_.own : maps_.own_second, lane_id() % kHalves * 64,
                       job.own().first + job.start, job.own().length - job.start, job.head,
-                      job.sequence.slot, ring_.own().filled());
+                      job.sequence.slot, ring_.own().full_barrier());
   }
 
-  // A lane has one half of one piece.
-  INLINE void load_piece(const Job<C>& job, Visit visit, u32 to, const TensorMap* map,
+  // A lane has one half of one chunk.
+  INLINE void load_chunk(const Job<C>& job, Visit visit, u32 to, const TensorMap* map,
                          const Barrier& landed) const {
-    if (lane_id() >= C.pieces() * kHalves) return;
+    if (lane_id() >= C.chunks() * kHalves) return;
     const int half = lane_id() % kHalves;
     const int start = start_of(visit.word);
-    load_rows<C.piece>(to + (half * C.step + lane_id() / kHalves * C.piece) * 128, map, half * 64,
+    load_rows<C.chunk>(to + (half * C.step + lane_id() / kHalves * C.chunk) * 128, map, half * 64,
                        job.streamed().first + start, job.streamed().length - start, visit.tag,
                        job.sequence.slot, landed);
   }
@@ -163,50 +164,50 @@ class AttentionProducer {
   // A step with keys behind every query's window lands at the detour, and is passed on once they
   // are cleared.
   template <int Matrix>
-  INLINE void load_step(const Job<C>& job, Visit visit, int stage, Barrier& filled) {
+  INLINE void load_step(const Job<C>& job, Visit visit, int stage, Barrier& full) {
     bool clears = false;
     if constexpr (C.clears_behind_window() && Matrix == C.weighted_matrix()) {
       clears =
-          __any_sync(kAllLanes, lane_id() < C.pieces() * kHalves &&
-                                    RowsBehind<C>(edges_of<C>(job.sequence), visit.word).any());
+          __any_sync(kAllLanes, lane_id() < C.chunks() * kHalves &&
+                                    RowsBehind<C>(masking_of<C>(job.sequence), visit.word).any());
     }
-    Barrier& landed = clears ? ring_.detour() : filled;
+    Barrier& landed = clears ? ring_.detour() : full;
     if (lane_id() == 0)
       landed.arrive_expecting(C.step_bytes() + (Matrix == 0 ? C.terms_bytes() : 0));
     __syncwarp();
-    load_piece(job, visit, ring_.streamed_address(stage, Matrix),
+    load_chunk(job, visit, ring_.streamed_address(stage, Matrix),
                Matrix == 0 ? maps_.streamed : maps_.streamed_second, landed);
     if (!clears) return;
     landed.wait(detours_++ % 2);
 #pragma unroll 1
-    for (int piece = 0; piece < C.pieces(); ++piece) {
-      RowsBehind<C>(edges_of<C>(job.sequence), from_lane(visit.word, piece * kHalves))
-          .clear(ring_.streamed_offset(stage, Matrix), piece, lane_id(), kWarpSize);
+    for (int chunk = 0; chunk < C.chunks(); ++chunk) {
+      RowsBehind<C>(masking_of<C>(job.sequence), from_lane(visit.word, chunk * kHalves))
+          .clear(ring_.streamed_offset(stage, Matrix), chunk, lane_id(), kWarpSize);
     }
     fence_shared_for_tma();  // wgmma reads through the same proxy
     __syncwarp();
-    if (lane_id() == 0) filled.arrive();
+    if (lane_id() == 0) full.arrive();
   }
 
   INLINE void load_first(const Job<C>& job, Visit visit, u32 summary) {
-    const int piece = lane_id() / kHalves;
-    const bool leads = piece < C.pieces() && lane_id() % kHalves == 0;
-    ring_.first.wait_until_free();
-    if (leads) ring_.step_record().words[piece] = visit.word;
+    const int chunk = lane_id() / kHalves;
+    const bool leads = chunk < C.chunks() && lane_id() % kHalves == 0;
+    ring_.first.wait_empty();
+    if (leads) ring_.step_record().words[chunk] = visit.word;
     __syncwarp();
     if (lane_id() == 0) ring_.step_record().summary = summary;
-    load_step<0>(job, visit, ring_.first.stage(), ring_.first.filled());
+    load_step<0>(job, visit, ring_.first.stage(), ring_.first.full_barrier());
     if (C.owns_keys() && leads) {
-      load_range(shared_address(ring_.terms(ring_.first.stage()) + piece * C.piece / 2),
+      load_range(shared_address(ring_.terms(ring_.first.stage()) + chunk * C.chunk / 2),
                  operands_.terms(job.sequence, visit.tag) + start_of(visit.word) / 2,
-                 C.piece * kTermBytes, ring_.first.filled());
+                 C.chunk * kTermBytes, ring_.first.full_barrier());
     }
     ring_.first.advance();
   }
 
   INLINE void load_second(const Job<C>& job, Visit visit) {
-    ring_.second.wait_until_free();
-    load_step<1>(job, visit, ring_.second.stage(), ring_.second.filled());
+    ring_.second.wait_empty();
+    load_step<1>(job, visit, ring_.second.stage(), ring_.second.full_barrier());
     ring_.second.advance();
   }
 

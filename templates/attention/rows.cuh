@@ -12,13 +12,13 @@ namespace kernels {
 template <AttentionConfig C>
 using Scores = float[C.step / 2];
 template <AttentionConfig C>
-using HeadSums = float[C.head_size / 2];
+using HeadAccumulators = float[C.head_size / 2];
 template <int Columns>
 using Fragments = u32[Columns / 16][4];
 
 constexpr int row_of(int sum) { return sum / 2 % 2; }
 
-// Sums become the A operand of the next product.
+// Accumulators become the A operand of the next product.
 template <AttentionConfig C>
 INLINE void narrow(Fragments<C.step>& to, const Scores<C>& from) {
   UNROLL
@@ -28,13 +28,13 @@ INLINE void narrow(Fragments<C.step>& to, const Scores<C>& from) {
 
 // Writes row `h`, unless `to` is null.
 template <AttentionConfig C>
-INLINE void store_row(u16* to, const HeadSums<C>& sums, int h, float factor, bool is_zero) {
+INLINE void store_row(u16* to, const HeadAccumulators<C>& acc, int h, float factor, bool is_zero) {
   UNROLL
   for (int col = 0; col < C.head_size; col += 32) {
     u32 words[4];
     UNROLL
     for (int j = 0; j < 4; ++j) {
-      const float* const pair = sums + col / 2 + 4 * j + 2 * h;
+      const float* const pair = acc + col / 2 + 4 * j + 2 * h;
       words[j] = is_zero ? 0 : Number<C.element>::narrow_pair(pair[0] * factor, pair[1] * factor);
     }
     const uint4 eight = transpose_in_quad(words);
@@ -44,10 +44,11 @@ INLINE void store_row(u16* to, const HeadSums<C>& sums, int h, float factor, boo
 
 // The same in f32, to a partial.
 template <AttentionConfig C>
-INLINE void store_row(float* to, const HeadSums<C>& sums, int h, float factor, bool is_zero) {
+INLINE void store_row(float* to, const HeadAccumulators<C>& acc, int h, float factor,
+                      bool is_zero) {
   UNROLL
   for (int j = 0; j < C.head_size / 8; ++j) {
-    const float* const pair = sums + 4 * j + 2 * h;
+    const float* const pair = acc + 4 * j + 2 * h;
     reinterpret_cast<float2*>(to)[4 * j + lane_id() % 4] =
         is_zero ? float2{} : float2{pair[0] * factor, pair[1] * factor};
   }
@@ -60,7 +61,7 @@ struct OwnRow {
       : job(of), token(of.start + strip * kStripRows + lane_id() / 4 + 8 * h) {}
 
   INLINE bool counts() const { return token < job.own().length; }
-  INLINE bool is_written() const { return token < job.own().room; }
+  INLINE bool is_written() const { return token < job.own().capacity; }
   INLINE u16* start(const Tensor& tensor) const {
     return tensor.row(job.sequence.slot, job.head, job.own().first + token);
   }
@@ -87,7 +88,7 @@ class Softmax {
   }
 
   // Turns scores into weights. They are relative to a top score, which only a much larger one
-  // replaces, so that most steps need not rescale the sums.
+  // replaces, so that most steps need not rescale the accumulators.
   INLINE void weigh(Scores<C>& scores, float scale2) {
     constexpr float kSlack = 3;
     float parts[4] = {scores[0], scores[1], scores[2], scores[3]};
@@ -110,11 +111,11 @@ class Softmax {
     }
   }
 
-  // Makes the sums of earlier steps relative to the same.
-  INLINE void rescale(HeadSums<C>& sums) const {
+  // Makes the accumulators of earlier steps relative to the same.
+  INLINE void rescale(HeadAccumulators<C>& acc) const {
     if (__all_sync(kAllLanes, shrink_[0] == 1 && shrink_[1] == 1)) return;
     UNROLL
-    for (int i = 0; i < C.head_size / 2; ++i) sums[i] *= shrink_[row_of(i)];
+    for (int i = 0; i < C.head_size / 2; ++i) acc[i] *= shrink_[row_of(i)];
   }
 
   struct End {
@@ -129,22 +130,23 @@ class Softmax {
     return {is_empty, fast_reciprocal(total), is_empty ? -infinity() : top_[h] + __log2f(total)};
   }
 
-  INLINE void store_partial(float* to, const HeadSums<C>& sums, int h, const End& last) const {
-    store_row<C>(to, sums, h, last.factor, last.is_empty);
+  INLINE void store_partial(float* to, const HeadAccumulators<C>& acc, int h,
+                            const End& last) const {
+    store_row<C>(to, acc, h, last.factor, last.is_empty);
     if (lane_id() % 4 == 0) to[C.head_size] = last.lse2;
   }
 
-  INLINE void store(const HeadSums<C>& sums, const AttentionOperands& operands, const Job<C>& job,
-                    int strip) const {
+  INLINE void store(const HeadAccumulators<C>& acc, const AttentionOperands& operands,
+                    const Job<C>& job, int strip) const {
     UNROLL
     for (int h = 0; h < 2; ++h) {
       const OwnRow<C> row(job, strip, h);
       const End last = end(h, row.counts(), job.sequence.is_invalid());
       if (job.is_part()) {
-        store_partial(row.partial_of(operands, 0), sums, h, last);
+        store_partial(row.partial_of(operands, 0), acc, h, last);
         continue;
       }
-      store_row<C>(row.output(operands.o), sums, h, last.factor, last.is_empty);
+      store_row<C>(row.output(operands.o), acc, h, last.factor, last.is_empty);
       if (operands.lse != nullptr && row.is_written() && lane_id() % 4 == 0)
         static_cast<float*>(operands.lse)[row.lse_index(operands)] = last.lse2 * kLogOf2;
     }
@@ -227,8 +229,8 @@ class SoftmaxGradient {
     });
   }
 
-  // `of_scores` are the sums for dQ or dK.
-  INLINE void store(const HeadSums<C>& of_scores, const HeadSums<C>& of_values,
+  // `of_scores` are the accumulators for dQ or dK.
+  INLINE void store(const HeadAccumulators<C>& of_scores, const HeadAccumulators<C>& of_values,
                     const AttentionOperands& operands, const Job<C>& job, int strip) const {
     const bool is_invalid = job.sequence.is_invalid();
     const float factor = is_invalid ? not_a_number() : operands.scale();

@@ -1,4 +1,4 @@
-// Which pieces a tile visits, and which of their tokens its own ones see.
+// Which chunks a tile visits, and which of their tokens its own ones see.
 #pragma once
 
 #include "templates/attention/operands.cuh"
@@ -6,66 +6,66 @@
 
 namespace kernels {
 
-// A piece's word is its first token over kStripRows, the list's hidden bits, and these.
-constexpr u32 kCutBit = 1U << 23;   // an edge, or the sequence's end, runs through it
-constexpr u32 kLastBit = 1U << 22;  // only in a step's summary
+// A chunk's word is its first token over kStripRows, the list's hidden bits, and these.
+constexpr u32 kNeedsMaskBit = 1U << 23;  // masking, or the sequence's end, hides part of it
+constexpr u32 kLastBit = 1U << 22;       // only in a step's summary
 INLINE int start_of(u32 word) { return static_cast<int>(word % kLastBit) * kStripRows; }
 
 template <AttentionConfig C>
-INLINE Edges edges_of(const Sequence& sequence) {
+INLINE Masking masking_of(const Sequence& sequence) {
   constexpr AttentionConfig kConfig = C;
-  return kConfig.edges(sequence.queries.length, sequence.keys.length);
+  return kConfig.masking(sequence.queries.length, sequence.keys.length);
 }
 
-// A thread's two rows of the scores. Its sums are laid out as mma and wgmma leave them.
+// A thread's two rows of the scores. Its accumulators are laid out as mma and wgmma leave them.
 template <AttentionConfig C>
 struct Sight {
-  Edges edges;
+  Masking masking;
   int own[2];
   u32 hidden_bit[2];
 
   static INLINE Sight of_strip(const Job<C>& job, int strip) {
     const int own = job.start + strip * kStripRows + lane_id() / 4;
     const u32 bit = 1U << (kHiddenShift + strip);
-    return {edges_of<C>(job.sequence), {own, own + 8}, {bit, bit}};
+    return {masking_of<C>(job.sequence), {own, own + 8}, {bit, bit}};
   }
 
   // Calls keep(i, seen) for each of the thread's scores in a step.
   template <class Keep>
   INLINE void for_each(const u32* words, Keep keep) const {
     UNROLL
-    for (int p = 0; p < C.pieces(); ++p) {
+    for (int p = 0; p < C.chunks(); ++p) {
       const u32 word = words[p];
       UNROLL
       for (int h = 0; h < 2; ++h) {
         const int first =
-            (word & hidden_bit[h]) != 0 ? edges.length : start_of(word) + lane_id() % 4 * 2;
+            (word & hidden_bit[h]) != 0 ? masking.length : start_of(word) + lane_id() % 4 * 2;
         UNROLL
-        for (int i = 0; i < C.piece / 4; ++i) {
+        for (int i = 0; i < C.chunk / 4; ++i) {
           const int streamed = first + i / 2 * 8 + i % 2;
-          keep(p * C.piece / 2 + i / 2 * 4 + 2 * h + i % 2,
-               edges.any(own[h], own[h], streamed, streamed));
+          keep(p * C.chunk / 2 + i / 2 * 4 + 2 * h + i % 2,
+               masking.any(own[h], own[h], streamed, streamed));
         }
       }
     }
   }
 };
 
-// The rows of a piece that lie behind the window of every query.
+// The rows of a chunk that lie behind the window of every query.
 template <AttentionConfig C>
 struct RowsBehind {
   int first;
   int end;
 
-  INLINE RowsBehind(const Edges& edges, u32 word)
+  INLINE RowsBehind(const Masking& masking, u32 word)
       : first(max(0, C.sinks - start_of(word))),
-        end(min(C.piece, edges.first_in_window() - start_of(word))) {}
+        end(min(C.chunk, masking.first_in_window() - start_of(word))) {}
 
   INLINE bool any() const { return first < end; }
 
   // In the step's matrix at `offset`. The swizzle keeps within each row's halves of 128 bytes.
-  INLINE void clear(u32 offset, int piece, int thread, int threads) const {
-    auto* const rows = reinterpret_cast<uint4*>(shared_memory + offset) + piece * C.piece * 8;
+  INLINE void clear(u32 offset, int chunk, int thread, int threads) const {
+    auto* const rows = reinterpret_cast<uint4*>(shared_memory + offset) + chunk * C.chunk * 8;
 #pragma unroll 1
     for (int i = first * 8 + thread; i < end * 8; i += threads) {
       UNROLL
@@ -79,16 +79,17 @@ struct Visit {
   int tag;  // the route's
 };
 
-// A warp goes through a route's lists, 32 pieces at a time, and leaves out those that the edges
-// hide. A route has lists(), list(i), first_own(), last_own(), and tag(i, token), which is negative
-// for a piece to leave out. Of a list the walk takes every stride()-th piece from offset(i) on.
+// A warp goes through a route's lists, 32 chunks at a time, and leaves out those that masking
+// hides. A route has lists(), list(i), first_own(), last_own(), and tag(i, token), which is
+// negative for a chunk to leave out. Of a list the walk takes every stride()-th chunk from
+// offset(i) on.
 template <AttentionConfig C, class Route>
 class Walk {
  public:
   INLINE Walk(const Route& route, const Sequence& sequence)
-      : route_(route), edges_(edges_of<C>(sequence)) {}
+      : route_(route), masking_(masking_of<C>(sequence)) {}
 
-  INLINE const Edges& edges() const { return edges_; }
+  INLINE const Masking& masking() const { return masking_; }
 
   INLINE bool has_next() {
     while (pending_ == 0) {
@@ -102,7 +103,7 @@ class Walk {
     return true;
   }
 
-  // After the end, this repeats the last piece, hidden from all.
+  // After the end, this repeats the last chunk, hidden from all.
   INLINE Visit next() {
     if (!has_next()) return {last_.word | kHiddenBits, last_.tag};
     const int lane = __ffs(pending_) - 1;
@@ -112,7 +113,7 @@ class Walk {
   }
 
  private:
-  static constexpr u32 kPerBlock = C.streamed_block / C.piece;
+  static constexpr u32 kPerBlock = C.streamed_block / C.chunk;
 
   INLINE void look() {
     const u32 position = position_ + lane_id() * route_.stride();
@@ -121,17 +122,17 @@ class Walk {
     const u32 word = wanted ? list_.words[position / kPerBlock] : 0;
     const u32 block = C.lists_in_call ? word : word & ~kHiddenBits;
     const int start =
-        min(block, C.streamed_blocks) * C.streamed_block + position % kPerBlock * C.piece;
-    const int end = start + C.piece - 1;
-    wanted = wanted && edges_.any(route_.first_own(), route_.last_own(), start, end);
-    const bool whole = edges_.all(route_.first_own(), route_.last_own(), start, end);
-    found_ = {start / kStripRows | (word - block) | list_.hidden | (whole ? 0 : kCutBit),
+        min(block, C.streamed_blocks) * C.streamed_block + position % kPerBlock * C.chunk;
+    const int end = start + C.chunk - 1;
+    wanted = wanted && masking_.any(route_.first_own(), route_.last_own(), start, end);
+    const bool whole = masking_.all(route_.first_own(), route_.last_own(), start, end);
+    found_ = {start / kStripRows | (word - block) | list_.hidden | (whole ? 0 : kNeedsMaskBit),
               wanted ? route_.tag(index_, start) : -1};
     pending_ = __ballot_sync(kAllLanes, found_.tag >= 0);
   }
 
   const Route& route_;
-  const Edges edges_;
+  const Masking masking_;
   int index_ = -1;
   List list_{};
   u32 position_ = 0;
@@ -153,7 +154,7 @@ struct JobRoute {
   INLINE List list(int i) const {
     return tables.of<C>(job.sequence.index, C.owns_keys() ? tag(i, 0) : job.head, job.start);
   }
-  // It rotates, since a list may have fewer pieces than the job has parts.
+  // It rotates, since a list may have fewer chunks than the job has parts.
   INLINE u32 offset(int i) const { return job.is_part() ? u32(job.part + i) % C.splits : 0; }
   INLINE u32 stride() const { return job.is_part() ? C.splits : 1; }
   INLINE int first_own() const { return job.start; }

@@ -20,7 +20,7 @@ struct Epilogue {
   Activation activation = Activation::none;
   bool residual = false;
   int order_rows = 0;  // if not 0, runs of so many rows of W go where a table says
-  bool gated = false;  // there are two sums, and the activation of the first multiplies the second
+  bool gated = false;  // the activation of a first accumulator multiplies a second
 
   constexpr int sides() const { return gated ? 2 : 1; }
 };
@@ -57,8 +57,8 @@ constexpr int registers_of_two(int warpgroups) {
 
 constexpr int kCounterBytes = 256;  // that job_counter.cuh takes of the workspace
 
-constexpr int least(int a, int b) { return a < b ? a : b; }
-constexpr int most(int a, int b) { return a > b ? a : b; }
+constexpr int const_min(int a, int b) { return a < b ? a : b; }
+constexpr int const_max(int a, int b) { return a > b ? a : b; }
 
 constexpr int bytes_of(Element element) {
   return element == Element::f64 ? 8 : element == Element::f32 ? 4 : 2;
@@ -73,7 +73,7 @@ struct TileShape {
 
   constexpr int value_rows() const { return transposed ? cols : rows; }
   constexpr int value_cols() const { return transposed ? rows : cols; }
-  constexpr int box_cols() const { return least(value_cols(), 128 / value_bytes); }
+  constexpr int box_cols() const { return const_min(value_cols(), 128 / value_bytes); }
 };
 
 }  // namespace kernels

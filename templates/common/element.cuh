@@ -23,7 +23,7 @@ struct Number;
 template <>
 struct Number<Element::f16> {
   using Stored = u16;
-  using Sum = float;
+  using Accumulator = float;
   static INLINE float widen(u16 bits) {
     float value;
     asm("cvt.f32.f16 %0, %1;" : "=f"(value) : "h"(bits));
@@ -44,7 +44,7 @@ struct Number<Element::f16> {
 template <>
 struct Number<Element::bf16> {
   using Stored = u16;
-  using Sum = float;
+  using Accumulator = float;
   static INLINE float widen(u16 bits) { return __uint_as_float(u32{bits} << 16); }
   static INLINE u16 narrow(float value) {
 #if __CUDA_ARCH__ >= 800
@@ -66,7 +66,7 @@ struct Number<Element::bf16> {
 template <class T>
 struct NativeNumber {
   using Stored = T;
-  using Sum = T;
+  using Accumulator = T;
   static INLINE T widen(T value) { return value; }
   static INLINE T narrow(T value) { return value; }
 };
@@ -78,11 +78,11 @@ struct Number<Element::f64> : NativeNumber<double> {};
 template <Element E>
 using Stored = typename Number<E>::Stored;
 template <Element E>
-using Sum = typename Number<E>::Sum;
+using Accumulator = typename Number<E>::Accumulator;
 
 // Neighbouring elements that move in one instruction.
 template <class T, int Size>
-struct alignas(least(16, sizeof(T) * Size)) Vector {
+struct alignas(const_min(16, sizeof(T) * Size)) Vector {
   T at[Size];
 };
 
@@ -93,17 +93,16 @@ INLINE Vector<Stored<E>, Size> load_vector(const void* base, i64 index) {
 }
 
 template <Element E, int Size>
-INLINE void store_rounded(Stored<E>* to, const Sum<E>* sums) {
+INLINE void store_rounded(Stored<E>* to, const Accumulator<E>* acc) {
   if constexpr (sizeof(Stored<E>) == 2 && Size > 1 && __CUDA_ARCH__ >= 800) {
     Vector<u32, Size / 2> pairs;
     UNROLL
-    for (int i = 0; i < Size; i += 2)
-      pairs.at[i / 2] = Number<E>::narrow_pair(sums[i], sums[i + 1]);
+    for (int i = 0; i < Size; i += 2) pairs.at[i / 2] = Number<E>::narrow_pair(acc[i], acc[i + 1]);
     *reinterpret_cast<decltype(pairs)*>(to) = pairs;
   } else {
     Vector<Stored<E>, Size> values;
     UNROLL
-    for (int i = 0; i < Size; ++i) values.at[i] = Number<E>::narrow(sums[i]);
+    for (int i = 0; i < Size; ++i) values.at[i] = Number<E>::narrow(acc[i]);
     *reinterpret_cast<decltype(values)*>(to) = values;
   }
 }

@@ -14,7 +14,7 @@ template <Element E>
 constexpr bool kIsShort = sizeof(Stored<E>) == 2;
 
 template <Element E>
-INLINE Sum<E> sigmoid(Sum<E> z) {
+INLINE Accumulator<E> sigmoid(Accumulator<E> z) {
   if constexpr (kIsShort<E>) {
     return fast_reciprocal(1.0f + fast_exp2(z * float(-kLog2E)));
   } else {
@@ -23,7 +23,7 @@ INLINE Sum<E> sigmoid(Sum<E> z) {
 }
 
 template <Element E>
-INLINE Sum<E> normal_cdf(Sum<E> z) {
+INLINE Accumulator<E> normal_cdf(Accumulator<E> z) {
   if constexpr (kIsShort<E>) {
     // Abramowitz and Stegun 7.1.26, whose absolute error is at most 1.5e-7.
     const float t = fast_reciprocal(fmaf(fabsf(z), float(0.3275911 * kInverseSqrt2), 1.0f));
@@ -34,12 +34,12 @@ INLINE Sum<E> normal_cdf(Sum<E> z) {
     const float tail = series * t * fast_exp2(z * z * float(-0.5 * kLog2E));
     return z < 0 ? tail : 1.0f - tail;
   } else {
-    return Sum<E>(0.5) * (1 + erf(z * Sum<E>(kInverseSqrt2)));
+    return Accumulator<E>(0.5) * (1 + erf(z * Accumulator<E>(kInverseSqrt2)));
   }
 }
 
 template <Element E, Activation A>
-INLINE Sum<E> activate(Sum<E> z) {
+INLINE Accumulator<E> activate(Accumulator<E> z) {
   if constexpr (A == Activation::relu) {
     return z < 0 ? 0 : z;  // keeps a NaN, which fmax would drop
   } else if constexpr (A == Activation::gelu) {
@@ -47,7 +47,8 @@ INLINE Sum<E> activate(Sum<E> z) {
   } else if constexpr (A == Activation::gelu_tanh) {
     // (1 + tanh(u)) / 2 is sigmoid(2u), and the factor is 2 sqrt(2 / pi).
     constexpr double kFactor = 1.5957691216057308;
-    return z * sigmoid<E>(z * (Sum<E>(kFactor) + Sum<E>(kFactor * 0.044715) * z * z));
+    return z *
+           sigmoid<E>(z * (Accumulator<E>(kFactor) + Accumulator<E>(kFactor * 0.044715) * z * z));
   } else if constexpr (A == Activation::silu) {
     return z * sigmoid<E>(z);
   } else if constexpr (A == Activation::relu2) {
@@ -61,15 +62,15 @@ INLINE Sum<E> activate(Sum<E> z) {
 // One output of `token`, before it is rounded: activation(z(0)) * z(1) + residual, where z(side) is
 // accumulator(side) + bias(side). Only a gate has a side 1, and what `Parts` leaves out is neither
 // called nor looked at. The token may lie past the batch, where the caller drops the result.
-template <Element E, Epilogue Parts, class Accumulator, class Bias>
-INLINE Sum<E> visit_output([[maybe_unused]] i64 token, Accumulator accumulator, Bias bias,
-                           Stored<E> residual = {}) {
+template <Element E, Epilogue Parts, class Getter, class Bias>
+INLINE Accumulator<E> visit_output([[maybe_unused]] i64 token, Getter accumulator, Bias bias,
+                                   Stored<E> residual = {}) {
   const auto z = [&](int side) {
-    Sum<E> value = accumulator(side);
+    Accumulator<E> value = accumulator(side);
     if constexpr (Parts.bias) value += Number<E>::widen(bias(side));
     return value;
   };
-  Sum<E> y = activate<E, Parts.activation>(z(0));
+  Accumulator<E> y = activate<E, Parts.activation>(z(0));
   if constexpr (Parts.gated) y *= z(1);
   if constexpr (Parts.residual) y += Number<E>::widen(residual);
   return y;

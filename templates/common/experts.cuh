@@ -78,7 +78,7 @@ class ExpertRuns {
   INLINE ExpertTokens tile(u32 n) const {
     const u32 own = own_tiles<Tokens>();
     u32 left = n - (sum_so_far(own) - own);  // wraps round where the tile is a lower lane's
-    const u32 holder = __ballot_sync(kAllLanes, left < own);
+    const u32 owner = __ballot_sync(kAllLanes, left < own);
     ExpertTokens found{};
     UNROLL
     for (int i = 0; i < kPerLane; ++i) {
@@ -88,8 +88,8 @@ class ExpertRuns {
       }
       left -= tiles_of<Tokens>(i);
     }
-    // Without a holder, no lane has found anything.
-    const int lane = __ffs(holder) - 1;
+    // Without an owner, no lane has found anything.
+    const int lane = __ffs(owner) - 1;
     return {from_lane(found.expert, lane), from_lane(found.first, lane),
             from_lane(found.end, lane)};
   }

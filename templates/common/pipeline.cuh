@@ -5,7 +5,8 @@
 
 namespace kernels {
 
-// Its barriers lie `Offset` bytes into shared memory. Each warp keeps its own place.
+// A full and an empty barrier for each stage lie `Offset` bytes into shared memory. Each warp keeps
+// its own stage index and phase.
 template <int Stages, int Offset>
 class Pipeline {
  public:
@@ -26,16 +27,16 @@ class Pipeline {
 
   Pipeline() = default;
   // After so many calls of advance().
-  INLINE explicit Pipeline(u32 turns) : stage_(turns % Stages), parity_(turns / Stages % 2) {}
+  INLINE explicit Pipeline(u32 steps) : stage_(steps % Stages), phase_(steps / Stages % 2) {}
 
   INLINE int stage() const { return stage_; }
-  INLINE Barrier& filled() const { return barriers()[stage_]; }
+  INLINE Barrier& full_barrier() const { return barriers()[stage_]; }
 
-  INLINE void wait_until_free() const { barriers()[Stages + stage_].wait(parity_ ^ 1); }
-  INLINE void wait_until_filled() const { filled().wait(parity_); }
+  INLINE void wait_empty() const { barriers()[Stages + stage_].wait(phase_ ^ 1); }
+  INLINE void wait_full() const { full_barrier().wait(phase_); }
 
   // A whole consumer warp calls this.
-  static INLINE void free(int stage) {
+  static INLINE void release(int stage) {
     __syncwarp();
     if (elect_one()) barriers()[Stages + stage].arrive();
   }
@@ -43,14 +44,14 @@ class Pipeline {
   INLINE void advance() {
     if (++stage_ < Stages) return;
     stage_ = 0;
-    parity_ ^= 1;
+    phase_ ^= 1;
   }
 
  private:
   static INLINE Barrier* barriers() { return reinterpret_cast<Barrier*>(shared_memory + Offset); }
 
   int stage_ = 0;
-  u32 parity_ = 0;
+  u32 phase_ = 0;
 };
 
 }  // namespace kernels

@@ -12,7 +12,7 @@ INLINE void copy_tile(int thread, u32 offset, const Value* from, i64 stride, int
   constexpr int kValueBytes = sizeof(Value);
   constexpr int kRowBytes = Cols * kValueBytes;
   constexpr int kPerRow = Cols / Size;
-  constexpr int kRowsAtOnce = least(Rows, most(1, Threads / kPerRow));
+  constexpr int kRowsAtOnce = const_min(Rows, const_max(1, Threads / kPerRow));
   static_assert(Threads >= kPerRow, "a row of a tile needs more threads");
   if (thread >= kRowsAtOnce * kPerRow) return;
   const int col = thread % kPerRow * Size;

@@ -54,7 +54,7 @@ INLINE Vector<Stored<C.element>, Size> load_dequantized(const LinearOperands& op
   const u64 codes =
       kBits == 4 ? *reinterpret_cast<const u32*>(from) : *reinterpret_cast<const u64*>(from);
   const i64 group = Layout::template of_run<Layout::kGroups>(block, Layout::group_of(chunk));
-  const Sum<C.element> scale = Type::widen(Layout::scales(operands, row)[group]);
+  const Accumulator<C.element> scale = Type::widen(Layout::scales(operands, row)[group]);
   const int zero =
       C.format.zero_points ? Layout::zero_points(operands, row)[group] : 1 << kBits - 1;
   Vector<Stored<C.element>, Size> weights;

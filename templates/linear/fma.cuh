@@ -2,7 +2,7 @@
 //
 // A warp takes a strip of a few rows. The strip's stored blocks, side by side, form one dense row
 // that the lanes split, so a block's width does not matter. Operands are reused from registers and
-// L1, and the lanes' sums are added in a fixed order.
+// L1, and the lanes' accumulators are added in a fixed order.
 #pragma once
 
 #include "templates/linear/codes.cuh"
@@ -51,9 +51,9 @@ template <FmaConfig C>
 class FmaLane {
  public:
   static constexpr int kRows = C.strip_rows;
-  using Sums = Sum<C.element>[C.thread_tokens * kRows];
+  using Accumulators = Accumulator<C.element>[C.thread_tokens * kRows];
 
-  // Tokens and rows past the end read the last one again; their sums are dropped.
+  // Tokens and rows past the end read the last one again; their accumulators are dropped.
   INLINE FmaLane(const LinearOperands& operands, const FmaTables& tables, i64 token,
                  int row_in_block, int rows)
       : operands_(operands), tables_(tables), row_in_block_(row_in_block), rows_(rows) {
@@ -61,7 +61,7 @@ class FmaLane {
     for (int t = 0; t < C.thread_tokens; ++t) tokens_[t] = min(token + t, operands.batch - 1);
   }
 
-  INLINE void add_blocks(Sums& sums, u32 first_block, u32 blocks) const {
+  INLINE void add_blocks(Accumulators& acc, u32 first_block, u32 blocks) const {
     constexpr int kUnroll = C.thread_tokens * kRows * C.vector <= 32 ? 4 : 1;
     const u32 length = blocks * C.block_cols;
 #pragma unroll kUnroll
@@ -77,11 +77,11 @@ class FmaLane {
       UNROLL
       for (int t = 0; t < C.thread_tokens; ++t) {
         const Factors x = load(operands_.x, tokens_[t] * operands_.x_stride + col);
-        const Sum<C.element> scale = scale_of(block, col, tokens_[t]);
+        const Accumulator<C.element> scale = scale_of(block, col, tokens_[t]);
         UNROLL
         for (int i = 0; i < C.vector * kRows; ++i) {
-          sums[t * kRows + i % kRows] += Factor<C>::widen(x.at[i / kRows]) * scale *
-                                         Factor<C>::widen(w[i % kRows].at[i / kRows]);
+          acc[t * kRows + i % kRows] += Factor<C>::widen(x.at[i / kRows]) * scale *
+                                        Factor<C>::widen(w[i % kRows].at[i / kRows]);
         }
       }
     }
@@ -110,7 +110,7 @@ class FmaLane {
     }
   }
 
-  INLINE Sum<C.element> scale_of(u32 block, u32 col, i64 token) const {
+  INLINE Accumulator<C.element> scale_of(u32 block, u32 col, i64 token) const {
     if constexpr (C.format.kind != Quantization::fp8) return 1;
     return block_scales(operands_)[block] * token_scales(operands_, col)[token];
   }
@@ -126,7 +126,7 @@ template <FmaConfig C>
 INLINE void fma(LinearOperands operands, const FmaTables& tables) {
   constexpr Element kE = C.element;
   constexpr int kRows = C.strip_rows;
-  constexpr int kSums = C.thread_tokens * kRows;
+  constexpr int kAccumulators = C.thread_tokens * kRows;
   constexpr int kSides = C.epilogue.sides();
   const TokenTile tile = find_tokens<C, C.tokens(), 1>(operands);
   const u32 strip = blockIdx.x * C.warps + threadIdx.x / kWarpSize;
@@ -148,16 +148,17 @@ INLINE void fma(LinearOperands operands, const FmaTables& tables) {
   }
   let_next_kernel_start();
   wait_for_previous_kernel();
-  Sum<kE> sums[kSides][kSums] = {};
+  Accumulator<kE> acc[kSides][kAccumulators] = {};
   UNROLL
   for (int side = 0; side < kSides; ++side)
-    lane.add_blocks(sums[side], first_blocks[side], blocks[side]);
+    lane.add_blocks(acc[side], first_blocks[side], blocks[side]);
 
-  if constexpr (C.epilogue.gated) sum_over_lanes<C.lanes, kSums>(sums[1], 0, true, [](int, int) {});
-  sum_over_lanes<C.lanes, kSums>(sums[0], 0, true, [&](int index, int place) {
+  if constexpr (C.epilogue.gated)
+    sum_over_lanes<C.lanes, kAccumulators>(acc[1], 0, true, [](int, int) {});
+  sum_over_lanes<C.lanes, kAccumulators>(acc[0], 0, true, [&](int index, int place) {
     if (index % kRows >= rows) return;
     store_outputs<kE, C.epilogue, 1>(operands, token + index / kRows, first_row + index % kRows,
-                                     [&](int side, int) { return sums[side][place]; });
+                                     [&](int side, int) { return acc[side][place]; });
   });
 }
 

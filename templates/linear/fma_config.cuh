@@ -11,7 +11,7 @@ struct FmaConfig {
   int block_rows;
   int block_cols;
   int strip_rows;     // rows of one block row that a warp takes
-  int thread_tokens;  // tokens whose sums a thread holds
+  int thread_tokens;  // tokens whose accumulators a thread holds
   int lanes;          // that split a strip's stored columns; the warp's others take more tokens
   int vector;         // neighbouring columns that a lane loads at once
   int warps;          // of a CTA, one strip each

@@ -8,7 +8,7 @@
 
 #include "templates/common/pipeline.cuh"
 #include "templates/linear/gather_config.cuh"
-#include "templates/linear/staged_sums.cuh"
+#include "templates/linear/reduction.cuh"
 #include "templates/ptx/mma.cuh"
 #include "templates/ptx/wgmma.cuh"
 
@@ -17,7 +17,7 @@ namespace kernels {
 template <GatherConfig C>
 using GatherPipeline = Pipeline<C.stages, C.barriers_offset()>;
 template <GatherConfig C>
-using GatherSums = StagedSums<C, kWarpSize * C.warps()>;
+using GatherReduction = Reduction<C, kWarpSize * C.warps()>;
 
 // The bits and the offset of a run.
 template <GatherConfig C>
@@ -37,11 +37,11 @@ class GatherProducer {
     if (run_ < C.runs()) ahead_ = reinterpret_cast<const GatherRun*>(steps)[step * C.runs() + run_];
   }
 
-  INLINE void run(const u32* list, const Piece& piece, const void* w, const TensorMap* x, int token,
-                  int tokens, bool w_is_read_once) {
+  INLINE void run(const u32* list, const WorkItem& item, const void* w, const TensorMap* x,
+                  int token, int tokens, bool w_is_read_once) {
     GatherPipeline<C> pipeline;
 #pragma unroll 1
-    for (u32 step = piece.first, end = step + piece.count; step < end; pipeline.advance()) {
+    for (u32 step = item.first, end = step + item.count; step < end; pipeline.advance()) {
       const GatherRun run = ahead_;
       if (++step < end) look_up(list, step);
       const u32 w_bytes = __popc(run.bits) * C.block_bytes();
@@ -49,19 +49,19 @@ class GatherProducer {
       const u32 bytes =
           __reduce_add_sync(kAllLanes, w_bytes + (has_panel ? tokens * kGatherPanelCols * 2 : 0));
       const u32 stage = shared_address(shared_memory) + pipeline.stage() * C.stage_bytes();
-      pipeline.wait_until_free();
+      pipeline.wait_empty();
       if (run_ < C.runs()) staged_run<C>(pipeline.stage(), run_) = {run.bits, run.offset};
       __syncwarp();
-      if (lane_id() == 0) pipeline.filled().arrive_expecting(bytes);
+      if (lane_id() == 0) pipeline.full_barrier().arrive_expecting(bytes);
       __syncwarp();
       if (has_panel) {
         load_box(stage + run_ * C.panel_bytes(), x, run.panel * kGatherPanelCols, token,
-                 pipeline.filled());
+                 pipeline.full_barrier());
       }
       if (w_bytes > 0) {
         load_range(stage + run.offset,
                    static_cast<const char*>(w) + i64{run.first_block} * C.block_bytes(), w_bytes,
-                   pipeline.filled(), w_is_read_once);
+                   pipeline.full_barrier(), w_is_read_once);
       }
     }
   }
@@ -81,7 +81,7 @@ class GatherConsumer {
 #pragma unroll 1
     for (GatherPipeline<C> pipeline; steps-- > 0; pipeline.advance()) {
       const u32 stage = shared_address(shared_memory) + pipeline.stage() * C.stage_bytes();
-      pipeline.wait_until_filled();
+      pipeline.wait_full();
       uint2 next = staged_run<C>(pipeline.stage(), warp_);
       UNROLL
       for (int strip = 0; strip < C.strips(); ++strip) {
@@ -92,19 +92,19 @@ class GatherConsumer {
         }
 #pragma unroll 1
         for (; bits != 0; w += C.block_bytes()) {
-          const u32 place = __clz(bits);
-          bits ^= GatherRun::bit_at(place);
-          multiply_block(sums_[strip], stage, place, w);
+          const u32 position = __clz(bits);
+          bits ^= GatherRun::bit_at(position);
+          multiply_block(acc_[strip], stage, position, w);
         }
       }
-      pipeline.free(pipeline.stage());
+      pipeline.release(pipeline.stage());
     }
   }
 
-  INLINE void put_sums(const GatherSums<C>& staged) const {
+  INLINE void put_accumulators(const GatherReduction<C>& staged) const {
     UNROLL
     for (int strip = 0; strip < C.strips(); ++strip) {
-      staged.put(sums_[strip], 0, 0, (strip * C.warps() + threadIdx.x / kWarpSize) * C.block_rows);
+      staged.put(acc_[strip], 0, 0, (strip * C.warps() + threadIdx.x / kWarpSize) * C.block_rows);
     }
   }
 
@@ -114,7 +114,7 @@ class GatherConsumer {
   static constexpr int kXRowBytes = kGatherPanelCols * 2;
   // One ldmatrix takes two chunks of 16 tokens, or one of 32.
   static constexpr int kTokensAtOnce = kChunks > 1 ? 16 : 32;
-  using Sums = float[C.tokens / 16][kRowTiles][4];
+  using Accumulators = float[C.tokens / 16][kRowTiles][4];
 
   // Hides where a value came from, or the assembler works it out again for every block row.
   static INLINE u32 keep(u32 value) { return from_lane(value, lane_id()); }
@@ -148,9 +148,9 @@ class GatherConsumer {
     }
   }
 
-  INLINE void multiply_block(Sums& sums, u32 stage, u32 place, u32 w) const {
-    const u32 x = stage + place / C.blocks_per_panel() * C.panel_bytes() +
-                  (own_x_ ^ place % C.blocks_per_panel() * C.block_cols * 2);
+  INLINE void multiply_block(Accumulators& acc, u32 stage, u32 position, u32 w) const {
+    const u32 x = stage + position / C.blocks_per_panel() * C.panel_bytes() +
+                  (own_x_ ^ position % C.blocks_per_panel() * C.block_cols * 2);
     u32 b[kRowTiles][kChunks];
     UNROLL
     for (int n = 0; n < kRowTiles; ++n) load_fragment(b[n], w, n);
@@ -163,10 +163,10 @@ class GatherConsumer {
         UNROLL
         for (int n = 0; n < kRowTiles; ++n) {
           if constexpr (kChunks > 1) {
-            mma_16x8<C.element>(sums[m][n], a, b[n][k], b[n][k + 1]);
+            mma_16x8<C.element>(acc[m][n], a, b[n][k], b[n][k + 1]);
           } else {
-            mma_16x8<C.element>(sums[m][n], a[0], a[1], b[n][0]);
-            mma_16x8<C.element>(sums[m + 1][n], a[2], a[3], b[n][0]);
+            mma_16x8<C.element>(acc[m][n], a[0], a[1], b[n][0]);
+            mma_16x8<C.element>(acc[m + 1][n], a[2], a[3], b[n][0]);
           }
         }
       }
@@ -176,16 +176,16 @@ class GatherConsumer {
   const int warp_;
   const u32 own_x_;
   const u32 own_w_;
-  Sums sums_[C.strips()] = {};
+  Accumulators acc_[C.strips()] = {};
 };
 
 template <GatherConfig C>
-INLINE void gather(const LinearOperands& operands, const PieceTables& tables,
+INLINE void gather(const LinearOperands& operands, const SplitKTables& tables,
                    const TokenMaps& maps) {
   constexpr int kConsumerThreads = C.warps() * kWarpSize;
   const auto [token, index] = find_task<C>(operands);
   const int warp = from_lane(threadIdx.x / kWarpSize, 0);
-  const Piece piece = begin_piece(tables, index);
+  const WorkItem item = begin_item(tables, index);
   GatherProducer<C> producer(warp - C.warps());
   if (warp >= C.warps()) {
     if (token < operands.batch)
@@ -193,22 +193,21 @@ INLINE void gather(const LinearOperands& operands, const PieceTables& tables,
     producer.look_up(tables.heads, index);
   }
   GatherPipeline<C>::template init<C.warps()>(warp, kGatherProducers / kWarpSize);
-  if (piece.count == 0 || token >= operands.batch)
-    return store_empty_rows<C>(operands, token, piece);
+  if (item.count == 0 || token >= operands.batch) return store_empty_rows<C>(operands, token, item);
   wait_for_previous_kernel();
 
   if (warp >= C.warps()) {
     if constexpr (C.warpgroups > 1) give_up_registers<GatherConfig::kProducerRegisters>();
     const int tokens = tokens_from<C>(operands, token);
-    producer.run(tables.list, piece, operands.w, maps.for_rows<C.tokens>(tokens),
+    producer.run(tables.list, item, operands.w, maps.for_rows<C.tokens>(tokens),
                  static_cast<int>(token), tokens, reads_weights_once<C>(operands));
   } else {
     if constexpr (C.warpgroups > 1) take_registers<C.consumer_registers()>();
     GatherConsumer<C> consumer(warp);
-    consumer.multiply(piece.count);
-    wait_at_named_barrier(1, kConsumerThreads);  // the sums take the place of the stages
-    const GatherSums<C> staged(operands, token, piece);
-    consumer.put_sums(staged);
+    consumer.multiply(item.count);
+    wait_at_named_barrier(1, kConsumerThreads);  // the accumulators take the place of the stages
+    const GatherReduction<C> staged(operands, token, item);
+    consumer.put_accumulators(staged);
     staged.store();
   }
 }

@@ -1,8 +1,8 @@
-// The gather kernel's config and the format of its list. Its pieces count steps, and their heads
-// are their first steps.
+// The gather kernel's config and the format of its list. Its work items count steps, and their
+// heads are their first steps.
 #pragma once
 
-#include "templates/linear/piece_config.cuh"
+#include "templates/linear/split_k_config.cuh"
 
 namespace kernels {
 
@@ -13,9 +13,9 @@ constexpr int kGatherProducers = 128;  // threads
 // has a run for each block row of the CTA, and its first runs also name its panels of X.
 struct alignas(16) GatherRun {
   static constexpr u32 kNoPanel = ~0U;
-  static constexpr u32 bit_at(u32 place) { return 0x80000000U >> place; }
+  static constexpr u32 bit_at(u32 position) { return 0x80000000U >> position; }
 
-  u32 bits;  // the blocks' places among the block columns of the step's panels
+  u32 bits;  // the blocks' positions among the block columns of the step's panels
   u32 first_block;
   u32 offset;  // of their copy in the stage, behind the panels
   u32 panel;
@@ -29,7 +29,7 @@ struct GatherConfig {
   int tile_rows;   // of a CTA, at most; its warps take the block rows in turn
   int tokens;      // of a CTA
   int cluster;
-  int abreast;     // neighbouring CTAs that take the same piece, each for a tile of tokens
+  int group_m;     // neighbouring CTAs that take the same work item, each for a tile of tokens
   int y_vector;    // elements that the alignment of Y, the bias and the residual lets move at once
   int warpgroups;  // that multiply
   int stages;
@@ -41,7 +41,7 @@ struct GatherConfig {
   constexpr int block_bytes() const { return block_rows * block_cols * 2; }
   constexpr int panel_bytes() const { return tokens * kGatherPanelCols * 2; }
   constexpr int blocks_per_panel() const { return kGatherPanelCols / block_cols; }
-  constexpr int most_panels() const { return least(runs(), 32 / blocks_per_panel()); }
+  constexpr int max_panels() const { return const_min(runs(), 32 / blocks_per_panel()); }
 
   // Behind the stages lie the bits and the offset of each of their runs, and then the barriers.
   constexpr int stage_bytes() const {

@@ -98,10 +98,10 @@ class GroupedProducer {
   }
 
   INLINE void announce(const GroupedJob& job) {
-    ring_.jobs.wait_until_free();
+    ring_.jobs.wait_empty();
     if (lane_id() == 0) {
       ring_.record() = job;
-      ring_.jobs.filled().arrive();
+      ring_.jobs.full_barrier().arrive();
     }
     __syncwarp();
     ring_.jobs.advance();
@@ -139,22 +139,21 @@ class GroupedProducer {
       const int inner = step % kPerBlock * C.tile_cols;
       const int x_col = from_lane(column, step) * C.block_cols + inner;
       const u32 own_block = from_lane(block, step) + lane_id() * apart;
-      Barrier& filled = ring_.steps.filled();
-      ring_.steps.wait_until_free();
+      Barrier& full = ring_.steps.full_barrier();
+      ring_.steps.wait_empty();
       if (lane_id() == 0)
-        filled.arrive_expecting(boxes * kUnit * C.tile_cols * 2 +
-                                C.tiles_per_stage() * C.w_bytes());
+        full.arrive_expecting(boxes * kUnit * C.tile_cols * 2 + C.tiles_per_stage() * C.w_bytes());
       __syncwarp();
       if (lane_id() < C.tiles_per_stage()) {
         const int w_row =
             C.w_transposed ? own_block * C.block_cols + inner : own_block * C.block_rows + row;
         WeightTile<C.tile()>::for_each_box(
             ring_.w(lane_id()), C.w_transposed ? row : inner,
-            [&](u32 to, int w_col) { load_box(to, parts_.w_boxes, w_col, w_row, filled); });
+            [&](u32 to, int w_col) { load_box(to, parts_.w_boxes, w_col, w_row, full); });
       }
       if (lane_id() < boxes) {
         load_box(ring_.x() + lane_id() * kUnit * C.tile_cols * 2, parts_.x_boxes, x_col,
-                 job.first_token + lane_id() * kUnit, filled);
+                 job.first_token + lane_id() * kUnit, full);
       }
     }
   }
@@ -172,14 +171,14 @@ class GroupedConsumer {
 
   INLINE void run() {
     while (true) {
-      ring_.jobs.wait_until_filled();
+      ring_.jobs.wait_full();
       const GroupedJob& record = ring_.record();
       const GroupedJob job{record.first_token,
                            from_lane(record.tokens, 0),
                            record.first_output,
                            {from_lane(record.steps[0], 0), from_lane(record.steps[1], 0)},
                            record.expert};
-      ring_.jobs.free(ring_.jobs.stage());
+      ring_.jobs.release(ring_.jobs.stage());
       ring_.jobs.advance();
       if (job.tokens == 0) return;
       run_narrowest<C.tokens>(job);
@@ -190,7 +189,7 @@ class GroupedConsumer {
  private:
   using Tile = WeightTile<C.tile()>;
   template <int Width>
-  using Sums = float[C.epilogue.sides() * C.slabs()][Width / 2];
+  using Accumulators = float[C.epilogue.sides() * C.slabs()][Width / 2];
 
   INLINE int first_row() const { return warp_ / 4 * C.slabs() * 64; }
 
@@ -199,25 +198,25 @@ class GroupedConsumer {
     if constexpr (Width > C.token_unit()) {
       if (job.tokens <= Width - C.token_unit()) return run_narrowest<Width - C.token_unit()>(job);
     }
-    Sums<Width> sums = {};
+    Accumulators<Width> acc = {};
     UNROLL
-    for (int pass = 0; pass < C.passes(); ++pass) multiply<Width>(sums, pass, job.steps[pass]);
+    for (int pass = 0; pass < C.passes(); ++pass) multiply<Width>(acc, pass, job.steps[pass]);
     UNROLL
-    for (int slab = 0; slab < C.slabs(); ++slab) store<Width>(sums, slab, job);
+    for (int slab = 0; slab < C.slabs(); ++slab) store<Width>(acc, slab, job);
   }
 
   template <int Width>
-  INLINE void multiply(Sums<Width>& sums, int pass, u32 steps) {
+  INLINE void multiply(Accumulators<Width>& acc, int pass, u32 steps) {
     constexpr int kSlabs = C.tiles_per_stage() * C.slabs();
     const auto pin = [&] {
       UNROLL
-      for (int i = 0; i < kSlabs; ++i) pin_registers(sums[pass * kSlabs + i]);
+      for (int i = 0; i < kSlabs; ++i) pin_registers(acc[pass * kSlabs + i]);
     };
     pin();
     int previous = -1;
 #pragma unroll 1
     for (; steps > 0; --steps, ring_.steps.advance()) {
-      ring_.steps.wait_until_filled();
+      ring_.steps.wait_full();
       const u32 x16 = descriptor_address(ring_.x());
       wgmma_fence();
       UNROLL
@@ -225,23 +224,23 @@ class GroupedConsumer {
         UNROLL
         for (int i = 0; i < kSlabs; ++i) {
           const u32 w16 = Tile::address16(ring_.w(i / C.slabs()), first_row() + i % C.slabs() * 64);
-          wgmma<C.element, Width, C.w_transposed>(sums[pass * kSlabs + i], Tile::descriptor(w16, k),
+          wgmma<C.element, Width, C.w_transposed>(acc[pass * kSlabs + i], Tile::descriptor(w16, k),
                                                   tile_descriptor<C.tile_cols * 2>(x16 + 2 * k));
         }
       }
       wgmma_commit();
       wgmma_wait<1>();
-      if (previous >= 0) ring_.steps.free(previous);
+      if (previous >= 0) ring_.steps.release(previous);
       previous = ring_.steps.stage();
     }
     wgmma_wait<0>();
-    if (previous >= 0) ring_.steps.free(previous);
+    if (previous >= 0) ring_.steps.release(previous);
     pin();
   }
 
-  // Every eight sums of a thread are its part of 16 outputs by 16 tokens.
+  // Every eight accumulators of a thread are its part of 16 outputs by 16 tokens.
   template <int Width>
-  INLINE void store(const Sums<Width>& sums, int slab, const GroupedJob& job) const {
+  INLINE void store(const Accumulators<Width>& acc, int slab, const GroupedJob& job) const {
     const u32 first = job.first_output + first_row() + slab * 64 + warp_ % 4 * 16;
     // Of the thread's two rows. One past the last reads the last one's, and is not stored.
     u16 biases[C.epilogue.sides()][2] = {};
@@ -257,7 +256,7 @@ class GroupedConsumer {
     const auto output = [&](int i) {
       return visit_output<C.element, C.epilogue>(
           job.first_token + i / 4 * 8 + lane_id() % 4 * 2 + i % 2,
-          [&](int side) { return sums[side * C.slabs() + slab][i]; },
+          [&](int side) { return acc[side * C.slabs() + slab][i]; },
           [&](int side) { return biases[side][i / 2 % 2]; });
     };
     const u32 row = first + lane_id() % 2 * 8;

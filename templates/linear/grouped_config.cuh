@@ -31,7 +31,7 @@ struct GroupedConfig {
   constexpr int tiles_per_stage() const { return epilogue.sides() / passes(); }
   constexpr int row_tiles() const { return part_block_rows * (block_rows / tile_rows); }
   // A job has a multiple of so many tokens.
-  constexpr int token_unit() const { return least(tokens, 32); }
+  constexpr int token_unit() const { return const_min(tokens, 32); }
   constexpr TileShape tile() const { return {tile_rows, tile_cols, w_transposed}; }
   constexpr int x_bytes() const { return (tokens * tile_cols * 2 + 1023) / 1024 * 1024; }
   constexpr int w_bytes() const { return tile_rows * tile_cols * 2; }

@@ -130,9 +130,9 @@ class OutputColumn {
   }
 
   // accumulator(side, i) is that of the i-th output.
-  template <class Accumulator>
-  INLINE void store_next(Accumulator accumulator, const Values& residual) {
-    Sum<E> finished[Size];
+  template <class Getter>
+  INLINE void store_next(Getter accumulator, const Values& residual) {
+    Accumulator<E> finished[Size];
     UNROLL
     for (int i = 0; i < Size; ++i) {
       finished[i] = visit_output<E, Parts>(
@@ -155,9 +155,8 @@ class OutputColumn {
 };
 
 // Finishes and stores `Size` neighbouring outputs of one token, unless they lie outside Y.
-template <Element E, Epilogue Parts, int Size, class Accumulator>
-INLINE void store_outputs(const LinearOperands& operands, i64 token, i64 row,
-                          Accumulator accumulator) {
+template <Element E, Epilogue Parts, int Size, class Getter>
+INLINE void store_outputs(const LinearOperands& operands, i64 token, i64 row, Getter accumulator) {
   if (token >= operands.batch || row >= operands.rows) return;
   OutputColumn<E, Parts, Size> column(operands, token, output_of<Parts>(operands, row));
   column.store_next(accumulator, column.next_residual());

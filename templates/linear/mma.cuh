@@ -1,13 +1,13 @@
 // The portable tensor-core kernel, for sm_80 and later.
 //
-// A CTA takes a tile of tokens and a piece of a tile row of W, and streams its stored tiles, each
-// with its columns of X, through a cp.async pipeline. Warps that split k add up in a fixed order.
-// In a gated layer, half of those slices take G's tiles, and half U's.
+// A CTA takes a tile of tokens and a work item from one tile row of W, and streams its stored
+// tiles, each with its columns of X, through a cp.async pipeline. Warps that split k add up in a
+// fixed order. In a gated layer, half of those slices take G's tiles, and half U's.
 #pragma once
 
 #include "templates/common/tile_copy.cuh"
 #include "templates/linear/mma_config.cuh"
-#include "templates/linear/staged_sums.cuh"
+#include "templates/linear/reduction.cuh"
 #include "templates/ptx/mma.cuh"
 
 namespace kernels {
@@ -15,13 +15,13 @@ namespace kernels {
 template <MmaConfig C>
 class MmaCta {
  public:
-  // Without a gate, the two pieces are one.
-  INLINE MmaCta(const LinearOperands& operands, const PieceTables& tables, const Piece& piece,
-                const Piece& up, i64 token)
-      : operands_(operands), tables_(tables), piece_(piece), up_(up), token_(token) {}
+  // Without a gate, the two work items are one.
+  INLINE MmaCta(const LinearOperands& operands, const SplitKTables& tables, const WorkItem& item,
+                const WorkItem& up, i64 token)
+      : operands_(operands), tables_(tables), item_(item), up_(up), token_(token) {}
 
   INLINE void run() {
-    const int steps = (max(piece_.count, up_.count) + kSideDepth - 1) / kSideDepth;
+    const int steps = (max(item_.count, up_.count) + kSideDepth - 1) / kSideDepth;
     look_up(0);
     wait_for_previous_kernel();
 #pragma unroll 1
@@ -32,14 +32,14 @@ class MmaCta {
       __syncthreads();
       load_stage(step + C.stages - 1);
       UNROLL
-      for (int turn = 0; turn < C.depth / C.slices; ++turn) {
-        const int index = turn * C.slices + slice();
-        if (in_piece(step, index) < count(index)) multiply(pair_offset(step, index));
+      for (int iteration = 0; iteration < C.depth / C.slices; ++iteration) {
+        const int index = iteration * C.slices + slice();
+        if (in_item(step, index) < count(index)) multiply(pair_offset(step, index));
       }
     }
     __syncthreads();
-    const StagedSums<C> staged(operands_, token_, piece_);
-    staged.put(sums_, slice(), warp_token(), warp_row());
+    const Reduction<C> staged(operands_, token_, item_);
+    staged.put(acc_, slice(), warp_token(), warp_row());
     staged.store();
   }
 
@@ -65,9 +65,9 @@ class MmaCta {
   static INLINE bool is_up(int index) {
     return C.epilogue.gated && index % C.slices >= kSideSlices;
   }
-  INLINE u32 first(int index) const { return is_up(index) ? up_.first : piece_.first; }
-  INLINE u32 count(int index) const { return is_up(index) ? up_.count : piece_.count; }
-  static INLINE int in_piece(int step, int index) {
+  INLINE u32 first(int index) const { return is_up(index) ? up_.first : item_.first; }
+  INLINE u32 count(int index) const { return is_up(index) ? up_.count : item_.count; }
+  static INLINE int in_item(int step, int index) {
     return step * kSideDepth +
            (C.epilogue.gated ? index / C.slices * kSideSlices + index % kSideSlices : index);
   }
@@ -76,8 +76,8 @@ class MmaCta {
   INLINE void look_up(int step) {
     UNROLL
     for (int i = 0; i < C.depth; ++i) {
-      if (in_piece(step, i) >= count(i)) continue;
-      const u32 block = (first(i) + in_piece(step, i)) / kPerBlock;
+      if (in_item(step, i) >= count(i)) continue;
+      const u32 block = (first(i) + in_item(step, i)) / kPerBlock;
       ahead_[i] = __ldg(tables_.list + block);
       if constexpr (C.has_slots) slots_ahead_[i] = __ldg(tables_.slots + block);
     }
@@ -86,18 +86,18 @@ class MmaCta {
   INLINE void load_stage(int step) {
     UNROLL
     for (int i = 0; i < C.depth; ++i) {
-      if (in_piece(step, i) >= count(i)) {
+      if (in_item(step, i) >= count(i)) {
         if (C.epilogue.gated) continue;
         break;
       }
-      const u32 tile = first(i) + in_piece(step, i);
+      const u32 tile = first(i) + in_item(step, i);
       const u32 inner = tile % kPerBlock * C.tile_cols;
       const u32 col = ahead_[i] * C.block_cols + inner;
       const Value* const x = static_cast<const Value*>(operands_.x) + token_ * operands_.x_stride;
       copy_tile<C.tokens, C.tile_cols, C.x_vector, C.threads()>(
           threadIdx.x, pair_offset(step, i), x + col, operands_.x_stride,
           tokens_from<C>(operands_, token_), static_cast<int>(operands_.cols - col));
-      const u32 row = piece_.first_output % C.block_rows;
+      const u32 row = item_.first_output % C.block_rows;
       const i64 slot = C.has_slots ? slots_ahead_[i] : tile / kPerBlock;
       const i64 start = C.w_transposed ? (slot * C.block_cols + inner) * C.block_rows + row
                                        : (slot * C.block_rows + row) * C.block_cols + inner;
@@ -141,31 +141,31 @@ class MmaCta {
         load_w(b, w, n, k);
         UNROLL
         for (int m = 0; m < C.warp_tokens() / 16; ++m) {
-          mma_16x8<C.element>(sums_[m][2 * n], a[m], b[0], b[1]);
-          mma_16x8<C.element>(sums_[m][2 * n + 1], a[m], b[2], b[3]);
+          mma_16x8<C.element>(acc_[m][2 * n], a[m], b[0], b[1]);
+          mma_16x8<C.element>(acc_[m][2 * n + 1], a[m], b[2], b[3]);
         }
       }
     }
   }
 
   const LinearOperands& operands_;
-  const PieceTables& tables_;
-  const Piece piece_;
-  const Piece up_;
+  const SplitKTables& tables_;
+  const WorkItem item_;
+  const WorkItem up_;
   const i64 token_;
   u32 ahead_[C.depth];
   u32 slots_ahead_[C.depth];
-  float sums_[C.warp_tokens() / 16][C.warp_rows() / 8][4] = {};
+  float acc_[C.warp_tokens() / 16][C.warp_rows() / 8][4] = {};
 };
 
 template <MmaConfig C>
-INLINE void mma(LinearOperands operands, const PieceTables& tables) {
+INLINE void mma(LinearOperands operands, const SplitKTables& tables) {
   const auto [token, index] = find_routed_task<C>(operands);
-  const Piece piece = begin_piece(tables, index);
-  const Piece up = C.epilogue.gated ? begin_piece(tables, index + 1) : piece;
-  if ((piece.count | up.count) == 0 || token >= operands.batch)
-    return store_empty_rows<C>(operands, token, piece);
-  MmaCta<C>(operands, tables, piece, up, token).run();
+  const WorkItem item = begin_item(tables, index);
+  const WorkItem up = C.epilogue.gated ? begin_item(tables, index + 1) : item;
+  if ((item.count | up.count) == 0 || token >= operands.batch)
+    return store_empty_rows<C>(operands, token, item);
+  MmaCta<C>(operands, tables, item, up, token).run();
 }
 
 }  // namespace kernels

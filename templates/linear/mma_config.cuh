@@ -1,7 +1,7 @@
-// The mma kernel's config. Its pieces count tiles, along the BSR values of a row of W.
+// The mma kernel's config. Its work items count tiles, along the BSR values of a row of W.
 #pragma once
 
-#include "templates/linear/piece_config.cuh"
+#include "templates/linear/split_k_config.cuh"
 
 namespace kernels {
 
@@ -13,7 +13,7 @@ struct MmaConfig {
   int tile_rows;
   int tokens;  // of a CTA
   int cluster;
-  int abreast;   // neighbouring CTAs that take the same piece, each for a tile of tokens
+  int group_m;   // neighbouring CTAs that take the same work item, each for a tile of tokens
   int y_vector;  // elements that the alignment of Y, the bias and the residual lets move at once
   int x_vector;  // the same for X
   int tile_cols;
@@ -34,7 +34,7 @@ struct MmaConfig {
   constexpr int pair_bytes() const { return x_bytes() + tile_rows * row_bytes(); }
   constexpr Staging staging() const { return {tile_rows, tokens, slices, cluster}; }
   constexpr int shared_bytes() const {
-    return most(stages * depth * pair_bytes(), staging().bytes());
+    return const_max(stages * depth * pair_bytes(), staging().bytes());
   }
 };
 

@@ -17,7 +17,7 @@ INLINE void panel(const TokenMaps& x, const PanelOperands& operands) {
   const int warp = from_lane(threadIdx.x / kWarpSize, 0);
   const int helper = warp - kConsumerWarps<C>;
   PanelProducer<C> producer(x, operands, helper);
-  if (helper >= 0 && helper < kProducerWarps) producer.load_turns(true);
+  if (helper >= 0 && helper < kProducerWarps) producer.load_entries(true);
   if (helper == kProducerWarps && lane_id() == 0) {
     if (operands.batch >= C.tokens) prefetch_map(x.x_boxes);
     if (operands.batch % C.tokens != 0) prefetch_map(x.x_tail);

@@ -30,7 +30,7 @@ struct PanelConfig {
   int tile_cols;
   int tiles_across;  // a stored block
   int panel_cols;    // of X, in one copy
-  int group;         // rows whose sums a CTA holds
+  int group;         // rows whose accumulators a CTA holds
   int tokens;        // of a CTA
   int warpgroups;    // that multiply
   Feed feed;
@@ -60,22 +60,23 @@ struct PanelConfig {
   constexpr int output_bytes() const { return tokens * outputs() * y_bytes(); }
   // Rows in one output step. Their biases lie behind them, a line for each side of each.
   constexpr int output_rows() const {
-    return least(least(group, 16), most(1, 32 * 1024 / output_bytes()));
+    return const_min(const_min(group, 16), const_max(1, 32 * 1024 / output_bytes()));
   }
-  constexpr int bias_line_bytes() const { return most(128, outputs() * 2); }
+  constexpr int bias_line_bytes() const { return const_max(128, outputs() * 2); }
   constexpr int bias_pitch() const {
     return epilogue.bias ? epilogue.sides() * bias_line_bytes() : 0;
   }
-  constexpr int output_box_cols() const { return least(outputs(), 128 / y_bytes()); }
+  constexpr int output_box_cols() const { return const_min(outputs(), 128 / y_bytes()); }
 
   // Each warpgroup takes this share of every tile row.
   constexpr int warpgroup_rows() const { return feed == Feed::transposed ? 64 : tile_rows; }
   constexpr int row_parts() const { return tile_rows / warpgroup_rows(); }
   constexpr int warpgroup_tokens() const { return tokens * row_parts() / warpgroups; }
-  constexpr int sums_per_row() const { return warpgroup_tokens() * warpgroup_rows() / 128; }
-  // An FP8 product goes to sums of its own, and is then scaled. So many slabs' are under way.
+  constexpr int accumulators_per_row() const { return warpgroup_tokens() * warpgroup_rows() / 128; }
+  // An FP8 product goes to accumulators of its own, and is then scaled. So many slabs' are under
+  // way.
   constexpr int slabs_at_once() const {
-    return (slots() + 1) * sums_per_row() + 36 <= consumer_registers(warpgroups)
+    return (slots() + 1) * accumulators_per_row() + 36 <= consumer_registers(warpgroups)
                ? warpgroup_tokens() / 64
                : 1;
   }
@@ -92,8 +93,9 @@ constexpr int kStepHeadWords = 3;
 constexpr int kMaxStepList = kWarpSize - kStepHeadWords;
 constexpr int kMaxStepBytes = kRingBytes / 3;
 
-// The n-th output step in a row takes the sums of the group's rows from n * output_rows() on.
-// A step of zeros is an output that leaves the sums alone, and stores one tile of zeros many times.
+// The n-th output step in a row takes the accumulators of the group's rows from n * output_rows()
+// on. A step of zeros is an output that leaves the accumulators alone, and stores one tile of zeros
+// many times.
 enum class StepKind : u32 { multiply, zeros, output, last_output, exit };
 
 struct StepInfo {
@@ -122,29 +124,29 @@ struct Copy {
   constexpr CopyMode mode() const { return static_cast<CopyMode>(word & 3); }
 };
 
-// The table `turns` gives each CTA `turns_per_cta` of these: the steps that it runs, ascending by
-// token, each with its place in the ring of shared memory. The last is always Turn::end(), and
-// `turn_counts` says how many come before the first such, or 1 if none do. The lists cover
-// `round_tokens` tokens; a longer batch repeats them, and a CTA stops at the first turn past the
-// end of the batch.
-struct alignas(8) Turn {
+// The schedule. The table `entries` gives each CTA `entries_per_cta` of these: the steps that it
+// runs, ascending by token, each with its offset in the ring of shared memory. The last is always
+// ScheduleEntry::end(), and `entry_counts` says how many come before the first such, or 1 if none
+// do. The lists cover `round_tokens` tokens; a longer batch repeats them, and a CTA stops at the
+// first entry past the end of the batch.
+struct alignas(8) ScheduleEntry {
   static constexpr u32 kNoTokenTile = 511;
   u32 step;  // where it starts in `steps`
   u32 word;
 
-  static constexpr Turn of(u32 step, u32 token_tile, u32 offset, u32 obstacles) {
-    return {step, token_tile << 23 | obstacles << 8 | offset / kRingAlignment};
+  static constexpr ScheduleEntry of(u32 step, u32 token_tile, u32 offset, u32 wait_mask) {
+    return {step, token_tile << 23 | wait_mask << 8 | offset / kRingAlignment};
   }
-  static constexpr Turn end() { return of(0, kNoTokenTile, 0, 0); }
+  static constexpr ScheduleEntry end() { return of(0, kNoTokenTile, 0, 0); }
   constexpr u32 token_tile() const { return word >> 23; }
   constexpr u32 offset() const { return (word & 255) * kRingAlignment; }
-  // Bit i says that the turn i + 1 before this one must have left the ring.
-  constexpr u32 obstacles() const { return word >> 8 & 0x7fff; }
+  // Bit i says that the entry i + 1 before this one must have left the ring.
+  constexpr u32 wait_mask() const { return word >> 8 & 0x7fff; }
 };
-// The table `heads` repeats the step of each producer warp's first turn, in a warp of words, so
+// The table `heads` repeats the step of each producer warp's first entry, in a warp of words, so
 // that the two are read at once.
 constexpr int kProducerWarps = 3;
-// A turn always waits for those that are this far back or farther.
-constexpr int kMaxTurnDistance = 16;
+// An entry always waits for those that are this far back or farther.
+constexpr int kMaxWaitDistance = 16;
 
 }  // namespace kernels

@@ -6,7 +6,7 @@
 // as 8 are gathered for free. Integers are unpacked on the way, and FP8 becomes f16.
 #pragma once
 
-#include "templates/linear/staged_sums.cuh"
+#include "templates/linear/reduction.cuh"
 #include "templates/linear/stream_weights.cuh"
 #include "templates/ptx/mma.cuh"
 
@@ -14,9 +14,9 @@ namespace kernels {
 
 constexpr int common_divisor(int a, int b) { return b == 0 ? a : common_divisor(b, a % b); }
 
-// A warp's sums, in tiles of 16 lines of mma's A operand by 8 of B.
+// A warp's accumulators, in tiles of 16 lines of mma's A operand by 8 of B.
 template <StreamConfig C>
-class StreamSums {
+class StreamAccumulators {
  public:
   // A lane's chunks of eight tokens each, and of eight rows each.
   INLINE void add(const uint4 (&x)[C.tokens / 8], const uint4 (&w)[C.tile_rows / 8]) {
@@ -28,9 +28,9 @@ class StreamSums {
   }
 
   // `scales` are those of the lane's two tokens among every eight.
-  INLINE void add_scaled(const StreamSums& more, const Words<4> (&scales)[C.tokens / 8][2],
+  INLINE void add_scaled(const StreamAccumulators& more, const Words<4> (&scales)[C.tokens / 8][2],
                          const Words<4>& block_scale) {
-    static_assert(C.transposed(), "the tokens must be the sums' columns");
+    static_assert(C.transposed(), "the tokens must be the accumulators' columns");
     UNROLL
     for (int n = 0; n < kEights; ++n) {
       UNROLL
@@ -38,17 +38,17 @@ class StreamSums {
         const float scale =
             __uint_as_float(scales[n][i % 2].at[0]) * __uint_as_float(block_scale.at[0]);
         UNROLL
-        for (int m = 0; m < kHalves / 2; ++m) sums_[m][n][i] += scale * more.sums_[m][n][i];
+        for (int m = 0; m < kHalves / 2; ++m) acc_[m][n][i] += scale * more.acc_[m][n][i];
       }
     }
   }
 
-  INLINE void put(const StagedSums<C>& staged, int slice) const {
+  INLINE void put(const Reduction<C>& staged, int slice) const {
     UNROLL
     for (int i = 0; i < (kHalves + 1) / 2 * kEights; ++i) {
       const int m = i / kEights;
       const int n = i % kEights;
-      staged.put(sums_[m][n], slice, C.transposed() ? 8 * n : 16 * m,
+      staged.put(acc_[m][n], slice, C.transposed() ? 8 * n : 16 * m,
                  C.transposed() ? 16 * m : 8 * n);
     }
   }
@@ -64,53 +64,54 @@ class StreamSums {
       const uint4 high = kHalves > 1 ? a[(m + 1) % kHalves] : uint4{};
       UNROLL
       for (int n = 0; n < kEights; ++n) {
-        multiply(sums_[m / 2][n], {low.x, high.x, low.y, high.y}, b[n].x, b[n].y);
-        multiply(sums_[m / 2][n], {low.z, high.z, low.w, high.w}, b[n].z, b[n].w);
+        multiply(acc_[m / 2][n], {low.x, high.x, low.y, high.y}, b[n].x, b[n].y);
+        multiply(acc_[m / 2][n], {low.z, high.z, low.w, high.w}, b[n].z, b[n].w);
       }
     }
   }
 
-  static INLINE void multiply(float (&sums)[4], const u32 (&a)[4], u32 b0, u32 b1) {
+  static INLINE void multiply(float (&acc)[4], const u32 (&a)[4], u32 b0, u32 b1) {
     if constexpr (C.is_fp8()) {
       UNROLL
       for (int shift = 0; shift < 32; shift += 16) {
         const auto wide = [&](u32 word) {
           return fp8_pair_as_f16(static_cast<u16>(word >> shift));
         };
-        mma_16x8<Element::f16>(sums, {wide(a[0]), wide(a[1]), wide(a[2]), wide(a[3])}, wide(b0),
+        mma_16x8<Element::f16>(acc, {wide(a[0]), wide(a[1]), wide(a[2]), wide(a[3])}, wide(b0),
                                wide(b1));
       }
     } else {
-      mma_16x8<C.element>(sums, a, b0, b1);
+      mma_16x8<C.element>(acc, a, b0, b1);
     }
   }
 
-  float sums_[(kHalves + 1) / 2][kEights][4] = {};
+  float acc_[(kHalves + 1) / 2][kEights][4] = {};
 };
 
-// A warp's way through a piece. In each turn it takes `depth` steps of a chunk for each lane.
+// A warp's way through a work item. In each iteration it takes `depth` steps of a chunk for each
+// lane.
 template <StreamConfig C>
 class StreamWarp {
  public:
-  INLINE StreamWarp(const LinearOperands& operands, const PieceTables& tables, const Piece& piece,
-                    i64 token, int slice)
+  INLINE StreamWarp(const LinearOperands& operands, const SplitKTables& tables,
+                    const WorkItem& item, i64 token, int slice)
       : operands_(operands),
         tables_(tables),
-        weights_(operands, piece.first_output % C.block_rows + line()),
+        weights_(operands, item.first_output % C.block_rows + line()),
         x_(settled(static_cast<const Value*>(operands.x) + (token + line()) * operands.x_stride)),
         token_(token),
         tokens_(tokens_from<C>(operands, token)),
-        begin_(piece.first * C.tile_chunks()),
-        end_(begin_ + piece.count * C.tile_chunks()),
-        own_(begin_ + slice * kTurnChunks + lane_id() % kSliceChunks) {}
+        begin_(item.first * C.tile_chunks()),
+        end_(begin_ + item.count * C.tile_chunks()),
+        own_(begin_ + slice * kIterationChunks + lane_id() % kSliceChunks) {}
 
-  // Of a turn's weights and columns, and of the next turn's slots, so that no load of weights waits
-  // for a table. The first turn finds most of what it needs in the heads.
+  // Of an iteration's weights and columns, and of the next iteration's slots, so that no load of
+  // weights waits for a table. The first iteration finds most of what it needs in the heads.
   INLINE void start_loads(bool is_first, u32 head = 0, u32 slot_head = 0) {
     if (C.has_slots && is_first) look_up(slots_, tables_.slots, true, slot_head);
     UNROLL
     for (int i = 0; i < kSpans; ++i) {
-      weights_.load(from_w_[i], C.has_slots ? ChunkPlace{slots_[i], 0, place(i).chunk} : place(i),
+      weights_.load(from_w_[i], C.has_slots ? ChunkAddress{slots_[i], 0, place(i).chunk} : place(i),
                     present(i));
     }
     look_up(cols_, tables_.list, is_first, head);
@@ -123,9 +124,9 @@ class StreamWarp {
     }
   }
 
-  INLINE void run(StreamSums<C>& sums) {
+  INLINE void run(StreamAccumulators<C>& acc) {
 #pragma unroll 1
-    while (has_turn()) {
+    while (has_work()) {
       XChunks from_x[C.depth];
       UNROLL
       for (int step = 0; step < C.depth; ++step) load_x(from_x[step], step);
@@ -139,17 +140,17 @@ class StreamWarp {
       UNROLL
       for (int i = 0; i < kSpans; ++i) {
         if constexpr (C.is_fp8()) {
-          StreamSums<C> unscaled;
+          StreamAccumulators<C> unscaled;
           multiply_span(unscaled, from_x, i);
-          sums.add_scaled(unscaled, x_scales[i], from_w_[i].scale);
+          acc.add_scaled(unscaled, x_scales[i], from_w_[i].scale);
         } else {
-          multiply_span(sums, from_x, i);
+          multiply_span(acc, from_x, i);
         }
       }
       own_ += kStride;
-      if (C.is_quantized() && !has_turn()) break;
-      // This ends a turn instead of starting the next, or the assembler would move the loads of X,
-      // which must wait for their columns, in front of the loads of W.
+      if (C.is_quantized() && !has_work()) break;
+      // This ends an iteration instead of starting the next, or the assembler would move the loads
+      // of X, which must wait for their columns, in front of the loads of W.
       start_loads(false);
     }
   }
@@ -158,8 +159,9 @@ class StreamWarp {
   using Value = typename Factor<C>::Stored;
   using XChunks = uint4[C.tokens / 8];
   static constexpr u32 kPerBlock = C.block_cols / C.chunk_cols();
-  static constexpr int kTurnChunks = C.depth * kSliceChunks;
-  static constexpr int kStride = C.slices / C.epilogue.sides() * kTurnChunks;  // between turns
+  static constexpr int kIterationChunks = C.depth * kSliceChunks;
+  static constexpr int kStride =
+      C.slices / C.epilogue.sides() * kIterationChunks;  // between iterations
   static constexpr int kSpans = C.depth / C.span;
   static constexpr int kSpanChunks = C.span * kSliceChunks;
   // Spans that lie so far apart are at the same place in their blocks. The compiler cannot see
@@ -169,23 +171,23 @@ class StreamWarp {
   // This lane's row of W, and its token, among eight.
   static INLINE int line() { return lane_id() / kSliceChunks; }
 
-  // Of this lane's first chunk in the turn's i-th span.
+  // Of this lane's first chunk in the iteration's i-th span.
   INLINE u32 chunk(int i) const { return own_ + i * kSpanChunks; }
-  INLINE bool has_turn() const { return own_ - lane_id() % kSliceChunks < end_; }
+  INLINE bool has_work() const { return own_ - lane_id() % kSliceChunks < end_; }
   INLINE bool present(int i) const { return chunk(i) < end_; }
-  INLINE ChunkPlace place(int i) const {
+  INLINE ChunkAddress place(int i) const {
     const u32 like = chunk(i % kPeriod);
     return {like / kPerBlock, i / kPeriod * (kPeriod * kSpanChunks / kPerBlock), like % kPerBlock};
   }
   INLINE u32 col(int i) const { return cols_[i] * C.block_cols + place(i).chunk * C.chunk_cols(); }
 
-  // The table's word for the block of each of the turn's spans.
+  // The table's word for the block of each of the iteration's spans.
   INLINE void look_up(u32 (&words)[kSpans], const u32* table, bool is_first, u32 head) const {
     UNROLL
     for (int i = 0; i < kSpans; ++i) {
-      const u32 in_piece = place(i).block + place(i).later - begin_ / kPerBlock;
-      words[i] = is_first ? from_lane(head, in_piece) : 0;
-      if (present(i) && (!is_first || in_piece >= kHeadWords))
+      const u32 in_item = place(i).block + place(i).later - begin_ / kPerBlock;
+      words[i] = is_first ? from_lane(head, in_item) : 0;
+      if (present(i) && (!is_first || in_item >= kHeadWords))
         words[i] = __ldg(table + place(i).block + place(i).later);
     }
   }
@@ -209,18 +211,18 @@ class StreamWarp {
     }
   }
 
-  INLINE void multiply_span(StreamSums<C>& sums, const XChunks (&x)[C.depth], int i) const {
+  INLINE void multiply_span(StreamAccumulators<C>& acc, const XChunks (&x)[C.depth], int i) const {
     UNROLL
     for (int step = 0; step < C.span; ++step) {
       uint4 w[C.tile_rows / 8];
       UNROLL
       for (int n = 0; n < C.tile_rows / 8; ++n) w[n] = from_w_[i].chunk(step, n);
-      sums.add(x[i * C.span + step], w);
+      acc.add(x[i * C.span + step], w);
     }
   }
 
   const LinearOperands& operands_;
-  const PieceTables& tables_;
+  const SplitKTables& tables_;
   const LaneWeights<C> weights_;
   const Value* const x_;
   const i64 token_;
@@ -234,7 +236,7 @@ class StreamWarp {
 };
 
 template <StreamConfig C>
-INLINE void stream(LinearOperands operands, const PieceTables& tables) {
+INLINE void stream(LinearOperands operands, const SplitKTables& tables) {
   constexpr int kSideSlices = C.slices / C.epilogue.sides();
   const auto [token, first_side] = find_routed_task<C>(operands);
   const int slice = threadIdx.x / kWarpSize;
@@ -242,17 +244,17 @@ INLINE void stream(LinearOperands operands, const PieceTables& tables) {
   const u32 index = first_side + side;
   const u32 head = load_head(tables, index);
   const u32 slot_head = load_slot_head<C>(tables, index);
-  const Piece piece = begin_piece(tables, index);
-  if (has_no_work<C.epilogue>(tables, index, piece) || token >= operands.batch)
-    return store_empty_rows<C>(operands, token, piece);
+  const WorkItem item = begin_item(tables, index);
+  if (has_no_work<C.epilogue>(tables, index, item) || token >= operands.batch)
+    return store_empty_rows<C>(operands, token, item);
 
-  StreamWarp<C> warp(operands, tables, piece, token, slice - side * kSideSlices);
+  StreamWarp<C> warp(operands, tables, item, token, slice - side * kSideSlices);
   warp.start_loads(true, head, slot_head);
-  const StagedSums<C> staged(operands, token, piece);
+  const Reduction<C> staged(operands, token, item);
   wait_for_previous_kernel();
-  StreamSums<C> sums;
-  warp.run(sums);
-  sums.put(staged, slice);
+  StreamAccumulators<C> acc;
+  warp.run(acc);
+  acc.put(staged, slice);
   staged.store();
 }
 

@@ -1,8 +1,8 @@
-// The stream kernel's config. Its pieces count chunks, or whole spans of them, along the BSR values
-// of a row of W.
+// The stream kernel's config. Its work items count chunks, or whole spans of them, along the BSR
+// values of a row of W.
 #pragma once
 
-#include "templates/linear/piece_config.cuh"
+#include "templates/linear/split_k_config.cuh"
 
 namespace kernels {
 
@@ -17,7 +17,7 @@ struct StreamConfig {
   int tile_rows;  // of a CTA, within one block row
   int tokens;     // of a CTA
   int cluster;
-  int abreast;   // neighbouring CTAs that take the same piece, each for a tile of tokens
+  int group_m;   // neighbouring CTAs that take the same work item, each for a tile of tokens
   int y_vector;  // elements that the alignment of Y, the bias and the residual lets move at once
   int slices;    // warps, which split the stored columns
   int depth;     // loads that a lane has under way for each of its rows

@@ -10,7 +10,7 @@
 namespace kernels {
 
 // A chunk of the block `block + later`. The second is a constant, and so costs no instruction.
-struct ChunkPlace {
+struct ChunkAddress {
   u32 block;
   i64 later;
   u32 chunk;
@@ -31,7 +31,7 @@ class LaneWeights {
       : values_(settled(static_cast<const Value*>(operands.w) + i64{row} * C.block_cols)),
         scales_(block_scales(operands)) {}
 
-  INLINE void load(Span& to, const ChunkPlace& at, bool present) const {
+  INLINE void load(Span& to, const ChunkAddress& at, bool present) const {
     constexpr i64 kBlock = i64{C.block_rows} * C.block_cols;
     const Value* const from =
         settled(values_ + at.block * kBlock + at.chunk * C.chunk_cols()) + at.later * kBlock;
@@ -84,7 +84,7 @@ class LaneWeights<C, true> {
         scales_(settled(Layout::scales(operands, row))),
         zero_points_(settled(Layout::zero_points(operands, row))) {}
 
-  INLINE void load(Span& to, const ChunkPlace& at, bool present) const {
+  INLINE void load(Span& to, const ChunkAddress& at, bool present) const {
     constexpr int kChunkStride = Layout::kStripRows * Layout::kChunkBytes;
     const u8* const codes =
         settled(codes_ + Layout::template of_run<Layout::kChunks>(at.block, at.chunk) *

@@ -1,7 +1,7 @@
-// The strip kernel's config. Its pieces count tiles, along the BSR values of a row of W.
+// The strip kernel's config. Its work items count tiles, along the BSR values of a row of W.
 #pragma once
 
-#include "templates/linear/piece_config.cuh"
+#include "templates/linear/split_k_config.cuh"
 
 namespace kernels {
 
@@ -13,22 +13,24 @@ struct StripConfig {
   int tile_rows;
   int tokens;  // of a CTA
   int cluster;
-  int abreast;   // neighbouring CTAs that take the same piece, each for a tile of tokens
+  int group_m;   // neighbouring CTAs that take the same work item, each for a tile of tokens
   int y_vector;  // elements that the alignment of Y, the bias and the residual lets move at once
   int tile_cols;
   int warpgroups;
   int transposed;  // W is wgmma's A operand, and the tokens are the instruction's width
   int depth;       // tiles in a stage
   int stages;
-  bool direct;        // the sums go from the registers to Y, and are not staged
+  bool direct;        // the accumulators go from the registers to Y, and are not staged
   bool delays_next;   // a chained kernel behind this one may begin only after the last product
   bool has_slots;     // a table says where the values hold each block
   bool w_transposed;  // the values hold W^T
 
   constexpr int threads() const { return 128 * warpgroups + kWarpSize; }
   // The warpgroups split the A operand's slabs of 64 lines, and where those are too few, B's lines.
-  constexpr int all_slabs() const { return (transposed != 0 ? tile_rows : most(64, tokens)) / 64; }
-  constexpr int slab_parts() const { return least(warpgroups, all_slabs()); }
+  constexpr int all_slabs() const {
+    return (transposed != 0 ? tile_rows : const_max(64, tokens)) / 64;
+  }
+  constexpr int slab_parts() const { return const_min(warpgroups, all_slabs()); }
   constexpr int slabs() const { return all_slabs() / slab_parts(); }
   constexpr int width() const {
     return (transposed != 0 ? tokens : tile_rows) * slab_parts() / warpgroups;
@@ -40,10 +42,10 @@ struct StripConfig {
   constexpr Staging staging() const { return {tile_rows, tokens, 1, cluster, transposed != 0}; }
   // A slab of X is 64 lines even where there are fewer tokens. The others are whatever lies behind.
   constexpr int overhang() const {
-    return transposed != 0 ? 0 : most(0, 64 - tokens) * tile_cols * 2;
+    return transposed != 0 ? 0 : const_max(0, 64 - tokens) * tile_cols * 2;
   }
   constexpr int barriers_offset() const {
-    return most(stages * stage_bytes() + overhang(), direct ? 0 : staging().bytes());
+    return const_max(stages * stage_bytes() + overhang(), direct ? 0 : staging().bytes());
   }
   constexpr int shared_bytes() const { return barriers_offset() + 16 * stages; }
 };

@@ -40,23 +40,23 @@ class Barrier {
         : "memory");
   }
 
-  INLINE bool has_ended(u32 parity) const {
+  INLINE bool has_ended(u32 phase) const {
     u32 ended;
     asm volatile(
         "{ .reg .pred p; mbarrier.test_wait.parity.shared::cta.b64 p, [%1], %2;"
         "  selp.u32 %0, 1, 0, p; }"
         : "=r"(ended)
-        : "r"(address()), "r"(parity)
+        : "r"(address()), "r"(phase)
         : "memory");
     return ended != 0;
   }
 
-  INLINE void wait(u32 parity) const {
+  INLINE void wait(u32 phase) const {
     asm volatile(
         "{ .reg .pred p; again: mbarrier.try_wait.parity.shared::cta.b64 p, [%0], %1;"
         "  @!p bra again; }"
         :
-        : "r"(address()), "r"(parity)
+        : "r"(address()), "r"(phase)
         : "memory");
   }
 
@@ -119,19 +119,20 @@ INLINE void send(u32 rank, u32 address, const float (&values)[Size], const Barri
 #define TWINS                                                                                      \
   "{ .reg .b32 to, twin; mapa.shared::cluster.u32 to, %1, %0; mapa.shared::cluster.u32 twin, %2, " \
   "%0; st.async.weak.shared::cluster.mbarrier::complete_tx::bytes"
-#define PLACES "r"(rank), "r"(address), "r"(landed.address())
+#define ADDRESSES "r"(rank), "r"(address), "r"(landed.address())
   if constexpr (Size == 4) {
-    asm volatile(TWINS ".v4.f32 [to], {%3, %4, %5, %6}, [twin]; }" ::PLACES, "f"(values[0]),
+    asm volatile(TWINS ".v4.f32 [to], {%3, %4, %5, %6}, [twin]; }" ::ADDRESSES, "f"(values[0]),
                  "f"(values[1]), "f"(values[2]), "f"(values[3])
                  : "memory");
   } else if constexpr (Size == 2) {
-    asm volatile(TWINS ".v2.f32 [to], {%3, %4}, [twin]; }" ::PLACES, "f"(values[0]), "f"(values[1])
+    asm volatile(TWINS ".v2.f32 [to], {%3, %4}, [twin]; }" ::ADDRESSES, "f"(values[0]),
+                 "f"(values[1])
                  : "memory");
   } else {
-    asm volatile(TWINS ".f32 [to], %3, [twin]; }" ::PLACES, "f"(values[0]) : "memory");
+    asm volatile(TWINS ".f32 [to], %3, [twin]; }" ::ADDRESSES, "f"(values[0]) : "memory");
   }
 #undef TWINS
-#undef PLACES
+#undef ADDRESSES
 #endif
 }
 

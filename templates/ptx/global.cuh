@@ -31,7 +31,7 @@ INLINE uint4 load_once(const void* from, bool present) {
 
 template <int Bytes>
 struct Words {
-  u32 at[most(1, Bytes / 4)];
+  u32 at[const_max(1, Bytes / 4)];
 };
 
 #define LOAD_WORD_IF(type)                                                               \

@@ -1,4 +1,4 @@
-// Exchanges among the lanes that hold a tensor core's sums.
+// Exchanges among the lanes that hold a tensor core's accumulators.
 #pragma once
 
 #include "templates/common/element.cuh"
@@ -7,18 +7,18 @@ namespace kernels {
 
 // Of an 8x8 matrix of 16-bit elements, of which lane i has pair i % 4 of row i / 4.
 INLINE u32 transpose_8x8(u32 pair) {
-  u32 turned;
-  asm volatile("movmatrix.sync.aligned.m8n8.trans.b16 %0, %1;" : "=r"(turned) : "r"(pair));
-  return turned;
+  u32 transposed;
+  asm volatile("movmatrix.sync.aligned.m8n8.trans.b16 %0, %1;" : "=r"(transposed) : "r"(pair));
+  return transposed;
 }
 
 // Lane i of four neighbours gets word i of them all, which makes pairs into stores of 16 bytes.
 INLINE uint4 transpose_in_quad(u32 (&words)[4]) {
   UNROLL
-  for (int turn = 0; turn < 4; ++turn) {
-    const int bit = 1 + turn / 2;
-    u32& low = words[turn % 2 * (3 - bit)];
-    u32& high = words[turn % 2 * (3 - bit) + bit];
+  for (int step = 0; step < 4; ++step) {
+    const int bit = 1 + step / 2;
+    u32& low = words[step % 2 * (3 - bit)];
+    u32& high = words[step % 2 * (3 - bit) + bit];
     const bool upper = (lane_id() & bit) != 0;
     const u32 got = __shfl_xor_sync(kAllLanes, upper ? low : high, bit);
     low = upper ? got : low;

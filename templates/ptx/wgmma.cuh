@@ -35,13 +35,13 @@ INLINE void wgmma_wait() {
   asm volatile("wgmma.wait_group.sync.aligned %0;" ::"n"(Pending) : "memory");
 }
 
-// Keeps the compiler from moving uses of a sum across the fences and waits around it.
-INLINE void pin_register(float& sum) { asm volatile("" : "+f"(sum)::"memory"); }
+// Keeps the compiler from moving uses of an accumulator across the fences and waits around it.
+INLINE void pin_register(float& acc) { asm volatile("" : "+f"(acc)::"memory"); }
 
 template <int Size>
-INLINE void pin_registers(float (&sums)[Size]) {
+INLINE void pin_registers(float (&acc)[Size]) {
   UNROLL
-  for (int i = 0; i < Size; ++i) pin_register(sums[i]);
+  for (int i = 0; i < Size; ++i) pin_register(acc[i]);
 }
 
 template <int Size>
@@ -61,7 +61,7 @@ INLINE void take_registers() {
 }
 
 // Inline PTX has no loops over operands, so each width spells its registers out. A product of
-// width n has n / 2 sums in each thread.
+// width n has n / 2 accumulators in each thread.
 // clang-format off
 #define NAMES_16 "%0, %1, %2, %3, %4, %5, %6, %7"
 #define NAMES_32 NAMES_16 \
@@ -80,19 +80,19 @@ INLINE void take_registers() {
   ", %96, %97, %98, %99, %100, %101, %102, %103, %104, %105, %106, %107, %108, %109, %110, %111"
 #define NAMES_256 NAMES_224 \
   ", %112, %113, %114, %115, %116, %117, %118, %119, %120, %121, %122, %123, %124, %125, %126, %127"
-#define SUMS_16(d) "+f"((d)[0]), "+f"((d)[1]), "+f"((d)[2]), "+f"((d)[3]), \
+#define ACC_16(d) "+f"((d)[0]), "+f"((d)[1]), "+f"((d)[2]), "+f"((d)[3]), \
                    "+f"((d)[4]), "+f"((d)[5]), "+f"((d)[6]), "+f"((d)[7])
-#define SUMS_32(d) SUMS_16(d), SUMS_16((d) + 8)
-#define SUMS_64(d) SUMS_32(d), SUMS_32((d) + 16)
-#define SUMS_96(d) SUMS_64(d), SUMS_32((d) + 32)
-#define SUMS_128(d) SUMS_64(d), SUMS_64((d) + 32)
-#define SUMS_160(d) SUMS_128(d), SUMS_32((d) + 64)
-#define SUMS_192(d) SUMS_128(d), SUMS_64((d) + 64)
-#define SUMS_224(d) SUMS_128(d), SUMS_96((d) + 64)
-#define SUMS_256(d) SUMS_128(d), SUMS_128((d) + 64)
+#define ACC_32(d) ACC_16(d), ACC_16((d) + 8)
+#define ACC_64(d) ACC_32(d), ACC_32((d) + 16)
+#define ACC_96(d) ACC_64(d), ACC_32((d) + 32)
+#define ACC_128(d) ACC_64(d), ACC_64((d) + 32)
+#define ACC_160(d) ACC_128(d), ACC_32((d) + 64)
+#define ACC_192(d) ACC_128(d), ACC_64((d) + 64)
+#define ACC_224(d) ACC_128(d), ACC_96((d) + 64)
+#define ACC_256(d) ACC_128(d), ACC_128((d) + 64)
 #define WGMMA_TYPED(type, n, operands, ...)                                       \
   asm volatile("wgmma.mma_async.sync.aligned.m64n" #n "k16.f32." type "." type    \
-               " {" NAMES_##n "}, " operands ";" : SUMS_##n(d) : __VA_ARGS__)
+               " {" NAMES_##n "}, " operands ";" : ACC_##n(d) : __VA_ARGS__)
 #define WGMMA(n, operands, ...)                                                   \
   if constexpr (Width == n && E == Element::f16) {                                \
     WGMMA_TYPED("f16", n, operands, __VA_ARGS__);                                 \
@@ -101,14 +101,14 @@ INLINE void take_registers() {
   }
 
 // What a product is added to.
-enum class Into { nothing, sum };
+enum class Into { nothing, accumulator };
 
 // d[64 x Width] += a[64 x 16] b[Width x 16]^T, with both operands in shared memory.
 template <Element E, int Width, bool TransposedA = false, bool TransposedB = false,
-          Into Sums = Into::sum>
+          Into To = Into::accumulator>
 INLINE void wgmma(float* d, u64 a, u64 b) {
   static_assert(Width == 16 || (Width % 32 == 0 && Width <= 256), "no such wrapper");
-#define INPUTS "l"(a), "l"(b), "n"(int(Sums)), "n"(int{TransposedA}), "n"(int{TransposedB})
+#define INPUTS "l"(a), "l"(b), "n"(int(To)), "n"(int{TransposedA}), "n"(int{TransposedB})
   WGMMA(16, "%8, %9, %10, 1, 1, %11, %12", INPUTS)
   WGMMA(32, "%16, %17, %18, 1, 1, %19, %20", INPUTS)
   WGMMA(64, "%32, %33, %34, 1, 1, %35, %36", INPUTS)
@@ -133,15 +133,15 @@ INLINE void wgmma(float* d, const u32 (&a)[4], u64 b) {
 #undef INPUTS
 }
 
-// In e4m3, over 32 values of k. The sums keep only some 14 bits, so they must not grow long.
-template <int Width, Into Sums>
+// In e4m3, over 32 values of k. The accumulators keep only some 14 bits, so they must not grow long.
+template <int Width, Into To>
 INLINE void wgmma_fp8(float* d, u64 a, u64 b) {
   static_assert(Width == 16 || Width == 32 || Width == 64 || Width == 128, "no such wrapper");
 #define WGMMA_FP8(n, operands)                                                    \
   if constexpr (Width == n) {                                                     \
     asm volatile("wgmma.mma_async.sync.aligned.m64n" #n "k32.f32.e4m3.e4m3"       \
                  " {" NAMES_##n "}, " operands ", 1, 1;"                          \
-                 : SUMS_##n(d) : "l"(a), "l"(b), "n"(int(Sums)));                 \
+                 : ACC_##n(d) : "l"(a), "l"(b), "n"(int(To)));                 \
   }
   WGMMA_FP8(16, "%8, %9, %10")
   WGMMA_FP8(32, "%16, %17, %18")

@@ -1,4 +1,4 @@
-// The operands of the weight gradient, and how its sums leave.
+// The operands of the weight gradient, and how its accumulators leave.
 #pragma once
 
 #include "templates/common/experts.cuh"
@@ -29,7 +29,7 @@ struct TokenShare {
   i64 first;
   i64 steps;
   i64 limit;        // where that run ends
-  float empty_sum;  // at which its sums start
+  float empty_sum;  // at which its accumulators start
 };
 
 // With experts, a whole warp calls this.
@@ -53,7 +53,7 @@ INLINE TokenShare share_of(const GradientOperands& operands, u32 expert, int spl
 // Writes `Runs` runs of `Size` neighbouring values of dW, the i-th at index(i). All old values are
 // read before any is written, which the compiler cannot know that it may do.
 template <Element Result, int Runs, int Size, class Index>
-INLINE void write_gradient(const GradientOperands& operands, Sum<Result> (&sums)[Runs][Size],
+INLINE void write_gradient(const GradientOperands& operands, Accumulator<Result> (&acc)[Runs][Size],
                            Index index) {
   using Values = Vector<Stored<Result>, Size>;
   if (operands.accumulate != 0) {
@@ -62,55 +62,56 @@ INLINE void write_gradient(const GradientOperands& operands, Sum<Result> (&sums)
     for (int i = 0; i < Runs; ++i) old[i] = load_vector<Result, Size>(operands.dw, index(i));
     UNROLL
     for (int i = 0; i < Runs * Size; ++i)
-      sums[i / Size][i % Size] += Number<Result>::widen(old[i / Size].at[i % Size]);
+      acc[i / Size][i % Size] += Number<Result>::widen(old[i / Size].at[i % Size]);
   }
   UNROLL
   for (int i = 0; i < Runs; ++i)
-    store_rounded<Result, Size>(static_cast<Stored<Result>*>(operands.dw) + index(i), sums[i]);
+    store_rounded<Result, Size>(static_cast<Stored<Result>*>(operands.dw) + index(i), acc[i]);
 }
 
-// The same for one split's sums, which go to the workspace if there are others.
+// The same for one split's accumulators, which go to the workspace if there are others.
 template <GradientShape G, int Runs, int Size, class Index>
 INLINE void write_share(const GradientOperands& operands, int split,
-                        Sum<G.result> (&sums)[Runs][Size], Index index) {
+                        Accumulator<G.result> (&acc)[Runs][Size], Index index) {
   if constexpr (G.splits == 1) {
-    write_gradient<G.result>(operands, sums, index);
+    write_gradient<G.result>(operands, acc, index);
   } else {
-    constexpr Element kSum = G.result == Element::f64 ? Element::f64 : Element::f32;
-    Sum<kSum>* const own = static_cast<Sum<kSum>*>(operands.shares) + split * operands.values;
+    constexpr Element kAccumulator = G.result == Element::f64 ? Element::f64 : Element::f32;
+    Accumulator<kAccumulator>* const own =
+        static_cast<Accumulator<kAccumulator>*>(operands.shares) + split * operands.values;
     UNROLL
-    for (int i = 0; i < Runs; ++i) store_rounded<kSum, Size>(own + index(i), sums[i]);
+    for (int i = 0; i < Runs; ++i) store_rounded<kAccumulator, Size>(own + index(i), acc[i]);
   }
 }
 
-// A warp's tensor-core sums of 16 by 8 * `Eights`, at (`m`, `n`) of the tile that starts at `tile`
-// of dW, or of that tile's transpose.
+// A warp's tensor-core accumulators of 16 by 8 * `Eights`, at (`m`, `n`) of the tile that starts at
+// `tile` of dW, or of that tile's transpose.
 template <GradientShape G, int Eights>
 INLINE void write_fragments(const GradientOperands& operands, int split, const float* fragments,
                             i64 tile, int m, int n, bool transposed) {
   const int line = lane_id() / 4;
   const int pair = lane_id() % 4 * 2;
   const int odd = line % 2;
-  float sums[2 * Eights][2];
+  float acc[2 * Eights][2];
   UNROLL
   for (int i = 0; i < 2 * Eights; ++i) {
-    sums[i][0] = fragments[2 * i];
-    sums[i][1] = fragments[2 * i + 1];
+    acc[i][0] = fragments[2 * i];
+    acc[i][1] = fragments[2 * i + 1];
   }
   if (transposed) {
     // Neighbouring lines trade, so that each thread again holds two neighbours in dW.
     UNROLL
-    for (auto& two : sums) {
+    for (auto& two : acc) {
       const float got = __shfl_xor_sync(kAllLanes, odd != 0 ? two[0] : two[1], 4);
       two[0] = odd != 0 ? got : two[0];
       two[1] = odd != 0 ? two[1] : got;
     }
     const i64 first = tile + i64{n + pair + odd} * G.block_cols + m + line - odd;
-    write_share<G>(operands, split, sums,
+    write_share<G>(operands, split, acc,
                    [&](int i) { return first + i64{i / 2 * 8} * G.block_cols + i % 2 * 8; });
   } else {
     const i64 first = tile + i64{m + line} * G.block_cols + n + pair;
-    write_share<G>(operands, split, sums,
+    write_share<G>(operands, split, acc,
                    [&](int i) { return first + i64{i % 2 * 8} * G.block_cols + i / 2 * 8; });
   }
 }
@@ -124,8 +125,8 @@ INLINE i64 in_slot(const GradientOperands& operands, u64 i) {
 // The first `threads` threads of each CTA call this.
 template <GradientShape G>
 INLINE void clear_spare_slots(const GradientOperands& operands, int threads) {
-  constexpr int kMost = 16 / bytes_of(G.result);
-  constexpr int kSize = G.block_values() % kMost == 0 ? kMost : 1;
+  constexpr int kMax = 16 / bytes_of(G.result);
+  constexpr int kSize = G.block_values() % kMax == 0 ? kMax : 1;
   constexpr int kAtOnce = 4;  // slots are read before any is written, to wait for them only once
   if (operands.accumulate != 0) return;
   const i64 first = __ldg(operands.counts + kStoredBlocks) * G.block_values();
@@ -133,15 +134,15 @@ INLINE void clear_spare_slots(const GradientOperands& operands, int threads) {
 #pragma unroll 1
   for (i64 i = first + (i64{blockIdx.x} * threads + threadIdx.x) * kSize; i < operands.values;
        i += kAtOnce * step) {
-    i64 places[kAtOnce];
+    i64 offsets[kAtOnce];
     UNROLL
     for (int j = 0; j < kAtOnce; ++j)
-      places[j] = in_slot<G>(operands, min(i + j * step, operands.values - 1));
+      offsets[j] = in_slot<G>(operands, min(i + j * step, operands.values - 1));
     UNROLL
     for (int j = 0; j < kAtOnce; ++j) {
       if (i + j * step >= operands.values) break;
       *reinterpret_cast<Vector<Stored<G.result>, kSize>*>(
-          static_cast<Stored<G.result>*>(operands.dw) + places[j]) = {};
+          static_cast<Stored<G.result>*>(operands.dw) + offsets[j]) = {};
     }
   }
 }

@@ -24,30 +24,31 @@ using OuterPipeline = Pipeline<C.stages, C.barriers_offset()>;
 template <OuterConfig C>
 INLINE void load_panels(const OuterTask<C>& task, const OuterMaps& maps, int producer,
                         OuterPipeline<C>& pipeline) {
-  const int place = lane_id() * kOuterProducers + producer;
-  const Panel panel = place < C.panels ? task.panel(place) : Panel{Panel::kNone};
+  const int position = lane_id() * kOuterProducers + producer;
+  const Panel panel = position < C.panels ? task.panel(position) : Panel{Panel::kNone};
   const u32 bytes = __popc(__ballot_sync(kAllLanes, panel.word != Panel::kNone)) * C.panel_bytes();
 #pragma unroll 1
   for (int step = 0; step < task.steps; ++step, pipeline.advance()) {
-    pipeline.wait_until_free();
+    pipeline.wait_empty();
     __syncwarp();  // or the stage could come round again before a slow lane has looked
-    if (lane_id() == 0) pipeline.filled().arrive_expecting(bytes);
+    if (lane_id() == 0) pipeline.full_barrier().arrive_expecting(bytes);
     __syncwarp();
     if (panel.word == Panel::kNone) continue;
     load_box(shared_address(shared_memory) + pipeline.stage() * C.stage_bytes() +
-                 place * C.panel_bytes(),
+                 position * C.panel_bytes(),
              panel.of_x() ? maps.x_boxes : maps.dy_boxes, panel.index() * C.side,
-             task.first_token + step * C.tokens, pipeline.filled());
+             task.first_token + step * C.tokens, pipeline.full_barrier());
   }
 }
 
 template <OuterConfig C>
 class OuterConsumer {
  public:
-  INLINE OuterConsumer(const OuterTask<C>& task, int warpgroup) : task_(task), holder_(warpgroup) {
+  INLINE OuterConsumer(const OuterTask<C>& task, int warpgroup)
+      : task_(task), consumer_(warpgroup) {
     UNROLL
     for (int i = 0; i < C.pairs; ++i) {
-      const TilePair pair = task.pair(holder_, i);
+      const TilePair pair = task.pair(consumer_, i);
       const u32 hub = pair.hub() * kPanel16;
       const u32 spokes =
           with_halves(pair.spoke(0) * kPanel16, (pair.spoke(1) - pair.spoke(0)) * kPanel16);
@@ -69,23 +70,23 @@ class OuterConsumer {
     for (int step = 0; step < task_.steps; ++step, pipeline.advance()) {
       const u32 stage16 =
           descriptor_address(shared_address(shared_memory) + pipeline.stage() * C.stage_bytes());
-      pipeline.wait_until_filled();
+      pipeline.wait_full();
       wgmma_fence();
       UNROLL
       for (int i = 0; i < Count * C.tokens / 16; ++i) {
         const int pair = i / (C.tokens / 16);
         const u32 first = stage16 + i % (C.tokens / 16) * kDepthStep16<kRowBytes, true>;
-        wgmma<C.element, kWidth, true, true>(sums_[pair],
+        wgmma<C.element, kWidth, true, true>(acc_[pair],
                                              tile_descriptor<kRowBytes>(first + a_[pair]),
                                              tile_descriptor<kRowBytes>(first + b_[pair]));
       }
       wgmma_commit();
       wgmma_wait<1>();
-      if (previous >= 0) pipeline.free(previous);
+      if (previous >= 0) pipeline.release(previous);
       previous = pipeline.stage();
     }
     wgmma_wait<0>();
-    if (previous >= 0) pipeline.free(previous);
+    if (previous >= 0) pipeline.release(previous);
     pin<Count>();
   }
 
@@ -93,13 +94,13 @@ class OuterConsumer {
     const int m = from_lane(threadIdx.x / kWarpSize % 4 * 16, 0);
     UNROLL
     for (int i = 0; i < C.pairs; ++i) {
-      const TilePair pair = task_.pair(holder_, i);
+      const TilePair pair = task_.pair(consumer_, i);
       UNROLL
       for (int n = 0; n < kWidth; n += 32) {
         const u32 tile = (kHubIsA ? n : m) / C.side;
         if (tile >= pair.tiles) break;
-        write_fragments<C.gradient, 4>(operands, task_.split, sums_[i] + n / 2,
-                                       i64{tile == 0 ? pair.places[0] : pair.places[1]} * C.side,
+        write_fragments<C.gradient, 4>(operands, task_.split, acc_[i] + n / 2,
+                                       i64{tile == 0 ? pair.offsets[0] : pair.offsets[1]} * C.side,
                                        m % C.side, n % C.side, pair.hub_of_x() == kHubIsA);
       }
     }
@@ -116,21 +117,21 @@ class OuterConsumer {
   INLINE void pin() {
     UNROLL
     for (int i = 0; i < Count * kWidth / 2; ++i)
-      pin_register(sums_[i / (kWidth / 2)][i % (kWidth / 2)]);
+      pin_register(acc_[i / (kWidth / 2)][i % (kWidth / 2)]);
   }
 
   const OuterTask<C> task_;
-  const int holder_;
+  const int consumer_;
   int count_ = 0;
   u32 a_[C.pairs];
   u32 b_[C.pairs];
-  float sums_[C.pairs][kWidth / 2] = {};
+  float acc_[C.pairs][kWidth / 2] = {};
 };
 
 template <OuterConfig C>
 INLINE void outer(const GradientOperands& operands, const OuterTables& tables,
                   const OuterMaps& maps) {
-  constexpr int kConsumers = 4 * C.holders;
+  constexpr int kConsumers = 4 * C.consumers;
   const int warp = from_lane(threadIdx.x / kWarpSize, 0);
   if (warp == kConsumers) {
     prefetch_map(maps.x_boxes);
@@ -139,12 +140,12 @@ INLINE void outer(const GradientOperands& operands, const OuterTables& tables,
   OuterPipeline<C>::template init<kConsumers>(warp, kOuterProducers);
   OuterPipeline<C> pipeline;
   if (warp >= kConsumers) {
-    if constexpr (C.holders > 1) give_up_registers<kHelperRegisters>();
+    if constexpr (C.consumers > 1) give_up_registers<kHelperRegisters>();
     for_each_task<C>(operands, tables, [&](const OuterTask<C>& task) {
       load_panels(task, maps, warp - kConsumers, pipeline);
     });
   } else {
-    if constexpr (C.holders > 1) take_registers<consumer_registers(C.holders)>();
+    if constexpr (C.consumers > 1) take_registers<consumer_registers(C.consumers)>();
     for_each_task<C>(operands, tables, [&](const OuterTask<C>& task) {
       OuterConsumer<C> consumer(task, warp / 4);
       consumer.multiply(pipeline);

@@ -5,8 +5,8 @@
 
 namespace kernels {
 
-// What all of them write. With several splits, each takes a share of the tokens and leaves its sums
-// in the workspace, where outer_sum adds them in order.
+// What all of them write. With several splits, each takes a share of the tokens and leaves its
+// accumulators in the workspace, where outer_sum adds them in order.
 struct GradientShape {
   Element result;
   int block_rows;
@@ -26,10 +26,10 @@ struct OuterConfig {
   Element element;
   GradientShape gradient;
   int side;
-  int panels;   // of a job, at most
-  int holders;  // warpgroups in outer, and warps in outer_mma
-  int pairs;    // that each of them holds
-  int tokens;   // of a stage
+  int panels;     // of a job, at most
+  int consumers;  // warpgroups in outer, and warps in outer_mma
+  int pairs;      // that each of them holds
+  int tokens;     // of a stage
   int stages;
   int vector;  // elements of X and dY that move at once
 
@@ -37,11 +37,12 @@ struct OuterConfig {
   constexpr int stage_bytes() const { return panels * panel_bytes(); }
   constexpr int barriers_offset() const { return stages * stage_bytes(); }
   // Behind the stages lie the barriers. compute-sanitizer takes an operand's two halves to be
-  // neighbours, even where they are one panel, so that room is as large as a half.
+  // neighbours, even where they are one panel, so that space is as large as a half.
   constexpr int tail_bytes() const { return 32 * side; }
   constexpr int shared_bytes() const { return barriers_offset() + tail_bytes(); }
-  // The table `jobs` has for each a warp of Panel, and then its TilePair, holder by holder in turn.
-  constexpr int job_words() const { return kWarpSize + 4 * holders * pairs; }
+  // The table `jobs` has for each a warp of Panel, and then its TilePair, dealt round-robin to the
+  // consumers.
+  constexpr int job_words() const { return kWarpSize + 4 * consumers * pairs; }
 };
 
 struct Panel {
@@ -54,12 +55,12 @@ struct Panel {
 };
 
 // Two tiles that share a panel, the hub, so that one instruction can compute both. Their other
-// panels, the spokes, ascend. Panels are named by their place in the job. There may be only one
+// panels, the spokes, ascend. Panels are named by their position in the job. There may be only one
 // tile, whose spoke is then repeated, or none.
 struct alignas(16) TilePair {
   u32 word;
   u32 tiles;
-  u32 places[2];  // of their first elements in dW, over the side
+  u32 offsets[2];  // of their first elements in dW, over the side
 
   static constexpr u32 word_of(u32 hub, bool hub_of_x, u32 first, u32 second) {
     return hub | first << 8 | second << 16 | (hub_of_x ? 1U << 24 : 0);

@@ -45,18 +45,18 @@ INLINE void outer_fma(const GradientOperands& operands, const OuterFmaTables& ta
       static_cast<const Stored<kE>*>(operands.x) + share.first * operands.x_stride;
   const Stored<kE>* dy =
       static_cast<const Stored<kE>*>(operands.dy) + share.first * operands.dy_stride;
-  Sum<kE> sums[C.patch_rows][C.patch_cols] = {};
+  Accumulator<kE> acc[C.patch_rows][C.patch_cols] = {};
   constexpr int kUnroll = C.patch_rows * C.patch_cols <= 16 ? 4 : 1;
 #pragma unroll kUnroll
   for (i64 left = share.steps; left > 0; --left, x += operands.x_stride, dy += operands.dy_stride) {
-    Sum<kE> inputs[C.patch_cols];
+    Accumulator<kE> inputs[C.patch_cols];
     UNROLL
     for (int j = 0; j < C.patch_cols; ++j) inputs[j] = Number<kE>::widen(x[cols[j]]);
     UNROLL
     for (int i = 0; i < C.patch_rows; ++i) {
-      const Sum<kE> gradient = Number<kE>::widen(dy[rows[i]]);
+      const Accumulator<kE> gradient = Number<kE>::widen(dy[rows[i]]);
       UNROLL
-      for (int j = 0; j < C.patch_cols; ++j) sums[i][j] += gradient * inputs[j];
+      for (int j = 0; j < C.patch_cols; ++j) acc[i][j] += gradient * inputs[j];
     }
   }
 
@@ -68,7 +68,8 @@ INLINE void outer_fma(const GradientOperands& operands, const OuterFmaTables& ta
     if (row >= kG.block_rows || col >= kG.block_cols) continue;
     const bool inside = first_row + row < operands.rows && first_col + col < operands.cols;
     const bool has_sum = inside && (kG.experts == 0 || share.steps > 0);
-    Sum<kE> one[1][1] = {{has_sum ? sums[i / C.patch_cols][i % C.patch_cols] : share.empty_sum}};
+    Accumulator<kE> one[1][1] = {
+        {has_sum ? acc[i / C.patch_cols][i % C.patch_cols] : share.empty_sum}};
     write_share<kG>(operands, blockIdx.y, one, [&](int /*run*/) {
       return (slot * kG.block_rows + row) * kG.block_cols + col;
     });

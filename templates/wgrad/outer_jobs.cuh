@@ -24,9 +24,9 @@ struct OuterTask {
 
   // A whole warp calls this. One branch that might diverge, anywhere in the loop over the tasks,
   // would take wgmma's descriptors out of the uniform registers.
-  INLINE TilePair pair(int holder, int index) const {
+  INLINE TilePair pair(int consumer, int index) const {
     const uint4 words =
-        __ldg(reinterpret_cast<const uint4*>(job + kWarpSize) + index * C.holders + holder);
+        __ldg(reinterpret_cast<const uint4*>(job + kWarpSize) + index * C.consumers + consumer);
     return {from_lane(words.x, 0), from_lane(words.y, 0), {words.z, words.w}};
   }
 };

@@ -22,7 +22,7 @@ class OuterMmaWarp {
       count_ += pair.tiles != 0 ? 1 : 0;
       UNROLL
       for (int j = 0; j < 16 * kSixteens * kSixteens; ++j)
-        sums_[i][j / (8 * kSixteens)][j / 4 % (2 * kSixteens)][j % 4] = task.empty_sum;
+        acc_[i][j / (8 * kSixteens)][j / 4 % (2 * kSixteens)][j % 4] = task.empty_sum;
     }
   }
 
@@ -37,7 +37,7 @@ class OuterMmaWarp {
       load_stage(step + C.stages - 1);
       UNROLL
       for (int i = 0; i < C.pairs; ++i) {
-        if (i < count_) multiply(sums_[i], {words_[i]}, step % C.stages * C.stage_bytes());
+        if (i < count_) multiply(acc_[i], {words_[i]}, step % C.stages * C.stage_bytes());
       }
     }
     write();
@@ -46,7 +46,7 @@ class OuterMmaWarp {
  private:
   static constexpr int kRowBytes = 2 * C.side;
   static constexpr int kSixteens = C.side / 16;
-  using Sums = float[2 * kSixteens][2 * kSixteens][4];  // the spokes' lines, by the hub's
+  using Accumulators = float[2 * kSixteens][2 * kSixteens][4];  // the spokes' lines, by the hub's
 
   static INLINE int warp() { return threadIdx.x / kWarpSize; }
 
@@ -54,21 +54,22 @@ class OuterMmaWarp {
     const i64 token = task_.first_token + i64{step} * C.tokens;
     const int tokens = static_cast<int>(min(task_.token_limit - token, i64{C.tokens}));
 #pragma unroll 1
-    for (int place = warp(); place < C.panels && step < task_.steps; place += C.holders) {
-      const Panel panel{from_lane(panel_.word, place)};
+    for (int position = warp(); position < C.panels && step < task_.steps;
+         position += C.consumers) {
+      const Panel panel{from_lane(panel_.word, position)};
       if (panel.word == Panel::kNone) break;
       const i64 stride = panel.of_x() ? operands_.x_stride : operands_.dy_stride;
       const i64 col = panel.index() * C.side;
       const u16* const from = static_cast<const u16*>(panel.of_x() ? operands_.x : operands_.dy);
       copy_tile<C.tokens, C.side, C.vector, kWarpSize>(
-          lane_id(), step % C.stages * C.stage_bytes() + place * C.panel_bytes(),
+          lane_id(), step % C.stages * C.stage_bytes() + position * C.panel_bytes(),
           from + token * stride + col, stride, tokens,
           static_cast<int>((panel.of_x() ? operands_.cols : operands_.rows) - col));
     }
     commit_copies();
   }
 
-  static INLINE void multiply(Sums& sums, const TilePair& pair, u32 offset) {
+  static INLINE void multiply(Accumulators& acc, const TilePair& pair, u32 offset) {
     const int lane = lane_id();
     const u32 own_a = (lane / 16 * 8 + lane % 8) * kRowBytes + lane / 8 % 2 * 16;
     const u32 own_b = lane % 16 * kRowBytes + lane / 16 * 16;
@@ -87,7 +88,7 @@ class OuterMmaWarp {
         load_matrices<true>(a, address(pair.spoke(m / kSixteens), own_a, m % kSixteens));
         UNROLL
         for (int n = 0; n < 2 * kSixteens; ++n)
-          mma_16x8<C.element>(sums[m][n], a, b[n / 2][n % 2 * 2], b[n / 2][n % 2 * 2 + 1]);
+          mma_16x8<C.element>(acc[m][n], a, b[n / 2][n % 2 * 2], b[n / 2][n % 2 * 2 + 1]);
       }
     }
   }
@@ -99,8 +100,8 @@ class OuterMmaWarp {
       UNROLL
       for (int m = 0; m < 2 * kSixteens; ++m) {
         if (m / kSixteens >= pair.tiles) break;
-        write_fragments<C.gradient, 2 * kSixteens>(operands_, task_.split, sums_[i][m][0],
-                                                   i64{pair.places[m / kSixteens]} * C.side,
+        write_fragments<C.gradient, 2 * kSixteens>(operands_, task_.split, acc_[i][m][0],
+                                                   i64{pair.offsets[m / kSixteens]} * C.side,
                                                    m % kSixteens * 16, 0, !pair.hub_of_x());
       }
     }
@@ -111,7 +112,7 @@ class OuterMmaWarp {
   const Panel panel_;  // lane i has the job's i-th
   int count_ = 0;
   u32 words_[C.pairs];
-  Sums sums_[C.pairs];
+  Accumulators acc_[C.pairs];
 };
 
 template <OuterConfig C>
@@ -119,7 +120,7 @@ INLINE void outer_mma(const GradientOperands& operands, const OuterTables& table
   for_each_task<C>(operands, tables,
                    [&](const OuterTask<C>& task) { OuterMmaWarp<C>(operands, task).run(); });
   if constexpr (C.gradient.splits == 1)
-    clear_spare_slots<C.gradient>(operands, C.holders * kWarpSize);
+    clear_spare_slots<C.gradient>(operands, C.consumers * kWarpSize);
 }
 
 }  // namespace kernels

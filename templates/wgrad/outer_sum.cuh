@@ -8,16 +8,17 @@ namespace kernels {
 template <OuterSumConfig C>
 INLINE void outer_sum(const GradientOperands& operands) {
   constexpr GradientShape kG = C.gradient;
-  using Sums = Vector<Sum<C.element>, C.vector>;
+  using Accumulators = Vector<Accumulator<C.element>, C.vector>;
   const i64 own = (i64{blockIdx.x} * C.kThreads + threadIdx.x) * C.vector;
   const i64 first = own < operands.values ? in_slot<kG>(operands, own) : 0;
   clear_spare_slots<kG>(operands, C.kThreads);
   if (own >= __ldg(operands.counts + kStoredBlocks) * kG.block_values()) return;
-  Sum<C.element> total[1][C.vector] = {};
+  Accumulator<C.element> total[1][C.vector] = {};
 #pragma unroll 8
   for (int split = 0; split < kG.splits; ++split) {
-    const Sums share = *reinterpret_cast<const Sums*>(
-        static_cast<const Sum<C.element>*>(operands.shares) + split * operands.values + first);
+    const Accumulators share = *reinterpret_cast<const Accumulators*>(
+        static_cast<const Accumulator<C.element>*>(operands.shares) + split * operands.values +
+        first);
     UNROLL
     for (int i = 0; i < C.vector; ++i) total[0][i] += share.at[i];
   }

@@ -80,7 +80,7 @@ TEST_CASE("the cover of dW's tiles takes each once, within the limits", "[genera
     REQUIRE((std::ssize(panels) <= limits.panels && std::ssize(job) <= 2 * limits.pairs));
   }
   CHECK(std::ranges::count(visits, 1) == std::ssize(visits));
-  CHECK(std::ssize(jobs) <= most_jobs(std::ssize(visits), limits, at_once));
+  CHECK(std::ssize(jobs) <= max_jobs(std::ssize(visits), limits, at_once));
 }
 
 }  // namespace maskforge::test

@@ -30,10 +30,10 @@ std::string strip_source(i64 rows, double density, i64 batch, int resident = 1) 
 
 }  // namespace
 
-TEST_CASE("only two CTAs go abreast where X outweighs W", "[generator]") {
-  CHECK_THAT(strip_source(4096, 0.5, 1024), Catch::Contains(".abreast = 8,"));
-  CHECK_THAT(strip_source(512, 0.5, 1024), Catch::Contains(".abreast = 2,"));
-  CHECK_THAT(strip_source(512, 0.5, 64), Catch::Contains(".abreast = 1,"));
+TEST_CASE("group_m is only two where X outweighs W", "[generator]") {
+  CHECK_THAT(strip_source(4096, 0.5, 1024), Catch::Contains(".group_m = 8,"));
+  CHECK_THAT(strip_source(512, 0.5, 1024), Catch::Contains(".group_m = 2,"));
+  CHECK_THAT(strip_source(512, 0.5, 64), Catch::Contains(".group_m = 1,"));
 }
 
 TEST_CASE("a strip delays the next kernel only if lone CTAs share a large W", "[generator]") {
@@ -89,7 +89,7 @@ TEST_CASE("a baked source holds the mask, and a live one does not", "[generator]
   CHECK(source_of(first, config, Binding::live) == source_of(second, config, Binding::live));
 }
 
-TEST_CASE("neighbouring CTAs share a piece, and long and short pieces take turns", "[generator]") {
+TEST_CASE("neighbouring CTAs share a work item, and long and short ones alternate", "[generator]") {
   // Its rows store one to four blocks.
   const Problem problem = problem_of(patterns::causal({256, 256}, {64, 64}), 256);
   const std::vector<Candidate> candidates = all_candidates(problem, kHopper);
@@ -104,8 +104,8 @@ TEST_CASE("neighbouring CTAs share a piece, and long and short pieces take turns
   CHECK(grid[0].in({.scalars = {256}}) == 4 * 4);
   CHECK(grid[1].in({.scalars = {256}}) == 1);
   CHECK(grid[1].in({.scalars = {257}}) == 2);
-  const std::vector<u32>& pieces = plan.tables.at(0);
-  CHECK(std::vector{pieces.at(1), pieces.at(5), pieces.at(9), pieces.at(13)} ==
+  const std::vector<u32>& items = plan.tables.at(0);
+  CHECK(std::vector{items.at(1), items.at(5), items.at(9), items.at(13)} ==
         std::vector<u32>{4, 1, 3, 2});
 }
 

@@ -33,7 +33,7 @@ AttentionConfig config_of(const KernelText& kernel) {
           .streamed_block = kernel.field("streamed_block"),
           .streamed_blocks = kernel.field("streamed_blocks"),
           .tile = kernel.field("tile"),
-          .piece = kernel.field("piece"),
+          .chunk = kernel.field("chunk"),
           .step = kernel.field("step"),
           .splits = kernel.field("splits"),
           .persistent = flag("persistent"),
@@ -46,8 +46,8 @@ double dot(const Row& a, const Row& b) {
   return std::inner_product(a.begin(), a.end(), b.begin(), 0.0);
 }
 
-void add(Row& sums, double factor, const Row& row) {
-  for (std::size_t i = 0; i < sums.size(); ++i) sums[i] += factor * row[i];
+void add(Row& acc, double factor, const Row& row) {
+  for (std::size_t i = 0; i < acc.size(); ++i) acc[i] += factor * row[i];
 }
 
 // A softmax's weighted mean, and the logarithm of its weights' sum.
@@ -70,8 +70,8 @@ class Interpreter {
 
   void run_tiles() {
     const i64 whole = tiles() * c_.own_heads();
-    const i64 parts = cuts() * c_.splits;
-    const i64 jobs = whole + parts - cuts();
+    const i64 parts = split_jobs() * c_.splits;
+    const i64 jobs = whole + parts - split_jobs();
     const std::vector<u32>& order = kernel_.table("order");
     expect(std::set(order.begin(), order.end()).size() == order.size(), "one start of each job");
     expect(c_.persistent ||
@@ -83,7 +83,7 @@ class Interpreter {
       enter(n / jobs);
       const i64 own = n % jobs;
       const bool is_part = own < parts;
-      const i64 index = is_part ? own / c_.splits : own - parts + cuts();
+      const i64 index = is_part ? own / c_.splits : own - parts + split_jobs();
       const Share share = is_part ? Share{static_cast<int>(own % c_.splits), c_.splits} : Share{};
       for_each_token(tiles() == c_.tiles() ? order.at(index) : index, [&](i64 head, i64 token) {
         const std::vector<Mean> outputs = run_token(head, token, share);
@@ -116,14 +116,14 @@ class Interpreter {
       return for_each_query(
           [&](i64 head, i64 query) { finish(0, head, query, joined(lse_index(head, query))); });
     }
-    if (cuts() == 0) return;
-    expect(kernel_.grid(0) == i64{c_.outputs()} * c_.tile && kernel_.grid(1) == cuts(),
-           "a CTA for each row that was cut");
-    for (i64 n = 0; n < cuts() * kernel_.grid(2); ++n) {
-      enter(n / cuts());
-      for_each_token(kernel_.table("order").at(n % cuts()), [&](i64 head, i64 token) {
+    if (split_jobs() == 0) return;
+    expect(kernel_.grid(0) == i64{c_.outputs()} * c_.tile && kernel_.grid(1) == split_jobs(),
+           "a CTA for each row that was split");
+    for (i64 n = 0; n < split_jobs() * kernel_.grid(2); ++n) {
+      enter(n / split_jobs());
+      for_each_token(kernel_.table("order").at(n % split_jobs()), [&](i64 head, i64 token) {
         for (int i = 0; i < c_.outputs(); ++i)
-          finish(i, head, token, joined(tile_row(n % cuts(), i, token)));
+          finish(i, head, token, joined(tile_row(n % split_jobs(), i, token)));
       });
     }
   }
@@ -131,7 +131,7 @@ class Interpreter {
  private:
   using Extent = kernels::Extent;
 
-  // Of a list's pieces.
+  // Of a list's chunks.
   struct Share {
     int offset = 0;
     int stride = 1;
@@ -140,25 +140,27 @@ class Interpreter {
   i64 tiles() const {
     return ceil_div(kernel_.number(c_.owns_keys() ? "keys" : "queries"), c_.tile);
   }
-  i64 cuts() const {
-    return c_.splits > 1 && tiles() == c_.tiles() && sequences_ <= kernel_.number("cut_sequences")
-               ? kernel_.number("cut_jobs")
+  i64 split_jobs() const {
+    return c_.splits > 1 && tiles() == c_.tiles() && sequences_ <= kernel_.number("split_sequences")
+               ? kernel_.number("split_jobs")
                : 0;
   }
-  // Of the grid, whether or not this call cuts.
+  // Of the grid, whether or not this call splits.
   i64 rows_for_parts() const {
     if (c_.splits == 1) return 0;
-    return ceil_div(kernel_.number("cut_sequences") * kernel_.number("cut_jobs") * (c_.splits - 1),
-                    i64{c_.tiles()} * c_.own_heads());
+    return ceil_div(
+        kernel_.number("split_sequences") * kernel_.number("split_jobs") * (c_.splits - 1),
+        i64{c_.tiles()} * c_.own_heads());
   }
-  i64 tile_row(i64 cut_job, int output, i64 token) const {
-    return ((sequence_ * cuts() + cut_job) * c_.outputs() + output) * c_.tile + token % c_.tile;
+  i64 tile_row(i64 split_job, int output, i64 token) const {
+    return ((sequence_ * split_jobs() + split_job) * c_.outputs() + output) * c_.tile +
+           token % c_.tile;
   }
 
   template <class Action>
   void for_each_token(i64 job, Action action) const {
     const i64 start = job % tiles() * c_.tile;
-    for (i64 token = start; token < std::min<i64>(start + c_.tile, own().room); ++token)
+    for (i64 token = start; token < std::min<i64>(start + c_.tile, own().capacity); ++token)
       action(job / tiles(), token);
   }
 
@@ -184,7 +186,7 @@ class Interpreter {
     sequence_ = sequence;
     queries_ = own.queries;
     keys_ = own.keys;
-    edges_ = c_.edges(queries_.length, keys_.length);
+    masking_ = c_.masking(queries_.length, keys_.length);
   }
 
   // As kernels::fill_unreached().
@@ -207,7 +209,8 @@ class Interpreter {
   void for_each_query(Action action) {
     for (i64 sequence = 0; sequence < kernel_.grid(2); ++sequence) {
       enter(sequence);
-      for (i64 i = 0; i < i64{c_.heads} * queries_.room; ++i) action(i % c_.heads, i / c_.heads);
+      for (i64 i = 0; i < i64{c_.heads} * queries_.capacity; ++i)
+        action(i % c_.heads, i / c_.heads);
     }
   }
 
@@ -230,8 +233,8 @@ class Interpreter {
     const bool is_own = (name == "k" || name == "v") == c_.owns_keys();
     const std::string map =
         std::string(is_own ? "own" : "streamed") + (name == "q" || name == "k" ? "" : "_second");
-    const i64 rows = is_own ? c_.tile : c_.piece;
-    expect(kernel_.box(map) == Shape{rows, 64}, "a box is half a tile or a piece");
+    const i64 rows = is_own ? c_.tile : c_.chunk;
+    expect(kernel_.box(map) == Shape{rows, 64}, "a box is half a tile or a chunk");
     const i64 start = token / rows * rows;
     const i64 present = std::min(rows, length - start);
     for (int i = 0; i < c_.head_size; ++i)
@@ -252,7 +255,7 @@ class Interpreter {
 
   i64 lse_index(i64 head, i64 query) const {
     return query + (packed_ ? head * kernel_.number("query_tokens") + queries_.first
-                            : (sequence_ * c_.heads + head) * queries_.room);
+                            : (sequence_ * c_.heads + head) * queries_.capacity);
   }
 
   float* workspace(i64 first, i64 count) const {
@@ -286,12 +289,12 @@ class Interpreter {
     return mean;
   }
 
-  // Its lse, and two floats on, its delta. A whole piece from there on is read.
+  // Its lse, and two floats on, its delta. A whole chunk from there on is read.
   float* terms(i64 head, i64 query) const {
-    const i64 first = packed_ ? queries_.first : sequence_ * queries_.room;
+    const i64 first = packed_ ? queries_.first : sequence_ * queries_.capacity;
     const i64 pair = head * (kernel_.number("scratch_tokens") / 2) + first / 2 +
                      sequence_ * kernels::kTermSlack / 2 + query / 2;
-    return workspace(kernels::kCounterBytes / 4 + 4 * pair, i64{2} * c_.piece) + query % 2;
+    return workspace(kernels::kCounterBytes / 4 + 4 * pair, i64{2} * c_.chunk) + query % 2;
   }
 
   std::span<const u32> list(i64 head, i64 own_token) const {
@@ -303,20 +306,20 @@ class Interpreter {
     }
     const i64 at = row + (kernel_.number("list_sequences") > 1 ? sequence_ : 0) * c_.heads /
                              c_.heads_per_mask * c_.lists();
-    const i64 room = kernel_.number("room");
-    const auto bound = [&](i64 i) { return std::clamp<i64>(integers("bounds")[i], 0, room); };
+    const i64 capacity = kernel_.number("capacity");
+    const auto bound = [&](i64 i) { return std::clamp<i64>(integers("bounds")[i], 0, capacity); };
     const auto* all = static_cast<u32*>(kernel_.pointer("indices"));
     if (c_.owns_keys()) return {all + bound(at), all + std::max(bound(at), bound(at + 1))};
-    return {all + at * room, all + at * room + bound(at)};
+    return {all + at * capacity, all + at * capacity + bound(at)};
   }
 
   // As kernels::Walk and kernels::Sight decide it, for one of the own tokens `first` to `last`.
   std::vector<int> seen(std::span<const u32> words, i64 first, i64 last, i64 token,
                         Share share) const {
-    const int per_block = c_.streamed_block / c_.piece;
+    const int per_block = c_.streamed_block / c_.chunk;
     const auto sees = [&](auto test, i64 own, i64 own_end, int from, int count) {
-      return (edges_.*test)(static_cast<int>(own), static_cast<int>(own_end), from,
-                            from + count - 1);
+      return (masking_.*test)(static_cast<int>(own), static_cast<int>(own_end), from,
+                              from + count - 1);
     };
     std::vector<int> found;
     for (i64 at = share.offset; at < std::ssize(words) * per_block && token < own().length;
@@ -324,14 +327,14 @@ class Interpreter {
       const u32 word = words[at / per_block];
       const u32 block = c_.lists_in_call ? word : word & ~kernels::kHiddenBits;
       const auto start = static_cast<int>(
-          std::min<i64>(block, c_.streamed_blocks) * c_.streamed_block + at % per_block * c_.piece);
+          std::min<i64>(block, c_.streamed_blocks) * c_.streamed_block + at % per_block * c_.chunk);
       if (((word - block) >> (kHiddenShift + (token - first) / kStripRows) & 1) != 0 ||
-          !sees(&kernels::Edges::any, first, last, start, c_.piece)) {
+          !sees(&kernels::Masking::any, first, last, start, c_.chunk)) {
         continue;
       }
-      const bool whole = sees(&kernels::Edges::all, first, last, start, c_.piece);
-      for (int other = start; other < start + c_.piece; ++other) {
-        if (whole || sees(&kernels::Edges::any, token, token, other, 1)) found.push_back(other);
+      const bool whole = sees(&kernels::Masking::all, first, last, start, c_.chunk);
+      for (int other = start; other < start + c_.chunk; ++other) {
+        if (whole || sees(&kernels::Masking::any, token, token, other, 1)) found.push_back(other);
       }
     }
     return found;
@@ -351,7 +354,7 @@ class Interpreter {
     const Row q = read("q", head, query);
     const auto words = list(head / c_.packed_heads() * c_.packed_heads(),
                             std::clamp<i64>(position, 0, c_.own_tokens - 1));
-    expect(c_.page_size % c_.piece == 0, "a piece lies in one page");
+    expect(c_.page_size % c_.chunk == 0, "a chunk lies in one page");
     for (const int key : seen(words, 0, queries_.length - 1, query, share)) {
       const i32 page = integers(
           "page_table")[sequence_ * kernel_.number("page_table_pitch") + key / c_.page_size];
@@ -416,7 +419,7 @@ class Interpreter {
   i64 sequence_ = 0;
   Extent queries_{};
   Extent keys_{};
-  kernels::Edges edges_{};
+  kernels::Masking masking_{};
 };
 
 }  // namespace

@@ -5,7 +5,7 @@
 namespace maskforge::test {
 namespace {
 
-// The sums of one token and one row of the stacked mask.
+// The accumulators of one token and one row of the stacked mask.
 double sum_of(const KernelText& kernel, i64 token, i64 block_row, i64 row, i64 joined_row) {
   const Shape block{kernel.field("block_rows"), kernel.field("block_cols")};
   const bool transposed = kernel.field_is("w_transposed", "true");

@@ -95,8 +95,9 @@ class Gradient {
 void run_job(const KernelText& kernel, const Gradient& gradient, const kernels::OuterConfig& c,
              std::span<const u32> job, Range run, i64 split) {
   std::vector<std::vector<double>> columns;
-  for (int place = 0; place < c.panels && job[place] != kernels::Panel::kNone; ++place) {
-    const kernels::Panel panel{job[place]};
+  for (int position = 0; position < c.panels && job[position] != kernels::Panel::kNone;
+       ++position) {
+    const kernels::Panel panel{job[position]};
     for (int i = 0; i < c.side; ++i)
       columns.push_back(gradient.column(panel.of_x(), panel.index() * c.side + i, run, split,
                                         kernel.field("tokens")));
@@ -114,7 +115,7 @@ void run_job(const KernelText& kernel, const Gradient& gradient, const kernels::
              "a tile has one panel of each");
       for (int i = 0; i < c.side * c.side; ++i) {
         gradient.write_share(
-            split, i64{pair.places[tile]} * c.side + i / c.side * gradient.block.cols + i % c.side,
+            split, i64{pair.offsets[tile]} * c.side + i / c.side * gradient.block.cols + i % c.side,
             columns.at(dy * c.side + i / c.side), columns.at(x * c.side + i % c.side));
       }
     }
@@ -127,7 +128,7 @@ void interpret_outer(const KernelText& kernel) {
   const Gradient gradient(kernel);
   const kernels::OuterConfig c{.side = kernel.field("side"),
                                .panels = kernel.field("panels"),
-                               .holders = kernel.field("holders"),
+                               .consumers = kernel.field("consumers"),
                                .pairs = kernel.field("pairs")};
   expect(kernel.number("rows") % kernel.field("vector") == 0 &&
              kernel.number("cols") % kernel.field("vector") == 0,

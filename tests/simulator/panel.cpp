@@ -11,7 +11,7 @@ namespace maskforge::test {
 namespace {
 
 using kernels::Copy, kernels::CopyMode, kernels::PanelConfig, kernels::Sharing;
-using kernels::StepInfo, kernels::StepKind, kernels::Turn;
+using kernels::StepInfo, kernels::StepKind, kernels::ScheduleEntry;
 using Box = std::vector<double>;
 
 PanelConfig config_of(const KernelText& kernel) {
@@ -39,8 +39,8 @@ struct Step {
 struct Cta {
   i64 token = 0;
   Step step{};
-  std::vector<Box> sums;
-  int outputs = 0;  // steps since the sums were cleared
+  std::vector<Box> acc;
+  int outputs = 0;  // steps since the accumulators were cleared
 };
 
 class Interpreter {
@@ -54,13 +54,13 @@ class Interpreter {
 
  private:
   void clear(Cta& cta) const {
-    cta.sums.assign(c_.slots(), Box(std::size_t{1} * c_.tokens * c_.tile_rows));
+    cta.acc.assign(c_.slots(), Box(std::size_t{1} * c_.tokens * c_.tile_rows));
     cta.outputs = 0;
   }
 
-  Turn turn_at(i64 cta, i64 position) const {
-    const i64 at = 2 * (cta * kernel_.number("turns_per_cta") + position);
-    return {kernel_.table("turns").at(at), kernel_.table("turns").at(at + 1)};
+  ScheduleEntry entry_at(i64 cta, i64 position) const {
+    const i64 at = 2 * (cta * kernel_.number("entries_per_cta") + position);
+    return {kernel_.table("entries").at(at), kernel_.table("entries").at(at + 1)};
   }
 
   // Returns the bytes that the step takes in the ring.
@@ -78,8 +78,8 @@ class Interpreter {
                    : info.rows() * (c_.output_bytes() + c_.bias_pitch());
   }
 
-  void check_head(i64 cta, i64 turn, i64 step) const {
-    const i64 first = (cta * kernels::kProducerWarps + turn) * kernels::kWarpSize;
+  void check_head(i64 cta, i64 entry, i64 step) const {
+    const i64 first = (cta * kernels::kProducerWarps + entry) * kernels::kWarpSize;
     for (int i = 0; i < kernels::kWarpSize; ++i) {
       expect(kernel_.table("heads").at(first + i) == kernel_.table("steps").at(step + i),
              "heads repeat the first steps");
@@ -87,27 +87,27 @@ class Interpreter {
   }
 
   void run_cluster(i64 first) {
-    const i64 count = kernel_.table("turn_counts").at(first);
-    expect(turn_at(first, count).token_tile() == Turn::kNoTokenTile,
-           "a list ends with Turn::end()");
+    const i64 count = kernel_.table("entry_counts").at(first);
+    expect(entry_at(first, count).token_tile() == ScheduleEntry::kNoTokenTile,
+           "a list ends with ScheduleEntry::end()");
     std::vector<Cta> cluster(c_.cluster());
     for (Cta& cta : cluster) clear(cta);
     std::vector<std::pair<i64, i64>> used;  // the ring's bytes, by step
     bool busy = false;
     for (i64 n = 0;; ++n) {
-      const Turn turn = turn_at(first, n % count);
-      const i64 token =
-          n / count * kernel_.number("round_tokens") + i64{turn.token_tile()} * c_.cluster_tokens();
-      if (token >= batch_ || turn.token_tile() == Turn::kNoTokenTile) break;
+      const ScheduleEntry entry = entry_at(first, n % count);
+      const i64 token = n / count * kernel_.number("round_tokens") +
+                        i64{entry.token_tile()} * c_.cluster_tokens();
+      if (token >= batch_ || entry.token_tile() == ScheduleEntry::kNoTokenTile) break;
       i64 bytes = 0;
       for (int rank = 0; rank < c_.cluster(); ++rank) {
-        const Turn own = turn_at(first + rank, n % count);
-        expect(own.word == turn.word, "the CTAs of a cluster move in step");
+        const ScheduleEntry own = entry_at(first + rank, n % count);
+        expect(own.word == entry.word, "the CTAs of a cluster move in step");
         if (n < kernels::kProducerWarps) check_head(first + rank, n, own.step);
         cluster[rank].token = token + (c_.sharing == Sharing::w ? rank * c_.tokens : 0);
         bytes = std::max(bytes, read_step(cluster[rank], own.step));
       }
-      check_room(used, turn, bytes);
+      check_ring(used, entry, bytes);
       for (int rank = 0; rank < c_.cluster(); ++rank) {
         if (cluster[rank].step.info.kind() == StepKind::multiply) {
           multiply(cluster[rank], cluster[c_.cluster() - 1 - rank]);
@@ -121,11 +121,11 @@ class Interpreter {
     expect(!busy, "a CTA stops between jobs");
   }
 
-  static void check_room(std::vector<std::pair<i64, i64>>& used, Turn turn, i64 bytes) {
-    const i64 begin = turn.offset();
+  static void check_ring(std::vector<std::pair<i64, i64>>& used, ScheduleEntry entry, i64 bytes) {
+    const i64 begin = entry.offset();
     expect(begin + bytes <= kernels::kRingBytes, "a step lies in the ring");
-    for (i64 back = 1; back < kernels::kMaxTurnDistance && back <= std::ssize(used); ++back) {
-      if ((turn.obstacles() >> (back - 1) & 1) != 0) continue;
+    for (i64 back = 1; back < kernels::kMaxWaitDistance && back <= std::ssize(used); ++back) {
+      if ((entry.wait_mask() >> (back - 1) & 1) != 0) continue;
       const auto [other_begin, other_end] = used[used.size() - back];
       expect(other_end <= begin || begin + bytes <= other_begin, "no step overwrites one in use");
     }
@@ -193,7 +193,7 @@ class Interpreter {
               &x[i / c_.tile_rows * c_.panel_cols + i64{bit / c_.slots()} * c_.tile_cols];
           const double* const from_w = &w[i % c_.tile_rows * c_.tile_cols];
           for (int k = 0; k < c_.tile_cols; ++k)
-            cta.sums[bit % c_.slots()][i] += from_x[k] * from_w[k];
+            cta.acc[bit % c_.slots()][i] += from_x[k] * from_w[k];
         }
       }
     }
@@ -206,7 +206,7 @@ class Interpreter {
       const auto sum = [&](int layer) {
         return row < 0
                    ? 0
-                   : cta.sums.at(layer * c_.group + row)[token * c_.tile_rows + i % c_.tile_rows];
+                   : cta.acc.at(layer * c_.group + row)[token * c_.tile_rows + i % c_.tile_rows];
       };
       y[i] = kernel_.visit_output(
           [&](int side) { return sum(side + i / c_.tile_rows); },

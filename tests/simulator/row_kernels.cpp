@@ -34,18 +34,19 @@ void store_row(const KernelText& kernel, const Factors& factors, i64 row, const 
                         {factors.dot(token, sides[0]), factors.dot(token, sides[1])});
 }
 
-kernels::Piece piece_at(const KernelText& kernel, i64 index) {
-  const std::vector<u32>& words = kernel.table("pieces");
+kernels::WorkItem item_at(const KernelText& kernel, i64 index) {
+  const std::vector<u32>& words = kernel.table("items");
   return {words.at(4 * index), words.at(4 * index + 1), words.at(4 * index + 2),
           words.at(4 * index + 3)};
 }
 
-// add_unit(unit, first_output, row, terms) adds what a unit of work has of one of a piece's rows.
+// add_unit(unit, first_output, row, terms) adds what a unit of work has of one of a work item's
+// rows.
 template <class AddUnit>
 void interpret_row(const KernelText& kernel, const Factors& factors, i64 cta, i64 expert, Range run,
                    AddUnit add_unit) {
   const int sides = kernel.sides();
-  const kernels::Piece first = piece_at(kernel, cta * sides);
+  const kernels::WorkItem first = item_at(kernel, cta * sides);
   expect(cta % kernel.field("cluster") + first.parts() <= kernel.field("cluster"),
          "a row's parts share a cluster");
   expect(first.outputs() % kernel.field("y_vector") == 0 &&
@@ -54,32 +55,31 @@ void interpret_row(const KernelText& kernel, const Factors& factors, i64 cta, i6
   for (i64 row = 0; row < first.outputs(); ++row) {
     Sides terms;
     for (int i = 0; i < first.parts() * sides; ++i) {
-      const kernels::Piece piece = piece_at(kernel, cta * sides + i);
-      expect(piece.word == kernels::Piece::word_of(first.outputs(), i / sides, first.parts()) &&
-                 piece.first_output == first.first_output &&
-                 (piece.count > 0 || first.parts() == 1),
+      const kernels::WorkItem item = item_at(kernel, cta * sides + i);
+      expect(item.word == kernels::WorkItem::word_of(first.outputs(), i / sides, first.parts()) &&
+                 item.first_output == first.first_output && (item.count > 0 || first.parts() == 1),
              "a row's parts agree, and each has work");
-      expect(piece.count == 0 || piece.outputs() <= kernel.field("tile_rows"),
-             "a piece fits a tile");
-      for (i64 unit = 0; unit < piece.count; ++unit)
-        add_unit(piece.first + unit, piece.first_output, row, terms.at(i % sides));
+      expect(item.count == 0 || item.outputs() <= kernel.field("tile_rows"),
+             "a work item fits a tile");
+      for (i64 unit = 0; unit < item.count; ++unit)
+        add_unit(item.first + unit, item.first_output, row, terms.at(i % sides));
     }
     store_row(kernel, factors, first.first_output + row, terms, expert, run);
   }
 }
 
 template <class AddUnit>
-void interpret_pieces(const KernelText& kernel, const Factors& factors, AddUnit add_unit) {
+void interpret_items(const KernelText& kernel, const Factors& factors, AddUnit add_unit) {
   expect(kernel.grid(0) % kernel.field("cluster") == 0, "the grid is whole clusters");
   expect(kernel.order_rows() % kernel.field("y_vector") == 0, "a vector's outputs stay together");
-  const i64 abreast = kernel.field("abreast");
-  expect(kernel.grid(0) % abreast == 0, "each piece has all its CTAs");
-  expect(abreast == 1 || kernel.field("cluster") == 1, "a cluster's CTAs take the same tokens");
+  const i64 group_m = kernel.field("group_m");
+  expect(kernel.grid(0) % group_m == 0, "each work item has all its CTAs");
+  expect(group_m == 1 || kernel.field("cluster") == 1, "a cluster's CTAs take the same tokens");
   i64 cta = 0;
   i64 expert = 0;
-  for (const Range run : find_tokens(kernel, kernel.field("tokens") * abreast)) {
-    for (const i64 end = cta + kernel.grid(0) / abreast; cta < end;
-         cta += piece_at(kernel, cta * kernel.sides()).parts()) {
+  for (const Range run : find_tokens(kernel, kernel.field("tokens") * group_m)) {
+    for (const i64 end = cta + kernel.grid(0) / group_m; cta < end;
+         cta += item_at(kernel, cta * kernel.sides()).parts()) {
       if (run.end > run.begin) interpret_row(kernel, factors, cta, expert, run, add_unit);
     }
     ++expert;
@@ -88,10 +88,10 @@ void interpret_pieces(const KernelText& kernel, const Factors& factors, AddUnit 
 
 // Each `units` units share `words` words of the list.
 void check_heads(const KernelText& kernel, i64 units, i64 words, i64 head_words) {
-  const std::vector<u32>& pieces = kernel.table("pieces");
-  for (i64 cta = 0; cta < std::ssize(pieces) / 4; ++cta) {
-    const i64 first = pieces.at(4 * cta) / units * words;
-    const i64 end = ceil_div(pieces.at(4 * cta) + pieces.at(4 * cta + 1), units) * words;
+  const std::vector<u32>& items = kernel.table("items");
+  for (i64 cta = 0; cta < std::ssize(items) / 4; ++cta) {
+    const i64 first = items.at(4 * cta) / units * words;
+    const i64 end = ceil_div(items.at(4 * cta) + items.at(4 * cta + 1), units) * words;
     for (i64 i = 0; i < head_words; ++i) {
       const u32 word = kernel.table("heads").at(cta * head_words + i);
       expect(first + i >= end || word == kernel.table("list").at(first + i),
@@ -107,7 +107,7 @@ void check_heads(const KernelText& kernel, i64 units, i64 words, i64 head_words)
 void interpret_tiles(const KernelText& kernel, i64 tile_cols) {
   const Shape block{kernel.field("block_rows"), kernel.field("block_cols")};
   const Factors factors(kernel);
-  interpret_pieces(kernel, factors, [&](i64 tile, i64 first_output, i64 row, Terms& terms) {
+  interpret_items(kernel, factors, [&](i64 tile, i64 first_output, i64 row, Terms& terms) {
     const i64 index = tile * tile_cols / block.cols;
     const i64 inner = tile * tile_cols % block.cols;
     const i64 col = kernel.table("list").at(index) * block.cols + inner;
@@ -143,7 +143,7 @@ void interpret_stream(const KernelText& kernel) {
                                 .format = {is_fp8 ? Quantization::fp8 : Quantization::none}};
   expect(kernel.number("cols") % c.tile_cols() == 0, "a tile lies within X");
   expect(kernel.field("depth") % c.span == 0 && kernel.field("slices") % kernel.sides() == 0,
-         "a turn is whole spans, and the sides have equally many slices");
+         "an iteration is whole spans, and the sides have equally many slices");
   expect(c.tile_chunks() == 1 || (is_fp8 ? std::gcd(kernel.field("block_cols"), kernels::kFp8Group)
                                          : std::stoi(kernel.member("format", "group"))) %
                                          c.tile_cols() ==
@@ -163,19 +163,19 @@ void interpret_gather(const KernelText& kernel) {
                                 .stages = kernel.field("stages")};
   expect(c.barriers_offset() + 16 * c.stages <= kernel.launch().shared_bytes &&
              c.staging().bytes() <= c.runs_offset(),
-         "the stages and the sums fit");
+         "the stages and the accumulators fit");
   check_heads(kernel, 1, 4 * c.runs(), 4 * c.runs());
   const auto run_at = [&](i64 step, i64 index) {
     const auto words = std::span(kernel.table("list")).subspan(4 * (step * c.runs() + index), 4);
     return kernels::GatherRun{words[0], words[1], words[2], words[3]};
   };
   const Factors factors(kernel);
-  interpret_pieces(kernel, factors, [&](i64 step, i64 /*first_output*/, i64 row, Terms& terms) {
+  interpret_items(kernel, factors, [&](i64 step, i64 /*first_output*/, i64 row, Terms& terms) {
     const i64 own = row / c.block_rows;
     const kernels::GatherRun run = run_at(step, own);
     const i64 end = run.offset + std::popcount(run.bits) * c.block_bytes();
     expect(end <= (own + 1 < c.runs() ? run_at(step, own + 1).offset : c.stage_bytes()),
-           "a run's blocks have room of their own");
+           "a run's blocks have bytes of their own");
     i64 block = run.first_block;
     for (u32 bits = run.bits; bits != 0; ++block) {
       const int bit = std::countl_zero(bits);

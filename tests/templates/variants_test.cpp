@@ -91,7 +91,7 @@ TEST_CASE("attention under a window, with lists in the call, compiles without a 
   CHECK(check_defaults(problem, generic_target("sm_90a")).size() >= (pass == decode ? 1 : 2));
 }
 
-TEST_CASE("attention that cuts its long rows compiles without a spill", "[templates]") {
+TEST_CASE("attention that splits its long rows compiles without a spill", "[templates]") {
   const AttentionPass pass = GENERATE(AttentionPass::forward, AttentionPass::backward);
   const std::vector masks{patterns::longformer({16384, 16384}, {64, 64}, 128, 64)};
   const Problem problem{

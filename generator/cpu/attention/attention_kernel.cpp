@@ -63,14 +63,15 @@ class AttentionKernel {
   };
 
   bool is(AttentionPass pass) const { return operation_.pass() == pass; }
-  Type vector() const { return {elements_.sum(), lanes_}; }
+  Type vector() const { return {elements_.accumulator(), lanes_}; }
 
-  // Areas of scratch memory are known by their offsets in sums.
-  i64 area(i64 sums) {
-    return module_.add_scratch(sums * size_of(elements_.sum())) / size_of(elements_.sum());
+  // Areas of scratch memory are known by their offsets in accumulators.
+  i64 area(i64 count) {
+    return module_.add_scratch(count * size_of(elements_.accumulator())) /
+           size_of(elements_.accumulator());
   }
   Pointer at(Routine& routine, const Value& offset) const {
-    return routine.scratch(0, elements_.sum()) + offset;
+    return routine.scratch(0, elements_.accumulator()) + offset;
   }
   Pointer integers(Routine& routine, i64 area) const {
     return {at(routine, area).address, Scalar::i32};
@@ -83,7 +84,7 @@ class AttentionKernel {
 
   Value scale(Routine& routine) const {
     const Value exact = cast("bitcast", routine.scalar(A::kScale), Scalar::f64);
-    return elements_.sum() == Scalar::f64 ? exact : cast("fptrunc", exact, Scalar::f32);
+    return elements_.accumulator() == Scalar::f64 ? exact : cast("fptrunc", exact, Scalar::f32);
   }
 
   Value token(const Tile& tile, const Value& lane) const {
@@ -96,7 +97,7 @@ class AttentionKernel {
     return tile.sequence.row(tensor, elements_.stored(), head, token);
   }
 
-  // A tile of registers at a time: sums[row][lane] = the sum over i of run(row, i) * tile[i][lane].
+  // A tile of registers at a time: acc[row][lane] = the sum over i of run(row, i) * tile[i][lane].
   // Rows past the last, up to a multiple of 8, are computed from whatever is there, and never used.
   void multiply(Routine& routine, const Values& areas, const Value& rows, const Value& terms,
                 i64 row_step, i64 term_step,
@@ -108,7 +109,7 @@ class AttentionKernel {
         const Pointer run = at(routine, areas[1] + top * row_step);
         const Pointer tile = at(routine, areas[2] + lane);
         const Values zeros(height * vectors, routine.constant(vector(), 0));
-        const Values sums = routine.loop(0, terms, 1, zeros, [&](const Value& i, Values so_far) {
+        const Values acc = routine.loop(0, terms, 1, zeros, [&](const Value& i, Values so_far) {
           const Pointer factors = run + i * term_step;
           const Pointer own = tile + i * width_;
           Values loaded;
@@ -123,7 +124,7 @@ class AttentionKernel {
         const Pointer corner = at(routine, areas[0] + top * width_ + lane);
         for (int i = 0; i < height * vectors; ++i) {
           const Pointer to = corner + (i / vectors * width_ + i % vectors * lanes_);
-          to.store(result(to, lane + i % vectors * lanes_, sums[i]));
+          to.store(result(to, lane + i % vectors * lanes_, acc[i]));
         }
       });
     });
@@ -151,11 +152,11 @@ class AttentionKernel {
       const i64 heads = of_keys ? options_.key_heads : options_.heads / tile_heads_;
       const i64 side = is(AttentionPass::decode) ? width_ : of_keys ? block_.cols : block_.rows;
       const i64 per_block = ceil_div(side, width_);
-      const Value most = routine.scalar(of_keys ? A::kKeys : A::kQueries) * tile_heads_;
-      const Value per_head = (most + (side - 1)) / side * per_block;
+      const Value maximum = routine.scalar(of_keys ? A::kKeys : A::kQueries) * tile_heads_;
+      const Value per_head = (maximum + (side - 1)) / side * per_block;
       const Value all = routine.scalar(A::kSequences) * heads * per_head;
-      routine.loop(0, (all + task[1] - 1 - task[0]) / task[1], 1, [&](const Value& turn) {
-        const Value index = turn * task[1] + task[0];
+      routine.loop(0, (all + task[1] - 1 - task[0]) / task[1], 1, [&](const Value& iteration) {
+        const Value index = iteration * task[1] + task[0];
         const Sequence sequence(routine, operation_, index / per_head / heads);
         const Side& own = of_keys ? sequence.keys() : sequence.queries();
         const Value block = index % per_head / per_block;
@@ -217,8 +218,8 @@ class AttentionKernel {
     to.store(cast("trunc", integer, Scalar::i32));
   }
 
-  // Notes the places of the tile's lanes, and calls visit(first, count) for each run that some lane
-  // sees, with its places noted too.
+  // Notes the positions of the tile's lanes, and calls visit(first, count) for each run that some
+  // lane sees, with its positions noted too.
   void for_each_run(const Tile& tile, bool of_keys, const Value& head, const Value& block,
                     const Sequence::Visit& visit) {
     Routine& routine = tile.routine;
@@ -226,7 +227,7 @@ class AttentionKernel {
     const auto own = [&](const Value& index) { return of_keys ? index : sequence.position(index); };
     const auto met = [&](const Value& index) { return of_keys ? sequence.position(index) : index; };
     for_each_lane(tile, [&](const Value& lane, const Value& /*head*/, const Value& token) {
-      put(integers(routine, tile_places_) + lane, own(token));
+      put(integers(routine, tile_positions_) + lane, own(token));
     });
     const Value low = own(token(tile, 0));
     const Value high = own(token(tile, tile.live - 1));
@@ -240,7 +241,7 @@ class AttentionKernel {
           of_keys ? sequence.shows(begin, last, low, high) : sequence.shows(low, high, begin, last),
           [&] {
             routine.loop(0, count, 1, [&](const Value& i) {
-              put(integers(routine, run_places_) + i, begin + i);
+              put(integers(routine, run_positions_) + i, begin + i);
             });
             visit(first, count);
           });
@@ -249,8 +250,8 @@ class AttentionKernel {
 
   // Which of a vector of the tile's lanes see a row of the run.
   Value sees(const Tile& tile, bool of_keys, const Value& lane, const Value& i) const {
-    const Value own = (integers(tile.routine, tile_places_) + lane).load(lanes_);
-    const Value met = (integers(tile.routine, run_places_) + i).broadcast(lanes_);
+    const Value own = (integers(tile.routine, tile_positions_) + lane).load(lanes_);
+    const Value met = (integers(tile.routine, run_positions_) + i).broadcast(lanes_);
     return of_keys ? tile.sequence.shows(met, met, own, own)
                    : tile.sequence.shows(own, own, met, met);
   }
@@ -264,7 +265,7 @@ class AttentionKernel {
   // Zero if all of the run's elements are finite, and else NaN.
   Value zero_if_finite(Routine& routine, i64 run, const Value& count) const {
     const Value zero = routine.constant(vector(), 0);
-    const Value sums = routine.loop(0, count, 1, {zero}, [&](const Value& i, Values all) {
+    const Value acc = routine.loop(0, count, 1, {zero}, [&](const Value& i, Values all) {
       const Pointer start = at(routine, run + i * pitch_);
       const i64 whole = size_ / lanes_ * lanes_;
       Value own = routine.loop(0, whole, lanes_, {zero}, [&](const Value& j, Values so_far) {
@@ -275,13 +276,14 @@ class AttentionKernel {
                            zero, own);
       return Values{all[0] + own};
     })[0];
-    at(routine, row_).store(sum_segments({sums}, lanes_).front());
+    at(routine, row_).store(sum_segments({acc}, lanes_).front());
     return at(routine, row_).load(0);
   }
 
-  // Adds the weighted rows of a run to the sums. A weight of zero does not hide what is not finite,
-  // so such elements go to the lanes that see them one by one, and are zeros in the product.
-  void accumulate(const Tile& tile, bool of_keys, i64 sums, i64 run, i64 weights,
+  // Adds the weighted rows of a run to the accumulators. A weight of zero does not hide what is not
+  // finite, so such elements go to the lanes that see them one by one, and are zeros in the
+  // product.
+  void accumulate(const Tile& tile, bool of_keys, i64 acc, i64 run, i64 weights,
                   const Value& count) {
     Routine& routine = tile.routine;
     const auto unless_zero = [&](const Value& real, const std::function<void()>& then) {
@@ -294,11 +296,11 @@ class AttentionKernel {
         routine.loop(0, width_, lanes_, [&](const Value& lane) {
           const Value term =
               at(routine, weights + i * width_ + lane).load(lanes_) * element.broadcast(lanes_);
-          const Pointer sum = at(routine, sums + column * width_ + lane);
+          const Pointer sum = at(routine, acc + column * width_ + lane);
           sum.store(sum.load(lanes_) + select(takes_part(routine, lane),
                                               select(sees(tile, of_keys, lane, i), term, 0), 0));
         });
-        element.store(routine.constant({elements_.sum()}, 0));
+        element.store(routine.constant({elements_.accumulator()}, 0));
       });
     };
     routine.when(may_hide(tile, of_keys, count), [&] {
@@ -308,7 +310,7 @@ class AttentionKernel {
         });
       });
     });
-    routine.call("accumulate", {sums, run, weights, count});
+    routine.call("accumulate", {acc, run, weights, count});
   }
 
   // Whether some lane may not see some row of the run.
@@ -316,14 +318,14 @@ class AttentionKernel {
     const auto entry = [&](i64 area, const Value& i) {
       return cast("sext", (integers(tile.routine, area) + i).load(0), Scalar::i64);
     };
-    const Value low = entry(tile_places_, 0);
-    const Value high = entry(tile_places_, width_ - 1);
-    const Value first = entry(run_places_, 0);
+    const Value low = entry(tile_positions_, 0);
+    const Value high = entry(tile_positions_, width_ - 1);
+    const Value first = entry(run_positions_, 0);
     const Value last = first + count - 1;
     if (of_keys) return tile.sequence.may_hide(first, last, low, high);
-    const Value by_edges = tile.sequence.may_hide(low, high, first, last);
-    return is(AttentionPass::decode) ? by_edges | less(entry(lags_, 0), entry(lags_, width_ - 1))
-                                     : by_edges;
+    const Value by_masking = tile.sequence.may_hide(low, high, first, last);
+    return is(AttentionPass::decode) ? by_masking | less(entry(lags_, 0), entry(lags_, width_ - 1))
+                                     : by_masking;
   }
 
   // Turns scores into weights relative to the largest so far.
@@ -333,12 +335,14 @@ class AttentionKernel {
       const Value before = at(routine, largest_ + lane).load(lanes_);
       const Value is_current = takes_part(routine, lane);
       const auto place = [&](const Value& i) { return at(routine, scores_ + i * width_ + lane); };
-      const Value largest = routine.loop(0, count, 1, {before}, [&](const Value& i, Values most) {
-        const Value shown = select(sees(tile, false, lane, i), place(i).load(lanes_), -HUGE_VAL);
-        const Value score = select(is_current, shown, -HUGE_VAL);
-        place(i).store(score);
-        return Values{max(score, most[0])};
-      })[0];
+      const Value largest =
+          routine.loop(0, count, 1, {before}, [&](const Value& i, Values maximum) {
+            const Value shown =
+                select(sees(tile, false, lane, i), place(i).load(lanes_), -HUGE_VAL);
+            const Value score = select(is_current, shown, -HUGE_VAL);
+            place(i).store(score);
+            return Values{max(score, maximum[0])};
+          })[0];
       const Value zero = routine.constant(vector(), 0);
       const Value added = routine.loop(0, count, 1, {zero}, [&](const Value& i, Values sum) {
         const Value weight = exp_of_negative(place(i).load(lanes_) - largest);
@@ -361,11 +365,11 @@ class AttentionKernel {
                    load_run(tile, A::kV, runs_[1], key_head, first, count);
                    tile.routine.call("score", {scores_, runs_[0], inputs_[0], count});
                    soften(tile, count);
-                   accumulate(tile, false, sums_[0], runs_[1], scores_, count);
+                   accumulate(tile, false, acc_[0], runs_[1], scores_, count);
                  });
   }
 
-  // The queries that are being decoded may lie in two block rows, which take turns.
+  // The queries that are being decoded may lie in two block rows, which are done one by one.
   void attend_to_rows(const Tile& tile) {
     const Shape shape = operation_.mask_of(0).shape();
     const auto block_row = [&](const Value& query) {
@@ -383,17 +387,17 @@ class AttentionKernel {
 
   void attend(const Tile& tile) {
     Routine& routine = tile.routine;
-    fill(routine, sums_[0], size_ * width_, 0);
+    fill(routine, acc_[0], size_ * width_, 0);
     fill(routine, totals_, width_, 0);
     // Finite, so that a hidden score less this is minus infinity, and no NaN.
     fill(routine, largest_, width_,
-         elements_.sum() == Scalar::f64 ? std::numeric_limits<double>::lowest()
-                                        : std::numeric_limits<float>::lowest());
+         elements_.accumulator() == Scalar::f64 ? std::numeric_limits<double>::lowest()
+                                                : std::numeric_limits<float>::lowest());
     routine.when(less(0, tile.live), [&] {
       load_tile(tile, A::kQ, inputs_[0], scale(routine));
       is(AttentionPass::decode) ? attend_to_rows(tile) : attend_to_row(tile, tile.block);
     });
-    store_tile(tile, A::kO, sums_[0], [&](const Value& lane) {
+    store_tile(tile, A::kO, acc_[0], [&](const Value& lane) {
       const Value total = at(routine, totals_ + lane).load(0);
       return select(equal(total, 0), 0, 1 / total);
     });
@@ -401,7 +405,8 @@ class AttentionKernel {
       routine.loop(0, tile.rows, 1, [&](const Value& lane) {
         const Value total = at(routine, totals_ + lane).load(1);
         const Value lse = at(routine, largest_ + lane).load(1) + log_of_positive(total);
-        tile.sequence.statistic(A::kLse, elements_.sum(), head(tile, lane), token(tile, lane))
+        tile.sequence
+            .statistic(A::kLse, elements_.accumulator(), head(tile, lane), token(tile, lane))
             .store(
                 select(less(lane, tile.live), select(equal(total, 0), -HUGE_VAL, lse), -HUGE_VAL));
       });
@@ -423,7 +428,7 @@ class AttentionKernel {
         [&](const Value& i, Values so_far) { return Values{add(i, lanes_, so_far[0])}; })[0];
     if (whole < size_) sum = add(whole, static_cast<int>(size_ - whole), sum);
     const auto statistic = [&](A::Buffer buffer) {
-      return tile.sequence.statistic(buffer, elements_.sum(), head, query).load(1);
+      return tile.sequence.statistic(buffer, elements_.accumulator(), head, query).load(1);
     };
     const Pointer delta = at(routine, deltas_ + slot);
     delta.store(resize(sum_segments({sum}, lanes_).front(), 1));
@@ -455,7 +460,7 @@ class AttentionKernel {
 
   void query_gradient(const Tile& tile) {
     Routine& routine = tile.routine;
-    fill(routine, sums_[0], size_ * width_, 0);
+    fill(routine, acc_[0], size_ * width_, 0);
     routine.when(less(0, tile.live), [&] {
       load_tile(tile, A::kQ, inputs_[0], scale(routine));
       load_tile(tile, A::kDo, inputs_[1], 1);
@@ -468,15 +473,15 @@ class AttentionKernel {
                      load_run(tile, A::kK, runs_[0], key_head, first, count);
                      load_run(tile, A::kV, runs_[1], key_head, first, count);
                      differentiate(tile, false, count);
-                     accumulate(tile, false, sums_[0], runs_[0], slopes_, count);
+                     accumulate(tile, false, acc_[0], runs_[0], slopes_, count);
                    });
     });
-    store_tile(tile, A::kDq, sums_[0], [&](const Value& /*lane*/) { return scale(routine); });
+    store_tile(tile, A::kDq, acc_[0], [&](const Value& /*lane*/) { return scale(routine); });
   }
 
   void key_gradients(const Tile& tile) {
     Routine& routine = tile.routine;
-    for (const i64 sums : sums_) fill(routine, sums, size_ * width_, 0);
+    for (const i64 acc : acc_) fill(routine, acc, size_ * width_, 0);
     routine.when(less(0, tile.live), [&] {
       load_tile(tile, A::kK, inputs_[0], scale(routine));
       load_tile(tile, A::kV, inputs_[1], 1);
@@ -488,13 +493,13 @@ class AttentionKernel {
           routine.loop(0, count, 1,
                        [&](const Value& i) { load_statistics(tile, i, head, first + i); });
           differentiate(tile, true, count);
-          accumulate(tile, true, sums_[0], runs_[0], slopes_, count);
-          accumulate(tile, true, sums_[1], runs_[1], scores_, count);
+          accumulate(tile, true, acc_[0], runs_[0], slopes_, count);
+          accumulate(tile, true, acc_[1], runs_[1], scores_, count);
         });
       });
     });
-    store_tile(tile, A::kDk, sums_[0], [&](const Value& /*lane*/) { return scale(routine); });
-    store_tile(tile, A::kDv, sums_[1], [](const Value& /*lane*/) { return 1; });
+    store_tile(tile, A::kDk, acc_[0], [&](const Value& /*lane*/) { return scale(routine); });
+    store_tile(tile, A::kDv, acc_[1], [](const Value& /*lane*/) { return 1; });
   }
 
   const Attention& operation_;
@@ -512,7 +517,7 @@ class AttentionKernel {
 
   // {head size, width}
   const std::array<i64, 2> inputs_{area(pitch_ * width_), area(pitch_* width_)};
-  const std::array<i64, 2> sums_{area(pitch_ * width_), area(pitch_* width_)};
+  const std::array<i64, 2> acc_{area(pitch_ * width_), area(pitch_* width_)};
   // {run, pitch}
   const std::array<i64, 2> runs_{area(kLongestRun * pitch_), area(kLongestRun* pitch_)};
   // {run, width}
@@ -525,8 +530,8 @@ class AttentionKernel {
   const i64 lags_ = area(width_);  // of a query's block row behind the current one
   const i64 lses_ = area(std::max(width_, kLongestRun));
   const i64 deltas_ = area(std::max(width_, kLongestRun));
-  const i64 tile_places_ = area(width_);  // a query's position, or a key's number
-  const i64 run_places_ = area(kLongestRun);
+  const i64 tile_positions_ = area(width_);  // a query's position, or a key's number
+  const i64 run_positions_ = area(kLongestRun);
   const i64 row_ = area(pitch_);
 };
 

@@ -7,27 +7,28 @@ namespace {
 
 using A = Attention;
 
-std::string table_name(std::string_view what, bool turned) {
-  return fmt::format("{}{}", turned ? "turned_" : "", what);
+std::string table_name(std::string_view what, bool is_transposed) {
+  return fmt::format("{}{}", is_transposed ? "transposed_" : "", what);
 }
 
 Value integer_at(const Pointer& place) { return cast("sext", place.load(0), Scalar::i64); }
-Value clamp(const Value& value, const Value& most) { return max(min(value, most), 0); }
+Value clamp(const Value& value, const Value& maximum) { return max(min(value, maximum), 0); }
 
 }  // namespace
 
-void add_block_tables(Module& module, const Attention& operation, bool turned) {
+void add_block_tables(Module& module, const Attention& operation, bool is_transposed) {
   if (operation.options().source == MaskSource::device) return;
   std::vector<u32> starts{0};
   std::vector<u32> blocks;
   for (const Mask& given : operation.masks()) {
-    const Mask mask = turned ? transposed(given).mask : given;
+    const Mask mask = is_transposed ? transposed(given).mask : given;
     for (const i64 end : mask.row_start().subspan(1)) starts.push_back(blocks.size() + end);
     blocks.insert(blocks.end(), mask.columns().begin(), mask.columns().end());
   }
   const Shape grid = operation.mask_of(0).grid();
-  module.add_table(table_name("starts", turned), starts, UINT32_MAX);
-  module.add_table(table_name("blocks", turned), blocks, turned ? grid.rows : grid.cols);
+  module.add_table(table_name("starts", is_transposed), starts, UINT32_MAX);
+  module.add_table(table_name("blocks", is_transposed), blocks,
+                   is_transposed ? grid.rows : grid.cols);
 }
 
 Sequence::Sequence(Routine& routine, const Attention& operation, const Value& index)
@@ -43,12 +44,12 @@ Value Sequence::has(A::Buffer buffer) const {
   return less(0, cast("ptrtoint", routine_.buffer(buffer, Scalar::i8).address, Scalar::i64));
 }
 
-Side Sequence::side(A::Buffer lengths, A::Scalar most, A::Scalar tokens) const {
+Side Sequence::side(A::Buffer lengths, A::Scalar maximum, A::Scalar tokens) const {
   // Without lengths, any memory will do for the loads, whose results are not used.
   const Pointer own{select(has(lengths), (routine_.buffer(lengths, Scalar::i32) + index_).address,
                            routine_.scratch(0, Scalar::i32).address),
                     Scalar::i32};
-  const Value limit = routine_.scalar(most);
+  const Value limit = routine_.scalar(maximum);
   const Value all = routine_.scalar(tokens);
   const Value given = select(has(lengths), integer_at(own + select(is_packed_, 1, 0)), limit);
   const Value start = select(is_packed_, clamp(integer_at(own), all), 0);
@@ -104,12 +105,12 @@ Value Sequence::may_hide(const Value& first, const Value& last, const Value& fir
          less(behind - 1, last - first_key);
 }
 
-void Sequence::for_each_run(bool turned, const Value& head, const Value& block, i64 step,
+void Sequence::for_each_run(bool is_transposed, const Value& head, const Value& block, i64 step,
                             const Visit& visit) const {
   const Mask& mask = operation_.mask_of(0);
-  const i64 side = turned ? mask.block().rows : mask.block().cols;
-  const i64 lists = turned ? mask.grid().cols : mask.grid().rows;
-  const Value length = (turned ? queries_ : keys_).length;
+  const i64 side = is_transposed ? mask.block().rows : mask.block().cols;
+  const i64 lists = is_transposed ? mask.grid().cols : mask.grid().rows;
+  const Value length = (is_transposed ? queries_ : keys_).length;
   const auto visit_block = [&](const Value& index) {
     const Value end = select(less(index, 0), index * side, min((index + 1) * side, length));
     routine_.loop(index * side, end, step, [&](const Value& first) {
@@ -122,8 +123,8 @@ void Sequence::for_each_run(bool turned, const Value& head, const Value& block, 
 
   const Value list = head / operation_.heads_per_mask() * lists + block;
   if (operation_.options().source != MaskSource::device) {
-    const Pointer starts = routine_.table(table_name("starts", turned));
-    const Pointer blocks = routine_.table(table_name("blocks", turned));
+    const Pointer starts = routine_.table(table_name("starts", is_transposed));
+    const Pointer blocks = routine_.table(table_name("blocks", is_transposed));
     routine_.loop(starts[list], starts[list + 1], 1,
                   [&](const Value& i) { visit_block(blocks[i]); });
     return;
@@ -131,12 +132,14 @@ void Sequence::for_each_run(bool turned, const Value& head, const Value& block, 
   const Value own = select(less(1, routine_.scalar(A::kListSequences)), index_, 0) *
                         (std::ssize(operation_.masks()) * lists) +
                     list;
-  const Value room = routine_.scalar(turned ? A::kTurnedEntries : A::kListPitch);
-  const Pointer bounds = routine_.buffer(turned ? A::kTurnedStarts : A::kCounts, Scalar::i32) + own;
-  const Pointer indices = routine_.buffer(turned ? A::kTurnedIndices : A::kIndices, Scalar::i32);
-  const Value bound = clamp(integer_at(bounds), room);
-  const Value begin = turned ? bound : own * room;
-  const Value end = turned ? clamp(integer_at(bounds + 1), room) : begin + bound;
+  const Value capacity = routine_.scalar(is_transposed ? A::kTurnedEntries : A::kListPitch);
+  const Pointer bounds =
+      routine_.buffer(is_transposed ? A::kTurnedStarts : A::kCounts, Scalar::i32) + own;
+  const Pointer indices =
+      routine_.buffer(is_transposed ? A::kTurnedIndices : A::kIndices, Scalar::i32);
+  const Value bound = clamp(integer_at(bounds), capacity);
+  const Value begin = is_transposed ? bound : own * capacity;
+  const Value end = is_transposed ? clamp(integer_at(bounds + 1), capacity) : begin + bound;
   routine_.loop(begin, end, 1, [&](const Value& i) { visit_block(integer_at(indices + i)); });
 }
 

@@ -1,5 +1,5 @@
-// How an attention kernel finds its rows, its blocks and its edges. Whatever it reads from the
-// caller's integers is clamped, so that no value leads outside the operands.
+// How an attention kernel finds its rows, its blocks, and its causal and window masking. Whatever
+// it reads from the caller's integers is clamped, so that no value leads outside the operands.
 #pragma once
 
 #include "generator/cpu/ir/module.h"
@@ -8,7 +8,7 @@
 namespace maskforge::cpu {
 
 // Adds the stored blocks of all masks, or of their transposes, unless each call brings its own.
-void add_block_tables(Module& module, const Attention& operation, bool turned);
+void add_block_tables(Module& module, const Attention& operation, bool is_transposed);
 
 // The queries or the keys of one sequence.
 struct Side {
@@ -42,13 +42,14 @@ class Sequence {
                  const Value& last_key) const;
 
   // Calls visit(first, count) for the runs of up to `step` keys in the stored blocks of a block
-  // row, or if `turned`, of queries in those of a block column. Keys without a page are left out.
+  // row, or if `is_transposed`, of queries in those of a block column. Keys without a page are left
+  // out.
   using Visit = std::function<void(const Value& first, const Value& count)>;
-  void for_each_run(bool turned, const Value& head, const Value& block, i64 step,
+  void for_each_run(bool is_transposed, const Value& head, const Value& block, i64 step,
                     const Visit& visit) const;
 
  private:
-  Side side(Attention::Buffer lengths, Attention::Scalar most, Attention::Scalar tokens) const;
+  Side side(Attention::Buffer lengths, Attention::Scalar maximum, Attention::Scalar tokens) const;
   Value page_of(const Value& key) const;
 
   Routine& routine_;

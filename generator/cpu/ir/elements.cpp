@@ -9,8 +9,8 @@ namespace {
 // bits instead, held in 32-bit lanes.
 
 constexpr int kInfinity = 0x7f800000;
-constexpr int kRebias = (127 - 15) << 23;          // from f16's exponent to f32's
-constexpr int kLeastNormalF16 = (127 - 14) << 23;  // as an f32
+constexpr int kRebias = (127 - 15) << 23;        // from f16's exponent to f32's
+constexpr int kMinNormalF16 = (127 - 14) << 23;  // as an f32
 
 Value bits_of(const Value& real) { return cast("bitcast", real, Scalar::i32); }
 Value real_of(const Value& bits) { return cast("bitcast", bits, Scalar::f32); }
@@ -33,7 +33,7 @@ Value to_f16(const Value& real) {
   // The last place of 0.5 is 2^-24, as is that of a subnormal f16, so the addition rounds.
   const Value subnormal = bits_of(real_of(size) + 0.5) & 0x7ff;
   const Value normal = min(round_off(size - kRebias, 13), 0x7c00);
-  const Value number = select(less(size, kLeastNormalF16), subnormal, normal);
+  const Value number = select(less(size, kMinNormalF16), subnormal, normal);
   return select(less(kInfinity, size), 0x7e00, number) | (bits >> 16 & 0x8000);
 }
 
@@ -56,7 +56,7 @@ Value Elements::load(const Pointer& from, int count, int lanes) const {
 }
 
 Value Elements::decode(const Value& stored) const {
-  if (stored.type().scalar == sum()) return stored;
+  if (stored.type().scalar == accumulator()) return stored;
   if (dtype_ == DType::f16 && architecture_.converts_f16) {
     return cast("fpext", cast("bitcast", stored, Scalar::f16), Scalar::f32);
   }
@@ -64,15 +64,15 @@ Value Elements::decode(const Value& stored) const {
   return dtype_ == DType::f16 ? from_f16(bits) : real_of(bits << 16);
 }
 
-Value Elements::encode(const Value& sums) const {
-  if (!is_short()) return sums;
+Value Elements::encode(const Value& acc) const {
+  if (!is_short()) return acc;
   if (dtype_ == DType::f16 && architecture_.converts_f16) {
-    return cast("bitcast", cast("fptrunc", sums, Scalar::f16), Scalar::i16);
+    return cast("bitcast", cast("fptrunc", acc, Scalar::f16), Scalar::i16);
   }
-  return cast("trunc", dtype_ == DType::f16 ? to_f16(sums) : to_bf16(sums), Scalar::i16);
+  return cast("trunc", dtype_ == DType::f16 ? to_f16(acc) : to_bf16(acc), Scalar::i16);
 }
 
-void Elements::store(const Pointer& to, const Value& sums) const { to.store(encode(sums)); }
+void Elements::store(const Pointer& to, const Value& acc) const { to.store(encode(acc)); }
 
 void Elements::widen(const Pointer& from, const Pointer& to, i64 count) const {
   constexpr int kUnroll = 4;
@@ -97,13 +97,13 @@ Value from_e4m3(const Value& codes, const CpuArchitecture& architecture) {
 
 Value to_e4m3(const Value& reals) {
   constexpr int kLargest = 0x7e;
-  constexpr int kLeastNormal = (127 - 6) << 23;
+  constexpr int kMinNormal = (127 - 6) << 23;
   const Value bits = bits_of(reals);
   const Value size = bits & 0x7fffffff;
   // The last place of 2^14 is 2^-9, as is that of a subnormal e4m3.
   const Value subnormal = bits_of(real_of(size) + 0x1p14) & 0xf;
   const Value normal = min(round_off(size - ((127 - 7) << 23), 20), kLargest);
-  const Value number = select(less(size, kLeastNormal), subnormal, normal);
+  const Value number = select(less(size, kMinNormal), subnormal, normal);
   return cast("trunc", select(less(kInfinity, size), 0x7f, number) | (bits >> 24 & 0x80),
               Scalar::i8);
 }

@@ -11,22 +11,22 @@ class Elements {
   Elements(DType dtype, const CpuArchitecture& architecture)
       : dtype_(dtype), architecture_(architecture) {}
 
-  Scalar stored() const { return is_short() ? Scalar::i16 : sum(); }
-  Scalar sum() const { return dtype_ == DType::f64 ? Scalar::f64 : Scalar::f32; }
+  Scalar stored() const { return is_short() ? Scalar::i16 : accumulator(); }
+  Scalar accumulator() const { return dtype_ == DType::f64 ? Scalar::f64 : Scalar::f32; }
   bool is_short() const { return dtype_ == DType::f16 || dtype_ == DType::bf16; }
-  // Of sums in one register.
-  int lanes() const { return architecture_.vector_bytes / size_of(sum()); }
+  // Of accumulators in one register.
+  int lanes() const { return architecture_.vector_bytes / size_of(accumulator()); }
 
-  // `count` elements as sums, filled up with zeros to `lanes`.
+  // `count` elements in the accumulators' type, filled up with zeros to `lanes`.
   Value load(const Pointer& from, int count, int lanes) const;
   Value load(const Pointer& from, int count) const { return load(from, count, count); }
   // Rounds to nearest even.
-  void store(const Pointer& to, const Value& sums) const;
+  void store(const Pointer& to, const Value& acc) const;
   // The same conversions without memory. `rounded` does both.
   Value decode(const Value& stored) const;
-  Value encode(const Value& sums) const;
-  Value rounded(const Value& sums) const { return decode(encode(sums)); }
-  // Copies elements to memory as sums.
+  Value encode(const Value& acc) const;
+  Value rounded(const Value& acc) const { return decode(encode(acc)); }
+  // Copies elements to memory in the accumulators' type.
   void widen(const Pointer& from, const Pointer& to, i64 count) const;
 
  private:

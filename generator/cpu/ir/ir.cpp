@@ -24,15 +24,15 @@ constexpr std::array<ScalarTraits, 9> kScalars{{{"i1", 1},
 
 const ScalarTraits& traits(Scalar scalar) { return kScalars.at(static_cast<std::size_t>(scalar)); }
 
-constexpr int kMostLanes = 16;
+constexpr int kMaxLanes = 16;
 
 // What `make` gives for the type, made once for every type.
 template <class Make>
 const std::string& for_type(Type type, Make make) {
   static const auto kTexts = [&] {
-    std::array<std::array<std::string, kMostLanes + 1>, kScalars.size()> texts;
+    std::array<std::array<std::string, kMaxLanes + 1>, kScalars.size()> texts;
     for (std::size_t scalar = 0; scalar < texts.size(); ++scalar) {
-      for (int lanes = 0; lanes <= kMostLanes; ++lanes) {
+      for (int lanes = 0; lanes <= kMaxLanes; ++lanes) {
         texts.at(scalar).at(lanes) = make(Type{static_cast<Scalar>(scalar), lanes});
       }
     }
@@ -264,7 +264,7 @@ Values Function::loop(const Value& begin, const Value& end, i64 step, const Valu
   const std::string before = block_;
   const std::string head = fresh('b');
   const std::string exit = fresh('b');
-  // Unless it expects a turn, LLVM sets up the carried values twice, for either way.
+  // Unless it expects an iteration, LLVM sets up the carried values twice, for either way.
   constexpr std::string_view kLikely = R"(, !prof !{!"branch_weights", i32 15, i32 1})";
   branch(less(begin, end), head, exit, kLikely);
   begin_block(head);
@@ -338,19 +338,19 @@ void Function::call(std::string_view function, const Values& arguments) {
   emit({"call void @", function, "(", list, ")"});
 }
 
-Value Function::emit(Type type, Pieces instruction) {
+Value Function::emit(Type type, Parts instruction) {
   std::string name = "%" + fresh('v');
   add_line(name, instruction);
   return {*this, type, std::move(name)};
 }
 
-void Function::add_line(std::string_view result, Pieces instruction) {
+void Function::add_line(std::string_view result, Parts instruction) {
   std::size_t size = result.size() + 5;
-  for (const std::string_view piece : instruction) size += piece.size();
+  for (const std::string_view part : instruction) size += part.size();
   std::string& line = lines_.emplace_back("  ");
   line.reserve(size);
   if (!result.empty()) line.append(result).append(" = ");
-  for (const std::string_view piece : instruction) line += piece;
+  for (const std::string_view part : instruction) line += part;
 }
 
 void Function::begin_block(const std::string& label) {

@@ -121,7 +121,7 @@ class Function {
   Value constant(Type type, const Value& literal) { return {*this, type, literal.text(type)}; }
 
   // Runs `body` for begin, begin + step and so on below end. It gets the values that the previous
-  // turn returned, at first `carried`, and the last ones are the loop's result.
+  // iteration returned, at first `carried`, and the last ones are the loop's result.
   using LoopBody = std::function<Values(const Value& index, Values carried)>;
   Values loop(const Value& begin, const Value& end, i64 step, const Values& carried,
               const LoopBody& body);
@@ -134,11 +134,11 @@ class Function {
             const std::function<void()>& otherwise = {});
   void call(std::string_view function, const Values& arguments);
 
-  // An instruction is given in pieces, and not formatted, since a live layer writes its kernels
+  // An instruction is given in parts, and not formatted, since a live layer writes its kernels
   // again for each new mask.
-  using Pieces = std::initializer_list<std::string_view>;
-  Value emit(Type type, Pieces instruction);
-  void emit(Pieces instruction) { add_line({}, instruction); }
+  using Parts = std::initializer_list<std::string_view>;
+  Value emit(Type type, Parts instruction);
+  void emit(Parts instruction) { add_line({}, instruction); }
   void declare(const std::string& declaration) { declarations_.insert(declaration); }
 
   // What follows the label `entry`.
@@ -146,7 +146,7 @@ class Function {
 
  private:
   std::string fresh(char prefix) { return prefix + std::to_string(names_++); }
-  void add_line(std::string_view result, Pieces instruction);
+  void add_line(std::string_view result, Parts instruction);
   void begin_block(const std::string& label);
   void branch(const Value& condition, const std::string& yes, const std::string& no,
               std::string_view hint = {});

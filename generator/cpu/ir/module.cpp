@@ -7,7 +7,7 @@ namespace {
 
 constexpr const char* kEntry = "kernel";
 // A larger table is passed as an argument, so that no mask makes a compile slow.
-constexpr std::size_t kMostBakedBytes = 1 << 20;
+constexpr std::size_t kMaxBakedBytes = 1 << 20;
 
 // Without these, LLVM splits 512-bit vectors in two.
 constexpr std::string_view kAttributes =
@@ -65,7 +65,7 @@ void Module::add_table(const std::string& name, std::span<const u32> entries, i6
       narrow ? two_to_a_word(entries) : std::vector<u32>(entries.begin(), entries.end());
   Table& table = tables_[name] = {narrow ? Scalar::i16 : Scalar::i32};
   const ByteView bytes = bytes_of(words);
-  if (binding_ == Binding::baked && bytes.size() <= kMostBakedBytes) {
+  if (binding_ == Binding::baked && bytes.size() <= kMaxBakedBytes) {
     constants_ += fmt::format("@{} = private constant [{} x i8] c\"{}\", align 64\n", name,
                               bytes.size(), escaped(bytes));
   } else {

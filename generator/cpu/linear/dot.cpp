@@ -16,22 +16,22 @@ namespace {
 
 constexpr i64 kLargestBatch = 16;
 constexpr i64 kPrefetchBytes = 1024;
-// Of a piece's row that are unrolled. It bounds the time of a compile.
-constexpr i64 kMostChunks = 4;
-constexpr i64 kMostProducts = 128;
-constexpr int kMostSums = 32;
+// Of a subblock's row that are unrolled. It bounds the time of a compile.
+constexpr i64 kMaxChunks = 4;
+constexpr i64 kMaxProducts = 128;
+constexpr int kMaxAccumulators = 32;
 
-// How a strip's piece lies in vectors. In transposed values, they run down its columns.
+// How a strip's subblock lies in vectors. In transposed values, they run down its columns.
 struct Lanes {
   Lanes(const LinearProblem& problem, int height) {
-    const int most = elements_of(problem).lanes();
-    const i64 piece = piece_width(problem);
-    const u64 run = problem.is_transposed() ? 1 : piece;
-    segment = static_cast<int>(std::min<u64>(most, std::bit_ceil(run)));
-    count = std::min(most, segment * static_cast<int>(std::bit_ceil(static_cast<u32>(height))));
+    const int maximum = elements_of(problem).lanes();
+    const i64 subblock = subblock_width(problem);
+    const u64 run = problem.is_transposed() ? 1 : subblock;
+    segment = static_cast<int>(std::min<u64>(maximum, std::bit_ceil(run)));
+    count = std::min(maximum, segment * static_cast<int>(std::bit_ceil(static_cast<u32>(height))));
     rows = count / segment;
     vectors = static_cast<int>(ceil_div(height, rows));
-    chunks = ceil_div(piece, segment);
+    chunks = ceil_div(subblock, segment);
   }
 
   int segment;  // lanes for each row
@@ -55,11 +55,12 @@ class DotKernel {
         // A strip stores whole vectors, which may reach past its rows.
         tile_pitch_(problem.sides() *
                     (round_up(strips_.group_rows(), elements_.lanes()) + elements_.lanes())),
-        tile_(add_sums(strips_.margin() + tokens_ * tile_pitch_) +
-              strips_.margin() * size_of(elements_.sum())),
-        staged_(add_sums(stages_x_ ? tokens_ * strips_.slab_cols() : 0)),
-        spill_(add_sums(kMostSums * elements_.lanes())),
-        dequantized_(add_sums(problem.is_quantized() ? strips_.height() * strips_.piece() : 0)) {}
+        tile_(add_accumulators(strips_.margin() + tokens_ * tile_pitch_) +
+              strips_.margin() * size_of(elements_.accumulator())),
+        staged_(add_accumulators(stages_x_ ? tokens_ * strips_.slab_cols() : 0)),
+        spill_(add_accumulators(kMaxAccumulators * elements_.lanes())),
+        dequantized_(
+            add_accumulators(problem.is_quantized() ? strips_.height() * strips_.subblock() : 0)) {}
 
   Plan plan() && {
     constexpr i64 kRowCost = 32;
@@ -85,7 +86,9 @@ class DotKernel {
 
  private:
   int experts() const { return problem_.options().experts; }
-  i64 add_sums(i64 count) { return module_.add_scratch(count * size_of(elements_.sum())); }
+  i64 add_accumulators(i64 count) {
+    return module_.add_scratch(count * size_of(elements_.accumulator()));
+  }
 
   // A token past the batch repeats its last one.
   Pointer row_of_x(Routine& f, const Value& token) const {
@@ -94,7 +97,7 @@ class DotKernel {
   }
 
   Pointer staged(Routine& f, const Value& index) const {
-    return f.scratch(staged_, elements_.sum()) + index * strips_.slab_cols();
+    return f.scratch(staged_, elements_.accumulator()) + index * strips_.slab_cols();
   }
 
   void run_task(Routine& f, const Run& run, const Value& task, const Value& tasks) const {
@@ -117,7 +120,7 @@ class DotKernel {
     });
   }
 
-  // Copies the tokens as sums, with zeros under a ragged last block.
+  // Copies the tokens in the accumulators' type, with zeros under a ragged last block.
   void stage(Routine& f, const Value& token) const {
     const i64 cols = problem_.mask.shape().cols;
     f.loop(0, tokens_, 1, [&](const Value& index) {
@@ -131,17 +134,17 @@ class DotKernel {
         elements_.widen(row_of_x(f, token + index), to, cols);
       }
       f.loop(cols, strips_.padded_cols(), 1,
-             [&](const Value& col) { (to + col).store(f.constant({elements_.sum()}, 0)); });
+             [&](const Value& col) { (to + col).store(f.constant({elements_.accumulator()}, 0)); });
     });
   }
 
-  // One token's inputs stay in registers while a piece's rows pass in the order of memory.
+  // One token's inputs stay in registers while a subblock's rows pass in the order of memory.
   i64 chunks_at_once(const Lanes& lanes) const {
-    return tokens_ == 1 ? std::min(lanes.chunks, kMostChunks) : 1;
+    return tokens_ == 1 ? std::min(lanes.chunks, kMaxChunks) : 1;
   }
 
-  // The first sums of a strip that is too high for the registers are kept in memory. That costs
-  // less than leaving the order in which the weights lie.
+  // The first accumulators of a strip that is too high for the registers are kept in memory. That
+  // costs less than leaving the order in which the weights lie.
   int spilled(const Lanes& lanes) const {
     const int registers = cpu_architecture(problem_.target.arch).vector_registers;
     const int others = static_cast<int>(chunks_at_once(lanes)) + (elements_.is_short() ? 2 : 1);
@@ -149,101 +152,102 @@ class DotKernel {
   }
 
   Pointer spill(Routine& f, int sum) const {
-    return f.scratch(spill_, elements_.sum()) + sum * elements_.lanes();
+    return f.scratch(spill_, elements_.accumulator()) + sum * elements_.lanes();
   }
 
   Patch weights(Routine& f, const Strips::Strip& strip, const Value& index) const {
     if (!problem_.is_quantized()) return strips_.weights(f, strip, index);
-    const Pointer to = f.scratch(dequantized_, elements_.sum());
-    dequantize_piece(f, problem_, strips_, strip, index, to);
-    return {to, strips_.piece(), 1};
+    const Pointer to = f.scratch(dequantized_, elements_.accumulator());
+    dequantize_subblock(f, problem_, strips_, strip, index, to);
+    return {to, strips_.subblock(), 1};
   }
 
-  // Leaves the strip's sums in the tile, in which `origin` is the first row. Consecutive pieces go
-  // to `unroll` separate sets of sums, which hides the latency of an addition.
+  // Leaves the strip's accumulators in the tile, in which `origin` is the first row. Consecutive
+  // subblocks go to `unroll` separate sets of accumulators, which hides the latency of an addition.
   void multiply(Routine& f, const Strips::Strip& strip, std::span<const Pointer> x,
                 const Value& origin) const {
     const Lanes lanes(problem_, strip.height);
     const int unroll = config_.number("unroll");
     const int set = tokens_ * lanes.vectors - spilled(lanes);
-    const auto add = [&](const Value& index, std::span<Value> sums) {
-      Piece piece{strip.height, weights(f, strip, index)};
+    const auto add = [&](const Value& index, std::span<Value> acc) {
+      Subblock subblock{strip.height, weights(f, strip, index)};
       if (const i64 ahead = config_.number("prefetch_w") * kPrefetchBytes; ahead > 0) {
-        piece.later_w = strips_.later_weights(f, strip, index, ahead).first;
+        subblock.later_w = strips_.later_weights(f, strip, index, ahead).first;
       }
       const Value column = strips_.column(f, index);
-      for (const Pointer& row : x) piece.x.push_back(row + column);
-      std::ranges::move(add_piece(f, piece, {sums.begin(), sums.end()}), sums.begin());
+      for (const Pointer& row : x) subblock.x.push_back(row + column);
+      std::ranges::move(add_subblock(f, subblock, {acc.begin(), acc.end()}), acc.begin());
     };
 
-    const Value zero = f.constant({elements_.sum(), lanes.count}, 0);
+    const Value zero = f.constant({elements_.accumulator(), lanes.count}, 0);
     for (int i = 0; i < spilled(lanes); ++i) spill(f, i).store(zero);
     const Value rest = strip.end - (strip.end - strip.begin) % unroll;
-    Values sums(unroll * set, zero);
-    sums = f.loop(strip.begin, rest, unroll, sums, [&](const Value& index, Values so_far) {
+    Values acc(unroll * set, zero);
+    acc = f.loop(strip.begin, rest, unroll, acc, [&](const Value& index, Values so_far) {
       for (int i = 0; i < unroll; ++i) add(index + i, std::span(so_far).subspan(i * set, set));
       return so_far;
     });
-    for (int i = set; i < unroll * set; ++i) sums[i % set] = sums[i % set] + sums[i];
-    sums.erase(sums.begin() + set, sums.end());
+    for (int i = set; i < unroll * set; ++i) acc[i % set] = acc[i % set] + acc[i];
+    acc.erase(acc.begin() + set, acc.end());
     if (unroll > 1) {
-      sums = f.loop(rest, strip.end, 1, sums, [&](const Value& index, Values so_far) {
+      acc = f.loop(rest, strip.end, 1, acc, [&](const Value& index, Values so_far) {
         add(index, so_far);
         return so_far;
       });
     }
     for (int i = 0; i < spilled(lanes); ++i) {
-      sums.insert(sums.begin() + i, spill(f, i).load(lanes.count));
+      acc.insert(acc.begin() + i, spill(f, i).load(lanes.count));
     }
-    store_rows(
-        std::move(sums), lanes,
-        f.scratch(tile_, elements_.sum()) + (strip.row - origin + strip.half * (tile_pitch_ / 2)));
+    store_rows(std::move(acc), lanes,
+               f.scratch(tile_, elements_.accumulator()) +
+                   (strip.row - origin + strip.half * (tile_pitch_ / 2)));
   }
 
-  struct Piece {
+  struct Subblock {
     int height;
     Patch w;
     std::optional<Pointer> later_w = {};  // is prefetched, a line for each line that is read
     std::vector<Pointer> x = {};          // for each token
   };
 
-  Values add_piece(Routine& f, const Piece& piece, Values sums) const {
-    const Lanes lanes(problem_, piece.height);
+  Values add_subblock(Routine& f, const Subblock& subblock, Values acc) const {
+    const Lanes lanes(problem_, subblock.height);
     const i64 step = chunks_at_once(lanes) * lanes.segment;
-    const i64 looped = lanes.chunks > kMostChunks ? strips_.piece() / step * step : 0;
-    sums = f.loop(0, looped, step, sums, [&](const Value& col, Values so_far) {
-      return add_columns(f, piece, col, step, std::move(so_far));
+    const i64 looped = lanes.chunks > kMaxChunks ? strips_.subblock() / step * step : 0;
+    acc = f.loop(0, looped, step, acc, [&](const Value& col, Values so_far) {
+      return add_columns(f, subblock, col, step, std::move(so_far));
     });
-    for (i64 col = looped; col < strips_.piece(); col += step) {
-      sums = add_columns(f, piece, col, std::min(step, strips_.piece() - col), std::move(sums));
+    for (i64 col = looped; col < strips_.subblock(); col += step) {
+      acc = add_columns(f, subblock, col, std::min(step, strips_.subblock() - col), std::move(acc));
     }
-    return sums;
+    return acc;
   }
 
-  Values add_columns(Routine& f, const Piece& piece, const Value& first, i64 count,
-                     Values sums) const {
-    const Lanes lanes(problem_, piece.height);
+  Values add_columns(Routine& f, const Subblock& subblock, const Value& first, i64 count,
+                     Values acc) const {
+    const Lanes lanes(problem_, subblock.height);
     const auto cols_at = [&](i64 col) {
       return static_cast<int>(std::min<i64>(lanes.segment, count - col));
     };
     const auto load_input = [&](int token, i64 col) {
-      const Pointer from = piece.x[token] + first + col;
+      const Pointer from = subblock.x[token] + first + col;
       const int run = cols_at(col);
       if (lanes.rows > 1 && run == lanes.segment) return from.broadcast(lanes.count, run);
       const Value row = load_first(from, run, lanes.count, cpu_architecture(problem_.target.arch));
       return lanes.rows == 1 ? row : repeat(row, run, lanes.count);
     };
-    const Value start = first * piece.w.col_pitch;
+    const Value start = first * subblock.w.col_pitch;
     std::set<i64> fetched_lines;
     const auto load_weights = [&](int vector, i64 col) {
       const int row = vector * lanes.rows;
-      const i64 at = row * piece.w.row_pitch + col * piece.w.col_pitch;
+      const i64 at = row * subblock.w.row_pitch + col * subblock.w.col_pitch;
       const i64 offset = (start.literal().value_or(0) + at) * problem_.element_bytes();
-      if (piece.later_w && fetched_lines.insert(offset / kCacheLine).second) {
-        (*piece.later_w + start + at).prefetch(1);
+      if (subblock.later_w && fetched_lines.insert(offset / kCacheLine).second) {
+        (*subblock.later_w + start + at).prefetch(1);
       }
-      return elements_.load(piece.w.first + start + at,
-                            cols_at(col) * std::min(lanes.rows, piece.height - row), lanes.count);
+      return elements_.load(subblock.w.first + start + at,
+                            cols_at(col) * std::min(lanes.rows, subblock.height - row),
+                            lanes.count);
     };
     // Each is loaded when it is first needed. The loops run so that the fewer of them stay live.
     std::map<std::pair<int, i64>, Value> inputs;
@@ -257,7 +261,7 @@ class DotKernel {
       const int token = by_token ? i / lanes.vectors : i % tokens_;
       const int vector = by_token ? i % lanes.vectors : i / tokens_;
       const int place = token * lanes.vectors + vector - spilled(lanes);
-      Value sum = place < 0 ? spill(f, vector).load(lanes.count) : sums[place];
+      Value sum = place < 0 ? spill(f, vector).load(lanes.count) : acc[place];
       for (i64 col = 0; col < count; col += lanes.segment) {
         const Value input = once(inputs, load_input, token, col);
         sum = multiply_add(once(weights, load_weights, vector, col), input, sum);
@@ -265,19 +269,19 @@ class DotKernel {
       if (place < 0) {
         spill(f, vector).store(sum);
       } else {
-        sums[place] = sum;
+        acc[place] = sum;
       }
     }
-    return sums;
+    return acc;
   }
 
-  void store_rows(Values sums, const Lanes& lanes, const Pointer& to) const {
-    const auto piece = static_cast<int>(strips_.piece());
-    if (piece < lanes.segment && lanes.rows > 1) {
-      for (Value& packed : sums) {
+  void store_rows(Values acc, const Lanes& lanes, const Pointer& to) const {
+    const auto subblock = static_cast<int>(strips_.subblock());
+    if (subblock < lanes.segment && lanes.rows > 1) {
+      for (Value& packed : acc) {
         packed = shuffle(packed, 0, lanes.count, [&](int lane) {
           const int col = lane % lanes.segment;
-          return col < piece ? lane / lanes.segment * piece + col : lanes.count;
+          return col < subblock ? lane / lanes.segment * subblock + col : lanes.count;
         });
       }
     }
@@ -285,7 +289,7 @@ class DotKernel {
     const int sharing = lanes.segment % lanes.vectors == 0 ? lanes.segment / lanes.vectors : 1;
     for (int token = 0; token < tokens_; token += sharing) {
       const int count = std::min(sharing, tokens_ - token);
-      const auto first = sums.begin() + token * lanes.vectors;
+      const auto first = acc.begin() + token * lanes.vectors;
       int row = 0;
       for (const Value& totals :
            sum_segments({first, first + count * lanes.vectors}, lanes.segment)) {
@@ -344,7 +348,7 @@ class DotFamily final : public CpuLinearFamily {
     SearchSpace space(base);
     space.vary("rows", [&](const Config& /*so_far*/) {
       std::set<int> heights;
-      for (const int vectors : {2, 4, 8, 12, 16, kMostSums}) {
+      for (const int vectors : {2, 4, 8, 12, 16, kMaxAccumulators}) {
         heights.merge(strip_heights(block, std::min(64, vectors * rows_in_vector)));
       }
       return heights;
@@ -360,10 +364,10 @@ class DotFamily final : public CpuLinearFamily {
     for (const Config& config : space.configs()) {
       const Lanes lanes(problem, config.number("rows"));
       const int tokens = config.number("tokens");
-      const int sums = lanes.vectors * tokens * config.number("unroll");
-      const bool fits = sums + std::min(tokens, lanes.vectors) + 1 < registers;
-      if (tokens <= problem.run_tokens() && (fits || sums == lanes.vectors) &&
-          sums * std::min(lanes.chunks, kMostChunks) <= kMostProducts) {
+      const int count = lanes.vectors * tokens * config.number("unroll");
+      const bool fits = count + std::min(tokens, lanes.vectors) + 1 < registers;
+      if (tokens <= problem.run_tokens() && (fits || count == lanes.vectors) &&
+          count * std::min(lanes.chunks, kMaxChunks) <= kMaxProducts) {
         found.push_back({config, estimate_us(problem, config), true});
       }
     }

@@ -21,7 +21,7 @@ void for_all_rows(Routine& f, const LinearProblem& problem, const Value& task, c
   f.loop(begin, count * (task + 1) / tasks, 1, [&](const Value& index) {
     const OutputRow y(f, problem, 0, rest->begin + index, 0);
     f.loop_by_vectors(problem.shape().rows, elements.lanes(), [&](const Value& at, int lanes) {
-      y.store(at, select(rest->invalid, f.constant({elements.sum(), lanes}, kNan), 0));
+      y.store(at, select(rest->invalid, f.constant({elements.accumulator(), lanes}, kNan), 0));
     });
   });
 }
@@ -60,16 +60,16 @@ void define_finish(Module& module, const LinearProblem& problem, i64 offset, i64
       and_for_experts<std::string>(options.experts, {"token", "tokens", "row", "rows"}, "expert");
   module.define("finish", parameters, [&](Routine& f, const Values& given) {
     f.loop(0, given[1], 1, [&](const Value& index) {
-      const Pointer sums = f.scratch(offset, elements.sum()) + index * pitch;
+      const Pointer acc = f.scratch(offset, elements.accumulator()) + index * pitch;
       const OutputRow y(f, problem, options.experts > 0 ? given[4] : 0, given[0] + index, given[2]);
       f.loop_by_vectors(given[3], elements.lanes(), [&](const Value& at, int lanes) {
         const Value outputs =
-            y.finished(at, [&](int side) { return (sums + at + side * pitch / 2).load(lanes); });
-        if (options.fp8_output) return (sums + at).store(outputs);
+            y.finished(at, [&](int side) { return (acc + at + side * pitch / 2).load(lanes); });
+        if (options.fp8_output) return (acc + at).store(outputs);
         y.store(at, outputs);
       });
       if (options.fp8_output)
-        store_fp8_outputs(f, problem, sums, given[0] + index, given[2], given[3]);
+        store_fp8_outputs(f, problem, acc, given[0] + index, given[2], given[3]);
     });
   });
 }

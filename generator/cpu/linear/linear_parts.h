@@ -48,9 +48,9 @@ class OutputRow {
 };
 
 // Defines the routine `finish(token, tokens, row, rows)`, with `expert` besides for experts. It
-// applies the epilogue to a tile of sums and writes it to Y. The tile is in scratch memory at
-// `offset`, with `pitch` sums to a token.
-// A gated layer has U's in the second half of those.
+// applies the epilogue to a tile of accumulators and writes it to Y. The tile is in scratch memory
+// at `offset`, with `pitch` accumulators to a token. A gated layer has U's in the second half of
+// those.
 void define_finish(Module& module, const LinearProblem& problem, i64 offset, i64 pitch);
 
 }  // namespace maskforge::cpu

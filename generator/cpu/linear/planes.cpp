@@ -18,11 +18,11 @@ double estimate_us(const Mask& mask, const Elements& elements, i64 batch, const 
   const double chunk = static_cast<double>(std::min<i64>(batch, config.number("tokens")));
   const auto strips = static_cast<double>(ceil_div(mask.block().rows, config.number("rows")));
   const double rows = static_cast<double>(mask.block().rows) / strips;
-  const double column_bytes = chunk * size_of(elements.sum());
+  const double column_bytes = chunk * size_of(elements.accumulator());
   const auto cols = static_cast<double>(mask.shape().cols);
 
   // Two multiply-adds and two loads a clock, and a latency of four. The first strip brings X.
-  const double x_bytes = vectors * elements.lanes() * size_of(elements.sum());
+  const double x_bytes = vectors * elements.lanes() * size_of(elements.accumulator());
   const double bytes_per_clock = column_bytes * cols <= 0.6 * target.shared_bytes ? 24 : 10;
   const double load_clocks = std::max((rows + vectors) / 2, x_bytes / bytes_per_clock / strips);
   const double step_clocks =
@@ -64,14 +64,14 @@ class PlanesFamily final : public Family {
     const CpuArchitecture& architecture = cpu_architecture(target.arch);
     const Elements elements(operation->options().dtype, architecture);
     SearchSpace space({name(), Layout::bsr, {}});
-    space.vary("vectors", {2, 3, 4, kMostPlanes});
+    space.vary("vectors", {2, 3, 4, kMaxPlanes});
     // Each row and each plane takes a register for its address.
     space.vary("rows", [&](const Config& so_far) {
-      const int most = (architecture.vector_registers - 1) / so_far.number("vectors") - 1;
-      return strip_heights(mask.block(), std::min(most, 8));
+      const int maximum = (architecture.vector_registers - 1) / so_far.number("vectors") - 1;
+      return strip_heights(mask.block(), std::min(maximum, 8));
     });
     space.vary("tokens", [&](const Config& /*so_far*/) {
-      return chunk_lengths(batch, mask.shape().cols * size_of(elements.sum()), target);
+      return chunk_lengths(batch, mask.shape().cols * size_of(elements.accumulator()), target);
     });
     space.vary("prefetch_x", {0, 1});
     vary_threads(space, operation->options().threads, target);

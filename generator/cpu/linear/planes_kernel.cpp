@@ -25,10 +25,10 @@ class PlanesKernel {
         planes_(mask_.block(), lanes_),
         chunk_(config.number("tokens")),
         // The spare line keeps the planes out of each other's cache sets.
-        pitch_(chunk_ * planes_.width + kCacheLine / size_of(inputs_.sum())),
+        pitch_(chunk_ * planes_.width + kCacheLine / size_of(inputs_.accumulator())),
         band_(ceil_div(kBandRows, mask_.block().rows)),
         module_(config, Binding::live) {
-    const i64 size = size_of(inputs_.sum());
+    const i64 size = size_of(inputs_.accumulator());
     const auto add_planes = [&](i64 cols) {
       return module_.add_scratch(round_up(cols, lanes_) / planes_.width * pitch_ * size);
     };
@@ -38,8 +38,8 @@ class PlanesKernel {
            add_planes(band_ * mask_.block().rows + lanes_)};
     // They come last, so that the source does not depend on the capacity.
     if (outputs_.is_short()) {
-      const i64 most = std::ranges::max(parts_, {}, &Mask::blocks).blocks() + spares_;
-      sums_ = module_.add_scratch(ceil_div(most, tasks_of(config)) * block_values() * size);
+      const i64 maximum = std::ranges::max(parts_, {}, &Mask::blocks).blocks() + spares_;
+      acc_ = module_.add_scratch(ceil_div(maximum, tasks_of(config)) * block_values() * size);
     }
   }
 
@@ -64,10 +64,10 @@ class PlanesKernel {
     }
     return std::move(module_).finish(
         config_.number("threads"), tasks_of(config_), [&](Routine& f, const Values& in) {
-          // A dense expert is one block, and so one task's. The tasks therefore take turns.
+          // A dense expert is one block, and so one task's. The tasks therefore rotate.
           for_runs(f, operation_, [&](const Run& run) {
-            const Value turn = experts() > 0 ? (in[0] + run.expert) % in[1] : in[0];
-            run_task(f, run, run.expert * (tasks_of(config_) + 1) + turn);
+            const Value iteration = experts() > 0 ? (in[0] + run.expert) % in[1] : in[0];
+            run_task(f, run, run.expert * (tasks_of(config_) + 1) + iteration);
           });
         });
   }
@@ -87,7 +87,7 @@ class PlanesKernel {
     Value row;     // the block row's first
     Value origin;  // the row with which dY's planes begin
     Value tokens;
-    Value adds;         // to the sums that are there, unless it is 0
+    Value adds;         // to the accumulators that are there, unless it is 0
     Value first_block;  // of the task
   };
 
@@ -124,9 +124,9 @@ class PlanesKernel {
     }
     tables["starts"].assign(all.row_start().begin(), all.row_start().end());
     tables["columns"].assign(all.columns().begin(), all.columns().end());
-    tables["columns"].resize(all.blocks() + kMostPlanes);  // for the prefetches
+    tables["columns"].resize(all.blocks() + kMaxPlanes);  // for the prefetches
     tables["slots"].assign(operation_.slots().all().begin(), operation_.slots().all().end());
-    tables["slots"].resize(operation_.capacity() + kMostPlanes);
+    tables["slots"].resize(operation_.capacity() + kMaxPlanes);
     for (const auto& [name, entries] : tables) module_.add_table(name, entries, UINT32_MAX);
   }
 
@@ -138,10 +138,10 @@ class PlanesKernel {
     const std::pair squares = own("square_starts");
     const Value last = run.end(f);
     const Value accumulates = f.scalar(WeightGradient::kAccumulate);
-    // An empty run has one empty chunk, whose sums are zero.
+    // An empty run has one empty chunk, whose accumulators are zero.
     f.loop(run.begin, max(last, run.begin + 1), chunk_, [&](const Value& token) {
-      const Value turn = planes_.unroll * planes_.depth;
-      const Value tokens = (min(last - token, chunk_) + turn - 1) / turn * turn;
+      const Value iteration = planes_.unroll * planes_.depth;
+      const Value tokens = (min(last - token, chunk_) + iteration - 1) / iteration * iteration;
       const Value done = token - run.begin;
       const Value adds = outputs_.is_short() ? done : done | accumulates;
       f.call("pack_x", and_for_experts<Value>(
@@ -152,7 +152,7 @@ class PlanesKernel {
                  {token, tokens, adds, run.expert, last});
       });
     });
-    if (outputs_.is_short()) round_sums(f, blocks.first, blocks.second);
+    if (outputs_.is_short()) round_accumulators(f, blocks.first, blocks.second);
     f.when(run.invalid, [&] { fill(f, blocks, kNan); });
     f.when(equal(accumulates, 0), [&] { fill(f, own("first_spares"), 0); });
   }
@@ -160,7 +160,7 @@ class PlanesKernel {
   void fill(Routine& f, const std::pair<Value, Value>& blocks, const Value& literal) const {
     for_gradients(f, blocks.first, blocks.second,
                   [&](const Pointer& dw, const Value& /*index*/, int lanes) {
-                    outputs_.store(dw, f.constant({outputs_.sum(), lanes}, literal));
+                    outputs_.store(dw, f.constant({outputs_.accumulator(), lanes}, literal));
                   });
   }
 
@@ -209,9 +209,10 @@ class PlanesKernel {
         const Value token = given[0] + offset + i;
         rows.push_back(f.buffer(operand.buffer, inputs_.stored()) +
                        min(token, last - 1) * f.scalar(operand.stride));
-        present.push_back(first_lanes((last - token) * lanes_, {inputs_.sum(), lanes_}));
+        present.push_back(first_lanes((last - token) * lanes_, {inputs_.accumulator(), lanes_}));
       }
-      const Pointer planes = f.scratch(operand.planes, inputs_.sum()) + offset * planes_.width;
+      const Pointer planes =
+          f.scratch(operand.planes, inputs_.accumulator()) + offset * planes_.width;
       f.loop(given[2], given[3], 1, [&](const Value& index) {
         const std::pair square = locate(index);
         const Value col = square.first * lanes_;
@@ -258,11 +259,11 @@ class PlanesKernel {
     });
   }
 
-  void round_sums(Routine& f, const Value& begin, const Value& end) const {
+  void round_accumulators(Routine& f, const Value& begin, const Value& end) const {
     const auto round = [&](bool adds) {
       for_gradients(f, begin, end, [&](const Pointer& dw, const Value& index, int lanes) {
-        const Value sums = (f.scratch(sums_, inputs_.sum()) + index).load(lanes);
-        outputs_.store(dw, adds ? sums + outputs_.load(dw, lanes) : sums);
+        const Value acc = (f.scratch(acc_, inputs_.accumulator()) + index).load(lanes);
+        outputs_.store(dw, adds ? acc + outputs_.load(dw, lanes) : acc);
       });
     };
     f.when(
@@ -271,22 +272,22 @@ class PlanesKernel {
   }
 
   // One plane of a stored block.
-  struct Piece {
+  struct Subblock {
     Value col;
     Pointer x;  // past a ragged edge, any other plane
-    Pointer sums;
+    Pointer acc;
   };
 
-  Piece piece_at(Routine& f, const Tile& tile, int vector) const {
+  Subblock subblock_at(Routine& f, const Tile& tile, int vector) const {
     const Value block = (tile.plane + vector) / planes_.per_block;
     const Value part = (tile.plane + vector) % planes_.per_block;
     const Value plane = f.table("columns")[block] * planes_.per_block + part;
-    const Pointer sums = outputs_.is_short() ? f.scratch(sums_, inputs_.sum()) +
-                                                   (block - tile.first_block) * block_values()
-                                             : gradient(f, block);
+    const Pointer acc = outputs_.is_short() ? f.scratch(acc_, inputs_.accumulator()) +
+                                                  (block - tile.first_block) * block_values()
+                                            : gradient(f, block);
     const Value packed = is_ragged() ? min(plane, (x_.cols - 1) / planes_.width) : plane;
-    return {plane * planes_.width, f.scratch(x_.planes, inputs_.sum()) + packed * pitch_,
-            sums + part * planes_.width};
+    return {plane * planes_.width, f.scratch(x_.planes, inputs_.accumulator()) + packed * pitch_,
+            acc + part * planes_.width};
   }
 
   bool is_ragged() const {
@@ -295,84 +296,85 @@ class PlanesKernel {
 
   // The planes stay in the first cache while the block's strips pass them.
   void multiply(Routine& f, const Tile& tile) const {
-    std::vector<Piece> pieces;
+    std::vector<Subblock> subblocks;
     std::vector<Pointer> later;  // the next tile's planes, of which each strip prefetches a part
     for (int vector = 0; vector < tile.vectors; ++vector) {
-      pieces.push_back(piece_at(f, tile, vector));
+      subblocks.push_back(subblock_at(f, tile, vector));
       if (config_.number("prefetch_x") != 0) {
-        later.push_back(piece_at(f, tile, tile.vectors + vector).x);
+        later.push_back(subblock_at(f, tile, tile.vectors + vector).x);
       }
     }
     const int height = config_.number("rows");
     const i64 rows = mask_.block().rows;
     const auto strip = [&](const Value& first, int count) {
-      for (const Piece& piece : pieces) {
-        const Pointer sums = piece.sums + first * mask_.block().cols;
-        const i64 step = ceil_div(kCacheLine / size_of(sums.element), mask_.block().cols);
-        for (i64 row = 0; row < count; row += step) (sums + row * mask_.block().cols).prefetch(1);
+      for (const Subblock& subblock : subblocks) {
+        const Pointer acc = subblock.acc + first * mask_.block().cols;
+        const i64 step = ceil_div(kCacheLine / size_of(acc.element), mask_.block().cols);
+        for (i64 row = 0; row < count; row += step) (acc + row * mask_.block().cols).prefetch(1);
       }
-      const Values sums = sum_products(f, tile, pieces, later, first, count);
+      const Values acc = sum_products(f, tile, subblocks, later, first, count);
       f.when(
-          equal(tile.adds, 0), [&] { store(tile, pieces, first, sums, false); },
-          [&] { store(tile, pieces, first, sums, true); });
+          equal(tile.adds, 0), [&] { store(tile, subblocks, first, acc, false); },
+          [&] { store(tile, subblocks, first, acc, true); });
     };
     f.loop(0, rows - rows % height, height, [&](const Value& first) { strip(first, height); });
     if (rows % height != 0) strip(rows - rows % height, static_cast<int>(rows % height));
   }
 
-  // For each piece, the sums of `height` rows from the block's row `first`.
-  Values sum_products(Routine& f, const Tile& tile, std::span<const Piece> pieces,
+  // For each subblock, the accumulators of `height` rows from the block's row `first`.
+  Values sum_products(Routine& f, const Tile& tile, std::span<const Subblock> subblocks,
                       std::span<const Pointer> later, const Value& first, int height) const {
     std::vector<Pointer> dy;
     for (int i = 0; i < height; ++i) {
       const Value in_matrix = tile.row + first + i;
       const Value row = (is_ragged() ? min(in_matrix, dy_.cols - 1) : in_matrix) - tile.origin;
-      dy.push_back(f.scratch(dy_.planes, inputs_.sum()) +
+      dy.push_back(f.scratch(dy_.planes, inputs_.accumulator()) +
                    (row / planes_.width * pitch_ + row % planes_.width * planes_.depth));
     }
-    const i64 turn = i64{planes_.unroll} * lanes_;
+    const i64 iteration = i64{planes_.unroll} * lanes_;
     const i64 strips = ceil_div(mask_.block().rows, config_.number("rows"));
     const Value length = tile.tokens * planes_.width;
     // The last of the carried values is how far the prefetches have come.
-    Values carried(pieces.size() * height, f.constant({inputs_.sum(), lanes_}, 0));
+    Values carried(subblocks.size() * height, f.constant({inputs_.accumulator(), lanes_}, 0));
     carried.push_back(first / config_.number("rows") * length / strips);
-    carried = f.loop(0, length, turn, carried, [&](const Value& start, Values sums) {
-      for (const Pointer& plane : later) (plane + sums.back()).prefetch(ceil_div(turn, strips));
-      sums.back() = sums.back() + ceil_div(turn, strips);
-      for (i64 step = 0; step < turn; step += lanes_) {
+    carried = f.loop(0, length, iteration, carried, [&](const Value& start, Values acc) {
+      for (const Pointer& plane : later) (plane + acc.back()).prefetch(ceil_div(iteration, strips));
+      acc.back() = acc.back() + ceil_div(iteration, strips);
+      for (i64 step = 0; step < iteration; step += lanes_) {
         Values x;
-        for (const Piece& piece : pieces)
-          x.push_back((piece.x + start + step).load_in_order(lanes_));
+        for (const Subblock& subblock : subblocks)
+          x.push_back((subblock.x + start + step).load_in_order(lanes_));
         for (int row = 0; row < height; ++row) {
           const Value factor = (dy[row] + start + step).broadcast(lanes_, planes_.depth);
           for (int i = 0; i < std::ssize(x); ++i) {
-            sums[i * height + row] = multiply_add(x[i], factor, sums[i * height + row]);
+            acc[i * height + row] = multiply_add(x[i], factor, acc[i * height + row]);
           }
         }
       }
-      return sums;
+      return acc;
     });
     carried.pop_back();
     return carried;
   }
 
-  void store(const Tile& tile, std::span<const Piece> pieces, const Value& first,
-             const Values& sums, bool adds) const {
-    const auto height = static_cast<int>(sums.size() / pieces.size());
+  void store(const Tile& tile, std::span<const Subblock> subblocks, const Value& first,
+             const Values& acc, bool adds) const {
+    const auto height = static_cast<int>(acc.size() / subblocks.size());
     // Rows that follow each other in memory are written at once.
     const int together = planes_.per_block == 1 && !is_ragged() ? planes_.depth : 1;
-    auto own = sums.begin();
-    for (const Piece& piece : pieces) {
+    auto own = acc.begin();
+    for (const Subblock& subblock : subblocks) {
       const Values totals = sum_segments({own, own + height}, planes_.depth);
       own += height;
       for (int row = 0; row < height; row += together) {
         Value total = slice(totals[row / planes_.depth], row % planes_.depth * planes_.width,
                             std::min(together, height - row) * planes_.width);
         if (is_ragged()) {
-          const Value cols = select(less(tile.row + first + row, dy_.cols), x_.cols - piece.col, 0);
+          const Value cols =
+              select(less(tile.row + first + row, dy_.cols), x_.cols - subblock.col, 0);
           total = select(first_lanes(cols, total.type()), total, 0);
         }
-        const Pointer to = piece.sums + (first + row) * mask_.block().cols;
+        const Pointer to = subblock.acc + (first + row) * mask_.block().cols;
         to.store(adds ? total + to.load(total.lanes()) : total);
       }
     }
@@ -388,12 +390,12 @@ class PlanesKernel {
   const int lanes_;
   const Planes planes_;
   const i64 chunk_;  // tokens
-  const i64 pitch_;  // of the planes, in sums
+  const i64 pitch_;  // of the planes, in accumulators
   const i64 band_;   // block rows
   Module module_;
   Operand x_;
   Operand dy_;
-  i64 sums_ = 0;  // in scratch memory, for a gradient that is narrower than they are
+  i64 acc_ = 0;  // in scratch memory, for a gradient that is narrower than they are
 };
 
 }  // namespace

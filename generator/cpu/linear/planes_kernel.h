@@ -1,7 +1,8 @@
 // The kernel of the family `planes`: dW as a sum of outer products over the tokens. A task owns
 // equally many stored blocks. For each chunk of the batch it copies X, and dY a band at a time, to
-// planes of a few columns. A tile of sums takes a strip of dY's rows, and any planes of X that the
-// block row needs. Where a block is narrower than a vector, the lanes hold several tokens too.
+// planes of a few columns. A tile of accumulators takes a strip of dY's rows, and any planes of X
+// that the block row needs. Where a block is narrower than a vector, the lanes hold several tokens
+// too.
 #pragma once
 
 #include <numeric>
@@ -12,7 +13,7 @@
 
 namespace maskforge::cpu {
 
-constexpr int kMostPlanes = 6;  // in a tile
+constexpr int kMaxPlanes = 6;  // in a tile
 
 // A plane holds `width` columns of a chunk. Each of its vectors has `depth` tokens of the first
 // column, then of the second, and so on.
@@ -26,7 +27,7 @@ struct Planes {
   int width;
   int depth;
   i64 per_block;
-  int unroll;  // vectors in one turn of the inner loop
+  int unroll;  // vectors in one iteration of the inner loop
 };
 
 Plan planes_plan(const WeightGradient& operation, const Target& target, const Config& config);

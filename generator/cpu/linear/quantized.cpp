@@ -19,14 +19,14 @@ Pointer array_at(Routine& f, i64 offset, Scalar element) {
   return {(f.buffer(Linear::kW, Scalar::i8) + offset).address, element};
 }
 
-// One row of a piece.
-struct PieceRow {
+// One row of a subblock.
+struct SubblockRow {
   Value block, row, col;  // the last two within the block
   i64 cols;
   Pointer to;
 };
 
-void dequantize_fp8(Routine& f, const LinearProblem& problem, const PieceRow& at) {
+void dequantize_fp8(Routine& f, const LinearProblem& problem, const SubblockRow& at) {
   const Shape block = problem.mask.block();
   const int lanes = elements_of(problem).lanes();
   const i64 scales = quantized_layout(problem.operation).scales_offset();
@@ -52,7 +52,7 @@ Value load_codes(Routine& f, Quantization kind, const Value& chunk) {
   return (array_at(f, 0, Scalar::i32) + chunk).broadcast(kChunk) >> shifts & 15;
 }
 
-void dequantize_integers(Routine& f, const LinearProblem& problem, const PieceRow& at) {
+void dequantize_integers(Routine& f, const LinearProblem& problem, const SubblockRow& at) {
   const LinearParameters& options = problem.options();
   const QuantizedLayout layout = quantized_layout(problem.operation);
   const Elements elements = elements_of(problem);
@@ -85,14 +85,14 @@ void dequantize_integers(Routine& f, const LinearProblem& problem, const PieceRo
 
 }  // namespace
 
-void dequantize_piece(Routine& f, const LinearProblem& problem, const Strips& strips,
-                      const Strips::Strip& strip, const Value& index, const Pointer& to) {
-  const i64 pieces = problem.mask.block().cols / strips.piece();
-  const Value block = index / pieces;
-  const Value col = index % pieces * strips.piece();
+void dequantize_subblock(Routine& f, const LinearProblem& problem, const Strips& strips,
+                         const Strips::Strip& strip, const Value& index, const Pointer& to) {
+  const i64 subblocks = problem.mask.block().cols / strips.subblock();
+  const Value block = index / subblocks;
+  const Value col = index % subblocks * strips.subblock();
   const Value first = strip.part * strips.height();
   f.loop(0, strip.height, 1, [&](const Value& row) {
-    const PieceRow at{block, first + row, col, strips.piece(), to + row * strips.piece()};
+    const SubblockRow at{block, first + row, col, strips.subblock(), to + row * strips.subblock()};
     if (problem.is_integer()) {
       dequantize_integers(f, problem, at);
     } else {
@@ -122,8 +122,8 @@ void store_fp8_outputs(Routine& f, const LinearProblem& problem, const Pointer& 
   for (int apart = lanes / 2; apart > 0; apart /= 2)
     largest =
         max(largest, shuffle(largest, largest, lanes, [&](int lane) { return lane ^ apart; }));
-  const Value least = double{std::numeric_limits<float>::min()};
-  const Value scale = select(equal(largest, 0), 1.0, max(largest / kLargestE4m3, least));
+  const Value minimum = double{std::numeric_limits<float>::min()};
+  const Value scale = select(equal(largest, 0), 1.0, max(largest / kLargestE4m3, minimum));
   const Pointer scales = f.buffer(Linear::kYScales, Scalar::f32) +
                          (row / Linear::kFp8Group * f.scalar(Linear::kYScalesStride) + token);
   scales.store(slice(scale, 0, 1));

@@ -1,13 +1,13 @@
-// Reading a quantized layer's operands as sums.
+// Reading a quantized layer's operands in the accumulators' type.
 #pragma once
 
 #include "generator/cpu/linear/strips.h"
 
 namespace maskforge::cpu {
 
-// Writes the weights of a strip's piece to `to`, row after row.
-void dequantize_piece(Routine& f, const LinearProblem& problem, const Strips& strips,
-                      const Strips::Strip& strip, const Value& index, const Pointer& to);
+// Writes the weights of a strip's subblock to `to`, row after row.
+void dequantize_subblock(Routine& f, const LinearProblem& problem, const Strips& strips,
+                         const Strips::Strip& strip, const Value& index, const Pointer& to);
 
 // `count` of a token's FP8 inputs, which share a scale, filled up with zeros to `lanes`.
 Value load_fp8_inputs(Routine& f, const LinearProblem& problem, const Value& token,

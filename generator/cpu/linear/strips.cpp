@@ -7,41 +7,41 @@
 namespace maskforge::cpu {
 namespace {
 
-constexpr i64 kMostLanes = 16;
+constexpr i64 kMaxLanes = 16;
 constexpr i64 kGroupRows = 64;
 
 // Enough strips for about kGroupRows rows, which fill whole vectors if that takes not many more.
 i64 group_size(Shape block, int height, i64 strips_per_block) {
   const bool even = block.rows % height == 0;
-  const i64 period = std::lcm(even ? height : block.rows, kMostLanes);
+  const i64 period = std::lcm(even ? height : block.rows, kMaxLanes);
   if (period > 2 * kGroupRows) return ceil_div(kGroupRows, height);
   const i64 rows = round_up(kGroupRows, period);
   return even ? rows / height : rows / block.rows * strips_per_block;
 }
 
-// In pieces, where it reads the table `slots`.
+// In subblocks, where it reads the table `slots`.
 i64 farthest_prefetch(const LinearProblem& problem) {
   return problem.is_transposed() ? Strips::kLookahead : 256;
 }
 
 }  // namespace
 
-i64 piece_width(const LinearProblem& problem) {
+i64 subblock_width(const LinearProblem& problem) {
   constexpr i64 kWidest = 32;
   const Shape block = problem.mask.block();
   if (block.cols <= kWidest) return block.cols;
-  if (block.cols % kMostLanes == 0 || problem.is_integer()) return std::gcd(block.cols, kWidest);
-  i64 width = kMostLanes;
+  if (block.cols % kMaxLanes == 0 || problem.is_integer()) return std::gcd(block.cols, kWidest);
+  i64 width = kMaxLanes;
   while (block.cols % width != 0) ++width;
   return width;
 }
 
-std::set<int> strip_heights(Shape block, int most) {
-  const i64 fewest = ceil_div(block.rows, most);
+std::set<int> strip_heights(Shape block, int maximum) {
+  const i64 fewest = ceil_div(block.rows, maximum);
   std::set<int> heights{static_cast<int>(ceil_div(block.rows, fewest))};
-  int divisor = static_cast<int>(std::min<i64>(most, block.rows));
+  int divisor = static_cast<int>(std::min<i64>(maximum, block.rows));
   while (block.rows % divisor != 0) --divisor;
-  if (2 * divisor > most) heights.insert(divisor);
+  if (2 * divisor > maximum) heights.insert(divisor);
   return heights;
 }
 
@@ -68,9 +68,10 @@ Strips::Strips(const LinearProblem& problem, int height, i64 slab_cols)
       block_rows_(ceil_div(rows_, mask_.block().rows)),
       count_(rows_ / mask_.block().rows * strips_per_block_ +
              ceil_div(rows_ % mask_.block().rows, height)),
-      piece_(piece_width(problem)),
-      pieces_per_block_(mask_.block().cols / piece_),
-      slab_cols_(round_up(slab_cols > 0 ? slab_cols : padded_cols(), std::lcm(piece_, kMostLanes))),
+      subblock_(subblock_width(problem)),
+      subblocks_per_block_(mask_.block().cols / subblock_),
+      slab_cols_(
+          round_up(slab_cols > 0 ? slab_cols : padded_cols(), std::lcm(subblock_, kMaxLanes))),
       group_(group_size(mask_.block(), height, strips_per_block_)) {}
 
 i64 Strips::group_rows() const {
@@ -78,10 +79,10 @@ i64 Strips::group_rows() const {
 }
 
 double Strips::values() const {
-  return static_cast<double>(pieces() * piece_ * mask_.block().rows);
+  return static_cast<double>(subblocks() * subblock_ * mask_.block().rows);
 }
 
-double Strips::steps() const { return static_cast<double>(pieces() * strips_per_block_); }
+double Strips::steps() const { return static_cast<double>(subblocks() * strips_per_block_); }
 
 // In a very wide block, such as a dense matrix, each row is a stream of its own. The prefetchers
 // and the ways of the L1 cache keep up with about six, besides X.
@@ -126,8 +127,8 @@ void Strips::add_tables(Module& module, i64 row_cost) const {
   std::vector<u32> columns;
   for (i64 row = 0; row < mask_.grid().rows; ++row) {
     for (const i64 block_col : mask_.columns(row)) {
-      for (i64 part = 0; part < pieces_per_block_; ++part) {
-        const i64 column = block_col * mask_.block().cols + part * piece_;
+      for (i64 part = 0; part < subblocks_per_block_; ++part) {
+        const i64 column = block_col * mask_.block().cols + part * subblock_;
         starts.resize(row * slabs() + column / slab_cols_ + 1, static_cast<u32>(columns.size()));
         columns.push_back(static_cast<u32>(column % slab_cols_));
       }
@@ -215,10 +216,10 @@ Patch Strips::patch(Routine& routine, const Value& part, const Value& index) con
   const bool transposed = problem_.is_transposed();
   const i64 row_pitch = transposed ? 1 : block.cols;
   const i64 col_pitch = transposed ? block.rows : 1;
-  const Value own = index / pieces_per_block_;
+  const Value own = index / subblocks_per_block_;
   const Value slot = problem_.has_slots() ? routine.table("slots")[own] : own;
   const Value in_block =
-      index % pieces_per_block_ * (piece_ * col_pitch) + part * (height_ * row_pitch);
+      index % subblocks_per_block_ * (subblock_ * col_pitch) + part * (height_ * row_pitch);
   const Pointer values = routine.buffer(Linear::kW, elements_of(problem_).stored());
   return {values + (slot * (block.rows * block.cols) + in_block), row_pitch, col_pitch};
 }
@@ -229,9 +230,9 @@ Patch Strips::weights(Routine& routine, const Strip& strip, const Value& index) 
 
 Patch Strips::later_weights(Routine& routine, const Strip& strip, const Value& index,
                             i64 bytes) const {
-  const i64 pieces = ceil_div(bytes, height_ * piece_ * problem_.element_bytes());
+  const i64 subblocks = ceil_div(bytes, height_ * subblock_ * problem_.element_bytes());
   const Value ahead =
-      index + (problem_.has_slots() ? std::min(pieces, farthest_prefetch(problem_)) : pieces);
+      index + (problem_.has_slots() ? std::min(subblocks, farthest_prefetch(problem_)) : subblocks);
   const Value stays = strips_per_block_ > 1 ? less(ahead, strip.end) : 1;
   const Value part = select(stays, strip.part, strip.next_part);
   return patch(routine, part, ahead - select(stays, 0, strip.rewind));
@@ -241,16 +242,16 @@ Patch Strips::later_weights(Routine& routine, const Strip& strip, const Value& i
 void Strips::prefetch(Routine& routine, const Strip& strip, const Value& index, i64 bytes) const {
   constexpr i64 kLongestRun = 256;
   if (bytes == 0) return;
-  const i64 area = std::min(strip.height * piece_, 2 * kLongestRun);
+  const i64 area = std::min(strip.height * subblock_, 2 * kLongestRun);
   if (problem_.is_transposed() && strips_per_block_ > 1) {
     // A block's strips share its cache lines, so each fetches a part of the next block row's.
     const Pointer first = patch(routine, 0, strip.below + (index - strip.begin)).first;
-    return (first + strip.part * (height_ * piece_)).prefetch(area);
+    return (first + strip.part * (height_ * subblock_)).prefetch(area);
   }
   const Patch later = later_weights(routine, strip, index, bytes);
-  if (pieces_per_block_ == 1 || problem_.is_transposed()) return later.first.prefetch(area);
+  if (subblocks_per_block_ == 1 || problem_.is_transposed()) return later.first.prefetch(area);
   for (int row = 0; row < strip.height; ++row) {
-    (later.first + row * later.row_pitch).prefetch(std::min(piece_, kLongestRun));
+    (later.first + row * later.row_pitch).prefetch(std::min(subblock_, kLongestRun));
   }
 }
 

@@ -1,7 +1,7 @@
-// The walk over BSR values that the CPU families share. A block row is cut into strips, whose sums
-// fit the registers, and a wide block into pieces. The columns are cut into slabs, whose part of X
-// fits the cache. Strips are finished in groups, so that Y is written in whole cache lines.
-// Where W has several parts, rows and strips count within a part.
+// The walk over BSR values that the CPU families share. A block row is cut into strips, whose
+// accumulators fit the registers, and a wide block into subblocks. The columns are cut into slabs,
+// whose part of X fits the cache. Strips are finished in groups, so that Y is written in whole
+// cache lines. Where W has several parts, rows and strips count within a part.
 #pragma once
 
 #include "generator/cpu/ir/module.h"
@@ -9,11 +9,11 @@
 
 namespace maskforge::cpu {
 
-// The columns of a piece.
-i64 piece_width(const LinearProblem& problem);
+// The columns of a subblock.
+i64 subblock_width(const LinearProblem& problem);
 
-// The heights up to `most` that are worth trying for a block.
-std::set<int> strip_heights(Shape block, int most);
+// The heights up to `maximum` that are worth trying for a block.
+std::set<int> strip_heights(Shape block, int maximum);
 
 // X is copied in squares of `side` columns. These are the ones that blocks in `block_cols` need.
 std::vector<i64> used_squares(const Mask& mask, std::span<const i32> block_cols, int side);
@@ -29,7 +29,7 @@ class Strips {
  public:
   // The work is dealt in this many shares of equal cost.
   static constexpr i64 kShares = 1024;
-  // column() may be asked for so many pieces past the last.
+  // column() may be asked for so many subblocks past the last.
   static constexpr i64 kLookahead = 16;
 
   // A slab has about `slab_cols` columns, or all of them if that is 0.
@@ -37,8 +37,8 @@ class Strips {
 
   i64 count() const { return count_ * problem_.options().parts(); }
   int height() const { return height_; }
-  i64 piece() const { return piece_; }
-  i64 pieces() const { return mask_.blocks() * pieces_per_block_; }
+  i64 subblock() const { return subblock_; }
+  i64 subblocks() const { return mask_.blocks() * subblocks_per_block_; }
   i64 slabs() const { return ceil_div(padded_cols(), slab_cols_); }
   i64 slab_cols() const { return slab_cols_; }
   i64 padded_cols() const { return mask_.grid().cols * mask_.block().cols; }
@@ -46,7 +46,7 @@ class Strips {
   // A group of FP8 outputs has the rows that share a scale, whatever the strips. These may then
   // reach so many rows past either end, and are computed for both groups.
   i64 margin() const { return problem_.options().fp8_output ? height_ : 0; }
-  // The stored values that a walk over all strips meets, and its steps from piece to piece.
+  // The stored values that a walk over all strips meets, and its steps from subblock to subblock.
   double values() const;
   double steps() const;
   // The factor by which reading a strip's rows side by side slows the walk.
@@ -69,18 +69,19 @@ class Strips {
     int height;
     Value row;
     Value part;        // which of its block row's strips it is
-    Value begin, end;  // its pieces in the slab
-    // Unless it is its block row's last, the walk then goes back so many pieces for the next strip.
+    Value begin, end;  // its subblocks in the slab
+    // Unless it is its block row's last, the walk then goes back so many subblocks for the next
+    // strip.
     Value rewind = 0;
     Value next_part = 0;
-    Value below = 0;  // the first piece of the next block row in the slab
+    Value below = 0;  // the first subblock of the next block row in the slab
     Value half = 0;   // 1 in a gated layer's U
   };
   // `body` is generated once for each height.
   void for_strips(Routine& routine, const Value& expert, const Value& begin, const Value& end,
                   const Value& slab, const std::function<void(const Strip&)>& body) const;
 
-  // The rest take the index of a piece.
+  // The rest take the index of a subblock.
   Value column(Routine& routine, const Value& index) const;
   Patch weights(Routine& routine, const Strip& strip, const Value& index) const;
   // What the walk will read about `bytes` later.
@@ -102,8 +103,8 @@ class Strips {
   i64 rows_;  // of a part, as are the next two
   i64 block_rows_;
   i64 count_;
-  i64 piece_;
-  i64 pieces_per_block_;
+  i64 subblock_;
+  i64 subblocks_per_block_;
   i64 slab_cols_;
   i64 group_;
 };

@@ -8,9 +8,9 @@
 namespace maskforge::cpu {
 namespace {
 
-constexpr int kMostVectors = 8;
+constexpr int kMaxVectors = 8;
 // In the unrolled loop of the widest panel. It bounds the time of a compile.
-constexpr int kMostProducts = 256;
+constexpr int kMaxProducts = 256;
 
 // Prefetching a Y that stays in the cache gains nothing, and can slow two threads by a third.
 bool outgrows_cache(const LinearProblem& problem, const Config& config) {
@@ -31,13 +31,13 @@ double estimate_us(const LinearProblem& problem, const Config& config) {
   const i64 vectors = ceil_div(problem.run_tokens(), elements.lanes());
   const auto panels = static_cast<double>(ceil_div(vectors, config.number("vectors")));
   const double width = static_cast<double>(vectors) / panels;
-  const auto piece = static_cast<double>(strips.piece());
+  const auto subblock = static_cast<double>(strips.subblock());
   const double rows =
       static_cast<double>(problem.mask.block().rows) /
       static_cast<double>(ceil_div(problem.mask.block().rows, config.number("rows")));
 
   // Two multiply-adds and two loads a clock, a latency of four, and X from L2 if it fits there.
-  const double x_bytes = width * elements.lanes() * size_of(elements.sum());
+  const double x_bytes = width * elements.lanes() * size_of(elements.accumulator());
   const bool fits =
       x_bytes * static_cast<double>(strips.slab_cols()) <= 0.6 * problem.target.shared_bytes;
   const double load_clocks = std::max((rows + width) / 2, x_bytes / (fits ? 24 : 10));
@@ -52,7 +52,7 @@ double estimate_us(const LinearProblem& problem, const Config& config) {
   // A store that fills its cache line needs it only once.
   const bool fills_lines = elements.lanes() * problem.element_bytes() >= kCacheLine;
   const double store_clocks = 6 + (fills_lines ? -1 : 1) * config.number("direct");
-  const double panel_clocks = strips.steps() * (piece * column_clocks + 1) * stalls +
+  const double panel_clocks = strips.steps() * (subblock * column_clocks + 1) * stalls +
                               static_cast<double>(strips.count() * strips.slabs()) * strip_clocks +
                               pack_clocks + unpack_clocks +
                               store_clocks * width * static_cast<double>(problem.mask.shape().rows);
@@ -65,12 +65,12 @@ double estimate_us(const LinearProblem& problem, const Config& config) {
 std::set<int> slab_widths(const LinearProblem& problem, int vectors) {
   const i64 cols = problem.mask.shape().cols;
   const i64 panel_bytes = cols * vectors * cpu_architecture(problem.target.arch).vector_bytes;
-  const i64 pieces = Strips(problem, 1).pieces();
+  const i64 subblocks = Strips(problem, 1).subblocks();
   std::set<int> widths{0};
   if (problem.options().fp8_output) return widths;  // its groups' strips overlap
   for (const int part : {2, 4, 32}) {
     const i64 slabs = ceil_div(panel_bytes * part, problem.target.shared_bytes);
-    if (slabs > 1 && 2 * slabs * problem.mask.grid().rows <= pieces) {
+    if (slabs > 1 && 2 * slabs * problem.mask.grid().rows <= subblocks) {
       widths.insert(static_cast<int>(ceil_div(cols, slabs)));
     }
   }
@@ -88,20 +88,20 @@ class TileFamily final : public CpuLinearFamily {
     SearchSpace space(base);
     space.vary("vectors", [&](const Config& /*so_far*/) {
       std::set<int> widths;
-      for (const i64 width : {1, 2, 3, 4, 6, kMostVectors}) widths.insert(std::min(width, vectors));
+      for (const i64 width : {1, 2, 3, 4, 6, kMaxVectors}) widths.insert(std::min(width, vectors));
       return widths;
     });
-    // Besides the sums, the registers hold one column of the panel and one weight.
+    // Besides the accumulators, the registers hold one column of the panel and one weight.
     space.vary("rows", [&](const Config& so_far) {
-      const int most = (registers - 1) / so_far.number("vectors") - 1;
-      return most > 0 ? strip_heights(block, std::min(most, 16)) : std::set<int>();
+      const int maximum = (registers - 1) / so_far.number("vectors") - 1;
+      return maximum > 0 ? strip_heights(block, std::min(maximum, 16)) : std::set<int>();
     });
     space.vary("unroll", [&](const Config& so_far) {
-      const i64 piece = piece_width(problem);
-      const i64 most = kMostProducts / (so_far.number("rows") * so_far.number("vectors"));
+      const i64 subblock = subblock_width(problem);
+      const i64 maximum = kMaxProducts / (so_far.number("rows") * so_far.number("vectors"));
       std::set<int> unrolls;
-      for (const i64 limit : {i64{4}, std::min<i64>(most, 16)}) {
-        unrolls.insert(static_cast<int>(piece / ceil_div(piece, limit)));
+      for (const i64 limit : {i64{4}, std::min<i64>(maximum, 16)}) {
+        unrolls.insert(static_cast<int>(subblock / ceil_div(subblock, limit)));
       }
       return unrolls;
     });

@@ -21,19 +21,19 @@ class TileKernel {
         vectors_(config.number("vectors")),
         strips_(problem, config.number("rows"), config.number("slab")),
         module_(config, binding) {
-    const i64 size = size_of(elements_.sum());
+    const i64 size = size_of(elements_.accumulator());
     const i64 group = round_up(strips_.group_rows(), lanes_);
-    // Sums that several slabs add to are kept for all rows.
+    // Accumulators that several slabs add to are kept for all rows.
     kept_ = group + (strips_.slabs() > 1 ? problem.operation.shape().rows : 0);
     const i64 margin = strips_.margin() * tokens() * size;
-    // Each vector of a panel gets a plane of its own where a piece then spans whole cache lines.
+    // Each vector of a panel gets a plane of its own where a subblock then spans whole cache lines.
     // The spare columns keep the planes out of each other's cache sets.
     constexpr i64 kSpareCols = 20;
-    const bool planar = strips_.piece() * lanes_ * size >= 128;
+    const bool planar = strips_.subblock() * lanes_ * size >= 128;
     column_pitch_ = planar ? lanes_ : tokens();
     vector_pitch_ = planar ? (strips_.slab_cols() + kSpareCols) * lanes_ : lanes_;
     panel_ = module_.add_scratch((strips_.slab_cols() + kSpareCols) * tokens() * size);
-    sums_ = module_.add_scratch(margin + problem.sides() * kept_ * tokens() * size) + margin;
+    acc_ = module_.add_scratch(margin + problem.sides() * kept_ * tokens() * size) + margin;
     tile_pitch_ = problem.sides() * group;
     tile_ = module_.add_scratch(tile_pitch_ * tokens() * size);
     if (widens()) {
@@ -77,7 +77,7 @@ class TileKernel {
   }
 
  private:
-  struct Piece {
+  struct Subblock {
     Pointer x;
     Patch w;
     std::optional<Pointer> later_x;  // is prefetched, since no hardware foresees the next column
@@ -179,7 +179,7 @@ class TileKernel {
         own.push_back(min(token + vector * lanes_ + lane, last_token));
         rows.push_back(x + own.back() * stride);
       }
-      const Pointer plane = f.scratch(panel_, elements_.sum()) + vector * vector_pitch_;
+      const Pointer plane = f.scratch(panel_, elements_.accumulator()) + vector * vector_pitch_;
       const auto square = [&](const Value& col, int count) {
         store_rows(
             problem_.is_fp8() ? load_fp8_square(f, own, col, count) : load_square(rows, col, count),
@@ -192,7 +192,8 @@ class TileKernel {
                [&] { square(whole, static_cast<int>(cols - whole)); });
       }
       f.loop(max(first, round_up(cols, lanes_)), end, 1, [&](const Value& col) {
-        (plane + (col - first) * column_pitch_).store(f.constant({elements_.sum(), lanes_}, 0));
+        (plane + (col - first) * column_pitch_)
+            .store(f.constant({elements_.accumulator(), lanes_}, 0));
       });
     });
   }
@@ -211,9 +212,9 @@ class TileKernel {
     return transpose(std::move(rows));
   }
 
-  // For each of a vector's tokens, the sums of as many rows.
-  Values load_sums(Routine& f, const Value& row, const Value& token) const {
-    std::vector rows{f.scratch(sums_, elements_.sum()) + (row * tokens() + token)};
+  // For each of a vector's tokens, the accumulators of as many rows.
+  Values load_accumulators(Routine& f, const Value& row, const Value& token) const {
+    std::vector rows{f.scratch(acc_, elements_.accumulator()) + (row * tokens() + token)};
     for (int i = 1; i < lanes_; ++i) rows.push_back(rows.front() + i * tokens());
     return load_transposed(rows);
   }
@@ -222,8 +223,8 @@ class TileKernel {
     f.loop(0, vectors * lanes_, lanes_, [&](const Value& token) {
       f.loop(0, rows, lanes_, [&](const Value& row) {
         for (i64 half = 0; half < problem_.sides(); ++half) {
-          store_rows(load_sums(f, first + row + half * kept_, token),
-                     f.scratch(tile_, elements_.sum()) +
+          store_rows(load_accumulators(f, first + row + half * kept_, token),
+                     f.scratch(tile_, elements_.accumulator()) +
                          (token * tile_pitch_ + row + half * tile_pitch_ / 2),
                      tile_pitch_);
         }
@@ -239,9 +240,9 @@ class TileKernel {
         y.emplace_back(f, problem_, experts() > 0 ? outputs[5] : 0, outputs[0] + token + i,
                        outputs[2]);
       f.loop(0, outputs[3], lanes_, [&](const Value& row) {
-        const Values sums = load_sums(f, first + row, token);
+        const Values acc = load_accumulators(f, first + row, token);
         for (int i = 0; i < lanes_; ++i)
-          y[i].store(row, y[i].finished(row, [&](int /*side*/) { return sums[i]; }));
+          y[i].store(row, y[i].finished(row, [&](int /*side*/) { return acc[i]; }));
       });
     });
   }
@@ -259,15 +260,16 @@ class TileKernel {
     for (const Value& vector : square) (to + row++ * pitch).store(vector);
   }
 
-  // No instruction broadcasts a 16-bit or quantized weight as a sum, so a strip's are converted
+  // No instruction broadcasts a 16-bit or quantized weight as an f32, so a strip's are converted
   // first.
   void widen_strip(Routine& f, const Strips::Strip& strip) const {
     const bool by_column = problem_.is_transposed();
-    const i64 run = by_column ? strip.height : strips_.piece();
-    const i64 runs = by_column ? strips_.piece() : strip.height;
+    const i64 run = by_column ? strip.height : strips_.subblock();
+    const i64 runs = by_column ? strips_.subblock() : strip.height;
     f.loop(strip.begin, strip.end, 1, [&](const Value& index) {
       if (problem_.is_quantized())
-        return dequantize_piece(f, problem_, strips_, strip, index, widened(f, strip, index).first);
+        return dequantize_subblock(f, problem_, strips_, strip, index,
+                                   widened(f, strip, index).first);
       strips_.prefetch(f, strip, index, prefetch_bytes());
       const Patch from = strips_.weights(f, strip, index);
       const i64 pitch = by_column ? from.col_pitch : from.row_pitch;
@@ -283,10 +285,10 @@ class TileKernel {
   }
 
   Patch widened(Routine& f, const Strips::Strip& strip, const Value& index) const {
-    const Pointer first = f.scratch(widened_, elements_.sum()) +
-                          (index - strip.begin) * (strip.height * strips_.piece());
+    const Pointer first = f.scratch(widened_, elements_.accumulator()) +
+                          (index - strip.begin) * (strip.height * strips_.subblock());
     if (problem_.is_transposed()) return {first, 1, strip.height};
-    return {first, strips_.piece(), 1};
+    return {first, strips_.subblock(), 1};
   }
 
   i64 prefetch_bytes() const { return config_.number("prefetch_w") * kPrefetchBytes; }
@@ -309,72 +311,72 @@ class TileKernel {
     if (problem_.options().residual) fetch(Linear::kResidual, Linear::kResidualStride);
   }
 
-  // Leaves the strip's sums in scratch memory, in which `origin` is the first row.
+  // Leaves the strip's accumulators in scratch memory, in which `origin` is the first row.
   void multiply(Routine& f, const Strips::Strip& strip, int vectors, const Value& slab,
                 const Value& origin) const {
-    const Pointer out =
-        f.scratch(sums_, elements_.sum()) + (strip.row - origin + strip.half * kept_) * tokens();
+    const Pointer out = f.scratch(acc_, elements_.accumulator()) +
+                        (strip.row - origin + strip.half * kept_) * tokens();
     const auto place = [&](int i) { return out + (i / vectors * tokens() + i % vectors * lanes_); };
-    Values sums(strip.height * vectors, f.constant({elements_.sum(), lanes_}, 0));
+    Values acc(strip.height * vectors, f.constant({elements_.accumulator(), lanes_}, 0));
     if (strips_.slabs() > 1) {
-      // A loop of one turn in every slab but the first.
-      sums = f.loop(0, min(slab, 1), 1, sums, [&](const Value& /*turn*/, Values earlier) {
+      // A loop of one iteration in every slab but the first.
+      acc = f.loop(0, min(slab, 1), 1, acc, [&](const Value& /*iteration*/, Values earlier) {
         for (int i = 0; i < std::ssize(earlier); ++i) earlier[i] = place(i).load(lanes_);
         return earlier;
       });
     }
     if (widens()) widen_strip(f, strip);
-    const Pointer panel = f.scratch(panel_, elements_.sum());
-    sums = f.loop(strip.begin, strip.end, 1, sums, [&](const Value& index, Values so_far) {
+    const Pointer panel = f.scratch(panel_, elements_.accumulator());
+    acc = f.loop(strip.begin, strip.end, 1, acc, [&](const Value& index, Values so_far) {
       const auto x_of = [&](const Value& at) {
         return panel + strips_.column(f, at) * column_pitch_;
       };
-      Piece piece{x_of(index),
-                  widens() ? widened(f, strip, index) : strips_.weights(f, strip, index)};
+      Subblock subblock{x_of(index),
+                        widens() ? widened(f, strip, index) : strips_.weights(f, strip, index)};
       if (!widens()) strips_.prefetch(f, strip, index, prefetch_bytes());
       if (config_.number("prefetch_x") != 0) {
-        piece.later_x = x_of(index + ceil_div(Strips::kLookahead, strips_.piece()));
+        subblock.later_x = x_of(index + ceil_div(Strips::kLookahead, strips_.subblock()));
       }
-      return add_piece(f, piece, vectors, std::move(so_far));
+      return add_subblock(f, subblock, vectors, std::move(so_far));
     });
-    for (int i = 0; i < std::ssize(sums); ++i) place(i).store(sums[i]);
+    for (int i = 0; i < std::ssize(acc); ++i) place(i).store(acc[i]);
   }
 
-  Values add_columns(const Piece& piece, const Value& first, i64 count, int vectors,
-                     Values sums) const {
+  Values add_columns(const Subblock& subblock, const Value& first, i64 count, int vectors,
+                     Values acc) const {
     const Value start = first * column_pitch_;
-    const Pointer x = piece.x + start;
-    const Pointer w = piece.w.first + first * piece.w.col_pitch;
+    const Pointer x = subblock.x + start;
+    const Pointer w = subblock.w.first + first * subblock.w.col_pitch;
     for (i64 col = 0; col < count; ++col) {
       Values inputs;
       for (int vector = 0; vector < vectors; ++vector) {
         const i64 at = col * column_pitch_ + vector * vector_pitch_;
         inputs.push_back((x + at).load_in_order(lanes_));
         const i64 in_plane = vector_pitch_ == lanes_ ? at : col * column_pitch_;
-        if (piece.later_x && in_plane * size_of(x.element) % kCacheLine == 0) {
-          (*piece.later_x + start + at).prefetch(1);
+        if (subblock.later_x && in_plane * size_of(x.element) % kCacheLine == 0) {
+          (*subblock.later_x + start + at).prefetch(1);
         }
       }
-      for (i64 i = 0; i < std::ssize(sums); i += vectors) {
-        const i64 at = i / vectors * piece.w.row_pitch + col * piece.w.col_pitch;
+      for (i64 i = 0; i < std::ssize(acc); i += vectors) {
+        const i64 at = i / vectors * subblock.w.row_pitch + col * subblock.w.col_pitch;
         const Value weight = (w + at).broadcast(lanes_);
         for (int vector = 0; vector < vectors; ++vector) {
-          sums[i + vector] = multiply_add(inputs[vector], weight, sums[i + vector]);
+          acc[i + vector] = multiply_add(inputs[vector], weight, acc[i + vector]);
         }
       }
     }
-    return sums;
+    return acc;
   }
 
-  Values add_piece(Routine& f, Piece piece, int vectors, Values sums) const {
+  Values add_subblock(Routine& f, Subblock subblock, int vectors, Values acc) const {
     // Only a batch of a few vectors has panels much narrower than the widest.
     const i64 unroll = std::min(config_.number("unroll"), vectors + 1 < vectors_ ? 4 : INT32_MAX);
-    const i64 whole = strips_.piece() / unroll * unroll;
-    if (whole > unroll) piece.w.first = piece.w.first.opaque();
-    sums = f.loop(0, whole, unroll, sums, [&](const Value& first, Values so_far) {
-      return add_columns(piece, first, unroll, vectors, std::move(so_far));
+    const i64 whole = strips_.subblock() / unroll * unroll;
+    if (whole > unroll) subblock.w.first = subblock.w.first.opaque();
+    acc = f.loop(0, whole, unroll, acc, [&](const Value& first, Values so_far) {
+      return add_columns(subblock, first, unroll, vectors, std::move(so_far));
     });
-    return add_columns(piece, whole, strips_.piece() - whole, vectors, std::move(sums));
+    return add_columns(subblock, whole, strips_.subblock() - whole, vectors, std::move(acc));
   }
 
   const LinearProblem& problem_;
@@ -386,14 +388,14 @@ class TileKernel {
   Module module_;
   // Offsets in scratch memory.
   i64 panel_ = 0;
-  i64 sums_ = 0;
+  i64 acc_ = 0;
   i64 tile_ = 0;
   i64 widened_ = 0;
-  // In sums.
+  // In accumulators.
   i64 column_pitch_ = 0;
   i64 vector_pitch_ = 0;
   i64 tile_pitch_ = 0;
-  i64 kept_ = 0;  // rows of sums, for each half
+  i64 kept_ = 0;  // rows of accumulators, for each half
 };
 
 }  // namespace

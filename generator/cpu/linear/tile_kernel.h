@@ -1,6 +1,6 @@
 // The kernel of the family `tile`. A task transposes a panel of tokens into scratch memory, so that
-// vectors run along the tokens and any block shape fills them. It keeps the sums of one strip in
-// registers and broadcasts each weight, and transposes finished groups of rows back.
+// vectors run along the tokens and any block shape fills them. It keeps the accumulators of one
+// strip in registers and broadcasts each weight, and transposes finished groups of rows back.
 #pragma once
 
 #include "generator/linear_family.h"

@@ -15,7 +15,7 @@ AttentionConfig kernel_config(const AttentionSide& side, const Config& config) {
   const AttentionParameters& options = side.operation().options();
   const Shape shape = side.operation().mask_of(0).shape();
   AttentionConfig c = side.config(kernels::kStripRows, config.number("step"));
-  c.piece = std::gcd(c.piece, options.page_size);
+  c.chunk = std::gcd(c.chunk, options.page_size);
   c.stages = config.number("stages");
   c.queries = options.queries;
   c.page_size = options.page_size;
@@ -30,7 +30,7 @@ i64 jobs_of(const AttentionConfig& c) { return i64{c.heads} / c.packed_heads() *
 
 int shared_bytes(const AttentionConfig& c) { return c.slices * kernels::slice_bytes(c); }
 
-int resident_ctas(const AttentionConfig& c, const Target& target) {
+int occupancy_of(const AttentionConfig& c, const Target& target) {
   return std::min(12 / c.slices, target.occupancy(shared_bytes(c)));
 }
 
@@ -40,7 +40,7 @@ Candidate estimated(const Config& config, const AttentionConfig& c, const Proble
   const double bytes = problem.operation->bytes(problem.batch);
   const auto ctas = static_cast<double>(problem.batch * jobs_of(c) * c.splits);
   const double steps = std::max(1.0, bytes / ctas / c.slices / (2 * c.step_bytes()));
-  const double waves = std::ceil(ctas / target.processors / resident_ctas(c, target));
+  const double waves = std::ceil(ctas / target.processors / occupancy_of(c, target));
   const double step_clocks =
       std::max(c.step * 40.0, 1.5 * rates::kMemoryLatencyClocks / (c.stages - 1));
   const double latency_us = waves *
@@ -71,7 +71,7 @@ class AttentionDecodeFamily final : public Family {
       const AttentionConfig c = kernel_config(side, config);
       if (c.tma && !target.has(Feature::tma)) continue;
       const i64 warps = problem.batch * jobs_of(c) * c.splits * c.slices;
-      if (resident_ctas(c, target) > 0 && (c.splits == 1 || warps <= i64{32} * target.processors))
+      if (occupancy_of(c, target) > 0 && (c.splits == 1 || warps <= i64{32} * target.processors))
         found.push_back(estimated(config, c, problem, target));
     }
     return found;
@@ -96,8 +96,8 @@ class AttentionDecodeFamily final : public Family {
     kernel.scalar("page_table_pitch", Attention::kPageTablePitch);
     kernel.scalar("pages", Attention::kPages);
     if (c.tma) {
-      kernel.tensor_map("streamed", rows_map(kK, c.head_size, c.key_heads, c.piece));
-      kernel.tensor_map("streamed_second", rows_map(kV, c.head_size, c.key_heads, c.piece));
+      kernel.tensor_map("streamed", rows_map(kK, c.head_size, c.key_heads, c.chunk));
+      kernel.tensor_map("streamed_second", rows_map(kV, c.head_size, c.key_heads, c.chunk));
     }
     Plan plan = std::move(kernel).finish(
         {.grid = {Quantity::constant(jobs_of(c)), Quantity::constant(c.splits), sequences},

@@ -22,14 +22,14 @@ class AttentionMmaFamily final : public TiledAttentionFamily {
   }
 
   Pace pace(const AttentionConfig& c, const Target& target) const override {
-    const int bytes = kernels::mma_room(c).bytes();
+    const int bytes = kernels::mma_layout(c).bytes();
     if (registers(c) > 248 || bytes > target.shared_bytes) return {};
-    const int resident = std::max(
+    const int occupancy = std::max(
         1, std::min(target.shared_bytes / (bytes + 1024), 2048 / (registers(c) * c.warps())));
-    const double warps = resident * c.warps();
+    const double warps = occupancy * c.warps();
     const double share = 0.8 * c.step / (c.step + 12.0) * warps / (warps + 2) *
-                         (resident * (c.stages - 1) > 1 ? 1 : 0.9);
-    return {resident, share * rates::kMmaFlop, 4000.0 / resident};
+                         (occupancy * (c.stages - 1) > 1 ? 1 : 0.9);
+    return {occupancy, share * rates::kMmaFlop, 4000.0 / occupancy};
   }
 
   void start(KernelBuilder& kernel, const Attention& operation,
@@ -44,7 +44,7 @@ class AttentionMmaFamily final : public TiledAttentionFamily {
 
   KernelBuilder::Geometry end(KernelBuilder& /*kernel*/, const AttentionConfig& c) const override {
     return {.threads = c.warps() * kernels::kWarpSize,
-            .shared_bytes = kernels::mma_room(c).bytes()};
+            .shared_bytes = kernels::mma_layout(c).bytes()};
   }
 };
 

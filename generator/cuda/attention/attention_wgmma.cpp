@@ -17,32 +17,33 @@ void add_maps(KernelBuilder& kernel, const AttentionConfig& c) {
   };
   add("own", c.owns_keys(), false, c.tile);
   if (c.own_matrices() == 2) add("own_second", c.owns_keys(), true, c.tile);
-  add("streamed", !c.owns_keys(), false, c.piece);
-  add("streamed_second", !c.owns_keys(), true, c.piece);
+  add("streamed", !c.owns_keys(), false, c.chunk);
+  add("streamed_second", !c.owns_keys(), true, c.chunk);
 }
 
 int ctas_per_sm(const AttentionConfig& c) { return 128 / c.tile; }
 
-constexpr int kMostStages = 4;
+constexpr int kMaxStages = 4;
 
 int stages_that_fit(AttentionConfig c, const Target& target) {
-  c.stages = kMostStages;
-  while (c.stages > 0 && kernels::wgmma_room(c).bytes() > target.shared_bytes_each(ctas_per_sm(c)))
+  c.stages = kMaxStages;
+  while (c.stages > 0 &&
+         kernels::wgmma_layout(c).bytes() > target.shared_bytes_each(ctas_per_sm(c)))
     --c.stages;
   return c.stages;
 }
 
-// A thread's sums and fragments at their most.
+// A thread's accumulators and fragments at their peak.
 int held_registers(const AttentionConfig& c) {
-  const int sums = c.head_size / 2 * (c.owns_keys() ? 2 : 1);
-  return sums + (c.role == Role::output ? c.step * 3 / 4 : c.step);
+  const int accumulators = c.head_size / 2 * (c.owns_keys() ? 2 : 1);
+  return accumulators + (c.role == Role::output ? c.step * 3 / 4 : c.step);
 }
 
 class AttentionWgmmaFamily final : public TiledAttentionFamily {
   std::string name() const override { return "attention_wgmma"; }
 
   void vary(SearchSpace& space) const override {
-    space.vary("tile", {64, 128}).vary("step", {32, 64, 128}).vary("stages", {2, 3, kMostStages});
+    space.vary("tile", {64, 128}).vary("step", {32, 64, 128}).vary("stages", {2, 3, kMaxStages});
     space.vary("persistent", {0, 1});
   }
 
@@ -79,7 +80,7 @@ class AttentionWgmmaFamily final : public TiledAttentionFamily {
   KernelBuilder::Geometry end(KernelBuilder& kernel, const AttentionConfig& c) const override {
     add_maps(kernel, c);
     return {.threads = (c.warps() + 4) * kernels::kWarpSize,
-            .shared_bytes = kernels::wgmma_room(c).bytes(),
+            .shared_bytes = kernels::wgmma_layout(c).bytes(),
             .ctas_per_sm = ctas_per_sm(c)};
   }
 };

@@ -57,7 +57,7 @@ void add_config(KernelBuilder& kernel, DType dtype, const AttentionConfig& c) {
   kernel.field("streamed_block", c.streamed_block);
   kernel.field("streamed_blocks", c.streamed_blocks);
   kernel.field("tile", c.tile);
-  kernel.field("piece", c.piece);
+  kernel.field("chunk", c.chunk);
   kernel.field("step", c.step);
   kernel.field("stages", c.stages);
   kernel.field("splits", c.splits);
@@ -97,9 +97,9 @@ std::array<Quantity, 3> job_grid(const AttentionConfig& c, const JobSchedule& sc
 }
 
 JobSchedule::Setting setting_of(const Attention& operation, i64 batch, const Target& target,
-                                int resident) {
+                                int occupancy) {
   const AttentionParameters& options = operation.options();
-  return {i64{usable_processors(target, options.sm_limit)} * resident, batch,
+  return {i64{usable_processors(target, options.sm_limit)} * occupancy, batch,
           options.source == MaskSource::baked};
 }
 
@@ -113,11 +113,11 @@ Plan with_join(Plan plan, const Attention& operation, const JobSchedule& schedul
   if (c.role == Role::output) start_attention(kernel, operation, c, {kO});
   if (c.role == Role::query_gradient) start_attention(kernel, operation, c, {kDq});
   if (c.role == Role::key_gradient) start_attention(kernel, operation, c, {kDk, kDv});
-  kernel.table("order", {order.begin(), order.begin() + schedule.cut_jobs()});
-  schedule.add_cuts(kernel);
+  kernel.table("order", {order.begin(), order.begin() + schedule.split_jobs()});
+  schedule.add_splits(kernel);
   return std::move(kernel).finish(join_geometry(
       c, target,
-      {Quantity::constant(i64{c.outputs()} * c.tile), Quantity::constant(schedule.cut_jobs()),
+      {Quantity::constant(i64{c.outputs()} * c.tile), Quantity::constant(schedule.split_jobs()),
        Quantity{.scalar = Attention::kSequences, .limit = schedule.sequences()}}));
 }
 
@@ -209,7 +209,7 @@ Candidate TiledAttentionFamily::estimated(const Config& config, const Attention&
   const double busy = (tokens * token_clocks + jobs * pace.job_clocks) / sms;
   const double longest = rates::kMemoryLatencyClocks * 3 + static_cast<double>(schedule.longest()) *
                                                                token_clocks *
-                                                               std::sqrt(pace.resident);
+                                                               std::sqrt(pace.occupancy);
   const double launch_us =
       rates::kLaunchUs * (1 + (c.persistent ? 0.5 : 0) + (c.splits > 1 ? 1 : 0)) +
       2 * static_cast<double>(schedule.partial_bytes()) / rates::kMemoryBytesPerUs;
@@ -234,10 +234,10 @@ std::vector<Candidate> TiledAttentionFamily::offer(const AttentionSide& side, i6
   for (const Config& config : space.configs()) {
     const AttentionConfig c = kernel_config(side, config);
     const Pace own = pace(c, target);
-    if (own.resident == 0 || !side.takes_tile(c.tile)) continue;
+    if (own.occupancy == 0 || !side.takes_tile(c.tile)) continue;
     if (!tokens.contains(c.tile)) tokens[c.tile] = side.job_tokens(c, side.lists(c));
     const JobSchedule schedule(c, tokens[c.tile],
-                               setting_of(side.operation(), batch, target, own.resident));
+                               setting_of(side.operation(), batch, target, own.occupancy));
     if (schedule.is_sensible())
       found.push_back(estimated(config, side.operation(), own, schedule, target));
   }
@@ -278,13 +278,13 @@ Plan TiledAttentionFamily::plan(const Problem& problem, const Target& target, co
     AttentionSide::Lists lists = side.lists(c);
     const std::vector<i64> tokens = side.job_tokens(c, lists);
     const JobSchedule schedule(
-        c, tokens, setting_of(operation, problem.batch, target, pace(c, target).resident));
+        c, tokens, setting_of(operation, problem.batch, target, pace(c, target).occupancy));
     const std::vector<u32> order = schedule.order();
     KernelBuilder kernel(std::move(plan), name(), binding);
     start(kernel, operation, c);
     kernel.table("order", order);
     side.add_lists(kernel, c, std::move(lists));
-    schedule.add_cuts(kernel);
+    schedule.add_splits(kernel);
     kernel.next_struct();
     KernelBuilder::Geometry geometry = end(kernel, c);
     geometry.grid = c.persistent ? std::array<Quantity, 3>{Quantity::constant(schedule.ctas())}

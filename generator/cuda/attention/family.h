@@ -38,7 +38,7 @@ class TiledAttentionFamily : public Family {
  protected:
   // What a kernel's time follows from.
   struct Pace {
-    int resident = 0;       // CTAs that fit an SM; with none, the config cannot run
+    int occupancy = 0;      // CTAs that fit an SM; with none, the config cannot run
     double flop = 0;        // of an SM in a clock, between a job's ends
     double job_clocks = 0;  // that those ends add
   };

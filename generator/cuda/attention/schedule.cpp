@@ -6,7 +6,7 @@ namespace maskforge {
 namespace {
 
 constexpr i64 kJobTokens = 128;  // what starting and ending one is worth
-constexpr i64 kMostPartsPerCta = 4;
+constexpr i64 kMaxPartsPerCta = 4;
 
 // Head after head, so that what is streamed stays in L2, and the longest first. But a job that
 // would then end late starts as much earlier as it must.
@@ -35,7 +35,7 @@ JobSchedule::JobSchedule(const kernels::AttentionConfig& c, std::span<const i64>
       longest_(std::ranges::max(tokens)),
       longest_whole_(c.splits == 1 || setting.is_baked ? std::max(longest_ / c.splits, half_share())
                                                        : -1),
-      cut_jobs_(std::ranges::count_if(tokens, [this](i64 own) { return is_cut(own); })) {}
+      split_jobs_(std::ranges::count_if(tokens, [this](i64 own) { return is_split(own); })) {}
 
 // Of the tokens that a CTA would stream if all had equally many.
 i64 JobSchedule::half_share() const { return total_ * setting_.sequences / setting_.ctas / 2; }
@@ -43,36 +43,36 @@ i64 JobSchedule::half_share() const { return total_ * setting_.sequences / setti
 bool JobSchedule::is_sensible() const {
   return c_.splits == 1 ||
          (longest_ / (c_.splits / 2) > half_share() && longest_ >= i64{c_.splits} * c_.step &&
-          setting_.sequences * cut_jobs_ * c_.splits <= kMostPartsPerCta * setting_.ctas);
+          setting_.sequences * split_jobs_ * c_.splits <= kMaxPartsPerCta * setting_.ctas);
 }
 
 i64 JobSchedule::longest() const {
-  i64 most = 0;
-  for (const i64 own : tokens_) most = std::max(most, is_cut(own) ? own / c_.splits : own);
-  return most;
+  i64 maximum = 0;
+  for (const i64 own : tokens_) maximum = std::max(maximum, is_split(own) ? own / c_.splits : own);
+  return maximum;
 }
 
 i64 JobSchedule::partial_bytes() const {
-  return setting_.sequences * cut_jobs_ * c_.splits * c_.outputs() * c_.tile * c_.partial_floats() *
-         4;
+  return setting_.sequences * split_jobs_ * c_.splits * c_.outputs() * c_.tile *
+         c_.partial_floats() * 4;
 }
 
 std::vector<u32> JobSchedule::order() const {
   std::vector<i64> tokens(tokens_.begin(), tokens_.end());
-  // Lists in the call are not the masks' own. Under a causal edge, these are the longest.
+  // Lists in the call are not the masks' own. Under causal masking, these are the longest.
   for (i64 i = 0; c_.lists_in_call && i < std::ssize(tokens); ++i) {
     const i64 tile = i % c_.tiles();
     tokens[i] = !c_.causal ? 0 : c_.tile * (c_.owns_keys() ? c_.tiles() - tile : tile);
   }
   std::vector<u32> jobs = job_order(tokens, c_.tiles(), setting_.ctas);
-  std::ranges::stable_partition(jobs, [this](u32 job) { return is_cut(tokens_[job]); });
+  std::ranges::stable_partition(jobs, [this](u32 job) { return is_split(tokens_[job]); });
   return jobs;
 }
 
-void JobSchedule::add_cuts(KernelBuilder& kernel) const {
+void JobSchedule::add_splits(KernelBuilder& kernel) const {
   if (c_.splits == 1) return;
-  kernel.constant("cut_jobs", cut_jobs_);
-  kernel.constant("cut_sequences", setting_.sequences);
+  kernel.constant("split_jobs", split_jobs_);
+  kernel.constant("split_sequences", setting_.sequences);
 }
 
 }  // namespace maskforge

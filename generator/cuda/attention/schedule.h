@@ -1,4 +1,4 @@
-// Which of an attention kernel's jobs are cut, and the order in which they start.
+// Which of an attention kernel's jobs are split, and the order in which they start.
 #pragma once
 
 #include "generator/cuda/kernel_builder.h"
@@ -11,7 +11,7 @@ class JobSchedule {
   struct Setting {
     i64 ctas = 0;  // that run at once
     i64 sequences = 0;
-    bool is_baked = true;  // else the masks will change, so all jobs are cut or none
+    bool is_baked = true;  // else the masks will change, so all jobs are split or none
   };
 
   // `tokens` are those that each job of one sequence streams. They must outlive this.
@@ -21,8 +21,8 @@ class JobSchedule {
   bool is_sensible() const;
 
   // Of one sequence. A part counts as a job.
-  i64 jobs() const { return std::ssize(tokens_) + cut_jobs_ * (c_.splits - 1); }
-  i64 cut_jobs() const { return cut_jobs_; }
+  i64 jobs() const { return std::ssize(tokens_) + split_jobs_ * (c_.splits - 1); }
+  i64 split_jobs() const { return split_jobs_; }
   i64 tokens() const { return total_; }
   i64 longest() const;
 
@@ -33,10 +33,10 @@ class JobSchedule {
 
   std::vector<u32> order() const;
   // The last members of kernels::AttentionLists.
-  void add_cuts(KernelBuilder& kernel) const;
+  void add_splits(KernelBuilder& kernel) const;
 
  private:
-  bool is_cut(i64 tokens) const { return tokens > longest_whole_; }
+  bool is_split(i64 tokens) const { return tokens > longest_whole_; }
   i64 half_share() const;
 
   kernels::AttentionConfig c_;
@@ -45,7 +45,7 @@ class JobSchedule {
   i64 total_;
   i64 longest_;
   i64 longest_whole_;
-  i64 cut_jobs_;
+  i64 split_jobs_;
 };
 
 }  // namespace maskforge

@@ -61,7 +61,7 @@ AttentionConfig AttentionSide::config(int tile, int step) const {
           .streamed_block = narrow(mask.block().cols),
           .streamed_blocks = narrow(mask.grid().cols),
           .tile = tile,
-          .piece = std::gcd(step, narrow(mask.block().cols)),
+          .chunk = std::gcd(step, narrow(mask.block().cols)),
           .step = step,
           .stages = 2};
 }
@@ -85,7 +85,8 @@ AttentionSide::Lists AttentionSide::lists(const AttentionConfig& c) const {
 
 std::vector<i64> AttentionSide::job_tokens(const AttentionConfig& c, const Lists& lists) const {
   const Shape shape = operation_.mask_of(0).shape();
-  const kernels::Edges edges = c.edges(static_cast<int>(shape.rows), static_cast<int>(shape.cols));
+  const kernels::Masking masking =
+      c.masking(static_cast<int>(shape.rows), static_cast<int>(shape.cols));
   std::vector<i64> of_masks(masks_.size() * c.tiles());
   for (i64 i = 0; i < std::ssize(of_masks); ++i) {
     const auto own = static_cast<int>(i % c.tiles() * c.tile);
@@ -93,7 +94,7 @@ std::vector<i64> AttentionSide::job_tokens(const AttentionConfig& c, const Lists
     for (u32 at = lists.starts[row]; at < lists.starts[row + 1]; ++at) {
       const auto start =
           static_cast<int>(lists.words[at] & ~kernels::kHiddenBits) * c.streamed_block;
-      if (edges.any(own, own + c.tile - 1, start, start + c.streamed_block - 1))
+      if (masking.any(own, own + c.tile - 1, start, start + c.streamed_block - 1))
         of_masks[i] += c.streamed_block;
     }
   }
@@ -111,12 +112,12 @@ void AttentionSide::add_lists(KernelBuilder& kernel, const AttentionConfig& c, L
     kernel.input("bounds", c.owns_keys() ? Attention::kTurnedStarts : Attention::kCounts);
     kernel.input("indices", c.owns_keys() ? Attention::kTurnedIndices : Attention::kIndices);
     kernel.scalar("list_sequences", Attention::kListSequences);
-    kernel.scalar("room", c.owns_keys() ? Attention::kTurnedEntries : Attention::kListPitch);
+    kernel.scalar("capacity", c.owns_keys() ? Attention::kTurnedEntries : Attention::kListPitch);
   } else {
-    const i64 room = operation_.is_live() ? std::ssize(masks_) * c.lists() * c.streamed_blocks
-                                          : std::ssize(lists.words);
+    const i64 capacity = operation_.is_live() ? std::ssize(masks_) * c.lists() * c.streamed_blocks
+                                              : std::ssize(lists.words);
     kernel.table("starts", std::move(lists.starts));
-    kernel.table("words", padded(std::move(lists.words), room));
+    kernel.table("words", padded(std::move(lists.words), capacity));
   }
 }
 

@@ -16,7 +16,7 @@ class AttentionSide {
 
   // Lists in the call cannot be joined, so there a tile must lie within a row of blocks.
   bool takes_tile(int tile) const;
-  // With the largest pieces that the blocks allow, and two stages.
+  // With the largest chunks that the blocks allow, and two stages.
   kernels::AttentionConfig config(int tile, int step) const;
 
   struct Lists {
@@ -28,7 +28,7 @@ class AttentionSide {
   // The tokens that each job streams, at the mask's own lengths.
   std::vector<i64> job_tokens(const kernels::AttentionConfig& c, const Lists& lists) const;
 
-  // The members of kernels::AttentionLists between the order and the cuts.
+  // The members of kernels::AttentionLists between the order and the splits.
   void add_lists(KernelBuilder& kernel, const kernels::AttentionConfig& c, Lists lists) const;
 
  private:

@@ -35,26 +35,26 @@ Candidate estimated(const LinearProblem& problem, const Config& config, const Fm
                     const Tiling::Summary& blocks) {
   const auto strips = static_cast<double>(problem.mask.grid().rows * c.strips_per_block());
   const double warps = strips * problem.run_tiles(c.tokens());
-  const double turns_per_block = 1.0 * c.block_cols / (c.lanes * c.vector);
-  const double turns = 0.5 + turns_per_block * static_cast<double>(blocks.tiles) /
-                                 static_cast<double>(problem.mask.grid().rows);
+  const double iterations_per_block = 1.0 * c.block_cols / (c.lanes * c.vector);
+  const double iterations = 0.5 + iterations_per_block * static_cast<double>(blocks.tiles) /
+                                      static_cast<double>(problem.mask.grid().rows);
   // L1 serves one 128-byte line a clock, and lanes that straddle blocks touch several.
   const double run_bytes = std::min(c.lanes * c.vector, c.block_cols) * problem.element_bytes();
   const double lines = kernels::kWarpSize * c.vector * problem.element_bytes() /
                        std::min(run_bytes, rates::kSharedBytes);
   const double load_clocks = c.thread_tokens * lines + c.strip_rows + 1;
-  const double sums = c.strip_rows * c.thread_tokens;
+  const double accumulators = c.strip_rows * c.thread_tokens;
   const double unpacking = problem.is_quantized() ? c.strip_rows * (6 * c.vector + 8) : 0;
   const double issue_clocks =
-      (sums * c.vector + 3 * (c.strip_rows + c.thread_tokens) + 12 + unpacking) / 4;
+      (accumulators * c.vector + 3 * (c.strip_rows + c.thread_tokens) + 12 + unpacking) / 4;
   const double l2_clocks = c.lanes * c.vector * problem.element_bytes() *
                            (c.strip_rows + c.tokens() / 2.0) / rates::kL2Bytes;
-  const double busy = warps *
-                      (turns * std::max({load_clocks, issue_clocks, l2_clocks}) + 2 * sums) /
-                      problem.target.processors;
-  const double waiting = (2 + turns_per_block * static_cast<double>(blocks.longest_row) / 2) *
+  const double busy =
+      warps * (iterations * std::max({load_clocks, issue_clocks, l2_clocks}) + 2 * accumulators) /
+      problem.target.processors;
+  const double waiting = (2 + iterations_per_block * static_cast<double>(blocks.longest_row) / 2) *
                          rates::kMemoryLatencyClocks;
-  const double turns_us = warps * turns / problem.target.processors / rates::kClocksPerUs;
+  const double iterations_us = warps * iterations / problem.target.processors / rates::kClocksPerUs;
   return {
       .config = config,
       .estimate_us = rates::kLaunchUs +
@@ -62,11 +62,11 @@ Candidate estimated(const LinearProblem& problem, const Config& config, const Fm
                                        problem.memory_us),
       .universal = c.vector == 1,
       .limits = {.memory_us = problem.memory_us,
-                 .l2_us = turns_us * l2_clocks,
-                 .shared_us = turns_us * load_clocks,
-                 .arithmetic_us = turns_us * issue_clocks,
+                 .l2_us = iterations_us * l2_clocks,
+                 .shared_us = iterations_us * load_clocks,
+                 .arithmetic_us = iterations_us * issue_clocks,
                  .latency_us = rates::kLaunchUs + waiting / rates::kClocksPerUs,
-                 .l2_bytes = warps * turns * l2_clocks * rates::kL2Bytes}};
+                 .l2_bytes = warps * iterations * l2_clocks * rates::kL2Bytes}};
 }
 
 class FmaFamily final : public LinearFamily {
@@ -86,13 +86,13 @@ class FmaFamily final : public LinearFamily {
     const Tiling::Summary blocks = Tiling(problem.mask, block).summary();
 
     SearchSpace space(base);
-    space.vary("strip_rows", [&](const Config&) { return even_cuts(block.rows); });
+    space.vary("strip_rows", [&](const Config&) { return even_lengths(block.rows); });
     space.vary("vector", [&](const Config&) { return vectors; });
     space.vary("thread_tokens", {1, 2, 4, 8}).vary("lanes", {4, 8, 32});
     std::vector<Candidate> found;
     for (const Config& config : space.configs()) {
       const FmaConfig c = kernel_config(problem, config);
-      if (c.tokens() > problem.most_tokens() || !fits_registers(problem, c)) continue;
+      if (c.tokens() > problem.max_tokens() || !fits_registers(problem, c)) continue;
       found.push_back(estimated(problem, config, c, blocks));
     }
     return found;

@@ -3,7 +3,7 @@
 #include <set>
 
 #include "generator/cuda/linear/gather/steps.h"
-#include "generator/cuda/linear/pieces/space.h"
+#include "generator/cuda/linear/split_k/space.h"
 #include "generator/cuda/rates.h"
 #include "generator/cuda/tensor_maps.h"
 #include "generator/search_space.h"
@@ -13,7 +13,7 @@ namespace {
 
 using kernels::GatherConfig;
 
-// The registers that a consumer needs besides its sums and a block.
+// The registers that a consumer needs besides its accumulators and a block.
 constexpr int kWorkingRegisters = 28;
 // The list has a run for each row in every step. Past this size it costs more than the blocks.
 constexpr i64 kMaxRunsPerBlock = 16;
@@ -32,11 +32,11 @@ GatherConfig kernel_config(const LinearProblem& problem, const Config& config) {
 }
 
 // Its CTAs read much the same X, so most neighbours should have the same tokens.
-PieceShape shape_of(const GatherConfig& c) { return {c.tile_rows, c.tokens, 8, c.y_vector, 2}; }
+SplitKShape shape_of(const GatherConfig& c) { return {c.tile_rows, c.tokens, 8, c.y_vector, 2}; }
 
 bool is_valid(const LinearProblem& problem, const GatherConfig& c) {
-  const int least_tokens = c.block_cols == 8 ? 32 : 16;
-  return c.tokens >= least_tokens && c.tokens <= std::max<i64>(least_tokens, problem.batch) &&
+  const int min_tokens = c.block_cols == 8 ? 32 : 16;
+  return c.tokens >= min_tokens && c.tokens <= std::max<i64>(min_tokens, problem.batch) &&
          c.runs() <= kernels::kGatherProducers &&
          (c.strips() - 1) * c.warps() < problem.mask.grid().rows &&
          c.tokens * c.strips() * c.block_rows / 32 + kWorkingRegisters + c.block_bytes() / 128 <=
@@ -45,7 +45,8 @@ bool is_valid(const LinearProblem& problem, const GatherConfig& c) {
          c.staging().bytes() <= c.runs_offset();
 }
 
-// With the knob `fill`, there are as many groups as fill the last wave when each is cut in so many.
+// With the knob `fill`, there are as many groups as fill the last wave when each is split so many
+// ways.
 RowGroups groups_of(const LinearProblem& problem, const GatherConfig& c, const Config& config) {
   const i64 rows = problem.mask.grid().rows;
   const i64 needed = ceil_div(rows, c.runs());
@@ -74,8 +75,8 @@ std::vector<Extent> extents_of(const RowGroups& groups, int blocks_per_panel) {
   return extents;
 }
 
-PieceCosts costs_of(const LinearProblem& problem, const GatherConfig& c, double panels,
-                    double blocks) {
+SplitKCosts costs_of(const LinearProblem& problem, const GatherConfig& c, double panels,
+                     double blocks) {
   const double tokens = std::min<double>(c.tokens, static_cast<double>(problem.batch));
   const double w_bytes = blocks * c.block_bytes();
   return {
@@ -98,18 +99,18 @@ void offer_config(const LinearProblem& problem, const Config& config, const Gath
   for (const auto& [panels, blocks] : extents) {
     WorkRow& row = rows.emplace_back(groups.outputs(std::ssize(rows)));
     const i64 bytes = panels * c.panel_bytes() + blocks * c.block_bytes();
-    row.count = std::max(ceil_div(panels, c.most_panels()),
+    row.count = std::max(ceil_div(panels, c.max_panels()),
                          ceil_div(bytes, c.stage_bytes() - c.panel_bytes() / 4));
     all = {all.panels + panels, all.blocks + blocks};
     steps += row.count;
   }
   if (steps * c.runs() > kMaxRunsPerBlock * all.blocks + 100'000) return;
   const double share = 1 / std::max<double>(1, static_cast<double>(steps));
-  Cutter cutter(rows);
-  offer_pieces(problem, config, shape_of(c),
-               costs_of(problem, c, share * static_cast<double>(all.panels),
-                        share * static_cast<double>(all.blocks)),
-               cutter, found);
+  Splitter splitter(rows);
+  offer_split_k(problem, config, shape_of(c),
+                costs_of(problem, c, share * static_cast<double>(all.panels),
+                         share * static_cast<double>(all.blocks)),
+                splitter, found);
 }
 
 class GatherFamily final : public LinearFamily {
@@ -146,12 +147,12 @@ class GatherFamily final : public LinearFamily {
   Plan build(const LinearProblem& problem, const Config& config, Binding binding) const override {
     const GatherConfig c = kernel_config(problem, config);
     GatherSteps steps = write_steps(groups_of(problem, c, config), c);
-    KernelBuilder kernel = start_pieces(problem, config, binding, "GatherConfig", shape_of(c));
+    KernelBuilder kernel = start_split_k(problem, config, binding, "GatherConfig", shape_of(c));
     kernel.field("warpgroups", c.warpgroups);
     kernel.field("stages", c.stages);
     KernelBuilder::Geometry geometry =
-        add_pieces(kernel, problem, config, shape_of(c), Cutter(steps.rows),
-                   {std::move(steps.list), 1, 4 * c.runs(), 4 * c.runs()});
+        add_items(kernel, problem, config, shape_of(c), Splitter(steps.rows),
+                  {std::move(steps.list), 1, 4 * c.runs(), 4 * c.runs()});
     kernel.next_struct();
     add_x_maps(kernel, problem, {c.tokens, kernels::kGatherPanelCols});
     geometry.threads = c.threads();

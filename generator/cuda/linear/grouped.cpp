@@ -87,9 +87,9 @@ class GroupedFamily final : public LinearFamily {
     std::vector<Candidate> found;
     for (const Config& config : space.configs()) {
       const GroupedConfig c = kernel_config(problem, config);
-      const int sums = problem.sides() * c.slabs() * c.tokens / 2;
+      const int accumulators = problem.sides() * c.slabs() * c.tokens / 2;
       if (block.rows % c.tile_rows == 0 && c.slabs() > 0 && c.slabs() <= 2 && c.stages >= 3 &&
-          sums <= kernels::registers_of_two(c.warpgroups) - 40 &&
+          accumulators <= kernels::registers_of_two(c.warpgroups) - 40 &&
           c.tokens <= std::max<i64>(16, 8 * problem.run_tokens()) &&
           (c.halved == 0 || c.tokens >= 128)) {
         found.push_back(estimated(problem, config, c));

@@ -1,6 +1,6 @@
 // The portable tensor-core family; see templates/linear/mma.cuh.
 
-#include "generator/cuda/linear/pieces/space.h"
+#include "generator/cuda/linear/split_k/space.h"
 #include "generator/cuda/rates.h"
 #include "generator/cuda/tiling.h"
 #include "generator/search_space.h"
@@ -37,17 +37,17 @@ MmaConfig kernel_config(const LinearProblem& problem, const Config& config) {
   return c;
 }
 
-PieceShape shape_of(const MmaConfig& c) { return {c.tile_rows, c.tokens, c.x_vector, c.y_vector}; }
+SplitKShape shape_of(const MmaConfig& c) { return {c.tile_rows, c.tokens, c.x_vector, c.y_vector}; }
 
 bool is_valid(const LinearProblem& problem, const MmaConfig& c) {
-  return c.tokens <= std::max<i64>(16, problem.most_tokens()) &&
+  return c.tokens <= std::max<i64>(16, problem.max_tokens()) &&
          c.shared_bytes() <= problem.target.shared_bytes &&
          c.threads() <= kMaxWarps * kernels::kWarpSize && c.threads() * c.x_vector >= c.tile_cols &&
          c.slices >= problem.sides() &&
          (c.slices == problem.sides() || c.tokens * c.tile_rows <= 64 * 64);
 }
 
-PieceCosts costs_of(const LinearProblem& problem, const MmaConfig& c) {
+SplitKCosts costs_of(const LinearProblem& problem, const MmaConfig& c) {
   const double tokens = std::min<double>(c.tokens, static_cast<double>(problem.run_tokens()));
   const double bytes = c.row_bytes() * (tokens + c.tile_rows);
   const double reads = c.row_bytes() * (c.tokens * c.row_warps + c.tile_rows * c.token_warps);
@@ -63,7 +63,7 @@ PieceCosts costs_of(const LinearProblem& problem, const MmaConfig& c) {
               rates::overlapped(2000.0 / (c.stages - 1), 770 + c.depth * bytes / 60) / c.depth,
           .start_clocks = 1000,
           .slices = c.slices,
-          .resident = std::min(problem.target.shared_bytes / c.shared_bytes(), 768 / c.threads())};
+          .occupancy = std::min(problem.target.shared_bytes / c.shared_bytes(), 768 / c.threads())};
 }
 
 class MmaFamily final : public LinearFamily {
@@ -85,7 +85,7 @@ class MmaFamily final : public LinearFamily {
     std::vector<Candidate> found;
     for (int tile_rows = tile_side(problem.mask.block().rows, problem.is_transposed() ? 64 : 128);
          tile_rows >= 16; tile_rows /= 2) {
-      Cutter cutter = cutter_of_tiles(problem, {tile_rows, tile_cols(problem)});
+      Splitter splitter = splitter_of_tiles(problem, {tile_rows, tile_cols(problem)});
       SearchSpace space(Config(base).set("tile_rows", tile_rows));
       space.vary("tokens", {16, 32, 64, 128, 256}).vary("slices", {1, 2, 4, 8});
       space.vary("stages", {2, 3, 5}).vary("aligned", {1, 0});
@@ -96,7 +96,7 @@ class MmaFamily final : public LinearFamily {
         if (!is_valid(problem, c) ||
             (config.number("aligned") == 0 && (c.stages > 2 || c.cluster > 1)))
           continue;
-        offer_pieces(problem, config, shape_of(c), costs_of(problem, c), cutter, found);
+        offer_split_k(problem, config, shape_of(c), costs_of(problem, c), splitter, found);
       }
     }
     return found;
@@ -104,7 +104,7 @@ class MmaFamily final : public LinearFamily {
 
   Plan build(const LinearProblem& problem, const Config& config, Binding binding) const override {
     const MmaConfig c = kernel_config(problem, config);
-    KernelBuilder kernel = start_pieces(problem, config, binding, "MmaConfig", shape_of(c));
+    KernelBuilder kernel = start_split_k(problem, config, binding, "MmaConfig", shape_of(c));
     kernel.field("x_vector", c.x_vector);
     kernel.field("tile_cols", c.tile_cols);
     kernel.field("token_warps", c.token_warps);
@@ -114,7 +114,7 @@ class MmaFamily final : public LinearFamily {
     kernel.field("stages", c.stages);
     add_format(kernel, problem);
     KernelBuilder::Geometry geometry =
-        add_tile_pieces(kernel, problem, config, shape_of(c), c.tile_cols, 0);
+        add_tile_items(kernel, problem, config, shape_of(c), c.tile_cols, 0);
     kernel.flag("w_transposed", problem.is_transposed());
     geometry.threads = c.threads();
     geometry.shared_bytes = c.shared_bytes();

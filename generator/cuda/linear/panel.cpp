@@ -2,8 +2,8 @@
 
 #include <bit>
 
-#include "generator/cuda/linear/panel/room.h"
-#include "generator/cuda/linear/panel/turns.h"
+#include "generator/cuda/linear/panel/capacity.h"
+#include "generator/cuda/linear/panel/entries.h"
 #include "generator/cuda/tensor_maps.h"
 #include "problem/weights/quantized.h"
 
@@ -14,9 +14,9 @@ using kernels::PanelConfig;
 
 // A schedule covers enough tokens for a few jobs on each worker, and more while its table is small.
 // A longer batch repeats it.
-constexpr i64 kLeastJobsPerWorker = 6;
-constexpr i64 kTurnsPerCta = 320;
-constexpr i64 kMaxTokenTiles = (kernels::Turn::kNoTokenTile + 1) / 2;
+constexpr i64 kMinJobsPerWorker = 6;
+constexpr i64 kEntriesPerCta = 320;
+constexpr i64 kMaxTokenTiles = (kernels::ScheduleEntry::kNoTokenTile + 1) / 2;
 
 void add_fields(KernelBuilder& kernel, const PanelConfig& c, const Config& config) {
   kernel.field("tile_rows", c.tile_rows);
@@ -85,26 +85,26 @@ i64 round_token_tiles(const LinearProblem& problem, const PanelChoice& choice, i
   const i64 workers = choice.workers(problem);
   // A power of two, as the batch is, so that the last round is a whole one.
   const auto enough = static_cast<i64>(std::bit_ceil<u64>(
-      std::max(ceil_div(kLeastJobsPerWorker * workers, jobs), kTurnsPerCta * workers / steps / 2)));
+      std::max(ceil_div(kMinJobsPerWorker * workers, jobs), kEntriesPerCta * workers / steps / 2)));
   return std::min(
       {ceil_div(problem.batch, choice.kernel.cluster_tokens()), enough, kMaxTokenTiles});
 }
 
-PanelTurns deal_turns(const LinearProblem& problem, const PanelChoice& choice,
-                      const PanelRoom& room, std::span<const PanelJob> jobs,
-                      const std::vector<Assignment>& work, i64 token_tiles) {
+ScheduleTables deal_entries(const LinearProblem& problem, const PanelChoice& choice,
+                            const PanelCapacity& capacity, std::span<const PanelJob> jobs,
+                            const std::vector<Assignment>& work, i64 token_tiles) {
   const i64 workers = choice.workers(problem);
   const i64 per_cta =
-      problem.is_live() ? token_tiles * room.steps / workers + room.longest_job + 2 : 0;
+      problem.is_live() ? token_tiles * capacity.steps / workers + capacity.longest_job + 2 : 0;
   const auto deal_by = [&](auto cost_of) {
     std::vector<double> costs;
     for (const PanelJob& job : jobs) costs.push_back(cost_of(job));
     std::vector<std::vector<Assignment>> lists = schedule(work, costs, workers);
     if (problem.is_live()) lists.resize(workers);
-    return place_turns(jobs, lists, choice.kernel.cluster(), per_cta);
+    return schedule_tables(jobs, lists, choice.kernel.cluster(), per_cta);
   };
-  PanelTurns turns = deal_by([](const PanelJob& job) { return job.cost; });
-  if (!problem.is_live() || turns.per_cta == per_cta) return turns;
+  ScheduleTables entries = deal_by([](const PanelJob& job) { return job.cost; });
+  if (!problem.is_live() || entries.per_cta == per_cta) return entries;
   // Dealt by their steps, no worker gets more than its share and one job.
   return deal_by([](const PanelJob& job) { return static_cast<double>(job.steps.size()); });
 }
@@ -121,11 +121,11 @@ i64 add_tables(KernelBuilder& kernel, const LinearProblem& problem, const PanelC
   };
   const i64 groups = choice.groups(problem, tiling.summary().used_rows);
   const i64 coarse_jobs = add_grouping(groups);
-  const PanelRoom room(problem, choice);
+  const PanelCapacity capacity(problem, choice);
   i64 steps = 0;
   for (const PanelJob& job : programs.jobs) steps += std::ssize(job.steps);
   const i64 token_tiles = problem.is_live()
-                              ? round_token_tiles(problem, choice, room.jobs, room.steps)
+                              ? round_token_tiles(problem, choice, capacity.jobs, capacity.steps)
                               : round_token_tiles(problem, choice, coarse_jobs, steps);
 
   // Where whole groupings leave SMs idle in the last wave, some tiles of tokens take a finer one.
@@ -140,23 +140,24 @@ i64 add_tables(KernelBuilder& kernel, const LinearProblem& problem, const PanelC
     for (i64 job = fine ? coarse_jobs : 0; job < (fine ? all_jobs : coarse_jobs); ++job)
       work.push_back({tile, job});
   }
-  PanelTurns turns = deal_turns(problem, choice, room, programs.jobs, work, token_tiles);
-  const i64 ctas = std::ssize(turns.counts);
+  ScheduleTables entries =
+      deal_entries(problem, choice, capacity, programs.jobs, work, token_tiles);
+  const i64 ctas = std::ssize(entries.counts);
 
   programs.words.resize(programs.words.size() + kernels::kWarpSize);
-  if (problem.is_live()) programs.words = padded(std::move(programs.words), room.words);
+  if (problem.is_live()) programs.words = padded(std::move(programs.words), capacity.words);
   std::vector<u32> heads;
   for (i64 cta = 0; cta < ctas; ++cta) {
     for (i64 warp = 0; warp < kernels::kProducerWarps; ++warp) {
-      const u32 step = turns.turns[2 * (cta * turns.per_cta + warp % turns.counts[cta])];
+      const u32 step = entries.entries[2 * (cta * entries.per_cta + warp % entries.counts[cta])];
       heads.insert(heads.end(), &programs.words[step], &programs.words[step] + kernels::kWarpSize);
     }
   }
   kernel.table("steps", std::move(programs.words));
   kernel.table("heads", std::move(heads));
-  kernel.table("turns", std::move(turns.turns));
-  kernel.table("turn_counts", std::move(turns.counts));
-  kernel.constant("turns_per_cta", turns.per_cta);
+  kernel.table("entries", std::move(entries.entries));
+  kernel.table("entry_counts", std::move(entries.counts));
+  kernel.constant("entries_per_cta", entries.per_cta);
   kernel.constant("round_tokens", token_tiles * c.cluster_tokens());
   return ctas;
 }

@@ -2,7 +2,7 @@
 
 #include <numeric>
 
-#include "generator/cuda/linear/pieces/space.h"
+#include "generator/cuda/linear/split_k/space.h"
 #include "generator/cuda/rates.h"
 #include "generator/cuda/tiling.h"
 #include "generator/search_space.h"
@@ -46,7 +46,7 @@ StreamConfig kernel_config(const LinearProblem& problem, const Config& config) {
           .format = problem.format()};
 }
 
-PieceShape shape_of(const StreamConfig& c) {
+SplitKShape shape_of(const StreamConfig& c) {
   return {c.tile_rows, c.tokens, c.chunk_cols(), c.y_vector};
 }
 
@@ -59,17 +59,18 @@ int registers(const StreamConfig& c) {
   const int operands = c.depth * (c.tile_rows * chunk_bytes(c) / 32 + c.tokens / 2);
   if (!c.is_quantized())
     return 32 + std::max(c.tokens, 16) * c.tile_rows / 32 + operands + 2 * c.depth;
-  const int sums = c.tokens * std::max(c.tile_rows, 16) / 32;
+  const int accumulators = c.tokens * std::max(c.tile_rows, 16) / 32;
   const int spans = c.depth / c.span;
-  if (c.is_fp8()) return 40 + 2 * sums + c.tokens / 2 + operands + spans * (2 + c.tokens / 4);
+  if (c.is_fp8())
+    return 40 + 2 * accumulators + c.tokens / 2 + operands + spans * (2 + c.tokens / 4);
   const int scales = (c.format.strip_rows + 15) / 16 + (c.format.zero_points ? 1 : 0);
   const int unpacking = c.tile_rows / 4 + (c.format.code_bits() == 8 ? 16 : 0);
-  return 32 + sums + unpacking + operands +
+  return 32 + accumulators + unpacking + operands +
          spans * (1 + c.tile_rows / c.format.strip_rows * scales);
 }
 
 // Each quarter of an SM has registers of its own.
-int resident_ctas(const LinearProblem& problem, const StreamConfig& c) {
+int occupancy_of(const LinearProblem& problem, const StreamConfig& c) {
   const int warps = 4 * (512 / static_cast<int>(round_up(registers(c), 8)));
   return std::max(
       1, std::min({warps / c.slices, problem.target.shared_bytes / (c.shared_bytes() + 1024),
@@ -78,9 +79,8 @@ int resident_ctas(const LinearProblem& problem, const StreamConfig& c) {
 
 bool is_valid(const LinearProblem& problem, const StreamConfig& c) {
   // Experts are tuned on even runs, but a long one reads its weights once for each tile.
-  const int least_tokens = problem.runs() > 1 && problem.batch >= 16 ? 16 : 8;
-  return c.tokens >= least_tokens &&
-         c.tokens <= std::max<i64>(least_tokens, problem.most_tokens()) &&
+  const int min_tokens = problem.runs() > 1 && problem.batch >= 16 ? 16 : 8;
+  return c.tokens >= min_tokens && c.tokens <= std::max<i64>(min_tokens, problem.max_tokens()) &&
          c.slices >= problem.sides() &&
          registers(c) <= std::min(220, 512 / static_cast<int>(ceil_div(c.slices, 4))) &&
          c.shared_bytes() <= problem.target.shared_bytes / 2;
@@ -96,7 +96,7 @@ double unpacking_clocks(const StreamConfig& c) {
   return 1.3 * for_each_step / 4 / kernels::kSliceChunks;
 }
 
-PieceCosts costs_of(const LinearProblem& problem, const StreamConfig& c) {
+SplitKCosts costs_of(const LinearProblem& problem, const StreamConfig& c) {
   const double tokens = std::min<double>(c.tokens, static_cast<double>(problem.run_tokens()));
   // L2 sends 32 bytes at least, and L1 takes a clock for each line of 128 that a load touches.
   const double block_bytes = c.block_cols * problem.x_bytes();
@@ -104,7 +104,7 @@ PieceCosts costs_of(const LinearProblem& problem, const StreamConfig& c) {
   const double lines = w_chunks * (block_bytes > 64 && !c.format.is_integer() ? 1 : 0.5) +
                        tokens * std::max(1.0, 64 / block_bytes);
   const double unpacking = c.is_quantized() ? unpacking_clocks(c) : 0;
-  const double turn_clocks =
+  const double iteration_clocks =
       715 + 9.7 * c.depth * (w_chunks + c.tokens) + 4 * unpacking * c.depth * kernels::kSliceChunks;
   const double chunks = c.tile_chunks();
   return {
@@ -113,10 +113,10 @@ PieceCosts costs_of(const LinearProblem& problem, const StreamConfig& c) {
       .arithmetic_clocks = chunks * 16 * std::max(c.tokens, c.transposed() ? 8 : 16) * c.tile_rows /
                            rates::kWgmmaFlop,
       .issue_clocks = chunks * std::max(0.38 * lines, unpacking),
-      .wait_clocks = chunks * turn_clocks / (c.slices * c.depth * kernels::kSliceChunks),
+      .wait_clocks = chunks * iteration_clocks / (c.slices * c.depth * kernels::kSliceChunks),
       .start_clocks = 400,
       .slices = c.slices,
-      .resident = resident_ctas(problem, c)};
+      .occupancy = occupancy_of(problem, c)};
 }
 
 class StreamFamily final : public LinearFamily {
@@ -140,11 +140,11 @@ class StreamFamily final : public LinearFamily {
                                              : 8;
          tile_rows <= (format.is_integer() ? 128 : 64) && block.rows % tile_rows == 0;
          tile_rows *= 2) {
-      std::map<int, Cutter> cutters;  // by the width of their tiles
+      std::map<int, Splitter> splitters;  // by the width of their tiles
       SearchSpace space(Config(base).set("tile_rows", tile_rows));
       space.vary("tokens", {8, 16, 32, 64});
       if (format.is_integer()) {
-        // Their rows are only a turn or two long, so it pays to fit one closely.
+        // Their rows are only an iteration or two long, so it pays to fit one closely.
         space.vary("slices", {1, 2, 4, 6, 8, 12, 16, 24, 32}).vary("depth", {1, 2, 3, 4, 6, 8, 16});
       } else {
         space.vary("slices", {1, 2, 4, 8, 16, 32}).vary("depth", {1, 2, 4, 8});
@@ -153,10 +153,10 @@ class StreamFamily final : public LinearFamily {
       for (const Config& config : space.configs()) {
         const StreamConfig c = kernel_config(problem, config);
         if (!is_valid(problem, c)) continue;
-        if (!cutters.contains(c.tile_cols()))
-          cutters.emplace(c.tile_cols(), cutter_of_tiles(problem, {tile_rows, c.tile_cols()}));
-        offer_pieces(problem, config, shape_of(c), costs_of(problem, c), cutters.at(c.tile_cols()),
-                     found);
+        if (!splitters.contains(c.tile_cols()))
+          splitters.emplace(c.tile_cols(), splitter_of_tiles(problem, {tile_rows, c.tile_cols()}));
+        offer_split_k(problem, config, shape_of(c), costs_of(problem, c),
+                      splitters.at(c.tile_cols()), found);
       }
     }
     return found;
@@ -164,17 +164,17 @@ class StreamFamily final : public LinearFamily {
 
   Plan build(const LinearProblem& problem, const Config& config, Binding binding) const override {
     const StreamConfig c = kernel_config(problem, config);
-    KernelBuilder kernel = start_pieces(problem, config, binding, "StreamConfig", shape_of(c));
+    KernelBuilder kernel = start_split_k(problem, config, binding, "StreamConfig", shape_of(c));
     kernel.field("slices", c.slices);
     kernel.field("depth", c.depth);
     kernel.field("span", c.span);
     add_format(kernel, problem);
     KernelBuilder::Geometry geometry =
-        add_tile_pieces(kernel, problem, config, shape_of(c), c.tile_cols());
+        add_tile_items(kernel, problem, config, shape_of(c), c.tile_cols());
     geometry.threads = c.threads();
     geometry.shared_bytes = c.shared_bytes();
     // Unpacking would take all the registers that it is left.
-    if (c.is_quantized()) geometry.ctas_per_sm = resident_ctas(problem, c);
+    if (c.is_quantized()) geometry.ctas_per_sm = occupancy_of(problem, c);
     return std::move(kernel).finish(geometry);
   }
 };

@@ -2,7 +2,7 @@
 
 #include <set>
 
-#include "generator/cuda/linear/pieces/space.h"
+#include "generator/cuda/linear/split_k/space.h"
 #include "generator/cuda/rates.h"
 #include "generator/cuda/tensor_maps.h"
 #include "generator/cuda/tiling.h"
@@ -14,12 +14,12 @@ namespace {
 
 using kernels::StripConfig;
 
-constexpr int kMaxSums = 128;  // of a thread
+constexpr int kMaxAccumulators = 128;  // of a thread
 constexpr int kMaxStages = 12;
 
-int sums_of(const StripConfig& c) { return c.slabs() * c.width() / 2; }
+int accumulators_of(const StripConfig& c) { return c.slabs() * c.width() / 2; }
 
-// The knob `resident` says how many CTAs share an SM's shared memory.
+// The knob `occupancy` says how many CTAs share an SM's shared memory.
 StripConfig kernel_config(const LinearProblem& problem, const Config& config) {
   StripConfig c{.tile_rows = config.number("tile_rows"),
                 .tokens = config.number("tokens"),
@@ -37,19 +37,19 @@ StripConfig kernel_config(const LinearProblem& problem, const Config& config) {
   return c;
 }
 
-PieceShape shape_of(const StripConfig& c) { return {c.tile_rows, c.tokens, 8, c.y_vector}; }
+SplitKShape shape_of(const StripConfig& c) { return {c.tile_rows, c.tokens, 8, c.y_vector}; }
 
-int resident_ctas(const LinearProblem& problem, const StripConfig& c) {
+int occupancy_of(const LinearProblem& problem, const StripConfig& c) {
   return std::min(problem.target.occupancy(c.shared_bytes()),
-                  65536 / (c.threads() * (sums_of(c) + 40)));
+                  65536 / (c.threads() * (accumulators_of(c) + 40)));
 }
 
 // A chained kernel that may begin early takes the SMs as they fall free, so its CTAs need not land
-// abreast. With a large W, that costs more than the early start gains.
+// in rasterisation order. With a large W, that costs more than the early start gains.
 bool delays_next(const LinearProblem& problem, const Config& config, const StripConfig& c) {
   constexpr i64 kLargeBytes = i64{6} << 20;
   const Shape block = problem.mask.block();
-  return config.number("resident") == 1 && abreast(problem, config, shape_of(c)) > 1 &&
+  return config.number("resident") == 1 && group_m(problem, config, shape_of(c)) > 1 &&
          problem.capacity() * block.rows * block.cols * problem.element_bytes() >= kLargeBytes;
 }
 
@@ -57,14 +57,14 @@ bool is_valid(const LinearProblem& problem, const StripConfig& c) {
   // Warpgroups can split a transposed tile only between its boxes.
   const bool splits_box = c.transposed == 0 && c.width() < c.tile().box_cols();
   if (c.w_transposed && (splits_box || c.depth * c.x_bytes() % 1024 != 0)) return false;
-  return c.all_slabs() > 0 && c.width() >= 16 && sums_of(c) <= kMaxSums && c.stages >= 2 &&
-         c.tokens <= std::max<i64>(problem.batch, 16) &&
+  return c.all_slabs() > 0 && c.width() >= 16 && accumulators_of(c) <= kMaxAccumulators &&
+         c.stages >= 2 && c.tokens <= std::max<i64>(problem.batch, 16) &&
          c.shared_bytes() <= problem.target.shared_bytes &&
          (c.tokens >= 64 || (c.transposed != 0) == (c.tile_rows >= 64)) &&
          c.stage_bytes() >= 4096 && (c.depth == 1 || c.stage_bytes() <= 32 * 1024);
 }
 
-PieceCosts costs_of(const LinearProblem& problem, const StripConfig& c) {
+SplitKCosts costs_of(const LinearProblem& problem, const StripConfig& c) {
   const double tokens = std::min<double>(c.tokens, static_cast<double>(problem.batch));
   const double instructions = c.warpgroups * c.slabs() * c.tile_cols / 16.0;
   return {.l2_bytes = (tokens + c.tile_rows) * c.tile_cols * 2,
@@ -74,7 +74,7 @@ PieceCosts costs_of(const LinearProblem& problem, const StripConfig& c) {
           .wait_clocks = rates::overlapped(rates::kMemoryLatencyClocks / ((c.stages - 1) * c.depth),
                                            72 + 150.0 / c.depth),
           .start_clocks = 850,
-          .resident = resident_ctas(problem, c)};
+          .occupancy = occupancy_of(problem, c)};
 }
 
 class StripFamily final : public LinearFamily {
@@ -88,15 +88,15 @@ class StripFamily final : public LinearFamily {
     const Shape block = problem.mask.block();
     std::vector<Candidate> found;
     for (const int tile_rows : std::set{tile_side(block.rows, 128), tile_side(block.rows, 64)}) {
-      Cutter cutter = cutter_of_tiles(problem, {tile_rows, tile_side(block.cols, 64)});
+      Splitter splitter = splitter_of_tiles(problem, {tile_rows, tile_side(block.cols, 64)});
       SearchSpace space(Config(base).set("tile_rows", tile_rows));
       space.vary("tokens", {16, 32, 64, 128, 256}).vary("warpgroups", {1, 2, 4});
       space.vary("transposed", {0, 1}).vary("depth", {1, 2, 4, 8}).vary("resident", {1, 2, 3, 5});
       space.vary("cluster", [&](const Config&) { return cluster_sizes(problem); });
       for (const Config& config : space.configs()) {
         const StripConfig c = kernel_config(problem, config);
-        if (is_valid(problem, c) && resident_ctas(problem, c) == config.number("resident")) {
-          offer_pieces(problem, config, shape_of(c), costs_of(problem, c), cutter, found);
+        if (is_valid(problem, c) && occupancy_of(problem, c) == config.number("resident")) {
+          offer_split_k(problem, config, shape_of(c), costs_of(problem, c), splitter, found);
         }
       }
     }
@@ -105,7 +105,7 @@ class StripFamily final : public LinearFamily {
 
   Plan build(const LinearProblem& problem, const Config& config, Binding binding) const override {
     const StripConfig c = kernel_config(problem, config);
-    KernelBuilder kernel = start_pieces(problem, config, binding, "StripConfig", shape_of(c));
+    KernelBuilder kernel = start_split_k(problem, config, binding, "StripConfig", shape_of(c));
     kernel.field("tile_cols", c.tile_cols);
     kernel.field("warpgroups", c.warpgroups);
     kernel.field("transposed", c.transposed);
@@ -114,7 +114,7 @@ class StripFamily final : public LinearFamily {
     kernel.flag("direct", c.direct);
     kernel.flag("delays_next", delays_next(problem, config, c));
     KernelBuilder::Geometry geometry =
-        add_tile_pieces(kernel, problem, config, shape_of(c), c.tile_cols);
+        add_tile_items(kernel, problem, config, shape_of(c), c.tile_cols);
     kernel.flag("w_transposed", problem.is_transposed());
     kernel.next_struct();
     add_x_maps(kernel, problem, {c.tokens, c.tile_cols});

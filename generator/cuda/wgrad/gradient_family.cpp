@@ -9,20 +9,20 @@
 namespace maskforge {
 namespace {
 
-int sum_bytes(const GradientProblem& problem) {
+int accumulator_bytes(const GradientProblem& problem) {
   return std::max(4, size_of(problem.options().dtype));
 }
 
 i64 shares_bytes(const GradientProblem& problem, int splits) {
-  return splits * problem.values() * sum_bytes(problem);
+  return splits * problem.values() * accumulator_bytes(problem);
 }
 
 std::vector<int> split_counts(const GradientProblem& problem) {
-  constexpr i64 kLeastTokens = 128;
-  constexpr i64 kMostBytes = i64{64} << 20;
+  constexpr i64 kMinTokens = 128;
+  constexpr i64 kMaxBytes = i64{64} << 20;
   std::vector<int> counts{1};
   for (const int count : {2, 3, 4, 6, 8, 16, 32}) {
-    if (problem.run_tokens() >= count * kLeastTokens && shares_bytes(problem, count) <= kMostBytes)
+    if (problem.run_tokens() >= count * kMinTokens && shares_bytes(problem, count) <= kMaxBytes)
       counts.push_back(count);
   }
   return counts;
@@ -30,7 +30,7 @@ std::vector<int> split_counts(const GradientProblem& problem) {
 
 Plan with_sum(Plan plan, const GradientProblem& problem, const kernels::GradientShape& shape) {
   constexpr int kThreads = kernels::OuterSumConfig::kThreads;
-  const i64 vector = std::gcd(shape.block_values(), 16 / sum_bytes(problem));
+  const i64 vector = std::gcd(shape.block_values(), 16 / accumulator_bytes(problem));
   KernelBuilder kernel(std::move(plan), "outer_sum", Binding::live);
   start_gradient(kernel, "OuterSumConfig", problem, shape);
   kernel.field("vector", static_cast<int>(vector));

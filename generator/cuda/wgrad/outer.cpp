@@ -45,8 +45,9 @@ class OuterFamily final : public GradientFamily {
     std::vector<Candidate> found;
     for (const Config& config : space.configs()) {
       const OuterConfig c = kernel_config(problem, config);
-      const int sums = c.pairs * c.side * c.side / 64;
-      if (c.stages >= 3 && sums + kWorkingRegisters <= kernels::consumer_registers(c.holders))
+      const int accumulators = c.pairs * c.side * c.side / 64;
+      if (c.stages >= 3 &&
+          accumulators + kWorkingRegisters <= kernels::consumer_registers(c.consumers))
         offer_outer(problem, config, c, costs_of(c), found);
     }
     return found;
@@ -62,7 +63,7 @@ class OuterFamily final : public GradientFamily {
     kernel.tensor_map("dy_boxes", token_map(kernel, WeightGradient::kDy, WeightGradient::kDyStride,
                                             rows, {c.tokens, c.side}));
     kernel.require({.of_buffer = false, .slot = WeightGradient::kBatch, .least = 1});
-    geometry.threads = 128 * (c.holders + 1);
+    geometry.threads = 128 * (c.consumers + 1);
     return std::move(kernel).finish(geometry);
   }
 };

@@ -19,14 +19,14 @@ OuterFmaConfig kernel_config(const GradientProblem& problem, const Config& confi
 Limits limits_of(const GradientProblem& problem, const OuterFmaConfig& c) {
   const auto tokens = static_cast<double>(problem.run_tokens());
   const auto warps = static_cast<double>(ceil_div(problem.mask.blocks() * c.patches(), 32));
-  const double turns_us = warps * tokens / problem.target.processors / rates::kClocksPerUs;
+  const double iterations_us = warps * tokens / problem.target.processors / rates::kClocksPerUs;
   const double blocks_in_warp = std::max(1.0, 32.0 / static_cast<double>(c.patches()));
-  const int sums = c.patch_rows * c.patch_cols;
+  const int accumulators = c.patch_rows * c.patch_cols;
   const int loads = c.patch_rows + c.patch_cols;
-  return {.shared_us = turns_us * (c.patch_rows + c.patch_cols * blocks_in_warp),
-          .arithmetic_us = turns_us * (sums + 3 * loads + 4) / 4,
+  return {.shared_us = iterations_us * (c.patch_rows + c.patch_cols * blocks_in_warp),
+          .arithmetic_us = iterations_us * (accumulators + 3 * loads + 4) / 4,
           .latency_us = rates::kLaunchUs + tokens / c.gradient.splits *
-                                               (sums + (sums <= 16 ? 150 : 500)) /
+                                               (accumulators + (accumulators <= 16 ? 150 : 500)) /
                                                rates::kClocksPerUs};
 }
 
@@ -35,8 +35,10 @@ class OuterFmaFamily final : public GradientFamily {
   bool takes_experts() const override { return true; }
 
   std::vector<Candidate> offer(const GradientProblem& problem, SearchSpace space) const override {
-    space.vary("patch_rows", [&](const Config&) { return even_cuts(problem.mask.block().rows); });
-    space.vary("patch_cols", [&](const Config&) { return even_cuts(problem.mask.block().cols); });
+    space.vary("patch_rows",
+               [&](const Config&) { return even_lengths(problem.mask.block().rows); });
+    space.vary("patch_cols",
+               [&](const Config&) { return even_lengths(problem.mask.block().cols); });
     std::vector<Candidate> found;
     for (const Config& config : space.configs()) {
       const OuterFmaConfig c = kernel_config(problem, config);

@@ -28,7 +28,7 @@ OuterCosts costs_of(const OuterConfig& c, const Config& config) {
           .pair_clocks = rates::overlapped(3 * row_bytes / rates::kSharedBytes,
                                            4.0 * c.side * c.side / rates::kMmaFlop),
           .step_clocks = rates::overlapped(rates::kMemoryLatencyClocks / (c.stages - 1), 400),
-          .resident = config.number("resident")};
+          .occupancy = config.number("resident")};
 }
 
 class OuterMmaFamily final : public GradientFamily {
@@ -48,7 +48,7 @@ class OuterMmaFamily final : public GradientFamily {
     for (const Config& config : space.configs()) {
       const OuterConfig c = kernel_config(problem, config);
       const int registers = c.pairs * c.side * c.side / 16 + 64;
-      const int allowed = 2048 / (c.holders * config.number("resident"));
+      const int allowed = 2048 / (c.consumers * config.number("resident"));
       const std::size_t before = found.size();
       if (c.stages >= 2 && registers <= allowed)
         offer_outer(problem, config, c, costs_of(c, config), found);
@@ -62,7 +62,7 @@ class OuterMmaFamily final : public GradientFamily {
     const OuterConfig c = kernel_config(problem, config);
     KernelBuilder kernel(config, Binding::live);
     KernelBuilder::Geometry geometry = add_jobs(kernel, problem, c, costs_of(c, config));
-    geometry.threads = kernels::kWarpSize * c.holders;
+    geometry.threads = kernels::kWarpSize * c.consumers;
     return std::move(kernel).finish(geometry);
   }
 };

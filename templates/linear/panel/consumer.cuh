@@ -1,4 +1,5 @@
-// The consumers hold the sums of a group of tile rows in registers, and do what each step says.
+// The consumers hold the accumulators of a group of tile rows in registers, and do what each step
+// says.
 #pragma once
 
 #include "templates/common/epilogue.cuh"
@@ -19,7 +20,7 @@ class PanelConsumer {
 
   INLINE void run() {
     while (true) {
-      for_each_sum([](float& sum) {
+      for_each_accumulator([](float& sum) {
         sum = 0;
         pin_register(sum);
       });
@@ -30,7 +31,7 @@ class PanelConsumer {
         for (; step.info.kind() == StepKind::multiply; step = next_step()) {
           multiply(step);
           wgmma_wait<0>();
-          free_slot<C>(slot_of(step_), 1);
+          release_slot<C>(slot_of(step_), 1);
         }
         if (step.info.kind() != StepKind::zeros) break;
         write_zeros(step.offset);
@@ -38,7 +39,7 @@ class PanelConsumer {
         step = next_step();
       }
       if (step.info.kind() == StepKind::exit) break;
-      for_each_sum(pin_register);
+      for_each_accumulator(pin_register);
       output<0>(step);
     }
     pass_to_storer();
@@ -53,17 +54,17 @@ class PanelConsumer {
   static constexpr int kWidth = kTransposed ? C.warpgroup_tokens() : C.tile_rows;
   static constexpr int kSlab16 = 64 * kXRowBytes / 16;
   using Tile = WeightTile<C.tile()>;
-  using Sums = float[C.sums_per_row()];
+  using Accumulators = float[C.accumulators_per_row()];
   using Fragments = u32[kSlabs][C.panel_cols / 16][4];
 
   static INLINE int warp() { return threadIdx.x / kWarpSize % 4; }
 
   template <class Action>
-  INLINE void for_each_sum(Action action) {
+  INLINE void for_each_accumulator(Action action) {
     UNROLL
     for (int row = 0; row < C.slots(); ++row) {
       UNROLL
-      for (int i = 0; i < C.sums_per_row(); ++i) action(sums_[row][i]);
+      for (int i = 0; i < C.accumulators_per_row(); ++i) action(acc_[row][i]);
     }
   }
 
@@ -75,9 +76,9 @@ class PanelConsumer {
 
   INLINE Step next_step() {
     const u32 slot = slot_of(++step_);
-    ring().filled[slot].wait(parity_of(step_));
+    ring().full[slot].wait(phase_of(step_));
     const uint4 head = *reinterpret_cast<const uint4*>(&ring().records[slot]);
-    return {u64{head.y} << 32 | head.x, {head.z}, ring().places[slot].offset};
+    return {u64{head.y} << 32 | head.x, {head.z}, ring().locations[slot].offset};
   }
 
   INLINE void pass_to_storer() {
@@ -103,11 +104,11 @@ class PanelConsumer {
       for (int bit = 0; bit < C.bits_per_panel(); ++bit) {
         if ((bits >> bit & 1) == 0) continue;
         if constexpr (C.fp8) {
-          multiply_fp8(sums_[bit % C.slots()], panel, bit / C.slots(), w16,
+          multiply_fp8(acc_[bit % C.slots()], panel, bit / C.slots(), w16,
                        __uint_as_float(*scale++));
         } else {
           wgmma_fence();
-          multiply_tile(sums_[bit % C.slots()], x, x16, bit / C.slots(), w16);
+          multiply_tile(acc_[bit % C.slots()], x, x16, bit / C.slots(), w16);
           wgmma_commit();
         }
         w16 += C.tile_bytes() / 16;
@@ -130,14 +131,15 @@ class PanelConsumer {
     }
   }
 
-  static INLINE void multiply_tile(Sums& sums, const Fragments& x, u32 x16, int part, u32 w16) {
+  static INLINE void multiply_tile(Accumulators& acc, const Fragments& x, u32 x16, int part,
+                                   u32 w16) {
     UNROLL
     for (int k = 0; k < C.tile_cols / 16; ++k) {
       const int panel_k = part * C.tile_cols / 16 + k;
       const u64 w_tile = Tile::descriptor(w16, k);
       UNROLL
       for (int slab = 0; slab < kSlabs; ++slab) {
-        float* const d = sums + slab * kWidth / 2;
+        float* const d = acc + slab * kWidth / 2;
         const u64 x_tile = tile_descriptor<kXRowBytes>(x16 + slab * kSlab16 + 2 * panel_k);
         if constexpr (kTransposed) {
           wgmma<C.element, kWidth, C.w_transposed>(d, w_tile, x_tile);
@@ -152,7 +154,7 @@ class PanelConsumer {
 
   // Each slab's product is scaled and added while the next one's is under way, or another
   // warpgroup's.
-  INLINE void multiply_fp8(Sums& sums, u32 panel, int part, u32 w16, float w_scale) const {
+  INLINE void multiply_fp8(Accumulators& acc, u32 panel, int part, u32 w16, float w_scale) const {
     constexpr int kAtOnce = C.slabs_at_once();
     constexpr int kSteps = C.tile_cols / 32;
     const u32 x16 = descriptor_address(ring_address(panel)) + 2 * part * kSteps;
@@ -172,7 +174,7 @@ class PanelConsumer {
         wgmma_fp8<kWidth, Into::nothing>(products[i], x_tile(0), Tile::descriptor(w16, 0));
         UNROLL
         for (int k = 1; k < kSteps; ++k)
-          wgmma_fp8<kWidth, Into::sum>(products[i], x_tile(k), Tile::descriptor(w16, k));
+          wgmma_fp8<kWidth, Into::accumulator>(products[i], x_tile(k), Tile::descriptor(w16, k));
         wgmma_commit();
       }
       UNROLL
@@ -188,7 +190,7 @@ class PanelConsumer {
         pin_registers(products[i]);
         UNROLL
         for (int j = 0; j < kWidth / 2; ++j)
-          sums[(first + i) * kWidth / 2 + j] += scales[i][j / 2 % 2] * products[i][j];
+          acc[(first + i) * kWidth / 2 + j] += scales[i][j / 2 % 2] * products[i][j];
       }
     }
   }
@@ -199,10 +201,11 @@ class PanelConsumer {
     }
   }
 
-  // Recursion, since the sums stay in registers only if every index into them is a constant.
+  // Recursion, since the accumulators stay in registers only if every index into them is a
+  // constant.
   template <int First>
   INLINE void output(const Step& step) {
-    constexpr int kRows = least(kOutputRows, C.group - First);
+    constexpr int kRows = const_min(kOutputRows, C.group - First);
     const u32 biases = step.offset + step.info.rows() * C.output_bytes();
     UNROLL
     for (int i = 0; i < kRows; ++i) {
@@ -221,7 +224,7 @@ class PanelConsumer {
     }
   }
 
-  INLINE u32 in_batch(int token) const { return ring().places[slot_of(step_)].token + token; }
+  INLINE u32 in_batch(int token) const { return ring().locations[slot_of(step_)].token + token; }
 
   // A token's outputs lie in one quad of lanes, which finds their scale.
   INLINE void write_fp8(int row, u32 offset, u32 bias_offset, u32 column) const {
@@ -234,9 +237,8 @@ class PanelConsumer {
       UNROLL
       for (int i = 0; i < kFp8Group / 4; ++i) {
         const int col = i / 2 * 8 + i % 2;
-        const float sum =
-            sums_[col / kWidth * C.group + row]
-                 [line / 2 * kWidth / 2 + col % kWidth / 8 * 4 + line % 2 * 2 + i % 2];
+        const float sum = acc_[col / kWidth * C.group + row]
+                              [line / 2 * kWidth / 2 + col % kWidth / 8 * 4 + line % 2 * 2 + i % 2];
         y[i] = visit_output<C.element, C.epilogue>(
             in_batch(token), [&](int) { return sum; }, [&](int) { return bias[col]; });
         largest = fmaxf(largest, fabsf(y[i]));
@@ -257,10 +259,10 @@ class PanelConsumer {
     }
   }
 
-  // Every eight sums of a thread are its part of 16 tokens by 16 outputs.
+  // Every eight accumulators of a thread are its part of 16 tokens by 16 outputs.
   INLINE void write_output(int row, u32 offset, u32 bias_offset) const {
     UNROLL
-    for (int i = 0; i < C.sums_per_row() / 8; ++i) {
+    for (int i = 0; i < C.accumulators_per_row() / 8; ++i) {
       const int along = i % (kWidth / 16) * 16;
       const int across = i / (kWidth / 16) * 64 + warp() * 16;
       write_square(row, 8 * i, offset, bias_offset, first_token_ + (kTransposed ? along : across),
@@ -290,7 +292,7 @@ class PanelConsumer {
         const int in_b = i / 2 * 8 + lane % 4 * 2 + j;
         y[j] = visit_output<C.element, C.epilogue>(
             in_batch(token + (kTransposed ? in_b : in_a)),
-            [&](int side) { return sums_[side * C.group + row][first + 2 * i + j]; },
+            [&](int side) { return acc_[side * C.group + row][first + 2 * i + j]; },
             [&](int side) {
               return bias[side * C.bias_line_bytes() / 2 + (kTransposed ? in_a : in_b)];
             },
@@ -306,7 +308,7 @@ class PanelConsumer {
   const int first_row_;
   u32 step_ = ~0U;
   u32 outputs_ = 0;
-  Sums sums_[C.slots()];
+  Accumulators acc_[C.slots()];
 };
 
 }  // namespace kernels

@@ -1,5 +1,5 @@
 // The producers start each step's copies. One warp needs longer for a step than the others need to
-// use it, so the planner has decided all that it can, and the warps take the steps in turn.
+// use it, so the planner has decided all that it can, and the warps take the steps round-robin.
 #pragma once
 
 #include "templates/common/weight_tile.cuh"
@@ -13,24 +13,24 @@ class PanelProducer {
   INLINE PanelProducer(const TokenMaps& x, const PanelOperands& operands, int warp)
       : x_(x), operands_(operands), step_(warp) {}
 
-  // Lane i takes the warp's i-th turn from here. This comes before run(), and needs no barrier.
-  INLINE void load_turns(bool is_first) {
+  // Lane i takes the warp's i-th entry from here. This comes before run(), and needs no barrier.
+  INLINE void load_entries(bool is_first) {
     if (is_first)
       copy_record(operands_.heads + (blockIdx.x * kProducerWarps + step_) * kWarpSize, 0, true);
-    const u32 per_cta = static_cast<u32>(operands_.turns_per_cta);
+    const u32 per_cta = static_cast<u32>(operands_.entries_per_cta);
     u32 position = step_ + lane_id() * kProducerWarps;
     u64 round = 0;
     if (operands_.batch > operands_.round_tokens) {
-      const u32 count = __ldg(operands_.turn_counts + blockIdx.x);
+      const u32 count = __ldg(operands_.entry_counts + blockIdx.x);
       round = position / count * operands_.round_tokens;
       position %= count;
     }
-    turn_ = reinterpret_cast<const Turn*>(
-        operands_.turns)[blockIdx.x * per_cta + min(position, per_cta - 1)];
+    entry_ = reinterpret_cast<const ScheduleEntry*>(
+        operands_.entries)[blockIdx.x * per_cta + min(position, per_cta - 1)];
     constexpr u64 kPastAnyBatch = 1U << 31;
-    token_ = turn_.token_tile() == Turn::kNoTokenTile
+    token_ = entry_.token_tile() == ScheduleEntry::kNoTokenTile
                  ? kPastAnyBatch
-                 : min(round + turn_.token_tile() * C.cluster_tokens(), kPastAnyBatch);
+                 : min(round + entry_.token_tile() * C.cluster_tokens(), kPastAnyBatch);
     UNROLL
     for (int lane = is_first ? 1 : 0; lane < kAhead; ++lane) fetch_record(lane, lane);
   }
@@ -39,43 +39,43 @@ class PanelProducer {
     while (true) {
 #pragma unroll 1
       for (int lane = 0; lane < kWarpSize; ++lane, step_ += kProducerWarps) {
-        const Turn turn{0, from_lane(turn_.word, lane)};
+        const ScheduleEntry entry{0, from_lane(entry_.word, lane)};
         const u32 token = from_lane(token_, lane);
         fetch_record(lane + kAhead, kAhead);
         wait_for_copies<kAhead>();
         __syncwarp();
         const StepRecord& record = ring().records[slot_of(step_)];
-        const u32 entry = record.list[index()];
-        const StepPlace place{turn.offset(),
-                              token + (C.sharing == Sharing::w ? blockIdx.x % 2 * C.tokens : 0)};
+        const u32 word = record.list[index()];
+        const StepLocation location{
+            entry.offset(), token + (C.sharing == Sharing::w ? blockIdx.x % 2 * C.tokens : 0)};
         const bool done = token >= static_cast<u32>(operands_.batch);
         // The ring starts out empty. Were the first steps' copies mixed, none would land early.
         if (step_ - 1 < kProducerWarps - 1) wait_at_named_barrier(step_, 2 * kWarpSize);
         if (done) {
           announce_exit();
         } else if (record.info.kind() == StepKind::multiply) {
-          start_multiply(record.info, {entry}, place, turn.obstacles());
+          start_multiply(record.info, {word}, location, entry.wait_mask());
         } else {
-          start_output(record.info, entry, place, turn.obstacles());
+          start_output(record.info, word, location, entry.wait_mask());
         }
         __syncwarp();
         if (step_ < kProducerWarps - 1) arrive_at_named_barrier(step_ + 1, 2 * kWarpSize);
         if (done) return;
       }
-      load_turns(false);
+      load_entries(false);
     }
   }
 
  private:
-  // Records are fetched this many of a warp's turns early, into slots that must be free by then.
+  // Records are fetched this many of a warp's entries early, into slots that must be free by then.
   static constexpr int kAhead = 3;
-  static_assert((kAhead + 1) * kProducerWarps + kMaxTurnDistance <= kRingSlots, "too few slots");
+  static_assert((kAhead + 1) * kProducerWarps + kMaxWaitDistance <= kRingSlots, "too few slots");
 
   static INLINE int index() { return min(lane_id(), kMaxStepList - 1); }
 
-  // For the turn that `lane` holds, which comes `ahead` turns after the current one.
+  // For the entry that `lane` holds, which comes `ahead` entries after the current one.
   INLINE void fetch_record(int lane, int ahead) const {
-    copy_record(operands_.steps + from_lane(turn_.step, lane), ahead, lane < kWarpSize);
+    copy_record(operands_.steps + from_lane(entry_.step, lane), ahead, lane < kWarpSize);
   }
 
   INLINE void copy_record(const u32* words, int ahead, bool exists) const {
@@ -88,39 +88,40 @@ class PanelProducer {
 
   // Lane i waits for the step i + 1 before this one, if that is in the way. Each warp also sees
   // every old step leave, which is what makes it safe to use their slots again.
-  INLINE void claim(StepPlace place, u32 obstacles, u32 bytes) const {
-    constexpr u32 kOldest = ((1U << kProducerWarps) - 1) << (kMaxTurnDistance - 1);
+  INLINE void claim(StepLocation location, u32 wait_mask, u32 bytes) const {
+    constexpr u32 kOldest = ((1U << kProducerWarps) - 1) << (kMaxWaitDistance - 1);
     const u32 earlier = step_ - 1 - lane_id();
-    if (((obstacles | kOldest) >> lane_id() & 1) != 0 && lane_id() < step_) {
-      ring().freed[slot_of(earlier)].wait(parity_of(earlier));
+    if (((wait_mask | kOldest) >> lane_id() & 1) != 0 && lane_id() < step_) {
+      ring().empty[slot_of(earlier)].wait(phase_of(earlier));
     }
     __syncwarp();
     if (lane_id() == 0) {
-      ring().places[slot_of(step_)] = place;
-      filled().arrive_expecting(bytes);
+      ring().locations[slot_of(step_)] = location;
+      full_barrier().arrive_expecting(bytes);
     }
   }
 
-  INLINE Barrier& filled() const { return ring().filled[slot_of(step_)]; }
+  INLINE Barrier& full_barrier() const { return ring().full[slot_of(step_)]; }
 
-  // Each warp does this at its first turn past the end; the consumers stop at the earliest.
+  // Each warp does this at its first entry past the end; the consumers stop at the earliest.
   INLINE void announce_exit() const {
     wait_for_copies<0>();
     __syncwarp();
     if (lane_id() != 0) return;
     ring().records[slot_of(step_)].info = StepInfo::of(StepKind::exit, 0, 0);
-    filled().arrive();
+    full_barrier().arrive();
   }
 
-  INLINE void start_multiply(StepInfo info, Copy copy, StepPlace place, u32 obstacles) {
+  INLINE void start_multiply(StepInfo info, Copy copy, StepLocation location, u32 wait_mask) {
     const bool is_panel = lane_id() < info.panels();
     // Under Sharing::w, one CTA's tokens may all lie past the batch.
-    const int tokens = max(0, min(static_cast<int>(operands_.batch - place.token), C.tokens));
+    const int tokens = max(0, min(static_cast<int>(operands_.batch - location.token), C.tokens));
     const TensorMap* const map = is_panel ? x_.for_rows<C.tokens>(tokens) : operands_.w;
     const int col = is_panel ? copy.index() * C.panel_cols
                              : copy.index() % C.tiles_across * C.tile().value_cols();
-    const int row = is_panel ? place.token : copy.index() / C.tiles_across * C.tile().value_rows();
-    const u32 to = ring_address(place.offset) + lane_id() * C.tile_bytes() +
+    const int row =
+        is_panel ? location.token : copy.index() / C.tiles_across * C.tile().value_rows();
+    const u32 to = ring_address(location.offset) + lane_id() * C.tile_bytes() +
                    min(lane_id(), info.panels()) * (C.panel_bytes() - C.tile_bytes());
     const bool is_idle = lane_id() >= info.panels() + info.tiles() || (is_panel && tokens == 0);
     if (C.fp8 && !is_idle && !is_panel) {
@@ -130,40 +131,41 @@ class PanelProducer {
           __ldg(reinterpret_cast<const u32*>(scales) + copy.index() / C.tiles_per_block);
     }
     const int scale_bytes = C.fp8 && tokens > 0 ? C.tokens * 4 : 0;
-    claim(place, obstacles,
+    claim(location, wait_mask,
           info.panels() * (tokens * C.panel_cols * C.value_bytes() + scale_bytes) +
               info.tiles() * C.tile_bytes());
     if (is_idle) return;
     if (C.fp8 && is_panel)
-      load_box(to + C.x_bytes(), operands_.x_scales, place.token, col / kFp8Group, filled());
+      load_box(to + C.x_bytes(), operands_.x_scales, location.token, col / kFp8Group,
+               full_barrier());
     WeightTile<C.tile()>::for_each_box(to, col, [&](u32 box, int box_col) {
       if (is_panel && box != to) return;
       if (C.cluster() == 1 || copy.mode() == CopyMode::own) {
-        load_box(box, map, box_col, row, filled());
+        load_box(box, map, box_col, row, full_barrier());
       } else if (copy.mode() == CopyMode::for_pair) {
-        load_box_for_pair(box, map, box_col, row, filled());
+        load_box_for_pair(box, map, box_col, row, full_barrier());
       }
     });
   }
 
   // TMA preloads the output staging buffer with the residual, and the biases behind it.
-  INLINE void start_output(StepInfo info, u32 column, StepPlace place, u32 obstacles) {
+  INLINE void start_output(StepInfo info, u32 column, StepLocation location, u32 wait_mask) {
     constexpr int kRowBytes = (C.epilogue.residual ? C.output_bytes() : 0) +
                               (C.epilogue.bias ? C.epilogue.sides() * C.outputs() * 2 : 0);
-    claim(place, obstacles, info.rows() * kRowBytes);
+    claim(location, wait_mask, info.rows() * kRowBytes);
     if (lane_id() >= info.rows()) return;
-    const u32 to = ring_address(place.offset);
+    const u32 to = ring_address(location.offset);
     if constexpr (C.epilogue.bias) {
       const u32 biases = to + info.rows() * C.output_bytes() + lane_id() * C.bias_pitch();
       UNROLL
       for (int side = 0; side < C.epilogue.sides(); ++side)
-        load_box(biases + side * C.bias_line_bytes(), operands_.bias, column, side, filled());
+        load_box(biases + side * C.bias_line_bytes(), operands_.bias, column, side, full_barrier());
     }
     if constexpr (C.epilogue.residual) {
       UNROLL
       for (int col = 0; col < C.tile_rows; col += C.output_box_cols()) {
         load_box(to + lane_id() * C.output_bytes() + col * C.tokens * 2, operands_.residual,
-                 column + col, place.token, filled());
+                 column + col, location.token, full_barrier());
       }
     }
   }
@@ -171,7 +173,7 @@ class PanelProducer {
   const TokenMaps& x_;
   const PanelOperands& operands_;
   u32 step_;
-  Turn turn_;
+  ScheduleEntry entry_;
   u32 token_;
 };
 

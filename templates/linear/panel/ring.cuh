@@ -23,9 +23,9 @@ struct PanelOperands {
   i64 y_scales_stride;
   const u32* steps;
   const u32* heads;
-  const u32* turns;
-  const u32* turn_counts;
-  i64 turns_per_cta;
+  const u32* entries;
+  const u32* entry_counts;
+  i64 entries_per_cta;
   i64 round_tokens;
 };
 
@@ -37,7 +37,7 @@ struct alignas(16) StepRecord {
   u32 list[kMaxStepList];
 };
 
-struct alignas(8) StepPlace {
+struct alignas(8) StepLocation {
   u32 offset;  // in the ring
   u32 token;
 };
@@ -45,11 +45,11 @@ struct alignas(8) StepPlace {
 struct Ring {
   char bytes[kRingBytes];
   StepRecord records[kRingSlots];
-  StepPlace places[kRingSlots];
-  Barrier filled[kRingSlots];  // producer to consumers
-  Barrier freed[kRingSlots];   // consumers or storer, of the whole cluster, to producers
+  StepLocation locations[kRingSlots];
+  Barrier full[kRingSlots];   // producer to consumers
+  Barrier empty[kRingSlots];  // consumers or storer, of the whole cluster, to producers
   // Consumers to storer. These two count only the steps that go to the storer, of which no more
-  // than kMaxTurnDistance are in the ring, and the exit.
+  // than kMaxWaitDistance are in the ring, and the exit.
   Barrier staged[kStagedSlots];
   u16 staged_slot[kStagedSlots];
 };
@@ -58,25 +58,25 @@ static_assert(sizeof(Ring) <= kHopperSharedBytes, "the launch asks for too littl
 INLINE Ring& ring() { return *reinterpret_cast<Ring*>(shared_memory); }
 INLINE u32 ring_address(u32 offset) { return shared_address(shared_memory) + offset; }
 INLINE u32 slot_of(u32 step) { return step % kRingSlots; }
-INLINE u32 parity_of(u32 step) { return step / kRingSlots % 2; }
+INLINE u32 phase_of(u32 step) { return step / kRingSlots % 2; }
 INLINE u32 staged_slot_of(u32 output) { return output % kStagedSlots; }
-INLINE u32 staged_parity_of(u32 output) { return output / kStagedSlots % 2; }
+INLINE u32 staged_phase_of(u32 output) { return output / kStagedSlots % 2; }
 
 template <PanelConfig C>
 constexpr int kConsumerWarps = 4 * C.warpgroups;
 
 // A whole warp calls this, on behalf of `warps` consumer warps.
 template <PanelConfig C>
-INLINE void free_slot(u32 slot, u32 warps) {
+INLINE void release_slot(u32 slot, u32 warps) {
   if constexpr (C.cluster() == 1) {
-    if (lane_id() == 0) ring().freed[slot].arrive(warps);
+    if (lane_id() == 0) ring().empty[slot].arrive(warps);
   } else {
-    if (lane_id() < C.cluster()) ring().freed[slot].arrive_in(lane_id(), warps);
+    if (lane_id() < C.cluster()) ring().empty[slot].arrive_in(lane_id(), warps);
   }
 }
 
 // A warp initialises barriers one at a time, however many lanes ask, at some 60 clocks each. So the
-// consumer warps share them out, while the producers read their first turns.
+// consumer warps share them out, while the producers read their first entries.
 template <PanelConfig C>
 INLINE void init_ring(int warp) {
   constexpr int kWarps = kConsumerWarps<C>;
@@ -85,8 +85,8 @@ INLINE void init_ring(int warp) {
     for (int first = 0; first < kRingSlots; first += kWarps) {
       const int slot = first + warp;
       if (kRingSlots % kWarps != 0 && slot >= kRingSlots) break;
-      ring().filled[slot].init(1);
-      ring().freed[slot].init(kWarps * C.cluster());
+      ring().full[slot].init(1);
+      ring().empty[slot].init(kWarps * C.cluster());
       if (slot < kStagedSlots) ring().staged[slot].init(kWarps);
     }
     fence_barrier_init();

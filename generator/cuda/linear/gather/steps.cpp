@@ -22,7 +22,7 @@ class StepWriter {
   // The blocks of one column.
   void add(std::span<const Block> blocks) {
     const u32 panel = blocks.front().col / c_.blocks_per_panel();
-    if (!has_room(panel, std::ssize(blocks))) flush();
+    if (!fits(panel, std::ssize(blocks))) flush();
     if (runs_.empty()) runs_.assign(c_.runs(), {.panel = GatherRun::kNoPanel});
     if (is_new(panel)) runs_[panels_++].panel = panel;
     for (const Block& block : blocks) {
@@ -48,9 +48,9 @@ class StepWriter {
  private:
   bool is_new(u32 panel) const { return panels_ == 0 || runs_[panels_ - 1].panel != panel; }
 
-  bool has_room(u32 panel, i64 blocks) const {
+  bool fits(u32 panel, i64 blocks) const {
     const i64 panels = panels_ + (is_new(panel) ? 1 : 0);
-    return panels <= c_.most_panels() &&
+    return panels <= c_.max_panels() &&
            panels * c_.panel_bytes() + (blocks_ + blocks) * c_.block_bytes() <= c_.stage_bytes();
   }
 

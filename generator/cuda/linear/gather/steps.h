@@ -1,7 +1,7 @@
 // Cuts the stored blocks of a CTA's rows into the steps of the gather kernel.
 #pragma once
 
-#include "generator/cuda/linear/pieces/cutter.h"
+#include "generator/cuda/linear/split_k/splitter.h"
 #include "maskforge/mask.h"
 #include "templates/linear/gather_config.cuh"
 

@@ -85,10 +85,10 @@ std::vector<Group> deal_in_order(std::vector<Row> rows, i64 count, int size, dou
 
 // Swaps rows to lower the sum of squared costs, which rewards both fewer panels and balance. Small
 // steps uphill are allowed at first.
-void anneal(std::vector<Group>& groups, double panel_cost, i64 most_work) {
+void anneal(std::vector<Group>& groups, double panel_cost, i64 max_work) {
   const i64 size = std::ssize(groups.front().rows);
   const i64 places = std::ssize(groups) * size;
-  const i64 swaps = std::min(8 * places * places, most_work / std::ssize(groups.front().touched));
+  const i64 swaps = std::min(8 * places * places, max_work / std::ssize(groups.front().touched));
   Random random(0);
   for (i64 left = swaps; left > 0 && size > 1; --left) {
     const i64 first = random.below(places);

@@ -8,7 +8,7 @@ namespace maskforge {
 
 struct RowGroup {
   std::vector<i64> rows;        // that have tiles; at most PanelConfig::group
-  std::vector<i64> empty_rows;  // any number: they hold no sums
+  std::vector<i64> empty_rows;  // any number: they hold no accumulators
   double cost = 0;
 };
 

@@ -40,10 +40,10 @@ std::vector<Item> items_of(const PanelRows& tiling, const PanelConfig& c, const 
   }
   std::ranges::sort(tiles);
 
-  const int most = most_tiles_per_load(c);
+  const int maximum = max_tiles_per_load(c);
   std::vector<Item> items;
   for (const auto& [panel, bit, index] : tiles) {
-    if (items.empty() || items.back().panel != panel || std::ssize(items.back().tiles) == most) {
+    if (items.empty() || items.back().panel != panel || std::ssize(items.back().tiles) == maximum) {
       items.push_back({.panel = panel});
     }
     items.back().bits |= u64{1} << bit;
@@ -53,7 +53,7 @@ std::vector<Item> items_of(const PanelRows& tiling, const PanelConfig& c, const 
 }
 
 // Panels that both CTAs need make a pair, and the others pair up as they come. Pairs in which one
-// CTA rests go last, so a shared panel has the same place in both CTAs' steps.
+// CTA rests go last, so a shared panel has the same offset in both CTAs' steps.
 std::vector<Pair> align_items(const std::vector<Item>& first, const std::vector<Item>& second) {
   std::vector<Pair> pairs;
   std::array<std::vector<Item>, 2> own;
@@ -162,7 +162,7 @@ class JobWriter {
   void multiply_step(std::span<const Pair> step) {
     job_.steps.push_back({.bytes = span_of(step)});
     for (int rank = 0; rank < c_.cluster(); ++rank) {
-      // The CTAs take turns to issue what they share.
+      // The CTAs alternate in issuing what they share.
       const auto copy = [&](u32 index, bool shared) {
         if (!shared) return Copy::of(index, CopyMode::own).word;
         const bool issues = shared_copies_[rank]++ % 2 == rank;
@@ -207,7 +207,7 @@ void write_programs(const PanelRows& tiling, const PanelConfig& config,
     const RowGroup& second = groups[i + per_job - 1];
     const std::vector<Pair> pairs =
         align_items(items_of(tiling, config, first), items_of(tiling, config, second));
-    // Any output but zeros needs the sums to be clear.
+    // Any output but zeros needs the accumulators to be clear.
     const std::size_t early =
         writes_zeros(config) && !first.empty_rows.empty() ? pairs.size() * zeros_at / 2 : 0;
     PanelJob written{.cost = std::max(first.cost, second.cost)};

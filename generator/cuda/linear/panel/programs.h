@@ -32,7 +32,7 @@ inline bool writes_zeros(const kernels::PanelConfig& c) {
 }
 
 // A panel that has more tiles in one group is loaded again.
-inline int most_tiles_per_load(const kernels::PanelConfig& c) {
+inline int max_tiles_per_load(const kernels::PanelConfig& c) {
   return std::min(kernels::kMaxStepList - 1,
                   (kernels::kMaxStepBytes - c.panel_bytes()) / c.tile_bytes());
 }

@@ -18,15 +18,16 @@ namespace {
 
 constexpr int kMaxGroup = 24;
 
-// The registers that a consumer needs besides its sums and fragments.
+// The registers that a consumer needs besides its accumulators and fragments.
 constexpr int kWorkingRegisters = 24;
 
 int largest_group(const PanelConfig& c) {
   const int fragments = c.feed == Feed::registers ? c.warpgroup_tokens() * c.panel_cols / 256 : 0;
   const int products = c.fp8 ? c.tile_rows / 2 + 8 : 0;
-  const int free =
+  const int spare =
       kernels::consumer_registers(c.warpgroups) - kWorkingRegisters - fragments - products - 2;
-  return std::min({free / c.sums_per_row(), 64 / c.tiles_per_panel(), kMaxGroup}) / c.stack();
+  return std::min({spare / c.accumulators_per_row(), 64 / c.tiles_per_panel(), kMaxGroup}) /
+         c.stack();
 }
 
 int tile_cols_of(const LinearProblem& problem) {
@@ -242,9 +243,9 @@ std::vector<Candidate> panel_candidates(const LinearProblem& problem, const Conf
         largest_group(c) < 1) {
       return {};
     }
-    const int most = largest_group(c);
-    return {most, (2 * most + 2) / 3, (most + 1) / 2, (most + 2) / 3,
-            problem.batch <= 512 ? 1 : most};
+    const int maximum = largest_group(c);
+    return {maximum, (2 * maximum + 2) / 3, (maximum + 1) / 2, (maximum + 2) / 3,
+            problem.batch <= 512 ? 1 : maximum};
   });
   space.vary("sharing", [&](const Config& config) {
     std::vector<std::string> modes{"none"};

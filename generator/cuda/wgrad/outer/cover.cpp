@@ -22,11 +22,11 @@ class Grower {
         nodes_(graph.nodes),
         links_(2 * graph.edges.size()),
         taken_(graph.edges.size()) {
-    for (const auto& [row, col, place] : graph.edges) ++nodes_[row].left, ++nodes_[col].left;
+    for (const auto& [row, col, offset] : graph.edges) ++nodes_[row].left, ++nodes_[col].left;
     i64 first = 0;
     for (Node& node : nodes_) node.first = std::exchange(first, first + node.left);
     for (i32 edge = 0; edge < std::ssize(graph.edges); ++edge) {
-      const auto [row, col, place] = graph.edges[edge];
+      const auto [row, col, offset] = graph.edges[edge];
       links_[nodes_[row].first + nodes_[row].links++] = {col, edge};
       links_[nodes_[col].first + nodes_[col].links++] = {row, edge};
     }
@@ -62,10 +62,10 @@ class Grower {
   // Among equals: the other half of a panel that the job has, so that blocks stay whole; then one
   // of the kind that the job has fewer of; then the one with the least left.
   i32 best_candidate() {
-    for (; most_gain_ > 0; --most_gain_) {
+    for (; max_gain_ > 0; --max_gain_) {
       i32 best = -1;
       i64 best_score = 0;
-      for (const i32 index : by_gain_[most_gain_]) {
+      for (const i32 index : by_gain_[max_gain_]) {
         const Node& node = nodes_[index];
         const bool scarce = index < rows_ ? more_rows_ <= 0 : more_rows_ >= 0;
         const bool completes = has_halves_ && nodes_[index ^ 1].inside;
@@ -77,7 +77,7 @@ class Grower {
     return -1;
   }
 
-  void add(i32 index, TileJob& job, int& room) {
+  void add(i32 index, TileJob& job, int& capacity) {
     Node& node = nodes_[index];
     node.inside = true;
     members_.push_back(index);
@@ -92,11 +92,11 @@ class Grower {
       }
       if (!other.inside) {
         by_gain_[++other.gain].push_back(link.node);
-        most_gain_ = std::max(most_gain_, other.gain);
-      } else if (room > 0) {
+        max_gain_ = std::max(max_gain_, other.gain);
+      } else if (capacity > 0) {
         job.push_back(link.edge);
         taken_[link.edge] = 1;
-        --node.left, --other.left, --room;
+        --node.left, --other.left, --capacity;
       }
       ++i;
     }
@@ -104,20 +104,20 @@ class Grower {
 
   TileJob grow(const JobLimits& limits) {
     TileJob job;
-    for (int room = 2 * limits.pairs; room > 0 && std::ssize(members_) < limits.panels;) {
+    for (int capacity = 2 * limits.pairs; capacity > 0 && std::ssize(members_) < limits.panels;) {
       i32 next = best_candidate();
       if (next < 0) {  // a connected part is complete
-        room -= room % 2;
-        next = room > 0 && std::ssize(members_) + 2 <= limits.panels ? seed() : -1;
+        capacity -= capacity % 2;
+        next = capacity > 0 && std::ssize(members_) + 2 <= limits.panels ? seed() : -1;
         if (next < 0) break;
       }
-      add(next, job, room);
+      add(next, job, capacity);
     }
     for (const i32 index : members_) nodes_[index].inside = false;
     for (const i32 index : by_gain_[1]) nodes_[index].gain = 0;
     members_.clear();
     for (std::vector<i32>& nodes : by_gain_) nodes.clear();
-    most_gain_ = more_rows_ = 0;
+    max_gain_ = more_rows_ = 0;
     return job;
   }
 
@@ -129,20 +129,20 @@ class Grower {
   i32 first_open_ = 0;
   std::vector<i32> members_;
   std::array<std::vector<i32>, kernels::kWarpSize + 1> by_gain_;  // that they have, or had
-  i32 most_gain_ = 0;
+  i32 max_gain_ = 0;
   int more_rows_ = 0;
 };
 
 // From the least that could hold the tiles up to the given limits, by cost.
-std::vector<JobLimits> ladder(const JobLimits& most, i64 least_pairs) {
+std::vector<JobLimits> ladder(const JobLimits& maximum, i64 min_pairs) {
   std::vector<JobLimits> rungs;
-  for (JobLimits at{2, 1}; at.panels < most.panels || at.pairs < most.pairs;) {
-    if (at.pairs >= least_pairs && at.panels * at.panels >= 4 * (2 * least_pairs - 1))
+  for (JobLimits at{2, 1}; at.panels < maximum.panels || at.pairs < maximum.pairs;) {
+    if (at.pairs >= min_pairs && at.panels * at.panels >= 4 * (2 * min_pairs - 1))
       rungs.push_back(at);
     const bool panel_is_cheaper =
-        (at.panels + 1) * most.panel_clocks <= (at.pairs + 1) * most.pair_clocks;
-    ++(at.pairs == most.pairs || (at.panels < most.panels && panel_is_cheaper) ? at.panels
-                                                                               : at.pairs);
+        (at.panels + 1) * maximum.panel_clocks <= (at.pairs + 1) * maximum.pair_clocks;
+    ++(at.pairs == maximum.pairs || (at.panels < maximum.panels && panel_is_cheaper) ? at.panels
+                                                                                     : at.pairs);
   }
   return rungs;
 }
@@ -171,14 +171,13 @@ std::vector<TileJob> cover_tiles(const TileGraph& graph, const JobLimits& limits
   constexpr i64 kManyWaves = 8;  // then the last one matters little
   const Grower fresh(graph);
   std::vector<TileJob> best = Grower(fresh).jobs(limits, std::ssize(graph.edges));
-  const i64 places = round_up(std::ssize(best), at_once);
-  if (best.empty() || places > kManyWaves * at_once) return best;
-  const std::vector<JobLimits> rungs =
-      ladder(limits, ceil_div(std::ssize(graph.edges), 2 * places));
+  const i64 slots = round_up(std::ssize(best), at_once);
+  if (best.empty() || slots > kManyWaves * at_once) return best;
+  const std::vector<JobLimits> rungs = ladder(limits, ceil_div(std::ssize(graph.edges), 2 * slots));
   for (std::size_t low = 0, high = rungs.size(); low < high;) {
     const std::size_t middle = (low + high) / 2;
-    std::vector<TileJob> jobs = Grower(fresh).jobs(rungs[middle], places);
-    if (std::ssize(jobs) <= places) {
+    std::vector<TileJob> jobs = Grower(fresh).jobs(rungs[middle], slots);
+    if (std::ssize(jobs) <= slots) {
       best = std::move(jobs);
       high = middle;
     } else {
@@ -189,7 +188,7 @@ std::vector<TileJob> cover_tiles(const TileGraph& graph, const JobLimits& limits
 }
 
 // A tile takes two panels and one pair at most.
-i64 most_jobs(i64 tiles, const JobLimits& limits, i64 at_once) {
+i64 max_jobs(i64 tiles, const JobLimits& limits, i64 at_once) {
   return round_up(ceil_div(tiles, std::min(limits.pairs, limits.panels / 2)), at_once);
 }
 

@@ -12,7 +12,7 @@ struct TileGraph {
   struct Edge {
     i32 row;  // both are nodes
     i32 col;
-    u32 place;  // as in kernels::TilePair
+    u32 offset;  // as in kernels::TilePair
   };
 
   // `slots` has an entry for each of the mask's blocks.
@@ -39,6 +39,6 @@ using TileJob = std::vector<i32>;  // edges; each connected part of them takes w
 std::vector<TileJob> cover_tiles(const TileGraph& graph, const JobLimits& limits, i64 at_once);
 
 // No mask of so many tiles needs more jobs.
-i64 most_jobs(i64 tiles, const JobLimits& limits, i64 at_once);
+i64 max_jobs(i64 tiles, const JobLimits& limits, i64 at_once);
 
 }  // namespace maskforge

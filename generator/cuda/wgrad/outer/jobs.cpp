@@ -14,18 +14,18 @@ class JobWriter {
  public:
   JobWriter(const TileGraph& graph, const TileJob& job, std::span<u32> words) : words_(words) {
     std::vector<i32> nodes;
-    const auto place_of = [&](i32 node) {
-      const auto place = static_cast<u32>(std::ranges::find(nodes, node) - nodes.begin());
-      if (place == nodes.size()) {
+    const auto position_of = [&](i32 node) {
+      const auto position = static_cast<u32>(std::ranges::find(nodes, node) - nodes.begin());
+      if (position == nodes.size()) {
         const bool of_x = node >= graph.rows;
-        words_[place] = kernels::Panel::of(node - (of_x ? graph.rows : 0), of_x).word;
+        words_[position] = kernels::Panel::of(node - (of_x ? graph.rows : 0), of_x).word;
         nodes.push_back(node);
       }
-      return place;
+      return position;
     };
     for (const i32 index : job) {
       const TileGraph::Edge& edge = graph.edges[index];
-      tiles_.push_back({place_of(edge.row), place_of(edge.col), edge.place});
+      tiles_.push_back({position_of(edge.row), position_of(edge.col), edge.offset});
     }
   }
 
@@ -41,7 +41,7 @@ class JobWriter {
   struct Tile {
     u32 row;
     u32 col;
-    u32 place;
+    u32 offset;
     bool met = false;
 
     u32 other(u32 panel) const { return row + col - panel; }
@@ -71,7 +71,7 @@ class JobWriter {
     if (next_ == words_.size()) fail("a job has more pairs than its kernel holds");
     for (const u32 word :
          {kernels::TilePair::word_of(hub, hub == first->col, first->other(hub), second->other(hub)),
-          first == second ? 1U : 2U, first->place, second->place}) {
+          first == second ? 1U : 2U, first->offset, second->offset}) {
       words_[next_++] = word;
     }
   }
@@ -87,7 +87,7 @@ i64 tiles_in(const GradientProblem& problem, i64 blocks, int side) {
 }
 
 i64 jobs_at_once(const GradientProblem& problem, const OuterConfig& c, const OuterCosts& costs) {
-  return std::max(1, problem.processors() * costs.resident / c.gradient.splits);
+  return std::max(1, problem.processors() * costs.occupancy / c.gradient.splits);
 }
 
 // The tiles that the cover finds in so many panels, fitted to its results on random masks.
@@ -130,20 +130,21 @@ OuterConfig outer_config(const GradientProblem& problem, const Config& config) {
           .gradient = problem.shape(config),
           .side = config.number("side"),
           .panels = config.number("panels"),
-          .holders = config.number("holders"),
+          .consumers = config.number("holders"),
           .pairs = config.number("pairs"),
           .tokens = config.number("tokens")};
 }
 
 void offer_outer(const GradientProblem& problem, const Config& config, const OuterConfig& c,
                  const OuterCosts& costs, std::vector<Candidate>& found) {
-  const int room = 2 * c.holders * c.pairs;
+  const int capacity = 2 * c.consumers * c.pairs;
   const auto all =
       static_cast<double>(std::max<i64>(1, tiles_in(problem, problem.mask.blocks(), c.side)));
   const auto at_once = static_cast<double>(jobs_at_once(problem, c, costs));
-  const double fullest = std::min(0.97 * room, tiles_within(problem, c.side, c.panels));
+  const double fullest = std::min(0.97 * capacity, tiles_within(problem, c.side, c.panels));
   const double waves = std::ceil(all / fullest / at_once);
-  if (c.panels > 2 * room || c.panels * c.panels < 2 * room || (c.gradient.splits > 1 && waves > 2))
+  if (c.panels > 2 * capacity || c.panels * c.panels < 2 * capacity ||
+      (c.gradient.splits > 1 && waves > 2))
     return;
 
   const double pairs = std::ceil(all / waves / at_once / 2);
@@ -153,13 +154,13 @@ void offer_outer(const GradientProblem& problem, const Config& config, const Out
   const double steps =
       std::ceil(static_cast<double>(ceil_div(problem.run_tokens(), c.tokens)) / c.gradient.splits);
   const double sharing =
-      std::min<double>(costs.resident, std::ceil(all / pairs / 2 / at_once * costs.resident));
+      std::min<double>(costs.occupancy, std::ceil(all / pairs / 2 / at_once * costs.occupancy));
   const double per_clock_us = sharing * waves * steps * c.tokens / rates::kClocksPerUs;
-  // A stage ends when the holder with the most pairs is done, and a lone holder is slower.
-  const double turns = std::max(pairs, 1.5 * std::ceil(pairs / c.holders));
+  // A stage ends when the consumer with the most pairs is done, and a lone consumer is slower.
+  const double rounds = std::max(pairs, 1.5 * std::ceil(pairs / c.consumers));
   const Limits limits{
       .l2_us = per_clock_us * panels * costs.panel_clocks,
-      .arithmetic_us = per_clock_us * turns * costs.pair_clocks,
+      .arithmetic_us = per_clock_us * rounds * costs.pair_clocks,
       .latency_us =
           rates::kLaunchUs +
           waves * (steps * costs.step_clocks + 3000 + 50 * c.pairs * c.side) / rates::kClocksPerUs,
@@ -171,23 +172,23 @@ void offer_outer(const GradientProblem& problem, const Config& config, const Out
 
 KernelBuilder::Geometry add_jobs(KernelBuilder& kernel, const GradientProblem& problem,
                                  const OuterConfig& c, const OuterCosts& costs) {
-  const JobLimits limits{c.panels, c.holders * c.pairs, costs.panel_clocks, costs.pair_clocks};
+  const JobLimits limits{c.panels, c.consumers * c.pairs, costs.panel_clocks, costs.pair_clocks};
   const i64 at_once = jobs_at_once(problem, c, costs);
   Jobs jobs = jobs_of(problem, c, limits, at_once);
-  const i64 room =
+  const i64 capacity =
       problem.experts() > 0
           ? std::ssize(jobs.parts)
-          : most_jobs(tiles_in(problem, problem.operation.capacity(), c.side), limits, at_once);
+          : max_jobs(tiles_in(problem, problem.operation.capacity(), c.side), limits, at_once);
 
   start_gradient(kernel, "OuterConfig", problem, c.gradient, std::ssize(jobs.parts));
   kernel.field("side", c.side);
   kernel.field("panels", c.panels);
-  kernel.field("holders", c.holders);
+  kernel.field("consumers", c.consumers);
   kernel.field("pairs", c.pairs);
   kernel.field("tokens", c.tokens);
   kernel.field("stages", c.stages);
   kernel.field("vector", c.vector);
-  kernel.table("jobs", padded(std::move(jobs.words), room * c.job_words()));
+  kernel.table("jobs", padded(std::move(jobs.words), capacity * c.job_words()));
   if (problem.experts() > 0) kernel.table("job_experts", std::move(jobs.parts));
   kernel.next_struct();
   for (const auto& [buffer, stride] : {std::pair{WeightGradient::kX, WeightGradient::kXStride},
@@ -195,9 +196,9 @@ KernelBuilder::Geometry add_jobs(KernelBuilder& kernel, const GradientProblem& p
     if (c.vector > 1) kernel.require({.of_buffer = true, .slot = buffer, .multiple = 2 * c.vector});
     kernel.require({.of_buffer = false, .slot = stride, .multiple = c.vector});
   }
-  return {.grid = {Quantity::constant(problem.processors() * costs.resident)},
+  return {.grid = {Quantity::constant(problem.processors() * costs.occupancy)},
           .shared_bytes = c.shared_bytes(),
-          .ctas_per_sm = costs.resident};
+          .ctas_per_sm = costs.occupancy};
 }
 
 }  // namespace maskforge

@@ -11,7 +11,7 @@ struct OuterCosts {
   double panel_clocks = 0;
   double pair_clocks = 0;
   double step_clocks = 0;  // of waiting, for each stage
-  int resident = 1;
+  int occupancy = 1;
 };
 
 // All of the config that the knobs of both families decide.

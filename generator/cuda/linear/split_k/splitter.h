@@ -1,5 +1,5 @@
-// Cuts long rows into parts, so that no SM gets much more than its share, and packs the parts of a
-// row into one cluster. See templates/linear/piece_config.cuh.
+// Split-K: splits long rows into parts, so that no SM gets much more than its share, and packs the
+// parts of a row into one cluster. See templates/linear/split_k_config.cuh.
 #pragma once
 
 #include <map>
@@ -16,7 +16,7 @@ struct WorkRow {
   i64 outputs = 0;
 };
 
-class Cutter {
+class Splitter {
  public:
   struct Rule {
     int cluster = 1;
@@ -28,17 +28,17 @@ class Cutter {
   struct Summary {
     i64 units = 0;
     i64 ctas = 0;     // with work
-    i64 longest = 0;  // piece
-    int most_parts = 1;
+    i64 longest = 0;  // work item
+    int max_parts = 1;
     i64 empty_outputs = 0;
   };
 
   // The rows must ascend by output.
-  explicit Cutter(std::span<const WorkRow> rows);
+  explicit Splitter(std::span<const WorkRow> rows);
 
   i64 empty_outputs() const { return whole_.empty_outputs; }
   const Summary& summary(const Rule& rule);
-  // Longest first. Rows without work come last, joined into pieces of up to `empty_outputs`.
+  // Longest first. Rows without work come last, joined into work items of up to `empty_outputs`.
   std::vector<u32> table(const Rule& rule, i64 empty_outputs) const;
 
  private:

@@ -1,13 +1,13 @@
-// How a piece ends. The warps' sums, perhaps of different slices of k, meet in shared memory. The
-// parts of a row take its tokens in turn, and send each other the sums of those. All is added in a
-// fixed order, and leaves in coalesced stores. In a gated layer, the first half of the slices is
-// G's and the second U's, and no row is cut.
+// The split-K reduction, with which a work item ends. The warps' accumulators, perhaps of different
+// slices of k, meet in shared memory. The parts of a row take its tokens in turn, and send each
+// other the accumulators of those. All is added in a fixed order, and leaves in coalesced stores.
+// In a gated layer, the first half of the slices is G's and the second U's, and no row is split.
 //
 // Few warps run this, and only once, so every instruction adds to the kernel's time. Hence a thread
 // keeps to the same outputs, and only steps through the tokens.
 #pragma once
 
-#include "templates/linear/piece.cuh"
+#include "templates/linear/work_item.cuh"
 #include "templates/ptx/barrier.cuh"
 
 namespace kernels {
@@ -15,14 +15,14 @@ namespace kernels {
 // `C` is a config as for tokens_from(), with staging() besides. The CTA's first `Threads` threads
 // all construct this, once the memory is free, and all call store(). The others exit.
 template <auto C, int Threads = C.threads()>
-class StagedSums {
+class Reduction {
  public:
-  INLINE StagedSums(const LinearOperands& operands, i64 token, const Piece& piece)
-      : operands_(operands), token_(token), piece_(piece) {
-    if constexpr (kRoom.cluster > 1) {
+  INLINE Reduction(const LinearOperands& operands, i64 token, const WorkItem& item)
+      : operands_(operands), token_(token), item_(item) {
+    if constexpr (kStaging.cluster > 1) {
       if (threadIdx.x == 0) {
         inbox().init(1);
-        inbox().arrive_expecting(own_tokens() * (piece.parts() - 1) * piece.outputs() * 4);
+        inbox().arrive_expecting(own_tokens() * (item.parts() - 1) * item.outputs() * 4);
         fence_barrier_init();
       }
       __syncwarp();
@@ -30,36 +30,36 @@ class StagedSums {
     }
   }
 
-  // A warp's sums of 16 rows by 8 columns, which start at `token` and `row` of the CTA's.
-  INLINE void put(const float* sums, int slice, int token, int row) const {
+  // A warp's accumulators of 16 rows by 8 columns, which start at `token` and `row` of the CTA's.
+  INLINE void put(const float* acc, int slice, int token, int row) const {
     const int line = lane_id() / 4;
     const int pair = lane_id() % 4 * 2;
-    if constexpr (kRoom.transposed) {
+    if constexpr (kStaging.transposed) {
       float* const own = at(slice * C.tokens + token + pair, row + line);
       UNROLL
-      for (int i = 0; i < 4; ++i) own[i % 2 * kRoom.stride() + i / 2 * 8] = sums[i];
+      for (int i = 0; i < 4; ++i) own[i % 2 * kStaging.stride() + i / 2 * 8] = acc[i];
     } else {
       float* const own = at(slice * C.tokens + token + line, row + pair);
-      *reinterpret_cast<float2*>(own) = {sums[0], sums[1]};
-      if (C.tokens > 8) *reinterpret_cast<float2*>(own + 8 * kRoom.stride()) = {sums[2], sums[3]};
+      *reinterpret_cast<float2*>(own) = {acc[0], acc[1]};
+      if (C.tokens > 8) *reinterpret_cast<float2*>(own + 8 * kStaging.stride()) = {acc[2], acc[3]};
     }
   }
 
   template <int TokenTiles, int RowTiles>
-  INLINE void put(const float (&sums)[TokenTiles][RowTiles][4], int slice, int token,
+  INLINE void put(const float (&acc)[TokenTiles][RowTiles][4], int slice, int token,
                   int row) const {
     UNROLL
     for (int m = 0; m < TokenTiles; ++m) {
       UNROLL
-      for (int n = 0; n < RowTiles; ++n) put(sums[m][n], slice, token + 16 * m, row + 8 * n);
+      for (int n = 0; n < RowTiles; ++n) put(acc[m][n], slice, token + 16 * m, row + 8 * n);
     }
   }
 
   INLINE void store() const {
     wait_at_named_barrier(1, Threads);
-    if constexpr (kRoom.cluster > 1) {
+    if constexpr (kStaging.cluster > 1) {
       wait_for_cluster();
-      if (piece_.parts() > 1) {
+      if (item_.parts() > 1) {
         for_each_row([&](int row) { send_to_others(row); });
         inbox().wait(0);
       }
@@ -68,52 +68,53 @@ class StagedSums {
   }
 
  private:
-  static constexpr Staging kRoom = C.staging();
+  static constexpr Staging kStaging = C.staging();
   static constexpr int kSides = C.epilogue.sides();
-  static_assert(kRoom.slices % kSides == 0 && (kSides == 1 || kRoom.cluster == 1),
-                "a gate needs both whole sums");
+  static_assert(kStaging.slices % kSides == 0 && (kSides == 1 || kStaging.cluster == 1),
+                "a gate needs both whole accumulators");
   // Lanes that read more than 16 bytes each would meet in the banks. They read less where there
   // would be too few vectors to go round.
-  static constexpr int kShare = C.tokens * kRoom.tile_rows / Threads;
-  static constexpr int kSize = least(C.y_vector, kShare >= 4 ? 4 : kShare >= 2 ? 2 : 1);
-  static constexpr u32 kAcross = least(kRoom.tile_rows / kSize, Threads);
+  static constexpr int kShare = C.tokens * kStaging.tile_rows / Threads;
+  static constexpr int kSize = const_min(C.y_vector, kShare >= 4 ? 4 : kShare >= 2 ? 2 : 1);
+  static constexpr u32 kAcross = const_min(kStaging.tile_rows / kSize, Threads);
   static constexpr u32 kDown = Threads / kAcross;
   // So many tokens are read before any is written, which the compiler cannot know that it may do.
-  static constexpr int kAtOnce =
-      most(1, least(kRoom.slices > 1 ? 1 : 4, C.tokens / kDown / least(kRoom.cluster, 4)));
-  using Sums = Vector<float, kSize>;
+  static constexpr int kAtOnce = const_max(
+      1, const_min(kStaging.slices > 1 ? 1 : 4, C.tokens / kDown / const_min(kStaging.cluster, 4)));
+  using Accumulators = Vector<float, kSize>;
   using Column = OutputColumn<C.element, C.epilogue, kSize>;
 
   static INLINE float* at(u32 line, u32 row) {
-    return reinterpret_cast<float*>(shared_memory) + line * kRoom.stride() + row;
+    return reinterpret_cast<float*>(shared_memory) + line * kStaging.stride() + row;
   }
 
   static INLINE Barrier& inbox() {
-    return *reinterpret_cast<Barrier*>(shared_memory + kRoom.barrier_offset());
+    return *reinterpret_cast<Barrier*>(shared_memory + kStaging.barrier_offset());
   }
 
-  INLINE u32 part() const { return kRoom.cluster > 1 ? piece_.part() : 0; }
-  INLINE u32 parts() const { return kRoom.cluster > 1 ? piece_.parts() : 1; }
+  INLINE u32 part() const { return kStaging.cluster > 1 ? item_.part() : 0; }
+  INLINE u32 parts() const { return kStaging.cluster > 1 ? item_.parts() : 1; }
   INLINE u32 over_parts(u32 small) const {
-    return kRoom.cluster > 1 ? small * (65536 / parts() + 1) >> 16 : small;
+    return kStaging.cluster > 1 ? small * (65536 / parts() + 1) >> 16 : small;
   }
   INLINE u32 tokens() const { return tokens_from<C>(operands_, token_); }
   INLINE u32 own_tokens() const { return over_parts(tokens() + parts() - 1 - part()); }
 
-  // Where the owner's n-th token has what the part so many places after the owner sent.
+  // Where the owner's n-th token has what the part so many ranks after the owner sent.
   INLINE float* in_inbox(u32 n, u32 after, u32 row) const {
-    return at(kRoom.slices * C.tokens + n * (parts() - 1) + after - 1, row);
+    return at(kStaging.slices * C.tokens + n * (parts() - 1) + after - 1, row);
   }
 
-  static INLINE void add(Sums& total, const float* more) {
-    const Sums term = *reinterpret_cast<const Sums*>(more);
+  static INLINE void add(Accumulators& total, const float* more) {
+    const Accumulators term = *reinterpret_cast<const Accumulators*>(more);
     UNROLL
     for (int i = 0; i < kSize; ++i) total.at[i] += term.at[i];
   }
 
-  static INLINE Sums of_side(int side, u32 token, u32 row) {
-    constexpr int kSlices = kRoom.slices / kSides;
-    Sums total = *reinterpret_cast<const Sums*>(at(side * kSlices * C.tokens + token, row));
+  static INLINE Accumulators of_side(int side, u32 token, u32 row) {
+    constexpr int kSlices = kStaging.slices / kSides;
+    Accumulators total =
+        *reinterpret_cast<const Accumulators*>(at(side * kSlices * C.tokens + token, row));
     UNROLL
     for (int slice = 1; slice < kSlices; ++slice)
       add(total, at((side * kSlices + slice) * C.tokens + token, row));
@@ -124,9 +125,9 @@ class StagedSums {
   INLINE void for_each_row(Action action) const {
     if (threadIdx.x >= kAcross * kDown) return;
 #pragma unroll 1
-    for (int row = threadIdx.x % kAcross * kSize; row < piece_.outputs(); row += kAcross * kSize) {
+    for (int row = threadIdx.x % kAcross * kSize; row < item_.outputs(); row += kAcross * kSize) {
       action(row);
-      if (kAcross * kSize >= kRoom.tile_rows) break;
+      if (kAcross * kSize >= kStaging.tile_rows) break;
     }
   }
 
@@ -151,23 +152,23 @@ class StagedSums {
   INLINE void send_to_others(u32 row) const {
     for_each(
         tokens(), [&](u32 token) { return of_side(0, token, row); },
-        [&](u32 token, const Sums& sums) {
+        [&](u32 token, const Accumulators& acc) {
           const u32 n = over_parts(token);
           const u32 owner = token - n * parts();
           if (owner == part()) return;
           const u32 after = part() - owner + (part() < owner ? parts() : 0);
-          send(blockIdx.x % kRoom.cluster - part() + owner, shared_address(in_inbox(n, after, row)),
-               sums.at, inbox());
+          send(blockIdx.x % kStaging.cluster - part() + owner,
+               shared_address(in_inbox(n, after, row)), acc.at, inbox());
         });
   }
 
   INLINE void store_own(u32 row) const {
     struct Terms {
-      Sums sides[kSides];
+      Accumulators sides[kSides];
       typename Column::Values residual;
     };
     Column column(operands_, token_ + part() + first_line() * parts(),
-                  output_of<C.epilogue>(operands_, piece_.first_output + row), kDown * parts());
+                  output_of<C.epilogue>(operands_, item_.first_output + row), kDown * parts());
     for_each(
         own_tokens(),
         [&](u32 n) {
@@ -177,7 +178,7 @@ class StagedSums {
             terms.sides[side] = of_side(side, part() + n * parts(), row);
           terms.residual = column.next_residual();
           UNROLL
-          for (int after = 1; after < kRoom.cluster; ++after) {
+          for (int after = 1; after < kStaging.cluster; ++after) {
             if (after < parts()) add(terms.sides[0], in_inbox(n, after, row));
           }
           return terms;
@@ -190,7 +191,7 @@ class StagedSums {
 
   const LinearOperands& operands_;
   const i64 token_;
-  const Piece piece_;
+  const WorkItem item_;
 };
 
 }  // namespace kernels

@@ -1,4 +1,4 @@
-#include "generator/cuda/linear/pieces/space.h"
+#include "generator/cuda/linear/split_k/space.h"
 
 #include <bit>
 
@@ -10,7 +10,7 @@ namespace {
 
 // A CTA writes so many outputs of empty rows sooner than another finishes any product. It takes
 // more where that still leaves some for every SM.
-i64 empty_piece_outputs(const LinearProblem& problem, const PieceShape& shape, i64 empty_outputs) {
+i64 empty_item_outputs(const LinearProblem& problem, const SplitKShape& shape, i64 empty_outputs) {
   const i64 elements =
       std::clamp<i64>(empty_outputs * problem.batch / problem.target.processors, 4096, 32768);
   return std::max<i64>(round_up(elements / shape.tokens, 16), shape.tile_rows);
@@ -21,7 +21,7 @@ i64 processors_for(const LinearProblem& problem, int cluster) {
   return cluster > 2 ? problem.target.processors * 10 / 11 : problem.target.processors;
 }
 
-Cutter::Rule rule_of(const LinearProblem& problem, int tokens, int cluster, int ctas_per_sm) {
+Splitter::Rule rule_of(const LinearProblem& problem, int tokens, int cluster, int ctas_per_sm) {
   const i64 token_tiles = ceil_div(problem.batch, tokens);
   return {cluster, std::max<i64>(1, processors_for(problem, cluster) * ctas_per_sm / token_tiles)};
 }
@@ -30,17 +30,17 @@ Cutter::Rule rule_of(const LinearProblem& problem, int tokens, int cluster, int 
 double in_waves(double share) { return std::max(1.0, share + 0.7 * (std::ceil(share) - share)); }
 
 // The plain numbers are fitted to measurements.
-void estimate(const LinearProblem& problem, const PieceShape& shape, const PieceCosts& costs,
-              const Cutter::Summary& pieces, int cluster, Candidate& candidate) {
+void estimate(const LinearProblem& problem, const SplitKShape& shape, const SplitKCosts& costs,
+              const Splitter::Summary& items, int cluster, Candidate& candidate) {
   using rates::kClocksPerUs;
   const double token_tiles = problem.run_tiles(shape.tokens);
   const auto sms = static_cast<double>(processors_for(problem, cluster));
-  const double units = token_tiles * static_cast<double>(pieces.units);
-  const double ctas = std::max(1.0, token_tiles * static_cast<double>(pieces.ctas));
-  const auto empty_outputs = static_cast<double>(pieces.empty_outputs);
+  const double units = token_tiles * static_cast<double>(items.units);
+  const double ctas = std::max(1.0, token_tiles * static_cast<double>(items.ctas));
+  const auto empty_outputs = static_cast<double>(items.empty_outputs);
   const double empty_ctas =
       token_tiles * empty_outputs /
-      static_cast<double>(empty_piece_outputs(problem, shape, pieces.empty_outputs));
+      static_cast<double>(empty_item_outputs(problem, shape, items.empty_outputs));
   const double outputs =
       static_cast<double>(std::min<i64>(shape.tokens, problem.run_tokens()) * shape.tile_rows);
 
@@ -60,10 +60,10 @@ void estimate(const LinearProblem& problem, const PieceShape& shape, const Piece
     return costs.start_clocks + length * rates::overlapped(costs.wait_clocks, unit) + end +
            (cluster > 1 ? 1300 : 0);
   };
-  const double waves = ctas / sms / costs.resident;
-  const double waiting = std::max(duration(static_cast<double>(pieces.longest)),
+  const double waves = ctas / sms / costs.occupancy;
+  const double waiting = std::max(duration(static_cast<double>(items.longest)),
                                   duration(units / ctas) * (waves > 1 ? in_waves(waves) : waves) +
-                                      4300 * empty_ctas / sms / costs.resident);
+                                      4300 * empty_ctas / sms / costs.occupancy);
   candidate.estimate_us =
       rates::kLaunchUs +
       rates::overlapped(rates::overlapped(busy, waiting) / kClocksPerUs, problem.memory_us);
@@ -73,7 +73,7 @@ void estimate(const LinearProblem& problem, const PieceShape& shape, const Piece
       .l2_us = per_unit_us * costs.l2_bytes / rates::kL2Bytes,
       .shared_us = per_unit_us * costs.shared_bytes / rates::kSharedBytes,
       .arithmetic_us = per_unit_us * costs.arithmetic_clocks,
-      .latency_us = rates::kLaunchUs + duration(static_cast<double>(pieces.longest)) / kClocksPerUs,
+      .latency_us = rates::kLaunchUs + duration(static_cast<double>(items.longest)) / kClocksPerUs,
       .l2_bytes = units * costs.l2_bytes};
 }
 
@@ -94,7 +94,7 @@ class TileRows {
   }
 
   // Each run's outputs follow those of the one before.
-  Cutter cutter(int first_run, int runs) const {
+  Splitter splitter(int first_run, int runs) const {
     const i64 outputs = problem_.shape().rows;
     std::vector<WorkRow> rows;
     for (int run = 0; run < runs; ++run) {
@@ -104,7 +104,7 @@ class TileRows {
         rows.back().first_output += run * outputs;
       }
     }
-    return Cutter(rows);
+    return Splitter(rows);
   }
 
  private:
@@ -112,59 +112,59 @@ class TileRows {
   Tiling tiling_;
 };
 
-constexpr i64 kPieceWords = 4;
+constexpr i64 kItemWords = 4;
 
-void pad_pieces(std::vector<u32>& words, i64 pieces) {
-  while (std::ssize(words) < pieces * kPieceWords)
-    words.insert(words.end(), {0, 0, 0, kernels::Piece::word_of(0, 0, 1)});
+void pad_items(std::vector<u32>& words, i64 items) {
+  while (std::ssize(words) < items * kItemWords)
+    words.insert(words.end(), {0, 0, 0, kernels::WorkItem::word_of(0, 0, 1)});
 }
 
-// Neighbouring SMs share a path to L2, so among each `window` pieces, long and short ones take
-// turns.
+// Neighbouring SMs share a path to L2, so among each `window` work items, long and short ones
+// alternate.
 std::vector<u32> interleaved(std::span<const u32> words, i64 window) {
-  const i64 pieces = std::ssize(words) / kPieceWords;
+  const i64 items = std::ssize(words) / kItemWords;
   std::vector<u32> mixed;
-  for (i64 first = 0; first < pieces; first += window) {
-    const i64 count = std::min(window, pieces - first);
+  for (i64 first = 0; first < items; first += window) {
+    const i64 count = std::min(window, items - first);
     for (i64 i = 0; i < count; ++i) {
-      const i64 piece = first + (i % 2 == 0 ? i / 2 : count - 1 - i / 2);
-      const auto own = words.subspan(piece * kPieceWords, kPieceWords);
+      const i64 item = first + (i % 2 == 0 ? i / 2 : count - 1 - i / 2);
+      const auto own = words.subspan(item * kItemWords, kItemWords);
       mixed.insert(mixed.end(), own.begin(), own.end());
     }
   }
   return mixed;
 }
 
-std::vector<u32> piece_table(const LinearProblem& problem, const Config& config,
-                             const PieceShape& shape, const Cutter& cutter) {
-  std::vector<u32> words = cutter.table(
+std::vector<u32> item_table(const LinearProblem& problem, const Config& config,
+                            const SplitKShape& shape, const Splitter& splitter) {
+  std::vector<u32> words = splitter.table(
       rule_of(problem, shape.tokens, config.number("cluster"), config.number("ctas_per_sm")),
-      empty_piece_outputs(problem, shape, cutter.empty_outputs()));
-  if (abreast(problem, config, shape) > 1) words = interleaved(words, problem.target.processors);
-  if (problem.is_live()) pad_pieces(words, ceil_div(problem.shape().rows, shape.tile_rows));
+      empty_item_outputs(problem, shape, splitter.empty_outputs()));
+  if (group_m(problem, config, shape) > 1) words = interleaved(words, problem.target.processors);
+  if (problem.is_live()) pad_items(words, ceil_div(problem.shape().rows, shape.tile_rows));
   return words;
 }
 
-// Makes two of each of a gated layer's pieces, as kernels::piece_index() expects.
+// Makes two of each of a gated layer's work items, as kernels::find_task() expects.
 std::vector<u32> with_both_sides(const std::vector<u32>& words, const TileRows& rows, int run) {
   std::vector<u32> both;
-  for (std::size_t i = 0; i < words.size(); i += kPieceWords) {
-    const kernels::Piece piece{words[i], words[i + 1], words[i + 2], words[i + 3]};
+  for (std::size_t i = 0; i < words.size(); i += kItemWords) {
+    const kernels::WorkItem item{words[i], words[i + 1], words[i + 2], words[i + 3]};
     for (int side = 0; side < 2; ++side) {
-      const WorkRow row = piece.count > 0 ? rows.row(run, side, piece.first_output) : WorkRow{};
+      const WorkRow row = item.count > 0 ? rows.row(run, side, item.first_output) : WorkRow{};
       both.insert(both.end(), {static_cast<u32>(row.first), static_cast<u32>(row.count),
-                               piece.first_output, piece.word});
+                               item.first_output, item.word});
     }
   }
   return both;
 }
 
-std::vector<u32> heads_of(std::span<const u32> pieces, const PieceList& list) {
-  const i64 count = std::ssize(pieces) / kPieceWords;
+std::vector<u32> heads_of(std::span<const u32> items, const UnitList& list) {
+  const i64 count = std::ssize(items) / kItemWords;
   std::vector<u32> heads(count * list.head_words);
   for (i64 i = 0; i < count; ++i) {
     const auto rest =
-        std::span(list.table).subspan(pieces[kPieceWords * i] / list.units * list.words);
+        std::span(list.table).subspan(items[kItemWords * i] / list.units * list.words);
     std::ranges::copy(rest.first(std::min(list.head_words, std::ssize(rest))),
                       heads.begin() + i * list.head_words);
   }
@@ -172,15 +172,15 @@ std::vector<u32> heads_of(std::span<const u32> pieces, const PieceList& list) {
 }
 
 KernelBuilder::Geometry add_tables(KernelBuilder& kernel, const LinearProblem& problem,
-                                   const Config& config, const PieceShape& shape,
-                                   const std::vector<u32>& pieces, const PieceList& list) {
-  const i64 count = std::ssize(pieces) / kPieceWords;
+                                   const Config& config, const SplitKShape& shape,
+                                   const std::vector<u32>& items, const UnitList& list) {
+  const i64 count = std::ssize(items) / kItemWords;
   add_linear_operands(kernel, problem);
-  kernel.table("pieces", pieces);
+  kernel.table("items", items);
   kernel.table("list", list.table);
-  if (list.head_words > 0) kernel.table("heads", heads_of(pieces, list));
+  if (list.head_words > 0) kernel.table("heads", heads_of(items, list));
   require_alignment(kernel, problem, shape.x_vector, shape.y_vector);
-  const i64 width = abreast(problem, config, shape);
+  const i64 width = group_m(problem, config, shape);
   return {.grid = token_grid(count / problem.options().parts() * width, shape.tokens * width,
                              problem.runs()),
           .cluster = config.number("cluster")};
@@ -188,22 +188,22 @@ KernelBuilder::Geometry add_tables(KernelBuilder& kernel, const LinearProblem& p
 
 }  // namespace
 
-Cutter cutter_of_tiles(const LinearProblem& problem, Shape tile) {
-  return TileRows(problem, tile).cutter(0, problem.runs());
+Splitter splitter_of_tiles(const LinearProblem& problem, Shape tile) {
+  return TileRows(problem, tile).splitter(0, problem.runs());
 }
 
 // Neighbouring CTAs get neighbouring SMs, and those read the same bytes much faster than distant
 // ones do. Neighbouring clusters lie far apart.
-int abreast(const LinearProblem& problem, const Config& config, const PieceShape& shape) {
+int group_m(const LinearProblem& problem, const Config& config, const SplitKShape& shape) {
   if (config.number("cluster") > 1 || problem.options().experts > 0) return 1;
   const auto tiles = std::bit_floor<u64>(ceil_div(problem.batch, shape.tokens));
   const bool x_outweighs_w = problem.batch >= 2 * problem.shape().rows;
-  return static_cast<int>(std::min<u64>(tiles, x_outweighs_w ? 2 : shape.most_abreast));
+  return static_cast<int>(std::min<u64>(tiles, x_outweighs_w ? 2 : shape.max_group_m));
 }
 
 std::vector<int> cluster_sizes(const LinearProblem& problem) {
-  // A live grid has a CTA for each row, whatever the mask. A gate needs whole sums, and experts
-  // have CTAs enough.
+  // A live grid has a CTA for each row, whatever the mask. A gate needs whole accumulators, and
+  // experts have CTAs enough.
   const LinearParameters& options = problem.options();
   if (!problem.target.has(Feature::clusters) || problem.is_live() || options.gated ||
       options.experts > 0)
@@ -211,23 +211,23 @@ std::vector<int> cluster_sizes(const LinearProblem& problem) {
   return {1, 2, 4, kernels::kMaxCluster};
 }
 
-void offer_pieces(const LinearProblem& problem, const Config& config, const PieceShape& shape,
-                  const PieceCosts& costs, Cutter& cutter, std::vector<Candidate>& found) {
+void offer_split_k(const LinearProblem& problem, const Config& config, const SplitKShape& shape,
+                   const SplitKCosts& costs, Splitter& splitter, std::vector<Candidate>& found) {
   const bool universal = shape.x_vector == 1 && shape.y_vector == 1;
   const int cluster = config.number("cluster");
   i64 ctas = -1;
-  for (int per_sm = 1; per_sm <= (cluster > 1 ? std::min(4, costs.resident) : 1); per_sm *= 2) {
-    const Cutter::Summary& pieces = cutter.summary(rule_of(problem, shape.tokens, cluster, per_sm));
-    // A smaller cluster, or the last count, cuts the same.
-    if (2 * pieces.most_parts <= cluster || std::exchange(ctas, pieces.ctas) == pieces.ctas)
-      continue;
+  for (int per_sm = 1; per_sm <= (cluster > 1 ? std::min(4, costs.occupancy) : 1); per_sm *= 2) {
+    const Splitter::Summary& items =
+        splitter.summary(rule_of(problem, shape.tokens, cluster, per_sm));
+    // A smaller cluster, or the last count, splits alike.
+    if (2 * items.max_parts <= cluster || std::exchange(ctas, items.ctas) == items.ctas) continue;
     found.push_back({.config = Config(config).set("ctas_per_sm", per_sm), .universal = universal});
-    estimate(problem, shape, costs, pieces, cluster, found.back());
+    estimate(problem, shape, costs, items, cluster, found.back());
   }
 }
 
-KernelBuilder start_pieces(const LinearProblem& problem, const Config& config, Binding binding,
-                           std::string type, const PieceShape& shape) {
+KernelBuilder start_split_k(const LinearProblem& problem, const Config& config, Binding binding,
+                            std::string type, const SplitKShape& shape) {
   KernelBuilder kernel(config, binding);
   start_config(kernel, std::move(type), problem);
   kernel.field("block_rows", static_cast<int>(problem.mask.block().rows));
@@ -235,44 +235,44 @@ KernelBuilder start_pieces(const LinearProblem& problem, const Config& config, B
   kernel.field("tile_rows", shape.tile_rows);
   kernel.field("tokens", shape.tokens);
   kernel.field("cluster", config.number("cluster"));
-  kernel.field("abreast", abreast(problem, config, shape));
+  kernel.field("group_m", group_m(problem, config, shape));
   kernel.field("y_vector", shape.y_vector);
   return kernel;
 }
 
-KernelBuilder::Geometry add_pieces(KernelBuilder& kernel, const LinearProblem& problem,
-                                   const Config& config, const PieceShape& shape,
-                                   const Cutter& cutter, const PieceList& list) {
-  return add_tables(kernel, problem, config, shape, piece_table(problem, config, shape, cutter),
+KernelBuilder::Geometry add_items(KernelBuilder& kernel, const LinearProblem& problem,
+                                  const Config& config, const SplitKShape& shape,
+                                  const Splitter& splitter, const UnitList& list) {
+  return add_tables(kernel, problem, config, shape, item_table(problem, config, shape, splitter),
                     list);
 }
 
-KernelBuilder::Geometry add_tile_pieces(KernelBuilder& kernel, const LinearProblem& problem,
-                                        const Config& config, const PieceShape& shape,
-                                        i64 tile_cols, i64 head_words) {
+KernelBuilder::Geometry add_tile_items(KernelBuilder& kernel, const LinearProblem& problem,
+                                       const Config& config, const SplitKShape& shape,
+                                       i64 tile_cols, i64 head_words) {
   const TileRows rows(problem, {shape.tile_rows, tile_cols});
   std::vector<std::vector<u32>> tables;
   i64 longest = 0;
   for (int run = 0; run < problem.runs(); ++run) {
-    tables.push_back(piece_table(problem, config, shape, rows.cutter(run, 1)));
+    tables.push_back(item_table(problem, config, shape, rows.splitter(run, 1)));
     if (problem.options().gated) tables.back() = with_both_sides(tables.back(), rows, run);
-    longest = std::max(longest, std::ssize(tables.back()) / kPieceWords);
+    longest = std::max(longest, std::ssize(tables.back()) / kItemWords);
   }
-  std::vector<u32> pieces;
+  std::vector<u32> items;
   for (std::vector<u32>& table : tables) {
-    pad_pieces(table, longest);
-    pieces.insert(pieces.end(), table.begin(), table.end());
+    pad_items(table, longest);
+    items.insert(items.end(), table.begin(), table.end());
   }
   const auto list_of = [&](std::span<const i32> words) {
-    return PieceList{.table = block_table(problem, words),
-                     .units = problem.mask.block().cols / tile_cols,
-                     .head_words = head_words};
+    return UnitList{.table = block_table(problem, words),
+                    .units = problem.mask.block().cols / tile_cols,
+                    .head_words = head_words};
   };
   const KernelBuilder::Geometry geometry =
-      add_tables(kernel, problem, config, shape, pieces, list_of(problem.mask.columns()));
+      add_tables(kernel, problem, config, shape, items, list_of(problem.mask.columns()));
   add_slots(kernel, problem);
   if (problem.has_slots() && head_words > 0)
-    kernel.table("slot_heads", heads_of(pieces, list_of(problem.slots())));
+    kernel.table("slot_heads", heads_of(items, list_of(problem.slots())));
   return geometry;
 }
 

@@ -1,4 +1,4 @@
-// The format of the table `pieces`, for the kernels whose CTAs each take one piece of a row.
+// The format of the table `items`, for the split-K kernels, whose CTAs each take one work item.
 #pragma once
 
 #include "templates/common/config.cuh"
@@ -7,10 +7,10 @@ namespace kernels {
 
 constexpr int kMaxCluster = 8;
 
-// A run of a row's work, counted in the kernel's own units. A long row is cut into several parts,
-// which are neighbours in one cluster. A piece without work stands for any number of outputs that
+// A run of a row's work, counted in the kernel's own units. A long row is split into several parts,
+// which are neighbours in one cluster. An empty item stands for any number of outputs that
 // have no stored blocks, or for none, where it only fills a cluster up.
-struct alignas(16) Piece {
+struct alignas(16) WorkItem {
   u32 first;
   u32 count;
   u32 first_output;
@@ -24,8 +24,8 @@ struct alignas(16) Piece {
   constexpr int parts() const { return static_cast<int>(word & 15); }
 };
 
-// The shared memory in which a piece's sums meet: those of each of the CTA's slices, then those
-// that the row's other parts send, then a barrier.
+// The shared memory in which a work item's accumulators meet: those of each of the CTA's slices,
+// then those that the row's other parts send, then a barrier.
 struct Staging {
   int tile_rows;
   int tokens;
@@ -39,15 +39,16 @@ struct Staging {
   constexpr int barrier_offset() const {
     int lines = 0;
     for (int parts = 2; parts <= cluster; ++parts) {
-      lines = most(lines, (parts - 1) * ((tokens + parts - 1) / parts));
+      lines = const_max(lines, (parts - 1) * ((tokens + parts - 1) / parts));
     }
     return inbox_offset() + lines * stride() * 4;
   }
   constexpr int bytes() const { return barrier_offset() + (cluster > 1 ? 16 : 0); }
 };
 
-// The table `heads` repeats the beginning of each piece's list at a place that is known without the
-// piece, so that the two are read at once. `slot_heads` does the same for its blocks' slots.
+// The table `heads` repeats the beginning of each work item's list at a place that is known without
+// the work item, so that the two are read at once. `slot_heads` does the same for its blocks'
+// slots.
 constexpr int kHeadWords = kWarpSize;
 
 }  // namespace kernels

@@ -1,10 +1,10 @@
-#include "generator/cuda/linear/pieces/cutter.h"
+#include "generator/cuda/linear/split_k/splitter.h"
 #include "maskforge/patterns.h"
 #include "problem/mask/mask_ops.h"
 #include "problem/mask/row_grouping.h"
 #include "support/catch.h"
 #include "support/problems.h"
-#include "templates/linear/piece_config.cuh"
+#include "templates/linear/split_k_config.cuh"
 
 namespace maskforge::test {
 namespace {
@@ -21,34 +21,34 @@ std::vector<WorkRow> rows_of(const std::vector<i64>& lengths) {
 
 }  // namespace
 
-TEST_CASE("long rows are cut to an equal share", "[generator]") {
-  Cutter cutter(rows_of({10, 40, 0, 0, 10, 20}));
-  const Cutter::Summary whole = cutter.summary({1, 8});
+TEST_CASE("long rows are split to an equal share", "[generator]") {
+  Splitter splitter(rows_of({10, 40, 0, 0, 10, 20}));
+  const Splitter::Summary whole = splitter.summary({1, 8});
   CHECK(whole.longest == 40);
-  const Cutter::Summary cut = cutter.summary({4, 8});
-  CHECK(cut.ctas == 8);
-  CHECK(cut.longest == 10);
-  CHECK(cut.empty_outputs == 16);
-  // With fewer CTAs the pieces grow, so that all still run at once.
-  CHECK(cutter.summary({2, 6}).longest == 20);
+  const Splitter::Summary split = splitter.summary({4, 8});
+  CHECK(split.ctas == 8);
+  CHECK(split.longest == 10);
+  CHECK(split.empty_outputs == 16);
+  // With fewer CTAs the work items grow, so that all still run at once.
+  CHECK(splitter.summary({2, 6}).longest == 20);
 }
 
-TEST_CASE("pieces cover each unit and each output once", "[generator]") {
+TEST_CASE("work items cover each unit and each output once", "[generator]") {
   const int seed = GENERATE(range(0, 40));
   Random random(seed);
   std::vector<i64> lengths(1 + random.below(200));
   for (i64& length : lengths) length = random.below(pick<i64>(random, {1, 4, 30, 500}));
   const std::vector<WorkRow> rows = rows_of(lengths);
-  const Cutter::Rule rule{pick(random, {1, 2, 4, 8}), 1 + random.below(300)};
-  const std::vector<u32> words = Cutter(rows).table(rule, 32);
+  const Splitter::Rule rule{pick(random, {1, 2, 4, 8}), 1 + random.below(300)};
+  const std::vector<u32> words = Splitter(rows).table(rule, 32);
 
   std::vector<int> units(rows.back().first + rows.back().count);
   std::vector<int> outputs(8 * rows.size());
   for (std::size_t i = 0; i < words.size(); i += 4) {
-    const kernels::Piece piece{words[i], words[i + 1], words[i + 2], words[i + 3]};
-    for (u32 unit = 0; unit < piece.count; ++unit) ++units.at(piece.first + unit);
-    for (int row = 0; piece.part() == 0 && row < piece.outputs(); ++row)
-      ++outputs.at(piece.first_output + row);
+    const kernels::WorkItem item{words[i], words[i + 1], words[i + 2], words[i + 3]};
+    for (u32 unit = 0; unit < item.count; ++unit) ++units.at(item.first + unit);
+    for (int row = 0; item.part() == 0 && row < item.outputs(); ++row)
+      ++outputs.at(item.first_output + row);
   }
   CAPTURE(seed);
   CHECK(std::ranges::count(units, 1) == std::ssize(units));

@@ -6,8 +6,8 @@
 namespace maskforge {
 
 // All are for one tile of tokens.
-struct PanelRoom {
-  PanelRoom(const LinearProblem& problem, const PanelChoice& choice);
+struct PanelCapacity {
+  PanelCapacity(const LinearProblem& problem, const PanelChoice& choice);
 
   i64 jobs;         // of the coarser grouping
   i64 longest_job;  // in steps

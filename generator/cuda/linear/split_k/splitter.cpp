@@ -1,9 +1,9 @@
-#include "generator/cuda/linear/pieces/cutter.h"
+#include "generator/cuda/linear/split_k/splitter.h"
 
 #include <algorithm>
 #include <array>
 
-#include "templates/linear/piece_config.cuh"
+#include "templates/linear/split_k_config.cuh"
 
 namespace maskforge {
 namespace {
@@ -14,7 +14,7 @@ i64 parts_of(const WorkRow& row, int cluster, i64 limit) {
 
 }  // namespace
 
-Cutter::Cutter(std::span<const WorkRow> rows) {
+Splitter::Splitter(std::span<const WorkRow> rows) {
   for (const WorkRow& row : rows) {
     if (row.count > 0) {
       used_.push_back(row);
@@ -30,8 +30,9 @@ Cutter::Cutter(std::span<const WorkRow> rows) {
   std::ranges::stable_sort(used_, std::greater(), &WorkRow::count);
 }
 
-// Rows are cut to an equal share of all the work, or as near to that as lets them all run at once.
-i64 Cutter::limit_for(const Rule& rule) const {
+// Rows are split to an equal share of all the work, or as near to that as lets them all run at
+// once.
+i64 Splitter::limit_for(const Rule& rule) const {
   i64 low = std::max<i64>(1, ceil_div(whole_.units, rule.ctas));
   if (rule.cluster == 1 || used_.empty() || std::ssize(used_) > rule.ctas) return low;
   for (i64 high = used_.front().count; low < high;) {
@@ -45,27 +46,27 @@ i64 Cutter::limit_for(const Rule& rule) const {
   return low;
 }
 
-// Each row goes into the fullest cluster that has room for its parts.
-std::vector<Cutter::Part> Cutter::pack(int cluster, i64 limit) const {
+// Each row goes into the fullest cluster that still holds its parts.
+std::vector<Splitter::Part> Splitter::pack(int cluster, i64 limit) const {
   std::vector<Part> places;
-  std::array<std::vector<i64>, kernels::kMaxCluster + 1> with_room;  // the first free places
+  std::array<std::vector<i64>, kernels::kMaxCluster + 1> with_capacity;  // the first free places
   for (const WorkRow& row : used_) {
     const i64 parts = parts_of(row, cluster, limit);
-    i64 room = parts;
-    while (room < cluster && with_room.at(room).empty()) ++room;
-    if (room == cluster) {
-      with_room.at(room).push_back(std::ssize(places));
+    i64 capacity = parts;
+    while (capacity < cluster && with_capacity.at(capacity).empty()) ++capacity;
+    if (capacity == cluster) {
+      with_capacity.at(capacity).push_back(std::ssize(places));
       places.resize(places.size() + cluster);
     }
-    const i64 first = with_room.at(room).back();
-    with_room.at(room).pop_back();
+    const i64 first = with_capacity.at(capacity).back();
+    with_capacity.at(capacity).pop_back();
     for (i64 i = 0; i < parts; ++i) places[first + i] = {&row, i, parts};
-    if (room > parts) with_room.at(room - parts).push_back(first + parts);
+    if (capacity > parts) with_capacity.at(capacity - parts).push_back(first + parts);
   }
   return places;
 }
 
-const Cutter::Summary& Cutter::summary(const Rule& rule) {
+const Splitter::Summary& Splitter::summary(const Rule& rule) {
   const auto [place, fresh] = summaries_.try_emplace(rule, whole_);
   Summary& summary = place->second;
   if (!fresh) return summary;
@@ -74,17 +75,17 @@ const Cutter::Summary& Cutter::summary(const Rule& rule) {
     const i64 parts = parts_of(row, rule.cluster, limit);
     summary.ctas += parts;
     summary.longest = std::max(summary.longest, ceil_div(row.count, parts));
-    summary.most_parts = std::max(summary.most_parts, static_cast<int>(parts));
+    summary.max_parts = std::max(summary.max_parts, static_cast<int>(parts));
   }
   return summary;
 }
 
-std::vector<u32> Cutter::table(const Rule& rule, i64 empty_outputs) const {
+std::vector<u32> Splitter::table(const Rule& rule, i64 empty_outputs) const {
   std::vector<u32> words;
-  const auto add = [&](const WorkRow& piece, i64 part = 0, i64 parts = 1) {
-    words.insert(words.end(), {static_cast<u32>(piece.first), static_cast<u32>(piece.count),
-                               static_cast<u32>(piece.first_output),
-                               kernels::Piece::word_of(piece.outputs, part, parts)});
+  const auto add = [&](const WorkRow& item, i64 part = 0, i64 parts = 1) {
+    words.insert(words.end(), {static_cast<u32>(item.first), static_cast<u32>(item.count),
+                               static_cast<u32>(item.first_output),
+                               kernels::WorkItem::word_of(item.outputs, part, parts)});
   };
   for (const auto& [row, index, of] : pack(rule.cluster, limit_for(rule))) {
     if (row == nullptr) {
