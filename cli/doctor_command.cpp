@@ -45,7 +45,7 @@ std::string check_compiler(const Target& target) {
   const Problem problem = sample_problem(256);
   const Config config = fallback_config(all_candidates(problem, target), Layout::bsr);
   const Plan plan = make_plan(problem, target, config, Binding::live);
-  compiler_for(target).compile(plan.kernels().front()->source, target.arch);
+  compiler_for(target).compile(*plan.kernels().front(), target.arch);
   return compiler_for(target).identity() + "; it compiled a kernel";
 }
 

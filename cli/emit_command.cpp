@@ -53,7 +53,7 @@ void emit(const EmitFlags& flags) {
 
   for (std::size_t i = 0; flags.binary && i < kernels.size(); ++i) {
     write_file(binary_path(*flags.binary, i),
-               compiler_for(target).compile(kernels[i]->source, target.arch).code);
+               compiler_for(target).compile(*kernels[i], target.arch).code);
   }
   const std::string_view comment = target.is_cpu() ? ";" : "//";
   fmt::print("{0} mask {1}, batch {2}, {3}\n{0} {4}\n", comment, Key::of(problem, target).mask_hash,

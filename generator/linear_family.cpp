@@ -18,7 +18,7 @@ Plan with_fp8_output(Plan plan, const LinearProblem& problem) {
   constexpr int kWarps = 4;
   KernelBuilder kernel(std::move(plan), "fp8_output", Binding::live);
   kernel.set_config("Fp8OutputConfig");
-  kernel.field("element", "Element::" + name_of(problem.options().dtype));
+  kernel.field("element", problem.options().dtype);
   kernel.workspace("outputs", 0, staged_output_bytes(problem));
   kernel.output("y", Linear::kY);
   kernel.scalar("y_stride", Linear::kYStride);
@@ -125,13 +125,12 @@ Plan LinearFamily::plan(const Problem& problem, const Target& target, const Conf
 void start_config(KernelBuilder& kernel, std::string type, DType dtype,
                   const kernels::Epilogue& epilogue) {
   kernel.set_config(std::move(type));
-  kernel.field("element", "Element::" + name_of(dtype));
-  kernel.field(
-      "epilogue",
-      fmt::format(
-          "{{.bias = {}, .activation = Activation::{}, .residual = {}, .order_rows = {}{}}}",
-          epilogue.bias, name_of(epilogue.activation), epilogue.residual, epilogue.order_rows,
-          epilogue.gated ? ", .gated = true" : ""));
+  kernel.field("element", dtype);
+  kernel.field("epilogue.bias", epilogue.bias);
+  kernel.field("epilogue.activation", epilogue.activation);
+  kernel.field("epilogue.residual", epilogue.residual);
+  kernel.field("epilogue.order_rows", epilogue.order_rows);
+  kernel.field("epilogue.gated", epilogue.gated);
 }
 
 void add_output(KernelBuilder& kernel, const LinearProblem& problem) {
@@ -177,10 +176,10 @@ void add_format(KernelBuilder& kernel, const LinearProblem& problem) {
   if (problem.options().experts > 0) kernel.field("experts", problem.options().experts);
   if (!problem.is_quantized()) return;
   const kernels::WeightFormat format = problem.format();
-  kernel.field(
-      "format",
-      fmt::format("{{.kind = Quantization::{}, .strip_rows = {}, .group = {}, .zero_points = {}}}",
-                  name_of(format.kind), format.strip_rows, format.group, format.zero_points));
+  kernel.field("format.kind", format.kind);
+  kernel.field("format.strip_rows", format.strip_rows);
+  kernel.field("format.group", format.group);
+  kernel.field("format.zero_points", format.zero_points);
 }
 
 std::vector<u32> block_table(const LinearProblem& problem, std::span<const i32> words) {
@@ -188,7 +187,7 @@ std::vector<u32> block_table(const LinearProblem& problem, std::span<const i32> 
 }
 
 void add_slots(KernelBuilder& kernel, const LinearProblem& problem) {
-  kernel.flag("has_slots", problem.has_slots());
+  kernel.field("has_slots", problem.has_slots());
   if (problem.has_slots()) kernel.table("slots", block_table(problem, problem.slots()));
 }
 

@@ -63,6 +63,14 @@ struct TensorMapArgument {
 using Argument =
     std::variant<Quantity, BufferArgument, TableArgument, TensorMapArgument, WorkspaceArgument>;
 
+// What a GPU kernel's source says, as data.
+struct KernelSpec {
+  std::map<std::string, i64> fields;  // of its config, as in "epilogue.bias"
+  std::map<std::string, i64> constants;
+  std::map<std::string, std::vector<u32>> tables;  // those that are baked
+  std::vector<std::string> parameters;             // a name for each argument
+};
+
 // On a CPU, grid[0] is the number of tasks, and `threads` the most threads that share them. Each
 // thread gets an equal part of the workspace.
 struct KernelLaunch {
@@ -73,6 +81,7 @@ struct KernelLaunch {
   int shared_bytes = 0;
   std::vector<Argument> arguments;
   bool chained = false;  // may begin before the plan's launch ahead of it has ended (sm_90)
+  KernelSpec spec;       // not stored either
 };
 
 // d[m, n] = activation(a[m, k] b[n, k]^T + bias) + c by cuBLASLt, all row-major. There is never

@@ -24,7 +24,7 @@ class Compiler {
   virtual ~Compiler() = default;
   // All that decides the output besides source and architecture: name, version and options.
   virtual std::string identity() const = 0;
-  virtual Result compile(const std::string& source, const std::string& arch) const = 0;
+  virtual Result compile(const KernelLaunch& kernel, const std::string& arch) const = 0;
 
   std::string binary_key(const std::string& source, const std::string& arch) const;
 };

@@ -6,7 +6,7 @@ add_library(maskforge_test_support STATIC
   simulator/device.cpp
   simulator/grouped.cpp
   simulator/factors.cpp
-  simulator/kernel_text.cpp
+  simulator/kernel.cpp
   simulator/outer.cpp
   simulator/panel.cpp
   simulator/row_kernels.cpp
@@ -19,7 +19,8 @@ add_library(maskforge_test_support STATIC
   support/training.cpp
   support/variants.cpp)
 target_include_directories(maskforge_test_support PUBLIC ${CMAKE_CURRENT_SOURCE_DIR})
-target_link_libraries(maskforge_test_support PUBLIC maskforge_runtime)
+target_link_libraries(maskforge_test_support PUBLIC maskforge_runtime
+                      PRIVATE nlohmann_json::nlohmann_json)
 
 add_executable(maskforge_simulated simulator/machine.cpp simulator/main.cpp)
 target_link_libraries(maskforge_simulated PRIVATE maskforge_cli maskforge_test_support)

@@ -18,7 +18,7 @@ std::future<Program> Builder::build(const Problem& problem, const Config& config
     if (target_.is_cpu()) sharing.lock();
     Program program{make_plan(problem, target_, config, binding)};
     for (const KernelLaunch* kernel : program.plan.kernels()) {
-      program.binaries.push_back(binary_for(kernel->source, binding == Binding::live));
+      program.binaries.push_back(binary_for(*kernel, binding == Binding::live));
     }
     return program;
   });
@@ -41,12 +41,12 @@ void Builder::work(const std::stop_token& stop) {
 }
 
 // A baked source belongs to one problem, so only live ones are worth keeping.
-Binary Builder::binary_for(const std::string& source, bool keep) {
+Binary Builder::binary_for(const KernelLaunch& kernel, bool keep) {
   const std::string& arch = target_.arch;
-  const std::string key = compiler_.binary_key(source, arch);
-  std::shared_future<Bytes> code = std::async(std::launch::deferred, [this, source, arch] {
+  const std::string key = compiler_.binary_key(kernel.source, arch);
+  std::shared_future<Bytes> code = std::async(std::launch::deferred, [this, kernel, arch] {
     ++compiles_;
-    return compiler_.compile(source, arch).code;
+    return compiler_.compile(kernel, arch).code;
   });
   if (keep) {
     const std::scoped_lock lock(mutex_);

@@ -32,7 +32,7 @@ class Builder {
 
  private:
   void work(const std::stop_token& stop);
-  Binary binary_for(const std::string& source, bool keep);
+  Binary binary_for(const KernelLaunch& kernel, bool keep);
 
   const Target target_;
   const Compiler& compiler_;

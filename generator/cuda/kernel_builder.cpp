@@ -36,12 +36,6 @@ KernelBuilder::KernelBuilder(Config config, Binding binding)
 KernelBuilder::KernelBuilder(Plan earlier, std::string name, Binding binding)
     : name_(std::move(name)), binding_(binding), plan_(std::move(earlier)) {}
 
-void KernelBuilder::set_config(std::string type) { config_type_ = std::move(type); }
-
-void KernelBuilder::field(std::string_view name, std::string_view value) {
-  fields_ += fmt::format("    .{} = {},\n", name, value);
-}
-
 void KernelBuilder::input(std::string_view name, int buffer) {
   parameter("const void*", name, BufferArgument{buffer});
   pass(name);
@@ -76,6 +70,7 @@ void KernelBuilder::tensor_map(std::string_view name, TensorMapArgument map) {
 void KernelBuilder::constant(std::string_view name, i64 value) {
   if (binding_ == Binding::baked) {
     globals_ += fmt::format("constexpr i64 {} = {};\n", full_name(name), value);
+    launch_.spec.constants.emplace(full_name(name), value);
   } else {
     parameter("i64", name, Quantity::constant(value));
   }
@@ -92,6 +87,7 @@ void KernelBuilder::table(std::string_view name, std::vector<u32> words) {
       globals_ += fmt::format("    {},\n", fmt::join(line, ", "));
     }
     globals_ += "};\n";
+    launch_.spec.tables.emplace(full_name(name), std::move(words));
   } else {
     parameter("const u32* __restrict__", name,
               TableArgument{static_cast<int>(plan_.tables.size())});
@@ -124,7 +120,8 @@ void KernelBuilder::require(const Requirement& requirement) {
 
 void KernelBuilder::parameter(std::string_view type, std::string_view name, Argument argument) {
   parameters_.push_back(fmt::format("{} {}", type, full_name(name)));
-  arguments_.push_back(std::move(argument));
+  launch_.spec.parameters.push_back(full_name(name));
+  launch_.arguments.push_back(std::move(argument));
 }
 
 void KernelBuilder::pass(std::string_view name, std::string_view prefix) {
@@ -137,16 +134,16 @@ Plan KernelBuilder::finish(const Geometry& geometry) && {
     if (!members.empty())
       structs.push_back(fmt::format("{{{}}}", fmt::join(members, ",\n       ")));
   }
-  KernelLaunch launch{.entry = "maskforge_" + name_,
-                      .grid = geometry.grid,
-                      .threads = geometry.threads,
-                      .shared_bytes = geometry.shared_bytes,
-                      .arguments = std::move(arguments_),
-                      .chained = geometry.chained};
-  launch.source = fmt::format(
+  launch_.entry = "maskforge_" + name_;
+  launch_.grid = geometry.grid;
+  launch_.threads = geometry.threads;
+  launch_.shared_bytes = geometry.shared_bytes;
+  launch_.chained = geometry.chained;
+  launch_.source = fmt::format(
       "#include \"{header}\"\n"
       "using namespace kernels;\n\n"
-      "constexpr {type} kConfig{{\n{fields}}};\n{globals}\n"
+      "constexpr {type} make_config() {{\n  {type} c{{}};\n{fields}  return c;\n}}\n"
+      "constexpr {type} kConfig = make_config();\n{globals}\n"
       "extern \"C\" __global__ void __launch_bounds__({threads}, {ctas}){cluster} {entry}(\n"
       "    {parameters}) {{\n"
       "  kernels::{name}<kConfig>(\n      {structs});\n}}\n",
@@ -156,9 +153,9 @@ Plan KernelBuilder::finish(const Geometry& geometry) && {
       fmt::arg("cluster", geometry.cluster > 1
                               ? fmt::format(" __cluster_dims__({}, 1, 1)", geometry.cluster)
                               : ""),
-      fmt::arg("entry", launch.entry), fmt::arg("parameters", fmt::join(parameters_, ",\n    ")),
+      fmt::arg("entry", launch_.entry), fmt::arg("parameters", fmt::join(parameters_, ",\n    ")),
       fmt::arg("structs", fmt::join(structs, ",\n      ")));
-  plan_.launches.emplace_back(std::move(launch));
+  plan_.launches.emplace_back(std::move(launch_));
   return std::move(plan_);
 }
 

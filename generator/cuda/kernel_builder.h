@@ -1,5 +1,6 @@
 #pragma once
 
+#include "base/names.h"
 #include "generator/family.h"
 
 namespace maskforge {
@@ -12,9 +13,22 @@ inline int usable_processors(const Target& target, int sm_limit) {
 // A live plan's table, with zeros up to the length that holds any mask's.
 std::vector<u32> padded(std::vector<u32> words, i64 length);
 
-// Writes a kernel's source and its launch together, so that parameters and arguments cannot drift
-// apart. The source is one include, a config with named fields, tables, and a call of the template
-// of the same name, whose structs receive what is added here, in order.
+// As device code spells it. GCC and Clang end this function's signature in "Type]".
+template <class Value>
+auto spelled(Value value) {
+  if constexpr (std::is_enum_v<Value>) {
+    std::string_view type = __PRETTY_FUNCTION__;
+    type.remove_prefix(type.find_last_of(": ") + 1);
+    type.remove_suffix(1);
+    return fmt::format("{}::{}", type, spellings_of<Value>().at(static_cast<int>(value)));
+  } else {
+    return value;
+  }
+}
+
+// Writes a kernel's source, its spec and its launch together, so that they cannot drift apart. The
+// source is one include, a config with named fields, tables, and a call of the template of the same
+// name, whose structs receive what is added here, in order.
 //
 // Only numbers and names from the generator itself go into a source, never a user's text.
 class KernelBuilder {
@@ -23,10 +37,13 @@ class KernelBuilder {
   // A kernel that runs after those of a plan, from the template of that name.
   KernelBuilder(Plan earlier, std::string name, Binding binding);
 
-  void set_config(std::string type);
-  void field(std::string_view name, std::string_view value);
-  void field(std::string_view name, int value) { field(name, std::to_string(value)); }
-  void flag(std::string_view name, bool on) { field(name, on ? "true" : "false"); }
+  void set_config(std::string type) { config_type_ = std::move(type); }
+  // An int, a bool or an enumerator. Fields come in any order, and the others keep their defaults.
+  template <class Value>
+  void field(std::string_view name, Value value) {
+    launch_.spec.fields.emplace(name, static_cast<i64>(value));
+    fields_ += fmt::format("  c.{} = {};\n", name, spelled(value));
+  }
 
   void input(std::string_view name, int buffer);
   void output(std::string_view name, int buffer);
@@ -62,7 +79,7 @@ class KernelBuilder {
   std::string name_;
   Binding binding_;
   Plan plan_;
-  std::vector<Argument> arguments_;
+  KernelLaunch launch_;
   std::string config_type_;
   std::string fields_;
   std::string globals_;

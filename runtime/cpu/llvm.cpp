@@ -43,9 +43,10 @@ jit::Sink append_to(Bytes& bytes) {
 class Llvm final : public Compiler {
   std::string identity() const override { return api().identity; }
 
-  Result compile(const std::string& source, const std::string& arch) const override {
+  Result compile(const KernelLaunch& kernel, const std::string& arch) const override {
     Bytes output;
-    if (!api().compile({source.data(), source.size()}, arch.c_str(), append_to(output))) {
+    if (!api().compile({kernel.source.data(), kernel.source.size()}, arch.c_str(),
+                       append_to(output))) {
       fail("{} cannot compile for {}: {}", identity(), arch, text_of(output));
     }
     return {std::move(output)};

@@ -98,14 +98,14 @@ class Nvrtc final : public Compiler {
     return fmt::format("NVRTC {}.{} {} {}", api().major, api().minor, kOptions[0], kOptions[1]);
   }
 
-  Result compile(const std::string& source, const std::string& arch) const override {
+  Result compile(const KernelLaunch& kernel, const std::string& arch) const override {
     const std::string arch_option = "-arch=" + nearest_known(arch);
     std::vector<const char*> options{kOptions.begin(), kOptions.end()};
     options.insert(options.end(), {arch_option.c_str(), "-Xptxas=-v"});
     // From 12.9 NVRTC has a cache of its own, whose hits hide the assembler's report.
     if (api().major * 100 + api().minor >= 1209) options.push_back("--no-cache");
 
-    const ProgramHandle program = create_program(source);
+    const ProgramHandle program = create_program(kernel.source);
     const nvrtcResult status =
         api().nvrtcCompileProgram(program.get(), static_cast<int>(options.size()), options.data());
     Result result{.log = log_of(program.get())};

@@ -118,7 +118,7 @@ std::shared_ptr<const LoadedProgram> Engine::build(Bucket& bucket, Program& prog
       std::optional<Binary> binary = databases_.binary(key);
       if (!binary) {
         log_line("compiling {}", program.plan.config.to_json());
-        binary = fresh.emplace_back(Binary{key, compiler.compile(kernel->source, arch).code});
+        binary = fresh.emplace_back(Binary{key, compiler.compile(*kernel, arch).code});
       }
       program.binaries.push_back(std::move(*binary));
     }

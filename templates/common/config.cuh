@@ -13,6 +13,7 @@ using i64 = long long;
 
 using Element = maskforge::DType;
 using maskforge::Activation;
+using maskforge::DType;
 using maskforge::Quantization;
 
 struct Epilogue {

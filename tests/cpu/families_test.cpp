@@ -118,7 +118,7 @@ TEST_CASE("every architecture's best guesses compile", "[cpu]") {
       const Problem problem{operation, batch};
       const Plan plan =
           make_plan(problem, target, all_candidates(problem, target).at(0).config, Binding::baked);
-      const Bytes object = compiler_for(target).compile(plan.kernels().at(0)->source, arch).code;
+      const Bytes object = compiler_for(target).compile(*plan.kernels().at(0), arch).code;
       CHECK(text_of(object).starts_with("\177ELF"));
     }
   }

@@ -56,7 +56,7 @@ Program program_for(const Problem& problem, const Target& target, const Config& 
       std::ranges::count(runnable, target.arch) > 0 ? target.arch : runnable[0];
   Program program{make_plan(problem, target, config, binding)};
   program.binaries.push_back(
-      {"", compiler_for(target).compile(program.plan.kernels().at(0)->source, arch).code});
+      {"", compiler_for(target).compile(*program.plan.kernels().at(0), arch).code});
   return program;
 }
 

@@ -15,7 +15,7 @@ namespace {
 std::string disassemble(const Problem& problem, const Target& target, const Config& config,
                         const std::string& routine) {
   const Plan plan = make_plan(problem, target, config, Binding::baked);
-  const Bytes code = compiler_for(target).compile(plan.kernels().at(0)->source, target.arch).code;
+  const Bytes code = compiler_for(target).compile(*plan.kernels().at(0), target.arch).code;
   const Scratch scratch;
   const Outcome listing = run_command(
       {"/usr/bin/env", "objdump", "--disassemble=" + routine, scratch.write("o", text_of(code))});

@@ -266,9 +266,9 @@ TEST_CASE_METHOD(CpuLayer, "a borrowed config does not bring its thread count", 
 
 TEST_CASE("the LLVM module reports what it cannot compile or link", "[cpu]") {
   const std::string arch = cpu::host_target().arch;
-  CHECK_CONTAINS(error_of<Error>([&] { cpu::llvm().compile("define nonsense", arch); }),
+  CHECK_CONTAINS(error_of<Error>([&] { cpu::llvm().compile({.source = "define nonsense"}, arch); }),
                  "cannot compile for " + arch);
-  const Bytes object = cpu::llvm().compile("define void @f() { ret void }", arch).code;
+  const Bytes object = cpu::llvm().compile({.source = "define void @f() { ret void }"}, arch).code;
   CHECK(cpu::link_function(object, "f") != nullptr);
   CHECK_CONTAINS(error_of<Error>([&] { cpu::link_function(object, "g"); }), "cannot load");
   CHECK_CONTAINS(error_of<Error>([&] { cpu::link_function(Bytes(64), "f"); }), "cannot load");
@@ -282,7 +282,7 @@ TEST_CASE("a kernel reaches its constants, however scattered the free addresses 
         %entry = load i64, ptr %place
         ret i64 %entry
       })";
-  const Bytes object = cpu::llvm().compile(source, cpu::host_target().arch).code;
+  const Bytes object = cpu::llvm().compile({.source = source}, cpu::host_target().arch).code;
   CHECK(succeeded(start_child([&] {
     if (!scatter_free_pages()) return false;
     const std::shared_ptr<void> function = cpu::link_function(object, "f");

@@ -31,9 +31,9 @@ std::string strip_source(i64 rows, double density, i64 batch, int resident = 1) 
 }  // namespace
 
 TEST_CASE("group_m is only two where X outweighs W", "[generator]") {
-  CHECK_THAT(strip_source(4096, 0.5, 1024), Catch::Contains(".group_m = 8,"));
-  CHECK_THAT(strip_source(512, 0.5, 1024), Catch::Contains(".group_m = 2,"));
-  CHECK_THAT(strip_source(512, 0.5, 64), Catch::Contains(".group_m = 1,"));
+  CHECK_THAT(strip_source(4096, 0.5, 1024), Catch::Contains(".group_m = 8;"));
+  CHECK_THAT(strip_source(512, 0.5, 1024), Catch::Contains(".group_m = 2;"));
+  CHECK_THAT(strip_source(512, 0.5, 64), Catch::Contains(".group_m = 1;"));
 }
 
 TEST_CASE("a strip delays the next kernel only if lone CTAs share a large W", "[generator]") {

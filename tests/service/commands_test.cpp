@@ -1,6 +1,7 @@
 #include <csignal>
 #include <nlohmann/json.hpp>
 
+#include "simulator/device.h"
 #include "support/site.h"
 
 namespace maskforge::test {
@@ -249,8 +250,7 @@ TEST_CASE_METHOD(Site, "show prints all trials and the source that was compiled"
   const json shown = json_of(db({"show", "layer1"}))[0];
   CHECK(shown["trials"].size() == json_of(db({"stats"}))["trials"]);
   const auto store = Store::open_to_read(database);
-  // The simulated compiler hands its source through.
-  const std::string compiled(text_of(store->record(store->keys().at(0)).binaries.at(0).code));
+  const std::string compiled(source_in(store->record(store->keys().at(0)).binaries.at(0).code));
   CHECK(shown["winners"][0]["source"] == compiled);
   CHECK_CONTAINS(output_of(db({"show", "layer1"})), compiled);
   const std::string source = output_of(db({"show", "layer1", "--source"}));

@@ -24,9 +24,8 @@ void edit_templates(Record& record, const Edit& edit) {
     files.push_back({file.name, texts.emplace_back(edit(file.name, file.text)).c_str()});
   const SourceDigest digest(files);
   for (Binary& binary : record.binaries) {
-    // The simulated compiler hands its source through.
-    const std::string key =
-        hash_parts({digest.of(text_of(binary.code)), record.winners[0].compiler, record.key.arch});
+    const std::string key = hash_parts(
+        {digest.of(source_in(binary.code)), record.winners[0].compiler, record.key.arch});
     for (Winner& winner : record.winners) std::ranges::replace(winner.binaries, binary.key, key);
     binary.key = key;
   }
@@ -140,7 +139,7 @@ TEST_CASE_METHOD(Fixture, "an edit that reaches a winner makes it stale", "[serv
     make_older(database, [](Record& record) {
       Winner& winner = *std::ranges::find(record.winners, "bsr", &Winner::layout);
       Binary& binary = *std::ranges::find(record.binaries, winner.binaries[0], &Binary::key);
-      std::string source(text_of(binary.code));
+      std::string source(source_in(binary.code));
       source.insert(source.find("[] = {") + 6, "0,");
       binary.key = winner.binaries[0] = binary_key(source, record.key.arch, winner.compiler);
     });

@@ -5,7 +5,7 @@
 #include <numeric>
 #include <set>
 
-#include "simulator/kernel_text.h"
+#include "simulator/kernel.h"
 #include "templates/attention/attention_config.cuh"
 
 namespace maskforge::test {
@@ -14,20 +14,17 @@ namespace {
 using kernels::AttentionConfig, kernels::kHiddenShift, kernels::kStripRows, kernels::Role;
 using Row = std::vector<double>;
 
-AttentionConfig config_of(const KernelText& kernel) {
-  const auto flag = [&](const std::string& name) { return kernel.field_is(name, "true"); };
-  return {.role = kernel.field_is("role", "Role::output")           ? Role::output
-                  : kernel.field_is("role", "Role::query_gradient") ? Role::query_gradient
-                                                                    : Role::key_gradient,
+AttentionConfig config_of(const SimulatedKernel& kernel) {
+  return {.role = kernel.field<Role>("role"),
           .head_size = kernel.field("head_size"),
           .heads = kernel.field("heads"),
           .key_heads = kernel.field("key_heads"),
           .heads_per_mask = kernel.field("heads_per_mask"),
-          .causal = flag("causal"),
+          .causal = kernel.flag("causal"),
           .window = kernel.field("window"),
           .sinks = kernel.field("sinks"),
-          .align_first = flag("align_first"),
-          .lists_in_call = flag("lists_in_call"),
+          .align_first = kernel.flag("align_first"),
+          .lists_in_call = kernel.flag("lists_in_call"),
           .own_tokens = kernel.field("own_tokens"),
           .list_span = kernel.field("list_span"),
           .streamed_block = kernel.field("streamed_block"),
@@ -36,7 +33,7 @@ AttentionConfig config_of(const KernelText& kernel) {
           .chunk = kernel.field("chunk"),
           .step = kernel.field("step"),
           .splits = kernel.field("splits"),
-          .persistent = flag("persistent"),
+          .persistent = kernel.flag("persistent"),
           .queries = kernel.field("queries"),
           .page_size = kernel.field("page_size"),
           .first_position = kernel.field("first_position")};
@@ -66,7 +63,7 @@ struct Mean {
 
 class Interpreter {
  public:
-  explicit Interpreter(const KernelText& kernel) : kernel_(kernel), c_(config_of(kernel)) {}
+  explicit Interpreter(const SimulatedKernel& kernel) : kernel_(kernel), c_(config_of(kernel)) {}
 
   void run_tiles() {
     const i64 whole = tiles() * c_.own_heads();
@@ -411,7 +408,7 @@ class Interpreter {
     return {{of_scores}, {of_values}};
   }
 
-  const KernelText& kernel_;
+  const SimulatedKernel& kernel_;
   const AttentionConfig c_;
   const i64 sequences_ = kernel_.number("sequences");
   const bool packed_ = kernel_.has_number("packed") && kernel_.number("packed") != 0;
@@ -424,8 +421,8 @@ class Interpreter {
 
 }  // namespace
 
-void interpret_attention(const KernelText& kernel) { Interpreter(kernel).run_tiles(); }
-void interpret_attention_decode(const KernelText& kernel) { Interpreter(kernel).run_decode(); }
-void interpret_attention_join(const KernelText& kernel) { Interpreter(kernel).run_join(); }
+void interpret_attention(const SimulatedKernel& kernel) { Interpreter(kernel).run_tiles(); }
+void interpret_attention_decode(const SimulatedKernel& kernel) { Interpreter(kernel).run_decode(); }
+void interpret_attention_join(const SimulatedKernel& kernel) { Interpreter(kernel).run_join(); }
 
 }  // namespace maskforge::test

@@ -3,11 +3,12 @@
 #include <unistd.h>
 
 #include <cstring>
+#include <nlohmann/json.hpp>
 
 #include "base/dtype.h"
 #include "base/hash.h"
 #include "problem/reference/linear_reference.h"
-#include "simulator/kernel_text.h"
+#include "simulator/kernel.h"
 
 namespace maskforge::test {
 namespace {
@@ -17,6 +18,13 @@ bool has_fault(std::string_view kind, std::string_view source) {
   const std::string_view fault = variable == nullptr ? "" : variable;
   return fault.starts_with(kind) &&
          source.find(fault.substr(kind.size() + 1)) != std::string_view::npos;
+}
+
+// It follows the source and a zero byte.
+KernelSpec spec_in(ByteView code) {
+  const auto stored = nlohmann::json::from_cbor(code.subspan(source_in(code).size() + 1));
+  return {stored.at("fields"), stored.at("constants"), stored.at("tables"),
+          stored.at("parameters")};
 }
 
 // The live allocations of all simulated devices, by their start.
@@ -59,7 +67,7 @@ class SimulatedExecutable final : public Executable {
     }
     if (has_fault("crash", source())) std::abort();
     if (has_fault("hang", source())) ::pause();
-    const std::map<std::string, void (*)(const KernelText&)> interpreters{
+    const std::map<std::string, void (*)(const SimulatedKernel&)> interpreters{
         {"panel", interpret_panel},
         {"attention_wgmma", interpret_attention},
         {"attention_mma", interpret_attention},
@@ -67,7 +75,7 @@ class SimulatedExecutable final : public Executable {
         {"attention_join", interpret_attention_join},
         {"grouped", interpret_grouped},
         {"reset",
-         [](const KernelText& kernel) { expect(kernel.workspace_bytes() > 0, "counters"); }},
+         [](const SimulatedKernel& kernel) { expect(kernel.workspace_bytes() > 0, "counters"); }},
         {"strip", interpret_strip},
         {"gather", interpret_gather},
         {"stream", interpret_stream},
@@ -81,7 +89,7 @@ class SimulatedExecutable final : public Executable {
         {"outer_sum", interpret_outer_sum}};
     auto binary = program_.binaries.begin();
     for (const KernelLaunch* launch : plan.kernels()) {
-      const KernelText kernel(text_of(binary++->code), plan, *launch, call);
+      const SimulatedKernel kernel(spec_in(binary++->code), plan, *launch, call);
       expect(launch->threads <= 1024 && kernel.grid(1) <= 65535 && kernel.grid(2) <= 65535,
              "CUDA's limits");
       interpreters.at(launch->entry.substr(launch->entry.find('_') + 1))(kernel);
@@ -111,7 +119,7 @@ class SimulatedExecutable final : public Executable {
 
  private:
   std::string_view source() const {
-    return program_.binaries.empty() ? "" : text_of(program_.binaries[0].code);
+    return program_.binaries.empty() ? "" : source_in(program_.binaries[0].code);
   }
 
   Program program_;
@@ -128,6 +136,10 @@ class SimulatedReplay final : public Replay {
 
 }  // namespace
 
+std::string_view source_in(ByteView code) {
+  return text_of(code).substr(0, text_of(code).find('\0'));
+}
+
 std::string SimulatedCompiler::identity() const {
   const char* const variable = std::getenv("MASKFORGE_TEST_COMPILER");
   const std::string version = variable == nullptr ? "1" : variable;
@@ -135,11 +147,19 @@ std::string SimulatedCompiler::identity() const {
   return "simulated " + version;
 }
 
-Compiler::Result SimulatedCompiler::compile(const std::string& source,
+Compiler::Result SimulatedCompiler::compile(const KernelLaunch& kernel,
                                             const std::string& /*arch*/) const {
-  if (has_fault("reject", source)) fail("the simulated compiler rejects this source");
+  if (has_fault("reject", kernel.source)) fail("the simulated compiler rejects this source");
   ++compiles;
-  return {{source.begin(), source.end()}, ""};
+  Bytes code(kernel.source.begin(), kernel.source.end());
+  code.push_back(0);
+  const auto& [fields, constants, tables, parameters] = kernel.spec;
+  nlohmann::json::to_cbor({{"fields", fields},
+                           {"constants", constants},
+                           {"tables", tables},
+                           {"parameters", parameters}},
+                          code);
+  return {std::move(code), ""};
 }
 
 SimulatedDevice::SimulatedDevice(std::string_view arch, std::string name)
@@ -181,7 +201,7 @@ std::shared_ptr<Executable> SimulatedDevice::load(const Program& program) const 
     expect(kernel->shared_bytes <= target_.shared_bytes, "the device's shared memory");
   }
   for (const Binary& binary : program.binaries) {
-    const std::string_view source = text_of(binary.code);
+    const std::string_view source = source_in(binary.code);
     if (has_fault("unloadable", source) ||
         (!unloadable_compiler.empty() &&
          binary.key == binary_key(std::string(source), target_.arch, unloadable_compiler))) {

@@ -1,5 +1,6 @@
-// A GPU that is not there. Its compiler hands the source through, and its launches interpret the
-// plan on the host, so all of the runtime, the tuner and the commands can be tested on any machine.
+// A GPU that is not there. Its binaries are a kernel's source and spec, and its launches interpret
+// the plan on the host, so all of the runtime, the tuner and the commands can be tested on any
+// machine.
 //
 // Its times are made up. They vary with the config, and the dense layout is slowest unless
 // MASKFORGE_TEST_DENSE_WINS is set.
@@ -16,10 +17,13 @@
 
 namespace maskforge::test {
 
+// Of one of the simulated compiler's binaries.
+std::string_view source_in(ByteView code);
+
 class SimulatedCompiler final : public Compiler {
  public:
   std::string identity() const override;
-  Result compile(const std::string& source, const std::string& arch) const override;
+  Result compile(const KernelLaunch& kernel, const std::string& arch) const override;
 
   bool present = true;
   mutable std::atomic<int> compiles = 0;

@@ -6,20 +6,18 @@
 
 namespace maskforge::test {
 
-Factors::Factors(const KernelText& kernel)
+Factors::Factors(const SimulatedKernel& kernel)
     : kernel_(kernel),
       w_(static_cast<const std::uint8_t*>(kernel.pointer("w"))),
       block_{kernel.field("block_rows"), kernel.field("block_cols")},
-      has_slots_(kernel.field_is("has_slots", "true")),
-      transposed_(kernel.field_is("w_transposed", "true")) {
-  if (!kernel.has_field("format")) return;
-  kind_ =
-      parse_name<Quantization>(kernel.member("format", "kind").substr(std::size("Quantization:")));
-  strip_rows_ = std::stoi(kernel.member("format", "strip_rows"));
-  group_ = std::stoi(kernel.member("format", "group"));
+      has_slots_(kernel.flag("has_slots")),
+      transposed_(kernel.flag("w_transposed")),
+      kind_(kernel.field<Quantization>("format.kind")),
+      strip_rows_(kernel.field("format.strip_rows")),
+      group_(kernel.field("format.group")) {
+  if (kind_ == Quantization::none) return;
   scales_ = w_ + kernel.number("scales_offset");
-  if (kernel.member("format", "zero_points") == "true")
-    zero_points_ = w_ + kernel.number("zero_points_offset");
+  if (kernel.flag("format.zero_points")) zero_points_ = w_ + kernel.number("zero_points_offset");
 }
 
 void Factors::add_run(i64 col, i64 block, i64 row, i64 inner, i64 length, Terms& terms) const {
@@ -68,7 +66,7 @@ double Factors::dequantized(i64 block, i64 row, i64 col) const {
                     (code - zero) * load_element(kernel_.dtype(), scales_, index(group_)));
 }
 
-void interpret_fp8_output(const KernelText& kernel) {
+void interpret_fp8_output(const SimulatedKernel& kernel) {
   constexpr i64 kGroup = Linear::kFp8Group;
   const i64 rows = kernel.number("rows");
   const i64 groups =

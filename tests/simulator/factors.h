@@ -1,7 +1,7 @@
 // X and W as the kernels read them that address global memory themselves.
 #pragma once
 
-#include "simulator/kernel_text.h"
+#include "simulator/kernel.h"
 
 namespace maskforge::test {
 
@@ -10,7 +10,7 @@ using Terms = std::vector<std::pair<i64, double>>;
 
 class Factors {
  public:
-  explicit Factors(const KernelText& kernel);
+  explicit Factors(const SimulatedKernel& kernel);
 
   // `length` values of a block's row, from column `inner` of the block on, which is `col` of X.
   void add_run(i64 col, i64 block, i64 row, i64 inner, i64 length, Terms& terms) const;
@@ -20,14 +20,14 @@ class Factors {
   double weight(i64 block, i64 row, i64 col) const;
   double dequantized(i64 block, i64 row, i64 col) const;
 
-  const KernelText& kernel_;
+  const SimulatedKernel& kernel_;
   const std::uint8_t* w_;
   Shape block_;
   bool has_slots_;
   bool transposed_;
-  Quantization kind_ = Quantization::none;
-  i64 strip_rows_ = 0;
-  i64 group_ = 0;
+  Quantization kind_;
+  i64 strip_rows_;
+  i64 group_;
   const std::uint8_t* scales_ = nullptr;
   const std::uint8_t* zero_points_ = nullptr;
 };

@@ -1,19 +1,19 @@
 // Runs the grouped kernel's tables and tensor maps.
 
-#include "simulator/kernel_text.h"
+#include "simulator/kernel.h"
 
 namespace maskforge::test {
 namespace {
 
 // The accumulators of one token and one row of the stacked mask.
-double sum_of(const KernelText& kernel, i64 token, i64 block_row, i64 row, i64 joined_row) {
+double sum_of(const SimulatedKernel& kernel, i64 token, i64 block_row, i64 row, i64 joined_row) {
   const Shape block{kernel.field("block_rows"), kernel.field("block_cols")};
-  const bool transposed = kernel.field_is("w_transposed", "true");
+  const bool transposed = kernel.flag("w_transposed");
   const std::vector<u32>& starts = kernel.table("row_start");
   double sum = 0;
   for (i64 at = starts.at(joined_row); at < starts.at(joined_row + 1); ++at) {
     const i64 own = at + starts.at(block_row) - starts.at(joined_row);
-    const i64 index = kernel.field_is("has_slots", "true") ? kernel.table("slots").at(own) : own;
+    const i64 index = kernel.flag("has_slots") ? kernel.table("slots").at(own) : own;
     for (i64 col = 0; col < block.cols; ++col) {
       sum += kernel.load("x_boxes", token, kernel.table("columns").at(at) * block.cols + col) *
              (transposed ? kernel.load("w_boxes", index * block.cols + col, row)
@@ -25,7 +25,7 @@ double sum_of(const KernelText& kernel, i64 token, i64 block_row, i64 row, i64 j
 
 }  // namespace
 
-void interpret_grouped(const KernelText& kernel) {
+void interpret_grouped(const SimulatedKernel& kernel) {
   const i64 block_rows = kernel.field("block_rows");
   const i64 part_rows = kernel.field("part_block_rows");
   expect(block_rows % kernel.field("tile_rows") == 0, "a job lies in one row of blocks");
@@ -40,12 +40,11 @@ void interpret_grouped(const KernelText& kernel) {
       const i64 row = i % kernel.number("rows");
       const i64 gate = expert * kernel.sides() * part_rows + row / block_rows;
       const i64 up = gate + part_rows;
-      kernel.store_output(
-          expert, token, row,
-          {sum_of(kernel, token, gate, row % block_rows, gate),
-           kernel.sides() == 1 ? 0
-                               : sum_of(kernel, token, up, row % block_rows,
-                                        kernel.field_is("joint", "true") ? gate : up)});
+      kernel.store_output(expert, token, row,
+                          {sum_of(kernel, token, gate, row % block_rows, gate),
+                           kernel.sides() == 1 ? 0
+                                               : sum_of(kernel, token, up, row % block_rows,
+                                                        kernel.flag("joint") ? gate : up)});
     }
     ++expert;
   }

@@ -1,7 +1,7 @@
 // Runs the tables of the weight gradient's kernels.
 
 #include "base/dtype.h"
-#include "simulator/kernel_text.h"
+#include "simulator/kernel.h"
 #include "templates/wgrad/outer_config.cuh"
 
 namespace maskforge::test {
@@ -9,10 +9,9 @@ namespace {
 
 class Gradient {
  public:
-  explicit Gradient(const KernelText& kernel)
+  explicit Gradient(const SimulatedKernel& kernel)
       : kernel_(kernel),
-        result_(
-            parse_name<DType>(kernel.member("gradient", "result").substr(std::size("Element:")))),
+        result_(kernel.field<DType>("gradient.result")),
         runs_(kernel.runs(static_cast<int>(number("experts")))),
         empty_sum_(kernel.empty_sum(static_cast<int>(number("experts")))),
         sum_(result_ == DType::f64 ? DType::f64 : DType::f32),
@@ -71,7 +70,7 @@ class Gradient {
   }
 
  private:
-  i64 number(const std::string& name) const { return std::stoi(kernel_.member("gradient", name)); }
+  i64 number(const std::string& name) const { return kernel_.field("gradient." + name); }
 
   void write(i64 index, double sum) const {
     void* const dw = kernel_.pointer("dw");
@@ -79,7 +78,7 @@ class Gradient {
     store_element(result_, dw, index, sum);
   }
 
-  const KernelText& kernel_;
+  const SimulatedKernel& kernel_;
   DType result_;
   std::vector<Range> runs_;
   double empty_sum_;
@@ -92,7 +91,7 @@ class Gradient {
   const i64 stored;  // values
 };
 
-void run_job(const KernelText& kernel, const Gradient& gradient, const kernels::OuterConfig& c,
+void run_job(const SimulatedKernel& kernel, const Gradient& gradient, const kernels::OuterConfig& c,
              std::span<const u32> job, Range run, i64 split) {
   std::vector<std::vector<double>> columns;
   for (int position = 0; position < c.panels && job[position] != kernels::Panel::kNone;
@@ -124,7 +123,7 @@ void run_job(const KernelText& kernel, const Gradient& gradient, const kernels::
 
 }  // namespace
 
-void interpret_outer(const KernelText& kernel) {
+void interpret_outer(const SimulatedKernel& kernel) {
   const Gradient gradient(kernel);
   const kernels::OuterConfig c{.side = kernel.field("side"),
                                .panels = kernel.field("panels"),
@@ -144,7 +143,7 @@ void interpret_outer(const KernelText& kernel) {
   if (gradient.splits == 1) gradient.clear_spare_slots();
 }
 
-void interpret_outer_fma(const KernelText& kernel) {
+void interpret_outer_fma(const SimulatedKernel& kernel) {
   const Gradient gradient(kernel);
   const auto [rows, cols] = gradient.block;
   const i64 patches =
@@ -168,7 +167,7 @@ void interpret_outer_fma(const KernelText& kernel) {
   if (gradient.splits == 1) gradient.clear_spare_slots();
 }
 
-void interpret_outer_sum(const KernelText& kernel) {
+void interpret_outer_sum(const SimulatedKernel& kernel) {
   const Gradient gradient(kernel);
   expect(gradient.block.rows * gradient.block.cols % kernel.field("vector") == 0,
          "a vector lies in one slot");

@@ -4,7 +4,7 @@
 #include <set>
 
 #include "base/dtype.h"
-#include "simulator/kernel_text.h"
+#include "simulator/kernel.h"
 #include "templates/linear/panel_config.cuh"
 
 namespace maskforge::test {
@@ -14,20 +14,18 @@ using kernels::Copy, kernels::CopyMode, kernels::PanelConfig, kernels::Sharing;
 using kernels::StepInfo, kernels::StepKind, kernels::ScheduleEntry;
 using Box = std::vector<double>;
 
-PanelConfig config_of(const KernelText& kernel) {
-  return {.epilogue = {.bias = kernel.has_bias(), .gated = kernel.sides() == 2},
+PanelConfig config_of(const SimulatedKernel& kernel) {
+  return {.epilogue = {.bias = kernel.flag("epilogue.bias"), .gated = kernel.sides() == 2},
           .tile_rows = kernel.field("tile_rows"),
           .tile_cols = kernel.field("tile_cols"),
           .tiles_across = kernel.field("tiles_across"),
           .panel_cols = kernel.field("panel_cols"),
           .group = kernel.field("group"),
           .tokens = kernel.field("tokens"),
-          .sharing = kernel.field_is("sharing", "Sharing::x")   ? Sharing::x
-                     : kernel.field_is("sharing", "Sharing::w") ? Sharing::w
-                                                                : Sharing::none,
-          .w_transposed = kernel.field_is("w_transposed", "true"),
-          .fp8 = kernel.field_is("fp8", "true"),
-          .fp8_output = kernel.field_is("fp8_output", "true")};
+          .sharing = kernel.field<Sharing>("sharing"),
+          .w_transposed = kernel.flag("w_transposed"),
+          .fp8 = kernel.flag("fp8"),
+          .fp8_output = kernel.flag("fp8_output")};
 }
 
 struct Step {
@@ -45,7 +43,7 @@ struct Cta {
 
 class Interpreter {
  public:
-  explicit Interpreter(const KernelText& kernel) : kernel_(kernel), c_(config_of(kernel)) {}
+  explicit Interpreter(const SimulatedKernel& kernel) : kernel_(kernel), c_(config_of(kernel)) {}
 
   void run() {
     expect(kernel_.grid(0) % c_.cluster() == 0, "whole clusters");
@@ -247,7 +245,7 @@ class Interpreter {
     if (info.kind() == StepKind::last_output) clear(cta);
   }
 
-  const KernelText& kernel_;
+  const SimulatedKernel& kernel_;
   const PanelConfig c_;
   const i64 batch_ = kernel_.number("batch");
   std::set<std::pair<i64, u32>> written_;
@@ -255,6 +253,6 @@ class Interpreter {
 
 }  // namespace
 
-void interpret_panel(const KernelText& kernel) { Interpreter(kernel).run(); }
+void interpret_panel(const SimulatedKernel& kernel) { Interpreter(kernel).run(); }
 
 }  // namespace maskforge::test

@@ -15,8 +15,8 @@ namespace {
 using Sides = std::array<Terms, 2>;
 
 // kernels::find_tokens. Returns each expert's tokens that the grid reaches.
-std::vector<Range> find_tokens(const KernelText& kernel, i64 cta_tokens) {
-  const int experts = kernel.has_field("experts") ? kernel.field("experts") : 0;
+std::vector<Range> find_tokens(const SimulatedKernel& kernel, i64 cta_tokens) {
+  const int experts = kernel.field("experts");
   kernel.fill_last_rows(experts);
   std::vector<Range> runs = kernel.runs(experts);
   i64 tiles = kernel.grid(1) * kernel.grid(2);
@@ -27,14 +27,14 @@ std::vector<Range> find_tokens(const KernelText& kernel, i64 cta_tokens) {
   return runs;
 }
 
-void store_row(const KernelText& kernel, const Factors& factors, i64 row, const Sides& sides,
+void store_row(const SimulatedKernel& kernel, const Factors& factors, i64 row, const Sides& sides,
                i64 expert, Range run) {
   for (i64 token = run.begin; token < run.end; ++token)
     kernel.store_output(expert, token, row,
                         {factors.dot(token, sides[0]), factors.dot(token, sides[1])});
 }
 
-kernels::WorkItem item_at(const KernelText& kernel, i64 index) {
+kernels::WorkItem item_at(const SimulatedKernel& kernel, i64 index) {
   const std::vector<u32>& words = kernel.table("items");
   return {words.at(4 * index), words.at(4 * index + 1), words.at(4 * index + 2),
           words.at(4 * index + 3)};
@@ -43,8 +43,8 @@ kernels::WorkItem item_at(const KernelText& kernel, i64 index) {
 // add_unit(unit, first_output, row, terms) adds what a unit of work has of one of a work item's
 // rows.
 template <class AddUnit>
-void interpret_row(const KernelText& kernel, const Factors& factors, i64 cta, i64 expert, Range run,
-                   AddUnit add_unit) {
+void interpret_row(const SimulatedKernel& kernel, const Factors& factors, i64 cta, i64 expert,
+                   Range run, AddUnit add_unit) {
   const int sides = kernel.sides();
   const kernels::WorkItem first = item_at(kernel, cta * sides);
   expect(cta % kernel.field("cluster") + first.parts() <= kernel.field("cluster"),
@@ -69,7 +69,7 @@ void interpret_row(const KernelText& kernel, const Factors& factors, i64 cta, i6
 }
 
 template <class AddUnit>
-void interpret_items(const KernelText& kernel, const Factors& factors, AddUnit add_unit) {
+void interpret_items(const SimulatedKernel& kernel, const Factors& factors, AddUnit add_unit) {
   expect(kernel.grid(0) % kernel.field("cluster") == 0, "the grid is whole clusters");
   expect(kernel.order_rows() % kernel.field("y_vector") == 0, "a vector's outputs stay together");
   const i64 group_m = kernel.field("group_m");
@@ -87,7 +87,7 @@ void interpret_items(const KernelText& kernel, const Factors& factors, AddUnit a
 }
 
 // Each `units` units share `words` words of the list.
-void check_heads(const KernelText& kernel, i64 units, i64 words, i64 head_words) {
+void check_heads(const SimulatedKernel& kernel, i64 units, i64 words, i64 head_words) {
   const std::vector<u32>& items = kernel.table("items");
   for (i64 cta = 0; cta < std::ssize(items) / 4; ++cta) {
     const i64 first = items.at(4 * cta) / units * words;
@@ -96,7 +96,7 @@ void check_heads(const KernelText& kernel, i64 units, i64 words, i64 head_words)
       const u32 word = kernel.table("heads").at(cta * head_words + i);
       expect(first + i >= end || word == kernel.table("list").at(first + i),
              "heads repeat the list");
-      if (!kernel.field_is("has_slots", "true")) continue;
+      if (!kernel.flag("has_slots")) continue;
       const u32 slot = kernel.table("slot_heads").at(cta * head_words + i);
       expect(first + i >= end || slot == kernel.table("slots").at(first + i),
              "heads repeat the slots");
@@ -104,7 +104,7 @@ void check_heads(const KernelText& kernel, i64 units, i64 words, i64 head_words)
   }
 }
 
-void interpret_tiles(const KernelText& kernel, i64 tile_cols) {
+void interpret_tiles(const SimulatedKernel& kernel, i64 tile_cols) {
   const Shape block{kernel.field("block_rows"), kernel.field("block_cols")};
   const Factors factors(kernel);
   interpret_items(kernel, factors, [&](i64 tile, i64 first_output, i64 row, Terms& terms) {
@@ -118,16 +118,16 @@ void interpret_tiles(const KernelText& kernel, i64 tile_cols) {
 
 }  // namespace
 
-void interpret_mma(const KernelText& kernel) {
+void interpret_mma(const SimulatedKernel& kernel) {
   expect(kernel.number("cols") % kernel.field("x_vector") == 0,
          "no vector crosses the end of a row");
   interpret_tiles(kernel, kernel.field("tile_cols"));
 }
 
-void interpret_strip(const KernelText& kernel) {
+void interpret_strip(const SimulatedKernel& kernel) {
   const i64 cols = kernel.field("tile_cols");
   const kernels::TileShape tile{kernel.field("tile_rows"), kernel.field("tile_cols"),
-                                kernel.field_is("w_transposed", "true")};
+                                kernel.flag("w_transposed")};
   expect(kernel.box("x_boxes") == Shape{kernel.field("tokens"), cols} &&
              kernel.box("w_boxes") == Shape{tile.value_rows(), tile.box_cols()},
          "the boxes are tiles");
@@ -135,9 +135,8 @@ void interpret_strip(const KernelText& kernel) {
   interpret_tiles(kernel, cols);
 }
 
-void interpret_stream(const KernelText& kernel) {
-  const bool is_fp8 =
-      kernel.has_field("format") && kernel.member("format", "kind") == "Quantization::fp8";
+void interpret_stream(const SimulatedKernel& kernel) {
+  const bool is_fp8 = kernel.field<Quantization>("format.kind") == Quantization::fp8;
   const kernels::StreamConfig c{.element = kernel.dtype(),
                                 .span = kernel.field("span"),
                                 .format = {is_fp8 ? Quantization::fp8 : Quantization::none}};
@@ -145,7 +144,7 @@ void interpret_stream(const KernelText& kernel) {
   expect(kernel.field("depth") % c.span == 0 && kernel.field("slices") % kernel.sides() == 0,
          "an iteration is whole spans, and the sides have equally many slices");
   expect(c.tile_chunks() == 1 || (is_fp8 ? std::gcd(kernel.field("block_cols"), kernels::kFp8Group)
-                                         : std::stoi(kernel.member("format", "group"))) %
+                                         : kernel.field("format.group")) %
                                          c.tile_cols() ==
                                      0,
          "a span has one scale");
@@ -153,7 +152,7 @@ void interpret_stream(const KernelText& kernel) {
   interpret_tiles(kernel, c.tile_cols());
 }
 
-void interpret_gather(const KernelText& kernel) {
+void interpret_gather(const SimulatedKernel& kernel) {
   const kernels::GatherConfig c{.block_rows = kernel.field("block_rows"),
                                 .block_cols = kernel.field("block_cols"),
                                 .tile_rows = kernel.field("tile_rows"),
@@ -191,7 +190,7 @@ void interpret_gather(const KernelText& kernel) {
   });
 }
 
-void interpret_finish(const KernelText& kernel) {
+void interpret_finish(const SimulatedKernel& kernel) {
   const i64 rows = std::min(kernel.number("rows"), kernel.grid(0) * kernel.launch().threads);
   for (i64 token = 0; token < std::min(kernel.number("batch"), kernel.grid(1)); ++token) {
     for (i64 row = 0; row < rows; ++row) {
@@ -201,7 +200,7 @@ void interpret_finish(const KernelText& kernel) {
   }
 }
 
-void interpret_fma(const KernelText& kernel) {
+void interpret_fma(const SimulatedKernel& kernel) {
   const kernels::FmaConfig c{.block_rows = kernel.field("block_rows"),
                              .block_cols = kernel.field("block_cols"),
                              .strip_rows = kernel.field("strip_rows"),

@@ -243,7 +243,7 @@ Program compile(const Device& device, const Problem& problem, const Config& conf
   for (const KernelLaunch* kernel : program.plan.kernels()) {
     const std::string& arch = device.target().arch;
     program.binaries.push_back({device.compiler().binary_key(kernel->source, arch),
-                                device.compiler().compile(kernel->source, arch).code});
+                                device.compiler().compile(*kernel, arch).code});
   }
   return program;
 }

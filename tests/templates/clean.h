@@ -10,7 +10,7 @@ namespace maskforge::test {
 
 inline void check_clean(const Plan& plan, const Target& target) {
   for (const KernelLaunch* kernel : plan.kernels()) {
-    const Compiler::Result result = cuda::nvrtc().compile(kernel->source, target.arch);
+    const Compiler::Result result = cuda::nvrtc().compile(*kernel, target.arch);
     const std::string& log = result.log;
     CAPTURE(target.arch, kernel->entry, plan.config.to_json(), log);
     CHECK(text_of(result.code).starts_with("\177ELF"));

@@ -83,21 +83,22 @@ TEST_CASE("an empty mask compiles", "[templates]") {
     const Config config = random_config(best.family, problem, target, random);
     CAPTURE(config.to_json());
     const Plan plan = make_plan(problem, target, config, Binding::baked);
-    CHECK_FALSE(cuda::nvrtc().compile(plan.kernels().at(0)->source, target.arch).code.empty());
+    CHECK_FALSE(cuda::nvrtc().compile(*plan.kernels().at(0), target.arch).code.empty());
   }
 }
 
 TEST_CASE("a GPU that NVRTC does not know gets its major version's cubin", "[templates]") {
   const std::string source = "__global__ void kernel() {}";
-  CHECK_CONTAINS(cuda::nvrtc().compile(source, "sm_86").log, "'sm_86'");
-  CHECK_CONTAINS(cuda::nvrtc().compile(source, "sm_85").log, "'sm_80'");
-  CHECK_CONTAINS(error_of<Error>([&] { cuda::nvrtc().compile(source, "sm_990"); }),
+  CHECK_CONTAINS(cuda::nvrtc().compile({.source = source}, "sm_86").log, "'sm_86'");
+  CHECK_CONTAINS(cuda::nvrtc().compile({.source = source}, "sm_85").log, "'sm_80'");
+  CHECK_CONTAINS(error_of<Error>([&] { cuda::nvrtc().compile({.source = source}, "sm_990"); }),
                  "does not know sm_990; install a newer one");
 }
 
 TEST_CASE("a compile error comes with the compiler's words", "[templates]") {
-  CHECK_CONTAINS(error_of<Error>([] { cuda::nvrtc().compile("int x = unknown_name;", "sm_80"); }),
-                 "unknown_name");
+  CHECK_CONTAINS(
+      error_of<Error>([] { cuda::nvrtc().compile({.source = "int x = unknown_name;"}, "sm_80"); }),
+      "unknown_name");
 }
 
 }  // namespace maskforge::test

@@ -55,7 +55,7 @@ TEST_CASE("the oldest NVRTC compiles every family's default", "[.][oldest_nvrtc]
       for (const KernelLaunch* kernel : plan.kernels()) {
         CAPTURE(target.arch, plan.config.to_json());
         if (compiled.insert(kernel->source).second)
-          CHECK_NOTHROW(cuda::nvrtc().compile(kernel->source, target.arch));
+          CHECK_NOTHROW(cuda::nvrtc().compile(*kernel, target.arch));
       }
     }
   }

@@ -41,17 +41,17 @@ Candidate joined(Candidate first, const Candidate& keys) {
 
 void add_config(KernelBuilder& kernel, DType dtype, const AttentionConfig& c) {
   kernel.set_config("AttentionConfig");
-  kernel.field("element", "Element::" + name_of(dtype));
-  kernel.field("role", fmt::format("Role::{}", spellings_of<Role>().at(static_cast<int>(c.role))));
+  kernel.field("element", dtype);
+  kernel.field("role", c.role);
   kernel.field("head_size", c.head_size);
   kernel.field("heads", c.heads);
   kernel.field("key_heads", c.key_heads);
   kernel.field("heads_per_mask", c.heads_per_mask);
-  kernel.flag("causal", c.causal);
+  kernel.field("causal", c.causal);
   kernel.field("window", c.window);
   kernel.field("sinks", c.sinks);
-  kernel.flag("align_first", c.align_first);
-  kernel.flag("lists_in_call", c.lists_in_call);
+  kernel.field("align_first", c.align_first);
+  kernel.field("lists_in_call", c.lists_in_call);
   kernel.field("own_tokens", c.own_tokens);
   kernel.field("list_span", c.list_span);
   kernel.field("streamed_block", c.streamed_block);
@@ -61,12 +61,12 @@ void add_config(KernelBuilder& kernel, DType dtype, const AttentionConfig& c) {
   kernel.field("step", c.step);
   kernel.field("stages", c.stages);
   kernel.field("splits", c.splits);
-  kernel.flag("persistent", c.persistent);
+  kernel.field("persistent", c.persistent);
   kernel.field("queries", c.queries);
   kernel.field("page_size", c.page_size);
   kernel.field("first_position", c.first_position);
   kernel.field("slices", c.slices);
-  kernel.flag("tma", c.tma);
+  kernel.field("tma", c.tma);
 }
 
 void add_workspace(KernelBuilder& kernel, const AttentionConfig& c) {

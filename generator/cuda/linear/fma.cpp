@@ -116,7 +116,7 @@ class FmaFamily final : public LinearFamily {
     kernel.table("columns", block_table(problem, mask.columns()));
     if (problem.options().parts() > 1) kernel.constant("part_rows", problem.part_block_rows());
     add_slots(kernel, problem);
-    kernel.flag("w_transposed", problem.is_transposed());
+    kernel.field("w_transposed", problem.is_transposed());
     require_alignment(kernel, problem, c.vector, 1);
     const i64 ctas = ceil_div(problem.part_block_rows() * c.strips_per_block(), c.warps);
     return std::move(kernel).finish(

@@ -112,8 +112,8 @@ class GroupedFamily final : public LinearFamily {
     kernel.field("tokens", c.tokens);
     kernel.field("warpgroups", c.warpgroups);
     kernel.field("stages", c.stages);
-    kernel.flag("joint", c.joint);
-    kernel.flag("dynamic", c.dynamic);
+    kernel.field("joint", c.joint);
+    kernel.field("dynamic", c.dynamic);
     kernel.field("halved", c.halved);
     add_linear_operands(kernel, problem);
     kernel.tensor_map("x_boxes", token_map(kernel, Linear::kX, Linear::kXStride,
@@ -123,7 +123,7 @@ class GroupedFamily final : public LinearFamily {
     kernel.table("row_start", {problem.mask.row_start().begin(), problem.mask.row_start().end()});
     kernel.table("columns", block_table(problem, problem.mask.columns()));
     add_slots(kernel, problem);
-    kernel.flag("w_transposed", problem.is_transposed());
+    kernel.field("w_transposed", problem.is_transposed());
     require_alignment(kernel, problem, 8, 8);
     return std::move(kernel).finish(
         {.grid = {Quantity::constant(i64{problem.processors()} * ctas_per_sm(c))},

@@ -115,7 +115,7 @@ class MmaFamily final : public LinearFamily {
     add_format(kernel, problem);
     KernelBuilder::Geometry geometry =
         add_tile_items(kernel, problem, config, shape_of(c), c.tile_cols, 0);
-    kernel.flag("w_transposed", problem.is_transposed());
+    kernel.field("w_transposed", problem.is_transposed());
     geometry.threads = c.threads();
     geometry.shared_bytes = c.shared_bytes();
     return std::move(kernel).finish(geometry);

@@ -18,7 +18,7 @@ constexpr i64 kMinJobsPerWorker = 6;
 constexpr i64 kEntriesPerCta = 320;
 constexpr i64 kMaxTokenTiles = (kernels::ScheduleEntry::kNoTokenTile + 1) / 2;
 
-void add_fields(KernelBuilder& kernel, const PanelConfig& c, const Config& config) {
+void add_fields(KernelBuilder& kernel, const PanelConfig& c) {
   kernel.field("tile_rows", c.tile_rows);
   kernel.field("tile_cols", c.tile_cols);
   kernel.field("tiles_across", c.tiles_across);
@@ -26,12 +26,12 @@ void add_fields(KernelBuilder& kernel, const PanelConfig& c, const Config& confi
   kernel.field("group", c.group);
   kernel.field("tokens", c.tokens);
   kernel.field("warpgroups", c.warpgroups);
-  kernel.field("feed", "Feed::" + config.word("feed"));
-  kernel.field("sharing", "Sharing::" + config.word("sharing"));
-  kernel.flag("w_transposed", c.w_transposed);
+  kernel.field("feed", c.feed);
+  kernel.field("sharing", c.sharing);
+  kernel.field("w_transposed", c.w_transposed);
   if (!c.fp8) return;
-  kernel.flag("fp8", true);
-  kernel.flag("fp8_output", c.fp8_output);
+  kernel.field("fp8", true);
+  kernel.field("fp8_output", c.fp8_output);
   kernel.field("tiles_per_block", c.tiles_per_block);
 }
 
@@ -182,7 +182,7 @@ class PanelFamily final : public LinearFamily {
     const PanelConfig& c = choice.kernel;
     KernelBuilder kernel(config, binding);
     start_config(kernel, "PanelConfig", problem);
-    add_fields(kernel, c, config);
+    add_fields(kernel, c);
     add_operands(kernel, problem, choice);
     const i64 ctas = add_tables(kernel, problem, choice);
     return std::move(kernel).finish({.grid = {Quantity::constant(ctas)},

@@ -111,11 +111,11 @@ class StripFamily final : public LinearFamily {
     kernel.field("transposed", c.transposed);
     kernel.field("depth", c.depth);
     kernel.field("stages", c.stages);
-    kernel.flag("direct", c.direct);
-    kernel.flag("delays_next", delays_next(problem, config, c));
+    kernel.field("direct", c.direct);
+    kernel.field("delays_next", delays_next(problem, config, c));
     KernelBuilder::Geometry geometry =
         add_tile_items(kernel, problem, config, shape_of(c), c.tile_cols);
-    kernel.flag("w_transposed", problem.is_transposed());
+    kernel.field("w_transposed", problem.is_transposed());
     kernel.next_struct();
     add_x_maps(kernel, problem, {c.tokens, c.tile_cols});
     kernel.tensor_map("w_boxes", values_map(problem, c.tile()));

@@ -94,13 +94,12 @@ Candidate estimated(const GradientProblem& problem, const Config& config, Limits
 void start_gradient(KernelBuilder& kernel, std::string type, const GradientProblem& problem,
                     const kernels::GradientShape& shape, i64 jobs) {
   kernel.set_config(std::move(type));
-  kernel.field("element", "Element::" + name_of(problem.options().dtype));
-  kernel.field(
-      "gradient",
-      fmt::format("{{.result = Element::{}, .block_rows = {}, .block_cols = {}, .splits = {}, "
-                  ".experts = {}}}",
-                  name_of(problem.operation.gradient_dtype()), shape.block_rows, shape.block_cols,
-                  shape.splits, shape.experts));
+  kernel.field("element", problem.options().dtype);
+  kernel.field("gradient.result", shape.result);
+  kernel.field("gradient.block_rows", shape.block_rows);
+  kernel.field("gradient.block_cols", shape.block_cols);
+  kernel.field("gradient.splits", shape.splits);
+  kernel.field("gradient.experts", shape.experts);
   kernel.input("x", WeightGradient::kX);
   kernel.scalar("x_stride", WeightGradient::kXStride);
   kernel.input("dy", WeightGradient::kDy);

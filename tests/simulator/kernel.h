@@ -1,4 +1,5 @@
-// Reads a generated source back, so that the interpreters run the very tables that get baked in.
+// What the interpreters see of a kernel. Its spec comes from the binary, so they run the very
+// tables that were baked in.
 #pragma once
 
 #include "generator/plan.h"
@@ -6,31 +7,29 @@
 namespace maskforge::test {
 
 // One launch of a kernel: its config, and its arguments by the names that the template gives them.
-class KernelText {
+class SimulatedKernel {
  public:
-  KernelText(std::string_view source, const Plan& plan, const KernelLaunch& launch,
-             const Call& call);
+  SimulatedKernel(KernelSpec spec, const Plan& plan, const KernelLaunch& launch, const Call& call);
 
   const KernelLaunch& launch() const { return launch_; }
   i64 grid(int axis) const { return launch_.grid.at(axis).in(call_); }
 
-  int field(const std::string& name) const { return std::stoi(fields_.at(name)); }
-  bool has_field(const std::string& name) const { return fields_.contains(name); }
-  bool field_is(const std::string& name, std::string_view value) const {
-    return fields_.contains(name) && fields_.at(name) == value;
+  // One that the source does not set is 0.
+  template <class Value = int>
+  Value field(const std::string& name) const {
+    const auto found = spec_.fields.find(name);
+    return static_cast<Value>(found == spec_.fields.end() ? 0 : found->second);
   }
-  std::string member(const std::string& field, const std::string& name) const;
+  bool flag(const std::string& name) const { return field<bool>(name); }
 
-  int element_bytes() const;
   DType dtype() const { return dtype_; }
   int sides() const { return gated_ ? 2 : 1; }
   i64 order_rows() const { return order_rows_; }
-  bool has_bias() const { return bias_; }
 
   i64 workspace_bytes() const { return workspace_bytes_; }
-  bool has_number(const std::string& name) const { return numbers_.contains(name); }
-  i64 number(const std::string& name) const { return numbers_.at(name); }
-  const std::vector<u32>& table(const std::string& name) const { return tables_.at(name); }
+  bool has_number(const std::string& name) const { return spec_.constants.contains(name); }
+  i64 number(const std::string& name) const { return spec_.constants.at(name); }
+  const std::vector<u32>& table(const std::string& name) const { return spec_.tables.at(name); }
 
   void* pointer(const std::string& name) const { return pointers_.at(name); }
   // An element through a pointer argument.
@@ -69,17 +68,15 @@ class KernelText {
   const KernelLaunch& launch_;
   const Call& call_;
   i64 workspace_bytes_;
-  std::map<std::string, std::string> fields_;
-  std::map<std::string, i64> numbers_;
-  std::map<std::string, std::vector<u32>> tables_;
+  KernelSpec spec_;  // with the arguments among its constants and tables
   std::map<std::string, void*> pointers_;
   std::map<std::string, const TensorMapArgument*> maps_;
-  DType dtype_ = DType::f32;
-  Activation activation_ = Activation::none;
-  bool bias_ = false;
-  bool residual_ = false;
-  bool gated_ = false;
-  i64 order_rows_ = 0;
+  DType dtype_ = field<DType>("element");
+  Activation activation_ = field<Activation>("epilogue.activation");
+  bool bias_ = flag("epilogue.bias");
+  bool residual_ = flag("epilogue.residual");
+  bool gated_ = flag("epilogue.gated");
+  i64 order_rows_ = field("epilogue.order_rows");
 };
 
 // Throws unless the tables keep a rule that the kernel relies on.
@@ -87,20 +84,20 @@ inline void expect(bool holds, const char* rule) {
   if (!holds) fail("the plan breaks a rule: {}", rule);
 }
 
-void interpret_panel(const KernelText& kernel);
-void interpret_attention(const KernelText& kernel);
-void interpret_attention_decode(const KernelText& kernel);
-void interpret_attention_join(const KernelText& kernel);
-void interpret_grouped(const KernelText& kernel);
-void interpret_strip(const KernelText& kernel);
-void interpret_gather(const KernelText& kernel);
-void interpret_stream(const KernelText& kernel);
-void interpret_mma(const KernelText& kernel);
-void interpret_finish(const KernelText& kernel);
-void interpret_fp8_output(const KernelText& kernel);
-void interpret_fma(const KernelText& kernel);
-void interpret_outer(const KernelText& kernel);
-void interpret_outer_fma(const KernelText& kernel);
-void interpret_outer_sum(const KernelText& kernel);
+void interpret_panel(const SimulatedKernel& kernel);
+void interpret_attention(const SimulatedKernel& kernel);
+void interpret_attention_decode(const SimulatedKernel& kernel);
+void interpret_attention_join(const SimulatedKernel& kernel);
+void interpret_grouped(const SimulatedKernel& kernel);
+void interpret_strip(const SimulatedKernel& kernel);
+void interpret_gather(const SimulatedKernel& kernel);
+void interpret_stream(const SimulatedKernel& kernel);
+void interpret_mma(const SimulatedKernel& kernel);
+void interpret_finish(const SimulatedKernel& kernel);
+void interpret_fp8_output(const SimulatedKernel& kernel);
+void interpret_fma(const SimulatedKernel& kernel);
+void interpret_outer(const SimulatedKernel& kernel);
+void interpret_outer_fma(const SimulatedKernel& kernel);
+void interpret_outer_sum(const SimulatedKernel& kernel);
 
 }  // namespace maskforge::test
