@@ -3,6 +3,7 @@
 #include <map>
 #include <optional>
 
+#include "base/names.h"
 #include "problem/weights/layout.h"
 
 namespace maskforge {
@@ -17,6 +18,14 @@ struct Config {
   Config& set(const std::string& knob, std::string value);
   int number(const std::string& knob) const;
   const std::string& word(const std::string& knob) const;
+  // The enumerator that the word spells.
+  template <class Enum>
+  Enum choice(const std::string& knob) const {
+    constexpr auto kWords = spellings_of<Enum>();
+    const auto found = std::ranges::find(kWords, word(knob));
+    if (found == kWords.end()) fail("the config {} has an unknown {}", to_json(), knob);
+    return static_cast<Enum>(found - kWords.begin());
+  }
 
   // Canonical: equal configs give equal text.
   std::string to_json() const;

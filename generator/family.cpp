@@ -20,8 +20,8 @@ std::span<const Family* const> families(const Target& target) {
   return kGpuFamilies;
 }
 
-std::vector<Candidate> all_candidates(const Problem& problem, const Target& target) {
-  std::vector<Candidate> all;
+Candidates all_candidates(const Problem& problem, const Target& target) {
+  Candidates all;
   for (const Family* family : families(target)) {
     std::ranges::move(family->candidates(problem, target), std::back_inserter(all));
   }

@@ -24,6 +24,8 @@ struct Candidate {
   Limits limits = {};
 };
 
+using Candidates = std::vector<Candidate>;
+
 // Where a kernel finds its tables. The source of a live kernel does not depend on which blocks are
 // stored, so many masks share its binary. Tables too large to compile quickly stay live.
 enum class Binding { baked, live };
@@ -34,17 +36,24 @@ class Family {
   virtual ~Family() = default;
   virtual std::string name() const = 0;
   // Empty when this family cannot run the problem on the target.
-  virtual std::vector<Candidate> candidates(const Problem& problem, const Target& target) const = 0;
+  virtual Candidates candidates(const Problem& problem, const Target& target) const = 0;
   // `config` must be among the candidates. Equal inputs give identical sources.
   virtual Plan plan(const Problem& problem, const Target& target, const Config& config,
                     Binding binding) const = 0;
 };
 
+// Families have no state, so one of each kind serves all.
+template <class Kind>
+const Family& instance_of() {
+  static const Kind kFamily;
+  return kFamily;
+}
+
 // Those of the target's back end.
 std::span<const Family* const> families(const Target& target);
 
 // Of all families, best guess first. Each of the operation's layouts has a universal one.
-std::vector<Candidate> all_candidates(const Problem& problem, const Target& target);
+Candidates all_candidates(const Problem& problem, const Target& target);
 
 // A live operation is never baked.
 Plan make_plan(const Problem& problem, const Target& target, const Config& config, Binding binding);

@@ -10,6 +10,14 @@
 namespace maskforge {
 namespace {
 
+kernels::WeightFormat format_of(const Linear& linear) {
+  const LinearParameters& options = linear.options();
+  if (options.quantization == Quantization::none) return {};
+  const QuantizedLayout packed = quantized_layout(linear);
+  return {options.quantization, static_cast<int>(packed.strip_rows()),
+          static_cast<int>(packed.group()), options.zero_points};
+}
+
 Quantity staged_output_bytes(const LinearProblem& problem) {
   return {.scalar = Linear::kBatch, .factor = problem.shape().rows * problem.element_bytes()};
 }
@@ -17,8 +25,7 @@ Quantity staged_output_bytes(const LinearProblem& problem) {
 Plan with_fp8_output(Plan plan, const LinearProblem& problem) {
   constexpr int kWarps = 4;
   KernelBuilder kernel(std::move(plan), "fp8_output", Binding::live);
-  kernel.set_config("Fp8OutputConfig");
-  kernel.field("element", problem.options().dtype);
+  start_config(kernel, "LinearConfig", {problem.options().dtype});
   kernel.workspace("outputs", 0, staged_output_bytes(problem));
   kernel.output("y", Linear::kY);
   kernel.scalar("y_stride", Linear::kYStride);
@@ -47,6 +54,16 @@ LinearProblem::LinearProblem(const Linear& linear, Layout stored, i64 tokens, co
       layout == Layout::bsr ? 0 : stored_values(mask) - stored_values(operation.mask());
   memory_us = (operation.bytes(batch) + static_cast<double>(added * element_bytes())) /
               rates::kMemoryBytesPerUs;
+  const int order_rows = row_order.empty() ? 0 : static_cast<int>(linear.mask().block().rows);
+  kernel = {.element = options().dtype,
+            .epilogue = {options().bias, options().activation, options().residual, order_rows,
+                         options().gated},
+            .block_rows = static_cast<int>(mask.block().rows),
+            .block_cols = static_cast<int>(mask.block().cols),
+            .experts = options().experts,
+            .format = format_of(linear),
+            .has_slots = has_slots(),
+            .w_transposed = is_transposed()};
 }
 
 double LinearProblem::run_tiles(i64 tokens) const {
@@ -74,19 +91,7 @@ int LinearProblem::vector_size(i64 row_length) const {
 }
 
 int LinearProblem::y_vector() const {
-  return vector_size(std::gcd(shape().rows, epilogue().order_rows));
-}
-
-kernels::Epilogue LinearProblem::epilogue() const {
-  return {options().bias, options().activation, options().residual,
-          row_order.empty() ? 0 : static_cast<int>(operation.mask().block().rows), options().gated};
-}
-
-kernels::WeightFormat LinearProblem::format() const {
-  if (!is_quantized()) return {};
-  const QuantizedLayout packed = quantized_layout(operation);
-  return {options().quantization, static_cast<int>(packed.strip_rows()),
-          static_cast<int>(packed.group()), options().zero_points};
+  return vector_size(std::gcd(shape().rows, kernel.epilogue.order_rows));
 }
 
 bool LinearFamily::takes(const Linear& linear, const Target& target) const {
@@ -100,15 +105,13 @@ bool LinearFamily::takes(const Linear& linear, const Target& target) const {
          (own.gated || !options.gated) && (own.experts || options.experts == 0);
 }
 
-std::vector<Candidate> LinearFamily::candidates(const Problem& problem,
-                                                const Target& target) const {
+Candidates LinearFamily::candidates(const Problem& problem, const Target& target) const {
   const auto* const linear = dynamic_cast<const Linear*>(problem.operation.get());
   if (linear == nullptr || !takes(*linear, target)) return {};
-  std::vector<Candidate> all;
+  Candidates all;
   for (const Layout layout : linear->layouts()) {
     if (!traits().row_order && !linear->stored(layout).row_order.empty()) continue;
-    std::ranges::move(offer({*linear, layout, problem.batch, target}, {name(), layout, {}}),
-                      std::back_inserter(all));
+    offer({*linear, layout, problem.batch, target}, SearchSpace({name(), layout, {}}), all);
   }
   return all;
 }
@@ -122,25 +125,14 @@ Plan LinearFamily::plan(const Problem& problem, const Target& target, const Conf
   return with_fp8_output(std::move(plan), own);
 }
 
-void start_config(KernelBuilder& kernel, std::string type, DType dtype,
-                  const kernels::Epilogue& epilogue) {
+void start_config(KernelBuilder& kernel, std::string type, const kernels::LinearConfig& c) {
   kernel.set_config(std::move(type));
-  kernel.field("element", dtype);
-  kernel.field("epilogue.bias", epilogue.bias);
-  kernel.field("epilogue.activation", epilogue.activation);
-  kernel.field("epilogue.residual", epilogue.residual);
-  kernel.field("epilogue.order_rows", epilogue.order_rows);
-  kernel.field("epilogue.gated", epilogue.gated);
-}
-
-void add_output(KernelBuilder& kernel, const LinearProblem& problem) {
-  if (problem.options().fp8_output) {
-    kernel.workspace("y", 0, staged_output_bytes(problem));
-    kernel.constant("y_stride", problem.shape().rows);
-  } else {
-    kernel.output("y", Linear::kY);
-    kernel.scalar("y_stride", Linear::kYStride);
-  }
+  MASKFORGE_FIELDS(kernel, c.element, c.block_rows, c.block_cols, c.experts, c.has_slots,
+                   c.w_transposed, c.epilogue.bias, c.epilogue.activation, c.epilogue.residual,
+                   c.epilogue.order_rows, c.epilogue.gated);
+  if (c.format.kind == Quantization::none) return;
+  MASKFORGE_FIELDS(kernel, c.format.kind, c.format.strip_rows, c.format.group,
+                   c.format.zero_points);
 }
 
 void add_linear_operands(KernelBuilder& kernel, const LinearProblem& problem) {
@@ -152,7 +144,13 @@ void add_linear_operands(KernelBuilder& kernel, const LinearProblem& problem) {
     kernel.input("residual", Linear::kResidual);
     kernel.scalar("residual_stride", Linear::kResidualStride);
   }
-  add_output(kernel, problem);
+  if (problem.options().fp8_output) {
+    kernel.workspace("y", 0, staged_output_bytes(problem));
+    kernel.constant("y_stride", problem.shape().rows);
+  } else {
+    kernel.output("y", Linear::kY);
+    kernel.scalar("y_stride", Linear::kYStride);
+  }
   kernel.scalar("batch", Linear::kBatch);
   kernel.constant("rows", problem.shape().rows);
   kernel.constant("cols", problem.mask.shape().cols);
@@ -172,22 +170,11 @@ void add_linear_operands(KernelBuilder& kernel, const LinearProblem& problem) {
   kernel.next_struct();
 }
 
-void add_format(KernelBuilder& kernel, const LinearProblem& problem) {
-  if (problem.options().experts > 0) kernel.field("experts", problem.options().experts);
-  if (!problem.is_quantized()) return;
-  const kernels::WeightFormat format = problem.format();
-  kernel.field("format.kind", format.kind);
-  kernel.field("format.strip_rows", format.strip_rows);
-  kernel.field("format.group", format.group);
-  kernel.field("format.zero_points", format.zero_points);
-}
-
 std::vector<u32> block_table(const LinearProblem& problem, std::span<const i32> words) {
   return padded({words.begin(), words.end()}, problem.capacity());
 }
 
 void add_slots(KernelBuilder& kernel, const LinearProblem& problem) {
-  kernel.field("has_slots", problem.has_slots());
   if (problem.has_slots()) kernel.table("slots", block_table(problem, problem.slots()));
 }
 

@@ -2,6 +2,7 @@
 #pragma once
 
 #include "generator/cuda/kernel_builder.h"
+#include "generator/search_space.h"
 #include "problem/ops/linear.h"
 #include "templates/common/config.cuh"
 
@@ -17,6 +18,7 @@ struct LinearProblem {
   i64 batch;
   const Target& target;
   double memory_us;  // to move every operand to or from device memory once
+  kernels::LinearConfig kernel{};
 
   LinearProblem(const Linear& linear, Layout stored, i64 tokens, const Target& device);
 
@@ -50,13 +52,11 @@ struct LinearProblem {
   // The most elements, up to 16 bytes, that can move at once if rows of this length are packed.
   int vector_size(i64 row_length) const;
   int y_vector() const;  // the same for Y, the bias and the residual, in the order of the layout
-  kernels::Epilogue epilogue() const;
-  kernels::WeightFormat format() const;
 };
 
 class LinearFamily : public Family {
  public:
-  std::vector<Candidate> candidates(const Problem& problem, const Target& target) const final;
+  Candidates candidates(const Problem& problem, const Target& target) const final;
   Plan plan(const Problem& problem, const Target& target, const Config& config,
             Binding binding) const final;
 
@@ -70,15 +70,14 @@ class LinearFamily : public Family {
     bool transposed = false;
     bool gated = false;
     bool experts = false;
-    bool fp8_output =
-        false;  // if not, Y goes through the workspace, and a second kernel quantizes it
+    bool fp8_output = false;  // if not, a second kernel quantizes Y from the workspace
   };
 
  private:
   virtual Traits traits() const { return {}; }
   bool takes(const Linear& linear, const Target& target) const;
-  // `base` names the family and the layout.
-  virtual std::vector<Candidate> offer(const LinearProblem& problem, const Config& base) const = 0;
+  // Adds to `found`. `space` has the family and the layout, and no knob yet.
+  virtual void offer(const LinearProblem& problem, SearchSpace space, Candidates& found) const = 0;
   virtual Plan build(const LinearProblem& problem, const Config& config, Binding binding) const = 0;
 };
 
@@ -91,26 +90,16 @@ const Family& mma_family();
 const Family& fma_family();
 const Family& cublas_family();
 
-// The fields `element` and `epilogue`, with which every linear kernel's config starts.
-void start_config(KernelBuilder& kernel, std::string type, DType dtype,
-                  const kernels::Epilogue& epilogue);
-inline void start_config(KernelBuilder& kernel, std::string type, const LinearProblem& problem) {
-  start_config(kernel, std::move(type), problem.options().dtype, problem.epilogue());
-}
+// Names the config's type, and sets the fields of its base.
+void start_config(KernelBuilder& kernel, std::string type, const kernels::LinearConfig& c);
 
-// `y` and `y_stride`, in the layer's type. For FP8 output that is the growing workspace, packed.
-void add_output(KernelBuilder& kernel, const LinearProblem& problem);
-
-// kernels::LinearOperands.
+// kernels::LinearOperands. For FP8 output, `y` is the growing workspace, packed.
 void add_linear_operands(KernelBuilder& kernel, const LinearProblem& problem);
-
-// The fields `format` and `experts`, where they apply.
-void add_format(KernelBuilder& kernel, const LinearProblem& problem);
 
 // A word for each stored block.
 std::vector<u32> block_table(const LinearProblem& problem, std::span<const i32> words);
 
-// The field `has_slots`, and if so the table `slots`.
+// The table `slots`, if there are any.
 void add_slots(KernelBuilder& kernel, const LinearProblem& problem);
 
 // Rows of X, and rows of Y, the bias and the residual, start at multiples of so many elements.

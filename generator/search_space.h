@@ -9,21 +9,24 @@ class SearchSpace {
  public:
   explicit SearchSpace(Config base) : configs_{std::move(base)} {}
 
-  // Each config so far, with each of the values that `values_for` gives it.
-  template <class ValuesFor>
-  SearchSpace& vary(const std::string& knob, ValuesFor values_for) {
-    std::vector<Config> longer;
-    for (const Config& config : configs_) {
-      for (const auto& value : values_for(config))
-        longer.push_back(Config(config).set(knob, value));
+  // Each config so far, with each of the values. They are a range, or a function of that config.
+  template <class Values = std::initializer_list<int>>
+  SearchSpace& vary(const std::string& knob, const Values& values) {
+    if constexpr (std::invocable<Values, Config>) {
+      std::vector<Config> longer;
+      for (const Config& config : configs_) {
+        for (const auto& value : values(config)) longer.push_back(Config(config).set(knob, value));
+      }
+      configs_ = std::move(longer);
+      return *this;
+    } else {
+      return vary(knob, [&](const Config& /*so_far*/) { return values; });
     }
-    configs_ = std::move(longer);
-    return *this;
   }
 
   template <class Value>
-  SearchSpace& vary(const std::string& knob, std::initializer_list<Value> values) {
-    return vary(knob, [&](const Config& /*so_far*/) { return values; });
+  SearchSpace& set(const std::string& knob, Value value) {
+    return vary(knob, std::array{value});
   }
 
   const std::vector<Config>& configs() const { return configs_; }

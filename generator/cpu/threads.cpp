@@ -9,7 +9,7 @@ void vary_threads(SearchSpace& space, int asked, const Target& target) {
   const int maximum = asked > 0 ? asked : target.processors;
   std::set<int> counts{maximum, (maximum + 1) / 2};
   for (int count = 1; count < maximum; count *= 4) counts.insert(count);
-  space.vary("threads", [&](const Config& /*so_far*/) { return counts; });
+  space.vary("threads", counts);
   space.vary("tasks", [](const Config& so_far) {
     return so_far.number("threads") == 1 ? std::vector{1} : std::vector{1, 4};
   });

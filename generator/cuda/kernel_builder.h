@@ -1,6 +1,5 @@
 #pragma once
 
-#include "base/names.h"
 #include "generator/family.h"
 
 namespace maskforge {
@@ -45,6 +44,18 @@ class KernelBuilder {
     fields_ += fmt::format("  c.{} = {};\n", name, spelled(value));
   }
 
+  // For MASKFORGE_FIELDS.
+  template <class... Values>
+  void fields(std::string_view list, Values... values) {
+    const auto next_name = [&] {
+      list.remove_prefix(list.find('.') + 1);
+      const std::string_view name = list.substr(0, list.find(','));
+      list.remove_prefix(name.size());
+      return name;
+    };
+    (field(next_name(), values), ...);
+  }
+
   void input(std::string_view name, int buffer);
   void output(std::string_view name, int buffer);
   void workspace(std::string_view name, i64 bytes);
@@ -87,5 +98,8 @@ class KernelBuilder {
   std::vector<std::vector<std::string>> structs_{1};
   std::string member_;
 };
+
+// Gives the kernel's config the values of these members of the host's, as in (kernel, c.a, c.b).
+#define MASKFORGE_FIELDS(kernel, ...) (kernel).fields(#__VA_ARGS__, __VA_ARGS__)
 
 }  // namespace maskforge

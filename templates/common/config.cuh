@@ -39,6 +39,18 @@ struct WeightFormat {
   constexpr int code_bits() const { return kind == Quantization::int4 ? 4 : 8; }
 };
 
+// What the config of every linear kernel starts with.
+struct LinearConfig {
+  Element element;
+  Epilogue epilogue;
+  int block_rows;
+  int block_cols;
+  int experts;
+  WeightFormat format;
+  bool has_slots;     // a table says where the values hold each block
+  bool w_transposed;  // the values hold W^T
+};
+
 constexpr int kFp8Group = 128;  // values of a row of X or Y that share a scale
 
 constexpr int kWarpSize = 32;

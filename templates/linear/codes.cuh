@@ -9,7 +9,6 @@ namespace kernels {
 
 constexpr int kCodeChunk = 8;  // columns
 
-// `C` is a config with element, format, block_rows and block_cols.
 template <auto C>
 struct CodeLayout {
   static constexpr int kStripRows = C.format.strip_rows;

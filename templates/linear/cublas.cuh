@@ -5,13 +5,8 @@
 
 namespace kernels {
 
-struct FinishConfig {
-  Element element;
-  Epilogue epilogue;  // without a residual
-};
-
-// A thread takes one output of one token.
-template <FinishConfig C>
+// A thread takes one output of one token. The epilogue has no residual.
+template <LinearConfig C>
 INLINE void cublas(const LinearOperands& operands) {
   const i64 token = token_tile();
   const i64 row = i64{blockIdx.x} * blockDim.x + threadIdx.x;

@@ -6,7 +6,6 @@
 
 namespace kernels {
 
-// `C` is a config with element and format.
 template <auto C, bool IsFp8 = C.format.kind == Quantization::fp8>
 struct Factor : Number<C.element> {};
 

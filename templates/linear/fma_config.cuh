@@ -5,20 +5,12 @@
 
 namespace kernels {
 
-struct FmaConfig {
-  Element element;
-  Epilogue epilogue;
-  int block_rows;
-  int block_cols;
+struct FmaConfig : LinearConfig {
   int strip_rows;     // rows of one block row that a warp takes
   int thread_tokens;  // tokens whose accumulators a thread holds
   int lanes;          // that split a strip's stored columns; the warp's others take more tokens
   int vector;         // neighbouring columns that a lane loads at once
   int warps;          // of a CTA, one strip each
-  int experts = 0;
-  WeightFormat format = {};
-  bool has_slots;     // a table says where the values hold each block
-  bool w_transposed;  // the values hold W^T
 
   constexpr int threads() const { return kWarpSize * warps; }
   constexpr int tokens() const { return thread_tokens * kWarpSize / lanes; }

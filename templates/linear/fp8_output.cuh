@@ -6,10 +6,6 @@
 
 namespace kernels {
 
-struct Fp8OutputConfig {
-  Element element;
-};
-
 struct Fp8OutputOperands {
   const void* outputs;  // packed, in the layer's type
   void* y;
@@ -21,7 +17,7 @@ struct Fp8OutputOperands {
 };
 
 // A warp takes one group of one token.
-template <Fp8OutputConfig C>
+template <LinearConfig C>
 INLINE void fp8_output(const Fp8OutputOperands& operands) {
   constexpr int kPerLane = kFp8Group / kWarpSize;
   const i64 token = token_tile();

@@ -21,16 +21,8 @@ struct alignas(16) GatherRun {
   u32 panel;
 };
 
-struct GatherConfig {
-  Element element;
-  Epilogue epilogue;
-  int block_rows;  // 8, 16 or 32
-  int block_cols;  // 8, 16 or 32
-  int tile_rows;   // of a CTA, at most; its warps take the block rows in turn
-  int tokens;      // of a CTA
-  int cluster;
-  int group_m;     // neighbouring CTAs that take the same work item, each for a tile of tokens
-  int y_vector;    // elements that the alignment of Y, the bias and the residual lets move at once
+// Block sides are 8, 16 or 32. A CTA's warps take its block rows in turn.
+struct GatherConfig : SplitKConfig {
   int warpgroups;  // that multiply
   int stages;
 

@@ -7,23 +7,16 @@ namespace kernels {
 
 constexpr int kMaxGroupedStages = 12;
 
-struct GroupedConfig {
-  Element element;
-  Epilogue epilogue;
-  int experts;
-  int block_rows;
-  int block_cols;
+struct GroupedConfig : LinearConfig {
   int part_block_rows;  // of one matrix
   int tile_rows;        // of a job
   int tile_cols;
   int tokens;  // the most of a job
   int warpgroups;
   int stages;
-  bool joint;      // G and U have equal masks, so one load of X serves both
-  bool dynamic;    // jobs come from a counter, and are not dealt in turn
-  int halved;      // so many of the last jobs are cut in two, so that the SMs end together
-  bool has_slots;  // a table says where the values hold each block
-  bool w_transposed;
+  bool joint;    // G and U have equal masks, so one load of X serves both
+  bool dynamic;  // jobs come from a counter, and are not dealt in turn
+  int halved;    // so many of the last jobs are cut in two, so that the SMs end together
 
   constexpr int threads() const { return 128 * (warpgroups + 1); }
   constexpr int slabs() const { return tile_rows / warpgroups / 64; }

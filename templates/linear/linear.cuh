@@ -70,8 +70,8 @@ INLINE const Stored<E>* bias_of(const LinearOperands& operands, u32 expert) {
 }
 
 // All threads call this. With experts, it writes the rows after the last run, cuts the batch off
-// where the tile ends, and moves the bias on to the tile's expert. `C` is a config with element,
-// epilogue, experts and threads().
+// where the tile ends, and moves the bias on to the tile's expert. `C` is a LinearConfig with
+// threads().
 template <auto C, int Tokens, int YVector>
 INLINE TokenTile find_tokens(LinearOperands& operands) {
   if constexpr (C.experts == 0) {

@@ -5,26 +5,13 @@
 
 namespace kernels {
 
-struct MmaConfig {
-  Element element;
-  Epilogue epilogue;
-  int block_rows;
-  int block_cols;
-  int tile_rows;
-  int tokens;  // of a CTA
-  int cluster;
-  int group_m;   // neighbouring CTAs that take the same work item, each for a tile of tokens
-  int y_vector;  // elements that the alignment of Y, the bias and the residual lets move at once
-  int x_vector;  // the same for X
+struct MmaConfig : SplitKConfig {
   int tile_cols;
   int token_warps;  // warps side by side along the tokens,
   int row_warps;    // along the tile's rows,
   int slices;       // and along k, where they take the tiles in turn
   int depth;        // tiles in a stage, a multiple of `slices`
   int stages;
-  int experts = 0;
-  bool has_slots;     // a table says where the values hold each block
-  bool w_transposed;  // the values hold W^T
 
   constexpr int threads() const { return kWarpSize * token_warps * row_warps * slices; }
   constexpr int warp_tokens() const { return tokens / token_warps; }

@@ -23,20 +23,17 @@ enum class Sharing {
 constexpr int kRingBytes = 222 * 1024;
 constexpr int kRingAlignment = 1024;
 
-struct PanelConfig {
-  Element element;
-  Epilogue epilogue;
+struct PanelConfig : LinearConfig {
   int tile_rows;  // a tile is the part of one stored block that one copy brings
   int tile_cols;
-  int tiles_across;  // a stored block
+  int tiles_across;  // a stored block, as the values hold it
   int panel_cols;    // of X, in one copy
   int group;         // rows whose accumulators a CTA holds
   int tokens;        // of a CTA
   int warpgroups;    // that multiply
   Feed feed;
   Sharing sharing;
-  bool w_transposed;  // the values hold W^T, and `tiles_across` counts along their rows
-  bool fp8 = false;   // X and W
+  bool fp8 = false;  // X and W
   bool fp8_output = false;
   int tiles_per_block = 1;
 

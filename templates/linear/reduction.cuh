@@ -12,7 +12,7 @@
 
 namespace kernels {
 
-// `C` is a config as for tokens_from(), with staging() besides. The CTA's first `Threads` threads
+// `C` is a SplitKConfig with threads() and staging(). The CTA's first `Threads` threads
 // all construct this, once the memory is free, and all call store(). The others exit.
 template <auto C, int Threads = C.threads()>
 class Reduction {

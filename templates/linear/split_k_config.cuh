@@ -1,4 +1,4 @@
-// The format of the table `items`, for the split-K kernels, whose CTAs each take one work item.
+// The config and the table `items` of the split-K kernels, whose CTAs each take one work item.
 #pragma once
 
 #include "templates/common/config.cuh"
@@ -6,6 +6,15 @@
 namespace kernels {
 
 constexpr int kMaxCluster = 8;
+
+struct SplitKConfig : LinearConfig {
+  int tile_rows;  // of a CTA, at most
+  int tokens;     // of a CTA
+  int cluster;
+  int group_m;   // neighbouring CTAs that take the same work item, each for a tile of tokens
+  int x_vector;  // elements that the alignment of X lets move at once
+  int y_vector;  // the same for Y, the bias and the residual
+};
 
 // A run of a row's work, counted in the kernel's own units. A long row is split into several parts,
 // which are neighbours in one cluster. An empty item stands for any number of outputs that

@@ -9,22 +9,10 @@ namespace kernels {
 constexpr int kChunkBytes = 16;  // of X, that a lane loads at once
 constexpr int kSliceChunks = 4;  // that a warp multiplies at once
 
-struct StreamConfig {
-  Element element;
-  Epilogue epilogue;
-  int block_rows;
-  int block_cols;
-  int tile_rows;  // of a CTA, within one block row
-  int tokens;     // of a CTA
-  int cluster;
-  int group_m;   // neighbouring CTAs that take the same work item, each for a tile of tokens
-  int y_vector;  // elements that the alignment of Y, the bias and the residual lets move at once
+struct StreamConfig : SplitKConfig {
   int slices;    // warps, which split the stored columns
   int depth;     // loads that a lane has under way for each of its rows
   int span = 1;  // of those, how many share a block and a scale
-  int experts = 0;
-  WeightFormat format = {};
-  bool has_slots;  // a table says where the values hold each block
 
   constexpr int threads() const { return kWarpSize * slices; }
   constexpr bool is_quantized() const { return format.kind != Quantization::none; }

@@ -5,25 +5,14 @@
 
 namespace kernels {
 
-struct StripConfig {
-  Element element;
-  Epilogue epilogue;
-  int block_rows;
-  int block_cols;
-  int tile_rows;
-  int tokens;  // of a CTA
-  int cluster;
-  int group_m;   // neighbouring CTAs that take the same work item, each for a tile of tokens
-  int y_vector;  // elements that the alignment of Y, the bias and the residual lets move at once
+struct StripConfig : SplitKConfig {
   int tile_cols;
   int warpgroups;
   int transposed;  // W is wgmma's A operand, and the tokens are the instruction's width
   int depth;       // tiles in a stage
   int stages;
-  bool direct;        // the accumulators go from the registers to Y, and are not staged
-  bool delays_next;   // a chained kernel behind this one may begin only after the last product
-  bool has_slots;     // a table says where the values hold each block
-  bool w_transposed;  // the values hold W^T
+  bool direct;       // the accumulators go from the registers to Y, and are not staged
+  bool delays_next;  // a chained kernel behind this one may begin only after the last product
 
   constexpr int threads() const { return 128 * warpgroups + kWarpSize; }
   // The warpgroups split the A operand's slabs of 64 lines, and where those are too few, B's lines.

@@ -15,7 +15,7 @@ struct SplitKTables {
   const u32* slot_heads;
 };
 
-// What a CTA works on.
+// What a CTA works on. Below, `C` is a SplitKConfig with threads().
 struct Task {
   i64 token;  // the first, which may lie past the batch
   u32 item;   // in a gated layer G's, and the next is U's of the same outputs
@@ -75,7 +75,6 @@ INLINE bool has_no_work(const SplitKTables& tables, u32 index, const WorkItem& i
   return item.count == 0;
 }
 
-// `C` is a config with element, epilogue, tokens, y_vector and threads().
 template <auto C>
 INLINE int tokens_from(const LinearOperands& operands, i64 token) {
   return static_cast<int>(min(operands.batch - token, i64{C.tokens}));

@@ -153,7 +153,9 @@ TEST_CASE("rows that share columns end up in one group", "[generator]") {
     if (i % 8 == 7) row_start.push_back(i + 1);
   }
   const Tiling tiling(Mask({16 * 32, 32 * 32}, {32, 32}, row_start, columns), {32, 32});
-  const kernels::PanelConfig config{.tile_rows = 32, .tile_cols = 32, .panel_cols = 32, .group = 4};
+  kernels::PanelConfig config{};
+  config.tile_rows = config.tile_cols = config.panel_cols = 32;
+  config.group = 4;
   for (const RowGroup& group :
        group_rows({tiling, config, 16 * 32}, config, {.panel = 10, .tile = 1, .output = 1}, 4)) {
     REQUIRE(group.rows.size() == 4);

@@ -15,28 +15,12 @@ using kernels::AttentionConfig, kernels::kHiddenShift, kernels::kStripRows, kern
 using Row = std::vector<double>;
 
 AttentionConfig config_of(const SimulatedKernel& kernel) {
-  return {.role = kernel.field<Role>("role"),
-          .head_size = kernel.field("head_size"),
-          .heads = kernel.field("heads"),
-          .key_heads = kernel.field("key_heads"),
-          .heads_per_mask = kernel.field("heads_per_mask"),
-          .causal = kernel.flag("causal"),
-          .window = kernel.field("window"),
-          .sinks = kernel.field("sinks"),
-          .align_first = kernel.flag("align_first"),
-          .lists_in_call = kernel.flag("lists_in_call"),
-          .own_tokens = kernel.field("own_tokens"),
-          .list_span = kernel.field("list_span"),
-          .streamed_block = kernel.field("streamed_block"),
-          .streamed_blocks = kernel.field("streamed_blocks"),
-          .tile = kernel.field("tile"),
-          .chunk = kernel.field("chunk"),
-          .step = kernel.field("step"),
-          .splits = kernel.field("splits"),
-          .persistent = kernel.flag("persistent"),
-          .queries = kernel.field("queries"),
-          .page_size = kernel.field("page_size"),
-          .first_position = kernel.field("first_position")};
+  AttentionConfig c{};
+  READ_FIELDS(kernel, c.role, c.head_size, c.heads, c.key_heads, c.heads_per_mask, c.causal,
+              c.window, c.sinks, c.align_first, c.lists_in_call, c.own_tokens, c.list_span,
+              c.streamed_block, c.streamed_blocks, c.tile, c.chunk, c.step, c.splits, c.persistent,
+              c.queries, c.page_size, c.first_position);
+  return c;
 }
 
 double dot(const Row& a, const Row& b) {

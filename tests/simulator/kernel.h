@@ -21,6 +21,17 @@ class SimulatedKernel {
     return static_cast<Value>(found == spec_.fields.end() ? 0 : found->second);
   }
   bool flag(const std::string& name) const { return field<bool>(name); }
+  // For READ_FIELDS.
+  template <class... Values>
+  void read_fields(std::string_view list, Values&... values) const {
+    const auto next_name = [&] {
+      list.remove_prefix(list.find('.') + 1);
+      const std::string name(list.substr(0, list.find(',')));
+      list.remove_prefix(name.size());
+      return name;
+    };
+    ((values = field<Values>(next_name())), ...);
+  }
 
   DType dtype() const { return dtype_; }
   int sides() const { return gated_ ? 2 : 1; }
@@ -78,6 +89,9 @@ class SimulatedKernel {
   bool gated_ = flag("epilogue.gated");
   i64 order_rows_ = field("epilogue.order_rows");
 };
+
+// The reverse of MASKFORGE_FIELDS.
+#define READ_FIELDS(kernel, ...) (kernel).read_fields(#__VA_ARGS__, __VA_ARGS__)
 
 // Throws unless the tables keep a rule that the kernel relies on.
 inline void expect(bool holds, const char* rule) {

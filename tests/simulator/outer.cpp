@@ -125,10 +125,8 @@ void run_job(const SimulatedKernel& kernel, const Gradient& gradient, const kern
 
 void interpret_outer(const SimulatedKernel& kernel) {
   const Gradient gradient(kernel);
-  const kernels::OuterConfig c{.side = kernel.field("side"),
-                               .panels = kernel.field("panels"),
-                               .consumers = kernel.field("consumers"),
-                               .pairs = kernel.field("pairs")};
+  kernels::OuterConfig c{};
+  READ_FIELDS(kernel, c.side, c.panels, c.consumers, c.pairs);
   expect(kernel.number("rows") % kernel.field("vector") == 0 &&
              kernel.number("cols") % kernel.field("vector") == 0,
          "no vector crosses the end of a row");

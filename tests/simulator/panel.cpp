@@ -15,17 +15,10 @@ using kernels::StepInfo, kernels::StepKind, kernels::ScheduleEntry;
 using Box = std::vector<double>;
 
 PanelConfig config_of(const SimulatedKernel& kernel) {
-  return {.epilogue = {.bias = kernel.flag("epilogue.bias"), .gated = kernel.sides() == 2},
-          .tile_rows = kernel.field("tile_rows"),
-          .tile_cols = kernel.field("tile_cols"),
-          .tiles_across = kernel.field("tiles_across"),
-          .panel_cols = kernel.field("panel_cols"),
-          .group = kernel.field("group"),
-          .tokens = kernel.field("tokens"),
-          .sharing = kernel.field<Sharing>("sharing"),
-          .w_transposed = kernel.flag("w_transposed"),
-          .fp8 = kernel.flag("fp8"),
-          .fp8_output = kernel.flag("fp8_output")};
+  PanelConfig c{};
+  READ_FIELDS(kernel, c.epilogue.bias, c.epilogue.gated, c.tile_rows, c.tile_cols, c.tiles_across,
+              c.panel_cols, c.group, c.tokens, c.sharing, c.w_transposed, c.fp8, c.fp8_output);
+  return c;
 }
 
 struct Step {

@@ -136,30 +136,25 @@ void interpret_strip(const SimulatedKernel& kernel) {
 }
 
 void interpret_stream(const SimulatedKernel& kernel) {
-  const bool is_fp8 = kernel.field<Quantization>("format.kind") == Quantization::fp8;
-  const kernels::StreamConfig c{.element = kernel.dtype(),
-                                .span = kernel.field("span"),
-                                .format = {is_fp8 ? Quantization::fp8 : Quantization::none}};
+  kernels::StreamConfig c{};
+  READ_FIELDS(kernel, c.element, c.span, c.format.kind);
   expect(kernel.number("cols") % c.tile_cols() == 0, "a tile lies within X");
   expect(kernel.field("depth") % c.span == 0 && kernel.field("slices") % kernel.sides() == 0,
          "an iteration is whole spans, and the sides have equally many slices");
-  expect(c.tile_chunks() == 1 || (is_fp8 ? std::gcd(kernel.field("block_cols"), kernels::kFp8Group)
-                                         : kernel.field("format.group")) %
-                                         c.tile_cols() ==
-                                     0,
-         "a span has one scale");
+  expect(
+      c.tile_chunks() == 1 || (c.is_fp8() ? std::gcd(kernel.field("block_cols"), kernels::kFp8Group)
+                                          : kernel.field("format.group")) %
+                                      c.tile_cols() ==
+                                  0,
+      "a span has one scale");
   check_heads(kernel, kernel.field("block_cols") / c.tile_cols(), 1, kernels::kHeadWords);
   interpret_tiles(kernel, c.tile_cols());
 }
 
 void interpret_gather(const SimulatedKernel& kernel) {
-  const kernels::GatherConfig c{.block_rows = kernel.field("block_rows"),
-                                .block_cols = kernel.field("block_cols"),
-                                .tile_rows = kernel.field("tile_rows"),
-                                .tokens = kernel.field("tokens"),
-                                .cluster = kernel.field("cluster"),
-                                .warpgroups = kernel.field("warpgroups"),
-                                .stages = kernel.field("stages")};
+  kernels::GatherConfig c{};
+  READ_FIELDS(kernel, c.block_rows, c.block_cols, c.tile_rows, c.tokens, c.cluster, c.warpgroups,
+              c.stages);
   expect(c.barriers_offset() + 16 * c.stages <= kernel.launch().shared_bytes &&
              c.staging().bytes() <= c.runs_offset(),
          "the stages and the accumulators fit");
@@ -201,13 +196,9 @@ void interpret_finish(const SimulatedKernel& kernel) {
 }
 
 void interpret_fma(const SimulatedKernel& kernel) {
-  const kernels::FmaConfig c{.block_rows = kernel.field("block_rows"),
-                             .block_cols = kernel.field("block_cols"),
-                             .strip_rows = kernel.field("strip_rows"),
-                             .thread_tokens = kernel.field("thread_tokens"),
-                             .lanes = kernel.field("lanes"),
-                             .vector = kernel.field("vector"),
-                             .warps = kernel.field("warps")};
+  kernels::FmaConfig c{};
+  READ_FIELDS(kernel, c.block_rows, c.block_cols, c.strip_rows, c.thread_tokens, c.lanes, c.vector,
+              c.warps);
   expect(c.block_cols % c.vector == 0 && kernel.number("cols") % c.vector == 0,
          "no vector crosses the end of a block");
   const std::vector<u32>& row_start = kernel.table("row_start");

@@ -19,7 +19,7 @@ double clocks_per_product(const Config& config) {
 class AttentionFamily final : public Family {
   std::string name() const override { return "lanes"; }
 
-  std::vector<Candidate> candidates(const Problem& problem, const Target& target) const override {
+  Candidates candidates(const Problem& problem, const Target& target) const override {
     const auto* const operation = dynamic_cast<const Attention*>(problem.operation.get());
     if (operation == nullptr) return {};
     const AttentionParameters& options = operation->options();
@@ -44,7 +44,7 @@ class AttentionFamily final : public Family {
 
     const double products = operation->flop(problem.batch) / 2 / lanes *
                             (operation->pass() == AttentionPass::backward ? 1.4 : 1);
-    std::vector<Candidate> found;
+    Candidates found;
     for (const Config& config : space.configs()) {
       const double spare =
           static_cast<double>(round_up(side, config.number("tile"))) / static_cast<double>(side);
@@ -63,9 +63,6 @@ class AttentionFamily final : public Family {
 
 }  // namespace
 
-const Family& attention_family() {
-  static const AttentionFamily kFamily;
-  return kFamily;
-}
+const Family& attention_family() { return instance_of<AttentionFamily>(); }
 
 }  // namespace maskforge::cpu

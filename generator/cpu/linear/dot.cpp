@@ -340,19 +340,15 @@ double estimate_us(const LinearProblem& problem, const Config& config) {
 class DotFamily final : public CpuLinearFamily {
   std::string name() const override { return "dot"; }
 
-  std::vector<Candidate> offer(const LinearProblem& problem, const Config& base) const override {
-    if (!suits_cpu(problem.layout) || problem.run_tokens() > kLargestBatch) return {};
+  void offer(const LinearProblem& problem, SearchSpace space, Candidates& found) const override {
+    if (!suits_cpu(problem.layout) || problem.run_tokens() > kLargestBatch) return;
     const Shape block = problem.mask.block();
     const int registers = cpu_architecture(problem.target.arch).vector_registers;
     const int rows_in_vector = Lanes(problem, 16).rows;
-    SearchSpace space(base);
-    space.vary("rows", [&](const Config& /*so_far*/) {
-      std::set<int> heights;
-      for (const int vectors : {2, 4, 8, 12, 16, kMaxAccumulators}) {
-        heights.merge(strip_heights(block, std::min(64, vectors * rows_in_vector)));
-      }
-      return heights;
-    });
+    std::set<int> heights;
+    for (const int vectors : {2, 4, 8, 12, 16, kMaxAccumulators})
+      heights.merge(strip_heights(block, std::min(64, vectors * rows_in_vector)));
+    space.vary("rows", heights);
     space.vary("tokens", {1, 2, 4, 6});
     if (problem.is_quantized()) {
       space.vary("unroll", {1}).vary("prefetch_w", {0});
@@ -360,7 +356,6 @@ class DotFamily final : public CpuLinearFamily {
       space.vary("unroll", {1, 2, 4}).vary("prefetch_w", {0, 1, 2, 4});
     }
     vary_threads(space, problem.options().threads, problem.target);
-    std::vector<Candidate> found;
     for (const Config& config : space.configs()) {
       const Lanes lanes(problem, config.number("rows"));
       const int tokens = config.number("tokens");
@@ -371,7 +366,6 @@ class DotFamily final : public CpuLinearFamily {
         found.push_back({config, estimate_us(problem, config), true});
       }
     }
-    return found;
   }
 
   Plan build(const LinearProblem& problem, const Config& config, Binding binding) const override {
@@ -381,9 +375,6 @@ class DotFamily final : public CpuLinearFamily {
 
 }  // namespace
 
-const Family& dot_family() {
-  static const DotFamily kFamily;
-  return kFamily;
-}
+const Family& dot_family() { return instance_of<DotFamily>(); }
 
 }  // namespace maskforge::cpu

@@ -56,7 +56,7 @@ std::vector<int> chunk_lengths(i64 batch, i64 token_bytes, const Target& target)
 class PlanesFamily final : public Family {
   std::string name() const override { return "planes"; }
 
-  std::vector<Candidate> candidates(const Problem& problem, const Target& target) const override {
+  Candidates candidates(const Problem& problem, const Target& target) const override {
     const auto* const operation = dynamic_cast<const WeightGradient*>(problem.operation.get());
     if (operation == nullptr) return {};
     const i64 batch = ceil_div(problem.batch, operation->options().parts());
@@ -70,12 +70,11 @@ class PlanesFamily final : public Family {
       const int maximum = (architecture.vector_registers - 1) / so_far.number("vectors") - 1;
       return strip_heights(mask.block(), std::min(maximum, 8));
     });
-    space.vary("tokens", [&](const Config& /*so_far*/) {
-      return chunk_lengths(batch, mask.shape().cols * size_of(elements.accumulator()), target);
-    });
+    space.vary("tokens",
+               chunk_lengths(batch, mask.shape().cols * size_of(elements.accumulator()), target));
     space.vary("prefetch_x", {0, 1});
     vary_threads(space, operation->options().threads, target);
-    std::vector<Candidate> found;
+    Candidates found;
     for (const Config& config : space.configs()) {
       found.push_back({config, estimate_us(mask, elements, batch, target, config), true});
     }
@@ -90,9 +89,6 @@ class PlanesFamily final : public Family {
 
 }  // namespace
 
-const Family& planes_family() {
-  static const PlanesFamily kFamily;
-  return kFamily;
-}
+const Family& planes_family() { return instance_of<PlanesFamily>(); }
 
 }  // namespace maskforge::cpu

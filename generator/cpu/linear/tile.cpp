@@ -80,17 +80,14 @@ std::set<int> slab_widths(const LinearProblem& problem, int vectors) {
 class TileFamily final : public CpuLinearFamily {
   std::string name() const override { return "tile"; }
 
-  std::vector<Candidate> offer(const LinearProblem& problem, const Config& base) const override {
-    if (!suits_cpu(problem.layout)) return {};
+  void offer(const LinearProblem& problem, SearchSpace space, Candidates& found) const override {
+    if (!suits_cpu(problem.layout)) return;
     const Shape block = problem.mask.block();
     const int registers = cpu_architecture(problem.target.arch).vector_registers;
     const i64 vectors = ceil_div(problem.run_tokens(), elements_of(problem).lanes());
-    SearchSpace space(base);
-    space.vary("vectors", [&](const Config& /*so_far*/) {
-      std::set<int> widths;
-      for (const i64 width : {1, 2, 3, 4, 6, kMaxVectors}) widths.insert(std::min(width, vectors));
-      return widths;
-    });
+    std::set<int> widths;
+    for (const i64 width : {1, 2, 3, 4, 6, kMaxVectors}) widths.insert(std::min(width, vectors));
+    space.vary("vectors", widths);
     // Besides the accumulators, the registers hold one column of the panel and one weight.
     space.vary("rows", [&](const Config& so_far) {
       const int maximum = (registers - 1) / so_far.number("vectors") - 1;
@@ -109,18 +106,12 @@ class TileFamily final : public CpuLinearFamily {
       return slab_widths(problem, so_far.number("vectors"));
     });
     space.vary("prefetch_x", {0, 1}).vary("prefetch_y", {0, 1});
-    space.vary("prefetch_w", [&](const Config& /*so_far*/) {
-      return problem.is_quantized() ? std::vector{0} : std::vector{0, 1};
-    });
-    space.vary("direct", [&](const Config& /*so_far*/) {
-      return rows_compete(problem) ? std::vector{0, 1} : std::vector{0};
-    });
+    space.vary("prefetch_w", problem.is_quantized() ? std::vector{0} : std::vector{0, 1});
+    space.vary("direct", rows_compete(problem) ? std::vector{0, 1} : std::vector{0});
     vary_threads(space, problem.options().threads, problem.target);
-    std::vector<Candidate> found;
     for (const Config& config : space.configs()) {
       found.push_back({config, estimate_us(problem, config), true});
     }
-    return found;
   }
 
   Plan build(const LinearProblem& problem, const Config& config, Binding binding) const override {
@@ -130,9 +121,6 @@ class TileFamily final : public CpuLinearFamily {
 
 }  // namespace
 
-const Family& tile_family() {
-  static const TileFamily kFamily;
-  return kFamily;
-}
+const Family& tile_family() { return instance_of<TileFamily>(); }
 
 }  // namespace maskforge::cpu

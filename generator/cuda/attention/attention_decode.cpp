@@ -57,7 +57,7 @@ Candidate estimated(const Config& config, const AttentionConfig& c, const Proble
 class AttentionDecodeFamily final : public Family {
   std::string name() const override { return "attention_decode"; }
 
-  std::vector<Candidate> candidates(const Problem& problem, const Target& target) const override {
+  Candidates candidates(const Problem& problem, const Target& target) const override {
     const Attention* const operation = attention_of(problem, target);
     if (operation == nullptr || operation->pass() != AttentionPass::decode) return {};
     const AttentionSide side(*operation, kernels::Role::output);
@@ -66,7 +66,7 @@ class AttentionDecodeFamily final : public Family {
     space.vary("slices", {1, 2, 4, 8})
         .vary("splits", {1, 2, 4, 8, 12, 16, 24, 32, 48, 64, 96, 128});
     space.vary("tma", {0, 1});
-    std::vector<Candidate> found;
+    Candidates found;
     for (const Config& config : space.configs()) {
       const AttentionConfig c = kernel_config(side, config);
       if (c.tma && !target.has(Feature::tma)) continue;
@@ -85,11 +85,8 @@ class AttentionDecodeFamily final : public Family {
     const Quantity sequences{.scalar = Attention::kSequences};
 
     KernelBuilder kernel(config, binding);
-    if (c.tma) {
-      start_attention(kernel, operation, c, {kQ, kO});
-    } else {
-      start_attention(kernel, operation, c, {kQ, kK, kV, kO});
-    }
+    start_attention(kernel, operation, c,
+                    {c.tma ? std::vector{kQ, kO} : std::vector{kQ, kK, kV, kO}});
     side.add_lists(kernel, c, side.lists(c));
     kernel.next_struct();
     kernel.input("page_table", kPageTable);
@@ -106,7 +103,7 @@ class AttentionDecodeFamily final : public Family {
     if (c.splits == 1) return plan;
 
     KernelBuilder join(std::move(plan), "attention_join", binding);
-    start_attention(join, operation, c, {kO});
+    start_attention(join, operation, c, {std::vector{kO}});
     return std::move(join).finish(join_geometry(
         c, target,
         {Quantity{.scalar = Attention::kQueries}, Quantity::constant(c.heads), sequences}));
@@ -115,9 +112,6 @@ class AttentionDecodeFamily final : public Family {
 
 }  // namespace
 
-const Family& attention_decode_family() {
-  static const AttentionDecodeFamily kFamily;
-  return kFamily;
-}
+const Family& attention_decode_family() { return instance_of<AttentionDecodeFamily>(); }
 
 }  // namespace maskforge

@@ -32,14 +32,9 @@ class AttentionMmaFamily final : public TiledAttentionFamily {
     return {occupancy, share * rates::kMmaFlop, 4000.0 / occupancy};
   }
 
-  void start(KernelBuilder& kernel, const Attention& operation,
-             const AttentionConfig& c) const override {
+  RoleTensors tensors() const override {
     using enum Attention::Buffer;
-    if (c.role == Role::output) start_attention(kernel, operation, c, {kQ, kK, kV, kO});
-    if (c.role == Role::query_gradient)
-      start_attention(kernel, operation, c, {kQ, kK, kV, kO, kDo, kDq});
-    if (c.role == Role::key_gradient)
-      start_attention(kernel, operation, c, {kQ, kK, kV, kDo, kDk, kDv});
+    return {{kQ, kK, kV, kO}, {kQ, kK, kV, kO, kDo, kDq}, {kQ, kK, kV, kDo, kDk, kDv}};
   }
 
   KernelBuilder::Geometry end(KernelBuilder& /*kernel*/, const AttentionConfig& c) const override {
@@ -50,9 +45,6 @@ class AttentionMmaFamily final : public TiledAttentionFamily {
 
 }  // namespace
 
-const Family& attention_mma_family() {
-  static const AttentionMmaFamily kFamily;
-  return kFamily;
-}
+const Family& attention_mma_family() { return instance_of<AttentionMmaFamily>(); }
 
 }  // namespace maskforge

@@ -47,10 +47,6 @@ class AttentionWgmmaFamily final : public TiledAttentionFamily {
     space.vary("persistent", {0, 1});
   }
 
-  void configure(AttentionConfig& c, const Config& config) const override {
-    c.persistent = config.number("persistent") != 0;
-  }
-
   Pace pace(const AttentionConfig& c, const Target& target) const override {
     const bool is_forward = c.role == Role::output;
     if (!target.has(Feature::wgmma) || c.stages != stages_that_fit(c, target) ||
@@ -69,12 +65,9 @@ class AttentionWgmmaFamily final : public TiledAttentionFamily {
             (c.persistent ? 2000.0 : 7000.0) / ctas_per_sm(c) / ctas_per_sm(c)};
   }
 
-  void start(KernelBuilder& kernel, const Attention& operation,
-             const AttentionConfig& c) const override {
+  RoleTensors tensors() const override {
     using enum Attention::Buffer;
-    if (c.role == Role::output) start_attention(kernel, operation, c, {kO});
-    if (c.role == Role::query_gradient) start_attention(kernel, operation, c, {kO, kDo, kDq});
-    if (c.role == Role::key_gradient) start_attention(kernel, operation, c, {kDk, kDv});
+    return {{kO}, {kO, kDo, kDq}, {kDk, kDv}};
   }
 
   KernelBuilder::Geometry end(KernelBuilder& kernel, const AttentionConfig& c) const override {
@@ -87,9 +80,6 @@ class AttentionWgmmaFamily final : public TiledAttentionFamily {
 
 }  // namespace
 
-const Family& attention_wgmma_family() {
-  static const AttentionWgmmaFamily kFamily;
-  return kFamily;
-}
+const Family& attention_wgmma_family() { return instance_of<AttentionWgmmaFamily>(); }
 
 }  // namespace maskforge

@@ -39,36 +39,6 @@ Candidate joined(Candidate first, const Candidate& keys) {
   return first;
 }
 
-void add_config(KernelBuilder& kernel, DType dtype, const AttentionConfig& c) {
-  kernel.set_config("AttentionConfig");
-  kernel.field("element", dtype);
-  kernel.field("role", c.role);
-  kernel.field("head_size", c.head_size);
-  kernel.field("heads", c.heads);
-  kernel.field("key_heads", c.key_heads);
-  kernel.field("heads_per_mask", c.heads_per_mask);
-  kernel.field("causal", c.causal);
-  kernel.field("window", c.window);
-  kernel.field("sinks", c.sinks);
-  kernel.field("align_first", c.align_first);
-  kernel.field("lists_in_call", c.lists_in_call);
-  kernel.field("own_tokens", c.own_tokens);
-  kernel.field("list_span", c.list_span);
-  kernel.field("streamed_block", c.streamed_block);
-  kernel.field("streamed_blocks", c.streamed_blocks);
-  kernel.field("tile", c.tile);
-  kernel.field("chunk", c.chunk);
-  kernel.field("step", c.step);
-  kernel.field("stages", c.stages);
-  kernel.field("splits", c.splits);
-  kernel.field("persistent", c.persistent);
-  kernel.field("queries", c.queries);
-  kernel.field("page_size", c.page_size);
-  kernel.field("first_position", c.first_position);
-  kernel.field("slices", c.slices);
-  kernel.field("tma", c.tma);
-}
-
 void add_workspace(KernelBuilder& kernel, const AttentionConfig& c) {
   if (c.role != Role::output) {
     kernel.scalar("scratch_tokens", Attention::kScratchTokens);
@@ -110,9 +80,7 @@ Plan with_join(Plan plan, const Attention& operation, const JobSchedule& schedul
   plan.workspace_bytes =
       std::max(plan.workspace_bytes, kernels::kCounterBytes + schedule.partial_bytes());
   KernelBuilder kernel(std::move(plan), "attention_join", binding);
-  if (c.role == Role::output) start_attention(kernel, operation, c, {kO});
-  if (c.role == Role::query_gradient) start_attention(kernel, operation, c, {kDq});
-  if (c.role == Role::key_gradient) start_attention(kernel, operation, c, {kDk, kDv});
+  start_attention(kernel, operation, c, {{kO}, {kDq}, {kDk, kDv}});
   kernel.table("order", {order.begin(), order.begin() + schedule.split_jobs()});
   schedule.add_splits(kernel);
   return std::move(kernel).finish(join_geometry(
@@ -133,10 +101,15 @@ const Attention* attention_of(const Problem& problem, const Target& target) {
 }
 
 void start_attention(KernelBuilder& kernel, const Attention& operation, const AttentionConfig& c,
-                     std::initializer_list<Attention::Buffer> tensors) {
+                     const RoleTensors& tensors) {
   constexpr std::array kNames{"q", "k", "v", "o", "d_o", "d_q", "d_k", "d_v"};
-  add_config(kernel, operation.options().dtype, c);
-  for (const Attention::Buffer tensor : tensors) {
+  kernel.set_config("AttentionConfig");
+  MASKFORGE_FIELDS(kernel, c.element, c.role, c.head_size, c.heads, c.key_heads, c.heads_per_mask,
+                   c.causal, c.window, c.sinks, c.align_first, c.lists_in_call, c.own_tokens,
+                   c.list_span, c.streamed_block, c.streamed_blocks, c.tile, c.chunk, c.step,
+                   c.stages, c.splits, c.persistent, c.queries, c.page_size, c.first_position,
+                   c.slices, c.tma);
+  for (const Attention::Buffer tensor : tensors.at(static_cast<int>(c.role))) {
     kernel.begin_member(kNames.at(tensor));
     kernel.input("data", tensor);
     kernel.scalar("sequence_stride", Attention::stride_slot(tensor, Attention::kSequence));
@@ -189,7 +162,7 @@ AttentionConfig TiledAttentionFamily::kernel_config(const AttentionSide& side,
   AttentionConfig c = side.config(config.number("tile"), config.number("step"));
   c.stages = config.number("stages");
   c.splits = config.number("splits");
-  configure(c, config);
+  c.persistent = config.knobs.contains("persistent") && config.number("persistent") != 0;
   return c;
 }
 
@@ -224,13 +197,13 @@ Candidate TiledAttentionFamily::estimated(const Config& config, const Attention&
            .l2_bytes = tokens * token_bytes}};
 }
 
-std::vector<Candidate> TiledAttentionFamily::offer(const AttentionSide& side, i64 batch,
-                                                   const Target& target) const {
+Candidates TiledAttentionFamily::offer(const AttentionSide& side, i64 batch,
+                                       const Target& target) const {
   SearchSpace space({name()});
   vary(space);
   space.vary("splits", {1, 2, 4, 8, 16, 32});
   std::map<int, std::vector<i64>> tokens;  // by tile
-  std::vector<Candidate> found;
+  Candidates found;
   for (const Config& config : space.configs()) {
     const AttentionConfig c = kernel_config(side, config);
     const Pace own = pace(c, target);
@@ -247,16 +220,15 @@ std::vector<Candidate> TiledAttentionFamily::offer(const AttentionSide& side, i6
 
 // The backward pass's kernels do not affect each other, so each is only paired with the other's few
 // best guesses.
-std::vector<Candidate> TiledAttentionFamily::candidates(const Problem& problem,
-                                                        const Target& target) const {
+Candidates TiledAttentionFamily::candidates(const Problem& problem, const Target& target) const {
   constexpr std::size_t kBest = 4;
   const Attention* const operation = attention_of(problem, target);
   if (operation == nullptr || operation->pass() == AttentionPass::decode) return {};
   const std::vector<Role> roles = roles_of(*operation);
-  std::vector<Candidate> first = offer({*operation, roles.front()}, problem.batch, target);
+  Candidates first = offer({*operation, roles.front()}, problem.batch, target);
   if (roles.size() == 1) return first;
-  const std::vector<Candidate> second = offer({*operation, roles.back()}, problem.batch, target);
-  std::vector<Candidate> pairs;
+  const Candidates second = offer({*operation, roles.back()}, problem.batch, target);
+  Candidates pairs;
   for (std::size_t i = 0; i < first.size(); ++i) {
     for (std::size_t j = 0; j < second.size() && std::min(i, j) < kBest; ++j)
       pairs.push_back(joined(first[i], second[j]));
@@ -281,7 +253,7 @@ Plan TiledAttentionFamily::plan(const Problem& problem, const Target& target, co
         c, tokens, setting_of(operation, problem.batch, target, pace(c, target).occupancy));
     const std::vector<u32> order = schedule.order();
     KernelBuilder kernel(std::move(plan), name(), binding);
-    start(kernel, operation, c);
+    start_attention(kernel, operation, c, tensors());
     kernel.table("order", order);
     side.add_lists(kernel, c, std::move(lists));
     schedule.add_splits(kernel);

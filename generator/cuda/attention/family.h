@@ -14,10 +14,12 @@ const Family& attention_decode_family();
 // Null unless the problem is attention in a type and a head size that tensor cores take.
 const Attention* attention_of(const Problem& problem, const Target& target);
 
-// The config, and kernels::AttentionOperands with the tensors named, in the order of their slots.
+// For each kernels::Role, the tensors that a kernel addresses itself, in the order of their slots.
+using RoleTensors = std::vector<std::vector<Attention::Buffer>>;
+
+// The config, and kernels::AttentionOperands.
 void start_attention(KernelBuilder& kernel, const Attention& operation,
-                     const kernels::AttentionConfig& c,
-                     std::initializer_list<Attention::Buffer> tensors);
+                     const kernels::AttentionConfig& c, const RoleTensors& tensors);
 
 // For kernels::load_rows(). The kernel keeps within the tokens, and the sequences or pages, by
 // itself.
@@ -31,7 +33,7 @@ KernelBuilder::Geometry join_geometry(const kernels::AttentionConfig& c, const T
 // second has its knobs after "key_".
 class TiledAttentionFamily : public Family {
  public:
-  std::vector<Candidate> candidates(const Problem& problem, const Target& target) const final;
+  Candidates candidates(const Problem& problem, const Target& target) const final;
   Plan plan(const Problem& problem, const Target& target, const Config& config,
             Binding binding) const final;
 
@@ -44,20 +46,18 @@ class TiledAttentionFamily : public Family {
   };
 
  private:
-  // The knobs tile, step and stages, and any others that configure() reads.
+  // The knobs tile, step and stages, and perhaps persistent.
   virtual void vary(SearchSpace& space) const = 0;
-  virtual void configure(kernels::AttentionConfig& /*c*/, const Config& /*config*/) const {}
   virtual Pace pace(const kernels::AttentionConfig& c, const Target& target) const = 0;
-  // Write what comes before the lists, and what comes after them. The geometry needs no grid.
-  virtual void start(KernelBuilder& kernel, const Attention& operation,
-                     const kernels::AttentionConfig& c) const = 0;
+  virtual RoleTensors tensors() const = 0;
+  // Writes what comes after the lists. The geometry needs no grid.
   virtual KernelBuilder::Geometry end(KernelBuilder& kernel,
                                       const kernels::AttentionConfig& c) const = 0;
 
   kernels::AttentionConfig kernel_config(const AttentionSide& side, const Config& config) const;
   static Candidate estimated(const Config& config, const Attention& operation, const Pace& pace,
                              const JobSchedule& schedule, const Target& target);
-  std::vector<Candidate> offer(const AttentionSide& side, i64 batch, const Target& target) const;
+  Candidates offer(const AttentionSide& side, i64 batch, const Target& target) const;
 };
 
 }  // namespace maskforge

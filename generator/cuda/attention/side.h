@@ -12,7 +12,6 @@ class AttentionSide {
   AttentionSide(const Attention& operation, kernels::Role role);
 
   const Attention& operation() const { return operation_; }
-  kernels::Role role() const { return role_; }
 
   // Lists in the call cannot be joined, so there a tile must lie within a row of blocks.
   bool takes_tile(int tile) const;

@@ -31,8 +31,7 @@ Plan finishing_plan(const LinearProblem& problem, const Config& config, Binding 
   constexpr int kThreads = 256;
   const LinearParameters& options = problem.options();
   KernelBuilder kernel(config, binding);
-  start_config(kernel, "FinishConfig", options.dtype,
-               {options.bias, problem.epilogue().activation, false});
+  start_config(kernel, "LinearConfig", {options.dtype, {options.bias, options.activation}});
   add_linear_operands(kernel, problem);
   return std::move(kernel).finish(
       {.grid = token_grid(ceil_div(problem.mask.shape().rows, kThreads), 1), .threads = kThreads});
@@ -41,12 +40,11 @@ Plan finishing_plan(const LinearProblem& problem, const Config& config, Binding 
 class CublasFamily final : public LinearFamily {
   std::string name() const override { return "cublas"; }
 
-  std::vector<Candidate> offer(const LinearProblem& problem, const Config& base) const override {
+  void offer(const LinearProblem& problem, SearchSpace space, Candidates& found) const override {
     if (problem.layout != Layout::dense || !has_epilogue(problem) ||
         problem.options().sm_limit != 0 ||
-        (problem.options().dtype == DType::bf16 && !problem.target.has(Feature::mma))) {
-      return {};
-    }
+        (problem.options().dtype == DType::bf16 && !problem.target.has(Feature::mma)))
+      return;
     const auto [rows, cols] = problem.mask.shape();
     const bool aligned =
         std::min(problem.vector_size(rows), problem.vector_size(cols)) * problem.element_bytes() ==
@@ -60,16 +58,14 @@ class CublasFamily final : public LinearFamily {
                           static_cast<double>(rows * cols) / rate / problem.target.processors;
     const double us = (needs_kernel(problem.options()) ? 2.7 : 1.7) * rates::kLaunchUs +
                       rates::overlapped(clocks / rates::kClocksPerUs, problem.memory_us);
-    std::vector<Candidate> found;
     for (int rank = 0; rank < kRanks; ++rank) {
-      found.push_back({Config(base).set("rank", rank),
+      found.push_back({Config(space.configs().front()).set("rank", rank),
                        us * (1 + 0.005 * rank),
                        false,
                        {.memory_us = problem.memory_us,
                         .arithmetic_us = clocks / rates::kClocksPerUs,
                         .latency_us = 1.5 * rates::kLaunchUs}});
     }
-    return found;
   }
 
   Plan build(const LinearProblem& problem, const Config& config, Binding binding) const override {
@@ -104,9 +100,6 @@ class CublasFamily final : public LinearFamily {
 
 }  // namespace
 
-const Family& cublas_family() {
-  static const CublasFamily kFamily;
-  return kFamily;
-}
+const Family& cublas_family() { return instance_of<CublasFamily>(); }
 
 }  // namespace maskforge

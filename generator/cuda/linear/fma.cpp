@@ -6,7 +6,6 @@
 #include "generator/cuda/rates.h"
 #include "generator/cuda/tiling.h"
 #include "generator/linear_family.h"
-#include "generator/search_space.h"
 #include "templates/linear/fma_config.cuh"
 
 namespace maskforge {
@@ -17,13 +16,13 @@ using kernels::FmaConfig;
 constexpr int kWarps = 4;
 
 FmaConfig kernel_config(const LinearProblem& problem, const Config& config) {
-  return {.block_rows = static_cast<int>(problem.mask.block().rows),
-          .block_cols = static_cast<int>(problem.mask.block().cols),
-          .strip_rows = config.number("strip_rows"),
-          .thread_tokens = config.number("thread_tokens"),
-          .lanes = config.number("lanes"),
-          .vector = config.number("vector"),
-          .warps = kWarps};
+  FmaConfig c{problem.kernel};
+  c.strip_rows = config.number("strip_rows");
+  c.thread_tokens = config.number("thread_tokens");
+  c.lanes = config.number("lanes");
+  c.vector = config.number("vector");
+  c.warps = kWarps;
+  return c;
 }
 
 bool fits_registers(const LinearProblem& problem, const FmaConfig& c) {
@@ -80,43 +79,31 @@ class FmaFamily final : public LinearFamily {
             .experts = true};
   }
 
-  std::vector<Candidate> offer(const LinearProblem& problem, const Config& base) const override {
+  void offer(const LinearProblem& problem, SearchSpace space, Candidates& found) const override {
     const Shape block = problem.mask.block();
-    std::set<int> vectors{1, problem.vector_size(std::gcd(block.cols, problem.mask.shape().cols))};
+    const int widest = problem.vector_size(std::gcd(block.cols, problem.mask.shape().cols));
     const Tiling::Summary blocks = Tiling(problem.mask, block).summary();
 
-    SearchSpace space(base);
-    space.vary("strip_rows", [&](const Config&) { return even_lengths(block.rows); });
-    space.vary("vector", [&](const Config&) { return vectors; });
+    space.vary("strip_rows", even_lengths(block.rows)).vary("vector", std::set{1, widest});
     space.vary("thread_tokens", {1, 2, 4, 8}).vary("lanes", {4, 8, 32});
-    std::vector<Candidate> found;
     for (const Config& config : space.configs()) {
       const FmaConfig c = kernel_config(problem, config);
       if (c.tokens() > problem.max_tokens() || !fits_registers(problem, c)) continue;
       found.push_back(estimated(problem, config, c, blocks));
     }
-    return found;
   }
 
   Plan build(const LinearProblem& problem, const Config& config, Binding binding) const override {
     const FmaConfig c = kernel_config(problem, config);
     const Mask& mask = problem.mask;
     KernelBuilder kernel(config, binding);
-    start_config(kernel, "FmaConfig", problem);
-    kernel.field("block_rows", c.block_rows);
-    kernel.field("block_cols", c.block_cols);
-    kernel.field("strip_rows", c.strip_rows);
-    kernel.field("thread_tokens", c.thread_tokens);
-    kernel.field("lanes", c.lanes);
-    kernel.field("vector", c.vector);
-    kernel.field("warps", c.warps);
-    add_format(kernel, problem);
+    start_config(kernel, "FmaConfig", c);
+    MASKFORGE_FIELDS(kernel, c.strip_rows, c.thread_tokens, c.lanes, c.vector, c.warps);
     add_linear_operands(kernel, problem);
     kernel.table("row_start", {mask.row_start().begin(), mask.row_start().end()});
     kernel.table("columns", block_table(problem, mask.columns()));
     if (problem.options().parts() > 1) kernel.constant("part_rows", problem.part_block_rows());
     add_slots(kernel, problem);
-    kernel.field("w_transposed", problem.is_transposed());
     require_alignment(kernel, problem, c.vector, 1);
     const i64 ctas = ceil_div(problem.part_block_rows() * c.strips_per_block(), c.warps);
     return std::move(kernel).finish(
@@ -126,9 +113,6 @@ class FmaFamily final : public LinearFamily {
 
 }  // namespace
 
-const Family& fma_family() {
-  static const FmaFamily kFamily;
-  return kFamily;
-}
+const Family& fma_family() { return instance_of<FmaFamily>(); }
 
 }  // namespace maskforge

@@ -6,7 +6,6 @@
 #include "generator/cuda/linear/split_k/space.h"
 #include "generator/cuda/rates.h"
 #include "generator/cuda/tensor_maps.h"
-#include "generator/search_space.h"
 
 namespace maskforge {
 namespace {
@@ -19,20 +18,14 @@ constexpr int kWorkingRegisters = 28;
 constexpr i64 kMaxRunsPerBlock = 16;
 
 GatherConfig kernel_config(const LinearProblem& problem, const Config& config) {
-  const Shape block = problem.mask.block();
-  GatherConfig c{.block_rows = static_cast<int>(block.rows),
-                 .block_cols = static_cast<int>(block.cols),
-                 .tokens = config.number("tokens"),
-                 .cluster = config.number("cluster"),
-                 .y_vector = problem.y_vector(),
-                 .warpgroups = config.number("warpgroups"),
-                 .stages = config.number("stages")};
+  GatherConfig c{split_k_config(problem, config, 0)};
+  // Its CTAs read much the same X, so most neighbours should have the same tokens.
+  c.group_m = std::min(c.group_m, 2);
+  c.warpgroups = config.number("warpgroups");
+  c.stages = config.number("stages");
   c.tile_rows = config.number("strips") * c.warps() * c.block_rows;
   return c;
 }
-
-// Its CTAs read much the same X, so most neighbours should have the same tokens.
-SplitKShape shape_of(const GatherConfig& c) { return {c.tile_rows, c.tokens, 8, c.y_vector, 2}; }
 
 bool is_valid(const LinearProblem& problem, const GatherConfig& c) {
   const int min_tokens = c.block_cols == 8 ? 32 : 16;
@@ -91,8 +84,7 @@ SplitKCosts costs_of(const LinearProblem& problem, const GatherConfig& c, double
 }
 
 void offer_config(const LinearProblem& problem, const Config& config, const GatherConfig& c,
-                  const RowGroups& groups, std::span<const Extent> extents,
-                  std::vector<Candidate>& found) {
+                  const RowGroups& groups, std::span<const Extent> extents, Candidates& found) {
   std::vector<WorkRow> rows;
   Extent all;
   i64 steps = 0;
@@ -107,7 +99,7 @@ void offer_config(const LinearProblem& problem, const Config& config, const Gath
   if (steps * c.runs() > kMaxRunsPerBlock * all.blocks + 100'000) return;
   const double share = 1 / std::max<double>(1, static_cast<double>(steps));
   Splitter splitter(rows);
-  offer_split_k(problem, config, shape_of(c),
+  offer_split_k(problem, config, c,
                 costs_of(problem, c, share * static_cast<double>(all.panels),
                          share * static_cast<double>(all.blocks)),
                 splitter, found);
@@ -117,17 +109,15 @@ class GatherFamily final : public LinearFamily {
   std::string name() const override { return "gather"; }
   Traits traits() const override { return {.needs = {Feature::wgmma}, .row_order = true}; }
 
-  std::vector<Candidate> offer(const LinearProblem& problem, const Config& base) const override {
+  void offer(const LinearProblem& problem, SearchSpace space, Candidates& found) const override {
     const Shape block = problem.mask.block();
     if (!suits_tma(problem) || !problem.has_blocks_of(8) || 32 % block.rows != 0 ||
         32 % block.cols != 0)
-      return {};
-    SearchSpace space(base);
+      return;
     space.vary("tokens", {16, 32, 64, 96, 128, 192}).vary("warpgroups", {1, 2, 3, 4});
     space.vary("strips", {1, 2, 3, 4, 6, 8}).vary("stages", {2, 3, 4, 6});
-    space.vary("cluster", [&](const Config&) { return cluster_sizes(problem); });
+    space.vary("cluster", cluster_sizes(problem));
     std::map<i64, std::vector<Extent>> extents;  // by the number of groups
-    std::vector<Candidate> found;
     for (Config config : space.configs()) {
       const GatherConfig c = kernel_config(problem, config);
       if (!is_valid(problem, c)) continue;
@@ -141,17 +131,15 @@ class GatherFamily final : public LinearFamily {
         offer_config(problem, config, c, groups, extents[groups.count], found);
       }
     }
-    return found;
   }
 
   Plan build(const LinearProblem& problem, const Config& config, Binding binding) const override {
     const GatherConfig c = kernel_config(problem, config);
     GatherSteps steps = write_steps(groups_of(problem, c, config), c);
-    KernelBuilder kernel = start_split_k(problem, config, binding, "GatherConfig", shape_of(c));
-    kernel.field("warpgroups", c.warpgroups);
-    kernel.field("stages", c.stages);
+    KernelBuilder kernel = start_split_k(config, binding, "GatherConfig", c);
+    MASKFORGE_FIELDS(kernel, c.warpgroups, c.stages);
     KernelBuilder::Geometry geometry =
-        add_items(kernel, problem, config, shape_of(c), Splitter(steps.rows),
+        add_items(kernel, problem, config, c, Splitter(steps.rows),
                   {std::move(steps.list), 1, 4 * c.runs(), 4 * c.runs()});
     kernel.next_struct();
     add_x_maps(kernel, problem, {c.tokens, kernels::kGatherPanelCols});
@@ -163,9 +151,6 @@ class GatherFamily final : public LinearFamily {
 
 }  // namespace
 
-const Family& gather_family() {
-  static const GatherFamily kFamily;
-  return kFamily;
-}
+const Family& gather_family() { return instance_of<GatherFamily>(); }
 
 }  // namespace maskforge

@@ -4,7 +4,6 @@
 #include "generator/cuda/rates.h"
 #include "generator/cuda/tensor_maps.h"
 #include "generator/cuda/tiling.h"
-#include "generator/search_space.h"
 #include "templates/linear/grouped_config.cuh"
 
 namespace maskforge {
@@ -23,19 +22,14 @@ bool sides_are_equal(const LinearProblem& problem) {
 int ctas_per_sm(const GroupedConfig& c) { return 2 / c.warpgroups; }
 
 GroupedConfig kernel_config(const LinearProblem& problem, const Config& config) {
-  const Shape block = problem.mask.block();
-  GroupedConfig c{.epilogue = problem.epilogue(),
-                  .experts = problem.options().experts,
-                  .block_rows = static_cast<int>(block.rows),
-                  .block_cols = static_cast<int>(block.cols),
-                  .part_block_rows = static_cast<int>(problem.part_block_rows()),
-                  .tile_rows = config.number("tile_rows"),
-                  .tile_cols = tile_side(block.cols, 64),
-                  .tokens = config.number("tokens"),
-                  .warpgroups = config.number("warpgroups"),
-                  .joint = sides_are_equal(problem),
-                  .dynamic = config.number("dynamic") != 0,
-                  .w_transposed = problem.is_transposed()};
+  GroupedConfig c{problem.kernel};
+  c.part_block_rows = static_cast<int>(problem.part_block_rows());
+  c.tile_rows = config.number("tile_rows");
+  c.tile_cols = tile_side(c.block_cols, 64);
+  c.tokens = config.number("tokens");
+  c.warpgroups = config.number("warpgroups");
+  c.joint = sides_are_equal(problem);
+  c.dynamic = config.number("dynamic") != 0;
   c.halved = config.number("halved_quarters") * problem.processors() * ctas_per_sm(c) / 4;
   c.stages = std::min(kernels::kMaxGroupedStages,
                       (problem.target.shared_bytes_each(ctas_per_sm(c)) - 512) / c.stage_bytes());
@@ -74,17 +68,14 @@ class GroupedFamily final : public LinearFamily {
     return {.needs = {Feature::wgmma}, .transposed = true, .gated = true, .experts = true};
   }
 
-  std::vector<Candidate> offer(const LinearProblem& problem, const Config& base) const override {
+  void offer(const LinearProblem& problem, SearchSpace space, Candidates& found) const override {
     const Shape block = problem.mask.block();
     if (problem.options().experts == 0 || !suits_tma(problem) || block.cols % 16 != 0 ||
-        problem.shape().rows % 8 != 0) {
-      return {};
-    }
-    SearchSpace space(base);
+        problem.shape().rows % 8 != 0)
+      return;
     space.vary("tile_rows", {64, 128, 256}).vary("warpgroups", {1, 2});
     space.vary("tokens", {16, 32, 64, 96, 128, 160, 192, 256});
     space.vary("dynamic", {0, 1}).vary("halved_quarters", {0, 1, 2});
-    std::vector<Candidate> found;
     for (const Config& config : space.configs()) {
       const GroupedConfig c = kernel_config(problem, config);
       const int accumulators = problem.sides() * c.slabs() * c.tokens / 2;
@@ -95,26 +86,15 @@ class GroupedFamily final : public LinearFamily {
         found.push_back(estimated(problem, config, c));
       }
     }
-    return found;
   }
 
   Plan build(const LinearProblem& problem, const Config& config, Binding binding) const override {
     const GroupedConfig c = kernel_config(problem, config);
     KernelBuilder kernel(c.dynamic ? with_reset({.config = config}) : Plan{.config = config},
                          name(), binding);
-    start_config(kernel, "GroupedConfig", problem);
-    kernel.field("experts", c.experts);
-    kernel.field("block_rows", c.block_rows);
-    kernel.field("block_cols", c.block_cols);
-    kernel.field("part_block_rows", c.part_block_rows);
-    kernel.field("tile_rows", c.tile_rows);
-    kernel.field("tile_cols", c.tile_cols);
-    kernel.field("tokens", c.tokens);
-    kernel.field("warpgroups", c.warpgroups);
-    kernel.field("stages", c.stages);
-    kernel.field("joint", c.joint);
-    kernel.field("dynamic", c.dynamic);
-    kernel.field("halved", c.halved);
+    start_config(kernel, "GroupedConfig", c);
+    MASKFORGE_FIELDS(kernel, c.part_block_rows, c.tile_rows, c.tile_cols, c.tokens, c.warpgroups,
+                     c.stages, c.joint, c.dynamic, c.halved);
     add_linear_operands(kernel, problem);
     kernel.tensor_map("x_boxes", token_map(kernel, Linear::kX, Linear::kXStride,
                                            problem.shape().cols, {c.token_unit(), c.tile_cols}));
@@ -123,7 +103,6 @@ class GroupedFamily final : public LinearFamily {
     kernel.table("row_start", {problem.mask.row_start().begin(), problem.mask.row_start().end()});
     kernel.table("columns", block_table(problem, problem.mask.columns()));
     add_slots(kernel, problem);
-    kernel.field("w_transposed", problem.is_transposed());
     require_alignment(kernel, problem, 8, 8);
     return std::move(kernel).finish(
         {.grid = {Quantity::constant(i64{problem.processors()} * ctas_per_sm(c))},
@@ -136,9 +115,6 @@ class GroupedFamily final : public LinearFamily {
 
 }  // namespace
 
-const Family& grouped_family() {
-  static const GroupedFamily kFamily;
-  return kFamily;
-}
+const Family& grouped_family() { return instance_of<GroupedFamily>(); }
 
 }  // namespace maskforge

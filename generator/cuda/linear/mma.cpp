@@ -3,7 +3,6 @@
 #include "generator/cuda/linear/split_k/space.h"
 #include "generator/cuda/rates.h"
 #include "generator/cuda/tiling.h"
-#include "generator/search_space.h"
 #include "templates/linear/mma_config.cuh"
 
 namespace maskforge {
@@ -18,16 +17,12 @@ int tile_cols(const LinearProblem& problem) {
 }
 
 MmaConfig kernel_config(const LinearProblem& problem, const Config& config) {
-  const bool aligned = config.number("aligned") != 0;
-  MmaConfig c{.element = problem.options().dtype,
-              .tile_rows = config.number("tile_rows"),
-              .tokens = config.number("tokens"),
-              .cluster = config.number("cluster"),
-              .y_vector = aligned ? problem.y_vector() : 1,
-              .x_vector = aligned ? problem.vector_size(problem.mask.shape().cols) : 1,
-              .tile_cols = tile_cols(problem),
-              .slices = config.number("slices"),
-              .stages = config.number("stages")};
+  MmaConfig c{split_k_config(problem, config, config.number("tile_rows"))};
+  c.x_vector = problem.vector_size(problem.mask.shape().cols);
+  if (config.number("aligned") == 0) c.x_vector = c.y_vector = 1;
+  c.tile_cols = tile_cols(problem);
+  c.slices = config.number("slices");
+  c.stages = config.number("stages");
   // Four warps for each side, as far as a warp's tile stays between 16 x 16 and 64 x 64.
   c.row_warps = std::max(1, c.tile_rows / 64);
   c.token_warps = std::clamp(4 * problem.sides() / (c.slices * c.row_warps),
@@ -36,8 +31,6 @@ MmaConfig kernel_config(const LinearProblem& problem, const Config& config) {
   c.depth = std::max(c.slices, (c.tokens <= 128 ? 128 : 64) / c.row_bytes());
   return c;
 }
-
-SplitKShape shape_of(const MmaConfig& c) { return {c.tile_rows, c.tokens, c.x_vector, c.y_vector}; }
 
 bool is_valid(const LinearProblem& problem, const MmaConfig& c) {
   return c.tokens <= std::max<i64>(16, problem.max_tokens()) &&
@@ -77,45 +70,33 @@ class MmaFamily final : public LinearFamily {
             .experts = true};
   }
 
-  std::vector<Candidate> offer(const LinearProblem& problem, const Config& base) const override {
+  void offer(const LinearProblem& problem, SearchSpace base, Candidates& found) const override {
     if (!problem.has_tensor_cores() || !problem.has_blocks_of(16) ||
-        (problem.is_transposed() && problem.element_bytes() != 2)) {
-      return {};
-    }
-    std::vector<Candidate> found;
+        (problem.is_transposed() && problem.element_bytes() != 2))
+      return;
     for (int tile_rows = tile_side(problem.mask.block().rows, problem.is_transposed() ? 64 : 128);
          tile_rows >= 16; tile_rows /= 2) {
       Splitter splitter = splitter_of_tiles(problem, {tile_rows, tile_cols(problem)});
-      SearchSpace space(Config(base).set("tile_rows", tile_rows));
+      SearchSpace space = SearchSpace(base).set("tile_rows", tile_rows);
       space.vary("tokens", {16, 32, 64, 128, 256}).vary("slices", {1, 2, 4, 8});
       space.vary("stages", {2, 3, 5}).vary("aligned", {1, 0});
-      space.vary("cluster", [&](const Config&) { return cluster_sizes(problem); });
+      space.vary("cluster", cluster_sizes(problem));
       for (const Config& config : space.configs()) {
         const MmaConfig c = kernel_config(problem, config);
         // Loads of single elements are mostly not asynchronous, so more stages would not help them.
         if (!is_valid(problem, c) ||
             (config.number("aligned") == 0 && (c.stages > 2 || c.cluster > 1)))
           continue;
-        offer_split_k(problem, config, shape_of(c), costs_of(problem, c), splitter, found);
+        offer_split_k(problem, config, c, costs_of(problem, c), splitter, found);
       }
     }
-    return found;
   }
 
   Plan build(const LinearProblem& problem, const Config& config, Binding binding) const override {
     const MmaConfig c = kernel_config(problem, config);
-    KernelBuilder kernel = start_split_k(problem, config, binding, "MmaConfig", shape_of(c));
-    kernel.field("x_vector", c.x_vector);
-    kernel.field("tile_cols", c.tile_cols);
-    kernel.field("token_warps", c.token_warps);
-    kernel.field("row_warps", c.row_warps);
-    kernel.field("slices", c.slices);
-    kernel.field("depth", c.depth);
-    kernel.field("stages", c.stages);
-    add_format(kernel, problem);
-    KernelBuilder::Geometry geometry =
-        add_tile_items(kernel, problem, config, shape_of(c), c.tile_cols, 0);
-    kernel.field("w_transposed", problem.is_transposed());
+    KernelBuilder kernel = start_split_k(config, binding, "MmaConfig", c);
+    MASKFORGE_FIELDS(kernel, c.tile_cols, c.token_warps, c.row_warps, c.slices, c.depth, c.stages);
+    KernelBuilder::Geometry geometry = add_tile_items(kernel, problem, config, c, c.tile_cols, 0);
     geometry.threads = c.threads();
     geometry.shared_bytes = c.shared_bytes();
     return std::move(kernel).finish(geometry);
@@ -124,9 +105,6 @@ class MmaFamily final : public LinearFamily {
 
 }  // namespace
 
-const Family& mma_family() {
-  static const MmaFamily kFamily;
-  return kFamily;
-}
+const Family& mma_family() { return instance_of<MmaFamily>(); }
 
 }  // namespace maskforge

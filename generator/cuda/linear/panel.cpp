@@ -18,23 +18,6 @@ constexpr i64 kMinJobsPerWorker = 6;
 constexpr i64 kEntriesPerCta = 320;
 constexpr i64 kMaxTokenTiles = (kernels::ScheduleEntry::kNoTokenTile + 1) / 2;
 
-void add_fields(KernelBuilder& kernel, const PanelConfig& c) {
-  kernel.field("tile_rows", c.tile_rows);
-  kernel.field("tile_cols", c.tile_cols);
-  kernel.field("tiles_across", c.tiles_across);
-  kernel.field("panel_cols", c.panel_cols);
-  kernel.field("group", c.group);
-  kernel.field("tokens", c.tokens);
-  kernel.field("warpgroups", c.warpgroups);
-  kernel.field("feed", c.feed);
-  kernel.field("sharing", c.sharing);
-  kernel.field("w_transposed", c.w_transposed);
-  if (!c.fp8) return;
-  kernel.field("fp8", true);
-  kernel.field("fp8_output", c.fp8_output);
-  kernel.field("tiles_per_block", c.tiles_per_block);
-}
-
 void add_scales(KernelBuilder& kernel, const LinearProblem& problem, const PanelConfig& c) {
   kernel.tensor_map(
       "x_scales", {.buffer = Linear::kXScales,
@@ -173,16 +156,18 @@ class PanelFamily final : public LinearFamily {
             .fp8_output = true};
   }
 
-  std::vector<Candidate> offer(const LinearProblem& problem, const Config& base) const override {
-    return panel_candidates(problem, base);
+  void offer(const LinearProblem& problem, SearchSpace space, Candidates& found) const override {
+    offer_panels(problem, std::move(space), found);
   }
 
   Plan build(const LinearProblem& problem, const Config& config, Binding binding) const override {
     const PanelChoice choice(problem, config);
     const PanelConfig& c = choice.kernel;
     KernelBuilder kernel(config, binding);
-    start_config(kernel, "PanelConfig", problem);
-    add_fields(kernel, c);
+    start_config(kernel, "PanelConfig", c);
+    MASKFORGE_FIELDS(kernel, c.tile_rows, c.tile_cols, c.tiles_across, c.panel_cols, c.group,
+                     c.tokens, c.warpgroups, c.feed, c.sharing, c.fp8, c.fp8_output,
+                     c.tiles_per_block);
     add_operands(kernel, problem, choice);
     const i64 ctas = add_tables(kernel, problem, choice);
     return std::move(kernel).finish({.grid = {Quantity::constant(ctas)},
@@ -194,9 +179,6 @@ class PanelFamily final : public LinearFamily {
 
 }  // namespace
 
-const Family& panel_family() {
-  static const PanelFamily kFamily;
-  return kFamily;
-}
+const Family& panel_family() { return instance_of<PanelFamily>(); }
 
 }  // namespace maskforge

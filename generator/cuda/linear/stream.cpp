@@ -5,7 +5,6 @@
 #include "generator/cuda/linear/split_k/space.h"
 #include "generator/cuda/rates.h"
 #include "generator/cuda/tiling.h"
-#include "generator/search_space.h"
 #include "templates/linear/stream_config.cuh"
 
 namespace maskforge {
@@ -16,7 +15,7 @@ using kernels::StreamConfig;
 // The columns that a quantized layer's spans must divide: they share a scale, and lie within X.
 i64 span_limit(const LinearProblem& problem) {
   const i64 group = problem.is_fp8() ? std::gcd(problem.mask.block().cols, Linear::kFp8Group)
-                                     : problem.format().group;
+                                     : problem.kernel.format.group;
   return std::gcd(group, problem.shape().cols);
 }
 
@@ -34,20 +33,11 @@ bool suits(const LinearProblem& problem) {
 }
 
 StreamConfig kernel_config(const LinearProblem& problem, const Config& config) {
-  return {.element = problem.options().dtype,
-          .block_cols = static_cast<int>(problem.mask.block().cols),
-          .tile_rows = config.number("tile_rows"),
-          .tokens = config.number("tokens"),
-          .cluster = config.number("cluster"),
-          .y_vector = problem.y_vector(),
-          .slices = config.number("slices"),
-          .depth = config.number("depth"),
-          .span = span_of(problem, config.number("depth")),
-          .format = problem.format()};
-}
-
-SplitKShape shape_of(const StreamConfig& c) {
-  return {c.tile_rows, c.tokens, c.chunk_cols(), c.y_vector};
+  StreamConfig c{split_k_config(problem, config, config.number("tile_rows"))};
+  c.slices = config.number("slices");
+  c.depth = config.number("depth");
+  c.span = span_of(problem, c.depth);
+  return c;
 }
 
 // Of one row's chunk of W.
@@ -130,18 +120,17 @@ class StreamFamily final : public LinearFamily {
             .experts = true};
   }
 
-  std::vector<Candidate> offer(const LinearProblem& problem, const Config& base) const override {
+  void offer(const LinearProblem& problem, SearchSpace base, Candidates& found) const override {
     const Shape block = problem.mask.block();
-    if (!suits(problem)) return {};
-    const kernels::WeightFormat format = problem.format();
-    std::vector<Candidate> found;
+    if (!suits(problem)) return;
+    const kernels::WeightFormat format = problem.kernel.format;
     for (int tile_rows = format.is_integer() ? format.strip_rows
                          : problem.is_fp8()  ? 16
                                              : 8;
          tile_rows <= (format.is_integer() ? 128 : 64) && block.rows % tile_rows == 0;
          tile_rows *= 2) {
       std::map<int, Splitter> splitters;  // by the width of their tiles
-      SearchSpace space(Config(base).set("tile_rows", tile_rows));
+      SearchSpace space = SearchSpace(base).set("tile_rows", tile_rows);
       space.vary("tokens", {8, 16, 32, 64});
       if (format.is_integer()) {
         // Their rows are only an iteration or two long, so it pays to fit one closely.
@@ -149,28 +138,22 @@ class StreamFamily final : public LinearFamily {
       } else {
         space.vary("slices", {1, 2, 4, 8, 16, 32}).vary("depth", {1, 2, 4, 8});
       }
-      space.vary("cluster", [&](const Config&) { return cluster_sizes(problem); });
+      space.vary("cluster", cluster_sizes(problem));
       for (const Config& config : space.configs()) {
         const StreamConfig c = kernel_config(problem, config);
         if (!is_valid(problem, c)) continue;
         if (!splitters.contains(c.tile_cols()))
           splitters.emplace(c.tile_cols(), splitter_of_tiles(problem, {tile_rows, c.tile_cols()}));
-        offer_split_k(problem, config, shape_of(c), costs_of(problem, c),
-                      splitters.at(c.tile_cols()), found);
+        offer_split_k(problem, config, c, costs_of(problem, c), splitters.at(c.tile_cols()), found);
       }
     }
-    return found;
   }
 
   Plan build(const LinearProblem& problem, const Config& config, Binding binding) const override {
     const StreamConfig c = kernel_config(problem, config);
-    KernelBuilder kernel = start_split_k(problem, config, binding, "StreamConfig", shape_of(c));
-    kernel.field("slices", c.slices);
-    kernel.field("depth", c.depth);
-    kernel.field("span", c.span);
-    add_format(kernel, problem);
-    KernelBuilder::Geometry geometry =
-        add_tile_items(kernel, problem, config, shape_of(c), c.tile_cols());
+    KernelBuilder kernel = start_split_k(config, binding, "StreamConfig", c);
+    MASKFORGE_FIELDS(kernel, c.slices, c.depth, c.span);
+    KernelBuilder::Geometry geometry = add_tile_items(kernel, problem, config, c, c.tile_cols());
     geometry.threads = c.threads();
     geometry.shared_bytes = c.shared_bytes();
     // Unpacking would take all the registers that it is left.
@@ -181,9 +164,6 @@ class StreamFamily final : public LinearFamily {
 
 }  // namespace
 
-const Family& stream_family() {
-  static const StreamFamily kFamily;
-  return kFamily;
-}
+const Family& stream_family() { return instance_of<StreamFamily>(); }
 
 }  // namespace maskforge

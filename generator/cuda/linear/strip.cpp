@@ -6,7 +6,6 @@
 #include "generator/cuda/rates.h"
 #include "generator/cuda/tensor_maps.h"
 #include "generator/cuda/tiling.h"
-#include "generator/search_space.h"
 #include "templates/linear/strip_config.cuh"
 
 namespace maskforge {
@@ -21,23 +20,17 @@ int accumulators_of(const StripConfig& c) { return c.slabs() * c.width() / 2; }
 
 // The knob `occupancy` says how many CTAs share an SM's shared memory.
 StripConfig kernel_config(const LinearProblem& problem, const Config& config) {
-  StripConfig c{.tile_rows = config.number("tile_rows"),
-                .tokens = config.number("tokens"),
-                .cluster = config.number("cluster"),
-                .y_vector = problem.y_vector(),
-                .tile_cols = tile_side(problem.mask.block().cols, 64),
-                .warpgroups = config.number("warpgroups"),
-                .transposed = config.number("transposed"),
-                .depth = config.number("depth"),
-                .w_transposed = problem.is_transposed()};
+  StripConfig c{split_k_config(problem, config, config.number("tile_rows"))};
+  c.tile_cols = tile_side(c.block_cols, 64);
+  c.warpgroups = config.number("warpgroups");
+  c.transposed = config.number("transposed");
+  c.depth = config.number("depth");
   // Staging reads several tokens' residuals at once, which a thread's direct stores would prevent.
   c.direct = c.cluster == 1 && c.y_vector == 8 && !problem.options().residual;
   const int bytes = problem.target.shared_bytes_each(config.number("resident"));
   c.stages = std::min(kMaxStages, (bytes - c.overhang()) / (c.stage_bytes() + 16));
   return c;
 }
-
-SplitKShape shape_of(const StripConfig& c) { return {c.tile_rows, c.tokens, 8, c.y_vector}; }
 
 int occupancy_of(const LinearProblem& problem, const StripConfig& c) {
   return std::min(problem.target.occupancy(c.shared_bytes()),
@@ -48,9 +41,8 @@ int occupancy_of(const LinearProblem& problem, const StripConfig& c) {
 // in rasterisation order. With a large W, that costs more than the early start gains.
 bool delays_next(const LinearProblem& problem, const Config& config, const StripConfig& c) {
   constexpr i64 kLargeBytes = i64{6} << 20;
-  const Shape block = problem.mask.block();
-  return config.number("resident") == 1 && group_m(problem, config, shape_of(c)) > 1 &&
-         problem.capacity() * block.rows * block.cols * problem.element_bytes() >= kLargeBytes;
+  return config.number("resident") == 1 && c.group_m > 1 &&
+         problem.capacity() * c.block_rows * c.block_cols * problem.element_bytes() >= kLargeBytes;
 }
 
 bool is_valid(const LinearProblem& problem, const StripConfig& c) {
@@ -83,39 +75,30 @@ class StripFamily final : public LinearFamily {
     return {.needs = {Feature::wgmma}, .row_order = true, .live = true, .transposed = true};
   }
 
-  std::vector<Candidate> offer(const LinearProblem& problem, const Config& base) const override {
-    if (!suits_tma(problem) || !problem.has_blocks_of(16)) return {};
+  void offer(const LinearProblem& problem, SearchSpace base, Candidates& found) const override {
+    if (!suits_tma(problem) || !problem.has_blocks_of(16)) return;
     const Shape block = problem.mask.block();
-    std::vector<Candidate> found;
     for (const int tile_rows : std::set{tile_side(block.rows, 128), tile_side(block.rows, 64)}) {
       Splitter splitter = splitter_of_tiles(problem, {tile_rows, tile_side(block.cols, 64)});
-      SearchSpace space(Config(base).set("tile_rows", tile_rows));
+      SearchSpace space = SearchSpace(base).set("tile_rows", tile_rows);
       space.vary("tokens", {16, 32, 64, 128, 256}).vary("warpgroups", {1, 2, 4});
       space.vary("transposed", {0, 1}).vary("depth", {1, 2, 4, 8}).vary("resident", {1, 2, 3, 5});
-      space.vary("cluster", [&](const Config&) { return cluster_sizes(problem); });
+      space.vary("cluster", cluster_sizes(problem));
       for (const Config& config : space.configs()) {
         const StripConfig c = kernel_config(problem, config);
         if (is_valid(problem, c) && occupancy_of(problem, c) == config.number("resident")) {
-          offer_split_k(problem, config, shape_of(c), costs_of(problem, c), splitter, found);
+          offer_split_k(problem, config, c, costs_of(problem, c), splitter, found);
         }
       }
     }
-    return found;
   }
 
   Plan build(const LinearProblem& problem, const Config& config, Binding binding) const override {
     const StripConfig c = kernel_config(problem, config);
-    KernelBuilder kernel = start_split_k(problem, config, binding, "StripConfig", shape_of(c));
-    kernel.field("tile_cols", c.tile_cols);
-    kernel.field("warpgroups", c.warpgroups);
-    kernel.field("transposed", c.transposed);
-    kernel.field("depth", c.depth);
-    kernel.field("stages", c.stages);
-    kernel.field("direct", c.direct);
+    KernelBuilder kernel = start_split_k(config, binding, "StripConfig", c);
+    MASKFORGE_FIELDS(kernel, c.tile_cols, c.warpgroups, c.transposed, c.depth, c.stages, c.direct);
     kernel.field("delays_next", delays_next(problem, config, c));
-    KernelBuilder::Geometry geometry =
-        add_tile_items(kernel, problem, config, shape_of(c), c.tile_cols);
-    kernel.field("w_transposed", problem.is_transposed());
+    KernelBuilder::Geometry geometry = add_tile_items(kernel, problem, config, c, c.tile_cols);
     kernel.next_struct();
     add_x_maps(kernel, problem, {c.tokens, c.tile_cols});
     kernel.tensor_map("w_boxes", values_map(problem, c.tile()));
@@ -128,9 +111,6 @@ class StripFamily final : public LinearFamily {
 
 }  // namespace
 
-const Family& strip_family() {
-  static const StripFamily kFamily;
-  return kFamily;
-}
+const Family& strip_family() { return instance_of<StripFamily>(); }
 
 }  // namespace maskforge

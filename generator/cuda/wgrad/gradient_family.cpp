@@ -59,14 +59,15 @@ kernels::GradientShape GradientProblem::shape(const Config& config) const {
           static_cast<int>(mask.block().cols), config.number("splits"), experts()};
 }
 
-std::vector<Candidate> GradientFamily::candidates(const Problem& problem,
-                                                  const Target& target) const {
+Candidates GradientFamily::candidates(const Problem& problem, const Target& target) const {
   const auto* const operation = dynamic_cast<const WeightGradient*>(problem.operation.get());
   if (operation == nullptr || (operation->options().experts > 0 && !takes_experts())) return {};
   const GradientProblem own{*operation, operation->mask(), problem.batch, target};
   SearchSpace space({name(), Layout::bsr, {}});
-  space.vary("splits", [&](const Config& /*so_far*/) { return split_counts(own); });
-  return offer(own, std::move(space));
+  space.vary("splits", split_counts(own));
+  Candidates found;
+  offer(own, std::move(space), found);
+  return found;
 }
 
 Plan GradientFamily::plan(const Problem& problem, const Target& target, const Config& config,

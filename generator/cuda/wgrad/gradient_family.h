@@ -29,14 +29,15 @@ struct GradientProblem {
 
 class GradientFamily : public Family {
  public:
-  std::vector<Candidate> candidates(const Problem& problem, const Target& target) const final;
+  Candidates candidates(const Problem& problem, const Target& target) const final;
   Plan plan(const Problem& problem, const Target& target, const Config& config,
             Binding binding) const final;
 
  private:
   virtual bool takes_experts() const { return false; }
-  // `space` has the knob `splits`.
-  virtual std::vector<Candidate> offer(const GradientProblem& problem, SearchSpace space) const = 0;
+  // Adds to `found`. `space` has the knob `splits`.
+  virtual void offer(const GradientProblem& problem, SearchSpace space,
+                     Candidates& found) const = 0;
   virtual Plan build(const GradientProblem& problem, const Config& config) const = 0;
 };
 

@@ -11,6 +11,7 @@ using kernels::OuterConfig;
 
 constexpr int kMaxStages = 8;
 constexpr int kWorkingRegisters = 40;
+static_assert(int{WeightGradient::kBatch} == Linear::kBatch, "token_map() reads this slot");
 
 OuterConfig kernel_config(const GradientProblem& problem, const Config& config) {
   OuterConfig c = outer_config(problem, config);
@@ -29,20 +30,15 @@ OuterCosts costs_of(const OuterConfig& c) {
 class OuterFamily final : public GradientFamily {
   std::string name() const override { return "outer"; }
 
-  std::vector<Candidate> offer(const GradientProblem& problem, SearchSpace space) const override {
+  void offer(const GradientProblem& problem, SearchSpace space, Candidates& found) const override {
     if (!problem.target.has(Feature::wgmma) || !problem.has_tiles_of(32) ||
         problem.vector_size() != 8)
-      return {};
+      return;
     const bool wide = problem.has_tiles_of(64);
     space.vary("side", {wide ? 64 : 32}).vary("holders", {1, 2, 3, 4});
-    space.vary("pairs", [&](const Config&) {
-      return wide ? std::vector{1, 2, 3} : std::vector{2, 4, 6, 8, 12};
-    });
-    space.vary("panels", [&](const Config&) {
-      return wide ? std::vector{4, 6, 7, 9, 12} : std::vector{8, 13, 18, 27};
-    });
+    space.vary("pairs", wide ? std::vector{1, 2, 3} : std::vector{2, 4, 6, 8, 12});
+    space.vary("panels", wide ? std::vector{4, 6, 7, 9, 12} : std::vector{8, 13, 18, 27});
     space.vary("tokens", {32, 64, 128});
-    std::vector<Candidate> found;
     for (const Config& config : space.configs()) {
       const OuterConfig c = kernel_config(problem, config);
       const int accumulators = c.pairs * c.side * c.side / 64;
@@ -50,7 +46,6 @@ class OuterFamily final : public GradientFamily {
           accumulators + kWorkingRegisters <= kernels::consumer_registers(c.consumers))
         offer_outer(problem, config, c, costs_of(c), found);
     }
-    return found;
   }
 
   Plan build(const GradientProblem& problem, const Config& config) const override {
@@ -70,10 +65,6 @@ class OuterFamily final : public GradientFamily {
 
 }  // namespace
 
-const Family& outer_family() {
-  static_assert(int{WeightGradient::kBatch} == Linear::kBatch, "token_map() reads this slot");
-  static const OuterFamily kFamily;
-  return kFamily;
-}
+const Family& outer_family() { return instance_of<OuterFamily>(); }
 
 }  // namespace maskforge

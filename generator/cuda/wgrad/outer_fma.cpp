@@ -34,19 +34,15 @@ class OuterFmaFamily final : public GradientFamily {
   std::string name() const override { return "outer_fma"; }
   bool takes_experts() const override { return true; }
 
-  std::vector<Candidate> offer(const GradientProblem& problem, SearchSpace space) const override {
-    space.vary("patch_rows",
-               [&](const Config&) { return even_lengths(problem.mask.block().rows); });
-    space.vary("patch_cols",
-               [&](const Config&) { return even_lengths(problem.mask.block().cols); });
-    std::vector<Candidate> found;
+  void offer(const GradientProblem& problem, SearchSpace space, Candidates& found) const override {
+    space.vary("patch_rows", even_lengths(problem.mask.block().rows));
+    space.vary("patch_cols", even_lengths(problem.mask.block().cols));
     for (const Config& config : space.configs()) {
       const OuterFmaConfig c = kernel_config(problem, config);
       if (c.patch_rows * c.patch_cols * size_of(problem.options().dtype) > 256) continue;
       found.push_back(estimated(problem, config, limits_of(problem, c)));
       found.back().universal = true;
     }
-    return found;
   }
 
   Plan build(const GradientProblem& problem, const Config& config) const override {
@@ -63,8 +59,7 @@ class OuterFmaFamily final : public GradientFamily {
     }
     KernelBuilder kernel(config, Binding::live);
     start_gradient(kernel, "OuterFmaConfig", problem, c.gradient);
-    kernel.field("patch_rows", c.patch_rows);
-    kernel.field("patch_cols", c.patch_cols);
+    MASKFORGE_FIELDS(kernel, c.patch_rows, c.patch_cols);
     kernel.table("blocks", padded(std::move(blocks), 2 * capacity));
     if (problem.experts() > 0) kernel.table("block_experts", std::move(experts));
     const i64 ctas = std::max<i64>(1, ceil_div(capacity * c.patches(), OuterFmaConfig::kThreads));
@@ -76,9 +71,6 @@ class OuterFmaFamily final : public GradientFamily {
 
 }  // namespace
 
-const Family& outer_fma_family() {
-  static const OuterFmaFamily kFamily;
-  return kFamily;
-}
+const Family& outer_fma_family() { return instance_of<OuterFmaFamily>(); }
 
 }  // namespace maskforge

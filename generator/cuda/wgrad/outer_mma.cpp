@@ -35,16 +35,13 @@ class OuterMmaFamily final : public GradientFamily {
   std::string name() const override { return "outer_mma"; }
   bool takes_experts() const override { return true; }
 
-  std::vector<Candidate> offer(const GradientProblem& problem, SearchSpace space) const override {
-    if (!problem.target.has(Feature::mma) || !problem.has_tiles_of(16)) return {};
+  void offer(const GradientProblem& problem, SearchSpace space, Candidates& found) const override {
+    if (!problem.target.has(Feature::mma) || !problem.has_tiles_of(16)) return;
     const bool wide = problem.has_tiles_of(32);
     space.vary("side", {wide ? 32 : 16}).vary("holders", {4, 8, 16}).vary("resident", {1, 2});
-    space.vary("pairs", [&](const Config&) {
-      return wide ? std::vector{1, 2} : std::vector{2, 4, 8};
-    });
+    space.vary("pairs", wide ? std::vector{1, 2} : std::vector{2, 4, 8});
     space.vary("panels", {8, 12, 18, 32}).vary("tokens", {32, 64});
-    space.vary("vector", [&](const Config&) { return std::set{1, problem.vector_size()}; });
-    std::vector<Candidate> found;
+    space.vary("vector", std::set{1, problem.vector_size()});
     for (const Config& config : space.configs()) {
       const OuterConfig c = kernel_config(problem, config);
       const int registers = c.pairs * c.side * c.side / 16 + 64;
@@ -55,7 +52,6 @@ class OuterMmaFamily final : public GradientFamily {
       // With no register to spare it may spill, so only a measurement should pick it.
       if (found.size() > before && registers == allowed) found.back().estimate_us *= 1.25;
     }
-    return found;
   }
 
   Plan build(const GradientProblem& problem, const Config& config) const override {
@@ -69,9 +65,6 @@ class OuterMmaFamily final : public GradientFamily {
 
 }  // namespace
 
-const Family& outer_mma_family() {
-  static const OuterMmaFamily kFamily;
-  return kFamily;
-}
+const Family& outer_mma_family() { return instance_of<OuterMmaFamily>(); }
 
 }  // namespace maskforge

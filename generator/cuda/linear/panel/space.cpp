@@ -6,7 +6,6 @@
 #include "generator/cuda/linear/panel/programs.h"
 #include "generator/cuda/rates.h"
 #include "generator/cuda/tensor_maps.h"
-#include "generator/search_space.h"
 
 namespace maskforge {
 
@@ -152,28 +151,20 @@ Candidate estimated(const LinearProblem& problem, const Config& config, const Pa
 }  // namespace
 
 PanelChoice::PanelChoice(const LinearProblem& problem, const Config& config)
-    : step_panels(config.number("step_panels")),
+    : kernel{problem.kernel},
+      step_panels(config.number("step_panels")),
       zeros_at(config.number("zeros_at")),
       spread(config.number("spread") != 0) {
-  const std::string& feed = config.word("feed");
-  const std::string& sharing = config.word("sharing");
-  const int tile_cols = tile_cols_of(problem);
-  kernel = {.epilogue = problem.epilogue(),
-            .tile_rows = config.number("tile_rows"),
-            .tile_cols = tile_cols,
-            .panel_cols = config.number("panel_cols"),
-            .group = config.number("group"),
-            .tokens = config.number("tokens"),
-            .warpgroups = config.number("warpgroups"),
-            .feed = feed == "shared"      ? Feed::shared
-                    : feed == "registers" ? Feed::registers
-                                          : Feed::transposed,
-            .sharing = sharing == "none" ? Sharing::none
-                       : sharing == "x"  ? Sharing::x
-                                         : Sharing::w,
-            .w_transposed = problem.is_transposed(),
-            .fp8 = problem.is_fp8(),
-            .fp8_output = problem.options().fp8_output};
+  kernel.tile_rows = config.number("tile_rows");
+  kernel.tile_cols = tile_cols_of(problem);
+  kernel.panel_cols = config.number("panel_cols");
+  kernel.group = config.number("group");
+  kernel.tokens = config.number("tokens");
+  kernel.warpgroups = config.number("warpgroups");
+  kernel.feed = config.choice<Feed>("feed");
+  kernel.sharing = config.choice<Sharing>("sharing");
+  kernel.fp8 = problem.is_fp8();
+  kernel.fp8_output = problem.options().fp8_output;
   kernel.tiles_across = static_cast<int>(stored_block(problem).cols / kernel.tile().value_cols());
   if (kernel.fp8)
     kernel.tiles_per_block =
@@ -212,27 +203,22 @@ i64 PanelChoice::groups(const LinearProblem& problem, i64 used_rows) const {
   return jobs * per_job;
 }
 
-std::vector<Candidate> panel_candidates(const LinearProblem& problem, const Config& base) {
-  if (!suits_panel(problem)) return {};
+void offer_panels(const LinearProblem& problem, SearchSpace space, Candidates& found) {
+  if (!suits_panel(problem)) return;
   const Shape block = problem.mask.block();
   const int tile_rows = tile_side(block.rows, 128);
   const int tile_cols = tile_cols_of(problem);
   const int widest = 128 / problem.x_bytes();
 
   // PanelChoice reads every knob, so those that vary last need a value from the start.
-  SearchSpace space(Config(base)
-                        .set("group", 1)
-                        .set("sharing", "none")
-                        .set("step_panels", 1)
-                        .set("spread", 1)
-                        .set("zeros_at", 0));
-  space.vary("tile_rows", [&](const Config&) {
-    return std::set{tile_rows, std::min(tile_rows, 64)};
-  });
-  space.vary("panel_cols", [&](const Config&) {
-    return std::set{tile_cols, std::min(widest, 2 * tile_cols), widest};
-  });
-  space.vary("feed", {"shared", "registers", "transposed"});
+  space.set("group", 1)
+      .set("sharing", "none")
+      .set("step_panels", 1)
+      .set("spread", 1)
+      .set("zeros_at", 0);
+  space.vary("tile_rows", std::set{tile_rows, std::min(tile_rows, 64)});
+  space.vary("panel_cols", std::set{tile_cols, std::min(widest, 2 * tile_cols), widest});
+  space.vary("feed", std::array{"shared", "registers", "transposed"});
   space.vary("tokens", {16, 32, 64, 128, 192, 256});
   space.vary("warpgroups", {1, 2, 3, 4});
   space.vary("group", [&](const Config& config) -> std::set<int> {
@@ -264,7 +250,7 @@ std::vector<Candidate> panel_candidates(const LinearProblem& problem, const Conf
     return counts;
   });
   space.vary("spread", {1, 0});
-  if (space.configs().empty()) return {};
+  if (space.configs().empty()) return;
   const PanelChoice any(problem, space.configs().front());
   if (const PanelRows rows = any.tiling(problem);
       rows.summary().used_rows < rows.rows() && writes_zeros(any.kernel)) {
@@ -272,7 +258,6 @@ std::vector<Candidate> panel_candidates(const LinearProblem& problem, const Conf
   }
 
   std::map<std::pair<int, int>, MaskFacts> facts;
-  std::vector<Candidate> found;
   for (const Config& config : space.configs()) {
     const PanelChoice choice(problem, config);
     const std::pair key{choice.kernel.tile_rows, choice.kernel.panel_cols};
@@ -282,7 +267,6 @@ std::vector<Candidate> panel_candidates(const LinearProblem& problem, const Conf
     }
     found.push_back(estimated(problem, config, choice, facts.at(key)));
   }
-  return found;
 }
 
 }  // namespace maskforge

@@ -22,6 +22,6 @@ struct PanelChoice {
   i64 groups(const LinearProblem& problem, i64 used_rows) const;
 };
 
-std::vector<Candidate> panel_candidates(const LinearProblem& problem, const Config& base);
+void offer_panels(const LinearProblem& problem, SearchSpace space, Candidates& found);
 
 }  // namespace maskforge

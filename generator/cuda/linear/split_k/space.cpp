@@ -10,10 +10,10 @@ namespace {
 
 // A CTA writes so many outputs of empty rows sooner than another finishes any product. It takes
 // more where that still leaves some for every SM.
-i64 empty_item_outputs(const LinearProblem& problem, const SplitKShape& shape, i64 empty_outputs) {
+i64 empty_item_outputs(const LinearProblem& problem, const SplitKConfig& c, i64 empty_outputs) {
   const i64 elements =
       std::clamp<i64>(empty_outputs * problem.batch / problem.target.processors, 4096, 32768);
-  return std::max<i64>(round_up(elements / shape.tokens, 16), shape.tile_rows);
+  return std::max<i64>(round_up(elements / c.tokens, 16), c.tile_rows);
 }
 
 // A cluster lies within one GPC, so large ones leave a tenth of the SMs unused.
@@ -21,28 +21,38 @@ i64 processors_for(const LinearProblem& problem, int cluster) {
   return cluster > 2 ? problem.target.processors * 10 / 11 : problem.target.processors;
 }
 
-Splitter::Rule rule_of(const LinearProblem& problem, int tokens, int cluster, int ctas_per_sm) {
-  const i64 token_tiles = ceil_div(problem.batch, tokens);
-  return {cluster, std::max<i64>(1, processors_for(problem, cluster) * ctas_per_sm / token_tiles)};
+Splitter::Rule rule_of(const LinearProblem& problem, const SplitKConfig& c, int ctas_per_sm) {
+  const i64 token_tiles = ceil_div(problem.batch, c.tokens);
+  return {c.cluster,
+          std::max<i64>(1, processors_for(problem, c.cluster) * ctas_per_sm / token_tiles)};
+}
+
+// Neighbouring CTAs get neighbouring SMs, and those read the same bytes much faster than distant
+// ones do. Neighbouring clusters lie far apart.
+int group_m(const LinearProblem& problem, const SplitKConfig& c) {
+  if (c.cluster > 1 || c.experts > 0) return 1;
+  const auto tiles = std::bit_floor<u64>(ceil_div(problem.batch, c.tokens));
+  const bool x_outweighs_w = problem.batch >= 2 * problem.shape().rows;
+  return static_cast<int>(std::min<u64>(tiles, x_outweighs_w ? 2 : 8));
 }
 
 // A last wave that is only part full costs more than its part.
 double in_waves(double share) { return std::max(1.0, share + 0.7 * (std::ceil(share) - share)); }
 
 // The plain numbers are fitted to measurements.
-void estimate(const LinearProblem& problem, const SplitKShape& shape, const SplitKCosts& costs,
-              const Splitter::Summary& items, int cluster, Candidate& candidate) {
+void estimate(const LinearProblem& problem, const SplitKConfig& c, const SplitKCosts& costs,
+              const Splitter::Summary& items, Candidate& candidate) {
   using rates::kClocksPerUs;
-  const double token_tiles = problem.run_tiles(shape.tokens);
-  const auto sms = static_cast<double>(processors_for(problem, cluster));
+  const double token_tiles = problem.run_tiles(c.tokens);
+  const auto sms = static_cast<double>(processors_for(problem, c.cluster));
   const double units = token_tiles * static_cast<double>(items.units);
   const double ctas = std::max(1.0, token_tiles * static_cast<double>(items.ctas));
   const auto empty_outputs = static_cast<double>(items.empty_outputs);
   const double empty_ctas =
       token_tiles * empty_outputs /
-      static_cast<double>(empty_item_outputs(problem, shape, items.empty_outputs));
+      static_cast<double>(empty_item_outputs(problem, c, items.empty_outputs));
   const double outputs =
-      static_cast<double>(std::min<i64>(shape.tokens, problem.run_tokens()) * shape.tile_rows);
+      static_cast<double>(std::min<i64>(c.tokens, problem.run_tokens()) * c.tile_rows);
 
   const double unit = rates::overlapped(
       rates::overlapped(costs.l2_bytes / 75, 0.8 * costs.shared_bytes / rates::kSharedBytes),
@@ -50,7 +60,7 @@ void estimate(const LinearProblem& problem, const SplitKShape& shape, const Spli
   constexpr double kCtaClocks = 550;
   const double end =
       kCtaClocks + 15 * costs.slices +
-      outputs * (0.075 * costs.slices + (cluster > 1 ? 0.15 : 0) + (shape.y_vector < 4 ? 0.2 : 0));
+      outputs * (0.075 * costs.slices + (c.cluster > 1 ? 0.15 : 0) + (c.y_vector < 4 ? 0.2 : 0));
   const double busy =
       in_waves(ctas / sms) * (units / ctas * unit + end) +
       (empty_ctas * kCtaClocks + 0.18 * empty_outputs * static_cast<double>(problem.run_tokens())) /
@@ -58,7 +68,7 @@ void estimate(const LinearProblem& problem, const SplitKShape& shape, const Spli
 
   const auto duration = [&](double length) {
     return costs.start_clocks + length * rates::overlapped(costs.wait_clocks, unit) + end +
-           (cluster > 1 ? 1300 : 0);
+           (c.cluster > 1 ? 1300 : 0);
   };
   const double waves = ctas / sms / costs.occupancy;
   const double waiting = std::max(duration(static_cast<double>(items.longest)),
@@ -136,12 +146,11 @@ std::vector<u32> interleaved(std::span<const u32> words, i64 window) {
 }
 
 std::vector<u32> item_table(const LinearProblem& problem, const Config& config,
-                            const SplitKShape& shape, const Splitter& splitter) {
-  std::vector<u32> words = splitter.table(
-      rule_of(problem, shape.tokens, config.number("cluster"), config.number("ctas_per_sm")),
-      empty_item_outputs(problem, shape, splitter.empty_outputs()));
-  if (group_m(problem, config, shape) > 1) words = interleaved(words, problem.target.processors);
-  if (problem.is_live()) pad_items(words, ceil_div(problem.shape().rows, shape.tile_rows));
+                            const SplitKConfig& c, const Splitter& splitter) {
+  std::vector<u32> words = splitter.table(rule_of(problem, c, config.number("ctas_per_sm")),
+                                          empty_item_outputs(problem, c, splitter.empty_outputs()));
+  if (c.group_m > 1) words = interleaved(words, problem.target.processors);
+  if (problem.is_live()) pad_items(words, ceil_div(problem.shape().rows, c.tile_rows));
   return words;
 }
 
@@ -172,33 +181,31 @@ std::vector<u32> heads_of(std::span<const u32> items, const UnitList& list) {
 }
 
 KernelBuilder::Geometry add_tables(KernelBuilder& kernel, const LinearProblem& problem,
-                                   const Config& config, const SplitKShape& shape,
-                                   const std::vector<u32>& items, const UnitList& list) {
+                                   const SplitKConfig& c, const std::vector<u32>& items,
+                                   const UnitList& list) {
   const i64 count = std::ssize(items) / kItemWords;
   add_linear_operands(kernel, problem);
   kernel.table("items", items);
   kernel.table("list", list.table);
   if (list.head_words > 0) kernel.table("heads", heads_of(items, list));
-  require_alignment(kernel, problem, shape.x_vector, shape.y_vector);
-  const i64 width = group_m(problem, config, shape);
-  return {.grid = token_grid(count / problem.options().parts() * width, shape.tokens * width,
-                             problem.runs()),
-          .cluster = config.number("cluster")};
+  require_alignment(kernel, problem, c.x_vector, c.y_vector);
+  return {.grid = token_grid(count / problem.options().parts() * c.group_m,
+                             i64{c.tokens} * c.group_m, problem.runs()),
+          .cluster = c.cluster};
 }
 
 }  // namespace
 
-Splitter splitter_of_tiles(const LinearProblem& problem, Shape tile) {
-  return TileRows(problem, tile).splitter(0, problem.runs());
+SplitKConfig split_k_config(const LinearProblem& problem, const Config& config, int tile_rows) {
+  SplitKConfig c{problem.kernel, tile_rows, config.number("tokens"), config.number("cluster")};
+  c.group_m = group_m(problem, c);
+  c.x_vector = 16 / problem.x_bytes();
+  c.y_vector = problem.y_vector();
+  return c;
 }
 
-// Neighbouring CTAs get neighbouring SMs, and those read the same bytes much faster than distant
-// ones do. Neighbouring clusters lie far apart.
-int group_m(const LinearProblem& problem, const Config& config, const SplitKShape& shape) {
-  if (config.number("cluster") > 1 || problem.options().experts > 0) return 1;
-  const auto tiles = std::bit_floor<u64>(ceil_div(problem.batch, shape.tokens));
-  const bool x_outweighs_w = problem.batch >= 2 * problem.shape().rows;
-  return static_cast<int>(std::min<u64>(tiles, x_outweighs_w ? 2 : shape.max_group_m));
+Splitter splitter_of_tiles(const LinearProblem& problem, Shape tile) {
+  return TileRows(problem, tile).splitter(0, problem.runs());
 }
 
 std::vector<int> cluster_sizes(const LinearProblem& problem) {
@@ -211,50 +218,41 @@ std::vector<int> cluster_sizes(const LinearProblem& problem) {
   return {1, 2, 4, kernels::kMaxCluster};
 }
 
-void offer_split_k(const LinearProblem& problem, const Config& config, const SplitKShape& shape,
-                   const SplitKCosts& costs, Splitter& splitter, std::vector<Candidate>& found) {
-  const bool universal = shape.x_vector == 1 && shape.y_vector == 1;
-  const int cluster = config.number("cluster");
+void offer_split_k(const LinearProblem& problem, const Config& config, const SplitKConfig& c,
+                   const SplitKCosts& costs, Splitter& splitter, Candidates& found) {
+  const bool universal = c.x_vector == 1 && c.y_vector == 1;
   i64 ctas = -1;
-  for (int per_sm = 1; per_sm <= (cluster > 1 ? std::min(4, costs.occupancy) : 1); per_sm *= 2) {
-    const Splitter::Summary& items =
-        splitter.summary(rule_of(problem, shape.tokens, cluster, per_sm));
+  for (int per_sm = 1; per_sm <= (c.cluster > 1 ? std::min(4, costs.occupancy) : 1); per_sm *= 2) {
+    const Splitter::Summary& items = splitter.summary(rule_of(problem, c, per_sm));
     // A smaller cluster, or the last count, splits alike.
-    if (2 * items.max_parts <= cluster || std::exchange(ctas, items.ctas) == items.ctas) continue;
+    if (2 * items.max_parts <= c.cluster || std::exchange(ctas, items.ctas) == items.ctas) continue;
     found.push_back({.config = Config(config).set("ctas_per_sm", per_sm), .universal = universal});
-    estimate(problem, shape, costs, items, cluster, found.back());
+    estimate(problem, c, costs, items, found.back());
   }
 }
 
-KernelBuilder start_split_k(const LinearProblem& problem, const Config& config, Binding binding,
-                            std::string type, const SplitKShape& shape) {
+KernelBuilder start_split_k(const Config& config, Binding binding, std::string type,
+                            const SplitKConfig& c) {
   KernelBuilder kernel(config, binding);
-  start_config(kernel, std::move(type), problem);
-  kernel.field("block_rows", static_cast<int>(problem.mask.block().rows));
-  kernel.field("block_cols", static_cast<int>(problem.mask.block().cols));
-  kernel.field("tile_rows", shape.tile_rows);
-  kernel.field("tokens", shape.tokens);
-  kernel.field("cluster", config.number("cluster"));
-  kernel.field("group_m", group_m(problem, config, shape));
-  kernel.field("y_vector", shape.y_vector);
+  start_config(kernel, std::move(type), c);
+  MASKFORGE_FIELDS(kernel, c.tile_rows, c.tokens, c.cluster, c.group_m, c.x_vector, c.y_vector);
   return kernel;
 }
 
 KernelBuilder::Geometry add_items(KernelBuilder& kernel, const LinearProblem& problem,
-                                  const Config& config, const SplitKShape& shape,
+                                  const Config& config, const SplitKConfig& c,
                                   const Splitter& splitter, const UnitList& list) {
-  return add_tables(kernel, problem, config, shape, item_table(problem, config, shape, splitter),
-                    list);
+  return add_tables(kernel, problem, c, item_table(problem, config, c, splitter), list);
 }
 
 KernelBuilder::Geometry add_tile_items(KernelBuilder& kernel, const LinearProblem& problem,
-                                       const Config& config, const SplitKShape& shape,
-                                       i64 tile_cols, i64 head_words) {
-  const TileRows rows(problem, {shape.tile_rows, tile_cols});
+                                       const Config& config, const SplitKConfig& c, i64 tile_cols,
+                                       i64 head_words) {
+  const TileRows rows(problem, {c.tile_rows, tile_cols});
   std::vector<std::vector<u32>> tables;
   i64 longest = 0;
   for (int run = 0; run < problem.runs(); ++run) {
-    tables.push_back(item_table(problem, config, shape, rows.splitter(run, 1)));
+    tables.push_back(item_table(problem, config, c, rows.splitter(run, 1)));
     if (problem.options().gated) tables.back() = with_both_sides(tables.back(), rows, run);
     longest = std::max(longest, std::ssize(tables.back()) / kItemWords);
   }
@@ -269,7 +267,7 @@ KernelBuilder::Geometry add_tile_items(KernelBuilder& kernel, const LinearProble
                     .head_words = head_words};
   };
   const KernelBuilder::Geometry geometry =
-      add_tables(kernel, problem, config, shape, items, list_of(problem.mask.columns()));
+      add_tables(kernel, problem, c, items, list_of(problem.mask.columns()));
   add_slots(kernel, problem);
   if (problem.has_slots() && head_words > 0)
     kernel.table("slot_heads", heads_of(items, list_of(problem.slots())));

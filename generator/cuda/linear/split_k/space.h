@@ -8,14 +8,10 @@
 
 namespace maskforge {
 
-// The fields with which these kernels' configs go on after the epilogue.
-struct SplitKShape {
-  int tile_rows = 0;
-  int tokens = 0;
-  int x_vector = 1;
-  int y_vector = 1;
-  int max_group_m = 8;  // a power of two, from 2
-};
+using kernels::SplitKConfig;
+
+// From the knobs `tokens` and `cluster`, with aligned operands.
+SplitKConfig split_k_config(const LinearProblem& problem, const Config& config, int tile_rows);
 
 // What one unit of work asks of an SM, and then what a whole CTA does.
 struct SplitKCosts {
@@ -42,29 +38,25 @@ struct UnitList {
 // rows have the tiles of both sides.
 Splitter splitter_of_tiles(const LinearProblem& problem, Shape tile);
 
-// Rasterisation: how many neighbouring CTAs take one work item, each for its own tile of tokens.
-int group_m(const LinearProblem& problem, const Config& config, const SplitKShape& shape);
-
 // The values of the knob `cluster`.
 std::vector<int> cluster_sizes(const LinearProblem& problem);
 
 // Adds `config`, with each useful value of the knob `ctas_per_sm`.
-void offer_split_k(const LinearProblem& problem, const Config& config, const SplitKShape& shape,
-                   const SplitKCosts& costs, Splitter& splitter, std::vector<Candidate>& found);
+void offer_split_k(const LinearProblem& problem, const Config& config, const SplitKConfig& c,
+                   const SplitKCosts& costs, Splitter& splitter, Candidates& found);
 
-// Starts the config.
-KernelBuilder start_split_k(const LinearProblem& problem, const Config& config, Binding binding,
-                            std::string type, const SplitKShape& shape);
+// Names the config's type, and sets the fields of its base.
+KernelBuilder start_split_k(const Config& config, Binding binding, std::string type,
+                            const SplitKConfig& c);
 
 // Adds kernels::LinearOperands and kernels::SplitKTables. Returns the grid and the cluster.
 KernelBuilder::Geometry add_items(KernelBuilder& kernel, const LinearProblem& problem,
-                                  const Config& config, const SplitKShape& shape,
+                                  const Config& config, const SplitKConfig& c,
                                   const Splitter& splitter, const UnitList& list);
 
-// The same for the splitter and the list of tiles. Only this one takes gates, experts and slots,
-// and adds the field `has_slots`.
+// The same for the splitter and the list of tiles. Only this one takes gates, experts and slots.
 KernelBuilder::Geometry add_tile_items(KernelBuilder& kernel, const LinearProblem& problem,
-                                       const Config& config, const SplitKShape& shape,
-                                       i64 tile_cols, i64 head_words = kernels::kHeadWords);
+                                       const Config& config, const SplitKConfig& c, i64 tile_cols,
+                                       i64 head_words = kernels::kHeadWords);
 
 }  // namespace maskforge

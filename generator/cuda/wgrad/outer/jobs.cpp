@@ -136,7 +136,7 @@ OuterConfig outer_config(const GradientProblem& problem, const Config& config) {
 }
 
 void offer_outer(const GradientProblem& problem, const Config& config, const OuterConfig& c,
-                 const OuterCosts& costs, std::vector<Candidate>& found) {
+                 const OuterCosts& costs, Candidates& found) {
   const int capacity = 2 * c.consumers * c.pairs;
   const auto all =
       static_cast<double>(std::max<i64>(1, tiles_in(problem, problem.mask.blocks(), c.side)));
@@ -181,13 +181,7 @@ KernelBuilder::Geometry add_jobs(KernelBuilder& kernel, const GradientProblem& p
           : max_jobs(tiles_in(problem, problem.operation.capacity(), c.side), limits, at_once);
 
   start_gradient(kernel, "OuterConfig", problem, c.gradient, std::ssize(jobs.parts));
-  kernel.field("side", c.side);
-  kernel.field("panels", c.panels);
-  kernel.field("consumers", c.consumers);
-  kernel.field("pairs", c.pairs);
-  kernel.field("tokens", c.tokens);
-  kernel.field("stages", c.stages);
-  kernel.field("vector", c.vector);
+  MASKFORGE_FIELDS(kernel, c.side, c.panels, c.consumers, c.pairs, c.tokens, c.stages, c.vector);
   kernel.table("jobs", padded(std::move(jobs.words), capacity * c.job_words()));
   if (problem.experts() > 0) kernel.table("job_experts", std::move(jobs.parts));
   kernel.next_struct();

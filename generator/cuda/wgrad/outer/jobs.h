@@ -19,8 +19,7 @@ kernels::OuterConfig outer_config(const GradientProblem& problem, const Config& 
 
 // Adds the config, unless a job could not fill it, or its splits would be too short to pay.
 void offer_outer(const GradientProblem& problem, const Config& config,
-                 const kernels::OuterConfig& c, const OuterCosts& costs,
-                 std::vector<Candidate>& found);
+                 const kernels::OuterConfig& c, const OuterCosts& costs, Candidates& found);
 
 // Up to kernels::OuterTables. Returns the geometry but for the threads.
 KernelBuilder::Geometry add_jobs(KernelBuilder& kernel, const GradientProblem& problem,
