@@ -1,4 +1,4 @@
-# Writes OUTPUT, which defines generator/version.h with a hash of FILES.
+# Writes OUTPUT, which defines generator_hash() as a hash of FILES.
 
 set(hashes "")
 foreach(path IN LISTS FILES)
@@ -8,6 +8,6 @@ endforeach()
 string(SHA256 hash "${hashes}")
 string(SUBSTRING ${hash} 0 16 hash)
 
-file(WRITE ${OUTPUT} "#include \"generator/version.h\"
+file(WRITE ${OUTPUT} "#include \"generator/plan.h\"
 const char* maskforge::generator_hash() { return \"${hash}\"; }
 ")

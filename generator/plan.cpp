@@ -3,7 +3,6 @@
 #include <cstring>
 #include <nlohmann/json.hpp>
 
-#include "generator/version.h"
 #include "templates/embedded.h"
 
 // A variant is stored as [index, value].

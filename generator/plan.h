@@ -144,6 +144,9 @@ Plan decode_plan(ByteView bytes);
 // Whether they differ in nothing but their tables.
 bool run_alike(const Plan& a, const Plan& b);
 
+// Of the sources of the generator and of all that it uses; the build defines it.
+const char* generator_hash();
+
 // Names the templates, the generator and the plan format. What another version stored is stale,
 // unless this one plans it alike; see revalidate().
 const std::string& generator_version();

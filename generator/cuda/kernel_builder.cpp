@@ -4,6 +4,7 @@
 
 #include <algorithm>
 
+#include "templates/common/config.cuh"
 #include "templates/embedded.h"
 
 namespace maskforge {
@@ -157,6 +158,14 @@ Plan KernelBuilder::finish(const Geometry& geometry) && {
       fmt::arg("structs", fmt::join(structs, ",\n      ")));
   plan_.launches.emplace_back(std::move(launch_));
   return std::move(plan_);
+}
+
+Plan with_reset(Plan plan) {
+  KernelBuilder kernel(std::move(plan), "reset", Binding::live);
+  kernel.set_config("ResetConfig");
+  kernel.field("counters", kernels::kWarpSize);
+  kernel.workspace("workspace", kernels::kCounterBytes);
+  return std::move(kernel).finish({.threads = kernels::kWarpSize});
 }
 
 }  // namespace maskforge

@@ -99,6 +99,10 @@ class KernelBuilder {
   std::string member_;
 };
 
+// For persistent CTAs: adds the kernel that zeroes their job counters. The next may be chained to
+// it.
+Plan with_reset(Plan plan);
+
 // Gives the kernel's config the values of these members of the host's, as in (kernel, c.a, c.b).
 #define MASKFORGE_FIELDS(kernel, ...) (kernel).fields(#__VA_ARGS__, __VA_ARGS__)
 

@@ -15,17 +15,6 @@ struct ExpertTokens {
   INLINE bool empty() const { return first == end; }
 };
 
-// Lane i gets the combination of the values of lanes 0 to i.
-template <class Combine>
-INLINE u32 scan_lanes(u32 value, Combine combine) {
-  UNROLL
-  for (int distance = 1; distance < kWarpSize; distance *= 2) {
-    const u32 below = __shfl_up_sync(kAllLanes, value, distance);
-    if (lane_id() >= distance) value = combine(value, below);
-  }
-  return value;
-}
-
 // A whole warp makes every call, and keeps a register for every 32 experts. The kernel before may
 // write `ends`, so this comes after wait_for_previous_kernel().
 template <int Experts>
@@ -97,8 +86,14 @@ class ExpertRuns {
  private:
   static constexpr int kPerLane = (Experts + kWarpSize - 1) / kWarpSize;
 
+  // Lane i gets the sum of the values of lanes 0 to i.
   static INLINE u32 sum_so_far(u32 value) {
-    return scan_lanes(value, [](u32 a, u32 b) { return a + b; });
+    UNROLL
+    for (int distance = 1; distance < kWarpSize; distance *= 2) {
+      const u32 below = __shfl_up_sync(kAllLanes, value, distance);
+      if (lane_id() >= distance) value += below;
+    }
+    return value;
   }
 
   template <int Tokens>

@@ -5,9 +5,8 @@
 // L1, and the lanes' accumulators are added in a fixed order.
 #pragma once
 
-#include "templates/linear/codes.cuh"
-#include "templates/linear/factor.cuh"
 #include "templates/linear/fma_config.cuh"
+#include "templates/linear/quantized.cuh"
 
 namespace kernels {
 

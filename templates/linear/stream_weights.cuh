@@ -2,8 +2,7 @@
 // of those rows one chunk for each step of a span.
 #pragma once
 
-#include "templates/linear/codes.cuh"
-#include "templates/linear/factor.cuh"
+#include "templates/linear/quantized.cuh"
 #include "templates/linear/stream_config.cuh"
 #include "templates/ptx/global.cuh"
 

@@ -18,7 +18,7 @@ struct GradientShape {
 };
 
 // The table `counts`.
-enum GradientCount { kStoredBlocks, kJobs, kGradientCounts };
+enum GradientCount { kStoredBlocks, kJobs };
 
 // A tile is a square of dW: the product of a panel of dY and a panel of X, each `side` columns
 // wide. A job loads a few panels, and computes as many tiles from them as the mask allows.

@@ -7,7 +7,6 @@
 #include "generator/cpu/ir/elements.h"
 #include "generator/cpu/ir/math.h"
 #include "generator/cpu/ir/shuffles.h"
-#include "generator/cpu/threads.h"
 
 namespace maskforge::cpu {
 namespace {
@@ -43,12 +42,10 @@ class AttentionKernel {
     } else {
       define_tiles("query_tile", false, [&](const Tile& tile) { attend(tile); });
     }
-    return std::move(module_).finish(config_.number("threads"), tasks_of(config_),
-                                     [&](Routine& routine, const Values& task) {
-                                       if (is(AttentionPass::backward))
-                                         routine.call("key_tile", task);
-                                       routine.call("query_tile", task);
-                                     });
+    return std::move(module_).finish([&](Routine& routine, const Values& task) {
+      if (is(AttentionPass::backward)) routine.call("key_tile", task);
+      routine.call("query_tile", task);
+    });
   }
 
  private:

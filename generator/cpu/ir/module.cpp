@@ -1,6 +1,7 @@
 #include "generator/cpu/ir/module.h"
 
 #include "generator/cpu/abi.h"
+#include "generator/cpu/threads.h"
 
 namespace maskforge::cpu {
 namespace {
@@ -107,7 +108,7 @@ std::string Module::load_arguments() {
   return loads;
 }
 
-Plan Module::finish(int threads, i64 tasks, const Body& entry) && {
+Plan Module::finish(const Body& entry) && {
   define(kEntry, {"task", "tasks"}, entry);
   const std::string loads = load_arguments();
   for (const auto& [head, body] : functions_) {
@@ -121,10 +122,10 @@ Plan Module::finish(int threads, i64 tasks, const Body& entry) && {
   for (const std::string& declaration : declarations_) launch_.source += declaration + "\n";
   launch_.source += fmt::format("{}\n", kAttributes);
   launch_.entry = kEntry;
-  launch_.grid[0] = Quantity::constant(tasks);
-  launch_.threads = threads;
+  launch_.grid[0] = Quantity::constant(tasks_of(plan_.config));
+  launch_.threads = plan_.config.number("threads");
   // A page apart, or a thread's prefetcher would take lines that the next one is writing.
-  plan_.workspace_bytes = threads * (round_up(scratch_bytes_, kPage) + kPage);
+  plan_.workspace_bytes = launch_.threads * (round_up(scratch_bytes_, kPage) + kPage);
   plan_.launches.emplace_back(std::move(launch_));
   return std::move(plan_);
 }

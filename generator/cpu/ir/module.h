@@ -39,8 +39,9 @@ class Module {
   void define(const std::string& name, const std::vector<std::string>& parameters,
               const Body& body);
 
-  // `entry` is the kernel itself. Its parameters are the task and the number of tasks.
-  Plan finish(int threads, i64 tasks, const Body& entry) &&;
+  // `entry` is the kernel itself. Its parameters are the task and the number of tasks, which the
+  // knobs of vary_threads() decide.
+  Plan finish(const Body& entry) &&;
 
  private:
   struct Table {

@@ -77,11 +77,10 @@ class DotKernel {
                              [&](const auto& strip) { multiply(f, strip, x, given[3]); });
         });
     define_finish(module_, problem_, tile_, tile_pitch_);
-    return std::move(module_).finish(
-        config_.number("threads"), tasks_of(config_), [&](Routine& f, const Values& given) {
-          for_all_rows(f, problem_, given[0], given[1],
-                       [&](const Run& run) { run_task(f, run, given[0], given[1]); });
-        });
+    return std::move(module_).finish([&](Routine& f, const Values& given) {
+      for_all_rows(f, problem_, given[0], given[1],
+                   [&](const Run& run) { run_task(f, run, given[0], given[1]); });
+    });
   }
 
  private:
@@ -108,13 +107,8 @@ class DotKernel {
       f.loop(run.begin, last, tokens_, [&](const Value& token) {
         if (stages_x_) stage(f, token);
         strips_.for_groups(f, begin, end, [&](const Strips::Group& group) {
-          f.call("multiply",
-                 and_for_experts<Value>(experts(), {group.begin, group.end, token, group.row},
-                                        run.expert));
-          f.call("finish",
-                 and_for_experts<Value>(experts(),
-                                        {token, min(last - token, tokens_), group.row, group.rows},
-                                        run.expert));
+          run.call(f, "multiply", {group.begin, group.end, token, group.row});
+          run.call(f, "finish", {token, min(last - token, tokens_), group.row, group.rows});
         });
       });
     });

@@ -62,14 +62,13 @@ class PlanesKernel {
                        multiply(f, {vectors, in[0], in[1], in[2], in[3], in[4], in[5]});
                      });
     }
-    return std::move(module_).finish(
-        config_.number("threads"), tasks_of(config_), [&](Routine& f, const Values& in) {
-          // A dense expert is one block, and so one task's. The tasks therefore rotate.
-          for_runs(f, operation_, [&](const Run& run) {
-            const Value iteration = experts() > 0 ? (in[0] + run.expert) % in[1] : in[0];
-            run_task(f, run, run.expert * (tasks_of(config_) + 1) + iteration);
-          });
-        });
+    return std::move(module_).finish([&](Routine& f, const Values& in) {
+      // A dense expert is one block, and so one task's. The tasks therefore rotate.
+      for_runs(f, operation_, [&](const Run& run) {
+        const Value iteration = experts() > 0 ? (in[0] + run.expert) % in[1] : in[0];
+        run_task(f, run, run.expert * (tasks_of(config_) + 1) + iteration);
+      });
+    });
   }
 
  private:

@@ -17,6 +17,11 @@ struct Run {
   int batch_slot = 0;
 
   Value end(Routine& f) const { return last ? *last : f.scalar(batch_slot); }
+  // For a routine with one more parameter, the expert, if there are experts.
+  void call(Routine& f, std::string_view routine, Values arguments) const {
+    if (last) arguments.push_back(expert);
+    f.call(routine, std::move(arguments));
+  }
 };
 
 // Generates `body` once. It runs for each expert, or without experts for the whole batch. With

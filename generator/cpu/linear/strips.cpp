@@ -179,18 +179,9 @@ void Strips::for_groups(Routine& routine, const Value& begin, const Value& end,
 
 void Strips::for_strips(Routine& routine, const Value& expert, const Value& begin, const Value& end,
                         const Value& slab, const std::function<void(const Strip&)>& body) const {
-  const int halves = problem_.sides();
-  routine.loop(0, halves, 1, [&](const Value& half) {
-    for_strips_of(routine, (expert * halves + half) * block_rows_, half, begin, end, slab, body);
-  });
-}
-
-void Strips::for_strips_of(Routine& routine, const Value& first_block_row, const Value& half,
-                           const Value& begin, const Value& end, const Value& slab,
-                           const std::function<void(const Strip&)>& body) const {
   const Pointer starts = routine.table("starts");
   const auto last_height = static_cast<int>(mask_.block().rows - (strips_per_block_ - 1) * height_);
-  routine.loop(begin, end, 1, [&](const Value& index) {
+  const auto walk = [&](const Value& first_block_row, const Value& half, const Value& index) {
     const Value entry = (first_block_row + index / strips_per_block_) * slabs() + slab;
     Strip strip{height_, first_row(index), index % strips_per_block_, starts[entry],
                 starts[entry + 1]};
@@ -204,6 +195,10 @@ void Strips::for_strips_of(Routine& routine, const Value& first_block_row, const
     last.height = last_height;
     routine.when(
         goes_back, [&] { body(strip); }, [&] { body(last); });
+  };
+  routine.loop(0, problem_.sides(), 1, [&](const Value& half) {
+    const Value first_block_row = (expert * problem_.sides() + half) * block_rows_;
+    routine.loop(begin, end, 1, [&](const Value& index) { walk(first_block_row, half, index); });
   });
 }
 

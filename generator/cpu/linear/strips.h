@@ -92,9 +92,6 @@ class Strips {
   Value first_row(const Value& strip) const;
   Patch patch(Routine& routine, const Value& part, const Value& index) const;
   std::vector<u32> shares(i64 expert, i64 row_cost) const;
-  void for_strips_of(Routine& routine, const Value& first_block_row, const Value& half,
-                     const Value& begin, const Value& end, const Value& slab,
-                     const std::function<void(const Strip&)>& body) const;
 
   const LinearProblem& problem_;
   const Mask& mask_;

@@ -69,11 +69,10 @@ class TileKernel {
                      [&](Routine& f, const Values& given) { write(f, given[4], given); });
     }
     define_finish(module_, problem_, tile_, tile_pitch_);
-    return std::move(module_).finish(
-        config_.number("threads"), tasks_of(config_), [&](Routine& f, const Values& given) {
-          for_all_rows(f, problem_, given[0], given[1],
-                       [&](const Run& run) { run_task(f, run, given[0], given[1]); });
-        });
+    return std::move(module_).finish([&](Routine& f, const Values& given) {
+      for_all_rows(f, problem_, given[0], given[1],
+                   [&](const Run& run) { run_task(f, run, given[0], given[1]); });
+    });
   }
 
  private:
@@ -123,24 +122,18 @@ class TileKernel {
         const Value origin = strips_.slabs() > 1 ? 0 : group.row;
         for (int vectors = 1; vectors <= vectors_; ++vectors) {
           f.when(equal(width, vectors), [&] {
-            f.call(multiply_name(vectors),
-                   and_for_experts<Value>(experts(), {group.begin, group.end, slab, origin, token},
-                                          run.expert));
+            run.call(f, multiply_name(vectors), {group.begin, group.end, slab, origin, token});
           });
         }
         f.when(equal(slab, strips_.slabs() - 1), [&] {
           f.when(
               can_write(f, count, group.rows),
               [&] {
-                f.call("write",
-                       and_for_experts<Value>(
-                           experts(), {token, count, group.row, group.rows, group.row - origin},
-                           run.expert));
+                run.call(f, "write", {token, count, group.row, group.rows, group.row - origin});
               },
               [&] {
                 f.call("unpack", {group.row - origin, group.rows, width});
-                f.call("finish", and_for_experts<Value>(
-                                     experts(), {token, count, group.row, group.rows}, run.expert));
+                run.call(f, "finish", {token, count, group.row, group.rows});
               });
         });
       });

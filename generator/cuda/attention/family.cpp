@@ -1,7 +1,6 @@
 #include "generator/cuda/attention/family.h"
 
 #include "base/dtype.h"
-#include "generator/cuda/persistent.h"
 #include "generator/cuda/rates.h"
 
 namespace maskforge {

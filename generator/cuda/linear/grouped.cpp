@@ -1,6 +1,5 @@
 // Hopper's family for experts; see templates/linear/grouped.cuh.
 
-#include "generator/cuda/persistent.h"
 #include "generator/cuda/rates.h"
 #include "generator/cuda/tensor_maps.h"
 #include "generator/cuda/tiling.h"
