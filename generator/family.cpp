@@ -1,10 +1,5 @@
 #include "generator/family.h"
 
-#include "generator/cpu/families.h"
-#include "generator/cuda/attention/family.h"
-#include "generator/cuda/wgrad/gradient_family.h"
-#include "generator/linear_family.h"
-
 namespace maskforge {
 
 std::span<const Family* const> families(const Target& target) {

@@ -49,6 +49,28 @@ const Family& instance_of() {
   return kFamily;
 }
 
+const Family& panel_family();
+const Family& grouped_family();
+const Family& strip_family();
+const Family& gather_family();
+const Family& stream_family();
+const Family& mma_family();
+const Family& fma_family();
+const Family& cublas_family();
+const Family& outer_family();
+const Family& outer_mma_family();
+const Family& outer_fma_family();
+const Family& attention_wgmma_family();
+const Family& attention_mma_family();
+const Family& attention_decode_family();
+
+namespace cpu {
+const Family& tile_family();
+const Family& dot_family();
+const Family& planes_family();
+const Family& attention_family();
+}  // namespace cpu
+
 // Those of the target's back end.
 std::span<const Family* const> families(const Target& target);
 

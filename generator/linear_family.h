@@ -81,15 +81,6 @@ class LinearFamily : public Family {
   virtual Plan build(const LinearProblem& problem, const Config& config, Binding binding) const = 0;
 };
 
-const Family& panel_family();
-const Family& grouped_family();
-const Family& strip_family();
-const Family& gather_family();
-const Family& stream_family();
-const Family& mma_family();
-const Family& fma_family();
-const Family& cublas_family();
-
 // Names the config's type, and sets the fields of its base.
 void start_config(KernelBuilder& kernel, std::string type, const kernels::LinearConfig& c);
 

@@ -39,42 +39,30 @@ KernelBuilder::KernelBuilder(Plan earlier, std::string name, Binding binding)
 
 void KernelBuilder::input(std::string_view name, int buffer) {
   parameter("const void*", name, BufferArgument{buffer});
-  pass(name);
 }
 
 void KernelBuilder::output(std::string_view name, int buffer) {
   parameter("void*", name, BufferArgument{buffer});
-  pass(name);
-}
-
-void KernelBuilder::workspace(std::string_view name, i64 bytes) {
-  plan_.workspace_bytes = std::max(plan_.workspace_bytes, bytes);
-  parameter("void*", name, WorkspaceArgument{});
-  pass(name);
 }
 
 void KernelBuilder::workspace(std::string_view name, i64 bytes, Quantity growing) {
-  plan_.growing_workspace = growing;
-  workspace(name, bytes);
+  plan_.workspace_bytes = std::max(plan_.workspace_bytes, bytes);
+  if (growing.scalar >= 0) plan_.growing_workspace = growing;
+  parameter("void*", name, WorkspaceArgument{});
 }
 
 void KernelBuilder::scalar(std::string_view name, int slot) {
   parameter("i64", name, Quantity{.scalar = slot});
-  pass(name);
 }
 
 void KernelBuilder::tensor_map(std::string_view name, TensorMapArgument map) {
   parameter("const __grid_constant__ TensorMap", name, std::move(map));
-  pass(name, "&");
 }
 
 void KernelBuilder::constant(std::string_view name, i64 value) {
-  if (binding_ == Binding::baked) {
-    globals_ += fmt::format("constexpr i64 {} = {};\n", full_name(name), value);
-    launch_.spec.constants.emplace(full_name(name), value);
-  } else {
-    parameter("i64", name, Quantity::constant(value));
-  }
+  if (binding_ == Binding::live) return parameter("i64", name, Quantity::constant(value));
+  globals_ += fmt::format("constexpr i64 {} = {};\n", full_name(name), value);
+  launch_.spec.constants.emplace(full_name(name), value);
   pass(name);
 }
 
@@ -89,12 +77,12 @@ void KernelBuilder::table(std::string_view name, std::vector<u32> words) {
     }
     globals_ += "};\n";
     launch_.spec.tables.emplace(full_name(name), std::move(words));
+    pass(name);
   } else {
     parameter("const u32* __restrict__", name,
               TableArgument{static_cast<int>(plan_.tables.size())});
     plan_.tables.push_back(std::move(words));
   }
-  pass(name);
 }
 
 void KernelBuilder::next_struct() { structs_.emplace_back(); }
@@ -121,6 +109,7 @@ void KernelBuilder::require(const Requirement& requirement) {
 
 void KernelBuilder::parameter(std::string_view type, std::string_view name, Argument argument) {
   parameters_.push_back(fmt::format("{} {}", type, full_name(name)));
+  pass(name, std::holds_alternative<TensorMapArgument>(argument) ? "&" : "");
   launch_.spec.parameters.push_back(full_name(name));
   launch_.arguments.push_back(std::move(argument));
 }

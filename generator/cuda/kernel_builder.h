@@ -58,8 +58,8 @@ class KernelBuilder {
 
   void input(std::string_view name, int buffer);
   void output(std::string_view name, int buffer);
-  void workspace(std::string_view name, i64 bytes);
-  void workspace(std::string_view name, i64 bytes, Quantity growing);
+  // `growing` adds bytes that depend on a scalar of the call.
+  void workspace(std::string_view name, i64 bytes, Quantity growing = {});
   void scalar(std::string_view name, int slot);
   void tensor_map(std::string_view name, TensorMapArgument map);
   // Compiled in if baked, and passed at launch if live.

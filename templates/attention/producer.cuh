@@ -2,8 +2,8 @@
 #pragma once
 
 #include "templates/attention/walk.cuh"
-#include "templates/common/job_counter.cuh"
 #include "templates/common/pipeline.cuh"
+#include "templates/common/reset.cuh"
 
 namespace kernels {
 

@@ -68,7 +68,7 @@ constexpr int registers_of_two(int warpgroups) {
   return warpgroups == 2 ? consumer_registers(2) : 256 - kHelperRegisters;
 }
 
-constexpr int kCounterBytes = 256;  // that job_counter.cuh takes of the workspace
+constexpr int kCounterBytes = 256;  // that the job counters take of the workspace
 
 constexpr int const_min(int a, int b) { return a < b ? a : b; }
 constexpr int const_max(int a, int b) { return a > b ? a : b; }

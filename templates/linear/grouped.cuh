@@ -7,8 +7,8 @@
 #pragma once
 
 #include "templates/common/experts.cuh"
-#include "templates/common/job_counter.cuh"
 #include "templates/common/pipeline.cuh"
+#include "templates/common/reset.cuh"
 #include "templates/common/weight_tile.cuh"
 #include "templates/linear/grouped_config.cuh"
 #include "templates/linear/linear.cuh"

@@ -1,7 +1,6 @@
 // The family for attention: its search space and its estimate.
 
 #include "generator/cpu/attention/attention_kernel.h"
-#include "generator/cpu/families.h"
 #include "generator/cpu/ir/elements.h"
 #include "generator/cpu/threads.h"
 

@@ -5,7 +5,6 @@
 #include <bit>
 #include <cmath>
 
-#include "generator/cpu/families.h"
 #include "generator/cpu/ir/shuffles.h"
 #include "generator/cpu/linear/linear_parts.h"
 #include "generator/cpu/linear/quantized.h"
@@ -65,22 +64,18 @@ class DotKernel {
   Plan plan() && {
     constexpr i64 kRowCost = 32;
     strips_.add_tables(module_, kRowCost);
-    module_.define(
-        "multiply",
-        and_for_experts<std::string>(experts(), {"begin", "end", "token", "origin"}, "expert"),
-        [&](Routine& f, const Values& given) {
-          std::vector<Pointer> x;
-          for (int i = 0; i < tokens_; ++i) {
-            x.push_back(stages_x_ ? staged(f, i) : row_of_x(f, given[2] + i));
-          }
-          strips_.for_strips(f, experts() > 0 ? given[4] : 0, given[0], given[1], 0,
-                             [&](const auto& strip) { multiply(f, strip, x, given[3]); });
-        });
-    define_finish(module_, problem_, tile_, tile_pitch_);
-    return std::move(module_).finish([&](Routine& f, const Values& given) {
-      for_all_rows(f, problem_, given[0], given[1],
-                   [&](const Run& run) { run_task(f, run, given[0], given[1]); });
-    });
+    define_for_runs(module_, experts(), "multiply", {"begin", "end", "token", "origin"},
+                    [&](Routine& f, const Values& given) {
+                      std::vector<Pointer> x;
+                      for (int i = 0; i < tokens_; ++i) {
+                        x.push_back(stages_x_ ? staged(f, i) : row_of_x(f, given[2] + i));
+                      }
+                      strips_.for_strips(
+                          f, given[4], given[0], given[1], 0,
+                          [&](const auto& strip) { multiply(f, strip, x, given[3]); });
+                    });
+    return finish_kernel(std::move(module_), problem_, tile_, tile_pitch_,
+                         [&](auto&... given) { run_task(given...); });
   }
 
  private:
@@ -150,7 +145,7 @@ class DotKernel {
   }
 
   Patch weights(Routine& f, const Strips::Strip& strip, const Value& index) const {
-    if (!problem_.is_quantized()) return strips_.weights(f, strip, index);
+    if (!problem_.is_quantized()) return strips_.weights(f, strip.part, index);
     const Pointer to = f.scratch(dequantized_, elements_.accumulator());
     dequantize_subblock(f, problem_, strips_, strip, index, to);
     return {to, strips_.subblock(), 1};

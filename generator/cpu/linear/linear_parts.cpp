@@ -11,21 +11,6 @@ Elements elements_of(const LinearProblem& problem) {
 
 bool suits_cpu(Layout layout) { return layout == Layout::bsr || layout == Layout::dense; }
 
-void for_all_rows(Routine& f, const LinearProblem& problem, const Value& task, const Value& tasks,
-                  const std::function<void(const Run&)>& body) {
-  const std::optional<Run> rest = for_runs(f, problem.operation, body);
-  if (!rest) return;
-  const Elements elements = elements_of(problem);
-  const Value count = rest->end(f) - rest->begin;
-  const Value begin = count * task / tasks;
-  f.loop(begin, count * (task + 1) / tasks, 1, [&](const Value& index) {
-    const OutputRow y(f, problem, 0, rest->begin + index, 0);
-    f.loop_by_vectors(problem.shape().rows, elements.lanes(), [&](const Value& at, int lanes) {
-      y.store(at, select(rest->invalid, f.constant({elements.accumulator(), lanes}, kNan), 0));
-    });
-  });
-}
-
 OutputRow::OutputRow(Routine& routine, const LinearProblem& problem, const Value& expert,
                      const Value& token, const Value& row)
     : problem_(problem), elements_(elements_of(problem)) {
@@ -53,23 +38,37 @@ Value OutputRow::finished(const Value& at,
   return y;
 }
 
-void define_finish(Module& module, const LinearProblem& problem, i64 offset, i64 pitch) {
+Plan finish_kernel(Module&& module, const LinearProblem& problem, i64 offset, i64 pitch,
+                   const RunTask& run_task) {
   const Elements elements = elements_of(problem);
   const LinearParameters& options = problem.options();
-  const auto parameters =
-      and_for_experts<std::string>(options.experts, {"token", "tokens", "row", "rows"}, "expert");
-  module.define("finish", parameters, [&](Routine& f, const Values& given) {
-    f.loop(0, given[1], 1, [&](const Value& index) {
-      const Pointer acc = f.scratch(offset, elements.accumulator()) + index * pitch;
-      const OutputRow y(f, problem, options.experts > 0 ? given[4] : 0, given[0] + index, given[2]);
-      f.loop_by_vectors(given[3], elements.lanes(), [&](const Value& at, int lanes) {
-        const Value outputs =
-            y.finished(at, [&](int side) { return (acc + at + side * pitch / 2).load(lanes); });
-        if (options.fp8_output) return (acc + at).store(outputs);
-        y.store(at, outputs);
+  const std::vector<std::string> parameters{"token", "tokens", "row", "rows"};
+  define_for_runs(
+      module, options.experts, "finish", parameters, [&](Routine& f, const Values& given) {
+        f.loop(0, given[1], 1, [&](const Value& index) {
+          const Pointer acc = f.scratch(offset, elements.accumulator()) + index * pitch;
+          const OutputRow y(f, problem, given[4], given[0] + index, given[2]);
+          f.loop_by_vectors(given[3], elements.lanes(), [&](const Value& at, int lanes) {
+            const Value outputs =
+                y.finished(at, [&](int side) { return (acc + at + side * pitch / 2).load(lanes); });
+            if (options.fp8_output) return (acc + at).store(outputs);
+            y.store(at, outputs);
+          });
+          if (options.fp8_output)
+            store_fp8_outputs(f, problem, acc, given[0] + index, given[2], given[3]);
+        });
       });
-      if (options.fp8_output)
-        store_fp8_outputs(f, problem, acc, given[0] + index, given[2], given[3]);
+  return std::move(module).finish([&](Routine& f, const Values& task) {
+    const std::optional<Run> rest =
+        for_runs(f, problem.operation, [&](const Run& run) { run_task(f, run, task[0], task[1]); });
+    if (!rest) return;
+    const Value count = rest->end(f) - rest->begin;
+    const Value begin = count * task[0] / task[1];
+    f.loop(begin, count * (task[0] + 1) / task[1], 1, [&](const Value& index) {
+      const OutputRow y(f, problem, 0, rest->begin + index, 0);
+      f.loop_by_vectors(problem.shape().rows, elements.lanes(), [&](const Value& at, int lanes) {
+        y.store(at, select(rest->invalid, f.constant({elements.accumulator(), lanes}, kNan), 0));
+      });
     });
   });
 }

@@ -25,10 +25,6 @@ class CpuLinearFamily : public LinearFamily {
   }
 };
 
-// for_runs() of one task, which then writes its share of the rows after the last run.
-void for_all_rows(Routine& f, const LinearProblem& problem, const Value& task, const Value& tasks,
-                  const std::function<void(const Run&)>& body);
-
 // The epilogue visitor: it finishes one token's outputs, and writes them to Y.
 class OutputRow {
  public:
@@ -47,10 +43,12 @@ class OutputRow {
   std::optional<Pointer> residual_;
 };
 
-// Defines the routine `finish(token, tokens, row, rows)`, with `expert` besides for experts. It
-// applies the epilogue to a tile of accumulators and writes it to Y. The tile is in scratch memory
-// at `offset`, with `pitch` accumulators to a token. A gated layer has U's in the second half of
-// those.
-void define_finish(Module& module, const LinearProblem& problem, i64 offset, i64 pitch);
+// Defines the routine `finish(token, tokens, row, rows)` for runs. It applies the epilogue to a
+// tile of accumulators and writes it to Y. The tile is in scratch memory at `offset`, with `pitch`
+// accumulators to a token, of which a gated layer has U's in the second half.
+// A task then calls run_task(f, run, task, tasks), and writes its share of the rows after all runs.
+using RunTask = std::function<void(Routine&, const Run&, const Value&, const Value&)>;
+Plan finish_kernel(Module&& module, const LinearProblem& problem, i64 offset, i64 pitch,
+                   const RunTask& run_task);
 
 }  // namespace maskforge::cpu

@@ -2,7 +2,6 @@
 
 #include <cmath>
 
-#include "generator/cpu/families.h"
 #include "generator/cpu/ir/elements.h"
 #include "generator/cpu/linear/planes_kernel.h"
 #include "generator/cpu/linear/strips.h"

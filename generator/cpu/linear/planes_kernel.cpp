@@ -45,15 +45,14 @@ class PlanesKernel {
 
   Plan plan() && {
     add_tables();
-    const auto chunk =
-        and_for_experts<std::string>(experts(), {"token", "tokens", "begin", "end"}, "last");
-    module_.define("pack_x", chunk, [&](Routine& f, const Values& in) {
+    const std::vector<std::string> chunk{"token", "tokens", "begin", "end"};
+    define_for_runs(module_, experts(), "pack_x", chunk, [&](Routine& f, const Values& in) {
       pack(f, x_, in, [&](const Value& index) {
         const Value square = f.table("squares")[index];
         return std::pair{square, square};
       });
     });
-    module_.define("pack_dy", chunk, [&](Routine& f, const Values& in) {
+    define_for_runs(module_, experts(), "pack_dy", chunk, [&](Routine& f, const Values& in) {
       pack(f, dy_, in, [&](const Value& i) { return std::pair{i, i - in[2]}; });
     });
     for (int vectors = 1; vectors <= config_.number("vectors"); ++vectors) {
@@ -65,8 +64,8 @@ class PlanesKernel {
     return std::move(module_).finish([&](Routine& f, const Values& in) {
       // A dense expert is one block, and so one task's. The tasks therefore rotate.
       for_runs(f, operation_, [&](const Run& run) {
-        const Value iteration = experts() > 0 ? (in[0] + run.expert) % in[1] : in[0];
-        run_task(f, run, run.expert * (tasks_of(config_) + 1) + iteration);
+        const Value own = experts() > 0 ? (in[0] + run.expert) % in[1] : in[0];
+        run_task(f, run, run.expert * (tasks_of(config_) + 1) + own);
       });
     });
   }
@@ -143,12 +142,10 @@ class PlanesKernel {
       const Value tokens = (min(last - token, chunk_) + iteration - 1) / iteration * iteration;
       const Value done = token - run.begin;
       const Value adds = outputs_.is_short() ? done : done | accumulates;
-      f.call("pack_x", and_for_experts<Value>(
-                           experts(), {token, tokens, squares.first, squares.second}, last));
+      run.call(f, "pack_x", {token, tokens, squares.first, squares.second}, last);
       const Value end_row = f.table("end_rows")[task];
       f.loop(f.table("first_rows")[task], end_row, band_, [&](const Value& band) {
-        run_band(f, band, min(band + band_, end_row), blocks,
-                 {token, tokens, adds, run.expert, last});
+        run_band(f, band, min(band + band_, end_row), blocks, {run, token, tokens, adds});
       });
     });
     if (outputs_.is_short()) round_accumulators(f, blocks.first, blocks.second);
@@ -164,22 +161,19 @@ class PlanesKernel {
   }
 
   struct Chunk {
+    const Run& run;
     Value token, tokens, adds;
-    Value expert, last;  // the end of its run
   };
 
   void run_band(Routine& f, const Value& begin, const Value& end,
                 const std::pair<Value, Value>& blocks, const Chunk& chunk) const {
     const i64 height = mask_.block().rows;
     const int widest = config_.number("vectors");
-    const Pointer starts = f.table("starts") + chunk.expert * mask_.grid().rows;
+    const Pointer starts = f.table("starts") + chunk.run.expert * mask_.grid().rows;
     f.when(less(starts[begin], starts[end]), [&] {
       const Value square = begin * height / lanes_;
-      f.call("pack_dy",
-             and_for_experts<Value>(experts(),
-                                    {chunk.token, chunk.tokens, square,
-                                     (min(end * height, dy_.cols) + (lanes_ - 1)) / lanes_},
-                                    chunk.last));
+      const Value end_square = (min(end * height, dy_.cols) + (lanes_ - 1)) / lanes_;
+      chunk.run.call(f, "pack_dy", {chunk.token, chunk.tokens, square, end_square}, chunk.run.last);
       f.loop(begin, end, 1, [&](const Value& row) {
         const Value first = max(starts[row], blocks.first) * planes_.per_block;
         const Value last = min(starts[row + 1], blocks.second) * planes_.per_block;

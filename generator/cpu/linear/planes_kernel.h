@@ -7,9 +7,8 @@
 
 #include <numeric>
 
-#include "generator/plan.h"
+#include "generator/family.h"
 #include "problem/ops/weight_gradient.h"
-#include "problem/target.h"
 
 namespace maskforge::cpu {
 

@@ -17,9 +17,10 @@ struct Run {
   int batch_slot = 0;
 
   Value end(Routine& f) const { return last ? *last : f.scalar(batch_slot); }
-  // For a routine with one more parameter, the expert, if there are experts.
-  void call(Routine& f, std::string_view routine, Values arguments) const {
-    if (last) arguments.push_back(expert);
+  // Calls a routine of define_for_runs(), and tells it `of_run`, which by default is the expert.
+  void call(Routine& f, std::string_view routine, Values arguments,
+            const std::optional<Value>& of_run = {}) const {
+    if (last) arguments.push_back(of_run.value_or(expert));
     f.call(routine, std::move(arguments));
   }
 };
@@ -51,12 +52,14 @@ std::optional<Run> for_runs(Routine& f, const Operation& operation,
   return Run{experts, select(invalid, 0, last[0]), batch, invalid};
 }
 
-// A routine's parameters or arguments, with one more that only kernels of experts have.
-template <class Item>
-std::vector<Item> and_for_experts(int experts, std::vector<Item> items,
-                                  std::type_identity_t<Item> more) {
-  if (experts > 0) items.push_back(std::move(more));
-  return items;
+// The routine has one more parameter, for what it is told of its run. Without experts that is 0.
+inline void define_for_runs(Module& module, int experts, const std::string& name,
+                            std::vector<std::string> parameters, const Module::Body& body) {
+  if (experts > 0) parameters.emplace_back("of_run");
+  module.define(name, parameters, [&](Routine& f, Values given) {
+    if (experts == 0) given.emplace_back(0);
+    body(f, given);
+  });
 }
 
 }  // namespace maskforge::cpu

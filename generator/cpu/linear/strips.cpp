@@ -206,7 +206,7 @@ Value Strips::column(Routine& routine, const Value& index) const {
   return routine.table("columns")[index];
 }
 
-Patch Strips::patch(Routine& routine, const Value& part, const Value& index) const {
+Patch Strips::weights(Routine& routine, const Value& part, const Value& index) const {
   const Shape block = mask_.block();
   const bool transposed = problem_.is_transposed();
   const i64 row_pitch = transposed ? 1 : block.cols;
@@ -219,10 +219,6 @@ Patch Strips::patch(Routine& routine, const Value& part, const Value& index) con
   return {values + (slot * (block.rows * block.cols) + in_block), row_pitch, col_pitch};
 }
 
-Patch Strips::weights(Routine& routine, const Strip& strip, const Value& index) const {
-  return patch(routine, strip.part, index);
-}
-
 Patch Strips::later_weights(Routine& routine, const Strip& strip, const Value& index,
                             i64 bytes) const {
   const i64 subblocks = ceil_div(bytes, height_ * subblock_ * problem_.element_bytes());
@@ -230,7 +226,7 @@ Patch Strips::later_weights(Routine& routine, const Strip& strip, const Value& i
       index + (problem_.has_slots() ? std::min(subblocks, farthest_prefetch(problem_)) : subblocks);
   const Value stays = strips_per_block_ > 1 ? less(ahead, strip.end) : 1;
   const Value part = select(stays, strip.part, strip.next_part);
-  return patch(routine, part, ahead - select(stays, 0, strip.rewind));
+  return weights(routine, part, ahead - select(stays, 0, strip.rewind));
 }
 
 // A hardware prefetcher foresees neither the strides of the walk nor its turns.
@@ -240,7 +236,7 @@ void Strips::prefetch(Routine& routine, const Strip& strip, const Value& index, 
   const i64 area = std::min(strip.height * subblock_, 2 * kLongestRun);
   if (problem_.is_transposed() && strips_per_block_ > 1) {
     // A block's strips share its cache lines, so each fetches a part of the next block row's.
-    const Pointer first = patch(routine, 0, strip.below + (index - strip.begin)).first;
+    const Pointer first = weights(routine, 0, strip.below + (index - strip.begin)).first;
     return (first + strip.part * (height_ * subblock_)).prefetch(area);
   }
   const Patch later = later_weights(routine, strip, index, bytes);

@@ -83,14 +83,13 @@ class Strips {
 
   // The rest take the index of a subblock.
   Value column(Routine& routine, const Value& index) const;
-  Patch weights(Routine& routine, const Strip& strip, const Value& index) const;
+  Patch weights(Routine& routine, const Value& part, const Value& index) const;
   // What the walk will read about `bytes` later.
   Patch later_weights(Routine& routine, const Strip& strip, const Value& index, i64 bytes) const;
   void prefetch(Routine& routine, const Strip& strip, const Value& index, i64 bytes) const;
 
  private:
   Value first_row(const Value& strip) const;
-  Patch patch(Routine& routine, const Value& part, const Value& index) const;
   std::vector<u32> shares(i64 expert, i64 row_cost) const;
 
   const LinearProblem& problem_;

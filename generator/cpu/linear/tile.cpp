@@ -1,6 +1,5 @@
 // The family for large batches: its search space and its estimate.
 
-#include "generator/cpu/families.h"
 #include "generator/cpu/linear/linear_parts.h"
 #include "generator/cpu/linear/strips.h"
 #include "generator/cpu/linear/tile_kernel.h"

@@ -48,31 +48,24 @@ class TileKernel {
     module_.define("pack", {"token", "vectors", "slab"},
                    [&](Routine& f, const Values& given) { pack(f, given[0], given[1], given[2]); });
     for (int vectors = 1; vectors <= vectors_; ++vectors) {
-      module_.define(multiply_name(vectors),
-                     and_for_experts<std::string>(
-                         experts(), {"begin", "end", "slab", "origin", "token"}, "expert"),
-                     [&](Routine& f, const Values& given) {
-                       strips_.for_strips(f, experts() > 0 ? given[5] : 0, given[0], given[1],
-                                          given[2], [&](const auto& strip) {
-                                            prefetch_outputs(f, strip, given[4], vectors);
-                                            multiply(f, strip, vectors, given[2], given[3]);
-                                          });
-                     });
+      define_for_runs(
+          module_, experts(), multiply_name(vectors), {"begin", "end", "slab", "origin", "token"},
+          [&](Routine& f, const Values& given) {
+            strips_.for_strips(f, given[5], given[0], given[1], given[2], [&](const auto& strip) {
+              prefetch_outputs(f, strip, given[4], vectors);
+              multiply(f, strip, vectors, given[2], given[3]);
+            });
+          });
     }
     module_.define("unpack", {"first", "rows", "vectors"}, [&](Routine& f, const Values& given) {
       unpack(f, given[0], given[1], given[2]);
     });
     if (can_write_directly(problem_)) {
-      module_.define("write",
-                     and_for_experts<std::string>(
-                         experts(), {"token", "tokens", "row", "rows", "first"}, "expert"),
-                     [&](Routine& f, const Values& given) { write(f, given[4], given); });
+      define_for_runs(module_, experts(), "write", {"token", "tokens", "row", "rows", "first"},
+                      [&](Routine& f, const Values& given) { write(f, given[4], given); });
     }
-    define_finish(module_, problem_, tile_, tile_pitch_);
-    return std::move(module_).finish([&](Routine& f, const Values& given) {
-      for_all_rows(f, problem_, given[0], given[1],
-                   [&](const Run& run) { run_task(f, run, given[0], given[1]); });
-    });
+    return finish_kernel(std::move(module_), problem_, tile_, tile_pitch_,
+                         [&](auto&... given) { run_task(given...); });
   }
 
  private:
@@ -230,8 +223,7 @@ class TileKernel {
     f.loop(0, outputs[1], lanes_, [&](const Value& token) {
       std::vector<OutputRow> y;
       for (int i = 0; i < lanes_; ++i)
-        y.emplace_back(f, problem_, experts() > 0 ? outputs[5] : 0, outputs[0] + token + i,
-                       outputs[2]);
+        y.emplace_back(f, problem_, outputs[5], outputs[0] + token + i, outputs[2]);
       f.loop(0, outputs[3], lanes_, [&](const Value& row) {
         const Values acc = load_accumulators(f, first + row, token);
         for (int i = 0; i < lanes_; ++i)
@@ -264,7 +256,7 @@ class TileKernel {
         return dequantize_subblock(f, problem_, strips_, strip, index,
                                    widened(f, strip, index).first);
       strips_.prefetch(f, strip, index, prefetch_bytes());
-      const Patch from = strips_.weights(f, strip, index);
+      const Patch from = strips_.weights(f, strip.part, index);
       const i64 pitch = by_column ? from.col_pitch : from.row_pitch;
       const Pointer to = widened(f, strip, index).first;
       if (run == pitch) return elements_.widen(from.first, to, runs * run);
@@ -324,8 +316,8 @@ class TileKernel {
       const auto x_of = [&](const Value& at) {
         return panel + strips_.column(f, at) * column_pitch_;
       };
-      Subblock subblock{x_of(index),
-                        widens() ? widened(f, strip, index) : strips_.weights(f, strip, index)};
+      Subblock subblock{
+          x_of(index), widens() ? widened(f, strip, index) : strips_.weights(f, strip.part, index)};
       if (!widens()) strips_.prefetch(f, strip, index, prefetch_bytes());
       if (config_.number("prefetch_x") != 0) {
         subblock.later_x = x_of(index + ceil_div(Strips::kLookahead, strips_.subblock()));

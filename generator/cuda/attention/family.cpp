@@ -65,13 +65,6 @@ std::array<Quantity, 3> job_grid(const AttentionConfig& c, const JobSchedule& sc
           Quantity{}};
 }
 
-JobSchedule::Setting setting_of(const Attention& operation, i64 batch, const Target& target,
-                                int occupancy) {
-  const AttentionParameters& options = operation.options();
-  return {i64{usable_processors(target, options.sm_limit)} * occupancy, batch,
-          options.source == MaskSource::baked};
-}
-
 Plan with_join(Plan plan, const Attention& operation, const JobSchedule& schedule,
                std::span<const u32> order, const Target& target, Binding binding) {
   using enum Attention::Buffer;
@@ -208,8 +201,7 @@ Candidates TiledAttentionFamily::offer(const AttentionSide& side, i64 batch,
     const Pace own = pace(c, target);
     if (own.occupancy == 0 || !side.takes_tile(c.tile)) continue;
     if (!tokens.contains(c.tile)) tokens[c.tile] = side.job_tokens(c, side.lists(c));
-    const JobSchedule schedule(c, tokens[c.tile],
-                               setting_of(side.operation(), batch, target, own.occupancy));
+    const JobSchedule schedule(c, tokens[c.tile], side.operation(), batch, target, own.occupancy);
     if (schedule.is_sensible())
       found.push_back(estimated(config, side.operation(), own, schedule, target));
   }
@@ -248,8 +240,8 @@ Plan TiledAttentionFamily::plan(const Problem& problem, const Target& target, co
     if (resets) plan = with_reset(std::move(plan));
     AttentionSide::Lists lists = side.lists(c);
     const std::vector<i64> tokens = side.job_tokens(c, lists);
-    const JobSchedule schedule(
-        c, tokens, setting_of(operation, problem.batch, target, pace(c, target).occupancy));
+    const JobSchedule schedule(c, tokens, operation, problem.batch, target,
+                               pace(c, target).occupancy);
     const std::vector<u32> order = schedule.order();
     KernelBuilder kernel(std::move(plan), name(), binding);
     start_attention(kernel, operation, c, tensors());

@@ -7,10 +7,6 @@
 
 namespace maskforge {
 
-const Family& attention_wgmma_family();
-const Family& attention_mma_family();
-const Family& attention_decode_family();
-
 // Null unless the problem is attention in a type and a head size that tensor cores take.
 const Attention* attention_of(const Problem& problem, const Target& target);
 

@@ -27,23 +27,27 @@ std::vector<u32> job_order(std::span<const i64> tokens, i64 tiles, i64 ctas) {
 }  // namespace
 
 JobSchedule::JobSchedule(const kernels::AttentionConfig& c, std::span<const i64> tokens,
-                         Setting setting)
+                         const Attention& operation, i64 sequences, const Target& target,
+                         int occupancy)
     : c_(c),
       tokens_(tokens),
-      setting_(setting),
+      ctas_(i64{usable_processors(target, operation.options().sm_limit)} * occupancy),
+      sequences_(sequences),
       total_(std::reduce(tokens.begin(), tokens.end())),
       longest_(std::ranges::max(tokens)),
-      longest_whole_(c.splits == 1 || setting.is_baked ? std::max(longest_ / c.splits, half_share())
-                                                       : -1),
+      // Where the masks will change, all jobs are split or none.
+      longest_whole_(c.splits == 1 || operation.options().source == MaskSource::baked
+                         ? std::max(longest_ / c.splits, half_share())
+                         : -1),
       split_jobs_(std::ranges::count_if(tokens, [this](i64 own) { return is_split(own); })) {}
 
 // Of the tokens that a CTA would stream if all had equally many.
-i64 JobSchedule::half_share() const { return total_ * setting_.sequences / setting_.ctas / 2; }
+i64 JobSchedule::half_share() const { return total_ * sequences_ / ctas_ / 2; }
 
 bool JobSchedule::is_sensible() const {
   return c_.splits == 1 ||
          (longest_ / (c_.splits / 2) > half_share() && longest_ >= i64{c_.splits} * c_.step &&
-          setting_.sequences * split_jobs_ * c_.splits <= kMaxPartsPerCta * setting_.ctas);
+          sequences_ * split_jobs_ * c_.splits <= kMaxPartsPerCta * ctas_);
 }
 
 i64 JobSchedule::longest() const {
@@ -53,8 +57,7 @@ i64 JobSchedule::longest() const {
 }
 
 i64 JobSchedule::partial_bytes() const {
-  return setting_.sequences * split_jobs_ * c_.splits * c_.outputs() * c_.tile *
-         c_.partial_floats() * 4;
+  return sequences_ * split_jobs_ * c_.splits * c_.outputs() * c_.tile * c_.partial_floats() * 4;
 }
 
 std::vector<u32> JobSchedule::order() const {
@@ -64,7 +67,7 @@ std::vector<u32> JobSchedule::order() const {
     const i64 tile = i % c_.tiles();
     tokens[i] = !c_.causal ? 0 : c_.tile * (c_.owns_keys() ? c_.tiles() - tile : tile);
   }
-  std::vector<u32> jobs = job_order(tokens, c_.tiles(), setting_.ctas);
+  std::vector<u32> jobs = job_order(tokens, c_.tiles(), ctas_);
   std::ranges::stable_partition(jobs, [this](u32 job) { return is_split(tokens_[job]); });
   return jobs;
 }
@@ -72,7 +75,7 @@ std::vector<u32> JobSchedule::order() const {
 void JobSchedule::add_splits(KernelBuilder& kernel) const {
   if (c_.splits == 1) return;
   kernel.constant("split_jobs", split_jobs_);
-  kernel.constant("split_sequences", setting_.sequences);
+  kernel.constant("split_sequences", sequences_);
 }
 
 }  // namespace maskforge

@@ -2,20 +2,16 @@
 #pragma once
 
 #include "generator/cuda/kernel_builder.h"
+#include "problem/ops/attention.h"
 #include "templates/attention/attention_config.cuh"
 
 namespace maskforge {
 
 class JobSchedule {
  public:
-  struct Setting {
-    i64 ctas = 0;  // that run at once
-    i64 sequences = 0;
-    bool is_baked = true;  // else the masks will change, so all jobs are split or none
-  };
-
   // `tokens` are those that each job of one sequence streams. They must outlive this.
-  JobSchedule(const kernels::AttentionConfig& c, std::span<const i64> tokens, Setting setting);
+  JobSchedule(const kernels::AttentionConfig& c, std::span<const i64> tokens,
+              const Attention& operation, i64 sequences, const Target& target, int occupancy);
 
   // False if fewer splits would do, or the parts would be too many or too short.
   bool is_sensible() const;
@@ -27,8 +23,8 @@ class JobSchedule {
   i64 longest() const;
 
   const kernels::AttentionConfig& config() const { return c_; }
-  i64 ctas() const { return setting_.ctas; }
-  i64 sequences() const { return setting_.sequences; }
+  i64 ctas() const { return ctas_; }
+  i64 sequences() const { return sequences_; }
   i64 partial_bytes() const;
 
   std::vector<u32> order() const;
@@ -41,7 +37,8 @@ class JobSchedule {
 
   kernels::AttentionConfig c_;
   std::span<const i64> tokens_;
-  Setting setting_;
+  i64 ctas_;  // that run at once
+  i64 sequences_;
   i64 total_;
   i64 longest_;
   i64 longest_whole_;

@@ -9,8 +9,6 @@ namespace {
 
 constexpr i64 kWorkspaceBytes = i64{32} << 20;  // what NVIDIA advises for Hopper
 
-constexpr int kRanks = 6;
-
 // cuBLASLt has no SiLU and no exact GELU, and it fuses no bias or activation for f64.
 bool needs_kernel(const LinearParameters& options) {
   if (options.dtype == DType::f64) return options.bias || options.activation != Activation::none;
@@ -43,8 +41,9 @@ class CublasFamily final : public LinearFamily {
   void offer(const LinearProblem& problem, SearchSpace space, Candidates& found) const override {
     if (problem.layout != Layout::dense || !has_epilogue(problem) ||
         problem.options().sm_limit != 0 ||
-        (problem.options().dtype == DType::bf16 && !problem.target.has(Feature::mma)))
+        (problem.options().dtype == DType::bf16 && !problem.target.has(Feature::mma))) {
       return;
+    }
     const auto [rows, cols] = problem.mask.shape();
     const bool aligned =
         std::min(problem.vector_size(rows), problem.vector_size(cols)) * problem.element_bytes() ==
@@ -58,9 +57,9 @@ class CublasFamily final : public LinearFamily {
                           static_cast<double>(rows * cols) / rate / problem.target.processors;
     const double us = (needs_kernel(problem.options()) ? 2.7 : 1.7) * rates::kLaunchUs +
                       rates::overlapped(clocks / rates::kClocksPerUs, problem.memory_us);
-    for (int rank = 0; rank < kRanks; ++rank) {
-      found.push_back({Config(space.configs().front()).set("rank", rank),
-                       us * (1 + 0.005 * rank),
+    for (const Config& config : space.vary("rank", {0, 1, 2, 3, 4, 5}).configs()) {
+      found.push_back({config,
+                       us * (1 + 0.005 * config.number("rank")),
                        false,
                        {.memory_us = problem.memory_us,
                         .arithmetic_us = clocks / rates::kClocksPerUs,

@@ -216,8 +216,9 @@ class GatherFamily final : public LinearFamily {
   void offer(const LinearProblem& problem, SearchSpace space, Candidates& found) const override {
     const Shape block = problem.mask.block();
     if (!suits_tma(problem) || !problem.has_blocks_of(8) || 32 % block.rows != 0 ||
-        32 % block.cols != 0)
+        32 % block.cols != 0) {
       return;
+    }
     space.vary("tokens", {16, 32, 64, 96, 128, 192}).vary("warpgroups", {1, 2, 3, 4});
     space.vary("strips", {1, 2, 3, 4, 6, 8}).vary("stages", {2, 3, 4, 6});
     space.vary("cluster", cluster_sizes(problem));

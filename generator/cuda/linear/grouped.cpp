@@ -70,8 +70,9 @@ class GroupedFamily final : public LinearFamily {
   void offer(const LinearProblem& problem, SearchSpace space, Candidates& found) const override {
     const Shape block = problem.mask.block();
     if (problem.options().experts == 0 || !suits_tma(problem) || block.cols % 16 != 0 ||
-        problem.shape().rows % 8 != 0)
+        problem.shape().rows % 8 != 0) {
       return;
+    }
     space.vary("tile_rows", {64, 128, 256}).vary("warpgroups", {1, 2});
     space.vary("tokens", {16, 32, 64, 96, 128, 160, 192, 256});
     space.vary("dynamic", {0, 1}).vary("halved_quarters", {0, 1, 2});

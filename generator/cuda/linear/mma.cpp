@@ -72,8 +72,9 @@ class MmaFamily final : public LinearFamily {
 
   void offer(const LinearProblem& problem, SearchSpace base, Candidates& found) const override {
     if (!problem.has_tensor_cores() || !problem.has_blocks_of(16) ||
-        (problem.is_transposed() && problem.element_bytes() != 2))
+        (problem.is_transposed() && problem.element_bytes() != 2)) {
       return;
+    }
     for (int tile_rows = tile_side(problem.mask.block().rows, problem.is_transposed() ? 64 : 128);
          tile_rows >= 16; tile_rows /= 2) {
       Splitter splitter = splitter_of_tiles(problem, {tile_rows, tile_cols(problem)});

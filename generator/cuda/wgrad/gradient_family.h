@@ -41,10 +41,6 @@ class GradientFamily : public Family {
   virtual Plan build(const GradientProblem& problem, const Config& config) const = 0;
 };
 
-const Family& outer_family();
-const Family& outer_mma_family();
-const Family& outer_fma_family();
-
 // Adds the time of device memory and of the splits' sum.
 Candidate estimated(const GradientProblem& problem, const Config& config, Limits limits);
 

@@ -32,8 +32,9 @@ class OuterFamily final : public GradientFamily {
 
   void offer(const GradientProblem& problem, SearchSpace space, Candidates& found) const override {
     if (!problem.target.has(Feature::wgmma) || !problem.has_tiles_of(32) ||
-        problem.vector_size() != 8)
+        problem.vector_size() != 8) {
       return;
+    }
     const bool wide = problem.has_tiles_of(64);
     space.vary("side", {wide ? 64 : 32}).vary("holders", {1, 2, 3, 4});
     space.vary("pairs", wide ? std::vector{1, 2, 3} : std::vector{2, 4, 6, 8, 12});
