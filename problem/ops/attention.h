@@ -106,11 +106,11 @@ class Attention final : public Operation {
     kKeyLengths,
     // For MaskSource::device: {kListSequences, masks, block rows} lengths of lists, and the lists
     // of block columns, kListPitch apart. The backward pass also needs those of the transpose,
-    // one after another in kTurnedEntries indices, with the start of each and then the end.
+    // one after another in kTransposedEntries indices, with the start of each and then the end.
     kCounts,
     kIndices,
-    kTurnedStarts,
-    kTurnedIndices,
+    kTransposedStarts,
+    kTransposedIndices,
     kPageTable,  // {sequences, kPageTablePitch}
   };
   enum Dimension { kSequence, kHead, kToken };
@@ -129,7 +129,7 @@ class Attention final : public Operation {
     kScratchTokens,  // the query tokens, and kScratchSlack for each sequence and one more
     kListSequences,  // 1 if all sequences share their lists
     kListPitch,
-    kTurnedEntries,
+    kTransposedEntries,
     kPages,  // in K and V; the keys of a negative page are not seen
     kPageTablePitch,
   };

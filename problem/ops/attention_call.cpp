@@ -113,10 +113,10 @@ class CallBuilder {
     add_tensor(A::kDo, false);
     for (const A::Buffer output : {A::kDq, A::kDk, A::kDv}) add_tensor(output, true);
     if (has(A::kDlse)) add_statistic(A::kDlse, false);
-    if (!takes_lists(A::kTurnedStarts, A::kTurnedIndices)) return;
-    add_count(A::kTurnedEntries, "the transposed lists' entries", 1, kMaxIndices);
-    add_integers(A::kTurnedStarts, "transposed_lists.starts");
-    add_integers(A::kTurnedIndices, "transposed_lists.indices");
+    if (!takes_lists(A::kTransposedStarts, A::kTransposedIndices)) return;
+    add_count(A::kTransposedEntries, "the transposed lists' entries", 1, kMaxIndices);
+    add_integers(A::kTransposedStarts, "transposed_lists.starts");
+    add_integers(A::kTransposedIndices, "transposed_lists.indices");
   }
 
   // Sequences or pages, heads, and tokens.
@@ -240,9 +240,9 @@ std::vector<Operand> Attention::operands() const {
                            {"indices", buffer, kIndices},
                            {"list_pitch", scalar, kListPitch},
                            {"lists_per_sequence", scalar, kListSequences},
-                           {"transposed_starts", buffer, kTurnedStarts},
-                           {"transposed_indices", buffer, kTurnedIndices},
-                           {"transposed_entries", scalar, kTurnedEntries},
+                           {"transposed_starts", buffer, kTransposedStarts},
+                           {"transposed_indices", buffer, kTransposedIndices},
+                           {"transposed_entries", scalar, kTransposedEntries},
                            {"page_table", buffer, kPageTable},
                            {"page_table_pitch", scalar, kPageTablePitch},
                            {"pages", scalar, kPages}};

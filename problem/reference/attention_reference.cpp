@@ -358,9 +358,9 @@ void Reference::add_turned_lists(const std::vector<Mask>& turned) {
     }
   }
   if (lists.empty()) lists.push_back(0);
-  add_integers(A::kTurnedStarts, starts);
-  add_integers(A::kTurnedIndices, lists);
-  test_.call.scalars[A::kTurnedEntries] = std::ssize(lists);
+  add_integers(A::kTransposedStarts, starts);
+  add_integers(A::kTransposedIndices, lists);
+  test_.call.scalars[A::kTransposedEntries] = std::ssize(lists);
 }
 
 void Reference::add_sizes() {

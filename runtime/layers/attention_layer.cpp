@@ -102,9 +102,9 @@ void AttentionLayer::backward(const AttentionOperands& operands,
   add(call, A::kDk, gradients.dk);
   add(call, A::kDv, gradients.dv);
   call.buffers[A::kDlse] = gradients.d_lse;
-  call.buffers[A::kTurnedStarts] = gradients.transposed_lists.starts;
-  call.buffers[A::kTurnedIndices] = gradients.transposed_lists.indices;
-  call.scalars[A::kTurnedEntries] = gradients.transposed_lists.entries;
+  call.buffers[A::kTransposedStarts] = gradients.transposed_lists.starts;
+  call.buffers[A::kTransposedIndices] = gradients.transposed_lists.indices;
+  call.scalars[A::kTransposedEntries] = gradients.transposed_lists.entries;
   core_->launch(LayerPass::backward, call, workspace, stream);
 }
 

@@ -65,15 +65,15 @@ void launch(const AttentionLayer& layer, AttentionPass pass, const Call& call) {
                         {integers(A::kPageTable), number[A::kPageTablePitch], number[A::kPages]},
                         workspace);
   }
-  layer.backward(
-      operands,
-      {input(A::kDo),
-       call.buffers[A::kDlse],
-       output(A::kDq),
-       output(A::kDk),
-       output(A::kDv),
-       {integers(A::kTurnedStarts), integers(A::kTurnedIndices), number[A::kTurnedEntries]}},
-      workspace);
+  layer.backward(operands,
+                 {input(A::kDo),
+                  call.buffers[A::kDlse],
+                  output(A::kDq),
+                  output(A::kDk),
+                  output(A::kDv),
+                  {integers(A::kTransposedStarts), integers(A::kTransposedIndices),
+                   number[A::kTransposedEntries]}},
+                 workspace);
 }
 
 }  // namespace

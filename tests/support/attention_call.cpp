@@ -236,9 +236,9 @@ void RandomCall::draw_turned_lists() {
   }
   all.push_back(pick(random_, {-1, 1 << 30}));
   starts.back() += pick(random_, {0, 1 << 30});
-  call_.scalars[A::kTurnedEntries] = std::ssize(all);
-  upload(A::kTurnedStarts, bytes_of(starts), kGuard);
-  upload(A::kTurnedIndices, bytes_of(all), kGuard);
+  call_.scalars[A::kTransposedEntries] = std::ssize(all);
+  upload(A::kTransposedStarts, bytes_of(starts), kGuard);
+  upload(A::kTransposedIndices, bytes_of(all), kGuard);
 }
 
 // Some pages are unused, and now and then a sequence lacks one.

@@ -132,11 +132,11 @@ void Sequence::for_each_run(bool is_transposed, const Value& head, const Value& 
   const Value own = select(less(1, routine_.scalar(A::kListSequences)), index_, 0) *
                         (std::ssize(operation_.masks()) * lists) +
                     list;
-  const Value capacity = routine_.scalar(is_transposed ? A::kTurnedEntries : A::kListPitch);
+  const Value capacity = routine_.scalar(is_transposed ? A::kTransposedEntries : A::kListPitch);
   const Pointer bounds =
-      routine_.buffer(is_transposed ? A::kTurnedStarts : A::kCounts, Scalar::i32) + own;
+      routine_.buffer(is_transposed ? A::kTransposedStarts : A::kCounts, Scalar::i32) + own;
   const Pointer indices =
-      routine_.buffer(is_transposed ? A::kTurnedIndices : A::kIndices, Scalar::i32);
+      routine_.buffer(is_transposed ? A::kTransposedIndices : A::kIndices, Scalar::i32);
   const Value bound = clamp(integer_at(bounds), capacity);
   const Value begin = is_transposed ? bound : own * capacity;
   const Value end = is_transposed ? clamp(integer_at(bounds + 1), capacity) : begin + bound;

@@ -109,10 +109,11 @@ std::vector<i64> AttentionSide::job_tokens(const AttentionConfig& c, const Lists
 
 void AttentionSide::add_lists(KernelBuilder& kernel, const AttentionConfig& c, Lists lists) const {
   if (c.lists_in_call) {
-    kernel.input("bounds", c.owns_keys() ? Attention::kTurnedStarts : Attention::kCounts);
-    kernel.input("indices", c.owns_keys() ? Attention::kTurnedIndices : Attention::kIndices);
+    kernel.input("bounds", c.owns_keys() ? Attention::kTransposedStarts : Attention::kCounts);
+    kernel.input("indices", c.owns_keys() ? Attention::kTransposedIndices : Attention::kIndices);
     kernel.scalar("list_sequences", Attention::kListSequences);
-    kernel.scalar("capacity", c.owns_keys() ? Attention::kTurnedEntries : Attention::kListPitch);
+    kernel.scalar("capacity",
+                  c.owns_keys() ? Attention::kTransposedEntries : Attention::kListPitch);
   } else {
     const i64 capacity = operation_.is_live() ? std::ssize(masks_) * c.lists() * c.streamed_blocks
                                               : std::ssize(lists.words);
