@@ -99,7 +99,7 @@ class StripConsumer {
 
   INLINE void multiply(int tiles) {
     StripPipeline<C> pipeline;
-    pin_registers(acc_);
+    for_each_accumulator(pin_register);
     int previous = -1;
 #pragma unroll 1
     for (; tiles > 0; tiles -= C.depth, pipeline.advance()) {
@@ -118,7 +118,7 @@ class StripConsumer {
       previous = pipeline.stage();
     }
     wgmma_wait<0>();
-    pin_registers(acc_);
+    for_each_accumulator(pin_register);
   }
 
   INLINE void put_accumulators(const StripReduction<C>& staged) const {
@@ -210,6 +210,14 @@ class StripConsumer {
     }
     const u32 pair = Number<C.element>::narrow_pair(y[0], y[1]);
     return kTransposed ? transpose_8x8(pair) : pair;
+  }
+
+  template <class Action>
+  INLINE void for_each_accumulator(Action action) {
+    UNROLL
+    for (int i = 0; i < C.slabs() * C.width() / 2; ++i) {
+      action(acc_[i / (C.width() / 2)][i % (C.width() / 2)]);
+    }
   }
 
   INLINE void multiply_tile(u32 x16, u32 w16) {

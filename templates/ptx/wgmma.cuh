@@ -44,12 +44,6 @@ INLINE void pin_registers(float (&acc)[Size]) {
   for (int i = 0; i < Size; ++i) pin_register(acc[i]);
 }
 
-template <int Rows, int Size>
-INLINE void pin_registers(float (&acc)[Rows][Size]) {
-  UNROLL
-  for (int i = 0; i < Rows; ++i) pin_registers(acc[i]);
-}
-
 template <int Size>
 INLINE void pin_registers(u32 (&words)[Size]) {
   UNROLL

@@ -20,11 +20,10 @@ class PanelConsumer {
 
   INLINE void run() {
     while (true) {
-      UNROLL
-      for (Accumulators& row : acc_) {
-        UNROLL
-        for (float& acc : row) pin_register(acc = 0);
-      }
+      for_each_accumulator([](float& sum) {
+        sum = 0;
+        pin_register(sum);
+      });
       Step step = next_step();
       while (true) {
         // The products need a loop to themselves. In one with the zeros, the assembler takes their
@@ -40,7 +39,7 @@ class PanelConsumer {
         step = next_step();
       }
       if (step.info.kind() == StepKind::exit) break;
-      pin_registers(acc_);
+      for_each_accumulator(pin_register);
       output<0>(step);
     }
     pass_to_storer();
@@ -59,6 +58,15 @@ class PanelConsumer {
   using Fragments = u32[kSlabs][C.panel_cols / 16][4];
 
   static INLINE int warp() { return threadIdx.x / kWarpSize % 4; }
+
+  template <class Action>
+  INLINE void for_each_accumulator(Action action) {
+    UNROLL
+    for (int row = 0; row < C.slots(); ++row) {
+      UNROLL
+      for (int i = 0; i < C.accumulators_per_row(); ++i) action(acc_[row][i]);
+    }
+  }
 
   struct Step {
     u64 bits;
