@@ -90,10 +90,6 @@ int LinearProblem::vector_size(i64 row_length) const {
   return static_cast<int>(std::gcd(row_length, 16 / element_bytes()));
 }
 
-int LinearProblem::y_vector() const {
-  return vector_size(std::gcd(shape().rows, kernel.epilogue.order_rows));
-}
-
 bool LinearFamily::takes(const Linear& linear, const Target& target) const {
   const Traits own = traits();
   const LinearParameters& options = linear.options();

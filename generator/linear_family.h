@@ -51,7 +51,6 @@ struct LinearProblem {
   bool has_blocks_of(i64 side) const;  // or of multiples of that
   // The most elements, up to 16 bytes, that can move at once if rows of this length are packed.
   int vector_size(i64 row_length) const;
-  int y_vector() const;  // the same for Y, the bias and the residual, in the order of the layout
 };
 
 class LinearFamily : public Family {

@@ -1,6 +1,5 @@
 #pragma once
 
-#include <algorithm>
 #include <set>
 
 #include "base/basics.h"
@@ -25,26 +24,6 @@ class Tiling {
   i64 rows() const { return ceil_div(mask_.shape().rows, tile_.rows); }
   i64 length(i64 row) const;
   std::vector<Tile> tiles(i64 row) const;
-
-  struct Summary {
-    i64 tiles = 0;
-    i64 used_rows = 0;
-    i64 longest_row = 0;
-  };
-  Summary summary() const { return summary_of(*this); }
-
-  // Of anything that has rows() and length().
-  template <class Rows>
-  static Summary summary_of(const Rows& all) {
-    Summary summary;
-    for (i64 row = 0; row < all.rows(); ++row) {
-      const i64 count = all.length(row);
-      summary.tiles += count;
-      summary.used_rows += count > 0 ? 1 : 0;
-      summary.longest_row = std::max(summary.longest_row, count);
-    }
-    return summary;
-  }
 
  private:
   i64 tiles_in_block(i64 block_col) const;

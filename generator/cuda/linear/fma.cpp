@@ -31,11 +31,12 @@ bool fits_registers(const LinearProblem& problem, const FmaConfig& c) {
 }
 
 Candidate estimated(const LinearProblem& problem, const Config& config, const FmaConfig& c,
-                    const Tiling::Summary& blocks) {
+                    i64 longest_row) {
   const auto strips = static_cast<double>(problem.mask.grid().rows * c.strips_per_block());
   const double warps = strips * problem.run_tiles(c.tokens());
   const double iterations_per_block = 1.0 * c.block_cols / (c.lanes * c.vector);
-  const double iterations = 0.5 + iterations_per_block * static_cast<double>(blocks.tiles) /
+  const double iterations = 0.5 + iterations_per_block *
+                                      static_cast<double>(problem.mask.blocks()) /
                                       static_cast<double>(problem.mask.grid().rows);
   // L1 serves one 128-byte line a clock, and lanes that straddle blocks touch several.
   const double run_bytes = std::min(c.lanes * c.vector, c.block_cols) * problem.element_bytes();
@@ -51,7 +52,7 @@ Candidate estimated(const LinearProblem& problem, const Config& config, const Fm
   const double busy =
       warps * (iterations * std::max({load_clocks, issue_clocks, l2_clocks}) + 2 * accumulators) /
       problem.target.processors;
-  const double waiting = (2 + iterations_per_block * static_cast<double>(blocks.longest_row) / 2) *
+  const double waiting = (2 + iterations_per_block * static_cast<double>(longest_row) / 2) *
                          rates::kMemoryLatencyClocks;
   const double iterations_us = warps * iterations / problem.target.processors / rates::kClocksPerUs;
   return {
@@ -82,14 +83,16 @@ class FmaFamily final : public LinearFamily {
   void offer(const LinearProblem& problem, SearchSpace space, Candidates& found) const override {
     const Shape block = problem.mask.block();
     const int widest = problem.vector_size(std::gcd(block.cols, problem.mask.shape().cols));
-    const Tiling::Summary blocks = Tiling(problem.mask, block).summary();
+    i64 longest_row = 0;
+    for (i64 row = 0; row < problem.mask.grid().rows; ++row)
+      longest_row = std::max(longest_row, std::ssize(problem.mask.columns(row)));
 
     space.vary("strip_rows", even_lengths(block.rows)).vary("vector", std::set{1, widest});
     space.vary("thread_tokens", {1, 2, 4, 8}).vary("lanes", {4, 8, 32});
     for (const Config& config : space.configs()) {
       const FmaConfig c = kernel_config(problem, config);
       if (c.tokens() > problem.max_tokens() || !fits_registers(problem, c)) continue;
-      found.push_back(estimated(problem, config, c, blocks));
+      found.push_back(estimated(problem, config, c, longest_row));
     }
   }
 

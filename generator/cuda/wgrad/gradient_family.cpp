@@ -4,7 +4,6 @@
 
 #include "base/dtype.h"
 #include "generator/cuda/rates.h"
-#include "problem/mask/mask_ops.h"
 
 namespace maskforge {
 namespace {

@@ -2,6 +2,8 @@
 // panels belong together, and groups should cost about the same.
 #pragma once
 
+#include <algorithm>
+
 #include "generator/cuda/tiling.h"
 #include "templates/linear/panel_config.cuh"
 
@@ -37,7 +39,21 @@ class PanelRows {
     return found;
   }
 
-  Tiling::Summary summary() const { return Tiling::summary_of(*this); }
+  struct Summary {
+    i64 tiles = 0;
+    i64 used_rows = 0;
+    i64 longest_row = 0;
+  };
+  Summary summary() const {
+    Summary summary;
+    for (i64 row = 0; row < rows(); ++row) {
+      const i64 count = length(row);
+      summary.tiles += count;
+      summary.used_rows += count > 0 ? 1 : 0;
+      summary.longest_row = std::max(summary.longest_row, count);
+    }
+    return summary;
+  }
 
  private:
   template <class Visit>

@@ -92,7 +92,7 @@ class PanelCounts {
 };
 
 struct MaskFacts {
-  Tiling::Summary tiles;
+  PanelRows::Summary tiles;
   PanelCounts panels;
 };
 

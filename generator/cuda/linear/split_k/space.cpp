@@ -1,6 +1,7 @@
 #include "generator/cuda/linear/split_k/space.h"
 
 #include <bit>
+#include <numeric>
 
 #include "generator/cuda/rates.h"
 #include "generator/cuda/tiling.h"
@@ -200,7 +201,7 @@ SplitKConfig split_k_config(const LinearProblem& problem, const Config& config, 
   SplitKConfig c{problem.kernel, tile_rows, config.number("tokens"), config.number("cluster")};
   c.group_m = group_m(problem, c);
   c.x_vector = 16 / problem.x_bytes();
-  c.y_vector = problem.y_vector();
+  c.y_vector = problem.vector_size(std::gcd(problem.shape().rows, c.epilogue.order_rows));
   return c;
 }
 

@@ -1,7 +1,6 @@
 #include "generator/cuda/wgrad/outer/jobs.h"
 
 #include "generator/cuda/rates.h"
-#include "problem/mask/mask_ops.h"
 
 namespace maskforge {
 namespace {
