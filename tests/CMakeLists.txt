@@ -21,6 +21,12 @@ add_library(maskforge_test_support STATIC
 target_include_directories(maskforge_test_support PUBLIC ${CMAKE_CURRENT_SOURCE_DIR})
 target_link_libraries(maskforge_test_support PUBLIC maskforge_runtime
                       PRIVATE nlohmann_json::nlohmann_json)
+# The interpreters are not under test, and are slow unless optimised.
+if(CMAKE_CXX_FLAGS MATCHES -fsanitize=address)
+  file(GLOB interpreters simulator/*.cpp)
+  set_source_files_properties(${interpreters} PROPERTIES SKIP_PRECOMPILE_HEADERS ON
+                              COMPILE_OPTIONS "-O1;-fno-sanitize=all")
+endif()
 
 add_executable(maskforge_simulated simulator/machine.cpp simulator/main.cpp)
 target_link_libraries(maskforge_simulated PRIVATE maskforge_cli maskforge_test_support)

@@ -24,9 +24,9 @@ enum class MaskSource {
 };
 
 // O = softmax(scale * Q K^T) V, over the keys that each query sees: those of its sequence that lie
-// in the mask's stored blocks and within the edges. A mask's rows are queries and its columns keys,
-// counted from the start of a sequence. A query that sees no key gives zeros, zero gradients and a
-// log-sum-exp of minus infinity.
+// in the mask's stored blocks and its causal window. A mask's rows are queries and its columns
+// keys, counted from the start of a sequence. A query that sees no key gives zeros, zero gradients
+// and a log-sum-exp of minus infinity.
 //
 // What is not described here is as in LinearOptions.
 struct AttentionOptions {
@@ -35,7 +35,7 @@ struct AttentionOptions {
   std::optional<int> key_heads = {};  // by default `heads`; neighbouring heads share one
   int head_size = 128;                // on a GPU, 64 or 128
 
-  // The edges. With `causal` a query sees no later key. With a `window` it sees only the keys less
+  // Masking. With `causal` a query sees no later key. With a `window` it sees only the keys less
   // than that far from it, and the first `sinks`. For these, a sequence's first query stands at its
   // first key, or with `align_last` its last at its last. That does not move the mask's rows.
   bool causal = false;

@@ -16,7 +16,7 @@ namespace maskforge {
 
 // Y[batch, N] = activation(X[batch, K] W^T + bias) + residual, with W[N, K] block-sparse.
 struct LinearOptions {
-  DType dtype = DType::bf16;  // of every operand; sums are f32, or f64 for f64
+  DType dtype = DType::bf16;  // of every operand; accumulators are f32, or f64 for f64
   // The tuning points, each rounded up to a power of two. A layer runs any batch: with the kernel
   // of the next point up, else of the largest. If empty: the points that the database has for this
   // layer, or 1, 128 and 4096 if it has none.

@@ -6,11 +6,7 @@
 
 namespace maskforge {
 
-template <>
-struct Names<Axis> {
-  static constexpr std::string_view kWhat = "axis";
-  static constexpr std::array kNames{"rows", "cols"};
-};
+constexpr std::string_view noun_of(Axis /*any*/) { return "axis"; }
 
 constexpr i64 along(Axis axis, Shape shape) { return axis == Axis::rows ? shape.rows : shape.cols; }
 

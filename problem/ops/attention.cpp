@@ -1,16 +1,16 @@
 #include "problem/ops/attention.h"
 
 #include "base/dtype.h"
-#include "problem/ops/attention_edges.h"
+#include "problem/ops/causal_window.h"
 
 namespace maskforge {
 namespace {
 
-constexpr i64 kMostLiveBlocks = i64{1} << 26;
+constexpr i64 kMaxLiveBlocks = i64{1} << 26;
 
-void check_range(std::string_view what, i64 value, i64 least, i64 most) {
-  if (value < least || value > most)
-    refuse("attention takes {} from {} to {}, not {}", what, least, most, value);
+void check_range(std::string_view what, i64 value, i64 min, i64 max) {
+  if (value < min || value > max)
+    refuse("attention takes {} from {} to {}, not {}", what, min, max, value);
 }
 
 void check_options(AttentionPass pass, const AttentionParameters& options) {
@@ -48,11 +48,11 @@ void check_masks(const std::vector<Mask>& masks, const AttentionParameters& opti
            to_string(block));
   }
   const Shape grid = masks.front().grid();
-  if (options.source == MaskSource::live && grid.rows * grid.cols > kMostLiveBlocks / count) {
+  if (options.source == MaskSource::live && grid.rows * grid.cols > kMaxLiveBlocks / count) {
     refuse(
         "live masks take room for all blocks, and {} grids of {} have more than {}; use larger "
         "blocks, or block lists on the device",
-        count, to_string(grid), kMostLiveBlocks);
+        count, to_string(grid), kMaxLiveBlocks);
   }
   i64 blocks = 0;
   for (const Mask& mask : masks) blocks += mask.blocks();
@@ -71,18 +71,18 @@ Shape full_lengths(const Attention& operation) {
   return {decodes ? operation.options().queries : shape.rows, shape.cols};
 }
 
-// Calls visit(queries, block column) for the stored blocks that the edges do not wholly hide.
+// Calls visit(queries, block column) for the stored blocks that masking does not wholly hide.
 template <class Visit>
 void for_each_shown(const Attention& operation, const Mask& mask, const Visit& visit) {
   const Shape lengths = full_lengths(operation);
-  const AttentionEdges edges(operation.options(), lengths);
+  const CausalWindow window(operation.options(), lengths);
   const bool decodes = operation.pass() == AttentionPass::decode;
   const i64 step = decodes ? 1 : mask.block().rows;
   for (i64 i = 0; i * step < lengths.rows; ++i) {
     const Range queries = block_range(i, step, lengths.rows);
-    const i64 row = decodes ? decoding_row(mask, edges.position(i)) / mask.block().rows : i;
+    const i64 row = decodes ? decoding_row(mask, window.position(i)) / mask.block().rows : i;
     for (const i64 col : mask.columns(row)) {
-      if (edges.show_any(queries, block_range(col, mask.block().cols, lengths.cols)))
+      if (window.shows_any(queries, block_range(col, mask.block().cols, lengths.cols)))
         visit(queries, col);
     }
   }

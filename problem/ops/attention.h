@@ -1,8 +1,8 @@
 // O = softmax(scale * Q K^T) V over the keys that a query sees, its gradients, and its decoding
 // step.
 //
-// A query sees the keys of its sequence that lie in stored blocks and within the edges. Queries and
-// keys are counted from the start of their sequence, so a mask's shape is the most of either. A
+// A query sees the keys of its sequence that lie in stored blocks and its causal window. Queries
+// and keys are counted from the start of their sequence, so a mask's shape is the most of either. A
 // query that sees none gives zeros, zero gradients and a log-sum-exp of minus infinity.
 #pragma once
 
@@ -14,17 +14,8 @@
 
 namespace maskforge {
 
-template <>
-struct Names<AttentionPass> {
-  static constexpr std::string_view kWhat = "pass";
-  static constexpr std::array kNames{"forward", "backward", "decode"};
-};
-
-template <>
-struct Names<MaskSource> {
-  static constexpr std::string_view kWhat = "mask source";
-  static constexpr std::array kNames{"baked", "live", "device"};
-};
+constexpr std::string_view noun_of(AttentionPass /*any*/) { return "pass"; }
+constexpr std::string_view noun_of(MaskSource /*any*/) { return "mask source"; }
 
 struct AttentionParameters {
   static constexpr int kMaxHeads = 4096;
@@ -35,7 +26,7 @@ struct AttentionParameters {
   int heads = 1;
   int key_heads = 1;  // divides `heads`; neighbouring heads share one
   int head_size = 128;
-  // The edges. A query's position is its number if `align_first`, and else such that the sequence's
+  // Masking. A query's position is its number if `align_first`, and else such that the sequence's
   // last query is at its last key. It sees no later key if `causal`. With a window, it sees only
   // the keys less than that far from it, and the first `sinks`.
   bool causal = false;

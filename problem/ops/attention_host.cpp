@@ -3,7 +3,7 @@
 #include <cstring>
 
 #include "base/dtype.h"
-#include "problem/ops/attention_edges.h"
+#include "problem/ops/causal_window.h"
 #include "problem/reference/attention_bounds.h"
 
 namespace maskforge {
@@ -72,12 +72,12 @@ void check_counts(const Attention& operation, const Call& call, i64 sequence, Sh
 }
 
 void check_pages(const Attention& operation, const Call& call, i64 sequence, Shape lengths) {
-  const AttentionEdges edges(operation.options(), lengths);
+  const CausalWindow window(operation.options(), lengths);
   const i64 size = operation.options().page_size;
   for (i64 i = 0; i * size < lengths.cols; ++i) {
     const i32 page = integers(call, A::kPageTable)[sequence * call.scalars[A::kPageTablePitch] + i];
     if (page >= call.scalars[A::kPages] &&
-        edges.show_any({0, lengths.rows}, block_range(i, size, lengths.cols))) {
+        window.shows_any({0, lengths.rows}, block_range(i, size, lengths.cols))) {
       refuse("decode: sequence {} names page {}, but there are {}; use -1 to hide a page's keys",
              sequence, page, call.scalars[A::kPages]);
     }

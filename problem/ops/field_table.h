@@ -16,11 +16,7 @@ namespace maskforge {
 
 enum class LayerKind { linear, gated, experts, attention };
 
-template <>
-struct Names<LayerKind> {
-  static constexpr std::string_view kWhat = "operation";
-  static constexpr std::array kNames{"linear", "gated", "experts", "attention"};
-};
+constexpr std::string_view noun_of(LayerKind /*any*/) { return "operation"; }
 
 template <class... Kinds>
 constexpr unsigned kinds(Kinds... each) {

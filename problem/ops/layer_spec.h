@@ -11,12 +11,7 @@ namespace maskforge {
 // Where the backward pass is two products, `backward` stands for both.
 enum class LayerPass { forward, backward, input_gradient, weight_gradient, decode };
 
-template <>
-struct Names<LayerPass> {
-  static constexpr std::string_view kWhat = "pass";
-  static constexpr std::array kNames{"forward", "backward", "input_gradient", "weight_gradient",
-                                     "decode"};
-};
+constexpr std::string_view noun_of(LayerPass /*any*/) { return "pass"; }
 
 // The pass of the same name in another enumeration.
 template <class To, class From>

@@ -114,10 +114,10 @@ Linear::Linear(const Mask& mask, const LinearParameters& options, const Slots& s
       slots_(slots.taken().begin(), slots.taken().end()) {
   check_parts(given_, options);
   if (!transposed) return;
-  const Transposed turned = maskforge::transposed(mask);
-  mask_ = turned.mask;
+  const Transposed own = maskforge::transposed(mask);
+  mask_ = own.mask;
   shape_ = mask_.shape();
-  std::ranges::transform(turned.block_index, slots_.begin(),
+  std::ranges::transform(own.block_index, slots_.begin(),
                          [&](i32 block) { return slots.taken()[block]; });
 }
 
@@ -131,15 +131,15 @@ Linear::Linear(std::vector<Mask> parts, const LinearParameters& options, bool tr
   }
   if (!transposed) return;
   check_has_gradients(options);
-  std::vector<Mask> turned;
+  std::vector<Mask> transposes;
   for (const Mask& part : given_) {
     const Transposed own = maskforge::transposed(part);
     const auto before = static_cast<i32>(slots_.size());
     for (const i32 block : own.block_index) slots_.push_back(before + block);
-    turned.push_back(own.mask);
+    transposes.push_back(own.mask);
   }
-  mask_ = stacked(turned);
-  shape_ = turned.front().shape();
+  mask_ = stacked(transposes);
+  shape_ = transposes.front().shape();
 }
 
 std::string Linear::name() const {

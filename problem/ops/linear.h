@@ -97,7 +97,7 @@ class Linear final : public Operation {
   Linear(const Mask& mask, const LinearParameters& options);
   // A live one. Transposed, `mask` and `slots` are those of the values, which hold W^T.
   Linear(const Mask& mask, const LinearParameters& options, const Slots& slots, bool transposed);
-  // A mask for each part. Transposed, each part is turned by itself.
+  // A mask for each part. Transposed, each part is transposed by itself.
   Linear(std::vector<Mask> parts, const LinearParameters& options, bool transposed);
 
   // Of W. Several parts lie one below the other, each filled up to whole blocks, and so do they in

@@ -2,8 +2,7 @@
 
 #include <fmt/format.h>
 
-#include <charconv>
-
+#include "base/fields.h"
 #include "base/limits.h"
 #include "base/spellings.h"
 
@@ -91,10 +90,7 @@ std::span<const Setting> all_settings() {
 
 i64 whole_number(const JsonValue& value, i64 min, i64 max) {
   if (value.kind() == JsonValue::Kind::string) {
-    const std::string_view text = value.string();
-    i64 number = 0;
-    const auto [end, error] = std::from_chars(text.begin(), text.end(), number);
-    if (error == std::errc() && end == text.end() && number >= min && number <= max) return number;
+    if (const auto number = number_in(value.string(), min, max)) return *number;
   }
   return value.integer(min, max);
 }

@@ -10,17 +10,17 @@ std::shared_ptr<const Operation> live_operation(Pass pass, const Mask& mask,
                                                 LinearParameters options,
                                                 std::optional<i64> capacity,
                                                 std::optional<std::span<const i32>> slots) {
-  const i64 room = capacity.value_or(mask.blocks());
-  if (room < mask.blocks()) {
-    refuse("the mask stores {} blocks, but the layer's capacity is {}", mask.blocks(), room);
+  const i64 slot_count = capacity.value_or(mask.blocks());
+  if (slot_count < mask.blocks()) {
+    refuse("the mask stores {} blocks, but the layer's capacity is {}", mask.blocks(), slot_count);
   }
-  if (const i64 all = mask.grid().rows * mask.grid().cols; room > all) {
-    refuse("the capacity is {}, but the matrix has only {} blocks", room, all);
+  if (const i64 all = mask.grid().rows * mask.grid().cols; slot_count > all) {
+    refuse("the capacity is {}, but the matrix has only {} blocks", slot_count, all);
   }
-  check_stored_values(room, mask.block());
+  check_stored_values(slot_count, mask.block());
   if (slots && std::ssize(*slots) != mask.blocks())
     refuse("the mask stores {} blocks, but there are slots for {}", mask.blocks(), slots->size());
-  const Slots own = slots ? Slots(*slots, room) : Slots(mask.blocks(), room);
+  const Slots own = slots ? Slots(*slots, slot_count) : Slots(mask.blocks(), slot_count);
   options.live = true;
   options.check(mask);
   options.bias &= pass == Pass::forward;

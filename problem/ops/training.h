@@ -6,11 +6,7 @@
 
 namespace maskforge {
 
-template <>
-struct Names<Pass> {
-  static constexpr std::string_view kWhat = "pass";
-  static constexpr std::array kNames{"forward", "input_gradient", "weight_gradient"};
-};
+constexpr std::string_view noun_of(Pass /*any*/) { return "pass"; }
 
 inline constexpr std::array kPasses{Pass::forward, Pass::input_gradient, Pass::weight_gradient};
 

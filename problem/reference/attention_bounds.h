@@ -1,9 +1,9 @@
 // How far the results of an attention kernel may be from the true ones, where no element of Q, K, V
 // or dO exceeds 1 in size.
 //
-// A kernel sums in f32 (f64 for f64), has an approximate exponential, and rounds the weights P and
-// their gradients dS to the operands' type before it multiplies by them. In the backward pass, the
-// true results are those for the O that it is given.
+// A kernel accumulates in f32 (f64 for f64), has an approximate exponential, and rounds the weights
+// P and their gradients dS to the operands' type before it multiplies by them. In the backward
+// pass, the true results are those for the O that it is given.
 #pragma once
 
 #include "problem/ops/attention.h"
@@ -30,14 +30,14 @@ class AttentionBounds {
   double rounded(double error, double result) const;
 
   double scale_;
-  double last_place_;  // of sums
+  double last_place_;  // of the accumulators
   double roundoff_;    // of the operands' type
   double underflow_;
   double dot_error_;     // of a product of two rows
   double weight_error_;  // relative, of an exponential
 };
 
-// The type of sums, and of the log-sum-exp.
+// The type of the accumulators, and of the log-sum-exp.
 constexpr DType lse_dtype(DType dtype) { return dtype == DType::f64 ? dtype : DType::f32; }
 
 }  // namespace maskforge

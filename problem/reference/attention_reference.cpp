@@ -8,7 +8,7 @@
 
 #include "base/dtype.h"
 #include "problem/mask/transposed.h"
-#include "problem/ops/attention_edges.h"
+#include "problem/ops/causal_window.h"
 #include "problem/reference/attention_bounds.h"
 #include "problem/reference/reference.h"
 
@@ -48,22 +48,22 @@ std::vector<Row> random_rows(DType dtype, i64 count, Random& random) {
   return rows;
 }
 
-// Sums over the columns that each of some rows sees. They share a block row, and `turned` says that
-// they are keys. Calls add(sums, column), and then take(row, sums).
+// Sums over the columns that each of some rows sees. They share a block row, and `is_transposed`
+// says that they are keys. Calls add(sums, column), and then take(row, sums).
 template <class Sums, class Add, class Take>
-void sum_visible(const Mask& mask, i64 block_row, Range rows, const AttentionEdges& edges,
-                 bool turned, const Add& add, const Take& take) {
+void sum_visible(const Mask& mask, i64 block_row, Range rows, const CausalWindow& window,
+                 bool is_transposed, const Add& add, const Take& take) {
   Sums common{};
   std::vector<i64> cut;
   for (const i64 block_col : mask.columns(block_row)) {
     const Range block = block_range(block_col, mask.block().cols, mask.shape().cols);
     for (i64 first = block.begin; first < block.end; first += A::kGranule) {
       const Range cols{first, std::min(first + A::kGranule, block.end)};
-      const Range queries = turned ? cols : rows;
-      const Range keys = turned ? rows : cols;
-      if (edges.show_all(queries, keys)) {
+      const Range queries = is_transposed ? cols : rows;
+      const Range keys = is_transposed ? rows : cols;
+      if (window.shows_all(queries, keys)) {
         for (i64 col = cols.begin; col < cols.end; ++col) add(common, col);
-      } else if (edges.show_any(queries, keys)) {
+      } else if (window.shows_any(queries, keys)) {
         for (i64 col = cols.begin; col < cols.end; ++col) cut.push_back(col);
       }
     }
@@ -71,7 +71,7 @@ void sum_visible(const Mask& mask, i64 block_row, Range rows, const AttentionEdg
   for (i64 row = rows.begin; row < rows.end; ++row) {
     Sums sums = common;
     for (const i64 col : cut) {
-      if (turned ? edges.show(col, row) : edges.show(row, col)) add(sums, col);
+      if (is_transposed ? window.shows(col, row) : window.shows(row, col)) add(sums, col);
     }
     take(row, sums);
   }
@@ -124,7 +124,7 @@ class Reference {
                   const Bound& bound);
   void add_integers(A::Buffer buffer, const std::vector<i32>& values);
   void add_lists();
-  void add_turned_lists(const std::vector<Mask>& turned);
+  void add_transposed_lists(const std::vector<Mask>& transposes);
   void add_sizes();
   void add_keys();
   void add_lse(const std::vector<Query>& queries);
@@ -135,7 +135,7 @@ class Reference {
   std::vector<Mask> masks_;
   i64 batch_;
   Shape lengths_;
-  AttentionEdges edges_;
+  CausalWindow window_;
   Random random_{1};
   Row repeats_{};  // how often each column occurs
   double scale_ = 0;
@@ -155,7 +155,7 @@ Reference::Reference(const Attention& operation, i64 batch)
       batch_(std::min(batch, A::kMaxSequences)),
       lengths_{is(AttentionPass::decode) ? options_.queries : masks_[0].shape().rows,
                masks_[0].shape().cols},
-      edges_(options_, lengths_),
+      window_(options_, lengths_),
       q_(random_rows(options_.dtype, kQueryClasses, random_)),
       k_(random_rows(options_.dtype, kKeyClasses, random_)),
       v_(random_rows(options_.dtype, kKeyClasses, random_)),
@@ -235,13 +235,13 @@ void Reference::attend(const Mask& mask, std::span<Query> queries) const {
   using Counts = std::array<i32, kKeyClasses>;
   const auto visit = [&](i64 block_row, Range rows) {
     sum_visible<Counts>(
-        mask, block_row, rows, edges_, false,
+        mask, block_row, rows, window_, false,
         [&](Counts& counts, i64 key) { ++counts[classes_[key]]; },
         [&](i64 query, const Counts& counts) { queries[query] = attend(query, counts); });
   };
   if (!is(AttentionPass::decode)) return for_each_piece(mask, visit);
   for (i64 query = 0; query < lengths_.rows; ++query)
-    visit(decoding_row(mask, edges_.position(query)) / mask.block().rows, {query, query + 1});
+    visit(decoding_row(mask, window_.position(query)) / mask.block().rows, {query, query + 1});
 }
 
 // `mask` is transposed, and `heads` heads have it.
@@ -279,7 +279,7 @@ void Reference::add_gradients(const Mask& mask, std::span<const Query> queries, 
     }
   };
   for_each_piece(mask, [&](i64 block_row, Range rows) {
-    sum_visible<Sums>(mask, block_row, rows, edges_, true, add, take);
+    sum_visible<Sums>(mask, block_row, rows, window_, true, add, take);
   });
 }
 
@@ -348,10 +348,10 @@ void Reference::add_lists() {
   test_.call.scalars[A::kListPitch] = longest;
 }
 
-void Reference::add_turned_lists(const std::vector<Mask>& turned) {
+void Reference::add_transposed_lists(const std::vector<Mask>& transposes) {
   std::vector<i32> starts{0};
   std::vector<i32> lists;
-  for (const Mask& mask : turned) {
+  for (const Mask& mask : transposes) {
     for (i64 row = 0; row < mask.grid().rows; ++row) {
       lists.insert(lists.end(), mask.columns(row).begin(), mask.columns(row).end());
       starts.push_back(static_cast<i32>(lists.size()));
@@ -434,13 +434,13 @@ void Reference::add_backward(const std::vector<Query>& queries) {
   const i64 groups = std::min<i64>(std::ssize(masks_), options_.key_heads);
   const int heads = std::min(operation_.heads_per_mask(), options_.heads / options_.key_heads);
   std::vector<Key> keys(groups * cols);
-  std::vector<Mask> turned;
+  std::vector<Mask> transposes;
   for (i64 i = 0; i < std::ssize(masks_); ++i) {
-    turned.push_back(transposed(masks_[i]).mask);
-    add_gradients(turned.back(), std::span(queries).subspan(i * rows, rows), heads,
+    transposes.push_back(transposed(masks_[i]).mask);
+    add_gradients(transposes.back(), std::span(queries).subspan(i * rows, rows), heads,
                   std::span(keys).subspan(i * groups / std::ssize(masks_) * cols, cols));
   }
-  if (options_.source == MaskSource::device) add_turned_lists(turned);
+  if (options_.source == MaskSource::device) add_transposed_lists(transposes);
   add_output(A::kDq, queries, &Query::dq, &AttentionBounds::of_gradient);
   add_output(A::kDk, keys, &Key::dk, &AttentionBounds::of_gradient);
   add_output(A::kDv, keys, &Key::dv, &AttentionBounds::of_mean);

@@ -153,7 +153,7 @@ Activated activation_at(Activation activation, double z) {
 Bounded output_of(const LinearParameters& options, const std::array<Sum, 2>& sides,
                   double residual) {
   if (!options.gated) return activated(options, sides[0], residual);
-  // Both factors stay as wide as sums. Their product is rounded to that width, and then to Y's.
+  // Both factors stay in the accumulators. Their product is rounded to that type, and then to Y's.
   LinearParameters wide = options;
   if (wide.dtype != DType::f64) wide.dtype = DType::f32;
   const Bounded a = activated(wide, sides[0], 0);

@@ -18,11 +18,7 @@ enum class Layout {
   dense,  // one block: the whole matrix, padded with zeros to multiples of 64
 };
 
-template <>
-struct Names<Layout> {
-  static constexpr std::string_view kWhat = "weight layout";
-  static constexpr std::array kNames = spellings_of<Layout>();
-};
+constexpr std::string_view noun_of(Layout /*any*/) { return "weight layout"; }
 
 // How the values within a layout's blocks are encoded. See quantized_layout.h for all but the
 // first.

@@ -7,6 +7,7 @@ namespace maskforge {
 
 LayerCore::LayerCore(std::shared_ptr<Engine> engine, LayerSpec spec, std::vector<Mask> masks)
     : engine_(std::move(engine)), spec_(std::move(spec)), masks_(std::move(masks)) {
+  check_name(spec_.name);
   if (masks_.empty()) refuse("a layer needs at least one mask");
   if (spec_.linear.live && !spec_.capacity) spec_.capacity = masks_.front().blocks();
   // Nothing is compiled until all of the request has been checked.

@@ -301,7 +301,7 @@ def _attention(cases: Sequence[Any]) -> str:
         for case in cases
     ]
     header = ["Case", "Kernel", "maskforge", "TFLOP/s", "flex", "cudnn", "Floor"]
-    summary = _table(["Figure", "Cases", "Mean", "Least", "Most"], means)
+    summary = _table(["Figure", "Cases", "Mean", "Min", "Max"], means)
     return f"{summary}\n\n{_table([*header, 'Over flex', 'Time over floor'], rows)}"
 
 

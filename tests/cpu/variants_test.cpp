@@ -98,7 +98,8 @@ TEST_CASE("gated and quantized layers refuse the wrong weights", "[cpu]") {
   codes.group = 16;
   CHECK_REFUSED(layer.pack(codes), "group is 16, but the layer's is 128");
   CHECK_REFUSED(library.experts({}, {}), "at least one mask");
-  CHECK_REFUSED(library.experts({mask, mask, mask}, {.gated = true}), "two masks each, G and then U, but 3");
+  CHECK_REFUSED(library.experts({mask, mask, mask}, {.gated = true}),
+                "two masks each, G and then U, but 3");
 }
 
 TEST_CASE("a GPU without FP8 says so", "[cpu]") {

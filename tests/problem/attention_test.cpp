@@ -1,6 +1,6 @@
 #include "support/attention.h"
 #include "maskforge/patterns.h"
-#include "problem/ops/attention_edges.h"
+#include "problem/ops/causal_window.h"
 #include "support/catch.h"
 
 namespace maskforge::test {
@@ -64,7 +64,7 @@ TEST_CASE("the edges show a rectangle as they show its elements", "[problem]") {
   Random random(2);
   int wrong = 0;
   for (int i = 0; i < 3000; ++i) {
-    const AttentionEdges edges(
+    const CausalWindow window(
         {.causal = i % 2 == 0, .window = random.below(8), .sinks = random.below(8)},
         {random.below(12), random.below(12)});
     const auto draw = [&] {
@@ -77,11 +77,11 @@ TEST_CASE("the edges show a rectangle as they show its elements", "[problem]") {
     bool all = true;
     for (i64 query = queries.begin; query < queries.end; ++query) {
       for (i64 key = keys.begin; key < keys.end; ++key) {
-        any |= edges.show(query, key);
-        all &= edges.show(query, key);
+        any |= window.shows(query, key);
+        all &= window.shows(query, key);
       }
     }
-    if (any != edges.show_any(queries, keys) || all != edges.show_all(queries, keys)) ++wrong;
+    if (any != window.shows_any(queries, keys) || all != window.shows_all(queries, keys)) ++wrong;
   }
   CHECK(wrong == 0);
 }

@@ -90,6 +90,7 @@ TEST_CASE_METHOD(SmallLayer, "bad requests are refused, and record nothing", "[r
   CHECK_REFUSED(library().linear(mask, {.batches = {1, -4}}), "not -4");
   CHECK_REFUSED(library().linear(mask, {.layouts = 3}), "1 or 2");
   CHECK_REFUSED(library().linear(mask, {.sm_limit = -1}), "sm_limit is -1");
+  CHECK_REFUSED(library().linear(mask, {.name = "caf\xe9"}), "UTF-8");
   CHECK_REFUSED(library().linear(mask, {.dtype = static_cast<DType>(9)}), "9 is no type");
   CHECK_REFUSED(Library({.device = "tpu"}), "unknown device 'tpu'");
   CHECK(read_text(database) == before);

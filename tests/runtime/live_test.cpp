@@ -144,7 +144,8 @@ TEST_CASE("a live layer refuses what does not fit, and stays as it was", "[runti
   const LiveLinear scorer =
       library.live_linear(mask, {.batches = {16}, .passes = {Pass::weight_gradient}});
   CHECK(scorer.kernels(Pass::forward).empty());
-  CHECK_CONTAINS(error_of<InputError>([&] { scorer.forward({.batch = 0}); }), "add forward to its passes");
+  CHECK_CONTAINS(error_of<InputError>([&] { scorer.forward({.batch = 0}); }),
+                 "add forward to its passes");
 
   const Memory memory = f.device->allocate(1 << 20);
   char* const start = static_cast<char*>(memory.get());

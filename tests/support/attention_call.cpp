@@ -5,7 +5,7 @@
 
 #include "base/dtype.h"
 #include "problem/mask/transposed.h"
-#include "problem/ops/attention_edges.h"
+#include "problem/ops/causal_window.h"
 #include "problem/reference/attention_bounds.h"
 #include "support/attention.h"
 
@@ -74,9 +74,9 @@ class RandomCall {
   bool is(AttentionPass pass) const { return operation_.pass() == pass; }
   Side draw_side(i64 limit, A::Buffer lengths);
   void draw_masks();
-  std::vector<std::vector<i32>> shuffled_lists(bool turned);
+  std::vector<std::vector<i32>> shuffled_lists(bool is_transposed);
   void draw_lists();
-  void draw_turned_lists();
+  void draw_transposed_lists();
   void draw_pages();
   void lay_out(A::Buffer buffer, bool of_keys, bool is_output);
   void lay_out_lse(A::Buffer buffer, bool is_output);
@@ -196,14 +196,14 @@ void RandomCall::draw_masks() {
   for (auto& masks : masks_) masks = with_other_masks(operation_, random_)->masks();
   call_.scalars[A::kListSequences] = std::ssize(masks_);
   draw_lists();
-  if (is(AttentionPass::backward)) draw_turned_lists();
+  if (is(AttentionPass::backward)) draw_transposed_lists();
 }
 
-std::vector<std::vector<i32>> RandomCall::shuffled_lists(bool turned) {
+std::vector<std::vector<i32>> RandomCall::shuffled_lists(bool is_transposed) {
   std::vector<std::vector<i32>> lists;
   for (const auto& masks : masks_) {
     for (const Mask& given : masks) {
-      const Mask mask = turned ? transposed(given).mask : given;
+      const Mask mask = is_transposed ? transposed(given).mask : given;
       for (i64 i = 0; i < mask.grid().rows; ++i)
         shuffle(lists.emplace_back(mask.columns(i).begin(), mask.columns(i).end()), random_);
     }
@@ -227,7 +227,7 @@ void RandomCall::draw_lists() {
 }
 
 // The first start and the end may lie outside the entries, of which the last is out of range.
-void RandomCall::draw_turned_lists() {
+void RandomCall::draw_transposed_lists() {
   std::vector<i32> starts{pick(random_, {0, -5})};
   std::vector<i32> all;
   for (const std::vector<i32>& list : shuffled_lists(true)) {
@@ -409,12 +409,12 @@ void RandomCall::solve(i64 sequence, i64 key_head) {
   }
 }
 
-// Those that the edges hide from all queries.
+// Those that masking hides from all queries.
 void RandomCall::spoil_hidden_keys(i64 sequence) {
   const Shape lengths{queries_.lengths[sequence], keys_.lengths[sequence]};
-  const AttentionEdges edges(options_, lengths);
+  const CausalWindow window(options_, lengths);
   for (i64 key = 0; key < lengths.cols; ++key) {
-    if (lengths.rows > 0 && edges.show_any({0, lengths.rows}, {key, key + 1})) continue;
+    if (lengths.rows > 0 && window.shows_any({0, lengths.rows}, {key, key + 1})) continue;
     for (i64 head = 0; head < options_.key_heads; ++head) {
       for (const A::Buffer buffer : {A::kK, A::kV}) {
         const i64 start = row(buffer, sequence, head, key);

@@ -8,7 +8,7 @@ namespace maskforge::test {
 enum class Variant { gated, experts, experts_dx, experts_dw, integers, fp8 };
 
 inline constexpr std::array kVariants{Variant::gated,      Variant::experts,  Variant::experts_dx,
-                               Variant::experts_dw, Variant::integers, Variant::fp8};
+                                      Variant::experts_dw, Variant::integers, Variant::fp8};
 
 // The families that compute it.
 std::vector<std::string> families_of(Variant variant, const Target& target);

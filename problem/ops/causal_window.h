@@ -1,14 +1,14 @@
-// Which keys the causal and the window's edges leave to the queries of one sequence.
+// Which keys causal and window masking leave to the queries of one sequence.
 #pragma once
 
 #include "problem/ops/attention.h"
 
 namespace maskforge {
 
-class AttentionEdges {
+class CausalWindow {
  public:
   // For a sequence of the given numbers of queries and keys.
-  AttentionEdges(const AttentionParameters& options, Shape lengths)
+  CausalWindow(const AttentionParameters& options, Shape lengths)
       : causal_(options.causal),
         window_(options.window),
         sinks_(options.sinks),
@@ -16,10 +16,10 @@ class AttentionEdges {
 
   i64 position(i64 query) const { return query + shift_; }
 
-  bool show(i64 query, i64 key) const { return show_any({query, query + 1}, {key, key + 1}); }
+  bool shows(i64 query, i64 key) const { return shows_any({query, query + 1}, {key, key + 1}); }
 
   // Neither range may be empty.
-  bool show_any(Range queries, Range keys) const {
+  bool shows_any(Range queries, Range keys) const {
     const i64 first = position(queries.begin);
     const i64 last = position(queries.end - 1);
     if (causal_ && keys.begin > last) return false;
@@ -27,7 +27,7 @@ class AttentionEdges {
            (keys.begin - last < window_ && first - (keys.end - 1) < window_);
   }
 
-  bool show_all(Range queries, Range keys) const {
+  bool shows_all(Range queries, Range keys) const {
     const i64 first = position(queries.begin);
     const i64 last = position(queries.end - 1);
     if (causal_ && keys.end - 1 > first) return false;
