@@ -6,9 +6,6 @@
 
 #include "base/limits.h"
 #include "problem/mask/mask_codec.h"
-#include "problem/ops/attention.h"
-#include "problem/ops/experts.h"
-#include "problem/ops/training.h"
 
 namespace maskforge {
 
@@ -17,24 +14,6 @@ Call Operation::sizes(const Call& call) const {
   if (batch < 0 || batch > kMaxBatch)
     refuse("a workspace's batch is {}, but must be from 0 to {}", batch, kMaxBatch);
   return {.scalars = {batch}};
-}
-
-std::shared_ptr<const Operation> make_operation(std::string_view name, std::string_view parameters,
-                                                const std::vector<Mask>& masks) {
-  constexpr std::array kPassNames{Linear::kName, Linear::kTransposedName, WeightGradient::kName};
-  for (const Pass pass : kPasses) {
-    if (name != kPassNames.at(static_cast<std::size_t>(pass))) continue;
-    const auto options = parse_canonical_json<LinearParameters>(parameters);
-    if (options.experts > 0) return experts_operation(pass, masks, options);
-    if (pass == Pass::forward) return std::make_shared<Linear>(masks, options, false);
-    if (masks.size() == 1) return live_operation(pass, masks.front(), options);
-  }
-  for (std::size_t pass = 0; pass < Attention::kNames.size(); ++pass) {
-    if (name != Attention::kNames[pass]) continue;
-    return std::make_shared<Attention>(static_cast<AttentionPass>(pass), masks,
-                                       parse_canonical_json<AttentionParameters>(parameters));
-  }
-  refuse("there is no operation {} with {} masks", excerpt(name), masks.size());
 }
 
 Bytes encode_operation(const Operation& operation) {

@@ -3,24 +3,23 @@
 
 #include <set>
 
-#include "problem/ops/attention.h"
-#include "problem/ops/linear.h"
+#include "problem/ops/attention_request.h"
+#include "problem/ops/linear_request.h"
 
 namespace maskforge {
 
-// Where the backward pass is two products, `backward` stands for both.
-enum class LayerPass { forward, backward, input_gradient, weight_gradient, decode };
-
-constexpr std::string_view noun_of(LayerPass /*any*/) { return "pass"; }
-
-// The pass of the same name in another enumeration.
-template <class To, class From>
-To pass_as(From pass) {
-  return parse_name<To>(name_of(pass));
-}
+// Each operation's part of a request. This is the one list of them.
+template <class... Parts>
+struct RequestParts : Parts... {
+  template <class Visit>
+  static void for_each_part(Visit visit) {
+    (visit(std::type_identity<Parts>()), ...);
+  }
+};
+using Requests = RequestParts<LinearRequest, AttentionRequest>;
 
 // A count of 0, like an empty list, leaves the choice to the request's default.
-struct LayerSpec {
+struct LayerSpec : Requests {
   std::optional<DType> dtype;
   std::vector<i64> batches;
   std::string name;
@@ -32,9 +31,6 @@ struct LayerSpec {
   int layouts = 1;
   bool align_last = false;
   bool device_masks = false;
-
-  LinearParameters linear;  // attention takes `live` and the resources from here too
-  AttentionParameters attention{.heads = 0, .key_heads = 0};
 
   template <class Visit>
   static void fields(Visit field) {
@@ -62,11 +58,11 @@ struct LayerSpec {
   std::vector<LayerPass> distinct_passes() const;
 
   // What the layer computes in a pass. `slots` are those of a live linear layer's blocks.
-  std::shared_ptr<const Operation> operation(LayerPass pass, std::vector<Mask> masks,
-                                             std::optional<std::span<const i32>> slots = {}) const;
+  OperationPointer operation(LayerPass pass, std::vector<Mask> masks,
+                             std::optional<std::span<const i32>> slots = {}) const;
   // What a request for it looks up: masks that will not last give way to typical ones.
-  std::shared_ptr<const Operation> operation_to_tune(LayerPass pass, std::vector<Mask> masks) const;
-  std::vector<std::shared_ptr<const Operation>> operations(const std::vector<Mask>& masks) const;
+  OperationPointer operation_to_tune(LayerPass pass, std::vector<Mask> masks) const;
+  std::vector<OperationPointer> operations(const std::vector<Mask>& masks) const;
 };
 
 }  // namespace maskforge

@@ -79,10 +79,11 @@ std::span<const Setting> all_settings() {
     std::vector<Setting> all;
     add_settings<LayerSpec>(
         all, [](auto& spec) -> auto& { return spec; });
-    add_settings<LinearParameters>(
-        all, [](auto& spec) -> auto& { return spec.linear; });
-    add_settings<AttentionParameters>(
-        all, [](auto& spec) -> auto& { return spec.attention; });
+    Requests::for_each_part([&]<class Part>(std::type_identity<Part> /*part*/) {
+      using Table = std::remove_reference_t<decltype(Part().*Part::kParameters)>;
+      add_settings<Table>(
+          all, [](auto& spec) -> auto& { return spec.*Part::kParameters; });
+    });
     return all;
   }();
   return kSettings;

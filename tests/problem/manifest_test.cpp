@@ -129,7 +129,9 @@ TEST_CASE("a default is for the layers whose operation has it", "[problem]") {
   CHECK((!layers[1].settings.linear.bias && layers[1].settings.attention.heads == 4));
   CHECK_REFUSED(layer_from(R"("file": "a", "causal": true)"),
                 "'causal' does not apply to the operation linear, but to attention");
-  CHECK_REFUSED(parse_manifest(R"({"layers": [{"file": "a"}]})", "", {{.linear = {.gated = true}}}),
+  LayerSettings gated;
+  gated.linear.gated = true;
+  CHECK_REFUSED(parse_manifest(R"({"layers": [{"file": "a"}]})", "", gated),
                 "the default or flag 'gated' does not apply");
   CHECK_REFUSED(layer_from(R"("file": "a", "passes": "forward")"), "'passes' takes");
   CHECK_REFUSED(layer_from(R"("name": "a", "masks": [])"), "one part or more");

@@ -1,11 +1,13 @@
 #include "maskforge/experts.h"
-#include "problem/ops/layer_spec.h"
+#include "problem/ops/settings.h"
 #include "support/catch.h"
 #include "support/fixture.h"
 #include "support/training.h"
 
 namespace maskforge::test {
 namespace {
+
+constexpr std::string_view kLive = R"({"dtype": "bf16", "live": true})";
 
 constexpr Shape kShape{200, 136};
 constexpr Shape kBlock{32, 32};
@@ -63,7 +65,7 @@ TEST_CASE("a live layer finds its blocks in the slots that it is given", "[runti
 
 TEST_CASE("a live layer's winners serve other masks of like density", "[runtime]") {
   Fixture f;
-  const LayerSpec spec{.dtype = DType::bf16, .linear = {.live = true}};
+  const LayerSpec spec = parse_layer_spec(kLive);
   std::vector<TuneJob> jobs;
   for (const auto& operation : spec.operations({patterns::uniform(kShape, kBlock, 0.5)}))
     jobs.push_back({"layer", {operation, 16}});
@@ -84,8 +86,7 @@ TEST_CASE("a refreshed live layer has the new winners, and a mask of its own", "
                                            {.batches = {16, 64}, .capacity = 30});
   old.set_mask(mask);
   std::vector<TuneJob> jobs;
-  for (const auto& operation :
-       LayerSpec{.dtype = DType::bf16, .linear = {.live = true}}.operations({mask}))
+  for (const auto& operation : parse_layer_spec(kLive).operations({mask}))
     jobs.push_back({"layer", {operation, 16}});
   f.tune_jobs(jobs);
   const int compiles = f.compiles();
@@ -109,8 +110,8 @@ TEST_CASE("experts and attention refresh too", "[runtime]") {
   const std::vector masks(2, patterns::causal({128, 128}, {64, 64}));
   const Experts experts = library.experts(masks, {.batches = {16}, .bias = true});
   const AttentionLayer attention = library.attention(masks, {.heads = 2, .batches = {1}});
-  const LayerSpec of_experts{
-      .dtype = DType::bf16, .op = LayerKind::experts, .linear = {.bias = true}};
+  const LayerSpec of_experts =
+      parse_layer_spec(R"({"dtype": "bf16", "op": "experts", "bias": true})");
   const LayerSpec of_attention{.dtype = DType::bf16, .op = LayerKind::attention};
   f.tune_jobs(std::array{TuneJob{"experts", {of_experts.operations(masks).front(), 16}},
                          TuneJob{"attention", {of_attention.operations(masks).front(), 1}}});

@@ -1,0 +1,64 @@
+#include "problem/ops/linear_request.h"
+
+#include "problem/ops/experts.h"
+#include "problem/ops/layer_spec.h"
+#include "problem/ops/training.h"
+
+namespace maskforge {
+namespace {
+
+LayerPasses passes_of(const LayerSpec& spec) {
+  using enum LayerPass;
+  if (spec.packs_weights()) return {{forward}, {forward}};
+  const std::vector all{forward, input_gradient, weight_gradient};
+  return {all, spec.op == LayerKind::linear ? all : std::vector{forward}};
+}
+
+OperationPointer experts_of(const LayerSpec& spec, Pass pass, std::vector<Mask> masks) {
+  const int parts = spec.parts();
+  const int experts = spec.linear.experts;
+  const i64 given = std::ssize(masks) / parts;
+  if (masks.size() % parts != 0)
+    refuse("gated experts have two masks each, G and then U, but {} are given", masks.size());
+  if (experts > 0 && given != 1 && given != experts)
+    refuse("there are {} experts, but masks for {}; give those of all, or of one", experts, given);
+  while (std::ssize(masks) < i64{experts} * parts) masks.push_back(masks[masks.size() - parts]);
+  LinearParameters parameters = spec.linear_parameters();
+  parameters.experts = static_cast<int>(masks.size() / parts);
+  return experts_operation(pass, masks, parameters);
+}
+
+OperationPointer operation_of(const LayerSpec& spec, LayerPass pass, std::vector<Mask> masks,
+                              std::optional<std::span<const i32>> slots) {
+  if (spec.op == LayerKind::experts) return experts_of(spec, pass_as<Pass>(pass), std::move(masks));
+  if (std::ssize(masks) != spec.parts()) {
+    refuse("{}, but {} {} given",
+           spec.parts() == 2 ? "a gated layer has two masks, G and then U"
+                             : "a linear layer has one mask",
+           masks.size(), masks.size() == 1 ? "is" : "are");
+  }
+  const LinearParameters parameters = spec.linear_parameters();
+  if (spec.packs_weights()) return std::make_shared<Linear>(std::move(masks), parameters, false);
+  return live_operation(pass_as<Pass>(pass), masks.front(), parameters, spec.capacity, slots);
+}
+
+OperationPointer stored(std::string_view name, std::string_view parameters,
+                        const std::vector<Mask>& masks) {
+  constexpr std::array kPassNames{Linear::kName, Linear::kTransposedName, WeightGradient::kName};
+  for (const Pass pass : kPasses) {
+    if (name != kPassNames.at(static_cast<std::size_t>(pass))) continue;
+    const auto options = parse_canonical_json<LinearParameters>(parameters);
+    if (options.experts > 0) return experts_operation(pass, masks, options);
+    if (pass == Pass::forward) return std::make_shared<Linear>(masks, options, false);
+    if (masks.size() == 1) return live_operation(pass, masks.front(), options);
+  }
+  return nullptr;
+}
+
+}  // namespace
+
+constinit const RequestRules LinearRequest::kRules{
+    kinds(LayerKind::linear, LayerKind::gated, LayerKind::experts), passes_of, operation_of,
+    stored};
+
+}  // namespace maskforge

@@ -1,0 +1,42 @@
+// What an operation tells a LayerSpec, which turns requests for layers into operations.
+//
+// Its part of a request is a struct that holds its parameters, points to them by `kParameters`,
+// and has these RequestRules as `kRules`.
+#pragma once
+
+#include "problem/operation.h"
+#include "problem/ops/field_table.h"
+
+namespace maskforge {
+
+struct LayerSpec;
+
+using OperationPointer = std::shared_ptr<const Operation>;
+
+// Where the backward pass is two products, `backward` stands for both.
+enum class LayerPass { forward, backward, input_gradient, weight_gradient, decode };
+
+constexpr std::string_view noun_of(LayerPass /*any*/) { return "pass"; }
+
+// The pass of the same name in another enumeration.
+template <class To, class From>
+To pass_as(From pass) {
+  return parse_name<To>(name_of(pass));
+}
+
+struct LayerPasses {
+  std::vector<LayerPass> known;
+  std::vector<LayerPass> by_default;
+};
+
+struct RequestRules {
+  unsigned kinds;  // of layer that they are for
+  LayerPasses (*passes)(const LayerSpec& spec);
+  OperationPointer (*operation)(const LayerSpec& spec, LayerPass pass, std::vector<Mask> masks,
+                                std::optional<std::span<const i32>> slots);
+  // As make_operation, but null for a name that is not theirs.
+  OperationPointer (*stored)(std::string_view name, std::string_view parameters,
+                             const std::vector<Mask>& masks);
+};
+
+}  // namespace maskforge
