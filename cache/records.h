@@ -76,6 +76,8 @@ struct Trial {
   std::optional<double> time_us;  // if the status is ok
   std::string message;
   std::string generator;  // set by the store
+
+  bool operator==(const Trial&) const = default;
 };
 
 // A problem as `db list` shows it.

@@ -83,7 +83,8 @@ class Store {
   std::vector<Winner> winners(const Key& key);
   // Absent if it is missing or does not match its checksum.
   std::optional<Binary> binary(const std::string& key);
-  std::vector<Trial> trials(const Key& key, const std::string& generator);
+  // Without a `generator`, those of every version.
+  std::vector<Trial> trials(const Key& key, const std::string& generator = {});
   std::vector<Mask> masks(const Key& key);
   Record record(const Key& key);
 
@@ -112,6 +113,7 @@ class Store {
   void put_winners(const Problem& problem, const Target& target, std::span<const Winner> winners,
                    std::span<const Binary> binaries, const Combine& combine = {});
   // Gives the stored winners the `generator` of these, if they differ from them in nothing else.
+  // The trials of their families get it too; any other family may have changed.
   void restamp(const Key& key, std::span<const Winner> winners);
   void put_trials(const Problem& problem, const Target& target, const std::string& generator,
                   std::span<const Trial> trials);

@@ -159,6 +159,7 @@ std::optional<Binary> Store::binary(const std::string& key) {
 std::vector<Trial> Store::trials(const Key& key, const std::string& generator) {
   const auto snapshot = begin_read();
   std::vector<Trial> found = read_trials(connection_, problem_id(connection_, key));
+  if (generator.empty()) return found;
   std::erase_if(found, [&](const Trial& trial) { return trial.generator != generator; });
   return found;
 }

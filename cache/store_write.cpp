@@ -110,8 +110,16 @@ void Store::restamp(const Key& key, std::span<const Winner> winners) {
   auto transaction = begin_write();
   const i64 id = problem_id(connection_, key);
   std::vector<Winner> held = read_whole_winners(connection_, id, key).winners;
+  if (held.empty()) return;
+  const std::string before = held.front().generator;
   for (Winner& winner : held) winner.generator = winners.front().generator;
   if (!std::ranges::equal(held, winners)) return;
+  for (const Winner& winner : winners) {
+    connection_.run(
+        "UPDATE OR IGNORE trials SET generator = ? WHERE problem = ? AND generator = ? AND "
+        "instr(config, printf('\"family\":\"%s\"', ?))",
+        winner.generator, id, before, winner.family);
+  }
   replace_winners(connection_, id, key, winners, {});
   transaction.commit();
 }

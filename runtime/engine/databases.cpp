@@ -146,12 +146,19 @@ std::optional<Binary> Databases::binary(const std::string& key) {
   return found;
 }
 
+// Another version's verdict stands until this one has passed the config.
 std::set<std::string> Databases::rejected_configs(const Key& key) {
   std::set<std::string> found;
   for_each_store([&](Store& store) {
-    for (const Trial& trial : store.trials(key, generator_version())) {
-      if (trial.status != TrialStatus::ok && trial.status != TrialStatus::failed)
-        found.insert(trial.config);
+    const std::vector<Trial> trials = store.trials(key);
+    std::set<std::string> passed;
+    for (const Trial& trial : trials) {
+      if (trial.status == TrialStatus::ok && trial.generator == generator_version())
+        passed.insert(trial.config);
+    }
+    for (const Trial& trial : trials) {
+      if (trial.status == TrialStatus::ok || trial.status == TrialStatus::failed) continue;
+      if (!passed.contains(trial.config)) found.insert(trial.config);
     }
     return false;
   });

@@ -166,6 +166,38 @@ TEST_CASE_METHOD(Fixture, "live kernels are revalidated too", "[service]") {
   CHECK_FALSE(tune_jobs(jobs).results[0].cached);
 }
 
+TEST_CASE_METHOD(Fixture, "fresh winners keep their families' trials", "[service]") {
+  tune({16});
+  const Record tuned = Store::open_to_read(database)->record(key(16));
+  std::vector<Trial> kept = tuned.trials;
+  std::erase_if(kept, [&](const Trial& trial) {
+    const std::string family = Config::from_json(trial.config).family;
+    return std::ranges::count(tuned.winners, family, &Winner::family) == 0;
+  });
+  REQUIRE_FALSE(kept.empty());
+  make_older(database);
+  Store::open_to_write(database)->forget_trials(key(16));
+  Store::open_to_write(database)->put_trials({operation, 16}, device->target(), "older",
+                                             tuned.trials);
+  REQUIRE(Store::open_to_read(database)->trials(key(16), generator_version()).empty());
+  CHECK(tune({16}).results[0].cached);
+  CHECK(Store::open_to_read(database)->trials(key(16), generator_version()) == kept);
+}
+
+TEST_CASE_METHOD(Fixture, "another version's wrong config is not guessed until it has passed",
+                 "[service]") {
+  const Problem problem{operation, 16};
+  const std::string config = all_candidates(problem, device->target()).front().config.to_json();
+  const auto is_rejected_after = [&](const std::string& generator, TrialStatus status) {
+    Store::open_to_write(database)->put_trials(problem, device->target(), generator,
+                                               {{Trial{config, status}}});
+    return Databases(database, {}, {}).rejected_configs(key(16)).contains(config);
+  };
+  CHECK(is_rejected_after("older", TrialStatus::wrong));
+  CHECK(is_rejected_after("old", TrialStatus::ok));
+  CHECK_FALSE(is_rejected_after(generator_version(), TrialStatus::ok));
+}
+
 TEST_CASE_METHOD(Fixture, "a new stamp is not given to winners that were replaced", "[service]") {
   tune({16});
   make_older(database);
