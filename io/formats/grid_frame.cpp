@@ -19,6 +19,7 @@ struct Sketch {
   i64 numbers = 0;  // fields that are numbers
   bool numbers_columns = false;
   std::string first_field;
+  std::string last_field;
   std::string word;  // a field that is no number: the first field only if no other is
 
   bool plain() const { return numbers == width; }
@@ -55,6 +56,7 @@ std::vector<Sketch> sketch_first_lines(Lines& lines, GridFrame& frame) {
         lines.naming_line([&] { return std::ranges::count_if(fields, is_grid_value); });
     sketch.numbers_columns = separator != kNoSeparator && numbers_columns(*line, fields);
     sketch.first_field = fields[0];
+    sketch.last_field = fields.back();
     const auto word = std::find_if_not(fields.begin() + 1, fields.end(), is_grid_value);
     if (!sketch.plain()) sketch.word = word == fields.end() ? fields[0] : *word;
     Sketch* const above = sketches.empty() ? nullptr : &sketches.back();
@@ -102,6 +104,8 @@ void read_heading(std::span<const Sketch> heading, std::span<const Sketch> rows,
   }
   frame.headed = header.width == row.width;
   frame.cornerless = alike && header.width > 1 && header.width == row.width - 1;
+  if ((frame.headed || frame.cornerless) && !frame.values_only && header.width > 1)
+    refuse_total("column", header.last_field);
   frame.labelled |= frame.headed && (header.first_field.empty() || header.numbers_columns);
 }
 
@@ -112,6 +116,14 @@ bool counts_up(const std::vector<double>& values) {
 }
 
 }  // namespace
+
+void refuse_total(std::string_view what, std::string_view name) {
+  for (const char* const word : {"total", "totals", "grand total", "sum", "all"}) {
+    if (!is_word(name, word)) continue;
+    refuse("the {} {} may add up the others; remove it, or start the file with the line '{}'", what,
+           excerpt(name), kValuesOnly);
+  }
+}
 
 GridFrame find_grid_frame(Lines lines) {
   GridFrame frame;

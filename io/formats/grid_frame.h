@@ -17,6 +17,9 @@ struct GridFrame {
   std::vector<std::string> notes;
 };
 
+// Refuses a row or column with a name that spreadsheets and pandas give to sums of the others.
+void refuse_total(std::string_view what, std::string_view name);
+
 // Judges by the words in the first lines. Refuses one that could be a title or a damaged row.
 GridFrame find_grid_frame(Lines lines);
 

@@ -32,12 +32,6 @@ bool may_group_thousands(std::string_view field) {
   return comma >= 1 && comma <= 3 && field.size() == comma + 4 && field[0] != '0';
 }
 
-void check_label(std::string_view label) {
-  if (!is_word(label, "total") && !is_word(label, "sum")) return;
-  refuse("the row {} may add up the others; remove it, or start the file with the line '{}'",
-         excerpt(label), kValuesOnly);
-}
-
 class GridReader {
  public:
   GridReader(GridFrame& frame, Content content) : frame_(frame), content_(content) {}
@@ -50,7 +44,7 @@ class GridReader {
       lines.naming_line([&] {
         const char separator = split_grid_line(*line, fields);
         if (fields.empty()) return see_empty_line(*line, lines.number());
-        if (frame_.labelled && !frame_.values_only) check_label(fields[0]);
+        if (frame_.labelled && !frame_.values_only) refuse_total("row", fields[0]);
         read_row(std::span(fields).subspan(frame_.labelled ? 1 : 0), separator, lines.number());
       });
     }

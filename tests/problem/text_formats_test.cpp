@@ -90,6 +90,9 @@ TEST_CASE("a grid that could be misread is refused with its line", "[problem]") 
   CHECK_REFUSED(grid("a,b,note\n1,0,ok\n0,1,ok\n"), "line 2: 'ok' is not");
   CHECK_REFUSED(grid("q,n/a,1\nk,0,1\n"), "line 1: 'n/a' is not");
   CHECK_REFUSED(grid("q,1,1\nk,0,1\nTotal,1,2\n"), "line 3: the row 'Total' may add up");
+  CHECK_REFUSED(grid(",a,b\nq,1,1\nk,0,1\nAll,1,2\n"), "line 4: the row 'All' may add up");
+  CHECK_REFUSED(grid(",a,b\nq,1,1\nk,0,1\nGrand Total,1,2\n"), "'Grand Total' may add up");
+  CHECK_REFUSED(grid(",a,b,Total\nq,1,1,2\nk,0,1,1\n"), "the column 'Total' may add up");
   CHECK_REFUSED(grid("# only a note\n"), "no rows");
   CHECK_REFUSED(grid(gzipped("1 0\n").substr(0, 14)), "cut short");
 }
