@@ -144,7 +144,7 @@ class MASKFORGE_API AttentionLayer {
   ~AttentionLayer();
 
   const std::vector<Mask>& masks() const;
-  const std::vector<KernelInfo>& kernels(AttentionPass pass) const;  // none, unless requested
+  std::vector<KernelInfo> kernels(AttentionPass pass) const;  // none, unless requested
 
   // As LinearLayer::refresh. From then on, each of the two layers has its own masks.
   [[nodiscard]] AttentionLayer refresh() const;
@@ -173,6 +173,7 @@ class MASKFORGE_API AttentionLayer {
 
  private:
   friend class Library;
+  friend struct Internal;
   explicit AttentionLayer(LayerCore core);
   std::unique_ptr<LayerCore> core_;
 };

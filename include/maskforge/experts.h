@@ -40,7 +40,7 @@ struct ExpertsOptions {
 class MASKFORGE_API Experts {
  public:
   const std::vector<Mask>& masks() const;
-  const std::vector<KernelInfo>& kernels(Pass pass) const;  // none, unless it was requested
+  std::vector<KernelInfo> kernels(Pass pass) const;  // none, unless it was requested
 
   [[nodiscard]] Experts refresh() const;  // as LinearLayer::refresh
 
@@ -57,6 +57,7 @@ class MASKFORGE_API Experts {
 
  private:
   friend class Library;
+  friend struct Internal;
   explicit Experts(LayerCore core);
   std::shared_ptr<const LayerCore> core_;
 };

@@ -83,7 +83,7 @@ class MASKFORGE_API LiveLinear {
 
   const Mask& mask() const;
   std::int64_t capacity() const;
-  const std::vector<KernelInfo>& kernels(Pass pass) const;  // none, unless it was requested
+  std::vector<KernelInfo> kernels(Pass pass) const;  // none, unless it was requested
 
   // As LinearLayer::refresh. From then on, each of the two layers has its own mask.
   [[nodiscard]] LiveLinear refresh() const;
@@ -110,6 +110,7 @@ class MASKFORGE_API LiveLinear {
 
  private:
   friend class Library;
+  friend struct Internal;
   explicit LiveLinear(LayerCore core);
   std::unique_ptr<LayerCore> core_;
 };

@@ -89,7 +89,7 @@ maskforge_status maskforge_attention_get_info(const maskforge_attention* layer, 
 maskforge_status maskforge_attention_get_kernel(const maskforge_attention* layer, int32_t pass,
                                                 size_t index, maskforge_kernel_info* info) {
   return guarded([&] {
-    describe(required(layer, "the layer").layer.kernels(one_pass<AttentionPass>(pass)), index,
+    describe(kernels_of(required(layer, "the layer").layer, one_pass<AttentionPass>(pass)), index,
              info);
   });
 }

@@ -36,7 +36,7 @@ maskforge_status maskforge_experts_get_info(const maskforge_experts* experts, in
 maskforge_status maskforge_experts_get_kernel(const maskforge_experts* experts, int32_t pass,
                                               size_t index, maskforge_kernel_info* info) {
   return guarded([&] {
-    describe(required(experts, "the layer").layer.kernels(one_pass<Pass>(pass)), index, info);
+    describe(kernels_of(required(experts, "the layer").layer, one_pass<Pass>(pass)), index, info);
   });
 }
 

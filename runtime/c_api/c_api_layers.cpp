@@ -184,7 +184,7 @@ maskforge_status maskforge_live_get_info(const maskforge_live* layer, int32_t pa
 maskforge_status maskforge_live_get_kernel(const maskforge_live* layer, int32_t pass, size_t index,
                                            maskforge_kernel_info* info) {
   return guarded([&] {
-    describe(required(layer, "the layer").layer.kernels(one_pass<Pass>(pass)), index, info);
+    describe(kernels_of(required(layer, "the layer").layer, one_pass<Pass>(pass)), index, info);
   });
 }
 

@@ -6,6 +6,8 @@
 #include "problem/ops/layer_spec.h"
 #include "problem/ops/training.h"
 #include "runtime/c_api/c_api.h"
+#include "runtime/layers/internal.h"
+#include "runtime/layers/layer_core.h"
 
 // NOLINTBEGIN(readability-identifier-naming)
 struct maskforge_linear {
@@ -92,6 +94,12 @@ template <class... Given>
 Weights packed(const maskforge_linear* layer, void* memory, const Given&... values) {
   const LinearLayer& packer = required(layer, "the layer").layer;
   return memory == nullptr ? packer.pack(values...) : packer.pack(values..., memory);
+}
+
+// They last as long as the layer, as the strings that `describe` hands out must.
+template <class Layer, class OwnPass>
+const std::vector<KernelInfo>& kernels_of(const Layer& layer, OwnPass pass) {
+  return Internal::core(layer).kernels(pass_as<LayerPass>(pass));
 }
 
 }  // namespace maskforge::c_api

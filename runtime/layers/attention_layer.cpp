@@ -69,7 +69,7 @@ const std::vector<Mask>& AttentionLayer::masks() const { return core_->masks(); 
 AttentionLayer AttentionLayer::refresh() const { return AttentionLayer(core_->refreshed()); }
 void AttentionLayer::set_masks(const std::vector<Mask>& masks) { core_->set_masks(masks); }
 
-const std::vector<KernelInfo>& AttentionLayer::kernels(AttentionPass pass) const {
+std::vector<KernelInfo> AttentionLayer::kernels(AttentionPass pass) const {
   return core_->kernels(pass_as<LayerPass>(pass));
 }
 

@@ -11,6 +11,11 @@ struct Internal {
   static Library library(std::shared_ptr<Engine> engine) { return Library(std::move(engine)); }
   static const std::shared_ptr<Engine>& engine(const Library& library) { return library.engine_; }
 
+  template <class Layer>
+  static const LayerCore& core(const Layer& layer) {
+    return *layer.core_;
+  }
+
   static Weights weights(Memory memory, std::string format) {
     Weights made;
     made.memory_ = std::move(memory);

@@ -53,7 +53,7 @@ void LiveLinear::set_mask(const Mask& mask, std::span<const i32> slots) {
   core_->set_masks({mask}, slots);
 }
 
-const std::vector<KernelInfo>& LiveLinear::kernels(Pass pass) const {
+std::vector<KernelInfo> LiveLinear::kernels(Pass pass) const {
   return core_->kernels(pass_as<LayerPass>(pass));
 }
 
@@ -92,7 +92,7 @@ Experts::Experts(LayerCore core) : core_(std::make_shared<LayerCore>(std::move(c
 const std::vector<Mask>& Experts::masks() const { return core_->masks(); }
 Experts Experts::refresh() const { return Experts(core_->refreshed()); }
 
-const std::vector<KernelInfo>& Experts::kernels(Pass pass) const {
+std::vector<KernelInfo> Experts::kernels(Pass pass) const {
   return core_->kernels(pass_as<LayerPass>(pass));
 }
 
