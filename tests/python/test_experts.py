@@ -6,6 +6,8 @@ import io
 import numpy as np
 import pytest
 import torch
+from torch.autograd import forward_ad
+from torch.func import functional_call
 from torch.nn.functional import silu
 
 import maskforge
@@ -272,6 +274,45 @@ def test_a_mixture_with_biases(device, kind):
         compiled = torch.compile(moe, backend="aot_eager", fullgraph=True)
         assert_all_close([moe(x), compiled(x)], wanted[:1] * 2, tolerance)
         assert not moe.gate_up(x, ends)[30:].any()
+
+
+@on_each_device
+@pytest.mark.parametrize("compiled", [False, True])
+def test_a_nan_stays_with_its_expert(device, compiled):
+    layer = mft.GroupedLinear([RAGGED] * 3, bias=True, device=device, dtype=torch.float64)
+    run = torch.compile(layer, backend="aot_eager", fullgraph=True) if compiled else layer
+    ends = torch.tensor([3, 3, 7], dtype=torch.int32, device=device)
+    with torch.no_grad():
+        layer.bias[1] = -torch.inf
+    y = run(layer.weight.new_ones(9, 27), ends)
+    assert y.isfinite().all()
+    dy = torch.ones_like(y)
+    dy[7:] = dy[0, 0] = torch.nan
+    y.backward(dy)
+    wanted = y.new_tensor([3, 0, 4])[:, None].repeat(1, 22)
+    wanted[0, 0] = torch.nan
+    torch.testing.assert_close(layer.bias.grad, wanted, equal_nan=True)
+
+
+def test_the_second_derivatives_of_a_bias():
+    layer = mft.GroupedLinear([RAGGED] * 2, bias=True, dtype=torch.float64).requires_grad_(False)
+    call = layer.weight.new_ones(4, 27), torch.tensor([1, 3], dtype=torch.int32)
+    assert torch.autograd.gradgradcheck(
+        lambda bias: functional_call(layer, {"bias": bias}, call).square(),
+        layer.bias.clone().requires_grad_(),
+    )
+
+
+def test_a_tangent_of_a_bias_is_refused():
+    experts = mft.GroupedLinear([RAGGED], bias=True)
+    gated = mft.GatedLinear(RAGGED, OTHER, bias=True)
+    mft.freeze(gated)
+    x, ends = torch.ones(2, 27), torch.tensor([2], dtype=torch.int32)
+    for layer, name, call in ((experts, "bias", (x, ends)), (gated, "both.bias", (x,))):
+        bias = layer.get_parameter(name).detach()
+        with forward_ad.dual_level(), torch.no_grad():
+            with pytest.raises(maskforge.Error, match="forward-mode"):
+                functional_call(layer, {name: forward_ad.make_dual(bias, bias)}, call)
 
 
 def test_tuning_covers_gates_experts_and_quantized_layers(tmp_path):

@@ -15,7 +15,7 @@ from .._multiplier import Activation
 from . import _blocks, _fans, _ops
 from ._fixed import FixedMaskModule
 from ._groups import Groups
-from ._operands import gradient_dtype
+from ._operands import gradient_dtype, refuse_tangents
 from ._parts import Gate, check_alike
 from ._tracking._graphs import is_traced
 from ._tracking._holder import Record
@@ -29,12 +29,6 @@ def full_masks(experts: int, out_features: int, in_features: int) -> list[Mask]:
     count = _native.integer("the number of experts", experts, 1, MAX_EXPERTS)
     shape = (out_features, in_features)
     return [Mask.from_indices(shape, shape, [0, 1], [0])] * count
-
-
-def _memberships(ends: Tensor, rows: int) -> Tensor:
-    """[rows, experts]. A product with it has a gradient that adds in a fixed order."""
-    is_before = torch.arange(rows, device=ends.device)[:, None] < ends
-    return is_before.int().diff(dim=1, prepend=is_before.new_zeros(rows, 1, dtype=torch.int32))
 
 
 class GroupedLinear(FixedMaskModule):
@@ -128,6 +122,7 @@ class GroupedLinear(FixedMaskModule):
         """
         x, weight, ops = _ops.in_product_type(input, self.weight), self.weight, torch.ops.maskforge
         bias, needs_gradient = self.bias, _ops.needs_gradient(x, weight, self.bias)
+        refuse_tangents(bias)
         if not needs_gradient and not is_traced(x):
             groups: Groups = self._current()
             return groups.forward(x, weight, bias, ends, fused=True)
@@ -140,7 +135,7 @@ class GroupedLinear(FixedMaskModule):
         if bias is not None:
             if self._gate is not None and self._rows != 2 * self.out_features:
                 y = torch.cat(self._gate.halves(y), dim=-1)
-            y = y + _memberships(ends, x.shape[0]).to(y.dtype) @ bias.to(y.dtype)
+            y = ops.grouped_add_bias(y, bias.to(y.dtype), [ends])
         return y if self._gate is None else self._gate.apply(y)
 
     def to_dense(self) -> Tensor:

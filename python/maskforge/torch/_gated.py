@@ -11,6 +11,7 @@ from .._mask import Mask
 from .._multiplier import Activation
 from . import _ops
 from ._layer import BlockSparseLinear
+from ._operands import refuse_tangents
 from ._parts import Gate, stacked
 from ._sparsity import Sparsity
 from ._tracking._graphs import is_traced
@@ -78,6 +79,7 @@ class GatedLinear(HasKernels, nn.Module):
         if not fuses or _ops.needs_gradient(input, both.weight, both.bias):
             return self._gate.apply(both(input))
         x = _ops.in_product_type(input, both.weight)
+        refuse_tangents(both.bias)
         bias = None if both.bias is None else both.bias.to(x.dtype)
         if not is_traced(x):
             sparsity: Sparsity = both._current()

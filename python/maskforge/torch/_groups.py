@@ -167,3 +167,41 @@ _ops.define(
     functools.partial(_forward, fused=True),
     _ops.fake_product,
 )
+
+
+def _experts_of(rows: Tensor, ends: Tensor) -> Tensor:
+    """Rows after the last run get the number of experts."""
+    return (torch.arange(len(rows), device=ends.device)[:, None] >= ends).sum(1)
+
+
+def _add_bias(y: Tensor, bias: Tensor, stored: list[Tensor]) -> Tensor:
+    return torch.nn.functional.pad(bias, (0, 0, 0, 1))[_experts_of(y, stored[0])].add_(y)
+
+
+def _bias_gradient(dy: Tensor, stored: list[Tensor]) -> Tensor:
+    """Adds in a fixed order. As an operation it is not compiled into atomic additions."""
+    (ends,), wide = stored, dy.to(torch.promote_types(dy.dtype, torch.float32))
+    sums: Tensor = torch.ops.aten.embedding_dense_backward(
+        wide, _experts_of(dy, ends), len(ends) + 1, len(ends), False
+    )
+    return sums[:-1].to(dy.dtype, copy=True)
+
+
+def _bias_gradient_backward(ctx: Any, gradient: Tensor) -> tuple[Any, ...]:
+    dy, ends = ctx.saved_tensors
+    return torch.ops.maskforge.grouped_add_bias(torch.zeros_like(dy), gradient, [ends]), [None]
+
+
+_sum_runs = _ops.define(
+    "grouped_bias_gradient(Tensor dy, Tensor[] stored) -> Tensor",
+    _bias_gradient,
+    lambda dy, stored: dy.new_empty(stored[0].shape[0], dy.shape[1]),
+    _bias_gradient_backward,
+)
+_ops.define(
+    "grouped_add_bias(Tensor y, Tensor bias, Tensor[] stored) -> Tensor",
+    _add_bias,
+    lambda y, *_: y.new_empty(y.shape),
+    lambda ctx, dy: (dy, _sum_runs(dy, [*ctx.saved_tensors]), [None]),
+    lambda ctx, inputs, output: ctx.save_for_backward(*inputs[2]),
+)
