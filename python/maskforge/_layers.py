@@ -2,6 +2,7 @@
 
 import ctypes
 import dataclasses
+import functools
 import json
 import struct
 from collections.abc import Callable, Sequence
@@ -73,8 +74,8 @@ class Layer:
     """
 
     launch: Callable[..., None]
+    workspace_for: Callable[..., int]
     memory: Any  # the caller's, if that holds the packed weights
-    _last: tuple[tuple[int, ...], int]  # the sizes last asked about, and their workspace
 
     def __init__(self, request: Request, operands: str, sizes: str = "batch") -> None:
         self._request, self._product = request, request.product.encode()
@@ -90,14 +91,6 @@ class Layer:
         fresh = _native.create("layer", "layer_refresh", self._handles[-1])
         if self._kernels_of(fresh) != self.kernels:
             self._adopt(fresh)
-
-    def workspace_for(self, *sizes: int) -> int:
-        last = self._last
-        if last[0] != sizes:
-            words = self._pack_sizes(*sizes)
-            needed = _native.fill("binding_get_workspace_bytes", c_size_t(), self._sizing, words)
-            last = self._last = sizes, needed.value
-        return last[1]
 
     def set_masks(self, masks: Sequence[Mask], slots: NDArray[np.int32] | None = None) -> None:
         """`slots` says where a live linear layer's values hold each block; by default, first."""
@@ -155,19 +148,28 @@ class Layer:
 
     def _adopt(self, handle: c_void_p) -> None:
         binding, words = self._bind(handle, f"stream workspace workspace_bytes {self._operands}")
-        run = _native.function("binding_launch")
+        sizing, size_words = self._bind(handle, self._sizes)
+        run, former = _native.function("binding_launch"), getattr(self, "launch", None)
 
         def launch(*operands: float) -> None:
             if status := run(binding, words(*operands)):
-                _native.raise_status(status)
+                # A call that began before a refresh brings the workspace of the former kernels.
+                if former is None or status != _native.INPUT_ERROR:
+                    _native.raise_status(status)
+                former(*operands)
+
+        @functools.lru_cache(maxsize=1)
+        def workspace_for(*sizes: int) -> int:
+            needed = c_size_t()
+            _native.fill("binding_get_workspace_bytes", needed, sizing, size_words(*sizes))
+            return needed.value
 
         self._handles.append(handle)
-        self._sizing, self._pack_sizes = self._bind(handle, self._sizes)
-        self._last = ((), 0)
-        self.workspace_bytes = self.workspace_for(*(0 for _ in self._sizes.split()))
         self.weights_bytes: int = self._info(handle).weights_bytes
         self.kernels = self._kernels_of(handle)
-        self.launch = launch
+        self.launch = launch  # first, so that no thread brings the new size to the former kernels
+        self.workspace_for = workspace_for
+        self.workspace_bytes = workspace_for(*(0 for _ in self._sizes.split()))
 
 
 class HasKernels:

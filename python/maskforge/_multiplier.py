@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Sequence
-from typing import Any, Literal, NamedTuple, get_args
+from typing import Any, Literal, NamedTuple
 
 from . import _native, _settings, _tuning
 from ._dlpack import View
@@ -11,7 +11,7 @@ from ._frameworks import LONG_NAMES, SHORT_NAMES, Framework, adopt, framework_of
 from ._layers import HasKernels, Layer, Request
 from ._mask import Mask
 
-Activation = Literal["none", "relu", "gelu", "gelu_tanh", "silu", "relu2"]
+Activation = str  # the runtime knows the names, and lists them if it is given another
 
 
 _OPERANDS = (
@@ -188,7 +188,8 @@ class Multiplier(HasKernels):
         key = (device, dtype, epilogue)
         if key in self._layers:
             return self._layers[key]
-        _native.number_of("activation", epilogue.activation, get_args(Activation))
+        if not (epilogue.activation and isinstance(epilogue.activation, str)):
+            raise InputError(f"the activation is {epilogue.activation!r}, but must be a name")
         layer = Layer(self._request(*key), _OPERANDS)
         self._pack(layer)
         return self._layers.setdefault(key, layer)

@@ -25,7 +25,8 @@ ORIGINS = ("tuned", "recompiled", "borrowed", "heuristic", "unmeasured")
 FP8_GROUP = 128  # the activations that share a scale
 ALIGNMENT = 256  # of workspaces and packed weights
 
-_ERRORS = {2: InputError, 3: MissError, 4: MemoryError}
+INPUT_ERROR = 2
+_ERRORS = {INPUT_ERROR: InputError, 3: MissError, 4: MemoryError}
 
 
 def _fields(kind: Any, names: str) -> list[tuple[str, Any]]:

@@ -9,6 +9,7 @@ import torch
 import maskforge
 import maskforge.torch as mft
 from maskforge import patterns
+from maskforge._layers import Layer, Request
 
 MASK = patterns.uniform((32, 32), 16, 0.5)
 QUICK = {"effort": "quick", "budget": 1, "progress": False}
@@ -90,3 +91,18 @@ def test_a_matrix_refreshes(tmp_path):
     matrix.refresh()
     assert [kernel.origin for kernel in matrix.kernels] == ["tuned"]
     np.testing.assert_allclose(matrix.linear(x), before, atol=1e-12)
+
+
+def test_a_call_that_began_before_a_refresh_ends_rightly(tmp_path):
+    maskforge.configure(database=tmp_path / "own.db", threads=1, batches=[1])
+    weight, x = np.random.default_rng(0).normal(size=(2, 32, 32))
+    matrix = maskforge.matrix(weight, mask=MASK)
+    before = matrix.linear(x)
+    (layer,) = matrix._requested()
+    # Stands for kernels that need more workspace than the call has brought.
+    greedy = Layer(Request([MASK], "cpu", "f64", batches=[4096]), layer._operands)
+    size = layer.workspace_for(32)
+    assert greedy.workspace_for(32) > size
+    layer._adopt(greedy._handles[0])
+    layer.workspace_for = lambda _: size
+    np.testing.assert_array_equal(matrix.linear(x), before)

@@ -47,9 +47,10 @@ def run_weight_gradient(
     rows, cols = mask.shape
     x, x_address, x_stride = _rows(x, cols)
     dy, dy_address, dy_stride = _rows(dy, rows)
-    stream, workspace, _held = _context(x, kernel.workspace_bytes)
+    size = kernel.workspace_bytes
+    stream, workspace, _held = _context(x, size)
     kernel.launch(
-        stream, workspace, kernel.workspace_bytes, x.numel() // cols,
+        stream, workspace, size, x.numel() // cols,
         x_address, x_stride, dy_address, dy_stride, dw.data_ptr(), accumulate,
     )  # fmt: skip
 
@@ -342,12 +343,11 @@ class Sparsity(Holder):
         _values, address = _readable(weight, dtype)
         batch, shape, strides = layout
         dx = empty(shape, strides, dtype, device)
-        stream, workspace, _held = _context(dy, kernel.workspace_bytes)
+        size = kernel.workspace_bytes
+        stream, workspace, _held = _context(dy, size)
         if captures:
             self._guard(kernel)
-        kernel.launch(
-            stream, workspace, kernel.workspace_bytes, batch, start, stride, address, dx.data_ptr()
-        )
+        kernel.launch(stream, workspace, size, batch, start, stride, address, dx.data_ptr())
         return dx
 
     def weight_gradient(self, x: Tensor, dy: Tensor, wanted: torch.dtype) -> Tensor:
