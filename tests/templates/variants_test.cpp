@@ -39,6 +39,21 @@ TEST_CASE("gates and experts compile without a spill", "[templates]") {
   check_variant(Variant::experts_dw, {.experts = 8}, 4096, "sm_90a");
 }
 
+TEST_CASE("the widest jobs of experts compile", "[templates]") {
+  const Target target = generic_target("sm_90a");
+  const std::vector parts(2, patterns::uniform({256, 256}, {128, 128}, 0.5));
+  const Problem problem{experts_operation(Pass::forward, parts, {.experts = 2}), 4096};
+  std::map<int, Config> widest;  // by the warpgroups
+  for (const Candidate& each : all_candidates(problem, target)) {
+    if (each.config.family != "grouped") continue;
+    Config& held = widest.try_emplace(each.config.number("warpgroups"), each.config).first->second;
+    if (each.config.number("tokens") > held.number("tokens")) held = each.config;
+  }
+  REQUIRE(widest.size() == 2);
+  for (const auto& [warpgroups, config] : widest)
+    check_clean(make_plan(problem, target, config, Binding::baked), target);
+}
+
 TEST_CASE("quantized kernels compile without a spill", "[templates]") {
   const LinearParameters int4{.quantization = Quantization::int4, .group = 128};
   check_variant(Variant::integers, int4, 1, "sm_90a");

@@ -79,6 +79,8 @@ class GroupedFamily final : public LinearFamily {
     for (const Config& config : space.configs()) {
       const GroupedConfig c = kernel_config(problem, config);
       const int accumulators = problem.sides() * c.slabs() * c.tokens / 2;
+      // One instruction must fit the registers of the launch, before the helpers give theirs up.
+      if (c.warpgroups == 1 && c.tokens > 192) continue;
       if (block.rows % c.tile_rows == 0 && c.slabs() > 0 && c.slabs() <= 2 && c.stages >= 3 &&
           accumulators <= kernels::registers_of_two(c.warpgroups) - 40 &&
           c.tokens <= std::max<i64>(16, 8 * problem.run_tokens()) &&
