@@ -310,9 +310,9 @@ def test_a_tangent_of_a_bias_is_refused():
     x, ends = torch.ones(2, 27), torch.tensor([2], dtype=torch.int32)
     for layer, name, call in ((experts, "bias", (x, ends)), (gated, "both.bias", (x,))):
         bias = layer.get_parameter(name).detach()
-        with forward_ad.dual_level(), torch.no_grad():
-            with pytest.raises(maskforge.Error, match="forward-mode"):
-                functional_call(layer, {name: forward_ad.make_dual(bias, bias)}, call)
+        refusal = pytest.raises(maskforge.Error, match="forward-mode")
+        with forward_ad.dual_level(), torch.no_grad(), refusal:
+            functional_call(layer, {name: forward_ad.make_dual(bias, bias)}, call)
 
 
 def test_tuning_covers_gates_experts_and_quantized_layers(tmp_path):

@@ -4,6 +4,7 @@
 #include "support/catch.h"
 #include "support/fixture.h"
 #include "support/records.h"
+#include "tuner/builder.h"
 
 namespace maskforge::test {
 
@@ -81,11 +82,25 @@ TEST_CASE_METHOD(Fixture, "a near winner lends its config, and never its binary"
 }
 
 TEST_CASE_METHOD(Fixture, "a winner without tensor cores is not lent to tf32", "[runtime]") {
-  const Mask mask = patterns::equal_rows({256, 1024}, {64, 64}, 0.25);
+  const Mask mask = patterns::equal_rows({1024, 1024}, {64, 64}, 0.25);
   operation = std::make_shared<Linear>(mask, LinearParameters{.dtype = DType::f32});
-  REQUIRE(tune({256}).results[0].winners[0].family == "fma");
-  const LinearLayer layer = library().linear(
-      mask, {.dtype = DType::f32, .batches = {256}, .compact = true, .tf32 = true});
+  const Problem problem{operation, 4096};
+  const Target& target = device->target();
+  Candidates offered = all_candidates(problem, target);
+  std::erase_if(offered, [](const Candidate& each) { return each.config.layout != Layout::bsr; });
+  const Config& config = offered.front().config;
+  REQUIRE(config.family == "fma");
+  Builder builder(target, device->compiler(), 1);
+  std::vector<Binary> binaries;
+  Winner winner = winner_of(*operation, {builder.build(problem, config, Binding::baked).get()},
+                            target, device->compiler(), binaries);
+  winner.time_us = 100;
+  Store::open_to_write(database)->put_winners(problem, target, {{winner}}, binaries);
+
+  LinearOptions wanted{.dtype = DType::f32, .batches = {4096}, .bias = true, .compact = true};
+  CHECK(library().linear(mask, wanted).kernels()[0].origin == Origin::borrowed);
+  wanted.tf32 = true;
+  const LinearLayer layer = library().linear(mask, wanted);
   CHECK(layer.kernels()[0].origin == Origin::heuristic);
   CHECK(layer.kernels()[0].family == "mma");
 }
