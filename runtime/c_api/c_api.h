@@ -58,6 +58,7 @@ std::size_t declared_size(const void* given, std::string_view name);
 template <class Struct>
 Struct read_struct(const Struct* given, std::string_view name) {
   const std::size_t size = declared_size(given, name);
+  if (size == sizeof(Struct)) return *given;
   const auto* const bytes = reinterpret_cast<const char*>(given);
   const std::size_t known = std::min(size, sizeof(Struct));
   if (std::any_of(bytes + known, bytes + size, [](char byte) { return byte != 0; })) {

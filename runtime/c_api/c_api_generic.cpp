@@ -169,7 +169,7 @@ maskforge_status maskforge_binding_launch(const maskforge_binding* binding,
                                           const maskforge_operand* operands) {
   return guarded([&] {
     const maskforge_binding& own = required(binding, "the binding");
-    const Arguments given = own.read(operands);
+    Arguments given = own.read(operands);
     const auto* const packed = given.pointer<const maskforge_weights*>(kWeights);
     own.core->launch(own.pass, given.call,
                      Workspace(given.pointer<void*>(kWorkspace), given.extras[kWorkspaceBytes]),

@@ -132,7 +132,7 @@ Workspace LayerCore::make_workspace(i64 bytes) const {
   return Internal::workspace(engine_->device(), bytes);
 }
 
-void LayerCore::launch(LayerPass pass, Call call, const Workspace& workspace, Stream stream,
+void LayerCore::launch(LayerPass pass, Call& call, const Workspace& workspace, Stream stream,
                        const Weights* weights) const {
   const PassState& own = state(pass);
   const DeviceChecks check(packer_ ? "run" : Names<LayerPass>::kNames.at(static_cast<int>(pass)),

@@ -28,9 +28,13 @@ class LayerCore {
   i64 workspace_bytes(std::optional<i64> batch = {}) const;
   Workspace make_workspace(i64 bytes) const;
 
-  // The call is the caller's, unchecked. `weights` are those of a layer that packs them.
-  void launch(LayerPass pass, Call call, const Workspace& workspace, Stream stream,
+  // The call is the caller's, unchecked, and is completed in place. `weights` are those of a layer
+  // that packs them.
+  void launch(LayerPass pass, Call& call, const Workspace& workspace, Stream stream,
               const Weights* weights = nullptr) const;
+  void launch(LayerPass pass, Call&& call, const Workspace& workspace, Stream stream) const {
+    launch(pass, call, workspace, stream);
+  }
 
  private:
   struct PassState {

@@ -66,7 +66,7 @@ Weights LinearLayer::pack(const Values& gate, const Values& up, void* memory) co
 
 void LinearLayer::run(const LinearOperands& operands, const Workspace& workspace,
                       Stream stream) const {
-  const Call call{
+  Call call{
       .buffers = {operands.x, nullptr, operands.bias, operands.residual, operands.y, nullptr,
                   operands.x_scales, operands.y_scales},
       .scalars = {operands.batch, operands.x_stride.value_or(kUnset),
