@@ -103,7 +103,7 @@ struct ShowFlags : Command {
 // A name wins over an id, an id over the start of a hash, and that over a pattern.
 std::vector<Entry> select(const Database& database, const std::string& which) {
   constexpr std::size_t kShortestHash = 4;
-  const auto matching = which.empty() ? std::vector<Entry>() : database.entries({.name = which});
+  auto matching = which.empty() ? std::vector<Entry>() : database.entries({.name = which});
   std::vector<Entry> found = matching;
   std::erase_if(found,
                 [&](const Entry& each) { return std::ranges::count(each.names, which) == 0; });

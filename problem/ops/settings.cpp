@@ -16,8 +16,8 @@ using Words = std::span<const std::string_view>;
 template <class Access>
 Setting make_setting(std::string_view key, Access access, const FieldInfo& info) {
   const LayerSpec defaults;
-  const auto initial = access(defaults);
-  using Value = std::remove_const_t<decltype(initial)>;
+  const auto& initial = access(defaults);
+  using Value = std::remove_cvref_t<decltype(initial)>;
   Setting setting{key, info, Form::count, std::string(info.help)};
   if constexpr (std::is_same_v<Value, bool>) {
     setting.form = Form::toggle;

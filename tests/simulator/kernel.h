@@ -26,7 +26,7 @@ class SimulatedKernel {
   void read_fields(std::string_view list, Values&... values) const {
     const auto next_name = [&] {
       list.remove_prefix(list.find('.') + 1);
-      const std::string name(list.substr(0, list.find(',')));
+      std::string name(list.substr(0, list.find(',')));
       list.remove_prefix(name.size());
       return name;
     };

@@ -32,7 +32,7 @@ inline bool contains(std::string_view text, std::string_view part) {
 
 #define CHECK_CONTAINS(text, part)                    \
   do {                                                \
-    const std::string searched = (text);              \
+    const std::string& searched = (text);             \
     CAPTURE(searched);                                \
     CHECK(maskforge::test::contains(searched, part)); \
   } while (false)

@@ -28,7 +28,7 @@ OutputRow::OutputRow(Routine& routine, const LinearProblem& problem, const Value
 Value OutputRow::finished(const Value& at,
                           const std::function<Value(int side)>& accumulator) const {
   const auto z = [&](int side) {
-    const Value own = accumulator(side);
+    Value own = accumulator(side);
     if (!bias_) return own;
     return own + elements_.load(*bias_ + (at + side * problem_.shape().rows), own.lanes());
   };
