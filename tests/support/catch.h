@@ -32,7 +32,7 @@ inline bool contains(std::string_view text, std::string_view part) {
 
 #define CHECK_CONTAINS(text, part)                    \
   do {                                                \
-    const std::string& searched = (text);             \
+    const auto searched = std::string(text);          \
     CAPTURE(searched);                                \
     CHECK(maskforge::test::contains(searched, part)); \
   } while (false)
