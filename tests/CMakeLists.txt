@@ -49,6 +49,9 @@ target_link_libraries(maskforge_tests PRIVATE maskforge_test_support maskforge_t
                       Catch2::Catch2 SQLite::SQLite3 nlohmann_json::nlohmann_json)
 # Test bodies take much longer to optimise than to run.
 target_compile_options(maskforge_tests PRIVATE -O0)
+if(CMAKE_CXX_FLAGS MATCHES -fsanitize=address)
+  target_compile_definitions(maskforge_tests PRIVATE MASKFORGE_FEW_SEEDS)
+endif()
 add_dependencies(maskforge_tests maskforge_command maskforge_simulated)
 
 # A folder's tests carry its name as their first tag.

@@ -8,7 +8,7 @@ namespace maskforge::test {
 
 TEST_CASE("attention's tables give the reference's results", "[generator][attention]") {
   const auto kind = GENERATE(from_range(attention_families(generic_target("sm_90a"))));
-  const int seed = GENERATE(range(0, 10));
+  const int seed = GENERATE(range(0, seeds(10)));
   const SimulatedDevice device("sm_90a");
   Random random(seed);
   const auto chosen =
@@ -34,7 +34,7 @@ TEST_CASE("jobs that are cut give the reference's results", "[generator][attenti
   const std::string family = kind.first;
   const AttentionPass pass = kind.second;
   if (pass == AttentionPass::decode) return;
-  const int seed = GENERATE(range(0, 6));
+  const int seed = GENERATE(range(0, seeds(6)));
   const SimulatedDevice device("sm_90a");
   Random random(seed);
   const auto draw = [&] {

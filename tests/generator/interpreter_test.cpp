@@ -9,7 +9,7 @@ namespace maskforge::test {
 TEST_CASE("every family's tables compute the product, at any batch", "[generator]") {
   const std::string family =
       GENERATE(from_range(families_taking(draw_linear, generic_target("sm_90a"))));
-  const int seed = GENERATE_COPY(range(0, family == "panel" ? 100 : 30));
+  const int seed = GENERATE_COPY(range(0, seeds(family == "panel" ? 100 : 30)));
   Random random(seed);
   const SimulatedDevice device;
   const Problem problem = draw_for(family, draw_linear, device.target(), random);

@@ -10,7 +10,7 @@ namespace maskforge::test {
 
 TEST_CASE("a live plan computes its pass, and takes another mask's tables", "[generator]") {
   const auto kind = GENERATE(from_range(live_families(generic_target("sm_90a"))));
-  const int seed = GENERATE_COPY(range(0, kind.first == "panel" ? 30 : 12));
+  const int seed = GENERATE_COPY(range(0, seeds(kind.first == "panel" ? 30 : 12)));
   Random random(seed);
   const SimulatedDevice device;
   const LiveCase masks = random_live_case(kind.first, kind.second, device.target(), random);

@@ -10,7 +10,7 @@ TEST_CASE("the tables of gates, experts and quantized weights compute the produc
   const Variant variant = GENERATE(from_range(kVariants));
   const SimulatedDevice device;
   for (const std::string& family : families_of(variant, device.target())) {
-    for (int seed = 0; seed < 12; ++seed) {
+    for (int seed = 0; seed < seeds(12); ++seed) {
       Random random(seed);
       const VariantCase each = random_variant(family, variant, device.target(), random);
       const i64 batch = pick<i64>(random, {1, 17, 67});

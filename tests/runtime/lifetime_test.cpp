@@ -59,7 +59,7 @@ TEST_CASE_METHOD(Fixture, "a child that is forked during requests can make its o
   const std::jthread busy([&](const std::stop_token& stop) {
     for (int seed = 0; !stop.stop_requested(); ++seed) make(seed % 4);
   });
-  for (int round = 0; round < 20; ++round) {
+  for (int round = 0; round < seeds(20); ++round) {
     CHECK(succeeded(start_child([&] {
       ::alarm(60);
       return !is_open(database) && make(100 + round).kernels().size() == 1;

@@ -13,6 +13,15 @@
 
 namespace maskforge::test {
 
+// How many random cases a slow test draws. Under the sanitizers each takes 15 times as long.
+constexpr int seeds(int count) {
+#ifdef MASKFORGE_FEW_SEEDS
+  return (count + 5) / 6;
+#else
+  return count;
+#endif
+}
+
 // What `action` throws, which must be a `Kind`.
 template <class Kind = InputError, class Action>
 std::string error_of(Action action) {
