@@ -18,6 +18,7 @@ from ._operands import _context
 from ._tracking import _graphs
 
 _GPU_ALIGNMENT = 16
+_MAX_DECODE_QUERIES = 16
 _NO_LISTS = (0, 0, 0, 0)
 _MISALIGNED = (
     "align='last' moves the edges, but the first query still takes the first row of the square "
@@ -128,6 +129,11 @@ def _resolve(q: Tensor, k: Tensor, call: Call) -> tuple[AttentionMask, tuple[Any
     else:
         (sequences, heads, queries, size), (_, key_heads, keys, _) = q.shape, k.shape
     if table is not None:
+        if queries > _MAX_DECODE_QUERIES:
+            raise InputError(
+                f"paged_attention takes up to {_MAX_DECODE_QUERIES} queries for each sequence, not "
+                f"{queries}; use attention for a prompt"
+            )
         most_queries, page_size, key_heads = max(queries, 1), key_heads, keys
         keys = table.shape[1] * page_size
 

@@ -193,6 +193,12 @@ def test_a_block_mask_for_other_lengths_is_refused():
         attention(*operands("cpu", 1, 200), mask)
 
 
+def test_a_prompt_is_not_decoded():
+    pages, table = torch.zeros(2, 16, 1, 16), torch.tensor([[0, 1]], dtype=torch.int32)
+    with pytest.raises(InputError, match="not 17; use attention for a prompt"):
+        mft.paged_attention(torch.zeros(1, 1, 17, 16), pages, pages, table, table.new_tensor([20]))
+
+
 def test_tangents_are_refused():
     q, k, v = operands("cpu")
     with forward_ad.dual_level():
