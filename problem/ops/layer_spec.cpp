@@ -59,7 +59,7 @@ OperationPointer LayerSpec::operation(LayerPass pass, std::vector<Mask> masks,
 }
 
 OperationPointer LayerSpec::operation_to_tune(LayerPass pass, std::vector<Mask> masks) const {
-  if (masks.empty() || (!linear.live && !device_masks)) return operation(pass, std::move(masks));
+  if (masks.empty() || !masks_change()) return operation(pass, std::move(masks));
   LayerSpec typical = *this;
   typical.capacity.reset();
   if (masks.size() > 1) operation(pass, masks);  // refuses masks that are not alike

@@ -53,6 +53,7 @@ struct LayerSpec : Requests {
   bool packs_weights() const {
     return op == LayerKind::gated || (op == LayerKind::linear && !linear.live);
   }
+  bool masks_change() const { return linear.live || device_masks; }
   LinearParameters linear_parameters() const;
   // Those asked for, or the default ones, each of which is one operation.
   std::vector<LayerPass> distinct_passes() const;

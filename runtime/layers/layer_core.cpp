@@ -16,8 +16,7 @@ LayerCore::LayerCore(std::shared_ptr<Engine> engine, LayerSpec spec, std::vector
     passes_[pass].operation->check_target(engine_->device().target());
   }
   for (auto& [pass, state] : passes_) {
-    const auto tuned =
-        spec_.packs_weights() ? state.operation : spec_.operation_to_tune(pass, masks_);
+    const auto tuned = tuned_as(pass);
     Request request{tuned, spec_.batches, {spec_.compact, spec_.layouts}, spec_.name};
     if (spec_.op == LayerKind::attention) {
       if (request.batches.empty()) request.batches = engine_->tuned_batches(tuned);
@@ -31,6 +30,10 @@ LayerCore::LayerCore(std::shared_ptr<Engine> engine, LayerSpec spec, std::vector
   packer_.emplace(engine_->device(),
                   std::static_pointer_cast<const Linear>(state(LayerPass::forward).operation),
                   layouts_);
+}
+
+OperationPointer LayerCore::tuned_as(LayerPass pass) const {
+  return spec_.masks_change() ? spec_.operation_to_tune(pass, masks_) : state(pass).operation;
 }
 
 void LayerCore::load(PassState& state, const std::shared_ptr<const Operation>& tuned) {
@@ -78,7 +81,7 @@ const WeightPacker& LayerCore::packer() const {
 LayerCore LayerCore::refreshed() const {
   LayerCore fresh = *this;
   for (auto& [pass, state] : fresh.passes_) {
-    const auto tuned = packer_ ? state.operation : spec_.operation_to_tune(pass, masks_);
+    const auto tuned = tuned_as(pass);
     engine_->refresh(tuned, state.choices, layouts_);
     fresh.load(state, tuned);
   }

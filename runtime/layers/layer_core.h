@@ -48,6 +48,8 @@ class LayerCore {
   };
 
   const PassState& state(LayerPass pass) const;
+  // The operation whose winners the pass runs.
+  OperationPointer tuned_as(LayerPass pass) const;
   // Makes the kernels of its choices, which were looked up as `tuned`.
   void load(PassState& state, const std::shared_ptr<const Operation>& tuned);
 
