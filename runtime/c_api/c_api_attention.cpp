@@ -82,7 +82,8 @@ maskforge_status maskforge_attention_get_info(const maskforge_attention* layer, 
                                               maskforge_attention_info* info) {
   return guarded([&] {
     const maskforge_attention& own = required(layer, "the layer");
-    write_struct(info, {.kernel_count = own.layer.kernels(one_pass<AttentionPass>(pass)).size()});
+    write_struct(info,
+                 {.kernel_count = kernels_of(own.layer, one_pass<AttentionPass>(pass)).size()});
   });
 }
 

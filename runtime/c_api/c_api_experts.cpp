@@ -27,9 +27,9 @@ maskforge_status maskforge_experts_refresh(const maskforge_experts* experts,
 maskforge_status maskforge_experts_get_info(const maskforge_experts* experts, int32_t pass,
                                             maskforge_experts_info* info) {
   return guarded([&] {
-    write_struct(info,
-                 {.kernel_count =
-                      required(experts, "the layer").layer.kernels(one_pass<Pass>(pass)).size()});
+    write_struct(
+        info, {.kernel_count =
+                   kernels_of(required(experts, "the layer").layer, one_pass<Pass>(pass)).size()});
   });
 }
 

@@ -177,7 +177,7 @@ maskforge_status maskforge_live_get_info(const maskforge_live* layer, int32_t pa
     const LiveLinear& own = required(layer, "the layer").layer;
     write_struct(info, {.capacity = own.capacity(),
                         .workspace_bytes = own.workspace_bytes(one_pass<Pass>(pass)),
-                        .kernel_count = own.kernels(one_pass<Pass>(pass)).size()});
+                        .kernel_count = kernels_of(own, one_pass<Pass>(pass)).size()});
   });
 }
 
