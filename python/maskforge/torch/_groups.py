@@ -171,7 +171,8 @@ _ops.define(
 
 def _experts_of(rows: Tensor, ends: Tensor) -> Tensor:
     """Rows after the last run get the number of experts."""
-    return (torch.arange(len(rows), device=ends.device)[:, None] >= ends).sum(1)
+    numbers = torch.arange(len(rows), dtype=ends.dtype, device=ends.device)
+    return torch.searchsorted(ends.contiguous(), numbers, right=True)
 
 
 def _add_bias(y: Tensor, bias: Tensor, stored: list[Tensor]) -> Tensor:
