@@ -12,9 +12,10 @@ from ._experts import GroupedLinear
 from ._gated import GatedLinear
 from ._layer import BlockSparseLinear, freeze, unfreeze
 from ._models._checkpoint import load, save
-from ._models._convert import Report, densify, sparsify
+from ._models._convert import densify
 from ._models._penalties import add_gates, gate_penalty, group_lasso
 from ._models._pruning import GradualPruning, Regrowth, prune
+from ._models._sparsify import Report, sparsify
 from ._models._tune import refresh, tune
 from ._moe import MoE
 from ._quantized import QuantizedLinear, dequantize_activations, quantize_activations

@@ -9,9 +9,10 @@ from ... import _native
 from ..._errors import InputError
 from .._layer import BlockSparseLinear
 from .._saved import COMPANIONS, is_conv1d, saved_slots
-from ._convert import check_not_wrapped, sparsify
+from ._convert import check_not_wrapped
 from ._files import replacing
 from ._penalties import add_gates
+from ._sparsify import sparsify
 
 
 def unwrapped(model: nn.Module) -> nn.Module:
