@@ -25,7 +25,7 @@ struct DoctorFlags : Command {
 
 Problem sample_problem(i64 batch) {
   return {std::make_shared<Linear>(patterns::uniform({256, 256}, {32, 32}, 0.5),
-                                   LinearParameters{.dtype = DType::f16}),
+                                   LinearParameters{Arithmetic{.dtype = DType::f16}}),
           batch};
 }
 

@@ -6,6 +6,7 @@
 #include "io/manifest/layer_parts.h"
 #include "io/matrix_file.h"
 #include "maskforge/patterns.h"
+#include "problem/ops/attention_request.h"
 
 namespace maskforge::cli {
 namespace fs = std::filesystem;
@@ -237,8 +238,8 @@ Layer ProblemFlags::load() const {
   if (!pass) return loaded;
   LayerSettings& settings = loaded.settings;
   settings.passes = {parse_name<LayerPass>(*pass)};
-  if (!settings.passes.contains(LayerPass::decode))
-    settings.attention.page_size = settings.attention.queries = 0;
+  auto& attention = settings.options<AttentionRequest>();
+  if (!settings.passes.contains(LayerPass::decode)) attention.page_size = attention.queries = 0;
   if (settings.distinct_passes().size() > 1)
     refuse("this backward pass is two; use --pass input_gradient or weight_gradient");
   return loaded;

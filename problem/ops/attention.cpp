@@ -26,8 +26,7 @@ void check_options(AttentionPass pass, const AttentionParameters& options) {
       refuse("a number of queries and a page size apply only to decoding");
     return;
   }
-  check_range("a number of queries to decode", options.queries, 1,
-              AttentionParameters::kMaxDecodeQueries);
+  if (options.queries == 0) refuse("decoding needs a number of queries");
   check_range("a page size", options.page_size, Attention::kGranule, kMaxDimension);
   if (options.page_size % Attention::kGranule != 0)
     refuse("the page size is {}; use a multiple of {}", options.page_size, Attention::kGranule);

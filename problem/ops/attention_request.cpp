@@ -1,17 +1,18 @@
 #include "problem/ops/attention_request.h"
 
-#include "problem/ops/layer_spec.h"
+#include "problem/ops/settings.h"
 
 namespace maskforge {
 namespace {
 
 LayerPasses passes_of(const LayerSpec& spec) {
   using enum LayerPass;
-  return {{forward, backward, decode}, {spec.attention.page_size > 0 ? decode : forward}};
+  return {{forward, backward, decode},
+          {spec.options<AttentionRequest>().page_size > 0 ? decode : forward}};
 }
 
 AttentionParameters attention_parameters(const LayerSpec& spec, i64 masks) {
-  AttentionParameters parameters = spec.attention;
+  AttentionParameters parameters = spec.options<AttentionRequest>();
   copy_fields<AttentionParameters>(spec.linear_parameters(), parameters);
   if (spec.linear.live && spec.device_masks) refuse("masks are either live or on the device");
   const bool decodes = spec.distinct_passes().back() == LayerPass::decode;
@@ -43,9 +44,17 @@ OperationPointer stored(std::string_view name, std::string_view parameters,
   return nullptr;
 }
 
+std::vector<Setting> settings() {
+  return settings_of<AttentionParameters>(
+      [](auto& spec) -> auto& { return spec.template options<AttentionRequest>(); });
+}
+
 }  // namespace
 
-constinit const RequestRules AttentionRequest::kRules{kinds(LayerKind::attention), passes_of,
-                                                      operation_of, stored};
+template <>
+const RequestRules& request_rules<LayerKind::attention>() {
+  static constexpr RequestRules kRules{settings, passes_of, operation_of, stored};
+  return kRules;
+}
 
 }  // namespace maskforge

@@ -2,15 +2,12 @@
 #pragma once
 
 #include "problem/ops/attention.h"
-#include "problem/ops/request.h"
 
 namespace maskforge {
 
-struct AttentionRequest {
-  static const RequestRules kRules;
-
-  AttentionParameters attention{.heads = 0, .key_heads = 0};
-  static constexpr auto kParameters = &AttentionRequest::attention;
+// What a LayerSpec holds of attention. The numbers of heads default to that of the masks.
+struct AttentionRequest : AttentionParameters {
+  AttentionRequest() : AttentionParameters{.heads = 0, .key_heads = 0} {}
 };
 
 }  // namespace maskforge

@@ -14,6 +14,7 @@
 
 namespace maskforge {
 
+// The one list of the kinds of layer. Each has its RequestRules in `*_request.cpp`.
 enum class LayerKind { linear, gated, experts, attention };
 
 constexpr std::string_view noun_of(LayerKind /*any*/) { return "operation"; }
@@ -30,6 +31,23 @@ struct FieldInfo {
   i64 min = 0;                 // of a number
   i64 max = std::numeric_limits<int>::max();
   bool always = false;  // canonical JSON has it even at its default
+};
+
+// A table made of smaller ones. It is constructed from any of them, and the others keep their
+// defaults.
+template <class... Parts>
+struct FieldParts : Parts... {
+  constexpr FieldParts() = default;
+  template <class... Given>
+  requires(std::is_base_of_v<Given, FieldParts>&&...) constexpr FieldParts(
+      const Given&... given) {  // NOLINT(google-explicit-constructor)
+    ((static_cast<Given&>(*this) = given), ...);
+  }
+
+  template <class Visit>
+  static void fields(Visit field) {
+    (Parts::fields(field), ...);
+  }
 };
 
 // Copies the table's fields that both structs have. An empty optional is not copied.

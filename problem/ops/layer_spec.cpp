@@ -6,25 +6,24 @@
 namespace maskforge {
 namespace {
 
-const RequestRules& rules_of(LayerKind op) {
-  const RequestRules* rules = nullptr;
-  Requests::for_each_part([&]<class Part>(std::type_identity<Part> /*part*/) {
-    if ((Part::kRules.kinds & kinds(op)) != 0) rules = &Part::kRules;
-  });
-  if (rules == nullptr) fail("no operation takes requests for {}", name_of(op));
-  return *rules;
-}
+const RequestRules& rules_of(LayerKind op) { return *all_request_rules()[static_cast<int>(op)]; }
 
 }  // namespace
 
+std::span<const RequestRules* const> all_request_rules() {
+  static const auto kRules = []<std::size_t... Kind>(std::index_sequence<Kind...> /*all*/) {
+    return std::array{&request_rules<static_cast<LayerKind>(Kind)>()...};
+  }
+  (std::make_index_sequence<Names<LayerKind>::kNames.size()>());
+  return kRules;
+}
+
 OperationPointer make_operation(std::string_view name, std::string_view parameters,
                                 const std::vector<Mask>& masks) {
-  OperationPointer found;
-  Requests::for_each_part([&]<class Part>(std::type_identity<Part> /*part*/) {
-    if (!found) found = Part::kRules.stored(name, parameters, masks);
-  });
-  if (!found) refuse("there is no operation {} with {} masks", excerpt(name), masks.size());
-  return found;
+  for (const RequestRules* rules : all_request_rules()) {
+    if (OperationPointer found = rules->stored(name, parameters, masks)) return found;
+  }
+  refuse("there is no operation {} with {} masks", excerpt(name), masks.size());
 }
 
 LinearParameters LayerSpec::linear_parameters() const {

@@ -1,25 +1,17 @@
 // All that a request for a layer can say, and the operations that it stands for.
 #pragma once
 
+#include <any>
 #include <set>
+#include <typeindex>
 
-#include "problem/ops/attention_request.h"
-#include "problem/ops/linear_request.h"
+#include "problem/ops/linear.h"
+#include "problem/ops/request.h"
 
 namespace maskforge {
 
-// Each operation's part of a request. This is the one list of them.
-template <class... Parts>
-struct RequestParts : Parts... {
-  template <class Visit>
-  static void for_each_part(Visit visit) {
-    (visit(std::type_identity<Parts>()), ...);
-  }
-};
-using Requests = RequestParts<LinearRequest, AttentionRequest>;
-
 // A count of 0, like an empty list, leaves the choice to the request's default.
-struct LayerSpec : Requests {
+struct LayerSpec {
   std::optional<DType> dtype;
   std::vector<i64> batches;
   std::string name;
@@ -31,16 +23,29 @@ struct LayerSpec : Requests {
   int layouts = 1;
   bool align_last = false;
   bool device_masks = false;
+  LinearParameters linear = {};  // other operations take `live` and the resources from here too
+  std::map<std::type_index, std::any> others = {};
+
+  // The options of another operation, by their type.
+  template <class Options>
+  Options& options() {
+    return std::any_cast<Options&>(others.try_emplace(typeid(Options), Options()).first->second);
+  }
+  template <class Options>
+  const Options& options() const {
+    static const Options kDefaults;
+    const auto found = others.find(typeid(Options));
+    return found == others.end() ? kDefaults : std::any_cast<const Options&>(found->second);
+  }
 
   template <class Visit>
   static void fields(Visit field) {
     constexpr unsigned kAttention = kinds(LayerKind::attention);
-    constexpr unsigned kPacked = kinds(LayerKind::linear, LayerKind::gated);
     field(MASKFORGE_FIELD(op), {kAllKinds, "The operation: "});
     field(MASKFORGE_FIELD(passes), {kAllKinds, "Of "});
-    field(MASKFORGE_FIELD(compact), {kPacked, "Never hold the weights as a dense matrix"});
+    field(MASKFORGE_FIELD(compact), {kPackedKinds, "Never hold the weights as a dense matrix"});
     field(MASKFORGE_FIELD(layouts),
-          {kPacked, "How many packed copies a layer may hold: 1 or 2", 1, 2});
+          {kPackedKinds, "How many packed copies a layer may hold: 1 or 2", 1, 2});
     field(MASKFORGE_FIELD(align_last),
           {kAttention, "Attention: the last query is at the last key, not the first at the first"});
     field(MASKFORGE_FIELD(device_masks),

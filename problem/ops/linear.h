@@ -9,69 +9,11 @@
 #include <map>
 #include <mutex>
 
-#include "base/limits.h"
 #include "problem/mask/slots.h"
 #include "problem/operation.h"
-#include "problem/ops/field_table.h"
-#include "problem/target.h"
+#include "problem/ops/linear_parameters.h"
 
 namespace maskforge {
-
-constexpr int kMaxExperts = 1024;
-
-struct LinearParameters {
-  DType dtype = DType::bf16;
-  bool bias = false;
-  Activation activation = Activation::none;
-  bool residual = false;
-  int sm_limit = 0;
-  int threads = 0;
-  bool tf32 = false;
-  bool live = false;
-  bool f32_gradient = false;
-  bool gated = false;
-  int experts = 0;
-  Quantization quantization = Quantization::none;
-  int group = 0;  // of integer weights: the columns that share a scale
-  bool zero_points = false;
-  bool fp8_output = false;
-
-  template <class Visit>
-  static void fields(Visit field) {
-    constexpr unsigned kLinear = kinds(LayerKind::linear);
-    constexpr unsigned kExperts = kinds(LayerKind::experts);
-    constexpr unsigned kProducts = kLinear | kinds(LayerKind::gated) | kExperts;
-    field(MASKFORGE_FIELD(dtype), {.always = true});
-    field(MASKFORGE_FIELD(tf32), {kProducts, "With f32: let tensor cores round X and W to tf32"});
-    // The epilogue
-    field(MASKFORGE_FIELD(bias), {kProducts, "Add a bias before the activation"});
-    field(MASKFORGE_FIELD(activation), {kProducts});
-    field(MASKFORGE_FIELD(residual), {kLinear, "Add a residual after the activation"});
-    field(MASKFORGE_FIELD(fp8_output), {kLinear, "FP8 weights: Y is FP8 too, with scales"});
-    field(MASKFORGE_FIELD(f32_gradient), {kLinear | kExperts, "With a 16-bit type: dW is f32"});
-    // The weight format
-    field(MASKFORGE_FIELD(live),
-          {kLinear | kinds(LayerKind::attention), "For any mask of like density, as in training"});
-    field(MASKFORGE_FIELD(quantization), {kLinear, "Of the weights: "});
-    field(MASKFORGE_FIELD(group),
-          {kLinear, "Integer weights: the columns that share a scale; 128 by default", 0,
-           kMaxDimension});
-    field(MASKFORGE_FIELD(zero_points), {kLinear, "Integer weights: each group has a zero point"});
-    // The grouping
-    field(MASKFORGE_FIELD(experts),
-          {kExperts, "Experts: how many, if they all have the masks given", 0, kMaxExperts});
-    field(MASKFORGE_FIELD(gated), {kExperts, "Experts: each has two masks, G and then U"});
-    // The resources
-    field(MASKFORGE_FIELD(sm_limit), {kAllKinds, "The most SMs that a persistent kernel may hold"});
-    field(MASKFORGE_FIELD(threads),
-          {kAllKinds, "The most on a CPU; by default one for each core", 0, kMaxThreads});
-  }
-
-  int parts() const { return std::max(experts, 1) * (gated ? 2 : 1); }
-
-  // Refuses what no kernel could do for the mask.
-  void check(const Mask& mask) const;
-};
 
 class Linear final : public Operation {
  public:

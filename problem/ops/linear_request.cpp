@@ -1,7 +1,6 @@
-#include "problem/ops/linear_request.h"
-
+// Requests for linear and gated layers, and for experts.
 #include "problem/ops/experts.h"
-#include "problem/ops/layer_spec.h"
+#include "problem/ops/settings.h"
 #include "problem/ops/training.h"
 
 namespace maskforge {
@@ -55,10 +54,27 @@ OperationPointer stored(std::string_view name, std::string_view parameters,
   return nullptr;
 }
 
+std::vector<Setting> settings() {
+  return settings_of<LinearParameters>([](auto& spec) -> auto& { return spec.linear; });
+}
+
+constexpr RequestRules kRules{settings, passes_of, operation_of, stored};
+
 }  // namespace
 
-constinit const RequestRules LinearRequest::kRules{
-    kinds(LayerKind::linear, LayerKind::gated, LayerKind::experts), passes_of, operation_of,
-    stored};
+template <>
+const RequestRules& request_rules<LayerKind::linear>() {
+  return kRules;
+}
+
+template <>
+const RequestRules& request_rules<LayerKind::gated>() {
+  return kRules;
+}
+
+template <>
+const RequestRules& request_rules<LayerKind::experts>() {
+  return kRules;
+}
 
 }  // namespace maskforge

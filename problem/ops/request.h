@@ -1,7 +1,4 @@
 // What an operation tells a LayerSpec, which turns requests for layers into operations.
-//
-// Its part of a request is a struct that holds its parameters, points to them by `kParameters`,
-// and has these RequestRules as `kRules`.
 #pragma once
 
 #include "problem/operation.h"
@@ -10,6 +7,7 @@
 namespace maskforge {
 
 struct LayerSpec;
+struct Setting;
 
 using OperationPointer = std::shared_ptr<const Operation>;
 
@@ -30,7 +28,8 @@ struct LayerPasses {
 };
 
 struct RequestRules {
-  unsigned kinds;  // of layer that they are for
+  // Of the options that it keeps in a LayerSpec; see settings_of().
+  std::vector<Setting> (*settings)();
   LayerPasses (*passes)(const LayerSpec& spec);
   OperationPointer (*operation)(const LayerSpec& spec, LayerPass pass, std::vector<Mask> masks,
                                 std::optional<std::span<const i32>> slots);
@@ -38,5 +37,12 @@ struct RequestRules {
   OperationPointer (*stored)(std::string_view name, std::string_view parameters,
                              const std::vector<Mask>& masks);
 };
+
+// Each operation's `*_request.cpp` defines this for its kinds.
+template <LayerKind Kind>
+const RequestRules& request_rules();
+
+// Those of each kind, by its number. Kinds may share theirs.
+std::span<const RequestRules* const> all_request_rules();
 
 }  // namespace maskforge

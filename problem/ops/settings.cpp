@@ -4,52 +4,11 @@
 
 #include "base/fields.h"
 #include "base/limits.h"
-#include "base/spellings.h"
 
 namespace maskforge {
 namespace {
 
 using Form = Setting::Form;
-using Words = std::span<const std::string_view>;
-
-// `access` leads from a LayerSpec to the field.
-template <class Access>
-Setting make_setting(std::string_view key, Access access, const FieldInfo& info) {
-  const LayerSpec defaults;
-  const auto& initial = access(defaults);
-  using Value = std::remove_cvref_t<decltype(initial)>;
-  Setting setting{key, info, Form::count, std::string(info.help)};
-  if constexpr (std::is_same_v<Value, bool>) {
-    setting.form = Form::toggle;
-  } else if constexpr (std::is_enum_v<Value>) {
-    setting.form = Form::name;
-    setting.help += all_names<Value>();
-  } else if constexpr (!std::is_integral_v<Value>) {
-    setting.form = Form::names;
-    setting.help += all_names<typename Value::value_type>();
-  }
-  setting.is_set = [=](const LayerSpec& spec) { return access(spec) != initial; };
-  setting.set = [=](LayerSpec& spec, [[maybe_unused]] i64 number, [[maybe_unused]] Words names) {
-    Value& value = access(spec) = initial;
-    if constexpr (std::is_integral_v<Value>) {
-      if (number != 0) value = static_cast<Value>(number);
-    } else if constexpr (std::is_enum_v<Value>) {
-      if (!names.empty()) value = parse_spelling<Value>(names.front());
-    } else {
-      for (const std::string_view name : names)
-        value.insert(parse_spelling<typename Value::value_type>(name));
-    }
-  };
-  return setting;
-}
-
-template <class Table, class Part>
-void add_settings(std::vector<Setting>& settings, Part part) {
-  Table::fields([&](std::string_view key, auto member, const FieldInfo& info) {
-    const auto access = [=](auto& spec) -> auto& { return member(part(spec)); };
-    if (info.kinds != 0) settings.push_back(make_setting(key, access, info));
-  });
-}
 
 void set_from(const JsonValue& value, const Setting& setting, LayerSpec& spec) {
   i64 number = 0;
@@ -76,14 +35,11 @@ void Setting::reject(std::string_view subject, LayerKind kind) const {
 
 std::span<const Setting> all_settings() {
   static const std::vector<Setting> kSettings = [] {
-    std::vector<Setting> all;
-    add_settings<LayerSpec>(
-        all, [](auto& spec) -> auto& { return spec; });
-    Requests::for_each_part([&]<class Part>(std::type_identity<Part> /*part*/) {
-      using Table = std::remove_reference_t<decltype(Part().*Part::kParameters)>;
-      add_settings<Table>(
-          all, [](auto& spec) -> auto& { return spec.*Part::kParameters; });
-    });
+    std::vector<Setting> all = settings_of<LayerSpec>([](auto& spec) -> auto& { return spec; });
+    std::set<const RequestRules*> seen;
+    for (const RequestRules* rules : all_request_rules()) {
+      if (seen.insert(rules).second) std::ranges::move(rules->settings(), std::back_inserter(all));
+    }
     return all;
   }();
   return kSettings;

@@ -3,6 +3,7 @@
 
 #include <functional>
 
+#include "base/spellings.h"
 #include "problem/ops/layer_spec.h"
 
 namespace maskforge {
@@ -22,6 +23,50 @@ struct Setting {
   // Refuses it for a kind to which it does not apply. `subject` names it as the user did.
   [[noreturn]] void reject(std::string_view subject, LayerKind kind) const;
 };
+
+// `access` leads from a LayerSpec to the field.
+template <class Access>
+Setting make_setting(std::string_view key, Access access, const FieldInfo& info) {
+  using Form = Setting::Form;
+  using Words = std::span<const std::string_view>;
+  const LayerSpec defaults;
+  const auto& initial = access(defaults);
+  using Value = std::remove_cvref_t<decltype(initial)>;
+  Setting setting{key, info, Form::count, std::string(info.help)};
+  if constexpr (std::is_same_v<Value, bool>) {
+    setting.form = Form::toggle;
+  } else if constexpr (std::is_enum_v<Value>) {
+    setting.form = Form::name;
+    setting.help += all_names<Value>();
+  } else if constexpr (!std::is_integral_v<Value>) {
+    setting.form = Form::names;
+    setting.help += all_names<typename Value::value_type>();
+  }
+  setting.is_set = [=](const LayerSpec& spec) { return access(spec) != initial; };
+  setting.set = [=](LayerSpec& spec, [[maybe_unused]] i64 number, [[maybe_unused]] Words names) {
+    Value& value = access(spec) = initial;
+    if constexpr (std::is_integral_v<Value>) {
+      if (number != 0) value = static_cast<Value>(number);
+    } else if constexpr (std::is_enum_v<Value>) {
+      if (!names.empty()) value = parse_spelling<Value>(names.front());
+    } else {
+      for (const std::string_view name : names)
+        value.insert(parse_spelling<typename Value::value_type>(name));
+    }
+  };
+  return setting;
+}
+
+// Those of a field table, to which `part` leads from a LayerSpec.
+template <class Table, class Part>
+std::vector<Setting> settings_of(Part part) {
+  std::vector<Setting> settings;
+  Table::fields([&](std::string_view key, auto member, const FieldInfo& info) {
+    const auto access = [=](auto& spec) -> auto& { return member(part(spec)); };
+    if (info.kinds != 0) settings.push_back(make_setting(key, access, info));
+  });
+  return settings;
+}
 
 std::span<const Setting> all_settings();
 

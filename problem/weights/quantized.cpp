@@ -132,10 +132,10 @@ bool check_quantized(std::string_view verb, const Mask& mask, const QuantizedVal
   const Quantization kind = values.quantization;
   if (kind == Quantization::none) refuse("{}: the values name no quantization", verb);
   const bool integer = is_integer(kind);
-  LinearParameters{.dtype = dtype,
-                   .quantization = kind,
-                   .group = integer ? values.group : 0,
-                   .zero_points = !values.zero_points.empty()}
+  LinearParameters{Arithmetic{.dtype = dtype},
+                   WeightFormat{.quantization = kind,
+                                .group = integer ? values.group : 0,
+                                .zero_points = !values.zero_points.empty()}}
       .check(mask);
   const bool dense = is_dense(verb, mask, values.shape);
   const auto [rows, cols] = mask.shape();

@@ -3,6 +3,7 @@
 
 #include <bit>
 
+#include "problem/ops/attention.h"
 #include "problem/ops/layer_spec.h"
 #include "problem/ops/training.h"
 #include "runtime/c_api/c_api.h"

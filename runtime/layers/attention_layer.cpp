@@ -1,6 +1,7 @@
 #include <bit>
 
 #include "maskforge/attention.h"
+#include "problem/ops/attention_request.h"
 #include "runtime/layers/layer_core.h"
 
 namespace maskforge {
@@ -52,10 +53,11 @@ AttentionLayer Library::attention(const std::vector<Mask>& masks,
   if (options.heads == 0 || options.key_heads == 0)
     refuse("attention needs a number of heads, and of key heads, from 1");
   LayerSpec spec = spec_of(LayerKind::attention, options);
+  auto& own = spec.options<AttentionRequest>();
+  copy_fields<AttentionParameters>(options, own);
   spec.linear.live = options.source == MaskSource::live;
   spec.device_masks = options.source == MaskSource::device;
-  if (!spec.passes.contains(LayerPass::decode))
-    spec.attention.queries = spec.attention.page_size = 0;
+  if (!spec.passes.contains(LayerPass::decode)) own.queries = own.page_size = 0;
   return AttentionLayer({engine_, std::move(spec), masks});
 }
 
@@ -78,7 +80,8 @@ std::size_t AttentionLayer::workspace_bytes(AttentionPass pass, const AttentionB
 }
 
 Workspace AttentionLayer::make_workspace(const AttentionBatch& batch) const {
-  const i64 queries = std::min<i64>(batch.queries, std::max(core_->spec().attention.queries, 1));
+  const i64 queries =
+      std::min<i64>(batch.queries, std::max(core_->spec().options<AttentionRequest>().queries, 1));
   const AttentionBatch decoding{batch.sequences, queries, batch.keys};
   i64 bytes = 0;
   for (const LayerPass pass : core_->spec().passes) {

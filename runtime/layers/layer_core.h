@@ -68,7 +68,6 @@ LayerSpec spec_of(LayerKind op, const Options& options) {
       .dtype = options.dtype, .batches = options.batches, .name = options.name, .op = op};
   copy_fields<LayerSpec>(options, spec);
   copy_fields<LinearParameters>(options, spec.linear);
-  copy_fields<AttentionParameters>(options, spec.attention);
   if constexpr (requires { options.passes; }) {
     if (options.passes.empty()) refuse("a layer needs at least one pass");
     for (const auto pass : options.passes) spec.passes.insert(pass_as<LayerPass>(pass));

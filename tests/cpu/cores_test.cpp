@@ -70,7 +70,8 @@ TEST_CASE("OMP_NUM_THREADS lowers the default count of threads", "[cpu]") {
 
 TEST_CASE("winners serve their machine under another count of threads", "[cpu]") {
   const Scratch scratch;
-  const Linear operation(patterns::uniform({320, 320}, {16, 16}, 0.3), {.dtype = DType::f32});
+  const Linear operation(patterns::uniform({320, 320}, {16, 16}, 0.3),
+                         {Arithmetic{.dtype = DType::f32}});
   const auto request = [&](MissPolicy on_miss, const Target& target, std::vector<i64> batches) {
     const LibraryOptions options{.database = scratch / "kernels.db", .on_miss = on_miss};
     return Internal::library(std::make_shared<Engine>(cpu::open_device(target), options,

@@ -65,8 +65,9 @@ TEST_CASE("masked loads of a block's odd rows stay inside the operands", "[cpu]"
   const DType dtype = GENERATE(DType::bf16, DType::f32, DType::f64);
   const i64 side = GENERATE(3, 7, 11, 23);
   CAPTURE(dtype, side);
-  const auto operation = std::make_shared<Linear>(
-      patterns::uniform({4 * side, 4 * side}, {side, side}, 1), LinearParameters{.dtype = dtype});
+  const auto operation =
+      std::make_shared<Linear>(patterns::uniform({4 * side, 4 * side}, {side, side}, 1),
+                               LinearParameters{Arithmetic{.dtype = dtype}});
   const Program program = best_program("dot", {operation, 1}, cramped("x86-64-v4"));
   REQUIRE(program.plan.kernels().at(0)->source.find("masked.load") != std::string::npos);
   const auto executable = open_device("cpu")->load(program);
@@ -97,8 +98,9 @@ TEST_CASE("rows of Y that are pages apart are right, written directly or not", "
 }
 
 TEST_CASE("the guess for a dense matrix reads at most eight rows at once", "[cpu]") {
-  const auto operation = std::make_shared<Linear>(patterns::uniform({768, 3072}, {32, 32}, 0.1),
-                                                  LinearParameters{.dtype = DType::f32});
+  const auto operation =
+      std::make_shared<Linear>(patterns::uniform({768, 3072}, {32, 32}, 0.1),
+                               LinearParameters{Arithmetic{.dtype = DType::f32}});
   const std::vector<Candidate> candidates = all_candidates(
       {operation, GENERATE(1, 256)}, generic_target(GENERATE("x86-64-v3", "x86-64-v4")));
   const auto dense = std::ranges::find_if(
@@ -112,8 +114,9 @@ TEST_CASE("every architecture's best guesses compile", "[cpu]") {
                                      ? runnable_architectures()
                                      : std::vector<std::string>{"x86-64-v2", "x86-64-v4"}) {
     const Target target = generic_target(arch);
-    const auto operation = std::make_shared<Linear>(patterns::uniform({300, 300}, {10, 10}, 0.2),
-                                                    LinearParameters{.dtype = DType::f16});
+    const auto operation =
+        std::make_shared<Linear>(patterns::uniform({300, 300}, {10, 10}, 0.2),
+                                 LinearParameters{Arithmetic{.dtype = DType::f16}});
     for (const i64 batch : {1, 256}) {
       const Problem problem{operation, batch};
       const Plan plan =
@@ -128,7 +131,8 @@ TEST_CASE("the size of a CPU kernel's code is bounded, whatever the mask", "[cpu
   const Shape block = GENERATE(Shape{1, 1}, Shape{31, 31}, Shape{509, 509}, Shape{64, 2048});
   const auto operation = std::make_shared<Linear>(
       patterns::uniform({1021, 2053}, block, 0.5),
-      LinearParameters{.dtype = DType::f16, .activation = Activation::gelu, .threads = 1});
+      LinearParameters{Arithmetic{.dtype = DType::f16}, Epilogue{.activation = Activation::gelu},
+                       Resources{.threads = 1}});
   const Target target = generic_target("x86-64-v4");
   Random random(1);
   const auto gradient = live_operation(Pass::weight_gradient, operation->mask(), {DType::f16});
@@ -149,7 +153,7 @@ TEST_CASE("on the CPU, a NaN in one token reaches no other", "[cpu]") {
   const std::shared_ptr<Device> device = open_device("cpu");
   const auto operation = std::make_shared<Linear>(
       patterns::uniform({50, 45}, {10, 10}, 1),
-      LinearParameters{.activation = GENERATE(Activation::relu, Activation::gelu)});
+      LinearParameters{Epilogue{.activation = GENERATE(Activation::relu, Activation::gelu)}});
   const Program program = best_program(family, {operation, 16}, device->target());
   PlacedProduct product(*device, *operation, 43);
   Call call = product.call(Layout::bsr);
@@ -171,8 +175,8 @@ TEST_CASE("on the CPU, indices hold past 65535 rows, columns and blocks", "[cpu]
       GENERATE(from_range(families_taking(draw_linear, cramped("x86-64-v3"))));
   const Shape shape = GENERATE(Shape{70000, 6}, Shape{6, 70000});
   const std::shared_ptr<Device> device = open_device("cpu");
-  const auto operation = std::make_shared<Linear>(patterns::uniform(shape, {1, 1}, 0.3),
-                                                  LinearParameters{.dtype = DType::f32});
+  const auto operation = std::make_shared<Linear>(
+      patterns::uniform(shape, {1, 1}, 0.3), LinearParameters{Arithmetic{.dtype = DType::f32}});
   const Program program = best_program(family, {operation, 16}, device->target());
   CHECK(product_error(*device, *operation, program, 3) == kNoError);
 }
@@ -187,7 +191,8 @@ TEST_CASE("every 16-bit value is read, and a sum rounded, as on the host", "[cpu
   Random random(1);
   for (std::uint16_t& bits : all) bits ^= random.below(0x1000);
   const Bytes residual(bytes_of(all).begin(), bytes_of(all).end());
-  const Bytes y = through_identity({.dtype = dtype, .residual = true}, arch, x, residual);
+  const Bytes y =
+      through_identity({Arithmetic{.dtype = dtype}, Epilogue{.residual = true}}, arch, x, residual);
   int wrong = 0;
   for (i64 i = 0; i < std::ssize(all); ++i) {
     const float sum = static_cast<float>(load_element(dtype, x.data(), i)) +
@@ -212,7 +217,8 @@ TEST_CASE("activations on the CPU are within 3 units in the last place of their 
     store_element(dtype, x.data(), i,
                   random.symmetric() * pick(random, {1e-9, 1., 8., 999., 1e30}));
   }
-  const Bytes y = through_identity({.dtype = dtype, .activation = activation}, arch, x);
+  const Bytes y =
+      through_identity({Arithmetic{.dtype = dtype}, Epilogue{.activation = activation}}, arch, x);
   double worst = 0;
   for (i64 i = 0; i < kCount; ++i) {
     const double z = load_element(dtype, x.data(), i);

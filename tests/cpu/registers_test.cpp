@@ -49,7 +49,7 @@ TEST_CASE("a tile's sums stay in registers", "[cpu]") {
 TEST_CASE("dot multiplies weights from addresses without an index", "[cpu]") {
   if (!is_x86()) return;
   const Problem problem{std::make_shared<Linear>(patterns::uniform({480, 480}, {16, 16}, 0.2),
-                                                 LinearParameters{.dtype = DType::f32}),
+                                                 LinearParameters{Arithmetic{.dtype = DType::f32}}),
                         1};
   const Target target = generic_target("x86-64-v4");
   const Config config = all_candidates(problem, target).at(0).config;

@@ -25,8 +25,9 @@ struct CpuLayer {
   Scratch scratch;
   std::string database = scratch / "kernels.db";
   std::shared_ptr<Device> device = open_device("cpu");
-  Linear operation{patterns::uniform({500, 300}, {10, 10}, 0.3),
-                   {.dtype = DType::f32, .bias = true, .threads = 3}};
+  Linear operation{
+      patterns::uniform({500, 300}, {10, 10}, 0.3),
+      {Arithmetic{.dtype = DType::f32}, Epilogue{.bias = true}, Resources{.threads = 3}}};
   std::string grid = scratch.write("grid.txt", "1 0\n0 1\n1 1\n");
 
   LinearLayer request(MissPolicy on_miss, const Target& target = cpu::host_target()) const {
@@ -216,7 +217,7 @@ TEST_CASE_METHOD(CpuLayer, "launches from many threads at once give equal bits",
 TEST_CASE("no candidate uses more threads than the request allows", "[cpu]") {
   const int threads = GENERATE(0, 1, 3);
   const auto operation = std::make_shared<Linear>(patterns::uniform({64, 64}, {4, 4}, 0.5),
-                                                  LinearParameters{.threads = threads});
+                                                  LinearParameters{Resources{.threads = threads}});
   int most = 0;
   for (const Candidate& each : all_candidates({operation, 8}, {"x86-64-v3", "", 24, 1 << 20})) {
     most = std::max(most, each.config.number("threads"));

@@ -48,9 +48,10 @@ TEST_CASE("a live CPU kernel is right under any mask and slots, and only its tab
     const Mask first = model->mask();
     const Mask second = another_mask(first, random);
     const DType dtype = model->options().dtype;
-    const LinearParameters options{.dtype = dtype,
-                                   .bias = model->options().bias,
-                                   .f32_gradient = size_of(dtype) == 2 && random.below(2) == 0};
+    const LinearParameters options{
+        Arithmetic{.dtype = dtype},
+        Epilogue{.bias = model->options().bias,
+                 .f32_gradient = size_of(dtype) == 2 && random.below(2) == 0}};
     const i64 capacity = std::max(first.blocks(), second.blocks());
     const Target target = random_target(random);
     const auto at_any_batch = [&](Random& own) {

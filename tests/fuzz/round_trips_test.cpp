@@ -70,9 +70,8 @@ TEST_CASE("a miss file gives back its problems", "[fuzz]") {
   MissFile file(path);
   std::vector<std::pair<std::string, Key>> written;
   LayerSpec spec{.dtype = pick(random, {DType::f16, DType::f64})};
-  spec.linear = {.bias = random.below(2) == 0,
-                 .sm_limit = static_cast<int>(random.below(9)),
-                 .live = random.below(2) == 0};
+  spec.linear = {Epilogue{.bias = random.below(2) == 0}, WeightFormat{.live = random.below(2) == 0},
+                 Resources{.sm_limit = static_cast<int>(random.below(9))}};
   for (const auto& operation : spec.operations({any_mask(random)})) {
     const Problem problem{operation, i64{1} << random.below(13)};
     const std::string name = pick<std::string>(random, {"fc1", "", "a \"b\"\nü"});

@@ -13,7 +13,7 @@ namespace {
 const Target kHopper = generic_target("sm_90a");
 
 Problem problem_of(const Mask& mask, i64 batch, DType dtype = DType::bf16) {
-  return {std::make_shared<Linear>(mask, LinearParameters{.dtype = dtype}), batch};
+  return {std::make_shared<Linear>(mask, LinearParameters{Arithmetic{.dtype = dtype}}), batch};
 }
 
 std::string source_of(const Problem& problem, const Config& config, Binding binding) {

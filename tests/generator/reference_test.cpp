@@ -34,7 +34,7 @@ TEST_CASE("no activation is steeper than the error bound assumes", "[generator]"
 
 TEST_CASE("the error bound admits one rounding, and not a lost term or a NaN", "[generator]") {
   const DType dtype = GENERATE(DType::f16, DType::bf16, DType::f32, DType::f64);
-  const Linear operation(patterns::uniform({16, 4096}, {16, 16}, 1), {.dtype = dtype});
+  const Linear operation(patterns::uniform({16, 4096}, {16, 16}, 1), {Arithmetic{.dtype = dtype}});
   const TestOutput y = operation.test_case(100).outputs.at(0);
   Bytes actual(y.bytes());
   for (i64 i = 0; i < y.elements; ++i)

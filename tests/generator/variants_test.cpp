@@ -24,7 +24,8 @@ TEST_CASE("the tables of gates, experts and quantized weights compute the produc
 
 TEST_CASE("a grid has as many tiles of tokens as any routing needs, and no more", "[generator]") {
   const std::vector<Mask> parts(5, patterns::uniform({16, 16}, {16, 16}, 1));
-  const Problem problem{std::make_shared<Linear>(parts, LinearParameters{.experts = 5}, false), 16};
+  const Problem problem{
+      std::make_shared<Linear>(parts, LinearParameters{Grouping{.experts = 5}}, false), 16};
   const Target target = generic_target("sm_80");
   Random random(1);
   const Config config = random_config("mma", problem, target, random);
@@ -43,7 +44,7 @@ TEST_CASE("a grid has as many tiles of tokens as any routing needs, and no more"
 TEST_CASE("FP8 has no kernel before sm_89", "[generator]") {
   const Problem problem{
       std::make_shared<Linear>(patterns::uniform({128, 128}, {64, 64}, 0.5),
-                               LinearParameters{.quantization = Quantization::fp8}),
+                               LinearParameters{WeightFormat{.quantization = Quantization::fp8}}),
       16};
   CHECK(all_candidates(problem, generic_target("sm_86")).empty());
   CHECK(fallback_config(all_candidates(problem, generic_target("sm_89")), Layout::bsr).family ==

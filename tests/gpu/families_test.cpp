@@ -97,8 +97,9 @@ TEST_CASE("every live family matches the reference, under two masks", "[gpu][san
 
 TEST_CASE("a NaN in one token reaches no other", "[gpu]") {
   const std::shared_ptr<Device> device = open_device("cuda");
-  const auto operation = std::make_shared<Linear>(patterns::uniform({64, 136}, {16, 16}, 1),
-                                                  LinearParameters{.activation = Activation::relu});
+  const auto operation =
+      std::make_shared<Linear>(patterns::uniform({64, 136}, {16, 16}, 1),
+                               LinearParameters{Epilogue{.activation = Activation::relu}});
   const Program program = GENERATE_REF(from_range(best_programs(*device, {operation, 128})));
   PlacedProduct product(*device, *operation, 100);
   const Call call = product.call(Layout::bsr);
@@ -132,7 +133,7 @@ TEST_CASE("a strip that delays the next kernel chains too", "[gpu][sanitize]") {
   if (device->target().arch != "sm_90a") return;
   const bool residual = GENERATE(false, true);  // which stages the sums
   const auto operation = std::make_shared<Linear>(patterns::uniform({4096, 4096}, {64, 64}, 0.2),
-                                                  LinearParameters{.residual = residual});
+                                                  LinearParameters{Epilogue{.residual = residual}});
   const Config config = Config::from_json(
       R"({"cluster":1,"ctas_per_sm":1,"depth":1,"family":"strip","layout":"bsr","resident":1,)"
       R"("tile_rows":64,"tokens":128,"transposed":0,"warpgroups":1})");

@@ -19,7 +19,7 @@ TEST_CASE("live kernels find the slots of long rows, and clear many spare ones",
       const Shape shape{grid.rows * block.rows - 8, grid.cols * block.cols - 8};
       const auto operation = [&](double density) {
         const Mask mask = patterns::uniform(shape, block, density, random.next());
-        return live_operation(pass, mask, {.sm_limit = 7}, 600,
+        return live_operation(pass, mask, {Resources{.sm_limit = 7}}, 600,
                               random_slots(mask.blocks(), 600, random));
       };
       const LiveCase masks{operation(0.45), operation(0.2),

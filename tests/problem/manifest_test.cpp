@@ -1,6 +1,7 @@
 #include "io/manifest/layer_parts.h"
 #include "io/matrix_file.h"
 #include "maskforge/patterns.h"
+#include "problem/ops/attention_request.h"
 #include "samples.h"
 #include "support/scratch.h"
 
@@ -115,18 +116,23 @@ TEST_CASE("a manifest of the first release means what it did", "[problem]") {
   CHECK((layers[4].settings.op == LayerKind::gated && layers[4].apart));
   CHECK((layers[5].settings.linear.experts == 32 && layers[5].shape == Shape{2048, 4096}));
   const LayerSettings& local = layers[6].settings;
-  CHECK((local.attention.heads == 16 && local.attention.key_heads == 4 &&
-         local.attention.head_size == 64 && local.attention.causal));
-  CHECK((local.attention.window == 256 && local.attention.sinks == 4 && local.align_last &&
-         local.attention.page_size == 64));
+  CHECK((local.options<AttentionRequest>().heads == 16 &&
+         local.options<AttentionRequest>().key_heads == 4 &&
+         local.options<AttentionRequest>().head_size == 64 &&
+         local.options<AttentionRequest>().causal));
+  CHECK((local.options<AttentionRequest>().window == 256 &&
+         local.options<AttentionRequest>().sinks == 4 && local.align_last &&
+         local.options<AttentionRequest>().page_size == 64));
 }
 
 TEST_CASE("a default is for the layers whose operation has it", "[problem]") {
   const auto layers = parse_manifest(R"({"defaults": {"bias": true, "heads": 4}, "layers": [
       {"file": "a"}, {"name": "b", "op": "attention", "masks": ["b", "c"], "tf32": false}]})",
                                      "", {});
-  CHECK((layers[0].settings.linear.bias && layers[0].settings.attention.heads == 0));
-  CHECK((!layers[1].settings.linear.bias && layers[1].settings.attention.heads == 4));
+  CHECK((layers[0].settings.linear.bias &&
+         layers[0].settings.options<AttentionRequest>().heads == 0));
+  CHECK((!layers[1].settings.linear.bias &&
+         layers[1].settings.options<AttentionRequest>().heads == 4));
   CHECK_REFUSED(layer_from(R"("file": "a", "causal": true)"),
                 "'causal' does not apply to the operation linear, but to attention");
   LayerSettings gated;

@@ -49,7 +49,8 @@ std::string error_of(const TestOutput& output, const std::vector<float>& actual)
 TEST_CASE("the references of experts agree with loops over their runs", "[problem]") {
   const Shape block = GENERATE(Shape{16, 8}, Shape{25, 50}, kShape);
   const std::vector<Mask> parts = masks(4, block);
-  const LinearParameters options{.dtype = DType::f32, .bias = true, .experts = 4};
+  const LinearParameters options{Arithmetic{.dtype = DType::f32}, Epilogue{.bias = true},
+                                 Grouping{.experts = 4}};
   const std::vector<Range> runs = runs_of(kEnds, kBatch);
   REQUIRE(runs == std::vector<Range>{{0, 3}, {3, 3}, {3, 3}, {3, 70}});
   const auto each_term = [&](const std::function<void(i64, i64, i64)>& visit) {
@@ -93,13 +94,11 @@ TEST_CASE("the references of experts agree with loops over their runs", "[proble
 
 TEST_CASE("a gated layer's layouts hold the gate above the up projection", "[problem]") {
   const int experts = GENERATE(0, 1);
-  const Linear operation(masks(2, {4, 4}),
-                         {.dtype = DType::f32,
-                          .bias = true,
-                          .activation = Activation::silu,
-                          .gated = true,
-                          .experts = experts},
-                         false);
+  const Linear operation(
+      masks(2, {4, 4}),
+      {Arithmetic{.dtype = DType::f32}, Epilogue{.bias = true, .activation = Activation::silu},
+       Grouping{.gated = true, .experts = experts}},
+      false);
   CHECK(decode_operation(encode_operation(operation))->parameters() == operation.parameters());
   const TestCase test = operation.test_case(5);
   const auto x = reader(test, Linear::kX, DType::f32);
@@ -130,7 +129,8 @@ TEST_CASE("packed integers are where their layout says", "[problem]") {
   const bool zero_points = GENERATE(false, true);
   const Linear operation(
       masks(1, block)[0],
-      {.dtype = DType::f32, .quantization = kind, .group = 48, .zero_points = zero_points});
+      {Arithmetic{.dtype = DType::f32},
+       WeightFormat{.quantization = kind, .group = 48, .zero_points = zero_points}});
   const TestCase test = operation.test_case(1);
   const Bytes w = test.weights(Layout::bsr).pattern;
   const auto x = reader(test, Linear::kX, DType::f32);
@@ -150,10 +150,10 @@ TEST_CASE("packed integers are where their layout says", "[problem]") {
 }
 
 TEST_CASE("FP8 output is what the quantizer makes of the product", "[problem]") {
-  const Linear operation(masks(1, {16, 32})[0],
-                         {.activation = GENERATE(Activation::none, Activation::relu),
-                          .quantization = Quantization::fp8,
-                          .fp8_output = true});
+  const Linear operation(
+      masks(1, {16, 32})[0],
+      {Epilogue{.activation = GENERATE(Activation::none, Activation::relu), .fp8_output = true},
+       WeightFormat{.quantization = Quantization::fp8}});
   const TestCase test = operation.test_case(kBatch);
   const Bytes w = test.weights(Layout::bsr).pattern;
   const Bytes& x = test.inputs[0].pattern;

@@ -33,7 +33,7 @@ TEST_CASE("a live layer follows its mask without a compile", "[runtime]") {
   const int compiles = f.compiles();
   for (const double density : {0.3, 0.8, 0.0}) {
     layer.set_mask(patterns::uniform(kShape, kBlock, density, 1));
-    check_passes(*f.device, layer, {.bias = true, .f32_gradient = true});
+    check_passes(*f.device, layer, {Epilogue{.bias = true, .f32_gradient = true}});
   }
   CHECK(f.compiles() == compiles);
 }

@@ -66,7 +66,8 @@ TEST_CASE_METHOD(Fixture, "a near winner lends its config, and never its binary"
   const std::string family = tune({16}).results[0].winners[0].family;
   Origin expected = Origin::borrowed;
   SECTION("another epilogue") {
-    operation = std::make_shared<Linear>(operation->mask(), LinearParameters{.bias = true});
+    operation =
+        std::make_shared<Linear>(operation->mask(), LinearParameters{Epilogue{.bias = true}});
   }
   SECTION("another device") { device = std::make_shared<SimulatedDevice>("sm_90a", "Other GPU"); }
   SECTION("another architecture") {
@@ -83,7 +84,7 @@ TEST_CASE_METHOD(Fixture, "a near winner lends its config, and never its binary"
 
 TEST_CASE_METHOD(Fixture, "a winner without tensor cores is not lent to tf32", "[runtime]") {
   const Mask mask = patterns::equal_rows({1024, 1024}, {64, 64}, 0.25);
-  operation = std::make_shared<Linear>(mask, LinearParameters{.dtype = DType::f32});
+  operation = std::make_shared<Linear>(mask, LinearParameters{Arithmetic{.dtype = DType::f32}});
   const Problem problem{operation, 4096};
   const Target& target = device->target();
   Candidates offered = all_candidates(problem, target);

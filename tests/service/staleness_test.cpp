@@ -86,12 +86,13 @@ TEST_CASE("a weight format depends on the packing, and not on the mask", "[servi
     return Linear(patterns::uniform({256, 256}, {8, 8}, 0.5, seed), options).weight_format(layout);
   };
   CHECK(format({}, Layout::bsr) == format({}, Layout::bsr, 1));
-  const std::set formats{format({}, Layout::bsr),
-                         format({}, Layout::bsr16),
-                         format({}, Layout::dense),
-                         format({.quantization = Quantization::fp8}, Layout::bsr),
-                         format({.quantization = Quantization::int8, .group = 8}, Layout::bsr),
-                         format({.quantization = Quantization::int4, .group = 8}, Layout::bsr)};
+  const std::set formats{
+      format({}, Layout::bsr),
+      format({}, Layout::bsr16),
+      format({}, Layout::dense),
+      format({WeightFormat{.quantization = Quantization::fp8}}, Layout::bsr),
+      format({WeightFormat{.quantization = Quantization::int8, .group = 8}}, Layout::bsr),
+      format({WeightFormat{.quantization = Quantization::int4, .group = 8}}, Layout::bsr)};
   CHECK(formats.size() == 6);
 }
 
@@ -156,7 +157,7 @@ TEST_CASE_METHOD(Fixture, "an edit that reaches a winner makes it stale", "[serv
 
 TEST_CASE_METHOD(Fixture, "live kernels are revalidated too", "[service]") {
   const Pass pass = GENERATE(from_range(kPasses));
-  const auto live = live_operation(pass, operation->mask(), {.live = true});
+  const auto live = live_operation(pass, operation->mask(), {WeightFormat{.live = true}});
   const std::array jobs{TuneJob{"layer", {live, 16}}};
   tune_jobs(jobs);
   make_older(database);

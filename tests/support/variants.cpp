@@ -13,8 +13,8 @@ bool has_experts(Variant variant) {
 
 LinearParameters random_options(bool any_type, Variant variant, Random& random) {
   const bool quantized = variant == Variant::integers || variant == Variant::fp8;
-  LinearParameters options{.dtype = pick(random, {DType::f16, DType::bf16}),
-                           .sm_limit = pick(random, {0, 0, 2, 7})};
+  LinearParameters options{Arithmetic{.dtype = pick(random, {DType::f16, DType::bf16})},
+                           Resources{.sm_limit = pick(random, {0, 0, 2, 7})}};
   if (random.below(any_type ? 2 : 6) == 0) {
     options.dtype = quantized || !any_type ? DType::f32 : pick(random, {DType::f32, DType::f64});
     options.tf32 = !quantized && !any_type;

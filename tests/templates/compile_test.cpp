@@ -48,8 +48,9 @@ TEST_CASE("the passes of a live layer compile without a spill", "[templates]") {
   const Pass pass = GENERATE(Pass::forward, Pass::input_gradient, Pass::weight_gradient);
   for (const i64 block : {32, 128}) check_sample({block, 4096, {}, pass}, generic_target("sm_90a"));
   for (const char* arch : {"sm_80", "sm_120"}) {
-    check_sample({16, 1024, {.dtype = DType::f16, .f32_gradient = true}, pass},
-                 generic_target(arch));
+    check_sample(
+        {16, 1024, {Arithmetic{.dtype = DType::f16}, Epilogue{.f32_gradient = true}}, pass},
+        generic_target(arch));
   }
   check_sample({10, 256, {DType::f64}, pass}, generic_target("sm_75"));
 }
@@ -68,9 +69,9 @@ TEST_CASE("each family's other paths compile", "[templates]") {
     return compiled.size();
   };
   const Mask blocks = patterns::uniform({256, 4096}, {16, 16}, 0.3);
-  CHECK(families_with({.bias = true, .residual = true}, blocks, "\"cluster\":4") >= 4);
+  CHECK(families_with({Epilogue{.bias = true, .residual = true}}, blocks, "\"cluster\":4") >= 4);
   CHECK(families_with({}, patterns::uniform({512, 512}, {1, 16}, 0.05), "grouped16") >= 4);
-  CHECK(families_with({.dtype = DType::f32, .tf32 = true}, blocks, "") >= 3);
+  CHECK(families_with({Arithmetic{.dtype = DType::f32, .tf32 = true}}, blocks, "") >= 3);
   CHECK(families_with({DType::f64, true, Activation::gelu}, blocks, "cublas") == 1);
 }
 

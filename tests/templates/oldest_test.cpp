@@ -20,12 +20,13 @@ std::vector<Problem> sample_problems() {
         AttentionParameters{
             .heads = 4, .key_heads = 4, .queries = decodes ? 1 : 0, .page_size = decodes ? 16 : 0});
   };
-  const LinearParameters fp8{.quantization = Quantization::fp8, .fp8_output = true};
+  const LinearParameters fp8{Epilogue{.fp8_output = true},
+                             WeightFormat{.quantization = Quantization::fp8}};
   return {{linear({}), 16},
-          {linear({.bias = true, .activation = Activation::gelu}), 4096},
-          {linear({.quantization = Quantization::int4, .group = 128}), 1},
+          {linear({Epilogue{.bias = true, .activation = Activation::gelu}}), 4096},
+          {linear({WeightFormat{.quantization = Quantization::int4, .group = 128}}), 1},
           {linear(fp8), 16},
-          {linear({.experts = 2}), 4096},
+          {linear({Grouping{.experts = 2}}), 4096},
           {live_operation(Pass::weight_gradient, mask, {}), 4096},
           {attention(AttentionPass::forward)},
           {attention(AttentionPass::backward)},

@@ -26,23 +26,27 @@ void check_variant(Variant variant, const LinearParameters& options, i64 batch,
 }  // namespace
 
 TEST_CASE("gates and experts compile without a spill", "[templates]") {
-  check_variant(Variant::gated, {.activation = Activation::silu, .gated = true}, 256, "sm_90a");
-  check_variant(Variant::experts, {.activation = Activation::gelu, .gated = true, .experts = 40},
-                4096, "sm_80");
-  const LinearParameters biased{.bias = true, .activation = Activation::silu, .gated = true};
-  check_variant(Variant::gated, biased, 4096, "sm_90a");
-  check_variant(Variant::experts, {.bias = true, .experts = 8}, 4096, "sm_90a");
+  check_variant(Variant::gated, {Epilogue{.activation = Activation::silu}, Grouping{.gated = true}},
+                256, "sm_90a");
   check_variant(Variant::experts,
-                {.bias = true, .activation = Activation::silu, .gated = true, .experts = 8}, 4096,
-                "sm_90a");
-  check_variant(Variant::experts_dx, {.experts = 8}, 4096, "sm_90a");
-  check_variant(Variant::experts_dw, {.experts = 8}, 4096, "sm_90a");
+                {Epilogue{.activation = Activation::gelu}, Grouping{.gated = true, .experts = 40}},
+                4096, "sm_80");
+  const LinearParameters biased{Epilogue{.bias = true, .activation = Activation::silu},
+                                Grouping{.gated = true}};
+  check_variant(Variant::gated, biased, 4096, "sm_90a");
+  check_variant(Variant::experts, {Epilogue{.bias = true}, Grouping{.experts = 8}}, 4096, "sm_90a");
+  check_variant(Variant::experts,
+                {Epilogue{.bias = true, .activation = Activation::silu},
+                 Grouping{.gated = true, .experts = 8}},
+                4096, "sm_90a");
+  check_variant(Variant::experts_dx, {Grouping{.experts = 8}}, 4096, "sm_90a");
+  check_variant(Variant::experts_dw, {Grouping{.experts = 8}}, 4096, "sm_90a");
 }
 
 TEST_CASE("the widest jobs of experts compile", "[templates]") {
   const Target target = generic_target("sm_90a");
   const std::vector parts(2, patterns::uniform({256, 256}, {128, 128}, 0.5));
-  const Problem problem{experts_operation(Pass::forward, parts, {.experts = 2}), 4096};
+  const Problem problem{experts_operation(Pass::forward, parts, {Grouping{.experts = 2}}), 4096};
   std::map<int, Config> widest;  // by the warpgroups
   for (const Candidate& each : all_candidates(problem, target)) {
     if (each.config.family != "grouped") continue;
@@ -55,15 +59,20 @@ TEST_CASE("the widest jobs of experts compile", "[templates]") {
 }
 
 TEST_CASE("quantized kernels compile without a spill", "[templates]") {
-  const LinearParameters int4{.quantization = Quantization::int4, .group = 128};
+  const LinearParameters int4{WeightFormat{.quantization = Quantization::int4, .group = 128}};
   check_variant(Variant::integers, int4, 1, "sm_90a");
   check_variant(Variant::integers, int4, 16, "sm_75");
-  check_variant(Variant::integers,
-                {.quantization = Quantization::int8, .group = 32, .zero_points = true}, 16,
-                "sm_80");
-  check_variant(Variant::fp8, {.quantization = Quantization::fp8, .fp8_output = true}, 16, "sm_89");
-  check_variant(Variant::fp8, {.bias = true, .quantization = Quantization::fp8, .fp8_output = true},
-                4096, "sm_90a");
+  check_variant(
+      Variant::integers,
+      {WeightFormat{.quantization = Quantization::int8, .group = 32, .zero_points = true}}, 16,
+      "sm_80");
+  check_variant(Variant::fp8,
+                {Epilogue{.fp8_output = true}, WeightFormat{.quantization = Quantization::fp8}}, 16,
+                "sm_89");
+  check_variant(
+      Variant::fp8,
+      {Epilogue{.bias = true, .fp8_output = true}, WeightFormat{.quantization = Quantization::fp8}},
+      4096, "sm_90a");
 }
 
 TEST_CASE("attention compiles without a spill", "[templates]") {

@@ -30,7 +30,7 @@ TEST_CASE("problems are alike if only the places of their blocks differ", "[tune
   const Mask second = equal_rows(2).operation->masks()[0];
   CHECK(are_alike(first, problem_of(second)));
   CHECK_FALSE(are_alike(first, problem_of(second, 8)));
-  CHECK_FALSE(are_alike(first, problem_of(second, 4, {.bias = true})));
+  CHECK_FALSE(are_alike(first, problem_of(second, 4, {Epilogue{.bias = true}})));
   CHECK_FALSE(are_alike(first, problem_of(patterns::equal_rows(kShape, kBlock, 0.5))));
   CHECK_FALSE(are_alike(first, problem_of(patterns::block_diagonal(kShape, kBlock, 4))));
 }

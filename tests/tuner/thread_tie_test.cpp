@@ -9,9 +9,9 @@ namespace maskforge::test {
 namespace {
 
 std::vector<Candidate> candidates_for(i64 size, i64 batch) {
-  const auto operation =
-      std::make_shared<Linear>(patterns::uniform({size, size}, {4, 4}, 0.25),
-                               LinearParameters{.dtype = DType::f32, .threads = 2});
+  const auto operation = std::make_shared<Linear>(
+      patterns::uniform({size, size}, {4, 4}, 0.25),
+      LinearParameters{Arithmetic{.dtype = DType::f32}, Resources{.threads = 2}});
   return all_candidates({operation, batch}, generic_target("x86-64-v4"));
 }
 

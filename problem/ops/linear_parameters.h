@@ -1,0 +1,100 @@
+// The options of the linear operation, in parts that know nothing of each other.
+#pragma once
+
+#include "base/limits.h"
+#include "maskforge/mask.h"
+#include "problem/ops/field_table.h"
+#include "problem/target.h"
+
+namespace maskforge {
+
+constexpr int kMaxExperts = 1024;
+
+constexpr unsigned kLinearKind = kinds(LayerKind::linear);
+constexpr unsigned kExpertsKind = kinds(LayerKind::experts);
+constexpr unsigned kPackedKinds = kinds(LayerKind::linear, LayerKind::gated);
+constexpr unsigned kProductKinds = kPackedKinds | kExpertsKind;
+
+struct Arithmetic {
+  DType dtype = DType::bf16;
+  bool tf32 = false;
+
+  template <class Visit>
+  static void fields(Visit field) {
+    field(MASKFORGE_FIELD(dtype), {.always = true});
+    field(MASKFORGE_FIELD(tf32),
+          {kProductKinds, "With f32: let tensor cores round X and W to tf32"});
+  }
+};
+
+struct Epilogue {
+  bool bias = false;
+  Activation activation = Activation::none;
+  bool residual = false;
+  bool f32_gradient = false;
+  bool fp8_output = false;
+
+  template <class Visit>
+  static void fields(Visit field) {
+    field(MASKFORGE_FIELD(bias), {kProductKinds, "Add a bias before the activation"});
+    field(MASKFORGE_FIELD(activation), {kProductKinds});
+    field(MASKFORGE_FIELD(residual), {kLinearKind, "Add a residual after the activation"});
+    field(MASKFORGE_FIELD(fp8_output), {kLinearKind, "FP8 weights: Y is FP8 too, with scales"});
+    field(MASKFORGE_FIELD(f32_gradient),
+          {kLinearKind | kExpertsKind, "With a 16-bit type: dW is f32"});
+  }
+};
+
+struct WeightFormat {
+  bool live = false;
+  Quantization quantization = Quantization::none;
+  int group = 0;  // of integer weights: the columns that share a scale
+  bool zero_points = false;
+
+  template <class Visit>
+  static void fields(Visit field) {
+    field(MASKFORGE_FIELD(live), {kLinearKind | kinds(LayerKind::attention),
+                                  "For any mask of like density, as in training"});
+    field(MASKFORGE_FIELD(quantization), {kLinearKind, "Of the weights: "});
+    field(MASKFORGE_FIELD(group),
+          {kLinearKind, "Integer weights: the columns that share a scale; 128 by default", 0,
+           kMaxDimension});
+    field(MASKFORGE_FIELD(zero_points),
+          {kLinearKind, "Integer weights: each group has a zero point"});
+  }
+};
+
+struct Grouping {
+  bool gated = false;
+  int experts = 0;
+
+  int parts() const { return std::max(experts, 1) * (gated ? 2 : 1); }
+
+  template <class Visit>
+  static void fields(Visit field) {
+    field(MASKFORGE_FIELD(experts),
+          {kExpertsKind, "Experts: how many, if they all have the masks given", 0, kMaxExperts});
+    field(MASKFORGE_FIELD(gated), {kExpertsKind, "Experts: each has two masks, G and then U"});
+  }
+};
+
+struct Resources {
+  int sm_limit = 0;
+  int threads = 0;
+
+  template <class Visit>
+  static void fields(Visit field) {
+    field(MASKFORGE_FIELD(sm_limit), {kAllKinds, "The most SMs that a persistent kernel may hold"});
+    field(MASKFORGE_FIELD(threads),
+          {kAllKinds, "The most on a CPU; by default one for each core", 0, kMaxThreads});
+  }
+};
+
+struct LinearParameters : FieldParts<Arithmetic, Epilogue, WeightFormat, Grouping, Resources> {
+  using FieldParts::FieldParts;
+
+  // Refuses what no kernel could do for the mask.
+  void check(const Mask& mask) const;
+};
+
+}  // namespace maskforge
