@@ -33,6 +33,7 @@ constexpr auto spellings_of() {
 // What messages call an enum's values. Each enum that has names declares its own beside it.
 constexpr std::string_view noun_of(DType /*any*/) { return "type"; }
 constexpr std::string_view noun_of(Activation /*any*/) { return "activation"; }
+constexpr std::string_view noun_of(Norm /*any*/) { return "norm"; }
 constexpr std::string_view noun_of(Quantization /*any*/) { return "quantization"; }
 
 // The enumerators are the names, so renaming one changes flags and files.

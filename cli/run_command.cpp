@@ -1,5 +1,6 @@
 
 #include "base/dtype.h"
+#include "base/fields.h"
 #include "base/json.h"
 #include "base/limits.h"
 #include "cli/layers.h"
@@ -22,6 +23,13 @@ struct RunFlags : Command {
   const Text& bias =
       option("--bias", "B.npy", "Added before the activation; if gated, G's and then U's");
   const Text& residual = option("--residual", "R.npy", "Added after the activation");
+  const Text& norm_weight = option("--norm-weight", "G.npy", "Of the norm");
+  const Text& norm_bias = option("--norm-bias", "B.npy", "Of the norm 'layer'");
+  const Text& epsilon = option("--epsilon", "E", "Of the norms, such as 1e-5");
+  const Text& cos = option("--cos", "COS.npy", "RoPE: batch x head size");
+  const Text& sin = option("--sin", "SIN.npy", "RoPE: batch x head size");
+  const Text& q_weight = option("--q-weight", "G.npy", "With --qk-norm: that of a head of Q");
+  const Text& k_weight = option("--k-weight", "G.npy", "With --qk-norm: that of a head of K");
   const Text& batches = option("--batch", "M,M,...",
                                "The tuning points; by default the database's, else the input's");
   const std::string& on_miss =
@@ -132,7 +140,7 @@ class HostOperands {
           refuse("{} would round its integers; choose a type with --dtype", name_of(dtype_));
         values_.push_back(block_values(matrix, masks_[i], file.settings.load.grid, dtype_));
       }
-      if (options.quantization != Quantization::none)
+      if (options.quantization != Quantization::none && masks_.size() == 1)
         quantized_ = quantize(masks_.front(), values_of(0), options);
     });
     x = read_array(flags.input, is_fp8 ? DType::f32 : options.dtype);
@@ -167,6 +175,51 @@ class HostOperands {
   std::optional<QuantizedValues> quantized_;
 };
 
+// The operands of a norm and of RoPE, on the device.
+class FusedOperands {
+ public:
+  FusedOperands(const RunFlags& flags, const Linear& operation, const Device& device, i64 batch)
+      : device_(device), dtype_(operation.options().dtype) {
+    const LinearParameters& options = operation.options();
+    const bool norms = options.norm != Norm::none;
+    const i64 head = options.rotates() ? operation.head_size() : 0;
+    norm.weight = load("norm-weight", flags.norm_weight, norms, {operation.norm_length()});
+    norm.bias =
+        load("norm-bias", flags.norm_bias, options.norm == Norm::layer, {operation.norm_length()});
+    rope.cos = load("cos", flags.cos, options.rotates(), {batch, head});
+    rope.sin = load("sin", flags.sin, options.rotates(), {batch, head});
+    rope.q_weight = load("q-weight", flags.q_weight, options.qk_norm, {head});
+    rope.k_weight = load("k-weight", flags.k_weight, options.qk_norm, {head});
+    if (is_given("epsilon", flags.epsilon, norms || options.qk_norm))
+      norm.epsilon = parse_real("--epsilon", *flags.epsilon, 1e-30, 1);
+    if (options.norms_x())
+      norm.normed =
+          held_.emplace_back(device.allocate(batch * operation.shape().cols * size_of(dtype_)))
+              .get();
+  }
+
+  NormOperands norm;
+  RopeOperands rope;
+
+ private:
+  static bool is_given(std::string_view name, const Text& value, bool is_needed) {
+    if (is_needed && !value) refuse("the layer needs --{}", name);
+    if (!is_needed && value)
+      refuse("the layer has no use for --{}; see --norm and --rope-heads", name);
+    return is_needed;
+  }
+
+  const void* load(std::string_view name, const Text& path, bool is_needed,
+                   const std::vector<i64>& shape) {
+    if (!is_given(name, path, is_needed)) return nullptr;
+    return held_.emplace_back(upload(device_, read_optional(path, dtype_, shape).data)).get();
+  }
+
+  const Device& device_;
+  DType dtype_;
+  std::vector<Memory> held_;
+};
+
 void run(const RunFlags& flags) {
   // Every input is checked before the request, which may record a miss.
   const LayerSettings given = flags.layer.settings(flags.batches);
@@ -188,6 +241,7 @@ void run(const RunFlags& flags) {
   y_shape.back() = outputs.cols;
   const Array bias = read_optional(flags.bias, dtype, {settings.parts() * outputs.cols});
   const Array residual = read_optional(flags.residual, dtype, y_shape);
+  const FusedOperands fused(flags, dynamic_cast<const Linear&>(*operation), *device, host.batch);
 
   const auto engine =
       std::make_shared<Engine>(device, library_options, flags.environment().executable);
@@ -213,7 +267,9 @@ void run(const RunFlags& flags) {
              .y = output.get(),
              .batch = host.batch,
              .x_scales = static_cast<const float*>(inputs[3].get()),
-             .y_scales = static_cast<float*>(output_scales.get())},
+             .y_scales = static_cast<float*>(output_scales.get()),
+             .norm = fused.norm,
+             .rope = fused.rope},
             workspace);
   device->synchronize();
   device->copy(y.data(), output.get(), std::ssize(y));

@@ -27,6 +27,11 @@ struct Config {
     return static_cast<Enum>(found - kWords.begin());
   }
 
+  // Those of a chained operation have this knob. With 0, the launches are plain whatever the call
+  // says.
+  static constexpr const char* kChain = "chain";
+  bool chains() const { return !knobs.contains(kChain) || number(kChain) != 0; }
+
   // Canonical: equal configs give equal text.
   std::string to_json() const;
   static Config from_json(std::string_view json);

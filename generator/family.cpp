@@ -1,16 +1,27 @@
 #include "generator/family.h"
 
+#include "generator/cuda/rates.h"
+
 namespace maskforge {
 
 std::span<const Family* const> families(const Target& target) {
   static const std::array kCpuFamilies{&cpu::tile_family(), &cpu::dot_family(),
                                        &cpu::planes_family(), &cpu::attention_family()};
-  static const std::array kGpuFamilies{
-      &panel_family(),         &grouped_family(),         &strip_family(),
-      &gather_family(),        &stream_family(),          &mma_family(),
-      &fma_family(),           &cublas_family(),          &outer_family(),
-      &outer_mma_family(),     &outer_fma_family(),       &attention_wgmma_family(),
-      &attention_mma_family(), &attention_decode_family()};
+  static const std::array kGpuFamilies{&panel_family(),
+                                       &grouped_family(),
+                                       &strip_family(),
+                                       &gather_family(),
+                                       &stream_family(),
+                                       &gemv_family(),
+                                       &mma_family(),
+                                       &fma_family(),
+                                       &cublas_family(),
+                                       &outer_family(),
+                                       &outer_mma_family(),
+                                       &outer_fma_family(),
+                                       &attention_wgmma_family(),
+                                       &attention_mma_family(),
+                                       &attention_decode_family()};
   if (target.is_cpu()) return kCpuFamilies;
   return kGpuFamilies;
 }
@@ -20,13 +31,23 @@ Candidates all_candidates(const Problem& problem, const Target& target) {
   for (const Family* family : families(target)) {
     std::ranges::move(family->candidates(problem, target), std::back_inserter(all));
   }
+  if (problem.operation->is_chained() && target.has(Feature::dependent_launch)) {
+    const std::size_t count = all.size();
+    for (std::size_t i = 0; i < count; ++i) {
+      Candidate plain = all[i];
+      plain.config.set(Config::kChain, 0);
+      plain.estimate_us += rates::kLaunchUs;
+      all[i].config.set(Config::kChain, 1);
+      all.push_back(std::move(plain));
+    }
+  }
   std::ranges::stable_sort(all, {}, &Candidate::estimate_us);
   return all;
 }
 
 Plan make_plan(const Problem& problem, const Target& target, const Config& config,
                Binding binding) {
-  if (problem.operation->is_live()) binding = Binding::live;
+  if (problem.operation->is_live() || problem.operation->is_chained()) binding = Binding::live;
   for (const Family* family : families(target)) {
     if (family->name() == config.family) return family->plan(problem, target, config, binding);
   }

@@ -54,6 +54,7 @@ const Family& grouped_family();
 const Family& strip_family();
 const Family& gather_family();
 const Family& stream_family();
+const Family& gemv_family();
 const Family& mma_family();
 const Family& fma_family();
 const Family& cublas_family();
@@ -77,7 +78,8 @@ std::span<const Family* const> families(const Target& target);
 // Of all families, best guess first. Each of the operation's layouts has a universal one.
 Candidates all_candidates(const Problem& problem, const Target& target);
 
-// A live operation is never baked.
+// A live operation is never baked. Nor is a chained one: a model's layers of one shape then share
+// their code, which is compiled once and stays in the caches.
 Plan make_plan(const Problem& problem, const Target& target, const Config& config, Binding binding);
 
 // The best guess for the calls that a layout's winner does not accept.

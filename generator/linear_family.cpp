@@ -3,6 +3,7 @@
 #include <numeric>
 
 #include "base/dtype.h"
+#include "generator/cuda/linear/fused.h"
 #include "generator/cuda/rates.h"
 #include "problem/mask/mask_ops.h"
 #include "problem/weights/quantized.h"
@@ -107,16 +108,28 @@ Candidates LinearFamily::candidates(const Problem& problem, const Target& target
   Candidates all;
   for (const Layout layout : linear->layouts()) {
     if (!traits().row_order && !linear->stored(layout).row_order.empty()) continue;
-    offer({*linear, layout, problem.batch, target}, SearchSpace({name(), layout, {}}), all);
+    const LinearProblem own{*linear, layout, problem.batch, target};
+    const std::size_t earlier = all.size();
+    offer(own, SearchSpace({name(), layout, {}}), all);
+    const double us = target.is_cpu() ? 0 : companions_us(own, companions(own));
+    for (Candidate& each : std::span(all).subspan(earlier)) each.estimate_us += us;
   }
   return all;
+}
+
+Companions LinearFamily::companions(const LinearProblem& problem) const {
+  return {problem.options().norm != Norm::none, problem.options().rotates()};
+}
+
+Plan LinearFamily::with_companions(Plan product, const LinearProblem& problem) const {
+  return with_gpu_companions(std::move(product), problem, companions(problem));
 }
 
 Plan LinearFamily::plan(const Problem& problem, const Target& target, const Config& config,
                         Binding binding) const {
   const auto& linear = dynamic_cast<const Linear&>(*problem.operation);
   const LinearProblem own{linear, config.layout, problem.batch, target};
-  Plan plan = build(own, config, binding);
+  Plan plan = with_companions(build(own, config, binding), own);
   if (!linear.options().fp8_output || traits().fp8_output) return plan;
   return with_fp8_output(std::move(plan), own);
 }

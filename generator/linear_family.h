@@ -53,6 +53,12 @@ struct LinearProblem {
   int vector_size(i64 row_length) const;
 };
 
+// What of a norm and of RoPE is done by kernels of their own, ahead of the product and behind it.
+struct Companions {
+  bool norm = false;
+  bool rope = false;
+};
+
 class LinearFamily : public Family {
  public:
   Candidates candidates(const Problem& problem, const Target& target) const final;
@@ -73,6 +79,9 @@ class LinearFamily : public Family {
   };
 
  private:
+  // By default, all that the problem has.
+  virtual Companions companions(const LinearProblem& problem) const;
+  virtual Plan with_companions(Plan product, const LinearProblem& problem) const;
   virtual Traits traits() const { return {}; }
   bool takes(const Linear& linear, const Target& target) const;
   // Adds to `found`. `space` has the family and the layout, and no knob yet.

@@ -26,6 +26,9 @@ class Operation {
   // plans is then equal, and on a GPU so are the tables' lengths.
   virtual bool is_live() const { return false; }
 
+  // Whether its launches will be chained, and so are timed that way.
+  virtual bool is_chained() const { return false; }
+
   // The weight layouts that are tuned, each of which gets its own winner.
   virtual std::vector<Layout> layouts() const = 0;
   // Whether the layout holds the whole matrix, or has been filled up to nearly that.

@@ -6,6 +6,7 @@ add_library(maskforge_test_support STATIC
   simulator/device.cpp
   simulator/grouped.cpp
   simulator/factors.cpp
+  simulator/fused.cpp
   simulator/kernel.cpp
   simulator/outer.cpp
   simulator/panel.cpp

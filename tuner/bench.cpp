@@ -74,6 +74,7 @@ Bench::Bench(const Device& device, const Problem& problem)
       sets_(only_weights_rotate_ ? 1
                                  : std::min(sets_for(problem.operation->bytes(problem.batch)),
                                             sets_that_fit(test_))) {
+  test_.call.chained = problem.operation->is_chained();
   for (const TestInput& input : test_.inputs) inputs_.push_back(upload(input, sets_));
   for (const TestOutput& output : test_.outputs) {
     outputs_.push_back(allocate(output.buffer, output.bytes(), sets_));

@@ -18,7 +18,8 @@ std::future<Program> Builder::build(const Problem& problem, const Config& config
     if (target_.is_cpu()) sharing.lock();
     Program program{make_plan(problem, target_, config, binding)};
     for (const KernelLaunch* kernel : program.plan.kernels()) {
-      program.binaries.push_back(binary_for(*kernel, binding == Binding::live));
+      program.binaries.push_back(
+          binary_for(*kernel, binding == Binding::live || problem.operation->is_chained()));
     }
     return program;
   });

@@ -212,6 +212,20 @@ class ProblemTuner {
     ranking.insert(ranking.begin(), *twin);
   }
 
+  // An early start can place CTAs badly. Behind another kind of kernel it gains more than behind
+  // its like, so it must lose clearly to be dropped.
+  void try_unchained(std::vector<Config>& ranking) {
+    constexpr double kClearGain = 0.95;
+    if (ranking.empty() || !ranking.front().knobs.contains(Config::kChain)) return;
+    const std::array twins{Config(ranking.front()).set(Config::kChain, 1),
+                           Config(ranking.front()).set(Config::kChain, 0)};
+    if (has_failed(twins[0]) || has_failed(twins[1])) return;
+    const auto times = times_side_by_side(twins);
+    const Config& better = twins.at(times.at(twins[1]) < kClearGain * times.at(twins[0]) ? 1 : 0);
+    std::erase(ranking, better);
+    ranking.insert(ranking.begin(), better);
+  }
+
   bool has_failed(const Config& config) const {
     const auto earlier = known_.find(config.to_json());
     return earlier != known_.end() && earlier->second.status != TrialStatus::ok;
@@ -237,6 +251,7 @@ class ProblemTuner {
   std::optional<ProgramPair> best_programs(Layout layout) {
     std::vector<Config> ranking = final_ranking(layout);
     break_thread_tie(ranking);
+    try_unchained(ranking);
     std::optional<Program> main = first_verified(ranking, Binding::baked);
     if (!main) return std::nullopt;
     if (main->plan.requirements.empty()) return ProgramPair{std::move(*main)};

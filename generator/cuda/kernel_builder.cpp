@@ -140,8 +140,9 @@ Plan KernelBuilder::finish(const Geometry& geometry) && {
       fmt::arg("header", header_of(name_)), fmt::arg("name", name_), fmt::arg("type", config_type_),
       fmt::arg("fields", fields_), fmt::arg("globals", globals_),
       fmt::arg("threads", geometry.threads), fmt::arg("ctas", geometry.ctas_per_sm),
-      fmt::arg("cluster", geometry.cluster > 1
-                              ? fmt::format(" __cluster_dims__({}, 1, 1)", geometry.cluster)
+      fmt::arg("cluster", geometry.cluster * geometry.cluster_y > 1
+                              ? fmt::format(" __cluster_dims__({}, {}, 1)", geometry.cluster,
+                                            geometry.cluster_y)
                               : ""),
       fmt::arg("entry", launch_.entry), fmt::arg("parameters", fmt::join(parameters_, ",\n    ")),
       fmt::arg("structs", fmt::join(structs, ",\n      ")));

@@ -79,6 +79,7 @@ class KernelBuilder {
     int ctas_per_sm = 1;  // that must fit, which caps the registers
     int cluster = 1;
     bool chained = false;
+    int cluster_y = 1;
   };
   Plan finish(const Geometry& geometry) &&;
 

@@ -52,6 +52,9 @@ struct AttentionOptions {
   int sm_limit = 0;
   int threads = 0;
   std::string name = {};
+  // Decoding may then be chained, and reads all but Q and the queries' own keys and values while
+  // the kernels ahead of it still run. None of those may be writing the rest.
+  bool chained = false;
 };
 
 // In elements. A row of `head_size` elements is contiguous. On a GPU it starts at a multiple of 16
@@ -115,6 +118,7 @@ struct AttentionOperands {
   AttentionBatch batch = {};
   std::optional<double> scale = {};  // positive; by default 1 / sqrt(head_size)
   BlockLists lists = {};
+  bool chained = false;  // for decoding; see AttentionOptions
 };
 
 struct AttentionGradients {

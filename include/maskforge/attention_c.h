@@ -37,6 +37,7 @@ typedef struct maskforge_attention_options {
   int32_t passes;  /* a sum of MASKFORGE_ATTENTION_FORWARD and the others; by default that one */
   int32_t queries; /* by default 1 */
   int32_t page_size;
+  int64_t chained;
 } maskforge_attention_options;
 
 typedef struct maskforge_attention_info {
@@ -101,6 +102,8 @@ typedef struct maskforge_attention_operands {
   maskforge_attention_tensor dv;
   const void* d_lse;
   maskforge_transposed_lists transposed_lists;
+
+  int64_t chained; /* decoding */
 } maskforge_attention_operands;
 
 MASKFORGE_API maskforge_status maskforge_attention_create(

@@ -9,6 +9,9 @@ enum class DType { f16, bf16, f32, f64 };
 
 enum class Activation { none, relu, gelu, gelu_tanh, silu, relu2 };
 
+// RMSNorm, or LayerNorm, over the values of one token.
+enum class Norm { none, rms, layer };
+
 // How a layer holds its weights. With fp8 (e4m3), X is FP8 too.
 enum class Quantization { none, fp8, int8, int4 };
 

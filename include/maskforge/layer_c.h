@@ -24,6 +24,12 @@ MASKFORGE_API maskforge_status maskforge_layer_create(const maskforge_library* l
                                                       const char* settings,
                                                       const maskforge_mask* const* masks,
                                                       size_t mask_count, maskforge_layer** layer);
+/* The tuning points that the databases have for that layer's first pass, as their sum: each is a
+ * power of two. It compiles nothing, and records no miss. */
+MASKFORGE_API maskforge_status maskforge_layer_get_tuned_batches(const maskforge_library* library,
+                                                                 const char* settings,
+                                                                 const maskforge_mask* const* masks,
+                                                                 size_t mask_count, uint64_t* sum);
 /* A new layer with the winners that the databases have now. It takes the same weights. */
 MASKFORGE_API maskforge_status maskforge_layer_refresh(const maskforge_layer* layer,
                                                        maskforge_layer** fresh);

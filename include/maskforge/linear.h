@@ -36,6 +36,17 @@ struct LinearOptions {
   bool zero_points = false;
   bool fp8_output = false;  // Y is FP8 too, with scales, as the next FP8 layer takes it
   std::string name = {};    // recorded with a miss
+
+  // X is normalized before the product, or with `norm_after`, Y after the residual.
+  Norm norm = Norm::none;
+  bool norm_after = false;
+  // With heads, Y is Q, K and V side by side. Q and K get RoPE, after an RMSNorm of each head if
+  // `qk_norm`, and K and V may also go to a cache.
+  int rope_heads = 0;
+  int rope_key_heads = 0;
+  bool qk_norm = false;
+  bool keep_layout = false;  // only plain BSR, so that values can be packed where they lie
+  bool chained = false;      // launches will be chained, so tune them that way
 };
 
 // Row-major values in host or device memory: the dense matrix {N, K}, whose entries outside the
@@ -47,6 +58,31 @@ struct Values {
 };
 
 struct QuantizedValues;  // maskforge/quantize.h
+
+// Vectors have a value for each of those that are normalized.
+struct NormOperands {
+  const void* weight = nullptr;
+  const void* bias = nullptr;          // of Norm::layer
+  std::optional<double> epsilon = {};  // must be given, also for qk_norm
+  void* normed = nullptr;              // receives the normalized X, unless norm_after
+  std::optional<std::int64_t> normed_stride = {};
+};
+
+// With h half a head, value i becomes y[i] cos[i] - y[i + h] sin[i], and value i + h becomes
+// y[i + h] cos[i + h] + y[i] sin[i + h].
+struct RopeOperands {
+  const void* cos = nullptr;  // both {batch, head size}
+  const void* sin = nullptr;
+  std::optional<std::int64_t> stride = {};
+  const void* q_weight = nullptr;  // of qk_norm; both {head size}
+  const void* k_weight = nullptr;
+  // The caches are {cache_slots, key heads, head size}, and each token has its slot. A negative one
+  // is not written. One past the end is refused on the CPU, and on a GPU makes Q and K NaN.
+  const std::int32_t* slots = nullptr;
+  void* key_cache = nullptr;
+  void* value_cache = nullptr;
+  std::int64_t cache_slots = 0;
+};
 
 // Pointers to the device's memory, aligned to an element. Strides are the elements from one row to
 // the next, and default to the row's length. The residual may be y itself; nothing else may overlap
@@ -62,7 +98,8 @@ struct LinearOperands {
   std::optional<std::int64_t> residual_stride = {};
   std::optional<std::int64_t> y_stride = {};
   // On sm_90 and later, lets the kernel start, and read its weights, while the kernel before it in
-  // the stream still runs. No kernel that is still in the stream may be writing the weights.
+  // the stream still runs. No kernel that is still in the stream may be writing the weights, or
+  // those of a norm.
   bool chained = false;
   // An FP8 operand's f32 scales, one for each 128 values of a row, as {groups, batch}: the stride
   // leads from one group to the next, and defaults to the batch.
@@ -70,6 +107,8 @@ struct LinearOperands {
   float* y_scales = nullptr;
   std::optional<std::int64_t> x_scales_stride = {};
   std::optional<std::int64_t> y_scales_stride = {};
+  NormOperands norm = {};
+  RopeOperands rope = {};
 };
 
 // Immutable and cheap to copy. Any number of threads and streams may run one layer at once, each
@@ -87,6 +126,8 @@ class MASKFORGE_API LinearLayer {
   // Converts to the layer's type and layout. Waits for the device's work before, and for the copy.
   Weights pack(const Values& values) const;
   // The same into weights_bytes() of the caller's memory, aligned to 256 bytes, or 64 on a CPU.
+  // With `keep_layout`, that may be where BSR values of the layer's type lie already, G's before
+  // U's.
   Weights pack(const Values& values, void* memory) const;
   // Those two quantize, if the layer is quantized. This one takes codes and scales as they are.
   Weights pack(const QuantizedValues& values) const;

@@ -41,6 +41,7 @@ enum {
   MASKFORGE_SILU,
   MASKFORGE_RELU2,
 };
+enum { MASKFORGE_NO_NORM, MASKFORGE_RMS_NORM, MASKFORGE_LAYER_NORM };
 enum { MASKFORGE_NO_QUANTIZATION, MASKFORGE_FP8, MASKFORGE_INT8, MASKFORGE_INT4 };
 enum { MASKFORGE_ON_MISS_HEURISTIC, MASKFORGE_ON_MISS_TUNE, MASKFORGE_ON_MISS_FAIL };
 enum {
@@ -210,6 +211,13 @@ typedef struct maskforge_linear_options {
   int32_t group; /* by default 128 */
   int32_t zero_points;
   int32_t fp8_output;
+  int32_t norm;
+  int32_t norm_after;
+  int32_t rope_heads;
+  int32_t rope_key_heads;
+  int32_t qk_norm;
+  int32_t keep_layout;
+  int64_t chained;
 } maskforge_linear_options;
 
 typedef struct maskforge_linear_info {
@@ -240,6 +248,22 @@ typedef struct maskforge_linear_operands {
   int64_t x_scales_stride;
   float* y_scales;
   int64_t y_scales_stride;
+
+  /* As NormOperands and RopeOperands of maskforge/linear.h */
+  const void* norm_weight;
+  const void* norm_bias;
+  double epsilon;
+  void* normed;
+  int64_t normed_stride;
+  const void* cos;
+  const void* sin;
+  int64_t rope_stride;
+  const void* q_weight;
+  const void* k_weight;
+  const int32_t* slots;
+  void* key_cache;
+  void* value_cache;
+  int64_t cache_slots;
 } maskforge_linear_operands;
 
 MASKFORGE_API maskforge_status maskforge_linear_create(const maskforge_library* library,

@@ -149,6 +149,7 @@ std::shared_ptr<const Attention> attention_operation(AttentionPass pass, std::ve
     options.align_first = false;
   } else {
     options.queries = options.page_size = 0;
+    options.chained = false;
     options.align_first &= options.causal || options.window > 0;
   }
   return std::make_shared<const Attention>(pass, std::move(masks), options);

@@ -38,6 +38,7 @@ struct AttentionParameters {
   int page_size = 0;  // in decoding
   int sm_limit = 0;
   int threads = 0;
+  bool chained = false;  // in decoding; see AttentionOptions
 
   template <class Visit>
   static void fields(Visit field) {
@@ -61,6 +62,7 @@ struct AttentionParameters {
           {kOwn, "Decoding: the most of one sequence; 1 by default", 0, kMaxDecodeQueries});
     field(MASKFORGE_FIELD(sm_limit), {});
     field(MASKFORGE_FIELD(threads), {.max = kMaxThreads});
+    field(MASKFORGE_FIELD(chained), {});
   }
 };
 
@@ -147,6 +149,7 @@ class Attention final : public Operation {
   std::string parameters() const override { return canonical_json(options_); }
   std::vector<Mask> masks() const override { return masks_; }
   bool is_live() const override { return options_.source == MaskSource::live; }
+  bool is_chained() const override { return options_.chained; }
   std::vector<Layout> layouts() const override { return {Layout::bsr}; }
   void check_target(const Target& target) const override;
   std::vector<Operand> operands() const override;

@@ -48,6 +48,7 @@ class CallBuilder {
     if (backward) add_gradients();
     check_overlaps();
     stand_in_for_empty_tensors();
+    call_.chained = given_.chained;
     return call_;
   }
 

@@ -19,6 +19,7 @@ AttentionParameters attention_parameters(const LayerSpec& spec, i64 masks) {
   if (decodes && parameters.page_size == 0) refuse("decoding needs a page size");
   if (!decodes && (parameters.page_size > 0 || parameters.queries > 0))
     refuse("a page size and a number of queries apply only to the pass decode");
+  if (!decodes && parameters.chained) refuse("of attention, only the pass decode can be chained");
   if (parameters.heads == 0) parameters.heads = static_cast<int>(masks);
   if (parameters.key_heads == 0) parameters.key_heads = parameters.heads;
   if (parameters.queries == 0) parameters.queries = 1;

@@ -97,6 +97,13 @@ std::string Linear::name() const {
 std::vector<Layout> Linear::layouts() const {
   if (options_.live || options_.experts > 0 || options_.quantization != Quantization::none)
     return {Layout::bsr};
+  if (options_.keep_layout) {
+    // One block that needs no padding is the dense layout too.
+    const bool is_whole =
+        mask_.blocks() == 1 && stored(Layout::dense).mask.block() == mask_.block();
+    return is_whole && !options_.gated ? std::vector{Layout::bsr, Layout::dense}
+                                       : std::vector{Layout::bsr};
+  }
   const std::scoped_lock lock(mutex_);
   if (!layouts_.empty()) return layouts_;
   layouts_ = useful_layouts(mask_, options_.dtype, options_.tf32);
@@ -118,6 +125,7 @@ std::string Linear::weight_format(Layout layout) const {
   const Shape block{std::min(mask_.block().rows, kMaxSide), std::min(mask_.block().cols, kMaxSide)};
   const Mask mask({2 * block.rows, 2 * block.cols}, block, {0, 1, 3}, {1, 0, 1});
   LinearParameters options = options_;
+  static_cast<Rope&>(options) = {};  // whose heads would not fit
   options.experts = std::min(options.experts, 2);
   const Linear sample(std::vector(options.parts(), mask), options, false);
   return hash_bytes(sample.test_case(1).weights(layout).pattern);

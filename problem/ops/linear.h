@@ -2,8 +2,10 @@
 //
 // W may be several matrices of one shape and block, its parts. A gated layer has two, G and then U,
 // and gives activation(X G^T + bG) * (X U^T + bU). Each expert has its own part, or two, and takes
-// its own run of the batch. The bias has N values for each part, in the order of the parts. Neither
-// has a residual, or is quantized.
+// its own run of the batch. The bias has N values for each part, in the order of the parts. Experts
+// have no residual, and are not quantized.
+//
+// A norm may come before all this, or after it, and RoPE comes last; see linear_parameters.h.
 #pragma once
 
 #include <map>
@@ -26,8 +28,43 @@ class Linear final : public Operation {
   //
   // FP8 operands have an f32 scale for each kFp8Group values of a row. The scales of one such group
   // of columns are neighbours, token by token, and the stride leads to the next group's.
-  enum Buffer { kX, kW, kBias, kResidual, kY, kEnds, kXScales, kYScales };
-  enum Scalar { kBatch, kXStride, kResidualStride, kYStride, kXScalesStride, kYScalesStride };
+  //
+  // kX is always what W multiplies. With a norm of X it is an output, made from kUnnormed.
+  //
+  // kSlots is an i32 for each token: its row of the caches, which have kCacheSlots. A negative one
+  // is not written. One past the end is refused on the CPU, and on a GPU makes Q and K NaN.
+  enum Buffer {
+    kX,
+    kW,
+    kBias,
+    kResidual,
+    kY,
+    kEnds,
+    kXScales,
+    kYScales,
+    kUnnormed,
+    kNormWeight,
+    kNormBias,
+    kCos,
+    kSin,
+    kQWeight,
+    kKWeight,
+    kSlots,
+    kKeyCache,
+    kValueCache,
+  };
+  enum Scalar {
+    kBatch,
+    kXStride,
+    kResidualStride,
+    kYStride,
+    kXScalesStride,
+    kYScalesStride,
+    kUnnormedStride,
+    kEpsilon,  // the bits of a double
+    kRopeStride,
+    kCacheSlots,
+  };
   static constexpr i64 kFp8Group = 128;
 
   // How a live operation, or one of experts, finds its weights in the caller's BSR values.
@@ -47,6 +84,8 @@ class Linear final : public Operation {
   const Mask& mask() const { return mask_; }
   Shape shape() const { return shape_; }  // of one part: a token's outputs and inputs
   const LinearParameters& options() const { return options_; }
+  i64 norm_length() const { return options_.norm_after ? shape_.rows : shape_.cols; }
+  i64 head_size() const { return shape_.rows / options_.all_heads(); }  // with RoPE
   const StoredMask& stored(Layout layout) const;
   const InPlace& in_place() const { return in_place_; }
   bool reads_in_place() const { return options_.live || options_.experts > 0; }
@@ -58,12 +97,14 @@ class Linear final : public Operation {
   std::string parameters() const override { return canonical_json(options_); }
   std::vector<Mask> masks() const override { return given_; }
   bool is_live() const override { return options_.live; }
+  bool is_chained() const override { return options_.chained; }
   std::vector<Layout> layouts() const override;
   bool is_dense(Layout layout) const override;
   std::string weight_format(Layout layout) const override;
   void check_target(const Target& target) const override;
   std::vector<Operand> operands() const override;
   bool check_call(Call& call, const OperandChecks& check) const override;
+  void prepare_on_host(const Call& call) const override;
   TestCase test_case(i64 batch) const override;
   double flop(i64 batch) const override;
   double bytes(i64 batch) const override;

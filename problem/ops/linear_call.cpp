@@ -1,4 +1,7 @@
 // The operands of the linear products, and their checks.
+#include <bit>
+#include <cmath>
+
 #include "base/dtype.h"
 #include "problem/ops/weight_gradient.h"
 
@@ -27,11 +30,114 @@ void check_scales(const Linear& operation, const Region& x, const Region& y,
   check.apart("y_scales", y_scales, "y", y);
 }
 
+// The operands of a norm and of RoPE. Each must be apart from the outputs that were added before
+// it.
+class FusedChecks {
+ public:
+  FusedChecks(const Linear& operation, const OperandChecks& check, Call& call, const Region& y)
+      : operation_(operation), options_(operation.options()), check_(check), call_(call) {
+    add_output("y", y);
+  }
+
+  void add_norm(const Region& normed) {
+    if (options_.norms_x()) {
+      add_output("normed", normed);
+      input("x", L::kUnnormed, {batch(), operation_.shape().cols}, L::kUnnormedStride);
+      if (options_.residual)
+        input("residual", L::kResidual, {batch(), operation_.shape().rows}, L::kResidualStride, 1);
+    }
+    vector("norm_weight", L::kNormWeight, operation_.norm_length());
+    if (options_.norm == Norm::layer) vector("norm_bias", L::kNormBias, operation_.norm_length());
+  }
+
+  void add_cache() {
+    const i64 slots = call_.scalars[L::kCacheSlots];
+    if (slots < 0 || slots > std::numeric_limits<i32>::max())
+      refuse("run: cache_slots is {}, but must be from 0 to 2^31 - 1", slots);
+    if (slots == 0) return;
+    const i64 length = options_.rope_key_heads * operation_.head_size();
+    for (const auto& [name, buffer] :
+         {std::pair{"key_cache", L::kKeyCache}, {"value_cache", L::kValueCache}}) {
+      add_output(name, check_.matrix(name, call_.buffers[buffer], {slots, length}, length,
+                                     options_.dtype));
+    }
+    check_.pointer("slots", call_.buffers[L::kSlots], sizeof(i32));
+  }
+
+  void add_rope() {
+    const i64 size = operation_.head_size();
+    input("cos", L::kCos, {batch(), size}, L::kRopeStride);
+    input("sin", L::kSin, {batch(), size}, L::kRopeStride);
+    if (!options_.qk_norm) return;
+    vector("q_weight", L::kQWeight, size);
+    vector("k_weight", L::kKWeight, size);
+  }
+
+ private:
+  i64 batch() const { return call_.scalars[L::kBatch]; }
+
+  void keep_apart(const char* name, const Region& input, std::size_t first_output) const {
+    for (std::size_t i = first_output; i < count_; ++i)
+      check_.apart(outputs_.at(i).first, outputs_.at(i).second, name, input);
+  }
+
+  void add_output(const char* name, const Region& output) {
+    keep_apart(name, output, 0);
+    outputs_.at(count_++) = {name, output};
+  }
+
+  void input(const char* name, L::Buffer buffer, Shape shape, L::Scalar slot,
+             std::size_t first_output = 0) {
+    const i64 stride = call_.scalars[slot] =
+        check_.stride(slot == L::kRopeStride ? "rope" : name, call_.scalars[slot], shape.cols, 0);
+    keep_apart(name, check_.matrix(name, call_.buffers[buffer], shape, stride, options_.dtype),
+               first_output);
+  }
+
+  void vector(const char* name, L::Buffer buffer, i64 length) const {
+    keep_apart(name,
+               check_.matrix(name, call_.buffers[buffer], {1, length}, length, options_.dtype), 0);
+  }
+
+  const Linear& operation_;
+  const LinearParameters& options_;
+  const OperandChecks& check_;
+  Call& call_;
+  std::array<std::pair<const char*, Region>, 4> outputs_{};
+  std::size_t count_ = 0;
+};
+
+// Refuses an operand that the layer would ignore.
+void check_no_spare_operands(const LinearParameters& options, const Call& call) {
+  const auto unless = [&](bool is_used, const char* need, std::initializer_list<L::Buffer> slots) {
+    for (const L::Buffer slot : slots) {
+      if (!is_used && call.buffers[slot] != nullptr)
+        refuse("run: got an operand that needs {}", need);
+    }
+  };
+  unless(options.norms_x(), "a layer with a norm of X", {L::kUnnormed});
+  unless(options.norm != Norm::none, "a layer with a norm", {L::kNormWeight});
+  unless(options.norm == Norm::layer, "a layer with the norm 'layer'", {L::kNormBias});
+  unless(options.rotates(), "a layer with rope_heads", {L::kCos, L::kSin});
+  unless(options.qk_norm, "a layer with qk_norm", {L::kQWeight, L::kKWeight});
+  unless(options.rotates() && call.scalars[L::kCacheSlots] != 0,
+         "cache_slots, and a layer with rope_heads", {L::kSlots, L::kKeyCache, L::kValueCache});
+}
+
+void check_epsilon(i64 bits) {
+  if (bits == kUnset) refuse("run: a norm needs its epsilon");
+  const auto epsilon = std::bit_cast<double>(bits);
+  if (!std::isnormal(static_cast<float>(epsilon)) || epsilon < 0)
+    refuse("run: epsilon is {}, but must be positive and within the range of f32", epsilon);
+}
+
 }  // namespace
 
 std::vector<Operand> Linear::operands() const {
   using enum Operand::Kind;
-  const std::string x = in_place_.transposed ? "dy" : "x";
+  const bool norms = options_.norms_x();
+  const std::string x = in_place_.transposed ? "dy" : norms ? "normed" : "x";
+  const std::string other = norms ? "x" : "normed";
   const std::string y = in_place_.transposed ? "dx" : "y";
   std::vector<Operand> all{{"batch", optional_scalar, kBatch},
                            {x, buffer, kX},
@@ -44,7 +150,21 @@ std::vector<Operand> Linear::operands() const {
                            {"x_scales", buffer, kXScales},
                            {"x_scales_stride", optional_scalar, kXScalesStride},
                            {"y_scales", buffer, kYScales},
-                           {"y_scales_stride", optional_scalar, kYScalesStride}};
+                           {"y_scales_stride", optional_scalar, kYScalesStride},
+                           {other, buffer, kUnnormed},
+                           {other + "_stride", optional_scalar, kUnnormedStride},
+                           {"norm_weight", buffer, kNormWeight},
+                           {"norm_bias", buffer, kNormBias},
+                           {"epsilon", optional_scalar, kEpsilon},
+                           {"cos", buffer, kCos},
+                           {"sin", buffer, kSin},
+                           {"rope_stride", optional_scalar, kRopeStride},
+                           {"q_weight", buffer, kQWeight},
+                           {"k_weight", buffer, kKWeight},
+                           {"slots", buffer, kSlots},
+                           {"key_cache", buffer, kKeyCache},
+                           {"value_cache", buffer, kValueCache},
+                           {"cache_slots", scalar, kCacheSlots}};
   if (reads_in_place()) all.push_back({"values", buffer, kW});
   if (options_.experts > 0) all.push_back({"ends", buffer, kEnds});
   return all;
@@ -54,11 +174,13 @@ bool Linear::check_call(Call& call, const OperandChecks& check) const {
   const auto& buffers = call.buffers;
   auto& scalars = call.scalars;
   const auto [rows, cols] = shape_;
-  const std::string_view x_name = in_place_.transposed ? "dy" : "x";
+  const std::string_view x_name = in_place_.transposed ? "dy" : options_.norms_x() ? "normed" : "x";
   const std::string_view y_name = in_place_.transposed ? "dx" : "y";
   const i64 batch = check.batch(scalars[kBatch]);
   if (!options_.bias) check.absent("bias", buffers[kBias]);
   if (!options_.residual) check.absent("residual", buffers[kResidual]);
+  check_no_spare_operands(options_, call);
+  if (options_.norm != Norm::none || options_.qk_norm) check_epsilon(scalars[kEpsilon]);
   const bool fp8 = options_.quantization == Quantization::fp8;
   if ((buffers[kXScales] != nullptr && !fp8) ||
       (buffers[kYScales] != nullptr && !options_.fp8_output))
@@ -66,7 +188,7 @@ bool Linear::check_call(Call& call, const OperandChecks& check) const {
   if (!fp8) scalars[kXScalesStride] = 0;
   if (!options_.fp8_output) scalars[kYScalesStride] = 0;
   if (!options_.residual) scalars[kResidualStride] = kUnset;
-  scalars[kXStride] = check.stride(x_name, scalars[kXStride], cols, 0);
+  scalars[kXStride] = check.stride(x_name, scalars[kXStride], cols, options_.norms_x() ? cols : 0);
   scalars[kResidualStride] = check.stride("residual", scalars[kResidualStride], rows, 0);
   scalars[kYStride] = check.stride(y_name, scalars[kYStride], rows, rows);
   if (batch == 0) return false;
@@ -93,7 +215,21 @@ bool Linear::check_call(Call& call, const OperandChecks& check) const {
   if (reads_in_place())
     check.values("values", buffers[kW], in_place_.capacity, mask_.block(), dtype);
   if (options_.experts > 0) check.pointer("ends", buffers[kEnds], sizeof(i32));
+  if (options_.norm == Norm::none && !options_.rotates()) return true;
+  FusedChecks fused(*this, check, call, y);
+  if (options_.rotates()) fused.add_cache();
+  if (options_.norm != Norm::none) fused.add_norm(x);
+  if (options_.rotates()) fused.add_rope();
   return true;
+}
+
+void Linear::prepare_on_host(const Call& call) const {
+  const i64 count = call.scalars[kCacheSlots];
+  if (!options_.rotates() || count == 0) return;
+  for (const i32 slot :
+       std::span(static_cast<const i32*>(call.buffers[kSlots]), call.scalars[kBatch])) {
+    if (slot >= count) refuse("run: got the slot {}, but the cache has {}", slot, count);
+  }
 }
 
 std::vector<Operand> WeightGradient::operands() const {

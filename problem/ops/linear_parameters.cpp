@@ -6,14 +6,39 @@
 namespace maskforge {
 namespace {
 
-void check_gate_and_experts(const LinearParameters& options) {
+void check_grouping(const LinearParameters& options, const Mask& mask) {
   if (!options.gated && options.experts == 0) return;
-  const char* const unwanted = options.residual                             ? "have a residual"
-                               : options.live                               ? "be live"
-                               : options.quantization != Quantization::none ? "be quantized"
-                                                                            : nullptr;
-  if (unwanted != nullptr)
-    refuse("{} cannot {}", options.experts > 0 ? "experts" : "a gated layer", unwanted);
+  const char* const subject = options.experts > 0 ? "experts" : "a gated layer";
+  if (options.live) refuse("{} cannot be live", subject);
+  if (options.experts > 0 && options.residual) refuse("experts cannot have a residual");
+  if (options.quantization == Quantization::none) return;
+  if (options.experts > 0) refuse("experts cannot be quantized");
+  if (!is_integer(options.quantization) || mask.block().rows % 8 != 0)
+    refuse("a gated layer is quantized to int8 or int4, in blocks whose rows are a multiple of 8");
+}
+
+void check_norm(const LinearParameters& options, Shape shape) {
+  if (options.norm == Norm::none) {
+    if (options.norm_after) refuse("norm_after needs a norm: rms or layer");
+    return;
+  }
+  if (options.norm_after ? options.fp8_output : options.quantization == Quantization::fp8)
+    refuse("a norm does not apply to {} in FP8", options.norm_after ? "Y" : "X");
+  const i64 length = options.norm_after ? shape.rows : shape.cols;
+  if (length > kMaxNormLength)
+    refuse("a norm takes up to {} values, not {}", kMaxNormLength, length);
+}
+
+void check_rope(const LinearParameters& options, Shape shape) {
+  if (!options.rotates() && options.rope_key_heads == 0 && !options.qk_norm) return;
+  if (!options.rotates() || options.rope_key_heads == 0)
+    refuse("RoPE needs both rope_heads and rope_key_heads");
+  if (options.fp8_output) refuse("RoPE does not apply to Y in FP8");
+  if (shape.rows % (2 * i64{options.all_heads()}) != 0 ||
+      shape.rows / options.all_heads() > kMaxRopeHeadSize) {
+    refuse("RoPE: {} outputs are not {} + 2 x {} heads of an even size up to {}", shape.rows,
+           options.rope_heads, options.rope_key_heads, kMaxRopeHeadSize);
+  }
 }
 
 void check_quantization(const LinearParameters& options) {
@@ -49,13 +74,18 @@ void LinearParameters::check(const Mask& mask) const {
   }
   if (tf32 && dtype != DType::f32)
     refuse("tf32 applies to the type f32, not to {}", name_of(dtype));
-  if (live && (activation != Activation::none || residual)) {
-    refuse("a live layer fuses only a bias; leave out the activation and the residual");
+  if (live &&
+      (activation != Activation::none || residual || norm != Norm::none || rotates() || chained)) {
+    refuse(
+        "a live layer fuses only a bias; leave out the activation, residual, norm, RoPE and "
+        "chaining");
   }
   if (f32_gradient && !((live || experts > 0) && size_of(dtype) == 2)) {
     refuse("an f32 gradient applies to live layers in f16 or bf16, and to such experts");
   }
-  check_gate_and_experts(*this);
+  check_grouping(*this, mask);
+  check_norm(*this, shape);
+  check_rope(*this, shape);
   check_quantization(*this);
 }
 

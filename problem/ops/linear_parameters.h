@@ -9,6 +9,9 @@
 namespace maskforge {
 
 constexpr int kMaxExperts = 1024;
+// A GPU holds such a row in registers.
+constexpr int kMaxNormLength = 16384;
+constexpr int kMaxRopeHeadSize = 512;
 
 constexpr unsigned kLinearKind = kinds(LayerKind::linear);
 constexpr unsigned kExpertsKind = kinds(LayerKind::experts);
@@ -27,6 +30,20 @@ struct Arithmetic {
   }
 };
 
+// The prologue, unless `norm_after` moves it behind the epilogue.
+struct Normalization {
+  Norm norm = Norm::none;
+  bool norm_after = false;
+
+  bool norms_x() const { return norm != Norm::none && !norm_after; }
+
+  template <class Visit>
+  static void fields(Visit field) {
+    field(MASKFORGE_FIELD(norm), {kPackedKinds, "Of X, before the product: "});
+    field(MASKFORGE_FIELD(norm_after), {kPackedKinds, "The norm is of Y, after the residual"});
+  }
+};
+
 struct Epilogue {
   bool bias = false;
   Activation activation = Activation::none;
@@ -38,10 +55,30 @@ struct Epilogue {
   static void fields(Visit field) {
     field(MASKFORGE_FIELD(bias), {kProductKinds, "Add a bias before the activation"});
     field(MASKFORGE_FIELD(activation), {kProductKinds});
-    field(MASKFORGE_FIELD(residual), {kLinearKind, "Add a residual after the activation"});
+    field(MASKFORGE_FIELD(residual), {kPackedKinds, "Add a residual after the activation"});
     field(MASKFORGE_FIELD(fp8_output), {kLinearKind, "FP8 weights: Y is FP8 too, with scales"});
     field(MASKFORGE_FIELD(f32_gradient),
           {kLinearKind | kExpertsKind, "With a 16-bit type: dW is f32"});
+  }
+};
+
+// Y is Q, K and V side by side. The first two are rotated, and the last two go to a cache.
+struct Rope {
+  int rope_heads = 0;
+  int rope_key_heads = 0;
+  bool qk_norm = false;
+
+  bool rotates() const { return rope_heads > 0; }
+  int all_heads() const { return rope_heads + 2 * rope_key_heads; }
+
+  template <class Visit>
+  static void fields(Visit field) {
+    field(MASKFORGE_FIELD(rope_heads),
+          {kLinearKind, "Y is Q, K and V, with RoPE: the heads of Q", 0, kMaxDimension});
+    field(MASKFORGE_FIELD(rope_key_heads),
+          {kLinearKind, "RoPE: the heads of K, and of V", 0, kMaxDimension});
+    field(MASKFORGE_FIELD(qk_norm),
+          {kLinearKind, "RoPE: first an RMSNorm of each head of Q and K"});
   }
 };
 
@@ -50,17 +87,20 @@ struct WeightFormat {
   Quantization quantization = Quantization::none;
   int group = 0;  // of integer weights: the columns that share a scale
   bool zero_points = false;
+  bool keep_layout = false;
 
   template <class Visit>
   static void fields(Visit field) {
     field(MASKFORGE_FIELD(live), {kLinearKind | kinds(LayerKind::attention),
                                   "For any mask of like density, as in training"});
-    field(MASKFORGE_FIELD(quantization), {kLinearKind, "Of the weights: "});
+    field(MASKFORGE_FIELD(keep_layout),
+          {kPackedKinds, "Read BSR values as they are, so that they need no packed copy"});
+    field(MASKFORGE_FIELD(quantization), {kPackedKinds, "Of the weights: "});
     field(MASKFORGE_FIELD(group),
-          {kLinearKind, "Integer weights: the columns that share a scale; 128 by default", 0,
+          {kPackedKinds, "Integer weights: the columns that share a scale; 128 by default", 0,
            kMaxDimension});
     field(MASKFORGE_FIELD(zero_points),
-          {kLinearKind, "Integer weights: each group has a zero point"});
+          {kPackedKinds, "Integer weights: each group has a zero point"});
   }
 };
 
@@ -81,16 +121,20 @@ struct Grouping {
 struct Resources {
   int sm_limit = 0;
   int threads = 0;
+  bool chained = false;
 
   template <class Visit>
   static void fields(Visit field) {
+    field(MASKFORGE_FIELD(chained), {kPackedKinds | kinds(LayerKind::attention),
+                                     "Launches will be chained, so tune them that way"});
     field(MASKFORGE_FIELD(sm_limit), {kAllKinds, "The most SMs that a persistent kernel may hold"});
     field(MASKFORGE_FIELD(threads),
           {kAllKinds, "The most on a CPU; by default one for each core", 0, kMaxThreads});
   }
 };
 
-struct LinearParameters : FieldParts<Arithmetic, Epilogue, WeightFormat, Grouping, Resources> {
+struct LinearParameters
+    : FieldParts<Arithmetic, Normalization, Epilogue, Rope, WeightFormat, Grouping, Resources> {
   using FieldParts::FieldParts;
 
   // Refuses what no kernel could do for the mask.

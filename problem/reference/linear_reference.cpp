@@ -7,6 +7,7 @@
 #include "base/dtype.h"
 #include "problem/mask/mask_ops.h"
 #include "problem/ops/parts.h"
+#include "problem/reference/fused_reference.h"
 #include "problem/reference/quantized_reference.h"
 #include "problem/reference/reference.h"
 
@@ -20,8 +21,10 @@ struct Factors {
   Bytes values;  // BSR
   i64 tokens;
   std::vector<double> x_by_column = {};
-  // Otherwise the sizes of the terms are bounded by the weights', since |x| <= 1.
+  // Otherwise the sizes of the terms are bounded by the weights', since |x| <= x_bound.
   bool x_sizes_vary = false;
+  double x_bound = 1;
+  std::array<double, kDistinctTokens> x_slack{};  // summed over each token's elements
 
   template <class Element>
   void set_x(Element element) {
@@ -39,6 +42,7 @@ std::vector<Sum> sum_row(const Factors& factors, i64 row, double bias) {
   std::array<double, kDistinctTokens> totals{};
   std::array<double, kDistinctTokens> sizes{};
   double weights = 0;
+  double largest = 0;
   i64 terms = 0;
   i64 index = mask.row_start()[row / block.rows];
   for (const i64 block_col : mask.columns(row / block.rows)) {
@@ -49,14 +53,17 @@ std::vector<Sum> sum_row(const Factors& factors, i64 row, double bias) {
       const double* const x = &factors.x_by_column[(block_col * block.cols + j) * tokens];
       for (i64 token = 0; token < tokens; ++token) totals[token] += w * x[token];
       weights += std::abs(w);
+      largest = std::max(largest, std::abs(w));
       if (!factors.x_sizes_vary) continue;
       for (i64 token = 0; token < tokens; ++token) sizes[token] += std::abs(w * x[token]);
     }
     terms += width;
   }
   std::vector<Sum> sums(tokens);
-  for (i64 token = 0; token < tokens; ++token)
-    sums[token] = {totals[token], factors.x_sizes_vary ? sizes[token] : weights, terms, bias};
+  for (i64 token = 0; token < tokens; ++token) {
+    sums[token] = {totals[token], factors.x_sizes_vary ? sizes[token] : weights * factors.x_bound,
+                   terms, bias, largest * factors.x_slack.at(token)};
+  }
   return sums;
 }
 
@@ -100,6 +107,17 @@ void draw_weights(const Linear& operation, Random& random, Factors& factors, Tes
 void draw_x(const Linear& operation, i64 batch, Random& random, Factors& factors, TestCase& test) {
   const i64 cols = operation.shape().cols;
   const DType dtype = operation.options().dtype;
+  if (operation.options().norms_x()) {
+    const std::vector<Bounded> x = add_norm_of_x(operation, random, test);
+    factors.set_x([&](i64 i) {
+      const auto [value, tolerance] = x[i];
+      factors.x_bound = std::max(factors.x_bound, std::abs(value));
+      factors.x_slack.at(i / cols) +=
+          rounded_to(dtype, value + tolerance) - rounded_to(dtype, value - tolerance);
+      return rounded_to(dtype, value);
+    });
+    return;
+  }
   if (operation.options().quantization != Quantization::fp8) {
     const Bytes x = random_elements(dtype, factors.tokens * cols, 1, random);
     factors.set_x([&](i64 i) { return load_element(dtype, x.data(), i); });
@@ -122,11 +140,12 @@ Bounded activated(const LinearParameters& options, const Sum& sum, double residu
   const double fp8_error = options.quantization == Quantization::fp8
                                ? (std::sqrt(run) + 4) * 0x1p-13 * sum.magnitude
                                : 0;
+  const double other_error = fp8_error + sum.slack;
   const double z = sum.total + sum.bias;
   const double value = activate(options.activation, z) + residual;
   const double slope =
-      activation_at(options.activation, z + accumulator_error(products) + fp8_error).slope;
-  return {value, error_bound(products, value, slope) + slope * fp8_error};
+      activation_at(options.activation, z + accumulator_error(products) + other_error).slope;
+  return {value, error_bound(products, value, slope) + slope * other_error};
 }
 
 }  // namespace
@@ -159,9 +178,10 @@ Bounded output_of(const LinearParameters& options, const std::array<Sum, 2>& sid
   const Bounded a = activated(wide, sides[0], 0);
   wide.activation = Activation::none;
   const Bounded b = activated(wide, sides[1], 0);
-  const double value = a.value * b.value;
-  const double error =
-      a.tolerance * (std::abs(b.value) + b.tolerance) + b.tolerance * std::abs(a.value);
+  const double value = a.value * b.value + residual;
+  const double error = a.tolerance * (std::abs(b.value) + b.tolerance) +
+                       b.tolerance * std::abs(a.value) +
+                       unit_roundoff(wide.dtype) * std::abs(residual);
   const double rounding = unit_roundoff(wide.dtype) + unit_roundoff(options.dtype);
   return {value, error + rounding * (std::abs(value) + error) + underflow_error(options.dtype)};
 }
@@ -214,10 +234,12 @@ TestCase linear_test_case(const Linear& operation, i64 batch) {
 
   if (options.bias) test.inputs.push_back({Linear::kBias, bias, std::ssize(bias)});
   if (options.residual) test.inputs.push_back({Linear::kResidual, residual, y.bytes()});
+  if (options.norm_after) add_norm_of_y(operation, random, y, test);
+  if (options.rotates()) add_rope(operation, random, y, test);
   if (options.fp8_output) {
-    test.outputs = fp8_outputs(std::move(y), {batch, rows});
+    std::ranges::move(fp8_outputs(std::move(y), {batch, rows}), std::back_inserter(test.outputs));
   } else {
-    test.outputs.push_back(std::move(y));
+    test.outputs.insert(test.outputs.begin(), std::move(y));
   }
   if (!test.weights) test.weights = packer(operation, std::move(factors.values));
   return test;

@@ -25,6 +25,7 @@ struct Sum {
   double magnitude = 0;  // at least the sum of the terms' sizes
   i64 terms = 0;
   double bias = 0;
+  double slack = 0;  // by which the sum may differ, where a kernel rounds X otherwise
 };
 
 struct Bounded {

@@ -7,14 +7,10 @@
 #include "base/dtype.h"
 
 namespace maskforge {
-namespace {
 
-// The relative size of a unit in the last place of the type's accumulators.
 double last_place(DType dtype) {
   return 2 * unit_roundoff(dtype == DType::f64 ? dtype : DType::f32);
 }
-
-}  // namespace
 
 void share_out(i64 count, i64 cost, const std::function<void(i64, i64)>& work) {
   constexpr i64 kCostPerThread = 1 << 20;

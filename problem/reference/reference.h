@@ -20,6 +20,9 @@ void share_out(i64 count, i64 cost, const std::function<void(i64, i64)>& work);
 // Uniform between -scale and scale.
 Bytes random_elements(DType dtype, i64 count, double scale, Random& seeds);
 
+// The relative size of a unit in the last place of the type's accumulators.
+double last_place(DType dtype);
+
 // A sum of products, to which something may be added before it is rounded to `result`.
 struct SumOfProducts {
   DType result;

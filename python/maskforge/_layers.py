@@ -12,9 +12,11 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from . import _native, _settings
+from . import _native, _progress, _settings
 from ._errors import InputError
 from ._mask import Mask
+
+_REALS = ("scale", "epsilon")
 
 
 @dataclasses.dataclass(frozen=True)
@@ -57,6 +59,14 @@ class Request:
         merged = own | _settings.current.layer_settings(device, dtype) | settings
         self.settings = {key: value for key, value in merged.items() if value}
 
+    def tuned_batches(self) -> list[int]:
+        """The tuning points that the databases have, ascending."""
+        library, text = _settings.library(self.device), json.dumps(self.settings).encode()
+        points = _native.fill(
+            "layer_get_tuned_batches", ctypes.c_uint64(), library, text, *_handles(self.masks)
+        ).value
+        return [1 << bit for bit in range(points.bit_length()) if points >> bit & 1]
+
 
 def _handles(masks: Sequence[Mask]) -> tuple[Any, c_size_t]:
     return (c_void_p * len(masks))(*(mask._handle for mask in masks)), c_size_t(len(masks))
@@ -82,9 +92,11 @@ class Layer:
         self._operands, self._sizes = operands, sizes
         self._handles: list[c_void_p] = []  # a captured graph may use any of them
         library, text = _settings.library(request.device), json.dumps(request.settings).encode()
-        self._adopt(
-            _native.create("layer", "layer_create", library, text, *_handles(request.masks))
-        )
+        with _progress.step("preparing kernels"):
+            handle = _native.create(
+                "layer", "layer_create", library, text, *_handles(request.masks)
+            )
+        self._adopt(handle)
 
     def refresh(self) -> None:
         """Takes the winners that the databases have now."""
@@ -142,7 +154,7 @@ class Layer:
 
     def _bind(self, handle: c_void_p, names: str) -> tuple[c_void_p, Callable[..., bytes]]:
         """`struct` lays out words several times as fast as ctypes does."""
-        layout = struct.Struct("".join("d" if name == "scale" else "q" for name in names.split()))
+        layout = struct.Struct("".join("d" if name in _REALS else "q" for name in names.split()))
         binding = _native.create("binding", "layer_bind", handle, self._product, names.encode())
         return binding, layout.pack
 

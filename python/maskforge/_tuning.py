@@ -9,13 +9,12 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import Any, Literal
 
-from . import _native, _settings
+from . import _native, _progress, _settings
 from ._command import started
 from ._errors import Error, InputError
 from ._layers import Request
 
 Effort = Literal["quick", "normal", "exhaustive"]
-_BAR_WIDTH = 24
 
 
 @dataclasses.dataclass(frozen=True)
@@ -35,13 +34,6 @@ class TuneResult:
 def points(batches: Sequence[int]) -> tuple[int, ...]:
     """The tuning points of a linear layer: these batches, and those of the settings."""
     return _settings.checked_batches(batches) + _settings.current.batches
-
-
-def _draw_bar(done: int, total: int, began: float) -> None:
-    """One line that is redrawn on a terminal, and a line for each step elsewhere."""
-    filled, seconds = "#" * (_BAR_WIDTH * done // total), time.monotonic() - began
-    line = f"tuning [{filled:<{_BAR_WIDTH}}] {done}/{total}, {seconds:.0f} s"
-    print(line, end="\r" if sys.stderr.isatty() else "\n", file=sys.stderr, flush=True)
 
 
 def _write_manifest(requests: Sequence[Request], folder: Path) -> Path:
@@ -87,13 +79,13 @@ def _run(arguments: list[str], folder: Path, progress: bool) -> list[dict[str, A
             if (step := _step_of(line)) is None:
                 messages.append(line)
             elif progress:
-                _draw_bar(*step, began)
+                _progress.draw_bar("tuning", *step, began)
     if process.returncode != 0:
         message = "".join(messages).strip() or f"status {process.returncode}"
         raise (InputError if process.returncode == 2 else Error)(f"tuning failed: {message}")
     results: list[dict[str, Any]] = json.loads(output.read_bytes())["results"]
     if progress and results[-1]["status"] == "cached":
-        _draw_bar(len(results), len(results), began)
+        _progress.draw_bar("tuning", len(results), len(results), began)
     if progress and sys.stderr.isatty():
         print(file=sys.stderr)
     return results

@@ -44,7 +44,8 @@ AttentionOperands operands_from(const maskforge_attention_operands& given) {
                     .query_tokens = given.query_tokens,
                     .key_tokens = given.key_tokens},
           .scale = unless_zero(given.scale),
-          .lists = lists_from(given.lists)};
+          .lists = lists_from(given.lists),
+          .chained = given.chained != 0};
 }
 
 // Calls act(layer, operands, workspace, stream).

@@ -86,6 +86,21 @@ maskforge_status maskforge_layer_create(const maskforge_library* library, const 
   });
 }
 
+maskforge_status maskforge_layer_get_tuned_batches(const maskforge_library* library,
+                                                   const char* settings,
+                                                   const maskforge_mask* const* masks,
+                                                   size_t mask_count, uint64_t* sum) {
+  return guarded([&] {
+    const LayerSpec spec = parse_layer_spec(&required(settings, "the settings"));
+    const auto engine = Internal::engine(required(library, "the library").library);
+    u64 points = 0;
+    for (const i64 batch :
+         engine->tuned_batches(spec.operations(masks_from(masks, mask_count)).front()))
+      points |= batch;
+    required(sum, "the sum") = points;
+  });
+}
+
 maskforge_status maskforge_layer_refresh(const maskforge_layer* layer, maskforge_layer** fresh) {
   return create(fresh, [&] {
     return std::make_shared<LayerCore>(required(layer, "the layer").core->refreshed());

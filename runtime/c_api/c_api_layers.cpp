@@ -41,20 +41,25 @@ Values values_from(const maskforge_values* values) {
 }
 
 LinearOperands operands_from(const maskforge_linear_operands& given) {
-  return {.x = given.x,
-          .weights = required(given.weights, "run: weights").weights,
-          .bias = given.bias,
-          .residual = given.residual,
-          .y = given.y,
-          .batch = given.batch,
-          .x_stride = stride_from(given.x_stride),
-          .residual_stride = stride_from(given.residual_stride),
-          .y_stride = stride_from(given.y_stride),
-          .chained = given.chained != 0,
-          .x_scales = given.x_scales,
-          .y_scales = given.y_scales,
-          .x_scales_stride = stride_from(given.x_scales_stride),
-          .y_scales_stride = stride_from(given.y_scales_stride)};
+  return {
+      .x = given.x,
+      .weights = required(given.weights, "run: weights").weights,
+      .bias = given.bias,
+      .residual = given.residual,
+      .y = given.y,
+      .batch = given.batch,
+      .x_stride = stride_from(given.x_stride),
+      .residual_stride = stride_from(given.residual_stride),
+      .y_stride = stride_from(given.y_stride),
+      .chained = given.chained != 0,
+      .x_scales = given.x_scales,
+      .y_scales = given.y_scales,
+      .x_scales_stride = stride_from(given.x_scales_stride),
+      .y_scales_stride = stride_from(given.y_scales_stride),
+      .norm = {given.norm_weight, given.norm_bias, unless_zero(given.epsilon), given.normed,
+               stride_from(given.normed_stride)},
+      .rope = {given.cos, given.sin, stride_from(given.rope_stride), given.q_weight, given.k_weight,
+               given.slots, given.key_cache, given.value_cache, given.cache_slots}};
 }
 
 ForwardOperands operands_from(const maskforge_forward_operands& given) {

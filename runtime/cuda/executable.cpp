@@ -11,7 +11,8 @@ class CudaExecutable final : public Executable,
                              public std::enable_shared_from_this<CudaExecutable> {
  public:
   CudaExecutable(const Plan& plan, Resources resources)
-      : workspace_bytes_(plan.workspace_bytes),
+      : chains_(plan.config.chains()),
+        workspace_bytes_(plan.workspace_bytes),
         table_lengths_(lengths_of(plan)),
         resources_(std::move(resources)) {
     std::size_t module = 0;
@@ -33,7 +34,7 @@ class CudaExecutable final : public Executable,
 
   // The call speaks only for a plan's first kernel: the others read what it writes.
   void enqueue(const Call& call, CUstream stream) const {
-    bool chained = call.chained && resources_.can_chain;
+    bool chained = call.chained && chains_ && resources_.can_chain;
     for (const auto& launch : launches_) {
       if (const auto* const kernel = std::get_if<LoadedKernel>(&launch)) {
         kernel->launch(call, stream, chained);
@@ -73,6 +74,7 @@ class CudaExecutable final : public Executable,
   }
 
   std::vector<std::variant<LoadedKernel, GemmLaunch>> launches_;
+  bool chains_;
   i64 workspace_bytes_;
   std::vector<std::size_t> table_lengths_;
   Resources resources_;

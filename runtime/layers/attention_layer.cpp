@@ -43,6 +43,7 @@ Call call_of(const AttentionOperands& operands) {
   call.scalars[A::kListPitch] = operands.lists.pitch;
   call.scalars[A::kListSequences] = operands.lists.per_sequence ? 1 : 0;
   call.scalars[A::kScale] = operands.scale ? std::bit_cast<i64>(*operands.scale) : kUnset;
+  call.chained = operands.chained;
   return call;
 }
 

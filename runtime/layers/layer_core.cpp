@@ -143,8 +143,11 @@ void LayerCore::launch(LayerPass pass, Call& call, const Workspace& workspace, S
   if (packer_) {
     if (weights == nullptr) refuse("run: weights is null");
     packer_->check(*weights);
-  } else if (call.chained) {
-    refuse("{}: only a layer that packs its weights can be chained", check.verb);
+  } else if (call.chained && !own.operation->is_chained()) {
+    refuse(
+        "{}: only a layer that packs its weights, or decoding that was requested as chained, can "
+        "be chained",
+        check.verb);
   }
   const bool has_work = own.operation->check_call(call, check);
   const Kernel& kernel = kernel_for(own.kernels, own.operation->batch_of(call));

@@ -1,3 +1,5 @@
+#include <bit>
+
 #include "maskforge/linear.h"
 #include "problem/weights/quantized.h"
 #include "runtime/layers/layer_core.h"
@@ -66,14 +68,24 @@ Weights LinearLayer::pack(const Values& gate, const Values& up, void* memory) co
 
 void LinearLayer::run(const LinearOperands& operands, const Workspace& workspace,
                       Stream stream) const {
+  const NormOperands& norm = operands.norm;
+  const RopeOperands& rope = operands.rope;
   Call call{
       .buffers = {operands.x, nullptr, operands.bias, operands.residual, operands.y, nullptr,
-                  operands.x_scales, operands.y_scales},
+                  operands.x_scales, operands.y_scales, norm.normed, norm.weight, norm.bias,
+                  rope.cos, rope.sin, rope.q_weight, rope.k_weight, rope.slots, rope.key_cache,
+                  rope.value_cache},
       .scalars = {operands.batch, operands.x_stride.value_or(kUnset),
                   operands.residual_stride.value_or(kUnset), operands.y_stride.value_or(kUnset),
                   operands.x_scales_stride.value_or(kUnset),
-                  operands.y_scales_stride.value_or(kUnset)},
+                  operands.y_scales_stride.value_or(kUnset), norm.normed_stride.value_or(kUnset),
+                  norm.epsilon ? std::bit_cast<i64>(*norm.epsilon) : kUnset,
+                  rope.stride.value_or(kUnset), rope.cache_slots},
       .chained = operands.chained};
+  if (core_->spec().linear.norms_x()) {
+    std::swap(call.buffers[Linear::kX], call.buffers[Linear::kUnnormed]);
+    std::swap(call.scalars[Linear::kXStride], call.scalars[Linear::kUnnormedStride]);
+  }
   core_->launch(LayerPass::forward, call, workspace, stream, &operands.weights);
 }
 

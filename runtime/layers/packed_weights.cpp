@@ -59,12 +59,10 @@ WeightPacker::WeightPacker(const Device& device, std::shared_ptr<const Linear> o
 }
 
 // Any stream may still be writing the values, or using the memory.
-void WeightPacker::start_packing(std::size_t parts, std::optional<void*> memory) const {
+void WeightPacker::start_packing(std::optional<void*> memory) const {
   constexpr i64 kWidestVector = 64;
   const i64 alignment = device_->target().is_cpu() ? kWidestVector : kMemoryAlignment;
   if (memory) DeviceChecks("pack", *device_).pointer("the memory", *memory, alignment);
-  if (parts != operation_->masks().size())
-    refuse("pack: a gated layer takes the values of G and of U, and any other one matrix");
   device_->synchronize();
 }
 
@@ -79,30 +77,59 @@ Weights WeightPacker::store(std::optional<void*> memory,
   return Internal::weights(std::move(own), format_);
 }
 
-Weights WeightPacker::pack(std::span<const Values> parts, std::optional<void*> memory) const {
-  start_packing(parts.size(), memory);
+// Without a ragged edge, which packing would clear.
+bool WeightPacker::are_packed(std::span<const Values> parts, void* memory) const {
   const LinearParameters& options = operation_->options();
+  if (!options.keep_layout || options.quantization != Quantization::none) return false;
+  const char* next = static_cast<const char*>(memory);
+  auto values = parts.begin();
+  for (const Mask& mask : operation_->masks()) {
+    const auto [rows, cols] = mask.shape();
+    if (values->data != next || values->dtype != options.dtype ||
+        is_dense("pack", mask, values->shape) || rows % mask.block().rows != 0 ||
+        cols % mask.block().cols != 0)
+      return false;
+    next += stored_values(mask) * size_of(options.dtype);
+    ++values;
+  }
+  return true;
+}
+
+Weights WeightPacker::pack(std::span<const Values> parts, std::optional<void*> memory) const {
   const std::vector<Mask> masks = operation_->masks();
+  if (parts.size() != masks.size())
+    refuse("pack: a gated layer takes the values of G and of U, and any other one matrix");
+  start_packing(memory);
+  if (memory && are_packed(parts, *memory))
+    return Internal::weights(Memory(Memory(), *memory), format_);
+  const LinearParameters& options = operation_->options();
+  const auto quantized = [&](const Values& values) {
+    LinearOptions format;
+    copy_fields<LinearParameters>(options, format);
+    return pack(quantize(mask(), values, format), memory);
+  };
+  const bool is_quantized = options.quantization != Quantization::none;
   const Downloaded first(*device_, masks[0], parts[0]);
   if (options.gated) {
     const Downloaded up(*device_, masks[1], parts[1]);
-    return store(memory, [&](Layout layout) {
-      return pack_parts(masks, std::array{first.host, up.host}, layout, options.dtype);
-    });
+    const auto both = [&](Layout layout, DType dtype) {
+      return pack_parts(masks, std::array{first.host, up.host}, layout, dtype);
+    };
+    if (!is_quantized)
+      return store(memory, [&](Layout layout) { return both(layout, options.dtype); });
+    const Shape block = mask().block();
+    return quantized({both(Layout::bsr, DType::f32).data(),
+                      DType::f32,
+                      {mask().blocks(), block.rows, block.cols}});
   }
-  if (options.quantization != Quantization::none) {
-    LinearOptions format;
-    copy_fields<LinearParameters>(options, format);
-    return pack(quantize(mask(), {first.host.data, parts[0].dtype, parts[0].shape}, format),
-                memory);
-  }
+  if (is_quantized) return quantized({first.host.data, parts[0].dtype, parts[0].shape});
   return store(memory, [&](Layout layout) {
     return pack_values(mask(), first.host, operation_->stored(layout), options.dtype);
   });
 }
 
 Weights WeightPacker::pack(const QuantizedValues& values, std::optional<void*> memory) const {
-  start_packing(1, memory);
+  start_packing(memory);
   return store(memory, [&](Layout) { return pack_quantized(*operation_, values); });
 }
 

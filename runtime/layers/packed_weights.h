@@ -28,7 +28,8 @@ class WeightPacker {
   }
 
  private:
-  void start_packing(std::size_t parts, std::optional<void*> memory) const;
+  bool are_packed(std::span<const Values> parts, void* memory) const;
+  void start_packing(std::optional<void*> memory) const;
   Weights store(std::optional<void*> memory, const std::function<Bytes(Layout)>& packed) const;
 
   const Device* device_;

@@ -8,6 +8,8 @@ import torch
 from problem import COLD_BYTES, Replay, fastest, median_us
 from triton_kernels import read_words
 
+_MOST_WORDS = 1 << 29  # beyond which the rate is that of so many
+
 
 @cache
 def _dense_flop_per_us() -> float:
@@ -32,4 +34,5 @@ def _read_us(words: int) -> float:
 
 def floor_us(moved_bytes: int, flop: int) -> float:
     words = max(1, moved_bytes // 4 // 8192) * 8192
-    return round(max(_read_us(words), flop / _dense_flop_per_us()), 2)
+    read = min(words, _MOST_WORDS)
+    return round(max(_read_us(read) * words / read, flop / _dense_flop_per_us()), 2)

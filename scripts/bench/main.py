@@ -19,6 +19,8 @@ import triton
 
 import attention
 import attention_cases
+import decoder
+import decoder_cases
 import experts
 import gated
 import linear
@@ -27,7 +29,6 @@ import quantized
 import report
 import suites
 import training
-import transformer
 import tuning
 from ours import Maskforge
 
@@ -45,7 +46,7 @@ SUITES: dict[
     "experts": (experts.cases, experts.run),
     "quantized": (quantized.cases, quantized.run),
     "gated": (gated.cases, gated.run),
-    "transformer": (list, lambda ours, _: transformer.run(ours)),
+    "decoder": (decoder_cases.cases, decoder.run),
 }
 
 

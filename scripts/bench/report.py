@@ -42,6 +42,10 @@ GROUPS_BY_PEER = {
 
 # The README's rows: a title, a suite, and a pattern for the ids of its cases.
 HEADLINES = [
+    ("Llama-3-8B at density 0.25: a token of `model.generate`", "decoder", "^8b/d0.25/generate"),
+    ("The same, a step for 16 sequences of 1024 tokens", "decoder", "^8b/d0.25/step16"),
+    ("The same, a prompt of 4096 tokens", "decoder", "^8b/d0.25/prefill"),
+    ("A pruned BERT, 32 x 128 tokens", "decoder", "^bert/"),
     ("4096² at batch 4096, blocks of 32 to 128, density 0.1 to 0.5", "prefill", r"^b(32|64|128)/"),
     ("The same at batch 256", "midsize", r"^b(32|64|128)/"),
     ("The same for 8192² at batches 1 and 16, from blocks of 16", "decode", r"/b(16|32|64|128)/"),
@@ -56,9 +60,11 @@ HEADLINES = [
     ("The same on an Intel Xeon", "cpu_intel", ""),
 ]
 PEER_NAMES = {
+    "compiled": "The dense model, compiled",
     "cublas": "cuBLAS",
     "cusparse": "cuSPARSE",
     "dense": "OpenBLAS or oneDNN",
+    "eager": "The dense model",
     "fa4": "FlashAttention-4",
     "grouped_mm": "`torch._grouped_mm` (dense)",
     "humming": "Humming (dense)",
@@ -237,25 +243,34 @@ def _model(cases: Sequence[Any]) -> str:
     return _table(list(titles.values()), ([str(case[key]) for key in titles] for case in cases))
 
 
-def _transformer(cases: Sequence[Any]) -> str:
+def _decoder(cases: Sequence[Any]) -> str:
+    def ms(us: float | None) -> str:
+        return "-" if us is None else f"{us / 1000:.3g}"
+
     rows = (
-        [
-            *(
-                case["id"],
-                str(case["tokens"]),
-                f"**{case['us']:.0f}**",
-                f"{case['dense']['us']:.0f}",
-            ),
-            *(
-                f"{case['dense']['us'] / case['us']:.2f}",
-                f"**{case['mib']}**",
-                str(case["dense"]["mib"]),
-            ),
+        [case["id"], f"**{ms(case['us'])}**", *map(ms, (*case["peers"].values(), case["floor_us"]))]
+        + [
+            f"{x:.2f}"
+            for x in (_gain(case), case["us"] / case["floor_us"], case["error_over_dense"])
         ]
         for case in cases
     )
-    header = ["Call", "Tokens", "maskforge, µs", "Dense, µs", "Speed-up"]
-    return _table([*header, "maskforge, MiB", "Dense, MiB"], rows)
+    header = [
+        "Case",
+        "maskforge, ms",
+        *cases[0]["peers"],
+        "Floor",
+        "Over best peer",
+        "Time over floor",
+        "Error over dense",
+    ]
+    starts = (
+        [case["id"].rpartition("/")[0], f"{case['tuned_s']:.0f}", f"{case['stored_s']:.1f}"]
+        for case in cases
+        if "tuned_s" in case
+    )
+    start_header = ["Model", "First result with tuning, s", "With its database, s"]
+    return f"{_table(header, rows)}\n\n{_table(start_header, starts)}"
 
 
 def _attention(cases: Sequence[Any]) -> str:
@@ -320,11 +335,11 @@ def _one_peer(cases: Sequence[Any]) -> str:
 ONE_TABLE = {
     "attention": _attention,
     "bert": _sums,
+    "decoder": _decoder,
     "fa4": _one_peer,
     "humming": _one_peer,
     "tuner": _efforts,
     "model": _model,
-    "transformer": _transformer,
 }
 
 

@@ -58,7 +58,7 @@ class Case:
     mask: Pattern | Skewed | File
 
 
-def _data(name: str) -> Path:
+def data_path(name: str) -> Path:
     path = Path(os.environ.get("MASKFORGE_TEST_DATA", "")) / name
     if not path.exists():
         raise SystemExit(f"this suite needs $MASKFORGE_TEST_DATA/{name}")
@@ -79,7 +79,7 @@ def _openai() -> list[Case]:
 
 
 def _bert() -> list[Case]:
-    files = sorted(_data("txt/bert_block32").glob("*.txt"))
+    files = sorted(data_path("txt/bert_block32").glob("*.txt"))
     return [
         Case(f"m{m}/{file.stem}", m, 32, File(file, is_grid=True))
         for m, file in product((4096, 128), files)
@@ -98,7 +98,7 @@ def _odd() -> Iterator[Case]:
     for m in (16, 4096):
         yield Case(f"m{m}/10x10", m, 10, Pattern(1000, 1000, 0.2))
         for name, (block, file) in ODD_FILES.items():
-            yield Case(f"m{m}/{name}", m, block, File(_data(file)))
+            yield Case(f"m{m}/{name}", m, block, File(data_path(file)))
 
 
 SUITES: dict[str, Callable[[], list[Case]]] = {

@@ -137,6 +137,8 @@ struct AttentionConfig {
   int first_position = 0;  // of the query that the mask's first row stands for
   int slices = 1;          // warps of a CTA, each with a pipeline of its own
   bool tma = false;        // brings the keys, in place of cp.async
+  bool clustered = false;  // the splits are a cluster, which joins them itself
+  bool early = false;      // it waits for the kernel ahead only to read Q and the queries' own keys
 
   constexpr bool owns_keys() const { return role == Role::key_gradient; }
   constexpr bool decodes() const { return page_size > 0; }
@@ -183,6 +185,12 @@ struct AttentionConfig {
     return (queries * packed_heads() + kStripRows - 1) / kStripRows;
   }
   constexpr int partial_floats() const { return head_size + 4; }
+  constexpr int decode_rows() const { return const_min(kStripRows, queries * packed_heads()); }
+  // A cluster's CTAs own the rows in turn, and each receives all partials of its own.
+  constexpr int inbox_bytes() const {
+    return clustered ? (decode_rows() + splits - 1) / splits * splits * partial_floats() * 4 + 16
+                     : 0;
+  }
   constexpr int join_warps() const { return const_min(32, (splits + 3) / 4); }
 };
 

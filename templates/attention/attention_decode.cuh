@@ -1,6 +1,7 @@
 // A few queries against a paged cache, for sm_80 and later. A CTA's rows are the queries of the
 // heads that share their keys. Their list is split over all warps of `splits` CTAs. A CTA joins its
-// warps' partials in shared memory, and if there are several, attention_join ends the work.
+// warps' partials in shared memory, and if there are several, their cluster or attention_join ends
+// the work.
 #pragma once
 
 #include "templates/attention/copied.cuh"
@@ -69,11 +70,44 @@ struct DecodeRow {
   static INLINE int first_head() { return blockIdx.x / C.row_tiles() * C.packed_heads(); }
 };
 
+// Where the CTAs of a cluster send each other their partials. It lies behind the pipelines.
+template <AttentionConfig C>
+struct DecodeInbox {
+  static constexpr int kOffset = C.slices * Team<C>::kBytes;
+
+  static INLINE Barrier& landed() {
+    return *reinterpret_cast<Barrier*>(shared_memory + kOffset + C.inbox_bytes() - 16);
+  }
+  static INLINE float* partial(int row, int split) {
+    return reinterpret_cast<float*>(shared_memory + kOffset) +
+           (row / C.splits * C.splits + split) * C.partial_floats();
+  }
+
+  // All threads call this.
+  static INLINE void open() {
+    if (threadIdx.x == 0) {
+      const int own_rows = (C.decode_rows() + C.splits - 1 - blockIdx.y) / C.splits;
+      landed().init(1);
+      landed().arrive_expecting(own_rows * C.splits * (C.head_size + 1) * sizeof(float));
+      fence_barrier_init();
+    }
+    __syncwarp();
+    arrive_at_cluster();
+  }
+
+  static INLINE void send_to_owner(int row, const JoinedRow<C>& own) {
+    const u32 address = shared_address(partial(row, blockIdx.y));
+    send(row % C.splits, address + lane_id() * sizeof(own.acc), own.acc.at, landed());
+    const float lse2[] = {own.lse2};
+    if (lane_id() == 0) send(row % C.splits, address + C.head_size * sizeof(float), lse2, landed());
+  }
+};
+
 // Each warp's partials take the place of its pipeline.
 template <AttentionConfig C>
 INLINE void end_decoding(const ForwardStrip<C>& own, const AttentionOperands& operands,
                          const Sequence& sequence, bool is_invalid) {
-  constexpr int kRows = const_min(kStripRows, C.queries * C.packed_heads());
+  constexpr int kRows = C.decode_rows();
   constexpr int kPitch = Team<C>::kBytes / sizeof(float);
   static_assert(kRows * C.partial_floats() <= kPitch, "the partials do not fit");
   float* const partials = reinterpret_cast<float*>(shared_memory);
@@ -89,19 +123,36 @@ INLINE void end_decoding(const ForwardStrip<C>& own, const AttentionOperands& op
     }
   }
   __syncthreads();
-#pragma unroll 2
-  for (int row = Team<C>::number(); row < kRows; row += C.slices) {
+  const auto joined = [&](int row) {
+    return JoinedRow<C>::template of<C.slices, 1>(partials + row * C.partial_floats(), kPitch, 0);
+  };
+  const auto finish = [&](int row, const JoinedRow<C>& whole) {
     const auto [head, query] = DecodeRow<C>(row);
-    if (query >= sequence.queries.capacity) break;
-    const auto joined =
-        JoinedRow<C>::template of<C.slices, 1>(partials + row * C.partial_floats(), kPitch, 0);
+    if (query >= sequence.queries.capacity) return;
     const i64 index = operands.lse_index(sequence, C.heads, head, query);
-    if constexpr (C.splits == 1) {
-      joined.store(operands.o.row(sequence.index, head, query));
-      joined.store_lse(operands, index);
+    if constexpr (C.splits == 1 || C.clustered) {
+      whole.store(operands.o.row(sequence.index, head, query));
+      whole.store_lse(operands, index);
     } else {
-      joined.store_partial(partial<C>(operands, index, blockIdx.y));
+      whole.store_partial(partial<C>(operands, index, blockIdx.y));
     }
+  };
+  if constexpr (C.clustered) {
+    using Inbox = DecodeInbox<C>;
+    wait_for_cluster();
+#pragma unroll 2
+    for (int row = Team<C>::number(); row < kRows; row += C.slices)
+      Inbox::send_to_owner(row, joined(row));
+#pragma unroll 1
+    for (int row = Team<C>::number() * C.splits + blockIdx.y; row < kRows;
+         row += C.slices * C.splits) {
+      Inbox::landed().wait(0);
+      finish(row,
+             JoinedRow<C>::template of<C.splits, 1>(Inbox::partial(row, 0), C.partial_floats(), 0));
+    }
+  } else {
+#pragma unroll 2
+    for (int row = Team<C>::number(); row < kRows; row += C.slices) finish(row, joined(row));
   }
 }
 
@@ -113,7 +164,8 @@ INLINE void attention_decode(const AttentionOperands& operands, const AttentionL
     prefetch_map(cache.streamed_second);
   }
   let_next_kernel_start();
-  wait_for_previous_kernel();
+  if constexpr (C.clustered) DecodeInbox<C>::open();
+  if constexpr (!C.early) wait_for_previous_kernel();
   const Sequence sequence = operands.sequence<C>(blockIdx.z);
   const DecodeRoute<C> route{sequence, lists, cache, DecodeRow<C>::first_head()};
 
@@ -121,13 +173,24 @@ INLINE void attention_decode(const AttentionOperands& operands, const AttentionL
   Sight<C> sight{masking_of<C>(sequence)};
   UNROLL
   for (int h = 0; h < 2; ++h) {
-    const auto [head, query] = DecodeRow<C>(lane_id() / 4 + 8 * h);
+    const int query = DecodeRow<C>(lane_id() / 4 + 8 * h).query;
     sight.own[h] = query;
     sight.hidden_bit[h] = route.hidden_bit(route.list_of(min(query, route.last_own())));
-    own.load_queries(h, query < sequence.queries.capacity
-                            ? operands.q.row(sequence.index, head, query)
-                            : nullptr);
   }
+  bool has_queries = false;
+  const auto need_queries = [&] {
+    if (has_queries) return;
+    has_queries = true;
+    if constexpr (C.early) wait_for_previous_kernel();
+    UNROLL
+    for (int h = 0; h < 2; ++h) {
+      const auto [head, query] = DecodeRow<C>(lane_id() / 4 + 8 * h);
+      own.load_queries(h, query < sequence.queries.capacity
+                              ? operands.q.row(sequence.index, head, query)
+                              : nullptr);
+    }
+  };
+  if constexpr (!C.early) need_queries();
 
   const float scale2 = operands.scale() * float(kLog2E);
   Walk<C, DecodeRoute<C>> walk(route, sequence);
@@ -137,6 +200,7 @@ INLINE void attention_decode(const AttentionOperands& operands, const AttentionL
         const int head = route.head / C.group();
         const int token = u32(start_of(visit.word)) % C.page_size;
         const int present = sequence.keys.length - start_of(visit.word);
+        if (C.early && present < C.chunk + sequence.queries.length) need_queries();
         if constexpr (C.tma) {
           step.load_chunk(0, chunk, cache.streamed, visit.tag, head, token, present);
           step.load_chunk(1, chunk, cache.streamed_second, visit.tag, head, token, present);
@@ -146,8 +210,10 @@ INLINE void attention_decode(const AttentionOperands& operands, const AttentionL
         }
       },
       [&](const CopiedStep<C>& step, bool needs_mask) {
+        if constexpr (C.early) need_queries();
         own.add(step, needs_mask, sight, scale2);
       });
+  if constexpr (C.early) wait_for_previous_kernel();
   end_decoding<C>(own, operands, sequence,
                   __any_sync(kAllLanes, route.has_lost_keys || sequence.is_invalid()));
 }

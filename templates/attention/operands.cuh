@@ -6,8 +6,6 @@
 
 namespace kernels {
 
-INLINE float not_a_number() { return __uint_as_float(0x7fffffff); }
-
 struct Tensor {
   const void* data;
   i64 sequence_stride;

@@ -14,6 +14,7 @@ using i64 = long long;
 using Element = maskforge::DType;
 using maskforge::Activation;
 using maskforge::DType;
+using maskforge::Norm;
 using maskforge::Quantization;
 
 struct Epilogue {
@@ -54,6 +55,7 @@ struct LinearConfig {
 constexpr int kFp8Group = 128;  // values of a row of X or Y that share a scale
 
 constexpr int kWarpSize = 32;
+constexpr int kMaxCluster = 8;
 constexpr int kHopperSharedBytes = 227 * 1024;  // that a CTA may have
 
 // In a CTA of several consumer warpgroups and one of helpers, the helpers hand the registers that

@@ -5,8 +5,6 @@
 
 namespace kernels {
 
-constexpr int kMaxCluster = 8;
-
 struct SplitKConfig : LinearConfig {
   int tile_rows;  // of a CTA, at most
   int tokens;     // of a CTA

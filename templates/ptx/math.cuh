@@ -8,6 +8,7 @@ namespace kernels {
 constexpr double kLog2E = 1.4426950408889634;
 constexpr float kLogOf2 = 0.6931471805599453f;
 INLINE float infinity() { return __uint_as_float(0x7f800000); }
+INLINE float not_a_number() { return __uint_as_float(0x7fffffff); }
 
 INLINE float fast_exp2(float x) {
   float y;

@@ -80,8 +80,8 @@ TEST_CASE("rows of Y that are pages apart are right, written directly or not", "
   const DType dtype = GENERATE(DType::bf16, DType::f32, DType::f64);
   const auto operation = std::make_shared<Linear>(
       patterns::uniform({2048, 24}, {4, 4}, 0.3),
-      LinearParameters{
-          .dtype = dtype, .bias = true, .activation = Activation::relu, .residual = true});
+      LinearParameters{Arithmetic{.dtype = dtype},
+                       Epilogue{.bias = true, .activation = Activation::relu, .residual = true}});
   const Problem problem{operation, 64};
   const Target target = cramped(GENERATE("x86-64-v3", "x86-64-v4"));
   const std::vector<Candidate> candidates = all_candidates(problem, target);
@@ -135,7 +135,8 @@ TEST_CASE("the size of a CPU kernel's code is bounded, whatever the mask", "[cpu
                        Resources{.threads = 1}});
   const Target target = generic_target("x86-64-v4");
   Random random(1);
-  const auto gradient = live_operation(Pass::weight_gradient, operation->mask(), {DType::f16});
+  const auto gradient =
+      live_operation(Pass::weight_gradient, operation->mask(), {Arithmetic{DType::f16}});
   for (const Problem& problem : {Problem{operation, 4096}, {operation, 4}, {gradient, 4096}}) {
     const std::vector<Config> best = best_configs(problem, target);
     for (std::size_t i = 0; i < 4 * best.size(); ++i) {

@@ -55,8 +55,8 @@ Program program_for(const Problem& problem, const Target& target, const Config& 
   const std::string arch =
       std::ranges::count(runnable, target.arch) > 0 ? target.arch : runnable[0];
   Program program{make_plan(problem, target, config, binding)};
-  program.binaries.push_back(
-      {"", compiler_for(target).compile(*program.plan.kernels().at(0), arch).code});
+  for (const KernelLaunch* kernel : program.plan.kernels())
+    program.binaries.push_back({"", compiler_for(target).compile(*kernel, arch).code});
   return program;
 }
 

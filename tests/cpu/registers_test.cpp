@@ -37,7 +37,7 @@ TEST_CASE("a tile's sums stay in registers", "[cpu]") {
   Random random(1);
   for (const i64 side : {4, 10, 16, 32}) {
     const Mask mask = patterns::uniform({480, 480}, {side, side}, 0.2);
-    const Problem problem{live_operation(pass, mask, {DType::f32}), 256};
+    const Problem problem{live_operation(pass, mask, {Arithmetic{DType::f32}}), 256};
     const Config config = random_config(family, problem, target, random);
     CAPTURE(side, target.arch, config.to_json());
     const std::string code =

@@ -96,9 +96,9 @@ TEST_CASE("on the CPU, a NaN reaches only its own row and column of dW, and no p
   constexpr i64 kBatch = 5;
   const Mask mask = patterns::uniform(kShape, GENERATE(Shape{10, 10}, Shape{16, 16}), 1);
   const std::shared_ptr<Device> device = open_device("cpu");
-  const Program program =
-      best_program("planes", {live_operation(Pass::weight_gradient, mask, {DType::f32}), kBatch},
-                   device->target());
+  const Program program = best_program(
+      "planes", {live_operation(Pass::weight_gradient, mask, {Arithmetic{DType::f32}}), kBatch},
+      device->target());
   std::vector<float> x(kBatch * kShape.cols, 1);
   std::vector<float> dy(kBatch * kShape.rows, 1);
   x.back() = dy.back() = NAN;
@@ -132,7 +132,8 @@ TEST_CASE("a live layer on the CPU follows its mask through all three passes", "
     const std::vector<i32> slots = random_slots(mask.blocks(), layer.capacity(), random);
     layer.set_mask(mask, slots);
     for (const Pass pass : kPasses) {
-      const auto operation = live_operation(pass, mask, {DType::f32}, layer.capacity(), slots);
+      const auto operation =
+          live_operation(pass, mask, {Arithmetic{DType::f32}}, layer.capacity(), slots);
       for (const i64 batch : {0, 1, 300}) {
         CAPTURE(density, name_of(pass), batch);
         CHECK(pass_error(*device, *operation, layer, batch, {.padding = batch % 2}) == kNoError);

@@ -99,7 +99,8 @@ TEST_CASE("a live layer runs the winners of another build", "[data][sanitize]") 
   const LiveLinear layer =
       library.live_linear(Mask::load(file), {.dtype = DType::f32, .batches = {1, 64}});
   for (const Pass pass : kPasses) {
-    const auto operation = live_operation(pass, layer.mask(), {DType::f32}, layer.capacity());
+    const auto operation =
+        live_operation(pass, layer.mask(), {Arithmetic{DType::f32}}, layer.capacity());
     for (const i64 batch : {1, 37}) {
       CAPTURE(name_of(pass), batch);
       CHECK(pass_error(*open_device("cpu"), *operation, layer, batch) == kNoError);

@@ -70,12 +70,14 @@ TEST_CASE("cuBLASLt is offered only where it rounds once", "[generator]") {
         all_candidates(problem, generic_target("sm_90a")),
         [](const Candidate& each) { return each.config.family == "cublas"; });
   };
-  CHECK(is_offered({DType::bf16, false, Activation::relu}));
-  CHECK(is_offered({DType::f32, true, Activation::gelu}));
-  CHECK_FALSE(is_offered({DType::bf16, true}));
-  CHECK_FALSE(is_offered({DType::f16, false, Activation::silu}));
-  CHECK_FALSE(is_offered({DType::f16, false, Activation::none, true}));
-  CHECK_FALSE(is_offered({DType::f32, false, Activation::relu, true}));
+  CHECK(is_offered({Arithmetic{DType::bf16}, Epilogue{.activation = Activation::relu}}));
+  CHECK(
+      is_offered({Arithmetic{DType::f32}, Epilogue{.bias = true, .activation = Activation::gelu}}));
+  CHECK_FALSE(is_offered({Arithmetic{DType::bf16}, Epilogue{.bias = true}}));
+  CHECK_FALSE(is_offered({Arithmetic{DType::f16}, Epilogue{.activation = Activation::silu}}));
+  CHECK_FALSE(is_offered({Arithmetic{DType::f16}, Epilogue{.residual = true}}));
+  CHECK_FALSE(is_offered(
+      {Arithmetic{DType::f32}, Epilogue{.activation = Activation::relu, .residual = true}}));
 }
 
 TEST_CASE("a baked source holds the mask, and a live one does not", "[generator]") {

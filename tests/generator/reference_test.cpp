@@ -94,7 +94,9 @@ TEST_CASE("every layout holds the masked matrix, and zeros elsewhere", "[generat
 TEST_CASE("parameters leave their defaults out, and batches round up", "[generator]") {
   const Mask mask = patterns::uniform({8, 8}, {4, 4}, 1);
   CHECK(Linear(mask, {}).parameters() == R"({"dtype":"bf16"})");
-  const Linear full(mask, {DType::f16, true, Activation::gelu, true, 100});
+  const Linear full(mask, {Arithmetic{DType::f16},
+                           Epilogue{.bias = true, .activation = Activation::gelu, .residual = true},
+                           Resources{.sm_limit = 100}});
   CHECK(full.parameters() ==
         R"({"activation":"gelu","bias":true,"dtype":"f16","residual":true,"sm_limit":100})");
   CHECK(decode_operation(encode_operation(full))->parameters() == full.parameters());

@@ -29,7 +29,7 @@ struct Caller {
   std::shared_ptr<cuda::Context> context = std::make_shared<cuda::Context>(0);
   cuda::Context::Scope scope{*context};
   cuda::OwnedStream stream = cuda::make_stream(*context);
-  Linear operation{patterns::uniform({512, 512}, {32, 32}, 0.2), {DType::f16}};
+  Linear operation{patterns::uniform({512, 512}, {32, 32}, 0.2), {Arithmetic{DType::f16}}};
   PlacedProduct product{*device, operation, 256};
 
   // With a device of its own, so that all it loads goes with it.

@@ -19,10 +19,13 @@ struct OnGpu {
   bool dense;
   Scratch scratch;
   std::shared_ptr<Device> device = open_device("cuda");
-  Linear operation = dense ? Linear(patterns::uniform({1024, 768}, {2, 2}, 0.9),
-                                    {DType::f32, true, Activation::relu})
-                           : Linear(patterns::uniform({1024, 768}, {32, 32}, 0.15),
-                                    {DType::f16, true, Activation::gelu, true});
+  Linear operation =
+      dense
+          ? Linear(patterns::uniform({1024, 768}, {2, 2}, 0.9),
+                   {Arithmetic{DType::f32}, Epilogue{.bias = true, .activation = Activation::relu}})
+          : Linear(patterns::uniform({1024, 768}, {32, 32}, 0.15),
+                   {Arithmetic{DType::f16},
+                    Epilogue{.bias = true, .activation = Activation::gelu, .residual = true}});
 
   explicit OnGpu(bool is_dense = false) : dense(is_dense) {}
 

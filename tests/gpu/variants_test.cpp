@@ -40,6 +40,10 @@ TEST_CASE("experts match the reference, under any routing", "[gpu][sanitize][exp
   check_families(GENERATE(Variant::experts, Variant::experts_dx, Variant::experts_dw));
 }
 
+TEST_CASE("norms and RoPE match the reference", "[gpu][sanitize][fused]") {
+  check_families(Variant::fused);
+}
+
 TEST_CASE("quantized kernels match the reference", "[gpu][sanitize][quantized]") {
   check_families(GENERATE(Variant::integers, Variant::fp8));
 }

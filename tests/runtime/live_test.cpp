@@ -1,3 +1,4 @@
+#include "maskforge/attention.h"
 #include "maskforge/experts.h"
 #include "problem/ops/settings.h"
 #include "support/catch.h"

@@ -104,7 +104,7 @@ TEST_CASE_METHOD(Troubled, "a command that is killed loses nothing that it repor
         promises[fmt::format(" tuned linear '{}'", name)] = {name};
         const Mask mask = Mask::load(layer(number), {.block = {{4, 4}}});
         Store::open_to_write(database)->put_miss(
-            {std::make_shared<Linear>(mask, LinearParameters{DType::f32}), 1},
+            {std::make_shared<Linear>(mask, LinearParameters{Arithmetic{DType::f32}}), 1},
             SimulatedDevice().target(), name);
       }
       if (kind == 2) {

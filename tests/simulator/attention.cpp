@@ -19,7 +19,7 @@ AttentionConfig config_of(const SimulatedKernel& kernel) {
   READ_FIELDS(kernel, c.role, c.head_size, c.heads, c.key_heads, c.heads_per_mask, c.causal,
               c.window, c.sinks, c.align_first, c.lists_in_call, c.own_tokens, c.list_span,
               c.streamed_block, c.streamed_blocks, c.tile, c.chunk, c.step, c.splits, c.persistent,
-              c.queries, c.page_size, c.first_position);
+              c.queries, c.page_size, c.first_position, c.clustered);
   return c;
 }
 
@@ -84,11 +84,14 @@ class Interpreter {
         kernel_.grid(0) * kStripRows >= i64{c_.heads} * c_.queries && kernel_.grid(1) == c_.splits,
         "a row for each query of each head, in each split");
     for_each_query([&](i64 head, i64 query) {
+      const bool joins = c_.splits == 1 || c_.clustered;
+      Mean whole{zeros()};
       for (int split = 0; split < c_.splits; ++split) {
         const Mean mean = decode(head, query, {split, c_.splits});
-        if (c_.splits == 1) return finish(0, head, query, mean);
-        leave(lse_index(head, query), split, mean);
+        if (!joins) leave(lse_index(head, query), split, mean);
+        whole.include(mean.lse, mean.values);
       }
+      if (joins) finish(0, head, query, whole);
     });
   }
 

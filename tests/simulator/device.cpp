@@ -61,10 +61,8 @@ class SimulatedExecutable final : public Executable {
   void launch(const Call& call, Stream /*stream*/) const override {
     const Plan& plan = program_.plan;
     expect(plan.accepts(call), "the call meets the plan's requirements");
-    if (const auto* gemm = std::get_if<GemmLaunch>(&plan.launches.at(0))) {
-      interpret_gemm(*gemm, call);
-      if (plan.kernels().empty()) return;
-    }
+    if (plan.kernels().empty())
+      return interpret_gemm(std::get<GemmLaunch>(plan.launches.at(0)), call);
     if (has_fault("crash", source())) std::abort();
     if (has_fault("hang", source())) ::pause();
     const std::map<std::string, void (*)(const SimulatedKernel&)> interpreters{
@@ -79,6 +77,9 @@ class SimulatedExecutable final : public Executable {
         {"strip", interpret_strip},
         {"gather", interpret_gather},
         {"stream", interpret_stream},
+        {"gemv", interpret_gemv},
+        {"norm", interpret_norm},
+        {"rope", interpret_rope},
         {"mma", interpret_mma},
         {"cublas", interpret_finish},
         {"fma", interpret_fma},
@@ -88,7 +89,12 @@ class SimulatedExecutable final : public Executable {
         {"outer_fma", interpret_outer_fma},
         {"outer_sum", interpret_outer_sum}};
     auto binary = program_.binaries.begin();
-    for (const KernelLaunch* launch : plan.kernels()) {
+    for (const Launch& each : plan.launches) {
+      const auto* const launch = std::get_if<KernelLaunch>(&each);
+      if (launch == nullptr) {
+        interpret_gemm(std::get<GemmLaunch>(each), call);
+        continue;
+      }
       const SimulatedKernel kernel(spec_in(binary++->code), plan, *launch, call);
       expect(launch->threads <= 1024 && kernel.grid(1) <= 65535 && kernel.grid(2) <= 65535,
              "CUDA's limits");

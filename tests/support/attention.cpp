@@ -55,6 +55,7 @@ std::shared_ptr<const Attention> random_attention(AttentionPass pass, const Atte
   if (decodes) {
     options.queries = pick(random, {1, 1, 2, 3, 8, AttentionParameters::kMaxDecodeQueries});
     options.page_size = pick(random, {16, 16, 32, 48, 64, 256});
+    options.chained = options.key_heads == 1;
     if (random.below(3) == 0) shape.rows = pick<i64>(random, {1, options.queries});
   } else {
     options.align_first = random.below(2) == 0;

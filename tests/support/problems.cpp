@@ -71,12 +71,14 @@ std::shared_ptr<const Linear> random_linear(bool irregular, Random& random) {
   };
   const Shape shape{side(block.rows), side(block.cols)};
   LinearParameters options{
-      .dtype = irregular ? pick(random, {DType::f16, DType::bf16, DType::f32, DType::f64})
-                         : pick(random, {DType::f16, DType::bf16}),
-      .bias = random.below(2) == 0,
-      .activation = static_cast<Activation>(random.below(Names<Activation>::kNames.size())),
-      .residual = random.below(2) == 0,
-      .sm_limit = pick(random, {0, 0, 1, 2, 7})};
+      Arithmetic{.dtype = irregular
+                              ? pick(random, {DType::f16, DType::bf16, DType::f32, DType::f64})
+                              : pick(random, {DType::f16, DType::bf16})},
+      Epilogue{
+          .bias = random.below(2) == 0,
+          .activation = static_cast<Activation>(random.below(Names<Activation>::kNames.size())),
+          .residual = random.below(2) == 0},
+      Resources{.sm_limit = pick(random, {0, 0, 1, 2, 7})}};
   if (!irregular && random.below(4) == 0) {
     options.dtype = DType::f32;
     options.tf32 = true;
@@ -148,12 +150,13 @@ PlacedProduct::PlacedProduct(const Device& device, const Linear& operation, i64 
     const bool is_scales = buffer == Linear::kXScales || buffer == Linear::kYScales;
     const bool is_fp8 = buffer == Linear::kX ? options.quantization == Quantization::fp8
                                              : buffer == Linear::kY && options.fp8_output;
-    const i64 size = is_scales || buffer == Linear::kEnds ? 4 : is_fp8 ? 1 : size_of(options.dtype);
-    const i64 cols = is_scales                 ? batch
-                     : buffer == Linear::kEnds ? options.experts
-                     : buffer == Linear::kX    ? shape.cols
-                     : buffer == Linear::kBias ? options.parts() * shape.rows
-                                               : shape.rows;
+    const bool is_word = is_scales || buffer == Linear::kEnds || buffer == Linear::kSlots;
+    const i64 size = is_word ? 4 : is_fp8 ? 1 : size_of(options.dtype);
+    const i64 cols = is_scales                                             ? batch
+                     : buffer == Linear::kX || buffer == Linear::kUnnormed ? shape.cols
+                     : buffer == Linear::kY || buffer == Linear::kResidual ? shape.rows
+                     : buffer == Linear::kCos || buffer == Linear::kSin    ? operation.head_size()
+                                                                           : bytes / size;
     Placement own = placement;
     if (is_scales) own.padding += scales_padding;
     matrices_.try_emplace(buffer, device, pattern.empty() ? Bytes(cols * size, kNan) : pattern,
@@ -169,8 +172,9 @@ PlacedProduct::PlacedProduct(const Device& device, const Linear& operation, i64 
   for (const TestOutput& output : test_.outputs)
     place(output.buffer, Bytes(gives_nan ? output.bytes() : 0), output.bytes(), kGuard);
   for (const auto& [buffer, matrix] : matrices_) test_.call.buffers.at(buffer) = matrix.data();
-  for (const int stride : {Linear::kXStride, Linear::kResidualStride, Linear::kYStride,
-                           Linear::kXScalesStride, Linear::kYScalesStride}) {
+  for (const int stride :
+       {Linear::kXStride, Linear::kResidualStride, Linear::kYStride, Linear::kXScalesStride,
+        Linear::kYScalesStride, Linear::kUnnormedStride, Linear::kRopeStride}) {
     test_.call.scalars.at(stride) += placement.padding;
   }
   for (const int stride : {Linear::kXScalesStride, Linear::kYScalesStride})

@@ -66,10 +66,10 @@ LiveCase draw_live_case(Pass pass, Random& random) {
   const auto side = [&] { return round_up(1 + random.below(irregular ? 150 : 600), unit); };
   const Shape shape{side(), side()};
   LinearParameters options{
-      .dtype = irregular ? pick(random, {DType::f16, DType::bf16, DType::f32, DType::f64})
-                         : pick(random, {DType::f16, DType::bf16}),
-      .bias = random.below(2) == 0,
-      .sm_limit = pick(random, {0, 0, 1, 2, 7})};
+      Arithmetic{.dtype = irregular
+                              ? pick(random, {DType::f16, DType::bf16, DType::f32, DType::f64})
+                              : pick(random, {DType::f16, DType::bf16})},
+      Epilogue{.bias = random.below(2) == 0}, Resources{.sm_limit = pick(random, {0, 0, 1, 2, 7})}};
   options.f32_gradient = size_of(options.dtype) == 2 && random.below(2) == 0;
   const Mask first = random_mask(shape, block, random);
   const Mask second = random_mask(shape, block, random);

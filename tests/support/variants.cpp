@@ -35,8 +35,33 @@ LinearParameters random_options(bool any_type, Variant variant, Random& random) 
     options.fp8_output = random.below(2) == 0;
   }
   options.bias = random.below(2) == 0;
-  options.residual = quantized && !options.fp8_output && random.below(2) == 0;
+  options.residual = !has_experts(variant) && !options.fp8_output && random.below(2) == 0;
   return options;
+}
+
+// Any mixture of a norm, RoPE, a gate and integer weights.
+std::shared_ptr<const Operation> random_fused(Random& random) {
+  const bool any = random.below(2) == 0;
+  LinearParameters options =
+      random_options(any, random.below(5) == 0 ? Variant::integers : Variant::fused, random);
+  options.gated = random.below(4) == 0;
+  options.norm = pick(random, {Norm::none, Norm::rms, Norm::rms, Norm::layer});
+  options.norm_after = options.norm != Norm::none && random.below(4) == 0;
+  options.chained = random.below(2) == 0;
+  options.keep_layout = random.below(2) == 0;
+  Shape shape{1 + random.below(300),
+              round_up(1 + random.below(pick(random, {300, 300, 2500})), any ? 1 : 8)};
+  if (random.below(2) == 0) {
+    options.rope_key_heads = pick(random, {1, 2});
+    options.rope_heads = options.rope_key_heads * pick(random, {1, 3});
+    options.qk_norm = random.below(3) == 0;
+    shape.rows = options.all_heads() * pick<i64>(random, {2, 20, 32, 64, 64, 128});
+  }
+  const Shape block = pick<Shape>(
+      random, {{8, 8}, {16, 64}, {32, 32}, {32, 32}, {64, 64}, {64, 64}, {48, 96}, {128, 128}});
+  std::vector<Mask> parts{random_mask(shape, block, random)};
+  if (options.gated) parts.push_back(random_mask(shape, block, random));
+  return std::make_shared<Linear>(parts, options, false);
 }
 
 std::shared_ptr<const Operation> random_operation(Variant variant, Random& random) {
@@ -85,7 +110,10 @@ std::vector<i32> random_ends(int experts, i64 batch, Random& random) {
 
 Draw draw_of(Variant variant) {
   return [variant](Random& random) {
-    return Problem{random_operation(variant, random), pick<i64>(random, {4, 16, 128, 512, 4096})};
+    if (variant == Variant::fused)
+      return Problem{random_fused(random), pick<i64>(random, {1, 1, 2, 8, 16, 128, 4096})};
+    return Problem{random_operation(variant, random),
+                   pick<i64>(random, {variant == Variant::gated ? 16 : 4, 16, 128, 512, 4096})};
   };
 }
 

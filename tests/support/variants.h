@@ -1,14 +1,16 @@
-// Seeded problems of gated layers, experts and quantized weights, and their check on any device.
+// Seeded problems of gated layers, experts, quantized weights, and norms and RoPE, and their check
+// on any device.
 #pragma once
 
 #include "support/training.h"
 
 namespace maskforge::test {
 
-enum class Variant { gated, experts, experts_dx, experts_dw, integers, fp8 };
+enum class Variant { gated, experts, experts_dx, experts_dw, integers, fp8, fused };
 
 inline constexpr std::array kVariants{Variant::gated,      Variant::experts,  Variant::experts_dx,
-                                      Variant::experts_dw, Variant::integers, Variant::fp8};
+                                      Variant::experts_dw, Variant::integers, Variant::fp8,
+                                      Variant::fused};
 
 // The families that compute it.
 std::vector<std::string> families_of(Variant variant, const Target& target);

@@ -29,19 +29,31 @@ TEST_CASE("each family compiles for each target without a spill", "[templates]")
       GENERATE("sm_75", "sm_80", "sm_86", "sm_89", "sm_90a", "sm_100", "sm_120");
   CAPTURE(arch);
   const Target target = generic_target(arch);
-  CHECK(check_sample({32, 4096, {DType::bf16, true, Activation::gelu, true}}, target) >=
-        (arch == "sm_75"    ? 1
-         : arch == "sm_90a" ? 6
-                            : 3));
-  check_sample({64, 1, {DType::f16, false, Activation::silu}}, target);
-  check_sample({10, 256, {DType::f32, true, Activation::gelu_tanh}}, target);
-  check_sample({4, 16, {DType::f64, true, Activation::relu, true}}, target);
+  CHECK(check_sample({32,
+                      4096,
+                      {Arithmetic{DType::bf16},
+                       Epilogue{.bias = true, .activation = Activation::gelu, .residual = true}}},
+                     target) >= (arch == "sm_75"    ? 1
+                                 : arch == "sm_90a" ? 6
+                                                    : 3));
+  check_sample({64, 1, {Arithmetic{DType::f16}, Epilogue{.activation = Activation::silu}}}, target);
+  check_sample(
+      {10,
+       256,
+       {Arithmetic{DType::f32}, Epilogue{.bias = true, .activation = Activation::gelu_tanh}}},
+      target);
+  check_sample({4,
+                16,
+                {Arithmetic{DType::f64},
+                 Epilogue{.bias = true, .activation = Activation::relu, .residual = true}}},
+               target);
 }
 
 TEST_CASE("Hopper's default configs are clean at every block size", "[templates]") {
   const i64 block = GENERATE(8, 16, 64, 128);
   const i64 batch = GENERATE(256, 8192);
-  check_sample({block, batch, {DType::bf16, batch == 256}}, generic_target("sm_90a"));
+  check_sample({block, batch, {Arithmetic{DType::bf16}, Epilogue{.bias = batch == 256}}},
+               generic_target("sm_90a"));
 }
 
 TEST_CASE("the passes of a live layer compile without a spill", "[templates]") {
@@ -52,7 +64,7 @@ TEST_CASE("the passes of a live layer compile without a spill", "[templates]") {
         {16, 1024, {Arithmetic{.dtype = DType::f16}, Epilogue{.f32_gradient = true}}, pass},
         generic_target(arch));
   }
-  check_sample({10, 256, {DType::f64}, pass}, generic_target("sm_75"));
+  check_sample({10, 256, {Arithmetic{DType::f64}}, pass}, generic_target("sm_75"));
 }
 
 TEST_CASE("each family's other paths compile", "[templates]") {
@@ -72,7 +84,9 @@ TEST_CASE("each family's other paths compile", "[templates]") {
   CHECK(families_with({Epilogue{.bias = true, .residual = true}}, blocks, "\"cluster\":4") >= 4);
   CHECK(families_with({}, patterns::uniform({512, 512}, {1, 16}, 0.05), "grouped16") >= 4);
   CHECK(families_with({Arithmetic{.dtype = DType::f32, .tf32 = true}}, blocks, "") >= 3);
-  CHECK(families_with({DType::f64, true, Activation::gelu}, blocks, "cublas") == 1);
+  CHECK(families_with(
+            {Arithmetic{DType::f64}, Epilogue{.bias = true, .activation = Activation::gelu}},
+            blocks, "cublas") == 1);
 }
 
 TEST_CASE("an empty mask compiles", "[templates]") {

@@ -75,6 +75,32 @@ TEST_CASE("quantized kernels compile without a spill", "[templates]") {
       4096, "sm_90a");
 }
 
+TEST_CASE("a decoder's fused layers compile without a spill", "[templates]") {
+  const auto check = [](const LinearParameters& options, const char* arch, const char* family) {
+    const std::vector parts(options.parts(), patterns::uniform({3072, 4096}, {64, 64}, 0.25));
+    const Problem problem{std::make_shared<Linear>(parts, options, false), 1};
+    const Target target = generic_target(arch);
+    check_clean(make_plan(problem, target, best_config(family, problem, target), Binding::baked),
+                target);
+  };
+  const Resources chained{.chained = true};
+  check({Normalization{Norm::rms}, Epilogue{.bias = true}, Rope{16, 4}, chained}, "sm_90a", "gemv");
+  check({Normalization{Norm::layer}, Grouping{.gated = true}, chained}, "sm_90a", "gemv");
+  check({Normalization{Norm::layer, true}, Rope{16, 4, true}}, "sm_80", "stream");
+  check({Arithmetic{DType::f32}, Normalization{Norm::rms}, Rope{16, 4}}, "sm_75", "fma");
+}
+
+TEST_CASE("chained decoding in a cluster compiles without a spill", "[templates]") {
+  const AttentionParameters options{
+      .heads = 32, .key_heads = 8, .queries = 1, .page_size = 64, .chained = true};
+  const std::vector masks{patterns::uniform({64, 512}, {64, 64}, 1)};
+  const Problem problem{std::make_shared<Attention>(AttentionPass::decode, masks, options)};
+  const Target target = generic_target("sm_90a");
+  const Config config = best_config("attention_decode", problem, target);
+  REQUIRE(config.knobs.contains("cluster"));
+  check_clean(make_plan(problem, target, config, Binding::baked), target);
+}
+
 TEST_CASE("attention compiles without a spill", "[templates]") {
   using enum AttentionPass;
   const auto families = [](AttentionPass pass, i64 block, int head_size, const std::string& arch) {

@@ -111,6 +111,14 @@ Value log_of_positive(const Value& x) {
                 multiply_add(cast("sitofp", n, x.type().scalar), std::numbers::ln2, of_m), x);
 }
 
+Value square_root(const Value& x) {
+  const Type type = x.type();
+  const std::string name =
+      fmt::format("{} @llvm.sqrt.v{}f{}", type.text(), type.lanes, 8 * size_of(type.scalar));
+  x.function()->declare(fmt::format("declare {}({})", name, type.text()));
+  return x.function()->emit(type, {"call ", name, "(", x.typed_text(), ")"});
+}
+
 Value activate(Activation activation, const Value& z) {
   // (1 + tanh(u)) / 2 is sigmoid(2u).
   constexpr double kTanhFactor = 2 * std::numbers::sqrt2 * std::numbers::inv_sqrtpi;

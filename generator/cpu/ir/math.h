@@ -12,6 +12,8 @@ Value exp_of_negative(const Value& x);
 // For a normal, finite x. A NaN stays one.
 Value log_of_positive(const Value& x);
 
+Value square_root(const Value& x);
+
 // A NaN stays one.
 Value activate(Activation activation, const Value& z);
 

@@ -23,6 +23,7 @@ class CpuLinearFamily : public LinearFamily {
             .experts = true,
             .fp8_output = true};
   }
+  Plan with_companions(Plan product, const LinearProblem& problem) const final;  // in fused.cpp
 };
 
 // The epilogue visitor: it finishes one token's outputs, and writes them to Y.

@@ -23,12 +23,16 @@ AttentionConfig kernel_config(const AttentionSide& side, const Config& config) {
   c.splits = config.number("splits");
   c.slices = config.number("slices");
   c.tma = config.number("tma") != 0;
+  c.clustered = config.knobs.contains("cluster");
+  c.early = options.chained;
   return c;
 }
 
 i64 jobs_of(const AttentionConfig& c) { return i64{c.heads} / c.packed_heads() * c.row_tiles(); }
 
-int shared_bytes(const AttentionConfig& c) { return c.slices * kernels::slice_bytes(c); }
+int shared_bytes(const AttentionConfig& c) {
+  return c.slices * kernels::slice_bytes(c) + c.inbox_bytes();
+}
 
 int occupancy_of(const AttentionConfig& c, const Target& target) {
   return std::min(12 / c.slices, target.occupancy(shared_bytes(c)));
@@ -47,8 +51,11 @@ Candidate estimated(const Config& config, const AttentionConfig& c, const Proble
                             (kLookUps * rates::kMemoryLatencyClocks / 2 + steps * step_clocks) /
                             rates::kClocksPerUs;
   const double memory_us = bytes / rates::kMemoryBytesPerUs;
+  const double launches = c.clustered ? 1.25 : c.splits > 1 ? 1.7 + c.splits / 200.0 : 1;
+  // To start early, a CTA must fit beside one of the kernel ahead.
+  const bool starts_late = c.early && target.occupancy(shared_bytes(c)) < 2;
   return {config,
-          rates::kLaunchUs * ((c.splits > 1 ? 1.7 + c.splits / 200.0 : 1) + (c.tma ? 0 : 0.5)) +
+          rates::kLaunchUs * (launches + (c.tma ? 0 : 0.5) + (starts_late ? 1 : 0)) +
               rates::overlapped(memory_us, latency_us),
           true,
           {.memory_us = memory_us, .latency_us = rates::kLaunchUs + latency_us, .l2_bytes = bytes}};
@@ -66,8 +73,14 @@ class AttentionDecodeFamily final : public Family {
     space.vary("slices", {1, 2, 4, 8})
         .vary("splits", {1, 2, 4, 8, 12, 16, 24, 32, 48, 64, 96, 128});
     space.vary("tma", {0, 1});
-    Candidates found;
+    std::vector<Config> configs = space.configs();
     for (const Config& config : space.configs()) {
+      const int splits = config.number("splits");
+      if (target.has(Feature::clusters) && splits > 1 && splits <= kernels::kMaxCluster)
+        configs.push_back(Config(config).set("cluster", splits));
+    }
+    Candidates found;
+    for (const Config& config : configs) {
       const AttentionConfig c = kernel_config(side, config);
       if (c.tma && !target.has(Feature::tma)) continue;
       const i64 warps = problem.batch * jobs_of(c) * c.splits * c.slices;
@@ -99,8 +112,9 @@ class AttentionDecodeFamily final : public Family {
     Plan plan = std::move(kernel).finish(
         {.grid = {Quantity::constant(jobs_of(c)), Quantity::constant(c.splits), sequences},
          .threads = c.slices * kernels::kWarpSize,
-         .shared_bytes = shared_bytes(c)});
-    if (c.splits == 1) return plan;
+         .shared_bytes = shared_bytes(c),
+         .cluster_y = c.clustered ? c.splits : 1});
+    if (c.splits == 1 || c.clustered) return plan;
 
     KernelBuilder join(std::move(plan), "attention_join", binding);
     start_attention(join, operation, c, {std::vector{kO}});

@@ -44,7 +44,8 @@ void add_workspace(KernelBuilder& kernel, const AttentionConfig& c) {
     kernel.workspace(
         "workspace", kernels::kCounterBytes,
         {.scalar = Attention::kScratchTokens, .factor = i64{c.heads} * kernels::kTermBytes});
-  } else if (c.splits > 1 && c.decodes()) {
+  } else if (c.decodes()) {
+    if (c.splits == 1 || c.clustered) return;
     kernel.workspace("workspace", kernels::kCounterBytes,
                      {.scalar = Attention::kSequences,
                       .factor = i64{c.queries} * c.heads * c.splits * c.partial_floats() * 4});
@@ -100,7 +101,7 @@ void start_attention(KernelBuilder& kernel, const Attention& operation, const At
                    c.causal, c.window, c.sinks, c.align_first, c.lists_in_call, c.own_tokens,
                    c.list_span, c.streamed_block, c.streamed_blocks, c.tile, c.chunk, c.step,
                    c.stages, c.splits, c.persistent, c.queries, c.page_size, c.first_position,
-                   c.slices, c.tma);
+                   c.slices, c.tma, c.clustered, c.early);
   for (const Attention::Buffer tensor : tensors.at(static_cast<int>(c.role))) {
     kernel.begin_member(kNames.at(tensor));
     kernel.input("data", tensor);

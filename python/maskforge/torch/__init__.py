@@ -9,6 +9,7 @@ from ._attention import attention, paged_attention
 from ._attention_mask import AttentionMask
 from ._block_lists import BlockLists
 from ._experts import GroupedLinear
+from ._fused._fuse import FusionReport, fuse, unfuse
 from ._gated import GatedLinear
 from ._layer import BlockSparseLinear, freeze, unfreeze
 from ._models._checkpoint import load, save
@@ -24,6 +25,7 @@ __all__ = [
     "AttentionMask",
     "BlockLists",
     "BlockSparseLinear",
+    "FusionReport",
     "GatedLinear",
     "GradualPruning",
     "GroupedLinear",
@@ -36,6 +38,7 @@ __all__ = [
     "densify",
     "dequantize_activations",
     "freeze",
+    "fuse",
     "gate_penalty",
     "group_lasso",
     "load",
@@ -47,4 +50,5 @@ __all__ = [
     "sparsify",
     "tune",
     "unfreeze",
+    "unfuse",
 ]

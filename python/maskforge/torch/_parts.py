@@ -31,10 +31,15 @@ def check_alike(masks: Sequence[Mask]) -> None:
 def stacked(masks: Sequence[Mask]) -> Mask:
     """One below the other, each filled up to whole blocks."""
     check_alike(masks)
+    return concatenated(masks, len(masks) * masks[0].grid[0] * masks[0].block[0])
+
+
+def concatenated(masks: Sequence[Mask], rows: int | None = None) -> Mask:
+    """The block rows of masks that are equally wide. By default none is filled up."""
     first = masks[0]
     lengths = np.concatenate([np.diff(mask.row_start) for mask in masks])
     return Mask.from_indices(
-        (len(lengths) * first.block[0], first.shape[1]),
+        (rows or sum(mask.shape[0] for mask in masks), first.shape[1]),
         first.block,
         np.concatenate([[0], lengths.cumsum()]),
         np.concatenate([mask.columns for mask in masks]),

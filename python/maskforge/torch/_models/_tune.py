@@ -2,7 +2,7 @@
 
 import collections
 import contextlib
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterator, Sequence
 from functools import partial
 from typing import Any
 from unittest.mock import patch
@@ -16,14 +16,16 @@ from ..._layers import Request
 from .._attention_launch import Noted, watch
 from .._attention_mask import refresh_attention
 from .._attention_pass import Form
+from .._fused._tuning import FusedTuning, renew
 from .._gated import GatedLinear
 from .._tracking._holder import HeldModule
 from ._checkpoint import unwrapped
+from ._timing import call_model, report_times
 
 _Seen = dict[tuple[HeldModule, torch.dtype], set[int]]
 
 
-def _watch(model: nn.Module, calls: Sequence[Any]) -> tuple[_Seen, list[Noted]]:
+def _watch(model: nn.Module, calls: Sequence[Any], fused: FusedTuning) -> tuple[_Seen, list[Noted]]:
     """The batches of each layer in each type, and the calls of attention.
 
     Layers run as dense ones and attention gives zeros, so nothing is compiled.
@@ -36,6 +38,7 @@ def _watch(model: nn.Module, calls: Sequence[Any]) -> tuple[_Seen, list[Noted]]:
     noted: list[Noted] = []
     with contextlib.ExitStack() as stack, torch.no_grad(), patch.object(watch, "calls", noted):
         stack.callback(torch.clear_autocast_cache)  # its casts were made without a gradient
+        stack.enter_context(fused.recording())
         for module in model.modules():
             stack.callback(setattr, module, "training", module.training)
             if isinstance(module, HeldModule | GatedLinear):
@@ -43,11 +46,8 @@ def _watch(model: nn.Module, calls: Sequence[Any]) -> tuple[_Seen, list[Noted]]:
                 stack.enter_context(patch.object(module, "forward", stand_in))
         model.eval()
         for call in calls:
-            if isinstance(call, Mapping):
-                model(**call)
-            else:
-                model(*(call if isinstance(call, tuple) else (call,)))
-    return seen, noted
+            call_model(model, call)
+    return {key: own for key, own in seen.items() if key[0] not in fused.layers}, noted
 
 
 def _passes(form: Form, freeze: bool) -> list[str]:
@@ -69,6 +69,7 @@ def refresh(model: nn.Module) -> None:
     for module in model.modules():
         if isinstance(module, HeldModule):
             module.refresh()
+    renew(model)
     refresh_attention()
 
 
@@ -86,7 +87,8 @@ def tune(
 
     Frozen layers are tuned for inference, and others for all three products of training. Call it
     under the autocast that the model will run under. The model's calls of `attention` and
-    `paged_attention` are tuned too.
+    `paged_attention` are tuned too, and so are fused blocks. A model that generates is also tuned
+    for one token.
 
     Args:
         example_inputs: A tensor, a tuple of arguments or a mapping of keyword arguments for the
@@ -95,17 +97,24 @@ def tune(
         batches: More rows of input to tune each layer for, such as 1 for decoding.
         effort: How far to search.
         budget: Cuts the searches short, to end in about so many seconds.
-        progress: Draws a bar on standard error.
+        progress: Draws a bar on standard error, and ends with the model's time against dense.
     """
     more, model = _tuning.points(batches), unwrapped(model)
     calls = example_inputs if isinstance(example_inputs, list) else [example_inputs]
-    seen, attention = _watch(model, calls)
-    if not seen and not attention:
+    fused = FusedTuning(model)
+    seen, attention = _watch(model, calls, fused)
+    if not seen and not attention and not fused.batches:
         raise InputError("no block-sparse layer ran on the example inputs; call sparsify first")
-    requests = [*_attention_requests(attention, freeze)]
+    requests = [*_attention_requests(attention, freeze), *fused.requests(more)]
+    generates = any(getattr(each, "can_generate", bool)() for each in model.modules())
     names = {layer: name or "layer" for name, layer in model.named_modules()}
     for (layer, dtype), own in seen.items():
-        requests += layer._requests(dtype, freeze, batches=[*own, *more], name=names[layer])
+        points = [
+            *own,
+            *more,
+            *([1] if generates and (freeze or getattr(layer, "frozen", True)) else []),
+        ]
+        requests += layer._requests(dtype, freeze, batches=points, name=names[layer])
     results = _tuning.tune(requests, effort, budget, progress)
 
     if attention:
@@ -117,4 +126,7 @@ def tune(
         layer._holder().renew()
     for layer, dtype in seen:
         layer._request_kernels(dtype, freeze)
+    renew(model)
+    if progress:
+        report_times(model, calls[0])
     return results

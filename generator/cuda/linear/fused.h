@@ -1,0 +1,19 @@
+// A linear layer's norm and RoPE on a GPU; see templates/linear/fused.cuh.
+#pragma once
+
+#include "generator/linear_family.h"
+#include "templates/linear/fused_config.cuh"
+
+namespace maskforge {
+
+kernels::NormConfig norm_config(const LinearProblem& problem, int team);
+kernels::RopeConfig rope_config(const LinearProblem& problem);
+
+// The two members of kernels::FusedOperands.
+void add_norm_operands(KernelBuilder& kernel, const LinearProblem& problem);
+void add_rope_operands(KernelBuilder& kernel, const LinearProblem& problem);
+
+double companions_us(const LinearProblem& problem, Companions companions);
+Plan with_gpu_companions(Plan product, const LinearProblem& problem, Companions companions);
+
+}  // namespace maskforge

@@ -1,0 +1,1 @@
+"""Transformer blocks as fused kernels, and generation as one CUDA graph for each token."""
