@@ -16,7 +16,7 @@ namespace maskforge::cuda {
   F(cuDeviceGet) F(cuDeviceGetAttribute) F(cuDeviceGetCount) F(cuDeviceGetName)                    \
   F(cuDevicePrimaryCtxRelease) F(cuDevicePrimaryCtxRetain) F(cuDriverGetVersion)                   \
   F(cuEventCreate) F(cuEventDestroy) F(cuEventElapsedTime) F(cuEventRecord) F(cuEventSynchronize)  \
-  F(cuFuncSetAttribute) F(cuGetErrorName) F(cuGetErrorString)                                      \
+  F(cuFuncGetAttribute) F(cuFuncSetAttribute) F(cuGetErrorName) F(cuGetErrorString)                                      \
   F(cuGraphDestroy) F(cuGraphExecDestroy) F(cuGraphInstantiateWithFlags) F(cuGraphLaunch)          \
   F(cuGraphRetainUserObject) F(cuInit) F(cuLaunchHostFunc) F(cuLaunchKernelEx)                     \
   F(cuMemAlloc) F(cuMemAllocHost) F(cuMemFree) F(cuMemFreeHost) F(cuMemcpyAsync)                   \

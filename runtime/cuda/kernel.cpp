@@ -1,6 +1,22 @@
 #include "runtime/cuda/kernel.h"
 
+#include <mutex>
+
 namespace maskforge::cuda {
+namespace {
+
+// Plans that share a binary may differ in their shared memory, so the limit only rises.
+void allow_shared_bytes(CUfunction function, int bytes) {
+  constexpr auto kLimit = CU_FUNC_ATTRIBUTE_MAX_DYNAMIC_SHARED_SIZE_BYTES;
+  static std::mutex mutex;
+  const std::scoped_lock lock(mutex);
+  int allowed = 0;
+  check(driver().cuFuncGetAttribute(&allowed, kLimit, function), "cuFuncGetAttribute");
+  if (bytes > allowed)
+    check(driver().cuFuncSetAttribute(function, kLimit, bytes), "cuFuncSetAttribute");
+}
+
+}  // namespace
 
 LoadedKernel::MapRecipe::MapRecipe(const TensorMapArgument& map)
     : buffer(map.buffer),
@@ -54,9 +70,7 @@ LoadedKernel::LoadedKernel(const KernelLaunch& launch, CUmodule module,
   if (maps_.size() > kMaxMaps) fail("{} has too many tensor maps", launch.entry);
   check(driver().cuModuleGetFunction(&function_, module, launch.entry.c_str()),
         "cuModuleGetFunction");
-  check(driver().cuFuncSetAttribute(function_, CU_FUNC_ATTRIBUTE_MAX_DYNAMIC_SHARED_SIZE_BYTES,
-                                    launch.shared_bytes),
-        "cuFuncSetAttribute");
+  allow_shared_bytes(function_, launch.shared_bytes);
 }
 
 LoadedKernel::Slot LoadedKernel::slot_for(const Argument& argument,
