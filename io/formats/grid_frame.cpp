@@ -10,112 +10,200 @@
 namespace maskforge {
 namespace {
 
-// What a line is made of.
-struct Sketch {
+// The corner is long enough to show labels that change only every few hundred rows.
+constexpr std::size_t kCornerLines = 1024;
+constexpr std::size_t kCornerFields = 128;
+constexpr i64 kMaxTitleLines = 31;
+
+struct Line {
   i64 number = 0;
   char separator = ' ';
+  bool indented = false;
   bool ends_open = false;  // with a comma or semicolon
   i64 width = 0;
-  i64 numbers = 0;  // fields that are numbers
-  bool numbers_columns = false;
-  std::string first_field;
   std::string last_field;
-  std::string word;  // a field that is no number: the first field only if no other is
+  std::vector<std::string> fields;  // those in the corner
+  i64 numbers = 0;                  // of those
 
-  bool plain() const { return numbers == width; }
-  bool mostly_numbers() const { return 2 * numbers > width; }
-  bool labelled() const {
-    return width > 1 && numbers == width - 1 && !word.empty() && word == first_field;
-  }
+  bool plain() const { return numbers == std::ssize(fields); }
 };
 
-bool counts_from(i64 next, std::span<const std::string_view> fields) {
-  return std::ranges::all_of(fields, [&](auto field) { return field == std::to_string(next++); });
-}
+using Rows = std::span<const Line>;
+using Fields = std::vector<std::string_view>;
 
-// Whether a line is the column numbers of a table with row labels, as pandas and R write them.
-bool numbers_columns(std::string_view line, std::span<const std::string_view> fields) {
-  const auto rest = fields.subspan(1);
-  if (fields[0].empty()) return rest.size() > 1 && (counts_from(0, rest) || counts_from(1, rest));
-  if (!is_grid_value(fields[0])) return rest.size() > 2 && counts_from(0, rest);
-  // Between spaces, the corner cannot be seen. `0 1` is as likely a row, unless it is indented.
-  return (fields.size() > 2 || line.starts_with("   ")) && counts_from(0, fields);
-}
-
-std::vector<Sketch> sketch_first_lines(Lines& lines, GridFrame& frame) {
-  constexpr std::size_t kMaxLines = 32;
-  std::vector<Sketch> sketches;
+std::vector<Line> read_corner(Lines& lines, GridFrame& frame) {
+  std::vector<Line> corner;
   std::vector<std::string_view> fields;
-  while (const std::optional<std::string_view> line = lines.next()) {
-    const std::string_view text = line->substr(0, line->find_last_not_of(",;") + 1);
-    frame.values_only |= is_word(trimmed(text), kValuesOnly);
-    const char separator = lines.naming_line([&] { return split_grid_line(*line, fields); });
+  while (const std::optional<std::string_view> text = lines.next()) {
+    const std::string_view closed = text->substr(0, text->find_last_not_of(",;") + 1);
+    frame.values_only |= is_word(trimmed(closed), kValuesOnly);
+    const char separator = lines.naming_line([&] { return split_grid_line(*text, fields); });
     if (fields.empty()) continue;
-    Sketch sketch{lines.number(), separator, text != *line, std::ssize(fields)};
-    sketch.numbers =
-        lines.naming_line([&] { return std::ranges::count_if(fields, is_grid_value); });
-    sketch.numbers_columns = separator != kNoSeparator && numbers_columns(*line, fields);
-    sketch.first_field = fields[0];
-    sketch.last_field = fields.back();
-    const auto word = std::find_if_not(fields.begin() + 1, fields.end(), is_grid_value);
-    if (!sketch.plain()) sketch.word = word == fields.end() ? fields[0] : *word;
-    Sketch* const above = sketches.empty() ? nullptr : &sketches.back();
-    if (above && above->plain() && above->numbers_columns && sketch.width == above->width + 1) {
-      ++above->width;  // by its corner
-    }
-    sketches.push_back(sketch);
-    if (sketches.size() == kMaxLines) break;
+    Line line{lines.number(),  separator,          text->starts_with("   "),
+              closed != *text, std::ssize(fields), std::string(fields.back())};
+    fields.resize(std::min(fields.size(), kCornerFields));
+    line.fields = {fields.begin(), fields.end()};
+    line.numbers = lines.naming_line([&] { return std::ranges::count_if(fields, is_grid_value); });
+    corner.push_back(std::move(line));
+    if (corner.size() == kCornerLines) break;
   }
-  return sketches;
+  return corner;
 }
 
-void check_title(const Sketch& line, const Sketch& row) {
-  const std::string& first = line.first_field;
-  const i64 bits = std::ranges::count(first, '0') + std::ranges::count(first, '1');
-  const bool like_bits = line.width == 1 && 2 * bits >= std::ssize(first);
-  const bool like_a_row =
-      line.width == row.width ? line.numbers > 0 : is_grid_value(first) && line.mostly_numbers();
-  if (!like_a_row && !like_bits) return;
+// The fields of some columns, row by row.
+Fields fields_of(Rows rows, std::size_t first_col, std::size_t cols = kCornerFields) {
+  Fields fields;
+  for (const Line& row : rows) {
+    for (std::size_t col = first_col; col < std::min(first_col + cols, row.fields.size()); ++col)
+      fields.push_back(row.fields[col]);
+  }
+  return fields;
+}
+
+double value_of(std::string_view field) { return grid_value(field).value_or(0); }
+bool in_digits(std::string_view field) {
+  return !field.empty() && std::ranges::all_of(field, is_digit);
+}
+bool is_whole(std::string_view field) { return value_of(field) == std::floor(value_of(field)); }
+bool holds_weight(std::string_view field) { return is_weight(value_of(field)); }
+bool holds_integer_weight(std::string_view field) {
+  return field.find_first_of(".,eE") == std::string_view::npos && holds_weight(field);
+}
+
+// 0, 1, 2... or 1, 2, 3..., in plain digits.
+bool counts_up(const Fields& edge) {
+  i64 next = edge.front() == "0" ? 0 : 1;
+  return std::ranges::all_of(edge, [&](auto field) { return field == std::to_string(next++); });
+}
+
+// Whether a row or column counts for longer than entries like those beside it would by chance.
+bool is_numbering(const Fields& edge, const Fields& beside) {
+  if (beside.empty() || !counts_up(edge) || std::ranges::any_of(beside, holds_integer_weight))
+    return false;
+  if (std::ranges::any_of(beside, holds_weight)) return edge.size() >= 8;
+  return edge.size() >= (std::ranges::all_of(beside, is_truth) ? 2 : 3);
+}
+
+[[noreturn]] void refuse_edge(std::string_view what, const Line& row) {
   refuse(
-      "line {}: {}, so this may be column numbers, a title or a damaged row; mend the entry, start "
-      "a title with #, or save the file without header and labels",
-      line.number,
-      line.word.empty() ? "an entry is empty"
-                        : shown_field(line.word) + " is not 0 or 1 or another number");
+      "line {}: the first {} is unlike the others, so it may be {} or values; remove it, or start "
+      "the file with the line '{}'",
+      row.number, what, what == "row" ? "a header" : "labels", kValuesOnly);
 }
 
-void read_heading(std::span<const Sketch> heading, std::span<const Sketch> rows, GridFrame& frame) {
-  const Sketch& row = rows.front();
+// Where the rows have `width` fields.
+bool may_be_row(const Line& line, i64 width) {
+  const std::string& first = line.fields[0];
+  const i64 bits = std::ranges::count(first, '0') + std::ranges::count(first, '1');
+  if (line.width == 1 && 2 * bits >= std::ssize(first)) return true;
+  return 2 * line.numbers > std::ssize(line.fields) || (line.width == width && line.numbers > 0);
+}
+
+// Whether the first line is the column numbers of a table with labels, as pandas and R write them.
+bool numbers_labelled_columns(Rows lines) {
+  const Line& top = lines[0];
+  const Fields labels = fields_of(lines.subspan(1), 0, 1);
   // Three labels or more are never all 0 or 1.
-  const bool no_labels = rows.size() > 2 && std::ranges::all_of(rows, [](const Sketch& line) {
-                           return line.first_field == "0" || line.first_field == "1";
-                         });
-  bool below_header = false;
-  for (const Sketch& line : heading) {
-    if (!line.numbers_columns || no_labels || below_header) check_title(line, row);
-    below_header = line.width == row.width && line.separator == row.separator;
-    frame.notes.push_back(fmt::format("line {} is taken for a title or header", line.number));
-  }
-  const Sketch& header = heading.back();
-  const bool alike = header.separator == row.separator;
-  if (alike && header.width > row.width && (row.ends_open || row.separator == '\t')) {
+  if (labels.size() > 2 &&
+      std::ranges::all_of(labels, [](auto label) { return label == "0" || label == "1"; }))
+    return false;
+  const Fields numbers = fields_of(lines.first(1), top.plain() ? 0 : 1);
+  if (numbers.empty() || !counts_up(numbers)) return false;
+  if (top.fields[0].empty()) return numbers.size() > 1;
+  const bool from_zero = numbers[0] == "0";
+  // Between spaces, an empty field cannot be seen. `0 1` is as likely a row, unless it is indented.
+  if (top.plain())
+    return from_zero && lines[1].width == top.width + 1 && (top.width > 2 || top.indented);
+  return (from_zero && numbers.size() > 2) || is_numbering(numbers, fields_of(lines.subspan(1), 1));
+}
+
+// Whether the first line is a number for each column.
+bool numbers_columns(Rows lines) {
+  if (lines[0].width != lines[1].width) return false;
+  if (!is_numbering(fields_of(lines.first(1), 0), fields_of(lines.subspan(1), 1))) return false;
+  // Without that line, too little is left of a first column that counts too.
+  if (lines.size() == 3 && counts_up(fields_of(lines, 0, 1))) refuse_edge("row", lines[0]);
+  return true;
+}
+
+// Refuses what the line above the rows shows to be wrong with them.
+void check_header(const Line& header, Rows rows, const GridFrame& frame) {
+  const Line& row = rows[0];
+  if (header.width > row.width && (row.ends_open || row.separator == '\t')) {
     refuse("line {}: entry {} is empty, but line {} names a column there; write 0", row.number,
            row.width + 1, header.number);
   }
-  frame.headed = header.width == row.width;
-  frame.cornerless = alike && header.width > 1 && header.width == row.width - 1;
-  if ((frame.headed || frame.cornerless) && !frame.values_only && header.width > 1)
-    refuse_total("column", header.last_field);
-  frame.labelled |= frame.headed && (header.first_field.empty() || header.numbers_columns);
+  if (frame.values_only || header.width == 1) return;
+  // R and pandas print no field above the labels, and one or two are too few to be known as such.
+  const bool cornerless = header.width == row.width - 1;
+  if (cornerless && !frame.labelled && counts_up(fields_of(rows, 0, 1))) refuse_edge("column", row);
+  if (cornerless || header.width == row.width) refuse_total("column", header.last_field);
 }
 
-// 0, 1, 2... or 1, 2, 3...
-bool counts_up(const std::vector<double>& values) {
-  const auto skips = [](double value, double next) { return next != value + 1; };
-  return !is_weight(values.front()) && std::ranges::adjacent_find(values, skips) == values.end();
+// The first row or column of entries may still be meant as a header or labels.
+void check_edge(std::string_view what, const Fields& edge, Rows rows, GridFrame& frame) {
+  const Fields inside = fields_of(rows.subspan(1), frame.labelled ? 2 : 1);
+  if (inside.empty() || edge.empty()) return;
+  const bool digits = std::ranges::all_of(edge, in_digits);
+  const i64 weights = std::ranges::count_if(edge, holds_weight);
+  const bool unlike =
+      weights > 1 && std::ranges::none_of(inside, digits ? holds_integer_weight : holds_weight);
+  // A grid that counts throughout, as 1 2 3 above 4 5 6, is a matrix.
+  const bool like_names =
+      edge.size() > 2 && (unlike || counts_up(edge)) && !counts_up(fields_of(rows, 0));
+  if (digits && (like_names || std::ranges::all_of(inside, is_truth))) refuse_edge(what, rows[0]);
+  const bool rises = weights > 0 && std::ranges::all_of(edge, is_whole) &&
+                     std::ranges::is_sorted(edge, {}, value_of);
+  if (unlike || rises || counts_up(edge)) {
+    frame.notes.push_back(
+        fmt::format("line {}: the first {} is taken for values, though it could be {}",
+                    rows[0].number, what, what == "row" ? "a header" : "labels"));
+  }
 }
 
 }  // namespace
+
+GridFrame find_grid_frame(Lines lines) {
+  GridFrame frame;
+  const std::vector<Line> corner = read_corner(lines, frame);
+  if (corner.empty()) return frame;
+  const auto plain = std::ranges::find_if(corner, &Line::plain);
+  const i64 width = plain == corner.end() ? corner.back().width : plain->width;
+  auto row =
+      std::ranges::find_if(corner, [&](const Line& line) { return may_be_row(line, width); });
+  if (row == corner.end() || row - corner.begin() > kMaxTitleLines) return frame;
+
+  const auto below_like_line = [&] {
+    return row != corner.begin() && row[-1].separator == row->separator;
+  };
+  bool headed = below_like_line() && row[-1].width == row->width;
+  frame.labelled = headed && row[-1].fields[0].empty() && !row->fields[0].empty();
+  if (const Rows rest(row, corner.end()); !headed && rest.size() > 1) {
+    frame.labelled = numbers_labelled_columns(rest);
+    headed = frame.labelled || (!frame.values_only && numbers_columns(rest));
+    if (headed) ++row;
+  }
+  const Rows rows(row, corner.end());
+  const bool starts_with_word = !row->fields[0].empty() && !is_grid_value(row->fields[0]);
+  frame.labelled |= starts_with_word && row->width > 1 && corner.size() > 1 &&
+                    std::ranges::none_of(rows, &Line::plain);
+  frame.labelled |= !frame.values_only && is_numbering(fields_of(rows, 0, 1), fields_of(rows, 1));
+  frame.first_line = row->number;
+
+  for (const Line& line : Rows(corner.begin(), row))
+    frame.notes.push_back(fmt::format("line {} is taken for a title or header", line.number));
+  if (row->ends_open && !headed) {
+    frame.notes.push_back(fmt::format(
+        "line {} ends with a separator, and is taken to have no entry after it", row->number));
+  }
+  if (frame.labelled) frame.notes.emplace_back("the first column is taken for row labels");
+  if (below_like_line()) check_header(row[-1], rows, frame);
+  if (frame.values_only || row->separator == kNoSeparator) return frame;
+  const std::size_t first_col = frame.labelled ? 1 : 0;
+  check_edge("row", fields_of(rows.first(1), first_col), rows, frame);
+  check_edge("column", fields_of(rows, first_col, 1), rows, frame);
+  return frame;
+}
 
 void refuse_total(std::string_view what, std::string_view name) {
   for (const char* const word : {"total", "totals", "grand total", "sum", "all"}) {
@@ -123,114 +211,6 @@ void refuse_total(std::string_view what, std::string_view name) {
     refuse("the {} {} may add up the others; remove it, or start the file with the line '{}'", what,
            excerpt(name), kValuesOnly);
   }
-}
-
-GridFrame find_grid_frame(Lines lines) {
-  GridFrame frame;
-  const std::vector<Sketch> sketches = sketch_first_lines(lines, frame);
-  auto row = std::ranges::find_if(sketches, &Sketch::plain);
-  if (row == sketches.end() && sketches.size() > 1) {
-    row = std::ranges::find_if(sketches, [&](const Sketch& line) {
-      return line.labelled() && !line.numbers_columns && line.width == sketches.back().width;
-    });
-  }
-  if (row == sketches.end()) {
-    // No line is a row, so the reader is sent to the one that comes nearest, and finds its fault.
-    row = std::ranges::find_if(sketches, &Sketch::mostly_numbers);
-    return {.first_line = row == sketches.end() ? 1 : row->number};
-  }
-  frame.first_line = row->number;
-  frame.labelled = !row->plain();
-  if (row != sketches.begin()) read_heading({sketches.begin(), row}, {row, sketches.end()}, frame);
-  if (row->ends_open && !frame.headed) {
-    frame.notes.push_back(fmt::format(
-        "line {} ends with a separator, and is taken to have no entry after it", row->number));
-  }
-  if (frame.labelled) frame.notes.emplace_back("the first column is taken for row labels");
-  return frame;
-}
-
-void GridEdges::see(i64 row, i64 col, std::string_view field, double value) {
-  const auto add_to = [&](Edge& edge) {
-    edge.values.push_back(value);
-    edge.in_digits &= std::ranges::all_of(field, is_digit);
-  };
-  if (row == 0) add_to(top_);
-  if (col == 0) add_to(left_);
-  counts_throughout_ &= (row == 0 && col == 0) || value == last_ + 1;
-  last_ = value;
-  if (row == 0 || col == 0) return;
-  Interior kind = is_truth(field) ? Interior::truths : Interior::bits;
-  if (is_weight(value)) {
-    const bool integer = field.find_first_of(".,eE") == std::string_view::npos;
-    kind = integer ? Interior::integers : Interior::decimals;
-  }
-  interior_ = std::max(interior_, kind);
-}
-
-GridEdges::Verdict GridEdges::judge(const Edge& edge, bool named) const {
-  constexpr std::size_t kLongRun = 8;  // which weights do not count up to by chance
-  const std::vector<double>& values = edge.values;
-  if (values.size() < 2 || interior_ == Interior::none) return Verdict::values;
-  const bool beside_mask = interior_ <= Interior::bits;
-  // 0, 1 is how two columns are numbered, and also a row of any mask.
-  if (edge.in_digits && counts_up(values) && (values.size() > 2 || interior_ == Interior::truths)) {
-    if (counts_throughout_) return Verdict::noted_values;
-    const bool apart =
-        beside_mask || (interior_ == Interior::decimals && values.size() >= kLongRun);
-    return apart && !named ? Verdict::names : Verdict::ambiguous;
-  }
-  const i64 weights = std::ranges::count_if(values, is_weight);
-  if (weights == 0) return counts_up(values) ? Verdict::noted_values : Verdict::values;
-  if (edge.in_digits && interior_ == Interior::truths) return Verdict::ambiguous;
-  const bool sorted = std::ranges::is_sorted(values) &&
-                      std::ranges::all_of(values, [](double v) { return v == std::floor(v); });
-  // Names are of another kind than what they name, and unlike sparse weights are seldom 0.
-  const bool like_names = edge.in_digits && interior_ != Interior::integers &&
-                          (sorted || std::ranges::count(values, 0) <= 1);
-  if (like_names && values.size() > 2 && weights > 1) return Verdict::ambiguous;
-  return like_names || sorted || (beside_mask && weights > 1) ? Verdict::noted_values
-                                                              : Verdict::values;
-}
-
-bool GridEdges::widen(GridFrame& frame, i64 first_line) const {
-  if (frame.values_only || left_.values.empty()) return false;
-  Verdict top = judge(top_, frame.headed);
-  Verdict left = judge(left_, frame.labelled);
-  // Where both edges claim the corner, two values are left of a short one, which tell too little.
-  const bool both = top == Verdict::names && left == Verdict::names;
-  if (both && std::min(top_.values.size(), left_.values.size()) == 3)
-    top = left = Verdict::ambiguous;
-  if (top == Verdict::names) {
-    frame.first_line = first_line + 1;
-    frame.headed = true;
-    frame.notes.push_back(fmt::format("line {} is taken for column numbers", first_line));
-    return true;
-  }
-  if (left == Verdict::names) {
-    frame.labelled = true;
-    frame.notes.emplace_back("the first column is taken for row numbers");
-    return true;
-  }
-  // One or two labels are too few to be known by their values.
-  if (frame.cornerless && !frame.labelled && left_.in_digits && counts_up(left_.values)) {
-    left = Verdict::ambiguous;
-  }
-  const auto report = [&](Verdict verdict, const char* edge, const char* names) {
-    if (verdict == Verdict::ambiguous) {
-      refuse(
-          "line {}: the first {} is unlike the others, so it may be {} or values; remove it, or "
-          "start the file with the line '{}'",
-          first_line, edge, names, kValuesOnly);
-    }
-    if (verdict == Verdict::values) return;
-    frame.notes.push_back(
-        fmt::format("line {}: the first {} is taken for values, though it could be {}", first_line,
-                    edge, names));
-  };
-  report(top, "row", "a header");
-  report(left, "column", "labels");
-  return false;
 }
 
 }  // namespace maskforge

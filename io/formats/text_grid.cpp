@@ -4,6 +4,7 @@
 
 #include <algorithm>
 #include <cmath>
+#include <utility>
 
 #include "base/fields.h"
 #include "base/limits.h"
@@ -13,6 +14,9 @@
 
 namespace maskforge {
 namespace {
+
+constexpr const char* kFirstRowAdvice =
+    "; if this line is a title or column numbers, start it with #, and remove any row numbers";
 
 // A field that is refused unless another one shows how to read it.
 struct Doubt {
@@ -34,25 +38,20 @@ bool may_group_thousands(std::string_view field) {
 
 class GridReader {
  public:
-  GridReader(GridFrame& frame, Content content) : frame_(frame), content_(content) {}
+  GridReader(GridFrame frame, Content content) : frame_(std::move(frame)), content_(content) {}
 
-  // Returns false if the first row or column numbers the others. The frame then includes it.
-  bool read(Lines lines) {
+  Matrix read(Lines lines) && {
     std::vector<std::string_view> fields;
     while (const std::optional<std::string_view> line = lines.next()) {
       if (lines.number() < frame_.first_line) continue;
       lines.naming_line([&] {
-        const char separator = split_grid_line(*line, fields);
+        split_grid_line(*line, fields);
         if (fields.empty()) return see_empty_line(*line, lines.number());
         if (frame_.labelled && !frame_.values_only) refuse_total("row", fields[0]);
-        read_row(std::span(fields).subspan(frame_.labelled ? 1 : 0), separator, lines.number());
+        read_row(std::span(fields).subspan(frame_.labelled ? 1 : 0), lines.number());
       });
     }
     if (matrix_.shape.rows == 0) refuse("the file has no rows");
-    return !edges_.widen(frame_, first_line_);
-  }
-
-  Matrix finish() {
     if (run_of_bits_.open() && !frame_.values_only) {
       refuse(
           "{} is not 0 or 1; separate all entries or none, or if it is one number, start the file "
@@ -66,10 +65,6 @@ class GridReader {
     if (fractions_ && matrix_.traits.weighted) matrix_.traits.dtype = DType::f64;
     matrix_.traits.notes = frame_.notes;
     values_.finish(matrix_.shape, std::ssize(matrix_.columns), matrix_.traits.notes);
-    if (hollow_line_ != 0) {
-      matrix_.traits.notes.push_back(
-          fmt::format("line {} has only separators, and is taken for a blank line", hollow_line_));
-    }
     return std::move(matrix_);
   }
 
@@ -77,16 +72,16 @@ class GridReader {
   void see_empty_line(std::string_view line, i64 number) {
     if (matrix_.shape.rows == 0) return;
     if (trimmed(line) == "[") refuse("a row is spread over several lines; write each row on one");
-    if (hollow_line_ == 0 && std::ranges::all_of(line, parts_fields)) hollow_line_ = number;
+    if (!std::ranges::all_of(line, parts_fields) || std::exchange(hollow_line_, true)) return;
+    frame_.notes.push_back(
+        fmt::format("line {} has only separators, and is taken for a blank line", number));
   }
 
-  void read_row(std::span<const std::string_view> fields, char separator, i64 line) {
+  void read_row(std::span<const std::string_view> fields, i64 line) {
     const i64 row = matrix_.shape.rows;
     const i64 width = std::ssize(fields);
-    if (row == 0) first_line_ = line;
     for (i64 col = 0; col < width; ++col) {
       const double value = read_field(fields[col], line, col);
-      if (separator != kNoSeparator) edges_.see(row, col, fields[col], value);
       if (value == 0) continue;
       values_.see(row, col, value);
       matrix_.columns.push_back(static_cast<i32>(col));
@@ -104,12 +99,13 @@ class GridReader {
   double read_field(std::string_view field, i64 line, i64 col) {
     if (field == "0") return 0;
     if (field == "1") return 1;
+    const char* const advice = matrix_.shape.rows == 0 ? kFirstRowAdvice : "";
     if (field.empty()) {
-      refuse("entry {} is empty; write 0{}", col + 1,
-             col == 0 ? ", or remove the empty column or the indent" : "");
+      refuse("entry {} is empty; write 0{}{}", col + 1,
+             col == 0 ? ", or remove the empty column or the indent" : "", advice);
     }
     const std::optional<double> value = grid_value(field);
-    if (!value) refuse("{} is not 0 or 1 or another number", shown_field(field));
+    if (!value) refuse("{} is not 0 or 1 or another number{}", shown_field(field), advice);
     // These stand for a missing value, or for a masked-out score.
     if (!std::isfinite(*value))
       refuse("{} is no finite number; write 0 for no entry", excerpt(field));
@@ -132,14 +128,12 @@ class GridReader {
     return *value;
   }
 
-  GridFrame& frame_;
+  GridFrame frame_;
   Content content_;
   Matrix matrix_;
-  i64 first_line_ = 0;
-  GridEdges edges_;
   ValueCheck values_;
-  i64 hollow_line_ = 0;  // the first that has separators and no entries
-  Doubt run_of_bits_;    // 10 is ten only among other weights
+  bool hollow_line_ = false;  // one with separators and no entries has been seen
+  Doubt run_of_bits_;         // 10 is ten only among other weights
   Doubt comma_;
   bool fractions_ = false;
 };
@@ -155,11 +149,7 @@ std::string field_of(double value) {
 }  // namespace
 
 Matrix parse_text_grid(const Lines& lines, Content content) {
-  GridFrame frame = find_grid_frame(lines.restarted());
-  while (true) {
-    GridReader reader(frame, content);
-    if (reader.read(lines.restarted())) return reader.finish();
-  }
+  return GridReader(find_grid_frame(lines.restarted()), content).read(lines.restarted());
 }
 
 std::string format_text_grid(const Matrix& matrix, char separator) {

@@ -25,6 +25,8 @@ TEST_CASE("numbers that may be a header or labels are refused, unless marked as 
       {"0,32\nTrue,TRUE\nTrue,True\n", "row"},
       {"7,3,5\n1,0,1\n0,1,1\n", "row"},
       {"768,768,768\n1,0,1\n0,1,1\n", "row"},
+      {"2,0,0,3\n0,1,1,0\n", "row"},
+      {"1,0,1\nTRUE,FALSE,TRUE\n", "row"},
       {"30,20,40\n0.5,0,1.5\n0,2.5,0\n", "row"},
       {"   a  b  c\n0  1  0  1\n", "column"},
       {"   a  b  c\n0  1  0  1\n1  0  1  1\n", "column"},
@@ -55,6 +57,8 @@ TEST_CASE("numbers that are no more than like a header are values, and reported"
   }
   CHECK_CONTAINS(read("1,2\n1,0\n0,1\n").traits.notes.at(0), "could be a header");
   CHECK_CONTAINS(read("1,1,0\n2,0,1\n").traits.notes.at(0), "could be labels");
+  CHECK(read("01\n10\n").traits.notes.empty());
+  CHECK(rows_of(read("My mask\n011\n101\n")) == Rows{{0, 1, 1}, {1, 0, 1}});
   CHECK(read("2,0,0\n0,1,0\n0,0,1\n").traits.notes.empty());
   CHECK(read("0.5,0,0\n0,0,1\n").traits.notes.empty());
 }
@@ -66,10 +70,10 @@ TEST_CASE("a second header or index is never read as values in silence", "[probl
   };
   const std::string bits = "1,0,1,1\n0,1,1,0\n1,1,0,0\n";
   CHECK(read("Encoder mask\n0,1,2,3\n" + bits).shape == Shape{3, 4});
+  CHECK(read("Mask of the encoder\n0,1,2,3\n" + bits).shape == Shape{3, 4});
+  CHECK_REFUSED(read("a,b,c,d\n0,1,2,3\n" + bits), "line 2: the first row is unlike");
   for (const std::string above : {"Mask of the encoder\n", "a,b,c,d\n"}) {
     CAPTURE(above);
-    CHECK_REFUSED(read(fmt::format("{}0,1,2,3\n{}", above, bits)),
-                  "line 2: the first row is unlike");
     CHECK_REFUSED(read(fmt::format("{}0,32,64,96\n{}", above, bits)),
                   "line 2: the first row is unlike");
   }
@@ -81,6 +85,13 @@ TEST_CASE("a second header or index is never read as values in silence", "[probl
     CAPTURE(text);
     CHECK_REFUSED(read(text), "line 2: the first column is unlike");
   }
+}
+
+TEST_CASE("labels that change seldom are not read as values", "[problem]") {
+  const Scratch scratch;
+  std::string text = "layer,a,b\n";
+  for (int row = 0; row < 4 * 256; ++row) text += fmt::format("{},1,0\n", row / 256);
+  CHECK_REFUSED(Mask::load(scratch.write("m.csv", text)), "line 2: the first column is unlike");
 }
 
 TEST_CASE("ordinary matrices load, however their numbers are spelled", "[problem]") {
@@ -108,7 +119,7 @@ TEST_CASE("ordinary matrices load, however their numbers are spelled", "[problem
       {{0, 255}, {255, 0}},
       {{4, -1, 0}, {-1, 4.5, -1}, {0, -1, 4}},
       {{4, 2, 0}, {2, 4.5, 2}, {0, 2, 4}},
-      {{2, 0, 0, 3}, {0, 1, 1, 0}},
+      {{2, 0, 0, 3}, {0, 1, 4, 0}},
       {{0.9, 0.5, 0.1}, {1, 0, 1}},
       square(64, [](int row, int col) { return 64 * row + col; }),
       square(8, [](int row, int col) { return (8 * row + col) / 2.0; }),
@@ -121,6 +132,8 @@ TEST_CASE("ordinary matrices load, however their numbers are spelled", "[problem
   }
   const Rows toeplitz = square(16, [](int row, int col) { return std::abs(row - col); });
   CHECK(read(spelled(toeplitz, "{:.18e}")) == toeplitz);
+  const Rows heavy_top{{2, 0, 0, 3}, {0, 1, 1, 0}};
+  CHECK(read(spelled(heavy_top, "{:.18e}")) == heavy_top);
 }
 
 TEST_CASE("rows that span lines are refused, and hollow lines are reported", "[problem]") {
@@ -178,8 +191,10 @@ TEST_CASE("a narrow table is read as pandas prints it", "[problem]") {
   CHECK(read("     0    1\n0  0.5  0.0\n1  0.0  2.5\n") == Rows{{0.5, 0}, {0, 2.5}});
   CHECK(read("   0\n0  1\n1  0\n2  1\n") == Rows{{1}, {0}, {1}});
   CHECK(read("  0  1\n  1  1\n") == Rows{{0, 1}, {1, 1}});
-  CHECK_REFUSED(read("   0  1\n1  1  0\n0  0  1\n1  1  1\n"), "line 1: an entry is empty");
+  CHECK_REFUSED(read("   0  1\n1  1  0\n0  0  1\n1  1  1\n"), "line 2: it has 3 entries");
   CHECK_REFUSED(read("  0 1\n0 1 0\n1 0 1\n"), "line 2: it has 3 entries");
+  CHECK_REFUSED(read("1 2 3\n4 5 6 7\n"), "line 2: it has 4 entries");
+  CHECK_REFUSED(read("0 1 2 3\n1 0 1\n"), "line 1: the first row is unlike");
   CHECK_REFUSED(read("0 1\n0 1 0\n1 0 1\n"), "line 2: it has 3 entries");
 }
 

@@ -73,7 +73,7 @@ TEST_CASE("a grid that could be misread is refused with its line", "[problem]") 
   CHECK_REFUSED(grid("O 1 0\n1 1 0\n"), "line 1: 'O' is not 0 or 1");
   CHECK_REFUSED(grid("01l0\n0110\n"), "line 1: '01l0'");
   CHECK_REFUSED(grid("#N/A,1\n1,0\n"), "line 1: '#N/A'");
-  CHECK_REFUSED(grid(",1,0\n1,0,1\n"), "line 1: an entry is empty");
+  CHECK_REFUSED(grid(",1,0\n1,0,1\n"), "line 1: entry 1 is empty");
   CHECK_REFUSED(grid("1\t0\n1\t\t1\n"), "line 2: entry 2 is empty");
   CHECK_REFUSED(grid("a,b,c\n1,0,\n0,1,\n"), "line 2: entry 3 is empty");
   CHECK_REFUSED(grid("1 0\n11 10\n"), "line 2: '11' is not 0 or 1; separate all entries or none");
@@ -85,10 +85,12 @@ TEST_CASE("a grid that could be misread is refused with its line", "[problem]") 
   CHECK_REFUSED(grid("a\tb\tc\n1\t0\t\n0\t1\t\n"), "line 2: entry 3 is empty, but line 1 names");
   CHECK_REFUSED(grid("1\t0\n\t1\t0\n"), "line 2: entry 1 is empty");
   CHECK_REFUSED(grid("\"1,0\"\n\"0,5\"\n"), "line 2: '\"0,5\"' may be one number or a row of two");
-  CHECK_REFUSED(grid("a,b,c\n,0,1\n0,1,1\n1,1,0\n"), "line 2: an entry is empty");
-  CHECK_REFUSED(grid(",0,1\n0,1,1\n1,1,0\n1,0,0\n"), "line 1: an entry is empty");
+  CHECK_REFUSED(grid("a,b,c\n,0,1\n0,1,1\n1,1,0\n"), "line 2: entry 1 is empty");
+  CHECK_REFUSED(grid(",0,1\n0,1,1\n1,1,0\n1,0,0\n"), "line 1: entry 1 is empty");
   CHECK_REFUSED(grid("a,b,note\n1,0,ok\n0,1,ok\n"), "line 2: 'ok' is not");
   CHECK_REFUSED(grid("q,n/a,1\nk,0,1\n"), "line 1: 'n/a' is not");
+  CHECK_REFUSED(grid("q,1,0,1\nk,0,1\n"), "line 2: it has 2 entries");
+  CHECK_REFUSED(grid("Shape 2 4\n1 0 1 1\n0 1 1 0\n"), "line 1: 'Shape' is not");
   CHECK_REFUSED(grid("q,1,1\nk,0,1\nTotal,1,2\n"), "line 3: the row 'Total' may add up");
   CHECK_REFUSED(grid(",a,b\nq,1,1\nk,0,1\nAll,1,2\n"), "line 4: the row 'All' may add up");
   CHECK_REFUSED(grid(",a,b\nq,1,1\nk,0,1\nGrand Total,1,2\n"), "'Grand Total' may add up");
@@ -129,12 +131,29 @@ TEST_CASE("pandas' numbers for two columns are a header", "[problem]") {
   CHECK(rows_of(grid(",0,1\n0,1,1\n1,1,0\n2,0,0\n")) == Rows{{1, 1}, {1, 0}, {0, 0}});
 }
 
+TEST_CASE("a long and wide table loses only its header and labels", "[problem]") {
+  const auto table = [](std::string_view more) {
+    std::string text;
+    for (int col = 0; col < 300; ++col) text += fmt::format(",{}", col);
+    text += more;
+    for (int row = 0; row < 1100; ++row) {
+      text += fmt::format("\n{}", row);
+      for (int col = 0; col < (more.empty() ? 300 : 301); ++col) text += col == row ? ",1" : ",0";
+    }
+    return text;
+  };
+  const Matrix matrix = grid(table(""));
+  CHECK(matrix.shape == Shape{1100, 300});
+  CHECK(matrix.columns.size() == 300);
+  CHECK_REFUSED(grid(table(",Total")), "the column 'Total' may add up");
+}
+
 TEST_CASE("pandas' column numbers may have a word in the corner", "[problem]") {
   CHECK(rows_of(grid("out,0,1,2\n0,1,0,1\n1,0,1,1\n")) == Rows{{1, 0, 1}, {0, 1, 1}});
   for (const std::string header : {",0,32,64", "out,0,32,64", ",Unnamed: 0,1,2"}) {
     const std::string text = header + "\n0,1,0,1\n32,0,1,1\n";
     CHECK_REFUSED(grid(text), "line 1: ");
-    CHECK_REFUSED(grid(text), "so this may be column numbers");
+    CHECK_REFUSED(grid(text), "if this line is a title or column numbers");
   }
 }
 
