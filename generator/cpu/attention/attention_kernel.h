@@ -1,10 +1,6 @@
 // The kernel of the family `lanes`. A task owns a tile of rows, which it holds transposed, a row to
 // a lane. The rows that they meet come in runs, and their elements are broadcast. So the softmax
 // needs no sum across lanes, and all products are one loop over a tile of registers.
-//
-// In the forward pass and in decoding, tiles are of queries. The backward pass has tiles of queries
-// for dQ and tiles of keys for dK and dV. It computes the scores twice, and so no task waits for
-// another or adds to its output.
 #pragma once
 
 #include "generator/family.h"
@@ -17,5 +13,11 @@ i64 heads_in_tile(const Attention& operation);
 
 Plan attention_plan(const Attention& operation, const Target& target, const Config& config,
                     Binding binding);
+
+// The same for one pass. The forward kernel also decodes.
+Plan attention_forward_plan(const Attention& operation, const Target& target, const Config& config,
+                            Binding binding);
+Plan attention_backward_plan(const Attention& operation, const Target& target, const Config& config,
+                             Binding binding);
 
 }  // namespace maskforge::cpu

@@ -1,0 +1,126 @@
+// The backward pass has tiles of queries for dQ, and tiles of keys for dK and dV. It computes the
+// scores twice, and so no task waits for another or adds to its output.
+
+#include "generator/cpu/attention/attention_kernel.h"
+#include "generator/cpu/attention/attention_tiles.h"
+#include "generator/cpu/ir/math.h"
+#include "generator/cpu/ir/shuffles.h"
+
+namespace maskforge::cpu {
+namespace {
+
+class BackwardKernel : public AttentionTiles {
+ public:
+  using AttentionTiles::AttentionTiles;
+
+  Plan plan() && {
+    add_block_tables(module_, operation_, false);
+    add_block_tables(module_, operation_, true);
+    define_products();
+    define_tiles("query_tile", false, [&](const Tile& tile) { query_gradient(tile); });
+    define_tiles("key_tile", true, [&](const Tile& tile) { key_gradients(tile); });
+    return std::move(module_).finish([](Routine& routine, const Values& task) {
+      routine.call("key_tile", task);
+      routine.call("query_tile", task);
+    });
+  }
+
+ private:
+  // Notes a query's log-sum-exp, and its dO times O less the gradient of that log-sum-exp.
+  void load_statistics(const Tile& tile, const Value& slot, const Value& head, const Value& query) {
+    Routine& routine = tile.routine;
+    const Pointer o = row(tile, A::kO, head, query);
+    const Pointer gradient = row(tile, A::kDo, head, query);
+    const auto add = [&](const Value& i, int count, const Value& sum) {
+      return multiply_add(elements_.load(o + i, count, lanes_),
+                          elements_.load(gradient + i, count, lanes_), sum);
+    };
+    const i64 whole = size_ / lanes_ * lanes_;
+    Value sum = routine.loop(
+        0, whole, lanes_, {routine.constant(vector(), 0)},
+        [&](const Value& i, Values so_far) { return Values{add(i, lanes_, so_far[0])}; })[0];
+    if (whole < size_) sum = add(whole, static_cast<int>(size_ - whole), sum);
+    const auto statistic = [&](A::Buffer buffer) {
+      return tile.sequence.statistic(buffer, elements_.accumulator(), head, query).load(1);
+    };
+    const Pointer delta = at(routine, deltas_ + slot);
+    delta.store(resize(sum_segments({sum}, lanes_).front(), 1));
+    routine.when(tile.sequence.has(A::kDlse),
+                 [&] { delta.store(delta.load(1) - statistic(A::kDlse)); });
+    at(routine, lses_ + slot).store(statistic(A::kLse));
+  }
+
+  // From the runs and the tile's inputs, makes the weights P and the scores' gradients dS.
+  void differentiate(const Tile& tile, bool of_keys, const Value& count) {
+    Routine& routine = tile.routine;
+    routine.call("score", {scores_, runs_[0], inputs_[0], count});
+    routine.call("score", {slopes_, runs_[1], inputs_[1], count});
+    routine.loop(0, count, 1, [&](const Value& i) {
+      routine.loop(0, width_, lanes_, [&](const Value& lane) {
+        const auto of_query = [&](i64 area) {
+          return of_keys ? at(routine, area + i).broadcast(lanes_)
+                         : at(routine, area + lane).load(lanes_);
+        };
+        const Pointer score = at(routine, scores_ + i * width_ + lane);
+        const Pointer slope = at(routine, slopes_ + i * width_ + lane);
+        const Value shown = sees(tile, of_keys, lane, i);
+        const Value weight = exp_of_negative(min(0, score.load(lanes_) - of_query(lses_)));
+        score.store(select(shown, weight, 0));
+        slope.store(select(shown, weight * (slope.load(lanes_) - of_query(deltas_)), 0));
+      });
+    });
+  }
+
+  void query_gradient(const Tile& tile) {
+    Routine& routine = tile.routine;
+    fill(routine, acc_[0], size_ * width_, 0);
+    routine.when(less(0, tile.live), [&] {
+      load_tile(tile, A::kQ, inputs_[0], scale(routine));
+      load_tile(tile, A::kDo, inputs_[1], 1);
+      for_each_lane(tile, [&](const Value& lane, const Value& head, const Value& query) {
+        load_statistics(tile, lane, head, query);
+      });
+      const Value key_head = tile.first_head / group_;
+      for_each_run(tile, false, tile.first_head, tile.block,
+                   [&](const Value& first, const Value& count) {
+                     load_run(tile, A::kK, runs_[0], key_head, first, count);
+                     load_run(tile, A::kV, runs_[1], key_head, first, count);
+                     differentiate(tile, false, count);
+                     accumulate(tile, false, acc_[0], runs_[0], slopes_, count);
+                   });
+    });
+    store_tile(tile, A::kDq, acc_[0], [&](const Value& /*lane*/) { return scale(routine); });
+  }
+
+  void key_gradients(const Tile& tile) {
+    Routine& routine = tile.routine;
+    for (const i64 acc : acc_) fill(routine, acc, size_ * width_, 0);
+    routine.when(less(0, tile.live), [&] {
+      load_tile(tile, A::kK, inputs_[0], scale(routine));
+      load_tile(tile, A::kV, inputs_[1], 1);
+      routine.loop(0, group_, 1, [&](const Value& member) {
+        const Value head = tile.first_head * group_ + member;
+        for_each_run(tile, true, head, tile.block, [&](const Value& first, const Value& count) {
+          load_run(tile, A::kQ, runs_[0], head, first, count);
+          load_run(tile, A::kDo, runs_[1], head, first, count);
+          routine.loop(0, count, 1,
+                       [&](const Value& i) { load_statistics(tile, i, head, first + i); });
+          differentiate(tile, true, count);
+          accumulate(tile, true, acc_[0], runs_[0], slopes_, count);
+          accumulate(tile, true, acc_[1], runs_[1], scores_, count);
+        });
+      });
+    });
+    store_tile(tile, A::kDk, acc_[0], [&](const Value& /*lane*/) { return scale(routine); });
+    store_tile(tile, A::kDv, acc_[1], [](const Value& /*lane*/) { return 1; });
+  }
+};
+
+}  // namespace
+
+Plan attention_backward_plan(const Attention& operation, const Target& target, const Config& config,
+                             Binding binding) {
+  return BackwardKernel(operation, target, config, binding).plan();
+}
+
+}  // namespace maskforge::cpu
