@@ -1,5 +1,7 @@
 #include "generator/family.h"
 
+#include <set>
+
 #include "generator/cuda/rates.h"
 
 namespace maskforge {
@@ -28,8 +30,18 @@ std::span<const Family* const> families(const Target& target) {
 
 Candidates all_candidates(const Problem& problem, const Target& target) {
   Candidates all;
+  std::set<Layout> settled;
   for (const Family* family : families(target)) {
-    std::ranges::move(family->candidates(problem, target), std::back_inserter(all));
+    if (family->prevails(problem))
+      std::ranges::move(family->candidates(problem, target), std::back_inserter(all));
+  }
+  for (const Candidate& each : all) settled.insert(each.config.layout);
+  const bool is_settled = !settled.empty() && settled.size() == problem.operation->layouts().size();
+  for (const Family* family : families(target)) {
+    if (is_settled || family->prevails(problem)) continue;
+    for (Candidate& each : family->candidates(problem, target)) {
+      if (!settled.contains(each.config.layout)) all.push_back(std::move(each));
+    }
   }
   if (problem.operation->is_chained() && target.has(Feature::dependent_launch)) {
     const std::size_t count = all.size();

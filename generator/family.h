@@ -37,6 +37,8 @@ class Family {
   virtual std::string name() const = 0;
   // Empty when this family cannot run the problem on the target.
   virtual Candidates candidates(const Problem& problem, const Target& target) const = 0;
+  // Whether it has no rivals in the layouts for which it has candidates.
+  virtual bool prevails(const Problem& /*problem*/) const { return false; }
   // `config` must be among the candidates. Equal inputs give identical sources.
   virtual Plan plan(const Problem& problem, const Target& target, const Config& config,
                     Binding binding) const = 0;

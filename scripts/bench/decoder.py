@@ -62,7 +62,7 @@ def _prune(model: Any, case: Case) -> None:
     for index, number in enumerate(BERT_LAYERS):
         for file in data_path("txt/bert_block32").glob(f"layer_{number}_*.txt"):
             name = file.stem.removeprefix(f"layer_{number}_").replace("_", ".")
-            masks[f"encoder.layer.{index}.{name}"] = maskforge.Mask.load(file, block=32, grid=True)
+            masks[f"layer.{index}.{name}"] = maskforge.Mask.load(file, block=32, grid=True)
     mft.sparsify(model, masks=masks)
 
 
@@ -85,7 +85,9 @@ def _measure(model: Any, work: Work) -> tuple[float, Tensor, Tensor]:
     if work.kind == "generate":
         us = wall_us(lambda: generate(model, tokens, NEW_TOKENS)) / NEW_TOKENS
         return us, tokens, outputs(model, work, tokens)
-    if work.kind != "step":
+    if work.kind == "prefill":
+        return wall_us(lambda: outputs(model, work, tokens)), tokens, outputs(model, work, tokens)
+    if work.kind == "encode":
         us = rested_us(Replay(lambda _: outputs(model, work, tokens), 1, 1))
         return us, tokens, outputs(model, work, tokens)
     # The step that `generate` keeps is run again, from where the sequences are one token short.
@@ -102,10 +104,12 @@ def _first_token_s(ours: Maskforge, model: Any, group: Sequence[Case]) -> tuple[
     """From the dense model to the first result: with tuning, and again with its database."""
     effort: Any = ours.effort
     first = group[0].work
-    sizes = {(case.work.sequences, case.work.tokens) for case in group}
-    calls = [{"input_ids": tokens_of(Work("", "", *size))} for size in sizes]
-    if first.model != "bert":
-        calls = [call | {"logits_to_keep": 1} for call in calls]  # type: ignore[operator]
+    prompts = [tokens_of(case.work) for case in group]
+    calls: list[Any] = (
+        prompts
+        if first.model == "bert"
+        else [{"input_ids": each, "logits_to_keep": 1} for each in prompts]
+    )
     times = []
     for tunes in (True, False):
         maskforge.configure(database=ours.database, on_miss="heuristic" if tunes else "fail")

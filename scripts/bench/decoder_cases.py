@@ -71,20 +71,23 @@ def dense_model(name: str) -> Any:
     with torch.device("cuda"):
         if name == "bert":
             config = library.BertConfig(num_hidden_layers=len(BERT_LAYERS))
-            return library.AutoModel.from_config(config, dtype=torch.bfloat16).eval()
+            return library.AutoModel.from_config(config, dtype=torch.bfloat16).encoder.eval()
         config = library.LlamaConfig(**_LLAMA, **_SIZES[name])
         return library.AutoModelForCausalLM.from_config(config, dtype=torch.bfloat16).eval()
 
 
 def tokens_of(work: Work) -> Tensor:
+    """Their ids, or for BERT's layers their states."""
     generator = torch.Generator().manual_seed(1)
+    if work.model == "bert":
+        return torch.randn(work.sequences, work.tokens, 768, generator=generator).cuda().bfloat16()
     return torch.randint(3, 30000, (work.sequences, work.tokens), generator=generator).cuda()
 
 
 def outputs(model: Any, work: Work, tokens: Tensor, **more: Any) -> Tensor:
     """An encoder's states, or the logits of each sequence's next token."""
     found: Tensor = (
-        model(tokens)[0]
+        model(tokens.to(next(model.parameters()).dtype))[0]
         if work.kind == "encode"
         else model(tokens, logits_to_keep=1, **more).logits[:, -1]
     )
@@ -130,18 +133,28 @@ def eager_us(model: Any, work: Work) -> float:
 @torch.no_grad()
 def compiled_us(work: Work, ready: Any, turn: Any) -> float:
     """In a process of its own: compiles, waits until all are `ready`, and measures in `turn`."""
-    model = dense_model(work.model)
+    model, tokens = dense_model(work.model), tokens_of(work)
     with torch.cuda.stream(torch.cuda.Stream()):
         if work.kind == "generate":
-            run: Any = partial(
-                generate, model, tokens_of(work), NEW_TOKENS, cache_implementation="static"
-            )
+            run: Any = partial(generate, model, tokens, NEW_TOKENS, cache_implementation="static")
             run()
+            measure = partial(wall_us, run, 1)
         else:
-            run = _pass_of(model, torch.compile(model, dynamic=False), work, True)
-            check_close(run(), outputs(model, work, tokens_of(work)).double(), _PEER_TOLERANCE)
-            replay = Replay(lambda _: run(), 1, 1)
+            expected = outputs(model, work, tokens).double()
+            if work.kind == "prefill":
+                # Traced as a whole, it would spell out the causal mask, which is slow.
+                for layer in model.model.layers:
+                    layer.compile(dynamic=False)
+                run = partial(outputs, model, work, tokens, use_cache=False)
+            else:
+                run = _pass_of(model, torch.compile(model, dynamic=False), work, True)
+            check_close(run(), expected, _PEER_TOLERANCE)
+            measure = (
+                partial(wall_us, run)
+                if work.kind == "prefill"
+                else partial(median_us, Replay(lambda _: run(), 1, 1))
+            )
         torch.cuda.synchronize()
         ready.wait()
         with turn:
-            return wall_us(run, 1) / NEW_TOKENS if work.kind == "generate" else median_us(replay)
+            return measure() / (NEW_TOKENS if work.kind == "generate" else 1)

@@ -155,6 +155,14 @@ class Deal {
   i64 max_tiles_ = 0;
 };
 
+// The shared memory that a CTA of a chain takes, if it needs no more. An SM then holds two of
+// different kernels, but never two of a layer with a residual, and beside one of those only one
+// other. So every kernel gets one CTA on each SM, in whatever order the SMs fall free. Two on one
+// SM would share its bandwidth, and take half as long again.
+int share_of_sm(const LinearProblem& problem) {
+  return problem.target.shared_bytes_each(2) + (problem.options().residual ? 1024 : -1024);
+}
+
 bool is_valid(const LinearProblem& problem, const GemvConfig& c, const Deal& deal) {
   constexpr int kMaxNormRuns = 16;  // that a thread holds, of X, the weight and the bias
   const bool has_use = c.stages <= std::max<i64>(1, ceil_div(deal.max_tiles(), c.warps));
@@ -172,8 +180,7 @@ Candidate estimated(const LinearProblem& problem, const Config& config, const Ge
   const double sm_us = own_bytes / std::min(kSmBytesPerUs, c.x_offset() / kLatencyUs);
   const double stream_us = rates::overlapped(0.85 * problem.memory_us, sm_us);
   // Only a CTA that fits beside one of the kernel ahead fills its rings early.
-  const bool is_early = problem.options().chained &&
-                        problem.target.occupancy(static_cast<int>(deal.shared_bytes(c))) >= 2;
+  const bool is_early = problem.options().chained && deal.shared_bytes(c) <= share_of_sm(problem);
   const double early_us =
       is_early ? std::min(2.0, stream_us * std::min(1.0, c.x_offset() / std::max(1.0, own_bytes)))
                : 0;
@@ -191,6 +198,8 @@ Candidate estimated(const LinearProblem& problem, const Config& config, const Ge
 class GemvFamily final : public LinearFamily {
   std::string name() const override { return "gemv"; }
   Traits traits() const override { return {.needs = {Feature::tma}, .gated = true}; }
+  // Behind its like, as the tuner times it, a kernel with a residual cannot start early.
+  bool prevails(const Problem& problem) const override { return problem.operation->is_chained(); }
   Companions companions(const LinearProblem& problem) const override {
     return {problem.options().norm_after, problem.options().rotates() && !fuses_rope(problem)};
   }
@@ -233,7 +242,8 @@ class GemvFamily final : public LinearFamily {
     kernel.next_struct();
     if (c.norm.kind != Norm::none) add_norm_operands(kernel, problem);
     if (c.rope.heads > 0) add_rope_operands(kernel, problem);
-    const int shared_bytes = static_cast<int>(deal.shared_bytes(c));
+    const int shared_bytes = std::max(static_cast<int>(deal.shared_bytes(c)),
+                                      problem.options().chained ? share_of_sm(problem) : 0);
     return std::move(kernel).finish({.grid = token_grid(deal.ctas(), c.tokens),
                                      .threads = c.threads(),
                                      .shared_bytes = shared_bytes,

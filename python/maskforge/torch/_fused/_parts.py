@@ -130,9 +130,12 @@ class Parts:
             rotation = Rotation(cos, sin)
         # The kernel ahead of this one may be writing the weights.
         qkv = self.qkv(x, rotation=rotation, chained=False).view(sequences, tokens, -1, size)
-        q, k, v = qkv.transpose(1, 2).split([self.heads, self.key_heads, self.key_heads], 1)
-        if cache is not None:
-            k, v = cache.update(k, v, self.attention.layer_idx)
+        q, both = qkv.transpose(1, 2).split([self.heads, 2 * self.key_heads], 1)
+        both = both.unflatten(1, (2, -1)).transpose(0, 1)
+        if cache is None:
+            k, v = both
+        else:  # whose `cat` is several times as slow on strided tensors
+            k, v = cache.update(*both.contiguous(), self.attention.layer_idx)
         if self.architecture.window:
             more = more | {"sliding_window": self.window}
         attended, _ = self.attention_function()(
