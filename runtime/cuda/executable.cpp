@@ -18,8 +18,10 @@ class CudaExecutable final : public Executable,
     std::size_t module = 0;
     for (const Launch& launch : plan.launches) {
       if (const auto* const kernel = std::get_if<KernelLaunch>(&launch)) {
-        launches_.emplace_back(
-            LoadedKernel(*kernel, resources_.modules.at(module++).get(), resources_.table_starts));
+        LoadedKernel loaded(*kernel, resources_.modules.at(module++).get(),
+                            resources_.table_starts);
+        if (plan.config.knobs.contains(Config::kChain)) loaded.leave_room();
+        launches_.emplace_back(std::move(loaded));
       } else {
         launches_.emplace_back(std::get<GemmLaunch>(launch));
       }

@@ -73,6 +73,12 @@ LoadedKernel::LoadedKernel(const KernelLaunch& launch, CUmodule module,
   allow_shared_bytes(function_, launch.shared_bytes);
 }
 
+void LoadedKernel::leave_room() const {
+  check(driver().cuFuncSetAttribute(function_, CU_FUNC_ATTRIBUTE_PREFERRED_SHARED_MEMORY_CARVEOUT,
+                                    CU_SHAREDMEM_CARVEOUT_MAX_SHARED),
+        "cuFuncSetAttribute");
+}
+
 LoadedKernel::Slot LoadedKernel::slot_for(const Argument& argument,
                                           std::span<const void* const> tables) {
   const auto slot = [](Source source, std::size_t index) {

@@ -15,6 +15,10 @@ class LoadedKernel {
   // Does nothing if the grid is empty.
   void launch(const Call& call, CUstream stream, bool chained) const;
 
+  // An idle SM sets aside only the shared memory that its first CTA can use, and a kernel that is
+  // chained to this one would then find no room beside it.
+  void leave_room() const;
+
  private:
   static constexpr std::size_t kMaxArguments = 64;
   static constexpr std::size_t kMaxMaps = 8;

@@ -100,35 +100,28 @@ def _measure(model: Any, work: Work) -> tuple[float, Tensor, Tensor]:
     return median_us(Replay(lambda _: step.compute(), 1, 1)), tokens, logits
 
 
-def _first_token_s(ours: Maskforge, model: Any, group: Sequence[Case]) -> tuple[float, float]:
-    """From the dense model to the first result: with tuning, and again with its database."""
+def _tune(ours: Maskforge, model: Any, work: Work) -> None:
+    """A step needs no kernels for its prompt, which is not timed."""
     effort: Any = ours.effort
-    first = group[0].work
-    prompts = [tokens_of(case.work) for case in group]
-    calls: list[Any] = (
-        prompts
-        if first.model == "bert"
-        else [{"input_ids": each, "logits_to_keep": 1} for each in prompts]
-    )
-    times = []
-    for tunes in (True, False):
-        maskforge.configure(database=ours.database, on_miss="heuristic" if tunes else "fail")
-        began = time.perf_counter()
-        if tunes:
-            _prune(model, group[0])
-        if (report := mft.fuse(model)).skipped:
-            raise WrongResult(str(report))
-        if tunes:
-            mft.tune(model, calls, effort=effort, progress=False)
-        tokens = tokens_of(first)
-        (
-            outputs(model, first, tokens) if first.model == "bert" else generate(model, tokens, 2)
-        ).cpu()
-        times.append(round(time.perf_counter() - began, 1))
-        if tunes:
-            mft.unfuse(model)
-            gc.collect()
-    return times[0], times[1]
+    tokens = tokens_of(work)[:, :1] if work.kind == "step" else tokens_of(work)
+    call = tokens if work.model == "bert" else {"input_ids": tokens, "logits_to_keep": 1}
+    mft.tune(model, call, effort=effort, progress=False)
+
+
+def _started(ours: Maskforge, case: Case, tunes: bool) -> tuple[Any, float]:
+    """The model, and the seconds from `sparsify` to its second token."""
+    maskforge.configure(database=ours.database, on_miss="heuristic" if tunes else "fail")
+    model = dense_model(case.work.model)
+    torch.cuda.synchronize()
+    began = time.perf_counter()
+    _prune(model, case)
+    if (report := mft.fuse(model)).skipped:
+        raise WrongResult(str(report))
+    if tunes:
+        _tune(ours, model, case.work)
+    if case.work.kind == "generate":
+        generate(model, tokens_of(case.work), 2).cpu()
+    return model, round(time.perf_counter() - began, 1)
 
 
 def _error(result: Tensor, expected: Tensor) -> float:
@@ -138,8 +131,16 @@ def _error(result: Tensor, expected: Tensor) -> float:
 def _run_model(
     ours: Maskforge, group: Sequence[Case], compiled: dict[Work, float]
 ) -> Iterator[dict[str, Any]]:
-    model = dense_model(group[0].work.model)
-    tuned_s, stored_s = _first_token_s(ours, model, group)
+    model, tuned_s = _started(ours, group[0], True)
+    start = {}
+    if group[0].work.kind == "generate":
+        del model
+        gc.collect()
+        model, stored_s = _started(ours, group[0], False)
+        start = {"tuned_s": tuned_s, "stored_s": stored_s}
+    maskforge.configure(on_miss="fail")
+    for case in group[1:]:
+        _tune(ours, model, case.work)
     measured = [_measure(model, case.work) for case in group]
     floors = [_floor(model, case.work) for case in group]
     mft.unfuse(model)
@@ -160,7 +161,7 @@ def _run_model(
             "floor_us": floor,
             "peers": {name: time and round(time, 1) for name, time in peers.items()},
             "error_over_dense": round(error / dense_error, 2),
-            **({"tuned_s": tuned_s, "stored_s": stored_s} if case is group[0] else {}),
+            **(start if case is group[0] else {}),
         }
 
 

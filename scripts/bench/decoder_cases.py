@@ -54,8 +54,8 @@ class Case:
 def cases() -> list[Case]:
     step = Work("8b", "step", 1, 256)
     return [
-        Case("8b/d0.25/step1", step, 0.25),
         Case("8b/d0.25/generate", Work("8b", "generate", 1, 256), 0.25),
+        Case("8b/d0.25/step1", step, 0.25),
         Case("8b/d0.25/step16", Work("8b", "step", 16, 1024), 0.25),
         Case("8b/d0.25/prefill", Work("8b", "prefill", 1, 4096), 0.25),
         Case("8b/d0.5/step1", step, 0.5),

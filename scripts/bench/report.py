@@ -269,7 +269,7 @@ def _decoder(cases: Sequence[Any]) -> str:
         for case in cases
         if "tuned_s" in case
     )
-    start_header = ["Model", "First result with tuning, s", "With its database, s"]
+    start_header = ["Model", "First token with tuning, s", "With its database, s"]
     return f"{_table(header, rows)}\n\n{_table(start_header, starts)}"
 
 

@@ -52,10 +52,12 @@ Candidate estimated(const Config& config, const AttentionConfig& c, const Proble
                             rates::kClocksPerUs;
   const double memory_us = bytes / rates::kMemoryBytesPerUs;
   const double launches = c.clustered ? 1.25 : c.splits > 1 ? 1.7 + c.splits / 200.0 : 1;
-  // To start early, a CTA must fit beside one of the kernel ahead.
-  const bool starts_late = c.early && target.occupancy(shared_bytes(c)) < 2;
+  // To start early, a CTA must fit beside one of the kernel ahead. The more of that room it uses,
+  // the more keys it has by then.
+  const double room = 1.0 * shared_bytes(c) / target.shared_bytes_each(2);
+  const double late_us = !c.early ? 0 : room > 1 ? rates::kLaunchUs : 0.1 * memory_us * (1 - room);
   return {config,
-          rates::kLaunchUs * (launches + (c.tma ? 0 : 0.5) + (starts_late ? 1 : 0)) +
+          rates::kLaunchUs * (launches + (c.tma ? 0 : 0.5)) + late_us +
               rates::overlapped(memory_us, latency_us),
           true,
           {.memory_us = memory_us, .latency_us = rates::kLaunchUs + latency_us, .l2_bytes = bytes}};

@@ -56,7 +56,9 @@ class Deal {
     std::vector<std::pair<i64, std::size_t>> order;
     for (const std::vector<Strip>& unit : units) order.emplace_back(-tiles_of(unit), order.size());
     std::ranges::sort(order);
-    ctas_.resize(std::min<std::size_t>(problem.processors(), units.size()));
+    // In a chain, even a CTA without work keeps its SM's place; see share_of_sm().
+    const std::size_t processors = problem.processors();
+    ctas_.resize(problem.options().chained ? processors : std::min(processors, units.size()));
     using Load = std::pair<i64, std::size_t>;
     std::priority_queue<Load, std::vector<Load>, std::greater<>> loads;
     for (std::size_t cta = 0; cta < ctas_.size(); ++cta) loads.emplace(0, cta);
