@@ -6,7 +6,7 @@ import itertools
 import multiprocessing
 import time
 from collections.abc import Iterator, Sequence
-from concurrent.futures import ProcessPoolExecutor, as_completed
+from concurrent.futures import ProcessPoolExecutor
 from typing import Any
 
 import torch
@@ -34,23 +34,21 @@ from suites import data_path
 
 _BLOCK = 64
 _PEER_BYTES = 22 << 30  # of the device, for one process that compiles a dense model
+_ROOM = 32  # tokens that the timed steps may add
 _CHECKED = 2  # sequences
 
 
-def compiled_peers(works: Sequence[Work]) -> dict[Work, float]:
+def compiled_peers(works: Sequence[Work]) -> dict[Work, float | None]:
     """Compiling takes most of the time, so as many as fit do that at once."""
     context = multiprocessing.get_context("spawn")
     at_once = max(1, torch.cuda.mem_get_info()[0] // _PEER_BYTES)
-    times = {}
+    times: dict[Work, float | None] = {}
     for first in range(0, len(works), at_once):
         group = works[first : first + at_once]
         with context.Manager() as manager, ProcessPoolExecutor(len(group), context) as pool:
             ready, turn = manager.Barrier(len(group)), manager.Lock()
-            futures = {pool.submit(compiled_us, work, ready, turn): work for work in group}
-            for future in as_completed(futures):
-                if future.exception():
-                    ready.abort()
-                times[futures[future]] = future.result()
+            futures = {work: pool.submit(compiled_us, work, ready, turn) for work in group}
+            times |= {work: future.result() for work, future in futures.items()}
     return times
 
 
@@ -91,13 +89,16 @@ def _measure(model: Any, work: Work) -> tuple[float, Tensor, Tensor]:
         us = rested_us(Replay(lambda _: outputs(model, work, tokens), 1, 1))
         return us, tokens, outputs(model, work, tokens)
     # The step that `generate` keeps is run again, from where the sequences are one token short.
-    tokens = generate(model, tokens[:, :-1], 2)[:, :-1]
+    tokens = generate(model, tokens[:, :-1], _ROOM)[:, : work.tokens]
     step = model.generate._kept["step"][1]
     lengths = torch.full((work.sequences,), work.tokens - 1, device="cuda")
     step.cache.expect_token(lengths)
     step.chooser.tokens.copy_(tokens[:, -1])
     logits = step.logits()
-    return median_us(Replay(lambda _: step.compute(), 1, 1)), tokens, logits
+    us = median_us(Replay(lambda _: step.compute(), 1, 1), _ROOM // 2)
+    if not step.logits().isfinite().all():
+        raise WrongResult("the timed steps have outrun the cache")
+    return us, tokens, logits
 
 
 def _tune(ours: Maskforge, model: Any, work: Work) -> None:
@@ -129,7 +130,7 @@ def _error(result: Tensor, expected: Tensor) -> float:
 
 
 def _run_model(
-    ours: Maskforge, group: Sequence[Case], compiled: dict[Work, float]
+    ours: Maskforge, group: Sequence[Case], compiled: dict[Work, float | None]
 ) -> Iterator[dict[str, Any]]:
     model, tuned_s = _started(ours, group[0], True)
     start = {}

@@ -1,6 +1,7 @@
 """The whole models of the suite `decoder`, and their dense peers."""
 
 import time
+import traceback
 from collections.abc import Callable
 from dataclasses import dataclass
 from functools import partial
@@ -130,31 +131,38 @@ def eager_us(model: Any, work: Work) -> float:
     return wall_us(_pass_of(model, model, work, False))
 
 
-@torch.no_grad()
-def compiled_us(work: Work, ready: Any, turn: Any) -> float:
-    """In a process of its own: compiles, waits until all are `ready`, and measures in `turn`."""
+def _compiled(work: Work) -> Callable[[], float]:
+    """What measures the compiled dense model."""
     model, tokens = dense_model(work.model), tokens_of(work)
+    if work.kind == "generate":
+        run: Any = partial(generate, model, tokens, NEW_TOKENS, cache_implementation="static")
+        run()
+        return lambda: wall_us(run, 1) / NEW_TOKENS
+    expected = outputs(model, work, tokens).double()
+    if work.kind == "prefill":
+        # Traced as a whole, it would spell out the causal mask, which is slow.
+        for layer in model.model.layers:
+            layer.compile(dynamic=False)
+        run = partial(outputs, model, work, tokens, use_cache=False)
+    else:
+        run = _pass_of(model, torch.compile(model, dynamic=False), work, True)
+    check_close(run(), expected, _PEER_TOLERANCE)
+    if work.kind == "prefill":
+        return partial(wall_us, run)
+    return partial(median_us, Replay(lambda _: run(), 1, 1))
+
+
+@torch.no_grad()
+def compiled_us(work: Work, ready: Any, turn: Any) -> float | None:
+    """In a process of its own: compiles, waits until all are `ready`, and measures in `turn`."""
     with torch.cuda.stream(torch.cuda.Stream()):
-        if work.kind == "generate":
-            run: Any = partial(generate, model, tokens, NEW_TOKENS, cache_implementation="static")
-            run()
-            measure = partial(wall_us, run, 1)
-        else:
-            expected = outputs(model, work, tokens).double()
-            if work.kind == "prefill":
-                # Traced as a whole, it would spell out the causal mask, which is slow.
-                for layer in model.model.layers:
-                    layer.compile(dynamic=False)
-                run = partial(outputs, model, work, tokens, use_cache=False)
-            else:
-                run = _pass_of(model, torch.compile(model, dynamic=False), work, True)
-            check_close(run(), expected, _PEER_TOLERANCE)
-            measure = (
-                partial(wall_us, run)
-                if work.kind == "prefill"
-                else partial(median_us, Replay(lambda _: run(), 1, 1))
-            )
-        torch.cuda.synchronize()
-        ready.wait()
+        try:
+            measure = _compiled(work)
+            torch.cuda.synchronize()
+        except Exception:
+            traceback.print_exc()
+            return None
+        finally:
+            ready.wait()
         with turn:
-            return measure() / (NEW_TOKENS if work.kind == "generate" else 1)
+            return measure()
