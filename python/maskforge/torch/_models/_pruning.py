@@ -3,7 +3,7 @@
 import contextlib
 import dataclasses
 import math
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from typing import Any, Literal
 
 import numpy as np
@@ -85,10 +85,22 @@ def prune(
     check_share("the density", density)
     check_scope(scope)
     layers, optimizers = _changeable(model), optimizer_list(optimizer)
-    totals = [math.prod(layer.mask.grid) for layer in layers]
-    kept = strongest([_magnitudes(layer) for layer in layers], totals, density, scope)
-    for layer, own in zip(layers, kept, strict=True):
-        _change(layer, layer.mask._places()[own], optimizers, group)
+    scores = {layer: _magnitudes(layer) for layer in layers}
+    keep_strongest(scores, density, optimizers, scope, group)
+
+
+def keep_strongest(
+    scores: Mapping[BlockSparseLinear, NDArray[np.float64]],
+    density: float,
+    optimizer: Optimizers,
+    scope: Scope = "layer",
+    group: Any = None,
+) -> None:
+    """Each layer's scores are in BSR order."""
+    totals = [math.prod(layer.mask.grid) for layer in scores]
+    kept = strongest(list(scores.values()), totals, density, scope)
+    for layer, own in zip(scores, kept, strict=True):
+        _change(layer, layer.mask._places()[own], optimizer, group)
 
 
 @dataclasses.dataclass(eq=False, repr=False)

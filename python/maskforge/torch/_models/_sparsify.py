@@ -1,51 +1,70 @@
 """`sparsify`: choosing a mask for each dense layer of a model."""
 
-import dataclasses
+import collections
+import math
+import warnings
 from collections.abc import Mapping, Sequence
+from typing import Any, Literal
 
+import numpy as np
+import torch
 from torch import nn
 
 from ... import _native
 from ..._errors import InputError
 from ..._mask import Mask, Sides
 from .. import _blocks
+from .._calibration._architectures import is_linear
+from .._calibration._calls import split_calls
+from .._calibration._one_shot import OneShot, Options, Outcome, Permute
+from .._calibration._pattern import is_two_of_four, top_of_four
 from ._convert import Tie, convert, find_ties
 from ._ranking import Scope, check_scope, check_share, strongest
+from ._report import Pruned, Report, other_weights
+from ._speed import Speed
 
 _DEFAULT_BLOCK = 32
+_WITHOUT_DATA = (
+    "Pruned by magnitude alone, which ruins a trained model unless it is trained again. To keep it "
+    "working, pass `calibration`."
+)
+_TWO_OF_FOUR = (
+    "The 2:4 zeros lie within stored blocks. No kernel skips them, so they save no time or memory."
+)
 
 
-@dataclasses.dataclass(frozen=True)
-class Report:
-    """What `sparsify` did, by the layers' names. It prints as a table."""
-
-    converted: dict[str, Mask]
-    skipped: dict[str, str]  # with the reason
-
-    def __str__(self) -> str:
-        width = max(map(len, [*self.converted, *self.skipped]), default=0)
-        lines = [
-            f"{name:<{width}}  {mask.shape[0]}x{mask.shape[1]} in blocks of "
-            f"{mask.block[0]}x{mask.block[1]}, {mask.density:.1%} stored"
-            for name, mask in self.converted.items()
-        ]
-        lines += [f"{name:<{width}}  skipped: {reason}" for name, reason in self.skipped.items()]
-        return "\n".join([*lines, f"{len(self.converted)} converted, {len(self.skipped)} skipped"])
-
-
-def _masks_by_magnitude(
-    ties: list[Tie], block: tuple[int, int], density: float, scope: Scope
-) -> dict[Tie, Mask]:
+def _wide_enough(ties: list[Tie], block: tuple[int, int]) -> list[Tie]:
     for tie in ties:
         if any(side < least for side, least in zip(tie.matrix.shape, block, strict=True)):
             tie.obstacle = "it is narrower than a block"
-    ties = [tie for tie in ties if not tie.obstacle]
-    scores = [_blocks.grid_norms(tie.matrix, block) for tie in ties]
-    kept = strongest(scores, [len(own) for own in scores], density, scope)
+    return [tie for tie in ties if not tie.obstacle]
+
+
+def _by_magnitude(ties: list[Tie], options: Options, density: float) -> dict[Tie, Pruned]:
+    def norms(tie: Tie) -> Any:
+        matrix = tie.matrix
+        return _blocks.grid_norms(matrix * top_of_four(matrix.abs()), options.block)
+
+    whole = [_blocks.grid_norms(tie.matrix, options.block) for tie in ties]
+    scores = [*map(norms, ties)] if options.two_of_four else whole
+    kept = strongest(scores, [len(own) for own in scores], density, options.scope)
     return {
-        tie: Mask._of_places((tie.matrix.shape[0], tie.matrix.shape[1]), block, places)
-        for tie, places in zip(ties, kept, strict=True)
+        tie: Pruned(
+            Mask._of_places((tie.matrix.shape[0], tie.matrix.shape[1]), options.block, places),
+            float(np.linalg.norm(dense)),
+            float(np.linalg.norm(own[places])),
+        )
+        for tie, dense, own, places in zip(ties, whole, scores, kept, strict=True)
     }
+
+
+def _zero_two_of_four(tie: Tie) -> None:
+    weight = tie.first.weight
+    with torch.inference_mode(weight.is_inference()), torch.no_grad():
+        tie.matrix.mul_(top_of_four(tie.matrix.abs()))
+        if tie.matrix.any() and not is_two_of_four(tie.matrix):
+            # The matrix was a copy, of experts that are stored transposed.
+            weight.mT.mul_(top_of_four(weight.mT.abs()))
 
 
 def _masks_from_zeros(ties: list[Tie], block: Sides | None, max_density: float) -> dict[Tie, Mask]:
@@ -88,6 +107,82 @@ def _masks_as_given(ties: list[Tie], masks: Mapping[str, Mask]) -> dict[Tie, Mas
     return chosen
 
 
+def _check_arguments(
+    block: Sides | None,
+    density: float | None,
+    masks: Mapping[str, Mask] | None,
+    pattern: str | None,
+    permute: Permute,
+    calibration: Any,
+    with_data: Mapping[str, Any],
+) -> None:
+    max_loss = with_data["max_loss"]
+    if masks is not None and any(each is not None for each in (block, density)):
+        raise InputError("give either masks, or block and density")
+    if masks is not None and any(each is not None for each in (pattern, calibration)):
+        raise InputError("masks leave nothing to choose; give no pattern or calibration with them")
+    if density is not None:
+        check_share("the density", density)
+    if pattern not in (None, "2:4"):
+        raise InputError(f"unknown pattern {pattern!r}; use '2:4'")
+    if pattern and block is not None and (width := _native.pair("block", block)[1]) % 4:
+        raise InputError(f"2:4 needs blocks whose width is a multiple of 4, and not {width}")
+    if permute not in (True, False, "residual"):
+        raise InputError(f"permute is {permute!r}; use True, False or 'residual'")
+    if calibration is None:
+        for name, value in {**with_data, "permute": permute == "residual" or None}.items():
+            if value is not None:
+                raise InputError(f"{name} needs data; pass calibration, a list of calls")
+    elif density is None and max_loss is None and pattern is None:
+        raise InputError("calibration needs a goal; give density, max_loss or pattern")
+    if density is not None and max_loss is not None:
+        raise InputError("give either density or max_loss")
+
+
+def _largest_kind(chosen: Mapping[Tie, Pruned]) -> Speed | None:
+    """A layer of the shape that holds the most weights."""
+    kinds = collections.defaultdict(list)
+    for tie, pruned in chosen.items():
+        if is_linear(tie.first) and tie.matrix.device.type in ("cpu", "cuda"):
+            kinds[pruned.mask.shape].append(tie)
+    if not kinds:
+        return None
+    ties = kinds[max(kinds, key=lambda shape: math.prod(shape) * len(kinds[shape]))]
+    tie = sorted(ties, key=lambda each: chosen[each].mask.blocks)[len(ties) // 2]
+    return Speed(chosen[tie].mask, tie.matrix.device, tie.matrix.dtype)
+
+
+def _report(model: nn.Module, ties: list[Tie], chosen: Mapping[Tie, Pruned], **more: Any) -> Report:
+    weights = {name: pruned for tie, pruned in chosen.items() for name in tie.modules}
+    before = sum(each.numel() for each in model.parameters())
+    dropped = sum(math.prod(each.mask.shape) - each.stored for each in chosen.values())
+    return Report(
+        {name: pruned.mask for name, pruned in weights.items()},
+        {name: tie.obstacle for tie in ties if tie.obstacle for name in tie.modules},
+        other_weights=other_weights(model, (name for tie in ties for name in tie.modules)),
+        parameters_before=before,
+        parameters_after=before - dropped,
+        _weights=weights,
+        **more,
+    )
+
+
+def _change(
+    model: nn.Module, chosen: Mapping[Tie, Pruned], outcome: Outcome | None, zeroed: Sequence[Tie]
+) -> None:
+    """The only step that writes to the model."""
+    try:
+        for tie in zeroed:
+            _zero_two_of_four(tie)
+        if outcome:
+            outcome.write(model)
+        convert(model, {tie: pruned.mask for tie, pruned in chosen.items()})
+    except BaseException:
+        message = "sparsify stopped while it was changing the model; load the model again"
+        warnings.warn(message, RuntimeWarning, stacklevel=3)
+        raise
+
+
 def sparsify(
     model: nn.Module,
     block: Sides | None = None,
@@ -98,42 +193,75 @@ def sparsify(
     include: str | Sequence[str] = "*",
     exclude: str | Sequence[str] = (),
     max_density: float = 0.9,
+    pattern: Literal["2:4"] | None = None,
+    calibration: Any = None,
+    held_out: Any = None,
+    max_loss: float | None = None,
+    permute: Permute = True,
+    checkpoint: _native.Path | None = None,
+    progress: bool = True,
 ) -> Report:
     """Swaps the model's `nn.Linear` and Hugging Face `Conv1D` layers for `BlockSparseLinear`.
 
     Tied layers stay tied. One that is tied to something else, such as an embedding, stays dense.
     So do routers and LoRA adapters, unless `include` or `masks` names them. Make the optimiser
-    afterwards.
+    afterwards. docs/pruning.md describes pruning with data.
 
     Args:
-        block: By default 32 with `density`, and otherwise detected for each layer.
-        density: Keeps this share of the blocks, those of the largest norm. Without it, the blocks
-            that are all zeros are dropped, so the model computes what it did.
+        block: By default 32 when pruning, and otherwise detected for each layer.
+        density: Keeps this share of the blocks: without `calibration`, those of the largest norm.
+            With no density, pattern or limit, the blocks that are all zeros are dropped, so the
+            model computes what it did.
         scope: Whether `density` holds for each layer, or for all together.
         masks: In place of `block` and `density`: the mask of each layer to convert, by its name.
         include, exclude: Shell patterns for the names of layers, or of modules that hold them.
         max_density: Without `density`, layers with more of their blocks stored stay dense.
+        pattern: "2:4" also zeroes two of every four neighbours in each row of the stored blocks.
+        calibration: Calls of the model, as `tune` takes them, best with labels. Blocks are then
+            chosen, and weights refitted, so that each layer's outputs change least.
+        held_out: The calls on which the result is measured; by default the last eighth of
+            `calibration`, which is then not pruned with. `[]` is none.
+        max_loss: In place of `density`: finds the lowest with at most this held-out loss.
+        permute: Whether calibration may reorder channels within MLPs and heads, which keeps the
+            model's function. "residual" also reorders the residual stream.
+        checkpoint: A folder for finished layers, from which the same call goes on.
+        progress: Draws bars on standard error while it calibrates.
     """
     check_scope(scope)
     check_share("max_density", max_density)
-    ties = find_ties(
-        model, include, exclude, is_pruned=density is not None, is_masked=masks is not None
-    )
+    with_data = {"held_out": held_out, "max_loss": max_loss, "checkpoint": checkpoint}
+    _check_arguments(block, density, masks, pattern, permute, calibration, with_data)
+    is_pruned = any(each is not None for each in (density, pattern, max_loss))
+    ties = find_ties(model, include, exclude, is_pruned=is_pruned, is_masked=masks is not None)
     open_ties = [tie for tie in ties if not tie.obstacle]
-    if masks is not None:
-        if block is not None or density is not None:
-            raise InputError("give either masks, or block and density")
-        chosen = _masks_as_given(ties, masks)
-    elif density is not None:
-        check_share("the density", density)
-        sides = _native.pair("block", _DEFAULT_BLOCK if block is None else block)
-        chosen = _masks_by_magnitude(open_ties, sides, density, scope)
-    else:
-        chosen = _masks_from_zeros(open_ties, block, max_density)
+    if not is_pruned:
+        if masks is None:
+            found = _masks_from_zeros(open_ties, block, max_density)
+            chosen = {tie: Pruned(mask, 1, 1) for tie, mask in found.items()}
+        else:
+            chosen = {tie: Pruned(mask) for tie, mask in _masks_as_given(ties, masks).items()}
+        report = _report(model, ties, chosen)
+        _change(model, chosen, None, [])
+        return report
 
-    report = Report(
-        {name: mask for tie, mask in chosen.items() for name in tie.modules},
-        {name: tie.obstacle for tie in ties if tie.obstacle for name in tie.modules},
-    )
-    convert(model, chosen)
+    sides = _native.pair("block", _DEFAULT_BLOCK if block is None else block)
+    options = Options(sides, pattern is not None, scope, permute)
+    open_ties = _wide_enough(open_ties, sides)
+    outcome, density = None, 1.0 if density is None else density
+    if calibration is None:
+        by_magnitude = chosen = _by_magnitude(open_ties, options, density)
+        notes = [_WITHOUT_DATA] if chosen and (density < 1 or pattern) else []
+    else:
+        calls = split_calls("calibration", calibration, held_out)
+        outcome = OneShot(model, *calls, options, progress).run(
+            open_ties, density, max_loss, checkpoint
+        )
+        chosen, notes = outcome.weights(sides), outcome.notes
+        left = [tie for tie in open_ties if tie not in chosen]
+        by_magnitude = _by_magnitude(left, options, outcome.density)
+        chosen = {tie: chosen.get(tie) or by_magnitude[tie] for tie in open_ties}
+    notes += [_TWO_OF_FOUR] if pattern and chosen else []
+    quality, speed = outcome and outcome.quality, _largest_kind(chosen)
+    report = _report(model, ties, chosen, quality=quality, notes=tuple(notes), _speed=speed)
+    _change(model, chosen, outcome, [*by_magnitude] if pattern else [])
     return report

@@ -1,0 +1,1 @@
+"""Pruning with data: one-shot second-order pruning, channel permutations and distillation."""

@@ -1,0 +1,226 @@
+"""`distill`: training a pruned model's stored blocks to give a teacher's outputs."""
+
+import contextlib
+import dataclasses
+import itertools
+import math
+import random
+import time
+import warnings
+from collections.abc import Iterator, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from ... import _native
+from ..._errors import Error, InputError
+from .. import _blocks
+from .._layer import BlockSparseLinear, distinct_layers
+from .._models._convert import check_not_wrapped
+from .._models._pruning import keep_strongest
+from .._models._ranking import check_share
+from ._calls import evaluating, logits_of, prediction_of, run, split_calls, token_rows, widened
+from ._pattern import is_two_of_four
+from ._progress import progress_bar
+from ._quality import Quality, measure
+
+_PASSES = 3  # over the calls, by default
+_WARM_UP = 0.05  # of the run
+_PRUNING_ENDS, _PRUNING_ROUNDS = 0.5, 16
+
+
+@dataclasses.dataclass(frozen=True)
+class Distillation:
+    """What `distill` did. `before` and `after` compare the model with its teacher."""
+
+    steps: int
+    seconds: float
+    before: Quality | None
+    after: Quality | None
+
+    def __str__(self) -> str:
+        lines = [f"{self.steps} steps in {self.seconds:.0f} s"]
+        if self.before and self.after:
+            lines += [f"Before. {self.before}", f"After.  {self.after}"]
+        return "\n".join(lines)
+
+
+def _divergence(output: Any, wanted: Any, call: Any) -> Tensor:
+    """Kullback-Leibler's for logits, and otherwise the relative squared error."""
+    logits, goal = logits_of(output), logits_of(wanted)
+    has_logits = logits is not None and goal is not None
+    if logits is None or goal is None:
+        logits, goal = prediction_of(output), prediction_of(wanted)
+    if logits.shape != goal.shape:
+        raise InputError(
+            f"the model's output is {tuple(logits.shape)}, but the teacher's is {tuple(goal.shape)}"
+        )
+    got, goal = (widened(token_rows(each.to(logits.device), call)) for each in (logits, goal))
+    if not has_logits:
+        return (got - goal).square().sum() / goal.square().sum().clamp(min=1e-30)
+    # Cross entropy differs from the divergence by a constant, and takes fewer passes.
+    return nn.functional.cross_entropy(got, goal.softmax(1))
+
+
+class _Trainer:
+    """Adam on float32 values, with each layer's steps in proportion to its weights."""
+
+    def __init__(self, layers: Sequence[BlockSparseLinear], learning_rate: float) -> None:
+        self._layers = layers
+        self._masters: dict[Tensor, Tensor] = {}
+        groups = []
+        for layer in layers:
+            biases = {each.bias for each in layer._sparsity.modules if each.bias is not None}
+            own = [each for each in (layer.weight, *biases) if each not in self._masters]
+            for each in own:
+                self._masters[each] = each if each.itemsize >= 4 else each.detach().float()
+            stored = widened(layer.weight.detach()[layer.slots])
+            scale = float(stored.norm()) / max(int(stored.count_nonzero()), 1) ** 0.5
+            groups.append(
+                {"params": [self._masters[each] for each in own], "peak": learning_rate * scale}
+            )
+        self._kept = {
+            layer.weight: layer.weight != 0
+            for layer in layers
+            if layer.mask.block[1] % 4 == 0 and is_two_of_four(layer.weight.detach()[layer.slots])
+        }
+        self._optimizer = torch.optim.Adam(groups, betas=(0.9, 0.98), eps=1e-12)
+        like = layers[0].weight
+        self._scaler = torch.amp.GradScaler(
+            like.device.type, 2.0**10, enabled=like.dtype == torch.float16
+        )
+
+    @contextlib.contextmanager
+    def training(self) -> Iterator[None]:
+        with contextlib.ExitStack() as stack:
+            for parameter in self._masters:
+                stack.callback(parameter.requires_grad_, parameter.requires_grad)
+                stack.callback(setattr, parameter, "grad", parameter.grad)
+                parameter.requires_grad_(True).grad = None
+            yield
+
+    def step(self, loss: Tensor, progress: float) -> None:
+        with torch.enable_grad():
+            self._scaler.scale(loss).backward()
+        for parameter, master in self._masters.items():
+            gradient, parameter.grad = parameter.grad, None
+            if gradient is not None and parameter in self._kept:
+                gradient *= self._kept[parameter]  # so Adam never moves a zero
+            master.grad = None if gradient is None else gradient.to(master.dtype)
+        factor = min(progress / _WARM_UP, (1 - progress) / (1 - _WARM_UP))
+        for group in self._optimizer.param_groups:
+            group["lr"] = group["peak"] * max(factor, 0.02)
+        self._scaler.step(self._optimizer)
+        self._scaler.update()
+        self._optimizer.zero_grad()
+        for parameter, master in self._masters.items():
+            if master is not parameter:
+                parameter.copy_(master)
+        torch.clear_autocast_cache()
+
+    def prune(self, density: float) -> None:
+        """By each block's cost to second order, with Adam's squared gradients as the curvature."""
+        scores = {}
+        for layer in self._layers:
+            master = self._masters[layer.weight]
+            curvature = self._optimizer.state.get(master, {}).get("exp_avg_sq", 1)
+            costs = (master.detach().square() * curvature).sum((1, 2))
+            scores[layer] = _blocks.on_host(costs[layer.slots])
+        keep_strongest(scores, density, None)
+
+
+def _shuffled(calls: Sequence[Any]) -> Iterator[Any]:
+    for number in itertools.count():
+        yield from random.Random(number).sample(list(calls), len(calls))
+
+
+def _checked_layers(model: nn.Module, teacher: nn.Module) -> list[BlockSparseLinear]:
+    check_not_wrapped(model)
+    layers = [layer for layer in distinct_layers(model) if layer.mask.blocks]
+    if not layers:
+        raise InputError("the model has no stored blocks to train; call sparsify first")
+    if any(layer.frozen for layer in layers):
+        raise InputError("the model has frozen layers; call unfreeze first")
+    if {layer.weight for layer in layers} & {*teacher.parameters()}:
+        raise InputError("the teacher shares the model's layers; copy the model before sparsify")
+    for layer in layers:
+        layer._check_whole("distill it")
+    return layers
+
+
+def distill(
+    model: nn.Module,
+    teacher: nn.Module,
+    calls: Any,
+    *,
+    steps: int | None = None,
+    seconds: float | None = None,
+    learning_rate: float = 3e-3,
+    density: float | None = None,
+    held_out: Any = None,
+    progress: bool = True,
+) -> Distillation:
+    """Trains the block-sparse layers, in place, to give the teacher's outputs.
+
+    It minimises the Kullback-Leibler divergence of `logits`, or else the squared error of the first
+    output. Labels serve only for measuring. A layer whose blocks are 2:4 stays so.
+
+    Args:
+        teacher: Usually a copy of the model from before `sparsify`. It may be on another device.
+        calls, held_out: As `calibration` and `held_out` of `sparsify`. Each call is one step.
+        steps, seconds: It ends with the first to run out; by default after three passes.
+        learning_rate: Adam's at its peak, over the root mean square of each layer's weights.
+        density: Prunes gradually down to this, during the first half.
+        progress: Draws a bar on standard error.
+    """
+    layers = _checked_layers(model, teacher)
+    calls, held_out = split_calls("calls", calls, held_out)
+    if steps is not None:
+        steps = _native.integer("steps", steps, 1, 2**62)
+    elif seconds is None:
+        steps = _PASSES * len(calls)
+    for name, value in (("seconds", seconds), ("learning_rate", learning_rate)):
+        if value is not None and not 0 < value < math.inf:
+            raise InputError(f"{name} is {value}, but must be positive")
+    start = max(layer.mask.density for layer in layers)
+    if density is not None:
+        check_share("the density", density)
+
+    def quality() -> Quality | None:
+        return measure(teacher, held_out, lambda number: run(model, held_out[number]))
+
+    def loss_on(call: Any) -> Tensor:
+        wanted = run(teacher, call)
+        with torch.enable_grad():
+            return _divergence(run(model, call), wanted, call)
+
+    with evaluating(model), evaluating(teacher):
+        before, trainer = quality(), _Trainer(layers, learning_rate)
+        done, share, rounds, began = 0, 0.0, 0, time.monotonic()
+        with trainer.training(), progress_bar("distilling", 100, "%", progress) as bar:
+            try:
+                for call in _shuffled(calls):
+                    if not (loss := loss_on(call)).isfinite():
+                        raise Error(f"the loss of step {done} is not finite; lower learning_rate")
+                    if not loss.requires_grad:
+                        raise InputError("the model's output has no gradient for its blocks")
+                    done += 1
+                    trainer.step(loss, share)
+                    elapsed = time.monotonic() - began
+                    share = min(max(done / (steps or math.inf), elapsed / (seconds or math.inf)), 1)
+                    due = int(min(share / _PRUNING_ENDS, 1) * _PRUNING_ROUNDS)
+                    if density is not None and due > rounds:
+                        rounds, left = due, (1 - due / _PRUNING_ROUNDS) ** 3
+                        trainer.prune(density + max(start - density, 0) * left)
+                    bar.update(int(100 * share) - bar.n)
+                    if share == 1:
+                        break
+            except BaseException:
+                if done:
+                    message = f"distill stopped in step {done}; the model keeps its training so far"
+                    warnings.warn(message, RuntimeWarning, stacklevel=2)
+                raise
+        for layer in layers if density is not None else ():
+            layer.set_capacity()
+        return Distillation(done, elapsed, before, quality())

@@ -1,0 +1,2 @@
+def keep_visible_order(model, order):
+    pass
