@@ -2,6 +2,7 @@
 
 import argparse
 import math
+import os
 import sys
 from collections.abc import Sequence
 from pathlib import Path
@@ -57,6 +58,9 @@ def _check_output(folder: Path) -> None:
     others = sorted(each.name for each in folder.glob("*") if each.name != _PROGRESS)
     if others:
         raise InputError(f"{folder} already holds {others[0]}; name a new or empty folder")
+    nearest = next(each for each in (folder, *folder.absolute().parents) if each.exists())
+    if not nearest.is_dir() or not os.access(nearest, os.W_OK | os.X_OK):
+        raise InputError(f"cannot write in {nearest}; name another output folder")
 
 
 def main(arguments: Sequence[str] | None = None) -> int:

@@ -37,10 +37,11 @@ def test_existing_zeros_are_dropped_and_densify_undoes_it(block):
     report = mft.sparsify(model, block)
     assert report.converted == {"0": mask}
     assert str(report).splitlines() == [
-        "0  24x32 in blocks of 4x8, 41.7% stored",
-        "2  skipped: it is dense: 100.0% of its values are not zero",
-        "4  skipped: it has no value but zero",
-        "1 converted, 2 skipped",
+        "Layers  Shape  Block  Stored  Norm kept",
+        "0       24x32    4x8   41.7%     100.0%",
+        "2 skipped: it is dense: 100.0% of its values are not zero",
+        "4 skipped: it has no value but zero",
+        "1 converted, 2 skipped; 75.9% of 1,856 parameters are left",
     ]
     torch.testing.assert_close(model[:3](x), before[:3](x))
 

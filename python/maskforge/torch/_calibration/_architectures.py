@@ -4,6 +4,7 @@ Parts are known by the names that transformers, timm and PyTorch give their laye
 here is trusted until the permuted model has given the same outputs.
 """
 
+import collections
 import dataclasses
 import itertools
 import re
@@ -61,6 +62,7 @@ class Member:
     tensor: Tensor
     dim: int
     positions: Tensor  # [copies, channels]
+    is_dual: bool = False  # a query's or an output's, which meets keys or values in a product
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
@@ -87,9 +89,11 @@ def _width(layer: Any, side: int) -> int:
     return int(layer.weight.shape[weight_dim(layer, side)])
 
 
-def _members(layer: Any, side: int, positions: Tensor) -> list[Member]:
-    biases = [Member(layer.bias, 0, positions)] if side == 0 and layer.bias is not None else []
-    return [Member(layer.weight, weight_dim(layer, side), positions), *biases]
+def _members(layer: Any, side: int, positions: Tensor, is_dual: bool = False) -> list[Member]:
+    members = [Member(layer.weight, weight_dim(layer, side), positions, is_dual)]
+    if side == 0 and layer.bias is not None:
+        members.append(Member(layer.bias, 0, positions, is_dual))
+    return members
 
 
 def _layers(owner: nn.Module, table: Sequence[Sequence[str]]) -> list[Any]:
@@ -147,11 +151,11 @@ def _head_axes(owner: nn.Module, layers: Sequence[Any], is_rotary: bool) -> Iter
     ]
     if all(re.search(r"\b[qk]_(layer)?norm\b", name) for name in others):
         values = _members(value, 0, own + is_fused * (width + shared))
-        yield Axis(VALUES, head, values + _members(output, 1, grouped))
+        yield Axis(VALUES, head, values + _members(output, 1, grouped, is_dual=True))
     fits = is_fused or (_width(query, 0), _width(key, 0)) == (width, shared)
     if fits and not others and not is_rotary:
         keys = _members(key, 0, own + is_fused * width)
-        yield Axis(KEYS, head, keys + _members(query, 0, grouped))
+        yield Axis(KEYS, head, keys + _members(query, 0, grouped, is_dual=True))
 
 
 def _sequential_axes(owner: nn.Sequential) -> Iterator[Axis]:
@@ -172,6 +176,22 @@ def inner_axes(model: nn.Module) -> Iterator[Axis]:
             yield from _mlp_axis(mlp)
         if attention := _layers(owner, _ATTENTIONS):
             yield from _head_axes(owner, attention, is_rotary)
+
+
+def axes_within(model: nn.Module, layers: Sequence[nn.Module]) -> list[Axis]:
+    """The inner axes that touch only these layers, and share no channels with another."""
+
+    def places(axis: Axis) -> list[tuple[int, int, int]]:
+        return [(id(each.tensor), each.dim, int(each.positions[0, 0])) for each in axis.members]
+
+    own = {id(tensor) for layer in layers for tensor in layer.parameters()}
+    axes = list(inner_axes(model))
+    claims = collections.Counter(place for axis in axes for place in places(axis))
+    return [
+        axis
+        for axis in axes
+        if all(place[0] in own and claims[place] == 1 for place in places(axis))
+    ]
 
 
 def residual_axis(model: nn.Module) -> Axis | None:

@@ -7,10 +7,10 @@ from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 
 from ._architectures import Axis, Member, weight_dim
-from ._calls import agrees, prediction_of, run, token_rows
+from ._equivalence import overwrite
 from ._pattern import Pattern, block_sums, top_share
 from ._survey import Usage
 
@@ -28,12 +28,8 @@ class Permutation:
             for member in axis.members:
                 self._members[id(member.tensor), member.dim].append((axis, member))
 
-    @property
-    def kinds(self) -> list[str]:
-        return list(dict.fromkeys(axis.kind for axis in self.by_axis))
-
-    def only(self, kinds: Sequence[str]) -> "Permutation":
-        return Permutation({axis: own for axis, own in self.by_axis.items() if axis.kind in kinds})
+    def only(self, axes: Sequence[Axis]) -> "Permutation":
+        return Permutation({axis: self.by_axis[axis] for axis in axes})
 
     def _index(self, tensor: Tensor, dim: int) -> Tensor:
         index = torch.arange(tensor.shape[dim])
@@ -67,9 +63,7 @@ class Permutation:
 
 
 def _reorder(tensor: Tensor, dim: int, index: Tensor) -> None:
-    with torch.inference_mode(tensor.is_inference()), torch.no_grad():
-        tensor.copy_(tensor.index_select(dim, index))
-    torch.clear_autocast_cache()
+    overwrite(tensor, tensor.detach().index_select(dim, index))
 
 
 class _Search:
@@ -140,26 +134,3 @@ def search(axes: Sequence[Axis], patterns: Mapping[Usage, Pattern]) -> Permutati
         for axis in state.permutation.by_axis:
             step(axis)
     return state.permutation
-
-
-def verified(permutation: Permutation, model: nn.Module, call: Any) -> Permutation:
-    """The kinds of axes under which the dense model gives the outputs that it gave."""
-    if not permutation.by_axis:
-        return permutation
-
-    def outputs() -> Tensor:
-        return token_rows(prediction_of(run(model, call)), call)
-
-    def holds(kinds: Sequence[str]) -> bool:
-        with permutation.only(kinds).tried():
-            return agrees(outputs(), wanted, dtype)
-
-    wanted, like = outputs(), next(iter(permutation.by_axis)).members[0].tensor
-    is_cast = torch.is_autocast_enabled(like.device.type)
-    dtype = torch.get_autocast_dtype(like.device.type) if is_cast else like.dtype
-    if holds(permutation.kinds):
-        return permutation
-    kept: list[str] = []
-    for kind in permutation.kinds:
-        kept += [kind] if holds([*kept, kind]) else []
-    return permutation.only(kept)

@@ -14,7 +14,7 @@ from ._products import product
 
 _ITERATIONS, _RAMP = 20, 18  # the density reaches its goal after the ramp
 _PENALTY = 1.5  # ADMM's rho, for a Hessian with a unit diagonal
-_DAMPING = 0.01
+_DAMPING = 0.05
 _FACTOR_VALUES = 2**26  # in one batch of Cholesky factors
 _GATHER_COST = 100  # of one value of a block row's Hessian, in FLOP
 _CG_USUAL, _CG_MAX, _CG_CHECK_EVERY, _CG_TOLERANCE = 50, 400, 8, 1e-3

@@ -4,7 +4,7 @@ import collections
 import dataclasses
 import functools
 import random
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
@@ -16,6 +16,9 @@ from ._calls import loss_of, prediction_of, run, token_rows, widened
 from ._watching import ResidualWatch, input_of, replaced
 
 _ENOUGH_TOKENS = 8192  # for figures of single channels
+_ENOUGH_FOR_OBSERVER = 4096
+# It gets a layer, the call, and the layer's input and output, through which gradients will flow.
+Observer = Callable[[nn.Module, Any, Tensor, Tensor], None]
 
 
 @dataclasses.dataclass(eq=False)
@@ -67,10 +70,12 @@ class Usage:
 
 
 class _Surveyor:
-    def __init__(self, model: nn.Module, ties: Sequence[Tie]) -> None:
-        self.model, self.ties = model, ties
+    def __init__(self, model: nn.Module, ties: Sequence[Tie], observer: Observer | None) -> None:
+        self.model, self.ties, self._observer = model, ties, observer
         self.usages: dict[Tie, Usage] = {}  # in the order of their first use
         self.trouble: str | None = None
+        if any(each.is_inference() for each in model.parameters()):
+            self.trouble = "the model was made in inference mode, and has no gradients"
         self._generator = torch.Generator().manual_seed(0)
 
     def _usage(self, tie: Tie, x: Tensor) -> Usage:
@@ -100,6 +105,8 @@ class _Surveyor:
         y = y + self._anchor
         if y.requires_grad:
             y.register_hook(add_gradient)
+        if self._observer:
+            self._observer(module, self._call, x, y)
         self._watch.follow(y, lambda _: self._added.add(usage))
         return y
 
@@ -123,7 +130,7 @@ class _Surveyor:
             for tie in self.ties
             for module in tie.modules.values()
         }
-        with torch.enable_grad():
+        with torch.set_grad_enabled(self.trouble is None):
             with replaced(forwards), self._watch:
                 output = run(self.model, call)
             objective = self._objective(output)
@@ -133,26 +140,36 @@ class _Surveyor:
                 "the dense model's loss or output is not finite on a calibration call; check its "
                 "labels, or use bfloat16 or float32"
             )
-        if objective.requires_grad:
-            torch.autograd.grad(objective, self._anchor, allow_unused=True)
-        elif self._runs:
-            self.trouble = "the model's output has no gradient"
+        if self._runs and not self.trouble:
+            try:
+                torch.autograd.grad(objective, self._anchor)
+            except torch.cuda.OutOfMemoryError:
+                raise
+            except RuntimeError as error:  # a model that is meant for inference alone
+                self.trouble = f"the model has no gradients ({str(error).splitlines()[0]:.80})"
         for usage in self.usages.values():
             usage.runs_once &= self._runs[usage] <= 1
             usage.is_added &= usage in self._added or not self._runs[usage]
 
     def has_enough(self) -> bool:
         tokens = (usage.tokens for usage in self.usages.values())
-        return len(self.usages) == len(self.ties) and min(tokens, default=0) >= _ENOUGH_TOKENS
+        enough = _ENOUGH_FOR_OBSERVER if self._observer else _ENOUGH_TOKENS
+        return len(self.usages) == len(self.ties) and min(tokens, default=0) >= enough
 
 
 def survey(
-    model: nn.Module, ties: Sequence[Tie], calls: Sequence[Any], advance: Any
+    model: nn.Module,
+    ties: Sequence[Tie],
+    calls: Sequence[Any],
+    advance: Callable[[], Any],
+    observer: Observer | None = None,
 ) -> tuple[list[Usage], str | None]:
     """The layers that got inputs, in order, and why outputs are not weighted, if they are not."""
-    surveyor = _Surveyor(model, ties)
+    surveyor = _Surveyor(model, ties, observer)
     for call in random.Random(0).sample(list(calls), len(calls)):
         if not surveyor.has_enough():
             surveyor.visit(call)
         advance()
+    for usage in surveyor.usages.values() if surveyor.trouble else ():
+        usage.gradient_squares.zero_()
     return [usage for usage in surveyor.usages.values() if usage.tokens], surveyor.trouble

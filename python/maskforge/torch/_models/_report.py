@@ -128,7 +128,7 @@ class Report:
             header = ["Layers", "Shape", "Block", "Stored", "Norm kept"]
             yield from columns([header, *(self._row(*group) for group in groups.items())])
         for title, names in grouped(dense, lambda name: _pattern(dense[name])).items():
-            yield f"Dense: {title}, since {dense[names[0]]}"
+            yield f"{title} skipped: {dense[names[0]]}"
         counts = f"{len(masks)} converted, {len(self.skipped)} skipped"
         if self.parameters_before:
             share = self.parameters_after / self.parameters_before

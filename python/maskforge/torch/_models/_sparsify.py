@@ -16,7 +16,8 @@ from ..._mask import Mask, Sides
 from .. import _blocks
 from .._calibration._architectures import is_linear
 from .._calibration._calls import split_calls
-from .._calibration._one_shot import OneShot, Options, Outcome, Permute
+from .._calibration._channels import Permute
+from .._calibration._one_shot import OneShot, Options, Outcome
 from .._calibration._pattern import is_two_of_four, top_of_four
 from ._convert import Tie, convert, find_ties
 from ._ranking import Scope, check_scope, check_share, strongest
@@ -256,7 +257,7 @@ def sparsify(
         outcome = OneShot(model, *calls, options, progress).run(
             open_ties, density, max_loss, checkpoint
         )
-        chosen, notes = outcome.weights(sides), outcome.notes
+        chosen, notes = outcome.weights, outcome.notes
         left = [tie for tie in open_ties if tie not in chosen]
         by_magnitude = _by_magnitude(left, options, outcome.density)
         chosen = {tie: chosen.get(tie) or by_magnitude[tie] for tie in open_ties}

@@ -1,2 +1,0 @@
-def keep_visible_order(model, order):
-    pass
