@@ -17,7 +17,7 @@ from torch import nn
 
 import maskforge.torch as mft
 from maskforge import InputError
-from maskforge.torch._calibration import _layerwise, _one_shot
+from maskforge.torch._calibration import _layerwise, _one_shot, _replay
 from maskforge.torch._calibration._pattern import is_two_of_four
 from maskforge.torch._models import _sparsify, _speed
 
@@ -143,6 +143,17 @@ class Routes(nn.Module):
         return x
 
 
+class Rereads(Residual):
+    """A layer that runs once lies between two runs of another."""
+
+    def forward(self, x):
+        return self.fc1(self.fc2(self.fc1(x).relu()))
+
+
+def rereading():
+    return nn.Sequential(Rereads(), nn.Tanh(), Residual(64))
+
+
 def tied():
     model = residual_stack()
     model[2].fc1.weight = model[0].fc1.weight
@@ -154,8 +165,8 @@ def encoder():
     return nn.Sequential(nn.Unflatten(0, (-1, 16)), layer, copy.deepcopy(layer))
 
 
-@pytest.mark.parametrize("make", [residual_stack, Skips, Repeats, Routes, tied, encoder])
-def test_skipping_finished_blocks_changes_nothing_whatever_the_wiring(make, monkeypatch):
+@pytest.mark.parametrize("make", [residual_stack, Skips, Repeats, Routes, rereading, tied, encoder])
+def test_reusing_finished_work_changes_nothing_whatever_the_wiring(make, monkeypatch):
     model, (*calls, x) = uneven(make()), vector_calls()
     got, report = pruned(
         model, 8, 0.6, calibration=calls, include=["*.fc?", "*.linear?"][make is encoder]
@@ -164,6 +175,7 @@ def test_skipping_finished_blocks_changes_nothing_whatever_the_wiring(make, monk
     plain, _ = pruned(model, 8, 0.6, include=[*report.converted])
     assert error(got, model, x) < 0.8 * error(plain, model, x)
     monkeypatch.setattr(_one_shot, "find_blocks", lambda *_: [])
+    monkeypatch.setattr(_replay, "_MEMO_BYTES", 0)
     assert_same_state(got, pruned(model, 8, 0.6, calibration=calls, include=[*report.converted])[0])
 
 
@@ -195,7 +207,7 @@ def test_an_encoder_and_decoder_in_another_type(dtype):
     model, calls = tiny("t5", "AutoModelForSeq2SeqLM", **options).to(dtype), token_calls(2)
     with torch.inference_mode():
         got, report = pruned(model, 8, 0.75, calibration=calls)
-        assert got(**calls[1]).loss == pytest.approx(report.quality.loss_after, rel=0.01)
+        assert got(**calls[1]).loss.item() == pytest.approx(report.quality.loss_after, rel=0.01)
     assert {each.dtype for each in got.parameters()} == {dtype}
     assert report.quality.output_error < 0.5 and "inference mode" in str(report.notes)
 

@@ -61,6 +61,14 @@ def test_a_budget_of_time_ends_it_with_the_density_reached():
     assert model.fc1.mask.density == 0.5
 
 
+def test_training_that_does_harm_is_undone():
+    model, teacher = pair(density=0.5)
+    before = copy.deepcopy(model)
+    result = mft.distill(model, teacher, vector_calls(2, 32), learning_rate=100)
+    assert result.is_undone and "undone" in str(result)
+    assert_same_state(model, before)
+
+
 def test_a_run_that_diverges_says_what_became_of_the_model():
     model, teacher = pair(density=0.5)
     with pytest.warns(RuntimeWarning, match="stopped in step"), pytest.raises(Error, match="lower"):

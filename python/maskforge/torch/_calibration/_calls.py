@@ -1,6 +1,7 @@
 """Running a model on a user's calls, and reading what it returns."""
 
 import contextlib
+import sys
 from collections.abc import Callable, Iterator, Mapping
 from typing import Any
 
@@ -43,8 +44,8 @@ def checked_calls(argument: str, given: Any) -> list[Any]:
                 f"call {number} of {argument} is a {type(call).__name__}; give a list, each item "
                 "of which is a tensor, a tuple of arguments or a mapping of keywords"
             )
-        if not all(each.isfinite().all() or each.isneginf().any() for each in tensors_in(call)):
-            raise InputError(f"call {number} of {argument} holds NaN or infinity")
+        if any(each.isnan().any() for each in tensors_in(call)):
+            raise InputError(f"call {number} of {argument} holds NaN")
     calls = [(call,) if isinstance(call, Tensor) else call for call in calls]
     return [dict(call) if isinstance(call, Mapping) else tuple(call) for call in calls]
 
@@ -69,11 +70,13 @@ def run(model: nn.Module, call: Any) -> Any:
 
 @contextlib.contextmanager
 def evaluating(model: nn.Module) -> Iterator[None]:
-    """Evaluation mode, with no gradient for any parameter."""
+    """Eager evaluation mode, with no gradient for any parameter."""
     with contextlib.ExitStack() as stack:
         stack.enter_context(torch.inference_mode(False))
         stack.enter_context(torch.no_grad())
         stack.callback(torch.clear_autocast_cache)  # its casts were made without a gradient
+        if "torch._dynamo" in sys.modules and hasattr(torch.compiler, "set_stance"):
+            stack.enter_context(torch.compiler.set_stance("force_eager"))
         for module in model.modules():
             stack.callback(setattr, module, "training", module.training)
         for parameter in model.parameters():

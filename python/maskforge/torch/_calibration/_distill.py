@@ -38,12 +38,25 @@ class Distillation:
     seconds: float
     before: Quality | None
     after: Quality | None
+    is_undone: bool = False  # it made the model worse, so the former values are back
 
     def __str__(self) -> str:
         lines = [f"{self.steps} steps in {self.seconds:.0f} s"]
         if self.before and self.after:
             lines += [f"Before. {self.before}", f"After.  {self.after}"]
+        if self.is_undone:
+            lines.append(
+                "That is worse, so it was undone. Lower learning_rate, or give more calls."
+            )
         return "\n".join(lines)
+
+
+def _is_worse(before: Quality | None, after: Quality | None) -> bool:
+    if before is None or after is None or after.output_error <= before.output_error:
+        return False
+    if before.loss_after is None or after.loss_after is None:
+        return True
+    return not after.loss_after < before.loss_after
 
 
 def _divergence(output: Any, wanted: Any, call: Any) -> Tensor:
@@ -80,7 +93,7 @@ class _Trainer:
             groups.append(
                 {"params": [self._masters[each] for each in own], "peak": learning_rate * scale}
             )
-        self._kept = {
+        self._kept: dict[Tensor, Tensor] = {
             layer.weight: layer.weight != 0
             for layer in layers
             if layer.mask.block[1] % 4 == 0 and is_two_of_four(layer.weight.detach()[layer.slots])
@@ -90,6 +103,9 @@ class _Trainer:
         self._scaler = torch.amp.GradScaler(
             like.device.type, 2.0**10, enabled=like.dtype == torch.float16
         )
+
+    def snapshot(self) -> dict[Tensor, Tensor]:
+        return {each: each.detach().to("cpu", copy=True) for each in self._masters}
 
     @contextlib.contextmanager
     def training(self) -> Iterator[None]:
@@ -164,7 +180,8 @@ def distill(
     """Trains the block-sparse layers, in place, to give the teacher's outputs.
 
     It minimises the Kullback-Leibler divergence of `logits`, or else the squared error of the first
-    output. Labels serve only for measuring. A layer whose blocks are 2:4 stays so.
+    output. Labels serve only for measuring. A layer whose blocks are 2:4 stays so. Without
+    `density`, training that leaves the model worse on the held-out calls is undone.
 
     Args:
         teacher: Usually a copy of the model from before `sparsify`. It may be on another device.
@@ -197,6 +214,7 @@ def distill(
 
     with evaluating(model), evaluating(teacher):
         before, trainer = quality(), _Trainer(layers, learning_rate)
+        former = trainer.snapshot() if before and density is None else {}
         done, share, rounds, began = 0, 0.0, 0, time.monotonic()
         with trainer.training(), progress_bar("distilling", 100, "%", progress) as bar:
             try:
@@ -223,4 +241,8 @@ def distill(
                 raise
         for layer in layers if density is not None else ():
             layer.set_capacity()
-        return Distillation(done, elapsed, before, quality())
+        after = quality()
+        is_undone = bool(former) and _is_worse(before, after)
+        for parameter, values in former.items() if is_undone else ():
+            parameter.copy_(values)
+        return Distillation(done, elapsed, before, after, is_undone)

@@ -164,7 +164,8 @@ class Layerwise:
         advance: Callable[[int], Any],
     ) -> dict[Usage, Fit]:
         """The weights of finished blocks wait on the host."""
-        dense, pruned = (Replay(self.model, self.calls, self.usages) for _ in range(2))
+        done: dict[Usage, Fit] = {}
+        dense, pruned = (Replay(self.model, self.calls, self.usages, own) for own in (None, done))
         saved = {usage: store.load_fit(usage) for usage in self.usages}
         for block, usages in _in_order(self.usages, self.blocks):
             for stage in _stages(usages):
@@ -176,14 +177,14 @@ class Layerwise:
                         store.save_fit(usage, fit)
                 for usage, fit in zip(stage, fits, strict=True):
                     fit.weight = fit.weight.to(usage.tie.matrix.device)
-                    pruned.fits[usage] = fit
+                    done[usage] = fit
                 advance(len(stage))
             if block and not all(saved.values()):
                 dense.finish(block)
                 pruned.finish(block)
             for usage in usages:
-                pruned.fits[usage].weight = pruned.fits[usage].weight.cpu()
-        return pruned.fits
+                done[usage].weight = done[usage].weight.cpu()
+        return done
 
     def _moments(
         self, dense: Replay, pruned: Replay, stage: Sequence[Usage], block: Block | None

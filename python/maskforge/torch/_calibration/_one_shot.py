@@ -143,8 +143,7 @@ class OneShot:
             )
 
     def _quality(self, fits: dict[Usage, Fit]) -> Quality | None:
-        pruned = Replay(self._model, self._held_out, self._usages, memoize=False)
-        pruned.fits = fits
+        pruned = Replay(self._model, self._held_out, self._usages, fits, memoize=False)
         return measure(self._model, self._held_out, lambda number: pruned.run(number, {}))
 
     def _patterns(self, density: float) -> dict[Usage, Pattern]:

@@ -11,7 +11,8 @@ def block_sums(values: Tensor, block: tuple[int, int]) -> Tensor:
     """The grid of the blocks' sums. Edge blocks may be ragged."""
     padding = (0, -values.shape[1] % block[1], 0, -len(values) % block[0])
     padded = pad(values, padding) if any(padding) else values
-    return padded.unflatten(1, (-1, block[1])).sum(2).unflatten(0, (-1, block[0])).sum(1)
+    across = torch.unflatten(padded, 1, (-1, block[1])).sum(2)
+    return torch.unflatten(across, 0, (-1, block[0])).sum(1)
 
 
 def spread(grid: Tensor, block: tuple[int, int], shape: tuple[int, ...]) -> Tensor:
@@ -27,7 +28,7 @@ def top_share(scores: Tensor, share: float) -> Tensor:
 
 
 def _groups_of_four(values: Tensor) -> Tensor:
-    return pad(values, (0, -values.shape[-1] % 4)).unflatten(-1, (-1, 4))
+    return torch.unflatten(pad(values, (0, -values.shape[-1] % 4)), -1, (-1, 4))
 
 
 def top_of_four(scores: Tensor, count: int = 2) -> Tensor:

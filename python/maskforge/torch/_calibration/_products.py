@@ -54,7 +54,7 @@ class _FastProducts(TorchFunctionMode):
         self, func: Callable[..., Any], types: Any, args: Any = (), kwargs: Any = None
     ) -> Any:
         if func is torch.nn.functional.linear and not kwargs:
-            x, weight, bias = (*args, None)[:3]
+            x, weight, bias = args[0], args[1], args[2] if len(args) > 2 else None
         elif func is torch.addmm and not kwargs and len(args) == 3 and args[0].ndim == 1:
             x, weight, bias = args[1], args[2].T, args[0]
         else:

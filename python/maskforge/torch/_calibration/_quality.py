@@ -28,7 +28,7 @@ class Quality:
 def measure(
     dense: nn.Module, calls: Sequence[Any], changed: Callable[[int], Any]
 ) -> Quality | None:
-    """`changed` gives the other model's output for a call's number. Each call's loss counts alike."""
+    """`changed` gives the other model's output for a call's number. Calls' losses count alike."""
     losses: tuple[list[float], list[float]] = [], []
     error = norm = 0.0
     for number, call in enumerate(calls):

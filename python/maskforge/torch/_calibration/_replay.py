@@ -8,7 +8,7 @@ return the stored output of the last one. `find_blocks` checks that this changes
 import contextlib
 import dataclasses
 import functools
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
 import torch
@@ -39,14 +39,23 @@ class Fit:
 
 
 class Replay:
-    """The model on a list of calls. Layers that have a fit compute with it."""
+    """The model on a list of calls.
+
+    Args:
+        fits: For a model that is being pruned: those so far, with which its layers compute.
+    """
 
     def __init__(
-        self, model: nn.Module, calls: Sequence[Any], usages: Sequence[Usage], memoize: bool = True
+        self,
+        model: nn.Module,
+        calls: Sequence[Any],
+        usages: Sequence[Usage],
+        fits: Mapping[Usage, Fit] | None = None,
+        memoize: bool = True,
     ) -> None:
-        self.model, self.calls = model, calls
+        self.model, self.calls, self._fits = model, calls, fits
         self._memo_limit = _MEMO_BYTES if memoize else 0
-        self.fits: dict[Usage, Fit] = {}
+        self._is_final = True  # whether all that has run so far in this pass will stay as it is
         self.watch = ResidualWatch()
         self._layers = {module: usage for usage in usages for module in usage.tie.modules.values()}
         self._skipped: list[Block] = []
@@ -55,8 +64,9 @@ class Replay:
         self._memo_bytes = 0
 
     def compute(self, module: nn.Module, x: Tensor) -> Tensor:
-        fit = self.fits.get(self._layers[module])
+        fit = (self._fits or {}).get(self._layers[module])
         if fit is None:
+            self._is_final &= self._fits is None
             y: Tensor = type(module).forward(module, x)
             return y
         bias: Any = module.bias if fit.bias is None else fit.bias
@@ -69,7 +79,7 @@ class Replay:
         if known is not None and known.shape[:-1] == x.shape[:-1]:
             return known.clone()
         y = self.compute(module, x)
-        if usage.runs_once and self._memo_bytes + y.nbytes <= self._memo_limit:
+        if usage.runs_once and self._is_final and self._memo_bytes + y.nbytes <= self._memo_limit:
             self._memo[usage, number] = y.clone()
             self._memo_bytes += y.nbytes
         return y
@@ -90,7 +100,7 @@ class Replay:
             results.append(output)
             raise Stop
 
-        self.watch = ResidualWatch()
+        self.watch, self._is_final = ResidualWatch(), True
         with contextlib.ExitStack() as stack:
             if until:
                 stack.enter_context(until.module.register_forward_hook(finish))

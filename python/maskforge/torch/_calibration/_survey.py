@@ -3,6 +3,7 @@
 import collections
 import dataclasses
 import functools
+import math
 import random
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -76,14 +77,16 @@ class _Surveyor:
         self.trouble: str | None = None
         if any(each.is_inference() for each in model.parameters()):
             self.trouble = "the model was made in inference mode, and has no gradients"
+        self._previous: tuple[Usage, Tensor] | None = None  # the last layer, with its input
         self._generator = torch.Generator().manual_seed(0)
 
     def _usage(self, tie: Tie, x: Tensor) -> Usage:
         previous = self._previous[0] if self._previous and self._previous[1] is x else None
         if tie not in self.usages:
             like = widened(tie.matrix[:0])
-            sums = (like.new_zeros(tie.matrix.shape[side]) for side in (1, 1, 0))
-            self.usages[tie] = Usage(tie, *sums, shares_input_with=previous)  # type: ignore[misc]
+            outputs, inputs = map(like.new_zeros, tie.matrix.shape)
+            usage = Usage(tie, inputs, inputs.clone(), outputs, shares_input_with=previous)
+            self.usages[tie] = usage
         usage = self.usages[tie]
         if usage.shares_input_with is not previous:
             usage.shares_input_with = None
@@ -116,11 +119,11 @@ class _Surveyor:
             return loss
         values = token_rows(prediction_of(output), self._call)
         signs = torch.randint(2, values.shape, generator=self._generator, dtype=torch.int8)
-        return (values * (2 * signs.to(values.device) - 1)).sum() / max(values.numel(), 1) ** 0.5
+        return (values * (2 * signs.to(values.device) - 1)).sum() / math.sqrt(values.numel() or 1)
 
     def visit(self, call: Any) -> None:
         self._call, self._watch = call, ResidualWatch()
-        self._previous: tuple[Usage, Tensor] | None = None
+        self._previous = None
         self._runs: collections.Counter[Usage] = collections.Counter()
         self._added: set[Usage] = set()
         # Every layer's output depends on it, so a backward pass needs no weight's gradient.

@@ -112,7 +112,7 @@ class Report:
 
         It is measured when first read, as by printing. None if no density was chosen.
         """
-        return self._speed and self._speed.measure()
+        return self._speed.measure() if self._speed else None
 
     def _row(self, title: str, names: Sequence[str]) -> list[str]:
         weights = [self._weights.get(name) or Pruned(self.converted[name]) for name in names]
