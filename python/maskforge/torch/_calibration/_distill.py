@@ -1,6 +1,5 @@
 """`distill`: training a pruned model's stored blocks to give a teacher's outputs."""
 
-import contextlib
 import dataclasses
 import itertools
 import math
@@ -15,18 +14,24 @@ from torch import Tensor, nn
 
 from ... import _native
 from ..._errors import Error, InputError
-from .. import _blocks
 from .._layer import BlockSparseLinear, distinct_layers
 from .._models._convert import check_not_wrapped
-from .._models._pruning import keep_strongest
 from .._models._ranking import check_share
-from ._calls import evaluating, logits_of, prediction_of, run, split_calls, token_rows, widened
-from ._pattern import is_two_of_four
+from ._calls import (
+    evaluating,
+    logits_of,
+    loss_of,
+    prediction_of,
+    run,
+    split_calls,
+    token_rows,
+    widened,
+)
 from ._progress import progress_bar
 from ._quality import Quality, measure
+from ._trainer import Trainer
 
 _PASSES = 3  # over the calls, by default
-_WARM_UP = 0.05  # of the run
 _PRUNING_ENDS, _PRUNING_ROUNDS = 0.5, 16
 
 
@@ -76,76 +81,6 @@ def _divergence(output: Any, wanted: Any, call: Any) -> Tensor:
     return nn.functional.cross_entropy(got, goal.softmax(1))
 
 
-class _Trainer:
-    """Adam on float32 values, with each layer's steps in proportion to its weights."""
-
-    def __init__(self, layers: Sequence[BlockSparseLinear], learning_rate: float) -> None:
-        self._layers = layers
-        self._masters: dict[Tensor, Tensor] = {}
-        groups = []
-        for layer in layers:
-            biases = {each.bias for each in layer._sparsity.modules if each.bias is not None}
-            own = [each for each in (layer.weight, *biases) if each not in self._masters]
-            for each in own:
-                self._masters[each] = each if each.itemsize >= 4 else each.detach().float()
-            stored = widened(layer.weight.detach()[layer.slots])
-            scale = float(stored.norm()) / max(int(stored.count_nonzero()), 1) ** 0.5
-            groups.append(
-                {"params": [self._masters[each] for each in own], "peak": learning_rate * scale}
-            )
-        self._kept: dict[Tensor, Tensor] = {
-            layer.weight: layer.weight != 0
-            for layer in layers
-            if layer.mask.block[1] % 4 == 0 and is_two_of_four(layer.weight.detach()[layer.slots])
-        }
-        self._optimizer = torch.optim.Adam(groups, betas=(0.9, 0.98), eps=1e-12)
-        like = layers[0].weight
-        self._scaler = torch.amp.GradScaler(
-            like.device.type, 2.0**10, enabled=like.dtype == torch.float16
-        )
-
-    def snapshot(self) -> dict[Tensor, Tensor]:
-        return {each: each.detach().to("cpu", copy=True) for each in self._masters}
-
-    @contextlib.contextmanager
-    def training(self) -> Iterator[None]:
-        with contextlib.ExitStack() as stack:
-            for parameter in self._masters:
-                stack.callback(parameter.requires_grad_, parameter.requires_grad)
-                stack.callback(setattr, parameter, "grad", parameter.grad)
-                parameter.requires_grad_(True).grad = None
-            yield
-
-    def step(self, loss: Tensor, progress: float) -> None:
-        with torch.enable_grad():
-            self._scaler.scale(loss).backward()
-        for parameter, master in self._masters.items():
-            gradient, parameter.grad = parameter.grad, None
-            if gradient is not None and parameter in self._kept:
-                gradient *= self._kept[parameter]  # so Adam never moves a zero
-            master.grad = None if gradient is None else gradient.to(master.dtype)
-        factor = min(progress / _WARM_UP, (1 - progress) / (1 - _WARM_UP))
-        for group in self._optimizer.param_groups:
-            group["lr"] = group["peak"] * max(factor, 0.02)
-        self._scaler.step(self._optimizer)
-        self._scaler.update()
-        self._optimizer.zero_grad()
-        for parameter, master in self._masters.items():
-            if master is not parameter:
-                parameter.copy_(master)
-        torch.clear_autocast_cache()
-
-    def prune(self, density: float) -> None:
-        """By each block's cost to second order, with Adam's squared gradients as the curvature."""
-        scores = {}
-        for layer in self._layers:
-            master = self._masters[layer.weight]
-            curvature = self._optimizer.state.get(master, {}).get("exp_avg_sq", 1)
-            costs = (master.detach().square() * curvature).sum((1, 2))
-            scores[layer] = _blocks.on_host(costs[layer.slots])
-        keep_strongest(scores, density, None)
-
-
 def _shuffled(calls: Sequence[Any]) -> Iterator[Any]:
     for number in itertools.count():
         yield from random.Random(number).sample(list(calls), len(calls))
@@ -173,6 +108,7 @@ def distill(
     steps: int | None = None,
     seconds: float | None = None,
     learning_rate: float = 3e-3,
+    label_weight: float = 0.5,
     density: float | None = None,
     held_out: Any = None,
     progress: bool = True,
@@ -180,14 +116,15 @@ def distill(
     """Trains the block-sparse layers, in place, to give the teacher's outputs.
 
     It minimises the Kullback-Leibler divergence of `logits`, or else the squared error of the first
-    output. Labels serve only for measuring. A layer whose blocks are 2:4 stays so. Without
-    `density`, training that leaves the model worse on the held-out calls is undone.
+    output. A layer whose blocks are 2:4 stays so. Without `density`, training that
+    leaves the model worse on the held-out calls is undone.
 
     Args:
         teacher: Usually a copy of the model from before `sparsify`. It may be on another device.
         calls, held_out: As `calibration` and `held_out` of `sparsify`. Each call is one step.
         steps, seconds: It ends with the first to run out; by default after three passes.
-        learning_rate: Adam's at its peak, over the root mean square of each layer's weights.
+        learning_rate: Adam's at its peak, relative to the size of each row's weights.
+        label_weight: The share of the objective that is the model's own loss, if it returns one.
         density: Prunes gradually down to this, during the first half.
         progress: Draws a bar on standard error.
     """
@@ -200,6 +137,7 @@ def distill(
     for name, value in (("seconds", seconds), ("learning_rate", learning_rate)):
         if value is not None and not 0 < value < math.inf:
             raise InputError(f"{name} is {value}, but must be positive")
+    check_share("label_weight", label_weight)
     start = max(layer.mask.density for layer in layers)
     if density is not None:
         check_share("the density", density)
@@ -210,11 +148,18 @@ def distill(
     def loss_on(call: Any) -> Tensor:
         wanted = run(teacher, call)
         with torch.enable_grad():
-            return _divergence(run(model, call), wanted, call)
+            output = run(model, call)
+            divergence, own = _divergence(output, wanted, call), loss_of(output)
+            if own is None or not label_weight:
+                return divergence
+            return (1 - label_weight) * divergence + label_weight * own
 
     with evaluating(model), evaluating(teacher):
-        before, trainer = quality(), _Trainer(layers, learning_rate)
-        former = trainer.snapshot() if before and density is None else {}
+        before, trainer = quality(), Trainer(model, layers, calls, learning_rate)
+        may_undo = before is not None and density is None
+        former = {
+            each: each.detach().to("cpu", copy=True) for each in trainer.parameters if may_undo
+        }
         done, share, rounds, began = 0, 0.0, 0, time.monotonic()
         with trainer.training(), progress_bar("distilling", 100, "%", progress) as bar:
             try:
@@ -242,7 +187,7 @@ def distill(
         for layer in layers if density is not None else ():
             layer.set_capacity()
         after = quality()
-        is_undone = bool(former) and _is_worse(before, after)
+        is_undone = may_undo and _is_worse(before, after)
         for parameter, values in former.items() if is_undone else ():
             parameter.copy_(values)
         return Distillation(done, elapsed, before, after, is_undone)
