@@ -15,6 +15,7 @@ from ._pattern import Pattern, block_sums, top_share
 from ._survey import Usage
 
 _ROUNDS = 3  # of choosing masks for an order, and an order for the masks
+_EXCHANGES = 256  # at most, in one round
 _Place = tuple[int, int]  # a tensor's identity, and one of its dimensions
 
 
@@ -104,27 +105,30 @@ class _Search:
                 own = torch.einsum("jcb,jgb->cg", saliency[positions], of_cells)
             else:
                 own = saliency.sum(1)[positions].sum(0)
-            total = total + own.float().cpu()
+            total = total + own
         costs: Tensor = total
         return costs
 
     def sort(self, axis: Axis) -> None:
         ranks = self._costs(axis, by_cell=False).view(-1, axis.segment).argsort(stable=True)
         starts = torch.arange(0, axis.size, axis.segment)[:, None]
-        self.permutation.by_axis[axis] = (starts + ranks).flatten()
+        self.permutation.by_axis[axis] = (starts + ranks.cpu()).flatten()
 
     def exchange(self, axis: Axis) -> None:
         """Random pairs of cells pool their channels, and split them in the cheapest way."""
         costs, cell = self._costs(axis, by_cell=True), self._cells[axis]
         count = axis.segment // cell
-        cells = self.permutation.by_axis[axis].view(-1, cell)
-        starts = torch.arange(0, len(cells), count)[:, None]
-        for _ in range(min(2 * count, 256)):
-            pairs = torch.randperm(count, generator=self._generator)[: count // 2 * 2].view(2, -1)
-            left, right = ((starts + each).flatten() for each in pairs)
+        cells = self.permutation.by_axis[axis].view(-1, cell).to(costs.device)
+        shuffles = torch.rand(
+            min(2 * count, _EXCHANGES), count, generator=self._generator
+        ).argsort()
+        pairs = shuffles[:, : count // 2 * 2].unflatten(1, (2, 1, -1))
+        pairs = (pairs + torch.arange(0, len(cells), count)[:, None]).flatten(2)
+        for left, right in pairs.to(costs.device):
             both = torch.cat([cells[left], cells[right]], 1)
             ranks = (costs[both, left[:, None]] - costs[both, right[:, None]]).argsort(stable=True)
             cells[left], cells[right] = both.gather(1, ranks).chunk(2, 1)
+        self.permutation.by_axis[axis] = cells.flatten().cpu()
 
 
 def search(axes: Sequence[Axis], patterns: Mapping[Usage, Pattern]) -> Permutation:
