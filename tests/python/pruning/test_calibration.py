@@ -220,6 +220,19 @@ def test_a_layer_that_never_runs_is_pruned_by_magnitude_and_named():
     assert "Pruned by magnitude, since no inputs could be recorded for them: spare." in report.notes
 
 
+def test_the_quality_allows_for_a_layer_whose_inputs_cannot_be_recorded():
+    class Unseen(Residual):
+        """It uses one layer only for a number of tokens that no calibration call has."""
+
+        def forward(self, x):
+            return self.fc2(self.fc1(x) if len(x) == 7 else x.repeat(1, 2))
+
+    model, (*calls, x) = uneven(Unseen()), vector_calls()
+    got, report = pruned(model, 8, 0.5, calibration=calls, held_out=x[:7], pattern="2:4")
+    assert "Pruned by magnitude" in str(report.notes) and is_two_of_four(got.fc1.weight)
+    assert report.quality.output_error == pytest.approx(error(got, model, x[:7]), rel=1e-3)
+
+
 class Regression(nn.Module):
     """Its loss is zero until it is pruned."""
 

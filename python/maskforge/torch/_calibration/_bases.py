@@ -66,7 +66,9 @@ class HeadMoments:
 
 def _rebased(member: Member, basis: Tensor) -> Tensor:
     values = widened(member.tensor.detach()).movedim(member.dim, 0).clone()
-    matrix = (basis.inverse().mT if member.is_dual else basis).to(values)
+    if member.is_dual:
+        basis = torch.stack([head.inverse().T for head in basis])
+    matrix = basis.to(values)
     places = member.positions.to(values.device).unflatten(1, basis.shape[:2])
     with torch.autocast(values.device.type, enabled=False):
         values[places] = torch.einsum("hno,jho...->jhn...", matrix, values[places])

@@ -66,7 +66,8 @@ class Channels:
         axes = [
             axis
             for axis in self._axes
-            if axis.kind == RESIDUAL or all(id(each.tensor) in fitted for each in axis.members)
+            if all(id(each.tensor) in fitted for each in axis.members)
+            or (axis.kind == RESIDUAL and len(patterns) == len(self._ties))
         ]
 
         def find() -> dict[Axis, Tensor]:
@@ -97,4 +98,4 @@ class Channels:
                 "config.maskforge_residual_order."
             )
         elif self._permute == "residual" and all(axis.kind != RESIDUAL for axis in known):
-            yield f"Not permuted, since the architecture is unknown: {RESIDUAL}."
+            yield f"Not permuted, since the architecture is unknown or a layer is unused: {RESIDUAL}."

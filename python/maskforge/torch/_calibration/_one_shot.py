@@ -11,6 +11,7 @@ from ..._errors import InputError
 from ..._mask import Mask
 from .. import _blocks
 from .._models._convert import Tie
+from .._models._magnitude import by_magnitude, dropped_zeroed, zero_dropped
 from .._models._ranking import Scope, strongest
 from .._models._report import Pruned, grouped
 from ._architectures import RESIDUAL, is_linear
@@ -32,23 +33,24 @@ _DENSITY_STEPS = 20  # a limit on the loss is met with a multiple of one over th
 
 @dataclasses.dataclass(frozen=True)
 class Options:
-    block: tuple[int, int]
-    two_of_four: bool
+    pattern: Pattern
     scope: Scope
     permute: Permute
 
 
 @dataclasses.dataclass
 class Outcome:
-    density: float
+    pattern: Pattern
     fits: dict[Usage, Fit]
-    weights: dict[Tie, Pruned]
+    unfitted: dict[Tie, Pruned]  # by magnitude
+    weights: dict[Tie, Pruned]  # of both kinds
     permutation: Permutation
     notes: list[str]
     quality: Quality | None
 
     def write(self, model: nn.Module) -> None:
         """Puts the pruned values, which hold the heads' new bases, into the dense layers."""
+        zero_dropped(self.unfitted, self.pattern.two_of_four)
         for usage, fit in self.fits.items():
             overwrite(usage.tie.matrix, fit.weight)
             if usage.bias is not None and fit.bias is not None:
@@ -73,25 +75,21 @@ class OneShot:
     def __init__(
         self,
         model: nn.Module,
+        ties: Sequence[Tie],
         calls: list[Any],
         held_out: list[Any],
         options: Options,
         progress: bool,
     ) -> None:
-        self._model, self._calls, self._held_out = model, calls, held_out
+        self._model, self._ties, self._calls, self._held_out = model, ties, calls, held_out
         self._options, self._progress = options, progress
         self._store = Store()
         self._usages: list[Usage] = []
+        self._unseen: list[Tie] = []
         self._notes: list[str] = []
 
-    def run(
-        self,
-        ties: Sequence[Tie],
-        density: float,
-        max_loss: float | None,
-        checkpoint: _native.Path | None,
-    ) -> Outcome:
-        """It has no fit for a tie whose inputs could not be recorded."""
+    def run(self, max_loss: float | None, checkpoint: _native.Path | None) -> Outcome:
+        ties, density = self._ties, self._options.pattern.density
         if not ties:
             raise InputError("the model has no layer to prune; sparsify(model) says why")
         with evaluating(self._model):
@@ -100,12 +98,11 @@ class OneShot:
             elif self._held_out:  # so that a bad call fails before the work
                 prediction_of(run(self._model, self._held_out[0]))
             if checkpoint is not None:
-                settings = self._options, density, [list(tie.modules) for tie in ties]
+                settings = self._options, [list(tie.modules) for tie in ties]
                 owner = fingerprint(self._model, self._calls, settings)
                 self._store = Store.open(checkpoint, owner)
             drops_blocks = density < 1 or max_loss is not None
             self._prepare([tie for tie in ties if is_linear(tie.first)], drops_blocks)
-            self._note_unseen(ties, has_limit=max_loss is not None)
             outcome = self._prune(density) if max_loss is None else self._prune_within(max_loss)
         outcome.notes += self._notes
         if not self._held_out:
@@ -128,38 +125,37 @@ class OneShot:
                 "More calls are needed, since these layers saw fewer tokens than they have "
                 f"inputs: {', '.join(grouped(few))}."
             )
-
-    def _note_unseen(self, ties: Sequence[Tie], has_limit: bool) -> None:
         seen = {usage.tie for usage in self._usages}
-        names = ", ".join(grouped(next(iter(tie.modules)) for tie in ties if tie not in seen))
-        if names and has_limit:
-            raise InputError(
-                f"max_loss cannot allow for layers whose inputs are not recorded: {names}. "
-                "Exclude them, or give a density"
-            )
-        if names:
+        self._unseen = [tie for tie in self._ties if tie not in seen]
+        if names := ", ".join(grouped(next(iter(tie.modules)) for tie in self._unseen)):
             self._notes.append(
                 f"Pruned by magnitude, since no inputs could be recorded for them: {names}."
             )
 
-    def _quality(self, fits: dict[Usage, Fit]) -> Quality | None:
-        pruned = Replay(self._model, self._held_out, self._usages, fits, memoize=False)
-        return measure(self._model, self._held_out, lambda number: pruned.run(number, {}))
+    def _quality(self, fits: dict[Usage, Fit], unfitted: dict[Tie, Pruned]) -> Quality | None:
+        replay = Replay(self._model, self._held_out, self._usages, fits, memoize=False)
+
+        def pruned(number: int) -> Any:
+            with dropped_zeroed(unfitted, self._options.pattern.two_of_four):
+                return replay.run(number, {})
+
+        return measure(self._model, self._held_out, pruned)
 
     def _patterns(self, density: float) -> dict[Usage, Pattern]:
-        block, shares = self._options.block, [density] * len(self._usages)
+        block, shares = self._options.pattern.block, [density] * len(self._usages)
         if self._options.scope == "global":
             grids = (block_sums(usage.saliency(), block) for usage in self._usages)
             scores = [_blocks.on_host(grid.flatten()) for grid in grids]
             kept = strongest(scores, [len(own) for own in scores], density, "global")
             shares = [len(own) / len(every) for own, every in zip(kept, scores, strict=True)]
         return {
-            usage: Pattern(block, share, self._options.two_of_four)
+            usage: dataclasses.replace(self._options.pattern, density=share)
             for usage, share in zip(self._usages, shares, strict=True)
         }
 
     def _prune(self, density: float) -> Outcome:
         store, title = self._store.part(f"{density:g}"), f"pruning to {density:g}"
+        pattern = dataclasses.replace(self._options.pattern, density=density)
         layerwise = Layerwise(self._model, self._calls, self._usages, self._blocks)
         with (
             progress_bar(title, len(self._usages), "layer", self._progress) as bar,
@@ -168,13 +164,16 @@ class OneShot:
             patterns = self._patterns(density)
             permutation, notes = self._channels.choose_orders(patterns, store)
             fits = layerwise.fit(patterns, permutation, store, bar.update)
-            weights = {own.tie: _pruned(own, fit, self._options.block) for own, fit in fits.items()}
-        return Outcome(density, fits, weights, permutation, notes, self._quality(fits))
+            fitted = {own.tie: _pruned(own, fit, pattern.block) for own, fit in fits.items()}
+        unfitted = by_magnitude(self._unseen, pattern, self._options.scope)
+        weights = {tie: fitted.get(tie) or unfitted[tie] for tie in self._ties}
+        quality = self._quality(fits, unfitted)
+        return Outcome(pattern, fits, unfitted, weights, permutation, notes, quality)
 
     def _check_limit(self, max_loss: float) -> None:
         if not self._held_out:
             raise InputError("max_loss needs held-out calls; give held_out, or two calls or more")
-        quality = self._quality({})
+        quality = self._quality({}, {})
         if quality is None or quality.loss_before is None:
             raise InputError("max_loss needs a model that returns a loss; put labels in the calls")
         if not quality.loss_before <= max_loss:
@@ -186,7 +185,7 @@ class OneShot:
     def _prune_within(self, max_loss: float) -> Outcome:
         """Bisects, on the assumption that the loss falls as the density rises."""
         best, nearest = None, ""
-        failing, passing = 0, _DENSITY_STEPS + self._options.two_of_four
+        failing, passing = 0, _DENSITY_STEPS + self._options.pattern.two_of_four
         while passing - failing > 1:
             middle = (failing + passing) // 2
             outcome = self._prune(middle / _DENSITY_STEPS)
@@ -195,7 +194,7 @@ class OneShot:
                 best, passing = outcome, middle
             else:
                 failing = middle
-                nearest = f"{outcome.density:g} gives {outcome.quality.loss_after:.4g}"
+                nearest = f"{outcome.pattern.density:g} gives {outcome.quality.loss_after:.4g}"
             del outcome
         if best is None:
             raise InputError(
@@ -203,7 +202,7 @@ class OneShot:
                 "use smaller blocks or more calls"
             )
         best.notes.append(
-            f"Density {best.density:g} is the lowest, in steps of {1 / _DENSITY_STEPS:g}, with a "
+            f"Density {best.pattern.density:g} is the lowest, in steps of {1 / _DENSITY_STEPS:g}, with a "
             f"loss within {max_loss:g}."
         )
         return best

@@ -5,7 +5,7 @@ import dataclasses
 import functools
 import math
 import re
-from collections.abc import Callable, Hashable, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Collection, Hashable, Iterable, Iterator, Mapping, Sequence
 
 from torch import nn
 
@@ -63,22 +63,23 @@ def columns(rows: Sequence[Sequence[str]]) -> list[str]:
     ]
 
 
-def other_weights(model: nn.Module, layers: Iterable[str]) -> dict[str, str]:
-    """The large matrices that belong to none of these layers, with why they stay dense."""
-    known = set(layers)
+def other_weights(model: nn.Module, skipped: Collection[str], parameters: int) -> dict[str, str]:
+    """A converted model's large dense weights that no skipped layer has, each with the reason."""
+    parents = {name.rpartition(".")[0] for name in skipped}
     found = {}
     for path, module in model.named_modules():
+        if path in skipped or isinstance(module, HeldModule):
+            continue
         for key, weight in module.named_parameters(recurse=False):
-            name = f"{path}.{key}" if path else key
-            is_known = path in known or name in known or isinstance(module, HeldModule)
-            is_opened = any(each.rpartition(".")[0] == path for each in known) and "weight" in key
-            if weight.ndim > 1 and not is_known and not (is_opened and key != "weight"):
-                found[path if key == "weight" and path else name] = weight.numel(), module
-    least = _LARGE * sum(each.numel() for each in model.parameters())
+            name = path if key == "weight" and path else f"{path}.{key}".removeprefix(".")
+            # A module such as an LSTM holds the weights of the layers that it is skipped as.
+            is_named = name in skipped or (path in parents and re.search("weight|proj", key))
+            if weight.ndim > 1 and not is_named:
+                found[name] = weight.numel(), module
     return {
         name: f"it belongs to {type(found[name][1]).__name__}, which is no linear layer"
         for names in grouped(found).values()
-        if sum(found[name][0] for name in names) >= least
+        if sum(found[name][0] for name in names) >= _LARGE * parameters
         for name in names
     }
 

@@ -1,13 +1,12 @@
 """`sparsify`: choosing a mask for each dense layer of a model."""
 
 import collections
+import functools
 import math
 import warnings
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any, Literal
 
-import numpy as np
-import torch
 from torch import nn
 
 from ... import _native
@@ -17,10 +16,11 @@ from .. import _blocks
 from .._calibration._architectures import is_linear
 from .._calibration._calls import split_calls
 from .._calibration._channels import Permute
-from .._calibration._one_shot import OneShot, Options, Outcome
-from .._calibration._pattern import is_two_of_four, top_of_four
+from .._calibration._one_shot import OneShot, Options
+from .._calibration._pattern import Pattern
 from ._convert import Tie, convert, find_ties
-from ._ranking import Scope, check_scope, check_share, strongest
+from ._magnitude import by_magnitude, zero_dropped
+from ._ranking import Scope, check_scope, check_share
 from ._report import Pruned, Report, other_weights
 from ._speed import Speed
 
@@ -39,33 +39,6 @@ def _wide_enough(ties: list[Tie], block: tuple[int, int]) -> list[Tie]:
         if any(side < least for side, least in zip(tie.matrix.shape, block, strict=True)):
             tie.obstacle = "it is narrower than a block"
     return [tie for tie in ties if not tie.obstacle]
-
-
-def _by_magnitude(ties: list[Tie], options: Options, density: float) -> dict[Tie, Pruned]:
-    def norms(tie: Tie) -> Any:
-        matrix = tie.matrix
-        return _blocks.grid_norms(matrix * top_of_four(matrix.abs()), options.block)
-
-    whole = [_blocks.grid_norms(tie.matrix, options.block) for tie in ties]
-    scores = [*map(norms, ties)] if options.two_of_four else whole
-    kept = strongest(scores, [len(own) for own in scores], density, options.scope)
-    return {
-        tie: Pruned(
-            Mask._of_places((tie.matrix.shape[0], tie.matrix.shape[1]), options.block, places),
-            float(np.linalg.norm(dense)),
-            float(np.linalg.norm(own[places])),
-        )
-        for tie, dense, own, places in zip(ties, whole, scores, kept, strict=True)
-    }
-
-
-def _zero_two_of_four(tie: Tie) -> None:
-    weight = tie.first.weight
-    with torch.inference_mode(weight.is_inference()), torch.no_grad():
-        tie.matrix.mul_(top_of_four(tie.matrix.abs()))
-        if tie.matrix.any() and not is_two_of_four(tie.matrix):
-            # The matrix was a copy, of experts that are stored transposed.
-            weight.mT.mul_(top_of_four(weight.mT.abs()))
 
 
 def _masks_from_zeros(ties: list[Tie], block: Sides | None, max_density: float) -> dict[Tie, Mask]:
@@ -153,35 +126,35 @@ def _largest_kind(chosen: Mapping[Tie, Pruned]) -> Speed | None:
     return Speed(chosen[tie].mask, tie.matrix.device, tie.matrix.dtype)
 
 
-def _report(model: nn.Module, ties: list[Tie], chosen: Mapping[Tie, Pruned], **more: Any) -> Report:
+def _convert_and_report(
+    model: nn.Module,
+    ties: list[Tie],
+    chosen: Mapping[Tie, Pruned],
+    write: Callable[[], None] | None = None,
+    **more: Any,
+) -> Report:
+    """The only step that changes the model for good. `write` gives the layers their new values."""
     weights = {name: pruned for tie, pruned in chosen.items() for name in tie.modules}
+    skipped = {name: tie.obstacle for tie in ties if tie.obstacle for name in tie.modules}
     before = sum(each.numel() for each in model.parameters())
     dropped = sum(math.prod(each.mask.shape) - each.stored for each in chosen.values())
-    return Report(
-        {name: pruned.mask for name, pruned in weights.items()},
-        {name: tie.obstacle for tie in ties if tie.obstacle for name in tie.modules},
-        other_weights=other_weights(model, (name for tie in ties for name in tie.modules)),
-        parameters_before=before,
-        parameters_after=before - dropped,
-        _weights=weights,
-        **more,
-    )
-
-
-def _change(
-    model: nn.Module, chosen: Mapping[Tie, Pruned], outcome: Outcome | None, zeroed: Sequence[Tie]
-) -> None:
-    """The only step that writes to the model."""
     try:
-        for tie in zeroed:
-            _zero_two_of_four(tie)
-        if outcome:
-            outcome.write(model)
+        if write:
+            write()
         convert(model, {tie: pruned.mask for tie, pruned in chosen.items()})
     except BaseException:
         message = "sparsify stopped while it was changing the model; load the model again"
         warnings.warn(message, RuntimeWarning, stacklevel=3)
         raise
+    return Report(
+        {name: pruned.mask for name, pruned in weights.items()},
+        skipped,
+        other_weights=other_weights(model, skipped, before),
+        parameters_before=before,
+        parameters_after=before - dropped,
+        _weights=weights,
+        **more,
+    )
 
 
 def sparsify(
@@ -241,28 +214,22 @@ def sparsify(
             chosen = {tie: Pruned(mask, 1, 1) for tie, mask in found.items()}
         else:
             chosen = {tie: Pruned(mask) for tie, mask in _masks_as_given(ties, masks).items()}
-        report = _report(model, ties, chosen)
-        _change(model, chosen, None, [])
-        return report
+        return _convert_and_report(model, ties, chosen)
 
     sides = _native.pair("block", _DEFAULT_BLOCK if block is None else block)
-    options = Options(sides, pattern is not None, scope, permute)
-    open_ties = _wide_enough(open_ties, sides)
-    outcome, density = None, 1.0 if density is None else density
+    goal = Pattern(sides, 1.0 if density is None else density, pattern is not None)
+    open_ties, write, quality = _wide_enough(open_ties, sides), None, None
     if calibration is None:
-        by_magnitude = chosen = _by_magnitude(open_ties, options, density)
-        notes = [_WITHOUT_DATA] if chosen and (density < 1 or pattern) else []
+        chosen = by_magnitude(open_ties, goal, scope)
+        notes = [_WITHOUT_DATA] if chosen and (goal.density < 1 or pattern) else []
+        if pattern:
+            write = functools.partial(zero_dropped, chosen, two_of_four=True)
     else:
         calls = split_calls("calibration", calibration, held_out)
-        outcome = OneShot(model, *calls, options, progress).run(
-            open_ties, density, max_loss, checkpoint
-        )
-        chosen, notes = outcome.weights, outcome.notes
-        left = [tie for tie in open_ties if tie not in chosen]
-        by_magnitude = _by_magnitude(left, options, outcome.density)
-        chosen = {tie: chosen.get(tie) or by_magnitude[tie] for tie in open_ties}
+        one_shot = OneShot(model, open_ties, *calls, Options(goal, scope, permute), progress)
+        outcome = one_shot.run(max_loss, checkpoint)
+        chosen, notes, quality = outcome.weights, outcome.notes, outcome.quality
+        write = functools.partial(outcome.write, model)
     notes += [_TWO_OF_FOUR] if pattern and chosen else []
-    quality, speed = outcome and outcome.quality, _largest_kind(chosen)
-    report = _report(model, ties, chosen, quality=quality, notes=tuple(notes), _speed=speed)
-    _change(model, chosen, outcome, [*by_magnitude] if pattern else [])
-    return report
+    more = {"quality": quality, "notes": tuple(notes), "_speed": _largest_kind(chosen)}
+    return _convert_and_report(model, ties, chosen, write, **more)
