@@ -332,12 +332,39 @@ def _one_peer(cases: Sequence[Any]) -> str:
     return _table(["Case", f"maskforge, {unit}", f"{peer}, {unit}", f"Over {peer}"], rows)
 
 
+def _pruning(cases: Sequence[Any]) -> str:
+    dense = {case["model"]: case["perplexity"] for case in cases if case["id"].endswith("/1.0")}
+
+    def method(case: Any) -> str:
+        if not case["steps"]:
+            return str(case["method"])
+        labels = "with" if case["label_weight"] else "without"
+        return f"{case['method']}, {case['steps']} steps of `distill` {labels} labels"
+
+    rows = (
+        [
+            case["model"],
+            method(case),
+            "-" if case["method"] == "dense" else str(case["block"]),
+            case["pattern"] or f"{case['density']:g}",
+            f"{case['perplexity']:,.1f}",
+            f"{case['perplexity'] / dense[case['model']]:,.2f}",
+            f"{case.get('speedup', 1):.2f}",
+            str(case["cpu_s"]),
+        ]
+        for case in cases
+    )
+    header = ["Model", "Method", "Block", "Density", "Perplexity", "Over dense", "Speed-up"]
+    return _table([*header, "Took, s"], rows, text_columns=2)
+
+
 ONE_TABLE = {
     "attention": _attention,
     "bert": _sums,
     "decoder": _decoder,
     "fa4": _one_peer,
     "humming": _one_peer,
+    "pruning": _pruning,
     "tuner": _efforts,
     "model": _model,
 }

@@ -8,6 +8,7 @@ if _torch.__version__ < "2.4.0a0":
 from ._attention import attention, paged_attention
 from ._attention_mask import AttentionMask
 from ._block_lists import BlockLists
+from ._calibration._distill import Distillation, distill
 from ._experts import GroupedLinear
 from ._fused._fuse import FusionReport, fuse, unfuse
 from ._gated import GatedLinear
@@ -16,7 +17,8 @@ from ._models._checkpoint import load, save
 from ._models._convert import densify
 from ._models._penalties import add_gates, gate_penalty, group_lasso
 from ._models._pruning import GradualPruning, Regrowth, prune
-from ._models._sparsify import Report, sparsify
+from ._models._report import Report
+from ._models._sparsify import sparsify
 from ._models._tune import refresh, tune
 from ._moe import MoE
 from ._quantized import QuantizedLinear, dequantize_activations, quantize_activations
@@ -26,6 +28,7 @@ __all__ = [
     "BlockLists",
     "BlockSparseLinear",
     "FusionReport",
+    "Distillation",
     "GatedLinear",
     "GradualPruning",
     "GroupedLinear",
@@ -37,6 +40,7 @@ __all__ = [
     "attention",
     "densify",
     "dequantize_activations",
+    "distill",
     "freeze",
     "fuse",
     "gate_penalty",
