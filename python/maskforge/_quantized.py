@@ -16,7 +16,8 @@ from ._layers import Layer
 from ._mask import Mask, Sides, checked_mask
 from ._matrix import Matrix, given_mask, values_of
 from ._multiplier import Fp8, Multiplier, scales_shape
-from ._packed_checkpoints import unpacked
+from ._native import FP8_GROUP
+from ._packed_checkpoints import Unpacked, unpacked
 
 Quantization = Literal["fp8", "int8", "int4"]
 _TYPES = ("f16", "bf16", "f32")
@@ -119,24 +120,29 @@ class QuantizedMatrix(Multiplier):
         *,
         mask: Mask | None = None,
     ) -> "QuantizedMatrix":
-        """A layer of a GPTQ or AWQ checkpoint, in the type of its scales.
+        """A layer of a GPTQ, AWQ, compressed-tensors or block-scaled FP8 checkpoint.
 
         Args:
             tensors: The checkpoint's, by name, as they are stored.
-            layer: What the names of its `qweight`, `qzeros` and `scales` start with.
+            layer: What the names of its tensors, such as `qweight` and `scales`, start with.
             config: The `quantization_config` of the model's config.json.
             block, mask: As for `maskforge.matrix`.
         """
         found = unpacked(tensors, layer, config)
-        mask = given_mask(mask, block) or Mask(found.steps(), block)
+        if block is None and mask is None and found.quantization == "fp8":
+            block = found.tile if found.scales.size > 1 else FP8_GROUP
+        return QuantizedMatrix._of_unpacked(
+            found, given_mask(mask, block) or Mask(found.steps(), block)
+        )
+
+    @staticmethod
+    def _of_unpacked(found: Unpacked, mask: Mask) -> "QuantizedMatrix":
+        codes, scales = _stored_blocks(found.codes, mask), found.scales
+        if found.quantization == "fp8":
+            scales = found.scales_for(mask.block).ravel()[mask._places()]
+        arrays = codes, scales, found.zero_points
         return QuantizedMatrix(
-            mask,
-            "int4" if found.bits == 4 else "int8",
-            _stored_blocks(found.codes, mask),
-            found.scales,
-            found.zero_points,
-            group=found.group,
-            dtype=found.dtype,
+            mask, found.quantization, *arrays, group=found.tile[1], dtype=found.dtype
         )
 
     @property

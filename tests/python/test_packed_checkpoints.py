@@ -62,7 +62,7 @@ def test_a_checkpoint_gives_its_weights(config):
 @pytest.mark.parametrize(
     ("changes", "replaced", "message"),
     [
-        ({"quant_method": "bitsandbytes"}, {}, "must be gptq or awq"),
+        ({"quant_method": "bitsandbytes"}, {}, "must be one of gptq, awq"),
         ({"checkpoint_format": "marlin"}, {}, "'marlin'"),
         ({"quant_method": "awq", "version": "gemv"}, {}, "'gemv'"),
         ({"quant_method": "awq"}, {}, "do not fit"),

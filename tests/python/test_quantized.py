@@ -125,15 +125,15 @@ def test_a_quantized_layer_is_saved_copied_and_compiled(tmp_path):
         make("int8").load_state_dict(layer.state_dict())
     with pytest.raises(RuntimeError, match="zero points"):
         other.load_state_dict(make("int4", zero_points=True).state_dict(), strict=False)
-    with pytest.raises(RuntimeError, match="scales, format beside it"):
-        other.load_state_dict({"codes": layer.state_dict()["codes"]}, strict=False)
+    with pytest.raises(RuntimeError, match="weight_scales beside it"):
+        other.load_state_dict({"weight_codes": layer.weight_codes}, strict=False)
     with torch.device("meta"):
         assert all(each.is_cpu for each in layer.state_dict().values())
     fp8 = make("fp8")
     compiled = torch.compile(fp8, backend="aot_eager", fullgraph=True)
     assert torch.equal(*(mft.dequantize_activations(run(x)) for run in (fp8, compiled)))
     with pytest.raises(maskforge.Error, match="has no gradient"):
-        layer(x.requires_grad_()).sum().backward()
+        fp8(x.requires_grad_()).scales.sum().backward()
 
 
 def test_bad_quantization_is_refused():

@@ -12,6 +12,7 @@ from .._errors import InputError
 from .._mask import Mask
 from ._sparsity import Sparsity
 from ._tracking import _optimizers
+from ._tracking._distributed import check_same_on_all_ranks
 from ._tracking._holder import modules_with
 from ._tracking._slots import Move, Slots
 
@@ -41,8 +42,11 @@ def _replace_data(parameter: nn.Parameter, data: Tensor, resets_autograd: bool) 
         parameter.data = data
 
 
-def _begin(layer: "BlockSparseLinear", action: str) -> Sparsity:
-    layer._check_whole(action)
+def _begin(layer: "BlockSparseLinear", action: str, *, is_in_place: bool = False) -> Sparsity:
+    if is_in_place:
+        layer._check_changeable()
+    else:
+        layer._check_whole(action)
     if "weight" not in layer._parameters:
         raise InputError(f"the weight is computed; {action} before parametrising it")
     sparsity = layer._reclaim()
@@ -78,6 +82,11 @@ def rearrange(layer: "BlockSparseLinear", slots: Slots) -> None:
                 _replace_data(parameter, values, resets_autograd=True)
         _have_moved(sparsity)
         return
+    if sparsity.is_sharded:
+        sparsity.take(slots)
+        for parameter, start in starts.items():
+            move(parameter.data, start)
+        return
     if any(each._holder() is not sparsity for each in modules_with(layer.weight)):
         raise InputError(
             "another layer has these values but a mask of its own; use one layer in both places, "
@@ -104,8 +113,10 @@ def _rearrange_with_optimizers(layer: "BlockSparseLinear", slots: Slots) -> None
 
 
 def set_mask(layer: "BlockSparseLinear", mask: Mask, optimizers: Sequence[Optimizer]) -> None:
-    sparsity = _begin(layer, "change its mask")
+    sparsity = _begin(layer, "change its mask", is_in_place=True)
     sparsity.check_like_own(mask)
+    if sparsity.is_sharded:
+        check_same_on_all_ranks(Slots.bsr(mask).digest, layer.weight.device, sparsity.group)
     if mask == sparsity.mask:
         sparsity.former.samples.clear()
     elif sparsity.frozen:

@@ -1,7 +1,7 @@
 """The linear layers of experts, in one launch."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from itertools import chain
 from typing import Any
 
@@ -17,7 +17,7 @@ from ._fixed import FixedMaskModule
 from ._groups import Groups
 from ._operands import gradient_dtype, refuse_tangents
 from ._parts import Gate, check_alike
-from ._tracking._graphs import is_traced
+from ._tracking._graphs import exports_to_onnx, is_traced
 from ._tracking._holder import Record
 from ._tracking._slots import Slots
 
@@ -29,6 +29,20 @@ def full_masks(experts: int, out_features: int, in_features: int) -> list[Mask]:
     count = _native.integer("the number of experts", experts, 1, MAX_EXPERTS)
     shape = (out_features, in_features)
     return [Mask.from_indices(shape, shape, [0, 1], [0])] * count
+
+
+def by_runs(
+    x: Tensor, ends: Tensor, width: int, compute: Callable[[int, Tensor], Tensor]
+) -> Tensor:
+    """Computes each expert's run by itself. It reads the ends, and so waits for the device."""
+    runs, begin = [], 0
+    for expert, end in enumerate(ends.tolist()):
+        if not begin <= end <= len(x):
+            raise InputError(f"expert {expert} has the rows from {begin} to {end}, of {len(x)}")
+        if end > begin:
+            runs.append(compute(expert, x[begin:end]))
+        begin = end
+    return torch.cat([*runs, (runs[0] if runs else x).new_zeros(len(x) - begin, width)])
 
 
 class GroupedLinear(FixedMaskModule):
@@ -126,6 +140,8 @@ class GroupedLinear(FixedMaskModule):
         if not needs_gradient and not is_traced(x):
             groups: Groups = self._current()
             return groups.forward(x, weight, bias, ends, fused=True)
+        if exports_to_onnx():
+            raise InputError("ONNX has no product for experts; use torch.export, or densify them")
         activation = self._gate.activation if self._gate else None
         layer = [ends, *self._stored()], self.out_features, activation
         if not needs_gradient and (self._gate is not None or bias is not None):

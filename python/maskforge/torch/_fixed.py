@@ -2,45 +2,33 @@
 
 from typing import Any
 
-import numpy as np
 import torch
 from numpy.typing import NDArray
 
 from .._errors import InputError
 from .._layers import Request
 from .._mask import Mask
+from ._format import FORMAT, INDEX_NAMES, Format, upgrade
 from ._tracking._distributed import check_same_on_all_ranks
 from ._tracking._holder import Arrays, HeldModule, Holder, is_truncated, read, same
-from ._tracking._slots import digest_of
-
-# The tensors that say what a module's values mean, and so must be its own.
-_MEANINGS = {
-    **dict.fromkeys(("mask_shape", "mask_row_start", "mask_columns"), "mask"),
-    "format": "quantization, group or choice of zero points",
-}
-
-
-def mask_of(arrays: Arrays) -> Mask:
-    shape, row_start, columns = arrays[:3]
-    return Mask.from_indices(shape[:2].tolist(), shape[2:].tolist(), row_start, columns)
+from ._tracking._slots import Slots, digest_of
 
 
 class FixedHolder(Holder):
     """Its mask never changes.
 
     Attributes:
-        meanings: What the buffers that `_MEANINGS` names must hold.
+        meanings: What the buffers must hold that say what the values mean.
     """
 
     needs_mask = True  # beside the values in a state dict
 
-    def __init__(self, mask: Mask) -> None:
+    def __init__(self, mask: Mask, format: Format) -> None:
         super().__init__()
-        self.mask = mask
+        self.mask, self.saved_format = mask, format
         self.meanings: dict[str, NDArray[Any]] = {
-            "mask_shape": np.array([*mask.shape, *mask.block], np.int64),
-            "mask_row_start": mask.row_start,
-            "mask_columns": mask.columns,
+            **dict(zip(INDEX_NAMES, Slots.bsr(mask).encode(), strict=True)),
+            FORMAT: format.array(),
         }
         self._digest: int | None = None
 
@@ -75,16 +63,23 @@ class FixedMaskModule(HeldModule):
     def _take_from_first_rank(self, group: Any) -> None:
         check_same_on_all_ranks(self._holder().digest(), self._home().device, group)
 
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        """Its holder's buffers are None in the state, and may have had other names."""
+        buffers = state["_buffers"].items()
+        state["_buffers"] = {key: x for key, x in buffers if x is not None or key == "bias"}
+        super().__setstate__(state)
+
     def _fitted(self, state: dict[str, Any], prefix: str) -> dict[str, Any]:
         holder = self._holder()
-        own = holder.buffers
+        own, upgraded = holder.buffers, upgrade(state, prefix, holder.saved_format)
+        state = state | upgraded
         saved = {key: state[prefix + key] for key in own if prefix + key in state}
         for key, tensor in saved.items():
-            if key in _MEANINGS and not same(read([tensor]), [holder.meanings[key]]):
-                raise InputError(
-                    f"{prefix}{key}: the values were saved with another {_MEANINGS[key]}"
-                )
-            if tensor.shape != own[key].shape:
+            if key == FORMAT:
+                holder.saved_format.check_same_values(tensor, prefix + key)
+            elif key in INDEX_NAMES and not same(read([tensor]), [holder.meanings[key]]):
+                raise InputError(f"{prefix}{key}: the values were saved with another mask")
+            elif tensor.shape != own[key].shape:
                 raise InputError(f"{prefix}{key} is {tensor.shape}, and not {own[key].shape}")
         missing = [prefix + key for key in own if key not in saved]
         first = next(iter(saved), "weight" if f"{prefix}weight" in state else None)
@@ -92,4 +87,4 @@ class FixedMaskModule(HeldModule):
             raise InputError(f"{prefix}{first} needs {', '.join(missing)} beside it")
         if saved:
             holder.load(read([*saved.values()]))
-        return {prefix + key: own[key] for key in saved}
+        return upgraded | {prefix + key: own[key] for key in saved}

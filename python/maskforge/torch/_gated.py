@@ -98,6 +98,7 @@ class GatedLinear(HasKernels, nn.Module):
 
     def _hold(self, both: BlockSparseLinear) -> None:
         both._sparsity.gate = self._gate
+        both._format()
         self.both = both
 
     def _stand_in(self, record: Record, *inputs: Any, **more: Any) -> Tensor:

@@ -12,7 +12,8 @@ from .._errors import InputError
 from .._layers import Layer, Request
 from .._mask import Mask
 from . import _ops
-from ._fixed import FixedHolder, mask_of
+from ._fixed import FixedHolder
+from ._format import Format, mask_of
 from ._operands import (
     PRODUCT_OPERANDS,
     _context,
@@ -34,7 +35,8 @@ class Groups(FixedHolder):
     """
 
     def __init__(self, parts: Sequence[Mask], gate: Gate | None) -> None:
-        super().__init__(stacked(parts))
+        format = Format.of(parts[0], gate, experts=len(parts) // (2 if gate else 1))
+        super().__init__(stacked(parts), format)
         self.parts, self.gate = parts, gate
         self.masks = [stacked(parts[i : i + 2]) for i in range(0, len(parts), 2)] if gate else parts
         self.rows, self.cols = self.masks[0].shape

@@ -12,15 +12,16 @@ from .._layers import Request
 from .._mask import Mask, checked_mask
 from .._matrix import matrix
 from . import _blocks, _changes, _fans
+from ._format import FORMAT, Format
 from ._operands import gradient_dtype, request_for
 from ._ops import linear
 from ._saved import fitted
 from ._sparsity import Sparsity
-from ._tracking import _optimizers
-from ._tracking._distributed import from_first_rank
+from ._tracking import _optimizers, _shards
+from ._tracking._distributed import from_first_rank, is_same_on_all_ranks
 from ._tracking._holder import HeldModule, Record, modules_with
 from ._tracking._optimizers import Optimizers
-from ._tracking._slots import SPARE, Slots, checked_capacity
+from ._tracking._slots import SPARE, Slots, checked_capacity, is_stored, places_of
 
 
 class BlockSparseLinear(HeldModule):
@@ -129,6 +130,8 @@ class BlockSparseLinear(HeldModule):
 
     def to_dense(self) -> Tensor:
         """W [out_features, in_features], with zeros outside the mask. Gradients flow through it."""
+        if torch.compiler.is_compiling():
+            return self._traced_matrix()
         slots = self._slots()
         if self.weight.shape != self._sparsity.values_shape or hasattr(self.weight, "device_mesh"):
             self._check_whole("read its matrix")
@@ -211,6 +214,25 @@ class BlockSparseLinear(HeldModule):
             self._slots()  # an average's values must be right before they are multiplied
         return self.weight * gates[:, None, None]
 
+    def _traced_matrix(self) -> Tensor:
+        """From the buffers, so that a graph follows the mask."""
+        values, indices = self._gated(), (self.weight_row_start, self.weight_columns)
+        height, width = values.shape[1:]
+        rows, cols = -(-self.out_features // height), -(-self.in_features // width)
+        places = torch.where(is_stored(*indices), places_of(*indices, cols), rows * cols)
+        tiles = values.new_zeros(rows * cols + 1, height, width).index_put((places,), values)
+        dense: Tensor = (
+            tiles[:-1].unflatten(0, (rows, cols)).transpose(1, 2).flatten(2).flatten(0, 1)
+        )
+        return dense[: self.out_features, : self.in_features]
+
+    def _whole_values(self) -> Tensor:
+        """With their gates, for reading. All ranks of a sharded layer must call it."""
+        if not self._sharded:
+            return self._gated()
+        values, gates = _shards.whole(self._shard_of("weight")), self._shard_of("weight_gates")
+        return values if gates is None else values * _shards.whole(gates)[:, None, None]
+
     def _open_gates(self) -> Tensor:
         return torch.from_numpy(self._slots().places != SPARE).to(self.weight)
 
@@ -267,10 +289,36 @@ class BlockSparseLinear(HeldModule):
         own.check_like_own(mask)
         _changes.rearrange(self, Slots(mask, places))
 
+    @torch.no_grad()
+    def _agree_before_sharding(self, shards: Any) -> None:
+        own, group, kind = self._reclaim(), _shards.group_of(shards), shards.device_mesh.device_type
+        if (
+            self.weight_gates is not None
+            or is_same_on_all_ranks(own.digest(), kind, group)
+            or not is_same_on_all_ranks(own.capacity, kind, group)
+        ):
+            return
+        places, mask = from_first_rank((own.slots.places, own.mask), torch.device(kind), group)
+        own.check_like_own(mask)
+        own.take(Slots(mask, places))
+        if not self.weight.is_meta:
+            values = self.weight.to(kind, copy=True)
+            torch.distributed.broadcast(values, torch.distributed.get_global_rank(group, 0), group)
+            _shards.local(shards).copy_(_shards.local(_shards.shard_like(values, shards)))
+
     def _save_to_state_dict(self, *arguments: Any, **options: Any) -> None:
         self._sparsity.copies.settle()
         self._current().check_written()
+        self._format()
         super()._save_to_state_dict(*arguments, **options)
+
+    def _format(self) -> Tensor | None:
+        """Tells other readers of a gate. It is written anew, as an average may round it."""
+        if (gate := self._sparsity.gate) is None:
+            return None
+        numbers = torch.from_numpy(Format.of(self._sparsity.mask, gate).array())
+        self._buffers[FORMAT] = numbers = numbers.to(self.weight_columns.device)
+        return numbers
 
     def _fitted(self, state: dict[str, Any], prefix: str) -> dict[str, Any]:
         try:

@@ -1,6 +1,6 @@
 """A mixture of experts: routing, dispatch, gated experts and the weighted sum."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
@@ -31,6 +31,37 @@ class _Reorder(torch.autograd.Function):
         if ctx.copies > 1:
             rows = rows.unflatten(0, (rows.shape[0] // ctx.copies, ctx.copies)).sum(1)
         return rows, None, None, None
+
+
+def without_nobodies(weights: Tensor, experts: Tensor, count: int) -> tuple[Tensor, Tensor]:
+    """A number that is no expert's gets no weight, and sorts after all runs."""
+    experts = experts.long()
+    is_nobody = (experts < 0) | (experts >= count)
+    return weights.masked_fill(is_nobody, 0), experts.masked_fill(is_nobody, count)
+
+
+def mix(
+    input: Tensor,
+    weights: Tensor,
+    experts: Tensor,
+    count: int,
+    compute: Callable[[Tensor, Tensor, Tensor], Tensor],
+) -> Tensor:
+    """Sorts tokens into runs by expert, and sums each token's outputs by weight.
+
+    `compute` takes the rows, the runs' ends, and each row's expert.
+    """
+    ordered, order = experts.flatten().int().sort(stable=True)
+    inverse = torch.empty_like(order).scatter_(
+        0, order, torch.arange(len(order), device=order.device)
+    )
+    numbers = torch.arange(count, dtype=torch.int32, device=input.device)
+    ends = torch.searchsorted(ordered, numbers, right=True, out_int32=True)
+
+    rows = _Reorder.apply(input.reshape(-1, input.shape[-1]), order, inverse, experts.shape[-1])
+    outputs: Tensor = _Reorder.apply(compute(rows, ends, ordered), inverse, order, 1)
+    outputs = outputs.view(*experts.shape, outputs.shape[-1])
+    return (outputs * weights.to(outputs.dtype)[..., None]).sum(-2, dtype=outputs.dtype)
 
 
 class MoE(nn.Module):
@@ -114,25 +145,16 @@ class MoE(nn.Module):
             raise InputError(
                 f"the routing is (weights, experts), but its experts are {experts.dtype}"
             )
-        count, copies = self.down.experts, experts.shape[-1]
+        count = self.down.experts
         if routing is not None:
-            experts = experts.long()
-            is_nobody = (experts < 0) | (experts >= count)
-            weights = weights.masked_fill(is_nobody, 0)
-            experts = experts.masked_fill(is_nobody, count)
-        choices = experts.flatten().int()
-        ordered, order = choices.sort(stable=True)
-        inverse = torch.empty_like(order).scatter_(
-            0, order, torch.arange(len(order), device=order.device)
+            weights, experts = without_nobodies(weights, experts, count)
+        return mix(
+            input,
+            weights,
+            experts,
+            count,
+            lambda x, ends, _: self.down(self.gate_up(x, ends), ends),
         )
-        numbers = torch.arange(count, dtype=torch.int32, device=input.device)
-        ends = torch.searchsorted(ordered, numbers, right=True, out_int32=True)
-
-        rows = _Reorder.apply(input.reshape(-1, input.shape[-1]), order, inverse, copies)
-        rows = self.down(self.gate_up(rows, ends), ends)
-        outputs: Tensor = _Reorder.apply(rows, inverse, order, 1)
-        outputs = outputs.view(*experts.shape, input.shape[-1])
-        return (outputs * weights.to(outputs.dtype)[..., None]).sum(-2, dtype=outputs.dtype)
 
     def refresh(self) -> None:
         """Has the experts' kernels give way to the database's latest winners."""

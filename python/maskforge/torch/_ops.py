@@ -16,10 +16,11 @@ from torch import Tensor
 from torch.autograd import forward_ad
 
 from .._errors import InputError
+from . import _blocks
 from ._operands import refuse_tangents
 from ._sparsity import Sparsity
 from ._tracking._epochs import refuse_backward
-from ._tracking._graphs import is_traced
+from ._tracking._graphs import exports_to_onnx, is_traced
 
 _library = torch.library.Library("maskforge", "DEF")
 _ops = torch.ops.maskforge
@@ -262,6 +263,10 @@ def linear(layer: Any, x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor
         if bias.dtype != x.dtype and torch.is_autocast_enabled("cuda" if x.is_cuda else "cpu"):
             bias = bias.to(x.dtype)
     if is_traced(x):
+        if exports_to_onnx():
+            slots = layer._sparsity.slots
+            dense = _blocks.scatter(slots.in_bsr_order(weight), slots.mask)
+            return torch.nn.functional.linear(x, dense, bias)
         values, stored = traced_operands(layer, x, weight)
         y: Tensor = _ops.linear(x, values, bias, stored, layer.out_features)
     elif torch.is_grad_enabled():

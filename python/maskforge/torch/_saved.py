@@ -6,16 +6,13 @@ from torch import Tensor
 
 from .._errors import InputError
 from . import _blocks, _changes
+from ._format import COMPANIONS, INDEX_SUFFIXES
 from ._sparsity import Sparsity
 from ._tracking._holder import read
 from ._tracking._slots import Move, Slots
 
 if TYPE_CHECKING:
     from ._layer import BlockSparseLinear
-
-_INDEX_SUFFIXES = ("_shape", "_row_start", "_columns")
-# What goes with a layer's values, by the end of its name.
-COMPANIONS = (*_INDEX_SUFFIXES, "_gates")
 
 
 def is_conv1d(kind: type) -> bool:
@@ -26,10 +23,10 @@ def is_conv1d(kind: type) -> bool:
 def saved_slots(state: Any, name: str) -> Slots:
     """Of the values that a state dict has under `name`."""
     values, gates = state[name], state.get(f"{name}_gates")
-    for suffix in _INDEX_SUFFIXES:
+    for suffix in INDEX_SUFFIXES:
         if name + suffix not in state:
             raise InputError(f"the values mean nothing without {name}{suffix}, which is missing")
-    indices = [state[name + suffix] for suffix in _INDEX_SUFFIXES]
+    indices = [state[name + suffix] for suffix in INDEX_SUFFIXES]
     if values.dim() != 3:
         raise InputError("the values need 3 dimensions")
     if any(each is not None and each.shape != values.shape[:1] for each in (indices[-1], gates)):
@@ -81,6 +78,8 @@ def fitted(layer: "BlockSparseLinear", state: dict[str, Any], name: str) -> dict
         if any(name + suffix in state for suffix in COMPANIONS):
             raise InputError("its mask or gates cannot be loaded without it")
         return {}
+    if f"{name}_codes" in state:
+        raise InputError("it is quantized; maskforge.torch.load swaps such layers")
     values, gates = state[name], state.get(f"{name}_gates")
     if values.dim() == 2:
         values, saved = _of_dense(layer, values)
@@ -109,4 +108,4 @@ def fitted(layer: "BlockSparseLinear", state: dict[str, Any], name: str) -> dict
         values, gates = move.copy(values), None if gates is None else move.copy(gates)
     sparsity.write()
     indices = {name.removesuffix("weight") + key: own for key, own in sparsity.buffers.items()}
-    return {name: values, f"{name}_gates": gates, **indices}
+    return {name: values, f"{name}_gates": gates, f"{name}_format": layer._format(), **indices}

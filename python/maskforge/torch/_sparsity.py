@@ -12,6 +12,7 @@ from torch import Tensor, nn
 from .._errors import InputError
 from .._layers import Layer, Request
 from .._mask import Mask
+from ._format import INDEX_NAMES
 from ._frozen import Frozen
 from ._operands import (
     PRODUCT_OPERANDS,
@@ -36,8 +37,6 @@ from ._tracking._slots import Move, Slots
 from ._tracking._stale import FormerValues
 from ._tracking._writes import Snapshot
 from ._tracking._writes import address as address_of
-
-INDEX_NAMES = ("weight_shape", "weight_row_start", "weight_columns")
 
 
 def run_weight_gradient(
@@ -182,10 +181,15 @@ class Sparsity(Holder):
         """Those of all tied layers that have an item for each slot, with a new block's value."""
         found: dict[nn.Parameter, float] = {}
         for layer in self.modules:
-            found[layer.weight] = 0
+            found[layer.weight] = found[layer._shard_of("weight")] = 0
             if layer.weight_gates is not None:
-                found[layer.weight_gates] = 1
+                found[layer.weight_gates] = found[layer._shard_of("weight_gates")] = 1
         return found
+
+    @property
+    def is_flattened(self) -> bool:
+        """By the first FSDP, whose shards are no runs of slots."""
+        return self.is_sharded and not any(layer._sharded for layer in self.modules)
 
     def take(self, slots: Slots) -> None:
         """Has kernels, buffers and gradients follow. The caller moves or loads the values."""
@@ -203,7 +207,7 @@ class Sparsity(Holder):
         self.epoch.advance()
         self.drop_packed()
         move = Move(old, slots)
-        for parameter in [] if self.is_sharded else self.parameters():
+        for parameter in [] if self.is_flattened else self.parameters():
             if parameter.is_leaf and parameter.grad is not None:
                 parameter.grad = move(parameter.grad) if slots.capacity == old.capacity else None
         if len(self.buffers[INDEX_NAMES[-1]]) == slots.capacity:

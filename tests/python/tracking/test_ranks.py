@@ -85,7 +85,7 @@ def sharded(rank, folder):
 
     mesh = dist.device_mesh.init_device_mesh("cpu", (2,))
     with pytest.raises(InputError, match="ranks have different masks"):
-        fully_shard(new_model(rank), mesh=mesh)
+        fully_shard(mft.GroupedLinear([mask(rank)]), mesh=mesh)
     model, resumed, alone = new_model(0), new_model(1), new_model(0)
     for each in (model, alone):
         each[0].set_mask(mask(3))
@@ -96,11 +96,9 @@ def sharded(rank, folder):
     dcp.load(state, checkpoint_id=folder / "sharded")
     set_model_state_dict(resumed, state)
     assert_gradients_are_averaged(resumed, resumed, alone, rank)
-    for call in (mft.freeze, mft.densify, lambda each: mft.prune(each, 0.25)):
+    for call in (mft.freeze, mft.densify):
         with pytest.raises(InputError, match="sharded"):
             call(model)
-    with pytest.raises(InputError, match="sharded"):
-        mft.save(model, folder / "m.safetensors")
 
 
 def test_values_of_different_masks_never_mix(tmp_path):

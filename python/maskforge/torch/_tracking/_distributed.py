@@ -1,6 +1,7 @@
 """Keeping masks equal on all the ranks that train one model."""
 
 import functools
+import importlib
 from collections.abc import Sequence
 from typing import Any
 
@@ -37,6 +38,10 @@ def _extremes(digest: int, device: torch.device | str, group: Any) -> Tensor:
 def _check_equal(extremes: Tensor, remedy: str) -> None:
     if extremes.sum() != 0:
         raise InputError(f"the ranks have different masks, so their values cannot mix; {remedy}")
+
+
+def is_same_on_all_ranks(digest: int, device: torch.device | str, group: Any) -> bool:
+    return bool(_extremes(digest, device, group).sum() == 0)
 
 
 def check_same_on_all_ranks(digest: int, device: torch.device | str, group: Any) -> None:
@@ -107,6 +112,8 @@ def _on_wrap(parent: Any, name: str, child: nn.Module | None) -> None:
         return
     if name == "module" and isinstance(parent, nn.parallel.DistributedDataParallel):
         _replicate(parent, child)
+    elif name == "model" and hasattr(type(parent), "inject_adapter") and _held(child):
+        importlib.import_module("...peft", __package__)
     elif name == "_fsdp_wrapped_module":
         for module in _held(child).values():
             shard(module, parent.compute_device, [parent.process_group])

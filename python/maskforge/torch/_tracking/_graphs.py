@@ -1,6 +1,8 @@
 """Living with what records operations: tracers, and CUDA graphs."""
 
 import functools
+import sys
+import warnings
 from collections.abc import Callable, Hashable
 from concurrent.futures import ThreadPoolExecutor
 from typing import Any, TypeVar
@@ -77,6 +79,19 @@ _is_exporting._dynamo_marked_constant = True  # type: ignore[attr-defined]
 def is_compiling_in_process() -> bool:
     """Whether `torch.compile` is tracing, and not `torch.export`, whose program may leave it."""
     return torch.compiler.is_dynamo_compiling() and not _is_exporting()
+
+
+def exports_to_onnx() -> bool:
+    """ONNX has no block-sparse product, so a layer must then trace as a dense one."""
+    if torch.compiler.is_dynamo_compiling() or "torch.onnx" not in sys.modules:
+        return False
+    if not torch.onnx.is_in_onnx_export():
+        return False
+    warnings.warn(
+        "the ONNX model has the dense equivalent of each maskforge layer, and so not its speed",
+        stacklevel=1,
+    )
+    return True
 
 
 def is_capturing() -> bool:

@@ -7,7 +7,7 @@ any write.
 
 import secrets
 import weakref
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any, ClassVar, TypeVar
 
 import numpy as np
@@ -18,7 +18,7 @@ from torch import Tensor, nn
 from ..._errors import Error, InputError
 from ..._layers import HasKernels, Layer, Request
 from ..._mask import Mask
-from . import _distributed, _graphs
+from . import _distributed, _graphs, _shards
 from ._writes import STAMP, Snapshot, address, is_marked, note_change, stamp
 
 Arrays = Sequence[NDArray[Any]]
@@ -92,7 +92,7 @@ class Holder:
     def __init__(self) -> None:
         self.modules: weakref.WeakSet[Any] = weakref.WeakSet()
         self.buffers: dict[str, Tensor] = {}
-        self.group: Any = None  # of the DistributedDataParallel that holds the modules
+        self.group: Any = None  # of the DistributedDataParallel or FSDP2 that has the modules
         self.is_sharded = self.is_copy = False
         self._kernels: dict[tuple[Any, ...], Any] = {}
         self.watched: list[tuple[str, Tensor, torch.UntypedStorage, dict[str, Any], int]] = []
@@ -206,7 +206,7 @@ class Holder:
         for module in () if self.is_sharded else self.modules:
             if "weight" in module._parameters:
                 snapshot.add_weight(module._parameters)
-            elif hasattr(module, "weight"):  # it is computed
+            elif "weight" not in module._buffers:  # it is computed
                 return False
         return True
 
@@ -286,6 +286,7 @@ class HeldModule(HasKernels, nn.Module):
     in_features: int
     out_features: int
     weight: nn.Parameter
+    _sharded: Mapping[str, nn.Parameter] = {}  # FSDP2's parameters, by their names
 
     def extra_repr(self) -> str:
         mask = self._current().mask
@@ -378,6 +379,16 @@ class HeldModule(HasKernels, nn.Module):
         if self._holder().is_sharded:
             raise InputError(f"the layer is sharded among ranks; {action} before sharding it")
 
+    def _check_changeable(self) -> None:
+        """FSDP2 shards values by slot, so masks can change. Its predecessor flattens them."""
+        if not self._sharded:
+            self._check_whole("change its mask")
+
+    def _shard_of(self, name: str) -> Any:
+        """The parameter that optimisers see, also while FSDP2 has a gathered one in its place."""
+        present = getattr(self, name)
+        return present if _shards.is_sharded(present) else self._sharded.get(name, present)
+
     def _moved(self) -> None:
         """Its values have new memory."""
         self._holder().place(self._home().device)
@@ -386,6 +397,9 @@ class HeldModule(HasKernels, nn.Module):
     def _take_from_first_rank(self, group: Any) -> None:
         """Adopts or checks that rank's mask, whose values are about to arrive."""
         raise NotImplementedError
+
+    def _agree_before_sharding(self, shards: Tensor) -> None:
+        """If it can, gives ranks with different masks the first one's, with its values."""
 
     def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> Any:
         holder, before = self._reclaim(), self._home().detach()
@@ -404,9 +418,13 @@ class HeldModule(HasKernels, nn.Module):
         return self
 
     def __setattr__(self, name: str, value: Any) -> None:
-        if name == "weight" and hasattr(value, "device_mesh") and not self._holder().is_sharded:
-            mesh = value.device_mesh
-            _distributed.shard(self, mesh.device_type, mesh.get_all_groups())
+        if name in ("weight", "weight_gates") and _shards.is_sharded(value):
+            if not self._holder().is_sharded:
+                self._agree_before_sharding(value)
+                mesh = value.device_mesh
+                _distributed.shard(self, mesh.device_type, mesh.get_all_groups())
+                self._holder().group = _shards.group_of(value)
+            vars(self).setdefault("_sharded", {})[name] = value
         super().__setattr__(name, value)
         if name == "weight" and "_token" in vars(self) and not self._holder().is_sharded:
             self._note_home()

@@ -93,10 +93,12 @@ def _hook(optimizer: Optimizer, training: _Training) -> None:
         training.is_hooked = True
 
 
-def note_replaced(weight: nn.Parameter, name: str, successor: nn.Module) -> None:
+def note_replaced(
+    weight: nn.Parameter, name: str, successor: nn.Module, attribute: str = "weight"
+) -> None:
     """An optimiser that goes on with the old weight would leave the new one untrained."""
     weight.grad = None
-    _replaced[weight] = name, weakref.ref(successor)
+    _replaced[weight] = name, weakref.ref(successor), attribute
     for training in _trainings.values():
         training.parameters = []
 
@@ -104,8 +106,8 @@ def note_replaced(weight: nn.Parameter, name: str, successor: nn.Module) -> None
 def _replaced_among(parameters: list[Tensor], own: set[int]) -> str | None:
     for parameter in parameters:
         if parameter.grad is None and parameter in _replaced:
-            name, successor = _replaced[parameter]
-            weight = getattr(successor(), "weight", None)
+            name, successor, attribute = _replaced[parameter]
+            weight = getattr(successor(), attribute, None)
             if weight is not None and weight.requires_grad and id(weight) not in own:
                 return str(name)
     return None
@@ -213,7 +215,7 @@ def follow(sparsity: Sparsity, optimizers: Iterable[Optimizer]) -> None:
             continue
         _notice_writes(optimizer)
         old = _slots_of_state(optimizer, sparsity)
-        if old != sparsity.slots and not sparsity.is_sharded:
+        if old != sparsity.slots and not sparsity.is_flattened:
             move = Move(old, sparsity.slots)
             if _can_follow(optimizer, sparsity, move):
                 starts = _starts(optimizer, sparsity)

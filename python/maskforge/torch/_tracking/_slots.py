@@ -14,6 +14,7 @@ from torch import Tensor
 from ... import _native
 from ..._errors import InputError
 from ..._mask import Mask, grid_of
+from . import _shards
 
 SPARE = -1
 
@@ -145,6 +146,8 @@ class Move:
 
     def __call__(self, items: Tensor, start: float = 0) -> Tensor:
         """In place, unless the capacity changes. New blocks get `start`, and spare slots zero."""
+        if _shards.is_sharded(items):
+            return self._of_shards(items, start)
         device = items.device
         if device not in self._indices:
             self._indices[device] = [
@@ -157,6 +160,22 @@ class Move:
                 result = items.new_empty((self.new.capacity, *items.shape[1:]))
             result.index_copy_(0, target, items.index_select(0, source))
             return result.index_fill_(0, fresh, start).index_fill_(0, spare, 0)
+
+    @torch.no_grad()
+    def _of_shards(self, items: Tensor, start: float) -> Tensor:
+        """The ranks talk only if a block moves, which no change of mask makes it do."""
+        source, _, fresh, spare = self._host
+        if len(source):
+            moved = self(_shards.whole(items).clone(), start)
+            _shards.local(items).copy_(_shards.local(_shards.shard_like(moved, items)))
+            return items
+        for slots, value in ((fresh, start), (spare, 0)):
+            chosen = torch.from_numpy(np.isin(np.arange(len(items)), slots)).to(items.device)
+            chosen = chosen.view(-1, *[1] * (items.dim() - 1)).expand(items.shape)
+            _shards.local(items).masked_fill_(
+                _shards.local(_shards.shard_like(chosen, items)), value
+            )
+        return items
 
     def copy(self, items: Tensor, start: float = 0) -> Tensor:
         """In new memory."""

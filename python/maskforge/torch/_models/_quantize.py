@@ -1,0 +1,118 @@
+"""`quantize`: swapping a model's sparse and dense layers for quantized ones."""
+
+import functools
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+
+from ..._errors import InputError
+from ..._mask import Mask, grid_of
+from ..._quantized import Quantization, _settings_of
+from .._composites._experts import DenseExperts
+from .._composites._quantized import QuantizedExperts
+from .._experts import GroupedLinear
+from .._layer import BlockSparseLinear
+from .._quantized import QuantizedLinear
+from ._selection import select
+from ._sparsify import Report
+from ._swaps import check_not_wrapped, finish_swaps, has_hooks
+from ._ties import Tie, adapter_obstacle, all_ties, parent_of
+
+_DENSE_BLOCK = 128
+
+
+def full_mask(shape: Sequence[int], block: tuple[int, int] | None = None) -> Mask:
+    """By default in blocks that the fast kernels take."""
+    rows, cols = shape
+    block = block or (
+        min(_DENSE_BLOCK, -(-rows // 32) * 32),
+        min(_DENSE_BLOCK, -(-cols // 32) * 32),
+    )
+    return Mask.from_grid(np.ones(grid_of((rows, cols), block), bool), block, (rows, cols))
+
+
+def sparse_ties(model: nn.Module) -> list[Tie]:
+    """Those of the layers that are block-sparse already."""
+    ties: dict[Any, Tie] = {}
+    for name, layer in model.named_modules(remove_duplicate=False):
+        if name and isinstance(layer, BlockSparseLinear | GroupedLinear):
+            tie = ties.setdefault(layer._holder(), Tie({}))
+            tie.modules[name] = layer
+            if layer._holder().is_sharded:
+                tie.obstacle = "it is sharded"
+            elif has_hooks(layer) or "weight" not in layer._parameters:
+                tie.obstacle = "it has hooks or a parametrisation, which would be lost"
+            tie.obstacle = tie.obstacle or adapter_obstacle(parent_of(model, name))
+    return [*ties.values()]
+
+
+def _obstacle(tie: Tie) -> str | None:
+    if len(set(tie.modules.values())) > 1:
+        return "its weight is shared by several layers"
+    return "it is float64" if tie.first.weight.dtype is torch.float64 else None
+
+
+def _quantized(tie: Tie, make: Callable[..., QuantizedLinear]) -> tuple[nn.Module, Mask]:
+    """With its mask, or that of its first matrix."""
+    layer = tie.first
+    if isinstance(layer, GroupedLinear | DenseExperts):
+        shape = layer.out_features, layer.in_features
+        weights: Tensor = layer.to_dense().reshape(-1, *shape)
+        full = full_mask(shape)
+        masks = layer.masks if isinstance(layer, GroupedLinear) else [full] * len(weights)
+        masks = [full if mask.density == 1 else mask for mask in masks]
+        return QuantizedExperts([*map(make, weights, masks)], layer), masks[0]
+    if isinstance(layer, BlockSparseLinear):
+        made = make(layer.to_dense(), layer.mask, layer.bias)
+        made._dense_class = layer._dense_class
+    else:
+        made = make(tie.matrix, full_mask(tie.matrix.shape), layer.bias)
+        made._dense_class = type(layer)
+    return made, made.mask
+
+
+@torch.no_grad()
+def quantize(
+    model: nn.Module,
+    quantization: Quantization,
+    *,
+    group: int = 128,
+    zero_points: bool = False,
+    include: str | Sequence[str] = "*",
+    exclude: str | Sequence[str] = (),
+) -> Report:
+    """Swaps the model's sparse and dense layers and experts for quantized ones, in place.
+
+    It rounds to nearest, and keeps each mask. What `sparsify` would leave dense stays as it is.
+
+    Args:
+        group, zero_points: As for `maskforge.quantize`.
+        include, exclude: As for `sparsify`.
+    """
+    _settings_of(quantization, group, bool(zero_points))
+    if isinstance(model, nn.Linear | BlockSparseLinear | GroupedLinear):
+        raise InputError("a layer cannot be swapped for itself; see QuantizedLinear.from_dense")
+    check_not_wrapped(model)
+    ties = [*sparse_ties(model), *all_ties(model)]
+    select(model, ties, include, exclude, is_lossy=True)
+    for tie in ties:
+        tie.obstacle = tie.obstacle or _obstacle(tie)
+        if not tie.obstacle and not tie.first.weight.isfinite().all():
+            raise InputError(f"{next(iter(tie.modules))} has weights that are not finite")
+
+    report = Report(
+        {}, {name: tie.obstacle for tie in ties if tie.obstacle for name in tie.modules}
+    )
+    make = functools.partial(
+        QuantizedLinear.from_dense, quantization=quantization, group=group, zero_points=zero_points
+    )
+    for tie in ties:
+        if not tie.obstacle:
+            made, mask = _quantized(tie, make)
+            report.converted.update(dict.fromkeys(tie.modules, mask))
+            tie.swap(model, {tie.first: made})
+    finish_swaps(model)
+    return report

@@ -1,0 +1,71 @@
+"""What every swap of a model's layers has to mind."""
+
+import sys
+from typing import Any
+
+from torch import nn
+
+from ..._errors import InputError
+from .._tracking._holder import HeldModule
+from ._readers import update_views
+
+# These read their layers' weights as matrices on a fast path, unless the attribute is false.
+_FAST_PATHS = (
+    (nn.TransformerEncoderLayer, "activation_relu_or_gelu"),
+    (nn.TransformerEncoder, "use_nested_tensor"),
+)
+
+
+def replace(model: nn.Module, name: str, module: nn.Module) -> None:
+    parent, _, attribute = name.rpartition(".")
+    setattr(model.get_submodule(parent), attribute, module)
+
+
+def has_hooks(module: Any) -> bool:
+    hooks = [own for name, own in vars(module).items() if name.endswith("_hooks")]
+    if (weight := getattr(module, "weight", None)) is not None:
+        hooks += [weight._backward_hooks, weight._post_accumulate_grad_hooks]
+    return any(hooks) or "forward" in vars(module)
+
+
+def has_held_layers(model: nn.Module) -> bool:
+    return any(isinstance(each, HeldModule) for each in model.modules())
+
+
+def check_not_wrapped(model: nn.Module) -> None:
+    if any(isinstance(each, nn.parallel.DistributedDataParallel) for each in model.modules()):
+        raise InputError(
+            "DistributedDataParallel would keep the old weights; swap layers before wrapping"
+        )
+
+
+def _update_fast_paths(model: nn.Module) -> None:
+    for module in model.modules():
+        for kind, switch in _FAST_PATHS:
+            if not isinstance(module, kind):
+                continue
+            own = vars(module)
+            if has_held_layers(module):
+                own.setdefault("_maskforge_fast_path", own[switch])
+                own[switch] = False
+            else:
+                own[switch] = own.pop("_maskforge_fast_path", own[switch])
+
+
+def uses(model: nn.Module, library: str) -> bool:
+    kinds = {type(each) for each in model.modules()} if library in sys.modules else ()
+    return any(base.__module__.startswith(f"{library}.") for kind in kinds for base in kind.__mro__)
+
+
+def finish_swaps(model: nn.Module) -> None:
+    """Brings the modules around the layers up to date."""
+    _update_fast_paths(model)
+    update_views(model)
+    if uses(model, "transformers"):
+        from ...transformers import name_format
+
+        name_format(model)
+    if uses(model, "peft"):
+        from ...peft import update_adapters
+
+        update_adapters(model)
