@@ -43,6 +43,12 @@ def in_new_process(load, file, x):
     return torch.load(file.with_suffix(".pt"))
 
 
+def test_a_model_is_exported_beside_its_like():
+    models = [new_model(), new_model()]
+    for model in models:
+        torch.testing.assert_close(torch.export.export(model, (X,)).module()(X), model(X))
+
+
 def test_onnx_gets_the_dense_equivalent(tmp_path):
     pytest.importorskip("onnxscript")
     runtime = pytest.importorskip("onnxruntime")

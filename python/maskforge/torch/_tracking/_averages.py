@@ -197,7 +197,7 @@ class Copies:
             return
         if (weight := weight_of(own)) is None:
             del self.waiting[self._own]
-        elif stamp(weight) != sample.stamp:
+        elif type(weight) is Tensor and stamp(weight) != sample.stamp:  # an export fakes it
             self._follow(own, has_new_buffers=False)
 
     def is_update(self, values: Tensor, slots: Slots) -> bool:
