@@ -14,6 +14,7 @@ from torch import Tensor, nn
 
 from ._errors import InputError
 from .torch import _blocks
+from .torch._composites._base import Composite
 from .torch._composites._quantized import matrices_of_experts
 from .torch._layer import BlockSparseLinear
 from .torch._models._convert import swap_back
@@ -188,6 +189,18 @@ def _names_of_layers(model: Any) -> set[str]:
     }
 
 
+def _check_parameters(model: nn.Module, config: Any) -> None:
+    """PEFT passes over a parameter that it does not find."""
+    for path, module in model.named_modules():
+        for source in module._sources.values() if isinstance(module, Composite) else ():
+            name = f".{path}.{source.weight}"
+            if any(name.endswith(f".{each}") for each in config.target_parameters or ()):
+                raise InputError(
+                    f"{name[1:]} is converted, and takes no adapter; leave it out of the targets, "
+                    "or exclude it from sparsify and quantize"
+                )
+
+
 def _watch_injections() -> None:
     """PEFT takes other kinds of layer only through each config, so this tells each of ours."""
     kind: Any = lora.LoraModel
@@ -196,15 +209,17 @@ def _watch_injections() -> None:
     @functools.wraps(inject)
     def inject_adapter(
         tuner: Any, model: Any, adapter_name: str, *others: Any, **options: Any
-    ) -> Any:
+    ) -> None:
+        config = tuner.peft_config[adapter_name]
+        _check_parameters(model, config)
         if any(isinstance(each, _LAYERS) for each in model.modules()):
-            config = tuner.peft_config[adapter_name]
             known = config._custom_modules or {}
             config._register_custom_module(dict.fromkeys(_LAYERS, LoraLinear) | known)
             if str(config.target_modules).lower() == "all-linear":
                 _maybe_include_all_linear_layers(config, model)
                 config.target_modules |= _names_of_layers(model)
-        return inject(tuner, model, adapter_name, *others, **options)
+        inject(tuner, model, adapter_name, *others, **options)
+        _check_parameters(model, config)  # it turns some modules' names into experts' parameters
 
     kind.inject_adapter = inject_adapter
 

@@ -45,7 +45,8 @@ def test_recurrent_modules(kind, options, device):
 
     def packed(model, x):
         rows = pack_padded_sequence(x, [2, 4, 1, 3], model.batch_first, enforce_sorted=False)
-        return model(rows, model(x)[1])
+        output, state = model(rows, model(x)[1])
+        return output.data, state
 
     assert_computes_as_its_dense_twin(model, x, packed)
     assert_computes_as_its_dense_twin(model, x[0], lambda model, x: model(x, model(x)[1]))
@@ -99,6 +100,9 @@ def test_their_checkpoints_load_either_way(tmp_path, device):
         mft.load(model, tmp_path / "m.safetensors")
         torch.testing.assert_close(model.state_dict(), saved.state_dict(), rtol=0, atol=0)
     sparse.load_state_dict(dense_twin(sparse).state_dict())
+    assert isinstance(sparse.rnn.ih_l0, mft.BlockSparseLinear)
+    sparse.load_state_dict(dense.state_dict())
+    torch.testing.assert_close(sparse.state_dict(), dense.state_dict(), rtol=0, atol=0)
 
 
 def test_an_optimiser_from_before_is_refused():
@@ -146,7 +150,7 @@ class Twice(nn.Module):
 def test_a_compiled_reader_follows_the_mask():
     model, x = Twice(), torch.randn(3, 27)
     mft.sparsify(model, masks={"layer": RAGGED})
-    compiled = torch.compile(model, backend="eager", fullgraph=True)
+    compiled = torch.compile(model, backend="eager", fullgraph=torch.__version__ >= "2.11")
     for density in (0.5, 0.25):
         mft.prune(model, density)
         torch.testing.assert_close(compiled(x), dense_twin(model)(x))

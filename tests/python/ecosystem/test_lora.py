@@ -9,6 +9,7 @@ import maskforge.torch as mft
 from maskforge import InputError
 from support import dense_twin, elements, on_each_device
 
+pytest.importorskip("torch", "2.5", reason="transformers needs it")
 peft = pytest.importorskip("peft")
 from architectures import BLOCK, TOKENS, auto_class, new_model, output  # noqa: E402
 
@@ -83,6 +84,12 @@ def test_what_needs_a_dense_weight_is_refused(options):
     CHANGES["sparse"](model := new_model("llama"))
     with pytest.raises(InputError, match="dense weight"):
         with_lora(model, **options)
+
+
+def test_an_adapter_for_converted_experts_is_refused():
+    CHANGES["sparse"](model := new_model("qwen3_moe"))
+    with pytest.raises(InputError, match="experts.down_proj is converted"):
+        with_lora(model, ["q_proj"], target_parameters=["experts.down_proj"])
 
 
 def test_a_layer_under_dora_stays_dense():

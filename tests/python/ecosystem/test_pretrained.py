@@ -13,6 +13,7 @@ import maskforge.torch as mft
 from maskforge import InputError, patterns
 from support import dense_twin
 
+pytest.importorskip("torch", "2.5", reason="transformers needs it")
 transformers = pytest.importorskip("transformers")
 from architectures import BLOCK, TOKENS, auto_class, new_model, output  # noqa: E402
 
@@ -143,6 +144,14 @@ def test_what_does_not_fit_is_refused(tmp_path):
     mft.save(torch.nn.Sequential(torch.nn.Linear(2, 2)), tmp_path / "plain.safetensors")
     with pytest.raises(InputError, match="table is on the meta device"):
         mft.load(model, tmp_path / "plain.safetensors")
+
+
+def test_transformers_alone_refuses_sparse_experts(tmp_path):
+    saved = sparse_model("mixtral", include="*.experts")
+    del saved.config.quantization_config
+    saved.save_pretrained(tmp_path)
+    with pytest.raises(RuntimeError, match="mismatched"):
+        from_pretrained(tmp_path)
 
 
 def test_a_database_beside_the_model_serves_only_on_request(tmp_path):

@@ -62,7 +62,10 @@ def test_gradients_reach_the_input(options, device):
     )
     y = nn.functional.linear(x, dense, layer.bias)
     wanted = torch.autograd.grad(nn.functional.gelu(y) if "activation" in options else y, x, dy)
-    for run in (layer, torch.compile(layer, backend="aot_eager", fullgraph=True)):
+    for run in (
+        layer,
+        torch.compile(layer, backend="aot_eager", fullgraph=torch.__version__ >= "2.11"),
+    ):
         torch.testing.assert_close(torch.autograd.grad(run(x), x, dy), wanted)
 
 

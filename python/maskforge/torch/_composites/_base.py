@@ -25,10 +25,16 @@ def linear_of(weight: nn.Parameter) -> nn.Linear:
     return layer
 
 
+def _has(state: dict[str, Any], name: str) -> bool:
+    """Open experts keep an empty tensor under such a name."""
+    return name in state and state[name].numel() > 0
+
+
 def rename(state: dict[str, Any], prefix: str, sources: Mapping[str, Source]) -> None:
     """Gives a closed module's entries the names of an open one's."""
     for name, source in sources.items():
-        if (weight := state.get(prefix + source.weight)) is not None:
+        if _has(state, prefix + source.weight):
+            weight = state[prefix + source.weight]
             own = weight if source.third is None else weight.chunk(3)[source.third]
             state[f"{prefix}{name}.weight"] = own
         if source.bias and prefix + source.bias in state:
@@ -79,6 +85,7 @@ class Composite(nn.Module):
             if source.bias:
                 self._parameters[source.bias] = part.bias
         for key, (weight, *others) in stacks.items():
+            self._buffers.pop(key, None)
             if others:
                 weight = nn.Parameter(torch.cat([weight, *others]).detach(), weight.requires_grad)
             self._parameters[key] = weight
@@ -92,5 +99,20 @@ class Composite(nn.Module):
         """Drops what refers to the former parameters."""
 
     def _load_from_state_dict(self, state: dict[str, Any], prefix: str, *others: Any) -> None:
-        rename(state, prefix, self._sources)
+        """It closes again for a closed module's entries, unless they are zero outside its masks."""
+        from .._models._convert import swap_back, swapped_layers
+        from .._models._restore import fits
+
+        if any(_has(state, prefix + source.weight) for source in self._sources.values()):
+            rename(own := dict(state), prefix, self._sources)
+            layers = swapped_layers(self)
+            saved = {k: x for k, x in layers.items() if f"{prefix}{k}.weight" in own}
+            if not all(fits(layer, own, prefix + name) for name, layer in saved.items()):
+                swap_back(self, layers)
+                self._load_from_state_dict(state, prefix, *others)
+                return
+            rename(state, prefix, self._sources)
+        for source in self._sources.values():
+            if source.weight in self._buffers:
+                state[prefix + source.weight] = self._buffers[source.weight]
         super()._load_from_state_dict(state, prefix, *others)

@@ -109,6 +109,11 @@ class Experts(Composite):
         weights, experts = without_nobodies(top_k_weights, top_k_index, count)
         return mix(hidden_states, weights, experts, count, self._compute).to(hidden_states.dtype)
 
+    def _opened(self) -> None:
+        """Without maskforge, `from_pretrained` then refuses a shape, and makes up no weights."""
+        like = self.down.weight
+        self._buffers["down_proj"] = torch.empty(0, device="cpu" if like.is_meta else like.device)
+
     def _compute(self, rows: Tensor, ends: Tensor, experts: Tensor) -> Any:
         rows = self.up(rows, ends)
         if self.up._gate is None:

@@ -26,7 +26,7 @@ from ._stored import (
     quantization_config_of,
     use_database,
 )
-from ._swaps import uses
+from ._swaps import integration
 from ._ties import joined
 
 
@@ -129,10 +129,8 @@ def complete_ties(state: State, own: State) -> None:
 def _state_for(model: nn.Module, saved: State, file: _native.Path) -> State:
     """Under the model's names. It refuses other names or shapes than the model's."""
     own = model.state_dict(keep_vars=True)
-    if uses(model, "transformers"):
-        from ...transformers import in_models_names
-
-        saved = in_models_names(model, saved)
+    if transformers := integration(model, "transformers"):
+        saved = transformers.in_models_names(model, saved)
     saved = with_our_layers(saved, quantization_config_of(file))
     complete_ties(saved, own)
     state, own = in_present_names(model, saved), in_present_names(model, own)
@@ -151,11 +149,9 @@ def _compute_unsaved_buffers(model: nn.Module) -> None:
     for path, module in model.named_modules():
         buffers = ((key, module._buffers.get(key)) for key in module._non_persistent_buffers_set)
         if names := [key for key, buffer in buffers if buffer is not None and buffer.is_meta]:
-            if uses(model, "transformers"):
-                from ...transformers import compute_buffers
-
-                if compute_buffers(model, path, names):
-                    continue
+            transformers = integration(model, "transformers")
+            if transformers and transformers.compute_buffers(model, path, names):
+                continue
             raise InputError(
                 f"{joined(path, names[0])} is on the meta device, and in no checkpoint; give it "
                 "its values, as accelerate's init_empty_weights does"

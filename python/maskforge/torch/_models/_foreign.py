@@ -14,7 +14,8 @@ from ._quantize import full_mask
 
 def with_our_layers(state: dict[str, Tensor], config: Mapping[str, Any]) -> dict[str, Tensor]:
     """`config` is the `quantization_config` of the model's config.json."""
-    if config.get("quant_method", "maskforge") == "maskforge":
+    is_ours = any(name.endswith("weight_row_start") for name in state)
+    if is_ours or config.get("quant_method", "maskforge") == "maskforge":
         return state
     converted = dict(state)
     for name in layer_names(state, config):

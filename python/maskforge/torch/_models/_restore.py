@@ -130,12 +130,12 @@ def _quantized_linear(
     )
 
 
-def _fits(layer: Any, state: State, path: str) -> bool:
+def fits(layer: Any, state: State, path: str) -> bool:
     """Whether the layer can load what is saved for it."""
     name = f"{path}.weight"
     if isinstance(layer, QuantizedExperts):
         parts = layer.matrices.named_children()
-        return all(_fits(part, state, f"{path}.matrices.{own}") for own, part in parts)
+        return all(fits(part, state, f"{path}.matrices.{own}") for own, part in parts)
     if isinstance(layer, FixedMaskModule):
         holder = layer._holder()
         keys = {f"weight{suffix}" for suffix in COMPANIONS if name + suffix in state}
@@ -182,7 +182,7 @@ def _misfits(model: nn.Module, state: State) -> list[tuple[Tie, str]]:
     found = []
     for tie in ties:
         path = next((name for name in tie.modules if is_sparse_in(state, name)), None)
-        if path is not None and not _fits(tie.first, state, path):
+        if path is not None and not fits(tie.first, state, path):
             if tie.obstacle:
                 raise InputError(f"cannot convert {path!r}: {tie.obstacle}")
             found.append((tie, path))
@@ -205,7 +205,7 @@ def restore_layers(model: nn.Module, state: State, wrapped: nn.Module | None = N
         and f"{path}.weight" in state
         and f"{path}.weight_codes" not in state
         and (isinstance(layer, QuantizedLinear) or not is_sparse_in(state, path))
-        and not _fits(layer, state, path)
+        and not fits(layer, state, path)
     }
     misfits = _misfits(model, state)
     if not backwards and not misfits:

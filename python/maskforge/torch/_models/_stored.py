@@ -5,6 +5,7 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
+import torch
 from torch import Tensor
 
 from ... import _native, _settings
@@ -76,11 +77,15 @@ class StoredTensors:
                     self.mapped[name] = tensor = tensors.get_tensor(name)
                     self._places[id(tensor)] = file, name
 
-    def copy(self, tensor: Tensor, **to: Any) -> Tensor:
+    def copy(self, tensor: Tensor, dtype: torch.dtype) -> Tensor:
         """In memory of its own. One of `mapped` is read without staying in memory twice."""
-        if place := self._places.get(id(tensor)):
-            if not self._reading or self._reading[0] != place[0] or self._bytes_read > _MOST_MAPPED:
-                self._reading, self._bytes_read = (place[0], self._open(place[0], "pt")), 0
-            tensor = self._reading[1].get_tensor(place[1])
-            self._bytes_read += tensor.nbytes
-        return tensor.to(**to, copy=True)
+        if (place := self._places.get(id(tensor))) is None:
+            return tensor.to(dtype, copy=True)
+        (file, name), step = place, _MOST_MAPPED // tensor.itemsize
+        made = torch.empty_like(tensor, dtype=dtype)
+        for number, part in enumerate(made.view(-1).split(step)):
+            if not self._reading or self._reading[0] != file or self._bytes_read >= _MOST_MAPPED:
+                self._reading, self._bytes_read = (file, self._open(file, "pt")), 0
+            part.copy_(self._reading[1].get_tensor(name).view(-1)[number * step :][:step])
+            self._bytes_read += len(part) * tensor.itemsize
+        return made

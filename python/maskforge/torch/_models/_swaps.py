@@ -1,5 +1,7 @@
 """What every swap of a model's layers has to mind."""
 
+import importlib
+import re
 import sys
 from typing import Any
 
@@ -9,6 +11,7 @@ from ..._errors import InputError
 from .._tracking._holder import HeldModule
 from ._readers import update_views
 
+_OLDEST = {"transformers": (5, 17), "peft": (0, 19)}
 # These read their layers' weights as matrices on a fast path, unless the attribute is false.
 _FAST_PATHS = (
     (nn.TransformerEncoderLayer, "activation_relu_or_gelu"),
@@ -52,20 +55,24 @@ def _update_fast_paths(model: nn.Module) -> None:
                 own[switch] = own.pop("_maskforge_fast_path", own[switch])
 
 
-def uses(model: nn.Module, library: str) -> bool:
+def integration(model: nn.Module, library: str) -> Any:
+    """Our module for a library whose classes the model has; None also if that is too old."""
     kinds = {type(each) for each in model.modules()} if library in sys.modules else ()
-    return any(base.__module__.startswith(f"{library}.") for kind in kinds for base in kind.__mro__)
+    if not any(
+        base.__module__.startswith(f"{library}.") for kind in kinds for base in kind.__mro__
+    ):
+        return None
+    found = re.findall(r"\d+", sys.modules[library].__version__)
+    if (int(found[0]), int(found[1])) < _OLDEST[library]:
+        return None
+    return importlib.import_module(f"...{library}", __package__)
 
 
 def finish_swaps(model: nn.Module) -> None:
     """Brings the modules around the layers up to date."""
     _update_fast_paths(model)
     update_views(model)
-    if uses(model, "transformers"):
-        from ...transformers import name_format
-
-        name_format(model)
-    if uses(model, "peft"):
-        from ...peft import update_adapters
-
-        update_adapters(model)
+    if transformers := integration(model, "transformers"):
+        transformers.name_format(model)
+    if peft := integration(model, "peft"):
+        peft.update_adapters(model)
