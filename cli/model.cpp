@@ -186,6 +186,7 @@ class ModelLoader {
       if (const auto stored = naming(path, [&] { return StoredLayer::of(checkpoint, entry); })) {
         model.layers.push_back(layer_from(path, name, stored->to_matrix(Content::pattern)));
         model.layers.back().settings.linear.bias |= has_bias(checkpoint, tensor.name);
+        stored->describe(model.layers.back().masks, model.layers.back().settings);
       } else if (!is_matrix_shape(tensor.shape)) {
         skip(name, fmt::format("its shape {} is no matrix", shape_text(tensor.shape)));
       } else if (!tensor.scalar || tensor.scalar->kind == Scalar::Kind::complex) {

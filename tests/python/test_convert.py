@@ -82,7 +82,10 @@ def test_what_cannot_be_swapped_is_reported():
     prune.l1_unstructured(model.pruned, "weight", 0.5)
 
     report = mft.sparsify(model, 4, 0.5, exclude=["le*", "part"])
-    assert list(report.converted) == ["kept"]
+    assert list(report.converted) == [
+        "kept",
+        *(f"attention.{x}_proj" for x in ["q", "k", "v", "out"]),
+    ]
     assert model.head.weight is model.embedding.weight
     reasons = {
         "head": "tied to embedding.weight",
@@ -90,7 +93,6 @@ def test_what_cannot_be_swapped_is_reported():
         "pruned": "prune.remove",
         "left": "excluded",
         "narrow": "narrower",
-        "attention.out_proj": "other ways",
         "part.0": "excluded",
     }
     assert report.skipped.keys() == reasons.keys()
@@ -100,7 +102,7 @@ def test_what_cannot_be_swapped_is_reported():
 def test_pytorchs_transformer_leaves_its_fast_path():
     block = nn.TransformerEncoderLayer(16, 2, 32, batch_first=True)
     model = nn.TransformerEncoder(block, 1).eval()
-    assert len(mft.sparsify(model, 4, 0.5).converted) == 2
+    assert len(mft.sparsify(model, 4, 0.5).converted) == 6
     twin, x = dense_twin(model), torch.randn(2, 3, 16)
     assert twin.layers[0].activation_relu_or_gelu == 1
     with torch.no_grad():

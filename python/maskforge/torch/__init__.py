@@ -17,6 +17,7 @@ from ._models._checkpoint import load, save
 from ._models._convert import densify
 from ._models._penalties import add_gates, gate_penalty, group_lasso
 from ._models._pruning import GradualPruning, Regrowth, prune
+from ._models._quantize import quantize
 from ._models._report import Report
 from ._models._sparsify import sparsify
 from ._models._tune import refresh, tune
@@ -48,6 +49,7 @@ __all__ = [
     "load",
     "paged_attention",
     "prune",
+    "quantize",
     "quantize_activations",
     "refresh",
     "save",

@@ -32,7 +32,7 @@ def _changeable(model: nn.Module) -> list[BlockSparseLinear]:
     if not layers:
         raise InputError("the model has no block-sparse layer that is not frozen; call sparsify")
     for layer in layers:
-        layer._check_whole("change its mask")
+        layer._check_changeable()
     return layers
 
 
@@ -44,7 +44,7 @@ def _magnitudes(layer: BlockSparseLinear) -> NDArray[np.float64]:
     """In BSR order."""
     slots = layer._slots()
     with torch.inference_mode(layer.weight.is_inference()), torch.no_grad():
-        values = layer._gated()
+        values = layer._whole_values()
         if any(
             side % block for side, block in zip(slots.mask.shape, slots.mask.block, strict=True)
         ):
@@ -194,7 +194,7 @@ class _AbsentGradient:
     def _zeros(self) -> Tensor:
         weight, mask = self.layer.weight, self._mask
         dtype = gradient_dtype(weight.dtype, torch.float32)
-        return weight.new_zeros((mask.blocks, *mask.block), dtype=dtype)
+        return torch.zeros((mask.blocks, *mask.block), dtype=dtype, device=weight.device)
 
     def _add(self, x: Tensor, dy: Tensor) -> None:
         if self.sums is None:
