@@ -1,5 +1,5 @@
-// Generates token ids greedily from a block-sparse Llama, Mistral, Qwen2 or Qwen3, in five chained
-// launches for each layer. It never compiles: FOLDER has config.json and model.safetensors, in f32
+// Generates token ids greedily from a block-sparse Llama, Mistral, Qwen2 or Qwen3, in chained
+// launches. It never compiles: FOLDER has config.json and model.safetensors, in f32
 // or bf16, and the database has the winners. One run with --tune adds any that it lacks.
 //
 //   generate [--tune] FOLDER DATABASE NEW_TOKENS PROMPT_ID...
@@ -15,6 +15,7 @@
 #include <nlohmann/json.hpp>
 #include <numbers>
 #include <numeric>
+#include <set>
 #ifdef WITH_CUDA
 #include <cuda_runtime.h>
 #endif
@@ -127,6 +128,9 @@ class Model {
         config_(Json::parse(std::ifstream(folder + "/config.json"))),
         file_(folder + "/model.safetensors"),
         capacity_(capacity_for(tokens)) {
+    const std::set<std::string> known{"llama", "mistral", "qwen2", "qwen3"};
+    if (!known.contains(config_.value("model_type", "")))
+      throw InputError("the model must be a Llama, Mistral, Qwen2 or Qwen3");
     const Json window = config_.value("sliding_window", Json());
     if (config_.at("hidden_act") != "silu" || (!window.is_null() && window < tokens))
       throw InputError("this example has only SiLU, and no sliding window");

@@ -106,6 +106,30 @@ TEST_CASE_METHOD(Site, "run adds a gated layer's bias to G and then to U", "[cli
   CHECK_CONTAINS(run_simulated(command + Words{manifest}).err, "give it with --bias");
 }
 
+TEST_CASE_METHOD(Site, "run takes the operands of a norm and of RoPE, and no others", "[cli]") {
+  const Words plain{"run",
+                    scratch.write_npy("w.npy", {6, 2}, {1, 0, 0, 1, 2, 0, 0, 2, 3, 0, 0, 3}),
+                    "--block=2",
+                    "--input",
+                    scratch.write_npy("x.npy", {2}, {0.5, -0.5}),
+                    "-o",
+                    scratch / "y.npy",
+                    "--dtype=f16",
+                    "--db",
+                    database};
+  const Words norm{"--norm=rms", "--norm-weight", scratch.write_npy("g.npy", {2}, {2, 4})};
+  const Words rope{"--rope-heads=1", "--rope-key-heads=1",
+                   "--cos",          scratch.write_npy("cos.npy", {1, 2}, {0, 0}),
+                   "--sin",          scratch.write_npy("sin.npy", {1, 2}, {1, 1})};
+  output_of(plain + norm + rope + Words{"--epsilon=0.75"});
+  CHECK(read_npy(scratch / "y.npy") == std::vector<double>{2, 1, 4, 2, 3, -6});
+
+  CHECK_CONTAINS(run_simulated(plain + norm).err, "the layer needs --epsilon");
+  CHECK_CONTAINS(run_simulated(plain + Words{"--norm=rms"}).err, "the layer needs --norm-weight");
+  CHECK_CONTAINS(run_simulated(plain + rope + Words{"--epsilon=1e-5"}).err,
+                 "has no use for --epsilon");
+}
+
 TEST_CASE_METHOD(Site, "a new name must be UTF-8, and an old one is exported as it is", "[cli]") {
   const std::string name = "gr\xf6\xdf";
   const std::string file = scratch / (name + ".npy");

@@ -151,6 +151,45 @@ static void test_inference(const char* database) {
   maskforge_weights_destroy(weights);
 }
 
+static void test_norm(const char* database) {
+  maskforge_library* library = library_of(database, MASKFORGE_ON_MISS_HEURISTIC);
+  maskforge_mask* mask = mask_of(0, 1);
+  const maskforge_linear_options options = {.struct_size = sizeof options,
+                                            .batches = kBatches,
+                                            .batch_count = 1,
+                                            .dtype = MASKFORGE_F32,
+                                            .norm = MASKFORGE_RMS_NORM};
+  maskforge_linear* layer = NULL;
+  OK(maskforge_linear_create(library, mask, &options, &layer));
+  const maskforge_values values = {sizeof values, kValues, MASKFORGE_F32, 3, {2, 2, 2}};
+  maskforge_weights* weights = NULL;
+  OK(maskforge_linear_pack(layer, &values, NULL, &weights));
+
+  const float x[] = {1, -1, 1, -1, 1, 5, 5, 1};
+  const float gain[] = {4, 4, 4, 4};
+  float normed[8];
+  float y[8];
+  maskforge_linear_operands operands = {.struct_size = sizeof operands,
+                                        .workspace = workspace,
+                                        .workspace_bytes = sizeof workspace,
+                                        .batch = 2,
+                                        .x = x,
+                                        .weights = weights,
+                                        .y = y,
+                                        .norm_weight = gain,
+                                        .normed = normed};
+  REFUSED(maskforge_linear_run(layer, &operands), "epsilon");
+  operands.epsilon = 3;
+  OK(maskforge_linear_run(layer, &operands));
+  CHECK(equal(normed, (float[]){2, -2, 2, -2, 1, 5, 5, 1}));
+  CHECK(equal(y, (float[]){-2, -2, -2, -2, 11, 23, 31, 43}));
+
+  maskforge_weights_destroy(weights);
+  maskforge_linear_destroy(layer);
+  maskforge_mask_destroy(mask);
+  maskforge_library_destroy(library);
+}
+
 static void test_training(const char* database) {
   maskforge_library* library = library_of(database, MASKFORGE_ON_MISS_HEURISTIC);
   maskforge_mask* first = mask_of(0, 1);
@@ -286,6 +325,7 @@ int main(int argc, char** argv) {
   test_structs_of_other_releases();
   if (argc > 1) {
     test_inference(argv[1]);
+    test_norm(argv[1]);
     test_training(argv[1]);
     test_attention(argv[1]);
     test_by_name(argv[1]);

@@ -119,6 +119,9 @@ class SimulatedExecutable final : public Executable {
     const double spread =
         std::stoi(hash_parts({config.to_json()}).substr(0, 3), nullptr, 16) / 4096.0;
     const bool dense_wins = std::getenv("MASKFORGE_TEST_DENSE_WINS") != nullptr;
+    const char* const chaining = std::getenv("MASKFORGE_TEST_CHAINING");
+    if (chaining != nullptr && config.layout != Layout::dense)
+      return config.chains() ? 10 * std::stod(chaining) : 10;
     if (config.layout != Layout::dense) return 10 + spread;
     return (dense_wins ? 2 : 30) + (config.family == "cublas" ? 0 : 1 + spread);
   }

@@ -4,6 +4,7 @@
 //
 // Its times are made up. They vary with the config, and the dense layout is slowest unless
 // MASKFORGE_TEST_DENSE_WINS is set.
+// With MASKFORGE_TEST_CHAINING=F, the other layouts tie, and take F times as long if chained.
 // MASKFORGE_TEST_FAULT=KIND:TEXT makes every kernel whose source holds TEXT misbehave, where KIND
 // is wrong, overrun, crash, hang, reject (by the compiler) or unloadable.
 // MASKFORGE_TEST_COMPILER is the compiler's version, and "none" takes it away.

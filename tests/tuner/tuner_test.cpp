@@ -59,6 +59,17 @@ TEST_CASE_METHOD(Fixture, "a kernel that is wrong only when baked is never store
   CHECK(Store::open_to_read(database)->entries().empty());
 }
 
+TEST_CASE_METHOD(Fixture, "chaining is dropped only where it loses clearly", "[tuner]") {
+  const auto [cost, chains] =
+      GENERATE(std::pair("0.9", true), std::pair("1.02", true), std::pair("1.2", false));
+  CAPTURE(cost);
+  const Variable chaining("MASKFORGE_TEST_CHAINING", cost);
+  LinearParameters parameters;
+  parameters.chained = true;
+  operation = std::make_shared<Linear>(operation->mask(), parameters);
+  CHECK(Config::from_json(tune({4}).results[0].winners.at(0).config).chains() == chains);
+}
+
 TEST_CASE_METHOD(Fixture, "an interrupted search resumes from its trials", "[tuner]") {
   options.effort = Effort::normal;
   const TuneSummary whole = tune({4});

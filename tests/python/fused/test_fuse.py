@@ -6,6 +6,7 @@ import io
 import weakref
 
 import pytest
+import safetensors.torch
 import torch
 import transformers
 from fused_support import (
@@ -127,6 +128,17 @@ def test_a_dense_fused_model_is_saved_whole(tmp_path):
     assert not mft.fuse(model).skipped
     model.save_pretrained(tmp_path)
     assert_same(model, transformers.AutoModelForCausalLM.from_pretrained(tmp_path))
+    safetensors.torch.save_model(model, tmp_path / "whole")
+    assert safetensors.torch.load_file(tmp_path / "whole").keys() == model.state_dict().keys()
+
+
+def test_norms_of_pytorch_fuse_if_they_have_an_epsilon():
+    model = dense_model()
+    for block, epsilon in zip(model.model.layers, (1e-3, None), strict=True):
+        block.input_layernorm = nn.RMSNorm(128, epsilon)
+    twin = copy.deepcopy(model)
+    assert mft.fuse(model).skipped == {"model.layers.1": "a norm has no positive epsilon"}
+    assert_same(model, twin)
 
 
 def test_it_follows_writes_new_masks_and_copies():
@@ -222,7 +234,9 @@ def test_tuning_serves_a_model_that_may_not_compile(tmp_path, capsys):
     mft.fuse(model)
     inputs = prompts(40)
     expected = model.generate(**inputs, max_new_tokens=4)
+    model.generation_config.stop_strings = ["the timing has no tokenizer"]
     results = mft.tune(model, inputs, effort="quick")
+    model.generation_config.stop_strings = None
     assert {(each.product, each.batch) for each in results} == {
         ("forward", 1),
         ("forward", 64),

@@ -185,6 +185,47 @@ def test_all_else_takes_the_loop_of_transformers(device, steps):
     assert not steps
 
 
+class Halved(transformers.LlamaForCausalLM):
+    def prepare_inputs_for_generation(self, input_ids, **more):
+        inputs = super().prepare_inputs_for_generation(input_ids, **more)
+        return inputs | {"position_ids": inputs["position_ids"] // 2}
+
+
+class Wrapped(transformers.LlamaForCausalLM):
+    def generate(self, *arguments, **options):
+        return super().generate(*arguments, **options)
+
+
+@pytest.mark.parametrize(
+    "change",
+    [
+        lambda model: setattr(model.model, "layers", model.model.layers[::-1]),
+        lambda model: setattr(model.model, "norm", torch.nn.LayerNorm(128)),
+        lambda model: setattr(model.model, "norm", torch.nn.Identity()),
+        lambda model: setattr(model.config, "sliding_window", 4),
+        lambda model: setattr(model, "__class__", Halved),
+        lambda model: setattr(model, "__class__", Wrapped),
+    ],
+)
+def test_a_changed_model_takes_the_loop_of_transformers(change, steps):
+    model, twin = fused_and_dense()
+    for each in (model, twin):
+        change(each)
+    tokens = prompts(17)["input_ids"]
+    assert torch.equal(*(each.generate(tokens, max_new_tokens=8) for each in (model, twin)))
+    assert not steps
+
+
+def test_a_penalty_after_padded_embeddings():
+    model, twin = fused_and_dense(tie_word_embeddings=True)
+    for _ in range(3):
+        inputs = {
+            "inputs_embeds": torch.randn(3, 17, 128),
+            "attention_mask": prompts(17, 9, 12)["attention_mask"],
+        }
+        assert_same(model, twin, inputs, max_new_tokens=12, repetition_penalty=1.3)
+
+
 @on_each_device
 def test_a_kept_step_follows_the_model_and_serves_one_thread(device, steps):
     model, twin = fused_and_dense(device=device)

@@ -8,7 +8,7 @@ from torch.autograd import forward_ad
 from torch.nn.modules import module as modules
 
 from ... import _progress
-from ..._errors import Error
+from ..._errors import Error, InputError
 from .._tracking import _graphs
 from .._tracking._holder import HeldModule
 from .._tracking._writes import address
@@ -85,7 +85,7 @@ class FusedBlock:
                     product.prepare()
                 _probe.check(self.block, parts)
             self._parts, self.obstacle = parts, ""
-        except ObstacleError as error:
+        except (ObstacleError, InputError) as error:
             self.obstacle = str(error)
         self._modules = [*self.block.modules()][1:]
         self._state = self._present_state()

@@ -35,6 +35,12 @@ _INPUTS = {
     "use_cache",
     "logits_to_keep",
 }
+# The step stands for these, after the prompt.
+_METHODS = (
+    "_sample",
+    "prepare_inputs_for_generation",
+    "_update_model_kwargs_for_generation",
+)
 _OUTPUTS = ("output_scores", "output_logits", "output_attentions", "output_hidden_states")
 _KEPT_SHARE = 16  # a cache that takes more than one such part of a GPU is freed after its call
 _KEPT_ON_HOST = 2**28
@@ -83,6 +89,24 @@ def _mask_of(inputs: dict[str, Any], layers: Sequence[Parts]) -> Tensor | None:
     if any(parts.window for parts in layers):
         _require((mask[:, 1:] >= mask[:, :-1]).all(), "padding within a window")
     return mask.to(layers[0].device)
+
+
+def _check_order(config: Any, layers: Sequence[Parts]) -> None:
+    """transformers finds a block's cache by its number, and its mask by its place."""
+    kinds = getattr(config, "layer_types", None)
+    for place, parts in enumerate(layers):
+        _require(parts.attention.layer_idx == place, "its blocks are not numbered in their order")
+        if kinds:
+            slides = kinds[place] == "sliding_attention"
+            window = getattr(config, "sliding_window", None) if slides else None
+            _require(parts.window == window, "a block's window is not that of the config")
+
+
+def _check_cache(cache: Any, layers: Sequence[Parts]) -> None:
+    _require(_stock_name(cache) == "DynamicCache" and not cache.offloading, "another cache")
+    for theirs, parts in zip(cache.layers, layers, strict=False):
+        _require(_stock_name(theirs) in _LAYERS, "another cache")
+        _require(getattr(theirs, "sliding_window", None) in (None, parts.window), "another window")
 
 
 class FastGenerate:
@@ -141,6 +165,12 @@ class FastGenerate:
             not is_watched() and not any(map(has_hooks, [*self._others(), *blocks])), "it has hooks"
         )
         _require(hasattr(model, "_prefill"), "this release of transformers is too old")
+        methods = (self.__wrapped__, *(getattr(model, name, None) for name in _METHODS))
+        _require(
+            all(is_stock(getattr(each, "__func__", None)) for each in methods),
+            "it generates in a way of its own",
+        )
+        _check_order(model.config, layers)
         _require(
             base.rotary_emb.rope_type not in ("dynamic", "longrope"),
             "its RoPE changes with the length",
@@ -148,6 +178,13 @@ class FastGenerate:
         first = layers[0]
         forms = {(each.device, each.dtype, each.key_heads, each.head_size) for each in layers}
         _require(len(forms) == 1, "its blocks differ in their devices, types or heads")
+        _require(
+            type(base.norm) is type(first.norms[0])
+            and not isinstance(base.norm, nn.LayerNorm)
+            and base.norm.weight is not None
+            and epsilon_of(base.norm) > 0,
+            "its last norm is not the RMSNorm of its blocks",
+        )
         for weight in (base.embed_tokens.weight, base.norm.weight):
             _require(
                 (weight.device, weight.dtype) == (first.device, first.dtype),
@@ -207,8 +244,9 @@ class FastGenerate:
         )
         _require(inputs.keys() <= _INPUTS and cache is not None, "more inputs")
         assert cache is not None
-        _require(_stock_name(cache) == "DynamicCache" and not cache.offloading, "another cache")
-        _require(all(_stock_name(each) in _LAYERS for each in cache.layers), "another cache")
+        _check_cache(cache, layers)
+        ignored = torch.as_tensor(0 if rules.ignored is None else rules.ignored)
+        _require(ignored.max() <= prompt.shape[1], "a penalty that spares new tokens")
         # The host would stop such a sequence too late for its keys to be those of padding.
         _require(not (criteria and keeps_cache and len(prompt) > 1), "a cache after uneven stops")
         mask = _mask_of(inputs, layers)

@@ -76,6 +76,8 @@ class Parts:
                 isinstance(norm, nn.LayerNorm) and norm.bias is None
             ):
                 raise ObstacleError("a norm lacks a plain weight or bias")
+            if epsilon_of(norm) <= 0:
+                raise ObstacleError("a norm has no positive epsilon")
         if any(epsilon_of(norm) != epsilon_of(first) for norm in head_norms):
             raise ObstacleError(
                 "the norms of its heads have another epsilon than that of its input"

@@ -33,7 +33,8 @@ class Rotation(NamedTuple):
 
 
 def epsilon_of(norm: Any) -> float:
-    return float(norm.eps if isinstance(norm, nn.LayerNorm) else norm.variance_epsilon)
+    """Zero if it states none."""
+    return float(getattr(norm, "variance_epsilon", None) or getattr(norm, "eps", None) or 0)
 
 
 def _address(tensor: Tensor | None) -> int:

@@ -37,13 +37,17 @@ def _lie_together(tensors: Sequence[Tensor], alignment: int) -> bool:
 
 
 def join(tensors: Sequence[Tensor], alignment: int) -> bool:
-    """Makes them neighbouring views of one tensor. Says whether they had to move for that."""
+    """Makes them neighbours in one allocation. Says whether they had to move for that.
+
+    Each keeps a storage of its own, since savers take tensors that share one for duplicates.
+    """
     if _lie_together(tensors, alignment):
         return False
     with torch.inference_mode(tensors[0].is_inference()), torch.no_grad():
-        whole = torch.cat([*tensors])
-        for each, part in zip(tensors, whole.split([len(each) for each in tensors]), strict=True):
-            each.data = part
+        whole, start = torch.cat([each.flatten() for each in tensors]).untyped_storage(), 0
+        for each in tensors:
+            each.data = each.new_empty(0).set_(whole[start : start + each.nbytes], 0, each.shape)
+            start += each.nbytes
     return True
 
 

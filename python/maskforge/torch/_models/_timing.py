@@ -66,16 +66,10 @@ def _seconds(run: Callable[[], Any]) -> float:
 
 def _times(model: Any, call: Any, prompt: Tensor | None) -> list[float]:
     def generate(count: int) -> float:
-        settings = {
-            "max_new_tokens": count,
-            "min_new_tokens": count,
-            "do_sample": False,
-            "num_beams": 1,
-            "pad_token_id": 0,
-        }
-        return _seconds(
-            lambda: model.generate(prompt, attention_mask=torch.ones_like(prompt), **settings)
-        )  # type: ignore[arg-type]
+        assert prompt is not None
+        mask = torch.ones_like(prompt)
+        lengths = {"min_new_tokens": count, "max_new_tokens": count}
+        return _seconds(lambda: model.generate(prompt, attention_mask=mask, **lengths))
 
     times = [_seconds(lambda: call_model(model, call))]
     if prompt is not None:
@@ -100,6 +94,10 @@ def report_times(model: nn.Module, call: Any) -> None:
         stack.callback(torch.clear_autocast_cache)  # its casts were made without a gradient
         for module in model.modules():
             stack.callback(setattr, module, "training", module.training)
+        if prompt is not None:  # the model's own may sample, search or stop early
+            stack.enter_context(
+                patch.object(model, "generation_config", type(model.generation_config)())
+            )
         ours = _times(model.eval(), call, prompt)
         with _dense(model):
             dense = _times(model, call, prompt)
