@@ -45,6 +45,8 @@ def _parse(arguments: Sequence[str] | None) -> argparse.Namespace:
         parser.error("give --density, --max-perplexity or --pattern")
     if options.density is not None and not 0 <= options.density <= 1:
         parser.error(f"--density is {options.density}, but must be from 0 to 1")
+    if options.pattern and options.block[1] % 4:
+        parser.error(f"2:4 needs blocks whose width is a multiple of 4, and not {options.block[1]}")
     for name, least in (("max_perplexity", 1), ("distill", 0), ("tokens", 0), ("window", 2)):
         if (value := getattr(options, name)) is not None and not least < value < math.inf:
             parser.error(f"--{name.replace('_', '-')} is {value}, but must be above {least}")
@@ -70,7 +72,7 @@ def main(arguments: Sequence[str] | None = None) -> int:
         try:
             from .torch._calibration._language_model import prune_language_model
         except ModuleNotFoundError as error:
-            raise Error(f"{error.name} is missing; install torch, transformers and tqdm") from None
+            raise Error(f"{error.name} is missing; install maskforge[transformers]") from None
         print(prune_language_model(options, options.output / _PROGRESS))
     except (Error, OSError) as error:
         print(f"maskforge.prune: {error}", file=sys.stderr)

@@ -217,7 +217,7 @@ def test_a_layer_that_never_runs_is_pruned_by_magnitude_and_named():
     model.spare = nn.Linear(32, 32)
     got, report = pruned(model, 8, 0.5, calibration=vector_calls())
     assert_same_state(got.spare, pruned(model, 8, 0.5)[0].spare)
-    assert "Pruned by magnitude, since no inputs could be recorded for them: spare." in report.notes
+    assert "Pruned by magnitude, since no call reaches them: spare." in report.notes
 
 
 def test_the_quality_allows_for_a_layer_whose_inputs_cannot_be_recorded():

@@ -7,7 +7,6 @@ import pytest
 import torch
 from pruning_support import VOCABULARY, tiny
 
-import maskforge.torch as mft
 from maskforge.prune import main
 from maskforge.torch._calibration import _language_model, _layerwise
 from maskforge.torch._calibration._text import calls_of, read_text, windows_of
@@ -48,6 +47,8 @@ def test_from_a_folder_through_an_interruption_to_a_model_that_loads(
 ):
     import transformers
 
+    import maskforge.transformers  # noqa: F401
+
     def interrupt(*_):
         raise KeyboardInterrupt
 
@@ -67,8 +68,7 @@ def test_from_a_folder_through_an_interruption_to_a_model_that_loads(
     assert [*figures] == ["Perplexity", "Size, MB", "32 tokens, ms", "1 token, ms"]
     assert not (folder / ".progress").exists()
 
-    model = tiny("llama", num_hidden_layers=1, intermediate_size=32, tie_word_embeddings=True)
-    mft.load(model, folder / "model.safetensors")
+    model = transformers.AutoModelForCausalLM.from_pretrained(folder)
     assert model.model.layers[0].mlp.up_proj.mask.density == 0.5
     windows = windows_of(TEXT, transformers.AutoTokenizer.from_pretrained(folder), 32, 8, "text")
     assert windows.shape == (25, 32) and (windows[:, 0] == 1).all()
@@ -101,6 +101,21 @@ def test_bad_input_is_refused_before_any_work(
     assert main([*arguments, *flags]) == 2
     assert message in capsys.readouterr().err
     assert [each.name for each in tmp_path.iterdir()] == ["text.txt"]
+
+
+@pytest.mark.parametrize(
+    ("flags", "message"),
+    [
+        (["--density", "0.5", "--include", "up_proj"], "did you mean '*.up_proj'"),
+        (["--max-perplexity", "1.5"], "perplexity on the held-out text is already"),
+    ],
+)
+def test_what_does_not_suit_the_model_is_refused_before_pruning(
+    flags, message, arguments, tmp_path, capsys
+):
+    at = arguments.index("--density")
+    assert main([*arguments[:at], *flags, *arguments[at + 2 :]]) == 2
+    assert message in capsys.readouterr().err and not (tmp_path / "out").exists()
 
 
 def test_a_byte_order_mark_and_crlf_change_nothing(tmp_path):

@@ -15,6 +15,7 @@ import torch
 from torch import Tensor, nn
 
 from .._saved import is_conv1d
+from ._stand_ins import ExpertLayers
 
 MLP, VALUES, KEYS = "MLPs' hidden channels", "values within heads", "queries and keys within heads"
 RESIDUAL = "the residual stream"
@@ -77,7 +78,7 @@ class Axis:
 
 
 def is_linear(module: Any) -> bool:
-    return type(module) is nn.Linear or is_conv1d(type(module))
+    return isinstance(module, nn.Linear) or is_conv1d(type(module))
 
 
 def weight_dim(layer: Any, side: int) -> int:
@@ -118,13 +119,15 @@ def _other_tensors(owner: nn.Module, sizes: Sequence[int]) -> list[str]:
     ]
 
 
-def _mlp_axis(layers: Sequence[Any]) -> Iterator[Axis]:
+def _mlp_axis(layers: Sequence[Any], is_interleaved: bool = False) -> Iterator[Axis]:
     *writers, reader = layers
     size = _width(reader, 1)
     if all(_width(each, 0) in (size, 2 * size) for each in writers):
         members = _members(reader, 1, torch.arange(size)[None])
         for each in writers:
-            members += _members(each, 0, torch.arange(_width(each, 0)).view(-1, size))
+            rows = torch.arange(_width(each, 0))
+            positions = rows.view(size, -1).T if is_interleaved else rows.view(-1, size)
+            members += _members(each, 0, positions)
         yield Axis(MLP, size, members)
 
 
@@ -165,12 +168,20 @@ def _sequential_axes(owner: nn.Sequential) -> Iterator[Axis]:
             yield from _mlp_axis(pair)
 
 
+def _expert_axes(owner: nn.Module) -> Iterator[Axis]:
+    up, down = (owner._modules.get(name) for name in ("up", "down"))
+    if isinstance(up, ExpertLayers) and isinstance(down, ExpertLayers):
+        for pair in zip(up.children(), down.children(), strict=True):
+            yield from _mlp_axis(pair, not vars(owner).get("is_concatenated", True))
+
+
 def inner_axes(model: nn.Module) -> Iterator[Axis]:
     """Those that no caller of the model sees."""
     is_rotary = any(re.search("rotary|rope", name) for name, _ in model.named_modules())
     for owner in model.modules():
         if type(owner) is nn.Sequential:
             yield from _sequential_axes(owner)
+        yield from _expert_axes(owner)
         mlp = _layers(owner, _MLPS)
         if mlp and not _other_tensors(owner, [_width(mlp[-1], 1)]):
             yield from _mlp_axis(mlp)

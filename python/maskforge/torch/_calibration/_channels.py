@@ -43,7 +43,7 @@ class Channels:
             store.save(name, saved)
         return {self._axes[int(key)]: saved[key] for key in sorted(saved, key=int)}
 
-    def choose_bases(self, store: Store, advance: Callable[[], Any]) -> None:
+    def choose_bases(self, store: Store, advance: Callable[[int], None]) -> None:
         def find() -> dict[Axis, Tensor]:
             moments = HeadMoments(self.heads)
             survey(self._model, self._ties, self._calls, advance, moments.observe)
@@ -56,6 +56,8 @@ class Channels:
                 sound_axes(self._model, self._calls[0], [*found], lambda own: in_bases(only(own)))
             )
 
+        if store.has("bases"):
+            advance(len(self._calls))
         self.bases = self._kept(store, "bases", find) if self.heads else {}
 
     def choose_orders(

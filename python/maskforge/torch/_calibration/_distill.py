@@ -12,8 +12,9 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from ... import _native
+from ... import _native, _progress
 from ..._errors import Error, InputError
+from .._experts import GroupedLinear
 from .._layer import BlockSparseLinear, distinct_layers
 from .._models._convert import check_not_wrapped
 from .._models._ranking import check_share
@@ -27,7 +28,6 @@ from ._calls import (
     token_rows,
     widened,
 )
-from ._progress import progress_bar
 from ._quality import Quality, measure
 from ._trainer import Trainer
 
@@ -86,18 +86,23 @@ def _shuffled(calls: Sequence[Any]) -> Iterator[Any]:
         yield from random.Random(number).sample(list(calls), len(calls))
 
 
-def _checked_layers(model: nn.Module, teacher: nn.Module) -> list[BlockSparseLinear]:
+def _checked_layers(
+    model: nn.Module, teacher: nn.Module
+) -> tuple[list[BlockSparseLinear], list[GroupedLinear]]:
     check_not_wrapped(model)
     layers = [layer for layer in distinct_layers(model) if layer.mask.blocks]
-    if not layers:
+    grouped = (each for each in model.modules() if isinstance(each, GroupedLinear))
+    experts = [each for each in grouped if each.weight.numel()]
+    every: list[BlockSparseLinear | GroupedLinear] = [*layers, *experts]
+    if not every:
         raise InputError("the model has no stored blocks to train; call sparsify first")
     if any(layer.frozen for layer in layers):
         raise InputError("the model has frozen layers; call unfreeze first")
-    if {layer.weight for layer in layers} & {*teacher.parameters()}:
+    if {layer.weight for layer in every} & {*teacher.parameters()}:
         raise InputError("the teacher shares the model's layers; copy the model before sparsify")
-    for layer in layers:
+    for layer in every:
         layer._check_whole("distill it")
-    return layers
+    return layers, experts
 
 
 def distill(
@@ -128,7 +133,7 @@ def distill(
         density: Prunes gradually down to this, during the first half.
         progress: Draws a bar on standard error.
     """
-    layers = _checked_layers(model, teacher)
+    layers, experts = _checked_layers(model, teacher)
     calls, held_out = split_calls("calls", calls, held_out)
     if steps is not None:
         steps = _native.integer("steps", steps, 1, 2**62)
@@ -138,9 +143,11 @@ def distill(
         if value is not None and not 0 < value < math.inf:
             raise InputError(f"{name} is {value}, but must be positive")
     check_share("label_weight", label_weight)
-    start = max(layer.mask.density for layer in layers)
+    start = max((layer.mask.density for layer in layers), default=0)
     if density is not None:
         check_share("the density", density)
+        if experts:
+            raise InputError("experts' masks are fixed; give the density to sparsify instead")
 
     def quality() -> Quality | None:
         return measure(teacher, held_out, lambda number: run(model, held_out[number]))
@@ -155,13 +162,13 @@ def distill(
             return (1 - label_weight) * divergence + label_weight * own
 
     with evaluating(model), evaluating(teacher):
-        before, trainer = quality(), Trainer(model, layers, calls, learning_rate)
+        before, trainer = quality(), Trainer(model, layers, experts, calls, learning_rate)
         may_undo = before is not None and density is None
         former = {
             each: each.detach().to("cpu", copy=True) for each in trainer.parameters if may_undo
         }
         done, share, rounds, began = 0, 0.0, 0, time.monotonic()
-        with trainer.training(), progress_bar("distilling", 100, "%", progress) as bar:
+        with trainer.training(), _progress.bar("distilling", 100, progress) as advance:
             try:
                 for call in _shuffled(calls):
                     if not (loss := loss_on(call)).isfinite():
@@ -171,12 +178,13 @@ def distill(
                     done += 1
                     trainer.step(loss, share)
                     elapsed = time.monotonic() - began
+                    percent = int(100 * share)
                     share = min(max(done / (steps or math.inf), elapsed / (seconds or math.inf)), 1)
                     due = int(min(share / _PRUNING_ENDS, 1) * _PRUNING_ROUNDS)
                     if density is not None and due > rounds:
                         rounds, left = due, (1 - due / _PRUNING_ROUNDS) ** 3
                         trainer.prune(density + max(start - density, 0) * left)
-                    bar.update(int(100 * share) - bar.n)
+                    advance(int(100 * share) - percent)
                     if share == 1:
                         break
             except BaseException:

@@ -15,16 +15,15 @@ from torch import nn
 from ... import _settings
 from ..._errors import InputError
 from .._layer import freeze
+from .._models._convert import find_ties
 from .._models._report import columns
 from .._models._sparsify import sparsify
 from .._models._speed import best_seconds
-from ._architectures import is_linear
 from ._calls import evaluating, run
 from ._distill import distill
-from ._text import calls_of, read_text, windows_of
+from ._text import calibration_tokens, calls_of, read_text, windows_of
 
 _MIN_WINDOWS, _HELD_OUT_TOKENS = 8, 8192
-_MIN_TOKENS, _TOKENS_PER_INPUT = 16384, 8
 _PERMUTE: dict[str, Any] = {"none": False, "inner": True, "residual": "residual"}
 
 
@@ -106,12 +105,16 @@ def prune_language_model(options: argparse.Namespace, progress: Path) -> str:
 
     dtype = getattr(torch, options.dtype) if options.dtype else "auto"
     model = _loaded(transformers.AutoModelForCausalLM, options.model, dtype=dtype).to(device)
-    head = model.get_output_embeddings()
-    layers = (each for each in model.modules() if is_linear(each) and each is not head)
-    widest = max((max(each.weight.shape) for each in layers), default=0)
-    tokens = options.tokens or max(_MIN_TOKENS, _TOKENS_PER_INPUT * widest)
-    teacher = copy.deepcopy(model) if options.distill else None
+    tokens = options.tokens or calibration_tokens(model)
+    include = options.include or "*"
+    find_ties(model, include, options.exclude, is_pruned=True, is_masked=False)  # checks the names
     before = _figures(model, held_out, options.window)
+    if (options.max_perplexity or math.inf) < before["Perplexity"]:
+        raise InputError(
+            f"--max-perplexity is {options.max_perplexity:g}, but the dense model's perplexity on "
+            f"the held-out text is already {before['Perplexity']:.1f}"
+        )
+    teacher = copy.deepcopy(model) if options.distill else None
     _settings.configure(batches=[1, options.window])
     lines: list[object] = []
     lines.append(
@@ -120,7 +123,7 @@ def prune_language_model(options: argparse.Namespace, progress: Path) -> str:
             options.block,
             options.density,
             scope=options.scope,
-            include=options.include or "*",
+            include=include,
             exclude=options.exclude,
             pattern=options.pattern,
             calibration=calls_of(windows, tokens),
@@ -137,5 +140,8 @@ def prune_language_model(options: argparse.Namespace, progress: Path) -> str:
     freeze(model)
     after = _figures(model, held_out, options.window)
     rows = [[key, f"{old:.1f}", f"{after[key]:.1f}"] for key, old in before.items()]
-    lines += ["", *columns([["", "Dense", "Pruned"], *rows]), f"Saved in {options.output}"]
+    lines += ["", *columns([["", "Dense", "Pruned"], *rows])]
+    lines.append(
+        f"Saved in {options.output}. After `import maskforge.transformers`, from_pretrained loads it."
+    )
     return "\n".join(map(str, lines))

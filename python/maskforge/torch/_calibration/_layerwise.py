@@ -16,12 +16,12 @@ from ._products import product
 from ._replay import Block, Fit, Replay
 from ._resume import Store
 from ._solver import Hessian, solve
+from ._stand_ins import ExpertTie
 from ._survey import Usage
 from ._watching import Stop, input_of
 
-_TOKENS_AT_ONCE = (
-    2048  # short calls are gathered, since each product also reads and writes its sums
-)
+# Short calls are gathered, since each product also reads and writes its sums.
+_TOKENS_AT_ONCE = 2048
 
 
 class _Moments:
@@ -114,6 +114,15 @@ def _observe(
     return seen
 
 
+def _families(usages: Sequence[Usage]) -> Iterator[list[list[Usage]]]:
+    """Stages whose inputs one pass records: the experts of a stack, or else a single one."""
+    families: dict[object, list[list[Usage]]] = {}
+    for stage in _stages(usages):
+        tie = stage[0].tie
+        families.setdefault(tie.stack if isinstance(tie, ExpertTie) else tie, []).append(stage)
+    yield from families.values()
+
+
 def _stages(usages: Sequence[Usage]) -> Iterator[list[Usage]]:
     """Layers with one input, such as a query's, key's and value's, are fitted together."""
     stage: list[Usage] = []
@@ -161,24 +170,28 @@ class Layerwise:
         patterns: Mapping[Usage, Pattern],
         permutation: Permutation,
         store: Store,
-        advance: Callable[[int], Any],
+        advance: Callable[[int], None],
     ) -> dict[Usage, Fit]:
         """The weights of finished blocks wait on the host."""
         done: dict[Usage, Fit] = {}
         dense, pruned = (Replay(self.model, self.calls, self.usages, own) for own in (None, done))
         saved = {usage: store.load_fit(usage) for usage in self.usages}
         for block, usages in _in_order(self.usages, self.blocks):
-            for stage in _stages(usages):
-                fits = [fit for usage in stage if (fit := saved.pop(usage))]
-                if len(fits) < len(stage):
-                    moments = self._moments(dense, pruned, stage, block)
-                    fits = list(_fit_stage(stage, moments, patterns, permutation))
+            for family in _families(usages):
+                due = [stage for stage in family if not all(saved[usage] for usage in stage)]
+                recorded = self._of_experts(pruned, due, block)
+                for stage in family:
+                    fits = [fit for usage in stage if (fit := saved.pop(usage))]
+                    if len(fits) < len(stage):
+                        moments = recorded.pop(stage[0], None)
+                        moments = moments or self._moments(dense, pruned, stage, block)
+                        fits = list(_fit_stage(stage, moments, patterns, permutation))
+                        for usage, fit in zip(stage, fits, strict=True):
+                            store.save_fit(usage, fit)
                     for usage, fit in zip(stage, fits, strict=True):
-                        store.save_fit(usage, fit)
-                for usage, fit in zip(stage, fits, strict=True):
-                    fit.weight = fit.weight.to(usage.tie.matrix.device)
-                    done[usage] = fit
-                advance(len(stage))
+                        fit.weight = fit.weight.to(usage.tie.matrix.device)
+                        done[usage] = fit
+                    advance(len(stage))
             if block and not all(saved.values()):
                 dense.finish(block)
                 pruned.finish(block)
@@ -186,11 +199,27 @@ class Layerwise:
                 done[usage].weight = done[usage].weight.cpu()
         return done
 
+    def _of_experts(
+        self, pruned: Replay, stages: Sequence[Sequence[Usage]], block: Block | None
+    ) -> dict[Usage, list[tuple[Tensor, Tensor]]]:
+        """The targets are the dense experts' outputs for the same inputs."""
+        moments = {own[0]: _Moments(own) for own in stages if isinstance(own[0].tie, ExpertTie)}
+
+        def forward(usage: Usage, x: Tensor) -> Tensor:
+            y = pruned.compute(usage.tie.first, x)
+            moments[usage].add(x, [y])
+            return y
+
+        forwards = {usage.tie.first: functools.partial(forward, usage) for usage in moments}
+        for number in range(len(self.calls)) if moments else ():
+            pruned.run(number, forwards, block)
+        return {usage: own.finish() for usage, own in moments.items()}
+
     def _moments(
         self, dense: Replay, pruned: Replay, stage: Sequence[Usage], block: Block | None
     ) -> list[tuple[Tensor, Tensor]]:
         # An expert gets other tokens once its router's input has changed.
-        is_routed = "expert" in stage[0].name
+        is_routed = "expert" in stage[0].name or isinstance(stage[0].tie, ExpertTie)
         moments = None if is_routed else self._against_dense(dense, pruned, stage, block)
         for replay in (pruned, dense):  # the pruned model may send an expert no token
             moments = moments or self._against_own(replay, stage, block)

@@ -6,7 +6,7 @@ from typing import Any
 
 from torch import nn
 
-from ... import _native
+from ... import _native, _progress
 from ..._errors import InputError
 from ..._mask import Mask
 from .. import _blocks
@@ -14,7 +14,7 @@ from .._models._convert import Tie
 from .._models._magnitude import by_magnitude, dropped_zeroed, zero_dropped
 from .._models._ranking import Scope, strongest
 from .._models._report import Pruned, grouped
-from ._architectures import RESIDUAL, is_linear
+from ._architectures import RESIDUAL
 from ._bases import in_bases
 from ._calls import evaluating, prediction_of, run, widened
 from ._channels import Channels, Permute
@@ -22,7 +22,6 @@ from ._equivalence import overwrite
 from ._layerwise import Layerwise
 from ._pattern import Pattern, block_sums
 from ._permutation import Permutation
-from ._progress import progress_bar
 from ._quality import Quality, measure
 from ._replay import Fit, Replay, find_blocks
 from ._resume import Store, fingerprint
@@ -102,21 +101,21 @@ class OneShot:
                 owner = fingerprint(self._model, self._calls, settings)
                 self._store = Store.open(checkpoint, owner)
             drops_blocks = density < 1 or max_loss is not None
-            self._prepare([tie for tie in ties if is_linear(tie.first)], drops_blocks)
+            self._prepare(drops_blocks)
             outcome = self._prune(density) if max_loss is None else self._prune_within(max_loss)
         outcome.notes += self._notes
         if not self._held_out:
             outcome.notes.append("The quality was not measured, since no call was held out.")
         return outcome
 
-    def _prepare(self, ties: Sequence[Tie], drops_blocks: bool) -> None:
-        model, calls = self._model, self._calls
+    def _prepare(self, drops_blocks: bool) -> None:
+        model, calls, ties = self._model, self._calls, self._ties
         self._channels = Channels(model, calls, ties, drops_blocks and self._options.permute)
         passes = 2 if self._channels.heads else 1
-        with progress_bar("surveying", passes * len(calls), "call", self._progress) as bar:
-            self._channels.choose_bases(self._store, bar.update)
+        with _progress.bar("surveying", passes * len(calls), self._progress) as advance:
+            self._channels.choose_bases(self._store, advance)
             with in_bases(self._channels.bases):
-                self._usages, trouble = survey(model, ties, calls, bar.update)
+                self._usages, trouble = survey(model, ties, calls, advance)
         self._blocks = find_blocks(model, calls[0], self._usages)
         if trouble:
             self._notes.append(f"All outputs of a layer count alike, since {trouble}.")
@@ -129,7 +128,7 @@ class OneShot:
         self._unseen = [tie for tie in self._ties if tie not in seen]
         if names := ", ".join(grouped(next(iter(tie.modules)) for tie in self._unseen)):
             self._notes.append(
-                f"Pruned by magnitude, since no inputs could be recorded for them: {names}."
+                f"Pruned by magnitude, since no call reaches them: {names}."
             )
 
     def _quality(self, fits: dict[Usage, Fit], unfitted: dict[Tie, Pruned]) -> Quality | None:
@@ -158,12 +157,12 @@ class OneShot:
         pattern = dataclasses.replace(self._options.pattern, density=density)
         layerwise = Layerwise(self._model, self._calls, self._usages, self._blocks)
         with (
-            progress_bar(title, len(self._usages), "layer", self._progress) as bar,
+            _progress.bar(title, len(self._usages), self._progress) as advance,
             in_bases(self._channels.bases),
         ):
             patterns = self._patterns(density)
             permutation, notes = self._channels.choose_orders(patterns, store)
-            fits = layerwise.fit(patterns, permutation, store, bar.update)
+            fits = layerwise.fit(patterns, permutation, store, advance)
             fitted = {own.tie: _pruned(own, fit, pattern.block) for own, fit in fits.items()}
         unfitted = by_magnitude(self._unseen, pattern, self._options.scope)
         weights = {tie: fitted.get(tie) or unfitted[tie] for tie in self._ties}
@@ -202,7 +201,7 @@ class OneShot:
                 "use smaller blocks or more calls"
             )
         best.notes.append(
-            f"Density {best.pattern.density:g} is the lowest, in steps of {1 / _DENSITY_STEPS:g}, with a "
-            f"loss within {max_loss:g}."
+            f"Density {best.pattern.density:g} is the lowest, in steps of {1 / _DENSITY_STEPS:g}, "
+            f"with a loss within {max_loss:g}."
         )
         return best

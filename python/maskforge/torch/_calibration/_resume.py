@@ -64,6 +64,9 @@ class Store:
     def _file(self, name: str) -> Path | None:
         return self._folder and self._folder / f"{self._prefix}{name.replace('/', '_')}.safetensors"
 
+    def has(self, name: str) -> bool:
+        return (file := self._file(name)) is not None and file.exists()
+
     def save(self, name: str, tensors: dict[str, Tensor]) -> None:
         if file := self._file(name):
             import safetensors.torch

@@ -164,7 +164,7 @@ def survey(
     model: nn.Module,
     ties: Sequence[Tie],
     calls: Sequence[Any],
-    advance: Callable[[], Any],
+    advance: Callable[[int], None],
     observer: Observer | None = None,
 ) -> tuple[list[Usage], str | None]:
     """The layers that got inputs, in order, and why outputs are not weighted, if they are not."""
@@ -172,7 +172,7 @@ def survey(
     for call in random.Random(0).sample(list(calls), len(calls)):
         if not surveyor.has_enough():
             surveyor.visit(call)
-        advance()
+        advance(1)
     for usage in surveyor.usages.values() if surveyor.trouble else ():
         usage.gradient_squares.zero_()
     return [usage for usage in surveyor.usages.values() if usage.tokens], surveyor.trouble

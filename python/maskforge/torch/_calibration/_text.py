@@ -7,8 +7,10 @@ import torch
 from torch import Tensor
 
 from ..._errors import InputError
+from ._architectures import is_linear
 
 _TOKENS_PER_CALL = 512
+_MIN_TOKENS, _TOKENS_PER_INPUT = 16384, 8
 
 
 def read_text(file: Path) -> str:
@@ -37,6 +39,14 @@ def windows_of(text: str, tokenizer: Any, window: int, least: int, name: object)
         )
     windows = torch.tensor(tokens).unfold(0, own, own)
     return torch.cat([windows.new_tensor(start).expand(len(windows), -1), windows], 1)
+
+
+def calibration_tokens(model: Any) -> int:
+    """Enough for the widest layer but the head."""
+    head = model.get_output_embeddings()
+    layers = (each for each in model.modules() if is_linear(each) and each is not head)
+    widest = max((max(each.weight.shape) for each in layers), default=0)
+    return max(_MIN_TOKENS, _TOKENS_PER_INPUT * int(widest))
 
 
 def calls_of(windows: Tensor, tokens: int | None = None) -> list[dict[str, Any]]:

@@ -15,6 +15,7 @@ from torch import Tensor, nn
 from torch.nn.functional import pad
 
 from .. import _blocks
+from .._experts import GroupedLinear
 from .._layer import BlockSparseLinear
 from .._models._pruning import keep_strongest
 from .._tracking._slots import SPARE
@@ -42,7 +43,7 @@ def _input_sums(
             stack.enter_context(module.register_forward_pre_hook(add, with_kwargs=True))
         for call in calls:
             run(model, call)
-            if max(own[0, 0] for own in sums.values()) >= _SURVEY_TOKENS:
+            if not sums or max(own[0, 0] for own in sums.values()) >= _SURVEY_TOKENS:
                 break
     return sums
 
@@ -119,20 +120,44 @@ class _Scaled:
             self._bias.copy_(self.masters[1] * self._bias_size - shift)
 
 
+class _ScaledExperts:
+    """Their blocks as the optimiser sees them, in units of each matrix's values."""
+
+    def __init__(self, layer: GroupedLinear) -> None:
+        values = widened(layer.weight.detach())
+        sizes = [
+            (own.norm() / own.count_nonzero().clamp(min=1).sqrt() + 1e-20).expand(len(own))
+            for own in values.split([mask.blocks for mask in layer.masks])
+        ]
+        self._size = torch.cat(sizes)[:, None, None]
+        self._kept = values != 0  # which spares padding, and the zeros of 2:4
+        self.parameters, self.masters = [layer.weight], [values / self._size]
+
+    def take_gradients(self) -> None:
+        gradient, self.parameters[0].grad = self.parameters[0].grad, None
+        if gradient is not None:
+            self.masters[0].grad = widened(gradient).mul_(self._size).mul_(self._kept)
+
+    def write(self) -> None:
+        self.parameters[0].copy_(self.masters[0] * self._size)
+
+
 class Trainer:
     def __init__(
         self,
         model: nn.Module,
         layers: Sequence[BlockSparseLinear],
+        experts: Sequence[GroupedLinear],
         calls: Sequence[Any],
         learning_rate: float,
     ) -> None:
         self._scaled = [_Scaled(*each) for each in _input_sums(model, layers, calls).items()]
-        self.parameters = [each for own in self._scaled for each in own.parameters]
-        masters = [each for own in self._scaled for each in own.masters]
+        self._all: list[_Scaled | _ScaledExperts] = [*self._scaled, *map(_ScaledExperts, experts)]
+        self.parameters = [each for own in self._all for each in own.parameters]
+        masters = [each for own in self._all for each in own.masters]
         self._peak = learning_rate
         self._optimizer = torch.optim.Adam(masters, betas=(0.9, 0.98), eps=1e-14, fused=True)
-        like = layers[0].weight
+        like = self.parameters[0]
         self._scaler = torch.amp.GradScaler(
             like.device.type, 2.0**10, enabled=like.dtype == torch.float16
         )
@@ -150,7 +175,7 @@ class Trainer:
         """The learning rate rises and then falls linearly, as `progress` goes from 0 to 1."""
         with torch.enable_grad():
             self._scaler.scale(loss).backward()
-        for own in self._scaled:
+        for own in self._all:
             own.take_gradients()
         factor = min(progress / _WARM_UP, (1 - progress) / (1 - _WARM_UP))
         self._optimizer.param_groups[0]["lr"] = self._peak * max(factor, 0.02)
@@ -160,7 +185,7 @@ class Trainer:
         self._write()
 
     def _write(self) -> None:
-        for own in self._scaled:
+        for own in self._all:
             own.write()
         torch.clear_autocast_cache()
 

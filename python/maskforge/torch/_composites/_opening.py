@@ -21,7 +21,7 @@ class Opening:
     """A closed module, unchanged so far, with the layers that it would have if it were open."""
 
     def __init__(self, module: nn.Module, kind: type[Composite]) -> None:
-        self.module, self._kind = module, kind
+        self.module, self.kind = module, kind
         self.sources = kind.sources_of(module)
         self.weights = {name: getattr(module, each.weight) for name, each in self.sources.items()}
         self.parts = {name: kind.part_of(module, each) for name, each in self.sources.items()}
@@ -44,5 +44,5 @@ class Opening:
 
     def open(self) -> None:
         if not isinstance(self.module, Composite):
-            self._kind.open(self.module, self.parts)
+            self.kind.open(self.module, self.parts)
         self.parts = {}  # so that each is freed when it is swapped

@@ -18,6 +18,7 @@ from .._calibration._calls import split_calls
 from .._calibration._channels import Permute
 from .._calibration._one_shot import OneShot, Options
 from .._calibration._pattern import Pattern
+from .._calibration._stand_ins import stacked, stand_ins
 from ._convert import Tie, convert, find_ties
 from ._magnitude import by_magnitude, zero_dropped
 from ._ranking import Scope, check_scope, check_share
@@ -226,9 +227,12 @@ def sparsify(
             write = functools.partial(zero_dropped, chosen, two_of_four=True)
     else:
         calls = split_calls("calibration", calibration, held_out)
-        one_shot = OneShot(model, open_ties, *calls, Options(goal, scope, permute), progress)
-        outcome = one_shot.run(max_loss, checkpoint)
-        chosen, notes, quality = outcome.weights, outcome.notes, outcome.quality
+        with stand_ins(model, open_ties) as parts:
+            layers = [layer for own in parts.values() for layer in own]
+            one_shot = OneShot(model, layers, *calls, Options(goal, scope, permute), progress)
+            outcome = one_shot.run(max_loss, checkpoint)
+        chosen = {tie: stacked([outcome.weights[each] for each in parts[tie]]) for tie in parts}
+        notes, quality = outcome.notes, outcome.quality
         write = functools.partial(outcome.write, model)
     notes += [_TWO_OF_FOUR] if pattern and chosen else []
     more = {"quality": quality, "notes": tuple(notes), "_speed": _largest_kind(chosen)}

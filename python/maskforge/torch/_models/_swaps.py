@@ -13,7 +13,7 @@ from ._readers import update_views
 
 _OLDEST = {"transformers": (5, 17), "peft": (0, 19)}
 # These read their layers' weights as matrices on a fast path, unless the attribute is false.
-_FAST_PATHS = (
+FAST_PATHS = (
     (nn.TransformerEncoderLayer, "activation_relu_or_gelu"),
     (nn.TransformerEncoder, "use_nested_tensor"),
 )
@@ -44,7 +44,7 @@ def check_not_wrapped(model: nn.Module) -> None:
 
 def _update_fast_paths(model: nn.Module) -> None:
     for module in model.modules():
-        for kind, switch in _FAST_PATHS:
+        for kind, switch in FAST_PATHS:
             if not isinstance(module, kind):
                 continue
             own = vars(module)
