@@ -17,7 +17,7 @@ import maskforge.torch as mft
 from maskforge.torch._calibration._channels import Channels
 from maskforge.torch._calibration._layerwise import Layerwise
 from maskforge.torch._calibration._one_shot import OneShot
-from maskforge.torch._calibration._text import calls_of, calibration_tokens
+from maskforge.torch._calibration._text import calibration_tokens, calls_of
 from maskforge.torch._models import _sparsify
 
 LAYERS, ALL_LAYERS, WINDOW, HELD_OUT_TOKENS = 2, 32, 256, 8192

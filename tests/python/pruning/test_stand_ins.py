@@ -25,7 +25,9 @@ from maskforge.torch._calibration._pattern import is_two_of_four
 class Encoder(nn.Module):
     def __init__(self):
         super().__init__()
-        self.body = nn.TransformerEncoder(nn.TransformerEncoderLayer(32, 2, 64, batch_first=True), 2)
+        self.body = nn.TransformerEncoder(
+            nn.TransformerEncoderLayer(32, 2, 64, batch_first=True), 2
+        )
 
     def forward(self, x):
         x = x.view(-1, 16, 32)
@@ -100,11 +102,11 @@ def test_an_interruption_closes_the_modules_again(has_experts, tmp_path, monkeyp
 
 
 def test_distill_trains_experts_and_keeps_their_zeros():
-    teacher, calls = routed("mixtral", intermediate_size=32), token_calls(6, 2, 16)
+    teacher, calls = routed("mixtral", intermediate_size=32), token_calls(9, 8, 16)
     model = copy.deepcopy(teacher)
     mft.sparsify(model, 16, pattern="2:4", include="*.experts")
     with pytest.raises(InputError, match="masks are fixed"):
         mft.distill(model, teacher, calls, density=0.5)
-    result = mft.distill(model, teacher, calls, steps=40, learning_rate=0.05, label_weight=0)
+    result = mft.distill(model, teacher, calls, steps=32, learning_rate=0.03, label_weight=0)
     assert result.after.output_error < 0.9 * result.before.output_error
     assert is_two_of_four(model.model.layers[0].mlp.experts.down.weight)

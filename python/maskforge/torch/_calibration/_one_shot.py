@@ -127,9 +127,7 @@ class OneShot:
         seen = {usage.tie for usage in self._usages}
         self._unseen = [tie for tie in self._ties if tie not in seen]
         if names := ", ".join(grouped(next(iter(tie.modules)) for tie in self._unseen)):
-            self._notes.append(
-                f"Pruned by magnitude, since no call reaches them: {names}."
-            )
+            self._notes.append(f"Pruned by magnitude, since no call reaches them: {names}.")
 
     def _quality(self, fits: dict[Usage, Fit], unfitted: dict[Tie, Pruned]) -> Quality | None:
         replay = Replay(self._model, self._held_out, self._usages, fits, memoize=False)
