@@ -32,7 +32,7 @@ STAGES = {
 
 
 def _model(device: str, shrink: int) -> Any:
-    """Its channels differ in scale, so that block rows differ in length, as a trained model's do."""
+    """Its channels differ in scale, so block rows differ in length, as a trained model's do."""
     sizes: Any = {name: size // shrink for name, size in SIZES.items()}
     config = transformers.LlamaConfig(
         **sizes, num_hidden_layers=LAYERS, num_attention_heads=32, num_key_value_heads=8

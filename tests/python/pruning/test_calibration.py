@@ -304,6 +304,7 @@ X = torch.ones(4, 32)
         ({"density": 0.5, "calibration": iter([X])}, "give a list"),
         ({"density": 0.5, "calibration": [X, X * torch.nan]}, "call 1 of calibration holds NaN"),
         ({"density": 0.5, "calibration": X, "exclude": "*"}, "no layer to prune"),
+        ({"density": 0.5, "calibration": X, "block": 128}, "fc1 stays dense: it is narrower"),
         ({"density": 0.5, "calibration": X, "checkpoint": "."}, "holds other files"),
         ({"density": 0.5, "calibration": X, "permute": "all"}, "permute is 'all'"),
         ({"density": 0.5, "calibration": X, "max_loss": 1}, "either density or max_loss"),

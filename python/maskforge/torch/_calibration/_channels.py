@@ -100,4 +100,4 @@ class Channels:
                 "config.maskforge_residual_order."
             )
         elif self._permute == "residual" and all(axis.kind != RESIDUAL for axis in known):
-            yield f"Not permuted, since the architecture is unknown or a layer is unused: {RESIDUAL}."
+            yield f"Not permuted, in an unknown architecture or with unused layers: {RESIDUAL}."

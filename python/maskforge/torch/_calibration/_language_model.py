@@ -141,7 +141,5 @@ def prune_language_model(options: argparse.Namespace, progress: Path) -> str:
     after = _figures(model, held_out, options.window)
     rows = [[key, f"{old:.1f}", f"{after[key]:.1f}"] for key, old in before.items()]
     lines += ["", *columns([["", "Dense", "Pruned"], *rows])]
-    lines.append(
-        f"Saved in {options.output}. After `import maskforge.transformers`, from_pretrained loads it."
-    )
+    lines += [f"Saved in {options.output}; from_pretrained needs `import maskforge.transformers`."]
     return "\n".join(map(str, lines))

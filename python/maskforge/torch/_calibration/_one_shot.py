@@ -89,8 +89,6 @@ class OneShot:
 
     def run(self, max_loss: float | None, checkpoint: _native.Path | None) -> Outcome:
         ties, density = self._ties, self._options.pattern.density
-        if not ties:
-            raise InputError("the model has no layer to prune; sparsify(model) says why")
         with evaluating(self._model):
             if max_loss is not None:
                 self._check_limit(max_loss)

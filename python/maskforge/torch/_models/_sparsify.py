@@ -114,6 +114,12 @@ def _check_arguments(
         raise InputError("give either density or max_loss")
 
 
+def _check_any_open(ties: Sequence[Tie]) -> None:
+    if all(tie.obstacle for tie in ties):
+        example = f"; {next(iter(ties[0].modules))} stays dense: {ties[0].obstacle}" if ties else ""
+        raise InputError(f"the model has no layer to prune{example}")
+
+
 def _largest_kind(chosen: Mapping[Tie, Pruned]) -> Speed | None:
     """A layer of the shape that holds the most weights."""
     kinds = collections.defaultdict(list)
@@ -227,6 +233,7 @@ def sparsify(
             write = functools.partial(zero_dropped, chosen, two_of_four=True)
     else:
         calls = split_calls("calibration", calibration, held_out)
+        _check_any_open(ties)
         with stand_ins(model, open_ties) as parts:
             layers = [layer for own in parts.values() for layer in own]
             one_shot = OneShot(model, layers, *calls, Options(goal, scope, permute), progress)
