@@ -16,8 +16,8 @@ from ... import _native, _progress
 from ..._errors import Error, InputError
 from .._experts import GroupedLinear
 from .._layer import BlockSparseLinear, distinct_layers
-from .._models._convert import check_not_wrapped
 from .._models._ranking import check_share
+from .._models._swaps import check_not_wrapped
 from ._calls import (
     evaluating,
     logits_of,

@@ -73,8 +73,8 @@ def _open(opening: Opening) -> None:
     if isinstance(module, nn.MultiheadAttention) and module.in_proj_bias is not None:
         biases, module._parameters["in_proj_bias"] = module.in_proj_bias.chunk(3), None
     for (name, part), bias in zip(opening.parts.items(), biases, strict=True):
-        is_linear = isinstance(part, nn.Linear)
-        module._modules[name] = _linear_on(part.weight, bias) if is_linear else part
+        own = _linear_on(part.weight, bias) if isinstance(part, nn.Linear) else part
+        module._modules[name] = own
 
 
 @contextlib.contextmanager
