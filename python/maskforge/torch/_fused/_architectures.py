@@ -92,9 +92,7 @@ def architecture_of(module: nn.Module) -> Architecture | None:
     return next((_BY_CLASS[name] for name in names if name in _BY_CLASS), None)
 
 
-def is_stock(
-    function: Any, packages: tuple[str, ...] = _LIBRARIES
-) -> bool:
+def is_stock(function: Any, packages: tuple[str, ...] = _LIBRARIES) -> bool:
     """Whether it and all that it wraps are their libraries' own."""
     while inspect.isfunction(function) and function.__globals__["__name__"].startswith(packages):
         if (function := getattr(function, "__wrapped__", None)) is None:

@@ -90,7 +90,9 @@ class Chooser:
         self._barred = torch.tensor(barred, dtype=torch.int64, device=device)
         self._bar = logits.new_zeros((sequences, len(barred)))
         self._seen = torch.zeros(
-            (sequences, vocabulary + 1 if rules.penalty != 1 else 0), dtype=torch.bool, device=device
+            (sequences, vocabulary + 1 if rules.penalty != 1 else 0),
+            dtype=torch.bool,
+            device=device,
         )
 
     def start(self, prompt: Tensor) -> None:

@@ -57,7 +57,7 @@ def _fuse_block(fused: FusedBlock, uses: collections.Counter[int]) -> str:
         for layer in thawed:
             layer.unfreeze()
         return fused.obstacle
-    block.forward = fused  # type: ignore[method-assign]
+    block.forward = fused
     return ""
 
 

@@ -287,7 +287,7 @@ class FastGenerate:
             return sequences
         from transformers.generation import GenerateDecoderOnlyOutput
 
-        return GenerateDecoderOnlyOutput(sequences=sequences, **{name: cache})  # type: ignore[arg-type]
+        return GenerateDecoderOnlyOutput(sequences=sequences, **{name: cache})
 
     def _key(
         self, layers: list[Parts], rules: Rules, logits: Tensor, capacity: int

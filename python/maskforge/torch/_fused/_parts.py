@@ -53,7 +53,7 @@ class Parts:
             raise ObstacleError(str(error)) from None
         self.products = self.qkv, self.out, self.up, self.down
         self.device, self.dtype = self.qkv.weights.device, self.qkv.weights.dtype
-        tensors = [*block.parameters()]
+        tensors: list[Any] = [*block.parameters()]
         for module in block.modules():
             if isinstance(module, HeldModule):
                 tensors += [each for each in (module._home(), module.bias) if each is not None]

@@ -89,6 +89,6 @@ def check(block: nn.Module, parts: Parts) -> None:
     ):
         raise ObstacleError("its own code gives other shapes on a probe")
     for right, near, fused in zip(expected, nearby, got, strict=True):
-        error = (fused - right).norm()
-        if not error <= _ROUNDINGS * (epsilon / 2 * right.norm() + (near - right).norm() / 2):
-            raise ObstacleError(f"its own code differs by {error / right.norm():.2g} on a probe")
+        gap = (fused - right).norm()
+        if not gap <= _ROUNDINGS * (epsilon / 2 * right.norm() + (near - right).norm() / 2):
+            raise ObstacleError(f"its own code differs by {gap / right.norm():.2g} on a probe")

@@ -34,7 +34,8 @@ def _dense(model: nn.Module) -> Iterator[None]:
     @functools.cache
     def matrix(rows: int, cols: int, device: torch.device, dtype: torch.dtype) -> Tensor:
         generator = torch.Generator(device).manual_seed(0)
-        return torch.randn(rows, cols, generator=generator, device=device, dtype=dtype) / cols**0.5
+        values = torch.randn(rows, cols, generator=generator, device=device, dtype=dtype)
+        return values.div_(cols**0.5)
 
     def forward(layer: Any, input: Tensor) -> Tensor:
         home = layer._home()
@@ -65,15 +66,14 @@ def _seconds(run: Callable[[], Any]) -> float:
 
 
 def _times(model: Any, call: Any, prompt: Tensor | None) -> list[float]:
-    def generate(count: int) -> float:
-        assert prompt is not None
+    def generate(prompt: Tensor, count: int) -> float:
         mask = torch.ones_like(prompt)
         lengths = {"min_new_tokens": count, "max_new_tokens": count}
         return _seconds(lambda: model.generate(prompt, attention_mask=mask, **lengths))
 
     times = [_seconds(lambda: call_model(model, call))]
     if prompt is not None:
-        times.append((generate(2 + _TOKENS) - generate(2)) / _TOKENS)
+        times.append((generate(prompt, 2 + _TOKENS) - generate(prompt, 2)) / _TOKENS)
     return times
 
 
