@@ -16,8 +16,8 @@ from .._composites._quantized import QuantizedExperts
 from .._experts import GroupedLinear
 from .._layer import BlockSparseLinear
 from .._quantized import QuantizedLinear
+from ._report import Report
 from ._selection import select
-from ._sparsify import Report
 from ._swaps import check_not_wrapped, finish_swaps, has_hooks
 from ._ties import Tie, adapter_obstacle, all_ties, parent_of
 
