@@ -8,14 +8,14 @@ if(NOT TARGET maskforge::maskforge)
   find_package(maskforge REQUIRED)
 endif()
 
-foreach(example layer_on_cpu checkpoint_on_cpu)
+foreach(example layer_on_cpu checkpoint_on_cpu generate)
   add_executable(${example} ${example}.cpp)
   target_link_libraries(${example} PRIVATE maskforge::maskforge)
 endforeach()
 
 find_package(nlohmann_json REQUIRED)
-add_executable(generate generate.cpp)
-target_link_libraries(generate PRIVATE maskforge::maskforge nlohmann_json::nlohmann_json)
+target_link_libraries(checkpoint_on_cpu PRIVATE nlohmann_json::nlohmann_json)
+target_link_libraries(generate PRIVATE nlohmann_json::nlohmann_json)
 
 find_package(CUDAToolkit QUIET)
 if(CUDAToolkit_FOUND)

@@ -20,6 +20,8 @@
 #include <cuda_runtime.h>
 #endif
 
+#include "checkpoint.h"
+
 namespace {
 
 using namespace maskforge;
@@ -63,49 +65,6 @@ struct Device {
     copy(memory.get(), values.data(), values.size() * sizeof(Value));
     return memory;
   }
-};
-
-// The runtime reads the sparse matrices, and this all other tensors.
-class Checkpoint {
- public:
-  explicit Checkpoint(std::string path) : path_(std::move(path)) {
-    std::ifstream file(path_, std::ios::binary);
-    if (!file.read(reinterpret_cast<char*>(&header_bytes_), sizeof(header_bytes_)))
-      throw InputError("cannot read " + path_);
-    file >> header_;
-  }
-
-  bool has(const std::string& name) const { return header_.contains(name); }
-
-  DType dtype() const {
-    const Json& type = header_.at("model.norm.weight").at("dtype");
-    if (type != "F32" && type != "BF16") throw InputError("the checkpoint must be f32 or bf16");
-    return type == "F32" ? DType::f32 : DType::bf16;
-  }
-
-  // Those of them that it has, one after the other.
-  std::vector<char> read(const std::vector<std::string>& names) const {
-    std::vector<char> bytes;
-    std::ifstream file(path_, std::ios::binary);
-    for (const std::string& name : names) {
-      if (!has(name)) continue;
-      const auto [begin, end] = header_.at(name).at("data_offsets").get<std::array<int64_t, 2>>();
-      bytes.resize(bytes.size() + (end - begin));
-      file.seekg(8 + header_bytes_ + begin)
-          .read(bytes.data() + bytes.size() - (end - begin), end - begin);
-      if (!file) throw InputError(path_ + " is cut short");
-    }
-    return bytes;
-  }
-
-  SparseMatrix matrix(const std::string& module) const {
-    return SparseMatrix::load(path_ + ":" + module + ".weight");
-  }
-
- private:
-  std::string path_;
-  int64_t header_bytes_ = 0;
-  Json header_;
 };
 
 struct Product {
@@ -305,7 +264,7 @@ class Model {
   const Checkpoint file_;
   const int64_t capacity_;
   const Device device_{library_.device() == "cpu"};
-  const DType dtype_ = file_.dtype();
+  const DType dtype_ = file_.dtype("model.norm.weight");
   const int64_t bytes_ = dtype_ == DType::f32 ? 4 : 2;
   const int64_t width_ = config_.at("hidden_size");
   const int64_t vocabulary_ = config_.at("vocab_size");

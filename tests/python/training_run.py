@@ -17,7 +17,7 @@ HALF_WAY = 6
 
 def new_model(seed):
     torch.manual_seed(seed)
-    model = mlp(24, 40, 12, bias=False, dtype=torch.float64)
+    model = mlp(24, 40, 12, dtype=torch.float64)
     mft.sparsify(model, 4, 0.4)
     return model
 
