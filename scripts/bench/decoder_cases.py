@@ -121,7 +121,14 @@ def _pass_of(model: Any, call: Any, work: Work, is_static: bool) -> Callable[[],
     library: Any = transformers
     cache = library.StaticCache(model.config, work.tokens + _STEPS) if is_static else None
     past = model(tokens[:, :-1], logits_to_keep=1, past_key_values=cache).past_key_values
-    return lambda: outputs(call, work, tokens[:, -1:], past_key_values=past)
+
+    def step() -> Tensor:
+        logits = outputs(call, work, tokens[:, -1:], past_key_values=past)
+        if not is_static:  # cuDNN would plan its attention anew for each length
+            past.crop(-1)
+        return logits
+
+    return step
 
 
 @torch.no_grad()

@@ -22,6 +22,7 @@ from torch import nn
 
 import maskforge
 import maskforge.torch as mft
+from maskforge.torch._tracking._writes import Snapshot
 from support import needs_gpu, on_each_device
 
 
@@ -184,6 +185,7 @@ def test_what_needs_more_runs_the_blocks_own_code():
         each.model.layers[0].mlp.register_forward_hook(lambda module, x, y: 2 * y)
     assert_same(model, twin)
     mft.unfuse(model)
+    assert all(each.untyped_storage().resizable() for each in model.parameters())
     assert "generate" not in vars(model) and own_code_runs(model, lambda: model(**inputs)) == 14
 
 
@@ -263,3 +265,36 @@ def test_a_graph_of_fused_blocks_follows_writes_and_refuses_moves():
     model.half()
     with pytest.raises(maskforge.Error, match="capture it again"):
         graph.replay()
+
+
+@pytest.mark.parametrize(
+    "change",
+    [
+        lambda output: output.half(),
+        lambda output: setattr(output, "LayerNorm", nn.LayerNorm(128)),
+        lambda output: setattr(output.LayerNorm, "bias", nn.Parameter(torch.zeros(128))),
+        lambda output: output.dense.unfreeze(),
+        lambda output: output.dense.load_state_dict(
+            fused_and_dense("bert")[0].encoder.layer[0].output.dense.state_dict()
+        ),
+    ],
+)
+def test_what_spares_a_graph_its_checks_ends_with_a_change(change):
+    block, snapshot = fused_and_dense("bert")[0].encoder.layer[0], Snapshot()
+    assert block.forward._witness(snapshot)
+    snapshot.complete()
+    block.output.dense.weight.mul_(2)
+    assert snapshot.holds()
+    change(block.output)
+    assert not snapshot.holds()
+
+
+def test_a_prompt_leaves_the_cache_that_its_own_code_would():
+    model, twin = fused_and_dense("qwen3")
+    inputs, token = prompts(17, 17), prompts(1, 1)["input_ids"]
+    results = []
+    for each in (model, twin):
+        cache = each(**inputs).past_key_values
+        logits = each(token, past_key_values=cache).logits
+        results.append((logits, cache.layers[1].keys, cache.layers[1].values))
+    torch.testing.assert_close(*results, rtol=1e-3, atol=1e-3)

@@ -13,6 +13,7 @@ from fused_support import DECODERS, VOCABULARY, fused_and_dense, prompts
 
 import maskforge
 import maskforge.torch as mft
+from maskforge.torch._fused._choice import _argmax
 from maskforge.torch._fused._step import Step
 from support import needs_gpu, on_each_device
 
@@ -183,6 +184,16 @@ def test_all_else_takes_the_loop_of_transformers(device, steps):
         each.model.layers[0].register_forward_hook(lambda module, x, y: -y)
     assert_same(model, twin, inputs, max_new_tokens=4)
     assert not steps
+
+
+@on_each_device
+@pytest.mark.parametrize("vocabulary", [97, 96, 128256])
+def test_the_first_of_the_best_scores_wins(vocabulary, device):
+    scores = torch.randn(5, vocabulary, device=device).round().bfloat16()
+    scores[3], scores[4, 70] = -torch.inf, torch.nan
+    chosen = torch.empty(5, dtype=torch.int64, device=device)
+    _argmax(scores, chosen)
+    assert torch.equal(chosen, scores.argmax(1))
 
 
 class Halved(transformers.LlamaForCausalLM):

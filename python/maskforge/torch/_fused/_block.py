@@ -11,7 +11,7 @@ from ... import _progress
 from ..._errors import Error, InputError
 from .._tracking import _graphs
 from .._tracking._holder import HeldModule
-from .._tracking._writes import address
+from .._tracking._writes import Snapshot, address
 from . import _probe
 from ._architectures import Architecture, has_hooks
 from ._parts import Parts
@@ -129,7 +129,7 @@ class FusedBlock:
         ):
             return None
         if _graphs.captures:
-            _graphs.before_replay(parts, lambda: self._check_graph(parts))
+            _graphs.before_replay(parts, lambda: self._check_graph(parts), self._witness)
         return parts.forward(x, attention_mask, angles, cache, more)
 
     def _has_derivatives(self, x: Tensor) -> bool:
@@ -153,6 +153,23 @@ class FusedBlock:
             and not (each.requires_grad and torch.is_grad_enabled())
             for each in angles
         )
+
+    def _witness(self, snapshot: Snapshot) -> bool:
+        """The whole state would take longer to compare than a small model takes to run."""
+        for module in (self.block, *self._modules):
+            for name in module._modules:
+                snapshot.add_entry(module._modules, name)
+            for name, parameter in module._parameters.items():
+                if parameter is None:
+                    snapshot.add_entry(module._parameters, name)
+                else:
+                    snapshot.add_weight(module._parameters, name)
+            if isinstance(module, HeldModule):
+                if "weight" not in module._parameters:  # its codes are packed in a copy
+                    return False
+                for _, buffer, *_ in module._holder().watched:
+                    snapshot.add_stamped(buffer)
+        return True
 
     def _check_graph(self, parts: Parts) -> None:
         if self._parts is not parts or self._state != self._present_state():

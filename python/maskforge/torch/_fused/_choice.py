@@ -1,6 +1,7 @@
 """The choice of the next token, on the device and with no word from the host."""
 
 import dataclasses
+import math
 from typing import Any
 
 import torch
@@ -10,12 +11,21 @@ _REPETITION = "RepetitionPenaltyLogitsProcessor"
 _LENGTHS = ("MinLengthLogitsProcessor", "MinNewTokensLengthLogitsProcessor")
 # These look at neither the tokens so far nor the order of the scores.
 _WARPERS = ("TemperatureLogitsWarper", "TopKLogitsWarper", "TopPLogitsWarper", "MinPLogitsWarper")
+_RUN = 256  # scores, at most, in the first stage of a search for the best
 _SPARE_CANDIDATES = 64  # for scores that tie with the k-th
 
 
 def _stock_name(instance: Any) -> str:
     kind = type(instance)
     return kind.__name__ if kind.__module__.startswith("transformers.") else ""
+
+
+def _argmax(scores: Tensor, out: Tensor) -> None:
+    """In two stages, since PyTorch gives a row to one CTA. The first of equal scores wins."""
+    run = math.gcd(scores.shape[1], _RUN)
+    best, places = scores.unflatten(1, (-1, run)).max(2)
+    runs = best.argmax(1, keepdim=True)
+    torch.add(places.gather(1, runs), runs, alpha=run, out=out[:, None])
 
 
 @dataclasses.dataclass(frozen=True)
@@ -122,7 +132,7 @@ class Chooser:
         if rules.samples:
             self.tokens.copy_(self._sample(scores))
         else:
-            torch.argmax(scores, 1, out=self.tokens)
+            _argmax(scores, self.tokens)
         if rules.stops and rules.pad is not None and len(self.tokens) > 1:
             self.tokens.masked_fill_(self._has_stopped, rules.pad)
             self._has_stopped |= (self.tokens[:, None] == self._stops).any(1)

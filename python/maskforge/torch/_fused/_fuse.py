@@ -12,6 +12,7 @@ from .._layer import BlockSparseLinear
 from ._architectures import KNOWN, architecture_of
 from ._block import FusedBlock, fused_blocks
 from ._generate import FastGenerate
+from ._weights import separate
 
 
 @dataclasses.dataclass(frozen=True)
@@ -95,6 +96,7 @@ def unfuse(model: nn.Module) -> None:
     """Undoes `fuse`, and frees the cache that `generate` keeps. The layers stay frozen."""
     for fused in fused_blocks(model):
         del fused.block.forward
+        fused.block.apply(separate)
     for module in model.modules():
         if isinstance(vars(module).get("generate"), FastGenerate):
             del module.generate

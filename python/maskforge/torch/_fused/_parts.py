@@ -115,6 +115,16 @@ class Parts:
         x = self.out(attended, x)
         return self.down(self.up(x), x)
 
+    def _empty_layer(self, cache: Any) -> Any:
+        """Its layer of a plain cache, if that is empty. The product can then write it."""
+        layers, index = getattr(cache, "layers", ()), getattr(self.attention, "layer_idx", 0)
+        if index >= len(layers) or cache.offloading:
+            return None
+        layer = layers[index]
+        updates = (getattr(each.update, "__func__", None) for each in (cache, layer))
+        is_plain = type(layer).__name__ == "DynamicLayer" and all(map(is_stock, updates))
+        return layer if is_plain and not layer.is_initialized else None
+
     def forward(
         self,
         hidden: Tensor,
@@ -126,16 +136,25 @@ class Parts:
         """Attention and the cache are those of transformers, so any mask means what it did."""
         sequences, tokens, _ = hidden.shape
         x, size = hidden.resolve_neg().contiguous().view(sequences * tokens, -1), self.head_size
-        rotation = None
+        rotation, empty = None, self._empty_layer(cache)
         if angles is not None:
             cos, sin = (each.expand(sequences, tokens, size).contiguous() for each in angles)
             rotation = Rotation(cos, sin)
+            if empty is not None:
+                slots = torch.arange(len(x), dtype=torch.int32, device=x.device)
+                rotation = Rotation(
+                    cos, sin, slots, x.new_empty((2, len(x), self.key_heads * size))
+                )
         # The kernel ahead of this one may be writing the weights.
         qkv = self.qkv(x, rotation=rotation, chained=False).view(sequences, tokens, -1, size)
         q, both = qkv.transpose(1, 2).split([self.heads, 2 * self.key_heads], 1)
         both = both.unflatten(1, (2, -1)).transpose(0, 1)
         if cache is None:
             k, v = both
+        elif rotation is not None and rotation.cache is not None:
+            k, v = rotation.cache.view(2, sequences, tokens, -1, size).transpose(2, 3)
+            empty.lazy_initialization(k, v)
+            empty.keys, empty.values = k, v
         else:  # whose `cat` is several times as slow on strided tensors
             k, v = cache.update(*both.contiguous(), self.attention.layer_idx)
         if self.architecture.window:

@@ -18,6 +18,7 @@ from .._quantized import QuantizedLinear
 from .._tracking._graphs import lasting
 from .._tracking._writes import address
 
+_JOINED = "maskforge_joined"  # among a storage's attributes
 _CPU_ALIGNMENT = 64
 _TENSOR_CORE_SIDE = 8
 
@@ -47,8 +48,20 @@ def join(tensors: Sequence[Tensor], alignment: int) -> bool:
         whole, start = torch.cat([each.flatten() for each in tensors]).untyped_storage(), 0
         for each in tensors:
             each.data = each.new_empty(0).set_(whole[start : start + each.nbytes], 0, each.shape)
+            vars(each.untyped_storage())[_JOINED] = True
             start += each.nbytes
     return True
+
+
+def separate(module: nn.Module) -> None:
+    """Gives the module's joined tensors memory of their own, whose writes can be noticed."""
+    tensors = [*module.parameters(False), *module.buffers(False)]
+    joined = [each for each in tensors if _JOINED in vars(each.untyped_storage())]
+    for each in joined:
+        with torch.inference_mode(each.is_inference()):
+            each.data = each.detach().clone()
+    if joined and isinstance(module, BlockSparseLinear):
+        module._moved()
 
 
 def _mask_of(module: Any) -> Mask:

@@ -48,7 +48,8 @@ class Snapshot:
         self._unmoved: list[Tensor] = []
         self._addresses: list[int] = []
         self._tables: list[dict[str, Any]] = []
-        self._weights: list[Tensor] = []
+        self._names: list[str] = []
+        self._entries: list[Any] = []
         self._views: list[Tensor] = []
         self._offsets: list[Any] = []
 
@@ -61,11 +62,16 @@ class Snapshot:
         self._unmoved.append(tensor)
         self._addresses.append(_storage_address(tensor))
 
-    def add_weight(self, parameters: dict[str, Any]) -> None:
+    def add_entry(self, table: dict[str, Any], name: str) -> None:
+        """It may not be replaced."""
+        self._tables.append(table)
+        self._names.append(name)
+        self._entries.append(table[name])
+
+    def add_weight(self, parameters: dict[str, Any], name: str = "weight") -> None:
         """A module's, which may be written, but neither moved nor replaced."""
-        weight = parameters["weight"]
-        self._tables.append(parameters)
-        self._weights.append(weight)
+        self.add_entry(parameters, name)
+        weight = parameters[name]
         if weight.nbytes < weight.untyped_storage().nbytes():
             self._views.append(weight)
             self._offsets.append(weight.storage_offset())
@@ -73,11 +79,11 @@ class Snapshot:
         self._addresses.append(_storage_address(weight))
 
     def holds(self) -> bool:
-        present = map(dict.get, self._tables, itertools.repeat("weight"))
+        present = map(dict.get, self._tables, self._names)
         return (
             self._is_complete
             and all(map(is_marked, self._unwritten))
-            and all(map(operator.is_, present, self._weights))
+            and all(map(operator.is_, present, self._entries))
             and [*map(_storage_address, self._unmoved)] == self._addresses
             and [*map(Tensor.storage_offset, self._views)] == self._offsets
         )
