@@ -88,8 +88,8 @@ def main() -> None:
         report = mft.sparsify(model, 32, 0.5, calibration=calls, held_out=held_out)
         seconds = _now() - began
 
-    # Both are bounds: the embeddings' and the head's share is counted for every two layers. Only
-    # the survey's backward passes hold something for each layer.
+    # The embeddings' and the head's share is counted for every two layers, which overstates it.
+    # Only the survey's backward passes hold something for each layer.
     times = ALL_LAYERS / LAYERS
     work = max(times * (peaks["survey"] - weights), max(peaks.values()) - weights, 0)
     memory = weights + (ALL_LAYERS - LAYERS) * layer + work
