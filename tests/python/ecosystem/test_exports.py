@@ -19,9 +19,9 @@ slow = pytest.mark.skipif(
 )
 
 
-def new_model(with_experts=True):
+def new_model(device="cpu", with_experts=True):
     """With a layer whose blocks are out of order, a frozen one and a quantized one."""
-    model = mlp(32, 32, 32, 32)
+    model = mlp(32, 32, 32, 32).to(device)
     mft.sparsify(model, masks=dict.fromkeys("024", MASK))
     model[0].set_capacity(3)
     model[0].set_mask(patterns.uniform((32, 32), 16, 0.75, seed=4))
@@ -29,7 +29,7 @@ def new_model(with_experts=True):
     model[2].freeze()
     mft.quantize(model, "int4", group=16, zero_points=True, include="4")
     if with_experts:
-        model.append(mft.MoE(32, 32, 2, 2, bias=True, down_masks=[MASK] * 2))
+        model.append(mft.MoE(32, 32, 2, 2, bias=True, down_masks=[MASK] * 2, device=device))
     return model.eval()
 
 
@@ -78,7 +78,7 @@ def package(model, x, file):
 @slow
 @on_each_device
 def test_a_package_runs_in_a_new_process(tmp_path, device):
-    model, x, file = new_model().to(device), X.to(device), tmp_path / "model.pt2"
+    model, x, file = new_model(device), X.to(device), tmp_path / "model.pt2"
     with torch.no_grad():
         package(model, x, file)
         got = in_new_process("torch._inductor.aoti_load_package(sys.argv[1])", file, x)
@@ -89,7 +89,7 @@ def test_a_package_runs_in_a_new_process(tmp_path, device):
 @on_each_device
 @pytest.mark.parametrize("with_gradients", [False, True])
 def test_a_package_runs_without_python(tmp_path, run_package, device, with_gradients):
-    model, x = new_model().to(device), X.to(device)
+    model, x = new_model(device), X.to(device)
     with torch.set_grad_enabled(with_gradients):
         file = package(model, x, tmp_path / "model.pt2")
     numbers = " ".join(map(str, X.flatten().tolist()))
