@@ -1,10 +1,12 @@
 """The weights of several linear modules as those of one product."""
 
+import math
 from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
 import torch
+from numpy.typing import NDArray
 from torch import Tensor, nn
 
 from ..._layers import Layer
@@ -12,6 +14,7 @@ from ..._mask import Mask
 from ..._native import ALIGNMENT, Values
 from ..._quantized import QuantizedMatrix
 from .._layer import BlockSparseLinear
+from .._models._quantize import full_mask
 from .._operands import DTYPES, aligned_bytes
 from .._parts import concatenated
 from .._quantized import QuantizedLinear
@@ -72,12 +75,30 @@ def _mask_of(module: Any) -> Mask:
     return mask
 
 
+def _in_common_blocks(masks: list[Mask]) -> list[Mask]:
+    """Full masks, whose blocks `quantize` has chosen by each one's shape."""
+    rows = [mask.shape[0] for mask in masks]
+    height = math.gcd(max(mask.block[0] for mask in masks), *rows)
+    if len(masks) == 1 or height % _TENSOR_CORE_SIDE:
+        return masks
+    return [full_mask(mask.shape, (height, masks[0].block[1])) for mask in masks]
+
+
+def _dense_codes(matrix: QuantizedMatrix) -> NDArray[np.uint8]:
+    """Of one with a full mask."""
+    mask = matrix.mask
+    tiles = matrix.codes.reshape(*mask.grid, *mask.block).swapaxes(1, 2)
+    return tiles.reshape(mask.grid[0] * mask.block[0], -1)[: mask.shape[0], : mask.shape[1]]
+
+
 def _masks_of(modules: Sequence[Any], is_gated: bool) -> list[Mask]:
     """A gate's two, or one for all."""
     masks = [*map(_mask_of, modules)]
     if type(modules[0]) is nn.Linear and not is_gated:
         shape = sum(mask.shape[0] for mask in masks), masks[0].shape[1]
         return [Mask.from_indices(shape, shape, [0, 1], [0])]
+    if type(modules[0]) is QuantizedLinear and all(mask.density == 1 for mask in masks):
+        masks = _in_common_blocks(masks)
     if len({mask.block for mask in masks}) > 1:
         raise ObstacleError("the layers of one product have different blocks")
     if len(masks) > 1 and any(mask.shape[0] % mask.block[0] for mask in masks):
@@ -139,14 +160,16 @@ class QuantizedWeights:
 
     def give_to(self, layer: Layer) -> None:
         parts: list[Any] = [module.matrix for module in self._modules]
-        codes, scales, zero_points = (
+        mask, first = concatenated(self.masks), parts[0]
+        is_cut_anew = any(each.mask.block != mask.block for each in parts)
+        codes = np.concatenate([_dense_codes(x) if is_cut_anew else x.codes for x in parts])
+        scales, zero_points = (
             None
             if getattr(parts[0], name) is None
             else np.concatenate([getattr(each, name) for each in parts])
-            for name in ("codes", "scales", "zero_points")
+            for name in ("scales", "zero_points")
         )
-        assert codes is not None and scales is not None
-        mask, first = concatenated(self.masks), parts[0]
+        assert scales is not None
         whole = QuantizedMatrix(
             mask, first.quantization, codes, scales, zero_points, group=first.group
         )
