@@ -39,6 +39,7 @@ from .torch._tracking._writes import is_watchable
 __all__ = ["MaskforgeConfig", "trust_kernels"]
 
 _METHOD, _VERSION = "maskforge", 2
+_FORMER_BUFFERS = r"(^|\.)(rotary_emb\.inv_freq|position_ids)$"  # older checkpoints have them
 
 
 @register_quantization_config(_METHOD)
@@ -155,25 +156,42 @@ class _Renaming:
         return next(each for each in converters if pattern in each.source_patterns)
 
 
+@torch.no_grad()
 def in_models_names(model: Any, saved: State) -> State:
-    """Renames, cuts and joins tensors as `from_pretrained` does."""
+    """Renames, cuts, joins, drops and computes tensors as `from_pretrained` does."""
     if not isinstance(model, PreTrainedModel):
         return saved
-    return _Renaming(model, saved, get_model_conversion_mapping(model)).state(converts=True)
+    state = _Renaming(model, saved, get_model_conversion_mapping(model)).state(converts=True)
+    own, patterns = _known_names(model), model._keys_to_ignore_on_load_unexpected or ()
+    ignored = re.compile("|".join([_FORMER_BUFFERS, *patterns]))
+    state = {key: x for key, x in state.items() if key in own or not ignored.search(key)}
+    for name in own.keys() & set(model._keys_to_ignore_on_save or ()) - state.keys():
+        path, _, key = name.rpartition(".")
+        module = model.get_submodule(path)
+        if getattr(module, key).is_meta:
+            module = copy.deepcopy(module).to_empty(device="cpu")
+            _owner(model, path)._init_weights(module)
+        state[name] = getattr(module, key).detach()
+    return state
 
 
+def _owner(model: nn.Module, path: str) -> Any:
+    """The nearest of transformers' models that holds the module, or None."""
+    steps = path.split(".")
+    above = (model.get_submodule(".".join(steps[:depth])) for depth in range(len(steps), -1, -1))
+    return next((each for each in above if isinstance(each, PreTrainedModel)), None)
+
+
+@torch.no_grad()
 def compute_buffers(model: nn.Module, path: str, names: list[str]) -> bool:
     """Those of one module that no checkpoint has, if its model knows how."""
-    module, steps = model.get_submodule(path), path.split(".")
-    for depth in range(len(steps), -1, -1):
-        owner = model.get_submodule(".".join(steps[:depth]))
-        if isinstance(owner, PreTrainedModel):
-            for name in names:
-                setattr(module, name, torch.zeros_like(getattr(module, name), device="cpu"))
-            with torch.no_grad():
-                owner._init_weights(module)
-            return True
-    return False
+    module, owner = model.get_submodule(path), _owner(model, path)
+    if owner is None:
+        return False
+    for name in names:
+        setattr(module, name, torch.zeros_like(getattr(module, name), device="cpu"))
+    owner._init_weights(module)
+    return True
 
 
 def _tie_layers(model: Any, state: State) -> None:

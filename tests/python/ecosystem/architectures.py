@@ -54,6 +54,7 @@ ARCHITECTURES = {
     "modernbert": ("ForMaskedLM", TEXT),
     "t5": ("ForSeq2SeqLM", TEXT | {"d_kv": 16, "d_ff": SIZE, "num_decoder_layers": 1}),
     "bart": ("ForSeq2SeqLM", SEQ2SEQ),
+    "marian": ("ForSeq2SeqLM", SEQ2SEQ | {"decoder_start_token_id": 0}),
     "vit": ("", IMAGE),
     "dinov2": ("", IMAGE | {"mlp_ratio": 1}),
     "siglip_vision_model": ("", IMAGE),

@@ -92,6 +92,20 @@ def test_an_adapter_for_converted_experts_is_refused():
         with_lora(model, ["q_proj"], target_parameters=["experts.down_proj"])
 
 
+@pytest.mark.parametrize("fused_first", [False, True])
+@torch.no_grad()
+def test_fuse_leaves_adapted_blocks_alone(fused_first):
+    CHANGES["sparse"](model := new_model("llama"))
+    twin = with_lora(dense_twin(model), ["q_proj"])
+    if fused_first:
+        assert not mft.fuse(model).skipped
+    model = with_lora(model, ["q_proj"])
+    if not fused_first:
+        assert "LoraLinear" in str(mft.fuse(model))
+    torch.testing.assert_close(output(model), output(twin))
+    assert torch.equal(*(each.generate(TOKENS, max_new_tokens=4) for each in (model, twin)))
+
+
 def test_a_layer_under_dora_stays_dense():
     report = CHANGES["sparse"](with_lora(new_model("llama"), ["q_proj"], use_dora=True))
     assert (

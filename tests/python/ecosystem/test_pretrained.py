@@ -11,7 +11,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 import maskforge
 import maskforge.torch as mft
 from maskforge import InputError, patterns
-from support import dense_twin
+from support import dense_twin, on_each_device
 
 pytest.importorskip("torch", "2.5", reason="transformers needs it")
 transformers = pytest.importorskip("transformers")
@@ -30,7 +30,7 @@ def from_pretrained(folder, **options):
     return transformers.AutoModelForCausalLM.from_pretrained(folder, **options)
 
 
-@pytest.mark.parametrize("name", ["llama", "vit", "mixtral"])
+@pytest.mark.parametrize("name", ["llama", "vit", "mixtral", "marian"])
 @pytest.mark.parametrize(
     ("device", "file"), [("cpu", ""), ("meta", "model.safetensors.index.json")]
 )
@@ -53,6 +53,14 @@ def test_a_checkpoint_with_former_names_and_no_format_in_its_config(tmp_path, na
     config = maskforge.transformers.MaskforgeConfig()
     for each in (model, auto_class(name).from_pretrained(tmp_path, quantization_config=config)):
         assert torch.equal(output(each), output(saved))
+
+
+def test_buffers_that_older_checkpoints_have_are_passed_over(tmp_path):
+    saved, file = sparse_model(), tmp_path / "model.safetensors"
+    former = {"model.layers.0.self_attn.rotary_emb.inv_freq": torch.ones(8)}
+    safetensors.torch.save_file(saved.state_dict() | former, file)
+    mft.load(model := new_model("llama", seed=1), file)
+    assert torch.equal(output(model), output(saved))
 
 
 def test_a_loaded_model_goes_on_like_the_saved_one(tmp_path):
@@ -174,6 +182,27 @@ def test_a_database_beside_the_model_serves_only_on_request(tmp_path):
         trust(model := from_pretrained(tmp_path))
         mft.freeze(model)
         assert {each.origin for each in model.model.layers[0].mlp.up_proj.kernels} == {"tuned"}
+
+
+@on_each_device
+@pytest.mark.parametrize(("density", "kind"), [(0.5, None), (0.5, "int4"), (None, "int8")])
+@torch.no_grad()
+def test_a_fused_model_is_saved_loaded_and_fused_again(tmp_path, density, kind, device):
+    """Its K and V are narrower than Q, so `quantize` gives them lower blocks."""
+    changes = {"num_attention_heads": 4, "intermediate_size": 160}
+    model, tokens = new_model("qwen2", **changes).to(device), TOKENS.to(device)
+    if density:
+        mft.sparsify(model, BLOCK, density)
+    if kind:
+        mft.quantize(model, kind)
+    twin = dense_twin(model)
+    assert not mft.fuse(model).skipped
+    model.save_pretrained(tmp_path)
+    loaded = from_pretrained(tmp_path).to(device)
+    assert not mft.fuse(loaded).skipped
+    for each in (model, loaded):
+        torch.testing.assert_close(output(each), output(twin))
+    assert torch.equal(*(each.generate(tokens, max_new_tokens=4) for each in (loaded, twin)))
 
 
 def test_the_head_stays_dense_unless_it_is_named():

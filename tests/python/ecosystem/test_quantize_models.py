@@ -91,6 +91,23 @@ def test_experts_are_quantized_saved_and_loaded(tmp_path, device):
         assert torch.equal(loaded(x), saved(x))
 
 
+class Sampler(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.body, self.normed = mlp(32, 32, 32), nn.Sequential(nn.Linear(32, 32), nn.LayerNorm(32))
+
+    def forward(self, x):
+        x = self.body(x.to(next(self.body.parameters()).dtype))
+        return self.normed(x.to(next(self.normed.parameters()).device))
+
+
+def test_a_module_keeps_a_parameter_if_its_first_is_read():
+    model, x = Sampler(), torch.randn(3, 32)
+    report = mft.quantize(model, "int8")
+    assert report.skipped == {"body.0": "Sampler reads its parameter's type or device"}
+    torch.testing.assert_close(model(x), dense_twin(model)(x))
+
+
 def test_bad_input_changes_nothing():
     model = mlp(32, 32, 32)
     model[2].weight.data[0, 0] = torch.inf
@@ -220,7 +237,9 @@ def test_other_tools_checkpoints_load(tmp_path, make):
     for block in (None, 8):
         made = QuantizedMatrix.from_checkpoint(tensors, "0", config, block)
         np.testing.assert_array_equal(made.dequantize().toarray(), weights)
-    safetensors.torch.save_file(tensors, tmp_path / "model.safetensors")
+    safetensors.torch.save_file(
+        tensors | {"0.bias": torch.zeros(24)}, tmp_path / "model.safetensors"
+    )
     (tmp_path / "config.json").write_text(json.dumps({"quantization_config": config}))
     mft.load(model := mlp(32, 24, bias=False), tmp_path)
     assert torch.equal(dense_twin(model)[0].weight, weights)

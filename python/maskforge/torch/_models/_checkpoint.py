@@ -131,7 +131,7 @@ def _state_for(model: nn.Module, saved: State, file: _native.Path) -> State:
     own = model.state_dict(keep_vars=True)
     if transformers := integration(model, "transformers"):
         saved = transformers.in_models_names(model, saved)
-    saved = with_our_layers(saved, quantization_config_of(file))
+    saved = with_our_layers(saved, quantization_config_of(file), own)
     complete_ties(saved, own)
     state, own = in_present_names(model, saved), in_present_names(model, own)
     found, wanted = dense_shapes(model, state), dense_shapes(model, own)

@@ -1,6 +1,6 @@
 """Layers that another tool has quantized, as the entries of a QuantizedLinear."""
 
-from collections.abc import Mapping
+from collections.abc import Container, Mapping
 from typing import Any
 
 from torch import Tensor
@@ -12,8 +12,10 @@ from .._quantized import QuantizedLinear
 from ._quantize import full_mask
 
 
-def with_our_layers(state: dict[str, Tensor], config: Mapping[str, Any]) -> dict[str, Tensor]:
-    """`config` is the `quantization_config` of the model's config.json."""
+def with_our_layers(
+    state: dict[str, Tensor], config: Mapping[str, Any], own: Container[str]
+) -> dict[str, Tensor]:
+    """`config` is the `quantization_config` of config.json, and `own` has the model's names."""
     is_ours = any(name.endswith("weight_row_start") for name in state)
     if is_ours or config.get("quant_method", "maskforge") == "maskforge":
         return state
@@ -28,5 +30,8 @@ def with_our_layers(state: dict[str, Tensor], config: Mapping[str, Any]) -> dict
             raise InputError(f"{name}: {error}") from None
         for part in PARTS:
             converted.pop(f"{name}.{part}", None)
+        # AutoGPTQ saves a bias of zeros for a layer that has none.
+        if (bias := f"{name}.bias") in state and bias not in own and not state[bias].any():
+            del converted[bias]
         converted |= {f"{name}.{key}": tensor for key, tensor in entries.items()}
     return converted

@@ -16,6 +16,7 @@ from .._composites._quantized import QuantizedExperts
 from .._experts import GroupedLinear
 from .._layer import BlockSparseLinear
 from .._quantized import QuantizedLinear
+from ._readers import sampled_modules
 from ._report import Report
 from ._selection import select
 from ._swaps import check_not_wrapped, finish_swaps, has_hooks
@@ -53,6 +54,15 @@ def _obstacle(tie: Tie) -> str | None:
     if len(set(tie.modules.values())) > 1:
         return "its weight is shared by several layers"
     return "it is float64" if tie.first.weight.dtype is torch.float64 else None
+
+
+def _spare_sampled(model: nn.Module, ties: list[Tie]) -> None:
+    """A quantized layer has no parameters, so `next(module.parameters())` needs another one."""
+    for taker, module in sampled_modules(model):
+        chosen = {x: tie for tie in ties if not tie.obstacle for x in tie.first.parameters()}
+        own = [*module.parameters()]
+        if own and all(each in chosen for each in own):
+            chosen[own[0]].obstacle = f"{taker} reads its parameter's type or device"
 
 
 def _quantized(tie: Tie, make: Callable[..., QuantizedLinear]) -> tuple[nn.Module, Mask]:
@@ -102,6 +112,7 @@ def quantize(
         tie.obstacle = tie.obstacle or _obstacle(tie)
         if not tie.obstacle and not tie.first.weight.isfinite().all():
             raise InputError(f"{next(iter(tie.modules))} has weights that are not finite")
+    _spare_sampled(model, ties)
 
     report = Report(
         {}, {name: tie.obstacle for tie in ties if tie.obstacle for name in tie.modules}

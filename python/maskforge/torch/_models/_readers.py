@@ -37,6 +37,7 @@ class _Reads:
     endings: set[str] = dataclasses.field(default_factory=set)  # `other.PATH.weight`
     nearby: set[str] = dataclasses.field(default_factory=set)  # attributes beside `other.weight`
     names: set[str] = dataclasses.field(default_factory=set)  # all attributes
+    sampled: set[str] = dataclasses.field(default_factory=set)  # `next(self.PATH.parameters())`
 
 
 def _bodies(code: CodeType) -> Iterator[CodeType]:
@@ -50,16 +51,16 @@ def _names(function: Any) -> set[str]:
     return {name for body in _bodies(function.__code__) for name in body.co_names}
 
 
-def _weight_reads(function: Any) -> Iterator[tuple[bool, str, bool]]:
+def _weight_reads(function: Any, attribute: str = "weight") -> Iterator[tuple[bool, str, bool]]:
     """For each: whether it starts at `self`, the attributes before it, and whether it may write."""
     for body in _bodies(function.__code__):
-        if "weight" not in body.co_names:
+        if attribute not in body.co_names:
             continue
         steps = [
             x for x in dis.get_instructions(body) if x.opname not in ("EXTENDED_ARG", "PUSH_NULL")
         ]
         for at, step in enumerate(steps):
-            if step.opname not in _ATTRIBUTES or step.argval != "weight":
+            if step.opname not in _ATTRIBUTES or step.argval != attribute:
                 continue
             start = at - 1
             while steps[start].opname in _ATTRIBUTES:
@@ -94,6 +95,10 @@ def _reads_of_class(kind: type) -> _Reads:
             continue
         names = _names(function)
         reads.names |= names
+        if "next" in names:
+            reads.sampled |= {
+                path for is_own, path, _ in _weight_reads(function, "parameters") if is_own
+            }
         helpers = [
             each for key in names if inspect.isfunction(each := function.__globals__.get(key))
         ]
@@ -140,6 +145,14 @@ def user_of(model: nn.Module, name: str, attribute: str) -> str | None:
     """The class of a module above the named one that mentions the attribute."""
     users = (each for each, _ in _ancestors(model, name) if attribute in _reads_of(each).names)
     return next((type(each).__name__ for each in users), None)
+
+
+def sampled_modules(model: nn.Module) -> Iterator[tuple[str, nn.Module]]:
+    """Those whose first parameter is taken for its type or device, each after the taker's class."""
+    for module in model.modules():
+        for path in _reads_of(module).sampled:
+            with contextlib.suppress(AttributeError):
+                yield type(module).__name__, module.get_submodule(path)
 
 
 def _base(layer: Any) -> Any:

@@ -150,7 +150,9 @@ def _other_matrices(model: nn.Module, known: set[int]) -> Iterator[Tie]:
         is_layer = is_dense_layer(module) or isinstance(module, HeldModule | nn.Embedding)
         for key, weight in () if is_layer else module.named_parameters(recurse=False):
             is_convolution = isinstance(module, nn.modules.conv._ConvNd) and key == "weight"
-            is_matrix = weight.dim() > 1 and re.search("(weight|proj|^w)(?!.*bias)", key)
+            is_matrix = weight.dim() > 1 and re.search(
+                r"(weight|proj|^w|^[qkvor]\d?$)(?!.*bias)", key
+            )
             if id(weight) in known or not is_matrix or isinstance(module, nn.LayerNorm):
                 continue
             own = name if key == "weight" and name else joined(name, key)
