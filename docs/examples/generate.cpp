@@ -318,7 +318,7 @@ int main(int argc, char** argv) try {
     const int64_t next = model.next(tokens[position], position);
     if (position + 1 < std::ssize(tokens)) continue;
     tokens.push_back(next);
-    std::cout << next << std::endl;
+    std::cout << next << '\n' << std::flush;
   }
 } catch (const std::exception& error) {
   std::cerr << error.what() << '\n';
