@@ -28,7 +28,7 @@ from maskforge.torch._calibration._text import calls_of, read_text, windows_of
 
 MODELS = {"distilgpt2": "distilbert/distilgpt2", "SmolLM2-135M": "HuggingFaceTB/SmolLM2-135M"}
 WINDOW, CALIBRATION_TOKENS, EVALUATION_TOKENS = 256, 16384, 8192
-STEPS = {"distilgpt2": 100, "SmolLM2-135M": 25}
+STEPS = {"distilgpt2": {0: 200, 0.5: 100}, "SmolLM2-135M": {0: 25, 0.5: 25}}  # by label_weight
 
 
 @dataclasses.dataclass(frozen=True)
@@ -94,7 +94,7 @@ def _measure(name: str, cases: Sequence[Case]) -> Iterator[dict[str, Any]]:
             mft.sparsify(model, case.block, 1.0)
         for weight in case.label_weights:
             student, began = copy.deepcopy(model), time.process_time()
-            options = {"steps": STEPS[name], "label_weight": weight}
+            options = {"steps": STEPS[name][weight], "label_weight": weight}
             mft.distill(student, dense, calls_of(seen), held_out=[], **options)
             yield (
                 row
