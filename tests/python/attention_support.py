@@ -18,6 +18,11 @@ HEADS, KEY_HEADS, SIZE = 4, 2, 64
 MASK = patterns.uniform((256, 256), 64, 0.6, seed=3)
 
 
+def flex():
+    """It skips the test before PyTorch 2.5."""
+    return pytest.importorskip("torch.nn.attention.flex_attention")
+
+
 def operands(device, queries=256, keys=256, sequences=2, dtype=torch.bfloat16, size=SIZE):
     shapes = (HEADS, queries), (KEY_HEADS, keys), (KEY_HEADS, keys)
     return [torch.randn(sequences, *shape, size, device=device).to(dtype) for shape in shapes]

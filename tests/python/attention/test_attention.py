@@ -211,7 +211,12 @@ def test_compile(device):
 def test_compiled_code_takes_lists_of_any_length_and_masks_that_are_dropped():
     torch.compiler.reset()
     compiled = torch.compile(attention, fullgraph=True, dynamic=True, backend="aot_eager")
-    with torch._dynamo.config.patch(recompile_limit=3):
+    limit = (
+        "recompile_limit"
+        if hasattr(torch._dynamo.config, "recompile_limit")
+        else "cache_size_limit"
+    )
+    with torch._dynamo.config.patch({limit: 3}):
         for rows in (9, 17, 32, 33):
             lists = mft.BlockLists.from_layout(torch.rand(rows, rows) < 0.5, 16)
             inputs = operands("cpu", 16 * rows, 16 * rows, size=8)

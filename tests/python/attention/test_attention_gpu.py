@@ -6,7 +6,6 @@ from functools import partial
 
 import pytest
 import torch
-from torch.nn.attention.flex_attention import create_block_mask
 
 import maskforge.torch as mft
 from attention_support import (
@@ -15,6 +14,7 @@ from attention_support import (
     MASK,
     assert_as_good,
     assert_decoded,
+    flex,
     operands,
     paged,
     plain,
@@ -85,7 +85,7 @@ def test_a_graph_outlives_its_mask():
 
 def test_a_graph_refuses_a_block_mask_that_has_changed():
     inputs, window = operands("cuda"), torch.tensor(100, device="cuda")
-    mask = create_block_mask(
+    mask = flex().create_block_mask(
         lambda b, h, q, k: (q >= k) & (q - k < window), None, None, 256, 256, "cuda", 64
     )
     graph, o = captured(lambda: attention(*inputs, mask))

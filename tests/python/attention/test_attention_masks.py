@@ -8,7 +8,6 @@ from functools import partial
 import numpy as np
 import pytest
 import torch
-from torch.nn.attention.flex_attention import BlockMask, and_masks, create_block_mask, create_mask
 
 import maskforge
 import maskforge.torch as mft
@@ -18,6 +17,7 @@ from attention_support import (
     MASK,
     assert_as_good_as_pytorch,
     assert_decoded,
+    flex,
     operands,
     paged,
     shown_by,
@@ -49,20 +49,20 @@ MASK_MODS = {
 @pytest.mark.parametrize("name", MASK_MODS)
 def test_block_masks(name):
     sizes = None, None, 200, 230, "cpu"
-    block_mask = create_block_mask(MASK_MODS[name], *sizes, BLOCK_SIZE=(64, 32))
-    check(block_mask, create_mask(MASK_MODS[name], *sizes))
+    block_mask = flex().create_block_mask(MASK_MODS[name], *sizes, BLOCK_SIZE=(64, 32))
+    check(block_mask, flex().create_mask(MASK_MODS[name], *sizes))
 
 
 @pytest.mark.parametrize("device", DEVICES)
 def test_a_block_mask_for_each_sequence_and_head(device):
     grid = torch.rand(2, HEADS, 4, 4, device=device) < 0.5
     lists = mft.BlockLists.from_layout(grid, 64)
-    block_mask = BlockMask.from_kv_blocks(*lists[:2], BLOCK_SIZE=64, mask_mod=causal)
+    block_mask = flex().BlockMask.from_kv_blocks(*lists[:2], BLOCK_SIZE=64, mask_mod=causal)
     check(block_mask, grid.repeat_interleave(64, 2).repeat_interleave(64, 3).tril(), device)
 
 
 def test_a_block_mask_in_compiled_code():
-    block_mask = create_block_mask(causal, None, None, 256, 256, "cpu", BLOCK_SIZE=64)
+    block_mask = flex().create_block_mask(causal, None, None, 256, 256, "cpu", BLOCK_SIZE=64)
     run = partial(mft.attention, *operands("cpu"), enable_gqa=True)
     for mask, fullgraph in ((block_mask, False), (mft.AttentionMask(block_mask), True)):
         torch.compiler.reset()
@@ -72,7 +72,9 @@ def test_a_block_mask_in_compiled_code():
 
 def test_decoding_with_a_block_mask():
     def window(queries):
-        return create_block_mask(MASK_MODS["sinks"], None, None, queries, 256, "cpu", BLOCK_SIZE=64)
+        return flex().create_block_mask(
+            MASK_MODS["sinks"], None, None, queries, 256, "cpu", BLOCK_SIZE=64
+        )
 
     q, k, v = operands("cpu", 2)
     lengths = torch.tensor([129, 256])
@@ -105,7 +107,7 @@ def one_hole(sequence, head, query, key):
 
 @pytest.mark.parametrize("mask_mod", [prefix, documents, by_head, strictly_earlier, one_hole])
 def test_other_mask_mods_are_refused_by_name(mask_mod):
-    block_mask = create_block_mask(mask_mod, None, None, 256, 256, "cpu", BLOCK_SIZE=64)
+    block_mask = flex().create_block_mask(mask_mod, None, None, 256, 256, "cpu", BLOCK_SIZE=64)
     with pytest.raises(InputError, match=f"mask_mod {mask_mod.__name__} "):
         check(block_mask, shown_by(MASK))
 
@@ -113,7 +115,7 @@ def test_other_mask_mods_are_refused_by_name(mask_mod):
 def test_a_full_block_beyond_the_edge_is_refused():
     partial_blocks = mft.BlockLists.from_layout(torch.eye(4).int()[None, None], 64)
     full_blocks = mft.BlockLists.from_layout(torch.ones(1, 1, 4, 4).int().triu(3), 64)
-    block_mask = BlockMask.from_kv_blocks(*partial_blocks[:2], *full_blocks[:2], 64, causal)
+    block_mask = flex().BlockMask.from_kv_blocks(*partial_blocks[:2], *full_blocks[:2], 64, causal)
     with pytest.raises(InputError, match="mask_mod causal"):
         mft.AttentionMask(block_mask)
 
@@ -121,7 +123,7 @@ def test_a_full_block_beyond_the_edge_is_refused():
 def test_a_block_mask_is_read_again_when_its_tensors_change():
     window = torch.tensor(64)
     lists = mft.BlockLists.from_layout(torch.from_numpy(MASK.to_grid())[None, None], 64)
-    block_mask = BlockMask.from_kv_blocks(
+    block_mask = flex().BlockMask.from_kv_blocks(
         *lists[:2], BLOCK_SIZE=64, mask_mod=lambda b, h, q, k: (q >= k) & (q - k < window)
     )
     check(block_mask, shown_by(MASK, causal=True, window=64))
@@ -136,8 +138,8 @@ def test_a_block_mask_is_read_again_when_its_tensors_change():
 def test_a_block_mask_is_read_again_when_its_numbers_change():
     window, settings = 64, types.SimpleNamespace(more=0)
     lists = mft.BlockLists.from_layout(torch.from_numpy(MASK.to_grid())[None, None], 64)
-    near = and_masks(causal, lambda b, h, q, k: q - k < window + settings.more)
-    block_mask = BlockMask.from_kv_blocks(*lists[:2], BLOCK_SIZE=64, mask_mod=near)
+    near = flex().and_masks(causal, lambda b, h, q, k: q - k < window + settings.more)
+    block_mask = flex().BlockMask.from_kv_blocks(*lists[:2], BLOCK_SIZE=64, mask_mod=near)
     check(block_mask, shown_by(MASK, causal=True, window=64))
     assert of_block_mask(block_mask) is of_block_mask(block_mask)
     window = 94
@@ -240,7 +242,9 @@ def test_attention_patterns():
 
 @pytest.mark.parametrize(("made_for", "queries"), [(128, 1), (100, 1), (256, 160)])
 def test_a_block_mask_for_fewer_cached_keys_is_refused_within_one_block(made_for, queries):
-    mask = create_block_mask(lambda b, h, q, k: q >= k, None, None, made_for, made_for, "cpu")
+    mask = flex().create_block_mask(
+        lambda b, h, q, k: q >= k, None, None, made_for, made_for, "cpu"
+    )
     k = torch.randn(1, 1, made_for, 16)
     with pytest.raises(InputError, match=f"made for {made_for} queries"):
         mft.attention(k[:, :, -queries:], k, k, mask)

@@ -8,11 +8,10 @@ from functools import partial
 import pytest
 import torch
 from torch.autograd import forward_ad
-from torch.nn.attention.flex_attention import create_block_mask
 
 import maskforge
 import maskforge.torch as mft
-from attention_support import DEVICES, MASK, operands, paged, plain, shown_by, with_gradients
+from attention_support import DEVICES, MASK, flex, operands, paged, plain, shown_by, with_gradients
 from maskforge import InputError, Mask, patterns
 
 attention = partial(mft.attention, enable_gqa=True)
@@ -174,7 +173,7 @@ def test_a_mask_of_tokens_is_exact_or_refused():
         with pytest.raises(InputError, match="create_block_mask"):
             run(mask)
     band = causal.triu(-20) | (causal & (torch.arange(64) < 2))
-    advised = create_block_mask(lambda b, h, i, j: band[i, j], None, None, 64, 64, "cpu", 16)
+    advised = flex().create_block_mask(lambda b, h, i, j: band[i, j], None, None, 64, 64, "cpu", 16)
     rounded = Mask.from_grid(Mask(documents, 16).to_grid(), 16)
     whole = shown_by(rounded, 64, 64)[0]
     for o, shown in (
@@ -188,7 +187,7 @@ def test_a_mask_of_tokens_is_exact_or_refused():
 
 
 def test_a_block_mask_for_other_lengths_is_refused():
-    mask = create_block_mask(lambda b, h, i, j: i >= j, None, None, 256, 256, "cpu", 64)
+    mask = flex().create_block_mask(lambda b, h, i, j: i >= j, None, None, 256, 256, "cpu", 64)
     with pytest.raises(InputError, match="made for 256 queries and 256 keys"):
         attention(*operands("cpu", 1, 200), mask)
 

@@ -13,11 +13,11 @@ from functools import partial
 import numpy as np
 import pytest
 import torch
-from torch.nn.attention.flex_attention import BlockMask
 from torch.utils.checkpoint import checkpoint
 
 import maskforge
 import maskforge.torch as mft
+from attention_support import flex
 from maskforge import patterns
 from maskforge.torch import _attention_ops
 
@@ -175,7 +175,7 @@ def test_a_block_mask_is_never_read_stale(mode):
             (lambda i: getattr(config, "window", 0), lambda: setattr(config, "window", 20)),
         ):
             lists = mft.BlockLists.from_layout(torch.ones(1, 1, 4, 4, dtype=torch.bool), 32)
-            mask = BlockMask.from_kv_blocks(
+            mask = flex().BlockMask.from_kv_blocks(
                 *lists[:2],
                 BLOCK_SIZE=32,
                 mask_mod=lambda b, h, i, j, width=width: (i >= j) & (i - j < width(i)),
@@ -191,7 +191,7 @@ def test_a_block_mask_is_never_read_stale(mode):
 def test_a_block_mask_that_stays_is_read_once(monkeypatch):
     x, table = torch.randn(1, 2, 128, 8), torch.full((128,), 50)
     lists = mft.BlockLists.from_layout(torch.ones(1, 1, 4, 4, dtype=torch.bool), 32)
-    mask = BlockMask.from_kv_blocks(
+    mask = flex().BlockMask.from_kv_blocks(
         *lists[:2], BLOCK_SIZE=32, mask_mod=lambda b, h, i, j: (i >= j) & (i - j < table[i])
     )
     wanted = mft.attention(x, x, x, mask)

@@ -136,6 +136,9 @@ def test_the_first_backward_pass_through_an_updated_average_is_right(compiled):
     run(x).sum().backward()
     layer.set_mask(MASKS[1])
     average.weight.data.lerp_(layer.weight, 0.1)
+    if compiled and torch.__version__ < "2.5":  # its operations hide when the pass began
+        with pytest.raises(maskforge.Error, match="run the forward pass again"):
+            run(x).sum().backward()
     (gradient,) = torch.autograd.grad(run(x).sum(), x)
     assert average.mask == MASKS[1]
     torch.testing.assert_close(gradient, average.to_dense().sum(0).expand(4, -1))

@@ -316,6 +316,8 @@ def test_buffers_that_hold_no_mask_are_refused_until_one_is_loaded():
 @pytest.mark.parametrize("kind", KINDS)
 @pytest.mark.parametrize("compiled", [False, True])
 def test_a_functional_call_takes_the_mask_that_it_is_given(kind, compiled):
+    if compiled and torch.__version__ < "2.5":
+        pytest.skip("PyTorch 2.4 cannot compile functional_call")
     (layer, arguments), (other, _) = make(kind, 0), make(kind, 1, (OTHER, RAGGED))
     before = layer(*arguments)
 
@@ -362,6 +364,10 @@ def test_an_exported_program_follows_the_layer_that_it_shares():
         torch.testing.assert_close(program(*arguments), layer(*arguments))
 
 
+def recomputed(run, x):
+    return checkpoint(run, x, use_reentrant=False)
+
+
 def offloaded(run, x):
     with torch.autograd.graph.saved_tensors_hooks(torch.clone, lambda saved: saved):
         return run(x)
@@ -375,11 +381,13 @@ def offloaded(run, x):
         lambda run, x: run(x),
         offloaded,
         lambda run, x: checkpoint(run, x, use_reentrant=True),
-        lambda run, x: checkpoint(run, x, use_reentrant=False),
+        recomputed,
     ],
 )
 @pytest.mark.parametrize("in_place", [False, True])
 def test_a_mask_cannot_change_between_forward_and_backward(device, compiled, way, in_place):
+    if compiled and way is recomputed and torch.__version__ < "2.5":
+        pytest.skip("PyTorch 2.4 cannot compile within a checkpoint")
     torch._dynamo.reset()
     layer = BlockSparseLinear(RAGGED, device=device)
     run = torch.compile(layer, fullgraph=True, backend="aot_eager") if compiled else layer
