@@ -3,11 +3,12 @@
 import copy
 import sys
 
+import pytest
 import torch
-import transformers
 
 import maskforge.torch as mft
 
+transformers = pytest.importorskip("transformers", "5.17")
 VOCABULARY = 96
 _SIZES = {
     "hidden_size": 128,

@@ -189,6 +189,13 @@ def test_what_needs_more_runs_the_blocks_own_code():
     assert "generate" not in vars(model) and own_code_runs(model, lambda: model(**inputs)) == 14
 
 
+def test_an_old_transformers_is_refused(monkeypatch):
+    model = dense_model(num_hidden_layers=1)
+    monkeypatch.setattr("transformers.__version__", "4.57.6")
+    with pytest.raises(maskforge.InputError, match="transformers 5.17 or later, and not 4.57.6"):
+        mft.fuse(model)
+
+
 def test_dropout_is_not_lost():
     model, _ = fused_and_dense("bert")
     inputs = prompts(17, 9, 12)

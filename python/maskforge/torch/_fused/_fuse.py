@@ -9,6 +9,7 @@ from torch import nn
 from ..._errors import InputError
 from .. import _changes
 from .._layer import BlockSparseLinear
+from .._models._swaps import shortfall
 from ._architectures import KNOWN, architecture_of
 from ._block import FusedBlock, fused_blocks
 from ._generate import FastGenerate
@@ -79,6 +80,8 @@ def fuse(model: nn.Module) -> FusionReport:
         raise InputError(
             f"a {type(model).__name__} has no block to fuse; it knows those of {KNOWN}"
         )
+    if wanted := shortfall("transformers"):
+        raise InputError(f"fuse needs {wanted}")
     uses = collections.Counter(
         id(each) for module in model.modules() for each in module._parameters.values()
     )

@@ -55,6 +55,13 @@ def _update_fast_paths(model: nn.Module) -> None:
                 own[switch] = own.pop("_maskforge_fast_path", own[switch])
 
 
+def shortfall(library: str) -> str:
+    """Empty unless the library, which is imported, is too old."""
+    version, (major, minor) = sys.modules[library].__version__, _OLDEST[library]
+    is_old = [*map(int, re.findall(r"\d+", version)[:2])] < [major, minor]
+    return f"{library} {major}.{minor} or later, and not {version}" if is_old else ""
+
+
 def integration(model: nn.Module, library: str) -> Any:
     """Our module for a library whose classes the model has; None also if that is too old."""
     kinds = {type(each) for each in model.modules()} if library in sys.modules else ()
@@ -62,10 +69,7 @@ def integration(model: nn.Module, library: str) -> Any:
         base.__module__.startswith(f"{library}.") for kind in kinds for base in kind.__mro__
     ):
         return None
-    found = re.findall(r"\d+", sys.modules[library].__version__)
-    if (int(found[0]), int(found[1])) < _OLDEST[library]:
-        return None
-    return importlib.import_module(f"...{library}", __package__)
+    return None if shortfall(library) else importlib.import_module(f"...{library}", __package__)
 
 
 def finish_swaps(model: nn.Module) -> None:
