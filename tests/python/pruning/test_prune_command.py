@@ -45,7 +45,7 @@ def arguments(source, tmp_path):
 def test_from_a_folder_through_an_interruption_to_a_model_that_loads(
     arguments, tmp_path, monkeypatch, capsys
 ):
-    import transformers
+    transformers = pytest.importorskip("transformers", "5.17")
 
     import maskforge.transformers  # noqa: F401
 

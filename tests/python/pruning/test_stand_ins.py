@@ -66,6 +66,7 @@ def test_attention_and_recurrent_modules_are_fitted(make, permuted):
     ("kind", "block"), [("mixtral", 8), ("mixtral", (24, 8)), ("gpt_oss", 8), ("llama4_text", 8)]
 )
 def test_fused_experts_are_fitted_and_permuted(kind, block):
+    pytest.importorskip("transformers", "5.17")
     model, calls = routed(kind), token_calls()
     got, report = pruned(model, block, 0.5, calibration=calls, include="*.experts")
     assert f"Permuted: {MLP}." in report.notes and "magnitude" not in str(report.notes)
@@ -102,6 +103,7 @@ def test_an_interruption_closes_the_modules_again(has_experts, tmp_path, monkeyp
 
 
 def test_distill_trains_experts_and_keeps_their_zeros():
+    pytest.importorskip("transformers", "5.17")
     teacher, calls = routed("mixtral", intermediate_size=32), token_calls(9, 8, 16)
     model = copy.deepcopy(teacher)
     mft.sparsify(model, 16, pattern="2:4", include="*.experts")
