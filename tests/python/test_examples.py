@@ -49,6 +49,7 @@ def test_mixture_of_experts():
 
 
 def test_gpt2_attention():
+    pytest.importorskip("transformers", "5.17")
     example = run("gpt2_attention")
     sparse, masked, dense = (example[name].logits for name in ("sparse", "masked", "dense"))
     assert (sparse - dense).abs().max() > 10 * (sparse - masked).abs().max()

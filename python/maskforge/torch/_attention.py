@@ -316,7 +316,7 @@ def paged_attention(
     if q.dim() != 4:
         _refuse_operands(q, k, v, "decoding takes 4 dimensions")
     sequences = q.shape[0]
-    pitch = (0, *getattr(page_table, "shape", ()))[-1]
+    pitch = (0, *page_table.shape)[-1] if isinstance(page_table, Tensor) else 0
     if is_block_mask(attn_mask):
         attn_mask = of_block_mask(attn_mask)
     counts, indices, masks, block, density, columns, own = _mask_fields(

@@ -10,8 +10,7 @@ import torch
 import maskforge.torch as mft
 from support import dense_twin, elements, needs_gpu
 
-pytest.importorskip("torch", "2.5", reason="transformers needs it")
-pytest.importorskip("transformers")
+pytest.importorskip("transformers", "5.17")
 import architectures  # noqa: E402
 from architectures import ARCHITECTURES, BLOCK, new_model, output  # noqa: E402
 

@@ -9,7 +9,7 @@ import maskforge.torch as mft
 from maskforge import InputError
 from support import dense_twin, elements, on_each_device
 
-pytest.importorskip("torch", "2.5", reason="transformers needs it")
+pytest.importorskip("transformers", "5.17")
 peft = pytest.importorskip("peft")
 from architectures import BLOCK, TOKENS, auto_class, new_model, output  # noqa: E402
 

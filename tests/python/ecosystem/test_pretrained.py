@@ -13,8 +13,7 @@ import maskforge.torch as mft
 from maskforge import InputError, patterns
 from support import dense_twin, on_each_device
 
-pytest.importorskip("torch", "2.5", reason="transformers needs it")
-transformers = pytest.importorskip("transformers")
+transformers = pytest.importorskip("transformers", "5.17")
 from architectures import BLOCK, TOKENS, auto_class, new_model, output  # noqa: E402
 
 import maskforge.transformers  # noqa: E402
