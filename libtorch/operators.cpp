@@ -163,7 +163,7 @@ void pack_integers(Kernel& kernel, const std::vector<int64_t>& format, at::Tenso
 
 std::tuple<Tensor, Tensor> quantized_linear(const Tensor& x, const Optional& x_scales,
                                             const Optional& bias, at::TensorList stored,
-                                            std::string_view activation, at::ScalarType /*dtype*/,
+                                            std::string_view activation, std::string_view /*dtype*/,
                                             int64_t rows, bool /*fp8_output*/) {
   TORCH_CHECK(!x_scales || !x_scales->defined(),
               "maskforge: FP8 layers run only with maskforge.torch; quantize to int8 or int4");
@@ -203,7 +203,7 @@ TORCH_LIBRARY(maskforge, library) {
   define("grouped_add_bias(Tensor y, Tensor bias, Tensor[] stored) -> Tensor", grouped_add_bias);
   define(
       "quantized_linear(Tensor x, Tensor? x_scales, Tensor? bias, Tensor[] stored, str activation, "
-      "ScalarType dtype, int rows, bool fp8_output) -> (Tensor, Tensor)",
+      "str dtype, int rows, bool fp8_output) -> (Tensor, Tensor)",
       quantized_linear);
 }
 

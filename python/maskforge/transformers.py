@@ -20,6 +20,7 @@ from transformers.utils.quantization_config import QuantizationConfigMixin
 from . import _native
 from ._errors import InputError
 from .torch._composites._base import Composite
+from .torch._composites._experts import Experts
 from .torch._format import COMPANIONS
 from .torch._models._checkpoint import complete_ties
 from .torch._models._restore import (
@@ -265,6 +266,9 @@ class MaskforgeQuantizer(HfQuantizer):
                     weight.data = self._stored.copy(saved, dtype=weight.dtype)
                 module._attach()
                 module._moved()
+            elif isinstance(module, Experts):
+                # `torch.export.save` fails on an empty view of a file.
+                module._buffers["down_proj"] = torch.empty_like(module.get_buffer("down_proj"))
         for name, shape in _shapes(model).items():
             if shape != self._shapes.get(name, shape):
                 raise InputError(

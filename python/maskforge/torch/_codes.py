@@ -198,11 +198,12 @@ def _outputs(x: Tensor, dtype: torch.dtype, rows: int, fp8: bool) -> tuple[Tenso
 def _linear(x: Tensor, x_scales: Any, bias: Any, stored: _ops.Stored, *settings: Any) -> Any:
     activation, dtype, _, fp8_output = settings
     packed = _Packed.of(stored, bias is not None, activation, fp8_output)
-    return packed.forward(x, x_scales, bias, dtype)
+    return packed.forward(x, x_scales, bias, getattr(torch, dtype))
 
 
 def _fake_linear(x: Tensor, *others: Any) -> Any:
-    return _outputs(x, *others[-3:])
+    dtype, rows, fp8_output = others[-3:]
+    return _outputs(x, getattr(torch, dtype), rows, fp8_output)
 
 
 def _no_gradient(ctx: Any, *gradients: Tensor) -> _ops.Gradients:
@@ -219,9 +220,10 @@ _ops.define(
     _matrix,
     lambda like, stored, shape, *_: like.new_empty(shape),
 )
+# The type goes by its name, since the AOTInductor of PyTorch 2.11 passes another ScalarType.
 _ops.define(
     "quantized_linear(Tensor x, Tensor? x_scales, Tensor? bias, Tensor[] stored, str activation, "
-    "ScalarType dtype, int rows, bool fp8_output) -> (Tensor, Tensor)",
+    "str dtype, int rows, bool fp8_output) -> (Tensor, Tensor)",
     _linear,
     _fake_linear,
     _no_gradient,

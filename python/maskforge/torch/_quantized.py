@@ -18,6 +18,7 @@ from .._quantized import Quantization, QuantizedMatrix, quantize
 from . import _blocks, _ops
 from ._codes import E4M3, _Packed, padded_scales
 from ._fixed import FixedMaskModule
+from ._operands import DTYPES
 from ._parts import ACTIVATIONS
 from ._tracking._graphs import exports_to_onnx, is_traced
 from ._tracking._holder import Record
@@ -188,7 +189,8 @@ class QuantizedLinear(FixedMaskModule):
         if not is_traced(x) and not _ops.needs_gradient(x):
             packed: _Packed = self._current()
             return packed.forward(x, scales, self.bias, dtype)
-        settings = self._packed.epilogue.activation, dtype, self.out_features, self._fp8_output
+        name = LONG_NAMES[DTYPES[dtype]]
+        settings = self._packed.epilogue.activation, name, self.out_features, self._fp8_output
         y, y_scales = torch.ops.maskforge.quantized_linear(
             x, scales, self.bias, self._stored(), *settings
         )

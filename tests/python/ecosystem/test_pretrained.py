@@ -204,6 +204,16 @@ def test_a_fused_model_is_saved_loaded_and_fused_again(tmp_path, density, kind, 
     assert torch.equal(*(each.generate(tokens, max_new_tokens=4) for each in (loaded, twin)))
 
 
+@torch.no_grad()
+def test_a_loaded_model_is_exported(tmp_path):
+    saved = sparse_model("qwen3_moe")
+    saved.save_pretrained(tmp_path)
+    program = torch.export.export(from_pretrained(tmp_path, use_cache=False), (TOKENS,))
+    torch.export.save(program, tmp_path / "model.pt2")
+    got = torch.export.load(tmp_path / "model.pt2").module()(TOKENS).logits
+    torch.testing.assert_close(got, output(saved))
+
+
 def test_the_head_stays_dense_unless_it_is_named():
     model = sparse_model()
     model.resize_token_embeddings(64, mean_resizing=False)
