@@ -61,6 +61,7 @@ def resumed(model, folder):
 
 
 def test_two_ranks_match_one_process_through_regrowth_and_resuming(tmp_path):
+    train(*new_run(alone := new_model()), range(6))  # first, so that the ranks find its kernels
     environment = {**os.environ, "GLOO_SOCKET_IFNAME": "lo"}
     ranks = [
         subprocess.Popen([sys.executable, __file__, tmp_path, r], env=environment) for r in "01"
@@ -70,7 +71,6 @@ def test_two_ranks_match_one_process_through_regrowth_and_resuming(tmp_path):
     finally:
         for rank in ranks:
             rank.kill()
-    train(*new_run(alone := new_model()), range(6))
     assert not set(alone[0].mask._places()) <= set(new_model()[0].mask._places())
     train(*resumed(on_one_rank := new_model(2), tmp_path / "run"), range(3, 6))
     models = [on_one_rank]
