@@ -50,7 +50,8 @@ def join(tensors: Sequence[Tensor], alignment: int) -> bool:
     with torch.inference_mode(tensors[0].is_inference()), torch.no_grad():
         whole, start = torch.cat([each.flatten() for each in tensors]).untyped_storage(), 0
         for each in tensors:
-            each.data = each.new_empty(0).set_(whole[start : start + each.nbytes]).view(each.shape)
+            own = whole[start : start + each.nbytes]
+            each.data = each.new_empty(0).set_(own).view(each.shape)
             vars(each.untyped_storage())[_JOINED] = True
             start += each.nbytes
     return True
