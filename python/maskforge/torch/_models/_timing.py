@@ -104,4 +104,4 @@ def report_times(model: nn.Module, call: Any) -> None:
     for what, own, theirs in zip(
         ("a forward pass", "a generated token"), ours, dense, strict=False
     ):
-        print(f"{what} takes {own * 1e3:.3g} ms, and dense {theirs * 1e3:.3g} ms", file=sys.stderr)
+        print(f"{what} takes {own * 1e3:.2f} ms, and dense {theirs * 1e3:.2f} ms", file=sys.stderr)
