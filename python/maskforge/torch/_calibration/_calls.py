@@ -9,6 +9,7 @@ import torch
 from torch import Tensor, nn
 
 from ..._errors import InputError
+from .._models._modes import in_eval_mode
 from ._products import fast_products
 
 _HELD_OUT_ONE_IN = 8
@@ -73,17 +74,13 @@ def evaluating(model: nn.Module) -> Iterator[None]:
     """Eager evaluation mode, with no gradient for any parameter."""
     with contextlib.ExitStack() as stack:
         stack.enter_context(torch.inference_mode(False))
-        stack.enter_context(torch.no_grad())
-        stack.callback(torch.clear_autocast_cache)  # its casts were made without a gradient
+        stack.enter_context(in_eval_mode(model))
         if "torch._dynamo" in sys.modules and hasattr(torch.compiler, "set_stance"):
             stack.enter_context(torch.compiler.set_stance("force_eager"))
-        for module in model.modules():
-            stack.callback(setattr, module, "training", module.training)
         for parameter in model.parameters():
             if parameter.requires_grad and not parameter.is_inference():
                 stack.callback(parameter.requires_grad_, True)
                 parameter.requires_grad_(False)
-        model.eval()
         yield
 
 

@@ -8,7 +8,6 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from ..._errors import InputError
 from .._operands import DTYPES
 from .._parts import ACTIVATIONS
 from .._tracking._holder import HeldModule
@@ -49,7 +48,7 @@ class Parts:
         self.architecture = architecture
         try:
             self._find(name, block)
-        except (AttributeError, InputError) as error:
+        except AttributeError as error:
             raise ObstacleError(str(error)) from None
         self.products = self.qkv, self.out, self.up, self.down
         self.device, self.dtype = self.qkv.weights.device, self.qkv.weights.dtype

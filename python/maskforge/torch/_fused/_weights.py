@@ -71,7 +71,7 @@ def separate(module: nn.Module) -> None:
 def _mask_of(module: Any) -> Mask:
     if type(module) is nn.Linear:
         shape = module.out_features, module.in_features
-        return Mask.from_indices(shape, shape, [0, 1], [0])
+        return full_mask(shape, shape)
     mask: Mask = module._current().mask
     return mask
 
@@ -97,7 +97,7 @@ def _masks_of(modules: Sequence[Any], is_gated: bool) -> list[Mask]:
     masks = [*map(_mask_of, modules)]
     if type(modules[0]) is nn.Linear and not is_gated:
         shape = sum(mask.shape[0] for mask in masks), masks[0].shape[1]
-        return [Mask.from_indices(shape, shape, [0, 1], [0])]
+        return [full_mask(shape, shape)]
     if type(modules[0]) is QuantizedLinear and all(mask.density == 1 for mask in masks):
         masks = _in_common_blocks(masks)
     if len({mask.block for mask in masks}) > 1:

@@ -14,6 +14,7 @@ from torch import Tensor, nn
 from .._fused._tuning import unfused
 from .._layer import BlockSparseLinear
 from .._quantized import QuantizedLinear
+from ._modes import in_eval_mode
 
 _SECONDS = 0.5  # after which a measurement makes no further call
 _RUNS = 5
@@ -90,15 +91,12 @@ def report_times(model: nn.Module, call: Any) -> None:
         return
     tokens = call.get("input_ids") if isinstance(call, Mapping) else next(iter(inputs), None)
     prompt = tokens[:1, -1:] if "generate" in vars(model) and isinstance(tokens, Tensor) else None
-    with contextlib.ExitStack() as stack, torch.no_grad():
-        stack.callback(torch.clear_autocast_cache)  # its casts were made without a gradient
-        for module in model.modules():
-            stack.callback(setattr, module, "training", module.training)
+    with contextlib.ExitStack() as stack, in_eval_mode(model):
         if prompt is not None:  # the model's own may sample, search or stop early
             stack.enter_context(
                 patch.object(model, "generation_config", type(model.generation_config)())
             )
-        ours = _times(model.eval(), call, prompt)
+        ours = _times(model, call, prompt)
         with _dense(model):
             dense = _times(model, call, prompt)
     for what, own, theirs in zip(

@@ -20,6 +20,7 @@ from .._fused._tuning import FusedTuning, renew
 from .._gated import GatedLinear
 from .._tracking._holder import HeldModule
 from ._checkpoint import unwrapped
+from ._modes import in_eval_mode
 from ._timing import call_model, report_times
 
 _Seen = dict[tuple[HeldModule, torch.dtype], set[int]]
@@ -36,15 +37,13 @@ def _watch(model: nn.Module, calls: Sequence[Any], fused: FusedTuning) -> tuple[
         seen[layer, dtype].add(min(max(batch, 1), 2**20))
 
     noted: list[Noted] = []
-    with contextlib.ExitStack() as stack, torch.no_grad(), patch.object(watch, "calls", noted):
-        stack.callback(torch.clear_autocast_cache)  # its casts were made without a gradient
+    with contextlib.ExitStack() as stack, patch.object(watch, "calls", noted):
         stack.enter_context(fused.recording())
         for module in model.modules():
-            stack.callback(setattr, module, "training", module.training)
             if isinstance(module, HeldModule | GatedLinear):
                 stand_in = partial(module._stand_in, partial(record, module))
                 stack.enter_context(patch.object(module, "forward", stand_in))
-        model.eval()
+        stack.enter_context(in_eval_mode(model))
         for call in calls:
             call_model(model, call)
     return {key: own for key, own in seen.items() if key[0] not in fused.layers}, noted
