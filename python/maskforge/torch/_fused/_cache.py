@@ -28,6 +28,10 @@ def capacity_for(tokens: int, most: int) -> int:
     return max(_SHORTEST, min(1 << (tokens - 1).bit_length(), -(-most // _SHORTEST) * _SHORTEST))
 
 
+def length_of(source: Any) -> int:
+    return int(source.shape[3] if isinstance(source, Tensor) else source.get_seq_length())
+
+
 def has_kernel(parts: Parts) -> bool:
     return parts.device.type == "cpu" or (
         parts.dtype.itemsize == 2
@@ -86,11 +90,18 @@ class KeyValueCache:
         self.expect_token(smaller.lengths - 1)
 
     def read(self, source: Any, mask: Tensor | None) -> Tensor:
-        """Takes a cache of transformers, whose layers may hold only windows. Gives the lengths."""
-        total = source.get_seq_length()
+        """Takes what `prefill` left, or a cache of transformers, whose layers may hold only windows.
+
+        Gives the lengths.
+        """
+        total = length_of(source)
         if not self._kernels:
             self.values.zero_()  # a NaN of an earlier call would pass through PyTorch's mask
         lengths = self._sequence.new_full((self.sequences,), total)
+        if isinstance(source, Tensor):
+            self.values[:, :, :, :total] = source
+            self.expect_token(lengths)
+            return lengths
         if mask is not None:
             lengths = mask.sum(1)
             # Padding goes to the last place, which is written again before it is read.

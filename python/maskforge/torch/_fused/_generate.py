@@ -6,6 +6,7 @@ more than the step gives is made again without that, and so takes transformers' 
 
 import contextlib
 import inspect
+import math
 from collections.abc import Sequence
 from typing import Any
 
@@ -17,11 +18,12 @@ from ..._errors import Error
 from .._tracking import _graphs
 from ._architectures import has_hooks, is_stock
 from ._block import CACHE_NAMES, FusedBlock, is_watched, state_of
-from ._cache import capacity_for
+from ._cache import capacity_for, length_of
 from ._choice import Chooser, Rules, _stock_name
 from ._loop import Loop
 from ._parts import Parts
 from ._product import epsilon_of
+from ._prompt import prefill
 from ._step import Step
 
 _MODELS = ("LlamaForCausalLM", "MistralForCausalLM", "Qwen2ForCausalLM", "Qwen3ForCausalLM")
@@ -82,7 +84,7 @@ def _rules_of(
 
 def _mask_of(inputs: dict[str, Any], layers: Sequence[Parts]) -> Tensor | None:
     """Of the tokens that count. The cache drops the others, so no window may reach across one."""
-    if (given := inputs.get("attention_mask")) is None:
+    if (given := inputs.get("attention_mask")) is None or given.all():
         return None
     mask: Tensor = given.bool()
     _require(mask[:, -1].all(), "padding on the right")
@@ -260,13 +262,25 @@ class FastGenerate:
 
         if streamer is not None:
             streamer.put(prompt.cpu())
-        logits = self.model._prefill(prompt, generation_config, inputs).logits[:, -1]
+        is_plain = (
+            not keeps_cache
+            and mask is None
+            and inputs.get("inputs_embeds") is None
+            and generation_config.prefill_chunk_size is None
+            and 0 < prompt.shape[1] <= min(parts.window or math.inf for parts in layers)
+        )
+        if is_plain:
+            logits, past = prefill(self.model, layers, prompt)
+        else:
+            logits = self.model._prefill(prompt, generation_config, inputs).logits[:, -1]
+            past = cache
         device = layers[0].device
         with torch.cuda.device(device) if device.type == "cuda" else contextlib.nullcontext():
-            cached = cache.get_seq_length()
+            cached = length_of(past)
             key = self._key(layers, rules, logits, capacity_for(cached + 1, cached + count))
             step = self._step_for(key, layers, rules, logits)
-            before, chooser = step.cache.read(cache, mask), step.chooser
+            before, chooser = step.cache.read(past, mask), step.chooser
+            del past
             for each in () if keeps_cache else cache.layers:
                 each.keys = each.values = None
             chooser.start(prompt)

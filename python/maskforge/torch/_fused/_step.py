@@ -13,6 +13,13 @@ from ._parts import Parts
 from ._product import Rotation, epsilon_of
 
 
+def logits_of(model: Any, x: Tensor) -> Tensor:
+    """From the last block's outputs."""
+    norm = model.model.norm
+    logits: Tensor = model.lm_head(rms_norm(x, x.shape[1:], norm.weight, epsilon_of(norm)))
+    return logits
+
+
 class Step:
     """Five launches for each layer, each chained to the one before."""
 
@@ -39,9 +46,7 @@ class Step:
             # Attention reads the lengths early, so the chain begins after they were written.
             qkv = parts.qkv(x, rotation=rotation, chained=index > 0)
             x = parts.after_attention(x, cache.attend(index, qkv))
-        x = rms_norm(x, x.shape[1:], base.norm.weight, epsilon_of(base.norm))
-        logits: Tensor = self._model.lm_head(x)
-        return logits
+        return logits_of(self._model, x)
 
     def compute(self) -> None:
         self.chooser.choose(self.logits())
