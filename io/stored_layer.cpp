@@ -72,7 +72,7 @@ StoredLayer::Format read_format(const Checkpoint& checkpoint, const std::string&
            format.matrices(), format.rows, shape.rows);
   }
   if (format.quantization != Quantization::none && is_stack)
-    refuse("{} has quantized experts or a quantized gate, which no kernel takes", excerpt(name));
+    refuse("{} is a quantized stack of matrices; each must be stored by itself", excerpt(name));
   if (format.quantization != Quantization::none && format.quantization != Quantization::fp8)
     field(6, "the group", 8, kMaxDimension);
   return format;

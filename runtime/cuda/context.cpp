@@ -42,7 +42,7 @@ Context::~Context() {
   driver().cuDevicePrimaryCtxRelease(device_);
 }
 
-CUcontext Context::handle() const {
+void Context::open() const {
   std::call_once(retained_once_, [this] {
     const CaptureMode relaxed;
     if (handle_ == nullptr) {
@@ -58,7 +58,7 @@ CUcontext Context::handle() const {
     }
     check(driver().cuCtxGetId(handle_, &id_), "cuCtxGetId");
   });
-  return handle_;
+  is_open_.store(true, std::memory_order_release);
 }
 
 void Context::dispose(const std::function<void()>& release) const {
@@ -92,8 +92,9 @@ void Context::release_deferred() const {
 Context::Scope::Scope(const Context& context) {
   CUcontext current = nullptr;
   check(driver().cuCtxGetCurrent(&current), "cuCtxGetCurrent");
-  if (current == context.handle()) return;
-  check(driver().cuCtxPushCurrent(context.handle()), "cuCtxPushCurrent");
+  if (!context.is_open_.load(std::memory_order_acquire)) context.open();
+  if (current == context.handle_) return;
+  check(driver().cuCtxPushCurrent(context.handle_), "cuCtxPushCurrent");
   pushed_ = true;
 }
 

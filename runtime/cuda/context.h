@@ -1,5 +1,6 @@
 #pragma once
 
+#include <atomic>
 #include <functional>
 #include <mutex>
 #include <optional>
@@ -61,11 +62,12 @@ class Context : public std::enable_shared_from_this<Context> {
   void release_deferred() const;
 
  private:
-  CUcontext handle() const;
+  void open() const;
   void dispose(const std::function<void()>& release) const;
 
   CUdevice device_;
   mutable std::once_flag retained_once_;
+  mutable std::atomic<bool> is_open_ = false;  // quicker to ask than the flag
   mutable CUcontext handle_ = nullptr;
   mutable unsigned long long id_ = 0;
   mutable bool retained_ = false;

@@ -77,18 +77,15 @@ Driver load_driver() {
 
 }  // namespace
 
-const Driver& driver() {
-  static const Driver kDriver = [] {
-    try {
-      return load_driver();
-    } catch (const NoGpu&) {
-      throw;
-    } catch (const Error& error) {
-      if (gpus_are_hidden()) throw NoGpu(error.what());
-      fail("{}; repair the driver, or ask for the device cpu", error.what());
-    }
-  }();
-  return kDriver;
+Driver open_driver() {
+  try {
+    return load_driver();
+  } catch (const NoGpu&) {
+    throw;
+  } catch (const Error& error) {
+    if (gpus_are_hidden()) throw NoGpu(error.what());
+    fail("{}; repair the driver, or ask for the device cpu", error.what());
+  }
 }
 
 int driver_version() {

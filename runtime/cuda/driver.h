@@ -43,8 +43,13 @@ class NoGpu : public Error {
   using Error::Error;
 };
 
-// Loads and initialises it at the first call.
-const Driver& driver();
+Driver open_driver();
+
+// Loads and initialises it at the first call. A launch makes many, so they are inlined.
+inline const Driver& driver() {
+  static const Driver kDriver = open_driver();
+  return kDriver;
+}
 
 // 0 if there is no working driver.
 int driver_version();
