@@ -85,7 +85,7 @@ def empty_lse(q: Tensor) -> Tensor:
     return q.new_empty(q.shape[:3], dtype=dtype)
 
 
-def _fields(tensor: Tensor, paged: bool = False) -> tuple[int, ...]:
+def strided(tensor: Tensor, paged: bool = False) -> tuple[int, ...]:
     """Its address, and the strides of sequences, heads and tokens."""
     strides = tensor.stride()
     if len(strides) == 3:
@@ -232,7 +232,7 @@ def _launch(
     kernel.launch(
         stream, workspace, workspace_bytes, *sizes,
         _address(call.query_lengths), _address(call.key_lengths),
-        *_fields(q), *_fields(k, paged), *_fields(v, paged), *_fields(o), _address(lse),
+        *strided(q), *strided(k, paged), *strided(v, paged), *strided(o), _address(lse),
         call.scale, *_lists(call.counts, call.indices), *pages, *gradients,
     )  # fmt: skip
 
@@ -273,7 +273,7 @@ def backward(
         starts, rows = transposed(call.counts, call.indices, mask._masks[0].grid[1])
         by_column = starts.data_ptr(), rows.data_ptr(), len(rows)
     gradients = (
-        *_fields(d_o), *_fields(dq), *_fields(dk), *_fields(dv), _address(d_lse), *by_column,
+        *strided(d_o), *strided(dq), *strided(dk), *strided(dv), _address(d_lse), *by_column,
     )  # fmt: skip
     kernel = mask._pass("backward", q, form)
     _launch(mask, kernel, sizes, (q, k, v, _readable(o)), lse.contiguous(), call, gradients)

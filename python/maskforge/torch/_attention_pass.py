@@ -10,18 +10,19 @@ from .._mask import Mask
 from ._operands import request_for
 
 
-def _tensors(names: str) -> str:
+def strided_operands(names: str) -> str:
     parts = ("", "_sequence_stride", "_head_stride", "_token_stride")
     return " ".join(name + part for name in names.split() for part in parts)
 
 
 _SIZES = "sequences queries keys packed query_tokens key_tokens"
 _OPERANDS = (
-    f"{_SIZES} query_lengths key_lengths {_tensors('q k v o')} lse scale "
+    f"{_SIZES} query_lengths key_lengths {strided_operands('q k v o')} lse scale "
     "counts indices list_pitch lists_per_sequence page_table page_table_pitch pages"
 )
 _GRADIENTS = (
-    f"{_tensors('d_o dq dk dv')} d_lse transposed_starts transposed_indices transposed_entries"
+    f"{strided_operands('d_o dq dk dv')} d_lse "
+    "transposed_starts transposed_indices transposed_entries"
 )
 
 

@@ -4,6 +4,7 @@ import copy
 import gc
 import io
 import weakref
+from unittest.mock import patch
 
 import pytest
 import safetensors.torch
@@ -19,11 +20,15 @@ from fused_support import (
     prune,
 )
 from torch import nn
+from torch.nn import functional as F
 
 import maskforge
 import maskforge.torch as mft
+from maskforge.torch._fused import _causal
 from maskforge.torch._tracking._writes import Snapshot
 from support import needs_gpu, on_each_device
+
+SDPA = F.scaled_dot_product_attention
 
 
 @pytest.fixture(autouse=True)
@@ -71,6 +76,40 @@ def test_the_error_in_bf16_is_within_twice_the_unfused_models(family, device):
         errors = [(outputs(each, inputs) - exact).norm() for each in (model, twin.bfloat16())]
         assert errors[0] < 2 * errors[1]
         assert own_code_runs(model, lambda inputs=inputs: model(**inputs)) == 0
+
+
+@on_each_device
+def test_long_prompts_take_our_attention(device, monkeypatch, tmp_path):
+    monkeypatch.setattr(_causal, "_LONG", 20)
+    monkeypatch.setattr("maskforge.torch._attention_mask._SHORTEST_FULL", 128)
+    monkeypatch.setattr(_causal, "_is_faster", lambda *_: True)
+    maskforge.configure(database=tmp_path / "kernels.db")
+    model, twin = fused_and_dense("llama", device)
+    dtype = torch.bfloat16 if device == "cuda" else torch.float32
+    model.to(dtype)
+    twin.to(dtype).float()
+    rounded = copy.deepcopy(twin).to(dtype)
+
+    def theirs_runs(tokens, **more):
+        inputs = prompts(tokens, tokens, device=device)
+        exact = outputs(twin, inputs, **more)
+        limit = 2 * (outputs(rounded, inputs, **more) - exact).norm() + 1e-5 * exact.norm()
+        with patch.object(F, "scaled_dot_product_attention", wraps=SDPA) as theirs:
+            assert (outputs(model, inputs, **more) - exact).norm() < limit
+        return theirs.called
+
+    assert theirs_runs(19)
+    assert not theirs_runs(150)
+    assert not theirs_runs(150, use_cache=False)
+    assert theirs_runs(150, is_causal=False)
+    if dtype is torch.float32:
+        call = prompts(150, 150) | {"max_new_tokens": 3}
+        assert torch.equal(model.generate(**call), twin.generate(**call))
+    mft.tune(model, prompts(30, 30, device=device), effort="quick", budget=1, progress=False)
+    maskforge.configure(on_miss="fail")
+    mft.refresh(model)
+    assert not theirs_runs(31)
+    assert theirs_runs(300)
 
 
 @on_each_device

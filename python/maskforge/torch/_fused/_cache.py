@@ -90,9 +90,9 @@ class KeyValueCache:
         self.expect_token(smaller.lengths - 1)
 
     def read(self, source: Any, mask: Tensor | None) -> Tensor:
-        """Takes what `prefill` left, or a cache of transformers, whose layers may hold only windows.
+        """Takes what `prefill` left, or a cache of transformers, and gives the lengths.
 
-        Gives the lengths.
+        The layers of the latter may hold only windows.
         """
         total = length_of(source)
         if not self._kernels:

@@ -12,8 +12,12 @@ from .._operands import DTYPES
 from .._parts import ACTIVATIONS
 from .._tracking._holder import HeldModule
 from ._architectures import Architecture, has_hooks, is_stock
+from ._causal import CausalAttention
 from ._product import Product, Rotation, epsilon_of
 from ._weights import ObstacleError
+
+# What a block passes on that cannot change its attention.
+_HARMLESS = {"position_ids", "use_cache", "output_hidden_states", "return_dict"}
 
 
 def _activation_of(function: Callable[[Tensor], Tensor]) -> str:
@@ -61,6 +65,8 @@ class Parts:
         if self.device.type not in ("cpu", "cuda") or self.dtype not in DTYPES:
             raise ObstacleError(f"no kernel runs {self.dtype} on {self.device}")
         self.dropouts = [each for each in block.modules() if isinstance(each, nn.Dropout)]
+        like = torch.empty(0, device=self.device, dtype=self.dtype)
+        self.causal = CausalAttention(self.heads, self.key_heads, self.head_size, like)
 
     def _find(self, name: str, block: nn.Module) -> None:
         def found(paths: str) -> list[Any]:
@@ -110,6 +116,29 @@ class Parts:
         name = self.attention.config._attn_implementation
         return source.ALL_ATTENTION_FUNCTIONS.get_interface(name, source.eager_attention_forward)
 
+    def renew(self) -> None:
+        """Has each kernel requested anew."""
+        for each in (*self.products, self.causal):
+            each.renew()
+
+    def _attend(self, q: Tensor, k: Tensor, v: Tensor, mask: Any, more: dict[str, Any]) -> Tensor:
+        own, function = self.attention, self.attention_function()
+        if (
+            mask is None
+            and self.architecture.decodes
+            and q.shape[2] == k.shape[2]
+            and more.keys() <= _HARMLESS
+            and own.is_causal
+            and getattr(function, "__name__", "") == "sdpa_attention_forward"
+            and is_stock(function, ("transformers.",))
+            and (attended := self.causal(q, k, v, own.scaling)) is not None
+        ):
+            return attended
+        if self.architecture.window:
+            more = more | {"sliding_window": self.window}
+        theirs: Tensor = function(own, q, k, v, mask, dropout=0.0, scaling=own.scaling, **more)[0]
+        return theirs
+
     def after_attention(self, x: Tensor, attended: Tensor) -> Tensor:
         x = self.out(attended, x)
         return self.down(self.up(x), x)
@@ -132,7 +161,7 @@ class Parts:
         cache: Any,
         more: dict[str, Any],
     ) -> Tensor:
-        """Attention and the cache are those of transformers, so any mask means what it did."""
+        """The cache, and attention under any mask, are those of transformers."""
         sequences, tokens, _ = hidden.shape
         x, size = hidden.resolve_neg().contiguous().view(sequences * tokens, -1), self.head_size
         rotation, empty = None, self._empty_layer(cache)
@@ -156,9 +185,5 @@ class Parts:
             empty.keys, empty.values = k, v
         else:  # whose `cat` is several times as slow on strided tensors
             k, v = cache.update(*both.contiguous(), self.attention.layer_idx)
-        if self.architecture.window:
-            more = more | {"sliding_window": self.window}
-        attended, _ = self.attention_function()(
-            self.attention, q, k, v, mask, dropout=0.0, scaling=self.attention.scaling, **more
-        )
+        attended = self._attend(q, k, v, mask, more)
         return self.after_attention(x, attended.reshape(len(x), -1).contiguous()).view(hidden.shape)

@@ -25,14 +25,11 @@ def prefill(model: Any, layers: Sequence[Parts], prompt: Tensor) -> tuple[Tensor
     for index, parts in enumerate(layers):
         qkv = parts.qkv(x, rotation=Rotation(cos, sin, slots, rows[index]), chained=index > 0)
         q = qkv.view(sequences, tokens, -1, parts.head_size)[:, :, : parts.heads].transpose(1, 2)
-        attended = scaled_dot_product_attention(
-            q,
-            keys[index],
-            values[index],
-            is_causal=True,
-            scale=parts.attention.scaling,
-            enable_gqa=True,
-        ).transpose(1, 2)
+        k, v, scale = keys[index], values[index], parts.attention.scaling
+        if (attended := parts.causal(q, k, v, scale)) is None:
+            attended = scaled_dot_product_attention(
+                q, k, v, is_causal=True, scale=scale, enable_gqa=True
+            ).transpose(1, 2)
         if index == len(layers) - 1:  # its other tokens' outputs have no reader
             attended, x = attended[:, -1], x[tokens - 1 :: tokens].contiguous()
         x = parts.after_attention(x, attended.reshape(len(x), -1).contiguous())

@@ -27,8 +27,8 @@ def _generates(model: nn.Module) -> list[FastGenerate]:
 def renew(model: nn.Module) -> None:
     """Has their kernels requested anew."""
     for block in fused_blocks(model):
-        for product in parts.products if (parts := block.parts()) else ():
-            product.renew()
+        if parts := block.parts():
+            parts.renew()
     for generate in _generates(model):
         generate.renew()
 
@@ -69,7 +69,7 @@ class FusedTuning:
             yield
 
     def requests(self, more: Sequence[int]) -> Iterator[Request]:
-        attention = {}
+        attention = []
         for parts, shapes in self.batches.items():
             steps = (
                 {1, *(max(1, sequences) for sequences, _ in shapes)}
@@ -78,10 +78,13 @@ class FusedTuning:
             )
             points = {*steps, *more, *(min(max(1, a * b), _MAX_BATCH) for a, b in shapes)}
             yield from (product.request(points) for product in parts.products)
+            for sequences, tokens in shapes if parts.architecture.decodes else ():
+                if parts.causal.suits(tokens):
+                    attention.append(parts.causal.request(tokens, [max(1, sequences)]))
             if parts in self._decoding and has_kernel(parts):
                 most = max(tokens for _, tokens in shapes) + _NEW_TOKENS
                 most = min(most, parts.attention.config.max_position_embeddings)
                 for bit in range(most.bit_length()):
-                    request = attention_request(parts, capacity_for(1 << bit, most), sorted(steps))
-                    attention[request.masks[0], repr(request.settings)] = request
-        yield from attention.values()
+                    capacity = capacity_for(1 << bit, most)
+                    attention.append(attention_request(parts, capacity, sorted(steps)))
+        yield from {(each.masks[0], repr(each.settings)): each for each in attention}.values()
