@@ -11,7 +11,7 @@ target_link_libraries(maskforge_runtime
                       PRIVATE nlohmann_json::nlohmann_json ${CMAKE_DL_LIBS})
 
 # The library that users link: the public API of the parts, and nothing else of them.
-file(GLOB c_api CONFIGURE_DEPENDS c_api/*.cpp)
+file(GLOB c_api CONFIGURE_DEPENDS c_api/*.cpp xla/*.cpp)
 add_library(maskforge SHARED ${c_api})
 add_library(maskforge::maskforge ALIAS maskforge)
 foreach(part base problem io runtime)

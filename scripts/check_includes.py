@@ -24,6 +24,7 @@ USES = {
     "runtime/engine": ["runtime"],
     "runtime/layers": ["runtime/engine"],
     "runtime/c_api": ["runtime/layers"],
+    "runtime/xla": ["runtime/c_api"],
     "tuner": ["runtime/engine"],
     "cli": ["tuner", "runtime/layers", "io/manifest"],
 }

@@ -4,6 +4,7 @@ No framework is imported here. One whose array is given has been imported alread
 """
 
 import contextlib
+import importlib
 import sys
 from typing import Any
 
@@ -29,10 +30,14 @@ def _exported(array: Any, stream: int | None, **newer: Any) -> View:
 
 
 class Framework:
-    """One that follows the array API standard, as JAX does, and hides its streams."""
+    """One that follows the array API standard, and hides its streams."""
 
     def __init__(self, module: Any) -> None:
         self.module = module
+
+    def tracing_front(self, array: Any) -> Any:
+        """If the framework must see what is done with the array, our module that lets it."""
+        return None
 
     def stream(self, like: Any) -> int | None:
         """The stream that orders its work on a GPU. Without one, a product is waited for."""
@@ -152,7 +157,44 @@ class _Torch(Framework):
         return np.asarray(array.float() if numpy_lacks_it else array)
 
 
+class _Jax(Framework):
+    def __init__(self, module: Any) -> None:
+        super().__init__(module.numpy)
+        self._jax = module
+
+    def tracing_front(self, array: Any) -> Any:
+        is_traced = isinstance(array, self._jax.core.Tracer)
+        return importlib.import_module(".jax", __package__) if is_traced else None
+
+    def empty(self, like: Any, shape: tuple[int, ...], dtype: str) -> Any:
+        with self._jax.ensure_compile_time_eval():  # `like` may be a constant of a traced function
+            return super().empty(like, shape, dtype)
+
+    def view(self, array: Any, stream: int | None) -> View:
+        return super().view(self._concrete(array), stream)
+
+    def to_host(self, array: Any) -> NDArray[Any]:
+        return np.asarray(self._concrete(array))
+
+    def _concrete(self, array: Any) -> Any:
+        if isinstance(array, self._jax.core.Tracer):
+            raise InputError(
+                "the array is traced, and has no values yet; use maskforge.jax.linear(x, values, "
+                "mask), with a mask that is made outside of the traced function"
+            )
+        return array
+
+
 class _TensorFlow(Framework):
+    def tracing_front(self, array: Any) -> Any:
+        tapes = sys.modules["tensorflow.python.eager.record"]  # no public function tells of them
+        tf = self.module
+        if tf.executing_eagerly() and not tapes.should_record_backprop(
+            [tf.convert_to_tensor(array)]
+        ):
+            return None
+        return importlib.import_module(".tensorflow", __package__)
+
     def view(self, array: Any, stream: int | None) -> View:
         capsule = self.module.experimental.dlpack.to_dlpack(self.module.convert_to_tensor(array))
         view = view_of(capsule)
@@ -177,6 +219,7 @@ _KNOWN = (
     ("numpy", "ndarray", _NumPy),
     ("torch", "Tensor", _Torch),
     ("cupy", "ndarray", _CuPy),
+    ("jax", "Array", _Jax),
     ("tensorflow", "Tensor", _TensorFlow),
     ("tensorflow", "Variable", _TensorFlow),
 )
@@ -191,6 +234,15 @@ def _known_framework(array: Any) -> Framework | None:
     for name, kind, framework in _KNOWN:
         if _is_instance(array, name, kind):
             return framework(sys.modules[name])
+    return None
+
+
+def tracing_front(*arrays: Any) -> Any:
+    """maskforge.jax or maskforge.tensorflow, if that framework traces one of them; else None."""
+    for array in arrays:
+        framework = None if array is None else _known_framework(array)
+        if framework and (front := framework.tracing_front(array)):
+            return front
     return None
 
 

@@ -81,6 +81,7 @@ class Layer:
 
     Attributes:
         workspace_bytes: What it needs at any size, which for most layers is all.
+        binding: What `launch` calls, for native code that launches it too.
     """
 
     launch: Callable[..., None]
@@ -177,6 +178,7 @@ class Layer:
             return needed.value
 
         self._handles.append(handle)
+        self.binding = binding
         self.weights_bytes: int = self._info(handle).weights_bytes
         self.kernels = self._kernels_of(handle)
         self.launch = launch  # first, so that no thread brings the new size to the former kernels

@@ -41,7 +41,7 @@ class Mask:
     columns: NDArray[np.int32]
     hash: str  # over shape, block and pattern; the same on every machine and in every release
     _handle: ctypes.c_void_p
-    _entries: int | None  # of the matrix that it was made from; see torch._token_masks
+    _entries: int | None  # of the matrix that it was made from; see _token_masks
     _attention: dict[tuple[int, ...], Any]  # see torch._attention_mask.of_numbers
     _number: int
 

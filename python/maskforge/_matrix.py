@@ -120,6 +120,20 @@ class Matrix(Multiplier):
     def _pack(self, layer: Layer) -> None:
         layer.pack([values_of(self._values)])
 
+    def _traced(self, front: Any, x: Any, bias: Any, activation: str, residual: Any) -> Any:
+        """The values become a constant of the program."""
+        if activation not in front._ACTIVATIONS:
+            raise InputError(
+                f"unknown activation {activation!r}; use one of {', '.join(front._ACTIVATIONS)}"
+            )
+        values = front._constant(self._values, x)
+        y = front._ACTIVATIONS[activation](front.linear(x, values, self.mask, bias))
+        if residual is None:
+            return y
+        if tuple(residual.shape) != tuple(y.shape):
+            raise InputError(f"residual is {tuple(residual.shape)}, but must be {tuple(y.shape)}")
+        return y + residual
+
 
 class GatedMatrix(Multiplier):
     """Two matrices whose `linear(x, activation=f)` is `f(x @ gate.T) * (x @ up.T)`, in one kernel.

@@ -7,7 +7,7 @@ from typing import Any, Literal, NamedTuple
 from . import _native, _settings, _tuning
 from ._dlpack import View
 from ._errors import InputError
-from ._frameworks import LONG_NAMES, SHORT_NAMES, Framework, adopt, framework_of_out
+from ._frameworks import LONG_NAMES, SHORT_NAMES, Framework, adopt, framework_of_out, tracing_front
 from ._layers import HasKernels, Layer, Request
 from ._mask import Mask
 
@@ -76,6 +76,10 @@ class Multiplier(HasKernels):
         gives such.
         """
         x, x_scales, dtype = self._input(x, fp8_output)
+        if front := tracing_front(x, bias, residual):
+            if out is not None:
+                raise InputError("a traced product gives a new array; leave out `out`")
+            return self._traced(front, x, bias, activation, residual)
         if fp8_output and out is not None:
             raise InputError("FP8 output is always a new array; leave out `out`")
         x, framework = adopt(x)
@@ -174,6 +178,12 @@ class Multiplier(HasKernels):
         if isinstance(x, Fp8) or fp8_output:
             raise InputError("FP8 activations need FP8 weights")
         return x, None, None
+
+    def _traced(self, front: Any, x: Any, bias: Any, activation: str, residual: Any) -> Any:
+        raise InputError(
+            f"a {type(self).__name__} cannot be traced or differentiated; use "
+            f"{front.__name__}.linear(x, values, mask), or a plain Matrix"
+        )
 
     def _requested(self) -> list[Layer]:
         return [*self._layers.values()]

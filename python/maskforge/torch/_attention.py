@@ -9,12 +9,12 @@ from torch import Tensor
 
 from .._errors import InputError
 from .._mask import Mask
+from .._token_masks import REMEDY, check_layout_is_no_token_mask
 from ._attention_launch import Call, check_host_lengths
 from ._attention_mask import AttentionMask, checked_masks, is_block_mask, of_block_mask
 from ._attention_ops import attend
 from ._block_lists import BlockLists, checked_layout
 from ._operands import _describe
-from ._token_masks import REMEDY, check_layout_is_no_token_mask
 from ._tracking import _graphs
 
 _GRANULE = 16

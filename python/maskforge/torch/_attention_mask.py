@@ -18,11 +18,11 @@ from .. import _native, _numbers, _settings, patterns
 from .._errors import Error, InputError
 from .._layers import HasKernels, Layer
 from .._mask import Mask, Sides
+from .._token_masks import check_not_rounded
 from . import _flex
 from ._attention_pass import Form, attention_pass
 from ._block_lists import BlockLists, checked_layout, refuse_additive
 from ._captured import captured
-from ._token_masks import check_not_rounded
 from ._tracking import _graphs, _writes
 from ._tracking._epochs import Epoch
 

@@ -2,8 +2,8 @@
 
 import numpy as np
 
-from .._errors import InputError
-from .._mask import Mask
+from ._errors import InputError
+from ._mask import Mask
 
 REMEDY = (
     "For a mask of tokens, pass FlexAttention's create_block_mask(lambda b, h, q, k: mask[q, k], "
@@ -32,7 +32,9 @@ def _pairs_shown(mask: Mask, causal: bool, window: int, sinks: int, shift: int) 
     return pairs
 
 
-def check_not_rounded(mask: Mask, causal: bool, window: int, sinks: int, align_last: bool) -> None:
+def check_not_rounded(
+    mask: Mask, causal: bool, window: int, sinks: int, align_last: bool, remedy: str = REMEDY
+) -> None:
     """If its source had gaps within the blocks, some of the call's edges must make just as many."""
     if mask._entries is None:
         return
@@ -41,7 +43,7 @@ def check_not_rounded(mask: Mask, causal: bool, window: int, sinks: int, align_l
     if all(_pairs_shown(mask, *each, sinks, shift) != mask._entries for each in edges):
         raise InputError(
             f"the Mask was made from an array that hides single tokens within its blocks of "
-            f"{mask.block}, and is_causal and window do not hide the same. {REMEDY}. To attend to "
+            f"{mask.block}, and is_causal and window do not hide the same. {remedy}. To attend to "
             "the whole blocks, pass Mask.from_grid(mask.to_grid(), mask.block, mask.shape)"
         )
 
