@@ -1,6 +1,6 @@
 """Tuned kernels for block-sparse matrices, on GPUs and CPUs.
 
-`maskforge.torch` has the layers for PyTorch.
+`maskforge.torch`, `maskforge.jax` and `maskforge.tensorflow` have the layers for those frameworks.
 """
 
 from . import _native, patterns

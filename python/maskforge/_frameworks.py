@@ -173,6 +173,10 @@ class _Jax(Framework):
     def view(self, array: Any, stream: int | None) -> View:
         return super().view(self._concrete(array), stream)
 
+    def writable_view(self, array: Any, stream: int | None) -> View:
+        """Only of what `empty` has just made, which gets its first values before anyone sees it."""
+        return super().writable_view(array, stream)._replace(read_only=False)
+
     def to_host(self, array: Any) -> NDArray[Any]:
         return np.asarray(self._concrete(array))
 

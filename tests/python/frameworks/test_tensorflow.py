@@ -64,8 +64,8 @@ def test_a_model_trains_and_is_saved_with_its_mask(tmp_path):
 
     model.export(tmp_path / "exported", verbose=False)
     assert b"PyFunc" not in (tmp_path / "exported" / "saved_model.pb").read_bytes()
-    served = tf.saved_model.load(tmp_path / "exported").serve(x)
-    np.testing.assert_allclose(served, wanted, atol=1e-4)
+    served = tf.saved_model.load(tmp_path / "exported")
+    np.testing.assert_allclose(served.serve(x), wanted, atol=1e-4)
 
 
 @pytest.mark.parametrize("way", ["file", "list", "checkpoint"])
