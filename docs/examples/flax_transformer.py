@@ -10,7 +10,7 @@ from flax import nnx
 import maskforge.jax as mfj
 from maskforge import Mask, patterns
 
-SYMBOLS, TOKENS, WIDTH, BATCH, STEPS = 16, 64, 64, 8, 150
+SYMBOLS, TOKENS, WIDTH, BATCH, STEPS = 16, 64, 64, 8, 80
 DTYPE = jnp.float32 if jax.default_backend() == "cpu" else jnp.bfloat16
 
 

@@ -4,6 +4,7 @@ No framework is imported here. One whose array is given has been imported alread
 """
 
 import contextlib
+import dataclasses
 import importlib
 import sys
 from typing import Any
@@ -175,7 +176,7 @@ class _Jax(Framework):
 
     def writable_view(self, array: Any, stream: int | None) -> View:
         """Only of what `empty` has just made, which gets its first values before anyone sees it."""
-        return super().writable_view(array, stream)._replace(read_only=False)
+        return dataclasses.replace(super().writable_view(array, stream), read_only=False)
 
     def to_host(self, array: Any) -> NDArray[Any]:
         return np.asarray(self._concrete(array))

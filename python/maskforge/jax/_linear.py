@@ -50,8 +50,9 @@ def _jvp(operands: Sequence[Any], tangents: Sequence[Any], *, form: _Form) -> An
     for index, tangent in enumerate(tangents):
         if isinstance(tangent, ad.Zero):
             continue
-        if index == 2:
-            terms.append(jnp.broadcast_to(tangent, result.shape))
+        if index == 2:  # the transpose is a sum, whose accumulators must not have 16 bits
+            wide = tangent.astype(jnp.promote_types(result.dtype, jnp.float32))
+            terms.append(jnp.broadcast_to(wide, result.shape).astype(result.dtype))
         else:
             terms.append(_apply(form, *(tangent if i == index else operands[i] for i in (0, 1))))
     return [result], [functools.reduce(jnp.add, terms)]

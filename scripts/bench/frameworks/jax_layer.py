@@ -42,8 +42,8 @@ def jitted(mask: maskforge.Mask, x: Any, values: Any, depth: int) -> Callable[[]
     return run
 
 
-def native(layer: Layer, weights: int, x: Any, depth: int) -> Callable[[], Any]:
-    """JAX only lends the memory. Its arrays are read through a copy, which it cannot have cached."""
+def native(layer: Layer, weights: Any, x: Any, depth: int) -> Callable[[], Any]:
+    """JAX only lends the memory. A result must be read through a copy, since JAX caches reads."""
     size = layer.workspace_for(SIZE)
     memory = [jnp.zeros_like(x), jnp.ones_like(x), jnp.zeros(size + _native.ALIGNMENT, np.uint8)]
     *outputs, start = (each.block_until_ready().unsafe_buffer_pointer() for each in memory)

@@ -2,6 +2,7 @@ import runpy
 import subprocess
 from functools import partial
 from pathlib import Path
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
@@ -31,9 +32,13 @@ HEADS = [Mask.from_grid(grid, 16, (40, 48)) for grid in ([[1, 0, 1], [0] * 3, [1
 
 
 @pytest.fixture(autouse=True)
-def on_the_host():
+def on_the_host(monkeypatch):
+    """XLA's optimisations of the small twins would take much of the time."""
+    monkeypatch.setenv("JAX_DISABLE_MOST_OPTIMIZATIONS", "1")
+    jax.config.update("jax_disable_most_optimizations", True)
     with jax.default_device(jax.devices("cpu")[0]):
         yield
+    jax.config.update("jax_disable_most_optimizations", False)
 
 
 def sparse(x, values, bias):
@@ -111,6 +116,13 @@ def test_types_are_promoted_and_jit_may_be_off():
         y = sparse(x, values, bias)
     assert y.dtype == np.float32
     assert_near(y, jax.jit(dense)(x, values, bias))
+
+
+def test_the_gradient_of_a_bias_is_summed_in_float32():
+    x, values, bias = operands(RAGGED, 1000, dtype=jnp.bfloat16)
+    cotangent = normal((1000, 22), dtype=jnp.bfloat16)[0]
+    [got] = jax.vjp(partial(sparse, x, values), bias)[1](cotangent)
+    assert_near(got, cotangent.astype(np.float64).sum(0), 2**-8)
 
 
 def test_a_matrix_under_each_transformation():
@@ -265,6 +277,21 @@ def test_an_exported_program_runs_in_a_process_that_never_saw_its_masks(tmp_path
     rows = jax.ShapeDtypeStruct(jax.export.symbolic_shape("rows, 27"), np.float32)
     with pytest.raises(InputError, match="fixed shapes"):
         export(jax.jit(sparse))(rows, VALUES, BIAS)
+
+
+def test_a_program_that_was_made_for_less_workspace(monkeypatch):
+    provide, needs = _ffi._provide, []
+
+    def with_none(*arguments):
+        key, layer = provide(*arguments)
+        return key, SimpleNamespace(
+            workspace_for=lambda *n: needs.append(layer.workspace_for(*n)) or 0
+        )
+
+    monkeypatch.setattr(_ffi, "_provide", with_none)
+    got = jax.jit(partial(mfj.attention, mask=HEADS))(Q, Q, Q)
+    assert needs[0] > 0
+    assert_near(got, jax.jit(dense_attention)(Q, Q, Q, seen_by(HEADS, 32, 32)))
 
 
 def test_several_devices():

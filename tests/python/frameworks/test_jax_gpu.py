@@ -47,10 +47,10 @@ def test_check_grads():
 
 
 def test_tensor_cores_under_vmap():
-    given = operands(SQUARE, 3, 100, dtype=jnp.bfloat16)
+    given = operands(SQUARE, 3, 100, dtype=np.float16)
     ours = with_gradients(jax.vmap(lambda x, w, b: mfj.linear(x, w, SQUARE, b), (0, None, None)))
     twin = with_gradients(lambda x, w, b: dense_linear(x, w, SQUARE, b))
-    assert_near(ours(*given), twin(*widened(given)), 2**-7)
+    assert_near(ours(*given), twin(*widened(given)), 2**-10)
 
 
 def test_command_buffers_and_scan_follow_new_arrays_without_python(monkeypatch):
@@ -95,23 +95,24 @@ def test_attention():
 
 def test_a_matrix_eagerly_and_traced():
     x, values, _ = operands(RAGGED, 5)
+    maskforge.configure(batches=[8])
     a = maskforge.matrix(values, mask=RAGGED)
     for function in (a.linear, jax.jit(a.linear), jax.jit(lambda x: x @ a.T)):
         assert_near(function(jnp.asarray(x)), x @ a.toarray().T)
 
 
 def test_an_exported_program_makes_its_layers_before_it_is_captured(tmp_path):
-    x, values, _ = operands(SQUARE, 300, dtype=jnp.bfloat16)
+    x, values, _ = operands(SQUARE, 300, dtype=np.float16)
     function = with_gradients(lambda x, w: mfj.linear(x, w, SQUARE))
     allowed = [jax.export.DisabledSafetyCheck.custom_call("maskforge")]
     exported = jax.export.export(function, disabled_checks=allowed)(x, values)
     (tmp_path / "program").write_bytes(exported.serialize())
-    np.savez(tmp_path / "arrays.npz", *widened([x, values, *function(x, values)]))
+    np.savez(tmp_path / "arrays.npz", x, values, *function(x, values))
     code = """
         import pathlib, sys, jax, maskforge.jax, numpy as np
         folder = pathlib.Path(sys.argv[1])
         program = jax.export.deserialize(bytearray((folder / "program").read_bytes()))
-        arrays = [each.astype(jax.numpy.bfloat16) for each in np.load(folder / "arrays.npz").values()]
+        arrays = [*np.load(folder / "arrays.npz").values()]
         run = jax.jit(program.call, compiler_options={"xla_gpu_graph_min_graph_size": 1})
         for _ in range(3):
             for got, wanted in zip(run(*arrays[:2]), arrays[2:], strict=True):
