@@ -37,7 +37,8 @@ class Model(nnx.Module):
     def __call__(self, text: jax.Array) -> jax.Array:
         x = 4 * (self.symbols(text) + self.positions(jnp.arange(TOKENS)))
         q, k, v = jnp.split(self.qkv(x)[..., None, :], 3, axis=-1)  # one head
-        return self.head(x + mfj.attention(q, k, v, self.near, is_causal=True)[..., 0, :])
+        mixed = mfj.attention(q, k, v, self.near, is_causal=True)
+        return jnp.asarray(self.head(x + mixed[..., 0, :]))
 
 
 @nnx.jit

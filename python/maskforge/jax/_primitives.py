@@ -83,10 +83,7 @@ def on_shards(function: Callable[..., Any], leading: int, split: Sequence[Any], 
             return on_shards(function, leading, split, *whole)
     parts = PartitionSpec(*tuple(shardings[0].spec)[:leading])
     specs = (parts,) * len(split) + (PartitionSpec(),) * len(whole)
-    run = jax.shard_map(
-        lambda *local: function(*varying_alike(*local)),
-        in_specs=specs,
-        out_specs=parts,
-        axis_names=frozenset(mesh.explicit_axes),
+    run: Any = jax.shard_map(
+        lambda *local: function(*varying_alike(*local)), in_specs=specs, out_specs=parts
     )
     return run(*jax.sharding.reshard((*split, *whole), specs))

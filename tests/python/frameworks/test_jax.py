@@ -296,8 +296,9 @@ def test_a_program_that_was_made_for_less_workspace(monkeypatch):
 
 def test_several_devices():
     code = """
+        import re
         from functools import partial
-        from jax.sharding import AxisType, NamedSharding, PartitionSpec as P
+        from jax.sharding import AxisType, PartitionSpec as P
         from jax_support import *
         import maskforge.jax as mfj
         mask = patterns.causal((22, 22), 16)
@@ -312,13 +313,16 @@ def test_several_devices():
         x, *weights = operands(RAGGED, 4, 22)
         wanted = gradients(twin)(x, *weights)
         by_hand = jax.shard_map(ours, in_specs=(P("i"), P(), P()), out_specs=P("i"))
-        for kind, f in ((AxisType.Auto, ours), (AxisType.Auto, by_hand), (AxisType.Explicit, ours)):
+        mapped = jax.vmap(lambda x, *weights: ours(x[None], *weights), (0, None, None))
+        auto, explicit = AxisType.Auto, AxisType.Explicit
+        for kind, f in ((auto, ours), (auto, by_hand), (explicit, ours), (explicit, mapped)):
             with jax.set_mesh(jax.make_mesh((2,), ("i",), (kind,))):
-                given = jax.device_put((x, *weights), (P("i"), P(None), P("i")))
+                specs = P("i"), P(), P() if f is mapped else P("i")
+                given = jax.device_put((x, *weights), specs)
                 program = gradients(f).lower(*given).compile()
                 assert_near(program(*given), wanted)
-                is_split = "f32[2,22,27]{2,1,0}, u8[" in program.as_text()
-                assert is_split or (kind, f) == (AxisType.Auto, ours)"""
+                is_split = re.search(r"\\(f32\\[2,(1,)?22,27]\\S+ u8", program.as_text())
+                assert is_split or (kind, f) == (auto, ours)"""
     run_python(code, JAX_PLATFORMS="cpu", JAX_NUM_CPU_DEVICES="2")
 
 
