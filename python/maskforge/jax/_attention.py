@@ -1,8 +1,8 @@
 """Block-sparse attention.
 
-There are three primitives, whose operands all start with the sequences: the forward pass; its
-tangent; and the backward pass, which is the tangent's transpose. Reverse mode needs only the two
-passes. The tangent itself, and all second derivatives, come from `_blockwise`.
+There are three primitives, whose operands all start with the axes of the sequences: the forward
+pass; its tangent; and the backward pass, which is the tangent's transpose. Reverse mode needs only
+the two passes. The tangent itself, and all second derivatives, come from `_blockwise`.
 """
 
 import functools
@@ -34,9 +34,9 @@ def _like(array: Any) -> jax.ShapeDtypeStruct:
 
 
 def _outputs(form: Form, q: Any, *others: Any) -> list[jax.ShapeDtypeStruct]:
-    sequences, queries, heads, _ = q.shape
+    *lead, queries, heads, _ = q.shape
     wide = jnp.promote_types(q.dtype, jnp.float32)
-    return [_like(q), jax.ShapeDtypeStruct((sequences, heads, queries), wide)]
+    return [_like(q), jax.ShapeDtypeStruct((*lead, heads, queries), wide)]
 
 
 def _gradients(form: Form, *operands: Any) -> list[jax.ShapeDtypeStruct]:
@@ -46,7 +46,8 @@ def _gradients(form: Form, *operands: Any) -> list[jax.ShapeDtypeStruct]:
 def _call(
     platform: str, form: Form, product: str, inputs: dict[str, Any], outputs: dict[str, Any]
 ) -> list[Any]:
-    (sequences, queries, heads, size), (_, keys, key_heads, _) = (inputs[x].shape for x in "qk")
+    (*lead, queries, heads, size), (keys, key_heads, _) = inputs["q"].shape, inputs["k"].shape[-3:]
+    sequences = math.prod(lead)
     if 0 in (sequences, queries, keys):
         fills = {"lse": -jnp.inf}
         return [
@@ -59,8 +60,8 @@ def _call(
     settings |= {"causal": form.causal, "window": form.window, "sinks": form.sinks}
     scalars = {"scale": int(np.float64(form.scale).view(np.int64))}
     for name, each in (inputs | outputs).items():
-        if len(each.shape) == 4:
-            scalars |= {f"{name}_token_stride": each.shape[2] * size, f"{name}_head_stride": size}
+        if len(each.shape) == len(lead) + 3:
+            scalars |= {f"{name}_token_stride": each.shape[-2] * size, f"{name}_head_stride": size}
     sizes = {"sequences": sequences, "queries": queries, "keys": keys}
     return _ffi.call(platform, form.masks, settings, sizes, scalars, inputs, outputs)
 
@@ -79,7 +80,10 @@ def _lower_backward(platform: str, form: Form, *operands: Any) -> list[Any]:
 
 def _blockwise(form: Form, operands: Sequence[Any]) -> Callable[..., Any]:
     """As a function of Q, K and V, from which O and the log-sum-exp among the operands follow."""
-    return lambda *qkv: attend(form, *qkv, *operands[3 : 3 + len(form.lengths)])
+    run = functools.partial(attend, form)
+    for _ in operands[0].shape[:-3]:
+        run = jax.vmap(run)
+    return lambda *qkv: run(*qkv, *operands[3 : 3 + len(form.lengths)])
 
 
 def _plain_tangent(form: Form, *operands: Any) -> Any:
@@ -119,9 +123,8 @@ def _batch(
 ) -> Any:
     """The mapped axis is more sequences of one launch."""
     mapped = _primitives.mapped_first(operands, axes)
-    results = primitive.bind(*(jax.lax.collapse(each, 0, 2) for each in mapped), form=form)
-    lead = mapped[0].shape[:2]
-    return [each.reshape(*lead, *each.shape[1:]) for each in results], [0] * len(results)
+    results = primitive.bind(*_primitives.placed(mapped[0].ndim - 3, mapped), form=form)
+    return results, [0] * len(results)
 
 
 ad.primitive_jvps[_forward] = _forward_jvp
@@ -156,20 +159,14 @@ def _check(form: Form, q: Any, k: Any, v: Any, lengths: Sequence[Any]) -> None:
             )
 
 
-def _as_sequences(form: Form, *operands: Any) -> tuple[Any, Any]:
-    lead = operands[0].shape[:-3]
-    flat = (each.reshape(math.prod(lead), *each.shape[len(lead) :]) for each in operands)
-    o, lse = _forward.bind(*flat, form=form)
-    return o.reshape(operands[0].shape), lse.mT.reshape(operands[0].shape[:-1])
-
-
 @functools.partial(jax.jit, static_argnums=0)
 def _attention(form: Form, q: Any, k: Any, v: Any, *lengths: Any) -> Any:
     _check(form, q, k, v, lengths)
     # A length that is too long must stay so.
     narrow = [jnp.clip(x, -1, 2**31 - 1) if x.dtype == np.int64 else x for x in lengths]
     operands = [q, k, v, *(each.astype(jnp.int32) for each in narrow)]
-    return _primitives.on_shards(functools.partial(_as_sequences, form), q.ndim - 3, operands)
+    o, lse = _forward.bind(*_primitives.placed(q.ndim - 3, operands), form=form)
+    return o, lse.mT
 
 
 def attention(

@@ -26,21 +26,20 @@ def _within_edges(form: Form, query: Any, key: Any) -> Any:
     return near & ((key <= query) | (not form.causal))
 
 
-def _gathered(array: Any, tokens: Any, lengths: Any, heads: int) -> tuple[Any, Any]:
-    """(blocks, sequences, heads, tokens of a block, head size), and which are no padding."""
-    lengths = jnp.full(len(array), array.shape[1]) if lengths is None else lengths
-    is_valid = (tokens[:, None] < lengths[:, None])[:, :, None]
-    blocks = array[:, np.minimum(tokens, array.shape[1] - 1)].transpose(1, 0, 3, 2, 4)
-    blocks = jnp.repeat(blocks, heads // array.shape[2], axis=2)
+def _gathered(array: Any, tokens: Any, length: Any, heads: int) -> tuple[Any, Any]:
+    """(blocks, heads, tokens of a block, head size), and which are no padding."""
+    is_valid = jnp.less(tokens[:, None], len(array) if length is None else length)
+    blocks = array[np.minimum(tokens, len(array) - 1)].swapaxes(1, 2)
+    blocks = jnp.repeat(blocks, heads // array.shape[1], axis=1)
     wide = jnp.promote_types(array.dtype, jnp.float32)
     return jnp.where(is_valid[..., None], blocks, 0).astype(wide), is_valid
 
 
 def attend(form: Form, q: Any, k: Any, v: Any, *lengths: Any) -> list[Any]:
-    """The output and the log-sum-exp, as the forward kernel gives them."""
-    (sequences, queries, heads, size), (height, width) = q.shape, form.masks[0].block
+    """One sequence's output and log-sum-exp, as the forward kernel gives them."""
+    (queries, heads, size), (height, width) = q.shape, form.masks[0].block
     count, given = -(-queries // height), dict(zip(form.lengths, lengths, strict=True))
-    grids = np.stack([mask.to_grid()[:count, : -(-k.shape[1] // width)] for mask in form.masks])
+    grids = np.stack([mask.to_grid()[:count, : -(-len(k) // width)] for mask in form.masks])
     rows, cols = np.nonzero(grids.any(0))
     query, key = (
         rows[:, None] * height + np.arange(height),
@@ -49,9 +48,9 @@ def attend(form: Form, q: Any, k: Any, v: Any, *lengths: Any) -> list[Any]:
     qs, has_query = _gathered(q, query, given.get("query_lengths"), heads)
     ks, has_key = _gathered(k, key, given.get("key_lengths"), heads)
     vs, _ = _gathered(v, key, given.get("key_lengths"), heads)
-    stored = np.repeat(grids[:, rows, cols], heads // len(grids), axis=0).T[:, None, :, None, None]
+    stored = np.repeat(grids[:, rows, cols], heads // len(grids), axis=0).T[..., None, None]
     edges = _within_edges(form, jnp.asarray(query)[:, :, None], jnp.asarray(key)[:, None])
-    seen = edges[:, None, None] & stored & has_query[..., None] & has_key[..., None, :]
+    seen = edges[:, None] & stored & has_query[..., None] & has_key[..., None, :]
 
     scores = form.scale * jnp.matmul(qs, ks.mT, precision="highest")
     peaks = jax.lax.stop_gradient(jnp.where(seen, scores, -jnp.inf).max(-1))
@@ -60,6 +59,6 @@ def attend(form: Form, q: Any, k: Any, v: Any, *lengths: Any) -> list[Any]:
     total = jax.ops.segment_sum(weights.sum(-1), rows, count)
     total = jnp.where(total == 0, 1, total)
     o = jax.ops.segment_sum(jnp.matmul(weights, vs, precision="highest"), rows, count)
-    o = (o / total[..., None]).transpose(1, 0, 3, 2, 4).reshape(sequences, -1, heads, size)
-    lse = (peak + jnp.log(total)).transpose(1, 2, 0, 3).reshape(sequences, heads, -1)
-    return [o[:, :queries].astype(q.dtype), lse[..., :queries]]
+    o = (o / total[..., None]).swapaxes(1, 2).reshape(-1, heads, size)
+    lse = (peak + jnp.log(total)).swapaxes(0, 1).reshape(heads, -1)
+    return [o[:queries].astype(q.dtype), lse[:, :queries]]

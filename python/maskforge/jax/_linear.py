@@ -38,7 +38,9 @@ def _lower(platform: str, form: _Form, *operands: Any) -> list[Any]:
     return _ffi.call(platform, [form.mask], settings, sizes, {}, inputs, {output: result})
 
 
-_product = _primitives.define("linear", _results, _lower)
+_product = _primitives.define(
+    "linear", _results, _lower, lambda form: form.product.gives == "values"
+)
 
 
 def _apply(form: _Form, *operands: Any) -> Any:
@@ -52,7 +54,11 @@ def _jvp(operands: Sequence[Any], tangents: Sequence[Any], *, form: _Form) -> An
             continue
         if index == 2:  # the transpose is a sum, whose accumulators must not have 16 bits
             wide = tangent.astype(jnp.promote_types(result.dtype, jnp.float32))
-            terms.append(jnp.broadcast_to(wide, result.shape).astype(result.dtype))
+            terms.append(
+                jnp.broadcast_to(
+                    wide, result.shape, out_sharding=_primitives.sharding_of(result)
+                ).astype(result.dtype)
+            )
         else:
             terms.append(_apply(form, *(tangent if i == index else operands[i] for i in (0, 1))))
     return [result], [functools.reduce(jnp.add, terms)]
@@ -95,8 +101,7 @@ def _linear(mask: Mask, x: jax.Array, values: jax.Array, bias: jax.Array | None)
     dtype = jnp.result_type(*operands)
     check_type(dtype.name)
     x, *weights = (each.astype(dtype) for each in operands)
-    run = functools.partial(_apply, _Form(FORWARD, mask))
-    return _primitives.on_shards(run, x.ndim - 1, [x], *weights)
+    return _apply(_Form(FORWARD, mask), *_primitives.placed(x.ndim - 1, [x], weights))
 
 
 def linear(x: ArrayLike, values: ArrayLike, mask: Mask, bias: ArrayLike | None = None) -> jax.Array:

@@ -1,4 +1,7 @@
-"""What the primitives share. Each has one parameter, `form`, and a list of results."""
+"""What the primitives share. Each has one parameter, `form`, and a list of results.
+
+Operands and results are sharded over their leading axes as the first operand is, or not at all.
+"""
 
 import functools
 from collections.abc import Callable, Sequence
@@ -7,9 +10,7 @@ from typing import Any
 import jax
 from jax.extend.core import Primitive
 from jax.interpreters import batching, mlir
-from jax.sharding import PartitionSpec
-
-Results = Callable[..., list[jax.ShapeDtypeStruct]]
+from jax.sharding import NamedSharding, PartitionSpec
 
 
 @functools.partial(jax.jit, static_argnums=(0, 1))
@@ -17,8 +18,32 @@ def _compiled(primitive: Primitive, form: Any, *operands: Any) -> Any:
     return primitive.bind(*operands, form=form)
 
 
-def define(name: str, results: Results, lower: Callable[..., Any]) -> Primitive:
-    """`results` takes the form and the operands, and `lower` the platform before those."""
+def _spec(kind: Any) -> PartitionSpec:
+    """Up to the last axis that a mesh's explicit axes split."""
+    parts = [*kind.sharding.spec]
+    while parts and parts[-1] is None:
+        parts.pop()
+    return PartitionSpec(*parts)
+
+
+def sharding_of(array: Any) -> NamedSharding | None:
+    kind = jax.typeof(array)
+    return kind.sharding if _spec(kind) else None
+
+
+def define(
+    name: str,
+    results: Callable[..., list[jax.ShapeDtypeStruct]],
+    lower: Callable[..., Any],
+    is_sum: Callable[[Any], bool] = lambda form: False,
+) -> Primitive:
+    """Makes one with all rules but those of derivatives and vmap.
+
+    Args:
+        results: Takes the form and the operands.
+        lower: Takes the platform, the form, and one device's operands.
+        is_sum: Whether a form's results are summed over the leading axes.
+    """
     primitive = Primitive(f"maskforge_{name}")
     primitive.multiple_results = True
 
@@ -27,16 +52,32 @@ def define(name: str, results: Results, lower: Callable[..., Any]) -> Primitive:
             return _compiled(primitive, form, *operands)
 
     def types(*operands: Any, form: Any) -> list[Any]:
-        # Under shard_map, they vary over the same axes as the operands.
-        first = operands[0]
-        whole = first.sharding.update(spec=PartitionSpec())
+        first = operands[0]  # under shard_map, its type also says over which axes they vary
+        sharding = first.sharding.update(spec=PartitionSpec() if is_sum(form) else _spec(first))
         return [
-            first.update(shape=each.shape, dtype=each.dtype, weak_type=False, sharding=whole)
+            first.update(shape=each.shape, dtype=each.dtype, weak_type=False, sharding=sharding)
             for each in results(form, *operands)
         ]
 
     def lowered(platform: str, *operands: Any, form: Any) -> Any:
-        return lower(platform, form, *operands)
+        kinds = [*map(jax.typeof, operands)]
+        if not (parts := _spec(kinds[0])):
+            return lower(platform, form, *operands)
+
+        def on_shard(*local: Any) -> Any:
+            own = lower(platform, form, *local)
+            return jax.lax.psum(own, tuple(jax.tree.leaves([*parts]))) if is_sum(form) else own
+
+        mesh = kinds[0].sharding.mesh
+        with jax.sharding.use_abstract_mesh(mesh):
+            on_shards: Any = jax.shard_map(
+                on_shard,
+                in_specs=tuple(map(_spec, kinds)),
+                out_specs=PartitionSpec() if is_sum(form) else parts,
+                axis_names=frozenset(mesh.explicit_axes),
+                check_vma=False,
+            )
+            return on_shards(*operands)
 
     primitive.def_impl(run)
     primitive.def_abstract_eval(types)
@@ -58,8 +99,19 @@ def _varying_axes(array: Any) -> frozenset[Any]:
     return frozenset(kind.mat.varying if hasattr(kind, "mat") else kind.vma)
 
 
-def varying_alike(*operands: Any) -> list[Any]:
-    """Under shard_map, this makes JAX sum the gradient of an operand that all shards have."""
+def placed(leading: int, split: Sequence[Any], whole: Sequence[Any] = ()) -> list[Any]:
+    """The operands as a primitive takes them on several devices.
+
+    Those of `split` are sharded alike, over their `leading` axes only. Under shard_map all vary
+    over the same axes, which makes JAX sum the gradient of an operand that each shard has.
+    """
+    operands = [*split, *whole]
+    kinds = [*map(jax.typeof, operands)]
+    if sharded := [each for each in kinds if _spec(each)]:
+        specs = [PartitionSpec(*[*_spec(each)][:leading]) for each in kinds[: len(split)]]
+        specs = [max(specs, key=any)] * len(split) + [PartitionSpec()] * len(whole)
+        mesh = sharded[0].sharding.mesh
+        operands = jax.sharding.reshard(operands, [NamedSharding(mesh, each) for each in specs])
     all_axes = frozenset().union(*map(_varying_axes, operands))
 
     def widened(array: Any) -> Any:
@@ -67,23 +119,3 @@ def varying_alike(*operands: Any) -> list[Any]:
         return jax.lax.pcast(array, axes, to="varying") if axes else array
 
     return [*map(widened, operands)]
-
-
-def on_shards(function: Callable[..., Any], leading: int, split: Sequence[Any], *whole: Any) -> Any:
-    """Calls `function(*split, *whole)`, on each device's part if the mesh has explicit axes.
-
-    The operands of `split`, and the results, are sharded as the first one's `leading` axes are.
-    """
-    shardings = [jax.typeof(each).sharding for each in (*split, *whole)]
-    mesh = next((each.mesh for each in shardings if each.mesh.explicit_axes), None)
-    if mesh is None:
-        return function(*varying_alike(*split, *whole))
-    if jax.sharding.get_abstract_mesh().empty:
-        with jax.sharding.use_abstract_mesh(mesh):
-            return on_shards(function, leading, split, *whole)
-    parts = PartitionSpec(*tuple(shardings[0].spec)[:leading])
-    specs = (parts,) * len(split) + (PartitionSpec(),) * len(whole)
-    run: Any = jax.shard_map(
-        lambda *local: function(*varying_alike(*local)), in_specs=specs, out_specs=parts
-    )
-    return run(*jax.sharding.reshard((*split, *whole), specs))
