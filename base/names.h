@@ -35,6 +35,7 @@ constexpr std::string_view noun_of(DType /*any*/) { return "type"; }
 constexpr std::string_view noun_of(Activation /*any*/) { return "activation"; }
 constexpr std::string_view noun_of(Norm /*any*/) { return "norm"; }
 constexpr std::string_view noun_of(Quantization /*any*/) { return "quantization"; }
+constexpr std::string_view noun_of(Objective /*any*/) { return "objective"; }
 
 // The enumerators are the names, so renaming one changes flags and files.
 template <class Enum>

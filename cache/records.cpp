@@ -25,6 +25,10 @@ bool Key::is_for(const Target& target) const {
   return arch == target.arch && device == target.device && processors == target.processors;
 }
 
+bool Key::is_for_energy() const {
+  return parameters.find(R"("objective":"energy")") != std::string::npos;
+}
+
 bool Key::stands_in_for(const Key& other) const {
   return device.empty() && mask_hash == other.mask_hash && operation == other.operation &&
          parameters == other.parameters && arch == other.arch && batch == other.batch;

@@ -22,6 +22,8 @@ struct Key {
   static std::string hash_of(std::span<const Mask> masks);
 
   bool is_for(const Target& target) const;
+  // Whether its winners are those of least energy, and not of least time.
+  bool is_for_energy() const;
   // Whether this is the key of unmeasured winners that can run for `other`.
   bool stands_in_for(const Key& other) const;
   // Whether they are one problem on one kind of CPU, with different counts of threads.
@@ -42,7 +44,15 @@ struct Binary {
   Bytes code;
 };
 
-// The fastest kernel for one weight layout. It has a time only if its output matched the reference.
+// Of the whole device, while it runs one kernel over and over.
+struct Energy {
+  double joules = 0;  // for each launch
+  double watts = 0;
+
+  auto operator<=>(const Energy&) const = default;
+};
+
+// The best kernel for one weight layout. It has a time only if its output matched the reference.
 // Without one it is unmeasured: the best guess for a device that was not present.
 struct Winner {
   std::string layout;
@@ -62,7 +72,11 @@ struct Winner {
   Bytes fallback_plan;                // for the calls that `plan` does not accept
   std::vector<std::string> binaries;  // keys: for the kernels of `plan`, then of `fallback_plan`
 
+  std::optional<Energy> energy;  // if it is measured, and its key is for energy
+
   double expected_us() const { return time_us.value_or(estimate_us); }
+  // What a problem's winners are ranked by.
+  double cost() const { return energy ? energy->joules : expected_us(); }
 
   bool operator==(const Winner&) const = default;
 };
@@ -75,7 +89,8 @@ struct Trial {
   TrialStatus status = TrialStatus::failed;
   std::optional<double> time_us;  // if the status is ok
   std::string message;
-  std::string generator;  // set by the store
+  std::string generator;         // set by the store
+  std::optional<Energy> energy;  // if it was asked for; it is not stored
 
   bool operator==(const Trial&) const = default;
 };
@@ -88,7 +103,7 @@ struct Entry {
   Shape block;
   i64 blocks = 0;
   std::vector<std::string> names;
-  std::vector<Winner> winners;  // fastest first, without plans
+  std::vector<Winner> winners;  // best first, without plans
   i64 misses = 0;
 };
 

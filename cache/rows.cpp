@@ -33,11 +33,13 @@ std::string checksum(const Key& key, const Winner& winner) {
   const auto real = [](std::optional<double> value) {
     return value ? std::to_string(std::llround(*value * 1000)) : "";
   };
-  return hash_parts(
-      {checksum(key), winner.layout, winner.family, winner.config, real(winner.time_us),
-       real(winner.estimate_us), std::to_string(winner.shared_bytes), winner.generator,
-       winner.compiler, winner.effort, real(winner.budget_s), winner.tuned_at,
-       join_keys(winner.binaries), text_of(winner.plan), text_of(winner.fallback_plan)});
+  const std::string row =
+      hash_parts({checksum(key), winner.layout, winner.family, winner.config, real(winner.time_us),
+                  real(winner.estimate_us), std::to_string(winner.shared_bytes), winner.generator,
+                  winner.compiler, winner.effort, real(winner.budget_s), winner.tuned_at,
+                  join_keys(winner.binaries), text_of(winner.plan), text_of(winner.fallback_plan)});
+  if (!winner.energy) return row;
+  return hash_parts({row, real(1e6 * winner.energy->joules), real(winner.energy->watts)});
 }
 
 std::string join_keys(std::span<const std::string> keys) {

@@ -82,6 +82,17 @@ CREATE TABLE misses (
 );
 )sql";
 
+// It has no foreign key, since a version that does not know it leaves its rows behind.
+constexpr const char* kEnergyTable = R"sql(
+CREATE TABLE energy (
+  problem INTEGER NOT NULL,
+  layout TEXT NOT NULL,
+  joules REAL NOT NULL,
+  watts REAL NOT NULL,
+  PRIMARY KEY (problem, layout)
+) WITHOUT ROWID;
+)sql";
+
 }  // namespace
 
 bool has_schema(sql::Connection& connection, const std::filesystem::path& path) {
@@ -111,6 +122,14 @@ void ensure_schema(sql::Connection& connection, const std::filesystem::path& pat
   connection.run(fmt::format("PRAGMA application_id = {}", kApplicationId));
   connection.run(fmt::format("PRAGMA user_version = {}", kSchemaVersion));
   transaction.commit();
+}
+
+bool has_energy_table(sql::Connection& connection) {
+  return connection.integer("SELECT count(*) FROM sqlite_master WHERE name = 'energy'") > 0;
+}
+
+void ensure_energy_table(sql::Connection& connection) {
+  if (!has_energy_table(connection)) connection.run_script(kEnergyTable);
 }
 
 }  // namespace maskforge

@@ -79,7 +79,7 @@ class Store {
   void seal();
   bool is_sealed();
 
-  // Fastest first.
+  // Best first.
   std::vector<Winner> winners(const Key& key);
   // Absent if it is missing or does not match its checksum.
   std::optional<Binary> binary(const std::string& key);

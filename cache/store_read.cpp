@@ -1,6 +1,7 @@
 #include <algorithm>
 
 #include "cache/rows.h"
+#include "cache/schema.h"
 #include "problem/mask/mask_codec.h"
 
 namespace maskforge {
@@ -42,21 +43,37 @@ Winner read_winner(const sql::Rows& row) {
           row.text(8), row.real(9), row.integer(10)};
 }
 
-// Without its plans if it does not match its checksum.
-Winner read_winner_with_plans(const sql::Rows& row, const Key& key) {
-  Winner whole = read_winner(row);
+std::optional<Energy> read_energy(sql::Connection& connection, i64 problem,
+                                  const std::string& layout) {
+  sql::Rows row = connection.query(
+      "SELECT joules, watts FROM energy WHERE problem = ? AND layout = ?", problem, layout);
+  if (!row.next()) return std::nullopt;
+  return Energy{row.real(0), row.real(1)};
+}
+
+// Unchanged if it does not match its checksum.
+void add_plans(Winner& winner, const sql::Rows& row, const Key& key) {
+  Winner whole = winner;
   whole.binaries = split_keys(row.text(11));
   whole.plan = row.blob(13);
   whole.fallback_plan = row.blob(14);
-  return checksum(key, whole) == row.text(12) ? std::move(whole) : read_winner(row);
+  if (checksum(key, whole) == row.text(12)) winner = std::move(whole);
 }
 
-std::vector<Winner> read_winners(sql::Connection& connection, i64 problem, const Key& key) {
-  const std::string select = fmt::format("SELECT {}, binaries, checksum, plan, fallback_plan {}",
-                                         kWinnerColumns, kFastestFirst);
-  return connection.query(select, problem).map([&](const sql::Rows& row) {
-    return read_winner_with_plans(row, key);
+std::vector<Winner> read_winners(sql::Connection& connection, i64 problem, const Key& key,
+                                 bool with_plans = true) {
+  const std::string select =
+      fmt::format("SELECT {}{} {}", kWinnerColumns,
+                  with_plans ? ", binaries, checksum, plan, fallback_plan" : "", kFastestFirst);
+  const bool has_energy = key.is_for_energy() && has_energy_table(connection);
+  std::vector<Winner> winners = connection.query(select, problem).map([&](const sql::Rows& row) {
+    Winner winner = read_winner(row);
+    if (has_energy) winner.energy = read_energy(connection, problem, winner.layout);
+    if (with_plans) add_plans(winner, row, key);
+    return winner;
   });
+  if (has_energy) std::ranges::stable_sort(winners, {}, &Winner::cost);
+  return winners;
 }
 
 std::vector<Trial> read_trials(sql::Connection& connection, i64 problem) {
@@ -132,16 +149,16 @@ std::vector<Entry> read_entries(sql::Connection& connection, const Filter& filte
                   "misses.problem = id WHERE {} ORDER BY id",
                   kKeyColumns, kFilter),
       filter.name, filter.mask, filter.device, filter.operation, filter.id);
-  const std::string winners = fmt::format("SELECT {} {}", kWinnerColumns, kFastestFirst);
   return rows.map([&](const sql::Rows& row) {
     const i64 id = row.integer(7);
+    const Key key = read_key(row);
     return Entry{.id = id,
-                 .key = read_key(row),
+                 .key = key,
                  .shape = {row.integer(8), row.integer(9)},
                  .block = {row.integer(10), row.integer(11)},
                  .blocks = row.integer(12),
                  .names = read_names(connection, id),
-                 .winners = connection.query(winners, id).map(read_winner),
+                 .winners = read_winners(connection, id, key, /*with_plans=*/false),
                  .misses = row.integer(13)};
   });
 }

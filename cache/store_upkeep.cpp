@@ -3,6 +3,7 @@
 #include "base/hash.h"
 #include "cache/journal.h"
 #include "cache/rows.h"
+#include "cache/schema.h"
 
 namespace maskforge {
 namespace {
@@ -26,6 +27,8 @@ void delete_unused(sql::Connection& connection, const std::string& generator) {
       "(SELECT generator FROM winners WHERE problem = trials.problem)",
       generator);
   delete_empty_problems(connection);
+  if (has_energy_table(connection))
+    connection.run("DELETE FROM energy WHERE problem NOT IN (SELECT problem FROM winners)");
   const std::set<std::string> needed = winners_binaries(connection);
   for (const std::string& key : connection.query("SELECT key FROM binaries").texts()) {
     if (!needed.contains(key)) connection.run("DELETE FROM binaries WHERE key = ?", key);

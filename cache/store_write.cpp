@@ -2,6 +2,7 @@
 
 #include "cache/eviction.h"
 #include "cache/rows.h"
+#include "cache/schema.h"
 #include "problem/mask/mask_codec.h"
 
 namespace maskforge {
@@ -49,10 +50,21 @@ void insert_binary(sql::Connection& connection, const Binary& binary) {
       binary.key, checksum(binary), binary.code);
 }
 
+void replace_energies(sql::Connection& connection, i64 problem, std::span<const Winner> winners) {
+  ensure_energy_table(connection);
+  connection.run("DELETE FROM energy WHERE problem = ?", problem);
+  for (const Winner& winner : winners) {
+    if (!winner.energy) continue;
+    connection.run("INSERT INTO energy VALUES (?, ?, ?, ?)", problem, winner.layout,
+                   winner.energy->joules, winner.energy->watts);
+  }
+}
+
 // Stores only those of the binaries that the winners use.
 void replace_winners(sql::Connection& connection, i64 problem, const Key& key,
                      std::span<const Winner> winners, std::span<const Binary> binaries) {
   connection.run("DELETE FROM winners WHERE problem = ?", problem);
+  if (key.is_for_energy()) replace_energies(connection, problem, winners);
   for (const Winner& winner : winners) {
     connection.run("INSERT INTO winners VALUES (?, ?, ?, ?, ?, ?, ?, ?, ?, ?, ?, ?, ?, ?, ?, ?)",
                    problem, winner.layout, winner.family, winner.config, winner.time_us,

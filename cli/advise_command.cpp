@@ -12,7 +12,7 @@ struct AdviseFlags : Command {
   const std::string& densities = option_or("--density", "D,...", "0.5,0.25,0.1");
   OperationFlags operation{*this,
                            {"op", "passes", "live", "f32_gradient", "compact", "layouts",
-                            "quantization", "group", "zero_points", "fp8_output"},
+                            "quantization", "group", "zero_points", "fp8_output", "objective"},
                            kinds(LayerKind::linear)};
   DatabaseFlag database{*this};
   DeviceFlag device{*this};

@@ -19,22 +19,26 @@ struct Choice {
   const Candidate* candidate = nullptr;
   std::optional<double> time_us;
   std::optional<double> dense_us;
+  std::optional<Energy> energy;
+  std::optional<Energy> dense_energy;
 };
 
-// The fastest winner that is still a candidate, else the best guess.
+// The best winner that is still a candidate, else the best guess.
 Choice choose(const Operation& operation, std::span<const Candidate> candidates,
               std::span<const Winner> winners, const LayoutRules& rules) {
   const auto allowed = [&](const Candidate& each) {
     return rules.allows(operation, each.config.layout);
   };
   Choice choice{.candidate = &*std::ranges::find_if(candidates, allowed),
-                .dense_us = dense_time(winners)};
+                .dense_us = dense_time(winners),
+                .dense_energy = dense_energy(winners)};
   for (const Winner& winner : winners) {
     const auto found =
         std::ranges::find(candidates, Config::parse(winner.config), &Candidate::config);
     if (!choice.time_us && winner.time_us && found != candidates.end() && allowed(*found)) {
       choice.candidate = &*found;
       choice.time_us = winner.time_us;
+      choice.energy = winner.energy;
     }
   }
   return choice;
@@ -97,6 +101,7 @@ void explain(const ExplainFlags& flags) {
              {.compact = layer.settings.compact});
 
   Json result = describe(problem, target, choice);
+  add_energy(result, choice.energy, choice.dense_energy);
   const std::vector<Limit> limits = known_limits(choice.candidate->limits);
   result["limited_by"] = limits.empty() ? Json() : Json(limits.front().name);
   if (flags.json) {

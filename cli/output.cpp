@@ -1,6 +1,7 @@
 #include "cli/output.h"
 
 #include <algorithm>
+#include <cstdlib>
 
 #include "base/json.h"
 
@@ -64,6 +65,29 @@ void print_table(const Table& rows) {
       line.append(numeric[i] ? 2 : padding + 2, ' ');
     }
     fmt::print("{}\n", std::string_view(line).substr(0, line.find_last_not_of(' ') + 1));
+  }
+}
+
+void add_energy(Json& object, std::optional<Energy> own, std::optional<Energy> dense) {
+  if (!own) return;
+  const auto rounded = [](double value) {
+    return Json(std::strtod(fmt::format("{:.4g}", value).c_str(), nullptr));
+  };
+  object.update({{"joules", rounded(own->joules)},
+                 {"watts", rounded(own->watts)},
+                 {"dense_joules", dense ? rounded(dense->joules) : Json()},
+                 {"dense_watts", dense ? rounded(dense->watts) : Json()}});
+}
+
+void add_energy_titles(std::vector<std::string>& row) {
+  row.insert(row.end(), {"mJ", "W", "dense mJ", "dense W"});
+}
+
+void add_energy_cells(std::vector<std::string>& row, std::optional<Energy> own,
+                      std::optional<Energy> dense) {
+  for (const std::optional<Energy>& each : {own, dense}) {
+    row.push_back(each ? fmt::format("{:.2f}", 1e3 * each->joules) : "-");
+    row.push_back(each ? fmt::format("{:.0f}", each->watts) : "-");
   }
 }
 

@@ -3,7 +3,7 @@
 #include <nlohmann/json.hpp>
 #include <optional>
 
-#include "base/basics.h"
+#include "cache/records.h"
 
 namespace maskforge::cli {
 
@@ -31,6 +31,13 @@ void print_table(const Table& rows);
 inline Json to_json(Shape shape) { return {shape.rows, shape.cols}; }
 inline Json to_json(std::optional<double> value) { return value ? Json(*value) : Json(); }
 inline Json text_or_null(const std::string& text) { return text.empty() ? Json() : Json(text); }
+
+// Adds `joules`, `watts`, `dense_joules` and `dense_watts`, if there is an `own` energy.
+void add_energy(Json& object, std::optional<Energy> own, std::optional<Energy> dense);
+// For a table: the same four, with joules in mJ.
+void add_energy_titles(std::vector<std::string>& row);
+void add_energy_cells(std::vector<std::string>& row, std::optional<Energy> own,
+                      std::optional<Energy> dense);
 
 // JSON text from the database, which may be damaged, as a value.
 Json parse_or_text(const std::string& text);

@@ -45,12 +45,35 @@ class Executable {
   virtual void replace_tables(const Plan& plan) = 0;
 };
 
+// The device does not count its energy, or not rightly. No kernel is to blame.
+class NoEnergyCounter : public Error {
+ public:
+  using Error::Error;
+};
+
+// Keeps a device busy for as long as it lives.
+class Load {
+ public:
+  // Only the differences between readings have a meaning.
+  struct Reading {
+    double seconds = 0;
+    double joules = 0;          // as of the counter's last update
+    double launches = 0;        // that are known to have ended
+    double launch_seconds = 0;  // that those took, with any gaps between them
+  };
+
+  virtual ~Load() = default;
+  virtual Reading read_after(double seconds) = 0;
+};
+
 // A recorded series of launches.
 class Replay {
  public:
   virtual ~Replay() = default;
   // Runs the series once, and returns the mean time of a launch.
   virtual double time_us() = 0;
+  // Runs the series over and over. The load must end before the replay is used again.
+  virtual std::unique_ptr<Load> sustain() { throw NoEnergyCounter("there is no energy counter"); }
 };
 
 // Memory is freed when its last owner goes, and keeps the device alive until then.
@@ -66,6 +89,8 @@ class Device {
   virtual const Compiler& compiler() const = 0;
   // False if the plan needs a library that this machine lacks.
   virtual bool can_run(const Plan& plan) const = 0;
+  // Throws NoEnergyCounter, with the cause, unless its replays can be sustained.
+  virtual void check_energy_counter() const { throw NoEnergyCounter("only NVIDIA GPUs have one"); }
 
   // Aligned to 256 bytes.
   virtual Memory allocate(i64 bytes) const = 0;

@@ -12,9 +12,9 @@ auto rank_of(const Winner& winner) {
   return std::pair(winner.time_us.has_value(), winner.generator == generator_version());
 }
 
-// A total order, but for what thoroughness() covers. The fastest comes first.
+// A total order, but for what thoroughness() covers. The best comes first.
 auto order_of(const Winner& winner) {
-  return std::tie(winner.time_us, winner.estimate_us, winner.config, winner.tuned_at,
+  return std::tie(winner.energy, winner.time_us, winner.estimate_us, winner.config, winner.tuned_at,
                   winner.generator, winner.compiler, winner.family, winner.shared_bytes,
                   winner.binaries, winner.plan, winner.fallback_plan);
 }
@@ -75,6 +75,11 @@ const Winner* dense_winner(std::span<const Winner> winners) {
 std::optional<double> dense_time(std::span<const Winner> winners) {
   const Winner* const dense = dense_winner(winners);
   return dense == nullptr ? std::nullopt : dense->time_us;
+}
+
+std::optional<Energy> dense_energy(std::span<const Winner> winners) {
+  const Winner* const dense = dense_winner(winners);
+  return dense == nullptr ? std::nullopt : dense->energy;
 }
 
 std::vector<Winner> best_winners(std::span<const Winner> some, std::span<const Winner> others) {

@@ -30,6 +30,7 @@ std::optional<RetuneReason> retune_reason(const Record& record, const Acceptance
 // Null if there is none.
 const Winner* dense_winner(std::span<const Winner> winners);
 std::optional<double> dense_time(std::span<const Winner> winners);
+std::optional<Energy> dense_energy(std::span<const Winner> winners);
 
 // The best of two sets of winners for one problem. Neither the order of a series of such steps nor
 // a repeat changes the outcome. docs/database.md gives the rules.

@@ -5,6 +5,7 @@
 
 #include "runtime/engine/stored_winner.h"
 #include "runtime/os/log.h"
+#include "tuner/worker/energy.h"
 #include "tuner/worker/thread_tie.h"
 
 namespace maskforge {
@@ -15,7 +16,8 @@ constexpr int kAttempts = 3;  // to get a set of winners through their last chec
 constexpr int kSearchReplays = 3;
 constexpr int kFinalReplays = 7;
 constexpr std::size_t kFinalists = 6;
-constexpr double kCutoff = 1.3;  // times the layout's best
+constexpr std::size_t kEnergyFinalists = 4;  // each takes most of a second
+constexpr double kCutoff = 1.3;              // times the layout's best
 // A commit takes as long as a trial, so good results wait this long at most for company.
 constexpr std::chrono::milliseconds kCommitInterval{500};
 
@@ -113,12 +115,20 @@ class ProblemTuner {
     return context_.builder.build(problem_, config, binding);
   }
 
-  std::vector<Trial> measure(std::vector<Program> programs, int replays, double cutoff_us) {
+  std::vector<Trial> measure(std::vector<Program> programs, int replays, double cutoff_us,
+                             bool energy = false) {
     std::chrono::duration<double, std::micro> expected{};
     for (const Program& program : programs) expected += time_allowed(estimate_us(program), replays);
-    return session_.measure(
-        {.programs = std::move(programs), .replays = replays, .cutoff_us = cutoff_us},
-        context_.timeout + expected);
+    if (energy) expected += std::chrono::duration<double>(kEnergySecondsAllowed) * programs.size();
+    return session_.measure({.programs = std::move(programs),
+                             .replays = replays,
+                             .cutoff_us = cutoff_us,
+                             .energy = energy},
+                            context_.timeout + expected);
+  }
+
+  std::vector<Trial> measure_finalists(std::vector<Program> programs) {
+    return measure(std::move(programs), kFinalReplays, 0, key_.is_for_energy());
   }
 
   void try_configs(std::span<const Config> configs, Deadline stop) {
@@ -176,29 +186,43 @@ class ProblemTuner {
     committed_ = Deadline::clock::now();
   }
 
-  // Infinite for those that fail.
-  std::map<Config, double> times_side_by_side(std::span<const Config> configs) {
+  // Times or joules, as the objective is. Infinite for those that fail.
+  std::map<Config, double> costs_side_by_side(std::span<const Config> configs) {
     std::vector<std::future<Program>> pending;
     for (const Config& config : configs) pending.push_back(build(config));
     std::vector<Program> programs;
     for (auto& program : pending) programs.push_back(program.get());
-    const std::vector<Trial> trials = measure(std::move(programs), kFinalReplays, 0);
-    std::map<Config, double> times;
+    const std::vector<Trial> trials = measure_finalists(std::move(programs));
+    std::map<Config, double> costs;
     for (std::size_t i = 0; i < configs.size(); ++i) {
-      times[configs[i]] = trials[i].time_us.value_or(HUGE_VAL);
+      const std::optional<Energy>& energy = trials[i].energy;
+      costs[configs[i]] = energy ? energy->joules : trials[i].time_us.value_or(HUGE_VAL);
       if (trials[i].status == TrialStatus::wrong) note(trials[i]);
     }
-    return times;
+    return costs;
   }
 
-  // The search's ranking, with its top few timed again.
+  // Puts first what won for the leader, since the order of times does not tell which that was.
+  bool promote_leaders_winner(Layout layout, std::vector<Config>& ranking) const {
+    const auto winner = std::ranges::find(leader_winners_, name_of(layout), &Winner::layout);
+    if (winner == leader_winners_.end()) return false;
+    const auto found = std::ranges::find(ranking, winner->config, &Config::to_json);
+    if (found == ranking.end()) return false;
+    std::rotate(ranking.begin(), found, found + 1);
+    return true;
+  }
+
+  // The search's ranking, with its top few measured again.
   std::vector<Config> final_ranking(Layout layout) {
     std::vector<Config> ranking = search_.ranking(layout);
-    if (ranking.size() < 2 || !search_.is_contender(layout) || search_.is_following())
+    if (ranking.size() < 2 || !search_.is_contender(layout)) return ranking;
+    const bool energy = key_.is_for_energy();
+    if (search_.is_following() && (!energy || promote_leaders_winner(layout, ranking)))
       return ranking;
-    const auto finalists = std::span(ranking).first(std::min(kFinalists, ranking.size()));
-    const auto times = times_side_by_side(finalists);
-    std::ranges::stable_sort(finalists, {}, [&](const Config& config) { return times.at(config); });
+    const auto finalists =
+        std::span(ranking).first(std::min(energy ? kEnergyFinalists : kFinalists, ranking.size()));
+    const auto costs = costs_side_by_side(finalists);
+    std::ranges::stable_sort(finalists, {}, [&](const Config& config) { return costs.at(config); });
     return ranking;
   }
 
@@ -206,7 +230,7 @@ class ProblemTuner {
     if (ranking.empty() || !target_.is_cpu()) return;
     const std::optional<Config> twin = twin_with_more_threads(candidates_, ranking.front());
     if (!twin || has_failed(*twin)) return;
-    const auto times = times_side_by_side(std::array{ranking.front(), *twin});
+    const auto times = costs_side_by_side(std::array{ranking.front(), *twin});
     if (times.at(*twin) >= kThreadTie * times.at(ranking.front())) return;
     std::erase(ranking, *twin);
     ranking.insert(ranking.begin(), *twin);
@@ -220,8 +244,8 @@ class ProblemTuner {
     const std::array twins{Config(ranking.front()).set(Config::kChain, 1),
                            Config(ranking.front()).set(Config::kChain, 0)};
     if (has_failed(twins[0]) || has_failed(twins[1])) return;
-    const auto times = times_side_by_side(twins);
-    const Config& better = twins.at(times.at(twins[1]) < kClearGain * times.at(twins[0]) ? 1 : 0);
+    const auto costs = costs_side_by_side(twins);
+    const Config& better = twins.at(costs.at(twins[1]) < kClearGain * costs.at(twins[0]) ? 1 : 0);
     std::erase(ranking, better);
     ranking.insert(ranking.begin(), better);
   }
@@ -277,7 +301,7 @@ class ProblemTuner {
       }
     }
     // Side by side, since the device's clock drifts and these times decide between the layouts.
-    const std::vector<Trial> finals = measure(mains, kFinalReplays, 0);
+    const std::vector<Trial> finals = measure_finalists(mains);
     if (std::ranges::count(finals, TrialStatus::ok, &Trial::status) < std::ssize(finals)) {
       blame(mains, finals);
       return false;
@@ -288,6 +312,7 @@ class ProblemTuner {
       Winner& winner = winners.emplace_back(
           winner_of(*problem_.operation, best[i], target_, context_.builder.compiler(), binaries));
       winner.time_us = finals[i].time_us;
+      winner.energy = finals[i].energy;
       winner.estimate_us = estimate_us(best[i].main);
       winner.effort = name_of(context_.criteria.effort);
       winner.budget_s = limiting_budget_s();
@@ -334,6 +359,15 @@ class ProblemTuner {
 };
 
 }  // namespace
+
+void check_objective(const Key& key, const Device& device) {
+  try {
+    if (key.is_for_energy()) device.check_energy_counter();
+  } catch (const NoEnergyCounter& error) {
+    fail("{} has no energy counter: {}. Nothing was tuned; use the objective time", device.spec(),
+         error.what());
+  }
+}
 
 int tune_problem(const TuningContext& context, const Problem& problem,
                  const std::optional<Key>& leader, Deadline stop) {

@@ -15,6 +15,9 @@ struct TuningContext {
   std::chrono::duration<double> timeout;  // for one candidate, on top of what it should need
 };
 
+// Fails if the key is for energy, and the device does not count that.
+void check_objective(const Key& key, const Device& device);
+
 // Searches with live kernels until done or until `stop`, bakes each layout's best, and commits the
 // winners. Returns how many trials it ran. With a `leader`, a like problem in the store, it only
 // tries what was fastest there. If it is Stopped, the trials so far are kept.

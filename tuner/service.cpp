@@ -108,6 +108,7 @@ class Service {
     try {
       const bool needs_tuning = retune_reason(record, context.criteria).has_value();
       if (needs_tuning) {
+        check_objective(record.key, *worker_device.device);
         const Problem problem = problem_of(record);
         const std::optional<Key> leader = session.leaders.find(record.key, *problem.operation);
         job.trials = tune_problem(context, problem, leader, after(began, tuning.budget_s));

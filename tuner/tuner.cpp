@@ -83,6 +83,10 @@ class Run {
   }
 
   void tune_tasks() {
+    for (const WorkerDevice& each : devices_) {
+      const auto task = std::ranges::find_if(tasks_, &Key::is_for_energy, &Task::key);
+      if (task != tasks_.end()) check_objective(task->key, *each.device);
+    }
     store_.check_writable();
     compiler_.identity();  // a missing compiler is one error, not one for each candidate
     Builder builder(target_, compiler_, options_.compile_threads);

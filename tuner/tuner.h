@@ -21,7 +21,7 @@ struct TuneJob {
 struct TuneResult {
   bool cached = false;
   int trials = 0;
-  std::vector<Winner> winners;  // fastest first
+  std::vector<Winner> winners;  // best first
   std::string measured_on;      // as Device::spec() names it; empty if nothing was
 };
 

@@ -49,11 +49,11 @@ std::string csv_cell(const Json& value) {
 // A row for each name. Names come first, where their quotes hold whatever the separator is taken
 // to be.
 std::string csv_of(const Json& winners) {
-  constexpr std::array kColumns{"id",         "mask_hash", "rows",       "cols",   "block",
-                                "blocks",     "op",        "parameters", "arch",   "device",
-                                "processors", "batch",     "family",     "layout", "config",
-                                "time_us",    "dense_us",  "measured",   "stale",  "effort",
-                                "compiler",   "tuned_at"};
+  constexpr std::array kColumns{
+      "id",         "mask_hash", "rows",     "cols",         "block",      "blocks", "op",
+      "parameters", "arch",      "device",   "processors",   "batch",      "family", "layout",
+      "config",     "time_us",   "dense_us", "measured",     "stale",      "effort", "compiler",
+      "tuned_at",   "joules",    "watts",    "dense_joules", "dense_watts"};
   std::string text = fmt::format("name,{}\r\n", fmt::join(kColumns, ","));
   for (Json winner : winners) {
     winner["block"] = to_string(Shape{winner["block"][0], winner["block"][1]});

@@ -98,23 +98,25 @@ Json describe(const Entry& entry) {
           {"batch", entry.key.batch}};
 }
 
-Json describe(const Key& key, const Winner& winner, Database& database) {
-  const std::optional<RetuneReason> staleness = database.staleness_of(key, winner);
-  return {{"family", winner.family},
-          {"layout", winner.layout},
-          {"config", parse_or_text(winner.config)},
-          {"time_us", to_json(winner.time_us)},
-          {"measured", winner.time_us.has_value()},
-          {"stale", staleness.has_value()},
-          {"stale_by", staleness ? Json(name_of(*staleness)) : Json()},
-          {"effort", winner.effort},
-          {"compiler", winner.compiler},
-          {"tuned_at", winner.tuned_at}};
+Json describe_winner(const Entry& entry, const Winner& winner, Database& database) {
+  const std::optional<RetuneReason> staleness = database.staleness_of(entry.key, winner);
+  Json fields{{"family", winner.family},
+              {"layout", winner.layout},
+              {"config", parse_or_text(winner.config)},
+              {"time_us", to_json(winner.time_us)},
+              {"measured", winner.time_us.has_value()},
+              {"stale", staleness.has_value()},
+              {"stale_by", staleness ? Json(name_of(*staleness)) : Json()},
+              {"effort", winner.effort},
+              {"compiler", winner.compiler},
+              {"tuned_at", winner.tuned_at}};
+  add_energy(fields, winner.energy, dense_energy(entry.winners));
+  return fields;
 }
 
 Json describe(const Entry& entry, const Winner& winner, Database& database) {
   Json fields = describe(entry);
-  fields.update(describe(entry.key, winner, database));
+  fields.update(describe_winner(entry, winner, database));
   fields["dense_us"] = to_json(dense_time(entry.winners));
   return fields;
 }

@@ -58,7 +58,7 @@ std::string brief_names(const std::vector<std::string>& names);
 
 Json describe(const Counts& counts);
 Json describe(const Entry& entry);
-Json describe(const Key& key, const Winner& winner, Database& database);
+Json describe_winner(const Entry& entry, const Winner& winner, Database& database);
 // Both in one object, as `db list` gives them.
 Json describe(const Entry& entry, const Winner& winner, Database& database);
 

@@ -47,7 +47,7 @@ struct ListFlags : Command {
   AllFilterFlags filter{{*this}};
   const bool& stale = flag("--stale", "Only what another compiler or version made");
   const bool& all_layouts =
-      flag("--all-layouts", "Show each weight layout's winner, not just the fastest");
+      flag("--all-layouts", "Show each weight layout's winner, not just the best");
   const bool& misses = flag("--misses", "Show what programs asked for and did not find");
   const bool& json = json_flag();
 };
@@ -71,7 +71,10 @@ void list(const ListFlags& flags) {
       rows.emplace_back(first_cells(entry, summaries)).push_back(std::to_string(entry.misses));
     }
   } else {
-    rows[0].insert(rows[0].end(), {"kernel", "layout", "time us", "speed-up", ""});
+    rows[0].insert(rows[0].end(), {"kernel", "layout", "time us", "speed-up"});
+    const bool has_energy = std::ranges::any_of(entries, &Key::is_for_energy, &Entry::key);
+    if (has_energy) add_energy_titles(rows[0]);
+    rows[0].emplace_back();
     for (const Entry& entry : entries) {
       for (const Winner& winner : entry.winners) {
         if (flags.json) {
@@ -79,8 +82,9 @@ void list(const ListFlags& flags) {
         } else {
           auto& row = rows.emplace_back(first_cells(entry, summaries));
           row.insert(row.end(), {winner.family, winner.layout, format_time(winner.time_us),
-                                 format_speedup(winner.time_us, dense_time(entry.winners)),
-                                 remark_on(winner, database.staleness_of(entry.key, winner))});
+                                 format_speedup(winner.time_us, dense_time(entry.winners))});
+          if (has_energy) add_energy_cells(row, winner.energy, dense_energy(entry.winners));
+          row.push_back(remark_on(winner, database.staleness_of(entry.key, winner)));
         }
         if (!flags.all_layouts) break;
       }
@@ -127,7 +131,7 @@ std::string source_of(const Record& record, const Winner& winner) {
   return source;
 }
 
-// Of the fastest winner that has one.
+// Of the best winner that has one.
 void print_source(const Entry& entry, const Record& record) {
   const std::string_view comment = Target{entry.key.arch}.is_cpu() ? ";" : "//";
   for (const Winner& winner : entry.winners) {
@@ -146,7 +150,7 @@ void print_details(const Entry& entry, const Record& record, Database& database)
   if (!record.damage.empty()) fmt::print("damaged: {}\n", record.damage);
   for (const Winner& winner : entry.winners) {
     fmt::print("\nWinner in the layout {}\n", printable(winner.layout));
-    print_fields(describe(entry.key, winner, database));
+    print_fields(describe_winner(entry, winner, database));
   }
   Table rows{{"time us", "status", "config", ""}};
   for (const Trial& trial : record.trials) {
@@ -165,7 +169,7 @@ Json details_of(const Entry& entry, const Record& record, Database& database) {
                {"winners", Json::array()},
                {"trials", Json::array()}});
   for (const Winner& winner : entry.winners) {
-    item["winners"].emplace_back(describe(entry.key, winner, database))["source"] =
+    item["winners"].emplace_back(describe_winner(entry, winner, database))["source"] =
         text_or_null(source_of(record, winner));
   }
   for (const Trial& trial : record.trials) {

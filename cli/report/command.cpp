@@ -65,7 +65,7 @@ Json report_data(Database& database, std::span<const Entry> entries) {
     problem["device_text"] = key.device_text();
     problem["dense_us"] = to_json(dense_time(entry.winners));
     for (const Winner& winner : entry.winners)
-      problem["winners"].push_back(describe(key, winner, database));
+      problem["winners"].push_back(describe_winner(entry, winner, database));
     problem.update(describe_trials(database.store->trials(key, entry.winners.front().generator)));
     try {
       const std::vector<Mask> stored = database.store->masks(key);

@@ -26,6 +26,14 @@ function duration(us) {
   return `${(us / size).toPrecision(3)} ${unit}`;
 }
 
+function energy(joules) {
+  if (!joules) return NONE;
+  const [unit, size] = joules < 999.5e-6 ? ["µJ", 1e-6] : joules < 0.9995 ? ["mJ", 1e-3] : ["J", 1];
+  return `${(joules / size).toPrecision(3)} ${unit}`;
+}
+
+const power = (watts) => watts && `${whole(Math.round(watts))} W`;
+
 // { activation: "relu", bias: true, threads: 2 } as "relu, bias, threads 2".
 function settings(object, leftOut = []) {
   if (object === null || typeof object !== "object") return String(object);

@@ -10,13 +10,14 @@ function withFigures(problem, masks) {
   const times = problem.times_us;
   const median = (times[(times.length - 1) >> 1] + times[times.length >> 1]) / 2;
   const name = problem.names[0] || `mask ${problem.mask_hash.slice(0, 8)}`;
+  const { dtype, tf32, objective } = problem.parameters;
   return {
     ...problem,
     ...mask,
     name,
     best,
-    // Only the times of one type on one device can be added up, or share a roof.
-    platform: [problem.device_text, problem.parameters.dtype, problem.parameters.tf32 && "tf32"]
+    // Only the times of one type and objective on one device can be added up, or share a roof.
+    platform: [problem.device_text, dtype, tf32 && "tf32", objective && `least ${objective}`]
       .filter(Boolean)
       .join(" · "),
     time: best.time_us,
@@ -45,6 +46,8 @@ function totalsOf(problems) {
     time,
     dense,
     speedup: quotient(dense, time),
+    joules: sum(timed, (problem) => problem.best.joules ?? 0),
+    denseJoules: sum(compared, (problem) => problem.best.dense_joules ?? 0),
   };
 }
 

@@ -37,12 +37,14 @@ function totalCard([title, some]) {
   const times = totals.speedup
     ? `: ${duration(totals.time)} against ${duration(totals.dense)}`
     : "";
+  const rival = totals.denseJoules ? ` against ${energy(totals.denseJoules)}` : "";
+  const joules = totals.joules ? `; ${energy(totals.joules)}${rival}` : "";
   return html(
     "div",
     { class: "total" },
     html("p", {}, swatch(some[0].colour), title),
     html("p", { class: "quiet" }, html("strong", {}, figure), meaning),
-    html("small", {}, part, counted(totals.layers, "layer"), times),
+    html("small", {}, part, counted(totals.layers, "layer"), times, joules),
   );
 }
 

@@ -65,7 +65,15 @@ function trialsCell(problem) {
   ];
 }
 
-function details(problem) {
+const energyColumn = (title, joules, watts) => ({
+  title,
+  kind: "number",
+  optional: true,
+  value: (p) => p.best[joules],
+  cell: (p) => [energy(p.best[joules]), html("small", {}, power(p.best[watts]))],
+});
+
+function details(problem, columns) {
   const list = (title, pairs) =>
     pairs.length > 0 &&
     html(
@@ -79,7 +87,8 @@ function details(problem) {
       ),
     );
   const winner = (each) => [
-    `${each.layout}: ${duration(each.time_us)}`,
+    `${each.layout}: ${duration(each.time_us)}` +
+      (each.joules ? `, ${energy(each.joules)} at ${power(each.watts)}` : ""),
     `${each.family} `,
     html("code", { class: "quiet" }, settings(each.config, ["family", "layout"])),
   ];
@@ -110,10 +119,10 @@ function details(problem) {
     ),
   ];
   const content = html("div", {}, picture(problem, 256), html("section", {}, lists));
-  return html("tr", { class: "details" }, html("td", { colspan: COLUMNS.length }, content));
+  return html("tr", { class: "details" }, html("td", { colspan: columns }, content));
 }
 
-// A column sorts by its `value`.
+// A column sorts by its `value`. An optional one is left out if no problem has that.
 const COLUMNS = [
   { title: "Mask", value: (p) => p.mask_hash, cell: (p) => [picture(p, 52)] },
   { title: "Layer", kind: "name", value: (p) => p.name, cell: nameCell },
@@ -143,6 +152,8 @@ const COLUMNS = [
     value: (p) => p.speedup,
     cell: speedupCell,
   },
+  energyColumn("Energy", "joules", "watts"),
+  energyColumn("Dense energy", "dense_joules", "dense_watts"),
   {
     title: "Trials, 1× to 16× the best",
     descending: true,
@@ -161,6 +172,7 @@ class LayerTable {
   #rows = new Map(); // each problem's row, and its details while they are open
   #shown = [];
   #longestBar;
+  #columns;
   #column;
   #descending;
   #compareText = new Intl.Collator("en", { numeric: true }).compare;
@@ -173,7 +185,8 @@ class LayerTable {
       changes.at(-1).isIntersecting && this.#drawUpTo(this.#drawn + ROWS_AT_A_TIME);
     new IntersectionObserver(nearing, { rootMargin: "1000px" }).observe(more);
     this.#longestBar = maxOf([2, ...problems.map((problem) => problem.speedup)]);
-    for (const column of COLUMNS) {
+    this.#columns = COLUMNS.filter((column) => !column.optional || problems.some(column.value));
+    for (const column of this.#columns) {
       const button = html("button", {}, column.title);
       button.onclick = () => this.#sortBy(column);
       table.tHead.rows[0].append(html("th", { scope: "col", class: column.kind ?? "" }, button));
@@ -210,7 +223,7 @@ class LayerTable {
     this.#column = column;
     for (const header of this.#table.tHead.rows[0].cells) {
       const order = this.#descending ? "descending" : "ascending";
-      header.ariaSort = COLUMNS[header.cellIndex] === column ? order : null;
+      header.ariaSort = this.#columns[header.cellIndex] === column ? order : null;
     }
     this.show(this.#shown);
   }
@@ -230,7 +243,7 @@ class LayerTable {
 
   #rowsOf(problem) {
     if (!this.#rows.has(problem)) {
-      const cells = COLUMNS.map(({ kind = "", cell }) =>
+      const cells = this.#columns.map(({ kind = "", cell }) =>
         html("td", { class: kind }, cell(problem, this.#longestBar)),
       );
       const row = html("tr", { class: "row", style: problem.colour }, cells);
@@ -245,7 +258,7 @@ class LayerTable {
     if (rows.length > 1) {
       rows.pop().remove();
     } else {
-      rows.push(details(problem));
+      rows.push(details(problem, this.#columns.length));
       rows[0].after(rows[1]);
     }
     rows[0].querySelector("button").ariaExpanded = rows.length > 1;

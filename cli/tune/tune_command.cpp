@@ -257,7 +257,7 @@ void run_tune(const TuneFlags& flags) {
 }  // namespace
 
 void add_tune_command(const Command& root) {
-  root.add("tune", "Find the fastest kernels and store them", run_tune);
+  root.add("tune", "Find the best kernels and store them", run_tune);
 }
 
 }  // namespace maskforge::cli

@@ -36,7 +36,7 @@ std::vector<Outcome> outcomes_of(const Campaign& campaign) {
     for (const TuneResult& result : results) {
       LayoutTimes& by_layout = times.emplace_back();
       for (const Winner& winner : result.winners)
-        by_layout[parse_name<Layout>(winner.layout)] = winner.expected_us();
+        by_layout[parse_name<Layout>(winner.layout)] = winner.cost();
     }
     const std::vector<Layout> layouts = choose_layouts(*request.operation, times, request.rules);
     if (layouts.empty()) fail("the database lost winners while they were being tuned");
@@ -106,6 +106,7 @@ void print_as_json(const TuneReport& report) {
                    {"dense_family", each.dense_family()},
                    {"trials", each.result.trials},
                    {"measured_on", text_or_null(each.result.measured_on)}});
+      add_energy(results.back(), each.chosen.energy, dense_energy(each.result.winners));
     }
     compiles += campaign.summary.compiles;
     trials += campaign.summary.trials;
@@ -149,30 +150,33 @@ void print_balances(std::span<const ShardBalance> balances) {
   print_table(rows);
 }
 
-// Says where layers are dense, and where they would be faster if they were.
+// Says where layers are dense, and where they would be better if they were.
 void print_dense_notes(std::span<const Outcome> outcomes) {
   constexpr double kNoise = 1.05;
   int wins = 0;
   int forgone = 0;
+  bool energy = false;
   for (const auto& [request, job, result, chosen, dense_us] : outcomes) {
     if (!chosen.time_us) continue;
+    energy |= chosen.energy.has_value();
     if (request.operation->is_dense(parse_name<Layout>(chosen.layout))) {
       ++wins;
-    } else if (!request.rules.compact && dense_us && *chosen.time_us > kNoise * *dense_us) {
+    } else if (!request.rules.compact && dense_us &&
+               chosen.cost() > kNoise * dense_winner(result.winners)->cost()) {
       ++forgone;
     }
   }
   if (wins > 0) {
     fmt::print(
-        "\nDense is fastest in {} of {} cases, so those layers hold the whole matrix. Larger "
+        "\nDense is {} in {} of {} cases, so those layers hold the whole matrix. Larger "
         "blocks or a lower density would pay; --compact keeps them sparse.\n",
-        wins, outcomes.size());
+        energy ? "best" : "fastest", wins, outcomes.size());
   }
   if (forgone > 0) {
     fmt::print(
-        "\nDense would be faster in {} of {} cases, but a sparse layout suits those layers' other "
+        "\nDense would be {} in {} of {} cases, but a sparse layout suits those layers' other "
         "batches. --layouts 2 lets a layer hold two.\n",
-        forgone, outcomes.size());
+        energy ? "better" : "faster", forgone, outcomes.size());
   }
 }
 
@@ -180,7 +184,11 @@ void print_as_table(const TuneReport& report, const Campaign& campaign) {
   const std::vector<Outcome> outcomes = outcomes_of(campaign);
   if (outcomes.empty()) return fmt::print("There is nothing to tune.\n");
   Table rows{{"layer", "shape", "block", "density", "batch", "kernel", "layout", "time us",
-              "dense us", "dense by", "speed-up", "status"}};
+              "dense us", "dense by", "speed-up"}};
+  const bool has_energy = std::ranges::any_of(
+      outcomes, [](const Outcome& each) { return each.chosen.energy.has_value(); });
+  if (has_energy) add_energy_titles(rows[0]);
+  rows[0].emplace_back("status");
   for (const Outcome& each : outcomes) {
     const Winner& chosen = each.chosen;
     const std::vector<Mask> masks = each.request.operation->masks();
@@ -189,7 +197,9 @@ void print_as_table(const TuneReport& report, const Campaign& campaign) {
                     to_string(masks[0].block()), format_share(mean_density(masks)),
                     std::to_string(each.job.problem.batch), chosen.family, chosen.layout,
                     format_time(chosen.time_us), format_time(each.dense_us), each.dense_family(),
-                    format_speedup(chosen.time_us, each.dense_us), each.status()});
+                    format_speedup(chosen.time_us, each.dense_us)});
+    if (has_energy) add_energy_cells(rows.back(), chosen.energy, dense_energy(each.result.winners));
+    rows.back().emplace_back(each.status());
   }
   print_table(rows);
   print_balances(balances_of(report, campaign, outcomes));

@@ -66,9 +66,11 @@ std::function<void(const TuneJob&, const TuneResult&)> progress_printer(std::siz
                                   {"family", best.family},
                                   {"time_us", to_json(best.time_us)}}));
     }
+    const std::string energy =
+        best.energy ? fmt::format(" and {:.2f} mJ", 1e3 * best.energy->joules) : "";
     const std::string outcome =
-        best.time_us ? fmt::format("{:.1f} us by {}, best of {} trials on {}", *best.time_us,
-                                   best.family, result.trials, result.measured_on)
+        best.time_us ? fmt::format("{:.1f} us{} by {}, best of {} trials on {}", *best.time_us,
+                                   energy, best.family, result.trials, result.measured_on)
                      : best.family + ", unmeasured";
     fmt::print(stderr, "[{}/{}] {}, batch {}: {}\n", number, jobs, printable(label_of(job)),
                job.problem.batch, outcome);

@@ -55,6 +55,7 @@ struct AttentionOptions {
   // Decoding may then be chained, and reads all but Q and the queries' own keys and values while
   // the kernels ahead of it still run. None of those may be writing the rest.
   bool chained = false;
+  Objective objective = Objective::time;
 };
 
 // In elements. A row of `head_size` elements is contiguous. On a GPU it starts at a multiple of 16

@@ -25,6 +25,7 @@ struct ExpertsOptions {
   bool tf32 = false;
   std::string name = {};
   bool bias = false;
+  Objective objective = Objective::time;
 };
 
 // Up to 1024 linear layers of one shape, each of which takes its own run of a batch's rows.

@@ -47,6 +47,7 @@ struct LinearOptions {
   bool qk_norm = false;
   bool keep_layout = false;  // only plain BSR, so that values can be packed where they lie
   bool chained = false;      // launches will be chained, so tune them that way
+  Objective objective = Objective::time;
 };
 
 // Row-major values in host or device memory: the dense matrix {N, K}, whose entries outside the

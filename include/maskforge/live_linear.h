@@ -36,6 +36,7 @@ struct LiveLinearOptions {
   int threads = 0;
   bool tf32 = false;
   std::string name = {};
+  Objective objective = Objective::time;
 };
 
 // Operands are as in LinearOperands. `values` and `dw` are {capacity, block rows, block columns},

@@ -14,4 +14,7 @@ struct Shape {
   bool operator==(const Shape&) const = default;
 };
 
+// What the tuner minimizes. Each has winners of its own.
+enum class Objective { time, energy };
+
 }  // namespace maskforge

@@ -39,6 +39,7 @@ struct AttentionParameters {
   int sm_limit = 0;
   int threads = 0;
   bool chained = false;  // in decoding; see AttentionOptions
+  Objective objective = Objective::time;
 
   template <class Visit>
   static void fields(Visit field) {
@@ -63,6 +64,7 @@ struct AttentionParameters {
     field(MASKFORGE_FIELD(sm_limit), {});
     field(MASKFORGE_FIELD(threads), {.max = kMaxThreads});
     field(MASKFORGE_FIELD(chained), {});
+    field(MASKFORGE_FIELD(objective), {});
   }
 };
 

@@ -122,6 +122,7 @@ struct Resources {
   int sm_limit = 0;
   int threads = 0;
   bool chained = false;
+  Objective objective = Objective::time;
 
   template <class Visit>
   static void fields(Visit field) {
@@ -130,6 +131,7 @@ struct Resources {
     field(MASKFORGE_FIELD(sm_limit), {kAllKinds, "The most SMs that a persistent kernel may hold"});
     field(MASKFORGE_FIELD(threads),
           {kAllKinds, "The most on a CPU; by default one for each core", 0, kMaxThreads});
+    field(MASKFORGE_FIELD(objective), {kAllKinds, "What winners have least of: "});
   }
 };
 

@@ -20,13 +20,15 @@ class Settings:
     threads: int = 0
     sm_limit: int = 0
     tf32: bool = False
+    objective: str = "time"
 
     def layer_settings(self, device: str, dtype: str) -> dict[str, Any]:
         """Those that concern the layer, since each is part of a winner's key."""
+        common = {"batches": self.batches, "objective": self.objective}
         if device == "cpu":
-            return {"batches": self.batches, "threads": self.threads}
+            return {**common, "threads": self.threads}
         tf32 = self.tf32 and dtype == "f32"
-        return {"batches": self.batches, "sm_limit": self.sm_limit, "tf32": tf32}
+        return {**common, "sm_limit": self.sm_limit, "tf32": tf32}
 
 
 current = Settings()
@@ -52,6 +54,7 @@ def configure(
     threads: int | None = None,
     sm_limit: int | None = None,
     tf32: bool | None = None,
+    objective: Literal["time", "energy"] | None = None,
 ) -> None:
     """Changes the settings that are given, for the kernels that are requested from now on.
 
@@ -65,6 +68,7 @@ def configure(
         threads: The most threads of a product on the CPU; 0 is one for each core.
         sm_limit: The most SMs that a persistent GPU kernel holds; 0 is all.
         tf32: Lets a GPU's tensor cores round float32 operands to 11 significant bits.
+        objective: What the winners have least of. Only a GPU can be tuned for energy.
     """
     global current
     changes: dict[str, Any] = {}
@@ -85,6 +89,9 @@ def configure(
         changes["sm_limit"] = _native.integer("sm_limit", sm_limit)
     if tf32 is not None:
         changes["tf32"] = bool(tf32)
+    if objective is not None:
+        _native.number_of("objective", objective, ("time", "energy"))
+        changes["objective"] = objective
     current = dataclasses.replace(current, **changes)
     if changes.keys() & {"database", "read_only_databases", "on_miss"}:
         _libraries.clear()

@@ -29,6 +29,11 @@ class TuneResult:
     layout: str
     time_us: float
     dense_us: float | None
+    # With the objective "energy": of a launch, and of the whole GPU under sustained load.
+    joules: float | None = None
+    watts: float | None = None
+    dense_joules: float | None = None
+    dense_watts: float | None = None
 
 
 def points(batches: Sequence[int]) -> tuple[int, ...]:
@@ -115,8 +120,10 @@ def tune(
         with tempfile.TemporaryDirectory(prefix="maskforge-") as name:
             manifest = _write_manifest(own, Path(name))
             results += _run([*arguments, str(manifest)], Path(name), progress)
-    fields = [field.name for field in dataclasses.fields(TuneResult) if field.name != "product"]
+    fields = {field.name for field in dataclasses.fields(TuneResult)}
     return [
-        TuneResult(product=_PRODUCTS[result["op"]], **{field: result[field] for field in fields})
+        TuneResult(
+            product=_PRODUCTS[result["op"]], **{key: result[key] for key in fields & result.keys()}
+        )
         for result in results
     ]

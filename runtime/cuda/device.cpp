@@ -5,6 +5,7 @@
 #include "runtime/cuda/capture.h"
 #include "runtime/cuda/executable.h"
 #include "runtime/cuda/memory.h"
+#include "runtime/cuda/nvml.h"
 #include "runtime/cuda/nvrtc.h"
 #include "runtime/cuda/replay.h"
 
@@ -71,6 +72,8 @@ class CudaDevice final : public Device {
       return false;
     }
   }
+
+  void check_energy_counter() const override { EnergyCounter(device_at(ordinal_)).joules(); }
 
   Memory allocate(i64 bytes) const override {
     const Upkeep upkeep(*context_);

@@ -14,6 +14,7 @@ namespace maskforge::cuda {
   F(cuCtxGetCurrent) F(cuCtxGetDevice) F(cuCtxGetId) F(cuCtxPopCurrent) F(cuCtxPushCurrent)        \
   F(cuCtxSynchronize)                                                                              \
   F(cuDeviceGet) F(cuDeviceGetAttribute) F(cuDeviceGetCount) F(cuDeviceGetName)                    \
+  F(cuDeviceGetUuid)                                                                               \
   F(cuDevicePrimaryCtxRelease) F(cuDevicePrimaryCtxRetain) F(cuDriverGetVersion)                   \
   F(cuEventCreate) F(cuEventDestroy) F(cuEventElapsedTime) F(cuEventRecord) F(cuEventSynchronize)  \
   F(cuFuncGetAttribute) F(cuFuncSetAttribute) F(cuGetErrorName) F(cuGetErrorString)                                      \

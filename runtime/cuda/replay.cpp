@@ -1,8 +1,13 @@
 #include "runtime/cuda/replay.h"
 
+#include <atomic>
+#include <chrono>
+#include <cmath>
+#include <future>
 #include <utility>
 
 #include "runtime/cuda/executable.h"
+#include "runtime/cuda/nvml.h"
 
 namespace maskforge::cuda {
 namespace {
@@ -14,6 +19,68 @@ Event make_event(const Context& context) {
   check(driver().cuEventCreate(&event, CU_EVENT_DEFAULT), "cuEventCreate");
   return context.own(event, driver().cuEventDestroy);
 }
+
+double seconds_between(const Event& start, const Event& stop) {
+  check(driver().cuEventSynchronize(stop.get()), "cuEventSynchronize");
+  float milliseconds = 0;
+  check(driver().cuEventElapsedTime(&milliseconds, start.get(), stop.get()), "cuEventElapsedTime");
+  return milliseconds / 1e3;
+}
+
+// A thread of its own feeds the device, since a reading of the counter may take milliseconds.
+class GraphLoad final : public Load {
+ public:
+  struct Batch {
+    CUgraphExec graph;
+    CUstream stream;
+    i64 replays;
+    double launches;  // of all those
+  };
+
+  // The context must be current.
+  GraphLoad(const Context& context, Batch batch)
+      : counter_(current_device().value_or(0)),
+        feeder_(std::async(std::launch::async, [this, &context, batch] { feed(context, batch); })) {
+  }
+  GraphLoad(const GraphLoad&) = delete;
+  GraphLoad& operator=(const GraphLoad&) = delete;
+  ~GraphLoad() override { stops_ = true; }
+
+  Reading read_after(double seconds) override {
+    using Seconds = std::chrono::duration<double>;
+    if (feeder_.wait_for(Seconds(seconds)) == std::future_status::ready) feeder_.get();  // throws
+    const double joules = counter_.joules();
+    const Seconds now = std::chrono::steady_clock::now().time_since_epoch();
+    const std::scoped_lock lock(mutex_);
+    return {now.count(), joules, launches_, launch_seconds_};
+  }
+
+ private:
+  // The next batch is in the queue while this one is waited for.
+  void feed(const Context& context, const Batch& batch) {
+    const Context::Scope scope(context);
+    std::array ends{make_event(context), make_event(context), make_event(context)};
+    for (i64 queued = 1; !stops_; ++queued) {
+      std::ranges::rotate(ends, ends.begin() + 1);
+      for (i64 i = 0; i < batch.replays; ++i)
+        check(driver().cuGraphLaunch(batch.graph, batch.stream), "cuGraphLaunch");
+      check(driver().cuEventRecord(ends[2].get(), batch.stream), "cuEventRecord");
+      if (queued < std::ssize(ends)) continue;
+      const double seconds = seconds_between(ends[0], ends[1]);
+      const std::scoped_lock lock(mutex_);
+      launches_ += batch.launches;
+      launch_seconds_ += seconds;
+    }
+    check(driver().cuStreamSynchronize(batch.stream), "cuStreamSynchronize");
+  }
+
+  EnergyCounter counter_;
+  std::mutex mutex_;
+  double launches_ = 0;
+  double launch_seconds_ = 0;
+  std::atomic<bool> stops_ = false;
+  std::future<void> feeder_;  // last, since its destructor waits for the thread
+};
 
 class GraphReplay final : public Replay {
  public:
@@ -50,16 +117,21 @@ class GraphReplay final : public Replay {
     return std::exchange(uploaded_, true) || us > kLongUs ? us : launch();
   }
 
+  std::unique_ptr<Load> sustain() override {
+    constexpr double kBatchUs = 10'000;
+    const Context::Scope scope(*context_);
+    const double replays = std::ceil(kBatchUs / std::max(launch() * launches_, 1.0));
+    return std::make_unique<GraphLoad>(
+        *context_,
+        GraphLoad::Batch{graph_.get(), stream_.get(), std::llround(replays), replays * launches_});
+  }
+
  private:
   double launch() {
     check(driver().cuEventRecord(start_.get(), stream_.get()), "cuEventRecord");
     check(driver().cuGraphLaunch(graph_.get(), stream_.get()), "cuGraphLaunch");
     check(driver().cuEventRecord(stop_.get(), stream_.get()), "cuEventRecord");
-    check(driver().cuEventSynchronize(stop_.get()), "cuEventSynchronize");
-    float milliseconds = 0;
-    check(driver().cuEventElapsedTime(&milliseconds, start_.get(), stop_.get()),
-          "cuEventElapsedTime");
-    return 1000 * milliseconds / launches_;
+    return 1e6 * seconds_between(start_, stop_) / launches_;
   }
 
   std::shared_ptr<const Context> context_;

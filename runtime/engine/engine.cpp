@@ -4,6 +4,8 @@
 
 #include <fmt/format.h>
 
+#include <cmath>
+
 #include "generator/cpu/threads.h"
 #include "runtime/engine/tune_request.h"
 #include "runtime/os/log.h"
@@ -14,6 +16,13 @@ namespace {
 constexpr std::string_view kUnusable = "is damaged, or is from another version of maskforge";
 
 double time_of(const Winner& winner) { return std::max(winner.expected_us(), 1e-3); }
+
+// Joules, as a time at the best winner's power, since a guess may have to be ranked among them.
+std::optional<double> cost_us_of(const Winner& winner, const Winner& best) {
+  if (!winner.energy || !best.energy) return std::nullopt;
+  const double us = 1e6 * winner.energy->joules / best.energy->watts;
+  return std::isnormal(us) && us > 0 ? std::optional(us) : std::nullopt;  // a row may be damaged
+}
 
 // A config may have won where better ones were not on offer, as tensor cores are not without tf32.
 bool is_promising(const Candidate& lent, std::span<const Candidate> candidates) {
@@ -129,13 +138,15 @@ void Engine::look_up(Bucket& bucket) {
   bucket.options.clear();
   bucket.miss.clear();
   for (const Winner& winner : winners) {
+    const std::optional<double> cost_us = cost_us_of(winner, winners.front());
     if (std::optional<Option> stored = stored_option(key, winner)) {
-      bucket.options.push_back(std::move(*stored));
+      bucket.options.emplace_back(std::move(*stored)).cost_us = cost_us;
     } else if (may_compile()) {
       log_line("warning: a winner for {} is stale or damaged", key.text());
       const std::optional<Config> config = Config::parse(winner.config);
       if (config && is_candidate(shortlist(bucket).candidates(), *config)) {
         bucket.options.push_back({*config, Origin::recompiled, time_of(winner)});
+        bucket.options.back().cost_us = cost_us;
       }
     }
   }

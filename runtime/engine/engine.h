@@ -36,7 +36,7 @@ class Engine {
   // Does now what the first request would have to: makes the context.
   void warm_up();
   std::vector<Choice> resolve(const Request& request);
-  // Replaces each choice by the fastest winner that is stored for one of the layouts, if any is.
+  // Replaces each choice by the best winner that is stored for one of the layouts, if any is.
   void refresh(const std::shared_ptr<const Operation>& operation, std::span<Choice> choices,
                const std::set<Layout>& layouts);
   // The batches at which the databases have winners for the operation on this device.
@@ -51,6 +51,7 @@ class Engine {
     std::optional<ProgramPair> programs;  // stored, or compiled once the option is chosen
     std::optional<Target> target;         // of stored programs
     Kernel kernel;                        // loaded once the option is chosen; without its info
+    std::optional<double> cost_us;        // what it is ranked by, if that is not its time
   };
   struct Bucket {
     Problem problem;

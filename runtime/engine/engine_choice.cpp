@@ -11,7 +11,8 @@ std::vector<Choice> Engine::choose(std::vector<Bucket>& buckets, const LayoutRul
   std::vector<LayoutTimes> times;
   for (const Bucket& bucket : buckets) {
     LayoutTimes& by_layout = times.emplace_back();
-    for (const Option& option : bucket.options) by_layout[option.config.layout] = option.time_us;
+    for (const Option& option : bucket.options)
+      by_layout[option.config.layout] = option.cost_us.value_or(option.time_us);
   }
   const std::vector<Layout> layouts =
       choose_layouts(*buckets.front().problem.operation, times, rules);

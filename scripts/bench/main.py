@@ -30,6 +30,7 @@ import report
 import suites
 import training
 import tuning
+from energy import suite as energy
 from ours import Maskforge
 
 ROOT = Path(__file__).resolve().parents[2]
@@ -39,6 +40,7 @@ SUITES: dict[
     str, tuple[Callable[[], list[Any]], Callable[[Maskforge, Sequence[Any]], Iterator[Any]]]
 ] = {
     **{name: (cases, partial(linear.run, name)) for name, cases in suites.SUITES.items()},
+    "energy": (energy.cases, energy.run),
     "tuner": (suites.tuner_cases, tuning.efforts),
     "model": (suites.llama_model, tuning.whole_model),
     "training": (suites.training_cases, training.run),

@@ -14,6 +14,7 @@ from statistics import geometric_mean, median
 from typing import Any, NotRequired, TypedDict
 
 from cpu import tables as cpu_tables
+from energy import table as energy_table
 
 DOCS = Path(__file__).resolve().parents[2] / "docs"
 RESULTS = DOCS / "benchmarks"
@@ -362,6 +363,7 @@ ONE_TABLE = {
     "attention": _attention,
     "bert": _sums,
     "decoder": _decoder,
+    "energy": lambda cases: _table(energy_table.HEADER, map(energy_table.row, cases)),
     "fa4": _one_peer,
     "humming": _one_peer,
     "pruning": _pruning,
@@ -417,6 +419,8 @@ DERIVED = {"headlines": _headlines, "chained": _chained}
 def update_docs() -> None:
     def fresh(match: re.Match[str]) -> str:
         name = match[1]
+        if name not in DERIVED and not (RESULTS / f"{name}.json").exists():
+            return match[0]
         body = DERIVED[name]() if name in DERIVED else section(name, _load(name))
         return f"<!-- results: {name} -->\n{body}\n<!-- end -->"
 

@@ -127,6 +127,26 @@ def test_the_figures_are_the_database_s(show, database, command):
     )
 
 
+def test_winners_for_energy_show_their_joules_and_watts(show, database):
+    assert "Energy" not in show().locator("th").all_inner_texts()
+    change(
+        database,
+        """UPDATE problems SET parameters = json_set(parameters, '$.objective', 'energy')
+             WHERE batch = 4;
+           CREATE TABLE energy AS SELECT problem, layout, iif(layout = 'dense', 0.15, 0.055) AS
+             joules, iif(layout = 'dense', 690, 540) AS watts FROM winners""",
+    )
+    page = show()
+    assert set(column(page, "Energy")) == {"–"}
+    page.select_option("#device", index=1)
+    assert page.inner_text("#subtitle").endswith("least energy")
+    assert (column(page, "Energy"), column(page, "Dense energy")) == (["55.0 mJ"], ["150 mJ"])
+    assert "55.0 mJ against 150 mJ" in page.inner_text(".total")
+    assert re.search(r"540 W.*690 W", page.inner_text(".row"), re.DOTALL)
+    page.click(".row")
+    assert "150 mJ at 690 W" in page.inner_text(".details")
+
+
 def test_a_filter_leaves_out_the_other_names_of_a_problem(show, database):
     change(database, "INSERT INTO names SELECT problem, 'a twin' FROM names WHERE name = 'fc10'")
     assert column(show("--name", "fc1*"), "Layer") == ["fc10"] * 2

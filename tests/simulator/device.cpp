@@ -8,6 +8,7 @@
 #include "base/dtype.h"
 #include "base/hash.h"
 #include "problem/reference/linear_reference.h"
+#include "simulator/energy.h"
 #include "simulator/kernel.h"
 
 namespace maskforge::test {
@@ -126,6 +127,11 @@ class SimulatedExecutable final : public Executable {
     return (dense_wins ? 2 : 30) + (config.family == "cublas" ? 0 : 1 + spread);
   }
 
+  double watts() const {
+    return program_.plan.config.layout == Layout::dense ? 1.2e4 / time_us()
+                                                        : 6e4 / time_us() / time_us();
+  }
+
  private:
   std::string_view source() const {
     return program_.binaries.empty() ? "" : source_in(program_.binaries[0].code);
@@ -134,14 +140,10 @@ class SimulatedExecutable final : public Executable {
   Program program_;
 };
 
-class SimulatedReplay final : public Replay {
- public:
-  explicit SimulatedReplay(double time_us) : time_us_(time_us) {}
-  double time_us() override { return time_us_; }
-
- private:
-  double time_us_;
-};
+bool counter_is(std::string_view state) {
+  const char* const variable = std::getenv("MASKFORGE_TEST_COUNTER");
+  return variable != nullptr && variable == state;
+}
 
 }  // namespace
 
@@ -174,6 +176,10 @@ Compiler::Result SimulatedCompiler::compile(const KernelLaunch& kernel,
 SimulatedDevice::SimulatedDevice(std::string_view arch, std::string name)
     : target_(generic_target(arch)) {
   target_.device = std::move(name);
+}
+
+void SimulatedDevice::check_energy_counter() const {
+  if (counter_is("none")) throw NoEnergyCounter("the simulated one is taken away");
 }
 
 Memory SimulatedDevice::allocate(i64 bytes) const {
@@ -226,8 +232,9 @@ std::shared_ptr<Executable> SimulatedDevice::load(const Program& program) const 
 
 std::unique_ptr<Replay> SimulatedDevice::record(const Executable& executable,
                                                 std::span<const Call> /*calls*/) const {
-  return std::make_unique<SimulatedReplay>(
-      dynamic_cast<const SimulatedExecutable&>(executable).time_us());
+  static SimulatedBoard board{.period = counter_is("stuck") ? 1e9 : 0.1};
+  const auto& simulated = dynamic_cast<const SimulatedExecutable&>(executable);
+  return std::make_unique<SimulatedReplay>(board, simulated.time_us(), simulated.watts());
 }
 
 }  // namespace maskforge::test

@@ -8,6 +8,9 @@
 // MASKFORGE_TEST_FAULT=KIND:TEXT makes every kernel whose source holds TEXT misbehave, where KIND
 // is wrong, overrun, crash, hang, reject (by the compiler) or unloadable.
 // MASKFORGE_TEST_COMPILER is the compiler's version, and "none" takes it away.
+// Its energy counter has a made-up clock, and is updated every 0.1 s of that. The faster a kernel
+// is, the more energy it takes, but the dense layout always takes most. MASKFORGE_TEST_COUNTER is
+// "none" or "stuck" to spoil the counter.
 // MASKFORGE_TEST_GPUS gives the command's machine several GPUs, as in "A,A,B".
 #pragma once
 
@@ -40,6 +43,7 @@ class SimulatedDevice final : public Device {
   std::string spec() const override { return spec_; }
   const Compiler& compiler() const override { return simulated_compiler; }
   bool can_run(const Plan& plan) const override { return has_cublas || !plan.kernels().empty(); }
+  void check_energy_counter() const override;
   Memory allocate(i64 bytes) const override;
   Memory allocate_staging(i64 bytes) const override { return allocate(bytes); }
   void copy(void* to, const void* from, i64 bytes) const override;

@@ -7,11 +7,9 @@ namespace maskforge {
 using nlohmann::json;
 
 Bytes encode(const Order& order) {
-  json fields{{"bench", order.bench},
-              {"finished", order.finished},
-              {"replays", order.replays},
-              {"cutoff_us", order.cutoff_us},
-              {"programs", json::array()}};
+  json fields{{"bench", order.bench},     {"finished", order.finished},
+              {"replays", order.replays}, {"cutoff_us", order.cutoff_us},
+              {"energy", order.energy},   {"programs", json::array()}};
   if (order.problem) {
     fields["operation"] = json::binary(encode_operation(*order.problem->operation));
     fields["batch"] = order.problem->batch;
@@ -31,7 +29,8 @@ Order decode_order(ByteView bytes) {
   Order order{.bench = fields.at("bench"),
               .finished = fields.at("finished"),
               .replays = fields.at("replays"),
-              .cutoff_us = fields.at("cutoff_us")};
+              .cutoff_us = fields.at("cutoff_us"),
+              .energy = fields.at("energy")};
   if (fields.contains("operation")) {
     order.problem = {decode_operation(fields.at("operation").get_binary()), fields.at("batch")};
   }
@@ -48,6 +47,7 @@ Bytes encode(const Report& report) {
   json trials = json::array();
   for (const Trial& trial : report.trials) {
     trials.push_back(json::array({trial.status, trial.time_us.value_or(0), trial.message}));
+    if (trial.energy) trials.back().push_back({trial.energy->joules, trial.energy->watts});
   }
   return json::to_cbor(json::array({report.error, trials}));
 }
@@ -59,6 +59,7 @@ Report decode_report(ByteView bytes) {
     Trial& trial =
         report.trials.emplace_back(Trial{.status = fields.at(0), .message = fields.at(2)});
     if (trial.status == TrialStatus::ok) trial.time_us = fields.at(1).get<double>();
+    if (fields.size() > 3) trial.energy = Energy{fields[3].at(0), fields[3].at(1)};
   }
   return report;
 }

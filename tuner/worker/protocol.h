@@ -12,6 +12,7 @@ struct Order {
   std::vector<Program> programs;   // are checked, and then timed in turn
   int replays = 0;
   double cutoff_us = 0;  // if not 0, a program that starts out slower is not timed again
+  bool energy = false;   // is measured too
 };
 
 struct Report {

@@ -3,6 +3,7 @@
 #include <cmath>
 
 #include "tuner/bench.h"
+#include "tuner/worker/energy.h"
 #include "tuner/worker/protocol.h"
 
 namespace maskforge {
@@ -59,6 +60,18 @@ class PacedReplay final : public Replay {
   double first_us_;
 };
 
+void add_energies(std::span<const Timing> timings, std::span<Trial> trials) {
+  std::vector<Replay*> replays;
+  for (const Timing& each : timings) {
+    if (each.replay) replays.push_back(each.replay.get());
+  }
+  const std::vector<Energy> energies = measure_energy(replays);
+  auto energy = energies.begin();
+  for (std::size_t i = 0; i < timings.size(); ++i) {
+    if (timings[i].replay) trials[i].energy = *energy++;
+  }
+}
+
 class Server {
  public:
   explicit Server(const Device& device) : device_(device) {}
@@ -72,6 +85,8 @@ class Server {
     Report report;
     try {
       report.trials = measure(benches_.at(order.bench), order);
+    } catch (const NoEnergyCounter&) {
+      throw;
     } catch (const Error& error) {
       // A fault stays with the context, and any other failure does not.
       const TrialStatus status = is_healthy() ? TrialStatus::failed : TrialStatus::crashed;
@@ -125,6 +140,7 @@ class Server {
       const double time_us = trials[i].time_us.emplace(median(timings[i].times));
       if (drifts) baselines.insert({plan.config.layout, {plan, timings[i].executable, time_us}});
     }
+    if (order.energy) add_energies(timings, trials);
     return trials;
   }
 

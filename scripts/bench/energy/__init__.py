@@ -1,0 +1,1 @@
+"""The suite `energy`: joules for cases of `prefill`, beside cuBLAS."""
