@@ -33,7 +33,7 @@ std::string checksum(const Key& key, const Winner& winner) {
   const auto real = [](std::optional<double> value) {
     return value ? std::to_string(std::llround(*value * 1000)) : "";
   };
-  const std::string row =
+  std::string row =
       hash_parts({checksum(key), winner.layout, winner.family, winner.config, real(winner.time_us),
                   real(winner.estimate_us), std::to_string(winner.shared_bytes), winner.generator,
                   winner.compiler, winner.effort, real(winner.budget_s), winner.tuned_at,

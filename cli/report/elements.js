@@ -32,7 +32,8 @@ function energy(joules) {
   return `${(joules / size).toPrecision(3)} ${unit}`;
 }
 
-const power = (watts) => watts && `${whole(Math.round(watts))} W`;
+const consumption = (joules, watts) =>
+  joules ? `${energy(joules)}, ${whole(Math.round(watts))} W` : NONE;
 
 // { activation: "relu", bias: true, threads: 2 } as "relu, bias, threads 2".
 function settings(object, leftOut = []) {

@@ -19,7 +19,7 @@ function nameCell(problem) {
     others > 0 && `and ${others} more`,
     problem.mask_count > 1 && `${problem.mask_count} masks`,
     problem.op !== "linear" && problem.op,
-    settings(problem.parameters, ["dtype", "tf32"]),
+    settings(problem.parameters, ["dtype", "tf32", "objective"]),
   ];
   return [
     html("button", { "aria-expanded": false }, problem.name),
@@ -65,13 +65,10 @@ function trialsCell(problem) {
   ];
 }
 
-const energyColumn = (title, joules, watts) => ({
-  title,
-  kind: "number",
-  optional: true,
-  value: (p) => p.best[joules],
-  cell: (p) => [energy(p.best[joules]), html("small", {}, power(p.best[watts]))],
-});
+function energyCell({ best }) {
+  const dense = best.dense_joules && `dense ${consumption(best.dense_joules, best.dense_watts)}`;
+  return [consumption(best.joules, best.watts), html("small", {}, dense)];
+}
 
 function details(problem, columns) {
   const list = (title, pairs) =>
@@ -88,7 +85,7 @@ function details(problem, columns) {
     );
   const winner = (each) => [
     `${each.layout}: ${duration(each.time_us)}` +
-      (each.joules ? `, ${energy(each.joules)} at ${power(each.watts)}` : ""),
+      (each.joules ? `, ${consumption(each.joules, each.watts)}` : ""),
     `${each.family} `,
     html("code", { class: "quiet" }, settings(each.config, ["family", "layout"])),
   ];
@@ -152,8 +149,13 @@ const COLUMNS = [
     value: (p) => p.speedup,
     cell: speedupCell,
   },
-  energyColumn("Energy", "joules", "watts"),
-  energyColumn("Dense energy", "dense_joules", "dense_watts"),
+  {
+    title: "Energy",
+    kind: "number",
+    optional: true,
+    value: (p) => p.best.joules,
+    cell: energyCell,
+  },
   {
     title: "Trials, 1× to 16× the best",
     descending: true,

@@ -140,11 +140,11 @@ def test_winners_for_energy_show_their_joules_and_watts(show, database):
     assert set(column(page, "Energy")) == {"–"}
     page.select_option("#device", index=1)
     assert page.inner_text("#subtitle").endswith("least energy")
-    assert (column(page, "Energy"), column(page, "Dense energy")) == (["55.0 mJ"], ["150 mJ"])
+    assert column(page, "Energy") == ["55.0 mJ, 540 W"]
     assert "55.0 mJ against 150 mJ" in page.inner_text(".total")
-    assert re.search(r"540 W.*690 W", page.inner_text(".row"), re.DOTALL)
+    assert "dense 150 mJ, 690 W" in page.inner_text(".row")
     page.click(".row")
-    assert "150 mJ at 690 W" in page.inner_text(".details")
+    assert "150 mJ, 690 W" in page.inner_text(".details")
 
 
 def test_a_filter_leaves_out_the_other_names_of_a_problem(show, database):
