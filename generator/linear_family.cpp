@@ -5,6 +5,7 @@
 #include "base/dtype.h"
 #include "generator/cuda/linear/fused.h"
 #include "generator/cuda/rates.h"
+#include "generator/cuda/window.h"
 #include "problem/mask/mask_ops.h"
 #include "problem/weights/quantized.h"
 
@@ -42,18 +43,18 @@ Plan with_fp8_output(Plan plan, const LinearProblem& problem) {
 
 }  // namespace
 
-LinearProblem::LinearProblem(const Linear& linear, Layout stored, i64 tokens, const Target& device)
+LinearProblem::LinearProblem(const Linear& linear, Layout stored, i64 point, const Target& device)
     : operation(linear),
       layout(stored),
       value_format(value_format_of(linear.options().quantization)),
       mask(linear.stored(stored).mask),
       row_order(linear.stored(stored).row_order),
-      batch(tokens),
+      batch(linear.tokens(point)),
       target(device) {
   // The bytes of quantized weights already count what fills their blocks up.
   const i64 added =
       layout == Layout::bsr ? 0 : stored_values(mask) - stored_values(operation.mask());
-  memory_us = (operation.bytes(batch) + static_cast<double>(added * element_bytes())) /
+  memory_us = (operation.bytes(point) + static_cast<double>(added * element_bytes())) /
               rates::kMemoryBytesPerUs;
   const int order_rows = row_order.empty() ? 0 : static_cast<int>(linear.mask().block().rows);
   kernel = {.element = options().dtype,
@@ -64,7 +65,8 @@ LinearProblem::LinearProblem(const Linear& linear, Layout stored, i64 tokens, co
             .experts = options().experts,
             .format = format_of(linear),
             .has_slots = has_slots(),
-            .w_transposed = is_transposed()};
+            .w_transposed = is_transposed(),
+            .window = kernel_window(window())};
 }
 
 double LinearProblem::run_tiles(i64 tokens) const {
@@ -99,7 +101,8 @@ bool LinearFamily::takes(const Linear& linear, const Target& target) const {
          std::ranges::count(own.formats, format) > 0 &&
          (format != ValueFormat::fp8 || target.has(Feature::fp8)) &&
          (own.live || !linear.is_live()) && (own.transposed || !linear.in_place().transposed) &&
-         (own.gated || !options.gated) && (own.experts || options.experts == 0);
+         (own.gated || !options.gated) && (own.experts || options.experts == 0) &&
+         (own.window || !linear.window());
 }
 
 Candidates LinearFamily::candidates(const Problem& problem, const Target& target) const {
@@ -139,6 +142,7 @@ void start_config(KernelBuilder& kernel, std::string type, const kernels::Linear
   MASKFORGE_FIELDS(kernel, c.element, c.block_rows, c.block_cols, c.experts, c.has_slots,
                    c.w_transposed, c.epilogue.bias, c.epilogue.activation, c.epilogue.residual,
                    c.epilogue.order_rows, c.epilogue.gated);
+  add_window(kernel, "window", c.window);
   if (c.format.kind == Quantization::none) return;
   MASKFORGE_FIELDS(kernel, c.format.kind, c.format.strip_rows, c.format.group,
                    c.format.zero_points);
@@ -176,6 +180,7 @@ void add_linear_operands(KernelBuilder& kernel, const LinearProblem& problem) {
     if (problem.options().zero_points)
       kernel.constant("zero_points_offset", packed.zero_points_offset(problem.element_bytes()));
   }
+  add_images(kernel, problem.kernel.window);
   kernel.next_struct();
 }
 

@@ -15,14 +15,15 @@ struct LinearProblem {
   ValueFormat value_format;
   const Mask& mask;                // the layout's
   std::span<const i32> row_order;  // StoredMask's
-  i64 batch;
+  i64 batch;                       // tokens
   const Target& target;
   double memory_us;  // to move every operand to or from device memory once
   kernels::LinearConfig kernel{};
 
-  LinearProblem(const Linear& linear, Layout stored, i64 tokens, const Target& device);
+  LinearProblem(const Linear& linear, Layout stored, i64 point, const Target& device);
 
   const LinearParameters& options() const { return operation.options(); }
+  const std::optional<ConvWindow>& window() const { return operation.window(); }
   bool is_live() const { return operation.is_live(); }
   // The most blocks that the values hold. A live plan may depend on this, but not on the mask.
   i64 capacity() const { return is_live() ? operation.in_place().capacity : mask.blocks(); }
@@ -75,6 +76,7 @@ class LinearFamily : public Family {
     bool transposed = false;
     bool gated = false;
     bool experts = false;
+    bool window = false;
     bool fp8_output = false;  // if not, a second kernel quantizes Y from the workspace
   };
 

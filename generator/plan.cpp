@@ -33,8 +33,23 @@ void from_json(const json& /*in*/, WorkspaceArgument& /*nothing*/) {}
 NLOHMANN_DEFINE_TYPE_NON_INTRUSIVE(Quantity, scalar, factor, divisor, limit, addend)
 NLOHMANN_DEFINE_TYPE_NON_INTRUSIVE(BufferArgument, buffer)
 NLOHMANN_DEFINE_TYPE_NON_INTRUSIVE(TableArgument, table)
+NLOHMANN_DEFINE_TYPE_NON_INTRUSIVE(Im2col, lower_corner, upper_corner, steps, windows)
+
+namespace tiled {
 NLOHMANN_DEFINE_TYPE_NON_INTRUSIVE(TensorMapArgument, buffer, element_bytes, sizes, stride_bytes,
                                    box, swizzle_bytes, is_tail, offset_bytes)
+}
+
+void to_json(json& out, const TensorMapArgument& map) {
+  tiled::to_json(out, map);
+  if (map.im2col) out["im2col"] = *map.im2col;
+}
+
+void from_json(const json& in, TensorMapArgument& map) {
+  tiled::from_json(in, map);
+  if (in.contains("im2col")) map.im2col = in.at("im2col").get<Im2col>();
+}
+
 NLOHMANN_DEFINE_TYPE_NON_INTRUSIVE(KernelLaunch, entry, grid, threads, shared_bytes, arguments,
                                    chained)
 NLOHMANN_DEFINE_TYPE_NON_INTRUSIVE(GemmLaunch::Operand, buffer, stride)

@@ -4,6 +4,7 @@
 
 #include <algorithm>
 #include <limits>
+#include <optional>
 #include <variant>
 
 #include "generator/config.h"
@@ -46,6 +47,16 @@ struct TableArgument {
 // For a GPU's kernels. A CPU's get their threads' parts of the workspace without asking.
 struct WorkspaceArgument {};
 
+// Makes a map of {channels, width, height, images} one in TMA's im2col mode. Its box is then
+// {channels, pixels, 1, 1}, and the pixels follow each other as the windows of a convolution do.
+// Each pair is {along the width, along the height}.
+struct Im2col {
+  std::array<int, 2> lower_corner{};  // the first window's position
+  std::array<int, 2> upper_corner{};  // the last position that one may have, from the last pixel
+  std::array<u32, 2> steps{};
+  Quantity windows;  // in all images
+};
+
 // A TMA descriptor, encoded at launch and passed by value. The innermost dimension comes first.
 struct TensorMapArgument {
   int buffer = 0;
@@ -57,6 +68,7 @@ struct TensorMapArgument {
   // The box has only the rows that whole boxes leave over. If there are none, the map is unusable.
   bool is_tail = false;
   Quantity offset_bytes = Quantity::constant(0);  // from the buffer to the map's origin
+  std::optional<Im2col> im2col = {};
 };
 
 // A Quantity is passed as 64 bits.

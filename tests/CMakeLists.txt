@@ -11,8 +11,10 @@ add_library(maskforge_test_support STATIC
   simulator/outer.cpp
   simulator/panel.cpp
   simulator/row_kernels.cpp
+  simulator/window.cpp
   support/attention.cpp
   support/attention_call.cpp
+  support/convolution.cpp
   support/families.cpp
   support/needs.cpp
   support/problems.cpp

@@ -1,5 +1,7 @@
 #include "generator/cuda/tensor_maps.h"
 
+#include "generator/cuda/window.h"
+
 namespace maskforge {
 
 Shape stored_block(const LinearProblem& problem) {
@@ -12,6 +14,7 @@ bool suits_tma(const LinearProblem& problem) {
   const Shape block = stored_block(problem);
   return problem.target.has(Feature::tma) && problem.element_bytes() == 2 &&
          problem.mask.shape().cols * problem.x_bytes() % 16 == 0 &&
+         (!problem.window() || suits_im2col(*problem.window())) &&
          problem.capacity() * block.rows < i64{1} << 31 &&
          problem.capacity() * block.rows * block.cols / 256 < i64{1} << 28;
 }
@@ -35,8 +38,10 @@ TensorMapArgument token_map(KernelBuilder& kernel, int buffer, int stride, i64 c
 }
 
 void add_x_maps(KernelBuilder& kernel, const LinearProblem& problem, Shape box) {
-  TensorMapArgument map = token_map(kernel, Linear::kX, Linear::kXStride, problem.mask.shape().cols,
-                                    box, problem.x_bytes());
+  TensorMapArgument map = problem.window()
+                              ? im2col_map(kernel, *problem.window(), box)
+                              : token_map(kernel, Linear::kX, Linear::kXStride,
+                                          problem.mask.shape().cols, box, problem.x_bytes());
   kernel.tensor_map("x_boxes", map);
   map.is_tail = true;
   kernel.tensor_map("x_tail", std::move(map));

@@ -35,6 +35,8 @@ struct LibraryOptions {
 class Engine;
 class AttentionLayer;
 struct AttentionOptions;
+class ConvLayer;
+struct ConvOptions;
 class Experts;
 struct ExpertsOptions;
 
@@ -53,6 +55,8 @@ class MASKFORGE_API Library {
   LiveLinear live_linear(const Mask& mask, const LiveLinearOptions& options = {}) const;
   // Y = activation(X G^T + bG) * (X U^T + bU) in one kernel. The masks have one shape and block.
   LinearLayer gated_linear(const Mask& gate, const Mask& up, const LinearOptions& options) const;
+  // A convolution in one or two dimensions, for inference or for training.
+  ConvLayer conv(const Mask& mask, const ConvOptions& options) const;
   // A mask for each expert, or two if they are gated.
   Experts experts(const std::vector<Mask>& masks, const ExpertsOptions& options) const;
   // One mask for all heads, or one for each key head, or one for each head.

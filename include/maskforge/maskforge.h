@@ -1,6 +1,7 @@
 #pragma once
 
 #include "maskforge/attention.h"
+#include "maskforge/conv.h"
 #include "maskforge/error.h"
 #include "maskforge/experts.h"
 #include "maskforge/library.h"

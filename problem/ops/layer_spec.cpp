@@ -45,7 +45,7 @@ std::vector<LayerPass> LayerSpec::distinct_passes() const {
     asked.insert({input_gradient, weight_gradient});
   for (const LayerPass pass : asked) {
     if (std::ranges::count(known, pass) > 0) continue;
-    const bool needs_live = op == LayerKind::linear && pass != decode;
+    const bool needs_live = may_be_live() && pass != decode;
     refuse("the operation {} has no pass {}{}", name_of(op), name_of(pass),
            needs_live ? ", unless it is live" : "");
   }

@@ -9,6 +9,7 @@
 #include "problem/mask/transposed.h"
 #include "problem/ops/experts.h"
 #include "problem/ops/parts.h"
+#include "problem/reference/convolution_reference.h"
 #include "problem/reference/linear_reference.h"
 #include "problem/target.h"
 #include "problem/weights/quantized.h"
@@ -61,8 +62,9 @@ Linear::Linear(const Mask& mask, const LinearParameters& options, const Slots& s
       in_place_{slots.capacity(), transposed},
       slots_(slots.taken().begin(), slots.taken().end()) {
   check_parts(given_, options);
+  window_ = window_of(options, mask, transposed);
   if (!transposed) return;
-  const Transposed own = maskforge::transposed(mask);
+  const Transposed own = window_ ? transposed_taps(options, mask) : maskforge::transposed(mask);
   mask_ = own.mask;
   shape_ = mask_.shape();
   std::ranges::transform(own.block_index, slots_.begin(),
@@ -72,6 +74,7 @@ Linear::Linear(const Mask& mask, const LinearParameters& options, const Slots& s
 Linear::Linear(std::vector<Mask> parts, const LinearParameters& options, bool transposed)
     : given_(std::move(parts)), mask_(checked_stack(given_, options)), options_(options) {
   shape_ = given_.front().shape();
+  window_ = window_of(options, mask_, false);
   in_place_ = {mask_.blocks(), transposed};
   if (options.live) {
     slots_.resize(mask_.blocks());
@@ -91,11 +94,12 @@ Linear::Linear(std::vector<Mask> parts, const LinearParameters& options, bool tr
 }
 
 std::string Linear::name() const {
+  if (window_) return std::string(in_place_.transposed ? kTransposedConvName : kConvName);
   return std::string(in_place_.transposed ? kTransposedName : kName);
 }
 
 std::vector<Layout> Linear::layouts() const {
-  if (options_.live || options_.experts > 0 || options_.quantization != Quantization::none)
+  if (reads_in_place() || window_ || options_.quantization != Quantization::none)
     return {Layout::bsr};
   if (options_.keep_layout) {
     // One block that needs no padding is the dense layout too.
@@ -126,6 +130,7 @@ std::string Linear::weight_format(Layout layout) const {
   const Mask mask({2 * block.rows, 2 * block.cols}, block, {0, 1, 3}, {1, 0, 1});
   LinearParameters options = options_;
   static_cast<Rope&>(options) = {};  // whose heads would not fit
+  static_cast<Convolution&>(options) = {};
   options.experts = std::min(options.experts, 2);
   const Linear sample(std::vector(options.parts(), mask), options, false);
   return hash_bytes(sample.test_case(1).weights(layout).pattern);
@@ -154,7 +159,7 @@ void Linear::check_target(const Target& target) const {
 TestCase Linear::test_case(i64 batch) const {
   if (options_.experts > 0)
     return experts_test_case(*this, batch, test_ends(options_.experts, batch));
-  TestCase test = linear_test_case(*this, batch);
+  TestCase test = window_ ? convolution_test_case(*this, batch) : linear_test_case(*this, batch);
   if (options_.live) {
     test.weights = [values = values_in_place(*this, test.weights(Layout::bsr).pattern)](Layout) {
       return TestInput{kW, values, std::ssize(values)};
@@ -165,9 +170,11 @@ TestCase Linear::test_case(i64 batch) const {
 
 double Linear::flop(i64 batch) const {
   double products = 0;
-  visit_used_parts(given_, options_.experts, batch, [&](const Mask& part, i64 tokens) {
-    products += static_cast<double>(tokens) * static_cast<double>(stored_values(part));
+  visit_used_parts(given_, options_.experts, tokens(batch), [&](const Mask& part, i64 own) {
+    products += static_cast<double>(own) * static_cast<double>(stored_values(part));
   });
+  // Only one in so many taps meets a pixel of an upsampled source.
+  if (window_) products /= 1.0 * window_->y.upsampling * window_->x.upsampling;
   return 2 * products;
 }
 
@@ -183,9 +190,12 @@ double Linear::bytes(i64 batch) const {
   const auto row_bytes = [&](i64 length, bool fp8) {
     return fp8 ? length + 4 * ceil_div(length, kFp8Group) : length * size;
   };
-  const i64 token = row_bytes(used_extent(mask_).cols, options_.quantization == Quantization::fp8) +
-                    row_bytes(shape_.rows, options_.fp8_output) * (options_.residual ? 2 : 1);
-  return static_cast<double>(weights) + static_cast<double>(batch) * static_cast<double>(token);
+  const i64 x = row_bytes(std::min(x_cols(), used_extent(mask_).cols),
+                          options_.quantization == Quantization::fp8);
+  const i64 y = row_bytes(shape_.rows, options_.fp8_output) * (options_.residual ? 2 : 1);
+  const i64 x_rows = window_ ? window_->tuned(batch).source_pixels() : batch;
+  return static_cast<double>(weights) + static_cast<double>(x_rows) * static_cast<double>(x) +
+         static_cast<double>(tokens(batch)) * static_cast<double>(y);
 }
 
 }  // namespace maskforge

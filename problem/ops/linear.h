@@ -6,6 +6,7 @@
 // have no residual, and are not quantized.
 //
 // A norm may come before all this, or after it, and RoPE comes last; see linear_parameters.h.
+// With a window, the product is a convolution; see convolution.h.
 #pragma once
 
 #include <map>
@@ -13,7 +14,7 @@
 
 #include "problem/mask/slots.h"
 #include "problem/operation.h"
-#include "problem/ops/linear_parameters.h"
+#include "problem/ops/convolution.h"
 
 namespace maskforge {
 
@@ -21,6 +22,8 @@ class Linear final : public Operation {
  public:
   static constexpr std::string_view kName = "linear";
   static constexpr std::string_view kTransposedName = "linear_dx";
+  static constexpr std::string_view kConvName = "conv";
+  static constexpr std::string_view kTransposedConvName = "conv_dx";
   // The slots of a Call. Strides count elements.
   //
   // kEnds is an i32 for each expert: the end of its run, which starts where the one before ended.
@@ -84,6 +87,10 @@ class Linear final : public Operation {
   const Mask& mask() const { return mask_; }
   Shape shape() const { return shape_; }  // of one part: a token's outputs and inputs
   const LinearParameters& options() const { return options_; }
+  const std::optional<ConvWindow>& window() const { return window_; }
+  i64 x_cols() const { return window_ ? window_->channels : shape_.cols; }  // as X lies in memory
+  // Of a tuning point.
+  i64 tokens(i64 batch) const { return window_ ? window_->tuned(batch).token_pixels() : batch; }
   i64 norm_length() const { return options_.norm_after ? shape_.rows : shape_.cols; }
   i64 head_size() const { return shape_.rows / options_.all_heads(); }  // with RoPE
   const StoredMask& stored(Layout layout) const;
@@ -104,6 +111,7 @@ class Linear final : public Operation {
   void check_target(const Target& target) const override;
   std::vector<Operand> operands() const override;
   bool check_call(Call& call, const OperandChecks& check) const override;
+  i64 batch_of(const Call& call) const override;
   void prepare_on_host(const Call& call) const override;
   TestCase test_case(i64 batch) const override;
   double flop(i64 batch) const override;
@@ -114,6 +122,7 @@ class Linear final : public Operation {
   Mask mask_;
   Shape shape_;
   LinearParameters options_;
+  std::optional<ConvWindow> window_;
   InPlace in_place_;
   std::vector<i32> slots_;
   // Worked out when first asked for: a request that hits needs little of it.

@@ -167,16 +167,22 @@ std::vector<Operand> Linear::operands() const {
                            {"cache_slots", scalar, kCacheSlots}};
   if (reads_in_place()) all.push_back({"values", buffer, kW});
   if (options_.experts > 0) all.push_back({"ends", buffer, kEnds});
+  if (window_) ConvWindow::add_operands(all);
   return all;
+}
+
+i64 Linear::batch_of(const Call& call) const {
+  return window_ ? window_->tuning_point(call.scalars[kBatch]) : call.scalars[kBatch];
 }
 
 bool Linear::check_call(Call& call, const OperandChecks& check) const {
   const auto& buffers = call.buffers;
   auto& scalars = call.scalars;
-  const auto [rows, cols] = shape_;
+  const i64 rows = shape_.rows;
+  const i64 cols = x_cols();
   const std::string_view x_name = in_place_.transposed ? "dy" : options_.norms_x() ? "normed" : "x";
   const std::string_view y_name = in_place_.transposed ? "dx" : "y";
-  const i64 batch = check.batch(scalars[kBatch]);
+  if (!window_) check.batch(scalars[kBatch]);
   if (!options_.bias) check.absent("bias", buffers[kBias]);
   if (!options_.residual) check.absent("residual", buffers[kResidual]);
   check_no_spare_operands(options_, call);
@@ -191,6 +197,8 @@ bool Linear::check_call(Call& call, const OperandChecks& check) const {
   scalars[kXStride] = check.stride(x_name, scalars[kXStride], cols, options_.norms_x() ? cols : 0);
   scalars[kResidualStride] = check.stride("residual", scalars[kResidualStride], rows, 0);
   scalars[kYStride] = check.stride(y_name, scalars[kYStride], rows, rows);
+  const i64 x_rows = window_ ? window_->check_call(call, check).source_pixels() : scalars[kBatch];
+  const i64 batch = scalars[kBatch];
   if (batch == 0) return false;
 
   const DType dtype = options_.dtype;
@@ -198,7 +206,7 @@ bool Linear::check_call(Call& call, const OperandChecks& check) const {
   const Region y = check.matrix(y_name, buffers[kY], {batch, rows}, scalars[kYStride],
                                 options_.fp8_output ? 1 : size);
   const Region x =
-      check.matrix(x_name, buffers[kX], {batch, cols}, scalars[kXStride], fp8 ? 1 : size);
+      check.matrix(x_name, buffers[kX], {x_rows, cols}, scalars[kXStride], fp8 ? 1 : size);
   check.apart(y_name, y, x_name, x);
   if (fp8) check_scales(*this, x, y, check, call);
   if (options_.bias) {
@@ -239,15 +247,23 @@ std::vector<Operand> WeightGradient::operands() const {
                            {"dy_stride", optional_scalar, kDyStride}, {"dw", buffer, kDw},
                            {"accumulate", scalar, kAccumulate}};
   if (options_.experts > 0) all.push_back({"ends", buffer, kEnds});
+  if (window_) ConvWindow::add_operands(all);
   return all;
+}
+
+i64 WeightGradient::batch_of(const Call& call) const {
+  return window_ ? window_->tuning_point(call.scalars[kBatch]) : call.scalars[kBatch];
 }
 
 bool WeightGradient::check_call(Call& call, const OperandChecks& check) const {
   const auto& buffers = call.buffers;
   auto& scalars = call.scalars;
-  const auto [rows, cols] = shape();
-  const i64 batch = check.batch(scalars[kBatch]);
+  const i64 rows = shape().rows;
+  const i64 cols = x_cols();
   scalars[kXStride] = check.stride("x", scalars[kXStride], cols, 0);
+  const i64 x_rows =
+      window_ ? window_->check_call(call, check).source_pixels() : check.batch(scalars[kBatch]);
+  const i64 batch = scalars[kBatch];
   scalars[kDyStride] = check.stride("dy", scalars[kDyStride], rows, 0);
   scalars[kAccumulate] = scalars[kAccumulate] != 0 ? 1 : 0;
   if (capacity() == 0) return false;
@@ -255,7 +271,7 @@ bool WeightGradient::check_call(Call& call, const OperandChecks& check) const {
   if (batch > 0) {
     const DType dtype = options_.dtype;
     check.apart("dw", dw, "x",
-                check.matrix("x", buffers[kX], {batch, cols}, scalars[kXStride], dtype));
+                check.matrix("x", buffers[kX], {x_rows, cols}, scalars[kXStride], dtype));
     check.apart("dw", dw, "dy",
                 check.matrix("dy", buffers[kDy], {batch, rows}, scalars[kDyStride], dtype));
   }

@@ -17,6 +17,13 @@ void check_grouping(const LinearParameters& options, const Mask& mask) {
     refuse("a gated layer is quantized to int8 or int4, in blocks whose rows are a multiple of 8");
 }
 
+void check_convolution(const LinearParameters& options) {
+  if (options.convolves() &&
+      (options.parts() > 1 || options.experts > 0 || options.rotates() ||
+       options.norm != Norm::none || options.quantization != Quantization::none))
+    refuse("a convolution fuses only a bias, an activation and a residual, on plain weights");
+}
+
 void check_norm(const LinearParameters& options, Shape shape) {
   if (options.norm == Norm::none) {
     if (options.norm_after) refuse("norm_after needs a norm: rms or layer");
@@ -83,6 +90,7 @@ void LinearParameters::check(const Mask& mask) const {
   if (f32_gradient && !((live || experts > 0) && size_of(dtype) == 2)) {
     refuse("an f32 gradient applies to live layers in f16 or bf16, and to such experts");
   }
+  check_convolution(*this);
   check_grouping(*this, mask);
   check_norm(*this, shape);
   check_rope(*this, shape);

@@ -15,8 +15,9 @@ constexpr int kMaxRopeHeadSize = 512;
 
 constexpr unsigned kLinearKind = kinds(LayerKind::linear);
 constexpr unsigned kExpertsKind = kinds(LayerKind::experts);
+constexpr unsigned kConvKind = kinds(LayerKind::conv);
 constexpr unsigned kPackedKinds = kinds(LayerKind::linear, LayerKind::gated);
-constexpr unsigned kProductKinds = kPackedKinds | kExpertsKind;
+constexpr unsigned kProductKinds = kPackedKinds | kExpertsKind | kConvKind;
 
 struct Arithmetic {
   DType dtype = DType::bf16;
@@ -55,10 +56,11 @@ struct Epilogue {
   static void fields(Visit field) {
     field(MASKFORGE_FIELD(bias), {kProductKinds, "Add a bias before the activation"});
     field(MASKFORGE_FIELD(activation), {kProductKinds});
-    field(MASKFORGE_FIELD(residual), {kPackedKinds, "Add a residual after the activation"});
+    field(MASKFORGE_FIELD(residual),
+          {kPackedKinds | kConvKind, "Add a residual after the activation"});
     field(MASKFORGE_FIELD(fp8_output), {kLinearKind, "FP8 weights: Y is FP8 too, with scales"});
     field(MASKFORGE_FIELD(f32_gradient),
-          {kLinearKind | kExpertsKind, "With a 16-bit type: dW is f32"});
+          {kLinearKind | kExpertsKind | kConvKind, "With a 16-bit type: dW is f32"});
   }
 };
 
@@ -91,7 +93,7 @@ struct WeightFormat {
 
   template <class Visit>
   static void fields(Visit field) {
-    field(MASKFORGE_FIELD(live), {kLinearKind | kinds(LayerKind::attention),
+    field(MASKFORGE_FIELD(live), {kLinearKind | kConvKind | kinds(LayerKind::attention),
                                   "For any mask of like density, as in training"});
     field(MASKFORGE_FIELD(keep_layout),
           {kPackedKinds, "Read BSR values as they are, so that they need no packed copy"});
@@ -118,6 +120,41 @@ struct Grouping {
   }
 };
 
+// The tokens are the output pixels of images; see convolution.h.
+struct Convolution {
+  int kernel_height = 1;
+  int kernel_width = 0;
+  int stride_height = 1;
+  int stride_width = 1;
+  int padding_height = 0;
+  int padding_width = 0;
+  int dilation_height = 1;
+  int dilation_width = 1;
+  int channels = 0;
+  int image_height = 0;
+  int image_width = 0;
+
+  bool convolves() const { return kernel_width > 0; }
+
+  template <class Visit>
+  static void fields(Visit field) {
+    const auto from = [](i64 min, std::string_view help) {
+      return FieldInfo{kConvKind, help, min, kMaxDimension};
+    };
+    field(MASKFORGE_FIELD(kernel_height), from(1, "Convolution: rows of taps; 1 by default"));
+    field(MASKFORGE_FIELD(kernel_width), from(0, "Convolution: taps in a row"));
+    field(MASKFORGE_FIELD(stride_height), from(1, "Convolution: rows between windows"));
+    field(MASKFORGE_FIELD(stride_width), from(1, "Convolution: columns between windows"));
+    field(MASKFORGE_FIELD(padding_height), from(0, "Convolution: zeros above and below"));
+    field(MASKFORGE_FIELD(padding_width), from(0, "Convolution: zeros on the left and right"));
+    field(MASKFORGE_FIELD(dilation_height), from(1, "Convolution: rows between taps"));
+    field(MASKFORGE_FIELD(dilation_width), from(1, "Convolution: columns between taps"));
+    field(MASKFORGE_FIELD(channels), from(0, "Convolution: of X, unless they fill whole blocks"));
+    field(MASKFORGE_FIELD(image_height), from(0, "Convolution: of the inputs to tune for"));
+    field(MASKFORGE_FIELD(image_width), from(0, "Convolution: of the inputs to tune for"));
+  }
+};
+
 struct Resources {
   int sm_limit = 0;
   int threads = 0;
@@ -125,7 +162,7 @@ struct Resources {
 
   template <class Visit>
   static void fields(Visit field) {
-    field(MASKFORGE_FIELD(chained), {kPackedKinds | kinds(LayerKind::attention),
+    field(MASKFORGE_FIELD(chained), {kPackedKinds | kConvKind | kinds(LayerKind::attention),
                                      "Launches will be chained, so tune them that way"});
     field(MASKFORGE_FIELD(sm_limit), {kAllKinds, "The most SMs that a persistent kernel may hold"});
     field(MASKFORGE_FIELD(threads),
@@ -133,8 +170,8 @@ struct Resources {
   }
 };
 
-struct LinearParameters
-    : FieldParts<Arithmetic, Normalization, Epilogue, Rope, WeightFormat, Grouping, Resources> {
+struct LinearParameters : FieldParts<Arithmetic, Normalization, Epilogue, Rope, WeightFormat,
+                                     Grouping, Convolution, Resources> {
   using FieldParts::FieldParts;
 
   // Refuses what no kernel could do for the mask.

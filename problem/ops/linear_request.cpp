@@ -1,4 +1,4 @@
-// Requests for linear and gated layers, and for experts.
+// Requests for linear and gated layers, for experts, and for convolutions.
 #include "problem/ops/experts.h"
 #include "problem/ops/settings.h"
 #include "problem/ops/training.h"
@@ -10,7 +10,7 @@ LayerPasses passes_of(const LayerSpec& spec) {
   using enum LayerPass;
   if (spec.packs_weights()) return {{forward}, {forward}};
   const std::vector all{forward, input_gradient, weight_gradient};
-  return {all, spec.op == LayerKind::linear ? all : std::vector{forward}};
+  return {all, spec.may_be_live() ? all : std::vector{forward}};
 }
 
 OperationPointer experts_of(const LayerSpec& spec, Pass pass, std::vector<Mask> masks) {
@@ -32,11 +32,14 @@ OperationPointer operation_of(const LayerSpec& spec, LayerPass pass, std::vector
   if (spec.op == LayerKind::experts) return experts_of(spec, pass_as<Pass>(pass), std::move(masks));
   if (std::ssize(masks) != spec.parts()) {
     refuse("{}, but {} {} given",
-           spec.parts() == 2 ? "a gated layer has two masks, G and then U"
-                             : "a linear layer has one mask",
+           spec.parts() == 2            ? "a gated layer has two masks, G and then U"
+           : spec.op == LayerKind::conv ? "a convolution has one mask"
+                                        : "a linear layer has one mask",
            masks.size(), masks.size() == 1 ? "is" : "are");
   }
   const LinearParameters parameters = spec.linear_parameters();
+  if (spec.op == LayerKind::conv && !parameters.convolves())
+    refuse("a convolution needs its kernel_width, and in two dimensions its kernel_height");
   if (spec.packs_weights()) return std::make_shared<Linear>(std::move(masks), parameters, false);
   return live_operation(pass_as<Pass>(pass), masks.front(), parameters, spec.capacity, slots);
 }
@@ -44,9 +47,14 @@ OperationPointer operation_of(const LayerSpec& spec, LayerPass pass, std::vector
 OperationPointer stored(std::string_view name, std::string_view parameters,
                         const std::vector<Mask>& masks) {
   constexpr std::array kPassNames{Linear::kName, Linear::kTransposedName, WeightGradient::kName};
+  constexpr std::array kConvNames{Linear::kConvName, Linear::kTransposedConvName,
+                                  WeightGradient::kConvName};
   for (const Pass pass : kPasses) {
-    if (name != kPassNames.at(static_cast<std::size_t>(pass))) continue;
+    const bool convolves = name == kConvNames.at(static_cast<std::size_t>(pass));
+    if (!convolves && name != kPassNames.at(static_cast<std::size_t>(pass))) continue;
     const auto options = parse_canonical_json<LinearParameters>(parameters);
+    if (options.convolves() != convolves)
+      refuse("the operation {} {} kernel_width", name, convolves ? "needs a" : "has no");
     if (options.experts > 0) return experts_operation(pass, masks, options);
     if (pass == Pass::forward) return std::make_shared<Linear>(masks, options, false);
     if (masks.size() == 1) return live_operation(pass, masks.front(), options);
@@ -69,6 +77,11 @@ const RequestRules& request_rules<LayerKind::linear>() {
 
 template <>
 const RequestRules& request_rules<LayerKind::gated>() {
+  return kRules;
+}
+
+template <>
+const RequestRules& request_rules<LayerKind::conv>() {
   return kRules;
 }
 

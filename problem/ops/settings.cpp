@@ -90,8 +90,8 @@ LayerSpec parse_layer_spec(std::string_view json) {
     if (setting.is_set(spec) && !setting.applies_to(spec.op))
       setting.reject(excerpt(setting.key), spec.op);
   }
-  if (spec.capacity && (spec.op != LayerKind::linear || !spec.linear.live))
-    refuse("a capacity applies only to live linear layers");
+  if (spec.capacity && (!spec.may_be_live() || !spec.linear.live))
+    refuse("a capacity applies only to live linear layers and convolutions");
   return spec;
 }
 

@@ -7,6 +7,7 @@
 #include "problem/mask/mask_ops.h"
 #include "problem/ops/experts.h"
 #include "problem/ops/parts.h"
+#include "problem/reference/convolution_reference.h"
 #include "problem/reference/reference.h"
 
 namespace maskforge {
@@ -26,7 +27,8 @@ std::vector<double> x_by_gradient(DType dtype, const Bytes& x, i64 cols, i64 bat
   return sums;
 }
 
-TestCase make_test_case(const WeightGradient& operation, i64 batch, bool accumulates) {
+TestCase make_test_case(const WeightGradient& operation, i64 point, bool accumulates) {
+  const i64 batch = operation.tokens(point);
   if (const int experts = operation.options().experts; experts > 0)
     return experts_test_case(operation, batch, test_ends(experts, batch), accumulates);
   const Mask& mask = operation.mask();
@@ -41,10 +43,15 @@ TestCase make_test_case(const WeightGradient& operation, i64 batch, bool accumul
   // Sums of any batch stay well within the range of f16.
   const double scale = std::min(1.0, 4096 / static_cast<double>(batch + 1));
   Random random(1);
-  const Bytes x = random_elements(dtype, std::min(batch, kDistinctTokens) * shape.cols, 1, random);
+  const std::optional<ConvWindow>& window = operation.window();
+  const Shape x_shape{window ? window->tuned(point).source_pixels() : batch, operation.x_cols()};
+  const Bytes x =
+      random_elements(dtype, std::min(x_shape.rows, kDistinctTokens) * x_shape.cols, 1, random);
   const Bytes dy = random_elements(dtype, gradients * shape.rows, scale, random);
   const Bytes before = random_elements(result, accumulates ? count : 0, 4, random);
-  const std::vector<double> x_sums = x_by_gradient(dtype, x, shape.cols, batch);
+  const std::vector<double> x_sums =
+      window ? pixels_by_gradient(*window, window->tuned(point), dtype, x)
+             : x_by_gradient(dtype, x, shape.cols, batch);
 
   TestOutput dw{WeightGradient::kDw, result, std::vector<double>(count), std::vector<double>(count),
                 count};
@@ -75,8 +82,9 @@ TestCase make_test_case(const WeightGradient& operation, i64 batch, bool accumul
   });
 
   TestCase test;
-  test.call.scalars = {batch, shape.cols, shape.rows, accumulates ? 1 : 0};
-  test.inputs.push_back({WeightGradient::kX, x, batch * shape.cols * size_of(dtype)});
+  test.call.scalars = {batch, x_shape.cols, shape.rows, accumulates ? 1 : 0};
+  if (window) window->set_scalars(window->tuned(point), test.call);
+  test.inputs.push_back({WeightGradient::kX, x, x_shape.rows * x_shape.cols * size_of(dtype)});
   test.inputs.push_back({WeightGradient::kDy, dy, batch * shape.rows * size_of(dtype)});
   if (accumulates) test.inputs.push_back({WeightGradient::kDw, before, dw.bytes()});
   test.outputs.push_back(std::move(dw));
@@ -88,6 +96,7 @@ TestCase make_test_case(const WeightGradient& operation, i64 batch, bool accumul
 WeightGradient::WeightGradient(Mask mask, const LinearParameters& options, Slots slots)
     : given_{mask}, mask_(std::move(mask)), options_(options), slots_(std::move(slots)) {
   check_parts(given_, options);
+  window_ = window_of(options, mask_, false);
 }
 
 WeightGradient::WeightGradient(std::vector<Mask> parts, const LinearParameters& options)
@@ -105,13 +114,15 @@ TestCase WeightGradient::accumulating_test_case(i64 batch) const {
 }
 
 double WeightGradient::flop(i64 batch) const {
-  return 2 * static_cast<double>(batch) * static_cast<double>(stored_values(mask_)) /
+  return 2 * static_cast<double>(tokens(batch)) * static_cast<double>(stored_values(mask_)) /
          options_.parts();
 }
 
 double WeightGradient::bytes(i64 batch) const {
   const Shape used = used_extent(mask_);
-  return static_cast<double>(batch * (ceil_div(used.rows, options_.parts()) + used.cols)) *
+  const i64 x_rows = window_ ? window_->tuned(batch).source_pixels() : batch;
+  return static_cast<double>(tokens(batch) * ceil_div(used.rows, options_.parts()) +
+                             x_rows * std::min(x_cols(), used.cols)) *
              size_of(options_.dtype) +
          static_cast<double>(stored_values(mask_)) * size_of(gradient_dtype());
 }

@@ -16,6 +16,7 @@ from ._errors import InputError
 from .torch import _blocks
 from .torch._composites._base import Composite
 from .torch._composites._quantized import matrices_of_experts
+from .torch._convolution._layer import BlockSparseConv
 from .torch._layer import BlockSparseLinear
 from .torch._models._convert import swap_back
 from .torch._models._swaps import finish_swaps
@@ -55,6 +56,10 @@ class LoraLinear(lora.Linear):
     fan_in_fan_out: bool
 
     def __init__(self, base_layer: Any, adapter_name: str, config: Any, **options: Any) -> None:
+        if isinstance(base_layer, BlockSparseConv):
+            raise InputError(
+                "a block-sparse convolution takes no adapter; exclude it from sparsify"
+            )
         with warnings.catch_warnings():
             warnings.filterwarnings("ignore", "Unsupported layer type")
             super().__init__(base_layer, adapter_name, config=config, **options)
@@ -181,7 +186,8 @@ def update_adapters(model: nn.Module) -> None:
 def _names_of_layers(model: Any) -> set[str]:
     """Those that "all-linear" would stand for if they were dense."""
     head = model.get_output_embeddings() if hasattr(model, "get_output_embeddings") else None
-    others = {head, *matrices_of_experts(model)}
+    convolutions = (each for each in model.modules() if isinstance(each, BlockSparseConv))
+    others = {head, *matrices_of_experts(model), *convolutions}
     return {
         name
         for name, layer in model.named_modules()

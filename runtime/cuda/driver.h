@@ -24,7 +24,7 @@ namespace maskforge::cuda {
   F(cuPointerGetAttributes)                                                                        \
   F(cuStreamBeginCapture) F(cuStreamCreate) F(cuStreamDestroy) F(cuStreamEndCapture)               \
   F(cuStreamSynchronize) F(cuTensorMapEncodeTiled) F(cuThreadExchangeStreamCaptureMode)            \
-  F(cuUserObjectCreate)
+  F(cuTensorMapEncodeIm2col) F(cuUserObjectCreate)
 // clang-format on
 
 struct Driver {

@@ -30,7 +30,8 @@ LoadedKernel::MapRecipe::MapRecipe(const TensorMapArgument& map)
               : map.swizzle_bytes == 32 ? CU_TENSOR_MAP_SWIZZLE_32B
                                         : CU_TENSOR_MAP_SWIZZLE_NONE),
       is_tail(map.is_tail),
-      offset_bytes(map.offset_bytes) {
+      offset_bytes(map.offset_bytes),
+      im2col(map.im2col) {
   for (std::size_t i = 0; i < rank; ++i) {
     box.at(i) = map.box.at(i);
     extents.at(2 * i) = map.sizes[i];
@@ -47,10 +48,23 @@ void LoadedKernel::MapRecipe::encode(CUtensorMap& map, const Call& call) const {
     if (i + 1 < rank) strides[i] = extents[2 * i + 1].in(call);
   }
   std::array<u32, kMaxRank> own_box = box;
-  if (is_tail) own_box[1] = sizes[1] % box[1];
+  if (is_tail) own_box[1] = (im2col ? im2col->windows.in(call) : sizes[1]) % box[1];
   if (own_box[1] == 0) return;
   char* const start =
       static_cast<char*>(const_cast<void*>(call.buffers[buffer])) + offset_bytes.in(call);
+  if (im2col) {
+    const std::array<cuuint32_t, 4> steps{1, im2col->steps[0], im2col->steps[1], 1};
+    check(driver().cuTensorMapEncodeIm2col(
+              &map, type, rank, start, sizes.data(), strides.data(), im2col->lower_corner.data(),
+              im2col->upper_corner.data(), own_box[0], own_box[1], steps.data(),
+              CU_TENSOR_MAP_INTERLEAVE_NONE, swizzle, CU_TENSOR_MAP_L2_PROMOTION_L2_128B,
+              CU_TENSOR_MAP_FLOAT_OOB_FILL_NONE),
+          "cuTensorMapEncodeIm2col");
+    // Drivers up to 13.1 set a bit that is only for tensors of 128 KiB or more.
+    const u64 span = sizes[3] * strides[2] - strides[0] + 2 * sizes[0];
+    if (driver().version <= 13010 && span < (128U << 10)) map.opaque[1] &= ~(u64{1} << 21);
+    return;
+  }
   // Reading whole lines from memory saves up to 4% with narrow boxes; pairs of lines lose.
   check(driver().cuTensorMapEncodeTiled(
             &map, type, rank, start, sizes.data(), strides.data(), own_box.data(), kSteps.data(),

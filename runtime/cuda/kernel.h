@@ -42,6 +42,7 @@ class LoadedKernel {
     Quantity offset_bytes;
     std::array<u32, kMaxRank> box{};
     std::array<Quantity, 2 * kMaxRank> extents;  // each size, and the stride to the next dimension
+    std::optional<Im2col> im2col;
   };
 
   Slot slot_for(const Argument& argument, std::span<const void* const> tables);

@@ -18,9 +18,11 @@ LayerCore::LayerCore(std::shared_ptr<Engine> engine, LayerSpec spec, std::vector
   for (auto& [pass, state] : passes_) {
     const auto tuned = tuned_as(pass);
     Request request{tuned, spec_.batches, {spec_.compact, spec_.layouts}, spec_.name};
-    if (spec_.op == LayerKind::attention) {
+    if (spec_.op == LayerKind::attention || spec_.op == LayerKind::conv) {
       if (request.batches.empty()) request.batches = engine_->tuned_batches(tuned);
-      if (request.batches.empty()) request.batches = {1};
+      if (request.batches.empty())
+        request.batches =
+            spec_.op == LayerKind::conv ? std::vector<i64>{1, 16, 256} : std::vector<i64>{1};
     }
     state.choices = engine_->resolve(request);
     for (const Choice& choice : state.choices) layouts_.insert(choice.kernel.layout());
@@ -54,7 +56,7 @@ void LayerCore::load(PassState& state, const std::shared_ptr<const Operation>& t
       choice.programs = {};
     }
   }
-  if (spec_.op != LayerKind::linear && spec_.op != LayerKind::gated) return;
+  if (!spec_.may_be_live() && spec_.op != LayerKind::gated) return;
   state.min_workspace = 0;
   for (const Kernel& kernel : state.kernels)
     state.min_workspace = std::max(state.min_workspace, kernel.workspace_bytes());

@@ -13,6 +13,14 @@ struct Layer {
   std::vector<maskforge::Weights> weights;
 };
 
+struct Conv {
+  maskforge::ConvLayer layer;
+  maskforge::ImageBatch images;
+  maskforge::Workspace workspace = layer.make_workspace();
+  std::vector<maskforge::Weights> weights = {};
+  std::string family = layer.kernels().front().family;
+};
+
 template <class Action>
 const char* attempt(Action action) {
   static std::string message;
@@ -82,4 +90,38 @@ MASKFORGE_API const char* bridge_run(void* handle, std::int64_t copy, const void
 }
 
 MASKFORGE_API void bridge_close(void* handle) { delete static_cast<Layer*>(handle); }
+
+// A square kernel that keeps the size of square images.
+MASKFORGE_API const char* bridge_open_conv(const char* database, const char* grid_file,
+                                           std::int64_t block, std::int64_t taps,
+                                           std::int64_t batch, std::int64_t side,
+                                           const void* values, std::int64_t copies, void** handle,
+                                           const char** family) {
+  return attempt([&] {
+    const maskforge::Mask mask = load_grid(grid_file, block);
+    maskforge::ConvOptions options{.batches = {batch}};
+    options.kernel_height = options.kernel_width = static_cast<int>(taps);
+    options.padding_height = options.padding_width = static_cast<int>(taps / 2);
+    options.image_height = options.image_width = static_cast<int>(side);
+    auto opened = std::make_unique<Conv>(
+        Conv{open_library(database, false).conv(mask, options), {batch, side, side}});
+    for (std::int64_t i = 0; i < copies; ++i) {
+      opened->weights.push_back(
+          opened->layer.pack({values, maskforge::DType::bf16, {mask.blocks(), block, block}}));
+    }
+    *family = opened->family.c_str();
+    *handle = opened.release();
+  });
+}
+
+MASKFORGE_API const char* bridge_run_conv(void* handle, std::int64_t copy, const void* x, void* y,
+                                          maskforge::Stream stream) {
+  return attempt([&] {
+    const Conv& opened = *static_cast<const Conv*>(handle);
+    opened.layer.run({.images = opened.images, .x = x, .weights = &opened.weights.at(copy), .y = y},
+                     opened.workspace, stream);
+  });
+}
+
+MASKFORGE_API void bridge_close_conv(void* handle) { delete static_cast<Conv*>(handle); }
 }

@@ -19,6 +19,7 @@ import triton
 
 import attention
 import attention_cases
+import conv
 import decoder
 import decoder_cases
 import experts
@@ -45,6 +46,7 @@ SUITES: dict[
     "attention": (attention_cases.cases, attention.run),
     "experts": (experts.cases, experts.run),
     "quantized": (quantized.cases, quantized.run),
+    "conv": (conv.cases, conv.run),
     "gated": (gated.cases, gated.run),
     "decoder": (decoder_cases.cases, decoder.run),
 }

@@ -114,11 +114,11 @@ class Maskforge:
             *((_TEXT * len(files))(*files), _NUMBER(len(files)), _NUMBER(cases[0].block)),
             *((_NUMBER * len(batches))(*batches), _NUMBER(len(batches)), ctypes.byref(seconds)),
         )
-        _check(error)
+        check(error)
         return seconds.value
 
 
-def _check(error: bytes | None) -> None:
+def check(error: bytes | None) -> None:
     if error is not None:
         raise RuntimeError(error.decode())
 
@@ -136,11 +136,11 @@ class Layer:
             *(_NUMBER(case.block), _NUMBER(case.batch), _POINTER(values.data_ptr())),
             *(_NUMBER(p.sets), ctypes.byref(self.handle), ctypes.byref(family)),
         )
-        _check(error)
+        check(error)
         weakref.finalize(self, self.bridge.bridge_close, self.handle)
         self.family = (family.value or b"").decode()
 
     def __call__(self, i: int, chained: bool = False) -> None:
         p, stream = self.problem, torch.cuda.current_stream().cuda_stream
         x, y = p.x[i].data_ptr(), p.y[i].data_ptr()
-        _check(self.bridge.bridge_run(self.handle, i, x, y, p.m, stream, chained))
+        check(self.bridge.bridge_run(self.handle, i, x, y, p.m, stream, chained))

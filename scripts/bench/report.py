@@ -37,6 +37,11 @@ GROUPS_BY_PEER = {
         "128 rows": "^r128/",
     },
     "quantized": {"FP8": "^fp8/", "INT4": "^int4/"},
+    "conv": {
+        f"Blocks of {block}, density {density}": f"/b{block}/d{density}$"
+        for block in (64, 32)
+        for density in (0.25, 0.5)
+    },
     "gated": {"M = 16": "^m16$", "M = 4096": "^m4096$"},
 }
 
@@ -62,6 +67,7 @@ HEADLINES = [
 PEER_NAMES = {
     "compiled": "The dense model, compiled",
     "cublas": "cuBLAS",
+    "cudnn": "cuDNN (dense)",
     "cusparse": "cuSPARSE",
     "dense": "OpenBLAS or oneDNN",
     "eager": "The dense model",
@@ -417,6 +423,8 @@ DERIVED = {"headlines": _headlines, "chained": _chained}
 def update_docs() -> None:
     def fresh(match: re.Match[str]) -> str:
         name = match[1]
+        if name not in DERIVED and not (RESULTS / f"{name}.json").exists():
+            return match[0]
         body = DERIVED[name]() if name in DERIVED else section(name, _load(name))
         return f"<!-- results: {name} -->\n{body}\n<!-- end -->"
 

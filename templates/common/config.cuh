@@ -40,6 +40,24 @@ struct WeightFormat {
   constexpr int code_bits() const { return kind == Quantization::int4 ? 4 : 8; }
 };
 
+// See problem/ops/convolution.h.
+struct WindowAxis {
+  int taps = 1;
+  int stride = 1;
+  int dilation = 1;
+  int padding = 0;
+  int upsampling = 1;
+};
+
+struct ConvWindow {
+  WindowAxis y;
+  WindowAxis x;
+  int channels = 0;
+  int pitch = 0;
+
+  constexpr bool exists() const { return channels > 0; }
+};
+
 // What the config of every linear kernel starts with.
 struct LinearConfig {
   Element element;
@@ -50,6 +68,7 @@ struct LinearConfig {
   WeightFormat format;
   bool has_slots;     // a table says where the values hold each block
   bool w_transposed;  // the values hold W^T
+  ConvWindow window = {};
 };
 
 constexpr int kFp8Group = 128;  // values of a row of X or Y that share a scale

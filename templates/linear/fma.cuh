@@ -75,7 +75,7 @@ class FmaLane {
         w[r] = load_weights(slot, row_in_block_ + min(r, rows_ - 1), k % C.block_cols);
       UNROLL
       for (int t = 0; t < C.thread_tokens; ++t) {
-        const Factors x = load(operands_.x, tokens_[t] * operands_.x_stride + col);
+        const Factors x = load_inputs(tokens_[t], col);
         const Accumulator<C.element> scale = scale_of(block, col, tokens_[t]);
         UNROLL
         for (int i = 0; i < C.vector * kRows; ++i) {
@@ -92,6 +92,19 @@ class FmaLane {
 
   static INLINE Factors load(const void* base, i64 index) {
     return *reinterpret_cast<const Factors*>(static_cast<const Value*>(base) + index);
+  }
+
+  INLINE Factors load_inputs(i64 token, u32 col) const {
+    if constexpr (C.window.exists()) {
+      const Tap tap = tap_of<C.window>(col);
+      const Images& images = operands_.images;
+      const SourcePixel pixel =
+          pixel_under<C.window>(images, corner_of<C.window>(images, token), tap);
+      if (!pixel.exists || tap.channel >= C.window.channels) return {};
+      return load(operands_.x, pixel.index * operands_.x_stride + tap.channel);
+    } else {
+      return load(operands_.x, token * operands_.x_stride + col);
+    }
   }
 
   INLINE Factors load_weights(u32 slot, int row, int col) const {

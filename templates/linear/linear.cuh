@@ -3,6 +3,7 @@
 
 #include "templates/common/epilogue.cuh"
 #include "templates/common/experts.cuh"
+#include "templates/common/window.cuh"
 #include "templates/ptx/grid.cuh"
 
 namespace kernels {
@@ -26,6 +27,7 @@ struct LinearOperands {
   i64 x_scales_stride;
   i64 scales_offset;  // in bytes from `w`, and so is the next
   i64 zero_points_offset;
+  Images images;
 };
 
 template <class T>

@@ -93,10 +93,16 @@ class MmaCta {
       const u32 tile = first(i) + in_item(step, i);
       const u32 inner = tile % kPerBlock * C.tile_cols;
       const u32 col = ahead_[i] * C.block_cols + inner;
-      const Value* const x = static_cast<const Value*>(operands_.x) + token_ * operands_.x_stride;
-      copy_tile<C.tokens, C.tile_cols, C.x_vector, C.threads()>(
-          threadIdx.x, pair_offset(step, i), x + col, operands_.x_stride,
-          tokens_from<C>(operands_, token_), static_cast<int>(operands_.cols - col));
+      if constexpr (C.window.exists()) {
+        gather_tile<C.window, C.tokens, C.tile_cols, C.x_vector, C.threads()>(
+            threadIdx.x, pair_offset(step, i), static_cast<const Value*>(operands_.x),
+            operands_.x_stride, operands_.images, token_, tokens_from<C>(operands_, token_), col);
+      } else {
+        const Value* const x = static_cast<const Value*>(operands_.x) + token_ * operands_.x_stride;
+        copy_tile<C.tokens, C.tile_cols, C.x_vector, C.threads()>(
+            threadIdx.x, pair_offset(step, i), x + col, operands_.x_stride,
+            tokens_from<C>(operands_, token_), static_cast<int>(operands_.cols - col));
+      }
       const u32 row = item_.first_output % C.block_rows;
       const i64 slot = C.has_slots ? slots_ahead_[i] : tile / kPerBlock;
       const i64 start = C.w_transposed ? (slot * C.block_cols + inner) * C.block_rows + row

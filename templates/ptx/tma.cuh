@@ -79,6 +79,30 @@ INLINE void load_box_for_pair(u32 to, const TensorMap* map, int col, int row,
       : "memory");
 }
 
+// In im2col mode, a box has a pixel for each of a run of windows, which goes on from row to row and
+// from image to image. `x`, `y` and `image` are the first window's corner, and the offsets lead
+// from each corner to the tap.
+#define LOAD_PIXELS(form, more)                                                                 \
+  asm volatile(                                                                                 \
+      "cp.async.bulk.tensor.4d.shared::cluster.global.im2col.mbarrier::complete_tx::bytes" form \
+      " [%0], [%1, {%2, %3, %4, %5}], [%6], {%7, %8}" more ";"                                  \
+      :                                                                                         \
+      : "r"(to), "l"(map), "r"(channel), "r"(x), "r"(y), "r"(image), "r"(landed.address()),     \
+        "h"(x_offset), "h"(y_offset), "h"(u16{0b11})                                            \
+      : "memory")
+
+template <bool ForPair>
+INLINE void load_pixels(u32 to, const TensorMap* map, int channel, int x, int y, int image,
+                        u16 x_offset, u16 y_offset, const Barrier& landed) {
+  if constexpr (ForPair) {
+    LOAD_PIXELS(".multicast::cluster", ", %9");
+  } else {
+    LOAD_PIXELS("", "");
+  }
+}
+
+#undef LOAD_PIXELS
+
 INLINE void store_box(const TensorMap* map, int col, int row, u32 from) {
   asm volatile("cp.async.bulk.tensor.2d.global.shared::cta.bulk_group [%0, {%1, %2}], [%3];"
                :

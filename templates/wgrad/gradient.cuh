@@ -2,6 +2,7 @@
 #pragma once
 
 #include "templates/common/experts.cuh"
+#include "templates/common/window.cuh"
 #include "templates/wgrad/outer_config.cuh"
 
 namespace kernels {
@@ -22,6 +23,7 @@ struct GradientOperands {
   const u32* counts;
   const u32* slots;  // of the stored blocks, and then the spare ones
   const void* ends;
+  Images images;
 };
 
 // A split's share of the batch, or of an expert's run of it, in whole steps.

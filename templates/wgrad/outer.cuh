@@ -22,8 +22,8 @@ template <OuterConfig C>
 using OuterPipeline = Pipeline<C.stages, C.barriers_offset()>;
 
 template <OuterConfig C>
-INLINE void load_panels(const OuterTask<C>& task, const OuterMaps& maps, int producer,
-                        OuterPipeline<C>& pipeline) {
+INLINE void load_panels(const OuterTask<C>& task, const OuterMaps& maps, const Images& images,
+                        int producer, OuterPipeline<C>& pipeline) {
   const int position = lane_id() * kOuterProducers + producer;
   const Panel panel = position < C.panels ? task.panel(position) : Panel{Panel::kNone};
   const u32 bytes = __popc(__ballot_sync(kAllLanes, panel.word != Panel::kNone)) * C.panel_bytes();
@@ -34,9 +34,19 @@ INLINE void load_panels(const OuterTask<C>& task, const OuterMaps& maps, int pro
     if (lane_id() == 0) pipeline.full_barrier().arrive_expecting(bytes);
     __syncwarp();
     if (panel.word == Panel::kNone) continue;
-    load_box(shared_address(shared_memory) + pipeline.stage() * C.stage_bytes() +
-                 position * C.panel_bytes(),
-             panel.of_x() ? maps.x_boxes : maps.dy_boxes, panel.index() * C.side,
+    const u32 to = shared_address(shared_memory) + pipeline.stage() * C.stage_bytes() +
+                   position * C.panel_bytes();
+    if constexpr (C.gradient.window.exists()) {
+      if (panel.of_x()) {
+        const Pixel corner =
+            corner_of<C.gradient.window>(images, task.first_token + step * C.tokens);
+        const Tap tap = tap_of<C.gradient.window>(panel.index() * C.side);
+        load_pixels<false>(to, maps.x_boxes, tap.channel, corner.x, corner.y, corner.image, tap.x,
+                           tap.y, pipeline.full_barrier());
+        continue;
+      }
+    }
+    load_box(to, panel.of_x() ? maps.x_boxes : maps.dy_boxes, panel.index() * C.side,
              task.first_token + step * C.tokens, pipeline.full_barrier());
   }
 }
@@ -142,7 +152,7 @@ INLINE void outer(const GradientOperands& operands, const OuterTables& tables,
   if (warp >= kConsumers) {
     if constexpr (C.consumers > 1) give_up_registers<kHelperRegisters>();
     for_each_task<C>(operands, tables, [&](const OuterTask<C>& task) {
-      load_panels(task, maps, warp - kConsumers, pipeline);
+      load_panels(task, maps, operands.images, warp - kConsumers, pipeline);
     });
   } else {
     if constexpr (C.consumers > 1) take_registers<consumer_registers(C.consumers)>();

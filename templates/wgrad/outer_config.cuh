@@ -13,6 +13,7 @@ struct GradientShape {
   int block_cols;
   int splits;
   int experts = 0;
+  ConvWindow window = {};
 
   constexpr i64 block_values() const { return i64{block_rows} * block_cols; }
 };

@@ -31,7 +31,14 @@ INLINE void outer_fma(const GradientOperands& operands, const OuterFmaTables& ta
     return static_cast<int>(patch % C.patches_across()) + j * C.patches_across();
   };
   const i64 first_row = i64{tables.blocks[2 * block]} * kG.block_rows;
-  const i64 first_col = i64{tables.blocks[2 * block + 1]} * kG.block_cols;
+  i64 first_col = i64{tables.blocks[2 * block + 1]} * kG.block_cols;
+  i64 x_cols = operands.cols;
+  Tap tap{};
+  if constexpr (kG.window.exists()) {
+    tap = tap_of<kG.window>(first_col);
+    first_col = tap.channel;
+    x_cols = kG.window.channels;
+  }
 
   // What lies past an edge reads the last element again, and its sum is dropped.
   int rows[C.patch_rows];
@@ -39,7 +46,7 @@ INLINE void outer_fma(const GradientOperands& operands, const OuterFmaTables& ta
   UNROLL
   for (int i = 0; i < C.patch_rows; ++i) rows[i] = min(first_row + row_at(i), operands.rows - 1);
   UNROLL
-  for (int j = 0; j < C.patch_cols; ++j) cols[j] = min(first_col + col_at(j), operands.cols - 1);
+  for (int j = 0; j < C.patch_cols; ++j) cols[j] = min(first_col + col_at(j), x_cols - 1);
 
   const Stored<kE>* x =
       static_cast<const Stored<kE>*>(operands.x) + share.first * operands.x_stride;
@@ -49,6 +56,12 @@ INLINE void outer_fma(const GradientOperands& operands, const OuterFmaTables& ta
   constexpr int kUnroll = C.patch_rows * C.patch_cols <= 16 ? 4 : 1;
 #pragma unroll kUnroll
   for (i64 left = share.steps; left > 0; --left, x += operands.x_stride, dy += operands.dy_stride) {
+    if constexpr (kG.window.exists()) {
+      const Pixel corner = corner_of<kG.window>(operands.images, share.first + share.steps - left);
+      const SourcePixel pixel = pixel_under<kG.window>(operands.images, corner, tap);
+      if (!pixel.exists) continue;
+      x = static_cast<const Stored<kE>*>(operands.x) + pixel.index * operands.x_stride;
+    }
     Accumulator<kE> inputs[C.patch_cols];
     UNROLL
     for (int j = 0; j < C.patch_cols; ++j) inputs[j] = Number<kE>::widen(x[cols[j]]);
@@ -66,7 +79,7 @@ INLINE void outer_fma(const GradientOperands& operands, const OuterFmaTables& ta
     const int row = row_at(i / C.patch_cols);
     const int col = col_at(i % C.patch_cols);
     if (row >= kG.block_rows || col >= kG.block_cols) continue;
-    const bool inside = first_row + row < operands.rows && first_col + col < operands.cols;
+    const bool inside = first_row + row < operands.rows && first_col + col < x_cols;
     const bool has_sum = inside && (kG.experts == 0 || share.steps > 0);
     Accumulator<kE> one[1][1] = {
         {has_sum ? acc[i / C.patch_cols][i % C.patch_cols] : share.empty_sum}};

@@ -61,6 +61,14 @@ class OuterMmaWarp {
       const i64 stride = panel.of_x() ? operands_.x_stride : operands_.dy_stride;
       const i64 col = panel.index() * C.side;
       const u16* const from = static_cast<const u16*>(panel.of_x() ? operands_.x : operands_.dy);
+      if constexpr (C.gradient.window.exists()) {
+        if (panel.of_x()) {
+          gather_tile<C.gradient.window, C.tokens, C.side, C.vector, kWarpSize>(
+              lane_id(), step % C.stages * C.stage_bytes() + position * C.panel_bytes(), from,
+              stride, operands_.images, token, tokens, col);
+          continue;
+        }
+      }
       copy_tile<C.tokens, C.side, C.vector, kWarpSize>(
           lane_id(), step % C.stages * C.stage_bytes() + position * C.panel_bytes(),
           from + token * stride + col, stride, tokens,

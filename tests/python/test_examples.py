@@ -31,6 +31,22 @@ def test_gpt2():
         assert torch.equal(got, wanted)
 
 
+def test_resnet18(tmp_path):
+    example = run("resnet18")
+    model, report, images = example["model"], example["report"], example["images"]
+    assert len(report.converted) == len(report.folded) == 19
+    pytest.importorskip("transformers", "5.17")
+    model.save_pretrained(tmp_path)
+    loaded = type(model).from_pretrained(tmp_path).to(images.device)
+    mft.densify(loaded)
+    torch.testing.assert_close(loaded(images).logits, model(images).logits, rtol=1e-4, atol=1e-4)
+
+
+def test_image_generation():
+    example = run("image_generation")
+    assert example["share"] > 0.6 and example["kinds"] >= 10
+
+
 def test_lstm():
     example = run("small_world_lstm")
     assert example["accuracy"] > 0.95

@@ -357,7 +357,7 @@ TEST_CASE_METHOD(Site, "the service's commands refuse bad input, and change noth
       {tune({scratch.write("cut.jsonl", read_text(misses).substr(0, 90))}), "cut short"},
       {altered("10100404", "10100804"), "line 1"},
       {altered("10100404", "1010040g"), "hexadecimal"},
-      {altered("linear", "conv"), "no operation 'conv'"},
+      {altered("linear", "pool"), "no operation 'pool'"},
       {altered("\"batch\":1", "\"batch\":0"), "batch"},
       {{"serve", "--poll", "0", "--db", database}, "--poll takes"},
       {db({"merge", scratch / "good.db", scratch / "absent.db"}), "no such file"},

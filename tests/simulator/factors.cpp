@@ -8,6 +8,7 @@ namespace maskforge::test {
 
 Factors::Factors(const SimulatedKernel& kernel)
     : kernel_(kernel),
+      window_(kernel, "window"),
       w_(static_cast<const std::uint8_t*>(kernel.pointer("w"))),
       block_{kernel.field("block_rows"), kernel.field("block_cols")},
       has_slots_(kernel.flag("has_slots")),
@@ -30,6 +31,10 @@ double Factors::dot(i64 token, const Terms& terms) const {
   const auto* const x = static_cast<const std::uint8_t*>(kernel_.pointer("x"));
   const i64 first = token * kernel_.number("x_stride");
   double sum = 0;
+  if (window_.exists()) {
+    for (const auto& [col, w] : terms) sum += w * window_.gather(token, col);
+    return sum;
+  }
   if (kind_ != Quantization::fp8) {
     for (const auto& [col, w] : terms) sum += w * load_element(kernel_.dtype(), x, first + col);
     return sum;

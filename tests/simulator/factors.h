@@ -1,7 +1,7 @@
 // X and W as the kernels read them that address global memory themselves.
 #pragma once
 
-#include "simulator/kernel.h"
+#include "simulator/window.h"
 
 namespace maskforge::test {
 
@@ -21,6 +21,7 @@ class Factors {
   double dequantized(i64 block, i64 row, i64 col) const;
 
   const SimulatedKernel& kernel_;
+  SimulatedWindow window_;
   const std::uint8_t* w_;
   Shape block_;
   bool has_slots_;

@@ -47,7 +47,7 @@ void* SimulatedKernel::element(const TensorMapArgument& map,
   for (std::size_t i = 0; i < place.size(); ++i) {
     const i64 stride = i == 0 ? map.element_bytes : map.stride_bytes.at(i - 1).in(call_);
     expect(i == 0 || stride % 16 == 0, "TMA's strides");
-    if (place.begin()[i] >= map.sizes[i].in(call_)) return nullptr;
+    if (place.begin()[i] < 0 || place.begin()[i] >= map.sizes[i].in(call_)) return nullptr;
     offset += place.begin()[i] * stride;
   }
   return address + offset;

@@ -53,6 +53,7 @@ class SimulatedKernel {
   // In any number of dimensions, the innermost first.
   double load(const std::string& name, std::initializer_list<i64> place) const;
   Shape box(const std::string& name) const;
+  const TensorMapArgument& map(const std::string& name) const { return *maps_.at(name); }
 
   // kernels::visit_output. The functions are called only for the parts that are present.
   template <class Accumulator, class Bias, class Residual>

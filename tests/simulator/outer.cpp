@@ -1,7 +1,7 @@
 // Runs the tables of the weight gradient's kernels.
 
 #include "base/dtype.h"
-#include "simulator/kernel.h"
+#include "simulator/window.h"
 #include "templates/wgrad/outer_config.cuh"
 
 namespace maskforge::test {
@@ -44,7 +44,9 @@ class Gradient {
     const bool inside = col < kernel_.number(of_x ? "cols" : "rows");
     std::vector<double> values;
     for (i64 token = token_at(split); token < token_at(split + 1); ++token)
-      values.push_back(inside ? kernel_.load(name, token * stride + col) : 0);
+      values.push_back(!inside                    ? 0
+                       : of_x && window_.exists() ? window_.gather(token, col)
+                                                  : kernel_.load(name, token * stride + col));
     return values;
   }
 
@@ -79,6 +81,7 @@ class Gradient {
   }
 
   const SimulatedKernel& kernel_;
+  SimulatedWindow window_{kernel_, "gradient.window"};
   DType result_;
   std::vector<Range> runs_;
   double empty_sum_;
@@ -128,7 +131,8 @@ void interpret_outer(const SimulatedKernel& kernel) {
   kernels::OuterConfig c{};
   READ_FIELDS(kernel, c.side, c.panels, c.consumers, c.pairs);
   expect(kernel.number("rows") % kernel.field("vector") == 0 &&
-             kernel.number("cols") % kernel.field("vector") == 0,
+             kernel.number("cols") % kernel.field("vector") == 0 &&
+             kernel.field("gradient.window.channels") % kernel.field("vector") == 0,
          "no vector crosses the end of a row");
   const std::span words = kernel.table("jobs");
   const i64 jobs = kernel.table("counts").at(kernels::kJobs);

@@ -4,7 +4,7 @@
 #include <set>
 
 #include "base/dtype.h"
-#include "simulator/kernel.h"
+#include "simulator/window.h"
 #include "templates/linear/panel_config.cuh"
 
 namespace maskforge::test {
@@ -138,6 +138,10 @@ class Interpreter {
     }
     if (!is_panel) return tile(copy.index());
     expect(kernel_.box("x_boxes") == Shape{c_.tokens, c_.panel_cols}, "a box is a panel");
+    if (window_.exists()) {
+      return window_.load_box("x_boxes", cta.token, std::min<i64>(c_.tokens, batch_ - cta.token),
+                              i64{copy.index()} * c_.panel_cols);
+    }
     Box box(std::size_t{1} * c_.tokens * c_.panel_cols);
     for (i64 i = 0; i < std::ssize(box); ++i) {
       box[i] = kernel_.load("x_boxes", cta.token + i / c_.panel_cols,
@@ -240,6 +244,7 @@ class Interpreter {
 
   const SimulatedKernel& kernel_;
   const PanelConfig c_;
+  const SimulatedWindow window_{kernel_, "window"};
   const i64 batch_ = kernel_.number("batch");
   std::set<std::pair<i64, u32>> written_;
 };

@@ -119,8 +119,10 @@ void interpret_tiles(const SimulatedKernel& kernel, i64 tile_cols) {
 }  // namespace
 
 void interpret_mma(const SimulatedKernel& kernel) {
-  expect(kernel.number("cols") % kernel.field("x_vector") == 0,
-         "no vector crosses the end of a row");
+  expect(
+      std::gcd(kernel.number("cols"), kernel.field("window.channels")) % kernel.field("x_vector") ==
+          0,
+      "no vector crosses the end of a row");
   interpret_tiles(kernel, kernel.field("tile_cols"));
 }
 
@@ -199,7 +201,8 @@ void interpret_fma(const SimulatedKernel& kernel) {
   kernels::FmaConfig c{};
   READ_FIELDS(kernel, c.block_rows, c.block_cols, c.strip_rows, c.thread_tokens, c.lanes, c.vector,
               c.warps);
-  expect(c.block_cols % c.vector == 0 && kernel.number("cols") % c.vector == 0,
+  expect(c.block_cols % c.vector == 0 && kernel.number("cols") % c.vector == 0 &&
+             kernel.field("window.channels") % c.vector == 0,
          "no vector crosses the end of a block");
   const std::vector<u32>& row_start = kernel.table("row_start");
   const Factors factors(kernel);

@@ -330,7 +330,8 @@ class DotFamily final : public CpuLinearFamily {
   std::string name() const override { return "dot"; }
 
   void offer(const LinearProblem& problem, SearchSpace space, Candidates& found) const override {
-    if (!suits_cpu(problem.layout) || problem.run_tokens() > kLargestBatch) return;
+    if (!suits_cpu(problem.layout) || problem.window() || problem.run_tokens() > kLargestBatch)
+      return;
     const Shape block = problem.mask.block();
     const int registers = cpu_architecture(problem.target.arch).vector_registers;
     const int rows_in_vector = Lanes(problem, 16).rows;

@@ -21,6 +21,7 @@ class CpuLinearFamily : public LinearFamily {
             .transposed = true,
             .gated = true,
             .experts = true,
+            .window = true,
             .fp8_output = true};
   }
   Plan with_companions(Plan product, const LinearProblem& problem) const final;  // in fused.cpp

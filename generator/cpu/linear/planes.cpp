@@ -58,7 +58,7 @@ class PlanesFamily final : public Family {
   Candidates candidates(const Problem& problem, const Target& target) const override {
     const auto* const operation = dynamic_cast<const WeightGradient*>(problem.operation.get());
     if (operation == nullptr) return {};
-    const i64 batch = ceil_div(problem.batch, operation->options().parts());
+    const i64 batch = ceil_div(operation->tokens(problem.batch), operation->options().parts());
     const Mask& mask = operation->mask();
     const CpuArchitecture& architecture = cpu_architecture(target.arch);
     const Elements elements(operation->options().dtype, architecture);

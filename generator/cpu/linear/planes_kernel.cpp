@@ -4,6 +4,7 @@
 #include "generator/cpu/ir/shuffles.h"
 #include "generator/cpu/linear/runs.h"
 #include "generator/cpu/linear/strips.h"
+#include "generator/cpu/linear/window.h"
 #include "generator/cpu/threads.h"
 
 namespace maskforge::cpu {
@@ -33,7 +34,8 @@ class PlanesKernel {
       return module_.add_scratch(round_up(cols, lanes_) / planes_.width * pitch_ * size);
     };
     x_ = {WeightGradient::kX, WeightGradient::kXStride, mask_.shape().cols,
-          add_planes(mask_.shape().cols)};
+          add_planes(mask_.shape().cols + (operation.window() ? lanes_ : 0))};
+    if (operation.window()) window_.emplace(*operation.window(), inputs_, module_);
     dy_ = {WeightGradient::kDy, WeightGradient::kDyStride, mask_.shape().rows,
            add_planes(band_ * mask_.block().rows + lanes_)};
     // They come last, so that the source does not depend on the capacity.
@@ -47,6 +49,7 @@ class PlanesKernel {
     add_tables();
     const std::vector<std::string> chunk{"token", "tokens", "begin", "end"};
     define_for_runs(module_, experts(), "pack_x", chunk, [&](Routine& f, const Values& in) {
+      if (window_) return pack_windows(f, in[0], in[1], in[2]);
       pack(f, x_, in, [&](const Value& index) {
         const Value square = f.table("squares")[index];
         return std::pair{square, square};
@@ -113,10 +116,12 @@ class PlanesKernel {
         append("first_rows", std::ranges::upper_bound(starts, begin) - starts.begin() - 1);
         append("end_rows", std::ranges::lower_bound(starts, end) - starts.begin());
         append("square_starts", std::ssize(tables["squares"]));
-        for (const i64 square :
-             used_squares(part, part.columns().subspan(begin, end - begin), lanes_)) {
-          append("squares", square);
+        const auto columns = part.columns().subspan(begin, end - begin);
+        if (window_) {
+          window_->add_group(part, columns, {0, part.shape().cols});
+          continue;
         }
+        for (const i64 square : used_squares(part, columns, lanes_)) append("squares", square);
       }
       before += part.blocks();
     }
@@ -126,6 +131,7 @@ class PlanesKernel {
     tables["slots"].assign(operation_.slots().all().begin(), operation_.slots().all().end());
     tables["slots"].resize(operation_.capacity() + kMaxPlanes);
     for (const auto& [name, entries] : tables) module_.add_table(name, entries, UINT32_MAX);
+    if (window_) window_->add_tables(module_);
   }
 
   void run_task(Routine& f, const Run& run, const Value& task) const {
@@ -142,7 +148,7 @@ class PlanesKernel {
       const Value tokens = (min(last - token, chunk_) + iteration - 1) / iteration * iteration;
       const Value done = token - run.begin;
       const Value adds = outputs_.is_short() ? done : done | accumulates;
-      run.call(f, "pack_x", {token, tokens, squares.first, squares.second}, last);
+      run.call(f, "pack_x", {token, tokens, window_ ? task : squares.first, squares.second}, last);
       const Value end_row = f.table("end_rows")[task];
       f.loop(f.table("first_rows")[task], end_row, band_, [&](const Value& band) {
         run_band(f, band, min(band + band_, end_row), blocks, {run, token, tokens, adds});
@@ -210,24 +216,46 @@ class PlanesKernel {
         const std::pair square = locate(index);
         const Value col = square.first * lanes_;
         const Pointer to = planes + square.second * (planes_.depth * pitch_);
-        const auto copy = [&](int count) {
-          for (int first = 0; first < lanes_; first += planes_.depth) {
-            Values loaded;
-            for (int i = first; i < first + planes_.depth; ++i) {
-              loaded.push_back(select(present[i], inputs_.load(rows[i] + col, count, lanes_), 0));
-            }
-            i64 plane = 0;
-            for (const Value& vector : interleave(std::move(loaded))) {
-              (to + (plane++ * pitch_ + first * planes_.width)).store(vector);
-            }
-          }
-        };
+        const auto copy = [&](int count) { copy_square(rows, present, col, count, to); };
         const auto rest = static_cast<int>(operand.cols % lanes_);
         f.when(
             rest == 0 ? 1 : less(col, operand.cols - rest), [&] { copy(lanes_); },
             [&] { copy(rest); });
       });
     });
+  }
+
+  void pack_windows(Routine& f, const Value& first, const Value& tokens, const Value& task) const {
+    const Value last = f.scalar(WeightGradient::kBatch);
+    f.loop(0, tokens, lanes_, [&](const Value& offset) {
+      Values own;
+      Values present;
+      for (int i = 0; i < lanes_; ++i) {
+        const Value token = first + offset + i;
+        own.push_back(min(token, last - 1));
+        present.push_back(first_lanes((last - token) * lanes_, {inputs_.accumulator(), lanes_}));
+      }
+      const Pointer planes = f.scratch(x_.planes, inputs_.accumulator()) + offset * planes_.width;
+      window_.value().for_each(
+          f, task, own, [&](const Value& col, const std::vector<Pointer>& rows, int count) {
+            copy_square(rows, present, 0, count, planes + col / planes_.width * pitch_);
+          });
+    });
+  }
+
+  // `count` columns of each row, from `col` on.
+  void copy_square(std::span<const Pointer> rows, const Values& present, const Value& col,
+                   int count, const Pointer& to) const {
+    for (int first = 0; first < lanes_; first += planes_.depth) {
+      Values loaded;
+      for (int i = first; i < first + planes_.depth; ++i) {
+        loaded.push_back(select(present[i], inputs_.load(rows[i] + col, count, lanes_), 0));
+      }
+      i64 plane = 0;
+      for (const Value& vector : interleave(std::move(loaded))) {
+        (to + (plane++ * pitch_ + first * planes_.width)).store(vector);
+      }
+    }
   }
 
   // The spare slots count as blocks that follow the stored ones.
@@ -386,6 +414,7 @@ class PlanesKernel {
   const i64 pitch_;  // of the planes, in accumulators
   const i64 band_;   // block rows
   Module module_;
+  std::optional<WindowSquares> window_;
   Operand x_;
   Operand dy_;
   i64 acc_ = 0;  // in scratch memory, for a gradient that is narrower than they are

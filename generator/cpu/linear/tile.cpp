@@ -67,6 +67,9 @@ std::set<int> slab_widths(const LinearProblem& problem, int vectors) {
   const i64 subblocks = Strips(problem, 1).subblocks();
   std::set<int> widths{0};
   if (problem.options().fp8_output) return widths;  // its groups' strips overlap
+  // A tap's squares must not straddle slabs.
+  if (problem.window() && problem.window()->pitch % elements_of(problem).lanes() != 0)
+    return widths;
   for (const int part : {2, 4, 32}) {
     const i64 slabs = ceil_div(panel_bytes * part, problem.target.shared_bytes);
     if (slabs > 1 && 2 * slabs * problem.mask.grid().rows <= subblocks) {

@@ -5,6 +5,7 @@
 #include "generator/cpu/ir/shuffles.h"
 #include "generator/cpu/linear/linear_parts.h"
 #include "generator/cpu/linear/quantized.h"
+#include "generator/cpu/linear/window.h"
 
 namespace maskforge::cpu {
 namespace {
@@ -39,6 +40,7 @@ class TileKernel {
     if (widens()) {
       widened_ = module_.add_scratch(config.number("rows") * strips_.slab_cols() * size);
     }
+    if (problem.window()) window_.emplace(*problem.window(), elements_, module_);
   }
 
   Plan plan() && {
@@ -136,6 +138,11 @@ class TileKernel {
   // X is transposed in squares of a vector's length. These are the whole ones that any block needs.
   void add_square_tables() {
     const Mask& mask = problem_.mask;
+    if (window_) {
+      for (i64 col = 0; col < strips_.padded_cols(); col += strips_.slab_cols())
+        window_->add_group(mask, mask.columns(), {col, col + strips_.slab_cols()});
+      return window_->add_tables(module_);
+    }
     std::vector<u32> squares;
     std::vector<u32> starts;  // of each slab
     for (const i64 square : used_squares(mask, mask.columns(), lanes_)) {
@@ -148,8 +155,25 @@ class TileKernel {
     module_.add_table("square_starts", starts, UINT32_MAX);
   }
 
+  void pack_windows(Routine& f, const Value& token, const Value& vectors, const Value& slab) const {
+    const Value first = strips_.slabs() > 1 ? slab * strips_.slab_cols() : 0;
+    const Value last_token = f.scalar(Linear::kBatch) - 1;
+    f.loop(0, vectors, 1, [&](const Value& vector) {
+      Values own;
+      for (int lane = 0; lane < lanes_; ++lane)
+        own.push_back(min(token + vector * lanes_ + lane, last_token));
+      const Pointer plane = f.scratch(panel_, elements_.accumulator()) + vector * vector_pitch_;
+      window_.value().for_each(f, slab, own,
+                               [&](const Value& col, const std::vector<Pointer>& rows, int count) {
+                                 store_rows(load_square(rows, 0, count),
+                                            plane + (col - first) * column_pitch_, column_pitch_);
+                               });
+    });
+  }
+
   // Lanes past the batch repeat its last token, and columns past the matrix are zero.
   void pack(Routine& f, const Value& token, const Value& vectors, const Value& slab) const {
+    if (window_) return pack_windows(f, token, vectors, slab);
     const i64 cols = problem_.mask.shape().cols;
     const i64 whole = cols / lanes_ * lanes_;
     const Value first = strips_.slabs() > 1 ? slab * strips_.slab_cols() : 0;
@@ -371,6 +395,7 @@ class TileKernel {
   const int vectors_;  // of the widest panel
   const Strips strips_;
   Module module_;
+  std::optional<WindowSquares> window_;
   // Offsets in scratch memory.
   i64 panel_ = 0;
   i64 acc_ = 0;

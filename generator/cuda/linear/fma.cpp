@@ -77,12 +77,13 @@ class FmaFamily final : public LinearFamily {
             .live = true,
             .transposed = true,
             .gated = true,
-            .experts = true};
+            .experts = true,
+            .window = true};
   }
 
   void offer(const LinearProblem& problem, SearchSpace space, Candidates& found) const override {
     const Shape block = problem.mask.block();
-    const int widest = problem.vector_size(std::gcd(block.cols, problem.mask.shape().cols));
+    const int widest = problem.vector_size(std::gcd(block.cols, problem.operation.x_cols()));
     i64 longest_row = 0;
     for (i64 row = 0; row < problem.mask.grid().rows; ++row)
       longest_row = std::max(longest_row, std::ssize(problem.mask.columns(row)));

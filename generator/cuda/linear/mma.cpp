@@ -18,7 +18,7 @@ int tile_cols(const LinearProblem& problem) {
 
 MmaConfig kernel_config(const LinearProblem& problem, const Config& config) {
   MmaConfig c{split_k_config(problem, config, config.number("tile_rows"))};
-  c.x_vector = problem.vector_size(problem.mask.shape().cols);
+  c.x_vector = problem.vector_size(problem.operation.x_cols());
   if (config.number("aligned") == 0) c.x_vector = c.y_vector = 1;
   c.tile_cols = tile_cols(problem);
   c.slices = config.number("slices");
@@ -67,7 +67,8 @@ class MmaFamily final : public LinearFamily {
             .live = true,
             .transposed = true,
             .gated = true,
-            .experts = true};
+            .experts = true,
+            .window = true};
   }
 
   void offer(const LinearProblem& problem, SearchSpace base, Candidates& found) const override {

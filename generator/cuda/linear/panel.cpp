@@ -5,6 +5,7 @@
 #include "generator/cuda/linear/panel/schedule.h"
 #include "generator/cuda/linear/panel/space.h"
 #include "generator/cuda/tensor_maps.h"
+#include "generator/cuda/window.h"
 #include "problem/weights/quantized.h"
 
 namespace maskforge {
@@ -85,6 +86,7 @@ void add_operands(KernelBuilder& kernel, const LinearProblem& problem, const Pan
   }
   kernel.tensor_map("y", by_token(Linear::kY, Linear::kYStride, shape.rows, c.output_box_cols()));
   kernel.scalar("batch", Linear::kBatch);
+  add_images(kernel, c.window);
   if (c.fp8) add_scales(kernel, problem, c);
   require_alignment(kernel, problem, 16 / c.value_bytes(), 8);
 }
@@ -95,8 +97,18 @@ i64 round_token_tiles(const LinearProblem& problem, const PanelChoice& choice, i
   // A power of two, as the batch is, so that the last round is a whole one.
   const auto enough = static_cast<i64>(std::bit_ceil<u64>(
       std::max(ceil_div(kMinJobsPerWorker * workers, jobs), kEntriesPerCta * workers / steps / 2)));
-  return std::min(
-      {ceil_div(problem.batch, choice.kernel.cluster_tokens()), enough, kMaxTokenTiles});
+  const i64 all = ceil_div(problem.batch, choice.kernel.cluster_tokens());
+  const i64 longest = std::min({all, enough, kMaxTokenTiles});
+  if (!problem.window() || longest == all) return longest;
+  // Images have any number of pixels, so the round that counts is the one with the fullest waves.
+  const auto waves = [&](i64 tiles) {
+    return all / tiles * ceil_div(tiles * jobs, workers) + ceil_div(all % tiles * jobs, workers);
+  };
+  i64 best = longest;
+  for (i64 tiles = longest - 1; 2 * tiles >= longest && tiles > 0; --tiles) {
+    if (waves(tiles) < waves(best)) best = tiles;
+  }
+  return best;
 }
 
 ScheduleTables deal_entries(const LinearProblem& problem, const PanelChoice& choice,
@@ -179,6 +191,7 @@ class PanelFamily final : public LinearFamily {
             .live = true,
             .transposed = true,
             .gated = true,
+            .window = true,
             .fp8_output = true};
   }
 

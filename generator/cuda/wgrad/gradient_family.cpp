@@ -4,6 +4,7 @@
 
 #include "base/dtype.h"
 #include "generator/cuda/rates.h"
+#include "generator/cuda/window.h"
 
 namespace maskforge {
 namespace {
@@ -20,11 +21,17 @@ std::vector<int> split_counts(const GradientProblem& problem) {
   constexpr i64 kMinTokens = 128;
   constexpr i64 kMaxBytes = i64{64} << 20;
   std::vector<int> counts{1};
-  for (const int count : {2, 3, 4, 6, 8, 16, 32}) {
+  for (const int count : {2, 3, 4, 6, 8, 16, 32, 64, 128}) {
+    // Only a convolution has so many tokens for so few weights.
+    if (count > 32 && !problem.operation.window()) break;
     if (problem.run_tokens() >= count * kMinTokens && shares_bytes(problem, count) <= kMaxBytes)
       counts.push_back(count);
   }
   return counts;
+}
+
+GradientProblem problem_of(const WeightGradient& operation, i64 point, const Target& target) {
+  return {operation, operation.mask(), operation.tokens(point), target, operation.bytes(point)};
 }
 
 Plan with_sum(Plan plan, const GradientProblem& problem, const kernels::GradientShape& shape) {
@@ -49,19 +56,23 @@ bool GradientProblem::has_tiles_of(int side) const {
 }
 
 int GradientProblem::vector_size() const {
-  const i64 common = std::gcd(operation.shape().rows, operation.shape().cols);
+  const i64 common = std::gcd(operation.shape().rows, operation.x_cols());
   return static_cast<int>(std::gcd(common, 16 / size_of(options().dtype)));
 }
 
 kernels::GradientShape GradientProblem::shape(const Config& config) const {
-  return {operation.gradient_dtype(), static_cast<int>(mask.block().rows),
-          static_cast<int>(mask.block().cols), config.number("splits"), experts()};
+  return {operation.gradient_dtype(),
+          static_cast<int>(mask.block().rows),
+          static_cast<int>(mask.block().cols),
+          config.number("splits"),
+          experts(),
+          kernel_window(operation.window())};
 }
 
 Candidates GradientFamily::candidates(const Problem& problem, const Target& target) const {
   const auto* const operation = dynamic_cast<const WeightGradient*>(problem.operation.get());
   if (operation == nullptr || (operation->options().experts > 0 && !takes_experts())) return {};
-  const GradientProblem own{*operation, operation->mask(), problem.batch, target};
+  const GradientProblem own = problem_of(*operation, problem.batch, target);
   SearchSpace space({name(), Layout::bsr, {}});
   space.vary("splits", split_counts(own));
   Candidates found;
@@ -72,14 +83,14 @@ Candidates GradientFamily::candidates(const Problem& problem, const Target& targ
 Plan GradientFamily::plan(const Problem& problem, const Target& target, const Config& config,
                           Binding /*binding*/) const {
   const auto& operation = dynamic_cast<const WeightGradient&>(*problem.operation);
-  const GradientProblem own{operation, operation.mask(), problem.batch, target};
+  const GradientProblem own = problem_of(operation, problem.batch, target);
   const kernels::GradientShape shape = own.shape(config);
   return shape.splits == 1 ? build(own, config) : with_sum(build(own, config), own, shape);
 }
 
 Candidate estimated(const GradientProblem& problem, const Config& config, Limits limits) {
   const int splits = config.number("splits");
-  limits.memory_us = problem.operation.bytes(problem.batch) / rates::kMemoryBytesPerUs;
+  limits.memory_us = problem.bytes / rates::kMemoryBytesPerUs;
   const double sum_us = rates::kLaunchUs + 2 * static_cast<double>(shares_bytes(problem, splits)) /
                                                rates::kMemoryBytesPerUs;
   const double busy_us =
@@ -100,6 +111,7 @@ void start_gradient(KernelBuilder& kernel, std::string type, const GradientProbl
   kernel.field("gradient.block_cols", shape.block_cols);
   kernel.field("gradient.splits", shape.splits);
   kernel.field("gradient.experts", shape.experts);
+  add_window(kernel, "gradient.window", shape.window);
   kernel.input("x", WeightGradient::kX);
   kernel.scalar("x_stride", WeightGradient::kXStride);
   kernel.input("dy", WeightGradient::kDy);
@@ -115,6 +127,7 @@ void start_gradient(KernelBuilder& kernel, std::string type, const GradientProbl
   const std::span<const i32> slots = problem.operation.slots().all();
   kernel.table("slots", {slots.begin(), slots.end()});
   if (shape.experts > 0) kernel.input("ends", WeightGradient::kEnds);
+  add_images(kernel, shape.window);
   kernel.next_struct();
 }
 

@@ -11,8 +11,9 @@ namespace maskforge {
 struct GradientProblem {
   const WeightGradient& operation;
   const Mask& mask;
-  i64 batch;
+  i64 batch;  // tokens
   const Target& target;
+  double bytes;  // that it must move
 
   const LinearParameters& options() const { return operation.options(); }
   int processors() const { return usable_processors(target, options().sm_limit); }

@@ -3,6 +3,7 @@
 #include "generator/cuda/rates.h"
 #include "generator/cuda/tensor_maps.h"
 #include "generator/cuda/wgrad/outer/jobs.h"
+#include "generator/cuda/window.h"
 
 namespace maskforge {
 namespace {
@@ -31,8 +32,9 @@ class OuterFamily final : public GradientFamily {
   std::string name() const override { return "outer"; }
 
   void offer(const GradientProblem& problem, SearchSpace space, Candidates& found) const override {
+    const std::optional<ConvWindow>& window = problem.operation.window();
     if (!problem.target.has(Feature::wgmma) || !problem.has_tiles_of(32) ||
-        problem.vector_size() != 8) {
+        problem.vector_size() != 8 || (window && !suits_im2col(*window))) {
       return;
     }
     const bool wide = problem.has_tiles_of(64);
@@ -54,8 +56,11 @@ class OuterFamily final : public GradientFamily {
     const auto [rows, cols] = problem.mask.shape();
     KernelBuilder kernel(config, Binding::live);
     KernelBuilder::Geometry geometry = add_jobs(kernel, problem, c, costs_of(c));
-    kernel.tensor_map("x_boxes", token_map(kernel, WeightGradient::kX, WeightGradient::kXStride,
-                                           cols, {c.tokens, c.side}));
+    const std::optional<ConvWindow>& window = problem.operation.window();
+    kernel.tensor_map("x_boxes",
+                      window ? im2col_map(kernel, *window, {c.tokens, c.side})
+                             : token_map(kernel, WeightGradient::kX, WeightGradient::kXStride, cols,
+                                         {c.tokens, c.side}));
     kernel.tensor_map("dy_boxes", token_map(kernel, WeightGradient::kDy, WeightGradient::kDyStride,
                                             rows, {c.tokens, c.side}));
     kernel.require({.of_buffer = false, .slot = WeightGradient::kBatch, .least = 1});

@@ -9,6 +9,7 @@ from ._attention import attention, paged_attention
 from ._attention_mask import AttentionMask
 from ._block_lists import BlockLists
 from ._calibration._distill import Distillation, distill
+from ._convolution._layer import BlockSparseConv1d, BlockSparseConv2d
 from ._experts import GroupedLinear
 from ._fused._fuse import FusionReport, fuse, unfuse
 from ._gated import GatedLinear
@@ -27,6 +28,8 @@ from ._quantized import QuantizedLinear, dequantize_activations, quantize_activa
 __all__ = [
     "AttentionMask",
     "BlockLists",
+    "BlockSparseConv1d",
+    "BlockSparseConv2d",
     "BlockSparseLinear",
     "FusionReport",
     "Distillation",

@@ -4,7 +4,7 @@ from torch import Tensor
 
 from .._layers import Layer, Request
 from .._native import ALIGNMENT, Values
-from ._operands import DTYPES, _readable, aligned_bytes
+from ._operands import DTYPES, _readable, aligned_bytes, operands_for
 from ._tracking import _graphs
 from ._tracking._slots import Slots
 from ._tracking._writes import address, is_watchable, stamp
@@ -21,7 +21,7 @@ class Frozen(Layer):
     """
 
     def __init__(self, request: Request, weight: Tensor, slots: Slots) -> None:
-        super().__init__(request, _OPERANDS)
+        super().__init__(request, operands_for(request, _OPERANDS))
         self._source, self._slots = weight.detach(), slots
         self.is_copy = not (
             all(kernel.layout == "bsr" for kernel in self.kernels)

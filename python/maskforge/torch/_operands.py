@@ -143,6 +143,11 @@ def request_for(
     return Request(masks, str(device), DTYPES[dtype], **settings)
 
 
+def operands_for(request: Request, names: str) -> str:
+    """Those of a convolution end with the size of its input."""
+    return f"{names} height width" if request.settings.get("op") == "conv" else names
+
+
 def _describe(tensor: Tensor) -> str:
     return f"{tuple(tensor.shape)} of {tensor.dtype} on {tensor.device}"
 

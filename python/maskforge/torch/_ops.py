@@ -84,23 +84,30 @@ class Products:
     Args:
         layer: The schema of the arguments that stand for the layer. It starts with `stored`.
         forward, input_gradient, weight_gradient: Compute them.
+        fakes: Give the shapes of the first two.
     """
 
     def __init__(
-        self, name: str, layer: str, forward: Any, input_gradient: Any, weight_gradient: Any
+        self,
+        name: str,
+        layer: str,
+        forward: Any,
+        input_gradient: Any,
+        weight_gradient: Any,
+        fakes: tuple[Any, Any] = (fake_product, fake_product),
     ) -> None:
         self._settings = layer.count(",")
         self._y = define(
             f"{name}(Tensor x, Tensor? weight, Tensor? bias, {layer}, int rows) -> Tensor",
             forward,
-            fake_product,
+            fakes[0],
             self._y_backward,
             self._save_y,
         )
         self._dx = define(
             f"{name}_input_gradient(Tensor dy, Tensor? weight, {layer}, int cols) -> Tensor",
             input_gradient,
-            fake_product,
+            fakes[1],
             self._dx_backward,
         )
         self._dw = define(

@@ -1,5 +1,6 @@
 """A layer's mask with its kernels, and the three products on tensors."""
 
+import functools
 import weakref
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
@@ -25,6 +26,7 @@ from ._operands import (
     empty,
     gradient_dtype,
     matcher,
+    operands_for,
     product_layout,
     request_for,
 )
@@ -61,9 +63,8 @@ class LivePass(Layer):
         self, slots: Slots, product: str, device: torch.device, dtype: torch.dtype, **more: Any
     ) -> None:
         more |= {"product": product, "live": True, "capacity": slots.capacity}
-        super().__init__(
-            request_for([slots.mask], device, dtype, **more), PRODUCT_OPERANDS[product]
-        )
+        request = request_for([slots.mask], device, dtype, **more)
+        super().__init__(request, operands_for(request, PRODUCT_OPERANDS[product]))
         self._slots = slots if slots.is_bsr else None
         self.follow(slots)
 
@@ -94,7 +95,8 @@ class Sparsity(Holder):
         home: The weight of frozen layers.
         thaw: What `unfreeze` restores.
         saved: The slots at the last load or checkpoint, which an optimiser's loaded state has too.
-        observer: Sees each x with its dy.
+        observer: Sees each x with its dy, and a convolution's window.
+        forms: The settings of a convolution's kernels, for each size of input that it has met.
     """
 
     def __init__(
@@ -112,12 +114,13 @@ class Sparsity(Holder):
         self.has_packed_copy = False
         self.thaw: Any = None
         self.saved: Slots | None = None
-        self.observer: Callable[[Tensor, Tensor], None] | None = None
+        self.observer: Callable[..., None] | None = None
+        self.forms: dict[Any, dict[tuple[int, int], Any]] = {}
         self.optimizers: weakref.WeakKeyDictionary[Any, Any] = weakref.WeakKeyDictionary()
         self.copies = Copies(self, mask)
         self.former = FormerValues()
         self.epoch = Epoch()
-        self._packed: dict[tuple[torch.device, torch.dtype, bool], Frozen] = {}
+        self._packed: dict[tuple[Any, ...], Frozen] = {}
         self._set_slots(Slots.bsr(mask, capacity))
 
     def __reduce__(self) -> tuple[Any, ...]:
@@ -236,22 +239,24 @@ class Sparsity(Holder):
 
     def renew(self) -> None:
         self.drop_packed()
+        self.forms = {}
         super().renew()
 
     def _new_kernel(self, *key: Any) -> LivePass:
-        """The key ends with the forward product's bias, or with whether dW is float32."""
-        product, device, dtype, extra = key
-        option = {"bias" if product == "forward" else "f32_gradient": extra}
+        """`extra` is the forward product's bias, or whether dW is float32."""
+        product, device, dtype, extra, *form = key
+        option = dict(*form) | {"bias" if product == "forward" else "f32_gradient": extra}
         return LivePass(self.slots, product, device, dtype, name=self.name, **option)
 
-    def packed(self, weight: Tensor, dtype: torch.dtype, bias: bool) -> Frozen | None:
+    def packed(self, weight: Tensor, dtype: torch.dtype, bias: bool, *form: Any) -> Frozen | None:
         """The baked kernel, if one can compute with this very tensor."""
-        key = (weight.device, dtype, bias)
+        key = (weight.device, dtype, bias, *form)
         if (kernel := self._packed.get(key)) is None:
             home = self.home
             if home is None or home.device != weight.device or not weight.is_set_to(home):
                 return None
-            made = beside_capture(lambda: Frozen(self.packed_request(*key), weight, self.slots))
+            request = functools.partial(self.packed_request, *key[:3], **dict(*form))
+            made = beside_capture(lambda: Frozen(request(), weight, self.slots))
             kernel = self._packed.setdefault(key, made)
             self.has_packed_copy |= kernel.is_copy and dtype is weight.dtype
         return kernel if kernel.serves(weight) else None

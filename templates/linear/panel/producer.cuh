@@ -130,11 +130,20 @@ class PanelProducer {
       ring().records[slot_of(step_)].list[lane_id()] =
           __ldg(reinterpret_cast<const u32*>(scales) + copy.index() / C.tiles_per_block);
     }
+    Pixel corner{};
+    Tap tap{};
+    if constexpr (C.window.exists()) {
+      corner = corner_of<C.window>(operands_.images, location.token);
+      tap = tap_of<C.window>(col);
+    }
     const int scale_bytes = C.fp8 && tokens > 0 ? C.tokens * 4 : 0;
     claim(location, wait_mask,
           info.panels() * (tokens * C.panel_cols * C.value_bytes() + scale_bytes) +
               info.tiles() * C.tile_bytes());
     if (is_idle) return;
+    if constexpr (C.window.exists()) {
+      if (is_panel) return load_window(to, map, corner, tap, copy.mode());
+    }
     if (C.fp8 && is_panel)
       load_box(to + C.x_bytes(), operands_.x_scales, location.token, col / kFp8Group,
                full_barrier());
@@ -146,6 +155,17 @@ class PanelProducer {
         load_box_for_pair(box, map, box_col, row, full_barrier());
       }
     });
+  }
+
+  INLINE void load_window(u32 to, const TensorMap* map, const Pixel& corner, const Tap& tap,
+                          CopyMode mode) const {
+    if (C.cluster() == 1 || mode == CopyMode::own) {
+      load_pixels<false>(to, map, tap.channel, corner.x, corner.y, corner.image, tap.x, tap.y,
+                         full_barrier());
+    } else if (mode == CopyMode::for_pair) {
+      load_pixels<true>(to, map, tap.channel, corner.x, corner.y, corner.image, tap.x, tap.y,
+                        full_barrier());
+    }
   }
 
   // TMA preloads the output staging buffer with the residual, and the biases behind it.

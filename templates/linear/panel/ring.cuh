@@ -2,6 +2,7 @@
 // steps of any size. A CTA's n-th step uses slot n % kRingSlots of the records and barriers.
 #pragma once
 
+#include "templates/common/window.cuh"
 #include "templates/linear/panel_config.cuh"
 #include "templates/ptx/tma.cuh"
 
@@ -16,6 +17,7 @@ struct PanelOperands {
   const TensorMap* residual;
   const TensorMap* y;
   i64 batch;
+  Images images;
   const TensorMap* x_scales;
   const void* values;
   i64 scales_offset;  // in bytes, from the values to each block's scale

@@ -165,7 +165,7 @@ def test_code_that_reads_a_weight_gets_the_matrix_or_keeps_its_layer():
             ["0.inner.deep", "0.rnn.ih_l0", "0.rnn.hh_l0"], "Reader reads its weight as a matrix"
         ),
         "1.layers.0": "Loop reads its weight as a matrix",
-        "0.convolution": "it is a convolution",
+        "0.convolution": "it is narrower than a block",
     }
     assert_computes_as_its_dense_twin(copy.deepcopy(model), x)
     with pytest.raises(InputError):

@@ -208,7 +208,9 @@ void offer_panels(const LinearProblem& problem, SearchSpace space, Candidates& f
   const Shape block = problem.mask.block();
   const int tile_rows = tile_side(block.rows, 128);
   const int tile_cols = tile_cols_of(problem);
-  const int widest = 128 / problem.x_bytes();
+  // A panel lies within one tap.
+  const int widest =
+      tile_side(problem.window() ? problem.window()->pitch : 0, 128 / problem.x_bytes());
 
   // PanelChoice reads every knob, so those that vary last need a value from the start.
   space.set("group", 1)
@@ -229,7 +231,9 @@ void offer_panels(const LinearProblem& problem, SearchSpace space, Candidates& f
         largest_group(c) < 1) {
       return {};
     }
-    const int maximum = largest_group(c);
+    // A convolution often has fewer rows than a group could hold.
+    const auto rows = static_cast<int>(ceil_div(problem.shape().rows, c.tile_rows));
+    const int maximum = problem.window() ? std::min(rows, largest_group(c)) : largest_group(c);
     return {maximum, (2 * maximum + 2) / 3, (maximum + 1) / 2, (maximum + 2) / 3,
             problem.batch <= 512 ? 1 : maximum};
   });

@@ -14,6 +14,7 @@ from torch import Tensor, nn
 
 from ... import _native, _progress
 from ..._errors import Error, InputError
+from .._convolution._layer import BlockSparseConv
 from .._experts import GroupedLinear
 from .._layer import BlockSparseLinear, distinct_layers
 from .._models._ranking import check_share
@@ -90,12 +91,15 @@ def _checked_layers(
     model: nn.Module, teacher: nn.Module
 ) -> tuple[list[BlockSparseLinear], list[GroupedLinear]]:
     check_not_wrapped(model)
-    layers = [layer for layer in distinct_layers(model) if layer.mask.blocks]
+    linear = (each for each in distinct_layers(model) if not isinstance(each, BlockSparseConv))
+    layers = [layer for layer in linear if layer.mask.blocks]
     grouped = (each for each in model.modules() if isinstance(each, GroupedLinear))
     experts = [each for each in grouped if each.weight.numel()]
     every: list[BlockSparseLinear | GroupedLinear] = [*layers, *experts]
     if not every:
-        raise InputError("the model has no stored blocks to train; call sparsify first")
+        raise InputError(
+            "the model has no stored blocks to train outside convolutions; call sparsify first"
+        )
     if any(layer.frozen for layer in layers):
         raise InputError("the model has frozen layers; call unfreeze first")
     if {layer.weight for layer in every} & {*teacher.parameters()}:

@@ -17,7 +17,7 @@ from .._tracking import _shards
 from .._tracking._holder import HeldModule
 from ._files import replacing
 from ._foreign import with_our_layers
-from ._restore import State, dense_shapes, in_present_names, restore_layers
+from ._restore import State, dense_shapes, folded_norms, in_present_names, restore_layers
 from ._stored import (
     DATABASE,
     StoredTensors,
@@ -135,6 +135,9 @@ def _state_for(model: nn.Module, saved: State, file: _native.Path) -> State:
     complete_ties(saved, own)
     state, own = in_present_names(model, saved), in_present_names(model, own)
     found, wanted = dense_shapes(model, state), dense_shapes(model, own)
+    for convolution, norm in folded_norms(model, state).items():
+        wanted[f"{convolution}.bias"] = wanted[f"{norm}.bias"]
+        wanted = {name: shape for name, shape in wanted.items() if not name.startswith(f"{norm}.")}
     for name in found | wanted:
         if found.get(name) != wanted.get(name):
             raise InputError(

@@ -11,6 +11,8 @@ from ..._mask import Mask
 from .._composites._base import Composite
 from .._composites._experts import DenseExperts, Experts
 from .._composites._quantized import matrices_of_experts
+from .._convolution._layer import BlockSparseConv
+from .._convolution._norms import unfold
 from .._layer import BlockSparseLinear
 from .._quantized import QuantizedLinear
 from .._saved import is_conv1d
@@ -29,10 +31,11 @@ def find_ties(
     *,
     is_pruned: bool,
     is_masked: bool,
+    convolutions: bool = False,
 ) -> list[Tie]:
     """The model's dense weights. Each that is to stay dense has an obstacle."""
     check_not_wrapped(model)
-    ties = all_ties(model)
+    ties = all_ties(model, convolutions)
     select(model, ties, include, exclude, is_lossy=is_pruned, is_masked=is_masked)
     return ties
 
@@ -78,7 +81,10 @@ def _dense_layer(layer: Any, parent: Any, weights: dict[Any, nn.Parameter]) -> n
         return DenseExperts(weights[key], _parameter(layer.bias), transposed, gate)
     sides = layer.out_features, layer.in_features
     with torch.device("meta"):
-        dense: nn.Module = layer._dense_class(*sides[:: 1 if transposed else -1])
+        if isinstance(layer, BlockSparseConv):
+            dense = layer._empty_dense()
+        else:
+            dense = layer._dense_class(*sides[:: 1 if transposed else -1])
     dense.register_parameter("weight", weights[key])
     dense.register_parameter("bias", _parameter(layer.bias))
     return dense
@@ -119,4 +125,5 @@ def densify(model: nn.Module) -> None:
         raise InputError("a layer cannot be swapped for itself; see its to_dense()")
     check_not_wrapped(model)
     swap_back(model, swapped_layers(model))
+    unfold(model)
     finish_swaps(model)

@@ -16,6 +16,8 @@ from ... import _native
 from ..._errors import Error, InputError
 from ..._mask import Mask
 from .. import _blocks
+from .._convolution import _products
+from .._convolution._window import Window
 from .._layer import BlockSparseLinear, distinct_layers
 from .._operands import gradient_dtype
 from .._sparsity import LivePass, run_weight_gradient
@@ -175,7 +177,7 @@ class _AbsentGradient:
 
     def __init__(self, layer: BlockSparseLinear) -> None:
         self.layer = layer
-        self._kernels: dict[tuple[torch.device, torch.dtype, int], LivePass] = {}
+        self._kernels: dict[tuple[Any, ...], LivePass] = {}
         self.sums: Tensor | None = None
 
     def __enter__(self) -> None:
@@ -196,18 +198,23 @@ class _AbsentGradient:
         dtype = gradient_dtype(weight.dtype, torch.float32)
         return torch.zeros((mask.blocks, *mask.block), dtype=dtype, device=weight.device)
 
-    def _add(self, x: Tensor, dy: Tensor) -> None:
+    def _add(self, x: Tensor, dy: Tensor, window: Window | None = None) -> None:
         if self.sums is None:
             self.sums = self._zeros()
         mask = self._mask
         if mask.blocks == 0:
             return
-        key = (x.device, x.dtype, mask.blocks)
+        key = (x.device, x.dtype, mask.blocks, window)
         if key not in self._kernels:
             batch = min(max(x.numel() // mask.shape[1], 1), 2**20)
-            more = {"batches": [batch], "f32_gradient": self.sums.dtype != x.dtype}
+            more: dict[str, Any] = {"batches": [batch], "f32_gradient": self.sums.dtype != x.dtype}
+            if window is not None:
+                more.update(window.form((x.shape[1], x.shape[2]), (max(len(x), 1),)))
             self._kernels[key] = LivePass(self._slots, "weight_gradient", x.device, x.dtype, **more)
-        run_weight_gradient(self._kernels[key], mask, x, dy, self.sums, accumulate=True)
+        if window is None:
+            run_weight_gradient(self._kernels[key], mask, x, dy, self.sums, accumulate=True)
+        else:
+            _products.run_weight_gradient(self._kernels[key], x, dy, self.sums, accumulate=True)
 
     def scores(self, group: Any) -> NDArray[np.float64]:
         """The norm of each block's gradient, summed over the group's ranks."""

@@ -13,6 +13,7 @@ from ..._mask import Mask, grid_of
 from ..._quantized import Quantization, _settings_of
 from .._composites._experts import DenseExperts
 from .._composites._quantized import QuantizedExperts
+from .._convolution._layer import BlockSparseConv
 from .._experts import GroupedLinear
 from .._layer import BlockSparseLinear
 from .._quantized import QuantizedLinear
@@ -51,6 +52,8 @@ def sparse_ties(model: nn.Module) -> list[Tie]:
 
 
 def _obstacle(tie: Tie) -> str | None:
+    if isinstance(tie.first, BlockSparseConv):
+        return "it is a convolution"
     if len(set(tie.modules.values())) > 1:
         return "its weight is shared by several layers"
     return "it is float64" if tie.first.weight.dtype is torch.float64 else None

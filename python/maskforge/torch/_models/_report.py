@@ -25,13 +25,13 @@ class Pruned:
     norm: float | None = None  # of the dense weight
     kept_norm: float | None = None
 
-    @property
-    def stored(self) -> int:
-        """The values in its blocks, without those past a ragged edge."""
+    def dropped(self, taps: int = 1, channels: int | None = None) -> int:
+        """The values outside its blocks. A convolution's mask is ragged after each tap."""
         (rows, cols), (height, width) = self.mask.shape, self.mask.block
         down, across = divmod(self.mask._places(), self.mask.grid[1])
+        cols, across = channels or cols, across % (self.mask.grid[1] // taps)
         sides = (rows - down * height).clip(max=height), (cols - across * width).clip(max=width)
-        return int((sides[0] * sides[1]).sum())
+        return rows * taps * cols - int((sides[0] * sides[1]).sum())
 
 
 def _pattern(name: str) -> str:
@@ -90,7 +90,8 @@ class Report:
 
     Attributes:
         skipped: The layers that stay dense, with the reason.
-        other_weights: The same for large weights of other modules, such as embeddings.
+        folded: The batch norms that are gone, each with the convolution that took it in.
+        other_weights: The same as `skipped`, for large weights of other modules, such as embeddings.
         parameters_before, parameters_after: Of the whole model. Zeros within blocks count.
         quality: With calibration, the loss and the outputs' error on the held-out calls.
         notes: How it pruned, and what to beware of.
@@ -99,6 +100,7 @@ class Report:
     converted: dict[str, Mask]
     skipped: dict[str, str]
     _: dataclasses.KW_ONLY
+    folded: dict[str, str] = dataclasses.field(default_factory=dict)
     other_weights: dict[str, str] = dataclasses.field(default_factory=dict)
     parameters_before: int = 0
     parameters_after: int = 0
@@ -135,6 +137,8 @@ class Report:
             share = self.parameters_after / self.parameters_before
             counts += f"; {share:.1%} of {self.parameters_before:,} parameters are left"
         yield counts
+        if self.folded:
+            yield f"{len(self.folded)} batch norms are folded in; fold_norms=False keeps them"
         if self.quality:
             yield str(self.quality)
         yield from self.notes

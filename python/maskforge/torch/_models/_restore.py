@@ -1,5 +1,6 @@
 """Giving a model the kinds of layer that a checkpoint has, before the values are loaded."""
 
+import math
 from collections.abc import Collection, Iterator
 from typing import Any
 
@@ -12,6 +13,9 @@ from .._composites._base import Composite, rename
 from .._composites._experts import DenseExperts, grouped_like
 from .._composites._opening import Opening
 from .._composites._quantized import QuantizedExperts, matrices_of_experts
+from .._convolution._layer import BlockSparseConv
+from .._convolution._norms import drop_norm, norms_after
+from .._convolution._window import as_matrix, filled_up
 from .._experts import GroupedLinear
 from .._fixed import FixedMaskModule
 from .._format import CODE_SUFFIXES, COMPANIONS, INDEX_SUFFIXES, Format, mask_of, matrix_of, upgrade
@@ -24,7 +28,7 @@ from ._convert import swap_back, swapped_layers
 from ._penalties import add_gates
 from ._quantize import sparse_ties
 from ._swaps import check_not_wrapped, finish_swaps
-from ._ties import Tie, all_ties, joined, parent_of
+from ._ties import Tie, all_ties, is_convolution, joined, parent_of
 
 State = dict[str, Tensor]
 _MEANINGS = (*INDEX_SUFFIXES, "_format")
@@ -88,6 +92,10 @@ def dense_shapes(model: nn.Module, state: State) -> dict[str, tuple[int, ...]]:
     for path, module in modules_when_open(model):
         name = joined(path, "weight")
         is_dense = name in state and f"{name}_row_start" not in state
+        if name in state and not is_dense and _convolves(module):
+            (rows, cols), kernel = shapes[name], module.kernel_size
+            if cols == math.prod(kernel) * filled_up(module.in_channels, state[name].shape[-1]):
+                shapes[name] = rows, module.in_channels, *kernel
         if is_dense and _is_transposed(model, path, module):
             shapes[name] = (*shapes[name][:-2], *shapes[name][:-3:-1])
         if is_dense and isinstance(module, _EXPERTS) and len(shapes[name]) == 3:
@@ -96,6 +104,21 @@ def dense_shapes(model: nn.Module, state: State) -> dict[str, tuple[int, ...]]:
             parts = [shapes.pop(key) for key in keys]
             shapes[name] = len(parts) * parts[0][0], *parts[0][1:]
     return shapes
+
+
+def _convolves(module: nn.Module) -> bool:
+    return isinstance(module, BlockSparseConv) or is_convolution(module)
+
+
+def folded_norms(model: nn.Module, state: State) -> dict[str, str]:
+    """The model's batch norms that the state has folded away, by their convolutions' names."""
+    names = [
+        name
+        for name, module in model.named_modules()
+        if name and _convolves(module) and is_sparse_in(state, name) and f"{name}.bias" in state
+    ]
+    pairs = norms_after(model, names).items()
+    return {name: norm for name, norm in pairs if f"{norm}.running_var" not in state}
 
 
 def _is_transposed(model: nn.Module, path: str, module: nn.Module) -> bool:
@@ -148,6 +171,8 @@ def fits(layer: Any, state: State, path: str) -> bool:
         return isinstance(layer, BlockSparseLinear) and f"{name}_codes" not in state
     if isinstance(layer, BlockSparseLinear) and not layer.weight.is_meta:
         dense = state[name].T if is_conv1d(layer._dense_class) else state[name]
+        if isinstance(layer, BlockSparseConv):
+            dense = as_matrix(dense, layer.mask.block[1])
         stored = _blocks.gather(dense, layer.mask, layer.mask.blocks)
         return bool(stored.count_nonzero() == dense.count_nonzero())
     return name in state and not isinstance(layer, BlockSparseLinear)
@@ -172,7 +197,7 @@ def is_sparse_in(state: State, path: str) -> bool:
 
 def _misfits(model: nn.Module, state: State) -> list[tuple[Tie, str]]:
     """Each with a name under which the state has its successor."""
-    ties = [*all_ties(model), *sparse_ties(model)]
+    ties = [*all_ties(model, convolutions=True), *sparse_ties(model)]
     inner = matrices_of_experts(model)
     ties += [
         Tie({name: layer})
@@ -207,10 +232,12 @@ def restore_layers(model: nn.Module, state: State, wrapped: nn.Module | None = N
         and (isinstance(layer, QuantizedLinear) or not is_sparse_in(state, path))
         and not fits(layer, state, path)
     }
-    misfits = _misfits(model, state)
-    if not backwards and not misfits:
+    misfits, folded = _misfits(model, state), folded_norms(model, state)
+    if not backwards and not misfits and not folded:
         return
     check_not_wrapped(model if wrapped is None else wrapped)
+    for convolution, norm in folded.items():
+        drop_norm(model, convolution, norm)
     if backwards:
         swap_back(model, backwards)
         misfits = _misfits(model, state)

@@ -19,11 +19,13 @@ from .._calibration._channels import Permute
 from .._calibration._one_shot import OneShot, Options
 from .._calibration._pattern import Pattern
 from .._calibration._stand_ins import stacked, stand_ins
+from .._convolution._norms import fold, is_frozen, norms_after
 from ._convert import Tie, convert, find_ties
 from ._magnitude import by_magnitude, zero_dropped
 from ._ranking import Scope, check_scope, check_share
 from ._report import Pruned, Report, other_weights
 from ._speed import Speed
+from ._ties import is_convolution
 
 _DEFAULT_BLOCK = 32
 _WITHOUT_DATA = (
@@ -37,7 +39,9 @@ _TWO_OF_FOUR = (
 
 def _wide_enough(ties: list[Tie], block: tuple[int, int]) -> list[Tie]:
     for tie in ties:
-        if any(side < least for side, least in zip(tie.matrix.shape, block, strict=True)):
+        tie.width = block[1]
+        sides = tie.first.weight.shape[:2] if is_convolution(tie.first) else tie.matrix.shape
+        if any(side < least for side, least in zip(sides, block, strict=True)):
             tie.obstacle = "it is narrower than a block"
     return [tie for tie in ties if not tie.obstacle]
 
@@ -54,7 +58,11 @@ def _masks_from_zeros(ties: list[Tie], block: Sides | None, max_density: float) 
             continue
         if block is None:
             mask = Mask(tie.matrix)
+            if is_convolution(tie.first):  # whose blocks must not straddle taps
+                width = math.gcd(mask.block[1], tie.first.in_channels)
+                mask = Mask(tie.matrix, (mask.block[0], width))
         else:
+            tie.width = _native.pair("block", block)[1]
             grid = _blocks.non_zero_grid(tie.matrix, _native.pair("block", block))
             mask = Mask.from_grid(grid, block, tie.matrix.shape)
         if mask.density > max_density:
@@ -72,6 +80,7 @@ def _masks_as_given(ties: list[Tie], masks: Mapping[str, Mask]) -> dict[Tie, Mas
         if tie is None or tie.obstacle:
             reason = tie.obstacle if tie else "the model has no such dense layer"
             raise InputError(f"cannot convert {name!r}: {reason}")
+        tie.width = mask.block[1] if isinstance(mask, Mask) else 1
         if not isinstance(mask, Mask) or tie.matrix.shape != mask.shape:
             raise InputError(f"{name!r} is {tuple(tie.matrix.shape)}, but got {mask!r:.80}")
         if chosen.setdefault(tie, mask) != mask:
@@ -133,10 +142,25 @@ def _largest_kind(chosen: Mapping[Tie, Pruned]) -> Speed | None:
     return Speed(chosen[tie].mask, tie.matrix.device, tie.matrix.dtype)
 
 
+def _dropped(tie: Tie, pruned: Pruned) -> int:
+    if is_convolution(tie.first):
+        return pruned.dropped(math.prod(tie.first.kernel_size), tie.first.in_channels)
+    return pruned.dropped()
+
+
+def _frozen_norms(model: nn.Module, chosen: Mapping[Tie, Pruned]) -> dict[str, str]:
+    """Those to fold, each with its convolution."""
+    alone = (tie for tie in chosen if len(tie.modules) == 1 and is_convolution(tie.first))
+    names = [name for tie in alone for name in tie.modules if not tie.first.weight.is_meta]
+    pairs = norms_after(model, names).items()
+    return {norm: name for name, norm in pairs if is_frozen(model.get_submodule(norm))}
+
+
 def _convert_and_report(
     model: nn.Module,
     ties: list[Tie],
     chosen: Mapping[Tie, Pruned],
+    fold_norms: bool,
     write: Callable[[], None] | None = None,
     **more: Any,
 ) -> Report:
@@ -144,10 +168,14 @@ def _convert_and_report(
     weights = {name: pruned for tie, pruned in chosen.items() for name in tie.modules}
     skipped = {name: tie.obstacle for tie in ties if tie.obstacle for name in tie.modules}
     before = sum(each.numel() for each in model.parameters())
-    dropped = sum(math.prod(each.mask.shape) - each.stored for each in chosen.values())
+    dropped = sum(_dropped(tie, pruned) for tie, pruned in chosen.items())
+    folded = _frozen_norms(model, chosen) if fold_norms else {}
     try:
         if write:
             write()
+        for norm, convolution in folded.items():
+            fold(model, convolution, norm)
+        dropped += before - sum(each.numel() for each in model.parameters())
         convert(model, {tie: pruned.mask for tie, pruned in chosen.items()})
     except BaseException:
         message = "sparsify stopped while it was changing the model; load the model again"
@@ -156,6 +184,7 @@ def _convert_and_report(
     return Report(
         {name: pruned.mask for name, pruned in weights.items()},
         skipped,
+        folded=folded,
         other_weights=other_weights(model, skipped, before),
         parameters_before=before,
         parameters_after=before - dropped,
@@ -174,6 +203,7 @@ def sparsify(
     include: str | Sequence[str] = "*",
     exclude: str | Sequence[str] = (),
     max_density: float = 0.9,
+    fold_norms: bool = True,
     pattern: Literal["2:4"] | None = None,
     calibration: Any = None,
     held_out: Any = None,
@@ -184,6 +214,7 @@ def sparsify(
 ) -> Report:
     """Swaps the model's `nn.Linear` and Hugging Face `Conv1D` layers for `BlockSparseLinear`.
 
+    `nn.Conv1d` and `nn.Conv2d` become block-sparse too, but not with `calibration` or `pattern`.
     Tied layers stay tied. One that is tied to something else, such as an embedding, stays dense.
     So do routers and LoRA adapters, unless `include` or `masks` names them. Make the optimiser
     afterwards. docs/pruning.md describes pruning with data.
@@ -197,6 +228,8 @@ def sparsify(
         masks: In place of `block` and `density`: the mask of each layer to convert, by its name.
         include, exclude: Shell patterns for the names of layers, or of modules that hold them.
         max_density: Without `density`, layers with more of their blocks stored stay dense.
+        fold_norms: A batch norm in evaluation mode that alone reads a converted convolution's
+            output becomes part of that convolution.
         pattern: "2:4" also zeroes two of every four neighbours in each row of the stored blocks.
         calibration: Calls of the model, as `tune` takes them, best with labels. Blocks are then
             chosen, and weights refitted, so that each layer's outputs change least.
@@ -213,7 +246,14 @@ def sparsify(
     with_data = {"held_out": held_out, "max_loss": max_loss, "checkpoint": checkpoint}
     _check_arguments(block, density, masks, pattern, permute, calibration, with_data)
     is_pruned = any(each is not None for each in (density, pattern, max_loss))
-    ties = find_ties(model, include, exclude, is_pruned=is_pruned, is_masked=masks is not None)
+    ties = find_ties(
+        model,
+        include,
+        exclude,
+        is_pruned=is_pruned,
+        is_masked=masks is not None,
+        convolutions=calibration is None and pattern is None,
+    )
     open_ties = [tie for tie in ties if not tie.obstacle]
     if not is_pruned:
         if masks is None:
@@ -221,7 +261,7 @@ def sparsify(
             chosen = {tie: Pruned(mask, 1, 1) for tie, mask in found.items()}
         else:
             chosen = {tie: Pruned(mask) for tie, mask in _masks_as_given(ties, masks).items()}
-        return _convert_and_report(model, ties, chosen)
+        return _convert_and_report(model, ties, chosen, fold_norms)
 
     sides = _native.pair("block", _DEFAULT_BLOCK if block is None else block)
     goal = Pattern(sides, 1.0 if density is None else density, pattern is not None)
@@ -243,4 +283,4 @@ def sparsify(
         write = functools.partial(outcome.write, model)
     notes += [_TWO_OF_FOUR] if pattern and chosen else []
     more = {"quality": quality, "notes": tuple(notes), "_speed": _largest_kind(chosen)}
-    return _convert_and_report(model, ties, chosen, write, **more)
+    return _convert_and_report(model, ties, chosen, fold_norms, write, **more)

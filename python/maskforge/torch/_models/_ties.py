@@ -13,6 +13,8 @@ from ..._mask import Mask
 from .._composites._base import Composite
 from .._composites._experts import DenseExperts, grouped_like, masks_of_stack
 from .._composites._opening import Opening
+from .._convolution._layer import sparse_like
+from .._convolution._window import as_matrix
 from .._experts import MAX_EXPERTS
 from .._layer import BlockSparseLinear
 from .._operands import DTYPES
@@ -31,11 +33,13 @@ class Tie:
 
     Attributes:
         opening: Of the closed module that the layers are a part of. It does not call them.
+        width: Of the blocks, to which each tap of a convolution's matrix is filled up.
     """
 
     modules: dict[str, Any]
     obstacle: str | None = None
     opening: Opening | None = None
+    width: int = 1
 
     @property
     def first(self) -> Any:
@@ -47,6 +51,8 @@ class Tie:
         if isinstance(self.first, DenseExperts):
             return self.first.to_dense().detach().flatten(0, 1)
         weight: Tensor = self.first.weight.detach()
+        if is_convolution(self.first):
+            return as_matrix(weight, self.width)
         return weight.T if is_conv1d(type(self.first)) else weight
 
     def convert(self, model: nn.Module, mask: Mask) -> None:
@@ -56,12 +62,23 @@ class Tie:
             experts.copy_dense(first.to_dense())
             self.swap(model, {first: experts})
             return
-        shared = BlockSparseLinear.from_dense(self.matrix, mask)
+        convolves = is_convolution(first)
+        shared = (
+            sparse_like(first, mask)
+            if convolves
+            else BlockSparseLinear.from_dense(self.matrix, mask)
+        )
         shared.weight.requires_grad_(first.weight.requires_grad)
         shared._sparsity.name = name
         made: dict[nn.Module, BlockSparseLinear] = {}
         for module in dict.fromkeys(self.modules.values()):
-            layer = BlockSparseLinear(mask, False, device="meta") if made else shared
+            layer = shared
+            if made:
+                layer = (
+                    sparse_like(module, mask)
+                    if convolves
+                    else BlockSparseLinear(mask, False, device="meta")
+                )
             layer.weight, layer.bias = shared.weight, module.bias
             layer._dense_class = type(module)
             layer._sparsity = shared._sparsity
@@ -86,6 +103,10 @@ class Tie:
 
 def is_dense_layer(module: nn.Module) -> bool:
     return isinstance(module, nn.Linear | DenseExperts) or is_conv1d(type(module))
+
+
+def is_convolution(module: nn.Module) -> bool:
+    return isinstance(module, nn.Conv1d | nn.Conv2d)
 
 
 def joined(path: str, name: str) -> str:
@@ -125,12 +146,16 @@ def adapter_obstacle(parent: nn.Module) -> str | None:
 def _obstacle(module: Any, parent: Any, opening: Opening | None) -> str | None:
     is_called = opening is not None or isinstance(parent, Composite)
     if not (
-        type(module) in (nn.Linear, DenseExperts)
+        type(module) in (nn.Linear, nn.Conv1d, nn.Conv2d, DenseExperts)
         or is_conv1d(type(module))
         or f"{type(module).__module__}.{type(module).__name__}" in _PLAIN_SUBCLASSES
         or (type(module) is _OUT_PROJECTION and is_called)
     ):
         return f"it is a {type(module).__name__}, whose weight may be used in other ways"
+    if is_convolution(module) and "base_layer" in parent._modules:
+        return "it is a convolution with an adapter"
+    if is_convolution(module) and module.groups > 1:
+        return f"it is a grouped convolution: its {module.groups} groups are block-sparse already"
     if not isinstance(module.weight, nn.Parameter):
         return "its weight is computed; after torch.nn.utils.prune, call prune.remove"
     if has_hooks(module):
@@ -144,24 +169,28 @@ def _obstacle(module: Any, parent: Any, opening: Opening | None) -> str | None:
     return "its weight is empty" if module.weight.numel() == 0 else adapter_obstacle(parent)
 
 
-def _other_matrices(model: nn.Module, known: set[int]) -> Iterator[Tie]:
+def _other_matrices(model: nn.Module, known: set[int], layers: set[nn.Module]) -> Iterator[Tie]:
     """So that nothing large stays dense without a word."""
     for name, module in model.named_modules():
-        is_layer = is_dense_layer(module) or isinstance(module, HeldModule | nn.Embedding)
+        is_layer = (
+            module in layers
+            or is_dense_layer(module)
+            or isinstance(module, HeldModule | nn.Embedding)
+        )
         for key, weight in () if is_layer else module.named_parameters(recurse=False):
-            is_convolution = isinstance(module, nn.modules.conv._ConvNd) and key == "weight"
+            convolves = isinstance(module, nn.modules.conv._ConvNd) and key == "weight"
             is_matrix = weight.dim() > 1 and re.search(
                 r"(weight|proj|^w|^[qkvor]\d?$)(?!.*bias)", key
             )
             if id(weight) in known or not is_matrix or isinstance(module, nn.LayerNorm):
                 continue
             own = name if key == "weight" and name else joined(name, key)
-            role = "a convolution" if is_convolution else role_of(model, joined(name, key))
+            role = "a convolution" if convolves else role_of(model, joined(name, key))
             reason = f"it is {role}" if role else f"{type(module).__name__} uses it in its own way"
             yield Tie({own: module}, reason)
 
 
-def all_ties(model: nn.Module) -> list[Tie]:
+def all_ties(model: nn.Module, convolutions: bool = False) -> list[Tie]:
     """With the obstacles that no argument can lift."""
     if isinstance(model, nn.Linear):
         raise InputError("a layer cannot be swapped for itself; see BlockSparseLinear.from_dense")
@@ -182,7 +211,7 @@ def all_ties(model: nn.Module) -> list[Tie]:
             held.setdefault(tie, (id(weight), []))[1].append(key)
 
     for name, module in model.named_modules(remove_duplicate=False):
-        if is_dense_layer(module):
+        if is_dense_layer(module) or (convolutions and name and is_convolution(module)):
             add(name, module, parent_of(model, name), module.weight, f"{name}.weight")
         elif opening := openings[module]:
             for own, part in opening.parts.items():
@@ -198,4 +227,5 @@ def all_ties(model: nn.Module) -> list[Tie]:
     known = {
         id(each) for opening in openings.values() if opening for each in opening.weights.values()
     }
-    return [*ties.values(), *_other_matrices(model, known)]
+    layers = {each for tie in ties.values() for each in tie.modules.values()}
+    return [*ties.values(), *_other_matrices(model, known, layers)]

@@ -11,6 +11,7 @@ from unittest.mock import patch
 import torch
 from torch import Tensor, nn
 
+from .._convolution._layer import BlockSparseConv
 from .._fused._tuning import unfused
 from .._layer import BlockSparseLinear
 from .._quantized import QuantizedLinear
@@ -45,7 +46,10 @@ def _dense(model: nn.Module) -> Iterator[None]:
 
     with unfused(model), contextlib.ExitStack() as stack:
         for layer in model.modules():
-            if isinstance(layer, BlockSparseLinear) or (
+            if isinstance(layer, BlockSparseConv):
+                convolve = functools.partial(layer._convolve, layer.to_dense().detach())
+                stack.enter_context(patch.object(layer, "forward", convolve))
+            elif isinstance(layer, BlockSparseLinear) or (
                 isinstance(layer, QuantizedLinear) and not layer._is_fp8
             ):
                 stack.enter_context(
