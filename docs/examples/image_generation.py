@@ -6,7 +6,7 @@ from torch import Tensor, nn
 import maskforge
 from maskforge.torch import BlockSparseConv2d
 
-SIDE, WIDTH, BLOCK, BATCH, STEPS = 6, 48, 16, 32, 600
+SIDE, WIDTH, BLOCK, BATCH, STEPS = 6, 48, 16, 32, 300
 
 
 class Denoiser(nn.Module):
@@ -28,7 +28,7 @@ class Denoiser(nn.Module):
         inputs = torch.cat([blend * time, time.expand_as(blend)], 1)
         state = self.first(inputs).contiguous(memory_format=torch.channels_last)
         for layer in self.layers:
-            state = state + layer(nn.functional.silu(state - state.mean((2, 3), keepdim=True) / 2))
+            state = state + layer(nn.functional.silu(state))
         guess: Tensor = self.last(nn.functional.silu(state))
         return guess
 

@@ -269,6 +269,8 @@ def sparsify(
     if calibration is None:
         chosen = by_magnitude(open_ties, goal, scope)
         notes = [_WITHOUT_DATA] if chosen and (goal.density < 1 or pattern) else []
+        if notes and any(is_convolution(tie.first) for tie in chosen):
+            notes[0] += " That prunes only the linear layers."
         if pattern:
             write = functools.partial(zero_dropped, chosen, two_of_four=True)
     else:
