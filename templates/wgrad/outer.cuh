@@ -34,22 +34,20 @@ INLINE void load_panels(const OuterTask<C>& task, const OuterMaps& maps, const I
     if (lane_id() == 0) pipeline.full_barrier().arrive_expecting(bytes);
     __syncwarp();
     if (panel.word == Panel::kNone) continue;
-    const auto to = [&] {
-      return shared_address(shared_memory) + pipeline.stage() * C.stage_bytes() +
-             position * C.panel_bytes();
-    };
+    const u32 to = shared_address(shared_memory) + pipeline.stage() * C.stage_bytes() +
+                   position * C.panel_bytes();
+    const int token = task.first_token + step * C.tokens;
     if constexpr (C.gradient.window.exists()) {
       if (panel.of_x()) {
-        const Pixel corner =
-            corner_of<C.gradient.window>(images, task.first_token + step * C.tokens);
+        const Pixel corner = corner_of<C.gradient.window>(images, token);
         const Tap tap = tap_of<C.gradient.window>(panel.index() * C.side);
-        load_pixels<false>(to(), maps.x_boxes, tap.channel, corner.x, corner.y, corner.image, tap.x,
+        load_pixels<false>(to, maps.x_boxes, tap.channel, corner.x, corner.y, corner.image, tap.x,
                            tap.y, pipeline.full_barrier());
         continue;
       }
     }
-    load_box(to(), panel.of_x() ? maps.x_boxes : maps.dy_boxes, panel.index() * C.side,
-             task.first_token + step * C.tokens, pipeline.full_barrier());
+    load_box(to, panel.of_x() ? maps.x_boxes : maps.dy_boxes, panel.index() * C.side, token,
+             pipeline.full_barrier());
   }
 }
 
@@ -153,8 +151,9 @@ INLINE void outer(const GradientOperands& operands, const OuterTables& tables,
   OuterPipeline<C> pipeline;
   if (warp >= kConsumers) {
     if constexpr (C.consumers > 1) give_up_registers<kHelperRegisters>();
+    const Images images = operands.images;
     for_each_task<C>(operands, tables, [&](const OuterTask<C>& task) {
-      load_panels(task, maps, operands.images, warp - kConsumers, pipeline);
+      load_panels(task, maps, images, warp - kConsumers, pipeline);
     });
   } else {
     if constexpr (C.consumers > 1) take_registers<consumer_registers(C.consumers)>();

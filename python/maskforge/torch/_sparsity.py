@@ -255,8 +255,8 @@ class Sparsity(Holder):
             home = self.home
             if home is None or home.device != weight.device or not weight.is_set_to(home):
                 return None
-            request = functools.partial(self.packed_request, *key[:3], **dict(*form))
-            made = beside_capture(lambda: Frozen(request(), weight, self.slots))
+            request = functools.partial(self.packed_request, weight.device, dtype, bias)
+            made = beside_capture(lambda: Frozen(request(**dict(*form)), weight, self.slots))
             kernel = self._packed.setdefault(key, made)
             self.has_packed_copy |= kernel.is_copy and dtype is weight.dtype
         return kernel if kernel.serves(weight) else None

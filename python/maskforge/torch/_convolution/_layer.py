@@ -86,7 +86,7 @@ class BlockSparseConv(BlockSparseLinear):
         return as_matrix(weight, _native.pair("block", block)[1])
 
     @classmethod
-    def from_dense(  # type: ignore[override]
+    def from_dense(
         cls: type[_Conv], weight: Tensor, mask: Mask, bias: Tensor | None = None, **options: Any
     ) -> _Conv:
         """Copies the mask's blocks of a weight [out_channels, in_channels, *kernel], and the bias.
@@ -99,8 +99,8 @@ class BlockSparseConv(BlockSparseLinear):
         matrix = as_matrix(weight.detach(), checked_mask(mask).block[1])
         if matrix.shape != mask.shape:
             raise InputError(
-                f"the weight is {tuple(weight.shape)}, which in blocks of {mask.block} needs a mask "
-                f"of {tuple(matrix.shape)}, but the mask is {mask.shape}"
+                f"the weight is {tuple(weight.shape)}, which in blocks of {mask.block} needs a "
+                f"mask of {tuple(matrix.shape)}, but the mask is {mask.shape}"
             )
         options |= {"in_channels": weight.shape[1], "bias": bias is not None, "device": "meta"}
         layer = cls(mask, weight.shape[2:], **options)
@@ -122,7 +122,8 @@ class BlockSparseConv(BlockSparseLinear):
             ] = 0
 
     def forward(self, input: Tensor) -> Tensor:
-        weight, bias = self._gated(), self.bias
+        weight = self._gated()
+        bias: Tensor | None = self.bias
         x = in_product_type(self._images(input), weight)
         if bias is not None:
             refuse_tangents(bias)
@@ -138,7 +139,7 @@ class BlockSparseConv(BlockSparseLinear):
             more = [*self._window], x.shape[1], x.shape[2], self.out_channels
             y = torch.ops.maskforge.conv(x, values, bias, stored, *more)
         elif needs_gradient(x, weight, bias):
-            y = EagerConv.apply(x, weight, bias, self._current(), self._window)  # type: ignore[no-untyped-call]
+            y = EagerConv.apply(x, weight, bias, self._current(), self._window)
         else:
             y = forward(self._current(), self._window, x, weight, bias)
         return self._in_format_of(input, y.permute(0, 3, 1, 2))
@@ -209,7 +210,8 @@ class BlockSparseConv(BlockSparseLinear):
 
     def _as_weight(self, matrix: Tensor) -> Tensor:
         taps = matrix.unflatten(1, (*self.kernel_size, -1))[..., : self.in_channels]
-        return taps.movedim(-1, 1).contiguous()
+        weight: Tensor = taps.movedim(-1, 1).contiguous()
+        return weight
 
     def _convolve(self, weight: Tensor, input: Tensor) -> Tensor:
         """By PyTorch's dense kernels."""

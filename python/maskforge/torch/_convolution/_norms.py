@@ -36,7 +36,7 @@ def is_frozen(norm: nn.Module) -> bool:
 
 
 class _CallTracer(fx.Tracer):
-    def is_leaf_module(self, *_: Any) -> bool:  # type: ignore[override]
+    def is_leaf_module(self, *_: Any) -> bool:
         return True
 
 

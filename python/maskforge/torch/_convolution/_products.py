@@ -37,9 +37,9 @@ def _form(sparsity: Sparsity, window: Window, size: Size, *key: Any) -> Form:
 
     The key is a live kernel's, where the product "packed" stands for the frozen layer's.
     """
-    known = sparsity.forms.setdefault((window, *key), {})
-    if form := known.get(size):
-        return form
+    known: dict[Size, Form] = sparsity.forms.setdefault((window, *key), {})
+    if size in known:
+        return known[size]
     product, device, dtype, extra = key
     form = window.form(size)
 

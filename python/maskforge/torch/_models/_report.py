@@ -90,8 +90,8 @@ class Report:
 
     Attributes:
         skipped: The layers that stay dense, with the reason.
+        other_weights: The same for large weights of other modules, such as embeddings.
         folded: The batch norms that are gone, each with the convolution that took it in.
-        other_weights: The same as `skipped`, for large weights of other modules, such as embeddings.
         parameters_before, parameters_after: Of the whole model. Zeros within blocks count.
         quality: With calibration, the loss and the outputs' error on the held-out calls.
         notes: How it pruned, and what to beware of.
