@@ -194,7 +194,7 @@ TEST_CASE_METHOD(Model, "bad input gets one message and status 2, and changes no
       {tune_2 + Words{scratch.write("cut.npy", read_text(weights).substr(0, 140))}, "cut short"},
       {tune_2 + Words{"--dtype", "int3"}, "unknown type 'int3'"},
       {tune_2 + Words{"--activation", "mish"}, "unknown activation 'mish'"},
-      {tune_2 + Words{"--op", "conv"}, "unknown operation 'conv'"},
+      {tune_2 + Words{"--op", "pool"}, "unknown operation 'pool'"},
       {tune_2 + Words{"--budget", "soon"}, "--budget takes a number"},
       {tune_2 + Words{"--fast"}, "unknown argument '--fast'"},
       {tune, "--batch is required"},
