@@ -38,6 +38,11 @@ GROUPS_BY_PEER = {
         "128 rows": "^r128/",
     },
     "quantized": {"FP8": "^fp8/", "INT4": "^int4/"},
+    "conv": {
+        f"Blocks of {block}, density {density}": f"/b{block}/d{density}$"
+        for block in (64, 32)
+        for density in (0.25, 0.5)
+    },
     "gated": {"M = 16": "^m16$", "M = 4096": "^m4096$"},
 }
 
@@ -63,6 +68,7 @@ HEADLINES = [
 PEER_NAMES = {
     "compiled": "The dense model, compiled",
     "cublas": "cuBLAS",
+    "cudnn": "cuDNN (dense)",
     "cusparse": "cuSPARSE",
     "dense": "OpenBLAS or oneDNN",
     "eager": "The dense model",
