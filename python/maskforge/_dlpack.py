@@ -1,4 +1,4 @@
-"""Reading a DLPack capsule."""
+"""Reading a DLPack capsule, and making one of our own memory."""
 
 import ctypes
 import dataclasses
@@ -6,6 +6,9 @@ import math
 from ctypes import POINTER, c_char_p, c_int32, c_int64, c_uint8, c_uint16, c_uint64, c_void_p
 from typing import Any
 
+import numpy as np
+
+from . import _native, _settings
 from ._errors import InputError
 
 _DTYPES = {(2, 16): "f16", (4, 16): "bf16", (2, 32): "f32", (2, 64): "f64"}  # by code and bits
@@ -106,3 +109,31 @@ def view_of(capsule: Any) -> View:
         read_only,
         capsule,
     )
+
+
+class Buffer:
+    """An array in the runtime's memory, without values yet, that any framework can import."""
+
+    def __init__(self, device: str, shape: tuple[int, ...], dtype: str) -> None:
+        self._is_bfloat = dtype == "bfloat16"
+        kind, start = np.dtype("uint16" if self._is_bfloat else dtype), c_void_p()
+        size = math.prod(shape) * kind.itemsize
+        arguments = _settings.library(device), c_int64(size), ctypes.byref(start)
+        owner = _native.create("memory", "memory_create", *arguments)
+        memory: Any = (ctypes.c_char * size).from_address(start.value or 0)
+        memory.owner = owner
+        # NumPy never reads it. It makes the capsules, whose deleters release the memory.
+        self._carrier = np.ndarray(shape, kind, memory)
+        self._device = (1, 0) if device == "cpu" else (2, int(device.removeprefix("cuda:")))
+
+    def __dlpack_device__(self) -> tuple[int, int]:
+        return self._device
+
+    def __dlpack__(self, **options: Any) -> Any:
+        """Whoever writes it waits for that, so no stream has to."""
+        capsule = self._carrier.__dlpack__()
+        tensor = _Tensor.from_address(_pointer_in(capsule, b"dltensor"))
+        tensor.device_type, tensor.device_id = self._device
+        if self._is_bfloat:
+            tensor.code = 4
+        return capsule

@@ -4,7 +4,6 @@ No framework is imported here. One whose array is given has been imported alread
 """
 
 import contextlib
-import dataclasses
 import importlib
 import sys
 from typing import Any
@@ -12,7 +11,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from ._dlpack import View, device_name, view_of
+from ._dlpack import Buffer, View, device_name, view_of
 from ._errors import InputError
 
 LONG_NAMES = {"f16": "float16", "bf16": "bfloat16", "f32": "float32", "f64": "float64"}
@@ -56,7 +55,12 @@ class Framework:
             raise InputError(f"out cannot be written in place: {error}") from error
 
     def empty(self, like: Any, shape: tuple[int, ...], dtype: str) -> Any:
+        """Memory for `writable_view`, on the device of `like`."""
         return self.module.empty(shape, dtype=getattr(self.module, dtype), device=like.device)
+
+    def filled(self, like: Any, written: Any) -> Any:
+        """The array that has the values of what `empty` gave."""
+        return written
 
     def convert(self, array: Any, dtype: str) -> Any:
         return self.module.astype(array, getattr(self.module, dtype))
@@ -158,25 +162,37 @@ class _Torch(Framework):
         return np.asarray(array.float() if numpy_lacks_it else array)
 
 
-class _Jax(Framework):
+class _Immutable(Framework):
+    """Results are written into memory of our own, and then copied into the framework's pool.
+
+    That pool has reserved most of a GPU, so results that last would soon fill the rest.
+    """
+
+    def empty(self, like: Any, shape: tuple[int, ...], dtype: str) -> Any:
+        return Buffer(self.view(like, None).device, shape, dtype)
+
+    def writable_view(self, array: Buffer, stream: int | None) -> View:
+        return view_of(array.__dlpack__())
+
+
+class _Jax(_Immutable):
     def __init__(self, module: Any) -> None:
         super().__init__(module.numpy)
         self._jax = module
 
     def tracing_front(self, array: Any) -> Any:
-        is_traced = isinstance(array, self._jax.core.Tracer)
-        return importlib.import_module(".jax", __package__) if is_traced else None
+        if isinstance(array, self._jax.core.Tracer) or len(array.devices()) > 1:
+            return importlib.import_module(".jax", __package__)
+        return None
 
-    def empty(self, like: Any, shape: tuple[int, ...], dtype: str) -> Any:
+    def filled(self, like: Any, written: Buffer) -> Any:
+        [device] = like.devices()
         with self._jax.ensure_compile_time_eval():  # `like` may be a constant of a traced function
-            return super().empty(like, shape, dtype)
+            borrowed = self.module.from_dlpack(written, device=device)
+            return borrowed.copy().block_until_ready()
 
     def view(self, array: Any, stream: int | None) -> View:
         return super().view(self._concrete(array), stream)
-
-    def writable_view(self, array: Any, stream: int | None) -> View:
-        """Only of what `empty` has just made, which gets its first values before anyone sees it."""
-        return dataclasses.replace(super().writable_view(array, stream), read_only=False)
 
     def to_host(self, array: Any) -> NDArray[Any]:
         return np.asarray(self._concrete(array))
@@ -190,13 +206,12 @@ class _Jax(Framework):
         return array
 
 
-class _TensorFlow(Framework):
+class _TensorFlow(_Immutable):
     def tracing_front(self, array: Any) -> Any:
-        tapes = sys.modules["tensorflow.python.eager.record"]  # no public function tells of them
+        # No public function tells of the tapes and forward accumulators that watch a tensor.
+        watchers = sys.modules["tensorflow.python.ops.gradients_util"].PossibleTapeGradientTypes
         tf = self.module
-        if tf.executing_eagerly() and not tapes.should_record_backprop(
-            [tf.convert_to_tensor(array)]
-        ):
+        if tf.executing_eagerly() and not watchers([tf.convert_to_tensor(array)]):
             return None
         return importlib.import_module(".tensorflow", __package__)
 
@@ -207,11 +222,12 @@ class _TensorFlow(Framework):
             self.module.test.experimental.sync_devices()
         return view
 
-    writable_view = view
-
-    def empty(self, like: Any, shape: tuple[int, ...], dtype: str) -> Any:
+    def filled(self, like: Any, written: Buffer) -> Any:
+        borrowed = self.module.experimental.dlpack.from_dlpack(written.__dlpack__())
         with self.module.device(like.device):
-            return self.module.zeros(shape, dtype)
+            copied = self.module.raw_ops.Snapshot(input=borrowed)
+        self.view(copied, None)  # waits for the copy
+        return copied
 
     def convert(self, array: Any, dtype: str) -> Any:
         return self.module.cast(array, dtype)
@@ -228,7 +244,6 @@ _KNOWN = (
     ("tensorflow", "Tensor", _TensorFlow),
     ("tensorflow", "Variable", _TensorFlow),
 )
-_IMMUTABLE = (("jax", "Array"), ("tensorflow", "Tensor"), ("tensorflow", "Variable"))
 
 
 def _is_instance(array: Any, module: str, kind: str) -> bool:
@@ -253,9 +268,9 @@ def tracing_front(*arrays: Any) -> Any:
 
 def framework_of_out(out: Any) -> Framework:
     """Of an array that the caller gives to be written."""
-    if any(_is_instance(out, *names) for names in _IMMUTABLE):
-        raise InputError("JAX and TensorFlow share arrays' memory, so leave out `out`")
     framework = _known_framework(out)
+    if isinstance(framework, _Immutable):
+        raise InputError("JAX and TensorFlow share arrays' memory, so leave out `out`")
     if framework is None and not hasattr(out, "__dlpack__"):
         raise InputError(f"got {type(out).__name__}, but it must be an array")
     return framework or Framework(None)

@@ -126,7 +126,10 @@ class Matrix(Multiplier):
             raise InputError(
                 f"unknown activation {activation!r}; use one of {', '.join(front._ACTIVATIONS)}"
             )
-        values = front._constant(self._values, x)
+        values, bias, residual = (
+            each if each is None else front._in_type_of(x, each)
+            for each in (self._values, bias, residual)
+        )
         y = front._ACTIVATIONS[activation](front.linear(x, values, self.mask, bias))
         if residual is None:
             return y

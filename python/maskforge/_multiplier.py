@@ -118,7 +118,7 @@ class Multiplier(HasKernels):
         workspace = None
         if workspace_bytes:
             memory = framework.empty(x, (workspace_bytes + _native.ALIGNMENT,), "uint8")
-            workspace = framework.view(memory, stream)
+            workspace = framework.writable_view(memory, stream)
         layer.launch(
             stream or 0,
             -(-workspace.address // _native.ALIGNMENT) * _native.ALIGNMENT if workspace else 0,
@@ -134,7 +134,8 @@ class Multiplier(HasKernels):
         )
         if stream is None and device != "cpu":
             _native.call("library_synchronize", _settings.library(device))
-        return Fp8(out, new_scales[:, :batch]) if fp8_output else out
+        out = writer.filled(x, out)
+        return Fp8(out, framework.filled(x, new_scales)[:, :batch]) if fp8_output else out
 
     def tune(
         self,
@@ -181,7 +182,7 @@ class Multiplier(HasKernels):
 
     def _traced(self, front: Any, x: Any, bias: Any, activation: str, residual: Any) -> Any:
         raise InputError(
-            f"a {type(self).__name__} cannot be traced or differentiated; use "
+            f"a {type(self).__name__} cannot be traced, differentiated or sharded; use "
             f"{front.__name__}.linear(x, values, mask), or a plain Matrix"
         )
 

@@ -8,7 +8,6 @@ from typing import Any
 import keras
 import numpy as np
 import tensorflow as tf
-from numpy.typing import NDArray
 from tensorflow.python.saved_model import save_context  # no public function tells of an export
 
 from . import _native, _settings
@@ -36,22 +35,22 @@ def _layer(
 
 
 def _launch(product: Product, like: Mask, places: Any, first: Any, second: Any) -> Any:
-    """On eager tensors. It writes only into those that it makes."""
+    """On eager tensors."""
     for name, operand in zip(product.takes, (first, second), strict=True):
         if name != "values" and operand.shape[-1] != like.shape[name == "x"]:
             raise InputError(f"{name} is {tuple(operand.shape)}, but the mask is {like.shape}")
     framework, batch = adopt(first)[1], math.prod(first.shape[:-1])
     result = framework.empty(first, product.shape(like, first.shape), first.dtype.name)
-    views = [framework.view(each, None) for each in (first, second, result)]
+    views = [framework.view(each, None) for each in (first, second)]
+    views.append(framework.writable_view(result, None))
     device, dtype = views[0].device, views[0].dtype
     layer = _layer(product, like, places.numpy().tobytes(), device, dtype, _settings.current)
     size = layer.workspace_for(batch)
-    workspace = framework.view(framework.empty(first, (size + _native.ALIGNMENT,), "uint8"), None)
-    start = workspace.address + -workspace.address % _native.ALIGNMENT
-    layer.launch(0, start, size, batch, *(view.address for view in views))
+    workspace = framework.writable_view(framework.empty(first, (size,), "uint8"), None)
+    layer.launch(0, workspace.address, size, batch, *(view.address for view in views))
     if device != "cpu":
         _native.call("library_synchronize", _settings.library(device))
-    return result
+    return framework.filled(first, result)
 
 
 def _apply(product: Product, like: Mask, places: Any, *operands: Any) -> Any:
@@ -63,6 +62,10 @@ def _apply(product: Product, like: Mask, places: Any, *operands: Any) -> Any:
             return [_apply(other, like, places, *own) for other, own in transposes]
 
         launch = functools.partial(_launch, product, like)
+        if tf.executing_eagerly():
+            return launch(places, first, second), gradients
+        if tf.__internal__.get_enclosing_xla_context() is not None:
+            raise InputError("XLA cannot compile a block-sparse product; set jit_compile=False")
         result = tf.py_function(launch, [places, first, second], first.dtype)
         result.set_shape(product.shape(like, first.shape))
         return result, gradients
@@ -82,7 +85,7 @@ def _dense_product(like: Mask, places: Any, x: Any, values: Any) -> Any:
 def _linear(like: Mask, places: Any, x: Any, values: Any, bias: Any) -> Any:
     x = tf.convert_to_tensor(x)
     check_type(x.dtype.name)
-    values, bias = (each if each is None else _constant(each, x) for each in (values, bias))
+    values, bias = (each if each is None else _in_type_of(x, each) for each in (values, bias))
     if x.shape.rank is None:
         raise InputError("the rank of x is unknown; give it with tf.ensure_shape")
     check_shapes(like, x, values, bias)
@@ -117,20 +120,18 @@ class BlockSparseDense(keras.layers.Layer):
         mask: Mask,
         activation: Any = None,
         use_bias: bool = True,
-        kernel_initializer: Any = None,
+        kernel_initializer: Any = "glorot_uniform",
         bias_initializer: Any = "zeros",
         kernel_regularizer: Any = None,
         **options: Any,
     ) -> None:
-        """The kernel is by default Glorot's uniform one, for the fans that the mask leaves."""
+        """Initializers that scale by the fans get those that the mask leaves."""
         if keras.backend.backend() != "tensorflow":
             raise InputError("BlockSparseDense needs KERAS_BACKEND=tensorflow; see maskforge.jax")
         super().__init__(**options)
         self._like, self.use_bias = checked_mask(mask), use_bias
         self.activation = keras.activations.get(activation)
-        limit = math.sqrt(6 / max(sum(mask.shape) * mask.density, 1))
-        default = keras.initializers.RandomUniform(-limit, limit)
-        self.kernel_initializer = keras.initializers.get(kernel_initializer or default)
+        self.kernel_initializer = keras.initializers.get(kernel_initializer)
         self.bias_initializer = keras.initializers.get(bias_initializer)
         self.kernel_regularizer = keras.regularizers.get(kernel_regularizer)
         self.input_spec = keras.InputSpec(min_ndim=1, axes={-1: mask.shape[1]})
@@ -150,7 +151,7 @@ class BlockSparseDense(keras.layers.Layer):
             )
         self.kernel = self.add_weight(
             shape=(like.blocks, *like.block),
-            initializer=self.kernel_initializer,
+            initializer=self._initial_kernel,
             regularizer=self.kernel_regularizer,
             name="kernel",
         )
@@ -164,6 +165,17 @@ class BlockSparseDense(keras.layers.Layer):
             trainable=False,
             name="places",
         )
+
+    def _initial_kernel(self, shape: tuple[int, ...], dtype: Any) -> Any:
+        like, initializer = self._like, self.kernel_initializer
+        values = initializer(shape, dtype=dtype)
+        if not (like.blocks and isinstance(initializer, keras.initializers.VarianceScaling)):
+            return values
+        # Keras has taken the blocks for the taps of a convolution.
+        sides = {"fan_in": [0], "fan_out": [1]}.get(initializer.mode, [0, 1])
+        taken = sum(like.blocks * like.block[side] for side in sides)
+        fans = sum(like.density * like.shape[1 - side] for side in sides)
+        return values * math.sqrt(taken / fans)
 
     def call(self, inputs: Any) -> Any:
         return self.activation(_linear(self._like, self.places, inputs, self.kernel, self.bias))
@@ -200,5 +212,5 @@ _ACTIVATIONS: dict[str, Callable[[Any], Any]] = {
 }
 
 
-def _constant(values: NDArray[Any], like: Any) -> Any:
+def _in_type_of(like: Any, values: Any) -> Any:
     return tf.cast(tf.convert_to_tensor(values), like.dtype)

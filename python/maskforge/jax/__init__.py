@@ -9,7 +9,7 @@ from .._mask import Mask
 from . import _ffi
 from ._attention import attention
 from ._linear import _ACTIVATIONS as _ACTIVATIONS
-from ._linear import _constant as _constant
+from ._linear import _in_type_of as _in_type_of
 from ._linear import linear
 
 __all__ = ["attention", "linear"]

@@ -159,7 +159,7 @@ def _check(form: Form, q: Any, k: Any, v: Any, lengths: Sequence[Any]) -> None:
             )
 
 
-@functools.partial(jax.jit, static_argnums=0)
+@_primitives.jit_for_settings(0)
 def _attention(form: Form, q: Any, k: Any, v: Any, *lengths: Any) -> Any:
     _check(form, q, k, v, lengths)
     # A length that is too long must stay so.

@@ -78,7 +78,9 @@ def register() -> None:
 
 def _with_tuning_point(request: Request, batch: int) -> Request:
     """Shapes are static, so the layer needs only the kernel that the runtime would pick."""
-    points: Any = request.settings.get("batches") or request.tuned_batches()
+    points: Any = request.settings.get("batches")
+    if not points and _settings.current.on_miss != "tune":  # else the first batch would serve all
+        points = request.tuned_batches()
     points = points or [min(1 << (batch - 1).bit_length(), _LARGEST_POINT)]
     request.settings["batches"] = [min((p for p in points if p >= batch), default=max(points))]
     return request

@@ -9,7 +9,6 @@ import jax
 import jax.numpy as jnp
 from jax.interpreters import ad, batching
 from jax.typing import ArrayLike
-from numpy.typing import NDArray
 
 from .._mask import Mask, checked_mask
 from .._products import FORWARD, Product, check_shapes, check_type
@@ -94,7 +93,7 @@ ad.primitive_transposes[_product] = _transpose
 batching.primitive_batchers[_product] = _batch
 
 
-@functools.partial(jax.jit, static_argnums=0)
+@_primitives.jit_for_settings(0)
 def _linear(mask: Mask, x: jax.Array, values: jax.Array, bias: jax.Array | None) -> Any:
     check_shapes(mask, x, values, bias)
     operands = [x, values] if bias is None else [x, values, bias]
@@ -110,7 +109,7 @@ def linear(x: ArrayLike, values: ArrayLike, mask: Mask, bias: ArrayLike | None =
     Args:
         x: (..., the mask's columns).
         values: W's stored blocks in the mask's order: (blocks, block rows, block columns). What
-            lies past a ragged edge is not used, and has a gradient of 0.
+            lies past a ragged edge must be finite, has no effect, and gets a gradient of 0.
         bias: (the mask's rows).
     """
     y: jax.Array = _linear(checked_mask(mask), x, values, bias)
@@ -128,7 +127,7 @@ _ACTIVATIONS: dict[str, Callable[[Any], Any]] = {
 }
 
 
-def _constant(values: NDArray[Any], like: Any) -> Any:
+def _in_type_of(like: Any, values: Any) -> Any:
     dtype = jnp.result_type(like)
     check_type(dtype.name)
     return values.astype(dtype, copy=False)

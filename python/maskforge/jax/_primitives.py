@@ -8,12 +8,29 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 import jax
+import jax.numpy as jnp
 from jax.extend.core import Primitive
 from jax.interpreters import batching, mlir
 from jax.sharding import NamedSharding, PartitionSpec
 
+from .. import _settings
 
-@functools.partial(jax.jit, static_argnums=(0, 1))
+
+def jit_for_settings(*static: int) -> Callable[[Callable[..., Any]], Callable[..., Any]]:
+    """`jax.jit` that compiles again after `configure`, so that eager calls follow the settings."""
+
+    def decorate(function: Callable[..., Any]) -> Callable[..., Any]:
+        def keyed(settings: _settings.Settings, *arguments: Any) -> Any:
+            return function(*arguments)
+
+        keyed.__name__ = keyed.__qualname__ = function.__name__
+        jitted = jax.jit(keyed, static_argnums=(0, *(1 + each for each in static)))
+        return lambda *arguments: jitted(_settings.current, *arguments)
+
+    return decorate
+
+
+@jit_for_settings(0, 1)
 def _compiled(primitive: Primitive, form: Any, *operands: Any) -> Any:
     return primitive.bind(*operands, form=form)
 
@@ -48,8 +65,13 @@ def define(
     primitive.multiple_results = True
 
     def run(*operands: Any, form: Any) -> Any:
-        with jax.disable_jit(False):
-            return _compiled(primitive, form, *operands)
+        # JAX's own check would come here again, to find the operation that is to blame.
+        with jax.disable_jit(False), jax.debug_nans(False), jax.debug_infs(False):
+            made = _compiled(primitive, form, *operands)
+        for kind, is_bad in (("nan", jnp.isnan), ("inf", jnp.isinf)):
+            if getattr(jax.config, f"jax_debug_{kind}s") and any(is_bad(x).any() for x in made):
+                raise FloatingPointError(f"invalid value ({kind}) encountered in {primitive}")
+        return made
 
     def types(*operands: Any, form: Any) -> list[Any]:
         first = operands[0]  # under shard_map, its type also says over which axes they vary

@@ -152,6 +152,7 @@ def test_a_traced_matrix_has_every_epilogue():
     for name in map(str.strip, names.split(",")):
         run = partial(a.linear, activation=name, residual=residual)
         assert_near(jax.jit(run)(x, bias), run(x, bias))
+    assert jax.jit(run)(x.astype(jnp.bfloat16), bias).dtype == jnp.bfloat16
 
 
 def test_check_grads_of_attention():
@@ -251,6 +252,21 @@ def test_winners_are_tuned_and_found_when_a_function_is_lowered(tmp_path):
         assert (kernel.origin, kernel.batch) == ("tuned", 8)
 
 
+def test_eager_calls_follow_the_settings_and_each_batch_is_tuned(tmp_path):
+    maskforge.configure(database=tmp_path / "k.db", batches=[])
+    sparse(X, VALUES, BIAS)
+    maskforge.configure(on_miss="tune")
+    for rows, point in ((1, 1), (5, 8)):  # as when Flax makes a model from one example
+        sparse(X[:rows], VALUES, BIAS)
+        [kernel] = [*_ffi._layers.values()][-1].kernels
+        assert (kernel.origin, kernel.batch) == ("tuned", point)
+
+
+def test_debug_nans_names_the_product():
+    with jax.debug_nans(), pytest.raises(FloatingPointError, match="maskforge_linear"):
+        sparse(X * np.nan, VALUES, BIAS)
+
+
 def test_an_exported_program_runs_in_a_process_that_never_saw_its_masks(tmp_path):
     def model(q, x, values):
         return mfj.attention(q, q, q, HEADS).sum() * mfj.linear(x, values, RAGGED)
@@ -300,7 +316,7 @@ def test_several_devices():
         from functools import partial
         from jax.sharding import AxisType, PartitionSpec as P
         from jax_support import *
-        import maskforge.jax as mfj
+        import maskforge, maskforge.jax as mfj
         mask = patterns.causal((22, 22), 16)
 
         def model(linear, attend, x, values, bias):
@@ -322,7 +338,13 @@ def test_several_devices():
                 program = gradients(f).lower(*given).compile()
                 assert_near(program(*given), wanted)
                 is_split = re.search(r"\\(f32\\[2,(1,)?22,27]\\S+ u8", program.as_text())
-                assert is_split or (kind, f) == (auto, ours)"""
+                assert is_split or (kind, f) == (auto, ours)
+        matrix = maskforge.matrix(weights[0], mask=RAGGED)
+        second = jax.device_put(x, jax.devices()[1])
+        for placed in (second, given[0]):
+            y = matrix.linear(placed)
+            assert y.devices() == placed.devices()
+            assert_near(y, x @ matrix.toarray().T)"""
     run_python(code, JAX_PLATFORMS="cpu", JAX_NUM_CPU_DEVICES="2")
 
 

@@ -104,6 +104,23 @@ def test_a_matrix_under_a_tape_and_in_a_graph():
         np.testing.assert_allclose(traced, wanted, atol=1e-12)
 
 
+def test_forward_mode():
+    x = tf.constant(X)
+    with tf.autodiff.ForwardAccumulator(x, 2 * x) as accumulator:
+        results = MATRIX.linear(x), mtf.linear(x, VALUES, MASK)
+    for y in results:
+        np.testing.assert_allclose(accumulator.jvp(y), 2 * X @ MATRIX.toarray().T, atol=1e-12)
+
+
+@pytest.mark.parametrize(
+    ("name", "variance"), [("he_normal", 2 / 64), ("glorot_uniform", 2 / (64 + 128))]
+)
+def test_initializers_get_the_fans_of_the_mask(name, variance):
+    layer = mtf.BlockSparseDense(patterns.equal_rows((512, 256), (16, 8), 0.25), None, False, name)
+    layer.build((None, 256))
+    assert layer.kernel.numpy().var() == pytest.approx(variance, rel=0.05)
+
+
 def test_bad_input_is_refused():
     with pytest.raises(InputError, match=r"the mask \(22, 27\) takes 27 columns"):
         mtf.BlockSparseDense(MASK).build((None, 22))
@@ -114,7 +131,9 @@ def test_bad_input_is_refused():
     unknown = [tf.TensorSpec((None, None), tf.float64)]
     with pytest.raises(tf.errors.OpError, match=r"x is \(3, 20\)"):
         tf.function(lambda x: mtf.linear(x, VALUES, MASK), unknown)(X[0, :, :20])
+    with pytest.raises(InputError, match="jit_compile=False"):
+        tf.function(lambda x: mtf.linear(x, VALUES, MASK), jit_compile=True, autograph=False)(X)
     model = model_of(MASK)
     model.layers[0].places.assign(np.zeros(MASK.blocks))
-    with pytest.raises(tf.errors.OpError, match="is no mask"):
+    with pytest.raises(InputError, match="is no mask"):
         model(X[0])
