@@ -105,11 +105,16 @@ def test_a_matrix_under_a_tape_and_in_a_graph():
 
 
 def test_forward_mode():
+    def tangents(x):
+        with tf.autodiff.ForwardAccumulator(x, 2 * x) as accumulator:
+            results = [MATRIX.linear(x), mtf.linear(x, VALUES, MASK)]
+        return accumulator.jvp(results)
+
     x = tf.constant(X)
-    with tf.autodiff.ForwardAccumulator(x, 2 * x) as accumulator:
-        results = MATRIX.linear(x), mtf.linear(x, VALUES, MASK)
-    for y in results:
-        np.testing.assert_allclose(accumulator.jvp(y), 2 * X @ MATRIX.toarray().T, atol=1e-12)
+    for tangent in tangents(x):
+        np.testing.assert_allclose(tangent, 2 * X @ MATRIX.toarray().T, atol=1e-12)
+    with pytest.raises(tf.errors.OpError):  # rather than tangents of zero
+        tf.function(tangents, autograph=False)(x)
 
 
 @pytest.mark.parametrize(
