@@ -63,7 +63,10 @@ Capture capture_on(CUstream stream) {
   if (stream == nullptr) return {};  // the legacy stream, which cannot be captured
   Capture capture;
   CUstreamCaptureStatus status = CU_STREAM_CAPTURE_STATUS_NONE;
-  // If this fails, so does the launch.
+  // The quicker question comes first. If either fails, so does the launch.
+  if (driver().cuStreamIsCapturing(stream, &status) != CUDA_SUCCESS ||
+      status != CU_STREAM_CAPTURE_STATUS_ACTIVE)
+    return {};
   const CUresult result = driver().cuStreamGetCaptureInfo(stream, &status, &capture.id,
                                                           &capture.graph, nullptr, nullptr);
   return result == CUDA_SUCCESS && status == CU_STREAM_CAPTURE_STATUS_ACTIVE ? capture : Capture{};

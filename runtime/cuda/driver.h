@@ -12,20 +12,17 @@ namespace maskforge::cuda {
 // clang-format off
 #define MASKFORGE_DRIVER_FUNCTIONS(F)                                                              \
   F(cuCtxGetCurrent) F(cuCtxGetDevice) F(cuCtxGetId) F(cuCtxPopCurrent) F(cuCtxPushCurrent)        \
-  F(cuCtxSynchronize)                                                                              \
-  F(cuDeviceGet) F(cuDeviceGetAttribute) F(cuDeviceGetCount) F(cuDeviceGetName)                    \
-  F(cuDeviceGetUuid)                                                                               \
-  F(cuDevicePrimaryCtxRelease) F(cuDevicePrimaryCtxRetain) F(cuDriverGetVersion)                   \
-  F(cuEventCreate) F(cuEventDestroy) F(cuEventElapsedTime) F(cuEventRecord) F(cuEventSynchronize)  \
-  F(cuFuncGetAttribute) F(cuFuncSetAttribute) F(cuGetErrorName) F(cuGetErrorString)                                      \
-  F(cuGraphDestroy) F(cuGraphExecDestroy) F(cuGraphInstantiateWithFlags) F(cuGraphLaunch)          \
-  F(cuGraphRetainUserObject) F(cuInit) F(cuLaunchHostFunc) F(cuLaunchKernelEx)                     \
+  F(cuCtxSynchronize) F(cuDeviceGet) F(cuDeviceGetAttribute) F(cuDeviceGetCount)                   \
+  F(cuDeviceGetName) F(cuDeviceGetUuid) F(cuDevicePrimaryCtxRelease) F(cuDevicePrimaryCtxRetain)   \
+  F(cuDriverGetVersion) F(cuEventCreate) F(cuEventDestroy) F(cuEventElapsedTime) F(cuEventRecord)  \
+  F(cuEventSynchronize) F(cuFuncGetAttribute) F(cuFuncSetAttribute) F(cuGetErrorName)              \
+  F(cuGetErrorString) F(cuGraphDestroy) F(cuGraphExecDestroy) F(cuGraphInstantiateWithFlags)       \
+  F(cuGraphLaunch) F(cuGraphRetainUserObject) F(cuInit) F(cuLaunchHostFunc) F(cuLaunchKernelEx)    \
   F(cuMemAlloc) F(cuMemAllocHost) F(cuMemFree) F(cuMemFreeHost) F(cuMemcpyAsync)                   \
   F(cuMemsetD8Async) F(cuModuleGetFunction) F(cuModuleLoadData) F(cuModuleUnload)                  \
-  F(cuPointerGetAttributes)                                                                        \
-  F(cuStreamBeginCapture) F(cuStreamCreate) F(cuStreamDestroy) F(cuStreamEndCapture)               \
-  F(cuStreamSynchronize) F(cuTensorMapEncodeTiled) F(cuThreadExchangeStreamCaptureMode)            \
-  F(cuTensorMapEncodeIm2col) F(cuUserObjectCreate)
+  F(cuPointerGetAttributes) F(cuStreamBeginCapture) F(cuStreamCreate) F(cuStreamDestroy)           \
+  F(cuStreamEndCapture) F(cuStreamIsCapturing) F(cuStreamSynchronize) F(cuTensorMapEncodeIm2col)   \
+  F(cuTensorMapEncodeTiled) F(cuThreadExchangeStreamCaptureMode) F(cuUserObjectCreate)
 // clang-format on
 
 struct Driver {
