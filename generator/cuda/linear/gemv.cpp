@@ -178,9 +178,11 @@ Candidate estimated(const LinearProblem& problem, const Config& config, const Ge
                     const Deal& deal) {
   constexpr double kLatencyUs = 0.85;  // of memory under load
   constexpr double kSmBytesPerUs = 9e4;
+  constexpr double kTileUs = 0.02;  // of a warp
   const auto own_bytes = static_cast<double>(deal.max_tiles() * c.tile_bytes());
   const double sm_us = own_bytes / std::min(kSmBytesPerUs, c.x_offset() / kLatencyUs);
-  const double stream_us = rates::overlapped(0.85 * problem.memory_us, sm_us);
+  const double stream_us = rates::overlapped(0.85 * problem.memory_us, sm_us) +
+                           kTileUs * static_cast<double>(deal.max_tiles()) / c.warps;
   // Only a CTA that fits beside one of the kernel ahead fills its rings early.
   const bool is_early = problem.options().chained && deal.shared_bytes(c) <= share_of_sm(problem);
   const double early_us =
