@@ -58,6 +58,7 @@ HEADLINES = [
     ("Llama-3-8B's shapes, density 0.3, batches 1 to 8192", "llama", ""),
     ("A training step at 4096³, density 0.1 and 0.25", "training", "^step/"),
     ("32 experts on 16384 rows, density 0.25", "experts", "^r16384/.*/d0"),
+    ("3x3 convolutions, blocks of 64, density 0.25", "conv", "/b64/d0.25"),
     ("Attention in blocks of 128, density 0.125, forward", "fa4", "^fwd/b128"),
     ("The same, backward", "fa4", "^bwd/b128"),
     ("INT4 at density 0.5, batches 1 and 16", "humming", "^m(1|16)/d0.5"),

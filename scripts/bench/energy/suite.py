@@ -17,7 +17,7 @@ from problem import Replay
 from suites import Case
 
 CASES = "b32/d0.25", "b64/d0.5", "b64/d0.25", "b64/d0.1", "b128/d0.25"
-SETTLING_S, WINDOW_S = 0.3, 0.45
+SETTLING_S, WINDOW_S = 0.3, 1.2
 
 
 def cases() -> list[Case]:
