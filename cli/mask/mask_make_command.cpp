@@ -12,22 +12,24 @@ namespace {
 
 constexpr const char* kPatterns =
     "uniform, equal-rows, banded, block-diagonal, barabasi-albert, watts-strogatz, butterfly, "
-    "causal, sliding-window, strided, longformer, bigbird";
+    "causal, sliding-window, strided, longformer, bigbird, sliding-tile, radial";
 
 // The flags that apply to some patterns only: name, type and help.
 constexpr const char* kParameters[][3] = {
     {"--density", "D",
      "The share of blocks to store, as nearly as the pattern allows; 0.25 by default"},
-    {"--width", "N", "banded: columns on either side of the diagonal"},
+    {"--width", "N", "banded: columns on either side of the diagonal; radial: the band in the next frame"},
     {"--groups", "N", "block-diagonal: the number of groups"},
     {"--links", "N", "barabasi-albert, watts-strogatz: the edges that each node adds"},
     {"--rewire", "P", "watts-strogatz: the probability that an edge moves; 0.1 by default"},
     {"--levels", "N", "butterfly: the number of strides"},
-    {"--window", "N", "sliding-window, longformer, bigbird: tokens in the window"},
+    {"--window", "N", "sliding-window, longformer, bigbird: tokens in the window; sliding-tile: FxHxW"},
     {"--sinks", "N", "sliding-window: first tokens that stay visible; 0 by default"},
     {"--stride", "N", "strided: the square root of the keys by default"},
     {"--globals", "N", "longformer, bigbird: global tokens; by default 1, and one block"},
-    {"--random", "N", "bigbird: random blocks in each block row; 3 by default"}};
+    {"--random", "N", "bigbird: random blocks in each block row; 3 by default"},
+    {"--video", "FxHxW", "sliding-tile, radial: frames, height and width, in tokens"},
+    {"--tile", "FxHxW", "sliding-tile: the tile"}};
 
 // Hands out the flags that a pattern asks for, so that any other can be refused.
 class Parameters {
@@ -48,6 +50,16 @@ class Parameters {
     return has(flag) ? parse_real(flag, take(flag), 0, 1) : fallback;
   }
   double density() { return share("--density", 0.25); }
+
+  patterns::Volume volume(const std::string& flag) {
+    if (!has(flag)) refuse("this pattern needs {} FRAMESxHEIGHTxWIDTH", flag);
+    const std::string& text = take(flag);
+    const std::string list = replaced(replaced(text, "X", ","), "x", ",");
+    const std::vector<std::string_view> sides = split_list(list);
+    if (sides.size() != 3) refuse("{} takes FRAMESxHEIGHTxWIDTH, not {}", flag, excerpt(text));
+    const auto side = [&](int axis) { return parse_integer(flag, sides[axis], 1, kMaxDimension); };
+    return {side(0), side(1), side(2)};
+  }
 
   // Makes the mask whose size `flag` gives; without it, the one nearest to the density, which must
   // grow with the size.
@@ -140,6 +152,16 @@ Mask generate(std::string_view pattern, Shape shape, Shape block, u64 seed, Para
     return given.sized("--window", 1, 2 * shape.cols, [&](i64 window) {
       return bigbird(shape, block, window, globals, extra, seed);
     });
+  }
+  if (pattern == "sliding-tile") {
+    const Volume video = given.volume("--video");
+    const Volume tile = given.volume("--tile");
+    return sliding_tile(shape, block, video, tile, given.volume("--window"));
+  }
+  if (pattern == "radial") {
+    const Volume video = given.volume("--video");
+    return given.sized("--width", 1, shape.cols,
+                       [&](i64 width) { return radial(shape, block, video, width); });
   }
   refuse("unknown pattern {}; use one of {}", excerpt(pattern), kPatterns);
 }

@@ -110,12 +110,18 @@ MASKFORGE_API maskforge_status maskforge_mask_get_info(const maskforge_mask* mas
                                                        maskforge_mask_info* info);
 MASKFORGE_API void maskforge_mask_destroy(maskforge_mask* mask);
 
+typedef struct maskforge_volume {
+  int64_t frames;
+  int64_t height;
+  int64_t width;
+} maskforge_volume;
+
 /* A generator of maskforge/patterns.h, by its name. It ignores the fields that it does not take. */
 typedef struct maskforge_pattern {
   size_t struct_size;
   const char* name; /* uniform, equal_rows, banded, block_diagonal, barabasi_albert,
-                       watts_strogatz, butterfly, causal, sliding_window, strided, longformer
-                       or bigbird */
+                       watts_strogatz, butterfly, causal, sliding_window, strided, longformer,
+                       bigbird, sliding_tile or radial */
   maskforge_shape shape;
   maskforge_shape block;
   int64_t count; /* the width, groups, links, levels, window or stride */
@@ -123,10 +129,18 @@ typedef struct maskforge_pattern {
   uint64_t seed;
   int64_t globals; /* or sinks */
   int64_t random_blocks;
+  maskforge_volume video;
+  maskforge_volume tile;
+  maskforge_volume window; /* of sliding_tile */
 } maskforge_pattern;
 
 MASKFORGE_API maskforge_status maskforge_mask_generate(const maskforge_pattern* pattern,
                                                        maskforge_mask** mask);
+
+/* Fills `order`, whose `count` must be that of the video's tokens. */
+MASKFORGE_API maskforge_status maskforge_tile_order(const maskforge_volume* video,
+                                                    const maskforge_volume* tile, int64_t* order,
+                                                    int64_t count);
 
 /* Values */
 

@@ -2,6 +2,7 @@
 #pragma once
 
 #include <cstdint>
+#include <vector>
 
 #include "maskforge/export.h"
 #include "maskforge/mask.h"
@@ -52,5 +53,29 @@ MASKFORGE_API Mask longformer(Shape shape, Shape block, std::int64_t window, std
 // Longformer, and in each block row `random_blocks` more where there is room.
 MASKFORGE_API Mask bigbird(Shape shape, Shape block, std::int64_t window, std::int64_t globals,
                            std::int64_t random_blocks, std::uint64_t seed = 0);
+
+// Attention over a video. The shape is square, and any tokens after the video's are text, which
+// sees all and is seen by all.
+
+// In tokens.
+struct Volume {
+  std::int64_t frames = 1;
+  std::int64_t height = 1;
+  std::int64_t width = 1;
+};
+
+// The video's tokens tile by tile, each as its index in the order of frames, rows and columns. The
+// tiles that an edge cuts come last, so that the whole ones stay aligned with blocks.
+MASKFORGE_API std::vector<std::int64_t> tile_order(Volume video, Volume tile);
+
+// For tokens in `tile_order`. Each tile sees a window of whole tiles around it, which is moved
+// inwards at the video's edges.
+MASKFORGE_API Mask sliding_tile(Shape shape, Shape block, Volume video, Volume tile, Volume window);
+
+// For tokens in the order of frames. A token sees its own frame and the first. In a frame that is
+// from 2^r to less than 2^(r+1) away, it sees the tokens less than width / 2^r from its own place;
+// if 2^r exceeds the width, its own place alone, at every multiple of ceil(2^r / width) frames.
+// A width of 0 stands for a frame's tokens.
+MASKFORGE_API Mask radial(Shape shape, Shape block, Volume video, std::int64_t width = 0);
 
 }  // namespace maskforge::patterns

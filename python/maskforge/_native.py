@@ -58,6 +58,10 @@ class LoadOptions(_Sized):
     _fields_ = [("block", Shape), *_fields(c_int32, "grid transpose")]
 
 
+class Volume(ctypes.Structure):
+    _fields_ = _fields(c_int64, "frames height width")
+
+
 class Pattern(_Sized):
     _fields_ = [
         ("name", c_char_p),
@@ -66,6 +70,7 @@ class Pattern(_Sized):
         ("share", c_double),
         ("seed", c_uint64),
         *_fields(c_int64, "globals random_blocks"),
+        *_fields(Volume, "video tile window"),
     ]
 
 

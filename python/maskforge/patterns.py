@@ -1,10 +1,23 @@
 """Generated masks. Equal arguments give the same mask on every platform, and in C++."""
 
 import ctypes
+import math
 from collections.abc import Sequence
 
+import numpy as np
+from numpy.typing import NDArray
+
 from . import _native
+from ._errors import InputError
 from ._mask import Mask, Sides
+
+
+def _volume(name: str, sides: Sequence[int]) -> _native.Volume:
+    if not isinstance(sides, Sequence) or len(sides) != 3:
+        raise InputError(f"the {name} is {sides!r}, but must be (frames, height, width)")
+    whole = [_native.integer(f"a side of the {name}", side, 1) for side in sides]
+    _native.integer(f"the count of the {name}'s tokens", math.prod(whole), 1, 2**26)
+    return _native.Volume(*whole)
 
 
 def _generate(
@@ -14,6 +27,7 @@ def _generate(
     count: int = 0,
     share: float = 0,
     seed: int = 0,
+    volumes: dict[str, Sequence[int]] | None = None,
     **more: int,
 ) -> Mask:
     pattern = _native.Pattern(
@@ -24,6 +38,7 @@ def _generate(
         share=share,
         seed=_native.integer("the seed", seed, 0, 2**64 - 1),
         **{field: _native.integer(field, value) for field, value in more.items()},
+        **{field: _volume(field, sides) for field, sides in (volumes or {}).items()},
     )
     return Mask._create("mask_generate", ctypes.byref(pattern))
 
@@ -96,3 +111,37 @@ def bigbird(
     return _generate(
         "bigbird", shape, block, window, seed=seed, globals=globals, random_blocks=random_blocks
     )
+
+
+# For attention over a video of (frames, height, width) tokens. The shape is square, and any tokens
+# after the video's are text, which sees all and is seen by all.
+
+
+def tile_order(video: Sequence[int], tile: Sequence[int]) -> NDArray[np.int64]:
+    """`tokens[order]` are the video's, tile by tile. The tiles that an edge cuts come last."""
+    volumes = ctypes.byref(_volume("video", video)), ctypes.byref(_volume("tile", tile))
+    order = np.empty(math.prod(map(int, video)), np.int64)
+    _native.call(
+        "tile_order", *volumes, ctypes.c_void_p(order.ctypes.data), ctypes.c_int64(len(order))
+    )
+    return order
+
+
+def sliding_tile(
+    shape: Sequence[int],
+    block: Sides,
+    video: Sequence[int],
+    tile: Sequence[int],
+    window: Sequence[int],
+) -> Mask:
+    """For tokens in `tile_order`: a window of whole tiles, moved inwards at the video's edges."""
+    volumes = {"video": video, "tile": tile, "window": window}
+    return _generate("sliding_tile", shape, block, volumes=volumes)
+
+
+def radial(shape: Sequence[int], block: Sides, video: Sequence[int], width: int = 0) -> Mask:
+    """A token's own frame, the first, and in the others a band that halves as the distance doubles.
+
+    In the next frame it reaches less than `width` tokens to either side; 0 stands for a frame.
+    """
+    return _generate("radial", shape, block, width, volumes={"video": video})

@@ -26,6 +26,7 @@ maskforge_status record(maskforge_status status, const char* message) noexcept {
 }
 
 Shape from_c(maskforge_shape shape) { return {shape.rows, shape.cols}; }
+patterns::Volume from_c(maskforge_volume sides) { return {sides.frames, sides.height, sides.width}; }
 maskforge_shape to_c(Shape shape) { return {shape.rows, shape.cols}; }
 
 std::filesystem::path path_from(const char* file) { return &required(file, "the file's name"); }
@@ -59,6 +60,11 @@ Mask generate(const maskforge_pattern& pattern) {
     return patterns::bigbird(shape, block, count, pattern.globals, pattern.random_blocks,
                              pattern.seed);
   }
+  if (name == "sliding_tile") {
+    return patterns::sliding_tile(shape, block, from_c(pattern.video), from_c(pattern.tile),
+                                  from_c(pattern.window));
+  }
+  if (name == "radial") return patterns::radial(shape, block, from_c(pattern.video), count);
   refuse("unknown pattern {}", excerpt(name));
 }
 
@@ -142,6 +148,17 @@ maskforge_status maskforge_mask_load(const char* file, const maskforge_load_opti
 
 maskforge_status maskforge_mask_generate(const maskforge_pattern* pattern, maskforge_mask** mask) {
   return create(mask, [&] { return generate(read_struct(pattern, "maskforge_pattern")); });
+}
+
+maskforge_status maskforge_tile_order(const maskforge_volume* video, const maskforge_volume* tile,
+                                      int64_t* order, int64_t count) {
+  return guarded([&] {
+    const std::vector<i64> tokens = patterns::tile_order(from_c(required(video, "the video")),
+                                                         from_c(required(tile, "the tile")));
+    if (count != std::ssize(tokens))
+      refuse("the order has room for {} tokens, but the video has {}", count, tokens.size());
+    std::ranges::copy(tokens, &required(order, "the order"));
+  });
 }
 
 maskforge_status maskforge_mask_save(const maskforge_mask* mask, const char* file, int32_t grid) {

@@ -60,6 +60,12 @@ TEST_CASE("mask make passes each pattern its flags", "[cli]") {
   check({"longformer", "--window", "8"}, longformer(shape, block, 8, 1));
   check({"bigbird", "--window", "8", "--globals", "5", "--random", "2"},
         bigbird(shape, block, 8, 5, 2, 3));
+  check({"sliding-tile", "--video", "3x4x5", "--tile", "1x2x2", "--window", "1x2x4"},
+        sliding_tile(shape, block, {3, 4, 5}, {1, 2, 2}, {1, 2, 4}));
+  check({"radial", "--video", "8x2x4", "--width", "2"}, radial(shape, block, {8, 2, 4}, 2));
+  CHECK_CONTAINS(mask_refusal({"make", "radial", "--shape", "8", "--block", "2", "--video", "2x4",
+                               "-o", scratch / "b.npy"}),
+                 "--video takes FRAMESxHEIGHTxWIDTH");
 
   CHECK_CONTAINS(mask_refusal({"make", "causal", "--shape", "8", "--block", "2", "--window", "4",
                                "-o", scratch / "b.npy"}),

@@ -23,10 +23,12 @@ from ._models._sparsify import sparsify
 from ._models._tune import refresh, tune
 from ._moe import MoE
 from ._quantized import QuantizedLinear, dequantize_activations, quantize_activations
+from ._selector._select import BlockSelector, select_blocks
 
 __all__ = [
     "AttentionMask",
     "BlockLists",
+    "BlockSelector",
     "BlockSparseLinear",
     "FusionReport",
     "Distillation",
@@ -53,6 +55,7 @@ __all__ = [
     "quantize_activations",
     "refresh",
     "save",
+    "select_blocks",
     "sparsify",
     "tune",
     "unfreeze",

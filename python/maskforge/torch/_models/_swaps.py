@@ -11,7 +11,7 @@ from ..._errors import InputError
 from .._tracking._holder import HeldModule
 from ._readers import update_views
 
-_OLDEST = {"transformers": (5, 17), "peft": (0, 19)}
+_OLDEST = {"transformers": (5, 17), "peft": (0, 19), "diffusers": (0, 36)}
 # These read their layers' weights as matrices on a fast path, unless the attribute is false.
 FAST_PATHS = (
     (nn.TransformerEncoderLayer, "activation_relu_or_gelu"),

@@ -1,7 +1,4 @@
-"""Importing this lets `from_pretrained` and `pipeline` load block-sparse and quantized models.
-
-It registers a quantizer with Hugging Face's transformers. docs/huggingface.md is the manual.
-"""
+"""The quantizer through which transformers saves and loads block-sparse and quantized models."""
 
 import copy
 import re
@@ -17,13 +14,13 @@ from transformers.quantizers import HfQuantizer, register_quantization_config, r
 from transformers.utils import cached_file
 from transformers.utils.quantization_config import QuantizationConfigMixin
 
-from . import _native
-from ._errors import InputError
-from .torch._composites._base import Composite
-from .torch._composites._experts import Experts
-from .torch._format import COMPANIONS
-from .torch._models._checkpoint import complete_ties
-from .torch._models._restore import (
+from .. import _native
+from .._errors import InputError
+from ..torch._composites._base import Composite
+from ..torch._composites._experts import Experts
+from ..torch._format import COMPANIONS
+from ..torch._models._checkpoint import complete_ties
+from ..torch._models._restore import (
     State,
     dense_shapes,
     in_present_names,
@@ -31,13 +28,11 @@ from .torch._models._restore import (
     modules_when_open,
     restore_layers,
 )
-from .torch._models._stored import DATABASE, StoredTensors, use_database
-from .torch._models._swaps import has_held_layers
-from .torch._models._ties import joined
-from .torch._tracking._holder import HeldModule
-from .torch._tracking._writes import is_watchable
-
-__all__ = ["MaskforgeConfig", "trust_kernels"]
+from ..torch._models._stored import DATABASE, StoredTensors, use_database
+from ..torch._models._swaps import has_held_layers
+from ..torch._models._ties import joined
+from ..torch._tracking._holder import HeldModule
+from ..torch._tracking._writes import is_watchable
 
 _METHOD, _VERSION = "maskforge", 2
 _FORMER_BUFFERS = r"(^|\.)(rotary_emb\.inv_freq|position_ids)$"  # older checkpoints have them

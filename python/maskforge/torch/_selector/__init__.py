@@ -1,0 +1,1 @@
+"""Chooses the blocks of attention from the queries and the keys."""
