@@ -19,6 +19,7 @@ import triton
 
 import attention
 import attention_cases
+import conv
 import decoder
 import decoder_cases
 import experts
@@ -30,7 +31,10 @@ import report
 import suites
 import training
 import tuning
+from energy import suite as energy
 from ours import Maskforge
+from video import cases as video_cases
+from video import suite as video
 
 ROOT = Path(__file__).resolve().parents[2]
 
@@ -39,12 +43,15 @@ SUITES: dict[
     str, tuple[Callable[[], list[Any]], Callable[[Maskforge, Sequence[Any]], Iterator[Any]]]
 ] = {
     **{name: (cases, partial(linear.run, name)) for name, cases in suites.SUITES.items()},
+    "energy": (energy.cases, energy.run),
     "tuner": (suites.tuner_cases, tuning.efforts),
     "model": (suites.llama_model, tuning.whole_model),
     "training": (suites.training_cases, training.run),
     "attention": (attention_cases.cases, attention.run),
+    "video": (video_cases.cases, video.run),
     "experts": (experts.cases, experts.run),
     "quantized": (quantized.cases, quantized.run),
+    "conv": (conv.cases, conv.run),
     "gated": (gated.cases, gated.run),
     "decoder": (decoder_cases.cases, decoder.run),
 }

@@ -14,6 +14,7 @@ from statistics import geometric_mean, median
 from typing import Any, NotRequired, TypedDict
 
 from cpu import tables as cpu_tables
+from energy import table as energy_table
 
 DOCS = Path(__file__).resolve().parents[2] / "docs"
 RESULTS = DOCS / "benchmarks"
@@ -37,6 +38,11 @@ GROUPS_BY_PEER = {
         "128 rows": "^r128/",
     },
     "quantized": {"FP8": "^fp8/", "INT4": "^int4/"},
+    "conv": {
+        f"Blocks of {block}, density {density}": f"/b{block}/d{density}$"
+        for block in (64, 32)
+        for density in (0.25, 0.5)
+    },
     "gated": {"M = 16": "^m16$", "M = 4096": "^m4096$"},
 }
 
@@ -62,6 +68,7 @@ HEADLINES = [
 PEER_NAMES = {
     "compiled": "The dense model, compiled",
     "cublas": "cuBLAS",
+    "cudnn": "cuDNN (dense)",
     "cusparse": "cuSPARSE",
     "dense": "OpenBLAS or oneDNN",
     "eager": "The dense model",
@@ -320,6 +327,26 @@ def _attention(cases: Sequence[Any]) -> str:
     return f"{summary}\n\n{_table([*header, 'Over flex', 'Time over floor'], rows)}"
 
 
+def _video(cases: Sequence[Any]) -> str:
+    """A selection adds its own time over that of the rest of the call."""
+    peers = [*cases[0]["peers"]]
+
+    def row(case: Any) -> list[str]:
+        us, selection = case["us"], case.get("selection_us")
+        if not us:
+            return [case["id"], "failed", *"-" * (3 + 2 * len(peers))]
+        theirs = [*case["peers"].values()]
+        return [
+            *(case["id"], f"**{_time(us)}**", f"{case['flop'] / us / 1e6:.0f}"),
+            f"{selection / (us - selection):.1%}" if selection else "-",
+            *map(_time, (*theirs, case["floor_us"])),
+            *(f"{each / us:.2f}" if each else "-" for each in theirs),
+        ]
+
+    header = ["Case", "maskforge", "TFLOP/s", "Selection adds", *peers, "Floor"]
+    return _table([*header, *(f"Over {peer}" for peer in peers)], map(row, cases))
+
+
 def _one_peer(cases: Sequence[Any]) -> str:
     """These cases have times, or FLOP rates."""
     (peer,) = cases[0]["peers"]
@@ -362,10 +389,12 @@ ONE_TABLE = {
     "attention": _attention,
     "bert": _sums,
     "decoder": _decoder,
+    "energy": lambda cases: _table(energy_table.HEADER, map(energy_table.row, cases)),
     "fa4": _one_peer,
     "humming": _one_peer,
     "pruning": _pruning,
     "tuner": _efforts,
+    "video": _video,
     "model": _model,
 }
 
@@ -417,6 +446,8 @@ DERIVED = {"headlines": _headlines, "chained": _chained}
 def update_docs() -> None:
     def fresh(match: re.Match[str]) -> str:
         name = match[1]
+        if name not in DERIVED and not (RESULTS / f"{name}.json").exists():
+            return match[0]
         body = DERIVED[name]() if name in DERIVED else section(name, _load(name))
         return f"<!-- results: {name} -->\n{body}\n<!-- end -->"
 
