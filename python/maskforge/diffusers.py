@@ -7,12 +7,11 @@ import dataclasses
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
+import diffusers
 import torch
 from torch import Tensor, nn
 from torch.nn.functional import scaled_dot_product_attention
 from torch.overrides import TorchFunctionMode
-
-import diffusers
 
 from . import _native, patterns
 from ._errors import InputError
@@ -191,7 +190,9 @@ class _Processor:
         with redirection:
             y = self._native(layer, x, text, mask, angles)
         if redirection.calls != 1:
-            raise InputError(f"maskforge cannot take the attention of diffusers {diffusers.__version__}")
+            raise InputError(
+                f"maskforge cannot take the attention of diffusers {diffusers.__version__}"
+            )
         if isinstance(y, tuple):
             return video.reordered(y[0], 1, back=True), y[1]
         return video.reordered(y, 1, back=True)

@@ -79,7 +79,9 @@ def _prepared(choice: Any) -> Pattern | BlockSelector | None:
         raise InputError(
             f"a layer takes a Mask, a list of them, a BlockSelector or None, and not {choice!r:.80}"
         )
-    if any((each.shape, each.block) != ((masks[0].shape[0],) * 2, masks[0].block) for each in masks):
+    if any(
+        (each.shape, each.block) != ((masks[0].shape[0],) * 2, masks[0].block) for each in masks
+    ):
         raise InputError("a layer's masks must be square, with one shape and block")
     return Pattern(masks)
 

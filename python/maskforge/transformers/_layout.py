@@ -111,7 +111,9 @@ def _add_spans(layout: Layout, is_key: Tensor, dropped: Tensor, options: dict[st
     starts = (is_key.cumsum(1) == 0).sum(1)
     past = end - queries if layout.causal else 0
     query_starts = (starts - past).clamp(0, queries)
-    if not torch.equal(is_key, (places >= starts[:, None]) & (places < (starts + lengths)[:, None])):
+    if not torch.equal(
+        is_key, (places >= starts[:, None]) & (places < (starts + lengths)[:, None])
+    ):
         if layout.window and layout.window < end + int(dropped.max()):
             raise refusal("holes in the attention_mask together with a sliding window")
         is_query = is_key[:, past:] if end - past == queries else is_key.new_ones((1, queries))

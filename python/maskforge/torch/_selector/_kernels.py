@@ -12,6 +12,7 @@ from ._rule import LARGEST, Rule, Tokens
 
 MOST_COLUMNS = 8192  # a row of scores stays in registers
 _COLUMNS_PER_WARP = 512
+_FAR = 1 << 28  # tokens: more than lie between any query and key
 _POOLED_AT_ONCE = 8192  # elements
 
 
@@ -51,7 +52,7 @@ def _pool(
     tl.store(means + cols, tl.sum(sums, 0) / tl.maximum(count, 1).to(tl.float32), cols < SIZE)
 
 
-_SIZES = "queries keys rows cols heads count local first text_start causal window align_last pitch"
+_SIZES = "queries keys rows heads count local first text_start causal window align_last pitch"
 
 
 @triton.jit(do_not_specialize=_SIZES.split())
@@ -63,7 +64,7 @@ def _pick(
     count: tl.tensor, share: tl.tensor, local: tl.tensor, first: tl.tensor, text_start: tl.tensor,
     causal: tl.tensor, window: tl.tensor, align_last: tl.tensor, scale: tl.tensor, pitch: tl.tensor,
     HEIGHT: tl.constexpr, WIDTH: tl.constexpr, COLS: tl.constexpr, BY_SHARE: tl.constexpr,
-    LARGEST: tl.constexpr,
+    LARGEST: tl.constexpr, FAR: tl.constexpr,
 ) -> None:  # fmt: skip
     """One block row. It finds the lowest score that is kept bit by bit, and sorts nothing."""
     row = tl.program_id(0)
@@ -74,11 +75,11 @@ def _pick(
     earliest, last = top + shift, tl.minimum(top + HEIGHT, queries) - 1 + shift
     left = col * WIDTH
     right = tl.minimum(left + WIDTH, keys) - 1
-    visible = (top < queries) & (left < keys) & ((causal == 0) | (left <= last))
-    visible &= (window == 0) | ((right > earliest - window) & (left < last + window))
-    reach = (local - 1) * WIDTH
-    forced = (local > 0) & (left + WIDTH > earliest - reach) & (left <= last + reach)
-    forced |= (col < first) | (right >= text_start) | (last >= text_start)
+    end = tl.minimum(keys, last + tl.where(causal != 0, 1, window))
+    visible = (left < tl.where(top < queries, end, 0)) & (right > earliest - window)
+    reach = tl.where(local > 0, (local - 1) * WIDTH, -FAR)
+    forced = (left + WIDTH > earliest - reach) & (left <= last + reach)
+    forced |= (col < first) | (right >= tl.where(last >= text_start, 0, text_start))
 
     row = row.to(tl.int64)
     score = tl.load(scores + row * cols + col, visible, 0.0) * scale
@@ -91,13 +92,16 @@ def _pick(
         weight = tl.where(visible, tl.exp(score - tl.max(score)), 0.0)
         needed = share * tl.sum(weight)
 
-    lowest = tl.full((), -0x80000000, tl.int32)
-    for bit in tl.static_range(31, -1, -1):
-        trial = tl.zeros_like(lowest) if bit == 31 else lowest | (1 << bit)
-        suffices = tl.sum((rank >= trial).to(tl.int32)) >= count
+    lowest, bit = tl.full((), -0x80000000, tl.int32), tl.full((), 31, tl.int32)
+    while bit >= 0:
+        trial = lowest ^ (tl.full((), 1, tl.int32) << bit)
+        found = tl.sum((rank >= trial).to(tl.int32))
+        lowest = tl.where(found >= count, trial, lowest)
         if BY_SHARE:
-            suffices |= tl.sum(tl.where(rank >= trial, weight, 0.0)) >= needed
-        lowest = tl.where(suffices, trial, lowest)
+            lowest = tl.where(tl.sum(tl.where(rank >= trial, weight, 0.0)) >= needed, trial, lowest)
+            bit -= 1
+        else:
+            bit = tl.where(found == count, -1, bit - 1)
 
     above, ties = rank > lowest, rank == lowest
     ties_before = tl.cumsum(ties.to(tl.int32), 0) - 1
@@ -134,8 +138,8 @@ def pick(scores: Tensor, q: Tokens, k: Tokens, rule: Rule) -> tuple[Tensor, Tens
         scores, counts, indices, q.starts, q.lengths, k.starts, k.lengths,
         q.values.shape[2], k.values.shape[2], rows, cols, heads,
         rule.count, rule.share, rule.local, rule.first, rule.text_start,
-        int(rule.causal), rule.window, int(rule.align_last), rule.scale, rule.pitch,
-        q.side, k.side, width, bool(rule.share), LARGEST,
+        int(rule.causal), rule.window or _FAR, int(rule.align_last), rule.scale, rule.pitch,
+        q.side, k.side, width, bool(rule.share), LARGEST, _FAR,
         num_warps=max(width // _COLUMNS_PER_WARP, 1),
     )  # fmt: skip
     return counts, indices
