@@ -26,7 +26,9 @@ maskforge_status record(maskforge_status status, const char* message) noexcept {
 }
 
 Shape from_c(maskforge_shape shape) { return {shape.rows, shape.cols}; }
-patterns::Volume from_c(maskforge_volume sides) { return {sides.frames, sides.height, sides.width}; }
+patterns::Volume from_c(maskforge_volume sides) {
+  return {sides.frames, sides.height, sides.width};
+}
 maskforge_shape to_c(Shape shape) { return {shape.rows, shape.cols}; }
 
 std::filesystem::path path_from(const char* file) { return &required(file, "the file's name"); }

@@ -233,7 +233,8 @@ static void test_training(const char* database) {
 /* With equal scores, a causal query gives the mean of the values so far. */
 static void test_attention(const char* database) {
   maskforge_library* library = library_of(database, MASKFORGE_ON_MISS_HEURISTIC);
-  const maskforge_pattern pattern = {.struct_size = sizeof pattern, .name = "causal", .shape = {32, 32}, .block = {16, 16}};
+  const maskforge_pattern pattern = {
+      .struct_size = sizeof pattern, .name = "causal", .shape = {32, 32}, .block = {16, 16}};
   maskforge_mask* mask = NULL;
   OK(maskforge_mask_generate(&pattern, &mask));
   const maskforge_mask* masks[] = {mask};

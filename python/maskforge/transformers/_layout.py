@@ -43,7 +43,9 @@ class Layout:
 
     ndim = 4
 
-    def __init__(self, sequences: int, queries: int, keys: int, causal: bool, window: int | None):
+    def __init__(
+        self, sequences: int, queries: int, keys: int, causal: bool, window: int | None
+    ) -> None:
         self.shape, self.causal, self.window = (sequences, 1, queries, keys), causal, window
         self.spans: Spans | None = None
         self.orders: tuple[Tensor, Tensor] | None = None

@@ -80,7 +80,7 @@ class Contest:
 
         def launch(i: int) -> tuple[Tensor, ...]:
             if self.backward:
-                return torch.autograd.grad(outputs[i], inputs, self.d_o, retain_graph=True)
+                return tuple(torch.autograd.grad(outputs[i], inputs, self.d_o, retain_graph=True))
             return (attend(i, *inputs),)
 
         results = launch(0)
