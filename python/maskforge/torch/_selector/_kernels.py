@@ -137,7 +137,7 @@ def pick(scores: Tensor, q: Tokens, k: Tokens, rule: Rule) -> tuple[Tensor, Tens
     _pick[(counts.numel(),)](
         scores, counts, indices, q.starts, q.lengths, k.starts, k.lengths,
         q.values.shape[2], k.values.shape[2], rows, cols, heads,
-        rule.count, rule.share, rule.local, rule.first, rule.text_start,
+        rule.blocks, rule.share, rule.local, rule.first, rule.text_start,
         int(rule.causal), rule.window or _FAR, int(rule.align_last), rule.scale, rule.pitch,
         q.side, k.side, width, bool(rule.share), LARGEST, _FAR,
         num_warps=max(width // _COLUMNS_PER_WARP, 1),

@@ -30,7 +30,7 @@ class Tokens(NamedTuple):
 
 
 class Rule(NamedTuple):
-    count: int
+    blocks: int  # that a row keeps
     share: float  # or 0 for none
     local: int
     first: int
@@ -55,8 +55,9 @@ def pool(tokens: Tokens) -> Tensor:
         x = pad(x, (0, 0, 0, size - x.shape[2]))
     if tokens.starts is not None or tokens.lengths is not None:
         x = x.where(is_token, 0)
-    sums = x.unflatten(2, (-1, tokens.side)).sum(3, dtype=torch.float32)
-    return sums / is_token.unflatten(2, (-1, tokens.side)).sum(3).clamp(min=1)
+    sums: Tensor = x.unflatten(2, (-1, tokens.side)).sum(3, dtype=torch.float32)
+    counts: Tensor = is_token.unflatten(2, (-1, tokens.side)).sum(3)
+    return sums / counts.clamp(min=1)
 
 
 def _visible_and_forced(q: Tokens, k: Tokens, rule: Rule) -> tuple[Tensor, Tensor]:
@@ -86,7 +87,7 @@ def pick(scores: Tensor, q: Tokens, k: Tokens, rule: Rule) -> tuple[Tensor, Tens
     scores = scores.masked_fill(~visible, -torch.inf)
     order = scores.masked_fill(forced, torch.inf).argsort(dim=-1, descending=True, stable=True)
     columns = torch.arange(k.blocks, device=scores.device)
-    wanted = (columns < rule.count).expand_as(order)
+    wanted = (columns < rule.blocks).expand_as(order)
     if rule.share:
         weights = scores.softmax(-1).gather(-1, order)
         wanted = wanted & (weights.cumsum(-1) - weights < rule.share)

@@ -94,7 +94,7 @@ class BlockSelector:
             min(max(count, most_forced), cols) if text_start is None else cols,
         )
         density = min(count / cols, TYPICAL_DENSITY if rule.share else 1)
-        return BlockLists(*_select(q, k, rule), self.block, density, cols)
+        return BlockLists(*_select(q, k, rule), (height, width), density, cols)
 
 
 def select_blocks(
