@@ -5,7 +5,7 @@
 
 namespace maskforge::cpu {
 
-constexpr std::size_t kMaxArguments = 64;
+constexpr std::size_t kMaxArguments = 112;
 constexpr i64 kScratchAlignment = 256;
 
 // Does one of `tasks` parts of a launch. Tasks write disjoint outputs, and may run in any order or

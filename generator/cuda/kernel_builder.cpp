@@ -87,7 +87,8 @@ void KernelBuilder::table(std::string_view name, std::vector<u32> words) {
 
 void KernelBuilder::next_struct() { structs_.emplace_back(); }
 
-void KernelBuilder::begin_member(std::string_view name) {
+void KernelBuilder::begin_member(std::string_view name, bool is_array) {
+  in_array_ = is_array;
   member_ = name;
   next_struct();
 }
@@ -97,6 +98,12 @@ void KernelBuilder::end_member() {
   structs_.pop_back();
   structs_.back().push_back(std::move(member));
   member_.clear();
+  in_array_ = false;
+}
+
+void KernelBuilder::define(std::string_view name, std::string_view code, std::string_view meaning) {
+  globals_ += code;
+  launch_.spec.tables.emplace(name, std::vector<u32>(meaning.begin(), meaning.end()));
 }
 
 std::string KernelBuilder::full_name(std::string_view name) const {
@@ -115,7 +122,8 @@ void KernelBuilder::parameter(std::string_view type, std::string_view name, Argu
 }
 
 void KernelBuilder::pass(std::string_view name, std::string_view prefix) {
-  structs_.back().push_back(fmt::format(".{} = {}{}", name, prefix, full_name(name)));
+  structs_.back().push_back(in_array_ ? full_name(name)
+                                      : fmt::format(".{} = {}{}", name, prefix, full_name(name)));
 }
 
 Plan KernelBuilder::finish(const Geometry& geometry) && {

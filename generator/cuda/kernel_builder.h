@@ -67,8 +67,11 @@ class KernelBuilder {
   void table(std::string_view name, std::vector<u32> words);
   void next_struct();
   // What is added in between fills a member that is a struct itself. Its name leads theirs.
-  void begin_member(std::string_view name);
+  // The elements of an array are named by their numbers.
+  void begin_member(std::string_view name, bool is_array = false);
   void end_member();
+  // Generated code, which follows the config. The spec has what it means, as a table of characters.
+  void define(std::string_view name, std::string_view code, std::string_view meaning);
 
   void require(const Requirement& requirement);
 
@@ -98,6 +101,7 @@ class KernelBuilder {
   std::vector<std::string> parameters_;
   std::vector<std::vector<std::string>> structs_{1};
   std::string member_;
+  bool in_array_ = false;
 };
 
 // For persistent CTAs: adds the kernel that zeroes their job counters. The next may be chained to

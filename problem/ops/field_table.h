@@ -69,21 +69,25 @@ void check_fields(const Table& options) {
     const auto value = member(options);
     if constexpr (std::is_enum_v<decltype(value)>) {
       name_of(value);
-    } else if (i64{value} < info.min || i64{value} > info.max) {
-      refuse("{} is {}, but must be from {} to {}", key, value, info.min, info.max);
+    } else if constexpr (std::is_integral_v<decltype(value)>) {
+      if (i64{value} < info.min || i64{value} > info.max)
+        refuse("{} is {}, but must be from {} to {}", key, value, info.min, info.max);
     }
   });
 }
 
+// Texts must need no escapes.
 template <class Table>
 std::string canonical_json(const Table& options) {
-  static constexpr Table kDefaults;
+  static const Table kDefaults;
   std::map<std::string_view, std::string> values;
   Table::fields([&](std::string_view key, auto member, const FieldInfo& info) {
     const auto value = member(options);
     if (value == member(kDefaults) && !info.always) return;
     if constexpr (std::is_enum_v<decltype(value)>) {
       values[key] = '"' + name_of(value) + '"';
+    } else if constexpr (!std::is_integral_v<decltype(value)>) {
+      values[key] = '"' + value + '"';
     } else {
       values[key] = fmt::format("{}", value);
     }
@@ -108,6 +112,8 @@ Table parse_canonical_json(std::string_view json) {
         member(options) = parse_name<Value>(given.string());
       } else if constexpr (std::is_same_v<Value, bool>) {
         member(options) = given.boolean();
+      } else if constexpr (std::is_same_v<Value, std::string>) {
+        member(options) = given.string();
       } else {
         member(options) = static_cast<Value>(given.integer(info.min, info.max));
       }

@@ -38,6 +38,8 @@ Setting make_setting(std::string_view key, Access access, const FieldInfo& info)
   } else if constexpr (std::is_enum_v<Value>) {
     setting.form = Form::name;
     setting.help += all_names<Value>();
+  } else if constexpr (std::is_same_v<Value, std::string>) {
+    setting.form = Form::name;
   } else if constexpr (!std::is_integral_v<Value>) {
     setting.form = Form::names;
     setting.help += all_names<typename Value::value_type>();
@@ -49,6 +51,8 @@ Setting make_setting(std::string_view key, Access access, const FieldInfo& info)
       if (number != 0) value = static_cast<Value>(number);
     } else if constexpr (std::is_enum_v<Value>) {
       if (!names.empty()) value = parse_spelling<Value>(names.front());
+    } else if constexpr (std::is_same_v<Value, std::string>) {
+      if (!names.empty()) value = names.front();
     } else {
       for (const std::string_view name : names)
         value.insert(parse_spelling<typename Value::value_type>(name));

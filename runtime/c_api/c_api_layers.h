@@ -47,10 +47,12 @@ Options options_from(const Given* options, std::string_view name) {
   Options own{.batches = items_of(given.batches, given.batch_count, "batches"),
               .name = text_or_empty(given.name)};
   const auto copy = [&](std::string_view key, auto member, const FieldInfo& /*info*/) {
-    if constexpr (requires {
-                    member(own);
-                    member(given);
-                  }) {
+    if constexpr (requires { member(own).assign(text_or_empty(member(given))); }) {
+      member(own) = text_or_empty(member(given));
+    } else if constexpr (requires {
+                           member(own);
+                           member(given);
+                         }) {
       using Value = std::remove_reference_t<decltype(member(own))>;
       const i64 number = member(given);
       if (number == 0) return;

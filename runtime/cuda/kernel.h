@@ -20,7 +20,7 @@ class LoadedKernel {
   void leave_room() const;
 
  private:
-  static constexpr std::size_t kMaxArguments = 64;
+  static constexpr std::size_t kMaxArguments = 112;
   static constexpr std::size_t kMaxMaps = 8;
   static constexpr std::size_t kMaxRank = 5;
 
