@@ -55,6 +55,8 @@ struct AttentionOptions {
   // Decoding may then be chained, and reads all but Q and the queries' own keys and values while
   // the kernels ahead of it still run. None of those may be writing the rest.
   bool chained = false;
+  // The forward and backward passes take the batch's starts, and no packed sequences.
+  bool starts = false;
   Objective objective = Objective::time;
 };
 
@@ -91,6 +93,10 @@ struct AttentionBatch {
   bool packed = false;
   std::int64_t query_tokens = 0;  // of the packed tensors
   std::int64_t key_tokens = 0;
+  // With AttentionOptions::starts: each padded sequence's first token, or null for 0. Masks and
+  // masking count from there, and without a length it reaches the end. To pass the end is a fault.
+  const std::int32_t* query_starts = nullptr;
+  const std::int32_t* key_starts = nullptr;
 };
 
 // For MaskSource::device: the stored blocks of each block row, in any order and without repeats.

@@ -38,6 +38,7 @@ typedef struct maskforge_attention_options {
   int32_t queries; /* by default 1 */
   int32_t page_size;
   int64_t chained;
+  int64_t starts;
 } maskforge_attention_options;
 
 typedef struct maskforge_attention_info {
@@ -104,6 +105,9 @@ typedef struct maskforge_attention_operands {
   maskforge_transposed_lists transposed_lists;
 
   int64_t chained; /* decoding */
+
+  const int32_t* query_starts;
+  const int32_t* key_starts;
 } maskforge_attention_operands;
 
 MASKFORGE_API maskforge_status maskforge_attention_create(

@@ -30,6 +30,7 @@ void check_options(AttentionPass pass, const AttentionParameters& options) {
   check_range("a page size", options.page_size, Attention::kGranule, kMaxDimension);
   if (options.page_size % Attention::kGranule != 0)
     refuse("the page size is {}; use a multiple of {}", options.page_size, Attention::kGranule);
+  if (options.starts) refuse("starts do not apply to decoding");
   if (options.align_first)
     refuse("in decoding the queries are the last tokens, so align_first does not apply");
 }
@@ -146,7 +147,7 @@ double Attention::bytes(i64 batch) const {
 std::shared_ptr<const Attention> attention_operation(AttentionPass pass, std::vector<Mask> masks,
                                                      AttentionParameters options) {
   if (pass == AttentionPass::decode) {
-    options.align_first = false;
+    options.align_first = options.starts = false;
   } else {
     options.queries = options.page_size = 0;
     options.chained = false;

@@ -39,6 +39,7 @@ struct AttentionParameters {
   int sm_limit = 0;
   int threads = 0;
   bool chained = false;  // in decoding; see AttentionOptions
+  bool starts = false;   // except in decoding: see kQueryStarts
   Objective objective = Objective::time;
 
   template <class Visit>
@@ -64,6 +65,7 @@ struct AttentionParameters {
     field(MASKFORGE_FIELD(sm_limit), {});
     field(MASKFORGE_FIELD(threads), {.max = kMaxThreads});
     field(MASKFORGE_FIELD(chained), {});
+    field(MASKFORGE_FIELD(starts), {kOwn, "Attention: sequences may be padded on the left too"});
     field(MASKFORGE_FIELD(objective), {});
   }
 };
@@ -107,6 +109,9 @@ class Attention final : public Operation {
     kTransposedStarts,
     kTransposedIndices,
     kPageTable,  // {sequences, kPageTablePitch}
+    // Each padded sequence's first token, or null for 0. Its length reaches the end by default.
+    kQueryStarts,
+    kKeyStarts,
   };
   enum Dimension { kSequence, kHead, kToken };
   // In elements. Packed sequences ignore theirs.

@@ -44,6 +44,8 @@ class CallBuilder {
     if (backward || has(A::kLse)) add_statistic(A::kLse, !backward);
     if (packed_ || has(A::kQueryLengths)) add_integers(A::kQueryLengths, "query_lengths");
     if (packed_ || has(A::kKeyLengths)) add_integers(A::kKeyLengths, "key_lengths");
+    add_starts(A::kQueryStarts, "query_starts");
+    add_starts(A::kKeyStarts, "key_starts");
     add_lists();
     if (backward) add_gradients();
     check_overlaps();
@@ -82,6 +84,13 @@ class CallBuilder {
   void add_integers(A::Buffer buffer, std::string_view name) {
     check_.pointer(name, given_.buffers[buffer], sizeof(i32));
     call_.buffers[buffer] = given_.buffers[buffer];
+  }
+
+  void add_starts(A::Buffer buffer, std::string_view name) {
+    if (!has(buffer)) return;
+    if (!options_.starts)
+      refuse("{}: got {}, which need the option `starts`, and no decoding", verb_, name);
+    add_integers(buffer, name);
   }
 
   void add_pages() {
@@ -236,6 +245,8 @@ std::vector<Operand> Attention::operands() const {
                            {"key_tokens", scalar, kKeyTokens},
                            {"query_lengths", buffer, kQueryLengths},
                            {"key_lengths", buffer, kKeyLengths},
+                           {"query_starts", buffer, kQueryStarts},
+                           {"key_starts", buffer, kKeyStarts},
                            {"scale", optional_scalar, kScale},
                            {"counts", buffer, kCounts},
                            {"indices", buffer, kIndices},
@@ -276,6 +287,8 @@ Call Attention::sizes(const Call& given) const {
            batch.queries, batch.keys, max_queries, shape.cols);
   }
   if (batch.packed && decodes) refuse("decode: sequences cannot be packed");
+  if (batch.packed && options_.starts)
+    refuse("{}: a layer with the option `starts` takes no packed sequences", verb());
   const i64 query_tokens = batch.packed ? batch.query_tokens : batch.sequences * batch.queries;
   const i64 key_tokens = batch.packed ? batch.key_tokens : batch.sequences * batch.keys;
   check_range(*this, "the number of query tokens", query_tokens, 0, kMaxIndices);

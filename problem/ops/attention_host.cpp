@@ -19,6 +19,7 @@ const i32* integers(const Call& call, A::Buffer buffer) {
 struct Side {
   std::string_view name;
   const i32* values;
+  const i32* starts;
   bool packed;
   i64 longest;
   i64 tokens;
@@ -26,13 +27,18 @@ struct Side {
   Side(const Call& call, bool of_keys)
       : name(of_keys ? "keys" : "queries"),
         values(integers(call, of_keys ? A::kKeyLengths : A::kQueryLengths)),
+        starts(integers(call, of_keys ? A::kKeyStarts : A::kQueryStarts)),
         packed(call.scalars[A::kPacked] != 0),
         longest(call.scalars[of_keys ? A::kKeys : A::kQueries]),
         tokens(call.scalars[of_keys ? A::kKeyTokens : A::kQueryTokens]) {}
 
   i64 checked_length(std::string_view verb, i64 sequence) const {
-    if (values == nullptr) return longest;
-    i64 length = values[sequence];
+    const i64 start = starts == nullptr ? 0 : starts[sequence];
+    i64 length = values == nullptr ? longest - start : values[sequence];
+    if (start < 0 || start > longest || (start > 0 && start + length > longest)) {
+      refuse("{}: the {} of sequence {} run from {} to {}, but the operands from 0 to {}", verb,
+             name, sequence, start, start + length, longest);
+    }
     if (packed) {
       const i64 end = values[sequence + 1];
       if (length < 0 || end < length || end > tokens) {

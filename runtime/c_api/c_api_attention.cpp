@@ -42,7 +42,9 @@ AttentionOperands operands_from(const maskforge_attention_operands& given) {
                     .key_lengths = given.key_lengths,
                     .packed = given.packed != 0,
                     .query_tokens = given.query_tokens,
-                    .key_tokens = given.key_tokens},
+                    .key_tokens = given.key_tokens,
+                    .query_starts = given.query_starts,
+                    .key_starts = given.key_starts},
           .scale = unless_zero(given.scale),
           .lists = lists_from(given.lists),
           .chained = given.chained != 0};

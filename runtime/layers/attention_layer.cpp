@@ -22,6 +22,8 @@ Call call_of(const AttentionBatch& batch) {
   Call call;
   call.buffers[A::kQueryLengths] = batch.query_lengths;
   call.buffers[A::kKeyLengths] = batch.key_lengths;
+  call.buffers[A::kQueryStarts] = batch.query_starts;
+  call.buffers[A::kKeyStarts] = batch.key_starts;
   call.scalars[A::kSequences] = batch.sequences;
   call.scalars[A::kQueries] = batch.queries;
   call.scalars[A::kKeys] = batch.keys;

@@ -27,6 +27,11 @@ struct Extent {
   int first;     // token, within the tensors' slot
   int length;    // of what counts
   int capacity;  // of what is written
+
+  // Where a token is written. The padding ahead of a start counts as the last.
+  constexpr int place(int token, bool has_starts) const {
+    return first + token - (has_starts && first + token >= capacity ? capacity : 0);
+  }
 };
 
 // The queries, or the keys, of all sequences, as the caller gave them.
@@ -36,11 +41,18 @@ struct Lengths {
   int sequences;
   int longest;
   int tokens;
+  const int* starts = nullptr;  // of padded sequences
 
   constexpr int offset(int index) const { return const_max(0, const_min(values[index], tokens)); }
 
   // An offset that descends makes the sequences on both sides of it overlap.
   constexpr Extent of(int index) const {
+    if (starts != nullptr) {
+      const int first = starts[index];
+      if (u32(first) > u32(longest)) return {0, kInvalid, longest};
+      const int length = values == nullptr ? longest - first : values[index];
+      return {first, u32(length) <= u32(longest - first) ? length : kInvalid, longest};
+    }
     if (values == nullptr) return {0, longest, longest};
     const int own = values[index];
     if (!packed) return {0, u32(own) <= u32(longest) ? own : kInvalid, longest};
@@ -127,6 +139,7 @@ struct AttentionConfig {
   int step;
   int stages;
   int splits = 1;  // the parts of a job that is split; see partials.cuh
+  bool starts = false;
 
   // Of attention_wgmma.
   bool persistent = false;

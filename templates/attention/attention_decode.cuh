@@ -129,7 +129,7 @@ INLINE void end_decoding(const ForwardStrip<C>& own, const AttentionOperands& op
   const auto finish = [&](int row, const JoinedRow<C>& whole) {
     const auto [head, query] = DecodeRow<C>(row);
     if (query >= sequence.queries.capacity) return;
-    const i64 index = operands.lse_index(sequence, C.heads, head, query);
+    const i64 index = operands.lse_index<C>(sequence, head, query);
     if constexpr (C.splits == 1 || C.clustered) {
       whole.store(operands.o.row(sequence.index, head, query));
       whole.store_lse(operands, index);

@@ -42,8 +42,8 @@ INLINE void attention_join(const AttentionOperands& operands, const AttentionLis
     if (token >= job.own().capacity) return;
     join_row<C>(operands, row,
                 output_tensor<C>(operands, blockIdx.x / C.tile)
-                    .row(job.sequence.slot, job.head, job.own().first + token),
-                operands.lse_index(job.sequence, C.heads, job.head, token));
+                    .row(job.sequence.slot, job.head, job.own().place(token, C.starts)),
+                operands.lse_index<C>(job.sequence, job.head, token));
   }
 }
 

@@ -39,13 +39,18 @@ struct AttentionOperands {
   i64 scale_bits;
   i64 scratch_tokens;
   void* workspace;
+  const void* query_starts;
+  const void* key_starts;
 
   INLINE float scale() const { return static_cast<float>(__longlong_as_double(scale_bits)); }
 
   INLINE Lengths lengths(bool of_keys) const {
-    return {static_cast<const int*>(of_keys ? key_lengths : query_lengths), packed != 0,
-            static_cast<int>(sequences), static_cast<int>(of_keys ? keys : queries),
-            static_cast<int>(of_keys ? key_tokens : query_tokens)};
+    return {static_cast<const int*>(of_keys ? key_lengths : query_lengths),
+            packed != 0,
+            static_cast<int>(sequences),
+            static_cast<int>(of_keys ? keys : queries),
+            static_cast<int>(of_keys ? key_tokens : query_tokens),
+            static_cast<const int*>(of_keys ? key_starts : query_starts)};
   }
 
   template <AttentionConfig C>
@@ -54,9 +59,11 @@ struct AttentionOperands {
     return kConfig.sequence(index, lengths(false), lengths(true));
   }
 
-  INLINE i64 lse_index(const Sequence& s, int heads, int head, int query) const {
+  template <AttentionConfig C>
+  INLINE i64 lse_index(const Sequence& s, int head, int query) const {
+    if constexpr (C.starts) query = s.queries.place(query, true);
     return query + (packed != 0 ? head * query_tokens + s.queries.first
-                                : (i64{s.index} * heads + head) * queries);
+                                : (i64{s.index} * C.heads + head) * queries);
   }
 
   // Those of the sequence's first two queries.

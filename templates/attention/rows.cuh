@@ -63,11 +63,11 @@ struct OwnRow {
   INLINE bool counts() const { return token < job.own().length; }
   INLINE bool is_written() const { return token < job.own().capacity; }
   INLINE u16* start(const Tensor& tensor) const {
-    return tensor.row(job.sequence.slot, job.head, job.own().first + token);
+    return tensor.row(job.sequence.slot, job.head, job.own().place(token, C.starts));
   }
   INLINE u16* output(const Tensor& tensor) const { return is_written() ? start(tensor) : nullptr; }
   INLINE i64 lse_index(const AttentionOperands& operands) const {
-    return operands.lse_index(job.sequence, C.heads, job.head, token);
+    return operands.lse_index<C>(job.sequence, job.head, token);
   }
   // For the output with that number, if the job is a part.
   INLINE float* partial_of(const AttentionOperands& operands, int output) const {

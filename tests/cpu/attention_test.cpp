@@ -33,7 +33,8 @@ AttentionOptions options_of(const Attention& operation) {
           .source = own.source,
           .passes = {operation.pass()},
           .queries = own.queries,
-          .page_size = own.page_size};
+          .page_size = own.page_size,
+          .starts = own.starts};
 }
 
 void launch(const AttentionLayer& layer, AttentionPass pass, const Call& call) {
@@ -54,7 +55,7 @@ void launch(const AttentionLayer& layer, AttentionPass pass, const Call& call) {
       const_cast<void*>(call.buffers[A::kLse]),
       {number[A::kSequences], number[A::kQueries], number[A::kKeys], integers(A::kQueryLengths),
        integers(A::kKeyLengths), number[A::kPacked] != 0, number[A::kQueryTokens],
-       number[A::kKeyTokens]},
+       number[A::kKeyTokens], integers(A::kQueryStarts), integers(A::kKeyStarts)},
       std::bit_cast<double>(number[A::kScale]),
       {integers(A::kCounts), integers(A::kIndices), number[A::kListPitch],
        number[A::kListSequences] > 1}};

@@ -19,7 +19,7 @@ AttentionConfig config_of(const SimulatedKernel& kernel) {
   READ_FIELDS(kernel, c.role, c.head_size, c.heads, c.key_heads, c.heads_per_mask, c.causal,
               c.window, c.sinks, c.align_first, c.lists_in_call, c.own_tokens, c.list_span,
               c.streamed_block, c.streamed_blocks, c.tile, c.chunk, c.step, c.splits, c.persistent,
-              c.queries, c.page_size, c.first_position, c.clustered);
+              c.queries, c.page_size, c.first_position, c.clustered, c.starts);
   return c;
 }
 
@@ -159,9 +159,12 @@ class Interpreter {
 
   kernels::Lengths lengths(bool of_keys) const {
     const std::string side = of_keys ? "key" : "query";
-    return {integers(side + "_lengths"), packed_, static_cast<int>(sequences_),
+    return {integers(side + "_lengths"),
+            packed_,
+            static_cast<int>(sequences_),
             static_cast<int>(kernel_.number(of_keys ? "keys" : "queries")),
-            packed_ ? static_cast<int>(kernel_.number(side + "_tokens")) : 0};
+            packed_ ? static_cast<int>(kernel_.number(side + "_tokens")) : 0,
+            c_.starts ? integers(side + "_starts") : nullptr};
   }
 
   void enter(i64 sequence) {
@@ -233,11 +236,13 @@ class Interpreter {
   }
 
   void write(const std::string& name, i64 head, i64 token, const Row& row) const {
-    const i64 first = index(name, packed_ ? 0 : sequence_, head, own().first + token);
+    const i64 first =
+        index(name, packed_ ? 0 : sequence_, head, own().place(static_cast<int>(token), c_.starts));
     for (int i = 0; i < c_.head_size; ++i) kernel_.store(name + "_data", first + i, row[i]);
   }
 
   i64 lse_index(i64 head, i64 query) const {
+    if (c_.starts) query = queries_.place(static_cast<int>(query), true);
     return query + (packed_ ? head * kernel_.number("query_tokens") + queries_.first
                             : (sequence_ * c_.heads + head) * queries_.capacity);
   }

@@ -59,6 +59,7 @@ std::shared_ptr<const Attention> random_attention(AttentionPass pass, const Atte
     if (random.below(3) == 0) shape.rows = pick<i64>(random, {1, options.queries});
   } else {
     options.align_first = random.below(2) == 0;
+    options.starts = shape.cols % 3 == 0;
   }
   const int masks = pick(random, {1, options.key_heads, options.heads});
   return std::make_shared<Attention>(pass, random_masks(masks, shape, block, random), options);

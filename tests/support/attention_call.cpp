@@ -59,7 +59,7 @@ struct Side {
   i64 most = 0;
   i64 tokens = 0;
   std::vector<i32> lengths;
-  std::vector<i32> starts;  // all 0 unless packed
+  std::vector<i32> starts;  // of each sequence
 };
 
 class RandomCall {
@@ -120,8 +120,9 @@ RandomCall::RandomCall(const Device& device, const Attention& operation, Random&
       random_(random),
       size_(options_.head_size),
       sequences_(1 + random.below(3)),
-      form_(pick(random, {Form::whole, Form::padded,
-                          is(AttentionPass::decode) ? Form::padded : Form::packed})),
+      form_(pick(random,
+                 {Form::whole, Form::padded,
+                  is(AttentionPass::decode) || options_.starts ? Form::padded : Form::packed})),
       scale_(pick(random, {1.0, 5.0, 12.0}) / std::sqrt(static_cast<double>(size_))),
       bounds_(options_, scale_) {
   const Shape shape = operation.mask_of(0).shape();
@@ -183,6 +184,15 @@ Side RandomCall::draw_side(i64 limit, A::Buffer lengths) {
     side.lengths.push_back(
         static_cast<i32>(form_ == Form::packed ? length : std::min(length, side.most)));
     side.starts.push_back(form_ == Form::packed ? side.starts.back() + side.lengths.back() : 0);
+  }
+  if (options_.starts && random_.below(5) > 0) {
+    for (i64 i = 0; i < sequences_; ++i) {
+      if (!varies) side.lengths[i] = static_cast<i32>(random_.below(side.most + 1));
+      const i64 spare = side.most - side.lengths[i];
+      side.starts[i] = static_cast<i32>(varies ? random_.below(spare + 1) : spare);
+    }
+    upload(lengths == A::kKeyLengths ? A::kKeyStarts : A::kQueryStarts, bytes_of(side.starts),
+           kGuard);
   }
   side.tokens =
       form_ == Form::packed ? side.starts.back() + spare_tokens() : sequences_ * side.most;
@@ -431,7 +441,8 @@ void RandomCall::expect_nan(i64 sequence) {
     const Side& side = of_keys ? keys_ : queries_;
     const i64 tokens = form_ == Form::packed ? side.lengths[sequence] : side.most;
     for (i64 i = 0; i < tokens * (of_keys ? options_.key_heads : options_.heads); ++i) {
-      std::fill_n(&tensors_[buffer].tolerances[row(buffer, sequence, i / tokens, i % tokens)],
+      const i64 token = i % tokens - (form_ == Form::packed ? 0 : side.starts[sequence]);
+      std::fill_n(&tensors_[buffer].tolerances[row(buffer, sequence, i / tokens, token)],
                   buffer == A::kLse ? 1 : size_, NAN);
     }
   }

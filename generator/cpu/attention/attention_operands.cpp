@@ -44,12 +44,27 @@ Value Sequence::has(A::Buffer buffer) const {
   return less(0, cast("ptrtoint", routine_.buffer(buffer, Scalar::i8).address, Scalar::i64));
 }
 
+// Without the buffer, any memory will do for the loads, whose results are not used.
+Pointer Sequence::own_integer(A::Buffer buffer) const {
+  return {select(has(buffer), (routine_.buffer(buffer, Scalar::i32) + index_).address,
+                 routine_.scratch(0, Scalar::i32).address),
+          Scalar::i32};
+}
+
+Value Sequence::place(const Side& side, const Value& token) const {
+  Value sum = side.start + token;
+  if (!operation_.options().starts) return sum;
+  return select(less(sum, side.extent), sum, sum - side.extent);
+}
+
 Side Sequence::side(A::Buffer lengths, A::Scalar maximum, A::Scalar tokens) const {
-  // Without lengths, any memory will do for the loads, whose results are not used.
-  const Pointer own{select(has(lengths), (routine_.buffer(lengths, Scalar::i32) + index_).address,
-                           routine_.scratch(0, Scalar::i32).address),
-                    Scalar::i32};
+  const Pointer own = own_integer(lengths);
   const Value limit = routine_.scalar(maximum);
+  if (operation_.options().starts) {
+    const A::Buffer starts = lengths == A::kKeyLengths ? A::kKeyStarts : A::kQueryStarts;
+    const Value start = clamp(select(has(starts), integer_at(own_integer(starts)), 0), limit);
+    return {start, clamp(select(has(lengths), integer_at(own), limit), limit - start), limit};
+  }
   const Value all = routine_.scalar(tokens);
   const Value given = select(has(lengths), integer_at(own + select(is_packed_, 1, 0)), limit);
   const Value start = select(is_packed_, clamp(integer_at(own), all), 0);
@@ -72,7 +87,7 @@ Pointer Sequence::row(A::Buffer tensor, Scalar element, const Value& head,
   };
   const Value outer = paged ? page_of(token) : select(is_packed_, 0, index_);
   const Value inner =
-      paged ? token % operation_.options().page_size : (of_keys ? keys_ : queries_).start + token;
+      paged ? token % operation_.options().page_size : place(of_keys ? keys_ : queries_, token);
   return routine_.buffer(tensor, element) +
          (times(A::kSequence, outer) + times(A::kHead, head) + times(A::kToken, inner));
 }
@@ -80,6 +95,8 @@ Pointer Sequence::row(A::Buffer tensor, Scalar element, const Value& head,
 Pointer Sequence::statistic(A::Buffer buffer, Scalar element, const Value& head,
                             const Value& query) const {
   const Value padded = (index_ * operation_.options().heads + head) * routine_.scalar(A::kQueries);
+  if (operation_.options().starts)
+    return routine_.buffer(buffer, element) + (padded + place(queries_, query));
   const Value packed = head * routine_.scalar(A::kQueryTokens) + queries_.start;
   return routine_.buffer(buffer, element) + (select(is_packed_, packed, padded) + query);
 }

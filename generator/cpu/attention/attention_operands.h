@@ -12,7 +12,7 @@ void add_block_tables(Module& module, const Attention& operation, bool is_transp
 
 // The queries or the keys of one sequence.
 struct Side {
-  Value start;   // the first token, if sequences are packed, and else 0
+  Value start;   // the first token
   Value length;  // of the sequence
   Value extent;  // with its padding
 };
@@ -50,6 +50,9 @@ class Sequence {
 
  private:
   Side side(Attention::Buffer lengths, Attention::Scalar maximum, Attention::Scalar tokens) const;
+  Pointer own_integer(Attention::Buffer buffer) const;
+  // Where a token lies. The padding ahead of a start counts as the last.
+  Value place(const Side& side, const Value& token) const;
   Value page_of(const Value& key) const;
 
   Routine& routine_;

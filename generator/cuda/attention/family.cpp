@@ -124,6 +124,11 @@ void start_attention(KernelBuilder& kernel, const Attention& operation, const At
   }
   kernel.scalar("scale_bits", Attention::kScale);
   add_workspace(kernel, c);
+  if (c.starts) {
+    MASKFORGE_FIELDS(kernel, c.starts);
+    kernel.input("query_starts", Attention::kQueryStarts);
+    kernel.input("key_starts", Attention::kKeyStarts);
+  }
   kernel.next_struct();
 }
 

@@ -63,7 +63,8 @@ AttentionConfig AttentionSide::config(int tile, int step) const {
           .tile = tile,
           .chunk = std::gcd(step, narrow(mask.block().cols)),
           .step = step,
-          .stages = 2};
+          .stages = 2,
+          .starts = options.starts};
 }
 
 AttentionSide::Lists AttentionSide::lists(const AttentionConfig& c) const {

@@ -10,7 +10,7 @@ from torch import Tensor
 from .._errors import InputError
 from .._mask import Mask
 from .._token_masks import REMEDY, check_layout_is_no_token_mask
-from ._attention_launch import Call, check_host_lengths
+from ._attention_launch import Call, check_host_lengths, check_host_starts
 from ._attention_mask import AttentionMask, checked_masks, is_block_mask, of_block_mask
 from ._attention_ops import attend
 from ._block_lists import BlockLists, checked_layout
@@ -188,6 +188,8 @@ def attention(
     align: Literal["first", "last"] = "first",
     query_lengths: Tensor | None = None,
     key_lengths: Tensor | None = None,
+    query_starts: Tensor | None = None,
+    key_starts: Tensor | None = None,
     query_offsets: Tensor | None = None,
     key_offsets: Tensor | None = None,
     max_length: int | tuple[int, int] | None = None,
@@ -210,6 +212,8 @@ def attention(
         align: For those two, a sequence's first query stands at its first key, as in PyTorch, or
             its last query at its last key. The mask's rows count from the first query either way.
         query_lengths: Each padded sequence's length; and so is `key_lengths`.
+        query_starts: Each padded sequence's first token, from which masks and masking count; and
+            so is `key_starts`. By default its length then reaches the end.
         query_offsets: Each packed sequence's first token, and then the end.
         key_offsets: The same for the keys. By default, `query_offsets`.
         max_length: The most tokens of a packed sequence; with `key_offsets`, its most queries and
@@ -227,9 +231,12 @@ def attention(
     _check_operands(q, k, v)
 
     shape, given = q.shape, (query_lengths, key_lengths)
+    has_starts = query_starts is not None or key_starts is not None
     if query_offsets is not None:
-        if q.dim() != 3 or query_lengths is not None or key_lengths is not None:
-            _refuse_operands(q, k, v, "offsets take (tokens, heads, head size), and no lengths")
+        if q.dim() != 3 or query_lengths is not None or key_lengths is not None or has_starts:
+            _refuse_operands(
+                q, k, v, "offsets take (tokens, heads, head size), and no lengths or starts"
+            )
         count = max(query_offsets.numel(), 1) if isinstance(query_offsets, Tensor) else 1
         sequences, lengths = count - 1, (q.shape[0], k.shape[0])
         given = query_offsets, query_offsets if key_offsets is None else key_offsets
@@ -259,8 +266,16 @@ def attention(
         _longest(max_length, key_offsets is not None), *_edges(own, is_causal, window, sinks),
         align == "last", scale, columns,
     )  # fmt: skip
+    if has_starts:
+        call = call._replace(
+            query_starts=_lengths("query_starts", query_starts, sequences, q),
+            key_starts=_lengths("key_starts", key_starts, sequences, q),
+        )
     if q.is_cuda and not _graphs.is_traced(q):
         check_host_lengths(q, k, call, *given)
+        if has_starts:
+            check_host_starts("query_starts", query_starts, given[0], lengths[0])
+            check_host_starts("key_starts", key_starts, given[1], lengths[1])
     o, lse = attend(q, k, v, call, return_lse)
     if o.dim() != len(shape):
         o, lse = o.reshape(shape), lse.reshape(shape[:-1]) if return_lse else None

@@ -45,15 +45,26 @@ class Call(NamedTuple):
     scale: float
     columns: int = 0  # of the lists, if they say
     contents: str = ""  # of the masks, in a program that may be saved
+    query_starts: Tensor | None = None
+    key_starts: Tensor | None = None
+
+    def tensors(self) -> list[Any]:
+        return [self[i] for i in _TENSOR_FIELDS]
+
+    def with_tensors(self, tensors: Sequence[Any]) -> "Call":
+        fields = [*self]
+        for i, tensor in zip(_TENSOR_FIELDS, tensors, strict=True):
+            fields[i] = tensor
+        return Call._make(fields)
 
 
-CALL_TENSORS = 5
 CALL_SCHEMA = (
     "Tensor? query_lengths, Tensor? key_lengths, Tensor? counts, Tensor? indices, "
     "Tensor? page_table, SymInt[] masks, SymInt[] block, float density, SymInt[] longest, "
     "bool causal, SymInt window, SymInt sinks, bool align_last, float scale, "
-    "SymInt columns=0, str contents=''"
+    "SymInt columns=0, str contents='', Tensor? query_starts=None, Tensor? key_starts=None"
 )
+_TENSOR_FIELDS = [i for i, each in enumerate(CALL_SCHEMA.split(", ")) if "Tensor" in each]
 
 
 Noted = tuple[AttentionMask, Tensor, Form, int]  # with a tensor like Q, and the sequences
@@ -165,7 +176,8 @@ def _resolve(q: Tensor, k: Tensor, call: Call) -> tuple[AttentionMask, tuple[Any
     elif packed and not call.longest:
         queries, keys = map(min, (queries, keys), limits)
     edges = call.causal, call.window, call.sinks, call.align_last
-    form = (heads, key_heads, size, *edges, most_queries, page_size)
+    starts = call.query_starts is not None or call.key_starts is not None
+    form = (heads, key_heads, size, *edges, most_queries, page_size, starts)
     return mask, form, (sequences, queries, keys, packed, query_tokens, key_tokens)
 
 
@@ -190,9 +202,19 @@ def spoil_if(is_wrong: Tensor, error: Exception, *outputs: Tensor | None) -> Non
             each.masked_fill_(is_wrong.any(), torch.nan)
 
 
-def _lengths(given: Tensor | None, sizes: tuple[int, ...], side: int) -> Any:
+def _lengths(given: Tensor | None, sizes: tuple[int, ...], side: int, starts: Any = None) -> Any:
     """Of the queries or the keys."""
-    return sizes[1 + side] if given is None else given.diff() if sizes[3] else given
+    if given is None:
+        return sizes[1 + side] if starts is None else sizes[1 + side] - starts
+    return given.diff() if sizes[3] else given
+
+
+def check_host_starts(name: str, starts: Tensor | None, lengths: Tensor | None, most: int) -> None:
+    if starts is None or not starts.is_cpu:
+        return
+    ends = starts.long() + lengths if lengths is not None and lengths.is_cpu else starts
+    if bool(((starts < 0) | (ends > most)).any()):
+        raise InputError(f"with these {name}, a sequence leaves the operands' {most} tokens")
 
 
 def check_host_lengths(q: Tensor, k: Tensor, call: Call, *given: Tensor | None) -> None:
@@ -226,6 +248,9 @@ def _launch(
     pages = (0, 0, 0) if table is None else (table.data_ptr(), table.shape[1], k.shape[0])
     workspace_bytes = kernel.workspace_for(*sizes)
     stream, workspace, _held = _context(q, workspace_bytes)
+    more: tuple[int, ...] = ()
+    if call.query_starts is not None or call.key_starts is not None:
+        more = _address(call.query_starts), _address(call.key_starts)
     mask._check()
     if _graphs.captures:
         _graphs.before_replay(mask, mask._check)
@@ -233,7 +258,7 @@ def _launch(
         stream, workspace, workspace_bytes, *sizes,
         _address(call.query_lengths), _address(call.key_lengths),
         *strided(q), *strided(k, paged), *strided(v, paged), *strided(o), _address(lse),
-        call.scale, *_lists(call.counts, call.indices), *pages, *gradients,
+        call.scale, *_lists(call.counts, call.indices), *pages, *gradients, *more,
     )  # fmt: skip
 
 
@@ -249,9 +274,10 @@ def forward(q: Tensor, k: Tensor, v: Tensor, call: Call, lse: Tensor | None) -> 
         return o.zero_()
     kernel = mask._pass("forward" if call.page_table is None else "decode", q, form)
     _launch(mask, kernel, sizes, (q, k, v, o), lse, _with_rows_of(mask, call))
-    lengths = call.query_lengths, call.key_lengths
-    if call.align_last and call.masks and mask._is_square and lengths[0] is not lengths[1]:
-        is_misaligned = _lengths(lengths[0], sizes, 0) < _lengths(lengths[1], sizes, 1)
+    are_alike = call.query_lengths is call.key_lengths and call.query_starts is call.key_starts
+    if call.align_last and call.masks and mask._is_square and not are_alike:
+        queries = _lengths(call.query_lengths, sizes, 0, call.query_starts)
+        is_misaligned = queries < _lengths(call.key_lengths, sizes, 1, call.key_starts)
         spoil_if(is_misaligned, InputError(_MISALIGNED), o, lse)
     return o
 

@@ -9,7 +9,7 @@ from torch import Tensor
 
 from .._errors import Error
 from . import _attention_launch as launch
-from ._attention_launch import CALL_SCHEMA, CALL_TENSORS, Call, empty_lse, empty_rows
+from ._attention_launch import CALL_SCHEMA, Call, empty_lse, empty_rows
 from ._attention_mask import AttentionMask, of_numbers, stored
 from ._block_lists import is_listed
 from ._operands import refuse_tangents
@@ -28,8 +28,10 @@ _latest: collections.deque[AttentionMask] = collections.deque(maxlen=8)
 
 def _call_of(arguments: tuple[Any, ...]) -> Call:
     """A compiler may have chosen other strides for the integers."""
-    tensors = (None if each is None else each.contiguous() for each in arguments[:CALL_TENSORS])
-    return Call(*tensors, *arguments[CALL_TENSORS:])  # type: ignore[arg-type]
+    call = Call(*arguments)
+    return call.with_tensors(
+        [each if each is None else each.contiguous() for each in call.tensors()]
+    )
 
 
 def _mask_of(call: Call) -> AttentionMask | None:
@@ -61,17 +63,19 @@ def _fake_backward(d_o: Tensor, d_lse: Tensor | None, *others: Any) -> tuple[Ten
 
 
 def _save(ctx: Any, inputs: tuple[Any, ...], output: tuple[Tensor, ...]) -> None:
-    ctx.save_for_backward(*inputs[:3], *inputs[3 : 3 + CALL_TENSORS], *output)
-    ctx.numbers = inputs[3 + CALL_TENSORS :]
+    call = Call(*inputs[3:])
+    tensors = call.tensors()
+    ctx.save_for_backward(*inputs[:3], *tensors, *output)
+    ctx.call = call.with_tensors([None] * len(tensors))
     ctx.set_materialize_grads(False)
 
 
 def _gradients(
-    saved: tuple[Any, ...], numbers: tuple[Any, ...], d_o: Tensor | None, d_lse: Tensor | None
+    saved: tuple[Any, ...], call: Call, d_o: Tensor | None, d_lse: Tensor | None
 ) -> Gradients:
     refuse_tangents(d_o, d_lse)
     q, k, v, *tensors, o, lse = saved
-    call = Call(*tensors, *numbers)
+    call = call.with_tensors(tensors)
     d_o = torch.zeros_like(o) if d_o is None else d_o
     if torch.is_grad_enabled() or is_traced(d_o):
         gradients = _ops.attention_backward(d_o, d_lse, q, k, v, o, lse, *call)
@@ -88,7 +92,7 @@ define(
     f"attention(Tensor q, Tensor k, Tensor v, {CALL_SCHEMA}) -> (Tensor, Tensor)",
     _forward,
     _fake_forward,
-    lambda ctx, d_o, d_lse: _gradients(ctx.saved_tensors, ctx.numbers, d_o, d_lse),
+    lambda ctx, d_o, d_lse: _gradients(ctx.saved_tensors, ctx.call, d_o, d_lse),
     _save,
 )
 define(
@@ -119,7 +123,7 @@ class _EagerAttention(torch.autograd.Function):
         _save(ctx, (q, k, v, *call), (o, lse, names))
         ctx.mask = _mask_of(call)
         ctx.blocks = ctx.mask and ctx.mask._masks
-        held: tuple[Any, ...] = (*call[:CALL_TENSORS], names)
+        held: tuple[Any, ...] = (*call.tensors(), names)
         ctx.held = [each if each is None else (each, each._version) for each in held]
         return o, lse
 
@@ -128,8 +132,8 @@ class _EagerAttention(torch.autograd.Function):
         if ctx.mask is not None and ctx.mask._masks is not ctx.blocks:
             raise Error(_CHANGED)
         *saved, names = ctx.saved_tensors
-        call, differences = Call(*saved[3 : 3 + CALL_TENSORS], *ctx.numbers), []
-        for held, tensor in zip(ctx.held, (*saved[3 : 3 + CALL_TENSORS], names), strict=True):
+        call, differences = ctx.call.with_tensors(saved[3:-2]), []
+        for held, tensor in zip(ctx.held, (*saved[3:-2], names), strict=True):
             if held is not None and held[0]._version != held[1]:
                 raise Error(_CHANGED)
             if held is not None and held[0] is not tensor:
@@ -138,7 +142,7 @@ class _EagerAttention(torch.autograd.Function):
                     # What follows a list may be anything.
                     differs &= is_listed(call.counts, call.indices)
                 differences.append(differs)
-        gradients = _gradients(tuple(saved), ctx.numbers, d_o, d_lse)[:4]
+        gradients = _gradients(tuple(saved), ctx.call, d_o, d_lse)[:4]
         for differs in differences:
             launch.spoil_if(differs, Error(_CHANGED), *gradients)
         return gradients

@@ -38,12 +38,16 @@ class Form(NamedTuple):
     align_last: bool
     queries: int
     page_size: int
+    starts: bool = False
 
     def request(
         self, masks: Sequence[Mask], source: str, like: Tensor, product: str, **more: Any
     ) -> Request:
         """The settings' batches count tokens, and their tf32 is for linear layers."""
-        own: dict[str, Any] = {key: int(value) for key, value in self._asdict().items()}
+        own: dict[str, Any] = {
+            key: value if isinstance(value, (bool, str)) else int(value)
+            for key, value in self._asdict().items()
+        }
         own |= {"causal": bool(self.causal), "align_last": bool(self.align_last)}
         own |= {"op": "attention", "live": source == "live", "device_masks": source == "device"}
         own |= {"product": product, "batches": (), "tf32": False}
@@ -52,4 +56,6 @@ class Form(NamedTuple):
 
 def attention_pass(request: Request) -> Layer:
     operands = f"{_OPERANDS} {_GRADIENTS}" if request.product == "backward" else _OPERANDS
+    if request.settings.get("starts"):
+        operands += " query_starts key_starts"
     return Layer(request, operands, _SIZES)
