@@ -179,7 +179,7 @@ class _Processor:
             raise InputError("maskforge's processors do not take context parallelism")
         if (call := self.schedule.call) is None:
             raise InputError("maskforge's processors run only within a call of their transformer")
-        if angles is not None and not torch.compiler.is_compiling():
+        if angles is not None and torch.is_grad_enabled() and not torch.compiler.is_compiling():
             # Gradient checkpointing runs the layer again, perhaps after the next call has begun.
             call = vars(angles[0]).setdefault("_maskforge_call", call)
         video, is_dense = call

@@ -90,6 +90,8 @@ def _layout_of(module: nn.Module, q: Tensor, k: Tensor, mask: Any, options: Any)
     """Without a mask, it is what the SDPA of transformers computes."""
     sizes = q.shape[0], q.shape[2], k.shape[2]
     if isinstance(mask, Layout):
+        if mask.refused:
+            raise InputError(mask.refused)
         if mask.shape[2:] != sizes[1:]:
             raise refusal(f"{sizes[1:]} queries and keys under a mask for {mask.shape[2:]}")
         return mask

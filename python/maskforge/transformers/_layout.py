@@ -1,7 +1,7 @@
 """The mask function. It describes a call by starts and lengths, and makes no mask of tokens."""
 
 import inspect
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, NoReturn
 
 import torch
 from torch import Tensor
@@ -39,6 +39,7 @@ class Layout:
         longest: The most tokens that a sequence has had.
         is_step: There is a past, and no query is padding.
         tables: The page tables that the layers share, by the rows that a sequence has in all.
+        refused: The error of any layer that gets it, if it is not empty.
     """
 
     ndim = 4
@@ -52,6 +53,10 @@ class Layout:
         self.has_past = self.has_dropped = self.is_step = False
         self.end, self.longest = keys, queries if causal else keys
         self.tables: dict[tuple[int, torch.device], Tensor] = {}
+        self.refused = ""
+
+    def __getattr__(self, name: str) -> NoReturn:
+        raise AttributeError(*refusal(f"a model that reads `{name}` of its mask").args)
 
 
 def make_layout(
@@ -72,11 +77,21 @@ def make_layout(
             return Layout(*sizes, True, None)
         if mask_function is masking_utils.bidirectional_mask_function:
             return Layout(*sizes, False, None)
-    layout: Layout = _read(sizes, q_offset, kv_offset, mask_function, attention_mask, options)
+    layout: Layout = _try(sizes, q_offset, kv_offset, mask_function, attention_mask, options)
     return layout
 
 
 @torch.compiler.disable
+def _try(sizes: tuple[int, int, int], *arguments: Any) -> Layout:
+    """Some models make masks that none of their layers use."""
+    try:
+        return _read(sizes, *arguments)
+    except InputError as error:
+        layout = Layout(*sizes, False, None)
+        layout.refused = str(error)
+        return layout
+
+
 def _read(
     sizes: tuple[int, int, int],
     q_offset: int | Tensor,

@@ -88,7 +88,7 @@ def test_prompts_steps_and_a_second_turn(device, kind, mask):
         ids, shown = batch(device, padding=padding)
         wanted = alone(theirs, ids, shown, mask, window)
         for cache in ("dynamic", "static"):
-            for ends in ((100,), (10, 30, 31, 32, 70, 71, 99, 100)):
+            for ends in ((100,), (10, 30, 31, 35, 70, 71, 99, 100)):
                 assert_close(in_turns(ours, ids, shown, new_cache(ours, cache), ends), wanted)
 
 
@@ -126,7 +126,7 @@ def test_a_compiled_step_compiles_once(device):
 def test_gradients_with_padding_and_a_pattern_for_one_layer():
     theirs, (ids, shown) = new_model(), batch()
     set_attention(ours := copy.deepcopy(theirs), {1: [MASK, MASK]})
-    ours.train().gradient_checkpointing_enable()
+    getattr(ours.train(), "activation_checkpointing_enable", ours.gradient_checkpointing_enable)()
     attention = theirs.model.layers[1].self_attn
 
     def with_pattern(_, arguments, options):
@@ -151,7 +151,7 @@ def test_a_selector_is_blind_to_padding_and_exact_if_it_keeps_all(device):
     set_attention(ours, mft.BlockSelector(16, count=2))
     sparse = ours(ids[1:2, 21:]).logits[0]
     assert (sparse - dense[100:179]).norm() > 0.1 * sparse.norm()
-    assert_close(ours(ids, attention_mask=shown).logits[1, 21:], sparse)
+    assert_close(in_turns(ours, ids, shown, None, (100,))[100:179], sparse)
 
 
 @torch.no_grad()
@@ -165,7 +165,7 @@ def test_encoders_and_cross_attention():
 
     bart = {"d_model": 64, "encoder_layers": 1, "decoder_layers": 1, "init_std": 0.2}
     bart |= {"decoder_attention_heads": 2, "encoder_ffn_dim": 64, "decoder_ffn_dim": 64}
-    for kind, more in (("bart", bart), ("modernbert", {"local_attention": 20})):
+    for kind, more in (("bart", bart), ("modernbert", {"local_attention": 20, "head_dim": 32})):
         theirs = new_model(kind, auto=transformers.AutoModel, **more)
         set_attention(ours := copy.deepcopy(theirs), None)
         for padding in ("left", "right", *(["holes"] if kind == "bart" else [])):
@@ -174,6 +174,15 @@ def test_encoders_and_cross_attention():
             got, wanted = (each(ids, attention_mask=shown, **given)[0] for each in (ours, theirs))
             kept = shown.bool() | (kind == "bart")
             assert_close(got[kept], wanted[kept])
+
+
+@torch.no_grad()
+def test_a_mask_that_no_layer_uses_is_not_refused():
+    sizes = {"moe_intermediate_size": 8, "shared_expert_intermediate_size": 8, "num_experts": 4}
+    model, ids = new_model("qwen2_moe", **sizes), batch()[0]
+    wanted = model(ids).logits
+    set_attention(model, None)
+    assert_close(model(ids).logits, wanted)
 
 
 @torch.no_grad()
