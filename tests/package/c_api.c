@@ -69,7 +69,12 @@ static void test_structs_of_other_releases(void) {
   struct {
     maskforge_pattern known;
     int64_t added;
-  } newer = {{sizeof newer, "uniform", {64, 64}, {8, 8}, 0, 0.25, 0, 0, 0}, 1};
+  } newer = {{.struct_size = sizeof newer,
+              .name = "uniform",
+              .shape = {64, 64},
+              .block = {8, 8},
+              .share = 0.25},
+             1};
   REFUSED(maskforge_mask_generate(&newer.known, &mask), "does not have");
   newer.added = 0;
   OK(maskforge_mask_generate(&newer.known, &mask));
