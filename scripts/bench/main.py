@@ -33,6 +33,8 @@ import training
 import tuning
 from energy import suite as energy
 from ours import Maskforge
+from video import cases as video_cases
+from video import suite as video
 
 ROOT = Path(__file__).resolve().parents[2]
 
@@ -46,6 +48,7 @@ SUITES: dict[
     "model": (suites.llama_model, tuning.whole_model),
     "training": (suites.training_cases, training.run),
     "attention": (attention_cases.cases, attention.run),
+    "video": (video_cases.cases, video.run),
     "experts": (experts.cases, experts.run),
     "quantized": (quantized.cases, quantized.run),
     "conv": (conv.cases, conv.run),

@@ -328,6 +328,26 @@ def _attention(cases: Sequence[Any]) -> str:
     return f"{summary}\n\n{_table([*header, 'Over flex', 'Time over floor'], rows)}"
 
 
+def _video(cases: Sequence[Any]) -> str:
+    """A selection adds its own time over that of the rest of the call."""
+    peers = [*cases[0]["peers"]]
+
+    def row(case: Any) -> list[str]:
+        us, selection = case["us"], case.get("selection_us")
+        if not us:
+            return [case["id"], "failed", *"-" * (3 + 2 * len(peers))]
+        theirs = [*case["peers"].values()]
+        return [
+            *(case["id"], f"**{_time(us)}**", f"{case['flop'] / us / 1e6:.0f}"),
+            f"{selection / (us - selection):.1%}" if selection else "-",
+            *map(_time, (*theirs, case["floor_us"])),
+            *(f"{each / us:.2f}" if each else "-" for each in theirs),
+        ]
+
+    header = ["Case", "maskforge", "TFLOP/s", "Selection adds", *peers, "Floor"]
+    return _table([*header, *(f"Over {peer}" for peer in peers)], map(row, cases))
+
+
 def _one_peer(cases: Sequence[Any]) -> str:
     """These cases have times, or FLOP rates."""
     (peer,) = cases[0]["peers"]
@@ -375,6 +395,7 @@ ONE_TABLE = {
     "humming": _one_peer,
     "pruning": _pruning,
     "tuner": _efforts,
+    "video": _video,
     "model": _model,
 }
 
