@@ -102,6 +102,10 @@ def test_long_prompts_take_our_attention(device, monkeypatch, tmp_path):
     assert not theirs_runs(150)
     assert not theirs_runs(150, use_cache=False)
     assert theirs_runs(150, is_causal=False)
+    wider = transformers.DynamicCache(config=model.config)
+    wider.early_initialization(2, 1, 64, torch.float64, device)
+    with pytest.raises(RuntimeError, match="dtype"):
+        model(**prompts(150, 150, device=device), past_key_values=wider)
     if dtype is torch.float32:
         call = prompts(150, 150) | {"max_new_tokens": 3}
         assert torch.equal(model.generate(**call), twin.generate(**call))

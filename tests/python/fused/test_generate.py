@@ -10,6 +10,7 @@ import pytest
 import torch
 import transformers
 from fused_support import DECODERS, VOCABULARY, fused_and_dense, prompts
+from transformers import masking_utils
 
 import maskforge
 import maskforge.torch as mft
@@ -207,6 +208,34 @@ class Wrapped(transformers.LlamaForCausalLM):
         return super().generate(*arguments, **options)
 
 
+def with_own_attention_in_one_block(model):
+    def sharper(module, q, *others, **more):
+        return transformers.AttentionInterface()["sdpa"](module, 2 * q, *others, **more)
+
+    transformers.AttentionInterface.register("sharper", sharper)
+    attention = model.model.layers[1].self_attn
+    attention.config = copy.deepcopy(attention.config)
+    attention.config._attn_implementation = "sharper"
+
+
+def with_a_prefix_mask(model):
+    def prefix(mask_function, **more):
+        more["allow_is_causal_skip"] = False
+        function = masking_utils.or_masks(mask_function, lambda b, h, q, k: k < 10)
+        return masking_utils.sdpa_mask(mask_function=function, **more)
+
+    transformers.AttentionInterface.register("prefix", transformers.AttentionInterface()["sdpa"])
+    transformers.AttentionMaskInterface.register("prefix", prefix)
+    model.set_attn_implementation("prefix")
+
+
+def with_own_rope(model):
+    stock = model.model.rotary_emb.forward
+    model.model.rotary_emb.forward = lambda x, position_ids: stock(
+        x, 8 * position_ids / position_ids.max()
+    )
+
+
 @pytest.mark.parametrize(
     "change",
     [
@@ -216,6 +245,14 @@ class Wrapped(transformers.LlamaForCausalLM):
         lambda model: setattr(model.config, "sliding_window", 4),
         lambda model: setattr(model, "__class__", Halved),
         lambda model: setattr(model, "__class__", Wrapped),
+        lambda model: setattr(model.config, "is_causal", False),
+        lambda model: setattr(model.model.layers[0].self_attn, "is_causal", False),
+        lambda model: setattr(
+            model.model, "embed_tokens", torch.nn.Sequential(model.model.embed_tokens)
+        ),
+        with_own_attention_in_one_block,
+        with_a_prefix_mask,
+        with_own_rope,
     ],
 )
 def test_a_changed_model_takes_the_loop_of_transformers(change, steps):
@@ -225,6 +262,18 @@ def test_a_changed_model_takes_the_loop_of_transformers(change, steps):
     tokens = prompts(17)["input_ids"]
     assert torch.equal(*(each.generate(tokens, max_new_tokens=8) for each in (model, twin)))
     assert not steps
+
+
+def test_angles_for_half_a_head_never_reach_the_kernels():
+    rope = {"rope_type": "linear", "rope_theta": 1e4, "factor": 2.0, "partial_rotary_factor": 0.5}
+    model, _ = fused_and_dense(rope_parameters=rope)
+    assert "whole heads" in model.generate.describe()
+
+
+@needs_gpu
+def test_a_prompt_may_stay_on_the_host(steps):
+    assert_same(*fused_and_dense(device="cuda"), prompts(9, 9), max_new_tokens=4)
+    assert steps
 
 
 def test_a_penalty_after_padded_embeddings():

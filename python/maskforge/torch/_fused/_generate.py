@@ -104,6 +104,22 @@ def _check_order(config: Any, layers: Sequence[Parts]) -> None:
             _require(parts.window == window, "a block's window is not that of the config")
 
 
+def _check_attention(config: Any, layers: Sequence[Parts]) -> None:
+    from transformers.masking_utils import ALL_MASK_ATTENTION_FUNCTIONS
+
+    by_config = {id(each.attention.config): each for each in layers}
+    functions = [each.attention_function() for each in by_config.values()]
+    functions.append(ALL_MASK_ATTENTION_FUNCTIONS.get(config._attn_implementation))
+    _require(
+        all(is_stock(each, ("transformers.",)) for each in functions),
+        "its attention is not the stock one",
+    )
+    _require(
+        getattr(config, "is_causal", True) and all(each.attention.is_causal for each in layers),
+        "its attention is not causal",
+    )
+
+
 def _check_cache(cache: Any, layers: Sequence[Parts]) -> None:
     _require(_stock_name(cache) == "DynamicCache" and not cache.offloading, "another cache")
     for theirs, parts in zip(cache.layers, layers, strict=False):
@@ -150,7 +166,8 @@ class FastGenerate:
 
     def _others(self) -> list[nn.Module]:
         base = self.model.model
-        return [self.model, base, base.embed_tokens, base.norm, *self.model.lm_head.modules()]
+        own = base.embed_tokens, base.rotary_emb, base.norm
+        return [self.model, base, *own, *self.model.lm_head.modules()]
 
     def layers(self) -> list[Parts]:
         model, base = self.model, self.model.model
@@ -178,6 +195,10 @@ class FastGenerate:
             "its RoPE changes with the length",
         )
         first = layers[0]
+        _require(
+            2 * base.rotary_emb.inv_freq.shape[0] == first.head_size,
+            "its RoPE is not for whole heads",
+        )
         forms = {(each.device, each.dtype, each.key_heads, each.head_size) for each in layers}
         _require(len(forms) == 1, "its blocks differ in their devices, types or heads")
         _require(
@@ -187,15 +208,13 @@ class FastGenerate:
             and epsilon_of(base.norm) > 0,
             "its last norm is not the RMSNorm of its blocks",
         )
-        for weight in (base.embed_tokens.weight, base.norm.weight):
+        form = first.device, first.dtype, first.qkv.inputs
+        for weight in (getattr(base.embed_tokens, "weight", None), base.norm.weight):
             _require(
-                (weight.device, weight.dtype) == (first.device, first.dtype),
+                weight is not None and (weight.device, weight.dtype, weight.shape[-1]) == form,
                 "its ends differ from its blocks",
             )
-        _require(
-            is_stock(first.attention_function(), ("transformers.",)),
-            "its attention is not the stock one",
-        )
+        _check_attention(model.config, layers)
         _require(not any(each.drops_out() for each in layers), "it has dropout, and is in training")
         return layers
 

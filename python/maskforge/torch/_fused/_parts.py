@@ -127,6 +127,7 @@ class Parts:
             mask is None
             and self.architecture.decodes
             and q.shape[2] == k.shape[2]
+            and q.dtype is k.dtype is v.dtype
             and more.keys() <= _HARMLESS
             and own.is_causal
             and getattr(function, "__name__", "") == "sdpa_attention_forward"

@@ -15,7 +15,7 @@ from ._step import logits_of
 def prefill(model: Any, layers: Sequence[Parts], prompt: Tensor) -> tuple[Tensor, Tensor]:
     """The next token's logits, and the keys and values, laid out as `KeyValueCache.values`."""
     (sequences, tokens), first = prompt.shape, layers[0]
-    x: Tensor = model.model.embed_tokens(prompt.flatten())
+    x: Tensor = model.model.embed_tokens(prompt.flatten().to(first.device))
     slots = torch.arange(len(x), dtype=torch.int32, device=x.device)
     cos, sin = model.model.rotary_emb(x, (slots % tokens)[None])
     cos, sin = cos.contiguous(), sin.contiguous()
