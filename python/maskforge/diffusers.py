@@ -18,6 +18,7 @@ from ._errors import InputError
 from ._mask import Mask, Sides
 from .torch import BlockSelector, attention
 from .torch._models._swaps import shortfall
+from .torch._selector._select import check_block
 
 if _wanted := shortfall("diffusers"):
     raise ImportError(f"maskforge.diffusers needs {_wanted}")
@@ -253,6 +254,7 @@ def set_attention(
         dense_steps: So many of each video's first denoising steps stay as they were.
         dense_layers: So many of the first layers stay as they were.
     """
+    transformer = getattr(transformer, "_orig_mod", transformer)  # within `torch.compile`
     layers, theirs, ours = _layers_of(transformer)
     if not isinstance(choice, Choice):
         raise InputError(f"{choice!r:.80} is no BlockSelector, SlidingTile, Radial or None")
@@ -260,6 +262,7 @@ def set_attention(
     layers = layers[_native.integer("dense_layers", dense_layers) :]
     patterns.tile_order((1, 1, 1), tile)  # a bad one is refused now, and not steps later
     if isinstance(choice, (SlidingTile, Radial)):
+        check_block(choice.block)
         _Video((1, 1, 1), choice, tile)._make_mask(1, choice)
     for layer in layers:
         if type(layer.processor) not in (theirs, ours):
@@ -273,6 +276,7 @@ def set_attention(
 
 def unset_attention(transformer: nn.Module) -> None:
     """Gives the layers their former processors back."""
+    transformer = getattr(transformer, "_orig_mod", transformer)
     for layer in _layers_of(transformer)[0]:
         if isinstance(layer.processor, _Processor):
             layer.set_processor(layer.processor.dense)

@@ -144,4 +144,5 @@ def radial(shape: Sequence[int], block: Sides, video: Sequence[int], width: int 
 
     In the next frame it reaches less than `width` tokens to either side; 0 stands for a frame.
     """
+    width = _native.integer("the width", width)
     return _generate("radial", shape, block, width, volumes={"video": video})

@@ -12,6 +12,7 @@ from transformers import AttentionInterface, AttentionMaskInterface, PreTrainedM
 from .._errors import InputError
 from .._mask import Mask
 from ..torch import BlockSelector, attention
+from ..torch._selector._select import check_block
 from ._cached import Pattern, can_decode, continue_pattern, decode
 from ._layout import Layout, Spans, make_layout, refusal
 
@@ -83,6 +84,7 @@ def _prepared(choice: Any) -> Pattern | BlockSelector | None:
         (each.shape, each.block) != ((masks[0].shape[0],) * 2, masks[0].block) for each in masks
     ):
         raise InputError("a layer's masks must be square, with one shape and block")
+    check_block(masks[0].block)
     return Pattern(masks)
 
 
@@ -119,18 +121,22 @@ def _attend(q: Tensor, k: Tensor, v: Tensor, layout: Layout, choice: Any, scale:
     masks = pattern and pattern.masks
     if layout.causal and not layout.has_past:
         k, v = k[:, :, : q.shape[2]], v[:, :, : q.shape[2]]
+    elif _selects(q, choice):  # a density is no share of a static cache's unused part
+        k, v = k[:, :, : layout.end], v[:, :, : layout.end]
+    unpadded = {}
     if layout.spans is not None:
         spans = Spans(*(each.to(q.device) for each in layout.spans))
         call |= {"key_starts": spans.key_starts, "key_lengths": spans.key_lengths}
         if _needs_positions(layout, choice):
             call |= {"query_starts": spans.query_starts, "query_lengths": spans.query_lengths}
+        unpadded = {"query_lengths": spans.query_tokens, "key_lengths": spans.key_tokens}
         if layout.has_past:
             call["align"] = "last"
             if can_decode(q, k, v, layout, pattern) and not _selects(q, choice):
                 return decode(q, k, v, layout, spans, masks, scale)
             if pattern is not None:
                 return continue_pattern(q, k, v, layout, spans, pattern, **call)
-    blocks = choice(q, k, **call) if _selects(q, choice) else masks
+    blocks = choice(q, k, **call | unpadded) if _selects(q, choice) else masks
     return attention(q, k, v, blocks, enable_gqa=True, **call)
 
 

@@ -26,6 +26,8 @@ class Spans(NamedTuple):
     key_starts: Tensor
     key_lengths: Tensor
     dropped: Tensor  # its tokens before the first key, which a sliding cache no longer has
+    query_tokens: Tensor  # the lengths without the padding on the right, which only padding sees
+    key_tokens: Tensor
 
 
 class Layout:
@@ -127,7 +129,7 @@ def _add_spans(layout: Layout, is_key: Tensor, dropped: Tensor, options: dict[st
     lengths, places = is_key.sum(1), torch.arange(end, device="cpu")
     starts = (is_key.cumsum(1) == 0).sum(1)
     past = end - queries if layout.causal else 0
-    query_starts = (starts - past).clamp(0, queries)
+    query_starts, key_tokens = (starts - past).clamp(0, queries), lengths
     if not torch.equal(
         is_key, (places >= starts[:, None]) & (places < (starts + lengths)[:, None])
     ):
@@ -138,11 +140,14 @@ def _add_spans(layout: Layout, is_key: Tensor, dropped: Tensor, options: dict[st
         orders = (each.byte().argsort(dim=1, stable=True) for each in (is_query, is_slot))
         layout.orders = next(orders).to(device), next(orders).to(device)
         starts, query_starts = end - lengths, (queries - is_query.sum(1)).expand_as(lengths)
-    elif layout.has_past:  # only padding sees the padding on the right
+    elif layout.has_past:  # so that the last query stands at the last key
         lengths = end - starts
     layout.longest, layout.has_dropped = int((dropped + lengths).max()), bool(dropped.any())
     layout.is_step = layout.has_past and not query_starts.any()
-    spans = torch.stack([query_starts, queries - query_starts, starts, lengths, dropped])
+    query_tokens = (starts + key_tokens - past).clamp(0, queries) - query_starts
+    spans = torch.stack(
+        [query_starts, queries - query_starts, starts, lengths, dropped, query_tokens, key_tokens]
+    )
     layout.spans = Spans(*spans.int().to(device))
 
 

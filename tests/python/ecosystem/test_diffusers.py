@@ -102,6 +102,19 @@ def test_each_videos_first_steps_stay_dense(kind):
     assert is_dense == [time > 700 for time in times]
 
 
+@torch.no_grad()
+def test_a_compiled_transformer_follows_each_new_choice():
+    theirs = new_model("wan")
+    compiled = torch.compile(copy.deepcopy(theirs), backend="eager")
+    assert_close(run(compiled), dense := run(theirs))
+    for choice in (Radial(16, 8), Radial(16, 2)):
+        for each in (compiled, theirs):
+            set_attention(each, choice)
+        assert_close(run(compiled), run(theirs))
+    unset_attention(compiled)
+    assert_close(run(compiled), dense)
+
+
 def test_checkpointed_gradients_of_two_videos():
     set_attention(model := new_model("wan"), SlidingTile(16, WINDOW), tile=TILE)
     gradients = []
@@ -118,6 +131,8 @@ def test_refusals():
         ((model.blocks, None), "must be a WanTransformer3DModel"),
         ((model, patterns.causal((16, 16), 16)), "is no BlockSelector"),
         ((model, SlidingTile(16, (3, 3, 3))), "whole tiles"),
+        ((model, Radial(8)), "multiples of 16"),
+        ((model, Radial(16, -1)), "the width is -1"),
     ):
         with pytest.raises(InputError, match=words):
             set_attention(*arguments)

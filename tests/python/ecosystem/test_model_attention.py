@@ -154,6 +154,22 @@ def test_a_selector_is_blind_to_padding_and_exact_if_it_keeps_all(device):
     assert_close(in_turns(ours, ids, shown, None, (100,))[100:179], sparse)
 
 
+@pytest.mark.parametrize("device", DEVICES)
+@torch.no_grad()
+def test_a_selector_is_blind_to_right_padding_and_to_a_caches_capacity(device):
+    model = new_model(device=device, num_hidden_layers=1)
+    ids, shown = batch(device, padding="right")
+    shown[1, 68:] = 0
+    set_attention(model, mft.BlockSelector(16, count=2))
+    for past in ((), (32,)):
+        padded = in_turns(model, ids, shown, new_cache(model, "dynamic"), (*past, 100))[100:168]
+        own = ids[1:2, :68], shown[1:2, :68]
+        assert_close(padded, in_turns(model, *own, new_cache(model, "dynamic"), (*past, 68)))
+    set_attention(model, mft.BlockSelector(16, density=0.5))
+    caches = (new_cache(model, kind) for kind in ("static", "dynamic"))
+    assert_close(*(in_turns(model, ids, shown, each, (32, 64, 100)) for each in caches))
+
+
 @torch.no_grad()
 def test_encoders_and_cross_attention():
     theirs = new_model("bert", auto=transformers.AutoModel)
@@ -240,6 +256,7 @@ def test_what_it_cannot_give_is_refused_by_name():
         ({2: MASK}, "layers 0 to 1"),
         ("causal", "takes a Mask"),
         (patterns.causal((16, 32), 16), "square"),
+        (patterns.causal((16, 16), 8), "multiples of 16"),
     ):
         with pytest.raises(InputError, match=words):
             set_attention(model, choice)

@@ -25,6 +25,11 @@ _GRANULE = 16
 _LONGEST = 2**26
 
 
+def check_block(block: Sides) -> None:
+    if any(side % _GRANULE for side in _native.pair("block", block)):
+        raise InputError(f"the block is {block}, but must be multiples of {_GRANULE}")
+
+
 @dataclasses.dataclass(frozen=True)
 class BlockSelector:
     """The settings of `select_blocks`, for the layers of a model. A call selects."""
@@ -38,8 +43,7 @@ class BlockSelector:
     first: int = 0
 
     def __post_init__(self) -> None:
-        if any(side % _GRANULE for side in self.sides):
-            raise InputError(f"the block is {self.block}, but must be multiples of {_GRANULE}")
+        check_block(self.block)
         if self.count is None and self.density is None and self.share is None:
             raise InputError("say how many blocks to keep, by count, density or share")
         if self.count is not None and self.density is not None:
