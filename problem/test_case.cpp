@@ -20,7 +20,7 @@ std::optional<std::string> first_error_in(const TestOutput& output, ByteView act
                                        : load_element(output.dtype, actual.data(), first + i);
     const double expected = output.expected[source + i];
     const double tolerance = output.tolerance[source + i];
-    if (std::isnan(value) && std::isnan(expected)) continue;
+    if (tolerance < 0 || (std::isnan(value) && std::isnan(expected))) continue;
     if (value != expected && !(std::abs(value - expected) <= tolerance)) {
       return fmt::format("element {} is {}, but should be {} within {:.3g}", first + i, value,
                          expected, tolerance);

@@ -1,5 +1,6 @@
 #pragma once
 
+#include <array>
 #include <cstddef>
 #include <cstdint>
 #include <memory>
@@ -33,7 +34,7 @@ struct AttentionOptions {
   DType dtype = DType::bf16;  // on a GPU, f16 or bf16
   int heads = 1;
   std::optional<int> key_heads = {};  // by default `heads`; neighbouring heads share one
-  int head_size = 128;                // on a GPU, 64 or 128
+  int head_size = 128;                // on a GPU, a multiple of 16 up to 256
 
   // Masking. With `causal` a query sees no later key. With a `window` it sees only the keys less
   // than that far from it, and the first `sinks`. For these, a sequence's first query stands at its
@@ -57,10 +58,16 @@ struct AttentionOptions {
   bool chained = false;
   // The forward and backward passes take the batch's starts, and no packed sequences.
   bool starts = false;
+  // Changes scores, hides single keys, or adds a sink to the softmax; see docs/attention-mods.md.
+  // For example "score = add(score, mul(t0_f32(h), sub(k, q))); mask = lt(sub(q, k), n0_i32)".
+  std::string mod = {};
+  // With MaskSource::device: each call has second lists, of blocks that the mod's mask spares.
+  bool full_lists = false;
+  int value_size = 0;  // the head size of V, O and their gradients; by default `head_size`
   Objective objective = Objective::time;
 };
 
-// In elements. A row of `head_size` elements is contiguous. On a GPU it starts at a multiple of 16
+// In elements. A row of one head is contiguous. On a GPU it starts at a multiple of 16
 // bytes.
 struct AttentionStrides {
   std::int64_t sequence = 0;  // or page; packed sequences have none
@@ -114,6 +121,13 @@ struct TransposedLists {
   std::int64_t entries = 0;
 };
 
+// Its type and rank are in the mod's text. Strides are in elements, and not negative.
+struct ModTensor {
+  const void* data = nullptr;
+  std::array<std::int64_t, 4> sizes = {};
+  std::array<std::int64_t, 4> strides = {};
+};
+
 struct AttentionOperands {
   AttentionTensor<const void*> q = {};
   AttentionTensor<const void*> k = {};
@@ -125,7 +139,10 @@ struct AttentionOperands {
   AttentionBatch batch = {};
   std::optional<double> scale = {};  // positive; by default 1 / sqrt(head_size)
   BlockLists lists = {};
-  bool chained = false;  // for decoding; see AttentionOptions
+  bool chained = false;        // for decoding; see AttentionOptions
+  BlockLists full_lists = {};  // with the sequences of `lists`, and none of their blocks
+  std::vector<ModTensor> mod_tensors = {};  // the mod's t0, t1 and so on
+  std::vector<double> mod_numbers = {};     // and its n0, n1 and so on
 };
 
 struct AttentionGradients {
@@ -135,6 +152,7 @@ struct AttentionGradients {
   AttentionTensor<void*> dk = {};
   AttentionTensor<void*> dv = {};
   TransposedLists transposed_lists = {};  // for MaskSource::device
+  TransposedLists transposed_full_lists = {};
 };
 
 // Where the keys and values of decoding are. Those of a negative page are not seen.

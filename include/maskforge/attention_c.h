@@ -39,6 +39,9 @@ typedef struct maskforge_attention_options {
   int32_t page_size;
   int64_t chained;
   int64_t starts;
+  const char* mod;
+  int64_t full_lists;
+  int64_t value_size;
 } maskforge_attention_options;
 
 typedef struct maskforge_attention_info {
@@ -66,6 +69,12 @@ typedef struct maskforge_transposed_lists {
   const int32_t* indices;
   int64_t entries;
 } maskforge_transposed_lists;
+
+typedef struct maskforge_mod_tensor {
+  const void* data;
+  int64_t sizes[4];
+  int64_t strides[4];
+} maskforge_mod_tensor;
 
 /* A pass ignores the fields of the others. */
 typedef struct maskforge_attention_operands {
@@ -108,6 +117,14 @@ typedef struct maskforge_attention_operands {
 
   const int32_t* query_starts;
   const int32_t* key_starts;
+
+  /* Mods */
+  maskforge_block_lists full_lists;
+  maskforge_transposed_lists transposed_full_lists;
+  const maskforge_mod_tensor* mod_tensors;
+  size_t mod_tensor_count;
+  const double* mod_numbers;
+  size_t mod_number_count;
 } maskforge_attention_operands;
 
 MASKFORGE_API maskforge_status maskforge_attention_create(

@@ -7,6 +7,7 @@ namespace maskforge {
 namespace {
 
 constexpr i64 kMaxLiveBlocks = i64{1} << 26;
+constexpr i64 kMaxGpuHeadSize = 256;
 
 void check_range(std::string_view what, i64 value, i64 min, i64 max) {
   if (value < min || value > max)
@@ -21,6 +22,8 @@ void check_options(AttentionPass pass, const AttentionParameters& options) {
   if (options.key_heads == 0 || options.heads % options.key_heads != 0)
     refuse("{} key heads do not divide {} heads", options.key_heads, options.heads);
   if (options.sinks > 0 && options.window == 0) refuse("sinks apply only with a window");
+  if (options.full_lists && options.source != MaskSource::device)
+    refuse("full lists apply only where the masks are lists on the device");
   if (pass != AttentionPass::decode) {
     if (options.queries != 0 || options.page_size != 0)
       refuse("a number of queries and a page size apply only to decoding");
@@ -97,9 +100,20 @@ i64 keys_in(const Mask& mask, i64 block_col) {
 
 Attention::Attention(AttentionPass pass, std::vector<Mask> masks,
                      const AttentionParameters& options)
-    : pass_(pass), masks_(std::move(masks)), options_(options) {
+    : pass_(pass), masks_(std::move(masks)), options_(options), mod_(options.mod) {
+  options_.mod = mod_.text();
+  if (options.value_size == options.head_size) options_.value_size = 0;
   check_options(pass, options);
   check_masks(masks_, options);
+  for (const Mod::Operand& tensor : mod_.tensors()) {
+    if (tensor.is_used() && tensor.stored == Mod::Stored::f64 && options.dtype != DType::f64)
+      refuse("the mod reads a tensor of f64, but computes in f32; convert the tensor");
+  }
+}
+
+bool Attention::has_gpu_sizes() const {
+  const auto fits = [](i64 size) { return size % kGranule == 0 && size <= kMaxGpuHeadSize; };
+  return fits(row_size(kK)) && fits(row_size(kV));
 }
 
 void Attention::check_target(const Target& target) const {
@@ -108,8 +122,10 @@ void Attention::check_target(const Target& target) const {
     refuse("attention on a GPU needs sm_80 or later, not {}; the CPU can run it", target.arch);
   if (size_of(options_.dtype) != 2)
     refuse("attention on a GPU takes f16 or bf16, not {}", name_of(options_.dtype));
-  if (options_.head_size != 64 && options_.head_size != 128)
-    refuse("attention on a GPU takes a head size of 64 or 128, not {}", options_.head_size);
+  if (!has_gpu_sizes()) {
+    refuse("attention on a GPU takes head sizes in multiples of {} up to {}, not {} with {} for V",
+           kGranule, kMaxGpuHeadSize, row_size(kK), row_size(kV));
+  }
 }
 
 double Attention::flop(i64 batch) const {
@@ -119,8 +135,9 @@ double Attention::flop(i64 batch) const {
       scores += (queries.end - queries.begin) * keys_in(mask, col);
     });
   }
-  return (pass_ == AttentionPass::backward ? 10.0 : 4.0) * static_cast<double>(scores) *
-         heads_per_mask() * options_.head_size * static_cast<double>(batch);
+  const i64 terms = pass_ == AttentionPass::backward ? 3 * row_size(kK) + 2 * row_size(kV)
+                                                     : row_size(kK) + row_size(kV);
+  return 2.0 * static_cast<double>(scores) * heads_per_mask() * static_cast<double>(terms * batch);
 }
 
 double Attention::bytes(i64 batch) const {
@@ -137,10 +154,10 @@ double Attention::bytes(i64 batch) const {
     }
   }
   const Shape lengths = full_lengths(*this);
-  i64 rows = 2 * (lengths.rows * options_.heads + keys);
+  i64 rows = lengths.rows * options_.heads + keys;  // of either size
   if (pass_ == AttentionPass::backward)
-    rows += 2 * (lengths.rows * options_.heads + lengths.cols * options_.key_heads);
-  return static_cast<double>(rows) * options_.head_size * size_of(options_.dtype) *
+    rows += lengths.rows * options_.heads + lengths.cols * options_.key_heads;
+  return static_cast<double>(rows * (row_size(kK) + row_size(kV))) * size_of(options_.dtype) *
          static_cast<double>(batch);
 }
 
@@ -151,7 +168,7 @@ std::shared_ptr<const Attention> attention_operation(AttentionPass pass, std::ve
   } else {
     options.queries = options.page_size = 0;
     options.chained = false;
-    options.align_first &= options.causal || options.window > 0;
+    options.align_first &= options.causal || options.window > 0 || !Mod(options.mod).text().empty();
   }
   return std::make_shared<const Attention>(pass, std::move(masks), options);
 }

@@ -10,6 +10,7 @@
 #include "maskforge/attention.h"
 #include "problem/operation.h"
 #include "problem/ops/field_table.h"
+#include "problem/ops/mod/mod.h"
 #include "problem/target.h"
 
 namespace maskforge {
@@ -38,8 +39,13 @@ struct AttentionParameters {
   int page_size = 0;  // in decoding
   int sm_limit = 0;
   int threads = 0;
-  bool chained = false;  // in decoding; see AttentionOptions
-  bool starts = false;   // except in decoding: see kQueryStarts
+  bool chained = false;     // in decoding; see AttentionOptions
+  bool starts = false;      // except in decoding: see kQueryStarts
+  std::string mod = {};     // the text of a Mod
+  bool full_lists = false;  // see kFullCounts
+  int value_size = 0;       // the head size of V and O, if that is another
+
+  int size_of_values() const { return value_size > 0 ? value_size : head_size; }
   Objective objective = Objective::time;
 
   template <class Visit>
@@ -51,6 +57,8 @@ struct AttentionParameters {
     field(MASKFORGE_FIELD(key_heads),
           {kOwn, "Attention: the heads of K and V; by default as many", 0, kMaxHeads, true});
     field(MASKFORGE_FIELD(head_size), {kOwn, "Attention: 128 by default", 0, kMaxHeadSize, true});
+    field(MASKFORGE_FIELD(value_size),
+          {kOwn, "Attention: the head size of V; by default the same", 0, kMaxHeadSize});
     field(MASKFORGE_FIELD(causal), {kOwn, "Attention: a query sees no later key"});
     field(MASKFORGE_FIELD(window),
           {kOwn, "Attention: a query sees only keys less than this far away", 0, kMaxDimension});
@@ -66,6 +74,10 @@ struct AttentionParameters {
     field(MASKFORGE_FIELD(threads), {.max = kMaxThreads});
     field(MASKFORGE_FIELD(chained), {});
     field(MASKFORGE_FIELD(starts), {kOwn, "Attention: sequences may be padded on the left too"});
+    field(MASKFORGE_FIELD(mod),
+          {kOwn, "Attention: changes scores and hides keys, as in 'mask = ge(q, k)'"});
+    field(MASKFORGE_FIELD(full_lists),
+          {kOwn, "Attention: each call also lists the blocks that the mod's mask spares"});
     field(MASKFORGE_FIELD(objective), {});
   }
 };
@@ -112,6 +124,13 @@ class Attention final : public Operation {
     // Each padded sequence's first token, or null for 0. Its length reaches the end by default.
     kQueryStarts,
     kKeyStarts,
+    // With `full_lists`: more blocks, in lists of the same kind. The mod's mask does not apply
+    // there.
+    kFullCounts,
+    kFullIndices,
+    kTransposedFullStarts,
+    kTransposedFullIndices,
+    kModTensors,  // the first
   };
   enum Dimension { kSequence, kHead, kToken };
   // In elements. Packed sequences ignore theirs.
@@ -132,7 +151,26 @@ class Attention final : public Operation {
     kTransposedEntries,
     kPages,  // in K and V; the keys of a negative page are not seen
     kPageTablePitch,
+    kFullListPitch,
+    kTransposedFullEntries,
+    kModWords,                              // the first
+    kIgnored = kModWords + Mod::kMaxWords,  // for what a mod names and does not need
   };
+
+  // The slots of one kind of lists in the call.
+  struct Lists {
+    Buffer bounds;
+    Buffer indices;
+    Scalar capacity;
+  };
+  static constexpr Lists lists(bool is_transposed, bool is_full) {
+    if (is_transposed) {
+      return is_full ? Lists{kTransposedFullStarts, kTransposedFullIndices, kTransposedFullEntries}
+                     : Lists{kTransposedStarts, kTransposedIndices, kTransposedEntries};
+    }
+    return is_full ? Lists{kFullCounts, kFullIndices, kFullListPitch}
+                   : Lists{kCounts, kIndices, kListPitch};
+  }
 
   static constexpr i64 scratch_tokens(i64 query_tokens, i64 sequences) {
     return query_tokens + kScratchSlack * (sequences + 1);
@@ -149,6 +187,12 @@ class Attention final : public Operation {
   AttentionPass pass() const { return pass_; }
   std::string_view verb() const { return Names<AttentionPass>::kNames.at(static_cast<int>(pass_)); }
   const AttentionParameters& options() const { return options_; }
+  i64 row_size(Buffer tensor) const {
+    const bool of_values = tensor == kV || tensor == kO || tensor == kDo || tensor == kDv;
+    return of_values ? options_.size_of_values() : options_.head_size;
+  }
+  bool has_gpu_sizes() const;
+  const Mod& mod() const { return mod_; }
   const Mask& mask_of(int head) const { return masks_[head / heads_per_mask()]; }
   int heads_per_mask() const { return options_.heads / static_cast<int>(masks_.size()); }
 
@@ -175,6 +219,7 @@ class Attention final : public Operation {
   AttentionPass pass_;
   std::vector<Mask> masks_;
   AttentionParameters options_;
+  Mod mod_;
 };
 
 // `options` are the layer's; each pass keeps those that concern it.

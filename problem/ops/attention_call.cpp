@@ -47,6 +47,7 @@ class CallBuilder {
     add_starts(A::kQueryStarts, "query_starts");
     add_starts(A::kKeyStarts, "key_starts");
     add_lists();
+    if (!options_.mod.empty()) add_mod();
     if (backward) add_gradients();
     check_overlaps();
     stand_in_for_empty_tensors();
@@ -110,7 +111,41 @@ class CallBuilder {
            verb_);
   }
 
+  void add_full_lists(bool is_transposed) {
+    const auto [bounds, indices, capacity] = A::lists(is_transposed, true);
+    if (!options_.full_lists) {
+      if (has(bounds)) refuse("{}: got full lists, which need the option `full_lists`", verb_);
+      return;
+    }
+    add_count(capacity, "the full lists' capacity", 1, is_transposed ? kMaxIndices : kMaxDimension);
+    for (const A::Buffer buffer : {bounds, indices})
+      add_integers(buffer, is_transposed ? "transposed_full_lists" : "full_lists");
+  }
+
+  void add_mod() {
+    const Mod& mod = operation_.mod();
+    const std::span words = std::span(call_.scalars).subspan(A::kModWords);
+    std::copy_n(&given_.scalars[A::kModWords], mod.words(), words.begin());
+    for (int i = 0; i < Mod::kMaxTensors; ++i) {
+      const Mod::Operand& tensor = mod.tensors()[i];
+      if (!tensor.is_used()) continue;
+      for (int j = tensor.word; j < tensor.word + 2 * tensor.rank; j += 2) {
+        check_range(operation_, "a size of a mod's tensor", words[j], 1, kMaxIndices);
+        check_range(operation_, "a stride of a mod's tensor", words[j + 1], 0,
+                    kMaxOperandElements / words[j]);
+      }
+      call_.buffers[A::kModTensors + i] = given_.buffers[A::kModTensors + i];
+      check_.pointer("a mod's tensor", call_.buffers[A::kModTensors + i],
+                     Mod::bytes(tensor.stored));
+    }
+    for (const Mod::Operand& number : mod.numbers()) {
+      if (number.is_used() && number.stored == Mod::Stored::int32)
+        check_range(operation_, "a mod's i32", words[number.word], -kMaxIndices - 1, kMaxIndices);
+    }
+  }
+
   void add_lists() {
+    add_full_lists(false);
     if (!takes_lists(A::kCounts, A::kIndices)) return;
     add_count(A::kListPitch, "the lists' pitch", 1, kMaxDimension);
     add_integers(A::kCounts, "lists.counts");
@@ -123,6 +158,7 @@ class CallBuilder {
     add_tensor(A::kDo, false);
     for (const A::Buffer output : {A::kDq, A::kDk, A::kDv}) add_tensor(output, true);
     if (has(A::kDlse)) add_statistic(A::kDlse, false);
+    add_full_lists(true);
     if (!takes_lists(A::kTransposedStarts, A::kTransposedIndices)) return;
     add_count(A::kTransposedEntries, "the transposed lists' entries", 1, kMaxIndices);
     add_integers(A::kTransposedStarts, "transposed_lists.starts");
@@ -144,7 +180,7 @@ class CallBuilder {
     const i64* const given = &given_.scalars[A::stride_slot(buffer, A::kSequence)];
     const bool of_keys = buffer == A::kK || buffer == A::kV || buffer >= A::kDk;
     const std::array<i64, 3> extents = extents_of(of_keys);
-    const i64 size = options_.head_size;
+    const i64 size = operation_.row_size(buffer);
     const i64 bytes = size_of(options_.dtype);
     const bool tokens_first = packed_ || (of_keys && operation_.pass() == AttentionPass::decode);
     const i64 tokens = std::max<i64>(1, extents[2]);
@@ -166,7 +202,7 @@ class CallBuilder {
     }
     std::ranges::copy(strides, &call_.scalars[A::stride_slot(buffer, A::kSequence)]);
     if (is_empty) return;
-    const bool are_apart = rows_are_apart(extents, strides);
+    const bool are_apart = rows_are_apart(extents, strides, size);
     if (is_output && !are_apart) refuse("{}: the rows of {} overlap", verb_, kTensors[buffer]);
     check_.pointer(kTensors[buffer], data, alignment_);
     add_span(buffer, data, reach * bytes,
@@ -174,9 +210,10 @@ class CallBuilder {
   }
 
   // Whether each dimension's stride passes over all those with smaller ones.
-  bool rows_are_apart(const std::array<i64, 3>& extents, const std::array<i64, 3>& strides) const {
+  static bool rows_are_apart(const std::array<i64, 3>& extents, const std::array<i64, 3>& strides,
+                             i64 size) {
     for (int i = 0; i < 3; ++i) {
-      i64 inner = options_.head_size;
+      i64 inner = size;
       for (int j = 0; j < 3; ++j) {
         if (j != i && strides[j] <= strides[i]) inner += (extents[j] - 1) * strides[j];
       }
@@ -233,6 +270,25 @@ class CallBuilder {
   std::array<Span, kTensors.size()> spans_{};
 };
 
+static_assert(A::kModTensors + Mod::kMaxTensors <= Call().buffers.size());
+static_assert(A::kIgnored < Call().scalars.size());
+
+// Such as t0, t0_size0, t0_stride0 and n0, of which a real is a double.
+void add_mod_operands(const Mod& mod, std::vector<Operand>& all) {
+  const auto add_word = [&](std::string name, const Mod::Operand& of, int offset, int count) {
+    all.push_back({std::move(name), Operand::scalar,
+                   of.is_used() && offset < count ? A::kModWords + of.word + offset : A::kIgnored});
+  };
+  for (int i = 0; i < Mod::kMaxTensors; ++i) {
+    all.push_back({fmt::format("t{}", i), Operand::buffer, A::kModTensors + i});
+    for (int j = 0; j < 2 * Mod::kMaxRank; ++j) {
+      add_word(fmt::format("t{}_{}{}", i, j % 2 == 0 ? "size" : "stride", j / 2), mod.tensors()[i],
+               j, 2 * mod.tensors()[i].rank);
+    }
+  }
+  for (int i = 0; i < Mod::kMaxWords; ++i) add_word(fmt::format("n{}", i), mod.numbers()[i], 0, 1);
+}
+
 }  // namespace
 
 std::vector<Operand> Attention::operands() const {
@@ -255,6 +311,12 @@ std::vector<Operand> Attention::operands() const {
                            {"transposed_starts", buffer, kTransposedStarts},
                            {"transposed_indices", buffer, kTransposedIndices},
                            {"transposed_entries", scalar, kTransposedEntries},
+                           {"full_counts", buffer, kFullCounts},
+                           {"full_indices", buffer, kFullIndices},
+                           {"full_list_pitch", scalar, kFullListPitch},
+                           {"transposed_full_starts", buffer, kTransposedFullStarts},
+                           {"transposed_full_indices", buffer, kTransposedFullIndices},
+                           {"transposed_full_entries", scalar, kTransposedFullEntries},
                            {"page_table", buffer, kPageTable},
                            {"page_table_pitch", scalar, kPageTablePitch},
                            {"pages", scalar, kPages}};
@@ -267,6 +329,7 @@ std::vector<Operand> Attention::operands() const {
           {fmt::format("{}_{}_stride", kTensors[tensor], dimension), optional_scalar, slot++});
     }
   }
+  if (mod_.size() > 0) add_mod_operands(mod_, all);
   return all;
 }
 

@@ -59,7 +59,8 @@ struct Side {
   }
 };
 
-void check_counts(const Attention& operation, const Call& call, i64 sequence, Shape lengths) {
+void check_counts(const Attention& operation, const Call& call, A::Lists lists, i64 sequence,
+                  Shape lengths) {
   const Mask& mask = operation.mask_of(0);
   Range rows{0, lengths.rows};
   if (operation.pass() == AttentionPass::decode)
@@ -69,10 +70,10 @@ void check_counts(const Attention& operation, const Call& call, i64 sequence, Sh
   const i64 first = call.scalars[A::kListSequences] > 1 ? sequence * masks : 0;
   for (i64 i = first; i < first + masks; ++i) {
     for (i64 row = rows.begin / mask.block().rows; row * mask.block().rows < rows.end; ++row) {
-      const i32 count = integers(call, A::kCounts)[i * mask.grid().rows + row];
-      if (count <= call.scalars[A::kListPitch]) continue;
+      const i32 count = integers(call, lists.bounds)[i * mask.grid().rows + row];
+      if (count <= call.scalars[lists.capacity]) continue;
       refuse("{}: block row {} counts {} blocks, but its list has room for {}", operation.verb(),
-             row, count, call.scalars[A::kListPitch]);
+             row, count, call.scalars[lists.capacity]);
     }
   }
 }
@@ -90,14 +91,14 @@ void check_pages(const Attention& operation, const Call& call, i64 sequence, Sha
   }
 }
 
-void clear_token(const AttentionParameters& options, const Call& call, A::Buffer tensor,
-                 i64 token) {
+void clear_token(const Attention& operation, const Call& call, A::Buffer tensor, i64 token) {
+  const AttentionParameters& options = operation.options();
   const i64 size = size_of(options.dtype);
   for (i64 head = 0; head < (tensor >= A::kDk ? options.key_heads : options.heads); ++head) {
     const i64 first = head * call.scalars[A::stride_slot(tensor, A::kHead)] +
                       token * call.scalars[A::stride_slot(tensor, A::kToken)];
     std::memset(static_cast<char*>(const_cast<void*>(call.buffers[tensor])) + first * size, 0,
-                options.head_size * size);
+                operation.row_size(tensor) * size);
     if (tensor != A::kO || call.buffers[A::kLse] == nullptr) continue;
     store_element(lse_dtype(options.dtype), const_cast<void*>(call.buffers[A::kLse]),
                   head * call.scalars[A::kQueryTokens] + token, -HUGE_VAL);
@@ -112,7 +113,10 @@ void check_host_integers(const Attention& operation, const Call& call) {
     const Shape lengths{queries.checked_length(verb, sequence),
                         keys.checked_length(verb, sequence)};
     if (lengths.rows == 0) continue;
-    if (call.buffers[A::kCounts] != nullptr) check_counts(operation, call, sequence, lengths);
+    for (const A::Lists lists : {A::lists(false, false), A::lists(false, true)}) {
+      if (call.buffers[lists.bounds] != nullptr)
+        check_counts(operation, call, lists, sequence, lengths);
+    }
     if (operation.pass() == AttentionPass::decode) check_pages(operation, call, sequence, lengths);
   }
 }
@@ -125,7 +129,7 @@ void clear_spare_tokens(const Attention& operation, const Call& call) {
     for (const Range spare :
          {Range{0, side.values[0]}, Range{side.values[call.scalars[A::kSequences]], side.tokens}}) {
       for (i64 token = spare.begin; token < spare.end; ++token)
-        clear_token(operation.options(), call, tensor, token);
+        clear_token(operation, call, tensor, token);
     }
   }
 }

@@ -13,14 +13,24 @@ AttentionBounds::AttentionBounds(const AttentionParameters& options, double scal
       last_place_(2 * unit_roundoff(lse_dtype(options.dtype))),
       roundoff_(unit_roundoff(options.dtype)),
       underflow_(underflow_error(options.dtype)),
-      dot_error_(sum_error(options.head_size) * options.head_size),
-      weight_error_(scale * dot_error_ + 2 * last_place_ * (scale * options.head_size + 20)) {}
+      dot_error_(dot_error(options.size_of_values())),
+      weight_error_(scale * dot_error(options.head_size) +
+                    2 * last_place_ * (scale * options.head_size + 20)) {}
+
+AttentionBounds AttentionBounds::with_mod(double error, double gain) const {
+  AttentionBounds wider = *this;
+  wider.gain_ = std::max(gain, 1.0);
+  wider.weight_error_ = weight_error_ * wider.gain_ + 2 * error;
+  return wider;
+}
 
 // Roundings to nearest grow like sqrt(n). Tensor cores truncate, once for every 16 terms.
 double AttentionBounds::sum_error(i64 terms) const {
   const auto count = static_cast<double>(terms);
   return (std::sqrt(count) + count / 16 + 8) * last_place_;
 }
+
+double AttentionBounds::dot_error(int size) const { return sum_error(size) * size; }
 
 double AttentionBounds::rounded(double error, double result) const {
   return error + roundoff_ * (std::abs(result) + error) + underflow_;
@@ -40,8 +50,9 @@ double AttentionBounds::of_gradient(const Weights& weights, double result) const
   if (weights.terms == 0) return 0;
   const double relative = weight_error_ + sum_error(weights.terms) + 2 * roundoff_;
   const double lost = underflow_ * static_cast<double>(weights.terms) * std::max(1.0, scale_);
-  return rounded(scale_ * (relative * weights.magnitude + 2 * dot_error_ * weights.mass) + 2 * lost,
-                 result);
+  return rounded(
+      scale_ * gain_ * (relative * weights.magnitude + 2 * dot_error_ * weights.mass) + 2 * lost,
+      result);
 }
 
 }  // namespace maskforge

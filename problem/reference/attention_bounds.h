@@ -14,6 +14,10 @@ class AttentionBounds {
  public:
   AttentionBounds(const AttentionParameters& options, double scale);
 
+  // Under a mod whose scores err by so much, and whose slopes are at most `gain` in size. The
+  // magnitude of weights is then without the slopes.
+  AttentionBounds with_mod(double error, double gain) const;
+
   // The weights that go into one row of a result.
   struct Weights {
     i64 terms = 0;
@@ -27,14 +31,16 @@ class AttentionBounds {
 
  private:
   double sum_error(i64 terms) const;
+  double dot_error(int size) const;
   double rounded(double error, double result) const;
 
   double scale_;
   double last_place_;  // of the accumulators
   double roundoff_;    // of the operands' type
   double underflow_;
-  double dot_error_;     // of a product of two rows
+  double dot_error_;     // of a product of dO with V or O
   double weight_error_;  // relative, of an exponential
+  double gain_ = 1;
 };
 
 // The type of the accumulators, and of the log-sum-exp.

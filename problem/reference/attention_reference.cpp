@@ -10,6 +10,7 @@
 #include "problem/mask/transposed.h"
 #include "problem/ops/causal_window.h"
 #include "problem/reference/attention_bounds.h"
+#include "problem/reference/attention_samples.h"
 #include "problem/reference/reference.h"
 
 namespace maskforge {
@@ -109,7 +110,7 @@ class Reference {
   };
 
   bool is(AttentionPass pass) const { return operation_.pass() == pass; }
-  double dot(const Row& a, const Row& b) const;
+  double dot(A::Buffer like, const Row& a, const Row& b) const;
   void draw_keys();
   Query attend(i64 query, const std::array<i32, kKeyClasses>& counts) const;
   void attend(const Mask& mask, std::span<Query> queries) const;
@@ -123,8 +124,11 @@ class Reference {
   void add_output(A::Buffer buffer, const std::vector<Result>& results, Row Result::*row,
                   const Bound& bound);
   void add_integers(A::Buffer buffer, const std::vector<i32>& values);
-  void add_lists();
-  void add_transposed_lists(const std::vector<Mask>& transposes);
+  bool is_full(i64 mask, i64 block_row, i64 block_col) const {
+    return options_.full_lists && !is_partial_in_test(masks_[mask], block_row, block_col);
+  }
+  void add_lists(bool of_full);
+  void add_transposed_lists(const std::vector<Mask>& transposes, bool of_full);
   void add_sizes();
   void add_keys();
   void add_lse(const std::vector<Query>& queries);
@@ -137,7 +141,6 @@ class Reference {
   Shape lengths_;
   CausalWindow window_;
   Random random_{1};
-  Row repeats_{};  // how often each column occurs
   double scale_ = 0;
   std::vector<Row> q_, k_, v_, do_;
   std::vector<double> exponentials_, do_times_v_;  // by the classes of query and key
@@ -161,13 +164,14 @@ Reference::Reference(const Attention& operation, i64 batch)
       v_(random_rows(options_.dtype, kKeyClasses, random_)),
       do_(random_rows(options_.dtype, kQueryClasses, random_)) {
   constexpr double kMeanSquare = 7.0 / 12;
-  for (i64 i = 0; i < options_.head_size; ++i) ++repeats_[i % kColumns];
+  Row repeats{};  // how often each column occurs
+  for (i64 i = 0; i < options_.head_size; ++i) ++repeats[i % kColumns];
   scale_ = kScoreDeviation / kMeanSquare /
-           std::sqrt(std::inner_product(repeats_.begin(), repeats_.end(), repeats_.begin(), 0.0));
+           std::sqrt(std::inner_product(repeats.begin(), repeats.end(), repeats.begin(), 0.0));
   for (i64 query = 0; query < kQueryClasses; ++query) {
     for (i64 key = 0; key < kKeyClasses; ++key) {
-      exponentials_.push_back(std::exp(scale_ * dot(q_[query], k_[key])));
-      do_times_v_.push_back(dot(do_[query], v_[key]));
+      exponentials_.push_back(std::exp(scale_ * dot(A::kK, q_[query], k_[key])));
+      do_times_v_.push_back(dot(A::kV, do_[query], v_[key]));
     }
   }
   for (i64 i = 0; i < lengths_.rows; i += A::kGranule)
@@ -175,9 +179,10 @@ Reference::Reference(const Attention& operation, i64 batch)
   draw_keys();
 }
 
-double Reference::dot(const Row& a, const Row& b) const {
+double Reference::dot(A::Buffer like, const Row& a, const Row& b) const {
   double sum = 0;
-  for (i64 i = 0; i < kColumns; ++i) sum += repeats_[i] * a[i] * b[i];
+  for (i64 i = 0; i < kColumns; ++i)
+    sum += static_cast<double>(ceil_div(operation_.row_size(like) - i, kColumns)) * a[i] * b[i];
   return sum;
 }
 
@@ -218,7 +223,7 @@ Reference::Query Reference::attend(i64 query, const std::array<i32, kKeyClasses>
 
   for (double& value : result.o) value = rounded(options_.dtype, value);
   const double sign = signs_[query / A::kGranule];
-  result.delta = sign * dot(do_[own], result.o);
+  result.delta = sign * dot(A::kV, do_[own], result.o);
   sum = {};
   for (i64 key = 0; key < kKeyClasses; ++key) {
     const double ds = counts[key] * exponentials[key] *
@@ -292,12 +297,12 @@ std::vector<i32> Reference::sources(i64 distinct, i64 heads, i64 length) {
 
 void Reference::add_input(A::Buffer buffer, i64 rows, i64 all, const std::function<Row(i64)>& row) {
   const i64 size = size_of(options_.dtype);
-  const i64 row_bytes = options_.head_size * size;
+  const i64 row_bytes = operation_.row_size(buffer) * size;
   Bytes pattern(rows * row_bytes);
   for (i64 i = 0; i < rows; ++i) {
     std::uint8_t* const to = &pattern[i * row_bytes];
     const Row values = row(i);
-    for (i64 j = 0; j < std::min<i64>(kColumns, options_.head_size); ++j)
+    for (i64 j = 0; j < std::min<i64>(kColumns, operation_.row_size(buffer)); ++j)
       store_element(options_.dtype, to, j, values[j]);
     for (i64 done = kColumns * size; done < row_bytes; done *= 2)
       std::copy_n(to, std::min(done, row_bytes - done), to + done);
@@ -312,14 +317,15 @@ void Reference::add_output(A::Buffer buffer, const std::vector<Result>& results,
   const i64 heads = kOfKeys ? options_.key_heads : options_.heads;
   const i64 length = kOfKeys ? lengths_.cols : lengths_.rows;
   const AttentionBounds bounds(options_, scale_);
-  TestOutput output{buffer, options_.dtype, {}, {}, batch_ * heads * length * options_.head_size};
+  TestOutput output{
+      buffer, options_.dtype, {}, {}, batch_ * heads * length * operation_.row_size(buffer)};
   for (const Result& result : results) {
     for (const double value : result.*row) {
       output.expected.push_back(value);
       output.tolerance.push_back((bounds.*bound)(result.weights, value));
     }
   }
-  output.rows = {options_.head_size, kColumns,
+  output.rows = {operation_.row_size(buffer), kColumns,
                  sources(std::ssize(results) / length, heads, length)};
   test_.outputs.push_back(std::move(output));
 }
@@ -329,45 +335,50 @@ void Reference::add_integers(A::Buffer buffer, const std::vector<i32>& values) {
   test_.inputs.push_back({buffer, {bytes.begin(), bytes.end()}, std::ssize(bytes)});
 }
 
-void Reference::add_lists() {
-  std::vector<i32> lengths;
+void Reference::add_lists(bool of_full) {
+  i64 pitch = 1;
   for (const Mask& mask : masks_) {
     for (i64 row = 0; row < mask.grid().rows; ++row)
-      lengths.push_back(static_cast<i32>(mask.columns(row).size()));
+      pitch = std::max<i64>(pitch, std::ssize(mask.columns(row)));
   }
-  const i64 longest = std::max(1, std::ranges::max(lengths));
-  std::vector<i32> lists(lengths.size() * longest);
-  auto next = lists.begin();
-  for (const Mask& mask : masks_) {
-    for (i64 row = 0; row < mask.grid().rows; ++row, next += longest)
-      std::ranges::copy(mask.columns(row), next);
+  const i64 rows = masks_[0].grid().rows;
+  std::vector<i32> counts(masks_.size() * rows);
+  std::vector<i32> lists(counts.size() * pitch);
+  for (i64 i = 0; i < std::ssize(counts); ++i) {
+    for (const i32 col : masks_[i / rows].columns(i % rows)) {
+      if (is_full(i / rows, i % rows, col) == of_full) lists[i * pitch + counts[i]++] = col;
+    }
   }
-  add_integers(A::kCounts, lengths);
-  add_integers(A::kIndices, lists);
+  const A::Lists slots = A::lists(false, of_full);
+  add_integers(slots.bounds, counts);
+  add_integers(slots.indices, lists);
   test_.call.scalars[A::kListSequences] = 1;
-  test_.call.scalars[A::kListPitch] = longest;
+  test_.call.scalars[slots.capacity] = pitch;
 }
 
-void Reference::add_transposed_lists(const std::vector<Mask>& transposes) {
+void Reference::add_transposed_lists(const std::vector<Mask>& transposes, bool of_full) {
   std::vector<i32> starts{0};
   std::vector<i32> lists;
-  for (const Mask& mask : transposes) {
-    for (i64 row = 0; row < mask.grid().rows; ++row) {
-      lists.insert(lists.end(), mask.columns(row).begin(), mask.columns(row).end());
+  for (i64 i = 0; i < std::ssize(transposes); ++i) {
+    for (i64 col = 0; col < transposes[i].grid().rows; ++col) {
+      for (const i32 row : transposes[i].columns(col)) {
+        if (is_full(i, row, col) == of_full) lists.push_back(row);
+      }
       starts.push_back(static_cast<i32>(lists.size()));
     }
   }
   if (lists.empty()) lists.push_back(0);
-  add_integers(A::kTransposedStarts, starts);
-  add_integers(A::kTransposedIndices, lists);
-  test_.call.scalars[A::kTransposedEntries] = std::ssize(lists);
+  const A::Lists slots = A::lists(true, of_full);
+  add_integers(slots.bounds, starts);
+  add_integers(slots.indices, lists);
+  test_.call.scalars[slots.capacity] = std::ssize(lists);
 }
 
 void Reference::add_sizes() {
   auto& scalars = test_.call.scalars;
-  const i64 size = options_.head_size;
   for (const A::Buffer tensor : {A::kQ, A::kK, A::kV, A::kO, A::kDo, A::kDq, A::kDk, A::kDv}) {
     if (tensor > A::kO && !is(AttentionPass::backward)) break;
+    const i64 size = operation_.row_size(tensor);
     const bool of_keys = tensor == A::kK || tensor == A::kV || tensor >= A::kDk;
     const bool paged = of_keys && is(AttentionPass::decode);
     const i64 heads = of_keys ? options_.key_heads : options_.heads;
@@ -440,7 +451,8 @@ void Reference::add_backward(const std::vector<Query>& queries) {
     add_gradients(transposes.back(), std::span(queries).subspan(i * rows, rows), heads,
                   std::span(keys).subspan(i * groups / std::ssize(masks_) * cols, cols));
   }
-  if (options_.source == MaskSource::device) add_transposed_lists(transposes);
+  if (options_.source == MaskSource::device) add_transposed_lists(transposes, false);
+  if (options_.full_lists) add_transposed_lists(transposes, true);
   add_output(A::kDq, queries, &Query::dq, &AttentionBounds::of_gradient);
   add_output(A::kDk, keys, &Key::dk, &AttentionBounds::of_gradient);
   add_output(A::kDv, keys, &Key::dv, &AttentionBounds::of_mean);
@@ -461,13 +473,15 @@ TestCase Reference::test_case() && {
   add_input(A::kQ, rows, batch_ * options_.heads * rows,
             [&](i64 i) { return q_[i % kQueryClasses]; });
   add_keys();
-  if (options_.source == MaskSource::device) add_lists();
+  if (options_.source == MaskSource::device) add_lists(false);
+  if (options_.full_lists) add_lists(true);
   if (is(AttentionPass::backward)) {
     add_backward(queries);
   } else {
     add_output(A::kO, queries, &Query::o, &AttentionBounds::of_mean);
   }
   add_lse(queries);
+  if (!options_.mod.empty()) apply_mod(operation_, test_);
   return std::move(test_);
 }
 

@@ -29,6 +29,13 @@ BlockLists lists_from(const maskforge_block_lists& given) {
   return {given.counts, given.indices, given.pitch, given.per_sequence != 0};
 }
 
+std::vector<ModTensor> mod_tensors_from(const maskforge_attention_operands& given) {
+  std::vector<ModTensor> tensors;
+  for (const auto& each : items_of(given.mod_tensors, given.mod_tensor_count, "mod_tensors"))
+    tensors.push_back({each.data, std::to_array(each.sizes), std::to_array(each.strides)});
+  return tensors;
+}
+
 AttentionOperands operands_from(const maskforge_attention_operands& given) {
   return {.q = tensor_from<const void*>(given.q),
           .k = tensor_from<const void*>(given.k),
@@ -47,7 +54,10 @@ AttentionOperands operands_from(const maskforge_attention_operands& given) {
                     .key_starts = given.key_starts},
           .scale = unless_zero(given.scale),
           .lists = lists_from(given.lists),
-          .chained = given.chained != 0};
+          .chained = given.chained != 0,
+          .full_lists = lists_from(given.full_lists),
+          .mod_tensors = mod_tensors_from(given),
+          .mod_numbers = items_of(given.mod_numbers, given.mod_number_count, "mod_numbers")};
 }
 
 // Calls act(layer, operands, workspace, stream).
@@ -125,16 +135,18 @@ maskforge_status maskforge_attention_forward(const maskforge_attention* layer,
 
 maskforge_status maskforge_attention_backward(const maskforge_attention* layer,
                                               const maskforge_attention_operands* operands) {
-  return with_operands(
-      layer, operands, [](const AttentionLayer& own, const auto& given, const auto&... rest) {
-        const AttentionGradients gradients{.d_o = tensor_from<const void*>(given.d_o),
-                                           .d_lse = given.d_lse,
-                                           .dq = tensor_from<void*>(given.dq),
-                                           .dk = tensor_from<void*>(given.dk),
-                                           .dv = tensor_from<void*>(given.dv),
-                                           .transposed_lists = lists_from(given.transposed_lists)};
-        own.backward(operands_from(given), gradients, rest...);
-      });
+  return with_operands(layer, operands,
+                       [](const AttentionLayer& own, const auto& given, const auto&... rest) {
+                         const AttentionGradients gradients{
+                             .d_o = tensor_from<const void*>(given.d_o),
+                             .d_lse = given.d_lse,
+                             .dq = tensor_from<void*>(given.dq),
+                             .dk = tensor_from<void*>(given.dk),
+                             .dv = tensor_from<void*>(given.dv),
+                             .transposed_lists = lists_from(given.transposed_lists),
+                             .transposed_full_lists = lists_from(given.transposed_full_lists)};
+                         own.backward(operands_from(given), gradients, rest...);
+                       });
 }
 
 maskforge_status maskforge_attention_decode(const maskforge_attention* layer,

@@ -1,4 +1,5 @@
 #include <bit>
+#include <cmath>
 
 #include "maskforge/attention.h"
 #include "problem/ops/attention_request.h"
@@ -33,8 +34,37 @@ Call call_of(const AttentionBatch& batch) {
   return call;
 }
 
-Call call_of(const AttentionOperands& operands) {
+void add_mod(Call& call, const Mod& mod, const AttentionOperands& operands) {
+  const std::span words = std::span(call.scalars).subspan(A::kModWords);
+  for (std::size_t i = 0; i < mod.tensors().size(); ++i) {
+    const Mod::Operand& tensor = mod.tensors()[i];
+    if (!tensor.is_used()) continue;
+    if (i >= operands.mod_tensors.size()) refuse("the mod needs t{}, but mod_tensors lacks it", i);
+    call.buffers[A::kModTensors + i] = operands.mod_tensors[i].data;
+    for (int j = 0; j < tensor.rank; ++j) {
+      words[tensor.word + 2 * j] = operands.mod_tensors[i].sizes.at(j);
+      words[tensor.word + 2 * j + 1] = operands.mod_tensors[i].strides.at(j);
+    }
+  }
+  for (std::size_t i = 0; i < mod.numbers().size(); ++i) {
+    const Mod::Operand& number = mod.numbers()[i];
+    if (!number.is_used()) continue;
+    if (i >= operands.mod_numbers.size()) refuse("the mod needs n{}, but mod_numbers lacks it", i);
+    const double value = operands.mod_numbers[i];
+    const bool is_real = number.stored == Mod::Stored::f32;
+    if (!is_real && (value != std::trunc(value) || std::abs(value) > 0x1p53))
+      refuse("the mod's n{} is {}, but must be a whole number up to 2^53", i, value);
+    words[number.word] = is_real ? std::bit_cast<i64>(value) : static_cast<i64>(value);
+  }
+}
+
+Call call_of(const AttentionOperands& operands, const LayerCore& core, LayerPass pass) {
   Call call = call_of(operands.batch);
+  const Mod& mod = static_cast<const Attention&>(core.operation(pass)).mod();
+  if (!mod.text().empty()) add_mod(call, mod, operands);
+  call.buffers[A::kFullCounts] = operands.full_lists.counts;
+  call.buffers[A::kFullIndices] = operands.full_lists.indices;
+  call.scalars[A::kFullListPitch] = operands.full_lists.pitch;
   add(call, A::kQ, operands.q);
   add(call, A::kK, operands.k);
   add(call, A::kV, operands.v);
@@ -96,13 +126,14 @@ Workspace AttentionLayer::make_workspace(const AttentionBatch& batch) const {
 
 void AttentionLayer::forward(const AttentionOperands& operands, const Workspace& workspace,
                              Stream stream) const {
-  core_->launch(LayerPass::forward, call_of(operands), workspace, stream);
+  core_->launch(LayerPass::forward, call_of(operands, *core_, LayerPass::forward), workspace,
+                stream);
 }
 
 void AttentionLayer::backward(const AttentionOperands& operands,
                               const AttentionGradients& gradients, const Workspace& workspace,
                               Stream stream) const {
-  Call call = call_of(operands);
+  Call call = call_of(operands, *core_, LayerPass::backward);
   add(call, A::kDo, gradients.d_o);
   add(call, A::kDq, gradients.dq);
   add(call, A::kDk, gradients.dk);
@@ -111,12 +142,15 @@ void AttentionLayer::backward(const AttentionOperands& operands,
   call.buffers[A::kTransposedStarts] = gradients.transposed_lists.starts;
   call.buffers[A::kTransposedIndices] = gradients.transposed_lists.indices;
   call.scalars[A::kTransposedEntries] = gradients.transposed_lists.entries;
+  call.buffers[A::kTransposedFullStarts] = gradients.transposed_full_lists.starts;
+  call.buffers[A::kTransposedFullIndices] = gradients.transposed_full_lists.indices;
+  call.scalars[A::kTransposedFullEntries] = gradients.transposed_full_lists.entries;
   core_->launch(LayerPass::backward, call, workspace, stream);
 }
 
 void AttentionLayer::decode(const AttentionOperands& operands, const PageTable& table,
                             const Workspace& workspace, Stream stream) const {
-  Call call = call_of(operands);
+  Call call = call_of(operands, *core_, LayerPass::decode);
   call.buffers[A::kPageTable] = table.entries;
   call.scalars[A::kPageTablePitch] = table.pitch;
   call.scalars[A::kPages] = table.pages;

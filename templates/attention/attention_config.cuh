@@ -18,6 +18,8 @@ constexpr int kStripRows = 16;  // the own tokens of a warp
 constexpr int kMaxChunks = 8;
 constexpr int kTermBytes = 8;  // of one query
 constexpr int kTermSlack = 128;
+constexpr int kModTensors = 8;
+constexpr int kModWords = 24;
 
 // The length of a sequence that the call does not allow. It has no work, and its outputs are NaN.
 constexpr int kInvalid = -1;
@@ -122,6 +124,7 @@ struct AttentionConfig {
   Element element;
   Role role;
   int head_size;
+  int value_size = 0;  // if it is another
   int heads;
   int key_heads;
   int heads_per_mask;
@@ -141,6 +144,14 @@ struct AttentionConfig {
   int splits = 1;  // the parts of a job that is split; see partials.cuh
   bool starts = false;
 
+  // Of the mod; see mods.cuh.
+  bool mods_score = false;
+  bool mods_slope = false;  // the score's derivative is not 1
+  bool mods_mask = false;
+  bool mask_of_keys = false;  // it is the same for all queries of a sequence
+  bool mods_sink = false;
+  bool full_lists = false;  // the call has second lists, of blocks that the mask spares
+
   // Of attention_wgmma.
   bool persistent = false;
 
@@ -155,10 +166,31 @@ struct AttentionConfig {
 
   constexpr bool owns_keys() const { return role == Role::key_gradient; }
   constexpr bool decodes() const { return page_size > 0; }
+  constexpr bool mods_keys() const { return mods_score || mods_mask; }
+  constexpr int list_kinds() const { return full_lists ? 2 : 1; }
+  // A step's record has a word for each chunk. If a mod needs their heads, those follow.
+  constexpr bool notes_heads() const { return owns_keys() && mods_keys(); }
+  constexpr int record_words() const { return kMaxChunks * (notes_heads() ? 2 : 1); }
   constexpr int group() const { return heads / key_heads; }
   constexpr int own_heads() const { return owns_keys() ? key_heads : heads; }
   constexpr int own_matrices() const { return role == Role::output ? 1 : 2; }
   constexpr int outputs() const { return owns_keys() ? 2 : 1; }
+
+  // The columns of the first matrices, Q and K, or of the second, V and dO; and those of an output.
+  constexpr int size_of(int matrix) const {
+    return matrix == 1 && value_size > 0 ? value_size : head_size;
+  }
+  constexpr int output_size(int output) const { return size_of(role == Role::output ? 1 : output); }
+  // Accumulators and shared memory have zeros up to a multiple of 64, the latter alike for all.
+  constexpr int padded_size(int output) const { return (output_size(output) + 63) / 64 * 64; }
+  constexpr int width() const { return (const_max(size_of(0), size_of(1)) + 63) / 64 * 64; }
+  constexpr bool is_ragged() const { return size_of(0) != width() || size_of(1) != width(); }
+  constexpr int accumulators() const {
+    return (padded_size(0) + (owns_keys() ? padded_size(1) : 0)) / 2;
+  }
+  // In attention_mma, if dK and dV do not fit the registers together.
+  constexpr bool walks_twice() const { return accumulators() > 128; }
+
   constexpr int lists() const { return (own_tokens + list_span - 1) / list_span; }
   constexpr int tiles() const { return (own_tokens + tile - 1) / tile; }
   constexpr int chunks() const { return step / chunk; }
@@ -188,8 +220,8 @@ struct AttentionConfig {
   constexpr bool clears_behind_window() const { return window > 0 && !align_first && !owns_keys(); }
   constexpr int weighted_matrix() const { return role == Role::output ? 1 : 0; }
 
-  constexpr int tile_bytes() const { return tile * head_size * 2; }
-  constexpr int step_bytes() const { return step * head_size * 2; }
+  constexpr int tile_bytes() const { return tile * width() * 2; }
+  constexpr int step_bytes() const { return step * width() * 2; }
   constexpr int terms_bytes() const { return owns_keys() ? step * kTermBytes : 0; }
 
   // In decoding, a warp's rows are the queries of all heads that share both keys and a mask.
@@ -197,7 +229,8 @@ struct AttentionConfig {
   constexpr int row_tiles() const {
     return (queries * packed_heads() + kStripRows - 1) / kStripRows;
   }
-  constexpr int partial_floats() const { return head_size + 4; }
+  constexpr int joined_size() const { return width() == 192 ? 256 : width(); }  // a power of two
+  constexpr int partial_floats() const { return joined_size() + 4; }
   constexpr int decode_rows() const { return const_min(kStripRows, queries * packed_heads()); }
   // A cluster's CTAs own the rows in turn, and each receives all partials of its own.
   constexpr int inbox_bytes() const {

@@ -36,11 +36,13 @@ struct DecodeRoute {
   }
   INLINE u32 hidden_bit(int list) const { return 1U << (kHiddenShift + list); }
 
-  INLINE int lists() const { return 1 + list_of(last_own()); }
+  INLINE int lists() const { return (1 + list_of(last_own())) * C.list_kinds(); }
   INLINE List list(int i) const {
-    List found = tables.of<C>(sequence.index, head, mask_row(i == 0 ? 0 : last_own()));
+    const int row = i / C.list_kinds();
+    List found = tables.of<C>(sequence.index, head, mask_row(row == 0 ? 0 : last_own()),
+                              i % C.list_kinds() != 0);
     has_lost_keys |= found.overflows;
-    if (lists() > 1) found.hidden = hidden_bit(1 - i);
+    if (lists() > C.list_kinds()) found.hidden |= hidden_bit(1 - row);
     return found;
   }
   INLINE u32 offset(int /*list*/) const { return Team<C>::number() * C.splits + blockIdx.y; }
@@ -88,7 +90,7 @@ struct DecodeInbox {
     if (threadIdx.x == 0) {
       const int own_rows = (C.decode_rows() + C.splits - 1 - blockIdx.y) / C.splits;
       landed().init(1);
-      landed().arrive_expecting(own_rows * C.splits * (C.head_size + 1) * sizeof(float));
+      landed().arrive_expecting(own_rows * C.splits * (C.joined_size() + 1) * sizeof(float));
       fence_barrier_init();
     }
     __syncwarp();
@@ -99,7 +101,8 @@ struct DecodeInbox {
     const u32 address = shared_address(partial(row, blockIdx.y));
     send(row % C.splits, address + lane_id() * sizeof(own.acc), own.acc.at, landed());
     const float lse2[] = {own.lse2};
-    if (lane_id() == 0) send(row % C.splits, address + C.head_size * sizeof(float), lse2, landed());
+    if (lane_id() == 0)
+      send(row % C.splits, address + C.joined_size() * sizeof(float), lse2, landed());
   }
 };
 
@@ -115,8 +118,10 @@ INLINE void end_decoding(const ForwardStrip<C>& own, const AttentionOperands& op
   UNROLL
   for (int h = 0; 8 * h < kRows; ++h) {
     const int row = lane_id() / 4 + 8 * h;
+    const float sink2 = own.softmax.sink2(operands, sequence.index, DecodeRow<C>(row).head,
+                                          Team<C>::number() == 0 && blockIdx.y == 0);
     const auto last =
-        own.softmax.end(h, DecodeRow<C>(row).query < sequence.queries.length, is_invalid);
+        own.softmax.end(h, DecodeRow<C>(row).query < sequence.queries.length, is_invalid, sink2);
     if (row < kRows) {
       own.softmax.store_partial(partials + Team<C>::number() * kPitch + row * C.partial_floats(),
                                 own.acc, h, last);
@@ -131,7 +136,7 @@ INLINE void end_decoding(const ForwardStrip<C>& own, const AttentionOperands& op
     if (query >= sequence.queries.capacity) return;
     const i64 index = operands.lse_index<C>(sequence, head, query);
     if constexpr (C.splits == 1 || C.clustered) {
-      whole.store(operands.o.row(sequence.index, head, query));
+      whole.store(operands.o.row(sequence.index, head, query), C.output_size(0));
       whole.store_lse(operands, index);
     } else {
       whole.store_partial(partial<C>(operands, index, blockIdx.y));
@@ -171,10 +176,15 @@ INLINE void attention_decode(const AttentionOperands& operands, const AttentionL
 
   ForwardStrip<C> own;
   Sight<C> sight{masking_of<C>(sequence)};
+  if constexpr (C.mods_keys()) {
+    sight.operands = &operands;
+    sight.sequence = sequence.index;
+  }
   UNROLL
   for (int h = 0; h < 2; ++h) {
     const int query = DecodeRow<C>(lane_id() / 4 + 8 * h).query;
     sight.own[h] = query;
+    if constexpr (C.mods_keys()) sight.head[h] = DecodeRow<C>(lane_id() / 4 + 8 * h).head;
     sight.hidden_bit[h] = route.hidden_bit(route.list_of(min(query, route.last_own())));
   }
   bool has_queries = false;

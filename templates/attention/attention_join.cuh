@@ -9,7 +9,8 @@
 namespace kernels {
 
 template <AttentionConfig C>
-INLINE void join_row(const AttentionOperands& operands, i64 row, u16* to, i64 lse_index) {
+INLINE void join_row(const AttentionOperands& operands, i64 row, u16* to, i64 lse_index,
+                     int output = 0) {
   constexpr int kWarps = C.join_warps();
   const int warp = threadIdx.x / kWarpSize;
   auto joined = JoinedRow<C>::template of<C.splits, kWarps>(partial<C>(operands, row, 0),
@@ -23,7 +24,7 @@ INLINE void join_row(const AttentionOperands& operands, i64 row, u16* to, i64 ls
     for (int other = 1; other < kWarps; ++other)
       joined.add(shares[other * kWarpSize + lane_id()], 1);
   }
-  joined.store(to);
+  joined.store(to, output_size<C>(output));
   if (C.role == Role::output) joined.store_lse(operands, lse_index);
 }
 
@@ -43,7 +44,7 @@ INLINE void attention_join(const AttentionOperands& operands, const AttentionLis
     join_row<C>(operands, row,
                 output_tensor<C>(operands, blockIdx.x / C.tile)
                     .row(job.sequence.slot, job.head, job.own().place(token, C.starts)),
-                operands.lse_index<C>(job.sequence, job.head, token));
+                operands.lse_index<C>(job.sequence, job.head, token), blockIdx.x / C.tile);
   }
 }
 

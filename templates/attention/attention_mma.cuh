@@ -29,44 +29,57 @@ class AttentionCta {
   }
 
   INLINE void backward() const {
-    copy_own(0, C.owns_keys() ? operands_.k : operands_.q);
-    copy_own(1, C.owns_keys() ? operands_.v : operands_.d_o);
-    SoftmaxGradient<C> gradient;
-    gradient.begin(operands_, job_, strip());
-    HeadAccumulators<C> of_scores = {};
-    HeadAccumulators<C> of_values = {};
-    walk([&](const CopiedStep<C>& step, bool needs_mask) {
-      Scores<C> weights = {};
-      Scores<C> slopes = {};
-      add_own_scores(weights, step, 0);
-      add_own_scores(slopes, step, 1);
-      gradient.weigh(weights, scale2_, step.terms());
-      gradient.differentiate(slopes, weights, step.terms());
-      if (needs_mask) gradient.hide(slopes, weights, sight(), step.words());
-      add_weighted<C>(of_scores, slopes, step.matrix(0));
-      if (C.owns_keys()) add_weighted<C>(of_values, weights, step.matrix(1));
-    });
-    gradient.store(of_scores, of_values, operands_, job_, strip());
+    copy_own<0>(C.owns_keys() ? operands_.k : operands_.q);
+    copy_own<1>(C.owns_keys() ? operands_.v : operands_.d_o);
+    if constexpr (C.walks_twice()) {
+      gradients<true, false>();
+      gradients<false, true>();
+    } else {
+      gradients<true, C.owns_keys()>();
+    }
   }
 
  private:
+  // `OfScores` is dQ or dK.
+  template <bool OfScores, bool OfValues>
+  INLINE void gradients() const {
+    SoftmaxGradient<C> gradient;
+    gradient.begin(operands_, job_, strip());
+    HeadAccumulators<C> of_scores = {};
+    HeadAccumulators<C, 1> of_values = {};
+    walk([&](const CopiedStep<C>& step, bool needs_mask) {
+      Scores<C> weights = {};
+      Scores<C> slopes = {};
+      add_own_scores<0>(weights, step);
+      if (OfScores) add_own_scores<1>(slopes, step);
+      gradient.weigh(weights, scale2_, step.terms(), sight(), step.words());
+      gradient.differentiate(slopes, weights, step.terms(), sight(), step.words());
+      if (needs_mask) gradient.hide(slopes, weights, sight(), step.words());
+      if (OfScores) add_weighted<C>(of_scores, slopes, step.matrix(0));
+      if (OfValues) add_weighted<C, 1>(of_values, weights, step.matrix(1));
+    });
+    gradient.template store<OfScores, OfValues>(of_scores, of_values, operands_, job_, strip());
+  }
+
   static INLINE int strip() { return threadIdx.x / kWarpSize; }
-  INLINE Sight<C> sight() const { return Sight<C>::of_strip(job_, strip()); }
+  INLINE Sight<C> sight() const { return Sight<C>::of_strip(operands_, job_, strip()); }
 
   // These copies end with the first step's.
-  INLINE void copy_own(int matrix, const Tensor& from) const {
-    copy_rows<C, C.tile, C.tile>(
-        matrix * C.tile_bytes(),
+  template <int Matrix>
+  INLINE void copy_own(const Tensor& from) const {
+    copy_rows<C, Matrix, C.tile, C.tile>(
+        Matrix * C.tile_bytes(),
         from.row(job_.sequence.slot, job_.head, job_.own().first + job_.start), from.token_stride,
         job_.own().length - job_.start);
   }
 
-  static INLINE void add_own_scores(Scores<C>& scores, const CopiedStep<C>& step, int matrix) {
+  template <int Matrix>
+  static INLINE void add_own_scores(Scores<C>& scores, const CopiedStep<C>& step) {
     const auto own = [&](u32(&to)[4], int k) {
-      load_square<C.tile>(to, matrix * C.tile_bytes(), strip() * kStripRows, 16 * k, lane_id() % 16,
+      load_square<C.tile>(to, Matrix * C.tile_bytes(), strip() * kStripRows, 16 * k, lane_id() % 16,
                           lane_id() / 16 * 8);
     };
-    add_scores<C>(scores, own, step.matrix(matrix));
+    add_scores<C, Matrix>(scores, own, step.matrix(Matrix));
   }
 
   template <class Use>

@@ -32,8 +32,6 @@ class AttentionConsumer {
   }
 
  private:
-  using TransposedTile = WeightTile<TileShape{C.head_size, C.step, true}>;
-
   INLINE void forward(const Job<C>& job, bool has_steps) {
     HeadAccumulators<C> acc;
     Softmax<C> softmax;
@@ -42,10 +40,21 @@ class AttentionConsumer {
     const auto weigh = [&](Scores<C>& scores) {
       pin_registers(scores);
       const u32 summary = step_summary();
-      if (needs_mask(summary)) softmax.hide(scores, sight(job), ring_.step_record().words);
+      // A mod takes long, so it works from a copy of the record, after the release.
+      u32 words[C.chunks()];
+      if constexpr (C.mods_keys()) {
+        UNROLL
+        for (int p = 0; p < C.chunks(); ++p) words[p] = from_lane(ring_.step_record().words[p], 0);
+      } else if (needs_mask(summary)) {
+        softmax.hide(scores, sight(job), ring_.step_record().words);
+      }
       ring_.first.release(ring_.first.stage());
       ring_.first.advance();
       if ((summary & kLastBit) != 0) release_own();
+      if constexpr (C.mods_keys()) {
+        softmax.modify(scores, sight(job), words);
+        if (needs_mask(summary)) softmax.hide(scores, sight(job), words);
+      }
       softmax.weigh(scores, scale2_);
       return (summary & kLastBit) != 0;
     };
@@ -64,7 +73,7 @@ class AttentionConsumer {
     if (has_steps) {
       Scores<C> first_scores;
       ring_.first.wait_full();
-      start_scores(first_scores, 0, ring_.first.stage());
+      start_scores<0>(first_scores, ring_.first.stage());
       wgmma_wait<0>();
       bool is_last = weigh(first_scores);
       narrow<C>(weights, first_scores);
@@ -73,7 +82,7 @@ class AttentionConsumer {
         Scores<C> scores;
         ring_.first.wait_full();
         ping_pong_wait();
-        start_scores(scores, 0, ring_.first.stage());
+        start_scores<0>(scores, ring_.first.stage());
         start_values();
         ping_pong_arrive();
         wgmma_wait<1>();
@@ -93,7 +102,7 @@ class AttentionConsumer {
 
   INLINE void backward(const Job<C>& job, bool has_steps) {
     HeadAccumulators<C> of_scores;
-    HeadAccumulators<C> of_values;
+    HeadAccumulators<C, 1> of_values;
     SoftmaxGradient<C> gradient;
     Fragments<C.step> narrow_slopes;
     Fragments<C.step> narrow_weights;
@@ -119,25 +128,26 @@ class AttentionConsumer {
         start_gradients();
       }
       ring_.first.wait_full();
-      start_scores(weights, 0, stage);
+      start_scores<0>(weights, stage);
       if (!is_first) {
         wgmma_wait<1>();
         release_held();
       }
       ring_.second.wait_full();
-      start_scores(slopes, 1, stage);
+      start_scores<1>(slopes, stage);
       if (!is_first) ping_pong_arrive();
       if (is_first) gradient.begin(operands_, job, warp_);
       const u32 summary = step_summary();
       wgmma_wait<1>();
       pin_registers(weights);
-      gradient.weigh(weights, scale2_, ring_.terms(stage));
+      gradient.weigh(weights, scale2_, ring_.terms(stage), sight(job), ring_.step_record().words);
       finish_first(weights);
       wgmma_wait<0>();
       pin_registers(slopes);
       if (!C.owns_keys()) ring_.second.release(stage);
       if ((summary & kLastBit) != 0) release_own();
-      gradient.differentiate(slopes, weights, ring_.terms(stage));
+      gradient.differentiate(slopes, weights, ring_.terms(stage), sight(job),
+                             ring_.step_record().words);
       if (needs_mask(summary))
         gradient.hide(slopes, weights, sight(job), ring_.step_record().words);
       narrow<C>(narrow_slopes, slopes);
@@ -166,7 +176,8 @@ class AttentionConsumer {
   }
 
   // This is left until after a job's first step, which needs the registers.
-  static INLINE void clear(HeadAccumulators<C>& acc) {
+  template <int Size>
+  static INLINE void clear(float (&acc)[Size]) {
     UNROLL
     for (float& sum : acc) sum = 0;
   }
@@ -179,10 +190,11 @@ class AttentionConsumer {
   }
 
   // Of the own and the streamed matrix with that number.
-  INLINE void start_scores(Scores<C>& scores, int matrix, int stage) const {
+  template <int Matrix>
+  INLINE void start_scores(Scores<C>& scores, int stage) const {
     const u32 own =
-        descriptor_address(ring_.address(matrix * C.tile_bytes() + warp_ / 4 * 64 * 128));
-    const u32 streamed = descriptor_address(ring_.streamed_address(stage, matrix));
+        descriptor_address(ring_.address(Matrix * C.tile_bytes() + warp_ / 4 * 64 * 128));
+    const u32 streamed = descriptor_address(ring_.streamed_address(stage, Matrix));
     const auto part = [](u32 start, int rows, int k) {
       return tile_descriptor<128>(start + k / 4 * rows * 8 + k % 4 * 2);
     };
@@ -190,28 +202,39 @@ class AttentionConsumer {
     wgmma<C.element, C.step, false, false, Into::nothing>(scores, part(own, C.tile, 0),
                                                           part(streamed, C.step, 0));
     UNROLL
-    for (int k = 1; k < C.head_size / 16; ++k)
+    for (int k = 1; k < C.size_of(Matrix) / 16; ++k)
       wgmma<C.element, C.step>(scores, part(own, C.tile, k), part(streamed, C.step, k));
     wgmma_commit();
   }
 
-  static INLINE void accumulate(HeadAccumulators<C>& acc, Fragments<C.step>& factors,
-                                u32 streamed) {
-    const u32 start = TransposedTile::address16(streamed, 0);
+  template <int Size>
+  static INLINE void accumulate(float (&acc)[Size], Fragments<C.step>& factors, u32 streamed) {
+    constexpr int kFirst = const_min(2 * Size, 128);  // columns, of the widest product
+    constexpr int kRest = 2 * Size - kFirst;
+    using First = WeightTile<TileShape{kFirst, C.step, true}>;
+    const u32 start = First::address16(streamed, 0);
     pin_registers(acc);
     UNROLL
     for (int k = 0; k < C.step / 16; ++k) pin_registers(factors[k]);
     wgmma_fence();
     UNROLL
-    for (int k = 0; k < C.step / 16; ++k)
-      wgmma<C.element, C.head_size, true>(acc, factors[k], TransposedTile::descriptor(start, k));
+    for (int k = 0; k < C.step / 16; ++k) {
+      wgmma<C.element, kFirst, true>(acc, factors[k], First::descriptor(start, k));
+      if constexpr (kRest > 0) {
+        using Rest = WeightTile<TileShape{kRest, C.step, true}>;
+        wgmma<C.element, kRest, true>(acc + kFirst / 2, factors[k],
+                                      Rest::descriptor(Rest::address16(streamed, kFirst), k));
+      }
+    }
   }
 
   INLINE u32 step_summary() const { return from_lane(ring_.step_record().summary, 0); }
   INLINE bool needs_mask(u32 summary) const {
     return (summary & (kNeedsMaskBit | 1U << (kHiddenShift + warp_))) != 0;
   }
-  INLINE Sight<C> sight(const Job<C>& job) const { return Sight<C>::of_strip(job, warp_); }
+  INLINE Sight<C> sight(const Job<C>& job) const {
+    return Sight<C>::of_strip(operands_, job, warp_);
+  }
   INLINE void release_own() const { ring_.own().release(0); }
 
   // Ping-pong, so that the two warpgroups do not both want the tensor cores at once, and then both

@@ -23,12 +23,13 @@ struct Team {
 
 // A team copies `Rows` rows to the matrix of `Height` rows at `offset`. Those past `present`
 // become zero.
-template <AttentionConfig C, int Height, int Rows>
+template <AttentionConfig C, int Matrix, int Height, int Rows>
 INLINE void copy_rows(u32 offset, const u16* from, i64 stride, int present) {
   UNROLL
-  for (int half = 0; half < C.head_size / 64; ++half) {
+  for (int half = 0; half * 64 < C.size_of(Matrix); ++half) {
     copy_tile<Rows, 64, 8, Team<C>::kThreads>(Team<C>::thread(), offset + half * Height * 128,
-                                              from + half * 64, stride, present, 64);
+                                              from + half * 64, stride, present,
+                                              min(64, C.size_of(Matrix) - half * 64));
   }
 }
 
@@ -47,10 +48,10 @@ INLINE void mma_16x16(float* acc, const u32 (&a)[4], const u32 (&b)[4]) {
 }
 
 // Adds the own strip times a step's transpose. own(to, k) gives the strip's k-th 16 columns.
-template <AttentionConfig C, class Own>
+template <AttentionConfig C, int Matrix, class Own>
 INLINE void add_scores(Scores<C>& scores, Own own, u32 step) {
   UNROLL
-  for (int k = 0; k < C.head_size / 16; ++k) {
+  for (int k = 0; k < C.size_of(Matrix) / 16; ++k) {
     u32 a[4];
     own(a, k);
     UNROLL
@@ -63,14 +64,14 @@ INLINE void add_scores(Scores<C>& scores, Own own, u32 step) {
   }
 }
 
-template <AttentionConfig C>
-INLINE void add_weighted(HeadAccumulators<C>& acc, const Scores<C>& weights, u32 step) {
+template <AttentionConfig C, int Output = 0>
+INLINE void add_weighted(HeadAccumulators<C, Output>& acc, const Scores<C>& weights, u32 step) {
   Fragments<C.step> a;
   narrow<C>(a, weights);
   UNROLL
   for (int k = 0; k < C.step / 16; ++k) {
     UNROLL
-    for (int n = 0; n < C.head_size / 16; ++n) {
+    for (int n = 0; n < C.output_size(Output) / 16; ++n) {
       u32 b[4];
       load_square<C.step, true>(b, step, 16 * k, 16 * n, lane_id() % 16, lane_id() / 16 * 8);
       mma_16x16<C.element>(acc + 8 * n, a[k], b);
@@ -91,13 +92,20 @@ class CopiedStep {
   }
   INLINE u32* words() const {
     return reinterpret_cast<u32*>(shared_memory + Team<C>::memory() + kRecords) +
-           stage_ * kMaxChunks;
+           stage_ * C.record_words();
   }
 
   INLINE void copy_chunk(int which, int chunk, const Tensor& from, int slot, int head, int token,
                          int present) const {
-    copy_rows<C, C.step, C.chunk>(matrix(which) + chunk * C.chunk * 128,
-                                  from.row(slot, head, token), from.token_stride, present);
+    if constexpr (C.size_of(1) != C.size_of(0)) {
+      if (which == 1) {
+        return copy_rows<C, 1, C.step, C.chunk>(matrix(1) + chunk * C.chunk * 128,
+                                                from.row(slot, head, token), from.token_stride,
+                                                present);
+      }
+    }
+    copy_rows<C, 0, C.step, C.chunk>(matrix(which) + chunk * C.chunk * 128,
+                                     from.row(slot, head, token), from.token_stride, present);
   }
 
   // For TMA, in a team of one warp.
@@ -109,7 +117,7 @@ class CopiedStep {
                          int present) const {
     if (!elect_one()) return;
     UNROLL
-    for (int half = 0; half < C.head_size / 64; ++half) {
+    for (int half = 0; half < C.width() / 64; ++half) {
       load_rows<C.chunk>(
           shared_address(shared_memory) + matrix(which) + (half * C.step + chunk * C.chunk) * 128,
           from, half * 64, token, present, head, slot, landed(), /*is_read_once=*/true);
@@ -162,6 +170,7 @@ INLINE void for_each_step(Walker& walk, u32 hidden_bits, Copy copy, Use use) {
       for (int chunk = 0; chunk < C.chunks(); ++chunk) {
         const Visit visit = walk.next();
         if (Team<C>::thread() == 0) step.words()[chunk] = visit.word;
+        if (C.notes_heads() && Team<C>::thread() == 0) step.words()[kMaxChunks + chunk] = visit.tag;
         copy(step, chunk, visit);
       }
     }
@@ -202,7 +211,8 @@ struct ForwardStrip {
       UNROLL
       for (int i = 0; i < 4; ++i) to[i] = queries[k][i];
     };
-    add_scores<C>(scores, own, step.matrix(0));
+    add_scores<C, 0>(scores, own, step.matrix(0));
+    softmax.modify(scores, sight, step.words());
     if (needs_mask) softmax.hide(scores, sight, step.words());
     softmax.weigh(scores, scale2);
     softmax.rescale(acc);

@@ -41,6 +41,8 @@ struct AttentionOperands {
   void* workspace;
   const void* query_starts;
   const void* key_starts;
+  const void* mod_tensors[kModTensors];
+  i64 mod_words[kModWords];
 
   INLINE float scale() const { return static_cast<float>(__longlong_as_double(scale_bits)); }
 
@@ -83,6 +85,15 @@ INLINE Tensor output_tensor(const AttentionOperands& operands, int number) {
   return C.role == Role::output ? operands.o : operands.d_q;
 }
 
+template <AttentionConfig C>
+INLINE int output_size(int number) {
+  constexpr int kFirst = C.output_size(0);
+  constexpr int kSecond = C.output_size(1);
+  return number == 0 ? kFirst : kSecond;
+}
+
+constexpr u32 kPartialBit = 1U << 22;  // of a chunk's word: the mod's mask applies
+
 struct List {
   const u32* words;
   u32 count;
@@ -100,11 +111,24 @@ struct AttentionLists {
   const void* indices;
   i64 list_sequences;
   i64 capacity;
+  const void* full_bounds;
+  const void* full_indices;
+  i64 full_capacity;
   i64 split_jobs;       // of each sequence
   i64 split_sequences;  // the most whose parts fit the workspace
 
   template <AttentionConfig C>
-  INLINE List of(int sequence, int head, int own_token) const {
+  INLINE List of(int sequence, int head, int own_token, bool is_full = false) const {
+    List list = is_full
+                    ? find<C>(sequence, head, own_token, full_bounds, full_indices, full_capacity)
+                    : find<C>(sequence, head, own_token, bounds, indices, capacity);
+    if (C.mods_mask && !is_full) list.hidden = kPartialBit;
+    return list;
+  }
+
+  template <AttentionConfig C>
+  INLINE List find(int sequence, int head, int own_token, const void* bounds, const void* indices,
+                   i64 capacity) const {
     const u32 row = u32(head) / C.heads_per_mask * C.lists() + u32(own_token) / C.list_span;
     if constexpr (C.lists_in_call) {
       constexpr i64 kPerSequence = i64{C.heads} / C.heads_per_mask * C.lists();
@@ -177,6 +201,10 @@ struct Job {
     if constexpr (C.lists_in_call && C.role == Role::output) {
       if (lists.of<C>(sequence.index, head, start).overflows && start < own().length)
         sequence.invalidate();
+      if (C.full_lists && lists.of<C>(sequence.index, head, start, true).overflows &&
+          start < own().length) {
+        sequence.invalidate();
+      }
     }
   }
 };

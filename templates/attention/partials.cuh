@@ -18,7 +18,7 @@ INLINE float* partial(const AttentionOperands& operands, i64 row, int split) {
 // A row's partials, added in a fixed order. Each lane has some neighbouring columns.
 template <AttentionConfig C>
 struct JoinedRow {
-  static constexpr int kSize = C.head_size / kWarpSize;
+  static constexpr int kSize = C.joined_size() / kWarpSize;
   using Columns = Vector<float, kSize>;
 
   Columns acc{};
@@ -32,7 +32,7 @@ struct JoinedRow {
     constexpr int kLaneIterations = (Count + kWarpSize - 1) / kWarpSize;
     const auto lse2_of = [&](int i) {
       if (i >= Count) return -infinity();
-      return C.role == Role::output ? partials[i * pitch + C.head_size] : 0.0f;
+      return C.role == Role::output ? partials[i * pitch + C.joined_size()] : 0.0f;
     };
     // All loads come first.
     Columns parts[kIterations];
@@ -66,7 +66,10 @@ struct JoinedRow {
     for (int j = 0; j < kSize; ++j) acc.at[j] += weight * more.at[j];
   }
 
-  INLINE void store(u16* row) const {
+  INLINE void store(u16* row, int size) const {
+    if constexpr (C.is_ragged() || C.width() < C.joined_size()) {
+      if (lane_id() * kSize >= size) return;
+    }
     store_rounded<C.element, kSize>(row + lane_id() * kSize, acc.at);
   }
   INLINE void store_lse(const AttentionOperands& operands, i64 index) const {
@@ -75,7 +78,7 @@ struct JoinedRow {
   }
   INLINE void store_partial(float* to) const {
     reinterpret_cast<Columns*>(to)[lane_id()] = acc;
-    if (lane_id() == 0) to[C.head_size] = lse2;
+    if (lane_id() == 0) to[C.joined_size()] = lse2;
   }
 
  private:

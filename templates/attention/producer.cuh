@@ -31,7 +31,7 @@ struct AttentionRing {
   };
   struct StepRecord {
     u32 summary;  // all the words' bits, and kLastBit
-    u32 words[kMaxChunks];
+    u32 words[C.record_words()];
   };
   struct Records {
     JobRecord jobs[kJobRecords];  // the consumers may be two jobs behind
@@ -104,7 +104,7 @@ class AttentionProducer {
   }
 
  private:
-  static constexpr int kHalves = C.head_size / 64;
+  static constexpr int kHalves = C.width() / 64;
 
   INLINE u32 next_number() const {
     return C.persistent ? take_job(operands_.workspace, C.owns_keys() ? 1 : 0) : ~0U;
@@ -122,7 +122,7 @@ class AttentionProducer {
 #pragma unroll 1
       for (int p = 0; p < C.chunks(); ++p) {
         const Visit visit = walk.next();
-        summary |= visit.word;
+        summary |= C.mods_mask ? visit.word & ~kPartialBit : visit.word;
         if (lane_id() / kHalves == p) own = visit;
       }
       load_first(job, own, summary | (walk.has_next() ? 0 : kLastBit));
@@ -194,6 +194,9 @@ class AttentionProducer {
     const bool leads = chunk < C.chunks() && lane_id() % kHalves == 0;
     ring_.first.wait_empty();
     if (leads) ring_.step_record().words[chunk] = visit.word;
+    if constexpr (C.notes_heads()) {
+      if (leads) ring_.step_record().words[kMaxChunks + chunk] = visit.tag;
+    }
     __syncwarp();
     if (lane_id() == 0) ring_.step_record().summary = summary;
     load_step<0>(job, visit, ring_.first.stage(), ring_.first.full_barrier());

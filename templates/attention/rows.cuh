@@ -11,8 +11,8 @@ namespace kernels {
 
 template <AttentionConfig C>
 using Scores = float[C.step / 2];
-template <AttentionConfig C>
-using HeadAccumulators = float[C.head_size / 2];
+template <AttentionConfig C, int Output = 0>
+using HeadAccumulators = float[C.padded_size(Output) / 2];
 template <int Columns>
 using Fragments = u32[Columns / 16][4];
 
@@ -27,10 +27,11 @@ INLINE void narrow(Fragments<C.step>& to, const Scores<C>& from) {
 }
 
 // Writes row `h`, unless `to` is null.
-template <AttentionConfig C>
-INLINE void store_row(u16* to, const HeadAccumulators<C>& acc, int h, float factor, bool is_zero) {
+template <AttentionConfig C, int Output = 0>
+INLINE void store_row(u16* to, const HeadAccumulators<C, Output>& acc, int h, float factor,
+                      bool is_zero) {
   UNROLL
-  for (int col = 0; col < C.head_size; col += 32) {
+  for (int col = 0; col < C.output_size(Output); col += 32) {
     u32 words[4];
     UNROLL
     for (int j = 0; j < 4; ++j) {
@@ -38,16 +39,19 @@ INLINE void store_row(u16* to, const HeadAccumulators<C>& acc, int h, float fact
       words[j] = is_zero ? 0 : Number<C.element>::narrow_pair(pair[0] * factor, pair[1] * factor);
     }
     const uint4 eight = transpose_in_quad(words);
+    if constexpr (C.output_size(Output) % 32 != 0) {
+      if (col + lane_id() % 4 * 8 >= C.output_size(Output)) continue;
+    }
     if (to != nullptr) *reinterpret_cast<uint4*>(to + col + lane_id() % 4 * 8) = eight;
   }
 }
 
 // The same in f32, to a partial.
-template <AttentionConfig C>
-INLINE void store_row(float* to, const HeadAccumulators<C>& acc, int h, float factor,
+template <AttentionConfig C, int Output = 0>
+INLINE void store_row(float* to, const HeadAccumulators<C, Output>& acc, int h, float factor,
                       bool is_zero) {
   UNROLL
-  for (int j = 0; j < C.head_size / 8; ++j) {
+  for (int j = 0; j < C.output_size(Output) / 8; ++j) {
     const float* const pair = acc + 4 * j + 2 * h;
     reinterpret_cast<float2*>(to)[4 * j + lane_id() % 4] =
         is_zero ? float2{} : float2{pair[0] * factor, pair[1] * factor};
@@ -87,10 +91,34 @@ class Softmax {
     sight.for_each(words, [&](int i, bool seen) { scores[i] = seen ? scores[i] : -infinity(); });
   }
 
+  // This comes before hide(). A modified score has its scale already. It is rounded here, so that
+  // the top one less itself is 0, however large it is.
+  static INLINE void modify(Scores<C>& scores, const Sight<C>& sight, const u32* words) {
+    if constexpr (C.mods_score) {
+      sight.for_each_modified(scores, words, [&](int i, float score, float /*slope*/) {
+        scores[i] = __fmul_rn(score, float(kLog2E));
+      });
+    }
+    if constexpr (C.mods_mask) {
+      sight.for_each_partial(words,
+                             [&](int i, bool seen) { scores[i] = seen ? scores[i] : -infinity(); });
+    }
+  }
+
+  // Of all the parts that a row is joined from, only the first has the sink.
+  static INLINE float sink2(const AttentionOperands& operands, int sequence, int head,
+                            bool is_first) {
+    if constexpr (C.mods_sink) {
+      if (is_first) return mod_sink<C>(operands, {sequence, head}) * float(kLog2E);
+    }
+    return -infinity();
+  }
+
   // Turns scores into weights. They are relative to a top score, which only a much larger one
   // replaces, so that most steps need not rescale the accumulators.
   INLINE void weigh(Scores<C>& scores, float scale2) {
     constexpr float kSlack = 3;
+    if constexpr (C.mods_score) scale2 = 1;
     float parts[4] = {scores[0], scores[1], scores[2], scores[3]};
     UNROLL
     for (int i = 4; i < C.step / 2; ++i) parts[i % 4] = fmaxf(parts[i % 4], scores[i]);
@@ -115,7 +143,7 @@ class Softmax {
   INLINE void rescale(HeadAccumulators<C>& acc) const {
     if (__all_sync(kAllLanes, shrink_[0] == 1 && shrink_[1] == 1)) return;
     UNROLL
-    for (int i = 0; i < C.head_size / 2; ++i) acc[i] *= shrink_[row_of(i)];
+    for (int i = 0; i < C.padded_size(0) / 2; ++i) acc[i] *= shrink_[row_of(i)];
   }
 
   struct End {
@@ -123,9 +151,17 @@ class Softmax {
     float factor;
     float lse2;
   };
-  INLINE End end(int h, bool counts, bool is_invalid) const {
+  INLINE End end(int h, bool counts, bool is_invalid, float sink2) const {
     const float sum = sum_of_quad(total_[h]);
     const float total = is_invalid ? not_a_number() : counts ? sum : 0;
+    if constexpr (C.mods_sink) {
+      if (counts && sink2 != -infinity()) {
+        const float top = fmaxf(top_[h], sink2);
+        const float shrink = fast_exp2(top_[h] - top);
+        const float all = total * shrink + fast_exp2(sink2 - top);
+        return {false, shrink * fast_reciprocal(all), top + __log2f(all)};
+      }
+    }
     const bool is_empty = total == 0;
     return {is_empty, fast_reciprocal(total), is_empty ? -infinity() : top_[h] + __log2f(total)};
   }
@@ -133,7 +169,7 @@ class Softmax {
   INLINE void store_partial(float* to, const HeadAccumulators<C>& acc, int h,
                             const End& last) const {
     store_row<C>(to, acc, h, last.factor, last.is_empty);
-    if (lane_id() % 4 == 0) to[C.head_size] = last.lse2;
+    if (lane_id() % 4 == 0) to[C.joined_size()] = last.lse2;
   }
 
   INLINE void store(const HeadAccumulators<C>& acc, const AttentionOperands& operands,
@@ -141,7 +177,9 @@ class Softmax {
     UNROLL
     for (int h = 0; h < 2; ++h) {
       const OwnRow<C> row(job, strip, h);
-      const End last = end(h, row.counts(), job.sequence.is_invalid());
+      const End last = end(h, row.counts(), job.sequence.is_invalid(),
+                           sink2(operands, job.sequence.index, job.head,
+                                 !job.is_part() || u32(job.part) % C.splits == 0));
       if (job.is_part()) {
         store_partial(row.partial_of(operands, 0), acc, h, last);
         continue;
@@ -167,16 +205,18 @@ class SoftmaxGradient {
   // write the same.
   INLINE void begin(const AttentionOperands& operands, const Job<C>& job, int strip) {
     if constexpr (C.role == Role::query_gradient) {
-      uint4 o[2][C.head_size / 32];
-      uint4 d_o[2][C.head_size / 32];
+      constexpr int kLoads = (C.size_of(1) + 31) / 32;
+      uint4 o[2][kLoads];
+      uint4 d_o[2][kLoads];
       UNROLL
       for (int h = 0; h < 2; ++h) {
         const OwnRow<C> row(job, strip, h);
         UNROLL
-        for (int i = 0; i < C.head_size / 32; ++i) {
+        for (int i = 0; i < kLoads; ++i) {
           const int col = 32 * i + lane_id() % 4 * 8;
-          o[h][i] = load_once(row.start(operands.o) + col, row.counts());
-          d_o[h][i] = load_once(row.start(operands.d_o) + col, row.counts());
+          const bool is_inside = C.size_of(1) % 32 == 0 || col < C.size_of(1);
+          o[h][i] = load_once(row.start(operands.o) + col, row.counts() && is_inside);
+          d_o[h][i] = load_once(row.start(operands.d_o) + col, row.counts() && is_inside);
         }
         const auto of_row = [&](const void* values, float otherwise) {
           return values != nullptr && row.counts()
@@ -190,8 +230,10 @@ class SoftmaxGradient {
       for (int h = 0; h < 2; ++h) {
         float product = 0;
         UNROLL
-        for (int i = 0; i < C.head_size / 32; ++i) product += dot(o[h][i], d_o[h][i]);
+        for (int i = 0; i < kLoads; ++i) product += dot(o[h][i], d_o[h][i]);
         own_.lse2[h] *= float(kLog2E);
+        // A mod may have made all scores minus infinity.
+        if (C.mods_score && own_.lse2[h] == -infinity()) own_.lse2[h] = infinity();
         own_.delta[h] = sum_of_quad(product) - own_.delta[h];
         const OwnRow<C> row(job, strip, h);
         if (!row.counts() || lane_id() % 4 != 0) continue;
@@ -202,35 +244,44 @@ class SoftmaxGradient {
     }
   }
 
-  // `terms` are the step's, if it streams queries.
-  INLINE void weigh(Scores<C>& scores, float scale2, const TermPair* terms) const {
-    UNROLL
-    for (int i = 0; i < C.step / 2; ++i) {
-      const float lse2 = C.owns_keys() ? of(terms, i).lse2[i % 2] : own_.lse2[row_of(i)];
-      scores[i] = fast_exp2(fmaf(scores[i], scale2, -lse2));
+  // `terms` are the step's, if it streams queries. For queries, the weights include the mod's
+  // slope.
+  INLINE void weigh(Scores<C>& scores, float scale2, const TermPair* terms, const Sight<C>& sight,
+                    const u32* words) const {
+    if constexpr (!C.mods_score) {
+      UNROLL
+      for (int i = 0; i < C.step / 2; ++i)
+        scores[i] = fast_exp2(fmaf(scores[i], scale2, -lse2(terms, i)));
+    } else if constexpr (!kWeighsLate) {
+      sight.for_each_modified(scores, words, [&](int i, float score, float slope) {
+        scores[i] = weight_of(score, lse2(terms, i)) * slope;
+      });
     }
   }
 
-  INLINE void differentiate(Scores<C>& slopes, const Scores<C>& weights,
-                            const TermPair* terms) const {
-    UNROLL
-    for (int i = 0; i < C.step / 2; ++i) {
-      const float delta = C.owns_keys() ? of(terms, i).delta[i % 2] : own_.delta[row_of(i)];
-      slopes[i] = weights[i] * (slopes[i] - delta);
+  INLINE void differentiate(Scores<C>& slopes, Scores<C>& weights, const TermPair* terms,
+                            const Sight<C>& sight, const u32* words) const {
+    if constexpr (kWeighsLate) {
+      sight.for_each_modified(weights, words, [&](int i, float score, float slope) {
+        weights[i] = weight_of(score, lse2(terms, i));
+        slopes[i] = weights[i] * slope * (slopes[i] - delta(terms, i));
+      });
+    } else {
+      UNROLL
+      for (int i = 0; i < C.step / 2; ++i) slopes[i] = weights[i] * (slopes[i] - delta(terms, i));
     }
+    if constexpr (C.mods_mask) sight.for_each_partial(words, keeper(slopes, weights));
   }
 
   // This comes last, since what is not seen may be anything, the terms of absent queries too.
   static INLINE void hide(Scores<C>& slopes, Scores<C>& weights, const Sight<C>& sight,
                           const u32* words) {
-    sight.for_each(words, [&](int i, bool seen) {
-      slopes[i] = seen ? slopes[i] : 0;
-      if (C.owns_keys()) weights[i] = seen ? weights[i] : 0;
-    });
+    sight.for_each(words, keeper(slopes, weights));
   }
 
   // `of_scores` are the accumulators for dQ or dK.
-  INLINE void store(const HeadAccumulators<C>& of_scores, const HeadAccumulators<C>& of_values,
+  template <bool OfScores = true, bool OfValues = C.owns_keys()>
+  INLINE void store(const HeadAccumulators<C>& of_scores, const HeadAccumulators<C, 1>& of_values,
                     const AttentionOperands& operands, const Job<C>& job, int strip) const {
     const bool is_invalid = job.sequence.is_invalid();
     const float factor = is_invalid ? not_a_number() : operands.scale();
@@ -238,10 +289,10 @@ class SoftmaxGradient {
     for (int h = 0; h < 2; ++h) {
       const OwnRow<C> row(job, strip, h);
       const auto store_both = [&](auto* first, auto* second) {
-        store_row<C>(first, of_scores, h, factor, !row.counts() && !is_invalid);
-        if (C.owns_keys())
-          store_row<C>(second, of_values, h, is_invalid ? not_a_number() : 1,
-                       !row.counts() && !is_invalid);
+        if (OfScores) store_row<C>(first, of_scores, h, factor, !row.counts() && !is_invalid);
+        if (OfValues)
+          store_row<C, 1>(second, of_values, h, is_invalid ? not_a_number() : 1,
+                          !row.counts() && !is_invalid);
       };
       if (job.is_part()) {
         store_both(row.partial_of(operands, 0), row.partial_of(operands, 1));
@@ -252,6 +303,28 @@ class SoftmaxGradient {
   }
 
  private:
+  // Keys need the weights with and without the mod's slope, and have no registers for both.
+  static constexpr bool kWeighsLate = C.owns_keys() && C.mods_slope;
+
+  // The log-sum-exp of huge scores, as under a large negative bias, is too coarse to bound them.
+  static INLINE float weight_of(float score, float lse2) {
+    return fast_exp2(at_most(fmaf(score, float(kLog2E), -lse2), 0));
+  }
+
+  static INLINE auto keeper(Scores<C>& slopes, Scores<C>& weights) {
+    return [&](int i, bool seen) {
+      slopes[i] = seen ? slopes[i] : 0;
+      if (C.owns_keys()) weights[i] = seen ? weights[i] : 0;
+    };
+  }
+
+  INLINE float lse2(const TermPair* terms, int i) const {
+    return C.owns_keys() ? of(terms, i).lse2[i % 2] : own_.lse2[row_of(i)];
+  }
+  INLINE float delta(const TermPair* terms, int i) const {
+    return C.owns_keys() ? of(terms, i).delta[i % 2] : own_.delta[row_of(i)];
+  }
+
   static INLINE float dot(uint4 a, uint4 b) {
     const auto of_pairs = [](u32 x, u32 y) {
       using Value = Number<C.element>;

@@ -16,8 +16,12 @@ INLINE void fill_token(const AttentionOperands& operands, int token, bool is_inv
       auto* const row =
           reinterpret_cast<u32*>(output_tensor<C>(operands, output).row(0, head, token));
       UNROLL
-      for (int i = 0; i < C.head_size / 2; i += kWarpSize)
+      for (int i = 0; i < C.width() / 2; i += kWarpSize) {
+        if constexpr (C.is_ragged()) {
+          if (i + lane_id() >= output_size<C>(output) / 2) continue;
+        }
         row[i + lane_id()] = is_invalid ? kNanPair : 0;
+      }
     }
     if (C.role == Role::output && operands.lse != nullptr && lane_id() == 0) {
       static_cast<float*>(operands.lse)[head * operands.query_tokens + token] =

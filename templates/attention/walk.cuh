@@ -1,14 +1,14 @@
 // Which chunks a tile visits, and which of their tokens its own ones see.
 #pragma once
 
-#include "templates/attention/operands.cuh"
+#include "templates/attention/mods.cuh"
 #include "templates/ptx/shared.cuh"
 
 namespace kernels {
 
-// A chunk's word is its first token over kStripRows, the list's hidden bits, and these.
+// A chunk's word is its first token over kStripRows, the list's hidden bits, kPartialBit and these.
 constexpr u32 kNeedsMaskBit = 1U << 23;  // masking, or the sequence's end, hides part of it
-constexpr u32 kLastBit = 1U << 22;       // only in a step's summary
+constexpr u32 kLastBit = 1U << 22;       // only in a step's summary, which has no kPartialBit
 INLINE int start_of(u32 word) { return static_cast<int>(word % kLastBit) * kStripRows; }
 
 template <AttentionConfig C>
@@ -23,11 +23,21 @@ struct Sight {
   Masking masking;
   int own[2];
   u32 hidden_bit[2];
+  // For the mod.
+  const AttentionOperands* operands;
+  int sequence;
+  int head[2];
 
-  static INLINE Sight of_strip(const Job<C>& job, int strip) {
+  static INLINE Sight of_strip(const AttentionOperands& operands, const Job<C>& job, int strip) {
     const int own = job.start + strip * kStripRows + lane_id() / 4;
     const u32 bit = 1U << (kHiddenShift + strip);
-    return {masking_of<C>(job.sequence), {own, own + 8}, {bit, bit}};
+    Sight sight{masking_of<C>(job.sequence), {own, own + 8}, {bit, bit}};
+    if constexpr (C.mods_keys()) {
+      sight.operands = &operands;
+      sight.sequence = job.sequence.index;
+      sight.head[0] = sight.head[1] = job.head;
+    }
+    return sight;
   }
 
   // Calls keep(i, seen) for each of the thread's scores in a step.
@@ -49,6 +59,61 @@ struct Sight {
       }
     }
   }
+
+  // Calls use(i, score, slope) with what the mod makes of each of the thread's products.
+  template <class Use>
+  INLINE void for_each_modified(const float (&products)[C.step / 2], const u32* words,
+                                Use use) const {
+    const float scale = operands->scale();
+    UNROLL
+    for (int p = 0; p < C.chunks(); ++p) {
+      for_each_place(words, p, [&](int i, ModPlace at) {
+        float slope = 1;
+        const float score = mod_score<C>(*operands, at, products[i] * scale, slope);
+        use(i, score, slope);
+      });
+    }
+  }
+
+  // Calls keep(i, seen) by the mod's mask, for the chunks in which it may hide something.
+  template <class Keep>
+  INLINE void for_each_partial(const u32* words, Keep keep) const {
+    UNROLL
+    for (int p = 0; p < C.chunks(); ++p) {
+      if ((words[p] & kPartialBit) == 0) continue;
+      if constexpr (C.mask_of_keys) {
+        if (shows_all_keys(words[p])) continue;
+      }
+      for_each_place(words, p, [&](int i, ModPlace at) { keep(i, mod_mask<C>(*operands, at)); });
+    }
+  }
+
+ private:
+  template <class Visit>
+  INLINE void for_each_place(const u32* words, int p, Visit visit) const {
+    const int first = start_of(words[p]) + lane_id() % 4 * 2;
+    UNROLL
+    for (int i = 0; i < C.chunk / 2; ++i) {
+      const int h = i / 2 % 2;
+      const int streamed = first + i / 4 * 8 + i % 2;
+      ModPlace at{sequence, head[h], own[h] + masking.shift, streamed, own[h]};
+      if constexpr (C.owns_keys())
+        at = {sequence, int(words[kMaxChunks + p]), streamed + masking.shift, own[h], streamed};
+      visit(p * C.chunk / 2 + i, at);
+    }
+  }
+
+  // The lanes share the keys, so this costs a small part of what masking would.
+  INLINE bool shows_all_keys(u32 word) const {
+    bool shows = true;
+    UNROLL
+    for (int i = 0; i < (C.owns_keys() ? 2 : (C.chunk + kWarpSize - 1) / kWarpSize); ++i) {
+      const int key =
+          C.owns_keys() ? own[i % 2] : start_of(word) + (i * kWarpSize + lane_id()) % C.chunk;
+      shows &= mod_mask<C>(*operands, {.b = sequence, .k = key});
+    }
+    return __all_sync(kAllLanes, shows);
+  }
 };
 
 // The rows of a chunk that lie behind the window of every query.
@@ -69,7 +134,7 @@ struct RowsBehind {
 #pragma unroll 1
     for (int i = first * 8 + thread; i < end * 8; i += threads) {
       UNROLL
-      for (int half = 0; half < C.head_size / 64; ++half) rows[half * C.step * 8 + i] = uint4{};
+      for (int half = 0; half < C.width() / 64; ++half) rows[half * C.step * 8 + i] = uint4{};
     }
   }
 };
@@ -149,10 +214,11 @@ struct JobRoute {
   const AttentionLists& tables;
 
   INLINE int lists() const {
-    return job.start >= job.own().length ? 0 : C.owns_keys() ? C.group() : 1;
+    return job.start >= job.own().length ? 0 : (C.owns_keys() ? C.group() : 1) * C.list_kinds();
   }
   INLINE List list(int i) const {
-    return tables.of<C>(job.sequence.index, C.owns_keys() ? tag(i, 0) : job.head, job.start);
+    return tables.of<C>(job.sequence.index, C.owns_keys() ? tag(i, 0) : job.head, job.start,
+                        i % C.list_kinds() != 0);
   }
   // It rotates, since a list may have fewer chunks than the job has parts.
   INLINE u32 offset(int i) const { return job.is_part() ? u32(job.part + i) % C.splits : 0; }
@@ -160,7 +226,7 @@ struct JobRoute {
   INLINE int first_own() const { return job.start; }
   INLINE int last_own() const { return job.start + C.tile - 1; }
   INLINE int tag(int i, int /*token*/) const {
-    return C.owns_keys() ? job.head * C.group() + i : u32(job.head) / C.group();
+    return C.owns_keys() ? job.head * C.group() + i / C.list_kinds() : u32(job.head) / C.group();
   }
 };
 

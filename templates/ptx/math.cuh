@@ -16,6 +16,20 @@ INLINE float fast_exp2(float x) {
   return y;
 }
 
+// Good to 11 bits at least.
+INLINE float fast_tanh(float x) {
+  float y;
+  asm("tanh.approx.f32 %0, %1;" : "=f"(y) : "f"(x));
+  return y;
+}
+
+// Unlike fminf(), it keeps a NaN. From sm_80.
+INLINE float at_most(float x, float limit) {
+  float y;
+  asm("min.NaN.f32 %0, %1, %2;" : "=f"(y) : "f"(x), "f"(limit));
+  return y;
+}
+
 INLINE float fast_reciprocal(float x) {
   float y;
   asm("rcp.approx.ftz.f32 %0, %1;" : "=f"(y) : "f"(x));

@@ -34,7 +34,10 @@ AttentionOptions options_of(const Attention& operation) {
           .passes = {operation.pass()},
           .queries = own.queries,
           .page_size = own.page_size,
-          .starts = own.starts};
+          .starts = own.starts,
+          .mod = own.mod,
+          .full_lists = own.full_lists,
+          .value_size = own.value_size};
 }
 
 void launch(const AttentionLayer& layer, AttentionPass pass, const Call& call) {
@@ -98,6 +101,59 @@ TEST_CASE("CPU attention is right for any config, call and vector width", "[cpu]
     CHECK(fenced_error(*executable, program.plan, operation.test_case(problem.batch),
                        seed % 2 == 0) == kNoError);
   }
+}
+
+TEST_CASE("CPU attention is right under any mod", "[cpu][mods]") {
+  const auto pass =
+      GENERATE(AttentionPass::forward, AttentionPass::backward, AttentionPass::decode);
+  const std::shared_ptr<Device> device = open_device("cpu");
+  Random random(static_cast<int>(pass));
+  for (const std::string_view mod : sample_mods()) {
+    const auto operation = with_mod(*random_attention(pass, kLimits, random), mod, random);
+    const Problem problem{operation, 2};
+    const Target target = random_target(random);
+    const Config config = random_config("lanes", problem, target, random);
+    CAPTURE(describe(*operation), target.arch, config.to_json());
+    const Program program = program_for(problem, target, config, Binding::baked);
+    const auto executable = device->load(program);
+    for (int call = 0; call < 2; ++call)
+      CHECK(attention_error(*device, *operation, program.plan, *executable, random) == kNoError);
+    CHECK(fenced_error(*executable, program.plan, operation->test_case(2), true) == kNoError);
+  }
+}
+
+TEST_CASE("the tuner's test case notices another mod", "[cpu][mods]") {
+  const auto pass = GENERATE(AttentionPass::forward, AttentionPass::backward);
+  const auto with = [&](const char* mod) {
+    return attention_operation(pass, {patterns::uniform({64, 64}, {16, 16}, 1)},
+                               {.dtype = DType::f32, .head_size = 16, .mod = mod});
+  };
+  const Program program = best_program("lanes", {with("mask = ge(q, k)"), 1}, cramped("x86-64"));
+  const auto executable = open_device("cpu")->load(program);
+  CHECK(fenced_error(*executable, program.plan, with("mask = gt(q, k)")->test_case(1), true) !=
+        kNoError);
+}
+
+TEST_CASE("a layer passes its mod the operands", "[cpu][mods]") {
+  const Scratch scratch;
+  const Library library({.database = scratch / "kernels.db", .device = "cpu"});
+  const AttentionLayer layer = library.attention(
+      {patterns::uniform({16, 16}, {16, 16}, 1)},
+      {.dtype = DType::f32, .head_size = 1, .mod = "mask = eq(k, add(t0_i32(q), n0_i32))"});
+  const std::array<float, 4> values{10, 11, 12, 13};
+  const std::array<i32, 4> keys{2, 7, 0, 7};
+  std::array<float, 2> o{};
+  AttentionOperands operands{.q = {values.data()},
+                             .k = {values.data()},
+                             .v = {values.data()},
+                             .o = {o.data()},
+                             .batch = {.queries = 2, .keys = 4},
+                             .mod_tensors = {{keys.data(), {2}, {2}}}};
+  const Workspace workspace = layer.make_workspace(operands.batch);
+  CHECK_THROWS_AS(layer.forward(operands, workspace), InputError);
+  operands.mod_numbers = {1};
+  layer.forward(operands, workspace);
+  CHECK(o == std::array<float, 2>{13, 11});
 }
 
 TEST_CASE("the check of attention notices a window that is one key too wide", "[cpu]") {

@@ -29,6 +29,41 @@ TEST_CASE("attention's tables give the reference's results", "[generator][attent
   CHECK(attention_error(device, *other, plan, *executable, random) == kNoError);
 }
 
+TEST_CASE("attention's tables give the reference's results under a mod",
+          "[generator][attention][mods]") {
+  const auto kind = GENERATE(from_range(attention_families(generic_target("sm_90a"))));
+  const SimulatedDevice device("sm_90a");
+  Random random(static_cast<int>(kind.first.size()));
+  for (const std::string_view mod : sample_mods()) {
+    const auto chosen =
+        random_attention_config(kind.first, kind.second, device.target(), 90, random);
+    const auto operation =
+        with_mod(dynamic_cast<const Attention&>(*chosen.first.operation), mod, random);
+    CAPTURE(describe(*operation), chosen.second.to_json());
+    const Program program =
+        compile(device, {operation, chosen.first.batch}, chosen.second, Binding::baked);
+    CHECK(attention_error(device, *operation, program, random) == kNoError);
+  }
+}
+
+TEST_CASE("attention's tables give the reference's results at any head size",
+          "[generator][attention][sizes]") {
+  const auto kind = GENERATE(from_range(attention_families(generic_target("sm_90a"))));
+  const SimulatedDevice device("sm_90a");
+  Random random(0);
+  for (const std::pair<int, int>& sizes : kOddHeadSizes) {
+    const auto chosen =
+        random_config_with_sizes(kind.first, kind.second, device.target(), sizes, 50, random);
+    CAPTURE(kind.first, kind.second, sizes.first, sizes.second);
+    CHECK((chosen || (kind.first == "attention_wgmma" && kind.second == AttentionPass::backward)));
+    if (!chosen) continue;
+    const auto& operation = dynamic_cast<const Attention&>(*chosen->first.operation);
+    CAPTURE(describe(operation), chosen->second.to_json());
+    const Program program = compile(device, chosen->first, chosen->second, Binding::baked);
+    CHECK(attention_error(device, operation, program, random) == kNoError);
+  }
+}
+
 TEST_CASE("jobs that are cut give the reference's results", "[generator][attention]") {
   const auto kind = GENERATE(from_range(attention_families(generic_target("sm_90a"))));
   const std::string family = kind.first;

@@ -45,8 +45,8 @@ TEST_CASE("attention refuses what it cannot do, and names the limit", "[problem]
   CHECK_THROWS_WITH(make({mask}, {}).check_target(generic_target("sm_75")),
                     Catch::Contains("sm_80"));
   CHECK_THROWS_WITH(make({mask}, {.dtype = DType::f32}).check_target(gpu), Catch::Contains("bf16"));
-  CHECK_THROWS_WITH(make({mask}, {.head_size = 96}).check_target(gpu),
-                    Catch::Contains("64 or 128"));
+  CHECK_THROWS_WITH(make({mask}, {.head_size = 72}).check_target(gpu),
+                    Catch::Contains("multiples of 16 up to 256"));
 }
 
 TEST_CASE("attention counts the blocks that its edges leave", "[problem]") {

@@ -5,6 +5,7 @@
 #include <numeric>
 #include <set>
 
+#include "problem/reference/mod_evaluator.h"
 #include "simulator/kernel.h"
 #include "templates/attention/attention_config.cuh"
 
@@ -16,10 +17,11 @@ using Row = std::vector<double>;
 
 AttentionConfig config_of(const SimulatedKernel& kernel) {
   AttentionConfig c{};
-  READ_FIELDS(kernel, c.role, c.head_size, c.heads, c.key_heads, c.heads_per_mask, c.causal,
-              c.window, c.sinks, c.align_first, c.lists_in_call, c.own_tokens, c.list_span,
-              c.streamed_block, c.streamed_blocks, c.tile, c.chunk, c.step, c.splits, c.persistent,
-              c.queries, c.page_size, c.first_position, c.clustered, c.starts);
+  READ_FIELDS(kernel, c.role, c.head_size, c.value_size, c.heads, c.key_heads, c.heads_per_mask,
+              c.causal, c.window, c.sinks, c.align_first, c.lists_in_call, c.own_tokens,
+              c.list_span, c.streamed_block, c.streamed_blocks, c.tile, c.chunk, c.step, c.splits,
+              c.persistent, c.queries, c.page_size, c.first_position, c.clustered, c.starts,
+              c.mods_score, c.mods_mask, c.mods_sink, c.full_lists);
   return c;
 }
 
@@ -30,6 +32,33 @@ double dot(const Row& a, const Row& b) {
 void add(Row& acc, double factor, const Row& row) {
   for (std::size_t i = 0; i < acc.size(); ++i) acc[i] += factor * row[i];
 }
+
+// The kernel's mod, with its operands.
+class KernelMod {
+ public:
+  KernelMod(const SimulatedKernel& kernel, const AttentionConfig& c) {
+    if (!c.mods_score && !c.mods_mask && !c.mods_sink) return;
+    mod_ = Mod(std::string(kernel.table("mod").begin(), kernel.table("mod").end()));
+    for (int i = 0; i < Mod::kMaxTensors; ++i) {
+      if (mod_.tensors()[i].is_used())
+        tensors_[i] = kernel.pointer(fmt::format("mod_tensors_{}", i));
+    }
+    for (int i = 0; i < mod_.words(); ++i)
+      words_[i] = kernel.number(fmt::format("mod_words_{}", i));
+    evaluate_.emplace(mod_, kernel.dtype(), tensors_, words_);
+  }
+
+  ModEvaluator::Result operator()(const ModEvaluator::Place& place, double score) const {
+    return evaluate_ ? (*evaluate_)(place, score)
+                     : ModEvaluator::Result{score, 1, true, -HUGE_VAL, 0};
+  }
+
+ private:
+  Mod mod_;
+  std::array<const void*, Mod::kMaxTensors> tensors_{};
+  std::array<i64, Mod::kMaxWords> words_{};
+  mutable std::optional<ModEvaluator> evaluate_;
+};
 
 // A softmax's weighted mean, and the logarithm of its weights' sum.
 struct Mean {
@@ -148,7 +177,11 @@ class Interpreter {
       action(job / tiles(), token);
   }
 
-  Row zeros() const { return Row(c_.head_size); }
+  // Rows are as wide as in shared memory.
+  Row zeros() const { return Row(c_.width()); }
+  int size_like(const std::string& name) const {
+    return c_.size_of(name.ends_with('v') || name.ends_with('o') ? 1 : 0);
+  }
   const Extent& own() const { return c_.owns_keys() ? keys_ : queries_; }
   const i32* integers(const std::string& name) const {
     return static_cast<i32*>(kernel_.pointer(name));
@@ -214,7 +247,7 @@ class Interpreter {
     if (kernel_.has_number(name + "_token_stride")) {
       const i64 at = index(name, slot, head, first + token);
       const std::string data = name + "_data";
-      for (int i = 0; i < c_.head_size; ++i) row[i] = kernel_.load(data, at + i);
+      for (int i = 0; i < size_like(name); ++i) row[i] = kernel_.load(data, at + i);
       return row;
     }
     const bool is_own = (name == "k" || name == "v") == c_.owns_keys();
@@ -224,7 +257,7 @@ class Interpreter {
     expect(kernel_.box(map) == Shape{rows, 64}, "a box is half a tile or a chunk");
     const i64 start = token / rows * rows;
     const i64 present = std::min(rows, length - start);
-    for (int i = 0; i < c_.head_size; ++i)
+    for (int i = 0; i < c_.width(); ++i)
       row[i] = kernel_.load(
           map, {i, rows - present + token - start, first + start + present, head, slot});
     return row;
@@ -238,7 +271,7 @@ class Interpreter {
   void write(const std::string& name, i64 head, i64 token, const Row& row) const {
     const i64 first =
         index(name, packed_ ? 0 : sequence_, head, own().place(static_cast<int>(token), c_.starts));
-    for (int i = 0; i < c_.head_size; ++i) kernel_.store(name + "_data", first + i, row[i]);
+    for (int i = 0; i < size_like(name); ++i) kernel_.store(name + "_data", first + i, row[i]);
   }
 
   i64 lse_index(i64 head, i64 query) const {
@@ -262,7 +295,7 @@ class Interpreter {
 
   void leave(i64 row, int split, const Mean& mean) const {
     std::ranges::copy(mean.values, partial(row, split));
-    partial(row, split)[c_.head_size] = static_cast<float>(mean.lse);
+    partial(row, split)[c_.joined_size()] = static_cast<float>(mean.lse);
   }
 
   Mean joined(i64 row) const {
@@ -270,9 +303,9 @@ class Interpreter {
     for (int split = 0; split < c_.splits; ++split) {
       const float* const part = partial(row, split);
       if (c_.role == Role::output) {
-        mean.include(part[c_.head_size], {part, part + c_.head_size});
+        mean.include(part[c_.joined_size()], {part, part + c_.width()});
       } else {
-        add(mean.values, 1, {part, part + c_.head_size});
+        add(mean.values, 1, {part, part + c_.width()});
       }
     }
     return mean;
@@ -286,7 +319,7 @@ class Interpreter {
     return workspace(kernels::kCounterBytes / 4 + 4 * pair, i64{2} * c_.chunk) + query % 2;
   }
 
-  std::span<const u32> list(i64 head, i64 own_token) const {
+  std::span<const u32> list(i64 head, i64 own_token, bool is_full) const {
     const i64 row = head / c_.heads_per_mask * c_.lists() + own_token / c_.list_span;
     if (!c_.lists_in_call) {
       const std::vector<u32>& starts = kernel_.table("starts");
@@ -295,9 +328,12 @@ class Interpreter {
     }
     const i64 at = row + (kernel_.number("list_sequences") > 1 ? sequence_ : 0) * c_.heads /
                              c_.heads_per_mask * c_.lists();
-    const i64 capacity = kernel_.number("capacity");
-    const auto bound = [&](i64 i) { return std::clamp<i64>(integers("bounds")[i], 0, capacity); };
-    const auto* all = static_cast<u32*>(kernel_.pointer("indices"));
+    const std::string kind = is_full ? "full_" : "";
+    const i64 capacity = kernel_.number(kind + "capacity");
+    const auto bound = [&](i64 i) {
+      return std::clamp<i64>(integers(kind + "bounds")[i], 0, capacity);
+    };
+    const auto* all = static_cast<u32*>(kernel_.pointer(kind + "indices"));
     if (c_.owns_keys()) return {all + bound(at), all + std::max(bound(at), bound(at + 1))};
     return {all + at * capacity, all + at * capacity + bound(at)};
   }
@@ -329,8 +365,39 @@ class Interpreter {
     return found;
   }
 
+  struct Pair {
+    int token;  // the streamed one
+    bool is_partial;
+  };
+
+  // In all kinds of list. Those of a job that is split rotate, from `list_number` on.
+  std::vector<Pair> pairs(i64 head, i64 list_token, i64 first, i64 last, i64 token, Share share,
+                          int list_number) const {
+    std::vector<Pair> found;
+    for (int kind = 0; kind < c_.list_kinds(); ++kind) {
+      const int turn = c_.decodes() ? 0 : list_number * c_.list_kinds() + kind;
+      for (const int other : seen(list(head, list_token, kind != 0), first, last, token,
+                                  {(share.offset + turn) % share.stride, share.stride})) {
+        found.push_back({other, kind == 0});
+      }
+    }
+    return found;
+  }
+
+  ModEvaluator::Result modified(i64 head, i64 query, i64 key, double product,
+                                bool is_partial) const {
+    auto result = mod_({sequence_, head, query + masking_.shift, key, query}, scale_ * product);
+    if (is_partial && !result.is_shown) result.score = -HUGE_VAL;
+    return result;
+  }
+
+  Mean before_keys(i64 head, i64 query, Share share) const {
+    const bool has_sink = c_.mods_sink && share.offset == 0 && query < queries_.length;
+    return {zeros(), has_sink ? mod_({sequence_, head}, 0).sink : -HUGE_VAL};
+  }
+
   void finish(int output, i64 head, i64 token, Mean mean) const {
-    if (queries_.length == kernels::kInvalid) mean = {Row(c_.head_size, NAN), NAN};
+    if (queries_.length == kernels::kInvalid) mean = {Row(c_.width(), NAN), NAN};
     constexpr std::array kNames{"o", "d_q", "d_k", "d_v"};
     write(kNames.at(static_cast<int>(c_.role) + output), head, token, mean.values);
     if (c_.role == Role::output && floats("lse") != nullptr)
@@ -339,12 +406,13 @@ class Interpreter {
 
   Mean decode(i64 head, i64 query, Share share) const {
     const i64 position = query + keys_.length - queries_.length - c_.first_position;
-    Mean mean{zeros()};
+    Mean mean = before_keys(head, query, share);
     const Row q = read("q", head, query);
-    const auto words = list(head / c_.packed_heads() * c_.packed_heads(),
-                            std::clamp<i64>(position, 0, c_.own_tokens - 1));
     expect(c_.page_size % c_.chunk == 0, "a chunk lies in one page");
-    for (const int key : seen(words, 0, queries_.length - 1, query, share)) {
+    for (const Pair pair : pairs(head / c_.packed_heads() * c_.packed_heads(),
+                                 std::clamp<i64>(position, 0, c_.own_tokens - 1), 0,
+                                 queries_.length - 1, query, share, 0)) {
+      const int key = pair.token;
       const i32 page = integers(
           "page_table")[sequence_ * kernel_.number("page_table_pitch") + key / c_.page_size];
       if (page < 0 || page >= kernel_.number("pages")) continue;
@@ -352,7 +420,8 @@ class Interpreter {
         const int token = key % c_.page_size;
         return read(name, page, head / c_.group(), 0, keys_.length - key + token, token);
       };
-      mean.include(scale_ * dot(q, of_key("k")), of_key("v"));
+      mean.include(modified(head, query, key, dot(q, of_key("k")), pair.is_partial).score,
+                   of_key("v"));
     }
     return mean;
   }
@@ -362,32 +431,36 @@ class Interpreter {
     const i64 start = token / c_.tile * c_.tile;
     const auto seen_by = [&](i64 query_head) {
       const int list_number = c_.owns_keys() ? static_cast<int>(query_head % c_.group()) : 0;
-      return seen(list(query_head, start), start, start + c_.tile - 1, token,
-                  {(share.offset + list_number) % share.stride, share.stride});
+      return pairs(query_head, start, start, start + c_.tile - 1, token, share, list_number);
     };
     if (c_.role == Role::output) {
-      Mean mean{zeros()};
+      Mean mean = before_keys(head, token, share);
       const Row q = read("q", head, token);
-      for (const int key : seen_by(head))
-        mean.include(scale_ * dot(q, read("k", head / c_.group(), key)),
+      for (const auto [key, is_partial] : seen_by(head)) {
+        const double product = dot(q, read("k", head / c_.group(), key));
+        mean.include(modified(head, token, key, product, is_partial).score,
                      read("v", head / c_.group(), key));
+      }
       return {mean};
     }
     Row of_scores = zeros();
     Row of_values = zeros();
-    const auto add_pair = [&](i64 query_head, i64 query, i64 key) {
+    const auto add_pair = [&](i64 query_head, i64 query, i64 key, bool is_partial) {
       const Row q = read("q", query_head, query);
       const Row d_o = read("d_o", query_head, query);
       const Row k = read("k", query_head / c_.group(), key);
       const float* const term = terms(query_head, query);
-      const double weight = std::exp(scale_ * dot(q, k) - term[0]);
+      const ModEvaluator::Result own = modified(query_head, query, key, dot(q, k), is_partial);
+      if (own.score == -HUGE_VAL) return;
+      const double exponent = own.score - term[0];
+      const double weight = std::exp(c_.mods_score ? std::min(exponent, 0.0) : exponent);
       const double slope = weight * (dot(d_o, read("v", query_head / c_.group(), key)) - term[2]);
-      add(of_scores, scale_ * slope, c_.owns_keys() ? q : k);
+      add(of_scores, scale_ * own.slope * slope, c_.owns_keys() ? q : k);
       add(of_values, weight, d_o);
     };
     if (c_.owns_keys()) {
       for (i64 other = head * c_.group(); other < (head + 1) * c_.group(); ++other) {
-        for (const int query : seen_by(other)) add_pair(other, query, token);
+        for (const Pair pair : seen_by(other)) add_pair(other, pair.token, token, pair.is_partial);
       }
     } else if (token < queries_.length) {
       const i64 at = lse_index(head, token);
@@ -395,13 +468,14 @@ class Interpreter {
       terms(head, token)[2] =
           static_cast<float>(dot(read("o", head, token), read("d_o", head, token)) -
                              (floats("d_lse") != nullptr ? floats("d_lse")[at] : 0));
-      for (const int key : seen_by(head)) add_pair(head, token, key);
+      for (const Pair pair : seen_by(head)) add_pair(head, token, pair.token, pair.is_partial);
     }
     return {{of_scores}, {of_values}};
   }
 
   const SimulatedKernel& kernel_;
   const AttentionConfig c_;
+  const KernelMod mod_{kernel_, c_};
   const i64 sequences_ = kernel_.number("sequences");
   const bool packed_ = kernel_.has_number("packed") && kernel_.number("packed") != 0;
   const double scale_ = std::bit_cast<double>(kernel_.number("scale_bits"));

@@ -61,8 +61,33 @@ std::shared_ptr<const Attention> random_attention(AttentionPass pass, const Atte
     options.align_first = random.below(2) == 0;
     options.starts = shape.cols % 3 == 0;
   }
+  if (limits.dtypes.size() > 2 && shape.rows % 3 == 0)  // on the CPU
+    options.value_size = limits.head_sizes[shape.cols % std::ssize(limits.head_sizes)];
   const int masks = pick(random, {1, options.key_heads, options.heads});
   return std::make_shared<Attention>(pass, random_masks(masks, shape, block, random), options);
+}
+
+std::span<const std::string_view> sample_mods() {
+  static constexpr std::array<std::string_view, 8> kMods{
+      "score = add(score, mul(div(t0_f32(h), 16), sub(k, q)))",
+      "score = mul(n0_f32, tanh(div(score, n0_f32))); sink = t2_bf16(b, h)",
+      "mask = or(eq(t0_i64(b, floordiv(q, 9)), t0_i64(b, floordiv(k, 9))), lt(k, n1_i32))",
+      "mask = t1_bool(add(b, mod(k, -7))); sink = n0_f32",
+      "score = where(t0_u8(mod(row, 5)), add(score, t1_f16(mod(sub(q, k), 11), h)), -inf)",
+      "a = mul(score, score); score = add(log(add(a, 1)), sqrt(add(exp(neg(a)), log2(add(a, 2)))))",
+      "mask = ne(and(xor(shr(shl(q, 3), h), mul(k, n0_i64)), 3), i32(floor(div(row, 30))))",
+      "score = div(add(score, max(0.5, abs(t0_i8(neg(k))))), add(2, tanh(t1_i16))); mask = "
+      "ge(add(q, t2_i32(h)), "
+      "k)"};
+  return kMods;
+}
+
+std::shared_ptr<const Attention> with_mod(const Attention& operation, std::string_view mod,
+                                          Random& random) {
+  AttentionParameters options = operation.options();
+  options.mod = mod;
+  options.full_lists = options.source == MaskSource::device && random.below(4) > 0;
+  return std::make_shared<Attention>(operation.pass(), operation.masks(), options);
 }
 
 std::shared_ptr<const Attention> with_other_masks(const Attention& operation, Random& random) {
@@ -88,6 +113,23 @@ std::pair<Problem, Config> random_attention_config(const std::string& family, At
                                                    Random& random) {
   const Problem problem = draw_for(family, gpu_attention(pass, longest), target, random);
   return {problem, random_config(family, problem, target, random)};
+}
+
+std::optional<std::pair<Problem, Config>> random_config_with_sizes(const std::string& family,
+                                                                   AttentionPass pass,
+                                                                   const Target& target,
+                                                                   std::pair<int, int> sizes,
+                                                                   i64 longest, Random& random) {
+  for (int attempt = 0; attempt < 8; ++attempt) {
+    Problem problem = gpu_attention(pass, longest)(random);
+    AttentionParameters options = dynamic_cast<const Attention&>(*problem.operation).options();
+    std::tie(options.head_size, options.value_size) = sizes;
+    problem.operation = std::make_shared<Attention>(pass, problem.operation->masks(), options);
+    const auto is_own = [&](const Candidate& each) { return each.config.family == family; };
+    if (std::ranges::any_of(all_candidates(problem, target), is_own))
+      return std::pair(problem, random_config(family, problem, target, random));
+  }
+  return std::nullopt;
 }
 
 std::string describe(const Attention& operation) {

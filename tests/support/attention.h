@@ -13,6 +13,14 @@ struct AttentionLimits {
   i64 longest = 0;  // of either side of the masks
 };
 
+// Mods that use every operation between them, and all kinds of argument. Their scores are smooth,
+// since at a kink the slope would depend on rounding.
+std::span<const std::string_view> sample_mods();
+
+// The same with a mod, and perhaps with full lists.
+std::shared_ptr<const Attention> with_mod(const Attention& operation, std::string_view mod,
+                                          Random& random);
+
 // With any options and source, grouped heads, empty and full rows, and ragged shapes.
 std::shared_ptr<const Attention> random_attention(AttentionPass pass, const AttentionLimits& limits,
                                                   Random& random);
@@ -24,6 +32,23 @@ std::vector<std::pair<std::string, AttentionPass>> attention_families(const Targ
 std::pair<Problem, Config> random_attention_config(const std::string& family, AttentionPass pass,
                                                    const Target& target, i64 longest,
                                                    Random& random);
+
+// Any config of a GPU family, for a problem with those head sizes, or none if the family has none.
+std::optional<std::pair<Problem, Config>> random_config_with_sizes(const std::string& family,
+                                                                   AttentionPass pass,
+                                                                   const Target& target,
+                                                                   std::pair<int, int> sizes,
+                                                                   i64 longest, Random& random);
+// Of Q and K, and of V.
+constexpr std::array<std::pair<int, int>, 9> kOddHeadSizes{{{16, 16},
+                                                            {48, 48},
+                                                            {96, 96},
+                                                            {80, 32},
+                                                            {64, 128},
+                                                            {192, 128},
+                                                            {176, 176},
+                                                            {32, 208},
+                                                            {256, 256}}};
 
 // The same with other random masks.
 std::shared_ptr<const Attention> with_other_masks(const Attention& operation, Random& random);

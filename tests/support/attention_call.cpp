@@ -7,6 +7,7 @@
 #include "problem/mask/transposed.h"
 #include "problem/ops/causal_window.h"
 #include "problem/reference/attention_bounds.h"
+#include "problem/reference/mod_evaluator.h"
 #include "support/attention.h"
 
 namespace maskforge::test {
@@ -74,9 +75,13 @@ class RandomCall {
   bool is(AttentionPass pass) const { return operation_.pass() == pass; }
   Side draw_side(i64 limit, A::Buffer lengths);
   void draw_masks();
-  std::vector<std::vector<i32>> shuffled_lists(bool is_transposed);
-  void draw_lists();
-  void draw_transposed_lists();
+  std::vector<std::vector<i32>> shuffled_lists(bool is_transposed, bool of_full);
+  bool is_full(i64 block_row, i64 block_col) const {
+    return options_.full_lists && (block_row + block_col) % 3 == 1;
+  }
+  void draw_lists(bool of_full);
+  void draw_transposed_lists(bool of_full);
+  void draw_mod();
   void draw_pages();
   void lay_out(A::Buffer buffer, bool of_keys, bool is_output);
   void lay_out_lse(A::Buffer buffer, bool is_output);
@@ -84,7 +89,11 @@ class RandomCall {
 
   // Where a row starts, or -1 for a key without a page.
   i64 row(A::Buffer buffer, i64 sequence, i64 head, i64 token) const;
-  std::vector<i64> visible_keys(i64 sequence, i64 head, i64 query) const;
+  struct Scores {
+    std::vector<i64> keys;  // that a query sees
+    std::vector<ModEvaluator::Result> of_keys;
+  };
+  Scores scores(i64 sequence, i64 head, i64 query);
   void attend(i64 sequence, i64 head, i64 query, std::vector<Weights>& of_keys);
   void solve(i64 sequence, i64 key_head);
   void spoil_hidden_keys(i64 sequence);
@@ -99,7 +108,8 @@ class RandomCall {
   const Attention& operation_;
   const AttentionParameters& options_;
   Random& random_;
-  i64 size_;  // of a head
+  i64 size_;  // of Q and K
+  i64 value_size_ = options_.size_of_values();
   i64 sequences_;
   Form form_;
   double scale_;
@@ -111,6 +121,12 @@ class RandomCall {
   std::vector<std::vector<Mask>> masks_;  // for all sequences, or for each
   std::vector<i32> pages_;
   std::array<Tensor, A::kDlse + 1> tensors_;
+  std::vector<Bytes> mod_tensors_;
+  std::array<const void*, Mod::kMaxTensors> mod_pointers_{};
+  ModEvaluator evaluate_{operation_.mod(), options_.dtype, mod_pointers_,
+                         std::span(call_.scalars).subspan(A::kModWords)};
+  double mod_error_ = 0;  // the most so far
+  double mod_gain_ = 0;
 };
 
 RandomCall::RandomCall(const Device& device, const Attention& operation, Random& random)
@@ -139,6 +155,7 @@ RandomCall::RandomCall(const Device& device, const Attention& operation, Random&
   scalars[A::kScale] = std::bit_cast<i64>(scale_);
   scalars[A::kScratchTokens] = A::scratch_tokens(queries_.tokens, sequences_);
   draw_masks();
+  draw_mod();
   if (is(AttentionPass::decode)) draw_pages();
   fill(A::kQ, false);
   fill(A::kK, true);
@@ -205,24 +222,64 @@ void RandomCall::draw_masks() {
   masks_.resize(pick<i64>(random_, {1, sequences_}));
   for (auto& masks : masks_) masks = with_other_masks(operation_, random_)->masks();
   call_.scalars[A::kListSequences] = std::ssize(masks_);
-  draw_lists();
-  if (is(AttentionPass::backward)) draw_transposed_lists();
+  for (const bool of_full : {false, true}) {
+    if (of_full && !options_.full_lists) break;
+    draw_lists(of_full);
+    if (is(AttentionPass::backward)) draw_transposed_lists(of_full);
+  }
 }
 
-std::vector<std::vector<i32>> RandomCall::shuffled_lists(bool is_transposed) {
+// The tensors are small, so that many indices lie outside them.
+void RandomCall::draw_mod() {
+  const std::span words = std::span(call_.scalars).subspan(A::kModWords);
+  for (int i = 0; i < Mod::kMaxTensors; ++i) {
+    const Mod::Operand& tensor = operation_.mod().tensors()[i];
+    if (!tensor.is_used()) continue;
+    i64 count = 1;
+    for (int j = tensor.word; j < tensor.word + 2 * tensor.rank; j += 2) {
+      words[j] = pick(random_, {1, 3, 8, 20, 20});
+      words[j + 1] = count + random_.below(2);
+      count = words[j] * words[j + 1];
+    }
+    const int size = Mod::bytes(tensor.stored);
+    Bytes& bytes = mod_tensors_.emplace_back(count * size);
+    for (i64 j = 0; j < count; ++j) {
+      const i64 whole = random_.below(4) - 1;
+      if (Mod::type_of(tensor.stored) == Mod::Type::real) {
+        store_element(Mod::dtype_of(tensor.stored), bytes.data(), j, random_.symmetric());
+      } else {
+        std::copy_n(bytes_of(std::span(&whole, 1)).begin(), size, &bytes[j * size]);
+      }
+    }
+    mod_pointers_[i] = bytes.data();
+    upload(static_cast<A::Buffer>(A::kModTensors + i), bytes, kNan);
+  }
+  for (const Mod::Operand& number : operation_.mod().numbers()) {
+    if (!number.is_used()) continue;
+    words[number.word] = number.stored == Mod::Stored::f32
+                             ? std::bit_cast<i64>(2 + random_.symmetric())
+                             : 1 + random_.below(30);
+  }
+}
+
+std::vector<std::vector<i32>> RandomCall::shuffled_lists(bool is_transposed, bool of_full) {
   std::vector<std::vector<i32>> lists;
   for (const auto& masks : masks_) {
     for (const Mask& given : masks) {
       const Mask mask = is_transposed ? transposed(given).mask : given;
-      for (i64 i = 0; i < mask.grid().rows; ++i)
-        shuffle(lists.emplace_back(mask.columns(i).begin(), mask.columns(i).end()), random_);
+      for (i64 i = 0; i < mask.grid().rows; ++i) {
+        auto& list = lists.emplace_back(mask.columns(i).begin(), mask.columns(i).end());
+        std::erase_if(list, [&](i32 other) { return is_full(i, other) != of_full; });
+        shuffle(list, random_);
+      }
     }
   }
   return lists;
 }
 
-void RandomCall::draw_lists() {
-  std::vector<std::vector<i32>> lists = shuffled_lists(false);
+void RandomCall::draw_lists(bool of_full) {
+  const A::Lists slots = A::lists(false, of_full);
+  std::vector<std::vector<i32>> lists = shuffled_lists(false, of_full);
   std::vector<i32> lengths(lists.size());
   std::ranges::transform(lists, lengths.begin(), std::ranges::ssize);
   const i64 pitch = std::max(1, std::ranges::max(lengths)) + random_.below(3);
@@ -231,24 +288,25 @@ void RandomCall::draw_lists() {
     list.resize(pitch, pick(random_, {0, -1, 1 << 30}));
     all.insert(all.end(), list.begin(), list.end());
   }
-  call_.scalars[A::kListPitch] = pitch;
-  upload(A::kCounts, bytes_of(lengths), kGuard);
-  upload(A::kIndices, bytes_of(all), kGuard);
+  call_.scalars[slots.capacity] = pitch;
+  upload(slots.bounds, bytes_of(lengths), kGuard);
+  upload(slots.indices, bytes_of(all), kGuard);
 }
 
 // The first start and the end may lie outside the entries, of which the last is out of range.
-void RandomCall::draw_transposed_lists() {
+void RandomCall::draw_transposed_lists(bool of_full) {
+  const A::Lists slots = A::lists(true, of_full);
   std::vector<i32> starts{pick(random_, {0, -5})};
   std::vector<i32> all;
-  for (const std::vector<i32>& list : shuffled_lists(true)) {
+  for (const std::vector<i32>& list : shuffled_lists(true, of_full)) {
     all.insert(all.end(), list.begin(), list.end());
     starts.push_back(static_cast<i32>(all.size()));
   }
   all.push_back(pick(random_, {-1, 1 << 30}));
   starts.back() += pick(random_, {0, 1 << 30});
-  call_.scalars[A::kTransposedEntries] = std::ssize(all);
-  upload(A::kTransposedStarts, bytes_of(starts), kGuard);
-  upload(A::kTransposedIndices, bytes_of(all), kGuard);
+  call_.scalars[slots.capacity] = std::ssize(all);
+  upload(slots.bounds, bytes_of(starts), kGuard);
+  upload(slots.indices, bytes_of(all), kGuard);
 }
 
 // Some pages are unused, and now and then a sequence lacks one.
@@ -282,7 +340,7 @@ void RandomCall::lay_out(A::Buffer buffer, bool of_keys, bool is_output) {
   const bool has_gaps = random_.below(3) == 0;
   const auto gap = [&] { return has_gaps ? unit * random_.below(4) : 0; };
   const bool heads_first = random_.below(2) == 0;
-  const i64 inner = size_ + gap();
+  const i64 inner = operation_.row_size(buffer) + gap();
   const i64 middle = inner * (heads_first ? tokens : heads) + gap();
   const i64 whole = middle * (heads_first ? heads : tokens) + gap();
   Tensor& tensor = tensors_[buffer];
@@ -294,7 +352,8 @@ void RandomCall::lay_out(A::Buffer buffer, bool of_keys, bool is_output) {
   std::ranges::copy(tensor.strides, &call_.scalars[A::stride_slot(buffer, A::kSequence)]);
   for (i64 sequence = 0; is_output && sequence < outer; ++sequence) {
     for (i64 i = 0; i < heads * tokens; ++i)
-      std::fill_n(&tensor.values[tensor.at(sequence, i / tokens, i % tokens)], size_, 0);
+      std::fill_n(&tensor.values[tensor.at(sequence, i / tokens, i % tokens)],
+                  operation_.row_size(buffer), 0);
   }
 }
 
@@ -315,7 +374,7 @@ void RandomCall::fill(A::Buffer buffer, bool of_keys) {
     for (i64 head = 0; head < (of_keys ? options_.key_heads : options_.heads); ++head) {
       for (i64 token = 0; token < (of_keys ? keys_ : queries_).lengths[sequence]; ++token) {
         const i64 start = row(buffer, sequence, head, token);
-        for (i64 i = 0; start >= 0 && i < size_; ++i)
+        for (i64 i = 0; start >= 0 && i < operation_.row_size(buffer); ++i)
           tensors_[buffer].round(start + i, random_.symmetric());
       }
     }
@@ -333,7 +392,7 @@ i64 RandomCall::row(A::Buffer buffer, i64 sequence, i64 head, i64 token) const {
   return tensor.at(page, head, token % options_.page_size);
 }
 
-std::vector<i64> RandomCall::visible_keys(i64 sequence, i64 head, i64 query) const {
+RandomCall::Scores RandomCall::scores(i64 sequence, i64 head, i64 query) {
   const Mask& mask = masks_[sequence % masks_.size()][head / operation_.heads_per_mask()];
   const i64 keys = keys_.lengths[sequence];
   const i64 position = options_.align_first ? query : query + keys - queries_.lengths[sequence];
@@ -341,14 +400,23 @@ std::vector<i64> RandomCall::visible_keys(i64 sequence, i64 head, i64 query) con
                            ? std::max<i64>(0, position - mask.shape().cols + mask.shape().rows)
                            : query;
   const i64 width = mask.block().cols;
-  std::vector<i64> visible;
+  const i64 key_head = head / (options_.heads / options_.key_heads);
+  const double* const q = &tensors_[A::kQ].values[row(A::kQ, sequence, head, query)];
+  Scores visible;
   for (const i64 block : mask.columns(mask_row / mask.block().rows)) {
     for (i64 key = block * width; key < std::min(keys, (block + 1) * width); ++key) {
       const bool is_near = options_.window == 0 || std::abs(key - position) < options_.window;
-      if ((!options_.causal || key <= position) && (is_near || key < options_.sinks) &&
-          row(A::kK, sequence, 0, key) >= 0) {
-        visible.push_back(key);
-      }
+      const i64 start = row(A::kK, sequence, key_head, key);
+      if ((options_.causal && key > position) || (!is_near && key >= options_.sinks) || start < 0)
+        continue;
+      const auto own = evaluate_({sequence, head, position, key, query},
+                                 scale_ * dot(q, &tensors_[A::kK].values[start], size_));
+      if (!own.is_shown && !is_full(mask_row / mask.block().rows, block)) continue;
+      if (own.score == -HUGE_VAL) continue;
+      mod_error_ = std::max(mod_error_, own.error);
+      mod_gain_ = std::max(mod_gain_, std::abs(own.slope));
+      visible.keys.push_back(key);
+      visible.of_keys.push_back(own);
     }
   }
   return visible;
@@ -357,8 +425,9 @@ std::vector<i64> RandomCall::visible_keys(i64 sequence, i64 head, i64 query) con
 template <class Bound>
 void RandomCall::bound(A::Buffer buffer, i64 start, const Weights& weights, Bound which) {
   Tensor& tensor = tensors_[buffer];
-  for (i64 i = start; i < start + size_; ++i)
-    tensor.tolerances[i] = (bounds_.*which)(weights, tensor.values[i]);
+  const AttentionBounds bounds = bounds_.with_mod(mod_error_, mod_gain_);
+  for (i64 i = start; i < start + operation_.row_size(buffer); ++i)
+    tensor.tolerances[i] = (bounds.*which)(weights, tensor.values[i]);
 }
 
 void RandomCall::attend(i64 sequence, i64 head, i64 query, std::vector<Weights>& of_keys) {
@@ -368,35 +437,35 @@ void RandomCall::attend(i64 sequence, i64 head, i64 query, std::vector<Weights>&
   const auto of_key = [&](A::Buffer buffer, i64 key) {
     return &tensors_[buffer].values[row(buffer, sequence, key_head, key)];
   };
-  const std::vector<i64> keys = visible_keys(sequence, head, query);
+  const auto [keys, modified] = scores(sequence, head, query);
   std::vector<double> weights;
-  for (const i64 key : keys)
-    weights.push_back(std::exp(scale_ * dot(of_query(A::kQ), of_key(A::kK, key), size_)));
-  const double total = std::accumulate(weights.begin(), weights.end(), 0.0);
+  for (const ModEvaluator::Result& each : modified) weights.push_back(std::exp(each.score));
+  const double total = std::accumulate(weights.begin(), weights.end(),
+                                       std::exp(evaluate_({sequence, head}, 0).sink));
   double* const o = of_query(A::kO);
-  std::fill_n(o, size_, 0);
+  std::fill_n(o, value_size_, 0);
   for (std::size_t i = 0; i < keys.size(); ++i)
-    add_scaled(o, weights[i] / total, of_key(A::kV, keys[i]), size_);
+    add_scaled(o, weights[i] / total, of_key(A::kV, keys[i]), value_size_);
   Weights all{std::ssize(keys), 1};
   Tensor& lse = tensors_[A::kLse];
   if (!lse.values.empty()) {
     lse.values[own(A::kLse)] = std::log(total);
-    lse.tolerances[own(A::kLse)] = bounds_.of_lse(all.terms);
+    lse.tolerances[own(A::kLse)] = bounds_.with_mod(mod_error_, mod_gain_).of_lse(all.terms);
   }
   if (!is(AttentionPass::backward)) return bound(A::kO, own(A::kO), all, &AttentionBounds::of_mean);
 
-  for (i64 i = 0; i < size_; ++i) tensors_[A::kO].round(own(A::kO) + i, o[i]);
-  double delta = dot(of_query(A::kDo), o, size_);
+  for (i64 i = 0; i < value_size_; ++i) tensors_[A::kO].round(own(A::kO) + i, o[i]);
+  double delta = dot(of_query(A::kDo), o, value_size_);
   if (!tensors_[A::kDlse].values.empty()) {
     tensors_[A::kDlse].round(own(A::kDlse), random_.symmetric());
     delta -= *of_query(A::kDlse);
   }
   for (std::size_t i = 0; i < keys.size(); ++i) {
     const double p = weights[i] / total;
-    const double ds = p * (dot(of_query(A::kDo), of_key(A::kV, keys[i]), size_) - delta);
-    add_scaled(of_query(A::kDq), scale_ * ds, of_key(A::kK, keys[i]), size_);
-    add_scaled(of_key(A::kDk, keys[i]), scale_ * ds, of_query(A::kQ), size_);
-    add_scaled(of_key(A::kDv, keys[i]), p, of_query(A::kDo), size_);
+    const double ds = p * (dot(of_query(A::kDo), of_key(A::kV, keys[i]), value_size_) - delta);
+    add_scaled(of_query(A::kDq), scale_ * modified[i].slope * ds, of_key(A::kK, keys[i]), size_);
+    add_scaled(of_key(A::kDk, keys[i]), scale_ * modified[i].slope * ds, of_query(A::kQ), size_);
+    add_scaled(of_key(A::kDv, keys[i]), p, of_query(A::kDo), value_size_);
     all.magnitude += std::abs(ds);
     ++of_keys[keys[i]].terms;
     of_keys[keys[i]].mass += p;
@@ -428,7 +497,8 @@ void RandomCall::spoil_hidden_keys(i64 sequence) {
     for (i64 head = 0; head < options_.key_heads; ++head) {
       for (const A::Buffer buffer : {A::kK, A::kV}) {
         const i64 start = row(buffer, sequence, head, key);
-        if (start >= 0) std::fill_n(&tensors_[buffer].values[start], size_, NAN);
+        if (start >= 0)
+          std::fill_n(&tensors_[buffer].values[start], operation_.row_size(buffer), NAN);
       }
     }
   }
@@ -443,7 +513,7 @@ void RandomCall::expect_nan(i64 sequence) {
     for (i64 i = 0; i < tokens * (of_keys ? options_.key_heads : options_.heads); ++i) {
       const i64 token = i % tokens - (form_ == Form::packed ? 0 : side.starts[sequence]);
       std::fill_n(&tensors_[buffer].tolerances[row(buffer, sequence, i / tokens, token)],
-                  buffer == A::kLse ? 1 : size_, NAN);
+                  buffer == A::kLse ? 1 : operation_.row_size(buffer), NAN);
     }
   }
 }

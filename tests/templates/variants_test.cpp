@@ -2,6 +2,7 @@
 #include "maskforge/patterns.h"
 #include "problem/ops/attention.h"
 #include "problem/ops/experts.h"
+#include "support/attention.h"
 #include "templates/clean.h"
 
 namespace maskforge::test {
@@ -117,6 +118,8 @@ TEST_CASE("attention compiles without a spill", "[templates]") {
   CHECK(families(forward, 128, 128, "sm_90a") >= 2);
   CHECK(families(backward, 128, 128, "sm_90a") >= 2);
   CHECK(families(decode, 128, 128, "sm_90a") >= 1);
+  CHECK(families(forward, 128, 96, "sm_90a") >= 2);
+  CHECK(families(backward, 128, 256, "sm_90a") >= 1);
   CHECK(families(forward, 16, 64, "sm_80") >= 1);
   CHECK(families(backward, 32, 64, "sm_86") >= 1);
   CHECK(families(decode, 64, 64, "sm_89") >= 1);
@@ -139,6 +142,34 @@ TEST_CASE("attention under a window, with lists in the call, compiles without a 
   const std::vector masks{patterns::uniform({8192, 8192}, {128, 128}, 0.25)};
   const Problem problem{std::make_shared<Attention>(pass, masks, options)};
   CHECK(check_defaults(problem, generic_target("sm_90a")).size() >= (pass == decode ? 1 : 2));
+}
+
+TEST_CASE("attention with a mod compiles without a spill", "[templates][mods]") {
+  using enum AttentionPass;
+  const AttentionPass pass = GENERATE(forward, backward, decode);
+  const AttentionParameters options{
+      .heads = 16,
+      .key_heads = 4,
+      .source = MaskSource::device,
+      .queries = pass == decode ? 2 : 0,
+      .page_size = pass == decode ? 16 : 0,
+      .mod = pass == backward ? "mask = t0_bool(b, k)"
+                              : "mask = and(ge(q, k), eq(t0_i64(q), t0_i64(k)))",
+      .full_lists = true};
+  const std::vector masks{patterns::uniform({8192, 8192}, {128, 128}, 0.25)};
+  const Problem problem{std::make_shared<Attention>(pass, masks, options)};
+  CHECK(check_defaults(problem, generic_target("sm_90a")).size() >= (pass == decode ? 1 : 2));
+}
+
+TEST_CASE("every operation of a mod compiles", "[templates][mods]") {
+  const AttentionParameters options{.dtype = DType::f16,
+                                    .head_size = 64,
+                                    .queries = 1,
+                                    .page_size = 16,
+                                    .mod = std::string(GENERATE(from_range(sample_mods())))};
+  const std::vector masks{patterns::uniform({16, 64}, {16, 16}, 1)};
+  const Problem problem{std::make_shared<Attention>(AttentionPass::decode, masks, options)};
+  CHECK(check_defaults(problem, generic_target("sm_80")).size() == 1);
 }
 
 TEST_CASE("attention that splits its long rows compiles without a spill", "[templates]") {

@@ -1,6 +1,8 @@
 // The backward pass has tiles of queries for dQ, and tiles of keys for dK and dV. It computes the
 // scores twice, and so no task waits for another or adds to its output.
 
+#include <cmath>
+
 #include "generator/cpu/attention/attention_kernel.h"
 #include "generator/cpu/attention/attention_tiles.h"
 #include "generator/cpu/ir/math.h"
@@ -35,11 +37,12 @@ class BackwardKernel : public AttentionTiles {
       return multiply_add(elements_.load(o + i, count, lanes_),
                           elements_.load(gradient + i, count, lanes_), sum);
     };
-    const i64 whole = size_ / lanes_ * lanes_;
+    const i64 size = size_like(A::kO);
+    const i64 whole = size / lanes_ * lanes_;
     Value sum = routine.loop(
         0, whole, lanes_, {routine.constant(vector(), 0)},
         [&](const Value& i, Values so_far) { return Values{add(i, lanes_, so_far[0])}; })[0];
-    if (whole < size_) sum = add(whole, static_cast<int>(size_ - whole), sum);
+    if (whole < size) sum = add(whole, static_cast<int>(size - whole), sum);
     const auto statistic = [&](A::Buffer buffer) {
       return tile.sequence.statistic(buffer, elements_.accumulator(), head, query).load(1);
     };
@@ -51,10 +54,15 @@ class BackwardKernel : public AttentionTiles {
   }
 
   // From the runs and the tile's inputs, makes the weights P and the scores' gradients dS.
-  void differentiate(const Tile& tile, bool of_keys, const Value& count) {
+  // Keys give the head of the run's queries.
+  void differentiate(const Tile& tile, const std::optional<Value>& run_head, const Value& count,
+                     const Value& is_partial) {
+    const bool of_keys = run_head.has_value();
+    const Mod& mod = operation_.mod();
     Routine& routine = tile.routine;
     routine.call("score", {scores_, runs_[0], inputs_[0], count});
-    routine.call("score", {slopes_, runs_[1], inputs_[1], count});
+    routine.call(product("score", A::kV), {slopes_, runs_[1], inputs_[1], count});
+    modify(tile, run_head, count, is_partial);
     routine.loop(0, count, 1, [&](const Value& i) {
       routine.loop(0, width_, lanes_, [&](const Value& lane) {
         const auto of_query = [&](i64 area) {
@@ -63,17 +71,24 @@ class BackwardKernel : public AttentionTiles {
         };
         const Pointer score = at(routine, scores_ + i * width_ + lane);
         const Pointer slope = at(routine, slopes_ + i * width_ + lane);
-        const Value shown = sees(tile, of_keys, lane, i);
+        Value shown = sees(tile, of_keys, lane, i);
+        if (mod.score() || mod.mask()) {
+          const Value is_hidden = equal(score.load(lanes_), -HUGE_VAL);
+          shown = select(is_hidden, 0, shown.literal() ? equal(is_hidden, 0) : shown);
+        }
         const Value weight = exp_of_negative(min(0, score.load(lanes_) - of_query(lses_)));
         score.store(select(shown, weight, 0));
-        slope.store(select(shown, weight * (slope.load(lanes_) - of_query(deltas_)), 0));
+        Value gradient = weight * (slope.load(lanes_) - of_query(deltas_));
+        if (mod.slope())
+          gradient = gradient * at(routine, factors_ + i * width_ + lane).load(lanes_);
+        slope.store(select(shown, gradient, 0));
       });
     });
   }
 
   void query_gradient(const Tile& tile) {
     Routine& routine = tile.routine;
-    fill(routine, acc_[0], size_ * width_, 0);
+    fill(routine, acc_[0], size_like(A::kQ) * width_, 0);
     routine.when(less(0, tile.live), [&] {
       load_tile(tile, A::kQ, inputs_[0], scale(routine));
       load_tile(tile, A::kDo, inputs_[1], 1);
@@ -82,11 +97,11 @@ class BackwardKernel : public AttentionTiles {
       });
       const Value key_head = tile.first_head / group_;
       for_each_run(tile, false, tile.first_head, tile.block,
-                   [&](const Value& first, const Value& count) {
+                   [&](const Value& first, const Value& count, const Value& is_partial) {
                      load_run(tile, A::kK, runs_[0], key_head, first, count);
                      load_run(tile, A::kV, runs_[1], key_head, first, count);
-                     differentiate(tile, false, count);
-                     accumulate(tile, false, acc_[0], runs_[0], slopes_, count);
+                     differentiate(tile, {}, count, is_partial);
+                     accumulate(tile, false, A::kK, acc_[0], runs_[0], slopes_, count);
                    });
     });
     store_tile(tile, A::kDq, acc_[0], [&](const Value& /*lane*/) { return scale(routine); });
@@ -94,21 +109,24 @@ class BackwardKernel : public AttentionTiles {
 
   void key_gradients(const Tile& tile) {
     Routine& routine = tile.routine;
-    for (const i64 acc : acc_) fill(routine, acc, size_ * width_, 0);
+    for (const i64 acc : acc_)
+      fill(routine, acc, std::max(size_like(A::kK), size_like(A::kV)) * width_, 0);
     routine.when(less(0, tile.live), [&] {
       load_tile(tile, A::kK, inputs_[0], scale(routine));
       load_tile(tile, A::kV, inputs_[1], 1);
       routine.loop(0, group_, 1, [&](const Value& member) {
         const Value head = tile.first_head * group_ + member;
-        for_each_run(tile, true, head, tile.block, [&](const Value& first, const Value& count) {
-          load_run(tile, A::kQ, runs_[0], head, first, count);
-          load_run(tile, A::kDo, runs_[1], head, first, count);
-          routine.loop(0, count, 1,
-                       [&](const Value& i) { load_statistics(tile, i, head, first + i); });
-          differentiate(tile, true, count);
-          accumulate(tile, true, acc_[0], runs_[0], slopes_, count);
-          accumulate(tile, true, acc_[1], runs_[1], scores_, count);
-        });
+        for_each_run(tile, true, head, tile.block,
+                     [&](const Value& first, const Value& count, const Value& is_partial) {
+                       load_run(tile, A::kQ, runs_[0], head, first, count);
+                       load_run(tile, A::kDo, runs_[1], head, first, count);
+                       routine.loop(0, count, 1, [&](const Value& i) {
+                         load_statistics(tile, i, head, first + i);
+                       });
+                       differentiate(tile, head, count, is_partial);
+                       accumulate(tile, true, A::kQ, acc_[0], runs_[0], slopes_, count);
+                       accumulate(tile, true, A::kDo, acc_[1], runs_[1], scores_, count);
+                     });
       });
     });
     store_tile(tile, A::kDk, acc_[0], [&](const Value& /*lane*/) { return scale(routine); });

@@ -5,6 +5,7 @@
 #include <limits>
 
 #include "generator/cpu/attention/attention_kernel.h"
+#include "generator/cpu/attention/attention_mod.h"
 #include "generator/cpu/attention/attention_tiles.h"
 #include "generator/cpu/ir/math.h"
 
@@ -56,12 +57,13 @@ class ForwardKernel : public AttentionTiles {
   void attend_to_row(const Tile& tile, const Value& block_row) {
     const Value key_head = tile.first_head / group_;
     for_each_run(tile, false, tile.first_head, block_row,
-                 [&](const Value& first, const Value& count) {
+                 [&](const Value& first, const Value& count, const Value& is_partial) {
                    load_run(tile, A::kK, runs_[0], key_head, first, count);
                    load_run(tile, A::kV, runs_[1], key_head, first, count);
                    tile.routine.call("score", {scores_, runs_[0], inputs_[0], count});
+                   modify(tile, {}, count, is_partial);
                    soften(tile, count);
-                   accumulate(tile, false, acc_[0], runs_[1], scores_, count);
+                   accumulate(tile, false, A::kV, acc_[0], runs_[1], scores_, count);
                  });
   }
 
@@ -81,9 +83,24 @@ class ForwardKernel : public AttentionTiles {
                       });
   }
 
+  // A sink is a first key, whose value is zero.
+  void add_sinks(const Tile& tile) {
+    Routine& routine = tile.routine;
+    for_each_lane(tile, [&](const Value& lane, const Value& head, const Value& /*token*/) {
+      const Value sink =
+          ModWriter(routine, operation_, architecture_,
+                    {mod_variable(routine, tile.sequence.index()), mod_variable(routine, head)})
+              .result(*operation_.mod().sink(), 1);
+      const Pointer largest = at(routine, largest_ + lane);
+      const Value top = max(sink, largest.load(1));
+      largest.store(top);
+      at(routine, totals_ + lane).store(exp_of_negative(sink - top));
+    });
+  }
+
   void attend(const Tile& tile) {
     Routine& routine = tile.routine;
-    fill(routine, acc_[0], size_ * width_, 0);
+    fill(routine, acc_[0], size_like(A::kO) * width_, 0);
     fill(routine, totals_, width_, 0);
     // Finite, so that a hidden score less this is minus infinity, and no NaN.
     fill(routine, largest_, width_,
@@ -91,6 +108,7 @@ class ForwardKernel : public AttentionTiles {
                                                 : std::numeric_limits<float>::lowest());
     routine.when(less(0, tile.live), [&] {
       load_tile(tile, A::kQ, inputs_[0], scale(routine));
+      if (operation_.mod().sink()) add_sinks(tile);
       is(AttentionPass::decode) ? attend_to_rows(tile) : attend_to_row(tile, tile.block);
     });
     store_tile(tile, A::kO, acc_[0], [&](const Value& lane) {

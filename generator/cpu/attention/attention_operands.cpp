@@ -128,13 +128,13 @@ void Sequence::for_each_run(bool is_transposed, const Value& head, const Value& 
   const i64 side = is_transposed ? mask.block().rows : mask.block().cols;
   const i64 lists = is_transposed ? mask.grid().cols : mask.grid().rows;
   const Value length = (is_transposed ? queries_ : keys_).length;
-  const auto visit_block = [&](const Value& index) {
+  const auto visit_block = [&](const Value& index, const Value& is_partial) {
     const Value end = select(less(index, 0), index * side, min((index + 1) * side, length));
     routine_.loop(index * side, end, step, [&](const Value& first) {
       Value is_there = 1;
       if (operation_.pass() == AttentionPass::decode)
         is_there = less(-1, page_of(first)) & less(page_of(first), routine_.scalar(A::kPages));
-      routine_.when(is_there, [&] { visit(first, min(end - first, step)); });
+      routine_.when(is_there, [&] { visit(first, min(end - first, step), is_partial); });
     });
   };
 
@@ -143,21 +143,34 @@ void Sequence::for_each_run(bool is_transposed, const Value& head, const Value& 
     const Pointer starts = routine_.table(table_name("starts", is_transposed));
     const Pointer blocks = routine_.table(table_name("blocks", is_transposed));
     routine_.loop(starts[list], starts[list + 1], 1,
-                  [&](const Value& i) { visit_block(blocks[i]); });
+                  [&](const Value& i) { visit_block(blocks[i], 1); });
     return;
   }
   const Value own = select(less(1, routine_.scalar(A::kListSequences)), index_, 0) *
                         (std::ssize(operation_.masks()) * lists) +
                     list;
-  const Value capacity = routine_.scalar(is_transposed ? A::kTransposedEntries : A::kListPitch);
-  const Pointer bounds =
-      routine_.buffer(is_transposed ? A::kTransposedStarts : A::kCounts, Scalar::i32) + own;
-  const Pointer indices =
-      routine_.buffer(is_transposed ? A::kTransposedIndices : A::kIndices, Scalar::i32);
-  const Value bound = clamp(integer_at(bounds), capacity);
-  const Value begin = is_transposed ? bound : own * capacity;
-  const Value end = is_transposed ? clamp(integer_at(bounds + 1), capacity) : begin + bound;
-  routine_.loop(begin, end, 1, [&](const Value& i) { visit_block(integer_at(indices + i)); });
+  const auto visit_list = [&](const Value& is_partial) {
+    const auto either = [&](const auto& of) {
+      const Value partial = of(A::lists(is_transposed, false));
+      return is_partial.literal() ? partial
+                                  : select(is_partial, partial, of(A::lists(is_transposed, true)));
+    };
+    const auto integers = [&](A::Buffer A::Lists::*buffer) {
+      return Pointer{
+          either([&](A::Lists of) { return routine_.buffer(of.*buffer, Scalar::i32).address; }),
+          Scalar::i32};
+    };
+    const Value capacity = either([&](A::Lists of) { return routine_.scalar(of.capacity); });
+    const Pointer bounds = integers(&A::Lists::bounds) + own;
+    const Pointer indices = integers(&A::Lists::indices);
+    const Value bound = clamp(integer_at(bounds), capacity);
+    const Value begin = is_transposed ? bound : own * capacity;
+    const Value end = is_transposed ? clamp(integer_at(bounds + 1), capacity) : begin + bound;
+    routine_.loop(begin, end, 1,
+                  [&](const Value& i) { visit_block(integer_at(indices + i), is_partial); });
+  };
+  if (!operation_.options().full_lists) return visit_list(1);
+  routine_.loop(0, 2, 1, [&](const Value& kind) { visit_list(equal(kind, 0)); });
 }
 
 }  // namespace maskforge::cpu

@@ -24,6 +24,7 @@ class Sequence {
 
   const Side& queries() const { return queries_; }
   const Side& keys() const { return keys_; }
+  const Value& index() const { return index_; }
   Value position(const Value& query) const { return query + shift_; }
 
   Pointer row(Attention::Buffer tensor, Scalar element, const Value& head,
@@ -41,10 +42,11 @@ class Sequence {
   Value may_hide(const Value& first, const Value& last, const Value& first_key,
                  const Value& last_key) const;
 
-  // Calls visit(first, count) for the runs of up to `step` keys in the stored blocks of a block
-  // row, or if `is_transposed`, of queries in those of a block column. Keys without a page are left
-  // out.
-  using Visit = std::function<void(const Value& first, const Value& count)>;
+  // Calls visit(first, count, is_partial) for the runs of up to `step` keys in the stored blocks of
+  // a block row, or if `is_transposed`, of queries in those of a block column. Keys without a page
+  // are left out.
+  using Visit =
+      std::function<void(const Value& first, const Value& count, const Value& is_partial)>;
   void for_each_run(bool is_transposed, const Value& head, const Value& block, i64 step,
                     const Visit& visit) const;
 

@@ -1,8 +1,10 @@
 #include "generator/cpu/attention/attention_tiles.h"
 
+#include <cmath>
 #include <numeric>
 
 #include "generator/cpu/attention/attention_kernel.h"
+#include "generator/cpu/attention/attention_mod.h"
 #include "generator/cpu/ir/shuffles.h"
 
 namespace maskforge::cpu {
@@ -12,12 +14,12 @@ AttentionTiles::AttentionTiles(const Attention& operation, const Target& target,
     : operation_(operation),
       options_(operation.options()),
       config_(config),
-      elements_(options_.dtype, cpu_architecture(target.arch)),
+      architecture_(cpu_architecture(target.arch)),
+      elements_(options_.dtype, architecture_),
       module_(config, binding),
       lanes_(elements_.lanes()),
       width_(config.number("tile")),
-      size_(options_.head_size),
-      pitch_(round_up(size_, A::kGranule) + A::kGranule),
+      pitch_(round_up(std::max(size_like(A::kK), size_like(A::kV)), A::kGranule) + A::kGranule),
       block_(operation.mask_of(0).block()),
       group_(options_.heads / options_.key_heads),
       tile_heads_(heads_in_tile(operation)) {}
@@ -88,26 +90,29 @@ void AttentionTiles::for_each_run(const Tile& tile, bool of_keys, const Value& h
   const Sequence& sequence = tile.sequence;
   const auto own = [&](const Value& index) { return of_keys ? index : sequence.position(index); };
   const auto met = [&](const Value& index) { return of_keys ? sequence.position(index) : index; };
-  for_each_lane(tile, [&](const Value& lane, const Value& /*head*/, const Value& token) {
+  for_each_lane(tile, [&](const Value& lane, const Value& own_head, const Value& token) {
     put(integers(routine, tile_positions_) + lane, own(token));
+    if (!options_.mod.empty())
+      (integers(routine, lane_heads_) + lane).store(mod_variable(routine, own_head));
   });
   const Value low = own(token(tile, 0));
   const Value high = own(token(tile, tile.live - 1));
   const i64 step = is(AttentionPass::decode)
                        ? std::gcd(std::gcd(block_.cols, options_.page_size), kLongestRun)
                        : kLongestRun;
-  sequence.for_each_run(of_keys, head, block, step, [&](const Value& first, const Value& count) {
-    const Value begin = met(first);
-    const Value last = begin + count - 1;
-    routine.when(
-        of_keys ? sequence.shows(begin, last, low, high) : sequence.shows(low, high, begin, last),
-        [&] {
-          routine.loop(0, count, 1, [&](const Value& i) {
-            put(integers(routine, run_positions_) + i, begin + i);
-          });
-          visit(first, count);
-        });
-  });
+  sequence.for_each_run(of_keys, head, block, step,
+                        [&](const Value& first, const Value& count, const Value& is_partial) {
+                          const Value begin = met(first);
+                          const Value last = begin + count - 1;
+                          routine.when(of_keys ? sequence.shows(begin, last, low, high)
+                                               : sequence.shows(low, high, begin, last),
+                                       [&] {
+                                         routine.loop(0, count, 1, [&](const Value& i) {
+                                           put(integers(routine, run_positions_) + i, begin + i);
+                                         });
+                                         visit(first, count, is_partial);
+                                       });
+                        });
 }
 
 Value AttentionTiles::token(const Tile& tile, const Value& lane) const {
@@ -126,8 +131,8 @@ Pointer AttentionTiles::row(const Tile& tile, A::Buffer tensor, const Value& hea
 void AttentionTiles::load_tile(const Tile& tile, A::Buffer tensor, i64 to, const Value& factor) {
   Routine& routine = tile.routine;
   for_each_lane(tile, [&](const Value& lane, const Value& head, const Value& token) {
-    elements_.widen(row(tile, tensor, head, token), at(routine, row_), size_);
-    routine.loop(0, size_, 1, [&](const Value& i) {
+    elements_.widen(row(tile, tensor, head, token), at(routine, row_), size_like(tensor));
+    routine.loop(0, size_like(tensor), 1, [&](const Value& i) {
       at(routine, to + i * width_ + lane).store(at(routine, row_ + i).load(0) * factor);
     });
   });
@@ -138,7 +143,7 @@ void AttentionTiles::load_run(const Tile& tile, A::Buffer tensor, i64 to, const 
   const Pointer start = row(tile, tensor, head, first);
   const Value stride = tile.routine.scalar(A::stride_slot(tensor, A::kToken));
   tile.routine.loop(0, count, 1, [&](const Value& i) {
-    elements_.widen(start + i * stride, at(tile.routine, to + i * pitch_), size_);
+    elements_.widen(start + i * stride, at(tile.routine, to + i * pitch_), size_like(tensor));
   });
 }
 
@@ -147,12 +152,12 @@ void AttentionTiles::store_tile(const Tile& tile, A::Buffer tensor, i64 from,
   Routine& routine = tile.routine;
   routine.loop(0, tile.rows, 1, [&](const Value& lane) {
     const Value factor = factor_of(lane);
-    routine.loop(0, size_, 1, [&](const Value& i) {
+    routine.loop(0, size_like(tensor), 1, [&](const Value& i) {
       const Value sum = at(routine, from + i * width_ + lane).load(0) * factor;
       at(routine, row_ + i).store(select(less(lane, tile.live), sum, 0));
     });
     const Pointer to = row(tile, tensor, head(tile, lane), token(tile, lane));
-    routine.loop_by_vectors(size_, lanes_, [&](const Value& i, int lanes) {
+    routine.loop_by_vectors(size_like(tensor), lanes_, [&](const Value& i, int lanes) {
       elements_.store(to + i, at(routine, row_ + i).load(lanes));
     });
   });
@@ -169,6 +174,48 @@ Value AttentionTiles::sees(const Tile& tile, bool of_keys, const Value& lane,
 Value AttentionTiles::takes_part(Routine& routine, const Value& lane) const {
   if (!is(AttentionPass::decode)) return 1;
   return equal((integers(routine, lags_) + lane).load(lanes_), 0);
+}
+
+void AttentionTiles::modify(const Tile& tile, const std::optional<Value>& run_head,
+                            const Value& count, const Value& is_partial) {
+  Routine& routine = tile.routine;
+  const Mod& mod = operation_.mod();
+  // Replaces each vector of scores by change(writer, scores, offset).
+  const auto change_each = [&](const auto& change) {
+    const Value sequence = mod_variable(routine, tile.sequence.index());
+    const Value shift = mod_variable(routine, tile.sequence.position(0));
+    routine.loop(0, width_, lanes_, [&](const Value& lane) {
+      const Value own = (integers(routine, tile_positions_) + lane).load(lanes_);
+      const Value heads =
+          run_head ? mod_variable(routine, *run_head)
+                   : (integers(routine, lane_heads_) + lane).load(tile_heads_ > 1 ? lanes_ : 1);
+      routine.loop(0, count, 1, [&](const Value& i) {
+        const Value met = (integers(routine, run_positions_) + i).load(1);
+        const Value& position = run_head ? met : own;
+        const Value row = position - repeat(shift, 1, position.lanes());
+        const Value offset = i * width_ + lane;
+        const Pointer place = at(routine, scores_ + offset);
+        const Value scores = place.load(lanes_);
+        ModWriter writer(routine, operation_, architecture_,
+                         {sequence, heads, position, run_head ? own : met, row, scores});
+        place.store(change(writer, scores, offset));
+      });
+    });
+  };
+  if (mod.score()) {
+    change_each([&](ModWriter& writer, const Value& /*scores*/, const Value& offset) {
+      if (mod.slope() && is(AttentionPass::backward))
+        at(routine, factors_ + offset).store(writer.result(*mod.slope(), lanes_));
+      const Value scores = writer.result(*mod.score(), lanes_);
+      return select(less(scores, Mod::kLowestScore), -HUGE_VAL, scores);
+    });
+  }
+  if (!mod.mask()) return;
+  routine.when(is_partial, [&] {
+    change_each([&](ModWriter& writer, const Value& scores, const Value& /*offset*/) {
+      return select(writer.result(*mod.mask(), lanes_), scores, -HUGE_VAL);
+    });
+  });
 }
 
 // A tile of registers at a time: acc[row][lane] = the sum over i of run(row, i) * tile[i][lane].
@@ -204,32 +251,42 @@ void AttentionTiles::multiply(
   });
 }
 
+std::string AttentionTiles::product(std::string_view name, A::Buffer like) const {
+  return fmt::format("{}{}", name, size_like(like) == size_like(A::kK) ? "" : "_values");
+}
+
 void AttentionTiles::define_products() {
   const std::vector<std::string> parameters{"to", "run", "tile", "count"};
-  module_.define("score", parameters, [&](Routine& routine, const Values& given) {
-    multiply(routine, given, given[3], size_, pitch_, 1,
-             [](const Pointer& /*to*/, const Value& /*lane*/, const Value& sum) { return sum; });
-  });
-  module_.define("accumulate", parameters, [&](Routine& routine, const Values& given) {
-    multiply(routine, given, size_, given[3], 1, pitch_,
-             [&](const Pointer& to, const Value& lane, const Value& sum) {
-               if (is(AttentionPass::backward)) return to.load(lanes_) + sum;
-               return multiply_add(to.load(lanes_), at(routine, decay_ + lane).load(lanes_), sum);
-             });
-  });
+  for (const A::Buffer like : {A::kK, A::kV}) {
+    if (like == A::kV && options_.value_size == 0) break;
+    module_.define(product("score", like), parameters, [&](Routine& routine, const Values& given) {
+      multiply(routine, given, given[3], size_like(like), pitch_, 1,
+               [](const Pointer& /*to*/, const Value& /*lane*/, const Value& sum) { return sum; });
+    });
+    module_.define(product("accumulate", like), parameters,
+                   [&](Routine& routine, const Values& given) {
+                     multiply(routine, given, size_like(like), given[3], 1, pitch_,
+                              [&](const Pointer& to, const Value& lane, const Value& sum) {
+                                if (is(AttentionPass::backward)) return to.load(lanes_) + sum;
+                                return multiply_add(to.load(lanes_),
+                                                    at(routine, decay_ + lane).load(lanes_), sum);
+                              });
+                   });
+  }
 }
 
 // Zero if all of the run's elements are finite, and else NaN.
-Value AttentionTiles::zero_if_finite(Routine& routine, i64 run, const Value& count) const {
+Value AttentionTiles::zero_if_finite(Routine& routine, i64 run, i64 size,
+                                     const Value& count) const {
   const Value zero = routine.constant(vector(), 0);
   const Value acc = routine.loop(0, count, 1, {zero}, [&](const Value& i, Values all) {
     const Pointer start = at(routine, run + i * pitch_);
-    const i64 whole = size_ / lanes_ * lanes_;
+    const i64 whole = size / lanes_ * lanes_;
     Value own = routine.loop(0, whole, lanes_, {zero}, [&](const Value& j, Values so_far) {
       return Values{multiply_add((start + j).load(lanes_), zero, so_far[0])};
     })[0];
-    if (whole < size_)
-      own = multiply_add((start + whole).load_masked(static_cast<int>(size_ - whole), lanes_), zero,
+    if (whole < size)
+      own = multiply_add((start + whole).load_masked(static_cast<int>(size - whole), lanes_), zero,
                          own);
     return Values{all[0] + own};
   })[0];
@@ -254,8 +311,8 @@ Value AttentionTiles::may_hide(const Tile& tile, bool of_keys, const Value& coun
 
 // A weight of zero does not hide what is not finite, so such elements go to the lanes that see them
 // one by one, and are zeros in the product.
-void AttentionTiles::accumulate(const Tile& tile, bool of_keys, i64 acc, i64 run, i64 weights,
-                                const Value& count) {
+void AttentionTiles::accumulate(const Tile& tile, bool of_keys, A::Buffer like, i64 acc, i64 run,
+                                i64 weights, const Value& count) {
   Routine& routine = tile.routine;
   const auto unless_zero = [&](const Value& real, const std::function<void()>& then) {
     routine.when(
@@ -275,13 +332,13 @@ void AttentionTiles::accumulate(const Tile& tile, bool of_keys, i64 acc, i64 run
     });
   };
   routine.when(may_hide(tile, of_keys, count), [&] {
-    unless_zero(zero_if_finite(routine, run, count), [&] {
+    unless_zero(zero_if_finite(routine, run, size_like(like), count), [&] {
       routine.loop(0, count, 1, [&](const Value& i) {
-        routine.loop(0, size_, 1, [&](const Value& column) { set_aside(i, column); });
+        routine.loop(0, size_like(like), 1, [&](const Value& column) { set_aside(i, column); });
       });
     });
   });
-  routine.call("accumulate", {acc, run, weights, count});
+  routine.call(product("accumulate", like), {acc, run, weights, count});
 }
 
 }  // namespace maskforge::cpu

@@ -32,6 +32,7 @@ class AttentionTiles {
   bool is(AttentionPass pass) const { return operation_.pass() == pass; }
   Type vector() const { return {elements_.accumulator(), lanes_}; }
   Value scale(Routine& routine) const;
+  i64 size_like(A::Buffer tensor) const { return operation_.row_size(tensor); }
 
   // Areas of scratch memory are known by their offsets in accumulators.
   Pointer at(Routine& routine, const Value& offset) const;
@@ -45,7 +46,7 @@ class AttentionTiles {
   // Calls visit(lane, head, token). Spare lanes repeat the last live one.
   void for_each_lane(const Tile& tile,
                      const std::function<void(const Value&, const Value&, const Value&)>& visit);
-  // Notes the positions of the tile's lanes, and calls visit(first, count) for each run that some
+  // Notes the positions of the tile's lanes, and calls visit() for each run that some
   // lane sees, with its positions noted too.
   void for_each_run(const Tile& tile, bool of_keys, const Value& head, const Value& block,
                     const Sequence::Visit& visit);
@@ -65,21 +66,28 @@ class AttentionTiles {
   // In decoding, which lanes lie in the current block row.
   Value takes_part(Routine& routine, const Value& lane) const;
 
+  // Applies the mod to the run's scores, and makes those that it hides minus infinity. In the
+  // backward pass it also leaves its slopes in `factors_`. Keys need the head of the run's queries.
+  void modify(const Tile& tile, const std::optional<Value>& run_head, const Value& count,
+              const Value& is_partial);
+
   // Defines the routines "score" and "accumulate". Each takes the areas of the result, a run and a
   // tile, and the run's length.
   void define_products();
+  // The name of one of those, for rows like that tensor's.
+  std::string product(std::string_view name, A::Buffer like) const;
   // Adds the weighted rows of a run to the accumulators.
-  void accumulate(const Tile& tile, bool of_keys, i64 acc, i64 run, i64 weights,
+  void accumulate(const Tile& tile, bool of_keys, A::Buffer like, i64 acc, i64 run, i64 weights,
                   const Value& count);
 
   const Attention& operation_;
   const AttentionParameters& options_;
   const Config& config_;
+  const CpuArchitecture& architecture_;
   const Elements elements_;
   Module module_;
   const int lanes_;
   const i64 width_;  // lanes of a tile
-  const i64 size_;   // of a head
   const i64 pitch_;  // of a run's rows, which so fall in different sets of the cache
   const Shape block_;
   const i64 group_;  // heads for each key head
@@ -103,13 +111,15 @@ class AttentionTiles {
   const i64 tile_positions_ = area(width_);  // a query's position, or a key's number
   const i64 run_positions_ = area(kLongestRun);
   const i64 row_ = area(pitch_);
+  const i64 lane_heads_ = area(options_.mod.empty() ? 0 : width_);
+  const i64 factors_ = area(operation_.mod().slope() ? kLongestRun * width_ : 0);
 
  private:
   i64 area(i64 count);
   void multiply(Routine& routine, const Values& areas, const Value& rows, const Value& terms,
                 i64 row_step, i64 term_step,
                 const std::function<Value(const Pointer&, const Value&, const Value&)>& result);
-  Value zero_if_finite(Routine& routine, i64 run, const Value& count) const;
+  Value zero_if_finite(Routine& routine, i64 run, i64 size, const Value& count) const;
   Value may_hide(const Tile& tile, bool of_keys, const Value& count) const;
 };
 

@@ -85,6 +85,8 @@ class AttentionDecodeFamily final : public Family {
     for (const Config& config : configs) {
       const AttentionConfig c = kernel_config(side, config);
       if (c.tma && !target.has(Feature::tma)) continue;
+      // Wide heads leave no registers for long steps, and a lane sends at most four floats.
+      if (c.width() > 128 && (c.clustered || c.step > (c.width() > 192 ? 16 : 32))) continue;
       const i64 warps = problem.batch * jobs_of(c) * c.splits * c.slices;
       if (occupancy_of(c, target) > 0 && (c.splits == 1 || warps <= i64{32} * target.processors))
         found.push_back(estimated(config, c, problem, target));
@@ -109,7 +111,7 @@ class AttentionDecodeFamily final : public Family {
     kernel.scalar("pages", Attention::kPages);
     if (c.tma) {
       kernel.tensor_map("streamed", rows_map(kK, c.head_size, c.key_heads, c.chunk));
-      kernel.tensor_map("streamed_second", rows_map(kV, c.head_size, c.key_heads, c.chunk));
+      kernel.tensor_map("streamed_second", rows_map(kV, c.size_of(1), c.key_heads, c.chunk));
     }
     Plan plan = std::move(kernel).finish(
         {.grid = {Quantity::constant(jobs_of(c)), Quantity::constant(c.splits), sequences},

@@ -10,8 +10,8 @@ using kernels::AttentionConfig;
 using kernels::Role;
 
 int registers(const AttentionConfig& c) {
-  if (c.role == Role::output) return 72 + c.head_size * 3 / 4 + c.step * 3 / 4;
-  return 72 + c.head_size / 2 * (c.owns_keys() ? 2 : 1) + c.step * 3 / 2;
+  if (c.role == Role::output) return 72 + c.head_size / 4 + c.accumulators() + c.step * 3 / 4;
+  return 72 + (c.walks_twice() ? c.width() / 2 : c.accumulators()) + c.step * 3 / 2;
 }
 
 class AttentionMmaFamily final : public TiledAttentionFamily {
@@ -23,7 +23,8 @@ class AttentionMmaFamily final : public TiledAttentionFamily {
 
   Pace pace(const AttentionConfig& c, const Target& target) const override {
     const int bytes = kernels::mma_layout(c).bytes();
-    if (registers(c) > 248 || bytes > target.shared_bytes) return {};
+    // The shortest step is always offered, though the widest heads may then spill.
+    if ((registers(c) > 248 && c.step > 16) || bytes > target.shared_bytes) return {};
     const int occupancy = std::max(
         1, std::min(target.shared_bytes / (bytes + 1024), 2048 / (registers(c) * c.warps())));
     const double warps = occupancy * c.warps();

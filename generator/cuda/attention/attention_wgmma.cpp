@@ -13,7 +13,8 @@ void add_maps(KernelBuilder& kernel, const AttentionConfig& c) {
   const auto add = [&](std::string_view name, bool of_keys, bool is_second, int rows) {
     const auto tensor = of_keys ? (is_second ? Attention::kV : Attention::kK)
                                 : (is_second ? Attention::kDo : Attention::kQ);
-    kernel.tensor_map(name, rows_map(tensor, c.head_size, of_keys ? c.key_heads : c.heads, rows));
+    kernel.tensor_map(name, rows_map(tensor, c.size_of(is_second ? 1 : 0),
+                                     of_keys ? c.key_heads : c.heads, rows));
   };
   add("own", c.owns_keys(), false, c.tile);
   if (c.own_matrices() == 2) add("own_second", c.owns_keys(), true, c.tile);
@@ -35,8 +36,7 @@ int stages_that_fit(AttentionConfig c, const Target& target) {
 
 // A thread's accumulators and fragments at their peak.
 int held_registers(const AttentionConfig& c) {
-  const int accumulators = c.head_size / 2 * (c.owns_keys() ? 2 : 1);
-  return accumulators + (c.role == Role::output ? c.step * 3 / 4 : c.step);
+  return c.accumulators() + (c.role == Role::output ? c.step * 3 / 4 : c.step);
 }
 
 class AttentionWgmmaFamily final : public TiledAttentionFamily {
@@ -49,7 +49,7 @@ class AttentionWgmmaFamily final : public TiledAttentionFamily {
 
   Pace pace(const AttentionConfig& c, const Target& target) const override {
     const bool is_forward = c.role == Role::output;
-    if (!target.has(Feature::wgmma) || c.stages != stages_that_fit(c, target) ||
+    if (!target.has(Feature::wgmma) || c.walks_twice() || c.stages != stages_that_fit(c, target) ||
         held_registers(c) > kernels::registers_of_two(c.tile / 64) - 24 ||
         (c.step == 32 && (is_forward || c.tile == 128))) {
       return {};

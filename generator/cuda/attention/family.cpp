@@ -1,6 +1,7 @@
 #include "generator/cuda/attention/family.h"
 
 #include "base/dtype.h"
+#include "generator/cuda/attention/mod_source.h"
 #include "generator/cuda/rates.h"
 
 namespace maskforge {
@@ -12,6 +13,7 @@ using kernels::Role;
 constexpr std::string_view kKeyPrefix = "key_";
 static_assert(kernels::kTermSlack == Attention::kScratchSlack);
 static_assert(kernels::kStripRows == Attention::kGranule);
+static_assert(kernels::kModTensors == Mod::kMaxTensors && kernels::kModWords == Mod::kMaxWords);
 
 std::vector<Role> roles_of(const Attention& operation) {
   if (operation.pass() == AttentionPass::forward) return {Role::output};
@@ -54,6 +56,22 @@ void add_workspace(KernelBuilder& kernel, const AttentionConfig& c) {
   }
 }
 
+void add_mod(KernelBuilder& kernel, const Mod& mod, const AttentionConfig& c) {
+  if (c.full_lists) MASKFORGE_FIELDS(kernel, c.full_lists);
+  if (mod.text().empty()) return;
+  MASKFORGE_FIELDS(kernel, c.mods_score, c.mods_slope, c.mods_mask, c.mask_of_keys, c.mods_sink);
+  kernel.define("mod", mod_source(mod, c.element), mod.text());
+  kernel.begin_member("mod_tensors", true);
+  for (int i = 0; i < Mod::kMaxTensors; ++i) {
+    if (std::ranges::any_of(std::span(mod.tensors()).subspan(i), &Mod::Operand::is_used))
+      kernel.input(std::to_string(i), Attention::kModTensors + i);
+  }
+  kernel.end_member();
+  kernel.begin_member("mod_words", true);
+  for (int i = 0; i < mod.words(); ++i) kernel.scalar(std::to_string(i), Attention::kModWords + i);
+  kernel.end_member();
+}
+
 // A CTA for each job. The parts need a few more rows of them, but not with many sequences.
 std::array<Quantity, 3> job_grid(const AttentionConfig& c, const JobSchedule& schedule) {
   const i64 whole = i64{c.tiles()} * c.own_heads();
@@ -87,10 +105,8 @@ Plan with_join(Plan plan, const Attention& operation, const JobSchedule& schedul
 const Attention* attention_of(const Problem& problem, const Target& target) {
   const auto* const operation = dynamic_cast<const Attention*>(problem.operation.get());
   if (operation == nullptr || !target.has(Feature::mma)) return nullptr;
-  const AttentionParameters& options = operation->options();
-  return size_of(options.dtype) == 2 && (options.head_size == 64 || options.head_size == 128)
-             ? operation
-             : nullptr;
+  return size_of(operation->options().dtype) == 2 && operation->has_gpu_sizes() ? operation
+                                                                                : nullptr;
 }
 
 void start_attention(KernelBuilder& kernel, const Attention& operation, const AttentionConfig& c,
@@ -102,6 +118,7 @@ void start_attention(KernelBuilder& kernel, const Attention& operation, const At
                    c.list_span, c.streamed_block, c.streamed_blocks, c.tile, c.chunk, c.step,
                    c.stages, c.splits, c.persistent, c.queries, c.page_size, c.first_position,
                    c.slices, c.tma, c.clustered, c.early);
+  if (c.value_size > 0) MASKFORGE_FIELDS(kernel, c.value_size);
   for (const Attention::Buffer tensor : tensors.at(static_cast<int>(c.role))) {
     kernel.begin_member(kNames.at(tensor));
     kernel.input("data", tensor);
@@ -129,6 +146,7 @@ void start_attention(KernelBuilder& kernel, const Attention& operation, const At
     kernel.input("query_starts", Attention::kQueryStarts);
     kernel.input("key_starts", Attention::kKeyStarts);
   }
+  add_mod(kernel, operation.mod(), c);
   kernel.next_struct();
 }
 
@@ -151,7 +169,7 @@ KernelBuilder::Geometry join_geometry(const AttentionConfig& c, const Target& ta
                                       const std::array<Quantity, 3>& rows) {
   return {.grid = rows,
           .threads = c.join_warps() * kernels::kWarpSize,
-          .shared_bytes = c.join_warps() * c.head_size * 4,
+          .shared_bytes = c.join_warps() * c.joined_size() * 4,
           .chained = target.has(Feature::dependent_launch)};
 }
 
@@ -173,8 +191,9 @@ Candidate TiledAttentionFamily::estimated(const Config& config, const Attention&
   // Half of a job's last step is filled up.
   const double tokens = static_cast<double>(schedule.sequences() * schedule.tokens()) +
                         jobs * std::max(0, c.step - c.streamed_block) / 2;
-  const double token_flop = 2.0 * (2 + static_cast<int>(c.role)) * c.tile * c.head_size;
-  const double token_bytes = 4.0 * c.head_size;
+  const double token_flop =
+      (2.0 + static_cast<int>(c.role)) * c.tile * (c.size_of(0) + c.size_of(1));
+  const double token_bytes = 2.0 * (c.size_of(0) + c.size_of(1));
   const double token_clocks =
       rates::overlapped(token_flop / pace.flop, token_bytes / rates::kL2Bytes / 1.3);
   const double busy = (tokens * token_clocks + jobs * pace.job_clocks) / sms;

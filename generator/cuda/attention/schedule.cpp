@@ -62,10 +62,12 @@ i64 JobSchedule::partial_bytes() const {
 
 std::vector<u32> JobSchedule::order() const {
   std::vector<i64> tokens(tokens_.begin(), tokens_.end());
-  // Lists in the call are not the masks' own. Under causal masking, these are the longest.
+  // Lists in the call are not the masks' own. Under causal masking, which most mods' masks
+  // include, these are the longest.
   for (i64 i = 0; c_.lists_in_call && i < std::ssize(tokens); ++i) {
     const i64 tile = i % c_.tiles();
-    tokens[i] = !c_.causal ? 0 : c_.tile * (c_.owns_keys() ? c_.tiles() - tile : tile);
+    tokens[i] =
+        !c_.causal && !c_.mods_mask ? 0 : c_.tile * (c_.owns_keys() ? c_.tiles() - tile : tile);
   }
   std::vector<u32> jobs = job_order(tokens, c_.tiles(), ctas_);
   std::ranges::stable_partition(jobs, [this](u32 job) { return is_split(tokens_[job]); });

@@ -44,10 +44,13 @@ bool AttentionSide::takes_tile(int tile) const {
 AttentionConfig AttentionSide::config(int tile, int step) const {
   const AttentionParameters& options = operation_.options();
   const Mask& mask = masks_.front();
+  const Mod& mod = operation_.mod();
+  const auto mask_uses = [&](Mod::Op op) { return mod.node(*mod.mask()).uses(op); };
   const auto narrow = [](i64 count) { return static_cast<int>(std::min<i64>(count, 1 << 30)); };
   return {.element = options.dtype,
           .role = role_,
           .head_size = options.head_size,
+          .value_size = options.value_size,
           .heads = options.heads,
           .key_heads = options.key_heads,
           .heads_per_mask = operation_.heads_per_mask(),
@@ -64,7 +67,14 @@ AttentionConfig AttentionSide::config(int tile, int step) const {
           .chunk = std::gcd(step, narrow(mask.block().cols)),
           .step = step,
           .stages = 2,
-          .starts = options.starts};
+          .starts = options.starts,
+          .mods_score = mod.score().has_value(),
+          .mods_slope = mod.slope().has_value(),
+          .mods_mask = mod.mask().has_value(),
+          .mask_of_keys = mod.mask() && !mask_uses(Mod::Op::h) && !mask_uses(Mod::Op::q) &&
+                          !mask_uses(Mod::Op::row),
+          .mods_sink = mod.sink() && role_ == kernels::Role::output,
+          .full_lists = options.full_lists};
 }
 
 AttentionSide::Lists AttentionSide::lists(const AttentionConfig& c) const {
@@ -110,11 +120,16 @@ std::vector<i64> AttentionSide::job_tokens(const AttentionConfig& c, const Lists
 
 void AttentionSide::add_lists(KernelBuilder& kernel, const AttentionConfig& c, Lists lists) const {
   if (c.lists_in_call) {
-    kernel.input("bounds", c.owns_keys() ? Attention::kTransposedStarts : Attention::kCounts);
-    kernel.input("indices", c.owns_keys() ? Attention::kTransposedIndices : Attention::kIndices);
+    const Attention::Lists first = Attention::lists(c.owns_keys(), false);
+    kernel.input("bounds", first.bounds);
+    kernel.input("indices", first.indices);
     kernel.scalar("list_sequences", Attention::kListSequences);
-    kernel.scalar("capacity",
-                  c.owns_keys() ? Attention::kTransposedEntries : Attention::kListPitch);
+    kernel.scalar("capacity", first.capacity);
+    if (!c.full_lists) return;
+    const Attention::Lists full = Attention::lists(c.owns_keys(), true);
+    kernel.input("full_bounds", full.bounds);
+    kernel.input("full_indices", full.indices);
+    kernel.scalar("full_capacity", full.capacity);
   } else {
     const i64 capacity = operation_.is_live() ? std::ssize(masks_) * c.lists() * c.streamed_blocks
                                               : std::ssize(lists.words);

@@ -14,6 +14,7 @@ from ._experts import GroupedLinear
 from ._fused._fuse import FusionReport, fuse, unfuse
 from ._gated import GatedLinear
 from ._layer import BlockSparseLinear, freeze, unfreeze
+from ._mod_tracer import trace_mod
 from ._models._checkpoint import load, save
 from ._models._convert import densify
 from ._models._penalties import add_gates, gate_penalty, group_lasso
@@ -57,6 +58,7 @@ __all__ = [
     "refresh",
     "save",
     "sparsify",
+    "trace_mod",
     "tune",
     "unfreeze",
     "unfuse",

@@ -1,8 +1,8 @@
 """Block-sparse attention. docs/attention.md is the manual."""
 
 import math
-from collections.abc import Sequence
-from typing import Any, Literal, NoReturn
+from collections.abc import Callable, Sequence
+from typing import Any, Literal, NamedTuple, NoReturn
 
 import torch
 from torch import Tensor
@@ -10,15 +10,21 @@ from torch import Tensor
 from .._errors import InputError
 from .._mask import Mask
 from .._token_masks import REMEDY, check_layout_is_no_token_mask
+from . import _flex, _mods
 from ._attention_launch import Call, check_host_lengths, check_host_starts
-from ._attention_mask import AttentionMask, checked_masks, is_block_mask, of_block_mask
+from ._attention_mask import AttentionMask, checked_masks, for_shape, is_block_mask
 from ._attention_ops import attend
 from ._block_lists import BlockLists, checked_layout
+from ._mod_tracer import TracedMod
 from ._operands import _describe
 from ._tracking import _graphs
 
 _GRANULE = 16
 _LONGEST = 2**26
+_TOKEN_BLOCK = 128
+_MOST_UNLISTED = 2**20  # entries of a boolean mask, from which on it pays to find its blocks
+
+Mod = Callable[..., Any] | TracedMod
 
 
 def _refuse_operands(q: Tensor, k: Tensor, v: Tensor, need: str) -> NoReturn:
@@ -31,10 +37,10 @@ def _refuse_operands(q: Tensor, k: Tensor, v: Tensor, need: str) -> NoReturn:
 def _check_operands(q: Tensor, k: Tensor, v: Tensor) -> None:
     if not (q.dtype is k.dtype is v.dtype and q.device == k.device == v.device):
         _refuse_operands(q, k, v, "they need one type and device")
-    if k.shape != v.shape or q.dim() != k.dim() or q.dim() < 2 or q.shape[-1] != k.shape[-1]:
-        _refuse_operands(
-            q, k, v, "key and value need one shape, and the query's rank and head size"
-        )
+    if q.dim() != k.dim() or q.dim() < 2 or q.shape[-1] != k.shape[-1]:
+        _refuse_operands(q, k, v, "the key needs the query's rank and head size")
+    if k.shape != v.shape and (k.shape[:-1] != v.shape[:-1] or v.shape[-1] == 0):
+        _refuse_operands(q, k, v, "key and value need one shape, but for their head sizes")
 
 
 def _autocast_type(q: Tensor) -> torch.dtype | None:
@@ -104,16 +110,33 @@ def _lists_of_layout(layout: Tensor, lengths: tuple[int, int] | None) -> BlockLi
     return BlockLists.from_layout(layout, (lengths[0] // rows, lengths[1] // cols))
 
 
+def _check_made_for(made_for: tuple[int, int, int], lengths: tuple[int, int]) -> None:
+    queries, keys, unit = made_for
+    if abs((keys - queries) - (lengths[1] - lengths[0])) >= unit or lengths[0] > queries:
+        raise InputError(
+            f"the BlockMask was made for {queries} queries and {keys} keys, but there are "
+            f"{lengths[0]} and {lengths[1]}; make one for these, or use paged_attention"
+        )
+
+
 def _check_meaning(mask: AttentionMask, lengths: tuple[int, int], is_padded: bool) -> None:
     if mask._layout_grid is not None:
         check_layout_is_no_token_mask(mask._layout_grid, *lengths)
     if mask._made_for is not None and is_padded:
-        queries, keys, unit = mask._made_for
-        if abs((keys - queries) - (lengths[1] - lengths[0])) >= unit:
-            raise InputError(
-                f"the BlockMask was made for {queries} queries and {keys} keys, but there are "
-                f"{lengths[0]} and {lengths[1]}; make one for these, or use paged_attention"
-            )
+        _check_made_for(mask._made_for, lengths)
+
+
+def _list_tensors(lists: BlockLists, q: Tensor, sequences: int) -> tuple[Tensor, Tensor]:
+    shape = (1, 1, *lists.counts.shape)[-3:]
+    if not 1 <= lists.counts.dim() <= 3 or shape[0] not in (1, sequences):
+        raise InputError(
+            f"the counts of blocks are {tuple(lists.counts.shape)}, but must be (block rows) after "
+            f"(masks), or after ({sequences} sequences, masks)"
+        )
+    counts = _integers("counts", lists.counts, lists.counts.shape, q).view(shape)
+    pitch = max((1, *lists.indices.shape)[-1], 1)
+    indices = _integers("indices", lists.indices, (*lists.counts.shape, pitch), q)
+    return counts, indices.view(*shape, pitch)
 
 
 def _mask_fields(
@@ -129,9 +152,7 @@ def _mask_fields(
     if isinstance(mask, Tensor):
         mask = _lists_of_layout(mask, lengths if is_padded else None)
     elif mask is not None and not isinstance(mask, (AttentionMask, BlockLists)):
-        if not is_block_mask(mask):
-            return None, None, [each._number for each in checked_masks(mask)], [], 0.0, 0, None
-        mask = of_block_mask(mask)
+        return None, None, [each._number for each in checked_masks(mask)], [], 0.0, 0, None
     if isinstance(mask, AttentionMask):
         _check_meaning(mask, lengths, is_padded)
         if mask._lists is not None and not torch.compiler.is_compiling():
@@ -144,23 +165,118 @@ def _mask_fields(
     if mask is None:
         return None, None, numbers, [], 0.0, 0, edges
 
-    shape = (1, 1, *mask.counts.shape)[-3:]
-    if not 1 <= mask.counts.dim() <= 3 or shape[0] not in (1, sequences):
-        raise InputError(
-            f"the counts of blocks are {tuple(mask.counts.shape)}, but must be (block rows) after "
-            f"(masks), or after ({sequences} sequences, masks)"
-        )
-    counts = _integers("counts", mask.counts, mask.counts.shape, q).view(shape)
-    pitch = max((1, *mask.indices.shape)[-1], 1)
-    indices = _integers("indices", mask.indices, (*mask.counts.shape, pitch), q).view(*shape, pitch)
+    counts, indices = _list_tensors(mask, q, sequences)
     block = list(mask.block) if isinstance(mask.block, (tuple, list)) else [mask.block] * 2
     if len(block) != 2 or min(block) < 1:
         raise InputError(f"the block is {mask.block!r}, but must be (queries, keys)")
     if not 0 <= mask.density <= 1:
         raise InputError(f"the density is {mask.density}, but must be from 0 to 1")
-    if not numbers and (shape[2], mask.columns) == lengths and lengths[0] > 1:
+    if not numbers and (counts.shape[2], mask.columns) == lengths and lengths[0] > 1:
         check_layout_is_no_token_mask(lengths, *lengths)
     return counts, indices, numbers, block, float(mask.density), mask.columns, edges
+
+
+class _Within(NamedTuple):
+    """What `attn_mask` does within its blocks."""
+
+    mask: TracedMod | None = None
+    full: BlockLists | None = None  # more blocks, which that spares
+    bias: TracedMod | None = None
+    made_for: tuple[int, int, int] | None = None  # of a BlockMask
+
+
+def _is_token_mask(mask: Tensor, lengths: tuple[int, int]) -> bool:
+    """No layout has an entry for each query, or for each key."""
+    rows, cols = (1, 1, *mask.shape)[-2:]
+    is_boolean = mask.dtype is torch.bool
+    return mask.is_floating_point() or (is_boolean and (rows == lengths[0] or cols == lengths[1]))
+
+
+def _of_token_mask(mask: Tensor, scores: tuple[int, ...]) -> tuple[BlockLists | None, _Within]:
+    """`scores` is the shape that it must broadcast to."""
+    shape = (*(1,) * (len(scores) - mask.dim()), *mask.shape)
+    if len(shape) != len(scores) or any(
+        a != 1 and a != b for a, b in zip(shape, scores, strict=True)
+    ):
+        raise InputError(f"attn_mask is {_describe(mask)}, but must broadcast to {scores}")
+    if mask.numel() == 0:
+        return None, _Within()
+    last = (1, *shape)[-3:]
+    if len(shape) > 4 and math.prod(shape[:-3]) > 1:
+        mask = mask.expand(*scores[:-3], *last)
+    mask = mask.reshape(-1, *last)
+    mod = _mods.of_token_mask(mask)
+    if mask.is_floating_point():
+        return None, _Within(bias=mod)
+    if min(last[1:]) < _TOKEN_BLOCK or last[1] * last[2] < _MOST_UNLISTED:
+        return None, _Within(mod)
+    side = _TOKEN_BLOCK
+    if last[1] % side or last[2] % side:
+        mask = torch.nn.functional.pad(mask, (0, -last[2] % side, 0, -last[1] % side))
+    blocks = mask.unflatten(3, (-1, side)).unflatten(2, (-1, side))
+    some, full = blocks.any(5).any(3), blocks.all(5).all(3)
+    partial = BlockLists.from_layout(some & ~full, side)
+    return partial, _Within(mod, BlockLists.from_layout(full, side))
+
+
+def _blocks_and_rest(mask: Any, scores: tuple[int, ...] | None) -> tuple[Any, _Within | None]:
+    """`scores` is their shape, if the call can take a mask of tokens."""
+    if mask is None or isinstance(mask, (Mask, BlockLists)):
+        return mask, None
+    if isinstance(mask, AttentionMask):
+        own = mask._with_mod
+        return mask, None if own is None else _Within(own.mod, own.full, None, own.made_for)
+    if isinstance(mask, Tensor):
+        if scores is not None and _is_token_mask(mask, (scores[-2], scores[-1])):
+            return _of_token_mask(mask, scores)
+        if mask.is_floating_point():
+            raise InputError("an additive mask takes no offsets or starts; use a score_mod")
+    elif is_block_mask(mask):
+        own = _flex.lists_of(mask)
+        return own.partial, _Within(own.mod, own.full, None, own.made_for)
+    return mask, None
+
+
+def _uses_query(within: _Within | None) -> bool:
+    return within is not None and within.mask is not None and within.mask.uses_query
+
+
+def _key_block(mask: Any, call: Call) -> int:
+    if call.block:
+        return call.block[1]
+    if mask is None:
+        raise InputError("block_lengths needs an attn_mask of blocks")
+    masks = mask._masks if isinstance(mask, AttentionMask) else checked_masks(mask)
+    return masks[0].block[1]
+
+
+def _with_mod(
+    call: Call, q: Tensor, sequences: int, within: _Within | None, softcap: float | None,
+    score_mod: Mod | None, mask_mod: Mod | None, sink_logits: Tensor | None,
+    lengths_mod: TracedMod | None = None,
+) -> Call:  # fmt: skip
+    own, full, bias, _ = within or _Within()
+    score, mask = "score=result;", "mask=and(mask,bool(result));"
+    # The mod's mask spares full blocks, which only the one that came with them may do.
+    other_mask = mask if full is None else "score=where(result,score,-inf);"
+    parts = (
+        (None if softcap is None else _mods.of_softcap(softcap), score),
+        (None if score_mod is None else _mods.of_function(score_mod, "score_mod"), score),
+        (bias, score),
+        (own, mask),
+        (None if mask_mod is None else _mods.of_function(mask_mod, "mask_mod"), other_mask),
+        (lengths_mod, other_mask),
+        (None if sink_logits is None else _mods.of_sinks(sink_logits, q.shape[1]), "sink=result;"),
+    )
+    lists: tuple[Any, ...] = None, None
+    if full is not None:
+        lists = _list_tensors(full, q, sequences)
+        if call.counts is None or lists[0].shape != call.counts.shape:
+            raise InputError(
+                "a BlockMask needs counts of one shape for its partial and full blocks"
+            )
+    mod = _mods.joined([(each, use) for each, use in parts if each is not None], q)
+    return Call(*call[:18], *lists, *mod)
 
 
 def _edges(own: Any, causal: bool, window: int | None, sinks: int) -> tuple[bool, int, int]:
@@ -193,6 +309,11 @@ def attention(
     query_offsets: Tensor | None = None,
     key_offsets: Tensor | None = None,
     max_length: int | tuple[int, int] | None = None,
+    score_mod: Mod | None = None,
+    mask_mod: Mod | None = None,
+    softcap: float | None = None,
+    sink_logits: Tensor | None = None,
+    block_lengths: Tensor | None = None,
     return_lse: bool = False,
 ) -> Any:
     """`scaled_dot_product_attention` that visits only the stored blocks of a mask.
@@ -202,10 +323,10 @@ def attention(
 
     Args:
         query: (..., heads, queries, head size), or packed (tokens, heads, head size).
-        key: The same, with the key heads and the keys. So is `value`.
+        key: The same, with the key heads and the keys. So is `value`, whose head size may differ.
         attn_mask: A Mask of at least queries x keys; one for each head or key head; an
             AttentionMask; BlockLists; a BlockMask of FlexAttention; a layout tensor with an entry
-            for each block; or None for all blocks.
+            for each block; a boolean or additive mask of tokens; or None for all blocks.
         dropout_p: Must be 0.
         is_causal: A query sees no later key.
         window: A query sees only the keys less than so far from it, and the first `sinks`.
@@ -218,6 +339,13 @@ def attention(
         key_offsets: The same for the keys. By default, `query_offsets`.
         max_length: The most tokens of a packed sequence; with `key_offsets`, its most queries and
             keys. By default, all that the mask has.
+        score_mod: Changes each score, as in FlexAttention: f(score, b, h, q, k).
+        mask_mod: Says which keys of the stored blocks a query sees: f(b, h, q, k).
+        softcap: Makes each score softcap * tanh(score / softcap), before all else.
+        sink_logits: For each head, the score of one more key, whose value is zero. It is
+            differentiable.
+        block_lengths: For each block of keys, how many of them count: (block columns), perhaps
+            after (sequences).
         return_lse: Also returns the log-sum-exp of each query's scores: (..., heads, queries), or
             packed (heads, tokens). It is differentiable.
     """
@@ -255,15 +383,25 @@ def attention(
     if k.shape[1] != q.shape[1] and k.shape[1] != 1 and not enable_gqa:
         _refuse_operands(q, k, v, "fewer key heads than heads need enable_gqa=True")
 
+    is_padded, within = query_offsets is None, None
+    if attn_mask is not None and not isinstance(attn_mask, Mask):
+        scores = (*shape[:-1], lengths[1]) if is_padded and not has_starts else None
+        attn_mask, within = _blocks_and_rest(attn_mask, scores)
     counts, indices, masks, block, density, columns, own = _mask_fields(
-        attn_mask, q, sequences, lengths, query_offsets is None
+        attn_mask, q, sequences, lengths, is_padded
     )
-    if own is not None and align != "first":
-        raise InputError("the edges of a BlockMask count from the first query; leave out align")
+    if align != "first" and (own is not None or _uses_query(within)):
+        raise InputError("a BlockMask's mask_mod counts from the first query; leave out align")
+    longest = _longest(max_length, key_offsets is not None)
+    if within is not None and within.made_for is not None:
+        if is_padded:
+            _check_made_for(within.made_for, lengths)
+        else:
+            longest = [*map(min, longest or within.made_for[:2], within.made_for)]
     q, scale = _positive_scale(q, scale)
     call = Call(
         query_lengths, key_lengths, counts, indices, None, masks, block, density,
-        _longest(max_length, key_offsets is not None), *_edges(own, is_causal, window, sinks),
+        longest, *_edges(own, is_causal, window, sinks),
         align == "last", scale, columns,
     )  # fmt: skip
     if has_starts:
@@ -271,14 +409,30 @@ def attention(
             query_starts=_lengths("query_starts", query_starts, sequences, q),
             key_starts=_lengths("key_starts", key_starts, sequences, q),
         )
+    if not (within is softcap is score_mod is mask_mod is sink_logits is block_lengths is None):
+        filled = None
+        if block_lengths is not None:
+            keys = lengths[1] if is_padded else (0, 0, *longest)[-1]
+            filled = _mods.of_block_lengths(
+                block_lengths, _key_block(attn_mask, call), sequences, keys
+            )
+        call = _with_mod(
+            call, q, sequences, within, softcap, score_mod, mask_mod, sink_logits, filled
+        )
     if q.is_cuda and not _graphs.is_traced(q):
         check_host_lengths(q, k, call, *given)
         if has_starts:
             check_host_starts("query_starts", query_starts, given[0], lengths[0])
             check_host_starts("key_starts", key_starts, given[1], lengths[1])
-    o, lse = attend(q, k, v, call, return_lse)
+    if sink_logits is not None and sink_logits.requires_grad and torch.is_grad_enabled():
+        o, lse = _mods.SinkGradient.apply(sink_logits, *attend(q, k, v, call, True))
+    else:
+        o, lse = attend(q, k, v, call, return_lse)
     if o.dim() != len(shape):
-        o, lse = o.reshape(shape), lse.reshape(shape[:-1]) if return_lse else None
+        o, lse = (
+            o.reshape(*shape[:-1], v.shape[-1]),
+            lse.reshape(shape[:-1]) if return_lse else None,
+        )
     return (o, lse) if return_lse else o
 
 
@@ -306,6 +460,10 @@ def paged_attention(
     window: int | None = None,
     sinks: int = 0,
     query_lengths: Tensor | None = None,
+    score_mod: Mod | None = None,
+    mask_mod: Mod | None = None,
+    softcap: float | None = None,
+    sink_logits: Tensor | None = None,
     return_lse: bool = False,
 ) -> Any:
     """One step of decoding over a paged cache. A backward pass through it is refused.
@@ -323,6 +481,7 @@ def paged_attention(
         key_lengths: Each sequence's tokens, the queries included. The mask must have as many.
         attn_mask: The query at position p takes its row p - (columns - rows), or its first. So a
             square mask serves every step, and one row of blocks serves every position.
+        score_mod: Its q is the query's position among the keys. So is that of `mask_mod`.
     """
     q, k, v = query, key_pages, value_pages
     if _autocast_type(q) is not None and k.is_floating_point():
@@ -332,12 +491,17 @@ def paged_attention(
         _refuse_operands(q, k, v, "decoding takes 4 dimensions")
     sequences = q.shape[0]
     pitch = (0, *page_table.shape)[-1] if isinstance(page_table, Tensor) else 0
-    if is_block_mask(attn_mask):
-        attn_mask = of_block_mask(attn_mask)
+    lengths = q.shape[2], pitch * k.shape[1]
+    attn_mask, within = _blocks_and_rest(attn_mask, (*q.shape[:3], lengths[1]))
     counts, indices, masks, block, density, columns, own = _mask_fields(
-        attn_mask, q, sequences, (q.shape[2], pitch * k.shape[1]), False
+        attn_mask, q, sequences, lengths, False
     )
-    if own is not None and not attn_mask._is_square:
+    is_square = own is None or attn_mask._is_square
+    if within is not None and within.made_for is not None:
+        rows, cols, _ = within.made_for
+        is_square = rows == cols or not _uses_query(within)
+        masks = masks or [for_shape(counts.shape[1], (rows, cols), tuple(block))._number]
+    if not is_square:
         raise InputError("in decoding, a BlockMask with an edge must have a row for each key")
     if counts is not None and not masks and counts.shape[2] != 1:
         raise InputError(f"in decoding, BlockLists have one block row, and not {counts.shape[2]}")
@@ -348,6 +512,8 @@ def paged_attention(
         _integers("page_table", page_table, (sequences, pitch), q), masks, block, density, [],
         *_edges(own, is_causal, window, sinks), False, scale, columns,
     )  # fmt: skip
+    if not (within is softcap is score_mod is mask_mod is sink_logits is None):
+        call = _with_mod(call, q, sequences, within, softcap, score_mod, mask_mod, sink_logits)
     if q.is_cuda and not _graphs.is_traced(q):
         check_host_lengths(q, k, call, query_lengths, key_lengths)
     o, lse = attend(q, k, v, call, return_lse)

@@ -14,6 +14,7 @@ from . import _attention_mask
 from ._attention_mask import AttentionMask
 from ._attention_pass import Form
 from ._block_lists import transposed
+from ._mods import MAX_TENSORS, operand_words
 from ._operands import _context
 from ._tracking import _graphs
 
@@ -47,13 +48,28 @@ class Call(NamedTuple):
     contents: str = ""  # of the masks, in a program that may be saved
     query_starts: Tensor | None = None
     key_starts: Tensor | None = None
+    full_counts: Tensor | None = None  # of more blocks, which the mod's mask spares
+    full_indices: Tensor | None = None
+    mod: str = ""
+    numbers: Sequence[float] = ()  # the mod's, and so are the tensors
+    t0: Tensor | None = None
+    t1: Tensor | None = None
+    t2: Tensor | None = None
+    t3: Tensor | None = None
+    t4: Tensor | None = None
+    t5: Tensor | None = None
+    t6: Tensor | None = None
+    t7: Tensor | None = None
 
-    def tensors(self) -> list[Any]:
-        return [self[i] for i in _TENSOR_FIELDS]
+    def tensors(self) -> Sequence[Any]:
+        """The first ones, with all that are there. The mod's come last."""
+        if self.mod or self.query_starts is not None or self.key_starts is not None:
+            return [self[i] for i in _TENSOR_FIELDS]
+        return self[:5]
 
     def with_tensors(self, tensors: Sequence[Any]) -> "Call":
         fields = [*self]
-        for i, tensor in zip(_TENSOR_FIELDS, tensors, strict=True):
+        for i, tensor in zip(_TENSOR_FIELDS, tensors, strict=False):
             fields[i] = tensor
         return Call._make(fields)
 
@@ -62,9 +78,12 @@ CALL_SCHEMA = (
     "Tensor? query_lengths, Tensor? key_lengths, Tensor? counts, Tensor? indices, "
     "Tensor? page_table, SymInt[] masks, SymInt[] block, float density, SymInt[] longest, "
     "bool causal, SymInt window, SymInt sinks, bool align_last, float scale, "
-    "SymInt columns=0, str contents='', Tensor? query_starts=None, Tensor? key_starts=None"
+    "SymInt columns=0, str contents='', Tensor? query_starts=None, Tensor? key_starts=None, "
+    "Tensor? full_counts=None, Tensor? full_indices=None, str mod='', float[] numbers=[], "
+    + ", ".join(f"Tensor? t{i}=None" for i in range(MAX_TENSORS))
 )
 _TENSOR_FIELDS = [i for i, each in enumerate(CALL_SCHEMA.split(", ")) if "Tensor" in each]
+INTEGER_TENSORS = len(_TENSOR_FIELDS) - MAX_TENSORS
 
 
 Noted = tuple[AttentionMask, Tensor, Form, int]  # with a tensor like Q, and the sequences
@@ -79,11 +98,14 @@ class _Watch(threading.local):
 watch = _Watch()
 
 
-def empty_rows(like: Tensor) -> Tensor:
-    """Dense, with heads and tokens in the same order."""
-    if like.dim() == 3:
-        return like.new_empty(like.shape)
-    shape = _, heads, tokens, size = like.shape
+def empty_rows(like: Tensor, size: int | None = None) -> Tensor:
+    """Dense, with heads and tokens in the same order, and perhaps another head size."""
+    shape: Sequence[int] = like.shape
+    if size is not None and size != shape[-1]:
+        shape = *shape[:-1], size
+    if len(shape) == 3:
+        return like.new_empty(shape)
+    _, heads, tokens, size = shape
     if like.stride(1) < like.stride(2):
         return like.new_empty_strided(shape, (tokens * heads * size, size, heads * size, 1))
     return like.new_empty(shape)
@@ -127,7 +149,9 @@ def _lists(counts: Tensor | None, indices: Tensor | None) -> tuple[int, ...]:
     return counts.data_ptr(), indices.data_ptr(), indices.shape[3], counts.shape[0] > 1
 
 
-def _resolve(q: Tensor, k: Tensor, call: Call) -> tuple[AttentionMask, tuple[Any, ...], Any]:
+def _resolve(
+    q: Tensor, k: Tensor, call: Call, value_size: int = 0
+) -> tuple[AttentionMask, tuple[Any, ...], Any]:
     """The mask, the kernel's form, and the sizes among its operands."""
     table, counts = call.page_table, call.counts
     most_queries = page_size = query_tokens = key_tokens = 0
@@ -177,7 +201,19 @@ def _resolve(q: Tensor, k: Tensor, call: Call) -> tuple[AttentionMask, tuple[Any
         queries, keys = map(min, (queries, keys), limits)
     edges = call.causal, call.window, call.sinks, call.align_last
     starts = call.query_starts is not None or call.key_starts is not None
-    form = (heads, key_heads, size, *edges, most_queries, page_size, starts)
+    has_full = call.full_counts is not None
+    form = (
+        heads,
+        key_heads,
+        size,
+        *edges,
+        most_queries,
+        page_size,
+        starts,
+        has_full,
+        call.mod,
+        value_size,
+    )
     return mask, form, (sequences, queries, keys, packed, query_tokens, key_tokens)
 
 
@@ -188,6 +224,11 @@ def _with_rows_of(mask: AttentionMask, call: Call) -> Call:
     if not (more := mask._masks[0].grid[0] - call.counts.shape[2]):
         return call
     counts, indices = pad(call.counts, (0, more)), pad(call.indices, (0, 0, 0, more))
+    if call.full_counts is not None and call.full_indices is not None:
+        call = call._replace(
+            full_counts=pad(call.full_counts, (0, more)),
+            full_indices=pad(call.full_indices, (0, 0, 0, more)),
+        )
     return call._replace(counts=counts, indices=indices)
 
 
@@ -241,6 +282,7 @@ def _launch(
     lse: Tensor | None,
     call: Call,
     gradients: tuple[int, ...] = (),
+    full_by_column: tuple[int, ...] = (),
 ) -> None:
     q, k, v, o = tensors
     q, k, v, table = _readable(q), _readable(k), _readable(v), call.page_table
@@ -251,6 +293,11 @@ def _launch(
     more: tuple[int, ...] = ()
     if call.query_starts is not None or call.key_starts is not None:
         more = _address(call.query_starts), _address(call.key_starts)
+    if call.full_counts is not None:
+        more += *_lists(call.full_counts, call.full_indices)[:3], *full_by_column
+    if call.mod:
+        captured = [each if each is None else each.resolve_neg() for each in call[-MAX_TENSORS:]]  # type: ignore[union-attr]
+        more += (*operand_words(call.mod, call.numbers, captured),)
     mask._check()
     if _graphs.captures:
         _graphs.before_replay(mask, mask._check)
@@ -264,8 +311,9 @@ def _launch(
 
 def forward(q: Tensor, k: Tensor, v: Tensor, call: Call, lse: Tensor | None) -> Tensor:
     """Decodes if there is a page table. Fills `lse`, if that is given."""
-    mask, form, sizes = _resolve(q, k, call)
-    o = empty_rows(q)
+    value_size = v.shape[-1]
+    mask, form, sizes = _resolve(q, k, call, value_size)
+    o = empty_rows(q, value_size)
     if watch.calls is not None:
         watch.calls.append((mask, q.new_empty(0), Form(*form), sizes[0]))
     if watch.calls is not None or sizes[0] == 0:
@@ -288,7 +336,7 @@ def backward(
 ) -> tuple[Tensor, Tensor, Tensor]:  # fmt: skip
     if call.page_table is not None:
         raise Error("paged_attention has no gradients; use attention, or detach its output")
-    mask, form, sizes = _resolve(q, k, call)
+    mask, form, sizes = _resolve(q, k, call, v.shape[-1])
     call = _with_rows_of(mask, call)
     dq, dk, dv = empty_rows(q), empty_rows(k), empty_rows(v)
     if sizes[0] == 0:
@@ -298,9 +346,14 @@ def backward(
     if call.counts is not None and call.indices is not None:
         starts, rows = transposed(call.counts, call.indices, mask._masks[0].grid[1])
         by_column = starts.data_ptr(), rows.data_ptr(), len(rows)
+    full_by_column: tuple[int, ...] = ()
+    if call.full_counts is not None and call.full_indices is not None:
+        full = transposed(call.full_counts, call.full_indices, mask._masks[0].grid[1])
+        full_by_column = full[0].data_ptr(), full[1].data_ptr(), len(full[1])
     gradients = (
         *strided(d_o), *strided(dq), *strided(dk), *strided(dv), _address(d_lse), *by_column,
     )  # fmt: skip
     kernel = mask._pass("backward", q, form)
-    _launch(mask, kernel, sizes, (q, k, v, _readable(o)), lse.contiguous(), call, gradients)
+    tensors = q, k, v, _readable(o)
+    _launch(mask, kernel, sizes, tensors, lse.contiguous(), call, gradients, full_by_column)
     return dq, dk, dv

@@ -8,7 +8,7 @@ import secrets
 import sys
 import weakref
 from collections.abc import Sequence
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
 import torch
@@ -21,9 +21,8 @@ from .._mask import Mask, Sides
 from .._token_masks import check_not_rounded
 from . import _flex
 from ._attention_pass import Form, attention_pass
-from ._block_lists import BlockLists, checked_layout, refuse_additive
-from ._captured import captured
-from ._tracking import _graphs, _writes
+from ._block_lists import TYPICAL_DENSITY, BlockLists, checked_layout, refuse_additive
+from ._tracking import _graphs
 from ._tracking._epochs import Epoch
 
 CACHED_MASKS = 256
@@ -73,6 +72,7 @@ class AttentionMask(HasKernels):
 
     _layout_grid: tuple[int, int] | None = None  # of a layout tensor that it was made from
     _made_for: tuple[int, int, int] | None = None  # a BlockMask's queries and keys, and how exact
+    _with_mod: _flex.Lists | None = None  # a BlockMask whose mask_mod is more than edges
 
     def __new__(cls, *arguments: Any, live: bool = False, **options: Any) -> Any:
         return super().__new__(LiveAttentionMask if live and cls is AttentionMask else cls)
@@ -111,18 +111,25 @@ class AttentionMask(HasKernels):
         self._epoch = Epoch()
 
     def _read(self, source: Any) -> None:
-        grid, self._edges = _flex.read(source)
-        if bool((grid == grid[:, :1]).all()):
+        grid, edges = _flex.read(source)
+        if edges is not None and bool((grid == grid[:, :1]).all()):
             grid = grid[:, :1]
         self._masks = _masks_of(grid[0], source.BLOCK_SIZE, source.shape[-2:])
-        # Before PyTorch 2.6, the shape is rounded up to whole blocks.
-        unit = 1 if hasattr(source, "seq_lengths") else max(self._masks[0].block)
-        self._made_for = (*self._masks[0].shape, unit)
-        if not bool((grid == grid[:1]).all()):
-            if self._source == "live":
-                raise InputError("a live mask is the same for all sequences; use BlockLists")
+        self._made_for = _flex.made_for(source)
+        self._edges = edges or _flex.Edges()
+        if edges is None:
+            self._with_mod = _flex.copy_of(source)
+            self._lists = self._with_mod.partial
+        elif not bool((grid == grid[:1]).all()):
             self._lists = BlockLists.from_layout(grid, self._masks[0].block)
-            self._source = "device"
+        if self._lists is None:
+            return
+        if self._source == "live":
+            raise InputError(
+                "a live mask is the same for all sequences, and its mask_mod is causal or a "
+                "window; pass the BlockMask itself, which may change in every call"
+            )
+        self._source = "device"
 
     def set(self, source: Any) -> None:
         """Gives a live mask other blocks, which captured and compiled graphs then use too.
@@ -251,68 +258,6 @@ class LiveAttentionMask(AttentionMask, torch.nn.Module):
         return {**super().__getstate__(), "_shown": None}
 
 
-class _Reading(NamedTuple):
-    mask: AttentionMask
-    form: Any  # all that decides it, but for the values of tensors
-    tensors: list[Tensor]
-    stamps: list[int]
-
-
-_readings: "weakref.WeakKeyDictionary[Any, _Reading]" = weakref.WeakKeyDictionary()
-
-
-def _are_equal(a: AttentionMask, b: AttentionMask) -> bool:
-    if (a._number, a._edges) != (b._number, b._edges):
-        return False
-    return a._lists is None or b._lists is None or all(map(torch.equal, a._lists[:2], b._lists[:2]))
-
-
-def _current_reading(source: Any) -> AttentionMask:
-    known = _readings.get(source)
-    # This comes first, since evaluating the mask_mod can count as a write.
-    is_unwritten = known is not None and known.stamps == [*map(_writes.stamp, known.tensors)]
-    trace = captured(source.mask_mod, source.kv_indices.device)
-    lists = (
-        source.kv_num_blocks,
-        source.kv_indices,
-        source.full_kv_num_blocks,
-        source.full_kv_indices,
-    )
-    tensors = [each for each in lists if each is not None] + trace.inputs
-    views = [(id(each), each.shape, each.stride(), each.storage_offset()) for each in tensors]
-    form = trace.steps, source.shape, source.BLOCK_SIZE, views
-    if known is not None and is_unwritten and known.form == form:
-        mask = known.mask
-    else:
-        with torch.inference_mode(False):
-            mask = AttentionMask(source)
-        if known is not None and _are_equal(mask, known.mask):
-            mask = known.mask
-    _readings[source] = _Reading(mask, form, tensors, [*map(_writes.stamp, tensors)])
-    return mask
-
-
-# torch.compiler.disable would import the compiler with this module.
-@torch._disable_dynamo  # type: ignore[attr-defined]
-def of_block_mask(source: Any) -> AttentionMask:
-    """It is read again if anything has changed that it was read from, or might have."""
-    if not _graphs.is_capturing():
-        return _current_reading(source)
-    if source not in _readings:
-        raise Error("a BlockMask cannot be read during a graph capture; run the step once before")
-    mask = _readings[source].mask
-
-    def check() -> None:
-        if _current_reading(source) is not mask:
-            raise Error(
-                "a BlockMask has changed since this graph was captured; capture it again, or pass "
-                "BlockLists, which a graph follows"
-            )
-
-    _graphs.before_replay((id(source), id(mask)), check)
-    return mask
-
-
 def of_numbers(numbers: tuple[int, ...], contents: str = "") -> AttentionMask:
     """The kernels of plain Masks live as long as the first of them."""
     first = _numbers.find(numbers[0])
@@ -384,6 +329,13 @@ def for_lists(
     cols = _power_of_two(-(-keys // width))
     per_row = _power_of_two(min(pitch, round(density * cols), cols))
     return _typical(count, (_power_of_two(rows), cols), (height, width), per_row)
+
+
+@functools.lru_cache(CACHED_MASKS)
+def for_shape(count: int, shape: tuple[int, int], block: tuple[int, int]) -> AttentionMask:
+    """For lists in decoding, where the exact shape decides a query's row."""
+    mask = patterns.uniform(shape, block, TYPICAL_DENSITY)
+    return AttentionMask._of_source([mask] * count, "device")
 
 
 def _full_block(scores: int) -> int:

@@ -9,7 +9,7 @@ from torch import Tensor
 
 from .._errors import Error
 from . import _attention_launch as launch
-from ._attention_launch import CALL_SCHEMA, Call, empty_lse, empty_rows
+from ._attention_launch import CALL_SCHEMA, INTEGER_TENSORS, Call, empty_lse, empty_rows
 from ._attention_mask import AttentionMask, of_numbers, stored
 from ._block_lists import is_listed
 from ._operands import refuse_tangents
@@ -29,9 +29,8 @@ _latest: collections.deque[AttentionMask] = collections.deque(maxlen=8)
 def _call_of(arguments: tuple[Any, ...]) -> Call:
     """A compiler may have chosen other strides for the integers."""
     call = Call(*arguments)
-    return call.with_tensors(
-        [each if each is None else each.contiguous() for each in call.tensors()]
-    )
+    integers = call.tensors()[:INTEGER_TENSORS]
+    return call.with_tensors([each if each is None else each.contiguous() for each in integers])
 
 
 def _mask_of(call: Call) -> AttentionMask | None:
@@ -54,8 +53,8 @@ def _backward(*arguments: Any) -> tuple[Tensor, Tensor, Tensor]:
     return launch.backward(d_o, d_lse, q, k, v, o, lse, _call_of(arguments[_BACKWARD_TENSORS:]))
 
 
-def _fake_forward(q: Tensor, *others: Any) -> tuple[Tensor, Tensor]:
-    return empty_rows(q), empty_lse(q)
+def _fake_forward(q: Tensor, k: Tensor, v: Tensor, *others: Any) -> tuple[Tensor, Tensor]:
+    return empty_rows(q, v.shape[-1]), empty_lse(q)
 
 
 def _fake_backward(d_o: Tensor, d_lse: Tensor | None, *others: Any) -> tuple[Tensor, ...]:
@@ -141,6 +140,8 @@ class _EagerAttention(torch.autograd.Function):
                 if call.counts is not None and call.indices is not None and tensor is call.indices:
                     # What follows a list may be anything.
                     differs &= is_listed(call.counts, call.indices)
+                if tensor is call.full_indices:
+                    differs &= is_listed(call.full_counts, tensor)
                 differences.append(differs)
         gradients = _gradients(tuple(saved), ctx.call, d_o, d_lse)[:4]
         for differs in differences:

@@ -7,6 +7,7 @@ from torch import Tensor
 
 from .._layers import Layer, Request
 from .._mask import Mask
+from ._mods import operand_names
 from ._operands import request_for
 
 
@@ -39,6 +40,9 @@ class Form(NamedTuple):
     queries: int
     page_size: int
     starts: bool = False
+    full_lists: bool = False
+    mod: str = ""
+    value_size: int = 0
 
     def request(
         self, masks: Sequence[Mask], source: str, like: Tensor, product: str, **more: Any
@@ -58,4 +62,9 @@ def attention_pass(request: Request) -> Layer:
     operands = f"{_OPERANDS} {_GRADIENTS}" if request.product == "backward" else _OPERANDS
     if request.settings.get("starts"):
         operands += " query_starts key_starts"
+    if request.settings.get("full_lists"):
+        operands += " full_counts full_indices full_list_pitch"
+        if request.product == "backward":
+            operands += " transposed_full_starts transposed_full_indices transposed_full_entries"
+    operands += f" {operand_names(request.settings.get('mod', ''))}"
     return Layer(request, operands, _SIZES)

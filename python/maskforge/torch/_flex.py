@@ -1,15 +1,15 @@
 """Reads a BlockMask of FlexAttention, whose `mask_mod` applies within its partial blocks."""
 
 from collections.abc import Iterator
-from typing import Any, NamedTuple, NoReturn
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 from torch.overrides import TorchFunctionMode
 from torch.utils._pytree import tree_leaves
 
-from .._errors import InputError
-from ._block_lists import grid_of
+from ._block_lists import BlockLists, grid_of
+from ._mod_tracer import TracedMod, traced
 
 _ELEMENTS_AT_ONCE = 1 << 22
 _FAR = 1 << 40
@@ -19,6 +19,19 @@ class Edges(NamedTuple):
     causal: bool = False
     window: int = 0
     sinks: int = 0
+
+
+class Lists(NamedTuple):
+    """A BlockMask as the kernels take it in a call."""
+
+    partial: BlockLists
+    full: BlockLists | None
+    mod: TracedMod
+    made_for: tuple[int, int, int]  # queries and keys, and how exact those are
+
+
+class _NoEdgesError(Exception):
+    """The mask_mod hides something other than causal masking and a window with sinks do."""
 
 
 class _Uses(TorchFunctionMode):
@@ -54,13 +67,6 @@ class _Reader:
         grid = grid_of(counts, indices, cols)[..., :rows, :]
         return grid[(None,) * (4 - grid.dim())]
 
-    def refuse(self, reason: str) -> NoReturn:
-        name = getattr(self.source.mask_mod, "__name__", None) or repr(self.source.mask_mod)
-        raise InputError(
-            f"the mask_mod {name} {reason}. Within a block, maskforge applies only a causal edge "
-            "and a sliding window with sinks, both counted from the first query and key"
-        )
-
     def _blocks(self, grid: Tensor, queries: Tensor) -> Iterator[tuple[Tensor, Tensor]]:
         """Some queries (n, q, 1) and all keys (n, 1, k) of the blocks that any head stores."""
         height, width = self.source.BLOCK_SIZE
@@ -86,9 +92,9 @@ class _Reader:
         try:
             shown: Tensor = torch.vmap(evaluate)(queries.flatten(), keys.flatten())
         except RuntimeError as error:
-            self.refuse(f"cannot be evaluated ({error})")
+            raise _NoEdgesError from error
         if id(sequence) in uses.ids or id(head) in uses.ids:
-            self.refuse("depends on the sequence or the head")
+            raise _NoEdgesError
         return shown.reshape(queries.shape).bool()
 
     def edges(self) -> Edges:
@@ -124,11 +130,45 @@ class _Reader:
         beyond = (farthest >= window).nonzero()
         sinks = int(beyond.max()) + 1 if len(beyond) else 0
         if window == 0 or bool((nearest_hidden[:sinks] < _FAR).any()):
-            self.refuse("is neither causal nor a sliding window")
+            raise _NoEdgesError
         return Edges(causal, window, sinks)
 
 
-def read(block_mask: Any) -> tuple[Tensor, Edges]:
-    """Its grid (sequences, heads, block rows, block columns), and what the mask_mod hides there."""
+def read(block_mask: Any) -> tuple[Tensor, Edges | None]:
+    """Its grid (sequences, heads, block rows, block columns), and the edges that hide there just
+    what the mask_mod does, if any do."""
     reader = _Reader(block_mask)
-    return reader.partial | reader.full, reader.edges()
+    try:
+        return reader.partial | reader.full, reader.edges()
+    except _NoEdgesError:
+        return reader.partial | reader.full, None
+
+
+def made_for(block_mask: Any) -> tuple[int, int, int]:
+    """Before PyTorch 2.6, the shape is rounded up to whole blocks."""
+    unit = 1 if hasattr(block_mask, "seq_lengths") else max(block_mask.BLOCK_SIZE)
+    return *block_mask.shape[-2:], unit
+
+
+def lists_of(block_mask: Any) -> Lists:
+    """With its own tensors, which are not read."""
+    sizes, block = made_for(block_mask), tuple(block_mask.BLOCK_SIZE)
+    columns = -(-sizes[1] // block[1])
+    partial = BlockLists(block_mask.kv_num_blocks, block_mask.kv_indices, block, columns=columns)
+    full = None
+    if block_mask.full_kv_num_blocks is not None:
+        full = partial._replace(
+            counts=block_mask.full_kv_num_blocks, indices=block_mask.full_kv_indices
+        )
+    return Lists(partial, full, traced(block_mask.mask_mod, "mask_mod"), sizes)
+
+
+def copy_of(block_mask: Any) -> Lists:
+    """Its lists have the whole grid's shape."""
+    reader, own = _Reader(block_mask), lists_of(block_mask)
+    operands = (x.detach().clone() if isinstance(x, Tensor) else x for x in own.mod.operands)
+    return own._replace(
+        partial=BlockLists.from_layout(reader.partial, own.partial.block),
+        full=BlockLists.from_layout(reader.full, own.partial.block),
+        mod=own.mod._replace(operands=tuple(operands)),
+    )

@@ -282,8 +282,8 @@ def test_tuning(tmp_path):
         ({"attn_mask": patterns.uniform((256, 256), 8, 1)}, "multiples of 16"),
         ({"attn_mask": [MASK] * 3}, "3 masks"),
         ({"attn_mask": "causal"}, "is a str"),
-        ({"attn_mask": torch.ones(256, 256, dtype=torch.bool)}, "single tokens"),
-        ({"attn_mask": torch.zeros(4, 4)}, "a boolean or an integer"),
+        ({"attn_mask": torch.ones(256, 256).int()}, "single tokens"),
+        ({"attn_mask": torch.zeros(4, 4)}, "must broadcast"),
         ({"attn_mask": mft.BlockLists(torch.ones(4).int(), torch.ones(3, 2).int(), 64)}, "indices"),
         (
             {"attn_mask": mft.BlockLists(torch.ones(3).int(), torch.ones(3, 2).int(), 64)},
@@ -297,7 +297,7 @@ def test_tuning(tmp_path):
         ({"align": "left"}, "align"),
         ({"align": "last", "query": torch.zeros(2, 4, 9, 64).bfloat16()}, "first row"),
         ({"value": torch.zeros(2, 2, 256, 64)}, "one type"),
-        ({"value": torch.zeros(2, 2, 256, 32).bfloat16()}, "one shape"),
+        ({"value": torch.zeros(2, 2, 128, 64).bfloat16()}, "one shape"),
     ],
 )
 def test_refusals(options, message):

@@ -83,7 +83,7 @@ def test_a_graph_outlives_its_mask():
     assert kernel() is None
 
 
-def test_a_graph_refuses_a_block_mask_that_has_changed():
+def test_a_graph_follows_the_tensors_of_a_block_mask():
     inputs, window = operands("cuda"), torch.tensor(100, device="cuda")
     mask = flex().create_block_mask(
         lambda b, h, q, k: (q >= k) & (q - k < window), None, None, 256, 256, "cuda", 64
@@ -92,8 +92,9 @@ def test_a_graph_refuses_a_block_mask_that_has_changed():
     graph.replay()
     assert torch.equal(o, attention(*inputs, mask))
     window.data.fill_(90)
-    with pytest.raises(Error, match="capture it again"):
-        graph.replay()
+    before = o.clone()
+    graph.replay()
+    assert torch.equal(o, attention(*inputs, mask)) and not torch.equal(o, before)
 
 
 def test_reduced_overhead_follows_a_live_mask_and_refuses_a_late_backward_pass():
@@ -155,7 +156,8 @@ def test_128k_tokens_take_memory_in_proportion(in_lists):
 
 
 @pytest.mark.parametrize(
-    ("options", "message"), [({"dtype": torch.float32}, "f16 or bf16"), ({"size": 96}, "64 or 128")]
+    ("options", "message"),
+    [({"dtype": torch.float32}, "f16 or bf16"), ({"size": 72}, "multiples of 16")],
 )
 def test_limits_are_named(options, message):
     with pytest.raises(InputError, match=message):

@@ -23,8 +23,7 @@ from attention_support import (
     shown_by,
 )
 from maskforge import InputError, Mask, patterns
-from maskforge.torch._attention_mask import _typical, of_block_mask
-from maskforge.torch._captured import captured
+from maskforge.torch._attention_mask import _typical
 
 
 def check(mask, shown, device="cpu", **options):
@@ -50,7 +49,8 @@ MASK_MODS = {
 def test_block_masks(name):
     sizes = None, None, 200, 230, "cpu"
     block_mask = flex().create_block_mask(MASK_MODS[name], *sizes, BLOCK_SIZE=(64, 32))
-    check(block_mask, flex().create_mask(MASK_MODS[name], *sizes))
+    for mask in (block_mask, mft.AttentionMask(block_mask)):
+        check(mask, flex().create_mask(MASK_MODS[name], *sizes))
 
 
 @pytest.mark.parametrize("device", DEVICES)
@@ -67,7 +67,7 @@ def test_a_block_mask_in_compiled_code():
     for mask, fullgraph in ((block_mask, False), (mft.AttentionMask(block_mask), True)):
         torch.compiler.reset()
         compiled = torch.compile(lambda mask: run(mask), fullgraph=fullgraph, backend="eager")
-        assert torch.equal(compiled(mask), run(block_mask))
+        assert torch.equal(compiled(mask), run(mask))
 
 
 def test_decoding_with_a_block_mask():
@@ -106,21 +106,24 @@ def one_hole(sequence, head, query, key):
 
 
 @pytest.mark.parametrize("mask_mod", [prefix, documents, by_head, strictly_earlier, one_hole])
-def test_other_mask_mods_are_refused_by_name(mask_mod):
-    block_mask = flex().create_block_mask(mask_mod, None, None, 256, 256, "cpu", BLOCK_SIZE=64)
-    with pytest.raises(InputError, match=f"mask_mod {mask_mod.__name__} "):
-        check(block_mask, shown_by(MASK))
+def test_other_mask_mods_do_not_pass_for_edges(mask_mod):
+    sizes = None, HEADS, 256, 256, "cpu"
+    block_mask = flex().create_block_mask(mask_mod, *sizes, BLOCK_SIZE=64)
+    with pytest.raises(InputError, match="pass the BlockMask itself"):
+        mft.AttentionMask(block_mask, live=True)
+    if mask_mod is one_hole:
+        check(mft.AttentionMask(block_mask), flex().create_mask(mask_mod, *sizes))
 
 
-def test_a_full_block_beyond_the_edge_is_refused():
+def test_a_full_block_beyond_the_edge_is_no_edge():
     partial_blocks = mft.BlockLists.from_layout(torch.eye(4).int()[None, None], 64)
     full_blocks = mft.BlockLists.from_layout(torch.ones(1, 1, 4, 4).int().triu(3), 64)
     block_mask = flex().BlockMask.from_kv_blocks(*partial_blocks[:2], *full_blocks[:2], 64, causal)
-    with pytest.raises(InputError, match="mask_mod causal"):
-        mft.AttentionMask(block_mask)
+    with pytest.raises(InputError, match="pass the BlockMask itself"):
+        mft.AttentionMask(block_mask, live=True)
 
 
-def test_a_block_mask_is_read_again_when_its_tensors_change():
+def test_a_block_mask_follows_its_tensors():
     window = torch.tensor(64)
     lists = mft.BlockLists.from_layout(torch.from_numpy(MASK.to_grid())[None, None], 64)
     block_mask = flex().BlockMask.from_kv_blocks(
@@ -135,48 +138,18 @@ def test_a_block_mask_is_read_again_when_its_tensors_change():
     check(block_mask, shown)
 
 
-def test_a_block_mask_is_read_again_when_its_numbers_change():
+def test_a_block_mask_follows_its_numbers():
     window, settings = 64, types.SimpleNamespace(more=0)
     lists = mft.BlockLists.from_layout(torch.from_numpy(MASK.to_grid())[None, None], 64)
     near = flex().and_masks(causal, lambda b, h, q, k: q - k < window + settings.more)
     block_mask = flex().BlockMask.from_kv_blocks(*lists[:2], BLOCK_SIZE=64, mask_mod=near)
     check(block_mask, shown_by(MASK, causal=True, window=64))
-    assert of_block_mask(block_mask) is of_block_mask(block_mask)
     window = 94
     check(block_mask, shown_by(MASK, causal=True, window=94))
     settings.more = -30
     check(block_mask, shown_by(MASK, causal=True, window=64))
     with pytest.raises(InputError, match="0 sinks already"):
-        check(block_mask, shown_by(MASK), sinks=3)
-
-
-def test_numbers_are_found_behind_modules_properties_and_inner_functions():
-    settings = types.ModuleType("settings")
-    settings.window, table = 1, list(range(1000))
-    if not table:
-        unbound = 0
-
-    class Layer(torch.nn.Module):
-        shared = 1
-
-        @property
-        def more(self):
-            return self.inner.own
-
-        def reach(self):
-            return self.shared + self.more + sum(settings.window for _ in table)
-
-        def mask_mod(self, b, h, q, k):
-            return q - k < (self.reach() if table else unbound)
-
-    layer = Layer()
-    layer.inner = torch.nn.Identity()
-    layer.inner.own = 1
-    for holder, name in ((settings, "window"), (Layer, "shared"), (layer.inner, "own")):
-        before = captured(layer.mask_mod)
-        assert captured(layer.mask_mod) == before
-        setattr(holder, name, 2)
-        assert captured(layer.mask_mod) != before
+        check(mft.AttentionMask(block_mask), shown_by(MASK), sinks=3)
 
 
 @pytest.mark.parametrize("device", DEVICES)

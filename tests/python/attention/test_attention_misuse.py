@@ -162,7 +162,7 @@ def test_a_mask_of_tokens_is_exact_or_refused():
     documents = (torch.arange(64) >= 23)[:, None] == (torch.arange(64) >= 23)
     longer = torch.ones(128, 128, dtype=torch.bool).tril()
     for mask in (
-        causal,
+        causal.int(),
         mft.AttentionMask(causal, 16),
         mft.AttentionMask(longer, 16),
         mft.BlockLists.from_layout(causal, 16),
@@ -178,6 +178,7 @@ def test_a_mask_of_tokens_is_exact_or_refused():
     whole = shown_by(rounded, 64, 64)[0]
     for o, shown in (
         (run(advised), band),
+        (run(band), band),
         (run(Mask(band, 16), is_causal=True, window=21, sinks=2), band),
         (run(Mask(causal, 16), is_causal=True, window=21, sinks=2), band),
         (run(rounded), whole),

@@ -186,15 +186,3 @@ def test_a_block_mask_is_never_read_stale(mode):
                 change()
         mask.kv_num_blocks.data.zero_()
         assert not mft.attention(x, x, x, mask).any()
-
-
-def test_a_block_mask_that_stays_is_read_once(monkeypatch):
-    x, table = torch.randn(1, 2, 128, 8), torch.full((128,), 50)
-    lists = mft.BlockLists.from_layout(torch.ones(1, 1, 4, 4, dtype=torch.bool), 32)
-    mask = flex().BlockMask.from_kv_blocks(
-        *lists[:2], BLOCK_SIZE=32, mask_mod=lambda b, h, i, j: (i >= j) & (i - j < table[i])
-    )
-    wanted = mft.attention(x, x, x, mask)
-    monkeypatch.delattr("maskforge.torch._flex.read")
-    for _ in "ab":
-        assert torch.equal(mft.attention(x, x, x, mask), wanted)

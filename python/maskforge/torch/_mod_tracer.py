@@ -1,0 +1,295 @@
+"""Traces a `score_mod` or a `mask_mod` into the language of docs/attention-mods.md.
+
+The function gets symbols, which write a statement for each operation. The library knows the types.
+"""
+
+import inspect
+import math
+import numbers
+from collections.abc import Callable
+from typing import Any, NamedTuple, NoReturn
+
+import torch
+from torch import Tensor
+
+from .._errors import InputError
+
+_EXACT = 2**53  # numbers travel as doubles
+
+
+class TracedMod(NamedTuple):
+    """What `trace_mod` makes."""
+
+    name: str
+    text: str  # statements that leave `result`, with {0}, {1} and so on for the operands
+    operands: tuple[Any, ...]  # tensors and numbers
+    uses_query: bool = True
+
+
+class _Trace:
+    def __init__(self) -> None:
+        self.statements: list[str] = []
+        self.operands: list[Any] = []
+        self.used: set[str] = set()
+
+    def operand(self, value: Any) -> str:
+        """Equal numbers stay apart, or their being equal would decide the kernel."""
+        if isinstance(value, Tensor):
+            for i, known in enumerate(self.operands):
+                if known is value:
+                    return f"{{{i}}}"
+        self.operands.append(value)
+        return f"{{{len(self.operands) - 1}}}"
+
+    def word(self, value: Any) -> str:
+        if isinstance(value, _Symbol):
+            self.used.add(value.name)
+            return value.name
+        if isinstance(value, Tensor) and value.numel() == 1:
+            return self.operand(value.reshape(()) if value.dim() else value)
+        if isinstance(value, bool):
+            return "true" if value else "false"
+        if isinstance(value, numbers.Integral):
+            return self.operand(int(value)) if abs(int(value)) < _EXACT else str(value)
+        if isinstance(value, numbers.Real):
+            return self.operand(float(value)) if math.isfinite(value) else str(value)
+        if isinstance(value, (Tensor, _Part)):
+            raise InputError("it uses a tensor of several elements; index each of its dimensions")
+        raise InputError(f"it uses a {type(value).__name__} as a number")
+
+    def call(self, function: str, *operands: Any) -> "_Symbol":
+        name = f"v{len(self.statements)}"
+        self.statements.append(f"{name}={function}({','.join(map(self.word, operands))});")
+        return _Symbol(self, name)
+
+    def literal(self, value: Any) -> Any:
+        """A number that is compiled in."""
+        if isinstance(value, bool) or not isinstance(value, numbers.Real):
+            return value
+        return _Symbol(
+            self, str(int(value) if isinstance(value, numbers.Integral) else float(value))
+        )
+
+
+def _refuse(operation: str) -> NoReturn:
+    raise InputError(f"it uses {operation}, which maskforge cannot compile into a kernel")
+
+
+def _index(t: _Trace, tensor: Tensor, given: Any, earlier: tuple[Any, ...] | None = None) -> Any:
+    indices = [*(earlier or [None] * tensor.dim())]
+    free = [i for i, each in enumerate(indices) if each is None]
+    given = given if isinstance(given, tuple) else (given,)
+    if len(given) > len(free):
+        raise InputError(f"it gives a tensor {tuple(tensor.shape)} too many indices")
+    for i, each in zip(free, given, strict=False):
+        if isinstance(each, (_Symbol, Tensor, numbers.Integral)):
+            indices[i] = each
+        elif each != slice(None):
+            _refuse(f"the index {each!r} beside a traced one")
+    if any(each is None for each in indices):
+        return _Part(t, tensor, tuple(indices))
+    loaded = t.call(t.operand(tensor), *indices)
+    loaded.known_dtype = tensor.dtype
+    return loaded
+
+
+def _to(t: _Trace, x: Any, dtype: Any = None, device: Any = None) -> Any:
+    if isinstance(dtype, (Tensor, _Symbol)):
+        dtype = dtype.dtype
+    if not isinstance(dtype, torch.dtype):
+        return x
+    name = {torch.bool: "bool", torch.int32: "i32", torch.int64: "i64"}.get(dtype)
+    if name is None and not dtype.is_floating_point:
+        _refuse(f"a conversion to {dtype}")
+    return t.call(name or "real", x)
+
+
+def _filled(t: _Trace, like: "_Symbol", value: Any, dtype: Any = None, device: Any = None) -> Any:
+    return _to(t, t.literal(value) if value in (0, 1) else value, dtype or like.dtype)
+
+
+def _divide(t: _Trace, a: Any, b: Any, rounding_mode: str | None = None) -> Any:
+    if rounding_mode is None:
+        return t.call("div", a, b)
+    if rounding_mode == "floor":
+        return t.call("floordiv", a, t.literal(b))
+    size = t.call("floordiv", t.call("abs", a), t.call("abs", t.literal(b)))
+    return t.call("where", t.call("lt", t.call("mul", a, b), t.literal(0)), -size, size)
+
+
+def _power(t: _Trace, base: Any, exponent: Any) -> Any:
+    if isinstance(base, numbers.Real) and float(base) > 0:
+        return t.call("exp", t.call("mul", exponent, math.log(base)))
+    if not isinstance(exponent, (int, float)):
+        _refuse("a power whose exponent is no number, and whose base is no positive one")
+    if exponent < 0:
+        return t.call("div", t.literal(1), _power(t, base, -exponent))
+    if exponent == 0.5:
+        return t.call("sqrt", base)
+    if exponent != int(exponent):
+        return t.call("exp", t.call("mul", t.call("log", base), exponent))
+    base = t.call("real", base) if isinstance(exponent, float) else base
+    if exponent < 2:
+        return base if exponent else t.literal(1)
+    half = _power(t, base, int(exponent) // 2)
+    return half * half * base if exponent % 2 else half * half
+
+
+def _clamp(t: _Trace, x: Any, min: Any = None, max: Any = None) -> Any:
+    x = x if min is None else t.call("max", x, min)
+    return x if max is None else t.call("min", x, max)
+
+
+def _sigmoid(t: _Trace, x: Any) -> Any:
+    small, one = t.call("exp", -t.call("abs", x)), t.literal(1)
+    return t.call("where", x < t.literal(0), small, one) / (one + small)
+
+
+def _plain(function: str) -> Callable[..., Any]:
+    return lambda t, *operands: t.call(function, *operands)
+
+
+def _logical(function: str) -> Callable[..., Any]:
+    return lambda t, *operands: t.call(function, *(t.call("bool", each) for each in operands))
+
+
+_SAME_NAMES = (
+    "add sub mul and or xor eq ne lt le gt ge neg abs min max floor exp log log2 tanh sqrt"
+)
+_OTHER_NAMES = {
+    "bitwise_and": "and", "bitwise_or": "or", "bitwise_xor": "xor", "bitwise_not": "not",
+    "invert": "not", "lshift": "shl", "rshift": "shr", "minimum": "min", "maximum": "max",
+    "truediv": "div", "true_divide": "div", "bool": "bool", "int": "i32", "long": "i64",
+    "float": "real", "double": "real", "half": "real", "bfloat16": "real", "where": "where",
+}  # fmt: skip
+# By PyTorch's names. A divisor of integers is compiled in, which makes the division cheap.
+_OPERATIONS: dict[str, Callable[..., Any]] = {
+    **{name: _plain(name) for name in _SAME_NAMES.split()},
+    **{name: _plain(function) for name, function in _OTHER_NAMES.items()},
+    **{f"logical_{name}": _logical(name) for name in ("and", "or", "xor", "not")},
+    **dict.fromkeys(("floordiv", "floor_divide"), lambda t, a, b: _divide(t, a, b, "floor")),
+    **dict.fromkeys(("mod", "remainder"), lambda t, a, b: t.call("mod", a, t.literal(b))),
+    **dict.fromkeys(("to", "type", "type_as"), _to),
+    **dict.fromkeys(("clamp", "clip", "clamp_min"), _clamp),
+    **dict.fromkeys(("full_like", "new_tensor"), _filled),
+    "clamp_max": lambda t, x, max: _clamp(t, x, None, max),
+    "getitem": _index,
+    "div": _divide,
+    "pow": _power,
+    "sigmoid": _sigmoid,
+    "square": lambda t, x: x * x,
+    "exp2": lambda t, x: _power(t, 2, x),
+    "rsqrt": lambda t, x: _power(t, x, -0.5),
+    "reciprocal": lambda t, x: _power(t, x, -1),
+    "ceil": lambda t, x: -t.call("floor", -x),
+    "relu": lambda t, x, inplace=False: t.call("where", x <= t.literal(0), t.literal(0), x),
+    "masked_fill": lambda t, x, mask, value: t.call("where", mask, value, x),
+    "ones_like": lambda t, x, **options: _filled(t, x, 1, **options),
+    "zeros_like": lambda t, x, **options: _filled(t, x, 0, **options),
+    "new_ones": lambda t, x, size, **options: _filled(t, x, 1, **options),
+    "new_zeros": lambda t, x, size, **options: _filled(t, x, 0, **options),
+    "new_full": lambda t, x, size, fill_value, **options: _filled(t, x, fill_value, **options),
+}
+
+
+def _apply(t: _Trace, name: str, *operands: Any, **options: Any) -> Any:
+    if name not in _OPERATIONS:
+        _refuse(name)
+    try:
+        return _OPERATIONS[name](t, *operands, **options)
+    except TypeError:
+        _refuse(f"{name} with such arguments")
+
+
+class _Symbol:
+    """One element. It is no sequence, or PyTorch would take it for several indices."""
+
+    __array_ufunc__ = None
+    device, shape, ndim = torch.device("cpu"), torch.Size(), 0
+
+    def __init__(self, trace: _Trace, name: str, dtype: torch.dtype | None = None) -> None:
+        self.trace, self.name, self.known_dtype = trace, name, dtype
+
+    @property
+    def dtype(self) -> torch.dtype:
+        return self.known_dtype or _refuse("the dtype of a computed value; name one")
+
+    @classmethod
+    def __torch_function__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        kwargs, name = kwargs or {}, func.__name__.strip("_")
+        given = [*args, *kwargs.values(), *(args[-1] if isinstance(args[-1], tuple) else ())]
+        trace = next((each.trace for each in given if isinstance(each, cls)), None) or _refuse(name)
+        if name == "where" and func is Tensor.where:
+            args = args[1], args[0], *args[2:]
+        # Such as add_, which would write to a captured tensor.
+        is_in_place = func.__name__.endswith("_") and not func.__name__.startswith("_")
+        return _apply(trace, func.__name__ if is_in_place else name, *args, **kwargs)
+
+    def __getattr__(self, name: str) -> Any:
+        if name.startswith("_"):
+            raise AttributeError(name)
+        return lambda *operands, **options: _apply(self.trace, name, self, *operands, **options)
+
+    def where(self, condition: Any, other: Any) -> Any:
+        return self.trace.call("where", condition, self, other)
+
+    def __bool__(self) -> NoReturn:
+        _refuse("a branch on a traced value (use torch.where, & and |)")
+
+    def __index__(self) -> NoReturn:
+        _refuse("a traced value as a Python number or an index of a list (index a tensor)")
+
+
+def _add_operators() -> None:
+    def operator(name: str) -> Callable[..., Any]:
+        return lambda self, *other: _apply(self.trace, name, self, *other)
+
+    def reflected(name: str) -> Callable[..., Any]:
+        return lambda self, other: _apply(self.trace, name, other, self)
+
+    for name in "eq ne lt le gt ge neg abs invert".split():
+        setattr(_Symbol, f"__{name}__", operator(name))
+    for name in "add sub mul truediv floordiv mod pow and or xor lshift rshift".split():
+        setattr(_Symbol, f"__{name}__", operator(name))
+        setattr(_Symbol, f"__r{name}__", reflected(name))
+
+
+_add_operators()
+
+
+class _Part:
+    """A tensor that has only some of its indices so far."""
+
+    def __init__(self, trace: _Trace, tensor: Tensor, indices: tuple[Any, ...]) -> None:
+        self.trace, self.tensor, self.indices = trace, tensor, indices
+
+    def __getitem__(self, given: Any) -> Any:
+        return _index(self.trace, self.tensor, given, self.indices)
+
+
+# torch.compiler.disable would import the compiler with this module.
+@torch._disable_dynamo  # type: ignore[attr-defined]
+def traced(function: Any, kind: str) -> TracedMod:
+    """`kind` is score_mod or mask_mod."""
+    name = f"the {kind} {getattr(function, '__name__', None) or type(function).__name__}"
+    trace = _Trace()
+    symbols = [_Symbol(trace, each, torch.int64) for each in "bhqk"]
+    if kind == "score_mod":
+        symbols.insert(0, _Symbol(trace, "score", torch.float32))
+    try:
+        result = trace.word(function(*symbols))
+    except (InputError, TypeError, AttributeError, ValueError, RuntimeError) as error:
+        raise InputError(f"{name} cannot be traced: {error}") from error
+    text = f"{''.join(trace.statements)}result={result};"
+    return TracedMod(name, text, tuple(trace.operands), "q" in trace.used)
+
+
+def trace_mod(function: Callable[..., Any]) -> TracedMod:
+    """Traces a `score_mod` or a `mask_mod` once, for `attention` to take in its place.
+
+    That saves tracing it in each call, and is needed under `fullgraph=True`. The result follows
+    the values of the tensors that the function captured, but not its Python numbers.
+    """
+    parameters = inspect.signature(function).parameters.values()
+    count = sum(each.default is each.empty for each in parameters)
+    return traced(function, "score_mod" if count == 5 else "mask_mod")  # type: ignore[no-any-return]
