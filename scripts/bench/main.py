@@ -32,6 +32,7 @@ import suites
 import training
 import tuning
 from energy import suite as energy
+from attention_features import mods
 from ours import Maskforge
 
 ROOT = Path(__file__).resolve().parents[2]
@@ -46,6 +47,7 @@ SUITES: dict[
     "model": (suites.llama_model, tuning.whole_model),
     "training": (suites.training_cases, training.run),
     "attention": (attention_cases.cases, attention.run),
+    "mods": (mods.cases, mods.run),
     "experts": (experts.cases, experts.run),
     "quantized": (quantized.cases, quantized.run),
     "conv": (conv.cases, conv.run),

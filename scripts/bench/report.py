@@ -43,6 +43,7 @@ GROUPS_BY_PEER = {
         for block in (64, 32)
         for density in (0.25, 0.5)
     },
+    "mods": {"Mods": "^(?!head)", "Head sizes": "^head"},
     "gated": {"M = 16": "^m16$", "M = 4096": "^m4096$"},
 }
 
