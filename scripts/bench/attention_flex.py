@@ -124,6 +124,9 @@ def _release() -> None:
 class Flex:
     """Compiles every variant that the cases need. A mask is data to it."""
 
+    name = "flex"
+    _run: Any = staticmethod(_run)
+
     def __init__(self, cases: Sequence[Case], seed: int) -> None:
         self._seed = seed
         self._workers: dict[Any, ProcessPoolExecutor] = {}
@@ -135,7 +138,7 @@ class Flex:
                     worker = self._workers[variant] = ProcessPoolExecutor(
                         1, context, _start, (case,)
                     )
-                    compiles[variant] = worker.submit(_run, case, seed, variant[-1], False)
+                    compiles[variant] = worker.submit(self._run, case, seed, variant[-1], False)
                     worker.submit(_release)
         wait(compiles.values(), COMPILE_SECONDS)
         for variant, compile in compiles.items():
@@ -149,7 +152,7 @@ class Flex:
 
     def _drop(self, variant: Any, reason: object = None) -> None:
         if reason:
-            print(f"  flex {variant}: {str(reason)[:300]}", file=sys.stderr)
+            print(f"  {self.name} {variant}: {str(reason)[:300]}", file=sys.stderr)
         worker = self._workers.pop(variant)
         for process in list(worker._processes.values()):
             process.kill()
@@ -160,10 +163,10 @@ class Flex:
         for variant in self._variants(case):
             if worker := self._workers.get(variant):
                 try:
-                    task = worker.submit(_run, case, self._seed, variant[-1], True)
+                    task = worker.submit(self._run, case, self._seed, variant[-1], True)
                     times.append(task.result(COMPILE_SECONDS))
                     worker.submit(_release).result()
-                    print(f"  flex {variant[-1]}: {times[-1]}", file=sys.stderr)
+                    print(f"  {self.name} {variant[-1]}: {times[-1]}", file=sys.stderr)
                 except Exception as error:  # a setting that a peer cannot run is a result too
                     self._drop(variant, repr(error))
         return min(times, default=None)

@@ -31,9 +31,11 @@ import report
 import suites
 import training
 import tuning
-from energy import suite as energy
 from attention_features import mods
+from energy import suite as energy
 from ours import Maskforge
+from video import cases as video_cases
+from video import suite as video
 
 ROOT = Path(__file__).resolve().parents[2]
 
@@ -48,6 +50,7 @@ SUITES: dict[
     "training": (suites.training_cases, training.run),
     "attention": (attention_cases.cases, attention.run),
     "mods": (mods.cases, mods.run),
+    "video": (video_cases.cases, video.run),
     "experts": (experts.cases, experts.run),
     "quantized": (quantized.cases, quantized.run),
     "conv": (conv.cases, conv.run),

@@ -69,7 +69,12 @@ static void test_structs_of_other_releases(void) {
   struct {
     maskforge_pattern known;
     int64_t added;
-  } newer = {{sizeof newer, "uniform", {64, 64}, {8, 8}, 0, 0.25, 0, 0, 0}, 1};
+  } newer = {{.struct_size = sizeof newer,
+              .name = "uniform",
+              .shape = {64, 64},
+              .block = {8, 8},
+              .share = 0.25},
+             1};
   REFUSED(maskforge_mask_generate(&newer.known, &mask), "does not have");
   newer.added = 0;
   OK(maskforge_mask_generate(&newer.known, &mask));
@@ -233,7 +238,8 @@ static void test_training(const char* database) {
 /* With equal scores, a causal query gives the mean of the values so far. */
 static void test_attention(const char* database) {
   maskforge_library* library = library_of(database, MASKFORGE_ON_MISS_HEURISTIC);
-  const maskforge_pattern pattern = {sizeof pattern, "causal", {32, 32}, {16, 16}, 0, 0, 0, 0, 0};
+  const maskforge_pattern pattern = {
+      .struct_size = sizeof pattern, .name = "causal", .shape = {32, 32}, .block = {16, 16}};
   maskforge_mask* mask = NULL;
   OK(maskforge_mask_generate(&pattern, &mask));
   const maskforge_mask* masks[] = {mask};

@@ -147,15 +147,15 @@ TEST_CASE("attention under a window, with lists in the call, compiles without a 
 TEST_CASE("attention with a mod compiles without a spill", "[templates][mods]") {
   using enum AttentionPass;
   const AttentionPass pass = GENERATE(forward, backward, decode);
-  const AttentionParameters options{
-      .heads = 16,
-      .key_heads = 4,
-      .source = MaskSource::device,
-      .queries = pass == decode ? 2 : 0,
-      .page_size = pass == decode ? 16 : 0,
-      .mod = pass == backward ? "mask = t0_bool(b, k)"
-                              : "mask = and(ge(q, k), eq(t0_i64(q), t0_i64(k)))",
-      .full_lists = true};
+  const AttentionParameters options{.heads = 16,
+                                    .key_heads = 4,
+                                    .source = MaskSource::device,
+                                    .queries = pass == decode ? 2 : 0,
+                                    .page_size = pass == decode ? 16 : 0,
+                                    .mod = pass == backward
+                                               ? "mask = t0_bool(b, k)"
+                                               : "mask = and(ge(q, k), eq(t0_i64(q), t0_i64(k)))",
+                                    .full_lists = true};
   const std::vector masks{patterns::uniform({8192, 8192}, {128, 128}, 0.25)};
   const Problem problem{std::make_shared<Attention>(pass, masks, options)};
   CHECK(check_defaults(problem, generic_target("sm_90a")).size() >= (pass == decode ? 1 : 2));
