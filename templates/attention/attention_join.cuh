@@ -2,6 +2,7 @@
 // a head, and else a token of one output of a job that was split.
 #pragma once
 
+#include "templates/attention/mods.cuh"  // the source defines them here too
 #include "templates/attention/partials.cuh"
 #include "templates/ptx/grid.cuh"
 #include "templates/ptx/shared.cuh"

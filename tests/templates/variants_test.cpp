@@ -169,7 +169,9 @@ TEST_CASE("every operation of a mod compiles", "[templates][mods]") {
                                     .mod = std::string(GENERATE(from_range(sample_mods())))};
   const std::vector masks{patterns::uniform({16, 64}, {16, 16}, 1)};
   const Problem problem{std::make_shared<Attention>(AttentionPass::decode, masks, options)};
-  CHECK(check_defaults(problem, generic_target("sm_80")).size() == 1);
+  const Target target = generic_target("sm_80");
+  const Config split = best_config("attention_decode", problem, target).set("splits", 2);
+  check_clean(make_plan(problem, target, split, Binding::baked), target);
 }
 
 TEST_CASE("attention that splits its long rows compiles without a spill", "[templates]") {

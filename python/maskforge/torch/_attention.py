@@ -237,6 +237,10 @@ def _blocks_and_rest(mask: Any, scores: tuple[int, ...] | None) -> tuple[Any, _W
     return mask, None
 
 
+def _has_any(a: Any, b: Any, c: Any, d: Any, e: Any, f: Any) -> bool:
+    return not (a is None and b is None and c is None and d is None and e is None and f is None)
+
+
 def _uses_query(within: _Within | None) -> bool:
     return within is not None and within.mask is not None and within.mask.uses_query
 
@@ -409,7 +413,7 @@ def attention(
             query_starts=_lengths("query_starts", query_starts, sequences, q),
             key_starts=_lengths("key_starts", key_starts, sequences, q),
         )
-    if not (within is softcap is score_mod is mask_mod is sink_logits is block_lengths is None):
+    if _has_any(within, softcap, score_mod, mask_mod, sink_logits, block_lengths):
         filled = None
         if block_lengths is not None:
             keys = lengths[1] if is_padded else (0, 0, *longest)[-1]
@@ -512,7 +516,7 @@ def paged_attention(
         _integers("page_table", page_table, (sequences, pitch), q), masks, block, density, [],
         *_edges(own, is_causal, window, sinks), False, scale, columns,
     )  # fmt: skip
-    if not (within is softcap is score_mod is mask_mod is sink_logits is None):
+    if _has_any(within, softcap, score_mod, mask_mod, sink_logits, None):
         call = _with_mod(call, q, sequences, within, softcap, score_mod, mask_mod, sink_logits)
     if q.is_cuda and not _graphs.is_traced(q):
         check_host_lengths(q, k, call, query_lengths, key_lengths)

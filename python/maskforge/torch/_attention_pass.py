@@ -66,5 +66,5 @@ def attention_pass(request: Request) -> Layer:
         operands += " full_counts full_indices full_list_pitch"
         if request.product == "backward":
             operands += " transposed_full_starts transposed_full_indices transposed_full_entries"
-    operands += f" {operand_names(request.settings.get('mod', ''))}"
+    operands += f" {operand_names(str(request.settings.get('mod', '')))}"
     return Layer(request, operands, _SIZES)

@@ -147,7 +147,7 @@ def read(block_mask: Any) -> tuple[Tensor, Edges | None]:
 def made_for(block_mask: Any) -> tuple[int, int, int]:
     """Before PyTorch 2.6, the shape is rounded up to whole blocks."""
     unit = 1 if hasattr(block_mask, "seq_lengths") else max(block_mask.BLOCK_SIZE)
-    return *block_mask.shape[-2:], unit
+    return block_mask.shape[-2], block_mask.shape[-1], unit
 
 
 def lists_of(block_mask: Any) -> Lists:

@@ -31,6 +31,7 @@ class _Trace:
         self.statements: list[str] = []
         self.operands: list[Any] = []
         self.used: set[str] = set()
+        self.of_score = {"score"}  # the names that depend on it
 
     def operand(self, value: Any) -> str:
         """Equal numbers stay apart, or their being equal would decide the kernel."""
@@ -57,9 +58,11 @@ class _Trace:
             raise InputError("it uses a tensor of several elements; index each of its dimensions")
         raise InputError(f"it uses a {type(value).__name__} as a number")
 
-    def call(self, function: str, *operands: Any) -> "_Symbol":
+    def call(self, function: str, *operands: Any) -> Any:
         name = f"v{len(self.statements)}"
         self.statements.append(f"{name}={function}({','.join(map(self.word, operands))});")
+        if any(isinstance(each, _Symbol) and each.name in self.of_score for each in operands):
+            self.of_score.add(name)
         return _Symbol(self, name)
 
     def literal(self, value: Any) -> Any:
@@ -117,9 +120,20 @@ def _divide(t: _Trace, a: Any, b: Any, rounding_mode: str | None = None) -> Any:
     return t.call("where", t.call("lt", t.call("mul", a, b), t.literal(0)), -size, size)
 
 
+def _exponential(t: _Trace, base: float, exponent: Any) -> Any:
+    """Whole powers are exact, since they may serve as integers."""
+    power = t.call("exp", exponent * t.literal(math.log(base)))
+    if not base.is_integer() or exponent.name in t.of_score:
+        return power
+    size = t.call("exp", abs(exponent) * t.literal(math.log(base)))
+    whole = t.call("floor", size + t.literal(0.5))
+    exact = t.call("where", exponent < t.literal(0), t.literal(1) / whole, whole)
+    return t.call("where", t.call("floor", exponent) == exponent, exact, power)
+
+
 def _power(t: _Trace, base: Any, exponent: Any) -> Any:
-    if isinstance(base, numbers.Real) and float(base) > 0:
-        return t.call("exp", t.call("mul", exponent, math.log(base)))
+    if isinstance(exponent, _Symbol) and isinstance(base, numbers.Real) and float(base) > 0:
+        return _exponential(t, float(base), exponent)
     if not isinstance(exponent, (int, float)):
         _refuse("a power whose exponent is no number, and whose base is no positive one")
     if exponent < 0:
@@ -217,7 +231,11 @@ class _Symbol:
     @classmethod
     def __torch_function__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs, name = kwargs or {}, func.__name__.strip("_")
-        given = [*args, *kwargs.values(), *(args[-1] if isinstance(args[-1], tuple) else ())]
+        given = [
+            *args,
+            *kwargs.values(),
+            *(x for each in args if type(each) is tuple for x in each),
+        ]
         trace = next((each.trace for each in given if isinstance(each, cls)), None) or _refuse(name)
         if name == "where" and func is Tensor.where:
             args = args[1], args[0], *args[2:]
@@ -240,6 +258,10 @@ class _Symbol:
         _refuse("a traced value as a Python number or an index of a list (index a tensor)")
 
 
+_UNREFLECTED = "eq ne lt le gt ge neg abs invert"
+_REFLECTED = "add sub mul truediv floordiv mod pow and or xor lshift rshift"
+
+
 def _add_operators() -> None:
     def operator(name: str) -> Callable[..., Any]:
         return lambda self, *other: _apply(self.trace, name, self, *other)
@@ -247,9 +269,9 @@ def _add_operators() -> None:
     def reflected(name: str) -> Callable[..., Any]:
         return lambda self, other: _apply(self.trace, name, other, self)
 
-    for name in "eq ne lt le gt ge neg abs invert".split():
+    for name in _UNREFLECTED.split():
         setattr(_Symbol, f"__{name}__", operator(name))
-    for name in "add sub mul truediv floordiv mod pow and or xor lshift rshift".split():
+    for name in _REFLECTED.split():
         setattr(_Symbol, f"__{name}__", operator(name))
         setattr(_Symbol, f"__r{name}__", reflected(name))
 
@@ -292,4 +314,4 @@ def trace_mod(function: Callable[..., Any]) -> TracedMod:
     """
     parameters = inspect.signature(function).parameters.values()
     count = sum(each.default is each.empty for each in parameters)
-    return traced(function, "score_mod" if count == 5 else "mask_mod")  # type: ignore[no-any-return]
+    return traced(function, "score_mod" if count == 5 else "mask_mod")

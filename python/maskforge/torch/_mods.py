@@ -94,7 +94,9 @@ def joined(parts: Sequence[tuple[TracedMod, str]], q: Tensor) -> tuple[Any, ...]
         for mod, _ in parts
     ]
     room = _MAX_WORDS - sum(2 * x.dim() for own in operands for x in own if isinstance(x, Tensor))
-    text, numbers, tensors = "", [], []
+    text = ""
+    numbers: list[float] = []
+    tensors: list[Tensor] = []
     for (mod, use), own in zip(parts, operands, strict=True):
         names = []
         for each in own:

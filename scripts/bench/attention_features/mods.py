@@ -92,7 +92,7 @@ class Contest:
 
     def fa4_us(self) -> float | None:
         """Only where it needs no mod in its own language. Documents are varlen sequences."""
-        from flash_attn import cute  # type: ignore[import-not-found]
+        from flash_attn import cute
 
         if self.case.id in ("prefix", "alibi"):
             return None

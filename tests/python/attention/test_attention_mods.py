@@ -54,7 +54,9 @@ def check(run, reference, inputs):
     exact = with_gradients(reference, [each.double() for each in inputs], d_o)
     errors = {
         name: [float((each.double() - truth).norm()) for each in pair]
-        for name, *pair, truth in zip("o dq dk dv sinks".split(), ours, theirs, exact, strict=False)
+        for name, *pair, truth in zip(
+            ("o", "dq", "dk", "dv", "sinks"), ours, theirs, exact, strict=False
+        )
     }
     assert all(own <= 2 * other for own, other in errors.values()), str(errors)
 
@@ -107,6 +109,9 @@ MASK_MODS = {
     "by_head": lambda t, b, h, q, k: (q >= k) & (q - k < t.width + 10 * h),
     "strictly_earlier": lambda t, b, h, q, k: q > k,
     "dilated": lambda t, b, h, q, k: (q - k) % t.steps[h] == 0,
+    "powers": lambda t, b, h, q, k: (
+        ((q - k) % 3**h == 0) | t.keep[0, 0].where(k < 2 ** (h + 2), False)
+    ),
     "neighbourhood": neighbourhood,
     "wide_integers": lambda t, b, h, q, k: t.stamps[q] - t.stamps[k] > 2**35,
     "bits": lambda t, b, h, q, k: ~((((q >> 2) ^ (k * 2654435761)) & 3) == 1),

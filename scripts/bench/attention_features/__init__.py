@@ -1,0 +1,1 @@
+"""Suites for what attention can do beside masks of blocks."""
