@@ -20,7 +20,7 @@ struct TestOutput {
   int buffer = 0;
   DType dtype = DType::f32;
   std::vector<double> expected;   // the pattern
-  std::vector<double> tolerance;  // for each element of it
+  std::vector<double> tolerance;  // for each element of it; if negative, it is not checked
   i64 elements = 0;               // in all
   // For an output that does not simply repeat. Its row i is row sources[i % sources.size()] of the
   // pattern, whose rows have `distinct` elements, which repeat.

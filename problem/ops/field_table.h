@@ -66,10 +66,11 @@ void copy_fields(const From& from, To& to) {
 template <class Table>
 void check_fields(const Table& options) {
   Table::fields([&](std::string_view key, auto member, const FieldInfo& info) {
-    const auto value = member(options);
-    if constexpr (std::is_enum_v<decltype(value)>) {
+    const auto& value = member(options);
+    using Value = std::remove_cvref_t<decltype(value)>;
+    if constexpr (std::is_enum_v<Value>) {
       name_of(value);
-    } else if constexpr (std::is_integral_v<decltype(value)>) {
+    } else if constexpr (std::is_integral_v<Value>) {
       if (i64{value} < info.min || i64{value} > info.max)
         refuse("{} is {}, but must be from {} to {}", key, value, info.min, info.max);
     }
@@ -82,11 +83,12 @@ std::string canonical_json(const Table& options) {
   static const Table kDefaults;
   std::map<std::string_view, std::string> values;
   Table::fields([&](std::string_view key, auto member, const FieldInfo& info) {
-    const auto value = member(options);
+    const auto& value = member(options);
+    using Value = std::remove_cvref_t<decltype(value)>;
     if (value == member(kDefaults) && !info.always) return;
-    if constexpr (std::is_enum_v<decltype(value)>) {
+    if constexpr (std::is_enum_v<Value>) {
       values[key] = '"' + name_of(value) + '"';
-    } else if constexpr (!std::is_integral_v<decltype(value)>) {
+    } else if constexpr (!std::is_integral_v<Value>) {
       values[key] = '"' + value + '"';
     } else {
       values[key] = fmt::format("{}", value);

@@ -15,7 +15,7 @@ class ModBuilder {
   int boolean(bool value);
   int integer(i64 value);
   int real(double value);
-  int cast(int node, Mod::Type type);
+  int cast(int node, Mod::Type to);
   // Any function of the language. Most are made of a few primitive ones.
   int call(std::string_view name, const std::vector<int>& operands);
 
