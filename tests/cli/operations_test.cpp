@@ -189,7 +189,7 @@ TEST_CASE_METHOD(Masks, "what does not apply to an operation is refused", "[cli]
       {{a, "--op=attention", "--passes=decode"}, "decoding needs a page size"},
       {{a, "--op=attention", "--queries=2"}, "apply only to the pass decode"},
       {{a, "--op=attention", "--live", "--device-masks"}, "either live or on the device"},
-      {{a, "--op=attention", "--head-size=48"}, "a head size of 64 or 128"},
+      {{a, "--op=attention", "--head-size=40"}, "multiples of 16 up to 256"},
       {{scratch / "", "--op=attention"}, "each must be FILE or FILE:TENSOR"},
       {{"--shape=64", "--op=attention"}, "needs a block"},
       {{a, "--shape=64", "--block=16"}, "either paths or --shape"}};
