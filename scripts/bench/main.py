@@ -31,6 +31,7 @@ import report
 import suites
 import training
 import tuning
+from attention_features import mods
 from energy import suite as energy
 from ours import Maskforge
 from video import cases as video_cases
@@ -48,6 +49,7 @@ SUITES: dict[
     "model": (suites.llama_model, tuning.whole_model),
     "training": (suites.training_cases, training.run),
     "attention": (attention_cases.cases, attention.run),
+    "mods": (mods.cases, mods.run),
     "video": (video_cases.cases, video.run),
     "experts": (experts.cases, experts.run),
     "quantized": (quantized.cases, quantized.run),
