@@ -41,6 +41,9 @@ bool is_pickled(const fs::path& file) {
 }
 
 constexpr const char* kAllZeros = "it has no value but zero";
+constexpr const char* kConvolution =
+    "it is a convolution, and a checkpoint has no image size; tune it with maskforge.torch.tune, "
+    "a manifest, or as FILE:NAME with --op conv";
 
 // Why the values of a NumPy file's one array are no weights. Refuses a damaged file.
 std::optional<std::string> why_no_weights(const fs::path& path) {
@@ -183,7 +186,10 @@ class ModelLoader {
       const std::string name = prefix + tensor.name;
       const std::string path = entry.file.string() + ":" + tensor.name;
       if (StoredLayer::is_companion(checkpoint, entry)) continue;
-      if (const auto stored = naming(path, [&] { return StoredLayer::of(checkpoint, entry); })) {
+      if (checkpoint.holds_blocks(entry) && checkpoint.named(tensor.name + "_window") != nullptr) {
+        skip(name, kConvolution);
+      } else if (const auto stored =
+                     naming(path, [&] { return StoredLayer::of(checkpoint, entry); })) {
         model.layers.push_back(layer_from(path, name, stored->to_matrix(Content::pattern)));
         model.layers.back().settings.linear.bias |= has_bias(checkpoint, tensor.name);
         stored->describe(model.layers.back().masks, model.layers.back().settings);

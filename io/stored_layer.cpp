@@ -14,8 +14,9 @@ namespace {
 
 using Entry = Checkpoint::Entry;
 
-constexpr std::array<std::string_view, 8> kSuffixes{
-    "_shape", "_row_start", "_columns", "_gates", "_format", "_codes", "_scales", "_zero_points"};
+constexpr std::array<std::string_view, 9> kSuffixes{"_shape",  "_row_start",   "_columns",
+                                                    "_gates",  "_format",      "_codes",
+                                                    "_scales", "_zero_points", "_window"};
 
 std::vector<i64> read_integers(const Checkpoint& checkpoint, const std::string& name, i64 count) {
   // A place in the largest grid, as the columns of a layer with slots give it.

@@ -73,6 +73,23 @@ TEST_CASE("tune finds a checkpoint's sparse layers, and says what it skips", "[c
   CHECK_CONTAINS(none.err, "no sparse layer");
 }
 
+TEST_CASE("tune takes no stored convolution for a linear layer", "[cli]") {
+  const Scratch scratch;
+  const std::string header = R"({
+    "w_shape": {"dtype": "I64", "shape": [2], "data_offsets": [0, 16]},
+    "w_row_start": {"dtype": "I64", "shape": [2], "data_offsets": [16, 32]},
+    "w_columns": {"dtype": "I64", "shape": [1], "data_offsets": [32, 40]},
+    "w_window": {"dtype": "I64", "shape": [9], "data_offsets": [40, 112]},
+    "w": {"dtype": "F32", "shape": [1, 1, 2], "data_offsets": [112, 120]}})";
+  const std::vector<i64> numbers{1, 6, 0, 1, 0, 1, 3, 1, 1, 0, 0, 1, 1, 2, 0};
+  const std::string file = scratch.write(
+      "model.safetensors", fuzz::safetensors_of(header, std::string(text_of(bytes_of(numbers)))));
+  const Outcome outcome = tune(scratch, {file});
+  CHECK(outcome.status == 2);
+  CHECK_CONTAINS(outcome.err, "skipped w: it is a convolution");
+  CHECK(outcome.err.find("w_window") == std::string::npos);
+}
+
 TEST_CASE("a model's folder is read through its index, and its other files are passed over",
           "[cli]") {
   const Scratch scratch;

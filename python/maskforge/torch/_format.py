@@ -19,7 +19,7 @@ from ._tracking._slots import Slots
 INDEX_SUFFIXES = ("_shape", "_row_start", "_columns")
 CODE_SUFFIXES = ("_codes", "_scales", "_zero_points")
 # What goes with a layer's values, by the end of its name.
-COMPANIONS = (*INDEX_SUFFIXES, "_format", *CODE_SUFFIXES, "_gates")
+COMPANIONS = (*INDEX_SUFFIXES, "_format", *CODE_SUFFIXES, "_gates", "_window")
 INDEX_NAMES = tuple(f"weight{suffix}" for suffix in INDEX_SUFFIXES)
 FORMAT = "weight_format"
 

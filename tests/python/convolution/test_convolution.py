@@ -155,6 +155,8 @@ def test_shapes_that_do_not_fit_are_named():
         mft.BlockSparseConv2d(layer.mask, 3)
     with pytest.raises(InputError, match=r"\(10, 6, 3, 3\).*\(10, 72\).*\(10, 48\)"):
         mft.BlockSparseConv2d.from_dense(torch.ones(10, 6, 3, 3), layer.mask)
+    with pytest.raises(InputError, match=r"\(10, 6, 3, 3\).*\(10, 72\).*\(10, 48\)"):
+        mft.sparsify(nn.Sequential(nn.Conv2d(6, 10, 3)), masks={"0": layer.mask})
     with pytest.raises(InputError, match="images of 1x2 are too small for a kernel of 2x3"):
         mft.BlockSparseConv2d(layer.mask, (2, 3))(torch.randn(1, 8, 1, 2))
     with pytest.raises(InputError, match="float64"):
@@ -177,6 +179,7 @@ def test_copies_and_state_dicts():
         patterns.uniform((10, 48), 4, 0.25, seed=1), (2, 3), (2, 1), 1, in_channels=6
     )
     assert other.weight.count_nonzero() == other.to_dense().count_nonzero()
+    assert layer.state_dict()["weight_window"].tolist() == [2, 3, 2, 1, 1, 1, 1, 1, 6]
     other.load_state_dict(layer.state_dict())
     for each in (other, copy.deepcopy(layer), pickle.loads(pickle.dumps(layer))):
         assert torch.equal(each(x), layer(x))
@@ -287,3 +290,124 @@ def test_a_folded_model_loads_into_its_architecture(device, tmp_path):
     mft.load(model, tmp_path / "model.safetensors")
     assert torch.equal(model(x), saved(x))
     torch.testing.assert_close(dense_twin(model)(x), saved(x))
+
+
+def test_a_converted_conv1d_gives_what_a_model_can_view():
+    model = nn.Sequential(nn.Conv1d(8, 8, 3))
+    mft.sparsify(model, 4, 0.5)
+    x = torch.randn(2, 5, 8).transpose(1, 2)
+    torch.testing.assert_close(model(x).view(2, -1), dense_twin(model)(x).view(2, -1))
+
+
+class Pair(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.conv, self.norm = nn.Conv2d(4, 4, 1), nn.BatchNorm2d(4)
+        self.register_buffer("calls", torch.zeros(()))
+
+    def forward(self, x):
+        self.calls.add_(1)
+        return self.norm(self.conv(x))
+
+
+class Optional(Pair):
+    def forward(self, x, skip=None):
+        y = self.conv(x)
+        return self.norm(y) + (y if skip is None else skip)
+
+
+class Supervised(Pair):
+    def forward(self, x):
+        y = self.conv(x)
+        return (self.norm(y), y) if self.training else self.norm(y)
+
+
+class Keeping(Pair):
+    def forward(self, x):
+        self.features = self.conv(x)
+        return self.norm(self.features)
+
+
+class Embedding(Pair):
+    def embed(self, x):
+        return self.conv(x)
+
+
+class Reaching(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.pair = Pair()
+
+    def forward(self, x):
+        return self.pair(x) + self.pair.conv(x)
+
+
+class Calling(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.features = nn.Sequential(nn.Conv2d(4, 4, 1), nn.BatchNorm2d(4))
+
+    def forward(self, x):
+        return self.features(x if x.dim() == 4 else x[None])
+
+
+class Slicing(Calling):
+    def forward(self, x):
+        return self.features[:1](x)
+
+
+class Perceptual(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.network = Calling()
+
+    def forward(self, x):
+        return [x := layer(x) for layer in self.network.features]
+
+
+@pytest.mark.parametrize(
+    "kind", [Pair, Calling, Optional, Supervised, Keeping, Embedding, Reaching, Slicing, Perceptual]
+)
+def test_a_norm_stays_if_other_code_sees_its_input(kind):
+    model = kind().eval()
+    report = mft.sparsify(model, 2, 0.5)
+    assert report.converted and bool(report.folded) == (kind in (Pair, Calling))
+    assert getattr(model, "calls", 0) == 0
+
+
+def test_folding_and_densify_leave_earlier_state_dicts_alone():
+    model = Block().eval()
+    for change in (lambda: mft.sparsify(model, 4, 0.5), lambda: mft.densify(model)):
+        state = model.state_dict()
+        before = copy.deepcopy(state)
+        change()
+        torch.testing.assert_close(state, before, rtol=0, atol=0)
+
+
+def test_densify_gives_back_the_norms_as_they_were():
+    model, masked, _ = sparse_block()
+    with pytest.warns(UserWarning, match="trains without them.*fold_norms=False"):
+        model.train()
+    mft.densify(model)
+    torch.testing.assert_close(model.state_dict(), masked.state_dict())
+    assert model.forked(torch.randn(2, 8, 4, 5)).is_contiguous()
+
+
+@pytest.mark.parametrize("bias", [False, True])
+def test_densify_keeps_a_trained_channel_whose_norm_had_no_scale(bias):
+    model = nn.Sequential(nn.Conv2d(4, 4, 1, bias=bias), nn.BatchNorm2d(4)).eval()
+    model[1].weight.data[0] = 0
+    mft.sparsify(model, 2, 1)
+    for each in model.parameters():
+        each.data += 1
+    x = torch.randn(2, 4, 3, 3)
+    torch.testing.assert_close(dense_twin(model)(x), model(x))
+
+
+@pytest.mark.parametrize("is_sparse", [False, True])
+def test_a_folded_model_loads_a_checkpoint_with_norms(is_sparse, tmp_path):
+    saved = sparse_block(fold_norms=False)[0] if is_sparse else Block().eval()
+    mft.save(saved, tmp_path / "model.safetensors")
+    (model, _, _), x = sparse_block(), torch.randn(2, 3, 4, 5)
+    mft.load(model, tmp_path / "model.safetensors")
+    assert torch.equal(model(x), saved(x))

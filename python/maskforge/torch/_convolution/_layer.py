@@ -42,7 +42,8 @@ class BlockSparseConv(BlockSparseLinear):
     """
 
     _dimensions: ClassVar[int]
-    groups = 1
+    _keeps_format = True
+    groups, transposed = 1, False
 
     def __init__(
         self,
@@ -206,11 +207,12 @@ class BlockSparseConv(BlockSparseLinear):
         y = y if self._dimensions == 2 else y[:, :, 0]
         y = y if input.dim() == y.dim() else y[0]
         is_channels_last = input.stride(-self._dimensions - 1) == 1 and not input.is_contiguous()
-        return y if is_channels_last else y.contiguous()
+        return y if is_channels_last and self._keeps_format else y.contiguous()
 
     def _as_weight(self, matrix: Tensor) -> Tensor:
         taps = matrix.unflatten(1, (*self.kernel_size, -1))[..., : self.in_channels]
-        weight: Tensor = taps.movedim(-1, 1).contiguous()
+        # `contiguous` would leave a 1x1 kernel strides that make PyTorch's outputs channels last.
+        weight: Tensor = taps.movedim(-1, 1).clone(memory_format=torch.contiguous_format)
         return weight
 
     def _convolve(self, weight: Tensor, input: Tensor) -> Tensor:
@@ -259,12 +261,32 @@ class BlockSparseConv(BlockSparseLinear):
             for product, extra in products.items():
                 live_kernel(sparsity, self._window, size, product, device, dtype, extra)
 
+    def _note_window(self) -> Tensor:
+        """Tells other readers that this is a convolution. An average may have rounded it."""
+        numbers = torch.tensor(self._window, device=self.weight_columns.device)
+        self._buffers["weight_window"] = numbers
+        return numbers
+
+    def _attach(self) -> None:
+        super()._attach()
+        if "weight_window" not in self._buffers:
+            self._note_window()
+
+    def _moved(self) -> None:
+        super()._moved()
+        self._note_window()
+
+    def _save_to_state_dict(self, *arguments: Any, **options: Any) -> None:
+        self._note_window()
+        super()._save_to_state_dict(*arguments, **options)
+
     def _fitted(self, state: dict[str, Any], prefix: str) -> dict[str, Any]:
         name = f"{prefix}weight"
         dense_shape = self.out_channels, self.in_channels, *self.kernel_size
         if name in state and f"{name}_row_start" not in state and state[name].shape == dense_shape:
             state = state | {name: as_matrix(state[name], self.mask.block[1])}
-        return super()._fitted(state, prefix)
+        fitted = super()._fitted(state, prefix)
+        return fitted and fitted | {f"{name}_window": self._note_window()}
 
 
 class BlockSparseConv1d(BlockSparseConv):
@@ -281,4 +303,6 @@ def sparse_like(dense: Any, mask: Mask) -> BlockSparseConv:
     """With the mask's blocks of a dense convolution's weight, and no bias."""
     kind = BlockSparseConv1d if isinstance(dense, nn.Conv1d) else BlockSparseConv2d
     names = "stride", "padding", "dilation", "padding_mode"
-    return kind.from_dense(dense.weight, mask, **{name: getattr(dense, name) for name in names})
+    layer = kind.from_dense(dense.weight, mask, **{name: getattr(dense, name) for name in names})
+    layer._keeps_format = kind is BlockSparseConv2d  # a model may `view` what `nn.Conv1d` gave it
+    return layer

@@ -17,7 +17,14 @@ from .._tracking import _shards
 from .._tracking._holder import HeldModule
 from ._files import replacing
 from ._foreign import with_our_layers
-from ._restore import State, dense_shapes, folded_norms, in_present_names, restore_layers
+from ._restore import (
+    State,
+    dense_shapes,
+    folded_norms,
+    in_present_names,
+    restore_layers,
+    unfolded_norms,
+)
 from ._stored import (
     DATABASE,
     StoredTensors,
@@ -138,6 +145,12 @@ def _state_for(model: nn.Module, saved: State, file: _native.Path) -> State:
     for convolution, norm in folded_norms(model, state).items():
         wanted[f"{convolution}.bias"] = wanted[f"{norm}.bias"]
         wanted = {name: shape for name, shape in wanted.items() if not name.startswith(f"{norm}.")}
+    for convolution, norm in unfolded_norms(model, state).items():
+        folded: Any = model.get_submodule(norm)
+        tensors = folded.former[0].state_dict(prefix=f"{norm}.")
+        wanted |= {name: tuple(tensor.shape) for name, tensor in tensors.items()}
+        if not folded.had_bias:
+            del wanted[f"{convolution}.bias"]
     for name in found | wanted:
         if found.get(name) != wanted.get(name):
             raise InputError(

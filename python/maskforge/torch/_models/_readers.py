@@ -9,6 +9,7 @@ import dis
 import functools
 import inspect
 import re
+import sys
 import threading
 from collections.abc import Iterator
 from types import CodeType
@@ -24,7 +25,7 @@ _LIBRARIES = re.compile(r"(torch|maskforge|peft|builtins|transformers(?!\.models
 _SETUP = re.compile(r"(^|_)(init\w*|reset|tie|resize|prune|load|set|from)(_|$)|_embeddings$")
 # Attributes that blocks have in common with their matrix.
 _HARMLESS = re.compile(r"dtype|device|is_\w+|requires_grad_?|new_\w+|element_size")
-_CONTAINERS = (nn.ModuleList, nn.ModuleDict, nn.Sequential)
+CONTAINERS = (nn.ModuleList, nn.ModuleDict, nn.Sequential)
 _ATTRIBUTES = ("LOAD_ATTR", "LOAD_METHOD")
 
 
@@ -51,7 +52,14 @@ def _names(function: Any) -> set[str]:
     return {name for body in _bodies(function.__code__) for name in body.co_names}
 
 
-def _weight_reads(function: Any, attribute: str = "weight") -> Iterator[tuple[bool, str, bool]]:
+def _is_call(step: dis.Instruction) -> bool:
+    has_flag = sys.version_info >= (3, 12) and (step.arg or 0) % 2 == 1
+    return step.opname == "LOAD_METHOD" or has_flag
+
+
+def _weight_reads(
+    function: Any, attribute: str = "weight", by_calls: bool = True
+) -> Iterator[tuple[bool, str, bool]]:
     """For each: whether it starts at `self`, the attributes before it, and whether it may write."""
     for body in _bodies(function.__code__):
         if attribute not in body.co_names:
@@ -61,6 +69,8 @@ def _weight_reads(function: Any, attribute: str = "weight") -> Iterator[tuple[bo
         ]
         for at, step in enumerate(steps):
             if step.opname not in _ATTRIBUTES or step.argval != attribute:
+                continue
+            if not by_calls and _is_call(step):
                 continue
             start = at - 1
             while steps[start].opname in _ATTRIBUTES:
@@ -84,15 +94,21 @@ def _functions(kind: type) -> Iterator[tuple[str, Any]]:
 
 
 @functools.cache
-def _reads_of_class(kind: type) -> _Reads:
-    functions, reads = [*_functions(kind)], _Reads()
+def _methods(kind: type) -> list[tuple[Any, bool]]:
+    """Those that may run once it is set up, each with whether `forward` leads to it."""
+    functions = [*_functions(kind)]
     reached, known = {"forward"}, 0
     while len(reached) > known:
         known = len(reached)
         reached.update(*[_names(each) for name, each in functions if name in reached])
-    for name, function in functions:
-        if name not in reached and _SETUP.search(name):
-            continue
+    kept = (each for each in functions if each[0] in reached or not _SETUP.search(each[0]))
+    return [(function, name in reached) for name, function in kept]
+
+
+@functools.cache
+def _reads_of_class(kind: type) -> _Reads:
+    reads = _Reads()
+    for function, in_forward in _methods(kind):
         names = _names(function)
         reads.names |= names
         if "next" in names:
@@ -106,10 +122,10 @@ def _reads_of_class(kind: type) -> _Reads:
             for is_own, path, writes in _weight_reads(each):
                 if not is_own and path:
                     reads.endings.add(f".{path}")
-                elif not is_own and name in reached:
+                elif not is_own and in_forward:
                     reads.nearby |= names
                 elif is_own:
-                    can_view = name in reached and "." not in path and not writes
+                    can_view = in_forward and "." not in path and not writes
                     (reads.viewed if can_view else reads.paths).add(path)
     return reads
 
@@ -137,8 +153,22 @@ def reader_of(model: nn.Module, name: str) -> str | None:
             or (is_near and steps[0] in reads.nearby)
         ):
             return type(module).__name__
-        is_near &= isinstance(module, _CONTAINERS)
+        is_near &= isinstance(module, CONTAINERS)
     return None
+
+
+def is_reached(model: nn.Module, name: str, *, is_traced: bool, by_calls: bool) -> bool:
+    """Whether code above a module may get at it, apart from its parent's traced `forward`."""
+    for module, steps in _ancestors(model, name):
+        kind: type = type(module)
+        for function, in_forward in _methods(kind):
+            is_parent = len(steps) == 1
+            if is_parent and in_forward and is_traced:
+                continue
+            reads = _weight_reads(function, steps[-1], by_calls)
+            if any(is_parent or path or not is_own for is_own, path, _ in reads):
+                return True
+    return False
 
 
 def user_of(model: nn.Module, name: str, attribute: str) -> str | None:

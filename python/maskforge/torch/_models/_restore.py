@@ -14,7 +14,7 @@ from .._composites._experts import DenseExperts, grouped_like
 from .._composites._opening import Opening
 from .._composites._quantized import QuantizedExperts, matrices_of_experts
 from .._convolution._layer import BlockSparseConv
-from .._convolution._norms import drop_norm, norms_after
+from .._convolution._norms import drop_norm, folded_in, norms_after, restore_norm
 from .._convolution._window import as_matrix, filled_up
 from .._experts import GroupedLinear
 from .._fixed import FixedMaskModule
@@ -119,6 +119,11 @@ def folded_norms(model: nn.Module, state: State) -> dict[str, str]:
     ]
     pairs = norms_after(model, names).items()
     return {name: norm for name, norm in pairs if f"{norm}.running_var" not in state}
+
+
+def unfolded_norms(model: nn.Module, state: State) -> dict[str, str]:
+    """Those that the model has folded away and the state has not, likewise."""
+    return {name: norm for norm, name in folded_in(model).items() if f"{norm}.running_var" in state}
 
 
 def _is_transposed(model: nn.Module, path: str, module: nn.Module) -> bool:
@@ -233,11 +238,14 @@ def restore_layers(model: nn.Module, state: State, wrapped: nn.Module | None = N
         and not fits(layer, state, path)
     }
     misfits, folded = _misfits(model, state), folded_norms(model, state)
-    if not backwards and not misfits and not folded:
+    unfolded = unfolded_norms(model, state)
+    if not (backwards or misfits or folded or unfolded):
         return
     check_not_wrapped(model if wrapped is None else wrapped)
     for convolution, norm in folded.items():
         drop_norm(model, convolution, norm)
+    for convolution, norm in unfolded.items():
+        restore_norm(model, convolution, norm)
     if backwards:
         swap_back(model, backwards)
         misfits = _misfits(model, state)

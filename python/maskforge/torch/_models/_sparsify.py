@@ -19,7 +19,7 @@ from .._calibration._channels import Permute
 from .._calibration._one_shot import OneShot, Options
 from .._calibration._pattern import Pattern
 from .._calibration._stand_ins import stacked, stand_ins
-from .._convolution._norms import fold, is_frozen, norms_after
+from .._convolution._norms import fold, foldable
 from ._convert import Tie, convert, find_ties
 from ._magnitude import by_magnitude, zero_dropped
 from ._ranking import Scope, check_scope, check_share
@@ -82,7 +82,10 @@ def _masks_as_given(ties: list[Tie], masks: Mapping[str, Mask]) -> dict[Tie, Mas
             raise InputError(f"cannot convert {name!r}: {reason}")
         tie.width = mask.block[1] if isinstance(mask, Mask) else 1
         if not isinstance(mask, Mask) or tie.matrix.shape != mask.shape:
-            raise InputError(f"{name!r} is {tuple(tie.matrix.shape)}, but got {mask!r:.80}")
+            shape = f"{tuple(tie.matrix.shape)}"
+            if is_convolution(tie.first):
+                shape = f"{tuple(tie.first.weight.shape)}, which `as_matrix` makes {shape}"
+            raise InputError(f"{name!r} is {shape}, but got {mask!r:.80}")
         if chosen.setdefault(tie, mask) != mask:
             raise InputError(f"{name!r} is tied to a layer with another mask")
     for tie in ties:
@@ -152,8 +155,7 @@ def _frozen_norms(model: nn.Module, chosen: Mapping[Tie, Pruned]) -> dict[str, s
     """Those to fold, each with its convolution."""
     alone = (tie for tie in chosen if len(tie.modules) == 1 and is_convolution(tie.first))
     names = [name for tie in alone for name in tie.modules if not tie.first.weight.is_meta]
-    pairs = norms_after(model, names).items()
-    return {norm: name for name, norm in pairs if is_frozen(model.get_submodule(norm))}
+    return {norm: name for name, norm in foldable(model, names).items()}
 
 
 def _convert_and_report(
@@ -173,10 +175,11 @@ def _convert_and_report(
     try:
         if write:
             write()
+        convert(model, {tie: pruned.mask for tie, pruned in chosen.items()})
+        dropped += sum(each.numel() for each in model.parameters())
         for norm, convolution in folded.items():
             fold(model, convolution, norm)
-        dropped += before - sum(each.numel() for each in model.parameters())
-        convert(model, {tie: pruned.mask for tie, pruned in chosen.items()})
+        dropped -= sum(each.numel() for each in model.parameters())
     except BaseException:
         message = "sparsify stopped while it was changing the model; load the model again"
         warnings.warn(message, RuntimeWarning, stacklevel=3)
