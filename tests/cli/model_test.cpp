@@ -84,7 +84,7 @@ TEST_CASE("tune takes no stored convolution for a linear layer", "[cli]") {
   const std::vector<i64> numbers{1, 6, 0, 1, 0, 1, 3, 1, 1, 0, 0, 1, 1, 2, 0};
   const std::string file = scratch.write(
       "model.safetensors", fuzz::safetensors_of(header, std::string(text_of(bytes_of(numbers)))));
-  const Outcome outcome = tune(scratch, {file});
+  const Outcome outcome = tune(scratch, {file, "--batch", "1"});
   CHECK(outcome.status == 2);
   CHECK_CONTAINS(outcome.err, "skipped w: it is a convolution");
   CHECK(outcome.err.find("w_window") == std::string::npos);

@@ -411,3 +411,19 @@ def test_a_folded_model_loads_a_checkpoint_with_norms(is_sparse, tmp_path):
     (model, _, _), x = sparse_block(), torch.randn(2, 3, 4, 5)
     mft.load(model, tmp_path / "model.safetensors")
     assert torch.equal(model(x), saved(x))
+
+
+def test_a_folded_resnet_survives_save_pretrained(tmp_path):
+    transformers = pytest.importorskip("transformers")
+    config = transformers.ResNetConfig(
+        embedding_size=8, hidden_sizes=[8], depths=[1], layer_type="basic"
+    )
+    model, x = transformers.ResNetModel(config).eval(), torch.randn(1, 3, 16, 16)
+    for each in model.modules():
+        if isinstance(each, nn.BatchNorm2d):
+            each.running_mean.uniform_(-1, 0)
+    assert len(mft.sparsify(model, 4, 0.5).folded) == 2
+    model.save_pretrained(tmp_path)
+    loaded = transformers.ResNetModel.from_pretrained(tmp_path)
+    for own in (loaded, dense_twin(loaded)):
+        torch.testing.assert_close(own(x)[0], model(x)[0])

@@ -261,6 +261,7 @@ class BlockSparseConv(BlockSparseLinear):
             for product, extra in products.items():
                 live_kernel(sparsity, self._window, size, product, device, dtype, extra)
 
+    @torch.inference_mode(False)
     def _note_window(self) -> Tensor:
         """Tells other readers that this is a convolution. An average may have rounded it."""
         numbers = torch.tensor(self._window, device=self.weight_columns.device)
