@@ -162,9 +162,11 @@ def test_a_thousand_selections_compile_nothing_and_keep_nothing(device, monkeypa
     try:
         for _ in range(100):
             call()
-        assert in_use() == before and tracemalloc.get_traced_memory()[0] < 8192
+        gc.collect()
+        assert tracemalloc.get_traced_memory()[0] < 8192
     finally:
         tracemalloc.stop()
+    assert in_use() == before  # which itself allocates on the host
     assert len(seen) > 850
 
 
