@@ -24,9 +24,7 @@ _CROSS = re.compile(r"cross|encoder_attn|EncDec", re.IGNORECASE)
 # What models pass to an attention function that would change its result.
 _REFUSED = {
     "dropout": "attention dropout (call eval(), or set it to 0 in the config)",
-    "softcap": "a softcap",
-    "s_aux": "learned sinks",
-    "sinks": "learned sinks",
+    "sinks": "sinks for each query",
     "position_bias": "a position_bias",
     "head_mask": "a head_mask",
     "indices": "the indices of a model's own sparse attention",
@@ -98,7 +96,7 @@ def _layout_of(module: nn.Module, q: Tensor, k: Tensor, mask: Any, options: Any)
             raise refusal(f"{sizes[1:]} queries and keys under a mask for {mask.shape[2:]}")
         return mask
     if mask is not None:
-        raise refusal("a custom 4-D attention_mask, or one that the model makes by itself")
+        raise refusal("a custom attention_mask, but for a 4-D one on layers with all blocks")
     if (options.get("sliding_window") or sizes[2]) < sizes[2]:
         raise refusal("a sliding_window that comes without its mask")
     if (causal := options.get("is_causal")) is None:
@@ -108,7 +106,17 @@ def _layout_of(module: nn.Module, q: Tensor, k: Tensor, mask: Any, options: Any)
     return Layout(*sizes, bool(causal), None)
 
 
-def _attend(q: Tensor, k: Tensor, v: Tensor, layout: Layout, choice: Any, scale: Any) -> Any:
+def _is_token_mask(mask: Any, k: Tensor) -> bool:
+    return (
+        isinstance(mask, Tensor)
+        and (mask.dtype is torch.bool or mask.is_floating_point())
+        and mask.shape[3:] == (k.shape[2],)
+    )
+
+
+def _attend(
+    q: Tensor, k: Tensor, v: Tensor, layout: Layout, choice: Any, scale: Any, mods: dict[str, Any]
+) -> Any:
     call: dict[str, Any] = {"is_causal": layout.causal, "window": layout.window, "scale": scale}
     pattern = choice if isinstance(choice, Pattern) else None
     if pattern is not None:
@@ -133,11 +141,11 @@ def _attend(q: Tensor, k: Tensor, v: Tensor, layout: Layout, choice: Any, scale:
         if layout.has_past:
             call["align"] = "last"
             if can_decode(q, k, v, layout, pattern) and not _selects(q, choice):
-                return decode(q, k, v, layout, spans, masks, scale)
+                return decode(q, k, v, layout, spans, masks, scale=scale, **mods)
             if pattern is not None:
-                return continue_pattern(q, k, v, layout, spans, pattern, **call)
+                return continue_pattern(q, k, v, layout, spans, pattern, **call, **mods)
     blocks = choice(q, k, **call | unpadded) if _selects(q, choice) else masks
-    return attention(q, k, v, blocks, enable_gqa=True, **call)
+    return attention(q, k, v, blocks, enable_gqa=True, **call, **mods)
 
 
 def _needs_positions(layout: Layout, choice: Any) -> bool:
@@ -166,8 +174,14 @@ def maskforge_attention(
     for name, what in _REFUSED.items():
         if isinstance(options.get(name), Tensor) or options.get(name):
             raise refusal(what)
-    layout = _layout_of(module, query, key, attention_mask, options)
     choice = getattr(module, _CHOICE, None)
+    mods: dict[str, Any] = {"softcap": options.get("softcap"), "sink_logits": options.get("s_aux")}
+    if choice is None and _is_token_mask(attention_mask, key):
+        output = attention(
+            query, key, value, attention_mask, scale=scaling, enable_gqa=True, **mods
+        )
+        return output.transpose(1, 2).contiguous(), None
+    layout = _layout_of(module, query, key, attention_mask, options)
     if not layout.causal and query.shape[2] != key.shape[2] and choice is not None:
         raise refusal("a pattern or a selector for queries that have no place among the keys")
     query_order = None
@@ -175,7 +189,7 @@ def maskforge_attention(
         key, value = (_in_order(each, layout.orders[1]) for each in (key, value))
         if _needs_positions(layout, choice):
             query = _in_order(query, query_order := layout.orders[0])
-    output = _attend(query, key, value, layout, choice, scaling)
+    output = _attend(query, key, value, layout, choice, scaling, mods)
     if query_order is not None:
         output = _in_order(output, query_order.argsort(1))
     return output.transpose(1, 2).contiguous(), None

@@ -45,31 +45,28 @@ def can_decode(q: Tensor, k: Tensor, v: Tensor, layout: Layout, pattern: Pattern
         and q.shape[2] <= _MOST_DECODED
         and not (pattern and layout.has_dropped)
         and q.dtype is k.dtype is v.dtype
-        and k.shape == v.shape
         and not (torch.is_grad_enabled() and any(each.requires_grad for each in (q, k, v)))
     )
 
 
 def decode(
-    q: Tensor, k: Tensor, v: Tensor, layout: Layout, spans: Spans, masks: Any, scale: float | None
+    q: Tensor, k: Tensor, v: Tensor, layout: Layout, spans: Spans, masks: Any, **call: Any
 ) -> Any:
     """A page starts at every token of the cache, so that a sequence may start anywhere."""
     if layout.end + _PAGE - 1 > k.shape[2]:  # the last page would reach past the cache
         k, v = (pad(each, (0, 0, 0, _PAGE)) for each in (k, v))
-    sequences, heads, tokens, size = k.shape
+    sequences, heads, tokens, _ = k.shape
     rows, pages = heads * tokens, ((sequences - 1) * heads + 1) * tokens - _PAGE + 1
     k, v = (
         each.contiguous().as_strided((pages, _PAGE, heads, size), (size, size, tokens * size, 1))
-        for each in (k, v)
+        for each, size in ((k, k.shape[3]), (v, v.shape[3]))
     )
     if (rows, q.device) not in layout.tables:
         firsts = torch.arange(sequences, device=q.device) * rows + spans.key_starts
         table = firsts[:, None] + torch.arange(0, layout.end, _PAGE, device=q.device)
         layout.tables[rows, q.device] = table.clamp(max=pages - 1).int()
     table = layout.tables[rows, q.device]
-    return paged_attention(
-        q, k, v, table, spans.key_lengths, masks, scale=scale, window=layout.window
-    )
+    return paged_attention(q, k, v, table, spans.key_lengths, masks, window=layout.window, **call)
 
 
 def continue_pattern(

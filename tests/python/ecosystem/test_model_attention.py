@@ -123,6 +123,47 @@ def test_a_compiled_step_compiles_once(device):
     assert_close(torch.stack(got.logits, 1).to(whole), whole[:, -5:])
 
 
+MODDED = {
+    "gemma2": {"attn_logit_softcapping": 0.5, "query_pre_attn_scalar": 4, "sliding_window": WINDOW},
+    "gpt_oss": {"num_local_experts": 2, "num_experts_per_tok": 2, "sliding_window": WINDOW},
+    "deepseek_v3": {
+        "num_key_value_heads": 2, "q_lora_rank": 16, "kv_lora_rank": 16, "qk_rope_head_dim": 16,
+        "head_dim": 16, "qk_nope_head_dim": 48, "v_head_dim": 32,
+    },
+}  # fmt: skip
+
+
+@pytest.mark.parametrize("device", DEVICES)
+@pytest.mark.parametrize("kind", MODDED)
+def test_softcap_learned_sinks_and_another_head_size_for_values(device, kind):
+    theirs, (ids, shown) = new_model(kind, device, **MODDED[kind]), batch(device)
+    theirs.set_attn_implementation("eager")
+    ours, wanted = copy.deepcopy(theirs), in_turns(theirs, ids, shown, None, (100,))
+    with torch.no_grad():
+        for mask, cache in ((patterns.causal((128, 128), 16), "static"), (None, "dynamic")):
+            set_attention(ours, mask)
+            assert_close(in_turns(ours, ids, shown, new_cache(ours, cache), (50, 99, 100)), wanted)
+    if device == "cpu":
+        for logits in (wanted, in_turns(ours, ids, shown, None, (100,))):
+            logits.square().sum().backward()
+        for own, other in zip(ours.parameters(), theirs.parameters(), strict=True):
+            assert_close(own.grad, other.grad)
+
+
+@pytest.mark.parametrize("device", DEVICES)
+@torch.no_grad()
+def test_a_mask_of_tokens(device):
+    model, (ids, _) = new_model(device=device), batch(device)
+    seen = (torch.rand(3, 1, 100, 100) < 0.5).to(device)
+    wanted = model(ids, attention_mask=seen).logits
+    set_attention(model, None)
+    for mask in (seen, seen.to(model.dtype).log()):
+        assert_close(model(ids, attention_mask=mask).logits, wanted)
+    set_attention(model, MASK)
+    with pytest.raises(InputError, match="custom attention_mask"):
+        model(ids, attention_mask=seen)
+
+
 def test_gradients_with_padding_and_a_pattern_for_one_layer():
     theirs, (ids, shown) = new_model(), batch()
     set_attention(ours := copy.deepcopy(theirs), {1: [MASK, MASK]})
@@ -240,13 +281,10 @@ def test_what_it_cannot_give_is_refused_by_name():
     ids, holes = batch(padding="holes")
     packed = {"position_ids": torch.arange(100)[None] % 50, "use_cache": False}
     for kind, config, given, words in (
-        ("llama", {}, {"attention_mask": torch.ones(3, 1, 100, 100).bool()}, "custom 4-D"),
         ("llama", {}, packed, "packed position_ids"),
         ("llama", {}, {"output_attentions": True}, "output_attentions"),
         ("llama", {"attention_dropout": 0.1}, {}, "dropout"),
         ("mistral", {}, {"attention_mask": holes}, "holes"),
-        ("gemma2", {}, {}, "softcap"),
-        ("gpt_oss", {"num_local_experts": 4}, {}, "sinks"),
     ):
         set_attention(model := new_model(kind, **config).train(), None)
         with pytest.raises(InputError, match=words):
