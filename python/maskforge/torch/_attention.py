@@ -10,9 +10,9 @@ from torch import Tensor
 from .._errors import InputError
 from .._mask import Mask
 from .._token_masks import REMEDY, check_layout_is_no_token_mask
-from . import _flex, _mods
+from . import _mods
 from ._attention_launch import Call, check_host_lengths, check_host_starts
-from ._attention_mask import AttentionMask, checked_masks, for_shape, is_block_mask
+from ._attention_mask import AttentionMask, checked_masks, for_shape, is_block_mask, of_block_mask
 from ._attention_ops import attend
 from ._block_lists import BlockLists, checked_layout
 from ._mod_tracer import TracedMod
@@ -188,8 +188,11 @@ class _Within(NamedTuple):
 def _is_token_mask(mask: Tensor, lengths: tuple[int, int]) -> bool:
     """No layout has an entry for each query, or for each key."""
     rows, cols = (1, 1, *mask.shape)[-2:]
-    is_boolean = mask.dtype is torch.bool
-    return mask.is_floating_point() or (is_boolean and (rows == lengths[0] or cols == lengths[1]))
+    if mask.dtype is not torch.bool:
+        return mask.is_floating_point()
+    if rows == cols == 1:  # as a layout of one block it means the same
+        return mask.dim() < 2 or lengths[0] % _GRANULE != 0 or lengths[1] % _GRANULE != 0
+    return rows == lengths[0] or cols == lengths[1]
 
 
 def _of_token_mask(mask: Tensor, scores: tuple[int, ...]) -> tuple[BlockLists | None, _Within]:
@@ -219,10 +222,16 @@ def _of_token_mask(mask: Tensor, scores: tuple[int, ...]) -> tuple[BlockLists | 
     return partial, _Within(mod, BlockLists.from_layout(full, side))
 
 
-def _blocks_and_rest(mask: Any, scores: tuple[int, ...] | None) -> tuple[Any, _Within | None]:
+def _blocks_and_rest(
+    mask: Any, scores: tuple[int, ...] | None, heads: int, moves_queries: bool
+) -> tuple[Any, _Within | None]:
     """`scores` is their shape, if the call can take a mask of tokens."""
     if mask is None or isinstance(mask, (Mask, BlockLists)):
         return mask, None
+    if is_block_mask(mask):
+        mask = of_block_mask(mask, heads, moves_queries)
+        if not isinstance(mask, AttentionMask):
+            return mask.partial, _Within(mask.mod, mask.full, None, mask.made_for)
     if isinstance(mask, AttentionMask):
         own = mask._with_mod
         return mask, None if own is None else _Within(own.mod, own.full, None, own.made_for)
@@ -231,9 +240,6 @@ def _blocks_and_rest(mask: Any, scores: tuple[int, ...] | None) -> tuple[Any, _W
             return _of_token_mask(mask, scores)
         if mask.is_floating_point():
             raise InputError("an additive mask takes no offsets or starts; use a score_mod")
-    elif is_block_mask(mask):
-        own = _flex.lists_of(mask)
-        return own.partial, _Within(own.mod, own.full, None, own.made_for)
     return mask, None
 
 
@@ -245,13 +251,14 @@ def _uses_query(within: _Within | None) -> bool:
     return within is not None and within.mask is not None and within.mask.uses_query
 
 
-def _key_block(mask: Any, call: Call) -> int:
+def _key_blocks(mask: Any, call: Call) -> tuple[int, int]:
+    """The keys of a block, and the most that the mask serves."""
     if call.block:
-        return call.block[1]
+        return call.block[1], call.columns * call.block[1] or _LONGEST
     if mask is None:
         raise InputError("block_lengths needs an attn_mask of blocks")
     masks = mask._masks if isinstance(mask, AttentionMask) else checked_masks(mask)
-    return masks[0].block[1]
+    return masks[0].block[1], masks[0].shape[1]
 
 
 def _with_mod(
@@ -270,8 +277,14 @@ def _with_mod(
         (own, mask),
         (None if mask_mod is None else _mods.of_function(mask_mod, "mask_mod"), other_mask),
         (lengths_mod, other_mask),
-        (None if sink_logits is None else _mods.of_sinks(sink_logits, q.shape[1]), "sink=result;"),
+        (None if sink_logits is None else _mods.of_sinks(sink_logits, q.shape[1]), _mods.SINK),
     )
+    masks = 1 if call.counts is None else call.counts.shape[1]
+    if own is not None and own.uses_head and masks not in (1, q.shape[1]):
+        raise InputError(
+            f"the BlockMask has {masks} heads, but the h of its mask_mod counts the query's "
+            f"{q.shape[1]}; make it for those"
+        )
     lists: tuple[Any, ...] = None, None
     if full is not None:
         lists = _list_tensors(full, q, sequences)
@@ -390,7 +403,7 @@ def attention(
     is_padded, within = query_offsets is None, None
     if attn_mask is not None and not isinstance(attn_mask, Mask):
         scores = (*shape[:-1], lengths[1]) if is_padded and not has_starts else None
-        attn_mask, within = _blocks_and_rest(attn_mask, scores)
+        attn_mask, within = _blocks_and_rest(attn_mask, scores, q.shape[1], align != "first")
     counts, indices, masks, block, density, columns, own = _mask_fields(
         attn_mask, q, sequences, lengths, is_padded
     )
@@ -416,10 +429,9 @@ def attention(
     if _has_any(within, softcap, score_mod, mask_mod, sink_logits, block_lengths):
         filled = None
         if block_lengths is not None:
-            keys = lengths[1] if is_padded else (0, 0, *longest)[-1]
-            filled = _mods.of_block_lengths(
-                block_lengths, _key_block(attn_mask, call), sequences, keys
-            )
+            width, most = _key_blocks(attn_mask, call)
+            keys = min(lengths[1], most, *longest[1:])
+            filled = _mods.of_block_lengths(block_lengths, width, sequences, keys)
         call = _with_mod(
             call, q, sequences, within, softcap, score_mod, mask_mod, sink_logits, filled
         )
@@ -428,10 +440,7 @@ def attention(
         if has_starts:
             check_host_starts("query_starts", query_starts, given[0], lengths[0])
             check_host_starts("key_starts", key_starts, given[1], lengths[1])
-    if sink_logits is not None and sink_logits.requires_grad and torch.is_grad_enabled():
-        o, lse = _mods.SinkGradient.apply(sink_logits, *attend(q, k, v, call, True))
-    else:
-        o, lse = attend(q, k, v, call, return_lse)
+    o, lse = attend(q, k, v, call, return_lse)
     if o.dim() != len(shape):
         o, lse = (
             o.reshape(*shape[:-1], v.shape[-1]),
@@ -496,7 +505,9 @@ def paged_attention(
     sequences = q.shape[0]
     pitch = (0, *page_table.shape)[-1] if isinstance(page_table, Tensor) else 0
     lengths = q.shape[2], pitch * k.shape[1]
-    attn_mask, within = _blocks_and_rest(attn_mask, (*q.shape[:3], lengths[1]))
+    is_oblong = is_block_mask(attn_mask) and attn_mask.shape[-2] != attn_mask.shape[-1]
+    scores = (*q.shape[:3], lengths[1])
+    attn_mask, within = _blocks_and_rest(attn_mask, scores, q.shape[1], is_oblong)
     counts, indices, masks, block, density, columns, own = _mask_fields(
         attn_mask, q, sequences, lengths, False
     )

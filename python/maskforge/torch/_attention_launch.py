@@ -14,7 +14,7 @@ from . import _attention_mask
 from ._attention_mask import AttentionMask
 from ._attention_pass import Form
 from ._block_lists import transposed
-from ._mods import MAX_TENSORS, operand_words
+from ._mods import MAX_TENSORS, SINK, operand_words
 from ._operands import _context
 from ._tracking import _graphs
 
@@ -66,6 +66,13 @@ class Call(NamedTuple):
         if self.mod or self.query_starts is not None or self.key_starts is not None:
             return [self[i] for i in _TENSOR_FIELDS]
         return self[:5]
+
+    def learned_sinks(self) -> int | None:
+        """The field with the sinks' logits, if they need a gradient."""
+        if not self.mod.endswith(SINK):
+            return None
+        field = max(i for i in _TENSOR_FIELDS if self[i] is not None)
+        return field if self[field].requires_grad else None  # type: ignore[union-attr]
 
     def with_tensors(self, tensors: Sequence[Any]) -> "Call":
         fields = [*self]

@@ -31,6 +31,8 @@ _SHORTEST_FULL = 4096
 _MOST_FULL_BLOCKS = 1 << 18
 
 _all_passes: "weakref.WeakSet[Layer]" = weakref.WeakSet()
+# The latest copy of a BlockMask, which keeps the kernels for the next.
+_copies: "weakref.WeakKeyDictionary[Any, AttentionMask]" = weakref.WeakKeyDictionary()
 
 
 def is_block_mask(source: Any) -> bool:
@@ -200,6 +202,24 @@ class AttentionMask(HasKernels):
         made = _graphs.beside_capture(lambda: attention_pass(Form(*form).request(*arguments)))
         _all_passes.add(made)
         return self._passes.setdefault(key, made)
+
+
+@torch._disable_dynamo  # type: ignore[attr-defined]
+def of_block_mask(source: Any, heads: int, moves_queries: bool) -> _flex.Lists | AttentionMask:
+    """Its lists; or if its mask_mod cannot serve the call, a copy, which may need none."""
+    can_read = not torch.compiler.is_compiling()
+    try:
+        own = _flex.lists_of(source)
+    except InputError:
+        if not can_read:
+            raise
+    else:
+        is_grouped = (1, *own.partial.counts.shape)[-2] not in (1, heads)
+        is_misread = (own.mod.uses_query and moves_queries) or (own.mod.uses_head and is_grouped)
+        if not (is_misread and can_read):
+            return own
+    _copies[source] = made = AttentionMask(source)
+    return made
 
 
 def refresh_attention() -> None:

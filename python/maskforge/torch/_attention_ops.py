@@ -12,13 +12,15 @@ from . import _attention_launch as launch
 from ._attention_launch import CALL_SCHEMA, INTEGER_TENSORS, Call, empty_lse, empty_rows
 from ._attention_mask import AttentionMask, of_numbers, stored
 from ._block_lists import is_listed
+from ._mods import sink_gradient
 from ._operands import refuse_tangents
 from ._ops import Gradients, _ops, define, needs_gradient
 from ._tracking._graphs import is_traced
 
 _BACKWARD_TENSORS = 7
 _CHANGED = (
-    "the mask, the lists or the lengths changed between attention's forward and backward pass"
+    "the mask, a mod, the lists or the lengths changed between attention's forward and backward "
+    "pass"
 )
 
 _is_exporting = getattr(torch.compiler, "is_exporting", torch.compiler.is_compiling)
@@ -66,21 +68,25 @@ def _save(ctx: Any, inputs: tuple[Any, ...], output: tuple[Tensor, ...]) -> None
     tensors = call.tensors()
     ctx.save_for_backward(*inputs[:3], *tensors, *output)
     ctx.call = call.with_tensors([None] * len(tensors))
+    ctx.sinks = call.learned_sinks()
     ctx.set_materialize_grads(False)
 
 
 def _gradients(
-    saved: tuple[Any, ...], call: Call, d_o: Tensor | None, d_lse: Tensor | None
+    ctx: Any, saved: tuple[Any, ...], d_o: Tensor | None, d_lse: Tensor | None
 ) -> Gradients:
     refuse_tangents(d_o, d_lse)
     q, k, v, *tensors, o, lse = saved
-    call = call.with_tensors(tensors)
+    call = ctx.call.with_tensors(tensors)
     d_o = torch.zeros_like(o) if d_o is None else d_o
     if torch.is_grad_enabled() or is_traced(d_o):
         gradients = _ops.attention_backward(d_o, d_lse, q, k, v, o, lse, *call)
     else:
         gradients = launch.backward(d_o, d_lse, q, k, v, o, lse, call)
-    return *gradients, *(None for _ in call)
+    others: list[Tensor | None] = [None] * len(call)
+    if ctx.sinks is not None:
+        others[ctx.sinks] = sink_gradient(call[ctx.sinks], o, lse, d_o, d_lse)
+    return *gradients, *others
 
 
 def _no_second_derivative(ctx: Any, *gradients: Tensor) -> Gradients:
@@ -91,7 +97,7 @@ define(
     f"attention(Tensor q, Tensor k, Tensor v, {CALL_SCHEMA}) -> (Tensor, Tensor)",
     _forward,
     _fake_forward,
-    lambda ctx, d_o, d_lse: _gradients(ctx.saved_tensors, ctx.call, d_o, d_lse),
+    lambda ctx, d_o, d_lse: _gradients(ctx, ctx.saved_tensors, d_o, d_lse),
     _save,
 )
 define(
@@ -115,10 +121,13 @@ class _EagerAttention(torch.autograd.Function):
     second forward pass saved. So the mask and the integers are also held here, to compare."""
 
     @staticmethod
-    def forward(ctx: Any, q: Tensor, k: Tensor, v: Tensor, call: Call) -> tuple[Tensor, Tensor]:
+    def forward(
+        ctx: Any, q: Tensor, k: Tensor, v: Tensor, sinks: Tensor | None, call: Call
+    ) -> tuple[Tensor, Tensor]:
         lse = empty_lse(q)
         o = launch.forward(q, k, v, call, lse)
-        names = _as_tensor((*call.masks, call.causal, call.window, call.sinks))
+        mod = hash((call.mod, *map(repr, call.numbers)))
+        names = _as_tensor((*call.masks, call.causal, call.window, call.sinks, mod))
         _save(ctx, (q, k, v, *call), (o, lse, names))
         ctx.mask = _mask_of(call)
         ctx.blocks = ctx.mask and ctx.mask._masks
@@ -137,19 +146,32 @@ class _EagerAttention(torch.autograd.Function):
                 raise Error(_CHANGED)
             if held is not None and held[0] is not tensor:
                 differs = held[0] != tensor
+                if tensor.is_floating_point():
+                    differs &= ~(held[0].isnan() & tensor.isnan())
                 if call.counts is not None and call.indices is not None and tensor is call.indices:
                     # What follows a list may be anything.
                     differs &= is_listed(call.counts, call.indices)
                 if tensor is call.full_indices:
                     differs &= is_listed(call.full_counts, tensor)
                 differences.append(differs)
-        gradients = _gradients(tuple(saved), ctx.call, d_o, d_lse)[:4]
+        found = _gradients(ctx, tuple(saved), d_o, d_lse)
+        gradients = *found[:3], None if ctx.sinks is None else found[3 + ctx.sinks], None
         for differs in differences:
             launch.spoil_if(differs, Error(_CHANGED), *gradients)
         return gradients
 
 
 _apply_eagerly = super(torch.autograd.Function, _EagerAttention).apply
+
+
+def _savable(call: Call) -> Call:
+    """A mask that was made under inference_mode may serve in training later."""
+    tensors = call.tensors()
+    if not any(each is not None and each.is_inference() for each in tensors):
+        return call
+    return call.with_tensors(
+        [x.clone() if x is not None and x.is_inference() else x for x in tensors]
+    )
 
 
 def attend(q: Tensor, k: Tensor, v: Tensor, call: Call, return_lse: bool) -> Any:
@@ -162,7 +184,9 @@ def attend(q: Tensor, k: Tensor, v: Tensor, call: Call, return_lse: bool) -> Any
                 call = call._replace(masks=masks, contents=contents)
         return _ops.attention(q, k, v, *call)
     refuse_tangents(q, k, v)
-    if needs_gradient(q, k, v):
-        return _apply_eagerly(q, k, v, call)
+    field = call.learned_sinks()
+    sinks: Any = None if field is None else call[field]
+    if needs_gradient(q, k, v, sinks):
+        return _apply_eagerly(q, k, v, sinks, _savable(call))
     lse = empty_lse(q) if return_lse else None
     return launch.forward(q, k, v, call, lse), lse

@@ -8,13 +8,13 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch.autograd.function import once_differentiable
 
 from .._errors import InputError
 from ._mod_tracer import TracedMod, traced
-from ._operands import _describe
+from ._operands import _describe, refuse_tangents
 
 MAX_TENSORS = 8
+SINK = "sink=result;"  # it ends a mod whose last tensor has the sinks' logits
 _MAX_WORDS = 24
 _TYPES = {
     torch.bool: "bool", torch.uint8: "u8", torch.int8: "i8", torch.int16: "i16",
@@ -53,7 +53,7 @@ def of_block_lengths(lengths: Any, width: int, sequences: int, keys: int) -> Tra
         found = _describe(lengths) if isinstance(lengths, Tensor) else type(lengths).__name__
         raise InputError(
             f"block_lengths is {found}, but needs an integer for each of {blocks} blocks of keys, "
-            f"perhaps in each of {sequences} sequences"
+            f"perhaps in each of {sequences} sequences. For packed ones, max_length says how many"
         )
     text = f"block=floordiv(k,{width});length={{0}}(b,block);result=lt(mod(k,{width}),length);"
     return TracedMod("block_lengths", text, (lengths.reshape(-1, lengths.shape[-1]),))
@@ -63,11 +63,13 @@ def of_sinks(logits: Any, heads: int) -> TracedMod:
     if not isinstance(logits, Tensor) or not logits.is_floating_point() or logits.shape != (heads,):
         found = _describe(logits) if isinstance(logits, Tensor) else type(logits).__name__
         raise InputError(f"sink_logits is {found}, but needs a real for each of {heads} heads")
-    return TracedMod("sink_logits", "result={0}(h);", (logits.detach(),))
+    return TracedMod("sink_logits", "result={0}(h);", (logits,))
 
 
-def _checked(name: str, tensor: Tensor, q: Tensor) -> Any:
-    if tensor.requires_grad and torch.is_grad_enabled():
+def _checked(name: str, tensor: Tensor, q: Tensor, is_sink: bool) -> Any:
+    if not torch.compiler.is_dynamo_compiling():
+        refuse_tangents(tensor)
+    if tensor.requires_grad and torch.is_grad_enabled() and not is_sink:
         raise InputError(
             f"{name} has a tensor {_describe(tensor)} that needs a gradient, which maskforge gives "
             "only to sink_logits; detach it"
@@ -77,6 +79,8 @@ def _checked(name: str, tensor: Tensor, q: Tensor) -> Any:
             f"{name} has a tensor {_describe(tensor)}, but a mod reads booleans, signed integers "
             "and reals of 16 bits or more, in up to 4 dimensions"
         )
+    if is_sink:
+        return tensor.to(q.device)
     if tensor.device == q.device:
         return tensor.detach() if tensor.requires_grad else tensor
     if tensor.dim() == 0 and tensor.is_cpu and not torch.compiler.is_compiling():
@@ -90,8 +94,11 @@ def joined(parts: Sequence[tuple[TracedMod, str]], q: Tensor) -> tuple[Any, ...]
     Numbers for which a launch has no room are compiled in.
     """
     operands = [
-        [_checked(mod.name, each, q) if isinstance(each, Tensor) else each for each in mod.operands]
-        for mod, _ in parts
+        [
+            _checked(mod.name, x, q, use == SINK) if isinstance(x, Tensor) else x
+            for x in mod.operands
+        ]
+        for mod, use in parts
     ]
     room = _MAX_WORDS - sum(2 * x.dim() for own in operands for x in own if isinstance(x, Tensor))
     text = ""
@@ -119,7 +126,7 @@ def joined(parts: Sequence[tuple[TracedMod, str]], q: Tensor) -> tuple[Any, ...]
 @functools.lru_cache(256)
 def _layout(text: str) -> tuple[str, list[bool]]:
     """The names of the runtime's operands, and which numbers are real."""
-    tensors = {int(i): found for i, found in re.findall(r"\bt(\d)_\w+(\([^)]*\))?", text)}
+    tensors = {int(i): found for i, found in re.findall(r"\bt(\d)_\w+(?=(\([^)]*\))?)", text)}
     kinds = {int(i): kind for i, kind in re.findall(r"\bn(\d+)_(\w+)", text)}
     names = []
     for i, indices in sorted(tensors.items()):
@@ -143,20 +150,12 @@ def operand_words(text: str, numbers: Sequence[float], tensors: Sequence[Any]) -
     return words
 
 
-class SinkGradient(torch.autograd.Function):
-    """Passes O and the log-sum-exp on. A sink is a key whose value is zero."""
-
-    @staticmethod
-    def forward(ctx: Any, logits: Tensor, o: Tensor, lse: Tensor) -> tuple[Tensor, Tensor]:
-        ctx.save_for_backward(logits, o, lse)
-        return o.view_as(o), lse.view_as(lse)
-
-    @staticmethod
-    @once_differentiable
-    def backward(ctx: Any, d_o: Tensor, d_lse: Tensor) -> tuple[Tensor, ...]:
-        logits, o, lse = ctx.saved_tensors
-        delta = (d_o.to(lse.dtype) * o).sum(-1)
-        delta = delta.T if o.dim() == 3 else delta
-        terms = (logits.to(lse)[:, None] - lse).exp() * (d_lse - delta)
-        terms = terms.masked_fill(lse == -torch.inf, 0).sum(-1)
-        return terms.reshape(-1, len(logits)).sum(0).to(logits), d_o, d_lse
+def sink_gradient(
+    logits: Tensor, o: Tensor, lse: Tensor, d_o: Tensor, d_lse: Tensor | None
+) -> Tensor:
+    """A sink is a key whose value is zero."""
+    delta = (d_o.to(lse.dtype) * o).sum(-1)
+    delta = delta.T if o.dim() == 3 else delta
+    terms = (logits.to(lse)[:, None] - lse).exp() * (-delta if d_lse is None else d_lse - delta)
+    terms = terms.masked_fill(lse == -torch.inf, 0).sum(-1)
+    return terms.reshape(-1, logits.shape[0]).sum(0).to(logits)

@@ -6,6 +6,8 @@ from functools import partial
 
 import pytest
 import torch
+from torch.autograd import forward_ad
+from torch.utils.checkpoint import checkpoint
 
 import maskforge.torch as mft
 from attention_support import (
@@ -21,7 +23,7 @@ from attention_support import (
     shown_by,
     with_gradients,
 )
-from maskforge import InputError
+from maskforge import Error, InputError
 from maskforge.torch._attention_mask import _all_passes
 
 attention = partial(mft.attention, enable_gqa=True)
@@ -294,6 +296,7 @@ def test_mods_in_compiled_and_exported_code():
 
     program = torch.export.export(Model(), tuple(inputs), strict=False)
     assert torch.equal(program.module()(*inputs), wanted[0])
+    torch.testing.assert_close(with_gradients(program.module(), inputs, inputs[0]), wanted)
 
 
 def test_indices_one_at_a_time_and_outside_the_tensor():
@@ -307,6 +310,123 @@ def test_indices_one_at_a_time_and_outside_the_tensor():
         torch.testing.assert_close(attention(q, k, v, score_mod=score_mod), wanted)
 
 
+def small():
+    return operands("cpu", 40, 40, dtype=torch.float32, size=8)
+
+
+BYTES, ROW = torch.arange(40, dtype=torch.uint8), torch.tensor(1)
+TABLE = torch.linspace(-2, 2, 120).view(3, 40)
+TYPED = {
+    "device_and_type": lambda s, b, h, q, k: s + (k / 7).to(s.device, torch.int32),
+    "negative_power": lambda s, b, h, q, k: s + (2**-h + 3**-h + 2.0**-h) * k / 9,
+    "large_powers": lambda s, b, h, q, k: s + (3 ** (h + 30) + 2 ** (h + 40) + k) % 5,
+    "bytes_wrap": lambda s, b, h, q, k: s + (BYTES[q] - BYTES[k]) / 99 + ~BYTES[k] / 50,
+    "narrow_types": lambda s, b, h, q, k: s + (k * 9).to(torch.int8) / 99,
+    "products_of_int32": lambda s, b, h, q, k: s + (k.int() * 1103515245) % 7,
+    "filled_integers": lambda s, b, h, q, k: s + (k % 3).masked_fill(k > q, 2.5),
+    "computed_dtype": lambda s, b, h, q, k: torch.full_like(q - k, 2.5) * s.type_as(s * 2),
+    "index_without_dimensions": lambda s, b, h, q, k: s + TABLE[ROW, k],
+}
+
+
+@pytest.mark.parametrize("name", TYPED)
+def test_types_are_those_of_pytorch(name):
+    inputs = small()
+    got = attention(*inputs, score_mod=TYPED[name])
+    torch.testing.assert_close(got, dense(*inputs, TYPED[name]))
+
+
+def test_a_kept_trace_follows_its_tensors_or_is_refused():
+    inputs, width, slopes = small(), torch.tensor(3), torch.rand(2, HEADS)
+
+    def score_mod(s, b, h, q, k):
+        slope = slopes[1][h] * (torch.tensor([1.0, 2.0]) / 2)[b]
+        return torch.where(q - k < 2 * width + 1, s + slope * (k - q), 1 - width)
+
+    kept = mft.trace_mod(score_mod)
+    width.fill_(9), slopes.mul_(0.5)
+    torch.testing.assert_close(attention(*inputs, score_mod=kept), dense(*inputs, score_mod))
+    for stale in (lambda b, h, q, k: (-slopes)[b, h], lambda b, h, q, k: k < int(width)):
+        with pytest.raises(InputError, match="trace_mod would then miss"):
+            mft.trace_mod(stale)
+
+
+def test_block_masks_whose_mod_cannot_serve_are_read():
+    def made(mask_mod, heads=None, queries=64):
+        return flex().create_block_mask(mask_mod, None, heads, queries, 64, "cpu", 16)
+
+    def untraceable(b, h, q, k):
+        return (q - k).sign() >= 0
+
+    def of_blocks(b, h, q, k):
+        return q // 16 + h >= k // 16
+
+    q, k, v = inputs = operands("cpu", 64, 64, dtype=torch.float32, size=8)
+    group = HEADS // k.shape[1]
+    for block_mask, align, shows in (
+        (made(untraceable), "first", untraceable),
+        (made(of_blocks, HEADS), "last", of_blocks),
+        (made(of_blocks, k.shape[1]), "first", lambda b, h, q, k: of_blocks(b, h // group, q, k)),
+    ):
+        got = attention(*inputs, block_mask, align=align)
+        torch.testing.assert_close(got, dense(*inputs, mask_mod=shows))
+    step = q[:, :, :1], *paged(k, v, 16), torch.tensor([64, 64]), made(of_blocks, HEADS, 16)
+    torch.testing.assert_close(mft.paged_attention(*step), dense(step[0], k, v, None, of_blocks))
+    for block_mask, message in (
+        (made(lambda b, h, q, k: q - k > h, k.shape[1]), "the h of its mask_mod"),
+        (made(lambda b, h, q, k: (q - k).sign() > 0), "uses sign"),
+    ):
+        with pytest.raises(InputError, match=message):
+            attention(*inputs, block_mask)
+
+
+def test_a_block_mask_from_inference_mode_serves_in_training():
+    inputs = small()
+    with torch.inference_mode():
+        causal = flex().create_block_mask(lambda b, h, q, k: q >= k, None, None, 40, 40, "cpu", 16)
+    runs = partial(attention, attn_mask=causal), partial(attention, is_causal=True)
+    torch.testing.assert_close(*(with_gradients(each, inputs, inputs[0]) for each in runs))
+
+
+def test_a_checkpoint_compares_the_mods_of_both_passes():
+    inputs, slope, table = small(), [0.1], TABLE.clone()
+    table[1] = torch.nan
+
+    def run(q, k, v, sinks=None):
+        def score_mod(s, b, h, q, k):
+            return s + slope[0] * (table * 2)[0, k]
+
+        return attention(q, k, v, score_mod=score_mod, sink_logits=sinks)
+
+    inputs.append(torch.randn(HEADS))
+    runs = run, partial(checkpoint, run, use_reentrant=False)
+    torch.testing.assert_close(*(with_gradients(each, inputs, inputs[0]) for each in runs))
+    o = runs[1](inputs[0].requires_grad_(), *inputs[1:])
+    slope[0] = 0.5
+    with pytest.raises(Error, match="a mod.* changed"):
+        o.sum().backward()
+
+
+@pytest.mark.filterwarnings("ignore:.*torch.jit.script")
+def test_a_bias_loses_no_tangent():
+    with forward_ad.dual_level(), pytest.raises(Error, match="forward-mode"):
+        attention(*small(), forward_ad.make_dual(*torch.ones(2, 40, 40)))
+
+
+def test_a_boolean_for_each_head():
+    inputs, shown = small(), torch.arange(HEADS).view(HEADS, 1, 1) % 2 == 0
+    torch.testing.assert_close(attention(*inputs, shown), dense(*inputs, shown=shown))
+
+
+def test_packed_sequences_need_all_their_block_lengths():
+    x, lengths = torch.randn(200, 1, 8), torch.tensor([64, 9])
+    run = partial(attention, x, x, x, mft.BlockLists.from_layout(torch.ones(4, 4).bool(), 64))
+    with pytest.raises(InputError, match="each of 4 blocks"):
+        run(query_offsets=torch.tensor([0, 200]), block_lengths=lengths)
+    run(query_offsets=torch.tensor([0, 100, 200]), block_lengths=lengths, max_length=100)
+
+
+COLUMN = torch.arange(256)[:, None] // 30
 LEARNED, WIDE = torch.ones(HEADS, requires_grad=True), torch.ones(HEADS, dtype=torch.float64)
 
 
@@ -318,6 +438,9 @@ LEARNED, WIDE = torch.ones(HEADS, requires_grad=True), torch.ones(HEADS, dtype=t
         ({"score_mod": lambda s, b, h, q, k: s if q > k else 0}, "a branch"),
         ({"score_mod": lambda s, b, h, q, k: s + [1, 2][h]}, "index a tensor"),
         ({"score_mod": lambda s, b, h, q, k: s + WIDE}, "several elements"),
+        ({"mask_mod": lambda b, h, q, k: COLUMN[q] == COLUMN[k]}, "several elements"),
+        ({"mask_mod": lambda b, h, q, k: (q >= k) | (h in {0, 1})}, "key of a set"),
+        ({"score_mod": lambda s, b, h, q, k: s.type(torch.LongTensor)}, "the type"),
         ({"score_mod": lambda s, b, h, q, k: s + WIDE[h]}, "f64"),
         ({"score_mod": lambda s, b, h, q, k: s + LEARNED[h]}, "needs a gradient"),
         ({"mask_mod": lambda s, b, h, q, k: s}, "mask_mod <lambda> cannot be traced"),
