@@ -162,11 +162,25 @@ def _filled(t: _Trace, like: "_Symbol", value: Any, dtype: Any = None, device: A
     return _to(t, t.literal(value) if value in (0, 1) else value, dtype or like.dtype)
 
 
+def _divisor(t: _Trace, b: Any) -> Any:
+    """With any other, a quotient may round up to a whole number that PyTorch stays below."""
+    if isinstance(b, numbers.Real):
+        is_exact = float(b).is_integer() or abs(math.frexp(b)[0]) == 0.5
+    else:
+        is_exact = not isinstance(b, (Tensor, _Symbol)) or not b.dtype.is_floating_point
+    if not is_exact:
+        raise InputError(
+            "it uses // or % with a divisor that is no integer or power of two; write "
+            "(a / b).floor()"
+        )
+    return t.literal(b)
+
+
 def _divide(t: _Trace, a: Any, b: Any, rounding_mode: str | None = None) -> Any:
     if rounding_mode is None:
         return t.call("div", a, b)
     if rounding_mode == "floor":
-        return t.call("floordiv", a, t.literal(b))
+        return t.call("floordiv", a, _divisor(t, b))
     b = t.literal(b)
     size = t.call("floordiv", t.call("abs", a), t.call("abs", b))
     signs_differ = t.call("lt", a, t.literal(0)) ^ t.call("lt", b, t.literal(0))
@@ -249,7 +263,7 @@ _OPERATIONS: dict[str, Callable[..., Any]] = {
     **{name: _plain(function) for name, function in _OTHER_NAMES.items()},
     **{f"logical_{name}": _logical(name) for name in ("and", "or", "xor", "not")},
     **dict.fromkeys(("floordiv", "floor_divide"), lambda t, a, b: _divide(t, a, b, "floor")),
-    **dict.fromkeys(("mod", "remainder"), lambda t, a, b: t.call("mod", a, t.literal(b))),
+    **dict.fromkeys(("mod", "remainder"), lambda t, a, b: t.call("mod", a, _divisor(t, b))),
     **{name: _conversion(getattr(torch, name)) for name in _CONVERSIONS.split()},
     **dict.fromkeys(("to", "type_as"), _to),
     **dict.fromkeys(("clamp", "clip", "clamp_min"), _clamp),

@@ -325,6 +325,7 @@ TYPED = {
     "products_of_int32": lambda s, b, h, q, k: s + (k.int() * 1103515245) % 7,
     "filled_integers": lambda s, b, h, q, k: s + (k % 3).masked_fill(k > q, 2.5),
     "computed_dtype": lambda s, b, h, q, k: torch.full_like(q - k, 2.5) * s.type_as(s * 2),
+    "real_quotients": lambda s, b, h, q, k: s + (k / 8 // 3.0 + (q - k) // 0.5 % 7) / 9,
     "index_without_dimensions": lambda s, b, h, q, k: s + TABLE[ROW, k],
 }
 
@@ -334,6 +335,13 @@ def test_types_are_those_of_pytorch(name):
     inputs = small()
     got = attention(*inputs, score_mod=TYPED[name])
     torch.testing.assert_close(got, dense(*inputs, TYPED[name]))
+
+
+@pytest.mark.parametrize("divisor", [0.1, torch.tensor(0.1)])
+def test_a_divisor_that_would_round_otherwise_is_refused(divisor):
+    for mod in (lambda s, b, h, q, k: s + k // divisor, lambda s, b, h, q, k: s + k % divisor):
+        with pytest.raises(InputError, match="divisor"):
+            mft.trace_mod(mod)
 
 
 def test_a_kept_trace_follows_its_tensors_or_is_refused():
