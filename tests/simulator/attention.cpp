@@ -245,6 +245,7 @@ class Interpreter {
   Row read(const std::string& name, i64 slot, i64 head, i64 first, i64 length, i64 token) const {
     Row row = zeros();
     if (kernel_.has_number(name + "_token_stride")) {
+      if (token >= length) return row;
       const i64 at = index(name, slot, head, first + token);
       const std::string data = name + "_data";
       for (int i = 0; i < size_like(name); ++i) row[i] = kernel_.load(data, at + i);
