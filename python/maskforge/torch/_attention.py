@@ -210,13 +210,10 @@ def attention(
     call = Call(
         query_lengths, key_lengths, counts, indices, None, masks, block, density,
         longest, *_edges(own, is_causal, window, sinks),
-        align == "last", scale, columns,
+        align == "last", scale, columns, "",
+        _lengths("query_starts", query_starts, sequences, q),
+        _lengths("key_starts", key_starts, sequences, q),
     )  # fmt: skip
-    if has_starts:
-        call = call._replace(
-            query_starts=_lengths("query_starts", query_starts, sequences, q),
-            key_starts=_lengths("key_starts", key_starts, sequences, q),
-        )
     if _has_any(within, softcap, score_mod, mask_mod, sink_logits, block_lengths):
         filled = None
         if block_lengths is not None:

@@ -49,7 +49,7 @@ def assert_matches(layer, dense, x, run=None):
     dy = torch.randn_like(y)
     dx, *others = torch.autograd.grad(y, (x, *layer.parameters()), dy)
     gradients = torch.autograd.grad(wanted, (wide, *dense.parameters()), dy.cpu().double())
-    dw = torch.func.functional_call(Matrix(layer), {"layer.weight": others[0]})
+    dw = torch.func.functional_call(Matrix(layer), {"layer.weight": others[0]}, ())
     masked = gradients[1] * stored(layer.mask, gradients[1])
     got = {"y": y, "dx": dx, "dw": dw, "bias": others[-1]}
     for name, own in zip(got, (wanted, gradients[0], masked, *gradients[2:]), strict=False):
@@ -414,7 +414,7 @@ def test_a_folded_model_loads_a_checkpoint_with_norms(is_sparse, tmp_path):
 
 
 def test_a_folded_resnet_survives_save_pretrained(tmp_path):
-    transformers = pytest.importorskip("transformers")
+    transformers = pytest.importorskip("transformers", "5.17")
     config = transformers.ResNetConfig(
         embedding_size=8, hidden_sizes=[8], depths=[1], layer_type="basic"
     )

@@ -11,6 +11,7 @@ from typing import Any, Literal
 
 import torch
 from torch import Tensor
+from torch.torch_version import TorchVersion
 
 from ... import _native
 from ..._errors import InputError
@@ -155,7 +156,7 @@ def _check_operands(q: Tensor, k: Tensor) -> None:
 def _tokens(
     name: str, x: Tensor, starts: Tensor | None, lengths: Tensor | None, side: int
 ) -> Tokens:
-    def integers(what: str, given: Tensor | None) -> Tensor | None:
+    def integers(what: str, given: Any) -> Any:
         if given is None:
             return None
         if not isinstance(given, Tensor) or given.is_floating_point() or given.shape != x.shape[:1]:
@@ -168,11 +169,13 @@ def _tokens(
 
 @functools.cache
 def _kernels() -> Any:
-    """None without Triton, or without the C compiler that it builds its launchers with."""
+    """None without Triton 3.6, or without the C compiler that it builds its launchers with."""
     has_compiler = os.environ.get("CC") or shutil.which("gcc") or shutil.which("clang")
-    if has_compiler and importlib.util.find_spec("triton"):
-        return importlib.import_module("._kernels", __package__)
-    return None
+    if not has_compiler or not importlib.util.find_spec("triton"):
+        return None
+    # Its version 3.0 chooses other blocks.
+    is_recent = TorchVersion(importlib.import_module("triton").__version__) >= "3.6"
+    return importlib.import_module("._kernels", __package__) if is_recent else None
 
 
 def _select(q: Tokens, k: Tokens, rule: Rule) -> tuple[Tensor, Tensor]:
