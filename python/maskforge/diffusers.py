@@ -124,7 +124,7 @@ class _Schedule:
     def __init__(self, choice: Choice, tile: Sequence[int], dense_steps: int) -> None:
         self.choice, self.tile, self.dense_steps = choice, tile, dense_steps
         self.call: _Call | None = None
-        self.hook: Any = None
+        self.hooks: list[Any] = []
         self._videos: dict[tuple[int, ...], _Video] = {}
         self._step, self._time = 0, -float("inf")
 
@@ -141,6 +141,12 @@ class _Schedule:
             self._step = 0 if time > self._time else self._step + (time < self._time)
             self._time = time
         self.call = _Call(video, self._step < self.dense_steps)
+
+    @torch.compiler.disable
+    def end(self, *_: Any) -> None:
+        """A direct call of `forward` then finds no stale video. Checkpointing still needs it."""
+        if not torch.is_grad_enabled():
+            self.call = None
 
 
 class _Redirection(TorchFunctionMode):
@@ -179,7 +185,9 @@ class _Processor:
         if self._parallel_config is not None or self.dense._parallel_config is not None:
             raise InputError("maskforge's processors do not take context parallelism")
         if (call := self.schedule.call) is None:
-            raise InputError("maskforge's processors run only within a call of their transformer")
+            raise InputError(
+                "maskforge's processors need `transformer(...)`, and not its `forward`"
+            )
         if angles is not None and torch.is_grad_enabled() and not torch.compiler.is_compiling():
             # Gradient checkpointing runs the layer again, perhaps after the next call has begun.
             call = vars(angles[0]).setdefault("_maskforge_call", call)
@@ -270,7 +278,10 @@ def set_attention(
     unset_attention(transformer)
     for layer in layers:
         layer.set_processor(ours(layer.processor, schedule))
-    schedule.hook = transformer.register_forward_pre_hook(schedule.begin, with_kwargs=True)
+    schedule.hooks = [
+        transformer.register_forward_pre_hook(schedule.begin, with_kwargs=True),
+        transformer.register_forward_hook(schedule.end, always_call=True),
+    ]
     vars(transformer)[_SCHEDULE] = schedule
 
 
@@ -281,4 +292,5 @@ def unset_attention(transformer: nn.Module) -> None:
         if isinstance(layer.processor, _Processor):
             layer.set_processor(layer.processor.dense)
     if schedule := vars(transformer).pop(_SCHEDULE, None):
-        schedule.hook.remove()
+        for hook in schedule.hooks:
+            hook.remove()

@@ -103,6 +103,14 @@ def test_each_videos_first_steps_stay_dense(kind):
 
 
 @torch.no_grad()
+def test_a_direct_forward_never_takes_the_last_calls_video():
+    set_attention(model := new_model("wan"), Radial(16, 8))
+    run(model)
+    with pytest.raises(InputError, match="its `forward`"):
+        run(model.forward, video=(5, 9, 6))
+
+
+@torch.no_grad()
 def test_a_compiled_transformer_follows_each_new_choice():
     theirs = new_model("wan")
     compiled = torch.compile(copy.deepcopy(theirs), backend="eager")
