@@ -18,7 +18,7 @@ from ._mod_tracer import TracedMod
 from ._operands import _describe
 from ._tracking import _graphs
 
-_GRANULE = 16
+GRANULE = 16
 LONGEST = 2**26
 _TOKEN_BLOCK = 128
 _MOST_UNLISTED = 2**20  # entries of a boolean mask, from which on it pays to find its blocks
@@ -44,10 +44,10 @@ def integers(name: str, given: Tensor, shape: Sequence[int], like: Tensor) -> Te
 
 def _lists_of_layout(layout: Tensor, lengths: tuple[int, int] | None) -> BlockLists:
     rows, cols = checked_layout(layout).shape[-2:]
-    if lengths is None or lengths[0] % (rows * _GRANULE) or lengths[1] % (cols * _GRANULE):
+    if lengths is None or lengths[0] % (rows * GRANULE) or lengths[1] % (cols * GRANULE):
         raise InputError(
             f"a layout {tuple(layout.shape)} must cut the queries and the keys into equal blocks "
-            f"whose sides are multiples of {_GRANULE}; else give the block, as in "
+            f"whose sides are multiples of {GRANULE}; else give the block, as in "
             f"AttentionMask(layout, block). Its entries cannot be single tokens. {REMEDY}"
         )
     return BlockLists.from_layout(layout, (lengths[0] // rows, lengths[1] // cols))
@@ -134,7 +134,7 @@ def _is_token_mask(mask: Tensor, lengths: tuple[int, int]) -> bool:
     if mask.dtype is not torch.bool:
         return mask.is_floating_point()
     if rows == cols == 1:  # as a layout of one block it means the same
-        return mask.dim() < 2 or lengths[0] % _GRANULE != 0 or lengths[1] % _GRANULE != 0
+        return mask.dim() < 2 or lengths[0] % GRANULE != 0 or lengths[1] % GRANULE != 0
     return rows == lengths[0] or cols == lengths[1]
 
 

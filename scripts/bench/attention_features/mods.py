@@ -1,7 +1,5 @@
 """The suite `mods`: causal attention forward, with mods and at other head sizes."""
 
-import sys
-import traceback
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from functools import partial
@@ -13,6 +11,7 @@ from torch.nn.attention.flex_attention import create_block_mask, flex_attention
 
 import maskforge
 import maskforge.torch as mft
+from attention import _attempt
 from attention_cases import CHECKED_HEADS, DEVICE, HEADS, LENGTH, REFERENCE_ROWS, TOLERANCE
 from floor import floor_us
 from ours import Maskforge
@@ -110,14 +109,6 @@ class _Calls(nn.Module):
 
     def forward(self, contest: Contest) -> None:
         contest.ours()
-
-
-def _attempt(what: str, action: Run) -> Any:
-    try:
-        return action()
-    except Exception:
-        print(f"  {what} failed: {traceback.format_exc(-2)[-600:]}", file=sys.stderr)
-        return None
 
 
 def run(ours: Maskforge, chosen: Sequence[Case]) -> Iterator[dict[str, Any]]:

@@ -13,8 +13,8 @@ from .._attention_pass import Form, strided_operands
 from .._operands import _context
 
 _LONG = 1024  # tokens
-_OPERANDS = f"sequences queries keys {strided_operands('q k v o')} scale"
 _SIZES = "sequences queries keys"
+_OPERANDS = f"{_SIZES} {strided_operands('q k v o')} scale"
 
 
 def _is_faster(like: Tensor, head_size: int) -> bool:

@@ -16,19 +16,17 @@ from torch.torch_version import TorchVersion
 from ... import _native
 from ..._errors import InputError
 from ..._mask import Sides
+from .._attention_fields import GRANULE, LONGEST
 from .._block_lists import TYPICAL_DENSITY, BlockLists
 from .._operands import _describe
 from .._tracking._graphs import is_traced
 from . import _rule
 from ._rule import Rule, Tokens
 
-_GRANULE = 16
-_LONGEST = 2**26
-
 
 def check_block(block: Sides) -> None:
-    if any(side % _GRANULE for side in _native.pair("block", block)):
-        raise InputError(f"the block is {block}, but must be multiples of {_GRANULE}")
+    if any(side % GRANULE for side in _native.pair("block", block)):
+        raise InputError(f"the block is {block}, but must be multiples of {GRANULE}")
 
 
 @dataclasses.dataclass(frozen=True)
@@ -84,16 +82,16 @@ class BlockSelector:
         k = _tokens("key", key, key_starts, key_lengths, width)
         cols = k.blocks
         count = min(self.count or max(round((self.density or 1) * cols), 1), cols)
-        local, first = min(self.local, _LONGEST // width), min(self.first, cols)
+        local, first = min(self.local, LONGEST // width), min(self.first, cols)
         most_forced = first + (local and -(-height // width) + 2 * local - 1)
         rule = Rule(
             count,
             float(self.share or 0) % 1,  # all of the weight is all blocks, however it is rounded
             local,
             first,
-            _LONGEST if text_start is None else _native.integer("text_start", text_start),
+            LONGEST if text_start is None else _native.integer("text_start", text_start),
             bool(is_causal),
-            0 if window is None else min(_native.integer("the window", window, 1), _LONGEST),
+            0 if window is None else min(_native.integer("the window", window, 1), LONGEST),
             align == "last",
             1 / math.sqrt(query.shape[3]) if scale is None else float(scale),
             min(max(count, most_forced), cols) if text_start is None else cols,
