@@ -27,6 +27,13 @@ struct RunFlags : Command {
   const Text& norm_weight = option("--norm-weight", "G.npy", "Of the norm");
   const Text& norm_bias = option("--norm-bias", "B.npy", "Of the norm 'layer'");
   const Text& epsilon = option("--epsilon", "E", "Of the norms, such as 1e-5");
+  const Text& x_statistics = option("--x-statistics", "S.npy", "With --norm-deferred: those of X");
+  const Text& next_weight =
+      option("--next-weight", "G.npy", "With --next-norm: that norm's weight");
+  const Text& weighted =
+      option("--weighted", "Z.npy", "With --next-norm: write Y times its weight");
+  const Text& y_statistics =
+      option("--y-statistics", "S.npy", "With --next-norm: write those of Y");
   const Text& cos = option("--cos", "COS.npy", "RoPE: batch x head size");
   const Text& sin = option("--sin", "SIN.npy", "RoPE: batch x head size");
   const Text& q_weight = option("--q-weight", "G.npy", "With --qk-norm: that of a head of Q");
@@ -182,43 +189,79 @@ class FusedOperands {
   FusedOperands(const RunFlags& flags, const Linear& operation, const Device& device, i64 batch)
       : device_(device), dtype_(operation.options().dtype) {
     const LinearParameters& options = operation.options();
-    const bool norms = options.norm != Norm::none;
+    const auto [rows, cols] = operation.shape();
+    const bool norms = options.takes_norm();
+    const bool leaves = options.next_norm != Norm::none;
     const i64 head = options.rotates() ? operation.head_size() : 0;
     norm.weight = load("norm-weight", flags.norm_weight, norms, {operation.norm_length()});
-    norm.bias =
-        load("norm-bias", flags.norm_bias, options.norm == Norm::layer, {operation.norm_length()});
+    norm.bias = load("norm-bias", flags.norm_bias, norms && options.norm == Norm::layer,
+                     {operation.norm_length()});
     rope.cos = load("cos", flags.cos, options.rotates(), {batch, head});
     rope.sin = load("sin", flags.sin, options.rotates(), {batch, head});
     rope.q_weight = load("q-weight", flags.q_weight, options.qk_norm, {head});
     rope.k_weight = load("k-weight", flags.k_weight, options.qk_norm, {head});
-    if (is_given("epsilon", flags.epsilon, norms || options.qk_norm))
+    if (is_given("epsilon", flags.epsilon, options.norm != Norm::none || options.qk_norm))
       norm.epsilon = parse_real("--epsilon", *flags.epsilon, 1e-30, 1);
-    if (options.norms_x())
-      norm.normed =
-          held_.emplace_back(device.allocate(batch * operation.shape().cols * size_of(dtype_)))
-              .get();
+    if (options.norms_x()) norm.normed = allocate({batch, cols}, dtype_);
+    deferred.x_statistics =
+        static_cast<const float*>(load("x-statistics", flags.x_statistics, options.norm_deferred,
+                                       {batch, statistics_of(options.norm, cols)}, DType::f32));
+    deferred.next_weight = load("next-weight", flags.next_weight, leaves, {rows});
+    deferred.weighted = add_output("weighted", flags.weighted, leaves, {batch, rows}, dtype_);
+    deferred.y_statistics = static_cast<float*>(
+        add_output("y-statistics", flags.y_statistics, leaves,
+                   {batch, statistics_of(options.next_norm, rows)}, DType::f32));
+  }
+
+  void write_outputs() const {
+    for (const auto& [path, shape, dtype, memory] : outputs_) {
+      Bytes data(shape.rows * shape.cols * size_of(dtype));
+      device_.copy(data.data(), memory, std::ssize(data));
+      write_output(path, {shape.rows, shape.cols}, data, dtype);
+    }
   }
 
   NormOperands norm;
   RopeOperands rope;
+  DeferredOperands deferred;
 
  private:
+  struct Output {
+    std::string path;
+    Shape shape;
+    DType dtype;
+    void* memory;
+  };
+
+  void* allocate(Shape shape, DType dtype) {
+    return held_.emplace_back(device_.allocate(shape.rows * shape.cols * size_of(dtype))).get();
+  }
+
+  void* add_output(std::string_view name, const Text& path, bool is_needed, Shape shape,
+                   DType dtype) {
+    if (!is_given(name, path, is_needed)) return nullptr;
+    return outputs_.emplace_back(Output{*path, shape, dtype, allocate(shape, dtype)}).memory;
+  }
+
   static bool is_given(std::string_view name, const Text& value, bool is_needed) {
     if (is_needed && !value) refuse("the layer needs --{}", name);
     if (!is_needed && value)
-      refuse("the layer has no use for --{}; see --norm and --rope-heads", name);
+      refuse("the layer has no use for --{}; see --norm, --next-norm and --rope-heads", name);
     return is_needed;
   }
 
   const void* load(std::string_view name, const Text& path, bool is_needed,
-                   const std::vector<i64>& shape) {
+                   const std::vector<i64>& shape, std::optional<DType> dtype = {}) {
     if (!is_given(name, path, is_needed)) return nullptr;
-    return held_.emplace_back(upload(device_, read_optional(path, dtype_, shape).data)).get();
+    return held_
+        .emplace_back(upload(device_, read_optional(path, dtype.value_or(dtype_), shape).data))
+        .get();
   }
 
   const Device& device_;
   DType dtype_;
   std::vector<Memory> held_;
+  std::vector<Output> outputs_;
 };
 
 void run(const RunFlags& flags) {
@@ -227,7 +270,13 @@ void run(const RunFlags& flags) {
   const LibraryOptions library_options{.database = flags.database.parse(),
                                        .on_miss = parse_name<MissPolicy>(flags.on_miss),
                                        .miss_file = flags.miss_file.value_or("")};
-  check_output(flags.output, flags.layer.paths, library_options.database);
+  std::set<std::filesystem::path> written;
+  for (const Text& path : {Text(flags.output), flags.weighted, flags.y_statistics}) {
+    if (!path) continue;
+    check_output(*path, flags.layer.paths, library_options.database);
+    if (!written.insert(std::filesystem::absolute(*path).lexically_normal()).second)
+      refuse("{} is named for two outputs", printable(*path));
+  }
   if (flags.layer.paths.empty()) refuse("name the weights' file; see 'maskforge run --help'");
   const LoadedLayer file = load_layer(flags.layer.paths, {}, given, Content::values);
   check_name(file.name);
@@ -240,9 +289,11 @@ void run(const RunFlags& flags) {
   const Shape outputs{host.batch, file.masks.front().shape().rows};
   std::vector<i64> y_shape = host.x.shape;
   y_shape.back() = outputs.cols;
-  const Array bias = read_optional(flags.bias, dtype, {settings.parts() * outputs.cols});
+  const auto& linear = dynamic_cast<const Linear&>(*operation);
+  const Array bias =
+      read_optional(flags.bias, dtype, {linear.options().bias_lines() * outputs.cols});
   const Array residual = read_optional(flags.residual, dtype, y_shape);
-  const FusedOperands fused(flags, dynamic_cast<const Linear&>(*operation), *device, host.batch);
+  const FusedOperands fused(flags, linear, *device, host.batch);
 
   const auto engine =
       std::make_shared<Engine>(device, library_options, flags.environment().executable);
@@ -270,10 +321,12 @@ void run(const RunFlags& flags) {
              .x_scales = static_cast<const float*>(inputs[3].get()),
              .y_scales = static_cast<float*>(output_scales.get()),
              .norm = fused.norm,
-             .rope = fused.rope},
+             .rope = fused.rope,
+             .deferred = fused.deferred},
             workspace);
   device->synchronize();
   device->copy(y.data(), output.get(), std::ssize(y));
+  fused.write_outputs();
   if (y_scales.empty()) {
     write_output(flags.output, y_shape, y, dtype);
   } else {

@@ -59,7 +59,7 @@ LinearProblem::LinearProblem(const Linear& linear, Layout stored, i64 point, con
   const int order_rows = row_order.empty() ? 0 : static_cast<int>(linear.mask().block().rows);
   kernel = {.element = options().dtype,
             .epilogue = {options().bias, options().activation, options().residual, order_rows,
-                         options().gated},
+                         options().gated, options().deferred_norm()},
             .block_rows = static_cast<int>(mask.block().rows),
             .block_cols = static_cast<int>(mask.block().cols),
             .experts = options().experts,
@@ -110,6 +110,24 @@ bool LinearFamily::takes(const Linear& linear, const Target& target) const {
          (own.window || !linear.window());
 }
 
+LinearProblem LinearFamily::problem_of(const Linear& linear, Layout layout, i64 batch,
+                                       const Target& target) const {
+  // Each CTA reads all statistics of its tokens, which pays only while they are few.
+  constexpr i64 kFewTokens = 32;
+  constexpr i64 kGroup = Linear::kStatisticsGroup;
+  LinearProblem problem{linear, layout, batch, target};
+  const LinearParameters& options = linear.options();
+  const auto [rows, cols] = linear.shape();
+  if (options.next_norm != Norm::none && traits().next_norm && problem.element_bytes() == 2 &&
+      std::gcd(std::gcd(rows, problem.mask.block().rows), problem.kernel.epilogue.order_rows) %
+              kGroup ==
+          0)
+    problem.kernel.next_norm = options.next_norm;
+  problem.kernel.sums_statistics = options.norm_deferred && traits().sums_statistics &&
+                                   batch <= kFewTokens && cols % (4 * kGroup) == 0;
+  return problem;
+}
+
 Candidates LinearFamily::candidates(const Problem& problem, const Target& target) const {
   const auto* const linear = dynamic_cast<const Linear*>(problem.operation.get());
   if (linear == nullptr || !takes(*linear, target)) return {};
@@ -118,7 +136,7 @@ Candidates LinearFamily::candidates(const Problem& problem, const Target& target
     const ValueFormat format = value_format_of(linear->options().quantization, layout);
     if (std::ranges::count(traits().formats, format) == 0) continue;
     if (!traits().row_order && !linear->stored(layout).row_order.empty()) continue;
-    LinearProblem own{*linear, layout, problem.batch, target};
+    LinearProblem own = problem_of(*linear, layout, problem.batch, target);
     Config base{name(), layout, {}};
     const auto add = [&] {
       const std::size_t earlier = all.size();
@@ -137,8 +155,12 @@ Candidates LinearFamily::candidates(const Problem& problem, const Target& target
 }
 
 Companions LinearFamily::companions(const LinearProblem& problem) const {
-  return {problem.options().norm != Norm::none,
-          problem.options().rotates() && !problem.kernel.rope.exists()};
+  const LinearParameters& options = problem.options();
+  const kernels::LinearConfig& c = problem.kernel;
+  return {.norm = options.takes_norm(),
+          .rope = options.rotates() && !c.rope.exists(),
+          .scales = options.norm_deferred && !c.sums_statistics,
+          .next_norm = options.next_norm != c.next_norm};
 }
 
 Plan LinearFamily::with_companions(Plan product, const LinearProblem& problem) const {
@@ -148,7 +170,7 @@ Plan LinearFamily::with_companions(Plan product, const LinearProblem& problem) c
 Plan LinearFamily::plan(const Problem& problem, const Target& target, const Config& config,
                         Binding binding) const {
   const auto& linear = dynamic_cast<const Linear&>(*problem.operation);
-  LinearProblem own{linear, config.layout, problem.batch, target};
+  LinearProblem own = problem_of(linear, config.layout, problem.batch, target);
   if (config.knobs.contains(kRopeKnob)) own.kernel.rope = rope_config(own);
   Plan plan = with_companions(build(own, config, binding), own);
   if (!linear.options().fp8_output || traits().fp8_output) return plan;
@@ -163,6 +185,8 @@ void start_config(KernelBuilder& kernel, std::string type, const kernels::Linear
   add_window(kernel, "window", c.window);
   if (c.rope.exists())
     MASKFORGE_FIELDS(kernel, c.rope.heads, c.rope.key_heads, c.rope.head_size, c.rope.qk_norm);
+  if (c.epilogue.norm != Norm::none) MASKFORGE_FIELDS(kernel, c.epilogue.norm, c.sums_statistics);
+  if (c.next_norm != Norm::none) MASKFORGE_FIELDS(kernel, c.next_norm);
   if (c.format.kind == Quantization::none) return;
   MASKFORGE_FIELDS(kernel, c.format.kind, c.format.strip_rows, c.format.group,
                    c.format.zero_points);
@@ -202,6 +226,8 @@ void add_linear_operands(KernelBuilder& kernel, const LinearProblem& problem) {
   }
   add_images(kernel, problem.kernel.window);
   if (problem.kernel.rope.exists()) add_rope_operands(kernel, problem);
+  if (problem.options().norm_deferred) add_deferred_operands(kernel, problem);
+  if (problem.kernel.next_norm != Norm::none) add_next_norm_operands(kernel, problem);
   kernel.next_struct();
 }
 
@@ -225,6 +251,12 @@ void require_alignment(KernelBuilder& kernel, const LinearProblem& problem, int 
   if (!problem.options().fp8_output) require(Linear::kY, Linear::kYStride, y_vector);
   if (problem.options().bias) require(Linear::kBias, std::nullopt, y_vector);
   if (problem.options().residual) require(Linear::kResidual, Linear::kResidualStride, y_vector);
+  if (problem.kernel.sums_statistics)
+    kernel.require({.slot = Linear::kXStatistics, .multiple = 16});
+  if (problem.kernel.next_norm != Norm::none) {
+    for (const int buffer : {Linear::kNextWeight, Linear::kWeighted})
+      require(buffer, std::nullopt, kernels::kRun);
+  }
   if (!problem.kernel.rope.exists()) return;
   require(Linear::kCos, Linear::kRopeStride, kernels::kRun);
   for (const int buffer :

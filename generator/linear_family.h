@@ -59,6 +59,8 @@ struct LinearProblem {
 struct Companions {
   bool norm = false;
   bool rope = false;
+  bool scales = false;  // of a deferred norm
+  bool next_norm = false;
 };
 
 class LinearFamily : public Family {
@@ -78,16 +80,20 @@ class LinearFamily : public Family {
     bool gated = false;
     bool experts = false;
     bool window = false;
-    bool fp8_output = false;  // if not, a second kernel quantizes Y from the workspace
+    bool fp8_output = false;       // if not, a second kernel quantizes Y from the workspace
+    bool next_norm = false;        // its epilogue leaves the statistics, in whole groups
+    bool sums_statistics = false;  // at small batches
   };
 
  private:
   // If so, it is also asked for configs with `problem.kernel.rope`, which have the knob `rope`.
   virtual bool can_rotate(const LinearProblem& /*problem*/) const { return false; }
-  // By default, the norm, and RoPE unless the kernel has it.
+  // By default, all that the kernel's config lacks.
   virtual Companions companions(const LinearProblem& problem) const;
   virtual Plan with_companions(Plan product, const LinearProblem& problem) const;
   virtual Traits traits() const { return {}; }
+  LinearProblem problem_of(const Linear& linear, Layout layout, i64 batch,
+                           const Target& target) const;
   bool takes(const Linear& linear, const Target& target) const;
   // Adds to `found`. `space` has the family and the layout, and no knob yet.
   virtual void offer(const LinearProblem& problem, SearchSpace space, Candidates& found) const = 0;
@@ -107,7 +113,7 @@ std::vector<u32> block_table(const LinearProblem& problem, std::span<const i32> 
 void add_slots(KernelBuilder& kernel, const LinearProblem& problem);
 
 // Rows of X, and rows of Y, the bias and the residual, start at multiples of so many elements.
-// Those of RoPE in the kernel start at multiples of kernels::kRun.
+// Those of RoPE and deferred norms in the kernel start at multiples of kernels::kRun.
 void require_alignment(KernelBuilder& kernel, const LinearProblem& problem, int x_vector,
                        int y_vector);
 

@@ -14,7 +14,8 @@ namespace {
 constexpr std::size_t kMaxBakedWords = 100'000;
 
 std::string header_of(std::string_view kernel) {
-  for (const char* const folder : {"linear", "fine", "wgrad", "attention", "tokens", "common"}) {
+  for (const char* const folder :
+       {"linear", "linear/fused", "fine", "wgrad", "attention", "tokens", "common"}) {
     std::string name = fmt::format("templates/{}/{}.cuh", folder, kernel);
     const auto is_it = [&](const EmbeddedFile& file) { return file.name == name; };
     if (std::ranges::any_of(embedded_templates(), is_it)) return name;

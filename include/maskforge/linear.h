@@ -53,6 +53,11 @@ struct LinearOptions {
   // refuses values that break them.
   bool two_of_four = false;  // of each four neighbours in a row, at most two are not zero
   int nonzero_percent = 0;   // unless 0, at most this share of the values is not zero
+
+  // A norm between two layers, without a pass of its own, in bf16 or f32. The first has it as its
+  // `next_norm`, and the second as its `norm`, with `norm_deferred`; see DeferredOperands.
+  Norm next_norm = Norm::none;
+  bool norm_deferred = false;
 };
 
 // Row-major values in host or device memory: the dense matrix {N, K}, whose entries outside the
@@ -73,6 +78,22 @@ struct NormOperands {
   void* normed = nullptr;              // receives the normalized X, unless norm_after
   std::optional<std::int64_t> normed_stride = {};
 };
+
+// A layer with a `next_norm` also writes Y times that norm's weight, and Y's statistics. One with
+// `norm_deferred` takes those as X and `x_statistics`, and of NormOperands only the epsilon. For
+// Norm::layer, its bias must include W times the norm's bias, and be followed by W times its
+// weight.
+struct DeferredOperands {
+  const void* next_weight = nullptr;
+  void* weighted = nullptr;       // {batch, N}, contiguous
+  float* y_statistics = nullptr;  // {batch, statistics_of(next_norm, N)}
+  const float* x_statistics = nullptr;
+};
+
+// The floats that a token with so many values has.
+constexpr std::int64_t statistics_of(Norm norm, std::int64_t length) {
+  return norm == Norm::none ? 0 : (norm == Norm::layer ? 2 : 1) * ((length + 15) / 16);
+}
 
 // With h half a head, value i becomes y[i] cos[i] - y[i + h] sin[i], and value i + h becomes
 // y[i + h] cos[i + h] + y[i] sin[i + h].
@@ -116,6 +137,7 @@ struct LinearOperands {
   NormOperands norm = {};
   RopeOperands rope = {};
   const std::int32_t* ends = nullptr;  // of quantized experts; see maskforge/experts.h
+  DeferredOperands deferred = {};
 };
 
 // Immutable and cheap to copy. Any number of threads and streams may run one layer at once, each
@@ -147,8 +169,8 @@ class MASKFORGE_API LinearLayer {
   Weights pack_experts(const std::vector<Values>& matrices, void* memory) const;
   std::size_t weights_bytes() const;
 
-  // Often none is needed. For FP8 output on a GPU it may grow with the batch, and is then enough
-  // up to the given one, or else up to the largest tuning point.
+  // Often none is needed. For FP8 output or a deferred norm on a GPU it may grow with the batch,
+  // and is then enough up to the given one, or else up to the largest tuning point.
   Workspace make_workspace(std::optional<std::int64_t> batch = {}) const;
   std::size_t workspace_bytes(std::optional<std::int64_t> batch = {}) const;
 

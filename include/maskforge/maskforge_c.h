@@ -234,6 +234,8 @@ typedef struct maskforge_linear_options {
   int64_t chained;
   int32_t two_of_four;
   int32_t nonzero_percent;
+  int32_t next_norm;
+  int32_t norm_deferred;
 } maskforge_linear_options;
 
 typedef struct maskforge_linear_info {
@@ -265,7 +267,7 @@ typedef struct maskforge_linear_operands {
   float* y_scales;
   int64_t y_scales_stride;
 
-  /* As NormOperands and RopeOperands of maskforge/linear.h */
+  /* As NormOperands, RopeOperands and DeferredOperands of maskforge/linear.h */
   const void* norm_weight;
   const void* norm_bias;
   double epsilon;
@@ -280,6 +282,10 @@ typedef struct maskforge_linear_operands {
   void* key_cache;
   void* value_cache;
   int64_t cache_slots;
+  const void* next_weight;
+  void* weighted;
+  float* y_statistics;
+  const float* x_statistics;
 } maskforge_linear_operands;
 
 MASKFORGE_API maskforge_status maskforge_linear_create(const maskforge_library* library,

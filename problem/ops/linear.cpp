@@ -216,7 +216,8 @@ double Linear::bytes(i64 batch) const {
   };
   const i64 x = row_bytes(std::min(x_cols(), used_extent(mask_).cols),
                           options_.quantization == Quantization::fp8);
-  const i64 y = row_bytes(shape_.rows, options_.fp8_output) * (options_.residual ? 2 : 1);
+  const int matrices = 1 + (options_.residual ? 1 : 0) + (options_.next_norm == Norm::none ? 0 : 1);
+  const i64 y = row_bytes(shape_.rows, options_.fp8_output) * matrices;
   const i64 x_rows = window_ ? window_->tuned(batch).source_pixels() : batch;
   return static_cast<double>(weights) + static_cast<double>(x_rows) * static_cast<double>(x) +
          static_cast<double>(tokens(batch)) * static_cast<double>(y);

@@ -12,6 +12,7 @@
 #include <map>
 #include <mutex>
 
+#include "maskforge/linear.h"
 #include "problem/mask/slots.h"
 #include "problem/operation.h"
 #include "problem/ops/convolution.h"
@@ -34,6 +35,14 @@ class Linear final : public Operation {
   //
   // kX is always what W multiplies. With a norm of X it is an output, made from kUnnormed.
   //
+  // A deferred norm rests on W (s (x - m) * g + b) = s W (x * g) - s m W g + W b, with a token's
+  // mean m and scale s. The layer that writes x also leaves x * g in kWeighted, for the next to
+  // take as X, and kYStatistics; neither has a stride. The next one's bias includes W b, and is
+  // followed by W g. An RMSNorm has neither m nor b.
+  //
+  // A token's statistics are f32: the sum of squares of each kStatisticsGroup values. For a
+  // LayerNorm those are taken about the group's mean, and the groups' sums follow.
+  //
   // kSlots is an i32 for each token: its row of the caches, which have kCacheSlots. A negative one
   // is not written. One past the end is refused on the CPU, and on a GPU makes Q and K NaN.
   enum Buffer {
@@ -55,6 +64,10 @@ class Linear final : public Operation {
     kSlots,
     kKeyCache,
     kValueCache,
+    kXStatistics,
+    kNextWeight,
+    kWeighted,
+    kYStatistics,
   };
   enum Scalar {
     kBatch,
@@ -69,6 +82,7 @@ class Linear final : public Operation {
     kCacheSlots,
   };
   static constexpr i64 kFp8Group = 128;
+  static constexpr i64 kStatisticsGroup = 16;
 
   // How a live operation, or one of experts, finds its weights in the caller's BSR values.
   struct InPlace {

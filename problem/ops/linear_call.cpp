@@ -43,11 +43,29 @@ class FusedChecks {
     if (options_.norms_x()) {
       add_output("normed", normed);
       input("x", L::kUnnormed, {batch(), operation_.shape().cols}, L::kUnnormedStride);
-      if (options_.residual)
-        input("residual", L::kResidual, {batch(), operation_.shape().rows}, L::kResidualStride, 1);
     }
     vector("norm_weight", L::kNormWeight, operation_.norm_length());
     if (options_.norm == Norm::layer) vector("norm_bias", L::kNormBias, operation_.norm_length());
+  }
+
+  void add_next_norm() {
+    const i64 rows = operation_.shape().rows;
+    add_output("weighted", check_.matrix("weighted", call_.buffers[L::kWeighted], {batch(), rows},
+                                         rows, options_.dtype));
+    add_output("y_statistics",
+               statistics("y_statistics", L::kYStatistics, options_.next_norm, rows));
+  }
+
+  // Those that the product itself reads, and the rest of a deferred norm's.
+  void add_inputs(const Region& x) {
+    const auto [rows, cols] = operation_.shape();
+    if (!options_.norms_x()) keep_apart("x", x, 1);
+    if (options_.residual) input("residual", L::kResidual, {batch(), rows}, L::kResidualStride, 1);
+    if (options_.bias) vector("bias", L::kBias, options_.bias_lines() * rows);
+    if (options_.next_norm != Norm::none) vector("next_weight", L::kNextWeight, rows);
+    if (options_.norm_deferred)
+      keep_apart("x_statistics", statistics("x_statistics", L::kXStatistics, options_.norm, cols),
+                 0);
   }
 
   void add_cache() {
@@ -75,6 +93,11 @@ class FusedChecks {
 
  private:
   i64 batch() const { return call_.scalars[L::kBatch]; }
+
+  Region statistics(const char* name, L::Buffer buffer, Norm kind, i64 length) const {
+    const i64 count = statistics_of(kind, length);
+    return check_.matrix(name, call_.buffers[buffer], {batch(), count}, count, DType::f32);
+  }
 
   void keep_apart(const char* name, const Region& input, std::size_t first_output) const {
     for (std::size_t i = first_output; i < count_; ++i)
@@ -119,6 +142,10 @@ void check_no_spare_operands(const LinearParameters& options, const Call& call) 
   unless(options.norms_x(), "a layer with a norm of X", {L::kUnnormed});
   unless(options.norm != Norm::none, "a layer with a norm", {L::kNormWeight});
   unless(options.norm == Norm::layer, "a layer with the norm 'layer'", {L::kNormBias});
+  unless(!options.norm_deferred, "a norm that is not deferred", {L::kNormWeight, L::kNormBias});
+  unless(options.norm_deferred, "a layer with norm_deferred", {L::kXStatistics});
+  unless(options.next_norm != Norm::none, "a layer with a next_norm",
+         {L::kNextWeight, L::kWeighted, L::kYStatistics});
   unless(options.rotates(), "a layer with rope_heads", {L::kCos, L::kSin});
   unless(options.qk_norm, "a layer with qk_norm", {L::kQWeight, L::kKWeight});
   unless(options.rotates() && call.scalars[L::kCacheSlots] != 0,
@@ -157,6 +184,10 @@ std::vector<Operand> Linear::operands() const {
                            {"norm_weight", buffer, kNormWeight},
                            {"norm_bias", buffer, kNormBias},
                            {"epsilon", optional_scalar, kEpsilon},
+                           {"x_statistics", buffer, kXStatistics},
+                           {"next_weight", buffer, kNextWeight},
+                           {"weighted", buffer, kWeighted},
+                           {"y_statistics", buffer, kYStatistics},
                            {"cos", buffer, kCos},
                            {"sin", buffer, kSin},
                            {"rope_stride", optional_scalar, kRopeStride},
@@ -211,7 +242,7 @@ bool Linear::check_call(Call& call, const OperandChecks& check) const {
   check.apart(y_name, y, x_name, x);
   if (fp8) check_scales(*this, x, y, check, call);
   if (options_.bias) {
-    const Shape biases{1, options_.parts() * rows};
+    const Shape biases{1, options_.bias_lines() * rows};
     check.apart(y_name, y, "the bias",
                 check.matrix("bias", buffers[kBias], biases, scalars[kYStride], dtype));
   }
@@ -224,11 +255,14 @@ bool Linear::check_call(Call& call, const OperandChecks& check) const {
   if (reads_in_place())
     check.values("values", buffers[kW], in_place_.capacity, mask_.block(), dtype);
   if (options_.experts > 0) check.pointer("ends", buffers[kEnds], sizeof(i32));
-  if (options_.norm == Norm::none && !options_.rotates()) return true;
+  const bool leaves = options_.next_norm != Norm::none;
+  if (options_.norm == Norm::none && !options_.rotates() && !leaves) return true;
   FusedChecks fused(*this, check, call, y);
   if (options_.rotates()) fused.add_cache();
-  if (options_.norm != Norm::none) fused.add_norm(x);
+  if (leaves) fused.add_next_norm();
+  if (options_.takes_norm()) fused.add_norm(x);
   if (options_.rotates()) fused.add_rope();
+  fused.add_inputs(x);
   return true;
 }
 

@@ -26,13 +26,30 @@ void check_convolution(const LinearParameters& options) {
 void check_norm(const LinearParameters& options, Shape shape) {
   if (options.norm == Norm::none) {
     if (options.norm_after) refuse("norm_after needs a norm: rms or layer");
+    if (options.norm_deferred) refuse("norm_deferred needs a norm: rms or layer");
     return;
   }
   if (options.norm_after ? options.fp8_output : options.quantization == Quantization::fp8)
     refuse("a norm does not apply to {} in FP8", options.norm_after ? "Y" : "X");
   const i64 length = options.norm_after ? shape.rows : shape.cols;
-  if (length > kMaxNormLength)
+  if (options.takes_norm() && length > kMaxNormLength)
     refuse("a norm takes up to {} values, not {}", kMaxNormLength, length);
+}
+
+void check_deferred_norms(const LinearParameters& options) {
+  if (!options.norm_deferred && options.next_norm == Norm::none) return;
+  if (options.live || options.experts > 0 || options.convolves())
+    refuse("next_norm and norm_deferred apply to linear and gated layers that are not live");
+  // Before it is scaled, a row may lie outside the range of f16. The statistics are f32.
+  if (options.dtype != DType::bf16 && options.dtype != DType::f32) {
+    refuse("a deferred norm needs bf16 or f32, not {}; use a norm that is not deferred",
+           name_of(options.dtype));
+  }
+  if (options.norm_after) refuse("norm_after goes with neither next_norm nor norm_deferred");
+  if (options.next_norm != Norm::none && (options.rotates() || options.fp8_output))
+    refuse("next_norm goes with neither RoPE nor FP8 output");
+  if (options.deferred_norm() == Norm::layer && !options.bias)
+    refuse("a deferred LayerNorm needs a bias, which takes W times its weight and its bias");
 }
 
 void check_rope(const LinearParameters& options, Shape shape) {
@@ -94,6 +111,7 @@ void LinearParameters::check(const Mask& mask) const {
   check_convolution(*this);
   check_grouping(*this);
   check_norm(*this, shape);
+  check_deferred_norms(*this);
   check_rope(*this, shape);
   check_quantization(*this);
 }

@@ -31,17 +31,25 @@ struct Arithmetic {
   }
 };
 
-// The prologue, unless `norm_after` moves it behind the epilogue.
+// The prologue, unless `norm_after` moves it behind the epilogue. A deferred norm begins in the
+// epilogue of the layer before, as its `next_norm`, and ends in this one's.
 struct Normalization {
   Norm norm = Norm::none;
   bool norm_after = false;
+  bool norm_deferred = false;
+  Norm next_norm = Norm::none;
 
-  bool norms_x() const { return norm != Norm::none && !norm_after; }
+  bool takes_norm() const { return norm != Norm::none && !norm_deferred; }  // all of it
+  bool norms_x() const { return takes_norm() && !norm_after; }
+  Norm deferred_norm() const { return norm_deferred ? norm : Norm::none; }
 
   template <class Visit>
   static void fields(Visit field) {
     field(MASKFORGE_FIELD(norm), {kPackedKinds, "Of X, before the product: "});
     field(MASKFORGE_FIELD(norm_after), {kPackedKinds, "The norm is of Y, after the residual"});
+    field(MASKFORGE_FIELD(norm_deferred),
+          {kPackedKinds, "The layer before began the norm, as its next norm"});
+    field(MASKFORGE_FIELD(next_norm), {kPackedKinds, "Begin the next layer's norm of Y: "});
   }
 };
 
@@ -192,6 +200,9 @@ struct Resources {
 struct LinearParameters : FieldParts<Arithmetic, Normalization, Epilogue, Rope, WeightFormat,
                                      ZeroPattern, Grouping, Convolution, Resources> {
   using FieldParts::FieldParts;
+
+  // Of a value for each output. A deferred LayerNorm has a second for each part.
+  int bias_lines() const { return parts() * (deferred_norm() == Norm::layer ? 2 : 1); }
 
   // Refuses what no kernel could do for the mask.
   void check(const Mask& mask) const;

@@ -3,9 +3,12 @@
 #include <algorithm>
 #include <bit>
 #include <cmath>
+#include <numeric>
+#include <utility>
 
 #include "base/dtype.h"
 #include "problem/reference/reference.h"
+#include "problem/weights/quantized.h"
 
 namespace maskforge {
 namespace {
@@ -92,6 +95,56 @@ void change_runs(TestOutput& y, i64 length, Change change) {
   }
 }
 
+// Each token has a mean and a size of its own.
+void vary_tokens(DType dtype, i64 length, Random& random, std::vector<double>& x) {
+  for (i64 first = 0; first < std::ssize(x); first += length) {
+    const double mean = random.symmetric();
+    const double size = std::exp2(2 * random.symmetric());
+    for (i64 i = first; i < first + length; ++i) x[i] = rounded_to(dtype, size * (mean + x[i]));
+  }
+}
+
+void store_elements(DType dtype, std::span<const double> values, Bytes& to) {
+  to.resize(values.size() * size_of(dtype));
+  for (i64 i = 0; i < std::ssize(values); ++i) store_element(dtype, to.data(), i, values[i]);
+}
+
+// Of one token. Errors in a group move the root of its squares by at most their own.
+Row statistics_of_row(Norm kind, std::span<const Bounded> row) {
+  const double arithmetic = Linear::kStatisticsGroup * last_place(DType::f32);
+  Row squares;
+  Row sums;
+  for (std::size_t first = 0; first < row.size(); first += Linear::kStatisticsGroup) {
+    const auto group =
+        row.subspan(first, std::min<std::size_t>(Linear::kStatisticsGroup, row.size() - first));
+    Bounded sum{0, 0};
+    double size = 0;
+    for (const Bounded& y : group) {
+      sum = {sum.value + y.value, sum.tolerance + y.tolerance};
+      size += std::abs(y.value) + y.tolerance;
+    }
+    const auto count = static_cast<double>(group.size());
+    const double mean = kind == Norm::layer ? sum.value / count : 0;
+    double total = 0;
+    double errors = 0;
+    for (const Bounded& y : group) {
+      total += std::pow(y.value - mean, 2);
+      errors += std::pow(y.tolerance + arithmetic * size / count, 2);
+    }
+    const double most = std::pow(std::sqrt(total) + std::sqrt(errors), 2) * (1 + arithmetic);
+    squares.push_back(rounded(DType::f32, {total, most - total}));
+    if (kind == Norm::layer)
+      sums.push_back(rounded(DType::f32, {sum.value, sum.tolerance + arithmetic * size}));
+  }
+  squares.insert(squares.end(), sums.begin(), sums.end());
+  return squares;
+}
+
+void append(TestOutput& output, const Bounded& element) {
+  output.expected.push_back(element.value);
+  output.tolerance.push_back(element.tolerance);
+}
+
 // The tokens take the slots from the last to the first.
 void add_cache(const Linear& operation, const TestOutput& y, TestCase& test) {
   const i64 batch = test.call.scalars[Linear::kCacheSlots] = test.call.scalars[Linear::kBatch];
@@ -118,33 +171,82 @@ void add_cache(const Linear& operation, const TestOutput& y, TestCase& test) {
 
 }  // namespace
 
-// Each token has a mean and a size of its own.
 std::vector<Bounded> add_norm_of_x(const Linear& operation, Random& random, TestCase& test) {
   const DType dtype = operation.options().dtype;
   const i64 batch = test.call.scalars[Linear::kBatch];
   const i64 cols = test.call.scalars[Linear::kUnnormedStride] = operation.shape().cols;
   const NormReference norm(operation.options().norm, dtype, cols, Linear::kNormWeight, random,
                            test);
-  const std::vector<double> drawn =
-      add_input(test, Linear::kUnnormed, dtype, {batch, cols}, random);
-  Bytes& pattern = test.inputs.back().pattern;
+  std::vector<double> drawn = add_input(test, Linear::kUnnormed, dtype, {batch, cols}, random);
+  vary_tokens(dtype, cols, random, drawn);
+  store_elements(dtype, drawn, test.inputs.back().pattern);
   Row x(drawn.size());
-  for (i64 first = 0; first < std::ssize(x); first += cols) {
-    const double mean = random.symmetric();
-    const double size = std::exp2(2 * random.symmetric());
-    for (i64 i = first; i < first + cols; ++i) {
-      store_element(dtype, pattern.data(), i, size * (mean + drawn[i]));
-      x[i] = {load_element(dtype, pattern.data(), i), 0};
-    }
+  for (std::size_t i = 0; i < x.size(); ++i) x[i].value = drawn[i];
+  for (i64 first = 0; first < std::ssize(x); first += cols)
     norm.apply(std::span(x).subspan(first, cols));
-  }
   TestOutput normed{.buffer = Linear::kX, .dtype = dtype, .elements = batch * cols};
-  for (const Bounded& each : x) {
-    normed.expected.push_back(each.value);
-    normed.tolerance.push_back(rounded(dtype, each).tolerance);
-  }
+  for (const Bounded& each : x) append(normed, rounded(dtype, each));
   test.outputs.push_back(std::move(normed));
   return x;
+}
+
+void DeferredNorm::apply(i64 token, double weights, Sum& sum) const {
+  const auto [factor, mean, mean_error] = tokens[token];
+  sum.total = factor * (sum.total - mean * weights);
+  sum.magnitude = factor * (sum.magnitude + std::abs(mean * weights));
+  sum.slack = error * std::abs(sum.total) + factor * mean_error * std::abs(weights);
+}
+
+DeferredNorm add_deferred_norm(const Linear& operation, Random& random, TestCase& test) {
+  const DType dtype = operation.options().dtype;
+  const Norm kind = operation.options().norm;
+  const i64 batch = test.call.scalars[Linear::kBatch];
+  const i64 cols = operation.shape().cols;
+  test.call.scalars[Linear::kEpsilon] = std::bit_cast<i64>(kEpsilon);
+  DeferredNorm norm{.x = add_input(test, Linear::kX, dtype, {batch, cols}, random),
+                    .error = (std::sqrt(static_cast<double>(cols)) + 16) * last_place(dtype)};
+  vary_tokens(dtype, cols, random, norm.x);
+  for (i64 i = 0; i < cols; ++i) norm.weight.push_back(rounded_to(dtype, random.symmetric()));
+  std::vector<double> statistics;
+  for (auto x = norm.x.begin(); x != norm.x.end(); x += cols) {
+    const auto mean_of = [&](auto term) {
+      return std::transform_reduce(x, x + cols, 0.0, std::plus(), term) / static_cast<double>(cols);
+    };
+    const double mean = kind == Norm::layer ? mean_of(std::identity()) : 0;
+    const double variance = mean_of([&](double value) { return std::pow(value - mean, 2); });
+    norm.tokens.push_back({1 / std::sqrt(variance + kEpsilon), mean,
+                           norm.error * mean_of([](double value) { return std::abs(value); })});
+    Row row(cols);
+    for (i64 i = 0; i < cols; ++i)
+      row[i].value = std::exchange(x[i], rounded_to(dtype, x[i] * norm.weight[i]));
+    for (const Bounded& each : statistics_of_row(kind, row)) statistics.push_back(each.value);
+  }
+  store_elements(dtype, norm.x, test.inputs.back().pattern);
+  test.inputs.push_back({Linear::kXStatistics, {}, batch * statistics_of(kind, cols) * 4});
+  store_elements(DType::f32, statistics, test.inputs.back().pattern);
+  return norm;
+}
+
+void add_next_norm(const Linear& operation, Random& random, const TestOutput& y, TestCase& test) {
+  const Norm kind = operation.options().next_norm;
+  const i64 rows = operation.shape().rows;
+  const std::vector<double> weight =
+      add_input(test, Linear::kNextWeight, y.dtype, {1, rows}, random);
+  TestOutput weighted{.buffer = Linear::kWeighted, .dtype = y.dtype, .elements = y.elements};
+  TestOutput statistics{.buffer = Linear::kYStatistics,
+                        .dtype = DType::f32,
+                        .elements = y.elements / rows * statistics_of(kind, rows)};
+  Row row(rows);
+  for (i64 first = 0; first < std::ssize(y.expected); first += rows) {
+    for (i64 i = 0; i < rows; ++i) {
+      row[i] = {y.expected[first + i], y.tolerance[first + i]};
+      append(weighted,
+             rounded(y.dtype, {row[i].value * weight[i], row[i].tolerance * std::abs(weight[i])}));
+    }
+    for (const Bounded& each : statistics_of_row(kind, row)) append(statistics, each);
+  }
+  test.outputs.push_back(std::move(weighted));
+  test.outputs.push_back(std::move(statistics));
 }
 
 void add_norm_of_y(const Linear& operation, Random& random, TestOutput& y, TestCase& test) {

@@ -11,6 +11,7 @@
 #include "problem/reference/quantized_reference.h"
 #include "problem/reference/reference.h"
 #include "problem/weights/fine.h"
+#include "problem/weights/quantized.h"
 
 namespace maskforge {
 namespace {
@@ -26,6 +27,7 @@ struct Factors {
   bool x_sizes_vary = false;
   double x_bound = 1;
   std::array<double, kDistinctTokens> x_slack{};  // summed over each token's elements
+  std::optional<DeferredNorm> norm = {};
 
   template <class Element>
   void set_x(Element element) {
@@ -109,9 +111,25 @@ void draw_weights(const Linear& operation, Random& random, Factors& factors, Tes
   };
 }
 
+// A row of W times a deferred LayerNorm's weight, as the bias holds it.
+double weighted_sum(const Factors& factors, const DeferredNorm& norm, DType dtype, i64 row) {
+  double total = 0;
+  visit_runs(factors.mask, false, row, [&](i64 /*block*/, i64 col, i64 width, i64 first) {
+    for (i64 j = 0; j < width; ++j)
+      total += load_element(factors.dtype, factors.values.data(), first + j) * norm.weight[col + j];
+  });
+  return rounded_to(dtype, total);
+}
+
 void draw_x(const Linear& operation, i64 batch, Random& random, Factors& factors, TestCase& test) {
   const i64 cols = operation.shape().cols;
   const DType dtype = operation.options().dtype;
+  if (operation.options().norm_deferred) {
+    const DeferredNorm& norm = factors.norm.emplace(add_deferred_norm(operation, random, test));
+    factors.set_x([&](i64 i) { return norm.x[i]; });
+    factors.x_sizes_vary = true;
+    return;
+  }
   if (operation.options().norms_x()) {
     const std::vector<Bounded> x = add_norm_of_x(operation, random, test);
     factors.set_x([&](i64 i) {
@@ -214,7 +232,7 @@ TestCase linear_test_case(const Linear& operation, i64 batch) {
   Factors factors{mask, dtype, {}, tokens};
   draw_weights(operation, random, factors, test);
   draw_x(operation, batch, random, factors, test);
-  const Bytes bias = random_elements(dtype, options.parts() * rows, options.bias ? 1 : 0, random);
+  Bytes bias = random_elements(dtype, options.bias_lines() * rows, options.bias ? 1 : 0, random);
   const Bytes residual = random_elements(dtype, tokens * rows, options.residual ? 1 : 0, random);
 
   TestOutput y{Linear::kY, dtype, std::vector<double>(tokens * rows),
@@ -222,8 +240,18 @@ TestCase linear_test_case(const Linear& operation, i64 batch) {
   share_out(rows, stored_values(mask) * tokens / 4, [&](i64 begin, i64 end) {
     for (i64 row = begin; row < end && tokens > 0; ++row) {
       const auto side = [&](i64 index) {
-        return sum_row(factors, index * mask.shape().rows / 2 + row,
-                       load_element(dtype, bias.data(), index * rows + row));
+        const i64 own = index * mask.shape().rows / 2 + row;
+        std::vector<Sum> sums =
+            sum_row(factors, own, load_element(dtype, bias.data(), index * rows + row));
+        if (!factors.norm) return sums;
+        double weights = 0;
+        if (options.deferred_norm() == Norm::layer) {
+          weights = weighted_sum(factors, *factors.norm, dtype, own);
+          store_element(dtype, bias.data(), (options.parts() + index) * rows + row, weights);
+        }
+        for (i64 token = 0; token < tokens; ++token)
+          factors.norm->apply(token, weights, sums[token]);
+        return sums;
       };
       const std::vector<Sum> sums = side(0);
       const std::vector<Sum> up = options.gated ? side(1) : sums;
@@ -240,6 +268,7 @@ TestCase linear_test_case(const Linear& operation, i64 batch) {
   if (options.bias) test.inputs.push_back({Linear::kBias, bias, std::ssize(bias)});
   if (options.residual) test.inputs.push_back({Linear::kResidual, residual, y.bytes()});
   if (options.norm_after) add_norm_of_y(operation, random, y, test);
+  if (options.next_norm != Norm::none) add_next_norm(operation, random, y, test);
   if (options.rotates()) add_rope(operation, random, y, test);
   if (options.fp8_output) {
     std::ranges::move(fp8_outputs(std::move(y), {batch, rows}), std::back_inserter(test.outputs));

@@ -59,7 +59,8 @@ LinearOperands operands_from(const maskforge_linear_operands& given) {
       .norm = {given.norm_weight, given.norm_bias, unless_zero(given.epsilon), given.normed,
                stride_from(given.normed_stride)},
       .rope = {given.cos, given.sin, stride_from(given.rope_stride), given.q_weight, given.k_weight,
-               given.slots, given.key_cache, given.value_cache, given.cache_slots}};
+               given.slots, given.key_cache, given.value_cache, given.cache_slots},
+      .deferred = {given.next_weight, given.weighted, given.y_statistics, given.x_statistics}};
 }
 
 ForwardOperands operands_from(const maskforge_forward_operands& given) {

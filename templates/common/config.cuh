@@ -21,10 +21,15 @@ struct Epilogue {
   bool bias = false;
   Activation activation = Activation::none;
   bool residual = false;
-  int order_rows = 0;  // if not 0, runs of so many rows of W go where a table says
-  bool gated = false;  // the activation of a first accumulator multiplies a second
+  int order_rows = 0;      // if not 0, runs of so many rows of W go where a table says
+  bool gated = false;      // the activation of a first accumulator multiplies a second
+  Norm norm = Norm::none;  // a deferred one of X
 
   constexpr int sides() const { return gated ? 2 : 1; }
+  // Each has a value for every output: the sides' biases, and then for a LayerNorm, their sums.
+  constexpr int bias_lines() const {
+    return !bias ? 0 : norm == Norm::layer ? 2 * sides() : sides();
+  }
 };
 
 // How W is stored; see problem/weights/quantized_layout.h.
@@ -60,6 +65,9 @@ struct ConvWindow {
 
 constexpr int kRun = 8;  // neighbouring elements that a thread takes together
 
+constexpr int kStatisticsGroup = 16;  // values of a row that a deferred norm sums in advance
+constexpr int statistics_lines(Norm kind) { return kind == Norm::layer ? 2 : 1; }
+
 struct RopeConfig {
   int heads = 0;
   int key_heads = 0;
@@ -88,7 +96,9 @@ struct LinearConfig {
   bool has_slots;     // a table says where the values hold each block
   bool w_transposed;  // the values hold W^T
   ConvWindow window = {};
-  RopeConfig rope = {};  // that the kernel itself applies
+  RopeConfig rope = {};          // that the kernel itself applies
+  Norm next_norm = Norm::none;   // for which the kernel itself leaves the statistics
+  bool sums_statistics = false;  // those of X; else a kernel ahead leaves each token's scale
 };
 
 constexpr int kFp8Group = 128;  // values of a row of X or Y that share a scale

@@ -59,14 +59,23 @@ INLINE Accumulator<E> activate(Accumulator<E> z) {
   }
 }
 
-// One output of `token`, before it is rounded: activation(z(0)) * z(1) + residual, where z(side) is
-// accumulator(side) + bias(side). Only a gate has a side 1, and what `Parts` leaves out is neither
-// called nor looked at. The token may lie past the batch, where the caller drops the result.
+// What a deferred norm makes of a token's statistics.
+struct TokenScale {
+  float factor = 1;
+  float shift = 0;  // of a LayerNorm: the mean, times minus the factor
+};
+
+// One output, before it is rounded: activation(z(0)) * z(1) + residual, where z(side) is
+// factor * accumulator(side) + shift * bias(sides + side) + bias(side). Only a gate has a side 1,
+// and what `Parts` leaves out is neither called nor looked at.
 template <Element E, Epilogue Parts, class Getter, class Bias>
-INLINE Accumulator<E> visit_output([[maybe_unused]] i64 token, Getter accumulator, Bias bias,
+INLINE Accumulator<E> visit_output(const TokenScale& scale, Getter accumulator, Bias bias,
                                    Stored<E> residual = {}) {
   const auto z = [&](int side) {
     Accumulator<E> value = accumulator(side);
+    if constexpr (Parts.norm != Norm::none) value *= scale.factor;
+    if constexpr (Parts.norm == Norm::layer)
+      value += scale.shift * Number<E>::widen(bias(Parts.sides() + side));
     if constexpr (Parts.bias) value += Number<E>::widen(bias(side));
     return value;
   };

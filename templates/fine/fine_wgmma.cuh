@@ -188,11 +188,12 @@ class FineConsumer {
         box + swizzle<kPanelRowBytes>((lane_id() / 16 * 8 + lane_id() % 8) * kPanelRowBytes +
                                       (2 * strip_ + lane_id() / 8 % 2) * 16);
     const bool is_storer = threadIdx.x % kWarpgroupSize == 0;
-    u16 bias[2] = {};
+    u16 bias[2][const_max(1, C.epilogue.bias_lines())] = {};
     UNROLL
-    for (int i = 0; i < 2; ++i) {
-      if (C.epilogue.bias && row + 8 * i < operands.rows)
-        bias[i] = static_cast<const u16*>(operands.bias)[row + 8 * i + lane_id() / 4];
+    for (int i = 0; i < 2 * C.epilogue.bias_lines(); ++i) {
+      const u32 own = row + i % 2 * 8 + lane_id() / 4;
+      if (own < operands.rows)
+        bias[i % 2][i / 2] = static_cast<const u16*>(operands.bias)[i / 2 * operands.rows + own];
     }
     UNROLL
     for (int first = 0; first < C.tokens; first += C.box_tokens()) {
@@ -291,7 +292,7 @@ class FineConsumer {
 
   // Of a square of eight rows by eight tokens, lane i has pair i % 4 of row i / 4.
   static INLINE u32 finished(const LinearOperands& operands, const float* acc, i64 token, u32 row,
-                             u16 bias) {
+                             const u16* bias) {
     u32 residual = 0;
     if constexpr (C.epilogue.residual) {
       const i64 own = token + lane_id() / 4;
@@ -306,7 +307,8 @@ class FineConsumer {
     UNROLL
     for (int i = 0; i < 2; ++i) {
       y[i] = visit_output<C.element, C.epilogue>(
-          token + lane_id() % 4 * 2 + i, [&](int) { return acc[i]; }, [&](int) { return bias; },
+          load_scale<C.epilogue>(operands, token + lane_id() % 4 * 2 + i),
+          [&](int) { return acc[i]; }, [&](int line) { return bias[line]; },
           static_cast<u16>(residual >> 16 * i));
     }
     return Number<C.element>::narrow_pair(y[0], y[1]);

@@ -173,7 +173,7 @@ class GemvOutput {
     UNROLL
     for (int i = 0; i < kOutputs; ++i) {
       y[i] = visit_output<C.element, C.epilogue>(
-          token_, [&](int side) { return sum(i + side, partials); },
+          {}, [&](int side) { return sum(i + side, partials); },
           [&](int side) { return bias_[i + side]; }, residual_[i]);
     }
     if constexpr (kRotates) {

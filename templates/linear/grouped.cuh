@@ -255,8 +255,7 @@ class GroupedConsumer {
     }
     const auto output = [&](int i) {
       return visit_output<C.element, C.epilogue>(
-          job.first_token + i / 4 * 8 + lane_id() % 4 * 2 + i % 2,
-          [&](int side) { return acc[side * C.slabs() + slab][i]; },
+          {}, [&](int side) { return acc[side * C.slabs() + slab][i]; },
           [&](int side) { return biases[side][i / 2 % 2]; });
     };
     const u32 row = first + lane_id() % 2 * 8;

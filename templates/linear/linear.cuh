@@ -5,6 +5,7 @@
 #include "templates/common/experts.cuh"
 #include "templates/common/window.cuh"
 #include "templates/linear/fused/rotation.cuh"
+#include "templates/linear/fused/statistics.cuh"
 #include "templates/ptx/grid.cuh"
 
 namespace kernels {
@@ -30,7 +31,14 @@ struct LinearOperands {
   i64 zero_points_offset;
   Images images;
   RopeOperands rope;
+  DeferredOperands deferred;
+  NextNormOperands next_norm;
 };
+
+template <Epilogue Parts>
+INLINE TokenScale load_scale(const LinearOperands& operands, i64 token) {
+  return operands.deferred.load<Parts.norm>(token, operands.batch);
+}
 
 template <class T>
 INLINE const T* weights_at(const LinearOperands& operands, i64 offset) {
@@ -115,14 +123,10 @@ class OutputColumn {
         residual_(static_cast<const Stored<E>*>(operands.residual) +
                   token * operands.residual_stride + row),
         y_step_(step * operands.y_stride),
-        residual_step_(step * operands.residual_stride),
-        token_(token),
-        token_step_(step) {
-    if constexpr (Parts.bias) {
-      UNROLL
-      for (int side = 0; side < Parts.sides(); ++side)
-        bias_[side] = load_vector<E, Size>(operands.bias, side * operands.rows + row);
-    }
+        residual_step_(step * operands.residual_stride) {
+    UNROLL
+    for (int line = 0; line < Parts.bias_lines(); ++line)
+      bias_[line] = load_vector<E, Size>(operands.bias, line * operands.rows + row);
   }
 
   // Each call of these two takes the next token.
@@ -135,17 +139,17 @@ class OutputColumn {
 
   // accumulator(side, i) is that of the i-th output.
   template <class Getter>
-  INLINE void store_next(Getter accumulator, const Values& residual) {
-    Accumulator<E> finished[Size];
+  INLINE auto store_next(const TokenScale& scale, Getter accumulator, const Values& residual) {
+    Vector<Accumulator<E>, Size> finished;
     UNROLL
     for (int i = 0; i < Size; ++i) {
-      finished[i] = visit_output<E, Parts>(
-          token_, [&](int side) { return accumulator(side, i); },
-          [&](int side) { return bias_[side].at[i]; }, residual.at[i]);
+      finished.at[i] = visit_output<E, Parts>(
+          scale, [&](int side) { return accumulator(side, i); },
+          [&](int line) { return bias_[line].at[i]; }, residual.at[i]);
     }
-    store_rounded<E, Size>(y_, finished);
+    store_rounded<E, Size>(y_, finished.at);
     y_ += y_step_;
-    token_ += token_step_;
+    return finished;
   }
 
  private:
@@ -153,9 +157,7 @@ class OutputColumn {
   const Stored<E>* residual_;
   const i64 y_step_;
   const i64 residual_step_;
-  i64 token_;
-  const u32 token_step_;
-  Values bias_[Parts.sides()] = {};
+  Values bias_[const_max(1, Parts.bias_lines())] = {};
 };
 
 // Finishes and stores `Size` neighbouring outputs of one token, unless they lie outside Y.
@@ -163,7 +165,7 @@ template <Element E, Epilogue Parts, int Size, class Getter>
 INLINE void store_outputs(const LinearOperands& operands, i64 token, i64 row, Getter accumulator) {
   if (token >= operands.batch || row >= operands.rows) return;
   OutputColumn<E, Parts, Size> column(operands, token, output_of<Parts>(operands, row));
-  column.store_next(accumulator, column.next_residual());
+  column.store_next(load_scale<Parts>(operands, token), accumulator, column.next_residual());
 }
 
 }  // namespace kernels

@@ -57,13 +57,18 @@ struct PanelConfig : LinearConfig {
   }  // of a row
   constexpr int y_bytes() const { return fp8_output ? 1 : 2; }
   constexpr int output_bytes() const { return tokens * outputs() * y_bytes(); }
-  // Rows in one output step. Their biases lie behind them, a line for each side of each.
+  // Rows in one output step. Behind them lie the addends of each: the lines of the bias, one of the
+  // next norm's weight, and the tokens' scales, which only the first row has.
   constexpr int output_rows() const {
     return const_min(const_min(group, 16), const_max(1, 32 * 1024 / output_bytes()));
   }
-  constexpr int bias_line_bytes() const { return const_max(128, outputs() * 2); }
-  constexpr int bias_pitch() const {
-    return epilogue.bias ? epilogue.sides() * bias_line_bytes() : 0;
+  constexpr int line_bytes() const { return const_max(128, outputs() * 2); }
+  constexpr int lines() const { return epilogue.bias_lines() + (next_norm == Norm::none ? 0 : 1); }
+  constexpr int scales_bytes() const {
+    return epilogue.norm == Norm::none ? 0 : statistics_lines(epilogue.norm) * tokens * 4;
+  }
+  constexpr int addends_pitch() const {
+    return lines() * line_bytes() + (scales_bytes() + 127) / 128 * 128;
   }
   constexpr int output_box_cols() const { return const_min(outputs(), 128 / y_bytes()); }
 

@@ -32,6 +32,24 @@ class Reduction {
     }
   }
 
+  // A deferred norm's scale of one of the CTA's tokens, if the kernel sums the statistics itself.
+  // That is best done while its first weights are under way.
+  static INLINE TokenScale sum_statistics(const LinearOperands& operands, i64 token) {
+    if constexpr (C.sums_statistics) {
+      static_assert(Threads >= C.tokens, "a team for each token");
+      const int own = threadIdx.x / team();
+      wait_for_previous_kernel();
+      return operands.deferred.sum_up<C.epilogue.norm, team(), 4>(
+          token + own, own < tokens_from<C>(operands, token));
+    }
+    return {};
+  }
+
+  INLINE void put(const TokenScale& scale) const {
+    if (C.sums_statistics && threadIdx.x % team() == 0 && threadIdx.x / team() < C.tokens)
+      scales()[threadIdx.x / team()] = scale;
+  }
+
   // A warp's accumulators of 16 rows by 8 columns, which start at `token` and `row` of the CTA's.
   INLINE void put(const float* acc, int slice, int token, int row) const {
     const int line = lane_id() / 4;
@@ -79,11 +97,30 @@ class Reduction {
   // So many tokens are read before any is written, which the compiler cannot know that it may do.
   static constexpr int kAtOnce = const_max(
       1, const_min(kStaging.slices > 1 ? 1 : 4, C.tokens / kDown / const_min(kStaging.cluster, 4)));
+  static constexpr bool kLeaves = C.next_norm != Norm::none;
+  static constexpr u32 kRuns = const_max(1, kStaging.tile_rows / kRun);  // of a token
   using Accumulators = Vector<float, kSize>;
   using Column = OutputColumn<C.element, C.epilogue, kSize>;
 
   static INLINE float* at(u32 line, u32 row) {
     return reinterpret_cast<float*>(shared_memory) + line * kStaging.stride() + row;
+  }
+
+  // The lanes that sum the statistics of a token.
+  static constexpr int team() {
+    int lanes = kWarpSize;
+    while (lanes > 1 && lanes * C.tokens > Threads) lanes /= 2;
+    return lanes;
+  }
+
+  static INLINE TokenScale* scales() {
+    return reinterpret_cast<TokenScale*>(shared_memory + kStaging.scales_offset());
+  }
+
+  // Of one of the CTA's tokens.
+  INLINE TokenScale scale_of(u32 token) const {
+    if constexpr (C.sums_statistics) return scales()[token];
+    return load_scale<C.epilogue>(operands_, token_ + token);
   }
 
   static INLINE Barrier& inbox() {
@@ -164,6 +201,7 @@ class Reduction {
     struct Terms {
       Accumulators sides[kSides];
       typename Column::Values residual;
+      TokenScale scale;
     };
     Column column(operands_, token_ + part() + first_line() * parts(),
                   output_of<C.epilogue>(operands_, item_.first_output + row), kDown * parts());
@@ -175,19 +213,56 @@ class Reduction {
           for (int side = 0; side < kSides; ++side)
             terms.sides[side] = of_side(side, part() + n * parts(), row);
           terms.residual = column.next_residual();
+          terms.scale = scale_of(part() + n * parts());
           UNROLL
           for (int after = 1; after < kStaging.cluster; ++after) {
             if (after < parts()) add(terms.sides[0], in_inbox(n, after, row));
           }
           return terms;
         },
-        [&](u32 /*n*/, const Terms& terms) {
-          column.store_next([&](int side, int i) { return terms.sides[side].at[i]; },
-                            terms.residual);
+        [&](u32 n, const Terms& terms) {
+          const Accumulators y = column.store_next(
+              terms.scale, [&](int side, int i) { return terms.sides[side].at[i]; },
+              terms.residual);
+          if (kLeaves) *reinterpret_cast<Accumulators*>(at(part() + n * parts(), row)) = y;
         });
   }
 
+  // The i-th run of the outputs that the CTA owns, which have taken their accumulators' places.
+  struct OwnRun {
+    u32 n;
+    u32 row;
+    u32 output;  // past the last, if the work item has no such row
+  };
+
+  INLINE OwnRun own_run(u32 i) const {
+    const u32 row = i % kRuns * kRun;
+    return {i / kRuns, row,
+            row < item_.outputs() ? u32(output_of<C.epilogue>(operands_, item_.first_output + row))
+                                  : u32(operands_.rows)};
+  }
+
+  INLINE auto load_next_weights(u32 i) const {
+    return operands_.next_norm.template load_weights<C.element>(own_run(i).output);
+  }
+
+  INLINE void leave_for_next_norm(Run<C.element, true> weights) const {
+    wait_at_named_barrier(1, Threads);
+#pragma unroll 1
+    for (u32 i = threadIdx.x; i - lane_id() < own_tokens() * kRuns; i += Threads) {
+      const OwnRun run = own_run(i);
+      const bool is_present = run.n < own_tokens() && run.output < operands_.rows;
+      const u32 token = is_present ? part() + run.n * parts() : 0;
+      const auto y = *reinterpret_cast<const Vector<float, kRun>*>(at(token, run.row));
+      operands_.next_norm.template leave<C.next_norm>(token_ + token, run.output, y.at, weights,
+                                                      is_present);
+      if (Threads % kRuns != 0) weights = load_next_weights(i + Threads);
+    }
+  }
+
   INLINE void store_rows() const {
+    [[maybe_unused]] Run<C.element, true> weights;
+    if constexpr (kLeaves) weights = load_next_weights(threadIdx.x);
     wait_at_named_barrier(1, Threads);
     if constexpr (kStaging.cluster > 1) {
       wait_for_cluster();
@@ -197,6 +272,7 @@ class Reduction {
       }
     }
     for_each_row([&](int row) { store_own(row); });
+    if constexpr (kLeaves) leave_for_next_norm(weights);
   }
 
   // The owner's n-th token has the tile of each rank. Those of a whole head lie together.
@@ -216,7 +292,10 @@ class Reduction {
     u32 n = threadIdx.x / C.rope.team();
     Share share = share_of(n);
     const auto weights = Share::load_weights(rope, head);
-    const auto bias = Share::load(operands_.bias, head * C.rope.head_size, C.epilogue.bias);
+    typename Share::Halves bias[const_max(1, C.epilogue.bias_lines())];
+    UNROLL
+    for (int line = 0; line < C.epilogue.bias_lines(); ++line)
+      bias[line] = Share::load(operands_.bias, line * operands_.rows + head * C.rope.head_size);
 
     wait_at_named_barrier(1, Threads);
     wait_for_cluster();
@@ -234,6 +313,7 @@ class Reduction {
     for (; from_lane(n, 0) < own_tokens(); n += kTeams, share = share_of(n)) {
       const bool is_present = n < own_tokens();
       const float* const sums = in_head_inbox(is_present ? n : 0, 0, 0);
+      const TokenScale scale = scale_of(is_present ? part() + n * kCluster : 0);
       const auto value = [&](int half, int i) {
         float sum = 0;
         UNROLL
@@ -241,7 +321,8 @@ class Reduction {
           sum += reinterpret_cast<const Vector<float, 4>*>(sums + first + Share::first(half))[i / 4]
                      .at[i % 4];
         return visit_output<C.element, C.epilogue>(
-            token_of(n), [&](int) { return sum; }, [&](int) { return bias.of[half].stored(i); });
+            scale, [&](int) { return sum; },
+            [&](int line) { return bias[line].of[half].stored(i); });
       };
       Stored<C.element>* const y = static_cast<Stored<C.element>*>(operands_.y) +
                                    token_of(n) * operands_.y_stride + head * C.rope.head_size;

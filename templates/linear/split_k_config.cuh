@@ -35,7 +35,7 @@ struct alignas(16) WorkItem {
 };
 
 // The shared memory in which a work item's accumulators meet: those of each of the CTA's slices,
-// then those that the row's other parts send, then a barrier.
+// then those that the row's other parts send, then a barrier, and any scales of the tokens.
 struct Staging {
   int tile_rows;
   int tokens;
@@ -43,6 +43,7 @@ struct Staging {
   int cluster;
   bool transposed = false;  // the tensor cores' rows are outputs, and their columns tokens
   bool by_heads = false;    // each of the cluster's CTAs sends, to itself too
+  bool has_scales = false;
 
   // The floats from one token to the next, padded against bank conflicts.
   constexpr int stride() const { return transposed ? tile_rows + 4 : tile_rows | 8; }
@@ -54,7 +55,8 @@ struct Staging {
     }
     return inbox_offset() + lines * stride() * 4;
   }
-  constexpr int bytes() const { return barrier_offset() + (cluster > 1 ? 16 : 0); }
+  constexpr int scales_offset() const { return barrier_offset() + (cluster > 1 ? 16 : 0); }
+  constexpr int bytes() const { return scales_offset() + (has_scales ? 8 * tokens : 0); }
 };
 
 // The table `heads` repeats the beginning of each work item's list at a place that is known without

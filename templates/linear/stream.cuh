@@ -252,6 +252,7 @@ INLINE void stream(LinearOperands operands, const SplitKTables& tables) {
   warp.start_loads(true, head, slot_head);
   const Reduction<C> staged(operands, token, item);
   wait_for_previous_kernel();
+  staged.put(Reduction<C>::sum_statistics(operands, token));
   StreamAccumulators<C> acc;
   warp.run(acc);
   acc.put(staged, slice);

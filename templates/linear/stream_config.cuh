@@ -25,7 +25,7 @@ struct StreamConfig : SplitKConfig {
   // W is then mma's A operand, so that eight tokens waste none of its products.
   constexpr bool transposed() const { return is_quantized() && tile_rows >= 16; }
   constexpr Staging staging() const {
-    return {tile_rows, tokens, slices, cluster, transposed(), rope.exists()};
+    return {tile_rows, tokens, slices, cluster, transposed(), rope.exists(), sums_statistics};
   }
   constexpr int shared_bytes() const { return staging().bytes(); }
 };

@@ -136,7 +136,9 @@ class StripConsumer {
   // each lane gets a token's part of one square.
   INLINE void store_directly(const LinearOperands& operands, i64 token,
                              const WorkItem& item) const {
-    static_assert(C.y_vector == 8 && !C.epilogue.residual, "these accumulators must be staged");
+    static_assert(
+        C.y_vector == 8 && !C.epilogue.residual && !C.sums_statistics && C.next_norm == Norm::none,
+        "these accumulators must be staged");
     constexpr int kStores = C.slabs() * C.width() / 16;
     // No bias could be read ahead of a store that comes before it.
     u32 words[kStores][4];
@@ -201,11 +203,13 @@ class StripConsumer {
       const int in_a = lane_id() / 4;
       const int in_b = lane_id() % 4 * 2 + i;
       y[i] = visit_output<C.element, C.epilogue>(
-          token + first_token(square) + (kTransposed ? in_b : in_a),
+          load_scale<C.epilogue>(operands,
+                                 token + first_token(square) + (kTransposed ? in_b : in_a)),
           [&](int) { return acc_[square.slab][4 * square.eight + 2 * square.half + i]; },
-          [&](int) {
+          [&](int line) {
             return static_cast<const u16*>(
-                operands.bias)[first_output(operands, item, square) + (kTransposed ? in_a : in_b)];
+                operands.bias)[line * operands.rows + first_output(operands, item, square) +
+                               (kTransposed ? in_a : in_b)];
           });
     }
     const u32 pair = Number<C.element>::narrow_pair(y[0], y[1]);
@@ -266,6 +270,7 @@ INLINE void strip(const LinearOperands& operands, const SplitKTables& tables,
         .run(x, maps.w_boxes, static_cast<int>(token), tokens, reads_weights_once<C>(operands));
   }
 
+  const TokenScale scale = StripReduction<C>::sum_statistics(operands, token);
   StripConsumer<C> consumer(warp);
   consumer.multiply(from_lane(item.count, 0));
   if constexpr (C.delays_next) let_next_kernel_start();
@@ -275,6 +280,7 @@ INLINE void strip(const LinearOperands& operands, const SplitKTables& tables,
                         kConsumers * kWarpSize);  // the accumulators take the place of the stages
   const StripReduction<C> staged(operands, token, item);
   consumer.put_accumulators(staged);
+  staged.put(scale);
   staged.store();
 }
 

@@ -29,7 +29,7 @@ struct StripConfig : SplitKConfig {
   constexpr int w_bytes() const { return tile_rows * tile_cols * 2; }
   constexpr int stage_bytes() const { return depth * (x_bytes() + w_bytes()); }
   constexpr Staging staging() const {
-    return {tile_rows, tokens, 1, cluster, transposed != 0, rope.exists()};
+    return {tile_rows, tokens, 1, cluster, transposed != 0, rope.exists(), sums_statistics};
   }
   // A slab of X is 64 lines even where there are fewer tokens. The others are whatever lies behind.
   constexpr int overhang() const {

@@ -86,18 +86,39 @@ INLINE bool reads_weights_once(const LinearOperands& operands) {
   return C.tokens <= 32 && static_cast<u32>(operands.batch) <= C.tokens;
 }
 
-// All that there is to do for an empty work item, or past the end of the batch.
+constexpr Epilogue without_norm(Epilogue parts) {
+  parts.norm = Norm::none;
+  return parts;
+}
+
+// All that there is to do for an empty work item, or past the end of the batch. All threads call
+// it.
 template <auto C>
 INLINE void store_empty_rows(const LinearOperands& operands, i64 token, const WorkItem& item) {
+  constexpr Epilogue kParts = without_norm(C.epilogue);
   if (token >= operands.batch) return;
   const u32 per_token = item.outputs() / C.y_vector;
   const u32 count = per_token * tokens_from<C>(operands, token);
   wait_for_previous_kernel();
 #pragma unroll 1
   for (u32 i = threadIdx.x; i < count; i += C.threads()) {
-    store_outputs<C.element, C.epilogue, C.y_vector>(operands, token + i / per_token,
-                                                     item.first_output + i % per_token * C.y_vector,
-                                                     [](int, int) { return 0.0f; });
+    store_outputs<C.element, kParts, C.y_vector>(operands, token + i / per_token,
+                                                 item.first_output + i % per_token * C.y_vector,
+                                                 [](int, int) { return 0.0f; });
+  }
+  if constexpr (C.next_norm != Norm::none) {
+    __syncthreads();
+    const u32 across = item.outputs() / kRun;
+    const u32 runs = across * tokens_from<C>(operands, token);
+#pragma unroll 1
+    for (u32 i = threadIdx.x; i - lane_id() < runs; i += C.threads()) {
+      const i64 own = token + i / across;
+      const u32 first = output_of<kParts>(operands, item.first_output + i % across * kRun);
+      operands.next_norm.leave<C.next_norm>(
+          own, first,
+          Run<C.element>::load(operands.y, own * operands.y_stride + first, i < runs ? kRun : 0),
+          operands.next_norm.load_weights<C.element>(first), i < runs);
+    }
   }
 }
 

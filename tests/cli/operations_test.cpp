@@ -130,6 +130,35 @@ TEST_CASE_METHOD(Site, "run takes the operands of a norm and of RoPE, and no oth
                  "has no use for --epsilon");
 }
 
+TEST_CASE_METHOD(Site, "one run begins a norm, and the next ends it", "[cli]") {
+  const auto run_on = [&](const std::string& input, const char* dtype = "--dtype=bf16") {
+    return Words{"run",
+                 scratch.write_npy("w.npy", {2, 2}, {2, 0, 0, 2}),
+                 "--block=2",
+                 "--input",
+                 input,
+                 "-o",
+                 scratch / "y.npy",
+                 dtype,
+                 "--db",
+                 database};
+  };
+  const std::string x = scratch.write_npy("x.npy", {1, 2}, {0.5, -0.5});
+  const Words begin{"--next-norm=rms", "--next-weight",   scratch.write_npy("g.npy", {2}, {2, 4}),
+                    "--y-statistics",  scratch / "s.npy", "--weighted"};
+  output_of(run_on(x) + begin + Words{scratch / "z.npy"});
+  CHECK(read_npy(scratch / "z.npy") == std::vector<double>{2, -4});
+  CHECK(read_npy(scratch / "s.npy") == std::vector<double>{2});
+  output_of(run_on(scratch / "z.npy") + Words{"--norm=rms", "--norm-deferred", "--epsilon=1",
+                                              "--x-statistics",
+                                              scratch.write_npy("s.npy", {1, 1}, {6})});
+  CHECK(read_npy(scratch / "y.npy") == std::vector<double>{2, -4});
+
+  CHECK_CONTAINS(run_simulated(run_on(x) + begin + Words{scratch / "y.npy"}).err, "two outputs");
+  CHECK_CONTAINS(run_simulated(run_on(x, "--dtype=f16") + begin + Words{scratch / "z.npy"}).err,
+                 "needs bf16 or f32");
+}
+
 TEST_CASE_METHOD(Site, "a new name must be UTF-8, and an old one is exported as it is", "[cli]") {
   const std::string name = "gr\xf6\xdf";
   const std::string file = scratch / (name + ".npy");

@@ -82,6 +82,61 @@ TEST_CASE("a LayerNorm after the product sees the residual", "[cpu]") {
                  {11, 18, 34, 32, 10.5, 19, 40, 20}));
 }
 
+TEST_CASE("a deferred norm gives what the whole one gives", "[cpu]") {
+  constexpr i64 kSize = 40;  // with a short last group
+  const Norm kind = GENERATE(Norm::rms, Norm::layer);
+  Floats x(2 * kSize);
+  Floats weight(kSize);
+  Floats bias(kSize);
+  for (i64 i = 0; i < 2 * kSize; ++i) x[i] = static_cast<float>(i * i % 13) - 2;
+  for (i64 i = 0; i < kSize; ++i) {
+    weight[i] = static_cast<float>(i % 3) - 0.5F;
+    bias[i] = kind == Norm::layer ? static_cast<float>(i % 4) : 0;
+  }
+  Identity whole(kSize, {.norm = kind});
+  whole.run(x, {.weight = weight.data(),
+                .bias = kind == Norm::layer ? bias.data() : nullptr,
+                .epsilon = 0.5,
+                .normed = whole.normed.data()});
+
+  Identity first(kSize, {.next_norm = kind});
+  Identity second(kSize, {.bias = true, .norm = kind, .norm_deferred = true});
+  Floats weighted(2 * kSize);
+  Floats statistics(2 * statistics_of(kind, kSize));
+  const auto write = [&](const DeferredOperands& deferred) {
+    first.layer.run({.x = x.data(),
+                     .weights = first.weights,
+                     .y = first.y.data(),
+                     .batch = 2,
+                     .deferred = deferred},
+                    first.layer.make_workspace(2));
+  };
+  bias.insert(bias.end(), weight.begin(), weight.end());  // W is the identity
+  const auto read = [&](const NormOperands& norm, const float* given) {
+    second.layer.run({.x = weighted.data(),
+                      .weights = second.weights,
+                      .bias = bias.data(),
+                      .y = second.y.data(),
+                      .batch = 2,
+                      .norm = norm,
+                      .deferred = {.x_statistics = given}},
+                     second.layer.make_workspace(2));
+  };
+  write({weight.data(), weighted.data(), statistics.data()});
+  read({.epsilon = 0.5}, statistics.data());
+  CHECK(first.y == x);
+  CHECK(is_close(second.y, whole.y));
+
+  CHECK_REFUSED(write({weight.data(), weighted.data()}), "y_statistics is null");
+  CHECK_REFUSED(write({weight.data(), x.data(), statistics.data()}), "overlap");
+  CHECK_REFUSED(write({weight.data(), first.y.data(), statistics.data()}), "overlap");
+  CHECK_REFUSED(read({.epsilon = 0.5}, nullptr), "x_statistics is null");
+  CHECK_REFUSED(read({.weight = weight.data(), .epsilon = 0.5}, statistics.data()),
+                "a norm that is not deferred");
+  CHECK_REFUSED(Identity(4, {.norm = Norm::layer, .norm_deferred = true}), "needs a bias");
+  CHECK_REFUSED(Identity(4, {.norm_deferred = true}), "norm_deferred needs a norm");
+}
+
 TEST_CASE("RoPE rotates Q and K, and each token's K and V go to its slot", "[cpu]") {
   Identity identity(6, {.rope_heads = 1, .rope_key_heads = 1});
   const Floats x{1, 2, 3, 4, 5, 6, 6, 5, 4, 3, 2, 1};

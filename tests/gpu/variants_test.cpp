@@ -45,6 +45,10 @@ TEST_CASE("norms and RoPE match the reference", "[gpu][sanitize][fused]") {
   check_families(Variant::fused);
 }
 
+TEST_CASE("both ends of a deferred norm match the reference", "[gpu][sanitize][fused]") {
+  check_families(Variant::deferred);
+}
+
 TEST_CASE("epilogues that rotate whole heads match the reference", "[gpu][sanitize][fused]") {
   check_families(Variant::rotated);
 }

@@ -189,6 +189,23 @@ static void test_norm(const char* database) {
   CHECK(equal(normed, (float[]){2, -2, 2, -2, 1, 5, 5, 1}));
   CHECK(equal(y, (float[]){-2, -2, -2, -2, 11, 23, 31, 43}));
 
+  maskforge_linear_options deferred = options;
+  deferred.norm_deferred = 1;
+  deferred.next_norm = MASKFORGE_RMS_NORM;
+  maskforge_linear* both_ends = NULL;
+  OK(maskforge_linear_create(library, mask, &deferred, &both_ends));
+  const float squares[] = {4, 52};
+  float next_squares[2];
+  operands.norm_weight = operands.normed = NULL;
+  operands.x_statistics = squares;
+  operands.next_weight = gain;
+  operands.weighted = normed;
+  operands.y_statistics = next_squares;
+  OK(maskforge_linear_run(both_ends, &operands));
+  CHECK(equal(normed, (float[]){-2, -2, -2, -2, 11, 23, 31, 43}));
+  CHECK(next_squares[0] == 1 && next_squares[1] == 216.25F);
+
+  maskforge_linear_destroy(both_ends);
   maskforge_weights_destroy(weights);
   maskforge_linear_destroy(layer);
   maskforge_mask_destroy(mask);

@@ -91,6 +91,8 @@ class SimulatedExecutable final : public Executable {
         {"fine_mma", interpret_fine_mma},
         {"fine_wgmma", interpret_fine_wgmma},
         {"norm", interpret_norm},
+        {"norm_scales", interpret_norm_scales},
+        {"next_norm", interpret_next_norm},
         {"rope", interpret_rope},
         {"mma", interpret_mma},
         {"cublas", interpret_finish},

@@ -168,6 +168,28 @@ void interpret_norm(const SimulatedKernel& kernel) {
     run_norm(kernel, "", token);
 }
 
+void interpret_norm_scales(const SimulatedKernel& kernel) {
+  const i64 shifts = round_up(kernel.number("batch"), 4);
+  expect(kernel.workspace_bytes() >= 8 * shifts, "room for the scales");
+  auto* const scales = static_cast<float*>(kernel.pointer("deferred_scales"));
+  for (i64 token = 0; token < tokens_reached(kernel, kernel.launch().threads / kernels::kWarpSize);
+       ++token) {
+    const auto [factor, shift] = kernel.sum_statistics(token);
+    scales[token] = static_cast<float>(factor);
+    scales[shifts + token] = static_cast<float>(shift);
+  }
+}
+
+void interpret_next_norm(const SimulatedKernel& kernel) {
+  const i64 rows = std::min(kernel.number("next_norm_length"),
+                            kernel.grid(0) * kernel.launch().threads * kernels::kRun);
+  for (i64 token = 0; token < tokens_reached(kernel, 1); ++token) {
+    for (i64 row = 0; row < rows; ++row)
+      kernel.leave_for_next_norm(token, row,
+                                 kernel.load("y", token * kernel.number("y_stride") + row));
+  }
+}
+
 void interpret_rope(const SimulatedKernel& kernel) {
   kernels::LinearConfig c{};
   READ_FIELDS(kernel, c.rope.heads, c.rope.key_heads, c.rope.head_size);

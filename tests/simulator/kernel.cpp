@@ -1,12 +1,16 @@
 #include "simulator/kernel.h"
 
+#include <bit>
 #include <cmath>
+#include <numeric>
 
 #include "base/dtype.h"
 #include "problem/ops/experts.h"
 #include "problem/reference/linear_reference.h"
 
 namespace maskforge::test {
+
+constexpr i64 kGroup = Linear::kStatisticsGroup;
 
 SimulatedKernel::SimulatedKernel(KernelSpec spec, const Plan& plan, const KernelLaunch& launch,
                                  const Call& call)
@@ -89,12 +93,58 @@ void SimulatedKernel::store_output(i64 expert, i64 token, i64 row,
   if (token >= number("batch") || row >= number("rows")) return;
   if (order_rows_ > 0)
     row = table("row_order").at(row / order_rows_) * order_rows_ + row % order_rows_;
-  store("y", token * number("y_stride") + row,
-        visit_output([&](int side) { return accumulators.at(side); },
-                     [&](int side) {
-                       return load("bias", (expert * sides() + side) * number("rows") + row);
-                     },
-                     [&] { return load("residual", token * number("residual_stride") + row); }));
+  store(
+      "y", token * number("y_stride") + row,
+      visit_output(
+          token, [&](int side) { return accumulators.at(side); },
+          [&](int side) { return load("bias", (expert * sides() + side) * number("rows") + row); },
+          [&] { return load("residual", token * number("residual_stride") + row); }));
+  if (flag("next_norm"))
+    leave_for_next_norm(token, row, load("y", token * number("y_stride") + row));
+}
+
+std::array<double, 2> SimulatedKernel::sum_statistics(i64 token) const {
+  const i64 length = number("deferred_length");
+  const i64 groups = statistics_of(Norm::rms, length);
+  const float* const row = static_cast<const float*>(pointer("deferred_statistics")) +
+                           token * statistics_of(norm_, length);
+  double squares = std::reduce(row, row + groups, 0.0);
+  double mean = 0;
+  if (norm_ == Norm::layer) {
+    mean = std::reduce(row + groups, row + 2 * groups, 0.0) / static_cast<double>(length);
+    for (i64 i = 0; i < groups; ++i) {
+      const auto count = static_cast<double>(std::min(kGroup, length - i * kGroup));
+      squares += count * std::pow(row[groups + i] / count - mean, 2);
+    }
+  }
+  const double factor = 1 / std::sqrt(squares / static_cast<double>(length) +
+                                      std::bit_cast<double>(number("deferred_epsilon_bits")));
+  return {factor, -mean * factor};
+}
+
+std::array<double, 2> SimulatedKernel::scale_of(i64 token) const {
+  if (flag("sums_statistics")) return sum_statistics(token);
+  if (maps_.contains("scales")) return {load("scales", 0, token), load("scales", 1, token)};
+  const auto* const scales = static_cast<const float*>(pointer("deferred_scales"));
+  return {scales[token], scales[round_up(number("batch"), 4) + token]};
+}
+
+void SimulatedKernel::leave_for_next_norm(i64 token, i64 row, double y) const {
+  const i64 length = number("next_norm_length");
+  if (row >= length) return;
+  store("next_norm_weighted", token * length + row, y * load("next_norm_weight", row));
+  std::vector<double>& group = groups_[{token, row / kGroup}];
+  group.push_back(y);
+  if (std::ssize(group) < std::min(kGroup, length - row / kGroup * kGroup)) return;
+  const auto kind = field<Norm>("next_norm");
+  float* const to = static_cast<float*>(pointer("next_norm_statistics")) +
+                    token * statistics_of(kind, length) + row / kGroup;
+  const double sum = std::reduce(group.begin(), group.end());
+  const double mean = kind == Norm::layer ? sum / static_cast<double>(group.size()) : 0;
+  double squares = 0;
+  for (const double each : group) squares += std::pow(each - mean, 2);
+  to[0] = static_cast<float>(squares);
+  if (kind == Norm::layer) to[statistics_of(Norm::rms, length)] = static_cast<float>(sum);
 }
 
 std::span<const i32> SimulatedKernel::ends(int experts) const {

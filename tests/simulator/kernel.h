@@ -57,13 +57,25 @@ class SimulatedKernel {
 
   // kernels::visit_output. The functions are called only for the parts that are present.
   template <class Accumulator, class Bias, class Residual>
-  double visit_output(Accumulator accumulator, Bias bias, Residual residual) const {
-    const auto z = [&](int side) { return accumulator(side) + (bias_ ? bias(side) : 0); };
+  double visit_output(i64 token, Accumulator accumulator, Bias bias, Residual residual) const {
+    const std::array<double, 2> scale =
+        norm_ == Norm::none ? std::array{1.0, 0.0} : scale_of(token);
+    const auto z = [&](int side) {
+      return scale[0] * accumulator(side) +
+             (norm_ == Norm::layer ? scale[1] * bias(sides() + side) : 0) +
+             (bias_ ? bias(side) : 0);
+    };
     return activate(z(0)) * (gated_ ? z(1) : 1) + (residual_ ? residual() : 0);
   }
 
   // kernels::store_outputs. Only a gated layer has the second side.
   void store_output(i64 expert, i64 token, i64 row, std::array<double, 2> accumulators) const;
+
+  // kernels::DeferredOperands::sum_up: the factor and the shift.
+  std::array<double, 2> sum_statistics(i64 token) const;
+  // kernels::NextNormOperands::leave, for one output of Y. The last of a group leaves the
+  // statistics.
+  void leave_for_next_norm(i64 token, i64 row, double y) const;
 
   // The tokens of each expert, or without experts, the batch.
   std::vector<Range> runs(int experts) const;
@@ -74,6 +86,7 @@ class SimulatedKernel {
 
  private:
   double activate(double sum) const;
+  std::array<double, 2> scale_of(i64 token) const;
   std::span<const i32> ends(int experts) const;
   void* element(const TensorMapArgument& map, std::initializer_list<i64> place) const;
 
@@ -83,8 +96,10 @@ class SimulatedKernel {
   KernelSpec spec_;  // with the arguments among its constants and tables
   std::map<std::string, void*> pointers_;
   std::map<std::string, const TensorMapArgument*> maps_;
+  mutable std::map<std::pair<i64, i64>, std::vector<double>> groups_;  // by token and number
   DType dtype_ = field<DType>("element");
   Activation activation_ = field<Activation>("epilogue.activation");
+  Norm norm_ = field<Norm>("epilogue.norm");
   bool bias_ = flag("epilogue.bias");
   bool residual_ = flag("epilogue.residual");
   bool gated_ = flag("epilogue.gated");
@@ -115,6 +130,8 @@ void interpret_gemv(const SimulatedKernel& kernel);
 void interpret_fine_mma(const SimulatedKernel& kernel);
 void interpret_fine_wgmma(const SimulatedKernel& kernel);
 void interpret_norm(const SimulatedKernel& kernel);
+void interpret_norm_scales(const SimulatedKernel& kernel);
+void interpret_next_norm(const SimulatedKernel& kernel);
 void interpret_rope(const SimulatedKernel& kernel);
 void interpret_mma(const SimulatedKernel& kernel);
 void interpret_finish(const SimulatedKernel& kernel);

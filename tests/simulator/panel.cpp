@@ -19,7 +19,7 @@ PanelConfig config_of(const SimulatedKernel& kernel) {
   PanelConfig c{};
   READ_FIELDS(kernel, c.epilogue.bias, c.epilogue.gated, c.tile_rows, c.tile_cols, c.tiles_across,
               c.panel_cols, c.group, c.tokens, c.sharing, c.w_transposed, c.fp8, c.fp8_output,
-              c.rope.heads, c.rope.head_size);
+              c.rope.heads, c.rope.head_size, c.epilogue.norm, c.next_norm);
   return c;
 }
 
@@ -68,7 +68,7 @@ class Interpreter {
     for (int i = 0; i < length; ++i)
       cta.step.copies.push_back({words[start + kernels::kStepHeadWords + i]});
     return product ? info.panels() * c_.panel_bytes() + info.tiles() * c_.tile_bytes()
-                   : info.rows() * (c_.output_bytes() + c_.bias_pitch());
+                   : info.rows() * (c_.output_bytes() + c_.addends_pitch());
   }
 
   void check_head(i64 cta, i64 entry, i64 step) const {
@@ -206,7 +206,7 @@ class Interpreter {
                    : cta.acc.at(layer * c_.group + row)[token * c_.tile_rows + i % c_.tile_rows];
       };
       y[i] = kernel_.visit_output(
-          [&](int side) { return sum(side + i / c_.tile_rows); },
+          cta.token + token, [&](int side) { return sum(side + i / c_.tile_rows); },
           [&](int side) { return kernel_.load("bias", side, column + i); },
           [&] { return kernel_.load("residual", cta.token + token, column + i); });
     }
@@ -224,6 +224,8 @@ class Interpreter {
           static_cast<float>(scale);
     }
     for (int i = 0; i < c_.outputs(); ++i) kernel_.store("y", token, column + i, y[i] / scale);
+    for (int i = 0; c_.next_norm != Norm::none && i < c_.outputs(); ++i)
+      kernel_.leave_for_next_norm(token, column + i, y[i]);
   }
 
   void output(Cta& cta) {

@@ -150,15 +150,20 @@ PlacedProduct::PlacedProduct(const Device& device, const Linear& operation, i64 
     const bool is_scales = buffer == Linear::kXScales || buffer == Linear::kYScales;
     const bool is_fp8 = buffer == Linear::kX ? options.quantization == Quantization::fp8
                                              : buffer == Linear::kY && options.fp8_output;
-    const bool is_word = is_scales || buffer == Linear::kEnds || buffer == Linear::kSlots;
+    const bool is_statistics = buffer == Linear::kXStatistics || buffer == Linear::kYStatistics;
+    const bool has_no_stride = is_statistics || buffer == Linear::kWeighted;
+    const bool is_word =
+        is_scales || is_statistics || buffer == Linear::kEnds || buffer == Linear::kSlots;
     const i64 size = is_word ? 4 : is_fp8 ? 1 : size_of(options.dtype);
-    const i64 cols = is_scales                                             ? batch
+    const i64 cols = has_no_stride ? bytes / size / std::max<i64>(1, batch)
+                     : is_scales   ? batch
                      : buffer == Linear::kX || buffer == Linear::kUnnormed ? shape.cols
                      : buffer == Linear::kY || buffer == Linear::kResidual ? shape.rows
                      : buffer == Linear::kCos || buffer == Linear::kSin    ? operation.head_size()
                                                                            : bytes / size;
     Placement own = placement;
     if (is_scales) own.padding += scales_padding;
+    if (has_no_stride) own.padding = 0;
     matrices_.try_emplace(buffer, device, pattern.empty() ? Bytes(cols * size, kNan) : pattern,
                           Shape{bytes / std::max<i64>(1, cols * size), cols}, size, own, filler);
   };

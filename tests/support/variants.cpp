@@ -86,6 +86,38 @@ std::shared_ptr<const Operation> random_rotated(Random& random) {
   return std::make_shared<Linear>(random_mask(shape, block, random), options);
 }
 
+// Either end of a deferred norm, or both, with any weights.
+std::shared_ptr<const Operation> random_deferred(Random& random) {
+  const bool any = random.below(4) == 0;
+  const Variant weights = pick(random, {Variant::fused, Variant::fused, Variant::fused,
+                                        Variant::integers, Variant::integers, Variant::fp8});
+  LinearParameters options = random_options(any, weights, random);
+  options.dtype = size_of(options.dtype) == 2 ? DType::bf16 : DType::f32;
+  options.fp8_output = false;
+  options.experts = 0;
+  options.gated = random.below(4) == 0;
+  options.chained = random.below(2) == 0;
+  options.two_of_four = weights == Variant::fused && random.below(4) == 0;
+  options.norm_deferred = weights != Variant::fp8 && random.below(3) > 0;
+  if (options.norm_deferred) options.norm = pick(random, {Norm::rms, Norm::layer});
+  options.bias |= options.norm == Norm::layer;
+  const i64 unit = any ? pick(random, {1, 8}) : pick(random, {16, 64});
+  Shape shape{round_up(1 + random.below(400), unit),
+              round_up(1 + random.below(pick(random, {400, 400, 2500})), unit)};
+  if (!options.norm_deferred || random.below(3) == 0) {
+    options.next_norm = pick(random, {Norm::rms, Norm::layer});
+  } else if (random.below(2) == 0) {
+    options.rope_heads = options.rope_key_heads = pick(random, {1, 2});
+    options.residual = false;
+    shape.rows = options.all_heads() * pick<i64>(random, {32, 64, 128});
+  }
+  const Shape block =
+      pick<Shape>(random, {{8, 8}, {16, 64}, {32, 32}, {64, 64}, {64, 64}, {48, 96}, {128, 128}});
+  std::vector<Mask> parts{random_mask(shape, block, random)};
+  if (options.gated) parts.push_back(random_mask(shape, block, random));
+  return std::make_shared<Linear>(parts, options, false);
+}
+
 std::shared_ptr<const Operation> random_operation(Variant variant, Random& random) {
   const bool any = random.below(2) == 0;
   const LinearParameters options = random_options(any, variant, random);
@@ -134,6 +166,8 @@ Draw draw_of(Variant variant) {
   return [variant](Random& random) {
     if (variant == Variant::rotated)
       return Problem{random_rotated(random), pick<i64>(random, {8, 16, 128, 512, 4096})};
+    if (variant == Variant::deferred)
+      return Problem{random_deferred(random), pick<i64>(random, {1, 16, 32, 128, 512, 4096})};
     if (variant == Variant::fused)
       return Problem{random_fused(random), pick<i64>(random, {1, 1, 2, 8, 16, 128, 4096})};
     return Problem{random_operation(variant, random),

@@ -6,11 +6,21 @@
 
 namespace maskforge::test {
 
-enum class Variant { gated, experts, experts_dx, experts_dw, integers, fp8, fused, rotated };
+enum class Variant {
+  gated,
+  experts,
+  experts_dx,
+  experts_dw,
+  integers,
+  fp8,
+  fused,
+  rotated,
+  deferred
+};
 
 inline constexpr std::array kVariants{Variant::gated,      Variant::experts,  Variant::experts_dx,
                                       Variant::experts_dw, Variant::integers, Variant::fp8,
-                                      Variant::fused,      Variant::rotated};
+                                      Variant::fused,      Variant::rotated,  Variant::deferred};
 
 // The families that compute it.
 std::vector<std::string> families_of(Variant variant, const Target& target);

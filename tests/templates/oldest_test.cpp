@@ -4,6 +4,7 @@
 #include "problem/ops/experts.h"
 #include "problem/ops/tokens/token_attention.h"
 #include "problem/ops/training.h"
+#include "support/variants.h"
 #include "templates/clean.h"
 
 namespace maskforge::test {
@@ -70,6 +71,20 @@ TEST_CASE("the oldest NVRTC compiles every family's default", "[.][oldest_nvrtc]
     }
   }
   CHECK_FALSE(compiled.empty());
+}
+
+TEST_CASE("the oldest NVRTC compiles deferred norms", "[.][oldest_nvrtc]") {
+  const Target target = generic_target("sm_90a");
+  for (const std::string& family : families_of(Variant::deferred, target)) {
+    Random random(1);
+    for (int draw = 0; draw < 2; ++draw) {
+      const VariantCase each = random_variant(family, Variant::deferred, target, random);
+      CAPTURE(each.description);
+      const Plan plan = make_plan(each.problem, target, each.config, each.binding);
+      for (const KernelLaunch* kernel : plan.kernels())
+        CHECK_NOTHROW(cuda::nvrtc().compile(*kernel, target.arch));
+    }
+  }
 }
 
 TEST_CASE("the oldest NVRTC compiles norms and RoPE", "[.][oldest_nvrtc]") {

@@ -140,6 +140,26 @@ TEST_CASE("the best guess for Q, K and V rotates them itself, without a spill", 
   check_clean(plan, target);
 }
 
+TEST_CASE("both ends of a deferred norm are in the products, without a spill", "[templates]") {
+  const auto [batch, family, quantization, launches] = GENERATE(
+      table<i64, std::string, Quantization, std::size_t>({{4096, "panel", Quantization::none, 2},
+                                                          {128, "band", Quantization::none, 2},
+                                                          {16, "strip", Quantization::none, 1},
+                                                          {1, "stream", Quantization::int4, 1},
+                                                          {512, "mixed", Quantization::int4, 2}}));
+  const LinearParameters options{
+      Normalization{.norm = Norm::rms, .norm_deferred = true, .next_norm = Norm::rms},
+      Epilogue{.residual = true},
+      WeightFormat{.quantization = quantization, .group = is_integer(quantization) ? 64 : 0}};
+  const Problem problem{
+      std::make_shared<Linear>(patterns::uniform({4096, 4096}, {64, 64}, 0.25), options), batch};
+  const Target target = generic_target("sm_90a");
+  const Plan plan =
+      make_plan(problem, target, best_config(family, problem, target), Binding::baked);
+  CHECK(plan.launches.size() == launches);  // a large batch has its tokens' scales made ahead
+  check_clean(plan, target);
+}
+
 TEST_CASE("chained decoding in a cluster compiles without a spill", "[templates]") {
   const AttentionParameters options{
       .heads = 32, .key_heads = 8, .queries = 1, .page_size = 64, .chained = true};

@@ -1,5 +1,5 @@
 // A linear layer's norm and RoPE on the CPU. Each is a kernel of its own, whose tasks share the
-// tokens.
+// tokens. Only the end of a deferred norm is in the product's epilogue.
 
 #include "generator/cpu/ir/math.h"
 #include "generator/cpu/ir/shuffles.h"
@@ -25,7 +25,9 @@ class TokenWork {
         after ? row(Linear::kY, Linear::kYStride) : row(Linear::kUnnormed, Linear::kUnnormedStride);
     const Pointer to = after ? from : row(Linear::kX, Linear::kXStride);
     const bool centres = options_.norm == Norm::layer;
-    const Value mean = centres ? mean_of(from, length, [](const Value& x) { return x; }) : zero(1);
+    const Value mean =
+        centres ? sum_of(elements_, from, length, std::identity()) / static_cast<double>(length)
+                : zero(1);
     const Value scale = inverse_deviation(from, length, mean);
     f_.loop_by_vectors(length, elements_.lanes(), [&](const Value& at, int lanes) {
       const auto load = [&](const Pointer& values) { return elements_.load(values + at, lanes); };
@@ -33,6 +35,50 @@ class TokenWork {
                       load(buffer(Linear::kNormWeight));
       elements_.store(to + at, centres ? y + load(buffer(Linear::kNormBias)) : y);
     });
+  }
+
+  void next_norm() const {
+    const i64 length = problem_.shape().rows;
+    const i64 groups = ceil_div(length, kGroup);
+    const Pointer y = row(Linear::kY, Linear::kYStride);
+    const Pointer weighted = buffer(Linear::kWeighted) + token_ * length;
+    const Pointer to = statistics(Linear::kYStatistics, options_.next_norm, length);
+    f_.loop_by_vectors(length, elements_.lanes(), [&](const Value& at, int lanes) {
+      elements_.store(weighted + at, elements_.load(y + at, lanes) *
+                                         elements_.load(buffer(Linear::kNextWeight) + at, lanes));
+    });
+    const auto leave = [&](const Value& group, i64 count) {
+      Value mean = zero(1);
+      if (options_.next_norm == Norm::layer) {
+        const Value sum = sum_of(elements_, y + group * kGroup, count, std::identity());
+        (to + group + groups).store(sum);
+        mean = sum / static_cast<double>(count);
+      }
+      (to + group).store(squares_of(elements_, y + group * kGroup, count, mean));
+    };
+    f_.loop(0, length / kGroup, 1, [&](const Value& group) { leave(group, kGroup); });
+    if (length % kGroup != 0) leave(groups - 1, length % kGroup);
+  }
+
+  TokenScale deferred_scale() const {
+    const i64 length = problem_.shape().cols;
+    const i64 groups = ceil_div(length, kGroup);
+    const Elements floats(DType::f32, cpu_architecture(problem_.target.arch));
+    const Pointer own = statistics(Linear::kXStatistics, options_.norm, length);
+    Value squares = sum_of(floats, own, groups, std::identity());
+    Value mean = zero(1);
+    if (options_.norm == Norm::layer) {
+      const Pointer sums = own + groups;
+      mean = sum_of(floats, sums, groups, std::identity()) / static_cast<double>(length);
+      // Of so many groups, each of `count` values, from one on.
+      const auto between = [&](i64 first, i64 number, i64 count) {
+        const auto size = static_cast<double>(count);
+        return squares_of(floats, sums + first, number, mean * size) / size;
+      };
+      squares = squares + between(0, length / kGroup, kGroup);
+      if (length % kGroup != 0) squares = squares + between(groups - 1, 1, length % kGroup);
+    }
+    return {inverse_root(squares, length), mean};
   }
 
   void rope() const {
@@ -58,29 +104,44 @@ class TokenWork {
   }
 
  private:
+  static constexpr i64 kGroup = Linear::kStatisticsGroup;
+
   Pointer buffer(int slot) const { return f_.buffer(slot, elements_.stored()); }
   Pointer row(int slot, int stride) const { return buffer(slot) + token_ * f_.scalar(stride); }
   Value zero(int lanes) const { return f_.constant({elements_.accumulator(), lanes}, 0); }
 
-  // As a vector of one lane, like the next.
-  Value mean_of(const Pointer& from, i64 length,
-                const std::function<Value(const Value&)>& term) const {
-    const auto sum = [&](i64 begin, i64 end, int lanes, const Value& start) {
-      return f_.loop(begin, end, lanes, {start}, [&](const Value& at, const Values& own) {
-        return Values{own[0] + term(elements_.load(from + at, lanes))};
-      })[0];
-    };
-    const int lanes = elements_.lanes();
-    const i64 whole = length / lanes * lanes;
-    const Value most = resize(sum_segments({sum(0, whole, lanes, zero(lanes))}, lanes)[0], 1);
-    return sum(whole, length, 1, most) / static_cast<double>(length);
+  Pointer statistics(int slot, Norm kind, i64 length) const {
+    return f_.buffer(slot, Scalar::f32) + token_ * statistics_of(kind, length);
   }
 
-  Value inverse_deviation(const Pointer& from, i64 length, const Value& mean) const {
-    const Value variance = mean_of(from, length, [&](const Value& x) {
+  // As a vector of one lane, like the next ones.
+  Value sum_of(const Elements& elements, const Pointer& from, i64 length,
+               const std::function<Value(const Value&)>& term) const {
+    const auto sum = [&](i64 begin, i64 end, int lanes, const Value& start) {
+      return f_.loop(begin, end, lanes, {start}, [&](const Value& at, const Values& own) {
+        return Values{own[0] + term(elements.load(from + at, lanes))};
+      })[0];
+    };
+    const int lanes = elements.lanes();
+    const i64 whole = length / lanes * lanes;
+    const Value most = resize(sum_segments({sum(0, whole, lanes, zero(lanes))}, lanes)[0], 1);
+    return sum(whole, length, 1, most);
+  }
+
+  Value squares_of(const Elements& elements, const Pointer& from, i64 length,
+                   const Value& mean) const {
+    return sum_of(elements, from, length, [&](const Value& x) {
       const Value centred = x - repeat(mean, 1, x.lanes());
       return centred * centred;
     });
+  }
+
+  Value inverse_deviation(const Pointer& from, i64 length, const Value& mean) const {
+    return inverse_root(squares_of(elements_, from, length, mean), length);
+  }
+
+  Value inverse_root(const Value& squares, i64 length) const {
+    const Value variance = squares / static_cast<double>(length);
     Value epsilon = f_.emit({Scalar::f64, 1}, {"bitcast ", f_.scalar(Linear::kEpsilon).typed_text(),
                                                " to <1 x double>"});
     if (elements_.accumulator() == Scalar::f32) epsilon = cast("fptrunc", epsilon, Scalar::f32);
@@ -131,10 +192,16 @@ Launch companion(const Config& config, const LinearProblem& problem,
 
 }  // namespace
 
+TokenScale token_scale(Routine& routine, const LinearProblem& problem, const Value& token) {
+  return TokenWork(routine, problem, token).deferred_scale();
+}
+
 Plan CpuLinearFamily::with_companions(Plan product, const LinearProblem& problem) const {
   const LinearParameters& options = problem.options();
   std::vector<Launch>& launches = product.launches;
-  if (options.norm != Norm::none)
+  if (options.next_norm != Norm::none)
+    launches.push_back(companion(product.config, problem, &TokenWork::next_norm));
+  if (options.takes_norm())
     launches.insert(options.norm_after ? launches.end() : launches.begin(),
                     companion(product.config, problem, &TokenWork::norm));
   if (options.rotates()) launches.push_back(companion(product.config, problem, &TokenWork::rope));

@@ -1,6 +1,7 @@
 #include "generator/cpu/linear/linear_parts.h"
 
 #include "generator/cpu/ir/math.h"
+#include "generator/cpu/ir/shuffles.h"
 #include "generator/cpu/linear/quantized.h"
 
 namespace maskforge::cpu {
@@ -23,14 +24,22 @@ OutputRow::OutputRow(Routine& routine, const LinearProblem& problem, const Value
             (expert * (problem.sides() * problem.shape().rows) + row);
   }
   if (problem.options().residual) residual_ = row_of(Linear::kResidual, Linear::kResidualStride);
+  if (problem.options().norm_deferred) scale_ = token_scale(routine, problem, token);
 }
 
 Value OutputRow::finished(const Value& at,
                           const std::function<Value(int side)>& accumulator) const {
   const auto z = [&](int side) {
     Value own = accumulator(side);
-    if (!bias_) return own;
-    return own + elements_.load(*bias_ + (at + side * problem_.shape().rows), own.lanes());
+    const auto bias = [&](int line) {
+      return elements_.load(*bias_ + (at + line * problem_.shape().rows), own.lanes());
+    };
+    if (scale_) {
+      if (problem_.options().norm == Norm::layer)
+        own = own - repeat(scale_->mean, 1, own.lanes()) * bias(problem_.sides() + side);
+      own = own * repeat(scale_->factor, 1, own.lanes());
+    }
+    return bias_ ? own + bias(side) : own;
   };
   Value y = activate(problem_.options().activation, z(0));
   if (problem_.options().gated) y = y * z(1);

@@ -27,6 +27,13 @@ class CpuLinearFamily : public LinearFamily {
   Plan with_companions(Plan product, const LinearProblem& problem) const final;  // in fused.cpp
 };
 
+// What a deferred norm makes of a token's statistics, in vectors of one lane. In fused.cpp.
+struct TokenScale {
+  Value factor;
+  Value mean;
+};
+TokenScale token_scale(Routine& routine, const LinearProblem& problem, const Value& token);
+
 // The epilogue visitor: it finishes one token's outputs, and writes them to Y.
 class OutputRow {
  public:
@@ -43,6 +50,7 @@ class OutputRow {
   std::optional<Pointer> y_;
   std::optional<Pointer> bias_;
   std::optional<Pointer> residual_;
+  std::optional<TokenScale> scale_;
 };
 
 // Defines the routine `finish(token, tokens, row, rows)` for runs. It applies the epilogue to a

@@ -414,7 +414,7 @@ class TileKernel {
 bool can_write_directly(const LinearProblem& problem) {
   const LinearParameters& options = problem.options();
   return (options.activation == Activation::none || options.activation == Activation::relu) &&
-         !options.gated && !options.fp8_output;
+         !options.gated && !options.fp8_output && !options.norm_deferred;
 }
 
 Plan tile_plan(const LinearProblem& problem, const Config& config, Binding binding) {

@@ -18,7 +18,9 @@ TensorMapArgument tiles_map(const LinearProblem& problem, const BandConfig& c) {
 
 class BandFamily final : public LinearFamily {
   std::string name() const override { return "band"; }
-  Traits traits() const override { return {.needs = {Feature::wgmma}, .gated = true}; }
+  Traits traits() const override {
+    return {.needs = {Feature::wgmma}, .gated = true, .next_norm = true};
+  }
 
   void offer(const LinearProblem& problem, SearchSpace space, Candidates& found) const override {
     offer_bands(problem, std::move(space), found);

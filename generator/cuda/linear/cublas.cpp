@@ -20,7 +20,8 @@ bool needs_kernel(const LinearParameters& options) {
 // and a kernel behind it cannot add a residual that was Y itself.
 bool has_epilogue(const LinearProblem& problem) {
   const LinearParameters& options = problem.options();
-  if (options.residual && options.activation != Activation::none) return false;
+  if (options.norm_deferred || (options.residual && options.activation != Activation::none))
+    return false;
   return problem.element_bytes() > 2 ||
          !(options.bias || options.residual || needs_kernel(options));
 }

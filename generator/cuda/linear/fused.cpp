@@ -14,6 +14,44 @@ KernelBuilder start_companion(Plan plan, const char* name) {
   return {std::move(plan), name, Binding::live};
 }
 
+// Has the plan's last launch come first.
+Plan moved_ahead(Plan plan, const LinearProblem& problem) {
+  if (auto* const product = std::get_if<KernelLaunch>(&plan.launches.front()))
+    product->chained = problem.target.has(Feature::dependent_launch) && plan.config.chains();
+  std::ranges::rotate(plan.launches, plan.launches.end() - 1);
+  return plan;
+}
+
+Quantity scales_bytes(i64 lines) {
+  return {.scalar = Linear::kBatch, .factor = 16 * lines, .divisor = 4};
+}
+
+Plan with_scales(Plan plan, const LinearProblem& problem) {
+  constexpr int kTokens = 8;
+  KernelBuilder kernel = start_companion(std::move(plan), "norm_scales");
+  start_config(kernel, "LinearConfig", {.epilogue = {.norm = problem.options().norm}});
+  kernel.scalar("batch", Linear::kBatch);
+  add_deferred_operands(kernel, problem);
+  return moved_ahead(
+      std::move(kernel).finish({.grid = token_grid(1, kTokens), .threads = kTokens * kWarpSize}),
+      problem);
+}
+
+Plan with_next_norm(Plan plan, const LinearProblem& problem) {
+  constexpr int kThreads = 128;
+  KernelBuilder kernel = start_companion(std::move(plan), "next_norm");
+  start_config(kernel, "LinearConfig",
+               {.element = problem.options().dtype, .next_norm = problem.options().next_norm});
+  kernel.output("y", Linear::kY);
+  kernel.scalar("y_stride", Linear::kYStride);
+  kernel.scalar("batch", Linear::kBatch);
+  add_next_norm_operands(kernel, problem);
+  return std::move(kernel).finish(
+      {.grid = token_grid(ceil_div(problem.shape().rows, kThreads * kernels::kRun), 1),
+       .threads = kThreads,
+       .chained = problem.target.has(Feature::dependent_launch)});
+}
+
 Plan with_norm(Plan plan, const LinearProblem& problem) {
   constexpr i64 kRunsOfThread = 4;
   const auto team =
@@ -31,11 +69,7 @@ Plan with_norm(Plan plan, const LinearProblem& problem) {
                                    .threads = c.tokens() * c.team,
                                    .shared_bytes = c.sums_bytes(),
                                    .chained = can_chain && is_after});
-  if (is_after) return plan;
-  if (auto* const product = std::get_if<KernelLaunch>(&plan.launches.front()))
-    product->chained = can_chain && plan.config.chains();
-  std::ranges::rotate(plan.launches, plan.launches.end() - 1);
-  return plan;
+  return is_after ? std::move(plan) : moved_ahead(std::move(plan), problem);
 }
 
 Plan with_rope(Plan plan, const LinearProblem& problem) {
@@ -94,6 +128,34 @@ void add_rope_operands(KernelBuilder& kernel, const LinearProblem& problem) {
   kernel.end_member();
 }
 
+void add_deferred_operands(KernelBuilder& kernel, const LinearProblem& problem) {
+  static_assert(kernels::kStatisticsGroup == Linear::kStatisticsGroup);
+  kernel.begin_member("deferred");
+  kernel.input("statistics", Linear::kXStatistics);
+  kernel.constant("length", problem.shape().cols);
+  kernel.scalar("epsilon_bits", Linear::kEpsilon);
+  if (!problem.kernel.sums_statistics) kernel.workspace("scales", 0, scales_bytes(2));
+  kernel.end_member();
+}
+
+void add_next_norm_operands(KernelBuilder& kernel, const LinearProblem& problem) {
+  kernel.begin_member("next_norm");
+  kernel.input("weight", Linear::kNextWeight);
+  kernel.output("weighted", Linear::kWeighted);
+  kernel.output("statistics", Linear::kYStatistics);
+  kernel.constant("length", problem.shape().rows);
+  kernel.end_member();
+}
+
+TensorMapArgument scales_map(const LinearProblem& problem, int tokens) {
+  return {.buffer = TensorMapArgument::kWorkspace,
+          .element_bytes = 4,
+          .sizes = {{.scalar = Linear::kBatch}, Quantity::constant(2)},
+          .stride_bytes = {scales_bytes(1)},
+          .box = {static_cast<u32>(tokens),
+                  static_cast<u32>(kernels::statistics_lines(problem.options().norm))}};
+}
+
 double companions_us(const LinearProblem& problem, Companions companions) {
   const auto pass_us = [&](i64 length) {
     return rates::kLaunchUs +
@@ -101,11 +163,15 @@ double companions_us(const LinearProblem& problem, Companions companions) {
                rates::kMemoryBytesPerUs;
   };
   return (companions.norm ? pass_us(problem.operation.norm_length()) : 0) +
-         (companions.rope ? pass_us(problem.shape().rows) : 0);
+         (companions.scales ? pass_us(statistics_of(problem.options().norm, problem.shape().cols))
+                            : 0) +
+         (companions.rope || companions.next_norm ? pass_us(problem.shape().rows) : 0);
 }
 
 Plan with_gpu_companions(Plan product, const LinearProblem& problem, Companions companions) {
   if (companions.norm) product = with_norm(std::move(product), problem);
+  if (companions.scales) product = with_scales(std::move(product), problem);
+  if (companions.next_norm) product = with_next_norm(std::move(product), problem);
   return companions.rope ? with_rope(std::move(product), problem) : product;
 }
 

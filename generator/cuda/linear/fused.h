@@ -13,6 +13,12 @@ kernels::RopeConfig rope_config(const LinearProblem& problem);
 void add_norm_operands(KernelBuilder& kernel, const LinearProblem& problem);
 void add_rope_operands(KernelBuilder& kernel, const LinearProblem& problem);
 
+// The members `deferred` and `next_norm`.
+void add_deferred_operands(KernelBuilder& kernel, const LinearProblem& problem);
+void add_next_norm_operands(KernelBuilder& kernel, const LinearProblem& problem);
+// Of a deferred norm's scales in the workspace, with a line of factors and one of shifts.
+TensorMapArgument scales_map(const LinearProblem& problem, int tokens);
+
 double companions_us(const LinearProblem& problem, Companions companions);
 Plan with_gpu_companions(Plan product, const LinearProblem& problem, Companions companions);
 

@@ -208,6 +208,8 @@ class GemvFamily final : public LinearFamily {
 
   void offer(const LinearProblem& problem, SearchSpace base, Candidates& found) const override {
     if (problem.batch > kMaxTokens || !suits_tma(problem) || tile_cols_of(problem) < 32) return;
+    // With all of X at hand, it has no use for deferring a norm.
+    if (problem.options().norm_deferred || problem.options().next_norm != Norm::none) return;
     if (can_rotate(problem) && !problem.kernel.rope.exists()) return;  // which could only be slower
     const i64 unit = std::gcd(problem.mask.block().rows, problem.kernel.rope.half());
     for (int tile_rows = kMinTileRows; tile_rows <= 64 && unit % tile_rows == 0; tile_rows *= 2) {

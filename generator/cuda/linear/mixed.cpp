@@ -93,7 +93,8 @@ class MixedFamily final : public LinearFamily {
     return {.needs = {Feature::wgmma},
             .formats = {ValueFormat::integer, ValueFormat::fp8},
             .gated = true,
-            .experts = true};
+            .experts = true,
+            .next_norm = true};
   }
 
   void offer(const LinearProblem& problem, SearchSpace space, Candidates& found) const override {

@@ -68,7 +68,8 @@ class MmaFamily final : public LinearFamily {
             .transposed = true,
             .gated = true,
             .experts = true,
-            .window = true};
+            .window = true,
+            .next_norm = true};
   }
 
   void offer(const LinearProblem& problem, SearchSpace base, Candidates& found) const override {

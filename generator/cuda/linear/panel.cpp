@@ -71,16 +71,16 @@ void add_operands(KernelBuilder& kernel, const LinearProblem& problem, const Pan
   const auto by_token = [&](int buffer, int stride, i64 cols, int box_cols) {
     return token_map(kernel, buffer, stride, cols, {c.tokens, box_cols}, c.y_bytes());
   };
+  const auto by_line = [&](int buffer, int lines) {
+    TensorMapArgument map = matrix_map(buffer, Quantity::constant(lines), shape.rows,
+                                       Quantity::constant(shape.rows), {1, c.outputs()});
+    map.swizzle_bytes = 0;
+    return map;
+  };
 
   add_x_maps(kernel, problem, {c.tokens, c.panel_cols});
   kernel.tensor_map("w", values_map(problem, c.tile()));
-  if (c.epilogue.bias) {
-    TensorMapArgument bias =
-        matrix_map(Linear::kBias, Quantity::constant(problem.sides()), shape.rows,
-                   Quantity::constant(shape.rows), {1, c.outputs()});
-    bias.swizzle_bytes = 0;
-    kernel.tensor_map("bias", bias);
-  }
+  if (c.epilogue.bias) kernel.tensor_map("bias", by_line(Linear::kBias, c.epilogue.bias_lines()));
   if (c.epilogue.residual) {
     kernel.tensor_map("residual", by_token(Linear::kResidual, Linear::kResidualStride, shape.rows,
                                            c.output_box_cols()));
@@ -89,6 +89,11 @@ void add_operands(KernelBuilder& kernel, const LinearProblem& problem, const Pan
   kernel.scalar("batch", Linear::kBatch);
   add_images(kernel, c.window);
   if (c.rope.exists()) add_rope_operands(kernel, problem);
+  if (c.epilogue.norm != Norm::none) kernel.tensor_map("scales", scales_map(problem, c.tokens));
+  if (c.next_norm != Norm::none) {
+    kernel.tensor_map("next_weight", by_line(Linear::kNextWeight, 1));
+    add_next_norm_operands(kernel, problem);
+  }
   if (c.fp8) add_scales(kernel, problem, c);
   require_alignment(kernel, problem, 16 / c.value_bytes(), 8);
 }
@@ -194,7 +199,8 @@ class PanelFamily final : public LinearFamily {
             .transposed = true,
             .gated = true,
             .window = true,
-            .fp8_output = true};
+            .fp8_output = true,
+            .next_norm = true};
   }
   bool can_rotate(const LinearProblem& problem) const override { return problem.has_whole_heads(); }
 

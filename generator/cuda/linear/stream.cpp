@@ -74,6 +74,7 @@ bool is_valid(const LinearProblem& problem, const StreamConfig& c) {
   const int min_tokens = problem.runs() > 1 && problem.batch >= 16 && !has_short_runs ? 16 : 8;
   return c.tokens >= min_tokens && c.tokens <= std::max<i64>(min_tokens, problem.max_tokens()) &&
          c.slices >= problem.sides() &&
+         (c.next_norm == Norm::none || c.tile_rows % kernels::kStatisticsGroup == 0) &&
          registers(c) <= std::min(220, 512 / static_cast<int>(ceil_div(c.slices, 4))) &&
          c.shared_bytes() <= problem.target.shared_bytes / 2;
 }
@@ -119,7 +120,9 @@ class StreamFamily final : public LinearFamily {
             .row_order = true,
             .live = true,
             .gated = true,
-            .experts = true};
+            .experts = true,
+            .next_norm = true,
+            .sums_statistics = true};
   }
   bool can_rotate(const LinearProblem& problem) const override { return problem.has_whole_heads(); }
 

@@ -26,7 +26,8 @@ StripConfig kernel_config(const LinearProblem& problem, const Config& config) {
   c.transposed = config.number("transposed");
   c.depth = config.number("depth");
   // Staging reads several tokens' residuals at once, which a thread's direct stores would prevent.
-  c.direct = c.cluster == 1 && c.y_vector == 8 && !problem.options().residual;
+  c.direct = c.cluster == 1 && c.y_vector == 8 && !problem.options().residual &&
+             !c.sums_statistics && c.next_norm == Norm::none;
   const int bytes = problem.target.shared_bytes_each(config.number("resident"));
   c.stages = std::min(kMaxStages, (bytes - c.overhang()) / (c.stage_bytes() + 16));
   return c;
@@ -72,7 +73,12 @@ SplitKCosts costs_of(const LinearProblem& problem, const StripConfig& c) {
 class StripFamily final : public LinearFamily {
   std::string name() const override { return "strip"; }
   Traits traits() const override {
-    return {.needs = {Feature::wgmma}, .row_order = true, .live = true, .transposed = true};
+    return {.needs = {Feature::wgmma},
+            .row_order = true,
+            .live = true,
+            .transposed = true,
+            .next_norm = true,
+            .sums_statistics = true};
   }
   bool can_rotate(const LinearProblem& problem) const override { return problem.has_whole_heads(); }
 

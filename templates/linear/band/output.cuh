@@ -28,6 +28,11 @@ class BandOutput {
       landed.arrive_expecting(kConfig.pieces_of(Cta::split(), pieces_) * (C.splits - 1) *
                               C.piece_bytes());
     __syncwarp();
+    TokenScale scales[2 * C.slabs()];
+    if constexpr (C.epilogue.norm != Norm::none) wait_for_previous_kernel();
+    UNROLL
+    for (int i = 0; i < 2 * C.slabs(); ++i)
+      scales[i] = load_scale<C.epilogue>(operands_, token_of({i / 2, i % 2, 0}));
     Piece own[kOwn] = {};
     UNROLL
     for (int index = 0; index < kPieces; ++index) {
@@ -47,7 +52,7 @@ class BandOutput {
     for (int i = 0; i < kOwn; ++i) {
       if (addends[i].output == BandHead::kNoOutput) break;
       add_inbox(i, own[i]);
-      store(own[i], addends[i]);
+      store(own[i], addends[i], scales);
       UNROLL
       for (int next = kAhead + 2 * i; next < kAhead + 2 * i + 2; ++next) {
         if (next < kOwn) addends[next] = load_addends(next);
@@ -64,9 +69,12 @@ class BandOutput {
   static constexpr int kEights = C.piece_outputs / 8;
   static constexpr int kQuads = C.slabs() * kSides * kEights;
   static constexpr int kStores = C.slabs() * kEights / 2;
+  static constexpr int kLines = const_max(kSides, C.epilogue.bias_lines());
+  static constexpr bool kLeaves = C.next_norm != Norm::none;
   static constexpr int kAhead =
-      const_max(1, (consumer_registers(C.warpgroups()) - 40 - 4 * kQuads * kOwn) /
-                       (4 * kStores + kSides * kEights + 1));
+      const_max(1, (consumer_registers(C.warpgroups()) - (kLeaves ? 56 : 40) - 4 * kQuads * kOwn) /
+                       (4 * kStores + kLines * kEights + (kLeaves ? 5 : 1)));
+  static_assert(kEights == 2 || kEights == 4, "a lane has the same outputs in each store");
 
   // A thread's part: for each slab, side and 8 outputs, two of each of two tokens.
   struct Piece {
@@ -87,8 +95,9 @@ class BandOutput {
 
   struct Addends {
     u32 output;  // the piece's first
-    u32 bias[kSides][kEights];
+    u32 bias[kLines][kEights];
     uint4 residual[kStores];
+    Run<C.element, true> next_weights;
   };
 
   // Vacancies come last.
@@ -159,7 +168,7 @@ class BandOutput {
                         ? first_outputs_[index / kPerRow] + index % kPerRow * C.piece_outputs
                         : BandHead::kNoOutput};
     UNROLL
-    for (int n = 0; n < (C.epilogue.bias ? kSides * kEights : 0); ++n) {
+    for (int n = 0; n < C.epilogue.bias_lines() * kEights; ++n) {
       const u32 output = addends.output + n % kEights * 8 + lane_id() % 4 * 2;
       const auto* const bias = static_cast<const u16*>(operands_.bias);
       Words<4> pair;
@@ -174,10 +183,13 @@ class BandOutput {
                           line.token * operands_.residual_stride + line.output,
                       line.exists);
     }
+    if constexpr (kLeaves)
+      addends.next_weights =
+          operands_.next_norm.load_weights<C.element>(line_of(0, addends.output).output);
     return addends;
   }
 
-  INLINE void store(const Piece& piece, const Addends& addends) const {
+  INLINE void store(const Piece& piece, const Addends& addends, const TokenScale* scales) const {
     UNROLL
     for (int store = 0; store < kStores; ++store) {
       const uint4 all = addends.residual[store];
@@ -190,21 +202,27 @@ class BandOutput {
         UNROLL
         for (int i = 0; i < 2; ++i) {
           y[i] = visit_output<C.element, C.epilogue>(
-              token_of(square),
+              scales[2 * square.slab + square.half],
               [&](int side) {
                 return piece.quads[(square.slab * kSides + side) * kEights + square.eight]
                                   [2 * square.half + i];
               },
-              [&](int side) {
-                return static_cast<u16>(addends.bias[side][square.eight] >> 16 * i);
+              [&](int line) {
+                return static_cast<u16>(addends.bias[line][square.eight] >> 16 * i);
               },
               pairs[index] >> 16 * i);
         }
         pairs[index] = Number<C.element>::narrow_pair(y[0], y[1]);
       }
       const Line line = line_of(store, addends.output);
-      store_if(static_cast<u16*>(operands_.y) + line.token * operands_.y_stride + line.output,
-               transpose_in_quad(pairs), line.exists);
+      const uint4 y = transpose_in_quad(pairs);
+      store_if(static_cast<u16*>(operands_.y) + line.token * operands_.y_stride + line.output, y,
+               line.exists);
+      if constexpr (kLeaves) {
+        operands_.next_norm.leave<C.next_norm>(line.token, line.output,
+                                               Run<C.element>{{y.x, y.y, y.z, y.w}},
+                                               addends.next_weights, line.exists);
+      }
     }
   }
 

@@ -27,7 +27,7 @@ class MixedOutput {
   INLINE void store(const float* acc, const MixedJob& job, u32 first) {
     if constexpr (C.split > 1) send_to_others(acc);
     wait_for_previous_kernel();
-    const Biases biases = biases_of(job.expert, first);
+    const Addends addends = load_addends(job, first);
     if constexpr (C.split > 1) inbox(warpgroup_).wait(0);
     UNROLL
     for (int piece = 0; piece < C.pieces(); ++piece) {
@@ -37,14 +37,21 @@ class MixedOutput {
       for (int i = 0; i < 8; ++i) sides[0].at[i] = acc[8 * piece + i];
       UNROLL
       for (int other = 0; other < C.split - 1; ++other) add(sides[0], in_inbox(piece, other));
-      if (!C.epilogue.gated || hand_over(sides)) finish(sides, biases, job, piece, first);
+      if (!C.epilogue.gated || hand_over(sides)) finish(sides, addends, job, piece, first);
     }
   }
 
  private:
   using Piece = Vector<float, 8>;
-  using Biases = Vector<u16, 4>;  // of the thread's two rows, for each side
   static constexpr int kHalf = kPieceBytes / 2;
+
+  static constexpr int kScales = (C.tokens + kWarpSize - 1) / kWarpSize;
+
+  struct Addends {
+    u16 biases[const_max(1, C.epilogue.bias_lines())][2];  // of the thread's two rows
+    TokenScale scales[kScales];                            // the lanes take the tokens in turn
+    Run<C.element, true> next_weights;
+  };
 
   static INLINE u32 rank() { return blockIdx.x % C.split; }
 
@@ -101,23 +108,38 @@ class MixedOutput {
   }
 
   // A row past the last reads the last one's, and is not stored.
-  INLINE Biases biases_of(u32 expert, u32 first) const {
-    Biases biases = {};
+  INLINE Addends load_addends(const MixedJob& job, u32 first) const {
+    Addends addends = {};
     if constexpr (C.epilogue.bias) {
-      const u16* const bias = bias_of<C.element, C.epilogue>(operands_, expert);
+      const u16* const bias = bias_of<C.element, C.epilogue>(operands_, job.expert);
       UNROLL
-      for (int i = 0; i < 2 * C.epilogue.sides(); ++i) {
+      for (int i = 0; i < 2 * C.epilogue.bias_lines(); ++i) {
         const u32 row = first + i % 2 * 8 + lane_id() / 4;
-        biases.at[i] = bias[i / 2 * operands_.rows + min(row, u32(operands_.rows) - 1)];
+        addends.biases[i / 2][i % 2] =
+            bias[i / 2 * operands_.rows + min(row, u32(operands_.rows) - 1)];
       }
     }
-    return biases;
+    UNROLL
+    for (int i = 0; i < kScales; ++i)
+      addends.scales[i] =
+          load_scale<C.epilogue>(operands_, job.first_token + i * kWarpSize + lane_id());
+    if constexpr (C.next_norm != Norm::none)
+      addends.next_weights = operands_.next_norm.load_weights<C.element>(first + lane_id() % 2 * 8);
+    return addends;
+  }
+
+  static INLINE TokenScale scale_of(const Addends& addends, int piece, int token) {
+    if constexpr (C.epilogue.norm == Norm::none) return {};
+    const TokenScale& held = addends.scales[piece * kPieceTokens / kWarpSize];
+    const int lane = piece * kPieceTokens % kWarpSize + token;
+    return {__shfl_sync(kAllLanes, held.factor, lane),
+            C.epilogue.norm == Norm::layer ? __shfl_sync(kAllLanes, held.shift, lane) : 0};
   }
 
   // Two transposes give a lane eight neighbouring outputs of one token. Each is its own inverse, so
   // the residual comes the same way back.
-  INLINE void finish(const Piece (&sides)[2], const Biases& biases, const MixedJob& job, int piece,
-                     u32 first) const {
+  INLINE void finish(const Piece (&sides)[2], const Addends& addends, const MixedJob& job,
+                     int piece, u32 first) const {
     const u32 row = first + lane_id() % 2 * 8;
     const u32 own = piece * kPieceTokens + lane_id() / 2 % 2 * 8 + lane_id() / 4;
     const bool is_inside = row < operands_.rows && own < job.tokens;
@@ -135,15 +157,19 @@ class MixedOutput {
       const u32 residuals = C.epilogue.residual ? transpose_8x8(words[pair]) : 0;
       const auto output = [&](int i) {
         return visit_output<C.element, C.epilogue>(
-            job.first_token + piece * kPieceTokens + pair / 2 * 8 + lane_id() % 4 * 2 + i,
+            scale_of(addends, piece, pair / 2 * 8 + lane_id() % 4 * 2 + i),
             [&](int side) { return sides[side].at[2 * pair + i]; },
-            [&](int side) { return biases.at[2 * side + pair % 2]; },
+            [&](int line) { return addends.biases[line][pair % 2]; },
             static_cast<u16>(residuals >> 16 * i));
       };
       words[pair] = transpose_8x8(Number<C.element>::narrow_pair(output(0), output(1)));
     }
-    store_if(static_cast<u16*>(operands_.y) + token * operands_.y_stride + row,
-             transpose_in_quad(words), is_inside);
+    const uint4 y = transpose_in_quad(words);
+    store_if(static_cast<u16*>(operands_.y) + token * operands_.y_stride + row, y, is_inside);
+    if constexpr (C.next_norm != Norm::none) {
+      operands_.next_norm.leave<C.next_norm>(token, row, Run<C.element>{{y.x, y.y, y.z, y.w}},
+                                             addends.next_weights, is_inside);
+    }
   }
 
   const LinearOperands& operands_;

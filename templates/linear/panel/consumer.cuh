@@ -4,7 +4,7 @@
 
 #include "templates/common/epilogue.cuh"
 #include "templates/common/weight_tile.cuh"
-#include "templates/linear/panel/rotation.cuh"
+#include "templates/linear/panel/staged.cuh"
 #include "templates/ptx/fp8.cuh"
 #include "templates/ptx/warp.cuh"
 
@@ -206,22 +206,27 @@ class PanelConsumer {
   template <int First>
   INLINE void output(const Step& step) {
     constexpr int kRows = const_min(kOutputRows, C.group - First);
-    const u32 biases = step.offset + step.info.rows() * C.output_bytes();
+    const u32 addends = step.offset + step.info.rows() * C.output_bytes();
+    const auto* const scales =
+        reinterpret_cast<float*>(ring().bytes + addends + C.lines() * C.line_bytes());
     UNROLL
     for (int i = 0; i < kRows; ++i) {
       if (i >= step.info.rows()) continue;
       const u32 offset = step.offset + i * C.output_bytes();
+      const u32 lines = addends + i * C.addends_pitch();
       if constexpr (C.fp8_output) {
-        write_fp8(First + i, offset, biases + i * C.bias_pitch(),
-                  ring().records[slot_of(step_)].list[i]);
+        write_fp8(First + i, offset, lines, ring().records[slot_of(step_)].list[i]);
       } else {
-        write_output(First + i, offset, biases + i * C.bias_pitch());
+        write_output(First + i, offset, lines, scales);
         if constexpr (C.rope.exists()) {
           rotate_staged_head<C>(operands_, offset, in_batch(0),
                                 ring().records[slot_of(step_)].list[i] / C.rope.head_size);
         }
       }
     }
+    if constexpr (C.next_norm != Norm::none)
+      leave_staged_rows<C>(operands_.next_norm, ring().records[slot_of(step_)], step.offset,
+                           in_batch(0), operands_.batch);
     pass_to_storer();
     if constexpr (First + kRows < C.group) {
       if (step.info.kind() != StepKind::last_output) output<First + kRows>(next_step());
@@ -244,7 +249,7 @@ class PanelConsumer {
         const float sum = acc_[col / kWidth * C.group + row]
                               [line / 2 * kWidth / 2 + col % kWidth / 8 * 4 + line % 2 * 2 + i % 2];
         y[i] = visit_output<C.element, C.epilogue>(
-            in_batch(token), [&](int) { return sum; }, [&](int) { return bias[col]; });
+            {}, [&](int) { return sum; }, [&](int) { return bias[col]; });
         largest = fmaxf(largest, fabsf(y[i]));
       }
       const float scale = fp8_scale(largest_of_quad(largest));
@@ -264,7 +269,7 @@ class PanelConsumer {
   }
 
   // Every eight accumulators of a thread are its part of 16 tokens by 16 outputs.
-  INLINE void write_output(int row, u32 offset, u32 bias_offset) const {
+  INLINE void write_output(int row, u32 offset, u32 bias_offset, const float* scales) const {
     constexpr int kSquares = C.accumulators_per_row() / 8;
     UNROLL
     for (int square = 0; square < C.outputs() / C.tile_rows * kSquares; ++square) {
@@ -272,15 +277,15 @@ class PanelConsumer {
       const int i = square % kSquares;
       const int along = i % (kWidth / 16) * 16;
       const int across = i / (kWidth / 16) * 64 + warp() * 16;
-      write_square(layer * C.group + row, 8 * i, offset, bias_offset,
+      write_square(layer * C.group + row, 8 * i, offset, bias_offset, scales,
                    first_token_ + (kTransposed ? along : across),
                    layer * C.tile_rows + first_row_ + (kTransposed ? across : along));
     }
   }
 
   // The eight from `first` on. A gate's second side is the next layer of the row's stack.
-  INLINE void write_square(int row, int first, u32 offset, u32 bias_offset, int token,
-                           int col) const {
+  INLINE void write_square(int row, int first, u32 offset, u32 bias_offset, const float* scales,
+                           int token, int col) const {
     const int lane = lane_id();
     const int own_token = kTransposed ? lane / 16 * 8 + lane % 8 : lane % 16;
     const int own_col = col + (kTransposed ? lane / 8 % 2 : lane / 16) * 8;
@@ -298,12 +303,12 @@ class PanelConsumer {
       for (int j = 0; j < 2; ++j) {
         const int in_a = i % 2 * 8 + lane / 4;
         const int in_b = i / 2 * 8 + lane % 4 * 2 + j;
+        const float* const scale = scales + token + (kTransposed ? in_b : in_a);
         y[j] = visit_output<C.element, C.epilogue>(
-            in_batch(token + (kTransposed ? in_b : in_a)),
+            {C.epilogue.norm == Norm::none ? 1 : scale[0],
+             C.epilogue.norm == Norm::layer ? scale[C.tokens] : 0},
             [&](int side) { return acc_[side * C.group + row][first + 2 * i + j]; },
-            [&](int side) {
-              return bias[side * C.bias_line_bytes() / 2 + (kTransposed ? in_a : in_b)];
-            },
+            [&](int line) { return bias[line * C.line_bytes() / 2 + (kTransposed ? in_a : in_b)]; },
             pairs[i] >> 16 * j);
       }
       pairs[i] = Number<C.element>::narrow_pair(y[0], y[1]);

@@ -168,19 +168,23 @@ class PanelProducer {
     }
   }
 
-  // TMA preloads the output staging buffer with the residual, and the biases behind it.
+  // TMA preloads the output staging buffer with the residual, and the addends behind it.
   INLINE void start_output(StepInfo info, u32 column, StepLocation location, u32 wait_mask) {
-    constexpr int kRowBytes = (C.epilogue.residual ? C.output_bytes() : 0) +
-                              (C.epilogue.bias ? C.epilogue.sides() * C.outputs() * 2 : 0);
-    claim(location, wait_mask, info.rows() * kRowBytes);
+    constexpr int kRowBytes =
+        (C.epilogue.residual ? C.output_bytes() : 0) + C.lines() * C.outputs() * 2;
+    claim(location, wait_mask, info.rows() * kRowBytes + (info.rows() > 0 ? C.scales_bytes() : 0));
     if (lane_id() >= info.rows()) return;
     const u32 to = ring_address(location.offset);
-    if constexpr (C.epilogue.bias) {
-      const u32 biases = to + info.rows() * C.output_bytes() + lane_id() * C.bias_pitch();
-      UNROLL
-      for (int side = 0; side < C.epilogue.sides(); ++side)
-        load_box(biases + side * C.bias_line_bytes(), operands_.bias, column, side, full_barrier());
+    const u32 addends = to + info.rows() * C.output_bytes() + lane_id() * C.addends_pitch();
+    UNROLL
+    for (int line = 0; line < C.lines(); ++line) {
+      const bool is_bias = line < C.epilogue.bias_lines();
+      load_box(addends + line * C.line_bytes(), is_bias ? operands_.bias : operands_.next_weight,
+               column, is_bias ? line : 0, full_barrier());
     }
+    if (C.scales_bytes() > 0 && lane_id() == 0)
+      load_box(addends + C.lines() * C.line_bytes(), operands_.scales, location.token, 0,
+               full_barrier());
     if constexpr (C.epilogue.residual) {
       UNROLL
       for (int col = 0; col < C.tile_rows; col += C.output_box_cols()) {

@@ -4,6 +4,7 @@
 
 #include "templates/common/window.cuh"
 #include "templates/linear/fused/rotation.cuh"
+#include "templates/linear/fused/statistics.cuh"
 #include "templates/linear/panel_config.cuh"
 #include "templates/ptx/tma.cuh"
 
@@ -20,6 +21,9 @@ struct PanelOperands {
   i64 batch;
   Images images;
   RopeOperands rope;
+  const TensorMap* scales;  // of a deferred norm
+  const TensorMap* next_weight;
+  NextNormOperands next_norm;
   const TensorMap* x_scales;
   const void* values;
   i64 scales_offset;  // in bytes, from the values to each block's scale

@@ -34,7 +34,7 @@ def test_a_packed_copy_follows_writes(layout, device, monkeypatch):
     assert_same()
     parts = block.forward.parts()
     assert all(isinstance(each.weights, _packed.PackedWeights) for each in parts.products)
-    assert device == "cpu" or parts.up.layer(4).kernels[0].layout == layout
+    assert device == "cpu" or parts.up.plain.layer(4).kernels[0].layout == layout
     assert own_code_runs(model, lambda: model.generate(**inputs, max_new_tokens=3)) == 0
     assert block.forward.parts() is parts
 

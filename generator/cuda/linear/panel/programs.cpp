@@ -129,7 +129,7 @@ class JobWriter {
     PanelStep& step = job_.steps.emplace_back();
     for (int rank = 0; rank < c_.cluster(); ++rank) {
       const auto count = static_cast<int>(std::min(distinct, rows[rank].size()));
-      step.bytes = std::max(step.bytes, count * (c_.output_bytes() + c_.bias_pitch()));
+      step.bytes = std::max(step.bytes, count * (c_.output_bytes() + c_.addends_pitch()));
       step.stored_bytes = std::max<int>(step.stored_bytes, rows[rank].size() * c_.output_bytes());
       step.starts[rank] = words_.size();
       words_.insert(words_.end(), {0, 0, StepInfo::of(kind, count, rows[rank].size()).word});

@@ -28,7 +28,7 @@ struct PanelPrograms {
 
 // Whether rows without tiles come out as zeros.
 inline bool writes_zeros(const kernels::PanelConfig& c) {
-  return !c.epilogue.bias && !c.epilogue.residual && !c.fp8_output && !c.rope.exists();
+  return c.addends_pitch() == 0 && !c.epilogue.residual && !c.fp8_output && !c.rope.exists();
 }
 
 // A panel that has more tiles in one group is loaded again.

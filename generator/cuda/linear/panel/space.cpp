@@ -42,7 +42,7 @@ bool suits_panel(const LinearProblem& problem) {
 
 bool has_instruction(const PanelConfig& c) {
   if (c.fp8 && c.feed != Feed::shared) return false;
-  if (c.stack() == 0 || c.output_bytes() + c.bias_pitch() > kernels::kMaxStepBytes) return false;
+  if (c.stack() == 0 || c.output_bytes() + c.addends_pitch() > kernels::kMaxStepBytes) return false;
   if (c.w_transposed && c.panel_bytes() % 1024 != 0) return false;  // its tiles would be misaligned
   if (c.feed != Feed::transposed) return c.tokens % (64 * c.warpgroups) == 0;
   return c.tile_rows >= 64 && c.warpgroups % c.row_parts() == 0 &&

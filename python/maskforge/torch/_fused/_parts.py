@@ -13,6 +13,7 @@ from .._parts import ACTIVATIONS
 from .._tracking._holder import HeldModule
 from ._architectures import Architecture, has_hooks, is_stock
 from ._causal import CausalAttention
+from ._deferred import DeferredNorm, deferred_norm
 from ._product import Product, Rotation, epsilon_of
 from ._weights import ObstacleError
 
@@ -140,9 +141,16 @@ class Parts:
         theirs: Tensor = function(own, q, k, v, mask, dropout=0.0, scaling=own.scaling, **more)[0]
         return theirs
 
-    def after_attention(self, x: Tensor, attended: Tensor) -> Tensor:
-        x = self.out(attended, x)
-        return self.down(self.up(x), x)
+    def after_attention(
+        self, x: Tensor, attended: Tensor, following: "Parts | None"
+    ) -> tuple[Tensor, DeferredNorm | None]:
+        """The block's output, and what it has begun of the following one's first norm."""
+        inner = deferred_norm(self.out, self.up, x)
+        x = self.out(attended, x, deferred=inner)
+        up = self.up(x, deferred=inner)
+        del inner
+        outer = None if following is None else deferred_norm(self.down, following.qkv, x)
+        return self.down(up, x, deferred=outer), outer
 
     def _empty_layer(self, cache: Any) -> Any:
         """Its layer of a plain cache, if that is empty. The product can then write it."""
@@ -161,8 +169,10 @@ class Parts:
         angles: tuple[Tensor, Tensor] | None,
         cache: Any,
         more: dict[str, Any],
-    ) -> Tensor:
-        """The cache, and attention under any mask, are those of transformers."""
+        begun: DeferredNorm | None = None,
+        following: "Parts | None" = None,
+    ) -> tuple[Tensor, DeferredNorm | None]:
+        """As `after_attention`. The cache, and attention under any mask, are transformers' own."""
         sequences, tokens, _ = hidden.shape
         x, size = hidden.resolve_neg().contiguous().view(sequences * tokens, -1), self.head_size
         rotation, empty = None, self._empty_layer(cache)
@@ -175,7 +185,8 @@ class Parts:
                     cos, sin, slots, x.new_empty((2, len(x), self.key_heads * size))
                 )
         # The kernel ahead of this one may be writing the weights.
-        qkv = self.qkv(x, rotation=rotation, chained=False).view(sequences, tokens, -1, size)
+        qkv = self.qkv(x, rotation=rotation, chained=False, deferred=begun)
+        qkv = qkv.view(sequences, tokens, -1, size)
         q, both = qkv.transpose(1, 2).split([self.heads, 2 * self.key_heads], 1)
         both = both.unflatten(1, (2, -1)).transpose(0, 1)
         if cache is None:
@@ -187,4 +198,5 @@ class Parts:
         else:  # whose `cat` is several times as slow on strided tensors
             k, v = cache.update(*both.contiguous(), self.attention.layer_idx)
         attended = self._attend(q, k, v, mask, more)
-        return self.after_attention(x, attended.reshape(len(x), -1).contiguous()).view(hidden.shape)
+        x, begun = self.after_attention(x, attended.reshape(len(x), -1).contiguous(), following)
+        return x.view(hidden.shape), begun

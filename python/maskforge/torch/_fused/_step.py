@@ -1,6 +1,7 @@
 """One token for each sequence, from the last ones: on a GPU, one CUDA graph."""
 
 from collections.abc import Sequence
+from itertools import zip_longest
 from typing import Any
 
 import torch
@@ -41,11 +42,12 @@ class Step:
         base, cache = self._model.model, self.cache
         x: Tensor = base.embed_tokens(self.chooser.tokens)
         cos, sin = self._angles.index_select(1, cache.lengths)
-        for index, parts in enumerate(cache.layers):
+        begun = None
+        for index, (parts, following) in enumerate(zip_longest(cache.layers, cache.layers[1:])):
             rotation = Rotation(cos, sin, cache.slots, cache.rows[index])
             # Attention reads the lengths early, so the chain begins after they were written.
-            qkv = parts.qkv(x, rotation=rotation, chained=index > 0)
-            x = parts.after_attention(x, cache.attend(index, qkv))
+            qkv = parts.qkv(x, rotation=rotation, chained=index > 0, deferred=begun)
+            x, begun = parts.after_attention(x, cache.attend(index, qkv), following)
         return logits_of(self._model, x)
 
     def compute(self) -> None:

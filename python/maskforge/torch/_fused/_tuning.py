@@ -12,8 +12,11 @@ from torch import Tensor, nn
 from ..._layers import Request
 from ._block import FusedBlock, fused_blocks
 from ._cache import attention_request, capacity_for, has_kernel
+from ._deferred import pays
 from ._generate import FastGenerate
 from ._parts import Parts
+from ._product import Product
+from ._stack import fused_stacks
 
 _MAX_BATCH = 2**20
 _NEW_TOKENS = 2048  # after a prompt, for which attention is tuned
@@ -54,6 +57,13 @@ class FusedTuning:
         self.layers = {module for block in self._parts for module in block.block.modules()}
         self.batches: dict[Parts, set[tuple[int, int]]] = collections.defaultdict(set)
         self._model = model
+        pairs = [(parts.out, parts.up) for parts in self._parts.values()]
+        for stack in fused_stacks(model):
+            for first, second in stack.successors().items():
+                if first in self._parts and second in self._parts:
+                    pairs.append((self._parts[first].down, self._parts[second].qkv))
+        # For each product, the two between which a norm may be deferred.
+        self._norms = {product: pair for pair in pairs for product in pair}
 
     @contextlib.contextmanager
     def recording(self) -> Iterator[None]:
@@ -68,6 +78,16 @@ class FusedTuning:
                 stack.enter_context(patch.object(block.block, "forward", partial(record, block)))
             yield
 
+    def _requests_of(self, product: Product, points: set[int], parts: Parts) -> Iterator[Request]:
+        pair = self._norms.get(product)
+        deferred = {point for point in points if pair and pays(*pair, point)}
+        plain = points - deferred
+        if product in (parts.qkv, parts.down):  # the probe runs a block by itself
+            plain |= points & {1}
+        for kernels, own in ((product.plain, plain), (product.deferring, deferred)):
+            if own:
+                yield kernels.request(own)
+
     def requests(self, more: Sequence[int]) -> Iterator[Request]:
         attention = []
         for parts, shapes in self.batches.items():
@@ -77,7 +97,8 @@ class FusedTuning:
                 else set()
             )
             points = {*steps, *more, *(min(max(1, a * b), _MAX_BATCH) for a, b in shapes)}
-            yield from (product.request(points) for product in parts.products)
+            for product in parts.products:
+                yield from self._requests_of(product, points, parts)
             for sequences, tokens in shapes if parts.architecture.decodes else ():
                 if parts.causal.suits(tokens):
                     attention.append(parts.causal.request(tokens, [max(1, sequences)]))
