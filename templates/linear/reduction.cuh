@@ -32,22 +32,22 @@ class Reduction {
     }
   }
 
-  // A deferred norm's scale of one of the CTA's tokens, if the kernel sums the statistics itself.
-  // That is best done while its first weights are under way.
-  static INLINE TokenScale sum_statistics(const LinearOperands& operands, i64 token) {
-    if constexpr (C.sums_statistics) {
-      static_assert(Threads >= C.tokens, "a team for each token");
-      const int own = threadIdx.x / team();
-      wait_for_previous_kernel();
-      return operands.deferred.sum_up<C.epilogue.norm, team(), 4>(
-          token + own, own < tokens_from<C>(operands, token));
+  using Scale = HeldScale<C.epilogue.norm, Threads, C.tokens>;
+
+  // What deferred norms can do ahead of the products.
+  static INLINE Scale begin_norms(const LinearOperands& operands, i64 token, const WorkItem& item) {
+    if (kLeaves && threadIdx.x * kStatisticsGroup < item.outputs()) {
+      prefetch_to_l2(
+          static_cast<const Stored<C.element>*>(operands.next_norm.weight) +
+          output_of<C.epilogue>(operands, item.first_output + threadIdx.x * kStatisticsGroup));
     }
-    return {};
+    Scale scale;
+    if constexpr (C.sums_statistics) scale.sum_up(operands.deferred, token, operands.batch);
+    return scale;
   }
 
-  INLINE void put(const TokenScale& scale) const {
-    if (C.sums_statistics && threadIdx.x % team() == 0 && threadIdx.x / team() < C.tokens)
-      scales()[threadIdx.x / team()] = scale;
+  INLINE void put(const Scale& scale) const {
+    if constexpr (C.sums_statistics) scale.put(scales());
   }
 
   // A warp's accumulators of 16 rows by 8 columns, which start at `token` and `row` of the CTA's.
@@ -106,20 +106,13 @@ class Reduction {
     return reinterpret_cast<float*>(shared_memory) + line * kStaging.stride() + row;
   }
 
-  // The lanes that sum the statistics of a token.
-  static constexpr int team() {
-    int lanes = kWarpSize;
-    while (lanes > 1 && lanes * C.tokens > Threads) lanes /= 2;
-    return lanes;
-  }
-
-  static INLINE TokenScale* scales() {
-    return reinterpret_cast<TokenScale*>(shared_memory + kStaging.scales_offset());
+  static INLINE float* scales() {
+    return reinterpret_cast<float*>(shared_memory + kStaging.scales_offset());
   }
 
   // Of one of the CTA's tokens.
   INLINE TokenScale scale_of(u32 token) const {
-    if constexpr (C.sums_statistics) return scales()[token];
+    if constexpr (C.sums_statistics) return Scale::get(scales(), token);
     return load_scale<C.epilogue>(operands_, token_ + token);
   }
 

@@ -252,7 +252,7 @@ INLINE void stream(LinearOperands operands, const SplitKTables& tables) {
   warp.start_loads(true, head, slot_head);
   const Reduction<C> staged(operands, token, item);
   wait_for_previous_kernel();
-  staged.put(Reduction<C>::sum_statistics(operands, token));
+  staged.put(Reduction<C>::begin_norms(operands, token, item));
   StreamAccumulators<C> acc;
   warp.run(acc);
   acc.put(staged, slice);

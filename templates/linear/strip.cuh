@@ -270,7 +270,7 @@ INLINE void strip(const LinearOperands& operands, const SplitKTables& tables,
         .run(x, maps.w_boxes, static_cast<int>(token), tokens, reads_weights_once<C>(operands));
   }
 
-  const TokenScale scale = StripReduction<C>::sum_statistics(operands, token);
+  const auto scale = StripReduction<C>::begin_norms(operands, token, item);
   StripConsumer<C> consumer(warp);
   consumer.multiply(from_lane(item.count, 0));
   if constexpr (C.delays_next) let_next_kernel_start();

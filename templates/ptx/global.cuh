@@ -64,6 +64,10 @@ INLINE void load_words(Words<Bytes>& to, const void* from, bool present) {
   }
 }
 
+INLINE void prefetch_to_l2(const void* address) {
+  asm volatile("prefetch.global.L2 [%0];" : : "l"(address));
+}
+
 // Without a branch, which the assembler might take for one that leaves the warp diverged.
 INLINE void store_if(void* to, uint4 v, bool present) {
   asm volatile("{ .reg .pred p; setp.ne.u32 p, %5, 0; @p st.global.v4.u32 [%4], {%0, %1, %2, %3}; }"

@@ -144,6 +144,7 @@ TEST_CASE("both ends of a deferred norm are in the products, without a spill", "
   const auto [batch, family, quantization, launches] = GENERATE(
       table<i64, std::string, Quantization, std::size_t>({{4096, "panel", Quantization::none, 2},
                                                           {128, "band", Quantization::none, 2},
+                                                          {16, "panel", Quantization::none, 1},
                                                           {16, "strip", Quantization::none, 1},
                                                           {1, "stream", Quantization::int4, 1},
                                                           {512, "mixed", Quantization::int4, 2}}));

@@ -89,7 +89,11 @@ void add_operands(KernelBuilder& kernel, const LinearProblem& problem, const Pan
   kernel.scalar("batch", Linear::kBatch);
   add_images(kernel, c.window);
   if (c.rope.exists()) add_rope_operands(kernel, problem);
-  if (c.epilogue.norm != Norm::none) kernel.tensor_map("scales", scales_map(problem, c.tokens));
+  if (c.sums_statistics) {
+    add_deferred_operands(kernel, problem);
+  } else if (c.epilogue.norm != Norm::none) {
+    kernel.tensor_map("scales", scales_map(problem, c.tokens));
+  }
   if (c.next_norm != Norm::none) {
     kernel.tensor_map("next_weight", by_line(Linear::kNextWeight, 1));
     add_next_norm_operands(kernel, problem);
@@ -200,7 +204,8 @@ class PanelFamily final : public LinearFamily {
             .gated = true,
             .window = true,
             .fp8_output = true,
-            .next_norm = true};
+            .next_norm = true,
+            .sums_statistics = true};
   }
   bool can_rotate(const LinearProblem& problem) const override { return problem.has_whole_heads(); }
 

@@ -5,6 +5,7 @@
 #include "templates/common/epilogue.cuh"
 #include "templates/linear/fused/run.cuh"
 #include "templates/ptx/global.cuh"
+#include "templates/ptx/grid.cuh"
 
 namespace kernels {
 
@@ -124,6 +125,42 @@ struct DeferredOperands {
     }
     return team_sum<Team>(own);
   }
+};
+
+// The scales of a CTA's tokens, where its first `Threads` threads sum the statistics themselves.
+// They do so while the first weights are under way, and hold the results until shared memory is
+// free.
+template <Norm Kind, int Threads, int Tokens>
+class HeldScale {
+ public:
+  INLINE void sum_up(const DeferredOperands& deferred, i64 first_token, i64 batch) {
+    static_assert(Threads >= Tokens, "a team for each token");
+    wait_for_previous_kernel();
+    scale_ = deferred.sum_up<Kind, team(), 4>(first_token + token(),
+                                              token() < Tokens && first_token + token() < batch);
+  }
+
+  INLINE void put(float* scales) const {
+    if (threadIdx.x % team() != 0 || token() >= Tokens) return;
+    scales[token()] = scale_.factor;
+    if constexpr (Kind == Norm::layer) scales[Tokens + token()] = scale_.shift;
+  }
+
+  // From a line of factors, and one of shifts.
+  static INLINE TokenScale get(const float* scales, int own) {
+    if constexpr (Kind == Norm::none) return {};
+    return {scales[own], Kind == Norm::layer ? scales[Tokens + own] : 0};
+  }
+
+ private:
+  static constexpr int team() {
+    int lanes = kWarpSize;
+    while (lanes > 1 && lanes * Tokens > Threads) lanes /= 2;
+    return lanes;
+  }
+  static INLINE int token() { return threadIdx.x / team(); }
+
+  TokenScale scale_;
 };
 
 }  // namespace kernels

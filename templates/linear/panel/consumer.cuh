@@ -19,6 +19,7 @@ class PanelConsumer {
         first_row_(warpgroup % C.row_parts() * C.warpgroup_rows()) {}
 
   INLINE void run() {
+    if constexpr (C.sums_statistics) scale_.sum_up(operands_.deferred, 0, operands_.batch);
     while (true) {
       for_each_accumulator([](float& sum) {
         sum = 0;
@@ -53,6 +54,7 @@ class PanelConsumer {
   static constexpr int kSlabs = kTransposed ? 1 : C.warpgroup_tokens() / 64;
   static constexpr int kWidth = kTransposed ? C.warpgroup_tokens() : C.tile_rows;
   static constexpr int kSlab16 = 64 * kXRowBytes / 16;
+  using Scale = HeldScale<C.epilogue.norm, kConsumerWarps<C> * kWarpSize, C.tokens>;
   using Tile = WeightTile<C.tile()>;
   using Accumulators = float[C.accumulators_per_row()];
   using Fragments = u32[kSlabs][C.panel_cols / 16][4];
@@ -207,8 +209,9 @@ class PanelConsumer {
   INLINE void output(const Step& step) {
     constexpr int kRows = const_min(kOutputRows, C.group - First);
     const u32 addends = step.offset + step.info.rows() * C.output_bytes();
-    const auto* const scales =
+    auto* const scales =
         reinterpret_cast<float*>(ring().bytes + addends + C.lines() * C.line_bytes());
+    if constexpr (C.sums_statistics) put_scales(scales);
     UNROLL
     for (int i = 0; i < kRows; ++i) {
       if (i >= step.info.rows()) continue;
@@ -231,6 +234,14 @@ class PanelConsumer {
     if constexpr (First + kRows < C.group) {
       if (step.info.kind() != StepKind::last_output) output<First + kRows>(next_step());
     }
+  }
+
+  // Such a kernel is meant for one tile of tokens, whose scales it holds from the start.
+  INLINE void put_scales(float* scales) const {
+    Scale own = scale_;
+    if (in_batch(0) != 0) own.sum_up(operands_.deferred, in_batch(0), operands_.batch);
+    own.put(scales);
+    wait_for_consumers<C>();
   }
 
   INLINE u32 in_batch(int token) const { return ring().locations[slot_of(step_)].token + token; }
@@ -303,10 +314,8 @@ class PanelConsumer {
       for (int j = 0; j < 2; ++j) {
         const int in_a = i % 2 * 8 + lane / 4;
         const int in_b = i / 2 * 8 + lane % 4 * 2 + j;
-        const float* const scale = scales + token + (kTransposed ? in_b : in_a);
         y[j] = visit_output<C.element, C.epilogue>(
-            {C.epilogue.norm == Norm::none ? 1 : scale[0],
-             C.epilogue.norm == Norm::layer ? scale[C.tokens] : 0},
+            Scale::get(scales, token + (kTransposed ? in_b : in_a)),
             [&](int side) { return acc_[side * C.group + row][first + 2 * i + j]; },
             [&](int line) { return bias[line * C.line_bytes() / 2 + (kTransposed ? in_a : in_b)]; },
             pairs[i] >> 16 * j);
@@ -321,6 +330,7 @@ class PanelConsumer {
   const int first_row_;
   u32 step_ = ~0U;
   u32 outputs_ = 0;
+  Scale scale_;
   Accumulators acc_[C.slots()];
 };
 

@@ -170,9 +170,10 @@ class PanelProducer {
 
   // TMA preloads the output staging buffer with the residual, and the addends behind it.
   INLINE void start_output(StepInfo info, u32 column, StepLocation location, u32 wait_mask) {
+    constexpr int kScalesBytes = C.sums_statistics ? 0 : C.scales_bytes();
     constexpr int kRowBytes =
         (C.epilogue.residual ? C.output_bytes() : 0) + C.lines() * C.outputs() * 2;
-    claim(location, wait_mask, info.rows() * kRowBytes + (info.rows() > 0 ? C.scales_bytes() : 0));
+    claim(location, wait_mask, info.rows() * kRowBytes + (info.rows() > 0 ? kScalesBytes : 0));
     if (lane_id() >= info.rows()) return;
     const u32 to = ring_address(location.offset);
     const u32 addends = to + info.rows() * C.output_bytes() + lane_id() * C.addends_pitch();
@@ -182,7 +183,7 @@ class PanelProducer {
       load_box(addends + line * C.line_bytes(), is_bias ? operands_.bias : operands_.next_weight,
                column, is_bias ? line : 0, full_barrier());
     }
-    if (C.scales_bytes() > 0 && lane_id() == 0)
+    if (kScalesBytes > 0 && lane_id() == 0)
       load_box(addends + C.lines() * C.line_bytes(), operands_.scales, location.token, 0,
                full_barrier());
     if constexpr (C.epilogue.residual) {

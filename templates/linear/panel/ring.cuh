@@ -21,7 +21,8 @@ struct PanelOperands {
   i64 batch;
   Images images;
   RopeOperands rope;
-  const TensorMap* scales;  // of a deferred norm
+  DeferredOperands deferred;
+  const TensorMap* scales;  // of a deferred norm, unless the consumers sum the statistics
   const TensorMap* next_weight;
   NextNormOperands next_norm;
   const TensorMap* x_scales;

@@ -184,8 +184,8 @@ class Parts:
                 rotation = Rotation(
                     cos, sin, slots, x.new_empty((2, len(x), self.key_heads * size))
                 )
-        # The kernel ahead of this one may be writing the weights.
-        qkv = self.qkv(x, rotation=rotation, chained=False, deferred=begun)
+        # Unless the block before has just run, the kernel ahead may be writing the weights.
+        qkv = self.qkv(x, rotation=rotation, chained=begun is not None, deferred=begun)
         qkv = qkv.view(sequences, tokens, -1, size)
         q, both = qkv.transpose(1, 2).split([self.heads, 2 * self.key_heads], 1)
         both = both.unflatten(1, (2, -1)).transpose(0, 1)
