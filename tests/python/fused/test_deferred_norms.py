@@ -37,54 +37,29 @@ def assert_same(model, twin, inputs):
 
 @on_each_device
 @pytest.mark.parametrize("family", ["llama", "qwen2"])
-def test_every_norm_but_the_first_is_deferred(family, device, ended):
+def test_generate_defers_every_norm_but_the_first(family, device, ended):
     model, twin = fused_and_dense(family, device)
-    assert_same(model, twin, prompts(17, 17, 17, device=device))
-    assert ended == ["0.up", "1.qkv", "1.up"]
-    inputs = prompts(*[4] * 9, device=device) | {"max_new_tokens": 2}
-    assert torch.equal(model.generate(**inputs), twin.generate(**inputs))
-    assert ended[3:9] == ["0.up", "1.qkv", "1.up"] * 2  # the prompt, and a step
-
-
-def test_no_norm_begins_where_its_input_may_still_change(ended):
-    model, twin = fused_and_dense()
-    inputs = prompts(17, 17, 17)
-
-    def steer(_, __, y):
-        y.data.add_(1)
-
-    hooks = [each.model.layers[0].register_forward_hook(steer) for each in (model, twin)]
-    assert_same(model, twin, inputs)
+    assert_same(model, twin, prompts(7, 7, 7, device=device))
     assert ended == ["0.up", "1.up"]
-    for hook in hooks:
-        hook.remove()
-
-    def by_hand(base):
-        x = base.embed_tokens(inputs["input_ids"])
-        angles = base.rotary_emb(x, torch.arange(17)[None])
-        for layer in base.layers:
-            x = layer(x, position_embeddings=angles).add_(1)
-        return x
-
-    torch.testing.assert_close(by_hand(model.model), by_hand(twin.model), rtol=1e-4, atol=1e-4)
-    assert "1.qkv" not in ended
+    ended.clear()
+    inputs = prompts(*[3] * 9, device=device) | {"max_new_tokens": 2}
+    assert torch.equal(model.generate(**inputs), twin.generate(**inputs))
+    assert ended[:6] == ["0.up", "1.qkv", "1.up"] * 2  # the prompt, and a step
 
 
-def test_the_next_block_may_change(ended):
-    model, twin = fused_and_dense()
-    inputs = prompts(17, 17, 17)
-    assert_same(model, twin, inputs)
+@on_each_device
+def test_a_step_follows_the_next_blocks_norm(device):
+    model, twin = fused_and_dense(device=device)
+    inputs = prompts(*[3] * 9, device=device) | {"max_new_tokens": 4}
+    first = model.generate(**inputs)
     for each in (model, twin):
         each.model.layers[1].input_layernorm.weight.data.mul_(-2)
-    assert_same(model, twin, inputs)
-    assert ended.count("1.qkv") == 2
+    assert torch.equal(model.generate(**inputs), twin.generate(**inputs))
+    assert not torch.equal(model.generate(**inputs), first)
     for each in (model, twin):
         block = each.model.layers[1]
         block.input_layernorm = copy.deepcopy(block.post_attention_layernorm)
-    assert_same(model, twin, inputs)
-    assert_same(copy.deepcopy(model), twin, inputs)
-    mft.unfuse(model)
-    assert not any("forward" in vars(each) for each in model.modules())
+    assert torch.equal(model.generate(**inputs), twin.generate(**inputs))
 
 
 @on_each_device
@@ -94,14 +69,15 @@ def test_quantized_weights_defer_at_one_token_and_are_tuned_so(device, ended, tm
     prune(model)
     mft.quantize(model, "int8", group=32, exclude="lm_head")
     inputs = prompts(1, device=device)
-    expected = model(**inputs).logits
+    expected, tokens = model(**inputs).logits, model.generate(**inputs, max_new_tokens=3)
     assert not mft.fuse(model).skipped
     mft.tune(model, inputs, effort="quick", progress=False)
     maskforge.configure(on_miss="fail")
     assert not mft.fuse(model).skipped
-    ended.clear()
     torch.testing.assert_close(model(**inputs).logits, expected, rtol=1e-4, atol=1e-4)
-    assert ended == ["0.up", "1.qkv", "1.up"]
+    ended.clear()
+    assert torch.equal(model.generate(**inputs, max_new_tokens=3), tokens)
+    assert ended[:3] == ["0.up", "1.qkv", "1.up"]
 
 
 def test_a_model_that_may_not_compile_defers_only_what_is_tuned(ended, tmp_path):
@@ -110,5 +86,5 @@ def test_a_model_that_may_not_compile_defers_only_what_is_tuned(ended, tmp_path)
     mft.tune(model, prompts(1), effort="quick", budget=1, progress=False)
     maskforge.configure(on_miss="fail")
     mft.refresh(model)
-    assert_same(model, twin, prompts(17, 17, 17))
+    assert_same(model, twin, prompts(7, 7, 7))
     assert not ended

@@ -1,7 +1,5 @@
 """What takes the place of a fused block's `forward`."""
 
-import dataclasses
-from contextvars import ContextVar
 from typing import Any
 
 import torch
@@ -16,7 +14,6 @@ from .._tracking._holder import HeldModule
 from .._tracking._writes import Snapshot, address, stamp
 from . import _probe
 from ._architectures import Architecture, has_hooks
-from ._deferred import DeferredNorm
 from ._parts import Parts
 from ._weights import ObstacleError
 
@@ -49,21 +46,6 @@ def state_of(module: nn.Module) -> list[Any]:
             and (address(each), each.dtype, each.shape, each.is_contiguous())
         )
     return state
-
-
-@dataclasses.dataclass
-class Relay:
-    """One pass through a stack of blocks.
-
-    Attributes:
-        handed: The last block's output, the parts whose norm of it has begun, and that norm.
-    """
-
-    successors: "dict[FusedBlock, FusedBlock]"
-    handed: tuple[Tensor | None, Parts | None, DeferredNorm | None] = (None, None, None)
-
-
-relay: ContextVar[Relay | None] = ContextVar("relay", default=None)
 
 
 class FusedBlock:
@@ -153,14 +135,7 @@ class FusedBlock:
             return None
         if _graphs.captures:
             _graphs.before_replay(parts, lambda: self._check_graph(parts), self._witness)
-        own = relay.get() or Relay({})
-        written, reader, begun = own.handed
-        if written is not x or reader is not parts:
-            begun = None
-        following = own.successors[self]._parts if self in own.successors else None
-        y, begun = parts.forward(x, attention_mask, angles, cache, more, begun, following)
-        own.handed = y, following, begun
-        return y
+        return parts.forward(x, attention_mask, angles, cache, more)
 
     def _has_derivatives(self, x: Tensor) -> bool:
         return (

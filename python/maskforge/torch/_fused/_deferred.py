@@ -10,6 +10,7 @@ from ._product import FEW_TOKENS, Product
 from ._weights import QuantizedWeights
 
 _GROUP = 16  # values that share a statistic
+_MOST_TOKENS = 32  # above, writing X twice takes as long as a pass for the norm
 # Elsewhere no epilogue leaves the statistics, so that a kernel for the whole norm is as quick.
 _DEFERRING = {("cuda", torch.bfloat16)}
 
@@ -29,6 +30,7 @@ def pays(writer: Product, reader: Product, batch: int) -> bool:
         (own.device.type, own.dtype) in _DEFERRING
         and reader.norms_x
         and not isinstance(reader.norm, nn.LayerNorm)
+        and batch <= _MOST_TOKENS
         and (batch > FEW_TOKENS or isinstance(reader.weights, QuantizedWeights))
         and not isinstance(own, PackedWeights)
         and own.masks[0].block[0] % _GROUP == writer.outputs % _GROUP == 0
@@ -36,15 +38,8 @@ def pays(writer: Product, reader: Product, batch: int) -> bool:
 
 
 def deferred_norm(writer: Product, reader: Product, x: Tensor) -> DeferredNorm | None:
-    """For the writer's output, which is like `x`. The reader's modules may have changed."""
+    """For the writer's output, which is like `x`."""
     if not (pays(writer, reader, len(x)) and writer.deferring.may_run and reader.deferring.may_run):
         return None
-    weight = reader.norm.weight
-    if (
-        type(weight) is not nn.Parameter
-        or (weight.device, weight.dtype, weight.shape) != (x.device, x.dtype, x.shape[1:])
-        or not weight.is_contiguous()
-    ):
-        return None
     statistics = x.new_empty((len(x), x.shape[1] // _GROUP), dtype=torch.float32)
-    return DeferredNorm(weight, torch.empty_like(x), statistics)
+    return DeferredNorm(reader.norm.weight, torch.empty_like(x), statistics)

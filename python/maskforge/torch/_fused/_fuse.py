@@ -13,7 +13,6 @@ from .._models._swaps import shortfall
 from ._architectures import KNOWN, architecture_of
 from ._block import FusedBlock, fused_blocks
 from ._generate import FastGenerate
-from ._stack import FusedStack, fused_stacks
 from ._weights import separate
 
 
@@ -88,9 +87,6 @@ def fuse(model: nn.Module) -> FusionReport:
     )
     obstacles = {each.name: _fuse_block(each, uses) for each in blocks}
     skipped = {name: obstacle for name, obstacle in obstacles.items() if obstacle}
-    for module in model.modules():
-        if FusedStack.suits(module) and len(skipped) < len(blocks):
-            vars(module)["forward"] = FusedStack(module)
     generate = ""
     for module in model.modules():
         if FastGenerate.suits(module):
@@ -104,8 +100,6 @@ def unfuse(model: nn.Module) -> None:
     for fused in fused_blocks(model):
         del fused.block.forward
         fused.block.apply(separate)
-    for stack in fused_stacks(model):
-        del stack.model.forward
     for module in model.modules():
         if isinstance(vars(module).get("generate"), FastGenerate):
             del module.generate

@@ -24,7 +24,6 @@ from ._loop import Loop
 from ._parts import Parts
 from ._product import epsilon_of
 from ._prompt import prefill
-from ._stack import FusedStack
 from ._step import Step
 
 _MODELS = ("LlamaForCausalLM", "MistralForCausalLM", "Qwen2ForCausalLM", "Qwen3ForCausalLM")
@@ -179,8 +178,7 @@ class FastGenerate:
         ]
         _require(len(layers) == len(blocks) > 0, "not all blocks are fused")
         for module in self._others():
-            own = vars(module).get("forward")
-            is_plain = is_stock(type(module).forward) and (own is None or type(own) is FusedStack)
+            is_plain = is_stock(type(module).forward) and "forward" not in vars(module)
             _require(is_plain, f"its {type(module).__name__} has a forward of its own")
         _require(
             not is_watched() and not any(map(has_hooks, [*self._others(), *blocks])), "it has hooks"

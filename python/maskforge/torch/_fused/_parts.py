@@ -147,10 +147,8 @@ class Parts:
         """The block's output, and what it has begun of the following one's first norm."""
         inner = deferred_norm(self.out, self.up, x)
         x = self.out(attended, x, deferred=inner)
-        up = self.up(x, deferred=inner)
-        del inner
         outer = None if following is None else deferred_norm(self.down, following.qkv, x)
-        return self.down(up, x, deferred=outer), outer
+        return self.down(self.up(x, deferred=inner), x, deferred=outer), outer
 
     def _empty_layer(self, cache: Any) -> Any:
         """Its layer of a plain cache, if that is empty. The product can then write it."""
@@ -169,10 +167,8 @@ class Parts:
         angles: tuple[Tensor, Tensor] | None,
         cache: Any,
         more: dict[str, Any],
-        begun: DeferredNorm | None = None,
-        following: "Parts | None" = None,
-    ) -> tuple[Tensor, DeferredNorm | None]:
-        """As `after_attention`. The cache, and attention under any mask, are transformers' own."""
+    ) -> Tensor:
+        """The cache, and attention under any mask, are those of transformers."""
         sequences, tokens, _ = hidden.shape
         x, size = hidden.resolve_neg().contiguous().view(sequences * tokens, -1), self.head_size
         rotation, empty = None, self._empty_layer(cache)
@@ -184,9 +180,8 @@ class Parts:
                 rotation = Rotation(
                     cos, sin, slots, x.new_empty((2, len(x), self.key_heads * size))
                 )
-        # Unless the block before has just run, the kernel ahead may be writing the weights.
-        qkv = self.qkv(x, rotation=rotation, chained=begun is not None, deferred=begun)
-        qkv = qkv.view(sequences, tokens, -1, size)
+        # The kernel ahead of this one may be writing the weights.
+        qkv = self.qkv(x, rotation=rotation, chained=False).view(sequences, tokens, -1, size)
         q, both = qkv.transpose(1, 2).split([self.heads, 2 * self.key_heads], 1)
         both = both.unflatten(1, (2, -1)).transpose(0, 1)
         if cache is None:
@@ -198,5 +193,6 @@ class Parts:
         else:  # whose `cat` is several times as slow on strided tensors
             k, v = cache.update(*both.contiguous(), self.attention.layer_idx)
         attended = self._attend(q, k, v, mask, more)
-        x, begun = self.after_attention(x, attended.reshape(len(x), -1).contiguous(), following)
-        return x.view(hidden.shape), begun
+        # The caller may write the output, so the next block's norm must not begin.
+        x, _ = self.after_attention(x, attended.reshape(len(x), -1).contiguous(), None)
+        return x.view(hidden.shape)

@@ -57,7 +57,7 @@ def check(block: nn.Module, parts: Parts) -> None:
     def outputs(x: Tensor, is_fused: bool) -> list[Tensor]:
         cache = _Cache(past)
         if is_fused:
-            y = parts.forward(x, None, angles, cache if own.decodes else None, {})[0]
+            y = parts.forward(x, None, angles, cache if own.decodes else None, {})
         else:
             more = (
                 {"position_embeddings": angles, cache_name(forward): cache} if own.decodes else {}

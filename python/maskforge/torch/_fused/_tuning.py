@@ -2,6 +2,7 @@
 
 import collections
 import contextlib
+import itertools
 from collections.abc import Iterator, Sequence
 from functools import partial
 from typing import Any
@@ -16,7 +17,6 @@ from ._deferred import pays
 from ._generate import FastGenerate
 from ._parts import Parts
 from ._product import Product
-from ._stack import fused_stacks
 
 _MAX_BATCH = 2**20
 _NEW_TOKENS = 2048  # after a prompt, for which attention is tuned
@@ -53,15 +53,13 @@ class FusedTuning:
 
     def __init__(self, model: nn.Module) -> None:
         self._parts = {block: parts for block in fused_blocks(model) if (parts := block.parts())}
-        self._decoding = {parts for each in _generates(model) for parts in each.decoder()}
+        decoders = [each.decoder() for each in _generates(model)]
+        self._decoding = {parts for each in decoders for parts in each}
         self.layers = {module for block in self._parts for module in block.block.modules()}
         self.batches: dict[Parts, set[tuple[int, int]]] = collections.defaultdict(set)
         self._model = model
         pairs = [(parts.out, parts.up) for parts in self._parts.values()]
-        for stack in fused_stacks(model):
-            for first, second in stack.successors().items():
-                if first in self._parts and second in self._parts:
-                    pairs.append((self._parts[first].down, self._parts[second].qkv))
+        pairs += [(a.down, b.qkv) for each in decoders for a, b in itertools.pairwise(each)]
         # For each product, the two between which a norm may be deferred.
         self._norms = {product: pair for pair in pairs for product in pair}
 
@@ -81,9 +79,8 @@ class FusedTuning:
     def _requests_of(self, product: Product, points: set[int], parts: Parts) -> Iterator[Request]:
         pair = self._norms.get(product)
         deferred = {point for point in points if pair and pays(*pair, point)}
-        plain = points - deferred
-        if product in (parts.qkv, parts.down):  # the probe runs a block by itself
-            plain |= points & {1}
+        # Between two blocks, only `generate` defers.
+        plain = points if product in (parts.qkv, parts.down) else points - deferred
         for kernels, own in ((product.plain, plain), (product.deferring, deferred)):
             if own:
                 yield kernels.request(own)
