@@ -13,7 +13,7 @@ from .._mask import Mask
 from ._sparsity import Sparsity
 from ._tracking import _optimizers
 from ._tracking._distributed import check_same_on_all_ranks
-from ._tracking._holder import modules_with
+from ._tracking._module import modules_with
 from ._tracking._slots import Move, Slots
 
 if TYPE_CHECKING:

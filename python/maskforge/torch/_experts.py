@@ -18,7 +18,7 @@ from ._groups import Groups
 from ._operands import gradient_dtype, refuse_tangents
 from ._parts import Gate, check_alike
 from ._tracking._graphs import exports_to_onnx, is_traced
-from ._tracking._holder import Record
+from ._tracking._module import Record
 from ._tracking._slots import Slots
 
 MAX_EXPERTS = 1024

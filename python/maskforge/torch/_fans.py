@@ -5,7 +5,7 @@ from typing import Any
 
 from torch import Tensor, nn
 
-from ._tracking._holder import modules_with
+from ._tracking._module import modules_with
 
 
 @functools.cache

@@ -10,7 +10,8 @@ from .._layers import Request
 from .._mask import Mask
 from ._format import FORMAT, INDEX_NAMES, Format, upgrade
 from ._tracking._distributed import check_same_on_all_ranks
-from ._tracking._holder import Arrays, HeldModule, Holder, is_truncated, read, same
+from ._tracking._holder import Arrays, Holder, is_truncated, read, same
+from ._tracking._module import HeldModule
 from ._tracking._slots import Slots, digest_of
 
 

@@ -11,12 +11,13 @@ from .._mask import Mask
 from .._multiplier import Activation
 from . import _ops
 from ._layer import BlockSparseLinear
+from ._linear._products import forward
 from ._operands import refuse_tangents
 from ._parts import Gate, stacked
 from ._quantized import QuantizedLinear
 from ._sparsity import Sparsity
 from ._tracking._graphs import is_traced
-from ._tracking._holder import Record
+from ._tracking._module import Record
 
 
 class GatedLinear(HasKernels, nn.Module):
@@ -92,7 +93,7 @@ class GatedLinear(HasKernels, nn.Module):
         bias = None if both.bias is None else both.bias.to(x.dtype)
         if not is_traced(x):
             sparsity: Sparsity = both._current()
-            return sparsity.forward(x, both.weight, bias, sparsity.gate or self._gate)
+            return forward(sparsity, x, both.weight, bias, sparsity.gate or self._gate)
         weight, stored = _ops.traced_operands(both, x, both.weight)
         if len(stored) > 1:  # the buffers alone say nothing of the gate
             return self._gate.apply(both(input))

@@ -19,7 +19,7 @@ from ._saved import fitted
 from ._sparsity import Sparsity
 from ._tracking import _optimizers, _shards
 from ._tracking._distributed import from_first_rank, is_same_on_all_ranks
-from ._tracking._holder import HeldModule, Record, modules_with
+from ._tracking._module import HeldModule, Record, modules_with
 from ._tracking._optimizers import Optimizers
 from ._tracking._slots import SPARE, Slots, checked_capacity, is_stored, places_of
 from ._tracking._writes import is_watchable

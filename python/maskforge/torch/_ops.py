@@ -17,6 +17,7 @@ from torch.autograd import forward_ad
 
 from .._errors import InputError
 from . import _blocks
+from ._linear._products import forward, input_gradient, weight_gradient
 from ._operands import refuse_tangents
 from ._sparsity import Sparsity
 from ._tracking._epochs import refuse_backward
@@ -164,16 +165,16 @@ class Products:
 
 def _linear(x: Tensor, weight: Any, bias: Any, stored: Stored, _: int, gated: bool = False) -> Any:
     sparsity, values = _resolve(weight, stored)
-    return sparsity.forward(x, values, bias, sparsity.gate if gated else None)
+    return forward(sparsity, x, values, bias, sparsity.gate if gated else None)
 
 
 def _input_gradient(dy: Tensor, weight: Tensor | None, stored: Stored, cols: int) -> Tensor:
     sparsity, values = _resolve(weight, stored)
-    return sparsity.input_gradient(dy, values)
+    return input_gradient(sparsity, dy, values)
 
 
 def _weight_gradient(x: Tensor, dy: Tensor, like: Tensor, stored: Stored) -> Tensor:
-    return _resolve(like, stored)[0].weight_gradient(x, dy, like.dtype)
+    return weight_gradient(_resolve(like, stored)[0], x, dy, like.dtype)
 
 
 _products = Products("linear", "Tensor[] stored", _linear, _input_gradient, _weight_gradient)
@@ -195,7 +196,7 @@ class _EagerLinear(torch.autograd.Function):
     def forward(
         ctx: Any, x: Tensor, weight: Tensor, bias: Tensor | None, sparsity: Sparsity
     ) -> Tensor:
-        y = sparsity.forward(x, weight, bias)
+        y = forward(sparsity, x, weight, bias)
         ctx.sparsity, ctx.slots = sparsity, sparsity.slots
         ctx.save_for_backward(x if weight.requires_grad else None, weight)
         return y
@@ -215,8 +216,8 @@ class _EagerLinear(torch.autograd.Function):
         if dy.stride(-1) != 1:
             dy = dy.contiguous()  # once for both products
         return (
-            sparsity.input_gradient(dy, weight) if needed[0] else None,
-            sparsity.weight_gradient(x, dy, weight.dtype) if needed[1] else None,
+            input_gradient(sparsity, dy, weight) if needed[0] else None,
+            weight_gradient(sparsity, x, dy, weight.dtype) if needed[1] else None,
             _bias_gradient(dy) if needed[2] else None,
             None,
         )
@@ -279,5 +280,5 @@ def linear(layer: Any, x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor
     elif torch.is_grad_enabled():
         y = _apply_eagerly(x, weight, bias, layer._current())
     else:
-        y = layer._current().forward(x, weight, bias)
+        y = forward(layer._current(), x, weight, bias)
     return y

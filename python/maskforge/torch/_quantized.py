@@ -23,7 +23,7 @@ from ._fixed import FixedMaskModule
 from ._operands import DTYPES
 from ._parts import ACTIVATIONS, Gate
 from ._tracking._graphs import exports_to_onnx, is_traced
-from ._tracking._holder import Record
+from ._tracking._module import Record
 
 _LARGEST_E4M3 = 448
 _DENSE_BLOCK = 128

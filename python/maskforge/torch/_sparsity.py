@@ -1,37 +1,23 @@
-"""A layer's mask with its kernels, and the three products on tensors."""
+"""A layer's mask with its kernels."""
 
 import functools
 import weakref
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
-from typing import Any, NamedTuple, NoReturn
+from typing import Any
 
 import torch
 from numpy.typing import NDArray
 from torch import Tensor, nn
 
-from .. import _settings
 from .._errors import InputError
 from .._layers import Layer, Request
 from .._mask import Mask
 from . import _blocks
 from ._format import INDEX_NAMES
 from ._frozen import Frozen
-from ._operands import (
-    PRODUCT_OPERANDS,
-    VALUES_ALIGNMENT,
-    Layout,
-    _context,
-    _describe,
-    _readable,
-    _rows,
-    empty,
-    gradient_dtype,
-    matcher,
-    operands_for,
-    product_layout,
-    request_for,
-)
+from ._linear._live import LivePass
+from ._operands import request_for
 from ._parts import Gate, split
 from ._tracking._averages import Copies, weight_of
 from ._tracking._epochs import Epoch
@@ -40,62 +26,6 @@ from ._tracking._holder import Arrays, Holder
 from ._tracking._slots import Move, Slots
 from ._tracking._stale import FormerValues
 from ._tracking._writes import Snapshot
-from ._tracking._writes import address as address_of
-
-
-def run_weight_gradient(
-    kernel: Layer, mask: Mask, x: Tensor, dy: Tensor, dw: Tensor, accumulate: bool
-) -> None:
-    """The operands must have been checked."""
-    rows, cols = mask.shape
-    x, x_address, x_stride = _rows(x, cols)
-    dy, dy_address, dy_stride = _rows(dy, rows)
-    size = kernel.workspace_bytes
-    stream, workspace, _held = _context(x, size)
-    kernel.launch(
-        stream, workspace, size, x.numel() // cols,
-        x_address, x_stride, dy_address, dy_stride, dw.data_ptr(), accumulate,
-    )  # fmt: skip
-
-
-class LivePass(Layer):
-    """One product of training. It knows the slots that its tables name."""
-
-    def __init__(
-        self, slots: Slots, product: str, device: torch.device, dtype: torch.dtype, **more: Any
-    ) -> None:
-        more |= {"product": product, "live": True, "capacity": slots.capacity}
-        request = request_for([slots.mask], device, dtype, **more)
-        super().__init__(request, operands_for(request, PRODUCT_OPERANDS[product]))
-        self._slots = slots if slots.is_bsr else None
-        self._first_blocks = slots.mask.blocks
-        self.follow(slots)
-
-    def suits(self, mask: Mask) -> bool:
-        """A dense fallback gains nothing from an emptier mask, so it gives way if a miss may."""
-        return (
-            4 * mask.blocks >= 3 * self._first_blocks
-            or _settings.current.on_miss != "heuristic"
-            or all(kernel.family != "unpacked" for kernel in self.kernels)
-        )
-
-    def follow(self, slots: Slots) -> None:
-        if slots is not self._slots:
-            self._slots = None
-            self.set_masks([slots.mask], slots.of_blocks)
-            self._slots = slots
-
-
-class _Call(NamedTuple):
-    """The last operands that were found to be right. Like ones need no checks."""
-
-    fits: Callable[..., bool]
-    gate: Gate | None
-    has_bias: bool
-    is_plain: bool  # kernels can read all of them as they are, if they are aligned
-    device: torch.device
-    dtype: torch.dtype
-    layout: Layout
 
 
 class Sparsity(Holder):
@@ -108,6 +38,7 @@ class Sparsity(Holder):
         saved: The slots at the last load or checkpoint, which an optimiser's loaded state has too.
         keeps_zeros: See `kept_zeros`. None after a load, until the values have been looked at.
         observer: Sees each x with its dy, and a convolution's window.
+        last_call: What the forward product has checked of its last operands.
         forms: The settings of a convolution's kernels, for each size of input that it has met.
     """
 
@@ -236,7 +167,7 @@ class Sparsity(Holder):
     def _set_slots(self, slots: Slots) -> None:
         self.slots, self.mask, self.capacity = slots, slots.mask, slots.capacity
         self.values_shape = (slots.capacity, *slots.mask.block)
-        self._call: _Call | None = None
+        self.last_call: Any = None
 
     def _follow(self, slots: Slots) -> None:
         if self._kernels:
@@ -305,112 +236,6 @@ class Sparsity(Holder):
             more["compact"] = "nonzero_percent" in more
         return request_for(masks, device, dtype, bias=bias, **more)
 
-    def forward(
-        self, x: Tensor, weight: Tensor, bias: Tensor | None, gate: Gate | None = None
-    ) -> Tensor:
-        """All three products are in the type of x or dy, to which the weights are rounded.
-
-        Given its `gate`, it applies that too.
-        """
-        if self.copies.waiting:
-            self.copies.settle_own()
-        if self.former.samples:
-            self.check_written()
-        self.epoch.check()
-        call, has_bias = self._call, bias is not None
-        if (
-            call is None
-            or call.gate is not gate
-            or call.has_bias is not has_bias
-            or not call.fits(x, weight, x if bias is None else bias)
-        ):
-            call = self._call = self._checked(x, weight, bias, gate)
-        _, _, _, is_plain, device, dtype, (batch, shape, strides) = call
-        start, stride, offset = x.data_ptr(), self.cols, 0 if bias is None else bias.data_ptr()
-        if not is_plain or (start | offset) & 7:
-            x, start, stride = _rows(x, self.cols)
-            if bias is not None:
-                bias, offset, _ = _rows(bias, self.rows)
-
-        kernel: Frozen | LivePass
-        more: tuple[bool, ...]
-        if self.frozen and gate is self.gate and (packed := self.packed(weight, dtype, has_bias)):
-            if gate is not None and bias is not None and 2 * gate.rows != self.rows:
-                joined = torch.cat(gate.halves(bias))
-                offset = joined.data_ptr()
-            kernel, address, more = packed, packed.weights, (packed.may_chain,)
-            packed.may_chain |= batch > 0
-        elif gate is not None:
-            return gate.apply(self.forward(x, weight, bias))
-        else:
-            kernel = self.kernel("forward", device, dtype, has_bias)
-            address, more = address_of(weight), ()
-            if not is_plain or address % VALUES_ALIGNMENT:
-                _values, address = _readable(weight, dtype)
-        y = empty(shape, strides, dtype, device)
-        size = kernel.workspace_bytes
-        stream, workspace, _held = _context(x, size)
-        if captures:
-            self._guard(kernel)
-        kernel.launch(
-            stream, workspace, size, batch, start, stride, address, offset, y.data_ptr(), *more
-        )
-        return y
-
-    def _checked(self, x: Tensor, weight: Tensor, bias: Tensor | None, gate: Gate | None) -> _Call:
-        device, dtype = x.device, x.dtype
-        layout = product_layout(x.shape, self.cols, gate.rows if gate else self.rows)
-        if layout is None or weight.shape != self.values_shape or weight.device != device:
-            self._refuse("input", x, self.cols, weight)
-        if bias is not None and (
-            bias.shape != (self.rows,) or bias.dtype is not dtype or bias.device != device
-        ):
-            raise InputError(f"the bias is {_describe(bias)}, but the input {_describe(x)}")
-        operands = x, weight, x if bias is None else bias
-        is_plain = weight.dtype is dtype and all(
-            each.is_contiguous() and not each.is_neg() for each in operands
-        )
-        return _Call(matcher(*operands), gate, bias is not None, is_plain, device, dtype, layout)
-
-    def input_gradient(self, dy: Tensor, weight: Tensor) -> Tensor:
-        self.epoch.check()
-        device, dtype = dy.device, dy.dtype
-        layout = product_layout(dy.shape, self.rows, self.cols)
-        if layout is None or weight.shape != self.values_shape or weight.device != device:
-            self._refuse("gradient", dy, self.rows, weight)
-        kernel = self.kernel("input_gradient", device, dtype, False)
-        dy, start, stride = _rows(dy, self.rows)
-        _values, address = _readable(weight, dtype)
-        batch, shape, strides = layout
-        dx = empty(shape, strides, dtype, device)
-        size = kernel.workspace_bytes
-        stream, workspace, _held = _context(dy, size)
-        if captures:
-            self._guard(kernel)
-        kernel.launch(stream, workspace, size, batch, start, stride, address, dx.data_ptr())
-        return dx
-
-    def weight_gradient(self, x: Tensor, dy: Tensor, wanted: torch.dtype) -> Tensor:
-        if self.copies.waiting:
-            self.copies.settle()
-        self.epoch.check()
-        device, dtype = x.device, x.dtype
-        *lead, cols = x.shape or (0,)
-        fits = cols == self.cols and dy.shape == (*lead, self.rows)
-        if not fits or dy.dtype is not dtype or dy.device != device:
-            raise InputError(f"the gradient is {_describe(dy)}, but the input {_describe(x)}")
-        written = gradient_dtype(dtype, wanted)
-        kernel = self.kernel("weight_gradient", device, dtype, written is not dtype)
-        dw = x.new_empty(self.values_shape, dtype=written)
-        if captures:
-            self._guard(kernel)
-        run_weight_gradient(kernel, self.mask, x, dy, dw, accumulate=False)
-        if (zeros := self.kept_zeros()) is not None:
-            dw.masked_fill_(zeros, 0)
-        if self.observer is not None:
-            self.observer(x, dy)
-        return dw if written is wanted else dw.to(wanted)
-
     def kept_zeros(self) -> Tensor | None:
         """The pruned values within its blocks, which nothing may update. A new block has none."""
         if self.keeps_zeros is False or (weight := weight_of(self)) is None:
@@ -430,7 +255,7 @@ class Sparsity(Holder):
             snapshot.add_stamped(self.home)
         return super().add_to(snapshot) and not self.copies.waiting
 
-    def _guard(self, kernel: Frozen | LivePass) -> None:
+    def guard(self, kernel: Frozen | LivePass) -> None:
         """A graph follows new masks and values, and keeps a live kernel that tuning replaces."""
         live = kernel if isinstance(kernel, LivePass) else None
         packed, capacity = weakref.ref(kernel), self.capacity
@@ -449,14 +274,3 @@ class Sparsity(Holder):
             return own.capacity == capacity
 
         self.guard_graph(id(kernel), is_current)
-
-    def _refuse(self, name: str, operand: Tensor, length: int, weight: Tensor) -> NoReturn:
-        if weight.shape != self.values_shape:
-            raise InputError(
-                f"the weight has the shape {tuple(weight.shape)}, but the layer's blocks are "
-                f"{self.values_shape}; see BlockSparseLinear.from_dense"
-            )
-        raise InputError(
-            f"the {name} is {_describe(operand)}, but the layer takes (..., {length}) on "
-            f"{weight.device}"
-        )

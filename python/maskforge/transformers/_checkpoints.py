@@ -31,7 +31,7 @@ from ..torch._models._restore import (
 from ..torch._models._stored import DATABASE, StoredTensors, use_database
 from ..torch._models._swaps import has_held_layers
 from ..torch._models._ties import joined
-from ..torch._tracking._holder import HeldModule
+from ..torch._tracking._module import HeldModule
 from ..torch._tracking._writes import is_watchable
 
 _METHOD, _VERSION = "maskforge", 2

@@ -21,7 +21,7 @@ from .._operands import DTYPES, _describe, refuse_tangents
 from .._parts import Gate, split, stacked
 from .._quantized import QuantizedModule, full_mask
 from .._tracking._graphs import exports_to_onnx, is_traced
-from .._tracking._holder import Record
+from .._tracking._module import Record
 
 
 def _stacked_matrix(parts: Sequence[QuantizedMatrix]) -> QuantizedMatrix:

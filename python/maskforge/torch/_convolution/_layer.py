@@ -17,7 +17,7 @@ from .._layer import BlockSparseLinear
 from .._operands import gradient_dtype, refuse_tangents
 from .._ops import in_product_type, needs_gradient, traced_operands
 from .._tracking._graphs import exports_to_onnx, is_traced
-from .._tracking._holder import Record
+from .._tracking._module import Record
 from ._products import EagerConv, forward, live_kernel, packed_kernel
 from ._window import Size, Window, as_matrix, filled_up
 

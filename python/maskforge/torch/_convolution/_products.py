@@ -90,7 +90,7 @@ def _check_gradient(dy: Tensor, images: int, window: Window, size: Size) -> None
 def _launch(sparsity: Sparsity, kernel: Any, like: Tensor, size: Size, *operands: int) -> None:
     stream, workspace, _held = _context(like, kernel.workspace_bytes)
     if captures:
-        sparsity._guard(kernel)
+        sparsity.guard(kernel)
     kernel.launch(stream, workspace, kernel.workspace_bytes, len(like), *operands, *size)
 
 
@@ -165,7 +165,7 @@ def weight_gradient(
     kernel = live_kernel(sparsity, window, size, *key)
     dw = x.new_empty(sparsity.values_shape, dtype=written)
     if captures:
-        sparsity._guard(kernel)
+        sparsity.guard(kernel)
     run_weight_gradient(kernel, x, dy, dw, accumulate=False)
     if sparsity.observer is not None:
         sparsity.observer(x, dy, window)

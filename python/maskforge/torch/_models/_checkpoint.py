@@ -14,7 +14,7 @@ from ... import _native
 from ..._errors import Error, InputError
 from .._format import COMPANIONS
 from .._tracking import _shards
-from .._tracking._holder import HeldModule
+from .._tracking._module import HeldModule
 from ._files import replacing
 from ._foreign import with_our_layers
 from ._restore import (

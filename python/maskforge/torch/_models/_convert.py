@@ -15,7 +15,7 @@ from .._convolution._norms import unfold
 from .._layer import BlockSparseLinear
 from .._quantized import QuantizedLinear
 from .._saved import is_conv1d
-from .._tracking._holder import HeldModule
+from .._tracking._module import HeldModule
 from .._tracking._optimizers import note_replaced
 from ._selection import select
 from ._swaps import check_not_wrapped, finish_swaps, has_hooks, replace

@@ -19,8 +19,9 @@ from .. import _blocks
 from .._convolution import _products
 from .._convolution._window import Window
 from .._layer import BlockSparseLinear, distinct_layers
+from .._linear._live import LivePass
+from .._linear._products import run_weight_gradient
 from .._operands import gradient_dtype
-from .._sparsity import LivePass, run_weight_gradient
 from .._tracking._distributed import from_first_rank
 from .._tracking._optimizers import Optimizers, check, optimizer_list
 from .._tracking._slots import Slots

@@ -19,7 +19,7 @@ import torch
 from torch import Tensor, nn
 
 from .._saved import is_conv1d
-from .._tracking._holder import HeldModule
+from .._tracking._module import HeldModule
 
 _LIBRARIES = re.compile(r"(torch|maskforge|peft|builtins|transformers(?!\.models\.))(\.|$)")
 _SETUP = re.compile(r"(^|_)(init\w*|reset|tie|resize|prune|load|set|from)(_|$)|_embeddings$")

@@ -11,7 +11,7 @@ from torch import nn
 
 from ..._mask import Mask
 from .._calibration._quality import Quality
-from .._tracking._holder import HeldModule
+from .._tracking._module import HeldModule
 from ._speed import Speed
 
 _LARGE = 0.01  # of all parameters

@@ -8,7 +8,7 @@ from typing import Any
 from torch import nn
 
 from ..._errors import InputError
-from .._tracking._holder import HeldModule
+from .._tracking._module import HeldModule
 from ._readers import update_views
 
 _OLDEST = {"transformers": (5, 17), "peft": (0, 19), "diffusers": (0, 36)}

@@ -19,7 +19,7 @@ from .._experts import MAX_EXPERTS
 from .._layer import BlockSparseLinear
 from .._operands import DTYPES
 from .._saved import is_conv1d
-from .._tracking._holder import HeldModule
+from .._tracking._module import HeldModule
 from .._tracking._optimizers import note_replaced
 from ._swaps import has_hooks, replace
 

@@ -19,7 +19,7 @@ from .._attention_pass import Form
 from .._fused._tuning import FusedTuning, renew
 from .._gated import GatedLinear
 from .._selector._token_ops import noting_requests
-from .._tracking._holder import HeldModule
+from .._tracking._module import HeldModule
 from ._checkpoint import unwrapped
 from ._modes import in_eval_mode
 from ._timing import call_model, report_times

@@ -89,6 +89,11 @@ class Snapshot:
         )
 
 
+def notes_of(tensor: Tensor) -> dict[str, Any]:
+    """They last as long as the tensor's memory, and no copy gets them."""
+    return vars(tensor.untyped_storage())
+
+
 def stamp(tensor: Tensor) -> int:
     """A number that stays the same for as long as nothing can have written the tensor's storage.
 
