@@ -148,7 +148,10 @@ void pack_integers(Kernel& kernel, const std::vector<int64_t>& format, at::Tenso
     bytes = bytes.narrow(2, 0, format[kBlockCols]);
   }
   const std::vector<uint8_t> codes = on_host<uint8_t>(bytes);
-  const std::vector<float> scales = on_host<float>(arrays[1]);
+  // The runtime does not fill up a lone expert to whole blocks.
+  const bool is_lone = format[kExperts] == 1 && format[kGated] == 0;
+  const std::vector<float> scales =
+      on_host<float>(is_lone ? arrays[1].narrow(0, 0, format[kRows]) : arrays[1]);
   const auto zero_points = arrays.size() > 2 ? on_host<uint8_t>(arrays[2]) : std::vector<uint8_t>();
   kernel.pack({.struct_size = sizeof(maskforge_quantized_values),
                .quantization = static_cast<int32_t>(format[kQuantization]),
@@ -161,10 +164,10 @@ void pack_integers(Kernel& kernel, const std::vector<int64_t>& format, at::Tenso
                .zero_points = zero_points.empty() ? nullptr : zero_points.data()});
 }
 
-std::tuple<Tensor, Tensor> quantized_linear(const Tensor& x, const Optional& x_scales,
-                                            const Optional& bias, at::TensorList stored,
-                                            std::string_view activation, std::string_view /*dtype*/,
-                                            int64_t rows, bool /*fp8_output*/) {
+// Of a layer, or with `ends` of experts.
+Tensor quantized_product(const Tensor& x, const Optional& x_scales, const Optional& bias,
+                         at::TensorList stored, std::string_view activation, int64_t rows,
+                         const Optional& ends) {
   TORCH_CHECK(!x_scales || !x_scales->defined(),
               "maskforge: FP8 layers run only with maskforge.torch; quantize to int8 or int4");
   TORCH_CHECK(stored.size() >= 6, "maskforge: the graph is not from torch.export");
@@ -174,16 +177,39 @@ std::tuple<Tensor, Tensor> quantized_linear(const Tensor& x, const Optional& x_s
     const std::vector<int64_t> format = format_of(stored[3]);
     const Indices indices(stored, {format[kBlockRows], format[kBlockCols]});
     operands.check_fits(indices);
-    const std::string own = c10::str(
-        R"(, "quantization": "int)", format[kQuantization] == MASKFORGE_INT4 ? 4 : 8,
-        R"(", "group": )", format[kGroup], stored.size() > 6 ? R"(, "zero_points": true)" : "");
-    auto made = std::make_shared<Kernel>(x.device(), settings + own, indices.masks(rows),
-                                         Operands::kNames + std::string("weights"));
+    std::string own = c10::str(R"(, "quantization": "int)",
+                               format[kQuantization] == MASKFORGE_INT4 ? 4 : 8, R"(", "group": )",
+                               format[kGroup], stored.size() > 6 ? R"(, "zero_points": true)" : "");
+    if (ends)
+      own += c10::str(R"(, "op": "experts", "gated": )", format[kGated] != 0 ? "true" : "false");
+    auto made =
+        std::make_shared<Kernel>(x.device(), settings + own, indices.masks(rows),
+                                 Operands::kNames + std::string(ends ? "weights ends" : "weights"));
     pack_integers(*made, format, stored.slice(4));
     return made;
   });
-  kernel->launch(operands.with({{kernel->weights()}}));
-  return {operands.y, at::empty({0, 0}, x.options().dtype(at::kFloat))};
+  if (ends) {
+    const Tensor runs = readable(*ends, at::kInt, x.device());
+    kernel->launch(operands.with({{kernel->weights()}, {runs.const_data_ptr()}}));
+  } else {
+    kernel->launch(operands.with({{kernel->weights()}}));
+  }
+  return operands.y;
+}
+
+std::tuple<Tensor, Tensor> quantized_linear(const Tensor& x, const Optional& x_scales,
+                                            const Optional& bias, at::TensorList stored,
+                                            std::string_view activation, std::string_view /*dtype*/,
+                                            int64_t rows, bool /*fp8_output*/) {
+  return {quantized_product(x, x_scales, bias, stored, activation, rows, std::nullopt),
+          at::empty({0, 0}, x.options().dtype(at::kFloat))};
+}
+
+// `stored` starts with the ends.
+Tensor quantized_grouped_linear(const Tensor& x, const Optional& x_scales, const Optional& bias,
+                                at::TensorList stored, std::string_view activation,
+                                std::string_view /*dtype*/, int64_t rows) {
+  return quantized_product(x, x_scales, bias, stored.slice(1), activation, rows, stored[0]);
 }
 
 }  // namespace
@@ -205,6 +231,10 @@ TORCH_LIBRARY(maskforge, library) {
       "quantized_linear(Tensor x, Tensor? x_scales, Tensor? bias, Tensor[] stored, str activation, "
       "str dtype, int rows, bool fp8_output) -> (Tensor, Tensor)",
       quantized_linear);
+  define(
+      "quantized_grouped_linear(Tensor x, Tensor? x_scales, Tensor? bias, Tensor[] stored, "
+      "str activation, str dtype, int rows) -> Tensor",
+      quantized_grouped_linear);
 }
 
 }  // namespace maskforge::libtorch

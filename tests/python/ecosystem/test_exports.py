@@ -30,6 +30,12 @@ def new_model(device="cpu", with_experts=True):
     mft.quantize(model, "int4", group=16, zero_points=True, include="4")
     if with_experts:
         model.append(mft.MoE(32, 32, 2, 2, bias=True, down_masks=[MASK] * 2, device=device))
+        # The second has a lone expert, whose rows fill no whole block.
+        for experts, kind in ((3, "int4"), (1, "int8")):
+            masks = [patterns.uniform((32, 48), (24, 16), 0.7)] * experts
+            moe = mft.MoE(32, 48, experts, 1, bias=True, down_masks=masks, device=device)
+            mft.quantize(moe, kind, group=16, zero_points=experts == 1)
+            model.append(moe)
     return model.eval()
 
 
