@@ -221,7 +221,9 @@ class ModelLoader {
       } else if (!tensor.scalar || tensor.scalar->kind == Scalar::Kind::complex) {
         skip(name, fmt::format("its type {} is not supported", excerpt(tensor.type)));
       } else {
-        entry.visit([&](const ArrayView& array) { add_if_sparse(path, name, array); });
+        entry.visit([&](const ArrayView& array) {
+          add_if_sparse(path, name, array, has_bias(checkpoint, tensor.name));
+        });
       }
     }
   }
@@ -251,7 +253,8 @@ class ModelLoader {
     return layer;
   }
 
-  void add_if_sparse(const std::string& path, const std::string& name, const ArrayView& array) {
+  void add_if_sparse(const std::string& path, const std::string& name, const ArrayView& array,
+                     bool bias) {
     const i64 non_zeros = array.count_non_zeros();
     if (non_zeros == 0) return skip(name, kAllZeros);
     const double share = static_cast<double>(non_zeros) / static_cast<double>(array.size());
@@ -272,6 +275,9 @@ class ModelLoader {
       return skip(name, fmt::format("it is dense: {:.1f}% of its blocks of {} are stored",
                                     100 * mask.density(), to_string(mask.block())));
     }
+    // The layers that sparsify makes of such weights ask for their bias.
+    LinearParameters& linear = layer.settings.linear;
+    linear.bias |= bias && linear.promises_zeros();
     model.layers.push_back(std::move(layer));
   }
 

@@ -229,7 +229,9 @@ QuantizedValues StoredLayer::quantized_values() const {
 
 void StoredLayer::describe(std::vector<Mask>& masks, LayerSpec& spec) const {
   LinearParameters& linear = spec.linear;
-  if (!format_ || (linear.live && format_->gated && format_->experts == 0)) return;
+  if (!format_) return;
+  // In training, a gated layer is one plain product.
+  if (linear.live && format_->gated && format_->experts == 0 && !is_quantized()) return;
   const Format& format = *format_;
   spec.op = format.experts > 0 ? LayerKind::experts
             : format.gated     ? LayerKind::gated

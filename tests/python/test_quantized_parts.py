@@ -80,6 +80,28 @@ def test_a_quantized_gated_layer_is_one_kernel(device, kind):
     assert model(x.requires_grad_()).grad_fn is not None
 
 
+@pytest.mark.parametrize(("kind", "flags"), [("int4", ["--live"]), ("fp8", [])])
+def test_the_command_tunes_a_quantized_gated_layer_as_such(kind, flags, command, tmp_path):
+    def new_model():
+        return nn.Sequential(mft.GatedLinear(*masks(2), "gelu", bias=True))
+
+    model, file, database = new_model(), tmp_path / "m.safetensors", tmp_path / "db"
+    mft.quantize(model, kind)
+    mft.save(copy.deepcopy(model), file)
+    flags = *flags, "--batch", 32, "--effort", "quick", "--device", "cpu", "--db", database
+    command("tune", file, *flags)
+    maskforge.configure(database=database, on_miss="fail")
+    x, loaded = torch.randn(5, COLS), new_model()
+    for _ in range(2):  # the second time, nothing is swapped
+        mft.load(loaded, file)
+        assert torch.equal(loaded(x), model(x))
+    assert [each.origin for each in loaded[0].kernels] == ["tuned"]
+    plain = mft.QuantizedLinear(model[0].both.matrix, model[0].both.bias)
+    loaded[0].both.load_state_dict(plain.state_dict())
+    plain.load_state_dict(loaded[0].both.state_dict())
+    torch.testing.assert_close(loaded.state_dict(), model.state_dict())
+
+
 @on_each_device
 @pytest.mark.parametrize(("kind", "gated"), [("int4", True), ("int8", False), ("fp8", True)])
 def test_quantized_experts_follow_their_runs(device, kind, gated):

@@ -16,7 +16,7 @@ from .._multiplier import Epilogue, scales_shape, scales_stride
 from .._quantized import QuantizedMatrix
 from . import _blocks, _ops
 from ._fixed import FixedHolder
-from ._format import Format, arrays_of, matrix_of, unpacked
+from ._format import FORMAT, Format, arrays_of, matrix_of, unpacked
 from ._operands import _context, _describe, _rows, aligned_bytes, request_for
 from ._parts import Gate, split
 from ._tracking._graphs import captures, lasting
@@ -88,6 +88,13 @@ class _Packed(FixedHolder):
 
     def arrays(self) -> dict[str, NDArray[Any]]:
         return self.meanings | arrays_of(self.values)
+
+    def name_gate(self, gate: Gate) -> None:
+        """In its format, from which the command learns what to tune."""
+        format = self.saved_format._replace(rows=gate.rows, gated=True, activation=gate.activation)
+        self.meanings[FORMAT] = format.array()
+        with torch.inference_mode(False):
+            self.buffers[FORMAT].data = torch.tensor(format.array(), device="cpu")
 
     def settings(self) -> tuple[Any, ...]:
         return self.epilogue.bias, self.epilogue.activation, self.epilogue.fp8_output

@@ -67,9 +67,16 @@ class Format(NamedTuple):
         }
         return np.array([*numbers.values()], np.int64)
 
+    def of_codes(self) -> "Format":
+        """That of a quantized gated layer's `both`, whose codes are one matrix. Others stay."""
+        if not self.gated or self.experts or self.quantization == "none":
+            return self
+        rows = 2 * -(-self.rows // self.block_rows) * self.block_rows
+        return self._replace(rows=rows, gated=False, activation="none")
+
     def check_same_values(self, saved: Tensor, name: str) -> None:
         """A layer keeps its own epilogue."""
-        other = Format.decode(*read([saved]))
+        other = Format.decode(*read([saved])).of_codes()
         if other._replace(activation=self.activation, fp8_output=self.fp8_output) != self:
             what = "mask" if other[:5] != self[:5] else "quantization or group"
             raise InputError(f"{name}: the values were saved with another {what}")

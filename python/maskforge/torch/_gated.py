@@ -105,7 +105,7 @@ class GatedLinear(HasKernels, nn.Module):
 
     def __setattr__(self, name: str, value: Any) -> None:
         if name == "both" and isinstance(value, QuantizedLinear) and not value.has_epilogue:
-            value._fused_gate = self._gate
+            value._fuse_gate(self._gate)
         super().__setattr__(name, value)
 
     def _requested(self) -> list[Layer]:

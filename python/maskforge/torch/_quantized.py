@@ -239,6 +239,12 @@ class QuantizedLinear(QuantizedModule):
         if (like := state["_buffers"].pop("_like", None)) is not None:
             state["_buffers"]["weight"] = like.new_empty(0, *state["_packed"].mask.block)
         super().__setstate__(state)
+        if self._fused_gate is not None:
+            self._fuse_gate(self._fused_gate)
+
+    def _fuse_gate(self, gate: Gate) -> None:
+        self._fused_gate = gate
+        self._packed.name_gate(gate)
 
     def _dense_equivalent(self, x: Tensor) -> Tensor:
         if self._is_fp8:

@@ -141,7 +141,7 @@ def _saved_matrix(state: State, name: str, like: Tensor) -> QuantizedMatrix:
 def _quantized_linear(
     state: State, name: str, like: Tensor, bias: Tensor | None
 ) -> QuantizedLinear:
-    format: Any = Format.decode(*_arrays(state, name, ["_format"]))
+    format: Any = Format.decode(*_arrays(state, name, ["_format"])).of_codes()
     return QuantizedLinear(
         _saved_matrix(state, name, like),
         bias,
@@ -161,7 +161,7 @@ def fits(layer: Any, state: State, path: str) -> bool:
         if keys != holder.buffers.keys():
             return False
         *indices, format = _arrays(state, name, _MEANINGS)
-        is_alike = Format.decode(format)[:7] == holder.saved_format[:7]
+        is_alike = Format.decode(format).of_codes()[:7] == holder.saved_format[:7]
         return is_alike and same(indices, [*holder.meanings.values()][:3])
     if f"{name}_row_start" in state:
         return isinstance(layer, BlockSparseLinear) and f"{name}_codes" not in state
@@ -181,7 +181,9 @@ def _successor(layer: Any, state: State, path: str) -> nn.Module:
         return QuantizedExperts._like_experts(layer, _saved_matrix(state, name, like))
     if isinstance(layer, _EXPERTS):
         masks = split(mask_of(_arrays(state, name, _MEANINGS)), layer.out_features)
-        return grouped_like(layer, masks, like)
+        experts = grouped_like(layer, masks, like)
+        experts._groups.keeps_zeros = None
+        return experts
     made = _quantized_linear(state, name, like, layer.bias)
     made._dense_class = getattr(layer, "_dense_class", type(layer))
     return made
