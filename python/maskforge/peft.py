@@ -21,6 +21,7 @@ from .torch._models._convert import swap_back
 from .torch._models._swaps import finish_swaps
 from .torch._quantized import QuantizedLinear
 from .torch._saved import is_conv1d
+from .torch._zeros._kept import kept_zeros
 
 __all__ = ["LoraLinear", "MergeWarning", "merge"]
 
@@ -139,7 +140,7 @@ class LoraLinear(lora.Linear):
         else:
             slots, fitting = base.slots, update
             # They are noted, since an update may cancel a value, which unmerging must restore.
-            if not self.merged and (zeros := base._sparsity.kept_zeros()) is not None:
+            if not self.merged and (zeros := kept_zeros(base._sparsity, base.weight)) is not None:
                 vars(self)["_zeros"] = _blocks.scatter(zeros[slots], mask).cpu()
             if "_zeros" in vars(self):
                 fitting = update.masked_fill(vars(self)["_zeros"].to(update.device), 0)

@@ -100,6 +100,21 @@ def on_host(scores: Tensor) -> NDArray[np.float64]:
     return scores.detach().cpu().double().numpy()
 
 
+def _non_zeros(values: Tensor) -> Iterator[Tensor]:
+    """For some blocks at a time."""
+    band = (_BAND_ON_CPU if values.is_cpu else 8 * _BAND_ELSEWHERE) // values[0].numel()
+    return (part != 0 for part in values.detach().split(max(band, 1)))
+
+
+def _census(values: Tensor) -> tuple[int, bool]:
+    """The non-zeros, and whether any four neighbours have more than two of them."""
+    count = crowded = values.new_zeros((), dtype=torch.int64)
+    for part in _non_zeros(values):
+        groups = part.reshape(-1, 4).sum(1, dtype=torch.uint8)
+        count, crowded = count + groups.sum(), crowded + (groups > 2).any()
+    return int(count), bool(crowded)
+
+
 def zero_pattern(values: Tensor, mask: Mask, elements: int | None = None) -> dict[str, Any]:
     """The setting under which a GPU skips the zeros within these BSR values, if they are enough.
 
@@ -108,29 +123,39 @@ def zero_pattern(values: Tensor, mask: Mask, elements: int | None = None) -> dic
     """
     if values.is_meta or not mask.blocks or any(side % _FINE_UNIT for side in mask.block):
         return {}
-    band = (_BAND_ON_CPU if values.is_cpu else 8 * _BAND_ELSEWHERE) // values[0].numel()
-    count = crowded = values.new_zeros((), dtype=torch.int64)
-    for part in values.detach().split(max(band, 1)):
-        groups = (part != 0).reshape(-1, 4).sum(1, dtype=torch.uint8)
-        count, crowded = count + groups.sum(), crowded + (groups > 2).any()
+    count, crowded = _census(values)
     if not count:
         return {}
     if not crowded:
         return {"two_of_four": True}
-    percent = -(-100 * int(count) // (_PERCENT_STEP * (elements or covered(mask)))) * _PERCENT_STEP
+    percent = -(-100 * count // (_PERCENT_STEP * (elements or covered(mask)))) * _PERCENT_STEP
     return {"nonzero_percent": percent} if percent <= _MAX_PERCENT else {}
 
 
-def is_pruned_within(values: Tensor, mask: Mask) -> bool:
-    """As `zero_pattern`, but blocks of nothing but zeros, as they are grown, do not count."""
-    filled = values.flatten(1).any(1).cpu().numpy()
-    return bool(zero_pattern(values, mask._with_places(mask._places()[filled])))
+def is_pruned_within(values: Tensor, mask: Mask, rows: int) -> bool:
+    """As `zero_pattern`, but with 2:4 in small blocks too. The mask stacks matrices of `rows`.
+
+    Blocks of nothing but zeros, as they are grown, do not count. Nor does a diagonal.
+    """
+    if not mask.blocks:
+        return False
+    counts = torch.cat([part.sum((1, 2)) for part in _non_zeros(values)]).cpu().numpy()
+    filled, (height, width) = mask._with_places(mask._places()[counts > 0]), mask.block
+    if counts.sum() <= filled.blocks * height:
+        return False
+    if height % _FINE_UNIT or width % _FINE_UNIT:
+        return width % 4 == 0 and not _census(values)[1]
+    return bool(zero_pattern(values, filled, covered(filled, rows)))
 
 
-def covered(mask: Mask) -> int:
-    """The elements of the stored blocks, without what lies past a ragged edge."""
-    (rows, cols), (height, width) = mask.shape, mask.block
+def covered(mask: Mask, rows: int | None = None) -> int:
+    """The elements of the stored blocks, without what lies past a ragged edge.
+
+    If the mask is a stack, `rows` are those of each matrix.
+    """
+    rows, cols, (height, width) = rows or mask.shape[0], mask.shape[1], mask.block
     down, across = np.divmod(mask._places(), mask.grid[1])
+    down %= -(-rows // height)
     sides = (rows - down * height).clip(max=height), (cols - across * width).clip(max=width)
     return int((sides[0] * sides[1]).sum())
 

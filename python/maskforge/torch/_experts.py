@@ -20,6 +20,7 @@ from ._parts import Gate, check_alike
 from ._tracking._graphs import exports_to_onnx, is_traced
 from ._tracking._module import Record
 from ._tracking._slots import Slots
+from ._zeros._kept import kept_zeros, note_loaded, with_zeros_fixed
 
 MAX_EXPERTS = 1024
 
@@ -156,7 +157,10 @@ class GroupedLinear(FixedMaskModule):
 
     def to_dense(self) -> Tensor:
         """[experts, out, in], or [experts, 2 * out, in] with G above U. It has a gradient."""
-        parts = [_blocks.scatter(values, mask) for mask, values in self._parts()]
+        weight: Tensor = self.weight
+        if _ops.needs_gradient(weight) and not is_traced(weight.detach()):
+            weight = with_zeros_fixed(weight, kept_zeros(self._current(), weight))
+        parts = [_blocks.scatter(values, mask) for mask, values in self._parts(weight)]
         return torch.stack(parts).view(self.experts, -1, self.in_features)
 
     @torch.no_grad()
@@ -178,9 +182,9 @@ class GroupedLinear(FixedMaskModule):
         state["_parameters"].setdefault("bias", None)
         super().__setstate__(state)
 
-    def _parts(self) -> list[tuple[Mask, Tensor]]:
-        masks = self._current().parts
-        return list(zip(masks, self.weight.split([mask.blocks for mask in masks]), strict=True))
+    def _parts(self, weight: Tensor | None = None) -> list[tuple[Mask, Tensor]]:
+        masks, values = self._current().parts, self.weight if weight is None else weight
+        return list(zip(masks, values.split([mask.blocks for mask in masks]), strict=True))
 
     def _holder(self) -> Groups:
         return self._groups
@@ -188,6 +192,11 @@ class GroupedLinear(FixedMaskModule):
     def _attach(self) -> None:
         super()._attach()
         _fans.watch_initializers()
+
+    def _load_from_state_dict(self, state: dict[str, Any], prefix: str, *others: Any) -> None:
+        super()._load_from_state_dict(state, prefix, *others)
+        if f"{prefix}weight" in state:
+            note_loaded(self._groups)
 
     def _stand_in(self, record: Record, input: Tensor, ends: Tensor) -> Tensor:
         x = _ops.in_product_type(input, self.weight)

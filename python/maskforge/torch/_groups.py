@@ -11,7 +11,7 @@ from torch import Tensor
 from .._errors import InputError
 from .._layers import Layer, Request
 from .._mask import Mask
-from . import _ops
+from . import _blocks, _ops
 from ._fixed import FixedHolder
 from ._format import Format, mask_of
 from ._operands import (
@@ -26,6 +26,7 @@ from ._operands import (
 from ._parts import Gate, split, stacked
 from ._tracking._graphs import captures
 from ._tracking._holder import Arrays
+from ._zeros import _kept
 
 
 class Groups(FixedHolder):
@@ -42,9 +43,13 @@ class Groups(FixedHolder):
         self.rows, self.cols = self.masks[0].shape
         self.values_shape = (sum(part.blocks for part in parts), *parts[0].block)
         self.needs_mask = any(part.density < 1 for part in parts)
+        self.keeps_zeros: bool | None = False  # as a Sparsity does
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return Groups, (self.parts, self.gate)
+        return Groups, (self.parts, self.gate), (self.keeps_zeros,)
+
+    def __setstate__(self, state: tuple[Any, ...]) -> None:
+        (self.keeps_zeros,) = state
 
     def arrays(self) -> dict[str, NDArray[Any]]:
         return self.meanings
@@ -55,7 +60,12 @@ class Groups(FixedHolder):
     @classmethod
     def _of_arrays(cls, arrays: Arrays, *settings: Any) -> "Groups":
         rows, activation = settings
-        return cls(split(mask_of(arrays), rows), Gate(rows, activation) if activation else None)
+        groups = cls(split(mask_of(arrays), rows), Gate(rows, activation) if activation else None)
+        groups.keeps_zeros = None
+        return groups
+
+    def is_pruned_within(self, weight: Tensor) -> bool:
+        return _blocks.is_pruned_within(weight, self.mask, self.parts[0].shape[0])
 
     def _overwritten(self, arrays: Arrays) -> None:
         self.check_meanings(arrays)
@@ -114,7 +124,7 @@ class Groups(FixedHolder):
         dw = x.new_empty(self.values_shape, dtype=gradient_dtype(x.dtype, like.dtype))
         wider = dw.dtype is not x.dtype
         self._launch("weight_gradient", wider, x, ends, *x_place, *dy_place, dw.data_ptr(), False)
-        return dw.to(like.dtype)
+        return _kept.clear(self, dw.to(like.dtype), like)
 
     def _operand(
         self, name: str, rows: Tensor, length: int, weight: Tensor, ends: Tensor
@@ -163,7 +173,14 @@ def _weight_gradient(x: Tensor, dy: Tensor, like: Tensor, *layer: Any) -> Tensor
     return Groups.of(stored, *settings).weight_gradient(x, dy, like, ends)
 
 
-_ops.Products("grouped_linear", _LAYER, _forward, _input_gradient, _weight_gradient)
+def _kept_zeros(weight: Tensor, *layer: Any) -> Tensor | None:
+    (_, *stored), *settings = layer
+    return _kept.kept_zeros(Groups.of(stored, *settings), weight)
+
+
+_ops.Products(
+    "grouped_linear", _LAYER, _forward, _input_gradient, _weight_gradient, zeros=_kept_zeros
+)
 _ops.define(
     f"grouped_fused_linear(Tensor x, Tensor weight, Tensor? bias, {_LAYER}, int rows) -> Tensor",
     functools.partial(_forward, fused=True),

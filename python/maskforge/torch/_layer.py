@@ -14,15 +14,17 @@ from .._matrix import matrix
 from . import _blocks, _changes, _fans
 from ._format import FORMAT, Format
 from ._operands import gradient_dtype, request_for
-from ._ops import linear
+from ._ops import linear, needs_gradient
 from ._saved import fitted
 from ._sparsity import Sparsity
 from ._tracking import _optimizers, _shards
 from ._tracking._distributed import from_first_rank, is_same_on_all_ranks
+from ._tracking._graphs import is_compiling_in_process, is_traced
 from ._tracking._module import HeldModule, Record, modules_with
 from ._tracking._optimizers import Optimizers
 from ._tracking._slots import SPARE, Slots, checked_capacity, is_stored, places_of
 from ._tracking._writes import is_watchable
+from ._zeros._kept import kept_zeros, note_loaded, with_zeros_fixed
 
 
 class BlockSparseLinear(HeldModule):
@@ -137,7 +139,7 @@ class BlockSparseLinear(HeldModule):
         if self.weight.shape != self._sparsity.values_shape or hasattr(self.weight, "device_mesh"):
             self._check_whole("read its matrix")
         self._sparsity.check_written()
-        return _blocks.scatter(slots.in_bsr_order(self._gated()), slots.mask)
+        return _blocks.scatter(slots.in_bsr_order(self._trained_values()), slots.mask)
 
     def set_mask(self, mask: Mask, optimizer: Optimizers = None) -> None:
         """Takes another mask of the same shape and block, without compiling or tuning.
@@ -221,9 +223,21 @@ class BlockSparseLinear(HeldModule):
             self._slots()  # an average's values must be right before they are multiplied
         return self.weight * gates[:, None, None]
 
+    def _trained_values(self) -> Tensor:
+        """With their gates, and with the gradient that the products would give them."""
+        values = self._gated()
+        if not needs_gradient(values):
+            return values
+        if is_compiling_in_process():
+            zeros = torch.ops.maskforge.kept_zeros(values.detach(), self._stored())
+            return with_zeros_fixed(values, zeros)
+        if is_traced(values.detach()):
+            return values
+        return with_zeros_fixed(values, kept_zeros(self._current(), values))
+
     def _traced_matrix(self) -> Tensor:
         """From the buffers, so that a graph follows the mask."""
-        values, indices = self._gated(), (self.weight_row_start, self.weight_columns)
+        values, indices = self._trained_values(), (self.weight_row_start, self.weight_columns)
         height, width = values.shape[1:]
         rows, cols = -(-self.out_features // height), -(-self.in_features // width)
         places = torch.where(is_stored(*indices), places_of(*indices, cols), rows * cols)
@@ -334,8 +348,10 @@ class BlockSparseLinear(HeldModule):
         except InputError as error:
             raise InputError(f"{prefix}weight: {error}") from None
 
-    def _load_from_state_dict(self, *arguments: Any, **options: Any) -> None:
-        super()._load_from_state_dict(*arguments, **options)
+    def _load_from_state_dict(self, state: dict[str, Any], prefix: str, *others: Any) -> None:
+        super()._load_from_state_dict(state, prefix, *others)
+        if f"{prefix}weight" in state:
+            note_loaded(self._sparsity)
         self._sparsity.copies.watch()
 
 

@@ -8,7 +8,7 @@ None is that of the frozen layer which the token stands for.
 """
 
 import functools
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
@@ -22,6 +22,7 @@ from ._operands import refuse_tangents
 from ._sparsity import Sparsity
 from ._tracking._epochs import refuse_backward
 from ._tracking._graphs import exports_to_onnx, is_traced
+from ._zeros._kept import kept_zeros, with_zeros_fixed
 
 _library = torch.library.Library("maskforge", "DEF")
 _ops = torch.ops.maskforge
@@ -86,6 +87,7 @@ class Products:
         layer: The schema of the arguments that stand for the layer. It starts with `stored`.
         forward, input_gradient, weight_gradient: Compute them.
         fakes: Give the shapes of the first two.
+        zeros: Gives `kept_zeros` for a weight and the layer's arguments.
     """
 
     def __init__(
@@ -96,7 +98,9 @@ class Products:
         input_gradient: Any,
         weight_gradient: Any,
         fakes: tuple[Any, Any] = (fake_product, fake_product),
+        zeros: Callable[..., Tensor | None] = lambda *_: None,
     ) -> None:
+        self._zeros = zeros
         self._settings = layer.count(",")
         self._y = define(
             f"{name}(Tensor x, Tensor? weight, Tensor? bias, {layer}, int rows) -> Tensor",
@@ -154,7 +158,8 @@ class Products:
         )
 
     def _dw_backward(self, ctx: Any, ddw: Tensor) -> Gradients:
-        (x, dy, _, layer, none), needed = self._saved(ctx, 3), ctx.needs_input_grad
+        (x, dy, weight, layer, none), needed = self._saved(ctx, 3), ctx.needs_input_grad
+        ddw = with_zeros_fixed(ddw, self._zeros(weight, *layer))
         return (
             self._dx(dy, ddw, *layer, x.shape[-1]) if needed[0] else None,
             self._y(x, ddw, None, *layer, dy.shape[-1]) if needed[1] else None,
@@ -174,10 +179,26 @@ def _input_gradient(dy: Tensor, weight: Tensor | None, stored: Stored, cols: int
 
 
 def _weight_gradient(x: Tensor, dy: Tensor, like: Tensor, stored: Stored) -> Tensor:
-    return weight_gradient(_resolve(like, stored)[0], x, dy, like.dtype)
+    return weight_gradient(_resolve(like, stored)[0], x, dy, like)
 
 
-_products = Products("linear", "Tensor[] stored", _linear, _input_gradient, _weight_gradient)
+def _kept_zeros(weight: Tensor, stored: Stored) -> Tensor | None:
+    return kept_zeros(_resolve(weight, stored)[0], weight)
+
+
+def _kept_zeros_op(weight: Tensor, stored: Stored) -> Tensor:
+    zeros = _kept_zeros(weight, stored)
+    return weight.new_zeros(weight.shape, dtype=torch.bool) if zeros is None else zeros.contiguous()
+
+
+_products = Products(
+    "linear", "Tensor[] stored", _linear, _input_gradient, _weight_gradient, zeros=_kept_zeros
+)
+define(
+    "kept_zeros(Tensor weight, Tensor[] stored) -> Tensor",
+    _kept_zeros_op,
+    lambda weight, _: weight.new_empty(weight.shape, dtype=torch.bool),
+)
 define(
     "gated_linear(Tensor x, Tensor? weight, Tensor? bias, Tensor[] stored, int rows) -> Tensor",
     functools.partial(_linear, gated=True),
@@ -217,7 +238,7 @@ class _EagerLinear(torch.autograd.Function):
             dy = dy.contiguous()  # once for both products
         return (
             input_gradient(sparsity, dy, weight) if needed[0] else None,
-            weight_gradient(sparsity, x, dy, weight.dtype) if needed[1] else None,
+            weight_gradient(sparsity, x, dy, weight) if needed[1] else None,
             _bias_gradient(dy) if needed[2] else None,
             None,
         )

@@ -36,7 +36,7 @@ class Sparsity(Holder):
         home: The weight of frozen layers.
         thaw: What `unfreeze` restores.
         saved: The slots at the last load or checkpoint, which an optimiser's loaded state has too.
-        keeps_zeros: See `kept_zeros`. None after a load, until the values have been looked at.
+        keeps_zeros: Those within its blocks. None until the values have been looked at.
         observer: Sees each x with its dy, and a convolution's window.
         last_call: What the forward product has checked of its last operands.
         forms: The settings of a convolution's kernels, for each size of input that it has met.
@@ -92,6 +92,7 @@ class Sparsity(Holder):
         slots = Slots.decode(arrays, settings)
         sparsity = cls(slots.mask, slots.capacity)
         sparsity._set_slots(slots)
+        sparsity.keeps_zeros = None
         return sparsity
 
     def _overwritten(self, arrays: Arrays) -> None:
@@ -236,17 +237,9 @@ class Sparsity(Holder):
             more["compact"] = "nonzero_percent" in more
         return request_for(masks, device, dtype, bias=bias, **more)
 
-    def kept_zeros(self) -> Tensor | None:
-        """The pruned values within its blocks, which nothing may update. A new block has none."""
-        if self.keeps_zeros is False or (weight := weight_of(self)) is None:
-            return None
-        if self.keeps_zeros is None:
-            self.keeps_zeros = beside_capture(
-                lambda: _blocks.is_pruned_within(self.slots.in_bsr_order(weight), self.mask)
-            )
-            return self.kept_zeros()
-        is_zero = weight == 0
-        return is_zero & ~is_zero.flatten(1).all(1)[:, None, None]
+    def is_pruned_within(self, weight: Tensor) -> bool:
+        rows = self.gate.rows if self.gate else self.rows
+        return _blocks.is_pruned_within(self.slots.in_bsr_order(weight), self.mask, rows)
 
     def add_to(self, snapshot: Snapshot) -> bool:
         if self.epoch.has_advanced:

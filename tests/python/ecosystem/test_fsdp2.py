@@ -82,6 +82,44 @@ def test_two_ranks_match_one_process_through_regrowth_and_resuming(tmp_path):
         torch.testing.assert_close(dense_twin(model).state_dict(), dense_twin(alone).state_dict())
 
 
+def zeros_stay(sharded, folder, rows):
+    """Under both FSDPs, and where the layers learn of their zeros only once they are sharded."""
+    from torch.distributed.fsdp import FullyShardedDataParallel
+
+    def pruned():
+        torch.manual_seed(0)
+        mft.sparsify(model := mlp(22, 22, 22, dtype=torch.float64), 4, 0.47, pattern="2:4")
+        return model
+
+    def trained_state(model, rows):
+        optimizer = torch.optim.AdamW(model.parameters(), 0.01)
+        for x in X[:2]:
+            optimizer.zero_grad()
+            model(x[rows]).square().mean().backward()
+            optimizer.step()
+        return {
+            key: getattr(x, "full_tensor", x.clone)() for key, x in model.state_dict().items()
+        }
+
+    alone = pruned()
+    mft.save(alone, file := folder / f"pruned{rows.start}.safetensors")
+    zeros = alone[0].weight == 0
+    wanted = trained_state(alone, slice(None))
+    assert torch.equal(wanted["0.weight"] == 0, zeros)
+    mft.load(loaded := sharded(new_model(1)), file)
+    for model in (
+        sharded(pruned()),
+        loaded,
+        *(
+            FullyShardedDataParallel(
+                pruned(), device_id=torch.device("cpu"), use_orig_params=keeps
+            )
+            for keeps in (False, True)
+        ),
+    ):
+        torch.testing.assert_close(trained_state(model, rows), wanted)
+
+
 def main(folder, rank):
     from torch.distributed.fsdp import fully_shard
 
@@ -118,6 +156,7 @@ def main(folder, rank):
     own = new_model(rank)
     own[0].bias, own[2].bias = new_model(0)[0].bias, new_model(0)[2].bias
     torch.testing.assert_close(sharded(own)(X[0]), first(X[0]))
+    zeros_stay(sharded, folder, rows)
     dist.destroy_process_group()
 
 

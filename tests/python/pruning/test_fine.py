@@ -87,6 +87,107 @@ def test_a_few_zeros_and_new_blocks_train_after_a_load(tmp_path):
     assert changed_by_a_step(reloaded(model, tmp_path)).all()
 
 
+@each_kind
+def test_pruning_blocks_and_loading_a_state_keep_the_zeros_too(kind):
+    model, other = pruned_model(kind, 128, 64), mlp(128, 64, bias=False, dtype=torch.bfloat16)
+    for each in (model, other):
+        mft.sparsify(each, 32, 0.5)
+    assert changed_by_a_step(other).sum() > 0.99 * other[0].weight.numel()
+    other.zero_grad()
+    other.load_state_dict(model.state_dict())
+    kept = model[0].to_dense() != 0
+    for each in (model, other):
+        assert torch.equal(changed_by_a_step(each), kept)
+
+
+def test_two_of_four_in_small_blocks_survives_a_load(tmp_path):
+    mft.sparsify(model := mlp(128, 64, bias=False, dtype=torch.bfloat16), 8, pattern="2:4")
+    assert torch.equal(changed_by_a_step(reloaded(model, tmp_path)), model[0].to_dense() != 0)
+
+
+def test_a_layer_that_starts_as_the_identity_trains_whole():
+    model = mlp(128, 64, bias=False, dtype=torch.bfloat16)
+    torch.nn.init.eye_(model[0].weight)
+    mft.sparsify(model, 32, 1.0)
+    assert changed_by_a_step(model).all()
+
+
+@on_each_device
+@pytest.mark.parametrize(
+    ("block", "dtype"),
+    [(64, torch.bfloat16), ((3, 12), torch.float32), (4, torch.float64), (256, torch.float16)],
+)
+def test_the_kept_zeros_are_those_of_the_moment(block, dtype, device):
+    mft.sparsify(model := mlp(516, 258, dtype=dtype).to(device), block, pattern="2:4")
+    layer = model[0]
+    plain = mft.BlockSparseLinear.from_dense(layer.to_dense(), layer.mask, layer.bias)
+    x, dy = (torch.randn(8, size).to(layer.weight) for size in (516, 258))
+    (whole,) = torch.autograd.grad(plain(x), plain.weight, dy)
+    for _ in range(2):
+        trained = layer.weight != 0
+        trained[1] |= not trained[1].any()
+        assert torch.equal(torch.autograd.grad(layer(x), layer.weight, dy)[0], whole * trained)
+        layer.weight.data.copy_(layer.weight.roll(1, 2))
+        layer.weight.data[0, 0] = layer.weight.data[1] = 0
+
+
+@on_each_device
+def test_every_way_to_the_weight_spares_its_zeros(device):
+    mft.sparsify(model := mlp(16, 8, dtype=torch.float64).to(device), 8, pattern="2:4")
+    layer, x = model[0], torch.randn(5, 16, dtype=torch.float64, device=device)
+
+    def read(x):
+        return torch.nn.functional.linear(x, layer.to_dense(), layer.bias)
+
+    def derivatives(run, is_twice):
+        own = x.clone().requires_grad_()
+        (dw,) = torch.autograd.grad(run(own).square().sum(), layer.weight, create_graph=is_twice)
+        return torch.autograd.grad(dw.sum(), (own, layer.weight)) if is_twice else dw
+
+    wanted = derivatives(layer, False)
+    assert torch.equal(wanted == 0, layer.weight == 0)
+    compiled = (torch.compile(each, backend="aot_eager", fullgraph=True) for each in (layer, read))
+    for run in (read, *compiled):
+        torch.testing.assert_close(derivatives(run, False), wanted)
+    torch.testing.assert_close(derivatives(layer, True), derivatives(read, True))
+
+
+@on_each_device
+def test_experts_keep_the_zeros_that_they_load(device):
+    experts, source = (mft.GroupedLinear.dense(2, 32, 16, device=device) for _ in range(2))
+    prune(source.weight, "two_of_four")
+    experts.load_state_dict(source.state_dict())
+    experts, ends = copy.deepcopy(experts), torch.tensor([4, 8], dtype=torch.int32, device=device)
+    for result in (experts(torch.randn(8, 32, device=device), ends), experts.to_dense()):
+        (dw,) = torch.autograd.grad(result.sum(), experts.weight)
+        assert torch.equal(dw == 0, source.weight == 0)
+
+
+@needs_gpu
+def test_a_gpu_graph_keeps_the_zeros_or_is_refused():
+    pruned = pruned_model("two_of_four", 128, 64, device="cuda")
+    model = mlp(128, 64, bias=False, dtype=torch.bfloat16).cuda()
+    for each in (pruned, model):
+        mft.sparsify(each, 64, 1.0)
+    x = torch.randn(8, 128).to(model[0].weight)
+
+    def gradient():
+        return torch.autograd.grad(model(x).square().sum(), model[0].weight)[0]
+
+    def captured():
+        with torch.cuda.graph(graph := torch.cuda.CUDAGraph()):
+            dw = gradient()
+        graph.replay()
+        return graph, dw
+
+    gradient()
+    graph, _ = captured()
+    model.load_state_dict(pruned.state_dict())
+    with pytest.raises(maskforge.Error, match="capture the graph again"):
+        graph.replay()
+    assert torch.equal(captured()[1] == 0, pruned[0].weight == 0)
+
+
 def test_other_zeros_keep_their_masks():
     def block_found(keep, dtype=torch.bfloat16, **options):
         model = mlp(128, 128, dtype=dtype)
@@ -130,6 +231,8 @@ def test_a_frozen_layer_keeps_its_packed_copy_through_torch_load(tmp_path):
 @pytest.mark.parametrize("is_converted", [False, True])
 def test_the_command_tunes_what_the_layers_ask_for(kind, is_converted, command, tmp_path):
     model, file, database = pruned_model(kind, 136, 72), tmp_path / "m.safetensors", tmp_path / "db"
+    if kind == "two_of_four":
+        model[0].bias = torch.nn.Parameter(torch.ones(72, dtype=torch.bfloat16))
     if is_converted:
         mft.sparsify(model)
     safetensors.torch.save_file(model.state_dict(), file)

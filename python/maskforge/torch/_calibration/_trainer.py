@@ -19,6 +19,7 @@ from .._experts import GroupedLinear
 from .._layer import BlockSparseLinear
 from .._models._pruning import keep_strongest
 from .._tracking._slots import SPARE
+from .._zeros._kept import keeps_zeros
 from ._calls import run, token_rows, widened
 from ._pattern import is_two_of_four
 from ._watching import input_of
@@ -71,6 +72,7 @@ class _Scaled:
 
         values = widened(layer.weight.detach()) * self._is_stored()
         is_kept = width % 4 == 0 and is_two_of_four(values)
+        is_kept = is_kept or keeps_zeros(layer._sparsity, layer.weight)
         self._kept = values != 0 if is_kept else None
         counts = self._row_sums((values != 0).to(values.dtype)).clamp(min=1)
         size = (self._row_sums((values * self._deviation).square()) / counts).sqrt()

@@ -149,6 +149,10 @@ class BlockSparseConv(BlockSparseLinear):
         """[out_channels, in_channels, *kernel_size], with zeros outside the mask."""
         return self._as_weight(super().to_dense())
 
+    def _trained_values(self) -> Tensor:
+        """Its products keep no zeros."""
+        return self._gated()
+
     def freeze(self: _Conv) -> _Conv:
         """As `BlockSparseLinear.freeze`. The kernel is requested at the first call."""
         _changes.freeze(self)

@@ -26,6 +26,7 @@ from .._parts import Gate
 from .._sparsity import Sparsity
 from .._tracking._graphs import captures
 from .._tracking._writes import address as address_of
+from .._zeros import _kept
 from ._live import LivePass
 
 
@@ -150,7 +151,7 @@ def run_weight_gradient(
     )  # fmt: skip
 
 
-def weight_gradient(sparsity: Sparsity, x: Tensor, dy: Tensor, wanted: torch.dtype) -> Tensor:
+def weight_gradient(sparsity: Sparsity, x: Tensor, dy: Tensor, weight: Tensor) -> Tensor:
     if sparsity.copies.waiting:
         sparsity.copies.settle()
     sparsity.epoch.check()
@@ -159,17 +160,17 @@ def weight_gradient(sparsity: Sparsity, x: Tensor, dy: Tensor, wanted: torch.dty
     fits = cols == sparsity.cols and dy.shape == (*lead, sparsity.rows)
     if not fits or dy.dtype is not dtype or dy.device != device:
         raise InputError(f"the gradient is {_describe(dy)}, but the input {_describe(x)}")
-    written = gradient_dtype(dtype, wanted)
+    if weight.shape != sparsity.values_shape or weight.device != device:
+        _refuse(sparsity, "input", x, sparsity.cols, weight)
+    written = gradient_dtype(dtype, weight.dtype)
     kernel = sparsity.kernel("weight_gradient", device, dtype, written is not dtype)
     dw = x.new_empty(sparsity.values_shape, dtype=written)
     if captures:
         sparsity.guard(kernel)
     run_weight_gradient(kernel, sparsity.mask, x, dy, dw, accumulate=False)
-    if (zeros := sparsity.kept_zeros()) is not None:
-        dw.masked_fill_(zeros, 0)
     if sparsity.observer is not None:
         sparsity.observer(x, dy)
-    return dw if written is wanted else dw.to(wanted)
+    return _kept.clear(sparsity, dw if written is weight.dtype else dw.to(weight.dtype), weight)
 
 
 def _refuse(

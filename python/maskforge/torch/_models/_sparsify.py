@@ -4,7 +4,7 @@ import collections
 import functools
 import math
 import warnings
-from collections.abc import Callable, Collection, Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any, Literal
 
 from torch import nn
@@ -20,6 +20,7 @@ from .._calibration._one_shot import OneShot, Options
 from .._calibration._pattern import Pattern
 from .._calibration._stand_ins import stacked, stand_ins
 from .._convolution._norms import fold, foldable
+from .._experts import GroupedLinear
 from .._layer import BlockSparseLinear
 from ._convert import Tie, convert, find_ties
 from ._magnitude import by_magnitude, zero_dropped
@@ -187,14 +188,14 @@ def _convert_and_report(
     ties: list[Tie],
     chosen: Mapping[Tie, Pruned],
     fold_norms: bool,
-    write: Callable[[], None] | None = None,
-    with_zeros: Collection[Tie] = (),
+    write: Callable[[], None] | None,
+    keeps_zeros: Mapping[Tie, bool | None],
     **more: Any,
 ) -> Report:
     """The only step that changes the model for good. `write` gives the layers their new values."""
     weights = {name: pruned for tie, pruned in chosen.items() for name in tie.modules}
     skipped = {name: tie.obstacle for tie in ties if tie.obstacle for name in tie.modules}
-    names = {name for tie in with_zeros for name in tie.modules}
+    keeping = {name: keeps for tie, keeps in keeps_zeros.items() for name in tie.modules}
     before = sum(each.numel() for each in model.parameters())
     dropped = sum(_dropped(tie, pruned) for tie, pruned in chosen.items())
     folded = _frozen_norms(model, chosen) if fold_norms else {}
@@ -203,8 +204,8 @@ def _convert_and_report(
             write()
         convert(model, {tie: pruned.mask for tie, pruned in chosen.items()})
         for name, layer in model.named_modules():
-            if name in names and isinstance(layer, BlockSparseLinear):
-                layer._sparsity.keeps_zeros = True
+            if name in keeping and isinstance(layer, BlockSparseLinear | GroupedLinear):
+                layer._holder().keeps_zeros = keeping[name]
         dropped += sum(each.numel() for each in model.parameters())
         for norm, convolution in folded.items():
             fold(model, convolution, norm)
@@ -298,7 +299,8 @@ def sparsify(
             chosen = {tie: Pruned(mask) for tie, mask in _masks_as_given(ties, masks).items()}
         names = " and ".join(sorted({*kinds.values()}))
         remarks = (_WITHIN_BLOCKS.format(names),) if kinds else ()
-        return _convert_and_report(model, ties, chosen, fold_norms, None, kinds, notes=remarks)
+        keeps = dict.fromkeys(kinds, True)
+        return _convert_and_report(model, ties, chosen, fold_norms, None, keeps, notes=remarks)
 
     sides = _native.pair("block", _DEFAULT_BLOCK if block is None else block)
     goal = Pattern(sides, 1.0 if density is None else density, pattern is not None)
@@ -323,6 +325,6 @@ def sparsify(
     notes += [_WITHIN_BLOCKS.format("2:4")] if pattern and chosen else []
     speed = _largest_kind(chosen, goal.two_of_four)
     more = {"quality": quality, "notes": tuple(notes), "_speed": speed}
-    return _convert_and_report(
-        model, ties, chosen, fold_norms, write, chosen if pattern else (), **more
-    )
+    # Without a pattern, the kept blocks may still have the zeros of an earlier pruning.
+    keeps_zeros = dict.fromkeys(chosen, True if pattern else None)
+    return _convert_and_report(model, ties, chosen, fold_norms, write, keeps_zeros, **more)

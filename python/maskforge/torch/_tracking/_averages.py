@@ -52,9 +52,11 @@ class _Sample:
 
 
 def weight_of(sparsity: "Sparsity") -> Tensor | None:
-    for layer in sparsity.modules:
+    for layer in () if sparsity.is_sharded else sparsity.modules:
         weight: Tensor = layer.weight.detach()
-        if not sparsity.is_sharded and not weight.is_meta and weight.shape == sparsity.values_shape:
+        # The first FSDP frees it before the layer learns that it is sharded.
+        is_freed = type(weight) is Tensor and weight.numel() and not weight.untyped_storage().size()
+        if not (weight.is_meta or is_freed) and weight.shape == sparsity.values_shape:
             return weight
     return None
 

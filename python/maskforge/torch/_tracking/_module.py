@@ -17,7 +17,9 @@ Record = Callable[[torch.dtype, int], None]  # takes the type and the batch of o
 
 def modules_with(values: Tensor) -> list[Any]:
     """Those whose values start where these do."""
-    homes = {each: each._home() for each in notes_of(values).get("maskforge_modules", ())}
+    modules = notes_of(values).get("maskforge_modules", ())
+    # The first FSDP deletes a weight before it sets another.
+    homes = {each: each._home() for each in modules if hasattr(each, "weight")}
     return [
         module
         for module, home in homes.items()

@@ -1,0 +1,1 @@
+"""Keeps the zeros that pruning left within stored blocks out of training."""
