@@ -162,8 +162,10 @@ def covered(mask: Mask, rows: int | None = None) -> int:
 
 def is_scattered(dense: Tensor) -> bool:
     """Whether its non-zeros lie one by one, and are many; as in problem/weights/fine.cpp."""
-    if dense.itemsize != 2 or min(dense.shape) < FINE_SIDE:
+    if min(dense.shape) < FINE_SIDE:
         return False
     count = count_non_zero(dense)
+    if 4 * count < dense.numel() or 100 * count > _MAX_PERCENT * dense.numel():
+        return False
     across, down = (int(non_zero_grid(dense, pair).count_nonzero()) for pair in ((1, 2), (2, 1)))
-    return 4 * count >= dense.numel() and 8 * across > 5 * count and 20 * down > 11 * count
+    return 8 * across > 5 * count and 20 * down > 11 * count

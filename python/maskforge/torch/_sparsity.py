@@ -21,7 +21,7 @@ from ._operands import request_for
 from ._parts import Gate, split
 from ._tracking._averages import Copies, weight_of
 from ._tracking._epochs import Epoch
-from ._tracking._graphs import beside_capture, captures, is_capturing
+from ._tracking._graphs import beside_capture, is_capturing
 from ._tracking._holder import Arrays, Holder
 from ._tracking._slots import Move, Slots
 from ._tracking._stale import FormerValues

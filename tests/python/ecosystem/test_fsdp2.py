@@ -97,9 +97,7 @@ def zeros_stay(sharded, folder, rows):
             optimizer.zero_grad()
             model(x[rows]).square().mean().backward()
             optimizer.step()
-        return {
-            key: getattr(x, "full_tensor", x.clone)() for key, x in model.state_dict().items()
-        }
+        return {key: getattr(x, "full_tensor", x.clone)() for key, x in model.state_dict().items()}
 
     alone = pruned()
     mft.save(alone, file := folder / f"pruned{rows.start}.safetensors")
@@ -111,9 +109,7 @@ def zeros_stay(sharded, folder, rows):
         sharded(pruned()),
         loaded,
         *(
-            FullyShardedDataParallel(
-                pruned(), device_id=torch.device("cpu"), use_orig_params=keeps
-            )
+            FullyShardedDataParallel(pruned(), device_id=torch.device("cpu"), use_orig_params=keeps)
             for keeps in (False, True)
         ),
     ):

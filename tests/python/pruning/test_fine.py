@@ -188,6 +188,23 @@ def test_a_gpu_graph_keeps_the_zeros_or_is_refused():
     assert torch.equal(captured()[1] == 0, pruned[0].weight == 0)
 
 
+@pytest.mark.parametrize("block", [None, 64])
+def test_a_float32_model_is_told_to_cast_first(block):
+    assert "cast the model" in str(mft.sparsify(pruned_model("bitmap", 128, 64).float(), block))
+    assert "cast the model" not in str(mft.sparsify(mlp(128, 64), block))
+
+
+def test_distilling_keeps_unstructured_zeros():
+    teacher = mlp(128, 64, dtype=torch.bfloat16)
+    model = copy.deepcopy(teacher)
+    kept = prune(model[0].weight, "bitmap") != 0
+    before = model[0].weight.detach().clone()
+    mft.sparsify(model)
+    mft.distill(model, teacher, [*torch.randn(8, 16, 128).bfloat16() + 1], steps=3, progress=False)
+    assert torch.equal(model[0].to_dense() != 0, kept)
+    assert not torch.equal(model[0].to_dense(), before)
+
+
 def test_other_zeros_keep_their_masks():
     def block_found(keep, dtype=torch.bfloat16, **options):
         model = mlp(128, 128, dtype=dtype)

@@ -125,7 +125,7 @@ def distill(
     """Trains the block-sparse layers, in place, to give the teacher's outputs.
 
     It minimises the Kullback-Leibler divergence of `logits`, or else the squared error of the first
-    output. A layer whose blocks are 2:4 stays so. Without `density`, training that
+    output. Pruned zeros within blocks stay zero. Without `density`, training that
     leaves the model worse on the held-out calls is undone.
 
     Args:

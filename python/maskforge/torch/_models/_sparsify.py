@@ -38,6 +38,10 @@ _WITHIN_BLOCKS = (
     "The {} zeros lie within stored blocks. A GPU skips them in float16 and bfloat16 once the "
     "layers are frozen, as by `tune(freeze=True)` or `fuse`."
 )
+_TOO_WIDE = (
+    "Some weights have 2:4 or unstructured zeros, which a GPU skips within blocks only in float16 "
+    "and bfloat16. For that, cast the model before sparsify."
+)
 
 
 def _wide_enough(ties: list[Tie], block: tuple[int, int]) -> list[Tie]:
@@ -63,8 +67,12 @@ def _zeros_within(tie: Tie, mask: Mask) -> str:
     return "2:4" if "two_of_four" in found else "unstructured" if found else ""
 
 
+def _is_scattered(tie: Tie) -> bool:
+    return is_linear(tie.first) and _blocks.is_scattered(tie.matrix)
+
+
 def _detected_blocks(tie: Tie) -> Mask:
-    if is_linear(tie.first) and _blocks.is_scattered(tie.matrix):
+    if tie.first.weight.itemsize == 2 and _is_scattered(tie):
         tiles = _blocks_of(tie, _blocks.FINE_SIDE)
         if _zeros_within(tie, tiles):
             return tiles
@@ -292,15 +300,20 @@ def sparsify(
     open_ties = [tie for tie in ties if not tie.obstacle]
     if not is_pruned:
         kinds: dict[Tie, str] = {}
+        remarks = []
         if masks is None:
             found, kinds = _masks_from_zeros(open_ties, block, max_density)
+            if any(tie.first.weight.itemsize > 2 and _is_scattered(tie) for tie in open_ties):
+                remarks.append(_TOO_WIDE)
             chosen = {tie: Pruned(mask, 1, 1) for tie, mask in found.items()}
         else:
             chosen = {tie: Pruned(mask) for tie, mask in _masks_as_given(ties, masks).items()}
         names = " and ".join(sorted({*kinds.values()}))
-        remarks = (_WITHIN_BLOCKS.format(names),) if kinds else ()
+        remarks += [_WITHIN_BLOCKS.format(names)] if kinds else []
         keeps = dict.fromkeys(kinds, True)
-        return _convert_and_report(model, ties, chosen, fold_norms, None, keeps, notes=remarks)
+        return _convert_and_report(
+            model, ties, chosen, fold_norms, None, keeps, notes=tuple(remarks)
+        )
 
     sides = _native.pair("block", _DEFAULT_BLOCK if block is None else block)
     goal = Pattern(sides, 1.0 if density is None else density, pattern is not None)

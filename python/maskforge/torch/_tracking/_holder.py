@@ -15,7 +15,7 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
-from ..._errors import Error, InputError
+from ..._errors import Error
 from ..._layers import Layer
 from ..._mask import Mask
 from . import _graphs

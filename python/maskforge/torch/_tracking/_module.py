@@ -1,4 +1,4 @@
-"""The base of all layers: a module that keeps its holder's buffers through whatever it is put to."""
+"""The base of all layers, which keeps its holder's buffers through moves, copies and loads."""
 
 import weakref
 from collections.abc import Callable, Mapping
