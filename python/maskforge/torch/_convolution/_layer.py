@@ -17,7 +17,7 @@ from .._layer import BlockSparseLinear
 from .._operands import gradient_dtype, refuse_tangents
 from .._ops import in_product_type, needs_gradient, traced_operands
 from .._tracking._graphs import exports_to_onnx, is_traced
-from .._tracking._holder import Record
+from .._tracking._module import Record
 from ._products import EagerConv, forward, live_kernel, packed_kernel
 from ._window import Size, Window, as_matrix, filled_up
 
@@ -148,6 +148,10 @@ class BlockSparseConv(BlockSparseLinear):
     def to_dense(self) -> Tensor:
         """[out_channels, in_channels, *kernel_size], with zeros outside the mask."""
         return self._as_weight(super().to_dense())
+
+    def _trained_values(self) -> Tensor:
+        """Its products keep no zeros."""
+        return self._gated()
 
     def freeze(self: _Conv) -> _Conv:
         """As `BlockSparseLinear.freeze`. The kernel is requested at the first call."""

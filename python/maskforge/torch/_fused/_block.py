@@ -10,7 +10,7 @@ from torch.nn.modules import module as modules
 from ... import _progress
 from ..._errors import Error, InputError
 from .._tracking import _graphs
-from .._tracking._holder import HeldModule
+from .._tracking._module import HeldModule
 from .._tracking._writes import Snapshot, address, stamp
 from . import _probe
 from ._architectures import Architecture, has_hooks

@@ -10,7 +10,7 @@ from torch import Tensor, nn
 
 from .._operands import DTYPES
 from .._parts import ACTIVATIONS
-from .._tracking._holder import HeldModule
+from .._tracking._module import HeldModule
 from ._architectures import Architecture, has_hooks, is_stock
 from ._causal import CausalAttention
 from ._deferred import DeferredNorm, deferred_norm

@@ -11,7 +11,7 @@ import torch
 from torch import Tensor, nn
 
 from ... import _settings
-from .._tracking._holder import HeldModule
+from .._tracking._module import HeldModule
 from ._parts import Parts
 from ._weights import ObstacleError
 

@@ -7,6 +7,7 @@ from typing import Any, NamedTuple
 from torch import Tensor, nn
 
 from ... import _settings
+from ..._errors import MissError
 from ..._layers import Layer, Request
 from .._operands import VALUES_ALIGNMENT, _context, request_for
 from .._tracking._writes import address
@@ -82,7 +83,12 @@ class Kernels:
             return found
         point = _point_for(batch, self._tuned)
         if point not in self._by_point:
-            layer = Layer(self.request([point]), _OPERANDS)
+            try:
+                layer = Layer(self.request([point]), _OPERANDS)
+            except MissError as error:
+                raise MissError(
+                    f"{error}; for a fused model, only mft.tune finds winners"
+                ) from None
             if self._packed and "quantization" in self._settings:
                 layer.weights = self._packed[0].weights
             else:
