@@ -142,7 +142,11 @@ Candidates LinearFamily::candidates(const Problem& problem, const Target& target
       const std::size_t earlier = all.size();
       offer(own, SearchSpace(base), all);
       const double us = target.is_cpu() ? 0 : companions_us(own, companions(own));
-      for (Candidate& each : std::span(all).subspan(earlier)) each.estimate_us += us;
+      const bool needs_alignment = own.kernel.next_norm != Norm::none || own.kernel.sums_statistics;
+      for (Candidate& each : std::span(all).subspan(earlier)) {
+        each.estimate_us += us;
+        each.universal &= !needs_alignment;
+      }
     };
     add();
     const LinearParameters& options = own.options();

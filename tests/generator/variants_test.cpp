@@ -55,6 +55,17 @@ TEST_CASE("a rotating epilogue takes any slots, and leaves misaligned operands t
   }
 }
 
+TEST_CASE("the fallback of a deferred norm takes any address", "[generator][fused]") {
+  const Target target = generic_target("sm_90a");
+  for (int seed = 0; seed < seeds(12); ++seed) {
+    Random random(seed);
+    const VariantCase each = random_variant("mma", Variant::deferred, target, random);
+    CAPTURE(each.description);
+    const Config config = fallback_config(all_candidates(each.problem, target), each.config.layout);
+    CHECK(make_plan(each.problem, target, config, Binding::live).requirements.empty());
+  }
+}
+
 TEST_CASE("a grid has as many tiles of tokens as any routing needs, and no more", "[generator]") {
   const std::vector<Mask> parts(5, patterns::uniform({16, 16}, {16, 16}, 1));
   const Problem problem{

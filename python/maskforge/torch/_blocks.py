@@ -132,20 +132,31 @@ def zero_pattern(values: Tensor, mask: Mask, elements: int | None = None) -> dic
     return {"nonzero_percent": percent} if percent <= _MAX_PERCENT else {}
 
 
-def is_pruned_within(values: Tensor, mask: Mask, rows: int) -> bool:
-    """As `zero_pattern`, but with 2:4 in small blocks too. The mask stacks matrices of `rows`.
+def _lie_singly(matrix: Tensor, count: int) -> bool:
+    """Whether its non-zeros, which are so many, fill neither whole rows nor whole columns."""
+    across, down = (int(non_zero_grid(matrix, pair).count_nonzero()) for pair in ((1, 2), (2, 1)))
+    return 8 * across > 5 * count and 20 * down > 11 * count
 
-    Blocks of nothing but zeros, as they are grown, do not count. Nor does a diagonal.
+
+def is_pruned_within(values: Tensor, mask: Mask, rows: int) -> bool:
+    """Whether single weights were pruned from these BSR values. The mask stacks matrices of `rows`.
+
+    Zeros that training has yet to fill must not pass for that: those of new blocks, of whole rows
+    or columns, or beside a diagonal. In a wider type than 16 bits, only 2:4 is sure enough.
     """
-    if not mask.blocks:
+    if values.is_meta or not mask.blocks:
         return False
     counts = torch.cat([part.sum((1, 2)) for part in _non_zeros(values)]).cpu().numpy()
-    filled, (height, width) = mask._with_places(mask._places()[counts > 0]), mask.block
-    if counts.sum() <= filled.blocks * height:
+    count, elements = (
+        int(counts.sum()),
+        covered(mask._with_places(mask._places()[counts > 0]), rows),
+    )
+    if 4 * count <= elements or 100 * count > _MAX_PERCENT * elements:
         return False
-    if height % _FINE_UNIT or width % _FINE_UNIT:
-        return width % 4 == 0 and not _census(values)[1]
-    return bool(zero_pattern(values, filled, covered(filled, rows)))
+    height, width = mask.block
+    can_skip = values.itemsize == 2 and height % _FINE_UNIT == width % _FINE_UNIT == 0
+    is_two_of_four = width % 4 == 0 and not _census(values)[1]
+    return (can_skip or is_two_of_four) and _lie_singly(values.reshape(-1, width), count)
 
 
 def covered(mask: Mask, rows: int | None = None) -> int:
@@ -165,7 +176,8 @@ def is_scattered(dense: Tensor) -> bool:
     if min(dense.shape) < FINE_SIDE:
         return False
     count = count_non_zero(dense)
-    if 4 * count < dense.numel() or 100 * count > _MAX_PERCENT * dense.numel():
-        return False
-    across, down = (int(non_zero_grid(dense, pair).count_nonzero()) for pair in ((1, 2), (2, 1)))
-    return 8 * across > 5 * count and 20 * down > 11 * count
+    return (
+        4 * count >= dense.numel()
+        and 100 * count <= _MAX_PERCENT * dense.numel()
+        and _lie_singly(dense, count)
+    )

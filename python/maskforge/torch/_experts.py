@@ -20,7 +20,7 @@ from ._parts import Gate, check_alike
 from ._tracking._graphs import exports_to_onnx, is_traced
 from ._tracking._module import Record
 from ._tracking._slots import Slots
-from ._zeros._kept import kept_zeros, note_loaded, with_zeros_fixed
+from ._zeros._kept import KeepsZeros, kept_zeros, with_zeros_fixed
 
 MAX_EXPERTS = 1024
 
@@ -193,10 +193,7 @@ class GroupedLinear(FixedMaskModule):
         super()._attach()
         _fans.watch_initializers()
 
-    def _load_from_state_dict(self, state: dict[str, Any], prefix: str, *others: Any) -> None:
-        super()._load_from_state_dict(state, prefix, *others)
-        if f"{prefix}weight" in state:
-            note_loaded(self._groups)
+    keeps_zeros = KeepsZeros()
 
     def _stand_in(self, record: Record, input: Tensor, ends: Tensor) -> Tensor:
         x = _ops.in_product_type(input, self.weight)

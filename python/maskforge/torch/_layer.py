@@ -24,7 +24,7 @@ from ._tracking._module import HeldModule, Record, modules_with
 from ._tracking._optimizers import Optimizers
 from ._tracking._slots import SPARE, Slots, checked_capacity, is_stored, places_of
 from ._tracking._writes import is_watchable
-from ._zeros._kept import kept_zeros, note_loaded, with_zeros_fixed
+from ._zeros._kept import KeepsZeros, kept_zeros, with_zeros_fixed
 
 
 class BlockSparseLinear(HeldModule):
@@ -123,6 +123,8 @@ class BlockSparseLinear(HeldModule):
     @property
     def frozen(self) -> bool:
         return self._sparsity.frozen
+
+    keeps_zeros = KeepsZeros()
 
     def forward(self, input: Tensor) -> Tensor:
         own = self._parameters  # an attribute takes a microsecond
@@ -350,8 +352,6 @@ class BlockSparseLinear(HeldModule):
 
     def _load_from_state_dict(self, state: dict[str, Any], prefix: str, *others: Any) -> None:
         super()._load_from_state_dict(state, prefix, *others)
-        if f"{prefix}weight" in state:
-            note_loaded(self._sparsity)
         self._sparsity.copies.watch()
 
 

@@ -78,6 +78,7 @@ def test_quantized_weights_defer_at_one_token_and_are_tuned_so(device, ended, tm
     ended.clear()
     assert torch.equal(model.generate(**inputs, max_new_tokens=3), tokens)
     assert ended[:3] == ["0.up", "1.qkv", "1.up"]
+    assert model(**prompts(40, device=device)).logits.isfinite().all()
 
 
 def test_a_model_that_may_not_compile_defers_only_what_is_tuned(ended, tmp_path):

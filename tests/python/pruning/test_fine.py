@@ -88,16 +88,21 @@ def test_a_few_zeros_and_new_blocks_train_after_a_load(tmp_path):
 
 
 @each_kind
-def test_pruning_blocks_and_loading_a_state_keep_the_zeros_too(kind):
+def test_pruning_blocks_and_loading_keep_the_zeros_too(kind, tmp_path):
     model, other = pruned_model(kind, 128, 64), mlp(128, 64, bias=False, dtype=torch.bfloat16)
-    for each in (model, other):
-        mft.sparsify(each, 32, 0.5)
+    assert "get no gradient" in str(mft.sparsify(model, 32, 0.5))
+    assert "get no gradient" not in str(mft.sparsify(other, 32, 0.5))
     assert changed_by_a_step(other).sum() > 0.99 * other[0].weight.numel()
     other.zero_grad()
     other.load_state_dict(model.state_dict())
+    assert not other[0].keeps_zeros
+    mft.save(model, tmp_path / "m.safetensors")
+    mft.load(other, tmp_path / "m.safetensors")
     kept = model[0].to_dense() != 0
     for each in (model, other):
         assert torch.equal(changed_by_a_step(each), kept)
+    model[0].keeps_zeros = False
+    assert changed_by_a_step(model).sum() > 0.99 * model[0].weight.numel()
 
 
 def test_two_of_four_in_small_blocks_survives_a_load(tmp_path):
@@ -105,11 +110,27 @@ def test_two_of_four_in_small_blocks_survives_a_load(tmp_path):
     assert torch.equal(changed_by_a_step(reloaded(model, tmp_path)), model[0].to_dense() != 0)
 
 
-def test_a_layer_that_starts_as_the_identity_trains_whole():
-    model = mlp(128, 64, bias=False, dtype=torch.bfloat16)
-    torch.nn.init.eye_(model[0].weight)
-    mft.sparsify(model, 32, 1.0)
-    assert changed_by_a_step(model).all()
+@pytest.mark.parametrize("density", [None, 1.0])
+@pytest.mark.parametrize(
+    ("start", "dtype"),
+    [
+        (torch.nn.init.eye_, torch.bfloat16),
+        (lambda w: w.triu_(-1).tril_(1), torch.bfloat16),
+        (lambda w: w[:, 1::2].zero_(), torch.bfloat16),
+        (lambda w: w[:, 16:].zero_(), torch.bfloat16),
+        (lambda w: w[20:].zero_(), torch.bfloat16),
+        (lambda w: w.clamp_(min=0), torch.float32),
+    ],
+)
+def test_zeros_that_nobody_pruned_train(start, dtype, density, tmp_path):
+    model, fresh = (mlp(128, 64, bias=False, dtype=dtype) for _ in range(2))
+    start(model[0].weight.data)
+    assert mft.sparsify(model, 32, density, max_density=1).converted
+    mft.save(model, tmp_path / "m.safetensors")
+    mft.load(fresh, tmp_path / "m.safetensors")
+    for each in (model, fresh):
+        x = torch.rand(8, 128).to(dtype) + 1
+        assert torch.autograd.grad(each(x).sum(), each[0].weight)[0].all()
 
 
 @on_each_device
@@ -153,10 +174,11 @@ def test_every_way_to_the_weight_spares_its_zeros(device):
 
 
 @on_each_device
-def test_experts_keep_the_zeros_that_they_load(device):
+def test_experts_can_keep_their_zeros(device):
     experts, source = (mft.GroupedLinear.dense(2, 32, 16, device=device) for _ in range(2))
     prune(source.weight, "two_of_four")
     experts.load_state_dict(source.state_dict())
+    experts.keeps_zeros = True
     experts, ends = copy.deepcopy(experts), torch.tensor([4, 8], dtype=torch.int32, device=device)
     for result in (experts(torch.randn(8, 32, device=device), ends), experts.to_dense()):
         (dw,) = torch.autograd.grad(result.sum(), experts.weight)
@@ -183,6 +205,7 @@ def test_a_gpu_graph_keeps_the_zeros_or_is_refused():
     gradient()
     graph, _ = captured()
     model.load_state_dict(pruned.state_dict())
+    model[0].keeps_zeros = True
     with pytest.raises(maskforge.Error, match="capture the graph again"):
         graph.replay()
     assert torch.equal(captured()[1] == 0, pruned[0].weight == 0)

@@ -79,8 +79,9 @@ class FusedTuning:
     def _requests_of(self, product: Product, points: set[int], parts: Parts) -> Iterator[Request]:
         pair = self._norms.get(product)
         deferred = {point for point in points if pair and pays(*pair, point)}
-        # Between two blocks, only `generate` defers.
-        plain = points if product in (parts.qkv, parts.down) else points - deferred
+        # Between two blocks, only `generate` defers. The largest point also serves longer batches.
+        is_between = product in (parts.qkv, parts.down)
+        plain = points if is_between else points - deferred | {max(points)}
         for kernels, own in ((product.plain, plain), (product.deferring, deferred)):
             if own:
                 yield kernels.request(own)

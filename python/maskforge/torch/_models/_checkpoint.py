@@ -12,9 +12,12 @@ from torch import Tensor, nn
 
 from ... import _native
 from ..._errors import Error, InputError
+from .._experts import GroupedLinear
 from .._format import COMPANIONS
+from .._layer import BlockSparseLinear
 from .._tracking import _shards
 from .._tracking._module import HeldModule
+from .._zeros._kept import note_loaded
 from ._files import replacing
 from ._foreign import with_our_layers
 from ._restore import (
@@ -224,3 +227,6 @@ def load(model: nn.Module, file: _native.Path, *, trust_kernels: bool = False) -
         if _shards.is_sharded(own) and name in state:
             state[name] = _shards.shard_like(state[name], own)
     model.load_state_dict(state)
+    for layer in model.modules():
+        if isinstance(layer, BlockSparseLinear | GroupedLinear):
+            note_loaded(layer._holder())

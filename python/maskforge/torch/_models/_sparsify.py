@@ -38,6 +38,9 @@ _WITHIN_BLOCKS = (
     "The {} zeros lie within stored blocks. A GPU skips them in float16 and bfloat16 once the "
     "layers are frozen, as by `tune(freeze=True)` or `fuse`."
 )
+_KEPT = (
+    "Pruned zeros within blocks get no gradient, unless a layer's `keeps_zeros` is set to False."
+)
 _TOO_WIDE = (
     "Some weights have 2:4 or unstructured zeros, which a GPU skips within blocks only in float16 "
     "and bfloat16. For that, cast the model before sparsify."
@@ -197,13 +200,17 @@ def _convert_and_report(
     chosen: Mapping[Tie, Pruned],
     fold_norms: bool,
     write: Callable[[], None] | None,
-    keeps_zeros: Mapping[Tie, bool | None],
+    keeps_zeros: bool | None,
+    notes: Sequence[str],
     **more: Any,
 ) -> Report:
-    """The only step that changes the model for good. `write` gives the layers their new values."""
+    """The only step that changes the model for good. `write` gives the layers their new values.
+
+    If `keeps_zeros` is None, each layer's values decide it.
+    """
     weights = {name: pruned for tie, pruned in chosen.items() for name in tie.modules}
     skipped = {name: tie.obstacle for tie in ties if tie.obstacle for name in tie.modules}
-    keeping = {name: keeps for tie, keeps in keeps_zeros.items() for name in tie.modules}
+    keeping = []
     before = sum(each.numel() for each in model.parameters())
     dropped = sum(_dropped(tie, pruned) for tie, pruned in chosen.items())
     folded = _frozen_norms(model, chosen) if fold_norms else {}
@@ -212,8 +219,9 @@ def _convert_and_report(
             write()
         convert(model, {tie: pruned.mask for tie, pruned in chosen.items()})
         for name, layer in model.named_modules():
-            if name in keeping and isinstance(layer, BlockSparseLinear | GroupedLinear):
-                layer._holder().keeps_zeros = keeping[name]
+            if name in weights and isinstance(layer, BlockSparseLinear | GroupedLinear):
+                layer._holder().keeps_zeros = keeps_zeros
+                keeping.append(layer.keeps_zeros)
         dropped += sum(each.numel() for each in model.parameters())
         for norm, convolution in folded.items():
             fold(model, convolution, norm)
@@ -229,6 +237,7 @@ def _convert_and_report(
         other_weights=other_weights(model, skipped, before),
         parameters_before=before,
         parameters_after=before - dropped,
+        notes=(*notes, *([_KEPT] if any(keeping) else [])),
         _weights=weights,
         **more,
     )
@@ -310,10 +319,8 @@ def sparsify(
             chosen = {tie: Pruned(mask) for tie, mask in _masks_as_given(ties, masks).items()}
         names = " and ".join(sorted({*kinds.values()}))
         remarks += [_WITHIN_BLOCKS.format(names)] if kinds else []
-        keeps = dict.fromkeys(kinds, True)
-        return _convert_and_report(
-            model, ties, chosen, fold_norms, None, keeps, notes=tuple(remarks)
-        )
+        keeps = None if masks is None else False
+        return _convert_and_report(model, ties, chosen, fold_norms, None, keeps, remarks)
 
     sides = _native.pair("block", _DEFAULT_BLOCK if block is None else block)
     goal = Pattern(sides, 1.0 if density is None else density, pattern is not None)
@@ -337,7 +344,7 @@ def sparsify(
         write = functools.partial(outcome.write, model)
     notes += [_WITHIN_BLOCKS.format("2:4")] if pattern and chosen else []
     speed = _largest_kind(chosen, goal.two_of_four)
-    more = {"quality": quality, "notes": tuple(notes), "_speed": speed}
+    more = {"quality": quality, "_speed": speed}
     # Without a pattern, the kept blocks may still have the zeros of an earlier pruning.
-    keeps_zeros = dict.fromkeys(chosen, True if pattern else None)
-    return _convert_and_report(model, ties, chosen, fold_norms, write, keeps_zeros, **more)
+    keeps = True if pattern else None
+    return _convert_and_report(model, ties, chosen, fold_norms, write, keeps, notes, **more)

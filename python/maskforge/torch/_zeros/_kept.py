@@ -27,8 +27,19 @@ def keeps_zeros(holder: Any, weight: Tensor) -> bool:
     return keeps
 
 
+class KeepsZeros:
+    """A layer's attribute: whether the zeros within its blocks get no gradient."""
+
+    def __get__(self, layer: Any, kind: Any = None) -> Any:
+        return self if layer is None else keeps_zeros(layer._holder(), layer.weight)
+
+    def __set__(self, layer: Any, keeps: bool) -> None:
+        layer._holder().keeps_zeros = bool(keeps)
+        layer._holder().renew_token()
+
+
 def note_loaded(holder: Any) -> None:
-    """The layer has other values, which may have zeros to keep."""
+    """The layer has the values of a checkpoint, which may have zeros to keep."""
     if holder.keeps_zeros is not False:
         return
     holder.keeps_zeros = None
