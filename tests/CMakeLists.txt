@@ -2,7 +2,8 @@ find_package(Catch2 REQUIRED)
 
 add_library(maskforge_test_support STATIC
   cpu/programs.cpp
-  simulator/attention.cpp
+  simulator/attention/decode.cpp
+  simulator/attention/tiles.cpp
   simulator/band.cpp
   simulator/device.cpp
   simulator/grouped.cpp
@@ -17,7 +18,9 @@ add_library(maskforge_test_support STATIC
   simulator/tokens.cpp
   simulator/window.cpp
   support/attention.cpp
-  support/attention_call.cpp
+  support/attention_call/check.cpp
+  support/attention_call/draw.cpp
+  support/attention_call/solve.cpp
   support/convolution.cpp
   support/families.cpp
   support/fine.cpp
@@ -31,7 +34,7 @@ target_link_libraries(maskforge_test_support PUBLIC maskforge_runtime
                       PRIVATE nlohmann_json::nlohmann_json)
 # The interpreters are not under test, and are slow unless optimised.
 if(CMAKE_CXX_FLAGS MATCHES -fsanitize=address)
-  file(GLOB interpreters simulator/*.cpp)
+  file(GLOB_RECURSE interpreters simulator/*.cpp)
   set_source_files_properties(${interpreters} PROPERTIES SKIP_PRECOMPILE_HEADERS ON
                               COMPILE_OPTIONS "-O1;-fno-sanitize=all")
 endif()
