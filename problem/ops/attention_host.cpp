@@ -61,18 +61,33 @@ struct Side {
 };
 
 // A repeated block's keys would count twice. Columns without keys may repeat, as padding does.
-void check_no_repeat(const Attention& operation, std::span<const i32> list, i64 row, i64 keys) {
-  const i64 columns = ceil_div(keys, operation.mask_of(0).block().cols);
-  std::vector<i32> listed;
-  std::ranges::copy_if(list, std::back_inserter(listed),
-                       [&](i32 column) { return column >= 0 && column < columns; });
+void check_row(const Attention& operation, const Call& call, i64 number, i64 keys) {
+  const Mask& mask = operation.mask_of(0);
+  const i64 row = number % mask.grid().rows;
+  const i64 columns = ceil_div(keys, mask.block().cols);
+  std::vector<std::pair<i32, bool>> listed;
+  for (const bool is_full : {false, true}) {
+    const A::Lists lists = A::lists(false, is_full);
+    if (call.buffers[lists.bounds] == nullptr) continue;
+    const i32 count = integers(call, lists.bounds)[number];
+    const i64 pitch = call.scalars[lists.capacity];
+    if (count > pitch) {
+      refuse("{}: block row {} counts {} blocks, but its list has room for {}", operation.verb(),
+             row, count, pitch);
+    }
+    for (i64 i = 0; i < count; ++i) {
+      const i32 column = integers(call, lists.indices)[number * pitch + i];
+      if (column >= 0 && column < columns) listed.emplace_back(column, is_full);
+    }
+  }
   std::ranges::sort(listed);
-  if (const auto repeat = std::ranges::adjacent_find(listed); repeat != listed.end())
-    refuse("{}: block row {} lists block {} twice", operation.verb(), row, *repeat);
+  const auto repeat = std::ranges::adjacent_find(listed, {}, &std::pair<i32, bool>::first);
+  if (repeat == listed.end()) return;
+  refuse("{}: block row {} lists block {} {}", operation.verb(), row, repeat->first,
+         repeat[0] == repeat[1] ? "twice" : "as both partial and full");
 }
 
-void check_lists(const Attention& operation, const Call& call, A::Lists lists, i64 sequence,
-                 Shape lengths) {
+void check_lists(const Attention& operation, const Call& call, i64 sequence, Shape lengths) {
   const Mask& mask = operation.mask_of(0);
   Range rows{0, lengths.rows};
   if (operation.pass() == AttentionPass::decode)
@@ -81,18 +96,8 @@ void check_lists(const Attention& operation, const Call& call, A::Lists lists, i
   const i64 masks = operation.options().heads / operation.heads_per_mask();
   const i64 first = call.scalars[A::kListSequences] > 1 ? sequence * masks : 0;
   for (i64 i = first; i < first + masks; ++i) {
-    for (i64 row = rows.begin / mask.block().rows; row * mask.block().rows < rows.end; ++row) {
-      const i64 number = i * mask.grid().rows + row;
-      const i32 count = integers(call, lists.bounds)[number];
-      const i64 pitch = call.scalars[lists.capacity];
-      if (count > pitch) {
-        refuse("{}: block row {} counts {} blocks, but its list has room for {}", operation.verb(),
-               row, count, pitch);
-      }
-      if (count < 2) continue;
-      const std::span list(integers(call, lists.indices) + number * pitch, count);
-      check_no_repeat(operation, list, row, lengths.cols);
-    }
+    for (i64 row = rows.begin / mask.block().rows; row * mask.block().rows < rows.end; ++row)
+      check_row(operation, call, i * mask.grid().rows + row, lengths.cols);
   }
 }
 
@@ -131,10 +136,8 @@ void check_host_integers(const Attention& operation, const Call& call) {
     const Shape lengths{queries.checked_length(verb, sequence),
                         keys.checked_length(verb, sequence)};
     if (lengths.rows == 0) continue;
-    for (const A::Lists lists : {A::lists(false, false), A::lists(false, true)}) {
-      if (call.buffers[lists.bounds] != nullptr)
-        check_lists(operation, call, lists, sequence, lengths);
-    }
+    if (operation.options().source == MaskSource::device)
+      check_lists(operation, call, sequence, lengths);
     if (operation.pass() == AttentionPass::decode) check_pages(operation, call, sequence, lengths);
   }
 }

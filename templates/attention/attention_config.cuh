@@ -20,6 +20,7 @@ constexpr int kTermBytes = 8;  // of one query
 constexpr int kTermSlack = 128;
 constexpr int kModTensors = 8;
 constexpr int kModWords = 24;
+constexpr int kModTerms = 4;  // of a mask; see mods.cuh
 
 // The length of a sequence that the call does not allow. It has no work, and its outputs are NaN.
 constexpr int kInvalid = -1;
@@ -148,7 +149,8 @@ struct AttentionConfig {
   bool mods_score = false;
   bool mods_slope = false;  // the score's derivative is not 1
   bool mods_mask = false;
-  bool mask_of_keys = false;  // it is the same for all queries of a sequence
+  int mask_terms = 0;
+  bool mask_in_bits = false;
   bool mods_sink = false;
   bool full_lists = false;  // the call has second lists, of blocks that the mask spares
 
@@ -179,6 +181,12 @@ struct AttentionConfig {
   constexpr bool decodes() const { return page_size > 0; }
   constexpr bool mods_keys() const { return mods_score || mods_mask; }
   constexpr int list_kinds() const { return full_lists ? 2 : 1; }
+  // The backward pass finds the NaNs of a faulty list in the log-sum-exp.
+  constexpr bool checks_lists() const { return lists_in_call && role == Role::output; }
+  // A bias mostly favours the latest keys. If those come first, the softmax's top score stays.
+  constexpr bool walks_backwards() const {
+    return mods_score && role == Role::output && !decodes();
+  }
   // A step's record has a word for each chunk. If a mod needs their heads, those follow.
   constexpr bool notes_heads() const { return owns_keys() && mods_keys(); }
   constexpr int record_words() const { return kMaxChunks * (notes_heads() ? 2 : 1); }
@@ -192,8 +200,8 @@ struct AttentionConfig {
     return matrix == 1 && value_size > 0 ? value_size : head_size;
   }
   constexpr int output_size(int output) const { return size_of(role == Role::output ? 1 : output); }
-  // Accumulators and shared memory have zeros up to a multiple of 64, the latter alike for all.
-  constexpr int padded_size(int output) const { return (output_size(output) + 63) / 64 * 64; }
+  // Accumulators have zeros up to a multiple of 32, and all rows in shared memory up to one of 64.
+  constexpr int padded_size(int output) const { return (output_size(output) + 31) / 32 * 32; }
   constexpr int width() const { return (const_max(size_of(0), size_of(1)) + 63) / 64 * 64; }
   constexpr bool is_ragged() const { return size_of(0) != width() || size_of(1) != width(); }
   constexpr int accumulators() const {
@@ -257,11 +265,12 @@ struct AttentionConfig {
   constexpr int join_warps() const { return const_min(32, (splits + 3) / 4); }
 };
 
-// Shared memory: the own matrices, the steps of both streamed ones, the terms, and then records and
-// barriers.
+// Shared memory: the own matrices, the steps of both streamed ones, the terms, and then records,
+// barriers and a bitmap for checking lists.
 struct AttentionLayout {
   AttentionConfig c;
   bool holds_own;
+  int bitmap_words = 0;
 
   constexpr int streamed(int stage, int matrix) const {
     return (holds_own ? c.own_matrices() * c.tile_bytes() : 0) +
@@ -270,7 +279,8 @@ struct AttentionLayout {
   constexpr int terms(int stage) const { return streamed(c.stages, 0) + stage * c.terms_bytes(); }
   constexpr int records() const { return terms(c.stages); }
   constexpr int barriers() const { return records() + 256 + 64 * c.stages; }
-  constexpr int bytes() const { return barriers() + 16 * (1 + 2 * c.stages); }
+  constexpr int bitmap() const { return barriers() + 16 * (1 + 2 * c.stages); }
+  constexpr int bytes() const { return bitmap() + 4 * bitmap_words; }
 };
 
 // The score ring, which lies behind the terms in the workspace: the counters of all its buffers,
@@ -311,7 +321,9 @@ struct ScoreRingRule {
   }
 };
 
-constexpr AttentionLayout wgmma_layout(const AttentionConfig& c) { return {c, true}; }
+constexpr AttentionLayout wgmma_layout(const AttentionConfig& c) {
+  return {c, true, c.checks_lists() ? c.tile * c.warpgroups() : 0};
+}
 constexpr AttentionLayout mma_layout(const AttentionConfig& c) {
   return {c, c.role != Role::output};
 }

@@ -5,6 +5,7 @@
 #pragma once
 
 #include "templates/attention/copied.cuh"
+#include "templates/attention/list_check.cuh"
 #include "templates/ptx/grid.cuh"
 
 namespace kernels {
@@ -24,8 +25,7 @@ struct DecodeRoute {
   const AttentionLists& tables;
   const Pages& cache;
   int head;
-  mutable bool has_lost_keys =
-      false;  // this lane met a list that overflows, or a page past the last
+  mutable bool has_fault = false;  // this lane met a faulty list, or a page past the last
 
   INLINE int mask_row(int query) const {
     const int position = query + sequence.keys.length - sequence.queries.length;
@@ -41,7 +41,6 @@ struct DecodeRoute {
     const int row = i / C.list_kinds();
     List found = tables.of<C>(sequence.index, head, mask_row(row == 0 ? 0 : last_own()),
                               i % C.list_kinds() != 0);
-    has_lost_keys |= found.overflows;
     if (lists() > C.list_kinds()) found.hidden |= hidden_bit(1 - row);
     return found;
   }
@@ -52,8 +51,21 @@ struct DecodeRoute {
   INLINE int tag(int /*list*/, int token) const {
     const int page = static_cast<const int*>(
         cache.page_table)[sequence.index * cache.page_table_pitch + u32(token) / C.page_size];
-    has_lost_keys |= page >= cache.pages;
+    has_fault |= page >= cache.pages;
     return page < cache.pages ? page : -1;
+  }
+
+  // One warp's NaNs spoil the joined row, so this is left to the last, which has the fewest chunks.
+  // It uses the memory of its pipeline.
+  INLINE void check_lists() const {
+    if (offset(0) + 1 != stride() || sequence.queries.length <= 0) return;
+#pragma unroll 1
+    for (int row = 0; row <= list_of(last_own()); ++row) {
+      has_fault |= is_faulty_row<C, 2 * C.stages * C.step_bytes() / 4>(
+          tables, sequence, head, mask_row(row == 0 ? 0 : last_own()),
+          reinterpret_cast<u32*>(shared_memory + Team<C>::memory()));
+    }
+    if constexpr (C.tma) fence_shared_for_tma();
   }
 };
 
@@ -202,6 +214,8 @@ INLINE void attention_decode(const AttentionOperands& operands, const AttentionL
   };
   if constexpr (!C.early) need_queries();
 
+  if constexpr (C.checks_lists()) route.check_lists();
+
   const float scale2 = operands.scale() * float(kLog2E);
   Walk<C, DecodeRoute<C>> walk(route, sequence);
   for_each_step<C>(
@@ -225,7 +239,7 @@ INLINE void attention_decode(const AttentionOperands& operands, const AttentionL
       });
   if constexpr (C.early) wait_for_previous_kernel();
   end_decoding<C>(own, operands, sequence,
-                  __any_sync(kAllLanes, route.has_lost_keys || sequence.is_invalid()));
+                  __any_sync(kAllLanes, route.has_fault || sequence.is_invalid()));
 }
 
 }  // namespace kernels

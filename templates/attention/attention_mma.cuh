@@ -3,6 +3,7 @@
 #pragma once
 
 #include "templates/attention/copied.cuh"
+#include "templates/attention/list_check.cuh"
 #include "templates/attention/unreached.cuh"
 #include "templates/ptx/grid.cuh"
 
@@ -116,7 +117,10 @@ INLINE void attention_mma(const AttentionOperands& operands, const AttentionList
   if (cta_number() >= Job<C>::count(operands, lists)) return;
   Job<C> job = Job<C>::number(cta_number(), operands, lists);
   if (job.start >= job.own().capacity) return;
-  job.check_list(lists);
+  // Each warp checks for itself, in its share of the pipeline's memory.
+  constexpr int kWords = 2 * C.stages * C.step_bytes() / C.warps() / 4;
+  u32* const bitmap = reinterpret_cast<u32*>(shared_memory) + threadIdx.x / kWarpSize * kWords;
+  if (is_faulty<C, kWords>(job, lists, bitmap)) job.sequence.invalidate();
   const AttentionCta<C> cta(operands, lists, job);
   if constexpr (C.role == Role::output) {
     cta.forward();

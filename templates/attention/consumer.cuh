@@ -39,31 +39,45 @@ class AttentionConsumer {
   }
 
  private:
+  // A failed try costs as much as several good ones gain, so it takes this many steps in a row
+  // without a warning until the next.
+  static constexpr int kWarySteps = 32;
+
   INLINE void forward(const Job<C>& job, bool has_steps) {
     HeadAccumulators<C> acc;
-    Softmax<C> softmax;
+    Softmax<C, /*Tries=*/true> softmax;
     Fragments<C.step> weights;
-    // Returns whether the step is the last.
-    const auto weigh = [&](Scores<C>& scores) {
-      pin_registers(scores);
-      const u32 summary = step_summary();
-      // A mod takes long, so it works from a copy of the record, after the release.
-      u32 words[C.chunks()];
-      if constexpr (C.mods_keys()) {
+    u32 summary = 0;
+    // A mod takes long, so it works from a copy of the record, after the release. Its mask needs
+    // no scores, and is found while their product runs.
+    constexpr bool kMasksEarly = C.mask_in_bits && C.chunks() <= 2;
+    u32 words[C.chunks()];
+    MaskBits found[C.chunks()];
+    const auto read_record = [&] {
+      summary = step_summary();
+      UNROLL
+      for (int p = 0; p < C.chunks() && C.mods_keys(); ++p)
+        words[p] = from_lane(step_words()[p], 0);
+      if constexpr (kMasksEarly) {
         UNROLL
-        for (int p = 0; p < C.chunks(); ++p) words[p] = from_lane(step_words()[p], 0);
-      } else if (needs_mask(summary)) {
-        softmax.hide(scores, sight(job), step_words());
+        for (int p = 0; p < C.chunks(); ++p)
+          found[p] = (words[p] & kPartialBit) != 0 ? sight(job).mask_bits(words, p) : MaskBits{};
       }
+    };
+    const auto modify = [&](Scores<C>& scores) {
+      pin_registers(scores);
+      if (!C.mods_keys() && needs_mask(summary)) softmax.hide(scores, sight(job), step_words());
       ring_.first.release(ring_.first.stage());
       ring_.first.advance();
       release_own_after(summary);
       if constexpr (C.mods_keys()) {
-        softmax.modify(scores, sight(job), words);
+        softmax.modify(scores, sight(job), words, kMasksEarly ? found : nullptr);
         if (needs_mask(summary)) softmax.hide(scores, sight(job), words);
       }
+    };
+    const auto weigh = [&](Scores<C>& scores) {
       softmax.weigh(scores, scale2_);
-      return (summary & kLastBit) != 0;
+      wary_steps_ = softmax.take_warning() ? kWarySteps : max(wary_steps_ - 1, 0);
     };
     const auto start_values = [&] {
       ring_.second.wait_full();
@@ -81,21 +95,31 @@ class AttentionConsumer {
       Scores<C> first_scores;
       ring_.first.wait_full();
       start_scores<0>(first_scores, ring_.first.stage());
+      read_record();
       wgmma_wait<0>();
-      bool is_last = weigh(first_scores);
+      modify(first_scores);
+      weigh(first_scores);
       narrow<C>(weights, first_scores);
       clear(acc);
-      while (!is_last) {
+      while ((summary & kLastBit) == 0) {
         Scores<C> scores;
         ring_.first.wait_full();
         ping_pong_wait();
         start_scores<0>(scores, ring_.first.stage());
         start_values();
         ping_pong_arrive();
+        read_record();
         wgmma_wait<1>();
-        is_last = weigh(scores);
-        finish_first(scores);
-        end_values();
+        modify(scores);
+        if (wary_steps_ == 0) {
+          end_values();
+          if (softmax.try_weighing(weights, scores, scale2_)) continue;
+          weigh(scores);
+        } else {
+          weigh(scores);
+          finish_first(scores);
+          end_values();
+        }
         softmax.rescale(acc);
         narrow<C>(weights, scores);
       }
@@ -104,7 +128,7 @@ class AttentionConsumer {
     } else {
       clear(acc);
     }
-    softmax.store(acc, operands_, job, warp_);
+    softmax.store(acc, operands_, job, warp_, C.checks_lists() && (summary & kFaultBit) != 0);
   }
 
   INLINE void backward(const Job<C>& job, bool has_steps) {
@@ -324,7 +348,7 @@ class AttentionConsumer {
   static INLINE void accumulate(float (&acc)[Size], Fragments<C.step>& factors, u32 streamed) {
     constexpr int kFirst = const_min(2 * Size, 128);  // columns, of the widest product
     constexpr int kRest = 2 * Size - kFirst;
-    using First = WeightTile<TileShape{kFirst, C.step, true}>;
+    using First = WeightTile<TileShape{const_max(kFirst, 64), C.step, true}>;
     const u32 start = First::address16(streamed, 0);
     pin_registers(acc);
     UNROLL
@@ -334,7 +358,7 @@ class AttentionConsumer {
     for (int k = 0; k < C.step / 16; ++k) {
       wgmma<C.element, kFirst, true>(acc, factors[k], First::descriptor(start, k));
       if constexpr (kRest > 0) {
-        using Rest = WeightTile<TileShape{kRest, C.step, true}>;
+        using Rest = WeightTile<TileShape{const_max(kRest, 64), C.step, true}>;
         wgmma<C.element, kRest, true>(acc + kFirst / 2, factors[k],
                                       Rest::descriptor(Rest::address16(streamed, kFirst), k));
       }
@@ -378,6 +402,7 @@ class AttentionConsumer {
   const int warp_;
   const float scale2_;
   AttentionRing<C> ring_;
+  int wary_steps_ = 0;
   Fragments<C.width()> own_[C.own_matrices()];  // if the config says so
 };
 

@@ -47,15 +47,16 @@ INLINE void mma_16x16(float* acc, const u32 (&a)[4], const u32 (&b)[4]) {
   mma_16x8<E>(*reinterpret_cast<float(*)[4]>(acc + 4), a, b[2], b[3]);
 }
 
-// Adds the own strip times a step's transpose. own(to, k) gives the strip's k-th 16 columns.
-template <AttentionConfig C, int Matrix, class Own>
-INLINE void add_scores(Scores<C>& scores, Own own, u32 step) {
+// Adds the own strip times the transpose of a step, or of as many of its rows as there are scores.
+// own(to, k) gives the strip's k-th 16 columns.
+template <AttentionConfig C, int Matrix, int Size, class Own>
+INLINE void add_scores(float (&scores)[Size], Own own, u32 step) {
   UNROLL
   for (int k = 0; k < C.size_of(Matrix) / 16; ++k) {
     u32 a[4];
     own(a, k);
     UNROLL
-    for (int n = 0; n < C.step / 16; ++n) {
+    for (int n = 0; n < Size / 8; ++n) {
       u32 b[4];
       load_square<C.step>(b, step, 16 * n, 16 * k, lane_id() / 16 * 8 + lane_id() % 8,
                           lane_id() / 8 % 2 * 8);

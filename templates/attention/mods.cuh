@@ -12,15 +12,40 @@ struct ModPlace {
   int q;    // the query's position
   int k;    // key
   int row;  // the query's number
+  // k - q, in forms that let a thread share what follows from it among the scores of a diagonal.
+  int ahead;
+  float real_ahead;
 };
+
+// A condition within the mask that the lanes of a warp share the work for. It is alike for all own
+// tokens with the same group(a, at), and holds(a, at, group) reads nothing else of them. Unless
+// `kHasGroups`, all are in one.
+template <int Number>
+struct ModTerm;
 
 // It leaves `slope` as it is, unless the config has mods_slope.
 template <AttentionConfig C>
 INLINE float mod_score(const AttentionOperands& a, ModPlace at, float score, float& slope);
 template <AttentionConfig C>
-INLINE bool mod_mask(const AttentionOperands& a, ModPlace at);
+INLINE bool mod_mask(const AttentionOperands& a, ModPlace at, const bool* terms);
+// In its place if the config has mask_in_bits: a bit for each of a thread's columns of a chunk, of
+// which `at` is the first.
+template <AttentionConfig C>
+INLINE u32 mod_mask_bits(const AttentionOperands& a, ModPlace at, const u32* terms);
 template <AttentionConfig C>
 INLINE float mod_sink(const AttentionOperands& a, ModPlace at);
+
+// Those of a thread's columns that lie less than `distance` after its first. It has two of each 8.
+INLINE u32 columns_before(int distance) {
+  const int own = max(distance, 0);
+  return __funnelshift_lc(~0U, 0, own / 8 * 2 + min(own % 8, 2));
+}
+
+// It compares with positions as the value does, and its sum with one does not overflow.
+template <class Int>
+INLINE int near_positions(Int value) {
+  return int(max(Int(-(1 << 29)), min(value, Int(1 << 29))));
+}
 
 INLINE u32 unsigned_of(int value) { return value; }
 INLINE u64 unsigned_of(i64 value) { return value; }

@@ -216,18 +216,6 @@ struct Job {
     return {operands.sequence<C>(sequence), int(index / per_head), int(index % per_head * C.tile),
             part};
   }
-
-  // The backward pass finds the NaNs of such a job in its log-sum-exp.
-  INLINE void check_list(const AttentionLists& lists) {
-    if constexpr (C.lists_in_call && C.role == Role::output) {
-      if (lists.of<C>(sequence.index, head, start).overflows && start < own().length)
-        sequence.invalidate();
-      if (C.full_lists && lists.of<C>(sequence.index, head, start, true).overflows &&
-          start < own().length) {
-        sequence.invalidate();
-      }
-    }
-  }
 };
 
 INLINE u32 cta_number() { return blockIdx.y * gridDim.x + blockIdx.x; }

@@ -1,6 +1,7 @@
 // The producer of attention_wgmma is one warp. It takes jobs, walks their lists, and loads by TMA.
 #pragma once
 
+#include "templates/attention/list_check.cuh"
 #include "templates/attention/score_ring.cuh"
 #include "templates/attention/walk.cuh"
 #include "templates/common/pipeline.cuh"
@@ -41,7 +42,7 @@ struct AttentionRing {
     u32* finished;  // with the score ring: where each consumer warp reports the job
   };
   struct StepRecord {
-    u32 summary;  // the words' bits of masking, and kLastBit
+    u32 summary;  // the words' bits of masking, kLastBit and kFaultBit
     u32 words[C.record_words()];
   };
   static constexpr int kNote = 1;  // among the words; a step with a note has one chunk
@@ -76,6 +77,8 @@ struct AttentionRing {
 
   static INLINE Barrier& detour() { return records().detour; }
 
+  static INLINE u32* bitmap() { return reinterpret_cast<u32*>(shared_memory + kBitmap); }
+
   INLINE Own own() const { return Own(jobs); }
 
   Pipeline<C.stages, kLayout.barriers() + 16> first;  // with terms and the record
@@ -86,6 +89,7 @@ struct AttentionRing {
   static constexpr int kStreamed = kLayout.streamed(0, 0);
   static constexpr int kTerms = kLayout.terms(0);
   static constexpr int kRecords = kLayout.records();
+  static constexpr int kBitmap = kLayout.bitmap();
 
   static INLINE Records& records() { return *reinterpret_cast<Records*>(shared_memory + kRecords); }
 };
@@ -104,9 +108,8 @@ class AttentionProducer {
       __syncwarp();
     }
     for (u32 n = cta_number(); n < Job<C>::count(operands_, lists_); n = next_number()) {
-      Job<C> found = Job<C>::number(n, operands_, lists_);
+      const Job<C> found = Job<C>::number(n, operands_, lists_);
       if (found.start >= found.own().capacity) continue;
-      found.check_list(lists_);
       const Job<C>& job = record(found);
       if (C.ring > 0 && uses_score_ring(operands_)) {
         announce(JobKind::terms, 0);
@@ -169,16 +172,34 @@ class AttentionProducer {
     return step;
   }
 
-  // The first step goes ahead of the own matrices, whose buffer the job before may still need.
+  INLINE bool has_faulty_lists(const Job<C>& job) const {
+    constexpr int kWords = AttentionRing<C>::kLayout.bitmap_words;
+    return is_faulty<C, kWords>(job, lists_, ring_.bitmap());
+  }
+
+  // The first step goes ahead of the own matrices, whose buffer the job before may still need. The
+  // lists are checked once the pipeline is full, when the warp would only wait.
   template <class Chunks>
   INLINE void run(const Job<C>& job, Chunks walk) {
-    if (!walk.has_next()) return announce(JobKind::empty, 0);
+    if (!walk.has_next()) {
+      const bool has_fault = has_faulty_lists(job);
+      if constexpr (C.checks_lists()) __syncwarp();
+      if (has_fault && lane_id() == 0) ring_.job_record().job.sequence.invalidate();
+      return announce(JobKind::empty, 0);
+    }
+    int unchecked_steps = C.stages + 1;
+    u32 last = kLastBit;
     const Source source = source_of(job);
     for (bool is_first = true, is_last = false; !is_last; is_first = false) {
       const Step step = gather(walk);
       const Step other = C.sliced ? gather(walk) : Step{};  // the second warpgroup's
       is_last = !walk.has_next();
-      load<0>(ring_.first, job, source, step, is_last ? kLastBit : 0);
+      if constexpr (C.checks_lists()) {
+        const bool checks = is_last ? unchecked_steps >= 0 : unchecked_steps == 0;
+        if (checks && has_faulty_lists(job)) last |= kFaultBit;
+        --unchecked_steps;
+      }
+      load<0>(ring_.first, job, source, step, is_last ? last : 0);
       if (is_first) load_own(job);
       load<1>(ring_.second, job, source, step);
       if constexpr (C.sliced) {

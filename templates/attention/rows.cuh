@@ -6,6 +6,7 @@
 #include "templates/attention/walk.cuh"
 #include "templates/ptx/global.cuh"
 #include "templates/ptx/warp.cuh"
+#include "templates/ptx/wgmma.cuh"
 
 namespace kernels {
 
@@ -84,25 +85,25 @@ struct OwnRow {
   const int token;
 };
 
-// The online softmax. Exponents are to the base 2, and `scale2` includes that change.
-template <AttentionConfig C>
+// The online softmax. Exponents are to the base 2, and `scale2` includes that change. With `Tries`,
+// a step may also go through try_weighing().
+template <AttentionConfig C, bool Tries = false>
 class Softmax {
  public:
   static INLINE void hide(Scores<C>& scores, const Sight<C>& sight, const u32* words) {
     sight.for_each(words, [&](int i, bool seen) { scores[i] = seen ? scores[i] : -infinity(); });
   }
 
-  // This comes before hide(). A modified score has its scale already. It is rounded here, so that
-  // the top one less itself is 0, however large it is.
-  static INLINE void modify(Scores<C>& scores, const Sight<C>& sight, const u32* words) {
+  // This comes before hide(). A modified score has its scale already.
+  static INLINE void modify(Scores<C>& scores, const Sight<C>& sight, const u32* words,
+                            const MaskBits* found = nullptr) {
     if constexpr (C.mods_score) {
-      sight.for_each_modified(scores, words, [&](int i, float score, float /*slope*/) {
-        scores[i] = __fmul_rn(score, float(kLog2E));
-      });
+      sight.for_each_modified(scores, words,
+                              [&](int i, float score, float /*slope*/) { scores[i] = score; });
     }
     if constexpr (C.mods_mask) {
-      sight.for_each_partial(words,
-                             [&](int i, bool seen) { scores[i] = seen ? scores[i] : -infinity(); });
+      sight.for_each_partial(
+          words, [&](int i, bool seen) { scores[i] = seen ? scores[i] : -infinity(); }, found);
     }
   }
 
@@ -118,26 +119,77 @@ class Softmax {
   // Turns scores into weights. They are relative to a top score, which only a much larger one
   // replaces, so that most steps need not rescale the accumulators.
   INLINE void weigh(Scores<C>& scores, float scale2) {
-    constexpr float kSlack = 3;
-    if constexpr (C.mods_score) scale2 = 1;
+    if constexpr (C.mods_score) scale2 = float(kLog2E);
     float parts[4] = {scores[0], scores[1], scores[2], scores[3]};
     UNROLL
     for (int i = 4; i < C.step / 2; ++i) parts[i % 4] = fmaxf(parts[i % 4], scores[i]);
     float base[2];
+    float factors[2] = {scale2, scale2};
     UNROLL
     for (int h = 0; h < 2; ++h) {
-      const float largest = scale2 * largest_of_quad(fmaxf(parts[2 * h], parts[2 * h + 1]));
-      const float top = largest > top_[h] + kSlack ? largest : top_[h];
+      const float own = __fmul_rn(scale2, fmaxf(parts[2 * h], parts[2 * h + 1]));
+      const float slack = Tries ? __log2f(most_weight(h)) : kSlack;
+      const float top = largest_of_quad(own > top_[h] + slack ? own : top_[h]);
       base[h] = top == -infinity() ? 0 : top;
       shrink_[h] = top == top_[h] ? 1 : fast_exp2(top_[h] - top);
+      has_jumped_ |= (top != top_[h]) & (top_[h] != -infinity());
       top_[h] = top;
       total_[h] *= shrink_[h];
     }
+    if constexpr (C.mods_score) {
+      // Huge scores are rounded first, so that the top one less itself is 0.
+      UNROLL
+      for (int h = 0; h < 2; ++h) factors[h] = is_huge(h) ? 1 : scale2;
+      UNROLL
+      for (int i = 0; i < C.step / 2; ++i)
+        scores[i] = __fmul_rn(scores[i], is_huge(row_of(i)) ? scale2 : 1);
+    }
+    float sums[2];
     UNROLL
     for (int i = 0; i < C.step / 2; ++i) {
-      scores[i] = fast_exp2(fmaf(scores[i], scale2, -base[row_of(i)]));
-      total_[row_of(i)] += scores[i];
+      const int h = row_of(i);
+      scores[i] = fast_exp2(fmaf(scores[i], factors[h], -base[h]));
+      sums[h] = i > 2 * h ? sums[h] + scores[i] : Tries ? scores[i] : total_[h] + scores[i];
     }
+    UNROLL
+    for (int h = 0; h < 2; ++h) total_[h] = Tries ? total_[h] + sums[h] : sums[h];
+  }
+
+  // Finds the weights without looking for the top score. It succeeds only if their sums show that
+  // weigh() would have kept the last one, and then gives the same bits. In a row that has none yet,
+  // any key overflows.
+  INLINE bool try_weighing(Fragments<C.step>& weights, const Scores<C>& scores, float scale2) {
+    constexpr float kLowest = -3.4028235e38f;
+    constexpr float kMargin = 0.99f;  // for the rounding in weigh()
+    if constexpr (C.mods_score) scale2 = float(kLog2E);
+    const float base[2] = {fmaxf(top_[0], kLowest), fmaxf(top_[1], kLowest)};
+    float sums[2];
+    UNROLL
+    for (int i = 0; i < C.step / 4; ++i) {
+      const int h = row_of(2 * i);
+      const float first = fast_exp2(fmaf(scores[2 * i], scale2, -base[h]));
+      const float second = fast_exp2(fmaf(scores[2 * i + 1], scale2, -base[h]));
+      sums[h] = (i < 2 ? first : sums[h] + first) + second;
+      weights[i / 4][i % 4] = Number<C.element>::narrow_pair(first, second);
+    }
+    // Or the compiler would leave the conversions until after the vote.
+    UNROLL
+    for (auto& fragment : weights) pin_registers(fragment);
+    const bool is_large[2] = {sums[0] > kMargin * most_weight(0),
+                              sums[1] > kMargin * most_weight(1)};
+    has_jumped_ =
+        (is_large[0] & (top_[0] != -infinity())) | (is_large[1] & (top_[1] != -infinity()));
+    if (__any_sync(kAllLanes, is_large[0] | is_large[1])) return false;
+    total_[0] += sums[0];
+    total_[1] += sums[1];
+    return true;
+  }
+
+  // After weigh(): whether the step speaks against trying. A huge top score forbids it.
+  INLINE bool take_warning() {
+    const bool warns = __any_sync(kAllLanes, has_jumped_ | is_huge(0) | is_huge(1));
+    has_jumped_ = false;
+    return warns;
   }
 
   // Makes the accumulators of earlier steps relative to the same.
@@ -174,11 +226,11 @@ class Softmax {
   }
 
   INLINE void store(const HeadAccumulators<C>& acc, const AttentionOperands& operands,
-                    const Job<C>& job, int strip) const {
+                    const Job<C>& job, int strip, bool is_faulty = false) const {
     UNROLL
     for (int h = 0; h < 2; ++h) {
       const OwnRow<C> row(job, strip, h);
-      const End last = end(h, row.counts(), job.sequence.is_invalid(),
+      const End last = end(h, row.counts(), is_faulty || job.sequence.is_invalid(),
                            sink2(operands, job.sequence.index, job.head,
                                  !job.is_part() || u32(job.part) % C.splits == 0));
       if (job.is_part()) {
@@ -192,9 +244,16 @@ class Softmax {
   }
 
  private:
+  static constexpr int kSlack = 3;  // to the base 2
+
+  // With `Tries`, a key may pass the slack as far as the earlier ones outweigh it.
+  INLINE float most_weight(int h) const { return fminf(total_[h] + (1 << kSlack), 256); }
+  INLINE bool is_huge(int h) const { return (fabsf(top_[h]) > 1024) & (top_[h] != -infinity()); }
+
   float top_[2] = {-infinity(), -infinity()};
   float total_[2] = {};
   float shrink_[2];
+  bool has_jumped_ = false;
 };
 
 // The way back through the softmax: P = exp(S - lse), and dS = P (dP - delta), where a query's

@@ -38,7 +38,7 @@ struct ScoreTile {
   // Starts a step of dQ. A warpgroup has 64 of the part's queries.
   static INLINE void multiply(HeadAccumulators<C>& acc, u32 part, int strip, u32 keys) {
     using Scores = WeightTile<TileShape{32, kDepth, true}>;
-    using Keys = WeightTile<TileShape{C.padded_size(0), C.step, true}>;
+    using Keys = WeightTile<TileShape{C.width(), C.step, true}>;
     const u32 of_scores =
         with_halves(descriptor_address(part + strip / 4 * 2 * kPieceBytes), kPieceBytes / 16);
     const u32 of_keys = Keys::address16(keys, 0);

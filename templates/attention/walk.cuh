@@ -9,6 +9,7 @@ namespace kernels {
 // A chunk's word is its first token over kStripRows, the list's hidden bits, kPartialBit and these.
 constexpr u32 kNeedsMaskBit = 1U << 23;  // masking, or the sequence's end, hides part of it
 constexpr u32 kLastBit = 1U << 22;       // only in a step's summary, which has no kPartialBit
+constexpr u32 kFaultBit = 1;             // in the last step's summary: the job's lists are faulty
 INLINE int start_of(u32 word) { return static_cast<int>(word % kLastBit) * kStripRows; }
 
 template <AttentionConfig C>
@@ -16,6 +17,11 @@ INLINE Masking masking_of(const Sequence& sequence) {
   constexpr AttentionConfig kConfig = C;
   return kConfig.masking(sequence.queries.length, sequence.keys.length);
 }
+
+// A bit for each of a thread's columns of a chunk.
+struct MaskBits {
+  u32 of_row[2];
+};
 
 // A thread's two rows of the scores. Its accumulators are laid out as mma and wgmma leave them.
 template <AttentionConfig C>
@@ -80,44 +86,123 @@ struct Sight {
     }
   }
 
-  // Calls keep(i, seen) by the mod's mask, for the chunks in which it may hide something.
+  // The mod's mask in a partial chunk, if it has mask_in_bits.
+  INLINE MaskBits mask_bits(const u32* words, int p) const {
+    u32 terms[2][kModTerms];
+    find_terms(terms, words, p);
+    MaskBits bits;
+    UNROLL
+    for (int h = 0; h < 2; ++h)
+      bits.of_row[h] = mod_mask_bits<C>(*operands, place(h, words, p, lane_id() % 4 * 2), terms[h]);
+    return bits;
+  }
+
+  // Calls keep(i, seen) by the mod's mask, for the chunks in which it may hide something. The
+  // caller may have `found` their bits already.
   template <class Keep>
-  INLINE void for_each_partial(const u32* words, Keep keep) const {
+  INLINE void for_each_partial(const u32* words, Keep keep, const MaskBits* found = nullptr) const {
     UNROLL
     for (int p = 0; p < C.chunks(); ++p) {
       if ((words[p] & kPartialBit) == 0) continue;
-      if constexpr (C.mask_of_keys) {
-        if (shows_all_keys(words[p])) continue;
+      if constexpr (C.mask_in_bits) {
+        keep_by_bits(found != nullptr ? found[p] : mask_bits(words, p), p, keep);
+      } else {
+        u32 terms[2][kModTerms];
+        find_terms(terms, words, p);
+        for_each_place(words, p, [&](int i, ModPlace at) {
+          const int column = i % (C.chunk / 2) / 4 * 2 + i % 2;
+          bool own_terms[kModTerms];
+          UNROLL
+          for (int t = 0; t < C.mask_terms; ++t)
+            own_terms[t] = (terms[i / 2 % 2][t] & 1U << column) != 0;
+          keep(i, mod_mask<C>(*operands, at, own_terms));
+        });
       }
-      for_each_place(words, p, [&](int i, ModPlace at) { keep(i, mod_mask<C>(*operands, at)); });
     }
   }
 
  private:
+  static constexpr int kColumns = C.chunk / 4;  // that a thread has of a chunk
+
+  // Of row `h`, and the token that is `column` after the chunk's first.
+  INLINE ModPlace place(int h, const u32* words, int p, int column) const {
+    const int streamed = start_of(words[p]) + column;
+    ModPlace at{sequence, head[h], own[h] + masking.shift, streamed, own[h]};
+    if constexpr (C.owns_keys())
+      at = {sequence, int(words[kMaxChunks + p]), streamed + masking.shift, own[h], streamed};
+    at.ahead = at.k - at.q;
+    at.real_ahead = float(at.ahead);
+    return at;
+  }
+
   template <class Visit>
   INLINE void for_each_place(const u32* words, int p, Visit visit) const {
-    const int first = start_of(words[p]) + lane_id() % 4 * 2;
+    constexpr bool kFloatsAreExact =
+        C.own_tokens + i64{C.streamed_blocks} * C.streamed_block <= 1 << 23;
+    const int first = lane_id() % 4 * 2;
     UNROLL
     for (int i = 0; i < C.chunk / 2; ++i) {
       const int h = i / 2 % 2;
-      const int streamed = first + i / 4 * 8 + i % 2;
-      ModPlace at{sequence, head[h], own[h] + masking.shift, streamed, own[h]};
-      if constexpr (C.owns_keys())
-        at = {sequence, int(words[kMaxChunks + p]), streamed + masking.shift, own[h], streamed};
+      const int column = i / 4 * 8 + i % 2;
+      ModPlace at = place(h, words, p, first + column);
+      // Except in decoding, the second row's token is 8 after the first's.
+      const ModPlace corner = place(C.decodes() ? h : 0, words, p, first);
+      const int more = (C.owns_keys() ? -1 : 1) * (column - (C.decodes() ? 0 : 8 * h));
+      at.ahead = corner.ahead + more;
+      at.real_ahead = kFloatsAreExact ? corner.real_ahead + float(more) : float(at.ahead);
       visit(p * C.chunk / 2 + i, at);
     }
   }
 
-  // The lanes share the keys, so this costs a small part of what masking would.
-  INLINE bool shows_all_keys(u32 word) const {
-    bool shows = true;
+  template <class Keep>
+  static INLINE void keep_by_bits(const MaskBits& bits, int p, Keep keep) {
+    if (__all_sync(kAllLanes, ~(bits.of_row[0] & bits.of_row[1]) << (32 - kColumns) == 0)) return;
     UNROLL
-    for (int i = 0; i < (C.owns_keys() ? 2 : (C.chunk + kWarpSize - 1) / kWarpSize); ++i) {
-      const int key =
-          C.owns_keys() ? own[i % 2] : start_of(word) + (i * kWarpSize + lane_id()) % C.chunk;
-      shows &= mod_mask<C>(*operands, {.b = sequence, .k = key});
+    for (int h = 0; h < 2; ++h) {
+      UNROLL
+      for (int i = 0; i < kColumns; ++i)
+        keep(p * C.chunk / 2 + i / 2 * 4 + 2 * h + i % 2, (bits.of_row[h] & 1U << i) != 0);
     }
-    return __all_sync(kAllLanes, shows);
+  }
+
+  // For each row and term, a bit for each of the thread's columns. The warp goes through the groups
+  // that its rows have, which are mostly one or two.
+  template <int Number = 0>
+  INLINE void find_terms(u32 (&terms)[2][kModTerms], const u32* words, int p) const {
+    if constexpr (Number < C.mask_terms) {
+      using Term = ModTerm<Number>;
+      const auto first = Term::group(*operands, place(0, words, p, 0));
+      const auto second = Term::group(*operands, place(1, words, p, 0));
+      terms[0][Number] = terms[1][Number] = 0;
+      u32 lacking = 3;  // a bit for each row
+      int lane = 0;
+#pragma unroll 1
+      do {
+        const auto group = __shfl_sync(kAllLanes, lacking % 2 != 0 ? first : second, lane);
+        const u32 found = columns_where(
+            [&](int column) { return Term::holds(*operands, place(0, words, p, column), group); });
+        if (first == group) terms[0][Number] = found;
+        if (second == group) terms[1][Number] = found;
+        lacking &= u32(first != group) | u32(second != group) << 1;
+        lane = Term::kHasGroups ? 31 - __clz(__ballot_sync(kAllLanes, lacking != 0)) : -1;
+      } while (lane >= 0);
+      find_terms<Number + 1>(terms, words, p);
+    }
+  }
+
+  // The lanes share a chunk's tokens, in an order that puts each thread's columns side by side.
+  template <class Test>
+  static INLINE u32 columns_where(Test test) {
+    const int first = lane_id() % 4 * kColumns;
+    u32 bits = 0;
+    UNROLL
+    for (int i = 0; i < C.chunk; i += kWarpSize) {
+      const int owner = (i / kColumns + lane_id() / kColumns) % 4;
+      const int column = lane_id() % kColumns;
+      const u32 votes = __ballot_sync(kAllLanes, test(column / 2 * 8 + column % 2 + 2 * owner));
+      if (first / kWarpSize == i / kWarpSize) bits = votes;
+    }
+    return bits >> first % kWarpSize;
   }
 };
 
@@ -187,9 +272,10 @@ class Walk {
   static constexpr u32 kPerBlock = C.streamed_block / Chunk;
 
   INLINE void look() {
-    const u32 position = position_ + lane_id() * route_.stride();
+    u32 position = position_ + lane_id() * route_.stride();
     position_ += kWarpSize * route_.stride();
     bool wanted = position < list_.count * kPerBlock;
+    if constexpr (C.walks_backwards()) position = list_.count * kPerBlock - 1 - position;
     const u32 word = wanted ? list_.words[position / kPerBlock] : 0;
     const u32 block = C.lists_in_call ? word : word & ~kHiddenBits;
     const int start =
@@ -222,9 +308,11 @@ struct JobRoute {
   INLINE int lists() const {
     return job.start >= job.own().length ? 0 : (C.owns_keys() ? C.group() : 1) * C.list_kinds();
   }
+  // A job's first step hides least of a mask's cost, so the full blocks come first.
   INLINE List list(int i) const {
+    constexpr bool kFullFirst = C.full_lists && C.role == Role::output && !C.walks_backwards();
     return tables.of<C>(job.sequence.index, C.owns_keys() ? tag(i, 0) : job.head, job.start,
-                        i % C.list_kinds() != 0);
+                        (i % C.list_kinds() != 0) != kFullFirst);
   }
   // It rotates, since a list may have fewer chunks than the job has parts.
   INLINE u32 offset(int i) const { return job.is_part() ? u32(job.part + i) % C.splits : 0; }

@@ -169,7 +169,7 @@ class KeyTile {
 
   template <int Size>
   static INLINE void start_sum(float (&acc)[Size], Fragments<C.step>& factors, u32 gathered) {
-    using Tile = WeightTile<TileShape{2 * Size, C.step, true}>;
+    using Tile = WeightTile<TileShape{C.width(), C.step, true}>;
     const u32 start = Tile::address16(shared_address(shared_memory) + gathered, 0);
     pin_registers(acc);
     UNROLL

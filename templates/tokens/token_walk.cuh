@@ -44,18 +44,8 @@ class OwnMatrix {
 
   // By the transpose of a chunk.
   INLINE void multiply(float (&scores)[C.chunk / 2], u32 chunk) {
-    UNROLL
-    for (int k = 0; k < kSteps; ++k) {
-      u32 a[4];
-      get(a, k);
-      UNROLL
-      for (int n = 0; n < C.chunk / 16; ++n) {
-        u32 b[4];
-        load_square<C.step>(b, chunk, 16 * n, 16 * k, lane_id() / 16 * 8 + lane_id() % 8,
-                            lane_id() / 8 % 2 * 8);
-        mma_16x16<C.element>(scores + 8 * n, a, b);
-      }
-    }
+    add_scores<C, Matrix>(
+        scores, [&](u32(&to)[4], int k) { get(to, k); }, chunk);
   }
 
  private:

@@ -68,10 +68,13 @@ std::shared_ptr<const Attention> random_attention(AttentionPass pass, const Atte
 }
 
 std::span<const std::string_view> sample_mods() {
-  static constexpr std::array<std::string_view, 8> kMods{
+  static constexpr std::array<std::string_view, 9> kMods{
       "score = add(score, mul(div(t0_f32(h), 16), sub(k, q)))",
       "score = mul(n0_f32, tanh(div(score, n0_f32))); sink = t2_bf16(b, h)",
       "mask = or(eq(t0_i64(b, floordiv(q, 9)), t0_i64(b, floordiv(k, 9))), lt(k, n1_i32))",
+      "score = sub(score, mul(t3_f32(mod(q, 4)), div(abs(sub(q, k)), 64))); mask = or(and(ge(q, "
+      "k), "
+      "eq(t0_i32(h, mod(q, 7)), t0_i32(h, mod(k, 5)))), lt(t1_i8(shr(k, 4)), t2_i64(shr(row, 2))))",
       "mask = t1_bool(add(b, mod(k, -7))); sink = n0_f32",
       "score = where(t0_u8(mod(row, 5)), add(score, t1_f16(mod(sub(q, k), 11), h)), -inf)",
       "a = mul(score, score); score = add(log(add(a, 1)), sqrt(add(exp(neg(a)), log2(add(a, 2)))))",

@@ -14,12 +14,17 @@ std::vector<Problem> sample_problems() {
   const auto linear = [&](const LinearParameters& options) {
     return std::make_shared<Linear>(std::vector(options.parts(), mask), options, false);
   };
-  const auto attention = [](AttentionPass pass) {
+  const auto attention = [](AttentionPass pass, bool with_mod = false) {
     const bool decodes = pass == AttentionPass::decode;
     return std::make_shared<Attention>(
         pass, std::vector{patterns::uniform({2048, 2048}, {128, 128}, 0.25)},
         AttentionParameters{
-            .heads = 4, .key_heads = 4, .queries = decodes ? 1 : 0, .page_size = decodes ? 16 : 0});
+            .heads = 4,
+            .key_heads = 4,
+            .source = with_mod ? MaskSource::device : MaskSource::baked,
+            .queries = decodes ? 1 : 0,
+            .page_size = decodes ? 16 : 0,
+            .mod = with_mod ? "mask = and(ge(q, k), eq(t0_i64(q), t0_i64(k)))" : ""});
   };
   const auto tokens = [](AttentionPass pass) {
     const auto options =
@@ -37,6 +42,7 @@ std::vector<Problem> sample_problems() {
           {attention(AttentionPass::forward)},
           {attention(AttentionPass::backward)},
           {attention(AttentionPass::decode)},
+          {attention(AttentionPass::forward, true)},
           {tokens(AttentionPass::forward)},
           {tokens(AttentionPass::backward)},
           {tokens(AttentionPass::decode)}};

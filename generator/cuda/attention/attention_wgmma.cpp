@@ -45,11 +45,13 @@ bool can_slice(const AttentionConfig& c) {
          c.chunk == c.step && c.step >= 64;
 }
 
-// Registers spare shared memory's bandwidth, which a forward step of 64 uses up. Elsewhere the gain
-// is small, and is left to the tuner.
+// Registers spare shared memory's bandwidth, which the forward pass gains from unless a mod or many
+// chunks need them. Elsewhere the gain is small, and is left to the tuner.
 double gain_from_registers(const AttentionConfig& c) {
   if (!c.own_in_registers) return 1;
-  return c.role == Role::output && c.step == 64 && held_registers(c) <= 144 ? 1.03 : 0.99;
+  const bool is_light = c.chunks() == 1 && !c.mods_score && (!c.mods_mask || c.mask_in_bits);
+  const bool has_room = c.step == 64 ? held_registers(c) <= 144 : is_light;
+  return c.role == Role::output && has_room ? 1.03 : 0.99;
 }
 
 class AttentionWgmmaFamily final : public TiledAttentionFamily {

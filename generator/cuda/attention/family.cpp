@@ -76,8 +76,9 @@ void add_workspace(KernelBuilder& kernel, const AttentionConfig& c) {
 void add_mod(KernelBuilder& kernel, const Mod& mod, const AttentionConfig& c) {
   if (c.full_lists) MASKFORGE_FIELDS(kernel, c.full_lists);
   if (mod.text().empty()) return;
-  MASKFORGE_FIELDS(kernel, c.mods_score, c.mods_slope, c.mods_mask, c.mask_of_keys, c.mods_sink);
-  kernel.define("mod", mod_source(mod, c.element), mod.text());
+  MASKFORGE_FIELDS(kernel, c.mods_score, c.mods_slope, c.mods_mask, c.mask_terms, c.mask_in_bits,
+                   c.mods_sink);
+  kernel.define("mod", mod_source(mod, MaskParts(mod, c.role, c.decodes()), c.element), mod.text());
   kernel.begin_member("mod_tensors", true);
   for (int i = 0; i < Mod::kMaxTensors; ++i) {
     if (std::ranges::any_of(std::span(mod.tensors()).subspan(i), &Mod::Operand::is_used))

@@ -2,7 +2,9 @@
 
 #include <fmt/format.h>
 
+#include <algorithm>
 #include <bit>
+#include <set>
 
 namespace maskforge {
 namespace {
@@ -106,27 +108,135 @@ std::string expression(const Mod& mod, const Mod::Node& node, DType dtype) {
   return fmt::format(fmt::runtime(pattern_of(node, dtype)), operand(0), operand(1), operand(2));
 }
 
+// If the node is k - q, q - k, or the absolute value of either: the same as a real.
+std::optional<std::string> real_distance(const Mod& mod, int index) {
+  if (is_difference(mod, index, Op::k, Op::q)) return "at.real_ahead";
+  if (is_difference(mod, index, Op::q, Op::k)) return "0 - at.real_ahead";
+  const Mod::Node& node = mod.node(index);
+  if (node.op != Op::where || !real_distance(mod, node.operands[2])) return std::nullopt;
+  const auto is_with_zero = [&](int of, Op op, int zeros_place) {
+    const Mod::Node& own = mod.node(of);
+    if (own.op != op || own.operands[1 - zeros_place] != node.operands[2]) return false;
+    const Mod::Node& other = mod.node(own.operands[zeros_place]);
+    return other.op == Op::constant && other.value == 0;
+  };
+  if (is_with_zero(node.operands[0], Op::lt, 1) && is_with_zero(node.operands[1], Op::sub, 0))
+    return "fabsf(at.real_ahead)";
+  return std::nullopt;
+}
+
+// The statements of a function, which is given the values of some nodes.
+class Body {
+ public:
+  using Values = std::map<int, std::string>;
+
+  Body(const Mod& mod, DType dtype, Values given = {})
+      : mod_(mod), dtype_(dtype), given_(std::move(given)) {}
+
+  // Returns its name.
+  std::string define(int index) {
+    const std::string name = fmt::format("v{}", index);
+    if (defined_.insert(name).second)
+      add(fmt::format("{0} {1} = {0}({2})", name_of(mod_.node(index).type), name, value_of(index)));
+    return name;
+  }
+
+  // The same with a bit for each of a thread's columns.
+  std::string define_bits(int index, const MaskParts& parts) {
+    const std::string name = fmt::format("bits{}", index);
+    if (defined_.insert(name).second) add(fmt::format("u32 {} = {}", name, bits_of(index, parts)));
+    return name;
+  }
+
+  void add(std::string_view statement) { text_ += fmt::format("  {};\n", statement); }
+  std::string returning(std::string_view result) const {
+    return fmt::format("{{\n{}  return {};\n}}\n", text_, result);
+  }
+  std::string returning(int index) { return returning(define(index)); }
+
+ private:
+  std::string value_of(int index) {
+    const Mod::Node& node = mod_.node(index);
+    if (const auto found = given_.find(index); found != given_.end()) return found->second;
+    if (is_difference(mod_, index, Op::k, Op::q)) return "at.ahead";
+    if (is_difference(mod_, index, Op::q, Op::k)) return "-at.ahead";
+    if (node.op == Op::cast && node.type == Type::real) {
+      if (const auto distance = real_distance(mod_, node.operands[0])) return *distance;
+    }
+    for (const int operand : node.operands) define(operand);
+    return expression(mod_, node, dtype_);
+  }
+
+  std::string bits_of(int index, const MaskParts& parts) {
+    const Mod::Node& node = mod_.node(index);
+    if (const auto term = std::ranges::find(parts.terms, index, &MaskParts::Term::node);
+        term != parts.terms.end()) {
+      return fmt::format("terms[{}]", term - parts.terms.begin());
+    }
+    if (std::ranges::count(parts.fixed, index) > 0) return define(index) + " ? ~0U : 0";
+    if (const auto found = parts.edges.find(index); found != parts.edges.end()) {
+      const MaskParts::Edge& edge = found->second;
+      const std::string moving = define(edge.moving);
+      const std::string bound = define(edge.bound);
+      const bool holds_before = edge.rises == edge.is_first;
+      // The column at which both are equal goes with the earlier ones, or with the later.
+      return fmt::format("{}columns_before({}(near_positions({}) - {}) + {})",
+                         holds_before ? "" : "~", edge.rises ? "" : "-", bound, moving,
+                         (node.op == Op::le) == holds_before ? 1 : 0);
+    }
+    const std::string first = define_bits(node.operands[0], parts);
+    const std::string second = define_bits(node.operands[1], parts);
+    return fmt::format(fmt::runtime(pattern_of(node, dtype_)), first, second);
+  }
+
+  const Mod& mod_;
+  DType dtype_;
+  Values given_;
+  std::set<std::string> defined_;
+  std::string text_;
+};
+
+constexpr std::string_view kParameters = "const AttentionOperands& a, ModPlace at";
+
+std::string function(std::string_view head, std::string_view more, std::string_view body) {
+  return fmt::format("template <AttentionConfig C>\nINLINE {}({}{}) {}", head, kParameters, more,
+                     body);
+}
+
+std::string mask_source(const Mod& mod, int mask, const MaskParts& parts, DType dtype) {
+  std::string source;
+  Body::Values terms;
+  for (const auto& [node, group] : parts.terms) {
+    const std::size_t number = terms.size();
+    terms[node] = fmt::format("terms[{}]", number);
+    Body of_group(mod, dtype);
+    Body holds(mod, dtype, group ? Body::Values{{*group, "group"}} : Body::Values{});
+    source += fmt::format(
+        "template <>\nstruct ModTerm<{0}> {{\nstatic constexpr bool kHasGroups = {1};\n"
+        "static INLINE {2} group({3}) {4}static INLINE bool holds({3}, {2} group) {5}}};\n",
+        number, group.has_value(), group && mod.node(*group).type == Type::int64 ? "i64" : "int",
+        kParameters, group ? of_group.returning(*group) : of_group.returning("0"),
+        holds.returning(node));
+  }
+  Body body(mod, dtype, terms);
+  if (!parts.is_in_bits)
+    return source + function("bool mod_mask", ", const bool* terms", body.returning(mask));
+  const std::string bits = body.define_bits(mask, parts);
+  return source + function("u32 mod_mask_bits", ", const u32* terms", body.returning(bits));
+}
+
 }  // namespace
 
-std::string mod_source(const Mod& mod, DType dtype) {
+std::string mod_source(const Mod& mod, const MaskParts& parts, DType dtype) {
   std::string source = "\nnamespace kernels {\n";
-  const auto define = [&](std::string_view head, std::string_view more, std::optional<int> result,
-                          std::optional<int> slope) {
-    if (!result) return;
-    source += fmt::format(
-        "template <AttentionConfig C>\nINLINE {}(const AttentionOperands& a, ModPlace at{}) {{\n",
-        head, more);
-    for (const int index : mod.needed_by({result, slope})) {
-      const Mod::Node& node = mod.node(index);
-      source += fmt::format("  {0} v{1} = {0}({2});\n", name_of(node.type), index,
-                            expression(mod, node, dtype));
-    }
-    if (slope) source += fmt::format("  slope = v{};\n", *slope);
-    source += fmt::format("  return v{};\n}}\n", *result);
-  };
-  define("float mod_score", ", float score, float& slope", mod.score(), mod.slope());
-  define("bool mod_mask", "", mod.mask(), {});
-  define("float mod_sink", "", mod.sink(), {});
+  if (const auto score = mod.score()) {
+    Body body(mod, dtype);
+    if (const auto slope = mod.slope()) body.add("slope = " + body.define(*slope));
+    source += function("float mod_score", ", float score, float& slope", body.returning(*score));
+  }
+  if (const auto mask = mod.mask()) source += mask_source(mod, *mask, parts, dtype);
+  if (const auto sink = mod.sink())
+    source += function("float mod_sink", "", Body(mod, dtype).returning(*sink));
   return source + "}  // namespace kernels\n";
 }
 

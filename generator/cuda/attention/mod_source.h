@@ -1,10 +1,10 @@
 #pragma once
 
-#include "problem/ops/mod/mod.h"
+#include "generator/cuda/attention/mask_parts.h"
 
 namespace maskforge {
 
 // Defines the functions that templates/attention/mods.cuh declares.
-std::string mod_source(const Mod& mod, DType dtype);
+std::string mod_source(const Mod& mod, const MaskParts& parts, DType dtype);
 
 }  // namespace maskforge

@@ -31,7 +31,10 @@ void add_joined_list(const Mask& mask, i64 first_token, int tile, std::vector<u3
 }  // namespace
 
 AttentionSide::AttentionSide(const Attention& operation, kernels::Role role)
-    : operation_(operation), role_(role), masks_(operation.masks()) {
+    : operation_(operation),
+      role_(role),
+      masks_(operation.masks()),
+      mask_parts_(operation.mod(), role, operation.pass() == AttentionPass::decode) {
   if (role != kernels::Role::key_gradient) return;
   for (Mask& mask : masks_) mask = transposed(mask).mask;
 }
@@ -45,7 +48,6 @@ AttentionConfig AttentionSide::config(int tile, int step) const {
   const AttentionParameters& options = operation_.options();
   const Mask& mask = masks_.front();
   const Mod& mod = operation_.mod();
-  const auto mask_uses = [&](Mod::Op op) { return mod.node(*mod.mask()).uses(op); };
   const auto narrow = [](i64 count) { return static_cast<int>(std::min<i64>(count, 1 << 30)); };
   return {.element = options.dtype,
           .role = role_,
@@ -71,8 +73,8 @@ AttentionConfig AttentionSide::config(int tile, int step) const {
           .mods_score = mod.score().has_value(),
           .mods_slope = mod.slope().has_value(),
           .mods_mask = mod.mask().has_value(),
-          .mask_of_keys = mod.mask() && !mask_uses(Mod::Op::h) && !mask_uses(Mod::Op::q) &&
-                          !mask_uses(Mod::Op::row),
+          .mask_terms = static_cast<int>(mask_parts_.terms.size()),
+          .mask_in_bits = mask_parts_.is_in_bits,
           .mods_sink = mod.sink() && role_ == kernels::Role::output,
           .full_lists = options.full_lists};
 }

@@ -1,6 +1,7 @@
 // One side of an attention operation: the queries or the keys, as a kernel that owns them sees it.
 #pragma once
 
+#include "generator/cuda/attention/mask_parts.h"
 #include "generator/cuda/kernel_builder.h"
 #include "problem/ops/attention.h"
 #include "templates/attention/attention_config.cuh"
@@ -36,6 +37,7 @@ class AttentionSide {
   const Attention& operation_;
   kernels::Role role_;
   std::vector<Mask> masks_;  // with the own tokens as rows
+  MaskParts mask_parts_;
 };
 
 }  // namespace maskforge

@@ -109,12 +109,20 @@ MASK_MODS = {
     "prefix": lambda t, b, h, q, k: (q >= k) | (k < t.prefix[b]),
     "keys": lambda t, b, h, q, k: t.keep[b, k],
     "by_head": lambda t, b, h, q, k: (q >= k) & (q - k < t.width + 10 * h),
+    "edges": lambda t, b, h, q, k: (
+        (k - q <= 9) & (q - k <= 37) & (k - q > -20) ^ (q - k > 5)
+        | (q < 3) & (t.stamps[1] > k) & (k >= 131)
+        | (t.prefix[b] <= q) & (k > 190)
+    ),
     "strictly_earlier": lambda t, b, h, q, k: q > k,
     "dilated": lambda t, b, h, q, k: (q - k) % t.steps[h] == 0,
     "powers": lambda t, b, h, q, k: (
         ((q - k) % 3**h == 0) | t.keep[0, 0].where(k < 2 ** (h + 2), False)
     ),
     "neighbourhood": neighbourhood,
+    "table_of_documents": lambda t, b, h, q, k: (
+        (t.table[b, t.documents[b, q], k] > 0) | (q // 24 == k // 24) & (k % 3 != q % 3)
+    ),
     "wide_integers": lambda t, b, h, q, k: t.stamps[q] - t.stamps[k] > 2**35,
     "bits": lambda t, b, h, q, k: ~((((q >> 2) ^ (k * 2654435761)) & 3) == 1),
     "negative_division": lambda t, b, h, q, k: (
