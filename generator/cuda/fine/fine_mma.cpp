@@ -79,16 +79,10 @@ class FineMmaFamily final : public LinearFamily {
   Plan build(const LinearProblem& problem, const Config& config, Binding binding) const override {
     const FineSchedule schedule(problem, config.number("slabs"));
     const FineMmaConfig c = kernel_config(schedule, config);
-    KernelBuilder kernel = FineSchedule::start(config, binding, "FineMmaConfig", c);
+    auto [kernel, geometry, items] =
+        schedule.start(config, binding, "FineMmaConfig", c, occupancy_of(problem, c));
     MASKFORGE_FIELDS(kernel, c.row_warps, c.token_warps);
-    const int occupancy = occupancy_of(problem, c);
-    const i64 items = schedule.add_tables(kernel, c, occupancy);
-    return std::move(kernel).finish(
-        {.grid = token_grid(items * c.group_m, i64{c.tokens} * c.group_m),
-         .threads = c.threads(),
-         .shared_bytes = c.shared_bytes(),
-         .ctas_per_sm = std::min(occupancy, 2),
-         .cluster = c.cluster});
+    return std::move(kernel).finish(geometry);
   }
 };
 

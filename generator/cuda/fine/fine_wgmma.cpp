@@ -89,18 +89,12 @@ class FineWgmmaFamily final : public LinearFamily {
   Plan build(const LinearProblem& problem, const Config& config, Binding binding) const override {
     const FineSchedule schedule(problem, config.number("slabs"));
     const FineWgmmaConfig c = kernel_config(schedule, config);
-    KernelBuilder kernel = FineSchedule::start(config, binding, "FineWgmmaConfig", c);
+    auto [kernel, geometry, items] =
+        schedule.start(config, binding, "FineWgmmaConfig", c, occupancy_of(problem, c));
     MASKFORGE_FIELDS(kernel, c.persistent, c.w_sharers, c.ahead);
-    const int occupancy = occupancy_of(problem, c);
-    const i64 items = schedule.add_tables(kernel, c, occupancy);
     kernel.next_struct();
     add_x_maps(kernel, problem, {c.tokens / c.x_sharers, kernels::kTileSide});
-    KernelBuilder::Geometry geometry{
-        .grid = token_grid(items * c.group_m, i64{c.tokens} * c.group_m),
-        .threads = c.threads(),
-        .shared_bytes = c.shared_bytes(),
-        .ctas_per_sm = occupancy,
-        .cluster = c.cluster * c.sharers()};
+    geometry.cluster *= c.sharers();
     if (c.persistent) {
       kernel.tensor_map("y_boxes",
                         token_map(kernel, Linear::kY, Linear::kYStride, problem.shape().rows,

@@ -129,20 +129,22 @@ void FineSchedule::offer(const Config& config, const FineConfig& c, const FineCo
                               .l2_bytes = steps * token_tiles * l2_bytes}});
 }
 
-KernelBuilder FineSchedule::start(const Config& config, Binding binding, std::string type,
-                                  const FineConfig& c) {
+FineSchedule::Launch FineSchedule::start_base(const Config& config, Binding binding,
+                                              std::string type, const FineConfig& c,
+                                              int occupancy) const {
   KernelBuilder kernel = start_split_k(config, binding, std::move(type), c);
   MASKFORGE_FIELDS(kernel, c.bitmap, c.gaps, c.slabs, c.x_sharers, c.slices, c.stages);
-  return kernel;
-}
-
-i64 FineSchedule::add_tables(KernelBuilder& kernel, const FineConfig& c, int occupancy) const {
-  const std::vector<u32> items = splitter_.table(rule_of(c, occupancy), c.tile_rows);
+  const std::vector<u32> words = splitter_.table(rule_of(c, occupancy), c.tile_rows);
+  const i64 items = std::ssize(words) / i64{sizeof(kernels::WorkItem) / sizeof(u32)};
   add_linear_operands(kernel, problem_);
-  kernel.table("items", items);
+  kernel.table("items", words);
   kernel.table("list", steps_);
   require_alignment(kernel, problem_, c.x_vector, c.y_vector);
-  return std::ssize(items) / i64{sizeof(kernels::WorkItem) / sizeof(u32)};
+  return {std::move(kernel),
+          {.grid = token_grid(items * c.group_m, i64{c.tokens} * c.group_m),
+           .ctas_per_sm = std::min(occupancy, 2),
+           .cluster = c.cluster},
+          items};
 }
 
 }  // namespace maskforge

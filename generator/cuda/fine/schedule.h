@@ -30,13 +30,25 @@ class FineSchedule {
   // Adds the config, unless a smaller cluster or ring would do the same.
   void offer(const Config& config, const FineConfig& c, const FineCosts& costs, Candidates& found);
 
-  // Names the config's type, and sets the fields of its base.
-  static KernelBuilder start(const Config& config, Binding binding, std::string type,
-                             const FineConfig& c);
-  // Adds kernels::LinearOperands and kernels::SplitKTables. Returns the number of work items.
-  i64 add_tables(KernelBuilder& kernel, const FineConfig& c, int occupancy) const;
+  // A launch with a CTA for each work item and tile of tokens. It has the fields of the config's
+  // base, kernels::LinearOperands and kernels::SplitKTables.
+  struct Launch {
+    KernelBuilder kernel;
+    KernelBuilder::Geometry geometry;
+    i64 items = 0;
+  };
+  template <class Kernel>
+  Launch start(const Config& config, Binding binding, std::string type, const Kernel& c,
+               int occupancy) const {
+    Launch launch = start_base(config, binding, std::move(type), c, occupancy);
+    launch.geometry.threads = c.threads();
+    launch.geometry.shared_bytes = c.shared_bytes();
+    return launch;
+  }
 
  private:
+  Launch start_base(const Config& config, Binding binding, std::string type, const FineConfig& c,
+                    int occupancy) const;
   std::vector<WorkRow> list_steps();
   Splitter::Rule rule_of(const FineConfig& c, int occupancy) const;
 
