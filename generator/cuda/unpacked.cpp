@@ -133,9 +133,10 @@ class UnpackedFamily final : public Family {
     constexpr int kEach = 4;
     const std::optional<DensePass> dense = DensePass::of(*problem.operation);
     if (!dense || !dense->has_a_chance()) return {};
-    const double copy_us = rates::kLaunchUs + (1 + dense->mask.density()) *
-                                                  static_cast<double>(dense->copy_bytes()) /
-                                                  rates::kMemoryBytesPerUs;
+    // Much of the copy stays in L2.
+    const double copy_us = 0.83 + 0.47 * (1 + dense->mask.density()) *
+                                      static_cast<double>(dense->copy_bytes()) /
+                                      rates::kMemoryBytesPerUs;
     const Candidates products = all_candidates(dense->product(problem.batch), target);
     std::map<std::string, int> counts;
     Candidates found;

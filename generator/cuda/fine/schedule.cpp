@@ -1,6 +1,6 @@
 #include "generator/cuda/fine/schedule.h"
 
-#include "generator/cuda/rates.h"
+#include "generator/cuda/estimate.h"
 #include "problem/weights/fine.h"
 
 namespace maskforge {
@@ -16,13 +16,8 @@ static_assert(kTileSide == kFineSide && kernels::kPlacesOffset == TwoOfFourTile:
               kernels::kTileUnit == BitmapTile::kUnit);
 
 // To unpack a bitmap's tile: of an SM's schedulers, and of its shared memory.
-constexpr double kUnpackIssueClocks = 180;
+constexpr double kUnpackIssueClocks = 280;
 constexpr double kUnpackSharedClocks = 154;
-
-// A cluster lies within one GPC, so large ones leave a tenth of the SMs unused.
-i64 processors_for(const LinearProblem& problem, int cluster) {
-  return cluster > 2 ? problem.target.processors * 10 / 11 : problem.target.processors;
-}
 
 }  // namespace
 
@@ -70,11 +65,11 @@ FineConfig FineSchedule::kernel_config(const Config& config) const {
 }
 
 Splitter::Rule FineSchedule::rule_of(const FineConfig& c, int occupancy) const {
-  return {c.cluster, std::max<i64>(1, processors_for(problem_, c.cluster) * std::min(occupancy, 2) /
-                                          ceil_div(problem_.batch, c.tokens))};
+  const i64 sms = rates::reached_processors(problem_.target.processors, c.cluster);
+  return {c.cluster,
+          std::max<i64>(1, sms * std::min(occupancy, 2) / ceil_div(problem_.batch, c.tokens))};
 }
 
-// The plain numbers are fitted to measurements.
 void FineSchedule::offer(const Config& config, const FineConfig& c, const FineCosts& costs,
                          Candidates& found) {
   using rates::kClocksPerUs;
@@ -87,46 +82,48 @@ void FineSchedule::offer(const Config& config, const FineConfig& c, const FineCo
   const double tiles =
       static_cast<double>(problem_.mask.blocks()) / steps / c.x_sharers;  // of a CTA's step
   const double x_bytes = tokens * kernels::kPanelRowBytes;
-  const double l2_bytes = x_bytes / c.x_sharers + tiles * tile_bytes_ / costs.w_sharers;
-  // Neighbouring SMs read the same bytes faster.
-  const double l2 = l2_bytes / (c.group_m > 1 && !costs.persistent ? 140 : 80);
+  const double w_bytes = tiles * tile_bytes_;
   const double shared =
       (x_bytes + tiles * (tile_bytes_ + costs.shared_bytes)) / rates::kSharedBytes +
       tiles * (c.bitmap ? kUnpackSharedClocks : tile_bytes_ / rates::kSharedBytes);
   const double arithmetic = tiles * costs.arithmetic_clocks;
   const double issue = c.bitmap ? tiles * kUnpackIssueClocks : 0;
-  const double busy = overlapped(overlapped(l2, 0.75 * shared), overlapped(arithmetic, issue));
+  const double busy = rates::overlapped_at(3, 0.37 * shared, arithmetic, issue);
 
-  const auto sms = static_cast<double>(costs.persistent ? problem_.processors()
-                                                        : processors_for(problem_, c.cluster));
+  const auto sms = static_cast<double>(
+      costs.persistent ? problem_.processors()
+                       : rates::reached_processors(problem_.target.processors, c.cluster));
   const auto token_tiles =
       static_cast<double>(round_up(ceil_div(problem_.batch, c.tokens), costs.w_sharers));
   const auto work_items = static_cast<double>(std::max<i64>(1, items.ctas));
   const double ctas = std::ceil(token_tiles * work_items * c.x_sharers / sms);  // of the busiest SM
   const double together = std::min<double>(ctas, costs.occupancy);
-  const double waiting =
-      overlapped(costs.step_clocks, rates::kMemoryLatencyClocks / (c.stages - 1)) / c.slices;
+  const double waiting = overlapped(costs.step_clocks, 860.0 / (c.stages - 1)) / c.slices;
   const double length =
       std::max(steps / work_items * ctas, static_cast<double>(items.longest));  // in steps
   const double outputs = tokens * c.tile_rows / c.x_sharers;
-  const double end = costs.persistent ? 300 + 0.03 * outputs
-                                      : 600 + outputs * (0.075 * c.staging().slices) +
-                                            (c.cluster > 1 ? 900 + 0.1 * outputs : 0);
+  const double end = costs.persistent
+                         ? 0.069 * outputs
+                         : 0.064 * outputs * c.staging().slices +
+                               (c.cluster > 1 ? 730 + 78 * c.cluster + 0.4 * outputs : 0);
   // The first tile of a long ring queues behind the others.
-  const double start = 500 + c.all_stages() * tiles * tile_bytes_ / 100;
-  const double clocks = length * overlapped(busy, waiting / together) +
-                        (end * ctas + start * (costs.persistent ? 1 : ctas)) / together;
+  const double start =
+      costs.start_clocks + 0.0061 * c.all_stages() * w_bytes + (costs.persistent ? 2300 : 0);
+  const double clocks = length * rates::overlapped_at(2.5, busy, waiting / together) +
+                        (ctas / together - 1) * (end + (costs.persistent ? 0 : 0.66 * start));
+  const double x_read = steps * token_tiles * x_bytes;
+  const double w_read = steps * token_tiles * c.x_sharers * w_bytes / costs.w_sharers;
+  const double l2 = rates::l2_clocks(problem_.target, costs.x_weight * x_read, w_read, c.group_m);
   const double step_us = length / kClocksPerUs;
   found.push_back({.config = config,
-                   .estimate_us = rates::kLaunchUs + costs.setup_us +
-                                  overlapped(clocks / kClocksPerUs, problem_.memory_us),
+                   .estimate_us = rates::estimate_us({start + end, clocks, l2}, problem_.memory_us),
                    .universal = c.x_vector == 1 && c.y_vector == 1,
                    .limits = {.memory_us = problem_.memory_us,
-                              .l2_us = step_us * l2_bytes / rates::kL2Bytes,
+                              .l2_us = l2 / kClocksPerUs,
                               .shared_us = step_us * shared,
                               .arithmetic_us = step_us * std::max(arithmetic, issue),
                               .latency_us = rates::kLaunchUs + step_us * waiting / together,
-                              .l2_bytes = steps * token_tiles * l2_bytes}});
+                              .l2_bytes = x_read + w_read}});
 }
 
 FineSchedule::Launch FineSchedule::start_base(const Config& config, Binding binding,

@@ -13,8 +13,9 @@ using kernels::FineConfig;
 struct FineCosts {
   double shared_bytes = 0;  // of X, that the tensor cores read
   double arithmetic_clocks = 0;
-  double step_clocks = 0;  // that a slice takes for a step, however idle the SM is
-  double setup_us = 0;     // during which memory idles
+  double step_clocks = 0;   // that a slice takes for a step, however idle the SM is
+  double start_clocks = 0;  // the launch included
+  double x_weight = 1;      // of a byte of X from L2, against other families'
   int occupancy = 1;
   int w_sharers = 1;
   bool persistent = false;

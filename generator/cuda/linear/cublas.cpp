@@ -1,7 +1,7 @@
 // The dense candidate: the masked matrix through cuBLASLt. It is the yardstick, and it wins where
 // a mask is too full or too fine for sparsity to pay.
 
-#include "generator/cuda/rates.h"
+#include "generator/cuda/estimate.h"
 #include "generator/linear_family.h"
 
 namespace maskforge {
@@ -55,11 +55,16 @@ class CublasFamily final : public LinearFamily {
                                   problem.element_bytes();
     const double clocks = 2 * static_cast<double>(problem.batch) *
                           static_cast<double>(rows * cols) / rate / problem.target.processors;
-    const double us = (needs_kernel(problem.options()) ? 2.7 : 1.7) * rates::kLaunchUs +
-                      rates::overlapped(clocks / rates::kClocksPerUs, problem.memory_us);
+    // Its tiles are large, so a small product takes as long as one tile's K, until that is split.
+    const double tile_share = std::min(1.0, static_cast<double>(problem.batch) / 64);
+    const double each_col =
+        0.89 + (problem.element_bytes() > 2 && !problem.has_tensor_cores() ? 17 * tile_share : 0);
+    const double serial = 5100 + each_col * static_cast<double>(std::min<i64>(cols, 6144));
+    const double us = (needs_kernel(problem.options()) ? rates::kLaunchUs : 0) +
+                      rates::estimate_us({serial, 1.02 * clocks}, problem.memory_us);
     for (const Config& config : space.vary("rank", {0, 1, 2, 3, 4, 5}).configs()) {
       found.push_back({config,
-                       us * (1 + 0.005 * config.number("rank")),
+                       us * (1 + 0.057 * std::sqrt(config.number("rank"))),
                        false,
                        {.memory_us = problem.memory_us,
                         .arithmetic_us = clocks / rates::kClocksPerUs,

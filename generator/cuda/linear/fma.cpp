@@ -3,7 +3,7 @@
 #include <numeric>
 #include <set>
 
-#include "generator/cuda/rates.h"
+#include "generator/cuda/estimate.h"
 #include "generator/cuda/tiling.h"
 #include "generator/linear_family.h"
 #include "templates/linear/fma_config.cuh"
@@ -49,24 +49,21 @@ Candidate estimated(const LinearProblem& problem, const Config& config, const Fm
       (accumulators * c.vector + 3 * (c.strip_rows + c.thread_tokens) + 12 + unpacking) / 4;
   const double l2_clocks = c.lanes * c.vector * problem.element_bytes() *
                            (c.strip_rows + c.tokens() / 2.0) / rates::kL2Bytes;
+  const double iteration =
+      rates::overlapped_at(3, 2.2 * load_clocks, 1.9 * issue_clocks, 0.52 * l2_clocks);
   const double busy =
-      warps * (iterations * std::max({load_clocks, issue_clocks, l2_clocks}) + 2 * accumulators) /
-      problem.target.processors;
-  const double waiting = (2 + iterations_per_block * static_cast<double>(longest_row) / 2) *
-                         rates::kMemoryLatencyClocks;
+      warps * (iterations * iteration + 4.1 * accumulators) / problem.target.processors;
+  const double waiting = 1200 * iterations_per_block * static_cast<double>(longest_row);
   const double iterations_us = warps * iterations / problem.target.processors / rates::kClocksPerUs;
-  return {
-      .config = config,
-      .estimate_us = rates::kLaunchUs +
-                     rates::overlapped(1.7 * rates::overlapped(busy, waiting) / rates::kClocksPerUs,
-                                       problem.memory_us),
-      .universal = c.vector == 1,
-      .limits = {.memory_us = problem.memory_us,
-                 .l2_us = iterations_us * l2_clocks,
-                 .shared_us = iterations_us * load_clocks,
-                 .arithmetic_us = iterations_us * issue_clocks,
-                 .latency_us = rates::kLaunchUs + waiting / rates::kClocksPerUs,
-                 .l2_bytes = warps * iterations * l2_clocks * rates::kL2Bytes}};
+  return {.config = config,
+          .estimate_us = rates::estimate_us({4700, std::hypot(busy, waiting)}, problem.memory_us),
+          .universal = c.vector == 1,
+          .limits = {.memory_us = problem.memory_us,
+                     .l2_us = iterations_us * l2_clocks,
+                     .shared_us = iterations_us * load_clocks,
+                     .arithmetic_us = iterations_us * issue_clocks,
+                     .latency_us = rates::kLaunchUs + waiting / rates::kClocksPerUs,
+                     .l2_bytes = warps * iterations * l2_clocks * rates::kL2Bytes}};
 }
 
 class FmaFamily final : public LinearFamily {
@@ -84,9 +81,7 @@ class FmaFamily final : public LinearFamily {
   void offer(const LinearProblem& problem, SearchSpace space, Candidates& found) const override {
     const Shape block = problem.mask.block();
     const int widest = problem.vector_size(std::gcd(block.cols, problem.operation.x_cols()));
-    i64 longest_row = 0;
-    for (i64 row = 0; row < problem.mask.grid().rows; ++row)
-      longest_row = std::max(longest_row, std::ssize(problem.mask.columns(row)));
+    const i64 longest_row = longest_row_of(problem.mask);
 
     space.vary("strip_rows", even_lengths(block.rows)).vary("vector", std::set{1, widest});
     space.vary("thread_tokens", {1, 2, 4, 8}).vary("lanes", {4, 8, 32});

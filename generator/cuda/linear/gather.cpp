@@ -2,10 +2,11 @@
 
 #include <algorithm>
 #include <bit>
+#include <numeric>
 #include <set>
 
+#include "generator/cuda/estimate.h"
 #include "generator/cuda/linear/split_k/space.h"
-#include "generator/cuda/rates.h"
 #include "generator/cuda/tensor_maps.h"
 #include "templates/linear/gather_config.cuh"
 
@@ -157,34 +158,55 @@ RowGroups groups_of(const LinearProblem& problem, const GatherConfig& c, const C
 struct Extent {
   i64 panels = 0;
   i64 blocks = 0;
+  i64 busiest = 0;  // blocks of one warp
 };
 
-std::vector<Extent> extents_of(const RowGroups& groups, int blocks_per_panel) {
+std::vector<Extent> extents_of(const RowGroups& groups, const GatherConfig& c) {
   std::vector<Extent> extents(groups.count);
-  std::vector<i64> last_user(ceil_div(groups.mask.grid().cols, blocks_per_panel), -1);
+  std::vector<i64> last_user(ceil_div(groups.mask.grid().cols, c.blocks_per_panel()), -1);
   for (i64 group = 0; group < groups.count; ++group) {
-    const i64 first = groups.mask.row_start()[groups.rows(group).begin];
-    extents[group].blocks = groups.mask.row_start()[groups.rows(group).end] - first;
-    for (const i32 col : groups.mask.columns().subspan(first, extents[group].blocks)) {
-      extents[group].panels += std::exchange(last_user[col / blocks_per_panel], group) != group;
+    const Range rows = groups.rows(group);
+    std::vector<i64> own(c.warps());
+    for (i64 row = rows.begin; row < rows.end; ++row) {
+      const std::span<const i32> columns = groups.mask.columns(row);
+      own[(row - rows.begin) % c.warps()] += std::ssize(columns);
+      for (const i32 col : columns)
+        extents[group].panels +=
+            std::exchange(last_user[col / c.blocks_per_panel()], group) != group;
     }
+    extents[group].blocks = std::reduce(own.begin(), own.end());
+    extents[group].busiest = std::ranges::max(own);
   }
   return extents;
 }
 
-SplitKCosts costs_of(const LinearProblem& problem, const GatherConfig& c, double panels,
-                     double blocks) {
+// A step ends when the warp with the most blocks is done.
+double wait_clocks(const GatherConfig& c, i64 busiest, i64 steps) {
+  const double blocks = static_cast<double>(busiest) / static_cast<double>(std::max<i64>(1, steps));
+  return rates::overlapped(540.0 / (c.stages - 1),
+                           150 + blocks * (68 + c.block_bytes() * (0.0017 * c.tokens + 0.026)));
+}
+
+SplitKCosts costs_of(const LinearProblem& problem, const GatherConfig& c, const Extent& all,
+                     i64 steps) {
+  const double share = 1 / std::max<double>(1, static_cast<double>(steps));
+  const double panels = share * static_cast<double>(all.panels);
+  const double blocks = share * static_cast<double>(all.blocks);
   const double tokens = std::min<double>(c.tokens, static_cast<double>(problem.batch));
   const double w_bytes = blocks * c.block_bytes();
-  return {
-      .l2_bytes = panels * tokens * kernels::kGatherPanelCols * 2 + w_bytes,
-      .shared_bytes = panels * c.panel_bytes() + 2 * w_bytes + blocks * c.tokens * c.block_cols * 2,
-      .arithmetic_clocks = w_bytes * c.tokens / rates::kMmaFlop,
-      .issue_clocks = 10.5 * c.runs(),
-      .wait_clocks = rates::overlapped(
-          rates::kMemoryLatencyClocks / (c.stages - 1),
-          270 + (110 + c.block_bytes() * (c.tokens + 32) / 900.0) * blocks / c.warps()),
-      .start_clocks = 700};
+  const double shared_bytes =
+      panels * c.panel_bytes() + 2 * w_bytes + blocks * c.tokens * c.block_cols * 2;
+  const double arithmetic = w_bytes * c.tokens / rates::kMmaFlop;
+  return {.x_bytes = panels * tokens * kernels::kGatherPanelCols * 2,
+          .w_bytes = w_bytes,
+          .shared_bytes = shared_bytes,
+          .arithmetic_clocks = arithmetic,
+          .busy_clocks =
+              rates::overlapped(0.46 * shared_bytes / rates::kSharedBytes, 0.91 * arithmetic),
+          .wait_clocks = wait_clocks(c, all.busiest, steps),
+          .start_clocks = 3600 + 100 * c.warpgroups + 330 * c.strips() + 0.0075 * c.stage_bytes() +
+                          (c.cluster > 1 ? 1200 : 0),
+          .overlap = 1.5};
 }
 
 void offer_config(const LinearProblem& problem, const Config& config, const GatherConfig& c,
@@ -192,21 +214,21 @@ void offer_config(const LinearProblem& problem, const Config& config, const Gath
   std::vector<WorkRow> rows;
   Extent all;
   i64 steps = 0;
-  for (const auto& [panels, blocks] : extents) {
+  for (const auto& [panels, blocks, busiest] : extents) {
     WorkRow& row = rows.emplace_back(groups.outputs(std::ssize(rows)));
     const i64 bytes = panels * c.panel_bytes() + blocks * c.block_bytes();
     row.count = std::max(ceil_div(panels, c.max_panels()),
                          ceil_div(bytes, c.stage_bytes() - c.panel_bytes() / 4));
-    all = {all.panels + panels, all.blocks + blocks};
+    all = {all.panels + panels, all.blocks + blocks, all.busiest + busiest};
     steps += row.count;
   }
   if (steps * c.runs() > kMaxRunsPerBlock * all.blocks + 100'000) return;
-  const double share = 1 / std::max<double>(1, static_cast<double>(steps));
+  SplitKCosts costs = costs_of(problem, c, all, steps);
+  costs.longest_wait_clocks =
+      wait_clocks(c, std::ranges::max(extents, {}, &Extent::busiest).busiest,
+                  std::ranges::max(rows, {}, &WorkRow::count).count);
   Splitter splitter(rows);
-  offer_split_k(problem, config, c,
-                costs_of(problem, c, share * static_cast<double>(all.panels),
-                         share * static_cast<double>(all.blocks)),
-                splitter, found);
+  offer_split_k(problem, config, c, costs, splitter, found);
 }
 
 class GatherFamily final : public LinearFamily {
@@ -222,7 +244,7 @@ class GatherFamily final : public LinearFamily {
     space.vary("tokens", {16, 32, 64, 96, 128, 192}).vary("warpgroups", {1, 2, 3, 4});
     space.vary("strips", {1, 2, 3, 4, 6, 8}).vary("stages", {2, 3, 4, 6});
     space.vary("cluster", cluster_sizes(problem));
-    std::map<i64, std::vector<Extent>> extents;  // by the number of groups
+    std::map<std::pair<i64, int>, std::vector<Extent>> extents;  // by the groups and the warps
     for (Config config : space.configs()) {
       const GatherConfig c = kernel_config(problem, config);
       if (!is_valid(problem, c)) continue;
@@ -230,10 +252,9 @@ class GatherFamily final : public LinearFamily {
       for (const int fill : {1, 0, 2}) {
         const RowGroups groups = groups_of(problem, c, config.set("fill", fill));
         if (!counts.insert(groups.count).second) continue;
-        if (!extents.contains(groups.count)) {
-          extents[groups.count] = extents_of(groups, c.blocks_per_panel());
-        }
-        offer_config(problem, config, c, groups, extents[groups.count], found);
+        std::vector<Extent>& own = extents[{groups.count, c.warps()}];
+        if (own.empty()) own = extents_of(groups, c);
+        offer_config(problem, config, c, groups, own, found);
       }
     }
   }

@@ -1,6 +1,6 @@
 // Hopper's family for experts; see templates/linear/grouped.cuh.
 
-#include "generator/cuda/rates.h"
+#include "generator/cuda/estimate.h"
 #include "generator/cuda/tensor_maps.h"
 #include "generator/cuda/tiling.h"
 #include "templates/linear/grouped_config.cuh"
@@ -35,7 +35,9 @@ GroupedConfig kernel_config(const LinearProblem& problem, const Config& config) 
   return c;
 }
 
-Candidate estimated(const LinearProblem& problem, const Config& config, const GroupedConfig& c) {
+// `skew` is the longest row over the mean one.
+Candidate estimated(const LinearProblem& problem, const Config& config, const GroupedConfig& c,
+                    double skew) {
   const double token_tiles = problem.run_tiles(c.tokens) * problem.runs();
   const double width = std::max<double>(
       c.token_unit(), static_cast<double>(problem.batch) / token_tiles + c.token_unit() / 4.0);
@@ -44,20 +46,19 @@ Candidate estimated(const LinearProblem& problem, const Config& config, const Gr
                        c.experts / c.part_block_rows / c.tiles_per_stage();
   const double bytes = width * c.tile_cols * 2 + c.tiles_per_stage() * c.w_bytes();
   const double arithmetic = width * c.tiles_per_stage() * c.w_bytes() / rates::kWgmmaFlop;
-  const double job = steps * rates::overlapped(bytes / rates::kL2Bytes, arithmetic) * 0.85 + 600 +
-                     0.08 * width * c.tile_rows / ctas_per_sm(c);
+  const double waiting = rates::overlapped(450, 1900.0 / (c.stages - 1)) / ctas_per_sm(c);
+  const double job = steps * rates::overlapped_at(3, 0.016 * bytes, 0.88 * arithmetic, waiting) +
+                     (240 + 0.095 * width * c.tile_rows) / ctas_per_sm(c);
   const double waves = jobs / problem.processors();
-  const double tail = (c.dynamic ? 0.5 : 1) * (c.halved > 0 ? 0.7 : 1) * ctas_per_sm(c);
-  const double start_us = rates::kLaunchUs * (c.dynamic ? 1.5 : 1) +
-                          4 * rates::kMemoryLatencyClocks / 2 / rates::kClocksPerUs;
+  const double tail = (c.dynamic ? 0.38 : 0.74) * (c.halved > 0 ? 1.1 : 1) * ctas_per_sm(c) * skew;
+  const double serial = 3800 + (c.dynamic ? 5100 : 0);
   const double waves_us = waves * steps / rates::kClocksPerUs;
   return {.config = config,
-          .estimate_us = start_us + rates::overlapped((waves + tail) * job / rates::kClocksPerUs,
-                                                      problem.memory_us),
+          .estimate_us = rates::estimate_us({serial, (waves + tail) * job}, problem.memory_us),
           .limits = {.memory_us = problem.memory_us,
                      .l2_us = waves_us * bytes / rates::kL2Bytes,
                      .arithmetic_us = waves_us * arithmetic,
-                     .latency_us = start_us + job / rates::kClocksPerUs,
+                     .latency_us = (serial + job) / rates::kClocksPerUs,
                      .l2_bytes = jobs * steps * bytes}};
 }
 
@@ -73,6 +74,9 @@ class GroupedFamily final : public LinearFamily {
         problem.shape().rows % 8 != 0) {
       return;
     }
+    const double skew =
+        static_cast<double>(longest_row_of(problem.mask) * problem.mask.grid().rows) /
+        static_cast<double>(std::max<i64>(1, problem.mask.blocks()));
     space.vary("tile_rows", {64, 128, 256}).vary("warpgroups", {1, 2});
     space.vary("tokens", {16, 32, 64, 96, 128, 160, 192, 256});
     space.vary("dynamic", {0, 1}).vary("halved_quarters", {0, 1, 2});
@@ -85,7 +89,7 @@ class GroupedFamily final : public LinearFamily {
           accumulators <= kernels::registers_of_two(c.warpgroups) - 40 &&
           c.tokens <= std::max<i64>(16, 8 * problem.run_tokens()) &&
           (c.halved == 0 || c.tokens >= 128)) {
-        found.push_back(estimated(problem, config, c));
+        found.push_back(estimated(problem, config, c, skew));
       }
     }
   }

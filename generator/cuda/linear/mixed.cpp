@@ -1,7 +1,7 @@
 // Hopper's family for integer weights, and for FP8 experts; see templates/linear/mixed.cuh.
 
+#include "generator/cuda/estimate.h"
 #include "generator/cuda/linear/mixed/jobs.h"
-#include "generator/cuda/rates.h"
 #include "generator/cuda/tensor_maps.h"
 #include "generator/cuda/tiling.h"
 
@@ -48,10 +48,6 @@ bool is_valid(const LinearProblem& problem, const MixedConfig& c) {
          (c.split == 1 || (c.experts == 0 && problem.options().sm_limit == 0));
 }
 
-// A cluster lies within one GPC, so large ones leave SMs unused.
-double usable_share(int split) { return split <= 2 ? 1 : split == 4 ? 0.91 : 0.85; }
-
-// The plain numbers are fitted to measurements.
 Candidate estimated(const LinearProblem& problem, const Config& config, const MixedConfig& c,
                     const MixedWork& work) {
   const double jobs = problem.run_tiles(c.tokens) * problem.runs() * work.groups * c.split;
@@ -59,23 +55,26 @@ Candidate estimated(const LinearProblem& problem, const Config& config, const Mi
   const double bytes = work.steps * x_rows * c.x_row_bytes() + work.strips * c.strip_bytes();
   const double arithmetic = work.slabs * 64 * c.x_row_bytes() * c.tokens / rates::kWgmmaFlop;
   const double for_each_slab =
-      c.is_fp8() ? c.tokens : c.tile_cols * (c.format.code_bits() == 4 ? 1.5 : 2.1);
-  const double issue = work.slabs * (for_each_slab + 32) + 100 * work.steps;
+      c.is_fp8() ? c.tokens : c.tile_cols * (c.format.code_bits() == 4 ? 0.63 : 1.32);
+  const double issue = work.slabs * (for_each_slab + 81) + 130 * work.steps;
   const double walk =
-      rates::overlapped(std::hypot(arithmetic, issue), bytes / (2 * rates::kL2Bytes));
-  const double job = walk / c.split + 2.0 * c.tokens * c.warpgroups + (c.split > 1 ? 2500 : 1500);
-  const double share = jobs / (problem.processors() * usable_share(c.split));
+      rates::overlapped(std::hypot(0.91 * arithmetic, issue), 0.011 * bytes) / c.split;
+  const double ends = 3800 + c.warpgroups * (690 + 8.3 * c.tokens) +
+                      (c.split > 1 ? 230 * c.split + 6.4 * c.warpgroups * c.tokens : 0);
+  const double share = jobs / static_cast<double>(std::max<i64>(
+                                  1, rates::reached_processors(problem.processors(), c.split)));
   // The experts' number of tiles is only a mean.
   const double waves = c.experts > 0 && share > 2 ? share + 0.5 : std::ceil(share);
+  const double busy =
+      walk * (waves + 0.78 * (work.skew - 1)) + (waves - 1) * ends * (c.split > 1 ? 0.73 : 0.47);
+  const double l2 = 0.012 * jobs * bytes / c.split / problem.target.processors;
   const double us = waves / rates::kClocksPerUs;
-  const double start_us = rates::kLaunchUs + rates::kMemoryLatencyClocks / rates::kClocksPerUs;
-  const double busy_us = job * (waves + work.skew - 1) / rates::kClocksPerUs;
   return {.config = config,
-          .estimate_us = start_us + rates::overlapped(busy_us, problem.memory_us),
+          .estimate_us = rates::estimate_us({ends, busy, l2}, problem.memory_us),
           .limits = {.memory_us = problem.memory_us,
                      .l2_us = bytes / rates::kL2Bytes / c.split * us,
                      .arithmetic_us = arithmetic / c.split * us,
-                     .latency_us = start_us + job / rates::kClocksPerUs,
+                     .latency_us = (ends + walk) / rates::kClocksPerUs,
                      .l2_bytes = jobs * bytes / c.split}};
 }
 

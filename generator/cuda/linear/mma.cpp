@@ -1,7 +1,7 @@
 // The portable tensor-core family; see templates/linear/mma.cuh.
 
+#include "generator/cuda/estimate.h"
 #include "generator/cuda/linear/split_k/space.h"
-#include "generator/cuda/rates.h"
 #include "generator/cuda/tiling.h"
 #include "templates/linear/mma_config.cuh"
 
@@ -44,17 +44,18 @@ SplitKCosts costs_of(const LinearProblem& problem, const MmaConfig& c) {
   const double tokens = std::min<double>(c.tokens, static_cast<double>(problem.run_tokens()));
   const double bytes = c.row_bytes() * (tokens + c.tile_rows);
   const double reads = c.row_bytes() * (c.tokens * c.row_warps + c.tile_rows * c.token_warps);
+  const double arithmetic = c.tokens * c.tile_rows * c.row_bytes() / rates::kMmaFlop;
+  const double copies = bytes / 75 * (c.x_vector == 1 ? 6 : c.row_bytes() == 32 ? 3.4 : 0.83);
   // A CTA waits for memory once for every pipeline's worth of tiles.
-  return {.l2_bytes = bytes,
+  return {.x_bytes = c.row_bytes() * tokens,
+          .w_bytes = 1.0 * c.row_bytes() * c.tile_rows,
           .shared_bytes = reads + c.pair_bytes(),
-          .arithmetic_clocks = c.tokens * c.tile_rows * c.row_bytes() / rates::kMmaFlop,
-          .issue_clocks = bytes / 75 *
-                          (c.x_vector == 1       ? 6
-                           : c.row_bytes() == 32 ? 1.5
-                                                 : 0.8),
-          .wait_clocks =
-              rates::overlapped(2000.0 / (c.stages - 1), 770 + c.depth * bytes / 60) / c.depth,
-          .start_clocks = 1000,
+          .arithmetic_clocks = arithmetic,
+          .busy_clocks = rates::overlapped_at(
+              3, 0.75 * (reads + c.pair_bytes()) / rates::kSharedBytes, 0.95 * arithmetic, copies),
+          .wait_clocks = rates::overlapped(1400.0 / (c.stages - 1), 780) / c.depth,
+          .start_clocks = 3100 + 190 * c.slices + 0.012 * bytes * c.depth * (c.stages - 1) +
+                          0.15 * 128 * tokens * c.tile_rows / c.threads(),
           .slices = c.slices,
           .occupancy = std::min(problem.target.shared_bytes / c.shared_bytes(), 768 / c.threads())};
 }

@@ -1,6 +1,6 @@
 // The family for f32; see templates/linear/sgemm.cuh.
 
-#include "generator/cuda/rates.h"
+#include "generator/cuda/estimate.h"
 #include "generator/cuda/squares.h"
 #include "generator/linear_family.h"
 #include "templates/linear/sgemm/config.cuh"
@@ -35,21 +35,20 @@ Candidate estimated(const LinearProblem& problem, const Config& config, const Sg
   const double product = square_clocks(problem.target, c.tf32x3);
   const double l2 = c.stage_bytes() / rates::kL2Bytes;
   // A warp has a quarter of an SM, which it cannot keep busy alone.
-  const double step = rates::overlapped(4.5 * product, 2000.0 / (c.stages - 1));
+  const double step = rates::overlapped(4.4 * product, 1500.0 / (c.stages - 1));
   const double longest = per_block * static_cast<double>(longest_row);
-  // A lone CTA leaves the SM idle at its barriers, and a long row may come last.
-  const double busy = std::ceil(share) * (steps + 2.5) * rates::overlapped(warps * product, l2) *
-                          (occupancy < 2 ? 1.12 : 1) +
-                      (longest - steps) * step;
+  // Few CTAs leave the SM idle at their barriers, and a long row may come last.
+  const double busy = std::lerp(share, std::ceil(share), 0.35) * (steps + 0.5) *
+                          rates::overlapped(warps * product, 1.48 * l2) * (1 + 0.42 / occupancy) +
+                      (longest - steps) * step * std::min(1.0, share / occupancy);
   const double waiting =
-      std::max(longest + 2, (steps + 2) * std::max(1.0, share / occupancy)) * step;
+      std::max(longest + 1, (steps + 1) * std::max(1.0, share / occupancy)) * step;
   const double steps_us = share * steps / rates::kClocksPerUs;
   // On a dense matrix it is close to cuBLASLt, so only a measurement should prefer it.
   const double margin = problem.layout == Layout::dense ? 1.2 : 1;
   return {.config = config,
-          .estimate_us = rates::kLaunchUs +
-                         margin * rates::overlapped(std::max(busy, waiting) / rates::kClocksPerUs,
-                                                    problem.memory_us),
+          .estimate_us = margin * rates::estimate_us({4500, rates::overlapped_at(4, busy, waiting)},
+                                                     problem.memory_us),
           .limits = {.memory_us = problem.memory_us,
                      .l2_us = steps_us * l2,
                      .arithmetic_us = steps_us * warps * product,
@@ -68,9 +67,7 @@ class SgemmFamily final : public LinearFamily {
         problem.shape().rows % 4 != 0 || problem.shape().cols % 4 != 0) {
       return;
     }
-    i64 longest_row = 0;
-    for (i64 row = 0; row < problem.mask.grid().rows; ++row)
-      longest_row = std::max(longest_row, std::ssize(problem.mask.columns(row)));
+    const i64 longest_row = longest_row_of(problem.mask);
     space.vary("token_warps", {1, 2, 4, 8}).vary("row_warps", {1, 2, 4});
     space.vary("stages", {2, 3, 4}).vary("tf32x3", {1, 0});
     for (const Config& config : space.configs()) {

@@ -2,8 +2,8 @@
 
 #include <numeric>
 
+#include "generator/cuda/estimate.h"
 #include "generator/cuda/linear/split_k/space.h"
-#include "generator/cuda/rates.h"
 #include "generator/cuda/tiling.h"
 #include "templates/linear/stream_config.cuh"
 
@@ -60,11 +60,14 @@ int registers(const StreamConfig& c) {
 }
 
 // Each quarter of an SM has registers of its own.
-int occupancy_of(const LinearProblem& problem, const StreamConfig& c) {
-  const int warps = 4 * (512 / static_cast<int>(round_up(registers(c), 8)));
+int ctas_that_fit(const LinearProblem& problem, const StreamConfig& c, int registers) {
+  const int warps = 4 * std::min(16, 512 / static_cast<int>(round_up(registers, 8)));
   return std::max(
-      1, std::min({warps / c.slices, problem.target.shared_bytes / (c.shared_bytes() + 1024),
-                   1024 / c.threads(), 16}));
+      1, std::min(warps / c.slices, problem.target.shared_bytes / (c.shared_bytes() + 1024)));
+}
+
+int occupancy_of(const LinearProblem& problem, const StreamConfig& c) {
+  return std::min({ctas_that_fit(problem, c, registers(c)), 1024 / c.threads(), 16});
 }
 
 bool is_valid(const LinearProblem& problem, const StreamConfig& c) {
@@ -85,7 +88,8 @@ double unpacking_clocks(const StreamConfig& c) {
                                                             : 5) +
                                c.tokens / (c.is_fp8() ? 8.0 : 32.0);
   const double for_each_step = c.tile_rows / 2.0 * for_each_pair + 8 + c.tokens + 12.0 / c.span;
-  return 1.3 * for_each_step / 4 / kernels::kSliceChunks;
+  const double per_instruction = c.format.is_integer() && c.format.code_bits() == 4 ? 1.37 : 1.7;
+  return per_instruction * for_each_step / 4 / kernels::kSliceChunks;
 }
 
 SplitKCosts costs_of(const LinearProblem& problem, const StreamConfig& c) {
@@ -96,19 +100,27 @@ SplitKCosts costs_of(const LinearProblem& problem, const StreamConfig& c) {
   const double lines = w_chunks * (block_bytes > 64 && !c.format.is_integer() ? 1 : 0.5) +
                        tokens * std::max(1.0, 64 / block_bytes);
   const double unpacking = c.is_quantized() ? unpacking_clocks(c) : 0;
-  const double iteration_clocks =
-      715 + 9.7 * c.depth * (w_chunks + c.tokens) + 4 * unpacking * c.depth * kernels::kSliceChunks;
+  const double iteration_clocks = 870 + c.depth * (8.5 * w_chunks + 4 * c.tokens + 18 * unpacking);
   const double chunks = c.tile_chunks();
-  return {
-      .l2_bytes = chunks * kernels::kChunkBytes * (w_chunks + tokens * (block_bytes < 32 ? 2 : 1)),
-      .shared_bytes = chunks * lines * rates::kSharedBytes / kernels::kSliceChunks,
-      .arithmetic_clocks = chunks * 16 * std::max(c.tokens, c.transposed() ? 8 : 16) * c.tile_rows /
-                           rates::kWgmmaFlop,
-      .issue_clocks = chunks * std::max(0.38 * lines, unpacking),
-      .wait_clocks = chunks * iteration_clocks / (c.slices * c.depth * kernels::kSliceChunks),
-      .start_clocks = 400,
-      .slices = c.slices,
-      .occupancy = occupancy_of(problem, c)};
+  const double per_iteration = c.slices * c.depth * kernels::kSliceChunks / chunks;  // tiles
+  const double x_bytes = chunks * kernels::kChunkBytes * tokens * (block_bytes < 32 ? 2 : 1);
+  const double w_bytes = chunks * kernels::kChunkBytes * w_chunks;
+  const double arithmetic =
+      chunks * 16 * std::max(c.tokens, c.transposed() ? 8 : 16) * c.tile_rows / rates::kWgmmaFlop;
+  // The assembler needs a few registers less than it is allowed.
+  const int likely_registers = static_cast<int>(std::ceil(0.93 * registers(c)));
+  return {.x_bytes = x_bytes,
+          .w_bytes = w_bytes,
+          .shared_bytes = chunks * lines * rates::kSharedBytes / kernels::kSliceChunks,
+          .arithmetic_clocks = arithmetic,
+          .busy_clocks = rates::overlapped_at(3, 0.013 * (x_bytes + w_bytes), 0.24 * chunks * lines,
+                                              3.1 * arithmetic, chunks * unpacking),
+          .wait_clocks = iteration_clocks / per_iteration,
+          .per_iteration = per_iteration,
+          .start_clocks = 2600 + 19 * c.slices + 3.9 * registers(c) + 0.28 * c.tokens * c.tile_rows,
+          .slices = c.slices,
+          .occupancy = occupancy_of(problem, c),
+          .likely_occupancy = std::min(32, ctas_that_fit(problem, c, likely_registers))};
 }
 
 class StreamFamily final : public LinearFamily {

@@ -2,8 +2,8 @@
 
 #include <set>
 
+#include "generator/cuda/estimate.h"
 #include "generator/cuda/linear/split_k/space.h"
-#include "generator/cuda/rates.h"
 #include "generator/cuda/tensor_maps.h"
 #include "generator/cuda/tiling.h"
 #include "templates/linear/strip_config.cuh"
@@ -59,14 +59,21 @@ bool is_valid(const LinearProblem& problem, const StripConfig& c) {
 SplitKCosts costs_of(const LinearProblem& problem, const StripConfig& c) {
   const double tokens = std::min<double>(c.tokens, static_cast<double>(problem.batch));
   const double instructions = c.warpgroups * c.slabs() * c.tile_cols / 16.0;
-  return {.l2_bytes = (tokens + c.tile_rows) * c.tile_cols * 2,
-          .shared_bytes = instructions * (64 + c.width()) * 32 + c.x_bytes() + c.w_bytes(),
-          .arithmetic_clocks = instructions * 64 * c.width() * 32 / rates::kWgmmaFlop,
-          .issue_clocks = 0.85 * rates::kTmaRowClocks * (c.tokens + c.tile_rows),
-          .wait_clocks = rates::overlapped(rates::kMemoryLatencyClocks / ((c.stages - 1) * c.depth),
-                                           72 + 150.0 / c.depth),
-          .start_clocks = 850,
-          .occupancy = occupancy_of(problem, c)};
+  const double shared_bytes = instructions * (64 + c.width()) * 32 + c.x_bytes() + c.w_bytes();
+  const double arithmetic = instructions * 64 * c.width() * 32 / rates::kWgmmaFlop;
+  const double copies = 22 + 1.02 * (tokens + c.tile_rows);
+  return {
+      .x_bytes = tokens * c.tile_cols * 2,
+      .w_bytes = 1.0 * c.w_bytes(),
+      .shared_bytes = shared_bytes,
+      .arithmetic_clocks = arithmetic,
+      .busy_clocks = rates::overlapped_at(3, 0.59 * shared_bytes / rates::kSharedBytes,
+                                          0.93 * arithmetic, copies),
+      .wait_clocks = rates::overlapped(1200.0 / ((c.stages - 1) * c.depth), 96 + 130.0 / c.depth),
+      .start_clocks = 2200 + 540 * c.warpgroups + 36 * c.stages + 0.013 * c.stage_bytes() +
+                      0.099 * tokens * c.tile_rows / c.warpgroups + (c.direct ? 0 : 590),
+      .overlap = 5,
+      .occupancy = occupancy_of(problem, c)};
 }
 
 class StripFamily final : public LinearFamily {

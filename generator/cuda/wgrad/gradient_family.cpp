@@ -89,18 +89,9 @@ Plan GradientFamily::plan(const Problem& problem, const Target& target, const Co
   return shape.splits == 1 ? build(own, config) : with_sum(build(own, config), own, shape);
 }
 
-Candidate estimated(const GradientProblem& problem, const Config& config, Limits limits) {
-  const int splits = config.number("splits");
-  limits.memory_us = problem.bytes / rates::kMemoryBytesPerUs;
-  const double sum_us = rates::kLaunchUs + 2 * static_cast<double>(shares_bytes(problem, splits)) /
-                                               rates::kMemoryBytesPerUs;
-  const double busy_us =
-      rates::overlapped(rates::overlapped(limits.l2_us, limits.shared_us),
-                        rates::overlapped(limits.arithmetic_us, limits.memory_us));
-  return {.config = config,
-          .estimate_us = rates::overlapped(rates::kLaunchUs + busy_us, limits.latency_us) +
-                         (splits > 1 ? sum_us : 0),
-          .limits = limits};
+double sum_us(const GradientProblem& problem, int splits) {
+  if (splits == 1) return 0;
+  return 1.7 + 2.2 * static_cast<double>(shares_bytes(problem, splits)) / rates::kMemoryBytesPerUs;
 }
 
 void start_gradient(KernelBuilder& kernel, std::string type, const GradientProblem& problem,

@@ -45,8 +45,8 @@ class GradientFamily : public Family {
   virtual Plan build(const GradientProblem& problem, const Config& config) const = 0;
 };
 
-// Adds the time of device memory and of the splits' sum.
-Candidate estimated(const GradientProblem& problem, const Config& config, Limits limits);
+// Of the kernel that adds the splits' shares, if there is one.
+double sum_us(const GradientProblem& problem, int splits);
 
 // The fields `element` and `gradient`, and kernels::GradientOperands.
 void start_gradient(KernelBuilder& kernel, std::string type, const GradientProblem& problem,

@@ -1,6 +1,5 @@
 // Hopper's family for the weight gradient; see templates/wgrad/outer.cuh.
 
-#include "generator/cuda/rates.h"
 #include "generator/cuda/tensor_maps.h"
 #include "generator/cuda/wgrad/outer/jobs.h"
 #include "generator/cuda/window.h"
@@ -25,7 +24,12 @@ OuterConfig kernel_config(const GradientProblem& problem, const Config& config) 
 OuterCosts costs_of(const OuterConfig& c) {
   return {.panel_clocks = c.side == 64 ? 2.5 : 1.45,
           .pair_clocks = c.side == 64 ? 4.2 : 1.9,
-          .step_clocks = rates::overlapped(rates::kMemoryLatencyClocks / (c.stages - 2), 150)};
+          .panel_share = c.side == 64 ? 0.69 : 0.88,
+          .pair_share = c.side == 64 ? 1 : 0.78,
+          .lone_slowdown = 0.11,
+          .step_clocks = 150,
+          .latency_clocks = 1200,
+          .start_clocks = 5600};
 }
 
 class OuterFamily final : public GradientFamily {

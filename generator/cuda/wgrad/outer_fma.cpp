@@ -1,7 +1,7 @@
 // The family of the weight gradient that declines nothing; see templates/wgrad/outer_fma.cuh.
 
 #include "base/dtype.h"
-#include "generator/cuda/rates.h"
+#include "generator/cuda/estimate.h"
 #include "generator/cuda/tiling.h"
 #include "generator/cuda/wgrad/gradient_family.h"
 
@@ -23,7 +23,8 @@ Limits limits_of(const GradientProblem& problem, const OuterFmaConfig& c) {
   const double blocks_in_warp = std::max(1.0, 32.0 / static_cast<double>(c.patches()));
   const int accumulators = c.patch_rows * c.patch_cols;
   const int loads = c.patch_rows + c.patch_cols;
-  return {.shared_us = iterations_us * (c.patch_rows + c.patch_cols * blocks_in_warp),
+  return {.memory_us = problem.bytes / rates::kMemoryBytesPerUs,
+          .shared_us = iterations_us * (c.patch_rows + c.patch_cols * blocks_in_warp),
           .arithmetic_us = iterations_us * (accumulators + 3 * loads + 4) / 4,
           .latency_us = rates::kLaunchUs + tokens / c.gradient.splits *
                                                (accumulators + (accumulators <= 16 ? 150 : 500)) /
@@ -40,8 +41,11 @@ class OuterFmaFamily final : public GradientFamily {
     for (const Config& config : space.configs()) {
       const OuterFmaConfig c = kernel_config(problem, config);
       if (c.patch_rows * c.patch_cols * size_of(problem.options().dtype) > 256) continue;
-      found.push_back(estimated(problem, config, limits_of(problem, c)));
-      found.back().universal = true;
+      const Limits limits = limits_of(problem, c);
+      const double busy_us =
+          rates::overlapped_at(3, limits.shared_us, limits.arithmetic_us, limits.memory_us);
+      const double us = rates::overlapped(rates::kLaunchUs + busy_us, limits.latency_us);
+      found.push_back({config, us + sum_us(problem, c.gradient.splits), true, limits});
     }
   }
 

@@ -27,8 +27,13 @@ OuterCosts costs_of(const OuterConfig& c, const Config& config) {
   return {.panel_clocks = copy_clocks,
           .pair_clocks = rates::overlapped(3 * row_bytes / rates::kSharedBytes,
                                            4.0 * c.side * c.side / rates::kMmaFlop),
-          .step_clocks = rates::overlapped(rates::kMemoryLatencyClocks / (c.stages - 1), 400),
-          .occupancy = config.number("resident")};
+          .occupancy = config.number("resident"),
+          .panel_share = c.side == 32 ? 0.53 : 0.97,
+          .pair_share = c.side == 32 ? 1.8 : 2.6,
+          .lone_slowdown = 2.9,
+          .step_clocks = 720,
+          .latency_clocks = 1400,
+          .start_clocks = 3800};
 }
 
 class OuterMmaFamily final : public GradientFamily {

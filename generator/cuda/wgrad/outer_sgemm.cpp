@@ -28,8 +28,13 @@ OuterCosts costs_of(const GradientProblem& problem, const OuterConfig& c, const 
   const double product = square_clocks(problem.target, c.tf32x3);
   return {.panel_clocks = 4 * kSide / rates::kL2Bytes,
           .pair_clocks = product / c.tokens,
-          .step_clocks = rates::overlapped(3.5 * product, 2000.0 / (c.stages - 1)),
-          .occupancy = occupancy_of(config)};
+          .occupancy = occupancy_of(config),
+          .panel_share = 0.53,
+          .pair_share = 1.3,
+          .lone_slowdown = 3,
+          .step_clocks = 220,
+          .latency_clocks = 3500,
+          .start_clocks = 2400};
 }
 
 class OuterSgemmFamily final : public GradientFamily {

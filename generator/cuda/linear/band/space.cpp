@@ -1,7 +1,7 @@
 #include "generator/cuda/linear/band/space.h"
 
+#include "generator/cuda/estimate.h"
 #include "generator/cuda/linear/band/schedule.h"
-#include "generator/cuda/rates.h"
 #include "generator/cuda/tensor_maps.h"
 
 namespace maskforge {
@@ -29,12 +29,6 @@ bool suits_band(const LinearProblem& problem) {
          panels_of(problem) <= kernels::kMaxBandSteps;
 }
 
-// A cluster lies within one GPC, so those of three and of four reach only so many of 132 SMs.
-i64 clusters_at_once(const LinearProblem& problem, int cluster) {
-  const int reached = cluster == 3 ? 117 : cluster == 4 ? 120 : 132;
-  return problem.processors() * reached / 132 / cluster;
-}
-
 i64 tile_rows_of(const LinearProblem& problem, const BandConfig& c) {
   return ceil_div(problem.shape().rows, c.tile_rows);
 }
@@ -60,77 +54,73 @@ bool fits(const BandConfig& c) {
          fullest_panel <= std::min(kernels::kRingBytes / 2, c.inboxes_offset());
 }
 
-// What the busiest CTA has, were the blocks placed at random.
-struct Share {
-  double rows;
-  double tiles;
-  double panels;
-};
-
-Share share_of(const LinearProblem& problem, const BandConfig& c, i64 bands,
-               const PanelRows::Summary& mask) {
-  const auto all_rows = static_cast<double>(tile_rows_of(problem, c));
-  const double mean_rows = all_rows / static_cast<double>(bands * members_of(c));
-  // Bands with a row more than the others get the short ones.
-  const double rows = std::max(mean_rows, 0.85 * std::ceil(mean_rows));
-  const double length = static_cast<double>(mask.tiles) / all_rows;
-  const auto longest = static_cast<double>(mask.longest_row);
+// That a CTA of so many rows walks, were the blocks placed at random.
+double walked_panels(const LinearProblem& problem, const BandConfig& c, double rows,
+                     double longest_row) {
   const double blocks_at_panel = rows * members_of(c) * c.epilogue.sides() * c.tile_rows /
                                  c.block_rows * std::max(1, kBandPanelCols / c.block_cols);
   const double touched = 1 - std::pow(1 - problem.mask.density(), std::max(1.0, blocks_at_panel));
   const double panels = std::max(touched * static_cast<double>(panels_of(problem)),
-                                 longest / c.panel_columns() / c.epilogue.sides());
-  return {rows, std::max(rows * length, longest + (rows - 1) * length / 2) / c.splits,
-          std::max(1.0, panels / c.splits)};
+                                 longest_row / c.panel_columns() / c.epilogue.sides());
+  return std::max(1.0, panels / c.splits);
 }
 
-// The plain numbers are fitted to measurements, but on few shapes. So a margin leaves a miss to the
-// other families unless this one is well ahead. With high tiles, strip beats its own estimates.
 Candidate estimated(const LinearProblem& problem, const Config& config, const BandConfig& c,
                     const PanelRows::Summary& mask) {
-  using rates::kClocksPerUs;
-  using rates::overlapped;
-  const double margin = c.tile_rows == 64 ? 1.2 : 1.08;
   const i64 bands = band_count(problem, c, config);
-  const auto [rows, tiles, panels] = share_of(problem, c, bands, mask);
-  const double waves = config.number("waves");
   const auto ctas =
       static_cast<double>(bands * c.cluster() * ceil_div(problem.batch, c.cluster_tokens()));
+  const auto all_rows = static_cast<double>(tile_rows_of(problem, c));
+  const double mean_rows = all_rows / static_cast<double>(bands * members_of(c));
+  const double length = static_cast<double>(mask.tiles) / all_rows;
+  const auto longest = static_cast<double>(mask.longest_row);
+
+  // Of the busiest CTA. Bands with a row more than the others get the short ones.
+  const double rows = std::lerp(mean_rows, std::ceil(mean_rows), 0.34);
+  const double tiles =
+      std::max(rows * length, 1.19 * longest + 0.74 * (rows - 1) * length) / c.splits;
+  const double panels = walked_panels(problem, c, rows, longest);
   const double x_bytes = panels * c.panel_bytes();
   const double w_bytes = tiles * c.tile_bytes();
-  const double l2_bytes = x_bytes / members_of(c) + w_bytes * members_of(c) / c.sharers;
-  const double load =
-      std::max(l2_bytes * ctas / waves / problem.target.processors / 55, (x_bytes + w_bytes) / 61);
+  const double products = w_bytes * c.tokens / rates::kWgmmaFlop;
+  const double steps = panels / c.step_panels;
+  // Warpgroups that split the rows wait for each other.
+  const double own_share = c.row_parts == 1 ? 1 : 0.5 + 0.85 / std::sqrt(rows);
+  const double each_panel = 13 * c.panel_columns() * c.lines() +
+                            (c.feed == Feed::registers ? 1.2 * c.tokens / c.token_parts : 0);
+  const double control = steps * (95 + (c.sharers > 1 ? 72 : 0)) + panels * each_panel +
+                         own_share * (21 * tiles + 0.8 * products / c.token_parts);
+  const double walk =
+      rates::overlapped_at(5, 0.0073 * (x_bytes + w_bytes), 1.08 * products, control);
+  const double sums = std::ceil(mean_rows) * c.tile_rows * c.tokens * c.epilogue.sides();
+  const double ends = 4600 + 0.037 * (x_bytes + w_bytes) / steps +
+                      (c.splits > 1 ? 490 + 0.23 * sums * (c.splits - 1) / c.splits : 0);
+
+  const double x_read = ctas * x_bytes / members_of(c);
+  const double w_read =
+      ctas * mean_rows * length / c.splits * c.tile_bytes() * members_of(c) / c.sharers;
+  const double l2 = rates::l2_clocks(problem.target, x_read, w_read);
   const double x_reads =
       c.feed == Feed::registers ? x_bytes * c.row_parts : tiles * c.tokens * c.tile_cols * 2;
   const double shared = (x_bytes + x_reads + w_bytes * (1 + c.tokens / 64.0)) / rates::kSharedBytes;
-  const double products = w_bytes * c.tokens / rates::kWgmmaFlop;
-  const double steps = panels / c.step_panels;
-  const double own_share = c.row_parts == 1 ? 1 : std::ceil(rows / c.row_parts - 0.3) / rows;
-  const double control = 103 * steps + 13 * panels * c.panel_columns() * c.lines() +
-                         own_share * (25 * tiles + products / c.token_parts);
-  const double moving = std::max(overlapped(load, problem.memory_us * kClocksPerUs / waves),
-                                 2 * rates::kMemoryLatencyClocks);
-  const double busy =
-      overlapped(moving, std::max(overlapped(1.11 * products, control), 0.83 * shared));
-  const double sums = rows * c.tile_rows * c.tokens * c.epilogue.sides();
-  const double ends =
-      1140 + 0.053 * (x_bytes + w_bytes) / steps + sums * (0.22 * (c.splits - 1) + 0.09) / c.splits;
-  const double waves_us = waves / kClocksPerUs;
+  const double waves = config.number("waves");
+  const double waves_us = waves / rates::kClocksPerUs;
   return {.config = config,
-          .estimate_us = margin * (rates::kLaunchUs + waves_us * (busy + ends)),
+          .estimate_us = rates::estimate_us({ends * (1 + 0.64 * (waves - 1)), walk * waves, l2},
+                                            problem.memory_us),
           .limits = {.memory_us = problem.memory_us,
-                     .l2_us = waves_us * load,
+                     .l2_us = l2 / rates::kClocksPerUs,
                      .shared_us = waves_us * shared,
                      .arithmetic_us = waves_us * products,
-                     .latency_us = rates::kLaunchUs + waves_us * (control + ends),
-                     .l2_bytes = ctas * l2_bytes}};
+                     .latency_us = waves_us * (control + ends),
+                     .l2_bytes = x_read + w_read}};
 }
 
 }  // namespace
 
 i64 band_count(const LinearProblem& problem, const BandConfig& c, const Config& config) {
-  const i64 clusters = config.number("waves") * clusters_at_once(problem, c.cluster());
+  const i64 clusters = config.number("waves") *
+                       (rates::reached_processors(problem.processors(), c.cluster()) / c.cluster());
   return std::min(clusters / ceil_div(problem.batch, c.cluster_tokens()),
                   ceil_div(tile_rows_of(problem, c), members_of(c)));
 }

@@ -3,8 +3,8 @@
 #include <bit>
 #include <set>
 
+#include "generator/cuda/estimate.h"
 #include "generator/cuda/linear/panel/programs.h"
-#include "generator/cuda/rates.h"
 #include "generator/cuda/tensor_maps.h"
 
 namespace maskforge {
@@ -97,56 +97,82 @@ struct MaskFacts {
   PanelCounts panels;
 };
 
+double shared_clocks(const PanelConfig& c, double panels, double tiles) {
+  const double passes = c.feed == Feed::registers ? 2 : 1;
+  return (tiles * (operand_bytes(c) + c.tile_bytes()) + passes * panels * c.panel_bytes()) /
+         rates::kSharedBytes;
+}
+
+// Of a group's walk. With a partner's panels, it meets `widening` times as many.
+double walk_clocks(const PanelChoice& choice, double panels, double tiles, double widening) {
+  const PanelConfig& c = choice.kernel;
+  const bool shares_x = c.sharing == Sharing::x;
+  const double met = panels * std::lerp(1.0, widening, 0.15);
+  // TMA moves a row at a time, so it is slow on narrow ones.
+  const double box_rows = met * c.tokens * (shares_x ? 0.69 : 1) +
+                          tiles * c.tile_rows * c.tile_cols / c.tile().box_cols();
+  const double each_panel =
+      190.0 / choice.step_panels + 9.8 * c.bits_per_panel() + (c.feed == Feed::registers ? 63 : 0);
+  const double each_tile =
+      17 + 0.49 * c.bits_per_panel() + (c.fp8 ? 170 : 0) +
+      product_clocks(c) * (0.4 + 0.51 / c.warpgroups) * (shares_x ? 1 + 0.11 : 1);
+  return rates::overlapped_at(
+      5, 0.015 * (met * c.panel_bytes() + tiles * c.tile_bytes()), 1.6 * box_rows,
+      1.16 * tiles * c.tokens * c.tile_bytes() / rates::kWgmmaFlop,
+      0.87 * shared_clocks(c, panels, tiles), met * each_panel + tiles * each_tile);
+}
+
 Candidate estimated(const LinearProblem& problem, const Config& config, const PanelChoice& choice,
                     const MaskFacts& facts) {
   const PanelConfig& c = choice.kernel;
   const auto groups = static_cast<double>(choice.groups(problem, facts.tiles.used_rows));
-  const double rows = static_cast<double>(facts.tiles.used_rows) / groups;
-  const double panels = facts.panels.of(rows);
-  const double tiles = static_cast<double>(facts.tiles.tiles) / groups;
-  const double panels_read = c.sharing == Sharing::x ? facts.panels.of(2 * rows) / 2 : panels;
-  const double tiles_read = c.sharing == Sharing::w ? tiles / 2 : tiles;
-
-  // TMA moves a row at a time, so it is slow on narrow ones. What a partner loads costs about half.
-  // The plain numbers below are fitted to measurements.
-  const double box_rows = ((panels + panels_read) * c.tokens +
-                           (tiles + tiles_read) * c.tile_rows * c.tile_cols / c.tile().box_cols()) /
-                          2;
-  const double load =
-      std::max(rates::kTmaRowClocks * box_rows,
-               ((panels + panels_read) * c.panel_bytes() + (tiles + tiles_read) * c.tile_bytes()) /
-                   2 / rates::kL2Bytes / 1.15);
-  const double passes = c.feed == Feed::registers ? 2 : 1;
-  const double shared =
-      (tiles * (operand_bytes(c) + c.tile_bytes()) + passes * panels * c.panel_bytes()) /
-      rates::kSharedBytes;
-  const double products = std::max(tiles * product_clocks(c), 0.85 * shared);
-  const double control =
-      180 * panels / choice.step_panels + (40 + 9 * c.bits_per_panel()) * panels +
-      tiles * (30 + product_clocks(c) / 2) + (c.feed == Feed::registers ? 60 * panels : 0);
+  const auto used_rows = static_cast<double>(std::max<i64>(1, facts.tiles.used_rows));
+  const double rows = used_rows / groups;
   const double outputs = static_cast<double>(choice.tiling(problem).rows()) / groups;
-  const double visit = 0.9 * rates::overlapped(rates::overlapped(load, products), control) +
-                       outputs * 0.7 * choice.costs().output + (c.cluster() > 1 ? 900 : 0);
-
+  const double length = std::max(1.0, static_cast<double>(facts.tiles.tiles) / used_rows);
   const double visits = groups / c.groups_per_job() *
                         static_cast<double>(ceil_div(problem.batch, c.cluster_tokens()));
   const double waves = visits / static_cast<double>(choice.workers(problem));
-  const double longest = static_cast<double>(facts.tiles.longest_row) *
-                         (100 + choice.costs().tile + choice.costs().panel / c.tiles_per_panel());
-  const double clocks =
-      std::max(visit * std::max(1.0, (waves + 3 * std::ceil(waves)) / 4), longest);
-  const double start_us = rates::kLaunchUs + 2 * rates::kMemoryLatencyClocks / rates::kClocksPerUs;
-  const double l2_bytes = panels_read * c.panel_bytes() + tiles_read * c.tile_bytes();
+
+  // Of a group that has work.
+  const double own_rows = std::max(1.0, rows);
+  const double panels = std::max(1.0, facts.panels.of(own_rows));
+  const double widening =
+      c.sharing == Sharing::x ? std::max(1.0, facts.panels.of(2 * own_rows) / panels) : 1;
+  const double output = c.output_bytes() *
+                        ((c.feed == Feed::transposed ? 0.0057 : 0) + (c.rope.exists() ? 0.024 : 0));
+  constexpr double kVisitClocks = 630;
+  const double visit = walk_clocks(choice, panels, own_rows * length, widening) * rows / own_rows +
+                       outputs * output + kVisitClocks;
+  // Some groups have a row more than the mean, which only many waves even out.
+  const double uneven = 1 + 0.57 * (std::ceil(rows) / own_rows - 1) / std::max(1.0, waves);
+  const auto longest_row = static_cast<double>(facts.tiles.longest_row);
+  const double longest =
+      walk_clocks(choice, 0.85 * std::max(panels, longest_row * facts.panels.of(1) / length),
+                  longest_row + 0.27 * (own_rows - 1) * length, widening) +
+      own_rows * output + kVisitClocks;
+  const double serial = 4800 + 110 * c.bits_per_panel() + (c.cluster() > 1 ? 580 : 0) +
+                        0.033 * c.output_bytes() * std::min(own_rows, 4.0);
+
+  const double ctas = visits * c.cluster();
+  const double x_bytes = panels * widening / c.groups_per_job() * c.panel_bytes();
+  const double w_bytes = rows * length * c.tile_bytes() / (c.sharing == Sharing::w ? 2 : 1);
   const double waves_us = waves / rates::kClocksPerUs;
   return {
       .config = config,
-      .estimate_us = start_us + rates::overlapped(clocks / rates::kClocksPerUs, problem.memory_us),
-      .limits = {.memory_us = problem.memory_us,
-                 .l2_us = waves_us * l2_bytes / rates::kL2Bytes,
-                 .shared_us = waves_us * shared,
-                 .arithmetic_us = waves_us * tiles * c.tokens * c.tile_bytes() / rates::kWgmmaFlop,
-                 .latency_us = start_us + longest / rates::kClocksPerUs,
-                 .l2_bytes = visits * c.cluster() * l2_bytes}};
+      .estimate_us = rates::estimate_us(
+          {.serial = serial,
+           .busy = rates::overlapped_at(6, visit * uneven * rates::in_waves(waves, 0.66), longest),
+           .l2 = ctas * (0.019 * w_bytes + 0.064 * outputs * c.output_bytes()) /
+                 problem.target.processors},
+          problem.memory_us),
+      .limits = {
+          .memory_us = problem.memory_us,
+          .l2_us = waves_us * (x_bytes + w_bytes) / rates::kL2Bytes,
+          .shared_us = waves_us * shared_clocks(c, panels, rows * length),
+          .arithmetic_us = waves_us * rows * length * c.tokens * c.tile_bytes() / rates::kWgmmaFlop,
+          .latency_us = (serial + longest_row * product_clocks(c)) / rates::kClocksPerUs,
+          .l2_bytes = ctas * (x_bytes + w_bytes)}};
 }
 
 }  // namespace

@@ -3,7 +3,7 @@
 #include <bit>
 #include <numeric>
 
-#include "generator/cuda/rates.h"
+#include "generator/cuda/estimate.h"
 #include "generator/cuda/tiling.h"
 
 namespace maskforge {
@@ -17,15 +17,10 @@ i64 empty_item_outputs(const LinearProblem& problem, const SplitKConfig& c, i64 
   return std::max<i64>(round_up(elements / c.tokens, 16), c.tile_rows);
 }
 
-// A cluster lies within one GPC, so large ones leave a tenth of the SMs unused.
-i64 processors_for(const LinearProblem& problem, int cluster) {
-  return cluster > 2 ? problem.target.processors * 10 / 11 : problem.target.processors;
-}
-
 Splitter::Rule rule_of(const LinearProblem& problem, const SplitKConfig& c, int ctas_per_sm) {
   const i64 token_tiles = ceil_div(problem.batch, c.tokens);
-  return {c.cluster,
-          std::max<i64>(1, processors_for(problem, c.cluster) * ctas_per_sm / token_tiles)};
+  const i64 sms = rates::reached_processors(problem.target.processors, c.cluster);
+  return {c.cluster, std::max<i64>(1, sms * ctas_per_sm / token_tiles)};
 }
 
 // Neighbouring CTAs get neighbouring SMs, and those read the same bytes much faster than distant
@@ -37,17 +32,32 @@ int group_m(const LinearProblem& problem, const SplitKConfig& c) {
   return static_cast<int>(std::min<u64>(tiles, x_outweighs_w ? 2 : 8));
 }
 
-// A last wave that is only part full costs more than its part.
-double in_waves(double share) { return std::max(1.0, share + 0.7 * (std::ceil(share) - share)); }
+// The units of the SM with the most. CTAs that start together are dealt in turn, so the first SM
+// gets the longest of each deal. Later ones go where there is room, which evens that out.
+double busiest_load(const Splitter::Summary& items, double items_per_deal, double waves) {
+  constexpr int kMaxDeals = 16;
+  const double mean = static_cast<double>(items.units) / items_per_deal;
+  const double deals = static_cast<double>(items.lengths.size()) / items_per_deal;
+  double least = std::max(mean, static_cast<double>(items.longest));
+  if (deals > kMaxDeals) return least;
+  double dealt = 0;
+  for (int deal = 0; deal < deals - 1e-9; ++deal) {
+    const auto length = static_cast<double>(items.lengths[static_cast<i64>(deal * items_per_deal)]);
+    least = std::max(least, (deal + 1) * length);
+    dealt += length;
+  }
+  return least + std::max(0.0, dealt - least) / std::max(1.0, waves);
+}
 
-// The plain numbers are fitted to measurements.
 void estimate(const LinearProblem& problem, const SplitKConfig& c, const SplitKCosts& costs,
               const Splitter::Summary& items, Candidate& candidate) {
   using rates::kClocksPerUs;
   const double token_tiles = problem.run_tiles(c.tokens);
-  const auto sms = static_cast<double>(processors_for(problem, c.cluster));
+  const auto sms =
+      static_cast<double>(rates::reached_processors(problem.target.processors, c.cluster));
   const double units = token_tiles * static_cast<double>(items.units);
   const double ctas = std::max(1.0, token_tiles * static_cast<double>(items.ctas));
+  const double waves = ctas / sms / costs.likely_occupancy;
   const auto empty_outputs = static_cast<double>(items.empty_outputs);
   const double empty_ctas =
       token_tiles * empty_outputs /
@@ -55,37 +65,40 @@ void estimate(const LinearProblem& problem, const SplitKConfig& c, const SplitKC
   const double outputs =
       static_cast<double>(std::min<i64>(c.tokens, problem.run_tokens()) * c.tile_rows);
 
-  const double unit = rates::overlapped(
-      rates::overlapped(costs.l2_bytes / 75, 0.8 * costs.shared_bytes / rates::kSharedBytes),
-      rates::overlapped(0.8 * costs.arithmetic_clocks, costs.issue_clocks));
-  constexpr double kCtaClocks = 550;
   const double end =
-      kCtaClocks + 15 * costs.slices +
-      outputs * (0.075 * costs.slices + (c.cluster > 1 ? 0.15 : 0) + (c.y_vector < 4 ? 0.2 : 0));
-  const double busy =
-      in_waves(ctas / sms) * (units / ctas * unit + end) +
-      (empty_ctas * kCtaClocks + 0.18 * empty_outputs * static_cast<double>(problem.run_tokens())) /
-          sms;
+      outputs * (0.059 * costs.slices + (c.cluster > 1 ? 0.066 : 0) + (c.y_vector < 4 ? 0.2 : 0));
+  const double busy = busiest_load(items, sms / token_tiles, waves) * costs.busy_clocks +
+                      std::ceil(ctas / sms) * end +
+                      0.17 * empty_outputs * static_cast<double>(problem.run_tokens()) / sms;
 
-  const auto duration = [&](double length) {
-    return costs.start_clocks + length * rates::overlapped(costs.wait_clocks, unit) + end +
-           (c.cluster > 1 ? 1300 : 0);
-  };
-  const double waves = ctas / sms / costs.occupancy;
-  const double waiting = std::max(duration(static_cast<double>(items.longest)),
-                                  duration(units / ctas) * (waves > 1 ? in_waves(waves) : waves) +
-                                      4300 * empty_ctas / sms / costs.occupancy);
+  // A last iteration that is part full waits for much of the rest.
+  const double iterations = static_cast<double>(items.longest) / costs.per_iteration;
+  const double idle =
+      0.44 * (std::ceil(iterations) - iterations) * costs.per_iteration * costs.wait_clocks;
+  const double ends = costs.start_clocks + idle + end + (c.cluster > 1 ? 230 + 78 * c.cluster : 0);
+  const double mean = units / ctas * rates::overlapped(costs.wait_clocks, costs.busy_clocks);
+  const double longest =
+      static_cast<double>(items.longest) *
+      rates::overlapped(std::max(costs.wait_clocks, costs.longest_wait_clocks), costs.busy_clocks);
+  const double turns = rates::in_waves(waves, 0.66);
+  const double waiting = std::max(longest, turns * mean + (turns - 1) * 0.76 * ends +
+                                               4200 * empty_ctas / sms / costs.likely_occupancy);
+  // The last tokens' longest work item starts late.
+  const double late = waves > 1 && token_tiles > c.group_m ? 0.42 * (longest - mean) : 0;
   candidate.estimate_us =
-      rates::kLaunchUs +
-      rates::overlapped(rates::overlapped(busy, waiting) / kClocksPerUs, problem.memory_us);
+      rates::estimate_us({.serial = ends + late + 260 * ctas / sms,
+                          .busy = rates::overlapped_at(costs.overlap, busy, waiting),
+                          .l2 = rates::l2_clocks(problem.target, units * costs.x_bytes,
+                                                 units * costs.w_bytes, c.group_m)},
+                         problem.memory_us);
   const double per_unit_us = units / sms / kClocksPerUs;
-  candidate.limits = {
-      .memory_us = problem.memory_us,
-      .l2_us = per_unit_us * costs.l2_bytes / rates::kL2Bytes,
-      .shared_us = per_unit_us * costs.shared_bytes / rates::kSharedBytes,
-      .arithmetic_us = per_unit_us * costs.arithmetic_clocks,
-      .latency_us = rates::kLaunchUs + duration(static_cast<double>(items.longest)) / kClocksPerUs,
-      .l2_bytes = units * costs.l2_bytes};
+  const double l2_bytes = costs.x_bytes + costs.w_bytes;
+  candidate.limits = {.memory_us = problem.memory_us,
+                      .l2_us = per_unit_us * l2_bytes / rates::kL2Bytes,
+                      .shared_us = per_unit_us * costs.shared_bytes / rates::kSharedBytes,
+                      .arithmetic_us = per_unit_us * costs.arithmetic_clocks,
+                      .latency_us = (ends + longest) / kClocksPerUs,
+                      .l2_bytes = units * l2_bytes};
 }
 
 // The tile rows of the parts of W.

@@ -15,15 +15,20 @@ SplitKConfig split_k_config(const LinearProblem& problem, const Config& config, 
 
 // What one unit of work asks of an SM, and then what a whole CTA does.
 struct SplitKCosts {
-  double l2_bytes = 0;
+  double x_bytes = 0;  // from L2
+  double w_bytes = 0;
   double shared_bytes = 0;  // through shared memory or L1
   double arithmetic_clocks = 0;
-  double issue_clocks = 0;  // of starting its copies
-  double wait_clocks = 0;   // that only other CTAs can hide
+  double busy_clocks = 0;          // for which all of that takes the SM
+  double wait_clocks = 0;          // that only other CTAs can hide
+  double longest_wait_clocks = 0;  // in the longest work item, if they are more there
+  double per_iteration = 1;        // units that a CTA takes at once
 
-  double start_clocks = 0;
+  double start_clocks = 0;  // the launch included
+  double overlap = 2;       // of work and waiting, as the power of rates::overlapped_at()
   int slices = 1;
-  int occupancy = 1;  // CTAs that fit an SM
+  int occupancy = 1;  // CTAs that are sure to fit an SM
+  int likely_occupancy = occupancy;
 };
 
 // What the units are: each `units` of them share `words` words of the table.

@@ -76,7 +76,9 @@ const Splitter::Summary& Splitter::summary(const Rule& rule) {
     summary.ctas += parts;
     summary.longest = std::max(summary.longest, ceil_div(row.count, parts));
     summary.max_parts = std::max(summary.max_parts, static_cast<int>(parts));
+    for (i64 i = 0; i < parts; ++i) summary.lengths.push_back((row.count + i) / parts);
   }
+  if (summary.max_parts > 1) std::ranges::sort(summary.lengths, std::greater());
   return summary;
 }
 

@@ -31,6 +31,7 @@ class Splitter {
     i64 longest = 0;  // work item
     int max_parts = 1;
     i64 empty_outputs = 0;
+    std::vector<i64> lengths = {};  // of the work items, longest first
   };
 
   // The rows must ascend by output.

@@ -1,6 +1,6 @@
 #include "generator/cuda/wgrad/outer/jobs.h"
 
-#include "generator/cuda/rates.h"
+#include "generator/cuda/estimate.h"
 
 namespace maskforge {
 namespace {
@@ -154,19 +154,30 @@ void offer_outer(const GradientProblem& problem, const Config& config, const Out
       std::ceil(static_cast<double>(ceil_div(problem.run_tokens(), c.tokens)) / c.gradient.splits);
   const double sharing =
       std::min<double>(costs.occupancy, std::ceil(all / pairs / 2 / at_once * costs.occupancy));
-  const double per_clock_us = sharing * waves * steps * c.tokens / rates::kClocksPerUs;
-  // A stage ends when the consumer with the most pairs is done, and a lone consumer is slower.
-  const double rounds = std::max(pairs, 1.5 * std::ceil(pairs / c.consumers));
-  const Limits limits{
-      .l2_us = per_clock_us * panels * costs.panel_clocks,
-      .arithmetic_us = per_clock_us * rounds * costs.pair_clocks,
-      .latency_us =
-          rates::kLaunchUs +
-          waves * (steps * costs.step_clocks + 3000 + 50 * c.pairs * c.side) / rates::kClocksPerUs,
-      .l2_bytes = waves * at_once * panels * static_cast<double>(problem.run_tokens()) *
-                  kernels::bytes_of(c.element) * c.side};
-  found.push_back(estimated(problem, config, limits));
-  found.back().universal = c.vector == 1;
+  const double tokens = sharing * waves * steps * c.tokens;  // that an SM takes
+  const double loads = tokens * panels * costs.panel_clocks * costs.panel_share;
+  const double pair = costs.pair_clocks * costs.pair_share;
+  // A stage ends when the consumer with the most pairs is done.
+  const double own_pairs = std::ceil(pairs / c.consumers);
+  const double waiting =
+      waves * steps *
+      rates::overlapped(costs.latency_clocks / (c.stages - 1),
+                        costs.step_clocks + c.tokens * own_pairs * pair * costs.lone_slowdown);
+  const double serial =
+      costs.start_clocks + waves * (0.16 * own_pairs + 0.37 * pairs * sharing) * c.side * c.side;
+  const double memory_us = problem.bytes / rates::kMemoryBytesPerUs;
+  const double busy = rates::overlapped_at(3, loads, tokens * pairs * pair, waiting);
+  found.push_back(
+      {.config = config,
+       .estimate_us =
+           rates::estimate_us({serial, busy}, memory_us) + sum_us(problem, c.gradient.splits),
+       .universal = c.vector == 1,
+       .limits = {.memory_us = memory_us,
+                  .l2_us = loads / rates::kClocksPerUs,
+                  .arithmetic_us = tokens * pairs * pair / rates::kClocksPerUs,
+                  .latency_us = (serial + waiting) / rates::kClocksPerUs,
+                  .l2_bytes = waves * at_once * panels * static_cast<double>(problem.run_tokens()) *
+                              kernels::bytes_of(c.element) * c.side}});
 }
 
 KernelBuilder::Geometry add_jobs(KernelBuilder& kernel, const GradientProblem& problem,

@@ -6,12 +6,20 @@
 
 namespace maskforge {
 
-// How a config runs on a device. The clocks are an SM's, for one token.
+// How a config runs on a device. The first two are an SM's clocks for one token, by which the cover
+// weighs panels against pairs.
 struct OuterCosts {
   double panel_clocks = 0;
   double pair_clocks = 0;
-  double step_clocks = 0;  // of waiting, for each stage
   int occupancy = 1;
+
+  // Only for the estimate.
+  double panel_share = 1;  // of those clocks, that the kernel takes
+  double pair_share = 1;
+  double lone_slowdown = 1;   // of one consumer's products, against the whole SM's
+  double step_clocks = 0;     // of a stage's barriers
+  double latency_clocks = 0;  // of its loads
+  double start_clocks = 0;    // the launch included
 };
 
 // All of the config that the knobs of both families decide.

@@ -1,0 +1,59 @@
+// What the estimates of the linear families share. Their plain numbers count an SM's clocks, and
+// are fitted together to the times of random problems on an H200; see docs/tuning.md.
+#pragma once
+
+#include <algorithm>
+
+#include "generator/cuda/rates.h"
+#include "maskforge/mask.h"
+#include "problem/target.h"
+
+namespace maskforge::rates {
+
+// Limits that overlap: not at all at the power 1, and perfectly at a high one.
+template <class... Limits>
+double overlapped_at(double power, Limits... limits) {
+  return std::pow((std::pow(limits, power) + ...), 1 / power);
+}
+
+// A last wave that is only part full costs this much of what it lacks, too.
+inline double in_waves(double waves, double idle_share) {
+  return std::max(1.0, std::lerp(waves, std::ceil(waves), idle_share));
+}
+
+// A cluster lies within one GPC, so those of more than two CTAs reach only so many of 132 SMs.
+inline i64 reached_processors(i64 processors, int cluster) {
+  const int reached = cluster <= 2 ? 132 : cluster == 3 ? 117 : cluster == 6 ? 102 : 120;
+  return processors * reached / 132;
+}
+
+// To send all SMs so many bytes. W is faster where `group_m` neighbours read the same.
+inline double l2_clocks(const Target& target, double x_bytes, double w_bytes, int group_m = 1) {
+  return (0.015 * x_bytes + (0.012 + 0.011 / group_m) * w_bytes) / target.processors;
+}
+
+struct Clocks {
+  double serial = 0;  // the launch, the first loads and the last stores, which nothing hides
+  double busy = 0;    // of the SM with the most work
+  double l2 = 0;
+};
+
+// `memory_us` is at kMemoryBytesPerUs, which memory exceeds while nothing else holds it up.
+inline double estimate_us(const Clocks& clocks, double memory_us) {
+  const double memory = 0.77 * memory_us * kClocksPerUs;
+  return (clocks.serial + overlapped_at(2.5, clocks.busy, clocks.l2, memory)) / kClocksPerUs;
+}
+
+}  // namespace maskforge::rates
+
+namespace maskforge {
+
+// In blocks.
+inline i64 longest_row_of(const Mask& mask) {
+  i64 longest = 0;
+  for (i64 row = 0; row < mask.grid().rows; ++row)
+    longest = std::max(longest, std::ssize(mask.columns(row)));
+  return longest;
+}
+
+}  // namespace maskforge
