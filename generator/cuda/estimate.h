@@ -29,7 +29,7 @@ inline i64 reached_processors(i64 processors, int cluster) {
 
 // To send all SMs so many bytes. W is faster where `group_m` neighbours read the same.
 inline double l2_clocks(const Target& target, double x_bytes, double w_bytes, int group_m = 1) {
-  return (0.015 * x_bytes + (0.012 + 0.011 / group_m) * w_bytes) / target.processors;
+  return (0.015 * x_bytes + (0.01 + 0.011 / group_m) * w_bytes) / target.processors;
 }
 
 struct Clocks {
@@ -40,8 +40,10 @@ struct Clocks {
 
 // `memory_us` is at kMemoryBytesPerUs, which memory exceeds while nothing else holds it up.
 inline double estimate_us(const Clocks& clocks, double memory_us) {
-  const double memory = 0.77 * memory_us * kClocksPerUs;
-  return (clocks.serial + overlapped_at(2.5, clocks.busy, clocks.l2, memory)) / kClocksPerUs;
+  const double memory = 0.74 * memory_us * kClocksPerUs;
+  const double ramp_us = 0.16 * std::min(memory_us, 2.0);  // the first loads queue up
+  return ramp_us +
+         (clocks.serial + overlapped_at(2.5, clocks.busy, clocks.l2, memory)) / kClocksPerUs;
 }
 
 }  // namespace maskforge::rates

@@ -134,7 +134,7 @@ class UnpackedFamily final : public Family {
     const std::optional<DensePass> dense = DensePass::of(*problem.operation);
     if (!dense || !dense->has_a_chance()) return {};
     // Much of the copy stays in L2.
-    const double copy_us = 0.83 + 0.47 * (1 + dense->mask.density()) *
+    const double copy_us = 0.62 + 0.52 * (1 + dense->mask.density()) *
                                       static_cast<double>(dense->copy_bytes()) /
                                       rates::kMemoryBytesPerUs;
     const Candidates products = all_candidates(dense->product(problem.batch), target);

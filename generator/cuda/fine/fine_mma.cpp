@@ -41,12 +41,12 @@ FineCosts costs_of(const LinearProblem& problem, const FineMmaConfig& c) {
   const i64 single_loads =
       c.x_vector > 1 ? 0 : ceil_div(std::min<i64>(c.tokens, problem.batch) * 2, c.team_warps());
   return {.shared_bytes = 1.0 * c.row_warps * c.panel_bytes(),
-          .arithmetic_clocks = 1.33 * (flop / rates::kMmaFlop + 20.0 * c.row_warps * c.token_warps +
+          .arithmetic_clocks = 1.32 * (flop / rates::kMmaFlop + 20.0 * c.row_warps * c.token_warps +
                                        (c.bitmap ? 140 : 0)),
-          .step_clocks = 230 + c.warp_strips() * ((c.bitmap ? 180 : 40) + 3.5 * c.warp_tokens()) +
+          .step_clocks = 190 + c.warp_strips() * ((c.bitmap ? 320 : 40) + 3.2 * c.warp_tokens()) +
                          700.0 * static_cast<double>(single_loads),
-          .start_clocks = 3900,
-          .x_weight = 2.9,
+          .start_clocks = 3600,
+          .x_weight = 2.2,
           .occupancy = occupancy_of(problem, c)};
 }
 

@@ -50,13 +50,13 @@ bool is_valid(const LinearProblem& problem, const FineWgmmaConfig& c) {
 
 FineCosts costs_of(const LinearProblem& problem, const FineWgmmaConfig& c) {
   const double arithmetic = (c.bitmap ? 2.0 : 1.0) * std::max(c.tokens, 26);
-  const double fetch = c.bitmap ? 510 : 150;
-  const double product = 1.5 * arithmetic;
+  const double fetch = c.bitmap ? 560 : 150;
+  const double product = 1.38 * arithmetic;
   return {.shared_bytes = 1.0 * c.panel_bytes(),
           .arithmetic_clocks = arithmetic,
-          .step_clocks = c.ahead ? std::max(1.26 * fetch, product) : fetch + product,
-          .start_clocks = 6400,
-          .x_weight = 1.44,
+          .step_clocks = c.ahead ? std::max(1.09 * fetch, product) : fetch + product,
+          .start_clocks = 6000,
+          .x_weight = 0.94,
           .occupancy = occupancy_of(problem, c),
           .w_sharers = c.w_sharers,
           .persistent = c.persistent};

@@ -16,7 +16,7 @@ static_assert(kTileSide == kFineSide && kernels::kPlacesOffset == TwoOfFourTile:
               kernels::kTileUnit == BitmapTile::kUnit);
 
 // To unpack a bitmap's tile: of an SM's schedulers, and of its shared memory.
-constexpr double kUnpackIssueClocks = 280;
+constexpr double kUnpackIssueClocks = 240;
 constexpr double kUnpackSharedClocks = 154;
 
 }  // namespace
@@ -88,7 +88,7 @@ void FineSchedule::offer(const Config& config, const FineConfig& c, const FineCo
       tiles * (c.bitmap ? kUnpackSharedClocks : tile_bytes_ / rates::kSharedBytes);
   const double arithmetic = tiles * costs.arithmetic_clocks;
   const double issue = c.bitmap ? tiles * kUnpackIssueClocks : 0;
-  const double busy = rates::overlapped_at(3, 0.37 * shared, arithmetic, issue);
+  const double busy = rates::overlapped_at(3, 0.66 * shared, arithmetic, issue);
 
   const auto sms = static_cast<double>(
       costs.persistent ? problem_.processors()
@@ -98,19 +98,21 @@ void FineSchedule::offer(const Config& config, const FineConfig& c, const FineCo
   const auto work_items = static_cast<double>(std::max<i64>(1, items.ctas));
   const double ctas = std::ceil(token_tiles * work_items * c.x_sharers / sms);  // of the busiest SM
   const double together = std::min<double>(ctas, costs.occupancy);
-  const double waiting = overlapped(costs.step_clocks, 860.0 / (c.stages - 1)) / c.slices;
-  const double length =
-      std::max(steps / work_items * ctas, static_cast<double>(items.longest));  // in steps
+  const double waiting = overlapped(costs.step_clocks, 790.0 / (c.stages - 1)) / c.slices;
+  // In steps. Long and short work items are not dealt evenly.
+  const auto longest = static_cast<double>(items.longest);
+  const double length = std::max(steps / work_items * ctas, longest) +
+                        (ctas > 1 ? 1.6 * (longest - steps / work_items) : 0);
   const double outputs = tokens * c.tile_rows / c.x_sharers;
   const double end = costs.persistent
-                         ? 0.069 * outputs
-                         : 0.064 * outputs * c.staging().slices +
-                               (c.cluster > 1 ? 730 + 78 * c.cluster + 0.4 * outputs : 0);
+                         ? 0.044 * outputs
+                         : 0.07 * outputs * c.staging().slices +
+                               (c.cluster > 1 ? 830 + 92 * c.cluster + 0.31 * outputs : 0);
   // The first tile of a long ring queues behind the others.
   const double start =
-      costs.start_clocks + 0.0061 * c.all_stages() * w_bytes + (costs.persistent ? 2300 : 0);
+      costs.start_clocks + 0.0064 * c.all_stages() * w_bytes + (costs.persistent ? 3100 : 0);
   const double clocks = length * rates::overlapped_at(2.5, busy, waiting / together) +
-                        (ctas / together - 1) * (end + (costs.persistent ? 0 : 0.66 * start));
+                        (ctas / together - 1) * (end + (costs.persistent ? 0 : 0.86 * start));
   const double x_read = steps * token_tiles * x_bytes;
   const double w_read = steps * token_tiles * c.x_sharers * w_bytes / costs.w_sharers;
   const double l2 = rates::l2_clocks(problem_.target, costs.x_weight * x_read, w_read, c.group_m);

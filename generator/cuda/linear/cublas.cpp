@@ -58,13 +58,13 @@ class CublasFamily final : public LinearFamily {
     // Its tiles are large, so a small product takes as long as one tile's K, until that is split.
     const double tile_share = std::min(1.0, static_cast<double>(problem.batch) / 64);
     const double each_col =
-        0.89 + (problem.element_bytes() > 2 && !problem.has_tensor_cores() ? 17 * tile_share : 0);
-    const double serial = 5100 + each_col * static_cast<double>(std::min<i64>(cols, 6144));
+        0.93 + (problem.element_bytes() > 2 && !problem.has_tensor_cores() ? 12 * tile_share : 0);
+    const double serial = 4500 + each_col * static_cast<double>(std::min<i64>(cols, 6144));
     const double us = (needs_kernel(problem.options()) ? rates::kLaunchUs : 0) +
-                      rates::estimate_us({serial, 1.02 * clocks}, problem.memory_us);
+                      rates::estimate_us({serial, 1.01 * clocks}, problem.memory_us);
     for (const Config& config : space.vary("rank", {0, 1, 2, 3, 4, 5}).configs()) {
       found.push_back({config,
-                       us * (1 + 0.057 * std::sqrt(config.number("rank"))),
+                       us * (1 + 0.065 * std::sqrt(config.number("rank"))),
                        false,
                        {.memory_us = problem.memory_us,
                         .arithmetic_us = clocks / rates::kClocksPerUs,

@@ -49,14 +49,16 @@ Candidate estimated(const LinearProblem& problem, const Config& config, const Fm
       (accumulators * c.vector + 3 * (c.strip_rows + c.thread_tokens) + 12 + unpacking) / 4;
   const double l2_clocks = c.lanes * c.vector * problem.element_bytes() *
                            (c.strip_rows + c.tokens() / 2.0) / rates::kL2Bytes;
-  const double iteration =
-      rates::overlapped_at(3, 2.2 * load_clocks, 1.9 * issue_clocks, 0.52 * l2_clocks);
+  const double gathering = problem.is_transposed() ? 1.8 * c.strip_rows * c.lanes : 0;
+  const double iteration = rates::overlapped_at(3, 1.8 * (load_clocks + gathering),
+                                                1.5 * issue_clocks, 0.91 * l2_clocks);
   const double busy =
-      warps * (iterations * iteration + 4.1 * accumulators) / problem.target.processors;
-  const double waiting = 1200 * iterations_per_block * static_cast<double>(longest_row);
+      warps * (iterations * iteration + 2.2 * accumulators) / problem.target.processors;
+  const double waiting =
+      (840 + 13 * issue_clocks) * iterations_per_block * static_cast<double>(longest_row);
   const double iterations_us = warps * iterations / problem.target.processors / rates::kClocksPerUs;
   return {.config = config,
-          .estimate_us = rates::estimate_us({4700, std::hypot(busy, waiting)}, problem.memory_us),
+          .estimate_us = rates::estimate_us({3600, std::hypot(busy, waiting)}, problem.memory_us),
           .universal = c.vector == 1,
           .limits = {.memory_us = problem.memory_us,
                      .l2_us = iterations_us * l2_clocks,

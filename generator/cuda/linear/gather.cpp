@@ -183,8 +183,8 @@ std::vector<Extent> extents_of(const RowGroups& groups, const GatherConfig& c) {
 // A step ends when the warp with the most blocks is done.
 double wait_clocks(const GatherConfig& c, i64 busiest, i64 steps) {
   const double blocks = static_cast<double>(busiest) / static_cast<double>(std::max<i64>(1, steps));
-  return rates::overlapped(540.0 / (c.stages - 1),
-                           150 + blocks * (68 + c.block_bytes() * (0.0017 * c.tokens + 0.026)));
+  return rates::overlapped(850.0 / (c.stages - 1),
+                           180 + blocks * (70 + c.block_bytes() * (0.0015 * c.tokens + 0.034)));
 }
 
 SplitKCosts costs_of(const LinearProblem& problem, const GatherConfig& c, const Extent& all,
@@ -202,11 +202,12 @@ SplitKCosts costs_of(const LinearProblem& problem, const GatherConfig& c, const 
           .shared_bytes = shared_bytes,
           .arithmetic_clocks = arithmetic,
           .busy_clocks =
-              rates::overlapped(0.46 * shared_bytes / rates::kSharedBytes, 0.91 * arithmetic),
+              rates::overlapped(0.41 * shared_bytes / rates::kSharedBytes, 0.89 * arithmetic),
           .wait_clocks = wait_clocks(c, all.busiest, steps),
-          .start_clocks = 3600 + 100 * c.warpgroups + 330 * c.strips() + 0.0075 * c.stage_bytes() +
-                          (c.cluster > 1 ? 1200 : 0),
-          .overlap = 1.5};
+          .start_clocks = 2700 + 190 * c.warpgroups + 270 * c.strips() + 0.0095 * c.stage_bytes() +
+                          (c.cluster > 1 ? 1300 : 0),
+          .overlap = 1.5,
+          .late_share = 1.39};  // its work items are sorted by steps, not by their busiest warp
 }
 
 void offer_config(const LinearProblem& problem, const Config& config, const GatherConfig& c,

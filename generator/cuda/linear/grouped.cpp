@@ -46,12 +46,12 @@ Candidate estimated(const LinearProblem& problem, const Config& config, const Gr
                        c.experts / c.part_block_rows / c.tiles_per_stage();
   const double bytes = width * c.tile_cols * 2 + c.tiles_per_stage() * c.w_bytes();
   const double arithmetic = width * c.tiles_per_stage() * c.w_bytes() / rates::kWgmmaFlop;
-  const double waiting = rates::overlapped(450, 1900.0 / (c.stages - 1)) / ctas_per_sm(c);
-  const double job = steps * rates::overlapped_at(3, 0.016 * bytes, 0.88 * arithmetic, waiting) +
-                     (240 + 0.095 * width * c.tile_rows) / ctas_per_sm(c);
+  const double waiting = rates::overlapped(460, 2100.0 / (c.stages - 1)) / ctas_per_sm(c);
+  const double job = steps * rates::overlapped_at(3, 0.016 * bytes, 0.76 * arithmetic, waiting) +
+                     (160 + 0.11 * width * c.tile_rows) / ctas_per_sm(c);
   const double waves = jobs / problem.processors();
-  const double tail = (c.dynamic ? 0.38 : 0.74) * (c.halved > 0 ? 1.1 : 1) * ctas_per_sm(c) * skew;
-  const double serial = 3800 + (c.dynamic ? 5100 : 0);
+  const double tail = (c.dynamic ? 0.41 : 0.78) * (c.halved > 0 ? 0.95 : 1) * ctas_per_sm(c) * skew;
+  const double serial = 4500 + (c.dynamic ? 3600 : 0);
   const double waves_us = waves * steps / rates::kClocksPerUs;
   return {.config = config,
           .estimate_us = rates::estimate_us({serial, (waves + tail) * job}, problem.memory_us),

@@ -55,19 +55,19 @@ Candidate estimated(const LinearProblem& problem, const Config& config, const Mi
   const double bytes = work.steps * x_rows * c.x_row_bytes() + work.strips * c.strip_bytes();
   const double arithmetic = work.slabs * 64 * c.x_row_bytes() * c.tokens / rates::kWgmmaFlop;
   const double for_each_slab =
-      c.is_fp8() ? c.tokens : c.tile_cols * (c.format.code_bits() == 4 ? 0.63 : 1.32);
-  const double issue = work.slabs * (for_each_slab + 81) + 130 * work.steps;
+      c.is_fp8() ? c.tokens : c.tile_cols * (c.format.code_bits() == 4 ? 1.23 : 1.9);
+  const double issue = work.slabs * (for_each_slab + 55) + 120 * work.steps;
   const double walk =
-      rates::overlapped(std::hypot(0.91 * arithmetic, issue), 0.011 * bytes) / c.split;
-  const double ends = 3800 + c.warpgroups * (690 + 8.3 * c.tokens) +
-                      (c.split > 1 ? 230 * c.split + 6.4 * c.warpgroups * c.tokens : 0);
+      rates::overlapped(std::hypot(0.89 * arithmetic, issue), 0.0081 * bytes) / c.split;
+  const double ends = 3100 + c.warpgroups * (480 + 9.4 * c.tokens) +
+                      (c.split > 1 ? 290 * c.split + 5.4 * c.warpgroups * c.tokens : 0);
   const double share = jobs / static_cast<double>(std::max<i64>(
                                   1, rates::reached_processors(problem.processors(), c.split)));
   // The experts' number of tiles is only a mean.
   const double waves = c.experts > 0 && share > 2 ? share + 0.5 : std::ceil(share);
   const double busy =
-      walk * (waves + 0.78 * (work.skew - 1)) + (waves - 1) * ends * (c.split > 1 ? 0.73 : 0.47);
-  const double l2 = 0.012 * jobs * bytes / c.split / problem.target.processors;
+      walk * (waves + 1.05 * (work.skew - 1)) + (waves - 1) * ends * (c.split > 1 ? 0.78 : 0.63);
+  const double l2 = 0.014 * jobs * bytes / c.split / problem.target.processors;
   const double us = waves / rates::kClocksPerUs;
   return {.config = config,
           .estimate_us = rates::estimate_us({ends, busy, l2}, problem.memory_us),

@@ -45,17 +45,17 @@ SplitKCosts costs_of(const LinearProblem& problem, const MmaConfig& c) {
   const double bytes = c.row_bytes() * (tokens + c.tile_rows);
   const double reads = c.row_bytes() * (c.tokens * c.row_warps + c.tile_rows * c.token_warps);
   const double arithmetic = c.tokens * c.tile_rows * c.row_bytes() / rates::kMmaFlop;
-  const double copies = bytes / 75 * (c.x_vector == 1 ? 6 : c.row_bytes() == 32 ? 3.4 : 0.83);
+  const double copies = bytes / 75 * (c.x_vector == 1 ? 6 : c.row_bytes() == 32 ? 3.5 : 0.89);
   // A CTA waits for memory once for every pipeline's worth of tiles.
   return {.x_bytes = c.row_bytes() * tokens,
           .w_bytes = 1.0 * c.row_bytes() * c.tile_rows,
           .shared_bytes = reads + c.pair_bytes(),
           .arithmetic_clocks = arithmetic,
           .busy_clocks = rates::overlapped_at(
-              3, 0.75 * (reads + c.pair_bytes()) / rates::kSharedBytes, 0.95 * arithmetic, copies),
-          .wait_clocks = rates::overlapped(1400.0 / (c.stages - 1), 780) / c.depth,
-          .start_clocks = 3100 + 190 * c.slices + 0.012 * bytes * c.depth * (c.stages - 1) +
-                          0.15 * 128 * tokens * c.tile_rows / c.threads(),
+              3, 0.61 * (reads + c.pair_bytes()) / rates::kSharedBytes, 1 * arithmetic, copies),
+          .wait_clocks = rates::overlapped(1400.0 / (c.stages - 1), 810) / c.depth,
+          .start_clocks = 2300 + 270 * c.slices + 0.0093 * bytes * c.depth * (c.stages - 1) +
+                          0.23 * 128 * tokens * c.tile_rows / c.threads(),
           .slices = c.slices,
           .occupancy = std::min(problem.target.shared_bytes / c.shared_bytes(), 768 / c.threads())};
 }

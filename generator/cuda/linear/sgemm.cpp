@@ -35,11 +35,11 @@ Candidate estimated(const LinearProblem& problem, const Config& config, const Sg
   const double product = square_clocks(problem.target, c.tf32x3);
   const double l2 = c.stage_bytes() / rates::kL2Bytes;
   // A warp has a quarter of an SM, which it cannot keep busy alone.
-  const double step = rates::overlapped(4.4 * product, 1500.0 / (c.stages - 1));
+  const double step = rates::overlapped(4.4 * product, 910.0 / (c.stages - 1));
   const double longest = per_block * static_cast<double>(longest_row);
   // Few CTAs leave the SM idle at their barriers, and a long row may come last.
-  const double busy = std::lerp(share, std::ceil(share), 0.35) * (steps + 0.5) *
-                          rates::overlapped(warps * product, 1.48 * l2) * (1 + 0.42 / occupancy) +
+  const double busy = std::lerp(share, std::ceil(share), 0.32) * (steps + 0.5) *
+                          rates::overlapped(warps * product, 1.47 * l2) * (1 + 0.57 / occupancy) +
                       (longest - steps) * step * std::min(1.0, share / occupancy);
   const double waiting =
       std::max(longest + 1, (steps + 1) * std::max(1.0, share / occupancy)) * step;
@@ -47,7 +47,7 @@ Candidate estimated(const LinearProblem& problem, const Config& config, const Sg
   // On a dense matrix it is close to cuBLASLt, so only a measurement should prefer it.
   const double margin = problem.layout == Layout::dense ? 1.2 : 1;
   return {.config = config,
-          .estimate_us = margin * rates::estimate_us({4500, rates::overlapped_at(4, busy, waiting)},
+          .estimate_us = margin * rates::estimate_us({5700, rates::overlapped_at(4, busy, waiting)},
                                                      problem.memory_us),
           .limits = {.memory_us = problem.memory_us,
                      .l2_us = steps_us * l2,

@@ -88,7 +88,7 @@ double unpacking_clocks(const StreamConfig& c) {
                                                             : 5) +
                                c.tokens / (c.is_fp8() ? 8.0 : 32.0);
   const double for_each_step = c.tile_rows / 2.0 * for_each_pair + 8 + c.tokens + 12.0 / c.span;
-  const double per_instruction = c.format.is_integer() && c.format.code_bits() == 4 ? 1.37 : 1.7;
+  const double per_instruction = c.format.is_integer() && c.format.code_bits() == 4 ? 1.31 : 1.49;
   return per_instruction * for_each_step / 4 / kernels::kSliceChunks;
 }
 
@@ -100,7 +100,7 @@ SplitKCosts costs_of(const LinearProblem& problem, const StreamConfig& c) {
   const double lines = w_chunks * (block_bytes > 64 && !c.format.is_integer() ? 1 : 0.5) +
                        tokens * std::max(1.0, 64 / block_bytes);
   const double unpacking = c.is_quantized() ? unpacking_clocks(c) : 0;
-  const double iteration_clocks = 870 + c.depth * (8.5 * w_chunks + 4 * c.tokens + 18 * unpacking);
+  const double iteration_clocks = 900 + c.depth * (10 * w_chunks + 4.3 * c.tokens + 18 * unpacking);
   const double chunks = c.tile_chunks();
   const double per_iteration = c.slices * c.depth * kernels::kSliceChunks / chunks;  // tiles
   const double x_bytes = chunks * kernels::kChunkBytes * tokens * (block_bytes < 32 ? 2 : 1);
@@ -109,18 +109,19 @@ SplitKCosts costs_of(const LinearProblem& problem, const StreamConfig& c) {
       chunks * 16 * std::max(c.tokens, c.transposed() ? 8 : 16) * c.tile_rows / rates::kWgmmaFlop;
   // The assembler needs a few registers less than it is allowed.
   const int likely_registers = static_cast<int>(std::ceil(0.93 * registers(c)));
-  return {.x_bytes = x_bytes,
-          .w_bytes = w_bytes,
-          .shared_bytes = chunks * lines * rates::kSharedBytes / kernels::kSliceChunks,
-          .arithmetic_clocks = arithmetic,
-          .busy_clocks = rates::overlapped_at(3, 0.013 * (x_bytes + w_bytes), 0.24 * chunks * lines,
-                                              3.1 * arithmetic, chunks * unpacking),
-          .wait_clocks = iteration_clocks / per_iteration,
-          .per_iteration = per_iteration,
-          .start_clocks = 2600 + 19 * c.slices + 3.9 * registers(c) + 0.28 * c.tokens * c.tile_rows,
-          .slices = c.slices,
-          .occupancy = occupancy_of(problem, c),
-          .likely_occupancy = std::min(32, ctas_that_fit(problem, c, likely_registers))};
+  return {
+      .x_bytes = x_bytes,
+      .w_bytes = w_bytes,
+      .shared_bytes = chunks * lines * rates::kSharedBytes / kernels::kSliceChunks,
+      .arithmetic_clocks = arithmetic,
+      .busy_clocks = rates::overlapped_at(3, 0.0086 * (x_bytes + w_bytes), 0.25 * chunks * lines,
+                                          2.7 * arithmetic, chunks * unpacking),
+      .wait_clocks = iteration_clocks / per_iteration,
+      .per_iteration = per_iteration,
+      .start_clocks = 1600 + 45 * c.slices + 6.4 * registers(c) + 0.17 * c.tokens * c.tile_rows,
+      .slices = c.slices,
+      .occupancy = occupancy_of(problem, c),
+      .likely_occupancy = std::min(32, ctas_that_fit(problem, c, likely_registers))};
 }
 
 class StreamFamily final : public LinearFamily {

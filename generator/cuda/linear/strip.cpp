@@ -61,17 +61,17 @@ SplitKCosts costs_of(const LinearProblem& problem, const StripConfig& c) {
   const double instructions = c.warpgroups * c.slabs() * c.tile_cols / 16.0;
   const double shared_bytes = instructions * (64 + c.width()) * 32 + c.x_bytes() + c.w_bytes();
   const double arithmetic = instructions * 64 * c.width() * 32 / rates::kWgmmaFlop;
-  const double copies = 22 + 1.02 * (tokens + c.tile_rows);
+  const double copies = 22 + 1.04 * (tokens + c.tile_rows);
   return {
       .x_bytes = tokens * c.tile_cols * 2,
       .w_bytes = 1.0 * c.w_bytes(),
       .shared_bytes = shared_bytes,
       .arithmetic_clocks = arithmetic,
-      .busy_clocks = rates::overlapped_at(3, 0.59 * shared_bytes / rates::kSharedBytes,
-                                          0.93 * arithmetic, copies),
-      .wait_clocks = rates::overlapped(1200.0 / ((c.stages - 1) * c.depth), 96 + 130.0 / c.depth),
-      .start_clocks = 2200 + 540 * c.warpgroups + 36 * c.stages + 0.013 * c.stage_bytes() +
-                      0.099 * tokens * c.tile_rows / c.warpgroups + (c.direct ? 0 : 590),
+      .busy_clocks = rates::overlapped_at(3, 0.36 * shared_bytes / rates::kSharedBytes,
+                                          1.06 * arithmetic, copies),
+      .wait_clocks = rates::overlapped(1300.0 / ((c.stages - 1) * c.depth), 94 + 120.0 / c.depth),
+      .start_clocks = 1900 + 590 * c.warpgroups + 34 * c.stages + 0.012 * c.stage_bytes() +
+                      0.062 * tokens * c.tile_rows / c.warpgroups + (c.direct ? 0 : 430),
       .overlap = 5,
       .occupancy = occupancy_of(problem, c)};
 }

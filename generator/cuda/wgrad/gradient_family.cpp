@@ -91,7 +91,7 @@ Plan GradientFamily::plan(const Problem& problem, const Target& target, const Co
 
 double sum_us(const GradientProblem& problem, int splits) {
   if (splits == 1) return 0;
-  return 1.7 + 2.2 * static_cast<double>(shares_bytes(problem, splits)) / rates::kMemoryBytesPerUs;
+  return 1.8 + 2.3 * static_cast<double>(shares_bytes(problem, splits)) / rates::kMemoryBytesPerUs;
 }
 
 void start_gradient(KernelBuilder& kernel, std::string type, const GradientProblem& problem,

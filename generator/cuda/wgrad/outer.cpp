@@ -24,12 +24,12 @@ OuterConfig kernel_config(const GradientProblem& problem, const Config& config) 
 OuterCosts costs_of(const OuterConfig& c) {
   return {.panel_clocks = c.side == 64 ? 2.5 : 1.45,
           .pair_clocks = c.side == 64 ? 4.2 : 1.9,
-          .panel_share = c.side == 64 ? 0.69 : 0.88,
-          .pair_share = c.side == 64 ? 1 : 0.78,
-          .lone_slowdown = 0.11,
-          .step_clocks = 150,
-          .latency_clocks = 1200,
-          .start_clocks = 5600};
+          .panel_share = c.side == 64 ? 0.8 : 1.02,
+          .pair_share = c.side == 64 ? 0.95 : 0.7,
+          .lone_slowdown = 0.12,
+          .step_clocks = 27,
+          .latency_clocks = 1300,
+          .start_clocks = 4500};
 }
 
 class OuterFamily final : public GradientFamily {

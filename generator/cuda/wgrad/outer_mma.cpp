@@ -28,12 +28,12 @@ OuterCosts costs_of(const OuterConfig& c, const Config& config) {
           .pair_clocks = rates::overlapped(3 * row_bytes / rates::kSharedBytes,
                                            4.0 * c.side * c.side / rates::kMmaFlop),
           .occupancy = config.number("resident"),
-          .panel_share = c.side == 32 ? 0.53 : 0.97,
-          .pair_share = c.side == 32 ? 1.8 : 2.6,
-          .lone_slowdown = 2.9,
-          .step_clocks = 720,
+          .panel_share = c.side == 32 ? 0.57 : 1.02,
+          .pair_share = c.side == 32 ? 1.41 : 2.2,
+          .lone_slowdown = 3.9,
+          .step_clocks = 860,
           .latency_clocks = 1400,
-          .start_clocks = 3800};
+          .start_clocks = 4200};
 }
 
 class OuterMmaFamily final : public GradientFamily {

@@ -29,12 +29,13 @@ OuterCosts costs_of(const GradientProblem& problem, const OuterConfig& c, const 
   return {.panel_clocks = 4 * kSide / rates::kL2Bytes,
           .pair_clocks = product / c.tokens,
           .occupancy = occupancy_of(config),
-          .panel_share = 0.53,
-          .pair_share = 1.3,
-          .lone_slowdown = 3,
+          .panel_share = 2.4,
+          .pair_share = 0.93,
+          .pairs_at_once = 4,
+          .lone_slowdown = 2.9,
           .step_clocks = 220,
-          .latency_clocks = 3500,
-          .start_clocks = 2400};
+          .latency_clocks = 3600,
+          .start_clocks = 3500};
 }
 
 class OuterSgemmFamily final : public GradientFamily {

@@ -54,15 +54,15 @@ bool fits(const BandConfig& c) {
          fullest_panel <= std::min(kernels::kRingBytes / 2, c.inboxes_offset());
 }
 
-// That a CTA of so many rows walks, were the blocks placed at random.
+// That a CTA of so many rows walks, were the blocks placed at random. One of the rows has so large
+// a share of its blocks.
 double walked_panels(const LinearProblem& problem, const BandConfig& c, double rows,
-                     double longest_row) {
-  const double blocks_at_panel = rows * members_of(c) * c.epilogue.sides() * c.tile_rows /
-                                 c.block_rows * std::max(1, kBandPanelCols / c.block_cols);
-  const double touched = 1 - std::pow(1 - problem.mask.density(), std::max(1.0, blocks_at_panel));
-  const double panels = std::max(touched * static_cast<double>(panels_of(problem)),
-                                 longest_row / c.panel_columns() / c.epilogue.sides());
-  return std::max(1.0, panels / c.splits);
+                     double first_density) {
+  const double blocks =
+      std::max(1.0, rows * members_of(c) * c.epilogue.sides() * c.tile_rows / c.block_rows);
+  const double passed = std::pow(1 - problem.mask.density(), blocks - 1) * (1 - first_density);
+  const double touched = 1 - std::pow(passed, std::max(1, kBandPanelCols / c.block_cols));
+  return std::max(1.0, touched * static_cast<double>(panels_of(problem)) / c.splits);
 }
 
 Candidate estimated(const LinearProblem& problem, const Config& config, const BandConfig& c,
@@ -76,27 +76,30 @@ Candidate estimated(const LinearProblem& problem, const Config& config, const Ba
   const auto longest = static_cast<double>(mask.longest_row);
 
   // Of the busiest CTA. Bands with a row more than the others get the short ones.
-  const double rows = std::lerp(mean_rows, std::ceil(mean_rows), 0.34);
+  const double rows = std::lerp(mean_rows, std::ceil(mean_rows), 0.32);
   const double tiles =
-      std::max(rows * length, 1.19 * longest + 0.74 * (rows - 1) * length) / c.splits;
-  const double panels = walked_panels(problem, c, rows, longest);
+      std::max(rows * length, 1.17 * longest + 0.74 * (rows - 1) * length) / c.splits;
+  const auto full_row =
+      static_cast<double>(panels_of(problem) * c.panel_columns() * c.epilogue.sides());
+  const double panels = walked_panels(problem, c, rows, std::min(1.0, longest / full_row));
   const double x_bytes = panels * c.panel_bytes();
   const double w_bytes = tiles * c.tile_bytes();
   const double products = w_bytes * c.tokens / rates::kWgmmaFlop;
   const double steps = panels / c.step_panels;
   // Warpgroups that split the rows wait for each other.
-  const double own_share = c.row_parts == 1 ? 1 : 0.5 + 0.85 / std::sqrt(rows);
+  const double own_share = c.row_parts == 1 ? 1 : 0.5 + 0.77 / std::sqrt(rows);
   const double each_panel = 13 * c.panel_columns() * c.lines() +
-                            (c.feed == Feed::registers ? 1.2 * c.tokens / c.token_parts : 0);
-  const double control = steps * (95 + (c.sharers > 1 ? 72 : 0)) + panels * each_panel +
-                         own_share * (21 * tiles + 0.8 * products / c.token_parts);
+                            (c.feed == Feed::registers ? 0.97 * c.tokens / c.token_parts : 0);
+  const double control = steps * (96 + (c.sharers > 1 ? 43 : 0)) + panels * each_panel +
+                         own_share * (23 * tiles + 0.87 * products / c.token_parts);
   const double walk =
-      rates::overlapped_at(5, 0.0073 * (x_bytes + w_bytes), 1.08 * products, control);
+      rates::overlapped_at(5, 0.0047 * (x_bytes + w_bytes), 1.23 * products, control);
   const double sums = std::ceil(mean_rows) * c.tile_rows * c.tokens * c.epilogue.sides();
-  const double ends = 4600 + 0.037 * (x_bytes + w_bytes) / steps +
-                      (c.splits > 1 ? 490 + 0.23 * sums * (c.splits - 1) / c.splits : 0);
+  const double ends = 4000 + 0.041 * (x_bytes + w_bytes) / steps +
+                      (c.splits > 1 ? 300 + 0.23 * sums * (c.splits - 1) / c.splits : 0);
 
-  const double x_read = ctas * x_bytes / members_of(c);
+  const double x_read = ctas * walked_panels(problem, c, rows, problem.mask.density()) *
+                        c.panel_bytes() / members_of(c);
   const double w_read =
       ctas * mean_rows * length / c.splits * c.tile_bytes() * members_of(c) / c.sharers;
   const double l2 = rates::l2_clocks(problem.target, x_read, w_read);
@@ -106,7 +109,7 @@ Candidate estimated(const LinearProblem& problem, const Config& config, const Ba
   const double waves = config.number("waves");
   const double waves_us = waves / rates::kClocksPerUs;
   return {.config = config,
-          .estimate_us = rates::estimate_us({ends * (1 + 0.64 * (waves - 1)), walk * waves, l2},
+          .estimate_us = rates::estimate_us({ends * (1 + 0.83 * (waves - 1)), walk * waves, l2},
                                             problem.memory_us),
           .limits = {.memory_us = problem.memory_us,
                      .l2_us = l2 / rates::kClocksPerUs,

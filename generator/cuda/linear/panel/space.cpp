@@ -107,19 +107,20 @@ double shared_clocks(const PanelConfig& c, double panels, double tiles) {
 double walk_clocks(const PanelChoice& choice, double panels, double tiles, double widening) {
   const PanelConfig& c = choice.kernel;
   const bool shares_x = c.sharing == Sharing::x;
-  const double met = panels * std::lerp(1.0, widening, 0.15);
+  const double met = panels * std::lerp(1.0, widening, 0.26);
   // TMA moves a row at a time, so it is slow on narrow ones.
-  const double box_rows = met * c.tokens * (shares_x ? 0.69 : 1) +
+  const double box_rows = met * c.tokens * (shares_x ? 0.6 : 1) +
                           tiles * c.tile_rows * c.tile_cols / c.tile().box_cols();
   const double each_panel =
-      190.0 / choice.step_panels + 9.8 * c.bits_per_panel() + (c.feed == Feed::registers ? 63 : 0);
+      180.0 / choice.step_panels + 10 * c.bits_per_panel() + (c.feed == Feed::registers ? 82 : 0);
+  // The walk is unrolled, and a long one overflows the instruction cache.
+  const double code = c.bits_per_panel() * c.warpgroup_tokens() / 2048.0;
   const double each_tile =
-      17 + 0.49 * c.bits_per_panel() + (c.fp8 ? 170 : 0) +
-      product_clocks(c) * (0.4 + 0.51 / c.warpgroups) * (shares_x ? 1 + 0.11 : 1);
+      24 + 2.2 * code * code + (c.fp8 ? 170 : 0) + product_clocks(c) * (0.53 + 0.3 / c.warpgroups);
   return rates::overlapped_at(
-      5, 0.015 * (met * c.panel_bytes() + tiles * c.tile_bytes()), 1.6 * box_rows,
-      1.16 * tiles * c.tokens * c.tile_bytes() / rates::kWgmmaFlop,
-      0.87 * shared_clocks(c, panels, tiles), met * each_panel + tiles * each_tile);
+      5, 0.014 * (met * c.panel_bytes() + tiles * c.tile_bytes()), 1.6 * box_rows,
+      1.08 * tiles * c.tokens * c.tile_bytes() / rates::kWgmmaFlop,
+      0.95 * shared_clocks(c, panels, tiles), met * each_panel + tiles * each_tile);
 }
 
 Candidate estimated(const LinearProblem& problem, const Config& config, const PanelChoice& choice,
@@ -140,19 +141,19 @@ Candidate estimated(const LinearProblem& problem, const Config& config, const Pa
   const double widening =
       c.sharing == Sharing::x ? std::max(1.0, facts.panels.of(2 * own_rows) / panels) : 1;
   const double output = c.output_bytes() *
-                        ((c.feed == Feed::transposed ? 0.0057 : 0) + (c.rope.exists() ? 0.024 : 0));
-  constexpr double kVisitClocks = 630;
+                        ((c.feed == Feed::transposed ? 0.0071 : 0) + (c.rope.exists() ? 0.024 : 0));
+  constexpr double kVisitClocks = 750;
   const double visit = walk_clocks(choice, panels, own_rows * length, widening) * rows / own_rows +
                        outputs * output + kVisitClocks;
   // Some groups have a row more than the mean, which only many waves even out.
-  const double uneven = 1 + 0.57 * (std::ceil(rows) / own_rows - 1) / std::max(1.0, waves);
+  const double uneven = 1 + 0.6 * (std::ceil(rows) / own_rows - 1) / std::max(1.0, waves);
   const auto longest_row = static_cast<double>(facts.tiles.longest_row);
   const double longest =
-      walk_clocks(choice, 0.85 * std::max(panels, longest_row * facts.panels.of(1) / length),
-                  longest_row + 0.27 * (own_rows - 1) * length, widening) +
+      walk_clocks(choice, 0.88 * std::max(panels, longest_row * facts.panels.of(1) / length),
+                  longest_row + 0.23 * (own_rows - 1) * length, widening) +
       own_rows * output + kVisitClocks;
-  const double serial = 4800 + 110 * c.bits_per_panel() + (c.cluster() > 1 ? 580 : 0) +
-                        0.033 * c.output_bytes() * std::min(own_rows, 4.0);
+  const double serial = 4300 + 87 * c.bits_per_panel() + (c.cluster() > 1 ? 990 : 0) +
+                        0.036 * c.output_bytes() * std::min(own_rows, 4.0);
 
   const double ctas = visits * c.cluster();
   const double x_bytes = panels * widening / c.groups_per_job() * c.panel_bytes();
@@ -162,8 +163,8 @@ Candidate estimated(const LinearProblem& problem, const Config& config, const Pa
       .config = config,
       .estimate_us = rates::estimate_us(
           {.serial = serial,
-           .busy = rates::overlapped_at(6, visit * uneven * rates::in_waves(waves, 0.66), longest),
-           .l2 = ctas * (0.019 * w_bytes + 0.064 * outputs * c.output_bytes()) /
+           .busy = rates::overlapped_at(6, visit * uneven * rates::in_waves(waves, 0.61), longest),
+           .l2 = ctas * (0.023 * w_bytes + 0.061 * outputs * c.output_bytes()) /
                  problem.target.processors},
           problem.memory_us),
       .limits = {

@@ -66,7 +66,7 @@ void estimate(const LinearProblem& problem, const SplitKConfig& c, const SplitKC
       static_cast<double>(std::min<i64>(c.tokens, problem.run_tokens()) * c.tile_rows);
 
   const double end =
-      outputs * (0.059 * costs.slices + (c.cluster > 1 ? 0.066 : 0) + (c.y_vector < 4 ? 0.2 : 0));
+      outputs * (0.065 * costs.slices + (c.cluster > 1 ? 0.067 : 0) + (c.y_vector < 4 ? 0.2 : 0));
   const double busy = busiest_load(items, sms / token_tiles, waves) * costs.busy_clocks +
                       std::ceil(ctas / sms) * end +
                       0.17 * empty_outputs * static_cast<double>(problem.run_tokens()) / sms;
@@ -74,19 +74,20 @@ void estimate(const LinearProblem& problem, const SplitKConfig& c, const SplitKC
   // A last iteration that is part full waits for much of the rest.
   const double iterations = static_cast<double>(items.longest) / costs.per_iteration;
   const double idle =
-      0.44 * (std::ceil(iterations) - iterations) * costs.per_iteration * costs.wait_clocks;
-  const double ends = costs.start_clocks + idle + end + (c.cluster > 1 ? 230 + 78 * c.cluster : 0);
+      0.56 * (std::ceil(iterations) - iterations) * costs.per_iteration * costs.wait_clocks;
+  const double ends = costs.start_clocks + idle + end + (c.cluster > 1 ? 470 + 92 * c.cluster : 0);
   const double mean = units / ctas * rates::overlapped(costs.wait_clocks, costs.busy_clocks);
   const double longest =
       static_cast<double>(items.longest) *
       rates::overlapped(std::max(costs.wait_clocks, costs.longest_wait_clocks), costs.busy_clocks);
-  const double turns = rates::in_waves(waves, 0.66);
-  const double waiting = std::max(longest, turns * mean + (turns - 1) * 0.76 * ends +
-                                               4200 * empty_ctas / sms / costs.likely_occupancy);
+  const double turns = rates::in_waves(waves, 0.68);
+  const double waiting = std::max(longest, turns * mean + (turns - 1) * 0.89 * ends +
+                                               6200 * empty_ctas / sms / costs.likely_occupancy);
   // The last tokens' longest work item starts late.
-  const double late = waves > 1 && token_tiles > c.group_m ? 0.42 * (longest - mean) : 0;
+  const double late =
+      waves > 1 && token_tiles > c.group_m ? costs.late_share * (longest - mean) : 0;
   candidate.estimate_us =
-      rates::estimate_us({.serial = ends + late + 260 * ctas / sms,
+      rates::estimate_us({.serial = ends + late + 230 * ctas / sms,
                           .busy = rates::overlapped_at(costs.overlap, busy, waiting),
                           .l2 = rates::l2_clocks(problem.target, units * costs.x_bytes,
                                                  units * costs.w_bytes, c.group_m)},

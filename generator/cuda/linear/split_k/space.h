@@ -24,8 +24,9 @@ struct SplitKCosts {
   double longest_wait_clocks = 0;  // in the longest work item, if they are more there
   double per_iteration = 1;        // units that a CTA takes at once
 
-  double start_clocks = 0;  // the launch included
-  double overlap = 2;       // of work and waiting, as the power of rates::overlapped_at()
+  double start_clocks = 0;   // the launch included
+  double overlap = 2;        // of work and waiting, as the power of rates::overlapped_at()
+  double late_share = 0.23;  // of what the longest work item has over the mean, left for the end
   int slices = 1;
   int occupancy = 1;  // CTAs that are sure to fit an SM
   int likely_occupancy = occupancy;

@@ -154,7 +154,11 @@ void offer_outer(const GradientProblem& problem, const Config& config, const Out
       std::ceil(static_cast<double>(ceil_div(problem.run_tokens(), c.tokens)) / c.gradient.splits);
   const double sharing =
       std::min<double>(costs.occupancy, std::ceil(all / pairs / 2 / at_once * costs.occupancy));
-  const double tokens = sharing * waves * steps * c.tokens;  // that an SM takes
+  // A cover that only just fills its waves may well need one more.
+  const double risk = fullest < 0.95 * capacity
+                          ? 0.75 * std::max(0.0, 1.15 * all / fullest / at_once / waves - 1)
+                          : 0;
+  const double tokens = sharing * waves * steps * c.tokens * (1 + risk);  // that an SM takes
   const double loads = tokens * panels * costs.panel_clocks * costs.panel_share;
   const double pair = costs.pair_clocks * costs.pair_share;
   // A stage ends when the consumer with the most pairs is done.
@@ -164,9 +168,11 @@ void offer_outer(const GradientProblem& problem, const Config& config, const Out
       rates::overlapped(costs.latency_clocks / (c.stages - 1),
                         costs.step_clocks + c.tokens * own_pairs * pair * costs.lone_slowdown);
   const double serial =
-      costs.start_clocks + waves * (0.16 * own_pairs + 0.37 * pairs * sharing) * c.side * c.side;
+      costs.start_clocks + waves * (0.31 * own_pairs + 0.3 * pairs * sharing) * c.side * c.side;
   const double memory_us = problem.bytes / rates::kMemoryBytesPerUs;
-  const double busy = rates::overlapped_at(3, loads, tokens * pairs * pair, waiting);
+  const double products = tokens / sharing * std::ceil(pairs * sharing / costs.pairs_at_once) *
+                          costs.pairs_at_once * pair;
+  const double busy = rates::overlapped_at(3, loads, products, waiting);
   found.push_back(
       {.config = config,
        .estimate_us =
@@ -174,7 +180,7 @@ void offer_outer(const GradientProblem& problem, const Config& config, const Out
        .universal = c.vector == 1,
        .limits = {.memory_us = memory_us,
                   .l2_us = loads / rates::kClocksPerUs,
-                  .arithmetic_us = tokens * pairs * pair / rates::kClocksPerUs,
+                  .arithmetic_us = products / rates::kClocksPerUs,
                   .latency_us = (serial + waiting) / rates::kClocksPerUs,
                   .l2_bytes = waves * at_once * panels * static_cast<double>(problem.run_tokens()) *
                               kernels::bytes_of(c.element) * c.side}});

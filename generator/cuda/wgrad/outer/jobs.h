@@ -16,6 +16,7 @@ struct OuterCosts {
   // Only for the estimate.
   double panel_share = 1;  // of those clocks, that the kernel takes
   double pair_share = 1;
+  int pairs_at_once = 1;      // on different quarters of the SM
   double lone_slowdown = 1;   // of one consumer's products, against the whole SM's
   double step_clocks = 0;     // of a stage's barriers
   double latency_clocks = 0;  // of its loads
