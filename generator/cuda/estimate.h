@@ -16,7 +16,7 @@ double overlapped_at(double power, Limits... limits) {
   return std::pow((std::pow(limits, power) + ...), 1 / power);
 }
 
-// A last wave that is only part full costs this much of what it lacks, too.
+// A last wave that is only part full also costs `idle_share` of what it lacks.
 inline double in_waves(double waves, double idle_share) {
   return std::max(1.0, std::lerp(waves, std::ceil(waves), idle_share));
 }

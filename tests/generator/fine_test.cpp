@@ -80,27 +80,29 @@ TEST_CASE("very fine masks need no promise", "[generator][fine]") {
 }
 
 TEST_CASE_METHOD(Fixture, "packing keeps every weight, or refuses", "[generator][fine]") {
-  constexpr i64 kSide = 4096;
+  // A smaller bitmap gains too little to be chosen.
+  constexpr i64 kRows = 4096;
+  constexpr i64 kCols = 8192;
   const bool two_of_four = GENERATE(true, false);
   const LinearLayer layer = library().linear(
-      patterns::uniform({kSide, kSide}, {64, 64}, 1),
+      patterns::uniform({kRows, kCols}, {64, 64}, 1),
       {.batches = {1}, .two_of_four = two_of_four, .nonzero_percent = two_of_four ? 0 : 50});
   REQUIRE(layer.kernels().front().layout == (two_of_four ? "two_of_four" : "bitmap"));
-  CHECK(layer.weights_bytes() < 0.62 * 2 * kSide * kSide);
+  CHECK(layer.weights_bytes() < 0.62 * 2 * kRows * kCols);
   // The bitmap's tiles are all full or empty.
-  std::vector<float> w(kSide * kSide, -0.0F);
+  std::vector<float> w(kRows * kCols, -0.0F);
   for (i64 i = 0; i < std::ssize(w); ++i) {
     if (two_of_four ? i % 4 >= 2 : i < std::ssize(w) / 2) w[i] = i % 2 == 0 ? 2 : -1;
   }
-  const Values values{w.data(), DType::f32, {kSide, kSide}};
-  const Memory x = device->allocate(2 * kSide);
-  const Memory y = device->allocate(2 * kSide);
-  for (i64 i = 0; i < kSide; ++i) store_element(DType::bf16, x.get(), i, 1);
+  const Values values{w.data(), DType::f32, {kRows, kCols}};
+  const Memory x = device->allocate(2 * kCols);
+  const Memory y = device->allocate(2 * kRows);
+  for (i64 i = 0; i < kCols; ++i) store_element(DType::bf16, x.get(), i, 1);
   layer.run({.x = x.get(), .weights = layer.pack(values), .y = y.get(), .batch = 1});
-  CHECK(load_element(DType::bf16, y.get(), 0) == (two_of_four ? 1024 : 2048));
-  CHECK(load_element(DType::bf16, y.get(), kSide - 1) == (two_of_four ? 1024 : 0));
+  CHECK(load_element(DType::bf16, y.get(), 0) == (two_of_four ? 2048 : 4096));
+  CHECK(load_element(DType::bf16, y.get(), kRows - 1) == (two_of_four ? 2048 : 0));
 
-  w[4000 * kSide + 9] = 1;
+  w[4000 * kCols + 9] = 1;
   CHECK_REFUSED(layer.pack(values),
                 two_of_four ? "row 4000 has more than two non-zeros in the columns 8 to 11"
                             : "raise it to 51");

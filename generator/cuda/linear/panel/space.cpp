@@ -113,7 +113,7 @@ double walk_clocks(const PanelChoice& choice, double panels, double tiles, doubl
                           tiles * c.tile_rows * c.tile_cols / c.tile().box_cols();
   const double each_panel =
       180.0 / choice.step_panels + 10 * c.bits_per_panel() + (c.feed == Feed::registers ? 82 : 0);
-  // The walk is unrolled, and a long one overflows the instruction cache.
+  // The walk is unrolled, and runs slower where its code is long.
   const double code = c.bits_per_panel() * c.warpgroup_tokens() / 2048.0;
   const double each_tile =
       24 + 2.2 * code * code + (c.fp8 ? 170 : 0) + product_clocks(c) * (0.53 + 0.3 / c.warpgroups);

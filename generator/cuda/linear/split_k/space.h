@@ -26,7 +26,7 @@ struct SplitKCosts {
 
   double start_clocks = 0;   // the launch included
   double overlap = 2;        // of work and waiting, as the power of rates::overlapped_at()
-  double late_share = 0.23;  // of what the longest work item has over the mean, left for the end
+  double late_share = 0.23;  // of the longest work item's excess, which a last wave waits for
   int slices = 1;
   int occupancy = 1;  // CTAs that are sure to fit an SM
   int likely_occupancy = occupancy;
