@@ -41,10 +41,12 @@ FineCosts costs_of(const LinearProblem& problem, const FineMmaConfig& c) {
   const i64 single_loads =
       c.x_vector > 1 ? 0 : ceil_div(std::min<i64>(c.tokens, problem.batch) * 2, c.team_warps());
   return {.shared_bytes = 1.0 * c.row_warps * c.panel_bytes(),
-          .arithmetic_clocks =
-              flop / rates::kMmaFlop + 20.0 * c.row_warps * c.token_warps + (c.bitmap ? 140 : 0),
-          .step_clocks = 350 + c.warp_strips() * ((c.bitmap ? 330.0 : 40.0) + 4 * c.warp_tokens()) +
+          .arithmetic_clocks = 1.32 * (flop / rates::kMmaFlop + 20.0 * c.row_warps * c.token_warps +
+                                       (c.bitmap ? 140 : 0)),
+          .step_clocks = 190 + c.warp_strips() * ((c.bitmap ? 320 : 40) + 3.2 * c.warp_tokens()) +
                          700.0 * static_cast<double>(single_loads),
+          .start_clocks = 3600,
+          .x_weight = 2.2,
           .occupancy = occupancy_of(problem, c)};
 }
 
@@ -79,16 +81,10 @@ class FineMmaFamily final : public LinearFamily {
   Plan build(const LinearProblem& problem, const Config& config, Binding binding) const override {
     const FineSchedule schedule(problem, config.number("slabs"));
     const FineMmaConfig c = kernel_config(schedule, config);
-    KernelBuilder kernel = FineSchedule::start(config, binding, "FineMmaConfig", c);
+    auto [kernel, geometry, items] =
+        schedule.start(config, binding, "FineMmaConfig", c, occupancy_of(problem, c));
     MASKFORGE_FIELDS(kernel, c.row_warps, c.token_warps);
-    const int occupancy = occupancy_of(problem, c);
-    const i64 items = schedule.add_tables(kernel, c, occupancy);
-    return std::move(kernel).finish(
-        {.grid = token_grid(items * c.group_m, i64{c.tokens} * c.group_m),
-         .threads = c.threads(),
-         .shared_bytes = c.shared_bytes(),
-         .ctas_per_sm = std::min(occupancy, 2),
-         .cluster = c.cluster});
+    return std::move(kernel).finish(geometry);
   }
 };
 

@@ -1,7 +1,6 @@
 // Hopper's family for 2:4 and for bitmaps; see templates/fine/fine_wgmma.cuh.
 
 #include "generator/cuda/fine/schedule.h"
-#include "generator/cuda/rates.h"
 #include "generator/cuda/tensor_maps.h"
 
 namespace maskforge {
@@ -51,11 +50,13 @@ bool is_valid(const LinearProblem& problem, const FineWgmmaConfig& c) {
 
 FineCosts costs_of(const LinearProblem& problem, const FineWgmmaConfig& c) {
   const double arithmetic = (c.bitmap ? 2.0 : 1.0) * std::max(c.tokens, 26);
-  const double fetch = c.bitmap ? 600 : 220;
+  const double fetch = c.bitmap ? 560 : 150;
+  const double product = 1.38 * arithmetic;
   return {.shared_bytes = 1.0 * c.panel_bytes(),
           .arithmetic_clocks = arithmetic,
-          .step_clocks = c.ahead ? std::max(fetch, arithmetic) : fetch + arithmetic,
-          .setup_us = 1,
+          .step_clocks = c.ahead ? std::max(1.09 * fetch, product) : fetch + product,
+          .start_clocks = 6000,
+          .x_weight = 0.94,
           .occupancy = occupancy_of(problem, c),
           .w_sharers = c.w_sharers,
           .persistent = c.persistent};
@@ -89,18 +90,12 @@ class FineWgmmaFamily final : public LinearFamily {
   Plan build(const LinearProblem& problem, const Config& config, Binding binding) const override {
     const FineSchedule schedule(problem, config.number("slabs"));
     const FineWgmmaConfig c = kernel_config(schedule, config);
-    KernelBuilder kernel = FineSchedule::start(config, binding, "FineWgmmaConfig", c);
+    auto [kernel, geometry, items] =
+        schedule.start(config, binding, "FineWgmmaConfig", c, occupancy_of(problem, c));
     MASKFORGE_FIELDS(kernel, c.persistent, c.w_sharers, c.ahead);
-    const int occupancy = occupancy_of(problem, c);
-    const i64 items = schedule.add_tables(kernel, c, occupancy);
     kernel.next_struct();
     add_x_maps(kernel, problem, {c.tokens / c.x_sharers, kernels::kTileSide});
-    KernelBuilder::Geometry geometry{
-        .grid = token_grid(items * c.group_m, i64{c.tokens} * c.group_m),
-        .threads = c.threads(),
-        .shared_bytes = c.shared_bytes(),
-        .ctas_per_sm = occupancy,
-        .cluster = c.cluster * c.sharers()};
+    geometry.cluster *= c.sharers();
     if (c.persistent) {
       kernel.tensor_map("y_boxes",
                         token_map(kernel, Linear::kY, Linear::kYStride, problem.shape().rows,

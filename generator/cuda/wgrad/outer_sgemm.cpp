@@ -28,8 +28,14 @@ OuterCosts costs_of(const GradientProblem& problem, const OuterConfig& c, const 
   const double product = square_clocks(problem.target, c.tf32x3);
   return {.panel_clocks = 4 * kSide / rates::kL2Bytes,
           .pair_clocks = product / c.tokens,
-          .step_clocks = rates::overlapped(3.5 * product, 2000.0 / (c.stages - 1)),
-          .occupancy = occupancy_of(config)};
+          .occupancy = occupancy_of(config),
+          .panel_share = 2.4,
+          .pair_share = 0.93,
+          .pairs_at_once = 4,
+          .lone_slowdown = 2.9,
+          .step_clocks = 220,
+          .latency_clocks = 3600,
+          .start_clocks = 3500};
 }
 
 class OuterSgemmFamily final : public GradientFamily {
