@@ -1,8 +1,8 @@
 """Turns results into Markdown. Run by itself, it rewrites every table of figures in the docs.
 
 A page marks such a table with `<!-- results: NAME -->` and `<!-- end -->`. NAME is a file of
-docs/benchmarks/, or a key of DERIVED. A file with `columns` holds figures that no suite saves: they
-are copied into it from the output of the command that the page names.
+docs/benchmarks/, or a key of DERIVED. The files in copied/ have `columns`, and hold figures that no
+suite saves: they are copied from the output of the command that the page names.
 """
 
 import json
@@ -430,7 +430,9 @@ def section(name: str, result: Any) -> str:
 
 
 def _load(name: str) -> Any:
-    return json.loads((RESULTS / f"{name}.json").read_text())
+    """Gives None for a suite that has no results."""
+    file = next(RESULTS.rglob(f"{name}.json"), None)
+    return file and json.loads(file.read_text())
 
 
 def _headlines() -> str:
@@ -459,7 +461,7 @@ DERIVED = {"headlines": _headlines, "chained": _chained}
 def update_docs() -> None:
     def fresh(match: re.Match[str]) -> str:
         name = match[1]
-        if name not in DERIVED and not (RESULTS / f"{name}.json").exists():
+        if name not in DERIVED and not _load(name):
             return match[0]
         body = DERIVED[name]() if name in DERIVED else section(name, _load(name))
         return f"<!-- results: {name} -->\n{body}\n<!-- end -->"
