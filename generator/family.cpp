@@ -7,9 +7,9 @@
 namespace maskforge {
 
 std::span<const Family* const> families(const Target& target) {
-  static const std::array kCpuFamilies{&cpu::tile_family(), &cpu::dot_family(),
-                                       &cpu::planes_family(), &cpu::attention_family(),
-                                       &cpu::token_rows_family()};
+  static const std::array kCpuFamilies{&cpu::tile_family(),       &cpu::dot_family(),
+                                       &cpu::planes_family(),     &cpu::attention_family(),
+                                       &cpu::token_rows_family(), &cpu::greedy_family()};
   static const std::array kGpuFamilies{&panel_family(),         &grouped_family(),
                                        &mixed_family(),         &strip_family(),
                                        &band_family(),          &gather_family(),
@@ -21,7 +21,7 @@ std::span<const Family* const> families(const Target& target) {
                                        &outer_sgemm_family(),   &outer_fma_family(),
                                        &unpacked_family(),      &attention_wgmma_family(),
                                        &attention_mma_family(), &attention_decode_family(),
-                                       &token_walk_family()};
+                                       &token_walk_family(),    &pooled_family()};
   if (target.is_cpu()) return kCpuFamilies;
   return kGpuFamilies;
 }

@@ -74,6 +74,7 @@ const Family& attention_wgmma_family();
 const Family& attention_mma_family();
 const Family& attention_decode_family();
 const Family& token_walk_family();
+const Family& pooled_family();
 
 namespace cpu {
 const Family& tile_family();
@@ -81,6 +82,7 @@ const Family& dot_family();
 const Family& planes_family();
 const Family& attention_family();
 const Family& token_rows_family();
+const Family& greedy_family();
 }  // namespace cpu
 
 // Those of the target's back end.

@@ -12,12 +12,19 @@ namespace {
 
 i64 element_bytes(const TestOutput& output) { return output.is_fp8 ? 1 : size_of(output.dtype); }
 
+double element_of(const TestOutput& output, ByteView actual, i64 index) {
+  if (output.is_fp8) return from_e4m3(actual[index]);
+  if (!output.is_i32) return load_element(output.dtype, actual.data(), index);
+  i32 integer = 0;
+  std::memcpy(&integer, &actual[index * sizeof integer], sizeof integer);
+  return integer;
+}
+
 // Checks `count` elements from `first` on against the pattern's from `source` on.
 std::optional<std::string> first_error_in(const TestOutput& output, ByteView actual, i64 first,
                                           i64 count, i64 source) {
   for (i64 i = 0; i < count; ++i) {
-    const double value = output.is_fp8 ? from_e4m3(actual[first + i])
-                                       : load_element(output.dtype, actual.data(), first + i);
+    const double value = element_of(output, actual, first + i);
     const double expected = output.expected[source + i];
     const double tolerance = output.tolerance[source + i];
     if (tolerance < 0 || (std::isnan(value) && std::isnan(expected))) continue;

@@ -31,6 +31,7 @@ struct TestOutput {
   };
   std::optional<Rows> rows = {};
   bool is_fp8 = false;  // e4m3, whatever `dtype` says
+  bool is_i32 = false;  // in place of f32
 
   i64 bytes() const;
 

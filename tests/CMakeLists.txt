@@ -15,6 +15,7 @@ add_library(maskforge_test_support STATIC
   simulator/outer.cpp
   simulator/panel.cpp
   simulator/row_kernels.cpp
+  simulator/selection.cpp
   simulator/tokens.cpp
   simulator/window.cpp
   support/attention.cpp

@@ -15,7 +15,7 @@ constexpr std::size_t kMaxBakedWords = 100'000;
 
 std::string header_of(std::string_view kernel) {
   for (const char* const folder :
-       {"linear", "linear/fused", "fine", "wgrad", "attention", "tokens", "common"}) {
+       {"linear", "linear/fused", "fine", "wgrad", "attention", "tokens", "selection", "common"}) {
     std::string name = fmt::format("templates/{}/{}.cuh", folder, kernel);
     const auto is_it = [&](const EmbeddedFile& file) { return file.name == name; };
     if (std::ranges::any_of(embedded_templates(), is_it)) return name;
@@ -54,6 +54,10 @@ void KernelBuilder::workspace(std::string_view name, i64 bytes, Quantity growing
 
 void KernelBuilder::scalar(std::string_view name, int slot) {
   parameter("i64", name, Quantity{.scalar = slot});
+}
+
+void KernelBuilder::scalars(std::initializer_list<std::pair<const char*, int>> slots) {
+  for (const auto& [name, slot] : slots) scalar(name, slot);
 }
 
 void KernelBuilder::tensor_map(std::string_view name, TensorMapArgument map) {

@@ -61,6 +61,7 @@ class KernelBuilder {
   // `growing` adds bytes that depend on a scalar of the call.
   void workspace(std::string_view name, i64 bytes, Quantity growing = {});
   void scalar(std::string_view name, int slot);
+  void scalars(std::initializer_list<std::pair<const char*, int>> slots);
   void tensor_map(std::string_view name, TensorMapArgument map);
   // Compiled in if baked, and passed at launch if live.
   void constant(std::string_view name, i64 value);

@@ -85,8 +85,9 @@ struct AttentionTensor {
 
 // Integers behind pointers are in the device's memory, and none of their values leads outside the
 // operands. These are faults: a length that is negative or past `queries` or `keys`, offsets that
-// descend or pass the tokens, a count past its list's pitch, and a page past the last. The CPU
-// refuses them. A GPU's launch cannot, and writes NaN to the outputs that they concern.
+// descend or pass the tokens, a count past its list's pitch, a block that a row lists twice, and a
+// page past the last. The CPU refuses them. A GPU's launch cannot, and writes NaN to the outputs
+// that they concern.
 struct AttentionBatch {
   std::int64_t sequences = 1;
   // Of a padded sequence, or the most of a packed one. They may be fewer than the mask has.
@@ -153,6 +154,7 @@ struct AttentionGradients {
   AttentionTensor<void*> dv = {};
   TransposedLists transposed_lists = {};  // for MaskSource::device
   TransposedLists transposed_full_lists = {};
+  void* d_sinks = nullptr;  // of the mod's sink, unless null: {sequences, heads}, typed as `lse`
 };
 
 // Where the keys and values of decoding are. Those of a negative page are not seen.

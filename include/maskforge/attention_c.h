@@ -125,6 +125,7 @@ typedef struct maskforge_attention_operands {
   size_t mod_tensor_count;
   const double* mod_numbers;
   size_t mod_number_count;
+  void* d_sinks; /* backward */
 } maskforge_attention_operands;
 
 MASKFORGE_API maskforge_status maskforge_attention_create(

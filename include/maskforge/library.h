@@ -35,6 +35,8 @@ struct LibraryOptions {
 class Engine;
 class AttentionLayer;
 struct AttentionOptions;
+class BlockSelector;
+struct SelectionOptions;
 class ConvLayer;
 struct ConvOptions;
 class Experts;
@@ -68,6 +70,8 @@ class MASKFORGE_API Library {
   AttentionLayer attention(const std::vector<Mask>& masks, const AttentionOptions& options) const;
   // Attention with blocks for each token and key head, which each call lists.
   TokenAttentionLayer token_attention(const TokenAttentionOptions& options) const;
+  // Chooses attention's blocks from each call's queries and keys.
+  BlockSelector block_selector(const SelectionOptions& options) const;
 
  private:
   friend struct Internal;

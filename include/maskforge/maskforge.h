@@ -10,5 +10,6 @@
 #include "maskforge/mask.h"
 #include "maskforge/patterns.h"
 #include "maskforge/quantize.h"
+#include "maskforge/selection.h"
 #include "maskforge/sparse_matrix.h"
 #include "maskforge/token_attention.h"

@@ -52,17 +52,19 @@ struct AttentionParameters {
   static void fields(Visit field) {
     constexpr unsigned kOwn = kinds(LayerKind::attention);
     constexpr unsigned kBoth = kOwn | kinds(LayerKind::token_attention);
+    constexpr unsigned kAll = kBoth | kinds(LayerKind::selection);
     field(MASKFORGE_FIELD(dtype), {.always = true});
     field(MASKFORGE_FIELD(heads),
-          {kBoth, "Attention: the heads of Q; by default one for each mask", 0, kMaxHeads, true});
+          {kAll, "Attention: the heads of Q; by default one for each mask", 0, kMaxHeads, true});
     field(MASKFORGE_FIELD(key_heads),
-          {kBoth, "Attention: the heads of K and V; by default as many", 0, kMaxHeads, true});
-    field(MASKFORGE_FIELD(head_size), {kBoth, "Attention: 128 by default", 0, kMaxHeadSize, true});
+          {kAll, "Attention: the heads of K and V; by default as many", 0, kMaxHeads, true});
+    field(MASKFORGE_FIELD(head_size), {kAll, "Attention: 128 by default", 0, kMaxHeadSize, true});
     field(MASKFORGE_FIELD(value_size),
           {kBoth, "Attention: the head size of V; by default the same", 0, kMaxHeadSize});
-    field(MASKFORGE_FIELD(causal), {kBoth, "Attention: a query sees no later key"});
+    field(MASKFORGE_FIELD(causal), {kAll, "Attention: a query sees no later key"});
     field(MASKFORGE_FIELD(window),
-          {kOwn, "Attention: a query sees only keys less than this far away", 0, kMaxDimension});
+          {kOwn | kinds(LayerKind::selection),
+           "Attention: a query sees only keys less than this far away", 0, kMaxDimension});
     field(MASKFORGE_FIELD(sinks),
           {kOwn, "Attention: the first keys, which a window never hides", 0, kMaxDimension});
     field(MASKFORGE_FIELD(align_first), {});
@@ -80,6 +82,14 @@ struct AttentionParameters {
     field(MASKFORGE_FIELD(full_lists),
           {kOwn, "Attention: each call also lists the blocks that the mod's mask spares"});
     field(MASKFORGE_FIELD(objective), {});
+  }
+
+  // Those that another operation's options have too.
+  template <class Options, class Visit>
+  static void shared_fields(Visit field) {
+    fields([&](std::string_view key, auto member, const FieldInfo& info) {
+      if constexpr (std::invocable<decltype(member), Options&>) field(key, member, info);
+    });
   }
 };
 
@@ -132,6 +142,8 @@ class Attention final : public Operation {
     kTransposedFullStarts,
     kTransposedFullIndices,
     kModTensors,  // the first
+    // {sequences, heads} in the type of kLse, or null: the gradient of the mod's sink.
+    kDsinks = kModTensors + Mod::kMaxTensors,
   };
   enum Dimension { kSequence, kHead, kToken };
   // In elements. Packed sequences ignore theirs.
@@ -206,6 +218,8 @@ class Attention final : public Operation {
   void check_target(const Target& target) const override;
   std::vector<Operand> operands() const override;
   bool check_call(Call& call, const OperandChecks& check) const override;
+  // Checks only what the scores need: Q, K, the scale and the sequences. `call` has its sizes.
+  bool check_scores(const Call& given, Call& call, const OperandChecks& check) const;
   Call sizes(const Call& given) const override;
   i64 batch_of(const Call& call) const override { return call.scalars[kSequences]; }
   // Refuses lengths, offsets, lists and pages with which tokens would be left out, and gives the

@@ -24,7 +24,8 @@ void check_range(const Attention& operation, std::string_view name, i64 value, i
 
 class CallBuilder {
  public:
-  CallBuilder(const Attention& operation, const Call& given, const OperandChecks& check)
+  CallBuilder(const Attention& operation, const Call& given, const Call& sizes,
+              const OperandChecks& check)
       : operation_(operation),
         options_(operation.options()),
         verb_(check.verb),
@@ -32,26 +33,32 @@ class CallBuilder {
         given_(given),
         packed_(given.scalars[A::kPacked] != 0),
         alignment_(check.on_host ? size_of(options_.dtype) : 16),
-        call_(operation.sizes(given)) {}
+        call_(sizes) {}
 
   std::optional<Call> build() && {
     const bool backward = operation_.pass() == AttentionPass::backward;
     add_scale();
     if (operation_.pass() == AttentionPass::decode) add_pages();
+    if (backward && has(A::kDsinks)) add_sink_gradient();
     if (!has_queries() && !(backward && call_.scalars[A::kKeyTokens] > 0)) return std::nullopt;
     for (const A::Buffer input : {A::kQ, A::kK, A::kV}) add_tensor(input, false);
     add_tensor(A::kO, !backward);
     if (backward || has(A::kLse)) add_statistic(A::kLse, !backward);
-    if (packed_ || has(A::kQueryLengths)) add_integers(A::kQueryLengths, "query_lengths");
-    if (packed_ || has(A::kKeyLengths)) add_integers(A::kKeyLengths, "key_lengths");
-    add_starts(A::kQueryStarts, "query_starts");
-    add_starts(A::kKeyStarts, "key_starts");
+    add_sequences();
     add_lists();
     if (!options_.mod.empty()) add_mod();
     if (backward) add_gradients();
     check_overlaps();
     stand_in_for_empty_tensors();
     call_.chained = given_.chained;
+    return call_;
+  }
+
+  std::optional<Call> build_scores() && {
+    add_scale();
+    if (!has_queries()) return std::nullopt;
+    for (const A::Buffer input : {A::kQ, A::kK}) add_tensor(input, false);
+    add_sequences();
     return call_;
   }
 
@@ -92,6 +99,21 @@ class CallBuilder {
     if (!options_.starts)
       refuse("{}: got {}, which need the option `starts`, and no decoding", verb_, name);
     add_integers(buffer, name);
+  }
+
+  void add_sequences() {
+    if (packed_ || has(A::kQueryLengths)) add_integers(A::kQueryLengths, "query_lengths");
+    if (packed_ || has(A::kKeyLengths)) add_integers(A::kKeyLengths, "key_lengths");
+    add_starts(A::kQueryStarts, "query_starts");
+    add_starts(A::kKeyStarts, "key_starts");
+  }
+
+  void add_sink_gradient() {
+    if (!operation_.mod().sink()) refuse("backward: got d_sinks, but the mod has no sink");
+    if (call_.scalars[A::kSequences] == 0) return;
+    if (!has_queries()) refuse("backward: d_sinks needs a call with room for a query");
+    call_.buffers[A::kDsinks] = given_.buffers[A::kDsinks];
+    check_.pointer("d_sinks", call_.buffers[A::kDsinks], size_of(lse_dtype(options_.dtype)));
   }
 
   void add_pages() {
@@ -270,7 +292,7 @@ class CallBuilder {
   std::array<Span, kTensors.size()> spans_{};
 };
 
-static_assert(A::kModTensors + Mod::kMaxTensors <= Call().buffers.size());
+static_assert(A::kDsinks < Call().buffers.size());
 static_assert(A::kIgnored < Call().scalars.size());
 
 // Such as t0, t0_size0, t0_stride0 and n0, of which a real is a double.
@@ -329,6 +351,7 @@ std::vector<Operand> Attention::operands() const {
           {fmt::format("{}_{}_stride", kTensors[tensor], dimension), optional_scalar, slot++});
     }
   }
+  if (mod_.sink()) all.push_back({"d_sinks", buffer, kDsinks});
   if (mod_.size() > 0) add_mod_operands(mod_, all);
   return all;
 }
@@ -377,7 +400,13 @@ Call Attention::sizes(const Call& given) const {
 }
 
 bool Attention::check_call(Call& call, const OperandChecks& check) const {
-  const std::optional<Call> checked = CallBuilder(*this, call, check).build();
+  const std::optional<Call> checked = CallBuilder(*this, call, sizes(call), check).build();
+  if (checked) call = *checked;
+  return checked.has_value();
+}
+
+bool Attention::check_scores(const Call& given, Call& call, const OperandChecks& check) const {
+  const std::optional<Call> checked = CallBuilder(*this, given, call, check).build_scores();
   if (checked) call = *checked;
   return checked.has_value();
 }

@@ -15,7 +15,7 @@
 namespace maskforge {
 
 // The one list of the kinds of layer. Each has its RequestRules in `*_request.cpp`.
-enum class LayerKind { linear, gated, experts, attention, conv, token_attention };
+enum class LayerKind { linear, gated, experts, attention, conv, token_attention, selection };
 
 constexpr std::string_view noun_of(LayerKind /*any*/) { return "operation"; }
 

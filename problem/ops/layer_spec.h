@@ -47,7 +47,7 @@ struct LayerSpec {
     field(MASKFORGE_FIELD(layouts),
           {kPackedKinds, "How many packed copies a layer may hold: 1 or 2", 1, 2});
     field(MASKFORGE_FIELD(align_last),
-          {kAttention | kinds(LayerKind::token_attention),
+          {kAttention | kinds(LayerKind::token_attention, LayerKind::selection),
            "Attention: the last query is at the last key, not the first at the first"});
     field(MASKFORGE_FIELD(device_masks),
           {kAttention, "Attention: each call brings its own block lists"});
@@ -55,7 +55,10 @@ struct LayerSpec {
 
   // The masks of one product, or of one expert.
   int parts() const { return op == LayerKind::gated || linear.gated ? 2 : 1; }
-  bool attends() const { return op == LayerKind::attention || op == LayerKind::token_attention; }
+  bool attends() const {
+    return op == LayerKind::attention || op == LayerKind::token_attention ||
+           op == LayerKind::selection;
+  }
   // Whether it is one matrix, which is live for training.
   bool may_be_live() const { return op == LayerKind::linear || op == LayerKind::conv; }
   // Whether its kernels read weights that were packed for them.

@@ -16,7 +16,7 @@ from . import _native, _progress, _settings
 from ._errors import InputError
 from ._mask import Mask
 
-_REALS = ("scale", "epsilon")
+_REALS = ("scale", "epsilon", "share")
 
 
 @dataclasses.dataclass(frozen=True)

@@ -106,6 +106,7 @@ _PRODUCTS = {
     "attention": "forward",
     "attention_backward": "backward",
     "attention_decode": "decode",
+    "selection": "forward",
     "token_attention": "forward",
     "token_attention_backward": "backward",
     "token_attention_decode": "decode",

@@ -144,7 +144,8 @@ maskforge_status maskforge_attention_backward(const maskforge_attention* layer,
                              .dk = tensor_from<void*>(given.dk),
                              .dv = tensor_from<void*>(given.dv),
                              .transposed_lists = lists_from(given.transposed_lists),
-                             .transposed_full_lists = lists_from(given.transposed_full_lists)};
+                             .transposed_full_lists = lists_from(given.transposed_full_lists),
+                             .d_sinks = given.d_sinks};
                          own.backward(operands_from(given), gradients, rest...);
                        });
 }

@@ -60,14 +60,9 @@ Call call_of(const AttentionOperands& operands, const LayerCore& core, LayerPass
 
 AttentionLayer Library::attention(const std::vector<Mask>& masks,
                                   const AttentionOptions& options) const {
-  if (options.heads == 0 || options.key_heads == 0)
-    refuse("attention needs a number of heads, and of key heads, from 1");
-  LayerSpec spec = spec_of(LayerKind::attention, options);
-  auto& own = spec.options<AttentionRequest>();
-  copy_fields<AttentionParameters>(options, own);
+  LayerSpec spec = attention_spec(LayerKind::attention, options);
   spec.linear.live = options.source == MaskSource::live;
   spec.device_masks = options.source == MaskSource::device;
-  if (!spec.passes.contains(LayerPass::decode)) own.queries = own.page_size = 0;
   return AttentionLayer({engine_, std::move(spec), masks});
 }
 
@@ -116,6 +111,7 @@ void AttentionLayer::backward(const AttentionOperands& operands,
   add_tensor(call, A::kDk, gradients.dk);
   add_tensor(call, A::kDv, gradients.dv);
   call.buffers[A::kDlse] = gradients.d_lse;
+  call.buffers[A::kDsinks] = gradients.d_sinks;
   call.buffers[A::kTransposedStarts] = gradients.transposed_lists.starts;
   call.buffers[A::kTransposedIndices] = gradients.transposed_lists.indices;
   call.scalars[A::kTransposedEntries] = gradients.transposed_lists.entries;

@@ -1,12 +1,24 @@
-// The public structs that both kinds of attention take, as parts of a call.
+// The public structs that attention and its selection take, as parts of a request or a call.
 #pragma once
 
 #include <algorithm>
 
 #include "maskforge/attention.h"
-#include "problem/ops/attention.h"
+#include "problem/ops/attention_request.h"
+#include "runtime/layers/layer_core.h"
 
 namespace maskforge {
+
+template <class Options>
+LayerSpec attention_spec(LayerKind op, const Options& options) {
+  if (options.heads < 1 || options.key_heads.value_or(1) < 1)
+    refuse("attention needs a number of heads, and of key heads, from 1");
+  LayerSpec spec = spec_of(op, options);
+  auto& own = spec.options<AttentionRequest>();
+  copy_fields<AttentionParameters>(options, own);
+  if (!spec.passes.contains(LayerPass::decode)) own.queries = own.page_size = 0;
+  return spec;
+}
 
 template <class Pointer>
 void add_tensor(Call& call, int buffer, int first_stride, const AttentionTensor<Pointer>& tensor) {

@@ -32,13 +32,8 @@ Call call_of(const TokenAttentionOperands& operands) {
 }  // namespace
 
 TokenAttentionLayer Library::token_attention(const TokenAttentionOptions& options) const {
-  if (options.heads < 1 || options.key_heads.value_or(1) < 1)
-    refuse("attention needs a number of heads, and of key heads, from 1");
-  LayerSpec spec = spec_of(LayerKind::token_attention, options);
-  auto& shared = spec.options<AttentionRequest>();
-  copy_fields<AttentionParameters>(options, shared);
+  LayerSpec spec = attention_spec(LayerKind::token_attention, options);
   copy_fields<TokenListOptions>(options, spec.options<TokenListOptions>());
-  if (!spec.passes.contains(LayerPass::decode)) shared.queries = shared.page_size = 0;
   return TokenAttentionLayer(
       {engine_, std::move(spec), {token_mask(options.typical, options.block)}});
 }
@@ -81,6 +76,7 @@ void TokenAttentionLayer::backward(const TokenAttentionOperands& operands,
   add_tensor(call, A::kDk, gradients.dk);
   add_tensor(call, A::kDv, gradients.dv);
   call.buffers[A::kDlse] = gradients.d_lse;
+  call.buffers[A::kDsinks] = gradients.d_sinks;
   core_->launch(LayerPass::backward, call, workspace, stream);
 }
 

@@ -18,6 +18,7 @@ constexpr int kStripRows = 16;  // the own tokens of a warp
 constexpr int kMaxChunks = 8;
 constexpr int kTermBytes = 8;  // of one query
 constexpr int kTermSlack = 128;
+constexpr int kSinkThreads = 1024;
 constexpr int kModTensors = 8;
 constexpr int kModWords = 24;
 constexpr int kModTerms = 4;  // of a mask; see mods.cuh

@@ -111,14 +111,16 @@ class AttentionConsumer {
         read_record();
         wgmma_wait<1>();
         modify(scores);
-        if (wary_steps_ == 0) {
-          end_values();
-          if (softmax.try_weighing(weights, scores, scale2_)) continue;
-          weigh(scores);
-        } else {
+        // The warps may differ in this, but must all wait at one instruction.
+        const bool tries = wary_steps_ == 0;
+        if (!tries) {
           weigh(scores);
           finish_first(scores);
-          end_values();
+        }
+        end_values();
+        if (tries) {
+          if (softmax.try_weighing(weights, scores, scale2_)) continue;
+          weigh(scores);
         }
         softmax.rescale(acc);
         narrow<C>(weights, scores);

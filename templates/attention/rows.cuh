@@ -19,6 +19,15 @@ using Fragments = u32[Columns / 16][4];
 
 constexpr int row_of(int sum) { return sum / 2 % 2; }
 
+template <Element E>
+INLINE float dot_of_runs(uint4 a, uint4 b) {
+  const auto of_pairs = [](u32 x, u32 y) {
+    using Value = Number<E>;
+    return Value::widen(x) * Value::widen(y) + Value::widen(x >> 16) * Value::widen(y >> 16);
+  };
+  return of_pairs(a.x, b.x) + of_pairs(a.y, b.y) + of_pairs(a.z, b.z) + of_pairs(a.w, b.w);
+}
+
 // Accumulators become the A operand of the next product.
 template <AttentionConfig C>
 INLINE void narrow(Fragments<C.step>& to, const Scores<C>& from) {
@@ -129,7 +138,8 @@ class Softmax {
     for (int h = 0; h < 2; ++h) {
       const float own = __fmul_rn(scale2, fmaxf(parts[2 * h], parts[2 * h + 1]));
       const float slack = Tries ? __log2f(most_weight(h)) : kSlack;
-      const float top = largest_of_quad(own > top_[h] + slack ? own : top_[h]);
+      // Beside a huge top score, adding the slack to it could round up to twice as much.
+      const float top = largest_of_quad(own - top_[h] > slack ? own : top_[h]);
       base[h] = top == -infinity() ? 0 : top;
       shrink_[h] = top == top_[h] ? 1 : fast_exp2(top_[h] - top);
       has_jumped_ |= (top != top_[h]) & (top_[h] != -infinity());
@@ -290,7 +300,7 @@ class SoftmaxGradient {
       for (int h = 0; h < 2; ++h) {
         float product = 0;
         UNROLL
-        for (int i = 0; i < kLoads; ++i) product += dot(o[h][i], d_o[h][i]);
+        for (int i = 0; i < kLoads; ++i) product += dot_of_runs<C.element>(o[h][i], d_o[h][i]);
         own_.lse2[h] *= float(kLog2E);
         // A mod may have made all scores minus infinity.
         if (C.mods_score && own_.lse2[h] == -infinity()) own_.lse2[h] = infinity();
@@ -383,14 +393,6 @@ class SoftmaxGradient {
   }
   INLINE float delta(const TermPair* terms, int i) const {
     return C.owns_keys() ? of(terms, i).delta[i % 2] : own_.delta[row_of(i)];
-  }
-
-  static INLINE float dot(uint4 a, uint4 b) {
-    const auto of_pairs = [](u32 x, u32 y) {
-      using Value = Number<C.element>;
-      return Value::widen(x) * Value::widen(y) + Value::widen(x >> 16) * Value::widen(y >> 16);
-    };
-    return of_pairs(a.x, b.x) + of_pairs(a.y, b.y) + of_pairs(a.z, b.z) + of_pairs(a.w, b.w);
   }
 
   static INLINE const TermPair& of(const TermPair* terms, int sum) {

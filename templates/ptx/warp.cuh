@@ -1,4 +1,4 @@
-// Exchanges among the lanes that hold a tensor core's accumulators.
+// Exchanges among the lanes of a warp.
 #pragma once
 
 #include "templates/common/element.cuh"
@@ -35,6 +35,30 @@ INLINE float sum_of_quad(float value) {
 INLINE float largest_of_quad(float value) {
   value = fmaxf(value, __shfl_xor_sync(kAllLanes, value, 1));
   return fmaxf(value, __shfl_xor_sync(kAllLanes, value, 2));
+}
+
+// Over so many neighbouring threads, in a fixed order. More than a warp must be the whole CTA, and
+// meet in `sums`.
+template <int Threads, class Real>
+INLINE Real team_sum(Real value, Real* sums = nullptr) {
+  UNROLL
+  for (int bit = 1; bit < const_min(Threads, kWarpSize); bit *= 2)
+    value += __shfl_xor_sync(kAllLanes, value, bit);
+  if constexpr (Threads > kWarpSize) {
+    if (lane_id() == 0) sums[threadIdx.x / kWarpSize] = value;
+    __syncthreads();
+    value = sums[0];
+    UNROLL
+    for (int warp = 1; warp < Threads / kWarpSize; ++warp) value += sums[warp];
+  }
+  return value;
+}
+
+INLINE float largest_of_warp(float value) {
+  UNROLL
+  for (int bit = 1; bit < kWarpSize; bit *= 2)
+    value = fmaxf(value, __shfl_xor_sync(kAllLanes, value, bit));
+  return value;
 }
 
 }  // namespace kernels

@@ -377,6 +377,47 @@ static void test_token_lists(const char* database) {
   maskforge_library_destroy(library);
 }
 
+/* The one query keeps its own block, and the one of the highest key. */
+static void test_selection(const char* database) {
+  maskforge_library* library = library_of(database, MASKFORGE_ON_MISS_HEURISTIC);
+  const int64_t none[] = {0, 0};
+  maskforge_mask* mask = NULL;
+  OK(maskforge_mask_create((maskforge_shape){16, 64}, (maskforge_shape){16, 16}, none, NULL,
+                           &mask));
+  const maskforge_mask* masks[] = {mask};
+  maskforge_layer* layer = NULL;
+  OK(maskforge_layer_create(
+      library, "{\"op\": \"selection\", \"dtype\": \"f32\", \"head_size\": 1}", masks, 1, &layer));
+  maskforge_binding* binding = NULL;
+  OK(maskforge_layer_bind(
+      layer, "forward",
+      "q k counts indices list_pitch count sequences queries keys workspace workspace_bytes",
+      &binding));
+
+  const float query = 1;
+  const float keys[64] = {[20] = 1, [50] = 2};
+  int32_t count = 0;
+  int32_t indices[3];
+  maskforge_operand operands[] = {{&query},
+                                  {keys},
+                                  {&count},
+                                  {indices},
+                                  {.integer = 3},
+                                  {.integer = 2},
+                                  {.integer = 1},
+                                  {.integer = 1},
+                                  {.integer = 64},
+                                  {workspace},
+                                  {.integer = sizeof workspace}};
+  OK(maskforge_binding_launch(binding, operands));
+  CHECK(count == 2 && indices[0] == 0 && indices[1] == 3 && indices[2] == -1);
+
+  maskforge_binding_destroy(binding);
+  maskforge_layer_destroy(layer);
+  maskforge_mask_destroy(mask);
+  maskforge_library_destroy(library);
+}
+
 int main(int argc, char** argv) {
   test_errors();
   test_structs_of_other_releases();
@@ -387,6 +428,7 @@ int main(int argc, char** argv) {
     test_attention(argv[1]);
     test_by_name(argv[1]);
     test_token_lists(argv[1]);
+    test_selection(argv[1]);
   }
   return 0;
 }

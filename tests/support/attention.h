@@ -40,15 +40,16 @@ std::optional<std::pair<Problem, Config>> random_config_with_sizes(const std::st
                                                                    std::pair<int, int> sizes,
                                                                    i64 longest, Random& random);
 // Of Q and K, and of V.
-constexpr std::array<std::pair<int, int>, 9> kOddHeadSizes{{{16, 16},
-                                                            {48, 48},
-                                                            {96, 96},
-                                                            {80, 32},
-                                                            {64, 128},
-                                                            {192, 128},
-                                                            {176, 176},
-                                                            {32, 208},
-                                                            {256, 256}}};
+constexpr std::array<std::pair<int, int>, 10> kOddHeadSizes{{{16, 16},
+                                                             {48, 48},
+                                                             {96, 96},
+                                                             {80, 32},
+                                                             {64, 128},
+                                                             {192, 128},
+                                                             {160, 144},
+                                                             {176, 176},
+                                                             {32, 208},
+                                                             {256, 256}}};
 
 // Knobs of attention_wgmma that few of its configs have, each with its pass.
 constexpr std::array<std::pair<std::string_view, AttentionPass>, 3> kRareKnobs{

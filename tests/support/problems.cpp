@@ -246,6 +246,32 @@ std::string product_error(const Device& device, const Linear& operation, const L
   return product.error();
 }
 
+std::string placed_error(const Device& device, TestCase test, const Program& program) {
+  std::map<int, PlacedMatrix> placed;
+  const auto place = [&](int key, const Bytes& pattern, i64 bytes, std::uint8_t filler) {
+    Bytes all(bytes + 1);  // a pattern is never empty
+    for (std::size_t i = 0; i < all.size(); i += pattern.size())
+      std::memcpy(&all[i], pattern.data(), std::min(pattern.size(), all.size() - i));
+    return placed.try_emplace(key, device, all, Shape{1, bytes}, 1, Placement{}, filler)
+        .first->second.data();
+  };
+  for (const TestInput& input : test.inputs)
+    test.call.buffers.at(input.buffer) = place(input.buffer, input.pattern, input.bytes, kNan);
+  for (const TestOutput& output : test.outputs)
+    test.call.buffers.at(output.buffer) =
+        place(output.buffer, {kNan, kNan}, output.bytes(), kGuard);
+  const i64 scratch = program.plan.workspace_for(test.call);
+  test.call.workspace = place(-1, {kNan, kNan}, scratch, kGuard);
+  const auto executable = device.load(program);
+  executable->launch(test.call, nullptr);
+  for (const TestOutput& output : test.outputs) {
+    if (const std::string error = placed.at(output.buffer).error(device, output); !error.empty())
+      return fmt::format("buffer {}: {}", output.buffer, error);
+  }
+  return placed.at(-1).error(
+      device, {.dtype = DType::f16, .expected = {0}, .tolerance = {-1}, .elements = scratch / 2});
+}
+
 Program compile(const Device& device, const Problem& problem, const Config& config,
                 Binding binding) {
   Program program{make_plan(problem, device.target(), config, binding)};

@@ -87,6 +87,9 @@ std::string product_error(const Device& device, const Linear& operation, const P
 std::string product_error(const Device& device, const Linear& operation, const LinearLayer& layer,
                           i64 batch, const Placement& placement = {});
 
+// The same for any test case. Inputs lie among NaNs, and all that is written among guard bytes.
+std::string placed_error(const Device& device, TestCase test, const Program& program);
+
 Program compile(const Device& device, const Problem& problem, const Config& config,
                 Binding binding);
 

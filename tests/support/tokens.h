@@ -29,31 +29,9 @@ inline Draw draw_tokens(AttentionPass pass, double work) {
   };
 }
 
-// Returns what is wrong, or "". Inputs lie among NaNs, and all that is written among guard bytes.
 inline std::string token_error(const Device& device, const Problem& problem,
                                const Program& program) {
-  TestCase test = problem.operation->test_case(problem.batch);
-  std::map<int, PlacedMatrix> placed;
-  const auto place = [&](int key, const Bytes& pattern, i64 bytes, std::uint8_t filler) {
-    const Shape shape{bytes / std::ssize(pattern), std::ssize(pattern)};
-    return placed.try_emplace(key, device, pattern, shape, 1, Placement{}, filler)
-        .first->second.data();
-  };
-  for (const TestInput& input : test.inputs)
-    test.call.buffers.at(input.buffer) = place(input.buffer, input.pattern, input.bytes, kNan);
-  for (const TestOutput& output : test.outputs)
-    test.call.buffers.at(output.buffer) =
-        place(output.buffer, {kNan, kNan}, output.bytes(), kGuard);
-  const i64 scratch = program.plan.workspace_for(test.call);
-  test.call.workspace = place(-1, {kNan, kNan}, scratch, kGuard);
-  const auto executable = device.load(program);
-  executable->launch(test.call, nullptr);
-  for (const TestOutput& output : test.outputs) {
-    if (const std::string error = placed.at(output.buffer).error(device, output); !error.empty())
-      return fmt::format("buffer {}: {}", output.buffer, error);
-  }
-  return placed.at(-1).error(
-      device, {.dtype = DType::f16, .expected = {0}, .tolerance = {-1}, .elements = scratch / 2});
+  return placed_error(device, problem.operation->test_case(problem.batch), program);
 }
 
 inline std::string describe(const Problem& problem) {

@@ -2,6 +2,7 @@
 #include "maskforge/patterns.h"
 #include "problem/ops/attention.h"
 #include "problem/ops/experts.h"
+#include "problem/ops/selection/selection.h"
 #include "problem/ops/tokens/token_attention.h"
 #include "problem/ops/training.h"
 #include "support/variants.h"
@@ -25,7 +26,8 @@ std::vector<Problem> sample_problems() {
             .source = with_mod ? MaskSource::device : MaskSource::baked,
             .queries = decodes ? 1 : 0,
             .page_size = decodes ? 16 : 0,
-            .mod = with_mod ? "mask = and(ge(q, k), eq(t0_i64(q), t0_i64(k)))" : ""});
+            .mod = with_mod ? "mask = and(ge(q, k), eq(t0_i64(q), t0_i64(k))); sink = t1_f32(h)"
+                            : ""});
   };
   const auto tokens = [](AttentionPass pass) {
     const auto options =
@@ -44,6 +46,9 @@ std::vector<Problem> sample_problems() {
           {attention(AttentionPass::backward)},
           {attention(AttentionPass::decode)},
           {attention(AttentionPass::forward, true)},
+          {attention(AttentionPass::backward, true)},
+          {std::make_shared<Selection>(patterns::uniform({2048, 2048}, {64, 64}, 0),
+                                       SelectionParameters{})},
           {tokens(AttentionPass::forward)},
           {tokens(AttentionPass::backward)},
           {tokens(AttentionPass::decode)}};
@@ -86,6 +91,8 @@ TEST_CASE("the oldest NVRTC compiles deferred norms", "[.][oldest_nvrtc]") {
     for (int draw = 0; draw < 2; ++draw) {
       const VariantCase each = random_variant(family, Variant::deferred, target, random);
       CAPTURE(each.description);
+      // wgmma.sp came with CUDA 12.2.
+      if (family == "fine_wgmma" && each.config.layout == Layout::two_of_four) continue;
       const Plan plan = make_plan(each.problem, target, each.config, each.binding);
       for (const KernelLaunch* kernel : plan.kernels())
         CHECK_NOTHROW(cuda::nvrtc().compile(*kernel, target.arch));

@@ -4,6 +4,7 @@
 #include <cmath>
 
 #include "generator/cpu/attention/attention_kernel.h"
+#include "generator/cpu/attention/attention_mod.h"
 #include "generator/cpu/attention/attention_tiles.h"
 #include "generator/cpu/ir/math.h"
 #include "generator/cpu/ir/shuffles.h"
@@ -21,18 +22,19 @@ class BackwardKernel : public AttentionTiles {
     define_products();
     define_tiles("query_tile", false, [&](const Tile& tile) { query_gradient(tile); });
     define_tiles("key_tile", true, [&](const Tile& tile) { key_gradients(tile); });
-    return std::move(module_).finish([](Routine& routine, const Values& task) {
+    return std::move(module_).finish([&](Routine& routine, const Values& task) {
       routine.call("key_tile", task);
       routine.call("query_tile", task);
+      if (const auto sink = operation_.mod().sink()) sink_gradients(routine, task, *sink);
     });
   }
 
  private:
   // Notes a query's log-sum-exp, and its dO times O less the gradient of that log-sum-exp.
-  void load_statistics(const Tile& tile, const Value& slot, const Value& head, const Value& query) {
-    Routine& routine = tile.routine;
-    const Pointer o = row(tile, A::kO, head, query);
-    const Pointer gradient = row(tile, A::kDo, head, query);
+  void load_statistics(Routine& routine, const Sequence& sequence, const Value& slot,
+                       const Value& head, const Value& query) {
+    const Pointer o = sequence.row(A::kO, elements_.stored(), head, query);
+    const Pointer gradient = sequence.row(A::kDo, elements_.stored(), head, query);
     const auto add = [&](const Value& i, int count, const Value& sum) {
       return multiply_add(elements_.load(o + i, count, lanes_),
                           elements_.load(gradient + i, count, lanes_), sum);
@@ -44,13 +46,36 @@ class BackwardKernel : public AttentionTiles {
         [&](const Value& i, Values so_far) { return Values{add(i, lanes_, so_far[0])}; })[0];
     if (whole < size) sum = add(whole, static_cast<int>(size - whole), sum);
     const auto statistic = [&](A::Buffer buffer) {
-      return tile.sequence.statistic(buffer, elements_.accumulator(), head, query).load(1);
+      return sequence.statistic(buffer, elements_.accumulator(), head, query).load(1);
     };
     const Pointer delta = at(routine, deltas_ + slot);
     delta.store(resize(sum_segments({sum}, lanes_).front(), 1));
-    routine.when(tile.sequence.has(A::kDlse),
-                 [&] { delta.store(delta.load(1) - statistic(A::kDlse)); });
+    routine.when(sequence.has(A::kDlse), [&] { delta.store(delta.load(1) - statistic(A::kDlse)); });
     at(routine, lses_ + slot).store(statistic(A::kLse));
+  }
+
+  // A sink is a key whose value is zero.
+  void sink_gradients(Routine& routine, const Values& task, int sink_node) {
+    const int heads = operation_.options().heads;
+    routine.loop_in_turns(task, routine.scalar(A::kSequences) * heads, [&](const Value& number) {
+      const Sequence sequence(routine, operation_, number / heads);
+      const Value head = number % heads;
+      routine.when(sequence.has(A::kDsinks), [&] {
+        const Value sink =
+            ModWriter(routine, operation_, architecture_,
+                      {mod_variable(routine, sequence.index()), mod_variable(routine, head)})
+                .result(sink_node, 1);
+        const Value zero = routine.constant({elements_.accumulator(), 1}, 0);
+        const Value sum = routine.loop(
+            0, sequence.queries().length, 1, {zero}, [&](const Value& query, Values so_far) {
+              load_statistics(routine, sequence, 0, head, query);
+              const Value lse = at(routine, lses_).load(1);
+              const Value term = exp_of_negative(min(0, sink - lse)) * at(routine, deltas_).load(1);
+              return Values{so_far[0] - select(equal(lse, -HUGE_VAL), 0, term)};
+            })[0];
+        (routine.buffer(A::kDsinks, elements_.accumulator()) + number).store(sum);
+      });
+    });
   }
 
   // From the runs and the tile's inputs, makes the weights P and the scores' gradients dS.
@@ -93,7 +118,7 @@ class BackwardKernel : public AttentionTiles {
       load_tile(tile, A::kQ, inputs_[0], scale(routine));
       load_tile(tile, A::kDo, inputs_[1], 1);
       for_each_lane(tile, [&](const Value& lane, const Value& head, const Value& query) {
-        load_statistics(tile, lane, head, query);
+        load_statistics(routine, tile.sequence, lane, head, query);
       });
       const Value key_head = tile.first_head / group_;
       for_each_run(tile, false, tile.first_head, tile.block,
@@ -121,7 +146,7 @@ class BackwardKernel : public AttentionTiles {
                        load_run(tile, A::kQ, runs_[0], head, first, count);
                        load_run(tile, A::kDo, runs_[1], head, first, count);
                        routine.loop(0, count, 1, [&](const Value& i) {
-                         load_statistics(tile, i, head, first + i);
+                         load_statistics(routine, tile.sequence, i, head, first + i);
                        });
                        differentiate(tile, head, count, is_partial);
                        accumulate(tile, true, A::kQ, acc_[0], runs_[0], slopes_, count);

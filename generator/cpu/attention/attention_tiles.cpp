@@ -62,8 +62,7 @@ void AttentionTiles::define_tiles(const std::string& name, bool of_keys,
     const Value maximum = routine.scalar(of_keys ? A::kKeys : A::kQueries) * tile_heads_;
     const Value per_head = (maximum + (side - 1)) / side * per_block;
     const Value all = routine.scalar(A::kSequences) * heads * per_head;
-    routine.loop(0, (all + task[1] - 1 - task[0]) / task[1], 1, [&](const Value& iteration) {
-      const Value index = iteration * task[1] + task[0];
+    routine.loop_in_turns(task, all, [&](const Value& index) {
       const Sequence sequence(routine, operation_, index / per_head / heads);
       const Side& own = of_keys ? sequence.keys() : sequence.queries();
       const Value block = index % per_head / per_block;

@@ -305,6 +305,12 @@ void Function::loop(const Value& begin, const Value& end, i64 step,
   });
 }
 
+void Function::loop_in_turns(const Values& task, const Value& count,
+                             const std::function<void(const Value&)>& body) {
+  loop(0, (count + task[1] - 1 - task[0]) / task[1], 1,
+       [&](const Value& turn) { body(task[0] + turn * task[1]); });
+}
+
 void Function::loop_by_vectors(const Value& count, int lanes,
                                const std::function<void(const Value&, int)>& body) {
   const Value whole = count / lanes * lanes;

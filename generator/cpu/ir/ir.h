@@ -127,6 +127,9 @@ class Function {
               const LoopBody& body);
   void loop(const Value& begin, const Value& end, i64 step,
             const std::function<void(const Value& index)>& body);
+  // The tasks take `count` items in turn. `task` is this one's number, and that of all.
+  void loop_in_turns(const Values& task, const Value& count,
+                     const std::function<void(const Value& index)>& body);
   // Covers `count` elements with whole vectors, and then one by one.
   void loop_by_vectors(const Value& count, int lanes,
                        const std::function<void(const Value& index, int lanes)>& body);

@@ -102,8 +102,7 @@ class TokenKernel {
     module_.define(name, {"task", "tasks"}, [&](Routine& routine, const Values& task) {
       const Value per_head = (routine.scalar(tokens) + (each - 1)) / each;
       const Value items = routine.scalar(A::kSequences) * options_.key_heads * per_head;
-      routine.loop(0, (items + task[1] - 1 - task[0]) / task[1], 1, [&](const Value& turn) {
-        const Value number = task[0] + turn * task[1];
+      routine.loop_in_turns(task, items, [&](const Value& number) {
         const Sequence sequence(routine, operation_.dense(),
                                 number / per_head / options_.key_heads);
         const Item item{routine, sequence, number / per_head % options_.key_heads,

@@ -118,18 +118,47 @@ Plan with_join(Plan plan, const Attention& operation, const JobSchedule& schedul
        Quantity{.scalar = Attention::kSequences, .limit = schedule.sequences()}}));
 }
 
+Plan with_sink_gradient(Plan plan, const Attention& operation, AttentionConfig c) {
+  using enum Attention::Buffer;
+  c.mods_sink = true;
+  KernelBuilder kernel(std::move(plan), "attention_sinks", Binding::live);
+  start_attention(kernel, operation, c, {{}, {kO, kDo}});
+  kernel.output("d_sinks", kDsinks);
+  return std::move(kernel).finish(
+      {.grid = {Quantity::constant(c.heads), Quantity{.scalar = Attention::kSequences}},
+       .threads = kernels::kSinkThreads});
+}
+
 }  // namespace
+
+bool runs_on_tensor_cores(const Attention& operation, const Target& target) {
+  return target.has(Feature::mma) && size_of(operation.options().dtype) == 2 &&
+         operation.has_gpu_sizes();
+}
 
 const Attention* attention_of(const Problem& problem, const Target& target) {
   const auto* const operation = dynamic_cast<const Attention*>(problem.operation.get());
-  if (operation == nullptr || !target.has(Feature::mma)) return nullptr;
-  return size_of(operation->options().dtype) == 2 && operation->has_gpu_sizes() ? operation
-                                                                                : nullptr;
+  return operation != nullptr && runs_on_tensor_cores(*operation, target) ? operation : nullptr;
+}
+
+void add_strides(KernelBuilder& kernel, int first_slot) {
+  kernel.scalars({{"sequence_stride", first_slot},
+                  {"head_stride", first_slot + 1},
+                  {"token_stride", first_slot + 2}});
+}
+
+void add_tensors(KernelBuilder& kernel, const std::vector<Attention::Buffer>& tensors) {
+  constexpr std::array kNames{"q", "k", "v", "o", "d_o", "d_q", "d_k", "d_v"};
+  for (const Attention::Buffer tensor : tensors) {
+    kernel.begin_member(kNames.at(tensor));
+    kernel.input("data", tensor);
+    add_strides(kernel, Attention::stride_slot(tensor, Attention::kSequence));
+    kernel.end_member();
+  }
 }
 
 void start_attention(KernelBuilder& kernel, const Attention& operation, const AttentionConfig& c,
                      const RoleTensors& tensors) {
-  constexpr std::array kNames{"q", "k", "v", "o", "d_o", "d_q", "d_k", "d_v"};
   kernel.set_config("AttentionConfig");
   MASKFORGE_FIELDS(kernel, c.element, c.role, c.head_size, c.heads, c.key_heads, c.heads_per_mask,
                    c.causal, c.window, c.sinks, c.align_first, c.lists_in_call, c.own_tokens,
@@ -140,14 +169,7 @@ void start_attention(KernelBuilder& kernel, const Attention& operation, const At
   if (c.sliced) MASKFORGE_FIELDS(kernel, c.sliced);
   if (c.own_in_registers) MASKFORGE_FIELDS(kernel, c.own_in_registers);
   if (c.ring > 0) MASKFORGE_FIELDS(kernel, c.ring, c.slots);
-  for (const Attention::Buffer tensor : tensors.at(static_cast<int>(c.role))) {
-    kernel.begin_member(kNames.at(tensor));
-    kernel.input("data", tensor);
-    kernel.scalar("sequence_stride", Attention::stride_slot(tensor, Attention::kSequence));
-    kernel.scalar("head_stride", Attention::stride_slot(tensor, Attention::kHead));
-    kernel.scalar("token_stride", Attention::stride_slot(tensor, Attention::kToken));
-    kernel.end_member();
-  }
+  add_tensors(kernel, tensors.at(static_cast<int>(c.role)));
   kernel.output("lse", Attention::kLse);
   if (c.role == Role::query_gradient) kernel.input("d_lse", Attention::kDlse);
   kernel.input("query_lengths", Attention::kQueryLengths);
@@ -346,7 +368,11 @@ Plan TiledAttentionFamily::plan(const Problem& problem, const Target& target, co
     if (c.splits > 1)
       plan = with_join(std::move(plan), operation, schedule, order, target, binding);
   }
-  return plan;
+  if (operation.pass() != AttentionPass::backward || !operation.mod().sink()) return plan;
+  // It is the same for all configs, and so is compiled once.
+  const AttentionSide queries(operation, Role::query_gradient);
+  return with_sink_gradient(std::move(plan), operation,
+                            queries.config(kernels::kStripRows, kernels::kStripRows));
 }
 
 }  // namespace maskforge

@@ -7,11 +7,17 @@
 
 namespace maskforge {
 
-// Null unless the problem is attention in a type and a head size that tensor cores take.
+// Whether they take its type and its head sizes.
+bool runs_on_tensor_cores(const Attention& operation, const Target& target);
+// Null unless the problem is such attention.
 const Attention* attention_of(const Problem& problem, const Target& target);
 
 // For each kernels::Role, the tensors that a kernel addresses itself, in the order of their slots.
 using RoleTensors = std::vector<std::vector<Attention::Buffer>>;
+
+// The members of a kernels::Tensor; and one of those for each tensor, in the order of their slots.
+void add_strides(KernelBuilder& kernel, int first_slot);
+void add_tensors(KernelBuilder& kernel, const std::vector<Attention::Buffer>& tensors);
 
 // The config, and kernels::AttentionOperands.
 void start_attention(KernelBuilder& kernel, const Attention& operation,

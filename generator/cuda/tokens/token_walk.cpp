@@ -4,7 +4,6 @@
 #include <numeric>
 #include <set>
 
-#include "base/dtype.h"
 #include "generator/cuda/attention/family.h"
 #include "generator/cuda/rates.h"
 #include "problem/ops/tokens/token_attention.h"
@@ -193,24 +192,18 @@ class TokenKernel {
 
   // kernels::AttentionOperands. The tensors are in the order of their slots.
   TokenKernel& operands(const std::vector<A::Buffer>& tensors) {
-    constexpr std::array kNames{"q", "k", "v", "o", "d_o", "d_q", "d_k", "d_v"};
-    for (const A::Buffer tensor : tensors) {
-      kernel_.begin_member(kNames.at(tensor));
-      kernel_.input("data", tensor);
-      add_strides(A::stride_slot(tensor, A::kSequence));
-      kernel_.end_member();
-    }
+    add_tensors(kernel_, tensors);
     kernel_.output("lse", A::kLse);
     if (c_.role == Role::query_gradient) kernel_.input("d_lse", A::kDlse);
     kernel_.input("query_lengths", A::kQueryLengths);
     kernel_.input("key_lengths", A::kKeyLengths);
-    add_scalars({{"sequences", A::kSequences},
-                 {"queries", A::kQueries},
-                 {"keys", A::kKeys},
-                 {"query_tokens", A::kQueryTokens},
-                 {"key_tokens", A::kKeyTokens},
-                 {"packed", A::kPacked},
-                 {"scale_bits", A::kScale}});
+    kernel_.scalars({{"sequences", A::kSequences},
+                     {"queries", A::kQueries},
+                     {"keys", A::kKeys},
+                     {"query_tokens", A::kQueryTokens},
+                     {"key_tokens", A::kKeyTokens},
+                     {"packed", A::kPacked},
+                     {"scale_bits", A::kScale}});
     if (c_.splits > 1) {
       kernel_.workspace("workspace", 0,
                         {.scalar = A::kQueryTokens,
@@ -221,13 +214,13 @@ class TokenKernel {
 
   TokenKernel& lists() {
     kernel_.input("indices", T::kLists);
-    add_strides(T::kListStrides);
+    add_strides(kernel_, T::kListStrides);
     return next();
   }
 
   TokenKernel& key_sources() {
     kernel_.input("page_table", A::kPageTable);
-    add_scalars({{"page_table_pitch", A::kPageTablePitch}, {"pages", A::kPages}});
+    kernel_.scalars({{"page_table_pitch", A::kPageTablePitch}, {"pages", A::kPages}});
     if (c_.tma) {
       kernel_.tensor_map("key_map", rows_map(A::kK, c_.size_of(0), c_.key_heads, c_.step));
       kernel_.tensor_map("value_map", rows_map(A::kV, c_.size_of(1), c_.key_heads, c_.step));
@@ -237,16 +230,16 @@ class TokenKernel {
 
   TokenKernel& inversion() {
     kernel_.workspace("workspace", 0, {.scalar = T::kWorkspaceBytes});
-    add_scalars({{"terms_at", T::kTermsAt},
-                 {"bitmaps_at", T::kBitmapsAt},
-                 {"lists_at", T::kListsAt},
-                 {"tokens_at", T::kTokensAt},
-                 {"parts_at", T::kPartsAt},
-                 {"partials_at", T::kPartialsAt},
-                 {"list_count", T::kInvertedLists},
-                 {"bitmap_sectors", T::kBitmapSectors},
-                 {"part_tokens", T::kPartTokens},
-                 {"max_parts", T::kMaxParts}});
+    kernel_.scalars({{"terms_at", T::kTermsAt},
+                     {"bitmaps_at", T::kBitmapsAt},
+                     {"lists_at", T::kListsAt},
+                     {"tokens_at", T::kTokensAt},
+                     {"parts_at", T::kPartsAt},
+                     {"partials_at", T::kPartialsAt},
+                     {"list_count", T::kInvertedLists},
+                     {"bitmap_sectors", T::kBitmapSectors},
+                     {"part_tokens", T::kPartTokens},
+                     {"max_parts", T::kMaxParts}});
     return next();
   }
 
@@ -258,13 +251,6 @@ class TokenKernel {
   TokenKernel& next() {
     kernel_.next_struct();
     return *this;
-  }
-  void add_scalars(std::initializer_list<std::pair<const char*, int>> slots) {
-    for (const auto& [name, slot] : slots) kernel_.scalar(name, slot);
-  }
-  void add_strides(int first) {
-    add_scalars(
-        {{"sequence_stride", first}, {"head_stride", first + 1}, {"token_stride", first + 2}});
   }
 
   KernelBuilder kernel_;
@@ -311,10 +297,7 @@ class TokenWalkFamily final : public Family {
   Candidates candidates(const Problem& problem, const Target& target) const override {
     constexpr std::size_t kBest = 2;
     const auto* const operation = dynamic_cast<const TokenAttention*>(problem.operation.get());
-    if (operation == nullptr || !target.has(Feature::mma) ||
-        size_of(operation->options().dtype) != 2 || !operation->dense().has_gpu_sizes()) {
-      return {};
-    }
+    if (operation == nullptr || !runs_on_tensor_cores(operation->dense(), target)) return {};
     Candidates first = walks(*operation, {name()}, problem.batch, target);
     if (operation->pass() != AttentionPass::backward) return first;
     const Candidates second = key_kernels(*operation, problem.batch, target);

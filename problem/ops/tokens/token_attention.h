@@ -40,9 +40,7 @@ struct TokenParameters : TokenListOptions {
   template <class Visit>
   static void fields(Visit field) {
     TokenListOptions::fields(field);
-    AttentionParameters::fields([&](std::string_view key, auto member, const FieldInfo& info) {
-      if constexpr (std::invocable<decltype(member), TokenParameters&>) field(key, member, info);
-    });
+    AttentionParameters::shared_fields<TokenParameters>(field);
   }
 };
 

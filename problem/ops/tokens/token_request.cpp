@@ -21,18 +21,13 @@ Mask only(std::vector<Mask> masks) {
 
 OperationPointer operation_of(const LayerSpec& spec, LayerPass pass, std::vector<Mask> masks,
                               std::optional<std::span<const i32>> /*slots*/) {
-  TokenParameters options;
-  copy_fields<TokenParameters>(spec.options<AttentionRequest>(), options);
+  auto options = attention_options<TokenParameters>(spec);
   copy_fields<TokenParameters>(spec.options<TokenListOptions>(), options);
-  copy_fields<TokenParameters>(spec.linear_parameters(), options);
   if (spec.distinct_passes().back() != LayerPass::decode &&
       (options.page_size > 0 || options.queries > 0)) {
     refuse("a page size and a number of queries apply only to the pass decode");
   }
-  options.heads = std::max(options.heads, 1);
   options.queries = std::max(options.queries, 1);
-  if (options.key_heads == 0) options.key_heads = options.heads;
-  options.align_first = !spec.align_last;
   return std::make_shared<TokenAttention>(pass_as<AttentionPass>(pass), only(std::move(masks)),
                                           options);
 }

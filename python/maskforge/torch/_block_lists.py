@@ -74,13 +74,13 @@ def is_listed(counts: Tensor, indices: Tensor) -> Tensor:
     return torch.arange(indices.shape[-1], device=indices.device) < counts[..., None]
 
 
-def _is_stored(counts: Tensor, indices: Tensor, cols: int) -> Tensor:
+def is_stored(counts: Tensor, indices: Tensor, cols: int) -> Tensor:
     """Like the kernels, it ignores a column that is out of range."""
     return is_listed(counts, indices) & (indices >= 0) & (indices < cols)
 
 
 def grid_of(counts: Tensor, indices: Tensor, cols: int) -> Tensor:
-    columns = indices.where(_is_stored(counts, indices, cols), cols)
+    columns = indices.where(is_stored(counts, indices, cols), cols)
     grid = counts.new_zeros((*counts.shape, cols + 1), dtype=torch.bool)
     return grid.scatter_(-1, columns.long(), True)[..., :cols]
 
@@ -96,7 +96,7 @@ def transposed(counts: Tensor, indices: Tensor, cols: int) -> tuple[Tensor, Tens
     end = counts.numel() // rows * cols
     numbers = torch.arange(end + 1, dtype=torch.int32, device=counts.device)
     firsts = numbers[:end:cols].view(*counts.shape[:-1], 1, 1)
-    lists = (firsts + indices).where(_is_stored(counts, indices, cols), end)
+    lists = (firsts + indices).where(is_stored(counts, indices, cols), end)
     lists, entries = lists.flatten().sort(stable=True)
     starts = torch.searchsorted(lists, numbers, out_int32=True)
     return starts, entries.floor_divide_(pitch).remainder_(rows).int()

@@ -8,7 +8,8 @@ from torch import Tensor
 from torch.overrides import TorchFunctionMode
 from torch.utils._pytree import tree_leaves
 
-from ._block_lists import BlockLists, grid_of
+from .._errors import InputError
+from ._block_lists import BlockLists, grid_of, is_stored
 from ._mod_tracer import TracedMod, traced
 
 _ELEMENTS_AT_ONCE = 1 << 22
@@ -59,12 +60,16 @@ class _Reader:
         self.full = torch.zeros_like(self.partial)
         if source.full_kv_num_blocks is not None:
             self.full = self._grid(source.full_kv_num_blocks, source.full_kv_indices)
+        if bool((self.partial & self.full).any()):
+            raise InputError("the BlockMask lists a block as both partial and full")
 
     def _grid(self, counts: Tensor, indices: Tensor) -> Tensor:
         rows, cols = (
             -(-n // side) for n, side in zip(self.shape, self.source.BLOCK_SIZE, strict=True)
         )
         grid = grid_of(counts, indices, cols)[..., :rows, :]
+        if bool((grid.sum(-1) != is_stored(counts, indices, cols).sum(-1)[..., :rows]).any()):
+            raise InputError("a block row of the BlockMask lists a block twice")
         return grid[(None,) * (4 - grid.dim())]
 
     def _blocks(self, grid: Tensor, queries: Tensor) -> Iterator[tuple[Tensor, Tensor]]:

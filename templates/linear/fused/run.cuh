@@ -3,6 +3,7 @@
 
 #include "templates/common/element.cuh"
 #include "templates/ptx/math.cuh"
+#include "templates/ptx/warp.cuh"
 
 namespace kernels {
 
@@ -56,23 +57,6 @@ struct Run {
     }
   }
 };
-
-// Over so many neighbouring threads, in a fixed order. More than a warp must be the whole CTA, and
-// meet in `sums`.
-template <int Threads, class Real>
-INLINE Real team_sum(Real value, Real* sums = nullptr) {
-  UNROLL
-  for (int bit = 1; bit < const_min(Threads, kWarpSize); bit *= 2)
-    value += __shfl_xor_sync(kAllLanes, value, bit);
-  if constexpr (Threads > kWarpSize) {
-    if (lane_id() == 0) sums[threadIdx.x / kWarpSize] = value;
-    __syncthreads();
-    value = sums[0];
-    UNROLL
-    for (int warp = 1; warp < Threads / kWarpSize; ++warp) value += sums[warp];
-  }
-  return value;
-}
 
 template <class Real>
 INLINE Real inverse_deviation(Real squares, int length, i64 epsilon_bits) {

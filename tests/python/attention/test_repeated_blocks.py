@@ -90,6 +90,13 @@ def test_a_block_that_is_both_partial_and_full(device, block):
     assert torch.equal(o[:, :, :block], expected[0][:, :, :block])
 
 
+@pytest.mark.parametrize(("partial", "message"), [([1, 1], "twice"), ([1, 2], "partial and full")])
+def test_a_copy_of_a_block_mask_refuses_repeats(partial, message):
+    lists = *lists_of("cpu", partial, room=ROWS), *lists_of("cpu", [2], (), ROWS)
+    with pytest.raises(maskforge.InputError, match=message):
+        mft.AttentionMask(flex().BlockMask.from_kv_blocks(*lists, 16))
+
+
 @pytest.mark.parametrize("device", DEVICES)
 @pytest.mark.parametrize("blocks", [3, 200])
 def test_a_repeated_block_in_decoding(device, blocks):

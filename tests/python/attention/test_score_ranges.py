@@ -33,6 +33,18 @@ def test_offsets(device, dtype, name):
     assert_as_good_as_pytorch(lambda *qkv: mft.attention(*qkv, enable_gqa=True), (q, k, v), shown)
 
 
+@pytest.mark.parametrize("device", DEVICES)
+@pytest.mark.parametrize("offset", [-(2.0**26), -1.2e8, -(2.0**27), 2.0**27, -3e8])
+def test_a_huge_bias_on_all_keys_leaves_a_mean_of_the_values(device, offset):
+    """Scores are then rounded to steps of 8 or more, and no weight may pass the range of f16."""
+    q, k, v = operands(device, QUERIES, 4096, 1, torch.float16)
+    bias = torch.tensor(offset, device=device)
+    o = mft.attention(
+        2 * q, k, torch.ones_like(v), score_mod=lambda s, *_: s + bias, enable_gqa=True
+    )
+    torch.testing.assert_close(o, torch.ones_like(o))
+
+
 @pytest.mark.parametrize("device", [pytest.param("cuda", marks=GPU)])
 @pytest.mark.parametrize("score_mod", [None, lambda s, b, h, q, k: s + 0.001 * (k - q)])
 def test_a_row_does_not_depend_on_its_neighbours(device, score_mod):

@@ -3,21 +3,20 @@
 import gc
 import itertools
 import math
-import os
 import random
-import subprocess
 import sys
 import tracemalloc
 
 import pytest
 import torch
 
+import maskforge
 import maskforge.torch as mft
 from attention_support import DEVICES, GPU, assert_as_good_as_pytorch, operands
 from maskforge import InputError
 from maskforge.torch import _attention_mask
 from maskforge.torch._block_lists import grid_of
-from maskforge.torch._selector import _select
+from maskforge.torch._selector import _forms, _launch, _rule
 
 
 def random_call(seed, device):
@@ -25,7 +24,7 @@ def random_call(seed, device):
     draw, generator = random.Random(seed), torch.Generator().manual_seed(seed)
     block, queries, keys = draw.choice([(16, 16), (48, 32)]), draw.randint(1, 130), 200
     q, k = (
-        torch.randint(-1, 2, (2, tokens, heads, 24), generator=generator).transpose(1, 2) * 4.0
+        torch.randint(-1, 2, (2, tokens, heads, 32), generator=generator).transpose(1, 2) * 4.0
         for heads, tokens in ((2, queries), (1, keys))
     )
     options = {
@@ -66,7 +65,7 @@ def expected_lists(q, k, block, options):
                 back = at[:, None] - torch.arange(left, left + len(keys))
                 seen = (back >= 0) | (not options["is_causal"])
                 if (seen & (back.abs() < (options["window"] or math.inf))).any():
-                    scores[col] = float(queries.mean(0) @ keys.mean(0)) / math.sqrt(24)
+                    scores[col] = float(queries.mean(0) @ keys.mean(0)) / math.sqrt(32)
                     is_text = max(at[-1], left + len(keys) - 1) >= (options["text_start"] or 1e9)
                     is_local = (at // block[1] - col).abs().min() < options["local"]
                     if is_text or is_local or col < options["first"]:
@@ -98,21 +97,30 @@ def check_selection(seed, device):
 @pytest.mark.parametrize("device", DEVICES)
 @pytest.mark.parametrize("seeds", [range(start, 36, 4) for start in range(4)])
 def test_it_keeps_the_forced_blocks_and_then_the_best(device, seeds):
-    for seed in seeds[: 3 if device == "cuda" else None]:
+    for seed in seeds:
         check_selection(seed, device)
 
 
-def test_the_triton_kernels_in_the_interpreter():
-    pytest.importorskip("triton", "3.6")
-    program = (
-        "from attention.test_selection import check_selection\n"
-        "from maskforge.torch._selector import _kernels, _select\n"
-        "_select._rule = _kernels\n"
-        "for seed in (0, 7, 10, 14): check_selection(seed, 'cpu')\n"
-    )
-    subprocess.run(
-        [sys.executable, "-c", program], env=os.environ | {"TRITON_INTERPRET": "1"}, check=True
-    )
+def test_the_kernels_of_the_cpu_keep_the_same(monkeypatch):
+    monkeypatch.setattr(_launch, "suits_gpu", lambda *_: True)
+    monkeypatch.setattr(_rule, "select", None)
+    for seed in range(36):
+        check_selection(seed, "cpu")
+
+
+@pytest.mark.parametrize("device", DEVICES)
+def test_tuning_covers_a_selection(device, monkeypatch, tmp_path):
+    class Selects(torch.nn.Module):
+        def forward(self, q, k):
+            return mft.select_blocks(q, k, 64, count=2)
+
+    monkeypatch.setattr(_launch, "suits_gpu", lambda *_: True)
+    q, k, _ = operands(device)
+    maskforge.configure(database=tmp_path / "kernels.db", on_miss="fail")
+    with pytest.raises(maskforge.MissError):
+        Selects()(q, k)
+    mft.tune(Selects(), (q, k), effort="quick", progress=False)
+    assert (Selects()(q, k).counts == 2).all()
 
 
 @pytest.mark.parametrize("device", DEVICES)
@@ -154,8 +162,7 @@ def test_a_thousand_selections_compile_nothing_and_keep_nothing(device, monkeypa
 
     call()
     monkeypatch.setattr(_attention_mask, "attention_pass", compile_)
-    if device == "cuda" and _select._kernels():
-        monkeypatch.setattr(sys.modules["triton"].JITFunction, "_do_compile", compile_)
+    monkeypatch.setattr(_forms, "Layer", compile_)
     before = in_use()
     for _ in range(1100):  # Python 3.10 allocates caches at the 1024th call
         seen.add(hash(tuple(call().indices.flatten().tolist())))
@@ -174,7 +181,7 @@ def test_a_thousand_selections_compile_nothing_and_keep_nothing(device, monkeypa
 
 @GPU
 def test_long_rows_on_the_gpu_in_a_graph():
-    """Rows of one warp and of several. With one query and small integers, scores are exact."""
+    """With one query and small integers, scores are exact."""
     for cols in (512, 1500):
         q = torch.randint(-3, 4, (1, 3, 1, 64), device="cuda").bfloat16()
         k = torch.zeros(1, 3, 16 * cols, 64, device="cuda", dtype=torch.bfloat16)

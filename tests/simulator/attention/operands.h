@@ -129,6 +129,11 @@ class Operands {
                             : (sequence_ * c_.heads + head) * queries_.capacity);
   }
 
+  double delta(i64 head, i64 query) const {
+    return dot(read("o", head, query), read("d_o", head, query)) -
+           (floats("d_lse") != nullptr ? floats("d_lse")[lse_index(head, query)] : 0);
+  }
+
   float* workspace(i64 first, i64 count) const {
     expect(4 * (first + count) <= kernel_.workspace_bytes(), "the workspace's size");
     return floats("workspace") + first;

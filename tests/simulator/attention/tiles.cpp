@@ -157,11 +157,8 @@ class Tiles : public Walk {
 
   void leave_terms(i64 head, i64 query) const {
     if (query >= queries_.length) return;
-    const i64 at = lse_index(head, query);
-    terms(head, query)[0] = floats("lse")[at];
-    terms(head, query)[2] =
-        static_cast<float>(dot(read("o", head, query), read("d_o", head, query)) -
-                           (floats("d_lse") != nullptr ? floats("d_lse")[at] : 0));
+    terms(head, query)[0] = floats("lse")[lse_index(head, query)];
+    terms(head, query)[2] = static_cast<float>(delta(head, query));
   }
 
   // A gradient has only values.
@@ -215,10 +212,30 @@ class Tiles : public Walk {
   std::map<std::pair<i64, i64>, std::vector<std::pair<i64, double>>> slopes_;
 };
 
+class Sinks : public Walk {
+ public:
+  using Walk::Walk;
+
+  void run() {
+    for (i64 i = 0; floats("d_sinks") != nullptr && i < kernel_.grid(0) * kernel_.grid(1); ++i) {
+      const i64 head = i % c_.heads;
+      enter(i / c_.heads);
+      double sum = queries_.length == kernels::kInvalid ? NAN : 0;
+      for (i64 query = 0; query < queries_.length; ++query) {
+        const double lse = floats("lse")[lse_index(head, query)];
+        if (lse != -HUGE_VAL)
+          sum -= std::exp(mod_({sequence_, head}, 0).sink - lse) * delta(head, query);
+      }
+      floats("d_sinks")[i] = static_cast<float>(sum);
+    }
+  }
+};
+
 }  // namespace
 }  // namespace attention
 
 void interpret_attention(const SimulatedKernel& kernel) { attention::Tiles(kernel).run_tiles(); }
+void interpret_attention_sinks(const SimulatedKernel& kernel) { attention::Sinks(kernel).run(); }
 void interpret_attention_ring(const SimulatedKernel& kernel) {
   attention::Tiles(kernel).run_ring();
 }

@@ -60,7 +60,8 @@ std::string RandomCall::error(const std::function<void(Call)>& launch) {
   for (int buffer = 0; buffer < std::ssize(tensors_); ++buffer) {
     if (!tensors_[buffer].is_output) continue;
     const std::string error = output_error(static_cast<A::Buffer>(buffer));
-    if (!error.empty()) errors += fmt::format("{}: {}; ", kNames[buffer], error);
+    if (!error.empty())
+      errors += fmt::format("{}: {}; ", buffer == A::kDsinks ? "dSinks" : kNames[buffer], error);
   }
   if (errors.empty()) return kNoError;
   constexpr std::array kForms{"whole", "padded", "packed"};

@@ -54,6 +54,11 @@ RandomCall::RandomCall(const Device& device, const Attention& operation, Random&
     lay_out(A::kDk, true, true);
     lay_out(A::kDv, true, true);
     if (random.below(2) == 0) lay_out_lse(A::kDlse, false);
+    if (operation.mod().sink() && queries_.tokens > 0) {
+      const std::vector<double> zeros(sequences_ * options_.heads);
+      tensors_[A::kDsinks] = {
+          lse_dtype(options_.dtype), {options_.heads, 1, 0}, zeros, zeros, true};
+    }
   }
   for (i64 sequence = 0; sequence < sequences_; ++sequence) {
     if (sequence == too_long_) {

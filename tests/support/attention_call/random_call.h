@@ -95,7 +95,7 @@ class RandomCall {
   i64 too_long_ = -1;                     // a sequence, which only a GPU's kernels are given
   std::vector<std::vector<Mask>> masks_;  // for all sequences, or for each
   std::vector<i32> pages_;
-  std::array<Tensor, A::kDlse + 1> tensors_;
+  std::array<Tensor, A::kDsinks + 1> tensors_;
   std::vector<Bytes> mod_tensors_;
   std::array<const void*, Mod::kMaxTensors> mod_pointers_{};
   ModEvaluator evaluate_{operation_.mod(), options_.dtype, mod_pointers_,

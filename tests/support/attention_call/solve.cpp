@@ -72,8 +72,8 @@ void RandomCall::attend(i64 sequence, i64 head, i64 query, std::vector<Weights>&
   const auto [keys, modified] = scores(sequence, head, query);
   std::vector<double> weights;
   for (const ModEvaluator::Result& each : modified) weights.push_back(std::exp(each.score));
-  const double total = std::accumulate(weights.begin(), weights.end(),
-                                       std::exp(evaluate_({sequence, head}, 0).sink));
+  const double sink = std::exp(evaluate_({sequence, head}, 0).sink);
+  const double total = std::accumulate(weights.begin(), weights.end(), sink);
   double* const o = of_query(A::kO);
   std::fill_n(o, value_size_, 0);
   for (std::size_t i = 0; i < keys.size(); ++i)
@@ -91,6 +91,12 @@ void RandomCall::attend(i64 sequence, i64 head, i64 query, std::vector<Weights>&
   if (!tensors_[A::kDlse].values.empty()) {
     tensors_[A::kDlse].round(own(A::kDlse), random_.symmetric());
     delta -= *of_query(A::kDlse);
+  }
+  if (Tensor& sinks = tensors_[A::kDsinks]; sinks.is_output && sink > 0) {
+    constexpr double kRounding = 3e-5;  // of the exponential, and of sums in f32
+    sinks.values[sinks.at(sequence, head, 0)] -= sink / total * delta;
+    sinks.tolerances[sinks.at(sequence, head, 0)] +=
+        sink / total * kRounding * (1 + std::abs(delta));
   }
   for (std::size_t i = 0; i < keys.size(); ++i) {
     const double p = weights[i] / total;
@@ -137,6 +143,8 @@ void RandomCall::spoil_hidden_keys(i64 sequence) {
 }
 
 void RandomCall::expect_nan(i64 sequence) {
+  if (Tensor& sinks = tensors_[A::kDsinks]; sinks.is_output)
+    std::fill_n(&sinks.tolerances[sinks.at(sequence, 0, 0)], options_.heads, NAN);
   for (const A::Buffer buffer : {A::kO, A::kLse, A::kDq, A::kDk, A::kDv}) {
     if (!tensors_[buffer].is_output) continue;
     const bool of_keys = buffer == A::kDk || buffer == A::kDv;

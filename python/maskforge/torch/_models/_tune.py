@@ -18,7 +18,7 @@ from .._attention_mask import refresh_attention
 from .._attention_pass import Form
 from .._fused._tuning import FusedTuning, renew
 from .._gated import GatedLinear
-from .._selector._token_ops import noting_requests
+from .._selector._forms import noting_requests
 from .._tracking._module import HeldModule
 from ._checkpoint import unwrapped
 from ._modes import in_eval_mode

@@ -1,4 +1,4 @@
-"""What a selection keeps, in plain PyTorch. _kernels.py does the same in two kernels."""
+"""What a selection keeps, in plain PyTorch. The runtime's kernels do the same."""
 
 from typing import NamedTuple
 
@@ -42,7 +42,7 @@ class Rule(NamedTuple):
     pitch: int  # of the lists
 
 
-def pool(tokens: Tokens) -> Tensor:
+def _pool(tokens: Tokens) -> Tensor:
     """Each block's mean in float32, or zeros if it has no token."""
     x, size = tokens.values, tokens.blocks * tokens.side
     starts, lengths = tokens.span()
@@ -80,7 +80,7 @@ def _visible_and_forced(q: Tokens, k: Tokens, rule: Rule) -> tuple[Tensor, Tenso
     return visible, forced & visible
 
 
-def pick(scores: Tensor, q: Tokens, k: Tokens, rule: Rule) -> tuple[Tensor, Tensor]:
+def _pick(scores: Tensor, q: Tokens, k: Tokens, rule: Rule) -> tuple[Tensor, Tensor]:
     """The counts and the ascending indices. Of equal scores, the earlier block wins."""
     visible, forced = _visible_and_forced(q, k, rule)
     scores = (scores * rule.scale).nan_to_num(LARGEST).clamp(-LARGEST, LARGEST)
@@ -94,3 +94,10 @@ def pick(scores: Tensor, q: Tokens, k: Tokens, rule: Rule) -> tuple[Tensor, Tens
     kept = (torch.zeros_like(wanted).scatter(-1, order, wanted) | forced) & visible
     indices = columns.where(kept, k.blocks).sort().values[..., : rule.pitch]
     return kept.sum(-1, dtype=torch.int32), indices.where(indices < k.blocks, -1).int()
+
+
+def select(q: Tokens, k: Tokens, rule: Rule) -> tuple[Tensor, Tensor]:
+    queries, keys = _pool(q), _pool(k)
+    with torch.autocast(queries.device.type, enabled=False):
+        scores = queries.reshape(*keys.shape[:2], -1, keys.shape[3]) @ keys.mT
+    return _pick(scores.view(*queries.shape[:3], -1), q, k, rule)

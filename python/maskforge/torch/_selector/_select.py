@@ -14,9 +14,8 @@ from .._attention_fields import GRANULE, LONGEST
 from .._block_lists import TYPICAL_DENSITY, BlockLists
 from .._operands import _describe
 from .._tracking._graphs import is_traced
-from . import _rule
+from . import _launch, _rule
 from ._rule import Rule, Tokens
-from ._triton import triton_module
 
 
 def check_block(block: Sides) -> None:
@@ -160,22 +159,6 @@ def _tokens(
     return Tokens(values, integers("starts", starts), integers("lengths", lengths), side)
 
 
-def _kernels() -> Any:
-    return triton_module("_kernels")
-
-
 def _select(q: Tokens, k: Tokens, rule: Rule) -> tuple[Tensor, Tensor]:
-    like = q.values
-    kernels = _kernels() if like.is_cuda and not is_traced(like) else None
-    if kernels is None or k.blocks > kernels.MOST_COLUMNS:
-        return _select_with(_rule, q, k, rule)
-    with torch.cuda.device(like.device):
-        return _select_with(kernels, q, k, rule)
-
-
-def _select_with(steps: Any, q: Tokens, k: Tokens, rule: Rule) -> tuple[Tensor, Tensor]:
-    queries, keys = steps.pool(q), steps.pool(k)
-    with torch.autocast(queries.device.type, enabled=False):
-        scores = queries.reshape(*keys.shape[:2], -1, keys.shape[3]) @ keys.mT
-    lists: tuple[Tensor, Tensor] = steps.pick(scores.view(*queries.shape[:3], -1), q, k, rule)
-    return lists
+    launches = not is_traced(q.values) and _launch.suits_gpu(q, k, rule)
+    return (launches and _launch.select(q, k, rule)) or _rule.select(q, k, rule)

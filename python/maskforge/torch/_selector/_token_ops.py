@@ -1,22 +1,20 @@
 """The passes of attention over TokenLists, and their operations of PyTorch."""
 
-import contextlib
-import threading
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
-from ... import _settings, patterns
+from ... import patterns
 from ..._errors import Error, InputError
 from ..._layers import Layer, Request
 from .._attention_launch import _address, _readable, empty_lse, empty_rows, spoil_if, strided
-from .._attention_mask import _all_passes
 from .._attention_pass import strided_operands
 from .._operands import _context, refuse_tangents, request_for
 from .._ops import Gradients, _ops, define, needs_gradient
 from .._tracking import _graphs
+from ._forms import is_only_noted, kernel_for, power_of_two
 
 _MAX_DECODE_QUERIES = 16
 _TYPICAL_TOKENS = 1024, 65536  # the least and the most that kernels are chosen for
@@ -51,8 +49,6 @@ _SCHEMA = (
 
 
 class _Form(NamedTuple):
-    """What decides a kernel."""
-
     device: torch.device
     dtype: torch.dtype
     block: int
@@ -68,6 +64,9 @@ class _Form(NamedTuple):
     queries: int  # in decoding
     page_size: int
 
+    def passes(self, trains: bool) -> list[str]:
+        return ["decode"] if self.queries else ["forward", "backward"][: 1 + trains]
+
     def request(self, product: str, **more: Any) -> Request:
         device, dtype, block, typical, batch, *_ = self
         own: dict[str, Any] = dict(zip(self._fields[5:], self[5:], strict=True))
@@ -76,42 +75,9 @@ class _Form(NamedTuple):
         return request_for([mask], device, dtype, **own | more)
 
 
-class _Watch(threading.local):
-    """While `forms` is a set, calls are only noted in it, for tuning."""
-
-    forms: set[_Form] | None = None
-
-
-_watch = _Watch()
-_passes: dict[tuple[str, _Form, Any], Layer] = {}
-
-
-@contextlib.contextmanager
-def noting_requests(requests: list[Request], trains: bool) -> Iterator[None]:
-    """Calls give zeros, and at the end `requests` has those for their kernels."""
-    forms = _watch.forms = set()
-    try:
-        yield
-    finally:
-        _watch.forms = None
-    for form in forms:
-        passes = ["decode"] if form.queries else ["forward", "backward"][: 1 + trains]
-        requests.append(form.request(passes[0], name="attention", passes=passes))
-
-
 def _kernel(product: str, form: _Form) -> Layer:
-    """New settings bring new kernels. The old ones stay, since a graph may use them."""
-    key = product, form, _settings.current
-    if found := _passes.get(key):
-        return found
     operands = f"{_OPERANDS} {_GRADIENTS}" if product == "backward" else _OPERANDS
-    made = _graphs.beside_capture(lambda: Layer(form.request(product), operands, _SIZES))
-    _all_passes.add(made)
-    return _passes.setdefault(key, made)
-
-
-def _power_of_two(number: int) -> int:
-    return 1 << max(number - 1, 0).bit_length()
+    return kernel_for(product, form, operands, _SIZES)
 
 
 def longest_of(q: Tensor, k: Tensor, call: TokenCall) -> Sequence[int]:
@@ -142,12 +108,12 @@ def _resolve(
         page_size, key_heads = k.shape[1:3]
     are_last = call.align_last or not call.causal
     if may_decode and not packed and queries <= _MAX_DECODE_QUERIES and are_last:
-        most_queries = _power_of_two(queries)
+        most_queries = power_of_two(queries)
         typical = most_queries, _TYPICAL_CACHE
         batch = next((each for each in _DECODE_BATCHES if each >= sequences), _DECODE_BATCHES[-1])
     else:
         least, most = _TYPICAL_TOKENS
-        rows, cols = (min(max(_power_of_two(each), least), most) for each in (queries, keys))
+        rows, cols = (min(max(power_of_two(each), least), most) for each in (queries, keys))
         most_queries, typical, batch = 0, (rows, cols), 1
     form = _Form(
         q.device, q.dtype, block, typical, batch, heads, key_heads, q.shape[-1], v.shape[-1],
@@ -181,9 +147,7 @@ def _forward(
 ) -> Tensor:
     form, sizes = _resolve(q, k, v, lists, block, call, True)
     o = empty_rows(q, v.shape[-1])
-    if _watch.forms is not None:
-        _watch.forms.add(form)
-    if _watch.forms is not None or sizes[0] == 0:
+    if is_only_noted(form) or sizes[0] == 0:
         if lse is not None:
             lse.fill_(0 if sizes[0] else -torch.inf)
         return o.zero_()
