@@ -40,11 +40,12 @@ std::optional<std::pair<Problem, Config>> random_config_with_sizes(const std::st
                                                                    std::pair<int, int> sizes,
                                                                    i64 longest, Random& random);
 // Of Q and K, and of V.
-constexpr std::array<std::pair<int, int>, 10> kOddHeadSizes{{{16, 16},
+constexpr std::array<std::pair<int, int>, 11> kOddHeadSizes{{{16, 16},
                                                              {48, 48},
                                                              {96, 96},
                                                              {80, 32},
                                                              {64, 128},
+                                                             {112, 96},
                                                              {192, 128},
                                                              {160, 144},
                                                              {176, 176},
