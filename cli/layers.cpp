@@ -62,8 +62,9 @@ std::vector<LoadedLayer> read_shards(const std::string& place, ManifestLayer lay
   if (layer.shape) {
     const std::optional<Shape> block = layer.settings.load.block;
     if (!block && layer.settings.attends()) refuse("attention needs a block beside its shape");
-    const Mask full = patterns::uniform(*layer.shape, block.value_or(*layer.shape), 1);
-    return {{{layer.name, std::vector(layer.settings.parts(), full), layer.settings}}};
+    const double density = layer.settings.op == LayerKind::selection ? 0 : 1;  // it reads no block
+    const Mask mask = patterns::uniform(*layer.shape, block.value_or(*layer.shape), density);
+    return {{{layer.name, std::vector(layer.settings.parts(), mask), layer.settings}}};
   }
   std::vector<LoadedLayer> shards(chosen ? 1 : layer.shards);
   LayerSettings found = layer.settings;

@@ -7,6 +7,7 @@ import random
 import sys
 import tracemalloc
 
+import numpy as np
 import pytest
 import torch
 
@@ -112,15 +113,28 @@ def test_the_kernels_of_the_cpu_keep_the_same(monkeypatch):
 def test_tuning_covers_a_selection(device, monkeypatch, tmp_path):
     class Selects(torch.nn.Module):
         def forward(self, q, k):
-            return mft.select_blocks(q, k, 64, count=2)
+            return mft.select_blocks(q, k, 96, count=3, local=0)
 
     monkeypatch.setattr(_launch, "suits_gpu", lambda *_: True)
-    q, k, _ = operands(device)
+    q, k, _ = operands(device, 3000, 3000)
     maskforge.configure(database=tmp_path / "kernels.db", on_miss="fail")
     with pytest.raises(maskforge.MissError):
         Selects()(q, k)
     mft.tune(Selects(), (q, k), effort="quick", progress=False)
-    assert (Selects()(q, k).counts == 2).all()
+    monkeypatch.setattr(_forms, "Layer", None)
+    for length in (3000, 2000):
+        assert (Selects()(q[:, :, :length], k[:, :, :length]).counts == 3).all()
+
+
+def test_wrapped_tensors_and_small_integers_select_the_same(monkeypatch):
+    monkeypatch.setattr(_launch, "suits_gpu", lambda *_: True)
+    q, k, _ = operands("cpu")
+
+    def select(keys):
+        return mft.select_blocks(q, keys, 16, count=1, local=np.uint8(200)).counts
+
+    assert (select(k) == 16).all()
+    assert (torch.vmap(select)(k[None]) == 16).all()
 
 
 @pytest.mark.parametrize("device", DEVICES)

@@ -18,7 +18,7 @@ from .._attention_mask import refresh_attention
 from .._attention_pass import Form
 from .._fused._tuning import FusedTuning, renew
 from .._gated import GatedLinear
-from .._selector._forms import noting_requests
+from .._selector._forms import kernel_for, noting_forms, request_to_tune
 from .._tracking._module import HeldModule
 from ._checkpoint import unwrapped
 from ._modes import in_eval_mode
@@ -102,12 +102,12 @@ def tune(
     more, model = _tuning.points(batches), unwrapped(model)
     calls = example_inputs if isinstance(example_inputs, list) else [example_inputs]
     fused = FusedTuning(model)
-    of_tokens: list[Request] = []
-    with noting_requests(of_tokens, trains=not freeze):
+    with noting_forms() as forms:
         seen, attention = _watch(model, calls, fused)
-    if not seen and not attention and not of_tokens and not fused.batches:
+    if not seen and not attention and not forms and not fused.batches:
         raise InputError("no block-sparse layer ran on the example inputs; call sparsify first")
-    requests = [*_attention_requests(attention, freeze), *of_tokens, *fused.requests(more)]
+    maskless = [request_to_tune(form, not freeze) for form in forms]
+    requests = [*_attention_requests(attention, freeze), *maskless, *fused.requests(more)]
     generates = any(getattr(each, "can_generate", bool)() for each in model.modules())
     names = {layer: name or "layer" for name, layer in model.named_modules()}
     for (layer, dtype), own in seen.items():
@@ -119,11 +119,14 @@ def tune(
         requests += layer._requests(dtype, freeze, batches=points, name=names[layer])
     results = _tuning.tune(requests, effort, budget, progress)
 
-    if attention or of_tokens:
+    if attention or forms:
         _settings.configure()  # kernels belong to the settings that they were requested under
     for mask, like, form, _ in attention:
         for name in _passes(form, freeze):
             mask._pass(name, like, form)
+    for each in forms:
+        for name in each.passes(not freeze):
+            kernel_for(name, each)
     for layer, _ in seen:
         layer._holder().renew()
     for layer, dtype in seen:

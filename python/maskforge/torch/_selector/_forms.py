@@ -18,6 +18,9 @@ class Form(Protocol):
 
     def request(self, product: str, **more: Any) -> Request: ...
 
+    def names(self, product: str) -> tuple[str, str]:
+        """Of the operands, and of the sizes among them."""
+
 
 class _Watch(threading.local):
     forms: set[Form] | None = None
@@ -28,16 +31,18 @@ _kernels: dict[tuple[str, Form, Any], Layer] = {}
 
 
 @contextlib.contextmanager
-def noting_requests(requests: list[Request], trains: bool) -> Iterator[None]:
-    """Calls launch nothing, and at the end `requests` has those for their kernels."""
+def noting_forms() -> Iterator[set[Form]]:
+    """Calls launch nothing, and only note their forms."""
     forms = _watch.forms = set()
     try:
-        yield
+        yield forms
     finally:
         _watch.forms = None
-    for form in forms:
-        passes = form.passes(trains)
-        requests.append(form.request(passes[0], name="attention", passes=passes))
+
+
+def request_to_tune(form: Form, trains: bool) -> Request:
+    passes = form.passes(trains)
+    return form.request(passes[0], name="attention", passes=passes)
 
 
 def is_only_noted(form: Form) -> bool:
@@ -46,12 +51,12 @@ def is_only_noted(form: Form) -> bool:
     return _watch.forms is not None
 
 
-def kernel_for(product: str, form: Form, operands: str, sizes: str) -> Layer:
+def kernel_for(product: str, form: Form) -> Layer:
     """New settings bring new kernels. The old ones stay, since a graph may use them."""
     key = product, form, _settings.current
     if found := _kernels.get(key):
         return found
-    made = _graphs.beside_capture(lambda: Layer(form.request(product), operands, sizes))
+    made = _graphs.beside_capture(lambda: Layer(form.request(product), *form.names(product)))
     _all_passes.add(made)
     return _kernels.setdefault(key, made)
 

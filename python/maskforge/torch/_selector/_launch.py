@@ -16,7 +16,9 @@ from ._rule import Rule, Tokens
 
 _MOST_COLUMNS = 1 << 16
 _LARGEST_HEAD = 256
-_FEWEST_TOKENS = 1024  # that kernels are chosen for
+_MOST_SEQUENCES = 65535
+_MOST_HEADS = 4096
+_FEWEST_BLOCKS = 16  # that kernels are chosen for
 _F32 = torch.finfo(torch.float32)
 
 _SIZES = "sequences queries keys"
@@ -47,20 +49,28 @@ class _Form(NamedTuple):
         mask = patterns.uniform(self.shape, self.block, 0)
         return request_for([mask], self.device, self.dtype, **own | more)
 
+    def names(self, product: str) -> tuple[str, str]:
+        return _OPERANDS, _SIZES
+
 
 def _room(tokens: Tokens) -> int:
-    return max(power_of_two(tokens.values.shape[2]), _FEWEST_TOKENS)
+    """It is rounded as for attention over lists, so that tuning covers the same lengths."""
+    return max(power_of_two(tokens.blocks), _FEWEST_BLOCKS) * tokens.side
 
 
 def suits_gpu(q: Tokens, k: Tokens, rule: Rule) -> bool:
     """Whether the operands are such as attention takes there."""
-    x, size = q.values, q.values.shape[3]
+    x = q.values
+    sequences, heads, _, size = x.shape
     return (
         x.is_cuda
         and x.dtype == k.values.dtype
         and x.dtype in (torch.float16, torch.bfloat16)
         and size % GRANULE == 0
         and size <= _LARGEST_HEAD
+        and sequences <= _MOST_SEQUENCES
+        and heads <= _MOST_HEADS
+        and max(_room(q), _room(k)) <= LONGEST
         and _room(k) <= _MOST_COLUMNS * k.side
         and _F32.tiny <= rule.scale <= _F32.max
     )
@@ -76,7 +86,7 @@ def select(q: Tokens, k: Tokens, rule: Rule) -> tuple[Tensor, Tensor] | None:
     )  # fmt: skip
     if is_only_noted(form):
         return None
-    kernel = kernel_for("forward", form, _OPERANDS, _SIZES)
+    kernel = kernel_for("forward", form)
     counts = queries.new_empty((sequences, heads, q.blocks), dtype=torch.int32)
     indices = counts.new_empty((*counts.shape, rule.pitch))
     sizes = sequences, queries.shape[2], keys.shape[2]

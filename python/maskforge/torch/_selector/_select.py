@@ -44,10 +44,9 @@ class BlockSelector:
         for name, value in (("density", self.density), ("share", self.share)):
             if value is not None and not 0 < value <= 1:
                 raise InputError(f"{name} is {value}, but must be above 0 and at most 1")
-        if self.count is not None:
-            _native.integer("count", self.count, 1)
-        _native.integer("local", self.local)
-        _native.integer("first", self.first)
+        for name, least in (("count", 1), ("local", 0), ("first", 0)):
+            if name != "count" or self.count is not None:  # NumPy's integers could overflow
+                object.__setattr__(self, name, _native.integer(name, getattr(self, name), least))
 
     @property
     def sides(self) -> tuple[int, int]:
@@ -160,5 +159,9 @@ def _tokens(
 
 
 def _select(q: Tokens, k: Tokens, rule: Rule) -> tuple[Tensor, Tensor]:
-    launches = not is_traced(q.values) and _launch.suits_gpu(q, k, rule)
+    launches = (
+        not any(is_traced(each) for each in (*q[:3], *k[:3]) if each is not None)
+        and not torch._C._are_functorch_transforms_active()
+        and _launch.suits_gpu(q, k, rule)
+    )
     return (launches and _launch.select(q, k, rule)) or _rule.select(q, k, rule)

@@ -74,10 +74,8 @@ class _Form(NamedTuple):
         mask = patterns.uniform(typical, (typical[0], block), 0)
         return request_for([mask], device, dtype, **own | more)
 
-
-def _kernel(product: str, form: _Form) -> Layer:
-    operands = f"{_OPERANDS} {_GRADIENTS}" if product == "backward" else _OPERANDS
-    return kernel_for(product, form, operands, _SIZES)
+    def names(self, product: str) -> tuple[str, str]:
+        return f"{_OPERANDS} {_GRADIENTS}" if product == "backward" else _OPERANDS, _SIZES
 
 
 def longest_of(q: Tensor, k: Tensor, call: TokenCall) -> Sequence[int]:
@@ -151,7 +149,7 @@ def _forward(
         if lse is not None:
             lse.fill_(0 if sizes[0] else -torch.inf)
         return o.zero_()
-    kernel = _kernel("decode" if form.queries else "forward", form)
+    kernel = kernel_for("decode" if form.queries else "forward", form)
     _launch(kernel, sizes, (q, k, v, o, lists), lse, call)
     return o
 
@@ -177,7 +175,7 @@ def _backward_operation(
     d_o, d_lse = _readable(d_o), None if d_lse is None else d_lse.resolve_neg().contiguous()
     gradients = (*strided(d_o), *strided(dq), *strided(dk), *strided(dv), _address(d_lse))
     tensors = q, k, v, o, lists
-    _launch(_kernel("backward", form), sizes, tensors, lse.contiguous(), call, gradients)
+    _launch(kernel_for("backward", form), sizes, tensors, lse.contiguous(), call, gradients)
     return dq, dk, dv
 
 
