@@ -3,6 +3,7 @@
 #include "support/attention.h"
 #include "support/catch.h"
 #include "support/fine.h"
+#include "support/selection.h"
 #include "support/tokens.h"
 #include "support/variants.h"
 
@@ -45,6 +46,8 @@ TEST_CASE("every family takes some of the tests' random problems", "[generator]"
   for (const auto& kind : attention_families(target)) reached.push_back(kind.first);
   std::ranges::move(families_taking(draw_tokens(AttentionPass::forward, 1e9), target),
                     std::back_inserter(reached));
+  const Draw selections = [](Random& random) { return Problem{draw_selection(random)}; };
+  std::ranges::move(families_taking(selections, target), std::back_inserter(reached));
   for (const Variant variant : kVariants)
     std::ranges::move(families_of(variant, target), std::back_inserter(reached));
   std::ranges::move(fine_families(Layout::bitmap, target), std::back_inserter(reached));

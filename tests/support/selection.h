@@ -14,7 +14,7 @@ struct SelectionCase {
 };
 
 // `odd` ones have the types and head sizes that only a CPU takes.
-inline SelectionCase random_selection(Random& random, bool odd = false) {
+inline std::shared_ptr<const Selection> draw_selection(Random& random, bool odd = false) {
   SelectionParameters options;
   options.dtype =
       odd ? pick(random, {DType::f32, DType::f64}) : pick(random, {DType::bf16, DType::f16});
@@ -26,11 +26,17 @@ inline SelectionCase random_selection(Random& random, bool odd = false) {
   options.align_first = random.below(2) > 0;
   const Shape shape{pick(random, {5, 130, 700, 1500}), pick(random, {20, 131, 700, 2500})};
   const Shape block{pick(random, {16, 48, 128}), pick(random, {16, 16, 32, 80})};
+  return std::make_shared<Selection>(patterns::uniform(shape, block, 0), options);
+}
+
+inline SelectionCase random_selection(Random& random, bool odd = false) {
+  const auto operation = draw_selection(random, odd);
+  const Shape shape = operation->mask().shape();
+  const Shape block = operation->mask().block();
   SelectionRule rule{
       .count = pick(random, {0, 1, 4, 40}), .local = random.below(3), .first = random.below(2)};
   rule.share = rule.count == 0 ? pick(random, {0.3, 0.9, 1.0}) : pick(random, {0.0, 0.0, 0.5});
   if (random.below(4) == 0) rule.text_start = random.below(shape.cols + 50);
-  const auto operation = std::make_shared<Selection>(patterns::uniform(shape, block, 0), options);
   const i64 batch = 1 + random.below(3);
   return {{operation, batch},
           operation->test_case(batch, rule),
