@@ -252,8 +252,8 @@ std::string placed_error(const Device& device, TestCase test, const Program& pro
     Bytes all(bytes + 1);  // a pattern is never empty
     for (std::size_t i = 0; i < all.size(); i += pattern.size())
       std::memcpy(&all[i], pattern.data(), std::min(pattern.size(), all.size() - i));
-    return placed.try_emplace(key, device, all, Shape{1, bytes}, 1, Placement{}, filler)
-        .first->second.data();
+    const Shape shape{bytes > 0 ? 1 : 0, bytes};
+    return placed.try_emplace(key, device, all, shape, 1, Placement{}, filler).first->second.data();
   };
   for (const TestInput& input : test.inputs)
     test.call.buffers.at(input.buffer) = place(input.buffer, input.pattern, input.bytes, kNan);
