@@ -51,7 +51,7 @@ Call call_of(const AttentionOperands& operands, const LayerCore& core, LayerPass
   call.buffers[A::kIndices] = operands.lists.indices;
   call.scalars[A::kListPitch] = operands.lists.pitch;
   call.scalars[A::kListSequences] = operands.lists.per_sequence ? 1 : 0;
-  call.scalars[A::kScale] = operands.scale ? std::bit_cast<i64>(*operands.scale) : kUnset;
+  add_scale(call, operands.scale);
   call.chained = operands.chained;
   return call;
 }

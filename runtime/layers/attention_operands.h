@@ -2,6 +2,7 @@
 #pragma once
 
 #include <algorithm>
+#include <bit>
 
 #include "maskforge/attention.h"
 #include "problem/ops/attention_request.h"
@@ -31,6 +32,10 @@ void add_tensor(Call& call, int buffer, int first_stride, const AttentionTensor<
 template <class Pointer>
 void add_tensor(Call& call, Attention::Buffer buffer, const AttentionTensor<Pointer>& tensor) {
   add_tensor(call, buffer, Attention::stride_slot(buffer, Attention::kSequence), tensor);
+}
+
+inline void add_scale(Call& call, std::optional<double> scale) {
+  call.scalars[Attention::kScale] = scale ? std::bit_cast<i64>(*scale) : kUnset;
 }
 
 inline Call batch_call(const AttentionBatch& batch) {

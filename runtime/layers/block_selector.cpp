@@ -1,5 +1,3 @@
-#include <bit>
-
 #include "maskforge/patterns.h"
 #include "maskforge/selection.h"
 #include "problem/ops/selection/selection.h"
@@ -47,7 +45,7 @@ BlockLists BlockSelector::select(const SelectionOperands& operands, const Worksp
   add_tensor(call, A::kQ, operands.q);
   add_tensor(call, A::kK, operands.k);
   Selection::put_rule(call, operands.rule);
-  call.scalars[A::kScale] = operands.scale ? std::bit_cast<i64>(*operands.scale) : kUnset;
+  add_scale(call, operands.scale);
   call.buffers[A::kCounts] = operands.counts;
   call.buffers[A::kIndices] = operands.indices;
   call.scalars[A::kListPitch] = operands.pitch;

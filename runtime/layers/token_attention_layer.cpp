@@ -1,5 +1,3 @@
-#include <bit>
-
 #include "maskforge/token_attention.h"
 #include "problem/ops/attention_request.h"
 #include "problem/ops/tokens/token_attention.h"
@@ -25,7 +23,7 @@ Call call_of(const TokenAttentionOperands& operands) {
   add_tensor(call, A::kO, operands.o);
   add_tensor(call, TokenAttention::kLists, TokenAttention::kListStrides, operands.lists);
   call.buffers[A::kLse] = operands.lse;
-  call.scalars[A::kScale] = operands.scale ? std::bit_cast<i64>(*operands.scale) : kUnset;
+  add_scale(call, operands.scale);
   return call;
 }
 

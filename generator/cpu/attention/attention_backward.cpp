@@ -4,7 +4,6 @@
 #include <cmath>
 
 #include "generator/cpu/attention/attention_kernel.h"
-#include "generator/cpu/attention/attention_mod.h"
 #include "generator/cpu/attention/attention_tiles.h"
 #include "generator/cpu/ir/math.h"
 #include "generator/cpu/ir/shuffles.h"
@@ -25,7 +24,7 @@ class BackwardKernel : public AttentionTiles {
     return std::move(module_).finish([&](Routine& routine, const Values& task) {
       routine.call("key_tile", task);
       routine.call("query_tile", task);
-      if (const auto sink = operation_.mod().sink()) sink_gradients(routine, task, *sink);
+      if (operation_.mod().sink()) sink_gradients(routine, task);
     });
   }
 
@@ -55,16 +54,13 @@ class BackwardKernel : public AttentionTiles {
   }
 
   // A sink is a key whose value is zero.
-  void sink_gradients(Routine& routine, const Values& task, int sink_node) {
+  void sink_gradients(Routine& routine, const Values& task) {
     const int heads = operation_.options().heads;
     routine.loop_in_turns(task, routine.scalar(A::kSequences) * heads, [&](const Value& number) {
       const Sequence sequence(routine, operation_, number / heads);
       const Value head = number % heads;
       routine.when(sequence.has(A::kDsinks), [&] {
-        const Value sink =
-            ModWriter(routine, operation_, architecture_,
-                      {mod_variable(routine, sequence.index()), mod_variable(routine, head)})
-                .result(sink_node, 1);
+        const Value sink = sink_of(routine, sequence, head);
         const Value zero = routine.constant({elements_.accumulator(), 1}, 0);
         const Value sum = routine.loop(
             0, sequence.queries().length, 1, {zero}, [&](const Value& query, Values so_far) {

@@ -5,7 +5,6 @@
 #include <limits>
 
 #include "generator/cpu/attention/attention_kernel.h"
-#include "generator/cpu/attention/attention_mod.h"
 #include "generator/cpu/attention/attention_tiles.h"
 #include "generator/cpu/ir/math.h"
 
@@ -87,10 +86,7 @@ class ForwardKernel : public AttentionTiles {
   void add_sinks(const Tile& tile) {
     Routine& routine = tile.routine;
     for_each_lane(tile, [&](const Value& lane, const Value& head, const Value& /*token*/) {
-      const Value sink =
-          ModWriter(routine, operation_, architecture_,
-                    {mod_variable(routine, tile.sequence.index()), mod_variable(routine, head)})
-              .result(*operation_.mod().sink(), 1);
+      const Value sink = sink_of(routine, tile.sequence, head);
       const Pointer largest = at(routine, largest_ + lane);
       const Value top = max(sink, largest.load(1));
       largest.store(top);

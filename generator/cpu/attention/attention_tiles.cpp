@@ -34,6 +34,12 @@ i64 AttentionTiles::area(i64 count) {
          size_of(elements_.accumulator());
 }
 
+Value AttentionTiles::sink_of(Routine& routine, const Sequence& sequence, const Value& head) const {
+  return ModWriter(routine, operation_, architecture_,
+                   {mod_variable(routine, sequence.index()), mod_variable(routine, head)})
+      .result(operation_.mod().sink().value(), 1);
+}
+
 Pointer AttentionTiles::at(Routine& routine, const Value& offset) const {
   return routine.scratch(0, elements_.accumulator()) + offset;
 }

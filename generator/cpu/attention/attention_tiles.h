@@ -32,6 +32,8 @@ class AttentionTiles {
   bool is(AttentionPass pass) const { return operation_.pass() == pass; }
   Type vector() const { return {elements_.accumulator(), lanes_}; }
   Value scale(Routine& routine) const;
+  // The mod must have one.
+  Value sink_of(Routine& routine, const Sequence& sequence, const Value& head) const;
   i64 size_like(A::Buffer tensor) const { return operation_.row_size(tensor); }
 
   // Areas of scratch memory are known by their offsets in accumulators.

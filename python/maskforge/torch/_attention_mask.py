@@ -329,7 +329,7 @@ def _decoded(contents: str) -> AttentionMask:
         return AttentionMask._of_source(masks, "device" if arrays["in_lists"] else "baked")
 
 
-def _power_of_two(least: int) -> int:
+def power_of_two(least: int) -> int:
     """Sizes are rounded up, so that a few kernels serve all calls."""
     return 1 << (max(least, 1) - 1).bit_length()
 
@@ -346,9 +346,9 @@ def for_lists(
 ) -> AttentionMask:
     """For lists of the shape (masks, rows, pitch). Its blocks only decide the choice of kernels."""
     (count, rows, pitch), (height, width) = indices, block
-    cols = _power_of_two(-(-keys // width))
-    per_row = _power_of_two(min(pitch, round(density * cols), cols))
-    return _typical(count, (_power_of_two(rows), cols), (height, width), per_row)
+    cols = power_of_two(-(-keys // width))
+    per_row = power_of_two(min(pitch, round(density * cols), cols))
+    return _typical(count, (power_of_two(rows), cols), (height, width), per_row)
 
 
 @functools.lru_cache(CACHED_MASKS)
@@ -379,7 +379,7 @@ def _band(length: int, window: int, sinks: int) -> AttentionMask:
 
 def full(queries: int, keys: int, decodes: bool, window: int, sinks: int) -> AttentionMask:
     """All blocks; or those that matter, under a `window` that counts from the first key."""
-    rows, cols = (max(_SHORTEST_FULL, _power_of_two(n)) for n in (queries, keys))
+    rows, cols = (max(_SHORTEST_FULL, power_of_two(n)) for n in (queries, keys))
     if decodes:
         return _full((1, cols))
     if window and _full_block(rows * cols) > _FULL_BLOCK and 8 * (window + sinks) < cols:

@@ -59,7 +59,3 @@ def kernel_for(product: str, form: Form) -> Layer:
     made = _graphs.beside_capture(lambda: Layer(form.request(product), *form.names(product)))
     _all_passes.add(made)
     return _kernels.setdefault(key, made)
-
-
-def power_of_two(number: int) -> int:
-    return 1 << max(number - 1, 0).bit_length()

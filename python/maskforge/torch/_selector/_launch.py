@@ -9,9 +9,10 @@ from ... import patterns
 from ..._layers import Request
 from .._attention_fields import GRANULE, LONGEST
 from .._attention_launch import _address, _readable, strided
+from .._attention_mask import power_of_two
 from .._attention_pass import strided_operands
 from .._operands import _context, request_for
-from ._forms import is_only_noted, kernel_for, power_of_two
+from ._forms import is_only_noted, kernel_for
 from ._rule import Rule, Tokens
 
 _MOST_COLUMNS = 1 << 16
@@ -95,7 +96,7 @@ def select(q: Tokens, k: Tokens, rule: Rule) -> tuple[Tensor, Tensor] | None:
     kernel.launch(
         stream, workspace, workspace_bytes, *sizes, *strided(queries), *strided(keys),
         *map(_address, (q.starts, q.lengths, k.starts, k.lengths)), rule.scale,
-        rule.blocks, rule.share, rule.local, rule.first, min(rule.text_start, LONGEST),
+        rule.blocks, rule.share, rule.local, rule.first, rule.text_start,
         counts.data_ptr(), indices.data_ptr(), q.blocks, rule.pitch,
     )  # fmt: skip
     return counts, indices

@@ -10,11 +10,12 @@ from ... import patterns
 from ..._errors import Error, InputError
 from ..._layers import Layer, Request
 from .._attention_launch import _address, _readable, empty_lse, empty_rows, spoil_if, strided
+from .._attention_mask import power_of_two
 from .._attention_pass import strided_operands
 from .._operands import _context, refuse_tangents, request_for
 from .._ops import Gradients, _ops, define, needs_gradient
 from .._tracking import _graphs
-from ._forms import is_only_noted, kernel_for, power_of_two
+from ._forms import is_only_noted, kernel_for
 
 _MAX_DECODE_QUERIES = 16
 _TYPICAL_TOKENS = 1024, 65536  # the least and the most that kernels are chosen for
