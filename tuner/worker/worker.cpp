@@ -1,10 +1,12 @@
 #include "tuner/worker/worker.h"
 
 #include <cmath>
+#include <thread>
 
 #include "tuner/bench.h"
 #include "tuner/worker/energy.h"
 #include "tuner/worker/protocol.h"
+#include "tuner/worker/throttle.h"
 
 namespace maskforge {
 namespace {
@@ -105,6 +107,14 @@ class Server {
     }
   }
 
+  // Only finalists wait, or a search beside one of long kernels would mostly sleep.
+  void wait_for_clock(std::span<const Trial> finalists) const {
+    double fastest_us = HUGE_VAL;
+    for (const Trial& each : finalists)
+      fastest_us = std::min(fastest_us, each.time_us.value_or(HUGE_VAL));
+    std::this_thread::sleep_until(throttle_.end_for(fastest_us));
+  }
+
   std::vector<Trial> measure(Bench& bench, const Order& order) {
     std::vector<Trial> trials(order.programs.size());
     std::vector<Timing> timings(order.programs.size());
@@ -127,6 +137,7 @@ class Server {
       trials[i].time_us = timings[i].replay->time_us();  // warms up
       if (order.cutoff_us > 0 && trials[i].time_us > order.cutoff_us) timings[i].replay.reset();
     }
+    if (timings.size() > 1 && !order.energy) wait_for_clock(trials);
     for (int round = 0; round < order.replays; ++round) {
       for (Timing& each : timings) {
         if (each.replay) each.times.push_back(each.replay->time_us());
@@ -139,6 +150,7 @@ class Server {
       const Plan& plan = order.programs[i].plan;
       const double time_us = trials[i].time_us.emplace(median(timings[i].times));
       if (drifts) baselines.insert({plan.config.layout, {plan, timings[i].executable, time_us}});
+      if (!drifts) throttle_.note(time_us, std::chrono::steady_clock::now());
     }
     if (order.energy) add_energies(timings, trials);
     return trials;
@@ -148,6 +160,7 @@ class Server {
   std::map<int, Bench> benches_;
   std::map<int, std::map<Layout, Baseline>> baselines_;  // for each bench
   Bench::Staging staging_;
+  Throttle throttle_;
 };
 
 }  // namespace
