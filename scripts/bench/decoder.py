@@ -86,7 +86,7 @@ def _measure(model: Any, work: Work) -> tuple[float, Tensor, Tensor]:
     if work.kind == "prefill":
         return wall_us(lambda: outputs(model, work, tokens)), tokens, outputs(model, work, tokens)
     if work.kind == "encode":
-        us = rested_us(Replay(lambda _: outputs(model, work, tokens), 1, 1))
+        us = rested_us(Replay(lambda _: outputs(model, work, tokens), 1))
         return us, tokens, outputs(model, work, tokens)
     # The step that `generate` keeps is run again, from where the sequences are one token short.
     tokens = generate(model, tokens[:, :-1], _ROOM)[:, : work.tokens]

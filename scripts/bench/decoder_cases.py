@@ -11,7 +11,7 @@ import torch
 import transformers
 from torch import Tensor
 
-from problem import Replay, check_close, median_us
+from problem import Replay, check_close, median_us, rested_us
 
 BERT_LAYERS = (0, 1, 3, 4, 6, 7, 9, 10)  # whose masks there are
 NEW_TOKENS = 128
@@ -156,6 +156,8 @@ def _compiled(work: Work) -> Callable[[], float]:
     check_close(run(), expected, _PEER_TOLERANCE)
     if work.kind == "prefill":
         return partial(wall_us, run)
+    if work.kind == "encode":
+        return partial(rested_us, Replay(lambda _: run(), 1))
     return partial(median_us, Replay(lambda _: run(), 1, 1))
 
 
