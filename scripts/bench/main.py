@@ -49,7 +49,8 @@ SUITES: dict[
 ] = {
     **{name: (cases, partial(linear.run, name)) for name, cases in suites.SUITES.items()},
     "energy": (energy.cases, energy.run),
-    "tuner": (suites.tuner_cases, tuning.efforts),
+    "tuner": (suites.tuner_cases, tuning.misses),
+    "effort": (suites.tuner_cases, tuning.efforts),
     "model": (suites.llama_model, tuning.whole_model),
     "training": (suites.training_cases, training.run),
     "attention": (attention_cases.cases, attention.run),

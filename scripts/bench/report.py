@@ -223,28 +223,30 @@ def _sums(cases: Sequence[CaseResult]) -> str:
     return _table([*header, "Over best peer", "Worst layer"], rows)
 
 
-def _efforts(cases: Sequence[Any]) -> str:
-    def ratios(case: Any) -> tuple[float, float]:
-        return case["normal_us"] / case["exhaustive_us"], case["miss_us"] / case["normal_us"]
-
-    keys = "exhaustive_trials", "exhaustive_us", "normal_trials", "normal_s", "miss_s"
+def _with_ratio(cases: Sequence[Any], titles: dict[str, str], above: str, below: str) -> str:
+    """The cases' figures under their titles, and the ratio of two kernels' times."""
+    ratios = [case[f"{above}_us"] / case[f"{below}_us"] for case in cases]
     rows = [
-        [case["id"], *(str(case[key]) for key in keys), *(f"{x:.2f}" for x in ratios(case))]
-        for case in cases
+        [case["id"], *(str(case[key]) for key in titles), f"{ratio:.2f}"]
+        for case, ratio in zip(cases, ratios, strict=True)
     ]
-    means = (f"{geometric_mean(column):.2f}" for column in zip(*map(ratios, cases), strict=True))
-    header = [
-        "Case",
-        "Exhaustive trials",
-        "Its winner, µs",
-        "Normal trials",
-        "Normal, s",
-        "Miss, s",
-    ]
-    return _table(
-        [*header, "Normal over exhaustive", "Miss over normal"],
-        [*rows, ["Mean", *[""] * len(keys), *means]],
-    )
+    mean = ["Mean", *[""] * len(titles), f"{geometric_mean(ratios):.2f}"]
+    return _table(["Case", *titles.values(), f"{above.title()} over {below}"], [*rows, mean])
+
+
+def _misses(cases: Sequence[Any]) -> str:
+    titles = {"miss_s": "Miss, s", "miss_us": "Its kernel, µs", "tuned_us": "Tuned, µs"}
+    return _with_ratio(cases, titles, "miss", "tuned")
+
+
+def _efforts(cases: Sequence[Any]) -> str:
+    titles = {
+        "exhaustive_trials": "Exhaustive trials",
+        "exhaustive_us": "Its winner, µs",
+        "normal_trials": "Normal trials",
+        "normal_s": "Normal, s",
+    }
+    return _with_ratio(cases, titles, "normal", "exhaustive")
 
 
 def _model(cases: Sequence[Any]) -> str:
@@ -402,11 +404,12 @@ ONE_TABLE = {
     "attention": _attention,
     "bert": _sums,
     "decoder": _decoder,
+    "effort": _efforts,
     "energy": lambda cases: _table(energy_table.HEADER, map(energy_table.row, cases)),
     "humming": _one_peer,
     "pruning": _pruning,
     "tokens": _one_peer,
-    "tuner": _efforts,
+    "tuner": _misses,
     "video": _video,
     "model": _model,
 }

@@ -119,7 +119,7 @@ SUITES: dict[str, Callable[[], list[Case]]] = {
     "odd": lambda: list(_odd()),
 }
 
-# For the suite `tuner`: one or two from each regime.
+# For the suites `tuner` and `effort`: one or two from each regime.
 TUNER_CASES = (
     ("prefill", "b32/d0.25"),
     ("prefill", "b128/d0.1"),
