@@ -44,19 +44,13 @@ void check_chaining(const Device& device, const Linear& operation, const Program
 
 int threads() { return static_cast<int>(std::thread::hardware_concurrency()); }
 
-}  // namespace
-
-TEST_CASE("every family matches the reference, at any batch", "[gpu][sanitize]") {
-  const std::shared_ptr<Device> device = open_device("cuda");
-  const std::string family =
-      GENERATE_REF(from_range(families_taking(draw_linear, device->target())));
-
-  Builder builder(device->target(), device->compiler(), threads());
+void check_family(const Device& device, const std::string& family) {
+  Builder builder(device.target(), device.compiler(), threads());
   std::vector<Case> cases;
   for (int seed = 0; seed < (family == "panel" || family == "strip" ? 120 : 40); ++seed) {
     Random random(seed);
-    const Problem problem = draw_for(family, draw_linear, device->target(), random);
-    const Config config = random_config(family, problem, device->target(), random);
+    const Problem problem = draw_for(family, draw_linear, device.target(), random);
+    const Config config = random_config(family, problem, device.target(), random);
     const Binding binding = pick(random, {Binding::baked, Binding::baked, Binding::live});
     cases.push_back({seed, problem, builder.build(problem, config, binding)});
   }
@@ -70,29 +64,42 @@ TEST_CASE("every family matches the reference, at any batch", "[gpu][sanitize]")
           .padding = batch == 67 ? 8 : 0,
           .residual_in_y = batch == 257};
       CAPTURE(batch);
-      CHECK(product_error(*device, operation, program, batch, placement) == kNoError);
+      CHECK(product_error(device, operation, program, batch, placement) == kNoError);
     }
   }
 }
 
-TEST_CASE("every live family matches the reference, under two masks", "[gpu][sanitize]") {
-  const std::shared_ptr<Device> device = open_device("cuda");
-  const auto kind = GENERATE_REF(from_range(live_families(device->target())));
-  Builder builder(device->target(), device->compiler(), threads());
+void check_live_family(const Device& device, const std::string& family, Pass pass) {
+  Builder builder(device.target(), device.compiler(), threads());
   std::vector<std::tuple<LiveCase, Problem, std::future<Program>>> cases;
-  for (int seed = 0; seed < (kind.second == Pass::forward ? 10 : 30); ++seed) {
+  for (int seed = 0; seed < (pass == Pass::forward ? 10 : 30); ++seed) {
     Random random(seed);
-    const LiveCase masks = random_live_case(kind.first, kind.second, device->target(), random);
+    const LiveCase masks = random_live_case(family, pass, device.target(), random);
     const Problem problem = masks.problem();
-    const Config config = random_config(kind.first, problem, device->target(), random);
+    const Config config = random_config(family, problem, device.target(), random);
     cases.emplace_back(masks, problem, builder.build(problem, config, Binding::live));
   }
   for (auto& each : cases) {
     const Program program = std::get<2>(each).get();
     CAPTURE(std::get<0>(each).description, program.plan.config.to_json());
-    CHECK(live_error(*device, std::get<0>(each), std::get<1>(each), program,
+    CHECK(live_error(device, std::get<0>(each), std::get<1>(each), program,
                      std::array<i64, 3>{1, 67, 1500}) == kNoError);
   }
+}
+
+}  // namespace
+
+TEST_CASE("every family matches the reference, at any batch", "[gpu][sanitize]") {
+  const std::shared_ptr<Device> device = open_device("cuda");
+  const std::string family =
+      GENERATE_REF(from_range(families_taking(draw_linear, device->target())));
+  DYNAMIC_SECTION(family) { check_family(*device, family); }
+}
+
+TEST_CASE("every live family matches the reference, under two masks", "[gpu][sanitize]") {
+  const std::shared_ptr<Device> device = open_device("cuda");
+  const auto kind = GENERATE_REF(from_range(live_families(device->target())));
+  DYNAMIC_SECTION(kind.first) { check_live_family(*device, kind.first, kind.second); }
 }
 
 TEST_CASE("a NaN in one token reaches no other", "[gpu]") {

@@ -6,29 +6,32 @@
 namespace maskforge::test {
 namespace {
 
-void check_families(Variant variant) {
-  const std::shared_ptr<Device> device = open_device("cuda");
-  Builder builder(device->target(), device->compiler(),
+void check_family(const Device& device, const std::string& family, Variant variant) {
+  Builder builder(device.target(), device.compiler(),
                   static_cast<int>(std::thread::hardware_concurrency()));
   std::vector<std::pair<VariantCase, std::future<Program>>> cases;
-  for (const std::string& family : families_of(variant, device->target())) {
-    for (int seed = 0; seed < (family == "mixed" ? 80 : 20); ++seed) {
-      Random random(seed);
-      const VariantCase each = random_variant(family, variant, device->target(), random);
-      cases.emplace_back(each, builder.build(each.problem, each.config, each.binding));
-    }
+  for (int seed = 0; seed < (family == "mixed" ? 80 : 20); ++seed) {
+    Random random(seed);
+    const VariantCase each = random_variant(family, variant, device.target(), random);
+    cases.emplace_back(each, builder.build(each.problem, each.config, each.binding));
   }
   Random random(1);
   for (auto& each : cases) {
     const Program program = each.second.get();
     for (const i64 batch : {1, 13, 67, 700}) {
       CAPTURE(each.first.description, batch);
-      CHECK(variant_error(*device, *each.first.problem.operation, program, batch, random) ==
+      CHECK(variant_error(device, *each.first.problem.operation, program, batch, random) ==
             kNoError);
       if (variant == Variant::rotated && batch < 700)
-        CHECK(slots_error(*device, *each.first.problem.operation, program, batch) == kNoError);
+        CHECK(slots_error(device, *each.first.problem.operation, program, batch) == kNoError);
     }
   }
+}
+
+void check_families(Variant variant) {
+  const std::shared_ptr<Device> device = open_device("cuda");
+  const std::string family = GENERATE_REF(from_range(families_of(variant, device->target())));
+  DYNAMIC_SECTION(family) { check_family(*device, family, variant); }
 }
 
 }  // namespace
