@@ -114,7 +114,15 @@ class StreamWarp {
       weights_.load(from_w_[i], C.has_slots ? ChunkAddress{slots_[i], 0, place(i).chunk} : place(i),
                     present(i));
     }
-    look_up(cols_, tables_.list, is_first, head);
+    if (!C.ahead || is_first) look_up(cols_, tables_.list, is_first, head);
+    if constexpr (C.ahead) {
+      UNROLL
+      for (int i = 0; i < kSpans; ++i) {
+        if (!is_first) cols_[i] = next_cols_[i];
+        const u32 next = chunk(i) + kStride;
+        next_cols_[i] = next < end_ ? __ldg(tables_.list + next / kPerBlock) : 0;
+      }
+    }
     if constexpr (C.has_slots) {
       UNROLL
       for (int i = 0; i < kSpans; ++i) {
@@ -130,6 +138,10 @@ class StreamWarp {
       XChunks from_x[C.depth];
       UNROLL
       for (int step = 0; step < C.depth; ++step) load_x(from_x[step], step);
+      if constexpr (C.ahead) {
+        multiply_after_next_loads(acc, from_x);
+        continue;
+      }
       Words<4> x_scales[kSpans][C.tokens / 8][2];
       if constexpr (C.is_fp8()) {
         UNROLL
@@ -141,10 +153,10 @@ class StreamWarp {
       for (int i = 0; i < kSpans; ++i) {
         if constexpr (C.is_fp8()) {
           StreamAccumulators<C> unscaled;
-          multiply_span(unscaled, from_x, i);
+          multiply_span(unscaled, from_x, from_w_[i], i);
           acc.add_scaled(unscaled, x_scales[i], from_w_[i].scale);
         } else {
-          multiply_span(acc, from_x, i);
+          multiply_span(acc, from_x, from_w_[i], i);
         }
       }
       own_ += kStride;
@@ -157,6 +169,7 @@ class StreamWarp {
 
  private:
   using Value = typename Factor<C>::Stored;
+  using Span = typename LaneWeights<C>::Span;
   using XChunks = uint4[C.tokens / 8];
   static constexpr u32 kPerBlock = C.block_cols / C.chunk_cols();
   static constexpr int kIterationChunks = C.depth * kSliceChunks;
@@ -211,14 +224,27 @@ class StreamWarp {
     }
   }
 
-  INLINE void multiply_span(StreamAccumulators<C>& acc, const XChunks (&x)[C.depth], int i) const {
+  static INLINE void multiply_span(StreamAccumulators<C>& acc, const XChunks (&x)[C.depth],
+                                   const Span& span, int i) {
     UNROLL
     for (int step = 0; step < C.span; ++step) {
       uint4 w[C.tile_rows / 8];
       UNROLL
-      for (int n = 0; n < C.tile_rows / 8; ++n) w[n] = from_w_[i].chunk(step, n);
+      for (int n = 0; n < C.tile_rows / 8; ++n) w[n] = span.chunk(step, n);
       acc.add(x[i * C.span + step], w);
     }
+  }
+
+  INLINE void multiply_after_next_loads(StreamAccumulators<C>& acc, const XChunks (&x)[C.depth]) {
+    static_assert(!C.ahead || C.format.is_integer(), "nothing here scales FP8");
+    Span held[kSpans];
+    UNROLL
+    for (int i = 0; i < kSpans; ++i) held[i] = from_w_[i];
+    own_ += kStride;
+    start_loads(false);
+    __syncwarp();  // or the assembler would put those loads off
+    UNROLL
+    for (int i = 0; i < kSpans; ++i) multiply_span(acc, x, held[i], i);
   }
 
   const LinearOperands& operands_;
@@ -230,8 +256,9 @@ class StreamWarp {
   const u32 begin_;  // these three count chunks
   const u32 end_;
   u32 own_;
-  typename LaneWeights<C>::Span from_w_[kSpans];
+  Span from_w_[kSpans];
   u32 cols_[kSpans];
+  u32 next_cols_[kSpans];
   u32 slots_[kSpans];
 };
 

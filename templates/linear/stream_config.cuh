@@ -13,6 +13,8 @@ struct StreamConfig : SplitKConfig {
   int slices;    // warps, which split the stored columns
   int depth;     // loads that a lane has under way for each of its rows
   int span = 1;  // of those, how many share a block and a scale
+  // Integers take long to unpack, so the next iteration's loads may start first.
+  bool ahead = false;
 
   constexpr int threads() const { return kWarpSize * slices; }
   constexpr bool is_quantized() const { return format.kind != Quantization::none; }

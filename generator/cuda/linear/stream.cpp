@@ -37,6 +37,7 @@ StreamConfig kernel_config(const LinearProblem& problem, const Config& config) {
   c.slices = config.number("slices");
   c.depth = config.number("depth");
   c.span = span_of(problem, c.depth);
+  c.ahead = c.format.is_integer() && config.number("ahead") != 0;
   return c;
 }
 
@@ -55,7 +56,9 @@ int registers(const StreamConfig& c) {
     return 40 + 2 * accumulators + c.tokens / 2 + operands + spans * (2 + c.tokens / 4);
   const int scales = (c.format.strip_rows + 15) / 16 + (c.format.zero_points ? 1 : 0);
   const int unpacking = c.tile_rows / 4 + (c.format.code_bits() == 8 ? 16 : 0);
-  return 32 + accumulators + unpacking + operands +
+  // Codes fall free as they are unpacked, so a second set takes only half as many more.
+  const int next = c.ahead ? c.depth * c.tile_rows * chunk_bytes(c) / 64 + 3 * spans : 0;
+  return 32 + accumulators + unpacking + operands + next +
          spans * (1 + c.tile_rows / c.format.strip_rows * scales);
 }
 
@@ -101,7 +104,10 @@ SplitKCosts costs_of(const LinearProblem& problem, const StreamConfig& c) {
   const double lines = w_chunks * (block_bytes > 64 && !c.format.is_integer() ? 1 : 0.5) +
                        tokens * std::max(1.0, 64 / block_bytes);
   const double unpacking = c.is_quantized() ? unpacking_clocks(c) : 0;
-  const double iteration_clocks = 900 + c.depth * (10 * w_chunks + 4.3 * c.tokens + 18 * unpacking);
+  // With one token, X stays in L1, and there is little wait to hide.
+  const double hidden = c.ahead && problem.batch > 1 ? 0.3 : 0;
+  const double iteration_clocks =
+      (900 + c.depth * (10 * w_chunks + 4.3 * c.tokens + 18 * unpacking)) * (1 - hidden);
   const double chunks = c.tile_chunks();
   const double per_iteration = c.slices * c.depth * kernels::kSliceChunks / chunks;  // tiles
   const double x_bytes = chunks * kernels::kChunkBytes * tokens * (block_bytes < 32 ? 2 : 1);
@@ -154,6 +160,7 @@ class StreamFamily final : public LinearFamily {
       if (format.is_integer()) {
         // Their rows are only an iteration or two long, so it pays to fit one closely.
         space.vary("slices", {1, 2, 4, 6, 8, 12, 16, 24, 32}).vary("depth", {1, 2, 3, 4, 6, 8, 16});
+        space.vary("ahead", {0, 1});
       } else {
         space.vary("slices", {1, 2, 4, 8, 16, 32}).vary("depth", {1, 2, 4, 8});
       }
@@ -172,6 +179,7 @@ class StreamFamily final : public LinearFamily {
     const StreamConfig c = kernel_config(problem, config);
     KernelBuilder kernel = start_split_k(config, binding, "StreamConfig", c);
     MASKFORGE_FIELDS(kernel, c.slices, c.depth, c.span);
+    if (c.ahead) MASKFORGE_FIELDS(kernel, c.ahead);
     KernelBuilder::Geometry geometry = add_tile_items(kernel, problem, config, c, c.tile_cols());
     geometry.threads = c.threads();
     geometry.shared_bytes = c.shared_bytes();
