@@ -60,6 +60,7 @@ int distance(const Config& a, const Config& b) {
     const auto other = b.knobs.find(knob);
     if (other == b.knobs.end() || other->second != value) ++differences;
   }
+  for (const auto& [knob, value] : b.knobs) differences += a.knobs.contains(knob) ? 0 : 1;
   return differences;
 }
 

@@ -37,7 +37,7 @@ StreamConfig kernel_config(const LinearProblem& problem, const Config& config) {
   c.slices = config.number("slices");
   c.depth = config.number("depth");
   c.span = span_of(problem, c.depth);
-  c.ahead = c.format.is_integer() && config.number("ahead") != 0;
+  c.ahead = config.knobs.contains("ahead");
   return c;
 }
 
@@ -105,7 +105,7 @@ SplitKCosts costs_of(const LinearProblem& problem, const StreamConfig& c) {
                        tokens * std::max(1.0, 64 / block_bytes);
   const double unpacking = c.is_quantized() ? unpacking_clocks(c) : 0;
   // With one token, X stays in L1, and there is little wait to hide.
-  const double hidden = c.ahead && problem.batch > 1 ? 0.3 : 0;
+  const double hidden = c.ahead && tokens > 1 ? 0.3 : 0;
   const double iteration_clocks =
       (900 + c.depth * (10 * w_chunks + 4.3 * c.tokens + 18 * unpacking)) * (1 - hidden);
   const double chunks = c.tile_chunks();
@@ -165,7 +165,8 @@ class StreamFamily final : public LinearFamily {
         space.vary("slices", {1, 2, 4, 8, 16, 32}).vary("depth", {1, 2, 4, 8});
       }
       space.vary("cluster", cluster_sizes(problem));
-      for (const Config& config : space.configs()) {
+      for (Config config : space.configs()) {
+        if (format.is_integer() && config.number("ahead") == 0) config.knobs.erase("ahead");
         const StreamConfig c = kernel_config(problem, config);
         if (!is_valid(problem, c)) continue;
         if (!splitters.contains(c.tile_cols()))
