@@ -123,6 +123,12 @@ double walk_clocks(const PanelChoice& choice, double panels, double tiles, doubl
       0.95 * shared_clocks(c, panels, tiles), met * each_panel + tiles * each_tile);
 }
 
+// An SM's, for one output. Under a bias, even an empty row's outputs take these.
+double activation_clocks(Activation activation) {
+  using enum Activation;
+  return activation == gelu ? 0.18 : activation == gelu_tanh || activation == silu ? 0.125 : 0;
+}
+
 Candidate estimated(const LinearProblem& problem, const Config& config, const PanelChoice& choice,
                     const MaskFacts& facts) {
   const PanelConfig& c = choice.kernel;
@@ -159,21 +165,24 @@ Candidate estimated(const LinearProblem& problem, const Config& config, const Pa
   const double x_bytes = panels * widening / c.groups_per_job() * c.panel_bytes();
   const double w_bytes = rows * length * c.tile_bytes() / (c.sharing == Sharing::w ? 2 : 1);
   const double waves_us = waves / rates::kClocksPerUs;
-  return {
-      .config = config,
-      .estimate_us = rates::estimate_us(
-          {.serial = serial,
-           .busy = rates::overlapped_at(6, visit * uneven * rates::in_waves(waves, 0.61), longest),
-           .l2 = ctas * (0.023 * w_bytes + 0.061 * outputs * c.output_bytes()) /
-                 problem.target.processors},
-          problem.memory_us),
-      .limits = {
-          .memory_us = problem.memory_us,
-          .l2_us = waves_us * (x_bytes + w_bytes) / rates::kL2Bytes,
-          .shared_us = waves_us * shared_clocks(c, panels, rows * length),
-          .arithmetic_us = waves_us * rows * length * c.tokens * c.tile_bytes() / rates::kWgmmaFlop,
-          .latency_us = (serial + longest_row * product_clocks(c)) / rates::kClocksPerUs,
-          .l2_bytes = ctas * (x_bytes + w_bytes)}};
+  // What the terms above leave unexplained.
+  const double pace = c.tokens == 256 ? 1.016 : c.tokens == 192 ? 0.96 : 1;
+  return {.config = config,
+          .estimate_us =
+              pace * rates::estimate_us(
+                         {.serial = serial,
+                          .busy = rates::overlapped_at(
+                              6, visit * uneven * rates::in_waves(waves, 0.61), longest),
+                          .l2 = ctas * (0.023 * w_bytes + 0.061 * outputs * c.output_bytes()) /
+                                problem.target.processors},
+                         problem.memory_us),
+          .limits = {.memory_us = problem.memory_us,
+                     .l2_us = waves_us * (x_bytes + w_bytes) / rates::kL2Bytes,
+                     .shared_us = waves_us * shared_clocks(c, panels, rows * length),
+                     .arithmetic_us =
+                         waves_us * rows * length * c.tokens * c.tile_bytes() / rates::kWgmmaFlop,
+                     .latency_us = (serial + longest_row * product_clocks(c)) / rates::kClocksPerUs,
+                     .l2_bytes = ctas * (x_bytes + w_bytes)}};
 }
 
 }  // namespace
@@ -211,9 +220,11 @@ PanelRows PanelChoice::tiling(const LinearProblem& problem) const {
 // L2 and the SM's own work limit the kernel about equally, so each counts half.
 PanelCosts PanelChoice::costs() const {
   constexpr double kPerByte = (1 / rates::kL2Bytes + 1 / rates::kSharedBytes) / 2;
-  return {.panel = kernel.panel_bytes() * kPerByte,
-          .tile = kernel.tile_bytes() * kPerByte + product_clocks(kernel) / 2,
-          .output = kernel.output_bytes() * kPerByte * (kernel.rope.exists() ? 3 : 1)};
+  return {
+      .panel = kernel.panel_bytes() * kPerByte,
+      .tile = kernel.tile_bytes() * kPerByte + product_clocks(kernel) / 2,
+      .output = kernel.output_bytes() * kPerByte * (kernel.rope.exists() ? 3 : 1) +
+                kernel.tokens * kernel.outputs() * activation_clocks(kernel.epilogue.activation)};
 }
 
 i64 PanelChoice::workers(const LinearProblem& problem) const {
