@@ -57,14 +57,11 @@ INLINE void band(const LinearOperands& operands, const BandTables& tables, const
 
   if (helper >= 0) {
     if constexpr (C.warpgroups() > 1) give_up_registers<kHelperRegisters>();
-    // The consumers meet at the cluster's barrier, which must not have to wait for a warp's exit.
-    if constexpr (C.splits > 1) arrive_at_cluster();
     if (helper < kBandWeightWarps) {
       BandProducer<C>::load_w(maps.w_boxes, helper);
     } else {
       BandProducer<C>::load_x(x, tokens);
     }
-    if constexpr (C.splits > 1) wait_for_cluster();
   } else {
     if constexpr (C.warpgroups() > 1) take_registers<consumer_registers(C.warpgroups())>();
     BandAccumulators<C> acc = {};

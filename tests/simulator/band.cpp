@@ -98,6 +98,7 @@ class Bands {
     for (const BandStep& step : std::span(frees + 1, cta.steps.end())) {
       expect(!step.frees_inboxes() && bytes_of(step).end <= c_.inboxes_offset(),
              "later steps keep out of the inboxes");
+      expect(!step.is_awaited(), "no producer waits for a consumer that has met the cluster");
     }
     for (i64 i = 0; i < std::ssize(cta.steps); ++i)
       expect(cta.steps[i].is_awaited() == (i <= awaited), "just what is awaited is released");

@@ -132,7 +132,7 @@ void place_in_ring(const BandConfig& c, std::vector<Step>& steps) {
   i64 awaited = -1;
   i64 left = 0;
   for (const Step& step : steps) left += step.bytes(c);
-  std::size_t last_in_inboxes = 0;
+  i64 last_in_inboxes = 0;
   for (i64 i = 0; i < std::ssize(steps); ++i) {
     const i64 bytes = steps[i].bytes(c);
     const i64 limit = left <= c.inboxes_offset() ? c.inboxes_offset() : kernels::kRingBytes;
@@ -147,7 +147,9 @@ void place_in_ring(const BandConfig& c, std::vector<Step>& steps) {
     steps[i].word |= BandStep::word_of(offset, awaited < 0 ? 0 : i - awaited, steps[i].panels);
   }
   for (i64 i = 0; i <= awaited; ++i) steps[i].word |= BandStep::kAwaited;
-  steps[last_in_inboxes].word |= BandStep::kFreesInboxes;
+  // Under compute-sanitizer, arriving at the cluster's barrier blocks until the producers have
+  // ended, so by then they must wait for nothing more.
+  steps[std::max(last_in_inboxes, awaited)].word |= BandStep::kFreesInboxes;
   steps.back().word |= BandStep::kLast;
 }
 
