@@ -17,6 +17,9 @@ struct Config {
   Config& set(const std::string& knob, int value);
   Config& set(const std::string& knob, std::string value);
   int number(const std::string& knob) const;
+  int number_or_zero(const std::string& knob) const {
+    return knobs.contains(knob) ? number(knob) : 0;
+  }
   const std::string& word(const std::string& knob) const;
   // The enumerator that the word spells.
   template <class Enum>

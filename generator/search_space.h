@@ -24,6 +24,15 @@ class SearchSpace {
     }
   }
 
+  // Each config so far without the knob, and with it at 1. Stored configs stay in a space that
+  // gains such a knob.
+  SearchSpace& vary_optional(const std::string& knob) {
+    for (Config& config : vary(knob, {0, 1}).configs_) {
+      if (config.number(knob) == 0) config.knobs.erase(knob);
+    }
+    return *this;
+  }
+
   template <class Value>
   SearchSpace& set(const std::string& knob, Value value) {
     return vary(knob, std::array{value});

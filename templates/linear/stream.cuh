@@ -119,16 +119,12 @@ class StreamWarp {
       UNROLL
       for (int i = 0; i < kSpans; ++i) {
         if (!is_first) cols_[i] = next_cols_[i];
-        const u32 next = chunk(i) + kStride;
-        next_cols_[i] = next < end_ ? __ldg(tables_.list + next / kPerBlock) : 0;
+        next_cols_[i] = look_ahead(tables_.list, i, 0);
       }
     }
     if constexpr (C.has_slots) {
       UNROLL
-      for (int i = 0; i < kSpans; ++i) {
-        const u32 next = chunk(i) + kStride;
-        if (next < end_) slots_[i] = __ldg(tables_.slots + next / kPerBlock);
-      }
+      for (int i = 0; i < kSpans; ++i) slots_[i] = look_ahead(tables_.slots, i, slots_[i]);
     }
   }
 
@@ -203,6 +199,12 @@ class StreamWarp {
       if (present(i) && (!is_first || in_item >= kHeadWords))
         words[i] = __ldg(table + place(i).block + place(i).later);
     }
+  }
+
+  // The same for the next iteration's i-th span.
+  INLINE u32 look_ahead(const u32* table, int i, u32 past_end) const {
+    const u32 next = chunk(i) + kStride;
+    return next < end_ ? __ldg(table + next / kPerBlock) : past_end;
   }
 
   INLINE void load_x(XChunks& to, int step) const {

@@ -59,7 +59,7 @@ class AttentionWgmmaFamily final : public TiledAttentionFamily {
 
   void vary(SearchSpace& space) const override {
     space.vary("tile", {64, 128}).vary("step", {32, 64, 128}).vary("stages", {2, 3, 4, 5, 6});
-    space.vary("persistent", {0, 1}).vary("sliced", {0, 1}).vary("own_in_registers", {0, 1});
+    space.vary("persistent", {0, 1}).vary_optional("sliced").vary_optional("own_in_registers");
   }
 
   Pace pace(const AttentionConfig& c, const Target& target) const override {

@@ -29,13 +29,6 @@ Config key_part(const Config& config) {
   return part;
 }
 
-// A config names these only if they are not 0.
-constexpr std::array kOptionalKnobs{"sliced", "own_in_registers"};
-
-int number_or_zero(const Config& config, const std::string& knob) {
-  return config.knobs.contains(knob) ? config.number(knob) : 0;
-}
-
 // With the score ring, the queries' kernel only reads O and dO.
 Candidate for_terms(Candidate queries, const Attention& operation, i64 batch) {
   const double bytes = 4.0 * static_cast<double>(batch * operation.mask_of(0).shape().rows) *
@@ -221,11 +214,11 @@ AttentionConfig TiledAttentionFamily::kernel_config(const AttentionSide& side,
   AttentionConfig c = side.config(config.number("tile"), config.number("step"));
   c.stages = config.number("stages");
   c.splits = config.number("splits");
-  c.persistent = number_or_zero(config, "persistent") != 0;
-  c.sliced = number_or_zero(config, "sliced") != 0;
-  c.own_in_registers = number_or_zero(config, "own_in_registers") != 0;
-  c.ring = number_or_zero(config, "ring");
-  c.slots = number_or_zero(config, "slots");
+  c.persistent = config.number_or_zero("persistent") != 0;
+  c.sliced = config.number_or_zero("sliced") != 0;
+  c.own_in_registers = config.number_or_zero("own_in_registers") != 0;
+  c.ring = config.number_or_zero("ring");
+  c.slots = config.number_or_zero("slots");
   return c;
 }
 
@@ -283,9 +276,6 @@ Candidates TiledAttentionFamily::offer(const AttentionSide& side, i64 batch, con
   const i64 ring_limit = ring ? score_ring_limit(side.operation(), batch) : 0;
   Candidates found;
   for (Config config : space.configs()) {
-    for (const char* const knob : kOptionalKnobs) {
-      if (number_or_zero(config, knob) == 0) config.knobs.erase(knob);
-    }
     AttentionConfig c = kernel_config(side, config);
     if (!side.takes_tile(c.tile) || pace(c, target).occupancy == 0) continue;
     if (ring) {
@@ -323,7 +313,7 @@ Candidates TiledAttentionFamily::candidates(const Problem& problem, const Target
       pairs.push_back(joined(first[i], second[j]));
   }
   const auto plain = std::ranges::find_if(first, [](const Candidate& each) {
-    return each.config.number("splits") == 1 && number_or_zero(each.config, "persistent") != 0;
+    return each.config.number("splits") == 1 && each.config.number_or_zero("persistent") != 0;
   });
   if (plain == first.end()) return pairs;
   for (const Candidate& each : offer(keys, problem.batch, target, true))
@@ -335,7 +325,7 @@ Plan TiledAttentionFamily::plan(const Problem& problem, const Target& target, co
                                 Binding binding) const {
   const auto& operation = dynamic_cast<const Attention&>(*problem.operation);
   Plan plan{.config = config};
-  const int ring = number_or_zero(config, std::string(kKeyPrefix) + "ring");
+  const int ring = config.number_or_zero(std::string(kKeyPrefix) + "ring");
   bool is_reset = false;
   for (const Role role : roles_of(operation)) {
     const AttentionSide side(operation, role);

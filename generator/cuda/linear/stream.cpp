@@ -37,7 +37,7 @@ StreamConfig kernel_config(const LinearProblem& problem, const Config& config) {
   c.slices = config.number("slices");
   c.depth = config.number("depth");
   c.span = span_of(problem, c.depth);
-  c.ahead = config.knobs.contains("ahead");
+  c.ahead = config.number_or_zero("ahead") != 0;
   return c;
 }
 
@@ -160,13 +160,12 @@ class StreamFamily final : public LinearFamily {
       if (format.is_integer()) {
         // Their rows are only an iteration or two long, so it pays to fit one closely.
         space.vary("slices", {1, 2, 4, 6, 8, 12, 16, 24, 32}).vary("depth", {1, 2, 3, 4, 6, 8, 16});
-        space.vary("ahead", {0, 1});
+        space.vary_optional("ahead");
       } else {
         space.vary("slices", {1, 2, 4, 8, 16, 32}).vary("depth", {1, 2, 4, 8});
       }
       space.vary("cluster", cluster_sizes(problem));
-      for (Config config : space.configs()) {
-        if (format.is_integer() && config.number("ahead") == 0) config.knobs.erase("ahead");
+      for (const Config& config : space.configs()) {
         const StreamConfig c = kernel_config(problem, config);
         if (!is_valid(problem, c)) continue;
         if (!splitters.contains(c.tile_cols()))

@@ -165,17 +165,15 @@ Candidate estimated(const LinearProblem& problem, const Config& config, const Pa
   const double x_bytes = panels * widening / c.groups_per_job() * c.panel_bytes();
   const double w_bytes = rows * length * c.tile_bytes() / (c.sharing == Sharing::w ? 2 : 1);
   const double waves_us = waves / rates::kClocksPerUs;
+  const rates::Clocks clocks{
+      .serial = serial,
+      .busy = rates::overlapped_at(6, visit * uneven * rates::in_waves(waves, 0.61), longest),
+      .l2 = ctas * (0.023 * w_bytes + 0.061 * outputs * c.output_bytes()) /
+            problem.target.processors};
   // What the terms above leave unexplained.
   const double pace = c.tokens == 256 ? 1.016 : c.tokens == 192 ? 0.96 : 1;
   return {.config = config,
-          .estimate_us =
-              pace * rates::estimate_us(
-                         {.serial = serial,
-                          .busy = rates::overlapped_at(
-                              6, visit * uneven * rates::in_waves(waves, 0.61), longest),
-                          .l2 = ctas * (0.023 * w_bytes + 0.061 * outputs * c.output_bytes()) /
-                                problem.target.processors},
-                         problem.memory_us),
+          .estimate_us = pace * rates::estimate_us(clocks, problem.memory_us),
           .limits = {.memory_us = problem.memory_us,
                      .l2_us = waves_us * (x_bytes + w_bytes) / rates::kL2Bytes,
                      .shared_us = waves_us * shared_clocks(c, panels, rows * length),
