@@ -292,7 +292,7 @@ class AttentionConsumer {
     return reinterpret_cast<float4*>(shared_memory + ring_.streamed_offset(stage, 0)) +
            threadIdx.x % kWarpgroupSize;
   }
-  static INLINE void sync_warpgroups() { wait_at_named_barrier(3, 2 * kWarpgroupSize); }
+  static INLINE void sync_warpgroups() { meet_at_named_barrier(3, 2 * kWarpgroupSize); }
 
   // This is left until after a job's first step, which needs the registers.
   template <int Size>

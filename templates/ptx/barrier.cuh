@@ -87,13 +87,19 @@ INLINE bool elect_one() {
   return elected != 0;
 }
 
-// These two work on any device. Barrier 0 is __syncthreads()'s.
+// Named barriers work on any device. Barrier 0 is __syncthreads()'s.
 INLINE void arrive_at_named_barrier(u32 barrier, u32 threads) {
   asm volatile("bar.arrive %0, %1;" ::"r"(barrier), "r"(threads) : "memory");
 }
 
+// All that wait must do so at one instruction.
 INLINE void wait_at_named_barrier(u32 barrier, u32 threads) {
   asm volatile("bar.sync %0, %1;" ::"r"(barrier), "r"(threads) : "memory");
+}
+
+// For warps that come from different branches.
+INLINE void meet_at_named_barrier(u32 barrier, u32 threads) {
+  asm volatile("barrier.sync %0, %1;" ::"r"(barrier), "r"(threads) : "memory");
 }
 
 // Makes freshly initialised barriers visible to TMA and to the other CTAs of the cluster.
