@@ -7,6 +7,7 @@
 #include "generator/cuda/rates.h"
 #include "maskforge/mask.h"
 #include "problem/target.h"
+#include "templates/common/config.cuh"
 
 namespace maskforge::rates {
 
@@ -31,6 +32,32 @@ inline i64 reached_processors(i64 processors, int cluster) {
 inline double l2_clocks(const Target& target, double x_bytes, double w_bytes, int group_m = 1) {
   return (0.015 * x_bytes + (0.01 + 0.011 / group_m) * w_bytes) / target.processors;
 }
+
+// An SM's, for one output.
+inline double activation_clocks(Activation activation) {
+  using enum Activation;
+  return activation == gelu ? 0.18 : activation == gelu_tanh || activation == silu ? 0.125 : 0;
+}
+
+// A family's, for one output.
+struct EpilogueCosts {
+  double activation = 0;  // times activation_clocks()
+  double bias = 0;
+  double residual = 0;
+
+  double of(const kernels::Epilogue& parts) const {
+    return activation * activation_clocks(parts.activation) + (parts.bias ? bias : 0) +
+           (parts.residual ? residual : 0);
+  }
+};
+
+// For a family that loads the addends only after its products.
+inline double addends_wait_clocks(const kernels::Epilogue& parts) {
+  return parts.residual ? 1050 : parts.bias ? 600 : 0;
+}
+
+// Without addends, an empty row gets zeros.
+inline bool has_addends(const kernels::Epilogue& parts) { return parts.bias || parts.residual; }
 
 struct Clocks {
   double serial = 0;  // the launch, the first loads and the last stores, which nothing hides

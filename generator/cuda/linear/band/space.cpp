@@ -95,8 +95,10 @@ Candidate estimated(const LinearProblem& problem, const Config& config, const Ba
   const double walk =
       rates::overlapped_at(5, 0.0047 * (x_bytes + w_bytes), 1.23 * products, control);
   const double sums = std::ceil(mean_rows) * c.tile_rows * c.tokens * c.epilogue.sides();
+  constexpr rates::EpilogueCosts kEpilogue{.activation = 0.61, .residual = 0.14};
+  const double each_sum = 0.03 + kEpilogue.of(c.epilogue) / c.epilogue.sides();
   const double ends = 4000 + (c.sharers > 1 ? 200 : 0) + 0.041 * (x_bytes + w_bytes) / steps +
-                      0.03 * sums / c.splits +
+                      each_sum * sums / c.splits + rates::addends_wait_clocks(c.epilogue) +
                       (c.splits > 1 ? 300 + 0.23 * sums * (c.splits - 1) / c.splits : 0);
 
   const double x_read = ctas * walked_panels(problem, c, rows, problem.mask.density()) *

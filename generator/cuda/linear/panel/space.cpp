@@ -123,12 +123,6 @@ double walk_clocks(const PanelChoice& choice, double panels, double tiles, doubl
       0.95 * shared_clocks(c, panels, tiles), met * each_panel + tiles * each_tile);
 }
 
-// An SM's, for one output. Under a bias, even an empty row's outputs take these.
-double activation_clocks(Activation activation) {
-  using enum Activation;
-  return activation == gelu ? 0.18 : activation == gelu_tanh || activation == silu ? 0.125 : 0;
-}
-
 Candidate estimated(const LinearProblem& problem, const Config& config, const PanelChoice& choice,
                     const MaskFacts& facts) {
   const PanelConfig& c = choice.kernel;
@@ -148,16 +142,20 @@ Candidate estimated(const LinearProblem& problem, const Config& config, const Pa
       c.sharing == Sharing::x ? std::max(1.0, facts.panels.of(2 * own_rows) / panels) : 1;
   const double output = c.output_bytes() *
                         ((c.feed == Feed::transposed ? 0.0071 : 0) + (c.rope.exists() ? 0.024 : 0));
+  constexpr rates::EpilogueCosts kEpilogue{.activation = 0.69, .bias = 0.026, .residual = 0.072};
+  const double epilogue = kEpilogue.of(c.epilogue) * c.tokens * c.outputs();
+  const double epilogues = (rates::has_addends(c.epilogue) ? outputs : rows) *
+                           (epilogue + (c.epilogue.residual ? 380 : 0));
   constexpr double kVisitClocks = 750;
   const double visit = walk_clocks(choice, panels, own_rows * length, widening) * rows / own_rows +
-                       outputs * output + kVisitClocks;
+                       outputs * output + epilogues + kVisitClocks;
   // Some groups have a row more than the mean, which only many waves even out.
   const double uneven = 1 + 0.6 * (std::ceil(rows) / own_rows - 1) / std::max(1.0, waves);
   const auto longest_row = static_cast<double>(facts.tiles.longest_row);
   const double longest =
       walk_clocks(choice, 0.88 * std::max(panels, longest_row * facts.panels.of(1) / length),
                   longest_row + 0.23 * (own_rows - 1) * length, widening) +
-      own_rows * output + kVisitClocks;
+      own_rows * (output + epilogue) + kVisitClocks;
   const double serial = 4300 + 87 * c.bits_per_panel() + (c.cluster() > 1 ? 990 : 0) +
                         0.036 * c.output_bytes() * std::min(own_rows, 4.0);
 
@@ -218,11 +216,11 @@ PanelRows PanelChoice::tiling(const LinearProblem& problem) const {
 // L2 and the SM's own work limit the kernel about equally, so each counts half.
 PanelCosts PanelChoice::costs() const {
   constexpr double kPerByte = (1 / rates::kL2Bytes + 1 / rates::kSharedBytes) / 2;
-  return {
-      .panel = kernel.panel_bytes() * kPerByte,
-      .tile = kernel.tile_bytes() * kPerByte + product_clocks(kernel) / 2,
-      .output = kernel.output_bytes() * kPerByte * (kernel.rope.exists() ? 3 : 1) +
-                kernel.tokens * kernel.outputs() * activation_clocks(kernel.epilogue.activation)};
+  return {.panel = kernel.panel_bytes() * kPerByte,
+          .tile = kernel.tile_bytes() * kPerByte + product_clocks(kernel) / 2,
+          .output = kernel.output_bytes() * kPerByte * (kernel.rope.exists() ? 3 : 1) +
+                    kernel.tokens * kernel.outputs() *
+                        rates::activation_clocks(kernel.epilogue.activation)};
 }
 
 i64 PanelChoice::workers(const LinearProblem& problem) const {

@@ -65,17 +65,22 @@ void estimate(const LinearProblem& problem, const SplitKConfig& c, const SplitKC
   const double outputs =
       static_cast<double>(std::min<i64>(c.tokens, problem.run_tokens()) * c.tile_rows);
 
-  const double end =
-      outputs * (0.065 * costs.slices + (c.cluster > 1 ? 0.067 : 0) + (c.y_vector < 4 ? 0.2 : 0));
+  constexpr rates::EpilogueCosts kEpilogue{.activation = 0.33, .bias = 0.013, .residual = 0.08};
+  constexpr rates::EpilogueCosts kOfEmptyRows{.activation = 1.4, .residual = 0.26};
+  const double end = outputs * (0.065 * costs.slices + (c.cluster > 1 ? 0.067 : 0) +
+                                (c.y_vector < 4 ? 0.2 : 0) + kEpilogue.of(c.epilogue) / c.cluster);
+  const double each_empty =
+      0.17 + (rates::has_addends(c.epilogue) ? kOfEmptyRows.of(c.epilogue) : 0);
   const double busy = busiest_load(items, sms / token_tiles, waves) * costs.busy_clocks +
                       std::ceil(ctas / sms) * end +
-                      0.17 * empty_outputs * static_cast<double>(problem.run_tokens()) / sms;
+                      each_empty * empty_outputs * static_cast<double>(problem.run_tokens()) / sms;
 
   // A last iteration that is part full waits for much of the rest.
   const double iterations = static_cast<double>(items.longest) / costs.per_iteration;
   const double idle =
       0.56 * (std::ceil(iterations) - iterations) * costs.per_iteration * costs.wait_clocks;
-  const double ends = costs.start_clocks + idle + end + (c.cluster > 1 ? 470 + 92 * c.cluster : 0);
+  const double ends = costs.start_clocks + idle + end + rates::addends_wait_clocks(c.epilogue) +
+                      (c.cluster > 1 ? 470 + 92 * c.cluster : 0);
   const double mean = units / ctas * rates::overlapped(costs.wait_clocks, costs.busy_clocks);
   const double longest =
       static_cast<double>(items.longest) *
