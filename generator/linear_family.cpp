@@ -227,6 +227,8 @@ void add_linear_operands(KernelBuilder& kernel, const LinearProblem& problem) {
     kernel.constant("scales_offset", packed.scales_offset());
     if (problem.options().zero_points)
       kernel.constant("zero_points_offset", packed.zero_points_offset(problem.element_bytes()));
+    if (packed.tells_if_moderate())
+      kernel.constant("moderate_offset", packed.moderate_offset(problem.element_bytes()));
   }
   add_images(kernel, problem.kernel.window);
   if (problem.kernel.rope.exists()) add_rope_operands(kernel, problem);

@@ -199,6 +199,10 @@ Bytes pack_quantized(const Linear& operation, const QuantizedValues& values) {
               IntegerPacker packer(operation, values, dense, packed);
               for (i64 row = begin; row < end; ++row) packer.pack_row(row);
             });
+  if (layout.tells_if_moderate()) {
+    packed[layout.moderate_offset(scale_bytes(options))] =
+        std::ranges::all_of(values.scales, QuantizedLayout::is_moderate) ? 1 : 0;
+  }
   return packed;
 }
 

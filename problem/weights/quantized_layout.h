@@ -7,8 +7,10 @@
 // otherwise half of the codes' range. Blocks have sides that are multiples of 8, and are cut into
 // strips of rows, and these into chunks of 8 columns. Within a chunk, the rows i, i + 8, i + 16 and
 // i + 24 are neighbours, so one load brings all that a lane of mma.sync needs.
+// INT4 without zero points ends with a byte that is 1 if all scales are moderate, and else 0.
 #pragma once
 
+#include <cmath>
 #include <numeric>
 
 #include "base/basics.h"
@@ -47,8 +49,19 @@ class QuantizedLayout {
   i64 zero_points_offset(i64 scale_bytes) const {
     return scales_offset() + round_up(scales() * scale_bytes, kAlignment);
   }
-  i64 bytes(i64 scale_bytes) const {
+  i64 moderate_offset(i64 scale_bytes) const {
     return zero_points_offset(scale_bytes) + (zero_points_ ? round_up(scales(), kAlignment) : 0);
+  }
+  i64 bytes(i64 scale_bytes) const {
+    return moderate_offset(scale_bytes) + (tells_if_moderate() ? kAlignment : 0);
+  }
+
+  bool tells_if_moderate() const {
+    return kind_ == Quantization::int4 && !zero_points_ && blocks_ > 0;
+  }
+  // Whether kernels::unpack_shrunk() is exact for it, once it is rounded to bf16.
+  static bool is_moderate(float scale) {
+    return scale == 0 || (std::abs(scale) >= 0x1p-118F && std::abs(scale) <= 7.96875F);
   }
 
  private:

@@ -27,8 +27,9 @@ struct LinearOperands {
   const void* ends;
   const void* x_scales;
   i64 x_scales_stride;
-  i64 scales_offset;  // in bytes from `w`, and so is the next
+  i64 scales_offset;  // in bytes from `w`, and so are the next two
   i64 zero_points_offset;
+  i64 moderate_offset;
   Images images;
   RopeOperands rope;
   DeferredOperands deferred;

@@ -132,4 +132,28 @@ INLINE uint4 unpack(const u32* codes, u32 scale, u32 zero_point) {
   return {pairs[0], pairs[1], pairs[2], pairs[3]};
 }
 
+constexpr int kShrinkBits = 8;
+
+INLINE bool has_moderate_scales(const LinearOperands& operands) {
+  return operands.moderate_offset > 0 &&
+         __ldg(weights_at<u8>(operands, operands.moderate_offset)) != 0;
+}
+
+// The same over 2^kShrinkBits in 9 instructions instead of 15, for bf16 and INT4 with the zero
+// point
+// 8. By itself, a nibble of a half's low byte is a subnormal number, or one with the same step. One
+// fma then scales and centres it, and rounds once, since 8 times the scale is exact.
+// This is only for moderate scales: larger ones would overflow, and smaller ones lose bits.
+INLINE uint4 unpack_shrunk(u32 codes, u32 two_scales, int half) {
+  const auto scaled = [&](int exponent, u32 sign = 0) {
+    const u32 power = both_halves(sign << 15 | (127 + exponent - kShrinkBits) << 7);
+    return repeat_half(multiply_pairs<Element::bf16>(two_scales, power), half);
+  };
+  const auto pair = [&](int i) {
+    const u32 nibbles = codes >> i / 2 * 8 & both_halves(0xf << i % 2 * 4);
+    return fma_pairs<Element::bf16>(nibbles, scaled(133 - i % 2 * 4), scaled(3, 1));
+  };
+  return {pair(0), pair(1), pair(2), pair(3)};
+}
+
 }  // namespace kernels

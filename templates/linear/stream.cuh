@@ -43,6 +43,12 @@ class StreamAccumulators {
     }
   }
 
+  INLINE void scale(float factor) {
+    UNROLL
+    for (int i = 0; i < (kHalves + 1) / 2 * kEights * 4; ++i)
+      acc_[i / 4 / kEights][i / 4 % kEights][i % 4] *= factor;
+  }
+
   INLINE void put(const Reduction<C>& staged, int slice) const {
     UNROLL
     for (int i = 0; i < (kHalves + 1) / 2 * kEights; ++i) {
@@ -128,6 +134,7 @@ class StreamWarp {
     }
   }
 
+  template <bool Shrinks>
   INLINE void run(StreamAccumulators<C>& acc) {
 #pragma unroll 1
     while (has_work()) {
@@ -135,7 +142,7 @@ class StreamWarp {
       UNROLL
       for (int step = 0; step < C.depth; ++step) load_x(from_x[step], step);
       if constexpr (C.ahead) {
-        multiply_after_next_loads(acc, from_x);
+        multiply_after_next_loads<Shrinks>(acc, from_x);
         continue;
       }
       Words<4> x_scales[kSpans][C.tokens / 8][2];
@@ -149,10 +156,10 @@ class StreamWarp {
       for (int i = 0; i < kSpans; ++i) {
         if constexpr (C.is_fp8()) {
           StreamAccumulators<C> unscaled;
-          multiply_span(unscaled, from_x, from_w_[i], i);
+          multiply_span<Shrinks>(unscaled, from_x, from_w_[i], i);
           acc.add_scaled(unscaled, x_scales[i], from_w_[i].scale);
         } else {
-          multiply_span(acc, from_x, from_w_[i], i);
+          multiply_span<Shrinks>(acc, from_x, from_w_[i], i);
         }
       }
       own_ += kStride;
@@ -161,6 +168,7 @@ class StreamWarp {
       // of X, which must wait for their columns, in front of the loads of W.
       start_loads(false);
     }
+    if constexpr (Shrinks) acc.scale(1 << kShrinkBits);
   }
 
  private:
@@ -226,17 +234,25 @@ class StreamWarp {
     }
   }
 
+  template <bool Shrinks>
   static INLINE void multiply_span(StreamAccumulators<C>& acc, const XChunks (&x)[C.depth],
                                    const Span& span, int i) {
     UNROLL
     for (int step = 0; step < C.span; ++step) {
       uint4 w[C.tile_rows / 8];
       UNROLL
-      for (int n = 0; n < C.tile_rows / 8; ++n) w[n] = span.chunk(step, n);
+      for (int n = 0; n < C.tile_rows / 8; ++n) {
+        if constexpr (Shrinks) {
+          w[n] = span.shrunk_chunk(step, n);
+        } else {
+          w[n] = span.chunk(step, n);
+        }
+      }
       acc.add(x[i * C.span + step], w);
     }
   }
 
+  template <bool Shrinks>
   INLINE void multiply_after_next_loads(StreamAccumulators<C>& acc, const XChunks (&x)[C.depth]) {
     static_assert(!C.ahead || C.format.is_integer(), "nothing here scales FP8");
     Span held[kSpans];
@@ -246,7 +262,7 @@ class StreamWarp {
     start_loads(false);
     __syncwarp();  // or the assembler would put those loads off
     UNROLL
-    for (int i = 0; i < kSpans; ++i) multiply_span(acc, x, held[i], i);
+    for (int i = 0; i < kSpans; ++i) multiply_span<Shrinks>(acc, x, held[i], i);
   }
 
   const LinearOperands& operands_;
@@ -267,6 +283,7 @@ class StreamWarp {
 template <StreamConfig C>
 INLINE void stream(LinearOperands operands, const SplitKTables& tables) {
   constexpr int kSideSlices = C.slices / C.epilogue.sides();
+  const bool shrinks = C.shrinks() && has_moderate_scales(operands);
   const auto [token, first_side] = find_routed_task<C>(operands);
   const int slice = threadIdx.x / kWarpSize;
   const int side = C.epilogue.gated ? slice / kSideSlices : 0;
@@ -283,7 +300,11 @@ INLINE void stream(LinearOperands operands, const SplitKTables& tables) {
   wait_for_previous_kernel();
   staged.put(Reduction<C>::begin_norms(operands, token, item));
   StreamAccumulators<C> acc;
-  warp.run(acc);
+  if (C.shrinks() && __all_sync(kAllLanes, shrinks)) {
+    warp.template run<C.shrinks()>(acc);
+  } else {
+    warp.template run<false>(acc);
+  }
   acc.put(staged, slice);
   staged.store();
 }

@@ -76,6 +76,12 @@ class LaneWeights<C, true> {
           codes[step][strip].at + line * Layout::kChunkBytes / 4,
           __byte_perm(scales[strip].at[line / 2], 0, line % 2 == 0 ? 0x1010 : 0x3232), zero);
     }
+
+    INLINE uint4 shrunk_chunk(int step, int n) const {
+      const int line = n % kLines;
+      return unpack_shrunk(codes[step][n / kLines].at[line], scales[n / kLines].at[line / 2],
+                           line % 2);
+    }
   };
 
   INLINE LaneWeights(const LinearOperands& operands, u32 row)

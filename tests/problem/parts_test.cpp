@@ -149,6 +149,18 @@ TEST_CASE("packed integers are where their layout says", "[problem]") {
   CHECK(error_of(test.outputs[0], y).empty());
 }
 
+TEST_CASE("packed INT4 tells whether all scales are moderate", "[problem]") {
+  const Linear operation(masks(1, {32, 64})[0],
+                         {WeightFormat{.quantization = Quantization::int4, .group = 64}});
+  const auto tells = [&](float scale) {
+    QuantizedValues values = test_weights(operation);
+    values.scales.back() = scale;
+    return pack_quantized(operation, values).at(quantized_layout(operation).moderate_offset(2));
+  };
+  for (const float scale : {0.0F, -1.0F, 0x1p-118F, 7.96875F}) CHECK(tells(scale) == 1);
+  for (const float scale : {0x1p-119F, 7.99F, -8.0F}) CHECK(tells(scale) == 0);
+}
+
 TEST_CASE("FP8 output is what the quantizer makes of the product", "[problem]") {
   const Linear operation(
       masks(1, {16, 32})[0],

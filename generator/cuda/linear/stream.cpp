@@ -88,12 +88,26 @@ bool is_valid(const LinearProblem& problem, const StreamConfig& c) {
 // An SM's clocks for the instructions that unpack and multiply one chunk of each row.
 double unpacking_clocks(const StreamConfig& c) {
   const double for_each_pair = (c.is_fp8()                  ? 3
+                                : c.shrinks()               ? 2.25
                                 : c.format.code_bits() == 4 ? 3.75
                                                             : 5) +
                                c.tokens / (c.is_fp8() ? 8.0 : 32.0);
   const double for_each_step = c.tile_rows / 2.0 * for_each_pair + 8 + c.tokens + 12.0 / c.span;
   const double per_instruction = c.format.is_integer() && c.format.code_bits() == 4 ? 1.31 : 1.49;
   return per_instruction * for_each_step / 4 / kernels::kSliceChunks;
+}
+
+double iteration_clocks(const StreamConfig& c, double tokens, double w_chunks, double unpacking) {
+  if (c.shrinks()) return (750 + 41 * c.depth * unpacking) * (c.ahead ? 0.7 : 1);
+  // With one token, X stays in L1, and the wait is short beside the unpacking.
+  const double hidden = c.ahead && tokens > 1 ? 0.3 : 0;
+  return (900 + c.depth * (10 * w_chunks + 4.3 * c.tokens + 18 * unpacking)) * (1 - hidden);
+}
+
+// The assembler needs a few less than it is allowed, unless it holds many codes ahead.
+int likely_registers(const StreamConfig& c) {
+  const bool holds_many = c.ahead && c.depth * c.tile_rows * chunk_bytes(c) >= 512;
+  return holds_many ? registers(c) : static_cast<int>(std::ceil(0.93 * registers(c)));
 }
 
 SplitKCosts costs_of(const LinearProblem& problem, const StreamConfig& c) {
@@ -104,18 +118,12 @@ SplitKCosts costs_of(const LinearProblem& problem, const StreamConfig& c) {
   const double lines = w_chunks * (block_bytes > 64 && !c.format.is_integer() ? 1 : 0.5) +
                        tokens * std::max(1.0, 64 / block_bytes);
   const double unpacking = c.is_quantized() ? unpacking_clocks(c) : 0;
-  // With one token, X stays in L1, and there is little wait to hide.
-  const double hidden = c.ahead && tokens > 1 ? 0.3 : 0;
-  const double iteration_clocks =
-      (900 + c.depth * (10 * w_chunks + 4.3 * c.tokens + 18 * unpacking)) * (1 - hidden);
   const double chunks = c.tile_chunks();
   const double per_iteration = c.slices * c.depth * kernels::kSliceChunks / chunks;  // tiles
   const double x_bytes = chunks * kernels::kChunkBytes * tokens * (block_bytes < 32 ? 2 : 1);
   const double w_bytes = chunks * kernels::kChunkBytes * w_chunks;
   const double arithmetic =
       chunks * 16 * std::max(c.tokens, c.transposed() ? 8 : 16) * c.tile_rows / rates::kWgmmaFlop;
-  // The assembler needs a few registers less than it is allowed.
-  const int likely_registers = static_cast<int>(std::ceil(0.93 * registers(c)));
   return {
       .x_bytes = x_bytes,
       .w_bytes = w_bytes,
@@ -123,12 +131,13 @@ SplitKCosts costs_of(const LinearProblem& problem, const StreamConfig& c) {
       .arithmetic_clocks = arithmetic,
       .busy_clocks = rates::overlapped_at(3, 0.0086 * (x_bytes + w_bytes), 0.25 * chunks * lines,
                                           2.7 * arithmetic, chunks * unpacking),
-      .wait_clocks = iteration_clocks / per_iteration,
+      .wait_clocks = iteration_clocks(c, tokens, w_chunks, unpacking) / per_iteration,
       .per_iteration = per_iteration,
-      .start_clocks = 1600 + 45 * c.slices + 6.4 * registers(c) + 0.17 * c.tokens * c.tile_rows,
+      .start_clocks = (c.shrinks() ? 2200 + 16 * c.slices : 1600 + 45 * c.slices) +
+                      6.4 * registers(c) + 0.17 * c.tokens * c.tile_rows,
       .slices = c.slices,
       .occupancy = occupancy_of(problem, c),
-      .likely_occupancy = std::min(32, ctas_that_fit(problem, c, likely_registers))};
+      .likely_occupancy = std::min(32, ctas_that_fit(problem, c, likely_registers(c)))};
 }
 
 class StreamFamily final : public LinearFamily {
