@@ -31,13 +31,14 @@ struct TwoOfFourTile {
 //
 // A tile starts with a word of bits for each strip and lane. Bit 2r + 1 says whether a value is
 // left over after pair r. If that has changed, bit 2r says whether the pair's single value is its
-// second, and otherwise whether the pair is full. Then a byte for each strip and lane counts the
-// words from the start of its half of the warp, and 16 bits for each half count those from the
-// tile's start.
+// second, and otherwise whether the pair is full. Then 16 bits for each strip and lane give its
+// run's offset in the tile.
+//
+// A run's words lie 128 bytes apart, and a strip's runs in different banks of shared memory. Where
+// that would leave too many gaps, they are neighbours instead, and the offsets have 1 added.
 struct BitmapTile {
-  static constexpr i64 kLaneStarts = 512;
-  static constexpr i64 kHalfStarts = kLaneStarts + 128;
-  static constexpr i64 kValues = kHalfStarts + 16;
+  static constexpr i64 kStarts = 512;
+  static constexpr i64 kValues = kStarts + 256;
   static constexpr i64 kUnit = 16;
 };
 

@@ -14,9 +14,8 @@ constexpr int kTileUnit = 16;  // bytes, in which tiles' offsets and sizes count
 constexpr int kPlacesOffset = 4096;
 constexpr int kTwoOfFourBytes = kPlacesOffset + 512;
 
-constexpr int kLaneStartsOffset = 512;
-constexpr int kHalfStartsOffset = kLaneStartsOffset + 128;
-constexpr int kValuesOffset = kHalfStartsOffset + 16;
+constexpr int kStartsOffset = 512;
+constexpr int kValuesOffset = kStartsOffset + 256;
 
 // A CTA takes some slabs, the tile rows of W; in a gated layer G's, and then as many of U. Its work
 // item counts steps. In the table `list`, a step is the number of a panel of X, and then each
@@ -35,7 +34,7 @@ struct FineConfig : SplitKConfig {
   constexpr int side_slabs() const { return slabs / epilogue.sides(); }
   constexpr int panel_bytes() const { return tokens * kPanelRowBytes; }
   // A bitmap's tile may be full.
-  constexpr int tile_bytes() const { return bitmap ? 8960 : kTwoOfFourBytes; }
+  constexpr int tile_bytes() const { return bitmap ? kValuesOffset + 8192 : kTwoOfFourBytes; }
   constexpr int stage_bytes() const { return panel_bytes() + slabs * tile_bytes(); }
   constexpr int all_stages() const { return slices * stages; }
   constexpr Staging staging() const {

@@ -130,9 +130,9 @@ struct Fragments<C, true> {
   INLINE void load(u32 tile, int strip) {
     const int index = strip * kWarpSize + lane_id();
     const u32 bits = shared_at<u32>(tile + 4 * index);
-    u32 next = shared_address(shared_memory) + tile +
-               4 * (shared_at<u16>(tile + kHalfStartsOffset + index / 16 * 2) +
-                    shared_at<u8>(tile + kLaneStartsOffset + index));
+    const u32 start = shared_at<u16>(tile + kStartsOffset + 2 * index);
+    const u32 stride = start % 2 != 0 ? 4 : 128;
+    u32 next = shared_address(shared_memory) + tile + (start & ~1U);
     // These two have a pair's answer in its higher bit.
     const u32 opens = bits & ~(bits << 2);
     const u32 has_word = opens | (~(bits ^ bits << 2) & bits << 1);
@@ -143,7 +143,7 @@ struct Fragments<C, true> {
       words[pair] = C.tokens <= 64 ? any_word() : 0;
       if ((has_word & 2U << 2 * pair) == 0) continue;
       words[pair] = load_shared(next);
-      next += 4;
+      next += stride;
     }
 
     // A nibble for each even pair, and for each odd one: its two bits above the one before them.

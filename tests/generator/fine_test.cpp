@@ -79,6 +79,22 @@ TEST_CASE("very fine masks need no promise", "[generator][fine]") {
   }
 }
 
+TEST_CASE("a bitmap's runs lie in banks, unless that would take too much room",
+          "[generator][fine]") {
+  const bool has_one_row = GENERATE(false, true);
+  Random random(0);
+  Bytes tile(2 * kFineSide * kFineSide);
+  i64 nonzeros = 0;
+  for (i64 i = 0; i < kFineSide * kFineSide; ++i) {
+    if (has_one_row ? i >= kFineSide : random.below(2) == 0) continue;
+    store_element(DType::bf16, tile.data(), i, 1);
+    ++nonzeros;
+  }
+  const Bytes packed = pack_fine(tile, Layout::bitmap, nonzeros);
+  const i64 start = packed.at(0) * BitmapTile::kUnit;
+  CHECK(packed.at(start + BitmapTile::kStarts) % 2 == (has_one_row ? 1 : 0));
+}
+
 TEST_CASE_METHOD(Fixture, "packing keeps every weight, or refuses", "[generator][fine]") {
   // A smaller bitmap gains too little to be chosen.
   constexpr i64 kRows = 4096;
@@ -88,7 +104,7 @@ TEST_CASE_METHOD(Fixture, "packing keeps every weight, or refuses", "[generator]
       patterns::uniform({kRows, kCols}, {64, 64}, 1),
       {.batches = {1}, .two_of_four = two_of_four, .nonzero_percent = two_of_four ? 0 : 50});
   REQUIRE(layer.kernels().front().layout == (two_of_four ? "two_of_four" : "bitmap"));
-  CHECK(layer.weights_bytes() < 0.62 * 2 * kRows * kCols);
+  CHECK(layer.weights_bytes() < 0.63 * 2 * kRows * kCols);
   // The bitmap's tiles are all full or empty.
   std::vector<float> w(kRows * kCols, -0.0F);
   for (i64 i = 0; i < std::ssize(w); ++i) {

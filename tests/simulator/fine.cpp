@@ -38,11 +38,16 @@ void unpack_two_of_four(const std::uint8_t* bytes, DType dtype, Tile& tile) {
 }
 
 void unpack_bitmap(const std::uint8_t* bytes, i64 size, DType dtype, Tile& tile) {
+  std::array<u32, kernels::kTileStrips> banks{};
   for (i64 index = 0; index < i64{32} * kernels::kTileStrips; ++index) {
     const u32 bits = word_at(bytes, 4 * index);
-    i64 next =
-        (word_at(bytes, kernels::kHalfStartsOffset + index / 32 * 4) >> (index & 16) & 0xffff) +
-        bytes[kernels::kLaneStartsOffset + index];
+    const u32 start =
+        word_at(bytes, kernels::kStartsOffset + index / 2 * 4) >> index % 2 * 16 & 0xffff;
+    const i64 stride = start % 2 != 0 ? 1 : 32;
+    i64 next = start / 4;
+    expect(stride == 1 || (banks.at(index / 32) >> next % 32 & 1) == 0,
+           "a strip's runs lie in different banks");
+    banks.at(index / 32) |= 1U << next % 32;
     double left_over = 0;
     bool is_open = false;
     for (i64 pair = 0; pair < 16; ++pair) {
@@ -55,7 +60,8 @@ void unpack_bitmap(const std::uint8_t* bytes, i64 size, DType dtype, Tile& tile)
       } else if (is_single || second != 0) {
         expect(4 * next < size, "a word lies within its tile");
         const double low = load_element(dtype, bytes, 2 * next);
-        own[second] = load_element(dtype, bytes, 2 * next++ + 1);
+        own[second] = load_element(dtype, bytes, 2 * next + 1);
+        next += stride;
         if (is_single) {
           left_over = low;
         } else {
@@ -123,7 +129,7 @@ class FineInterpreter {
     }
     const i64 start = i64{word_at(w, 4 * index)} * kernels::kTileUnit;
     const i64 size = i64{word_at(w, 4 * index + 4)} * kernels::kTileUnit - start;
-    expect(size >= kernels::kValuesOffset && size < c_.tile_bytes(), "a tile fits its stage");
+    expect(size >= kernels::kValuesOffset && size <= c_.tile_bytes(), "a tile fits its stage");
     unpack_bitmap(w + start, size, c_.element, tile);
     return tile;
   }

@@ -10,8 +10,7 @@ using kernels::kTileSide;
 
 static_assert(kTileSide == kFineSide && kernels::kPlacesOffset == TwoOfFourTile::kPlaces &&
               kernels::kTwoOfFourBytes == TwoOfFourTile::kBytes &&
-              kernels::kLaneStartsOffset == BitmapTile::kLaneStarts &&
-              kernels::kHalfStartsOffset == BitmapTile::kHalfStarts &&
+              kernels::kStartsOffset == BitmapTile::kStarts &&
               kernels::kValuesOffset == BitmapTile::kValues &&
               kernels::kTileUnit == BitmapTile::kUnit);
 
