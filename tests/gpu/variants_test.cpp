@@ -1,5 +1,6 @@
 #include "support/variants.h"
 
+#include "problem/weights/quantized.h"
 #include "support/catch.h"
 #include "tuner/builder.h"
 
@@ -32,6 +33,23 @@ void check_families(Variant variant) {
   const std::shared_ptr<Device> device = open_device("cuda");
   const std::string family = GENERATE_REF(from_range(families_of(variant, device->target())));
   DYNAMIC_SECTION(family) { check_family(*device, family, variant); }
+}
+
+// The flag for moderate scales chooses between two ways through one kernel.
+void check_both_unpackings(const Device& device, const Linear& operation, const Program& program) {
+  const auto executable = device.load(program);
+  const auto result = [&](std::uint8_t flag) {
+    PlacedProduct product(device, operation, 67);
+    Call call = product.call(program.plan.config.layout);
+    const Memory workspace = device.allocate(program.plan.workspace_for(call));
+    call.workspace = workspace.get();
+    auto* const w = static_cast<char*>(const_cast<void*>(call.buffers[Linear::kW]));
+    device.fill(w + quantized_layout(operation).moderate_offset(2), flag, 1);
+    executable->launch(call, nullptr);
+    CHECK(product.error() == kNoError);
+    return product.output();
+  };
+  CHECK((result(1) == result(0)));
 }
 
 }  // namespace
@@ -80,6 +98,26 @@ TEST_CASE(
 
 TEST_CASE("quantized kernels match the reference", "[gpu][sanitize][quantized]") {
   check_families(GENERATE(Variant::integers, Variant::fp8));
+}
+
+TEST_CASE("both ways to unpack INT4 give the same bits", "[gpu][sanitize][quantized]") {
+  const std::shared_ptr<Device> device = open_device("cuda");
+  const Target& target = device->target();
+  const std::string family = GENERATE("stream", "mixed");
+  if (!target.has(family == "mixed" ? Feature::wgmma : Feature::mma)) return;
+  Builder builder(target, device->compiler(),
+                  static_cast<int>(std::thread::hardware_concurrency()));
+  std::vector<std::pair<VariantCase, std::future<Program>>> cases;
+  for (Random random(0); cases.size() < 20;) {
+    const VariantCase each = random_variant(family, Variant::integers, target, random);
+    const Linear& operation = linear_of(each.problem);
+    if (operation.options().dtype == DType::bf16 && quantized_layout(operation).tells_if_moderate())
+      cases.emplace_back(each, builder.build(each.problem, each.config, each.binding));
+  }
+  for (auto& each : cases) {
+    CAPTURE(each.first.description);
+    check_both_unpackings(*device, linear_of(each.first.problem), each.second.get());
+  }
 }
 
 }  // namespace maskforge::test

@@ -115,9 +115,10 @@ void FineSchedule::offer(const Config& config, const FineConfig& c, const FineCo
   const double x_read = steps * token_tiles * x_bytes;
   const double w_read = steps * token_tiles * c.x_sharers * w_bytes / costs.w_sharers;
   const double l2 = rates::l2_clocks(problem_.target, costs.x_weight * x_read, w_read, c.group_m);
+  const double serial = start + end + rates::addends_wait_clocks(c.epilogue);
   const double step_us = length / kClocksPerUs;
   found.push_back({.config = config,
-                   .estimate_us = rates::estimate_us({start + end, clocks, l2}, problem_.memory_us),
+                   .estimate_us = rates::estimate_us({serial, clocks, l2}, problem_.memory_us),
                    .universal = c.x_vector == 1 && c.y_vector == 1,
                    .limits = {.memory_us = problem_.memory_us,
                               .l2_us = l2 / kClocksPerUs,

@@ -56,9 +56,10 @@ Candidate estimated(const LinearProblem& problem, const Config& config, const Fm
       warps * (iterations * iteration + 2.2 * accumulators) / problem.target.processors;
   const double waiting =
       (840 + 13 * issue_clocks) * iterations_per_block * static_cast<double>(longest_row);
+  const double serial = 3600 + rates::addends_wait_clocks(c.epilogue);
   const double iterations_us = warps * iterations / problem.target.processors / rates::kClocksPerUs;
   return {.config = config,
-          .estimate_us = rates::estimate_us({3600, std::hypot(busy, waiting)}, problem.memory_us),
+          .estimate_us = rates::estimate_us({serial, std::hypot(busy, waiting)}, problem.memory_us),
           .universal = c.vector == 1,
           .limits = {.memory_us = problem.memory_us,
                      .l2_us = iterations_us * l2_clocks,

@@ -61,7 +61,8 @@ Candidate estimated(const LinearProblem& problem, const Config& config, const Mi
   const double issue = work.slabs * (for_each_slab + 55) + 120 * work.steps;
   const double walk =
       rates::overlapped(std::hypot(0.89 * arithmetic, issue), 0.0081 * bytes) / c.split;
-  const double ends = 3100 + c.warpgroups * (480 + 9.4 * c.tokens) +
+  const double ends = 3100 + rates::addends_wait_clocks(c.epilogue) +
+                      c.warpgroups * (480 + 9.4 * c.tokens) +
                       (c.split > 1 ? 290 * c.split + 5.4 * c.warpgroups * c.tokens : 0);
   const double share = jobs / static_cast<double>(std::max<i64>(
                                   1, rates::reached_processors(problem.processors(), c.split)));
