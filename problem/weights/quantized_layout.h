@@ -59,7 +59,7 @@ class QuantizedLayout {
   bool tells_if_moderate() const {
     return kind_ == Quantization::int4 && !zero_points_ && blocks_ > 0;
   }
-  // Whether kernels::shrunk_pair() is exact for it, once it is rounded to bf16.
+  // Whether kernels::unpack_shrunk() is exact for it, once it is rounded to bf16.
   static bool is_moderate(float scale) {
     return scale == 0 || (std::abs(scale) >= 0x1p-118F && std::abs(scale) <= 7.96875F);
   }

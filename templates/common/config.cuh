@@ -99,11 +99,6 @@ struct LinearConfig {
   RopeConfig rope = {};          // that the kernel itself applies
   Norm next_norm = Norm::none;   // for which the kernel itself leaves the statistics
   bool sums_statistics = false;  // those of X; else a kernel ahead leaves each token's scale
-
-  // Whether moderate scales allow shrunk_pair().
-  constexpr bool may_shrink() const {
-    return element == Element::bf16 && format.kind == Quantization::int4 && !format.zero_points;
-  }
 };
 
 constexpr int kFp8Group = 128;  // values of a row of X or Y that share a scale

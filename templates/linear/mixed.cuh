@@ -19,7 +19,6 @@ INLINE void mixed(const LinearOperands& operands, const TokenMaps& maps,
                   const MixedTables& tables) {
   constexpr int kConsumers = 4 * C.warpgroups;
   const int warp = from_lane(threadIdx.x / kWarpSize, 0);
-  const bool shrinks = C.shrinks() && has_moderate_scales(operands);
   let_next_kernel_start();
   if (lane_id() == 0) {
     if (warp == kConsumers) prefetch_map(maps.x_boxes);
@@ -43,11 +42,7 @@ INLINE void mixed(const LinearOperands& operands, const TokenMaps& maps,
       fill_last_rows<C.element, 8>(operands, ExpertRuns<C.experts>(operands.ends, operands.batch),
                                    threadIdx.x, kConsumers * kWarpSize);
     }
-    if (C.shrinks() && __all_sync(kAllLanes, shrinks)) {
-      MixedConsumer<C, C.shrinks()>(operands, tables, warp).run();
-    } else {
-      MixedConsumer<C, false>(operands, tables, warp).run();
-    }
+    MixedConsumer<C>(operands, tables, warp).run();
   }
 }
 

@@ -139,23 +139,21 @@ INLINE bool has_moderate_scales(const LinearOperands& operands) {
          __ldg(weights_at<u8>(operands, operands.moderate_offset)) != 0;
 }
 
-// Two bf16 weights over 2^kShrinkBits, for INT4 with the zero point 8. The codes are the first or
-// the second nibble of each half. By itself, such a nibble is a subnormal number, or one with the
-// same step. One fma scales and centres it, and rounds once, since 8 times the scale is exact.
+// The same over 2^kShrinkBits in 9 instructions instead of 15, for bf16 and INT4 with the zero
+// point
+// 8. By itself, a nibble of a half's low byte is a subnormal number, or one with the same step. One
+// fma then scales and centres it, and rounds once, since 8 times the scale is exact.
 // This is only for moderate scales: larger ones would overflow, and smaller ones lose bits.
-INLINE u32 shrunk_pair(u32 halves, int nibble, u32 two_scales, int which) {
-  const auto scale_times = [&](int exponent, u32 sign) {
+INLINE uint4 unpack_shrunk(u32 codes, u32 two_scales, int half) {
+  const auto scaled = [&](int exponent, u32 sign = 0) {
     const u32 power = both_halves(sign << 15 | (127 + exponent - kShrinkBits) << 7);
-    return repeat_half(multiply_pairs<Element::bf16>(two_scales, power), which);
+    return repeat_half(multiply_pairs<Element::bf16>(two_scales, power), half);
   };
-  return fma_pairs<Element::bf16>(halves & both_halves(0xf << 4 * nibble),
-                                  scale_times(133 - 4 * nibble, 0), scale_times(3, 1));
-}
-
-template <int Size>
-INLINE void grow_back(float (&sums)[Size]) {
-  UNROLL
-  for (float& sum : sums) sum *= 1 << kShrinkBits;
+  const auto pair = [&](int i) {
+    const u32 nibbles = codes >> i / 2 * 8 & both_halves(0xf << i % 2 * 4);
+    return fma_pairs<Element::bf16>(nibbles, scaled(133 - i % 2 * 4), scaled(3, 1));
+  };
+  return {pair(0), pair(1), pair(2), pair(3)};
 }
 
 }  // namespace kernels

@@ -43,10 +43,10 @@ class StreamAccumulators {
     }
   }
 
-  INLINE void grow_back() {
+  INLINE void scale(float factor) {
     UNROLL
-    for (int i = 0; i < (kHalves + 1) / 2 * kEights; ++i)
-      kernels::grow_back(acc_[i / kEights][i % kEights]);
+    for (int i = 0; i < (kHalves + 1) / 2 * kEights * 4; ++i)
+      acc_[i / 4 / kEights][i / 4 % kEights][i % 4] *= factor;
   }
 
   INLINE void put(const Reduction<C>& staged, int slice) const {
@@ -168,7 +168,7 @@ class StreamWarp {
       // of X, which must wait for their columns, in front of the loads of W.
       start_loads(false);
     }
-    if constexpr (Shrinks) acc.grow_back();
+    if constexpr (Shrinks) acc.scale(1 << kShrinkBits);
   }
 
  private:
@@ -283,7 +283,7 @@ class StreamWarp {
 template <StreamConfig C>
 INLINE void stream(LinearOperands operands, const SplitKTables& tables) {
   constexpr int kSideSlices = C.slices / C.epilogue.sides();
-  const bool shrinks = C.may_shrink() && has_moderate_scales(operands);
+  const bool shrinks = C.shrinks() && has_moderate_scales(operands);
   const auto [token, first_side] = find_routed_task<C>(operands);
   const int slice = threadIdx.x / kWarpSize;
   const int side = C.epilogue.gated ? slice / kSideSlices : 0;
@@ -300,8 +300,8 @@ INLINE void stream(LinearOperands operands, const SplitKTables& tables) {
   wait_for_previous_kernel();
   staged.put(Reduction<C>::begin_norms(operands, token, item));
   StreamAccumulators<C> acc;
-  if (C.may_shrink() && __all_sync(kAllLanes, shrinks)) {
-    warp.template run<C.may_shrink()>(acc);
+  if (C.shrinks() && __all_sync(kAllLanes, shrinks)) {
+    warp.template run<C.shrinks()>(acc);
   } else {
     warp.template run<false>(acc);
   }

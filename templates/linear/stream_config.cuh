@@ -24,6 +24,11 @@ struct StreamConfig : SplitKConfig {
   // FP8's scales apply to sums over all lanes, so even a span of one step lies within a block.
   constexpr int tile_chunks() const { return span > 1 || is_fp8() ? span * kSliceChunks : 1; }
   constexpr int tile_cols() const { return tile_chunks() * chunk_cols(); }
+  // Whether moderate scales allow unpack_shrunk().
+  constexpr bool shrinks() const {
+    return element == Element::bf16 && format.is_integer() && format.code_bits() == 4 &&
+           !format.zero_points;
+  }
   // W is then mma's A operand, so that eight tokens waste none of its products.
   constexpr bool transposed() const { return is_quantized() && tile_rows >= 16; }
   constexpr Staging staging() const {

@@ -79,11 +79,8 @@ class LaneWeights<C, true> {
 
     INLINE uint4 shrunk_chunk(int step, int n) const {
       const int line = n % kLines;
-      const auto pair = [&](int i) {
-        return shrunk_pair(codes[step][n / kLines].at[line] >> i / 2 * 8, i % 2,
-                           scales[n / kLines].at[line / 2], line % 2);
-      };
-      return {pair(0), pair(1), pair(2), pair(3)};
+      return unpack_shrunk(codes[step][n / kLines].at[line], scales[n / kLines].at[line / 2],
+                           line % 2);
     }
   };
 

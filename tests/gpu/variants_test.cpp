@@ -103,13 +103,12 @@ TEST_CASE("quantized kernels match the reference", "[gpu][sanitize][quantized]")
 TEST_CASE("both ways to unpack INT4 give the same bits", "[gpu][sanitize][quantized]") {
   const std::shared_ptr<Device> device = open_device("cuda");
   const Target& target = device->target();
-  const std::string family = GENERATE("stream", "mixed");
-  if (!target.has(family == "mixed" ? Feature::wgmma : Feature::mma)) return;
+  if (!target.has(Feature::mma)) return;
   Builder builder(target, device->compiler(),
                   static_cast<int>(std::thread::hardware_concurrency()));
   std::vector<std::pair<VariantCase, std::future<Program>>> cases;
   for (Random random(0); cases.size() < 20;) {
-    const VariantCase each = random_variant(family, Variant::integers, target, random);
+    const VariantCase each = random_variant("stream", Variant::integers, target, random);
     const Linear& operation = linear_of(each.problem);
     if (operation.options().dtype == DType::bf16 && quantized_layout(operation).tells_if_moderate())
       cases.emplace_back(each, builder.build(each.problem, each.config, each.binding));

@@ -37,8 +37,7 @@ def test_integer_layers(device, kind, zero_points, bits):
 
 @on_each_device
 @pytest.mark.parametrize("exponents", [(-118, 2), (-118, 3), (-119, 2), (-133, 124)])
-@pytest.mark.parametrize("batch", [4, 64])
-def test_int4_weights_are_exact_at_any_scale(device, exponents, batch):
+def test_int4_weights_are_exact_at_any_scale(device, exponents):
     random = np.random.default_rng(0)
     codes = random.integers(0, 16, (256, 128))
     scales = random.choice([-1, 1], (256, 4)) * (1 + random.integers(0, 128, (256, 4)) / 128)
@@ -50,7 +49,7 @@ def test_int4_weights_are_exact_at_any_scale(device, exponents, batch):
     # Each token picks a column, and brings it to where no sum is subnormal.
     factor = 2.0**20 if exponents[1] < 100 else 1
     x = factor * torch.eye(128, dtype=torch.bfloat16, device=device)
-    y = torch.cat([layer(few) for few in x.split(batch)]).cpu()
+    y = torch.cat([layer(few) for few in x.split(8)]).cpu()
     is_normal = (factor * weights.T).abs() >= 2.0**-126
     assert torch.equal(y[is_normal], factor * weights.T[is_normal])
 

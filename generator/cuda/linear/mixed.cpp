@@ -54,10 +54,8 @@ Candidate estimated(const LinearProblem& problem, const Config& config, const Mi
   const double x_rows = std::min<double>(c.tokens, static_cast<double>(problem.batch));
   const double bytes = work.steps * x_rows * c.x_row_bytes() + work.strips * c.strip_bytes();
   const double arithmetic = work.slabs * 64 * c.x_row_bytes() * c.tokens / rates::kWgmmaFlop;
-  const double for_each_slab = c.is_fp8() ? c.tokens
-                                          : c.tile_cols * (c.shrinks()                 ? 1.0
-                                                           : c.format.code_bits() == 4 ? 1.23
-                                                                                       : 1.9);
+  const double for_each_slab =
+      c.is_fp8() ? c.tokens : c.tile_cols * (c.format.code_bits() == 4 ? 1.23 : 1.9);
   const double issue = work.slabs * (for_each_slab + 55) + 120 * work.steps;
   const double walk =
       rates::overlapped(std::hypot(0.89 * arithmetic, issue), 0.0081 * bytes) / c.split;

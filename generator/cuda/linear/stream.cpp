@@ -88,7 +88,7 @@ bool is_valid(const LinearProblem& problem, const StreamConfig& c) {
 // An SM's clocks for the instructions that unpack and multiply one chunk of each row.
 double unpacking_clocks(const StreamConfig& c) {
   const double for_each_pair = (c.is_fp8()                  ? 3
-                                : c.may_shrink()            ? 2.25
+                                : c.shrinks()               ? 2.25
                                 : c.format.code_bits() == 4 ? 3.75
                                                             : 5) +
                                c.tokens / (c.is_fp8() ? 8.0 : 32.0);
@@ -98,7 +98,7 @@ double unpacking_clocks(const StreamConfig& c) {
 }
 
 double iteration_clocks(const StreamConfig& c, double tokens, double w_chunks, double unpacking) {
-  if (c.may_shrink()) return (750 + 41 * c.depth * unpacking) * (c.ahead ? 0.7 : 1);
+  if (c.shrinks()) return (750 + 41 * c.depth * unpacking) * (c.ahead ? 0.7 : 1);
   // With one token, X stays in L1, and the wait is short beside the unpacking.
   const double hidden = c.ahead && tokens > 1 ? 0.3 : 0;
   return (900 + c.depth * (10 * w_chunks + 4.3 * c.tokens + 18 * unpacking)) * (1 - hidden);
@@ -133,7 +133,7 @@ SplitKCosts costs_of(const LinearProblem& problem, const StreamConfig& c) {
                                           2.7 * arithmetic, chunks * unpacking),
       .wait_clocks = iteration_clocks(c, tokens, w_chunks, unpacking) / per_iteration,
       .per_iteration = per_iteration,
-      .start_clocks = (c.may_shrink() ? 2200 + 16 * c.slices : 1600 + 45 * c.slices) +
+      .start_clocks = (c.shrinks() ? 2200 + 16 * c.slices : 1600 + 45 * c.slices) +
                       6.4 * registers(c) + 0.17 * c.tokens * c.tile_rows,
       .slices = c.slices,
       .occupancy = occupancy_of(problem, c),

@@ -34,8 +34,6 @@ struct MixedConfig : LinearConfig {
 
   constexpr int threads() const { return 128 * (warpgroups + 1); }
   constexpr bool is_fp8() const { return format.kind == Quantization::fp8; }
-  // Wider products hide the unpacking anyway.
-  constexpr bool shrinks() const { return may_shrink() && tokens <= 96; }
   constexpr int x_row_bytes() const { return tile_cols * (is_fp8() ? 1 : 2); }
   // Of a step's products. Each has A registers of its own. Narrow products end too soon to hide a
   // wait.

@@ -11,7 +11,7 @@
 
 namespace kernels {
 
-template <MixedConfig C, bool Shrinks>
+template <MixedConfig C>
 class MixedConsumer {
  public:
   INLINE MixedConsumer(const LinearOperands& operands, const MixedTables& tables, int warp)
@@ -21,7 +21,6 @@ class MixedConsumer {
     for_each_job<C>(operands_, tables_, [&](const MixedJob& job) {
       Accumulators acc = {};
       run_narrowest<C.tokens>(acc, job);
-      if constexpr (Shrinks) grow_back(acc);
       output_.store(acc, job, __ldg(job.record + MixedRecord::kOutputs + strip()) + warp_ % 2 * 16);
       __syncwarp();  // or the assembler would keep the descriptors out of the uniform registers
     });
@@ -110,10 +109,9 @@ class MixedConsumer {
           kBits == 4 ? codes.at[row] >> 4 * own
                      : __byte_perm(codes.at[row * kBits / 4], codes.at[row * kBits / 4 + kBits / 8],
                                    0x1100 + 0x2222 * own);
-      pairs[row] = Shrinks ? shrunk_pair(halves, 0, scales, row)
-                           : dequantize_pair<C.element, C.format>(
-                                 offset_codes<C.element, kBits>(halves), repeat_half(scales, row),
-                                 __byte_perm(zero_points, 0, 0x4040 + row * 0x101));
+      pairs[row] = dequantize_pair<C.element, C.format>(
+          offset_codes<C.element, kBits>(halves), repeat_half(scales, row),
+          __byte_perm(zero_points, 0, 0x4040 + row * 0x101));
     }
   }
 
