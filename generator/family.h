@@ -20,7 +20,7 @@ struct Limits {
 struct Candidate {
   Config config;
   double estimate_us = 0;  // orders the search, and picks the kernel on a miss
-  bool universal = false;  // runs any valid call, whatever its alignment and strides
+  bool universal = false;  // may be the fallback: it runs any call, however it is aligned
   Limits limits = {};
 };
 

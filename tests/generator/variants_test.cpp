@@ -95,4 +95,19 @@ TEST_CASE("FP8 has no kernel before sm_89", "[generator]") {
         "fma");
 }
 
+TEST_CASE("a layer that gemv can run has a fallback for every layout", "[generator]") {
+  const Target target = generic_target("sm_90a");
+  Random random(0);
+  for (int i = 0; i < seeds(30); ++i) {
+    const VariantCase each = random_variant("gemv", Variant::fused, target, random);
+    CAPTURE(each.description);
+    const Candidates candidates = all_candidates(each.problem, target);
+    for (const Layout layout : each.problem.operation->layouts()) {
+      const Config& config = fallback_config(candidates, layout);
+      CHECK(make_plan(each.problem, target, config, Binding::live).requirements.empty());
+      CHECK((config.family != "gemv" || each.problem.operation->is_chained()));
+    }
+  }
+}
+
 }  // namespace maskforge::test

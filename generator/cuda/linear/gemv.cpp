@@ -185,9 +185,11 @@ Candidate estimated(const LinearProblem& problem, const Config& config, const Ge
   const double latency_us = rates::kLaunchUs + (is_early ? 0.5 : 1.5) + x_us;
   const double odd_us = 0.1 * (std::abs(std::log2(c.warps / 8.0)) +
                                std::abs(std::log2(c.warps * c.flying * c.tile_bytes() / 49152.0)));
+  // It takes any call. But as another kernel's fallback, its table would dwarf that one's plan.
+  const bool serves_as_fallback = problem.options().chained;
   return {config,
           latency_us + stream_us - early_us + odd_us,
-          true,
+          serves_as_fallback,
           {.memory_us = problem.memory_us, .l2_us = sm_us, .latency_us = latency_us}};
 }
 
