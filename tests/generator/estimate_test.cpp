@@ -54,19 +54,23 @@ TEST_CASE("a cluster more than the GPCs hold costs a second wave", "[generator]"
   CHECK(with_clusters(held + 1) > 1.5 * with_clusters(held));
 }
 
-TEST_CASE("stream loads ahead for several tokens, and its other configs have no such knob",
+TEST_CASE("stream loads ahead where that pays, and its other configs have no such knob",
           "[generator]") {
   const Config plain =
       Config::from_json(R"({"cluster":1,"ctas_per_sm":1,"depth":2,"family":"stream",)"
                         R"("layout":"bsr","slices":8,"tile_rows":64,"tokens":8})");
   const Config ahead = Config(plain).set("ahead", 1);
-  const auto gain = [&](i64 batch) {
+  const auto gain = [&](i64 batch, bool zero_points) {
     const Mask mask = patterns::uniform({8192, 6144}, {64, 64}, 1);
-    const LinearParameters int4{WeightFormat{.quantization = Quantization::int4, .group = 128}};
+    const LinearParameters int4{
+        WeightFormat{.quantization = Quantization::int4, .group = 128, .zero_points = zero_points}};
     return estimate_us(mask, int4, batch, plain) / estimate_us(mask, int4, batch, ahead);
   };
-  CHECK(gain(1) < 1);
-  CHECK(gain(8) > 1);
+  CHECK(gain(1, true) < 1);
+  CHECK(gain(8, true) > 1);
+  // Without zero points, the unpacking is too short to hide even one token's wait.
+  CHECK(gain(1, false) > 1);
+  CHECK(gain(8, false) > 1);
   CHECK(distance(plain, ahead) == 1);
   CHECK(distance(ahead, plain) == 1);
 }
