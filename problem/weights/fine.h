@@ -14,6 +14,12 @@ namespace maskforge {
 
 constexpr i64 kFineSide = 64;
 
+// In any type. The sign is the last bit.
+template <class Bits>
+bool is_nonzero(Bits bits) {
+  return static_cast<Bits>(bits << 1) != 0;
+}
+
 // For each strip, each half of its columns, and each lane: four words. Word i has the two values of
 // row g + 8 (i % 2) among the half's columns from 16 (i / 2) + 4t on. Then a word for each strip
 // and lane, with two bits for the place of each value in the columns from 16t on: of row g, and

@@ -139,10 +139,9 @@ INLINE bool has_moderate_scales(const LinearOperands& operands) {
          __ldg(weights_at<u8>(operands, operands.moderate_offset)) != 0;
 }
 
-// The same over 2^kShrinkBits in 9 instructions instead of 15, for bf16 and INT4 with the zero
-// point
-// 8. By itself, a nibble of a half's low byte is a subnormal number, or one with the same step. One
-// fma then scales and centres it, and rounds once, since 8 times the scale is exact.
+// As unpack(), but over 2^kShrinkBits, and in 9 instructions instead of 15. It is for bf16 and INT4
+// with the zero point 8. By itself, a nibble of a half's low byte is a subnormal number, or one
+// with the same step. One fma scales and centres it, and rounds once: 8 times the scale is exact.
 // This is only for moderate scales: larger ones would overflow, and smaller ones lose bits.
 INLINE uint4 unpack_shrunk(u32 codes, u32 two_scales, int half) {
   const auto scaled = [&](int exponent, u32 sign = 0) {
