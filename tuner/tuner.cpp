@@ -54,15 +54,17 @@ class Run {
            !store_.trials(task.key, generator_version()).empty();
   }
 
-  // Leaders come first, so that a lane never waits for one that no lane has taken.
+  // Leaders come first, so that a lane never waits for one that no lane has taken. Each one's
+  // followers stay together, since short kernels beside long ones would wait for the GPU's clock.
   void find_leaders() {
     Leaders leaders;
+    std::map<std::optional<Key>, std::size_t> turns{{std::nullopt, 0}};
     for (Task& task : tasks_) {
+      turns.emplace(task.key, turns.size());
       task.leader = leaders.find(task.key, *problem_of(task).operation);
       if (!task.leader && can_lead(task)) leaders.add(task.key, *problem_of(task).operation);
     }
-    std::stable_partition(tasks_.begin(), tasks_.end(),
-                          [](const Task& task) { return !task.leader; });
+    std::ranges::stable_sort(tasks_, {}, [&](const Task& task) { return turns.at(task.leader); });
   }
 
   // False if the run has failed meanwhile.
