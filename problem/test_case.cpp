@@ -1,10 +1,12 @@
 #include "problem/test_case.h"
 
 #include <algorithm>
+#include <atomic>
 #include <cmath>
 #include <cstring>
 
 #include "base/dtype.h"
+#include "problem/reference/reference.h"
 
 namespace maskforge {
 
@@ -36,6 +38,18 @@ std::optional<std::string> first_error_in(const TestOutput& output, ByteView act
   return std::nullopt;
 }
 
+// Whether all but the first `period` bytes repeat those. A large output takes several threads.
+bool repeats(ByteView bytes, i64 period) {
+  constexpr i64 kBytesPerStep = 16;
+  const i64 count = std::ssize(bytes) - period;
+  if (count <= 0) return true;
+  std::atomic<bool> differs = false;
+  share_out(count, count / kBytesPerStep, [&](i64 begin, i64 end) {
+    if (std::memcmp(&bytes[period + begin], &bytes[begin], end - begin) != 0) differs = true;
+  });
+  return !differs;
+}
+
 }  // namespace
 
 i64 TestOutput::bytes() const { return elements * element_bytes(*this); }
@@ -54,7 +68,9 @@ std::optional<std::string> TestOutput::first_error(ByteView actual) const {
   for (i64 start = 0; start < elements; start += order.length) {
     const i64 source = order.sources[start / order.length % std::ssize(order.sources)];
     if (passed[source] >= 0 && same(start, passed[source], order.length)) continue;
-    for (i64 done = 0; done < order.length; done += order.distinct) {
+    const ByteView row = actual.subspan(start * size, order.length * size);
+    const i64 end = repeats(row, order.distinct * size) ? order.distinct : order.length;
+    for (i64 done = 0; done < end; done += order.distinct) {
       const i64 count = std::min(order.distinct, order.length - done);
       if (done > 0 && same(start + done, start, count)) continue;
       if (auto error = first_error_in(*this, actual, start + done, count, source * order.distinct))

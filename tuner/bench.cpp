@@ -67,9 +67,9 @@ std::uint8_t* Bench::Copies::at(i64 set) const {
   return static_cast<std::uint8_t*>(memory.get()) + set % count * pitch_for(bytes) + kGuardBytes;
 }
 
-Bench::Bench(const Device& device, const Problem& problem)
+Bench::Bench(const Device& device, const Problem& problem, TestCase test)
     : device_(device),
-      test_(problem.operation->test_case(problem.batch)),
+      test_(std::move(test)),
       only_weights_rotate_(device.target().is_cpu() && test_.weights),
       sets_(only_weights_rotate_ ? 1
                                  : std::min(sets_for(problem.operation->bytes(problem.batch)),

@@ -8,7 +8,9 @@ namespace maskforge {
 // The tuner's own buffers for one problem, on which candidates are checked and timed.
 class Bench {
  public:
-  Bench(const Device& device, const Problem& problem);
+  Bench(const Device& device, const Problem& problem, TestCase test);
+  Bench(const Device& device, const Problem& problem)
+      : Bench(device, problem, problem.operation->test_case(problem.batch)) {}
 
   // Runs once on poisoned outputs between guard bytes, and describes what is wrong, if anything.
   // `staging` is host memory that is grown as needed.

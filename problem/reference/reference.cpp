@@ -14,8 +14,8 @@ double last_place(DType dtype) {
 
 void share_out(i64 count, i64 cost, const std::function<void(i64, i64)>& work) {
   constexpr i64 kCostPerThread = 1 << 20;
-  const i64 threads =
-      std::clamp<i64>(cost / kCostPerThread, 1, std::max(1U, std::thread::hardware_concurrency()));
+  static const i64 kCores = std::max(1U, std::thread::hardware_concurrency());
+  const i64 threads = std::clamp<i64>(cost / kCostPerThread, 1, kCores);
   std::vector<std::jthread> others;
   for (i64 i = 1; i < threads; ++i)
     others.emplace_back(work, count * i / threads, count * (i + 1) / threads);

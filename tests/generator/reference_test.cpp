@@ -49,6 +49,20 @@ TEST_CASE("the error bound admits one rounding, and not a lost term or a NaN", "
   CHECK_CONTAINS(y.first_error(actual).value_or(""), fmt::format("element {} is", last));
 }
 
+TEST_CASE("one wrong element is found anywhere in an output that threads share", "[generator]") {
+  constexpr i64 kElements = (9 << 20) + 1;
+  const TestOutput y{.expected = {0, 0, 0}, .tolerance = {0.5, 0.5, 0.5}, .elements = kElements};
+  std::vector<float> actual(kElements);
+  for (const i64 at : {i64{0}, i64{3}, kElements / 2, kElements / 2 + 1, kElements - 1}) {
+    actual[at] = 1;
+    CHECK_CONTAINS(y.first_error(bytes_of(actual)).value_or(""), fmt::format("element {} is", at));
+    actual[at] = 0;
+  }
+  CHECK_FALSE(y.first_error(bytes_of(actual)));
+  actual[kElements / 3] = 0.25;
+  CHECK_FALSE(y.first_error(bytes_of(actual)));
+}
+
 TEST_CASE("every layout holds the masked matrix, and zeros elsewhere", "[generator]") {
   const int seed = GENERATE(range(0, 12));
   Random random(seed);

@@ -49,12 +49,12 @@ Bytes encode(const Report& report) {
     trials.push_back(json::array({trial.status, trial.time_us.value_or(0), trial.message}));
     if (trial.energy) trials.back().push_back({trial.energy->joules, trial.energy->watts});
   }
-  return json::to_cbor(json::array({report.error, trials}));
+  return json::to_cbor(json::array({report.error, trials, report.preparing}));
 }
 
 Report decode_report(ByteView bytes) {
   const json parts = json::from_cbor(bytes.begin(), bytes.end());
-  Report report{parts.at(0)};
+  Report report{.error = parts.at(0), .preparing = parts.at(2)};
   for (const json& fields : parts.at(1)) {
     Trial& trial =
         report.trials.emplace_back(Trial{.status = fields.at(0), .message = fields.at(2)});

@@ -7,7 +7,7 @@ namespace maskforge {
 
 struct Order {
   int bench = 0;                   // names a problem's buffers in the worker
-  std::optional<Problem> problem;  // makes them
+  std::optional<Problem> problem;  // starts to make them
   std::vector<int> finished;       // benches to drop first
   std::vector<Program> programs;   // are checked, and then timed in turn
   int replays = 0;
@@ -18,6 +18,7 @@ struct Order {
 struct Report {
   std::string error;          // not of a candidate's making, such as a lack of memory
   std::vector<Trial> trials;  // one for each program, without their configs
+  bool preparing = false;     // the bench can take no programs yet
 };
 
 Bytes encode(const Order& order);

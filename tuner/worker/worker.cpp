@@ -1,6 +1,7 @@
 #include "tuner/worker/worker.h"
 
 #include <cmath>
+#include <future>
 #include <thread>
 
 #include "tuner/bench.h"
@@ -74,16 +75,31 @@ void add_energies(std::span<const Timing> timings, std::span<Trial> trials) {
   }
 }
 
+// The host's share of a bench, with the weights of the first layout already packed.
+TestCase prepare(const Problem& problem) {
+  TestCase test = problem.operation->test_case(problem.batch);
+  if (!test.weights) return test;
+  const Layout first = problem.operation->layouts().front();
+  std::optional packed = test.weights(first);
+  test.weights = [first, packed = std::move(packed),
+                  pack = std::move(test.weights)](Layout layout) mutable {
+    return layout == first && packed ? *std::exchange(packed, std::nullopt) : pack(layout);
+  };
+  return test;
+}
+
 class Server {
  public:
   explicit Server(const Device& device) : device_(device) {}
 
   Report handle(const Order& order) {
     for (const int bench : order.finished) {
+      pending_.erase(bench);
       benches_.erase(bench);
       baselines_.erase(bench);
     }
-    if (order.problem) benches_.try_emplace(order.bench, device_, *order.problem);
+    if (order.problem) start_bench(order.bench, *order.problem);
+    if (!finish_bench(order.bench)) return {.preparing = true};
     Report report;
     try {
       report.trials = measure(benches_.at(order.bench), order);
@@ -98,6 +114,27 @@ class Server {
   }
 
  private:
+  struct Pending {
+    Problem problem;
+    std::future<TestCase> test;
+  };
+
+  // A GPU measures for other problems meanwhile. On a CPU, that would spoil their times.
+  void start_bench(int bench, const Problem& problem) {
+    const auto policy = device_.target().is_cpu() ? std::launch::deferred : std::launch::async;
+    pending_.try_emplace(bench, Pending{problem, std::async(policy, prepare, problem)});
+  }
+
+  bool finish_bench(int bench) {
+    const auto found = pending_.find(bench);
+    if (found == pending_.end()) return true;
+    if (found->second.test.wait_for(std::chrono::seconds(0)) == std::future_status::timeout)
+      return false;
+    Pending ready = std::move(pending_.extract(found).mapped());
+    benches_.try_emplace(bench, device_, ready.problem, ready.test.get());
+    return true;
+  }
+
   bool is_healthy() const {
     try {
       device_.synchronize();
@@ -157,6 +194,7 @@ class Server {
   }
 
   const Device& device_;
+  std::map<int, Pending> pending_;
   std::map<int, Bench> benches_;
   std::map<int, std::map<Layout, Baseline>> baselines_;  // for each bench
   Bench::Staging staging_;

@@ -1,5 +1,7 @@
 #include "tuner/worker/worker_client.h"
 
+#include <thread>
+
 namespace maskforge {
 
 std::optional<Report> WorkerClient::exchange(Order& order, Deadline deadline) {
@@ -34,19 +36,30 @@ WorkerClient::Session::~Session() {
 }
 
 // No candidate runs here, so there is no deadline: a large reference takes as long as it takes.
-void WorkerClient::Session::open() {
-  Order order{.bench = id_, .problem = problem_};
-  if (!client_.exchange(order, Deadline::max())) {
+bool WorkerClient::Session::try_open() {
+  if (client_.open_.contains(id_) && !preparing_) return true;
+  Order order{.bench = id_};
+  // After an error the worker has nothing of it.
+  if (client_.open_.erase(id_) == 0) order.problem = problem_;
+  const std::optional<Report> report = client_.exchange(order, Deadline::max());
+  if (!report) {
     fail("the tuner's worker {} while it prepared a problem; set MASKFORGE_LOG=1 to see its output",
          client_.stop());
   }
   client_.open_.insert(id_);
+  preparing_ = report->preparing;
+  return !preparing_;
 }
 
 std::vector<Trial> WorkerClient::Session::measure(Order order,
                                                   std::chrono::duration<double> limit) {
-  const std::scoped_lock lock(client_.mutex_);
-  if (!client_.open_.contains(id_)) open();
+  constexpr std::chrono::milliseconds kPollInterval{5};
+  std::unique_lock lock(client_.mutex_);
+  while (!try_open()) {
+    lock.unlock();
+    std::this_thread::sleep_for(kPollInterval);
+    lock.lock();
+  }
   order.bench = id_;
   const std::scoped_lock undisturbed(client_.cores_);
   const Deadline deadline = after(Deadline::clock::now(), limit.count());

@@ -40,11 +40,12 @@ class WorkerClient {
     std::vector<Trial> measure(Order order, std::chrono::duration<double> limit);
 
    private:
-    void open();
+    bool try_open();
 
     WorkerClient& client_;
     Problem problem_;
     int id_;
+    bool preparing_ = false;
   };
 
  private:
