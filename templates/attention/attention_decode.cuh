@@ -181,6 +181,8 @@ INLINE void attention_decode(const AttentionOperands& operands, const AttentionL
     prefetch_map(cache.streamed_second);
   }
   let_next_kernel_start();
+  // synccheck loses track of barriers that are made after the arrival at the cluster's.
+  if constexpr (C.tma) open_steps<C>();
   if constexpr (C.clustered) DecodeInbox<C>::open();
   if constexpr (!C.early) wait_for_previous_kernel();
   const Sequence sequence = operands.sequence<C>(blockIdx.z);

@@ -149,14 +149,17 @@ class CopiedStep {
   const u32 stage_;
 };
 
+// With TMA, each team calls this before for_each_step().
+template <AttentionConfig C>
+INLINE void open_steps() {
+  if (lane_id() < C.stages) CopiedStep<C>(lane_id()).landed().init(1);
+  fence_barrier_init();
+}
+
 // A team's warps make the same walk. All threads call copy(step, chunk, visit), and later use(step,
 // needs_mask), unless all of the step is hidden from the warp, whose bits are `hidden_bits`.
 template <AttentionConfig C, class Walker, class Copy, class Use>
 INLINE void for_each_step(Walker& walk, u32 hidden_bits, Copy copy, Use use) {
-  if constexpr (C.tma) {
-    if (lane_id() < C.stages) CopiedStep<C>(lane_id()).landed().init(1);
-    fence_barrier_init();
-  }
   int started = 0;
 #pragma unroll 1
   for (int number = 1 - C.stages; number < started; ++number) {
