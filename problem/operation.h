@@ -50,6 +50,8 @@ class Operation {
 
   // Inputs, and the result of a reference that shares no code with the kernels.
   virtual TestCase test_case(i64 batch) const = 0;
+  // Whether making that takes many times the operands' memory for a while.
+  virtual bool has_large_reference() const { return false; }
 
   // The least that any kernel must compute and move.
   virtual double flop(i64 batch) const = 0;

@@ -132,6 +132,7 @@ class Linear final : public Operation {
   i64 batch_of(const Call& call) const override;
   void prepare_on_host(const Call& call) const override;
   TestCase test_case(i64 batch) const override;
+  bool has_large_reference() const override { return options_.quantization != Quantization::none; }
   double flop(i64 batch) const override;
   double bytes(i64 batch) const override;
 

@@ -14,8 +14,9 @@ double last_place(DType dtype) {
 
 void share_out(i64 count, i64 cost, const std::function<void(i64, i64)>& work) {
   constexpr i64 kCostPerThread = 1 << 20;
-  static const i64 kCores = std::max(1U, std::thread::hardware_concurrency());
-  const i64 threads = std::clamp<i64>(cost / kCostPerThread, 1, kCores);
+  const i64 wanted = cost / kCostPerThread;
+  if (wanted < 2) return work(0, count);
+  const i64 threads = std::clamp<i64>(std::thread::hardware_concurrency(), 1, wanted);
   std::vector<std::jthread> others;
   for (i64 i = 1; i < threads; ++i)
     others.emplace_back(work, count * i / threads, count * (i + 1) / threads);

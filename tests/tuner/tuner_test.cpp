@@ -53,6 +53,22 @@ TEST_CASE_METHOD(Fixture, "a bad candidate is recorded and rejected, and the sea
   CHECK(error(request({4}, MissPolicy::fail), 4) == kNoError);
 }
 
+TEST_CASE_METHOD(Fixture, "a crash costs the problems beside it nothing", "[tuner]") {
+  const Variable faulty("MASKFORGE_TEST_FAULT", "crash:templates/linear/stream.cuh");
+  const std::vector<i64> batches{1, 2, 4, 8, 16, 32, 64, 128};
+  tune(batches);
+  int crashes = 0;
+  for (const i64 batch : batches) {
+    for (const Trial& trial : trials_of(*this, batch)) {
+      const bool is_faulty = contains(trial.config, "stream");
+      crashes += is_faulty ? 1 : 0;
+      CHECK(trial.status == (is_faulty ? TrialStatus::crashed : TrialStatus::ok));
+    }
+    CHECK(error(request({batch}, MissPolicy::fail), batch) == kNoError);
+  }
+  CHECK(crashes > 3);
+}
+
 TEST_CASE_METHOD(Fixture, "a kernel that is wrong only when baked is never stored", "[tuner]") {
   const Variable faulty("MASKFORGE_TEST_FAULT", "wrong:__device__ const");
   CHECK_CONTAINS(error_of<Error>([&] { tune({4}); }), "no kernel worked");

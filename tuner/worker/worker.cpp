@@ -119,9 +119,11 @@ class Server {
     std::future<TestCase> test;
   };
 
-  // A GPU measures for other problems meanwhile. On a CPU, that would spoil their times.
+  // A GPU measures for other problems meanwhile. On a CPU, that would spoil their times, and
+  // several large references at once could exhaust the host's memory.
   void start_bench(int bench, const Problem& problem) {
-    const auto policy = device_.target().is_cpu() ? std::launch::deferred : std::launch::async;
+    const bool alone = device_.target().is_cpu() || problem.operation->has_large_reference();
+    const auto policy = alone ? std::launch::deferred : std::launch::async;
     pending_.try_emplace(bench, Pending{problem, std::async(policy, prepare, problem)});
   }
 
