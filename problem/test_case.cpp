@@ -38,14 +38,12 @@ std::optional<std::string> first_error_in(const TestOutput& output, ByteView act
   return std::nullopt;
 }
 
-// Whether all but the first `period` bytes repeat those. A large output takes several threads.
-bool repeats(ByteView bytes, i64 period) {
+// A large output takes several threads.
+bool same_bytes(const std::uint8_t* a, const std::uint8_t* b, i64 bytes) {
   constexpr i64 kBytesPerStep = 16;
-  const i64 count = std::ssize(bytes) - period;
-  if (count <= 0) return true;
   std::atomic<bool> differs = false;
-  share_out(count, count / kBytesPerStep, [&](i64 begin, i64 end) {
-    if (std::memcmp(&bytes[period + begin], &bytes[begin], end - begin) != 0) differs = true;
+  share_out(bytes, bytes / kBytesPerStep, [&](i64 begin, i64 end) {
+    if (std::memcmp(a + begin, b + begin, end - begin) != 0) differs = true;
   });
   return !differs;
 }
@@ -62,14 +60,15 @@ std::optional<std::string> TestOutput::first_error(ByteView actual) const {
   const Rows& order = rows ? *rows : flat;
   const i64 size = element_bytes(*this);
   const auto same = [&](i64 a, i64 b, i64 count) {
-    return std::memcmp(&actual[a * size], &actual[b * size], count * size) == 0;
+    return same_bytes(&actual[a * size], &actual[b * size], count * size);
   };
   std::vector<i64> passed(expected.size() / order.distinct, -1);
   for (i64 start = 0; start < elements; start += order.length) {
     const i64 source = order.sources[start / order.length % std::ssize(order.sources)];
     if (passed[source] >= 0 && same(start, passed[source], order.length)) continue;
-    const ByteView row = actual.subspan(start * size, order.length * size);
-    const i64 end = repeats(row, order.distinct * size) ? order.distinct : order.length;
+    const i64 rest = order.length - order.distinct;
+    const bool repeats = rest > 0 && same(start + order.distinct, start, rest);
+    const i64 end = repeats ? order.distinct : order.length;
     for (i64 done = 0; done < end; done += order.distinct) {
       const i64 count = std::min(order.distinct, order.length - done);
       if (done > 0 && same(start + done, start, count)) continue;
